@@ -1,0 +1,1 @@
+"""The compile-triage command."""

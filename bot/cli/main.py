@@ -1,0 +1,22 @@
+"""The entry point. A command imports what it needs when it runs, so that `read` starts quickly."""
+
+import sys
+
+import typer
+
+from workers.errors import BrokenRunnerError, UnusableInputError
+
+app = typer.Typer(
+    help="Reproduce a torch.compile issue, find its first bad release and verify a workaround.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    try:
+        app()
+    except (UnusableInputError, BrokenRunnerError) as error:
+        print(f"compile-triage: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UnusableInputError) else 1)

@@ -1,0 +1,1 @@
+"""Issue text to Report. Pure: nothing here runs code or touches the network."""

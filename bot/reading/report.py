@@ -1,0 +1,37 @@
+"""An issue as it was written, and what was read from it."""
+
+from pydantic import BaseModel, ConfigDict
+
+from workers.messages import ReportedEnvironment, ReportedFailure
+
+
+class Comment(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    body: str
+    author: str | None = None
+
+
+class Issue(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    title: str
+    body: str = ""
+    author: str | None = None
+    comments: list[Comment] = []
+
+
+class Report(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    is_compile: bool
+    evidence: list[str] = []  # why it is about torch.compile
+    environment: ReportedEnvironment = ReportedEnvironment()
+    snippet: str | None = None  # repaired
+    repairs: list[str] = []  # each change to the snippet, as plain text
+    undefined_names: list[str] = []
+    syntax_error: str | None = None  # why the snippet doesn't parse, even repaired
+    script_link: bool = False  # the script is behind a link, which we never fetch
+    variables: dict[str, str] = {}
+    failure: ReportedFailure | None = None
+    is_defect: bool = True  # False for a question, a wish or a complaint of speed

@@ -1,0 +1,1 @@
+"""Findings to comment, labels and terminal output. Pure."""

@@ -1,0 +1,125 @@
+"""What passes between the bot and a runner, as JSON: a Job in, Trials and Findings out."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from workers.observation import Observation
+
+Device = Literal["cpu", "cuda"]
+Kind = Literal["error", "wrong-result", "crash", "hang", "graph-break", "recompile"]
+Layer = Literal["dynamo", "aot_autograd", "inductor", "user"]
+Outcome = Literal["good", "bad", "other"]
+Status = Literal[
+    "reproduced",
+    "not-reproduced",
+    "not-a-compile-bug",
+    "known-failure",
+    "needs-repro",
+    "needs-gpu",
+    "inconclusive",
+    "labelled",
+    "ignored",
+]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class ReportedFailure(Message):
+    kind: Kind = "error"
+    type: str | None = None  # the last component of the innermost exception's class
+    message: str | None = None
+    chain: list[str] = []  # exception classes, outermost first
+    line: str | None = None  # the text of the failing line of the user's code
+
+
+class ReportedEnvironment(Message):
+    """Versions as the reporter wrote them: '2.4.1+cu118', '2.5.0.dev20240905', '2.9'."""
+
+    torch: str | None = None
+    python: str | None = None
+    packages: dict[str, str] = {}  # by normalised name, without torch
+    cuda: str | None = None
+    gpu: str | None = None
+    os: str | None = None
+    works_on: dict[str, str] = {}  # a release of each package that the reporter says was fine
+
+
+class Matrix(Message):
+    """What an investigation may try."""
+
+    device: Device = "cpu"
+    python: str | None = None
+    versions: dict[str, list[str]] = {}  # a package that isn't named may take any release
+
+
+class Job(Message):
+    format: Literal[1] = 1
+    snippet: str
+    variables: dict[str, str] = {}  # from `VAR=1 python x.py`
+    environment: ReportedEnvironment = ReportedEnvironment()
+    failure: ReportedFailure | None = None
+    matrix: Matrix = Matrix()
+
+
+class Cell(Message):
+    """One exact environment."""
+
+    python: str
+    device: Device
+    packages: dict[str, str]
+    companions: list[str] = []  # installed in whichever release goes with `packages`
+
+
+class Override(Message):
+    """What a trial changes: arguments of torch.compile, and torch's settings by dotted name."""
+
+    arguments: dict[str, bool | str] = {}
+    settings: dict[str, bool | int] = {}
+
+
+class Trial(Cell):
+    override: Override | None = None
+    outcome: Outcome
+    reason: str = ""  # why the outcome is what it is; may quote the sandbox
+    seconds: float
+    observation: Observation
+
+
+class Workaround(Message):
+    title: str
+    code: str
+    verified: bool
+    disables_compile: bool = False
+    verified_on: str | None = None  # the release of Findings.package that the good trial ran on
+
+
+class Findings(Message):
+    format: Literal[1] = 1
+    status: Status
+    reason: str | None = None  # in our own words, why there is no verdict
+    kind: Kind | None = None
+    package: str | None = None
+    last_good: str | None = None
+    first_bad: str | None = None
+    fixed_in: str | None = None
+    next_good: str | None = None  # the nearest good release after the bad run, neighbour or not
+    layer: Layer | None = None
+    workarounds: list[Workaround] = []
+    baseline: Cell | None = None  # where the failure was seen, or else first looked for
+    evidence: str | None = None  # the sandbox's account of that failure
+    failure_rate: tuple[int, int] | None = None  # bad trials, of so many, where repeats disagreed
+    releases: list[str] = []  # the matrix of `package`, oldest first
+    script: str | None = None  # as run
+    changes: list[str] = []  # what the runner changed in it
+    trials: list[Trial] = []
+
+
+class Progress(Message):
+    """What a runner is busy with, or the trial that it has just finished."""
+
+    step: str
+    remaining: list[str] = []
+    trial: Trial | None = None

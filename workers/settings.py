@@ -1,0 +1,40 @@
+"""A runner's settings, and the base of all settings: variables that begin with COMPILE_TRIAGE_."""
+
+import os
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from workers.errors import UnusableInputError
+
+PREFIX = "COMPILE_TRIAGE_"
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, str_strip_whitespace=True)
+
+    @classmethod
+    def load(cls) -> Self:
+        try:
+            return cls()
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = "it is not set" if first["type"] == "missing" else first["msg"]
+            raise UnusableInputError(f"{PREFIX}{str(first['loc'][0]).upper()}: {cause}") from None
+
+
+def default_environments() -> Path:
+    # Root's home is closed to the sandbox's user.
+    if os.geteuid() == 0:
+        return Path("/var/cache/compile-triage")
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "compile-triage"
+
+
+class RunnerSettings(Settings):
+    environments: Path = Field(default_factory=default_environments)
+    disk_budget_gb: PositiveFloat = 60
+    index_url: str | None = None
+    trial_seconds: PositiveInt = 300
+    sandbox_user: str = "nobody"
