@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from bot.cli.read import read
 from workers.errors import BrokenRunnerError, UnusableInputError
 
 app = typer.Typer(
@@ -12,6 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(read)
 
 
 def main() -> None:

@@ -19,6 +19,7 @@ class Issue(BaseModel):
     body: str = ""
     author: str | None = None
     comments: list[Comment] = []
+    is_script: bool = False  # the body is a Python file, and nothing else
 
 
 class Report(BaseModel):

@@ -1,0 +1,55 @@
+"""An issue as JSON: the REST API's, `gh issue view --json`'s, or a webhook's payload."""
+
+import json
+from typing import Any
+
+from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError, field_validator
+
+from bot.reading.report import Comment, Issue
+from workers.errors import UnusableInputError
+
+
+class _Post(BaseModel):
+    body: str | None = None
+    login: str | None = Field(
+        None, validation_alias=AliasChoices(AliasPath("user", "login"), AliasPath("author", "login"))
+    )
+
+
+class _Issue(_Post):
+    title: str | None = None
+    comments: list[_Post] = []
+
+    @field_validator("comments", mode="before")
+    @classmethod
+    def _without_count(cls, comments: Any) -> Any:
+        # The REST API gives their number here, and `gh` the comments themselves.
+        return [] if comments is None or isinstance(comments, int) else comments
+
+
+def issue_from_json(text: str) -> Issue:
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UnusableInputError(f"broken JSON: {error}") from None
+    if isinstance(document, list) and len(document) == 1:
+        document = document[0]
+    if not isinstance(document, dict):
+        raise UnusableInputError("this JSON is not one issue: an object with a title and a body is wanted")
+    is_payload = isinstance(document.get("issue"), dict)
+    try:
+        issue = _Issue.model_validate(document["issue"] if is_payload else document)
+        if is_payload and document.get("comment"):
+            issue.comments.append(_Post.model_validate(document["comment"]))
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"])) or "comment"
+        raise UnusableInputError(f"this JSON is not an issue: {field}: {first['msg']}") from None
+    if not issue.title and not issue.body:
+        raise UnusableInputError("this JSON is not an issue: it has neither a title nor a body")
+    return Issue(
+        title=issue.title or "",
+        body=issue.body or "",
+        author=issue.login,
+        comments=[Comment(body=post.body or "", author=post.login) for post in issue.comments],
+    )
