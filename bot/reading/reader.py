@@ -1,40 +1,92 @@
 """Issue in, Report out."""
 
-import ast
 import re
+from functools import reduce
 
+from bot.reading.classify import find_evidence, is_defect
+from bot.reading.environment import fill_gaps, read_commit, read_environment
+from bot.reading.failure import read_failure
+from bot.reading.posts import Post, take_apart, take_script
 from bot.reading.report import Issue, Report
+from bot.reading.snippets.choice import COMPILES, choose_script
+from bot.reading.snippets.completion import Script, complete
 from bot.reading.text import clean, refuse_oversize
-from workers.messages import ReportedEnvironment, ReportedFailure
+from bot.reading.variables import read_variables
+from workers.messages import ReportedFailure
 
-FENCED = re.compile(r"^(?:```|~~~)\w*\n(.*?)^(?:```|~~~)", re.MULTILINE | re.DOTALL)
-COMPILE = re.compile(r"torch[./](?:compile|_dynamo|_inductor)")
-TORCH = re.compile(r"torch(?: version)?(?: \(GPU\?\))?[:= ]{1,3}v?(\d\.\d+(?:[.+]\w+)*)", re.IGNORECASE)
-PYTHON = re.compile(r"python(?: version:)? ?(3\.\d+(?:\.\d+)?)", re.IGNORECASE)
-EXCEPTION = re.compile(r"\b(\w*Error|Unsupported): (?!\w*Error: )(.*)")
+SCRIPT_LINK = re.compile(
+    r"https?://(?:gist\.github(?:usercontent)?\.com|colab\.research\.google\.com|(?:www\.)?kaggle\.com/code"
+    r"|pastebin\.com|[^\s)]{1,300}\.ipynb|github\.com/[^\s)]{0,200}files/[^\s)]{1,200}\.(?:py|zip)\b)"
+    r"|(?i:repro|script|example)[^\n]{0,60}https?://[^\s)]{1,300}\.py\b"
+)
 
 
 def read_issue(issue: Issue) -> Report:
-    texts = [issue.title, issue.body, *(comment.body for comment in issue.comments)]
-    refuse_oversize(texts)
-    text = clean("\n\n".join(texts[1:]))
-    evidence = sorted(set(COMPILE.findall(issue.title + "\n" + text)))
-    torch, python, raised = TORCH.search(text), PYTHON.search(text), EXCEPTION.search(text)
-    blocks = [text + "\n"] if issue.is_script else FENCED.findall(text)
+    refuse_oversize([issue.title, issue.body, *(comment.body for comment in issue.comments)])
+    title = " ".join(clean(issue.title).split())
+    if issue.is_script:
+        title, opening, comments = "", take_script(issue.body), []
+        piece = opening.pieces[0]
+        script: Script | None = complete(piece.code, list(piece.repairs))
+        source = opening
+    else:
+        opening = take_apart(issue.body, issue.author)
+        comments = [take_apart(each.body, each.author) for each in issue.comments if not _is_bot(each.author)]
+        script, source = _best_script(opening, comments)
+
+    # The reporter speaks first. Of the others, only who gave the script adds to what the reporter left out.
+    own = [post for post in comments if post.author is not None and post.author == issue.author]
+    posts = [opening, *own, *([] if any(source is post for post in [opening, *own]) else [source])]
+    environment = reduce(
+        fill_gaps, (read_environment(title if post is opening else "", post) for post in posts)
+    )
+    failure = _failure(title, posts, script)
+    evidence = find_evidence(title, posts)
     return Report(
         is_compile=bool(evidence),
         evidence=evidence,
-        environment=ReportedEnvironment(
-            torch=torch[1] if torch else None, python=python[1] if python else None
-        ),
-        snippet=next(filter(_parses, blocks), None),
-        failure=ReportedFailure(type=raised[1], message=raised[2]) if raised else None,
+        environment=environment,
+        torch_commit=read_commit(environment.torch, opening),
+        snippet=script.code if script else None,
+        repairs=script.repairs if script else [],
+        undefined_names=script.undefined_names if script else [],
+        syntax_error=script.syntax_error if script else None,
+        script_link=not (script and script.is_runnable)
+        and any(SCRIPT_LINK.search(post.text) for post in posts),
+        variables=read_variables(source.text),
+        failure=failure,
+        is_defect=issue.is_script or is_defect(title, opening, failure, has_script=script is not None),
     )
 
 
-def _parses(code: str) -> bool:
-    try:
-        ast.parse(code)
-    except SyntaxError:
-        return False
-    return True
+def _is_bot(author: str | None) -> bool:
+    """Our own comment holds a script and versions too."""
+    return author is not None and author.endswith("[bot]")
+
+
+def _best_script(opening: Post, comments: list[Post]) -> tuple[Script | None, Post]:
+    """The earliest script that is as complete as any, and the post that holds it."""
+    best: Script | None = None
+    source, best_rank = opening, (False, False, False)
+    for post in [opening, *comments]:
+        script = choose_script(post.pieces, is_reply=post is not opening)
+        if script is None:
+            continue
+        rank = (True, script.is_runnable, script.is_runnable and bool(COMPILES.search(script.code)))
+        if rank > best_rank:
+            best, source, best_rank = script, post, rank
+        if all(rank):
+            break
+    return best, source
+
+
+def _failure(title: str, posts: list[Post], script: Script | None) -> ReportedFailure | None:
+    """The opening post's failure; a later post's where the opening one only says that something fails."""
+    code = script.code if script else None
+    first = read_failure(title, posts[0], code)
+    if first is not None and (first.type or first.kind != "error"):
+        return first
+    later = (read_failure("", post, code) for post in posts[1:])
+    return next(
+        (each for each in later if each and (each.type or (first is None and each.kind != "error"))), first
+    )

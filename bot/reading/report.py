@@ -28,6 +28,7 @@ class Report(BaseModel):
     is_compile: bool
     evidence: list[str] = []  # why it is about torch.compile
     environment: ReportedEnvironment = ReportedEnvironment()
+    torch_commit: str | None = None  # where torch was built from source
     snippet: str | None = None  # repaired
     repairs: list[str] = []  # each change to the snippet, as plain text
     undefined_names: list[str] = []

@@ -1,0 +1,110 @@
+"""Splits a post at its fences, as its author meant them.
+
+CommonMark is too strict for this: one fence that is left open, or glued to a line of code, turns the
+rest of a post inside out.
+"""
+
+import html
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+FENCE = r"(`{3,}+|~{3,}+|'''(?=py))"
+OPENING = re.compile(rf"((?:[ \t]*+>)*+)[ \t]*+(?:[-*] |\d\. )?{FENCE}[ \t]*+(.*)")
+OPENING_AFTER_WORDS = re.compile(r"([^`]*+(?:`[^`]++`[^`]*+)*+)(`{3,}+) ?(\w{0,12})")
+LANGUAGE = re.compile(r"\{?\.?([\w+#-]{0,20})\}?(?:[ :](?:title|linenums|filename)\b.*|:[\w./]+)?")
+FORM_HEADING = re.compile(
+    r"### (?:Versions|Error logs|Logs|System Info|Minified repro|Expected behavior|Environment)",
+    re.IGNORECASE,
+)
+HEADING = re.compile(r"#{1,6} .*|\*\*[^*]+\*\*:?|(?:<details> ?)?<summary>.*")
+HTML_CODE_START = re.compile(r"<pre\b[^<>]{0,200}>(?:\s{0,9}<code\b[^<>]{0,200}>)?|^<code>$", re.MULTILINE)
+HTML_CODE_END = re.compile(r"(?:</code>\s{0,9})?</pre>|^</code>$", re.MULTILINE)
+LEAD_CHARACTERS = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    lines: list[str]
+    is_fenced: bool = False
+    language: str = ""
+    heading: str = ""  # of the section that it stands in
+    lead: str = ""  # the words just before it
+
+
+def split_blocks(text: str) -> list[Block]:
+    if "<pre" in text or "\n<code>\n" in text:
+        text = HTML_CODE_END.sub("\n```\n", HTML_CODE_START.sub("\n```\n", text))
+    blocks = []
+    heading = lead = ""
+    for lines, language in _stretches(text.split("\n")):
+        if language is not None:
+            blocks.append(Block(lines, True, language, heading, lead))
+            lead = ""
+        elif any(lines):
+            blocks.append(Block(lines, heading=heading))
+            heading = next((line for line in reversed(lines) if HEADING.fullmatch(line)), heading)
+            heading = heading[:LEAD_CHARACTERS]
+            lead = lead_of(lines, len(lines))
+    return blocks
+
+
+def lead_of(lines: list[str], position: int) -> str:
+    """The end of the last line with words in it before `position`."""
+    for line in reversed(lines[max(0, position - 5) : position]):
+        if line.strip() not in ("", "<details>", "<p>"):
+            return html.unescape(line[-LEAD_CHARACTERS:])
+    return ""
+
+
+def _stretches(lines: list[str]) -> Iterator[tuple[list[str], str | None]]:
+    """Runs of lines, each with its fence's language, or with None outside of fences."""
+    position = 0
+    prose: list[str] = []
+    while position < len(lines):
+        line = lines[position]
+        position += 1
+        opening = _opening(line) if "```" in line or "~~~" in line or "'''" in line else None
+        if opening is None:
+            prose.append(line)
+            continue
+        words, quote_depth, fence, rest = opening
+        yield [*prose, words], None
+        prose = []
+        named = LANGUAGE.fullmatch(rest)
+        content, position = _fenced_lines(lines, position, fence, quote_depth)
+        yield (content, named[1].lower()) if named else ([rest, *content], "")
+    yield prose, None
+
+
+def _opening(line: str) -> tuple[str, int, str, str] | None:
+    if found := OPENING.fullmatch(line):
+        # Python underlines a traceback's lines with tildes and carets.
+        is_underline = found[2][0] == "~" and (line[0] == " " or "^" in line or len(found[2]) > 4)
+        return None if is_underline or "```" in found[3] else ("", found[1].count(">"), found[2], found[3])
+    if found := OPENING_AFTER_WORDS.fullmatch(line):
+        return (found[1], 0, found[2], found[3]) if found[3] or found[1].endswith((":", " ")) else None
+    return None
+
+
+def _fenced_lines(lines: list[str], start: int, fence: str, quote_depth: int) -> tuple[list[str], int]:
+    """What a fence holds, and the position after it."""
+    content: list[str] = []
+    for position in range(start, len(lines)):
+        line = lines[position]
+        if quote_depth:
+            line = re.sub(rf"^(?: *+> ?){{1,{min(quote_depth, 9)}}}", "", line)
+        if line.startswith("### ") and FORM_HEADING.fullmatch(line):
+            return content, position
+        if fence[:3] in line:
+            bare = line.strip()
+            is_underline = fence[0] == "~" and (line[0] == " " or "^" in line)
+            if bare.startswith(fence) and not is_underline:
+                opens_another = any(content) and bare.lstrip(fence[0]).isalpha()
+                return content, position if opens_another else position + 1
+            if fence[0] == "`" and bare.endswith(fence) and bare.count("```") == 1:
+                return [*content, line.rstrip("`")], position + 1
+        elif fence[0] == "`" and line == "``":
+            return content, position + 1
+        content.append(line)
+    return content, len(lines)

@@ -1,0 +1,123 @@
+"""Whether an issue is about torch.compile, and whether it reports a defect."""
+
+import re
+
+from bot.reading.logs import FRAME, SHORT_FRAME, mark_output
+from bot.reading.posts import Post
+from workers.messages import ReportedFailure
+
+CALL = re.compile(
+    r"\btorch\.compile\b|\b_?dynamo\.(?:optimize|export|explain|config|mark_dynamic)\b|\bcompile_repeated_blocks\b"
+    r"|\btorch\._inductor\b|\baot_(?:function|module|export_module)\b|\bdynamo_backend ?=(?! ?[\"']no)"
+    r"|\bTorchDynamoPlugin\b|\btorch_compile(?:_backend|_mode)? ?= ?(?:True|[\"'])|\bCompileConfig\("
+    r"|\.compile\((?:fullgraph|dynamic|backend|mode)=|from torch import compile\b"
+)
+BARE_COMPILE = re.compile(r"(?<!\bre)\.compile\(\)")
+SWITCH = re.compile(
+    r"--(?:enable[-_])?torch[-_]compile\b(?![ =](?:[fF]alse|0))|--dynamo[-_]backend[ =](?![\"']?no)\w*|--inductor\b"
+    r"|\b(?:TORCHDYNAMO|TORCHINDUCTOR)_[A-Z_]{1,60}(?==\S{1,40} .{0,200}\bpy)|PYTORCH_TEST_WITH_(?:DYNAMO|INDUCTOR)"
+)
+NAME = re.compile(
+    r"torch[._ -]compil(?:e|ed|er|ing|ation)\b(?! from| with cuda| error)|torch[ ._]{0,2}(?:dynamo|inductor)|inductor\b"
+    r"|\baot[_ ]?(?:autograd|eager|dispatch)|\baoti\b|compiled[ _]autograd|\bpt2\b|\bfullgraph\b|\bgraph[ -]breaks?\b"
+    r"|compile_repeated_blocks|\bdynamo_backend\b"
+)
+DYNAMO = re.compile(r"(?<![\w/-])_?dynamo\b(?!=)")
+# NVIDIA has an inference server of that name.
+OTHER_DYNAMO = re.compile(r"ai-dynamo|nvidia dynamo|dynamo planner|dynamo ?db")
+COMPILER_PATH = re.compile(r"torch[/\\](_dynamo|_inductor|_functorch[/\\]_?aot_autograd)|(torchinductor)_")
+COMPILER_OUTPUT = re.compile(
+    r"torch\._(?:dynamo|inductor)\.exc\.\w{1,60}|BackendCompilerFailed|torch\._dynamo hit config|WON'T CONVERT"
+    r"|\[__(?:graph_breaks|recompiles)\]"
+)
+LAYERS = {"_dynamo": "Dynamo", "_inductor": "Inductor", "torchinductor": "Inductor"}
+SETTING_LINE = re.compile(r"^[-\s\u2022]*+(?:[A-Z_]{4,80}=\S*+$|dynamo_(?:config|backend):.*)", re.MULTILINE)
+LINK = re.compile(r"https?://[^\s)]++")
+NOT_IN_USE = re.compile(
+    r"(?:\bnot|n't|\bwithout|\bno|\bunrelated to|\bregardless of) (?:(?:us(?:e|ing)|need|involve|any) )?`?$"
+)
+
+WISH = re.compile(
+    r"\[(?:feature|rfc|proposal|question|docs?|usage|discussion|tracker|roadmap)\b|\bfeature request|^(?:feature|rfc|question)\b"
+    r"|^(?:\[[^\]]{1,40}\] ?){0,4}(?:how (?:to|do|can|does)|is there|is it possible|what|add|please add|would)\b|documentation"
+)
+WISH_FORM = re.compile(
+    r"^#{1,4} .{0,4}(?:the feature, motivation|feature request|the doc issue|motivation|questions? and help"
+    r"|is your feature request|how would you like to use)",
+    re.MULTILINE,
+)
+QUESTION = re.compile(
+    r"\b(?:is there (?:a|any) way|how (?:do|can|should) (?:i|we)|is it possible to|would be (?:nice|great|useful))\b"
+)
+SPEED = re.compile(
+    r"\bslow(?:er|down|ly|ness)?\b|\bperf(?:ormance)?\b|speed-?\s?up|\blatency|throughput|compil(?:e|ation)[ -]time"
+    r"|takes? (?:too |very |so )?long|\bfaster\b|\boverhead\b(?<!reduce-overhead)"
+)
+
+
+def find_evidence(title: str, posts: list[Post]) -> list[str]:
+    """Why the issue is about torch.compile; nothing if it isn't. `posts` are the ones that count."""
+    evidence = []
+    if name := _name_in(title, title):
+        evidence.append(f"the title says {name}")
+    for post in posts:
+        for piece in post.pieces:
+            code = re.sub(r"(?m)^\s*+#.*", "", piece.code)
+            if call := CALL.search(code) or ("import torch" in code and BARE_COMPILE.search(code)):
+                evidence.append(f"the code uses {call[0].strip(' =(')}")
+        evidence += _evidence_in_output(post.text)
+        if name := _name_in(SETTING_LINE.sub("", post.words), post.text):
+            evidence.append(f"the text says {name}")
+    return list(dict.fromkeys(evidence))[:8]
+
+
+def is_defect(title: str, post: Post, failure: ReportedFailure | None, has_script: bool) -> bool:
+    title, words = title.lower(), post.words.lower()
+    if failure and failure.type and (has_script or not WISH_FORM.search(words)):
+        return True
+    if failure and failure.kind in ("crash", "hang"):
+        return not WISH_FORM.search(words)
+    if WISH.search(title) or WISH_FORM.search(words):
+        return False
+    if failure and failure.kind in ("graph-break", "recompile") and has_script:
+        return True
+    if SPEED.search(title):
+        return False
+    is_shown = failure is not None and (has_script or not title.endswith("?"))
+    return is_shown or not (title.endswith("?") or QUESTION.search(words) or SPEED.search(words))
+
+
+def _name_in(words: str, context: str) -> str | None:
+    words = LINK.sub("", words.lower())
+    for found in NAME.finditer(words):
+        if not NOT_IN_USE.search(words[max(0, found.start() - 30) : found.start()]):
+            return found[0]
+    return "dynamo" if DYNAMO.search(words) and not OTHER_DYNAMO.search(context.lower()) else None
+
+
+def _evidence_in_output(text: str) -> list[str]:
+    evidence = []
+    if said := COMPILER_OUTPUT.search(text):
+        evidence.append(f"the log shows {said[0]}")
+    if COMPILER_PATH.search(text):
+        evidence += _frames(text)
+    if SWITCH.search(text):
+        lines = text.split("\n")
+        commands = "\n".join(line for line, skip in zip(lines, mark_output(lines), strict=True) if not skip)
+        if switch := SWITCH.search(commands):
+            evidence.append(f"the command has {switch[0].strip()}")
+    return evidence
+
+
+def _frames(text: str) -> list[str]:
+    frames = [*FRAME.finditer(text), *filter(None, (SHORT_FRAME.match(line) for line in text.split("\n")))]
+    layers = []
+    previous = ""
+    for frame in frames:
+        path = frame[1] or ""
+        # Optimisers and checkpoints pass through Dynamo's `disable`, and import it, with nothing compiled.
+        is_bystander = previous.endswith("_compile.py") or frame[2] == "<module>"
+        if (found := COMPILER_PATH.search(path)) and not is_bystander:
+            layers.append(LAYERS.get(found[1] or found[2], "AOTAutograd"))
+        previous = path
+    return [f"the traceback passes through {layer}" for layer in dict.fromkeys(layers)]

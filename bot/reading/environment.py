@@ -1,0 +1,119 @@
+"""The environment that one post describes."""
+
+import re
+
+from bot.reading.posts import Post
+from bot.reading.versions import Form, Mention, find_mentions
+from workers.messages import ReportedEnvironment
+
+PYTHON_IN_PATH = re.compile(
+    r"(?:[/\\]python(3)\.(\d\d?)|\\Python(3)(\d\d))[/\\](?:site-packages|dist-packages|[lL]ib)"
+)
+# In order of trust. The CUDA that torch was built for matters more than the machine's toolkit.
+CUDA = [
+    re.compile(r"CUDA used to build PyTorch *+: (\d\d?\.\d)"),
+    re.compile(r"CUDA runtime version *+: (\d\d?\.\d)"),
+    re.compile(r"(?:CUDA|[cC]uda)(?:toolkit| [vV]ersion)?[ :=|*`]{0,30}v?(\d\d\.\d)"),
+]
+GPU = [
+    re.compile(r"GPU 0(?:,\d){0,15} *+: (?!\()([A-Za-z][^\n,(]{2,60})"),
+    re.compile(
+        r"^[-*\u2022| ]{0,4}(?:Accelerator|GPU(?: type| model)?)\** *+[:|]\** *+(?!NA\b|N/A|[nN]o)(\w[^\n,(|]{1,60})",
+        re.MULTILINE,
+    ),
+    re.compile(r"\b((?:RTX|GTX) ?[A\d]\d{3}(?: ?Ti)?|[AHVB][12]00|A10G?|L40S?|MI\d{3}X?)\b"),
+]
+OS = [
+    re.compile(
+        r"^[-*\u2022| ]{0,4}(?:OS|Platform)\** *+[:|]\** *+((?!dynamo|inductor)\w[^\n|]{2,100})", re.MULTILINE
+    ),
+    re.compile(r"\b((?:Ubuntu|Debian|CentOS|Fedora|Windows|macOS|WSL2?|Linux)(?: \d[\d.]{0,8}\d)?)\b"),
+]
+COMMIT = re.compile(
+    r"(?:^#{1,4} Versions\s{1,4}(?:[\w., ]{0,40} )?|\btorch\b[^\n]{0,30}\bcommit:? `?|\bmain (?:at|@) ?`?)"
+    r"(?=[a-f]*\d)(?=\d*[a-f])([0-9a-f]{7,40})\b",
+    re.MULTILINE,
+)
+
+
+def read_environment(title: str, post: Post) -> ReportedEnvironment:
+    by_package: dict[str, list[Mention]] = {}
+    # The title comes last: it rounds "2.4.1+cu118" to "2.4".
+    for mention in find_mentions(f"{post.text}\n\n{title}", f"{post.words}\n\n{title}"):
+        by_package.setdefault(mention.package, []).append(mention)
+    versions = {name: version for name, each in by_package.items() if (version := _installed(each))}
+    works_on = {
+        name: version
+        for name, each in by_package.items()
+        if name != "python" and (version := _fine(each, versions.get(name)))
+    }
+    torch = versions.pop("torch", None)
+    return ReportedEnvironment(
+        torch=torch,
+        python=versions.pop("python", None) or _python_in_paths(post.text),
+        packages=versions,
+        cuda=_cuda_of_build(torch) or _first(CUDA, post.text),
+        gpu=_first(GPU[:2], post.text) or _first(GPU[2:], post.words),
+        os=_first(OS[:1], post.text) or _first(OS[1:], post.words),
+        works_on=works_on,
+    )
+
+
+def read_commit(torch: str | None, post: Post) -> str | None:
+    """The commit of a torch that was built from source."""
+    found = re.search(r"a0\+(?:git)?([0-9a-f]{7,40})", torch) if torch else COMMIT.search(post.text)
+    return found[1] if found else None
+
+
+def fill_gaps(first: ReportedEnvironment, later: ReportedEnvironment) -> ReportedEnvironment:
+    """`first`, with what only `later` tells."""
+    return ReportedEnvironment(
+        torch=first.torch or later.torch,
+        python=first.python or later.python,
+        packages=later.packages | first.packages,
+        cuda=first.cuda or later.cuda,
+        gpu=first.gpu or later.gpu,
+        os=first.os or later.os,
+        works_on=later.works_on | first.works_on,
+    )
+
+
+def _installed(mentions: list[Mention]) -> str | None:
+    fine = {_release(each.version) for each in mentions if each.is_fine}
+    broken = {_release(each.version) for each in mentions if each.is_broken}
+    # People also paste the environment in which it works.
+    candidates = [each for each in mentions if not each.is_fine]
+    if broken - fine:
+        candidates = [each for each in candidates if _release(each.version) not in fine - broken]
+    if not candidates:
+        return None
+    best = min(candidates, key=lambda each: (each.form, each.form >= Form.SENTENCE and not each.is_broken))
+    # "2.4" in a sentence is the "2.4.1" that stands in full elsewhere.
+    fuller = (each.version for each in candidates if each.version.startswith(f"{best.version}."))
+    return next(fuller, best.version) if best.version.count(".") == 1 else best.version
+
+
+def _fine(mentions: list[Mention], installed: str | None) -> str | None:
+    others = (each.version for each in mentions if each.is_fine)
+    return next(
+        (each for each in others if not f"{_release(installed or '')}.".startswith(f"{_release(each)}.")),
+        None,
+    )
+
+
+def _release(version: str) -> str:
+    return version.partition("+")[0]
+
+
+def _python_in_paths(text: str) -> str | None:
+    found = PYTHON_IN_PATH.search(text)
+    return ".".join(filter(None, found.groups())) if found else None
+
+
+def _cuda_of_build(torch: str | None) -> str | None:
+    found = re.search(r"\+cu(\d\d)(\d)", torch or "")
+    return f"{found[1]}.{found[2]}" if found else None
+
+
+def _first(patterns: list[re.Pattern[str]], text: str) -> str | None:
+    return next((found[1].strip(" *`") for pattern in patterns if (found := pattern.search(text))), None)

@@ -1,0 +1,154 @@
+"""What went wrong, by the surest evidence that a post gives."""
+
+import re
+
+from bot.reading.posts import Post
+from bot.reading.tracebacks import NAMED, WRAPPERS, Raised, Setting, find_exception
+from workers.messages import Kind, ReportedFailure
+
+RESULT = r"(?:results?|outputs?|values?|answers?|numbers|numerics|grad(?:ient)?s?|shapes?|dtypes?|strides?|loss|images?)"
+# In order: "wrong results after a graph break" is about the results.
+WORDINGS: list[tuple[Kind, str]] = [
+    (
+        "crash",
+        r"seg(?:mentation)?[ -]?fault|sig(?:segv|abrt|fpe|ill|bus)\b|core dump|(?:interpreter|process|kernel) die",
+    ),
+    (
+        "hang",
+        r"\bhang(?:s|ing)?\b|\bhung\b|deadlock|\bfreezes\b(?! the)|\bstuck\b|never (?:finish|return|end|complete)|infinite loop",
+    ),
+    (
+        "wrong-result",
+        rf"(?:wrong|incorrect|different|inconsistent|mismatch(?:ed|ing)?|stale|corrupt(?:ed)?|garbage|bad|nan)"
+        rf" (?:\w{{1,20}} ){{0,2}}{RESULT}\b|{RESULT} (?:\w{{1,20}} ){{0,3}}(?:wrong|incorrect|differ|mismatch|diverge|inconsisten)"
+        r"|silent(?:ly)? (?!fall)|miscompil|(?:accuracy|correctness|numerical) (?:issue|bug|problem|fail|drop|err|diff)",
+    ),
+    ("recompile", r"\bre-?compil|cache[_ ]size[_ ]limit|compiles? (?:again|twice)|guard failure"),
+    ("graph-break", r"graph[ _-]?break|breaks? (?:the |a )?graph|(?:splits?|splitting) (?:the |a )?graph"),
+]
+VAGUE_WRONGNESS = re.compile(
+    r"\b(?:wrong|incorrect|differs?|different(?:ly)?|differences?|mismatch|inconsisten|diverge|discrepan|ignores?\b|"
+    r"nans?\b|no effect|(?:not|n't) (?:match|equal|preserve|respect|update|raise)|drops|loses)"
+)
+VAGUE_ERROR = re.compile(
+    r"error|exception|\bfail|crash|\braises?\b|\bthrows?\b|can(?:no|')t (?:be )?(?:compile|trace)"
+)
+DENIAL = re.compile(
+    r"(?:\bno|\bnot|n't|\bwithout|\bnever|\bavoids?|\bafter|\bacross|\bwith an?) (?:\w{1,12} ){0,2}[`\w.]{0,30}$"
+)
+SIGNAL = re.compile(
+    r"Segmentation fault|segmentation fault|core dumped|Fatal Python error|SIG(?:SEGV|ABRT|FPE|ILL|BUS)\b"
+    r"|Floating point exception|double free or|Illegal instruction|Bus error|fatal exception: access violation"
+    r"|terminate called after|free\(\): invalid|exit code (?:-11|139|134)\b"
+)
+RECOMPILE_LOG = re.compile(
+    r"Recompiling function|hit config\.(?:cache_size|recompile|accumulated_\w{1,20})_limit"
+)
+GRAPH_BREAK_LOG = re.compile(
+    r"\[__graph_breaks\]|Graph break(?: in user code|: | from )|Graph Break (?:Reason|Count: [1-9])"
+)
+BREAK_REASON = re.compile(
+    r"Reason: (?:Unsupported: )?(.{1,300})|Unsupported: (.{1,300})|Graph break: (?!from user)(.{1,300}?)(?: from user code.*)?$"
+    r"|reason\b[^`\n]{0,20}`([^`\n]{1,300})`",
+    re.MULTILINE,
+)
+COMPARISON = re.compile(
+    r"(?:Tensor-likes|Scalars|Arrays) are not (?:close|equal|almost)|Not equal to tolerance|values for attribute"
+)
+WHOLE_GRAPH = re.compile(r"fullgraph|nopython|error_on_graph_break|export")
+
+
+def read_failure(title: str, post: Post, script: str | None) -> ReportedFailure | None:
+    title_kind = _kind_in_words(title)
+    raised = find_exception(post.text)
+    if raised is None or raised.setting is Setting.QUOTED:
+        raised = raised or find_exception(f"title: {title}")
+        logged = _kind_in_logs(post.text)
+        if kind := title_kind or ("crash" if logged == "crash" else None):
+            is_caught = raised is None or kind != "graph-break" or _is_graph_break(raised, title, post)
+            if is_caught and (raised is None or kind != "wrong-result"):
+                return _without_exception(kind, post)
+    if raised:
+        return _with_exception(raised, title_kind, title, post, script)
+    if named := NAMED.search(title):
+        if named[0] != "Unsupported":
+            return ReportedFailure(type=named[0], chain=[named[0]])
+    kind = _kind_without_a_name(title, post)
+    return _without_exception(kind, post) if kind else None
+
+
+def _with_exception(
+    raised: Raised, title_kind: Kind | None, title: str, post: Post, script: str | None
+) -> ReportedFailure:
+    name, message = raised.chain[-1], raised.message
+    kind: Kind = "error"
+    if name == "AssertionError" and not WRAPPERS & set(raised.chain) and _is_own_check(raised, script):
+        kind = title_kind if title_kind in ("recompile", "graph-break") else "wrong-result"
+    elif _is_graph_break(raised, title, post):
+        kind = "graph-break"
+    elif title_kind == "crash" and SIGNAL.search(post.text):
+        kind = "crash"
+    elif title_kind == "hang" and name == "KeyboardInterrupt":
+        kind = "hang"
+    return ReportedFailure(kind=kind, type=name, message=message, chain=raised.chain, line=raised.line)
+
+
+def _is_own_check(raised: Raised, script: str | None) -> bool:
+    """Whether an assertion is the script's comparison of results, and not one inside the compiler."""
+    if COMPARISON.search(raised.message or ""):
+        return True
+    is_assert = bool(raised.line and raised.line.startswith("assert") and raised.line in (script or ""))
+    return is_assert and not raised.in_library
+
+
+def _is_graph_break(raised: Raised, title: str, post: Post) -> bool:
+    """Dynamo lets `Unsupported` out only where one graph was demanded; elsewhere it is a break's reason."""
+    if raised.chain != ["Unsupported"] or WHOLE_GRAPH.search(title) or WHOLE_GRAPH.search(post.text):
+        return False
+    is_logged = GRAPH_BREAK_LOG.search(post.text)
+    return bool(is_logged) or (raised.setting is Setting.QUOTED and _kind_in_words(title) == "graph-break")
+
+
+def _kind_without_a_name(title: str, post: Post) -> Kind | None:
+    logged = _kind_in_logs(post.text)
+    if VAGUE_WRONGNESS.search(title.lower()):
+        return "wrong-result"
+    worded = _kind_in_words(post.words)
+    if VAGUE_ERROR.search(title.lower()) and worded in (None, "recompile", "graph-break") and not logged:
+        return "error"
+    if kind := worded if worded == "wrong-result" else logged or worded:
+        return kind
+    words = re.sub(r"(?m)^#.*", "", post.words.lower())
+    if _is_affirmed(VAGUE_ERROR, words):
+        return "error"
+    # Output that is shown and is no error is shown because it is wrong.
+    return "wrong-result" if post.pieces and (post.shows_output or VAGUE_WRONGNESS.search(words)) else None
+
+
+def _kind_in_words(words: str) -> Kind | None:
+    words = words.lower()
+    return next((kind for kind, wording in WORDINGS if _is_affirmed(re.compile(wording), words)), None)
+
+
+def _is_affirmed(wording: re.Pattern[str], words: str) -> bool:
+    return any(
+        not DENIAL.search(words[max(0, found.start() - 40) : found.start()])
+        for found in wording.finditer(words)
+    )
+
+
+def _kind_in_logs(text: str) -> Kind | None:
+    if SIGNAL.search(text):
+        return "crash"
+    if RECOMPILE_LOG.search(text):
+        return "recompile"
+    return "graph-break" if GRAPH_BREAK_LOG.search(text) else None
+
+
+def _without_exception(kind: Kind, post: Post) -> ReportedFailure:
+    message = None
+    if kind == "graph-break" and (reason := BREAK_REASON.search(post.text)):
+        message = next(filter(None, reason.groups())).strip(" `")
+    elif kind == "crash" and (signal := SIGNAL.search(post.text)):
+        message = signal[0]
+    return ReportedFailure(kind=kind, message=message)

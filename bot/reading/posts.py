@@ -1,0 +1,71 @@
+"""One post of a thread, taken apart once for all that reads it."""
+
+import re
+from dataclasses import dataclass
+from itertools import islice
+
+from bot.reading.blocks import Block, split_blocks
+from bot.reading.logs import mark_output
+from bot.reading.snippets.pieces import Piece, find_pieces, make_piece
+from bot.reading.snippets.runs import find_runs
+from bot.reading.text import clean
+
+# Joining pieces compares each with each.
+MAX_PIECES = 24
+# A longer line is a dump of settings or a flattened log, of which only the start can be a person's.
+LONGEST_PARAGRAPH = 2000
+BACKTICKED_CODE = re.compile(r"^`{1,2}((?:import|from|def|class) [^`\n]*+\n[^`]*+)`{1,2}$", re.MULTILINE)
+
+
+@dataclass(frozen=True, slots=True)
+class Post:
+    author: str | None
+    text: str
+    words: str  # what its author wrote, without code, logs and tracebacks
+    pieces: list[Piece]
+    shows_output: bool  # something that is not code stands in a fence, or a session was pasted
+
+
+def take_apart(body: str, author: str | None) -> Post:
+    text = _without_comments(clean(body))
+    words: list[str] = []
+    pieces: list[Piece] = []
+    shows_output = False
+    for block in split_blocks(BACKTICKED_CODE.sub(r"```\n\1\n```", text)):
+        is_output = mark_output(block.lines)
+        runs = [] if block.is_fenced else find_runs(block.lines, is_output)
+        found = list(islice(find_pieces(block, is_output, runs), MAX_PIECES - len(pieces)))
+        pieces += found
+        if block.is_fenced:
+            is_environment = re.search("version|environment|system", block.heading, re.IGNORECASE)
+            shows_output |= bool(pieces) and not found and not is_environment
+        else:
+            words += _own_lines(block, is_output, runs)
+    return Post(author, text, "\n".join(words), pieces, shows_output or ">>> " in text)
+
+
+def take_script(body: str) -> Post:
+    """A Python file as a post: all of it is the script, and its comments are its words."""
+    text = clean(body)
+    lines = text.split("\n")
+    comments = [line.lstrip("# ")[:LONGEST_PARAGRAPH] for line in lines if line.lstrip().startswith("#")]
+    words = "\n".join(comments)
+    return Post(None, words, words, [make_piece(text, [], Block(lines, is_fenced=True), "")], False)
+
+
+def _without_comments(text: str) -> str:
+    """Issue templates give their instructions, sample versions among them, in HTML comments."""
+    first, *others = text.split("<!--")
+    return first + "".join(part.partition("-->")[2] if "-->" in part else "<!--" + part for part in others)
+
+
+def _own_lines(block: Block, is_output: list[bool], runs: list[tuple[int, int]]) -> list[str]:
+    is_other = list(is_output)
+    for start, end in runs:
+        if end - start > 1:
+            is_other[start:end] = [True] * (end - start)
+    return [
+        line[:LONGEST_PARAGRAPH]
+        for line, skip in zip(block.lines, is_other, strict=True)
+        if line and not skip
+    ]

@@ -1,0 +1,140 @@
+"""The pieces of Python in a post, each with what was said about it."""
+
+import ast
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from bot.reading.blocks import Block, lead_of
+from bot.reading.logs import FRAME, SHORT_FRAME
+from bot.reading.snippets.pasting import MAGIC, undo_pasting
+from bot.reading.snippets.runs import STATEMENT, find_runs
+from bot.reading.snippets.sessions import PROMPT, is_session, typed_lines
+from bot.reading.snippets.syntax import MAX_SCRIPT_CHARACTERS, global_names, parse
+
+PYTHON = frozenset({"python", "python3", "py", "py3", "pycon", "ipython"})
+NEVER_PYTHON = frozenset(
+    {"diff", "patch", "json", "yaml", "yml", "toml", "cpp", "c++", "cuda", "cmake", "llvm"}
+)
+# What the compiler prints of its own work: FX graphs, wrappers, kernels, guards.
+GENERATED = re.compile(
+    r"; {1,2}\w{1,80} = (?:\w{1,80} = ){0,20}None$|^ *+def forward\(self, (?:arg0_1|primals_1|L_\w{1,80})\b"
+    r"|async_compile\.|@triton_heuristics|^ *+def triton_\w{0,200}\((?:in|out)_|empty_strided_c[pu]"
+    r"|assert_size_stride\(arg|^ *+%\w{1,80} : |___check_|^ *+def call\((?:self, )?args\)",
+    re.MULTILINE,
+)
+MINIFIED = re.compile(r"\brun_repro\(|\btorch\.compile\b|\bcompile_fx\w{0,9}\(")
+DIFF = re.compile(r"^(?:diff --git |@@ -\d|\+\+\+ b/)", re.MULTILINE)
+IMPORT = re.compile(r"^ *+(?:import [a-zA-Z_][\w.]*+(?:$|[,;]| as | +#)|from [\w.]++ import )", re.MULTILINE)
+INLINE_COMMAND = re.compile(r"""python3? -c (["'])((?:import|from) (?:(?!\1).){1,5000})\1""", re.DOTALL)
+SENTENCE = re.compile(r"[A-Za-z][^=(]* [^=(]*|tensor\(.*|torch\.Size\(.*|[-=]{3,}")
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    code: str
+    repairs: tuple[str, ...]
+    is_fenced: bool
+    heading: str
+    lead: str
+    is_sound: bool  # it parses
+    binds: frozenset[str]
+    needs: frozenset[str]
+    defines: frozenset[str]  # its functions and classes
+    acts: bool  # its top level does more than import and define
+
+    @property
+    def has_imports(self) -> bool:
+        return bool(IMPORT.search(self.code))
+
+
+def find_pieces(block: Block, is_output: list[bool], runs: list[tuple[int, int]]) -> Iterator[Piece]:
+    """`runs` are those of an unfenced block."""
+    if block.language in NEVER_PYTHON:
+        return
+    found = _fenced(block, is_output) if block.is_fenced else _unfenced(block, runs)
+    for lines, repairs, lead in found:
+        code = "\n".join(lines)
+        if DIFF.search(code) or (GENERATED.search(code) and not MINIFIED.search(code)):
+            continue
+        if "(" in code or " = " in code or IMPORT.search(code):
+            yield make_piece(code, repairs, block, lead)
+
+
+def _unfenced(block: Block, runs: list[tuple[int, int]]) -> Iterator[tuple[list[str], list[str], str]]:
+    for start, end in runs:
+        # One line among prose is more often a remark than a script.
+        if end - start > 1 or block.lines[start].startswith(("    ", "import ", "from ")):
+            yield block.lines[start:end], [], lead_of(block.lines, start)
+    if any(PROMPT.match(line) for line in block.lines):
+        yield *typed_lines(block.lines), ""
+
+
+def _fenced(block: Block, is_output: list[bool]) -> Iterator[tuple[list[str], list[str], str]]:
+    lines = block.lines
+    if is_session(lines):
+        yield *typed_lines(lines), block.lead
+        return
+    text = "\n".join(lines)
+    if command := INLINE_COMMAND.search(text):
+        yield command[2].split("\n"), ["Took the script out of a python -c command."], block.lead
+    written = [line.lstrip() for line, skip in zip(lines, is_output, strict=True) if not skip]
+    if not any(STATEMENT.match(line.lstrip("0123456789 \u00a0\u200b")) for line in written):
+        return
+    if len(text) > MAX_SCRIPT_CHARACTERS and block.language in PYTHON and not any(is_output):
+        yield lines, [], block.lead
+    elif not isinstance(parse(undo_pasting(text)[0]), str):
+        yield lines, [], block.lead
+    else:
+        yield from _among_output(block, is_output)
+
+
+def _among_output(block: Block, is_output: list[bool]) -> Iterator[tuple[list[str], list[str], str]]:
+    """The code of a fence that holds more: a command before it, its output after it, remarks between."""
+    lines = block.lines
+    stop = next((index for index, line in enumerate(lines) if _starts_traceback(line)), len(lines))
+    runs = find_runs(lines[:stop], is_output)
+    if not runs:
+        return
+    first = next((run for run in runs if IMPORT.match(lines[run[0]])), runs[0])
+    before = [line for line in lines[: first[0]] if line.strip() and not line.lstrip().startswith("#")]
+    if not IMPORT.match(lines[first[0]]) and not all(MAGIC.match(line) for line in before):
+        return
+    kept, end = lines[first[0] : first[1]], first[1]
+    for start, after in runs[runs.index(first) + 1 :]:
+        between = [line for line in lines[end:start] if line.strip()]
+        if any(is_output[end:start]) or any(MAGIC.match(line) for line in between):
+            break
+        # A broken statement stays in: without it the script would be another.
+        kept += [line for line in lines[end:start] if not SENTENCE.fullmatch(line) or line.endswith(":")]
+        kept += lines[start:after]
+        end = after
+    rest = [line for line in lines[end:stop] if line.strip() and not line.lstrip().startswith("#")]
+    if rest and STATEMENT.match(rest[0].lstrip()):
+        kept += lines[end:stop]
+    is_whole = sum(map(bool, kept)) == sum(map(bool, lines))
+    yield kept, [] if is_whole else ["Left out the lines around the code that aren't Python."], block.lead
+
+
+def _starts_traceback(line: str) -> bool:
+    return "Traceback (most recent" in line or bool(FRAME.match(line.lstrip()) or SHORT_FRAME.match(line))
+
+
+def make_piece(code: str, repairs: list[str], block: Block, lead: str) -> Piece:
+    code, undone = undo_pasting(code)
+    tree = parse(code)
+    body = [] if isinstance(tree, str) else tree.body
+    definitions = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+    binds, needs = global_names(code) if body else (frozenset[str](), frozenset[str]())
+    return Piece(
+        code=code,
+        repairs=(*repairs, *undone),
+        is_fenced=block.is_fenced,
+        heading=block.heading,
+        lead=lead,
+        is_sound=bool(body),
+        binds=binds,
+        needs=needs,
+        defines=frozenset(node.name for node in body if isinstance(node, definitions)),
+        acts=any(not isinstance(node, (*definitions, ast.Import, ast.ImportFrom)) for node in body),
+    )

@@ -1,0 +1,196 @@
+"""Finds the exception that a text reports: whole, flattened into a line, cut off, or only quoted."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+
+from bot.reading.logs import FRAME, SHORT_FRAME, without_prefix
+
+ENDINGS = r"(?:Error|Exception|Failed|Exceeded|NotFound|Interrupt)"
+ODD_NAMES = (
+    r"Unsupported|GuardOnDataDependentSymNode|OutOfResources|StopIteration|FailOnRecompileLimitHit"
+    r"|MissingOperatorWith(?:out)?Decomp|InvalidBackend|InvalidCxxCompiler|TritonMissing|GPUTooOldForTriton"
+)
+CLASS = rf"(?:(?:[A-Z][A-Za-z0-9]{{0,60}}{ENDINGS}|Exception|{ODD_NAMES})\b)"
+NAMED = re.compile(rf"\b{CLASS}")
+HEAD = re.compile(
+    rf"(?<![\w.])((?:[a-z_]\w{{0,40}}\.){{1,8}}[A-Z]\w{{1,60}}|(?:\w{{1,40}}\.){{0,8}}{CLASS})(:(?!:)|$)"
+)
+HINT = re.compile(rf"{ENDINGS}|{ODD_NAMES}")
+# These only carry another exception out of the compiler.
+WRAPPERS = frozenset(
+    {
+        "BackendCompilerFailed",
+        "InductorError",
+        "InternalTorchDynamoError",
+        "LoweringException",
+        "SubprocException",
+    }
+)
+WRAPPER_WORDS = re.compile(r"\s*+(?:(?:backend=\S{1,80}|\w{1,80}) raised:? ?)?")
+CAUSED = "The above exception was the direct cause"
+WHILE_HANDLING = "During handling of the above exception"
+LIBRARY_PATH = re.compile(
+    r"-packages[/\\]|[/\\]torch[/\\]|^torch[/\\]|[/\\][lL]ib[/\\]|torchinductor_|^<(?!stdin|ipy)"
+)
+MARKED_LINE = re.compile(r"-{1,6}> {0,4}\d{1,6} (.*)")
+LONGEST_MESSAGE = 1000
+
+
+class Setting(IntEnum):
+    """Where an exception stands. The lower, the surer it is that the reporter got it."""
+
+    AFTER_FRAMES = 0
+    OWN_LINE = 1
+    QUOTED = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Raised:
+    chain: list[str]  # outermost first
+    message: str | None
+    setting: Setting
+    line: str | None = None  # of the user's code
+    in_library: bool = False  # the last frame is not the user's
+
+
+@dataclass(frozen=True, slots=True)
+class _Head:
+    position: int
+    name: str
+    rest: str | None  # None where no colon follows the name
+    setting: Setting
+
+
+def find_exception(text: str) -> Raised | None:
+    """The first of the surest: what follows it is mostly a launcher's complaint, or another attempt."""
+    if not HINT.search(text) and 'File "' not in text:
+        return None
+    # The log of a graph break quotes an exception that Dynamo caught.
+    lines = [without_prefix(line) for line in text.split("\n") if "[__graph_breaks]" not in line]
+    heads = list(_heads(lines))
+    if not heads:
+        return None
+    index = min(range(len(heads)), key=lambda each: heads[each].setting)
+    group = _linked(heads, index, lines)
+    chain, message = _unwrapped(group[0], heads, lines)
+    for outer in group[1:]:
+        names = _unwrapped(outer, [], lines)[0]
+        chain = (names[:-1] if names[-1] == chain[0] else names) + chain
+    start = heads[index - 1].position + 1 if index else 0
+    end = next((head.position for head in heads if head.position > group[-1].position + 3), len(lines))
+    line, in_library = _failing_line(lines, start, group[-1].position, end)
+    return Raised(list(dict.fromkeys(chain)), message, group[0].setting, line, in_library)
+
+
+def _heads(lines: list[str]) -> Iterator[_Head]:
+    last_frame = -100
+    for position, line in enumerate(lines):
+        frames = list(FRAME.finditer(line)) if 'File "' in line else []
+        if frames or SHORT_FRAME.match(line) or line.startswith("Traceback (most") or MARKED_LINE.match(line):
+            last_frame = position
+        is_near = position - last_frame <= 12
+        if not HINT.search(line) and not (is_near and line[:1].islower()):
+            continue
+        # In a flattened traceback the exception follows the last frame.
+        found = next((each for each in HEAD.finditer(line, frames[-1].end() if frames else 0)), None)
+        if found is None and frames:
+            found = HEAD.search(line)
+        if found and (head := _head(found, position, is_near, is_flat=bool(frames))):
+            yield head
+            if head.setting is Setting.AFTER_FRAMES:
+                last_frame = -100
+
+
+def _head(found: re.Match[str], position: int, is_near: bool, is_flat: bool) -> _Head | None:
+    line = found.string
+    before, name = line[: found.start()], found[1].rpartition(".")[2]
+    starts_line = not before.strip(" \t>`*\"'|")
+    if re.search(r"(?:\b(?:except|class|raise|import|isinstance)\b[\w .,(]*|-> )$", before[-80:]):
+        return None
+    if not NAMED.fullmatch(name) and (name.endswith("Warning") or before or not is_near):
+        return None
+    if not found[2] and not (is_flat or (starts_line and (is_near or "." in found[1] or not before))):
+        return None
+    if is_flat or (starts_line and is_near):
+        setting = Setting.AFTER_FRAMES
+    else:
+        setting = Setting.OWN_LINE if starts_line else Setting.QUOTED
+    rest = line[found.end() : found.end() + LONGEST_MESSAGE]
+    if before.count("`") % 2 or before.endswith("```"):
+        rest = rest.rpartition("`")[0].rstrip("`") if starts_line else rest.partition("`")[0]
+    return _Head(position, name, rest.strip() if found[2] else None, setting)
+
+
+def _linked(heads: list[_Head], index: int, lines: list[str]) -> list[_Head]:
+    """The exceptions that Python printed as one chain from this one on, the cause first."""
+    group = [heads[index]]
+    previous = heads[index]
+    for head in heads[index + 1 : index + 30]:
+        if head.setting is not Setting.AFTER_FRAMES:
+            continue
+        between = "\n".join(lines[previous.position : head.position + 1])
+        if CAUSED in between or (WHILE_HANDLING in between and head.name in WRAPPERS):
+            group.append(head)
+        elif WHILE_HANDLING in between:
+            group = [head]  # the earlier one was caught, and this one is the handler's own
+        else:
+            break
+        previous = head
+    return group
+
+
+def _unwrapped(head: _Head, heads: list[_Head], lines: list[str]) -> tuple[list[str], str | None]:
+    """The classes from this one inwards, and the message of the last."""
+    chain, rest, position = [head.name], head.rest, head.position
+    while rest is not None and len(chain) < 8:
+        is_wrapper = chain[-1] in WRAPPERS
+        if is_wrapper:
+            rest = WRAPPER_WORDS.sub("", rest, count=1)
+        if not rest:
+            position, rest = _next_words(lines, position, is_wrapper)
+        inner = HEAD.match(rest) if is_wrapper else None
+        if inner is None:
+            break
+        chain.append(inner[1].rpartition(".")[2])
+        rest = rest[inner.end() :].strip() if inner[2] else None
+    if chain[-1] == "SubprocException":
+        # Its message is the traceback of a compile worker.
+        later = (each for each in heads if each.position > position and each.setting is Setting.AFTER_FRAMES)
+        if inner_head := next(later, None):
+            names, rest = _unwrapped(inner_head, [], lines)
+            chain += names
+    return chain, rest or None
+
+
+def _next_words(lines: list[str], position: int, is_wrapper: bool) -> tuple[int, str]:
+    for after, line in enumerate(lines[position + 1 : position + 3], start=position + 1):
+        if line.strip():
+            is_other = re.match(
+                r"\s*(?:```|~~~|#|from user code|Set TORCH|You can suppress|While exec|The above|During)",
+                line,
+            )
+            is_other = is_other or (not is_wrapper and re.match(r"\s*(?:target: |File \"|Traceback)", line))
+            return after, "" if is_other else line.strip()[:LONGEST_MESSAGE]
+    return position, ""
+
+
+def _failing_line(lines: list[str], start: int, raised_at: int, end: int) -> tuple[str | None, bool]:
+    """The user's innermost line, Dynamo's "from user code" included; and whether a library raised."""
+    line = None
+    is_users = in_library = False
+    for position in range(start, min(end, len(lines))):
+        text = lines[position].strip()
+        if position > raised_at and text.startswith(("```", "Traceback (most", "###")):
+            break
+        if frame := FRAME.match(text) or SHORT_FRAME.match(text):
+            is_users = not LIBRARY_PATH.search(frame[1] or "")
+            in_library = not is_users if position <= raised_at else in_library
+            following = lines[position + 1].strip() if position + 1 < len(lines) else ""
+            is_source = following and position + 1 != raised_at and not FRAME.match(following)
+            if is_users and frame.re is FRAME and is_source and not following.startswith(("```", "...")):
+                line = following[:LONGEST_MESSAGE]
+        elif is_users and (marked := MARKED_LINE.match(text)):
+            line = marked[1].strip()[:LONGEST_MESSAGE]
+    return line, in_library

@@ -1,0 +1,45 @@
+"""The environment variables that a post runs its script with."""
+
+import re
+
+from bot.reading.blocks import lead_of
+
+ALLOWED = re.compile(
+    r"TORCH(?:DYNAMO|INDUCTOR)_[A-Z0-9_]+|ACCELERATE_(?:DYNAMO_[A-Z_]+|MIXED_PRECISION)|TORCH_LOGS"
+    r"|ATEN_CPU_CAPABILITY|(?:OMP|MKL)_NUM_THREADS|CUDA_LAUNCH_BLOCKING|CUBLAS_WORKSPACE_CONFIG"
+    r"|PYTORCH_(?:CUDA_)?ALLOC_CONF|NVIDIA_TF32_OVERRIDE|PYTHONHASHSEED"
+)
+# These name a place or a program, hide the failure, or put the minifier's failure in its stead.
+REFUSED = re.compile(
+    r"_(?:DIR|PATH|FILE|ROOT|OUTPUT|CXX|CC|URL|HOST)\b|REMOTE|REPRO_|SUPPRESS_ERRORS|TORCHDYNAMO_DISABLE$"
+)
+VALUE = re.compile(r"[\w+,:.-]{1,100}", re.ASCII)
+ASSIGNMENT = re.compile(r"""\b([A-Z][A-Z0-9_]{2,80})=("[^"\n]{0,200}"|'[^'\n]{0,200}'|[^\s`]{0,200})""")
+COMMAND = re.compile(r"(?:^|\s)(?:python[\d.]{0,5}|pytest|torchrun|accelerate launch)\s")
+EXPORT = re.compile(r"[\s$!]*+(?:export|%env|set) ")
+CURES = re.compile(
+    r"work-?around|\bworks\b|\bpasses\b|\bfix(?:es|ed)\b|goes away|disappears|avoids?\b", re.IGNORECASE
+)
+LONGEST_COMMAND = 2000
+
+
+def read_variables(text: str) -> dict[str, str]:
+    """Those that are exported, and those before the first command that isn't given as a cure."""
+    variables: dict[str, str] = {}
+    lines = [line for line in text.replace("\\\n", " ").split("\n") if not line.startswith(("```", "~~~"))]
+    for position, line in enumerate(lines):
+        if "=" not in line or len(line) > LONGEST_COMMAND:
+            continue
+        command = COMMAND.search(line)
+        settings = ASSIGNMENT.findall(
+            line[: command.start()] if command else line if EXPORT.match(line) else ""
+        )
+        if not settings or CURES.search(line) or CURES.search(lead_of(lines, position)):
+            continue
+        for name, quoted in settings:
+            value = quoted.strip("\"'")
+            if ALLOWED.fullmatch(name) and not REFUSED.search(name) and VALUE.fullmatch(value):
+                variables.setdefault(name, value)
+        if command:
+            break
+    return variables
