@@ -5,6 +5,8 @@ import sys
 import typer
 
 from bot.cli.read import read
+from bot.cli.serve import clock, control, serve, web
+from bot.cli.worker import worker
 from workers.errors import BrokenRunnerError, UnusableInputError
 
 app = typer.Typer(
@@ -14,6 +16,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(read)
+app.command()(serve)
+app.command()(worker)
+app.command()(web)
+app.command()(control)
+app.command()(clock)
 
 
 def main() -> None:

@@ -1,0 +1,65 @@
+"""`serve`, and the three processes of the bot that it runs together."""
+
+import logging
+from typing import Annotated
+
+import typer
+
+from bot.cli.processes import command_line, runner_environment, start_log
+from workers.settings import PREFIX, RunnerSettings
+
+Port = Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")]
+Host = Annotated[str, typer.Option(envvar=f"{PREFIX}HOST", help="The address to listen on.")]
+
+log = logging.getLogger(__name__)
+
+
+def serve(port: Port = 8000, host: Host = "127.0.0.1") -> None:
+    """Run the bot: web, control and clock, and a runner too unless a broker is set."""
+    from bot.cli.supervisor import Child, supervise
+    from bot.jobs import default_matrix
+    from bot.settings import ServerSettings
+    from bot.store.database import open_database
+
+    start_log("serve")
+    # What would stop a child is found here, and said once.
+    settings = ServerSettings.load()
+    default_matrix()
+    open_database(settings)
+    others = [Child(name, command_line(name)) for name in ("control", "clock")]
+    if not settings.broker_url:
+        RunnerSettings.load()
+        # If its sandbox is broken we serve on, as GitHub sends no event twice. Jobs wait for the mending.
+        others.append(Child("the runner", command_line("worker"), runner_environment()))
+    leader = Child("web", command_line("web", "--host", host, "--port", str(port)))
+    raise typer.Exit(supervise(leader, others))
+
+
+def web(port: Port = 8000, host: Host = "127.0.0.1") -> None:
+    """Run the bot's web process alone."""
+    from bot.settings import ServerSettings
+    from bot.web.server import run_web
+
+    start_log("web")
+    run_web(ServerSettings.load(), host, port)
+
+
+def control() -> None:
+    """Run the bot's control worker alone: it reads issues, queues jobs and posts verdicts."""
+    from bot.settings import ServerSettings
+    from bot.tasks.control import run_control
+
+    start_log("control")
+    settings = ServerSettings.load()
+    if not settings.served_owners:
+        log.warning("%sOWNERS is not set, so every issue is ignored", PREFIX)
+    raise typer.Exit(run_control(settings))
+
+
+def clock() -> None:
+    """Run the bot's clock alone: it has stranded work looked for."""
+    from bot.settings import ServerSettings
+    from bot.tasks.clock import run_clock
+
+    start_log("clock")
+    run_clock(ServerSettings.load())

@@ -1,0 +1,28 @@
+"""`worker`: a runner."""
+
+import os
+import sys
+
+import typer
+
+from bot.cli.processes import command_line, runner_environment, start_log
+from workers.settings import RunnerSettings
+
+
+def worker() -> None:
+    """Run a runner: it takes jobs for its device and runs their scripts in the sandbox."""
+    environment = runner_environment()
+    if len(environment) < len(os.environ):
+        # A Procfile gives all its lines one environment. Only exec takes the secrets out of /proc.
+        os.execve(sys.executable, command_line("worker"), environment)
+
+    from workers.runner import Runner
+
+    from workers.link import LinkSettings
+    from workers.tasks import work
+
+    start_log("runner")
+    settings = LinkSettings.load()
+    runner = Runner(RunnerSettings.load())
+    runner.check()
+    raise typer.Exit(work(settings, runner.investigate))

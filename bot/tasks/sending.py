@@ -1,0 +1,60 @@
+"""Asking for a task to be run. A message may be lost: `recover` sends it again."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import Full, Queue
+
+from celery import Celery
+
+from workers.broker import CONTROL_QUEUE
+
+INGEST = "ingest"
+DISPATCH = "dispatch"
+PUBLISH = "publish"
+RECOVER = "recover"
+
+BACKLOG = 1000
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Call:
+    task: str
+    row_id: int
+    queue: str = CONTROL_QUEUE
+
+
+Send = Callable[[Call], None]
+
+
+def send_now(celery: Celery) -> Send:
+    def send(call: Call) -> None:
+        celery.send_task(call.task, [call.row_id], queue=call.queue)
+
+    return send
+
+
+def in_background(send: Send) -> Send:
+    """For the web process, whose answers must not wait for the broker."""
+    backlog: Queue[Call] = Queue(BACKLOG)
+
+    def drain() -> None:
+        while True:
+            call = backlog.get()
+            try:
+                send(call)
+            except Exception as error:
+                log.warning(
+                    "%s %d is left to recover, as the broker failed: %s", call.task, call.row_id, error
+                )
+
+    def enqueue(call: Call) -> None:
+        with suppress(Full):
+            backlog.put_nowait(call)
+
+    threading.Thread(target=drain, daemon=True).start()
+    return enqueue

@@ -1,0 +1,1 @@
+"""The bot's HTTP side: GitHub's webhook, the runners' reports and the health check."""

@@ -1,0 +1,41 @@
+"""The Flask application."""
+
+import logging
+
+from flask import Flask
+from flask.typing import ResponseReturnValue
+from sqlalchemy import select
+from sqlalchemy.exc import DBAPIError
+from werkzeug.exceptions import HTTPException
+
+from bot.settings import ServerSettings
+from bot.store.database import Database
+from bot.store.tables import DeliveryRow
+from bot.tasks.sending import Send
+from bot.web.runners import RunnerRoutes
+from bot.web.webhook import webhook_routes
+
+log = logging.getLogger(__name__)
+
+
+def create_app(settings: ServerSettings, runner_token: str, database: Database, send: Send) -> Flask:
+    app = Flask(__name__, static_folder=None)
+    app.register_blueprint(webhook_routes(settings.webhook_secret, database, send))
+    app.register_blueprint(RunnerRoutes(settings, runner_token, database, send).blueprint())
+
+    @app.get("/healthz")
+    def health() -> ResponseReturnValue:
+        with database() as session:
+            session.execute(select(DeliveryRow.id).limit(1))
+        return {"status": "ok"}
+
+    @app.errorhandler(HTTPException)
+    def refuse(error: HTTPException) -> ResponseReturnValue:
+        return {"error": error.description}, error.code or 500
+
+    @app.errorhandler(DBAPIError)
+    def apologise(error: DBAPIError) -> ResponseReturnValue:
+        log.error("the database failed: %s", error.orig)
+        return {"error": "the database is unavailable"}, 503
+
+    return app

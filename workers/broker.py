@@ -1,0 +1,55 @@
+"""Celery as the bot and its runners both use it: it carries ids, and remembers nothing."""
+
+from celery import Celery
+
+from workers.link import LinkSettings
+
+INVESTIGATE = "investigate"
+CONTROL_QUEUE = "control"
+# Without time-outs, a frozen Redis holds a sender for good.
+REDIS_OPTIONS = {"socket_timeout": 5, "socket_connect_timeout": 5}
+
+
+def runner_queue(device: str) -> str:
+    return f"runner-{device}"
+
+
+def create_celery(settings: LinkSettings) -> Celery:
+    celery = Celery("compile-triage", set_as_current=False)
+    celery.conf.update(
+        accept_content=["json"],
+        task_default_queue=CONTROL_QUEUE,
+        task_ignore_result=True,
+        broker_connection_retry_on_startup=True,
+        broker_connection_max_retries=None,
+        worker_prefetch_multiplier=1,
+        worker_enable_remote_control=False,  # or whoever holds the broker could command the workers
+        worker_hijack_root_logger=False,
+        worker_redirect_stdouts=False,
+    )
+    if settings.broker_url:
+        celery.conf.update(broker_url=str(settings.broker_url), broker_transport_options=REDIS_OPTIONS)
+    else:
+        spool = str(settings.private_folder("spool"))
+        celery.conf.update(
+            broker_url="filesystem://localhost",
+            broker_transport="workers.spool:Transport",
+            broker_transport_options={"data_folder_in": spool, "data_folder_out": spool},
+        )
+    return celery
+
+
+def consume(celery: Celery, queue: str) -> int:
+    """Run the tasks of one queue, one at a time in this process, until a signal. Gives the exit status."""
+    worker = celery.Worker(
+        hostname=f"{queue}@%h",
+        queues=[queue],
+        pool="solo",
+        concurrency=1,
+        quiet=True,
+        without_gossip=True,
+        without_mingle=True,
+        without_heartbeat=True,
+    )
+    worker.start()
+    return int(worker.exitcode or 0)

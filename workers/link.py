@@ -1,0 +1,70 @@
+"""How the bot and its runners find each other: the broker, the bot's address and the runners' token."""
+
+import fcntl
+import os
+import secrets
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, HttpUrl, RedisDsn, StringConstraints
+
+from workers.errors import BrokenRunnerError, UnusableInputError
+from workers.messages import Device
+from workers.settings import PREFIX, Settings
+
+# It travels in an HTTP header, and is all that stands between a stranger and a forged verdict.
+Token = Annotated[str, StringConstraints(min_length=16, pattern=r"^[!-~]+$")]
+
+
+def default_home() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "compile-triage"
+
+
+class LinkSettings(Settings):
+    home: Path = Field(default_factory=default_home)
+    broker_url: RedisDsn | None = Field(default=None, repr=False)
+    bot_url: HttpUrl | None = None
+    runner_token: Token | None = Field(default=None, repr=False)
+    device: Device = "cpu"
+
+    def private_folder(self, name: str) -> Path:
+        """The home itself stays open, as the sandbox's user may need to reach environments in it."""
+        folder = self.home.absolute() / name
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise UnusableInputError(f"{PREFIX}HOME: can't make {folder}: {error.strerror}") from None
+        return folder
+
+
+def offer_link(settings: LinkSettings, address: str) -> str:
+    """Leave in the home what a runner on this machine needs, and return the token to ask of runners."""
+    folder = settings.private_folder("link")
+    (folder / "address").write_text(address)
+    if settings.runner_token:
+        return settings.runner_token
+    token_file = folder / "token"
+    token_file.touch(mode=0o600)
+    with token_file.open("r+") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # two web processes must agree on it
+        token = file.read().strip()
+        if not token:
+            token = secrets.token_urlsafe()
+            file.write(token)
+    return token
+
+
+def find_link(settings: LinkSettings) -> tuple[str, str]:
+    """The bot's address and the token: from the settings, or else as the bot left them in the home."""
+    address = str(settings.bot_url or _left_in_home(settings, "address", "BOT_URL"))
+    return address.rstrip("/"), settings.runner_token or _left_in_home(settings, "token", "RUNNER_TOKEN")
+
+
+def _left_in_home(settings: LinkSettings, name: str, setting: str) -> str:
+    path = settings.home / "link" / name
+    try:
+        return path.read_text().strip()
+    except OSError as error:
+        raise BrokenRunnerError(
+            f"can't read {path} ({error.strerror}): share the bot's {PREFIX}HOME, or set {PREFIX}{setting}"
+        ) from None
