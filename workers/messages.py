@@ -72,12 +72,19 @@ class Cell(Message):
     packages: dict[str, str]
     companions: list[str] = []  # installed in whichever release goes with `packages`
 
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {version}" for name, version in sorted(self.packages.items()))
+
 
 class Override(Message):
     """What a trial changes: arguments of torch.compile, and torch's settings by dotted name."""
 
     arguments: dict[str, bool | str] = {}
     settings: dict[str, bool | int] = {}
+
+    def __str__(self) -> str:
+        changes = {**self.arguments, **self.settings}
+        return ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in changes.items())
 
 
 class Trial(Cell):
@@ -86,6 +93,12 @@ class Trial(Cell):
     reason: str = ""  # why the outcome is what it is; may quote the sandbox
     seconds: float
     observation: Observation
+
+    @property
+    def cell(self) -> Cell:
+        return Cell(
+            python=self.python, device=self.device, packages=self.packages, companions=self.companions
+        )
 
 
 class Workaround(Message):
@@ -106,6 +119,7 @@ class Findings(Message):
     first_bad: str | None = None
     fixed_in: str | None = None
     next_good: str | None = None  # the nearest good release after the bad run, neighbour or not
+    fails_again: bool = False  # in a release after `next_good`
     layer: Layer | None = None
     workarounds: list[Workaround] = []
     baseline: Cell | None = None  # where the failure was seen, or else first looked for

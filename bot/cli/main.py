@@ -4,8 +4,10 @@ import sys
 
 import typer
 
+from bot.cli.doctor import doctor
 from bot.cli.read import read
 from bot.cli.serve import clock, control, serve, web
+from bot.cli.triage import triage
 from bot.cli.worker import worker
 from workers.errors import BrokenRunnerError, UnusableInputError
 
@@ -16,6 +18,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(read)
+app.command()(triage)
+app.command()(doctor)
 app.command()(serve)
 app.command()(worker)
 app.command()(web)

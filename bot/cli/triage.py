@@ -1,0 +1,58 @@
+"""compile-triage triage"""
+
+import json
+from typing import Annotated
+
+import typer
+
+
+def triage(
+    source: Annotated[
+        str, typer.Argument(help="A file, - for standard input, an issue's URL or owner/repo#123.")
+    ],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+    as_comment: Annotated[bool, typer.Option("--comment", help="Print the comment, as Markdown.")] = False,
+    device: Annotated[str | None, typer.Option(metavar="cpu|cuda", help="Default: cpu.")] = None,
+    python: Annotated[
+        str | None,
+        typer.Option(metavar="3.X", help="Default: the reporter's, or one that runs more releases."),
+    ] = None,
+    versions: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PACKAGE=V,V", help="Limit a package to these releases; one pins it. May be repeated."
+        ),
+    ] = None,
+) -> None:
+    """Investigate an issue on this machine. Posts nothing."""
+    from rich.console import Console
+
+    from bot.cli.progress import showing_progress
+    from bot.jobs import default_matrix, plan
+    from bot.reading.reader import read_issue
+    from bot.sources import load_issue
+    from bot.writing.comment import write_comment
+    from bot.writing.labels import labels_for
+    from bot.writing.terminal import summary
+    from workers.messages import Job
+    from workers.runner import Runner
+    from workers.settings import RunnerSettings
+
+    matrix = default_matrix(device, python, versions or ())
+    report = read_issue(load_issue(source))
+    findings = plan(report, matrix)
+    if isinstance(findings, Job):
+        with showing_progress() as show:
+            findings = Runner(RunnerSettings.load()).investigate(findings, show)
+    comment = write_comment(report, findings, source)
+    if as_json:
+        result = {
+            **findings.model_dump(mode="json"),
+            "labels": labels_for(report, findings),
+            "comment": comment,
+        }
+        print(json.dumps(result, indent=2))
+    elif as_comment:
+        print(comment, end="")
+    else:
+        Console().print(summary(report, findings))

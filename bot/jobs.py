@@ -1,0 +1,83 @@
+"""From a report to the job for a runner, or to the answer when there is nothing to run."""
+
+import re
+from collections.abc import Sequence
+
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from bot.reading.report import Report
+from workers.errors import UnusableInputError
+from workers.messages import Device, Findings, Job, Matrix
+from workers.settings import Settings
+
+DEVICES: dict[str, Device] = {"cpu": "cpu", "cuda": "cuda"}
+
+
+class MatrixSettings(Settings):
+    device: str = "cpu"
+    python: str | None = None
+    versions: str = ""
+
+
+def default_matrix(
+    device: str | None = None, python: str | None = None, versions: Sequence[str] = ()
+) -> Matrix:
+    """The settings' matrix, with whatever is given here in place of theirs."""
+    settings = MatrixSettings.load()
+    return Matrix(
+        device=_device(device or settings.device),
+        python=_python(python or settings.python),
+        versions=parse_versions(settings.versions) | parse_versions(" ".join(versions)),
+    )
+
+
+def _device(text: str) -> Device:
+    if text.strip().lower() not in DEVICES:
+        raise UnusableInputError(f"unknown device {text!r}: it is cpu or cuda")
+    return DEVICES[text.strip().lower()]
+
+
+def _python(text: str | None) -> str | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(?:python ?)?(3\.(?:[89]|1[0-5]))(?:\.\d+)?", text.strip().lower())
+    if not match:
+        raise UnusableInputError(f"unknown version of Python {text!r}: give one from 3.8 on, such as 3.11")
+    return match[1]
+
+
+def parse_versions(text: str) -> dict[str, list[str]]:
+    """'torch=2.5.1,2.6.0 diffusers=0.32.2'; pip's `==` and spaces round the signs are fine too."""
+    versions: dict[str, list[str]] = {}
+    for entry in re.sub(r"\s*(,|=)=?\s*", r"\1", text).split():
+        package, _, listed = entry.partition("=")
+        if not package or not listed.strip(","):
+            raise UnusableInputError(
+                f"versions are given as PACKAGE=V,V, such as torch=2.5.1,2.6.0, not {entry!r}"
+            )
+        known = versions.setdefault(canonicalize_name(package), [])
+        for version in filter(None, listed.split(",")):
+            try:
+                known += {Version(version).public} - set(known)
+            except InvalidVersion:
+                raise UnusableInputError(
+                    f"unknown version {package} {version!r}: not a version number"
+                ) from None
+    return versions
+
+
+def plan(report: Report, matrix: Matrix) -> Job | Findings:
+    if not report.is_compile:
+        return Findings(status="ignored")
+    if not report.is_defect:
+        return Findings(status="labelled")
+    if not report.snippet or report.syntax_error or report.undefined_names:
+        return Findings(status="needs-repro")
+    return Job(
+        snippet=report.snippet,
+        variables=report.variables,
+        environment=report.environment,
+        failure=report.failure,
+        matrix=matrix,
+    )

@@ -1,0 +1,45 @@
+"""Findings for a terminal."""
+
+from rich.console import Group
+from rich.markdown import Markdown
+from rich.table import Table
+from rich.text import Text
+
+from bot.reading.report import Report
+from bot.writing.history import history
+from bot.writing.labels import labels_for
+from bot.writing.verdict import verdict
+from workers.messages import Findings, Trial
+
+STYLES = {"good": "green", "bad": "bold red", "other": "yellow"}
+
+
+def trial_line(trial: Trial) -> Text:
+    what = f"{trial.cell} with {trial.override}" if trial.override else str(trial.cell)
+    note = f"{trial.seconds:.0f} s" + (f"; {_harmless(trial.reason)}" if trial.reason else "")
+    return Text.assemble((f"{trial.outcome:6}", STYLES[trial.outcome]), what, (f"  ({note})", "dim"))
+
+
+def summary(report: Report, findings: Findings) -> Group:
+    parts: list[Table | Markdown | Text] = []
+    if entries := history(findings):
+        grid = Table(findings.package or "", "result", "runs", "note")
+        for entry in entries:
+            trial = entry.trials[0]
+            result = Text(entry.word, STYLES[trial.outcome])
+            grid.add_row(entry.version, result, str(len(entry.trials)), Text(_harmless(trial.reason)))
+        parts.append(grid)
+    if findings.evidence:
+        parts.append(Text(f"\n{_harmless(findings.evidence)}\n", "dim"))
+    parts += [
+        Text(f"Changed in the script: {_harmless(each)}") for each in [*findings.changes, *report.repairs]
+    ]
+    parts += [Markdown(_harmless(line)) for line in verdict(report, findings)]
+    if labels := labels_for(report, findings):
+        parts.append(Text(f"Labels: {', '.join(labels)}"))
+    return Group(*parts)
+
+
+def _harmless(text: str) -> str:
+    """Without the control characters by which a script could steer the terminal."""
+    return "".join(each if each.isprintable() or each == "\n" else " " for each in text)

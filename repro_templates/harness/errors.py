@@ -1,0 +1,93 @@
+"""An exception as plain data: the facts by which the runner tells one bug from another."""
+
+from __future__ import annotations
+
+import linecache
+import re
+import traceback
+from pathlib import Path
+from typing import Sequence
+
+from repro_templates.harness.request import NAME_LENGTH, TEXT_LENGTH, Json
+
+# Which of these a release wraps round an error changes from one release to the next.
+BACKEND_WRAPPERS = {
+    "BackendCompilerFailed",
+    "InductorError",
+    "LoweringException",
+    "SubgraphLoweringException",
+}
+WRAPPERS = {*BACKEND_WRAPPERS, "InternalTorchDynamoError"}
+TRACING = re.compile(r"/torch/(_dynamo/(convert_frame|symbolic_convert)|_?export/)")
+GENERATED = re.compile(r"/torch/(_inductor/|_functorch/_?aot_autograd)|/torchinductor_")
+HARNESS = str(Path(__file__).parent)
+
+
+def describe_error(
+    error: BaseException,
+    script: str,
+    callers: Sequence[traceback.FrameSummary] = (),
+    *,
+    compiled: bool = False,
+) -> Json:
+    """`callers` are the script's frames above the traceback, outermost first."""
+    chain = _unwrap(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    root_frames = traceback.extract_tb(chain[-1].__traceback__) or frames
+    stage = _stage(chain, [frame.filename for frame in [*frames, *root_frames]], compiled)
+    # A backend fails on a whole graph: where tracing stood by then says nothing.
+    traced = _traced_frames(chain) if stage == "dynamo" else []
+    lines = [frame.lineno for frame in [*callers, *frames, *traced] if frame.filename == script]
+    library = [frame for frame in traced if frame.filename != script and "/torch/" not in frame.filename]
+    return {
+        "stage": stage,
+        "chain": [type(link).__name__[:NAME_LENGTH] for link in chain],
+        "message": _printable(str(chain[-1]))[:TEXT_LENGTH],
+        "script_line": lines[0] if lines else None,
+        "user_line": lines[-1] if lines else None,
+        "user_code": linecache.getline(script, lines[-1] or 0).strip()[:NAME_LENGTH] if lines else None,
+        "library_function": library[-1].name[:NAME_LENGTH] if library else None,
+        "raised_in": root_frames[-1].name[:NAME_LENGTH] if root_frames else None,
+        "traceback": _format(error, [*callers, *frames]),
+    }
+
+
+def headline(text: str) -> str:
+    return _printable(text).strip().partition("\n")[0][:NAME_LENGTH]
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+def _unwrap(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while type(chain[-1]).__name__ in WRAPPERS and len(chain) < 10:
+        inner = getattr(chain[-1], "inner_exception", None) or chain[-1].__cause__ or chain[-1].__context__
+        if not isinstance(inner, BaseException):
+            break
+        chain.append(inner)
+    return chain
+
+
+def _stage(chain: list[BaseException], files: list[str], compiled: bool) -> str:
+    if any(type(link).__name__ in BACKEND_WRAPPERS for link in chain):
+        return "backend"
+    if type(chain[0]).__module__.startswith("torch._dynamo") or any(map(TRACING.search, files)):
+        return "dynamo"
+    return "runtime" if compiled or any(map(GENERATED.search, files)) else "script"
+
+
+def _traced_frames(chain: list[BaseException]) -> list[traceback.FrameSummary]:
+    stacks = (getattr(link, "real_stack", None) for link in chain)
+    return [frame for frame in next(filter(None, stacks), []) if HARNESS not in frame.filename]
+
+
+def _format(error: BaseException, frames: list[traceback.FrameSummary]) -> str:
+    shown = [frame for frame in frames if HARNESS not in frame.filename and "runpy" not in frame.filename]
+    lines = traceback.format_list(shown)
+    if len(lines) > 6:
+        lines[1:-4] = ["  ...\n"]
+    ending = "".join(traceback.format_exception_only(type(error), error))
+    text = "Traceback (most recent call last):\n" + "".join(lines)[-TEXT_LENGTH // 2 :] + ending
+    return _printable(text)[:TEXT_LENGTH].rstrip()

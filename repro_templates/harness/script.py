@@ -1,0 +1,45 @@
+"""One seeded run of the script, in this process."""
+
+from __future__ import annotations
+
+import ctypes
+import random
+import runpy
+import sys
+from pathlib import Path
+from typing import Any, Literal
+
+from repro_templates.harness.errors import describe_error
+from repro_templates.harness.importing import when_imported
+from repro_templates.harness.interception import Interceptor
+from repro_templates.harness.recorder import Recorder
+from repro_templates.harness.request import Json, Request
+
+# eager: calls are recorded but not compiled. twin: the same again. plain: torch.compile does nothing.
+Mode = Literal["eager", "twin", "plain", "compiled"]
+RECORDING = "calls.pickle"
+M_PERTURB = -6
+
+
+def run_script(request: Request, mode: Mode, folder: Path) -> Json:
+    recorder = Recorder(request.script, compiling=mode == "compiled")
+    interceptor = Interceptor(request, None if mode == "plain" else recorder)
+    when_imported("torch", interceptor.intercept_compile)
+    when_imported("torch._dynamo", interceptor.intercept_optimize)
+    when_imported("torch", lambda torch: torch.manual_seed(0))
+    when_imported("numpy.random", lambda numpy_random: numpy_random.seed(0))
+    random.seed(0)
+    if mode == "twin":
+        # Fills new memory with a pattern, so that a result made of torch.empty differs between runs.
+        ctypes.CDLL(None).mallopt(M_PERTURB, 0xB5)
+
+    sys.argv = [request.script]
+    ending: dict[str, Any] = {"ended": "finished"}
+    try:
+        runpy.run_path(request.script, run_name="__main__")
+    except BaseException as error:
+        if not (isinstance(error, SystemExit) and not error.code):
+            described = recorder.account_of(error) or describe_error(error, request.script)
+            ending = {"ended": "raised", "error": described}
+    recorder.save(folder / RECORDING)
+    return {**ending, **recorder.summary(), **interceptor.summary()}

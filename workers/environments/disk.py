@@ -1,0 +1,93 @@
+"""Keeps the environments within the disk budget, by evicting the least recently used."""
+
+import fcntl
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from workers.errors import BrokenRunnerError
+
+GB = 10**9
+
+
+@contextmanager
+def locked(path: Path, mode: int) -> Iterator[None]:
+    """The kernel drops the lock with its process, so a kill leaves none behind."""
+    with path.open("a") as file:
+        fcntl.flock(file, mode)
+        yield
+
+
+class Disk:
+    """The folder's layout. Whoever changes it holds the `building` lock."""
+
+    def __init__(self, root: Path, budget: float) -> None:
+        self.root = root.resolve()
+        self.budget = budget
+        self.ready = self.root / "environments"
+        self.pythons = self.root / "pythons"
+        self.cache = self.root / "uv"
+        self.unfinished = self.root / "unfinished"
+        self.locks = self.root / "locks"
+
+    def create(self) -> None:
+        try:
+            for folder in (*reversed(self.root.parents), self.root, self.ready, self.pythons, self.locks):
+                if not folder.is_dir():
+                    folder.mkdir(exist_ok=True)
+                    folder.chmod(0o755)  # whatever the umask, the sandbox's user has to enter
+            (self.locks / "building").touch()
+        except OSError as error:
+            raise BrokenRunnerError(
+                f"can't write to {self.root} ({error.strerror}): set COMPILE_TRIAGE_ENVIRONMENTS"
+            ) from None
+
+    @contextmanager
+    def building(self) -> Iterator[Path]:
+        """An empty folder, from which finished work is renamed into place."""
+        with locked(self.locks / "building", fcntl.LOCK_EX):
+            shutil.rmtree(self.unfinished, ignore_errors=True)
+            self.unfinished.mkdir()
+            self.unfinished.chmod(0o755)
+            try:
+                yield self.unfinished
+            finally:
+                shutil.rmtree(self.unfinished)
+
+    @contextmanager
+    def using(self, name: str) -> Iterator[Path]:
+        """The place of an environment, safe from eviction meanwhile."""
+        with locked(self.locks / name, fcntl.LOCK_SH):
+            (self.locks / name).touch()
+            yield self.ready / name
+
+    def used(self) -> int:
+        # du counts a file once, however many environments link to it.
+        return int(subprocess.run(["du", "-sB1", self.root], capture_output=True).stdout.split()[0])
+
+    def free(self) -> int:
+        return shutil.disk_usage(self.root).free
+
+    def make_room(self, free: float) -> None:
+        """Evict until the budget holds and `free` bytes are left, or only environments in use remain."""
+        for environment in sorted(self.ready.iterdir(), key=self._last_use):
+            if self.free() >= free and self.used() <= self.budget:
+                return
+            with (
+                suppress(BlockingIOError),
+                locked(self.locks / environment.name, fcntl.LOCK_EX | fcntl.LOCK_NB),
+            ):
+                shutil.rmtree(environment.rename(self.unfinished / "evicted"))
+                self._drop_unused_wheels()
+
+    def _last_use(self, environment: Path) -> float:
+        lock = self.locks / environment.name
+        return lock.stat().st_mtime if lock.exists() else 0
+
+    def _drop_unused_wheels(self) -> None:
+        # Environments are hard links into uv's cache, and uv can't drop one release of a package.
+        for metadata in list(self.cache.glob("archive-*/*/*.dist-info/METADATA")):
+            if metadata.stat().st_nlink == 1:
+                shutil.rmtree(metadata.parent.parent.rename(self.unfinished / "evicted"))

@@ -1,0 +1,96 @@
+"""The releases that the machine's package index offers."""
+
+import configparser
+import os
+import tomllib
+from collections import defaultdict
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+import requests
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.tags import compatible_tags, cpython_tags
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.version import Version
+from pypi_simple import PYPI_SIMPLE_ENDPOINT, DistributionPackage, NoSuchProjectError, PyPISimple
+
+from workers.environments.packages import OLDEST_TORCH, can_compile
+from workers.errors import BrokenRunnerError
+
+PYTHONS = tuple(f"3.{minor}" for minor in range(8, 16))
+
+
+@dataclass(frozen=True)
+class Release:
+    version: str
+    date: datetime | None
+    pythons: frozenset[str]  # that it has a wheel for on this machine and, for torch, can compile on
+    yanked: bool = False
+
+
+def configured_index() -> str:
+    """The index that uv or else pip is set to on this machine; uv doesn't read pip's settings."""
+    for name in ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"):
+        if os.environ.get(name):
+            return os.environ[name]
+    user = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    for path in filter(Path.is_file, (user / "uv/uv.toml", Path("/etc/uv/uv.toml"))):
+        settings = tomllib.loads(path.read_text())
+        urls = [index["url"] for index in settings.get("index", []) if index.get("default")]
+        if url := next(iter(urls), settings.get("index-url")):
+            return str(url)
+    pip = configparser.RawConfigParser()
+    pip.read(["/etc/xdg/pip/pip.conf", "/etc/pip.conf", Path.home() / ".pip/pip.conf", user / "pip/pip.conf"])
+    pip.read(os.environ.get("PIP_CONFIG_FILE", []))
+    return pip.get("global", "index-url", fallback=PYPI_SIMPLE_ENDPOINT)
+
+
+class Index:
+    def __init__(self, url: str) -> None:
+        self.url = url
+
+    def releases(self, package: str) -> list[Release]:
+        """The final releases with a wheel for this machine, oldest first."""
+        wheels: dict[Version, list[tuple[DistributionPackage, set[str]]]] = defaultdict(list)
+        tags = {python: _tags(python) for python in PYTHONS}
+        for file in self._files(package):
+            try:
+                _, version, _, wheel_tags = parse_wheel_filename(file.filename)
+                wanted = SpecifierSet(file.requires_python or "")
+            except (InvalidWheelFilename, InvalidSpecifier):
+                continue
+            if version.is_prerelease or (package == "torch" and version < OLDEST_TORCH):
+                continue
+            pythons = {p for p in PYTHONS if not tags[p].isdisjoint(wheel_tags) and f"{p}.99" in wanted}
+            if pythons:
+                wheels[Version(version.public)].append((file, pythons))
+        return [_release(package, str(version), wheels[version]) for version in sorted(wheels)]
+
+    def _files(self, package: str) -> list[DistributionPackage]:
+        try:
+            with PyPISimple(self.url) as client:
+                return client.get_project_page(package, timeout=60).packages
+        except NoSuchProjectError:
+            return []
+        except (requests.RequestException, ValueError) as error:
+            # The error's own text would show the address, with any password in it.
+            raise BrokenRunnerError(
+                f"the package index gave no list of {package}'s releases ({type(error).__name__}): "
+                "check the network, or set COMPILE_TRIAGE_INDEX_URL"
+            ) from None
+
+
+def _tags(python: str) -> frozenset[object]:
+    version = Version(python).release
+    return frozenset([*cpython_tags(version, [f"cp{version[0]}{version[1]}"]), *compatible_tags(version)])
+
+
+def _release(package: str, version: str, wheels: list[tuple[DistributionPackage, set[str]]]) -> Release:
+    pythons = {python for _, supported in wheels for python in supported}
+    return Release(
+        version,
+        date=max((file.upload_time for file, _ in wheels if file.upload_time), default=None),
+        pythons=frozenset(p for p in pythons if package != "torch" or can_compile(version, p)),
+        yanked=all(file.is_yanked for file, _ in wheels),
+    )

@@ -1,0 +1,52 @@
+"""The allow-list: what may be installed, and what a script's imports ask for."""
+
+import ast
+import re
+from dataclasses import dataclass
+
+from packaging.version import Version
+
+# Libraries whose releases can be pinned and searched.
+LIBRARIES = ("diffusers", "transformers", "accelerate", "peft")
+# Import name to distribution. Unless pinned, these come in the release that goes with the rest.
+COMPANIONS = {
+    "einops": "einops",
+    "expecttest": "expecttest",
+    "numpy": "numpy",
+    "PIL": "pillow",
+    "pytest": "pytest",
+    "safetensors": "safetensors",
+    "scipy": "scipy",
+    "timm": "timm",
+    "torchaudio": "torchaudio",
+    "torchvision": "torchvision",
+    "tqdm": "tqdm",
+}
+ALLOWED = ("torch", *LIBRARIES, *sorted(COMPANIONS.values()))
+OLDEST_TORCH = Version("2.0")
+# The first torch whose Dynamo knows each Python. Wheels for it came earlier.
+FIRST_TORCH_FOR_PYTHON = {"3.11": "2.1", "3.12": "2.4", "3.13": "2.6", "3.14": "2.10"}
+
+
+@dataclass(frozen=True)
+class Needs:
+    libraries: list[str]
+    companions: list[str]
+
+
+def needs_of(script: str) -> Needs:
+    imported = set()
+    for node in ast.walk(ast.parse(script)):
+        if isinstance(node, ast.Import):
+            imported |= {alias.name.partition(".")[0] for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            imported.add(node.module.partition(".")[0])
+    if re.search(r"torch\.(testing\._internal|_(dynamo|inductor)\.test_case)", script):
+        imported.add("expecttest")
+    # numpy is in every environment.
+    companions = sorted(COMPANIONS[name] for name in imported & COMPANIONS.keys() - {"numpy"})
+    return Needs([name for name in LIBRARIES if name in imported], companions)
+
+
+def can_compile(torch: str, python: str) -> bool:
+    return Version(torch) >= Version(FIRST_TORCH_FOR_PYTHON.get(python, "2.0"))

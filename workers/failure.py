@@ -1,0 +1,157 @@
+"""The failures that an observation shows, and whether two of them are the same bug."""
+
+import re
+from dataclasses import dataclass
+
+from workers.messages import Kind, ReportedFailure
+from workers.observation import Error, Observation, Run
+
+# One recompile is how Dynamo learns that a size or a number varies.
+EXPECTED_RECOMPILES = 1
+# What a runner lacks, under any compiler.
+RUNNER_TROUBLE = re.compile(
+    r"InvalidCxxCompiler|InvalidBackend|TritonMissing|Python\.h|No space left|[Oo]ut ?[Oo]f ?[Mm]emory"
+    r"|MemoryError|allocate memory|Resource temporarily unavailable|start new thread|Read-only file system"
+)
+NUMERIC_CHECK = re.compile(r"allclose|assert_close|\bequal\(|-likes are not|Not equal to tolerance")
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: Kind
+    evidence: str
+    error: Error | None = None
+    # For the kinds that are no exception: where in the script, and in what way.
+    line: int | None = None
+    aspect: str | None = None
+
+
+def failures_in(observation: Observation, looking_for: Kind | None) -> list[Failure]:
+    """What goes wrong compiled and not in eager. Breaks, recompiles and hangs count only when looked for."""
+    eager, compiled = observation.eager, observation.compiled
+    if not eager or not compiled:
+        return []
+    found = [
+        Failure("error", error.traceback, error)
+        for error in _errors_of_compiling(eager, compiled)
+        if not is_runner_trouble(error)
+    ]
+    found += _wrong_result(observation, eager, compiled)
+    # "Killed" is the kernel's doing when memory runs out.
+    if compiled.ended == "crashed" and compiled.signal not in (None, "Killed"):
+        evidence = f"{compiled.output[-1000:]}\n{compiled.signal}".strip()
+        found.append(Failure("crash", evidence, line=compiled.crash_line, aspect=compiled.signal))
+    if looking_for == "hang" and compiled.ended == "timed-out" and eager.ended == "finished":
+        found.append(Failure("hang", "The eager run finished. The compiled run met the time limit."))
+    if looking_for == "graph-break":
+        found += [Failure("graph-break", f"Graph break: {why}", aspect=why) for why in compiled.graph_breaks]
+    if looking_for == "recompile" and compiled.recompiles > EXPECTED_RECOMPILES:
+        evidence = f"One function was compiled {compiled.recompiles + 1} times in {compiled.calls} calls."
+        found.append(Failure("recompile", evidence))
+    return found
+
+
+def is_runner_trouble(error: Error) -> bool:
+    return bool(RUNNER_TROUBLE.search(" ".join([*error.chain, error.message])))
+
+
+def is_rounding_complaint(observation: Observation) -> bool:
+    """Whether the script ended on a check of its own that is stricter than rounding allows."""
+    error = observation.compiled.error if observation.compiled else None
+    rounding = observation.comparison and observation.comparison.result == "rounding"
+    return bool(rounding and _is_own_check(error) and error and NUMERIC_CHECK.search(error.traceback))
+
+
+def _is_own_check(error: Error | None) -> bool:
+    return error is not None and error.stage == "script" and error.type == "AssertionError"
+
+
+def _ending_error(eager: Run, compiled: Run) -> Error | None:
+    """The error that ended the compiled run outside any compiled call, at a line that eager got past."""
+    error = compiled.error
+    if not error or error.call is not None:
+        return None
+    if eager.error and not (eager.error.script_line or 0) > (error.script_line or 0):
+        return None
+    return error
+
+
+def _errors_of_compiling(eager: Run, compiled: Run) -> list[Error]:
+    failed_in_eager = {error.call for error in eager.call_errors}
+    errors = [
+        e for e in compiled.call_errors if e.call not in failed_in_eager and (e.call or 0) < eager.calls
+    ]
+    ending = _ending_error(eager, compiled)
+    if ending and not _is_own_check(ending) and ending.type != "SystemExit":
+        errors.append(ending)
+    return errors + (compiled.swallowed if eager.ended == "finished" else [])
+
+
+def _wrong_result(observation: Observation, eager: Run, compiled: Run) -> list[Failure]:
+    comparison, ending = observation.comparison, _ending_error(eager, compiled)
+    if comparison and comparison.result == "different":
+        return [Failure("wrong-result", comparison.detail, ending, comparison.script_line, comparison.aspect)]
+    # The script checks something that no call takes or returns, such as a global or a stride.
+    exact = comparison and comparison.result == "identical" and not compiled.call_errors
+    if exact and ending and _is_own_check(ending):
+        return [Failure("wrong-result", ending.traceback, ending, ending.user_line, "check")]
+    return []
+
+
+def same_bug(one: Failure, other: Failure) -> bool:
+    if one.kind != other.kind:
+        return False
+    if one.kind == "error" and one.error and other.error:
+        return _same_error(one.error, other.error)
+    if one.kind == "graph-break":
+        return says_the_same(one.aspect or "", other.aspect or "")
+    return (one.line, one.aspect) == (other.line, other.aspect)
+
+
+def _same_error(one: Error, other: Error) -> bool:
+    place = [(e.stage, e.type, e.script_line, e.user_line, e.library_function) for e in (one, other)]
+    if place[0] != place[1]:
+        return False
+    if one.stage == "dynamo" and one.user_line != one.script_line:
+        return True
+    # With no traced line, every failure of a whole graph has this place. Something more must agree.
+    return says_the_same(one.message, other.message) or (
+        one.raised_in == other.raised_in and one.type not in ("RuntimeError", "Unsupported")
+    )
+
+
+def is_the_reported(failure: Failure, reported: ReportedFailure | None) -> bool:
+    if reported is None:
+        return True
+    if reported.kind == "graph-break" and failure.error:
+        return failure.error.type == "Unsupported"  # a graph break under fullgraph=True
+    if reported.kind == "graph-break" == failure.kind and reported.message:
+        return says_the_same(reported.message, failure.evidence)
+    if reported.kind != "error":
+        return failure.kind == reported.kind
+    if not (reported.type or reported.message):
+        return failure.kind in ("error", "crash", "wrong-result")
+    return failure.error is not None and is_the_reported_error(failure.error, reported)
+
+
+def is_the_reported_error(error: Error, reported: ReportedFailure) -> bool:
+    same_type = reported.type in error.chain
+    if not _words(reported.message or ""):
+        return same_type
+    if says_the_same(reported.message or "", error.message):
+        return True
+    # Releases reword a message, but Dynamo names the very line that it was tracing.
+    traced = error.stage == "dynamo" and error.user_line != error.script_line
+    return same_type and (traced or _is_own_check(error)) and (reported.line or "?") == error.user_code
+
+
+def says_the_same(one: str, other: str) -> bool:
+    """Whether most words of one's opening are in the other; numbers and addresses drift."""
+    opening = _words(one.strip().partition("\n")[0][:300]) or _words(one)
+    if not opening:
+        return not _words(other)
+    return len(opening & _words(other[:2000])) >= 0.7 * len(opening)
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[a-z][a-z_]+", re.sub(r"0x\w+|/\S+/\S+", "", text.lower())))

@@ -1,0 +1,89 @@
+"""What a runner needs of its machine, checked one by one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from workers.environments.disk import GB
+from workers.environments.store import INSTALL_ROOM
+from workers.errors import BrokenRunnerError
+from workers.messages import Matrix
+from workers.runner import Runner
+from workers.sandbox import self_test
+
+State = Literal["ok", "warn", "FAIL"]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    state: State
+    detail: str
+
+
+def examine(runner: Runner, matrix: Matrix) -> list[Check]:
+    checks = [_check("sandbox", lambda: _sandbox(runner))]
+    confined = checks[0].state != "FAIL"
+    checks += [
+        _check("compiler", lambda: _compiler(runner, confined)),
+        _check("pythons", lambda: _pythons(runner, matrix.python)),
+        _check("disk", lambda: _disk(runner, confined)),
+        _check("index", lambda: _index(runner)),
+    ]
+    return [*checks, _check("gpu", _gpu)] if matrix.device == "cuda" else checks
+
+
+def _check(name: str, probe: Callable[[], tuple[State, str]]) -> Check:
+    try:
+        return Check(name, *probe())
+    except BrokenRunnerError as error:
+        return Check(name, "FAIL", str(error))
+
+
+def _sandbox(runner: Runner) -> tuple[State, str]:
+    self_test.check_confinement(runner.sandbox)
+    if flags := runner.sandbox.missing_flags:
+        return "warn", f"it confines, but this bubblewrap lacks {' and '.join(flags)}: install 0.8 or later"
+    return "ok", "bubblewrap confines a script: not root, no host files, no network"
+
+
+def _compiler(runner: Runner, confined: bool) -> tuple[State, str]:
+    if not confined:
+        return "warn", "not checked: it is tried inside the sandbox"
+    self_test.check_compiler(runner.sandbox)
+    return "ok", "g++ builds a program inside the sandbox"
+
+
+def _pythons(runner: Runner, wanted: str | None) -> tuple[State, str]:
+    found = runner.pythons()
+    if not found or (wanted and wanted not in found):
+        return "warn", f"no Python {wanted or '3'} with headers: install python3-dev, or let uv download one"
+    if not {"3.8", "3.9", "3.10"} & set(found):
+        return "warn", f"{', '.join(found)}; torch 2.0 needs 3.10 or older: run `uv python install 3.10`"
+    return "ok", ", ".join(found)
+
+
+def _disk(runner: Runner, confined: bool) -> tuple[State, str]:
+    disk = runner.disk
+    disk.create()
+    if confined:
+        self_test.check_readable(runner.sandbox, disk.ready)
+    used, free = disk.used(), disk.free()
+    detail = (
+        f"{disk.root} holds {used / GB:.1f} GB of a budget of {disk.budget / GB:g}; {free / GB:.0f} GB free"
+    )
+    if free + used < INSTALL_ROOM:
+        return "FAIL", f"{detail}: an install needs {INSTALL_ROOM // GB}; set COMPILE_TRIAGE_ENVIRONMENTS"
+    return "ok", detail
+
+
+def _index(runner: Runner) -> tuple[State, str]:
+    releases = runner.releases("torch")
+    if not releases:
+        return "FAIL", "it has no release of torch for this machine: set COMPILE_TRIAGE_INDEX_URL"
+    return "ok", f"{len(releases)} releases of torch, {releases[0].version} to {releases[-1].version}"
+
+
+def _gpu() -> tuple[State, str]:
+    self_test.check_gpu()
+    return "ok", "an NVIDIA device is present"

@@ -1,0 +1,1 @@
+"""From a job to findings: pure logic over a bench that runs trials."""

@@ -1,0 +1,93 @@
+"""The outcome of a trial. `good` needs proof; whatever is neither proved nor the bug is `other`."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from workers.failure import (
+    Failure,
+    failures_in,
+    is_rounding_complaint,
+    is_runner_trouble,
+    is_the_reported_error,
+)
+from workers.messages import Kind, Outcome, ReportedFailure
+from workers.observation import Error, Observation, Run
+
+NEVER_CALLED = "the script calls no compiled function"
+# The script meets something missing here or in this release. That is not the reporter's mistake.
+MISSING = re.compile(
+    r"^(ModuleNotFound|Import|Name|Attribute|NotImplemented|FileNotFound|OS|Permission|Connection|URL)Error"
+    r"|^(SystemExit|LocalEntryNotFoundError|OfflineModeIsEnabled)|unexpected keyword|not implemented for"
+    r"|CUDA|NVIDIA|\b(cuda|mps|xpu|XPU|MPS|NCCL)\b|environment variable|process group"
+)
+
+
+@dataclass(frozen=True)
+class Judge:
+    looking_for: Kind | None
+    is_the_bug: Callable[[Failure], bool]
+
+    def bug_in(self, observation: Observation) -> Failure | None:
+        return next(filter(self.is_the_bug, failures_in(observation, self.looking_for)), None)
+
+    def outcome(self, observation: Observation) -> tuple[Outcome, str]:
+        """The outcome and its reason. Only an observation's `problem` can put foreign text in that."""
+        if bug := self.bug_in(observation):
+            return "bad", bug.kind
+        if others := failures_in(observation, self.looking_for):
+            return "other", f"another failure ({others[0].kind})"
+        if doubt := self._doubt(observation):
+            return "other", doubt
+        return (
+            "good",
+            "with a graph break" if observation.compiled and observation.compiled.graph_breaks else "",
+        )
+
+    def _doubt(self, observation: Observation) -> str | None:
+        eager, compiled = observation.eager, observation.compiled
+        if observation.problem or not eager:
+            return observation.problem or "nothing came back from the sandbox"
+        if eager.ended != "finished" or not compiled:
+            late = eager.ended == "timed-out"
+            return f"the script {'meets the time limit' if late else 'fails'} without torch.compile"
+        return _unfinished(observation, compiled) or self._unproved(observation, compiled)
+
+    def _unproved(self, observation: Observation, compiled: Run) -> str | None:
+        result = observation.comparison.result if observation.comparison else None
+        if not compiled.calls:
+            return NEVER_CALLED
+        if not compiled.graphs:
+            return "no graph was compiled"
+        if result == "unclear":
+            return "the results differ from eager's by more than usual rounding, but not clearly wrongly"
+        if result is None or (result == "shapes-only" and self.looking_for == "wrong-result"):
+            return "the results can't be compared with eager's"
+        return None
+
+
+def _unfinished(observation: Observation, compiled: Run) -> str | None:
+    if compiled.ended == "timed-out":
+        return "the compiled run met the time limit"
+    if any(map(is_runner_trouble, [*compiled.call_errors, *compiled.swallowed])):
+        return "the runner lacks something that compiling needs"
+    if compiled.ended != "finished" and not is_rounding_complaint(observation):
+        return "the compiled run ended early for an unclear reason"
+    return None
+
+
+def own_mistake(observation: Observation, reported: ReportedFailure | None) -> Error | None:
+    """The script's error without torch.compile, if that is what the reporter ran into."""
+    plain = observation.plain.error if observation.plain else None
+    compiled = observation.compiled.error if observation.compiled else None
+    if not plain or not compiled or plain.stage != "script" or plain.script_line != compiled.script_line:
+        return None
+    if MISSING.search(f"{plain.type}: {plain.message}") or is_runner_trouble(plain):
+        return None
+    # An assertion, say on a count of graphs, may well need the compiler to hold.
+    if plain.type == "AssertionError" and compiled.call is None:
+        return None
+    if reported is None:
+        return plain if compiled.call is not None else None
+    named = reported.kind == "error" and (reported.type or reported.message)
+    return plain if named and any(is_the_reported_error(e, reported) for e in (plain, compiled)) else None

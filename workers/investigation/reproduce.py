@@ -1,0 +1,71 @@
+"""Looks for the reported failure, and says what it means when it isn't there."""
+
+from dataclasses import dataclass
+
+from workers.failure import Failure, failures_in
+from workers.investigation.judging import NEVER_CALLED, own_mistake
+from workers.investigation.plan import Plan
+from workers.investigation.trials import Trials
+from workers.messages import Cell, Findings, Job
+from workers.observation import Observation
+
+
+@dataclass(frozen=True)
+class Baseline:
+    cell: Cell
+    failure: Failure
+
+
+def reproduce(job: Job, plan: Plan, trials: Trials, *, lacks_gpu: bool) -> Baseline | Findings:
+    cells = [plan.cell(version, plan.pythons_for(version)[0]) for version in plan.starts]
+    for cell in cells:
+        observation = trials.observe(cell)
+        failure = trials.judge.bug_in(observation)
+        # On another device, only a failure that the report names is known to be the reporter's.
+        if lacks_gpu and not job.failure:
+            break
+        if failure:
+            return Baseline(cell, failure)
+        if "is_compiling" not in trials.script and (error := own_mistake(observation, job.failure)):
+            return Findings(
+                status="not-a-compile-bug",
+                kind="error",
+                layer="user",
+                baseline=cell,
+                evidence=error.traceback,
+            )
+        if trials.judge.outcome(observation)[1] == NEVER_CALLED:
+            return Findings(status="needs-repro", reason=NEVER_CALLED, baseline=cell)
+    if lacks_gpu:
+        reason = "the script is for a GPU, and on this runner's CPU it did not show a reported failure"
+        return Findings(status="needs-gpu", reason=reason, baseline=cells[0])
+    return _without_failure(plan, trials, cells)
+
+
+def _without_failure(plan: Plan, trials: Trials, cells: list[Cell]) -> Baseline | Findings:
+    own = [cell for cell in cells if cell.packages[plan.package] in plan.reporters]
+    for cell in own or cells[:1]:
+        # A second pass, so that one lucky run of a flaky bug doesn't clear it.
+        for repeat in range(2):
+            observation = trials.observe(cell, repeat=repeat)
+            if failure := trials.judge.bug_in(observation):
+                return Baseline(cell, failure)
+            outcome, reason = trials.judge.outcome(observation)
+            if outcome == "other":
+                return _in_doubt(cell, observation, reason, trials)
+    if own:
+        return Findings(status="not-reproduced", baseline=own[0])
+    reason = "the script passes here, but in no environment that is known to be the reporter's"
+    return Findings(status="inconclusive", reason=reason, baseline=cells[0])
+
+
+def _in_doubt(cell: Cell, observation: Observation, reason: str, trials: Trials) -> Findings:
+    runs = [run for run in (observation.eager, observation.compiled) if run]
+    accounts = [failure.evidence for failure in failures_in(observation, trials.judge.looking_for)]
+    if accounts:
+        reason = "the script fails under torch.compile, but not in the way reported"
+    accounts += [run.error.traceback for run in runs if run.error]
+    accounts += [observation.comparison.detail] if observation.comparison else []
+    if observation.problem:
+        reason = "the script could not be run"
+    return Findings(status="inconclusive", reason=reason, baseline=cell, evidence=next(iter(accounts), None))
