@@ -18,9 +18,14 @@ SWITCH = re.compile(
     r"|\b(?:TORCHDYNAMO|TORCHINDUCTOR)_[A-Z_]{1,60}(?==\S{1,40} .{0,200}\bpy)|PYTORCH_TEST_WITH_(?:DYNAMO|INDUCTOR)"
 )
 NAME = re.compile(
-    r"torch[._ -]compil(?:e|ed|er|ing|ation)\b(?! from| with cuda| error)|torch[ ._]{0,2}(?:dynamo|inductor)|inductor\b"
+    r"torch[._]compile[dr]?\b|torch[ ._]{0,2}(?:dynamo|inductor)|inductor\b"
     r"|\baot[_ ]?(?:autograd|eager|dispatch)|\baoti\b|compiled[ _]autograd|\bpt2\b|\bfullgraph\b|\bgraph[ -]breaks?\b"
     r"|compile_repeated_blocks|\bdynamo_backend\b"
+)
+# "pytorch compile error" may as well be about building PyTorch.
+LOOSE_NAME = re.compile(r"torch[ -]compil(?:e|ed|er|ing|ation)\b")
+BUILDING = re.compile(
+    r"setup\.py|from source|cmakefiles|cmake error|ninja: build stopped|compilation terminated"
 )
 DYNAMO = re.compile(r"(?<![\w/-])_?dynamo\b(?!=)")
 # NVIDIA has an inference server of that name.
@@ -31,7 +36,9 @@ COMPILER_OUTPUT = re.compile(
     r"|\[__(?:graph_breaks|recompiles)\]"
 )
 LAYERS = {"_dynamo": "Dynamo", "_inductor": "Inductor", "torchinductor": "Inductor"}
-SETTING_LINE = re.compile(r"^[-\s\u2022]*+(?:[A-Z_]{4,80}=\S*+$|dynamo_(?:config|backend):.*)", re.MULTILINE)
+SETTING_LINE = re.compile(r"^[- \t\u2022]*+(?:[A-Z_]{4,80}=\S*+$|dynamo_(?:config|backend):.*)", re.MULTILINE)
+# A name that comes up in one line only, and later than this, is named in passing.
+OPENING_CHARACTERS = 2500
 LINK = re.compile(r"https?://[^\s)]++")
 NOT_IN_USE = re.compile(
     r"(?:\bnot|n't|\bwithout|\bno|\bunrelated to|\bregardless of) (?:(?:us(?:e|ing)|need|involve|any) )?`?$"
@@ -49,6 +56,7 @@ WISH_FORM = re.compile(
 QUESTION = re.compile(
     r"\b(?:is there (?:a|any) way|how (?:do|can|should) (?:i|we)|is it possible to|would be (?:nice|great|useful))\b"
 )
+FAULT = re.compile(r"\b(?:error|fail|crash|wrong|incorrect|broke|nan\b|mismatch|can(?:no|')t)")
 SPEED = re.compile(
     r"\bslow(?:er|down|ly|ness)?\b|\bperf(?:ormance)?\b|speed-?\s?up|\blatency|throughput|compil(?:e|ation)[ -]time"
     r"|takes? (?:too |very |so )?long|\bfaster\b|\boverhead\b(?<!reduce-overhead)"
@@ -58,11 +66,11 @@ SPEED = re.compile(
 def find_evidence(title: str, posts: list[Post]) -> list[str]:
     """Why the issue is about torch.compile; nothing if it isn't. `posts` are the ones that count."""
     evidence = []
-    if name := _name_in(title, title):
+    if name := _name_in(title, f"{title}\n{posts[0].text}"):
         evidence.append(f"the title says {name}")
     for post in posts:
         for piece in post.pieces:
-            code = re.sub(r"(?m)^\s*+#.*", "", piece.code)
+            code = re.sub(r"(?m)^[ \t]*+#.*", "", piece.code)
             if call := CALL.search(code) or ("import torch" in code and BARE_COMPILE.search(code)):
                 evidence.append(f"the code uses {call[0].strip(' =(')}")
         evidence += _evidence_in_output(post.text)
@@ -73,26 +81,45 @@ def find_evidence(title: str, posts: list[Post]) -> list[str]:
 
 def is_defect(title: str, post: Post, failure: ReportedFailure | None, has_script: bool) -> bool:
     title, words = title.lower(), post.words.lower()
-    if failure and failure.type and (has_script or not WISH_FORM.search(words)):
+    kind = failure.kind if failure else None
+    if failure and (failure.type or failure.message) and has_script:
         return True
-    if failure and failure.kind in ("crash", "hang"):
-        return not WISH_FORM.search(words)
-    if WISH.search(title) or WISH_FORM.search(words):
+    if WISH_FORM.search(words):
         return False
-    if failure and failure.kind in ("graph-break", "recompile") and has_script:
+    if (failure and failure.type) or kind in ("crash", "hang"):
         return True
-    if SPEED.search(title):
+    if kind in ("graph-break", "recompile") and has_script:
+        return True
+    if SPEED.search(title) and not FAULT.search(title):
         return False
-    is_shown = failure is not None and (has_script or not title.endswith("?"))
-    return is_shown or not (title.endswith("?") or QUESTION.search(words) or SPEED.search(words))
+    if kind and has_script and (FAULT.search(title) or not WISH.search(title)):
+        return True
+    is_asking = WISH.search(title) or title.endswith("?")
+    if is_asking:
+        return False
+    is_called_a_bug = FAULT.search(title) or re.search("bug|regress|inconsisten|diverg|recompil", title)
+    return bool(is_called_a_bug) or not (QUESTION.search(words) or SPEED.search(words))
 
 
 def _name_in(words: str, context: str) -> str | None:
     words = LINK.sub("", words.lower())
-    for found in NAME.finditer(words):
-        if not NOT_IN_USE.search(words[max(0, found.start() - 30) : found.start()]):
-            return found[0]
-    return "dynamo" if DYNAMO.search(words) and not OTHER_DYNAMO.search(context.lower()) else None
+    if "import torch._dynamo" in words:
+        words = words.replace("torch._dynamo", "")  # what an import does is no compiling
+    names = [
+        found
+        for found in NAME.finditer(words)
+        if not NOT_IN_USE.search(words[max(0, found.start() - 30) : found.start()])
+    ]
+    if not names and LOOSE_NAME.search(words) and not BUILDING.search(context.lower()):
+        names = list(LOOSE_NAME.finditer(words))
+    if not names and DYNAMO.search(words) and not OTHER_DYNAMO.search(context.lower()):
+        names = list(DYNAMO.finditer(words))
+    if not names:
+        return None
+    is_passing = (
+        names[0].start() > OPENING_CHARACTERS and "\n" not in words[names[0].start() : names[-1].start()]
+    )
+    return None if is_passing else names[0][0]
 
 
 def _evidence_in_output(text: str) -> list[str]:

@@ -1,11 +1,14 @@
 """The environment that one post describes."""
 
 import re
+from itertools import islice
 
+from bot.reading.opinions import Opinion
 from bot.reading.posts import Post
 from bot.reading.versions import Form, Mention, find_mentions
 from workers.messages import ReportedEnvironment
 
+MAX_MENTIONS = 3000  # the longest lists of packages have a tenth of that
 PYTHON_IN_PATH = re.compile(
     r"(?:[/\\]python(3)\.(\d\d?)|\\Python(3)(\d\d))[/\\](?:site-packages|dist-packages|[lL]ib)"
 )
@@ -39,7 +42,7 @@ COMMIT = re.compile(
 def read_environment(title: str, post: Post) -> ReportedEnvironment:
     by_package: dict[str, list[Mention]] = {}
     # The title comes last: it rounds "2.4.1+cu118" to "2.4".
-    for mention in find_mentions(f"{post.text}\n\n{title}", f"{post.words}\n\n{title}"):
+    for mention in islice(find_mentions(f"{post.text}\n\n{title}", f"{post.words}\n\n{title}"), MAX_MENTIONS):
         by_package.setdefault(mention.package, []).append(mention)
     versions = {name: version for name, each in by_package.items() if (version := _installed(each))}
     works_on = {
@@ -79,22 +82,25 @@ def fill_gaps(first: ReportedEnvironment, later: ReportedEnvironment) -> Reporte
 
 
 def _installed(mentions: list[Mention]) -> str | None:
-    fine = {_release(each.version) for each in mentions if each.is_fine}
-    broken = {_release(each.version) for each in mentions if each.is_broken}
+    fine = {_release(each.version) for each in mentions if each.opinion is Opinion.FINE}
+    broken = {_release(each.version) for each in mentions if each.opinion is Opinion.BROKEN}
     # People also paste the environment in which it works.
-    candidates = [each for each in mentions if not each.is_fine]
+    candidates = [each for each in mentions if each.opinion is not Opinion.FINE]
     if broken - fine:
         candidates = [each for each in candidates if _release(each.version) not in fine - broken]
     if not candidates:
         return None
-    best = min(candidates, key=lambda each: (each.form, each.form >= Form.SENTENCE and not each.is_broken))
+    best = min(
+        candidates,
+        key=lambda each: (each.form, each.form >= Form.SENTENCE and each.opinion is not Opinion.BROKEN),
+    )
     # "2.4" in a sentence is the "2.4.1" that stands in full elsewhere.
     fuller = (each.version for each in candidates if each.version.startswith(f"{best.version}."))
     return next(fuller, best.version) if best.version.count(".") == 1 else best.version
 
 
 def _fine(mentions: list[Mention], installed: str | None) -> str | None:
-    others = (each.version for each in mentions if each.is_fine)
+    others = (each.version for each in mentions if each.opinion is Opinion.FINE)
     return next(
         (each for each in others if not f"{_release(installed or '')}.".startswith(f"{_release(each)}.")),
         None,

@@ -47,11 +47,28 @@ RECOMPILE_LOG = re.compile(
 GRAPH_BREAK_LOG = re.compile(
     r"\[__graph_breaks\]|Graph break(?: in user code|: | from )|Graph Break (?:Reason|Count: [1-9])"
 )
-BREAK_REASON = re.compile(
-    r"Reason: (?:Unsupported: )?(.{1,300})|Unsupported: (.{1,300})|Graph break: (?!from user)(.{1,300}?)(?: from user code.*)?$"
-    r"|reason\b[^`\n]{0,20}`([^`\n]{1,300})`",
-    re.MULTILINE,
+BREAK_REASONS = [
+    re.compile(r"Reason: (?:Unsupported: )?(.{1,300})"),
+    re.compile(r"Unsupported: (.{1,300})"),
+    re.compile(r"Graph break: (?!from user|skip: from)((?:(?! from user code).){1,300})"),
+    re.compile(r"(Graph break due to (?:(?!\. ).){1,300})"),
+    re.compile(r"reason\b[^`\n]{0,20}`([^`\n]{1,300})`"),
+]
+CAUSES = r"(?:caus|trigger|lead|result|produc|hit|get|got|see|introduc|insert|there (?:is|are))\w{0,4} (?:\w{1,12} ){0,3}"
+COMPLAINTS: dict[Kind, re.Pattern[str]] = {
+    "recompile": re.compile(
+        rf"(?:{CAUSES}|keeps (?:on )?|unnecessar\w{{1,3}} |excessive |it )re-?compil(?![^.\n]{{0,60}}\?)"
+        r"|(?:re-?compil\w{1,6}|compiles? again) (?:\w{1,12} ){0,3}(?:every|each)\b|cache[_ ]size[_ ]limit"
+    ),
+    "graph-break": re.compile(
+        rf"(?<!should ){CAUSES}graph[ -]?break|graph[ -]?breaks? (?:happen|occur|on|at|here|due)|(?:break|split)s the graph"
+    ),
+}
+WISHED_FOR = re.compile(
+    r"\b(?:should|not|n't|catch\w*|handl\w+|instead of|except)\b(?: \w+){0,2} `?$", re.IGNORECASE
 )
+HEADING = re.compile(r"^#.*", re.MULTILINE)
+DEMANDS_ONE_GRAPH = re.compile(r"^[^#\n]*?(?:fullgraph|nopython) ?= ?True", re.MULTILINE)
 COMPARISON = re.compile(
     r"(?:Tensor-likes|Scalars|Arrays) are not (?:close|equal|almost)|Not equal to tolerance|values for attribute"
 )
@@ -59,22 +76,26 @@ WHOLE_GRAPH = re.compile(r"fullgraph|nopython|error_on_graph_break|export")
 
 
 def read_failure(title: str, post: Post, script: str | None) -> ReportedFailure | None:
-    title_kind = _kind_in_words(title)
-    raised = find_exception(post.text)
-    if raised is None or raised.setting is Setting.QUOTED:
-        raised = raised or find_exception(f"title: {title}")
-        logged = _kind_in_logs(post.text)
-        if kind := title_kind or ("crash" if logged == "crash" else None):
-            is_caught = raised is None or kind != "graph-break" or _is_graph_break(raised, title, post)
-            if is_caught and (raised is None or kind != "wrong-result"):
-                return _without_exception(kind, post)
+    logged = _kind_in_logs(post.text)
+    title_kinds = _kinds_in_words(title)
+    title_kind = logged if logged in title_kinds else next(iter(title_kinds), None)
+    raised = find_exception(post.text, title) or find_exception(f"title: {title}")
+    is_only_quoted = raised is None or raised.setting is Setting.QUOTED
+    if is_only_quoted and (logged == "crash" or title_kind in ("crash", "hang", "recompile")):
+        return _without_exception("crash" if logged == "crash" else title_kind or "error", post, script)
     if raised:
         return _with_exception(raised, title_kind, title, post, script)
-    if named := NAMED.search(title):
-        if named[0] != "Unsupported":
-            return ReportedFailure(type=named[0], chain=[named[0]])
-    kind = _kind_without_a_name(title, post)
-    return _without_exception(kind, post) if kind else None
+    if title_kind:
+        return _without_exception(title_kind, post, script)
+    named = NAMED.search(title)
+    if (
+        named
+        and named[0] not in ("Unsupported", "Exception")
+        and not WISHED_FOR.search(title[: named.start()])
+    ):
+        return ReportedFailure(type=named[0], chain=[named[0]])
+    kind = _kind_without_a_name(title, post, logged)
+    return _without_exception(kind, post, script) if kind else None
 
 
 def _with_exception(
@@ -84,7 +105,7 @@ def _with_exception(
     kind: Kind = "error"
     if name == "AssertionError" and not WRAPPERS & set(raised.chain) and _is_own_check(raised, script):
         kind = title_kind if title_kind in ("recompile", "graph-break") else "wrong-result"
-    elif _is_graph_break(raised, title, post):
+    elif _is_graph_break(raised, title_kind, title, post):
         kind = "graph-break"
     elif title_kind == "crash" and SIGNAL.search(post.text):
         kind = "crash"
@@ -101,33 +122,46 @@ def _is_own_check(raised: Raised, script: str | None) -> bool:
     return is_assert and not raised.in_library
 
 
-def _is_graph_break(raised: Raised, title: str, post: Post) -> bool:
+def _is_graph_break(raised: Raised, title_kind: Kind | None, title: str, post: Post) -> bool:
     """Dynamo lets `Unsupported` out only where one graph was demanded; elsewhere it is a break's reason."""
     if raised.chain != ["Unsupported"] or WHOLE_GRAPH.search(title) or WHOLE_GRAPH.search(post.text):
         return False
     is_logged = GRAPH_BREAK_LOG.search(post.text)
-    return bool(is_logged) or (raised.setting is Setting.QUOTED and _kind_in_words(title) == "graph-break")
+    return bool(is_logged) or (
+        title_kind == "graph-break"
+        and "from user code" not in post.text
+        and raised.setting is not Setting.AFTER_FRAMES
+    )
 
 
-def _kind_without_a_name(title: str, post: Post) -> Kind | None:
-    logged = _kind_in_logs(post.text)
-    if VAGUE_WRONGNESS.search(title.lower()):
-        return "wrong-result"
-    worded = _kind_in_words(post.words)
-    if VAGUE_ERROR.search(title.lower()) and worded in (None, "recompile", "graph-break") and not logged:
+def _kind_without_a_name(title: str, post: Post, logged: Kind | None) -> Kind | None:
+    title = title.lower()
+    words = HEADING.sub("", post.words.lower())
+    if logged in ("recompile", "graph-break") and "wrong-result" not in _kinds_in_words(words):
+        return logged
+    if "Traceback (most recent call last)" in post.text:  # cut off before its exception
         return "error"
-    if kind := worded if worded == "wrong-result" else logged or worded:
-        return kind
-    words = re.sub(r"(?m)^#.*", "", post.words.lower())
+    if VAGUE_WRONGNESS.search(title):
+        return "wrong-result"
+    # Recompiles and graph breaks are everyday words: in the body, only a complaint of them counts.
+    worded = [
+        kind
+        for kind in _kinds_in_words(words)
+        if kind not in COMPLAINTS or _is_affirmed(COMPLAINTS[kind], words)
+    ]
+    if VAGUE_ERROR.search(title):
+        return next((kind for kind in worded if kind not in COMPLAINTS), "error")
+    if worded:
+        return worded[0]
     if _is_affirmed(VAGUE_ERROR, words):
         return "error"
     # Output that is shown and is no error is shown because it is wrong.
     return "wrong-result" if post.pieces and (post.shows_output or VAGUE_WRONGNESS.search(words)) else None
 
 
-def _kind_in_words(words: str) -> Kind | None:
+def _kinds_in_words(words: str) -> list[Kind]:
     words = words.lower()
-    return next((kind for kind, wording in WORDINGS if _is_affirmed(re.compile(wording), words)), None)
+    return [kind for kind, wording in WORDINGS if _is_affirmed(re.compile(wording), words)]
 
 
 def _is_affirmed(wording: re.Pattern[str], words: str) -> bool:
@@ -145,10 +179,13 @@ def _kind_in_logs(text: str) -> Kind | None:
     return "graph-break" if GRAPH_BREAK_LOG.search(text) else None
 
 
-def _without_exception(kind: Kind, post: Post) -> ReportedFailure:
+def _without_exception(kind: Kind, post: Post, script: str | None) -> ReportedFailure:
     message = None
-    if kind == "graph-break" and (reason := BREAK_REASON.search(post.text)):
-        message = next(filter(None, reason.groups())).strip(" `")
+    if kind == "graph-break":
+        reason = next(filter(None, (pattern.search(post.text) for pattern in BREAK_REASONS)), None)
+        message = reason[1].strip(" `") if reason else None
+        if DEMANDS_ONE_GRAPH.search(script or ""):
+            kind = "error"
     elif kind == "crash" and (signal := SIGNAL.search(post.text)):
         message = signal[0]
     return ReportedFailure(kind=kind, message=message)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import islice
 
 from bot.reading.logs import FRAME, SHORT_FRAME, without_prefix
 
@@ -28,7 +29,7 @@ WRAPPERS = frozenset(
         "SubprocException",
     }
 )
-WRAPPER_WORDS = re.compile(r"\s*+(?:(?:backend=\S{1,80}|\w{1,80}) raised:? ?)?")
+ANNOUNCEMENT = re.compile(r"(?:backend='[^'\n]{1,80}'|^\w{1,80}) raised(?:: ?| (?=[A-Z])|$)")
 CAUSED = "The above exception was the direct cause"
 WHILE_HANDLING = "During handling of the above exception"
 LIBRARY_PATH = re.compile(
@@ -36,6 +37,8 @@ LIBRARY_PATH = re.compile(
 )
 MARKED_LINE = re.compile(r"-{1,6}> {0,4}\d{1,6} (.*)")
 LONGEST_MESSAGE = 1000
+SLIPS = (["NameError"], ["SyntaxError"], ["IndentationError"])
+MAX_EXCEPTIONS = 40
 
 
 class Setting(IntEnum):
@@ -63,25 +66,42 @@ class _Head:
     setting: Setting
 
 
-def find_exception(text: str) -> Raised | None:
-    """The first of the surest: what follows it is mostly a launcher's complaint, or another attempt."""
+def find_exception(text: str, title: str = "") -> Raised | None:
+    """The one that the title names, or else the first: what follows is a launcher's, or another attempt's."""
     if not HINT.search(text) and 'File "' not in text:
         return None
     # The log of a graph break quotes an exception that Dynamo caught.
     lines = [without_prefix(line) for line in text.split("\n") if "[__graph_breaks]" not in line]
-    heads = list(_heads(lines))
-    if not heads:
-        return None
-    index = min(range(len(heads)), key=lambda each: heads[each].setting)
+    heads = list(islice(_heads(lines), MAX_EXCEPTIONS))
+    found = []
+    index = 0
+    while index < len(heads):
+        raised, index = _read_chain(heads, index, lines)
+        found.append(raised)
+    shown = [each for each in found if each.setting is not Setting.QUOTED] or found
+    if ">>> " in text:  # a session goes on after a slip of the hand
+        shown = [each for each in shown if each.in_library or each.chain not in SLIPS] or shown
+    named = set(NAMED.findall(title))
+    first = next((each for each in shown if named.intersection(each.chain)), shown[0] if shown else None)
+    # People quote the message first, and give its traceback further down.
+    same = [each for each in shown if first and each.chain[-1] == first.chain[-1]]
+    return next((each for each in same if each.setting is Setting.AFTER_FRAMES), first)
+
+
+def _read_chain(heads: list[_Head], index: int, lines: list[str]) -> tuple[Raised, int]:
+    """The chain of exceptions that begins at a head, and the index of the first head after it."""
     group = _linked(heads, index, lines)
     chain, message = _unwrapped(group[0], heads, lines)
     for outer in group[1:]:
-        names = _unwrapped(outer, [], lines)[0]
-        chain = (names[:-1] if names[-1] == chain[0] else names) + chain
+        chain = _unwrapped(outer, [], lines)[0] + chain
+    after = heads.index(group[-1]) + 1
+    if after < len(heads) and heads[after].position == group[-1].position + 1 and heads[after].name in chain:
+        after += 1
     start = heads[index - 1].position + 1 if index else 0
-    end = next((head.position for head in heads if head.position > group[-1].position + 3), len(lines))
+    end = heads[after].position if after < len(heads) else len(lines)
     line, in_library = _failing_line(lines, start, group[-1].position, end)
-    return Raised(list(dict.fromkeys(chain)), message, group[0].setting, line, in_library)
+    chain = list(dict.fromkeys(reversed(chain)))[::-1]
+    return Raised(chain, message, group[0].setting, line, in_library), after
 
 
 def _heads(lines: list[str]) -> Iterator[_Head]:
@@ -120,6 +140,8 @@ def _head(found: re.Match[str], position: int, is_near: bool, is_flat: bool) -> 
     rest = line[found.end() : found.end() + LONGEST_MESSAGE]
     if before.count("`") % 2 or before.endswith("```"):
         rest = rest.rpartition("`")[0].rstrip("`") if starts_line else rest.partition("`")[0]
+    if setting is Setting.QUOTED and not rest.strip() and "." not in found[1]:
+        return None
     return _Head(position, name, rest.strip() if found[2] else None, setting)
 
 
@@ -127,11 +149,11 @@ def _linked(heads: list[_Head], index: int, lines: list[str]) -> list[_Head]:
     """The exceptions that Python printed as one chain from this one on, the cause first."""
     group = [heads[index]]
     previous = heads[index]
-    for head in heads[index + 1 : index + 30]:
+    for head in heads[index + 1 :]:
         if head.setting is not Setting.AFTER_FRAMES:
             continue
         between = "\n".join(lines[previous.position : head.position + 1])
-        if CAUSED in between or (WHILE_HANDLING in between and head.name in WRAPPERS):
+        if CAUSED in between or (WHILE_HANDLING in between and WRAPPERS & {head.name, group[0].name}):
             group.append(head)
         elif WHILE_HANDLING in between:
             group = [head]  # the earlier one was caught, and this one is the handler's own
@@ -145,9 +167,10 @@ def _unwrapped(head: _Head, heads: list[_Head], lines: list[str]) -> tuple[list[
     """The classes from this one inwards, and the message of the last."""
     chain, rest, position = [head.name], head.rest, head.position
     while rest is not None and len(chain) < 8:
-        is_wrapper = chain[-1] in WRAPPERS
-        if is_wrapper:
-            rest = WRAPPER_WORDS.sub("", rest, count=1)
+        announced = ANNOUNCEMENT.search(rest)
+        is_wrapper = chain[-1] in WRAPPERS or announced is not None
+        if announced:
+            rest = rest[announced.end() :].removeprefix("\\n")
         if not rest:
             position, rest = _next_words(lines, position, is_wrapper)
         inner = HEAD.match(rest) if is_wrapper else None

@@ -7,6 +7,8 @@ from enum import IntEnum
 
 from packaging.utils import canonicalize_name
 
+from bot.reading.opinions import Opinion, opinion_of
+
 # Only these are recognised in prose and in tables. Any package is in a pin: `name==1.0`.
 KNOWN = frozenset(
     """accelerate bitsandbytes compel datasets deepspeed diffusers einops flash-attn huggingface-hub lightning
@@ -26,42 +28,36 @@ NAME_BEFORE = re.compile(
       |\bbuild\b|\bcpu\b|\bverison\b){0,12}?v?)$""",
     re.VERBOSE,
 )
+FENCED_ANSWER = re.compile(r"### versions\n{1,3}```\w{0,9}\nv?$")
 PRINTED_VERSION = re.compile(r"\b(\w{1,30})\.__version__[)\"'; ]{0,6}\n['\"]?$")
 NOT_A_VERSION_AFTER = re.compile(
     r"\.\d|[/\\%]|-py|e-?\d| ?(?:x|s|ms|us|sec|seconds|GB|GiB|MB|it/s|times)\b|[a-zA-Z]"
 )
 PREPOSITION = re.compile(
-    r"(?:^|\b(?:on|in|with|from|to|had|was|is|under|using|at|and|or|since|until|than|as|version)[: ]|[\[(>:,]) ?[`*]{0,2}v?$"
+    r"(?:^|\b(?:on|in|with|from|to|had|was|is|under|using|at|and|or|since|not|version)[: ]|[-\[(>:,|*\u2192])"
+    r" ?[`*']{0,2}v?$"
 )
-CLAUSE_BREAK = re.compile(
-    r"[.!?;]\s|\n|, | but | while | whereas | however|[()]| and (?=\w+ (?:\w+ )?(?:on|in|with) )| - "
+KNOWN_NAME = re.compile("|".join([*(name.replace("-", "[-_]") for name in sorted(KNOWN)), r"\bpt ?$"]))
+# The package that a number without a name is about: the last one named, unless only as part of a path.
+SUBJECT = re.compile(
+    r"(?<![\w./-])(?:py(?=torch))?(torch|diffusers|transformers|accelerate|peft|triton|numpy|vllm|sglang|einops)"
+    r"(?![\w/-]|\.\w)"
 )
-FINE = re.compile(
-    r"\bwork(?:s|ed|ing)?\b|\bfine\b|\bok(?:ay)?\b|\bpass(?:es|ed)\b|\bgood\b|succe|\bcorrect(?:ly)?\b|used to"
-    r"|\b(?:it|this|that|still) compile[sd]\b|no (?:problem|issue|error)|(?:not|n't) (?:happen|occur|appear|reproduc|fail|present)|\u2705"
-)
-BROKEN = re.compile(
-    r"\bfail|\bbroke|\bbreaks?\b|\bbad\b|\bcrash|\berror|\bbug\b|\brepro|regress|\bwrong|incorrect|\bhappens|\braises|\u274c"
-)
-NOT_FINE = re.compile(
-    r"(?:not|n't|no longer|stop(?:s|ped)|never) (?:\w{1,12} )?(?:work|pass|compile|fine|ok|correct|succe)"
-)
-LEFT_BEHIND = re.compile(
-    r"(?:upgrad|updat|went|mov|switch|migrat|bump|going|regress)\w* (?:\w{1,15} ){0,3}from (?:\w{1,15} ?){0,2}\W{0,3}$|downgrad|(?:rolling|roll|going|went|revert\w*) back"
-)
-A_RANGE = re.compile(
-    r"(?:[<>]=?|\b(?:before|until|prior to|requires?|e\.g\.,?|than|will be \w+ in)) ?(?:\w{1,12} ?){0,2}$"
+OTHER_SUBJECT = re.compile(
+    r"\b(?:cuda|rocm|cudnn|nccl|gcc|ubuntu|driver|tensorflow|tf|keras|jax|sd|diffusion|glibc|returns?|gives?|values?|(?:error|result|output|diff) (?:is|was))\b"
+    r"[^,;]{0,20}$"
 )
 
 
 class Form(IntEnum):
     """How a version is given. The lower, the surer it is that it was the one installed."""
 
-    REPORT = 0  # "PyTorch version: 2.4.1", as collect_env and its kin print it
-    LISTING = 1  # a pin, a row of a table, a line of its own
-    CONDA = 2  # conda lists packages that pip has replaced
-    SENTENCE = 3
-    BARE = 4  # a number without a name
+    COLLECTED = 0  # the head of collect_env's output
+    REPORT = 1  # "Accelerate version: 0.17.1"
+    LISTING = 2  # a pin, a row of a table, a line of its own
+    CONDA = 3  # conda lists packages that pip has replaced
+    SENTENCE = 4
+    BARE = 5  # a number without a name
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,25 +65,16 @@ class Mention:
     package: str
     version: str
     form: Form
-    is_fine: bool = False
-    is_broken: bool = False
+    opinion: Opinion = Opinion.NONE
 
 
 def find_mentions(text: str, words: str) -> Iterator[Mention]:
     """Names with versions are looked for in the whole `text`, bare numbers only in the author's `words`."""
-    for found in VERSION.finditer(text):
-        if mention := _named_mention(found):
-            yield mention
-    subject = "torch"
-    subject_end = 0
+    yield from filter(None, map(_named_mention, VERSION.finditer(text)))
+    if not re.search("(?i:torch|dynamo|inductor)", text):
+        return
     for found in VERSION.finditer(words):
-        start = found.start()
-        if "\n" in words[subject_end:start]:
-            subject = "torch"
-        subject_end = start
-        if named := _named_mention(found):
-            subject = named.package
-        elif mention := _bare_mention(found, subject):
+        if (mention := _bare_mention(found)) and not _named_mention(found):
             yield mention
 
 
@@ -102,12 +89,14 @@ def _named_mention(found: re.Match[str]) -> Mention | None:
         if printed := PRINTED_VERSION.search(window):
             return _checked(Mention(printed[1], found[0], Form.LISTING))
         line = window.rstrip("v \n").rpartition("\n")[2]
+        if line.startswith("```") and FENCED_ANSWER.search(window) and found[0].startswith("2."):
+            return Mention("torch", found[0], Form.LISTING)
         if not line.endswith(("version", "version:")):
             return None
     pinned = line.endswith("==")
     if not pinned and not KNOWN_NAME.search(line):
         return None
-    line = re.sub(r"\s+", " ", line)
+    line = re.sub(r"\s+", " ", line).replace("pytorch/pytorch:", "pytorch ")
     named = NAME_BEFORE.search(line)
     if named is None:
         return None
@@ -119,81 +108,48 @@ def _named_mention(found: re.Match[str]) -> Mention | None:
         return None
     if before.startswith("[conda]"):
         return _checked(Mention(package, found[0], Form.CONDA))
-    is_fine, is_broken, is_range = _opinion(found)
-    if is_range:
+    opinion = opinion_of(text, start, found.end())
+    if opinion is Opinion.BOUND:
         return None
     form = Form.LISTING if is_listed or pinned or " install " in before else Form.SENTENCE
     if is_listed and "version" in named[2] and ":" in named[2]:
-        form, is_fine = Form.REPORT, False
-    return _checked(Mention(package, found[0], form, is_fine, is_broken))
+        is_collected = "Is debug build" in text[found.end() : found.end() + 40]
+        form = Form.COLLECTED if is_collected else Form.REPORT
+    return _checked(Mention(package, found[0], form, opinion))
 
 
-def _bare_mention(found: re.Match[str], subject: str) -> Mention | None:
-    text, start = found.string, found.start()
-    before = text[max(0, start - 40) : start].lower()
+def _bare_mention(found: re.Match[str]) -> Mention | None:
+    text, start, version = found.string, found.start(), found[0]
+    before = text[max(0, start - 150) : start].lower()
     line = before.rpartition("\n")[2]
-    if NOT_A_VERSION_AFTER.match(text, found.end()) or not PREPOSITION.search(line) or subject == "python":
+    if NOT_A_VERSION_AFTER.match(text, found.end()) or not PREPOSITION.search(line[-20:]):
         return None
-    if subject == "torch" and not re.match(r"2\.\d\d?\b", found[0]):
+    is_item = not line.strip("-*|`'v ")
+    subjects = SUBJECT.findall(before if is_item else line.rpartition(". ")[2])
+    is_like_torch = re.match(r"2\.\d\d?\b", version)
+    package = subjects[-1] if subjects else "torch"
+    if is_like_torch and package not in ("triton", "numpy"):
+        package = "torch"
+    opinion = opinion_of(text, start, found.end())
+    if (package == "torch" and not is_like_torch) or opinion is Opinion.BOUND or OTHER_SUBJECT.search(line):
         return None
-    is_fine, is_broken, is_range = _opinion(found)
-    is_label = re.search(r"(?:^|\[)[ `*v(']{0,4}$", line) and not re.match(
-        r" [a-zA-Z]", text[found.end() :][:2]
+    if re.search(r"(?:\[v?|(?:^|\n)[#* ]{0,6}versions?[:*]{0,3}\n[-*`v' ]{0,4})$", before):
+        # A title's tag, or the whole answer to a form's "Versions".
+        return Mention(
+            package, version, Form.SENTENCE if line.endswith(("[", "[v")) else Form.LISTING, opinion
+        )
+    is_labelled = re.search(r"\w[:(,] ?$", line)  # as something that we don't know
+    is_sure = (
+        version.count(".") > 1
+        or "+" in version
+        or re.search(r"\b(?:i'm on|i am on|using|tested)[\w ]{0,20}$", line)
     )
-    is_build = re.search(r"\+(?:cu|cpu|git|rocm)|\.dev20", found[0]) and not re.search(
-        r"\w(?: version)?:", line
-    )
-    is_upgrade = re.search(r"\b(?:upgrad|updat|since|i'm on|i am on|using|tested)[\w ]{0,20}$", line)
-    is_other = OTHER_SUBJECT.search(line) or (re.search(r"\w[:(,] ?$", line) and not (is_fine or is_broken))
-    if (
-        is_range
-        or is_other
-        or not (is_fine or is_broken or is_build or is_upgrade or (is_label and _is_alone(found)))
-    ):
+    if opinion is Opinion.NONE and (is_labelled or not is_sure or package != "torch"):
         return None
-    return _checked(Mention(subject, found[0], Form.BARE, is_fine, is_broken))
-
-
-def _is_alone(found: re.Match[str]) -> bool:
-    """In a title's brackets, or the whole answer to a form's "Versions"."""
-    before = found.string[max(0, found.start() - 20) : found.start()].lower()
-    return bool(re.search(r"(?:\[v?|\bversions\n[`v']{0,2})$", before))
-
-
-def _opinion(found: re.Match[str]) -> tuple[bool, bool, bool]:
-    """Whether its clause calls a version fine, calls it broken, or names it only as a bound."""
-    text = found.string
-    before = CLAUSE_BREAK.split(text[max(0, found.start() - 100) : found.start()].lower())[-1]
-    rest = text[found.end() : found.end() + 60].lower()
-    after = CLAUSE_BREAK.split(re.sub(r"^[`*]* ?\((?=\w+\))|^, (?=(?:it|this|the|everything)\b)", " ", rest))[
-        0
-    ]
-    after = VERSION.split(after)[0] if re.search(r"\b(?:and|to|,) .*(?:fail|broke)", after) else after
-    clause = f"{before} {after}"
-    if LEFT_BEHIND.search(before) or re.match(r"[`*]* ?(?:->|\u2192|=>)", rest):
-        return True, False, False
-    is_denied = bool(NOT_FINE.search(clause))
-    is_fine = bool(FINE.search(clause)) and not is_denied
-    if (
-        is_fine
-        and BROKEN.search(before)
-        and not FINE.search(before)
-        and not re.search(r"\bno |not |n't ", clause)
-    ):
-        is_fine = False
-    is_range = not is_fine and (
-        bool(A_RANGE.search(before)) or rest.startswith(("+", " or higher", " or later"))
-    )
-    return is_fine, not is_fine and (is_denied or bool(BROKEN.search(clause))), is_range
+    return Mention(package, version, Form.BARE, opinion)
 
 
 def _checked(mention: Mention) -> Mention | None:
     plausible = {"torch": r"[012]\.", "python": r"3\.\d"}.get(mention.package, "")
     is_wanted = re.match(plausible, mention.version) and not mention.package.startswith("nvidia-")
     return mention if is_wanted else None
-
-
-KNOWN_NAME = re.compile("|".join([*(name.replace("-", "[-_]") for name in sorted(KNOWN)), r"\bpt ?$"]))
-OTHER_SUBJECT = re.compile(
-    r"\b(?:cuda|rocm|cudnn|nccl|gcc|ubuntu|driver|tensorflow|tf|keras|jax|sd|diffusion|glibc)\b"
-)

@@ -12,7 +12,7 @@ COMPILES = re.compile(
     re.MULTILINE,
 )
 CALLED_A_REPRO = re.compile(
-    r"repro|\bMRE\b|\bMWE\b|minimal|minified|script|snippet|example|test ?case|following code|code below"
+    r"repro|\bMRE\b|\bMWE\b|minimal|minified|script|snippet|(?<!for )example|test ?case|following code|code below"
     r"|this code|my code|sample code",
     re.IGNORECASE,
 )
@@ -22,7 +22,8 @@ CALLED_FAILING = re.compile(
 )
 CALLED_A_CURE = re.compile(
     r"work-? ?around|\bfix(?:e[sd])?\b|solution|solved|\bworks\b|\bworked\b|should work|is fine|\bpasses\b"
-    r"|succeeds|propos|suggest|instead|should be|correct code|no (?:error|problem|issue)|\bpatch",
+    r"|succeeds|propos|suggest|instead|should be|correct code|no (?:error|problem|issue)|\bpatch"
+    r"|disappear|goes away|resolve|without (?:the )?(?:bug|error)|working version|(?:not|n't) fail",
     re.IGNORECASE,
 )
 CALLED_A_QUOTATION = re.compile(
@@ -62,7 +63,10 @@ def _lacks(pieces: list[Piece]) -> set[str]:
 
 def _is_cure(piece: Piece) -> bool:
     last_sentence = re.split(r"[.!?] |\bbut\b", piece.lead)[-1]
-    return bool(CALLED_A_CURE.search(last_sentence)) and not CALLED_FAILING.search(last_sentence)
+    is_failing = CALLED_FAILING.search(CALLED_A_CURE.sub("", last_sentence)) or re.search(
+        r"(?:not|n't|no longer) work", last_sentence
+    )
+    return bool(CALLED_A_CURE.search(last_sentence)) and not is_failing
 
 
 def _is_aside(piece: Piece) -> bool:
@@ -126,27 +130,23 @@ def _with_definitions(piece: Piece, earlier: list[Piece]) -> list[Piece]:
 
 def _sequels(chosen: list[Piece], later: list[Piece]) -> list[Piece]:
     """The later pieces that carry a script on: they use its names, and lack none."""
-    sequels: list[Piece] = []
+    script = list(chosen)
     for piece in later:
-        script = chosen + sequels
         if not piece.is_sound or _is_aside(piece) or any(piece.defines & each.defines for each in script):
             continue
         own_names = {name for each in script for name in each.binds if not import_for(name, each.code)}
-        if piece.needs & own_names and piece.acts and _lacks([*script, piece]) <= _lacks(script):
-            if _is_unfinished(script) or _announces_failure(piece):
-                sequels.append(piece)
-    return sequels
+        is_dependent = piece.needs & own_names and _lacks([*script, piece]) <= _lacks(script)
+        if piece.acts and is_dependent and (_ends_open(script[-1]) or _announces_failure(piece)):
+            script.append(piece)
+    return script[len(chosen) :]
 
 
-def _is_unfinished(script: list[Piece]) -> bool:
-    """Whether it compiles nothing, or ends by defining something."""
-    last_statement = re.findall(r"^[^\s#)\]}].*", script[-1].code, re.MULTILINE)[-1:]
-    ends_open = any(
-        line.startswith(("def ", "class ")) or re.fullmatch(r"[\w.]+ = torch\.compile\((?:(?!\)\().)*", line)
-        for line in last_statement
-    )
-    is_warm_up = re.search(r"\bthen\b|\bfirst\b", script[-1].lead, re.IGNORECASE)
-    return ends_open or bool(is_warm_up) or not any(COMPILES.search(each.code) for each in script)
+def _ends_open(piece: Piece) -> bool:
+    """Whether it ends by defining or compiling something, with nothing left to use it."""
+    last_statement = "".join(re.findall(r"^[^\s#)\]}].*", piece.code, re.MULTILINE)[-1:])
+    is_compiled_only = re.fullmatch(r"[\w.]++ = torch\.compile\((?:(?!\)\().)*+", last_statement)
+    is_input = re.match(r"[\w, ]++= torch\.(?:rand|ones|zeros|arange|tensor|full)", last_statement)
+    return last_statement.startswith(("def ", "class ")) or bool(is_compiled_only or is_input)
 
 
 def _announces_failure(piece: Piece) -> bool:

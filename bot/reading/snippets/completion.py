@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 
 from bot.reading.snippets.imports import import_for
-from bot.reading.snippets.syntax import lint, parse
+from bot.reading.snippets.syntax import analyse, parse
 
 ENTRY_POINT = re.compile(r"test|main$|repro|run", re.IGNORECASE)
 
@@ -27,8 +27,8 @@ def complete(code: str, repairs: list[str]) -> Script:
     if isinstance(tree, str):
         return Script(code + "\n", repairs, syntax_error=tree)
     calls, arguments = _missing_calls(tree, code)
-    names, error = lint(tree)
-    imports = {name: line for name in names if (line := import_for(name, code))}
+    names = analyse(code)
+    imports = {name: line for name in names.undefined if (line := import_for(name, code))}
     lines = code.split("\n")
     if imports:
         position = _first_free_line(tree)
@@ -37,8 +37,8 @@ def complete(code: str, repairs: list[str]) -> Script:
         lines += ["", "", *calls]
     added = [f"Added the missing import: {line}" for line in imports.values()]
     added += [f"Added a call, since nothing made it: {call}" for call in calls]
-    undefined = [name for name in names if name not in imports] + arguments
-    return Script("\n".join(lines) + "\n", repairs + added, undefined, error)
+    undefined = [name for name in names.undefined if name not in imports] + arguments
+    return Script("\n".join(lines) + "\n", repairs + added, undefined, names.error)
 
 
 def _first_free_line(tree: ast.Module) -> int:

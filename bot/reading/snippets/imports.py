@@ -32,7 +32,7 @@ MEMBERS = {
     "torch.nn.attention.flex_attention": "create_block_mask flex_attention",
     "torch.testing": "assert_close",
     "torch.utils.checkpoint": "checkpoint",
-    "torch.utils.data": "DataLoader TensorDataset",
+    "torch.utils.data": "DataLoader Dataset TensorDataset",
     "typing": "Any Callable Dict Iterable List NamedTuple Optional Sequence Tuple Union",
 }
 IMPORTS = {

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Callable
 
 from bot.reading.logs import indentation
-from bot.reading.snippets.syntax import global_names, opens_block, parses, statements
+from bot.reading.snippets.syntax import MAX_SCRIPT_CHARACTERS, analyse, opens_block, parses, statements
 
 ENTITY = re.compile(r"&(?:lt|gt|amp|quot|apos|nbsp|#\d{2,4}|#x[0-9a-fA-F]{2,4});")
 STRAIGHT_QUOTES = str.maketrans("\u201c\u201d\u201e\u2018\u2019", '"""\'\'')
@@ -20,10 +20,12 @@ STRAY_COLUMNS = 1
 
 def undo_pasting(code: str) -> tuple[str, list[str]]:
     """The code, and a sentence for each change to it."""
+    if len(code) > MAX_SCRIPT_CHARACTERS:
+        return code, []
     code = textwrap.dedent(code).strip("\n")
     repairs = []
     # `a &lt; b` is Python too, of another meaning.
-    if ENTITY.search(code) and (not parses(code) or global_names(code)[1] & {"lt", "gt", "amp"}):
+    if ENTITY.search(code) and (not parses(code) or {"lt", "gt", "amp"} & set(analyse(code).undefined)):
         code = ENTITY.sub(lambda entity: html.unescape(entity[0]), code)
         repairs.append("Replaced HTML entities with their characters.")
     is_sound = parses(code)

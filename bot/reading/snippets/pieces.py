@@ -10,7 +10,7 @@ from bot.reading.logs import FRAME, SHORT_FRAME
 from bot.reading.snippets.pasting import MAGIC, undo_pasting
 from bot.reading.snippets.runs import STATEMENT, find_runs
 from bot.reading.snippets.sessions import PROMPT, is_session, typed_lines
-from bot.reading.snippets.syntax import MAX_SCRIPT_CHARACTERS, global_names, parse
+from bot.reading.snippets.syntax import MAX_SCRIPT_CHARACTERS, analyse, parse, parses
 
 PYTHON = frozenset({"python", "python3", "py", "py3", "pycon", "ipython"})
 NEVER_PYTHON = frozenset(
@@ -81,9 +81,8 @@ def _fenced(block: Block, is_output: list[bool]) -> Iterator[tuple[list[str], li
     written = [line.lstrip() for line, skip in zip(lines, is_output, strict=True) if not skip]
     if not any(STATEMENT.match(line.lstrip("0123456789 \u00a0\u200b")) for line in written):
         return
-    if len(text) > MAX_SCRIPT_CHARACTERS and block.language in PYTHON and not any(is_output):
-        yield lines, [], block.lead
-    elif not isinstance(parse(undo_pasting(text)[0]), str):
+    is_oversize = len(text) > MAX_SCRIPT_CHARACTERS and block.language in PYTHON and not any(is_output)
+    if is_oversize or parses(undo_pasting(text)[0]):
         yield lines, [], block.lead
     else:
         yield from _among_output(block, is_output)
@@ -125,7 +124,7 @@ def make_piece(code: str, repairs: list[str], block: Block, lead: str) -> Piece:
     tree = parse(code)
     body = [] if isinstance(tree, str) else tree.body
     definitions = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-    binds, needs = global_names(code) if body else (frozenset[str](), frozenset[str]())
+    names = analyse(code)
     return Piece(
         code=code,
         repairs=(*repairs, *undone),
@@ -133,8 +132,8 @@ def make_piece(code: str, repairs: list[str], block: Block, lead: str) -> Piece:
         heading=block.heading,
         lead=lead,
         is_sound=bool(body),
-        binds=binds,
-        needs=needs,
+        binds=names.bound,
+        needs=frozenset(names.undefined),
         defines=frozenset(node.name for node in body if isinstance(node, definitions)),
         acts=any(not isinstance(node, (*definitions, ast.Import, ast.ImportFrom)) for node in body),
     )

@@ -1,20 +1,35 @@
 """Questions about Python source that may be anything at all."""
 
 import ast
-import builtins
 import re
-import symtable
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
 
 from pyflakes import checker, messages
 
 # A syntax tree takes some hundred times the memory of its source.
 MAX_SCRIPT_CHARACTERS = 100_000
-PREDEFINED = frozenset(dir(builtins)) | {"__file__"}
+TOO_DEEP = "the script is nested too deeply"
+# The parser lets these through, and the compiler refuses them.
+MISPLACED = (
+    messages.ReturnOutsideFunction,
+    messages.YieldOutsideFunction,
+    messages.BreakOutsideLoop,
+    messages.ContinueOutsideLoop,
+)
 TOKEN = re.compile(r"""\#.*|\"\"\"|'''|"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|[()\[\]{}]""")
 
 
+@dataclass(frozen=True, slots=True)
+class Names:
+    bound: frozenset[str] = frozenset()  # at the top level
+    undefined: tuple[str, ...] = ()  # in order of use
+    error: str | None = None  # why Python would refuse the code
+
+
+@lru_cache(maxsize=2)  # several steps ask about the same code in a row
 def parse(code: str) -> ast.Module | str:
     """The tree, or why there is none."""
     if len(code) > MAX_SCRIPT_CHARACTERS:
@@ -25,63 +40,44 @@ def parse(code: str) -> ast.Module | str:
     except SyntaxError as error:
         return f"line {error.lineno}: {error.msg}"
     except (ValueError, RecursionError, MemoryError):
-        return "the script is nested too deeply"
+        return TOO_DEEP
 
 
 def parses(code: str) -> bool:
     return not isinstance(parse(code), str)
 
 
-def global_names(code: str) -> tuple[frozenset[str], frozenset[str]]:
-    """The names that code binds at its top level, and those that it needs from elsewhere."""
+@lru_cache(maxsize=2)
+def analyse(code: str) -> Names:
+    tree = parse(code)
+    if isinstance(tree, str):
+        return Names(error=tree)
     try:
         with warnings.catch_warnings(action="ignore"):
-            module = symtable.symtable(code, "script", "exec")
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return frozenset(), frozenset()
-    bound = {name.get_name() for name in module.get_symbols() if name.is_assigned() or name.is_imported()}
-    used: set[str] = set()
-    tables = [module]
-    while tables:
-        table = tables.pop()
-        tables += table.get_children()
-        # get_symbols() searches all children for each name, so only a table's own list is asked.
-        if isinstance(table, symtable.Function):
-            used.update(table.get_globals())
-        else:
-            used.update(name.get_name() for name in table.get_symbols() if not name.is_local())
-    return frozenset(bound), frozenset(used - bound - PREDEFINED - {"__class__"})
-
-
-def lint(tree: ast.Module) -> tuple[list[str], str | None]:
-    """The undefined names in order of use, and an error that the parser lets through."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            found = checker.Checker(tree, withDoctest=False).messages
+            checked = checker.Checker(tree, withDoctest=False)
     except (RecursionError, MemoryError):
-        return [], "the script is nested too deeply"
-    found.sort(key=lambda message: (message.lineno, message.col))
-    misplaced = (
-        messages.ReturnOutsideFunction,
-        messages.YieldOutsideFunction,
-        messages.BreakOutsideLoop,
-        messages.ContinueOutsideLoop,
-    )
-    errors = [f"line {each.lineno}: {each.message}" for each in found if isinstance(each, misplaced)]
-    names = [each.message_args[0] for each in found if isinstance(each, messages.UndefinedName)]
-    if names:
-        # pyflakes also reads the strings in annotations, and judges by order where `del` or a loop is involved.
+        return Names(error=TOO_DEEP)
+    found = sorted(checked.messages, key=lambda message: (message.lineno, message.col))
+    errors = (f"line {each.lineno}: {each.message}" for each in found if isinstance(each, MISPLACED))
+    undefined = [each.message_args[0] for each in found if isinstance(each, messages.UndefinedName)]
+    if undefined:
+        # pyflakes also reads the strings in annotations, which Python leaves alone.
         written = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-        names = [name for name in dict.fromkeys(names) if name in written]
-    return names, errors[0] if errors else None
+        undefined = [name for name in dict.fromkeys(undefined) if name in written]
+    module = checked.deadScopes[-1]
+    bound = frozenset(name for name, binding in module.items() if not isinstance(binding, checker.Builtin))
+    return Names(bound, tuple(undefined), next(errors, None))
 
 
 def statement_end(lines: list[str], start: int, longest: int) -> int | None:
-    """The position after the statement that begins at `start`; None if it stays open for `longest` lines."""
+    """The position after the statement that begins at `start`; None if it is never closed."""
     depth, quote = 0, ""
     for position in range(start, min(len(lines), start + longest)):
-        depth, quote = _scan(lines[position], depth, quote)
-        if depth <= 0 and not quote and not lines[position].endswith("\\"):
+        line = lines[position]
+        if position > start and not quote and not lines[position - 1] and line[:1].isalpha():
+            return None  # a new paragraph
+        depth, quote = _scan(line, depth, quote)
+        if depth <= 0 and not quote and not line.endswith("\\"):
             return position + 1
     return None
 
