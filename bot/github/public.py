@@ -37,7 +37,7 @@ def fetch_issue(reference: str) -> Issue:
         raise UnusableInputError(f"{reference}: {_cause(error.status)}") from None
     except requests.RequestException as error:
         raise UnusableInputError(f"{reference}: can't reach {base_url} ({type(error).__name__})") from None
-    except (ValueError, RuntimeError):
+    except (ValueError, TypeError, RuntimeError):
         raise UnusableInputError(f"{reference}: {base_url} doesn't answer as GitHub's API does") from None
 
 

@@ -18,7 +18,9 @@ FORM_HEADING = re.compile(
     re.IGNORECASE,
 )
 HEADING = re.compile(r"#{1,6} .*|\*\*[^*]+\*\*:?|(?:<details> ?)?<summary>.*")
-HTML_CODE_START = re.compile(r"<pre\b[^<>]{0,200}>(?:\s{0,9}<code\b[^<>]{0,200}>)?|^<code>$", re.MULTILINE)
+HTML_CODE_START = re.compile(
+    r"(?<![^\n>: ])<pre\b[^<>]{0,200}>(?:\s{0,9}<code\b[^<>]{0,200}>)?|^<code>$", re.MULTILINE
+)
 HTML_CODE_END = re.compile(r"(?:</code>\s{0,9})?</pre>|^</code>$", re.MULTILINE)
 LEAD_CHARACTERS = 200
 
@@ -33,7 +35,7 @@ class Block:
 
 
 def split_blocks(text: str) -> list[Block]:
-    if "<pre" in text or "\n<code>\n" in text:
+    if ("<pre" in text or "<code>" in text) and HTML_CODE_START.search(text):
         text = HTML_CODE_END.sub("\n```\n", HTML_CODE_START.sub("\n```\n", text))
     blocks = []
     heading = lead = ""

@@ -7,19 +7,23 @@ from bot.reading.posts import Post
 from workers.messages import ReportedFailure
 
 CALL = re.compile(
-    r"\btorch\.compile\b|\b_?dynamo\.(?:optimize|export|explain|config|mark_dynamic)\b|\bcompile_repeated_blocks\b"
+    r"\btorch\.compile\b|\b_?dynamo\.(?:optimize|export|explain|config|mark_dynamic)\b"
+    r"|\bcompile_repeated_blocks\b"
     r"|\btorch\._inductor\b|\baot_(?:function|module|export_module)\b|\bdynamo_backend ?=(?! ?[\"']no)"
     r"|\bTorchDynamoPlugin\b|\btorch_compile(?:_backend|_mode)? ?= ?(?:True|[\"'])|\bCompileConfig\("
     r"|\.compile\((?:fullgraph|dynamic|backend|mode)=|from torch import compile\b"
 )
 BARE_COMPILE = re.compile(r"(?<!\bre)\.compile\(\)")
 SWITCH = re.compile(
-    r"--(?:enable[-_])?torch[-_]compile\b(?![ =](?:[fF]alse|0))|--dynamo[-_]backend[ =](?![\"']?no)\w*|--inductor\b"
-    r"|\b(?:TORCHDYNAMO|TORCHINDUCTOR)_[A-Z_]{1,60}(?==\S{1,40} .{0,200}\bpy)|PYTORCH_TEST_WITH_(?:DYNAMO|INDUCTOR)"
+    r"--(?:enable[-_])?torch[-_]compile\b(?![ =](?:[fF]alse|0))|--dynamo[-_]backend[ =](?![\"']?no)\w*"
+    r"|--inductor\b"
+    r"|\b(?:TORCHDYNAMO|TORCHINDUCTOR)_[A-Z_]{1,60}(?==\S{1,40} .{0,200}\bpy)"
+    r"|PYTORCH_TEST_WITH_(?:DYNAMO|INDUCTOR)"
 )
 NAME = re.compile(
     r"torch[._]compile[dr]?\b|torch[ ._]{0,2}(?:dynamo|inductor)|inductor\b"
-    r"|\baot[_ ]?(?:autograd|eager|dispatch)|\baoti\b|compiled[ _]autograd|\bpt2\b|\bfullgraph\b|\bgraph[ -]breaks?\b"
+    r"|\baot[_ ]?(?:autograd|eager|dispatch)|\baoti\b|compiled[ _]autograd|\bpt2\b|\bfullgraph\b"
+    r"|\bgraph[ -]breaks?\b"
     r"|compile_repeated_blocks|\bdynamo_backend\b"
 )
 # "pytorch compile error" may as well be about building PyTorch.
@@ -32,7 +36,8 @@ DYNAMO = re.compile(r"(?<![\w/-])_?dynamo\b(?!=)")
 OTHER_DYNAMO = re.compile(r"ai-dynamo|nvidia dynamo|dynamo planner|dynamo ?db")
 COMPILER_PATH = re.compile(r"torch[/\\](_dynamo|_inductor|_functorch[/\\]_?aot_autograd)|(torchinductor)_")
 COMPILER_OUTPUT = re.compile(
-    r"torch\._(?:dynamo|inductor)\.exc\.\w{1,60}|BackendCompilerFailed|torch\._dynamo hit config|WON'T CONVERT"
+    r"torch\._(?:dynamo|inductor)\.exc\.\w{1,60}|BackendCompilerFailed|torch\._dynamo hit config"
+    r"|WON'T CONVERT"
     r"|\[__(?:graph_breaks|recompiles)\]"
 )
 LAYERS = {"_dynamo": "Dynamo", "_inductor": "Inductor", "torchinductor": "Inductor"}
@@ -45,8 +50,10 @@ NOT_IN_USE = re.compile(
 )
 
 WISH = re.compile(
-    r"\[(?:feature|rfc|proposal|question|docs?|usage|discussion|tracker|roadmap)\b|\bfeature request|^(?:feature|rfc|question)\b"
-    r"|^(?:\[[^\]]{1,40}\] ?){0,4}(?:how (?:to|do|can|does)|is there|is it possible|what|add|please add|would)\b|documentation"
+    r"\[(?:feature|rfc|proposal|question|docs?|usage|discussion|tracker|roadmap)\b|\bfeature request"
+    r"|^(?:feature|rfc|question)\b"
+    r"|^(?:\[[^\]]{1,40}\] ?){0,4}(?:how (?:to|do|can|does)|is there|is it possible|what|add|please add"
+    r"|would)\b|documentation"
 )
 WISH_FORM = re.compile(
     r"^#{1,4} .{0,4}(?:the feature, motivation|feature request|the doc issue|motivation|questions? and help"
@@ -54,11 +61,13 @@ WISH_FORM = re.compile(
     re.MULTILINE,
 )
 QUESTION = re.compile(
-    r"\b(?:is there (?:a|any) way|how (?:do|can|should) (?:i|we)|is it possible to|would be (?:nice|great|useful))\b"
+    r"\b(?:is there (?:a|any) way|how (?:do|can|should) (?:i|we)|is it possible to|would be (?:nice|great"
+    r"|useful))\b"
 )
 FAULT = re.compile(r"\b(?:error|fail|crash|wrong|incorrect|broke|nan\b|mismatch|can(?:no|')t)")
 SPEED = re.compile(
-    r"\bslow(?:er|down|ly|ness)?\b|\bperf(?:ormance)?\b|speed-?\s?up|\blatency|throughput|compil(?:e|ation)[ -]time"
+    r"\bslow(?:er|down|ly|ness)?\b|\bperf(?:ormance)?\b|speed-?\s?up|\blatency|throughput"
+    r"|compil(?:e|ation)[ -]time"
     r"|takes? (?:too |very |so )?long|\bfaster\b|\boverhead\b(?<!reduce-overhead)"
 )
 

@@ -21,7 +21,8 @@ CUDA = [
 GPU = [
     re.compile(r"GPU 0(?:,\d){0,15} *+: (?!\()([A-Za-z][^\n,(]{2,60})"),
     re.compile(
-        r"^[-*\u2022| ]{0,4}(?:Accelerator|GPU(?: type| model)?)\** *+[:|]\** *+(?!NA\b|N/A|[nN]o)(\w[^\n,(|]{1,60})",
+        r"^[-*\u2022| ]{0,4}(?:Accelerator|GPU(?: type| model)?)\** *+[:|]\** *+(?!NA\b|N/A"
+        r"|[nN]o)(\w[^\n,(|]{1,60})",
         re.MULTILINE,
     ),
     re.compile(r"\b((?:RTX|GTX) ?[A\d]\d{3}(?: ?Ti)?|[AHVB][12]00|A10G?|L40S?|MI\d{3}X?)\b"),

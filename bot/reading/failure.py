@@ -6,39 +6,54 @@ from bot.reading.posts import Post
 from bot.reading.tracebacks import NAMED, WRAPPERS, Raised, Setting, find_exception
 from workers.messages import Kind, ReportedFailure
 
-RESULT = r"(?:results?|outputs?|values?|answers?|numbers|numerics|grad(?:ient)?s?|shapes?|dtypes?|strides?|loss|images?)"
+RESULT = r"(?:result|output|value|answer|number|numeric|grad|gradient|shape|dtype|stride|loss|image)s?"
+SEVERAL_GRAPHS = r"\b(?:as|into|in|counts?|gets?|gives|produces) (?:two|three|[2-9]|several) (?:sub)?graphs"
 # In order: "wrong results after a graph break" is about the results.
 WORDINGS: list[tuple[Kind, str]] = [
     (
         "crash",
-        r"seg(?:mentation)?[ -]?fault|sig(?:segv|abrt|fpe|ill|bus)\b|core dump|(?:interpreter|process|kernel) die",
+        r"seg(?:mentation)?[ -]?fault|sig(?:segv|abrt|fpe|ill|bus)\b|core dump"
+        r"|(?:interpreter|process|kernel) die",
     ),
     (
         "hang",
-        r"\bhang(?:s|ing)?\b|\bhung\b|deadlock|\bfreezes\b(?! the)|\bstuck\b|never (?:finish|return|end|complete)|infinite loop",
+        r"\bhang(?:s|ing)?\b|\bhung\b|deadlock|\bfreezes\b(?! the)|\bstuck\b"
+        r"|never (?:finish|return|end|complete)|infinite loop",
     ),
     (
         "wrong-result",
-        rf"(?:wrong|incorrect|different|inconsistent|mismatch(?:ed|ing)?|stale|corrupt(?:ed)?|garbage|bad|nan)"
-        rf" (?:\w{{1,20}} ){{0,2}}{RESULT}\b|{RESULT} (?:\w{{1,20}} ){{0,3}}(?:wrong|incorrect|differ|mismatch|diverge|inconsisten)"
-        r"|silent(?:ly)? (?!fall)|miscompil|(?:accuracy|correctness|numerical) (?:issue|bug|problem|fail|drop|err|diff)",
+        rf"(?:wrong|incorrect|different|inconsistent|mismatch(?:ed|ing)?|stale|corrupt(?:ed)?|garbage|bad"
+        rf"|nan)"
+        rf" (?:\w{{1,20}} ){{0,2}}{RESULT}\b"
+        rf"|{RESULT} (?:\w{{1,20}} ){{0,3}}(?:wrong|incorrect|differ|mismatch|diverge|inconsisten)"
+        r"|silent(?:ly)? (?!fall)|miscompil"
+        r"|(?:accuracy|correctness|numerical) (?:issue|bug|problem|fail|drop|err|diff)",
     ),
     ("recompile", r"\bre-?compil|cache[_ ]size[_ ]limit|compiles? (?:again|twice)|guard failure"),
-    ("graph-break", r"graph[ _-]?break|breaks? (?:the |a )?graph|(?:splits?|splitting) (?:the |a )?graph"),
+    (
+        "graph-break",
+        r"graph[ _-]?break|breaks? (?:the |a )?graph|(?:splits?|splitting) (?:the |a )?graph|"
+        + SEVERAL_GRAPHS,
+    ),
 ]
 VAGUE_WRONGNESS = re.compile(
-    r"\b(?:wrong|incorrect|differs?|different(?:ly)?|differences?|mismatch|inconsisten|diverge|discrepan|ignores?\b|"
+    r"\b(?:wrong|incorrect|differs?|different(?:ly)?|differences?|mismatch|inconsisten|diverge|discrepan"
+    r"|ignores?\b|"
     r"nans?\b|no effect|(?:not|n't) (?:match|equal|preserve|respect|update|raise)|drops|loses)"
 )
 VAGUE_ERROR = re.compile(
     r"error|exception|\bfail|crash|\braises?\b|\bthrows?\b|can(?:no|')t (?:be )?(?:compile|trace)"
 )
+SWALLOWED = re.compile(r"(?i:(?:not|n't|fails? to|never|no longer|instead of) (?:rais|throw)|silently)")
+RAISING = re.compile(r"\b(?:rais|throw)\w{0,3} (?:an? )?(?:error|exception)|errors out")
 DENIAL = re.compile(
-    r"(?:\bno|\bnot|n't|\bwithout|\bnever|\bavoids?|\bafter|\bacross|\bwith an?) (?:\w{1,12} ){0,2}[`\w.]{0,30}$"
+    r"(?:\bno|\bnot|n't|\bwithout|\bnever|\bavoids?|\bafter|\bacross"
+    r"|\bwith an?) (?:\w{1,12} ){0,2}[`\w.]{0,30}$"
 )
 SIGNAL = re.compile(
     r"Segmentation fault|segmentation fault|core dumped|Fatal Python error|SIG(?:SEGV|ABRT|FPE|ILL|BUS)\b"
-    r"|Floating point exception|double free or|Illegal instruction|Bus error|fatal exception: access violation"
+    r"|Floating point exception|double free or|Illegal instruction|Bus error"
+    r"|fatal exception: access violation"
     r"|terminate called after|free\(\): invalid|exit code (?:-11|139|134)\b"
 )
 RECOMPILE_LOG = re.compile(
@@ -54,14 +69,19 @@ BREAK_REASONS = [
     re.compile(r"(Graph break due to (?:(?!\. ).){1,300})"),
     re.compile(r"reason\b[^`\n]{0,20}`([^`\n]{1,300})`"),
 ]
-CAUSES = r"(?:caus|trigger|lead|result|produc|hit|get|got|see|introduc|insert|there (?:is|are))\w{0,4} (?:\w{1,12} ){0,3}"
+CAUSES = (
+    r"(?:caus|trigger|lead|result|produc|hit|get|got|see|introduc|insert|there (?:is|are))"
+    r"\w{0,4} (?:\w{1,12} ){0,3}"
+)
 COMPLAINTS: dict[Kind, re.Pattern[str]] = {
     "recompile": re.compile(
         rf"(?:{CAUSES}|keeps (?:on )?|unnecessar\w{{1,3}} |excessive |it )re-?compil(?![^.\n]{{0,60}}\?)"
         r"|(?:re-?compil\w{1,6}|compiles? again) (?:\w{1,12} ){0,3}(?:every|each)\b|cache[_ ]size[_ ]limit"
     ),
     "graph-break": re.compile(
-        rf"(?<!should ){CAUSES}graph[ -]?break|graph[ -]?breaks? (?:happen|occur|on|at|here|due)|(?:break|split)s the graph"
+        rf"(?<!should ){CAUSES}graph[ -]?break|graph[ -]?breaks? (?:happen|occur|on|at|here|due)"
+        rf"|(?:break|split)s the graph"
+        rf"|{SEVERAL_GRAPHS}"
     ),
 }
 WISHED_FOR = re.compile(
@@ -70,7 +90,8 @@ WISHED_FOR = re.compile(
 HEADING = re.compile(r"^#.*", re.MULTILINE)
 DEMANDS_ONE_GRAPH = re.compile(r"^[^#\n]*?(?:fullgraph|nopython) ?= ?True", re.MULTILINE)
 COMPARISON = re.compile(
-    r"(?:Tensor-likes|Scalars|Arrays) are not (?:close|equal|almost)|Not equal to tolerance|values for attribute"
+    r"(?:Tensor-likes|Scalars|Arrays) are not (?:close|equal|almost)|Not equal to tolerance"
+    r"|values for attribute"
 )
 WHOLE_GRAPH = re.compile(r"fullgraph|nopython|error_on_graph_break|export")
 
@@ -107,9 +128,11 @@ def _with_exception(
         kind = title_kind if title_kind in ("recompile", "graph-break") else "wrong-result"
     elif _is_graph_break(raised, title_kind, title, post):
         kind = "graph-break"
+    elif SWALLOWED.search(title) and not WRAPPERS & set(raised.chain) and "from user code" not in post.text:
+        kind = "wrong-result"  # the exception is eager's
     elif title_kind == "crash" and SIGNAL.search(post.text):
         kind = "crash"
-    elif title_kind == "hang" and name == "KeyboardInterrupt":
+    elif name == "KeyboardInterrupt":
         kind = "hang"
     return ReportedFailure(kind=kind, type=name, message=message, chain=raised.chain, line=raised.line)
 
@@ -141,8 +164,9 @@ def _kind_without_a_name(title: str, post: Post, logged: Kind | None) -> Kind | 
         return logged
     if "Traceback (most recent call last)" in post.text:  # cut off before its exception
         return "error"
-    if VAGUE_WRONGNESS.search(title):
-        return "wrong-result"
+    if VAGUE_WRONGNESS.search(title):  # "differs from eager" may also mean that only one of them raises
+        is_raised = _is_affirmed(RAISING, words) and "wrong-result" not in _kinds_in_words(words)
+        return "error" if is_raised else "wrong-result"
     # Recompiles and graph breaks are everyday words: in the body, only a complaint of them counts.
     worded = [
         kind

@@ -16,7 +16,8 @@ BROKEN = re.compile(
 )
 DENIAL = re.compile(r"(?:\bnot|n't|\bno(?: longer)?|\bstop(?:s|ped)|\bnever|\bwithout) (?:\w{1,12} ){0,2}$")
 LEFT_BEHIND = re.compile(
-    r"(?:upgrad|updat|went|mov|switch|migrat|bump|going|regress)\w*+ (?:\w{1,15} ){0,3}from (?:\w{1,15}+ ?)?\W{0,3}$"
+    r"(?:upgrad|updat|went|mov|switch|migrat|bump|going"
+    r"|regress)\w*+ (?:\w{1,15} ){0,3}from (?:\w{1,15}+ ?)?\W{0,3}$"
     r"|downgrad|(?:rolling|roll|going|went|revert\w*) back|\brevert"
 )
 MOVED_TO = re.compile(
@@ -27,7 +28,8 @@ CONTRAST = re.compile(
 )
 UNCOMPILED = re.compile(r"\beager|without (?:`?torch.)?compil|uncompiled")
 A_BOUND = re.compile(
-    r"(?:(?<![-=])[<>]=?|\b(?:before|until|prior to|requires?|e\.g\.,?|than|will be \w+ in)) ?(?:\w{1,12}+ ?){0,2}$"
+    r"(?:(?<![-=])[<>]=?|\b(?:before|until|prior to|requires?|e\.g\.,?|than"
+    r"|will be \w+ in)) ?(?:\w{1,12}+ ?){0,2}$"
 )
 
 

@@ -14,6 +14,7 @@ from bot.reading.text import clean
 MAX_PIECES = 24
 # A longer line is a dump of settings or a flattened log, of which only the start can be a person's.
 LONGEST_PARAGRAPH = 2000
+COMMENT_START = re.compile(r"<!--(?:(?<=^<!--)|(?<=: <!--))", re.MULTILINE)  # elsewhere it may be in a string
 BACKTICKED_CODE = re.compile(r"^`{1,2}((?:import|from|def|class) [^`\n]*+\n[^`]*+)`{1,2}$", re.MULTILINE)
 
 
@@ -55,7 +56,7 @@ def take_script(body: str) -> Post:
 
 def _without_comments(text: str) -> str:
     """Issue templates give their instructions, sample versions among them, in HTML comments."""
-    first, *others = text.split("<!--")
+    first, *others = COMMENT_START.split(text)
     return first + "".join(part.partition("-->")[2] if "-->" in part else "<!--" + part for part in others)
 
 

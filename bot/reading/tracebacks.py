@@ -35,6 +35,15 @@ WHILE_HANDLING = "During handling of the above exception"
 LIBRARY_PATH = re.compile(
     r"-packages[/\\]|[/\\]torch[/\\]|^torch[/\\]|[/\\][lL]ib[/\\]|torchinductor_|^<(?!stdin|ipy)"
 )
+# What precedes a class in source code, or an exception that eager raised.
+NOT_THE_FAILURE = re.compile(
+    r"""(?:\b(?:except|class|raise|import|isinstance)\b[\w .,(]*|-> |\b(?:print|raises)\(.*["'][^"']*)$"""
+    r"|^\W*[eE]ager(?: mode)?(?: raise[sd]| failed| error)?:? +`?$"
+)
+NOT_A_MESSAGE = re.compile(
+    r"```|~~~|#|from user code|Set TORCH|You can suppress|While executing|The above|During handling"
+    r'|target: |File "|Traceback'
+)
 MARKED_LINE = re.compile(r"-{1,6}> {0,4}\d{1,6} (.*)")
 LONGEST_MESSAGE = 1000
 SLIPS = (["NameError"], ["SyntaxError"], ["IndentationError"])
@@ -127,7 +136,7 @@ def _head(found: re.Match[str], position: int, is_near: bool, is_flat: bool) -> 
     line = found.string
     before, name = line[: found.start()], found[1].rpartition(".")[2]
     starts_line = not before.strip(" \t>`*\"'|")
-    if re.search(r"(?:\b(?:except|class|raise|import|isinstance)\b[\w .,(]*|-> )$", before[-80:]):
+    if NOT_THE_FAILURE.search(before[-80:]):
         return None
     if not NAMED.fullmatch(name) and (name.endswith("Warning") or before or not is_near):
         return None
@@ -172,7 +181,7 @@ def _unwrapped(head: _Head, heads: list[_Head], lines: list[str]) -> tuple[list[
         if announced:
             rest = rest[announced.end() :].removeprefix("\\n")
         if not rest:
-            position, rest = _next_words(lines, position, is_wrapper)
+            position, rest = _next_words(lines, position)
         inner = HEAD.match(rest) if is_wrapper else None
         if inner is None:
             break
@@ -187,15 +196,11 @@ def _unwrapped(head: _Head, heads: list[_Head], lines: list[str]) -> tuple[list[
     return chain, rest or None
 
 
-def _next_words(lines: list[str], position: int, is_wrapper: bool) -> tuple[int, str]:
+def _next_words(lines: list[str], position: int) -> tuple[int, str]:
+    """The message that begins on a line below its class."""
     for after, line in enumerate(lines[position + 1 : position + 3], start=position + 1):
-        if line.strip():
-            is_other = re.match(
-                r"\s*(?:```|~~~|#|from user code|Set TORCH|You can suppress|While exec|The above|During)",
-                line,
-            )
-            is_other = is_other or (not is_wrapper and re.match(r"\s*(?:target: |File \"|Traceback)", line))
-            return after, "" if is_other else line.strip()[:LONGEST_MESSAGE]
+        if words := line.strip():
+            return after, "" if NOT_A_MESSAGE.match(words) else words[:LONGEST_MESSAGE]
     return position, ""
 
 

@@ -10,22 +10,23 @@ from packaging.utils import canonicalize_name
 from bot.reading.opinions import Opinion, opinion_of
 
 # Only these are recognised in prose and in tables. Any package is in a pin: `name==1.0`.
-KNOWN = frozenset(
-    """accelerate bitsandbytes compel datasets deepspeed diffusers einops flash-attn huggingface-hub lightning
+KNOWN_NAMES = """
+    accelerate bitsandbytes compel datasets deepspeed diffusers einops flash-attn huggingface-hub lightning
     nexfort numpy onediff onnx onnxscript optimum peft python pytorch-lightning safetensors scipy sglang
     tensordict timm tokenizers torch torchao torchaudio torchvision transformers triton trl vllm
-    xformers""".split()
-)
+    xformers
+"""
+KNOWN = frozenset(KNOWN_NAMES.split())
 OTHER_NAMES = {"pytorch": "torch", "pt": "torch", "cpython": "python", "triton-windows": "triton"}
 VERSION = re.compile(
-    r"(?<![\d.])\d{1,4}\.\d{1,3}(?:\.\d{1,4})?(?:(?:a|b|rc)\d{1,3})?(?:\.?(?:post|dev)\d{0,14}){0,2}"
+    r"\d(?<![\d.]\d)\d{0,3}\.\d{1,3}(?:\.\d{1,4})?(?:(?:a|b|rc)\d{1,3})?(?:\.?(?:post|dev)\d{0,14}){0,2}"
     r"(?:\+[a-zA-Z0-9]{1,40}(?:[._][a-zA-Z0-9]{1,40}){0,6})?"
 )
 # What may stand between a name and its version: "`diffusers` version: ", " (GPU?): ", " | ", "==", " v".
 NAME_BEFORE = re.compile(
     r"""(?<![\w/\\.-])([a-z][a-z0-9_-]{0,40}?)
-    ((?:\.__version__\)?|[\s`*'":=|@,(-]|\bversions?\b|\(gpu\?\)|\bis\b|\bto\b|\bnightly\b|\bstable\b|\brelease\b
-      |\bbuild\b|\bcpu\b|\bverison\b){0,12}?v?)$""",
+    ((?:\.__version__\)?|[\s`*'":=|@,(-]|\bversions?\b|\(gpu\?\)|\bis\b|\bto\b
+      |\b(?:nightly|stable|release|build|cpu)\b){0,12}?v?)$""",
     re.VERBOSE,
 )
 FENCED_ANSWER = re.compile(r"### versions\n{1,3}```\w{0,9}\nv?$")
@@ -40,11 +41,13 @@ PREPOSITION = re.compile(
 KNOWN_NAME = re.compile("|".join([*(name.replace("-", "[-_]") for name in sorted(KNOWN)), r"\bpt ?$"]))
 # The package that a number without a name is about: the last one named, unless only as part of a path.
 SUBJECT = re.compile(
-    r"(?<![\w./-])(?:py(?=torch))?(torch|diffusers|transformers|accelerate|peft|triton|numpy|vllm|sglang|einops)"
+    r"(?<![\w./-])(?:py(?=torch))?(torch|diffusers|transformers|accelerate|peft|triton|numpy|vllm|sglang"
+    r"|einops)"
     r"(?![\w/-]|\.\w)"
 )
 OTHER_SUBJECT = re.compile(
-    r"\b(?:cuda|rocm|cudnn|nccl|gcc|ubuntu|driver|tensorflow|tf|keras|jax|sd|diffusion|glibc|returns?|gives?|values?|(?:error|result|output|diff) (?:is|was))\b"
+    r"\b(?:cuda|rocm|cudnn|nccl|gcc|ubuntu|driver|tensorflow|tf|keras|jax|sd|diffusion|glibc|returns?"
+    r"|gives?|values?|(?:error|result|output|diff) (?:is|was))\b"
     r"[^,;]{0,20}$"
 )
 
@@ -71,8 +74,8 @@ class Mention:
 def find_mentions(text: str, words: str) -> Iterator[Mention]:
     """Names with versions are looked for in the whole `text`, bare numbers only in the author's `words`."""
     yield from filter(None, map(_named_mention, VERSION.finditer(text)))
-    if not re.search("(?i:torch|dynamo|inductor)", text):
-        return
+    if "orch" not in text and re.search("[tT]ensor[fF]low|[kK]eras", text):
+        return  # their releases are numbered as torch's are
     for found in VERSION.finditer(words):
         if (mention := _bare_mention(found)) and not _named_mention(found):
             yield mention
@@ -84,17 +87,21 @@ def _named_mention(found: re.Match[str]) -> Mention | None:
         return None
     window = text[max(0, start - 100) : start].lower()
     line = window.rpartition("\n")[2]
-    if not line.strip("'\"v "):
-        # A form has the name as a heading, and a session has the question on the line before.
-        if printed := PRINTED_VERSION.search(window):
-            return _checked(Mention(printed[1], found[0], Form.LISTING))
-        line = window.rstrip("v \n").rpartition("\n")[2]
-        if line.startswith("```") and FENCED_ANSWER.search(window) and found[0].startswith("2."):
-            return Mention("torch", found[0], Form.LISTING)
-        if not line.endswith(("version", "version:")):
-            return None
-    pinned = line.endswith("==")
-    if not pinned and not KNOWN_NAME.search(line):
+    if line.strip("'\"v "):
+        return _after_its_name(found, line)
+    # A session has the question on the line before, and a form has it as a heading.
+    if printed := PRINTED_VERSION.search(window):
+        return _checked(Mention(printed[1], found[0], Form.LISTING))
+    if FENCED_ANSWER.search(window) and found[0].startswith("2."):
+        return Mention("torch", found[0], Form.LISTING)
+    heading = window.rstrip("v \n").rpartition("\n")[2]
+    return _after_its_name(found, heading) if heading.endswith(("version", "version:")) else None
+
+
+def _after_its_name(found: re.Match[str], line: str) -> Mention | None:
+    """`line` is what stands before the version, in lower case."""
+    is_pinned = line.endswith("==")
+    if not is_pinned and not KNOWN_NAME.search(line):
         return None
     line = re.sub(r"\s+", " ", line).replace("pytorch/pytorch:", "pytorch ")
     named = NAME_BEFORE.search(line)
@@ -103,19 +110,18 @@ def _named_mention(found: re.Match[str]) -> Mention | None:
     name = canonicalize_name(named[1])
     package = OTHER_NAMES.get(name, name)
     before = line[: named.start()]
-    is_listed = not before.removeprefix("[pip3]").removeprefix("[pip]").strip(" -*|`#>+\u2022\U0001f917")
-    if package not in KNOWN and not (pinned and (is_listed or " install " in before)):
+    is_packaged = before.startswith("[pip") or " install " in before
+    is_listed = not before.strip(" -*|`#>+\u2022\U0001f917")
+    if package not in KNOWN and not (is_pinned and (is_listed or is_packaged)):
         return None
-    if before.startswith("[conda]"):
-        return _checked(Mention(package, found[0], Form.CONDA))
-    opinion = opinion_of(text, start, found.end())
-    if opinion is Opinion.BOUND:
-        return None
-    form = Form.LISTING if is_listed or pinned or " install " in before else Form.SENTENCE
+    if before.startswith(("[conda]", "[pip")):
+        return _checked(Mention(package, found[0], Form.LISTING if is_packaged else Form.CONDA))
+    opinion = opinion_of(found.string, found.start(), found.end())
+    form = Form.LISTING if is_listed or is_pinned or is_packaged else Form.SENTENCE
     if is_listed and "version" in named[2] and ":" in named[2]:
-        is_collected = "Is debug build" in text[found.end() : found.end() + 40]
+        is_collected = "Is debug build" in found.string[found.end() : found.end() + 40]
         form = Form.COLLECTED if is_collected else Form.REPORT
-    return _checked(Mention(package, found[0], form, opinion))
+    return None if opinion is Opinion.BOUND else _checked(Mention(package, found[0], form, opinion))
 
 
 def _bare_mention(found: re.Match[str]) -> Mention | None:

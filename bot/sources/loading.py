@@ -92,6 +92,8 @@ def _capped_lines(file: BinaryIO) -> Iterator[bytes]:
 def _decode(data: bytes) -> str:
     if len(data) > JSON_LIMIT_BYTES:
         raise UnusableInputError(TOO_LARGE)
+    if b"\0" in data:
+        raise UnusableInputError("it is not UTF-8 text: NUL bytes mean UTF-16 or binary; save it as UTF-8")
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:

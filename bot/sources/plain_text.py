@@ -4,7 +4,6 @@ import re
 
 from bot.reading.report import Comment, Issue
 from bot.reading.text import clean, refuse_oversize
-from workers.errors import UnusableInputError
 
 LOGIN = r"@?([A-Za-z0-9][\w-]{0,38}(?:\[bot\])?)"
 WHEN = r"(?:on )?(?:[A-Z][a-z]{2,8} \d.{0,30}|.{1,20} ago.{0,15}|yesterday|last \w{1,9})"
@@ -16,10 +15,6 @@ PAGE_FOOT = re.compile(r"^Sign up for free to join this conversation on GitHub",
 
 def issue_from_text(text: str) -> Issue:
     refuse_oversize([text])
-    if "\0" in text:
-        raise UnusableInputError(
-            "it holds NUL bytes: binary, or an encoding such as UTF-16; save it as UTF-8"
-        )
     text = clean(text).lstrip()
     headers = _post_headers(text)
     if not headers:

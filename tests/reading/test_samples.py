@@ -1,4 +1,4 @@
-"""Each file of samples/ is an issue, headed by what must be read from it. docs/reading.md gives the format."""
+"""Each file of samples/ is an issue, headed by what must be read from it, as docs/reading.md says."""
 
 import tomllib
 from functools import reduce
@@ -9,7 +9,7 @@ import pytest
 from bot.reading.reader import read_issue
 from bot.sources import load_issue
 
-SAMPLES = sorted((Path(__file__).parent / "samples").glob("*.md"))
+SAMPLES = sorted((Path(__file__).parent / "samples").glob("*.txt"))
 SAVED_AS = {
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "byte-order mark": lambda text: "\ufeff" + text,

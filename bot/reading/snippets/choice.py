@@ -4,6 +4,7 @@ import re
 
 from bot.reading.snippets.completion import Script, complete
 from bot.reading.snippets.imports import import_for
+from bot.reading.snippets.modules import inline_modules
 from bot.reading.snippets.pieces import Piece
 
 COMPILES = re.compile(
@@ -12,7 +13,8 @@ COMPILES = re.compile(
     re.MULTILINE,
 )
 CALLED_A_REPRO = re.compile(
-    r"repro|\bMRE\b|\bMWE\b|minimal|minified|script|snippet|(?<!for )example|test ?case|following code|code below"
+    r"repro|\bMRE\b|\bMWE\b|minimal|minified|script|snippet|(?<!for )example|test ?case|following code"
+    r"|code below"
     r"|this code|my code|sample code",
     re.IGNORECASE,
 )
@@ -27,7 +29,8 @@ CALLED_A_CURE = re.compile(
     re.IGNORECASE,
 )
 CALLED_A_QUOTATION = re.compile(
-    r"github\.com/\S{1,200}/blob/|\b(?:in|from|at) [`*\[]{0,3}[\w.]{0,60}/[\w/.]{1,200}\.py|\bline \d|root cause"
+    r"github\.com/\S{1,200}/blob/|\b(?:in|from|at) [`*\[]{0,3}[\w.]{0,60}/[\w/.]{1,200}\.py|\bline \d"
+    r"|root cause"
     r"|source code|generated|implementation|is defined|output code|\bgraph:|culprit",
     re.IGNORECASE,
 )
@@ -36,7 +39,7 @@ OTHER_SECTION = re.compile(
     re.IGNORECASE,
 )
 ADVICE = re.compile(r"\b(?:you (?:can|could|should|need)|(?:can|could) you|try)\b", re.IGNORECASE)
-SETTINGS_ONLY = re.compile(r"(?:(?:import |from |#|[\w.]*config\.|os\.environ).*\n|\n)*+")
+SETTINGS_ONLY = re.compile(r"(?:(?:import |from |[\w.]*config\.|os\.environ)[^;\n]*+\n|#.*\n|\n)*+")
 USES_A_FRAMEWORK = re.compile(r"\b(?:torch|nn|F)\.\w|\.from_pretrained\(")
 
 
@@ -53,7 +56,9 @@ def choose_script(pieces: list[Piece], is_reply: bool) -> Script | None:
     repairs = list(dict.fromkeys(repair for piece in chosen for repair in piece.repairs))
     if len(chosen) > 1:
         repairs.insert(0, f"Joined {len(chosen)} blocks of code.")
-    return complete("\n\n".join(piece.code for piece in chosen), repairs)
+    others = [piece for piece in pieces if piece not in chosen]
+    code, inlined = inline_modules("\n\n".join(piece.code for piece in chosen), others)
+    return complete(code, repairs + inlined)
 
 
 def _lacks(pieces: list[Piece]) -> set[str]:
@@ -82,13 +87,16 @@ def _could_be_script(piece: Piece, earlier: list[Piece]) -> bool:
     if SETTINGS_ONLY.fullmatch(code + "\n"):
         # An import can be all that it takes to fail.
         return piece.is_fenced and not piece.needs and " = " not in code and _is_offered(piece)
-    if "(" not in code or "__version__" in code.rsplit("\n", 1)[-1][:80] and code.count("\n") < 3:
+    only_asks_a_version = code.count("\n") < 3 and "__version__" in code and not COMPILES.search(code)
+    if "(" not in code or only_asks_a_version:
         return False
     if piece.has_imports:
         return piece.acts or not piece.is_sound or bool(COMPILES.search(code)) or not _is_aside(piece)
     if _is_aside(piece):
         return False
     is_whole = piece.is_sound and not _lacks(_with_definitions(piece, earlier))
+    if piece.is_remark:
+        return is_whole and any(COMPILES.search(each.code) for each in _with_definitions(piece, earlier))
     if COMPILES.search(code):
         return is_whole or "\n" in code or _is_offered(piece)
     if is_whole:
@@ -136,7 +144,8 @@ def _sequels(chosen: list[Piece], later: list[Piece]) -> list[Piece]:
             continue
         own_names = {name for each in script for name in each.binds if not import_for(name, each.code)}
         is_dependent = piece.needs & own_names and _lacks([*script, piece]) <= _lacks(script)
-        if piece.acts and is_dependent and (_ends_open(script[-1]) or _announces_failure(piece)):
+        goes_on = len(script) > len(chosen) or _ends_open(script[-1]) or _announces_failure(piece)
+        if piece.acts and is_dependent and goes_on:
             script.append(piece)
     return script[len(chosen) :]
 
@@ -151,5 +160,6 @@ def _ends_open(piece: Piece) -> bool:
 
 def _announces_failure(piece: Piece) -> bool:
     return bool(
-        CALLED_FAILING.search(piece.lead) or re.search(r"\b(?:then|now|next)\b", piece.lead, re.IGNORECASE)
+        CALLED_FAILING.search(piece.lead)
+        or re.search(r"\b(?:then|now|next|cell)\b", piece.lead, re.IGNORECASE)
     )

@@ -67,7 +67,7 @@ def _missing_calls(tree: ast.Module, code: str) -> tuple[list[str], list[str]]:
         return [], []
     functions = [node for node in tree.body if isinstance(node, ast.FunctionDef)]
     classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
-    if not any(ENTRY_POINT.search(node.name) for node in [*functions, *classes]) and _acts(tree):
+    if not re.search(r"def (?:test|main\b)", code) and _acts(tree):
         return [], []
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     idle = [node for node in functions if node.name not in used]

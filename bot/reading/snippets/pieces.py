@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from bot.reading.blocks import Block, lead_of
+from bot.reading.blocks import LEAD_CHARACTERS, Block, lead_of
 from bot.reading.logs import FRAME, SHORT_FRAME
 from bot.reading.snippets.pasting import MAGIC, undo_pasting
 from bot.reading.snippets.runs import STATEMENT, find_runs
@@ -27,6 +27,8 @@ MINIFIED = re.compile(r"\brun_repro\(|\btorch\.compile\b|\bcompile_fx\w{0,9}\(")
 DIFF = re.compile(r"^(?:diff --git |@@ -\d|\+\+\+ b/)", re.MULTILINE)
 IMPORT = re.compile(r"^ *+(?:import [a-zA-Z_][\w.]*+(?:$|[,;]| as | +#)|from [\w.]++ import )", re.MULTILINE)
 INLINE_COMMAND = re.compile(r"""python3? -c (["'])((?:import|from) (?:(?!\1).){1,5000})\1""", re.DOTALL)
+INLINE_CALL = re.compile(r"`(torch\.compile\([^`]{1,200}\)\([^`]{0,200}\))`")
+PRINTED = ("tensor(", "torch.Size(", "(tensor(", "[tensor(")
 SENTENCE = re.compile(r"[A-Za-z][^=(]* [^=(]*|tensor\(.*|torch\.Size\(.*|[-=]{3,}")
 
 
@@ -42,6 +44,11 @@ class Piece:
     needs: frozenset[str]
     defines: frozenset[str]  # its functions and classes
     acts: bool  # its top level does more than import and define
+
+    @property
+    def is_remark(self) -> bool:
+        """One line among prose is more often a remark than a script."""
+        return not self.is_fenced and "\n" not in self.code
 
     @property
     def has_imports(self) -> bool:
@@ -63,9 +70,10 @@ def find_pieces(block: Block, is_output: list[bool], runs: list[tuple[int, int]]
 
 def _unfenced(block: Block, runs: list[tuple[int, int]]) -> Iterator[tuple[list[str], list[str], str]]:
     for start, end in runs:
-        # One line among prose is more often a remark than a script.
-        if end - start > 1 or block.lines[start].startswith(("    ", "import ", "from ")):
-            yield block.lines[start:end], [], lead_of(block.lines, start)
+        yield block.lines[start:end], [], lead_of(block.lines, start)
+    for line in block.lines:
+        if call := INLINE_CALL.search(line):
+            yield [call[1]], [], line[: call.start()][-LEAD_CHARACTERS:]
     if any(PROMPT.match(line) for line in block.lines):
         yield *typed_lines(block.lines), ""
 
@@ -82,10 +90,16 @@ def _fenced(block: Block, is_output: list[bool]) -> Iterator[tuple[list[str], li
     if not any(STATEMENT.match(line.lstrip("0123456789 \u00a0\u200b")) for line in written):
         return
     is_oversize = len(text) > MAX_SCRIPT_CHARACTERS and block.language in PYTHON and not any(is_output)
-    if is_oversize or parses(undo_pasting(text)[0]):
+    if is_oversize or (not _ends_in_output(lines) and parses(undo_pasting(text)[0])):
         yield lines, [], block.lead
     else:
         yield from _among_output(block, is_output)
+
+
+def _ends_in_output(lines: list[str]) -> bool:
+    """What a script prints may well parse."""
+    last = next((line for line in reversed(lines) if line and not line.startswith(" ")), "")
+    return last.startswith(PRINTED) or any(line.startswith("$ ") for line in lines[1:])
 
 
 def _among_output(block: Block, is_output: list[bool]) -> Iterator[tuple[list[str], list[str], str]]:
@@ -102,7 +116,7 @@ def _among_output(block: Block, is_output: list[bool]) -> Iterator[tuple[list[st
     kept, end = lines[first[0] : first[1]], first[1]
     for start, after in runs[runs.index(first) + 1 :]:
         between = [line for line in lines[end:start] if line.strip()]
-        if any(is_output[end:start]) or any(MAGIC.match(line) for line in between):
+        if any(is_output[end:start]) or any(line.startswith("$ ") for line in between):
             break
         # A broken statement stays in: without it the script would be another.
         kept += [line for line in lines[end:start] if not SENTENCE.fullmatch(line) or line.endswith(":")]

@@ -17,7 +17,9 @@ STATEMENT = re.compile(
 )
 FOLLOWER = re.compile(
     r"(?:elif|else|except|finally|assert|del|return|raise|pass|global|for|while|if|with)\b"
-    r"|[rf]?(?:\"\"\"|''')|\.\.\.$|[a-z_][\w.]*+\[|\("
+    r"|[rf]?(?:\"\"\"|''')|\.\.\.$|[a-z_][\w.]*+\[|\((?!tensor\()"
+    r"|[a-z_]\w*+(?:\.(?!py\b|com\b|org\b)\w++)++(?:$|\s*+#)"
+    r"|[a-z_]\w*+, .*= |[a-z_][\w.]*+ (?://|\*\*|[%^]|[<>]{2}|=)= "
 )
 CLAUSE = re.compile(r"(?:elif|else|except|finally|try)\b")
 SETTING = re.compile(r"[A-Z][A-Za-z0-9_]*+=\S*+(?: |$)")
@@ -53,7 +55,8 @@ def _run_end(lines: list[str], is_output: list[bool], start: int) -> tuple[int, 
     while position < len(lines) and not is_output[position]:
         line = _plain(lines[position])
         bare = line.lstrip()
-        if MARKDOWN_HEADING.match(line) and not any(lines[position + 1 : position + 2]):
+        is_heading = MARKDOWN_HEADING.match(line) and not any(lines[position + 1 : position + 2])
+        if is_heading or bare.startswith("$ "):
             break
         if not bare or bare[0] == "#" or MAGIC.match(line):
             position += 1
