@@ -1,6 +1,9 @@
 """Celery as the bot and its runners both use it: it carries ids, and remembers nothing."""
 
+import warnings
+
 from celery import Celery
+from celery.exceptions import SecurityWarning
 
 from workers.link import LinkSettings
 
@@ -41,6 +44,8 @@ def create_celery(settings: LinkSettings) -> Celery:
 
 def consume(celery: Celery, queue: str) -> int:
     """Run the tasks of one queue, one at a time in this process, until a signal. Gives the exit status."""
+    # It tells root to pass --uid, which we lack. Messages are JSON, and scripts run as another user.
+    warnings.simplefilter("ignore", SecurityWarning)
     worker = celery.Worker(
         hostname=f"{queue}@%h",
         queues=[queue],

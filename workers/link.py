@@ -6,7 +6,7 @@ import secrets
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field, HttpUrl, RedisDsn, StringConstraints
+from pydantic import BeforeValidator, Field, HttpUrl, RedisDsn, StringConstraints
 
 from workers.errors import BrokenRunnerError, UnusableInputError
 from workers.messages import Device
@@ -25,11 +25,11 @@ class LinkSettings(Settings):
     broker_url: RedisDsn | None = Field(default=None, repr=False)
     bot_url: HttpUrl | None = None
     runner_token: Token | None = Field(default=None, repr=False)
-    device: Device = "cpu"
+    device: Annotated[Device, BeforeValidator(str.lower)] = "cpu"
 
     def private_folder(self, name: str) -> Path:
         """The home itself stays open, as the sandbox's user may need to reach environments in it."""
-        folder = self.home.absolute() / name
+        folder = self.home.expanduser().absolute() / name
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
@@ -61,7 +61,7 @@ def find_link(settings: LinkSettings) -> tuple[str, str]:
 
 
 def _left_in_home(settings: LinkSettings, name: str, setting: str) -> str:
-    path = settings.home / "link" / name
+    path = settings.home.expanduser() / "link" / name
     try:
         return path.read_text().strip()
     except OSError as error:

@@ -24,5 +24,5 @@ def worker() -> None:
     start_log("runner")
     settings = LinkSettings.load()
     runner = Runner(RunnerSettings.load())
-    runner.check()
+    runner.check(settings.device)  # or it would use up the attempts of jobs that another runner could do
     raise typer.Exit(work(settings, runner.investigate))

@@ -52,7 +52,7 @@ def _listen(host: str, port: int) -> socket.socket:
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
-        raise UnusableInputError(f"can't listen on {host}, port {port}: {error.strerror}") from None
+        raise UnusableInputError(f"can't listen: {error.strerror}") from None
 
 
 def _local_address(listener: socket.socket) -> str:

@@ -1,0 +1,104 @@
+"""Real processes for a test: started in a folder of their own, watched through /proc, and ended."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import redis
+import requests
+
+from bot.cli.processes import command_line
+
+ROOT = Path(__file__).parents[2]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, seconds=120):
+    """The limit only keeps a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while True:
+        with suppress(requests.ConnectionError, redis.ConnectionError, FileNotFoundError):
+            if result := condition():
+                return result
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.1)
+
+
+def descendants(pid):
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return [each for child in children for each in (int(child), *descendants(child))]
+
+
+def is_alive(pid):
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
+    return False
+
+
+def read_proc(pid, name):
+    return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
+
+
+def child_running(serve, command):
+    return next(
+        (pid for pid in descendants(serve.pid) if f"\0{command}\0" in read_proc(pid, "cmdline")), None
+    )
+
+
+class Processes:
+    def __init__(self, folder):
+        self.port = free_port()
+        self.address = f"http://127.0.0.1:{self.port}"
+        self._folder = folder
+        self._log = folder / "log"
+        self._started = []
+
+    def start(self, command, **options):
+        with self._log.open("a") as log:
+            process = subprocess.Popen(command, cwd=self._folder, stdout=log, stderr=log, **options)
+        self._started.append(process)
+        return process
+
+    def start_command(self, *arguments, **options):
+        return self.start(command_line(*arguments), **options)
+
+    def start_serve(self, **options):
+        process = self.start_command("serve", "--port", str(self.port), **options)
+        self.wait_for_web()
+        return process
+
+    def start_fake_runner(self, *arguments):
+        command = [sys.executable, "-m", "tests.server.fake_runner", *arguments]
+        return self.start(command, env={**os.environ, "PYTHONPATH": str(ROOT)})
+
+    def start_redis(self):
+        port = free_port()
+        process = self.start(["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""])
+        wait_until(lambda: redis.Redis("127.0.0.1", port).ping())
+        return process, f"redis://127.0.0.1:{port}/0"
+
+    def wait_for_web(self):
+        wait_until(lambda: requests.get(f"{self.address}/healthz", timeout=60).ok)
+
+    def deliver(self, delivery):
+        assert requests.post(f"{self.address}/webhook", **delivery, timeout=60).status_code == 202
+
+    def log(self):
+        return self._log.read_text()
+
+    def end_all(self):
+        for process in reversed(self._started):
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(30)
+            process.kill()
+            process.wait()
+        print(self.log())  # pytest shows it when the test failed

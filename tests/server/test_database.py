@@ -1,0 +1,55 @@
+import sys
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from sqlalchemy import text
+
+from bot.settings import ServerSettings
+from bot.store.database import open_database
+from bot.store.tables import Row
+from workers.errors import BrokenRunnerError
+
+OPEN_TOGETHER = """
+import multiprocessing
+from bot.settings import ServerSettings
+from bot.store.database import open_database
+
+def start():
+    barrier.wait()
+    open_database(ServerSettings.load())
+
+forking = multiprocessing.get_context("fork")
+barrier = forking.Barrier(8)
+children = [forking.Process(target=start) for _ in range(8)]
+for child in children:
+    child.start()
+for child in children:
+    child.join()
+raise SystemExit(any(child.exitcode for child in children))
+"""
+
+
+def test_the_migrations_make_the_tables_that_the_code_expects(bot):
+    with bot.database() as session:
+        assert compare_metadata(MigrationContext.configure(session.connection()), Row.metadata) == []
+
+
+def test_processes_that_start_together_all_get_the_schema(processes):
+    assert processes.start([sys.executable, "-c", OPEN_TOGETHER]).wait() == 0
+
+
+def test_a_later_releases_database_is_refused(bot):
+    with bot.database.begin() as session:
+        session.execute(text("UPDATE alembic_version SET version_num = '9999'"))
+    with pytest.raises(BrokenRunnerError, match="later release"):
+        open_database(ServerSettings.load())
+
+
+def test_a_file_that_is_no_database_is_refused_and_kept(configure, tmp_path):
+    notes = tmp_path / "notes.txt"
+    notes.write_text("not a database " * 100)
+    configure(DATABASE_URL=f"sqlite:///{notes}")
+    with pytest.raises(BrokenRunnerError, match="not a database"):
+        open_database(ServerSettings.load())
+    assert notes.read_text() == "not a database " * 100
