@@ -44,7 +44,8 @@ LAYERS = {"_dynamo": "Dynamo", "_inductor": "Inductor", "torchinductor": "Induct
 SETTING_LINE = re.compile(r"^[- \t\u2022]*+(?:[A-Z_]{4,80}=\S*+$|dynamo_(?:config|backend):.*)", re.MULTILINE)
 # A name that comes up in one line only, and later than this, is named in passing.
 OPENING_CHARACTERS = 2500
-LINK = re.compile(r"https?://[^\s)]++")
+# A pool of compile workers starts in servers that compile nothing, and shows in their profiles.
+NO_EVIDENCE = re.compile(r"https?://[^\s)]++|torch/_inductor/compile_worker")
 NOT_IN_USE = re.compile(
     r"(?:\bnot|n't|\bwithout|\bno|\bunrelated to|\bregardless of) (?:(?:us(?:e|ing)|need|involve|any) )?`?$"
 )
@@ -111,7 +112,7 @@ def is_defect(title: str, post: Post, failure: ReportedFailure | None, has_scrip
 
 
 def _name_in(words: str, context: str) -> str | None:
-    words = LINK.sub("", words.lower())
+    words = NO_EVIDENCE.sub("", words.lower())
     if "import torch._dynamo" in words:
         words = words.replace("torch._dynamo", "")  # what an import does is no compiling
     names = [

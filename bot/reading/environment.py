@@ -69,17 +69,16 @@ def read_commit(torch: str | None, post: Post) -> str | None:
     return found[1] if found else None
 
 
-def fill_gaps(first: ReportedEnvironment, later: ReportedEnvironment) -> ReportedEnvironment:
-    """`first`, with what only `later` tells."""
-    return ReportedEnvironment(
-        torch=first.torch or later.torch,
-        python=first.python or later.python,
-        packages=later.packages | first.packages,
-        cuda=first.cuda or later.cuda,
-        gpu=first.gpu or later.gpu,
-        os=first.os or later.os,
-        works_on=later.works_on | first.works_on,
-    )
+def merge(environments: list[ReportedEnvironment]) -> ReportedEnvironment:
+    """Each value from the first that gives it."""
+    values: dict[str, str] = {}
+    packages: dict[str, str] = {}
+    works_on: dict[str, str] = {}
+    for each in reversed(environments):
+        values |= each.model_dump(exclude={"packages", "works_on"}, exclude_none=True)
+        packages |= each.packages
+        works_on |= each.works_on
+    return ReportedEnvironment(**values, packages=packages, works_on=works_on)
 
 
 def _installed(mentions: list[Mention]) -> str | None:

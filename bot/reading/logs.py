@@ -43,12 +43,16 @@ def indentation(line: str) -> int:
 
 
 def mark_output(lines: list[str]) -> list[bool]:
-    """For each line, whether it is a log's or a traceback's, the source that a traceback quotes included."""
+    """For each line, whether it is a log's, a diff's or a traceback's, with the source that it quotes."""
     marks = []
     quoting = 0  # how many more lines may be quoted source
     depth = 0
+    in_diff = False
     for line in lines:
-        if not line:
+        in_diff = line.startswith("@@ -") or (in_diff and line[:1] in " +-")
+        if in_diff:
+            marks.append(True)
+        elif not line:
             marks.append(False)
             quoting = 0
         elif ('File "' in line and FRAME.search(line)) or line.endswith("fall back to eager by setting:"):

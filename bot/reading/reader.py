@@ -1,19 +1,19 @@
 """Issue in, Report out."""
 
 import re
-from functools import reduce
 
 from bot.reading.classify import find_evidence, is_defect
-from bot.reading.environment import fill_gaps, read_commit, read_environment
+from bot.reading.environment import merge, read_commit, read_environment
 from bot.reading.failure import read_failure
 from bot.reading.posts import Post, take_apart, take_script
 from bot.reading.report import Issue, Report
 from bot.reading.snippets.choice import COMPILES, choose_script
 from bot.reading.snippets.completion import Script, complete
-from bot.reading.text import clean, refuse_oversize
+from bot.reading.text import MAX_COMMENTS, clean, refuse_oversize
 from bot.reading.variables import read_variables
 from workers.messages import ReportedFailure
 
+LONGEST_TITLE = 2000  # GitHub allows 256; a text file's first line may be a whole log
 SCRIPT_LINK = re.compile(
     r"https?://(?:gist\.github(?:usercontent)?\.com|colab\.research\.google\.com|(?:www\.)?kaggle\.com/code"
     r"|pastebin\.com|[^\s)]{1,300}\.ipynb|github\.com/[^\s)]{0,200}files/[^\s)]{1,200}\.(?:py|zip)\b)"
@@ -23,7 +23,7 @@ SCRIPT_LINK = re.compile(
 
 def read_issue(issue: Issue) -> Report:
     refuse_oversize([issue.title, issue.body, *(comment.body for comment in issue.comments)])
-    title = " ".join(clean(issue.title).split())
+    title = " ".join(clean(issue.title).split())[:LONGEST_TITLE]
     if issue.is_script:
         title, opening, comments = "", take_script(issue.body), []
         piece = opening.pieces[0]
@@ -31,15 +31,17 @@ def read_issue(issue: Issue) -> Report:
         source = opening
     else:
         opening = take_apart(issue.body, issue.author)
-        comments = [take_apart(each.body, each.author) for each in issue.comments if not _is_bot(each.author)]
+        comments = [
+            take_apart(each.body, each.author)
+            for each in issue.comments[:MAX_COMMENTS]
+            if not _is_bot(each.author)
+        ]
         script, source = _best_script(opening, comments)
 
     # The reporter speaks first. Of the others, only who gave the script adds to what the reporter left out.
     own = [post for post in comments if post.author is not None and post.author == issue.author]
     posts = [opening, *own, *([] if any(source is post for post in [opening, *own]) else [source])]
-    environment = reduce(
-        fill_gaps, (read_environment(title if post is opening else "", post) for post in posts)
-    )
+    environment = merge([read_environment(title if post is opening else "", post) for post in posts])
     failure = _failure(title, posts, script)
     evidence = find_evidence(title, posts)
     return Report(

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from workers.errors import UnusableInputError
 
 LIMIT_BYTES = 2 * 1024 * 1024
+MAX_COMMENTS = 2500  # GitHub closes a thread at that many
 TOO_LARGE = "the issue's text is over the limit of 2 MB; cut its logs down"
 
 COLOUR_CODE = re.compile(r"[\x1b\ufffd\u241b]\[[0-9;]{0,20}[mKA]")

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError, field_validator
 
 from bot.reading.report import Comment, Issue
+from bot.reading.text import MAX_COMMENTS
 from workers.errors import UnusableInputError
 
 
@@ -24,7 +25,7 @@ class _Issue(_Post):
     @classmethod
     def _without_count(cls, comments: Any) -> Any:
         # The REST API gives their number here, and `gh` the comments themselves.
-        return [] if comments is None or isinstance(comments, int) else comments
+        return comments[:MAX_COMMENTS] if isinstance(comments, list) else []
 
 
 def issue_from_json(text: str) -> Issue:

@@ -1,9 +1,10 @@
 """An issue as Markdown or plain text, perhaps a whole thread copied from its web page."""
 
 import re
+from itertools import islice
 
 from bot.reading.report import Comment, Issue
-from bot.reading.text import clean, refuse_oversize
+from bot.reading.text import MAX_COMMENTS, clean, refuse_oversize
 
 LOGIN = r"@?([A-Za-z0-9][\w-]{0,38}(?:\[bot\])?)"
 WHEN = r"(?:on )?(?:[A-Z][a-z]{2,8} \d.{0,30}|.{1,20} ago.{0,15}|yesterday|last \w{1,9})"
@@ -42,11 +43,11 @@ def issue_from_text(text: str) -> Issue:
 
 
 def _post_headers(text: str) -> list[re.Match[str]]:
-    if said := list(SAID.finditer(text)):
+    if said := list(islice(SAID.finditer(text), MAX_COMMENTS)):
         # Some pages announce the opening post twice: "opened this issue", then "commented".
         comments = [header for header in said if " commented " in header[0]]
         return comments if comments and comments[0][1] == said[0][1] and _is_chrome(text, said) else said
-    named = list(NAMED.finditer(text))
+    named = list(islice(NAMED.finditer(text), MAX_COMMENTS))
     # A `[name]` is a post's header only where the first one stands right under the title.
     return named if named and "\n" not in text[: named[0].start()].strip() else []
 

@@ -90,7 +90,8 @@ def _fenced(block: Block, is_output: list[bool]) -> Iterator[tuple[list[str], li
     if not any(STATEMENT.match(line.lstrip("0123456789 \u00a0\u200b")) for line in written):
         return
     is_oversize = len(text) > MAX_SCRIPT_CHARACTERS and block.language in PYTHON and not any(is_output)
-    if is_oversize or (not _ends_in_output(lines) and parses(undo_pasting(text)[0])):
+    is_log = sum(is_output) * 2 > len(lines)
+    if is_oversize or (not is_log and not _ends_in_output(lines) and parses(undo_pasting(text)[0])):
         yield lines, [], block.lead
     else:
         yield from _among_output(block, is_output)
