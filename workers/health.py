@@ -30,7 +30,7 @@ def examine(runner: Runner, matrix: Matrix) -> list[Check]:
         _check("disk", lambda: _disk(runner, confined)),
         _check("index", lambda: _index(runner)),
     ]
-    return [*checks, _check("gpu", _gpu)] if matrix.device == "cuda" else checks
+    return [*checks, _check("gpu", lambda: _gpu(runner))] if matrix.device == "cuda" else checks
 
 
 def _check(name: str, probe: Callable[[], tuple[State, str]]) -> Check:
@@ -44,7 +44,10 @@ def _sandbox(runner: Runner) -> tuple[State, str]:
     self_test.check_confinement(runner.sandbox)
     if flags := runner.sandbox.missing_flags:
         return "warn", f"it confines, but this bubblewrap lacks {' and '.join(flags)}: install 0.8 or later"
-    return "ok", "bubblewrap confines a script: not root, no host files, no network"
+    return (
+        "ok",
+        "bubblewrap confines a script: not root, and no file, socket, process or variable of the host",
+    )
 
 
 def _compiler(runner: Runner, confined: bool) -> tuple[State, str]:
@@ -67,7 +70,7 @@ def _disk(runner: Runner, confined: bool) -> tuple[State, str]:
     disk = runner.disk
     disk.create()
     if confined:
-        self_test.check_readable(runner.sandbox, disk.ready)
+        runner.check_disk()
     used, free = disk.used(), disk.free()
     detail = (
         f"{disk.root} holds {used / GB:.1f} GB of a budget of {disk.budget / GB:g}; {free / GB:.0f} GB free"
@@ -84,6 +87,6 @@ def _index(runner: Runner) -> tuple[State, str]:
     return "ok", f"{len(releases)} releases of torch, {releases[0].version} to {releases[-1].version}"
 
 
-def _gpu() -> tuple[State, str]:
-    self_test.check_gpu()
-    return "ok", "an NVIDIA device is present"
+def _gpu(runner: Runner) -> tuple[State, str]:
+    names = ", ".join(gpu.name for gpu in runner.gpus.in_service)
+    return "ok", f"{names}; the driver runs builds up to CUDA {runner.gpus.cuda}"

@@ -81,8 +81,15 @@ class Override(Message):
 
     arguments: dict[str, bool | str] = {}
     settings: dict[str, bool | int] = {}
+    uncompiled: str | None = None  # a function of the script, kept out of the graph
+    subsystem: str | None = None  # of torch's compiler bisector, switched off after `keep` applications
+    keep: int = 0
 
     def __str__(self) -> str:
+        if self.uncompiled:
+            return f"torch.compiler.disable on {self.uncompiled}"
+        if self.subsystem:
+            return f"only the first {self.keep} of {self.subsystem}" if self.keep else f"no {self.subsystem}"
         changes = {**self.arguments, **self.settings}
         return ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in changes.items())
 
@@ -92,6 +99,7 @@ class Trial(Cell):
     outcome: Outcome
     reason: str = ""  # why the outcome is what it is; may quote the sandbox
     seconds: float
+    fresh: bool = False  # in a process of its own, not a fork of a warm one
     observation: Observation
 
     @property
@@ -119,8 +127,11 @@ class Findings(Message):
     first_bad: str | None = None
     fixed_in: str | None = None
     next_good: str | None = None  # the nearest good release after the bad run, neighbour or not
+    nightlies: dict[Literal["last_good", "first_bad", "last_bad", "fixed_in"], str] = {}
     fails_again: bool = False  # in a release after `next_good`
     layer: Layer | None = None
+    place: str | None = None  # inside the layer, in our own words
+    culprit: str | None = None  # the pass or operator there, as torch names it
     workarounds: list[Workaround] = []
     baseline: Cell | None = None  # where the failure was seen, or else first looked for
     evidence: str | None = None  # the sandbox's account of that failure

@@ -22,6 +22,7 @@ class Error(Observed):
     script_line: int | None = None  # the script's outermost line on the stack
     user_line: int | None = None  # its innermost line, counting what Dynamo was tracing
     user_code: Name | None = None  # the text of that line
+    user_function: Name | None = None
     library_function: Name | None = None  # the innermost traced function outside the script
     raised_in: Name | None = None
     call: NonNegativeInt | None = None  # the compiled call that it came from, counted from 0
@@ -47,6 +48,8 @@ class Run(Observed):
     graph_breaks: list[Name] = Field(default=[], max_length=20)
     backends: list[Name] = Field(default=[], max_length=10)
     fullgraph: bool = False
+    cudagraphs: bool = False
+    applications: list[Name] = Field(default=[], max_length=2000)  # of the override's subsystem, in order
     output: Text = ""
 
 

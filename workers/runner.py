@@ -1,88 +1,149 @@
 """A runner: this machine as the bench of an investigation."""
 
-import json
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 
-from pydantic import ValidationError
+from packaging.version import Version
 
 from workers.environments.disk import GB, Disk
+from workers.environments.environment import Environment
 from workers.environments.index import Index, Release, configured_index
 from workers.environments.installer import Installer, InstallError
+from workers.environments.offers import Offers
+from workers.environments.own_build import OwnBuild
 from workers.environments.pythons import Pythons
-from workers.environments.store import PYTHON, Store
+from workers.environments.store import Store
 from workers.errors import BrokenRunnerError
-from workers.investigation.bench import Experiment
+from workers.investigation.bench import Experiment, Result
 from workers.investigation.investigate import investigate
 from workers.investigation.plan import USUAL_PYTHON
-from workers.messages import Findings, Job, Override, Progress, Trial
+from workers.messages import Cell, Device, Findings, Job, Matrix, Progress, Trial
 from workers.observation import Observation
 from workers.sandbox import self_test
-from workers.sandbox.bubblewrap import Contents, Sandbox
+from workers.sandbox.bubblewrap import Sandbox
+from workers.sandbox.gpus import Gpus
+from workers.sandbox.unconfined import Unconfined
 from workers.settings import RunnerSettings
+from workers.trial_runner import TrialRunner, uses_inductor
 
-SCRIPT = "/job/repro.py"
-REQUEST = "/job/request.json"
-# The harness keeps the time limit itself, and needs a moment to report. Then the sandbox ends it.
-GRACE_SECONDS = 15
+# What a small trial and its warm process take together.
+TRIAL_GB = 1.5
 
 
 class Runner:
-    def __init__(self, settings: RunnerSettings) -> None:
-        self.settings = settings
-        self.sandbox = Sandbox(settings.sandbox_user)
+    def __init__(
+        self, settings: RunnerSettings, *, own: OwnBuild | None = None, confined: bool = True
+    ) -> None:
+        self.own = own
+        self.confined = confined
+        self.sandbox = Sandbox(settings.sandbox_user) if confined else Unconfined()
         self.disk = Disk(settings.environments.expanduser(), settings.disk_budget_gb * GB)
-        self.index = Index(settings.index_url or configured_index())
-        self.interpreters = Pythons(self.disk.pythons)
-        self.store = Store(self.disk, Installer(self.index.url, self.disk.cache), self.sandbox)
-        self.listed: dict[str, list[Release]] = {}
+        self.offers = Offers(
+            Index(settings.index_url or configured_index()),
+            [Index(url) for url in settings.torch_index_urls.split()],
+            Index(settings.nightly_index_url) if settings.nightly_index_url else None,
+        )
+        self.interpreters = Pythons(self.disk.downloads)
+        self.store = Store(self.disk, Installer(self.offers.index.url, self.disk.cache), self.sandbox)
+        self.trials = TrialRunner(settings, self.sandbox, forks=confined and settings.warm_processes)
+        self.width = max(1, min(settings.parallel_trials, int(settings.memory_budget_gb / TRIAL_GB)))
+        self.cores = threading.Semaphore(self.width)
+        self.own_alone = False
 
-    def check(self) -> None:
+    @cached_property
+    def gpus(self) -> Gpus:
+        return Gpus()
+
+    def check(self, device: Device = "cpu") -> None:
         """Raise BrokenRunnerError unless a script can be run safely and compiled."""
-        self_test.check_confinement(self.sandbox)
+        if self.confined:
+            self_test.check_confinement(self.sandbox)
         self_test.check_compiler(self.sandbox)
+        if not self.own_alone:
+            self.check_disk()
+        for folder in self.own.environment.mounts.values() if self.own else []:
+            self_test.check_readable(
+                self.sandbox, folder, "move it where all may enter, or don't run as root"
+            )
+        self.offers.refresh(self.gpus.cuda if device == "cuda" else None)
+
+    def check_disk(self) -> None:
         self.disk.create()
-        self_test.check_readable(self.sandbox, self.disk.ready)
+        remedy = "set COMPILE_TRIAGE_ENVIRONMENTS to a folder whose parents every user may enter"
+        self_test.check_readable(self.sandbox, self.disk.ready, remedy)
+
+    def prepare_for(self, matrix: Matrix) -> None:
+        self.own_alone = bool(self.own) and not matrix.versions
+        self.check(matrix.device)
+        if not self.own_alone:
+            self._provide_python(self.own.python if self.own else matrix.python)
 
     def investigate(
         self, job: Job, on_progress: Callable[[Progress], None], known: Sequence[Trial] = ()
     ) -> Findings:
-        self.check()
-        if job.matrix.device == "cuda":
-            self_test.check_gpu()
-        self.listed.clear()  # a runner lives for months, and releases come out meanwhile
-        self._provide_python(job.matrix.python)
+        self.prepare_for(job.matrix)
         return investigate(job, self, on_progress, known)
 
+    def close(self) -> None:
+        """End the warm processes. They end by themselves when this process does."""
+        self.trials.close()
+
     def releases(self, package: str) -> list[Release]:
-        if package not in self.listed:
-            self.listed[package] = self.index.releases(package)
-        return self.listed[package]
+        offered = [] if self.own_alone else self.offers.releases(package)
+        own = self.own.releases.get(package) if self.own else None
+        if not own:
+            return offered
+        return sorted(
+            [own, *(r for r in offered if r.version != own.version)], key=lambda r: Version(r.version)
+        )
+
+    def nightlies(self) -> list[Release]:
+        return [] if self.own_alone else self.offers.nightlies()
 
     def pythons(self) -> list[str]:
-        return self.interpreters.available()
+        return [self.own.python] if self.own else self.interpreters.available()
 
-    def observe(self, experiment: Experiment, on_install: Callable[[], None]) -> tuple[Observation, float]:
+    def observe(self, experiment: Experiment, on_work: Callable[[str], None]) -> Result:
         cell = experiment.cell
-        releases = {
-            name: next(release for release in self.releases(name) if release.version == version)
-            for name, version in cell.packages.items()
-        }
+        try:
+            with (
+                self.environment(cell, on_work, inductor=uses_inductor(experiment.script)) as environment,
+                self.cores,
+            ):
+                on_work("Running")
+                if cell.device == "cpu":
+                    return self.trials.run(experiment, environment)
+                with self.gpus.borrow() as gpu:
+                    return self.trials.run(experiment, environment, gpu)
+        except InstallError as error:
+            return Result(Observation(problem=str(error)), 0)
+
+    @contextmanager
+    def environment(
+        self, cell: Cell, on_work: Callable[[str], None], *, inductor: bool
+    ) -> Iterator[Environment]:
+        """Raises InstallError."""
+        releases = {name: self._release(name, version) for name, version in cell.packages.items()}
         for name, release in releases.items():
             if cell.python not in release.pythons:
-                return Observation(
-                    problem=f"{name} {release.version} doesn't support Python {cell.python}"
-                ), 0
+                raise InstallError(f"{name} {release.version} doesn't support Python {cell.python}")
+        if self.own and releases["torch"].own:
+            if not all(release.own for release in releases.values()):
+                raise InstallError("the interpreter given has other releases of the libraries")
+            yield self.own.environment
+            return
         interpreter = self.interpreters.find(cell.python)
         assert interpreter
-        dates = {name: release.date for name, release in releases.items()}
-        try:
-            with self.store.open(cell, interpreter, dates, on_install) as environment:
-                started = time.monotonic()
-                return self._run(experiment, environment), time.monotonic() - started
-        except InstallError as error:
-            return Observation(problem=f"could not be installed: {error}"), 0
+        with self.store.open(
+            cell, interpreter, releases, on_work, inductor=inductor and self.confined
+        ) as built:
+            yield built
+
+    def _release(self, package: str, version: str) -> Release:
+        releases = {release.version: release for release in self.releases(package)}
+        return releases.get(version) or next(each for each in self.nightlies() if each.version == version)
 
     def _provide_python(self, python: str | None) -> None:
         if self.interpreters.find(python) if python else self.pythons():
@@ -93,30 +154,3 @@ class Runner:
                 f"no Python {python} with its headers is here, and uv could not download one: "
                 f"install python{python}-dev, or that version with pyenv"
             )
-
-    def _run(self, experiment: Experiment, environment: Contents) -> Observation:
-        seconds, device = self.settings.trial_seconds, experiment.cell.device
-        request = {
-            "script": SCRIPT,
-            "seconds": seconds,
-            "device": device,
-            **dict(experiment.override or Override()),
-        }
-        contents = replace(
-            environment,
-            files={
-                **environment.files,
-                SCRIPT: experiment.script.encode(),
-                REQUEST: json.dumps(request).encode(),
-            },
-            variables={**experiment.variables, **environment.variables},
-            gpus=device == "cuda",
-        )
-        command = [PYTHON, "-m", "repro_templates.harness", REQUEST]
-        finished = self.sandbox.run(command, contents, seconds + GRACE_SECONDS)
-        if finished.limit:
-            return Observation(problem=f"the trial met its {finished.limit} limit")
-        try:
-            return Observation.model_validate_json(finished.stdout)
-        except ValidationError:
-            return Observation(problem=f"the trial gave no usable report: {finished.complaint}")

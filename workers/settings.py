@@ -36,5 +36,15 @@ class RunnerSettings(Settings):
     environments: Path = Field(default_factory=default_environments)
     disk_budget_gb: PositiveFloat = 60
     index_url: str | None = None
+    torch_index_urls: str = ""  # with spaces between
+    nightly_index_url: str | None = None
     trial_seconds: PositiveInt = 300
+    trial_memory_gb: PositiveFloat = 6
+    trial_scratch_gb: PositiveFloat = 2
+    trial_output_mb: PositiveFloat = 16
+    # Threads count too, and torch starts several for each core.
+    trial_processes: PositiveInt = 256 + 16 * (os.cpu_count() or 1)
+    parallel_trials: PositiveInt = len(os.sched_getaffinity(0))
+    memory_budget_gb: PositiveFloat = 8
+    warm_processes: bool = True
     sandbox_user: str = "nobody"

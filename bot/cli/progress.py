@@ -20,11 +20,11 @@ def showing_progress() -> Iterator[Callable[[Progress], None]]:
         task = display.add_task("Checking the sandbox and listing releases")
 
         def show(progress: Progress) -> None:
-            left = f"; then {', '.join(progress.remaining)}" if progress.remaining else ""
+            left = f"; left: {', '.join(progress.remaining)}" if progress.remaining else ""
             display.update(task, description=progress.step + left)
             if progress.trial:
                 console.print(trial_line(progress.trial), soft_wrap=True)
-            elif progress.step.startswith("Installing") and not console.is_terminal:
+            elif progress.step.startswith(("Installing", "Priming")) and not console.is_terminal:
                 console.print(Text(progress.step))
 
         yield show

@@ -1,9 +1,13 @@
 """compile-triage triage"""
 
 import json
+from contextlib import closing
+from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from workers.errors import UnusableInputError
 
 
 def triage(
@@ -23,6 +27,12 @@ def triage(
             metavar="PACKAGE=V,V", help="Limit a package to these releases; one pins it. May be repeated."
         ),
     ] = None,
+    interpreter: Annotated[
+        str | None, typer.Option(metavar="PYTHON", help="Try this Python's own torch, beside any --versions.")
+    ] = None,
+    no_sandbox: Annotated[
+        bool, typer.Option("--no-sandbox", help="Run a local file that you trust with no protection at all.")
+    ] = False,
 ) -> None:
     """Investigate an issue on this machine. Posts nothing."""
     from rich.console import Console
@@ -34,16 +44,21 @@ def triage(
     from bot.writing.comment import write_comment
     from bot.writing.labels import labels_for
     from bot.writing.terminal import summary
+    from workers.environments.own_build import inspect_interpreter
     from workers.messages import Job
     from workers.runner import Runner
     from workers.settings import RunnerSettings
 
+    if no_sandbox and not Path(source).is_file():
+        raise UnusableInputError(f"--no-sandbox is for a local file alone, and {source} is none")
     matrix = default_matrix(device, python, versions or ())
     report = read_issue(load_issue(source))
     findings = plan(report, matrix)
     if isinstance(findings, Job):
-        with showing_progress() as show:
-            findings = Runner(RunnerSettings.load()).investigate(findings, show)
+        own = inspect_interpreter(interpreter) if interpreter else None
+        runner = Runner(RunnerSettings.load(), own=own, confined=not no_sandbox)
+        with closing(runner), showing_progress() as show:
+            findings = runner.investigate(findings, show)
     comment = write_comment(report, findings, source)
     if as_json:
         result = {

@@ -16,9 +16,8 @@ def worker() -> None:
         # A Procfile gives all its lines one environment. Only exec takes the secrets out of /proc.
         os.execve(sys.executable, command_line("worker"), environment)
 
-    from workers.runner import Runner
-
     from workers.link import LinkSettings
+    from workers.runner import Runner
     from workers.tasks import work
 
     start_log("runner")

@@ -37,7 +37,8 @@ def describe_error(
     stage = _stage(chain, [frame.filename for frame in [*frames, *root_frames]], compiled)
     # A backend fails on a whole graph: where tracing stood by then says nothing.
     traced = _traced_frames(chain) if stage == "dynamo" else []
-    lines = [frame.lineno for frame in [*callers, *frames, *traced] if frame.filename == script]
+    own = [frame for frame in [*callers, *frames, *traced] if frame.filename == script]
+    lines = [frame.lineno for frame in own]
     library = [frame for frame in traced if frame.filename != script and "/torch/" not in frame.filename]
     return {
         "stage": stage,
@@ -46,6 +47,7 @@ def describe_error(
         "script_line": lines[0] if lines else None,
         "user_line": lines[-1] if lines else None,
         "user_code": linecache.getline(script, lines[-1] or 0).strip()[:NAME_LENGTH] if lines else None,
+        "user_function": own[-1].name[:NAME_LENGTH] if own else None,
         "library_function": library[-1].name[:NAME_LENGTH] if library else None,
         "raised_in": root_frames[-1].name[:NAME_LENGTH] if root_frames else None,
         "traceback": _format(error, [*callers, *frames]),
@@ -84,7 +86,7 @@ def _traced_frames(chain: list[BaseException]) -> list[traceback.FrameSummary]:
 
 
 def _format(error: BaseException, frames: list[traceback.FrameSummary]) -> str:
-    shown = [frame for frame in frames if HARNESS not in frame.filename and "runpy" not in frame.filename]
+    shown = [frame for frame in frames if HARNESS not in frame.filename]
     lines = traceback.format_list(shown)
     if len(lines) > 6:
         lines[1:-4] = ["  ...\n"]

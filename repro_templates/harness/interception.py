@@ -6,7 +6,7 @@ import functools
 import sys
 from typing import Any, Callable
 
-from repro_templates.harness.overrides import apply_settings
+from repro_templates.harness.overrides import apply_settings, limit_subsystem
 from repro_templates.harness.recorder import Recorder
 from repro_templates.harness.request import NAME_LENGTH, Json, Request
 
@@ -19,16 +19,23 @@ class Interceptor:
         self.recorder = recorder
         self.backends: set[str] = set()
         self.fullgraph = False
+        self.cudagraphs = False
+        self.applications: list[str] = []
 
     def summary(self) -> Json:
-        return {"backends": sorted(self.backends)[:10], "fullgraph": self.fullgraph}
+        return {
+            "backends": sorted(self.backends)[:10],
+            "fullgraph": self.fullgraph,
+            "cudagraphs": self.cudagraphs,
+            "applications": self.applications,
+        }
 
     def intercept_compile(self, torch: Any) -> None:
         original = torch.compile
 
         @functools.wraps(original)
         def compile_(model: Any = None, **options: Any) -> Any:
-            if _called_by_torch():
+            if self._inside_a_call() or _called_by_torch():
                 return original(model, **options)
             options.update(self.request.arguments)
             if "backend" in self.request.arguments:
@@ -53,16 +60,23 @@ class Interceptor:
 
         dynamo.optimize = optimize
 
+    def _inside_a_call(self) -> bool:
+        # Dynamo may be tracing this very code, and must find torch's own function.
+        return self.recorder is not None and self.recorder.compiling and self.recorder.in_call
+
     def _decorator(self, compile_: Callable[[Any], Any], options: Json) -> Callable[[Any], Any]:
         backend = options.get("backend") or "inductor"
         self.backends.add(backend[:NAME_LENGTH] if isinstance(backend, str) else "custom")
         self.fullgraph |= bool(options.get("fullgraph") or options.get("nopython"))
+        self.cudagraphs |= options.get("mode") in ("reduce-overhead", "max-autotune")
 
         def decorate(target: Any) -> Any:
             if self.recorder is None:
                 return target
             if self.recorder.compiling:
                 apply_settings(self.request.settings)
+                if self.request.subsystem:
+                    limit_subsystem(self.request.subsystem, self.request.keep, self.applications)
                 return _recorded(self.recorder, target, compile_(target))
             return _recorded(self.recorder, target, _uncompiled(target))
 
@@ -71,8 +85,8 @@ class Interceptor:
 
 def _called_by_torch() -> bool:
     # torch.cond, flex_attention and torch.compile itself compile for their own ends.
-    caller = sys._getframe(2).f_globals.get("__name__", "")
-    return caller.partition(".")[0] == "torch" and caller != "torch.nn.modules.module"  # type: ignore[no-any-return]
+    caller = str(sys._getframe(2).f_globals.get("__name__"))
+    return caller.partition(".")[0] == "torch" and caller != "torch.nn.modules.module"
 
 
 def _uncompiled(target: Any) -> Any:

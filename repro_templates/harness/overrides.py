@@ -1,18 +1,23 @@
-"""torch's settings, by dotted name."""
+"""What a trial changes beside torch.compile's arguments."""
 
 from __future__ import annotations
 
+import ast
 import importlib
+from typing import Any, Callable
 
-from repro_templates.harness.request import Json
+from repro_templates.harness.request import NAME_LENGTH, Json, Request
+
+BISECTOR = "torch._inductor.compiler_bisector.CompilerBisector"
+MOST_APPLICATIONS = 2000
 
 
-def missing_setting(settings: Json) -> str | None:
-    """Old releases accept any name in silence, which would pass for a trial of the setting."""
-    for name in settings:
-        module, _, attribute = name.rpartition(".")
+def what_is_missing(request: Request) -> str | None:
+    """Old releases accept any setting in silence, which would pass for a trial of it."""
+    for name in [*request.settings, *([BISECTOR] if request.subsystem else [])]:
         try:
-            getattr(importlib.import_module(module), attribute)
+            holder, attribute = _holder(name)
+            getattr(holder, attribute)
         except (ImportError, AttributeError):
             return f"this release has no {name}"
     return None
@@ -20,5 +25,39 @@ def missing_setting(settings: Json) -> str | None:
 
 def apply_settings(settings: Json) -> None:
     for name, value in settings.items():
-        module, _, attribute = name.rpartition(".")
-        setattr(importlib.import_module(module), attribute, value)
+        setattr(*_holder(name), value)
+
+
+def _holder(name: str) -> tuple[Any, str]:
+    """A setting lives in a module, or in a group of a config module."""
+    module, config, rest = name.partition(".config.")
+    if not config:
+        module, _, rest = name.rpartition(".")
+    holder = importlib.import_module(module + config.rstrip("."))
+    *groups, attribute = rest.split(".")
+    for group in groups:
+        holder = getattr(holder, group)
+    return holder, attribute
+
+
+def keep_out_of_graph(tree: ast.Module, function: str) -> None:
+    """Put torch.compiler.disable on the function, without moving any line."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef) and node.name == function:
+            decorator = ast.parse("__import__('torch._dynamo')._dynamo.disable", mode="eval").body
+            for part in ast.walk(decorator):
+                ast.copy_location(part, node)
+            node.decorator_list.append(decorator)
+
+
+def limit_subsystem(subsystem: str, keep: int, applications: list[str]) -> None:
+    """torch asks its bisector before each pass, decomposition and lowering. We answer in its place."""
+
+    def disable(backend: str, asked: str, describe: Callable[[], str] | None = None) -> bool:
+        if asked != subsystem:
+            return False
+        if len(applications) < MOST_APPLICATIONS:
+            applications.append(str(describe() if describe else asked)[:NAME_LENGTH])
+        return len(applications) > keep
+
+    getattr(*_holder(BISECTOR)).disable_subsystem = staticmethod(disable)

@@ -1,14 +1,48 @@
-"""Imports what trials will import, once for each environment, so that its bytecode is on disk."""
+"""Run once for an environment, never with a script: leaves bytecode, or a seed of Inductor's caches."""
+
+from __future__ import annotations
 
 import contextlib
 import importlib
+import re
+import subprocess
 import sys
+from pathlib import Path
+from typing import Any
 
-import torch
+from repro_templates.harness.caches import save_seed
+from repro_templates.harness.warming import compile_once, import_torch
 
-for name in ["torch._dynamo", "torch._inductor.compile_fx", "torch._inductor.codegen.cpp", *sys.argv[1:]]:
-    # A library that can't be imported fails again in the trial, which reports it.
+
+def prime_inductor() -> None:
+    commands: list[list[str]] = []
+
+    def note_compilers(event: str, details: Any) -> None:
+        if event == "subprocess.Popen" and "-shared" in details[1]:
+            commands.append(list(details[1]))
+
+    sys.addaudithook(note_compilers)
+    compile_once("inductor")
+    precompile_header(commands[-1])
+    save_seed()
+
+
+def precompile_header(command: list[str]) -> None:
+    """Old releases parse one large header for each kernel. g++ takes HEADER.gch instead, if its flags fit."""
+    source = next(Path(word) for word in command if word.endswith(".cpp"))
+    header = re.search(r'#include "(/.+\.h)"', source.read_text())
+    if header and "-include" not in command:
+        compiler = [word for word in command if not re.search(r"^-(o$|[lL]|shared$|Wl)|\.(cpp|so)$", word)]
+        subprocess.run([*compiler, "-x", "c++-header", header[1], "-o", f"{header[1]}.gch"])
+
+
+import_torch()
+if sys.argv[1] == "inductor":
+    prime_inductor()
+else:
+    # What fails here fails again in the trial, which reports it.
+    for name in sys.argv[2:]:
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
     with contextlib.suppress(Exception):
-        importlib.import_module(name)
-with contextlib.suppress(Exception):
-    torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(1))
+        compile_once("aot_eager")

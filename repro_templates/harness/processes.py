@@ -6,8 +6,8 @@ import contextlib
 import faulthandler
 import json
 import os
+import shutil
 import signal
-import sys
 import time
 import traceback
 from pathlib import Path
@@ -16,20 +16,26 @@ from typing import Callable, NoReturn
 from repro_templates.harness.request import TEXT_LENGTH, Json
 
 
-def run_forked(work: Callable[[], Json], folder: Path, deadline: float) -> Json:
+class LimitError(Exception):
+    """The trial met the limit that this names."""
+
+
+def run_forked(work: Callable[[], Json], folder: Path, deadline: float, output_bytes: int) -> Json:
     """Return what `work` returned, or how its process ended; in both cases with its output."""
-    folder.mkdir()
-    sys.stdout.flush()
+    (folder / "cwd").mkdir(parents=True)
+    for name in ("output", "fault"):
+        (folder / name).touch()
     pid = os.fork()
     if pid == 0:
         _be_the_child(work, folder)
-    status = _wait(pid, deadline)
-    # Compile workers and the like must not run on beside the next process.
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(pid, signal.SIGKILL)
+    try:
+        status = _wait(pid, folder, deadline, output_bytes)
+    finally:
+        # Compile workers and the like must not run on beside the next process.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
     result: Json
     if status is None:
-        os.waitpid(pid, 0)
         result = {"ended": "timed-out"}
     elif os.WIFSIGNALED(status):
         result = {"ended": "crashed", "signal": signal.strsignal(os.WTERMSIG(status))}
@@ -43,25 +49,31 @@ def run_forked(work: Callable[[], Json], folder: Path, deadline: float) -> Json:
 def _be_the_child(work: Callable[[], Json], folder: Path) -> NoReturn:
     try:
         os.setpgid(0, 0)
-        output = os.open(folder / "output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        output = os.open(folder / "output", os.O_WRONLY | os.O_APPEND)
         os.dup2(output, 1)
         os.dup2(output, 2)
-        faulthandler.enable(os.open(folder / "fault", os.O_WRONLY | os.O_CREAT), all_threads=False)
-        (folder / "cwd").mkdir()
+        faulthandler.enable(os.open(folder / "fault", os.O_WRONLY), all_threads=False)
         os.chdir(folder / "cwd")
-        (folder / "result.json").write_text(json.dumps(work()))
+        me = os.getpid()
+        result = json.dumps(work())
+        if os.getpid() == me:  # the script's own forks end up here too
+            (folder / "result.json").write_text(result)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(0)
 
 
-def _wait(pid: int, deadline: float) -> int | None:
+def _wait(pid: int, folder: Path, deadline: float, output_bytes: int) -> int | None:
     while time.monotonic() < deadline:
         ended, status = os.waitpid(pid, os.WNOHANG)
+        if (folder / "output").stat().st_size > output_bytes:
+            raise LimitError("output")
+        if not all(shutil.disk_usage(place).free for place in (folder, "/dev/shm")):
+            raise LimitError("scratch disk")
         if ended:
             return status
-        time.sleep(0.005)
+        time.sleep(0.01)
     return None
 
 

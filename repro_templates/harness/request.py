@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import tempfile
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Dict
 
 Json = Dict[str, Any]
@@ -14,8 +16,16 @@ TEXT_LENGTH = 4000
 
 @dataclass(frozen=True)
 class Request:
-    script: str  # its path
+    source: str
     seconds: float
-    device: str = "cpu"
+    output_bytes: int
+    share_imports: bool = False  # whether the runs may all fork from one import of torch
     arguments: Json = field(default_factory=dict)  # forced on every torch.compile
     settings: Json = field(default_factory=dict)
+    uncompiled: str | None = None  # a function of the script to keep out of the graph
+    subsystem: str | None = None  # of torch's compiler bisector, switched off after `keep` applications
+    keep: int = 0
+
+    @property
+    def script(self) -> str:
+        return str(Path(tempfile.gettempdir(), "job", "repro.py"))

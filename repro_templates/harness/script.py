@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import ast
 import ctypes
 import random
-import runpy
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal
 
 from repro_templates.harness.errors import describe_error
 from repro_templates.harness.importing import when_imported
 from repro_templates.harness.interception import Interceptor
+from repro_templates.harness.overrides import keep_out_of_graph
 from repro_templates.harness.recorder import Recorder
 from repro_templates.harness.request import Json, Request
 
@@ -33,13 +35,22 @@ def run_script(request: Request, mode: Mode, folder: Path) -> Json:
         # Fills new memory with a pattern, so that a result made of torch.empty differs between runs.
         ctypes.CDLL(None).mallopt(M_PERTURB, 0xB5)
 
-    sys.argv = [request.script]
     ending: dict[str, Any] = {"ended": "finished"}
     try:
-        runpy.run_path(request.script, run_name="__main__")
+        _run_as_main(request, request.uncompiled if mode == "compiled" else None)
     except BaseException as error:
         if not (isinstance(error, SystemExit) and not error.code):
             described = recorder.account_of(error) or describe_error(error, request.script)
             ending = {"ended": "raised", "error": described}
     recorder.save(folder / RECORDING)
     return {**ending, **recorder.summary(), **interceptor.summary()}
+
+
+def _run_as_main(request: Request, uncompiled: str | None) -> None:
+    tree = ast.parse(request.source, request.script)
+    if uncompiled:
+        keep_out_of_graph(tree, uncompiled)
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = request.script
+    sys.argv = [request.script]
+    exec(compile(tree, request.script, "exec", dont_inherit=True), vars(main))

@@ -4,7 +4,7 @@ import fcntl
 import shutil
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from workers.errors import BrokenRunnerError
@@ -28,6 +28,7 @@ class Disk:
         self.budget = budget
         self.ready = self.root / "environments"
         self.pythons = self.root / "pythons"
+        self.downloads = self.root / "downloaded-pythons"
         self.cache = self.root / "uv"
         self.unfinished = self.root / "unfinished"
         self.locks = self.root / "locks"
@@ -72,21 +73,29 @@ class Disk:
 
     def make_room(self, free: float) -> None:
         """Evict until the budget holds and `free` bytes are left, or only environments in use remain."""
-        for environment in sorted(self.ready.iterdir(), key=self._last_use):
+        for environment in self.by_last_use():
             if self.free() >= free and self.used() <= self.budget:
                 return
-            with (
-                suppress(BlockingIOError),
-                locked(self.locks / environment.name, fcntl.LOCK_EX | fcntl.LOCK_NB),
-            ):
-                shutil.rmtree(environment.rename(self.unfinished / "evicted"))
-                self._drop_unused_wheels()
+            self.evict(environment)
 
-    def _last_use(self, environment: Path) -> float:
+    def evict(self, environment: Path) -> bool:
+        """False if it is in use."""
+        try:
+            with locked(self.locks / environment.name, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                shutil.rmtree(environment.rename(self.unfinished / "evicted"))
+        except BlockingIOError:
+            return False
+        self.drop_unused_wheels()
+        return True
+
+    def by_last_use(self) -> list[Path]:
+        return sorted(self.ready.iterdir(), key=self.last_use)
+
+    def last_use(self, environment: Path) -> float:
         lock = self.locks / environment.name
         return lock.stat().st_mtime if lock.exists() else 0
 
-    def _drop_unused_wheels(self) -> None:
+    def drop_unused_wheels(self) -> None:
         # Environments are hard links into uv's cache, and uv can't drop one release of a package.
         for metadata in list(self.cache.glob("archive-*/*/*.dist-info/METADATA")):
             if metadata.stat().st_nlink == 1:

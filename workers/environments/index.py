@@ -27,6 +27,13 @@ class Release:
     date: datetime | None
     pythons: frozenset[str]  # that it has a wheel for on this machine and, for torch, can compile on
     yanked: bool = False
+    build: str | None = None  # the local label of PyTorch's own builds: cpu, cu126
+    index_url: str | None = None
+    own: bool = False  # not to be installed: an interpreter that we were given has it
+
+    @property
+    def is_nightly(self) -> bool:
+        return Version(self.version).is_devrelease
 
 
 def configured_index() -> str:
@@ -51,7 +58,7 @@ class Index:
         self.url = url
 
     def releases(self, package: str) -> list[Release]:
-        """The final releases with a wheel for this machine, oldest first."""
+        """Releases and nightlies with a wheel for this machine, oldest first, once for each build."""
         wheels: dict[Version, list[tuple[DistributionPackage, set[str]]]] = defaultdict(list)
         tags = {python: _tags(python) for python in PYTHONS}
         for file in self._files(package):
@@ -60,12 +67,12 @@ class Index:
                 wanted = SpecifierSet(file.requires_python or "")
             except (InvalidWheelFilename, InvalidSpecifier):
                 continue
-            if version.is_prerelease or (package == "torch" and version < OLDEST_TORCH):
+            if version.pre or (package == "torch" and version < OLDEST_TORCH):
                 continue
             pythons = {p for p in PYTHONS if not tags[p].isdisjoint(wheel_tags) and f"{p}.99" in wanted}
             if pythons:
-                wheels[Version(version.public)].append((file, pythons))
-        return [_release(package, str(version), wheels[version]) for version in sorted(wheels)]
+                wheels[version].append((file, pythons))
+        return [_release(package, version, wheels[version], self.url) for version in sorted(wheels)]
 
     def _files(self, package: str) -> list[DistributionPackage]:
         try:
@@ -86,11 +93,15 @@ def _tags(python: str) -> frozenset[object]:
     return frozenset([*cpython_tags(version, [f"cp{version[0]}{version[1]}"]), *compatible_tags(version)])
 
 
-def _release(package: str, version: str, wheels: list[tuple[DistributionPackage, set[str]]]) -> Release:
+def _release(
+    package: str, version: Version, wheels: list[tuple[DistributionPackage, set[str]]], url: str
+) -> Release:
     pythons = {python for _, supported in wheels for python in supported}
     return Release(
-        version,
+        version.public,
         date=max((file.upload_time for file, _ in wheels if file.upload_time), default=None),
-        pythons=frozenset(p for p in pythons if package != "torch" or can_compile(version, p)),
+        pythons=frozenset(p for p in pythons if package != "torch" or can_compile(version.base_version, p)),
         yanked=all(file.is_yanked for file, _ in wheels),
+        build=version.local,
+        index_url=url,
     )

@@ -13,8 +13,9 @@ from uv import find_uv_bin
 from workers.environments.index import PYTHONS
 
 PROBE = (
-    "import json, os, sys, sysconfig; print(json.dumps([sys.version_info[:3], os.path.realpath(sys.executable),"
-    " os.path.realpath(sys.base_prefix), os.path.exists(sysconfig.get_path('include') + '/Python.h')]))"
+    "import json, os, sys, sysconfig; print(json.dumps([sys.version_info[:3],"
+    " os.path.realpath(sys.executable), os.path.realpath(sys.base_prefix),"
+    " os.path.exists(sysconfig.get_path('include') + '/Python.h')]))"
 )
 
 

@@ -1,35 +1,23 @@
 """Gives a cell its environment, built on first use."""
 
 import hashlib
-import os
-import shutil
-import subprocess
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from datetime import datetime
-from functools import cache
-from importlib.resources import files
+from dataclasses import dataclass
 from pathlib import Path
 
+from workers.environments import priming
 from workers.environments.disk import GB, Disk
-from workers.environments.installer import Installer, InstallError
+from workers.environments.environment import Environment
+from workers.environments.index import Release
+from workers.environments.installer import Installer
 from workers.environments.pythons import Interpreter
 from workers.messages import Cell
-from workers.sandbox.bubblewrap import SYSTEM_PATH, Contents, Sandbox
+from workers.sandbox.bubblewrap import Sandbox
 
-PYTHON = "/env/bin/python"
 # A release of torch with its CUDA libraries, and some to spare.
 INSTALL_ROOM = 7 * GB
-PRIMING_SECONDS = 900
-
-
-@cache
-def harness_files() -> dict[str, bytes]:
-    package = Path(str(files("repro_templates")))
-    return {
-        f"/harness/{path.relative_to(package.parent)}": path.read_bytes() for path in package.rglob("*.py")
-    }
+DESCRIPTION = "cell.json"
 
 
 @dataclass(frozen=True)
@@ -43,62 +31,59 @@ class Store:
         self,
         cell: Cell,
         interpreter: Interpreter,
-        dates: Mapping[str, datetime | None],
-        on_install: Callable[[], None],
-    ) -> Iterator[Contents]:
-        """What a sandbox needs to run `PYTHON` in this cell. Raises InstallError."""
-        digest = _digest(sorted(cell.packages.items()), sorted(cell.companions), cell.device, interpreter)
-        with self.disk.using(f"torch-{cell.packages['torch']}-py{cell.python}-{digest}") as folder:
+        releases: Mapping[str, Release],
+        on_work: Callable[[str], None],
+        *,
+        inductor: bool = False,
+    ) -> Iterator[Environment]:
+        """The environment, safe from eviction meanwhile. Raises InstallError."""
+        torch = releases["torch"]
+        family = f"torch-{torch.version}-py{cell.python}-{_digest(torch.build, cell.device, interpreter)}"
+        name = f"{family}-{_digest(sorted(cell.packages.items()), sorted(cell.companions))}"
+        with self.disk.using(name) as folder:
             if not folder.exists():
-                on_install()
-                with self.disk.building() as workshop:
-                    if not folder.exists():  # another job may have built it while we waited
-                        self._build(cell, interpreter, dates, workshop).rename(folder)
-                        self.disk.make_room(free=0)
-            yield self._contents(folder, interpreter)
+                on_work("Installing")
+                self._install(cell, interpreter, releases, folder)
+            environment = self._environment(folder, interpreter)
+            priming.prime_imports(self.sandbox, environment, folder, [*cell.packages, *cell.companions])
+            if inductor and not (folder / "seed").exists():
+                on_work("Priming Inductor's caches for")
+                priming.prime_inductor(self.sandbox, environment, folder)
+            yield self._environment(folder, interpreter)
 
-    def _build(
-        self, cell: Cell, interpreter: Interpreter, dates: Mapping[str, datetime | None], workshop: Path
-    ) -> Path:
-        self.disk.make_room(free=INSTALL_ROOM)
-        if not interpreter.is_system and not self._copy_of(interpreter).exists():
-            interpreter.copy_to(workshop / "python")
-            (workshop / "python").rename(self._copy_of(interpreter))
-        folder = workshop / "environment"
-        self.installer.install(cell, interpreter.executable, folder / "venv", dates)
-        self._prime(folder, interpreter, cell)
-        return folder
+    def cells(self) -> dict[Path, Cell]:
+        """The environments on disk, least recently used first."""
+        described = [folder for folder in self.disk.by_last_use() if (folder / DESCRIPTION).exists()]
+        return {folder: Cell.model_validate_json((folder / DESCRIPTION).read_bytes()) for folder in described}
 
-    def _prime(self, folder: Path, interpreter: Interpreter, cell: Cell) -> None:
-        bytecode = folder / "bytecode"
-        bytecode.mkdir()
-        shutil.chown(bytecode, self.sandbox.identity.get("user", os.geteuid()))
-        contents = replace(self._contents(folder, interpreter), writable={"/bytecode": bytecode})
-        command = [PYTHON, "-m", "repro_templates.harness.priming", *cell.packages, *cell.companions]
-        primed = self.sandbox.run(command, contents, PRIMING_SECONDS)
-        if primed.status:
-            raise InstallError(f"torch can't be imported: {primed.complaint}")
-        subprocess.run(["chown", "-hR", str(os.geteuid()), bytecode], check=True)
-        subprocess.run(["chmod", "-R", "a+rX", bytecode], check=True)
+    def _install(
+        self, cell: Cell, interpreter: Interpreter, releases: Mapping[str, Release], folder: Path
+    ) -> None:
+        with self.disk.building() as workshop:
+            if folder.exists():  # another job built it while we waited
+                return
+            self.disk.make_room(free=INSTALL_ROOM)
+            if not interpreter.is_system and not self._copy_of(interpreter).exists():
+                interpreter.copy_to(workshop / "python")
+                (workshop / "python").rename(self._copy_of(interpreter))
+            built = workshop / "environment"
+            self.installer.install(cell, interpreter.executable, built / "venv", releases)
+            (built / DESCRIPTION).write_text(cell.model_dump_json())
+            built.rename(folder)
+            self.disk.make_room(free=0)
 
     def _copy_of(self, interpreter: Interpreter) -> Path:
-        return self.disk.pythons / f"copy-{_digest(interpreter)}"
+        return self.disk.pythons / _digest(interpreter)
 
-    def _contents(self, folder: Path, interpreter: Interpreter) -> Contents:
+    def _environment(self, folder: Path, interpreter: Interpreter) -> Environment:
         mounts = {"/env": folder / "venv", "/bytecode": folder / "bytecode"}
+        if (folder / "seed").exists():
+            mounts["/seed"] = folder / "seed"
         if not interpreter.is_system:
             # At its own path, where its libraries and headers are looked for.
             mounts[str(interpreter.prefix)] = self._copy_of(interpreter)
-        variables = {
-            "PATH": f"/env/bin:{SYSTEM_PATH}",
-            "PYTHONPATH": "/harness",
-            "PYTHONPYCACHEPREFIX": "/bytecode",
-            "PYTHONHASHSEED": "0",
-            "PYTHONUNBUFFERED": "1",
-            "HF_HUB_OFFLINE": "1",
-        }
-        return Contents(read_only=mounts, files=harness_files(), variables=variables)
+        return Environment("/env/bin/python", mounts, folder)
 
 
 def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:10]

@@ -15,12 +15,24 @@ class Experiment:
     variables: dict[str, str]
     cell: Cell
     override: Override | None = None
+    fresh: bool = False  # in a new process, never a fork of a warm one
+
+
+@dataclass(frozen=True)
+class Result:
+    observation: Observation
+    seconds: float  # without the install
+    fresh: bool = False
 
 
 class Bench(Protocol):
+    width: int  # how many trials it can run side by side
+
     def releases(self, package: str) -> list[Release]: ...
+
+    def nightlies(self) -> list[Release]: ...
 
     def pythons(self) -> list[str]: ...
 
-    def observe(self, experiment: Experiment, on_install: Callable[[], None]) -> tuple[Observation, float]:
-        """What happened, and the seconds that it took without the install."""
+    def observe(self, experiment: Experiment, on_work: Callable[[str], None]) -> Result:
+        """Called from several threads. `on_work` is told of each stage: 'Installing', 'Running'."""

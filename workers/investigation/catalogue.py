@@ -1,59 +1,80 @@
 """The workarounds that we try, cheapest for the user first. A comment's code comes from here alone."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from workers.messages import Kind, Layer, Override
+
+FAILURES: tuple[Kind, ...] = ("error", "wrong-result", "crash", "hang")
 
 
 @dataclass(frozen=True)
 class Remedy:
-    title: str
     override: Override
     layers: tuple[Layer, ...]  # where the bug must lie for this to be worth a trial
-    kinds: tuple[Kind, ...] = ("error", "wrong-result", "crash", "hang")
-    disables_compile: bool = False
+    kinds: tuple[Kind, ...] = FAILURES
+    needs: Literal["cpu", "cuda", "fullgraph", "cudagraphs"] | None = None
+
+    @property
+    def disables_compile(self) -> bool:
+        return "backend" in self.override.arguments
+
+    @property
+    def title(self) -> str:
+        if self.override.uncompiled:
+            return f"keep `{self.override.uncompiled}` out of the graph"
+        if self.override.settings:
+            return f"set `{str(self.override).replace('=', ' = ')}`"
+        return f"pass `{self.override}`"
 
     @property
     def code(self) -> str:
-        lines = []
-        for name, value in self.override.settings.items():
-            lines += [f"import {name.rpartition('.')[0]}", f"{name} = {value!r}  # before torch.compile"]
+        if self.override.uncompiled:
+            return f"import torch._dynamo\n\n\n@torch._dynamo.disable\ndef {self.override.uncompiled}(...):"
         if self.override.arguments:
-            lines.append(f"torch.compile(..., {self.override})")
-        return "\n".join(lines)
+            return f"torch.compile(..., {self.override})"
+        ((name, value),) = self.override.settings.items()
+        return f"import {name.partition('.config.')[0]}.config\n\n{name} = {value!r}  # before torch.compile"
 
 
-def setting(name: str, value: bool | int, *layers: Layer) -> Remedy:
-    return Remedy(f"set `{name} = {value}`", Override(settings={name: value}), layers)
+def setting(name: str, value: bool | int) -> Override:
+    return Override(settings={f"torch.{name}": value})
 
 
-def argument(name: str, value: bool, *layers: Layer) -> Remedy:
-    kinds: tuple[Kind, ...] = ("error", "wrong-result", "crash", "hang", "recompile")
-    return Remedy(f"pass `{name}={value}`", Override(arguments={name: value}), layers, kinds)
+def argument(name: str, value: bool | str) -> Override:
+    return Override(arguments={name: value})
 
 
-def backend(name: str, *layers: Layer) -> Remedy:
-    override = Override(arguments={"backend": name})
-    return Remedy(f'pass `backend="{name}"`', override, layers, disables_compile=True)
-
-
-CAPTURE_SCALARS = Remedy(
-    "set `torch._dynamo.config.capture_scalar_outputs = True`",
-    Override(settings={"torch._dynamo.config.capture_scalar_outputs": True}),
-    layers=("dynamo",),
-    kinds=("error", "graph-break"),
-)
-ALLOW_GRAPH_BREAKS = argument("fullgraph", False, "dynamo")
-CATALOGUE = [
-    setting("torch._inductor.config.pattern_matcher", False, "inductor"),
-    setting("torch._functorch.config.view_replay_for_aliased_outputs", False, "aot_autograd"),
-    CAPTURE_SCALARS,
-    argument("dynamic", False, "dynamo", "aot_autograd", "inductor"),
-    ALLOW_GRAPH_BREAKS,
-    setting("torch._inductor.config.layout_optimization", False, "inductor"),
-    setting("torch._inductor.config.cpp.simdlen", 1, "inductor"),
-    setting("torch._inductor.config.max_fusion_size", 1, "inductor"),
-    argument("dynamic", True, "dynamo", "aot_autograd"),
-    backend("aot_eager", "inductor"),
-    backend("eager", "aot_autograd"),
+DYNAMO: tuple[Layer, ...] = ("dynamo",)
+AOT_AUTOGRAD: tuple[Layer, ...] = ("aot_autograd",)
+INDUCTOR: tuple[Layer, ...] = ("inductor",)
+NARROW = [
+    Remedy(argument("mode", "default"), INDUCTOR, needs="cudagraphs"),
+    Remedy(setting("_inductor.config.pattern_matcher", False), INDUCTOR),
+    Remedy(setting("_functorch.config.view_replay_for_aliased_outputs", False), AOT_AUTOGRAD),
+    Remedy(setting("_dynamo.config.capture_scalar_outputs", True), DYNAMO, ("error", "graph-break")),
+    Remedy(
+        setting("_dynamo.config.capture_dynamic_output_shape_ops", True), DYNAMO, ("error", "graph-break")
+    ),
+    Remedy(argument("dynamic", False), DYNAMO + AOT_AUTOGRAD + INDUCTOR),
+    Remedy(setting("_inductor.config.layout_optimization", False), INDUCTOR),
+    Remedy(setting("_inductor.config.joint_graph_constant_folding", False), INDUCTOR),
+    Remedy(setting("_inductor.config.inplace_buffers", False), INDUCTOR),
+    Remedy(setting("_inductor.config.allow_buffer_reuse", False), INDUCTOR),
+    Remedy(setting("_inductor.config.triton.persistent_reductions", False), INDUCTOR, needs="cuda"),
+    Remedy(setting("_inductor.config.split_reductions", False), INDUCTOR, needs="cuda"),
+    Remedy(setting("_inductor.config.cpp.simdlen", 1), INDUCTOR, needs="cpu"),
+    Remedy(setting("_inductor.config.max_fusion_size", 1), INDUCTOR),
+    Remedy(setting("_functorch.config.cse", False), AOT_AUTOGRAD),
+    Remedy(setting("_dynamo.config.inline_inbuilt_nn_modules", False), DYNAMO),
+    Remedy(argument("dynamic", True), DYNAMO + AOT_AUTOGRAD + INDUCTOR, (*FAILURES, "recompile")),
+    Remedy(argument("fullgraph", False), DYNAMO, needs="fullgraph"),
 ]
+GIVING_UP = [
+    Remedy(argument("backend", "aot_eager"), INDUCTOR),
+    Remedy(argument("backend", "eager"), AOT_AUTOGRAD + INDUCTOR),
+]
+
+
+def keeping_out(function: str) -> Remedy:
+    return Remedy(Override(uncompiled=function), DYNAMO + AOT_AUTOGRAD + INDUCTOR)

@@ -24,6 +24,7 @@ class Plan:
     companions: list[str]
     device: Device
     pythons: list[str]  # that may be used, the reporter's first
+    nightlies: list[str]
 
     @property
     def versions(self) -> list[str]:
@@ -61,16 +62,24 @@ def make_plan(job: Job, bench: Bench) -> Plan:
     choices = [name for name in used if len(listed.get(name, [])) > 1]
     choices += [name for name in ("torch", *needs.libraries) if name not in listed]
     package = choices[0] if choices else "torch"
+    nightlies = bench.nightlies() if package == "torch" else []
+    # The reporter's own nightly, if it is still to be had, joins the matrix.
+    theirs = [each for each in nightlies if each.version == (reported["torch"] or "").partition("+")[0]]
+    allowed[package] = sorted([*allowed[package], *theirs], key=lambda release: Version(release.version))
     starts, reporters = _nearest(reported.get(package), allowed[package], bench.releases(package))
+    if theirs:
+        starts = reporters = [theirs[0].version]
+    own_builds = [release.version for release in allowed[package] if release.own]
     plan = Plan(
         package=package,
         releases=allowed[package],
-        starts=list(dict.fromkeys([*starts, allowed[package][-1].version])),
+        starts=list(dict.fromkeys([*starts, *own_builds, allowed[package][-1].version])),
         reporters=reporters,
         pins={},
         companions=[name for name in needs.companions if name not in used],
         device=job.matrix.device,
         pythons=_pythons(job, bench),
+        nightlies=[nightly.version for nightly in nightlies],
     )
     start = plan.releases[plan.versions.index(plan.starts[0])]
     for name in (name for name in used if name != package):
@@ -91,9 +100,10 @@ def _allowed(package: str, listed: list[str] | None, bench: Bench) -> list[Relea
     offered = {Version(release.version): release for release in bench.releases(package)}
     if not offered:
         raise BrokenRunnerError(f"the package index has no release of {package} for this machine")
+    own = {version for version, release in offered.items() if release.own}
     if listed is None:
-        return [release for release in offered.values() if not release.yanked]
-    wanted = sorted({Version(Version(version).public) for version in listed})
+        return [offered[version] for version in own or offered if not offered[version].yanked]
+    wanted = sorted({Version(Version(version).public) for version in listed} | own)
     for version in wanted:
         if version not in offered:
             near = [v for v in offered if v < version][-1:] + [v for v in offered if v > version][:1]
@@ -123,7 +133,7 @@ def _nearest(
         if tried:
             return tried, tried if tried == meant else []
     neighbours = [v for v in versions if v >= public][:1] + [v for v in versions if v < public][-1:]
-    return [str(each) for each in neighbours], []
+    return [allowed[versions.index(each)].version for each in neighbours], []
 
 
 def _of_date(releases: list[Release], peer: Release) -> Release:
@@ -136,4 +146,6 @@ def _pythons(job: Job, bench: Bench) -> list[str]:
     if job.matrix.python:
         return [job.matrix.python]
     reporters = ".".join((job.environment.python or "").split(".")[:2])
-    return sorted(bench.pythons()[::-1], key=lambda python: (python != reporters, python != USUAL_PYTHON))
+    return sorted(
+        bench.pythons(), key=lambda p: (p == reporters, p == USUAL_PYTHON, Version(p)), reverse=True
+    )

@@ -18,6 +18,9 @@ class Baseline:
 
 def reproduce(job: Job, plan: Plan, trials: Trials, *, lacks_gpu: bool) -> Baseline | Findings:
     cells = [plan.cell(version, plan.pythons_for(version)[0]) for version in plan.starts]
+    # The newest release is tried whatever comes of the nearest, so it need not wait.
+    for cell in [cells[0], *(cells[-1:] if cells[-1].python == cells[0].python else [])]:
+        trials.start(cell)
     for cell in cells:
         observation = trials.observe(cell)
         failure = trials.judge.bug_in(observation)

@@ -15,23 +15,41 @@ class Edge:
     sharp: bool = False  # whether the two are neighbours
 
 
-def find_edge(start: str, outward: Sequence[str], test: Callable[[str], Outcome]) -> Edge:
-    """`start` is bad. `outward` holds the releases on one side of it, nearest first."""
+def find_edge(
+    start: str,
+    outward: Sequence[str],
+    test: Callable[[str], Outcome],
+    ahead: Callable[[str], None] = lambda release: None,
+) -> Edge:
+    """`start` is bad. `outward` holds the releases on one side of it, nearest first.
+
+    `ahead` is told of releases that will be tested, so that they can run side by side.
+    """
     seen: dict[str, Outcome] = {}
     minors = _one_of_each_minor(start, outward)
     _narrow(minors, seen, test)
     if "good" in seen.values():
         # A good release in a stride's gap would make this the edge of some other run.
-        for release in minors:
-            if release not in seen:
-                seen[release] = test(release)
-            if seen[release] == "good":
-                break
+        skipped = [release for release in minors[: _bounds(minors, seen)[1]] if release not in seen]
+        for release in skipped:
+            ahead(release)
+        seen |= {release: test(release) for release in skipped}
         _narrow(outward, seen, test)
+    return _edge(start, outward, seen)
+
+
+def bisect(start: str, outward: Sequence[str], test: Callable[[str], Outcome]) -> Edge:
+    """An edge between `start` and the far end, if that is good, by halving alone."""
+    seen = {release: test(release) for release in outward[-1:]}
+    if "bad" not in seen.values():
+        _narrow(outward, seen, test, stride=len(outward))
+    return _edge(start, outward, seen)
+
+
+def _edge(start: str, outward: Sequence[str], seen: dict[str, Outcome]) -> Edge:
     bad, good = _bounds(outward, seen)
-    if good == len(outward):
-        return Edge(outward[bad] if bad >= 0 else start)
-    return Edge(outward[bad] if bad >= 0 else start, outward[good], sharp=good == bad + 1)
+    last_bad = outward[bad] if bad >= 0 else start
+    return Edge(last_bad) if good == len(outward) else Edge(last_bad, outward[good], sharp=good == bad + 1)
 
 
 def _one_of_each_minor(start: str, outward: Sequence[str]) -> list[str]:
@@ -46,9 +64,10 @@ def _bounds(releases: Sequence[str], seen: dict[str, Outcome]) -> tuple[int, int
     return max((place for place in range(good) if outcomes[place] == "bad"), default=-1), good
 
 
-def _narrow(releases: Sequence[str], seen: dict[str, Outcome], test: Callable[[str], Outcome]) -> None:
+def _narrow(
+    releases: Sequence[str], seen: dict[str, Outcome], test: Callable[[str], Outcome], stride: int = 1
+) -> None:
     """Stride outward, doubling, until a release is good; then halve. `other` moves neither bound."""
-    stride = 1
     while True:
         bad, good = _bounds(releases, seen)
         untested = [release for release in releases[bad + 1 : good] if release not in seen]

@@ -1,9 +1,12 @@
-"""Runs each trial once, keeps what it saw, and tells whoever is watching."""
+"""Runs each trial once, side by side with others, and tells whoever is watching."""
 
+import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Self
 
-from workers.investigation.bench import Bench, Experiment
+from workers.investigation.bench import Bench, Experiment, Result
 from workers.investigation.judging import Judge
 from workers.messages import Cell, Outcome, Override, Progress, Trial
 from workers.observation import Observation
@@ -13,11 +16,12 @@ from workers.observation import Observation
 class Record:
     cell: Cell
     override: Override | None
-    observation: Observation
-    seconds: float
+    result: Future[Result] = field(default_factory=Future)
 
 
 class Trials:
+    """A context: on leaving it, trials that haven't begun are dropped and the others awaited."""
+
     def __init__(
         self,
         bench: Bench,
@@ -33,44 +37,61 @@ class Trials:
         self.judge = judge  # the report's at first, then that of the failure reproduced
         self.on_progress = on_progress
         self.remaining: list[str] = []
-        self.records = [
-            Record(trial.cell, trial.override, trial.observation, trial.seconds) for trial in known
-        ]
+        self.lock, self.telling = threading.Lock(), threading.Lock()
+        # One more than the bench's width, so that an install goes on while trials run.
+        self.threads = ThreadPoolExecutor(bench.width + 1)
+        self.records = [Record(trial.cell, trial.override) for trial in known]
+        for record, trial in zip(self.records, known, strict=True):
+            record.result.set_result(Result(trial.observation, trial.seconds, trial.fresh))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        self.threads.shutdown(cancel_futures=True)
+
+    def start(self, cell: Cell, override: Override | None = None, repeat: int = 0) -> Future[Result]:
+        """Every repeat gets a fresh process: it is there to show that the first run was no accident."""
+        with self.lock:
+            runs = [each for each in self.records if (each.cell, each.override) == (cell, override)]
+            while len(runs) <= repeat:
+                experiment = Experiment(self.script, self.variables, cell, override, fresh=bool(runs))
+                runs.append(Record(cell, override, self.threads.submit(self._run, experiment)))
+                self.records.append(runs[-1])
+            return runs[repeat].result
 
     def observe(self, cell: Cell, override: Override | None = None, repeat: int = 0) -> Observation:
-        while len(self._runs(cell, override)) <= repeat:
-            self._run(cell, override)
-        return self._runs(cell, override)[repeat].observation
+        return self.start(cell, override, repeat).result().observation
 
     def outcome(self, cell: Cell, override: Override | None = None, repeat: int = 0) -> Outcome:
         return self.judge.outcome(self.observe(cell, override, repeat))[0]
 
     def judged(self) -> list[Trial]:
-        return [self._trial(record) for record in self.records]
+        ran = [record for record in self.records if not record.result.cancelled()]
+        return [self._trial(record.cell, record.override, record.result.result()) for record in ran]
 
-    def _runs(self, cell: Cell, override: Override | None) -> list[Record]:
-        return [record for record in self.records if (record.cell, record.override) == (cell, override)]
-
-    def _run(self, cell: Cell, override: Override | None) -> None:
-        step = f"Running on {cell}" + (f" with {override}" if override else "")
-        self._tell(step)
-        experiment = Experiment(self.script, self.variables, cell, override)
-        record = Record(
-            cell, override, *self.bench.observe(experiment, lambda: self._tell(f"Installing {cell}"))
-        )
-        self.records.append(record)
-        self._tell(step, self._trial(record))
+    def _run(self, experiment: Experiment) -> Result:
+        cell, override = experiment.cell, experiment.override
+        what = f"{cell} with {override}" if override else str(cell)
+        result = self.bench.observe(experiment, lambda doing: self._tell(f"{doing} {what}"))
+        self._tell(f"Ran {what}", self._trial(cell, override, result))
+        return result
 
     def _tell(self, step: str, trial: Trial | None = None) -> None:
-        self.on_progress(Progress(step=step, remaining=self.remaining, trial=trial))
+        with self.telling:
+            self.on_progress(Progress(step=step, remaining=self.remaining, trial=trial))
 
-    def _trial(self, record: Record) -> Trial:
-        outcome, reason = self.judge.outcome(record.observation)
+    def _trial(self, cell: Cell, override: Override | None, result: Result) -> Trial:
+        outcome, reason = self.judge.outcome(result.observation)
         return Trial(
-            **dict(record.cell),
-            override=record.override,
+            **dict(cell),
+            override=override,
             outcome=outcome,
             reason=reason,
-            seconds=round(record.seconds, 2),
-            observation=record.observation,
+            seconds=round(result.seconds, 2),
+            fresh=result.fresh,
+            observation=result.observation,
         )

@@ -1,33 +1,67 @@
 """Tries the catalogue on a bad release. Only what passed is offered."""
 
-from workers.investigation.catalogue import ALLOW_GRAPH_BREAKS, CATALOGUE, Remedy
+import ast
+
+from workers.failure import Failure
+from workers.investigation.catalogue import GIVING_UP, NARROW, Remedy, keeping_out
 from workers.investigation.trials import Trials
-from workers.messages import Cell, Kind, Layer, Workaround
+from workers.messages import Cell, Layer, Workaround
+
+MOST_FUNCTIONS = 3
 
 
-def other_release(package: str, verb: str, version: str) -> Workaround:
-    title = f"{verb} to {package} {version}"
-    return Workaround(
-        title=title, code=f"pip install {package}=={version}", verified=True, verified_on=version
-    )
+def ranked(
+    package: str, later: str | None, earlier: str | None, in_place: list[Workaround]
+) -> list[Workaround]:
+    """By what they cost the user: the nearest good release, then those on the bad one in their order."""
+    moves = [("upgrade", later), ("downgrade", earlier)]
+    releases = [
+        Workaround(
+            title=f"{verb} to {package} {version}",
+            code=f"pip install {package}=={version}",
+            verified=True,
+            verified_on=version,
+        )
+        for verb, version in moves
+        if version and "+" not in version  # a local build is on no index
+    ]
+    return sorted([*releases[:1], *in_place, *releases[1:]], key=lambda each: each.disables_compile)
 
 
-def in_place(cell: Cell, package: str, kind: Kind, layer: Layer | None, trials: Trials) -> list[Workaround]:
+def in_place(
+    cell: Cell, version: str, failure: Failure, layer: Layer | None, trials: Trials
+) -> list[Workaround]:
     """The cheapest remedy that keeps compiling, then the cheapest that gives it up."""
     run = trials.observe(cell).compiled
-    fitting = [
-        remedy
-        for remedy in CATALOGUE
-        if kind in remedy.kinds
-        and (layer is None or layer in remedy.layers)
-        and (remedy is not ALLOW_GRAPH_BREAKS or (run and run.fullgraph))
-    ]
+    facts: set[str | None] = {None, cell.device}
+    facts |= {"fullgraph"} if run and run.fullgraph else set()
+    facts |= {"cudagraphs"} if run and run.cudagraphs and cell.device == "cuda" else set()
+    functions = [] if "fullgraph" in facts else _functions(trials.script, failure)
     found = []
-    for gives_up in (False, True):
-        remedies = (remedy for remedy in fitting if remedy.disables_compile == gives_up)
-        if cure := next((each for each in remedies if trials.outcome(cell, each.override) == "good"), None):
-            found.append(_verified(cure, cell.packages[package]))
+    for remedies in ([*NARROW, *map(keeping_out, functions)], GIVING_UP):
+        fitting = (
+            remedy
+            for remedy in remedies
+            if failure.kind in remedy.kinds and remedy.needs in facts and layer in (None, *remedy.layers)
+        )
+        if cure := next((each for each in fitting if trials.outcome(cell, each.override) == "good"), None):
+            found.append(_verified(cure, version))
     return found
+
+
+def _functions(script: str, failure: Failure) -> list[str]:
+    """The script's inner functions, the failing one first. With the outermost out, nothing would compile."""
+    defined = [node for node in ast.walk(ast.parse(script)) if isinstance(node, ast.FunctionDef)]
+    names = [function.name for function in defined]
+    called = {
+        getattr(node.func, "id", None) or getattr(node.func, "attr", None)
+        for function in defined
+        for node in ast.walk(function)
+        if isinstance(node, ast.Call)
+    }
+    failing = failure.error.user_function if failure.error else None
+    inner = [name for name in names if name in called and names.count(name) == 1 and name.isascii()]
+    return sorted(inner, key=lambda name: name != failing)[:MOST_FUNCTIONS]
 
 
 def _verified(remedy: Remedy, version: str) -> Workaround:

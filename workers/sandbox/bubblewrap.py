@@ -1,27 +1,26 @@
-"""Runs a command under bubblewrap: unprivileged, offline, read-only, and for a limited time."""
+"""Starts a command under bubblewrap: unprivileged, offline and read-only."""
 
 import os
 import pwd
-import selectors
 import shutil
 import subprocess
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from subprocess import DEVNULL, PIPE
+from typing import IO, Any
+
+import psutil
 
 from workers.errors import BrokenRunnerError
+from workers.sandbox.supervision import Finished, Limits, supervise
 
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
-SCRATCH_BYTES = 4 << 30
-OUTPUT_BYTES = 1 << 20
-# Threads count too, and torch starts several for each core.
-PROCESSES = 512 + 16 * (os.cpu_count() or 1)
 # The loader's and the compiler's files, and the CPU's description, from which torch picks kernels.
 SYSTEM_FILES = ["/etc/ld.so.cache", "/etc/alternatives", "/sys/devices/system/cpu"]
+FIXED_VARIABLES = {"PATH": SYSTEM_PATH, "HOME": "/tmp", "USER": "sandbox", "LANG": "C.UTF-8"}
 
 
 @dataclass(frozen=True)
@@ -32,19 +31,7 @@ class Contents:
     writable: Mapping[str, Path] = field(default_factory=dict)  # never for a stranger's code
     files: Mapping[str, bytes] = field(default_factory=dict)
     variables: Mapping[str, str] = field(default_factory=dict)
-    gpus: bool = False
-
-
-@dataclass(frozen=True)
-class Finished:
-    stdout: bytes
-    stderr: bytes
-    status: int
-    limit: Literal["time", "output"] | None
-
-    @property
-    def complaint(self) -> str:
-        return self.stderr.decode(errors="replace").strip().rpartition("\n")[2][:500]
+    devices: Sequence[Path] = ()
 
 
 class Sandbox:
@@ -74,53 +61,68 @@ class Sandbox:
             raise BrokenRunnerError(f"COMPILE_TRIAGE_SANDBOX_USER: {self.user} is no unprivileged user here")
         return {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []}
 
-    def run(self, command: Sequence[str], contents: Contents, seconds: float) -> Finished:
+    def run(
+        self,
+        command: Sequence[str],
+        contents: Contents,
+        limits: Limits,
+        stdin: bytes = b"",
+        on_memory: Callable[[int], None] = lambda memory: None,
+    ) -> Finished:
+        flags = ["--die-with-parent", *self._if_known("--disable-userns")]
+        command = ["prlimit", f"--nproc={limits.processes}", "--", *command]
+        with (
+            in_memory(stdin) as request,
+            self._start(command, contents, limits, flags, stdin=request, stdout=PIPE, stderr=PIPE) as process,
+        ):
+            assert process.stdout and process.stderr
+            streams = process.stdout.fileno(), process.stderr.fileno()
+            finished = supervise(psutil.Process(process.pid), *streams, limits, on_memory)
+        return replace(finished, status=process.returncode)
+
+    def start_forking(
+        self, command: Sequence[str], contents: Contents, limits: Limits, stdin: int
+    ) -> subprocess.Popen[bytes]:
+        """Start our own code, which may make sandboxes inside this one. They all end when it ends."""
+        return self._start(
+            command, contents, limits, ["--as-pid-1"], stdin=stdin, stdout=DEVNULL, stderr=DEVNULL
+        )
+
+    def _start(
+        self, command: Sequence[str], contents: Contents, limits: Limits, flags: list[str], **streams: Any
+    ) -> subprocess.Popen[bytes]:
         with ExitStack() as stack:
-            files = {path: _in_memory(data, stack) for path, data in contents.files.items()}
-            process = subprocess.Popen(
-                [*self._arguments(contents, files), *command],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
+            files = {
+                path: stack.enter_context(in_memory(data)).fileno() for path, data in contents.files.items()
+            }
+            caps = ["prlimit", "--core=0", f"--fsize={max(limits.scratch_bytes, limits.memory_bytes)}", "--"]
+            return subprocess.Popen(
+                [self.program, *flags, *self._arguments(contents, limits, files), "--", *caps, *command],
                 pass_fds=list(files.values()),
                 cwd="/",
                 env={},  # --clearenv alone leaves ours in /proc/1/environ
+                **streams,
                 **self.identity,
             )
-            stack.enter_context(process)
-            stack.callback(process.kill)
-            return _collect(process, time.monotonic() + seconds)
 
-    def _arguments(self, contents: Contents, files: Mapping[str, int]) -> list[str]:
-        arguments = [self.program, "--unshare-all", "--unshare-user", "--cap-drop", "ALL"]
-        arguments += ["--die-with-parent", "--new-session", "--hostname", "sandbox"]
-        arguments += [] if "--disable-userns" in self.missing_flags else ["--disable-userns"]
-        arguments += _system_mounts()
-        size = [] if "--size" in self.missing_flags else ["--size", str(SCRATCH_BYTES)]
-        arguments += [
-            "--proc",
-            "/proc",
-            "--dev",
-            "/dev",
-            *size,
-            "--tmpfs",
-            "/tmp",
-            *size,
-            "--tmpfs",
-            "/dev/shm",
-        ]
-        for device in Path("/dev").glob("nvidia*") if contents.gpus else []:
-            arguments += ["--dev-bind", str(device), str(device)]
+    def _if_known(self, flag: str, *values: str) -> list[str]:
+        return [] if flag in self.missing_flags else [flag, *values]
+
+    def _arguments(self, contents: Contents, limits: Limits, files: Mapping[str, int]) -> list[str]:
+        arguments = ["--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--new-session"]
+        arguments += ["--hostname", "sandbox", *_system_mounts(), "--proc", "/proc", "--dev", "/dev"]
+        for scratch in ("/tmp", "/dev/shm"):
+            arguments += [*self._if_known("--size", str(limits.scratch_bytes)), "--tmpfs", scratch]
+        for device in contents.devices:
+            arguments += ["--dev-bind-try", str(device), str(device)]
         for flag, mounts in (("--ro-bind", contents.read_only), ("--bind", contents.writable)):
             for inside, outside in mounts.items():
                 arguments += [flag, str(outside), inside]
         for inside, descriptor in files.items():
             arguments += ["--file", str(descriptor), inside]
-        fixed = {"PATH": SYSTEM_PATH, "HOME": "/tmp", "USER": "sandbox", "LANG": "C.UTF-8"}
-        for name, value in {**fixed, **contents.variables}.items():
+        for name, value in {**FIXED_VARIABLES, **contents.variables}.items():
             arguments += ["--setenv", name, value]
-        arguments += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
-        return [*arguments, "--", "prlimit", f"--nproc={PROCESSES}", "--core=0", "--"]
+        return [*arguments, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
 
 
 def _system_mounts() -> list[str]:
@@ -135,32 +137,9 @@ def _system_mounts() -> list[str]:
     return arguments
 
 
-def _in_memory(data: bytes, stack: ExitStack) -> int:
-    # The sandbox's user may be unable to reach any file of ours, but it can read a descriptor.
-    file = stack.enter_context(os.fdopen(os.memfd_create("file"), "w+b"))
+def in_memory(data: bytes) -> IO[bytes]:
+    """The sandbox's user may be unable to reach any file of ours, but it can read a descriptor."""
+    file = os.fdopen(os.memfd_create("file"), "w+b")
     file.write(data)
     file.seek(0)
-    return file.fileno()
-
-
-def _collect(process: subprocess.Popen[bytes], deadline: float) -> Finished:
-    stdout, stderr = bytearray(), bytearray()
-    limit: Literal["time", "output"] | None = None
-    with selectors.DefaultSelector() as selector:
-        for pipe, collected in ((process.stdout, stdout), (process.stderr, stderr)):
-            assert pipe
-            selector.register(pipe, selectors.EVENT_READ, collected)
-        while selector.get_map() and not limit:
-            for key, _ in selector.select(deadline - time.monotonic()):
-                chunk = os.read(key.fd, 1 << 16)
-                key.data.extend(chunk)
-                if not chunk:
-                    selector.unregister(key.fileobj)
-            if len(stdout) + len(stderr) > OUTPUT_BYTES:
-                limit = "output"
-            elif time.monotonic() >= deadline:
-                limit = "time"
-    # bubblewrap holds both pipes to its end, so no command can close them and stay.
-    if limit:
-        process.kill()
-    return Finished(bytes(stdout[:OUTPUT_BYTES]), bytes(stderr[:OUTPUT_BYTES]), process.wait(), limit)
+    return file

@@ -1,27 +1,40 @@
-"""Shows, on this machine, that the sandbox starts, confines and can compile."""
+"""Shows, on this machine and with canaries of our own, that the sandbox starts, confines and can compile."""
 
 import socket
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from workers.errors import BrokenRunnerError
-from workers.sandbox.bubblewrap import Contents, Sandbox
+from workers.sandbox.bubblewrap import FIXED_VARIABLES, Contents, Sandbox
+from workers.sandbox.supervision import Limits
 
-SECONDS = 60
+LIMITS = Limits(seconds=60)
 # Each line that this prints is a hole.
-PROBE = """
+PROBE = r"""
 [ "$(id -u)" = 0 ] && echo "it runs as root"
+grep -q '^CapEff:\s*0*[1-9a-f]' /proc/self/status && echo "it has capabilities"
 [ -e "$1" ] && echo "it sees the host's files"
 (exec 3<>"/dev/tcp/127.0.0.1/$2") 2>/dev/null && echo "it reaches the host's network"
-touch /canary 2>/dev/null && echo "it can write to the system"
+[ $(ls -d /proc/[0-9]* | wc -l) -lt 20 ] || echo "it sees other processes"
+cat /proc/[0-9]*/environ 2>/dev/null | tr '\0' '\n' | grep -qvE "^($3|PWD|SHLVL|_)=" &&
+    echo "it sees our variables"
+[ -w / -o -w /usr -o -w /dev ] && echo "it can write to the system"
 exit 0
 """
 
 
-def check_confinement(sandbox: Sandbox) -> None:
+@contextmanager
+def probe_command(variables: list[str]) -> Iterator[list[str]]:
+    """A command that looks for a canary file and a canary socket, and for variables beside those named."""
     with tempfile.NamedTemporaryFile() as canary, socket.create_server(("127.0.0.1", 0)) as listener:
-        arguments = [canary.name, str(listener.getsockname()[1])]
-        probe = sandbox.run(["bash", "-c", PROBE, "probe", *arguments], Contents(), SECONDS)
+        yield ["bash", "-c", PROBE, "probe", canary.name, str(listener.getsockname()[1]), "|".join(variables)]
+
+
+def check_confinement(sandbox: Sandbox) -> None:
+    with probe_command(list(FIXED_VARIABLES)) as command:
+        probe = sandbox.run(command, Contents(), LIMITS)
     if probe.status:
         raise BrokenRunnerError(
             f"the sandbox can't start ({probe.complaint}). It needs unprivileged user namespaces: on Ubuntu "
@@ -34,22 +47,12 @@ def check_confinement(sandbox: Sandbox) -> None:
 
 
 def check_compiler(sandbox: Sandbox) -> None:
-    source = Contents(files={"/probe.cpp": b"int main() {}\n"})
-    probe = sandbox.run(["g++", "-fopenmp", "/probe.cpp", "-o", "/tmp/probe"], source, SECONDS)
+    source = Contents(files={"/probe/main.cpp": b"int main() {}\n"})
+    probe = sandbox.run(["env", "g++", "-fopenmp", "/probe/main.cpp", "-o", "program"], source, LIMITS)
     if probe.status:
         raise BrokenRunnerError(f"Inductor needs g++ ({probe.complaint}): run `apt-get install g++`")
 
 
-def check_readable(sandbox: Sandbox, folder: Path) -> None:
-    if sandbox.run(["ls", "/folder"], Contents(read_only={"/folder": folder}), SECONDS).status:
-        raise BrokenRunnerError(
-            f"the sandbox's user can't read {folder}: set COMPILE_TRIAGE_ENVIRONMENTS to a folder "
-            "whose parents every user may enter"
-        )
-
-
-def check_gpu() -> None:
-    if not Path("/dev/nvidiactl").exists():
-        raise BrokenRunnerError(
-            "the device is cuda, but this machine has no NVIDIA driver: install it, or use cpu"
-        )
+def check_readable(sandbox: Sandbox, folder: Path, remedy: str) -> None:
+    if sandbox.run(["ls", "/folder"], Contents(read_only={"/folder": folder}), LIMITS).status:
+        raise BrokenRunnerError(f"the sandbox's user can't read {folder}: {remedy}")

@@ -1,0 +1,30 @@
+"""Inductor's caches. A trial has its own, copied from a seed that no script has touched."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from pathlib import Path
+
+SEED = Path("/seed")
+# Precompiled headers are large and only ever read.
+LINKED_FROM_BYTES = 1 << 20
+
+
+def copy_seed() -> None:
+    if SEED.is_dir():
+        for folder in SEED.iterdir():
+            shutil.copytree(folder, Path(tempfile.gettempdir(), folder.name), copy_function=_copy_or_link)
+
+
+def save_seed() -> None:
+    for folder in Path(tempfile.gettempdir()).glob("torchinductor_*"):
+        # Without the graph caches, a warm process does compile, and so loads all that compiling needs.
+        shutil.copytree(folder, SEED / folder.name, ignore=shutil.ignore_patterns("fxgraph", "aotautograd"))
+
+
+def _copy_or_link(source: str, target: str) -> None:
+    if Path(source).stat().st_size >= LINKED_FROM_BYTES:
+        Path(target).symlink_to(source)
+    else:
+        shutil.copy2(source, target)

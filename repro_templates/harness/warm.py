@@ -1,0 +1,60 @@
+"""A warm process: it forks for each trial, and never reads a request itself.
+
+Standard input is a socket. The runner sends three descriptors for each trial, which become the fork's
+standard streams. This is the first process of its sandbox, so all forks end when the runner hangs up.
+"""
+
+from __future__ import annotations
+
+import array
+import os
+import signal
+import socket
+import sys
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+from repro_templates.harness.caches import copy_seed
+from repro_templates.harness.isolation import isolate
+from repro_templates.harness.trial import answer_request
+from repro_templates.harness.warming import compile_once, import_torch
+
+
+def serve(warmth: str, scratch_bytes: int, processes: int) -> None:
+    import_torch()
+    if warmth == "compiled":
+        copy_seed()
+        compile_once("inductor")
+    if " rw-s " in Path("/proc/self/maps").read_text():
+        sys.exit("a fork could write to this process's shared memory")
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    runner = socket.socket(fileno=os.dup(0))
+    runner.send(b"ready")
+    while True:
+        message, attached, _, _ = runner.recvmsg(1, socket.CMSG_SPACE(3 * array.array("i").itemsize))
+        if not message:
+            os._exit(0)
+        streams = array.array("i", attached[0][2])
+        if os.fork() == 0:
+            runner.close()
+            _be_the_fork(list(streams), scratch_bytes, processes)
+        for stream in streams:
+            os.close(stream)
+
+
+def _be_the_fork(streams: list[int], scratch_bytes: int, processes: int) -> NoReturn:
+    try:
+        for number, stream in enumerate(streams):
+            os.dup2(stream, number)
+            os.close(stream)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        isolate(scratch_bytes, processes)
+        os.write(0, b".")  # the kernel adds our process id, by which the runner watches and ends us
+        answer_request()
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+serve(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))

@@ -1,0 +1,26 @@
+"""The slow start that all trials have in common."""
+
+import gc
+import importlib
+
+
+def import_torch() -> None:
+    # The collector takes a quarter of the import's time, and would copy every page in each fork.
+    gc.disable()
+    importlib.import_module("torch._dynamo")
+    gc.freeze()
+    gc.enable()
+
+
+def compile_once(backend: str) -> None:
+    """Load all that compiling loads, then forget what was compiled."""
+    import torch
+    from torch._dynamo.utils import counters
+
+    gc.disable()
+    # Too small to start OpenMP's threads, which a fork would wait for in vain.
+    torch.compile(lambda x: (x + 1).relu(), backend=backend)(torch.ones(32))
+    torch._dynamo.reset()
+    counters.clear()
+    gc.freeze()
+    gc.enable()

@@ -1,0 +1,36 @@
+"""An environment, as a sandbox is given it."""
+
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+
+from workers.sandbox.bubblewrap import SYSTEM_PATH, Contents
+
+
+@dataclass(frozen=True)
+class Environment:
+    python: str  # its path inside the sandbox
+    mounts: dict[str, Path]
+    folder: Path | None = None  # None for an interpreter that we didn't build
+
+    def contents(self) -> Contents:
+        variables = {
+            "PATH": f"{Path(self.python).parent}:{SYSTEM_PATH}",
+            "PYTHONPATH": "/harness",
+            "PYTHONUNBUFFERED": "1",
+            "HF_HUB_OFFLINE": "1",
+            # A pool of compile workers imports torch once more, and no fork could use it.
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        }
+        if "/bytecode" in self.mounts:
+            variables["PYTHONPYCACHEPREFIX"] = "/bytecode"
+        return Contents(read_only=self.mounts, files=_harness_files(), variables=variables)
+
+
+@cache
+def _harness_files() -> dict[str, bytes]:
+    package = Path(str(files("repro_templates")))
+    return {
+        f"/harness/{path.relative_to(package.parent)}": path.read_bytes() for path in package.rglob("*.py")
+    }

@@ -1,0 +1,73 @@
+"""Fills an environment's bytecode and Inductor's seed, by running our own code in it once."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from workers.environments.disk import locked
+from workers.environments.environment import Environment
+from workers.environments.installer import InstallError
+from workers.sandbox.bubblewrap import Sandbox
+from workers.sandbox.supervision import Finished, Limits
+
+LIMITS = Limits(seconds=900)
+
+
+def prime_imports(sandbox: Sandbox, environment: Environment, folder: Path, modules: Sequence[str]) -> None:
+    with locked(folder / "priming.lock", fcntl.LOCK_EX):
+        if (folder / "primed").exists():
+            return
+        if sibling := _sibling_with(folder, "primed"):
+            _link(sibling / "bytecode", folder / "bytecode")
+        (folder / "bytecode").mkdir(exist_ok=True)
+        primed = _run(sandbox, environment, {"/bytecode": folder / "bytecode"}, ["imports", *modules])
+        if primed.status:
+            raise InstallError(f"torch can't be imported: {primed.complaint}")
+        (folder / "primed").touch()
+
+
+def prime_inductor(sandbox: Sandbox, environment: Environment, folder: Path) -> None:
+    """Where Inductor doesn't work the seed stays empty, and trials show why."""
+    with locked(folder / "priming.lock", fcntl.LOCK_EX):
+        if (folder / "seed").exists():
+            return
+        unfinished = folder / "unfinished-seed"
+        shutil.rmtree(unfinished, ignore_errors=True)
+        unfinished.mkdir()
+        if sibling := _sibling_with(folder, "seed"):
+            _link(sibling / "bytecode", folder / "bytecode")
+            _link(sibling / "seed", unfinished)
+        elif _run(
+            sandbox, environment, {"/bytecode": folder / "bytecode", "/seed": unfinished}, ["inductor"]
+        ).status:
+            for leftover in unfinished.iterdir():
+                shutil.rmtree(leftover)
+        unfinished.rename(folder / "seed")
+
+
+def _sibling_with(folder: Path, name: str) -> Path | None:
+    """An environment with the same torch and Python, whose files can be shared."""
+    family = folder.name.rpartition("-")[0]
+    return next((path.parent for path in folder.parent.glob(f"{family}-*/{name}")), None)
+
+
+def _link(source: Path, target: Path) -> None:
+    subprocess.run(["cp", "-alnT", source, target], capture_output=True)
+
+
+def _run(
+    sandbox: Sandbox, environment: Environment, writable: dict[str, Path], arguments: list[str]
+) -> Finished:
+    command = [environment.python, "-m", "repro_templates.harness.priming", *arguments]
+    folders = list(writable.values())
+    owner = str(sandbox.identity.get("user", os.geteuid()))
+    subprocess.run(["find", *folders, "-type", "d", "-exec", "chown", owner, "{}", "+"], check=True)
+    try:
+        return sandbox.run(command, replace(environment.contents(), writable=writable), LIMITS)
+    finally:
+        subprocess.run(["chown", "-hR", str(os.geteuid()), *folders], check=True)
+        subprocess.run(["chmod", "-R", "a+rX,go-w", *folders], check=True)

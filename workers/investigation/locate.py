@@ -1,0 +1,83 @@
+"""Where in the compiler a bug lies: the layer by the ladder of backends, then Inductor's pass or operator."""
+
+from dataclasses import dataclass
+
+from workers.investigation.trials import Trials
+from workers.messages import Cell, Layer, Override
+
+# Each backend adds one layer to the one before.
+LADDER: dict[str, Layer] = {"eager": "dynamo", "aot_eager": "aot_autograd", "inductor": "inductor"}
+# What torch's compiler bisector can switch off, from 2.6 on. A pass comes before the operators that it hides.
+SUBSYSTEMS = {
+    "pre_grad_passes": "pre-grad pass",
+    "joint_graph_passes": "joint-graph pass",
+    "post_grad_passes": "post-grad pass",
+    "decomposition": "decomposition",
+    "lowerings": "lowering",
+}
+WITHOUT_CUDA_GRAPHS = Override(arguments={"mode": "default"})
+WITHOUT_CODE_GENERATION = Override(arguments={"backend": "aot_eager_decomp_partition"})
+
+
+@dataclass(frozen=True)
+class Place:
+    layer: Layer | None
+    part: str | None = None
+    culprit: str | None = None
+
+
+def locate(cell: Cell, trials: Trials) -> Place:
+    layer = _layer(cell, trials)
+    if layer != "inductor":
+        return Place(layer)
+    run = trials.observe(cell).compiled
+    on_gpu = cell.device == "cuda"
+    if on_gpu and run and run.cudagraphs and trials.outcome(cell, WITHOUT_CUDA_GRAPHS) == "good":
+        return Place(layer, "CUDA graphs")
+    if found := _subsystem(cell, trials):
+        return found
+    if on_gpu and trials.outcome(cell, WITHOUT_CODE_GENERATION) == "good":
+        return Place(layer, "passes or Triton kernels")
+    return Place(layer)
+
+
+def _layer(cell: Cell, trials: Trials) -> Layer | None:
+    """The lowest rung that is bad, if all below it are good."""
+    run = trials.observe(cell).compiled
+    used = run.backends if run else []
+    for backend, layer in LADDER.items():
+        # A crash leaves no record of its backend, so then Inductor is tried by name.
+        if backend == "inductor" and used:
+            return layer if backend in used and set(used) <= LADDER.keys() else None
+        outcome = trials.outcome(
+            cell, None if used == [backend] else Override(arguments={"backend": backend})
+        )
+        if outcome != "good":
+            return layer if outcome == "bad" else None
+    return None
+
+
+def _subsystem(cell: Cell, trials: Trials) -> Place | None:
+    for subsystem, part in SUBSYSTEMS.items():
+        without = Override(subsystem=subsystem)
+        run = trials.observe(cell, without).compiled
+        if not run:
+            return None
+        if run.applications and trials.outcome(cell, without) == "good":
+            return Place("inductor", part, _application(cell, subsystem, len(run.applications), trials))
+    return None
+
+
+def _application(cell: Cell, subsystem: str, count: int, trials: Trials) -> str | None:
+    """The application with which the bug appears, all later ones being off."""
+    good, bad = 0, count
+    while bad - good > 1:
+        keep = (good + bad) // 2
+        outcome = trials.outcome(cell, Override(subsystem=subsystem, keep=keep))
+        if outcome == "other":
+            return None
+        good, bad = (keep, bad) if outcome == "good" else (good, keep)
+    guilty = Override(subsystem=subsystem, keep=bad)
+    run = trials.observe(cell, guilty).compiled
+    named = run and len(run.applications) >= bad and trials.outcome(cell, guilty) == "bad"
+    return run.applications[bad - 1] if run and named else None

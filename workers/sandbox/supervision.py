@@ -1,0 +1,94 @@
+"""Watches a running sandbox from outside: collects its output, and ends it at a limit."""
+
+import os
+import selectors
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+# The largest report that the harness can write is well under this.
+REPORT_BYTES = 4 << 20
+POLL_SECONDS = 0.2
+Limit = Literal["time", "memory", "output"]
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float
+    memory_bytes: int = 8 * 10**9
+    scratch_bytes: int = 2 * 10**9
+    processes: int = 4096
+
+
+@dataclass(frozen=True)
+class Finished:
+    stdout: bytes
+    stderr: bytes
+    limit: Limit | None = None
+    status: int = 0
+
+    @property
+    def complaint(self) -> str:
+        return self.stderr.decode(errors="replace").strip().rpartition("\n")[2][:500]
+
+
+def supervise(
+    root: psutil.Process, stdout: int, stderr: int, limits: Limits, on_memory: Callable[[int], None]
+) -> Finished:
+    """Read both streams to their end, then kill `root`, with which its whole sandbox ends."""
+    collected = {stdout: bytearray(), stderr: bytearray()}
+    limit: Limit | None = None
+    deadline, measured = time.monotonic() + limits.seconds, time.monotonic()
+    try:
+        with suppress(OSError):  # if memory runs out between two looks, the kernel picks this first
+            Path(f"/proc/{root.pid}/oom_score_adj").write_text("1000")
+        with selectors.DefaultSelector() as selector:
+            for stream in collected:
+                selector.register(stream, selectors.EVENT_READ)
+            while selector.get_map() and not limit:
+                for key, _ in selector.select(POLL_SECONDS):
+                    collected[key.fd] += (chunk := os.read(key.fd, 1 << 16))
+                    if not chunk:
+                        selector.unregister(key.fd)
+                if sum(map(len, collected.values())) > REPORT_BYTES:
+                    limit = "output"
+                elif time.monotonic() >= deadline:
+                    limit = "time"
+                elif time.monotonic() >= measured + POLL_SECONDS:
+                    on_memory(memory := memory_of(root))
+                    limit, measured = "memory" if memory > limits.memory_bytes else None, time.monotonic()
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            root.kill()
+    return Finished(bytes(collected[stdout]), bytes(collected[stderr]), limit)
+
+
+def memory_of(root: psutil.Process) -> int:
+    """The bytes that a process and its descendants hold, each shared page in part, and no file's pages."""
+    try:
+        processes = [root, *root.children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return 0
+    total, memory_files = 0, {}
+    for process in processes:
+        with suppress(OSError, psutil.Error):  # it has just ended
+            total += _own_pages(process)
+            # A memfd that is written and never mapped is in no process's pages and no scratch disk.
+            for link in Path(f"/proc/{process.pid}/fd").iterdir():
+                if link.readlink().name.startswith("memfd:"):
+                    memory_files[link.stat().st_ino] = link.stat().st_blocks * 512
+    return total + sum(memory_files.values())
+
+
+def _own_pages(process: psutil.Process) -> int:
+    try:
+        lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
+    except PermissionError:  # root without CAP_SYS_PTRACE, as in a container
+        memory = process.memory_info()
+        return int(memory.rss - memory.shared)
+    return sum(int(line.split()[1]) << 10 for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem")))

@@ -1,0 +1,121 @@
+"""Warm processes, which have imported torch already and fork a sandbox for each trial."""
+
+import os
+import socket
+import struct
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from workers.sandbox.bubblewrap import Contents, Sandbox
+from workers.sandbox.supervision import Finished, Limits, memory_of, supervise
+
+START_SECONDS = 300
+FORK_SECONDS = 30
+CREDENTIALS = struct.Struct("iII")
+# Room for the runner itself, and for a trial to grow in before the next look at it.
+HEADROOM_BYTES = 10**9
+
+
+class WarmProcess:
+    def __init__(self, sandbox: Sandbox, command: Sequence[str], contents: Contents, limits: Limits) -> None:
+        self.control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            self.process = sandbox.start_forking(command, contents, limits, theirs.fileno())
+        self.lock = threading.Lock()
+        self.works: bool | None = None
+        self.users = 0
+        self.memory = 0
+
+    def run(self, request: bytes, limits: Limits, on_memory: Callable[[int], None]) -> Finished | None:
+        """None if no fork could be made. Then the request has not been read."""
+        with self.lock:
+            if self.works is None:
+                self.works = self._becomes_ready()
+        if not self.works:
+            return None
+        (stdout, their_stdout), (stderr, their_stderr) = os.pipe(), os.pipe()
+        try:
+            fork = self._fork(request, their_stdout, their_stderr)
+            return supervise(fork, stdout, stderr, limits, on_memory) if fork else None
+        finally:
+            os.close(stdout)
+            os.close(stderr)
+
+    def close(self) -> None:
+        self.control.close()
+        self.process.kill()
+        self.process.wait()
+
+    def _becomes_ready(self) -> bool:
+        self.control.settimeout(START_SECONDS)
+        with suppress(OSError):
+            if self.control.recv(16) == b"ready":
+                self.memory = memory_of(psutil.Process(self.process.pid))
+                return True
+        return False
+
+    def _fork(self, request: bytes, stdout: int, stderr: int) -> psutil.Process | None:
+        ours, theirs = socket.socketpair()
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        ours.settimeout(FORK_SECONDS)
+        try:
+            with theirs, os.fdopen(stdout), os.fdopen(stderr):
+                socket.send_fds(self.control, [b"."], [theirs.fileno(), stdout, stderr])
+            greeting, attached, _, _ = ours.recvmsg(1, socket.CMSG_SPACE(CREDENTIALS.size))
+            if greeting:
+                fork = psutil.Process(CREDENTIALS.unpack(attached[0][2])[0])
+                ours.sendall(request)
+                return fork
+        except (OSError, psutil.Error):
+            pass
+        finally:
+            ours.close()
+        self.works = False
+        return None
+
+
+class WarmPool:
+    """Keeps as many warm processes as the memory budget leaves room for beside the running trials."""
+
+    def __init__(self, budget: float) -> None:
+        self.budget = budget
+        self.lock = threading.Lock()
+        self.processes: dict[Hashable, WarmProcess] = {}  # least recently used first
+        self.trials: dict[int, int] = {}
+
+    @contextmanager
+    def using(self, key: Hashable, start: Callable[[], WarmProcess]) -> Iterator[WarmProcess]:
+        with self.lock:
+            process = self.processes[key] = self.processes.pop(key) if key in self.processes else start()
+            process.users += 1
+        try:
+            yield process
+        finally:
+            with self.lock:
+                process.users -= 1
+            # One that was killed is started anew. One that never worked stays, so as not to be tried again.
+            self.drop(
+                lambda each: (
+                    self.processes[each].memory > 0 and self.processes[each].process.poll() is not None
+                )
+            )
+
+    def note_memory(self, memory: int) -> None:
+        """What this thread's trial holds now."""
+        with self.lock:
+            self.trials[threading.get_ident()] = memory
+            if not memory:
+                del self.trials[threading.get_ident()]
+        self.drop(lambda key: self._held() + HEADROOM_BYTES > self.budget)
+
+    def drop(self, unwanted: Callable[[Hashable], bool]) -> None:
+        with self.lock:
+            for key, process in list(self.processes.items()):
+                if not process.users and unwanted(key):
+                    self.processes.pop(key).close()
+
+    def _held(self) -> int:
+        return sum(self.trials.values()) + sum(process.memory for process in self.processes.values())

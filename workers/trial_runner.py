@@ -1,0 +1,120 @@
+"""Runs one experiment in an environment: in a fork of a warm process where that changes nothing."""
+
+import json
+import re
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pydantic import ValidationError
+
+from workers.environments.disk import GB
+from workers.environments.environment import Environment
+from workers.investigation.bench import Experiment, Result
+from workers.messages import Override
+from workers.observation import Observation
+from workers.sandbox.bubblewrap import Contents, Sandbox
+from workers.sandbox.gpus import Gpu
+from workers.sandbox.supervision import Finished, Limits
+from workers.sandbox.warm import WarmPool, WarmProcess
+from workers.settings import RunnerSettings
+
+# The harness keeps the time limit itself, and needs a moment to report. Then the sandbox is ended.
+GRACE_SECONDS = 15
+# torch reads its variables when it is imported.
+SETS_VARIABLES = re.compile(r"environ|putenv")
+# A process that has compiled once has acted on the settings and the tables that such a script may change.
+REACHES_INSIDE = re.compile(
+    r"torch\._(?!dynamo\.reset\()|from torch import .*\b_|\bconfig\.|set_default|set_num"
+    r"|torch\.backends|mock|patch|multiprocessing|distributed|set_float32|deterministic|register_"
+)
+WITHOUT_INDUCTOR = re.compile(r"""backend\s*=\s*["'](aot_)?eager["']""")
+Warmth = Literal["imported", "compiled"]
+
+
+class WarmKey(NamedTuple):
+    folder: Path
+    warmth: Warmth
+    mounts: tuple[str, ...]
+    variables: tuple[tuple[str, str], ...]
+
+
+def uses_inductor(script: str) -> bool:
+    """A guess, on which only speed depends."""
+    return len(WITHOUT_INDUCTOR.findall(script)) < max(1, len(re.findall(r"\.compile\b", script)))
+
+
+def warmth_for(experiment: Experiment) -> Warmth | None:
+    """How far along a process may be and still serve this script as a new one would."""
+    # A fork can't follow CUDA's start, which importing Dynamo may bring about.
+    if experiment.cell.device == "cuda" or SETS_VARIABLES.search(experiment.script):
+        return None
+    compiled = uses_inductor(experiment.script) and not REACHES_INSIDE.search(experiment.script)
+    return "compiled" if compiled else "imported"
+
+
+class TrialRunner:
+    def __init__(self, settings: RunnerSettings, sandbox: Sandbox, *, forks: bool) -> None:
+        self.settings = settings
+        self.sandbox = sandbox
+        self.forks = forks
+        self.pool = WarmPool(settings.memory_budget_gb * GB)
+        self.limits = Limits(
+            seconds=settings.trial_seconds + GRACE_SECONDS,
+            memory_bytes=int(settings.trial_memory_gb * GB),
+            scratch_bytes=int(settings.trial_scratch_gb * GB),
+            processes=settings.trial_processes,
+        )
+
+    def run(self, experiment: Experiment, environment: Environment, gpu: Gpu | None = None) -> Result:
+        started, warmth = time.monotonic(), warmth_for(experiment)
+        contents = environment.contents()
+        contents = replace(contents, variables={**contents.variables, **experiment.variables})
+        contents = gpu.added_to(contents) if gpu else contents
+        request = self._request(experiment, share_imports=warmth is not None)
+        try:
+            forked = None
+            if self.forks and warmth and environment.folder and not experiment.fresh:
+                key = WarmKey(
+                    environment.folder, warmth, (*contents.read_only,), (*contents.variables.items(),)
+                )
+                forked = self._fork(key, environment, contents, request)
+            command = [environment.python, "-m", "repro_templates.harness"]
+            finished = forked or self.sandbox.run(
+                command, contents, self.limits, request, self.pool.note_memory
+            )
+        finally:
+            self.pool.note_memory(0)
+        return Result(_observation(finished), time.monotonic() - started, fresh=forked is None)
+
+    def close(self) -> None:
+        self.pool.drop(lambda key: True)
+
+    def _fork(
+        self, key: WarmKey, environment: Environment, contents: Contents, request: bytes
+    ) -> Finished | None:
+        # An evicted environment's disk is free only once its warm process has gone.
+        self.pool.drop(lambda each: isinstance(each, WarmKey) and not each.folder.exists())
+        caps = [str(self.limits.scratch_bytes), str(self.limits.processes)]
+        command = [environment.python, "-m", "repro_templates.harness.warm", key.warmth, *caps]
+        with self.pool.using(key, lambda: WarmProcess(self.sandbox, command, contents, self.limits)) as warm:
+            return warm.run(request, self.limits, self.pool.note_memory)
+
+    def _request(self, experiment: Experiment, *, share_imports: bool) -> bytes:
+        request = {
+            "source": experiment.script,
+            "seconds": self.settings.trial_seconds,
+            "output_bytes": int(self.settings.trial_output_mb * 10**6),
+            "share_imports": share_imports,
+        }
+        return json.dumps(request | dict(experiment.override or Override())).encode()
+
+
+def _observation(finished: Finished) -> Observation:
+    if finished.limit:
+        return Observation(problem=f"the trial met its {finished.limit} limit")
+    try:
+        return Observation.model_validate_json(finished.stdout)
+    except ValidationError:
+        return Observation(problem=f"the trial gave no usable report: {finished.complaint}")
