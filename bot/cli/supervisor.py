@@ -46,16 +46,19 @@ class Child:
             if time.monotonic() >= self._start_at:
                 self.start()
         elif (status := self.status()) is not None:
-            self.stop()
+            self.reap()
             ran_well = time.monotonic() - self._start_at > LONGEST_PAUSE_SECONDS
             self._pause = 1 if ran_well else min(self._pause * 2, LONGEST_PAUSE_SECONDS)
             self._start_at = time.monotonic() + self._pause
             log.error("%s ended with status %d; starting it again in %d s", self.name, status, self._pause)
 
-    def stop(self) -> None:
+    def ask_to_stop(self) -> None:
+        if self._process:
+            self._process.terminate()
+
+    def reap(self) -> None:
         if self._process is None:
             return
-        self._process.terminate()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(GRACE_SECONDS)
         with suppress(ProcessLookupError):
@@ -80,5 +83,8 @@ def supervise(leader: Child, others: Sequence[Child]) -> int:
         return 0
     finally:
         # The leader last: a runner hands its job back through the web process.
-        for child in (*reversed(others), leader):
-            child.stop()
+        for group in (others, [leader]):
+            for child in group:
+                child.ask_to_stop()
+            for child in group:
+                child.reap()
