@@ -44,9 +44,11 @@ def seconds(*jobs: Callable[[], object], rounds: int) -> list[float]:
     return least
 
 
-def growth(text: str, rounds: int) -> float:
-    """How many times as long ten times the text takes, at the size limit."""
-    tenth = text.encode()[: LIMIT_BYTES // 10 - 10].decode(errors="ignore")
+def growth(unit: str, rounds: int) -> float:
+    """How many times as long ten times the text takes, near the size limit."""
+    room = LIMIT_BYTES // 10 - 10
+    # Whole units only: one that is cut in two would make the longer text another kind of text.
+    tenth = unit * (room // len(unit.encode())) or unit.encode()[:room].decode(errors="ignore")
     small, large = (Issue(title="t", body=f"a\n{tenth * times}z") for times in (1, 10))
     short, long = seconds(partial(read_issue, small), partial(read_issue, large), rounds=rounds)
     return long / short
@@ -74,8 +76,7 @@ def main() -> int:
     ]
     texts = {"the reports, end to end": "\n\n".join(issue.body for issue in issues), **AWKWARD}
     for name, unit in texts.items():
-        text = unit * (LIMIT_BYTES // 10 // len(unit) + 1)
-        figures.append((f"ten times the text: {name}", growth(text, arguments.rounds), MAX_GROWTH))
+        figures.append((f"ten times the text: {name}", growth(unit, arguments.rounds), MAX_GROWTH))
     figures.append(
         ("peak memory, MB", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, MAX_MEGABYTES)
     )
