@@ -35,7 +35,7 @@ class Child:
             env=self._environment,
             stdin=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C reaches us alone, and we end the children in order
-            preexec_fn=lambda: set_pdeathsig(signal.SIGTERM),
+            preexec_fn=lambda: set_pdeathsig(signal.SIGKILL),
         )
 
     def status(self) -> int | None:

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.server import samples
 from workers.link import LinkSettings
@@ -14,8 +15,10 @@ def investigate(job, on_progress, known):
     def report(progress):
         on_progress(progress)
         if "stall" in sys.argv:
-            print("stalled", flush=True)
-            threading.Event().wait()
+            with ThreadPoolExecutor() as trials:  # which, like real ones, no exception cuts short
+                endless = trials.submit(threading.Event().wait)
+                print("stalled", flush=True)
+                endless.result()
 
     return samples.investigate(job, report, known)
 

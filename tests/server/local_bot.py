@@ -10,7 +10,7 @@ from bot.tasks.control import TASKS
 from bot.tasks.recover import recover
 from bot.web.app import create_app
 from tests.server.samples import signed
-from workers.attempt import attempt_job
+from workers.attempt import Attempt
 from workers.bot_client import BotClient
 from workers.broker import CONTROL_QUEUE
 from workers.messages import Matrix
@@ -39,7 +39,7 @@ class Bot:
 
     def run_runner(self, investigate):
         while self.calls:
-            attempt_job(self.client(self.calls.pop(0).row_id), investigate)
+            Attempt(self.client(self.calls.pop(0).row_id)).run(investigate)
             self.run_control()
 
     def client(self, job_id=1):

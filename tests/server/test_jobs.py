@@ -9,7 +9,7 @@ from bot.store.tables import IssueRow, JobRow, TrialRow
 from tests.server.local_bot import TOKEN
 from tests.server.processes import wait_until
 from tests.server.samples import FINDINGS, NUMBER, TRIALS, VERDICT, investigate, opened
-from workers.attempt import attempt_job
+from workers.attempt import Attempt
 from workers.bot_client import BotClient, NotOursError
 from workers.errors import BrokenRunnerError, UnusableInputError
 from workers.messages import Progress
@@ -47,7 +47,7 @@ def test_the_routes_need_the_token(bot, authorization, route):
 
 
 def test_a_refused_runner_says_so_and_leaves_the_job(bot, caplog):
-    attempt_job(BotClient(bot.address, "a-revoked-token", 1), investigate)
+    Attempt(BotClient(bot.address, "a-revoked-token", 1)).run(investigate)
     assert "401" in caplog.text
     assert "a-revoked-token" not in caplog.text
     assert bot.row(JobRow).state == "queued"
@@ -130,7 +130,7 @@ def test_a_silent_investigation_beats_and_stops_once_the_job_is_lost(make_bot):
             stopped.append(True)
             raise
 
-    attempt_job(bot.client(), slow)
+    Attempt(bot.client()).run(slow)
     assert stopped
     assert bot.row(JobRow).failures == 0
 
@@ -164,7 +164,7 @@ def test_a_job_that_kills_each_runner_ends_at_the_cap(bot, github):
 
 def test_a_stopped_runner_hands_the_job_back_at_no_cost(bot):
     for _ in range(3):
-        with pytest.raises(SystemExit):
-            attempt_job(bot.client(), raising(SystemExit()))
+        attempt = Attempt(bot.client())
+        attempt.run(lambda *_, attempt=attempt: attempt.hand_back() or FINDINGS)
     job = bot.row(JobRow)
     assert (job.state, job.attempt, job.failures) == ("queued", 3, 0)
