@@ -3,6 +3,7 @@
 from pydantic import Field, HttpUrl, PositiveFloat, PositiveInt, field_validator
 from pydantic_core import PydanticCustomError
 
+from bot.writing.labels import ProfileName
 from workers.link import LinkSettings
 from workers.settings import Settings
 
@@ -20,7 +21,11 @@ class GitHubSettings(Settings):
         return url.rstrip("/")
 
 
-class ServerSettings(LinkSettings, GitHubSettings):
+class LabelSettings(Settings):
+    labels: ProfileName = "neutral"
+
+
+class ServerSettings(LinkSettings, GitHubSettings, LabelSettings):
     webhook_secret: str = Field(min_length=1, repr=False)
     app_id: str = Field(pattern=r"^([0-9]+|Iv[0-9A-Za-z.]+)$")  # GitHub takes the client id too
     private_key: str = Field(repr=False)

@@ -25,6 +25,12 @@ class Failure:
     line: int | None = None
     aspect: str | None = None
 
+    @property
+    def may_be_chance(self) -> bool:
+        """Races and stray memory strike while compiled code runs, hardly ever while it is made."""
+        at_run_time = self.error is not None and self.error.stage in ("runtime", "script")
+        return at_run_time or self.kind in ("wrong-result", "crash", "hang")
+
 
 def failures_in(observation: Observation, looking_for: Kind | None) -> list[Failure]:
     """What goes wrong compiled and not in eager. Breaks, recompiles and hangs count only when looked for."""
@@ -154,4 +160,4 @@ def says_the_same(one: str, other: str) -> bool:
 
 
 def _words(text: str) -> set[str]:
-    return set(re.findall(r"[a-z][a-z_]+", re.sub(r"0x\w+|/\S+/\S+", "", text.lower())))
+    return set(re.findall(r"[a-z][a-z_]{2,}", re.sub(r"0x\w+|/\S+/\S+", "", text.lower())))

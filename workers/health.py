@@ -1,9 +1,10 @@
 """What a runner needs of its machine, checked one by one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from workers import rehearsal
 from workers.environments.disk import GB
 from workers.environments.store import INSTALL_ROOM
 from workers.errors import BrokenRunnerError
@@ -21,16 +22,20 @@ class Check:
     detail: str
 
 
-def examine(runner: Runner, matrix: Matrix) -> list[Check]:
-    checks = [_check("sandbox", lambda: _sandbox(runner))]
-    confined = checks[0].state != "FAIL"
-    checks += [
-        _check("compiler", lambda: _compiler(runner, confined)),
-        _check("pythons", lambda: _pythons(runner, matrix.python)),
-        _check("disk", lambda: _disk(runner, confined)),
-        _check("index", lambda: _index(runner)),
-    ]
-    return [*checks, _check("gpu", lambda: _gpu(runner))] if matrix.device == "cuda" else checks
+def examine(runner: Runner, matrix: Matrix) -> Iterator[Check]:
+    yield (sandbox := _check("sandbox", lambda: _sandbox(runner)))
+    confined = sandbox.state != "FAIL"
+    yield _check("compiler", lambda: _compiler(runner, confined))
+    if matrix.device == "cuda":
+        yield _check("gpu", lambda: _gpu(runner))
+    if runner.own:  # which needs no index and no disk
+        yield _check("triage", lambda: _triage(runner, matrix))
+        return
+    yield _check("pythons", lambda: _pythons(runner, matrix.python))
+    yield (disk := _check("disk", lambda: _disk(runner, confined)))
+    if confined and disk.state != "FAIL" and runner.pythons():
+        yield _check("forks", lambda: _forks(runner))
+    yield _check("index", lambda: _index(runner))
 
 
 def _check(name: str, probe: Callable[[], tuple[State, str]]) -> Check:
@@ -71,13 +76,28 @@ def _disk(runner: Runner, confined: bool) -> tuple[State, str]:
     disk.create()
     if confined:
         runner.check_disk()
-    used, free = disk.used(), disk.free()
-    detail = (
-        f"{disk.root} holds {used / GB:.1f} GB of a budget of {disk.budget / GB:g}; {free / GB:.0f} GB free"
+    if disk.free() + disk.used() < INSTALL_ROOM:
+        return (
+            "FAIL",
+            f"{disk.account()}: an install needs {INSTALL_ROOM // GB}; set COMPILE_TRIAGE_ENVIRONMENTS",
+        )
+    return "ok", disk.account()
+
+
+def _forks(runner: Runner) -> tuple[State, str]:
+    interpreter = runner.interpreters.find(runner.pythons()[-1])
+    assert interpreter
+    if rehearsal.check_fork(runner, runner.store.bare(interpreter)):
+        return "ok", "a fork of a warm process gets a sandbox of its own, which passes the same test"
+    return "warn", "not in use, so each trial imports torch anew: they need nested user namespaces"
+
+
+def _triage(runner: Runner, matrix: Matrix) -> tuple[State, str]:
+    torch = rehearsal.check_verdicts(runner, matrix)
+    return (
+        "ok",
+        f"torch {torch} on {matrix.device}: Inductor passes a sound script, and a faulty backend is caught",
     )
-    if free + used < INSTALL_ROOM:
-        return "FAIL", f"{detail}: an install needs {INSTALL_ROOM // GB}; set COMPILE_TRIAGE_ENVIRONMENTS"
-    return "ok", detail
 
 
 def _index(runner: Runner) -> tuple[State, str]:

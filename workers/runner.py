@@ -75,6 +75,7 @@ class Runner:
         self_test.check_readable(self.sandbox, self.disk.ready, remedy)
 
     def prepare_for(self, matrix: Matrix) -> None:
+        self.trials.interrupted.clear()
         self.own_alone = bool(self.own) and not matrix.versions
         self.check(matrix.device)
         if not self.own_alone:
@@ -85,6 +86,9 @@ class Runner:
     ) -> Findings:
         self.prepare_for(job.matrix)
         return investigate(job, self, on_progress, known)
+
+    def interrupt(self) -> None:
+        self.trials.interrupted.set()
 
     def close(self) -> None:
         """End the warm processes. They end by themselves when this process does."""

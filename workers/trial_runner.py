@@ -2,7 +2,9 @@
 
 import json
 import re
+import threading
 import time
+from concurrent.futures import CancelledError
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -30,7 +32,7 @@ REACHES_INSIDE = re.compile(
     r"|torch\.backends|mock|patch|multiprocessing|distributed|set_float32|deterministic|register_"
 )
 WITHOUT_INDUCTOR = re.compile(r"""backend\s*=\s*["'](aot_)?eager["']""")
-Warmth = Literal["imported", "compiled"]
+Warmth = Literal["bare", "imported", "compiled"]
 
 
 class WarmKey(NamedTuple):
@@ -59,6 +61,7 @@ class TrialRunner:
         self.settings = settings
         self.sandbox = sandbox
         self.forks = forks
+        self.interrupted = threading.Event()
         self.pool = WarmPool(settings.memory_budget_gb * GB)
         self.limits = Limits(
             seconds=settings.trial_seconds + GRACE_SECONDS,
@@ -68,12 +71,13 @@ class TrialRunner:
         )
 
     def run(self, experiment: Experiment, environment: Environment, gpu: Gpu | None = None) -> Result:
-        started, warmth = time.monotonic(), warmth_for(experiment)
+        started, warmth = time.monotonic(), warmth_for(experiment) if environment.has_torch else "bare"
         contents = environment.contents()
         contents = replace(contents, variables={**contents.variables, **experiment.variables})
         contents = gpu.added_to(contents) if gpu else contents
-        request = self._request(experiment, share_imports=warmth is not None)
+        request = self._request(experiment, share_imports=warmth in ("imported", "compiled"))
         try:
+            self._watch(0)
             forked = None
             if self.forks and warmth and environment.folder and not experiment.fresh:
                 key = WarmKey(
@@ -81,15 +85,18 @@ class TrialRunner:
                 )
                 forked = self._fork(key, environment, contents, request)
             command = [environment.python, "-m", "repro_templates.harness"]
-            finished = forked or self.sandbox.run(
-                command, contents, self.limits, request, self.pool.note_memory
-            )
+            finished = forked or self.sandbox.run(command, contents, self.limits, request, self._watch)
         finally:
             self.pool.note_memory(0)
         return Result(_observation(finished), time.monotonic() - started, fresh=forked is None)
 
     def close(self) -> None:
         self.pool.drop(lambda key: True)
+
+    def _watch(self, memory: int) -> None:
+        if self.interrupted.is_set():
+            raise CancelledError
+        self.pool.note_memory(memory)
 
     def _fork(
         self, key: WarmKey, environment: Environment, contents: Contents, request: bytes
@@ -99,7 +106,7 @@ class TrialRunner:
         caps = [str(self.limits.scratch_bytes), str(self.limits.processes)]
         command = [environment.python, "-m", "repro_templates.harness.warm", key.warmth, *caps]
         with self.pool.using(key, lambda: WarmProcess(self.sandbox, command, contents, self.limits)) as warm:
-            return warm.run(request, self.limits, self.pool.note_memory)
+            return warm.run(request, self.limits, self._watch)
 
     def _request(self, experiment: Experiment, *, share_imports: bool) -> bytes:
         request = {

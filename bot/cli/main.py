@@ -5,6 +5,7 @@ import sys
 import typer
 
 from bot.cli.doctor import doctor
+from bot.cli.environments import environments
 from bot.cli.read import read
 from bot.cli.serve import clock, control, serve, web
 from bot.cli.triage import triage
@@ -20,6 +21,7 @@ app = typer.Typer(
 app.command()(read)
 app.command()(triage)
 app.command()(doctor)
+app.add_typer(environments, name="environments")
 app.command()(serve)
 app.command()(worker)
 app.command()(web)

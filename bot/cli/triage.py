@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from bot.writing.labels import PROFILES, ProfileName, labels_for
 from workers.errors import UnusableInputError
 
 
@@ -27,6 +28,9 @@ def triage(
             metavar="PACKAGE=V,V", help="Limit a package to these releases; one pins it. May be repeated."
         ),
     ] = None,
+    labels: Annotated[
+        ProfileName | None, typer.Option(help="Whose names the labels have. Default: neutral.")
+    ] = None,
     interpreter: Annotated[
         str | None, typer.Option(metavar="PYTHON", help="Try this Python's own torch, beside any --versions.")
     ] = None,
@@ -40,9 +44,9 @@ def triage(
     from bot.cli.progress import showing_progress
     from bot.jobs import default_matrix, plan
     from bot.reading.reader import read_issue
+    from bot.settings import LabelSettings
     from bot.sources import load_issue
     from bot.writing.comment import write_comment
-    from bot.writing.labels import labels_for
     from bot.writing.terminal import summary
     from workers.environments.own_build import inspect_interpreter
     from workers.messages import Job
@@ -52,6 +56,7 @@ def triage(
     if no_sandbox and not Path(source).is_file():
         raise UnusableInputError(f"--no-sandbox is for a local file alone, and {source} is none")
     matrix = default_matrix(device, python, versions or ())
+    profile = PROFILES[labels or LabelSettings.load().labels]
     report = read_issue(load_issue(source))
     findings = plan(report, matrix)
     if isinstance(findings, Job):
@@ -63,11 +68,11 @@ def triage(
     if as_json:
         result = {
             **findings.model_dump(mode="json"),
-            "labels": labels_for(report, findings),
+            "labels": labels_for(report, findings, profile),
             "comment": comment,
         }
         print(json.dumps(result, indent=2))
     elif as_comment:
         print(comment, end="")
     else:
-        Console().print(summary(report, findings))
+        Console().print(summary(report, findings, labels_for(report, findings, profile)))

@@ -8,7 +8,7 @@ from bot.store.tables import IssueRow, after
 from bot.store.work import LONGEST_WAIT_SECONDS, backoff, change_if_held, take
 from bot.tasks.context import TASK_LEASE_SECONDS, Context
 from bot.writing.comment import write_comment
-from bot.writing.labels import labels_for
+from bot.writing.labels import PROFILES, labels_for
 
 # With waits that double up to an hour, this sits out most of a day of GitHub's being down.
 MAX_ATTEMPTS = 30
@@ -48,7 +48,7 @@ def _write(context: Context, issue: IssueRow) -> None:
             if not _record(context, issue, due_at=after(TASK_LEASE_SECONDS)):
                 return
             comment_id = thread.post_verdict(text)
-        thread.add_labels(labels_for(report, findings))
+        thread.add_labels(labels_for(report, findings, PROFILES[context.settings.labels]))
     _record(context, issue, state="published", comment_id=comment_id, due_at=None, note=None)
     log.info("%s: published: %s", issue.source, findings.status)
 

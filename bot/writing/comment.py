@@ -41,6 +41,9 @@ def _releases(report: Report, findings: Findings) -> str:
             # What follows a colon is uv's or the sandbox's own text, with the runner's paths in it.
             notes.setdefault(trial.reason.partition(":")[0], []).append(entry.version)
     lines = [f"- {', '.join(listed)}: {span(reason)}" for reason, listed in notes.items()][:MOST_LINES]
+    if findings.nightlies:
+        nights = (f"{name.replace('_', ' ')} {version}" for name, version in findings.nightlies.items())
+        lines.append(f"- Nightlies: {', '.join(nights)}")
     if skipped := untested(findings):
         lines.append(f"- Not tried: {', '.join(skipped)}")
     grid = table([findings.package or "", *versions], ["", *(entry.word for entry in entries)])
@@ -54,7 +57,8 @@ def _workarounds(findings: Findings) -> str:
         language = "shell" if workaround.code.startswith("pip ") else "python"
         title = workaround.title[:1].upper() + workaround.title[1:]
         paragraphs += [f"{title} ({status}):", block(workaround.code, 1000, language)]
-    tried = [str(trial.override) for trial in findings.trials if trial.override and trial.outcome == "bad"]
+    failed = [trial.override for trial in findings.trials if trial.override and trial.outcome == "bad"]
+    tried = [str(override) for override in failed if not override.subsystem]
     if tried:
         paragraphs.append(f"It still fails with: {', '.join(map(span, tried[:MOST_LINES]))}.")
     return folded("Workarounds", *paragraphs) if paragraphs else ""

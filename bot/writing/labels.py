@@ -1,39 +1,79 @@
-"""The labels of an issue. All are named here: no text of an issue or a script becomes one."""
+"""The labels of an issue. All are named in a profile: no text of an issue or a script becomes one."""
+
+from collections.abc import Mapping
+from typing import Literal
 
 from bot.reading.report import Report
-from workers.messages import Findings, Kind, Layer, Status
+from workers.messages import Findings
 
-STATUSES: dict[Status, str] = {
+ProfileName = Literal["neutral", "pytorch", "diffusers"]
+# A profile gives a label to some of these facts.
+NEUTRAL = {
+    "compile": "compile",
     "reproduced": "reproduced",
     "not-reproduced": "not reproduced",
     "not-a-compile-bug": "fails in eager",
     "needs-repro": "needs repro",
     "needs-gpu": "needs gpu",
-}
-KINDS: dict[Kind | None, str] = {
+    "needs-versions": "needs versions",
+    "regression": "regression",
+    "fixed": "fixed in newer release",
     "wrong-result": "wrong result",
     "crash": "crash",
     "hang": "hang",
     "graph-break": "graph break",
     "recompile": "recompile",
+    "dynamo": "dynamo",
+    "aot_autograd": "aot-autograd",
+    "inductor": "inductor",
+    "dynamic-shapes": "dynamic shapes",
+    "cuda-graphs": "cuda graphs",
+    "workaround": "has workaround",
 }
-LAYERS: dict[Layer | None, str] = {"dynamo": "dynamo", "aot_autograd": "aot-autograd", "inductor": "inductor"}
+# PyTorch keeps `needs reproduction`, `high priority` and `actionable` for its maintainers.
+PYTORCH = {
+    "compile": "oncall: pt2",
+    "regression": "module: regression",
+    "wrong-result": "module: correctness (silent)",
+    "crash": "module: crash",
+    "dynamo": "module: dynamo",
+    "aot_autograd": "module: pt2-dispatcher",
+    "inductor": "module: inductor",
+    "cpu-inductor": "oncall: cpu inductor",
+    "dynamic-shapes": "module: dynamic shapes",
+    "cuda-graphs": "module: cuda graphs",
+    "workaround": "has workaround",
+}
+DIFFUSERS = {"compile": "compile", "needs-repro": "needs-code-example", "needs-versions": "needs-env-info"}
+PROFILES: dict[ProfileName, dict[str, str]] = {"neutral": NEUTRAL, "pytorch": PYTORCH, "diffusers": DIFFUSERS}
 
 
-def labels_for(report: Report, findings: Findings | None) -> list[str]:
+def labels_for(report: Report, findings: Findings | None, profile: Mapping[str, str] = NEUTRAL) -> list[str]:
     if not report.is_compile:
         return []
-    if findings is None:
-        return ["compile"]
-    labels = [
-        "compile",
-        STATUSES.get(findings.status),
-        "regression" if findings.last_good else None,
-        "fixed in newer release" if findings.next_good and not findings.fails_again else None,
-        KINDS.get(findings.kind),
-        LAYERS.get(findings.layer),
-        "has workaround"
-        if any(w.verified and not w.disables_compile for w in findings.workarounds)
-        else None,
-    ]
-    return [label for label in labels if label]
+    facts = ["compile", *(_facts(report, findings) if findings else [])]
+    return [profile[fact] for fact in facts if fact in profile]
+
+
+def _facts(report: Report, findings: Findings) -> list[str]:
+    cures = [each for each in findings.workarounds if each.verified and not each.disables_compile]
+    on_cpu = findings.baseline is not None and findings.baseline.device == "cpu" and not findings.changes
+    holds = {
+        "needs-versions": findings.status in ("inconclusive", "needs-repro") and not report.environment.torch,
+        "regression": findings.last_good,
+        "fixed": findings.next_good and not findings.fails_again,
+        # With no GPU trial, only a failure in the C++ code generator is known to be the CPU's alone.
+        "cpu-inductor": findings.layer == "inductor" and on_cpu and _blames_cpp(findings),
+        "dynamic-shapes": any("dynamic=False" in each.code for each in cures),
+        "cuda-graphs": findings.place == "CUDA graphs",
+        "workaround": cures,
+    }
+    named = [findings.status, findings.kind, findings.layer]
+    return [*(fact for fact in named if fact), *(fact for fact, true in holds.items() if true)]
+
+
+def _blames_cpp(findings: Findings) -> bool:
+    cured = any(".cpp." in each.code for each in findings.workarounds)
+    return cured or any(
+        mark in (findings.evidence or "") for mark in ("CppCompileError", "_inductor/codegen/cpp")
+    )

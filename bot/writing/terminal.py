@@ -7,7 +7,6 @@ from rich.text import Text
 
 from bot.reading.report import Report
 from bot.writing.history import history
-from bot.writing.labels import labels_for
 from bot.writing.verdict import verdict
 from workers.messages import Findings, Trial
 
@@ -20,7 +19,7 @@ def trial_line(trial: Trial) -> Text:
     return Text.assemble((f"{trial.outcome:6}", STYLES[trial.outcome]), what, (f"  ({note})", "dim"))
 
 
-def summary(report: Report, findings: Findings) -> Group:
+def summary(report: Report, findings: Findings, labels: list[str]) -> Group:
     parts: list[Table | Markdown | Text] = []
     if entries := history(findings):
         grid = Table(findings.package or "", "result", "runs", "note")
@@ -35,7 +34,7 @@ def summary(report: Report, findings: Findings) -> Group:
         Text(f"Changed in the script: {_harmless(each)}") for each in [*findings.changes, *report.repairs]
     ]
     parts += [Markdown(_harmless(line)) for line in verdict(report, findings)]
-    if labels := labels_for(report, findings):
+    if labels:
         parts.append(Text(f"Labels: {', '.join(labels)}"))
     return Group(*parts)
 

@@ -65,7 +65,8 @@ def _lack(report: Report) -> str:
 
 def _reproduced(findings: Findings) -> str:
     layer = f" in {LAYERS[findings.layer]}" if findings.layer in LAYERS else " under torch.compile"
-    symptom = f"{SYMPTOMS[findings.kind]}{layer}."
+    place = " ".join(filter(None, [findings.place, span(findings.culprit or "", 80)]))
+    symptom = f"{SYMPTOMS[findings.kind]}{layer}" + (f" ({place})." if place else ".")
     if findings.failure_rate:
         bad, runs = findings.failure_rate
         return f"**Reproduced on {findings.baseline}**, in {bad} of {runs} runs. {symptom}"
@@ -78,8 +79,8 @@ def _reproduced(findings: Findings) -> str:
 def _beginning(findings: Findings, bad_versions: list[str]) -> tuple[str, str]:
     package, good = findings.package, findings.last_good
     if not good:
-        several = len(history(findings)) > 1 and bad_versions[0] != findings.releases[0]
-        known = "No earlier release that was tried passes. " if several or len(bad_versions) > 1 else ""
+        earlier = findings.baseline and findings.baseline.packages[package or ""] != findings.releases[0]
+        known = "No earlier release that was tried passes. " if earlier else ""
         return f"Reproduced on {findings.baseline}", known
     bad = next(version for version in bad_versions if Version(version) > Version(good))
     url = (
@@ -88,6 +89,8 @@ def _beginning(findings: Findings, bad_versions: list[str]) -> tuple[str, str]:
         else ""
     )
     last_good = f"Last good: {good}" + (f" ([compare]({url})). " if url else ". ")
+    if "first_bad" in findings.nightlies:
+        last_good += f"First bad nightly: {findings.nightlies['first_bad']}. "
     if findings.first_bad:
         return f"Regression in {package} {bad}", last_good
     return (
@@ -103,6 +106,8 @@ def _end(findings: Findings, bad_versions: list[str]) -> str:
             return f"still failing in {newest}, the newest tried"
         return f"not known to be fixed: releases after {bad_versions[-1]} give no answer"
     fixed = f"fixed in {good}" if findings.fixed_in else f"passing again by {good}"
+    if "fixed_in" in findings.nightlies:
+        fixed += f" (nightly {findings.nightlies['fixed_in']})"
     return f"{fixed}, but failing again in {bad_versions[-1]}" if findings.fails_again else fixed
 
 

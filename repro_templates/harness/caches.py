@@ -14,7 +14,8 @@ LINKED_FROM_BYTES = 1 << 20
 def copy_seed() -> None:
     if SEED.is_dir():
         for folder in SEED.iterdir():
-            shutil.copytree(folder, Path(tempfile.gettempdir(), folder.name), copy_function=_copy_or_link)
+            target = Path(tempfile.gettempdir(), folder.name)
+            shutil.copytree(folder, target, copy_function=_copy_or_link, dirs_exist_ok=True)
 
 
 def save_seed() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import re
+import sys
 import traceback
 from pathlib import Path
 from typing import Sequence
@@ -92,4 +93,5 @@ def _format(error: BaseException, frames: list[traceback.FrameSummary]) -> str:
         lines[1:-4] = ["  ...\n"]
     ending = "".join(traceback.format_exception_only(type(error), error))
     text = "Traceback (most recent call last):\n" + "".join(lines)[-TEXT_LENGTH // 2 :] + ending
-    return _printable(text)[:TEXT_LENGTH].rstrip()
+    # The interpreter's folder may lie in the operator's home, and this text is published.
+    return _printable(text.replace(f'"{sys.base_prefix}/', '"/python/'))[:TEXT_LENGTH].rstrip()

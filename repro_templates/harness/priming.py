@@ -22,7 +22,10 @@ def prime_inductor() -> None:
             commands.append(list(details[1]))
 
     sys.addaudithook(note_compilers)
-    compile_once("inductor")
+    try:
+        compile_once("inductor")
+    except Exception:
+        sys.exit(3)
     precompile_header(commands[-1])
     save_seed()
 

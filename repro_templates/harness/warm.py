@@ -22,7 +22,8 @@ from repro_templates.harness.warming import compile_once, import_torch
 
 
 def serve(warmth: str, scratch_bytes: int, processes: int) -> None:
-    import_torch()
+    if warmth != "bare":
+        import_torch()
     if warmth == "compiled":
         copy_seed()
         compile_once("inductor")

@@ -3,6 +3,7 @@
 import fcntl
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -50,12 +51,10 @@ class Disk:
         """An empty folder, from which finished work is renamed into place."""
         with locked(self.locks / "building", fcntl.LOCK_EX):
             shutil.rmtree(self.unfinished, ignore_errors=True)
-            self.unfinished.mkdir()
-            self.unfinished.chmod(0o755)
-            try:
-                yield self.unfinished
-            finally:
-                shutil.rmtree(self.unfinished)
+            self.unfinished.mkdir(exist_ok=True)
+            # Under a new name each time: a killed runner's uv may still be writing to the last one.
+            with tempfile.TemporaryDirectory(dir=self.unfinished) as workshop:
+                yield Path(workshop)
 
     @contextmanager
     def using(self, name: str) -> Iterator[Path]:
@@ -70,6 +69,10 @@ class Disk:
 
     def free(self) -> int:
         return shutil.disk_usage(self.root).free
+
+    def account(self) -> str:
+        budget = f"{self.used() / GB:.1f} GB of a budget of {self.budget / GB:g}"
+        return f"{self.root} holds {budget}; {self.free() / GB:.0f} GB free"
 
     def make_room(self, free: float) -> None:
         """Evict until the budget holds and `free` bytes are left, or only environments in use remain."""

@@ -13,6 +13,7 @@ class Environment:
     python: str  # its path inside the sandbox
     mounts: dict[str, Path]
     folder: Path | None = None  # None for an interpreter that we didn't build
+    has_torch: bool = True
 
     def contents(self) -> Contents:
         variables = {

@@ -14,6 +14,7 @@ from workers.environments.installer import InstallError
 from workers.sandbox.bubblewrap import Sandbox
 from workers.sandbox.supervision import Finished, Limits
 
+INDUCTOR_FAILED = 3
 LIMITS = Limits(seconds=900)
 
 
@@ -41,11 +42,10 @@ def prime_inductor(sandbox: Sandbox, environment: Environment, folder: Path) -> 
         if sibling := _sibling_with(folder, "seed"):
             _link(sibling / "bytecode", folder / "bytecode")
             _link(sibling / "seed", unfinished)
-        elif _run(
-            sandbox, environment, {"/bytecode": folder / "bytecode", "/seed": unfinished}, ["inductor"]
-        ).status:
-            for leftover in unfinished.iterdir():
-                shutil.rmtree(leftover)
+        else:
+            writable = {"/bytecode": folder / "bytecode", "/seed": unfinished}
+            if _run(sandbox, environment, writable, ["inductor"]).status not in (0, INDUCTOR_FAILED):
+                return  # it was cut short, and the next job tries again
         unfinished.rename(folder / "seed")
 
 

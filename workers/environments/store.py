@@ -51,6 +51,13 @@ class Store:
                 priming.prime_inductor(self.sandbox, environment, folder)
             yield self._environment(folder, interpreter)
 
+    def bare(self, interpreter: Interpreter) -> Environment:
+        """The interpreter alone, for the self-test."""
+        with self.disk.building() as workshop:
+            self._copy(interpreter, workshop)
+        mounts = self._mounts_of(interpreter)
+        return Environment(str(interpreter.executable), mounts, self.disk.pythons, has_torch=False)
+
     def cells(self) -> dict[Path, Cell]:
         """The environments on disk, least recently used first."""
         described = [folder for folder in self.disk.by_last_use() if (folder / DESCRIPTION).exists()]
@@ -63,26 +70,32 @@ class Store:
             if folder.exists():  # another job built it while we waited
                 return
             self.disk.make_room(free=INSTALL_ROOM)
-            if not interpreter.is_system and not self._copy_of(interpreter).exists():
-                interpreter.copy_to(workshop / "python")
-                (workshop / "python").rename(self._copy_of(interpreter))
+            self._copy(interpreter, workshop)
             built = workshop / "environment"
             self.installer.install(cell, interpreter.executable, built / "venv", releases)
             (built / DESCRIPTION).write_text(cell.model_dump_json())
             built.rename(folder)
             self.disk.make_room(free=0)
 
-    def _copy_of(self, interpreter: Interpreter) -> Path:
-        return self.disk.pythons / _digest(interpreter)
+    def _copy(self, interpreter: Interpreter, workshop: Path) -> None:
+        for copy in self._mounts_of(interpreter).values():
+            if not copy.exists():
+                interpreter.copy_to(workshop / "python")
+                (workshop / "python").rename(copy)
+
+    def _mounts_of(self, interpreter: Interpreter) -> dict[str, Path]:
+        # At its own path, where its libraries and headers are looked for.
+        return (
+            {}
+            if interpreter.is_system
+            else {str(interpreter.prefix): self.disk.pythons / _digest(interpreter)}
+        )
 
     def _environment(self, folder: Path, interpreter: Interpreter) -> Environment:
         mounts = {"/env": folder / "venv", "/bytecode": folder / "bytecode"}
         if (folder / "seed").exists():
             mounts["/seed"] = folder / "seed"
-        if not interpreter.is_system:
-            # At its own path, where its libraries and headers are looked for.
-            mounts[str(interpreter.prefix)] = self._copy_of(interpreter)
-        return Environment("/env/bin/python", mounts, folder)
+        return Environment("/env/bin/python", mounts | self._mounts_of(interpreter), folder)
 
 
 def _digest(*parts: object) -> str:

@@ -34,5 +34,8 @@ class Bench(Protocol):
 
     def pythons(self) -> list[str]: ...
 
+    def interrupt(self) -> None:
+        """End the trials that are running: nobody waits for them any more."""
+
     def observe(self, experiment: Experiment, on_work: Callable[[str], None]) -> Result:
         """Called from several threads. `on_work` is told of each stage: 'Installing', 'Running'."""

@@ -24,6 +24,7 @@ class Line:
     plan: Plan
     python: str
     trials: Trials
+    confirmations: int
 
     def start(self, version: str, repeat: int = 0) -> None:
         self.trials.start(self.plan.cell(version, self.python), repeat=repeat)
@@ -39,9 +40,10 @@ class Line:
         return Boundary(edge, steady, self._nights(edge.bad, edge.good) if steady and edge.sharp else None)
 
     def repeats(self, *versions: str) -> bool:
-        for version in versions:
-            self.start(version, repeat=1)
-        return all(self.test(version) == self.test(version, repeat=1) for version in versions)
+        runs = [(version, repeat + 1) for repeat in range(self.confirmations) for version in versions]
+        for version, repeat in runs:
+            self.start(version, repeat)
+        return all(self.test(version) == self.test(version, repeat) for version, repeat in runs)
 
     def _nights(self, bad: str, good: str) -> Edge | None:
         older, newer = sorted([Version(bad), Version(good)])

@@ -39,7 +39,8 @@ def investigate(
 
 
 def _examine(cell: Cell, failure: Failure, plan: Plan, trials: Trials) -> Findings:
-    line, start, versions = Line(plan, cell.python, trials), cell.packages[plan.package], plan.versions
+    line = Line(plan, cell.python, trials, confirmations=3 if failure.may_be_chance else 1)
+    start, versions = cell.packages[plan.package], plan.versions
     earlier, later = versions[: versions.index(start)][::-1], versions[versions.index(start) + 1 :]
     line.start(versions[-1])
     before, after, (place, cures) = _side_by_side(
@@ -78,7 +79,7 @@ def _side_by_side(trials: Trials, *steps: Callable[[], Any]) -> list[Any]:
                 done.result()
                 trials.remaining = [name for name in trials.remaining if name != names[done]]
         except BaseException:
-            trials.stop()  # or the other steps would go on to their ends
+            trials.abandon()  # or the other steps would go on to their ends
             raise
     return [future.result() for future in names]
 

@@ -47,18 +47,21 @@ class Trials:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.stop()
-
-    def stop(self) -> None:
+    def __exit__(self, exception: type[BaseException] | None, *details: object) -> None:
+        if exception:
+            self.abandon()
         self.threads.shutdown(cancel_futures=True)
 
+    def abandon(self) -> None:
+        self.threads.shutdown(wait=False, cancel_futures=True)
+        self.bench.interrupt()
+
     def start(self, cell: Cell, override: Override | None = None, repeat: int = 0) -> Future[Result]:
-        """Every repeat gets a fresh process: it is there to show that the first run was no accident."""
+        """The first repeat, and every second one after, gets a fresh process: forks share their addresses."""
         with self.lock:
             runs = [each for each in self.records if (each.cell, each.override) == (cell, override)]
             while len(runs) <= repeat:
-                experiment = Experiment(self.script, self.variables, cell, override, fresh=bool(runs))
+                experiment = Experiment(self.script, self.variables, cell, override, fresh=len(runs) % 2 == 1)
                 runs.append(Record(cell, override, self.threads.submit(self._run, experiment)))
                 self.records.append(runs[-1])
             return runs[repeat].result

@@ -4,8 +4,8 @@ import os
 import pwd
 import shutil
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -96,6 +96,7 @@ class Sandbox:
                 path: stack.enter_context(in_memory(data)).fileno() for path, data in contents.files.items()
             }
             caps = ["prlimit", "--core=0", f"--fsize={max(limits.scratch_bytes, limits.memory_bytes)}", "--"]
+            stack.enter_context(_naming_refusals(self.program))
             return subprocess.Popen(
                 [self.program, *flags, *self._arguments(contents, limits, files), "--", *caps, *command],
                 pass_fds=list(files.values()),
@@ -123,6 +124,16 @@ class Sandbox:
         for name, value in {**FIXED_VARIABLES, **contents.variables}.items():
             arguments += ["--setenv", name, value]
         return [*arguments, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
+
+
+@contextmanager
+def _naming_refusals(program: str) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError:
+        raise BrokenRunnerError(
+            f"the sandbox's user can't run {program}: install bubblewrap under /usr"
+        ) from None
 
 
 def _system_mounts() -> list[str]:

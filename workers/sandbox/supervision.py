@@ -13,7 +13,8 @@ import psutil
 
 # The largest report that the harness can write is well under this.
 REPORT_BYTES = 4 << 20
-POLL_SECONDS = 0.2
+# A look at the memory walks page tables, for some 20 ms.
+POLL_SECONDS = 0.5
 Limit = Literal["time", "memory", "output"]
 
 

@@ -1,0 +1,24 @@
+.PHONY: demo test lint setup lock
+
+setup:
+	@scripts/setup
+
+demo:
+	@scripts/setup
+	.venv/bin/compile-triage triage examples/regression.md --versions torch=2.4.1,2.5.1,2.6.0 --comment
+
+test:
+	@scripts/setup redis-server
+	.venv/bin/pytest
+
+lint:
+	@scripts/setup
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+lock:
+	@scripts/setup
+	.venv/bin/uv pip compile --quiet pyproject.toml --group dev --universal --python-version 3.11 \
+		--no-header --no-annotate --output-file requirements.lock

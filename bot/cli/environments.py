@@ -1,0 +1,86 @@
+"""compile-triage environments list, prepare and prune"""
+
+from datetime import datetime
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from workers.errors import UnusableInputError
+
+if TYPE_CHECKING:
+    from workers.runner import Runner
+
+environments = typer.Typer(
+    help="List, prepare and prune the environments on this machine.", no_args_is_help=True
+)
+
+
+@environments.command("list")
+def list_environments() -> None:
+    """List them, least recently used first."""
+    runner = _runner()
+    for folder, cell in runner.store.cells().items():
+        used = datetime.fromtimestamp(runner.disk.last_use(folder))
+        packages = ", ".join([str(cell), *cell.companions])
+        print(f"{used:%Y-%m-%d %H:%M}  Python {cell.python:5} {cell.device:5} {packages}")
+    print(runner.disk.account())
+
+
+@environments.command()
+def prepare(
+    versions: Annotated[
+        list[str] | None, typer.Option(metavar="PACKAGE=V,V", help="As for triage. May be repeated.")
+    ] = None,
+    python: Annotated[str | None, typer.Option(metavar="3.X")] = None,
+    device: Annotated[str | None, typer.Option(metavar="cpu|cuda")] = None,
+) -> None:
+    """Install and prime releases ahead of their first job."""
+    from bot.jobs import default_matrix
+    from workers.environments.installer import InstallError
+    from workers.investigation.plan import make_plan
+    from workers.messages import Job
+
+    matrix, runner = default_matrix(device, python, versions or ()), _runner()
+    if "torch" not in matrix.versions:
+        raise UnusableInputError("name the releases, about 4 GB each: --versions torch=2.5.1,2.6.0")
+    runner.prepare_for(matrix)
+    imports = "".join(f"import {name}\n" for name in matrix.versions if name.isidentifier())
+    plan, failed = make_plan(Job(snippet=imports, matrix=matrix), runner), False
+    for version in plan.versions:
+        cell = plan.cell(version, plan.pythons_for(version)[0])
+        try:
+            with runner.environment(cell, partial(print, end=f" {cell}\n"), inductor=True):
+                print(f"Ready: {cell} on Python {cell.python}")
+        except InstallError as error:
+            print(f"Not ready: {cell}: {error}")
+            failed = True
+    raise typer.Exit(failed)
+
+
+@environments.command()
+def prune(
+    keep_gb: Annotated[
+        float | None,
+        typer.Option(min=0, help="Shrink to this size. Default: the disk budget. 0 removes all."),
+    ] = None,
+) -> None:
+    """Remove the least recently used, and wheels that none needs. One that is in use stays."""
+    from workers.environments.disk import GB
+
+    disk = _runner().disk
+    if keep_gb is not None:
+        disk.budget = keep_gb * GB
+    with disk.building():
+        disk.drop_unused_wheels()
+        disk.make_room(free=0)
+    print(disk.account())
+
+
+def _runner() -> "Runner":
+    from workers.runner import Runner
+    from workers.settings import RunnerSettings
+
+    runner = Runner(RunnerSettings.load())
+    runner.disk.create()
+    return runner

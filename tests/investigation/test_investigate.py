@@ -1,0 +1,163 @@
+import itertools
+
+import pytest
+
+from tests.investigation.benches import SCRIPT, Bench, failing, history_bench, job, passing, releases, triage
+from workers.investigation.investigate import investigate
+from workers.messages import Override, ReportedFailure
+
+TORCH = releases(["2.5.0", "2.6.0"])
+REPORTED = ReportedFailure(type="Unsupported", message="cannot trace this")
+
+
+def failing_unless(cured, **run):
+    return Bench(lambda e: passing() if e.override and cured(e.override) else failing(**run), torch=TORCH)
+
+
+def backend_in(*names):
+    return lambda override: override.arguments.get("backend") in names
+
+
+@pytest.mark.parametrize(
+    ("passes", "layer"), [((), "dynamo"), (("eager",), "aot_autograd"), (("eager", "aot_eager"), "inductor")]
+)
+def test_the_layer_is_the_lowest_rung_that_fails(passes, layer):
+    assert triage(failing_unless(backend_in(*passes)), "2.6.0").layer == layer
+
+
+def test_a_strangers_backend_is_no_layer_of_ours():
+    bench = failing_unless(backend_in("eager", "aot_eager"), backends=["custom"])
+    assert triage(bench, "2.6.0").layer is None
+
+
+def test_the_guilty_pass_is_found_by_halving():
+    passes = [f"pass_{number}" for number in range(20)]
+
+    def behave(experiment):
+        override = experiment.override or Override()
+        seen = {"applications": passes} if override.subsystem else {}
+        cured = "backend" in override.arguments or (
+            override.subsystem == "post_grad_passes" and override.keep <= 13
+        )
+        return passing(**seen) if cured else failing(**seen)
+
+    found = triage(Bench(behave, torch=TORCH), "2.6.0")
+    assert (found.place, found.culprit) == ("post-grad pass", "pass_13")
+
+
+def test_cuda_graphs_are_a_rung_and_a_remedy():
+    def cured(override):
+        return "backend" in override.arguments or override.arguments.get("mode") == "default"
+
+    found = triage(failing_unless(cured, cudagraphs=True), "2.6.0", device="cuda")
+    assert (found.layer, found.place) == ("inductor", "CUDA graphs")
+    assert found.workarounds[0].code == 'torch.compile(..., mode="default")'
+
+
+def test_workarounds_are_ranked_by_cost_and_each_has_a_good_trial():
+    def behave(experiment):
+        override = experiment.override or Override()
+        cured = (
+            "backend" in override.arguments or "torch._inductor.config.inplace_buffers" in override.settings
+        )
+        return passing() if cured or experiment.cell.packages["torch"] != "2.5.0" else failing()
+
+    found = triage(Bench(behave, torch=releases(["2.4.0", "2.5.0", "2.6.0"])), "2.5.0")
+    assert [(each.title, each.disables_compile) for each in found.workarounds] == [
+        ("upgrade to torch 2.6.0", False),
+        ("set `torch._inductor.config.inplace_buffers = False`", False),
+        ("downgrade to torch 2.4.0", False),
+        ('pass `backend="aot_eager"`', True),
+    ]
+
+
+@pytest.mark.parametrize("flaky", ["2.5.0", "2.6.0"])
+def test_repeats_that_disagree_blame_no_release(flaky):
+    usual = {"2.5.0": passing(), "2.6.0": failing()}
+    turns = itertools.cycle([usual[flaky], *(each for each in usual.values() if each is not usual[flaky])])
+
+    def behave(experiment):
+        version = experiment.cell.packages["torch"]
+        return next(turns) if version == flaky and not experiment.override else usual[version]
+
+    found = triage(Bench(behave, torch=TORCH), "2.6.0")
+    assert (found.status, found.last_good, found.first_bad, found.workarounds) == (
+        "reproduced",
+        None,
+        None,
+        [],
+    )
+    assert found.failure_rate == ((3, 6) if flaky == "2.6.0" else (6, 6))
+
+
+def test_both_sides_of_a_boundary_run_again_in_fresh_processes():
+    found = triage(history_bench("2.4.0+ 2.5.0x 2.6.0x 2.7.0+"), "2.5.0")
+    assert {trial.packages["torch"] for trial in found.trials if trial.fresh} == set(found.releases)
+
+
+def test_no_trial_runs_twice_but_to_confirm():
+    bench = history_bench("2.3.0+ 2.4.0x 2.5.0x 2.6.0x 2.7.0+")
+    triage(bench, "2.5.0")
+    assert len(bench.experiments) == len({repr(each) for each in bench.experiments})
+
+
+def test_the_trials_of_an_earlier_attempt_are_not_run_again():
+    first = triage(history_bench("2.4.0+ 2.5.0x 2.6.0+"), "2.5.0")
+    bench = history_bench("2.4.0+ 2.5.0x 2.6.0+")
+    assert investigate(job("2.5.0"), bench, lambda progress: None, first.trials) == first
+    assert bench.experiments == []
+
+
+def test_an_exception_from_the_watcher_ends_the_investigation():
+    bench = history_bench(" ".join(f"2.{minor}.0?" for minor in range(30)) + " 2.30.0x")
+
+    def give_up(progress):
+        if len(bench.experiments) > 3:
+            raise TimeoutError
+
+    with pytest.raises(TimeoutError):
+        investigate(job("2.30.0"), bench, give_up)
+    assert bench.interrupted
+    assert len(bench.experiments) < 12
+
+
+@pytest.mark.parametrize(
+    ("history", "reported", "status"),
+    [
+        ("2.5.0+ 2.6.0+", "2.5.0", "not-reproduced"),
+        ("2.5.0+ 2.6.0+", "2.6.0.dev20241101", "inconclusive"),
+        ("2.5.0+ 2.6.0+", None, "inconclusive"),
+        ("2.5.0+ 2.6.0x", "2.5.0", "reproduced"),
+    ],
+)
+def test_a_pass_clears_only_the_reporters_own_release(history, reported, status):
+    assert triage(history_bench(history), reported).status == status
+
+
+def test_another_failure_than_the_reported_one_is_no_verdict():
+    failure = ReportedFailure(type="KeyError", message="missing layer")
+    found = triage(history_bench("2.5.0+ 2.6.0x"), "2.6.0", failure=failure)
+    assert (found.status, found.first_bad, found.evidence) == ("inconclusive", None, "Traceback")
+
+
+@pytest.mark.parametrize(
+    ("history", "failure", "status"),
+    [("2.6.0x", REPORTED, "reproduced"), ("2.6.0+", REPORTED, "needs-gpu"), ("2.6.0x", None, "needs-gpu")],
+)
+def test_a_script_moved_to_the_cpu_counts_only_with_the_reported_failure(history, failure, status):
+    found = triage(history_bench(history), "2.6.0", SCRIPT.replace("(1)", "(1, device='cuda:0')"), failure)
+    assert (found.status, found.changes) == (status, ['changed the device "cuda" to "cpu"'])
+    assert "device='cpu'" in found.script
+
+
+def test_one_python_serves_the_search_even_if_the_reporters_cannot():
+    torch = releases(["2.4.0", "2.5.0"], ["3.9", "3.11"]) + releases(["2.9.0"], ["3.11"])
+    bench = Bench(
+        lambda e: failing() if e.cell.packages["torch"] == "2.5.0" else passing(),
+        ["3.9", "3.11"],
+        torch=torch,
+    )
+    found = triage(bench, "2.5.0", python="3.9.18")
+    assert found.trials[0].python == "3.9"
+    assert {trial.python for trial in found.trials[1:]} == {"3.11"}
+    assert (found.first_bad, found.fixed_in) == ("2.5.0", "2.9.0")

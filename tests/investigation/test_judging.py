@@ -1,0 +1,111 @@
+import pytest
+
+from tests.investigation.benches import EAGER, error, failing, passing
+from workers.failure import Failure, failures_in, is_the_reported, same_bug
+from workers.investigation.judging import Judge, own_mistake
+from workers.messages import ReportedFailure
+from workers.observation import Observation, Run
+
+BACKEND = {"stage": "backend", "chain": ["BackendCompilerFailed", "RuntimeError"], "user_line": 6}
+
+
+def as_failure(**fields):
+    return Failure("error", "", error(**fields))
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "same"),
+    [
+        ({}, {"message": "quite other words"}, True),
+        ({}, {"user_line": 3}, False),
+        ({}, {"script_line": 7}, False),
+        ({}, {"chain": ["InternalTorchDynamoError", "KeyError"]}, False),
+        ({"library_function": "forward"}, {"library_function": "scale_lora"}, False),
+        (BACKEND, BACKEND | {"chain": ["InductorError", "RuntimeError"]}, True),
+        (BACKEND, BACKEND | {"message": "shapes do not broadcast"}, False),
+        (BACKEND, BACKEND | {"stage": "runtime"}, False),
+    ],
+)
+def test_the_same_bug(one, other, same):
+    assert same_bug(as_failure(**one), as_failure(**other)) == same
+
+
+@pytest.mark.parametrize(
+    ("reported", "matches"),
+    [
+        ({"type": "Unsupported", "message": "cannot trace this at 0x7f3a (line 12)"}, True),
+        ({"type": "Unsupported"}, True),
+        ({"type": "Unsupported", "message": "older wording", "line": "return x + 1"}, True),
+        ({"type": "Unsupported", "message": "some other trouble"}, False),
+        ({"type": "KeyError"}, False),
+        ({"kind": "wrong-result"}, False),
+        ({"kind": "graph-break"}, True),
+    ],
+)
+def test_the_reported_failure(reported, matches):
+    assert is_the_reported(as_failure(user_code="return x + 1"), ReportedFailure(**reported)) == matches
+
+
+NO_PROOF = {
+    "no graph": passing(graphs=0),
+    "never called": passing(calls=0),
+    "results in the doubtful band": passing("unclear"),
+    "results never compared": passing().model_copy(update={"comparison": None}),
+    "an error was swallowed": passing(swallowed=[error()]),
+    "the script caught an error": passing(call_errors=[error()]),
+    "timed out": passing(ended="timed-out"),
+    "killed for memory": passing(ended="crashed", signal="Killed"),
+    "fails in eager": passing().model_copy(
+        update={"eager": Run(ended="raised", error=error(stage="script"))}
+    ),
+    "not installed": Observation(problem="could not be installed"),
+    "nothing at all": Observation(),
+}
+
+
+@pytest.mark.parametrize("name", NO_PROOF)
+def test_good_needs_proof(name):
+    outcome, reason = Judge("error", lambda failure: False).outcome(NO_PROOF[name])
+    assert outcome == "other"
+    assert reason
+
+
+@pytest.mark.parametrize(("kind", "outcome"), [("error", "good"), ("wrong-result", "other")])
+def test_random_results_clear_an_error_but_not_wrong_numbers(kind, outcome):
+    assert Judge(kind, lambda failure: False).outcome(passing("shapes-only"))[0] == outcome
+
+
+@pytest.mark.parametrize(
+    "message", ["CUDA out of memory. Tried 2 GiB", "fatal error: Python.h: No such file"]
+)
+def test_what_the_runner_lacks_is_no_bug(message):
+    assert Judge(None, lambda failure: True).outcome(failing(error(message=message)))[0] == "other"
+
+
+def test_a_graph_break_counts_only_when_it_is_the_complaint():
+    observation = passing(graph_breaks=["call to print"])
+    assert failures_in(observation, "error") == []
+    assert [failure.kind for failure in failures_in(observation, "graph-break")] == ["graph-break"]
+
+
+def test_a_time_out_is_a_hang_only_when_one_was_reported():
+    observation = Observation(eager=EAGER, compiled=Run(ended="timed-out"))
+    assert failures_in(observation, "error") == []
+    assert [failure.kind for failure in failures_in(observation, "hang")] == ["hang"]
+
+
+@pytest.mark.parametrize(
+    ("plain", "reported", "own"),
+    [
+        ({}, "shapes cannot be multiplied", True),
+        ({}, "an illegal memory access", False),
+        ({"script_line": 5}, "shapes cannot be multiplied", False),
+        ({"stage": "dynamo"}, "shapes cannot be multiplied", False),
+        ({"chain": ["ModuleNotFoundError"]}, "shapes cannot be multiplied", False),
+    ],
+)
+def test_only_the_reported_error_at_the_same_line_is_the_users_own(plain, reported, own):
+    fields = {"stage": "script", "chain": ["RuntimeError"], "message": "shapes cannot be multiplied"}
+    run = Run(ended="raised", error=error(**fields | plain))
+    observation = failing().model_copy(update={"eager": run, "plain": run})
+    assert bool(own_mistake(observation, ReportedFailure(type="RuntimeError", message=reported))) == own

@@ -1,0 +1,102 @@
+"""The rules of the verdict, on trials recorded from real releases."""
+
+from tests.investigation.benches import Bench, releases
+from tests.investigation.stories import RECORDED, STORIES
+from workers.investigation.investigate import investigate
+from workers.messages import Trial
+from workers.observation import Observation
+
+
+def replay(name):
+    left = [Trial.model_validate_json(line) for line in (RECORDED / f"{name}.jsonl").read_text().splitlines()]
+
+    def behave(experiment):
+        same = [t for t in left if (t.cell, t.override) == (experiment.cell, experiment.override)]
+        if not same:
+            return Observation(problem="not recorded")
+        left.remove(same[0])
+        return same[0].observation
+
+    bench = Bench(behave, torch=releases(STORIES[name].matrix.versions["torch"]))
+    return investigate(STORIES[name], bench, lambda progress: None)
+
+
+def boundary(found):
+    return found.last_good, found.first_bad, found.fixed_in
+
+
+def outcomes(found):
+    return {trial.packages["torch"]: trial.outcome for trial in found.trials if not trial.override}
+
+
+def test_1_a_nightly_is_looked_for_in_its_neighbours():
+    found = replay("nightly")
+    assert (found.baseline.packages, boundary(found)) == ({"torch": "2.5.1"}, ("2.4.1", "2.5.1", "2.6.0"))
+
+
+def test_1_a_nightly_that_passes_on_releases_is_inconclusive():
+    found = replay("nightly-that-passes")
+    assert (found.status, set(outcomes(found).values())) == ("inconclusive", {"good"})
+
+
+def test_2_a_reworded_message_is_the_same_bug():
+    found = replay("reworded")
+    plain_and_bad = [t for t in found.trials if t.outcome == "bad" and not t.override]
+    assert len({t.observation.compiled.error.message[:20] for t in plain_and_bad}) == 2
+    assert outcomes(found) == {"2.5.1": "good", "2.6.0": "bad", "2.9.1": "bad"}
+
+
+def test_3_another_bug_on_the_boundary_gives_a_range():
+    found = replay("masked")
+    assert (outcomes(found)["2.5.1"], boundary(found)) == ("other", ("2.4.1", None, None))
+
+
+def test_4_a_swallowed_error_is_no_pass():
+    found = replay("swallowed")
+    assert {trial.observation.compiled.ended for trial in found.trials if not trial.override} == {"finished"}
+    assert boundary(found) == ("2.4.1", "2.5.1", "2.6.0")
+
+
+def test_5_a_script_that_only_prints_shows_its_wrong_result():
+    found = replay("only-prints")
+    assert (found.kind, found.layer, found.fixed_in) == ("wrong-result", "inductor", "2.14.1")
+    assert "eager gives torch.float64, compiled gives torch.int64" in found.evidence
+    assert found.place == "joint-graph pass"
+
+
+def test_5_rounding_is_no_bug_even_where_the_script_asserts_it_is():
+    found = replay("rounding")
+    assert (found.status, found.trials[0].observation.compiled.ended) == ("not-reproduced", "raised")
+
+
+def test_5_what_fails_in_eager_is_the_users_own():
+    found = replay("own-mistake")
+    assert (found.status, found.layer) == ("not-a-compile-bug", "user")
+    assert "cannot be multiplied" in found.evidence
+
+
+def test_6_a_flaky_bug_gives_its_rate():
+    found = replay("flaky")
+    assert boundary(found) == (None, None, None)
+    assert 0 < found.failure_rate[0] < found.failure_rate[1]
+
+
+def test_7_a_bug_that_came_back_is_told_as_such():
+    found = replay("relapse")
+    assert (found.fixed_in, found.fails_again) == ("2.5.1", True)
+
+
+def test_8_only_the_one_package_differs_between_cells():
+    cells = [trial.cell for trial in replay("reworded").trials]
+    assert len({cell.model_dump_json(exclude={"packages": {"torch"}}) for cell in cells}) == 1
+
+
+def test_9_a_workaround_rests_on_a_good_trial():
+    found = replay("helper")
+    assert [each.title for each in found.workarounds] == ["keep `remember` out of the graph"]
+    assert [trial.override.uncompiled for trial in found.trials if trial.outcome == "good"] == ["remember"]
+
+
+def test_10_a_moved_script_is_the_baseline_and_says_so():
+    found = replay("moved")
+    assert (found.first_bad, found.changes) == ("2.6.0", ['changed the device "cuda" to "cpu"'])

@@ -1,0 +1,61 @@
+"""A package index on loopback, with tiny wheels that uv really installs."""
+
+import hashlib
+import io
+import os
+import threading
+import zipfile
+from collections import Counter
+
+from flask import Flask, abort, jsonify
+from werkzeug.serving import make_server
+
+
+class PackageIndex:
+    def __init__(self):
+        self.wheels = {}
+        self.downloads = Counter()
+        self.before_download = lambda: None
+        app = Flask(__name__)
+        app.get("/simple/<name>/")(self.page)
+        app.get("/files/<filename>")(self.download)
+        self.server = make_server("127.0.0.1", 0, app, threaded=True)
+        self.url = f"http://127.0.0.1:{self.server.port}/simple"
+        threading.Thread(target=self.server.serve_forever, args=[0.02], daemon=True).start()
+
+    def add(self, name, version, day=None, requires=(), size=0, tag="py3-none-any", yanked=False):
+        folder = f"{name}-{version}.dist-info"
+        needs = "".join(f"Requires-Dist: {each}\n" for each in requires)
+        files = {
+            f"{name}/__init__.py": f"__version__ = {version!r}\n",
+            f"{name}/_dynamo.py": "",
+            f"{name}/weight": os.urandom(size),
+            f"{folder}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}",
+            f"{folder}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
+        }
+        files[f"{folder}/RECORD"] = "".join(f"{path},,\n" for path in [*files, f"{folder}/RECORD"])
+        with zipfile.ZipFile(data := io.BytesIO(), "w") as wheel:
+            for path, content in files.items():
+                wheel.writestr(path, content)
+        details = {"yanked": yanked} | ({"upload-time": f"{day}T12:00:00Z"} if day else {})
+        self.wheels[f"{name}-{version}-{tag}.whl"] = (data.getvalue(), details)
+
+    def page(self, name):
+        files = [
+            {
+                "filename": file,
+                "url": f"/files/{file}",
+                "hashes": {"sha256": hashlib.sha256(data).hexdigest()},
+            }
+            | details
+            for file, (data, details) in self.wheels.items()
+            if file.startswith(f"{name}-")
+        ]
+        response = jsonify(meta={"api-version": "1.1"}, name=name, files=files) if files else abort(404)
+        response.content_type = "application/vnd.pypi.simple.v1+json"
+        return response
+
+    def download(self, filename):
+        self.before_download()
+        self.downloads[filename] += 1
+        return self.wheels[filename][0]

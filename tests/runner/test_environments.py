@@ -1,0 +1,208 @@
+import os
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.runner.package_index import PackageIndex
+from workers.environments.index import configured_index
+from workers.environments.installer import InstallError
+from workers.errors import BrokenRunnerError
+from workers.investigation.bench import Experiment
+from workers.messages import Cell
+
+MB = 10**6
+
+
+@pytest.fixture
+def new_index():
+    indexes = []
+    yield lambda: indexes.append(PackageIndex()) or indexes[-1]
+    for index in indexes:
+        index.server.shutdown()
+
+
+@pytest.fixture
+def index(new_index):
+    index = new_index()
+    for version, day in (("2.4.0", "2024-07-01"), ("2.5.0", "2024-10-01"), ("2.6.0", "2025-02-01")):
+        index.add("torch", version, day, ["sympy", "triton"], size=20 * MB)
+    index.add("setuptools", "60.0", "2020-01-01")
+    for name in ("numpy", "sympy", "safetensors"):
+        index.add(name, "1.0", "2020-01-01")
+        index.add(name, "2.0", "2025-01-01")
+    index.add("diffusers", "0.25.0", "2024-01-01", ["safetensors"])
+    return index
+
+
+@pytest.fixture
+def machine(make_runner, index, open_folder):
+    def make(**settings):
+        runner = make_runner(index_url=index.url, environments=open_folder, **settings)
+        runner.check()
+        return runner
+
+    return make
+
+
+@pytest.fixture
+def cell(python):
+    return lambda torch, **more: Cell(python=python, device="cpu", packages={"torch": torch, **more})
+
+
+def installed(runner, cell):
+    with runner.environment(cell, lambda work: None, inductor=False) as environment:
+        found = environment.folder.glob("venv/lib/*/site-packages/*.dist-info")
+        return dict(path.name.removesuffix(".dist-info").split("-") for path in found)
+
+
+def on_disk(runner):
+    return [cell.packages["torch"] for cell in runner.store.cells().values()]
+
+
+def test_dependencies_are_of_the_releases_date_and_a_cpu_gets_no_triton(machine, cell):
+    assert installed(machine(), cell("2.5.0")) == {
+        "torch": "2.5.0",
+        "numpy": "1.0",
+        "sympy": "1.0",
+        "setuptools": "60.0",
+    }
+    assert installed(machine(), cell("2.6.0"))["sympy"] == "2.0"
+
+
+def test_an_old_library_gets_its_own_dependencies_and_torch_keeps_its_own(machine, cell):
+    found = installed(machine(), cell("2.6.0", diffusers="0.25.0"))
+    assert (found["safetensors"], found["sympy"]) == ("1.0", "2.0")
+
+
+def test_a_library_on_top_of_torch_does_not_cost_another_torch(machine, cell):
+    runner = machine()
+    installed(runner, cell("2.6.0"))
+    before = runner.disk.used()
+    installed(runner, cell("2.6.0", diffusers="0.25.0"))
+    assert runner.disk.used() - before < 5 * MB
+
+
+def test_the_least_recently_used_goes_and_its_disk_is_freed(machine, cell):
+    runner = machine()
+    for version in ("2.4.0", "2.5.0", "2.4.0"):
+        installed(runner, cell(version))
+    runner.disk.budget = runner.disk.used() + 10 * MB
+    installed(runner, cell("2.6.0"))
+    assert on_disk(runner) == ["2.4.0", "2.6.0"]
+    assert runner.disk.used() <= runner.disk.budget
+    assert installed(runner, cell("2.5.0"))["torch"] == "2.5.0"
+
+
+def test_an_environment_in_use_is_never_evicted(machine, cell):
+    runner = machine(disk_budget_gb=0.001)
+    with runner.environment(cell("2.4.0"), lambda work: None, inductor=False):
+        installed(runner, cell("2.5.0"))
+        installed(runner, cell("2.6.0"))
+        assert on_disk(runner) == ["2.4.0", "2.6.0"]
+
+
+def test_two_jobs_that_want_one_environment_build_it_once(machine, cell):
+    runners, builds = [machine(), machine()], []
+    for runner in runners:
+        install = runner.store.installer.install
+        runner.store.installer.install = lambda *arguments, install=install: builds.append(
+            install(*arguments)
+        )
+    with ThreadPoolExecutor() as threads:
+        found = list(threads.map(installed, runners, [cell("2.6.0")] * 2))
+    assert (len(builds), found[0]) == (1, found[1])
+
+
+def test_a_kill_in_mid_install_leaves_nothing_half_made(machine, cell, index, open_folder, python):
+    downloading, killed = threading.Event(), threading.Event()
+    index.before_download = lambda: (downloading.set(), killed.wait(60))
+    variables = {"COMPILE_TRIAGE_INDEX_URL": index.url, "COMPILE_TRIAGE_ENVIRONMENTS": str(open_folder)}
+    command = [sys.executable, "-m", "bot.cli", "environments", "prepare", "--versions", "torch=2.6.0"]
+    with subprocess.Popen(
+        [*command, "--python", python], env=os.environ | variables, start_new_session=True
+    ) as job:
+        assert downloading.wait(60)
+        os.killpg(job.pid, signal.SIGKILL)
+    killed.set()
+    runner = machine()
+    assert list(runner.disk.ready.iterdir()) == []
+    assert installed(runner, cell("2.6.0"))["torch"] == "2.6.0"
+
+
+def test_a_release_that_cannot_be_installed_is_a_reason_and_leaves_nothing(machine, cell, index):
+    index.add("torch", "2.7.0", "2025-04-01", ["nowhere"])
+    runner = machine()
+    problem = runner.observe(Experiment("", {}, cell("2.7.0")), lambda work: None).observation.problem
+    assert problem.startswith("could not be installed:") and "nowhere" in problem
+    assert on_disk(runner) == []
+
+
+def test_a_python_that_dynamo_did_not_know_yet_is_not_installed(machine, cell, index):
+    index.add("torch", "2.0.1", "2023-05-01")
+    with pytest.raises(InstallError, match=r"torch 2.0.1 doesn't support Python 3.11"):
+        installed(machine(), cell("2.0.1").model_copy(update={"python": "3.11"}))
+
+
+def test_only_usable_releases_are_listed(machine, index):
+    index.add("torch", "1.13.1", "2022-12-01")
+    index.add("torch", "2.7.0rc1", "2025-03-01")
+    index.add("torch", "2.8.0", "2025-08-01", tag="cp311-cp311-win_amd64")
+    assert [release.version for release in machine().releases("torch")] == ["2.4.0", "2.5.0", "2.6.0"]
+
+
+def test_pytorchs_own_builds_and_nightlies_come_from_their_indexes(machine, cell, new_index):
+    builds, nightly = new_index(), new_index()
+    builds.add("torch", "2.5.0+cpu", requires=["sympy"])
+    builds.add("sympy", "9.0")
+    nightly.add("torch", "2.7.0.dev20250105+cpu", requires=["sympy"])
+    runner = machine(torch_index_urls=builds.url, nightly_index_url=nightly.url)
+    found = installed(runner, cell("2.5.0"))
+    assert (found["torch"], found["sympy"]) == ("2.5.0+cpu", "1.0")
+    found = installed(runner, cell("2.7.0.dev20250105"))
+    assert (found["torch"], found["sympy"]) == ("2.7.0.dev20250105+cpu", "2.0")
+
+
+@pytest.mark.parametrize(("cuda", "build"), [(None, "cpu"), (11, "cu118"), (12, "cu126"), (13, "cu130")])
+def test_the_build_is_one_that_the_driver_can_run(machine, new_index, cuda, build):
+    builds = new_index()
+    for label in ("cpu", "cu118", "cu124", "cu126", "cu130"):
+        builds.add("torch", f"2.6.0+{label}")
+    runner = machine(torch_index_urls=builds.url)
+    runner.offers.refresh(cuda)
+    assert runner.releases("torch")[-1].build == build
+    assert ("2.5.0" in [release.version for release in runner.releases("torch")]) == (cuda != 11)
+
+
+def test_an_index_that_is_down_is_named_without_its_password(make_runner, index):
+    index.server.shutdown()
+    index.server.server_close()
+    with pytest.raises(BrokenRunnerError, match="the package index") as raised:
+        make_runner(index_url=index.url.replace("//", "//me:hunter2@")).releases("torch")
+    assert "hunter2" not in str(raised.value)
+
+
+def test_pips_index_is_the_machines(monkeypatch, tmp_path):
+    for name in ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL", "PIP_CONFIG_FILE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    (tmp_path / "pip").mkdir()
+    (tmp_path / "pip/pip.conf").write_text("[global]\nindex-url = https://mirror.example/a%20b\n")
+    assert configured_index() == "https://mirror.example/a%20b"
+
+
+def test_the_command_prepares_lists_and_prunes(index, open_folder):
+    def command(*arguments):
+        variables = {"COMPILE_TRIAGE_INDEX_URL": index.url, "COMPILE_TRIAGE_ENVIRONMENTS": str(open_folder)}
+        line = [sys.executable, "-m", "bot.cli", "environments", *arguments]
+        return subprocess.run(
+            line, env=os.environ | variables, capture_output=True, text=True, check=True
+        ).stdout
+
+    assert "Ready: torch 2.6.0" in command("prepare", "--versions", "torch=2.5.0,2.6.0")
+    assert "torch 2.5.0" in command("list")
+    command("prune", "--keep-gb", "0")
+    assert "torch" not in command("list")

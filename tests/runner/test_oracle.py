@@ -1,0 +1,175 @@
+"""The harness on real torch. Faults come from backends of our own, so that each is certain."""
+
+import pytest
+
+from workers.failure import failures_in
+from workers.investigation.bench import Experiment
+from workers.investigation.judging import Judge
+from workers.messages import Cell, Override
+
+pytestmark = pytest.mark.torch
+
+PRELUDE = """\
+import torch
+from torch import nn
+
+def changing(change):
+    return lambda graph, inputs: lambda *arguments: [change(result) for result in graph(*arguments)]
+
+def compiled(function, change=None, **options):
+    return torch.compile(function, backend=changing(change) if change else "eager", **options)
+
+class Net(nn.Module):
+    def forward(self, x):
+        return x.relu()
+
+x = torch.randn(200)
+"""
+# name: (script, the comparison's result or the failure's kind)
+SOUND = {
+    "a function": ("compiled(lambda x: x.sin())(x)", "identical"),
+    "a module, with its state": (
+        "m = compiled(nn.BatchNorm1d(2)); m(x.view(-1, 2)); m._orig_mod.eval()",
+        "identical",
+    ),
+    "Module.compile": (
+        "m = Net(); m.compile(backend='eager'); m(x)",
+        "identical",
+    ),
+    "a decorated method": (
+        "class M(Net):\n    @torch.compile(backend='eager')\n    def forward(self, x): return x + 1\nM()(x)",
+        "identical",
+    ),
+    "dynamo.optimize": (
+        "import torch._dynamo as d; d.optimize('eager', nopython=True)(lambda x: x + 1)(x)",
+        "identical",
+    ),
+    "nested under fullgraph": (
+        "f = compiled(lambda x: x + 1); compiled(lambda x: f(x) * 2, fullgraph=True)(x)",
+        "identical",
+    ),
+    "not a number": ("compiled(lambda x: (x.log(), x / 0))(x)", "identical"),
+    "float32 rounding": ("compiled(lambda x: x * 3, lambda r: r * (1 + 2e-7))(x)", "rounding"),
+    "bfloat16 rounding": ("compiled(lambda x: x.bfloat16().float(), lambda r: r * 1.008)(x)", "rounding"),
+    "other random numbers": ("compiled(lambda x: x + torch.rand_like(x), torch.rand_like)(x)", "shapes-only"),
+    "unseeded inputs": (
+        "import os; compiled(lambda x: x + 1)(x + os.getpid())",
+        "shapes-only",
+    ),
+    "unseeded state": (
+        "import os; p = torch.tensor(os.getpid()); compiled(lambda x: x + p)(x)",
+        "shapes-only",
+    ),
+    "memory never written": (
+        "compiled(lambda x: torch.empty_like(x), lambda r: torch.ones_like(r))(x)",
+        "shapes-only",
+    ),
+    "an error that eager raises too, caught": (
+        "f = compiled(lambda x: x.view(7, -1))\ntry: f(x)\nexcept RuntimeError: pass\nf(x[:14])",
+        "identical",
+    ),
+    "a variable set before the import": (
+        "import os; os.environ['TORCHDYNAMO_VERBOSE'] = '1'\nimport torch._dynamo\n"
+        "assert torch._dynamo.config.verbose; compiled(lambda x: x + 1)(x)",
+        "identical",
+    ),
+}
+FAULTY = {
+    "values": ("print(compiled(lambda x: x * 3, lambda r: r + 1)(x))", "value"),
+    "a dtype": ("compiled(lambda x: x * 3, lambda r: r.double())(x)", "dtype"),
+    "a shape": ("compiled(lambda x: x * 3, lambda r: r[None])(x)", "shape"),
+    "inside a dict": ("compiled(lambda x: {'loss': [x.sum()]}, lambda r: -r)(x)", "value"),
+    "a lost mutation": (
+        "torch.compile(lambda x: x.add_(1).numel(), backend=lambda g, i: lambda *a: ())(x)",
+        "value",
+    ),
+    "gradients alone": (
+        "compiled(nn.Linear(200, 2), lambda r: 2 * r - r.detach())(x).sum().backward()",
+        "value",
+    ),
+    "a lost exception": (
+        "f = torch.compile(lambda x, i: x[i], backend=lambda g, _: lambda *a: [x[:1]])\n"
+        "try: f(x, torch.tensor([999]))\nexcept IndexError: pass",
+        "exception",
+    ),
+}
+
+
+@pytest.fixture
+def observe(runner, python):
+    def run(script, override=None, fresh=False, torch="2.6.0"):
+        cell = Cell(python=python, device="cpu", packages={"torch": torch})
+        return runner.observe(
+            Experiment(PRELUDE + script, {}, cell, override, fresh), lambda work: None
+        ).observation
+
+    return run
+
+
+def outcome(observation):
+    return Judge(None, lambda failure: True).outcome(observation)
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_script_is_good(observe, name):
+    script, result = SOUND[name]
+    observation = observe(script)
+    assert outcome(observation)[0] == "good", observation
+    assert observation.comparison.result == result
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_wrong_result_is_seen(observe, name):
+    script, aspect = FAULTY[name]
+    assert [(each.kind, each.aspect) for each in failures_in(observe(script), None)] == [
+        ("wrong-result", aspect)
+    ]
+
+
+def test_a_small_but_real_difference_is_neither_good_nor_bad(observe):
+    assert outcome(observe("compiled(lambda x: x * 3, lambda r: r * 1.002)(x)"))[0] == "other"
+
+
+def test_a_function_with_nothing_to_compile_proves_nothing(observe):
+    assert outcome(observe("compiled(lambda n: n + 1)(1)")) == ("other", "no graph was compiled")
+
+
+def test_an_error_is_placed_in_the_script(observe):
+    error = observe(
+        "def inner(x):\n    print(x)\ncompiled(lambda x: inner(x + 1), fullgraph=True)(x)"
+    ).compiled.error
+    assert (error.stage, error.type, error.user_function, error.user_code) == (
+        "dynamo",
+        "Unsupported",
+        "inner",
+        "print(x)",
+    )
+    assert error.script_line == error.user_line + 1
+
+
+def test_a_setting_that_the_release_lacks_is_not_tried(observe):
+    observation = observe(
+        "compiled(torch.sin)(x)", Override(settings={"torch._inductor.config.no_such": False})
+    )
+    assert observation.problem == "this release has no torch._inductor.config.no_such"
+
+
+def test_a_setting_in_a_group_is_in_force(observe):
+    script = "compiled(torch.sin)(x); import torch._inductor.config as c; print(c.cpp.simdlen)"
+    observation = observe(script, Override(settings={"torch._inductor.config.cpp.simdlen": 1}))
+    assert observation.compiled.output.split() == ["1"]
+
+
+def test_a_fork_and_a_fresh_process_see_the_same(observe):
+    script = "m = nn.Sequential(nn.Linear(200, 8), nn.GELU()); print(torch.compile(m)(x).sum().item())"
+    forked, fresh = observe(script), observe(script, fresh=True)
+    assert outcome(forked)[0] == "good"
+    assert (forked.compiled.graphs, forked.comparison) == (fresh.compiled.graphs, fresh.comparison)
+    assert forked.compiled.output.split()[-1] == fresh.compiled.output.split()[-1]
+
+
+def test_the_environment_and_its_caches_are_read_only(observe):
+    script = (
+        "import os; print([os.access(p, os.W_OK) for p in ('/env', '/bytecode', '/seed', torch.__file__)])"
+    )
+    assert observe(script).eager.output.strip() == "[False, False, False, False]"

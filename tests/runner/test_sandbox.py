@@ -1,0 +1,213 @@
+"""What a script can't do, shown with canaries of our own."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from workers.errors import BrokenRunnerError
+from workers.rehearsal import check_fork
+from workers.sandbox.bubblewrap import Sandbox
+from workers.sandbox.self_test import check_confinement
+from workers.sandbox.unconfined import Unconfined
+
+ATTEMPT = """
+def attempt(action):
+    try:
+        action()
+        print("done")
+    except OSError:
+        print("refused")
+"""
+
+
+def printed(observation):
+    assert observation.eager.ended == "finished", observation
+    return observation.eager.output.split()
+
+
+def sleepers(mark):
+    return [each for each in psutil.process_iter(["cmdline"]) if each.info["cmdline"] == ["sleep", mark]]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return bool(condition())
+
+
+@pytest.fixture
+def mark():
+    """Seconds to sleep that no other process has in its command line."""
+    return f"600.{uuid.uuid4().int % 10**9}"
+
+
+def test_a_file_of_the_host_is_not_there(run_bare, open_folder):
+    (canary := open_folder / "canary").write_text("secret")
+    assert printed(run_bare(f"{ATTEMPT}\nattempt(lambda: open({str(canary)!r}))")) == ["refused"]
+
+
+def test_a_loopback_service_of_the_host_is_out_of_reach(run_bare):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        script = (
+            f"import socket{ATTEMPT}\nattempt(lambda: socket.create_connection({listener.getsockname()}))"
+        )
+        assert printed(run_bare(script)) == ["refused"]
+
+
+def test_its_own_loopback_works(run_bare):
+    script = (
+        "import socket\ns = socket.create_server(('127.0.0.1', 0))\nsocket.create_connection(s.getsockname())"
+    )
+    assert printed(run_bare(script)) == []
+
+
+def test_no_process_shows_our_variables(run_bare, monkeypatch):
+    monkeypatch.setenv("CANARY", "canary-value")
+    script = """
+import contextlib, glob
+seen = b""
+for path in glob.glob("/proc/*/environ"):
+    with contextlib.suppress(OSError):
+        seen += open(path, "rb").read()
+print(b"PYTHONPATH" in seen, b"canary-value" in seen)
+"""
+    assert printed(run_bare(script)) == ["True", "False"]
+
+
+def test_it_has_no_privilege_and_can_get_none(run_bare):
+    script = """
+import ctypes, os
+libc = ctypes.CDLL(None)
+capabilities = next(line.split()[1] for line in open("/proc/self/status") if line.startswith("CapEff"))
+print(os.getuid() != 0, int(capabilities, 16), libc.unshare(0x10000000), libc.umount2(b"/tmp", 2))
+"""
+    assert printed(run_bare(script)) == ["True", "0", "-1", "-1"]
+
+
+def test_nothing_that_another_trial_uses_can_be_written(run_bare):
+    script = f"""import sys{ATTEMPT}
+for folder in ("/", "/usr", "/dev", "/harness/repro_templates", sys.prefix):
+    attempt(lambda: open(folder + "/canary", "w"))
+"""
+    assert printed(run_bare(script)) == ["refused"] * 5
+
+
+def test_a_trial_leaves_nothing_for_the_next(run_bare):
+    run_bare("import json\njson.canary = 1\nfor p in ('/tmp/canary', '/dev/shm/canary'): open(p, 'w')")
+    script = (
+        "import json, glob\nprint(hasattr(json, 'canary'), glob.glob('/tmp/canary'), glob.glob('/dev/shm/*'))"
+    )
+    assert printed(run_bare(script)) == ["False", "[]", "[]"]
+
+
+def test_trials_side_by_side_do_not_see_each_other(run_bare, mark):
+    run_bare("")
+    with ThreadPoolExecutor() as threads:
+        threads.submit(
+            run_bare, f"import os\nos.system('[ -e /tmp/once ] || (touch /tmp/once; sleep {mark})')"
+        )
+        try:
+            assert eventually(lambda: sleepers(mark))
+            script = "import os\nprint(os.system('grep -qs ^sleep /proc/*/comm') == 0)"
+            assert printed(run_bare(script)) == ["False"]
+        finally:
+            for sleeper in sleepers(mark):
+                sleeper.kill()
+
+
+HOGS = {
+    "memory": ("import time\nheld = b'x' * 300_000_000\ntime.sleep(60)", {"trial_memory_gb": 0.1}),
+    "memory in a memfd": (
+        "import os, time\nfd = os.memfd_create('hog')\n"
+        "for _ in range(300): os.write(fd, bytes(10**6))\ntime.sleep(60)",
+        {"trial_memory_gb": 0.1},
+    ),
+    "scratch disk": ("open('hog', 'wb').write(bytes(30_000_000))", {"trial_scratch_gb": 0.01}),
+    "output": ("while True: print('x' * 1000)", {"trial_output_mb": 1}),
+    "process": (
+        "import subprocess\nfor _ in range(100): subprocess.Popen(['sleep', '60'])",
+        {"trial_processes": 20},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HOGS)
+def test_a_cap_ends_the_trial_by_name_and_the_runner_goes_on(run_bare, name):
+    script, settings = HOGS[name]
+    assert run_bare(script, **settings).problem == f"the trial met its {name.partition(' in ')[0]} limit"
+    assert printed(run_bare("print('well')", **settings)) == ["well"]
+
+
+def test_a_script_that_never_ends_is_ended(run_bare):
+    assert run_bare("while True: pass", trial_seconds=1).eager.ended == "timed-out"
+
+
+def test_no_process_outlives_its_trial(run_bare, mark):
+    script = f"import subprocess\nprint(subprocess.Popen(['sleep', '{mark}'], start_new_session=True).poll())"
+    assert printed(run_bare(script)) == ["None"]
+    assert eventually(lambda: not sleepers(mark))
+
+
+@pytest.mark.parametrize("fresh", [False, True])
+def test_no_process_outlives_a_killed_runner(mark, python, fresh):
+    program = f"""
+from workers.runner import *
+runner = Runner(RunnerSettings.load())
+script = "import os; os.system('sleep {mark}')"
+experiment = Experiment(script, {{}}, Cell(python="", device="cpu", packages={{}}), fresh={fresh})
+runner.trials.run(experiment, runner.store.bare(runner.interpreters.find("{python}")))
+"""
+    with subprocess.Popen([sys.executable, "-c", program]) as runner:
+        started = eventually(lambda: sleepers(mark))
+        descendants = psutil.Process(runner.pid).children(recursive=True)
+        os.kill(runner.pid, signal.SIGKILL)
+    assert started
+    assert eventually(lambda: not sleepers(mark))
+    assert eventually(lambda: not [p for p in descendants if p.is_running() and p.status() != "zombie"])
+
+
+def test_a_forged_report_is_refused(run_bare):
+    script = """import os
+open("../result.json", "w").write('{"ended": "finished", "graphs": -1}')
+os._exit(0)"""
+    assert run_bare(script).problem.startswith("the trial gave no usable report")
+
+
+def test_a_killed_warm_process_is_replaced(make_runner, bare):
+    runner = make_runner()
+    assert check_fork(runner, bare)
+    for warm in runner.trials.pool.processes.values():
+        for process in psutil.Process(warm.process.pid).children():
+            process.kill()
+        warm.process.wait()
+    check_fork(runner, bare)
+    assert check_fork(runner, bare)
+
+
+def test_warm_processes_give_way_to_the_memory_budget(make_runner, bare):
+    roomy, tight = make_runner(), make_runner(memory_budget_gb=0.5)
+    assert check_fork(roomy, bare) and check_fork(tight, bare)
+    assert (len(roomy.trials.pool.processes), len(tight.trials.pool.processes)) == (1, 0)
+
+
+def test_the_self_test_passes_here_and_fails_without_a_sandbox(runner):
+    check_confinement(runner.sandbox)
+    with pytest.raises(BrokenRunnerError, match="sees the host's files; it reaches the host's network"):
+        check_confinement(Unconfined())
+
+
+def test_a_sandbox_that_cannot_start_says_how_to_mend_it(open_folder, monkeypatch):
+    (open_folder / "bwrap").write_text("#!/bin/sh\necho 'No permissions to create a namespace' >&2\nexit 1\n")
+    (open_folder / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", str(open_folder))
+    with pytest.raises(BrokenRunnerError, match=r"No permissions to create a namespace.*AppArmor"):
+        check_confinement(Sandbox("nobody"))
