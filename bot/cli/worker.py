@@ -2,15 +2,21 @@
 
 import os
 import sys
+from typing import Annotated
 
 import typer
 
 from bot.cli.processes import command_line, runner_environment, start_log
-from workers.settings import RunnerSettings
+from workers.messages import Device
+from workers.settings import PREFIX, RunnerSettings
 
 
-def worker() -> None:
+def worker(
+    device: Annotated[Device | None, typer.Option(help="Whose queue to serve. Default: cpu.")] = None,
+) -> None:
     """Run a runner: it takes jobs for its device and runs their scripts in the sandbox."""
+    if device:
+        os.environ[f"{PREFIX}DEVICE"] = device
     environment = runner_environment()
     if len(environment) < len(os.environ):
         # A Procfile gives all its lines one environment. Only exec takes the secrets out of /proc.

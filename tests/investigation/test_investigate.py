@@ -150,6 +150,11 @@ def test_a_script_moved_to_the_cpu_counts_only_with_the_reported_failure(history
     assert "device='cpu'" in found.script
 
 
+def test_a_pass_on_the_cpu_does_not_clear_a_gpus_failure():
+    failure = ReportedFailure(type="RuntimeError", message="CUDA error: device-side assert triggered")
+    assert triage(history_bench("2.6.0+"), "2.6.0", failure=failure).status == "needs-gpu"
+
+
 def test_one_python_serves_the_search_even_if_the_reporters_cannot():
     torch = releases(["2.4.0", "2.5.0"], ["3.9", "3.11"]) + releases(["2.9.0"], ["3.11"])
     bench = Bench(

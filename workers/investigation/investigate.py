@@ -9,7 +9,7 @@ from workers.failure import Failure, is_the_reported, same_bug
 from workers.investigation import workarounds
 from workers.investigation.bench import Bench
 from workers.investigation.boundaries import Boundary, Line
-from workers.investigation.devices import move_to_cpu, wants_gpu
+from workers.investigation.devices import is_a_gpus, move_to_cpu, wants_gpu
 from workers.investigation.judging import Judge
 from workers.investigation.locate import Place, locate
 from workers.investigation.plan import Plan, make_plan
@@ -25,7 +25,7 @@ def investigate(
     job: Job, bench: Bench, on_progress: Callable[[Progress], None], known: Sequence[Trial] = ()
 ) -> Findings:
     plan = make_plan(job, bench)
-    lacks_gpu = plan.device == "cpu" and wants_gpu(job.snippet)
+    lacks_gpu = plan.device == "cpu" and (wants_gpu(job.snippet) or is_a_gpus(job.failure))
     script, changes = move_to_cpu(job.snippet) if lacks_gpu else (job.snippet, [])
     judge = Judge(job.failure.kind if job.failure else None, partial(is_the_reported, reported=job.failure))
     with Trials(bench, script, job.variables, judge, on_progress, known) as trials:

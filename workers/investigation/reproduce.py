@@ -40,7 +40,7 @@ def reproduce(job: Job, plan: Plan, trials: Trials, *, lacks_gpu: bool) -> Basel
         if trials.judge.outcome(observation)[1] == NEVER_CALLED:
             return Findings(status="needs-repro", reason=NEVER_CALLED, baseline=cell)
     if lacks_gpu:
-        reason = "the script is for a GPU, and on this runner's CPU it did not show a reported failure"
+        reason = "the report is about a GPU, and on this runner's CPU the script showed no reported failure"
         return Findings(status="needs-gpu", reason=reason, baseline=cells[0])
     return _without_failure(plan, trials, cells)
 
