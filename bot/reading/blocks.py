@@ -7,11 +7,12 @@ rest of a post inside out.
 import html
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 FENCE = r"(`{3,}+|~{3,}+|'''(?=py))"
 OPENING = re.compile(rf"((?:[ \t]*+>)*+)[ \t]*+(?:[-*] |\d\. )?{FENCE}[ \t]*+(.*)")
 OPENING_AFTER_WORDS = re.compile(r"([^`]*+(?:`[^`]++`[^`]*+)*+)(`{3,}+) ?(\w{0,12})")
+CLOSING_BEFORE_WORDS = re.compile(r"""([^`#]*+)(?<=[)\]])``` [^`"]*+""")
 LANGUAGE = re.compile(r"\{?\.?([\w+#-]{0,20})\}?(?:[ :](?:title|linenums|filename)\b.*|:[\w./]+)?")
 FORM_HEADING = re.compile(
     r"### (?:Versions|Error logs|Logs|System Info|Minified repro|Expected behavior|Environment)",
@@ -32,18 +33,21 @@ class Block:
     language: str = ""
     heading: str = ""  # of the section that it stands in
     lead: str = ""  # the words just before it
+    tail: str = ""  # the words just after a fence
 
 
 def split_blocks(text: str) -> list[Block]:
     if ("<pre" in text or "<code>" in text) and HTML_CODE_START.search(text):
         text = HTML_CODE_END.sub("\n```\n", HTML_CODE_START.sub("\n```\n", text))
-    blocks = []
+    blocks: list[Block] = []
     heading = lead = ""
     for lines, language in _stretches(text.split("\n")):
         if language is not None:
             blocks.append(Block(lines, True, language, heading, lead))
             lead = ""
         elif any(lines):
+            if blocks and blocks[-1].is_fenced:
+                blocks[-1] = replace(blocks[-1], tail=next(filter(None, lines))[:LEAD_CHARACTERS])
             blocks.append(Block(lines, heading=heading))
             heading = next((line for line in reversed(lines) if HEADING.fullmatch(line)), heading)
             heading = heading[:LEAD_CHARACTERS]
@@ -106,6 +110,8 @@ def _fenced_lines(lines: list[str], start: int, fence: str, quote_depth: int) ->
                 return content, position if opens_another else position + 1
             if fence[0] == "`" and bare.endswith(fence) and bare.count("```") == 1:
                 return [*content, line.rstrip("`")], position + 1
+            if closed := CLOSING_BEFORE_WORDS.fullmatch(line):
+                return [*content, closed[1]], position + 1
         elif fence[0] == "`" and line == "``":
             return content, position + 1
         content.append(line)

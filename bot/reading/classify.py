@@ -13,11 +13,13 @@ CALL = re.compile(
     r"|\bTorchDynamoPlugin\b|\btorch_compile(?:_backend|_mode)? ?= ?(?:True|[\"'])|\bCompileConfig\("
     r"|\.compile\((?:fullgraph|dynamic|backend|mode)=|from torch import compile\b"
 )
+TORCH_ALIAS = re.compile(r"^import torch as (\w{1,20})$", re.MULTILINE)
+IMPORTED_COMPILE = re.compile(r"^from torch import (?:\w++, ?)++compile\b", re.MULTILINE)
 BARE_COMPILE = re.compile(r"(?<!\bre)\.compile\(\)")
 SWITCH = re.compile(
     r"--(?:enable[-_])?torch[-_]compile\b(?![ =](?:[fF]alse|0))|--dynamo[-_]backend[ =](?![\"']?no)\w*"
     r"|--inductor\b"
-    r"|\b(?:TORCHDYNAMO|TORCHINDUCTOR)_[A-Z_]{1,60}(?==\S{1,40} .{0,200}\bpy)"
+    r"|\b(?:TORCHDYNAMO|TORCHINDUCTOR)_(?!DISABLE=)[A-Z_]{1,60}(?==\S{1,40} .{0,200}\bpy)"
     r"|PYTORCH_TEST_WITH_(?:DYNAMO|INDUCTOR)"
 )
 NAME = re.compile(
@@ -45,9 +47,12 @@ SETTING_LINE = re.compile(r"^[- \t\u2022]*+(?:[A-Z_]{4,80}=\S*+$|dynamo_(?:confi
 # A name that comes up in one line only, and later than this, is named in passing.
 OPENING_CHARACTERS = 2500
 # A pool of compile workers starts in servers that compile nothing, and shows in their profiles.
-NO_EVIDENCE = re.compile(r"https?://[^\s)]++|torch/_inductor/compile_worker")
+NO_EVIDENCE = re.compile(
+    r"https?://[^\s)]++|torch/_inductor/compile_worker|torch(?:dynamo|_compile)_disable=1"
+)
 NOT_IN_USE = re.compile(
-    r"(?:\bnot|n't|\bwithout|\bno|\bunrelated to|\bregardless of) (?:(?:us(?:e|ing)|need|involve|any) )?`?$"
+    r"(?:\bnot|n't|\bwithout|\bno|\bunrelated to|\bregardless of|\bnothing to do with|\bindependent of)"
+    r" (?:(?:us(?:e|ing)|need|involve|any|related to|specific to|caused by) )?`?$"
 )
 
 WISH = re.compile(
@@ -81,6 +86,9 @@ def find_evidence(title: str, posts: list[Post]) -> list[str]:
     for post in posts:
         for piece in post.pieces:
             code = re.sub(r"(?m)^[ \t]*+#.*", "", piece.code)
+            if alias := TORCH_ALIAS.search(code):
+                code = re.sub(rf"(?<![\w.]){alias[1]}\.", "torch.", code)
+            code = IMPORTED_COMPILE.sub("from torch import compile", code)
             if call := CALL.search(code) or ("import torch" in code and BARE_COMPILE.search(code)):
                 evidence.append(f"the code uses {call[0].strip(' =(')}")
         evidence += _evidence_in_output(post.text)

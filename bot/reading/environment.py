@@ -3,7 +3,8 @@
 import re
 from itertools import islice
 
-from bot.reading.opinions import Opinion
+from bot.reading.captions import set_apart
+from bot.reading.opinions import UNCOMPILED, Opinion, judgement
 from bot.reading.posts import Post
 from bot.reading.versions import Form, Mention, find_mentions
 from workers.messages import ReportedEnvironment
@@ -38,12 +39,43 @@ COMMIT = re.compile(
     r"(?=[a-f]*\d)(?=\d*[a-f])([0-9a-f]{7,40})\b",
     re.MULTILINE,
 )
+ABOUT_A_SETUP = re.compile(
+    r"\b(?:env|machine|set-?up|version|config|system|server|node|host|image|container)|^\S+(?: on| with)?$"
+)
 
 
 def read_environment(title: str, post: Post) -> ReportedEnvironment:
+    text, fine_text = set_apart(post.text, _is_said_to_work, judgement)
+    fine = _described("", fine_text, "") if fine_text else None
+    if fine and fine.torch:
+        words = set_apart(post.words, _is_said_to_work, judgement)[0]
+        failing = _described(title, text, words)
+        # Where it is the only one, a "working environment" is where the author works.
+        is_another = not f"{_release(fine.torch)}.".startswith(f"{_release(failing.torch or '')}.")
+        if failing.torch and (is_another or set_apart(text, _is_said_to_fail, judgement)[1]):
+            installed = failing.packages | {"torch": failing.torch}
+            works_on = {
+                name: version
+                for name, version in (fine.packages | {"torch": fine.torch}).items()
+                if _release(installed.get(name, version)) != _release(version)
+            }
+            return failing.model_copy(update={"works_on": works_on | failing.works_on})
+    return _described(title, post.text, post.words)
+
+
+def _is_said_to_work(caption: str) -> bool:
+    is_about_a_setup = ABOUT_A_SETUP.search(caption) and not UNCOMPILED.search(caption)
+    return bool(is_about_a_setup) and judgement(caption) is Opinion.FINE
+
+
+def _is_said_to_fail(caption: str) -> bool:
+    return bool(re.match(r"(?:bad|broken|failing|not? ?work|non-?work)|.* (?:fails|breaks)$", caption))
+
+
+def _described(title: str, text: str, words: str) -> ReportedEnvironment:
     by_package: dict[str, list[Mention]] = {}
     # The title comes last: it rounds "2.4.1+cu118" to "2.4".
-    for mention in islice(find_mentions(f"{post.text}\n\n{title}", f"{post.words}\n\n{title}"), MAX_MENTIONS):
+    for mention in islice(find_mentions(f"{text}\n\n{title}", f"{words}\n\n{title}"), MAX_MENTIONS):
         by_package.setdefault(mention.package, []).append(mention)
     versions = {name: version for name, each in by_package.items() if (version := _installed(each))}
     works_on = {
@@ -54,11 +86,11 @@ def read_environment(title: str, post: Post) -> ReportedEnvironment:
     torch = versions.pop("torch", None)
     return ReportedEnvironment(
         torch=torch,
-        python=versions.pop("python", None) or _python_in_paths(post.text),
+        python=versions.pop("python", None) or _python_in_paths(text),
         packages=versions,
-        cuda=_cuda_of_build(torch) or _first(CUDA, post.text),
-        gpu=_first(GPU[:2], post.text) or _first(GPU[2:], post.words),
-        os=_first(OS[:1], post.text) or _first(OS[1:], post.words),
+        cuda=_cuda_of_build(torch) or _first(CUDA, text),
+        gpu=_first(GPU[:2], text) or _first(GPU[2:], words),
+        os=_first(OS[:1], text) or _first(OS[1:], words),
         works_on=works_on,
     )
 

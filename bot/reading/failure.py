@@ -2,6 +2,7 @@
 
 import re
 
+from bot.reading.captions import set_apart
 from bot.reading.posts import Post
 from bot.reading.tracebacks import NAMED, WRAPPERS, Raised, Setting, find_exception
 from workers.messages import Kind, ReportedFailure
@@ -13,11 +14,13 @@ WORDINGS: list[tuple[Kind, str]] = [
     (
         "crash",
         r"seg(?:mentation)?[ -]?fault|sig(?:segv|abrt|fpe|ill|bus)\b|core dump"
-        r"|(?:interpreter|process|kernel) die",
+        r"|(?:interpreter|process|kernel) (?:die|(?:appears to have|has) died)|(?:kernel|session) crashed"
+        r"|kills the (?:interpreter|process|kernel)",
     ),
     (
         "hang",
-        r"\bhang(?:s|ing)?\b|\bhung\b|deadlock|\bfreezes\b(?! the)|\bstuck\b"
+        r"\bhang(?:s|ing)?\b|\bhung\b|deadlock|\bfreezes\b(?! (?:the|all|its|my|some|layer|weight|param))"
+        r"|(?<!'m )(?<!\bam )(?<!'re )(?<!'ve been )\bstuck\b"
         r"|never (?:finish|return|end|complete)|infinite loop",
     ),
     (
@@ -26,7 +29,9 @@ WORDINGS: list[tuple[Kind, str]] = [
         rf"|nan)"
         rf" (?:\w{{1,20}} ){{0,2}}{RESULT}\b"
         rf"|{RESULT} (?:\w{{1,20}} ){{0,3}}(?:wrong|incorrect|differ|mismatch|diverge|inconsisten)"
-        r"|silent(?:ly)? (?!fall)|miscompil"
+        r"|silent(?:ly)? (?!fall|graph|break|re-?compil)|miscompil"
+        r"|\b(?:black|blank) (?:image|video|frame|output)"
+        r"|(?:image|video)s? (?:\w{1,12} ){1,3}(?:black|blank)\b"
         r"|(?:accuracy|correctness|numerical) (?:issue|bug|problem|fail|drop|err|diff)",
     ),
     ("recompile", r"\bre-?compil|cache[_ ]size[_ ]limit|compiles? (?:again|twice)|guard failure"),
@@ -41,6 +46,28 @@ VAGUE_WRONGNESS = re.compile(
     r"|ignores?\b|"
     r"nans?\b|no effect|(?:not|n't) (?:match|equal|preserve|respect|update|raise)|drops|loses)"
 )
+TWO_VALUES = re.compile(
+    r"\bexpected:? \S{1,40},? (?:but )?(?:got|actual)|\b(?:returns|gives|prints) \S{1,40} instead of"
+    r"|\beager (?:mode )?(?:returns|gives|prints) [^\n]{1,60}"
+    r"compile\w? (?:\w{1,12} )?(?:returns|gives|prints)"
+)
+# "Called with different shapes" is about what goes in.
+VARIED_INPUTS = re.compile(
+    r"\b(?:with|for|on|across|of|using|over) (?:a |two )?different"
+    r"(?= (?:\w{1,20} )?(?:shape|size|dtype|stride|length|input|number|image|batch|resolution))"
+)
+EAGER = re.compile(
+    r"(?:(?:in|with|the|output|error|result|of|from) ){0,4}\(?"
+    r"(?:eager|uncompiled|without (?:`?torch\.)?compil\w{1,5})`?\)?"
+    r"(?: (?:mode|output|error|result|run|raises|gives|behaviou?r|\(?(?:expected|correct)\)?)){0,3}"
+)
+COMPILED = re.compile(r"compile|inductor|dynamo|actual|\bnow\b")
+FROM_THE_COMPILER = re.compile(r"_dynamo|_inductor|from user code")  # "eager" is a backend too
+A_VALUE = re.compile(
+    r"tensor\(|torch\.size\(|\bno (?:error|exception)|succe|\bok\b|^[\[(]*+-?(?:\d|nan|inf\b)", re.MULTILINE
+)
+IGNORED = re.compile(r"^Exception ignored .*\nTraceback .*\n(?: .*\n)*+.*", re.MULTILINE)
+NOT_WHAT_HAPPENS = re.compile(r"^expected(?: \w{1,12})?$|\bused to (?:get|raise|give|fail)|^previously\b")
 VAGUE_ERROR = re.compile(
     r"error|exception|\bfail|crash|\braises?\b|\bthrows?\b|can(?:no|')t (?:be )?(?:compile|trace)"
 )
@@ -54,7 +81,10 @@ SIGNAL = re.compile(
     r"Segmentation fault|segmentation fault|core dumped|Fatal Python error|SIG(?:SEGV|ABRT|FPE|ILL|BUS)\b"
     r"|Floating point exception|double free or|Illegal instruction|Bus error"
     r"|fatal exception: access violation"
-    r"|terminate called after|free\(\): invalid|exit code (?:-11|139|134)\b"
+    r"|terminate called after|free\(\): invalid|exit ?code:? (?:-11|-6|139|134|136)\b"
+    r"|0x[cC]0000(?:005|409|0[fF][dD])\b"
+    r"|floating point exception {2}|bus error {2}|abort {2}|illegal hardware instruction"
+    r"|Aborted(?<=\nAborted)(?=\n|$)|Abort trap: 6"
 )
 RECOMPILE_LOG = re.compile(
     r"Recompiling function|hit config\.(?:cache_size|recompile|accumulated_\w{1,20})_limit"
@@ -93,14 +123,26 @@ COMPARISON = re.compile(
     r"(?:Tensor-likes|Scalars|Arrays) are not (?:close|equal|almost)|Not equal to tolerance"
     r"|values for attribute"
 )
+# A launcher raises these when its worker is gone.
+LOST_WORKER = frozenset({"ProcessExitedException", "ChildFailedError"})
 WHOLE_GRAPH = re.compile(r"fullgraph|nopython|error_on_graph_break|export")
 
 
 def read_failure(title: str, post: Post, script: str | None) -> ReportedFailure | None:
     logged = _kind_in_logs(post.text)
     title_kinds = _kinds_in_words(title)
+    if logged == "crash" and title_kinds[:1] == ["wrong-result"] and _is_only_talked_of(post):
+        logged = None
     title_kind = logged if logged in title_kinds else next(iter(title_kinds), None)
-    raised = find_exception(post.text, title) or find_exception(f"title: {title}")
+    happened = set_apart(IGNORED.sub("", post.text), _is_not_the_failure, COMPILED.search)[0]
+    raised = find_exception(happened, title)
+    if raised is None and happened != post.text:
+        raised = find_exception(post.text, title)
+        if raised and _only_eager_raises(post.text):
+            return ReportedFailure(
+                kind="wrong-result", type=raised.chain[-1], message=raised.message, chain=raised.chain
+            )
+    raised = raised or find_exception(f"title: {title}")
     is_only_quoted = raised is None or raised.setting is Setting.QUOTED
     if is_only_quoted and (logged == "crash" or title_kind in ("crash", "hang", "recompile")):
         return _without_exception("crash" if logged == "crash" else title_kind or "error", post, script)
@@ -119,6 +161,24 @@ def read_failure(title: str, post: Post, script: str | None) -> ReportedFailure 
     return _without_exception(kind, post, script) if kind else None
 
 
+def _is_only_talked_of(post: Post) -> bool:
+    """Whether every signal's name stands inside a sentence, and none in a log."""
+    in_sentences = sum(len(SIGNAL.findall(line)) for line in post.words.split("\n") if line.endswith("."))
+    return in_sentences == len(SIGNAL.findall(post.text))
+
+
+def _is_not_the_failure(caption: str) -> bool:
+    return bool(EAGER.fullmatch(caption) or NOT_WHAT_HAPPENS.search(caption))
+
+
+def _only_eager_raises(text: str) -> bool:
+    rest, eager = set_apart(text, EAGER.fullmatch, COMPILED.search)
+    compiled = set_apart(rest, COMPILED.search, EAGER.fullmatch)[1].lower()
+    is_error = _is_affirmed(VAGUE_ERROR, compiled) or SIGNAL.search(text)
+    is_eagers = find_exception(eager) and not FROM_THE_COMPILER.search(eager)
+    return bool(is_eagers and A_VALUE.search(compiled) and not is_error)
+
+
 def _with_exception(
     raised: Raised, title_kind: Kind | None, title: str, post: Post, script: str | None
 ) -> ReportedFailure:
@@ -130,7 +190,7 @@ def _with_exception(
         kind = "graph-break"
     elif SWALLOWED.search(title) and not WRAPPERS & set(raised.chain) and "from user code" not in post.text:
         kind = "wrong-result"  # the exception is eager's
-    elif title_kind == "crash" and SIGNAL.search(post.text):
+    elif (title_kind == "crash" or name in LOST_WORKER) and SIGNAL.search(post.text):
         kind = "crash"
     elif name == "KeyboardInterrupt":
         kind = "hang"
@@ -158,8 +218,8 @@ def _is_graph_break(raised: Raised, title_kind: Kind | None, title: str, post: P
 
 
 def _kind_without_a_name(title: str, post: Post, logged: Kind | None) -> Kind | None:
-    title = title.lower()
-    words = HEADING.sub("", post.words.lower())
+    title = VARIED_INPUTS.sub("", title.lower())
+    words = VARIED_INPUTS.sub("", HEADING.sub("", post.words.lower()))
     if logged in ("recompile", "graph-break") and "wrong-result" not in _kinds_in_words(words):
         return logged
     if "Traceback (most recent call last)" in post.text:  # cut off before its exception
@@ -179,24 +239,26 @@ def _kind_without_a_name(title: str, post: Post, logged: Kind | None) -> Kind | 
         return worded[0]
     if _is_affirmed(VAGUE_ERROR, words):
         return "error"
+    if TWO_VALUES.search(f"{title}\n{words}"):
+        return "wrong-result"
     # Output that is shown and is no error is shown because it is wrong.
     return "wrong-result" if post.pieces and (post.shows_output or VAGUE_WRONGNESS.search(words)) else None
 
 
 def _kinds_in_words(words: str) -> list[Kind]:
-    words = words.lower()
+    words = VARIED_INPUTS.sub("", words.lower())
     return [kind for kind, wording in WORDINGS if _is_affirmed(re.compile(wording), words)]
 
 
 def _is_affirmed(wording: re.Pattern[str], words: str) -> bool:
     return any(
-        not DENIAL.search(words[max(0, found.start() - 40) : found.start()])
+        not DENIAL.search(words[max(0, found.start() - 40) : found.start()].lower())
         for found in wording.finditer(words)
     )
 
 
 def _kind_in_logs(text: str) -> Kind | None:
-    if SIGNAL.search(text):
+    if _is_affirmed(SIGNAL, text):
         return "crash"
     if RECOMPILE_LOG.search(text):
         return "recompile"
@@ -211,5 +273,5 @@ def _without_exception(kind: Kind, post: Post, script: str | None) -> ReportedFa
         if DEMANDS_ONE_GRAPH.search(script or ""):
             kind = "error"
     elif kind == "crash" and (signal := SIGNAL.search(post.text)):
-        message = signal[0]
+        message = signal[0].strip()
     return ReportedFailure(kind=kind, message=message)

@@ -19,9 +19,9 @@ LOG_PREFIX = re.compile(
     re.VERBOSE,
 )
 FRAME = re.compile(r'File "([^"\n]{1,400})", line \d{1,7}(?:,? in ([\w<>.]{1,200}))?')
-# A frame as IPython and pytest print it.
+# A frame as IPython, pytest and rich print it.
 SHORT_FRAME = re.compile(
-    r"(?:File )?\[?((?:[~/.]|[A-Z]:\\)[^\s\]]{1,400}\.py)(?:\]\(\S{1,400}\))?"
+    r"(?:File |\u2502 )?\[?((?:[~/.]|[A-Z]:\\)[^\s\]]{1,400}\.py)(?:\]\(\S{1,400}\))?"
     r"(?::\d{1,7})?[,:]? in ([\w<>.]{1,200})"
     r"|Cell In ?\[\d{1,6}\], line \d|<ipython-input-[\w-]{1,40}> in "
 )

@@ -3,22 +3,27 @@
 import re
 from enum import Enum, auto
 
-CLAUSE_BREAK = re.compile(r"[.!?;]\s|\n|, | but | while | whereas | however| though|[()]| - (?=\w+ \w)")
+CLAUSE_BREAK = re.compile(r"[.!?;]\s|\n|, | but | while | whereas | however| though\b|[()]| - (?=\w+ \w)")
 A_VERSION = re.compile(r"\d\.\d")
 FINE = re.compile(
     r"\bwork(?:s|ed|ing)?\b|\bfine\b|\bok(?:ay)?\b|\bpass(?:es|ed)?\b(?! (?:a|an|the|it)\b)|\bgood\b|succe"
     r"|\bcorrect(?:ly)?\b|\bright (?:result|answer|value)|used to|(?:was|were) supported|\bunaffected|\u2705"
     r"|\b(?:it|this|that|still) (?:compile[sd]|ran)\b"
+    r"|\b(?:is|was|been|seems(?: to be)?) (?:already )?fixed\b"
 )
 BROKEN = re.compile(
     r"\bfail|\bbroke|\bbreaks?\b|\bbad\b|\bcrash|\berror|\bbug\b|\brepro|regress|\bwrong|incorrect|\bhappen"
     r"|\braise|\boccur|\bproblem|\bissue\b|\baffected|\bpresent\b|segfault|\bhangs\b|\bstarted\b|\u274c"
 )
-DENIAL = re.compile(r"(?:\bnot|n't|\bno(?: longer)?|\bstop(?:s|ped)|\bnever|\bwithout) (?:\w{1,12} ){0,2}$")
+DENIAL = re.compile(
+    r"(?:\bnot|n't|\bno(?: longer)?|\bstop(?:s|ped)|\bnever|\bwithout|\bcannot|\bunable to)"
+    r" (?:\w{1,12} ){0,2}$"
+)
 LEFT_BEHIND = re.compile(
     r"(?:upgrad|updat|went|mov|switch|migrat|bump|going"
     r"|regress)\w*+ (?:\w{1,15} ){0,3}from (?:\w{1,15}+ ?)?\W{0,3}$"
     r"|downgrad|(?:rolling|roll|going|went|revert\w*) back|\brevert"
+    r"|work-?around\W{1,4}(?:\w{1,12} ){0,2}(?:install|pin|use)"
 )
 MOVED_TO = re.compile(
     r"(?:\d[`*]* (?:\w+ )?to|->|\u2192|(?:upgrad|updat)\w+ to|\bsince) (?:\w{1,15}+ ?)?\W{0,3}$"
@@ -27,10 +32,13 @@ CONTRAST = re.compile(
     r"^(.*),? but (?:not|does|did|it does) (?:on|in|with) (?:\w{1,15}+ ?)?\W{0,3}\Z", re.MULTILINE
 )
 UNCOMPILED = re.compile(r"\beager|without (?:`?torch.)?compil|uncompiled")
+HEARSAY = re.compile(r"\b(?:thought|supposed|should|claims?)\b")
 A_BOUND = re.compile(
     r"(?:(?<![-=])[<>]=?|\b(?:before|until|prior to|requires?|e\.g\.,?|than"
     r"|will be \w+ in)) ?(?:\w{1,12}+ ?){0,2}$"
 )
+# "- torch 2.5, python 3.10: works" judges every version in the row.
+ROW_VERDICT = re.compile(r"[^\n:;]{0,60}?(?::|->|=>|\u2192| -) ([^\n\d,.]{1,20})\.?(?:\n|\Z)")
 
 
 class Opinion(Enum):
@@ -50,7 +58,7 @@ def opinion_of(text: str, start: int, end: int) -> Opinion:
     rest = text[end : end + 60].lower()
     if LEFT_BEHIND.search(before) or re.match(r"[`*]* ?(?:->|\u2192|=>) ?v?\d", rest):
         return (
-            Opinion.BROKEN if _judgement(before) is Opinion.BROKEN and "downgrad" in before else Opinion.FINE
+            Opinion.BROKEN if judgement(before) is Opinion.BROKEN and "downgrad" in before else Opinion.FINE
         )
     if A_BOUND.search(before) or rest.startswith(("+", " or higher", " or later")):
         return Opinion.BOUND
@@ -59,21 +67,24 @@ def opinion_of(text: str, start: int, end: int) -> Opinion:
     after = CLAUSE_BREAK.split(rest)[0]
     # In "passes on 2.4 and fails on 2.5" the second verb is the second version's.
     own, _, others = after.partition(" and ")
-    if _judgement(own) or not re.match(r"(?:(?:py)?torch ?)?v?\d", others):
+    if judgement(own) or not re.match(r"(?:(?:py)?torch ?)?v?\d", others):
         after = own
-    if A_VERSION.search(before) and _judgement(after) and " and " in before:
+    if A_VERSION.search(before) and judgement(after) and " and " in before:
         before = before.rpartition(" and ")[2]
-    opinion = _judgement(after) or _judgement(before)
+    opinion = judgement(after) or judgement(before)
+    if opinion is None and (row := ROW_VERDICT.match(text, end)):
+        opinion = judgement(row[1].lower())
+        after = row[1].lower()
     if opinion is None and (contrast := CONTRAST.search(lead)):
-        return OPPOSITE.get(_judgement(contrast[1]), Opinion.NONE)
-    if opinion is Opinion.FINE and _judgement(before) is Opinion.BROKEN:
+        return OPPOSITE.get(judgement(contrast[1]), Opinion.NONE)
+    if opinion is Opinion.FINE and judgement(before) is Opinion.BROKEN:
         return Opinion.BROKEN
-    if opinion is Opinion.FINE and UNCOMPILED.search(f"{before} {after}"):
+    if opinion is Opinion.FINE and (UNCOMPILED.search(f"{before} {after}") or HEARSAY.search(before)):
         return Opinion.NONE
     return opinion or (Opinion.BROKEN if MOVED_TO.search(before) else Opinion.NONE)
 
 
-def _judgement(words: str) -> Opinion | None:
+def judgement(words: str) -> Opinion | None:
     """By the last word that judges, as in "it worked and now fails"."""
     fine, broken = list(FINE.finditer(words)), list(BROKEN.finditer(words))
     if not fine and not broken:

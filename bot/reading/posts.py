@@ -16,6 +16,8 @@ MAX_PIECES = 24
 LONGEST_PARAGRAPH = 2000
 COMMENT_START = re.compile(r"<!--(?:(?<=^<!--)|(?<=: <!--))", re.MULTILINE)  # elsewhere it may be in a string
 BACKTICKED_CODE = re.compile(r"^`{1,2}((?:import|from|def|class) [^`\n]*+\n[^`]*+)`{1,2}$", re.MULTILINE)
+ONE_LINE_SCRIPT = re.compile(r"^`{1,3}((?:import|from) [^`\n;]*+;[^`\n]*+)`{1,3}$", re.MULTILINE)
+ESCAPED_TRACEBACK = "Traceback (most recent call last):\\n"
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,17 +34,18 @@ def take_apart(body: str, author: str | None) -> Post:
     words: list[str] = []
     pieces: list[Piece] = []
     shows_output = False
-    for block in split_blocks(BACKTICKED_CODE.sub(r"```\n\1\n```", text)):
+    fenced = ONE_LINE_SCRIPT.sub(r"```\n\1\n```", BACKTICKED_CODE.sub(r"```\n\1\n```", text))
+    for block in split_blocks(fenced):
         is_output = mark_output(block.lines)
         runs = [] if block.is_fenced else find_runs(block.lines, is_output)
         found = list(islice(find_pieces(block, is_output, runs), MAX_PIECES - len(pieces)))
         pieces += found
         if block.is_fenced:
             is_environment = re.search("version|environment|system", block.heading, re.IGNORECASE)
-            shows_output |= bool(pieces) and not found and not is_environment
+            shows_output |= bool(pieces) and not found and not is_environment and not _only_warns(block)
         else:
             words += _own_lines(block, is_output, runs)
-    return Post(author, text, "\n".join(words), pieces, shows_output or ">>> " in text)
+    return Post(author, _unescaped(text), "\n".join(words), pieces, shows_output or ">>> " in text)
 
 
 def take_script(body: str) -> Post:
@@ -58,6 +61,21 @@ def _without_comments(text: str) -> str:
     """Issue templates give their instructions, sample versions among them, in HTML comments."""
     first, *others = COMMENT_START.split(text)
     return first + "".join(part.partition("-->")[2] if "-->" in part else "<!--" + part for part in others)
+
+
+def _unescaped(text: str) -> str:
+    """Servers and JSON logs give a traceback as one string."""
+    if ESCAPED_TRACEBACK not in text:
+        return text
+    return "\n".join(
+        line.replace("\\n", "\n").replace('\\"', '"') if ESCAPED_TRACEBACK in line else line
+        for line in text.split("\n")
+    )
+
+
+def _only_warns(block: Block) -> bool:
+    unindented = [line for line in block.lines if line and not line.startswith(" ")]
+    return all("Warning: " in line for line in unindented)
 
 
 def _own_lines(block: Block, is_output: list[bool], runs: list[tuple[int, int]]) -> list[str]:

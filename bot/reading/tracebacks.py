@@ -44,7 +44,11 @@ NOT_A_MESSAGE = re.compile(
     r"```|~~~|#|from user code|Set TORCH|You can suppress|While executing|The above|During handling"
     r'|target: |File "|Traceback'
 )
-MARKED_LINE = re.compile(r"-{1,6}> {0,4}\d{1,6} (.*)")
+MARKED_LINE = re.compile(r"(?:-{1,6}>|\u2502 \u2771) {0,4}\d{1,6} (.*)")
+# What a script prints of an exception that it caught: "compiled failed: KeyError('a')".
+PRINTED_REPR = re.compile(
+    rf"""([\w\[\] .-]{{0,60}}\b(?i:failed|raised|error|exception):? {CLASS})\((["'])(.*)\2\)"""
+)
 LONGEST_MESSAGE = 1000
 SLIPS = (["NameError"], ["SyntaxError"], ["IndentationError"])
 MAX_EXCEPTIONS = 40
@@ -80,7 +84,7 @@ def find_exception(text: str, title: str = "") -> Raised | None:
     if not HINT.search(text) and 'File "' not in text:
         return None
     # The log of a graph break quotes an exception that Dynamo caught.
-    lines = [without_prefix(line) for line in text.split("\n") if "[__graph_breaks]" not in line]
+    lines = [_as_raised(without_prefix(line)) for line in text.split("\n") if "[__graph_breaks]" not in line]
     heads = list(islice(_heads(lines), MAX_EXCEPTIONS))
     found = []
     index = 0
@@ -95,6 +99,11 @@ def find_exception(text: str, title: str = "") -> Raised | None:
     # People quote the message first, and give its traceback further down.
     same = [each for each in shown if first and each.chain[-1] == first.chain[-1]]
     return next((each for each in same if each.setting is Setting.AFTER_FRAMES), first)
+
+
+def _as_raised(line: str) -> str:
+    printed = PRINTED_REPR.fullmatch(line) if line.endswith(")") else None
+    return f"{printed[1]}: {printed[3]}" if printed else line
 
 
 def _read_chain(heads: list[_Head], index: int, lines: list[str]) -> tuple[Raised, int]:
@@ -220,5 +229,5 @@ def _failing_line(lines: list[str], start: int, raised_at: int, end: int) -> tup
             if is_users and frame.re is FRAME and is_source and not following.startswith(("```", "...")):
                 line = following[:LONGEST_MESSAGE]
         elif is_users and (marked := MARKED_LINE.match(text)):
-            line = marked[1].strip()[:LONGEST_MESSAGE]
+            line = marked[1].strip(" \u2502")[:LONGEST_MESSAGE]
     return line, in_library

@@ -3,6 +3,7 @@
 import re
 
 from bot.reading.blocks import lead_of
+from bot.reading.opinions import Opinion, judgement
 
 ALLOWED = re.compile(
     r"TORCH(?:DYNAMO|INDUCTOR)_[A-Z0-9_]+|ACCELERATE_(?:DYNAMO_[A-Z_]+|MIXED_PRECISION)|TORCH_LOGS"
@@ -16,9 +17,17 @@ REFUSED = re.compile(
 VALUE = re.compile(r"[\w+,:.-]{1,100}", re.ASCII)
 ASSIGNMENT = re.compile(r"""\b([A-Z][A-Z0-9_]{2,80})=("[^"\n]{0,200}"|'[^'\n]{0,200}'|[^\s`]{0,200})""")
 COMMAND = re.compile(r"(?:^|\s)(?:python[\d.]{0,5}|pytest|torchrun|accelerate launch)\s")
-EXPORT = re.compile(r"[\s$!]*+(?:export|%env|set) ")
+EXPORT = re.compile(r"[\s$!]*+(?:(?:export|%env|set) |env:)")
+IN_A_SENTENCE = re.compile(
+    r"\b(?:[Rr]un|[Rr]epro\w{0,6}|fails|happens|occurs|crashes)\b[\w ]{0,40} (?:with|under|set|setting)"
+    r" `([^`]{1,200})`"
+)
 CURES = re.compile(
-    r"work-?around|\bworks\b|\bpasses\b|\bfix(?:es|ed)\b|goes away|disappears|avoids?\b", re.IGNORECASE
+    r"work-?around|\bworks\b|\bpasses\b|\bfix(?:es|ed)\b|goes away|disappears|avoids?\b|\balso tried",
+    re.IGNORECASE,
+)
+THEN_CURES = re.compile(
+    r"(?:works|passes|fixes|solves|avoids|makes .{0,40}(?:go away|work|pass|disappear))\b"
 )
 LONGEST_COMMAND = 2000
 
@@ -31,10 +40,8 @@ def read_variables(text: str) -> dict[str, str]:
         if "=" not in line or len(line) > LONGEST_COMMAND:
             continue
         command = COMMAND.search(line)
-        settings = ASSIGNMENT.findall(
-            line[: command.start()] if command else line if EXPORT.match(line) else ""
-        )
-        if not settings or CURES.search(line) or CURES.search(lead_of(lines, position)):
+        settings = ASSIGNMENT.findall(line[: command.start()] if command else _without_a_command(line))
+        if not settings or _is_cure(lines, position):
             continue
         for name, quoted in settings:
             value = quoted.strip("\"'")
@@ -43,3 +50,21 @@ def read_variables(text: str) -> dict[str, str]:
         if command:
             break
     return variables
+
+
+def _without_a_command(line: str) -> str:
+    if EXPORT.match(line):
+        return line
+    said = IN_A_SENTENCE.search(line)
+    return said[1] if said else ""
+
+
+def _is_cure(lines: list[str], position: int) -> bool:
+    lead = lead_of(lines, position)
+    is_another_run = COMMAND.search(lead) and "#" in lead  # its comment is about itself
+    tail = next(filter(None, lines[position + 1 : position + 3]), "")
+    line = lines[position]
+    remark = line if "`" in line else line.partition("#")[2]
+    return judgement(remark.lower()) is Opinion.FINE or bool(
+        CURES.search(line) or (CURES.search(lead) and not is_another_run) or THEN_CURES.match(tail)
+    )

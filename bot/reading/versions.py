@@ -17,7 +17,13 @@ KNOWN_NAMES = """
     xformers
 """
 KNOWN = frozenset(KNOWN_NAMES.split())
-OTHER_NAMES = {"pytorch": "torch", "pt": "torch", "cpython": "python", "triton-windows": "triton"}
+OTHER_NAMES = {
+    "pytorch": "torch",
+    "pt": "torch",
+    "cpython": "python",
+    "py": "python",
+    "triton-windows": "triton",
+}
 VERSION = re.compile(
     r"\d(?<![\d.]\d)\d{0,3}\.\d{1,3}(?:\.\d{1,4})?(?:(?:a|b|rc)\d{1,3})?(?:\.?(?:post|dev)\d{0,14}){0,2}"
     r"(?:\+[a-zA-Z0-9]{1,40}(?:[._][a-zA-Z0-9]{1,40}){0,6})?"
@@ -31,6 +37,7 @@ NAME_BEFORE = re.compile(
 )
 FENCED_ANSWER = re.compile(r"### versions\n{1,3}```\w{0,9}\nv?$")
 PRINTED_VERSION = re.compile(r"\b(\w{1,30})\.__version__[)\"'; ]{0,6}\n['\"]?$")
+PIP_SHOW = re.compile(r"\bname: ([\w.-]{1,40})\nversion: $")
 NOT_A_VERSION_AFTER = re.compile(
     r"\.\d|[/\\%]|-py|e-?\d| ?(?:x|s|ms|us|sec|seconds|GB|GiB|MB|it/s|times)\b|[a-zA-Z]"
 )
@@ -38,7 +45,8 @@ PREPOSITION = re.compile(
     r"(?:^|\b(?:on|in|with|from|to|had|was|is|under|using|at|and|or|since|not|version)[: ]|[-\[(>:,|*\u2192])"
     r" ?[`*']{0,2}v?$"
 )
-KNOWN_NAME = re.compile("|".join([*(name.replace("-", "[-_]") for name in sorted(KNOWN)), r"\bpt ?$"]))
+A_RELEASE = re.compile(r" (?:RC|rc|release|nightly|wheel|build)")
+KNOWN_NAME = re.compile("|".join([*(name.replace("-", "[-_]") for name in sorted(KNOWN)), r"\bp[ty] ?$"]))
 # The package that a number without a name is about: the last one named, unless only as part of a path.
 SUBJECT = re.compile(
     r"(?<![\w./-])(?:py(?=torch))?(torch|diffusers|transformers|accelerate|peft|triton|numpy|vllm|sglang"
@@ -87,6 +95,8 @@ def _named_mention(found: re.Match[str]) -> Mention | None:
         return None
     window = text[max(0, start - 100) : start].lower()
     line = window.rpartition("\n")[2]
+    if shown := PIP_SHOW.search(window):
+        return _checked(Mention(canonicalize_name(shown[1]), found[0], Form.LISTING))
     if line.strip("'\"v "):
         return _after_its_name(found, line)
     # A session has the question on the line before, and a form has it as a heading.
@@ -128,6 +138,8 @@ def _bare_mention(found: re.Match[str]) -> Mention | None:
     text, start, version = found.string, found.start(), found[0]
     before = text[max(0, start - 150) : start].lower()
     line = before.rpartition("\n")[2]
+    if A_RELEASE.match(text, found.end()):
+        line = line.removesuffix("the ")
     if NOT_A_VERSION_AFTER.match(text, found.end()) or not PREPOSITION.search(line[-20:]):
         return None
     is_item = not line.strip("-*|`'v ")

@@ -2,6 +2,7 @@
 
 import re
 
+from bot.reading.opinions import UNCOMPILED
 from bot.reading.snippets.completion import Script, complete
 from bot.reading.snippets.imports import import_for
 from bot.reading.snippets.modules import inline_modules
@@ -38,6 +39,18 @@ OTHER_SECTION = re.compile(
     r"\bfix|solution|propos|root cause|analysis|alternative|work-?around|versions|environment|system info",
     re.IGNORECASE,
 )
+# The words after a fence are about it when they finish its sentence, or point back.
+POINTS_BACK = r"(?:(?:[Tt]his|[Tt]he above|[Ii]t|which|that)(?: code| script| one)? )?"
+THEN_WORKS = re.compile(
+    rf"{POINTS_BACK}(?:works|passes|succeeds|(?:runs|compiles|is) (?:just )?(?:fine|ok))\b[^:]*"
+)
+THEN_FAILS = re.compile(rf"{POINTS_BACK}(?:fails|raises|throws|crashes|errors|breaks)\b")
+MARKED_AS_WORKING = re.compile(r"# ?(?:this )?(?:works|working|ok|good|passes)\b.*", re.IGNORECASE)
+CALLED_NECESSARY = re.compile(
+    r"\bonly (?:fails|happens|occurs|breaks|crashes|repro\w*) (?:when|with|if|after)"
+    r"|(?:needed|required|necessary) to (?:repro|trigger)",
+    re.IGNORECASE,
+)
 ADVICE = re.compile(r"\b(?:you (?:can|could|should|need)|(?:can|could) you|try)\b", re.IGNORECASE)
 SETTINGS_ONLY = re.compile(r"(?:(?:import |from |[\w.]*config\.|os\.environ)[^;\n]*+\n|#.*\n|\n)*+")
 USES_A_FRAMEWORK = re.compile(r"\b(?:torch|nn|F)\.\w|\.from_pretrained\(")
@@ -52,7 +65,11 @@ def choose_script(pieces: list[Piece], is_reply: bool) -> Script | None:
         return None
     best = max(candidates, key=lambda index: _merit(pieces[index], pieces[:index]))
     chosen = _with_definitions(pieces[best], pieces[:best])
+    joined = [*chosen, *_cells_before(pieces[: best + 1])]
+    if _lacks(joined) <= _lacks(chosen):
+        chosen = [piece for piece in pieces if any(piece is each for each in joined)]
     chosen += _sequels(chosen, pieces[best + 1 :])
+    chosen[:0] = [piece for piece in pieces if piece not in chosen and _is_needed_setting(piece)]
     repairs = list(dict.fromkeys(repair for piece in chosen for repair in piece.repairs))
     if len(chosen) > 1:
         repairs.insert(0, f"Joined {len(chosen)} blocks of code.")
@@ -72,6 +89,21 @@ def _is_cure(piece: Piece) -> bool:
         r"(?:not|n't|no longer) work", last_sentence
     )
     return bool(CALLED_A_CURE.search(last_sentence)) and not is_failing
+
+
+def _is_said_to_work(piece: Piece) -> bool:
+    """By its first comment or the words after it. Less sure than its lead: they may mean a part of it."""
+    sentence = re.split(r"[.!?] ", piece.tail)[0]
+    said = MARKED_AS_WORKING.match(piece.code) or THEN_WORKS.fullmatch(sentence)
+    if said is None:
+        return False
+    words = said[0].lower()
+    return not (CALLED_FAILING.search(words) or UNCOMPILED.search(words) or " but " in words)
+
+
+def _is_needed_setting(piece: Piece) -> bool:
+    is_setting = piece.is_sound and SETTINGS_ONLY.fullmatch(piece.code + "\n")
+    return bool(is_setting and CALLED_NECESSARY.search(piece.lead))
 
 
 def _is_aside(piece: Piece) -> bool:
@@ -118,6 +150,7 @@ def _merit(piece: Piece, earlier: list[Piece]) -> int:
         + 3 * piece.acts
         + 2 * piece.has_imports
         + 1 * _is_offered(piece)
+        - 3 * _is_said_to_work(piece)
         - 7 * _is_aside(piece)
     )
 
@@ -134,6 +167,19 @@ def _with_definitions(piece: Piece, earlier: list[Piece]) -> list[Piece]:
             chosen.insert(0, other)
             lacking = _lacks(chosen)
     return chosen
+
+
+def _cells_before(pieces: list[Piece]) -> list[Piece]:
+    """The fences that lead from the imports to the last piece with no word between, as a notebook's do."""
+    cells = [pieces[-1]]
+    for piece in reversed(pieces[:-1]):
+        if cells[-1].has_imports or cells[-1].lead or not cells[-1].is_fenced:
+            break
+        is_variant = COMPILES.search(piece.code) or any(piece.defines & cell.defines for cell in cells)
+        if not piece.is_sound or is_variant or _is_aside(piece):
+            break
+        cells.append(piece)
+    return cells[1:] if cells[-1].has_imports else []
 
 
 def _sequels(chosen: list[Piece], later: list[Piece]) -> list[Piece]:
@@ -161,5 +207,6 @@ def _ends_open(piece: Piece) -> bool:
 def _announces_failure(piece: Piece) -> bool:
     return bool(
         CALLED_FAILING.search(piece.lead)
+        or THEN_FAILS.match(piece.tail)
         or re.search(r"\b(?:then|now|next|cell)\b", piece.lead, re.IGNORECASE)
     )

@@ -24,6 +24,7 @@ MEMBERS = {
     "copy": "deepcopy",
     "dataclasses": "dataclass",
     "diffusers": "AutoencoderKL UNet2DConditionModel UNet2DModel",
+    "einops": "rearrange",
     "enum": "Enum IntEnum",
     "functools": "lru_cache partial wraps",
     "torch": "Tensor nn optim",

@@ -1,4 +1,4 @@
-"""Undoes what editors, web pages and notebooks do to code. Code that is sound stays as it is."""
+"""Undoes what editors, web pages and notebooks do to code."""
 
 import html
 import re
@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Callable
 
 from bot.reading.logs import indentation
+from bot.reading.snippets.markdown import with_underscores, without_markup
 from bot.reading.snippets.syntax import MAX_SCRIPT_CHARACTERS, analyse, opens_block, parses, statements
 
 ENTITY = re.compile(r"&(?:lt|gt|amp|quot|apos|nbsp|#\d{2,4}|#x[0-9a-fA-F]{2,4});")
@@ -36,9 +37,12 @@ def undo_pasting(code: str) -> tuple[str, list[str]]:
         if mended == code:
             continue
         is_sound = parses(mended)
-        if is_sound or mend not in (_reindent, _indent_flat_functions):
+        if is_sound or mend not in (without_markup, _reindent, _indent_flat_functions):
             code = mended
             repairs.append(sentence)
+    if (restored := with_underscores(code)) != code:
+        code = restored
+        repairs.append("Restored the double underscores that Markdown took.")
     return code, repairs
 
 
@@ -110,6 +114,7 @@ STEPS: list[tuple[Callable[[str], str], str]] = [
     (_without_line_numbers, "Removed line numbers."),
     (_without_magics, "Removed notebook magics and shell commands."),
     (lambda code: code.translate(STRAIGHT_QUOTES), "Replaced typographic quotes with straight ones."),
+    (without_markup, "Removed Markdown's escapes and bold marks."),
     (_reindent, "Mended the indentation."),
     (_indent_flat_functions, "Indented the bodies of functions."),
 ]

@@ -39,6 +39,7 @@ class Piece:
     is_fenced: bool
     heading: str
     lead: str
+    tail: str
     is_sound: bool  # it parses
     binds: frozenset[str]
     needs: frozenset[str]
@@ -146,6 +147,7 @@ def make_piece(code: str, repairs: list[str], block: Block, lead: str) -> Piece:
         is_fenced=block.is_fenced,
         heading=block.heading,
         lead=lead,
+        tail=block.tail,
         is_sound=bool(body),
         binds=names.bound,
         needs=frozenset(names.undefined),

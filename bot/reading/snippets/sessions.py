@@ -5,6 +5,7 @@ import re
 PROMPT = re.compile(r"\s*+(?:>>>|In ?\[[\d *]{0,6}\]:)(?: |$)")
 CONTINUATION = re.compile(r"\s*+\.\.\.:?(?: |$)")
 CELL_OUTPUT = re.compile(r"\s*+Out ?\[\d{1,6}\]:")
+LEAVING = (["exit()"], ["quit()"], ["exit"], ["quit"])
 SLIP = re.compile(r"(?:NameError|SyntaxError|IndentationError): ")
 
 
@@ -42,7 +43,8 @@ def typed_lines(lines: list[str]) -> tuple[list[str], list[str]]:
     repairs = ["Removed the prompts and the output of an interactive session."]
     if slips:
         repairs.append("Left out the session's mistyped statements.")
-    return [line for index, entry in enumerate(entries) if index not in slips for line in entry], repairs
+    kept = [entry for index, entry in enumerate(entries) if index not in slips and entry not in LEAVING]
+    return [line for entry in kept for line in entry], repairs
 
 
 def _goes_on(entry: list[str], line: str) -> bool:
