@@ -113,7 +113,7 @@ class Runner:
         cell = experiment.cell
         try:
             with (
-                self.environment(cell, on_work, inductor=uses_inductor(experiment.script)) as environment,
+                self.environment(cell, on_work, inductor=uses_inductor(experiment)) as environment,
                 self.cores,
             ):
                 on_work("Running")

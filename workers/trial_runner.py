@@ -42,9 +42,10 @@ class WarmKey(NamedTuple):
     variables: tuple[tuple[str, str], ...]
 
 
-def uses_inductor(script: str) -> bool:
+def uses_inductor(experiment: Experiment) -> bool:
     """A guess, on which only speed depends."""
-    return len(WITHOUT_INDUCTOR.findall(script)) < max(1, len(re.findall(r"\.compile\b", script)))
+    compiles = max(1, len(re.findall(r"\.compile\b", experiment.script)))
+    return len(WITHOUT_INDUCTOR.findall(experiment.script)) < compiles and not experiment.ends_in_dynamo
 
 
 def warmth_for(experiment: Experiment) -> Warmth | None:
@@ -52,7 +53,7 @@ def warmth_for(experiment: Experiment) -> Warmth | None:
     # A fork can't follow CUDA's start, which importing Dynamo may bring about.
     if experiment.cell.device == "cuda" or SETS_VARIABLES.search(experiment.script):
         return None
-    compiled = uses_inductor(experiment.script) and not REACHES_INSIDE.search(experiment.script)
+    compiled = uses_inductor(experiment) and not REACHES_INSIDE.search(experiment.script)
     return "compiled" if compiled else "imported"
 
 

@@ -61,7 +61,7 @@ def test_5_a_script_that_only_prints_shows_its_wrong_result():
     found = replay("only-prints")
     assert (found.kind, found.layer, found.fixed_in) == ("wrong-result", "inductor", "2.14.1")
     assert "eager gives torch.float64, compiled gives torch.int64" in found.evidence
-    assert found.place == "joint-graph pass"
+    assert (found.place, found.culprit) == ("post-grad pass", "pass_pattern_1")
 
 
 def test_5_rounding_is_no_bug_even_where_the_script_asserts_it_is():

@@ -16,6 +16,7 @@ class Experiment:
     cell: Cell
     override: Override | None = None
     fresh: bool = False  # in a new process, never a fork of a warm one
+    ends_in_dynamo: bool = False  # a guess, which spares getting Inductor ready
 
 
 @dataclass(frozen=True)

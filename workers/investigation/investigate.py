@@ -39,6 +39,7 @@ def investigate(
 
 
 def _examine(cell: Cell, failure: Failure, plan: Plan, trials: Trials) -> Findings:
+    trials.failed_in_dynamo = cell if failure.error and failure.error.stage == "dynamo" else None
     line = Line(plan, cell.python, trials, confirmations=3 if failure.may_be_chance else 1)
     start, versions = cell.packages[plan.package], plan.versions
     earlier, later = versions[: versions.index(start)][::-1], versions[versions.index(start) + 1 :]

@@ -36,6 +36,7 @@ class Trials:
         self.variables = variables
         self.judge = judge  # the report's at first, then that of the failure reproduced
         self.on_progress = on_progress
+        self.failed_in_dynamo: Cell | None = None
         self.remaining: list[str] = []
         self.lock, self.telling = threading.Lock(), threading.Lock()
         # One more than the bench's width, so that an install goes on while trials run.
@@ -57,11 +58,14 @@ class Trials:
         self.bench.interrupt()
 
     def start(self, cell: Cell, override: Override | None = None, repeat: int = 0) -> Future[Result]:
-        """The first repeat, and every second one after, gets a fresh process: forks share their addresses."""
+        """The first repeat, and every third one after, gets a fresh process: forks share their addresses."""
         with self.lock:
             runs = [each for each in self.records if (each.cell, each.override) == (cell, override)]
             while len(runs) <= repeat:
-                experiment = Experiment(self.script, self.variables, cell, override, fresh=len(runs) % 2 == 1)
+                early = self.failed_in_dynamo not in (None, cell)
+                experiment = Experiment(
+                    self.script, self.variables, cell, override, len(runs) % 3 == 1, early
+                )
                 runs.append(Record(cell, override, self.threads.submit(self._run, experiment)))
                 self.records.append(runs[-1])
             return runs[repeat].result
