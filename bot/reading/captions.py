@@ -21,11 +21,14 @@ def set_apart(text: str, opens: Callable[[str], object], closes: Callable[[str],
 
     That is one fence, or else all down to a heading, a fence or a caption that `closes` accepts.
     """
+    lines = text.split("\n")
+    captions = [caption_of(line) if line[-1:] == ":" or line[:1] in "<#*-=" else "" for line in lines]
+    if not any(map(opens, filter(None, captions))):
+        return text, ""
     rest: list[str] = []
     apart: list[str] = []
     is_apart = has_begun = in_fence = False
-    for line in text.split("\n"):
-        caption = caption_of(line)
+    for line, caption in zip(lines, captions, strict=True):
         if is_apart and line.lstrip().startswith(FENCES):
             is_apart = in_fence = not has_begun
         elif is_apart and not in_fence:

@@ -102,7 +102,7 @@ def find_exception(text: str, title: str = "") -> Raised | None:
 
 
 def _as_raised(line: str) -> str:
-    printed = PRINTED_REPR.fullmatch(line) if line.endswith(")") else None
+    printed = PRINTED_REPR.fullmatch(line) if line.endswith(("')", '")')) else None
     return f"{printed[1]}: {printed[3]}" if printed else line
 
 
