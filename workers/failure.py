@@ -13,6 +13,12 @@ RUNNER_TROUBLE = re.compile(
     r"InvalidCxxCompiler|InvalidBackend|TritonMissing|Python\.h|No space left|[Oo]ut ?[Oo]f ?[Mm]emory"
     r"|MemoryError|allocate memory|Resource temporarily unavailable|start new thread|Read-only file system"
 )
+# The script meets something missing here or in this release. That is not the reporter's mistake.
+MISSING = re.compile(
+    r"^(ModuleNotFound|Import|Name|Attribute|NotImplemented|FileNotFound|OS|Permission|Connection|URL)Error"
+    r"|^(SystemExit|LocalEntryNotFoundError|OfflineModeIsEnabled)|unexpected keyword|not implemented for"
+    r"|CUDA|NVIDIA|\b(cuda|mps|xpu|XPU|MPS|NCCL)\b|environment variable|process group"
+)
 NUMERIC_CHECK = re.compile(r"allclose|assert_close|\bequal\(|-likes are not|Not equal to tolerance")
 
 
@@ -61,6 +67,10 @@ def is_runner_trouble(error: Error) -> bool:
     return bool(RUNNER_TROUBLE.search(" ".join([*error.chain, error.message])))
 
 
+def is_something_missing(error: Error) -> bool:
+    return bool(MISSING.search(f"{error.type}: {error.message}")) or is_runner_trouble(error)
+
+
 def is_rounding_complaint(observation: Observation) -> bool:
     """Whether the script ended on a check of its own that is stricter than rounding allows."""
     error = observation.compiled.error if observation.compiled else None
@@ -69,7 +79,9 @@ def is_rounding_complaint(observation: Observation) -> bool:
 
 
 def _is_own_check(error: Error | None) -> bool:
-    return error is not None and error.stage == "script" and error.type == "AssertionError"
+    if error is None or error.stage != "script":
+        return False
+    return error.type == "AssertionError" or (error.user_code or "").startswith("raise ")
 
 
 def _ending_error(eager: Run, compiled: Run) -> Error | None:
@@ -95,6 +107,9 @@ def _errors_of_compiling(eager: Run, compiled: Run) -> list[Error]:
 
 def _wrong_result(observation: Observation, eager: Run, compiled: Run) -> list[Failure]:
     comparison, ending = observation.comparison, _ending_error(eager, compiled)
+    # Compiled code may well run where eager lacks a kernel for this device.
+    if comparison and comparison.aspect == "exception" and any(map(is_something_missing, eager.call_errors)):
+        return []
     if comparison and comparison.result == "different":
         return [Failure("wrong-result", comparison.detail, ending, comparison.script_line, comparison.aspect)]
     # The script checks something that no call takes or returns, such as a global or a stride.

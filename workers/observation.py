@@ -65,6 +65,9 @@ class Comparison(Observed):
 class Observation(Observed):
     problem: Text | None = None  # why the script didn't run, or why nothing came back
     eager: Run | None = None
-    plain: Run | None = None  # with torch.compile taken out whole; made only when `eager` raised
+    plain: Run | None = (
+        None  # with torch.compile taken out whole; made if `eager` raised or the script prints
+    )
     compiled: Run | None = None
     comparison: Comparison | None = None
+    prints_differ: bool = False  # between `plain` and `compiled`

@@ -27,12 +27,13 @@ ASK_FOR_SCRIPT = (
 
 def verdict(report: Report, findings: Findings) -> tuple[str, str]:
     where = f" on {findings.baseline}" if findings.baseline else ""
+    device = findings.baseline.device.upper() if findings.baseline else ""
     match findings.status:
         case "reproduced" | "known-failure":
             return _reproduced(findings), _what_to_do(findings)
         case "not-reproduced":
             return (
-                f"**Not reproduced**{where}: it compiles, and gives eager's results to within rounding.",
+                f"**Not reproduced**{where} (Linux, {device}): results are eager's, but for rounding.",
                 "If it still fails for you, please add the output of `python -m torch.utils.collect_env`.",
             )
         case "not-a-compile-bug":

@@ -15,6 +15,8 @@ from typing import Callable, NoReturn
 
 from repro_templates.harness.request import TEXT_LENGTH, Json
 
+STREAMS = ("stdout", "stderr")
+
 
 class LimitError(Exception):
     """The trial met the limit that this names."""
@@ -23,7 +25,7 @@ class LimitError(Exception):
 def run_forked(work: Callable[[], Json], folder: Path, deadline: float, output_bytes: int) -> Json:
     """Return what `work` returned, or how its process ended; in both cases with its output."""
     (folder / "cwd").mkdir(parents=True)
-    for name in ("output", "fault"):
+    for name in (*STREAMS, "fault"):
         (folder / name).touch()
     pid = os.fork()
     if pid == 0:
@@ -43,15 +45,14 @@ def run_forked(work: Callable[[], Json], folder: Path, deadline: float, output_b
         result = json.loads((folder / "result.json").read_bytes())
     else:
         result = {"ended": "crashed"}
-    return {**result, "output": _tail(folder / "output")}
+    return {**result, "output": "".join(_tail(folder / name) for name in STREAMS)}
 
 
 def _be_the_child(work: Callable[[], Json], folder: Path) -> NoReturn:
     try:
         os.setpgid(0, 0)
-        output = os.open(folder / "output", os.O_WRONLY | os.O_APPEND)
-        os.dup2(output, 1)
-        os.dup2(output, 2)
+        for number, name in enumerate(STREAMS, start=1):
+            os.dup2(os.open(folder / name, os.O_WRONLY | os.O_APPEND), number)
         faulthandler.enable(os.open(folder / "fault", os.O_WRONLY), all_threads=False)
         os.chdir(folder / "cwd")
         me = os.getpid()
@@ -67,7 +68,7 @@ def _be_the_child(work: Callable[[], Json], folder: Path) -> NoReturn:
 def _wait(pid: int, folder: Path, deadline: float, output_bytes: int) -> int | None:
     while time.monotonic() < deadline:
         ended, status = os.waitpid(pid, os.WNOHANG)
-        if (folder / "output").stat().st_size > output_bytes:
+        if sum((folder / name).stat().st_size for name in STREAMS) > output_bytes:
             raise LimitError("output")
         if not all(shutil.disk_usage(place).free for place in (folder, "/dev/shm")):
             raise LimitError("scratch disk")

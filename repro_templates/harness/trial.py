@@ -19,6 +19,7 @@ from repro_templates.harness.script import RECORDING, Mode, run_script
 from repro_templates.harness.warming import import_torch
 
 NO_MORE_PROCESSES = re.compile(r"Resource temporarily unavailable|can't start new thread")
+BOUND_TO_DIFFER = re.compile(rb"0x[0-9a-f]+|grad_fn=<\w+>|\s+")
 
 
 def answer_request() -> NoReturn:
@@ -53,12 +54,13 @@ class _Trial:
             problem = self._fork("override", lambda: {"problem": what_is_missing(request)}).get("problem")
             if problem:
                 return {"problem": problem}
-        observation = {"eager": self._run("eager")}
+        observation: Json = {"eager": self._run("eager")}
         if observation["eager"]["ended"] in ("timed-out", "crashed"):
             return observation
         observation["compiled"] = self._run("compiled")
-        if observation["eager"]["ended"] == "raised":
+        if observation["eager"]["ended"] == "raised" or self._printed("compiled"):
             observation["plain"] = self._run("plain")
+            observation["prints_differ"] = self._printed("plain") != self._printed("compiled")
         if observation["compiled"].get("calls"):
             comparison = self._comparison()
             if "result" in comparison:
@@ -77,6 +79,9 @@ class _Trial:
             lines = re.findall(rf'File "{re.escape(self.request.script)}", line (\d+)', stack)
             run["crash_line"] = int(lines[-1]) if lines else None
         return run
+
+    def _printed(self, mode: Mode) -> bytes:
+        return BOUND_TO_DIFFER.sub(b"", (self.folder / mode / "stdout").read_bytes())
 
     def _comparison(self) -> Json:
         first = self._fork("first-comparison", partial(self._compare, "eager", "compiled"))

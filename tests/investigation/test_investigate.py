@@ -155,6 +155,14 @@ def test_a_pass_on_the_cpu_does_not_clear_a_gpus_failure():
     assert triage(history_bench("2.6.0+"), "2.6.0", failure=failure).status == "needs-gpu"
 
 
+@pytest.mark.parametrize(
+    ("result", "status"), [("identical", "inconclusive"), ("rounding", "not-reproduced")]
+)
+def test_prints_that_rounding_does_not_explain_keep_a_report_open(result, status):
+    bench = Bench(lambda e: passing(result).model_copy(update={"prints_differ": True}), torch=TORCH)
+    assert triage(bench, "2.6.0", failure=ReportedFailure(kind="wrong-result")).status == status
+
+
 def test_one_python_serves_the_search_even_if_the_reporters_cannot():
     torch = releases(["2.4.0", "2.5.0"], ["3.9", "3.11"]) + releases(["2.9.0"], ["3.11"])
     bench = Bench(

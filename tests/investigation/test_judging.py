@@ -4,7 +4,7 @@ from tests.investigation.benches import EAGER, error, failing, passing
 from workers.failure import Failure, failures_in, is_the_reported, same_bug
 from workers.investigation.judging import Judge, own_mistake
 from workers.messages import ReportedFailure
-from workers.observation import Observation, Run
+from workers.observation import Comparison, Observation, Run
 
 BACKEND = {"stage": "backend", "chain": ["BackendCompilerFailed", "RuntimeError"], "user_line": 6}
 
@@ -80,6 +80,23 @@ def test_random_results_clear_an_error_but_not_wrong_numbers(kind, outcome):
 )
 def test_what_the_runner_lacks_is_no_bug(message):
     assert Judge(None, lambda failure: True).outcome(failing(error(message=message)))[0] == "other"
+
+
+def test_a_check_that_the_script_raises_itself_is_not_an_error_of_the_compiler():
+    check = error(stage="script", chain=["ValueError"], user_code="raise ValueError('differs')", call=None)
+    assert failures_in(passing("rounding", ended="raised", error=check), None) == []
+
+
+@pytest.mark.parametrize(
+    ("message", "kinds"), [("index out of range", ["wrong-result"]), ("not implemented for 'Half'", [])]
+)
+def test_an_exception_that_only_eager_raises(message, kinds):
+    eager = Run(
+        ended="raised", calls=1, call_errors=[error(stage="script", chain=["RuntimeError"], message=message)]
+    )
+    lost = Comparison(result="different", aspect="exception")
+    observation = passing().model_copy(update={"eager": eager, "comparison": lost})
+    assert [failure.kind for failure in failures_in(observation, None)] == kinds
 
 
 def test_a_graph_break_counts_only_when_it_is_the_complaint():

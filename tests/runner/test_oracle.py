@@ -134,6 +134,11 @@ def test_a_function_with_nothing_to_compile_proves_nothing(observe):
     assert outcome(observe("compiled(lambda n: n + 1)(1)")) == ("other", "no graph was compiled")
 
 
+@pytest.mark.parametrize(("shown", "differ"), [("m(x)", False), ("list(m.state_dict())", True)])
+def test_prints_are_held_against_a_run_with_no_torch_compile_at_all(observe, shown, differ):
+    assert observe(f"m = compiled(nn.Linear(200, 2)); m(x); print({shown})").prints_differ == differ
+
+
 def test_an_error_is_placed_in_the_script(observe):
     error = observe(
         "def inner(x):\n    print(x)\ncompiled(lambda x: inner(x + 1), fullgraph=True)(x)"
@@ -157,7 +162,7 @@ def test_a_setting_that_the_release_lacks_is_not_tried(observe):
 def test_a_setting_in_a_group_is_in_force(observe):
     script = "compiled(torch.sin)(x); import torch._inductor.config as c; print(c.cpp.simdlen)"
     observation = observe(script, Override(settings={"torch._inductor.config.cpp.simdlen": 1}))
-    assert observation.compiled.output.split() == ["1"]
+    assert observation.compiled.output.split()[0] == "1"
 
 
 def test_a_fork_and_a_fresh_process_see_the_same(observe):
@@ -165,7 +170,7 @@ def test_a_fork_and_a_fresh_process_see_the_same(observe):
     forked, fresh = observe(script), observe(script, fresh=True)
     assert outcome(forked)[0] == "good"
     assert (forked.compiled.graphs, forked.comparison) == (fresh.compiled.graphs, fresh.comparison)
-    assert forked.compiled.output.split()[-1] == fresh.compiled.output.split()[-1]
+    assert forked.compiled.output.split()[0] == fresh.compiled.output.split()[0]
 
 
 def test_the_environment_and_its_caches_are_read_only(observe):

@@ -1,6 +1,5 @@
 """The outcome of a trial. `good` needs proof; whatever is neither proved nor the bug is `other`."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,18 +8,13 @@ from workers.failure import (
     failures_in,
     is_rounding_complaint,
     is_runner_trouble,
+    is_something_missing,
     is_the_reported_error,
 )
 from workers.messages import Kind, Outcome, ReportedFailure
 from workers.observation import Error, Observation, Run
 
 NEVER_CALLED = "the script calls no compiled function"
-# The script meets something missing here or in this release. That is not the reporter's mistake.
-MISSING = re.compile(
-    r"^(ModuleNotFound|Import|Name|Attribute|NotImplemented|FileNotFound|OS|Permission|Connection|URL)Error"
-    r"|^(SystemExit|LocalEntryNotFoundError|OfflineModeIsEnabled)|unexpected keyword|not implemented for"
-    r"|CUDA|NVIDIA|\b(cuda|mps|xpu|XPU|MPS|NCCL)\b|environment variable|process group"
-)
 
 
 @dataclass(frozen=True)
@@ -59,7 +53,7 @@ class Judge:
             return NEVER_CALLED
         if not compiled.graphs:
             return "no graph was compiled"
-        if result == "unclear":
+        if result in ("unclear", "different"):
             return "the results differ from eager's by more than usual rounding, but not clearly wrongly"
         if result is None or (result == "shapes-only" and self.looking_for == "wrong-result"):
             return "the results can't be compared with eager's"
@@ -82,7 +76,7 @@ def own_mistake(observation: Observation, reported: ReportedFailure | None) -> E
     compiled = observation.compiled.error if observation.compiled else None
     if not plain or not compiled or plain.stage != "script" or plain.script_line != compiled.script_line:
         return None
-    if MISSING.search(f"{plain.type}: {plain.message}") or is_runner_trouble(plain):
+    if is_something_missing(plain):
         return None
     # An assertion, say on a count of graphs, may well need the compiler to hold.
     if plain.type == "AssertionError" and compiled.call is None:

@@ -54,6 +54,11 @@ def _without_failure(plan: Plan, trials: Trials, cells: list[Cell]) -> Baseline 
             if failure := trials.judge.bug_in(observation):
                 return Baseline(cell, failure)
             outcome, reason = trials.judge.outcome(observation)
+            if outcome == "good" and _prints_tell_more(observation, trials):
+                outcome, reason = (
+                    "other",
+                    "each compiled call gives eager's results, yet the script prints otherwise",
+                )
             if outcome == "other":
                 return _in_doubt(cell, observation, reason, trials)
     if own:
@@ -62,13 +67,25 @@ def _without_failure(plan: Plan, trials: Trials, cells: list[Cell]) -> Baseline 
     return Findings(status="inconclusive", reason=reason, baseline=cells[0])
 
 
+def _prints_tell_more(observation: Observation, trials: Trials) -> bool:
+    """A report may be about something that no call takes or returns. Rounding would explain the prints."""
+    exact = observation.comparison is not None and observation.comparison.result == "identical"
+    return exact and observation.prints_differ and trials.judge.looking_for in (None, "wrong-result")
+
+
 def _in_doubt(cell: Cell, observation: Observation, reason: str, trials: Trials) -> Findings:
     runs = [run for run in (observation.eager, observation.compiled) if run]
     accounts = [failure.evidence for failure in failures_in(observation, trials.judge.looking_for)]
     if accounts:
         reason = "the script fails under torch.compile, but not in the way reported"
     accounts += [run.error.traceback for run in runs if run.error]
-    accounts += [observation.comparison.detail] if observation.comparison else []
+    accounts += (
+        [observation.comparison.detail] if observation.comparison and observation.comparison.detail else []
+    )
+    if observation.prints_differ and observation.plain and observation.compiled:
+        accounts.append(
+            f"Uncompiled:\n{observation.plain.output[:1500]}\nCompiled:\n{observation.compiled.output[:1500]}"
+        )
     if observation.problem:
         reason = "the script could not be run"
     return Findings(status="inconclusive", reason=reason, baseline=cell, evidence=next(iter(accounts), None))
