@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Iterator
 
 import torch
+from torch.autograd import forward_ad
 
 MOST_CALLS = 200
 MOST_LEAVES = 2000
@@ -119,6 +120,8 @@ def _leaves(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
     numpy = sys.modules.get("numpy")
     if isinstance(value, torch.Tensor) or type(value) in (bool, int, float, complex, type(None)):
         yield name, value
+        if isinstance(value, torch.Tensor) and forward_ad._current_level >= 0:
+            yield f"tangent of {name}", forward_ad.unpack_dual(value).tangent
     elif type(value) is str:
         # Addresses and printed tensors differ between processes without any bug.
         yield name, "" if "0x" in value or "tensor(" in value else value

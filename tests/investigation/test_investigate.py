@@ -2,9 +2,20 @@ import itertools
 
 import pytest
 
-from tests.investigation.benches import SCRIPT, Bench, failing, history_bench, job, passing, releases, triage
+from tests.investigation.benches import (
+    SCRIPT,
+    Bench,
+    error,
+    failing,
+    history_bench,
+    job,
+    passing,
+    releases,
+    triage,
+)
 from workers.investigation.investigate import investigate
 from workers.messages import Override, ReportedFailure
+from workers.observation import Observation, Run
 
 TORCH = releases(["2.5.0", "2.6.0"])
 REPORTED = ReportedFailure(type="Unsupported", message="cannot trace this")
@@ -161,6 +172,22 @@ def test_a_pass_on_the_cpu_does_not_clear_a_gpus_failure():
 def test_prints_that_rounding_does_not_explain_keep_a_report_open(result, status):
     bench = Bench(lambda e: passing(result).model_copy(update={"prints_differ": True}), torch=TORCH)
     assert triage(bench, "2.6.0", failure=ReportedFailure(kind="wrong-result")).status == status
+
+
+@pytest.mark.parametrize(("failure", "fixed_in"), [(REPORTED, "2.5.0"), (None, None)])
+def test_without_a_version_older_releases_are_searched_for_a_named_failure(failure, fixed_in):
+    assert triage(history_bench("2.3.0+ 2.4.0x 2.5.0+ 2.6.0+"), failure=failure).fixed_in == fixed_in
+
+
+def test_a_package_that_is_not_installed_ends_the_search_and_is_named():
+    missing = error(
+        stage="script", chain=["ModuleNotFoundError"], message="No module named 'vllm'", call=None
+    )
+    run = Run(ended="raised", error=missing)
+    bench = Bench(lambda e: Observation(eager=run, compiled=run), torch=releases(["2.4.0", "2.5.0", "2.6.0"]))
+    found = triage(bench, failure=REPORTED)
+    assert (found.status, len(found.trials)) == ("inconclusive", 1)
+    assert "doesn't install" in found.reason
 
 
 def test_one_python_serves_the_search_even_if_the_reporters_cannot():

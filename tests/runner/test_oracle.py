@@ -87,6 +87,11 @@ FAULTY = {
         "compiled(nn.Linear(200, 2), lambda r: 2 * r - r.detach())(x).sum().backward()",
         "value",
     ),
+    "a lost tangent": (
+        "from torch.autograd import forward_ad as ad\nwith ad.dual_level():\n"
+        "    compiled(lambda x: x * 2, lambda r: r.detach())(ad.make_dual(x, x))",
+        "value",
+    ),
     "a lost exception": (
         "f = torch.compile(lambda x, i: x[i], backend=lambda g, _: lambda *a: [x[:1]])\n"
         "try: f(x, torch.tensor([999]))\nexcept IndexError: pass",

@@ -8,7 +8,7 @@ from workers.environments.index import Release
 from workers.environments.packages import ALLOWED, LIBRARIES, needs_of
 from workers.errors import BrokenRunnerError, UnusableInputError
 from workers.investigation.bench import Bench
-from workers.messages import Cell, Device, Job
+from workers.messages import Cell, Device, Job, ReportedFailure
 
 # Of the Pythons that serve equally well, the one that the most releases of torch run on.
 USUAL_PYTHON = "3.11"
@@ -69,6 +69,9 @@ def make_plan(job: Job, bench: Bench) -> Plan:
     starts, reporters = _nearest(reported.get(package), allowed[package], bench.releases(package))
     if theirs:
         starts = reporters = [theirs[0].version]
+    elif not starts and _is_named(job.failure):
+        # With no version, the failure may be an old release's. Only one that is named can be known there.
+        starts = [*{Version(r.version).release[:2]: r.version for r in allowed[package]}.values()][::-1]
     own_builds = [release.version for release in allowed[package] if release.own]
     plan = Plan(
         package=package,
@@ -90,6 +93,14 @@ def make_plan(job: Job, bench: Bench) -> Plan:
         differs = reported.get(name) and name in ("torch", *libraries) and own != [pin.version]
         plan = replace(plan, pins={**plan.pins, name: pin}, reporters=[] if differs else plan.reporters)
     return plan
+
+
+def _is_named(failure: ReportedFailure | None) -> bool:
+    return (
+        failure is not None
+        and failure.kind != "wrong-result"
+        and bool(failure.message or failure.kind == "recompile")
+    )
 
 
 def _allowed(package: str, listed: list[str] | None, bench: Bench) -> list[Release]:

@@ -1,5 +1,6 @@
 """Looks for the reported failure, and says what it means when it isn't there."""
 
+import re
 from dataclasses import dataclass
 
 from workers.failure import Failure, failures_in
@@ -7,7 +8,7 @@ from workers.investigation.judging import NEVER_CALLED, own_mistake
 from workers.investigation.plan import Plan
 from workers.investigation.trials import Trials
 from workers.messages import Cell, Findings, Job
-from workers.observation import Observation
+from workers.observation import Error, Observation
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,18 @@ class Baseline:
 def reproduce(job: Job, plan: Plan, trials: Trials, *, lacks_gpu: bool) -> Baseline | Findings:
     cells = [plan.cell(version, plan.pythons_for(version)[0]) for version in plan.starts]
     # The newest release is tried whatever comes of the nearest, so it need not wait.
-    for cell in [cells[0], *(cells[-1:] if cells[-1].python == cells[0].python else [])]:
-        trials.start(cell)
+    for cell in cells:
+        if cell is cells[0] or (cell.packages[plan.package], cell.python) == (
+            plan.versions[-1],
+            cells[0].python,
+        ):
+            trials.start(cell)
     for cell in cells:
         observation = trials.observe(cell)
         failure = trials.judge.bug_in(observation)
+        if error := _missing_package(observation):
+            reason = "the script imports a package that the runner doesn't install"
+            return Findings(status="inconclusive", reason=reason, baseline=cell, evidence=error.traceback)
         # On another device, only a failure that the report names is known to be the reporter's.
         if lacks_gpu and not job.failure:
             break
@@ -43,6 +51,17 @@ def reproduce(job: Job, plan: Plan, trials: Trials, *, lacks_gpu: bool) -> Basel
         reason = "the report is about a GPU, and on this runner's CPU the script showed no reported failure"
         return Findings(status="needs-gpu", reason=reason, baseline=cells[0])
     return _without_failure(plan, trials, cells)
+
+
+def _missing_package(observation: Observation) -> Error | None:
+    """A module of torch's may be in another release, and Triton is on a GPU runner."""
+    error = observation.eager.error if observation.eager else None
+    missing = error and error.type == "ModuleNotFoundError" and error.call is None
+    return (
+        error
+        if missing and error and re.fullmatch(r"No module named '(?!triton')\w+'", error.message)
+        else None
+    )
 
 
 def _without_failure(plan: Plan, trials: Trials, cells: list[Cell]) -> Baseline | Findings:
