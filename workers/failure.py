@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from repro_templates.harness.request import COUNT_OF_GRAPHS
 from workers.messages import Kind, ReportedFailure
 from workers.observation import Error, Observation, Run
 
@@ -19,6 +20,9 @@ MISSING = re.compile(
     r"|^(SystemExit|LocalEntryNotFoundError|OfflineModeIsEnabled)|unexpected keyword|not implemented for"
     r"|CUDA|NVIDIA|\b(cuda|mps|xpu|XPU|MPS|NCCL)\b|environment variable|process group"
 )
+COUNT = "count of graphs"
+# Releases have moved the same refusals from one to the other.
+SAME_TYPES = {"UserError": "Unsupported"}
 NUMERIC_CHECK = re.compile(r"allclose|assert_close|\bequal\(|-likes are not|Not equal to tolerance")
 
 
@@ -48,7 +52,7 @@ def failures_in(observation: Observation, looking_for: Kind | None) -> list[Fail
         for error in _errors_of_compiling(eager, compiled)
         if not is_runner_trouble(error)
     ]
-    found += _wrong_result(observation, eager, compiled)
+    found += _differences(observation, eager, compiled)
     # "Killed" is the kernel's doing when memory runs out.
     if compiled.ended == "crashed" and compiled.signal not in (None, "Killed"):
         evidence = f"{compiled.output[-1000:]}\n{compiled.signal}".strip()
@@ -105,13 +109,16 @@ def _errors_of_compiling(eager: Run, compiled: Run) -> list[Error]:
     return errors + (compiled.swallowed if eager.ended == "finished" else [])
 
 
-def _wrong_result(observation: Observation, eager: Run, compiled: Run) -> list[Failure]:
+def _differences(observation: Observation, eager: Run, compiled: Run) -> list[Failure]:
     comparison, ending = observation.comparison, _ending_error(eager, compiled)
     # Compiled code may well run where eager lacks a kernel for this device.
     if comparison and comparison.aspect == "exception" and any(map(is_something_missing, eager.call_errors)):
         return []
     if comparison and comparison.result == "different":
         return [Failure("wrong-result", comparison.detail, ending, comparison.script_line, comparison.aspect)]
+    if ending and _is_own_check(ending) and COUNT_OF_GRAPHS.search(ending.user_code or ""):
+        kind: Kind = "graph-break" if compiled.graph_breaks else "recompile"
+        return [Failure(kind, ending.traceback, ending, ending.user_line, COUNT)]
     # The script checks something that no call takes or returns, such as a global or a stride.
     exact = comparison and comparison.result == "identical" and not compiled.call_errors
     if exact and ending and _is_own_check(ending):
@@ -124,13 +131,16 @@ def same_bug(one: Failure, other: Failure) -> bool:
         return False
     if one.kind == "error" and one.error and other.error:
         return _same_error(one.error, other.error)
-    if one.kind == "graph-break":
+    if one.kind == "graph-break" and one.aspect != COUNT:
         return says_the_same(one.aspect or "", other.aspect or "")
     return (one.line, one.aspect) == (other.line, other.aspect)
 
 
 def _same_error(one: Error, other: Error) -> bool:
-    place = [(e.stage, e.type, e.script_line, e.user_line, e.library_function) for e in (one, other)]
+    place = [
+        (e.stage, SAME_TYPES.get(e.type, e.type), e.script_line, e.user_line, e.library_function)
+        for e in (one, other)
+    ]
     if place[0] != place[1]:
         return False
     if one.stage == "dynamo" and one.user_line != one.script_line:
@@ -144,6 +154,8 @@ def _same_error(one: Error, other: Error) -> bool:
 def is_the_reported(failure: Failure, reported: ReportedFailure | None) -> bool:
     if reported is None:
         return True
+    if failure.aspect == COUNT:
+        return reported.type == "AssertionError" or reported.kind == failure.kind
     if reported.kind == "graph-break" and failure.error:
         return failure.error.type == "Unsupported"  # a graph break under fullgraph=True
     if reported.kind == "graph-break" == failure.kind and reported.message:

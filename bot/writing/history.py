@@ -15,6 +15,9 @@ class Entry:
         outcomes = [trial.outcome for trial in self.trials]
         if len(set(outcomes)) > 1:
             return f"FAIL {outcomes.count('bad')} of {len(outcomes)}" if "bad" in outcomes else "unsteady"
+        eager = self.trials[0].observation.plain
+        if outcomes[0] == "other" and eager and eager.ended == "raised":
+            return "fails in eager"
         return {"good": "pass", "bad": "FAIL", "other": "no answer"}[outcomes[0]]
 
 

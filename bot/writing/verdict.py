@@ -38,7 +38,7 @@ def verdict(report: Report, findings: Findings) -> tuple[str, str]:
             )
         case "not-a-compile-bug":
             return (
-                f"**Not a torch.compile bug**: it fails at the same line without torch.compile{where}.",
+                f"**Not a torch.compile bug**: it fails in the same way without torch.compile{where}.",
                 "The uncompiled error is below. Mend that first, then compile again.",
             )
         case "needs-repro":
@@ -103,6 +103,8 @@ def _beginning(findings: Findings, bad_versions: list[str]) -> tuple[str, str]:
 def _end(findings: Findings, bad_versions: list[str]) -> str:
     newest, good = findings.releases[-1], findings.next_good
     if not good:
+        if findings.baseline and findings.baseline.packages[findings.package or ""] == newest:
+            return "and no later release is in the matrix"
         if bad_versions[-1] == newest:
             return f"still failing in {newest}, the newest tried"
         return f"not known to be fixed: releases after {bad_versions[-1]} give no answer"

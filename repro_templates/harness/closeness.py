@@ -23,7 +23,7 @@ DOUBLE = Precision(1e-9, 1e-4)
 SINGLE = Precision(1e-4, 1e-2)
 HALF = Precision(1e-2, 0.2)
 BFLOAT = Precision(8e-2, 0.5)
-# Results that should be zero are rounding noise alone, and have no size to measure against.
+# A result that should be zero is rounding noise alone. So tiny values are never called wrong, or right.
 SMALLEST_SIZE = 0.1
 # Rounding flips an argmax or a floor here and there. It doesn't flip one element in a hundred.
 RARE = 0.01
@@ -83,12 +83,15 @@ def _between_values(eager: Any, compiled: Any, precision: Precision) -> Differen
         return Difference("identical")
     wrong = unequal
     if inexact:
+        # The median of those that differ: a mask's -1e9 must not make every error look small.
         magnitude = eager.abs().nan_to_num(0, 0, 0)
-        size = magnitude + magnitude.mean() + SMALLEST_SIZE
-        error = ((eager - compiled).abs() / size).nan_to_num(float("inf")).masked_fill(~unequal, 0)
-        if error.max() <= precision.rounding:
+        size = magnitude + magnitude[unequal].median()
+        gap = (eager - compiled).abs().nan_to_num(float("inf")).masked_fill(~unequal, 0)
+        if (gap <= precision.rounding * size).all():
             return Difference("rounding")
-        wrong = error > precision.wrong
+        if (gap <= precision.rounding * (size + SMALLEST_SIZE)).all():
+            return Difference("shapes-only")
+        wrong = gap > precision.wrong * (size + SMALLEST_SIZE)
         if precision in (HALF, BFLOAT):
             # Compiled code keeps intermediates in float32, and so escapes eager's overflows.
             wrong &= eager.isfinite()

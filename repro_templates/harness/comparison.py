@@ -52,6 +52,8 @@ def _differences(
         side = "eager" if name in expected.results else "compiled"
         result = "different" if comparable and expected.results.keys() == again.results.keys() else "unclear"
         yield Difference(result, "structure", f"{name}: only the {side} run has it")
+    elif expected.line and not expected.raised and all(each is None for each in expected.results.values()):
+        yield Difference("shapes-only")  # all that it does, such as an optimizer's step, is out of sight
     else:
         for name, value in expected.results.items():
             found = difference(value, got.results[name], precision)

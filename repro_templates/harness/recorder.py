@@ -20,7 +20,8 @@ DECLINED = {"Unsupported", "UserError", "SkipFrame", "SkipCodeRecursiveException
 
 
 class Recorder:
-    def __init__(self, script: str, *, compiling: bool) -> None:
+    def __init__(self, script: str, *, compiling: bool, nudging: bool) -> None:
+        self.nudging = nudging
         self.script = script
         self.compiling = compiling
         self.camera: Camera | None = None
@@ -69,7 +70,7 @@ class Recorder:
 
         if self.compiling:
             self._watch_for_swallowed_errors()
-        self.camera = Camera()
+        self.camera = Camera(nudging=self.nudging)
         return self.camera
 
     def _record(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ Json = Dict[str, Any]
 # The runner refuses longer names and texts.
 NAME_LENGTH = 300
 TEXT_LENGTH = 4000
+COUNT_OF_GRAPHS = re.compile(r"\b(frame_count|unique_graphs)\b")
 
 
 @dataclass(frozen=True)

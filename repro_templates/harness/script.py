@@ -15,16 +15,17 @@ from repro_templates.harness.importing import when_imported
 from repro_templates.harness.interception import Interceptor
 from repro_templates.harness.overrides import keep_out_of_graph
 from repro_templates.harness.recorder import Recorder
-from repro_templates.harness.request import Json, Request
+from repro_templates.harness.request import COUNT_OF_GRAPHS, Json, Request
 
-# eager: calls are recorded but not compiled. twin: the same again. plain: torch.compile does nothing.
+# eager: calls are recorded but not compiled. twin: again, with inputs nudged.
+# plain: torch.compile does nothing.
 Mode = Literal["eager", "twin", "plain", "compiled"]
 RECORDING = "calls.pickle"
 M_PERTURB = -6
 
 
 def run_script(request: Request, mode: Mode, folder: Path) -> Json:
-    recorder = Recorder(request.script, compiling=mode == "compiled")
+    recorder = Recorder(request.script, compiling=mode == "compiled", nudging=mode == "twin")
     interceptor = Interceptor(request, None if mode == "plain" else recorder)
     when_imported("torch", interceptor.intercept_compile)
     when_imported("torch._dynamo", interceptor.intercept_optimize)
@@ -37,7 +38,7 @@ def run_script(request: Request, mode: Mode, folder: Path) -> Json:
 
     ending: dict[str, Any] = {"ended": "finished"}
     try:
-        _run_as_main(request, request.uncompiled if mode == "compiled" else None)
+        _run_as_main(request, mode)
     except BaseException as error:
         if not (isinstance(error, SystemExit) and not error.code):
             described = recorder.account_of(error) or describe_error(error, request.script)
@@ -46,10 +47,19 @@ def run_script(request: Request, mode: Mode, folder: Path) -> Json:
     return {**ending, **recorder.summary(), **interceptor.summary()}
 
 
-def _run_as_main(request: Request, uncompiled: str | None) -> None:
+def _waive_counts(tree: ast.Module) -> None:
+    """An assertion on the number of graphs can't hold where nothing is compiled."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assert) and COUNT_OF_GRAPHS.search(ast.dump(node.test)):
+            node.test = ast.copy_location(ast.Constant(value=True), node.test)
+
+
+def _run_as_main(request: Request, mode: Mode) -> None:
     tree = ast.parse(request.source, request.script)
-    if uncompiled:
-        keep_out_of_graph(tree, uncompiled)
+    if mode != "compiled":
+        _waive_counts(tree)
+    elif request.uncompiled:
+        keep_out_of_graph(tree, request.uncompiled)
     main = sys.modules["__main__"] = ModuleType("__main__")
     main.__file__ = request.script
     sys.argv = [request.script]

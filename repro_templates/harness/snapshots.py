@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import pickle
@@ -46,7 +47,8 @@ def load_calls(path: Path) -> list[Call]:
 
 
 class Camera:
-    def __init__(self) -> None:
+    def __init__(self, *, nudging: bool) -> None:
+        self.nudging = nudging
         self.calls: list[Call] = []
         self.current: Call | None = None
         self.generators: Any = None
@@ -58,6 +60,8 @@ class Camera:
         if self.current:
             self.calls.append(self.current)
             leaves = list(_inputs(owner, args, kwargs))
+            for _, value in leaves if self.nudging else []:
+                _nudge(value)
             self.current.inputs = self._copy(iter(leaves))
             self._follow_gradients(leaves, [owner, *args])
             self.generators = _generator_states()
@@ -111,8 +115,23 @@ def _inputs(owner: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, Any]]:
         yield from _leaves(f"argument {position + 1}", value)
     for name, value in kwargs.items():
         yield from _leaves(f"argument {name}", value)
-    if isinstance(owner, torch.nn.Module):
-        yield from ((f"buffer {name}", value) for name, value in owner.named_buffers())
+    for root in (holder for holder in (owner, *args) if isinstance(holder, torch.nn.Module)):
+        yield from ((f"buffer {name}", value) for name, value in root.named_buffers())
+        for path, module in root.named_modules():
+            stored = [
+                (name, value) for name, value in vars(module).items() if isinstance(value, torch.Tensor)
+            ]
+            yield from ((f"attribute {path}.{name}", value) for name, value in stored)
+
+
+def _nudge(value: Any) -> None:
+    """Move an input by its last bit. A result that this upsets can't bear the compiler's rounding."""
+    if type(value) is torch.Tensor and value.is_floating_point():
+        with contextlib.suppress(RuntimeError):  # not every tensor can be written to
+            data = value.data
+            steps = torch.randint(-1, 2, data.shape, generator=torch.Generator()).to(data)
+            # Round numbers were written so on purpose, and no rounding touches them.
+            data.mul_(1 + steps * torch.finfo(data.dtype).eps * ((data * 16).frac().abs() > 0))
 
 
 def _leaves(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:

@@ -2,11 +2,16 @@
 
 import gc
 import importlib
+import sys
+
+from repro_templates.harness.probes import answer_probes_by_forking
 
 
 def import_torch() -> None:
     # The collector takes a quarter of the import's time, and would copy every page in each fork.
     gc.disable()
+    if "torch._dynamo" not in sys.modules:
+        answer_probes_by_forking()
     importlib.import_module("torch._dynamo")
     gc.freeze()
     gc.enable()

@@ -72,6 +72,15 @@ import torch
 
 torch.compile(lambda a, b: a @ b, backend="eager")(torch.ones(2, 3), torch.ones(2, 3))
 """
+EARLY_BACKWARD = """\
+import torch
+
+def energy(weights):
+    return weights.exp().mul_(2).sum()
+
+total = torch.compile(energy, backend="aot_eager")(torch.ones(3, requires_grad=True))
+total.backward()
+"""
 HELPER = """\
 import torch
 
@@ -103,6 +112,7 @@ STORIES = {
     "flaky": story("2.6.0", COIN, releases="2.5.1 2.6.0"),
     "relapse": story("2.4.1", RELAPSES),
     "own-mistake": story("2.6.0", OWN_MISTAKE, releases="2.6.0"),
+    "early-backward": story("2.6.0", EARLY_BACKWARD, releases="2.6.0"),
     "helper": story("2.5.1", HELPER, releases="2.5.1"),
     "moved": story("2.6.0", ROW_FLAGS.replace("(24)", '(24, device="cuda")'), RESIZE, "2.5.1 2.6.0"),
 }

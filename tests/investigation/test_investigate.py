@@ -38,7 +38,9 @@ def test_the_layer_is_the_lowest_rung_that_fails(passes, layer):
 
 def test_a_strangers_backend_is_no_layer_of_ours():
     bench = failing_unless(backend_in("eager", "aot_eager"), backends=["custom"])
-    assert triage(bench, "2.6.0").layer is None
+    found = triage(bench, "2.6.0")
+    assert (found.layer, "own backend" in found.place) == (None, True)
+    assert not [trial for trial in found.trials if "_inductor" in str(trial.override)]
 
 
 def test_the_guilty_pass_is_found_by_halving():

@@ -17,6 +17,7 @@ def as_failure(**fields):
     ("one", "other", "same"),
     [
         ({}, {"message": "quite other words"}, True),
+        ({}, {"chain": ["UserError"]}, True),
         ({}, {"user_line": 3}, False),
         ({}, {"script_line": 7}, False),
         ({}, {"chain": ["InternalTorchDynamoError", "KeyError"]}, False),
@@ -97,6 +98,17 @@ def test_an_exception_that_only_eager_raises(message, kinds):
     lost = Comparison(result="different", aspect="exception")
     observation = passing().model_copy(update={"eager": eager, "comparison": lost})
     assert [failure.kind for failure in failures_in(observation, None)] == kinds
+
+
+@pytest.mark.parametrize(
+    ("check", "own"), [("assert torch.allclose(a, b)", True), ("assert 'fused' in code", False)]
+)
+def test_a_comparison_that_fails_uncompiled_too_is_the_users_own(check, own):
+    run = Run(
+        ended="raised", error=error(stage="script", chain=["AssertionError"], call=None, traceback=check)
+    )
+    observation = Observation(eager=run, plain=run, compiled=run)
+    assert bool(own_mistake(observation, ReportedFailure(kind="wrong-result"))) == own
 
 
 def test_a_graph_break_counts_only_when_it_is_the_complaint():

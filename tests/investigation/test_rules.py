@@ -75,6 +75,13 @@ def test_5_what_fails_in_eager_is_the_users_own():
     assert "cannot be multiplied" in found.evidence
 
 
+def test_5_so_is_an_error_that_the_compiler_only_meets_sooner():
+    found = replay("early-backward")
+    seen = found.trials[0].observation
+    assert seen.compiled.error.script_line < seen.plain.error.script_line
+    assert found.status == "not-a-compile-bug"
+
+
 def test_6_a_flaky_bug_gives_its_rate():
     found = replay("flaky")
     assert boundary(found) == (None, None, None)

@@ -28,6 +28,7 @@ def command(*arguments, stdin="", **settings):
         ([EXAMPLE, "--python", "2.7"], "unknown version of Python"),
         ([EXAMPLE, "--device", "tpu"], "unknown device"),
         ([EXAMPLE, "--interpreter", "no-such-python"], "no such interpreter"),
+        ([EXAMPLE, "--interpreter", "true"], "is no Python"),
         (["-", "--no-sandbox"], "for a local file alone"),
         (["acme/widgets#1", "--no-sandbox"], "for a local file alone"),
     ],

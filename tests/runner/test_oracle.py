@@ -60,6 +60,12 @@ SOUND = {
         "import os; p = torch.tensor(os.getpid()); compiled(lambda x: x + p)(x)",
         "shapes-only",
     ),
+    "an order that rounding decides": (
+        "compiled(lambda x: (x.sin() ** 2 + x.cos() ** 2).argsort(), lambda r: r.flip(0))(x)",
+        "shapes-only",
+    ),
+    "values too small to judge": ("compiled(lambda x: x * 1e-7, lambda r: r * 2)(x)", "shapes-only"),
+    "a call whose work is out of sight": ("def step(): x.add_(1)\ncompiled(step)()", "shapes-only"),
     "memory never written": (
         "compiled(lambda x: torch.empty_like(x), lambda r: torch.ones_like(r))(x)",
         "shapes-only",
@@ -85,6 +91,15 @@ FAULTY = {
     ),
     "gradients alone": (
         "compiled(nn.Linear(200, 2), lambda r: 2 * r - r.detach())(x).sum().backward()",
+        "value",
+    ),
+    "beside a mask": (
+        "compiled(lambda x: x.masked_fill(x < 1, -1e9), lambda r: torch.where(r > 0, r + 7, r))(x)",
+        "value",
+    ),
+    "state left on a module": (
+        "class M(Net):\n    def forward(self, x): self.penalty = x.abs().sum()\n"
+        "compiled(M(), lambda r: -r)(x)",
         "value",
     ),
     "a lost tangent": (
@@ -142,6 +157,17 @@ def test_a_function_with_nothing_to_compile_proves_nothing(observe):
 @pytest.mark.parametrize(("shown", "differ"), [("m(x)", False), ("list(m.state_dict())", True)])
 def test_prints_are_held_against_a_run_with_no_torch_compile_at_all(observe, shown, differ):
     assert observe(f"m = compiled(nn.Linear(200, 2)); m(x); print({shown})").prints_differ == differ
+
+
+@pytest.mark.parametrize(("expected", "kinds"), [(1, ["recompile"]), (2, [])])
+def test_an_assertion_on_the_number_of_graphs_is_judged_compiled_alone(observe, expected, kinds):
+    observation = observe(
+        "from torch._dynamo.testing import CompileCounter\n"
+        "f = torch.compile(Net(), backend=(c := CompileCounter()))\n"
+        f"f(x); f(x.double())\nassert c.frame_count == {expected}"
+    )
+    assert observation.eager.ended == "finished"
+    assert [failure.kind for failure in failures_in(observation, None)] == kinds
 
 
 def test_an_error_is_placed_in_the_script(observe):

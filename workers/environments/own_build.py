@@ -34,9 +34,9 @@ def inspect_interpreter(program: str) -> OwnBuild:
         raise UnusableInputError(f"no such interpreter: {program}")
     executable = str(Path(found).absolute())  # not resolved: a virtual environment's is a link
     probe = subprocess.run([executable, "-I", "-c", PROBE], capture_output=True, text=True)
-    if probe.returncode:
+    if probe.returncode or not probe.stdout.endswith("]]\n"):
         raise UnusableInputError(
-            f"{program} can't import torch: {probe.stderr.strip().rpartition(chr(10))[2]}"
+            f"{program} is no Python that can import torch: {probe.stderr.strip().rpartition(chr(10))[2]}"
         )
     python, versions, paths = json.loads(probe.stdout.splitlines()[-1])
     # A local label keeps it apart from the index's release of the same number.

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from workers.failure import (
+    NUMERIC_CHECK,
     Failure,
     failures_in,
     is_rounding_complaint,
     is_runner_trouble,
     is_something_missing,
     is_the_reported_error,
+    says_the_same,
 )
 from workers.messages import Kind, Outcome, ReportedFailure
 from workers.observation import Error, Observation, Run
@@ -43,8 +45,7 @@ class Judge:
         if observation.problem or not eager:
             return observation.problem or "nothing came back from the sandbox"
         if eager.ended != "finished" or not compiled:
-            late = eager.ended == "timed-out"
-            return f"the script {'meets the time limit' if late else 'fails'} without torch.compile"
+            return _no_reference(observation, eager)
         return _unfinished(observation, compiled) or self._unproved(observation, compiled)
 
     def _unproved(self, observation: Observation, compiled: Run) -> str | None:
@@ -60,27 +61,50 @@ class Judge:
         return None
 
 
+def _no_reference(observation: Observation, eager: Run) -> str:
+    if eager.ended == "timed-out":
+        return "the script meets the time limit without torch.compile"
+    if eager.error and eager.error.stage != "script":
+        return "the compiler fails outside the script's calls of torch.compile, so no eager run exists"
+    if observation.plain and observation.plain.ended == "finished":
+        return "the script fails on the wrapper that torch.compile returns, even with nothing compiled"
+    return "the script fails without torch.compile"
+
+
 def _unfinished(observation: Observation, compiled: Run) -> str | None:
     if compiled.ended == "timed-out":
         return "the compiled run met the time limit"
-    if any(map(is_runner_trouble, [*compiled.call_errors, *compiled.swallowed])):
-        return "the runner lacks something that compiling needs"
+    if any(
+        map(is_runner_trouble, filter(None, [compiled.error, *compiled.call_errors, *compiled.swallowed]))
+    ):
+        return "compiling needs something that isn't here, such as the backend named"
     if compiled.ended != "finished" and not is_rounding_complaint(observation):
         return "the compiled run ended early for an unclear reason"
     return None
 
 
-def own_mistake(observation: Observation, reported: ReportedFailure | None) -> Error | None:
-    """The script's error without torch.compile, if that is what the reporter ran into."""
+def own_mistake(
+    observation: Observation, reported: ReportedFailure | None, bug: Failure | None = None
+) -> Error | None:
+    """The script's error without torch.compile, if that is what the reporter ran into.
+
+    `bug` is a failure of a compiled call that eager got through.
+    """
     plain = observation.plain.error if observation.plain else None
     compiled = observation.compiled.error if observation.compiled else None
-    if not plain or not compiled or plain.stage != "script" or plain.script_line != compiled.script_line:
+    if not plain or not compiled or plain.stage != "script" or is_something_missing(plain):
         return None
-    if is_something_missing(plain):
+    if bug:
+        # The compiler traces the backward pass early, and so meets an error that eager meets later.
+        early = bug.error and bug.kind == "error" and plain.message
+        return plain if early and says_the_same(plain.message, compiled.message) else None
+    if plain.script_line != compiled.script_line:
         return None
-    # An assertion, say on a count of graphs, may well need the compiler to hold.
     if plain.type == "AssertionError" and compiled.call is None:
-        return None
+        # Any assertion but one on numbers may need the compiler in order to hold.
+        complained = reported and (reported.kind == "wrong-result" or reported.type == "AssertionError")
+        same = plain.user_line == compiled.user_line and NUMERIC_CHECK.search(plain.traceback)
+        return plain if complained and same else None
     if reported is None:
         return plain if compiled.call is not None else None
     named = reported.kind == "error" and (reported.type or reported.message)

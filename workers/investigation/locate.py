@@ -15,6 +15,7 @@ SUBSYSTEMS = {
     "decomposition": "decomposition",
     "lowerings": "lowering",
 }
+OWN_BACKEND = "only with the script's own backend, so torch may not be at fault"
 WITHOUT_CUDA_GRAPHS = Override(arguments={"mode": "default"})
 WITHOUT_CODE_GENERATION = Override(arguments={"backend": "aot_eager_decomp_partition"})
 
@@ -28,9 +29,11 @@ class Place:
 
 def locate(cell: Cell, trials: Trials) -> Place:
     layer = _layer(cell, trials)
+    run = trials.observe(cell).compiled
+    if not layer and run and run.backends == ["custom"] and _passes_below_inductor(cell, trials):
+        return Place(None, OWN_BACKEND)
     if layer != "inductor":
         return Place(layer)
-    run = trials.observe(cell).compiled
     on_gpu = cell.device == "cuda"
     if on_gpu and run and run.cudagraphs and trials.outcome(cell, WITHOUT_CUDA_GRAPHS) == "good":
         return Place(layer, "CUDA graphs")
@@ -39,6 +42,11 @@ def locate(cell: Cell, trials: Trials) -> Place:
     if on_gpu and trials.outcome(cell, WITHOUT_CODE_GENERATION) == "good":
         return Place(layer, "passes or Triton kernels")
     return Place(layer)
+
+
+def _passes_below_inductor(cell: Cell, trials: Trials) -> bool:
+    rungs = [Override(arguments={"backend": backend}) for backend in ("eager", "aot_eager")]
+    return all(trials.outcome(cell, rung) == "good" for rung in rungs)
 
 
 def _layer(cell: Cell, trials: Trials) -> Layer | None:

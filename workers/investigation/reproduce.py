@@ -21,36 +21,39 @@ def reproduce(job: Job, plan: Plan, trials: Trials, *, lacks_gpu: bool) -> Basel
     cells = [plan.cell(version, plan.pythons_for(version)[0]) for version in plan.starts]
     # The newest release is tried whatever comes of the nearest, so it need not wait.
     for cell in cells:
-        if cell is cells[0] or (cell.packages[plan.package], cell.python) == (
-            plan.versions[-1],
-            cells[0].python,
-        ):
+        if cell is cells[0] or cell == plan.cell(plan.versions[-1], cells[0].python):
             trials.start(cell)
-    for cell in cells:
-        observation = trials.observe(cell)
-        failure = trials.judge.bug_in(observation)
-        if error := _missing_package(observation):
-            reason = "the script imports a package that the runner doesn't install"
-            return Findings(status="inconclusive", reason=reason, baseline=cell, evidence=error.traceback)
+    for place, cell in enumerate(cells):
+        # Once the likeliest have passed, the search may be long: keep the other cores busy.
+        for coming in cells[place : place + trials.bench.width] if place > 1 else []:
+            trials.start(coming)
         # On another device, only a failure that the report names is known to be the reporter's.
         if lacks_gpu and not job.failure:
+            trials.observe(cell)
             break
-        if failure:
-            return Baseline(cell, failure)
-        if "is_compiling" not in trials.script and (error := own_mistake(observation, job.failure)):
-            return Findings(
-                status="not-a-compile-bug",
-                kind="error",
-                layer="user",
-                baseline=cell,
-                evidence=error.traceback,
-            )
-        if trials.judge.outcome(observation)[1] == NEVER_CALLED:
-            return Findings(status="needs-repro", reason=NEVER_CALLED, baseline=cell)
+        if found := _answer_from(cell, job, trials):
+            return found
     if lacks_gpu:
         reason = "the report is about a GPU, and on this runner's CPU the script showed no reported failure"
         return Findings(status="needs-gpu", reason=reason, baseline=cells[0])
     return _without_failure(plan, trials, cells)
+
+
+def _answer_from(cell: Cell, job: Job, trials: Trials) -> Baseline | Findings | None:
+    observation = trials.observe(cell)
+    failure = trials.judge.bug_in(observation)
+    if "is_compiling" not in trials.script and (error := own_mistake(observation, job.failure, failure)):
+        return Findings(
+            status="not-a-compile-bug", kind="error", layer="user", baseline=cell, evidence=error.traceback
+        )
+    if failure:
+        return Baseline(cell, failure)
+    if error := _missing_package(observation):
+        reason = "the script imports a package that the runner doesn't install"
+        return Findings(status="inconclusive", reason=reason, baseline=cell, evidence=error.traceback)
+    if trials.judge.outcome(observation)[1] == NEVER_CALLED:
+        return Findings(status="needs-repro", reason=NEVER_CALLED, baseline=cell)
+    return None
 
 
 def _missing_package(observation: Observation) -> Error | None:
@@ -106,5 +109,9 @@ def _in_doubt(cell: Cell, observation: Observation, reason: str, trials: Trials)
             f"Uncompiled:\n{observation.plain.output[:1500]}\nCompiled:\n{observation.compiled.output[:1500]}"
         )
     if observation.problem:
-        reason = "the script could not be run"
+        reason = (
+            reason
+            if re.fullmatch(r"the trial met its [a-z ]{1,20} limit", reason)
+            else "the script could not be run"
+        )
     return Findings(status="inconclusive", reason=reason, baseline=cell, evidence=next(iter(accounts), None))

@@ -37,12 +37,17 @@ def in_place(
     facts |= {"fullgraph"} if run and run.fullgraph else set()
     facts |= {"cudagraphs"} if run and run.cudagraphs and cell.device == "cuda" else set()
     functions = [] if "fullgraph" in facts else _functions(trials.script, failure)
+    # With no layer known, any may be at fault, but not one that never runs.
+    layers: set[str] = {layer} if layer else {"dynamo", "aot_autograd"}
+    layers |= (
+        {"inductor"} if not layer and (not run or not run.backends or "inductor" in run.backends) else set()
+    )
     found = []
     for remedies in ([*NARROW, *map(keeping_out, functions)], GIVING_UP):
         fitting = (
             remedy
             for remedy in remedies
-            if failure.kind in remedy.kinds and remedy.needs in facts and layer in (None, *remedy.layers)
+            if failure.kind in remedy.kinds and remedy.needs in facts and layers & set(remedy.layers)
         )
         if cure := next((each for each in fitting if trials.outcome(cell, each.override) == "good"), None):
             found.append(_verified(cure, version))
