@@ -141,6 +141,10 @@ class Findings(Message):
     changes: list[str] = []  # what the runner changed in it
     trials: list[Trial] = []
 
+    @property
+    def baseline_release(self) -> str | None:
+        return self.baseline.packages.get(self.package or "") if self.baseline else None
+
 
 class Progress(Message):
     """What a runner is busy with, or the trial that it has just finished."""

@@ -40,7 +40,7 @@ def read(
 def _labels(report: "Report") -> list[str]:
     from bot.writing.labels import labels_for
 
-    return list(labels_for(report, None))
+    return labels_for(report, None)
 
 
 def _record(report: "Report") -> dict[str, Any]:

@@ -80,9 +80,9 @@ def _reproduced(findings: Findings) -> str:
 def _beginning(findings: Findings, bad_versions: list[str]) -> tuple[str, str]:
     package, good = findings.package, findings.last_good
     if not good:
-        earlier = findings.baseline and findings.baseline.packages[package or ""] != findings.releases[0]
+        earlier = findings.baseline_release != findings.releases[0]
         known = "No earlier release that was tried passes. " if earlier else ""
-        return f"Reproduced on {findings.baseline}", known
+        return f"Reproduced on {package} {findings.baseline_release}", known
     bad = next(version for version in bad_versions if Version(version) > Version(good))
     url = (
         f"https://github.com/{REPOSITORIES[package]}/compare/v{good}...v{bad}"
@@ -103,7 +103,7 @@ def _beginning(findings: Findings, bad_versions: list[str]) -> tuple[str, str]:
 def _end(findings: Findings, bad_versions: list[str]) -> str:
     newest, good = findings.releases[-1], findings.next_good
     if not good:
-        if findings.baseline and findings.baseline.packages[findings.package or ""] == newest:
+        if findings.baseline_release == newest:
             return "and no later release is in the matrix"
         if bad_versions[-1] == newest:
             return f"still failing in {newest}, the newest tried"
