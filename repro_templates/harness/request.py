@@ -13,7 +13,7 @@ Json = Dict[str, Any]
 # The runner refuses longer names and texts.
 NAME_LENGTH = 300
 TEXT_LENGTH = 4000
-COUNT_OF_GRAPHS = re.compile(r"\b(frame_count|unique_graphs)\b")
+COUNT_OF_GRAPHS = re.compile(r"\b(frame_count|unique_graphs|graph_break)\b")
 
 
 @dataclass(frozen=True)

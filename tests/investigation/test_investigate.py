@@ -40,7 +40,7 @@ def test_a_strangers_backend_is_no_layer_of_ours():
     bench = failing_unless(backend_in("eager", "aot_eager"), backends=["custom"])
     found = triage(bench, "2.6.0")
     assert (found.layer, "own backend" in found.place) == (None, True)
-    assert not [trial for trial in found.trials if "_inductor" in str(trial.override)]
+    assert not [trial for trial in found.trials if trial.override and trial.override.settings]
 
 
 def test_the_guilty_pass_is_found_by_halving():

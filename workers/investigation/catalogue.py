@@ -5,7 +5,9 @@ from typing import Literal
 
 from workers.messages import Kind, Layer, Override
 
-FAILURES: tuple[Kind, ...] = ("error", "wrong-result", "crash", "hang")
+FAILURES: tuple[Kind, ...] = ("error", "wrong-result", "crash")
+# Each remedy that fails to cure a hang costs the whole time limit, so only the likeliest are tried.
+WITH_HANGS: tuple[Kind, ...] = (*FAILURES, "hang")
 
 
 @dataclass(frozen=True)
@@ -49,14 +51,14 @@ DYNAMO: tuple[Layer, ...] = ("dynamo",)
 AOT_AUTOGRAD: tuple[Layer, ...] = ("aot_autograd",)
 INDUCTOR: tuple[Layer, ...] = ("inductor",)
 NARROW = [
-    Remedy(argument("mode", "default"), INDUCTOR, needs="cudagraphs"),
+    Remedy(argument("mode", "default"), INDUCTOR, WITH_HANGS, needs="cudagraphs"),
     Remedy(setting("_inductor.config.pattern_matcher", False), INDUCTOR),
     Remedy(setting("_functorch.config.view_replay_for_aliased_outputs", False), AOT_AUTOGRAD),
     Remedy(setting("_dynamo.config.capture_scalar_outputs", True), DYNAMO, ("error", "graph-break")),
     Remedy(
         setting("_dynamo.config.capture_dynamic_output_shape_ops", True), DYNAMO, ("error", "graph-break")
     ),
-    Remedy(argument("dynamic", False), DYNAMO + AOT_AUTOGRAD + INDUCTOR),
+    Remedy(argument("dynamic", False), DYNAMO + AOT_AUTOGRAD + INDUCTOR, WITH_HANGS),
     Remedy(setting("_inductor.config.layout_optimization", False), INDUCTOR),
     Remedy(setting("_inductor.config.joint_graph_constant_folding", False), INDUCTOR),
     Remedy(setting("_inductor.config.inplace_buffers", False), INDUCTOR),
@@ -71,8 +73,8 @@ NARROW = [
     Remedy(argument("fullgraph", False), DYNAMO, needs="fullgraph"),
 ]
 GIVING_UP = [
-    Remedy(argument("backend", "aot_eager"), INDUCTOR),
-    Remedy(argument("backend", "eager"), AOT_AUTOGRAD + INDUCTOR),
+    Remedy(argument("backend", "aot_eager"), INDUCTOR, WITH_HANGS),
+    Remedy(argument("backend", "eager"), AOT_AUTOGRAD + INDUCTOR, WITH_HANGS),
 ]
 
 

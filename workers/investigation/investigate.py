@@ -11,7 +11,7 @@ from workers.investigation.bench import Bench
 from workers.investigation.boundaries import Boundary, Line
 from workers.investigation.devices import is_a_gpus, move_to_cpu, wants_gpu
 from workers.investigation.judging import Judge
-from workers.investigation.locate import Place, locate
+from workers.investigation.locate import OWN_BACKEND, Place, locate
 from workers.investigation.plan import Plan, make_plan
 from workers.investigation.reproduce import Baseline, reproduce
 from workers.investigation.trials import Trials
@@ -89,6 +89,8 @@ def _place_and_cures(
     cell: Cell, failure: Failure, plan: Plan, trials: Trials
 ) -> tuple[Place, list[Workaround]]:
     place = locate(cell, trials)
+    if place.part == OWN_BACKEND:  # no setting of torch's mends that
+        return place, []
     return place, workarounds.in_place(cell, cell.packages[plan.package], failure, place.layer, trials)
 
 
