@@ -42,8 +42,8 @@ def configured_index() -> str:
         if os.environ.get(name):
             return os.environ[name]
     user = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    for path in filter(Path.is_file, (user / "uv/uv.toml", Path("/etc/uv/uv.toml"))):
-        settings = tomllib.loads(path.read_text())
+    for path in (user / "uv/uv.toml", Path("/etc/uv/uv.toml")):
+        settings = tomllib.loads(path.read_text()) if os.access(path, os.R_OK) else {}
         urls = [index["url"] for index in settings.get("index", []) if index.get("default")]
         if url := next(iter(urls), settings.get("index-url")):
             return str(url)

@@ -81,7 +81,9 @@ class Pythons:
         folders = [*os.get_exec_path(), "/usr/bin", "/usr/local/bin", f"{sys.base_prefix}/bin"]
         # A pyenv shim is slow, and stands for a Python that its collection holds.
         paths = [Path(folder, name) for folder in folders if Path(folder).name != "shims"]
-        paths += [path for collection in collections for path in collection.glob(f"*/bin/{name}")]
+        # Under sudo or su, these variables may name another user's folders.
+        readable = [collection for collection in collections if os.access(collection, os.R_OK | os.X_OK)]
+        paths += [build / "bin" / name for collection in readable for build in collection.iterdir()]
         return {path.resolve() for path in paths if os.access(path, os.X_OK)}
 
 
