@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from repro_templates.harness.caches import save_seed
+from repro_templates.harness.request import INDUCTOR_FAILED
 from repro_templates.harness.warming import compile_once, import_torch
 
 
@@ -25,7 +26,7 @@ def prime_inductor() -> None:
     try:
         compile_once("inductor")
     except Exception:
-        sys.exit(3)
+        sys.exit(INDUCTOR_FAILED)
     precompile_header(commands[-1])
     save_seed()
 

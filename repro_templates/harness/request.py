@@ -13,6 +13,8 @@ Json = Dict[str, Any]
 # The runner refuses longer names and texts.
 NAME_LENGTH = 300
 TEXT_LENGTH = 4000
+# Priming's exit status where Inductor itself doesn't work.
+INDUCTOR_FAILED = 3
 COUNT_OF_GRAPHS = re.compile(r"\b(frame_count|unique_graphs|graph_break)\b")
 
 

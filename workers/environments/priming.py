@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from repro_templates.harness.request import INDUCTOR_FAILED
 from workers.environments.disk import locked
 from workers.environments.environment import Environment
 from workers.environments.installer import InstallError
 from workers.sandbox.bubblewrap import Sandbox
 from workers.sandbox.supervision import Finished, Limits
 
-INDUCTOR_FAILED = 3
 LIMITS = Limits(seconds=900)
 
 

@@ -29,10 +29,11 @@ class Judge:
 
     def outcome(self, observation: Observation) -> tuple[Outcome, str]:
         """The outcome and its reason. Only an observation's `problem` can put foreign text in that."""
-        if bug := self.bug_in(observation):
+        failures = failures_in(observation, self.looking_for)
+        if bug := next(filter(self.is_the_bug, failures), None):
             return "bad", bug.kind
-        if others := failures_in(observation, self.looking_for):
-            return "other", f"another failure ({others[0].kind})"
+        if failures:
+            return "other", f"another failure ({failures[0].kind})"
         if doubt := self._doubt(observation):
             return "other", doubt
         return (

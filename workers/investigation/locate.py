@@ -28,9 +28,10 @@ class Place:
 
 
 def locate(cell: Cell, trials: Trials) -> Place:
-    layer = _layer(cell, trials)
     run = trials.observe(cell).compiled
-    if not layer and run and run.backends == ["custom"] and _passes_below_inductor(cell, trials):
+    used = run.backends if run else []
+    layer = _layer(cell, used, trials)
+    if not layer and used == ["custom"] and _passes_below_inductor(cell, trials):
         return Place(None, OWN_BACKEND)
     if layer != "inductor":
         return Place(layer)
@@ -49,10 +50,8 @@ def _passes_below_inductor(cell: Cell, trials: Trials) -> bool:
     return all(trials.outcome(cell, rung) == "good" for rung in rungs)
 
 
-def _layer(cell: Cell, trials: Trials) -> Layer | None:
-    """The lowest rung that is bad, if all below it are good."""
-    run = trials.observe(cell).compiled
-    used = run.backends if run else []
+def _layer(cell: Cell, used: list[str], trials: Trials) -> Layer | None:
+    """The lowest rung that is bad, if all below it are good. `used` are the script's own backends."""
     for backend, layer in LADDER.items():
         # A crash leaves no record of its backend, so then Inductor is tried by name.
         if backend == "inductor" and used:
