@@ -9,6 +9,7 @@ from workers.observation import Observation
 Device = Literal["cpu", "cuda"]
 Kind = Literal["error", "wrong-result", "crash", "hang", "graph-break", "recompile"]
 Layer = Literal["dynamo", "aot_autograd", "inductor", "user"]
+Models = Literal["tiny", "meta", "real"]  # what `from_pretrained` gives
 Outcome = Literal["good", "bad", "other"]
 Status = Literal[
     "reproduced",
@@ -53,15 +54,7 @@ class Matrix(Message):
     device: Device = "cpu"
     python: str | None = None
     versions: dict[str, list[str]] = {}  # a package that isn't named may take any release
-
-
-class Job(Message):
-    format: Literal[1] = 1
-    snippet: str
-    variables: dict[str, str] = {}  # from `VAR=1 python x.py`
-    environment: ReportedEnvironment = ReportedEnvironment()
-    failure: ReportedFailure | None = None
-    matrix: Matrix = Matrix()
+    vary: str | None = None  # the package to bisect, whatever the traceback suggests
 
 
 class Cell(Message):
@@ -92,6 +85,29 @@ class Override(Message):
             return f"only the first {self.keep} of {self.subsystem}" if self.keep else f"no {self.subsystem}"
         changes = {**self.arguments, **self.settings}
         return ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in changes.items())
+
+
+class Attempt(Message):
+    """A change that a maintainer wants tried where the script fails."""
+
+    override: Override | None = None
+    script: str | None = None
+
+
+class Answer(Message):
+    attempt: Attempt
+    outcome: Outcome
+    reason: str = ""
+
+
+class Job(Message):
+    format: Literal[1] = 1
+    snippet: str
+    variables: dict[str, str] = {}  # from `VAR=1 python x.py`
+    environment: ReportedEnvironment = ReportedEnvironment()
+    failure: ReportedFailure | None = None
+    matrix: Matrix = Matrix()
+    attempts: list[Attempt] = []
 
 
 class Trial(Cell):
@@ -139,6 +155,7 @@ class Findings(Message):
     releases: list[str] = []  # the matrix of `package`, oldest first
     script: str | None = None  # as run
     changes: list[str] = []  # what the runner changed in it
+    answers: list[Answer] = []  # to the job's attempts
     trials: list[Trial] = []
 
     @property

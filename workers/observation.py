@@ -50,6 +50,7 @@ class Run(Observed):
     fullgraph: bool = False
     cudagraphs: bool = False
     applications: list[Name] = Field(default=[], max_length=2000)  # of the override's subsystem, in order
+    stand_ins: list[Name] = Field(default=[], max_length=20)  # what was replaced or shrunk
     output: Text = ""
 
 

@@ -115,6 +115,7 @@ class TrialRunner:
             "seconds": self.settings.trial_seconds,
             "output_bytes": int(self.settings.trial_output_mb * 10**6),
             "share_imports": share_imports,
+            "models": experiment.models,
         }
         return json.dumps(request | dict(experiment.override or Override())).encode()
 

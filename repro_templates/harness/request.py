@@ -24,6 +24,7 @@ class Request:
     seconds: float
     output_bytes: int
     share_imports: bool = False  # whether the runs may all fork from one import of torch
+    models: str | None = None  # the kind of stand-in for hub models
     arguments: Json = field(default_factory=dict)  # forced on every torch.compile
     settings: Json = field(default_factory=dict)
     uncompiled: str | None = None  # a function of the script to keep out of the graph

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
-from repro_templates.harness.errors import describe_error
+from repro_templates.harness.errors import describe_error, headline
 from repro_templates.harness.importing import when_imported
 from repro_templates.harness.interception import Interceptor
 from repro_templates.harness.overrides import keep_out_of_graph
@@ -32,6 +32,11 @@ def run_script(request: Request, mode: Mode, folder: Path) -> Json:
     when_imported("torch", lambda torch: torch.manual_seed(0))
     when_imported("numpy.random", lambda numpy_random: numpy_random.seed(0))
     random.seed(0)
+    stand_ins: list[str] = []
+    if request.models:
+        from repro_templates.models import stand_in
+
+        stand_in(request.models, stand_ins)
     if mode == "twin":
         # Fills new memory with a pattern, so that a result made of torch.empty differs between runs.
         ctypes.CDLL(None).mallopt(M_PERTURB, 0xB5)
@@ -44,6 +49,7 @@ def run_script(request: Request, mode: Mode, folder: Path) -> Json:
             described = recorder.account_of(error) or describe_error(error, request.script)
             ending = {"ended": "raised", "error": described}
     recorder.save(folder / RECORDING)
+    ending["stand_ins"] = [headline(note) for note in dict.fromkeys(stand_ins)][:20]
     return {**ending, **recorder.summary(), **interceptor.summary()}
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from workers.environments.index import Release
-from workers.messages import Cell, Override
+from workers.messages import Cell, Models, Override
 from workers.observation import Observation
 
 
@@ -17,6 +17,7 @@ class Experiment:
     override: Override | None = None
     fresh: bool = False  # in a new process, never a fork of a warm one
     ends_in_dynamo: bool = False  # a guess, which spares getting Inductor ready
+    models: Models | None = None
 
 
 @dataclass(frozen=True)
