@@ -1,0 +1,1 @@
+"""Stand-ins for the models that a script loads from a hub."""

@@ -1,0 +1,89 @@
+"""Talks to the operator's hub. What a model's repository holds is a stranger's, and is capped."""
+
+import json
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import requests
+from pydantic import BaseModel, NonNegativeInt, ValidationError
+
+from workers.hub.settings import HubSettings
+
+# To connect, and between two reads.
+TIMEOUT = (5, 20)
+CHUNK_BYTES = 1 << 16
+LISTING_BYTES = 4 * 10**6
+# At most one folder deep, and no part begins with a dot.
+PLAIN_PATH = re.compile(r"(\w[\w.-]{0,99}/)?\w[\w.-]{0,99}", re.ASCII)
+
+
+class RefusedError(Exception):
+    """This model can't be had; others may."""
+
+
+class UnreachableError(Exception):
+    """The hub doesn't answer."""
+
+
+class File(BaseModel):
+    rfilename: str
+    size: NonNegativeInt
+
+
+class Listing(BaseModel):
+    siblings: list[File]
+
+
+class Client:
+    """For one model, until a deadline."""
+
+    def __init__(self, settings: HubSettings, model: str, seconds: float) -> None:
+        self.url = settings.hub_url.rstrip("/")
+        self.model = model
+        self.deadline = time.monotonic() + seconds
+        # Or any issue could print the configs of the operator's private models.
+        self.token = settings.hub_token if settings.allows(model) else None
+
+    def sizes(self) -> dict[str, int]:
+        answer = b"".join(self._read(f"api/models/{self.model}?blobs=true", LISTING_BYTES))
+        try:
+            files = Listing.model_validate_json(answer).siblings
+        except ValidationError:
+            raise RefusedError("the hub's list of files is unreadable") from None
+        return {file.rfilename: file.size for file in files if PLAIN_PATH.fullmatch(file.rfilename)}
+
+    def download(self, name: str, size: int, folder: Path) -> None:
+        target = folder / name
+        target.parent.mkdir(exist_ok=True)
+        with target.open("wb") as file:
+            file.writelines(self._read(f"{self.model}/resolve/main/{name}", size))
+        if target.stat().st_size != size:
+            raise RefusedError(f"{name} was cut short")
+        if name.endswith(".json"):
+            try:
+                json.loads(target.read_bytes())
+            except (ValueError, RecursionError):
+                raise RefusedError(f"{name} is not JSON") from None
+
+    def _authorise(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        # Given even without a token, so that requests doesn't take one from ~/.netrc.
+        if self.token:
+            request.headers["Authorization"] = f"Bearer {self.token.get_secret_value()}"
+        return request
+
+    def _read(self, path: str, most_bytes: int) -> Iterator[bytes]:
+        try:
+            with requests.get(
+                f"{self.url}/{path}", auth=self._authorise, stream=True, timeout=TIMEOUT
+            ) as response:
+                if response.status_code != requests.codes.ok:
+                    raise RefusedError(f"the hub answered {response.status_code}")
+                for chunk in response.iter_content(CHUNK_BYTES):
+                    most_bytes -= len(chunk)
+                    if most_bytes < 0 or time.monotonic() > self.deadline:
+                        raise RefusedError("the answer is too large or too slow")
+                    yield chunk
+        except requests.RequestException as error:
+            raise UnreachableError(type(error).__name__) from None
