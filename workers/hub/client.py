@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import requests
-from pydantic import BaseModel, NonNegativeInt, ValidationError
+from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 
 from workers.hub.settings import HubSettings
 
@@ -28,12 +28,9 @@ class UnreachableError(Exception):
 
 
 class File(BaseModel):
-    rfilename: str
-    size: NonNegativeInt
-
-
-class Listing(BaseModel):
-    siblings: list[File]
+    type: str
+    path: str
+    size: NonNegativeInt = 0
 
 
 class Client:
@@ -47,12 +44,14 @@ class Client:
         self.token = settings.hub_token if settings.allows(model) else None
 
     def sizes(self) -> dict[str, int]:
-        answer = b"".join(self._read(f"api/models/{self.model}?blobs=true", LISTING_BYTES))
+        answer = b"".join(self._read(f"api/models/{self.model}/tree/main?recursive=true", LISTING_BYTES))
         try:
-            files = Listing.model_validate_json(answer).siblings
+            files = TypeAdapter(list[File]).validate_json(answer)
         except ValidationError:
             raise RefusedError("the hub's list of files is unreadable") from None
-        return {file.rfilename: file.size for file in files if PLAIN_PATH.fullmatch(file.rfilename)}
+        return {
+            file.path: file.size for file in files if file.type == "file" and PLAIN_PATH.fullmatch(file.path)
+        }
 
     def download(self, name: str, size: int, folder: Path) -> None:
         target = folder / name

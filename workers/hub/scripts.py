@@ -109,10 +109,9 @@ def _strings(node: ast.expr, tree: ast.Module) -> list[str]:
 
 def _values_of(name: str | None, tree: ast.Module) -> Iterator[ast.expr | None]:
     for node in ast.walk(tree) if name else ():
-        if isinstance(node, ast.Assign) and name in map(_name, node.targets):
-            yield node.value
-        elif isinstance(node, ast.AnnAssign) and _name(node.target) == name:
-            yield node.value
+        if isinstance(node, ast.Assign | ast.AnnAssign):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            yield from (node.value for target in targets if _name(target) == name)
         elif isinstance(node, ast.For) and _name(node.target) == name:
             yield from getattr(node.iter, "elts", [])
         elif isinstance(node, ast.arguments):

@@ -1,0 +1,117 @@
+"""Shrinks what a pipeline is asked for: steps, sizes, frames and input pictures."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import re
+from typing import Any, Mapping
+
+from repro_templates.harness.request import Json
+from repro_templates.models.choice import families_of
+from repro_templates.models.patching import adjust_arguments, for_each_pipeline_class
+from repro_templates.models.session import Session
+from repro_templates.models.sizes import Sizes, is_picture, resampled, sides_of
+
+# More than the 8 recompiles at which Dynamo gives up.
+MOST_STEPS = 10
+PICTURES = re.compile(r"(^|_)(image|video|mask)$")
+# These would lead the pipeline back to the sizes that it was trained on.
+NO_RESIZING = ("use_resolution_binning", "_auto_resize")
+PIXELS_PER_LATENT = 8
+
+
+def install(session: Session) -> None:
+    adjust = functools.partial(_adjust, session, Sizes())
+    for_each_pipeline_class(lambda cls: adjust_arguments(cls, "__call__", adjust))
+
+
+def _adjust(session: Session, sizes: Sizes, given: Json) -> None:
+    pipeline = next(iter(given.values()))
+    defaults = {name: each.default for name, each in inspect.signature(pipeline).parameters.items()}
+    denoisers = (getattr(pipeline, name, None) for name in ("unet", "transformer"))
+    stands_in = any(
+        getattr(each, "_orig_mod", each) in session.models for each in denoisers if each is not None
+    )
+    if stands_in or session.mode == "real":
+        _cut_steps(session, given, defaults)
+    # Packed latents and those of a video don't say which of their sizes is which.
+    if stands_in and getattr(given.get("latents"), "ndim", 4) == 4:
+        _Call(session, sizes, pipeline, given, defaults).shrink()
+
+
+def _cut_steps(session: Session, given: Json, defaults: Json) -> None:
+    asked = {**defaults, **given}
+    steps = asked.get("num_inference_steps")
+    if not isinstance(steps, int) or any(asked.get(name) is not None for name in ("timesteps", "sigmas")):
+        return
+    # Starting from a picture, only the last share of the steps is taken.
+    shares = (asked.get("strength"), 1 - (asked.get("denoising_start") or 0))
+    share = min(each for each in shares if isinstance(each, (int, float)))
+    most = max(MOST_STEPS, math.ceil(3 / share)) if share > 0 else MOST_STEPS
+    if steps > most:
+        given["num_inference_steps"] = most
+        session.note(f"{steps} steps are cut to {most}.")
+
+
+class _Call:
+    def __init__(
+        self, session: Session, sizes: Sizes, pipeline: Any, given: Json, defaults: Mapping[str, Any]
+    ):
+        self.session = session
+        self.sizes = sizes
+        self.given = given
+        self.defaults = defaults
+        self.name = type(pipeline).__name__
+        families = families_of(type(pipeline))
+        self.family = next((each for each in families[::-1] if each.pipeline == self.name), None)
+        self.family = self.family or (families[-1] if families else None)
+        self.multiple = self.family.multiple if self.family else 32
+        self.has_latent_unet = hasattr(pipeline, "unet") and hasattr(pipeline, "vae")
+
+    def shrink(self) -> None:
+        given, defaults = self.given, self.defaults
+        pictures = [name for name in given if PICTURES.search(name) and "attention" not in name]
+        for name in pictures:
+            given[name] = self._pictures(given[name], is_video=name.endswith("video"))
+        follows_picture = (
+            self.has_latent_unet and "Inpaint" not in self.name and given.get("image") is not None
+        )
+        for name, usual in zip(("height", "width"), self.family.size if self.family else (1024, 1024)):
+            if name in defaults:
+                real = given.get(name) or defaults[name] or (None if follows_picture else usual)
+                given[name] = real and self._side(real)
+        if given.get("latents") is not None:
+            sides = (self._side(side * PIXELS_PER_LATENT) for side in sides_of(given["latents"]))
+            given["latents"] = resampled(given["latents"], *(side // PIXELS_PER_LATENT for side in sides))
+        if "num_frames" in defaults:
+            given["num_frames"] = self._frames(given.get("num_frames") or defaults["num_frames"] or 49)
+        if "max_area" in defaults:
+            given["max_area"] = given["height"] * given["width"]
+        for name in NO_RESIZING:
+            if name in defaults and given.get(name, True):
+                given[name] = False
+                self.session.note(f"The pipeline is called with {name}=False.")
+
+    def _side(self, real: int) -> int:
+        small = self.sizes.side(real, self.multiple, keeps_remainder=self.has_latent_unet)
+        if small != real:
+            self.session.note(f"A height or width of {real} pixels is cut to {small}.")
+        return small
+
+    def _frames(self, real: int) -> int:
+        few = self.sizes.frames(real)
+        if few != real:
+            self.session.note(f"{real} frames are cut to {few}.")
+        return few
+
+    def _pictures(self, value: Any, *, is_video: bool = False) -> Any:
+        if isinstance(value, list):
+            frames = value[: self._frames(len(value))] if is_video else value
+            return [self._pictures(each) for each in frames]
+        if not is_picture(value) and getattr(value, "ndim", 0) < 2:
+            return value
+        sides = sides_of(value)
+        small = [self._side(side) for side in sides]
+        return value if tuple(small) == sides else resampled(value, *small)

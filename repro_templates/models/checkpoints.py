@@ -1,0 +1,59 @@
+"""Writes tiny checkpoints, so that the library's own loader acts on the script's options."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import tempfile
+from pathlib import Path
+from typing import Any, Callable, Iterator
+
+from repro_templates.harness.request import Json
+from repro_templates.models.session import NoStandInError
+
+# In float32, on the scratch disk and once more in the process, this is 1 GB.
+MOST_PARAMETERS = 125 * 10**6
+
+
+@contextlib.contextmanager
+def seeded(name: str) -> Iterator[None]:
+    """The same weights in every process, and the script's random state left as it was."""
+    import torch
+
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.inference_mode(False):
+        torch.default_generator.manual_seed(int(_digest(name), 16))
+        yield
+
+
+def new_folder(files: dict[str, Json]) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="stand-in-"))
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+    return folder
+
+
+def checkpoint(description: str, build: Callable[[], Any]) -> Path:
+    """The runs of a trial share their scratch disk, so only the first builds it."""
+    import torch
+
+    folder = Path(tempfile.gettempdir(), f"stand-in-{_digest(description)}")
+    if folder.exists():
+        return folder
+    with seeded(description):
+        with torch.device("meta"):
+            outline = build()
+        if sum(parameter.numel() for parameter in outline.parameters()) > MOST_PARAMETERS:
+            raise NoStandInError(f"{type(outline).__name__} is still too large after shrinking")
+        model = build()
+        for parameter in model.parameters():
+            # Layers that start at zero, as a ControlNet's last do, would hide a wrong result.
+            if parameter.ndim > 1 and not parameter.any():
+                torch.nn.init.normal_(parameter, std=0.02)
+    unfinished = new_folder({})
+    model.save_pretrained(str(unfinished), safe_serialization=True)
+    return unfinished.rename(folder)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]

@@ -1,0 +1,151 @@
+"""Answers diffusers' loaders: pipelines, single models, schedulers and configs."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+from pathlib import Path
+from typing import Any, Callable
+
+from repro_templates.harness.request import Json
+from repro_templates.models import meta, transformers_loading
+from repro_templates.models.checkpoints import checkpoint, new_folder
+from repro_templates.models.choice import part_for
+from repro_templates.models.diffusers_shrinking import entry_for, full_config, shrink
+from repro_templates.models.family import Part
+from repro_templates.models.layouts import Layout, class_of, layout_of
+from repro_templates.models.patching import replace_loader
+from repro_templates.models.places import hub_config
+from repro_templates.models.session import NoStandInError, Session, making
+from repro_templates.models.vocabulary import tokenizer_for
+
+Load = Callable[..., Any]
+INDEX, SCHEDULER = "model_index.json", "scheduler_config.json"
+SINGLE_FILE_LOADERS = [
+    ("diffusers.loaders", "FromCkptMixin", "from_ckpt"),
+    ("diffusers.loaders.single_file", "FromSingleFileMixin", "from_single_file"),
+    ("diffusers.loaders.single_file_model", "FromOriginalModelMixin", "from_single_file"),
+    ("diffusers.loaders.autoencoder", "FromOriginalVAEMixin", "from_single_file"),
+    ("diffusers.loaders.controlnet", "FromOriginalControlNetMixin", "from_single_file"),
+]
+SINGLE_FILE_OPTIONS = ("config", "original_config", "original_config_file", "load_safety_checker")
+
+
+def install(session: Session) -> None:
+    hooks = [
+        ("diffusers.pipelines.pipeline_utils", "DiffusionPipeline", "from_pretrained", _load_pipeline),
+        ("diffusers.models.modeling_utils", "ModelMixin", "from_pretrained", _load_model),
+        ("diffusers.models.modeling_utils", "LegacyModelMixin", "from_pretrained", _load_model),
+        ("diffusers.configuration_utils", "ConfigMixin", "load_config", _load_config),
+        *((*place, _load_single_file) for place in SINGLE_FILE_LOADERS),
+    ]
+    for module, owner, method, loader in hooks:
+        replace_loader(session, module, owner, method, functools.partial(loader, session))
+
+
+def _load_single_file(session: Session, load: Load, cls: Any, model: str, options: Json) -> Any:
+    session.note(f"{model} is loaded with from_pretrained, not from a single file.")
+    kept = {name: value for name, value in options.items() if name not in SINGLE_FILE_OPTIONS}
+    return cls.from_pretrained(model, **kept)
+
+
+def _load_model(session: Session, load: Load, cls: Any, model: str, options: Json) -> Any:
+    subfolder = options.pop("subfolder", None) or ""
+    transformers_loading.drop_quantisation(session, options)
+    config, origin = _real_config(session, cls, model, subfolder)
+    config = {**config, **{name: options.pop(name) for name in full_config(cls, config) if name in options}}
+    if session.mode == "meta":
+        loaded = _on_meta(session, cls, model, config, options)
+    else:
+        folder = _checkpoint(session, cls, model, config)
+        session.note(f"{cls.__name__} of {model} is a tiny model with random weights, from {origin}.")
+        loaded = load(folder, **options)
+    session.models.add(loaded[0] if isinstance(loaded, tuple) else loaded)
+    return loaded
+
+
+def _real_config(session: Session, cls: Any, model: str, subfolder: str) -> tuple[Json, str]:
+    config = hub_config(model, subfolder, cls.config_name)
+    if config:
+        return config, "its config"
+    names = [base.__name__ for base in cls.__mro__]
+    parts = (part_for(name, model, subfolder, session.script) for name in names)
+    if cls.config_name == SCHEDULER:
+        # Any scheduler takes the schedule of the model's own.
+        parts = (part_for(name, model, "scheduler", session.script) for name in (None, cls.__name__))
+    part = next(filter(None, parts), None)
+    return (part.config, "our table") if part else ({}, "its class's defaults")
+
+
+def _checkpoint(session: Session, cls: Any, model: str, config: Json) -> Path:
+    with making(cls.__name__):
+        tiny = shrink(cls, config, session)
+        return checkpoint(f"{model} {cls.__name__} {tiny}", lambda: cls(**tiny))
+
+
+def _on_meta(session: Session, cls: Any, model: str, config: Json, options: Json) -> Any:
+    with making(cls.__name__):
+        return meta.full_size(session, model, lambda: cls(**full_config(cls, config)), options)
+
+
+def _load_config(session: Session, load: Load, cls: Any, model: str, options: Json) -> Any:
+    subfolder = options.pop("subfolder", None) or ""
+    if cls.config_name == INDEX:
+        config = layout_of(session, cls, model).index()
+    else:
+        if cls.__name__ == "AutoModel":
+            named = (hub_config(model, subfolder) or {}).get("_class_name")
+            part = Part(named, {}) if named else part_for(None, model, subfolder, session.script)
+            if not part:
+                raise NoStandInError(f"the class of {model} is unknown")
+            cls = class_of(part)
+        config, origin = _real_config(session, cls, model, subfolder)
+        if session.mode == "tiny" and hasattr(cls, "state_dict"):
+            config = shrink(cls, config, session)
+            origin += ", made tiny"
+        session.note(f"The options of {cls.__name__} for {model} come from {origin}.")
+        config = {**config, "_class_name": cls.__name__}
+    return load(new_folder({cls.config_name: config}), **options)
+
+
+def _load_pipeline(session: Session, load: Load, cls: Any, model: str, options: Json) -> Any:
+    transformers_loading.drop_quantisation(session, options)
+    with making(model):
+        layout = layout_of(session, cls, model)
+        folder = new_folder({INDEX: layout.index()})
+        for name, part in layout.parts.items():
+            if name not in options:
+                _provide(session, model, name, part, folder, options)
+    _describe(session, layout, model, options)
+    pipeline = load(folder, **options)
+    session.models.update(getattr(pipeline, name) for name in layout.denoisers if name not in options)
+    return pipeline
+
+
+def _provide(session: Session, model: str, name: str, part: Part, folder: Path, options: Json) -> None:
+    """Put a component in the pipeline's folder, or among the objects that its loader is given."""
+    cls = class_of(part)
+    if name.startswith("tokenizer"):
+        options[name] = tokenizer_for(session, part.config["model_max_length"])
+    elif getattr(cls, "config_name", None) == SCHEDULER:
+        (folder / name).symlink_to(new_folder({SCHEDULER: part.config}))
+    elif not hasattr(cls, "state_dict"):
+        options[name] = cls(**part.config)
+    elif not issubclass(cls, importlib.import_module("diffusers").ModelMixin):
+        config = transformers_loading.tiny_config(session, cls, part.config, component=True)
+        (folder / name).symlink_to(transformers_loading.tiny_checkpoint(cls, model, config))
+    elif session.mode == "meta" and (name != "vae" or not entry_for(cls)):
+        options[name] = _on_meta(session, cls, model, part.config, options)
+        session.models.add(options[name])
+    else:
+        (folder / name).symlink_to(_checkpoint(session, cls, f"{model} {name}", part.config))
+
+
+def _describe(session: Session, layout: Layout, model: str, options: Json) -> None:
+    models = "tiny models" if session.mode == "tiny" else "tiny encoders"
+    session.note(
+        f"{layout.pipeline.__name__} of {model} has {models} with random weights, from {layout.origin}."
+    )
+    if "safety_checker" in inspect.signature(layout.pipeline).parameters and "safety_checker" not in options:
+        session.note("The safety checker is left out.")

@@ -1,0 +1,130 @@
+"""Which components a pipeline has: from the hub's configs, else our table, else its class's signature."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from repro_templates.harness.request import Json
+from repro_templates.models.choice import family_of_pipeline, part_for
+from repro_templates.models.diffusers_shrinking import WIDTHS, full_config
+from repro_templates.models.family import Part
+from repro_templates.models.places import hub_config
+from repro_templates.models.session import NoStandInError, Session
+
+# These judge or mark the finished picture.
+LEFT_OUT = ("safety_checker", "watermarker")
+TOKENIZER = "PreTrainedTokenizerFast"
+CLIP_TOKENS, MOST_TOKENS = 77, 512
+
+
+@dataclass(frozen=True)
+class Layout:
+    pipeline: Any
+    parts: dict[str, Part]
+    options: Json
+    origin: str
+
+    @property
+    def denoisers(self) -> list[str]:
+        return [name for name in ("unet", "transformer") if name in self.parts]
+
+    def index(self) -> Json:
+        parameters = inspect.signature(self.pipeline).parameters
+        index: Json = {name: [None, None] for name, each in parameters.items() if each.default is each.empty}
+        for name, part in self.parts.items():
+            cls = class_of(part)
+            index[name] = [cls.__module__.partition(".")[0], _exported_name(part)]
+        options = {**self.options, "requires_safety_checker": False}
+        index.update({name: value for name, value in options.items() if name in parameters})
+        return {**index, "_class_name": self.pipeline.__name__}
+
+
+def class_of(part: Part) -> Any:
+    name = _exported_name(part)
+    return getattr(_library_with(name), name)
+
+
+def _exported_name(part: Part) -> str:
+    for name in part.classes.split():
+        if _library_with(name):
+            return name
+    raise NoStandInError(f"these releases have no {part.classes.split()[0]}")
+
+
+def _library_with(name: str) -> Any:
+    libraries = map(importlib.import_module, ("diffusers", "transformers"))
+    return next((library for library in libraries if hasattr(library, name)), None)
+
+
+def layout_of(session: Session, cls: Any, model: str) -> Layout:
+    is_general = cls.__name__ == "DiffusionPipeline" or cls.__name__.startswith("Auto")
+    pipeline = None if is_general else cls
+    index = hub_config(model, "", "model_index.json")
+    family = family_of_pipeline(pipeline, model)
+    if index:
+        pipeline = pipeline or class_of(Part(index["_class_name"], {}))
+        options = {name: value for name, value in index.items() if not isinstance(value, list)}
+        parts, origin = _parts_on_the_hub(model, index), "its configs"
+    elif family:
+        pipeline = pipeline or class_of(Part(family.pipeline, {}))
+        # A ControlNet is loaded by the script itself.
+        parts = {name: part for name, part in family.parts.items() if name != "controlnet"}
+        options, origin = family.options, "our table"
+    elif pipeline and session.mode == "meta":
+        parts, options, origin = (
+            _parts_in_the_signature(session, pipeline, model),
+            {},
+            "its classes' defaults",
+        )
+    else:
+        raise NoStandInError(f"{model} is of no family that has a tiny stand-in")
+    parameters = inspect.signature(pipeline).parameters
+    parts = {name: part for name, part in parts.items() if name in parameters and name not in LEFT_OUT}
+    for name, encoder in list(parts.items()):
+        if name.startswith("text_encoder"):
+            length = CLIP_TOKENS if "CLIP" in encoder.classes else MOST_TOKENS
+            parts[name.replace("text_encoder", "tokenizer")] = Part(TOKENIZER, {"model_max_length": length})
+    if "processor" in parameters:
+        raise NoStandInError(
+            f"{pipeline.__name__} needs a processor of images and text, which has no stand-in"
+        )
+    return Layout(pipeline, parts, options, origin)
+
+
+def _parts_on_the_hub(model: str, index: Json) -> dict[str, Part]:
+    parts = {}
+    for name, entry in index.items():
+        if not (isinstance(entry, list) and len(entry) == 2 and entry[0]) or name in LEFT_OUT:
+            continue
+        if entry[0] not in ("diffusers", "transformers"):
+            raise NoStandInError(f"the {name} of {model} is of neither diffusers nor transformers")
+        if re.search("Processor|FeatureExtractor", entry[1]):
+            parts[name] = Part(entry[1].replace("CLIPFeatureExtractor", "CLIPImageProcessor"), {})
+        elif "Tokenizer" not in entry[1]:
+            file = "scheduler_config.json" if "Scheduler" in entry[1] else "config.json"
+            parts[name] = Part(entry[1], hub_config(model, name, file) or {})
+    return parts
+
+
+def _parts_in_the_signature(session: Session, pipeline: Any, model: str) -> dict[str, Part]:
+    parts = {}
+    for name, parameter in inspect.signature(pipeline).parameters.items():
+        classes = [
+            word for word in re.findall(r"\b[A-Z]\w+", str(parameter.annotation)) if _library_with(word)
+        ]
+        if name == "scheduler":
+            classes.append("DDIMScheduler")
+        if classes and parameter.default is parameter.empty and not name.startswith("tokenizer"):
+            known = part_for(classes[0], model, name, session.script)
+            parts[name] = Part(classes[0], known.config if known else {})
+    denoiser = parts.get("transformer")
+    if denoiser and "text_encoder" in parts and "text_encoder_2" not in parts:
+        defaults = full_config(class_of(denoiser), {})
+        width = next(filter(None, map(defaults.get, WIDTHS)), None)
+        if width:
+            parts["text_encoder"] = Part(parts["text_encoder"].classes, {"hidden_size": width})
+    return parts

@@ -1,0 +1,122 @@
+"""Pictures, videos and files that a script would download, and the videos that it would write."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import io
+import re
+import sys
+from types import SimpleNamespace
+from typing import Any, Callable
+
+from repro_templates.harness.importing import when_imported
+from repro_templates.models.patching import is_here
+from repro_templates.models.session import Session
+from repro_templates.models.sizes import FEW_FRAMES
+
+# A pipeline's call shrinks it like any other.
+SIDE = 512
+PICTURE_URL = re.compile(r"\.(png|jpe?g|webp|bmp)\b", re.IGNORECASE)
+
+
+def install(session: Session) -> None:
+    for module, hook in (
+        ("diffusers.utils", _hook_diffusers),
+        ("transformers.image_utils", _hook_load_image),
+        ("PIL.Image", _hook_pillow),
+        ("requests", _hook_requests),
+        ("huggingface_hub", _hook_downloads),
+        ("diffusers.pipelines.wan.pipeline_wan", _do_without_ftfy),
+        ("diffusers.pipelines.wan.pipeline_wan_i2v", _do_without_ftfy),
+        ("diffusers.pipelines.wan.pipeline_wan_video2video", _do_without_ftfy),
+    ):
+        when_imported(module, functools.partial(hook, session))
+
+
+def _picture(session: Session, source: Any) -> Any:
+    pillow = importlib.import_module("PIL.Image")
+    session.note(f"{source} is replaced by a gradient of {SIDE} x {SIDE} pixels.")
+    ramp = pillow.linear_gradient("L")
+    return pillow.merge("RGB", (ramp, ramp.rotate(90), pillow.radial_gradient("L"))).resize((SIDE, SIDE))
+
+
+def _png(session: Session, source: Any) -> io.BytesIO:
+    file = io.BytesIO()
+    _picture(session, source).save(file, "PNG")
+    return io.BytesIO(file.getvalue())
+
+
+def _replace_first_argument(module: Any, name: str, replacement: Callable[[Any], Any]) -> None:
+    original = getattr(module, name)
+
+    @functools.wraps(original)
+    def replaced(*args: Any, **kwargs: Any) -> Any:
+        args = args or tuple(kwargs.pop(key) for key in ("image", "fp") if key in kwargs)
+        if args and not is_here(args[0]):
+            args = (replacement(args[0]), *args[1:])
+        return original(*args, **kwargs)
+
+    setattr(module, name, replaced)
+
+
+def _hook_load_image(session: Session, module: Any) -> None:
+    if hasattr(module, "load_image"):
+        _replace_first_argument(module, "load_image", functools.partial(_picture, session))
+
+
+def _hook_pillow(session: Session, module: Any) -> None:
+    _replace_first_argument(module, "open", functools.partial(_png, session))
+
+
+def _hook_diffusers(session: Session, utils: Any) -> None:
+    def load_video(video: str, convert_method: Any = None) -> Any:
+        frames = [_picture(session, video).rotate(frame) for frame in range(FEW_FRAMES)]
+        return convert_method(frames) if convert_method else frames
+
+    def export_to_video(video_frames: Any, output_video_path: Any = None, *args: Any, **kwargs: Any) -> Any:
+        session.note("No video file is written.")
+        return output_video_path
+
+    _hook_load_image(session, utils)
+    for function in (load_video, export_to_video):
+        if hasattr(utils, function.__name__):
+            setattr(utils, function.__name__, function)
+
+
+def _hook_requests(session: Session, requests: Any) -> None:
+    original = requests.get
+
+    @functools.wraps(original)
+    def get(url: Any, *args: Any, **kwargs: Any) -> Any:
+        if not PICTURE_URL.search(str(url)):
+            return original(url, *args, **kwargs)
+        response = requests.Response()
+        response.status_code, response.raw = 200, _png(session, url)
+        return response
+
+    requests.get = get
+
+
+def _hook_downloads(session: Session, hub: Any) -> None:
+    """The script gets a name that is not on the disk, so the loader that it goes to stands in for it."""
+
+    def replace(name: str) -> None:
+        lazily = hub.__getattr__
+
+        def download(*args: Any, **kwargs: Any) -> Any:
+            if sys._getframe(1).f_globals.get("__name__") != "__main__":
+                return lazily(name)(*args, **kwargs)
+            path = "/".join([*args[:2], *(kwargs[key] for key in ("repo_id", "filename") if key in kwargs)])
+            session.note(f"{path} is not downloaded.")
+            return path
+
+        setattr(hub, name, download)
+
+    replace("hf_hub_download")
+    replace("snapshot_download")
+
+
+def _do_without_ftfy(session: Session, pipeline: Any) -> None:
+    # Some releases use it, to mend a prompt's Unicode, without asking whether it is installed.
+    vars(pipeline).setdefault("ftfy", SimpleNamespace(fix_text=str))

@@ -1,0 +1,118 @@
+"""Puts our code round a library's methods, where Dynamo doesn't take it for the script's."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from pathlib import Path
+from typing import Any, Callable
+
+from repro_templates.harness.importing import when_imported
+from repro_templates.harness.request import Json
+from repro_templates.models.places import WEIGHTS, folder_name
+from repro_templates.models.session import NoStandInError, Session
+
+# Given the library's own loader, the class, the model's id, and the other arguments.
+Loader = Callable[[Callable[..., Any], Any, str, Json], Any]
+SOURCE_NAMES = ("pretrained_model_name_or_path", "pretrained_model_or_path")
+# These choose among a hub's files.
+HUB_OPTIONS = ("variant", "revision", "use_safetensors", "from_tf", "from_flax", "gguf_file", "dduf_file")
+
+
+def is_here(source: Any) -> bool:
+    return not isinstance(source, (str, os.PathLike)) or os.path.exists(source)  # noqa: PTH110
+
+
+def replace_loader(session: Session, module: str, owner: str, method: str, loader: Loader) -> None:
+    """Hand `loader` the calls of a class method whose first argument is not on this disk."""
+
+    def replace(imported: Any) -> None:
+        base = getattr(imported, owner, None)
+        if not hasattr(base, method):
+            return
+        original = inspect.getattr_static(base, method).__func__
+
+        @functools.wraps(original)
+        def load(cls: Any, *args: Any, **options: Any) -> Any:
+            args = args or tuple(options.pop(name) for name in SOURCE_NAMES if name in options)
+            if not args or is_here(args[0]):
+                return original(cls, *args, **options)
+
+            def load_from(folder: Path, **kept: Any) -> Any:
+                return original(cls, str(folder), *args[1:], **kept)
+
+            _drop_hub_options(options)
+            if session.mode == "real":
+                return _load_real(session, load_from, cls, str(args[0]), options)
+            return loader(load_from, cls, str(args[0]), options)
+
+        setattr(base, method, classmethod(load))
+
+    when_imported(module, replace)
+
+
+def _drop_hub_options(options: Json) -> None:
+    if options.get("custom_pipeline"):
+        raise NoStandInError("the pipeline's code is on the hub, and remote code is never run")
+    for name in (*HUB_OPTIONS, "trust_remote_code"):
+        options.pop(name, None)
+
+
+def _load_real(session: Session, load: Callable[..., Any], cls: Any, model: str, options: Json) -> Any:
+    folder = WEIGHTS / folder_name(model)
+    if not folder.is_dir():
+        raise NoStandInError(f"the real weights of {model} are not here")
+    if hasattr(cls, "register_modules") or hasattr(cls, "state_dict") or hasattr(cls, "_model_mapping"):
+        session.note(f"{model} has its real weights, from the main branch and without a variant.")
+    return load(folder, **options)
+
+
+def adjust_arguments(owner: Any, method: str, adjust: Callable[[Json], None]) -> None:
+    """Let `adjust` change the named arguments of a method's calls, except while Dynamo traces them."""
+    import torch._dynamo
+
+    original = getattr(owner, method, None)
+    if not inspect.isfunction(original) or getattr(original, "adjusts_arguments", False):
+        return
+    signature = inspect.signature(original)
+    is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", torch._dynamo.is_compiling)
+
+    def rebind(args: Any, kwargs: Any) -> Any:
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError:
+            return args, kwargs  # the method says so in its own words
+        adjust(bound.arguments)
+        names = list(signature.parameters)[: len(args)]
+        named = {name: value for name, value in bound.arguments.items() if name not in names}
+        named.update(named.pop("kwargs", {}))
+        return bound.args[: len(args)], named
+
+    untraced = torch._dynamo.disable(rebind)
+
+    def adjusted(*args: Any, **kwargs: Any) -> Any:
+        if not is_compiling():
+            args, kwargs = untraced(args, kwargs)
+        return original(*args, **kwargs)
+
+    torch._dynamo.eval_frame.skip_code(adjusted.__code__)
+    functools.update_wrapper(adjusted, original)
+    vars(adjusted)["adjusts_arguments"] = True
+    setattr(owner, method, adjusted)
+
+
+def for_each_pipeline_class(action: Callable[[Any], None]) -> None:
+    """Pipelines are imported lazily, and not all are made by a loader; but each registers its modules."""
+
+    def hook(module: Any) -> None:
+        original = module.DiffusionPipeline.register_modules
+
+        @functools.wraps(original)
+        def register_modules(self: Any, **modules: Any) -> Any:
+            action(type(self))
+            return original(self, **modules)
+
+        module.DiffusionPipeline.register_modules = register_modules
+
+    when_imported("diffusers.pipelines.pipeline_utils", hook)

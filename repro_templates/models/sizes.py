@@ -1,0 +1,62 @@
+"""Shrinks heights, widths and numbers of frames. Equal ones stay equal, and others stay apart."""
+
+from __future__ import annotations
+
+from typing import Any
+
+SMALL_SIDE = 128
+# A multiple of 8, and one: every video autoencoder takes that.
+FEW_FRAMES = 9
+
+
+class Sizes:
+    def __init__(self) -> None:
+        self.sides: dict[int, int] = {}
+        self.lengths: dict[int, int] = {}
+
+    def side(self, real: int, multiple: int, *, keeps_remainder: bool = False) -> int:
+        """`keeps_remainder`: a UNet takes another path for latents that it can't halve all the way down."""
+        if real <= SMALL_SIDE or real in self.sides.values():
+            return self.sides.get(real, real)
+        # One step past an eighth, or the latents' side would be a power of two like the numbers of
+        # channels, and dynamic shapes take equal sizes for one symbol.
+        small = (round(real / 8 / multiple) + 1) * multiple + (8 if keeps_remainder and real % 64 else 0)
+        return _assign(self.sides, real, max(small, 2 * multiple), multiple)
+
+    def frames(self, real: int) -> int:
+        if real <= FEW_FRAMES or real in self.lengths.values():
+            return self.lengths.get(real, real)
+        return _assign(self.lengths, real, FEW_FRAMES, FEW_FRAMES - 1)
+
+
+def _assign(given: dict[int, int], real: int, small: int, step: int) -> int:
+    while real not in given and small in given.values():
+        small += step
+    return given.setdefault(real, small)
+
+
+def is_picture(value: Any) -> bool:
+    return hasattr(value, "getbands")
+
+
+def resampled(value: Any, height: int, width: int) -> Any:
+    """A tensor has its channels first, and an array last."""
+    if is_picture(value):
+        return value.resize((width, height))
+    old_height, old_width = sides_of(value)
+    rows = [row * old_height // height for row in range(height)]
+    columns = [column * old_width // width for column in range(width)]
+    if _channels_last(value):
+        return value[..., rows, :, :][..., columns, :]
+    return value[..., rows, :][..., columns]
+
+
+def sides_of(value: Any) -> tuple[int, int]:
+    if is_picture(value):
+        return value.height, value.width
+    height, width = value.shape[-3:-1] if _channels_last(value) else value.shape[-2:]
+    return height, width
+
+
+def _channels_last(value: Any) -> bool:
+    return value.ndim > 2 and not hasattr(value, "is_cuda")

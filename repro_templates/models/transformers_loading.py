@@ -1,0 +1,182 @@
+"""Answers transformers' loaders: models, configs, tokenizers and processors."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import importlib
+import re
+from pathlib import Path
+from typing import Any, Callable
+
+from repro_templates.harness.request import Json
+from repro_templates.models import meta
+from repro_templates.models.checkpoints import checkpoint, new_folder
+from repro_templates.models.choice import part_for
+from repro_templates.models.patching import replace_loader
+from repro_templates.models.places import hub_config
+from repro_templates.models.session import NoStandInError, Session, making
+from repro_templates.models.transformers_shrinking import shrink
+from repro_templates.models.vocabulary import tokenizer_for
+
+Load = Callable[..., Any]
+# Models whose id doesn't name their type, or whose options are not their type's defaults.
+KNOWN: dict[str, Json] = {
+    r"llama-?3": {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128256},
+    r"smollm(?!3)|tinyllama": {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 49152},
+    r"qwen(1\.5|2(\.5)?)-\d": {"model_type": "qwen2", "num_key_value_heads": 8},
+    r"flan-t5|t5-v1": {"model_type": "t5", "feed_forward_proj": "gated-gelu", "decoder_start_token_id": 0},
+    r"\bt5": {"model_type": "t5", "decoder_start_token_id": 0},
+    r"gemma-[27]b": {"model_type": "gemma"},
+    r"phi-[12]": {"model_type": "phi"},
+    r"pythia": {"model_type": "gpt_neox"},
+    r"minilm|\bbge-|\be5-": {"model_type": "bert"},
+}
+TOKENIZER_OPTIONS = ("padding_side", "truncation_side", "model_max_length")
+
+
+def install(session: Session) -> None:
+    hooks = [
+        ("modeling_utils", "PreTrainedModel", _load_model),
+        ("models.auto.auto_factory", "_BaseAutoModelClass", _load_model),
+        ("configuration_utils", "PretrainedConfig", _load_config),
+        ("models.auto.configuration_auto", "AutoConfig", _load_config),
+        ("tokenization_utils_base", "PreTrainedTokenizerBase", _load_tokenizer),
+        ("models.auto.tokenization_auto", "AutoTokenizer", _load_tokenizer),
+        ("generation.configuration_utils", "GenerationConfig", _load_generation_config),
+        ("image_processing_utils", "ImageProcessingMixin", _load_processor),
+        ("feature_extraction_utils", "FeatureExtractionMixin", _load_processor),
+        ("processing_utils", "ProcessorMixin", _load_processor),
+        ("models.auto.image_processing_auto", "AutoImageProcessor", _load_processor),
+        ("models.auto.feature_extraction_auto", "AutoFeatureExtractor", _load_processor),
+        ("models.auto.processing_auto", "AutoProcessor", _load_processor),
+    ]
+    for module, owner, loader in hooks:
+        load = functools.partial(loader, session)
+        replace_loader(session, f"transformers.{module}", owner, "from_pretrained", load)
+
+
+def drop_quantisation(session: Session, options: Json) -> None:
+    if any([options.pop(name, None) for name in ("quantization_config", "load_in_8bit", "load_in_4bit")]):  # noqa: C419
+        session.note("The stand-in is not quantised.")
+
+
+def tiny_config(session: Session, cls: Any, real: Json, *, component: bool) -> Any:
+    config = _parse(cls, real)
+    return type(config).from_dict(shrink(config.to_dict(), session, component=component))
+
+
+def tiny_checkpoint(cls: Any, model: str, config: Any) -> Path:
+    return checkpoint(f"{model} {cls.__name__} {config.to_json_string()}", lambda: _build(cls, config))
+
+
+def _build(cls: Any, config: Any) -> Any:
+    config = copy.deepcopy(config)
+    return cls.from_config(config) if hasattr(cls, "_model_mapping") else cls(config)
+
+
+def _parse(cls: Any, real: Json) -> Any:
+    """Through the library's loader, which knows how to take one tower out of CLIP's config."""
+    parser = getattr(cls, "config_class", None) or (cls if getattr(cls, "model_type", None) else None)
+    parser = parser or importlib.import_module("transformers").AutoConfig
+    own = {name: value for name, value in real.items() if name != "auto_map"}
+    return parser.from_pretrained(str(new_folder({"config.json": own})))
+
+
+def _real_config(session: Session, cls: Any, model: str, subfolder: str) -> tuple[Json, str]:
+    config = hub_config(model, subfolder)
+    if config:
+        return config, "its config"
+    is_general = cls.__name__.startswith(("Auto", "Pre"))
+    if "diffusers" in session.script or subfolder:
+        part = part_for(None if is_general else cls.__name__, model, subfolder, session.script)
+        if part:
+            encoder = getattr(importlib.import_module("transformers"), part.classes)
+            return {**part.config, "model_type": encoder.config_class.model_type}, "our table"
+    own_type = getattr(getattr(cls, "config_class", cls), "model_type", None)
+    for pattern, known in KNOWN.items():
+        if re.search(pattern, model.lower()) and own_type in (None, "", known["model_type"]):
+            return known, "our table"
+    return {"model_type": own_type or _type_named_in(model)}, "its class's defaults"
+
+
+def _type_named_in(model: str) -> str:
+    def letters(text: str) -> str:
+        return re.sub(r"[^a-z0-9]", "", text.lower())
+
+    types = importlib.import_module("transformers").CONFIG_MAPPING.keys()
+    name = letters(model.rpartition("/")[2])
+    # A short type, such as opt or vit, turns up inside other words.
+    named = [each for each in types if letters(each) in name and (len(each) > 3 or name.startswith(each))]
+    if not named:
+        raise NoStandInError(f"the hub gave no config for {model}, and its name tells no type of model")
+    return str(max(named, key=lambda each: len(letters(each))))
+
+
+def _config_for(session: Session, cls: Any, model: str, options: Json) -> tuple[Any, str]:
+    real, origin = _real_config(session, cls, model, options.pop("subfolder", None) or "")
+    if session.mode == "meta" and "diffusers" not in session.script:
+        return _parse(cls, real), origin
+    return tiny_config(session, cls, real, component="diffusers" in session.script), origin
+
+
+def _load_model(session: Session, load: Load, cls: Any, model: str, options: Json) -> Any:
+    drop_quantisation(session, options)
+    if str(options.get("attn_implementation")).startswith("flash"):
+        session.note("Attention is sdpa, as flash-attn is not installed.")
+        options["attn_implementation"] = "sdpa"
+    with making(model):
+        config, origin = options.get("config"), "the script's config"
+        if not hasattr(config, "to_dict"):
+            options.pop("config", None)
+            config, origin = _config_for(session, cls, model, options)
+            # Such as num_labels, which changes the shape of the weights.
+            changed = [name for name in options if hasattr(config, name) and "dtype" not in name]
+            config.update({name: options[name] for name in changed})
+        options.pop("subfolder", None)
+        if session.mode == "meta" and "diffusers" not in session.script:
+            return meta.full_size(session, model, lambda: _build(cls, config), options)
+        folder = tiny_checkpoint(cls, model, config)
+    session.note(f"{cls.__name__} of {model} is a tiny model with random weights, from {origin}.")
+    return load(folder, **options)
+
+
+def _load_config(session: Session, load: Load, cls: Any, model: str, options: Json) -> Any:
+    with making(model):
+        config, origin = _config_for(session, cls, model, options)
+        folder = new_folder({})
+        config.save_pretrained(str(folder))
+    size = "made tiny" if session.mode == "tiny" else "at full size"
+    session.note(f"The options of {model} come from {origin}, {size}.")
+    return load(folder, **options)
+
+
+def _load_generation_config(session: Session, load: Load, cls: Any, model: str, options: Json) -> Any:
+    name = "generation_config.json"
+    return load(new_folder({name: hub_config(model, options.pop("subfolder", ""), name) or {}}), **options)
+
+
+def _load_tokenizer(session: Session, load: Load, cls: Any, model: str, options: Json) -> Any:
+    is_clip = "CLIP" in cls.__name__ or "clip" in model.lower()
+    if not is_clip and options.get("subfolder"):
+        encoder = part_for(
+            None, model, options["subfolder"].replace("tokenizer", "text_encoder"), session.script
+        )
+        is_clip = bool(encoder and "CLIP" in encoder.classes)
+    kept = {name: options[name] for name in TOKENIZER_OPTIONS if name in options}
+    with making(f"the tokenizer of {model}"):
+        return tokenizer_for(session, 77 if is_clip else 512, **kept)
+
+
+def _load_processor(session: Session, load: Load, cls: Any, model: str, options: Json) -> Any:
+    name, subfolder = "preprocessor_config.json", options.pop("subfolder", None) or ""
+    with making(f"the processor of {model}"):
+        real = hub_config(model, subfolder, name)
+        files = {name: {key: value for key, value in (real or {}).items() if key != "auto_map"}}
+        if cls.__name__.startswith("Auto"):
+            files["config.json"] = {
+                "model_type": _real_config(session, cls, model, subfolder)[0]["model_type"]
+            }
+        if not real:
+            session.note(f"The processor of {model} has its class's defaults.")
+        return load(new_folder(files), **options)

@@ -1,0 +1,36 @@
+"""A tokenizer that knows the script's own words, so that a prompt has about its real number of tokens."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from typing import Any
+
+from repro_templates.models.session import Session
+
+SIZE = 1000
+SPECIAL = {name: f"<{name}>" for name in ("pad", "bos", "eos", "unk", "mask")}
+CHAT = "{% for message in messages %}{{ message['role'] }}: {{ message['content'] }} {% endfor %}"
+
+
+def tokenizer_for(session: Session, length: int, **options: Any) -> Any:
+    tokenizers, transformers = map(importlib.import_module, ("tokenizers", "transformers"))
+    words = [*SPECIAL.values(), *re.findall(r"\w+|[^\w\s]+", session.script)]
+    # Filled up, so that what a random model generates can be read back.
+    words = list(dict.fromkeys([*words, *(f"word{number}" for number in range(SIZE))]))[:SIZE]
+    numbers = {word: number for number, word in enumerate(words)}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, unk_token=SPECIAL["unk"]))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    core.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<bos> $A <eos>",
+        pair="<bos> $A <eos> $B:1 <eos>:1",
+        special_tokens=[(word, numbers[word]) for word in ("<bos>", "<eos>")],
+    )
+    session.note("Tokenizers are replaced by one that gives a token for each word.")
+    defaults = {
+        **{f"{name}_token": word for name, word in SPECIAL.items()},
+        "model_max_length": length,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "chat_template": CHAT,
+    }
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **{**defaults, **options})
