@@ -8,7 +8,7 @@ demo:
 	.venv/bin/compile-triage triage examples/regression.md --versions torch=2.4.1,2.5.1,2.6.0 --comment
 
 test:
-	@scripts/setup redis-server
+	@scripts/setup --tests
 	.venv/bin/pytest
 
 lint:

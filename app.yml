@@ -1,4 +1,4 @@
-# The GitHub App's manifest. Put your own name and address in place of these; see docs/server.md.
+# The GitHub App's manifest. `compile-triage setup` puts your address in place of these, and hands it to GitHub.
 name: compile-triage
 description: Reproduces torch.compile issues, finds the first bad release and verifies a workaround.
 url: https://triage.example.com
@@ -7,6 +7,9 @@ hook_attributes:
 public: false
 default_events:
   - issues
+  - issue_comment # slash commands, and the author's answers
+  - repository # renamed, or made private
 default_permissions:
-  issues: write # the comment and the labels
-  metadata: read # GitHub gives this to every App
+  issues: write # the comment, reactions and labels
+  contents: read # .github/compile-triage.yml; a manifest can't ask for a single file
+  metadata: read # a commenter's role; GitHub gives this to every App

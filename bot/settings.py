@@ -25,15 +25,26 @@ class LabelSettings(Settings):
     labels: ProfileName = "neutral"
 
 
-class ServerSettings(LinkSettings, GitHubSettings, LabelSettings):
+class StoreSettings(LinkSettings):
+    """All that the operator's commands need."""
+
+    database_url: str | None = Field(default=None, repr=False)
+    lease_seconds: PositiveFloat = 60
+    author_quota: PositiveInt = 20
+    repository_quota: PositiveInt = 200
+
+
+class ServerSettings(StoreSettings, GitHubSettings, LabelSettings):
     webhook_secret: str = Field(min_length=1, repr=False)
     app_id: str = Field(pattern=r"^([0-9]+|Iv[0-9A-Za-z.]+)$")  # GitHub takes the client id too
     private_key: str = Field(repr=False)
     owners: str = ""
-    database_url: str | None = Field(default=None, repr=False)
-    lease_seconds: PositiveFloat = 60
     retry_seconds: PositiveFloat = 10
     max_attempts: PositiveInt = 5
+    # GitHub allows 80 and 500.
+    writes_per_minute: PositiveInt = 70
+    writes_per_hour: PositiveInt = 450
+    keep_logs_days: float = Field(default=30, gt=0, le=36500)
 
     @field_validator("private_key")
     @classmethod
@@ -53,4 +64,12 @@ class ServerSettings(LinkSettings, GitHubSettings, LabelSettings):
 
     @property
     def served_owners(self) -> set[str]:
-        return set(self.owners.lower().replace(",", " ").split())
+        return set(self.owners.lower().replace(",", " ").replace("@", " ").split())
+
+    def serves(self, repository: str) -> bool:
+        return repository.partition("/")[0].lower() in self.served_owners
+
+    @property
+    def task_lease_seconds(self) -> float:
+        """How long a control task that died keeps its row. By default well over a request's 15 s."""
+        return 2 * self.lease_seconds

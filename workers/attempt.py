@@ -1,9 +1,7 @@
-"""One attempt at a job: claim it, investigate under a heartbeat, and hand in what came of it."""
+"""One attempt at a claimed job: investigate under a heartbeat, and hand in what came of it."""
 
 import itertools
 import logging
-import os
-import socket
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -20,68 +18,73 @@ Investigate = Callable[[Job, Callable[[Progress], None], Sequence[Trial]], Findi
 log = logging.getLogger(__name__)
 
 
-class Attempt:
-    def __init__(self, bot: BotClient) -> None:
+class JobAttempt:
+    def __init__(self, bot: BotClient, claim: Claim, interrupt: Callable[[], None] = lambda: None) -> None:
+        """`interrupt` ends the trials under way."""
         self._bot = bot
-        self._number = 0  # until the claim gives one; they count from 1
+        self._claim = claim
+        self._interrupt = interrupt
         self._positions = itertools.count()
         self._step: str | None = None
         self._over = threading.Event()
+        self._ending = threading.Lock()  # a late beat must not interrupt the next job's trials
 
     def run(self, investigate: Investigate) -> None:
+        threading.Thread(target=self._beat, daemon=True).start()
         try:
-            claim = self._bot.claim(f"{socket.gethostname()}:{os.getpid()}")
-            self._number = claim.attempt
-            threading.Thread(target=self._beat, args=[claim.beat_seconds], daemon=True).start()
-            result = self._investigate(investigate, claim)
+            result = self._investigate(investigate)
             if isinstance(result, Findings):
-                self._bot.hand_in(self._number, result)
+                self._bot.hand_in(self._claim, result)
             else:
-                self._bot.give_up(self._number, result)
+                self._bot.give_up(self._claim, result)
         except NotOursError:
-            log.info("job %d: done already, or another runner's", self._bot.job_id)
+            log.info("%s: no longer ours", self._claim)
         except RequestException as error:
             # The bot's record stands, so the job comes round again.
-            log.error("job %d: the bot is away or refuses us: %s", self._bot.job_id, error)
+            log.error("%s: the bot is away or refuses us: %s", self._claim, error)
         finally:
-            self._over.set()
+            with self._ending:
+                self._over.set()
 
     def hand_back(self) -> None:
         """For a runner that is told to stop, which is no fault of the job: another may have it at once."""
         self._over.set()
         with suppress(NotOursError, RequestException):  # then the lease runs out instead
-            self._bot.release(self._number)
+            self._bot.release(self._claim)
 
-    def _investigate(self, investigate: Investigate, claim: Claim) -> Findings | Setback:
+    def _investigate(self, investigate: Investigate) -> Findings | Setback:
         try:
-            return investigate(claim.job, self._on_progress, claim.known)
-        except NotOursError:
-            raise
-        except (UnusableInputError, BrokenRunnerError) as error:
-            log.error("job %d: %s", self._bot.job_id, error)
-            return Setback(reason=str(error), retry=isinstance(error, BrokenRunnerError))
+            return investigate(self._claim.job, self._on_progress, self._claim.known)
         except Exception as error:
-            log.exception("job %d: the investigation broke", self._bot.job_id)
+            if isinstance(error, NotOursError) or self._over.is_set():
+                raise NotOursError from None
+            if isinstance(error, UnusableInputError | BrokenRunnerError):
+                log.error("%s: %s", self._claim, error)
+                return Setback(reason=str(error), retry=isinstance(error, BrokenRunnerError))
+            log.exception("%s: the investigation broke", self._claim)
             return Setback(reason=repr(error), retry=True)
 
     def _on_progress(self, progress: Progress) -> None:
         if self._over.is_set():
             raise NotOursError
         if progress.step != self._step:
-            log.info("job %d: %s", self._bot.job_id, progress.step)
+            log.info("%s: %s", self._claim, progress.step)
         self._step = progress.step
         if progress.trial:
             try:
-                self._bot.report_trial(self._number, next(self._positions), progress.trial)
+                self._bot.report_trial(self._claim, next(self._positions), progress.trial)
             except RequestException as error:
                 # No reason to stop: the findings hold every trial.
-                log.warning("job %d: a trial was not reported: %s", self._bot.job_id, error)
+                log.warning("%s: a trial was not reported: %s", self._claim, error)
 
-    def _beat(self, seconds: float) -> None:
-        while not self._over.wait(seconds):
+    def _beat(self) -> None:
+        while not self._over.wait(self._claim.beat_seconds):
             try:
-                self._bot.beat(self._number, self._step)
+                self._bot.beat(self._claim, self._step)
             except NotOursError:
-                self._over.set()
+                with self._ending:
+                    if not self._over.is_set():
+                        self._over.set()
+                        self._interrupt()
             except RequestException as error:
-                log.warning("job %d: a heartbeat was missed: %s", self._bot.job_id, error)
+                log.warning("%s: a heartbeat was missed: %s", self._claim, error)

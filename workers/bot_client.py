@@ -1,61 +1,72 @@
 """A runner's side of the bot's HTTP routes."""
 
+import uuid
 from http import HTTPStatus
 
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
 from workers.messages import Findings, Message, Trial
-from workers.protocol import Applicant, Beat, Claim, Setback
+from workers.protocol import Applicant, Beat, Claim, Presence, Setback, Welcome
 
 TIMEOUT_SECONDS = 20
 # About a minute in all, which outlasts a restart of the bot. Each request is safe to repeat.
-PATIENT = Retry(total=6, backoff_factor=1, status_forcelist=(500, 502, 503, 504), allowed_methods=None)
+PATIENT = Retry(
+    total=18, backoff_factor=0.25, backoff_max=4, status_forcelist=(500, 502, 503, 504), allowed_methods=None
+)
 
 
 class NotOursError(Exception):
-    """The job is done, gone, or another attempt's."""
+    """The job is done, cancelled, or another attempt's; or our token was revoked."""
 
 
 class BotClient:
-    """Raises NotOursError, or requests' own errors when the bot is away or refuses the token."""
+    """Raises NotOursError about a job, or requests' own errors when the bot is away or refuses us."""
 
-    def __init__(self, address: str, token: str, job_id: int) -> None:
-        self.job_id = job_id
-        self._job_url = f"{address}/runner/jobs/{job_id:d}"
+    def __init__(self, address: str, token: str) -> None:
+        self._address = address
         self._token = token
 
-    def claim(self, runner_name: str) -> Claim:
-        response = self._post("claim", Applicant(name=runner_name), PATIENT)
-        return Claim.model_validate_json(response.content)
+    def show_presence(self, presence: Presence) -> Welcome:
+        return Welcome.model_validate_json(self._post("presence", presence).content)
 
-    def beat(self, attempt: int, step: str | None) -> None:
-        self._post(f"attempts/{attempt}/beat", Beat(step=step))
+    def claim(self, presence: Presence) -> Claim | None:
+        response = self._post("claim", Applicant(**dict(presence), key=uuid.uuid4().hex), PATIENT)
+        return Claim.model_validate_json(response.content) if response.content else None
 
-    def report_trial(self, attempt: int, position: int, trial: Trial) -> None:
-        self._post(f"attempts/{attempt}/trials/{position}", trial, PATIENT)
+    def beat(self, claim: Claim, step: str | None) -> None:
+        self._report(claim, "beat", Beat(step=step))
 
-    def hand_in(self, attempt: int, findings: Findings) -> None:
-        self._post(f"attempts/{attempt}/findings", findings, PATIENT)
+    def report_trial(self, claim: Claim, position: int, trial: Trial) -> None:
+        self._report(claim, f"trials/{position}", trial, PATIENT)
 
-    def give_up(self, attempt: int, setback: Setback) -> None:
-        self._post(f"attempts/{attempt}/setback", setback, PATIENT)
+    def hand_in(self, claim: Claim, findings: Findings) -> None:
+        self._report(claim, "findings", findings, PATIENT)
 
-    def release(self, attempt: int) -> None:
-        self._post(f"attempts/{attempt}/release", Message())
+    def give_up(self, claim: Claim, setback: Setback) -> None:
+        self._report(claim, "setback", setback, PATIENT)
+
+    def release(self, claim: Claim) -> None:
+        self._report(claim, "release", Message())
+
+    def _report(self, claim: Claim, path: str, message: Message, retry: Retry | int = 0) -> None:
+        try:
+            self._post(f"jobs/{claim.job_id}/attempts/{claim.attempt}/{path}", message, retry)
+        except requests.HTTPError as error:
+            if error.response.status_code in (HTTPStatus.CONFLICT, HTTPStatus.UNAUTHORIZED):
+                raise NotOursError from None
+            raise
 
     def _post(self, path: str, message: Message, retry: Retry | int = 0) -> requests.Response:
-        # A session for each request, as the heartbeat has a thread of its own.
+        # A session for each request, as the heartbeats have threads of their own.
         with requests.Session() as session:
             session.trust_env = False  # a proxy meant for the package index must not see the token
-            session.mount(self._job_url, HTTPAdapter(max_retries=retry))
+            session.mount(self._address, HTTPAdapter(max_retries=retry))
             response = session.post(
-                f"{self._job_url}/{path}",
+                f"{self._address}/runner/{path}",
                 json=message.model_dump(mode="json"),
                 headers={"Authorization": f"Bearer {self._token}"},
                 timeout=TIMEOUT_SECONDS,
             )
-        if response.status_code == HTTPStatus.CONFLICT:
-            raise NotOursError
         response.raise_for_status()
         return response

@@ -1,16 +1,21 @@
 """Celery as the bot and its runners both use it: it carries ids, and remembers nothing."""
 
+import os
 import warnings
 
 from celery import Celery
 from celery.exceptions import SecurityWarning
+from kombu import Connection
+from kombu.exceptions import OperationalError
+from redis import RedisError
 
 from workers.link import LinkSettings
 
-INVESTIGATE = "investigate"
+WAKE = "wake"  # a runner, which then asks the bot for a job
 CONTROL_QUEUE = "control"
 # Without time-outs, a frozen Redis holds a sender for good.
 REDIS_OPTIONS = {"socket_timeout": 5, "socket_connect_timeout": 5}
+PROBE_SECONDS = 2
 
 
 def runner_queue(device: str) -> str:
@@ -40,6 +45,18 @@ def create_celery(settings: LinkSettings) -> Celery:
             broker_transport_options={"data_folder_in": spool, "data_folder_out": spool},
         )
     return celery
+
+
+def broker_answers(settings: LinkSettings) -> bool:
+    if not settings.broker_url:
+        return os.access(settings.home.expanduser() / "spool", os.W_OK)
+    options = {"socket_timeout": PROBE_SECONDS, "socket_connect_timeout": PROBE_SECONDS}
+    try:
+        with Connection(str(settings.broker_url), transport_options=options) as connection:
+            connection.ensure_connection(max_retries=0)
+    except (OperationalError, RedisError):
+        return False
+    return True
 
 
 def consume(celery: Celery, queue: str) -> int:

@@ -1,19 +1,42 @@
-"""What a runner and the bot say to each other about one attempt at a job, beside the messages proper."""
+"""What a runner and the bot say to each other about the work, beside the messages proper."""
 
-from workers.messages import Job, Message, Trial
+from typing import Annotated
+
+from pydantic import StringConstraints
+
+from workers.messages import Device, Job, Message, Trial
+
+Word = Annotated[str, StringConstraints(pattern=r"^[!-~]{1,100}$")]
 
 
-class Applicant(Message):
-    name: str  # for the operator; the token alone says who may claim
+class Presence(Message):
+    """A runner's sign of life."""
+
+    name: Word  # for the operator; the token alone says who may claim
+    device: Device
+    idle: bool = False
+
+
+class Welcome(Message):
+    beat_seconds: float
+
+
+class Applicant(Presence):
+    key: Word  # new for each claim, so that one can be repeated
 
 
 class Claim(Message):
     """The bot's answer to the runner that gets a job."""
 
+    job_id: int
+    delivery: str | None  # for the log
     attempt: int
     job: Job
-    known: list[Trial]  # from earlier attempts
+    known: list[Trial]  # from earlier attempts, or from the job before
     beat_seconds: float
+
+    def __str__(self) -> str:
+        return f"delivery {self.delivery}, job {self.job_id}"
 
 
 class Beat(Message):
@@ -24,4 +47,4 @@ class Setback(Message):
     """Why an attempt gave no findings."""
 
     reason: str
-    retry: bool
+    retry: bool  # False when the job asks for what can't be had; then the issue is told the reason

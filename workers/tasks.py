@@ -1,44 +1,87 @@
-"""The Celery task of a runner."""
+"""A runner at work: it shows the bot that it is there, and asks for jobs when the broker wakes it."""
 
 import logging
 import os
+import socket
 import threading
+import time
+from collections.abc import Callable
 from typing import NoReturn
 
 from celery.exceptions import WorkerShutdown
 from celery.signals import worker_shutting_down
+from requests import RequestException
 
-from workers.attempt import Attempt, Investigate
+from workers.attempt import Investigate, JobAttempt
 from workers.bot_client import BotClient
-from workers.broker import INVESTIGATE, consume, create_celery, runner_queue
+from workers.broker import WAKE, consume, create_celery, runner_queue
 from workers.errors import BrokenRunnerError
 from workers.link import LinkSettings, find_link
+from workers.protocol import Presence
 
 # An investigation that is ended waits for its running trials. Past this, they die with the process.
 WIND_UP_SECONDS = 5
+FIRST_BEAT_SECONDS = 1.0  # until the bot has named its own pace
 
 log = logging.getLogger(__name__)
 
 
-def work(settings: LinkSettings, investigate: Investigate) -> int:
-    """Take jobs from the queue of this runner's device until a signal. Gives the exit status."""
+class Shift:
+    def __init__(
+        self, settings: LinkSettings, investigate: Investigate, interrupt: Callable[[], None]
+    ) -> None:
+        self._settings = settings
+        self._investigate = investigate
+        self._interrupt = interrupt
+        self._name = f"{socket.gethostname()}:{os.getpid()}"
+        self._idle = True
 
-    def investigate_job(job_id: int) -> None:
+    def take_jobs(self) -> None:
+        self._idle = False
         try:
-            # Looked up for each job: the bot may start after us, or come back on another port.
-            address, token = find_link(settings)
-        except BrokenRunnerError as error:
-            log.error("job %s: %s", job_id, error)
-            return
-        _run_until_stopped(Attempt(BotClient(address, token, job_id)), investigate)
+            while claim := (bot := self._bot()).claim(self._presence()):
+                _run_until_stopped(JobAttempt(bot, claim, self._interrupt), self._investigate)
+        except (BrokenRunnerError, RequestException) as error:
+            log.error("can't ask the bot for a job: %s", error)
+        finally:
+            self._idle = True
+
+    def show_presence(self) -> NoReturn:
+        seconds, misses = FIRST_BEAT_SECONDS, 0
+        while True:
+            try:
+                seconds, misses = self._bot().show_presence(self._presence()).beat_seconds, 0
+            except (BrokenRunnerError, RequestException, ValueError) as error:
+                misses += 1
+                if misses % 100 == 10:  # a bot that is only starting is no news
+                    log.warning("the bot is away or refuses us: %s", error)
+            time.sleep(seconds)
+
+    def _bot(self) -> BotClient:
+        # Looked up each time: the bot may start after us, or come back on another port.
+        return BotClient(*find_link(self._settings))
+
+    def _presence(self) -> Presence:
+        return Presence(name=self._name, device=self._settings.device, idle=self._idle)
+
+
+def work(
+    settings: LinkSettings, investigate: Investigate, interrupt: Callable[[], None] = lambda: None
+) -> int:
+    """Take jobs for this runner's device until a signal. Gives the exit status."""
+    shift = Shift(settings, investigate, interrupt)
+
+    def wake() -> None:  # Celery takes no bound method
+        shift.take_jobs()
 
     celery = create_celery(settings)
-    celery.task(name=INVESTIGATE, shared=False)(investigate_job)
+    celery.task(name=WAKE, shared=False)(wake)
+    threading.Thread(target=shift.show_presence, daemon=True).start()
     log.info("taking %s jobs", settings.device)
     return consume(celery, runner_queue(settings.device))
 
 
-def _run_until_stopped(attempt: Attempt, investigate: Investigate) -> None:
+def _run_until_stopped(attempt: JobAttempt, investigate: Investigate) -> None:
     """Left to itself, Celery would answer SIGTERM by waiting for the task, which takes minutes."""
 
     def stop(**_: object) -> NoReturn:

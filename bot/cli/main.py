@@ -4,10 +4,15 @@ import sys
 
 import typer
 
+from bot.cli.backfill import backfill
+from bot.cli.data import backup, erase, restore
 from bot.cli.doctor import doctor
 from bot.cli.environments import environments
+from bot.cli.operating import pause, resume, retry, status
 from bot.cli.read import read
 from bot.cli.serve import clock, control, serve, web
+from bot.cli.setup import check_config, setup
+from bot.cli.tokens import tokens
 from bot.cli.triage import triage
 from bot.cli.worker import worker
 from workers.errors import BrokenRunnerError, UnusableInputError
@@ -22,11 +27,11 @@ app.command()(read)
 app.command()(triage)
 app.command()(doctor)
 app.add_typer(environments, name="environments")
-app.command()(serve)
-app.command()(worker)
-app.command()(web)
-app.command()(control)
-app.command()(clock)
+for command in (setup, serve, worker, web, control, clock):
+    app.command(rich_help_panel="Running the App")(command)
+for chore in (status, retry, pause, resume, backfill, check_config, erase, backup, restore):
+    app.command(rich_help_panel="Operating it")(chore)
+app.add_typer(tokens, name="tokens", rich_help_panel="Operating it")
 
 
 def main() -> None:

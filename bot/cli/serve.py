@@ -20,12 +20,14 @@ def serve(port: Port = 8000, host: Host = "127.0.0.1") -> None:
     from bot.jobs import default_matrix
     from bot.settings import ServerSettings
     from bot.store.database import open_database
+    from bot.web.listening import listen
 
     start_log("serve")
     # What would stop a child is found here, and said once.
     settings = ServerSettings.load()
     default_matrix()
     open_database(settings)
+    listen(host, port).close()
     others = [Child(name, command_line(name)) for name in ("control", "clock")]
     if not settings.broker_url:
         RunnerSettings.load()

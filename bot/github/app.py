@@ -1,32 +1,23 @@
-"""Writing to an issue as the GitHub App."""
+"""Signing in as the GitHub App."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from http import HTTPStatus
 
-from github import Auth, Github, GithubException, GithubIntegration
-from github.Issue import Issue
-from github.IssueComment import IssueComment
-from requests import RequestException
+from github import Auth, Github, GithubIntegration
 
+from bot.github.deliveries import DeliveryLog
+from bot.github.errors import GitHubError, as_github_error
+from bot.github.repository import RemoteRepository
 from bot.settings import ServerSettings
 
-MARKER = "<!-- compile-triage: verdict -->"
-TOKEN_PERMISSIONS = {"issues": "write", "metadata": "read"}
-# Any other refusal can pass: a limit, a lock, an outage, a permission or a key that gets mended.
-FINAL_STATUSES = {HTTPStatus.GONE}
-
-
-class GitHubError(Exception):
-    def __init__(self, message: str, *, final: bool = False, wait_seconds: float = 0) -> None:
-        super().__init__(message)
-        self.final = final
-        self.wait_seconds = wait_seconds  # what GitHub asked for
+TOKEN_PERMISSIONS = {"issues": "write", "contents": "read", "metadata": "read"}
 
 
 class GitHubApp:
+    """Its methods, and the blocks that they open, raise GitHubError."""
+
     def __init__(self, settings: ServerSettings) -> None:
         self._integration = GithubIntegration(
             auth=Auth.AppAuth(settings.app_id, settings.private_key),
@@ -34,68 +25,30 @@ class GitHubApp:
             retry=None,  # PyGithub's retry repeats a POST that GitHub may have carried out
             lazy=True,
             per_page=100,
+            # PyGithub paces by sleeping, and one process only. We keep the pace in the database.
+            seconds_between_requests=None,
+            seconds_between_writes=None,
         )
         self._installations: dict[int, Github] = {}  # each keeps its token for the hour
+        self.deliveries = DeliveryLog(self._integration.requester)
 
     @contextmanager
-    def issue(self, installation_id: int, repository: str, number: int) -> Iterator["IssueThread"]:
-        """Whatever goes wrong with GitHub inside the block is raised as a GitHubError."""
+    def repository(self, installation_id: int, name: str) -> Iterator[RemoteRepository]:
         if installation_id not in self._installations:
             client = self._integration.get_github_for_installation(installation_id, TOKEN_PERMISSIONS)
             self._installations[installation_id] = client
-        issue = self._installations[installation_id].get_repo(repository).get_issue(number)
         try:
-            yield IssueThread(issue, lambda: self._login)
-        except GithubException as error:
-            del self._installations[installation_id]  # its token may be what was refused
-            raise GitHubError(
-                f"GitHub answered {error}",
-                final=error.status in FINAL_STATUSES,
-                wait_seconds=_asked_wait(error.headers or {}),
-            ) from None
-        except RequestException as error:
-            raise GitHubError(f"GitHub gave no answer: {error}") from None
+            with as_github_error():
+                yield RemoteRepository(self._installations[installation_id], name, lambda: self._login)
+        except GitHubError as error:
+            if error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
+                self._installations.pop(installation_id, None)  # its token may be what was refused
+            raise
+
+    def installation_of(self, repository: str) -> int:
+        with as_github_error():
+            return self._integration.get_repo_installation(*repository.split("/")).id
 
     @cached_property
     def _login(self) -> str:
         return f"{self._integration.get_app().slug}[bot]"
-
-
-class IssueThread:
-    def __init__(self, issue: Issue, our_login: Callable[[], str]) -> None:
-        self._issue = issue
-        self._our_login = our_login
-
-    def edit_verdict(self, text: str) -> int | None:
-        """Bring our comment up to date and give its id, or None if we have none here."""
-        comment = next(filter(self._is_verdict, self._issue.get_comments()), None)
-        if comment is None:
-            return None
-        if comment.body != _marked(text):
-            comment.edit(_marked(text))
-        return comment.id
-
-    def post_verdict(self, text: str) -> int:
-        return self._issue.create_comment(_marked(text)).id
-
-    def add_labels(self, labels: Sequence[str]) -> None:
-        if labels:
-            self._issue.add_to_labels(*labels)
-
-    def _is_verdict(self, comment: IssueComment) -> bool:
-        # Anyone can copy the marker, but nobody else can have the App's login.
-        marked = MARKER in (comment.body or "")
-        return marked and comment.user is not None and comment.user.login == self._our_login()
-
-
-def _marked(text: str) -> str:
-    return f"{text.rstrip()}\n\n{MARKER}"
-
-
-def _asked_wait(headers: dict[str, str]) -> float:
-    if (seconds := headers.get("retry-after", "")).isdecimal():
-        return int(seconds)
-    reset = headers.get("x-ratelimit-reset", "")
-    if headers.get("x-ratelimit-remaining") == "0" and reset.isdecimal():
-        return int(reset) - time.time()
-    return 0

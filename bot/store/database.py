@@ -1,6 +1,7 @@
 """Opening the database, with its schema brought up to date."""
 
 import sqlite3
+from pathlib import Path
 
 from alembic import command
 from alembic.config import Config
@@ -10,41 +11,70 @@ from sqlalchemy import URL, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.orm import Session, sessionmaker
 
-from bot.settings import ServerSettings
+from bot.settings import StoreSettings
 from workers.errors import BrokenRunnerError, UnusableInputError
 from workers.settings import PREFIX
 
 Database = sessionmaker[Session]
+
+SQLITE_FILE = "triage.db"
 
 # The first statement of a migration. It holds other machines off, and on SQLite makes DDL atomic.
 MIGRATION_LOCKS = {
     "sqlite": "BEGIN IMMEDIATE",
     "postgresql": "SELECT pg_advisory_xact_lock(hashtext('compile-triage'))",
 }
+ENGINE_OPTIONS: dict[str, dict[str, object]] = {
+    "sqlite": {"pool_size": 16},
+    # A server that restarts closes our connections, and one that hangs must not hold a webhook for good.
+    "postgresql": {"pool_size": 16, "pool_pre_ping": True, "connect_args": {"connect_timeout": 5}},
+}
+# secure_delete: what the operator erases must not linger in free pages.
+PRAGMAS = "PRAGMA busy_timeout=8000; PRAGMA journal_mode=WAL; PRAGMA foreign_keys=ON; PRAGMA secure_delete=ON"
 
 
-def open_database(settings: ServerSettings) -> Database:
+def open_database(settings: StoreSettings) -> Database:
     folder = settings.private_folder("store")
-    engine = _create_engine(settings.database_url or URL.create("sqlite", database=f"{folder}/triage.db"))
+    # SQLite's first switch to its write-ahead log fails, not waits, beside another process's.
+    with FileLock(folder / "lock"):
+        return connect(settings.database_url or sqlite_url(folder / SQLITE_FILE))
+
+
+def sqlite_url(path: Path) -> URL:
+    return URL.create("sqlite", database=str(path))
+
+
+def connect(address: str | URL) -> Database:
+    engine = _create_engine(address)
     try:
-        # SQLite's first switch to its write-ahead log fails, not waits, beside another process's.
-        with FileLock(folder / "lock"):
-            _migrate(engine)
+        _migrate(engine)
     except DBAPIError as error:
-        raise BrokenRunnerError(f"can't use the database: {' '.join(str(error.orig).split())}") from None
+        raise BrokenRunnerError(f"can't use the database: {cause_of(error)}") from None
     except CommandError as error:
         raise BrokenRunnerError(f"the database may be a later release's: {error}") from None
     engine.dispose()  # the caller may fork
     return sessionmaker(engine, expire_on_commit=False)
 
 
+def engine_of(database: Database) -> Engine:
+    engine: Engine = database.kw["bind"]
+    return engine
+
+
+def cause_of(error: DBAPIError) -> str:
+    """One line, without the statement."""
+    return " ".join(str(error.orig).split())
+
+
 def _create_engine(address: str | URL) -> Engine:
     setting = f"{PREFIX}DATABASE_URL"
     try:
         url = make_url(address)
+        if url.drivername == "postgres":  # as hosting services spell it
+            url = url.set(drivername="postgresql")
         if url.get_backend_name() not in MIGRATION_LOCKS or url.database in (None, "", ":memory:"):
             raise ArgumentError
-        engine = create_engine(url, pool_pre_ping=True, hide_parameters=True)
+        engine = create_engine(url, hide_parameters=True, **ENGINE_OPTIONS[url.get_backend_name()])
     except (ArgumentError, ValueError):
         raise UnusableInputError(f"{setting}: it is not sqlite:///FILE or postgresql://HOST/NAME") from None
     except ImportError as error:
@@ -55,7 +85,7 @@ def _create_engine(address: str | URL) -> Engine:
 
 
 def _prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:
-    connection.executescript("PRAGMA busy_timeout=8000; PRAGMA journal_mode=WAL; PRAGMA foreign_keys=ON")
+    connection.executescript(PRAGMAS)
 
 
 def _migrate(engine: Engine) -> None:

@@ -1,107 +1,60 @@
-"""A job's life: queued, running under a lease, then done, failed or queued again."""
+"""An issue's jobs: adding, finishing, cancelling and finding them."""
 
 import logging
 
-from sqlalchemy import select
+from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
-from bot.reading.report import Report
-from bot.settings import ServerSettings
-from bot.store.tables import IssueRow, JobRow, TrialRow, after, now
-from bot.store.work import backoff, change, due_ids
+from bot.store.columns import now
+from bot.store.issues import request_publishing
+from bot.store.tables import JobRow, TrialRow
 from workers.messages import Findings, Job, Trial
-from workers.protocol import Claim, Setback
-
-BEATS_PER_LEASE = 10
-LONGEST_RESEND_SECONDS = 900
 
 log = logging.getLogger(__name__)
 
 
-def add_job(
-    session: Session, issue_id: int, delivery_id: int | None, report: Report, plan: Job | Findings
-) -> JobRow:
-    row = JobRow(issue_id=issue_id, delivery_id=delivery_id, report=report.model_dump(mode="json"))
-    session.add(row)
+def latest_job(session: Session, issue_id: int) -> JobRow | None:
+    return session.scalar(select(JobRow).filter_by(issue_id=issue_id).order_by(JobRow.id.desc()).limit(1))
+
+
+def verdict_job(session: Session, issue_id: int) -> JobRow | None:
+    """The job whose findings stand."""
+    query = select(JobRow).filter_by(issue_id=issue_id, state="done", retracted=False)
+    return session.scalar(query.order_by(JobRow.id.desc()).limit(1))
+
+
+def add_job(session: Session, row: JobRow, plan: Job | Findings) -> None:
     if isinstance(plan, Job):
-        row.job, row.due_at = plan.model_dump(mode="json"), now()
-    else:
-        finish(session, row, plan)
+        row.job, row.device = plan.model_dump(mode="json"), plan.matrix.device
+    session.add(row)
     session.flush()
-    return row
+    if isinstance(plan, Findings):
+        finish(session, row, plan)
 
 
-def take_for_dispatch(session: Session, job_id: int, settings: ServerSettings) -> Job | None:
-    row = change(session, JobRow, job_id, JobRow.state == "queued", JobRow.due_at <= now(), step=None)
-    if row is None:
-        return None
-    # A lost message looks like a busy runner, so it is sent again, but ever more rarely.
-    age = (now() - row.created_at).total_seconds()
-    row.due_at = after(min(max(age, settings.lease_seconds), LONGEST_RESEND_SECONDS))
-    return Job.model_validate(row.job)
+def finish(session: Session, row: JobRow, findings: Findings) -> None:
+    row.findings, row.status = findings.model_dump(mode="json"), findings.status
+    row.state, row.due_at, row.finished_at, row.step, row.note = "done", None, now(), None, None
+    request_publishing(session, row.issue_id)
 
 
-def claim(session: Session, job_id: int, runner: str, settings: ServerSettings) -> Claim | None:
-    row = change(
-        session,
-        JobRow,
-        job_id,
-        JobRow.state == "queued",
-        # After a setback, an old copy of the message must not cut the wait short.
-        JobRow.held_until <= now(),
-        state="running",
-        attempt=JobRow.attempt + 1,
-        due_at=after(settings.lease_seconds),
-        runner=runner,
-    )
-    if row is None:
-        return None
-    trials = select(TrialRow.trial).filter_by(job_id=job_id).order_by(TrialRow.attempt, TrialRow.position)
-    return Claim(
-        attempt=row.attempt,
-        job=Job.model_validate(row.job),
-        known=[Trial.model_validate(trial) for trial in session.scalars(trials)],
-        beat_seconds=settings.lease_seconds / BEATS_PER_LEASE,
-    )
+def cancel_jobs(session: Session, issue_id: int, reason: str) -> None:
+    """A runner learns of it at its next beat."""
+    active = update(JobRow).filter_by(issue_id=issue_id).where(JobRow.state.in_(["queued", "running"]))
+    cancelled = active.values(state="cancelled", due_at=None, finished_at=now(), step=None, note=reason)
+    for row in session.scalars(cancelled.returning(JobRow)):
+        log.info("%s: cancelled: %s", row, reason)
 
 
-def renew(session: Session, job_id: int, attempt: int, settings: ServerSettings) -> JobRow | None:
-    """The fence: gives the job, locked and with a new lease, to its current attempt alone."""
-    current = (JobRow.state == "running", JobRow.attempt == attempt)
-    return change(session, JobRow, job_id, *current, due_at=after(settings.lease_seconds))
+def retract_verdicts(session: Session, issue_id: int) -> None:
+    session.execute(update(JobRow).filter_by(issue_id=issue_id, state="done").values(retracted=True))
+
+
+def trials_of(session: Session, job_id: int) -> list[Trial]:
+    query = select(TrialRow.trial).filter_by(job_id=job_id).order_by(TrialRow.attempt, TrialRow.position)
+    return [Trial.model_validate(trial) for trial in session.scalars(query)]
 
 
 def add_trial(session: Session, row: JobRow, position: int, trial: Trial) -> None:
     dumped = trial.model_dump(mode="json")
     session.merge(TrialRow(job_id=row.id, attempt=row.attempt, position=position, trial=dumped))
-
-
-def finish(session: Session, row: JobRow, findings: Findings) -> None:
-    row.findings = findings.model_dump(mode="json")
-    row.state, row.due_at, row.finished_at, row.step = "done", None, now(), None
-    change(session, IssueRow, row.issue_id, state="publishing", due_at=now())
-
-
-def requeue(row: JobRow, wait_seconds: float = 0) -> None:
-    row.state = "queued"
-    row.due_at = row.held_until = after(wait_seconds)
-
-
-def set_back(session: Session, row: JobRow, setback: Setback, settings: ServerSettings) -> None:
-    row.failures += 1
-    row.note = setback.reason
-    if setback.retry and row.failures < settings.max_attempts:
-        log.warning("job %d: attempt %d failed, and it will run again: %r", row.id, row.attempt, row.note)
-        requeue(row, backoff(settings.retry_seconds, row.failures))
-    else:
-        log.error("job %d: given up at attempt %d: %r", row.id, row.attempt, row.note)
-        row.state, row.due_at, row.finished_at = "failed", None, now()
-        change(session, IssueRow, row.issue_id, state="failed", note=f"job {row.id} failed")
-
-
-def expire_leases(session: Session, settings: ServerSettings) -> None:
-    running = JobRow.state == "running"
-    for job_id in due_ids(session, JobRow, running):
-        # Asked again under the lock: a beat may have come since.
-        if row := change(session, JobRow, job_id, running, JobRow.due_at <= now(), due_at=None):
-            set_back(session, row, Setback(reason=f"{row.runner} stopped beating", retry=True), settings)

@@ -1,45 +1,24 @@
 """The tables. A change here needs a migration in migrations/versions."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Any, Literal
 
-from sqlalchemy import JSON, BigInteger, Dialect, ForeignKey, MetaData, String, Text, UniqueConstraint
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
-from sqlalchemy.types import DateTime, TypeDecorator
+from sqlalchemy import JSON, BigInteger, ForeignKey, MetaData, String, Text, UniqueConstraint
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
-DeliveryState = Literal["pending", "taken-up", "ignored", "failed"]
-IssueState = Literal["investigating", "publishing", "published", "failed"]
-JobState = Literal["queued", "running", "done", "failed"]
+from bot.store.columns import Moment, Note, now
+from workers.messages import Device, Status
 
-NOTE_CHARACTERS = 2000
+DeliveryState = Literal["pending", "done", "ignored", "failed"]
+# Where an issue's comment and labels stand. `quiet`: nothing has been owed yet.
+IssueState = Literal["quiet", "publishing", "published", "shadow", "locked", "gone", "failed"]
+JobState = Literal["queued", "running", "done", "failed", "cancelled"]
+# `adding` and `removing` are noted before the request, whose answer may never come.
+LabelState = Literal["adding", "ours", "removing", "refused"]
 
-
-def now() -> datetime:
-    return datetime.now(UTC)
-
-
-def after(seconds: float) -> datetime:
-    return now() + timedelta(seconds=seconds)
-
-
-class Moment(TypeDecorator[datetime]):
-    """A time in UTC, which SQLite would give back without its zone."""
-
-    impl = DateTime(timezone=True)
-    cache_ok = True
-
-    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
-        return value and value.replace(tzinfo=value.tzinfo or UTC)
-
-
-class Note(TypeDecorator[str]):
-    """Words for the operator, which may quote anyone. PostgreSQL refuses NUL; both refuse surrogates."""
-
-    impl = Text
-    cache_ok = True
-
-    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
-        return value and value[:NOTE_CHARACTERS].replace("\0", "?").encode(errors="replace").decode()
+OptionalJSON = JSON(none_as_null=True)
+# SQLite would give an erased row's id to the next, and a late report would land on that one.
+FRESH_IDS = {"sqlite_autoincrement": True}
 
 
 class Row(DeclarativeBase):
@@ -54,66 +33,209 @@ class Row(DeclarativeBase):
     )
 
 
-class Work(Row):
-    """A row that asks for something to be done."""
-
+class Numbered(Row):
     __abstract__ = True
 
     id: Mapped[int] = mapped_column(primary_key=True)
     created_at: Mapped[datetime] = mapped_column(Moment, default=now)
+
+
+class Work(Numbered):
+    """A row that asks for something to be done."""
+
+    __abstract__ = True
+
     # When `recover` should step in: the end of a lease or of a wait. None when nothing is owed.
     due_at: Mapped[datetime | None] = mapped_column(Moment, index=True)
     # Rises each time the work is taken, so that a late writer finds its number gone.
     attempt: Mapped[int] = mapped_column(default=0)
+    failures: Mapped[int] = mapped_column(default=0)
     note: Mapped[str | None] = mapped_column(Note)  # why it was ignored, put off or given up
 
 
-class DeliveryRow(Work):
+class ControlWork(Work):
+    """Work for a control task. Its `failures` are GitHub's refusals."""
+
+    __abstract__ = True
+
+    unfinished: Mapped[int] = mapped_column(default=0)  # attempts in a row that began and never ended
+
+
+class DeliveryRow(ControlWork):
     __tablename__ = "deliveries"
+    __table_args__ = FRESH_IDS
 
     guid: Mapped[str] = mapped_column(String(100), unique=True)
     event: Mapped[str] = mapped_column(String(100))
-    payload: Mapped[bytes]
-    state: Mapped[DeliveryState] = mapped_column(String(20), default="pending")
+    payload: Mapped[bytes] = mapped_column(deferred=True)
+    state: Mapped[DeliveryState] = mapped_column(String(20), default="pending", index=True)
+    issue_id: Mapped[int | None] = mapped_column(ForeignKey("issues.id", ondelete="SET NULL"), index=True)
 
 
-class IssueRow(Work):
-    """An issue that we took up. Its work is to get the verdict onto GitHub."""
+class RepositoryRow(Numbered):
+    __tablename__ = "repositories"
+
+    key: Mapped[str] = mapped_column(String(200), unique=True)  # the name in lower case
+    name: Mapped[str] = mapped_column(String(200))
+    installation_id: Mapped[int] = mapped_column(BigInteger)
+    private: Mapped[bool]
+    config: Mapped[Any | None] = mapped_column(OptionalJSON)  # the last good file; None if there is none
+    config_mistake: Mapped[str | None] = mapped_column(Note)
+
+
+class IssueRow(ControlWork):
+    """An issue that an event showed us. Its work is to bring its comment and labels up to date."""
 
     __tablename__ = "issues"
-    __table_args__ = (UniqueConstraint("repository", "number"),)
+    __table_args__ = (UniqueConstraint("repository_id", "number"), FRESH_IDS)
 
-    repository: Mapped[str] = mapped_column(String(200))
+    repository_id: Mapped[int] = mapped_column(ForeignKey("repositories.id"))
+    repository: Mapped[RepositoryRow] = relationship(lazy="selectin")
     number: Mapped[int]
-    installation_id: Mapped[int] = mapped_column(BigInteger)
+
+    # As the newest event showed it.
+    github_id: Mapped[int | None] = mapped_column(BigInteger)
+    title: Mapped[str] = mapped_column(Text)
+    body: Mapped[str] = mapped_column(Text)
+    author: Mapped[str | None] = mapped_column(String(100))
+    is_open: Mapped[bool]
+    has_comments: Mapped[bool]
+    opened_at: Mapped[datetime] = mapped_column(Moment)
+    updated_at: Mapped[datetime] = mapped_column(Moment)
+
+    revision: Mapped[int] = mapped_column(default=0)  # rises with each event, which must build on the last
+    watched: Mapped[bool] = mapped_column(default=False)  # we saw it opened, or were asked to triage it
+    taken_up_at: Mapped[datetime | None] = mapped_column(Moment, index=True)  # when it got its first job
+    muted: Mapped[bool] = mapped_column(default=False)
+    retracted: Mapped[bool] = mapped_column(default=False)
+
+    state: Mapped[IssueState] = mapped_column(String(20), default="quiet", index=True)
+    requests: Mapped[int] = mapped_column(default=0)  # to publish; one that comes mid-task calls for another
     comment_id: Mapped[int | None] = mapped_column(BigInteger)
-    state: Mapped[IssueState] = mapped_column(String(20), default="investigating")
+    commented_at: Mapped[datetime | None] = mapped_column(Moment)  # the first time
 
     @property
     def source(self) -> str:
-        return f"{self.repository}#{self.number}"
+        return f"{self.repository.name}#{self.number}"
+
+
+def _of_issue(*, primary_key: bool = False, index: bool = False) -> Mapped[int]:
+    return mapped_column(ForeignKey("issues.id", ondelete="CASCADE"), primary_key=primary_key, index=index)
+
+
+class CommandRow(Numbered):
+    """Each command or slip of a comment, once, so that an edit runs only what is new."""
+
+    __tablename__ = "commands"
+    __table_args__ = (UniqueConstraint("issue_id", "comment_id", "digest"),)
+
+    issue_id: Mapped[int] = _of_issue()
+    comment_id: Mapped[int] = mapped_column(BigInteger)
+    digest: Mapped[str] = mapped_column(String(64))
+    written_at: Mapped[datetime] = mapped_column(Moment)
+    author: Mapped[str] = mapped_column(String(100))
+    by_maintainer: Mapped[bool]
+    command: Mapped[Any | None] = mapped_column(OptionalJSON)  # None for a slip or a refusal
+
+
+class NoticeRow(Numbered):
+    """A reaction or a reply that an issue is owed, apart from the verdict."""
+
+    __tablename__ = "notices"
+    __table_args__ = (UniqueConstraint("issue_id", "key"),)
+
+    issue_id: Mapped[int] = _of_issue()
+    key: Mapped[str] = mapped_column(String(200))  # in a reply's marker
+    addressee: Mapped[str | None] = mapped_column(String(100), index=True)
+    reacts_to: Mapped[int | None] = mapped_column(BigInteger)  # a comment's id; None for a reply
+    content: Mapped[str] = mapped_column(Text)
+    owed: Mapped[bool] = mapped_column(default=True)
+
+
+class LabelRow(Row):
+    __tablename__ = "labels"
+
+    issue_id: Mapped[int] = _of_issue(primary_key=True)
+    key: Mapped[str] = mapped_column(Text, primary_key=True)  # the name in lower case
+    state: Mapped[LabelState] = mapped_column(String(20))
 
 
 class JobRow(Work):
     __tablename__ = "jobs"
+    __table_args__ = FRESH_IDS
 
-    issue_id: Mapped[int] = mapped_column(ForeignKey("issues.id"), index=True)
-    delivery_id: Mapped[int | None] = mapped_column(ForeignKey("deliveries.id"))
+    issue_id: Mapped[int] = _of_issue(index=True)
+    delivery: Mapped[str | None] = mapped_column(String(100))  # its guid, for the logs
+    requester: Mapped[str] = mapped_column(String(100), index=True)
+    priority: Mapped[int]  # the lowest goes first
     report: Mapped[Any] = mapped_column(JSON)
-    job: Mapped[Any | None] = mapped_column(JSON)  # None when there was nothing to run
-    findings: Mapped[Any | None] = mapped_column(JSON)
-    state: Mapped[JobState] = mapped_column(String(20), default="queued")
-    failures: Mapped[int] = mapped_column(default=0)  # attempts, less those that were handed back
+    job: Mapped[Any | None] = mapped_column(OptionalJSON)  # None when there was nothing to run
+    device: Mapped[Device | None] = mapped_column(String(20))  # the one asked for
+
+    state: Mapped[JobState] = mapped_column(String(20), default="queued", index=True)
     held_until: Mapped[datetime] = mapped_column(Moment, default=now)  # no claim before this
+    started_at: Mapped[datetime | None] = mapped_column(Moment, index=True)  # the first claim
+    claim_key: Mapped[str | None] = mapped_column(String(100))
+    token: Mapped[str | None] = mapped_column(String(100))  # the name of the one that claimed it
     runner: Mapped[str | None] = mapped_column(Note)
+    ran_on: Mapped[Device | None] = mapped_column(String(20))
     step: Mapped[str | None] = mapped_column(Note)
+
     finished_at: Mapped[datetime | None] = mapped_column(Moment)
+    findings: Mapped[Any | None] = mapped_column(OptionalJSON)
+    status: Mapped[Status | None] = mapped_column(String(30))  # the findings'
+    unusable: Mapped[bool] = mapped_column(default=False)  # it failed for what was asked, as `note` says
+    retracted: Mapped[bool] = mapped_column(default=False)
+    has_logs: Mapped[bool] = mapped_column(default=True)
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in ("queued", "running")
+
+    def __str__(self) -> str:
+        return f"delivery {self.delivery}, job {self.id}"
 
 
 class TrialRow(Row):
+    """A trial as it was reported. Attempt 0 holds those handed down from the job before."""
+
     __tablename__ = "trials"
 
-    job_id: Mapped[int] = mapped_column(ForeignKey("jobs.id"), primary_key=True)
+    job_id: Mapped[int] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True)
     attempt: Mapped[int] = mapped_column(primary_key=True)
     position: Mapped[int] = mapped_column(primary_key=True)
     trial: Mapped[Any] = mapped_column(JSON)
+
+
+class TokenRow(Row):
+    __tablename__ = "tokens"
+
+    name: Mapped[str] = mapped_column(String(100), primary_key=True)
+    digest: Mapped[str] = mapped_column(String(64), unique=True)
+    created_at: Mapped[datetime] = mapped_column(Moment, default=now)
+
+
+class RunnerRow(Row):
+    __tablename__ = "runners"
+
+    token: Mapped[str] = mapped_column(String(100), primary_key=True)
+    name: Mapped[str] = mapped_column(String(200), primary_key=True)
+    device: Mapped[Device] = mapped_column(String(20))
+    beat_at: Mapped[datetime] = mapped_column(Moment)
+
+
+class MarkRow(Row):
+    """A named time: when a chore last ran, when posting was paused, when a rate limit ends."""
+
+    __tablename__ = "marks"
+
+    name: Mapped[str] = mapped_column(String(100), primary_key=True)
+    at: Mapped[datetime] = mapped_column(Moment)
+
+
+class WriteRow(Numbered):
+    """One write to GitHub within the last hour."""
+
+    __tablename__ = "writes"
+
+    installation_id: Mapped[int] = mapped_column(BigInteger, index=True)

@@ -3,39 +3,56 @@
 from typing import TypeVar
 
 from sqlalchemy import ColumnElement, select, update
+from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
-from bot.store.tables import Work, after, now
+from bot.store.columns import after, now
+from bot.store.tables import ControlWork, Row, Work
 
 W = TypeVar("W", bound=Work)
+C = TypeVar("C", bound=ControlWork)
 
 LONGEST_WAIT_SECONDS = 3600  # GitHub's rate limits are by the hour
+BATCH = 200  # the rest of a backlog comes at the next tick
 
 
-def due_ids(session: Session, table: type[Work], *conditions: ColumnElement[bool]) -> list[int]:
-    query = select(table.id).where(table.due_at <= now(), *conditions).order_by(table.due_at)
-    return list(session.scalars(query))
+def insert(session: Session, table: type[Row]) -> postgresql.Insert | sqlite.Insert:
+    """An INSERT that can be told what to do on a conflict."""
+    return sqlite.insert(table) if session.get_bind().dialect.name == "sqlite" else postgresql.insert(table)
+
+
+def due_ids(session: Session, table: type[Work]) -> list[int]:
+    return list(
+        session.scalars(select(table.id).where(table.due_at <= now()).order_by(table.due_at).limit(BATCH))
+    )
 
 
 def change(
     session: Session, table: type[W], row_id: int, *conditions: ColumnElement[bool], **values: object
 ) -> W | None:
     """The changed row, locked until the transaction ends; or None, if the conditions didn't hold."""
-    return session.scalar(
-        update(table).where(table.id == row_id, *conditions).values(values).returning(table)
-    )
+    statement = update(table).where(table.id == row_id, *conditions).values(values).returning(table)
+    return session.scalar(statement.execution_options(synchronize_session=False, populate_existing=True))
 
 
-def take(session: Session, table: type[W], row_id: int, lease_seconds: float) -> W | None:
+def take(session: Session, table: type[C], row_id: int, lease_seconds: float) -> C | None:
     """Of all who try to take a due row, one gets it."""
     return change(
-        session, table, row_id, table.due_at <= now(), attempt=table.attempt + 1, due_at=after(lease_seconds)
+        session,
+        table,
+        row_id,
+        table.due_at <= now(),
+        attempt=table.attempt + 1,
+        unfinished=table.unfinished + 1,
+        due_at=after(lease_seconds),
     )
 
 
-def change_if_held(session: Session, taken: W, **values: object) -> W | None:
+def change_if_held(
+    session: Session, taken: W, *conditions: ColumnElement[bool], **values: object
+) -> W | None:
     table = type(taken)
-    return change(session, table, taken.id, table.attempt == taken.attempt, **values)
+    return change(session, table, taken.id, table.attempt == taken.attempt, *conditions, **values)
 
 
 def backoff(first_seconds: float, failures: int) -> float:

@@ -1,25 +1,32 @@
 """The control worker: the tasks of this package, under Celery."""
 
+import logging
 from collections.abc import Callable
+
+from kombu.exceptions import OperationalError
+from sqlalchemy.exc import DBAPIError
 
 from bot.github.app import GitHubApp
 from bot.jobs import default_matrix
 from bot.settings import ServerSettings
-from bot.store.database import open_database
+from bot.store.database import cause_of, open_database
+from bot.tasks.catch_up import catch_up
 from bot.tasks.context import Context
-from bot.tasks.dispatch import dispatch
 from bot.tasks.ingest import ingest
 from bot.tasks.publish import publish
-from bot.tasks.recover import recover
-from bot.tasks.sending import DISPATCH, INGEST, PUBLISH, RECOVER, send_now
+from bot.tasks.recover import recover, tidy
+from bot.tasks.sending import CATCH_UP, INGEST, PUBLISH, RECOVER, TIDY, send_now
 from workers.broker import CONTROL_QUEUE, consume, create_celery
 
 TASKS: dict[str, Callable[..., None]] = {
     INGEST: ingest,
-    DISPATCH: dispatch,
     PUBLISH: publish,
     RECOVER: recover,
+    CATCH_UP: catch_up,
+    TIDY: tidy,
 }
+
+log = logging.getLogger(__name__)
 
 
 def run_control(settings: ServerSettings) -> int:
@@ -34,6 +41,11 @@ def run_control(settings: ServerSettings) -> int:
 
 def _bound(task: Callable[..., None], context: Context) -> Callable[..., None]:
     def run(*ids: int) -> None:
-        task(context, *ids)
+        try:
+            task(context, *ids)
+        except DBAPIError as error:
+            log.error("%s is left to recover, as the database failed: %s", task.__name__, cause_of(error))
+        except OperationalError as error:
+            log.error("%s is left to recover, as the broker failed: %s", task.__name__, error)
 
     return run

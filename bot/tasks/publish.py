@@ -1,63 +1,78 @@
-"""Putting a verdict on its issue: one comment, and the labels."""
+"""Bringing an issue's comment, labels and replies up to date, and recording how that went."""
 
 import logging
 
-from bot.github.app import GitHubError
-from bot.store.issues import latest_verdict
-from bot.store.tables import IssueRow, after
-from bot.store.work import LONGEST_WAIT_SECONDS, backoff, change_if_held, take
-from bot.tasks.context import TASK_LEASE_SECONDS, Context
-from bot.writing.comment import write_comment
-from bot.writing.labels import PROFILES, labels_for
-
-# With waits that double up to an hour, this sits out most of a day of GitHub's being down.
-MAX_ATTEMPTS = 30
+from bot.github.errors import GitHubError
+from bot.store.columns import now
+from bot.store.issues import request_publishing
+from bot.store.jobs import cancel_jobs, latest_job
+from bot.store.marks import is_paused
+from bot.store.tables import IssueRow, IssueState
+from bot.store.work import change_if_held, take
+from bot.tasks.context import Context
+from bot.tasks.publication import LOCKED, LostLeaseError, Publication
+from bot.tasks.sending import PUBLISH, Call
+from bot.tasks.visits import NotYetError, put_off, try_again, visit
 
 log = logging.getLogger(__name__)
 
 
 def publish(context: Context, issue_id: int) -> None:
     with context.database.begin() as session:
-        issue = take(session, IssueRow, issue_id, TASK_LEASE_SECONDS)
-    if issue is None:
-        return
-    if issue.attempt > MAX_ATTEMPTS:
-        _give_up(context, issue, issue.note or "each attempt to publish broke")
-        return
-    try:
-        _write(context, issue)
-    except GitHubError as error:
-        if error.final:
-            _give_up(context, issue, str(error))
+        issue = (
+            None
+            if is_paused(session)
+            else take(session, IssueRow, issue_id, context.settings.task_lease_seconds)
+        )
+        if issue is None:
             return
-        # Never at once: a comment that GitHub took, then denied with a 502, needs time to be listed.
-        asked = min(error.wait_seconds, LONGEST_WAIT_SECONDS)
-        wait = max(backoff(context.settings.retry_seconds, issue.attempt), asked)
-        log.warning("%s: trying again in %.0f s: %s", issue.source, wait, error)
-        _record(context, issue, due_at=after(wait), note=str(error))
+        job = latest_job(session, issue_id)
+    name = f"{job}: {issue.source}" if job else issue.source
+    try:
+        state, note = _attempt(context, issue)
+    except LostLeaseError:
+        _ask_again(context, issue)
+        return
+    except NotYetError as wait:
+        put_off(context, issue, wait.seconds)
+        return
+    except GitHubError as error:
+        if not (error.is_gone or error.is_locked) and try_again(context, issue, name, error):
+            return
+        state, note = (
+            ("locked", LOCKED) if error.is_locked else ("gone" if error.is_gone else "failed", str(error))
+        )
+    if state == "publishing":
+        put_off(context, issue, context.settings.retry_seconds, failures=0, note=None)
+        return
+    level = logging.ERROR if state == "failed" else logging.WARNING if note else logging.INFO
+    log.log(level, "%s: %s", name, f"not published: {note}" if note else state)
+    _settle(context, issue, state, note)
 
 
-def _write(context: Context, issue: IssueRow) -> None:
-    with context.database() as session:
-        report, findings = latest_verdict(session, issue.id)
-    text = write_comment(report, findings, issue.source)
-    with context.github.issue(issue.installation_id, issue.repository, issue.number) as thread:
-        comment_id = thread.edit_verdict(text)
-        if comment_id is None:
-            # A long search may have outlasted the lease, and then another task is about to post.
-            if not _record(context, issue, due_at=after(TASK_LEASE_SECONDS)):
-                return
-            comment_id = thread.post_verdict(text)
-        thread.add_labels(labels_for(report, findings, PROFILES[context.settings.labels]))
-    _record(context, issue, state="published", comment_id=comment_id, due_at=None, note=None)
-    log.info("%s: published: %s", issue.source, findings.status)
+def _attempt(context: Context, issue: IssueRow) -> tuple[IssueState, str | None]:
+    if issue.unfinished > context.settings.max_attempts:
+        return "failed", "each attempt to publish broke"
+    if not context.settings.serves(issue.repository.name):
+        return "failed", "its owner is no longer among those served"
+    with visit(context, issue.repository) as remote:
+        return Publication(context, issue, remote).run()
 
 
-def _give_up(context: Context, issue: IssueRow, reason: str) -> None:
-    log.error("%s: the verdict is not published: %s", issue.source, reason)
-    _record(context, issue, state="failed", due_at=None, note=reason)
-
-
-def _record(context: Context, issue: IssueRow, **values: object) -> bool:
+def _settle(context: Context, issue: IssueRow, state: IssueState, note: str | None) -> None:
+    ended = {"note": note, "failures": 0, "unfinished": 0}
+    nothing_new = [] if state == "gone" else [IssueRow.requests == issue.requests]
     with context.database.begin() as session:
-        return change_if_held(session, issue, **values) is not None
+        if change_if_held(session, issue, *nothing_new, state=state, due_at=None, **ended):
+            if state == "gone":
+                cancel_jobs(session, issue.id, str(note))
+            return
+        change_if_held(session, issue, due_at=now(), **ended)
+    _ask_again(context, issue)
+
+
+def _ask_again(context: Context, issue: IssueRow) -> None:
+    """The record changed while we wrote, or a write of ours may have landed on a later task's."""
+    with context.database.begin() as session:
+        request_publishing(session, issue.id)
+    context.send(Call(PUBLISH, issue.id))

@@ -1,18 +1,44 @@
-"""Finding stranded work: a lost message, a dead process, a wait that is over."""
+"""Finding stranded work: a lost message, a dead process, a wait that is over. And starting the chores."""
 
-from bot.store.jobs import expire_leases
+from bot.store.database import Database
+from bot.store.erasing import drop_old_logs
+from bot.store.leases import expire_lease
+from bot.store.marks import RECOVERED, is_paused, take_turn
 from bot.store.tables import DeliveryRow, IssueRow, JobRow
 from bot.store.work import due_ids
 from bot.tasks.context import Context
-from bot.tasks.sending import DISPATCH, INGEST, PUBLISH, Call
+from bot.tasks.sending import CATCH_UP, INGEST, PUBLISH, TIDY, Call
 
-OWED = ((INGEST, DeliveryRow), (DISPATCH, JobRow), (PUBLISH, IssueRow))
+# By default, every five minutes and every hour.
+CHORE_TICKS = {CATCH_UP: 30, TIDY: 360}
 
 
 def recover(context: Context) -> None:
-    with context.database.begin() as session:
-        expire_leases(session, context.settings)
-    with context.database() as session:
-        calls = [Call(task, row_id) for task, table in OWED for row_id in due_ids(session, table)]
+    database, tick = context.database, context.settings.retry_seconds
+    # Ticks pile up while no control worker runs, and each would send the whole backlog again.
+    if not _is_turn(database, RECOVERED, tick / 2):
+        return
+    with database() as session:
+        lapsed = due_ids(session, JobRow)
+    for job_id in lapsed:
+        with database.begin() as session:
+            expire_lease(session, job_id, context.settings)
+    with database() as session:
+        calls = [Call(INGEST, row_id) for row_id in due_ids(session, DeliveryRow)]
+        if not is_paused(session):
+            calls += [Call(PUBLISH, row_id) for row_id in due_ids(session, IssueRow)]
+    calls += [Call(chore) for chore, ticks in CHORE_TICKS.items() if _is_turn(database, chore, ticks * tick)]
     for call in calls:
         context.send(call)
+
+
+def tidy(context: Context) -> None:
+    with context.database.begin() as session:
+        more = drop_old_logs(session, context.settings.keep_logs_days)
+    if more:
+        context.send(Call(TIDY))
+
+
+def _is_turn(database: Database, name: str, seconds: float) -> bool:
+    with database.begin() as session:
+        return take_turn(session, name, seconds)

@@ -9,12 +9,14 @@ from queue import Full, Queue
 
 from celery import Celery
 
-from workers.broker import CONTROL_QUEUE
+from workers.broker import CONTROL_QUEUE, WAKE, runner_queue
+from workers.messages import Device
 
 INGEST = "ingest"
-DISPATCH = "dispatch"
 PUBLISH = "publish"
 RECOVER = "recover"
+CATCH_UP = "catch-up"
+TIDY = "tidy"
 
 BACKLOG = 1000
 
@@ -24,16 +26,24 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Call:
     task: str
-    row_id: int
+    row_id: int | None = None
     queue: str = CONTROL_QUEUE
+
+    @property
+    def arguments(self) -> list[int]:
+        return [] if self.row_id is None else [self.row_id]
 
 
 Send = Callable[[Call], None]
 
 
+def wake(device: Device) -> Call:
+    return Call(WAKE, queue=runner_queue(device))
+
+
 def send_now(celery: Celery) -> Send:
     def send(call: Call) -> None:
-        celery.send_task(call.task, [call.row_id], queue=call.queue)
+        celery.send_task(call.task, call.arguments, queue=call.queue)
 
     return send
 
@@ -48,9 +58,7 @@ def in_background(send: Send) -> Send:
             try:
                 send(call)
             except Exception as error:
-                log.warning(
-                    "%s %d is left to recover, as the broker failed: %s", call.task, call.row_id, error
-                )
+                log.warning("%s is left to recover, as the broker failed: %s", call, error)
 
     def enqueue(call: Call) -> None:
         with suppress(Full):

@@ -1,1 +1,1 @@
-"""The bot's HTTP side: GitHub's webhook, the runners' reports and the health check."""
+"""The bot's HTTP side: GitHub's webhook, the runners' reports, health, metrics and the set-up page."""

@@ -4,14 +4,14 @@ import logging
 
 from flask import Flask
 from flask.typing import ResponseReturnValue
-from sqlalchemy import select
 from sqlalchemy.exc import DBAPIError
 from werkzeug.exceptions import HTTPException
 
 from bot.settings import ServerSettings
-from bot.store.database import Database
-from bot.store.tables import DeliveryRow
+from bot.store.database import Database, cause_of
 from bot.tasks.sending import Send
+from bot.web.health import health_routes
+from bot.web.metrics import metrics_routes
 from bot.web.runners import RunnerRoutes
 from bot.web.webhook import webhook_routes
 
@@ -22,12 +22,8 @@ def create_app(settings: ServerSettings, runner_token: str, database: Database, 
     app = Flask(__name__, static_folder=None)
     app.register_blueprint(webhook_routes(settings.webhook_secret, database, send))
     app.register_blueprint(RunnerRoutes(settings, runner_token, database, send).blueprint())
-
-    @app.get("/healthz")
-    def health() -> ResponseReturnValue:
-        with database() as session:
-            session.execute(select(DeliveryRow.id).limit(1))
-        return {"status": "ok"}
+    app.register_blueprint(health_routes(settings, database))
+    app.register_blueprint(metrics_routes(settings, database))
 
     @app.errorhandler(HTTPException)
     def refuse(error: HTTPException) -> ResponseReturnValue:
@@ -35,7 +31,7 @@ def create_app(settings: ServerSettings, runner_token: str, database: Database, 
 
     @app.errorhandler(DBAPIError)
     def apologise(error: DBAPIError) -> ResponseReturnValue:
-        log.error("the database failed: %s", error.orig)
+        log.error("the database failed: %s", cause_of(error))
         return {"error": "the database is unavailable"}, 503
 
     return app

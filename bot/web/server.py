@@ -10,8 +10,8 @@ from bot.settings import ServerSettings
 from bot.store.database import open_database
 from bot.tasks.sending import in_background, send_now
 from bot.web.app import create_app
+from bot.web.listening import listen
 from workers.broker import create_celery
-from workers.errors import UnusableInputError
 from workers.link import offer_link
 
 OPTIONS = {
@@ -41,18 +41,11 @@ class Gunicorn(BaseApplication):  # type: ignore[misc]
 def run_web(settings: ServerSettings, host: str, port: int) -> None:
     database = open_database(settings)
     # Bound before the link is offered, so that a second bot on a taken port misleads no runner.
-    listener = _listen(host, port)
+    listener = listen(host, port)
     token = offer_link(settings, _local_address(listener))
     send = send_now(create_celery(settings))
     # The sender's thread must start in gunicorn's worker, after the fork.
     Gunicorn(listener, lambda: create_app(settings, token, database, in_background(send))).run()
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise UnusableInputError(f"can't listen: {error.strerror}") from None
 
 
 def _local_address(listener: socket.socket) -> str:

@@ -1,20 +1,63 @@
 import os
-import threading
+from functools import cache
 
 import pytest
-from werkzeug.serving import make_server
+from sqlalchemy import delete, text
+from typer.testing import CliRunner
 
+from bot.cli.main import app
 from bot.settings import ServerSettings
+from bot.store.database import connect, engine_of, sqlite_url
+from bot.store.tables import Row
 from tests.server import samples
-from tests.server.github_server import APP_ID, GitHub
+from tests.server.deployment import least_settings
+from tests.server.github_schema import check_exchange
+from tests.server.github_server import GitHub
 from tests.server.local_bot import Bot
-from tests.server.processes import Processes
+from tests.server.postgres import Postgres
+from tests.server.processes import Processes, serve_in_thread
 from workers.settings import PREFIX
+
+RESTART_IDS = {
+    "sqlite": "DELETE FROM sqlite_sequence",
+    "postgresql": "SELECT setval(oid, 1, false) FROM pg_class WHERE relkind = 'S'",
+}
 
 
 @pytest.fixture(scope="session")
 def app_key():
     return samples.new_key()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    server = Postgres()
+    yield server
+    server.remove()
+
+
+@pytest.fixture(scope="session")
+def databases(postgres, tmp_path_factory):
+    """One of each kind for all tests, as a new one takes longer than most tests do."""
+
+    @cache
+    def get(kind):
+        if kind == "postgresql":
+            return connect(postgres.new_database())
+        return connect(sqlite_url(tmp_path_factory.mktemp("sqlite") / "triage.db"))
+
+    return get
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database(request, databases):
+    """Empty, and with ids that begin at 1."""
+    database = databases(request.param)
+    with database.begin() as session:
+        for table in reversed(Row.metadata.sorted_tables):
+            session.execute(delete(table))
+        session.execute(text(RESTART_IDS[request.param]))
+    return database
 
 
 @pytest.fixture
@@ -23,9 +66,9 @@ def listen():
     servers = []
 
     def start(app):
-        servers.append(server := make_server("127.0.0.1", 0, app, threaded=True))
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        return f"http://127.0.0.1:{server.port}"
+        server, address = serve_in_thread(app)
+        servers.append(server)
+        return address
 
     yield start
     for server in servers:
@@ -33,12 +76,17 @@ def listen():
 
 
 @pytest.fixture
-def github(app_key):
-    return GitHub(app_key.public_key())
+def github(app_key, listen):
+    """Every request that a test makes of it, and every reply, must agree with GitHub's own schema."""
+    server = GitHub(app_key)
+    server.address = listen(server.app)
+    yield server
+    for exchange in server.exchanges:
+        check_exchange(exchange)
 
 
 @pytest.fixture
-def configure(monkeypatch, tmp_path, app_key, github, listen):
+def configure(monkeypatch, tmp_path, app_key, github):
     """Sets the least that a bot needs, and gives a function that sets more. An empty value unsets."""
 
     def set_all(**settings):
@@ -46,26 +94,17 @@ def configure(monkeypatch, tmp_path, app_key, github, listen):
             monkeypatch.setenv(PREFIX + name, str(value))
 
     # A developer's own bot may be set up in this shell.
-    for name in {PREFIX + field.upper() for field in [*ServerSettings.model_fields, "host"]} & set(
-        os.environ
-    ):
+    for name in {PREFIX + field.upper() for field in [*ServerSettings.model_fields, "host"]} & {*os.environ}:
         monkeypatch.delenv(name)
-    set_all(
-        HOME=tmp_path / "home",
-        WEBHOOK_SECRET=samples.SECRET,
-        APP_ID=APP_ID,
-        PRIVATE_KEY=samples.pem(app_key),
-        GITHUB_URL=listen(github.app),
-        OWNERS="someone, acme",
-    )
+    set_all(**least_settings(tmp_path, app_key, github))
     return set_all
 
 
 @pytest.fixture
-def make_bot(configure, listen):
-    def make(device="cpu", **settings):
-        configure(**settings)
-        return Bot(ServerSettings.load(), listen, device)
+def make_bot(configure, database, listen, github):
+    def make(database=database, **settings):
+        configure(DATABASE_URL=engine_of(database).url.render_as_string(hide_password=False), **settings)
+        return Bot(ServerSettings.load(), database, listen, github)
 
     return make
 
@@ -76,7 +115,20 @@ def bot(make_bot):
 
 
 @pytest.fixture
+def operate(configure):
+    """Runs a command of the operator's, and gives what it printed."""
+
+    def run(*arguments):
+        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    return run
+
+
+@pytest.fixture
 def processes(configure, tmp_path):
     started = Processes(tmp_path)
     yield started
     started.end_all()
+    print(started.log())  # pytest shows it when the test failed

@@ -1,27 +1,48 @@
-"""A runner's real process round an investigation that needs no torch. `stall` hangs after one trial."""
+"""A runner's real process round quick trials that need no torch. Words in a script make it misbehave."""
 
+import os
+import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+from bot.cli.processes import start_log
 from tests.server import samples
+from workers import tasks
 from workers.link import LinkSettings
-from workers.tasks import work
+
+STALLS = "stalls after one trial"  # unless it is taken up from another runner
+KILLS = "kills its runner"
+SPINS = "keeps a core busy"
+TRIAL_SECONDS = 0.05
 
 
 def investigate(job, on_progress, known):
-    print(f"known trials: {len(known)}", flush=True)
+    print(f"{os.getpid()} begins with {len(known)} known trials", flush=True)
+    if KILLS in job.snippet:
+        os.kill(os.getpid(), signal.SIGKILL)
 
     def report(progress):
+        time.sleep(TRIAL_SECONDS)
         on_progress(progress)
-        if "stall" in sys.argv:
+        while SPINS in job.snippet:
+            sum(range(10**7))
+            on_progress(progress)
+        if STALLS in job.snippet and not known:
             with ThreadPoolExecutor() as trials:  # which, like real ones, no exception cuts short
                 endless = trials.submit(threading.Event().wait)
-                print("stalled", flush=True)
+                print(f"{os.getpid()} stalled", flush=True)
                 endless.result()
 
     return samples.investigate(job, report, known)
 
 
+def body_that(misbehaves):
+    return samples.BODY.replace("print(", f"print({misbehaves!r}, ")
+
+
 if __name__ == "__main__":
-    sys.exit(work(LinkSettings.load(), investigate))
+    start_log("runner")
+    tasks.WIND_UP_SECONDS = 1
+    sys.exit(tasks.work(LinkSettings.load(), investigate))

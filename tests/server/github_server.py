@@ -1,98 +1,242 @@
 """A local GitHub for PyGithub to talk to. It checks the App's JWT, its tokens and their permissions."""
 
-import itertools
+import base64
 import secrets
+import time
 from collections import defaultdict
-from datetime import UTC, datetime, timedelta
+from dataclasses import dataclass
+from functools import wraps
+from urllib.parse import urlencode
 
 import jwt
-from flask import Flask, abort, request
+from flask import Flask, abort, make_response, request
 from werkzeug.exceptions import HTTPException
 
-APP_ID = "4711"
-INSTALLATION_ID = 99
-APP_USER = {"login": "triage-app[bot]", "type": "Bot"}
-ISSUE = "/repos/<owner>/<name>/issues/<int:number>"
+from tests.server import github_shapes as shapes
+from tests.server.github_shapes import APP_ID, APP_LOGIN, INSTALLATION_ID
+from tests.server.github_world import World
+from tests.server.samples import SECRET, pem
+
+REPO = "/repos/<owner>/<name>"
+ISSUE = f"{REPO}/issues/<int:number>"
+COMMENT = f"{REPO}/issues/comments/<int:comment_id>"
+BAD_GATEWAY = ("<html>Bad gateway</html>", 502)
+MANIFEST_CODE = "a-code"
+ROUTES = {
+    "get_app": ("GET", "/app"),
+    "convert_manifest": ("POST", "/app-manifests/<code>/conversions"),
+    "create_token": ("POST", f"/app/installations/{INSTALLATION_ID}/access_tokens"),
+    "list_deliveries": ("GET", "/app/hook/deliveries"),
+    "get_delivery": ("GET", "/app/hook/deliveries/<int:delivery_id>"),
+    "get_installation": ("GET", f"{REPO}/installation"),
+    "get_repository": ("GET", REPO),
+    "get_file": ("GET", f"{REPO}/contents/<path:path>"),
+    "get_permission": ("GET", f"{REPO}/collaborators/<login>/permission"),
+    "list_issues": ("GET", f"{REPO}/issues"),
+    "get_issue": ("GET", ISSUE),
+    "list_events": ("GET", f"{ISSUE}/events"),
+    "list_comments": ("GET", f"{ISSUE}/comments"),
+    "create_comment": ("POST", f"{ISSUE}/comments"),
+    "edit_comment": ("PATCH", COMMENT),
+    "delete_comment": ("DELETE", COMMENT),
+    "react": ("POST", f"{COMMENT}/reactions"),
+    "add_labels": ("POST", f"{ISSUE}/labels"),
+    "remove_label": ("DELETE", f"{ISSUE}/labels/<path:label>"),
+}
+WRITES = {name for name, (method, path) in ROUTES.items() if method != "GET" and path.startswith(REPO)}
 
 
-class GitHub:
-    def __init__(self, public_key):
-        self.comments = defaultdict(list)  # by issue number
-        self.labels = defaultdict(list)
+@dataclass(frozen=True)
+class Exchange:
+    method: str
+    path: str  # still escaped
+    query: dict
+    body: object
+    status: int
+    reply: object
+
+
+def refuse(status, message, headers=None):
+    abort(make_response({"message": message}, status, headers or {}))
+
+
+def limit(status, seconds):
+    return {"message": "You have exceeded a secondary rate limit"}, status, {"Retry-After": str(seconds)}
+
+
+def paged(items, shape, by="page"):
+    page, size = request.args.get(by, 1, int), min(request.args.get("per_page", 30, int), 100)
+    following = f'<{request.base_url}?{urlencode({**request.args, by: page + 1})}>; rel="next"'
+    link = {"Link": following} if len(items) > page * size else {}
+    return [shape(item) for item in items[(page - 1) * size : page * size]], link
+
+
+class GitHub(World):
+    def __init__(self, key):
+        super().__init__()
         self.tokens = {}  # with their permissions
+        self.token_seconds = 3600
         self.requests = []  # the name of each route that was asked
+        self.exchanges = []
         self.faults_before = defaultdict(list)  # by route: answers to give in place of the work
         self.faults_after = defaultdict(list)  # and answers to give once the work is done
         self.hooks = {}  # by route: something that happens once, while the request is under way
-        self._public_key = public_key
-        self._comment_ids = itertools.count(2**33)  # real ids are past 32 bits
+        self.unlisted = set()  # comments that the list doesn't show yet
+        self._key = key
         self.app = Flask(__name__)
         self.app.before_request(self._before)
         self.app.after_request(self._after)
         self.app.register_error_handler(HTTPException, lambda error: ({"message": error.name}, error.code))
-        self.app.get("/app")(self.get_app)
-        self.app.post(f"/app/installations/{INSTALLATION_ID}/access_tokens")(self.create_token)
-        self.app.get(f"{ISSUE}/comments")(self.list_comments)
-        self.app.post(f"{ISSUE}/comments")(self.create_comment)
-        self.app.patch("/repos/<owner>/<name>/issues/comments/<int:comment_id>")(self.edit_comment)
-        self.app.post(f"{ISSUE}/labels")(self.add_labels)
+        for name, (method, path) in ROUTES.items():
+            self.app.add_url_rule(path, name, self._resolving(getattr(self, name)), methods=[method])
 
-    def add_comment(self, number, user, body):
-        comment = {"id": next(self._comment_ids), "user": user, "body": body}
-        self.comments[number].append(comment)
-        return comment
-
-    def bodies(self, number):
-        return [comment["body"] for comment in self.comments[number] if comment["user"] == APP_USER]
+    @property
+    def writes(self):
+        return [route for route in self.requests if route in WRITES]
 
     def get_app(self):
-        return {"id": int(APP_ID), "slug": APP_USER["login"].removesuffix("[bot]")}
+        return shapes.app()
+
+    def convert_manifest(self, code):
+        if code != MANIFEST_CODE:
+            abort(404)
+        secret = {"client_id": "Iv1.0", "client_secret": "x", "webhook_secret": SECRET, "pem": pem(self._key)}
+        return shapes.app() | secret, 201
 
     def create_token(self):
         token = secrets.token_hex()
         self.tokens[token] = request.json["permissions"]
-        expires_at = datetime.now(UTC) + timedelta(hours=1)
-        return {"token": token, "expires_at": f"{expires_at:%Y-%m-%dT%H:%M:%SZ}"}, 201
+        return {"token": token, "expires_at": shapes.stamp(time.time() + self.token_seconds)}, 201
 
-    def list_comments(self, owner, name, number):
-        page, size = request.args.get("page", 1, int), min(request.args.get("per_page", 30, int), 100)
-        comments = self.comments[number][(page - 1) * size : page * size]
-        more = len(self.comments[number]) > page * size
-        link = {"Link": f'<{request.base_url}?per_page={size}&page={page + 1}>; rel="next"'} if more else {}
-        return [self._with_url(comment, owner, name) for comment in comments], link
+    def list_deliveries(self):
+        return paged(self.log[::-1], shapes.delivery, by="cursor")
 
-    def create_comment(self, owner, name, number):
-        if not 0 < len(request.json["body"]) <= 65536:
-            abort(422)
-        return self._with_url(self.add_comment(number, APP_USER, request.json["body"]), owner, name), 201
+    def get_delivery(self, delivery_id):
+        [event] = [event for event in self.log if event.id == delivery_id]
+        nothing = {"headers": None, "payload": None}
+        return shapes.delivery(event) | {"request": nothing | {"payload": event.payload}, "response": nothing}
 
-    def edit_comment(self, owner, name, comment_id):
-        [comment] = [each for each in itertools.chain(*self.comments.values()) if each["id"] == comment_id]
-        comment["body"] = request.json["body"]
-        return self._with_url(comment, owner, name)
+    def get_installation(self, repository):
+        return shapes.installation() if self._issues_of(repository) else abort(404)
 
-    def add_labels(self, owner, name, number):
-        if not request.json:
-            abort(422)
-        self.labels[number] = list(dict.fromkeys(self.labels[number] + request.json))
-        return [{"name": label} for label in self.labels[number]]
+    def get_repository(self, repository):
+        return shapes.repository(self.address, repository, repository in self.private)
 
-    def _with_url(self, comment, owner, name):
-        return {**comment, "url": f"{request.host_url}repos/{owner}/{name}/issues/comments/{comment['id']}"}
+    def get_file(self, repository, path):
+        if path != ".github/compile-triage.yml" or repository not in self.configs:
+            abort(404)
+        content = self.configs[repository].encode()
+        return shapes.file(path, base64.encodebytes(content).decode(), len(content))
+
+    def get_permission(self, repository, login):
+        return shapes.permission(login, self.roles.get(login, "read"))
+
+    def list_issues(self, repository):
+        labels = set(filter(None, request.args.get("labels", "").split(",")))
+        state = request.args.get("state", "open")
+        found = [
+            each
+            for each in self._issues_of(repository)
+            if state in ("all", each.state) and labels <= {*each.labels}
+        ]
+        return paged(found[::-1], self.get_issue)
+
+    def get_issue(self, issue):
+        return shapes.issue(self.address, issue)
+
+    def list_events(self, issue):
+        return paged(issue.history, lambda entry: shapes.label_event(*entry))
+
+    def list_comments(self, issue):
+        listed = [comment for comment in issue.comments if comment.id not in self.unlisted]
+        return paged(listed, lambda comment: shapes.comment(self.address, issue, comment))
+
+    def create_comment(self, issue):
+        if issue.locked:
+            refuse(403, "Unable to create comment because issue is locked.")
+        return shapes.comment(self.address, issue, self.say(issue, self._body(), APP_LOGIN)), 201
+
+    def edit_comment(self, issue, comment):
+        self.reword(issue, comment, self._body(), APP_LOGIN)
+        return shapes.comment(self.address, issue, comment)
+
+    def delete_comment(self, issue, comment):
+        self.unsay(issue, comment, APP_LOGIN)
+        return "", 204
+
+    def react(self, issue, comment):
+        status = 200 if request.json["content"] in comment.reactions else 201
+        comment.reactions.add(request.json["content"])
+        return shapes.reaction(request.json["content"]), status
+
+    def add_labels(self, issue):
+        for name in request.json["labels"]:
+            self.label(issue, name, APP_LOGIN)
+        return [shapes.label(name) for name in issue.labels]
+
+    def remove_label(self, issue, label):
+        if label not in issue.labels:
+            refuse(404, "Label does not exist")
+        self.unlabel(issue, label, APP_LOGIN)
+        return [shapes.label(name) for name in issue.labels]
+
+    def _body(self):
+        return request.json["body"] if 0 < len(request.json["body"]) <= 65536 else abort(422)
+
+    def _issues_of(self, repository):
+        return [
+            issue for issue in self.issues.values() if issue.repository == repository and not issue.deleted
+        ]
+
+    def _resolving(self, view):
+        @wraps(view)
+        def resolved(owner=None, name=None, **rest):
+            with self.lock:
+                return view(*self._resolve(f"{owner}/{name}", rest), **rest) if owner else view(**rest)
+
+        return resolved
+
+    def _resolve(self, asked, rest):
+        """The repository, issue or comment that the path names."""
+        repository = next((name for name, _ in self.issues if name.lower() == asked.lower()), asked)
+        if repository in self.renamed:
+            self._redirect(asked, self.renamed[repository])
+        if comment_id := rest.pop("comment_id", None):
+            posts = [(issue, comment) for issue in self._issues_of(repository) for comment in issue.comments]
+            return next((pair for pair in posts if pair[1].id == comment_id), None) or abort(404)
+        if "number" not in rest:
+            return [repository]
+        issue = self.issues.get((repository, rest.pop("number"))) or abort(404)
+        if issue.deleted:
+            refuse(410, "This issue was deleted")
+        if new := issue.moved_to:
+            self._redirect(f"{asked}/issues/{issue.number}", f"{new.repository}/issues/{new.number}")
+        return [issue]
+
+    def _redirect(self, old, new):
+        refuse(301, "Moved Permanently", {"Location": request.url.replace(old, new)})
 
     def _before(self):
         self.requests.append(request.endpoint)
         credential = request.headers.get("Authorization", "").partition(" ")[2]
-        if request.path.startswith("/app"):
+        needs = {"contents": "read"} if request.endpoint == "get_file" else {"issues": "write"}
+        if request.endpoint == "convert_manifest":
+            pass
+        elif request.path.startswith("/app") or request.endpoint == "get_installation":
             self._check_jwt(credential)
         elif credential not in self.tokens:
-            abort(401)
-        elif self.tokens[credential].get("issues") != "write":
-            abort(403)
+            refuse(401, "Bad credentials")
+        elif not needs.items() <= self.tokens.get(credential, needs).items():
+            refuse(403, "Resource not accessible by integration")
         faults = self.faults_before[request.endpoint]
         return faults.pop(0) if faults else None
 
     def _after(self, response):
+        path, body = request.environ["RAW_URI"].partition("?")[0], request.get_json(silent=True)
+        reply = response.get_json(silent=True)
+        self.exchanges.append(
+            Exchange(request.method, path, dict(request.args), body, response.status_code, reply)
+        )
         if hook := self.hooks.pop(request.endpoint, None):
             hook()
         faults = self.faults_after[request.endpoint]
@@ -101,6 +245,6 @@ class GitHub:
     def _check_jwt(self, credential):
         try:
             required = {"require": ["exp", "iat"]}
-            jwt.decode(credential, self._public_key, ["RS256"], issuer=APP_ID, options=required)
+            jwt.decode(credential, self._key.public_key(), ["RS256"], issuer=APP_ID, options=required)
         except jwt.InvalidTokenError:
             abort(401)

@@ -1,67 +1,116 @@
 """The whole bot in the test's process, with a list for a broker and time that passes when told to."""
 
-from sqlalchemy import select, update
+from datetime import timedelta
+
+from sqlalchemy import delete, select, update
 
 from bot.github.app import GitHubApp
-from bot.store.database import open_database
-from bot.store.tables import DeliveryRow, IssueRow, JobRow, after
+from bot.jobs import default_matrix
+from bot.store.columns import Moment, after
+from bot.store.marks import RECOVERED, clear_mark, set_mark
+from bot.store.tables import DeliveryRow, IssueRow, JobRow, MarkRow, Row
 from bot.tasks.context import Context
 from bot.tasks.control import TASKS
-from bot.tasks.recover import recover
+from bot.tasks.recover import CHORE_TICKS, recover
 from bot.web.app import create_app
-from tests.server.samples import signed
-from workers.attempt import Attempt
+from tests.server import samples
+from workers.attempt import JobAttempt
 from workers.bot_client import BotClient
 from workers.broker import CONTROL_QUEUE
-from workers.messages import Matrix
+from workers.protocol import Presence
 
 TOKEN = "a-token-for-runners"
 
 
 class Bot:
-    def __init__(self, settings, listen, device="cpu"):
+    def __init__(self, settings, database, listen, github):
         self.calls = []
-        self.database = open_database(settings)
-        matrix = Matrix(device=device)
-        self.context = Context(settings, self.database, GitHubApp(settings), matrix, self.calls.append)
+        self.github = github
+        self.database = database
+        self.context = Context(
+            settings, self.database, GitHubApp(settings), default_matrix(), self.calls.append
+        )
+        settings.private_folder("spool")
         app = create_app(settings, TOKEN, self.database, self.calls.append)
         self.http = app.test_client()
         self.address = listen(app)
+        self.client = BotClient(self.address, TOKEN)
+        self.claims = []
 
-    def deliver(self, payload, **options):
-        assert self.http.post("/webhook", **signed(payload, **options)).status_code == 202
+    def deliver(self, payload, event="issues", guid=None):
+        assert self.http.post("/webhook", **samples.signed(payload, event, guid)).status_code == 202
         self.run_control()
+
+    def receive(self, *events):
+        for event in events:
+            event.arrived = True
+            self.deliver(event.payload, event.name, event.guid)
+
+    def listen(self):
+        """Takes in all that GitHub has to tell, the echoes of our own writes too."""
+        self.run_control()
+        while self.github.outbox:
+            self.receive(self.github.outbox.popleft())
+
+    def work(self, investigate=samples.investigate, device="cpu"):
+        self.listen()
+        while claim := self.claim(device=device):
+            JobAttempt(self.client, claim).run(investigate)
+            self.listen()
+
+    def triaged(self, *arguments, **details):
+        issue = self.github.open_issue(*arguments, **details)
+        self.work()
+        return issue
+
+    def queued(self, *arguments, **details):
+        issue = self.github.open_issue(*arguments, **details)
+        self.listen()
+        return issue
+
+    def claim(self, name="runner", device="cpu"):
+        if claim := self.client.claim(Presence(name=name, device=device)):
+            self.claims.append(claim)
+        return claim
 
     def run_control(self):
         while call := next((call for call in self.calls if call.queue == CONTROL_QUEUE), None):
             self.calls.remove(call)
-            TASKS[call.task](self.context, call.row_id)
+            TASKS[call.task](self.context, *call.arguments)
 
-    def run_runner(self, investigate):
-        while self.calls:
-            Attempt(self.client(self.calls.pop(0).row_id)).run(investigate)
-            self.run_control()
-
-    def client(self, job_id=1):
-        return BotClient(self.address, TOKEN, job_id)
-
-    def tick(self):
+    def tick(self, *chores):
+        """Of the chores, only those named come due."""
+        with self.database.begin() as session:
+            for name in CHORE_TICKS:
+                set_mark(session, name, after(0))
+            for name in (RECOVERED, *chores):
+                clear_mark(session, name)
         recover(self.context)
-        self.run_control()
+        self.listen()
 
     def end_waits(self):
         with self.database.begin() as session:
             for table in (DeliveryRow, IssueRow, JobRow):
                 session.execute(update(table).where(table.due_at.is_not(None)).values(due_at=after(-1)))
             session.execute(update(JobRow).values(held_until=after(-1)))
+            session.execute(delete(MarkRow).where(MarkRow.name.startswith("limit")))
 
     def tick_later(self):
         self.end_waits()
         self.tick()
 
+    def let_pass(self, **span):
+        """Moves every stored time back."""
+        with self.database.begin() as session:
+            for mapper in Row.registry.mappers:
+                names = [column.name for column in mapper.columns if isinstance(column.type, Moment)]
+                for row in session.scalars(select(mapper)).all():
+                    for name in names:
+                        setattr(row, name, getattr(row, name) and getattr(row, name) - timedelta(**span))
+
     def rows(self, table):
         with self.database() as session:
-            return list(session.scalars(select(table)))
+            return list(session.scalars(select(table).order_by(*table.__table__.primary_key)))
 
     def row(self, table):
         [row] = self.rows(table)

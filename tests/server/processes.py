@@ -1,17 +1,21 @@
 """Real processes for a test: started in a folder of their own, watched through /proc, and ended."""
 
+import logging
 import os
+import signal
 import socket
 import subprocess
-import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import redis
 import requests
+from werkzeug.serving import make_server
 
 from bot.cli.processes import command_line
+from tests.server.samples import signed
 
 ROOT = Path(__file__).parents[2]
 
@@ -29,7 +33,7 @@ def wait_until(condition, seconds=120):
             if result := condition():
                 return result
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.1)
+        time.sleep(0.05)
 
 
 def descendants(pid):
@@ -53,17 +57,39 @@ def child_running(serve, command):
     )
 
 
+def serve_in_thread(app):
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = make_server("127.0.0.1", 0, app, threaded=True)
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    return server, f"http://127.0.0.1:{server.port}"
+
+
+def with_bytecode(environment):
+    """Where bytecode is off, each of these many processes would compile every library again."""
+    kept = {name: value for name, value in environment.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    return kept | {"PYTHONPYCACHEPREFIX": str(ROOT / ".venv/bytecode"), "PYTHONPATH": str(ROOT)}
+
+
 class Processes:
     def __init__(self, folder):
         self.port = free_port()
         self.address = f"http://127.0.0.1:{self.port}"
         self._folder = folder
         self._log = folder / "log"
+        self._log.touch()
         self._started = []
 
-    def start(self, command, **options):
+    def start(self, command, env=os.environ, **options):
         with self._log.open("a") as log:
-            process = subprocess.Popen(command, cwd=self._folder, stdout=log, stderr=log, **options)
+            process = subprocess.Popen(
+                command,
+                cwd=self._folder,
+                env=with_bytecode(env),
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                **options,
+            )
         self._started.append(process)
         return process
 
@@ -75,30 +101,30 @@ class Processes:
         self.wait_for_web()
         return process
 
-    def start_fake_runner(self, *arguments):
-        command = [sys.executable, "-m", "tests.server.fake_runner", *arguments]
-        return self.start(command, env={**os.environ, "PYTHONPATH": str(ROOT)})
-
-    def start_redis(self):
-        port = free_port()
+    def start_redis(self, port=None):
+        port = port or free_port()
         process = self.start(["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""])
-        wait_until(lambda: redis.Redis("127.0.0.1", port).ping())
+        wait_until(lambda: redis.Redis("127.0.0.1", port, retry=None).ping())
         return process, f"redis://127.0.0.1:{port}/0"
 
     def wait_for_web(self):
         wait_until(lambda: requests.get(f"{self.address}/healthz", timeout=60).ok)
 
-    def deliver(self, delivery):
-        assert requests.post(f"{self.address}/webhook", **delivery, timeout=60).status_code == 202
+    def deliver(self, event):
+        delivery = signed(event.payload, event.name, event.guid)
+        event.arrived = requests.post(f"{self.address}/webhook", **delivery, timeout=60).status_code == 202
+        return event.arrived
 
     def log(self):
         return self._log.read_text()
 
     def end_all(self):
         for process in reversed(self._started):
-            process.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(30)
-            process.kill()
-            process.wait()
-        print(self.log())  # pytest shows it when the test failed
+            kill(process)
+
+
+def kill(process):
+    """With its children, as when a machine is lost."""
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()

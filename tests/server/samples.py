@@ -7,20 +7,21 @@ import uuid
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from tests.server.github_server import INSTALLATION_ID
-from workers.messages import Cell, Findings, Progress, Trial
-from workers.observation import Observation
+from tests.server.github_shapes import INSTALLATION_ID
+from workers.messages import Answer, Cell, Findings, Progress, Trial
+from workers.observation import Observation, Run
 
 SECRET = "webhook-sécret"
-NUMBER = 7
+REPOSITORY = "Acme/models"
 TITLE = "torch.compile raises an error on a small function"
 SCRIPT = "import torch\n\nf = torch.compile(lambda x: x + 1, fullgraph=True)\nprint(f(torch.ones(2)))\n"
 ERROR = "```\ntorch._dynamo.exc.Unsupported: call_method add\n```\n\nPyTorch version: 2.5.1\n"
 BODY = f"It fails under torch.compile:\n\n```python\n{SCRIPT}```\n\n{ERROR}"
 
 
-def new_key():
-    return rsa.generate_private_key(public_exponent=65537, key_size=2048)
+def new_key(bits=1024):
+    # Each loading of a key checks it, which for GitHub's 2048 bits would be a fifth of a test's time.
+    return rsa.generate_private_key(public_exponent=65537, key_size=bits)
 
 
 def pem(key):
@@ -28,11 +29,12 @@ def pem(key):
     return key.private_bytes(serialization.Encoding.PEM, form, serialization.NoEncryption()).decode()
 
 
-def opened(repository="Acme/models", **issue):
+def opened(repository=REPOSITORY, **issue):
+    """The least of a payload, for tests that need no issue on GitHub."""
     user = {"login": "reporter", "type": "User"}
     return {
         "action": "opened",
-        "issue": {"number": NUMBER, "title": TITLE, "body": BODY, "user": user, **issue},
+        "issue": {"number": 1, "title": TITLE, "body": BODY, "user": user, **issue},
         "repository": {"full_name": repository},
         "installation": {"id": INSTALLATION_ID},
     }
@@ -50,30 +52,38 @@ def signed(payload, event="issues", guid=None, secret=SECRET):
     return {"data": body, "headers": headers}
 
 
-def cell(release):
-    return Cell(python="3.11", device="cpu", packages={"torch": release})
+def fenced(script):
+    return f"```python\n{script}```"
 
 
-def trial(release, outcome):
-    return Trial(**cell(release).model_dump(), outcome=outcome, seconds=1, observation=Observation())
+def trial(release, outcome, device="cpu"):
+    seen = Observation(eager=Run(ended="finished", output=LOG))
+    cell = Cell(python="3.11", device=device, packages={"torch": release})
+    return Trial(**cell.model_dump(), outcome=outcome, seconds=1, observation=seen)
 
 
-TRIALS = [trial("2.5.1", "bad"), trial("2.4.1", "good")]
-FINDINGS = Findings(
-    status="reproduced",
-    kind="error",
-    package="torch",
-    last_good="2.4.1",
-    first_bad="2.5.1",
-    baseline=cell("2.5.1"),
-    releases=["2.4.1", "2.5.1"],
-    script=SCRIPT,
-    trials=TRIALS,
-)
-VERDICT = "Regression in torch 2.5.1"
+LOG = "what the script printed"
+FIRST_BAD = "2.5.1"
+VERDICT = f"Regression in torch {FIRST_BAD}"
 
 
 def investigate(job, on_progress, known):
-    for each in TRIALS[len(known) :]:
-        on_progress(Progress(step=f"torch {each.packages['torch']}", trial=each))
-    return FINDINGS
+    """A quick runner, for which every script has failed since one release."""
+    releases = job.matrix.versions.get("torch", ["2.4.1", FIRST_BAD])
+    good = [release for release in releases if release < FIRST_BAD]
+    trials = [trial(each, "good" if each in good else "bad", job.matrix.device) for each in releases]
+    for each in trials:
+        if each not in known:
+            on_progress(Progress(step=f"torch {each.packages['torch']}", trial=each))
+    return Findings(
+        status="reproduced",
+        kind="error",
+        package="torch",
+        last_good=good[-1] if good else None,
+        first_bad=releases[len(good)] if good else None,
+        baseline=trials[-1].cell,
+        releases=releases,
+        script=job.snippet,
+        answers=[Answer(attempt=attempt, outcome="good") for attempt in job.attempts],
+        trials=trials,
+    )

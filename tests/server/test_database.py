@@ -30,17 +30,23 @@ raise SystemExit(any(child.exitcode for child in children))
 """
 
 
-def test_the_migrations_make_the_tables_that_the_code_expects(bot):
-    with bot.database() as session:
+@pytest.fixture(params=["sqlite", "postgresql"])
+def new_database(request, configure, postgres):
+    if request.param == "postgresql":
+        configure(DATABASE_URL=postgres.new_database().replace("postgresql:", "postgres:"))
+
+
+def test_the_migrations_make_the_tables_that_the_code_expects(database):
+    with database() as session:
         assert compare_metadata(MigrationContext.configure(session.connection()), Row.metadata) == []
 
 
-def test_processes_that_start_together_all_get_the_schema(processes):
+def test_processes_that_start_together_all_get_the_schema(processes, new_database):
     assert processes.start([sys.executable, "-c", OPEN_TOGETHER]).wait() == 0
 
 
-def test_a_later_releases_database_is_refused(bot):
-    with bot.database.begin() as session:
+def test_a_later_releases_database_is_refused(new_database):
+    with open_database(ServerSettings.load()).begin() as session:
         session.execute(text("UPDATE alembic_version SET version_num = '9999'"))
     with pytest.raises(BrokenRunnerError, match="later release"):
         open_database(ServerSettings.load())

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.server.processes import ROOT, child_running, read_proc, wait_until
-from tests.server.samples import NUMBER, SECRET, opened, signed
+from tests.server.samples import SECRET
 
 pytestmark = pytest.mark.torch
 
@@ -21,14 +21,13 @@ def _three_releases(configure):
 
 def assert_the_example_is_triaged(processes, github):
     title, _, body = (ROOT / "examples/regression.md").read_text().partition("\n")
-    delivery = signed(opened(title=title.removeprefix("# "), body=body))
-    processes.deliver(delivery)
-    processes.deliver(delivery)
-    wait_until(lambda: github.labels[NUMBER] or has_failed(processes), PATIENCE_SECONDS)
-    [comment] = github.comments[NUMBER]
-    assert "Regression in torch 2.5.1" in comment["body"]
-    assert "fixed in 2.6.0" in comment["body"]
-    assert {"compile", "regression"} <= set(github.labels[NUMBER])
+    issue = github.open_issue(body, title.removeprefix("# "))
+    for _ in range(2):
+        assert processes.deliver(github.log[0])
+    wait_until(lambda: issue.labels or has_failed(processes), PATIENCE_SECONDS)
+    assert "Regression in torch 2.5.1" in issue.verdict
+    assert "fixed in 2.6.0" in issue.verdict
+    assert {"compile", "regression"} <= set(issue.labels)
 
 
 def has_failed(processes):

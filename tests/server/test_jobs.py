@@ -1,26 +1,32 @@
 """A runner's attempts at a job, over real HTTP."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import pytest
+from requests import HTTPError
 
-from bot.store.tables import IssueRow, JobRow, TrialRow
+from bot.store.tables import JobRow, TrialRow
 from tests.server.local_bot import TOKEN
-from tests.server.processes import wait_until
-from tests.server.samples import FINDINGS, NUMBER, TRIALS, VERDICT, investigate, opened
-from workers.attempt import Attempt
+from tests.server.samples import VERDICT, investigate, trial
+from workers.attempt import JobAttempt
 from workers.bot_client import BotClient, NotOursError
 from workers.errors import BrokenRunnerError, UnusableInputError
-from workers.messages import Progress
-from workers.protocol import Setback
+from workers.messages import Findings
+from workers.protocol import Presence, Setback
+
+SIGNED_IN = {"Authorization": f"Bearer {TOKEN}"}
+TRIAL = trial("2.4.1", "good")
 
 
 @pytest.fixture
 def bot(make_bot):
-    bot = make_bot(MAX_ATTEMPTS=2)
-    bot.deliver(opened())
-    return bot
+    return make_bot(MAX_ATTEMPTS=2)
+
+
+@pytest.fixture
+def issue(bot):
+    return bot.queued()
 
 
 def raising(error):
@@ -30,141 +36,128 @@ def raising(error):
     return investigate
 
 
-def test_trials_and_findings_reach_the_record(bot):
-    bot.run_runner(investigate)
-    assert [row.trial["outcome"] for row in bot.rows(TrialRow)] == ["bad", "good"]
-    assert bot.row(JobRow).findings == FINDINGS.model_dump(mode="json")
+def test_trials_and_findings_reach_the_record(bot, issue):
+    bot.work()
+    job = bot.row(JobRow)
+    assert [row.trial for row in bot.rows(TrialRow)] == job.findings["trials"] != []
+    assert (job.status, job.runner, job.ran_on) == ("reproduced", "runner", "cpu")
 
 
-@pytest.mark.parametrize("authorization", ["", "Bearer ", "Bearer é", TOKEN, f"Bearer {TOKEN}x"])
-@pytest.mark.parametrize("route", ["claim", "attempts/1/findings"])
-def test_the_routes_need_the_token(bot, authorization, route):
-    answer = bot.http.post(
-        f"/runner/jobs/1/{route}", json={"name": "x"}, headers={"Authorization": authorization}
-    )
-    assert answer.status_code == 401
-    assert bot.row(JobRow).attempt == 0
+def test_the_routes_need_a_token(bot, issue):
+    for authorization in ["", "Bearer ", "Bearer é", TOKEN, f"Basic {TOKEN}", f"Bearer {TOKEN}x"]:
+        for route in ["presence", "claim", "jobs/1/attempts/1/findings"]:
+            answer = bot.http.post(f"/runner/{route}", json={}, headers={"Authorization": authorization})
+            assert answer.status_code == 401
 
 
-def test_a_refused_runner_says_so_and_leaves_the_job(bot, caplog):
-    Attempt(BotClient(bot.address, "a-revoked-token", 1)).run(investigate)
-    assert "401" in caplog.text
-    assert "a-revoked-token" not in caplog.text
-    assert bot.row(JobRow).state == "queued"
+def test_a_revoked_token_loses_its_job_to_another(bot, issue, operate):
+    revoked = BotClient(bot.address, operate("tokens", "add", "GPU-box").strip())
+    claim = revoked.claim(presence := Presence(name="one", device="cpu"))
+    with pytest.raises(NotOursError):
+        bot.client.beat(claim, "another token can't speak for it")
+    assert operate("tokens", "list").startswith("gpu-box\t")
+    with pytest.raises(UnusableInputError, match="is taken"):
+        operate("tokens", "add", "gpu-box")
+    operate("tokens", "revoke", "gpu-box")
+    with pytest.raises(NotOursError):
+        revoked.hand_in(claim, Findings(status="not-reproduced"))
+    with pytest.raises(HTTPError, match="401"):
+        revoked.claim(presence)
+    bot.tick_later()
+    bot.tick_later()
+    bot.work()
+    assert VERDICT in issue.verdict
 
 
-def test_malformed_findings_are_refused(bot):
-    bot.client().claim("one")
-    headers = {"Authorization": f"Bearer {TOKEN}"}
-    answer = bot.http.post("/runner/jobs/1/attempts/1/findings", json={"status": "fine"}, headers=headers)
+def test_malformed_findings_are_refused(bot, issue):
+    bot.claim()
+    answer = bot.http.post("/runner/jobs/1/attempts/1/findings", json={"status": "fine"}, headers=SIGNED_IN)
     assert answer.status_code == 400
     assert bot.row(JobRow).state == "running"
 
 
-def test_of_many_claims_one_wins(bot):
-    def claim(name):
-        with suppress(NotOursError):
-            return bot.client().claim(name).attempt
-
+def test_many_claims_at_once_get_each_job_once(bot):
+    for _ in range(3):
+        bot.queued()
     with ThreadPoolExecutor(8) as pool:
-        assert [attempt for attempt in pool.map(claim, "abcdefgh") if attempt] == [1]
+        assert sorted(claim.job_id for claim in pool.map(bot.claim, "abcdefgh") if claim) == [1, 2, 3]
 
 
-def test_an_unknown_job_is_not_ours(bot):
-    with pytest.raises(NotOursError):
-        bot.client(job_id=404).claim("one")
+def test_a_claim_whose_answer_was_lost_can_be_repeated(bot, issue):
+    bot.queued()
+    applicant = {"name": "one", "device": "cpu", "key": "the-same"}
+    first, second = (bot.http.post("/runner/claim", json=applicant, headers=SIGNED_IN).json for _ in range(2))
+    assert first == second
 
 
-def test_a_lost_offer_is_made_again_but_not_at_each_tick(bot):
-    offer = bot.calls.pop()
-    bot.tick()
-    assert bot.calls == []
-    bot.tick_later()
-    assert bot.calls == [offer]
-
-
-def test_a_dead_runners_trials_pass_to_the_next_and_its_late_word_is_fenced(bot, github):
-    runner = bot.client()
-    first = runner.claim("one")
+def test_a_dead_runners_trials_pass_to_the_next_and_its_late_word_is_fenced(bot, issue):
+    first, runner = bot.claim(), bot.client
     for _ in range(2):  # as when the answer to the first is lost
-        runner.report_trial(first.attempt, 0, TRIALS[0])
+        runner.report_trial(first, 0, TRIAL)
     bot.tick_later()
     bot.tick_later()
-    second = runner.claim("two")
-    assert second.known == TRIALS[:1]
+    second = bot.claim()
+    assert second.known == [TRIAL]
     for late in (
-        lambda: runner.beat(first.attempt, None),
-        lambda: runner.report_trial(first.attempt, 1, TRIALS[1]),
-        lambda: runner.hand_in(first.attempt, FINDINGS.model_copy(update={"first_bad": "2.4.1"})),
-        lambda: runner.give_up(first.attempt, Setback(reason="late", retry=False)),
-        lambda: runner.release(first.attempt),
+        lambda: runner.beat(first, None),
+        lambda: runner.report_trial(first, 1, TRIAL),
+        lambda: runner.hand_in(first, Findings(status="not-reproduced")),
+        lambda: runner.give_up(first, Setback(reason="late", retry=False)),
+        lambda: runner.release(first),
     ):
         with pytest.raises(NotOursError):
             late()
-    runner.hand_in(second.attempt, FINDINGS)
-    bot.run_control()
-    [body] = github.bodies(NUMBER)
-    assert VERDICT in body
+    JobAttempt(runner, second).run(investigate)
+    bot.listen()
+    assert VERDICT in issue.verdict
 
 
-def test_a_beat_keeps_the_lease(bot):
-    claim = bot.client().claim("one")
+def test_a_beat_keeps_the_lease(bot, issue):
+    claim = bot.claim()
     bot.end_waits()
-    bot.client().beat(claim.attempt, "installing \0")
+    bot.client.beat(claim, "installing \0")
     bot.tick()
     assert (bot.row(JobRow).state, bot.row(JobRow).step) == ("running", "installing ?")
 
 
-def test_a_silent_investigation_beats_and_stops_once_the_job_is_lost(make_bot):
-    bot = make_bot(LEASE_SECONDS=0.5)
-    bot.deliver(opened())
-    stopped = []
+def test_a_cancelled_job_has_its_trials_interrupted(bot, github, issue):
+    claim, interrupted = bot.claim().model_copy(update={"beat_seconds": 0.02}), threading.Event()
 
-    def slow(job, on_progress, known):
-        on_progress(Progress(step="installing"))
-        wait_until(lambda: bot.row(JobRow).step == "installing")
-        bot.client().release(1)
-        try:
-            wait_until(lambda: on_progress(Progress(step="still installing")))
-        except NotOursError:
-            stopped.append(True)
-            raise
+    def long_trial(job, on_progress, known):
+        github.say(issue, "/triage cancel")
+        bot.listen()
+        interrupted.wait(60)
+        raise RuntimeError("the trial was killed")
 
-    Attempt(bot.client()).run(slow)
-    assert stopped
-    assert bot.row(JobRow).failures == 0
+    JobAttempt(bot.client, claim, interrupted.set).run(long_trial)
+    assert interrupted.is_set()
+    assert (bot.row(JobRow).state, bot.row(JobRow).failures) == ("cancelled", 0)
 
 
-@pytest.mark.parametrize("error", [BrokenRunnerError("the index is away"), KeyError("a bug")])
-def test_a_setback_is_waited_out_and_tried_again(bot, github, error):
-    bot.run_runner(raising(error))
-    with pytest.raises(NotOursError):
-        bot.client().claim("too soon")
+def test_a_job_that_is_given_up_says_so_but_keeps_the_runners_words_for_the_operator(bot, issue, operate):
+    bot.work(raising(KeyError("a bug")))
+    assert (bot.claim(), issue.comments) == (None, [])
     bot.tick_later()
-    bot.run_runner(investigate)
-    assert len(github.bodies(NUMBER)) == 1
+    bot.work(raising(BrokenRunnerError("/srv/disk is full")))
+    assert "gave up after 2 failed attempts" in issue.verdict
+    assert "/srv" not in issue.verdict
+    assert "job 1: /srv/disk is full" in operate("status")
+    operate("retry")
+    bot.work()
+    assert VERDICT in issue.verdict
+    assert "failures: none" in operate("status")
 
 
-def test_what_no_retry_mends_fails_at_once(bot, github):
-    bot.run_runner(raising(UnusableInputError("torch has no release 9.9")))
-    bot.tick_later()
-    assert (bot.row(JobRow).state, bot.row(JobRow).note) == ("failed", "torch has no release 9.9")
-    assert bot.calls == github.requests == []
+def test_what_no_retry_mends_is_told_at_once_under_the_standing_verdict(bot, github, issue):
+    bot.work()
+    github.say(issue, "/triage versions torch=9.9")
+    bot.work(raising(UnusableInputError("unknown version torch 9.9")))
+    assert VERDICT in issue.verdict.splitlines()[0]
+    assert "**Could not run**: `unknown version torch 9.9`" in issue.verdict
 
 
-def test_a_job_that_kills_each_runner_ends_at_the_cap(bot, github):
-    for name in ("one", "two"):
-        bot.client().claim(name)
-        bot.tick_later()
-        bot.tick_later()
-    assert (bot.row(JobRow).state, bot.row(JobRow).note) == ("failed", "two stopped beating")
-    assert bot.row(IssueRow).state == "failed"
-    assert github.requests == []
-
-
-def test_a_stopped_runner_hands_the_job_back_at_no_cost(bot):
+def test_a_stopped_runner_hands_the_job_back_at_no_cost(bot, issue):
     for _ in range(3):
-        attempt = Attempt(bot.client())
-        attempt.run(lambda *_, attempt=attempt: attempt.hand_back() or FINDINGS)
+        JobAttempt(bot.client, bot.claim()).hand_back()
     job = bot.row(JobRow)
     assert (job.state, job.attempt, job.failures) == ("queued", 3, 0)

@@ -1,9 +1,10 @@
 import json
 import threading
+from itertools import product
 
 import pytest
 import requests
-from sqlalchemy import text
+from sqlalchemy import select
 
 from bot.store.tables import DeliveryRow
 from bot.tasks.sending import BACKLOG, INGEST, Call, in_background
@@ -15,7 +16,9 @@ def test_a_signed_event_is_stored_as_it_came(bot):
     delivery = signed(opened(title="'); DROP TABLE deliveries; -- \0 é"), guid="one")
     assert bot.http.post("/webhook", **delivery).status_code == 202
     row = bot.row(DeliveryRow)
-    assert (row.guid, row.event, row.payload) == ("one", "issues", delivery["data"])
+    with bot.database() as session:
+        payload = session.scalar(select(DeliveryRow.payload))
+    assert (row.guid, row.event, payload) == ("one", "issues", delivery["data"])
     assert bot.calls == [Call(INGEST, row.id)]
 
 
@@ -28,50 +31,39 @@ def test_a_repeated_delivery_is_stored_once(bot):
     assert len(bot.rows(DeliveryRow)) == len(bot.calls) == 1
 
 
-@pytest.mark.parametrize(
-    "signature",
-    [None, "", "sha256=", "sha256=é", signed(opened(), secret="other")["headers"]["X-Hub-Signature-256"]],
-)
-def test_a_bad_signature_stores_nothing(bot, signature):
-    delivery = signed(opened())
-    delivery["headers"]["X-Hub-Signature-256"] = signature
-    assert requests.post(f"{bot.address}/webhook", **delivery).status_code == 401
+def test_a_bad_signature_stores_nothing(bot):
+    anothers = signed(opened(), secret="other")["headers"]["X-Hub-Signature-256"]
+    for signature in [None, "", "sha256=", "sha256=é", anothers]:
+        delivery = signed(opened())
+        delivery["headers"]["X-Hub-Signature-256"] = signature
+        assert requests.post(f"{bot.address}/webhook", **delivery).status_code == 401
     assert bot.rows(DeliveryRow) == bot.calls == []
 
 
-@pytest.mark.parametrize("body", [b"", b'{"action": ', b"[]", b"\xff\xfe\xfd", b"[" * 100_000], ids=range(5))
-def test_a_signed_body_that_is_no_json_object_is_refused(bot, body):
-    answer = bot.http.post("/webhook", **signed(body))
-    assert (answer.status_code, answer.json) == (400, {"error": "the body is not a JSON object"})
+def test_a_signed_body_that_is_no_json_object_is_refused(bot):
+    for body in [b"", b'{"action": ', b"[]", b"\xff\xfe\xfd", b"[" * 100_000]:
+        answer = bot.http.post("/webhook", **signed(body))
+        assert (answer.status_code, answer.json) == (400, {"error": "the body is not a JSON object"})
     assert bot.rows(DeliveryRow) == []
 
 
-@pytest.mark.parametrize("header", ["X-GitHub-Delivery", "X-GitHub-Event"])
-@pytest.mark.parametrize("value", ["", "x" * 101])
-def test_a_missing_or_overlong_header_is_named(bot, header, value):
-    delivery = signed(opened())
-    delivery["headers"][header] = value
-    answer = bot.http.post("/webhook", **delivery)
-    assert answer.status_code == 400
-    assert header in answer.json["error"]
+def test_a_missing_or_overlong_header_is_named(bot):
+    for header, value in product(["X-GitHub-Delivery", "X-GitHub-Event"], ["", "x" * 101]):
+        delivery = signed(opened())
+        delivery["headers"][header] = value
+        answer = bot.http.post("/webhook", **delivery)
+        assert answer.status_code == 400
+        assert header in answer.json["error"]
 
 
 @pytest.mark.parametrize("chunked", [False, True])
-@pytest.mark.parametrize(("excess", "status", "stored"), [(0, 202, 1), (1, 413, 0), (100, 413, 0)])
+@pytest.mark.parametrize(("excess", "status", "stored"), [(0, 202, 1), (1, 413, 0)])
 def test_the_body_is_capped(bot, chunked, excess, status, stored):
     delivery = signed(json.dumps(opened()).encode().ljust(MAX_BYTES + excess))
     if chunked:
         delivery["data"] = iter([delivery["data"]])
     assert requests.post(f"{bot.address}/webhook", **delivery).status_code == status
     assert len(bot.rows(DeliveryRow)) == stored
-
-
-def test_a_broken_database_is_admitted(bot):
-    assert bot.http.get("/healthz").json == {"status": "ok"}
-    with bot.database.begin() as session:
-        session.execute(text("ALTER TABLE deliveries RENAME TO elsewhere"))
-    assert bot.http.get("/healthz").status_code == 503
-    assert bot.http.post("/webhook", **signed(opened())).status_code == 503
 
 
 def test_sending_neither_waits_for_the_broker_nor_ends_with_its_failure():

@@ -1,4 +1,4 @@
-"""Deliveries, issues, jobs and trials."""
+"""The first tables."""
 
 from typing import Any
 
@@ -8,52 +8,163 @@ from alembic import op
 revision = "0001"
 down_revision = None
 
+MOMENT = sa.DateTime(timezone=True)
+WORD, NAME, LONG_NAME = sa.String(20), sa.String(100), sa.String(200)
 
-def create_work_table(name: str, *items: Any) -> None:
+
+def required(name: str, *details: Any, **options: Any) -> sa.Column[Any]:
+    return sa.Column(name, *details, nullable=False, **options)
+
+
+def owned_by(table: str, name: str, **options: Any) -> sa.Column[Any]:
+    return required(name, sa.Integer, sa.ForeignKey(f"{table}.id", ondelete="CASCADE"), **options)
+
+
+def create_numbered(name: str, *items: Any, **options: Any) -> None:
     op.create_table(
+        name, sa.Column("id", sa.Integer, primary_key=True), required("created_at", MOMENT), *items, **options
+    )
+
+
+def create_work(name: str, *items: Any) -> None:
+    create_numbered(
         name,
-        sa.Column("id", sa.Integer, primary_key=True),
-        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
-        sa.Column("due_at", sa.DateTime(timezone=True), index=True),
-        sa.Column("attempt", sa.Integer, nullable=False),
+        required("state", WORD, index=True),
+        sa.Column("due_at", MOMENT, index=True),
+        required("attempt", sa.Integer),
+        required("failures", sa.Integer),
         sa.Column("note", sa.Text),
-        sa.Column("state", sa.String(20), nullable=False),
         *items,
+        sqlite_autoincrement=True,
     )
 
 
 def upgrade() -> None:
-    create_work_table(
-        "deliveries",
-        sa.Column("guid", sa.String(100), nullable=False, unique=True),
-        sa.Column("event", sa.String(100), nullable=False),
-        sa.Column("payload", sa.LargeBinary, nullable=False),
+    create_issues()
+    create_conversations()
+    create_jobs()
+    create_bookkeeping()
+
+
+def create_issues() -> None:
+    create_numbered(
+        "repositories",
+        required("key", LONG_NAME, unique=True),
+        required("name", LONG_NAME),
+        required("installation_id", sa.BigInteger),
+        required("private", sa.Boolean),
+        sa.Column("config", sa.JSON),
+        sa.Column("config_mistake", sa.Text),
     )
-    create_work_table(
+    create_work(
         "issues",
-        sa.Column("repository", sa.String(200), nullable=False),
-        sa.Column("number", sa.Integer, nullable=False),
-        sa.Column("installation_id", sa.BigInteger, nullable=False),
+        required("unfinished", sa.Integer),
+        required("repository_id", sa.Integer, sa.ForeignKey("repositories.id")),
+        required("number", sa.Integer),
+        sa.Column("github_id", sa.BigInteger),
+        required("title", sa.Text),
+        sa.Column("author", NAME),
+        required("is_open", sa.Boolean),
+        required("has_comments", sa.Boolean),
+        required("opened_at", MOMENT),
+        required("updated_at", MOMENT),
+        required("revision", sa.Integer),
+        required("watched", sa.Boolean),
+        sa.Column("taken_up_at", MOMENT, index=True),
+        required("muted", sa.Boolean),
+        required("retracted", sa.Boolean),
+        required("requests", sa.Integer),
         sa.Column("comment_id", sa.BigInteger),
-        sa.UniqueConstraint("repository", "number"),
+        sa.Column("commented_at", MOMENT),
+        required("body", sa.Text),  # large columns last, as SQLite reads a row from its start
+        sa.UniqueConstraint("repository_id", "number"),
     )
-    create_work_table(
+    create_work(
+        "deliveries",
+        required("unfinished", sa.Integer),
+        required("guid", NAME, unique=True),
+        required("event", NAME),
+        sa.Column("issue_id", sa.Integer, sa.ForeignKey("issues.id", ondelete="SET NULL"), index=True),
+        required("payload", sa.LargeBinary),
+    )
+
+
+def create_conversations() -> None:
+    create_numbered(
+        "commands",
+        owned_by("issues", "issue_id"),
+        required("comment_id", sa.BigInteger),
+        required("digest", sa.String(64)),
+        required("written_at", MOMENT),
+        required("author", NAME),
+        required("by_maintainer", sa.Boolean),
+        sa.Column("command", sa.JSON),
+        sa.UniqueConstraint("issue_id", "comment_id", "digest"),
+    )
+    create_numbered(
+        "notices",
+        owned_by("issues", "issue_id"),
+        required("key", LONG_NAME),
+        sa.Column("addressee", NAME, index=True),
+        sa.Column("reacts_to", sa.BigInteger),
+        required("content", sa.Text),
+        required("owed", sa.Boolean),
+        sa.UniqueConstraint("issue_id", "key"),
+    )
+    op.create_table(
+        "labels",
+        owned_by("issues", "issue_id", primary_key=True),
+        required("key", sa.Text, primary_key=True),
+        required("state", WORD),
+    )
+
+
+def create_jobs() -> None:
+    create_work(
         "jobs",
-        sa.Column("issue_id", sa.Integer, sa.ForeignKey("issues.id"), nullable=False, index=True),
-        sa.Column("delivery_id", sa.Integer, sa.ForeignKey("deliveries.id")),
-        sa.Column("report", sa.JSON, nullable=False),
+        owned_by("issues", "issue_id", index=True),
+        sa.Column("delivery", NAME),
+        required("requester", NAME, index=True),
+        required("priority", sa.Integer),
+        sa.Column("device", WORD),
+        required("held_until", MOMENT),
+        sa.Column("started_at", MOMENT, index=True),
+        sa.Column("claim_key", NAME),
+        sa.Column("token", NAME),
+        sa.Column("runner", sa.Text),
+        sa.Column("ran_on", WORD),
+        sa.Column("step", sa.Text),
+        sa.Column("finished_at", MOMENT),
+        sa.Column("status", sa.String(30)),
+        required("unusable", sa.Boolean),
+        required("retracted", sa.Boolean),
+        required("has_logs", sa.Boolean),
+        required("report", sa.JSON),
         sa.Column("job", sa.JSON),
         sa.Column("findings", sa.JSON),
-        sa.Column("failures", sa.Integer, nullable=False),
-        sa.Column("held_until", sa.DateTime(timezone=True), nullable=False),
-        sa.Column("runner", sa.Text),
-        sa.Column("step", sa.Text),
-        sa.Column("finished_at", sa.DateTime(timezone=True)),
     )
     op.create_table(
         "trials",
-        sa.Column("job_id", sa.Integer, sa.ForeignKey("jobs.id"), primary_key=True),
-        sa.Column("attempt", sa.Integer, primary_key=True),
-        sa.Column("position", sa.Integer, primary_key=True),
-        sa.Column("trial", sa.JSON, nullable=False),
+        owned_by("jobs", "job_id", primary_key=True),
+        required("attempt", sa.Integer, primary_key=True),
+        required("position", sa.Integer, primary_key=True),
+        required("trial", sa.JSON),
     )
+
+
+def create_bookkeeping() -> None:
+    op.create_table(
+        "tokens",
+        required("name", NAME, primary_key=True),
+        required("digest", sa.String(64), unique=True),
+        required("created_at", MOMENT),
+    )
+    op.create_table(
+        "runners",
+        required("token", NAME, primary_key=True),
+        required("name", LONG_NAME, primary_key=True),
+        required("device", WORD),
+        required("beat_at", MOMENT),
+    )
+    op.create_table("marks", required("name", NAME, primary_key=True), required("at", MOMENT))
+    create_numbered("writes", required("installation_id", sa.BigInteger, index=True))

@@ -1,0 +1,47 @@
+"""What the operator's commands share: the bot's database, and names as people type them."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from workers.errors import BrokenRunnerError, UnusableInputError
+from workers.settings import PREFIX
+
+if TYPE_CHECKING:
+    from bot.store.database import Database
+
+
+@contextmanager
+def opened_record(*, may_be_new: bool = False) -> Iterator["Database"]:
+    from sqlalchemy.exc import DBAPIError
+
+    from bot.settings import StoreSettings
+    from bot.store.database import SQLITE_FILE, cause_of, open_database
+
+    settings = StoreSettings.load()
+    # In a shell without the bot's settings, `pause` would pause a database that nobody uses.
+    if not (
+        may_be_new or settings.database_url or (settings.home.expanduser() / "store" / SQLITE_FILE).exists()
+    ):
+        raise UnusableInputError(
+            f"no bot has run in {settings.home}: set {PREFIX}HOME or {PREFIX}DATABASE_URL as the bot has them"
+        )
+    try:
+        yield open_database(settings)
+    except DBAPIError as error:
+        raise BrokenRunnerError(f"the database failed: {cause_of(error)}") from None
+    except OSError as error:
+        raise UnusableInputError(f"{error.filename}: {error.strerror}") from None
+
+
+def repository_in(text: str) -> str:
+    """From `owner/repo`, or its address."""
+    from bot.github.events import REPOSITORY_NAME
+
+    match = re.fullmatch(
+        rf"(?:(?:https?://)?[\w-]+[.:][\w.:-]+/)?({REPOSITORY_NAME})(?:/issues)?/?", text.strip()
+    )
+    if not match:
+        raise UnusableInputError(f"{text}: neither a repository's URL nor owner/repo")
+    return match[1].removesuffix(".git")

@@ -1,0 +1,55 @@
+"""`tokens`: what runners sign in with."""
+
+import re
+from typing import Annotated
+
+import typer
+
+from bot.cli.record import opened_record
+from workers.errors import UnusableInputError
+
+tokens = typer.Typer(help="Add, list and revoke the runners' tokens.", no_args_is_help=True)
+Name = Annotated[str, typer.Argument(help="Whose it is, such as the runner's host name.")]
+
+
+@tokens.command()
+def add(name: Name) -> None:
+    """Print a new token, for a runner's COMPILE_TRIAGE_RUNNER_TOKEN. It can't be shown again."""
+    from bot.store.runners import add_token
+
+    with opened_record(may_be_new=True) as database, database.begin() as session:
+        token = add_token(session, _checked(name))
+    if token is None:
+        raise UnusableInputError(f"the name {name} is taken")
+    print(token)
+
+
+@tokens.command("list")
+def list_all() -> None:
+    """List the tokens' names."""
+    from bot.store.runners import all_tokens
+
+    with opened_record() as database, database() as session:
+        for token in all_tokens(session):
+            print(f"{token.name}\tadded {token.created_at:%Y-%m-%d}")
+
+
+@tokens.command()
+def revoke(name: Name) -> None:
+    """Refuse a token from now on. Its job goes to another runner when the lease ends."""
+    from bot.store.runners import LOCAL, revoke_token
+
+    if _checked(name) == LOCAL:
+        raise UnusableInputError(
+            "that is the bot's own: delete HOME/link/token or change RUNNER_TOKEN, and restart"
+        )
+    with opened_record() as database, database.begin() as session:
+        if not revoke_token(session, _checked(name)):
+            raise UnusableInputError(f"no token is named {name}; `compile-triage tokens list` names them")
+    print(f"Revoked {name}.")
+
+
+def _checked(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]{1,100}", name.strip(), re.ASCII):
+        raise UnusableInputError("a token's name is up to 100 letters, digits, dots, dashes and underscores")
+    return name.strip().lower()

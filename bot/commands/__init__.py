@@ -1,0 +1,1 @@
+"""Slash commands: a pure parser, and a pure handler for each."""

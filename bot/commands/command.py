@@ -1,0 +1,76 @@
+"""The commands, as they are parsed and stored."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from bot.reading.report import Report
+from workers.messages import Attempt, Device, Message
+
+
+class Run(Message):
+    verb: Literal["run"] = "run"
+    own: Report | None = None  # what was read from the comment, if it holds a script
+
+
+class Versions(Message):
+    verb: Literal["versions"] = "versions"
+    versions: dict[str, list[str]]  # empty for `default`
+
+
+class Bisect(Message):
+    verb: Literal["bisect"] = "bisect"
+    package: str
+
+
+class UseDevice(Message):
+    verb: Literal["device"] = "device"
+    device: Device
+
+
+class Try(Message):
+    verb: Literal["try"] = "try"
+    attempt: Attempt
+
+
+class Bare(Message):
+    """A command that takes no argument and starts nothing."""
+
+    verb: Literal["cancel", "retract", "mute", "help"]
+
+
+class Slip(Message):
+    """A line that was meant as a command. Both fields are Markdown, with the writer's words in code."""
+
+    verb: Literal["slip"] = "slip"
+    problem: str
+    nearest: str
+
+
+class SlipError(Exception):
+    def __init__(self, problem: str, nearest: str) -> None:
+        super().__init__(problem)
+        self.slip = Slip(problem=problem, nearest=nearest)
+
+
+Command = Run | Versions | Bisect | UseDevice | Try | Bare
+STORED: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="verb")])
+
+# The first form of each verb is the one that a slip is shown.
+USAGE = {
+    "run": "triage again, with the comment's own code block if it has one",
+    "versions torch=2.5.1,2.6.0": "try these releases only",
+    "versions default": "undo `versions` and `bisect`",
+    "bisect diffusers": "search the releases of this package",
+    "device cuda": "run on `cuda` or `cpu`",
+    "try dynamic=False": "try an argument of torch.compile, a setting, or the comment's changed script",
+    "cancel": "stop the job that waits or runs",
+    "retract": "withdraw the verdict and the bot's labels",
+    "mute": "leave this issue alone until a maintainer runs it again",
+    "help": "open this list",
+}
+EXAMPLES = {form.split()[0]: form for form in reversed(USAGE)}
+
+
+def starts_job(command: Command) -> bool:
+    return not isinstance(command, Bare)

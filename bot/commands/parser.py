@@ -1,0 +1,151 @@
+"""A comment's text in, its commands and slips out."""
+
+import re
+from collections.abc import Callable
+from functools import cache
+
+from packaging.utils import canonicalize_name
+
+from bot.commands.command import (
+    EXAMPLES,
+    Bare,
+    Bisect,
+    Command,
+    Run,
+    Slip,
+    SlipError,
+    Try,
+    UseDevice,
+    Versions,
+)
+from bot.commands.lines import own_speech
+from bot.commands.overrides import parse_override
+from bot.commands.spelling import nearest
+from bot.jobs import DEVICES, parse_versions
+from bot.reading.reader import read_issue
+from bot.reading.report import Issue, Report
+from bot.writing.markdown import span
+from workers.environments.packages import ALLOWED, LIBRARIES
+from workers.errors import UnusableInputError
+from workers.messages import Attempt
+
+MOST_COMMANDS = 10
+LONGEST_LINE = 1000
+SEARCHABLE = ("torch", *LIBRARIES)
+SLASH_LINE = re.compile(r"/ ?([a-z]+)[:,]?(?: (.*))?")
+SYNONYMS = {"rerun": "run", "retry": "run", "unmute": "run", "stop": "cancel", "abort": "cancel"}
+
+OwnScript = Callable[[], Report | None]
+
+
+def parse_comment(body: str) -> list[Command | Slip]:
+    if "/" not in body:
+        return []
+    speech = own_speech(body)
+
+    @cache
+    def own_script() -> Report | None:
+        report = read_issue(Issue(title="", body=body)) if speech.has_code else None
+        return report if report and report.snippet else None
+
+    lines = [found for line in dict.fromkeys(speech.lines) if (found := _addressed(line.lower()))]
+    if len(lines) > MOST_COMMANDS:
+        return [Slip(problem=f"A comment may hold {MOST_COMMANDS} commands, so none ran", nearest="help")]
+    return [_parse_line(name, rest, own_script) for name, rest in lines]
+
+
+def _addressed(line: str) -> tuple[str, str] | None:
+    """The name that the line calls us by, and what follows it."""
+    match = SLASH_LINE.fullmatch(line.rstrip(".! "))
+    if not match:
+        return None
+    name, rest = match[1], match[2] or ""
+    if name == "triage":
+        return name, rest
+    if name.startswith("triage") and (verb := name.removeprefix("triage")) in EXAMPLES:
+        return "triage", f"{verb} {rest}".strip()
+    # Other bots have commands too, so a misspelt name counts only before one of our verbs.
+    return (name, rest) if rest.partition(" ")[0] in EXAMPLES and nearest(name, ["triage"], 0.8) else None
+
+
+def _parse_line(name: str, rest: str, own_script: OwnScript) -> Command | Slip:
+    if len(rest) > LONGEST_LINE:
+        return Slip(problem=f"A command may have {LONGEST_LINE} characters", nearest="help")
+    verb, arguments = [*re.split("[ :=]+", rest or "help", maxsplit=1), ""][:2]
+    meant = SYNONYMS.get(verb) or nearest(verb, EXAMPLES) or "help"
+    try:
+        command = _parse(meant, arguments, own_script)
+        right_form = f"{meant} {arguments}".strip()
+    except SlipError as error:
+        if (name, verb) == ("triage", meant):
+            return error.slip
+        return Slip(problem=_unknown(name, verb), nearest=error.slip.nearest)
+    return (
+        command
+        if (name, verb) == ("triage", meant)
+        else Slip(problem=_unknown(name, verb), nearest=right_form)
+    )
+
+
+def _unknown(name: str, verb: str) -> str:
+    return f"{span(f'/{name} {verb}', 80)} is not a command"
+
+
+def _parse(verb: str, arguments: str, own_script: OwnScript) -> Command:
+    match verb:
+        case "versions":
+            return _versions(arguments)
+        case "bisect":
+            return _bisect(arguments)
+        case "device":
+            return _device(arguments)
+        case "try":
+            return _try(arguments, own_script())
+    if arguments:
+        raise SlipError(f"`{verb}` takes nothing after it", verb)
+    return Run(own=own_script()) if verb == "run" else Bare.model_validate({"verb": verb})
+
+
+def _versions(arguments: str) -> Versions:
+    if arguments == "default":
+        return Versions(versions={})
+    try:
+        # A comma may part two packages as well as two releases.
+        versions = parse_versions(re.sub(r"[,;] ?(?=[a-z][\w-]* ?=)", " ", arguments))
+    except UnusableInputError:
+        versions = {}
+    if not versions:
+        package = next((word for word in re.findall("[a-z]+", arguments) if word in ALLOWED), "torch")
+        numbers = ",".join(re.findall(r"\d+(?:\.\d+)+", arguments))
+        form = f"versions {package}={numbers}" if numbers else EXAMPLES["versions"]
+        raise SlipError("Releases are given as PACKAGE=V,V", form)
+    for package, listed in versions.items():
+        if package not in ALLOWED:
+            form = f"versions {nearest(package, ALLOWED) or 'torch'}={','.join(listed)}"
+            raise SlipError(f"{span(package, 80)} is not a package that the bot installs", form)
+    return Versions(versions=versions)
+
+
+def _bisect(arguments: str) -> Bisect:
+    package = canonicalize_name(arguments)
+    if package not in SEARCHABLE:
+        form = f"bisect {nearest(package, SEARCHABLE) or 'torch'}"
+        raise SlipError(f"`bisect` takes one of {', '.join(SEARCHABLE)}", form)
+    return Bisect(package=package)
+
+
+def _device(arguments: str) -> UseDevice:
+    if arguments not in DEVICES:
+        meant = "cuda" if arguments == "gpu" else nearest(arguments, DEVICES) or "cuda"
+        raise SlipError("`device` takes cpu or cuda", f"device {meant}")
+    return UseDevice(device=DEVICES[arguments])
+
+
+def _try(arguments: str, own: Report | None) -> Try:
+    if own is None and not arguments:
+        raise SlipError("`try` needs a setting, or a script in a code block", EXAMPLES["try"])
+    if own and (own.syntax_error or own.undefined_names):
+        lack = own.syntax_error or f"it doesn't define {', '.join(own.undefined_names)}"
+        raise SlipError(f"`try` needs the whole script, and this one can't run: {span(lack)}", "try")
+    override = parse_override(arguments) if arguments else None
+    return Try(attempt=Attempt(override=override, script=own.snippet if own else None))

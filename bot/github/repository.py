@@ -1,0 +1,68 @@
+"""A repository on GitHub, as the App's installation sees it."""
+
+from base64 import b64decode
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from urllib.parse import quote
+
+from github import Github
+from pydantic import AliasPath, BaseModel, Field, TypeAdapter
+
+from bot.github.errors import unless_missing
+from bot.github.events import EventIssue, Repository
+from bot.github.paging import pages
+from bot.github.thread import IssueThread
+
+STEERING_ROLES = {"triage", "write", "maintain", "admin"}
+
+
+class Access(BaseModel):
+    permission: str  # `read` for the triage role too
+    role_name: str = ""
+    may_triage: bool = Field(False, validation_alias=AliasPath("user", "permissions", "triage"))
+
+
+class File(BaseModel):
+    content: str = ""
+    size: int = 0
+
+
+class RemoteRepository:
+    def __init__(self, client: Github, name: str, our_login: Callable[[], str]) -> None:
+        self._requester = client.requester
+        self._repository = client.get_repo(name)
+        self._path = f"/repos/{name}"
+        self._our_login = our_login
+
+    def describe(self) -> Repository:
+        return Repository.model_validate(self._get(""))
+
+    def is_maintainer(self, login: str) -> bool:
+        """Whether they have the triage role or higher. PyGithub's own call drops `user`, for custom roles."""
+        with unless_missing():
+            access = Access.model_validate(self._get(f"/collaborators/{quote(login, safe='')}/permission"))
+            return access.may_triage or not STEERING_ROLES.isdisjoint({access.permission, access.role_name})
+        return False
+
+    def read_file(self, path: str) -> bytes | None:
+        """From the default branch. None if there is no such file."""
+        with unless_missing():
+            found = TypeAdapter[File | list[Any]](File | list[Any]).validate_python(
+                self._get(f"/contents/{path}")
+            )
+            if isinstance(found, File):
+                # GitHub leaves out the content of a file over 1 MB; the caller must still see its size.
+                return b64decode(found.content) if found.content else b" " * min(found.size, 2**20)
+        return None
+
+    def issues(self, state: str, labels: Sequence[str]) -> Iterator[EventIssue]:
+        """Newest first, without pull requests."""
+        query = {"state": state} | ({"labels": ",".join(labels)} if labels else {})
+        listed = map(EventIssue.model_validate, pages(self._requester, f"{self._path}/issues", query))
+        return (issue for issue in listed if issue.pull_request is None)
+
+    def thread(self, number: int, before_write: Callable[[], None] = lambda: None) -> IssueThread:
+        return IssueThread(self._repository.get_issue(number), self._our_login, before_write)
+
+    def _get(self, path: str) -> Any:
+        return self._requester.requestJsonAndCheck("GET", self._path + path)[1]

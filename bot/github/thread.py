@@ -1,0 +1,102 @@
+"""Reading and writing one issue."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from urllib.parse import quote
+
+from github.Issue import Issue
+from pydantic import BaseModel
+
+from bot.github.errors import unless_missing
+from bot.github.events import Account, EventComment, EventIssue, Label
+from bot.github.paging import pages
+
+VERDICT = "verdict"
+# At the very end, as a comment of ours may quote a script that holds a copy.
+MARKER = re.compile(r"<!-- compile-triage: ([\w .-]{1,200}) -->\s*\Z")
+
+
+class HistoryEntry(BaseModel):
+    event: str
+    actor: Account | None = None
+    label: Label | None = None
+
+
+def marked(text: str, key: str) -> str:
+    return f"{text.rstrip()}\n\n<!-- compile-triage: {key} -->"
+
+
+def key_of(comment: EventComment) -> str | None:
+    match = MARKER.search((comment.body or "")[-300:])
+    return match[1] if match else None
+
+
+class IssueThread:
+    def __init__(self, issue: Issue, our_login: Callable[[], str], before_write: Callable[[], None]) -> None:
+        self._issue = issue
+        self._our_login = our_login
+        self._before_write = before_write
+
+    def look(self) -> EventIssue:
+        """The issue as it is now. PyGithub follows a 301, so it may be another repository's."""
+        return EventIssue.model_validate(self._issue.requester.requestJsonAndCheck("GET", self._issue.url)[1])
+
+    def comments(self) -> Iterator[EventComment]:
+        return map(EventComment.model_validate, pages(self._issue.requester, f"{self._issue.url}/comments"))
+
+    def our_comments(self) -> dict[str, list[EventComment]]:
+        """By their markers' keys. Anyone can copy a marker, but nobody else can have the App's login."""
+        ours: dict[str, list[EventComment]] = {}
+        for comment in self.comments():
+            if (key := key_of(comment)) and comment.author == self._our_login():
+                ours.setdefault(key, []).append(comment)
+        return ours
+
+    def labels_that_people_removed(self) -> set[str]:
+        with unless_missing():
+            history = map(
+                HistoryEntry.model_validate, pages(self._issue.requester, f"{self._issue.url}/events")
+            )
+            removals = (entry for entry in history if entry.event == "unlabeled")
+            return {
+                each.label.name for each in removals if each.label and not (each.actor and each.actor.is_bot)
+            }
+        return set()
+
+    def post(self, body: str) -> int:
+        self._before_write()
+        return self._issue.create_comment(body).id
+
+    def edit(self, comment_id: int, body: str) -> bool:
+        """False if the comment has been deleted."""
+        self._before_write()
+        with unless_missing():
+            self._issue.get_comment(comment_id).edit(body)
+            return True
+        return False
+
+    def delete(self, comment_id: int) -> None:
+        self._before_write()
+        with unless_missing():
+            self._issue.get_comment(comment_id).delete()
+
+    def react(self, comment_id: int, reaction: str) -> None:
+        """GitHub keeps one reaction of a kind for each account, so this is safe to repeat."""
+        self._before_write()
+        with unless_missing():
+            self._issue.get_comment(comment_id).create_reaction(reaction)
+
+    def add_labels(self, names: Sequence[str]) -> None:
+        self._before_write()
+        # PyGithub's own call sends a bare list, where GitHub's schema has only this form.
+        self._issue.requester.requestJsonAndCheck(
+            "POST", f"{self._issue.url}/labels", input={"labels": names}
+        )
+
+    def remove_label(self, name: str) -> None:
+        self._before_write()
+        with unless_missing():
+            # PyGithub's own call leaves a slash in the name unescaped.
+            self._issue.requester.requestJsonAndCheck(
+                "DELETE", f"{self._issue.url}/labels/{quote(name, safe='')}"
+            )

@@ -1,0 +1,1 @@
+"""What the App says on an issue, round and beside the verdict. Pure."""

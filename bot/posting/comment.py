@@ -1,0 +1,96 @@
+"""The verdict comment as the App posts it: the verdict's own two lines, the news, the rest, the commands."""
+
+from bot.commands.command import USAGE, Bare, Bisect, Command, Run, Try, UseDevice, Versions
+from bot.posting.standing import Standing
+from bot.repository_config import PATH
+from bot.writing.comment import write_comment
+from bot.writing.markdown import folded, span, table
+
+MOST_ANSWERS = 5
+WHO_MAY = (
+    "Begin a line of a comment with one of these. They need the triage role or higher, "
+    "but the issue's author may use `/triage run`."
+)
+BARE_ANSWERS = {
+    "cancel": "nothing waits or runs any more",
+    "retract": "the verdict and the bot's labels are withdrawn",
+    "mute": "the bot leaves this issue alone",
+    "help": "the commands are listed below",
+}
+
+
+def compose_comment(standing: Standing) -> str:
+    news = _news(standing)
+    if verdict := standing.verdict:
+        opening, _, rest = write_comment(verdict.report, verdict.findings, standing.source).partition("\n\n")
+    else:
+        opening, rest = news.pop(0) if news else "**No verdict**: nothing has been run on this issue.", ""
+    parts = [opening, *(f"> {each}" for each in news), rest, _answers(standing), _usage(standing)]
+    return "\n\n".join(part.strip("\n") for part in parts if part)
+
+
+def _news(standing: Standing) -> list[str]:
+    steering, verdict = standing.steering, standing.verdict
+    told = {
+        "**Retracted**: a maintainer has withdrawn the bot's verdict and labels.": steering.retracted,
+        _job_news(standing): not steering.retracted,
+        "**Muted**: the bot does nothing here until a maintainer writes `/triage run`.": steering.muted,
+        "CUDA was asked for, but no CUDA runner was there, so this was tried on a CPU.": (
+            verdict and verdict.moved_to_cpu
+        ),
+        "`/triage try` had nothing to change, as there is no script that runs.": (
+            verdict and steering.attempts and not standing.is_running and not verdict.findings.trials
+        ),
+        f"`{PATH}` has a mistake, {span(standing.config_mistake or '', 400)}. "
+        "The settings from before it stay in force.": standing.config_mistake,
+    }
+    return [text for text, holds in told.items() if text and holds]
+
+
+def _job_news(standing: Standing) -> str:
+    job = standing.job
+    if job is None or job.state == "done":
+        return ""
+    earlier = " The verdict shown is from the run before." if standing.verdict else ""
+    if standing.is_running:
+        return f"**Triage is under way**, and this comment will be updated.{earlier}"
+    if job.state == "cancelled":
+        return f"**Cancelled**: the run was stopped before it had a verdict.{earlier}"
+    if job.objection:
+        return f"**Could not run**: {span(job.objection, 400)}.{earlier}"
+    # Any other reason may hold a runner's paths, and is for the operator.
+    return (
+        f"**Could not run**: the bot gave up after {job.failures} failed attempts, "
+        f"and has recorded why for its operator. `/triage run` tries again.{earlier}"
+    )
+
+
+def _answers(standing: Standing) -> str:
+    return "\n".join(
+        f"- `/triage {order.command.verb}` by {span(order.author)}: {_answer(order.command)}."
+        for order in standing.orders[-MOST_ANSWERS:]
+    )
+
+
+def _answer(command: Command) -> str:
+    match command:
+        case Run():
+            return "with the comment's own script" if command.own else "with the issue's script"
+        case Versions():
+            listed = " ".join(f"{name}={','.join(versions)}" for name, versions in command.versions.items())
+            return f"the releases are limited to {span(listed, 400)}" if listed else "the usual releases"
+        case Bisect():
+            return f"the releases of {command.package} are searched"
+        case UseDevice():
+            return f"the device is {command.device}"
+        case Try(attempt=attempt):
+            changes = [span(str(attempt.override or "")), "the comment's script" if attempt.script else ""]
+            return f"also with {' and '.join(filter(None, changes))}"
+        case Bare():
+            return BARE_ANSWERS[command.verb]
+
+
+def _usage(standing: Standing) -> str:
+    rows = ([f"`/triage {form}`", meaning] for form, meaning in USAGE.items())
+    usage = folded("Commands", WHO_MAY, table(["command", "does"], *rows))
+    return usage.replace("<details>", "<details open>") if standing.asks_for_help else usage

@@ -1,0 +1,71 @@
+"""Where an issue stands, as far as its comment and labels tell of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from bot.commands.steering import Order, Steering
+from bot.reading.report import Report
+from bot.writing.labels import labels_for
+from workers.messages import Findings
+
+ASKING_FACTS = ("needs-repro", "needs-versions")
+# Their comments ask for nothing, but the answer would be a better one with more from the author.
+OPEN_STATUSES = ("not-reproduced", "known-failure", "labelled")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    report: Report
+    findings: Findings
+    moved_to_cpu: bool = False  # for want of a CUDA runner
+
+    @property
+    def awaits_author(self) -> bool:
+        asked = labels_for(self.report, self.findings, {fact: fact for fact in ASKING_FACTS})
+        return bool(asked) or self.findings.status in OPEN_STATUSES
+
+
+@dataclass(frozen=True)
+class LatestJob:
+    state: str
+    failures: int
+    objection: str | None  # the runner's, to what the job asked for
+
+
+@dataclass(frozen=True)
+class Standing:
+    source: str
+    verdict: Verdict | None
+    job: LatestJob | None
+    orders: Sequence[Order]
+    steering: Steering
+    has_commented: bool
+    config_mistake: str | None
+
+    @property
+    def is_running(self) -> bool:
+        return self.job is not None and self.job.state in ("queued", "running")
+
+    @property
+    def asks_for_help(self) -> bool:
+        return bool(self.orders) and self.orders[-1].command.verb == "help"
+
+    @property
+    def has_anything_to_say(self) -> bool:
+        return bool(self.job or self.orders)
+
+    @property
+    def deserves_new_comment(self) -> bool:
+        """A new comment notifies everyone, and an edit nobody. So the first one waits for the verdict."""
+        if self.asks_for_help:
+            return True
+        if self.steering.muted or (self.steering.retracted and self.has_commented):
+            return False
+        return self.verdict is not None or not self.is_running
+
+    def labels(self, names: Mapping[str, str]) -> list[str]:
+        if self.verdict is None:
+            return []
+        if self.is_running:  # what we asked for may have come
+            names = {fact: name for fact, name in names.items() if fact not in ASKING_FACTS}
+        return list(dict.fromkeys(labels_for(self.verdict.report, self.verdict.findings, names)))

@@ -1,0 +1,153 @@
+"""A repository's `.github/compile-triage.yml`."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+import yaml
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from bot.commands.spelling import nearest
+from bot.writing.labels import PROFILES, ProfileName
+from workers.environments.packages import ALLOWED
+from workers.messages import Device, Matrix
+
+PATH = ".github/compile-triage.yml"
+MAX_BYTES = 16 * 1024
+DEEPEST = 4
+NOTHING = ("", "~", "null")
+FACTS = sorted({fact for profile in PROFILES.values() for fact in profile})
+
+
+class ConfigError(Exception):
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(f"line {line}: {problem}")
+
+
+def _unknown(name: str, choices: Sequence[str]) -> str:
+    meant = nearest(name, choices)
+    return f"unknown; did you mean {meant}?" if meant else f"not one of {', '.join(choices)}"
+
+
+def _one_of(name: str, choices: Sequence[str]) -> str:
+    if name not in choices:
+        raise ValueError(_unknown(name, choices))
+    return name
+
+
+def _label(name: str) -> str:
+    return "" if name in (*NOTHING, "false") else name
+
+
+def _listed(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+Lowered = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+Fact = Annotated[str, AfterValidator(lambda name: _one_of(name.lower(), FACTS))]
+Label = Annotated[str, Field(max_length=50), AfterValidator(_label)]  # GitHub's limit
+Package = Annotated[str, AfterValidator(lambda name: _one_of(canonicalize_name(name), ALLOWED))]
+Release = Annotated[str, AfterValidator(lambda version: Version(version).public)]
+Releases = Annotated[list[Release], Field(min_length=1), BeforeValidator(_listed)]
+Python = Literal["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.15"]
+
+
+class RepositoryConfig(BaseModel):
+    """What is left out is the operator's to set."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
+
+    profile: Annotated[ProfileName | None, Lowered] = None
+    labels: dict[Fact, Label] = {}
+    versions: dict[Package, Releases] = {}
+    python: Python | None = None
+    device: Annotated[Device | None, Lowered] = None
+    unasked: Annotated[Literal["everyone", "maintainers", "nobody"], Lowered] = "everyone"
+    shadow: bool = False
+
+    def matrix(self, base: Matrix) -> Matrix:
+        return Matrix(
+            device=self.device or base.device,
+            python=self.python or base.python,
+            versions=base.versions | self.versions,
+        )
+
+    def label_names(self, default: ProfileName) -> dict[str, str]:
+        named = PROFILES[self.profile or default] | self.labels
+        return {fact: name for fact, name in named.items() if name}
+
+
+def parse_config(content: bytes) -> RepositoryConfig:
+    """Raises ConfigError."""
+    root = _compose(content)
+    if root is None or root.value == "":
+        return RepositoryConfig()
+    if not isinstance(root, yaml.MappingNode):
+        raise ConfigError(root.start_mark.line + 1, "the file must be made of `key: value` lines")
+    lines: dict[tuple[str | int, ...], int] = {}
+    document = _plain(root, (), lines)
+    # A key with nothing after it is left out, but an unknown one is still a mistake.
+    known = RepositoryConfig.model_fields
+    given = {key: value for key, value in document.items() if value not in NOTHING or key not in known}
+    try:
+        return RepositoryConfig.model_validate(given)
+    except ValidationError as error:
+        raise _first_mistake(error, lines) from None
+
+
+def _compose(content: bytes) -> yaml.Node | None:
+    if len(content) > MAX_BYTES:
+        raise ConfigError(1, f"the file is over {MAX_BYTES // 1024} KiB")
+    try:
+        text = content.decode("utf-8-sig")
+        depth = 0
+        for event in yaml.parse(text, yaml.BaseLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > DEEPEST or isinstance(event, yaml.AliasEvent):  # either can blow up a small file
+                problem = "it is nested too deeply" if depth > DEEPEST else "aliases are not supported"
+                raise ConfigError(event.start_mark.line + 1 if event.start_mark else 1, problem)
+        # BaseLoader keeps every value text, so that Python 3.10 doesn't become 3.1.
+        root: yaml.Node | None = yaml.compose(text, yaml.BaseLoader)
+    except UnicodeDecodeError as error:
+        raise ConfigError(content.count(b"\n", 0, error.start) + 1, "it is not UTF-8") from None
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(text.count("\n", 0, error.position) + 1, error.reason) from None
+    except yaml.MarkedYAMLError as error:
+        # A bracket or quote that is left open is noticed only at the file's end.
+        unclosed = any(word in (error.context or "") for word in ("flow", "quoted", "simple key"))
+        mark = error.context_mark if unclosed else error.problem_mark
+        line = min(mark.line if mark else 0, text.rstrip().count("\n")) + 1
+        raise ConfigError(line, f"not valid YAML: {error.problem}") from None
+    return root
+
+
+def _plain(node: yaml.Node, path: tuple[str | int, ...], lines: dict[tuple[str | int, ...], int]) -> Any:
+    """The node as dicts, lists and text. Notes in `lines` where each part stands."""
+    lines.setdefault(path, node.start_mark.line + 1)
+    if isinstance(node, yaml.SequenceNode):
+        return [_plain(item, (*path, index), lines) for index, item in enumerate(node.value)]
+    if not isinstance(node, yaml.MappingNode):
+        return node.value
+    mapping = {}
+    for key, value in node.value:
+        line = key.start_mark.line + 1
+        if not isinstance(key, yaml.ScalarNode):
+            raise ConfigError(line, "a key must be a word")
+        if key.value in mapping:
+            raise ConfigError(line, f"{key.value} is given twice")
+        lines[*path, key.value] = line
+        mapping[key.value] = _plain(value, (*path, key.value), lines)
+    return mapping
+
+
+def _first_mistake(error: ValidationError, lines: dict[tuple[str | int, ...], int]) -> ConfigError:
+    mistakes = []
+    for each in error.errors():
+        path = tuple(part for part in each["loc"] if part != "[key]")
+        line = next(lines[path[:length]] for length in range(len(path), -1, -1) if path[:length] in lines)
+        problem = each["msg"].removeprefix("Value error, ")
+        if each["type"] == "extra_forbidden":
+            problem = _unknown(str(path[-1]), list(RepositoryConfig.model_fields))
+        mistakes.append((line, f"{'.'.join(part for part in path if isinstance(part, str))}: {problem}"))
+    return ConfigError(*min(mistakes))

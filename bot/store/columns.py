@@ -1,0 +1,40 @@
+"""Column types that behave alike on SQLite and PostgreSQL, and the clock that fills them."""
+
+from datetime import UTC, datetime, timedelta
+
+from sqlalchemy import Dialect, Text
+from sqlalchemy.types import DateTime, TypeDecorator
+
+NOTE_CHARACTERS = 2000
+DAY_SECONDS = 86_400
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def after(seconds: float) -> datetime:
+    return now() + timedelta(seconds=seconds)
+
+
+class Moment(TypeDecorator[datetime]):
+    """A time in UTC. SQLite keeps no zone, and PostgreSQL answers in its own."""
+
+    impl = DateTime(timezone=True)
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and value.astimezone(UTC)
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and value.replace(tzinfo=value.tzinfo or UTC).astimezone(UTC)
+
+
+class Note(TypeDecorator[str]):
+    """Words for the operator, which may quote anyone. PostgreSQL refuses NUL; both refuse surrogates."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and value[:NOTE_CHARACTERS].replace("\0", "?").encode(errors="replace").decode()

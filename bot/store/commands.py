@@ -1,0 +1,48 @@
+"""An issue's commands, and the reactions and replies that they are owed."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
+
+from bot.commands.command import STORED
+from bot.commands.steering import Order
+from bot.store.columns import DAY_SECONDS, after
+from bot.store.tables import CommandRow, NoticeRow
+from bot.store.work import insert
+
+
+@dataclass(frozen=True)
+class Notice:
+    key: str  # an issue gets each key once
+    content: str
+    addressee: str | None = None
+    reacts_to: int | None = None
+
+
+def commands_of(session: Session, issue_id: int) -> list[CommandRow]:
+    return list(session.scalars(select(CommandRow).filter_by(issue_id=issue_id).order_by(CommandRow.id)))
+
+
+def orders_in(rows: Iterable[CommandRow]) -> list[Order]:
+    """In the order in which they were written."""
+    allowed = sorted((row for row in rows if row.command), key=lambda row: (row.written_at, row.comment_id))
+    return [Order(STORED.validate_python(row.command), row.author, row.by_maintainer) for row in allowed]
+
+
+def add_notice(session: Session, issue_id: int, notice: Notice) -> None:
+    session.execute(
+        insert(session, NoticeRow).values(issue_id=issue_id, **vars(notice)).on_conflict_do_nothing()
+    )
+
+
+def owed_notices(session: Session, issue_id: int) -> list[NoticeRow]:
+    return list(
+        session.scalars(select(NoticeRow).filter_by(issue_id=issue_id, owed=True).order_by(NoticeRow.id))
+    )
+
+
+def notices_today(session: Session, addressee: str) -> int:
+    recent = NoticeRow.created_at > after(-DAY_SECONDS)
+    return session.execute(select(func.count()).where(NoticeRow.addressee == addressee, recent)).scalar_one()

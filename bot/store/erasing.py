@@ -1,0 +1,98 @@
+"""Forgetting: one issue on request, and all logs once they are old."""
+
+import json
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import delete, exists, select, update
+from sqlalchemy.orm import Session
+
+from bot.github.events import IssueEvent
+from bot.store.columns import DAY_SECONDS, after
+from bot.store.database import Database, engine_of
+from bot.store.issues import find_issue
+from bot.store.tables import CommandRow, DeliveryRow, IssueRow, JobRow, RunnerRow, TrialRow
+from bot.store.work import BATCH
+
+LOG_FIELDS = ("output", "traceback")
+# The guid stays, or catching up would fetch the event again.
+ERASED = {
+    "payload": b"",
+    "state": "ignored",
+    "due_at": None,
+    "note": "erased",
+    "attempt": DeliveryRow.attempt + 1,
+}
+
+
+def erase_issue(database: Database, repository: str, number: int) -> bool:
+    """False if nothing of it was stored."""
+    with database() as session:
+        # Those that wait, failed or were not ours are not tied to their issue.
+        loose = select(DeliveryRow.id, DeliveryRow.payload).filter_by(issue_id=None)
+        source = f"{repository}#{number}".lower()
+        rows = session.execute(loose.execution_options(yield_per=BATCH))
+        ids = [row_id for row_id, payload in rows if _source_of(payload) == source]
+    with database.begin() as session:
+        session.execute(update(DeliveryRow).where(DeliveryRow.id.in_(ids)).values(ERASED))
+        if issue := find_issue(session, repository, number):
+            session.execute(update(DeliveryRow).filter_by(issue_id=issue.id).values(ERASED))
+            session.execute(
+                delete(IssueRow).filter_by(id=issue.id)
+            )  # the database deletes all that hangs on it
+    if (engine := engine_of(database)).name == "sqlite":
+        with engine.connect() as connection:
+            connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")  # the log holds the old pages
+    return bool(ids or issue)
+
+
+def _source_of(payload: bytes) -> str | None:
+    try:
+        return IssueEvent.model_validate_json(payload).source.lower()
+    except ValueError:
+        return None
+
+
+def drop_old_logs(session: Session, days: float) -> bool:
+    """One batch, so that no webhook waits long for the lock. True if there may be more."""
+    before = after(-days * DAY_SECONDS)
+    session.execute(delete(RunnerRow).where(RunnerRow.beat_at < after(-DAY_SECONDS)))
+    return BATCH in (
+        _drop_deliveries(session, before),
+        _drop_trials(session, before),
+        _drop_issues(session, before),
+    )
+
+
+def _drop_deliveries(session: Session, before: datetime) -> int:
+    old = select(DeliveryRow.id).where(DeliveryRow.created_at < before, DeliveryRow.state != "pending")
+    ids = session.scalars(old.limit(BATCH)).all()
+    session.execute(delete(DeliveryRow).where(DeliveryRow.id.in_(ids)))
+    return len(ids)
+
+
+def _drop_trials(session: Session, before: datetime) -> int:
+    ids = session.scalars(
+        select(JobRow.id).where(JobRow.has_logs, JobRow.finished_at < before).limit(BATCH)
+    ).all()
+    session.execute(delete(TrialRow).where(TrialRow.job_id.in_(ids)))
+    for job_id in ids:
+        findings = session.scalar(select(JobRow.findings).filter_by(id=job_id))
+        bare = json.loads(json.dumps(findings), object_hook=_without_logs)
+        session.execute(update(JobRow).filter_by(id=job_id).values(findings=bare, has_logs=False))
+    return len(ids)
+
+
+def _without_logs(fields: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: "" if name in LOG_FIELDS and isinstance(value, str) else value for name, value in fields.items()
+    }
+
+
+def _drop_issues(session: Session, before: datetime) -> int:
+    """Those that were only seen."""
+    untouched = (IssueRow.taken_up_at.is_(None), ~exists().where(CommandRow.issue_id == IssueRow.id))
+    old = select(IssueRow.id).where(*untouched, IssueRow.created_at < before, IssueRow.updated_at < before)
+    ids = session.scalars(old.limit(BATCH)).all()
+    session.execute(delete(IssueRow).where(IssueRow.id.in_(ids)))
+    return len(ids)

@@ -1,0 +1,33 @@
+"""Loading where an issue stands."""
+
+from sqlalchemy.orm import Session
+
+from bot.commands.steering import steer
+from bot.posting.standing import LatestJob, Standing, Verdict
+from bot.reading.report import Report
+from bot.store.commands import commands_of, orders_in
+from bot.store.jobs import latest_job, verdict_job
+from bot.store.tables import IssueRow
+from workers.messages import Findings
+
+
+def verdict_of(session: Session, issue_id: int) -> Verdict | None:
+    row = verdict_job(session, issue_id)
+    if row is None:
+        return None
+    moved_to_cpu = (row.device, row.ran_on) == ("cuda", "cpu")
+    return Verdict(Report.model_validate(row.report), Findings.model_validate(row.findings), moved_to_cpu)
+
+
+def standing_of(session: Session, issue: IssueRow) -> Standing:
+    orders, job = orders_in(commands_of(session, issue.id)), latest_job(session, issue.id)
+    return Standing(
+        source=issue.source,
+        # The job is read first: if it ends in between, we show a verdict too early, not a wrong one.
+        verdict=verdict_of(session, issue.id),
+        job=LatestJob(job.state, job.failures, job.note if job.unusable else None) if job else None,
+        orders=orders,
+        steering=steer(orders),
+        has_commented=issue.commented_at is not None,
+        config_mistake=issue.repository.config_mistake,
+    )

@@ -1,0 +1,102 @@
+"""Hearing a comment's commands: which are new, whether their writer may, and what they are owed."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+from bot.commands.command import Command, Run, Slip
+from bot.commands.parser import parse_comment
+from bot.commands.steering import steer
+from bot.posting.replies import refusal_reply, slip_reply
+from bot.store.columns import now
+from bot.store.commands import Notice, notices_today, orders_in
+from bot.store.queue import has_used_quota
+from bot.store.tables import CommandRow
+from bot.tasks.intake.occasion import Occasion
+
+# Or a stranger could spend the writes that GitHub allows us.
+MOST_NOTICES_A_DAY = 20
+
+
+@dataclass(frozen=True)
+class Hearing:
+    rows: list[CommandRow] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
+
+
+def hear(occasion: Occasion) -> Hearing:
+    comment, event = occasion.written, occasion.event
+    said = _new_commands(occasion)
+    if comment is None or not said:
+        return Hearing()
+    # Whoever edits a comment answers for what the edit adds.
+    writer = str(event.sender.login if event.sender and event.action == "edited" else comment.author)
+    by_maintainer = occasion.is_maintainer(writer)
+    commands = {digest: each for digest, each in said.items() if not isinstance(each, Slip)}
+    refusals = {} if by_maintainer else _refusals(occasion, writer, commands)
+    allowed = {digest: command for digest, command in commands.items() if digest not in refusals}
+    rows = [
+        CommandRow(
+            issue_id=occasion.issue.id,
+            comment_id=comment.id,
+            digest=digest,
+            written_at=comment.updated_at or now(),
+            author=writer,
+            by_maintainer=by_maintainer,
+            command=allowed[digest].model_dump(mode="json") if digest in allowed else None,
+        )
+        for digest in said
+    ]
+
+    slips = {digest: each for digest, each in said.items() if isinstance(each, Slip)}
+    reaction = "+1" if allowed else "-1" if refusals else "confused"
+    notices = [Notice(f"{reaction} {comment.id}", reaction, writer, reacts_to=comment.id)]
+    if slips:
+        key = f"slip {comment.id} {next(iter(slips))[:8]}"
+        notices.append(Notice(key, slip_reply(writer, list(slips.values())), writer))
+    for reason in dict.fromkeys(refusals.values()):  # the key makes it once for each person
+        notices.append(Notice(f"{reason} {_digest(writer)[:16]}", refusal_reply(writer, reason), writer))
+    return Hearing(rows, notices if by_maintainer or allowed or _may_be_answered(occasion, writer) else [])
+
+
+def _new_commands(occasion: Occasion) -> dict[str, Command | Slip]:
+    comment = occasion.written
+    if comment is None:
+        return {}
+    heard = {row.digest for row in occasion.earlier_commands if row.comment_id == comment.id}
+    before = _by_digest(occasion.event.former_body or "")
+    said = _by_digest(comment.body or "")
+    return {digest: each for digest, each in said.items() if digest not in heard and digest not in before}
+
+
+def _by_digest(body: str) -> dict[str, Command | Slip]:
+    return {
+        _digest(each.model_dump_json(exclude_defaults=True) + each.verb): each for each in parse_comment(body)
+    }
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _refusals(occasion: Occasion, writer: str, commands: dict[str, Command]) -> dict[str, str]:
+    is_author = writer.lower() == (occasion.issue.author or "").lower()
+    reasons = {
+        digest: _against_author(occasion) if is_author and isinstance(command, Run) else "role"
+        for digest, command in commands.items()
+    }
+    return {digest: reason for digest, reason in reasons.items() if reason}
+
+
+def _against_author(occasion: Occasion) -> str | None:
+    issue, steering = occasion.issue, steer(orders_in(occasion.earlier_commands))
+    if steering.muted or steering.retracted:
+        return "retracted" if steering.retracted else "role"
+    with occasion.context.database() as session:
+        if has_used_quota(session, str(issue.author), occasion.context.settings):
+            return "quota"
+    return None if steering.report(occasion.report).is_compile else "off-topic"
+
+
+def _may_be_answered(occasion: Occasion, writer: str) -> bool:
+    with occasion.context.database() as session:
+        return not occasion.issue.muted and notices_today(session, writer) < MOST_NOTICES_A_DAY

@@ -1,0 +1,84 @@
+"""Whether an event calls for a job, and for which."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bot.commands.command import Run, starts_job
+from bot.commands.steering import Order, Steering
+from bot.jobs import plan
+from bot.reading.report import Report
+from bot.store.queue import Priority
+from bot.store.standing import verdict_of
+from bot.tasks.intake.occasion import Occasion
+from workers.messages import Findings, Job
+
+NOBODY = "ghost"  # as GitHub shows a deleted account
+
+
+class NoJobError(Exception):
+    """Says why not."""
+
+
+@dataclass(frozen=True)
+class Proposal:
+    report: Report
+    plan: Job | Findings
+    requester: str
+    priority: Priority
+    commanded: bool = False
+    afresh: bool = False  # no earlier trial counts
+
+
+def propose(occasion: Occasion, orders: Sequence[Order], steering: Steering) -> Proposal:
+    """`orders` are the event's own; `steering` holds them too. Raises NoJobError."""
+    if steering.halted:
+        raise NoJobError("a maintainer has stopped the bot here")
+    if starting := [order for order in orders if starts_job(order.command)]:
+        priority = Priority.MAINTAINER if starting[0].by_maintainer else Priority.AUTHOR
+        afresh = any(isinstance(order.command, Run) for order in starting)
+        return Proposal(*_plan(occasion, steering), starting[0].author, priority, True, afresh)
+    _check_unasked(occasion, steering)
+    priority = Priority.BACKFILL if occasion.is_backfill else Priority.AUTHOR
+    return Proposal(*_plan(occasion, steering), occasion.issue.author or NOBODY, priority)
+
+
+def _check_unasked(occasion: Occasion, steering: Steering) -> None:
+    issue, author = occasion.issue, occasion.event.issue.user
+    if author and author.is_bot:
+        raise NoJobError("filed by a bot")
+    if not (occasion.is_open or occasion.is_backfill):
+        raise NoJobError("the issue is closed")
+    if occasion.is_opening and issue.taken_up_at:
+        raise NoJobError("the issue was taken up before")
+    if not (occasion.is_opening or (issue.watched and _has_news(occasion))):
+        raise NoJobError("nothing new to triage")
+    with occasion.context.database() as session:
+        verdict = verdict_of(session, issue.id)
+    if verdict and not verdict.awaits_author:
+        raise NoJobError("the verdict stands until someone asks for a run")
+    if not steering.report(occasion.report).is_compile:
+        raise NoJobError("not about torch.compile")
+    if not (issue.taken_up_at or occasion.is_backfill or _runs_unasked(occasion)):
+        raise NoJobError("the repository runs this author's issues only when asked")
+
+
+def _has_news(occasion: Occasion) -> bool:
+    issue, comment = occasion.issue, occasion.written
+    if comment and comment.author == issue.author:
+        return True
+    return occasion.text != (issue.title, issue.body) or (occasion.is_open and not issue.is_open)
+
+
+def _runs_unasked(occasion: Occasion) -> bool:
+    author, unasked = occasion.issue.author, occasion.config.unasked
+    return unasked == "everyone" or (
+        unasked == "maintainers" and author is not None and occasion.is_maintainer(author)
+    )
+
+
+def _plan(occasion: Occasion, steering: Steering) -> tuple[Report, Job | Findings]:
+    report = steering.report(occasion.report)
+    planned = plan(report, steering.matrix(occasion.config.matrix(occasion.context.matrix)))
+    if isinstance(planned, Job):
+        planned = planned.model_copy(update={"attempts": list(steering.attempts)})
+    return report, planned

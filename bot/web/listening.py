@@ -1,0 +1,12 @@
+"""Opening a port."""
+
+import socket
+
+from workers.errors import UnusableInputError
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise UnusableInputError(f"can't listen: {error.strerror}") from None

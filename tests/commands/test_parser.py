@@ -1,0 +1,157 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bot.commands.command import STORED, USAGE, Bare, Bisect, Run, Slip, Try, UseDevice, Versions
+from bot.commands.parser import MOST_COMMANDS, parse_comment
+from workers.messages import Attempt, Override
+
+SCRIPT = "import torch\n\nprint(torch.compile(lambda x: x * 3)(torch.ones(2)))\n"
+TWO_RELEASES = Versions(versions={"torch": ["2.5.1", "2.6.0"]})
+MATCHER_OFF = {"torch._inductor.config.pattern_matcher": False}
+
+
+def trying(**override):
+    return Try(attempt=Attempt(override=Override(**override)))
+
+
+@pytest.mark.parametrize(
+    ("text", "command"),
+    [
+        ("/triage run", Run()),
+        ("  /TRIAGE \t Run  \r\n", Run()),
+        ("/triage\u00a0run", Run()),
+        ("/ triage run.", Run()),
+        ("/triagerun", Run()),
+        ("/triage: run!", Run()),
+        ("Thanks, that helps.\r\n/triage run\r\nLet's see.", Run()),
+        ("> it fails\n\n/triage run", Run()),
+        ("- /triage run", Run()),
+        ("/triage run\n/triage run", Run()),
+        ("/triage versions torch=2.5.1,2.6.0", TWO_RELEASES),
+        ("/triage Versions Torch == 2.5.1, v2.6.0+cu124", TWO_RELEASES),
+        ("/triage versions `torch=2.5.1,2.6.0`", TWO_RELEASES),
+        ("/triage versions torch=2.6.0, peft=0.9", Versions(versions={"torch": ["2.6.0"], "peft": ["0.9"]})),
+        ("/triage versions default", Versions(versions={})),
+        ("/triage bisect Diffusers", Bisect(package="diffusers")),
+        ("/triage device CUDA", UseDevice(device="cuda")),
+        ("/triage device = cpu", UseDevice(device="cpu")),
+        ("/triage try dynamic=False", trying(arguments={"dynamic": False})),
+        ("/triage try `backend = 'aot_eager'`", trying(arguments={"backend": "aot_eager"})),
+        ("/triage try mode=\u201cmax-autotune\u201d", trying(arguments={"mode": "max-autotune"})),
+        ("/triage try torch._inductor.config.pattern_matcher = False", trying(settings=MATCHER_OFF)),
+        (
+            "/triage try inductor.pattern_matcher=false, fullgraph=TRUE",
+            trying(settings=MATCHER_OFF, arguments={"fullgraph": True}),
+        ),
+        (
+            "/triage try torch._dynamo.config._limit_=64",
+            trying(settings={"torch._dynamo.config._limit_": 64}),
+        ),
+        ("/triage cancel", Bare(verb="cancel")),
+        ("/triage retract", Bare(verb="retract")),
+        ("/triage mute", Bare(verb="mute")),
+        ("/triage help", Bare(verb="help")),
+        ("/triage", Bare(verb="help")),
+    ],
+)
+def test_a_command_as_people_type_it(text, command):
+    assert parse_comment(text) == [command]
+    assert STORED.validate_python(command.model_dump(mode="json")) == command
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "> /triage run",
+        "> a quote that goes on\n/triage run",
+        "- > /triage run",
+        "`/triage run`",
+        "`a span\n/triage run\nover lines`",
+        "```\n/triage run\n```",
+        "~~~text\n/triage run",
+        "    /triage run",
+        "<!--\n/triage run\n-->",
+        "<pre>\n\n/triage run\n\n</pre>",
+        "<blockquote>\n\n/triage run\n\n</blockquote>",
+        "<code>/triage run</code>",
+        "You could write /triage run here.",
+        "/triage/models/run.py: no such file",
+        "/rebase",
+        "/triaged",
+    ],
+)
+def test_what_is_not_said_to_us(text):
+    assert parse_comment(text) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "nearest"),
+    [
+        ("/triage rnu", "run"),
+        ("/traige run", "run"),
+        ("/triage rerun", "run"),
+        ("/triage run please", "run"),
+        ("/triage stop", "cancel"),
+        ("/triage zzz", "help"),
+        ("/triage version torch=2.5.1", "versions torch=2.5.1"),
+        ("/triage versions 2.4.1 2.7.1", "versions torch=2.4.1,2.7.1"),
+        ("/triage versions diffusers 0.32.2", "versions diffusers=0.32.2"),
+        ("/triage versions torch>=2.5", "versions torch=2.5"),
+        ("/triage versions pytorch=2.5.1", "versions torch=2.5.1"),
+        ("/triage versions", "versions torch=2.5.1,2.6.0"),
+        ("/triage bisect difusers", "bisect diffusers"),
+        ("/triage bisekt difusers", "bisect diffusers"),
+        ("/triage device gpu", "device cuda"),
+        ("/triage device cpus", "device cpu"),
+        ("/triage try", "try dynamic=False"),
+        ("/triage try dynamc=true", "try dynamic=True"),
+        ("/triage try eager", "try backend=eager"),
+        ("/triage try backend=aot-eager", "try backend=aot_eager"),
+        ("/triage try dynamo.verbose=maybe", "try torch._dynamo.config.verbose=False"),
+        ("/triage try os.sep=1", "try torch._inductor.config.pattern_matcher=False"),
+        ("/triage try " + "x" * 2000, "help"),
+        ("\n".join(f"/triage versions torch=2.{n}" for n in range(MOST_COMMANDS + 1)), "help"),
+    ],
+    ids=lambda text: text[:40],
+)
+def test_a_slip_is_shown_the_nearest_right_form(text, nearest):
+    [slip] = parse_comment(text)
+    assert slip.nearest == nearest
+    assert not isinstance(parse_comment(f"/triage {nearest}")[0], Slip)
+
+
+@pytest.mark.parametrize("form", USAGE)
+def test_the_help_lists_only_forms_that_work(form):
+    [command] = parse_comment(f"/triage {form}")
+    assert command.verb == form.split()[0]
+
+
+def test_run_and_try_take_the_comments_own_script():
+    run, attempt = parse_comment(f"/triage run\n/triage try\n```python\n{SCRIPT}```")
+    assert run.own.snippet.strip() == attempt.attempt.script.strip() == SCRIPT.strip()
+
+
+@pytest.mark.parametrize(
+    "block",
+    ["```\nRuntimeError: it broke\n```", "> ```python\n> import torch\n> f = torch.compile(g)\n> ```"],
+)
+def test_a_log_or_a_quoted_script_is_not_the_comments_own(block):
+    assert parse_comment(f"/triage run\n\n{block}") == [Run()]
+
+
+def test_try_names_what_a_fragment_lacks():
+    [slip] = parse_comment(
+        "/triage try\n```python\nimport torch\nprint(torch.compile(my_model)(my_input))\n```"
+    )
+    assert "my_model" in slip.problem
+
+
+WORDS = ["/triage", *" ".join(USAGE).split(), "=", ",", "`", "\n", ">", "@someone", "torch.", "\0", "İ"]
+
+
+@given(st.lists(st.sampled_from(WORDS) | st.text(max_size=5), max_size=8))
+def test_no_text_breaks_the_parser_or_leaves_a_slips_code(words):
+    for each in parse_comment("/triage " + " ".join(words)):
+        if isinstance(each, Slip):
+            assert "@" not in "".join(each.problem.split("`")[::2])

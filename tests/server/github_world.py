@@ -1,0 +1,167 @@
+"""What a local GitHub holds, and what people do there. Each deed leaves its webhook in `outbox`."""
+
+import itertools
+import threading
+import time
+import uuid
+from collections import deque
+from dataclasses import dataclass, field
+
+from tests.server import github_shapes as shapes
+from tests.server.samples import BODY, REPOSITORY, TITLE
+
+
+@dataclass
+class Event:
+    id: int
+    name: str
+    payload: dict
+    guid: str = field(default_factory=lambda: str(uuid.uuid4()))
+    at: float = field(default_factory=time.time)
+    arrived: bool = False
+
+
+@dataclass(eq=False)
+class Post:
+    id: int
+    author: str | None
+    body: str | None
+    created_at: float
+    updated_at: float
+    reactions: set[str] = field(default_factory=set)
+
+
+@dataclass(eq=False, kw_only=True)
+class Issue(Post):
+    repository: str
+    number: int
+    title: str
+    state: str = "open"
+    locked: bool = False
+    deleted: bool = False
+    is_pull_request: bool = False
+    moved_to: "Issue | None" = None
+    comments: list[Post] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)
+    history: list[tuple[str, str, str]] = field(default_factory=list)
+
+    @property
+    def source(self):
+        return f"{self.repository}#{self.number}"
+
+    @property
+    def verdicts(self):
+        return [each for each in self._ours() if each.body.endswith("compile-triage: verdict -->")]
+
+    @property
+    def verdict(self):
+        [comment] = self.verdicts
+        return comment.body
+
+    @property
+    def replies(self):
+        return [each.body for each in self._ours() if each not in self.verdicts]
+
+    def _ours(self):
+        return [comment for comment in self.comments if comment.author == shapes.APP_LOGIN]
+
+
+class World:
+    def __init__(self):
+        self.address = None  # of the API, once it is served
+        self.lock = threading.RLock()
+        self.issues = {}  # by repository and number
+        self.roles = {"maintainer": "write"}  # anyone else may read
+        self.configs = {}  # by repository
+        self.private = set()
+        self.renamed = {}
+        self.log = []
+        self.outbox = deque()
+        self._ids = itertools.count(2**33)  # real ids are past 32 bits
+        self._seconds = itertools.count(int(time.time()))  # no two deeds share one
+
+    def open_issue(self, body=BODY, title=TITLE, author="reporter", repository=REPOSITORY, **details):
+        now, number = next(self._seconds), 1 + sum(name == repository for name, _ in list(self.issues))
+        issue = Issue(
+            next(self._ids),
+            author,
+            body,
+            now,
+            now,
+            repository=repository,
+            number=number,
+            title=title,
+            **details,
+        )
+        self.issues[repository, number] = issue
+        self._tell("opened", issue, author)
+        return issue
+
+    def edit(self, issue, body):
+        before, issue.body = issue.body, body
+        self._tell("edited", issue, issue.author, changes={"body": {"from": before}})
+
+    def change(self, issue, action, **values):
+        vars(issue).update(values)
+        self._tell(action, issue, "maintainer")
+
+    def transfer(self, issue, repository):
+        comments, issue.comments = issue.comments, []
+        issue.moved_to = self.open_issue(issue.body, issue.title, issue.author, repository, comments=comments)
+        new_repository = shapes.repository(self.address, repository, private=False)
+        changes = {"new_issue": shapes.issue(self.address, issue.moved_to), "new_repository": new_repository}
+        self._tell("transferred", issue, "maintainer", changes=changes)
+        return issue.moved_to
+
+    def rename(self, old, new):
+        self.renamed[old] = new
+        for (repository, number), issue in list(self.issues.items()):
+            if repository == old:
+                issue.repository = new
+                self.issues[new, number] = self.issues.pop((old, number))
+        self.tell_of_repository("renamed", new, changes={"repository": {"name": {"from": old.split("/")[1]}}})
+
+    def say(self, issue, body, author="maintainer"):
+        now = next(self._seconds)
+        issue.comments.append(comment := Post(next(self._ids), author, body, now, now))
+        self._tell("created", issue, author, comment)
+        return comment
+
+    def reword(self, issue, comment, body, editor=None):
+        before, comment.body, comment.updated_at = comment.body, body, next(self._seconds)
+        self._tell("edited", issue, editor or comment.author, comment, changes={"body": {"from": before}})
+
+    def unsay(self, issue, comment, by="maintainer"):
+        issue.comments.remove(comment)
+        self._tell("deleted", issue, by, comment)
+
+    def label(self, issue, name, by="maintainer"):
+        if name not in issue.labels:
+            issue.labels.append(name)
+            issue.history.append(("labeled", by, name))
+            self._tell("labeled", issue, by, label=shapes.label(name))
+
+    def unlabel(self, issue, name, by="maintainer"):
+        issue.labels.remove(name)
+        issue.history.append(("unlabeled", by, name))
+        self._tell("unlabeled", issue, by, label=shapes.label(name))
+
+    def tell_of_repository(self, action, repository, **more):
+        self._send("repository", action, repository, "maintainer", more)
+
+    def _tell(self, action, issue, sender, comment=None, **more):
+        issue.updated_at = next(self._seconds)
+        more["issue"] = shapes.issue(self.address, issue)
+        if comment:
+            more["comment"] = shapes.comment(self.address, issue, comment)
+        self._send("issue_comment" if comment else "issues", action, issue.repository, sender, more)
+
+    def _send(self, name, action, repository, sender, more):
+        payload = {
+            "action": action,
+            "repository": shapes.repository(self.address, repository, repository in self.private),
+            "installation": shapes.identity(shapes.INSTALLATION_ID),
+            "sender": shapes.user(sender or "ghost"),
+        }
+        self.log.append(event := Event(next(self._ids), name, payload | more))
+        self.outbox.append(event)
