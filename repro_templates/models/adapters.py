@@ -14,7 +14,6 @@ from repro_templates.models.patching import (
     adjust_arguments,
     for_each_pipeline_class,
     is_here,
-    replace_loader,
 )
 from repro_templates.models.session import NoStandInError, Session, making
 
@@ -31,20 +30,22 @@ def install(session: Session) -> None:
         for method, what in WITHOUT_STAND_IN.items():
             adjust_arguments(cls, method, functools.partial(_refuse, what))
 
-    def hook_models(owner: str, method: str, module: Any) -> None:
-        adjust_arguments(getattr(module, owner, None), method, functools.partial(_for_model, session))
+    def hook_models(owner: str, method: str, prefix: str, module: Any) -> None:
+        adjust_arguments(vars(module).get(owner), method, functools.partial(_for_model, session, prefix))
 
     for_each_pipeline_class(hook_pipeline)
-    for module, owner, method in (
-        ("diffusers.loaders.peft", "PeftAdapterMixin", "load_lora_adapter"),
-        ("diffusers.loaders.unet", "UNet2DConditionLoadersMixin", "load_attn_procs"),
+    for module, *place in (
+        ("diffusers.loaders.peft", "PeftAdapterMixin", "load_lora_adapter", "transformer"),
+        ("diffusers.loaders.unet", "UNet2DConditionLoadersMixin", "load_attn_procs", "unet"),
+        ("diffusers.loaders", "UNet2DConditionLoadersMixin", "load_attn_procs", "unet"),
     ):
-        when_imported(module, functools.partial(hook_models, owner, method))
+        when_imported(module, functools.partial(hook_models, *place))
     when_imported("peft.peft_model", functools.partial(_hook_peft, session))
 
 
 def _refuse(what: str, given: Json) -> None:
-    if not is_here(list(given.values())[1]) or isinstance(list(given.values())[1], list):
+    _, source, *_ = given.values()
+    if not all(map(is_here, source if isinstance(source, list) else [source])):
         raise NoStandInError(f"{what} has no stand-in")
 
 
@@ -53,15 +54,9 @@ def _for_pipeline(session: Session, given: Json) -> None:
     _replace_source(session, given, getattr(given["self"], name), f"{name}.")
 
 
-def _for_model(session: Session, given: Json) -> None:
-    if not is_here(given[SOURCE]):
-        # load_lora_adapter looks under a prefix, and load_attn_procs takes the keys either way.
-        is_unet = type(given["self"]).__name__.startswith("UNet")
-        _replace_source(session, given, given["self"], "unet." if is_unet else "transformer.")
-        if hasattr(given["self"], "load_lora_adapter") and not is_unet:
-            given["prefix"] = "transformer"
-        elif given.get("prefix", "unet") != "unet":
-            given["prefix"] = "unet"
+def _for_model(session: Session, usual_prefix: str, given: Json) -> None:
+    prefix = given.get("prefix", usual_prefix)
+    _replace_source(session, given, given["self"], f"{prefix}." if prefix else "")
 
 
 def _replace_source(session: Session, given: Json, model: Any, prefix: str) -> None:

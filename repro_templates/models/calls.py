@@ -68,13 +68,11 @@ class _Call:
         self.family = next((each for each in families[::-1] if each.pipeline == self.name), None)
         self.family = self.family or (families[-1] if families else None)
         self.multiple = self.family.multiple if self.family else 32
-        self.has_latent_unet = hasattr(pipeline, "unet") and hasattr(pipeline, "vae")
+        self.in_latents = hasattr(pipeline, "vae")
+        self.has_latent_unet = self.in_latents and hasattr(pipeline, "unet")
 
     def shrink(self) -> None:
         given, defaults = self.given, self.defaults
-        pictures = [name for name in given if PICTURES.search(name) and "attention" not in name]
-        for name in pictures:
-            given[name] = self._pictures(given[name], is_video=name.endswith("video"))
         follows_picture = (
             self.has_latent_unet and "Inpaint" not in self.name and given.get("image") is not None
         )
@@ -82,6 +80,9 @@ class _Call:
             if name in defaults:
                 real = given.get(name) or defaults[name] or (None if follows_picture else usual)
                 given[name] = real and self._side(real)
+        pictures = [name for name in given if PICTURES.search(name) and "attention" not in name]
+        for name in pictures:
+            given[name] = self._pictures(given[name], is_video=name.endswith("video"))
         if given.get("latents") is not None:
             sides = (self._side(side * PIXELS_PER_LATENT) for side in sides_of(given["latents"]))
             given["latents"] = resampled(given["latents"], *(side // PIXELS_PER_LATENT for side in sides))
@@ -95,7 +96,9 @@ class _Call:
                 self.session.note(f"The pipeline is called with {name}=False.")
 
     def _side(self, real: int) -> int:
-        small = self.sizes.side(real, self.multiple, keeps_remainder=self.has_latent_unet)
+        small = self.sizes.side(
+            real, self.multiple, in_latents=self.in_latents, keeps_remainder=self.has_latent_unet
+        )
         if small != real:
             self.session.note(f"A height or width of {real} pixels is cut to {small}.")
         return small

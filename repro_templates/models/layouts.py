@@ -40,7 +40,8 @@ class Layout:
             index[name] = [cls.__module__.partition(".")[0], _exported_name(part)]
         options = {**self.options, "requires_safety_checker": False}
         index.update({name: value for name, value in options.items() if name in parameters})
-        return {**index, "_class_name": self.pipeline.__name__}
+        release = importlib.import_module("diffusers").__version__
+        return {**index, "_class_name": self.pipeline.__name__, "_diffusers_version": release}
 
 
 def class_of(part: Part) -> Any:
@@ -113,9 +114,8 @@ def _parts_on_the_hub(model: str, index: Json) -> dict[str, Part]:
 def _parts_in_the_signature(session: Session, pipeline: Any, model: str) -> dict[str, Part]:
     parts = {}
     for name, parameter in inspect.signature(pipeline).parameters.items():
-        classes = [
-            word for word in re.findall(r"\b[A-Z]\w+", str(parameter.annotation)) if _library_with(word)
-        ]
+        words = re.findall(r"\b[A-Z]\w+", str(parameter.annotation).replace("PreTrainedModel", "Model"))
+        classes = [word for word in words if _library_with(word)]
         if name == "scheduler":
             classes.append("DDIMScheduler")
         if classes and parameter.default is parameter.empty and not name.startswith("tokenizer"):

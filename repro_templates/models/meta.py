@@ -8,7 +8,10 @@ from typing import Any, Callable
 
 from repro_templates.harness.request import Json
 from repro_templates.models.checkpoints import seeded
+from repro_templates.models.patching import dynamo_probe
 from repro_templates.models.session import Session
+
+ENTRANCES = ("forward", "encode", "decode")
 
 
 def full_size(session: Session, name: str, build: Callable[[], Any], options: Json) -> Any:
@@ -20,8 +23,13 @@ def full_size(session: Session, name: str, build: Callable[[], Any], options: Js
     if isinstance(dtype, torch.dtype):
         torch.nn.Module.to(model, dtype)
     _keep_on_meta(model)
-    model.meta_boundary = _Boundary(model)
-    _patch_once()
+    for method in ENTRANCES:
+        if hasattr(model, method):
+            setattr(model, method, _with_real_tensors(getattr(model, method)))
+    pipelines = sys.modules.get("diffusers.pipelines.pipeline_utils")
+    if pipelines:
+        # Schedulers need values, so the pipeline itself stays on a real device.
+        pipelines.DiffusionPipeline.device = property(lambda _: _real_device())
     session.note(f"{type(model).__name__} of {name} is at full size on the meta device, and gives zeros.")
     return model
 
@@ -38,49 +46,21 @@ def _keep_on_meta(model: Any) -> None:
     model._apply = apply
 
 
-class _Boundary:
-    """Takes a call's tensors to the meta device, and brings zeros back in place of its results."""
-
-    def __init__(self, model: Any) -> None:
-        self.model = model
-        self.attach()
-
-    def attach(self) -> None:
-        self.hooks = [
-            self.model.register_forward_pre_hook(
-                lambda _, args, kwargs: (_to_meta(args), _to_meta(kwargs)), with_kwargs=True
-            ),
-            self.model.register_forward_hook(lambda _, args, result: _to_zeros(result)),
-        ]
-
-    def cross(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Round a compiled call, which must not find our hooks."""
-        for hook in self.hooks:
-            hook.remove()
-        try:
-            return _to_zeros(call(*_to_meta(args), **_to_meta(kwargs)))
-        finally:
-            self.attach()
-
-
-@functools.lru_cache(maxsize=None)
-def _patch_once() -> None:
+def _with_real_tensors(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Takes a call's tensors to the meta device, and gives zeros in place of its results."""
     import torch._dynamo
 
-    compiled = torch._dynamo.eval_frame.OptimizedModule
-    original = compiled.__call__
+    is_compiling = dynamo_probe()
+    enter, leave = torch._dynamo.disable(_to_meta), torch._dynamo.disable(_to_zeros)
 
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        boundary = getattr(self._orig_mod, "meta_boundary", None)
-        if boundary:
-            return boundary.cross(functools.partial(original, self), args, kwargs)
-        return original(self, *args, **kwargs)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # Only from within a compiled function of the script's own.
+        if is_compiling():
+            return _to_zeros(method(*_to_meta(args), **_to_meta(kwargs)))
+        return leave(method(*enter(args), **enter(kwargs)))
 
-    compiled.__call__ = call
-    pipelines = sys.modules.get("diffusers.pipelines.pipeline_utils")
-    if pipelines:
-        # Schedulers need values, so the pipeline itself stays on a real device.
-        pipelines.DiffusionPipeline.device = property(lambda _: _real_device())
+    torch._dynamo.eval_frame.skip_code(call.__code__)
+    return functools.update_wrapper(call, method)
 
 
 def _real_device() -> Any:
@@ -104,6 +84,8 @@ def _map(value: Any, change: Callable[[Any], Any]) -> Any:
         return change(value)
     if type(value) in (list, tuple):
         return type(value)([_map(item, change) for item in value])
+    if type(value).__name__ == "DiagonalGaussianDistribution":
+        return type(value)(change(value.parameters))
     if isinstance(value, dict):
         return type(value)(**{name: _map(item, change) for name, item in value.items()})
     return value

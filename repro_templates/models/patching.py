@@ -28,7 +28,7 @@ def replace_loader(session: Session, module: str, owner: str, method: str, loade
     """Hand `loader` the calls of a class method whose first argument is not on this disk."""
 
     def replace(imported: Any) -> None:
-        base = getattr(imported, owner, None)
+        base = vars(imported).get(owner)  # getattr would make a lazy module import more
         if not hasattr(base, method):
             return
         original = inspect.getattr_static(base, method).__func__
@@ -68,15 +68,23 @@ def _load_real(session: Session, load: Callable[..., Any], cls: Any, model: str,
     return load(folder, **options)
 
 
+def dynamo_probe() -> Any:
+    """The function that tells whether Dynamo is tracing its caller."""
+    import torch._dynamo
+
+    return getattr(getattr(torch, "compiler", None), "is_compiling", None) or torch._dynamo.is_compiling
+
+
 def adjust_arguments(owner: Any, method: str, adjust: Callable[[Json], None]) -> None:
     """Let `adjust` change the named arguments of a method's calls, except while Dynamo traces them."""
     import torch._dynamo
 
-    original = getattr(owner, method, None)
+    found = inspect.getattr_static(owner, method, None)
+    original = getattr(found, "__func__", found)
     if not inspect.isfunction(original) or getattr(original, "adjusts_arguments", False):
         return
     signature = inspect.signature(original)
-    is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", torch._dynamo.is_compiling)
+    is_compiling = dynamo_probe()
 
     def rebind(args: Any, kwargs: Any) -> Any:
         try:
@@ -99,7 +107,7 @@ def adjust_arguments(owner: Any, method: str, adjust: Callable[[Json], None]) ->
     torch._dynamo.eval_frame.skip_code(adjusted.__code__)
     functools.update_wrapper(adjusted, original)
     vars(adjusted)["adjusts_arguments"] = True
-    setattr(owner, method, adjusted)
+    setattr(owner, method, classmethod(adjusted) if isinstance(found, classmethod) else adjusted)
 
 
 def for_each_pipeline_class(action: Callable[[Any], None]) -> None:

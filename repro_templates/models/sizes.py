@@ -14,9 +14,9 @@ class Sizes:
         self.sides: dict[int, int] = {}
         self.lengths: dict[int, int] = {}
 
-    def side(self, real: int, multiple: int, *, keeps_remainder: bool = False) -> int:
+    def side(self, real: int, multiple: int, *, in_latents: bool, keeps_remainder: bool) -> int:
         """`keeps_remainder`: a UNet takes another path for latents that it can't halve all the way down."""
-        if real <= SMALL_SIDE or real in self.sides.values():
+        if real <= (SMALL_SIDE if in_latents else SMALL_SIDE // 4) or real in self.sides.values():
             return self.sides.get(real, real)
         # One step past an eighth, or the latents' side would be a power of two like the numbers of
         # channels, and dynamic shapes take equal sizes for one symbol.

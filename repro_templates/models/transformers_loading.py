@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 from typing import Any, Callable
 
+from repro_templates.harness.importing import when_imported
 from repro_templates.harness.request import Json
 from repro_templates.models import meta
 from repro_templates.models.checkpoints import checkpoint, new_folder
@@ -17,7 +18,7 @@ from repro_templates.models.patching import replace_loader
 from repro_templates.models.places import hub_config
 from repro_templates.models.session import NoStandInError, Session, making
 from repro_templates.models.transformers_shrinking import shrink
-from repro_templates.models.vocabulary import tokenizer_for
+from repro_templates.models.vocabulary import tokenizer_for, write_alphabet
 
 Load = Callable[..., Any]
 # Models whose id doesn't name their type, or whose options are not their type's defaults.
@@ -54,6 +55,22 @@ def install(session: Session) -> None:
     for module, owner, loader in hooks:
         load = functools.partial(loader, session)
         replace_loader(session, f"transformers.{module}", owner, "from_pretrained", load)
+    if session.mode != "real":
+        when_imported(
+            "transformers.utils.import_utils", functools.partial(_do_without_sentencepiece, session)
+        )
+
+
+def _do_without_sentencepiece(session: Session, module: Any) -> None:
+    """Without it, T5Tokenizer and its like are shells that raise at any use."""
+    original = module.DummyObject.__getattribute__
+
+    def get(cls: Any, name: str) -> Any:
+        if name != "from_pretrained" or "Tokenizer" not in type.__getattribute__(cls, "__name__"):
+            return original(cls, name)
+        return lambda model, **options: _tokenizer(session, "", str(model), options)
+
+    module.DummyObject.__getattribute__ = get
 
 
 def drop_quantisation(session: Session, options: Json) -> None:
@@ -157,7 +174,11 @@ def _load_generation_config(session: Session, load: Load, cls: Any, model: str, 
 
 
 def _load_tokenizer(session: Session, load: Load, cls: Any, model: str, options: Json) -> Any:
-    is_clip = "CLIP" in cls.__name__ or "clip" in model.lower()
+    return _tokenizer(session, cls.__name__, model, options)
+
+
+def _tokenizer(session: Session, class_name: str, model: str, options: Json) -> Any:
+    is_clip = "CLIP" in class_name or "clip" in model.lower()
     if not is_clip and options.get("subfolder"):
         encoder = part_for(
             None, model, options["subfolder"].replace("tokenizer", "text_encoder"), session.script
@@ -173,10 +194,12 @@ def _load_processor(session: Session, load: Load, cls: Any, model: str, options:
     with making(f"the processor of {model}"):
         real = hub_config(model, subfolder, name)
         files = {name: {key: value for key, value in (real or {}).items() if key != "auto_map"}}
-        if cls.__name__.startswith("Auto"):
+        if cls.__name__.startswith("Auto") or hasattr(cls, "get_processor_dict"):
             files["config.json"] = {
                 "model_type": _real_config(session, cls, model, subfolder)[0]["model_type"]
             }
         if not real:
             session.note(f"The processor of {model} has its class's defaults.")
-        return load(new_folder(files), **options)
+        folder = new_folder(files)
+        write_alphabet(folder)
+        return load(folder, **options)

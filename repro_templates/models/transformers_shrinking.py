@@ -11,7 +11,7 @@ from repro_templates.models.session import Session
 HEADS, HEAD = 4, 16
 WIDTH = HEADS * HEAD
 EXPERTS = 4
-MOST_EMBEDDING_ELEMENTS = 20 * 10**6
+MOST_EMBEDDING_ELEMENTS = 40 * 10**6
 WIDTHS = ("hidden_size", "d_model", "n_embd", "dim", "embed_dim")
 DEPTHS = (
     *("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth"),
@@ -55,7 +55,10 @@ def shrink(real: Json, session: Session, *, component: bool) -> Json:
         )
     _cut_layers(tiny, session)
     _cut_rotation(tiny, tiny.get("head_dim") or new_width // min(heads, HEADS))
-    _cut_vocabulary(tiny, new_width, session)
+    if not session.mentions(tiny.get("vocab_size") or 0):
+        # A script may make up token ids, so only a vocabulary that would not fit is cut.
+        spare = component and "randint" not in session.script
+        _cut_vocabulary(tiny, vocabulary.SIZE if spare else MOST_EMBEDDING_ELEMENTS // new_width)
     return tiny
 
 
@@ -89,9 +92,8 @@ def _cut_rotation(tiny: Json, head: int) -> None:
             )
 
 
-def _cut_vocabulary(tiny: Json, width: int, session: Session) -> None:
-    size = tiny.get("vocab_size") or 0
-    if size * width <= MOST_EMBEDDING_ELEMENTS or session.mentions(size):
+def _cut_vocabulary(tiny: Json, most: int) -> None:
+    if (tiny.get("vocab_size") or 0) <= most:
         return
     tiny["vocab_size"] = vocabulary.SIZE
     for number, name in enumerate(vocabulary.SPECIAL):

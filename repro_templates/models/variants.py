@@ -37,7 +37,7 @@ FAMILIES = [
         r"\bwan.*[^t]i2v",
         "WanImageToVideoPipeline",
         transformer={"in_channels": 36, "image_dim": 1280, "added_kv_proj_dim": 5120},
-        image_encoder=part("CLIPVisionModel", hidden_size=1280, patch_size=14),
+        image_encoder=part("CLIPVisionModel", hidden_size=1280, num_attention_heads=16, patch_size=14),
         image_processor=part("CLIPImageProcessor"),
     ),
     WAN,

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import json
 import re
+import string
+from pathlib import Path
 from typing import Any
 
 from repro_templates.models.session import Session
@@ -11,6 +14,15 @@ from repro_templates.models.session import Session
 SIZE = 1000
 SPECIAL = {name: f"<{name}>" for name in ("pad", "bos", "eos", "unk", "mask")}
 CHAT = "{% for message in messages %}{{ message['role'] }}: {{ message['content'] }} {% endfor %}"
+
+
+def write_alphabet(folder: Path) -> None:
+    """For a processor, which insists on a tokenizer of its own class: a token for each character."""
+    letters = [letter + end for letter in string.ascii_letters + string.digits for end in ("", "</w>")]
+    words = ["[UNK]", "<|startoftext|>", "<|endoftext|>", *letters]
+    (folder / "vocab.json").write_text(json.dumps({word: number for number, word in enumerate(words)}))
+    (folder / "vocab.txt").write_text("\n".join(words))
+    (folder / "merges.txt").write_text("#version: 0.2\n")
 
 
 def tokenizer_for(session: Session, length: int, **options: Any) -> Any:
@@ -33,4 +45,7 @@ def tokenizer_for(session: Session, length: int, **options: Any) -> Any:
         "model_input_names": ["input_ids", "attention_mask"],
         "chat_template": CHAT,
     }
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **{**defaults, **options})
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, **{**defaults, **options})
+    if not hasattr(tokenizer, "added_tokens_encoder"):
+        tokenizer.added_tokens_encoder = {}  # pipelines ask for it, and only slow tokenizers had it at first
+    return tokenizer

@@ -119,7 +119,7 @@ def _values_of(name: str | None, tree: ast.Module) -> Iterator[ast.expr | None]:
             yield from (default for argument, default in defaults if argument.arg == name)
         elif isinstance(node, ast.Call) and _name(node.func) == "add_argument":
             flags = [str(each.value) for each in node.args if isinstance(each, ast.Constant)]
-            if name in (flag.lstrip("-").replace("-", "_") for flag in flags):
+            if name in [flag.lstrip("-").replace("-", "_") for flag in flags]:
                 yield from (keyword.value for keyword in node.keywords if keyword.arg == "default")
 
 
