@@ -1,30 +1,71 @@
 """Webhook events, each stored once."""
 
+import threading
+from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Future
 from itertools import islice
+from typing import NamedTuple
 
-from sqlalchemy import insert, select
-from sqlalchemy.exc import IntegrityError
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from bot.store.columns import after
-from bot.store.database import Database, engine_of
+from bot.store.database import Database
 from bot.store.tables import DeliveryRow
+from bot.store.work import insert
 
 BACKFILL = "backfill"  # an event of our own making, with the payload of an `issues` event
-STORE = insert(DeliveryRow).returning(DeliveryRow.id)
 
 
-def store_delivery(
-    database: Database, guid: str, event: str, payload: bytes, wait_seconds: float = 0
-) -> int | None:
-    """Commits the event and gives its row's id, or None if this delivery came before."""
-    values = {"guid": guid, "event": event, "payload": payload, "due_at": after(wait_seconds)}
-    try:
-        with engine_of(database).begin() as connection:
-            return connection.scalar(STORE, values)
-    except IntegrityError:
-        return None
+class Delivery(NamedTuple):
+    guid: str
+    event: str
+    payload: bytes
+
+
+def store_deliveries(
+    database: Database, deliveries: Sequence[Delivery], wait_seconds: float = 0
+) -> dict[str, int]:
+    """Commits them, and gives the row of each that had not come before, by its guid."""
+    # Sorted, so that two processes that got the same events can't deadlock.
+    rows = [{**each._asdict(), "due_at": after(wait_seconds)} for each in sorted(deliveries)]
+    with database.begin() as session:
+        new = (
+            insert(session, DeliveryRow).on_conflict_do_nothing().returning(DeliveryRow.guid, DeliveryRow.id)
+        )
+        return dict(session.connection().execute(new, rows).all())
+
+
+class Inbox:
+    """Commits together the deliveries that arrive together.
+
+    Left to SQLite, waiting writers sleep and poll, and in a burst an unlucky one loses for seconds.
+    """
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._waiting: deque[tuple[Delivery, Future[int | None]]] = deque()
+        self._turn = threading.Lock()
+
+    def store(self, delivery: Delivery) -> int | None:
+        """Returns once it is committed: with its row's id, or None if it came before."""
+        stored: Future[int | None] = Future()
+        self._waiting.append((delivery, stored))
+        with self._turn:
+            if not stored.done():
+                self._commit([self._waiting.popleft() for _ in range(len(self._waiting))])
+        return stored.result()
+
+    def _commit(self, batch: list[tuple[Delivery, Future[int | None]]]) -> None:
+        try:
+            ids = store_deliveries(self._database, [delivery for delivery, _ in batch])
+        except Exception as error:
+            for _, stored in batch:
+                stored.set_exception(error)
+        else:
+            for delivery, stored in batch:
+                stored.set_result(ids.pop(delivery.guid, None))
 
 
 def stored_guids(session: Session, guids: Sequence[str]) -> set[str]:

@@ -8,7 +8,7 @@ from flask.typing import ResponseReturnValue
 
 from bot.github.events import is_signed
 from bot.store.database import Database
-from bot.store.deliveries import store_delivery
+from bot.store.deliveries import Delivery, Inbox
 from bot.tasks.sending import INGEST, Call, Send
 from bot.web.body import read_body
 
@@ -17,7 +17,7 @@ MAX_BYTES = 2 * 2**20
 
 
 def webhook_routes(secret: str, database: Database, send: Send) -> Blueprint:
-    routes = Blueprint("webhook", __name__)
+    routes, inbox = Blueprint("webhook", __name__), Inbox(database)
 
     @routes.post("/webhook")
     def receive() -> ResponseReturnValue:
@@ -26,7 +26,7 @@ def webhook_routes(secret: str, database: Database, send: Send) -> Blueprint:
             abort(401, "X-Hub-Signature-256 is missing, or was not made with the webhook secret")
         if not _is_json_object(body):
             abort(400, "the body is not a JSON object")
-        delivery_id = store_delivery(database, _header("X-GitHub-Delivery"), _header("X-GitHub-Event"), body)
+        delivery_id = inbox.store(Delivery(_header("X-GitHub-Delivery"), _header("X-GitHub-Event"), body))
         if delivery_id is None:
             return {"status": "repeated"}, 202
         send(Call(INGEST, delivery_id))

@@ -1,5 +1,6 @@
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
 import pytest
@@ -29,6 +30,16 @@ def test_a_repeated_delivery_is_stored_once(bot):
         (202, "repeated"),
     ]
     assert len(bot.rows(DeliveryRow)) == len(bot.calls) == 1
+
+
+def test_a_burst_with_copies_is_stored_once_each(bot):
+    def post(number):
+        return requests.post(f"{bot.address}/webhook", **signed(opened(), guid=f"guid-{number // 2}")).json()
+
+    with ThreadPoolExecutor(20) as senders:
+        answers = [answer["status"] for answer in senders.map(post, range(40))]
+    assert (answers.count("stored"), answers.count("repeated")) == (20, 20)
+    assert sorted(call.row_id for call in bot.calls) == [row.id for row in bot.rows(DeliveryRow)]
 
 
 def test_a_bad_signature_stores_nothing(bot):
