@@ -36,10 +36,10 @@ def _news(standing: Standing) -> list[str]:
         _job_news(standing): not steering.retracted,
         "**Muted**: the bot does nothing here until a maintainer writes `/triage run`.": steering.muted,
         "CUDA was asked for, but no CUDA runner was there, so this was tried on a CPU.": (
-            verdict and verdict.moved_to_cpu
+            verdict and verdict.moved_to_cpu and verdict.findings.trials
         ),
         "`/triage try` had nothing to change, as there is no script that runs.": (
-            verdict and steering.attempts and not standing.is_running and not verdict.findings.trials
+            verdict and steering.attempts and not standing.is_running and not verdict.ran_a_script
         ),
         f"`{PATH}` has a mistake, {span(standing.config_mistake or '', 400)}. "
         "The settings from before it stay in force.": standing.config_mistake,

@@ -24,12 +24,26 @@ class Verdict:
         asked = labels_for(self.report, self.findings, {fact: fact for fact in ASKING_FACTS})
         return bool(asked) or self.findings.status in OPEN_STATUSES
 
+    @property
+    def ran_a_script(self) -> bool:
+        """The trials of a known failure's template don't count."""
+        return bool(self.findings.trials) and self.findings.status not in ("needs-repro", "known-failure")
+
 
 @dataclass(frozen=True)
 class LatestJob:
     state: str
     failures: int
     objection: str | None  # the runner's, to what the job asked for
+    has_script: bool
+    has_version: bool
+
+    @property
+    def answered_facts(self) -> tuple[str, ...]:
+        """What is no longer asked for while the job runs. A script may well do without a version."""
+        if self.has_script:
+            return ASKING_FACTS
+        return ("needs-versions",) if self.has_version else ()
 
 
 @dataclass(frozen=True)
@@ -66,6 +80,6 @@ class Standing:
     def labels(self, names: Mapping[str, str]) -> list[str]:
         if self.verdict is None:
             return []
-        if self.is_running:  # what we asked for may have come
-            names = {fact: name for fact, name in names.items() if fact not in ASKING_FACTS}
+        if self.job and self.is_running:
+            names = {fact: name for fact, name in names.items() if fact not in self.job.answered_facts}
         return list(dict.fromkeys(labels_for(self.verdict.report, self.verdict.findings, names)))

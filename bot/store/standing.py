@@ -7,8 +7,8 @@ from bot.posting.standing import LatestJob, Standing, Verdict
 from bot.reading.report import Report
 from bot.store.commands import commands_of, orders_in
 from bot.store.jobs import latest_job, verdict_job
-from bot.store.tables import IssueRow
-from workers.messages import Findings
+from bot.store.tables import IssueRow, JobRow
+from workers.messages import Findings, Job
 
 
 def verdict_of(session: Session, issue_id: int) -> Verdict | None:
@@ -25,9 +25,19 @@ def standing_of(session: Session, issue: IssueRow) -> Standing:
         source=issue.source,
         # The job is read first: if it ends in between, we show a verdict too early, not a wrong one.
         verdict=verdict_of(session, issue.id),
-        job=LatestJob(job.state, job.failures, job.note if job.unusable else None) if job else None,
+        job=_as_told(job) if job else None,
         orders=orders,
         steering=steer(orders),
         has_commented=issue.commented_at is not None,
         config_mistake=issue.repository.config_mistake,
+    )
+
+
+def _as_told(row: JobRow) -> LatestJob:
+    return LatestJob(
+        state=row.state,
+        failures=row.failures,
+        objection=row.note if row.unusable else None,
+        has_script=bool(row.job and Job.model_validate(row.job).snippet),
+        has_version=bool(Report.model_validate(row.report).environment.torch),
     )

@@ -20,16 +20,17 @@ TRIAL_SECONDS = 0.05
 
 def investigate(job, on_progress, known):
     print(f"{os.getpid()} begins with {len(known)} known trials", flush=True)
-    if KILLS in job.snippet:
+    script = job.snippet or ""
+    if KILLS in script:
         os.kill(os.getpid(), signal.SIGKILL)
 
     def report(progress):
         time.sleep(TRIAL_SECONDS)
         on_progress(progress)
-        while SPINS in job.snippet:
+        while SPINS in script:
             sum(range(10**7))
             on_progress(progress)
-        if STALLS in job.snippet and not known:
+        if STALLS in script and not known:
             with ThreadPoolExecutor() as trials:  # which, like real ones, no exception cuts short
                 endless = trials.submit(threading.Event().wait)
                 print(f"{os.getpid()} stalled", flush=True)

@@ -69,6 +69,8 @@ VERDICT = f"Regression in torch {FIRST_BAD}"
 
 def investigate(job, on_progress, known):
     """A quick runner, for which every script has failed since one release."""
+    if not job.snippet:
+        return Findings(status="needs-repro")
     releases = job.matrix.versions.get("torch", ["2.4.1", FIRST_BAD])
     good = [release for release in releases if release < FIRST_BAD]
     trials = [trial(each, "good" if each in good else "bad", job.matrix.device) for each in releases]

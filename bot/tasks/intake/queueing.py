@@ -2,6 +2,7 @@
 
 from sqlalchemy.orm import Session
 
+from bot.reading.report import Report
 from bot.store.columns import now
 from bot.store.jobs import add_job, add_trial, cancel_jobs, latest_job, trials_of
 from bot.store.tables import IssueRow, JobRow
@@ -34,9 +35,11 @@ def queue_job(session: Session, issue: IssueRow, proposal: Proposal, delivery: s
 
 
 def _plans_the_same(last: JobRow, proposal: Proposal) -> bool:
-    if isinstance(proposal.plan, Job):
-        return last.job is not None and Job.model_validate(last.job) == proposal.plan
-    return last.job is None and bool(last.report == proposal.report.model_dump(mode="json"))
+    job = proposal.plan if isinstance(proposal.plan, Job) else None
+    if job != (last.job and Job.model_validate(last.job)):
+        return False
+    # Without a script, the comment tells what the report lacks, and so changes with it.
+    return bool(job and job.snippet) or Report.model_validate(last.report) == proposal.report
 
 
 def _reusable_trials(session: Session, last: JobRow, job: Job) -> list[Trial]:

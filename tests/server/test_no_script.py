@@ -1,0 +1,66 @@
+"""An issue with no script goes to a runner all the same, if its error may be a known failure's."""
+
+import pytest
+
+from bot.jobs import plan
+from bot.store.tables import JobRow
+from bot.tasks.intake import proposing
+from tests.server.samples import ERROR, SCRIPT, VERDICT, fenced, investigate
+from workers.messages import Findings, Job
+
+KNOWN = ERROR
+
+
+@pytest.fixture(autouse=True)
+def _every_error_may_be_known(monkeypatch):
+    def plan_or_match(report, matrix):
+        planned = plan(report, matrix)
+        if isinstance(planned, Findings) and planned.status == "needs-repro":
+            return Job(snippet="", environment=report.environment, failure=report.failure, matrix=matrix)
+        return planned
+
+    monkeypatch.setattr(proposing, "plan", plan_or_match)
+
+
+def match_a_template(job, on_progress, known):
+    findings = investigate(job.model_copy(update={"snippet": "the template"}), on_progress, known)
+    return findings.model_copy(update={"status": "known-failure", "answers": []})
+
+
+def test_the_label_that_asks_for_a_script_stays_until_one_comes(bot, github):
+    issue = bot.triaged(KNOWN.replace("PyTorch version: 2.5.1", ""))
+    assert [bool(claim.job.snippet) for claim in bot.claims] == [False]
+    assert sorted(issue.labels) == ["compile", "needs repro", "needs versions"]
+    github.say(issue, "PyTorch version: 2.5.1", "reporter")
+    bot.listen()
+    assert "under way" in issue.verdict
+    assert sorted(issue.labels) == ["compile", "needs repro"]
+    bot.work()
+    github.say(issue, fenced(SCRIPT), "reporter")
+    bot.listen()
+    assert issue.labels == ["compile"]
+    bot.work()
+    assert VERDICT in issue.verdict
+    assert [action for action, _, name in issue.history if name == "needs repro"] == ["labeled", "unlabeled"]
+
+
+def test_talk_starts_nothing_but_a_script_that_cannot_run_is_answered(bot, github):
+    issue = bot.triaged(KNOWN)
+    github.say(issue, "Thanks, I will look.", "reporter")
+    bot.work()
+    assert len(bot.rows(JobRow)) == 1
+    github.say(issue, fenced("import torch\ntorch.compile(my_model)(torch.ones(2))\n"), "reporter")
+    bot.work()
+    assert "`my_model`" in issue.verdict
+
+
+def test_a_known_failure_gives_way_to_the_authors_script(bot, github):
+    issue = github.open_issue(KNOWN)
+    github.say(issue, "/triage try dynamic=False")
+    bot.work(match_a_template)
+    assert "`/triage try` had nothing to change" in issue.verdict
+    github.say(issue, fenced(SCRIPT), "reporter")
+    bot.work()
+    assert bot.claims[-1].known == []
+    assert VERDICT in issue.verdict
+    assert "had nothing to change" not in issue.verdict
