@@ -13,8 +13,13 @@ from workers.link import LinkSettings
 
 WAKE = "wake"  # a runner, which then asks the bot for a job
 CONTROL_QUEUE = "control"
-# Without time-outs, a frozen Redis holds a sender for good.
-REDIS_OPTIONS = {"socket_timeout": 5, "socket_connect_timeout": 5}
+REDIS_OPTIONS = {
+    # Without time-outs, a frozen Redis holds a sender for good.
+    "socket_timeout": 5,
+    "socket_connect_timeout": 5,
+    # A worker whose acknowledgement finds Redis down never takes another message. We need no redelivery.
+    "ack_emulation": False,
+}
 PROBE_SECONDS = 2
 
 
@@ -32,6 +37,8 @@ def create_celery(settings: LinkSettings) -> Celery:
         broker_connection_max_retries=None,
         worker_prefetch_multiplier=1,
         worker_enable_remote_control=False,  # or whoever holds the broker could command the workers
+        # No task of ours is acknowledged late. Unset, each lost connection logs a page of advice.
+        worker_cancel_long_running_tasks_on_connection_loss=True,
         worker_hijack_root_logger=False,
         worker_redirect_stdouts=False,
     )
@@ -57,6 +64,15 @@ def broker_answers(settings: LinkSettings) -> bool:
     except (OperationalError, RedisError):
         return False
     return True
+
+
+def queue_length(celery: Celery, queue: str) -> int:
+    with celery.connection_for_read() as connection:
+        connection.ensure_connection(max_retries=0)
+        try:
+            return int(connection.default_channel.queue_declare(queue).message_count)
+        except RedisError as error:
+            raise OperationalError(str(error)) from error
 
 
 def consume(celery: Celery, queue: str) -> int:

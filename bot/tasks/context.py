@@ -1,5 +1,6 @@
 """What the control tasks work with."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from bot.github.app import GitHubApp
@@ -16,3 +17,4 @@ class Context:
     github: GitHubApp
     matrix: Matrix
     send: Send
+    queue_length: Callable[[], int]  # of the control tasks' own queue

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from kombu.exceptions import OperationalError
 from sqlalchemy.exc import DBAPIError
@@ -16,7 +17,7 @@ from bot.tasks.ingest import ingest
 from bot.tasks.publish import publish
 from bot.tasks.recover import recover, tidy
 from bot.tasks.sending import CATCH_UP, INGEST, PUBLISH, RECOVER, TIDY, send_now
-from workers.broker import CONTROL_QUEUE, consume, create_celery
+from workers.broker import CONTROL_QUEUE, consume, create_celery, queue_length
 
 TASKS: dict[str, Callable[..., None]] = {
     INGEST: ingest,
@@ -32,7 +33,12 @@ log = logging.getLogger(__name__)
 def run_control(settings: ServerSettings) -> int:
     celery = create_celery(settings)
     context = Context(
-        settings, open_database(settings), GitHubApp(settings), default_matrix(), send_now(celery)
+        settings=settings,
+        database=open_database(settings),
+        github=GitHubApp(settings),
+        matrix=default_matrix(),
+        send=send_now(celery),
+        queue_length=partial(queue_length, celery, CONTROL_QUEUE),
     )
     for name, task in TASKS.items():
         celery.task(name=name, shared=False)(_bound(task, context))

@@ -5,7 +5,7 @@ from bot.store.erasing import drop_old_logs
 from bot.store.leases import expire_lease
 from bot.store.marks import RECOVERED, is_paused, take_turn
 from bot.store.tables import DeliveryRow, IssueRow, JobRow
-from bot.store.work import due_ids
+from bot.store.work import BATCH, due_ids
 from bot.tasks.context import Context
 from bot.tasks.sending import CATCH_UP, INGEST, PUBLISH, TIDY, Call
 
@@ -23,10 +23,8 @@ def recover(context: Context) -> None:
     for job_id in lapsed:
         with database.begin() as session:
             expire_lease(session, job_id, context.settings)
-    with database() as session:
-        calls = [Call(INGEST, row_id) for row_id in due_ids(session, DeliveryRow)]
-        if not is_paused(session):
-            calls += [Call(PUBLISH, row_id) for row_id in due_ids(session, IssueRow)]
+    # Behind a long queue, due rows are mostly waiting their turn, and copies would only lengthen it.
+    calls = _owed_calls(database) if context.queue_length() < BATCH else []
     calls += [Call(chore) for chore, ticks in CHORE_TICKS.items() if _is_turn(database, chore, ticks * tick)]
     for call in calls:
         context.send(call)
@@ -37,6 +35,14 @@ def tidy(context: Context) -> None:
         more = drop_old_logs(session, context.settings.keep_logs_days)
     if more:
         context.send(Call(TIDY))
+
+
+def _owed_calls(database: Database) -> list[Call]:
+    with database() as session:
+        calls = [Call(INGEST, row_id) for row_id in due_ids(session, DeliveryRow)]
+        if not is_paused(session):
+            calls += [Call(PUBLISH, row_id) for row_id in due_ids(session, IssueRow)]
+    return calls
 
 
 def _is_turn(database: Database, name: str, seconds: float) -> bool:

@@ -28,7 +28,12 @@ class Bot:
         self.github = github
         self.database = database
         self.context = Context(
-            settings, self.database, GitHubApp(settings), default_matrix(), self.calls.append
+            settings,
+            self.database,
+            GitHubApp(settings),
+            default_matrix(),
+            self.calls.append,
+            self.queue_length,
         )
         settings.private_folder("spool")
         app = create_app(settings, TOKEN, self.database, self.calls.append)
@@ -72,6 +77,9 @@ class Bot:
         if claim := self.client.claim(Presence(name=name, device=device)):
             self.claims.append(claim)
         return claim
+
+    def queue_length(self):
+        return sum(call.queue == CONTROL_QUEUE for call in self.calls)
 
     def run_control(self):
         while call := next((call for call in self.calls if call.queue == CONTROL_QUEUE), None):

@@ -125,6 +125,18 @@ def test_redis_killed_and_emptied(deployed, github):
     assert_answered_once(deployed, unsent)
 
 
+def test_redis_killed_under_a_control_task_and_down_until_after_it(deployed, github):
+    logged = len(deployed.processes.log())
+    github.hooks["create_comment"] = lambda: deployed.kill("redis")
+    first = github.open_issue()
+    deployed.deliver()
+    wait_until(
+        lambda: not github.hooks and re.search("control .* Cannot connect", deployed.processes.log()[logged:])
+    )
+    assert_answered_once(deployed, first)
+    assert_answered_once(deployed, github.open_issue())
+
+
 def test_redis_frozen(deployed, github):
     deployed.running["redis"].send_signal(signal.SIGSTOP)
     try:
