@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import importlib
 import json
 import tempfile
 from pathlib import Path
@@ -51,8 +52,17 @@ def checkpoint(description: str, build: Callable[[], Any]) -> Path:
             if parameter.ndim > 1 and not parameter.any():
                 torch.nn.init.normal_(parameter, std=0.02)
     unfinished = new_folder({})
-    model.save_pretrained(str(unfinished), safe_serialization=True)
+    model.save_pretrained(str(unfinished), safe_serialization=_load_safetensors())
     return unfinished.rename(folder)
+
+
+def _load_safetensors() -> bool:
+    """Early releases of diffusers do without it, and later ones save through it without importing it."""
+    try:
+        importlib.import_module("safetensors.torch")
+    except ImportError:
+        return False
+    return True
 
 
 def _digest(text: str) -> str:

@@ -9,6 +9,10 @@ from repro_templates.models.family import Family, Part
 from repro_templates.models.variants import FAMILIES
 
 
+def letters(text: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", text.lower())
+
+
 def families_of(pipeline: Any) -> list[Family]:
     """Those with the longest prefix that fits the class, or the library's class that it derives from."""
     name = next(base.__name__ for base in pipeline.__mro__ if base.__module__.startswith("diffusers."))

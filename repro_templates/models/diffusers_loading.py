@@ -12,9 +12,11 @@ from repro_templates.harness.request import Json
 from repro_templates.models import meta, transformers_loading
 from repro_templates.models.checkpoints import checkpoint, new_folder
 from repro_templates.models.choice import part_for
-from repro_templates.models.diffusers_shrinking import entry_for, full_config, shrink
+from repro_templates.models.diffusers_shrinking import full_config, shrink
 from repro_templates.models.family import Part
-from repro_templates.models.layouts import Layout, class_of, layout_of
+from repro_templates.models.layouts import Layout, layout_of
+from repro_templates.models.libraries import class_of
+from repro_templates.models.options import fit_to_this_machine
 from repro_templates.models.patching import replace_loader
 from repro_templates.models.places import hub_config
 from repro_templates.models.session import NoStandInError, Session, making
@@ -52,7 +54,7 @@ def _load_single_file(session: Session, load: Load, cls: Any, model: str, option
 
 def _load_model(session: Session, load: Load, cls: Any, model: str, options: Json) -> Any:
     subfolder = options.pop("subfolder", None) or ""
-    transformers_loading.drop_quantisation(session, options)
+    fit_to_this_machine(session, options)
     config, origin = _real_config(session, cls, model, subfolder)
     config = {**config, **{name: options.pop(name) for name in full_config(cls, config) if name in options}}
     if session.mode == "meta":
@@ -75,6 +77,7 @@ def _real_config(session: Session, cls: Any, model: str, subfolder: str) -> tupl
         # Any scheduler takes the schedule of the model's own.
         parts = (part_for(name, model, "scheduler", session.script) for name in (None, cls.__name__))
     part = next(filter(None, parts), None)
+    session.guessed |= not part and cls.config_name != SCHEDULER
     return (part.config, "our table") if part else ({}, "its class's defaults")
 
 
@@ -102,7 +105,8 @@ def _load_config(session: Session, load: Load, cls: Any, model: str, options: Js
             cls = class_of(part)
         config, origin = _real_config(session, cls, model, subfolder)
         if session.mode == "tiny" and hasattr(cls, "state_dict"):
-            config = shrink(cls, config, session)
+            with making(cls.__name__):
+                config = shrink(cls, config, session)
             origin += ", made tiny"
         session.note(f"The options of {cls.__name__} for {model} come from {origin}.")
         config = {**config, "_class_name": cls.__name__}
@@ -110,7 +114,7 @@ def _load_config(session: Session, load: Load, cls: Any, model: str, options: Js
 
 
 def _load_pipeline(session: Session, load: Load, cls: Any, model: str, options: Json) -> Any:
-    transformers_loading.drop_quantisation(session, options)
+    fit_to_this_machine(session, options)
     with making(model):
         layout = layout_of(session, cls, model)
         folder = new_folder({INDEX: layout.index()})
@@ -135,7 +139,7 @@ def _provide(session: Session, model: str, name: str, part: Part, folder: Path, 
     elif not issubclass(cls, importlib.import_module("diffusers").ModelMixin):
         config = transformers_loading.tiny_config(session, cls, part.config, component=True)
         (folder / name).symlink_to(transformers_loading.tiny_checkpoint(cls, model, config))
-    elif session.mode == "meta" and (name != "vae" or not entry_for(cls)):
+    elif session.mode == "meta" and name != "vae":
         options[name] = _on_meta(session, cls, model, part.config, options)
         session.models.add(options[name])
     else:

@@ -6,7 +6,8 @@ import inspect
 from typing import Any, Callable
 
 from repro_templates.harness.request import Json
-from repro_templates.models.session import NoStandInError, Session
+from repro_templates.models.guessing import guess, is_count, narrowed, one_level_of_each_kind
+from repro_templates.models.session import Session
 
 # The narrowest head that a GPU's fused kernels and flex_attention take.
 HEADS, HEAD = 2, 16
@@ -17,7 +18,8 @@ DEPTHS = ("num_layers", "num_single_layers", "num_refiner_layers")
 # Of what comes from an encoder.
 WIDTHS = (
     *("joint_attention_dim", "pooled_projection_dim", "text_embed_dim", "text_dim"),
-    *("caption_channels", "image_dim", "encoder_hid_dim"),
+    *("caption_channels", "cap_feat_dim", "context_in_dim", "text_in_dim"),
+    *("image_dim", "encoder_hid_dim", "cross_attention_dim_t5"),
 )
 Entry = Callable[[Json, Session], Json]
 
@@ -38,6 +40,8 @@ def sd3(real: Json, session: Session) -> Json:
 
 
 def pixart(real: Json, session: Session) -> Json:
+    if real.get("norm_type") != "ada_norm_single":
+        return guess(real, session)  # the general class serves other models too
     # The width is split three ways, among height, width and their ratio.
     return {**transformer(num_attention_heads=3)(real, session), "cross_attention_dim": 3 * HEAD}
 
@@ -50,24 +54,17 @@ def cogvideox(real: Json, session: Session) -> Json:
 
 
 def unet(real: Json, session: Session) -> Json:
-    """One level for each kind of block."""
-    down = real["down_block_types"]
-    levels = [level for level, kind in enumerate(down) if not level or kind != down[level - 1]]
-    shrunk: Json = {
-        name: [value[level] for level in levels]
-        for name, value in real.items()
-        if name in ("down_block_types", "only_cross_attention") and isinstance(value, (list, tuple))
-    }
-    if "up_block_types" in real:
-        shrunk["up_block_types"] = [real["up_block_types"][-1 - level] for level in reversed(levels)]
+    shrunk = one_level_of_each_kind(real)
+    down = shrunk["down_block_types"]
     # Blocks that mix the text in by cross-attention take attention_head_dim for the number of heads.
     crossing = any(kind.startswith("CrossAttn") for kind in down)
     shrunk.update(
-        block_out_channels=[HEAD, *[INNER] * (len(levels) - 1)],
+        block_out_channels=[HEAD, *[INNER] * (len(down) - 1)],
         attention_head_dim=HEADS if crossing else 8,
         **dict.fromkeys(("layers_per_block", "transformer_layers_per_block"), 1),
         **dict.fromkeys(("num_attention_heads", "reverse_transformer_layers_per_block")),
         norm_num_groups=8,
+        num_trans_channel=HEAD,
         addition_embed_type_num_heads=4,
         conditioning_embedding_out_channels=[8] * len(real.get("conditioning_embedding_out_channels") or ()),
     )
@@ -83,13 +80,14 @@ def unet(real: Json, session: Session) -> Json:
 
 def autoencoder(real: Json, session: Session) -> Json:
     """All levels stay, since they set the size of the latents."""
-    shrunk: Json = {"norm_num_groups": 4, "num_res_blocks": 1, "base_dim": 4, "decoder_base_dim": 4}
-    for name, value in real.items():
-        if name.endswith("block_out_channels") and value:
-            shrunk[name] = [8] * len(value)
-        elif name.endswith(("layers_per_block", "coder_blocks")):
-            shrunk[name] = [1] * len(value) if isinstance(value, (list, tuple)) else 1
-    return shrunk
+    fixed = {"norm_num_groups": 4, "num_res_blocks": 1, "base_dim": 4, "decoder_base_dim": 4}
+    return {**fixed, **narrowed(real, 8)}
+
+
+def motion_adapter(real: Json, session: Session) -> Json:
+    """As `unet` leaves those of Stable Diffusion."""
+    fitting = {"block_out_channels": [HEAD, INNER], "motion_norm_num_groups": 8}
+    return {**fitting, "motion_layers_per_block": 1, "motion_num_attention_heads": HEADS}
 
 
 def _each(classes: str, entry: Entry) -> dict[str, Entry]:
@@ -97,13 +95,14 @@ def _each(classes: str, entry: Entry) -> dict[str, Entry]:
 
 
 ENTRIES: dict[str, Entry] = {
-    **_each("UNet2DModel UNet2DConditionModel ControlNetModel", unet),
+    **_each("UNet2DModel UNet2DConditionModel ControlNetModel ControlNetUnionModel", unet),
     **_each("AutoencoderKL AutoencoderTiny AutoencoderKLWan AutoencoderKLQwenImage", autoencoder),
     **_each("AutoencoderKLCogVideoX AutoencoderKLHunyuanVideo AutoencoderKLLTXVideo", autoencoder),
     **_each("SD3Transformer2DModel SD3ControlNetModel", sd3),
     **_each("FluxTransformer2DModel FluxControlNetModel", transformer(axes_dims_rope=ROPE_AXES)),
     **_each("QwenImageTransformer2DModel QwenImageControlNetModel", transformer(axes_dims_rope=ROPE_AXES)),
     **_each("PixArtTransformer2DModel Transformer2DModel", pixart),
+    "MotionAdapter": motion_adapter,
     "WanTransformer3DModel": transformer(ffn_dim=2 * INNER, added_kv_proj_dim=INNER),
     "CogVideoXTransformer3DModel": cogvideox,
     "HunyuanVideoTransformer3DModel": transformer(rope_axes_dim=ROPE_AXES),
@@ -111,8 +110,8 @@ ENTRIES: dict[str, Entry] = {
 }
 
 
-def entry_for(cls: Any) -> Entry | None:
-    return next((ENTRIES[base.__name__] for base in cls.__mro__ if base.__name__ in ENTRIES), None)
+def entry_for(cls: Any) -> Entry:
+    return next((ENTRIES[base.__name__] for base in cls.__mro__ if base.__name__ in ENTRIES), guess)
 
 
 def full_config(cls: Any, config: Json) -> Json:
@@ -124,12 +123,10 @@ def full_config(cls: Any, config: Json) -> Json:
 
 
 def shrink(cls: Any, config: Json, session: Session) -> Json:
-    entry = entry_for(cls)
-    if not entry:
-        raise NoStandInError(f"{cls.__name__} has no tiny stand-in")
     real = full_config(cls, config)
-    widths = {name: session.width(real[name]) for name in WIDTHS if real.get(name)}
-    shrunk = {**real, **widths, **entry(real, session)}
+    widths = {name: session.width(real[name]) for name in WIDTHS if is_count(real.get(name))}
+    real.update(widths)
+    shrunk = {**real, **entry_for(cls)(real, session)}
     if "axes_dims_rope" in shrunk and "axes_dims_rope" not in real:
         # The first Flux had its rotary axes built in.
         shrunk["attention_head_dim"] = real["attention_head_dim"]

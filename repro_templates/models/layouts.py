@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from repro_templates.harness.request import Json
-from repro_templates.models.choice import family_of_pipeline, part_for
-from repro_templates.models.diffusers_shrinking import WIDTHS, full_config
+from repro_templates.models.choice import family_of_pipeline
 from repro_templates.models.family import Part
+from repro_templates.models.libraries import class_of, exported_name
 from repro_templates.models.places import hub_config
 from repro_templates.models.session import NoStandInError, Session
+from repro_templates.models.signatures import parts_in_the_signature, pipeline_named_in
 
 # These judge or mark the finished picture.
 LEFT_OUT = ("safety_checker", "watermarker")
@@ -36,29 +37,13 @@ class Layout:
         parameters = inspect.signature(self.pipeline).parameters
         index: Json = {name: [None, None] for name, each in parameters.items() if each.default is each.empty}
         for name, part in self.parts.items():
-            cls = class_of(part)
-            index[name] = [cls.__module__.partition(".")[0], _exported_name(part)]
+            # The loader would look for an optional tokenizer's files, although it is handed the object.
+            if name in index or part.classes != TOKENIZER:
+                index[name] = [class_of(part).__module__.partition(".")[0], exported_name(part)]
         options = {**self.options, "requires_safety_checker": False}
         index.update({name: value for name, value in options.items() if name in parameters})
         release = importlib.import_module("diffusers").__version__
         return {**index, "_class_name": self.pipeline.__name__, "_diffusers_version": release}
-
-
-def class_of(part: Part) -> Any:
-    name = _exported_name(part)
-    return getattr(_library_with(name), name)
-
-
-def _exported_name(part: Part) -> str:
-    for name in part.classes.split():
-        if _library_with(name):
-            return name
-    raise NoStandInError(f"these releases have no {part.classes.split()[0]}")
-
-
-def _library_with(name: str) -> Any:
-    libraries = map(importlib.import_module, ("diffusers", "transformers"))
-    return next((library for library in libraries if hasattr(library, name)), None)
 
 
 def layout_of(session: Session, cls: Any, model: str) -> Layout:
@@ -75,19 +60,15 @@ def layout_of(session: Session, cls: Any, model: str) -> Layout:
         # A ControlNet is loaded by the script itself.
         parts = {name: part for name, part in family.parts.items() if name != "controlnet"}
         options, origin = family.options, "our table"
-    elif pipeline and session.mode == "meta":
-        parts, options, origin = (
-            _parts_in_the_signature(session, pipeline, model),
-            {},
-            "its classes' defaults",
-        )
     else:
-        raise NoStandInError(f"{model} is of no family that has a tiny stand-in")
+        pipeline = pipeline or pipeline_named_in(model)
+        parts = parts_in_the_signature(pipeline, model, session.script)
+        options, origin, session.guessed = {}, "its classes' defaults", True
     parameters = inspect.signature(pipeline).parameters
     parts = {name: part for name, part in parts.items() if name in parameters and name not in LEFT_OUT}
     for name, encoder in list(parts.items()):
         if name.startswith("text_encoder"):
-            length = CLIP_TOKENS if "CLIP" in encoder.classes else MOST_TOKENS
+            length = CLIP_TOKENS if re.match("CLIP|Bert", encoder.classes) else MOST_TOKENS
             parts[name.replace("text_encoder", "tokenizer")] = Part(TOKENIZER, {"model_max_length": length})
     if "processor" in parameters:
         raise NoStandInError(
@@ -108,23 +89,4 @@ def _parts_on_the_hub(model: str, index: Json) -> dict[str, Part]:
         elif "Tokenizer" not in entry[1]:
             file = "scheduler_config.json" if "Scheduler" in entry[1] else "config.json"
             parts[name] = Part(entry[1], hub_config(model, name, file) or {})
-    return parts
-
-
-def _parts_in_the_signature(session: Session, pipeline: Any, model: str) -> dict[str, Part]:
-    parts = {}
-    for name, parameter in inspect.signature(pipeline).parameters.items():
-        words = re.findall(r"\b[A-Z]\w+", str(parameter.annotation).replace("PreTrainedModel", "Model"))
-        classes = [word for word in words if _library_with(word)]
-        if name == "scheduler":
-            classes.append("DDIMScheduler")
-        if classes and parameter.default is parameter.empty and not name.startswith("tokenizer"):
-            known = part_for(classes[0], model, name, session.script)
-            parts[name] = Part(classes[0], known.config if known else {})
-    denoiser = parts.get("transformer")
-    if denoiser and "text_encoder" in parts and "text_encoder_2" not in parts:
-        defaults = full_config(class_of(denoiser), {})
-        width = next(filter(None, map(defaults.get, WIDTHS)), None)
-        if width:
-            parts["text_encoder"] = Part(parts["text_encoder"].classes, {"hidden_size": width})
     return parts

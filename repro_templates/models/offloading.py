@@ -43,5 +43,7 @@ def _force(session: Session, forced: Json, given: Json) -> None:
     import torch
 
     if not torch.cuda.is_available():
-        given.update({name: value for name, value in forced.items() if value or name in given})
+        for name, value in forced.items():
+            if value or name in given:
+                given[name] = torch.device(value) if value == "cpu" else value
         session.note(NOTE)

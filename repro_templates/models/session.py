@@ -35,6 +35,7 @@ class Session:
     def __init__(self, mode: str, notes: list[str]) -> None:
         self.mode = mode
         self.notes = notes
+        self.guessed = False  # whether a class's defaults serve as a model's options
         self.models: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def note(self, sentence: str) -> None:

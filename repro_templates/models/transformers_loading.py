@@ -13,7 +13,8 @@ from repro_templates.harness.importing import when_imported
 from repro_templates.harness.request import Json
 from repro_templates.models import meta
 from repro_templates.models.checkpoints import checkpoint, new_folder
-from repro_templates.models.choice import part_for
+from repro_templates.models.choice import letters, part_for
+from repro_templates.models.options import fit_to_this_machine
 from repro_templates.models.patching import replace_loader
 from repro_templates.models.places import hub_config
 from repro_templates.models.session import NoStandInError, Session, making
@@ -73,11 +74,6 @@ def _do_without_sentencepiece(session: Session, module: Any) -> None:
     module.DummyObject.__getattribute__ = get
 
 
-def drop_quantisation(session: Session, options: Json) -> None:
-    if any([options.pop(name, None) for name in ("quantization_config", "load_in_8bit", "load_in_4bit")]):  # noqa: C419
-        session.note("The stand-in is not quantised.")
-
-
 def tiny_config(session: Session, cls: Any, real: Json, *, component: bool) -> Any:
     config = _parse(cls, real)
     return type(config).from_dict(shrink(config.to_dict(), session, component=component))
@@ -118,9 +114,6 @@ def _real_config(session: Session, cls: Any, model: str, subfolder: str) -> tupl
 
 
 def _type_named_in(model: str) -> str:
-    def letters(text: str) -> str:
-        return re.sub(r"[^a-z0-9]", "", text.lower())
-
     types = importlib.import_module("transformers").CONFIG_MAPPING.keys()
     name = letters(model.rpartition("/")[2])
     # A short type, such as opt or vit, turns up inside other words.
@@ -138,10 +131,7 @@ def _config_for(session: Session, cls: Any, model: str, options: Json) -> tuple[
 
 
 def _load_model(session: Session, load: Load, cls: Any, model: str, options: Json) -> Any:
-    drop_quantisation(session, options)
-    if str(options.get("attn_implementation")).startswith("flash"):
-        session.note("Attention is sdpa, as flash-attn is not installed.")
-        options["attn_implementation"] = "sdpa"
+    fit_to_this_machine(session, options)
     with making(model):
         config, origin = options.get("config"), "the script's config"
         if not hasattr(config, "to_dict"):

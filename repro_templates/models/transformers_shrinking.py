@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from repro_templates.harness.request import Json
 from repro_templates.models import vocabulary
+from repro_templates.models.guessing import is_count
 from repro_templates.models.session import Session
 
 HEADS, HEAD = 4, 16
@@ -39,16 +38,16 @@ def shrink(real: Json, session: Session, *, component: bool) -> Json:
     for name, value in tiny.items():
         if name.endswith("_config") and isinstance(value, dict):
             tiny[name] = shrink(value, session, component=component and name == "text_config")
-    heads = next((real[name] for name in HEAD_COUNTS if _is_count(real.get(name))), None)
-    width = next((real[name] for name in WIDTHS if _is_count(real.get(name))), None)
+    heads = next((real[name] for name in HEAD_COUNTS if is_count(real.get(name))), None)
+    width = next((real[name] for name in WIDTHS if is_count(real.get(name))), None)
     if not (heads and width):
         return tiny  # no transformer: a convolutional net's sizes hang together in ways of their own
-    tiny.update({name: min(real[name], cap) for name, cap in CAPS.items() if _is_count(real.get(name))})
+    tiny.update({name: min(real[name], cap) for name, cap in CAPS.items() if is_count(real.get(name))})
     new_width = session.width(width) if component else width if session.mentions(width) else min(width, WIDTH)
     tiny.update({name: new_width for name in (*WIDTHS, "word_embed_proj_dim") if real.get(name) == width})
-    if component and _is_count(real.get("projection_dim")):
+    if component and is_count(real.get("projection_dim")):
         tiny["projection_dim"] = session.width(real["projection_dim"])
-    if _is_count(real.get("num_key_value_heads")):
+    if is_count(real.get("num_key_value_heads")):
         shared = real["num_key_value_heads"]
         tiny["num_key_value_heads"] = (
             min(heads, HEADS) if shared >= heads else 1 if heads < 4 else min(shared, 2)
@@ -62,16 +61,12 @@ def shrink(real: Json, session: Session, *, component: bool) -> Json:
     return tiny
 
 
-def _is_count(value: Any) -> bool:
-    return type(value) is int and value > 0
-
-
 def _cut_layers(tiny: Json, session: Session) -> None:
-    real = next((tiny[name] for name in DEPTHS if _is_count(tiny.get(name))), 0)
+    real = next((tiny[name] for name in DEPTHS if is_count(tiny.get(name))), 0)
     # clip_skip counts back from the last layer.
     depth = min(real, 4 if "clip_skip" in session.script else 2)
     for name, value in tiny.items():
-        if name in DEPTHS and _is_count(value):
+        if name in DEPTHS and is_count(value):
             tiny[name] = min(value, depth)
         elif "layer" in name and isinstance(value, list) and len(value) == real:
             # Each kind of layer stays, such as sliding and full attention.

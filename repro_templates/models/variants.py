@@ -7,9 +7,11 @@ from dataclasses import replace
 from repro_templates.models import families
 from repro_templates.models.families import COGVIDEOX, FLUX, PIXART, SD, SD2, SD3, SDXL, WAN
 from repro_templates.models.family import flow, part
+from repro_templates.models.rarer_families import RARER
 
 SD2_INPAINTING = r"stable-diffusion-2.*inpaint"
 FAMILIES = [
+    *RARER,
     FLUX.variant(r"flux.*schnell", transformer={"guidance_embeds": False}, scheduler=flow()),
     FLUX.variant(r"flux.*fill", "FluxFillPipeline", transformer={"in_channels": 384, "out_channels": 64}),
     FLUX.variant(

@@ -1,0 +1,22 @@
+"""The libraries import lazily, so importing them alone leaves no bytecode for what a trial loads."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+
+from repro_templates.models.libraries import library_with
+from repro_templates.models.variants import FAMILIES
+
+
+def import_usual_classes() -> None:
+    names = ["AutoModelForCausalLM", "AutoTokenizer"]
+    if importlib.util.find_spec("diffusers"):
+        names += [family.pipeline for family in FAMILIES]
+        names += [
+            name for family in FAMILIES for part in family.parts.values() for name in part.classes.split()
+        ]
+    for name in dict.fromkeys(names):
+        # What fails here fails again in the trial, which reports it.
+        with contextlib.suppress(Exception):
+            library_with(name)
