@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from sqlalchemy import JSON, BigInteger, ForeignKey, MetaData, String, Text, UniqueConstraint
+from sqlalchemy import JSON, BigInteger, ForeignKey, Index, MetaData, String, Text, UniqueConstraint
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from bot.store.columns import Moment, Note, now
@@ -63,7 +63,7 @@ class ControlWork(Work):
 
 class DeliveryRow(ControlWork):
     __tablename__ = "deliveries"
-    __table_args__ = FRESH_IDS
+    __table_args__ = (Index(None, "created_at"), FRESH_IDS)
 
     guid: Mapped[str] = mapped_column(String(100), unique=True)
     event: Mapped[str] = mapped_column(String(100))
@@ -162,7 +162,7 @@ class LabelRow(Row):
 
 class JobRow(Work):
     __tablename__ = "jobs"
-    __table_args__ = FRESH_IDS
+    __table_args__ = (Index(None, "has_logs", "finished_at"), FRESH_IDS)
 
     issue_id: Mapped[int] = _of_issue(index=True)
     delivery: Mapped[str | None] = mapped_column(String(100))  # its guid, for the logs

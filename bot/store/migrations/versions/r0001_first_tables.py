@@ -86,6 +86,7 @@ def create_issues() -> None:
         required("event", NAME),
         sa.Column("issue_id", sa.Integer, sa.ForeignKey("issues.id", ondelete="SET NULL"), index=True),
         required("payload", sa.LargeBinary),
+        sa.Index("ix_deliveries_created_at", "created_at"),
     )
 
 
@@ -139,6 +140,7 @@ def create_jobs() -> None:
         required("unusable", sa.Boolean),
         required("retracted", sa.Boolean),
         required("has_logs", sa.Boolean),
+        sa.Index("ix_jobs_has_logs_finished_at", "has_logs", "finished_at"),
         required("report", sa.JSON),
         sa.Column("job", sa.JSON),
         sa.Column("findings", sa.JSON),
