@@ -72,10 +72,12 @@ def plan(report: Report, matrix: Matrix) -> Job | Findings:
         return Findings(status="ignored")
     if not report.is_defect:
         return Findings(status="labelled")
-    if not report.snippet or report.syntax_error or report.undefined_names:
+    snippet = None if report.syntax_error or report.undefined_names else report.snippet
+    if not (snippet or report.known_failures):
         return Findings(status="needs-repro")
     return Job(
-        snippet=report.snippet,
+        snippet=snippet,
+        known_failures=report.known_failures,
         variables=report.variables,
         environment=report.environment,
         failure=report.failure,

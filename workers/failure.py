@@ -13,6 +13,7 @@ EXPECTED_RECOMPILES = 1
 RUNNER_TROUBLE = re.compile(
     r"InvalidCxxCompiler|InvalidBackend|TritonMissing|Python\.h|No space left|[Oo]ut ?[Oo]f ?[Mm]emory"
     r"|MemoryError|allocate memory|Resource temporarily unavailable|start new thread|Read-only file system"
+    r"|NoStandInError"
 )
 # The script meets something missing here or in this release. That is not the reporter's mistake.
 MISSING = re.compile(
@@ -65,6 +66,14 @@ def failures_in(observation: Observation, looking_for: Kind | None) -> list[Fail
         evidence = f"One function was compiled {compiled.recompiles + 1} times in {compiled.calls} calls."
         found.append(Failure("recompile", evidence))
     return found
+
+
+def setup_failures(observation: Observation) -> list[Failure]:
+    """What `failures_in` sets aside: errors of the machine, and of the wrapper that torch.compile returns."""
+    error = observation.compiled.error if observation.compiled else None
+    uncompiled = observation.plain or observation.eager
+    sound = uncompiled is not None and uncompiled.ended == "finished"
+    return [Failure("error", error.traceback, error)] if error and sound else []
 
 
 def is_runner_trouble(error: Error) -> bool:
@@ -165,6 +174,16 @@ def is_the_reported(failure: Failure, reported: ReportedFailure | None) -> bool:
     if not (reported.type or reported.message):
         return failure.kind in ("error", "crash", "wrong-result")
     return failure.error is not None and is_the_reported_error(failure.error, reported)
+
+
+def is_in_the_reported_place(failure: Failure, reported: ReportedFailure | None) -> bool:
+    """A changed script may fail for a reason of its own, so the traceback must not speak against it."""
+    error = failure.error
+    if not (error and reported):
+        return True
+    places = [(reported.library_function, error.library_function)]
+    places += [] if _words(reported.message or "") else [(reported.raised_in, error.raised_in)]
+    return all(theirs == ours for theirs, ours in places if theirs and ours)
 
 
 def is_the_reported_error(error: Error, reported: ReportedFailure) -> bool:

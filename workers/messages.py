@@ -34,6 +34,8 @@ class ReportedFailure(Message):
     message: str | None = None
     chain: list[str] = []  # exception classes, outermost first
     line: str | None = None  # the text of the failing line of the user's code
+    raised_in: str | None = None  # the innermost function, if it is a library's
+    library_function: str | None = None  # the innermost function that Dynamo was tracing, likewise
 
 
 class ReportedEnvironment(Message):
@@ -65,6 +67,9 @@ class Cell(Message):
     packages: dict[str, str]
     companions: list[str] = []  # installed in whichever release goes with `packages`
 
+    def with_release(self, package: str, version: str) -> "Cell":
+        return self.model_copy(update={"packages": self.packages | {package: version}})
+
     def __str__(self) -> str:
         return ", ".join(f"{name} {version}" for name, version in sorted(self.packages.items()))
 
@@ -77,8 +82,11 @@ class Override(Message):
     uncompiled: str | None = None  # a function of the script, kept out of the graph
     subsystem: str | None = None  # of torch's compiler bisector, switched off after `keep` applications
     keep: int = 0
+    edit: str | None = None  # names a change to the script's text
 
     def __str__(self) -> str:
+        if self.edit:
+            return self.edit
         if self.uncompiled:
             return f"torch.compiler.disable on {self.uncompiled}"
         if self.subsystem:
@@ -102,7 +110,8 @@ class Answer(Message):
 
 class Job(Message):
     format: Literal[1] = 1
-    snippet: str
+    snippet: str | None
+    known_failures: list[str] = []  # those whose signature the issue has
     variables: dict[str, str] = {}  # from `VAR=1 python x.py`
     environment: ReportedEnvironment = ReportedEnvironment()
     failure: ReportedFailure | None = None
@@ -111,6 +120,7 @@ class Job(Message):
 
 
 class Trial(Cell):
+    form: str = ""  # which version of the script ran, where there are several
     override: Override | None = None
     outcome: Outcome
     reason: str = ""  # why the outcome is what it is; may quote the sandbox
@@ -130,21 +140,44 @@ class Workaround(Message):
     code: str
     verified: bool
     disables_compile: bool = False
-    verified_on: str | None = None  # the release of Findings.package that the good trial ran on
+    verified_on: str | None = None  # the release that the good trial ran on
+    package: str | None = None  # whose release that is
 
 
-class Findings(Message):
-    format: Literal[1] = 1
-    status: Status
-    reason: str | None = None  # in our own words, why there is no verdict
-    kind: Kind | None = None
+class History(Message):
+    """What the releases of one package do, with all else held still."""
+
     package: str | None = None
+    releases: list[str] = []  # its matrix, oldest first
+    cells: list[Cell] = []  # those that the search took for them
     last_good: str | None = None
     first_bad: str | None = None
     fixed_in: str | None = None
     next_good: str | None = None  # the nearest good release after the bad run, neighbour or not
     nightlies: dict[Literal["last_good", "first_bad", "last_bad", "fixed_in"], str] = {}
     fails_again: bool = False  # in a release after `next_good`
+
+    @property
+    def good_releases(self) -> list[str]:
+        return [version for version in (self.last_good, self.next_good) if version]
+
+
+class Diagnosis(Message):
+    """A known failure whose signature fits."""
+
+    name: str
+    title: str
+    cause: str
+    remedies: list[str] = []  # the titles of its workarounds
+
+
+class Findings(History):
+    format: Literal[1] = 1
+    status: Status
+    reason: str | None = None  # in our own words, why there is no verdict
+    kind: Kind | None = None
+    others: list[History] = []  # of the other packages that were varied
+    known: Diagnosis | None = None
     layer: Layer | None = None
     place: str | None = None  # inside the layer, in our own words
     culprit: str | None = None  # the pass or operator there, as torch names it
@@ -152,8 +185,11 @@ class Findings(Message):
     baseline: Cell | None = None  # where the failure was seen, or else first looked for
     evidence: str | None = None  # the sandbox's account of that failure
     failure_rate: tuple[int, int] | None = None  # bad trials, of so many, where repeats disagreed
-    releases: list[str] = []  # the matrix of `package`, oldest first
     script: str | None = None  # as run
+    form: str = ""  # the name that its trials have for it
+    passes_as_written: bool = False  # in each release that it was looked for in
+    moved_to_cpu: bool = False
+    models: Models | None = None
     changes: list[str] = []  # what the runner changed in it
     answers: list[Answer] = []  # to the job's attempts
     trials: list[Trial] = []

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 
 from packaging.version import Version
@@ -16,6 +17,7 @@ from workers.environments.own_build import OwnBuild
 from workers.environments.pythons import Pythons
 from workers.environments.store import Store
 from workers.errors import BrokenRunnerError
+from workers.hub import Hub
 from workers.investigation.bench import Experiment, Result
 from workers.investigation.investigate import investigate
 from workers.investigation.plan import USUAL_PYTHON
@@ -47,6 +49,7 @@ class Runner:
         )
         self.interpreters = Pythons(self.disk.downloads)
         self.store = Store(self.disk, Installer(self.offers.index.url, self.disk.cache), self.sandbox)
+        self.hub = Hub(self.disk.root / "hub")
         self.trials = TrialRunner(settings, self.sandbox, forks=confined and settings.warm_processes)
         self.width = max(1, min(settings.parallel_trials, int(settings.memory_budget_gb / TRIAL_GB)))
         self.cores = threading.Semaphore(self.width)
@@ -109,13 +112,17 @@ class Runner:
     def pythons(self) -> list[str]:
         return [self.own.python] if self.own else self.interpreters.available()
 
+    def has_weights_for(self, script: str) -> bool:
+        return self.confined and self.hub.has_weights_for(script)
+
     def observe(self, experiment: Experiment, on_work: Callable[[str], None]) -> Result:
-        cell = experiment.cell
+        cell, inductor = experiment.cell, uses_inductor(experiment)
         try:
             with (
-                self.environment(cell, on_work, inductor=uses_inductor(experiment)) as environment,
+                self.environment(cell, on_work, inductor=inductor, any_python=experiment.any_python) as built,
                 self.cores,
             ):
+                environment = self._with_models(built, experiment)
                 on_work("Running")
                 if cell.device == "cpu":
                     return self.trials.run(experiment, environment)
@@ -126,12 +133,12 @@ class Runner:
 
     @contextmanager
     def environment(
-        self, cell: Cell, on_work: Callable[[str], None], *, inductor: bool
+        self, cell: Cell, on_work: Callable[[str], None], *, inductor: bool, any_python: bool = False
     ) -> Iterator[Environment]:
         """Raises InstallError."""
         releases = {name: self._release(name, version) for name, version in cell.packages.items()}
         for name, release in releases.items():
-            if cell.python not in release.pythons:
+            if cell.python not in release.pythons and not (any_python and cell.python in release.wheels):
                 raise InstallError(f"{name} {release.version} doesn't support Python {cell.python}")
         if self.own and releases["torch"].own:
             if not all(release.own for release in releases.values()):
@@ -144,6 +151,12 @@ class Runner:
             cell, interpreter, releases, on_work, inductor=inductor and self.confined
         ) as built:
             yield built
+
+    def _with_models(self, environment: Environment, experiment: Experiment) -> Environment:
+        if not (experiment.models and self.confined):
+            return environment
+        files = self.hub.mounts(experiment.script, weights=experiment.models == "real")
+        return replace(environment, mounts=environment.mounts | files)
 
     def _release(self, package: str, version: str) -> Release:
         releases = {release.version: release for release in self.releases(package)}

@@ -117,7 +117,8 @@ class TrialRunner:
             "share_imports": share_imports,
             "models": experiment.models,
         }
-        return json.dumps(request | dict(experiment.override or Override())).encode()
+        override = (experiment.override or Override()).model_dump(exclude={"edit"})
+        return json.dumps(request | override).encode()
 
 
 def _observation(finished: Finished) -> Observation:

@@ -46,7 +46,7 @@ def prepare(
         raise UnusableInputError("name the releases, about 4 GB each: --versions torch=2.5.1,2.6.0")
     runner.prepare_for(matrix)
     imports = "".join(f"import {name}\n" for name in matrix.versions if name.isidentifier())
-    plan, failed = make_plan(Job(snippet=imports, matrix=matrix), runner), False
+    plan, failed = make_plan(imports, Job(snippet=imports, matrix=matrix), runner), False
     for version in plan.versions:
         cell = plan.cell(version, plan.pythons_for(version)[0])
         try:

@@ -194,7 +194,15 @@ def _with_exception(
         kind = "crash"
     elif name == "KeyboardInterrupt":
         kind = "hang"
-    return ReportedFailure(kind=kind, type=name, message=message, chain=raised.chain, line=raised.line)
+    return ReportedFailure(
+        kind=kind,
+        type=name,
+        message=message,
+        chain=raised.chain,
+        line=raised.line,
+        raised_in=raised.raised_in,
+        library_function=raised.library_function,
+    )
 
 
 def _is_own_check(raised: Raised, script: str | None) -> bool:

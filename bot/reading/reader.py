@@ -2,6 +2,7 @@
 
 import re
 
+from bot.reading.backends import third_party_backend
 from bot.reading.classify import find_evidence, is_defect
 from bot.reading.environment import merge, read_commit, read_environment
 from bot.reading.failure import read_failure
@@ -11,6 +12,7 @@ from bot.reading.snippets.choice import COMPILES, choose_script
 from bot.reading.snippets.completion import Script, complete
 from bot.reading.text import MAX_COMMENTS, clean, refuse_oversize
 from bot.reading.variables import read_variables
+from workers.known import fitting
 from workers.messages import ReportedFailure
 
 LONGEST_TITLE = 2000  # GitHub allows 256; a text file's first line may be a whole log
@@ -43,6 +45,7 @@ def read_issue(issue: Issue) -> Report:
     posts = [opening, *own, *([] if any(source is post for post in [opening, *own]) else [source])]
     environment = merge([read_environment(title if post is opening else "", post) for post in posts])
     failure = _failure(title, posts, script)
+    told = "\n".join([title, *(post.text for post in posts)])
     evidence = find_evidence(title, posts)
     return Report(
         is_compile=bool(evidence),
@@ -57,6 +60,8 @@ def read_issue(issue: Issue) -> Report:
         and any(SCRIPT_LINK.search(post.text) for post in posts),
         variables=read_variables(source.text),
         failure=failure,
+        known_failures=[each.name for each in fitting(failure, told)],
+        backend=third_party_backend(title, told),
         is_defect=issue.is_script or is_defect(title, opening, failure, has_script=script is not None),
     )
 

@@ -49,6 +49,7 @@ MARKED_LINE = re.compile(r"(?:-{1,6}>|\u2502 \u2771) {0,4}\d{1,6} (.*)")
 PRINTED_REPR = re.compile(
     rf"""([\w\[\] .-]{{0,60}}\b(?i:failed|raised|error|exception):? {CLASS})\((["'])(.*)\2\)"""
 )
+TRACED_STACK_END = re.compile(r"```|Set (?:TORCH|torch)|You can suppress|Traceback \(most")
 LONGEST_MESSAGE = 1000
 SLIPS = (["NameError"], ["SyntaxError"], ["IndentationError"])
 MAX_EXCEPTIONS = 40
@@ -69,6 +70,8 @@ class Raised:
     setting: Setting
     line: str | None = None  # of the user's code
     in_library: bool = False  # the last frame is not the user's
+    raised_in: str | None = None
+    library_function: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,7 +122,19 @@ def _read_chain(heads: list[_Head], index: int, lines: list[str]) -> tuple[Raise
     end = heads[after].position if after < len(heads) else len(lines)
     line, in_library = _failing_line(lines, start, group[-1].position, end)
     chain = list(dict.fromkeys(reversed(chain)))[::-1]
-    return Raised(chain, message, group[0].setting, line, in_library), after
+    raised_in = _library_function(lines[max(start, group[0].position - 4) : group[0].position])
+    traced = "\n".join(lines[group[-1].position : end]).partition("from user code")[2]
+    traced_in = _library_function(TRACED_STACK_END.split(traced, maxsplit=1)[0].split("\n"), "/torch/")
+    return Raised(chain, message, group[0].setting, line, in_library, raised_in, traced_in), after
+
+
+def _library_function(lines: list[str], *apart_from: str) -> str | None:
+    """The function of the last frame, if that is an installed package's."""
+    frames = FRAME.findall("\n".join(lines))
+    path, function = frames[-1] if frames else ("", "")
+    path = path.replace("\\", "/")
+    is_librarys = "-packages/" in path and not any(folder in path for folder in apart_from)
+    return function if is_librarys and function else None
 
 
 def _heads(lines: list[str]) -> Iterator[_Head]:

@@ -3,26 +3,28 @@
 import shlex
 
 from bot.reading.report import Report
-from bot.writing.history import history, untested
+from bot.writing.history import entries_of, untested
 from bot.writing.markdown import block, folded, span, table
-from bot.writing.verdict import verdict
+from bot.writing.tables import release_tables, reported_versions
+from bot.writing.verdict import diagnosis, verdict
 from workers.messages import Cell, Findings
 
 # With these, a comment stays well under GitHub's 65,536 characters.
 SCRIPT_LENGTH = 20_000
 EVIDENCE_LENGTH = 6_000
 MOST_LINES = 20
+ANSWERS = {"good": "**passes**", "bad": "**still fails**"}
 
 
 def write_comment(report: Report, findings: Findings, source: str) -> str:
     """`source` is what `compile-triage triage` takes to find the issue again."""
     if findings.status == "ignored":
         return ""
-    parts = ["  \n".join(verdict(report, findings))]
+    parts = ["  \n".join(verdict(report, findings)), diagnosis(findings), _answers(findings)]
+    parts += release_tables(report, findings, findings.baseline) if findings.baseline else []
+    parts.append(_workarounds(findings))
     if findings.baseline:
         parts += [
-            _releases(report, findings),
-            _workarounds(findings),
             folded("What went wrong", block(findings.evidence, EVIDENCE_LENGTH)) if findings.evidence else "",
             _script(report, findings),
             _environment(report, findings, findings.baseline, source),
@@ -30,30 +32,27 @@ def write_comment(report: Report, findings: Findings, source: str) -> str:
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _releases(report: Report, findings: Findings) -> str:
-    entries = history(findings)
-    reported = (_reported_versions(report).get(findings.package or "") or "").partition("+")[0]
-    versions = [entry.version + (" (reported)" if entry.version == reported else "") for entry in entries]
-    notes: dict[str, list[str]] = {}
-    for entry in entries:
-        trial = entry.trials[0]
-        if trial.outcome != "bad" and trial.reason:
-            # What follows a colon is uv's or the sandbox's own text, with the runner's paths in it.
-            notes.setdefault(trial.reason.partition(":")[0], []).append(entry.version)
-    lines = [f"- {', '.join(listed)}: {span(reason)}" for reason, listed in notes.items()][:MOST_LINES]
-    if findings.nightlies:
-        nights = (f"{name.replace('_', ' ')} {version}" for name, version in findings.nightlies.items())
-        lines.append(f"- Nightlies: {', '.join(nights)}")
-    if skipped := untested(findings):
-        lines.append(f"- Not tried: {', '.join(skipped)}")
-    grid = table([findings.package or "", *versions], ["", *(entry.word for entry in entries)])
-    return "\n\n".join([grid, "\n".join(lines)]).strip()
+def _answers(findings: Findings) -> str:
+    lines = []
+    for answer in findings.answers:
+        changes = [
+            "the changed script" * bool(answer.attempt.script),
+            span(str(answer.attempt.override or "")),
+        ]
+        result = ANSWERS.get(answer.outcome) or f"gives no answer: {span(answer.reason.partition(':')[0])}"
+        where = f" on {findings.baseline}" if answer.outcome in ANSWERS else ""
+        lines.append(f"- With {' and '.join(filter(None, changes))} it {result}{where}.")
+    return "\n".join(lines)
 
 
 def _workarounds(findings: Findings) -> str:
     paragraphs = []
     for workaround in findings.workarounds:
-        status = f"verified on {workaround.verified_on}" if workaround.verified else "untested"
+        status = (
+            f"verified on {workaround.package} {workaround.verified_on}"
+            if workaround.verified
+            else "untested"
+        )
         language = "shell" if workaround.code.startswith("pip ") else "python"
         title = workaround.title[:1].upper() + workaround.title[1:]
         paragraphs += [f"{title} ({status}):", block(workaround.code, 1000, language)]
@@ -65,6 +64,12 @@ def _workarounds(findings: Findings) -> str:
 
 
 def _script(report: Report, findings: Findings) -> str:
+    if findings.status == "known-failure":
+        return folded(
+            "The template as run",
+            *map(span, findings.changes),
+            block(findings.script or "", SCRIPT_LENGTH, "python"),
+        )
     changes = [*findings.changes, *report.repairs]
     lines = [f"- {span(change)}" for change in changes[:MOST_LINES]]
     if len(changes) > MOST_LINES:
@@ -80,7 +85,7 @@ def _script(report: Report, findings: Findings) -> str:
 
 def _environment(report: Report, findings: Findings, cell: Cell, source: str) -> str:
     theirs = {
-        **_reported_versions(report),
+        **reported_versions(report),
         "Python": report.environment.python,
         "device": report.environment.gpu,
     }
@@ -88,10 +93,12 @@ def _environment(report: Report, findings: Findings, cell: Cell, source: str) ->
     rows = [[name, span(theirs.get(name) or "", 80) or "not given", value] for name, value in ours.items()]
     rows.append(["system", span(report.environment.os or "", 80) or "not given", "Linux"])
     # Untried releases stay in the matrix: only neighbours in it make a boundary.
-    spanned = {*(entry.version for entry in history(findings)), *untested(findings)}
-    versions = cell.packages | {
-        findings.package or "": ",".join(v for v in findings.releases if v in spanned)
-    }
+    versions = dict(cell.packages)
+    for history in [findings, *findings.others]:
+        spanned = {*(entry.version for entry in entries_of(history, findings)), *untested(history, findings)}
+        versions[history.package or ""] = ",".join(each for each in history.releases if each in spanned)
+    # A pin would hold a library that the search has moved along with another.
+    versions = {name: listed for name, listed in versions.items() if name not in _moved_along(findings, cell)}
     command = ["compile-triage", "triage", source, "--device", cell.device, "--python", cell.python]
     command += [part for name, listed in versions.items() for part in ("--versions", f"{name}={listed}")]
     return folded(
@@ -101,5 +108,11 @@ def _environment(report: Report, findings: Findings, cell: Cell, source: str) ->
     )
 
 
-def _reported_versions(report: Report) -> dict[str, str | None]:
-    return {**report.environment.packages, "torch": report.environment.torch}
+def _moved_along(findings: Findings, baseline: Cell) -> set[str]:
+    return {
+        name
+        for history in [findings, *findings.others]
+        for cell in history.cells
+        for name, version in cell.packages.items()
+        if name != history.package and version != baseline.packages[name]
+    }

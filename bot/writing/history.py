@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from workers.messages import Findings, Trial
+from workers.messages import Cell, Findings, History, Trial
 
 
 @dataclass(frozen=True)
@@ -12,30 +12,44 @@ class Entry:
 
     @property
     def word(self) -> str:
-        outcomes = [trial.outcome for trial in self.trials]
-        if len(set(outcomes)) > 1:
-            return f"FAIL {outcomes.count('bad')} of {len(outcomes)}" if "bad" in outcomes else "unsteady"
-        eager = self.trials[0].observation.plain
-        if outcomes[0] == "other" and eager and eager.ended == "raised":
-            return "fails in eager"
-        return {"good": "pass", "bad": "FAIL", "other": "no answer"}[outcomes[0]]
+        return word_for(self.trials)
 
 
-def history(findings: Findings) -> list[Entry]:
-    """The releases that were tried as written, oldest first; with one Python where a bug was followed."""
-    python = findings.baseline.python if findings.baseline and findings.status == "reproduced" else None
-    plain = [trial for trial in findings.trials if not trial.override and python in (None, trial.python)]
+def word_for(trials: list[Trial]) -> str:
+    outcomes = [trial.outcome for trial in trials]
+    if not outcomes:
+        return ""
+    if len(set(outcomes)) > 1:
+        return f"FAIL {outcomes.count('bad')} of {len(outcomes)}" if "bad" in outcomes else "unsteady"
+    eager = trials[0].observation.plain
+    if outcomes[0] == "other" and eager and eager.ended == "raised":
+        return "fails in eager"
+    return {"good": "pass", "bad": "FAIL", "other": "no answer"}[outcomes[0]]
+
+
+def trials_in(cell: Cell, findings: Findings) -> list[Trial]:
+    return [trial for trial in _unchanged(findings) if trial.cell == cell]
+
+
+def entries_of(history: History, findings: Findings) -> list[Entry]:
+    """The releases that were tried, oldest first; in the search's own cells where a bug was followed."""
+    cells = history.cells or ([findings.baseline] if findings.failure_rate and findings.baseline else [])
+    trials = [trial for trial in _unchanged(findings) if not cells or trial.cell in cells]
     entries = [
-        Entry(version, [trial for trial in plain if trial.packages.get(findings.package or "") == version])
-        for version in findings.releases
+        Entry(version, [trial for trial in trials if trial.packages.get(history.package or "") == version])
+        for version in history.releases
     ]
     return [entry for entry in entries if entry.trials]
 
 
-def untested(findings: Findings) -> list[str]:
+def untested(history: History, findings: Findings) -> list[str]:
     """The releases that lie between those tried."""
-    tried = [entry.version for entry in history(findings)]
+    tried = [entry.version for entry in entries_of(history, findings)]
     if not tried:
         return []
-    between = findings.releases[findings.releases.index(tried[0]) : findings.releases.index(tried[-1])]
+    between = history.releases[history.releases.index(tried[0]) : history.releases.index(tried[-1])]
     return [version for version in between if version not in tried]
+
+
+def _unchanged(findings: Findings) -> list[Trial]:
+    return [trial for trial in findings.trials if trial.form == findings.form and not trial.override]

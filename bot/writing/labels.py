@@ -11,6 +11,7 @@ ProfileName = Literal["neutral", "pytorch", "diffusers"]
 NEUTRAL = {
     "compile": "compile",
     "reproduced": "reproduced",
+    "known-failure": "known failure",
     "not-reproduced": "not reproduced",
     "not-a-compile-bug": "fails in eager",
     "needs-repro": "needs repro",
@@ -57,11 +58,11 @@ def labels_for(report: Report, findings: Findings | None, profile: Mapping[str, 
 
 def _facts(report: Report, findings: Findings) -> list[str]:
     cures = [each for each in findings.workarounds if each.verified and not each.disables_compile]
-    on_cpu = findings.baseline is not None and findings.baseline.device == "cpu" and not findings.changes
+    on_cpu = findings.baseline is not None and findings.baseline.device == "cpu" and not findings.moved_to_cpu
     holds = {
         "needs-versions": findings.status in ("inconclusive", "needs-repro") and not report.environment.torch,
         "regression": findings.last_good,
-        "fixed": findings.next_good and not findings.fails_again,
+        "fixed": any(each.next_good and not each.fails_again for each in [findings, *findings.others]),
         # With no GPU trial, only a failure in the C++ code generator is known to be the CPU's alone.
         "cpu-inductor": findings.layer == "inductor" and on_cpu and _blames_cpp(findings),
         "dynamic-shapes": any("dynamic=False" in each.code for each in cures),

@@ -6,8 +6,8 @@ from rich.table import Table
 from rich.text import Text
 
 from bot.reading.report import Report
-from bot.writing.history import history
-from bot.writing.verdict import verdict
+from bot.writing.history import entries_of
+from bot.writing.verdict import diagnosis, verdict
 from workers.messages import Findings, Trial
 
 STYLES = {"good": "green", "bad": "bold red", "other": "yellow"}
@@ -21,9 +21,9 @@ def trial_line(trial: Trial) -> Text:
 
 def summary(report: Report, findings: Findings, labels: list[str]) -> Group:
     parts: list[Table | Markdown | Text] = []
-    if entries := history(findings):
-        grid = Table(findings.package or "", "result", "runs", "note")
-        for entry in entries:
+    for history in [findings, *findings.others] if findings.baseline else []:
+        grid = Table(history.package or "", "result", "runs", "note")
+        for entry in entries_of(history, findings):
             trial = entry.trials[0]
             result = Text(entry.word, STYLES[trial.outcome])
             grid.add_row(entry.version, result, str(len(entry.trials)), Text(_harmless(trial.reason)))
@@ -33,7 +33,7 @@ def summary(report: Report, findings: Findings, labels: list[str]) -> Group:
     parts += [
         Text(f"Changed in the script: {_harmless(each)}") for each in [*findings.changes, *report.repairs]
     ]
-    parts += [Markdown(_harmless(line)) for line in verdict(report, findings)]
+    parts += [Markdown(_harmless(line)) for line in [*verdict(report, findings), diagnosis(findings)] if line]
     if labels:
         parts.append(Text(f"Labels: {', '.join(labels)}"))
     return Group(*parts)

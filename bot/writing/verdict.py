@@ -3,9 +3,9 @@
 from packaging.version import Version
 
 from bot.reading.report import Report
-from bot.writing.history import history
+from bot.writing.history import entries_of
 from bot.writing.markdown import span
-from workers.messages import Findings, Kind, Layer, Workaround
+from workers.messages import Findings, History, Kind, Layer, Models, Workaround
 
 REPOSITORIES = {
     "torch": "pytorch/pytorch",
@@ -20,6 +20,10 @@ SYMPTOMS: dict[Kind | None, str] = {
     "recompile": "Recompiles",
 }
 LAYERS: dict[Layer | None, str] = {"dynamo": "Dynamo", "aot_autograd": "AOTAutograd", "inductor": "Inductor"}
+MODELS: dict[Models | None, str] = {
+    "tiny": "with tiny stand-ins for the models",
+    "meta": "with models that have shapes but no weights",
+}
 ASK_FOR_SCRIPT = (
     "Please add a complete script, with its imports and inputs, that calls the compiled function."
 )
@@ -29,8 +33,11 @@ def verdict(report: Report, findings: Findings) -> tuple[str, str]:
     where = f" on {findings.baseline}" if findings.baseline else ""
     device = findings.baseline.device.upper() if findings.baseline else ""
     match findings.status:
-        case "reproduced" | "known-failure":
+        case "reproduced":
             return _reproduced(findings), _what_to_do(findings)
+        case "known-failure":
+            title = findings.known.title if findings.known else ""
+            return f"**Known failure**: {title}. {_reproduced(findings)}", _what_to_do(findings)
         case "not-reproduced":
             return (
                 f"**Not reproduced**{where} (Linux, {device}): results are eager's, but for rounding.",
@@ -42,18 +49,47 @@ def verdict(report: Report, findings: Findings) -> tuple[str, str]:
                 "The uncompiled error is below. Mend that first, then compile again.",
             )
         case "needs-repro":
-            return f"**Needs a script that runs**: {findings.reason or _lack(report)}.", ASK_FOR_SCRIPT
+            return (
+                f"**Needs a script that runs**: {findings.reason or _lack(report)}.",
+                ASK_FOR_SCRIPT + _ask_about_backend(report),
+            )
         case "needs-gpu":
             return f"**Needs a GPU**: {findings.reason}.", "No version is known to be good or bad."
         case "inconclusive":
             return (
                 f"**No verdict**: {findings.reason}.",
-                f"The nearest environment here was {findings.baseline}.",
+                f"The nearest environment here was {findings.baseline}.{_ask_about_backend(report)}",
             )
         case "labelled":
             return "**About torch.compile**, but no failure is reported.", "Nothing was run."
         case "ignored":
             return "Not about torch.compile.", "Nothing was run, and the bot would post nothing."
+
+
+def diagnosis(findings: Findings) -> str:
+    """The known failure behind it, if there is one: its cause, and what has been seen of its remedies."""
+    known = findings.known
+    if not known:
+        return ""
+    opening = {
+        "known-failure": "Our template gave the issue's failure, and the versions here are the template's.",
+        "reproduced": f"This is a known failure: {known.title}.",
+    }.get(findings.status, f"This looks like a known failure, which was not confirmed here: {known.title}.")
+    remedies = [
+        f"- {each.title[:1].upper()}{each.title[1:]} ({'verified' if each.verified else 'untested'})"
+        for each in findings.workarounds
+        if each.title in known.remedies
+    ]
+    return "\n\n".join([f"{opening} {' '.join(known.cause.split())}", "\n".join(remedies)]).strip()
+
+
+def _ask_about_backend(report: Report) -> str:
+    if not report.backend:
+        return ""
+    return (
+        f" The failure is under a third-party backend, {report.backend}, which the bot doesn't install: "
+        "does it fail with plain Inductor too?"
+    )
 
 
 def _lack(report: Report) -> str:
@@ -71,10 +107,32 @@ def _reproduced(findings: Findings) -> str:
     if findings.failure_rate:
         bad, runs = findings.failure_rate
         return f"**Reproduced on {findings.baseline}**, in {bad} of {runs} runs. {symptom}"
-    bad_versions = [entry.version for entry in history(findings) if entry.word == "FAIL"]
-    moved = " Seen on a CPU, not on the script's GPU." if findings.changes else ""
+    if findings.status == "known-failure" and len(findings.releases) == 1:
+        return f"Seen on {findings.baseline}."
+    bad_versions = _bad_versions(findings, findings)
     headline, beginning = _beginning(findings, bad_versions)
-    return f"**{headline}**, {_end(findings, bad_versions)}. {beginning}{symptom}{moved}"
+    others = "".join(_other_package(each, findings) for each in findings.others if each.good_releases)
+    return (
+        f"**{headline}**, {_end(findings, bad_versions)}. {beginning}{others}{symptom}{_how_seen(findings)}"
+    )
+
+
+def _bad_versions(history: History, findings: Findings) -> list[str]:
+    return [entry.version for entry in entries_of(history, findings) if entry.word == "FAIL"]
+
+
+def _other_package(history: History, findings: Findings) -> str:
+    cure = f"{history.package} {history.next_good} cures it{' too' * bool(findings.next_good)}"
+    again = f", but {_bad_versions(history, findings)[-1]} fails again" if history.fails_again else ""
+    since = f"It also takes {history.package} after {history.last_good}. " if history.last_good else ""
+    return since + (f"{cure}{again}. " if history.next_good else "")
+
+
+def _how_seen(findings: Findings) -> str:
+    ways = ["on a CPU, not on the script's GPU" * findings.moved_to_cpu, MODELS.get(findings.models)]
+    return (
+        f" Seen {', and '.join(filter(None, ways))}." if any(ways) and findings.status == "reproduced" else ""
+    )
 
 
 def _beginning(findings: Findings, bad_versions: list[str]) -> tuple[str, str]:
@@ -120,11 +178,16 @@ def _what_to_do(findings: Findings) -> str:
     offered = [each for each in findings.workarounds if each.verified][:2]
     if not offered:
         return "**No workaround found** among those tried."
-    return f"**Workaround** (verified): {', or '.join(_offer(each) for each in offered)}."
+    on = " on the template" if findings.status == "known-failure" else ""
+    return f"**Workaround** (verified{on}): {', or '.join(_offer(each) for each in offered)}."
 
 
 def _offer(workaround: Workaround) -> str:
-    stays = f" on {workaround.verified_on}" if str(workaround.verified_on) not in workaround.title else ""
+    stays = (
+        f" on {workaround.package} {workaround.verified_on}"
+        if str(workaround.verified_on) not in workaround.title
+        else ""
+    )
     return (
         workaround.title
         + stays

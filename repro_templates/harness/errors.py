@@ -50,6 +50,7 @@ def describe_error(
         "user_code": linecache.getline(script, lines[-1] or 0).strip()[:NAME_LENGTH] if lines else None,
         "user_function": own[-1].name[:NAME_LENGTH] if own else None,
         "library_function": library[-1].name[:NAME_LENGTH] if library else None,
+        "libraries": _packages([*frames, *traced][::-1]),
         "raised_in": root_frames[-1].name[:NAME_LENGTH] if root_frames else None,
         "traceback": _format(error, [*callers, *frames]),
     }
@@ -57,6 +58,11 @@ def describe_error(
 
 def headline(text: str) -> str:
     return _printable(text).strip().partition("\n")[0][:NAME_LENGTH]
+
+
+def _packages(frames: list[traceback.FrameSummary]) -> list[str]:
+    names = (name for frame in frames for name in re.findall(r"-packages/(\w{1,50})/", frame.filename))
+    return list(dict.fromkeys(names))[:10]
 
 
 def _printable(text: str) -> str:

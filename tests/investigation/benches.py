@@ -57,6 +57,9 @@ class Bench:
     def releases(self, package):
         return self.offered.get(package, [])
 
+    def has_weights_for(self, script):
+        return False
+
     def interrupt(self):
         self.interrupted = True
 

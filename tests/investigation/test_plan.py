@@ -16,7 +16,8 @@ def plan(*arguments, **keywords):
         diffusers=releases(["0.30.0", "0.31.0", "0.32.0"], ["3.11"], first_day=50),
         peft=releases(["0.10.0"], ["3.11"]),
     )
-    return make_plan(job(*arguments, **keywords), bench)
+    asked = job(*arguments, **keywords)
+    return make_plan(asked.snippet, asked, bench)
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ class Release:
     build: str | None = None  # the local label of PyTorch's own builds: cpu, cu126
     index_url: str | None = None
     own: bool = False  # not to be installed: an interpreter that we were given has it
+    wheels: frozenset[str] = frozenset()  # the Pythons that it has a wheel for, even in vain
 
     @property
     def is_nightly(self) -> bool:
@@ -104,4 +105,5 @@ def _release(
         yanked=all(file.is_yanked for file, _ in wheels),
         build=version.local,
         index_url=url,
+        wheels=frozenset(pythons),
     )

@@ -8,6 +8,12 @@ from packaging.version import Version
 
 # Libraries whose releases can be pinned and searched.
 LIBRARIES = ("diffusers", "transformers", "accelerate", "peft")
+# A library behaves differently where these are installed beside it.
+NEIGHBOURS = {
+    "diffusers": ("transformers", "accelerate", "peft"),
+    "transformers": ("accelerate", "peft"),
+    "peft": ("transformers", "accelerate"),
+}
 # Import name to distribution. Unless pinned, these come in the release that goes with the rest.
 COMPANIONS = {
     "einops": "einops",

@@ -18,6 +18,7 @@ class Experiment:
     fresh: bool = False  # in a new process, never a fork of a warm one
     ends_in_dynamo: bool = False  # a guess, which spares getting Inductor ready
     models: Models | None = None
+    any_python: bool = False  # even one that this torch refuses to compile on
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,9 @@ class Bench(Protocol):
     def nightlies(self) -> list[Release]: ...
 
     def pythons(self) -> list[str]: ...
+
+    def has_weights_for(self, script: str) -> bool:
+        """Whether the real weights of the script's models are allowed, and can be had."""
 
     def interrupt(self) -> None:
         """End the trials that are running: nobody waits for them any more."""

@@ -1,19 +1,23 @@
 """The two ends of the bad run, each confirmed, and followed into the nightlies where there are any."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from packaging.version import Version
 
 from workers.investigation.plan import Plan
 from workers.investigation.search import Edge, bisect, find_edge
 from workers.investigation.trials import Trials
-from workers.messages import Outcome
+from workers.messages import Cell, History, Outcome
+from workers.observation import Observation
+
+# A library has dozens of minors, and a script that runs on none of so many won't on those beyond.
+PATIENCE = 4
 
 
 @dataclass(frozen=True)
 class Boundary:
     edge: Edge
-    steady: bool  # whether both sides gave the same outcome again
+    steady: bool = True  # whether both sides gave the same outcome again
     nights: Edge | None = None
 
 
@@ -22,28 +26,75 @@ class Line:
     """The releases of one package, with all else held still."""
 
     plan: Plan
-    python: str
+    baseline: Cell
     trials: Trials
     confirmations: int
+    is_innermost: bool = False  # whether the failure lies in this package's code
+    cells: dict[str, Cell] = field(default_factory=dict)
+
+    @property
+    def origin(self) -> str:
+        return self.baseline.packages[self.plan.package]
 
     def start(self, version: str, repeat: int = 0) -> None:
-        self.trials.start(self.plan.cell(version, self.python), repeat=repeat)
+        self.trials.start(self.cell(version) if repeat else self._held(version), repeat=repeat)
+
+    def cell(self, version: str) -> Cell:
+        """A release that can't start beside the baseline's libraries gets those of its own date."""
+        held = self._held(version)
+        dated = self.plan.dated_cell(version, held.python)
+        self.cells[version] = dated if dated != held and _cannot_start(self.trials.observe(held)) else held
+        return self.cells[version]
 
     def test(self, version: str, repeat: int = 0) -> Outcome:
-        return self.trials.outcome(self.plan.cell(version, self.python), repeat=repeat)
+        return self.trials.outcome(self.cell(version), repeat=repeat)
 
-    def boundary(self, start: str, outward: list[str]) -> Boundary:
-        edge = find_edge(start, outward, self.test, self.start)
-        if not edge.good:
-            return Boundary(edge, steady=True)
-        steady = self.repeats(edge.bad, edge.good)
-        return Boundary(edge, steady, self._nights(edge.bad, edge.good) if steady and edge.sharp else None)
+    def earlier(self) -> Boundary:
+        return self._boundary(self.plan.versions[: self.plan.versions.index(self.origin)][::-1])
+
+    def later(self) -> Boundary:
+        self.start(self.plan.versions[-1])
+        return self._boundary(self.plan.versions[self.plan.versions.index(self.origin) + 1 :])
+
+    def history(self, before: Boundary, after: Boundary) -> History:
+        newest_fails = self.test(self.plan.versions[-1]) == "bad"
+        self.cell(self.origin)
+        return History.model_validate(
+            {
+                "package": self.plan.package,
+                "releases": self.plan.versions,
+                "cells": [self.cells[version] for version in sorted(self.cells, key=Version)],
+                "last_good": before.edge.good,
+                "first_bad": before.edge.bad if before.edge.sharp else None,
+                "fixed_in": after.edge.good if after.edge.sharp else None,
+                "next_good": after.edge.good,
+                "nightlies": _days(before, "first_bad", "last_good") | _days(after, "last_bad", "fixed_in"),
+                "fails_again": newest_fails and bool(after.edge.good),
+            }
+        )
 
     def repeats(self, *versions: str) -> bool:
         runs = [(version, repeat + 1) for repeat in range(self.confirmations) for version in versions]
         for version, repeat in runs:
             self.start(version, repeat)
         return all(self.test(version) == self.test(version, repeat) for version, repeat in runs)
+
+    def _held(self, version: str) -> Cell:
+        return self.plan.cell(version, self.baseline.python)
+
+    def _boundary(self, outward: list[str]) -> Boundary:
+        endless = self.plan.package != "torch" and self.plan.package not in self.plan.listed
+        edge = find_edge(self.origin, outward, self.test, self.start, PATIENCE if endless else None)
+        if not edge.good or not self._is_its_doing(edge.bad, edge.good):
+            return Boundary(Edge(edge.bad))
+        steady = self.repeats(edge.bad, edge.good)
+        return Boundary(edge, steady, self._nights(edge.bad, edge.good) if steady and edge.sharp else None)
+
+    def _is_its_doing(self, bad: str, good: str) -> bool:
+        """Where the good release needed other libraries beside it, they might be the cure."""
+        control = self.cell(good).with_release(self.plan.package, bad)
+        outcome = self.trials.outcome(control)
+        return outcome == "bad" or (outcome == "other" and self.is_innermost)
 
     def _nights(self, bad: str, good: str) -> Edge | None:
         older, newer = sorted([Version(bad), Version(good)])
@@ -54,3 +105,14 @@ class Line:
         # A release is cut from a branch, so only two nightlies are neighbours in time.
         nights = edge.good and Version(edge.bad).is_devrelease
         return edge if nights and edge.good and edge.sharp and self.repeats(edge.bad, edge.good) else None
+
+
+def _cannot_start(observation: Observation) -> bool:
+    eager = observation.eager
+    return (
+        eager.ended == "raised" and not eager.calls if eager else "installed" in (observation.problem or "")
+    )
+
+
+def _days(boundary: Boundary, bad: str, good: str) -> dict[str, str | None]:
+    return {bad: boundary.nights.bad, good: boundary.nights.good} if boundary.nights else {}

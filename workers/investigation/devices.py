@@ -4,14 +4,30 @@ import re
 
 from workers.messages import ReportedFailure
 
+ARGUMENTS = r"\((?:[^()\n]|\([^()\n]*\))*\)"
+HOUSEKEEPING = r"synchronize|empty_cache|set_device|ipc_collect|reset_(?:peak|max)_memory_\w+"
 # Each keeps the script's line numbers.
 MOVES = [
-    (r"""(["'])cuda(:\d+)?\1""", r"\1cpu\1", 'changed the device "cuda" to "cpu"'),
+    (r"""device\((["'])cuda\1, *\w+\)""", r"device(\1cpu\1)", 'changed the device "cuda" to "cpu"'),
+    (r"""(["'])cuda(:\d+|:\{\w+\})?\1""", r"\1cpu\1", 'changed the device "cuda" to "cpu"'),
+    (r"(\.to\(|\bdevice ?= ?)0(?=[,)])", r'\1"cpu"', 'changed the device 0 to "cpu"'),
     (r"\.cuda\(\d*\)", ".cpu()", "changed .cuda() to .cpu()"),
-    (r"torch\.cuda\.synchronize\(\)", "None", "took out torch.cuda.synchronize()"),
+    (r"torch\.cuda\.amp\.autocast\b", "torch.cpu.amp.autocast", "changed CUDA's autocast to the CPU's"),
+    (rf"torch\.cuda\.(?:{HOUSEKEEPING}){ARGUMENTS}", "None", "took out calls that only manage the GPU"),
+    (
+        rf"torch\.cuda\.(?:max_)?memory_(?:allocated|reserved){ARGUMENTS}",
+        "0",
+        "took the GPU's memory to be 0",
+    ),
+]
+HALF = [
+    (r"\btorch\.(float16|half)\b", "torch.bfloat16", "changed float16 to bfloat16"),
+    (r"\.half\(\)", ".bfloat16()", "changed float16 to bfloat16"),
+    (r"""(mixed_precision ?= ?["'])fp16""", r"\1bf16", "changed float16 to bfloat16"),
 ]
 GPU_CODE = re.compile(
-    r"""^[^#\n]*?(["'](cuda|mps|xpu)\b|\.(cuda|xpu)\(|torch\.cuda\.(?!manual_seed|is_available)|\btriton\b)""",
+    r"""^[^#\n]*?(["'](cuda|mps|xpu)\b|\.(cuda|xpu)\(|torch\.cuda\.(?!manual_seed|is_available)|\btriton\b"""
+    r"""|(\.to\(|\bdevice ?= ?)0[,)]|mixed_precision ?= ?["']fp16)""",
     re.MULTILINE,
 )
 GPU_FAILURE = re.compile(r"cuda|triton|cublas|cudnn|nccl|\bptx|\bgpu|\bhip\b", re.IGNORECASE)
@@ -27,8 +43,17 @@ def is_a_gpus(failure: ReportedFailure | None) -> bool:
 
 def move_to_cpu(script: str) -> tuple[str, list[str]]:
     """The moved script, and each change made to it."""
+    return _changed(script, MOVES)
+
+
+def to_bfloat16(script: str) -> tuple[str, list[str]]:
+    """A CPU lacks many kernels for float16, and libraries skip their mixed precision for it there."""
+    return _changed(script, HALF)
+
+
+def _changed(script: str, edits: list[tuple[str, str, str]]) -> tuple[str, list[str]]:
     changes = []
-    for pattern, replacement, change in MOVES:
+    for pattern, replacement, change in edits:
         script, count = re.subn(pattern, replacement, script)
         changes += [change] if count else []
-    return script, changes
+    return script, list(dict.fromkeys(changes))

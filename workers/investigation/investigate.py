@@ -1,105 +1,79 @@
-"""The steps of an investigation."""
+"""The steps of an investigation: the issue's own script first, then the templates of known failures."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from functools import partial
-from typing import Any
 
-from workers.failure import Failure, is_the_reported, same_bug
-from workers.investigation import workarounds
+from workers.investigation import attempts, templates
 from workers.investigation.bench import Bench
-from workers.investigation.boundaries import Boundary, Line
-from workers.investigation.devices import is_a_gpus, move_to_cpu, wants_gpu
-from workers.investigation.judging import Judge
-from workers.investigation.locate import OWN_BACKEND, Place, locate
+from workers.investigation.examine import examine
+from workers.investigation.forms import forms_of
 from workers.investigation.plan import Plan, make_plan
-from workers.investigation.reproduce import Baseline, reproduce
-from workers.investigation.trials import Trials
-from workers.messages import Cell, Findings, Job, Progress, Trial, Workaround
+from workers.investigation.reproduce import Baseline, judge_for, reproduce
+from workers.investigation.trials import Ledger, Trials
+from workers.known import KnownFailure, known_failures
+from workers.messages import Findings, Job, Progress, Trial
 
-STEPS = ["earlier releases", "later releases", "layer and workarounds"]
-FLAKY_RUNS = 6
+VERDICTS = ("reproduced", "known-failure", "not-a-compile-bug")
 
 
 def investigate(
     job: Job, bench: Bench, on_progress: Callable[[Progress], None], known: Sequence[Trial] = ()
 ) -> Findings:
-    plan = make_plan(job, bench)
-    lacks_gpu = plan.device == "cpu" and (wants_gpu(job.snippet) or is_a_gpus(job.failure))
-    script, changes = move_to_cpu(job.snippet) if lacks_gpu else (job.snippet, [])
-    judge = Judge(job.failure.kind if job.failure else None, partial(is_the_reported, reported=job.failure))
-    with Trials(bench, script, job.variables, judge, on_progress, known) as trials:
-        trials.remaining = STEPS
-        found = reproduce(job, plan, trials, lacks_gpu=lacks_gpu)
+    # The bot may be of a later release than this runner, and know more.
+    suspected = [known_failures()[name] for name in job.known_failures if name in known_failures()]
+    with Ledger(bench, on_progress, known) as ledger:
+        ledger.remaining = ["other releases", "layer and workarounds"]
+        findings = _conclude(job, suspected, ledger)
+    return findings.model_copy(update={"trials": ledger.judged()})
+
+
+def _conclude(job: Job, suspected: list[KnownFailure], ledger: Ledger) -> Findings:
+    for template in suspected:
+        if templates.lacks_gpu_for(template, job):
+            return templates.with_advice(
+                Findings(status="needs-gpu", reason=templates.ONLY_ON_A_GPU), template
+            )
+    findings = _follow(job.snippet, job, ledger) if job.snippet else Findings(status="needs-repro")
+    if findings.status in VERDICTS:
+        return findings
+    for template in suspected:
+        # If the issue's own script runs and passes, only the reporter's machine can explain the failure.
+        if template.script and (template.of_setup or not findings.passes_as_written):
+            found = _follow(template.script, templates.template_job(job, template), ledger, template)
+            if found.status == "known-failure":
+                return found
+    untried = [template for template in suspected if not template.script]
+    return templates.with_advice(findings, untried[0]) if untried else findings
+
+
+def _follow(script: str, job: Job, ledger: Ledger, template: KnownFailure | None = None) -> Findings:
+    """Looks for the failure in each form of the script, and examines the first that has it."""
+    plan = make_plan(script, job, ledger.bench, nearest_only=template is not None)
+    misses = []
+    for form in forms_of(script, job, ledger.bench, template):
+        trials = Trials(ledger, form, job.variables, judge_for(job, form))
+        found = reproduce(job, plan, trials)
         if isinstance(found, Baseline):
-            trials.judge = Judge(found.failure.kind, partial(same_bug, found.failure))
-            found = _examine(_with_widest_python(found.cell, plan, trials), found.failure, plan, trials)
-    common = {"package": plan.package, "releases": plan.versions, "script": script, "changes": changes}
-    return found.model_copy(update={**common, "trials": trials.judged()})
+            findings = examine(found, plan, trials)
+            asked = attempts.answer(job.attempts, findings.baseline or found.cell, found.failure, trials)
+            return _described(findings.model_copy(update={"answers": asked}), plan, trials)
+        unanswered = {"answers": attempts.unanswered(job.attempts)}
+        misses.append(_described(found.model_copy(update=unanswered), plan, trials))
+        if found.status in ("not-a-compile-bug", "not-reproduced", "needs-repro") or found.passes_as_written:
+            return misses[-1]
+        plan = plan.narrowed()
+    return misses[0]
 
 
-def _examine(cell: Cell, failure: Failure, plan: Plan, trials: Trials) -> Findings:
-    trials.failed_in_dynamo = cell if failure.error and failure.error.stage == "dynamo" else None
-    line = Line(plan, cell.python, trials, confirmations=3 if failure.may_be_chance else 1)
-    start, versions = cell.packages[plan.package], plan.versions
-    earlier, later = versions[: versions.index(start)][::-1], versions[versions.index(start) + 1 :]
-    line.start(versions[-1])
-    before, after, (place, cures) = _side_by_side(
-        trials,
-        lambda: line.boundary(start, earlier),
-        lambda: line.boundary(start, later),
-        lambda: _place_and_cures(cell, failure, plan, trials),
-    )
-    findings = Findings(status="reproduced", kind=failure.kind, baseline=cell, evidence=failure.evidence)
-    # A bad side that has been repeated already shows that the bug is steady.
-    if not (before.steady and after.steady and (before.edge.good or after.edge.good or line.repeats(start))):
-        # Where repeats disagree, no single pass is evidence: not of a boundary, a layer or a cure.
-        outcomes = [line.test(start, repeat) for repeat in range(FLAKY_RUNS)]
-        return findings.model_copy(update={"failure_rate": (outcomes.count("bad"), FLAKY_RUNS)})
+def _described(findings: Findings, plan: Plan, trials: Trials) -> Findings:
+    form = trials.form
+    run = trials.observe(findings.baseline).eager if findings.baseline else None
     return findings.model_copy(
         update={
-            "last_good": before.edge.good,
-            "first_bad": before.edge.bad if before.edge.sharp else None,
-            "fixed_in": after.edge.good if after.edge.sharp else None,
-            "next_good": after.edge.good,
-            "nightlies": _nights(before, "first_bad", "last_good") | _nights(after, "last_bad", "fixed_in"),
-            "fails_again": line.test(versions[-1]) == "bad" and bool(after.edge.good),
-            "layer": place.layer,
-            "place": place.part,
-            "culprit": place.culprit,
-            "workarounds": workarounds.ranked(plan.package, after.edge.good, before.edge.good, cures),
+            **({} if findings.package else {"package": plan.package, "releases": plan.versions}),
+            "script": form.script,
+            "form": form.name,
+            "moved_to_cpu": bool(form.changes),
+            "models": form.models,
+            "changes": form.changes + (run.stand_ins if run else []),
         }
     )
-
-
-def _side_by_side(trials: Trials, *steps: Callable[[], Any]) -> list[Any]:
-    with ThreadPoolExecutor(len(steps)) as threads:
-        names = {threads.submit(step): name for step, name in zip(steps, STEPS, strict=True)}
-        try:
-            for done in as_completed(names):
-                done.result()
-                trials.remaining = [name for name in trials.remaining if name != names[done]]
-        except BaseException:
-            trials.abandon()  # or the other steps would go on to their ends
-            raise
-    return [future.result() for future in names]
-
-
-def _place_and_cures(
-    cell: Cell, failure: Failure, plan: Plan, trials: Trials
-) -> tuple[Place, list[Workaround]]:
-    place = locate(cell, trials)
-    if place.part == OWN_BACKEND:  # no setting of torch's mends that
-        return place, []
-    return place, workarounds.in_place(cell, cell.packages[plan.package], failure, place.layer, trials)
-
-
-def _nights(boundary: Boundary, bad: str, good: str) -> dict[str, str | None]:
-    return {bad: boundary.nights.bad, good: boundary.nights.good} if boundary.nights else {}
-
-
-def _with_widest_python(cell: Cell, plan: Plan, trials: Trials) -> Cell:
-    """One Python serves the whole search. The reporter's gives way to one that runs more of the matrix."""
-    version = cell.packages[plan.package]
-    wider = plan.cell(version, max(plan.pythons_for(version), key=plan.reach))
-    return wider if trials.outcome(wider) == "bad" else cell

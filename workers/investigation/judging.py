@@ -12,24 +12,32 @@ from workers.failure import (
     is_something_missing,
     is_the_reported_error,
     says_the_same,
+    setup_failures,
 )
 from workers.messages import Kind, Outcome, ReportedFailure
 from workers.observation import Error, Observation, Run
 
 NEVER_CALLED = "the script calls no compiled function"
+NO_STAND_IN = "no stand-in could be made for a model that the script loads"
 
 
 @dataclass(frozen=True)
 class Judge:
     looking_for: Kind | None
     is_the_bug: Callable[[Failure], bool]
+    of_setup: bool = False  # the bug may be one that is otherwise set aside
+
+    def failures(self, observation: Observation) -> list[Failure]:
+        return failures_in(observation, self.looking_for) + (
+            setup_failures(observation) if self.of_setup else []
+        )
 
     def bug_in(self, observation: Observation) -> Failure | None:
-        return next(filter(self.is_the_bug, failures_in(observation, self.looking_for)), None)
+        return next(filter(self.is_the_bug, self.failures(observation)), None)
 
     def outcome(self, observation: Observation) -> tuple[Outcome, str]:
         """The outcome and its reason. Only an observation's `problem` can put foreign text in that."""
-        failures = failures_in(observation, self.looking_for)
+        failures = self.failures(observation)
         if bug := next(filter(self.is_the_bug, failures), None):
             return "bad", bug.kind
         if failures:
@@ -65,6 +73,8 @@ class Judge:
 def _no_reference(observation: Observation, eager: Run) -> str:
     if eager.ended == "timed-out":
         return "the script meets the time limit without torch.compile"
+    if eager.error and eager.error.type == "NoStandInError":
+        return NO_STAND_IN
     if eager.error and eager.error.stage != "script":
         return "the compiler fails outside the script's calls of torch.compile, so no eager run exists"
     if observation.plain and observation.plain.ended == "finished":

@@ -1,12 +1,14 @@
 """Which package to vary, over which releases, with what held still, and where to begin."""
 
+import re
 from dataclasses import dataclass, replace
 
 from packaging.version import InvalidVersion, Version
 
 from workers.environments.index import Release
-from workers.environments.packages import ALLOWED, LIBRARIES, needs_of
+from workers.environments.packages import ALLOWED, LIBRARIES, NEIGHBOURS, needs_of
 from workers.errors import BrokenRunnerError, UnusableInputError
+from workers.hub import extra_libraries
 from workers.investigation.bench import Bench
 from workers.messages import Cell, Device, Job, ReportedFailure
 
@@ -17,14 +19,25 @@ USUAL_PYTHON = "3.11"
 @dataclass(frozen=True)
 class Plan:
     package: str
-    releases: list[Release]
+    allowed: dict[str, list[Release]]  # the matrix of each package in the cell
+    imported: list[str]  # the libraries that the script itself imports
+    listed: list[str]  # the packages of which the matrix names several releases
+    asked_for: str | None  # the one package that a maintainer wants searched
     starts: list[str]  # where to look for the failure, nearest to the reporter's first
     reporters: list[str]  # those of them that are the reporter's own; a pass elsewhere says little
     pins: dict[str, Release]
     companions: list[str]
     device: Device
     pythons: list[str]  # that may be used, the reporter's first
-    nightlies: list[str]
+    torch_nightlies: list[str]
+
+    @property
+    def releases(self) -> list[Release]:
+        return self.allowed[self.package]
+
+    @property
+    def nightlies(self) -> list[str]:
+        return self.torch_nightlies if self.package == "torch" else []
 
     @property
     def versions(self) -> list[str]:
@@ -34,9 +47,30 @@ class Plan:
         packages = {name: release.version for name, release in self.pins.items()} | {self.package: version}
         return Cell(python=python, device=self.device, packages=packages, companions=self.companions)
 
+    def dated_cell(self, version: str, python: str) -> Cell:
+        """With the libraries that this one builds on as they were at its release."""
+        cell = self.cell(version, python)
+        for name in self.pins.keys() & NEIGHBOURS.get(self.package, ()):
+            cell = cell.with_release(name, _of_date(self.allowed[name], self._release(version)).version)
+        return cell
+
+    def varying(self, package: str, cell: Cell) -> "Plan":
+        """The same matrix, with all but this package held as the cell has it."""
+        held = {
+            name: self._release(version, name) for name, version in cell.packages.items() if name != package
+        }
+        return replace(self, package=package, pins=held)
+
+    def narrowed(self) -> "Plan":
+        """Each further form of the script is tried in the likeliest releases alone."""
+        return replace(self, starts=self.starts[: 1 if self.reporters else 2])
+
+    def _release(self, version: str, package: str | None = None) -> Release:
+        return next(each for each in self.allowed[package or self.package] if each.version == version)
+
     def pythons_for(self, version: str) -> list[str]:
         """Those that can run this release; failing that any one, whose trial will say why it can't."""
-        needed = [*self.pins.values(), self.releases[self.versions.index(version)]]
+        needed = [*self.pins.values(), self._release(version)]
         return [p for p in self.pythons if all(p in release.pythons for release in needed)] or self.pythons[
             :1
         ]
@@ -48,51 +82,91 @@ class Plan:
         )
 
 
-def make_plan(job: Job, bench: Bench) -> Plan:
-    needs, listed = needs_of(job.snippet), job.matrix.versions
+def make_plan(script: str, job: Job, bench: Bench, *, nearest_only: bool = False) -> Plan:
+    needs, listed = needs_of(script), job.matrix.versions
     reported = {**job.environment.packages, "torch": job.environment.torch}
-    # A library behaves differently with its optional neighbours, so the reporter's come along.
-    libraries = [
-        name for name in LIBRARIES if name in needs.libraries or (needs.libraries and name in reported)
-    ]
-    pinned = [name for name in listed if len(listed[name]) == 1]
-    used = list(dict.fromkeys(["torch", *libraries, *pinned]))
+    libraries = _libraries(script, needs.libraries, job, bench)
+    used = list(dict.fromkeys(["torch", *libraries, *(name for name in listed if len(listed[name]) == 1)]))
     allowed = {name: _allowed(name, listed.get(name), bench) for name in dict.fromkeys([*used, *listed])}
+    several = [name for name in used if len(listed.get(name, [])) > 1]
+    package = _first_package(job, used, several, needs.libraries)
 
-    choices = [name for name in used if len(listed.get(name, [])) > 1]
-    choices += [name for name in ("torch", *needs.libraries) if name not in listed]
-    package = choices[0] if choices else "torch"
-    nightlies = bench.nightlies() if package == "torch" else []
+    nightlies = bench.nightlies()
     # The reporter's own nightly, if it is still to be had, joins the matrix.
     theirs = [each for each in nightlies if each.version == (reported["torch"] or "").partition("+")[0]]
-    allowed[package] = sorted([*allowed[package], *theirs], key=lambda release: Version(release.version))
+    if package == "torch":
+        allowed["torch"] = sorted([*allowed["torch"], *theirs], key=lambda release: Version(release.version))
     starts, reporters = _nearest(reported.get(package), allowed[package], bench.releases(package))
-    if theirs:
+    if theirs and package == "torch":
         starts = reporters = [theirs[0].version]
-    elif not starts and _is_named(job.failure):
-        # With no version, the failure may be an old release's. Only one that is named can be known there.
-        starts = [*{Version(r.version).release[:2]: r.version for r in allowed[package]}.values()][::-1]
-    own_builds = [release.version for release in allowed[package] if release.own]
+    starts = starts or _guesses(job, allowed[package], [name for name in used if name != package], bench)
+    starts = [*starts, *(release.version for release in allowed[package] if release.own)]
+    newest = [] if nearest_only and starts else [allowed[package][-1].version]
     plan = Plan(
         package=package,
-        releases=allowed[package],
-        starts=list(dict.fromkeys([*starts, *own_builds, allowed[package][-1].version])),
+        allowed={name: allowed[name] for name in used},
+        imported=needs.libraries,
+        listed=several,
+        asked_for=job.matrix.vary,
+        starts=list(dict.fromkeys([*starts, *newest])),
         reporters=reporters,
         pins={},
         companions=[name for name in needs.companions if name not in used],
         device=job.matrix.device,
         pythons=_pythons(job, bench),
-        nightlies=[nightly.version for nightly in nightlies],
+        torch_nightlies=[nightly.version for nightly in nightlies],
     )
-    start = plan.releases[plan.versions.index(plan.starts[0])]
-    for name in (name for name in used if name != package):
-        near, own = _nearest(reported.get(name), allowed[name], bench.releases(name))
-        pin = (
-            next(r for r in allowed[name] if r.version == near[0]) if near else _of_date(allowed[name], start)
-        )
-        differs = reported.get(name) and name in ("torch", *libraries) and own != [pin.version]
-        plan = replace(plan, pins={**plan.pins, name: pin}, reporters=[] if differs else plan.reporters)
-    return plan
+    return _pinned(plan, reported, ["torch", *libraries], bench)
+
+
+def _guesses(job: Job, releases: list[Release], others: list[str], bench: Bench) -> list[str]:
+    """Where to look when the issue gives no version: at the date of one that it does give."""
+    reported = {**job.environment.packages, "torch": job.environment.torch}
+    for name in others:
+        offered = {release.version: release for release in bench.releases(name)}
+        if near := _nearest(reported.get(name), [*offered.values()], [*offered.values()])[0]:
+            return [_of_date(releases, offered[near[0]]).version]
+    # The failure may be an old release's. Only one that is named can be known there.
+    minors = {Version(release.version).release[:2]: release.version for release in releases}
+    return [*minors.values()][::-1] if _is_named(job.failure) else []
+
+
+def _libraries(script: str, imported: list[str], job: Job, bench: Bench) -> list[str]:
+    """What the script can't do without, and those of their optional neighbours that the reporter has."""
+    needed = [*imported, *extra_libraries(script)]
+    beside = {name for library in needed for name in NEIGHBOURS.get(library, ())}
+    theirs = {name for name in beside if name in job.environment.packages and bench.releases(name)}
+    return [name for name in LIBRARIES if name in needed or name in theirs]
+
+
+def _first_package(job: Job, used: list[str], several: list[str], imported: list[str]) -> str:
+    """The one whose releases are tried in looking for the failure."""
+    if vary := job.matrix.vary:
+        if vary not in used:
+            raise UnusableInputError(f"the script doesn't use {vary}, so its releases can make no difference")
+        return vary
+    free = [name for name in ("torch", *imported) if name not in job.matrix.versions]
+    reported = {**job.environment.packages, "torch": job.environment.torch}
+    # A nightly or a commit lies between two releases, and both must be tried.
+    unsure = [name for name in free if re.search("dev|git|a0", reported.get(name) or "")]
+    return next(iter([*several, *unsure, *free]), "torch")
+
+
+def _pinned(plan: Plan, reported: dict[str, str | None], mattering: list[str], bench: Bench) -> Plan:
+    """Each other package is held at the reporter's release, or else at one of the same date."""
+    pins, reporters = {}, plan.reporters
+    for name in (name for name in plan.allowed if name != plan.package):
+        near, own = _nearest(reported.get(name), plan.allowed[name], bench.releases(name))
+        if near:
+            pins[name] = next(release for release in plan.allowed[name] if release.version == near[0])
+        else:
+            # A library goes with the one that builds on it, rather than with torch.
+            peers = [pins[each] for each in plan.imported if each in pins]
+            start = next(release for release in plan.releases if release.version == plan.starts[0])
+            pins[name] = _of_date(plan.allowed[name], next(iter(peers), start))
+        if reported.get(name) and name in mattering and own != [pins[name].version]:
+            reporters = []
+    return replace(plan, pins=pins, reporters=reporters)
 
 
 def _is_named(failure: ReportedFailure | None) -> bool:

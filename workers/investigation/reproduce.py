@@ -3,12 +3,16 @@
 import re
 from dataclasses import dataclass
 
-from workers.failure import Failure, failures_in
-from workers.investigation.judging import NEVER_CALLED, own_mistake
+from workers.failure import Failure, failures_in, is_in_the_reported_place, is_the_reported
+from workers.investigation.forms import Form
+from workers.investigation.judging import NEVER_CALLED, NO_STAND_IN, Judge, own_mistake
 from workers.investigation.plan import Plan
 from workers.investigation.trials import Trials
 from workers.messages import Cell, Findings, Job
 from workers.observation import Error, Observation
+
+# Shrinking a model can bring these about.
+ABOUT_SIZES = re.compile(r"shape|size|dimension|channels|out of (range|bounds)|meta", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,27 @@ class Baseline:
     failure: Failure
 
 
-def reproduce(job: Job, plan: Plan, trials: Trials, *, lacks_gpu: bool) -> Baseline | Findings:
+def judge_for(job: Job, form: Form) -> Judge:
+    reported, template = job.failure, form.template
+
+    def is_the_bug(failure: Failure) -> bool:
+        if template:
+            # Releases word a complaint about the set-up as they like, and the signature knows their ways.
+            return template.signature.describes(failure) and (
+                template.of_setup or is_the_reported(failure, reported)
+            )
+        if form.is_the_original:
+            return is_the_reported(failure, reported)
+        if reported is None:
+            # Nothing says that it is the reporter's. Only a refusal to compile speaks for itself.
+            return not form.lacks_gpu and failure.error is not None and failure.error.stage == "dynamo"
+        return is_the_reported(failure, reported) and is_in_the_reported_place(failure, reported)
+
+    return Judge(reported.kind if reported else None, is_the_bug, bool(template and template.of_setup))
+
+
+def reproduce(job: Job, plan: Plan, trials: Trials) -> Baseline | Findings:
+    form = trials.form
     cells = [plan.cell(version, plan.pythons_for(version)[0]) for version in plan.starts]
     # The newest release is tried whatever comes of the nearest, so it need not wait.
     for cell in cells:
@@ -25,24 +49,34 @@ def reproduce(job: Job, plan: Plan, trials: Trials, *, lacks_gpu: bool) -> Basel
             trials.start(cell)
     for place, cell in enumerate(cells):
         # Once the likeliest have passed, the search may be long: keep the other cores busy.
-        for coming in cells[place : place + trials.bench.width] if place > 1 else []:
+        for coming in cells[place : place + trials.ledger.bench.width] if place > 1 else []:
             trials.start(coming)
         # On another device, only a failure that the report names is known to be the reporter's.
-        if lacks_gpu and not job.failure:
+        if form.lacks_gpu and not job.failure:
             trials.observe(cell)
             break
         if found := _answer_from(cell, job, trials):
             return found
-    if lacks_gpu:
+    return _without_failure(plan, trials, cells) if form.is_the_original else _unproved(cells[0], trials)
+
+
+def _unproved(cell: Cell, trials: Trials) -> Findings:
+    """A changed script that doesn't show the failure says nothing of the original."""
+    observation = trials.observe(cell)
+    outcome, reason = trials.judge.outcome(observation)
+    if trials.form.lacks_gpu and reason != NO_STAND_IN:
         reason = "the report is about a GPU, and on this runner's CPU the script showed no reported failure"
-        return Findings(status="needs-gpu", reason=reason, baseline=cells[0])
-    return _without_failure(plan, trials, cells)
+        return Findings(status="needs-gpu", reason=reason, baseline=cell)
+    if outcome == "good":
+        reason = "the script passes with stand-ins for its models, which proves nothing of the real ones"
+    return _in_doubt(cell, observation, reason, trials)
 
 
 def _answer_from(cell: Cell, job: Job, trials: Trials) -> Baseline | Findings | None:
     observation = trials.observe(cell)
     failure = trials.judge.bug_in(observation)
-    if "is_compiling" not in trials.script and (error := own_mistake(observation, job.failure, failure)):
+    error = own_mistake(observation, job.failure, failure)
+    if error and _may_be_blamed(error, job, trials.form):
         return Findings(
             status="not-a-compile-bug", kind="error", layer="user", baseline=cell, evidence=error.traceback
         )
@@ -54,6 +88,13 @@ def _answer_from(cell: Cell, job: Job, trials: Trials) -> Baseline | Findings | 
     if trials.judge.outcome(observation)[1] == NEVER_CALLED:
         return Findings(status="needs-repro", reason=NEVER_CALLED, baseline=cell)
     return None
+
+
+def _may_be_blamed(error: Error, job: Job, form: Form) -> bool:
+    """Whether an error without torch.compile is the script's own, and not of our making."""
+    if form.template or "is_compiling" in form.script:
+        return False
+    return not form.has_stand_ins or (job.failure is not None and not ABOUT_SIZES.search(error.message))
 
 
 def _missing_package(observation: Observation) -> Error | None:
@@ -84,9 +125,9 @@ def _without_failure(plan: Plan, trials: Trials, cells: list[Cell]) -> Baseline 
             if outcome == "other":
                 return _in_doubt(cell, observation, reason, trials)
     if own:
-        return Findings(status="not-reproduced", baseline=own[0])
+        return Findings(status="not-reproduced", baseline=own[0], passes_as_written=True)
     reason = "the script passes here, but in no environment that is known to be the reporter's"
-    return Findings(status="inconclusive", reason=reason, baseline=cells[0])
+    return Findings(status="inconclusive", reason=reason, baseline=cells[0], passes_as_written=True)
 
 
 def _prints_tell_more(observation: Observation, trials: Trials) -> bool:

@@ -20,14 +20,16 @@ def find_edge(
     outward: Sequence[str],
     test: Callable[[str], Outcome],
     ahead: Callable[[str], None] = lambda release: None,
+    patience: int | None = None,
 ) -> Edge:
     """`start` is bad. `outward` holds the releases on one side of it, nearest first.
 
     `ahead` is told of releases that will be tested, so that they can run side by side.
+    With `patience`, so many releases that give no answer beyond the last bad one end the search.
     """
     seen: dict[str, Outcome] = {}
     minors = _one_of_each_minor(start, outward)
-    _narrow(minors, seen, test)
+    _narrow(minors, seen, test, patience=patience)
     if "good" in seen.values():
         # A good release in a stride's gap would make this the edge of some other run.
         skipped = [release for release in minors[: _bounds(minors, seen)[1]] if release not in seen]
@@ -65,13 +67,17 @@ def _bounds(releases: Sequence[str], seen: dict[str, Outcome]) -> tuple[int, int
 
 
 def _narrow(
-    releases: Sequence[str], seen: dict[str, Outcome], test: Callable[[str], Outcome], stride: int = 1
+    releases: Sequence[str],
+    seen: dict[str, Outcome],
+    test: Callable[[str], Outcome],
+    stride: int = 1,
+    patience: int | None = None,
 ) -> None:
     """Stride outward, doubling, until a release is good; then halve. `other` moves neither bound."""
     while True:
         bad, good = _bounds(releases, seen)
         untested = [release for release in releases[bad + 1 : good] if release not in seen]
-        if not untested:
+        if not untested or (good == len(releases) and good - bad - 1 - len(untested) == patience):
             return
         farthest = len(untested) - 1 if good == len(releases) else (len(untested) - 1) // 2
         release = untested[min(stride - 1, farthest)]

@@ -1,0 +1,134 @@
+"""Scripts that a runner has to change: moved to the CPU, or given stand-ins."""
+
+import pytest
+
+from tests.investigation.benches import Bench, error, failing, job, passing, releases, triage
+from workers.investigation.devices import move_to_cpu, wants_gpu
+from workers.investigation.investigate import investigate
+from workers.messages import Attempt, Override, ReportedFailure
+from workers.observation import Observation, Run
+
+LOADS = """\
+import torch
+from diffusers import UNet2DModel
+model = UNet2DModel.from_pretrained("acme/painter", torch_dtype=torch.float16)
+torch.compile(model)(torch.ones(1, 3, 8, 8), 1)
+"""
+ON_A_GPU = LOADS.replace("float16)", 'float16).to("cuda")')
+REPORTED = ReportedFailure(type="Unsupported", message="cannot trace this", library_function="forward")
+
+
+def bench(behave, weights=False):
+    made = Bench(behave, torch=releases(["2.5.0", "2.6.0"]), diffusers=releases(["0.31.0"]))
+    made.has_weights_for = lambda script: weights
+    return made
+
+
+def raising(**fields):
+    run = Run(ended="raised", error=error(stage="script", **fields))
+    return Observation(eager=run, plain=run, compiled=run)
+
+
+@pytest.mark.parametrize(
+    ("written", "moved"),
+    [
+        ("x.to(f'cuda:{rank}')", "x.to(f'cpu')"),
+        ('torch.device("cuda", 0)', 'torch.device("cpu")'),
+        ("x.to(0)", 'x.to("cpu")'),
+        ("pipeline(task, device=0)", 'pipeline(task, device="cpu")'),
+        ("torch.cuda.synchronize(x.to('cuda').device)", "None"),
+        ("print(torch.cuda.max_memory_allocated() / 8)", "print(0 / 8)"),
+        ("with torch.cuda.amp.autocast(): pass", "with torch.cpu.amp.autocast(): pass"),
+    ],
+)
+def test_the_move_to_the_cpu(written, moved):
+    assert wants_gpu(written)
+    assert move_to_cpu(written)[0] == moved
+
+
+@pytest.mark.parametrize(
+    ("shows_it", "weights", "tried"),
+    [
+        ("tiny", True, ["tiny"]),
+        ("real", True, ["tiny", "real"]),
+        ("meta", False, ["tiny", "meta"]),
+    ],
+)
+def test_models_grow_until_the_failure_shows(shows_it, weights, tried):
+    made = bench(lambda each: failing() if each.models == shows_it else passing(), weights)
+    found = triage(made, "2.6.0", LOADS, REPORTED)
+    assert (found.status, found.models, found.last_good) == ("reproduced", shows_it, None)
+    assert list(dict.fromkeys(each.models for each in made.experiments)) == tried
+
+
+@pytest.mark.parametrize(
+    ("script", "weights", "status"),
+    [(LOADS, False, "inconclusive"), (LOADS, True, "not-reproduced"), (ON_A_GPU, True, "needs-gpu")],
+)
+def test_only_real_weights_on_the_scripts_own_device_clear_a_report(script, weights, status):
+    assert triage(bench(lambda each: passing(), weights), "2.6.0", script, REPORTED).status == status
+
+
+def test_what_float16_hides_on_a_cpu_is_tried_in_bfloat16():
+    found = triage(
+        bench(lambda e: failing() if "bfloat16" in e.script else passing()), "2.6.0", ON_A_GPU, REPORTED
+    )
+    assert (found.status, found.last_good) == ("reproduced", None)
+    assert "changed float16 to bfloat16" in found.changes
+
+
+def test_the_same_words_from_another_function_are_not_the_reported_failure():
+    made = bench(lambda each: failing(error(library_function="scale_layers")))
+    assert triage(made, "2.6.0", LOADS, REPORTED).status == "inconclusive"
+
+
+@pytest.mark.parametrize(("raised_in", "status"), [("run", "reproduced"), ("load", "needs-gpu")])
+def test_a_bare_assertion_is_known_by_its_function(raised_in, status):
+    reported = ReportedFailure(type="AssertionError", raised_in="run")
+    made = bench(lambda each: failing(error(chain=["AssertionError"], message="", raised_in=raised_in)))
+    assert triage(made, "2.6.0", ON_A_GPU, reported).status == status
+
+
+def test_a_missing_stand_in_is_not_put_down_to_the_gpu():
+    found = triage(bench(lambda each: raising(chain=["NoStandInError"])), "2.6.0", ON_A_GPU, REPORTED)
+    assert (found.status, found.reason) == (
+        "inconclusive",
+        "no stand-in could be made for a model that the script loads",
+    )
+
+
+@pytest.mark.parametrize(
+    ("message", "status"),
+    [("shapes cannot be multiplied", "inconclusive"), ("timestep must be given", "not-a-compile-bug")],
+)
+def test_a_stand_ins_sizes_are_not_the_users_mistake(message, status):
+    made = bench(lambda each: raising(chain=["RuntimeError"], message=message))
+    assert (
+        triage(made, "2.6.0", LOADS, ReportedFailure(type="RuntimeError", message=message)).status == status
+    )
+
+
+def test_another_attempt_takes_up_each_form_where_it_was():
+    def behave(experiment):
+        return failing() if experiment.models == "meta" else passing()
+
+    first = triage(bench(behave), "2.6.0", LOADS, REPORTED)
+    again = bench(behave)
+    assert investigate(job("2.6.0", LOADS, REPORTED), again, lambda progress: None, first.trials) == first
+    assert again.experiments == []
+
+
+def test_a_maintainers_changes_are_each_answered():
+    def behave(experiment):
+        if "# mended" in experiment.script or experiment.override == Override(arguments={"mode": "default"}):
+            return passing()
+        if "# typo" in experiment.script:
+            return raising(chain=["NameError"])
+        return failing(error(user_line=5 if "# longer" in experiment.script else 4))
+
+    attempts = [Attempt(script=f"# {word}\n{LOADS}") for word in ("mended", "longer", "typo")]
+    attempts.append(Attempt(override=Override(arguments={"mode": "default"})))
+    asked = job("2.6.0", LOADS, REPORTED).model_copy(update={"attempts": attempts})
+    found = investigate(asked, bench(behave), lambda progress: None)
+    assert [answer.outcome for answer in found.answers] == ["good", "bad", "other", "good"]
+    assert found.last_good is None

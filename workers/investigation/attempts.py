@@ -1,0 +1,46 @@
+"""Tries the changes that maintainers ask for, where the script fails."""
+
+from dataclasses import replace
+from hashlib import sha256
+
+from workers.failure import Failure, says_the_same
+from workers.investigation.devices import move_to_cpu
+from workers.investigation.judging import Judge
+from workers.investigation.trials import Trials
+from workers.messages import Answer, Attempt, Cell, Override
+
+
+def answer(attempts: list[Attempt], cell: Cell, failure: Failure, trials: Trials) -> list[Answer]:
+    answers = []
+    for attempt in attempts:
+        tried, override = _changed(attempt, failure, trials)
+        outcome, reason = tried.judge.outcome(tried.observe(cell, override))
+        # One lucky pass of a bug that strikes at run time is no cure.
+        if outcome == "good" and failure.may_be_chance:
+            outcome, reason = tried.judge.outcome(tried.observe(cell, override, repeat=1))
+        answers.append(Answer(attempt=attempt, outcome=outcome, reason=reason))
+    return answers
+
+
+def unanswered(attempts: list[Attempt]) -> list[Answer]:
+    reason = "the failure was not seen here, so there is nothing to compare with"
+    return [Answer(attempt=attempt, outcome="other", reason=reason) for attempt in attempts]
+
+
+def _changed(attempt: Attempt, failure: Failure, trials: Trials) -> tuple[Trials, Override | None]:
+    if attempt.script is None:
+        return trials, attempt.override
+    script = move_to_cpu(attempt.script)[0] if trials.form.lacks_gpu else attempt.script
+    override = attempt.override or Override()
+    name = ", ".join(
+        filter(None, [f"the changed script {sha256(script.encode()).hexdigest()[:7]}", str(override)])
+    )
+    judge = Judge(failure.kind, lambda other: _is_alike(failure, other))
+    return replace(trials.edited(script), judge=judge), override.model_copy(update={"edit": name})
+
+
+def _is_alike(one: Failure, other: Failure) -> bool:
+    """Another script has other lines, so only the kind and the words can be compared."""
+    if one.kind == other.kind == "error" and one.error and other.error:
+        return one.error.type == other.error.type and says_the_same(one.error.message, other.error.message)
+    return (one.kind, one.aspect) == (other.kind, other.aspect)

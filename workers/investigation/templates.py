@@ -1,0 +1,34 @@
+"""A known failure's template in place of a script that the issue lacks."""
+
+from workers.investigation.workarounds import untested
+from workers.known import KnownFailure
+from workers.messages import Findings, Job
+
+ONLY_ON_A_GPU = "the traceback is that of a known failure which only a GPU shows"
+
+
+def template_job(job: Job, template: KnownFailure) -> Job:
+    """In the reporter's versions, or the template's own where the issue gives none."""
+    own, theirs = dict(template.versions), job.environment
+    torch, python = own.pop("torch"), own.pop("python", None)
+    environment = theirs.model_copy(
+        update={
+            "torch": theirs.torch or torch,
+            # The template's Python is one that its own torch runs on.
+            "python": theirs.python or (None if theirs.torch and not template.of_setup else python),
+            "packages": own | theirs.packages,
+        }
+    )
+    vary = job.matrix.vary if job.matrix.vary in template.vary else None
+    matrix = job.matrix.model_copy(update={"vary": vary})
+    return Job(snippet=template.script, environment=environment, failure=job.failure, matrix=matrix)
+
+
+def lacks_gpu_for(template: KnownFailure, job: Job) -> bool:
+    return template.needs_gpu and job.matrix.device == "cpu"
+
+
+def with_advice(findings: Findings, template: KnownFailure) -> Findings:
+    """Where the template couldn't be run, its cause is a likeness, and its remedies are untested."""
+    advice = [untested(remedy) for remedy in template.remedies]
+    return findings.model_copy(update={"known": template.diagnosis, "workarounds": advice})

@@ -1,0 +1,106 @@
+"""The known failures of repro_templates/known, read as data."""
+
+import re
+import tomllib
+from functools import cache
+from importlib.resources import files
+
+from pydantic import BaseModel, ConfigDict
+
+from workers.failure import Failure
+from workers.messages import Diagnosis, Kind, ReportedFailure
+
+
+class Entry(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Signature(Entry):
+    kind: Kind = "error"
+    type: re.Pattern[str] | None = None
+    message: re.Pattern[str] | None = None
+    # Unrelated bugs share a message, so the traceback or the script must show each of these too.
+    mentions: list[re.Pattern[str]] = []
+
+    def names(self, kind: Kind, type_: str | None, message: str | None) -> bool:
+        return (
+            kind == self.kind
+            and (self.type is None or bool(self.type.fullmatch(type_ or "")))
+            and (self.message is None or bool(self.message.search(message or "")))
+        )
+
+    def describes(self, failure: Failure) -> bool:
+        if error := failure.error:
+            return self.names(failure.kind, error.type, error.message)
+        return self.names(failure.kind, None, failure.evidence)
+
+    def is_mentioned_in(self, text: str) -> bool:
+        return all(pattern.search(text) for pattern in self.mentions)
+
+
+class Remedy(Entry):
+    title: str
+    code: str
+    # Patterns and their replacements, which make the change in the template or in an issue's script.
+    edits: list[tuple[re.Pattern[str], str]] = []
+    disables_compile: bool = False
+
+    def applied_to(self, script: str) -> str | None:
+        edited = script
+        for pattern, replacement in self.edits:
+            edited = pattern.sub(replacement, edited)
+        return edited if edited != script else None
+
+
+class KnownFailure(Entry):
+    name: str
+    title: str
+    cause: str
+    signature: Signature
+    script: str | None = None  # None if it takes a package that no runner installs
+    versions: dict[str, str] = {}  # of packages and of Python, for where the issue gives none
+    vary: list[str] = []  # the packages whose releases make a difference
+    needs_gpu: bool = False
+    of_setup: bool = False  # it lies in the machine or round the compiled call, so no layer is at fault
+    remedies: list[Remedy]
+
+    @property
+    def diagnosis(self) -> Diagnosis:
+        remedies = [remedy.title for remedy in self.remedies]
+        return Diagnosis(name=self.name, title=self.title, cause=self.cause, remedies=remedies)
+
+
+@cache
+def known_failures() -> dict[str, KnownFailure]:
+    paths = {path.name: path for path in (files("repro_templates") / "known").iterdir()}
+    tables = {
+        name.removesuffix(".toml"): tomllib.loads(paths[name].read_text(encoding="utf-8"))
+        for name in sorted(paths)
+        if name.endswith(".toml")
+    }
+    return {name: KnownFailure(name=name, **table) for name, table in tables.items()}
+
+
+def fitting(reported: ReportedFailure | None, text: str) -> list[KnownFailure]:
+    """Those whose signature an issue has."""
+    return [
+        known
+        for known in known_failures().values()
+        if reported
+        and known.signature.names(reported.kind, reported.type, reported.message)
+        and known.signature.is_mentioned_in(text)
+    ]
+
+
+def behind(failure: Failure, script: str) -> KnownFailure | None:
+    """The one whose signature a trial's failure has."""
+    return next(
+        (
+            known
+            for known in known_failures().values()
+            if known.script
+            and known.signature.describes(failure)
+            and known.signature.is_mentioned_in(f"{failure.evidence}\n{script}")
+        ),
+        None,
+    )
