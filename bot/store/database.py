@@ -1,6 +1,7 @@
 """Opening the database, with its schema brought up to date."""
 
 import sqlite3
+import time
 from pathlib import Path
 
 from alembic import command
@@ -29,8 +30,11 @@ ENGINE_OPTIONS: dict[str, dict[str, object]] = {
     # A server that restarts closes our connections, and one that hangs must not hold a webhook for good.
     "postgresql": {"pool_size": 16, "pool_pre_ping": True, "connect_args": {"connect_timeout": 5}},
 }
+LOCK_SECONDS = 8  # within the ten that GitHub gives a webhook
+WAIT_LONG = f"PRAGMA busy_timeout={LOCK_SECONDS * 1000}"
+WAIT_BRIEFLY = "PRAGMA busy_timeout=3"
 # secure_delete: what the operator erases must not linger in free pages.
-PRAGMAS = "PRAGMA busy_timeout=8000; PRAGMA journal_mode=WAL; PRAGMA foreign_keys=ON; PRAGMA secure_delete=ON"
+PRAGMAS = f"{WAIT_LONG}; PRAGMA journal_mode=WAL; PRAGMA foreign_keys=ON; PRAGMA secure_delete=ON"
 
 
 def open_database(settings: StoreSettings) -> Database:
@@ -59,6 +63,25 @@ def connect(address: str | URL) -> Database:
 def engine_of(database: Database) -> Engine:
     engine: Engine = database.kw["bind"]
     return engine
+
+
+def lock_promptly(session: Session) -> None:
+    """Takes SQLite's write lock in the first gap. Its own wait sleeps ever longer, and misses most."""
+    connection = session.connection()
+    if connection.dialect.name != "sqlite":
+        return
+    deadline = time.monotonic() + LOCK_SECONDS
+    connection.exec_driver_sql(WAIT_BRIEFLY)
+    try:
+        while True:
+            try:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+                return
+            except DBAPIError as error:
+                if "locked" not in cause_of(error) or time.monotonic() > deadline:
+                    raise
+    finally:
+        connection.exec_driver_sql(WAIT_LONG)
 
 
 def cause_of(error: DBAPIError) -> str:

@@ -1,9 +1,8 @@
 """Webhook events, each stored once."""
 
-import threading
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from bot.store.columns import after
-from bot.store.database import Database
+from bot.store.database import Database, lock_promptly
 from bot.store.tables import DeliveryRow
 from bot.store.work import insert
 
@@ -31,6 +30,7 @@ def store_deliveries(
     # Sorted, so that two processes that got the same events can't deadlock.
     rows = [{**each._asdict(), "due_at": after(wait_seconds)} for each in sorted(deliveries)]
     with database.begin() as session:
+        lock_promptly(session)
         new = (
             insert(session, DeliveryRow).on_conflict_do_nothing().returning(DeliveryRow.guid, DeliveryRow.id)
         )
@@ -46,18 +46,19 @@ class Inbox:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._waiting: deque[tuple[Delivery, Future[int | None]]] = deque()
-        self._turn = threading.Lock()
+        self._writer = ThreadPoolExecutor(1)
 
     def store(self, delivery: Delivery) -> int | None:
         """Returns once it is committed: with its row's id, or None if it came before."""
         stored: Future[int | None] = Future()
         self._waiting.append((delivery, stored))
-        with self._turn:
-            if not stored.done():
-                self._commit([self._waiting.popleft() for _ in range(len(self._waiting))])
+        self._writer.submit(self._commit_waiting)
         return stored.result()
 
-    def _commit(self, batch: list[tuple[Delivery, Future[int | None]]]) -> None:
+    def _commit_waiting(self) -> None:
+        batch = [self._waiting.popleft() for _ in range(len(self._waiting))]
+        if not batch:
+            return
         try:
             ids = store_deliveries(self._database, [delivery for delivery, _ in batch])
         except Exception as error:

@@ -1,12 +1,15 @@
 import json
+import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from itertools import product
 
 import pytest
 import requests
-from sqlalchemy import select
+from sqlalchemy import event, select
 
+from bot.store.database import engine_of
 from bot.store.tables import DeliveryRow
 from bot.tasks.sending import BACKLOG, INGEST, Call, in_background
 from bot.web.webhook import MAX_BYTES
@@ -40,6 +43,19 @@ def test_a_burst_with_copies_is_stored_once_each(bot):
         answers = [answer["status"] for answer in senders.map(post, range(40))]
     assert (answers.count("stored"), answers.count("repeated")) == (20, 20)
     assert sorted(call.row_id for call in bot.calls) == [row.id for row in bot.rows(DeliveryRow)]
+
+
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+def test_sqlites_lock_is_waited_for_but_not_for_good(bot, monkeypatch):
+    engine = engine_of(bot.database)
+    with closing(sqlite3.connect(engine.url.database, check_same_thread=False)) as locker:
+        locker.execute("BEGIN IMMEDIATE")
+        with monkeypatch.context() as patched:
+            patched.setattr("bot.store.database.LOCK_SECONDS", 0)
+            assert bot.http.post("/webhook", **signed(opened())).status_code == 503
+        event.listen(engine, "handle_error", lambda _: locker.rollback(), once=True)
+        assert bot.http.post("/webhook", **signed(opened())).status_code == 202
+    assert len(bot.rows(DeliveryRow)) == 1
 
 
 def test_a_bad_signature_stores_nothing(bot):
