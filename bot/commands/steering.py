@@ -50,7 +50,7 @@ class Steering:
             changes = {name: getattr(own, name) for name in SCRIPT_FIELDS}
             changes |= {"is_compile": read.is_compile or own.is_compile, "is_defect": True}
             if own.failure and own.failure.type:
-                changes["failure"] = own.failure
+                changes |= {"failure": own.failure, "known_failures": own.known_failures}
             if own.environment.torch:
                 changes["environment"] = own.environment
         if self.insisted:

@@ -1,9 +1,10 @@
 """Finding stranded work: a lost message, a dead process, a wait that is over. And starting the chores."""
 
+from bot.store.columns import now
 from bot.store.database import Database
 from bot.store.erasing import drop_old_logs
 from bot.store.leases import expire_lease
-from bot.store.marks import RECOVERED, is_paused, take_turn
+from bot.store.marks import RECOVERED, is_paused, set_mark, take_turn
 from bot.store.tables import DeliveryRow, IssueRow, JobRow
 from bot.store.work import BATCH, due_ids
 from bot.tasks.context import Context
@@ -23,11 +24,15 @@ def recover(context: Context) -> None:
     for job_id in lapsed:
         with database.begin() as session:
             expire_lease(session, job_id, context.settings)
+    calls = _owed_calls(database)
     # Behind a long queue, due rows are mostly waiting their turn, and copies would only lengthen it.
-    calls = _owed_calls(database) if context.queue_length() < BATCH else []
+    if calls and context.queue_length() >= BATCH:
+        calls = []
     calls += [Call(chore) for chore, ticks in CHORE_TICKS.items() if _is_turn(database, chore, ticks * tick)]
     for call in calls:
         context.send(call)
+    with database.begin() as session:  # or a pass that outlasts a tick would be followed by the next at once
+        set_mark(session, RECOVERED, now())
 
 
 def tidy(context: Context) -> None:

@@ -73,6 +73,8 @@ def repository(api, name, private):
         **dict.fromkeys(flags.split(), False),
         **dict.fromkeys(["description", "homepage", "language", "license", "mirror_url"]),
         **dict.fromkeys(["created_at", "pushed_at", "updated_at"], LONG_AGO),
+        "topics": [],
+        "visibility": "private" if private else "public",
         "name": short,
         "full_name": name,
         "owner": user(owner),

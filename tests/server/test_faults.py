@@ -82,12 +82,12 @@ def test_deliveries_sent_twice_and_out_of_order(deployed, github):
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM], ids=lambda each: each.name)
 def test_a_runner_ended_in_mid_job(deployed, github, ending):
     issue, runner = stalled_issue(deployed)
-    logged = len(deployed.processes.log())
-    deployed.running[runner].send_signal(ending)
+    logged, process = len(deployed.processes.log()), deployed.running[runner]
+    process.send_signal(ending)
     assert_answered_once(deployed, issue)
     assert "begins with 1 known trials" in deployed.processes.log()[logged:]
     if ending == signal.SIGTERM:
-        assert deployed.running[runner].wait(60) == 0
+        assert process.wait(60) == 0
         assert record(deployed, issue)[1][0].failures == 0
 
 

@@ -1,25 +1,17 @@
 """An issue with no script goes to a runner all the same, if its error may be a known failure's."""
 
-import pytest
-
-from bot.jobs import plan
 from bot.store.tables import JobRow
-from bot.tasks.intake import proposing
-from tests.server.samples import ERROR, SCRIPT, VERDICT, fenced, investigate
-from workers.messages import Findings, Job
+from tests.server.samples import SCRIPT, VERDICT, fenced, investigate
 
-KNOWN = ERROR
+KNOWN = """```
+Traceback (most recent call last):
+  File "/venv/site-packages/accelerate/hooks.py", line 160, in new_forward
+    args, kwargs = module._hf_hook.pre_forward(module, *args, **kwargs)
+torch._dynamo.exc.Unsupported: hasattr: TensorVariable()
+```
 
-
-@pytest.fixture(autouse=True)
-def _every_error_may_be_known(monkeypatch):
-    def plan_or_match(report, matrix):
-        planned = plan(report, matrix)
-        if isinstance(planned, Findings) and planned.status == "needs-repro":
-            return Job(snippet="", environment=report.environment, failure=report.failure, matrix=matrix)
-        return planned
-
-    monkeypatch.setattr(proposing, "plan", plan_or_match)
+PyTorch version: 2.5.1
+"""
 
 
 def match_a_template(job, on_progress, known):
@@ -29,7 +21,7 @@ def match_a_template(job, on_progress, known):
 
 def test_the_label_that_asks_for_a_script_stays_until_one_comes(bot, github):
     issue = bot.triaged(KNOWN.replace("PyTorch version: 2.5.1", ""))
-    assert [bool(claim.job.snippet) for claim in bot.claims] == [False]
+    assert [claim.job.snippet for claim in bot.claims] == [None]
     assert sorted(issue.labels) == ["compile", "needs repro", "needs versions"]
     github.say(issue, "PyTorch version: 2.5.1", "reporter")
     bot.listen()
