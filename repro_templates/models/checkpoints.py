@@ -52,12 +52,12 @@ def checkpoint(description: str, build: Callable[[], Any]) -> Path:
             if parameter.ndim > 1 and not parameter.any():
                 torch.nn.init.normal_(parameter, std=0.02)
     unfinished = new_folder({})
-    model.save_pretrained(str(unfinished), safe_serialization=_load_safetensors())
+    model.save_pretrained(str(unfinished), safe_serialization=import_safetensors())
     return unfinished.rename(folder)
 
 
-def _load_safetensors() -> bool:
-    """Early releases of diffusers do without it, and later ones save through it without importing it."""
+def import_safetensors() -> bool:
+    """Early releases of diffusers do without it, and later ones count on another library to import it."""
     try:
         importlib.import_module("safetensors.torch")
     except ImportError:

@@ -115,6 +115,7 @@ def _hook_downloads(session: Session, hub: Any) -> None:
 
     replace("hf_hub_download")
     replace("snapshot_download")
+    hub.login = lambda *args, **kwargs: session.note("The script does not log in to the hub.")
 
 
 def _do_without_ftfy(session: Session, pipeline: Any) -> None:

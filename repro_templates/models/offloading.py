@@ -1,8 +1,9 @@
-"""Without a GPU, offloading puts the same hooks on a model, with the CPU on both sides."""
+"""Ways to save a GPU's memory. Without one, offloading has the same hooks and the CPU on both sides."""
 
 from __future__ import annotations
 
 import functools
+import importlib.util
 import inspect
 from typing import Any
 
@@ -12,6 +13,10 @@ from repro_templates.models.patching import adjust_arguments, for_each_pipeline_
 from repro_templates.models.session import Session
 
 METHODS = ("enable_model_cpu_offload", "enable_sequential_cpu_offload")
+XFORMERS_OWNERS = {
+    "diffusers.pipelines.pipeline_utils": "DiffusionPipeline",
+    "diffusers.models.modeling_utils": "ModelMixin",
+}
 NOTE = "Offloading has the CPU in place of the GPU, and no streams."
 
 
@@ -31,8 +36,18 @@ def install(session: Session) -> None:
         _without_a_gpu(session, module, "apply_group_offloading", use_stream=False, record_stream=False)
 
     for_each_pipeline_class(hook_pipeline)
+    for module, owner in XFORMERS_OWNERS.items():
+        when_imported(module, functools.partial(_without_xformers, session, owner))
     when_imported("accelerate", hook_accelerate)
     when_imported("diffusers.hooks.group_offloading", hook_groups)
+
+
+def _without_xformers(session: Session, owner: str, module: Any) -> None:
+    def enable(*args: Any, **kwargs: Any) -> None:
+        session.note("Attention is the library's default, as xformers is not installed.")
+
+    if not importlib.util.find_spec("xformers"):
+        getattr(module, owner).enable_xformers_memory_efficient_attention = enable
 
 
 def _without_a_gpu(session: Session, owner: Any, function: str, **forced: Any) -> None:

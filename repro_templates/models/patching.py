@@ -10,6 +10,7 @@ from typing import Any, Callable
 
 from repro_templates.harness.importing import when_imported
 from repro_templates.harness.request import Json
+from repro_templates.models.checkpoints import import_safetensors
 from repro_templates.models.places import WEIGHTS, folder_name
 from repro_templates.models.session import NoStandInError, Session
 
@@ -43,6 +44,7 @@ def replace_loader(session: Session, module: str, owner: str, method: str, loade
                 return original(cls, str(folder), *args[1:], **kept)
 
             _drop_hub_options(options)
+            import_safetensors()
             if session.mode == "real":
                 return _load_real(session, load_from, cls, str(args[0]), options)
             return loader(load_from, cls, str(args[0]), options)
