@@ -1,0 +1,132 @@
+"""Seeded deliveries and faults against real processes: python -m benchmarks.soak [--postgresql] [--seed N]
+
+The seed fixes the deeds and the faults, but not how the processes interleave. Exit status 1 if any is lost.
+"""
+
+import argparse
+import json
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from benchmarks.soak_deeds import People, Story
+from benchmarks.soak_faults import CONTROLS, Faults
+from bot.store.deliveries import stored_guids
+from bot.store.overview import failures
+from tests.server.deployment import Deployment
+from tests.server.postgres import Postgres
+
+# Waits are cut short, and the quotas and the pace lifted, so that it takes minutes and not days.
+SETTINGS = {
+    "LEASE_SECONDS": 5,
+    "RETRY_SECONDS": 0.25,
+    **dict.fromkeys(["AUTHOR_QUOTA", "REPOSITORY_QUOTA", "WRITES_PER_MINUTE", "WRITES_PER_HOUR"], 10**6),
+}
+DEED_SECONDS = 0.15
+PATIENCE_SECONDS = 900
+
+
+def drive(faults: Faults, deliveries: int, fault_count: int) -> Counter[str]:
+    deployment, people, kinds = faults.deployment, faults.people, faults.all()
+    # Not at the very start, where there is nothing to strike.
+    moments = people.chance.sample(range(deliveries // 20, deliveries), fault_count)
+    plan = {moment: people.chance.choice(list(kinds)) for moment in moments}
+    for moment in range(deliveries):
+        with deployment.github.lock:
+            people.act()
+        if moment in plan:
+            kinds[plan[moment]]()
+        if plan.get(moment + 1) != "deliveries out of order":
+            deployment.deliver()
+        deployment.revive()
+        time.sleep(DEED_SECONDS)
+    return Counter(plan.values())
+
+
+def unstored(deployment: Deployment) -> int:
+    guids = [event.guid for event in deployment.github.log]
+    with deployment.database() as session:
+        return len(guids) - len(stored_guids(session, guids))
+
+
+def ending_of(story: Story, recorded: list[str]) -> str:
+    issue = story.issue
+    if len(issue.verdicts) > 1 or len(issue.replies) > story.slips:
+        return "DOUBLED"
+    if not story.is_ours:
+        return "WRONGLY ANSWERED" if issue.comments else "not ours, and left alone"
+    if issue.deleted or issue.moved_to:
+        return "deleted or transferred"
+    if issue.locked and f"{issue.source}, locked" in recorded:
+        return "locked, and recorded"
+    if not issue.verdicts:
+        return "LOST"
+    if len(issue.replies) < story.slips or not all(comment.reactions for comment in story.commands):
+        return "COMMAND UNANSWERED"
+    if "**Could not run**" in issue.verdict and any(
+        each.startswith(f"{issue.source}, ") for each in recorded
+    ):
+        return "given up, as it kills its runner" if story.poisoned else "given up, and recorded"
+    is_current = (
+        all(word in issue.verdict for word in story.expected_words()) and "under way" not in issue.verdict
+    )
+    has_labels = not issue.labels if story.retracted else ("regression" in issue.labels) == bool(story.script)
+    return "one up-to-date comment" if is_current and has_labels else "STALE"
+
+
+def soak(arguments: argparse.Namespace, postgres: Postgres | None, folder: Path) -> bool:
+    started = time.monotonic()
+    with Deployment(folder, postgres and postgres.new_database(), CONTROLS, **SETTINGS) as deployment:
+        github = deployment.github
+        people = People(github, random.Random(arguments.seed))
+        struck = drive(Faults(deployment, people, postgres), arguments.deliveries, arguments.faults)
+        deployment.settle(lambda: not unstored(deployment), PATIENCE_SECONDS)
+        with deployment.database() as session:
+            recorded = [what for what, _ in failures(session)]
+        endings = {story.issue.source: ending_of(story, recorded) for story in people.stories}
+        for issue in people.transferred:
+            endings[issue.source] = ["LOST", "one comment after a transfer", "DOUBLED"][
+                min(len(issue.verdicts), 2)
+            ]
+        wrong = {source: ending for source, ending in endings.items() if ending.isupper()}
+        summary = {
+            "seed": arguments.seed,
+            "seconds": round(time.monotonic() - started),
+            "deliveries of people's deeds": arguments.deliveries,
+            "deliveries with the faults' and the echoes of our writes": len(github.log),
+            "of those, fetched from GitHub's log": deployment.processes.log().count("it was missed"),
+            "faults": dict(struck.most_common()),
+            "GitHub's faults that no request met": sum(
+                map(len, [*github.faults_before.values(), *github.faults_after.values(), github.hooks])
+            ),
+            "issues": dict(Counter(endings.values()).most_common()),
+            "failed deliveries": sum(what.startswith("delivery") for what in recorded),
+            "comments doubled for a while": github.requests.count("delete_comment"),
+            "wrong": wrong,
+        }
+    print(json.dumps(summary, indent=2))
+    return not (wrong or summary["comments doubled for a while"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--postgresql", action="store_true")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--deliveries", type=int, default=1000)
+    parser.add_argument("--faults", type=int, default=100)
+    arguments = parser.parse_args()
+    folder = Path(tempfile.mkdtemp(prefix="soak-"))
+    print(f"The processes' log is {folder}/log", file=sys.stderr)
+    postgres = Postgres() if arguments.postgresql else None
+    try:
+        sys.exit(not soak(arguments, postgres, folder))
+    finally:
+        if postgres:
+            postgres.remove()
+
+
+if __name__ == "__main__":
+    main()
