@@ -29,7 +29,11 @@ def examine(runner: Runner, matrix: Matrix) -> Iterator[Check]:
     if matrix.device == "cuda":
         yield _check("gpu", lambda: _gpu(runner))
     if runner.own:  # which needs no index and no disk
-        yield _check("triage", lambda: _triage(runner, matrix))
+        yield (triage := _check("triage", lambda: _triage(runner, matrix)))
+        if triage.state != "FAIL":
+            yield _check("stand-ins", lambda: _stand_ins(runner, matrix))
+        if triage.state != "FAIL" and matrix.device == "cuda":
+            yield _check("templates", lambda: _templates(runner, matrix))
         return
     yield _check("pythons", lambda: _pythons(runner, matrix.python))
     yield (disk := _check("disk", lambda: _disk(runner, confined)))
@@ -98,6 +102,18 @@ def _triage(runner: Runner, matrix: Matrix) -> tuple[State, str]:
         "ok",
         f"torch {torch} on {matrix.device}: Inductor passes a sound script, and a faulty backend is caught",
     )
+
+
+def _stand_ins(runner: Runner, matrix: Matrix) -> tuple[State, str]:
+    if rehearsal.check_stand_ins(runner, matrix):
+        return "ok", "a pipeline's stand-in compiles, and gives eager's results"
+    return "warn", "not checked: this interpreter lacks diffusers or transformers"
+
+
+def _templates(runner: Runner, matrix: Matrix) -> tuple[State, str]:
+    outcomes = rehearsal.check_gpu_templates(runner, matrix)
+    words = {"bad": "shows its failure", "good": "passes on this torch"}
+    return "ok", "; ".join(f"{name} {words[outcome]}" for name, outcome in outcomes.items())
 
 
 def _index(runner: Runner) -> tuple[State, str]:

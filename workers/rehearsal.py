@@ -1,9 +1,13 @@
 """Scripts of our own with known answers, which show that trials and verdicts work on this machine."""
 
 from workers.environments.environment import Environment
+from workers.environments.packages import needs_of
 from workers.errors import BrokenRunnerError
+from workers.hub import extra_libraries, loads_models
 from workers.investigation.bench import Experiment
-from workers.messages import Cell, Job, Matrix, ReportedEnvironment, ReportedFailure
+from workers.investigation.judging import Judge
+from workers.known import known_failures
+from workers.messages import Cell, Job, Matrix, Outcome, ReportedEnvironment, ReportedFailure
 from workers.runner import Runner
 from workers.sandbox.bubblewrap import FIXED_VARIABLES
 from workers.sandbox.self_test import probe_command
@@ -23,6 +27,14 @@ def off_by_one(graph, inputs):
 
 layer = torch.nn.Linear(4, 4).to("{device}")
 print(torch.compile(layer, backend=off_by_one)(torch.ones(4, device="{device}")))
+"""
+PIPELINE = """\
+import torch
+from diffusers import StableDiffusionPipeline
+
+pipe = StableDiffusionPipeline.from_pretrained("stable-diffusion-v1-5/stable-diffusion-v1-5").to("{device}")
+pipe.unet = torch.compile(pipe.unet, mode="reduce-overhead")
+pipe("a red kite", num_inference_steps=4)
 """
 
 
@@ -57,3 +69,45 @@ def check_verdicts(runner: Runner, matrix: Matrix) -> str:
                 f"a trial that should be {expected} was {trial.outcome}: {trial.reason} {account!r}"
             )
     return torch
+
+
+def check_stand_ins(runner: Runner, matrix: Matrix) -> bool:
+    """Compile a pipeline's stand-in on the runner's own build. False if that lacks the libraries."""
+    script = PIPELINE.format(device=matrix.device)
+    if not _has_libraries_for(script, runner):
+        return False
+    _clear_outcome("the stand-in for a pipeline", script, Judge(None, lambda failure: False), runner, matrix)
+    return True
+
+
+def check_gpu_templates(runner: Runner, matrix: Matrix) -> dict[str, Outcome]:
+    """Each known failure that needs a GPU must either show on the runner's own build, or pass."""
+    return {
+        name: _clear_outcome(
+            f"the template {name}",
+            known.script,
+            Judge(known.signature.kind, known.signature.describes, known.of_setup),
+            runner,
+            matrix,
+        )
+        for name, known in known_failures().items()
+        if known.needs_gpu and known.script and _has_libraries_for(known.script, runner)
+    }
+
+
+def _has_libraries_for(script: str, runner: Runner) -> bool:
+    assert runner.own
+    return {*needs_of(script).libraries, *extra_libraries(script)} <= runner.own.releases.keys()
+
+
+def _clear_outcome(what: str, script: str, judge: Judge, runner: Runner, matrix: Matrix) -> Outcome:
+    assert runner.own
+    packages = {"torch": runner.own.releases["torch"].version}
+    cell = Cell(python=runner.own.python, device=matrix.device, packages=packages)
+    experiment = Experiment(script, {}, cell, models="tiny" if loads_models(script) else None)
+    observation = runner.observe(experiment, lambda work: None).observation
+    outcome, reason = judge.outcome(observation)
+    if outcome == "other":
+        errors = [run.error.message for run in (observation.eager, observation.compiled) if run and run.error]
+        raise BrokenRunnerError(f"{what} gave no answer: {reason} {next(iter(errors), '')[:300]!r}")
+    return outcome
