@@ -19,23 +19,32 @@ class Signature(Entry):
     kind: Kind = "error"
     type: re.Pattern[str] | None = None
     message: re.Pattern[str] | None = None
+    line: re.Pattern[str] | None = None  # the innermost one of the user's own code
     # Unrelated bugs share a message, so the traceback or the script must show each of these too.
     mentions: list[re.Pattern[str]] = []
+    unless: list[re.Pattern[str]] = []  # signs of another cause, or that the remedy is in use already
 
-    def names(self, kind: Kind, type_: str | None, message: str | None) -> bool:
+    def names(self, kind: Kind, type_: str | None, message: str | None, line: str | None = None) -> bool:
         return (
             kind == self.kind
             and (self.type is None or bool(self.type.fullmatch(type_ or "")))
             and (self.message is None or bool(self.message.search(message or "")))
+            and (self.line is None or bool(self.line.search(line or "")))
         )
 
     def describes(self, failure: Failure) -> bool:
         if error := failure.error:
-            return self.names(failure.kind, error.type, error.message)
+            return self.names(failure.kind, error.type, error.message, error.user_code)
         return self.names(failure.kind, None, failure.evidence)
 
+    def refused_python(self, reported: ReportedFailure | None) -> str | None:
+        """The Python that the message complains of, where the pattern has a group of that name."""
+        found = self.message.search(reported.message or "") if self.message and reported else None
+        return found.groupdict().get("python") if found else None
+
     def is_mentioned_in(self, text: str) -> bool:
-        return all(pattern.search(text) for pattern in self.mentions)
+        shown = all(pattern.search(text) for pattern in self.mentions)
+        return shown and not any(pattern.search(text) for pattern in self.unless)
 
 
 class Remedy(Entry):
@@ -87,7 +96,7 @@ def fitting(reported: ReportedFailure | None, text: str) -> list[KnownFailure]:
         known
         for known in known_failures().values()
         if reported
-        and known.signature.names(reported.kind, reported.type, reported.message)
+        and known.signature.names(reported.kind, reported.type, reported.message, reported.line)
         and known.signature.is_mentioned_in(text)
     ]
 

@@ -1,5 +1,10 @@
 """A known failure's template in place of a script that the issue lacks."""
 
+from collections.abc import Sequence
+
+from packaging.version import Version
+
+from workers.environments.packages import FIRST_TORCH_FOR_PYTHON
 from workers.investigation.workarounds import untested
 from workers.known import KnownFailure
 from workers.messages import Findings, Job
@@ -7,10 +12,18 @@ from workers.messages import Findings, Job
 ONLY_ON_A_GPU = "the traceback is that of a known failure which only a GPU shows"
 
 
-def template_job(job: Job, template: KnownFailure) -> Job:
-    """In the reporter's versions, or the template's own where the issue gives none."""
+def template_job(job: Job, template: KnownFailure, pythons: Sequence[str] = ()) -> Job:
+    """In the reporter's versions, or the template's own where the issue gives none.
+
+    `pythons` are the runner's.
+    """
     own, theirs = dict(template.versions), job.environment
     torch, python = own.pop("torch"), own.pop("python", None)
+    forced = job.matrix.python
+    if refused := template.signature.refused_python(job.failure):
+        # A plan passes over a Python that its torch can't compile on, and here that one is the point.
+        torch, python = _last_torch_without(refused), refused
+        forced = forced or (refused if refused in pythons else None)
     environment = theirs.model_copy(
         update={
             "torch": theirs.torch or torch,
@@ -20,8 +33,14 @@ def template_job(job: Job, template: KnownFailure) -> Job:
         }
     )
     vary = job.matrix.vary if job.matrix.vary in template.vary else None
-    matrix = job.matrix.model_copy(update={"vary": vary})
+    matrix = job.matrix.model_copy(update={"vary": vary, "python": forced})
     return Job(snippet=template.script, environment=environment, failure=job.failure, matrix=matrix)
+
+
+def _last_torch_without(python: str) -> str:
+    newest_known = max(FIRST_TORCH_FOR_PYTHON.values(), key=Version)
+    first = Version(FIRST_TORCH_FOR_PYTHON.get(python, newest_known))
+    return f"{first.major}.{first.minor - 1}"
 
 
 def lacks_gpu_for(template: KnownFailure, job: Job) -> bool:
