@@ -24,6 +24,7 @@ MISSING = re.compile(
 COUNT = "count of graphs"
 # Releases have moved the same refusals from one to the other.
 SAME_TYPES = {"UserError": "Unsupported"}
+ON_EVERY_STACK = {"forward", "__call__", "wrapper", "inner"}
 NUMERIC_CHECK = re.compile(r"allclose|assert_close|\bequal\(|-likes are not|Not equal to tolerance")
 
 
@@ -146,17 +147,26 @@ def same_bug(one: Failure, other: Failure) -> bool:
 
 
 def _same_error(one: Error, other: Error) -> bool:
-    place = [
-        (e.stage, SAME_TYPES.get(e.type, e.type), e.script_line, e.user_line, e.library_function)
-        for e in (one, other)
-    ]
+    place = [(e.stage, SAME_TYPES.get(e.type, e.type), e.script_line, e.user_line) for e in (one, other)]
     if place[0] != place[1]:
         return False
+    if one.library_function != other.library_function:
+        return _has_moved(one, other) and says_the_same(one.message, other.message)
     if one.stage == "dynamo" and one.user_line != one.script_line:
         return True
     # With no traced line, every failure of a whole graph has this place. Something more must agree.
     return says_the_same(one.message, other.message) or (
         one.raised_in == other.raised_in and one.type not in ("RuntimeError", "Unsupported")
+    )
+
+
+def _has_moved(one: Error, other: Error) -> bool:
+    """Whether a library has only renamed the function, or folded it into its caller."""
+    if one.library_code and one.library_code == other.library_code and not one.library_code.endswith("("):
+        return True
+    return any(
+        caller.library_function in set(helper.library_callers) - ON_EVERY_STACK
+        for caller, helper in ((one, other), (other, one))
     )
 
 

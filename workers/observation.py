@@ -24,6 +24,8 @@ class Error(Observed):
     user_code: Name | None = None  # the text of that line
     user_function: Name | None = None
     library_function: Name | None = None  # the innermost traced function outside the script
+    library_code: Name | None = None  # the text of its line
+    library_callers: list[Name] = Field(default=[], max_length=10)  # the traced functions above it
     libraries: list[Name] = Field(default=[], max_length=10)  # on the stack, innermost first
     raised_in: Name | None = None
     call: NonNegativeInt | None = None  # the compiled call that it came from, counted from 0

@@ -50,6 +50,8 @@ def describe_error(
         "user_code": linecache.getline(script, lines[-1] or 0).strip()[:NAME_LENGTH] if lines else None,
         "user_function": own[-1].name[:NAME_LENGTH] if own else None,
         "library_function": library[-1].name[:NAME_LENGTH] if library else None,
+        "library_code": (library[-1].line or "")[:NAME_LENGTH] if library else None,
+        "library_callers": [frame.name[:NAME_LENGTH] for frame in library[-11:-1]],
         "libraries": _packages([*frames, *traced][::-1]),
         "raised_in": root_frames[-1].name[:NAME_LENGTH] if root_frames else None,
         "traceback": _format(error, [*callers, *frames]),

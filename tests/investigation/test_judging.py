@@ -6,6 +6,11 @@ from workers.investigation.judging import Judge, own_mistake
 from workers.messages import ReportedFailure
 from workers.observation import Comparison, Observation, Run
 
+HELPER = {
+    "library_function": "has_to",
+    "library_callers": ["forward", "send"],
+    "library_code": "return hasattr(t, 'to')",
+}
 BACKEND = {"stage": "backend", "chain": ["BackendCompilerFailed", "RuntimeError"], "user_line": 6}
 
 
@@ -22,6 +27,10 @@ def as_failure(**fields):
         ({}, {"script_line": 7}, False),
         ({}, {"chain": ["InternalTorchDynamoError", "KeyError"]}, False),
         ({"library_function": "forward"}, {"library_function": "scale_lora"}, False),
+        (HELPER, {"library_function": "send"}, True),
+        (HELPER, {"library_function": "can_move", "library_code": "return hasattr(t, 'to')"}, True),
+        (HELPER, {"library_function": "send", "message": "quite other words"}, False),
+        (HELPER, {"library_function": "forward"}, False),
         (BACKEND, BACKEND | {"chain": ["InductorError", "RuntimeError"]}, True),
         (BACKEND, BACKEND | {"message": "shapes do not broadcast"}, False),
         (BACKEND, BACKEND | {"stage": "runtime"}, False),
