@@ -21,6 +21,7 @@ OTHER_WORDINGS = [
     ("branch-on-tensor", "UserError: Dynamic control flow is", "Unsupported: Data-dependent branching\n"),
     ("item-in-graph", ": Tensor.item", ": Unsupported Tensor.item() call with capture_scalar_outputs=False"),
     ("logger-in-graph", "Logger not", "logging.Logger method not"),
+    ("logger-in-graph", "To avoid", "\n  Hint: use `config.ignore_logging_functions.add(logger.debug)`."),
     ("lora-swap-recompiles", "Switching the LoRA recompiles", "Recompiles after I load another LoRA into"),
     ("missing-cpp-compiler", "InvalidCxxCompiler: No working", "RuntimeError: Compiler: cl is not found.\n"),
     ("missing-triton", "RuntimeError: Cannot", "TritonMissing: Cannot"),
@@ -41,7 +42,7 @@ NEAR_MISSES = [
     ("item-in-graph", "sigma = self.sigmas[index].item()", "if self.sigmas[index].item() > 1:"),
     ("item-in-graph", "self.sigmas[index].item()", "torch.full((2,), width)"),
     ("logger-in-graph", "/srv/app", LIBRARY),
-    ("logger-in-graph", "Debug logging", "I call `config.ignore_logger_methods.add(log.debug)`. Logging"),
+    ("logger-in-graph", "Debug logging", "config.ignore_logger_methods.add(log.debug)\n\nLogging"),
     ("lora-swap-recompiles", "Switching the LoRA", "Changing the LoRA scale"),
     ("lora-swap-recompiles", "Switching the LoRA", "With a LoRA, a longer prompt"),
     ("lora-swap-recompiles", "`load_lora_weights`", "`load_lora_weights(hotswap=True)`"),
@@ -58,6 +59,7 @@ NEAR_MISSES = [
     ("resolution-recompiles", "size mismatch at index 2", "dtype mismatch"),
     ("resolution-recompiles", "for each new resolution", "for each prompt at a fixed resolution"),
     ("wrapper-is-no-container", "'OptimizedModule'", "'NoneType'"),
+    ("wrapper-is-no-container", "backbone[0].requires_grad_(False)", 'weights = saved["model"]'),
 ]
 TEMPLATES = [known for known in known_failures().values() if known.script]
 
