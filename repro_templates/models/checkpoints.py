@@ -34,11 +34,13 @@ def new_folder(files: dict[str, Json]) -> Path:
     return folder
 
 
-def checkpoint(description: str, build: Callable[[], Any]) -> Path:
+def checkpoint(description: str, build: Callable[[], Any], dtype: Any = None) -> Path:
     """The runs of a trial share their scratch disk, so only the first builds it."""
     import torch
 
-    folder = Path(tempfile.gettempdir(), f"stand-in-{_digest(description)}")
+    # As on the hub. Without accelerate, diffusers may keep a checkpoint's type in spite of torch_dtype.
+    dtype = dtype if dtype in (torch.float16, torch.bfloat16) else None
+    folder = Path(tempfile.gettempdir(), f"stand-in-{_digest(f'{description} {dtype}')}")
     if folder.exists():
         return folder
     with seeded(description):
@@ -51,6 +53,8 @@ def checkpoint(description: str, build: Callable[[], Any]) -> Path:
             # Layers that start at zero, as a ControlNet's last do, would hide a wrong result.
             if parameter.ndim > 1 and not parameter.any():
                 torch.nn.init.normal_(parameter, std=0.02)
+    if dtype:
+        torch.nn.Module.to(model, dtype)
     unfinished = new_folder({})
     model.save_pretrained(str(unfinished), safe_serialization=import_safetensors())
     return unfinished.rename(folder)

@@ -60,7 +60,7 @@ def _load_model(session: Session, load: Load, cls: Any, model: str, options: Jso
     if session.mode == "meta":
         loaded = _on_meta(session, cls, model, config, options)
     else:
-        folder = _checkpoint(session, cls, model, config)
+        folder = _checkpoint(session, cls, model, config, options)
         session.note(f"{cls.__name__} of {model} is a tiny model with random weights, from {origin}.")
         loaded = load(folder, **options)
     session.models.add(loaded[0] if isinstance(loaded, tuple) else loaded)
@@ -81,10 +81,11 @@ def _real_config(session: Session, cls: Any, model: str, subfolder: str) -> tupl
     return (part.config, "our table") if part else ({}, "its class's defaults")
 
 
-def _checkpoint(session: Session, cls: Any, model: str, config: Json) -> Path:
+def _checkpoint(session: Session, cls: Any, model: str, config: Json, options: Json) -> Path:
     with making(cls.__name__):
         tiny = shrink(cls, config, session)
-        return checkpoint(f"{model} {cls.__name__} {tiny}", lambda: cls(**tiny))
+        dtype = options.get("torch_dtype") or options.get("dtype")
+        return checkpoint(f"{model} {cls.__name__} {tiny}", lambda: cls(**tiny), dtype)
 
 
 def _on_meta(session: Session, cls: Any, model: str, config: Json, options: Json) -> Any:
@@ -143,7 +144,7 @@ def _provide(session: Session, model: str, name: str, part: Part, folder: Path, 
         options[name] = _on_meta(session, cls, model, part.config, options)
         session.models.add(options[name])
     else:
-        (folder / name).symlink_to(_checkpoint(session, cls, f"{model} {name}", part.config))
+        (folder / name).symlink_to(_checkpoint(session, cls, f"{model} {name}", part.config, options))
 
 
 def _describe(session: Session, layout: Layout, model: str, options: Json) -> None:
