@@ -21,6 +21,7 @@ FAMILIES = [
     ),
     FLUX.variant(r"flux.*kontext", "FluxKontextPipeline"),
     FLUX.variant(r"flux.*union(?!.*2\.0)", controlnet={"num_mode": 10, "num_single_layers": 10}),
+    FLUX.variant(r"taef1", vae=part("AutoencoderTiny", latent_channels=16)),
     FLUX,
     PIXART.variant(r"pixart.*sigma", "PixArtSigmaPipeline", transformer={"use_additional_conditions": False}),
     PIXART.variant(r"pixart.*512", transformer={"sample_size": 64}),
@@ -56,6 +57,7 @@ FAMILIES = [
     families.QWEN_IMAGE,
     SD3.variant(r"3\.5.medium", transformer={"qk_norm": "rms_norm", "dual_attention_layers": [0]}),
     SD3.variant(r"(stable-diffusion-|sd)3\.5", transformer={"qk_norm": "rms_norm"}),
+    SD3.variant(r"taesd3", vae=part("AutoencoderTiny", latent_channels=16)),
     SD3,
     families.REFINER,
     SDXL.variant(r"xl.*inpainting", "StableDiffusionXLInpaintPipeline", unet={"in_channels": 9}),
@@ -74,5 +76,6 @@ FAMILIES = [
         unet={"time_cond_proj_dim": 256},
         scheduler=part("LCMScheduler"),
     ),
+    SD.variant(r"taesd", vae=part("AutoencoderTiny", latent_channels=4)),
     SD,
 ]

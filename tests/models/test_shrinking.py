@@ -50,6 +50,11 @@ def test_a_controlnet_of_unknown_id_fits_the_rest_of_the_script(script, width):
     assert part_for("ControlNetModel", "me/mine", "", script).config["cross_attention_dim"] == width
 
 
+@pytest.mark.parametrize(("model", "channels"), [("taef1", 16), ("taesd3", 16), ("taesdxl", 4), ("mine", 4)])
+def test_a_tiny_autoencoder_has_the_latents_of_its_family(model, channels):
+    assert part_for("AutoencoderTiny", f"me/{model}", "", "").config["latent_channels"] == channels
+
+
 def test_every_model_of_a_common_family_has_an_entry():
     names = ("unet", "transformer", "vae", "controlnet")
     common = [family for family in FAMILIES if family not in RARER]
