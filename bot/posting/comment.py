@@ -21,7 +21,7 @@ BARE_ANSWERS = {
 
 def compose_comment(standing: Standing) -> str:
     news = _news(standing)
-    if verdict := standing.verdict:
+    if verdict := standing.shown_verdict:
         opening, _, rest = write_comment(verdict.report, verdict.findings, standing.source).partition("\n\n")
     else:
         opening, rest = news.pop(0) if news else "**No verdict**: nothing has been run on this issue.", ""
@@ -30,7 +30,7 @@ def compose_comment(standing: Standing) -> str:
 
 
 def _news(standing: Standing) -> list[str]:
-    steering, verdict = standing.steering, standing.verdict
+    steering, verdict = standing.steering, standing.shown_verdict
     told = {
         "**Retracted**: a maintainer has withdrawn the bot's verdict and labels.": steering.retracted,
         _job_news(standing): not steering.retracted,
@@ -51,11 +51,14 @@ def _job_news(standing: Standing) -> str:
     job = standing.job
     if job is None or job.state == "done":
         return ""
-    earlier = " The verdict shown is from the run before." if standing.verdict else ""
+    earlier = " The verdict shown is from the run before." if standing.shown_verdict else ""
     if standing.is_running:
         return f"**Triage is under way**, and this comment will be updated.{earlier}"
     if job.state == "cancelled":
         return f"**Cancelled**: the run was stopped before it had a verdict.{earlier}"
+    if job.failed_without_script:
+        why = span(job.objection, 400) if job.objection else "the bot has recorded why for its operator"
+        return f"The error resembles a known failure, but the run to check that was given up: {why}."
     if job.objection:
         return f"**Could not run**: {span(job.objection, 400)}.{earlier}"
     # Any other reason may hold a runner's paths, and is for the operator.

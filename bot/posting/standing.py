@@ -39,8 +39,13 @@ class LatestJob:
     has_version: bool
 
     @property
+    def failed_without_script(self) -> bool:
+        """It was only to check a likeness to a known failure, so the issue still lacks a script."""
+        return self.state == "failed" and not self.has_script
+
+    @property
     def answered_facts(self) -> tuple[str, ...]:
-        """What is no longer asked for while the job runs. A script may well do without a version."""
+        """What is no longer asked for, whatever comes of the job. A script may do without a version."""
         if self.has_script:
             return ASKING_FACTS
         return ("needs-versions",) if self.has_version else ()
@@ -59,6 +64,13 @@ class Standing:
     @property
     def is_running(self) -> bool:
         return self.job is not None and self.job.state in ("queued", "running")
+
+    @property
+    def shown_verdict(self) -> Verdict | None:
+        """A plea for a script is not repeated to someone who has given one."""
+        verdict, job = self.verdict, self.job
+        asked = verdict and verdict.findings.status == "needs-repro"
+        return None if asked and job and job.state != "done" and job.has_script else verdict
 
     @property
     def asks_for_help(self) -> bool:
@@ -80,6 +92,6 @@ class Standing:
     def labels(self, names: Mapping[str, str]) -> list[str]:
         if self.verdict is None:
             return []
-        if self.job and self.is_running:
+        if self.job and self.job.state != "done":
             names = {fact: name for fact, name in names.items() if fact not in self.job.answered_facts}
         return list(dict.fromkeys(labels_for(self.verdict.report, self.verdict.findings, names)))

@@ -22,6 +22,7 @@ def revive(session: Session) -> dict[str, int]:
     for job in jobs:
         requeue(job)
         job.failures, job.finished_at = 0, None
+        request_publishing(session, job.issue_id)  # its comment says that it was given up
     return {"deliveries": len(deliveries), "jobs": len(jobs), "comments": len(issue_ids)}
 
 

@@ -21,13 +21,16 @@ def verdict_of(session: Session, issue_id: int) -> Verdict | None:
 
 def standing_of(session: Session, issue: IssueRow) -> Standing:
     orders, job = orders_in(commands_of(session, issue.id)), latest_job(session, issue.id)
+    # The job is read first: if it ends in between, we show a verdict too early, not a wrong one.
+    verdict, steering, told = verdict_of(session, issue.id), steer(orders), _as_told(job) if job else None
+    if job and told and told.failed_without_script and not (verdict or steering.retracted):
+        verdict = Verdict(Report.model_validate(job.report), Findings(status="needs-repro"))
     return Standing(
         source=issue.source,
-        # The job is read first: if it ends in between, we show a verdict too early, not a wrong one.
-        verdict=verdict_of(session, issue.id),
-        job=_as_told(job) if job else None,
+        verdict=verdict,
+        job=told,
         orders=orders,
-        steering=steer(orders),
+        steering=steering,
         has_commented=issue.commented_at is not None,
         config_mistake=issue.repository.config_mistake,
     )

@@ -1,7 +1,10 @@
 """An issue with no script goes to a runner all the same, if its error may be a known failure's."""
 
+import pytest
+
 from bot.store.tables import JobRow
 from tests.server.samples import SCRIPT, VERDICT, fenced, investigate
+from workers.errors import BrokenRunnerError, UnusableInputError
 
 KNOWN = """```
 Traceback (most recent call last):
@@ -56,3 +59,42 @@ def test_a_known_failure_gives_way_to_the_authors_script(bot, github):
     assert bot.claims[-1].known == []
     assert VERDICT in issue.verdict
     assert "had nothing to change" not in issue.verdict
+
+
+def failing(error):
+    def fail(*_):
+        raise error("no such release")
+
+    return fail
+
+
+@pytest.mark.parametrize("error", [BrokenRunnerError, UnusableInputError])
+def test_a_script_is_asked_for_when_the_check_of_a_likeness_is_given_up(make_bot, github, error):
+    bot, issue = make_bot(MAX_ATTEMPTS=1), github.open_issue(KNOWN)
+    bot.work(failing(error))
+    assert issue.verdict.startswith("**Needs a script")
+    assert "resembles a known failure" in issue.verdict
+    assert ("no such release" in issue.verdict) == (error is UnusableInputError)
+    assert sorted(issue.labels) == ["compile", "needs repro"]
+    github.say(issue, "/triage retract")
+    bot.listen()
+    assert issue.verdict.startswith("**Retracted**")
+    assert issue.labels == []
+
+
+def test_a_script_that_was_given_is_not_asked_for_again_though_its_job_fails(bot, github):
+    issue = bot.triaged(KNOWN)
+    github.say(issue, fenced(SCRIPT), "reporter")
+    bot.listen()
+    assert issue.verdict.startswith("**Triage is under way**")
+    bot.work(failing(UnusableInputError))
+    assert issue.verdict.startswith("**Could not run**")
+    assert issue.labels == ["compile"]
+
+
+def test_a_retried_job_is_no_longer_said_to_be_given_up(make_bot, github, operate):
+    bot, issue = make_bot(MAX_ATTEMPTS=1), github.open_issue(KNOWN)
+    bot.work(failing(BrokenRunnerError))
+    operate("retry")
+    bot.tick_later()
+    assert issue.verdict.startswith("**Triage is under way**")
