@@ -11,7 +11,8 @@ from bot.store.tables import RepositoryRow
 from bot.tasks.context import Context
 
 ASKS_FOR_SHADOW = re.compile(
-    rb"^(?:\xef\xbb\xbf)? *shadow *: *['\"]?(true|yes|on)\b", re.IGNORECASE | re.MULTILINE
+    rb"^(?:\xef\xbb\xbf)? *shadow(?:[ _-]?mode)? *[:=] *['\"]?(true|yes|on)\b",
+    re.IGNORECASE | re.MULTILINE,
 )
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,6 @@ def refresh_config(context: Context, repository: RepositoryRow, remote: RemoteRe
             session.execute(
                 update(RepositoryRow).filter_by(id=repository.id).values(config=good, config_mistake=mistake)
             )
-    if good is None and content:
-        # A slip in the very first file must not make a bot speak that was meant to keep silent.
-        return RepositoryConfig(shadow=bool(ASKS_FOR_SHADOW.search(content)))
-    return RepositoryConfig.model_validate(good or {})
+    # A slip must not make a bot speak that was meant to keep silent.
+    silence = {"shadow": True} if mistake and content and ASKS_FOR_SHADOW.search(content) else {}
+    return RepositoryConfig.model_validate((good or {}) | silence)

@@ -65,3 +65,12 @@ def test_a_file_can_be_checked_before_it_is_committed(operate, tmp_path):
     file.write_text(f"{NAMES}shadwo: true")
     with pytest.raises(UnusableInputError, match="line 4: shadwo: unknown; did you mean shadow"):
         operate("check-config", file)
+
+
+@pytest.mark.parametrize("mistaken", ["shadow: true\nlables: {}\n", "shadow_mode: true\n"])
+def test_a_wish_for_silence_counts_though_the_file_has_a_mistake(bot, github, mistaken):
+    github.configs[REPOSITORY] = "profile: pytorch\n"
+    assert bot.triaged().verdicts
+    github.configs[REPOSITORY] = mistaken
+    issue = bot.triaged()
+    assert (issue.comments, issue.labels, len(bot.claims)) == ([], [], 2)
