@@ -32,8 +32,8 @@ def own_speech(body: str) -> Speech:
         elif token.type == "text" and not depth:
             lines[-1] += token.content
         elif token.type == "code_inline" and not depth:
-            # An argument may stand in backticks, but a line that opens with them is only talk of a command.
-            lines[-1] += token.content if lines[-1].strip() else "`"
+            # An argument may stand in backticks, but a command that opens in them is only talk of one.
+            lines[-1] += token.content if "/" in lines[-1] else "`"
     return Speech([" ".join(line.split()) for line in lines if line.strip()], has_code)
 
 

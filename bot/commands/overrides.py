@@ -26,6 +26,8 @@ def parse_override(text: str) -> Override:
     settings: dict[str, bool | int] = {}
     unquoted = re.sub("[\"'\u201c\u201d\u2018\u2019]", "", text)
     for entry in re.sub(r" ?= ?", "=", re.sub("[,; ]+", " ", unquoted)).split():
+        if entry in ("with", "and"):
+            continue
         name, _, value = entry.partition("=")
         if "." in name:
             setting = _setting_name(name)
@@ -40,12 +42,22 @@ def parse_override(text: str) -> Override:
 def _argument(name: str, value: str) -> bool | str:
     if name not in ARGUMENTS:
         owner = next((each for each in ("backend", "mode") if name in ARGUMENTS[each]), None)
-        meant, value = (owner, name) if owner else (nearest(name, ARGUMENTS) or "dynamic", value)
+        meant, value = (owner, name) if owner else (nearest(name, ARGUMENTS), value)
         problem = f"{span(name, 80)} is not one of {', '.join(ARGUMENTS)}, nor a dotted setting"
+        if meant is None:
+            raise SlipError(problem, _as_setting(name, value))
         raise SlipError(problem, _nearest_form(meant, value))
     if value not in map(str.lower, ARGUMENTS[name]):
         raise SlipError(f"`{name}` is one of {', '.join(ARGUMENTS[name])}", _nearest_form(name, value))
     return TRUTHS.get(value, value)
+
+
+def _as_setting(name: str, value: str) -> str:
+    """A bare name such as `capture_scalar_outputs` is most often one of Dynamo's."""
+    setting = f"torch._dynamo.config.{name}"
+    if value in TRUTHS and DOTTED_NAME.fullmatch(setting):
+        return f"try {setting}={TRUTHS[value]}"
+    return EXAMPLES["try"]
 
 
 def _nearest_form(name: str, value: str) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 
 from packaging.utils import canonicalize_name
@@ -33,6 +34,11 @@ MOST_COMMANDS = 10
 LONGEST_LINE = 1000
 SEARCHABLE = ("torch", *LIBRARIES)
 SLASH_LINE = re.compile(r"/ ?([a-z]+)[:,]?(?: (.*))?")
+EMPHASISED = re.compile(r"(\*{1,3})(/[^*]*)\1")
+# It may be advice to the one mentioned, so it is answered and not carried out.
+AFTER_MENTION = re.compile(r"@[\w\[\]-]+[:,]? /triage (.*)")
+MENTION = "@"
+JOINED = re.compile(rf"^/triage[-_](?=(?:{'|'.join(EXAMPLES)})\b)")
 SYNONYMS = {"rerun": "run", "retry": "run", "unmute": "run", "stop": "cancel", "abort": "cancel"}
 
 OwnScript = Callable[[], Report | None]
@@ -56,7 +62,12 @@ def parse_comment(body: str) -> list[Command | Slip]:
 
 def _addressed(line: str) -> tuple[str, str] | None:
     """The name that the line calls us by, and what follows it."""
-    match = SLASH_LINE.fullmatch(line.rstrip(".! "))
+    line = line.rstrip(".! ")
+    if mentioned := AFTER_MENTION.fullmatch(line):
+        return MENTION, mentioned[1]
+    if emphasised := EMPHASISED.fullmatch(line):
+        line = emphasised[2]
+    match = SLASH_LINE.fullmatch(JOINED.sub("/triage ", line))
     if not match:
         return None
     name, rest = match[1], match[2] or ""
@@ -88,6 +99,8 @@ def _parse_line(name: str, rest: str, own_script: OwnScript) -> Command | Slip:
 
 
 def _unknown(name: str, verb: str) -> str:
+    if name == MENTION:
+        return "A command must begin its line"
     return f"{span(f'/{name} {verb}', 80)} is not a command"
 
 
@@ -102,8 +115,19 @@ def _parse(verb: str, arguments: str, own_script: OwnScript) -> Command:
         case "try":
             return _try(arguments, own_script())
     if arguments:
-        raise SlipError(f"`{verb}` takes nothing after it", verb)
+        meant = _meant_by_run(arguments) if verb == "run" else verb
+        raise SlipError(f"`{verb}` takes nothing after it", meant)
     return Run(own=own_script()) if verb == "run" else Bare.model_validate({"verb": verb})
+
+
+def _meant_by_run(arguments: str) -> str:
+    """`run on cuda` and `run torch=2.6.0` ask for what another command does."""
+    wish = re.sub("^(?:on|with) ", "", arguments)
+    for verb, parse in (("device", _device), ("versions", _versions), ("try", parse_override)):
+        with suppress(SlipError):
+            parse(wish)
+            return f"{verb} {wish}"
+    return "run"
 
 
 def _versions(arguments: str) -> Versions:
@@ -114,11 +138,8 @@ def _versions(arguments: str) -> Versions:
         versions = parse_versions(re.sub(r"[,;] ?(?=[a-z][\w-]* ?=)", " ", arguments))
     except UnusableInputError:
         versions = {}
-    if not versions:
-        package = next((word for word in re.findall("[a-z]+", arguments) if word in ALLOWED), "torch")
-        numbers = ",".join(re.findall(r"\d+(?:\.\d+)+", arguments))
-        form = f"versions {package}={numbers}" if numbers else EXAMPLES["versions"]
-        raise SlipError("Releases are given as PACKAGE=V,V", form)
+    if not versions or re.search("[<>~!]", arguments):
+        raise SlipError("Releases are listed by number, as PACKAGE=V,V", _listing(arguments))
     for package, listed in versions.items():
         if package not in ALLOWED:
             form = f"versions {nearest(package, ALLOWED) or 'torch'}={','.join(listed)}"
@@ -126,9 +147,19 @@ def _versions(arguments: str) -> Versions:
     return Versions(versions=versions)
 
 
+def _listing(arguments: str) -> str:
+    package = next((word for word in re.findall("[a-z]+", arguments) if word in ALLOWED), "torch")
+    numbers = ",".join(re.findall(r"\d+(?:\.\d+)+", arguments))
+    return f"versions {package}={numbers}" if numbers else EXAMPLES["versions"]
+
+
 def _bisect(arguments: str) -> Bisect:
     package = canonicalize_name(arguments)
     if package not in SEARCHABLE:
+        if re.search(r"\d\.\d", arguments):
+            raise SlipError(
+                "`bisect` takes a package alone, and `versions` its releases", _listing(arguments)
+            )
         form = f"bisect {nearest(package, SEARCHABLE) or 'torch'}"
         raise SlipError(f"`bisect` takes one of {', '.join(SEARCHABLE)}", form)
     return Bisect(package=package)
@@ -143,7 +174,9 @@ def _device(arguments: str) -> UseDevice:
 
 def _try(arguments: str, own: Report | None) -> Try:
     if own is None and not arguments:
-        raise SlipError("`try` needs a setting, or a script in a code block", EXAMPLES["try"])
+        raise SlipError(
+            "`try` needs a setting on the same line, or a whole script in a code block", EXAMPLES["try"]
+        )
     if own and (own.syntax_error or own.undefined_names):
         lack = own.syntax_error or f"it doesn't define {', '.join(own.undefined_names)}"
         raise SlipError(f"`try` needs the whole script, and this one can't run: {span(lack)}", "try")
