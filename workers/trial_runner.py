@@ -45,7 +45,9 @@ class WarmKey(NamedTuple):
 def uses_inductor(experiment: Experiment) -> bool:
     """A guess, on which only speed depends."""
     compiles = max(1, len(re.findall(r"\.compile\b", experiment.script)))
-    return len(WITHOUT_INDUCTOR.findall(experiment.script)) < compiles and not experiment.ends_in_dynamo
+    return len(WITHOUT_INDUCTOR.findall(experiment.script)) < compiles and not (
+        experiment.ends_in_dynamo or experiment.backend
+    )
 
 
 def warmth_for(experiment: Experiment) -> Warmth | None:
@@ -118,6 +120,8 @@ class TrialRunner:
             "models": experiment.models,
         }
         override = (experiment.override or Override()).model_dump(exclude={"edit"})
+        if experiment.backend:
+            override["arguments"].setdefault("backend", experiment.backend)
         return json.dumps(request | override).encode()
 
 

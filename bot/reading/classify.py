@@ -39,7 +39,7 @@ OTHER_DYNAMO = re.compile(r"ai-dynamo|nvidia dynamo|dynamo planner|dynamo ?db")
 COMPILER_PATH = re.compile(r"torch[/\\](_dynamo|_inductor|_functorch[/\\]_?aot_autograd)|(torchinductor)_")
 COMPILER_OUTPUT = re.compile(
     r"torch\._(?:dynamo|inductor)\.exc\.\w{1,60}|BackendCompilerFailed|torch\._dynamo hit config"
-    r"|WON'T CONVERT"
+    r"|WON'T CONVERT|\"_orig_mod\.|'OptimizedModule' object"
     r"|\[__(?:graph_breaks|recompiles)\]"
 )
 LAYERS = {"_dynamo": "Dynamo", "_inductor": "Inductor", "torchinductor": "Inductor"}

@@ -178,18 +178,11 @@ def _what_to_do(findings: Findings) -> str:
     offered = [each for each in findings.workarounds if each.verified][:2]
     if not offered:
         return "**No workaround found** among those tried."
-    on = " on the template" if findings.status == "known-failure" else ""
+    stays = [each for each in offered if not each.code.startswith("pip ")]
+    on = f" on {findings.package} {findings.baseline_release}" if stays else ""
+    on = " on the template" if findings.status == "known-failure" else on
     return f"**Workaround** (verified{on}): {', or '.join(_offer(each) for each in offered)}."
 
 
 def _offer(workaround: Workaround) -> str:
-    stays = (
-        f" on {workaround.package} {workaround.verified_on}"
-        if str(workaround.verified_on) not in workaround.title
-        else ""
-    )
-    return (
-        workaround.title
-        + stays
-        + (" (gives up the speed of compiling)" if workaround.disables_compile else "")
-    )
+    return workaround.title + " (gives up the speed of compiling)" * workaround.disables_compile

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import sys
+import threading
 
 from repro_templates.harness.probes import answer_probes_by_forking
 
@@ -23,9 +24,18 @@ def compile_once(backend: str) -> None:
     from torch._dynamo.utils import counters
 
     gc.disable()
+    _calm_tqdm()
     # Too small to start OpenMP's threads, which a fork would wait for in vain.
     torch.compile(lambda x: (x + 1).relu(), backend=backend)(torch.ones(32))
     torch._dynamo.reset()
     counters.clear()
     gc.freeze()
     gc.enable()
+
+
+def _calm_tqdm() -> None:
+    """Inductor makes a progress bar, whose lock in shared memory and whose thread no fork may inherit."""
+    if "tqdm" in sys.modules:
+        bar = sys.modules["tqdm"].tqdm
+        bar.monitor_interval = 0
+        bar.set_lock(threading.RLock())

@@ -132,3 +132,18 @@ def test_a_maintainers_changes_are_each_answered():
     found = investigate(asked, bench(behave), lambda progress: None)
     assert [answer.outcome for answer in found.answers] == ["good", "bad", "other", "good"]
     assert found.last_good is None
+
+
+@pytest.mark.parametrize(
+    ("chain", "device", "backend"),
+    [
+        (["Unsupported"], "cpu", "eager"),
+        (["Unsupported"], "cuda", None),
+        (["BackendCompilerFailed", "Unsupported"], "cpu", None),
+    ],
+)
+def test_a_stand_in_on_a_cpu_is_spared_inductor_where_tracing_failed(chain, device, backend):
+    made = bench(lambda each: failing())
+    found = triage(made, "2.6.0", LOADS, REPORTED.model_copy(update={"chain": chain}), device=device)
+    assert {each.backend for each in made.experiments} == {backend}
+    assert any("Dynamo alone" in change for change in found.changes) == bool(backend)

@@ -206,3 +206,15 @@ def test_the_command_prepares_lists_and_prunes(index, open_folder):
     assert "torch 2.5.0" in command("list")
     command("prune", "--keep-gb", "0")
     assert "torch" not in command("list")
+
+
+def test_the_folder_is_measured_only_when_the_budget_may_be_near(machine, cell):
+    runner = machine()
+    installed(runner, cell("2.4.0"))
+    measured, measure = [], runner.disk.used
+    runner.disk.used = lambda: measured.append(1) or measure()
+    installed(runner, cell("2.5.0"))
+    assert not measured
+    runner.disk.budget = measure() + 10 * MB
+    installed(runner, cell("2.6.0"))
+    assert measured

@@ -33,6 +33,8 @@ class Disk:
         self.cache = self.root / "uv"
         self.unfinished = self.root / "unfinished"
         self.locks = self.root / "locks"
+        # Measuring walks a million files, so between measurements the growth is added up here.
+        self.tally = self.locks / "tally"
 
     def create(self) -> None:
         try:
@@ -77,9 +79,23 @@ class Disk:
     def make_room(self, free: float) -> None:
         """Evict until the budget holds and `free` bytes are left, or only environments in use remain."""
         for environment in self.by_last_use():
-            if self.free() >= free and self.used() <= self.budget:
+            if self.free() >= free and self._is_within_budget():
                 return
             self.evict(environment)
+
+    def note_growth(self, size: float) -> None:
+        if self.tally.exists():
+            self._set_tally(float(self.tally.read_text()) + size)
+
+    def _is_within_budget(self) -> bool:
+        if not self.tally.exists() or float(self.tally.read_text()) > self.budget:
+            self._set_tally(self.used())
+        return float(self.tally.read_text()) <= self.budget
+
+    def _set_tally(self, size: float) -> None:
+        draft = self.unfinished / "tally"
+        draft.write_text(str(size))
+        draft.replace(self.tally)
 
     def evict(self, environment: Path) -> bool:
         """False if it is in use."""

@@ -18,6 +18,7 @@ class Experiment:
     fresh: bool = False  # in a new process, never a fork of a warm one
     ends_in_dynamo: bool = False  # a guess, which spares getting Inductor ready
     models: Models | None = None
+    backend: str | None = None  # in place of the script's, unless the override names one
     any_python: bool = False  # even one that this torch refuses to compile on
 
 

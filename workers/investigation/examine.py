@@ -106,7 +106,12 @@ def _cures(
     place = locate(cell, trials)
     if place.part == OWN_BACKEND:  # no setting of torch's mends that
         return place, remedies
-    return place, remedies + workarounds.in_place(cell, failure, place.layer, trials)
+    # A known failure's remedy may be the catalogue's in other words.
+    told = " ".join(f"{each.title} {each.code}" for each in remedies).replace(" = ", "=")
+    settings = workarounds.in_place(cell, failure, place.layer, trials)
+    return place, remedies + [
+        each for each in settings if each.title.split("`")[1].replace(" = ", "=") not in told
+    ]
 
 
 def _with_widest_python(cell: Cell, packages: list[str], plan: Plan, trials: Trials) -> Cell:

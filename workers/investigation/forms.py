@@ -1,13 +1,16 @@
 """The versions of a script that a runner can try, the nearest to the reporter's first."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from workers.hub import loads_models
 from workers.investigation.bench import Bench
 from workers.investigation.devices import is_a_gpus, move_to_cpu, to_bfloat16, wants_gpu
 from workers.known import KnownFailure
-from workers.messages import Job, Models
+from workers.messages import Job, Models, ReportedFailure
+
+DYNAMO_ALONE = 'compiled with backend="eager", which is Dynamo alone'
+DYNAMOS_OWN = {"Unsupported", "UserError", "TorchRuntimeError", "InternalTorchDynamoError"}
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class Form:
     changes: list[str] = field(default_factory=list)
     lacks_gpu: bool = False
     models: Models | None = None
+    backend: str | None = None  # in place of the script's own
     template: KnownFailure | None = None  # if the script is ours, and not the issue's
 
     @property
@@ -30,26 +34,44 @@ class Form:
 
 
 def forms_of(script: str, job: Job, bench: Bench, template: KnownFailure | None = None) -> Iterator[Form]:
-    lacks_gpu = job.matrix.device == "cpu" and (
-        wants_gpu(script) or (not template and is_a_gpus(job.failure))
-    )
+    is_for_a_gpu = wants_gpu(script) or (not template and is_a_gpus(job.failure))
+    lacks_gpu = is_for_a_gpu and job.matrix.device == "cpu"
     moved, changes = move_to_cpu(script) if lacks_gpu else (script, [])
     widened, more = to_bfloat16(moved) if lacks_gpu else (moved, [])
-    for models in _kinds_of_model(script, bench):
-        name = [template.name if template else "", models or ""]
-        yield Form(moved, " ".join(name).strip(), changes, lacks_gpu, models, template)
+    for models, backend in _models_and_backends(script, job, bench):
+        names = [name for name in (template.name if template else None, models, backend) if name]
+        form = Form(
+            moved,
+            " ".join(names),
+            changes + [DYNAMO_ALONE] * bool(backend),
+            lacks_gpu,
+            models,
+            backend,
+            template,
+        )
+        yield form
         # The meta device has every kernel.
         if more and models != "meta":
-            named = " ".join([*name, "bfloat16"]).strip()
-            yield Form(widened, named, changes + more, lacks_gpu, models, template)
+            yield replace(
+                form, script=widened, name=" ".join([*names, "bfloat16"]), changes=form.changes + more
+            )
 
 
-def _kinds_of_model(script: str, bench: Bench) -> Iterator[Models | None]:
+def _models_and_backends(script: str, job: Job, bench: Bench) -> Iterator[tuple[Models | None, str | None]]:
     if not loads_models(script):
-        yield None
+        yield None, None
         return
-    yield "tiny"
+    # Inductor takes minutes over a whole model on a CPU, and has no part in a failure to trace it.
+    backend = "eager" if job.matrix.device == "cpu" and _is_in_tracing(job.failure) else None
+    yield "tiny", backend
     # Asked only now, since the answer takes a download.
     if bench.has_weights_for(script):
-        yield "real"
-    yield "meta"
+        yield "real", None
+    yield "meta", "eager"
+
+
+def _is_in_tracing(failure: ReportedFailure | None) -> bool:
+    if failure is None or {"BackendCompilerFailed", "InductorError"} & set(failure.chain):
+        return False
+    named = bool(DYNAMOS_OWN & {*failure.chain, failure.type})
+    return named or failure.library_function is not None or failure.kind in ("graph-break", "recompile")

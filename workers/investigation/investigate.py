@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from workers.investigation import attempts, templates
 from workers.investigation.bench import Bench
+from workers.investigation.devices import wants_gpu
 from workers.investigation.examine import examine
 from workers.investigation.forms import forms_of
 from workers.investigation.plan import Plan, make_plan
@@ -38,7 +39,8 @@ def _conclude(job: Job, suspected: list[KnownFailure], ledger: Ledger) -> Findin
     for template in suspected:
         # If the issue's own script runs and passes, only the reporter's machine can explain the failure.
         if template.script and (template.of_setup or not findings.passes_as_written):
-            found = _follow(template.script, templates.template_job(job, template), ledger, template)
+            in_its_place = templates.template_job(job, template, ledger.bench.pythons())
+            found = _follow(template.script, in_its_place, ledger, template)
             if found.status == "known-failure":
                 return found
     untried = [template for template in suspected if not template.script]
@@ -55,16 +57,16 @@ def _follow(script: str, job: Job, ledger: Ledger, template: KnownFailure | None
         if isinstance(found, Baseline):
             findings = examine(found, plan, trials)
             asked = attempts.answer(job.attempts, findings.baseline or found.cell, found.failure, trials)
-            return _described(findings.model_copy(update={"answers": asked}), plan, trials)
+            return _described(findings.model_copy(update={"answers": asked}), script, plan, trials)
         unanswered = {"answers": attempts.unanswered(job.attempts)}
-        misses.append(_described(found.model_copy(update=unanswered), plan, trials))
+        misses.append(_described(found.model_copy(update=unanswered), script, plan, trials))
         if found.status in ("not-a-compile-bug", "not-reproduced", "needs-repro") or found.passes_as_written:
             return misses[-1]
         plan = plan.narrowed()
     return misses[0]
 
 
-def _described(findings: Findings, plan: Plan, trials: Trials) -> Findings:
+def _described(findings: Findings, script: str, plan: Plan, trials: Trials) -> Findings:
     form = trials.form
     run = trials.observe(findings.baseline).eager if findings.baseline else None
     return findings.model_copy(
@@ -72,7 +74,7 @@ def _described(findings: Findings, plan: Plan, trials: Trials) -> Findings:
             **({} if findings.package else {"package": plan.package, "releases": plan.versions}),
             "script": form.script,
             "form": form.name,
-            "moved_to_cpu": bool(form.changes),
+            "moved_to_cpu": form.lacks_gpu and wants_gpu(script),
             "models": form.models,
             "changes": form.changes + (run.stand_ins if run else []),
         }

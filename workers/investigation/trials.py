@@ -128,6 +128,7 @@ class Trials:
             fresh=fresh,
             ends_in_dynamo=self.failed_in_dynamo not in (None, cell),
             models=self.form.models,
+            backend=self.form.backend,
             any_python=self.judge.of_setup,
         )
 
