@@ -34,9 +34,14 @@ def write_comment(report: Report, findings: Findings, source: str) -> str:
 
 def _answers(findings: Findings) -> str:
     lines = []
+    scripts = [answer.attempt.script for answer in findings.answers if answer.attempt.script]
     for answer in findings.answers:
+        script = answer.attempt.script
+        named = (
+            f"changed script {scripts.index(script) + 1}" if script and scripts[1:] else "the changed script"
+        )
         changes = [
-            "the changed script" * bool(answer.attempt.script),
+            named * bool(script),
             span(str(answer.attempt.override or "")),
         ]
         result = ANSWERS.get(answer.outcome) or f"gives no answer: {span(answer.reason.partition(':')[0])}"
@@ -102,7 +107,7 @@ def _environment(report: Report, findings: Findings, cell: Cell, source: str) ->
     command = ["compile-triage", "triage", source, "--device", cell.device, "--python", cell.python]
     command += [part for name, listed in versions.items() for part in ("--versions", f"{name}={listed}")]
     return folded(
-        "Runner against reporter, and how to repeat this",
+        "The two environments, and how to repeat this",
         table(["", "reporter", "runner"], *rows),
         block(shlex.join(command), 5000, "shell"),
     )

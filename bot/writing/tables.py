@@ -34,7 +34,9 @@ def _releases(report: Report, history: History, findings: Findings) -> str:
         trial = entry.trials[0]
         if trial.outcome != "bad" and trial.reason:
             # What follows a colon is uv's or the sandbox's own text, with the runner's paths in it.
-            notes.setdefault(span(trial.reason.partition(":")[0]), []).append(entry.version)
+            reason = trial.reason.partition(":")[0]
+            note = f"passes, {reason}" if trial.outcome == "good" else span(reason)
+            notes.setdefault(note, []).append(entry.version)
         if (
             findings.baseline
             and trial.packages != findings.baseline.with_release(package, entry.version).packages

@@ -51,14 +51,14 @@ def verdict(report: Report, findings: Findings) -> tuple[str, str]:
         case "needs-repro":
             return (
                 f"**Needs a script that runs**: {findings.reason or _lack(report)}.",
-                ASK_FOR_SCRIPT + _ask_about_backend(report),
+                ASK_FOR_SCRIPT + _further_questions(report),
             )
         case "needs-gpu":
             return f"**Needs a GPU**: {findings.reason}.", "No version is known to be good or bad."
         case "inconclusive":
             return (
                 f"**No verdict**: {findings.reason}.",
-                f"The nearest environment here was {findings.baseline}.{_ask_about_backend(report)}",
+                f"The nearest environment here was {findings.baseline}.{_further_questions(report)}",
             )
         case "labelled":
             return "**About torch.compile**, but no failure is reported.", "Nothing was run."
@@ -83,13 +83,13 @@ def diagnosis(findings: Findings) -> str:
     return "\n\n".join([f"{opening} {' '.join(known.cause.split())}", "\n".join(remedies)]).strip()
 
 
-def _ask_about_backend(report: Report) -> str:
-    if not report.backend:
-        return ""
-    return (
+def _further_questions(report: Report) -> str:
+    versions = " The issue names no version of torch: `python -m torch.utils.collect_env` prints it."
+    backend = (
         f" The failure is under a third-party backend, {report.backend}, which the bot doesn't install: "
         "does it fail with plain Inductor too?"
     )
+    return versions * (not report.environment.torch) + backend * bool(report.backend)
 
 
 def _lack(report: Report) -> str:

@@ -203,3 +203,11 @@ def test_one_python_serves_the_search_even_if_the_reporters_cannot():
     assert found.trials[0].python == "3.9"
     assert {trial.python for trial in found.trials[1:]} == {"3.11"}
     assert (found.first_bad, found.fixed_in) == ("2.5.0", "2.9.0")
+
+
+def test_where_the_newest_release_has_dropped_this_python_the_last_that_has_it_is_tried():
+    marks = {"2.0.0": failing(), "2.1.0": passing(), "2.2.0": passing(), "2.3.0": failing()}
+    torch = releases(marks, ["3.10"]) + releases(["2.4.0"], ["3.11"])
+    bench = Bench(lambda e: marks.get(e.cell.packages["torch"], Observation()), ["3.10", "3.11"], torch=torch)
+    found = triage(bench, "2.0.0")
+    assert (found.fixed_in, found.fails_again) == ("2.1.0", True)

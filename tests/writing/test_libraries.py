@@ -82,3 +82,7 @@ def test_each_attempt_gets_its_line():
     text = comment(test_templates.answer().model_copy(update={"answers": answers}))
     assert "- With `dynamic=False` it **passes** on torch 2.0.0." in text
     assert "- With the changed script it gives no answer: `no graph was compiled`." in text
+
+
+def test_an_issue_that_is_labelled_for_its_versions_is_asked_for_them():
+    assert "collect_env" in comment(Findings(status="needs-repro"))

@@ -36,6 +36,12 @@ class Line:
     def origin(self) -> str:
         return self.baseline.packages[self.plan.package]
 
+    @property
+    def newest(self) -> str:
+        """The last release that runs on this line's Python."""
+        fitting = [each.version for each in self.plan.releases if self.baseline.python in each.pythons]
+        return max([*fitting, self.origin], key=Version)
+
     def start(self, version: str, repeat: int = 0) -> None:
         self.trials.start(self.cell(version) if repeat else self._held(version), repeat=repeat)
 
@@ -53,12 +59,13 @@ class Line:
         return self._boundary(self.plan.versions[: self.plan.versions.index(self.origin)][::-1])
 
     def later(self) -> Boundary:
-        self.start(self.plan.versions[-1])
+        self.start(self.newest)
         return self._boundary(self.plan.versions[self.plan.versions.index(self.origin) + 1 :])
 
     def history(self, before: Boundary, after: Boundary) -> History:
-        newest_fails = self.test(self.plan.versions[-1]) == "bad"
-        self.cell(self.origin)
+        newest_fails = self.test(self.newest) == "bad"
+        for version in (self.origin, self.plan.versions[-1]):
+            self.test(version)
         return History.model_validate(
             {
                 "package": self.plan.package,

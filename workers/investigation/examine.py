@@ -104,7 +104,8 @@ def _cures(
     if trials.judge.of_setup:
         return Place(None), remedies
     place = locate(cell, trials)
-    if place.part == OWN_BACKEND:  # no setting of torch's mends that
+    # No setting of torch's mends a script's own backend, and a template's functions aren't the reporter's.
+    if place.part == OWN_BACKEND or trials.form.template:
         return place, remedies
     # A known failure's remedy may be the catalogue's in other words.
     told = " ".join(f"{each.title} {each.code}" for each in remedies).replace(" = ", "=")
