@@ -13,6 +13,7 @@ from typing import Any
 from repro_templates.harness.caches import save_seed
 from repro_templates.harness.request import INDUCTOR_FAILED
 from repro_templates.harness.warming import compile_once, import_torch
+from repro_templates.models.priming import import_usual_classes
 
 
 def prime_inductor() -> None:
@@ -48,5 +49,6 @@ else:
     for name in sys.argv[2:]:
         with contextlib.suppress(Exception):
             importlib.import_module(name)
+    import_usual_classes()
     with contextlib.suppress(Exception):
         compile_once("aot_eager")

@@ -33,10 +33,11 @@ def run_script(request: Request, mode: Mode, folder: Path) -> Json:
     when_imported("numpy.random", lambda numpy_random: numpy_random.seed(0))
     random.seed(0)
     stand_ins: list[str] = []
+    blamed = None
     if request.models:
         from repro_templates.models import stand_in
 
-        stand_in(request.models, stand_ins)
+        blamed = stand_in(request.models, stand_ins)
     if mode == "twin":
         # Fills new memory with a pattern, so that a result made of torch.empty differs between runs.
         ctypes.CDLL(None).mallopt(M_PERTURB, 0xB5)
@@ -46,7 +47,8 @@ def run_script(request: Request, mode: Mode, folder: Path) -> Json:
         _run_as_main(request, mode)
     except BaseException as error:
         if not (isinstance(error, SystemExit) and not error.code):
-            described = recorder.account_of(error) or describe_error(error, request.script)
+            cause = blamed(error) if blamed and mode != "compiled" else error
+            described = recorder.account_of(cause) or describe_error(cause, request.script)
             ending = {"ended": "raised", "error": described}
     recorder.save(folder / RECORDING)
     ending["stand_ins"] = [headline(note) for note in dict.fromkeys(stand_ins)][:20]
