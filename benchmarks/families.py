@@ -23,6 +23,8 @@ from workers.settings import RunnerSettings
 SCRIPTS = Path(__file__).parents[1] / "examples" / "families"
 PYTHON = "3.11"
 OLD_TORCH, NEW_TORCH = "2.6.0", "2.14.1"
+# Qwen-Image came with torch 2.8, and the Dynamo of 2.6 fails on it.
+LATER_TORCH = {"qwen_image": "2.8.0"}
 MEMORY_CAP_GB = 2
 # The old release for each script: of diffusers, or of transformers where it uses no diffusers.
 OLD_RELEASES = {
@@ -97,7 +99,10 @@ def main() -> None:
         runner.prepare_for(Matrix(python=PYTHON))
         for name in (Path(each).stem for each in arguments.scripts):
             script, _ = move_to_cpu((SCRIPTS / f"{name}.py").read_text())
-            ages = {"old": (OLD_TORCH, OLD_RELEASES[name]), "newest": (NEW_TORCH, None)}
+            ages = {
+                "old": (LATER_TORCH.get(name, OLD_TORCH), OLD_RELEASES[name]),
+                "newest": (NEW_TORCH, None),
+            }
             for age in [arguments.only] if arguments.only else ages:
                 cell = cell_for(runner, script, *ages[age])
                 print(f"| `{name}` | {measure(runner, script, cell, override)} |", flush=True)

@@ -218,3 +218,8 @@ def test_the_folder_is_measured_only_when_the_budget_may_be_near(machine, cell):
     runner.disk.budget = measure() + 10 * MB
     installed(runner, cell("2.6.0"))
     assert measured
+
+
+def test_a_library_older_than_any_wheel_of_what_it_needs_gets_those_of_torchs_date(machine, index, cell):
+    index.add("diffusers", "0.1.0", "2019-01-01", ["safetensors"])
+    assert installed(machine(), cell("2.5.0", diffusers="0.1.0"))["safetensors"] == "1.0"

@@ -51,7 +51,13 @@ class Installer:
         )
         if libraries:
             dates = [date for name in libraries if (date := releases[name].date)]
-            self._install(venv, wanted, releases, max(dates, default=None))
+            try:
+                self._install(venv, wanted, releases, max(dates, default=None))
+            except InstallError:
+                # A library may be older than this Python's first wheels of what it needs.
+                if not (dates and torch.date and torch.date > max(dates)):
+                    raise
+                self._install(venv, wanted, releases, torch.date)
 
     def _install(
         self, venv: Path, names: set[str], releases: Mapping[str, Release], date: datetime | None
