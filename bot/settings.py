@@ -1,11 +1,19 @@
 """The bot's settings."""
 
+from urllib.parse import urlsplit
+
 from pydantic import Field, HttpUrl, PositiveFloat, PositiveInt, field_validator
 from pydantic_core import PydanticCustomError
 
 from bot.writing.labels import ProfileName
 from workers.link import LinkSettings
 from workers.settings import Settings
+
+
+def public_address(text: str) -> str:
+    """From the bot's address as people type it. Raises ValueError."""
+    address = HttpUrl(text.strip() if "://" in text else f"https://{text.strip()}")
+    return str(address).rstrip("/").removesuffix("/webhook")
 
 
 class GitHubSettings(Settings):
@@ -19,6 +27,12 @@ class GitHubSettings(Settings):
         except ValueError:
             raise PydanticCustomError("url", "it is not an http or https address") from None
         return url.rstrip("/")
+
+    @property
+    def github_site(self) -> str:
+        """Where GitHub's own pages are."""
+        api = urlsplit(self.github_url)
+        return f"{api.scheme}://{api.netloc.removeprefix('api.')}"
 
 
 class LabelSettings(Settings):
@@ -45,6 +59,16 @@ class ServerSettings(StoreSettings, GitHubSettings, LabelSettings):
     writes_per_minute: PositiveInt = 70
     writes_per_hour: PositiveInt = 450
     keep_logs_days: float = Field(default=30, gt=0, le=36500)
+    public_url: str | None = None
+    operator_token: str | None = Field(default=None, min_length=16, repr=False)
+
+    @field_validator("public_url")
+    @classmethod
+    def _pages_address(cls, text: str | None) -> str | None:
+        try:
+            return text and public_address(text)
+        except ValueError:
+            raise PydanticCustomError("url", "it is not an http or https address") from None
 
     @field_validator("private_key")
     @classmethod
@@ -68,6 +92,10 @@ class ServerSettings(StoreSettings, GitHubSettings, LabelSettings):
 
     def serves(self, repository: str) -> bool:
         return repository.partition("/")[0].lower() in self.served_owners
+
+    def page_of(self, source: str) -> str | None:
+        """The address of an issue's page, from `owner/repo#123`."""
+        return self.public_url and f"{self.public_url}/issues/{source.replace('#', '/')}"
 
     @property
     def task_lease_seconds(self) -> float:

@@ -8,6 +8,7 @@ from workers.settings import PREFIX
 
 KEPT_FROM_RUNNERS = {
     *(PREFIX + name for name in ("WEBHOOK_SECRET", "APP_ID", "PRIVATE_KEY", "DATABASE_URL", "GITHUB_TOKEN")),
+    f"{PREFIX}OPERATOR_TOKEN",
     *("DATABASE_URL", "PGPASSWORD", "GITHUB_TOKEN", "GH_TOKEN"),
 }
 

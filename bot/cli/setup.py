@@ -31,10 +31,13 @@ def setup(
         raise UnusableInputError(f"{output} exists, and may hold another App's key: choose another --output")
     if not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
         raise UnusableInputError(f"can't write to the folder {output.parent}")
-    wish = Wish(GitHubSettings.load().github_url, _public_address(url), org and org.strip().lstrip("@"), name)
+    github = GitHubSettings.load()
+    wish = Wish(
+        github.github_url, github.github_site, _public_address(url), org and org.strip().lstrip("@"), name
+    )
 
     def keep(app: "NewApp") -> None:
-        _write_settings(output, app, wish.github_url)
+        _write_settings(output, app, wish.github_url, wish.public_url)
         print(f"The settings are in {output}. Next:")
         print(f"1. Install the App: {app.html_url}/installations/new")
         print(f"2. Start the bot: set -a; . {output.absolute()}; set +a; compile-triage serve")
@@ -43,16 +46,15 @@ def setup(
 
 
 def _public_address(text: str) -> str:
-    from pydantic import HttpUrl
+    from bot.settings import public_address
 
     try:
-        address = HttpUrl(text.strip() if "://" in text else f"https://{text.strip()}")
+        return public_address(text)
     except ValueError:
         raise UnusableInputError(f"{text}: not an http or https address") from None
-    return str(address).rstrip("/").removesuffix("/webhook")
 
 
-def _write_settings(path: Path, app: "NewApp", github_url: str) -> None:
+def _write_settings(path: Path, app: "NewApp", github_url: str, public_url: str) -> None:
     """In the form that both a shell and systemd read."""
     from shlex import quote
 
@@ -62,6 +64,7 @@ def _write_settings(path: Path, app: "NewApp", github_url: str) -> None:
         "PRIVATE_KEY": "\\n".join(app.pem.splitlines()),
         "OWNERS": app.owner.login,
         "GITHUB_URL": github_url,
+        "PUBLIC_URL": public_url,
     }
     path.touch(mode=0o600, exist_ok=False)
     path.write_text("".join(f"{PREFIX}{name}={quote(value)}\n" for name, value in settings.items()))

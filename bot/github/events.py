@@ -77,6 +77,10 @@ class RepositoryEvent(BaseModel):
         None, validation_alias=AliasPath("changes", "repository", "name", "from")
     )
 
+    @property
+    def is_repositorys_end(self) -> bool:
+        return self.action == "deleted" and not isinstance(self, IssueEvent)
+
 
 class IssueEvent(RepositoryEvent):
     """An `issues` event, or with a comment an `issue_comment` event. Each shows the whole issue."""

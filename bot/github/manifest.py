@@ -2,7 +2,7 @@
 
 from importlib.resources import files
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 import yaml
 from github import Github
@@ -26,10 +26,9 @@ def build_manifest(public_url: str, redirect_url: str, name: str | None) -> dict
     return manifest | addresses | {"redirect_url": redirect_url, "name": name or manifest["name"]}
 
 
-def form_address(api_url: str, organisation: str | None, state: str) -> str:
-    api = urlsplit(api_url)
+def form_address(site: str, organisation: str | None, state: str) -> str:
     account = f"/organizations/{quote(organisation, safe='')}" if organisation else ""
-    return f"{api.scheme}://{api.netloc.removeprefix('api.')}{account}/settings/apps/new?state={state}"
+    return f"{site}{account}/settings/apps/new?state={state}"
 
 
 def exchange_code(api_url: str, code: str) -> NewApp:

@@ -19,13 +19,14 @@ BARE_ANSWERS = {
 }
 
 
-def compose_comment(standing: Standing) -> str:
+def compose_comment(standing: Standing, page: str | None = None) -> str:
     news = _news(standing)
     if verdict := standing.shown_verdict:
         opening, _, rest = write_comment(verdict.report, verdict.findings, standing.source).partition("\n\n")
     else:
         opening, rest = news.pop(0) if news else "**No verdict**: nothing has been run on this issue.", ""
-    parts = [opening, *(f"> {each}" for each in news), rest, _answers(standing), _usage(standing)]
+    link = f"[All trials and their logs]({page})" if page and standing.job else ""
+    parts = [opening, *(f"> {each}" for each in news), rest, link, _answers(standing), _usage(standing)]
     return "\n\n".join(part.strip("\n") for part in parts if part)
 
 

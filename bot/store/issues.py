@@ -5,6 +5,7 @@ from sqlalchemy.orm import Session
 
 from bot.github.events import IssueEvent, RepositoryEvent
 from bot.store.columns import now
+from bot.store.summaries import summarise
 from bot.store.tables import IssueRow, RepositoryRow
 from bot.store.work import change, insert
 
@@ -19,7 +20,7 @@ def find_issue(session: Session, repository: str, number: int) -> IssueRow | Non
 
 
 def note_repository(session: Session, event: RepositoryEvent) -> None:
-    name, private = event.repository.full_name, event.repository.private
+    name, private = event.repository.full_name, event.repository.private or event.is_repositorys_end
     values = {"name": name, "installation_id": event.installation.id}
     new = insert(session, RepositoryRow).values(key=name.lower(), private=private, **values)
     # A late event from its public days must not expose a repository that is private now.
@@ -83,3 +84,4 @@ def request_publishing(session: Session, issue_id: int) -> None:
         requests=IssueRow.requests + 1,
         due_at=func.coalesce(IssueRow.due_at, now()),
     )
+    summarise(session, issue_id)

@@ -112,7 +112,7 @@ class IssueRow(ControlWork):
     state: Mapped[IssueState] = mapped_column(String(20), default="quiet", index=True)
     requests: Mapped[int] = mapped_column(default=0)  # to publish; one that comes mid-task calls for another
     comment_id: Mapped[int | None] = mapped_column(BigInteger)
-    commented_at: Mapped[datetime | None] = mapped_column(Moment)  # the first time
+    commented_at: Mapped[datetime | None] = mapped_column(Moment, index=True)  # the first time
 
     @property
     def source(self) -> str:
@@ -205,6 +205,34 @@ class TrialRow(Row):
     attempt: Mapped[int] = mapped_column(primary_key=True)
     position: Mapped[int] = mapped_column(primary_key=True)
     trial: Mapped[Any] = mapped_column(JSON)
+
+
+class SummaryRow(Row):
+    """What the pages list, search and count of an issue that has had a job. It follows from other tables."""
+
+    __tablename__ = "summaries"
+    # The pages count and search within these, and never read the rows themselves.
+    __table_args__ = (
+        Index("ix_summaries_search", "opened_at", "issue_id", "words", "repository_id"),
+        Index("ix_summaries_status", "status", "repository_id", "was_retracted", "issue_id"),
+        Index("ix_summaries_releases", "package", "first_bad", "fixed_in", "last_good", "repository_id"),
+    )
+
+    issue_id: Mapped[int] = _of_issue(primary_key=True)
+    repository_id: Mapped[int]
+    opened_at: Mapped[datetime] = mapped_column(Moment)
+    is_open: Mapped[bool]
+    status: Mapped[str] = mapped_column(String(30))  # the verdict's, or else `retracted` or `pending`
+    was_retracted: Mapped[bool]  # any of its verdicts
+    kind: Mapped[str | None] = mapped_column(String(20))
+    layer: Mapped[str | None] = mapped_column(String(20))
+    package: Mapped[str | None] = mapped_column(Note)
+    last_good: Mapped[str | None] = mapped_column(Note)
+    first_bad: Mapped[str | None] = mapped_column(Note)
+    fixed_in: Mapped[str | None] = mapped_column(Note)
+    has_workaround: Mapped[bool]
+    words: Mapped[str] = mapped_column(Text)  # what a search looks through
+    results: Mapped[Any] = mapped_column(JSON)  # by package and release
 
 
 class TokenRow(Row):

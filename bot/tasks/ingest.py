@@ -66,6 +66,8 @@ def _handle(context: Context, delivery: DeliveryRow, payload: bytes) -> None:
     if not context.settings.serves(owner):
         raise IgnoredError(f"{owner} is not among the owners served")
     if not isinstance(event, IssueEvent):
+        if event.action == "publicized":
+            event.repository.private = _is_private_now(context, event)
         with context.database.begin() as session:
             if event.action == "renamed":
                 rename_repository(session, f"{owner}/{event.former_name}", event.repository.full_name)
@@ -77,6 +79,12 @@ def _handle(context: Context, delivery: DeliveryRow, payload: bytes) -> None:
         raise IgnoredError("a bot's comment or label")
     else:
         take_in(context, delivery, event)
+
+
+def _is_private_now(context: Context, event: RepositoryEvent) -> bool:
+    """The event may be older than one that made the repository private again."""
+    with context.github.repository(event.installation.id, event.repository.full_name) as remote:
+        return remote.describe().private
 
 
 def _close(context: Context, delivery: DeliveryRow, state: DeliveryState, note: str) -> None:

@@ -86,7 +86,7 @@ class Publication:
             self._settle(notice)
 
     def _put_verdict(self, standing: Standing, listed: EventComment | None) -> None:
-        body = marked(compose_comment(standing), VERDICT)
+        body = marked(compose_comment(standing, self._context.settings.page_of(standing.source)), VERDICT)
         # One that we know of and GitHub doesn't list is deleted, or else too new.
         comment_id = listed.id if listed else self._issue.comment_id
         is_current = listed is not None and listed.body == body

@@ -38,6 +38,7 @@ Now <a href="{{ app.html_url }}/installations/new">install it on your repositori
 @dataclass(frozen=True)
 class Wish:
     github_url: str
+    github_site: str
     public_url: str
     organisation: str | None
     name: str | None
@@ -71,7 +72,7 @@ def _pages(
     @app.get("/")
     def form() -> ResponseReturnValue:
         manifest = build_manifest(wish.public_url, f"{address}/created", wish.name)
-        action = form_address(wish.github_url, wish.organisation, state)
+        action = form_address(wish.github_site, wish.organisation, state)
         return render_template_string(
             HEAD + FORM, manifest=manifest, manifest_json=json.dumps(manifest), action=action
         )

@@ -20,7 +20,7 @@ def write_comment(report: Report, findings: Findings, source: str) -> str:
     """`source` is what `compile-triage triage` takes to find the issue again."""
     if findings.status == "ignored":
         return ""
-    parts = ["  \n".join(verdict(report, findings)), diagnosis(findings), _answers(findings)]
+    parts = ["  \n".join(verdict(report, findings)), diagnosis(findings), answers(findings)]
     parts += release_tables(report, findings, findings.baseline) if findings.baseline else []
     parts.append(_workarounds(findings))
     if findings.baseline:
@@ -32,7 +32,7 @@ def write_comment(report: Report, findings: Findings, source: str) -> str:
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _answers(findings: Findings) -> str:
+def answers(findings: Findings) -> str:
     lines = []
     scripts = [answer.attempt.script for answer in findings.answers if answer.attempt.script]
     for answer in findings.answers:
@@ -97,6 +97,14 @@ def _environment(report: Report, findings: Findings, cell: Cell, source: str) ->
     ours = {**dict(sorted(cell.packages.items())), "Python": cell.python, "device": cell.device}
     rows = [[name, span(theirs.get(name) or "", 80) or "not given", value] for name, value in ours.items()]
     rows.append(["system", span(report.environment.os or "", 80) or "not given", "Linux"])
+    return folded(
+        "The two environments, and how to repeat this",
+        table(["", "reporter", "runner"], *rows),
+        block(repeating_command(findings, cell, source), 5000, "shell"),
+    )
+
+
+def repeating_command(findings: Findings, cell: Cell, source: str) -> str:
     # Untried releases stay in the matrix: only neighbours in it make a boundary.
     versions = dict(cell.packages)
     for history in [findings, *findings.others]:
@@ -106,11 +114,7 @@ def _environment(report: Report, findings: Findings, cell: Cell, source: str) ->
     versions = {name: listed for name, listed in versions.items() if name not in _moved_along(findings, cell)}
     command = ["compile-triage", "triage", source, "--device", cell.device, "--python", cell.python]
     command += [part for name, listed in versions.items() for part in ("--versions", f"{name}={listed}")]
-    return folded(
-        "The two environments, and how to repeat this",
-        table(["", "reporter", "runner"], *rows),
-        block(shlex.join(command), 5000, "shell"),
-    )
+    return shlex.join(command)
 
 
 def _moved_along(findings: Findings, baseline: Cell) -> set[str]:

@@ -42,7 +42,8 @@ def test_setup_leads_from_the_manifest_to_settings_that_work(processes, github, 
     for name, value in sourced.items():
         monkeypatch.setenv(name, value)
     saved = ServerSettings.load()
-    assert (len(sourced), saved.served_owners) == (5, {"acme"})
+    assert (len(sourced), saved.served_owners) == (6, {"acme"})
+    assert saved.public_url == "https://triage.example.com"
     assert (saved.private_key.strip(), saved.webhook_secret) == (expected.private_key.strip(), SECRET)
 
 

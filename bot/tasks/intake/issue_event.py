@@ -13,6 +13,7 @@ from bot.store.issues import as_shown, note_issue, request_publishing
 from bot.store.jobs import cancel_jobs, retract_verdicts
 from bot.store.labels import note_labels
 from bot.store.runners import stand_in_for
+from bot.store.summaries import summarise
 from bot.store.tables import DeliveryRow, IssueRow, JobRow
 from bot.store.work import change, change_if_held
 from bot.tasks.context import Context
@@ -55,6 +56,8 @@ def take_in(context: Context, delivery: DeliveryRow, event: IssueEvent) -> None:
         if not decision.gone and _changes_the_comment(occasion, decision, job):
             request_publishing(session, issue.id)
             calls.append(Call(PUBLISH, issue.id))
+        else:
+            summarise(session, issue.id)
         acted = calls or decision.hearing.rows or decision.refused_labels
         held.state, held.note = "done" if acted else "ignored", decision.note
     log.info("delivery %s: %s: %s", delivery.guid, event.source, decision.note)

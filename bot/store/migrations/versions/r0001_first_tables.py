@@ -43,6 +43,7 @@ def upgrade() -> None:
     create_issues()
     create_conversations()
     create_jobs()
+    create_summaries()
     create_bookkeeping()
 
 
@@ -75,7 +76,7 @@ def create_issues() -> None:
         required("retracted", sa.Boolean),
         required("requests", sa.Integer),
         sa.Column("comment_id", sa.BigInteger),
-        sa.Column("commented_at", MOMENT),
+        sa.Column("commented_at", MOMENT, index=True),
         required("body", sa.Text),  # large columns last, as SQLite reads a row from its start
         sa.UniqueConstraint("repository_id", "number"),
     )
@@ -151,6 +152,27 @@ def create_jobs() -> None:
         required("attempt", sa.Integer, primary_key=True),
         required("position", sa.Integer, primary_key=True),
         required("trial", sa.JSON),
+    )
+
+
+def create_summaries() -> None:
+    op.create_table(
+        "summaries",
+        owned_by("issues", "issue_id", primary_key=True),
+        required("repository_id", sa.Integer),
+        required("opened_at", MOMENT),
+        required("is_open", sa.Boolean),
+        required("status", sa.String(30)),
+        required("was_retracted", sa.Boolean),
+        sa.Column("kind", WORD),
+        sa.Column("layer", WORD),
+        *(sa.Column(name, sa.Text) for name in ("package", "last_good", "first_bad", "fixed_in")),
+        required("has_workaround", sa.Boolean),
+        required("words", sa.Text),
+        required("results", sa.JSON),
+        sa.Index("ix_summaries_search", "opened_at", "issue_id", "words", "repository_id"),
+        sa.Index("ix_summaries_status", "status", "repository_id", "was_retracted", "issue_id"),
+        sa.Index("ix_summaries_releases", "package", "first_bad", "fixed_in", "last_good", "repository_id"),
     )
 
 

@@ -1,0 +1,60 @@
+"""Keeping each issue's summary, so that a page of many issues never opens their findings."""
+
+from sqlalchemy import exists, select
+from sqlalchemy.orm import Session
+
+from bot.reading.report import Report
+from bot.store.tables import IssueRow, JobRow, SummaryRow
+from bot.store.work import insert
+from bot.writing.grids import results_of
+from workers.messages import Findings
+
+MESSAGE_CHARACTERS = 160
+VERDICT_COLUMNS = {"status", "kind", "layer", "package", "last_good", "first_bad", "fixed_in"}
+
+
+def summarise(session: Session, issue_id: int) -> None:
+    """Call it with the issue locked, after any change to its title, state or verdict."""
+    shown = (IssueRow.repository_id, IssueRow.opened_at, IssueRow.is_open, IssueRow.title, IssueRow.author)
+    issue = session.execute(select(*shown).filter_by(id=issue_id)).one_or_none()
+    jobs = select(JobRow.report, JobRow.findings).filter_by(issue_id=issue_id).order_by(JobRow.id.desc())
+    standing = session.execute(jobs.filter_by(state="done", retracted=False).limit(1)).first()
+    job = standing or session.execute(jobs.limit(1)).first()
+    if issue is None or job is None:
+        return
+    findings = Findings.model_validate(standing.findings) if standing else None
+    retracted = session.scalar(select(exists().where(JobRow.issue_id == issue_id, JobRow.retracted)))
+    values = {
+        "repository_id": issue.repository_id,
+        "opened_at": issue.opened_at,
+        "is_open": issue.is_open,
+        "was_retracted": retracted,
+        "words": _words([issue.title, issue.author], Report.model_validate(job.report), findings),
+        **(_verdict(findings) if findings else _no_verdict("retracted" if retracted else "pending")),
+    }
+    new = insert(session, SummaryRow).values(issue_id=issue_id, **values)
+    session.execute(new.on_conflict_do_update(index_elements=["issue_id"], set_=values))
+
+
+def searchable(text: str) -> str:
+    """Both databases compare it alike, and can store it."""
+    return text.casefold().replace("\0", " ").encode(errors="replace").decode()
+
+
+def _verdict(findings: Findings) -> dict[str, object]:
+    return findings.model_dump(include=VERDICT_COLUMNS) | {
+        "has_workaround": any(each.verified and not each.disables_compile for each in findings.workarounds),
+        "results": results_of(findings),
+    }
+
+
+def _no_verdict(status: str) -> dict[str, object]:
+    return dict.fromkeys(VERDICT_COLUMNS) | {"status": status, "has_workaround": False, "results": {}}
+
+
+def _words(known: list[str | None], report: Report, findings: Findings | None) -> str:
+    if failure := report.failure:
+        known += [failure.type, (failure.message or "")[:MESSAGE_CHARACTERS]]
+    if findings:
+        known += [findings.culprit, findings.known and findings.known.title]
+    return searchable(" ".join(filter(None, known)))

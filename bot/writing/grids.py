@@ -1,0 +1,115 @@
+"""Trials laid out by release, for the pages: of finished findings, or of an investigation under way."""
+
+from typing import Literal
+
+from packaging.version import InvalidVersion, Version
+from pydantic import BaseModel
+
+from bot.writing.history import entries_of, trials_in, untested, word_for
+from workers.messages import Cell, Findings, History, Outcome, Trial
+
+Result = Literal["good", "bad", "other", "flaky"]
+
+
+class Square(BaseModel):
+    result: Result | None  # None where nothing was tried
+    word: str
+    trial: int | None  # the first one's place among all trials
+
+
+class GridRow(BaseModel):
+    label: str  # another package's release, or nothing
+    squares: list[Square]
+
+
+class Grid(BaseModel):
+    package: str
+    versions: list[str]
+    rows: list[GridRow]
+
+
+def result_of(outcomes: set[Outcome]) -> Result | None:
+    if len(outcomes) > 1:
+        return "flaky" if "bad" in outcomes else "other"
+    return next(iter(outcomes), None)
+
+
+def in_order(version: str) -> tuple[bool, Version, str]:
+    """A sort key. What is no release, such as a commit, comes last."""
+    try:
+        return False, Version(version), version
+    except InvalidVersion:
+        return True, Version("0"), version
+
+
+def results_of(findings: Findings) -> dict[str, dict[str, Result | None]]:
+    """By package and release."""
+    return {
+        history.package: {
+            entry.version: result_of({trial.outcome for trial in entry.trials})
+            for entry in entries_of(history, findings)
+        }
+        for history in [findings, *findings.others]
+        if history.package
+    }
+
+
+def grids_of(findings: Findings) -> list[Grid]:
+    grids = [_releases(history, findings) for history in [findings, *findings.others]]
+    second = next((history for history in findings.others if history.good_releases), None)
+    if second and findings.baseline:
+        grids.append(_crossing(findings, second, findings, findings.baseline))
+    return [grid for grid in grids if grid.versions]
+
+
+def grids_so_far(trials: list[Trial]) -> list[Grid]:
+    """Round the first failure, or the first trial while there is none."""
+    plain = [trial for trial in trials if not trial.override]
+    if not plain:
+        return []
+    centre = next((trial for trial in plain if trial.outcome == "bad"), plain[0])
+    grids = []
+    for package, release in centre.packages.items():
+        by_version: dict[str, list[Trial]] = {}
+        for trial in plain:
+            if trial.form == centre.form and trial.packages | {package: release} == centre.packages:
+                by_version.setdefault(trial.packages.get(package, release), []).append(trial)
+        if package == "torch" or len(by_version) > 1:
+            grids.append(_strip(package, by_version, trials))
+    return grids
+
+
+def _releases(history: History, findings: Findings) -> Grid:
+    by_version = {entry.version: entry.trials for entry in entries_of(history, findings)}
+    by_version |= {version: [] for version in untested(history, findings)}
+    return _strip(history.package or "", by_version, findings.trials)
+
+
+def _strip(package: str, by_version: dict[str, list[Trial]], every: list[Trial]) -> Grid:
+    versions = sorted(by_version, key=in_order)
+    squares = [_square(by_version[version], every) for version in versions]
+    return Grid(package=package, versions=versions, rows=[GridRow(label="", squares=squares)])
+
+
+def _crossing(across: History, down: History, findings: Findings, baseline: Cell) -> Grid:
+    def versions(history: History) -> list[str]:
+        return sorted([baseline.packages[history.package or ""], *history.good_releases], key=in_order)
+
+    def square(column: str, row: str) -> Square:
+        cell = baseline.with_release(across.package or "", column).with_release(down.package or "", row)
+        return _square(trials_in(cell, findings), findings.trials)
+
+    columns = versions(across)
+    rows = [
+        GridRow(label=f"{down.package} {row}", squares=[square(column, row) for column in columns])
+        for row in versions(down)
+    ]
+    return Grid(package=across.package or "", versions=columns, rows=rows)
+
+
+def _square(trials: list[Trial], every: list[Trial]) -> Square:
+    return Square(
+        result=result_of({trial.outcome for trial in trials}),
+        word=word_for(trials) or "not tried",
+        trial=every.index(trials[0]) if trials else None,
+    )
