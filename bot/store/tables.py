@@ -15,6 +15,10 @@ IssueState = Literal["quiet", "publishing", "published", "shadow", "locked", "go
 JobState = Literal["queued", "running", "done", "failed", "cancelled"]
 # `adding` and `removing` are noted before the request, whose answer may never come.
 LabelState = Literal["adding", "ours", "removing", "refused"]
+CheckState = Literal["idle", "queued", "running", "done", "failed"]
+# The last two are notices to the operator, about a version and no issue.
+ChangeKind = Literal["fixed", "back", "withdrawn", "regression", "broken", "uninstallable"]
+FilingState = Literal["pending", "filed", "failed"]
 
 OptionalJSON = JSON(none_as_null=True)
 # SQLite would give an erased row's id to the next, and a late report would land on that one.
@@ -233,6 +237,71 @@ class SummaryRow(Row):
     has_workaround: Mapped[bool]
     words: Mapped[str] = mapped_column(Text)  # what a search looks through
     results: Mapped[Any] = mapped_column(JSON)  # by package and release
+
+
+class SweepRow(Numbered):
+    """One sweep. It began at `created_at`. What it found is in `changes` once it has finished."""
+
+    __tablename__ = "sweeps"
+
+    # True or NULL, so that the database allows one at a time.
+    running: Mapped[bool | None] = mapped_column(unique=True, default=True)
+    nightly: Mapped[bool]  # begun by the clock, and not by the command
+    matrix: Mapped[Any] = mapped_column(JSON)  # of whoever began it
+    deadline: Mapped[datetime] = mapped_column(Moment)
+    finished_at: Mapped[datetime | None] = mapped_column(Moment)
+    repros: Mapped[int] = mapped_column(default=0)  # issues and probes that it set out to check
+    checked: Mapped[int] = mapped_column(default=0)  # so far; the rest go first next time
+    trials: Mapped[int] = mapped_column(default=0)
+    versions: Mapped[list[str]] = mapped_column(JSON, default=list)  # the new ones tried: "torch 2.6.0"
+
+
+class CheckRow(Work):
+    """A repro that sweeps look after: an issue's, or a probe of our own. Each sweep queues it anew."""
+
+    __tablename__ = "checks"
+    __table_args__ = (FRESH_IDS,)
+
+    issue_id: Mapped[int | None] = mapped_column(ForeignKey("issues.id", ondelete="CASCADE"), unique=True)
+    probe: Mapped[str | None] = mapped_column(String(200), unique=True)
+    job_id: Mapped[int | None]  # whose findings are being brought up to date
+    device: Mapped[Device] = mapped_column(String(20))
+    environment: Mapped[str] = mapped_column(Text)  # those that share it are handed out together
+    checked_at: Mapped[datetime | None] = mapped_column(Moment)
+
+    state: Mapped[CheckState] = mapped_column(String(20), default="idle", index=True)
+    claim_key: Mapped[str | None] = mapped_column(String(100))
+    token: Mapped[str | None] = mapped_column(String(100))
+    watch: Mapped[Any | None] = mapped_column(OptionalJSON, deferred=True)  # what is known of a probe
+    trials: Mapped[Any] = mapped_column(JSON, default=dict, deferred=True)  # of a check that hasn't ended
+    result: Mapped[Any | None] = mapped_column(OptionalJSON, deferred=True)  # kept until the sweep ends
+
+
+class ChangeRow(Numbered):
+    """One thing that a sweep found. A regression gets its `issue_id` when it has been filed."""
+
+    __tablename__ = "changes"
+
+    sweep_id: Mapped[int] = mapped_column(ForeignKey("sweeps.id", ondelete="CASCADE"), index=True)
+    kind: Mapped[ChangeKind] = mapped_column(String(20))
+    issue_id: Mapped[int | None] = mapped_column(ForeignKey("issues.id", ondelete="CASCADE"), index=True)
+    package: Mapped[str] = mapped_column(String(100))
+    version: Mapped[str] = mapped_column(String(100))
+    # Plain text that stands alone: "fixed in 2.6.0". It never quotes another issue, or a runner's paths.
+    summary: Mapped[str] = mapped_column(Note)
+
+
+class RegressionRow(ControlWork):
+    """One cause for which probes began to fail. Its work is to file the issue."""
+
+    __tablename__ = "regressions"
+    __table_args__ = (FRESH_IDS,)
+
+    change_id: Mapped[int | None] = mapped_column(ForeignKey("changes.id", ondelete="SET NULL"))
+    repository: Mapped[str] = mapped_column(String(200))
+    state: Mapped[FilingState] = mapped_column(String(20), default="pending", index=True)
+    probes: Mapped[list[str]] = mapped_column(JSON)
+    regression: Mapped[Any] = mapped_column(JSON)  # the first probe's job and findings
 
 
 class TokenRow(Row):

@@ -43,6 +43,7 @@ def upgrade() -> None:
     create_issues()
     create_conversations()
     create_jobs()
+    create_sweeps()
     create_summaries()
     create_bookkeeping()
 
@@ -173,6 +174,52 @@ def create_summaries() -> None:
         sa.Index("ix_summaries_search", "opened_at", "issue_id", "words", "repository_id"),
         sa.Index("ix_summaries_status", "status", "repository_id", "was_retracted", "issue_id"),
         sa.Index("ix_summaries_releases", "package", "first_bad", "fixed_in", "last_good", "repository_id"),
+    )
+
+
+def create_sweeps() -> None:
+    create_numbered(
+        "sweeps",
+        sa.Column("running", sa.Boolean, unique=True),
+        required("nightly", sa.Boolean),
+        required("deadline", MOMENT),
+        sa.Column("finished_at", MOMENT),
+        required("repros", sa.Integer),
+        required("checked", sa.Integer),
+        required("trials", sa.Integer),
+        required("versions", sa.JSON),
+        required("matrix", sa.JSON),
+    )
+    create_work(
+        "checks",
+        sa.Column("issue_id", sa.Integer, sa.ForeignKey("issues.id", ondelete="CASCADE"), unique=True),
+        sa.Column("probe", LONG_NAME, unique=True),
+        sa.Column("job_id", sa.Integer),
+        required("device", WORD),
+        required("environment", sa.Text),
+        sa.Column("checked_at", MOMENT),
+        sa.Column("claim_key", NAME),
+        sa.Column("token", NAME),
+        sa.Column("watch", sa.JSON),
+        required("trials", sa.JSON),
+        sa.Column("result", sa.JSON),
+    )
+    create_numbered(
+        "changes",
+        owned_by("sweeps", "sweep_id", index=True),
+        required("kind", WORD),
+        sa.Column("issue_id", sa.Integer, sa.ForeignKey("issues.id", ondelete="CASCADE"), index=True),
+        required("package", NAME),
+        required("version", NAME),
+        required("summary", sa.Text),
+    )
+    create_work(
+        "regressions",
+        required("unfinished", sa.Integer),
+        sa.Column("change_id", sa.Integer, sa.ForeignKey("changes.id", ondelete="SET NULL")),
+        required("repository", LONG_NAME),
+        required("probes", sa.JSON),
+        required("regression", sa.JSON),
     )
 
 
