@@ -7,9 +7,11 @@ from bot.reading.report import Report
 from bot.store.tables import IssueRow, JobRow, SummaryRow
 from bot.store.work import insert
 from bot.writing.grids import results_of
+from bot.writing.labels import labels_for
 from workers.messages import Findings
 
 MESSAGE_CHARACTERS = 160
+FACTS = {"fixed": "is_fixed", "workaround": "has_workaround"}  # the columns that agree with labels
 VERDICT_COLUMNS = {"status", "kind", "layer", "package", "last_good", "first_bad", "fixed_in"}
 
 
@@ -24,13 +26,14 @@ def summarise(session: Session, issue_id: int) -> None:
         return
     findings = Findings.model_validate(standing.findings) if standing else None
     retracted = session.scalar(select(exists().where(JobRow.issue_id == issue_id, JobRow.retracted)))
+    report = Report.model_validate(job.report)
     values = {
         "repository_id": issue.repository_id,
         "opened_at": issue.opened_at,
         "is_open": issue.is_open,
         "was_retracted": retracted,
-        "words": _words([issue.title, issue.author], Report.model_validate(job.report), findings),
-        **(_verdict(findings) if findings else _no_verdict("retracted" if retracted else "pending")),
+        "words": _words([issue.title, issue.author], report, findings),
+        **(_verdict(report, findings) if findings else _no_verdict("retracted" if retracted else "pending")),
     }
     new = insert(session, SummaryRow).values(issue_id=issue_id, **values)
     session.execute(new.on_conflict_do_update(index_elements=["issue_id"], set_=values))
@@ -41,15 +44,20 @@ def searchable(text: str) -> str:
     return text.casefold().replace("\0", " ").encode(errors="replace").decode()
 
 
-def _verdict(findings: Findings) -> dict[str, object]:
+def _verdict(report: Report, findings: Findings) -> dict[str, object]:
+    labels = labels_for(report, findings, FACTS)
     return findings.model_dump(include=VERDICT_COLUMNS) | {
-        "has_workaround": any(each.verified and not each.disables_compile for each in findings.workarounds),
+        **{column: column in labels for column in FACTS.values()},
         "results": results_of(findings),
     }
 
 
 def _no_verdict(status: str) -> dict[str, object]:
-    return dict.fromkeys(VERDICT_COLUMNS) | {"status": status, "has_workaround": False, "results": {}}
+    return (
+        dict.fromkeys(VERDICT_COLUMNS)
+        | dict.fromkeys(FACTS.values(), False)
+        | {"status": status, "results": {}}
+    )
 
 
 def _words(known: list[str | None], report: Report, findings: Findings | None) -> str:

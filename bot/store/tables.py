@@ -219,7 +219,7 @@ class SummaryRow(Row):
     __table_args__ = (
         Index("ix_summaries_search", "opened_at", "issue_id", "words", "repository_id"),
         Index("ix_summaries_status", "status", "repository_id", "was_retracted", "issue_id"),
-        Index("ix_summaries_releases", "package", "first_bad", "fixed_in", "last_good", "repository_id"),
+        Index("ix_summaries_releases", "first_bad", "package", "fixed_in", "repository_id", "issue_id"),
     )
 
     issue_id: Mapped[int] = _of_issue(primary_key=True)
@@ -234,6 +234,7 @@ class SummaryRow(Row):
     last_good: Mapped[str | None] = mapped_column(Note)
     first_bad: Mapped[str | None] = mapped_column(Note)
     fixed_in: Mapped[str | None] = mapped_column(Note)
+    is_fixed: Mapped[bool]  # a later release passes, of this package or another
     has_workaround: Mapped[bool]
     words: Mapped[str] = mapped_column(Text)  # what a search looks through
     results: Mapped[Any] = mapped_column(JSON)  # by package and release

@@ -168,12 +168,13 @@ def create_summaries() -> None:
         sa.Column("kind", WORD),
         sa.Column("layer", WORD),
         *(sa.Column(name, sa.Text) for name in ("package", "last_good", "first_bad", "fixed_in")),
+        required("is_fixed", sa.Boolean),
         required("has_workaround", sa.Boolean),
         required("words", sa.Text),
         required("results", sa.JSON),
         sa.Index("ix_summaries_search", "opened_at", "issue_id", "words", "repository_id"),
         sa.Index("ix_summaries_status", "status", "repository_id", "was_retracted", "issue_id"),
-        sa.Index("ix_summaries_releases", "package", "first_bad", "fixed_in", "last_good", "repository_id"),
+        sa.Index("ix_summaries_releases", "first_bad", "package", "fixed_in", "repository_id", "issue_id"),
     )
 
 
