@@ -17,6 +17,9 @@ def triage(
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
     as_comment: Annotated[bool, typer.Option("--comment", help="Print the comment, as Markdown.")] = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the issue's page, as a single file.")
+    ] = None,
     device: Annotated[str | None, typer.Option(metavar="cpu|cuda", help="Default: cpu.")] = None,
     python: Annotated[
         str | None,
@@ -41,11 +44,13 @@ def triage(
     """Investigate an issue on this machine. Posts nothing."""
     from rich.console import Console
 
+    from bot.cli.page import check_place, write_page
     from bot.cli.progress import showing_progress
     from bot.jobs import default_matrix, plan
     from bot.reading.reader import read_issue
     from bot.settings import LabelSettings
     from bot.sources import load_issue
+    from bot.writing.account import account_of
     from bot.writing.comment import write_comment
     from bot.writing.terminal import summary
     from workers.environments.own_build import inspect_interpreter
@@ -55,9 +60,12 @@ def triage(
 
     if no_sandbox and not Path(source).is_file():
         raise UnusableInputError(f"--no-sandbox is for a local file alone, and {source} is none")
+    if html:
+        check_place(html, source)
     matrix = default_matrix(device, python, versions or ())
     profile = PROFILES[labels or LabelSettings.load().labels]
-    report = read_issue(load_issue(source))
+    issue = load_issue(source)
+    report = read_issue(issue)
     findings = plan(report, matrix)
     if isinstance(findings, Job):
         own = inspect_interpreter(interpreter) if interpreter else None
@@ -76,3 +84,7 @@ def triage(
         print(comment, end="")
     else:
         Console().print(summary(report, findings, labels_for(report, findings, profile)))
+    if html:
+        write_page(
+            html, account_of(issue.title, source, report, findings, labels_for(report, findings, profile))
+        )

@@ -64,5 +64,5 @@ def _words(known: list[str | None], report: Report, findings: Findings | None) -
     if failure := report.failure:
         known += [failure.type, (failure.message or "")[:MESSAGE_CHARACTERS]]
     if findings:
-        known += [findings.culprit, findings.known and findings.known.title]
+        known += [findings.culprit, findings.known.title if findings.known else None]
     return searchable(" ".join(filter(None, known)))

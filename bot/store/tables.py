@@ -217,9 +217,21 @@ class SummaryRow(Row):
     __tablename__ = "summaries"
     # The pages count and search within these, and never read the rows themselves.
     __table_args__ = (
-        Index("ix_summaries_search", "opened_at", "issue_id", "words", "repository_id"),
-        Index("ix_summaries_status", "status", "repository_id", "was_retracted", "issue_id"),
-        Index("ix_summaries_releases", "first_bad", "package", "fixed_in", "repository_id", "issue_id"),
+        Index(
+            "ix_summaries_search",
+            *("opened_at", "issue_id", "repository_id", "status", "is_open", "kind", "layer", "package"),
+            *("last_good", "first_bad", "fixed_in", "is_fixed", "words"),
+        ),
+        Index("ix_summaries_status", "was_retracted", "status", "repository_id", "issue_id"),
+        Index(
+            "ix_summaries_releases",
+            "fixed_in",
+            "first_bad",
+            "package",
+            "last_good",
+            "repository_id",
+            "issue_id",
+        ),
     )
 
     issue_id: Mapped[int] = _of_issue(primary_key=True)

@@ -12,6 +12,7 @@ from bot.store.database import Database, cause_of
 from bot.tasks.sending import Send
 from bot.web.health import health_routes
 from bot.web.metrics import metrics_routes
+from bot.web.pages.routes import dashboard_routes
 from bot.web.runners import RunnerRoutes
 from bot.web.webhook import webhook_routes
 
@@ -24,6 +25,8 @@ def create_app(settings: ServerSettings, runner_token: str, database: Database, 
     app.register_blueprint(RunnerRoutes(settings, runner_token, database, send).blueprint())
     app.register_blueprint(health_routes(settings, database))
     app.register_blueprint(metrics_routes(settings, database))
+    for routes in dashboard_routes(settings, database):
+        app.register_blueprint(routes)
 
     @app.errorhandler(HTTPException)
     def refuse(error: HTTPException) -> ResponseReturnValue:

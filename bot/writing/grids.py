@@ -42,6 +42,15 @@ def in_order(version: str) -> tuple[bool, Version, str]:
         return True, Version("0"), version
 
 
+def is_release(version: str) -> bool:
+    is_commit, parsed, _ = in_order(version)
+    return not (is_commit or parsed.is_prerelease or parsed.local)
+
+
+def torch_first(package: str) -> tuple[bool, str]:
+    return package != "torch", package
+
+
 def results_of(findings: Findings) -> dict[str, dict[str, Result | None]]:
     """By package and release."""
     return {

@@ -172,9 +172,21 @@ def create_summaries() -> None:
         required("has_workaround", sa.Boolean),
         required("words", sa.Text),
         required("results", sa.JSON),
-        sa.Index("ix_summaries_search", "opened_at", "issue_id", "words", "repository_id"),
-        sa.Index("ix_summaries_status", "status", "repository_id", "was_retracted", "issue_id"),
-        sa.Index("ix_summaries_releases", "first_bad", "package", "fixed_in", "repository_id", "issue_id"),
+        sa.Index(
+            "ix_summaries_search",
+            *("opened_at", "issue_id", "repository_id", "status", "is_open", "kind", "layer", "package"),
+            *("last_good", "first_bad", "fixed_in", "is_fixed", "words"),
+        ),
+        sa.Index("ix_summaries_status", "was_retracted", "status", "repository_id", "issue_id"),
+        sa.Index(
+            "ix_summaries_releases",
+            "fixed_in",
+            "first_bad",
+            "package",
+            "last_good",
+            "repository_id",
+            "issue_id",
+        ),
     )
 
 

@@ -1,0 +1,109 @@
+"""One issue: its verdict, and the trials behind it or those of the run under way."""
+
+from datetime import datetime
+
+from pydantic import BaseModel
+from sqlalchemy import select
+
+from bot.posting.standing import Verdict
+from bot.reading.report import Report
+from bot.repository_config import RepositoryConfig
+from bot.store.issues import find_issue
+from bot.store.jobs import latest_job, trials_of
+from bot.store.standing import standing_of
+from bot.store.tables import ChangeRow, CheckRow, IssueRow, JobRow, JobState
+from bot.store.views.audience import Audience
+from bot.store.views.sweeps import Change, changes
+from bot.writing.account import Account, account_of
+from bot.writing.grids import grids_so_far
+from workers.messages import Findings, Trial
+
+
+class LatestJob(BaseModel):
+    state: JobState
+    step: str | None
+    note: str | None  # why it failed or was cancelled
+    has_logs: bool
+
+
+class IssueView(Account):
+    url: str
+    author: str | None
+    opened_at: datetime
+    is_open: bool
+    is_muted: bool
+    is_shadow: bool  # its verdict was kept from GitHub
+    job: LatestJob
+    checked_at: datetime | None  # by a sweep
+    news: list[Change]  # what sweeps found
+
+    @property
+    def is_live(self) -> bool:
+        return self.job.state in ("queued", "running")
+
+
+def issue_view(audience: Audience, repository: str, number: int) -> IssueView | None:
+    issue = find_issue(audience.session, repository, number)
+    if issue is None or not audience.sees(issue):
+        return None
+    # The job is read first: if it ends in between, the page is live once more, and doesn't stop too soon.
+    job = latest_job(audience.session, issue.id)
+    if job is None:
+        return None
+    # Any other reason may hold a runner's paths.
+    note = job.note if audience.is_operator or job.unusable else None
+    latest = LatestJob(state=job.state, step=job.step, note=note, has_logs=job.has_logs)
+    return IssueView(
+        **dict(_account(audience, issue, job)),
+        url=f"{audience.settings.github_site}/{issue.repository.name}/issues/{issue.number}",
+        author=issue.author,
+        opened_at=issue.opened_at,
+        is_open=issue.is_open,
+        is_muted=issue.muted,
+        is_shadow=issue.state == "shadow",
+        job=latest,
+        checked_at=audience.session.scalar(select(CheckRow.checked_at).filter_by(issue_id=issue.id)),
+        news=changes(audience, ChangeRow.issue_id == issue.id),
+    )
+
+
+def _account(audience: Audience, issue: IssueRow, job: JobRow) -> Account:
+    standing = standing_of(audience.session, issue)
+    if verdict := standing.shown_verdict:
+        config = RepositoryConfig.model_validate(issue.repository.config or {})
+        labels = standing.labels(config.label_names(audience.settings.labels))
+        account = account_of(issue.title, issue.source, verdict.report, _findings(audience, verdict), labels)
+    else:
+        status = "retracted" if issue.retracted else "pending"
+        account = Account(title=issue.title, source=issue.source, status=status)
+    if job.state == "done" or (verdict and not job.is_active):
+        return account
+    report = Report.model_validate(job.report)
+    trials = _trials(audience, trials_of(audience.session, job.id))
+    so_far = {"trials": trials, "grids": grids_so_far(trials), "reported": report.environment}
+    given = {"script": report.snippet, "changes": report.repairs, "variables": report.variables}
+    return account.model_copy(update=so_far | given)
+
+
+def _findings(audience: Audience, verdict: Verdict) -> Findings:
+    findings = verdict.findings
+    if audience.is_operator:
+        return findings
+    answers = [each.model_copy(update={"reason": _our_words(each.reason)}) for each in findings.answers]
+    return findings.model_copy(update={"trials": _trials(audience, findings.trials), "answers": answers})
+
+
+def _trials(audience: Audience, trials: list[Trial]) -> list[Trial]:
+    return trials if audience.is_operator else [_without_runners_text(trial) for trial in trials]
+
+
+def _without_runners_text(trial: Trial) -> Trial:
+    if not trial.observation.problem:
+        return trial
+    observation = trial.observation.model_copy(update={"problem": _our_words(trial.observation.problem)})
+    return trial.model_copy(update={"reason": _our_words(trial.reason), "observation": observation})
+
+
+def _our_words(reason: str) -> str:
+    """What follows a colon is the installer's text, which may hold an index's address and password."""
+    return reason.partition(":")[0]

@@ -1,0 +1,91 @@
+"""The live runners, and the jobs that run or wait."""
+
+from datetime import datetime
+
+from pydantic import BaseModel
+from sqlalchemy import func, select
+
+from bot.store.marks import is_paused
+from bot.store.queue import Priority
+from bot.store.runners import live_runners
+from bot.store.tables import IssueRow, JobRow, JobState
+from bot.store.views.audience import Audience
+from workers.messages import Device
+
+MOST_JOBS = 50
+
+
+class Runner(BaseModel):
+    name: str  # its host's, for the operator; a number for anyone else
+    device: Device
+    seen_at: datetime
+    is_busy: bool
+
+
+class Queued(BaseModel):
+    repository: str
+    number: int
+    title: str
+    state: JobState
+    device: Device | None
+    asked_by: str  # maintainer, author or backfill
+    since: datetime
+    runner: str | None
+    step: str | None
+
+
+class Runners(BaseModel):
+    paused: bool
+    runners: list[Runner]
+    running: list[Queued]
+    queued: list[Queued]  # the first of them
+    queue_length: int
+
+
+def runners(audience: Audience) -> Runners:
+    session = audience.session
+    live = live_runners(session, audience.settings)
+    names = {
+        (row.token, row.name): row.name if audience.is_operator else f"runner {place}"
+        for place, row in enumerate(live, start=1)
+    }
+    busy = {
+        tuple(row) for row in session.execute(select(JobRow.token, JobRow.runner).filter_by(state="running"))
+    }
+    waiting = (
+        select(func.count()).join_from(JobRow, IssueRow).where(JobRow.state == "queued", audience.issues)
+    )
+    return Runners(
+        paused=is_paused(session),
+        runners=[
+            Runner(
+                name=names[row.token, row.name],
+                device=row.device,
+                seen_at=row.beat_at,
+                is_busy=(row.token, row.name) in busy,
+            )
+            for row in live
+        ],
+        running=_jobs(audience, "running", names),
+        queued=_jobs(audience, "queued", {}),
+        queue_length=session.execute(waiting).scalar_one(),
+    )
+
+
+def _jobs(audience: Audience, state: JobState, names: dict[tuple[str, str], str]) -> list[Queued]:
+    since = func.coalesce(JobRow.started_at, JobRow.created_at).label("since")
+    job = (JobRow.state, JobRow.device, JobRow.priority, JobRow.step, JobRow.token, JobRow.runner, since)
+    query = (
+        select(IssueRow.repository_id, IssueRow.number, IssueRow.title, *job)
+        .join_from(JobRow, IssueRow)
+        .where(JobRow.state == state, audience.issues)
+        .order_by(JobRow.priority, JobRow.id)
+    )
+    return [
+        Queued(
+            **row._asdict() | {"runner": names.get((row.token, row.runner))},
+            asked_by=Priority(row.priority).name.lower(),
+            repository=audience.repositories[row.repository_id],
+        )
+        for row in audience.session.execute(query.limit(MOST_JOBS))
+    ]

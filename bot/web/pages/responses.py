@@ -1,0 +1,22 @@
+"""A page or its JSON as an answer to the request in hand."""
+
+from flask import Response, g, request, url_for
+from pydantic import BaseModel
+
+from bot.web.pages.rendering import POLICY, render
+
+HEADERS = {
+    "Content-Security-Policy": f"{POLICY}; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",  # an address may name a private repository
+    "Cache-Control": "no-store",  # and a public one may turn private
+}
+
+
+def page(template: str, **values: object) -> Response:
+    text = render(template, url_for=url_for, request=request, is_operator=g.get("is_operator"), **values)
+    return Response(text, headers=HEADERS, mimetype="text/html")
+
+
+def as_json(view: BaseModel) -> Response:
+    return Response(view.model_dump_json(), headers=HEADERS, mimetype="application/json")

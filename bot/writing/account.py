@@ -1,0 +1,44 @@
+"""All that one issue's page tells of its investigation."""
+
+from pydantic import BaseModel
+
+from bot.reading.report import Report
+from bot.writing.comment import answers, repeating_command
+from bot.writing.grids import Grid, grids_of
+from bot.writing.verdict import diagnosis, verdict
+from workers.messages import Findings, ReportedEnvironment, Trial
+
+
+class Account(BaseModel):
+    title: str
+    source: str
+    status: str = "pending"
+    verdict: list[str] = []  # paragraphs of Markdown, as in the comment
+    labels: list[str] = []
+    reported: ReportedEnvironment = ReportedEnvironment()
+    findings: Findings | None = None  # without their trials
+    grids: list[Grid] = []
+    trials: list[Trial] = []
+    script: str | None = None
+    variables: dict[str, str] = {}
+    changes: list[str] = []
+    command: str | None = None  # repeats the result
+
+
+def account_of(title: str, source: str, report: Report, findings: Findings, labels: list[str]) -> Account:
+    is_template = findings.status == "known-failure"
+    return Account(
+        title=title,
+        source=source,
+        status=findings.status,
+        verdict=list(filter(None, [*verdict(report, findings), diagnosis(findings), answers(findings)])),
+        labels=labels,
+        reported=report.environment,
+        findings=findings.model_copy(update={"trials": []}),
+        grids=grids_of(findings),
+        trials=findings.trials,
+        script=findings.script or report.snippet,
+        variables={} if is_template else report.variables,
+        changes=[*findings.changes, *([] if is_template else report.repairs)],
+        command=findings.baseline and repeating_command(findings, findings.baseline, source),
+    )
