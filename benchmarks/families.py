@@ -20,7 +20,7 @@ from workers.observation import Observation
 from workers.runner import Runner
 from workers.settings import RunnerSettings
 
-SCRIPTS = Path(__file__).parents[1] / "examples" / "families"
+SCRIPTS = Path(__file__).parents[1] / "repro_templates" / "usages"
 PYTHON = "3.11"
 OLD_TORCH, NEW_TORCH = "2.6.0", "2.14.1"
 # Qwen-Image came with torch 2.8, and the Dynamo of 2.6 fails on it.

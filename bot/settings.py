@@ -1,10 +1,13 @@
 """The bot's settings."""
 
+import re
+from datetime import time
 from urllib.parse import urlsplit
 
-from pydantic import Field, HttpUrl, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, HttpUrl, PositiveFloat, PositiveInt, ValidationInfo, field_validator
 from pydantic_core import PydanticCustomError
 
+from bot.github.events import REPOSITORY_NAME
 from bot.writing.labels import ProfileName
 from workers.link import LinkSettings
 from workers.settings import Settings
@@ -14,6 +17,18 @@ def public_address(text: str) -> str:
     """From the bot's address as people type it. Raises ValueError."""
     address = HttpUrl(text.strip() if "://" in text else f"https://{text.strip()}")
     return str(address).rstrip("/").removesuffix("/webhook")
+
+
+def repository_named(text: str) -> str | None:
+    """From `owner/repo`, or its address."""
+    match = re.fullmatch(
+        rf"(?:(?:https?://)?[\w-]+[.:][\w.:-]+/)?({REPOSITORY_NAME})(?:/issues)?/?", text.strip()
+    )
+    return match[1].removesuffix(".git") if match else None
+
+
+def _owners_in(text: str) -> set[str]:
+    return set(text.lower().replace(",", " ").replace("@", " ").split())
 
 
 class GitHubSettings(Settings):
@@ -59,8 +74,34 @@ class ServerSettings(StoreSettings, GitHubSettings, LabelSettings):
     writes_per_minute: PositiveInt = 70
     writes_per_hour: PositiveInt = 450
     keep_logs_days: float = Field(default=30, gt=0, le=36500)
+    sweep_hour: time | None = time(3)  # in UTC
+    sweep_minutes: float = Field(default=240, gt=0, le=7 * 24 * 60)
+    sweep_tracker: str | None = None
     public_url: str | None = None
     operator_token: str | None = Field(default=None, min_length=16, repr=False)
+
+    @field_validator("sweep_hour", mode="before")
+    @classmethod
+    def _time_of_day(cls, given: object) -> time | None:
+        text = str(given).strip().lower()
+        if text in ("off", "never", "none"):
+            return None
+        match = re.fullmatch(r"([01]?\d|2[0-3])(?::([0-5]\d)(?::00)?)? ?(?:utc|z)?", text)
+        if not match:
+            raise PydanticCustomError("hour", "it is an hour in UTC, such as 3 or 22:30, or else off")
+        return time(int(match[1]), int(match[2] or 0))
+
+    @field_validator("sweep_tracker")
+    @classmethod
+    def _served_repository(cls, text: str | None, others: ValidationInfo) -> str | None:
+        if text is None:
+            return None
+        name = repository_named(text)
+        if not name:
+            raise PydanticCustomError("repository", "it is neither a repository's URL nor owner/repo")
+        if name.partition("/")[0].lower() not in _owners_in(others.data.get("owners", "")):
+            raise PydanticCustomError("repository", "its owner is not among the OWNERS served")
+        return name
 
     @field_validator("public_url")
     @classmethod
@@ -88,7 +129,7 @@ class ServerSettings(StoreSettings, GitHubSettings, LabelSettings):
 
     @property
     def served_owners(self) -> set[str]:
-        return set(self.owners.lower().replace(",", " ").replace("@", " ").split())
+        return _owners_in(self.owners)
 
     def serves(self, repository: str) -> bool:
         return repository.partition("/")[0].lower() in self.served_owners

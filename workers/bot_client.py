@@ -8,6 +8,7 @@ from requests.adapters import HTTPAdapter, Retry
 
 from workers.messages import Findings, Message, Trial
 from workers.protocol import Applicant, Beat, Claim, Presence, Setback, Welcome
+from workers.sweep.messages import Round
 
 TIMEOUT_SECONDS = 20
 # About a minute in all, which outlasts a restart of the bot. Each request is safe to repeat.
@@ -49,9 +50,19 @@ class BotClient:
     def release(self, claim: Claim) -> None:
         self._report(claim, "release", Message())
 
+    def claim_round(self, presence: Presence) -> Round | None:
+        response = self._post("rounds", Applicant(**dict(presence), key=uuid.uuid4().hex), PATIENT)
+        return Round.model_validate_json(response.content) if response.content else None
+
+    def report_on_round(self, held: Round, path: str, message: Message, retry: Retry | int = 0) -> None:
+        self._post_if_ours(f"rounds/{held.key}/{path}", message, retry)
+
     def _report(self, claim: Claim, path: str, message: Message, retry: Retry | int = 0) -> None:
+        self._post_if_ours(f"jobs/{claim.job_id}/attempts/{claim.attempt}/{path}", message, retry)
+
+    def _post_if_ours(self, path: str, message: Message, retry: Retry | int) -> None:
         try:
-            self._post(f"jobs/{claim.job_id}/attempts/{claim.attempt}/{path}", message, retry)
+            self._post(path, message, retry)
         except requests.HTTPError as error:
             if error.response.status_code in (HTTPStatus.CONFLICT, HTTPStatus.UNAUTHORIZED):
                 raise NotOursError from None

@@ -142,6 +142,17 @@ class Workaround(Message):
     disables_compile: bool = False
     verified_on: str | None = None  # the release that the good trial ran on
     package: str | None = None  # whose release that is
+    withdrawn_in: str | None = None  # where a sweep saw it stop working: "torch 2.7.0"
+
+
+class Turn(Message):
+    """A version at which a sweep saw the outcome change. Both sides were confirmed."""
+
+    package: str
+    version: str
+    passes: bool
+    after: str  # the nearest earlier version with the other outcome
+    sharp: bool  # whether the two are neighbours
 
 
 class History(Message):
@@ -192,6 +203,7 @@ class Findings(History):
     models: Models | None = None
     changes: list[str] = []  # what the runner changed in it
     answers: list[Answer] = []  # to the job's attempts
+    turns: list[Turn] = []  # in the order seen
     trials: list[Trial] = []
 
     @property

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from packaging.version import Version
 
+from workers.environments.commits import Commits, parse_repositories
 from workers.environments.disk import GB, Disk
 from workers.environments.environment import Environment
 from workers.environments.index import Index, Release, configured_index
@@ -16,6 +17,7 @@ from workers.environments.offers import Offers
 from workers.environments.own_build import OwnBuild
 from workers.environments.pythons import Pythons
 from workers.environments.store import Store
+from workers.environments.tracks import release_under
 from workers.errors import BrokenRunnerError
 from workers.hub import Hub
 from workers.investigation.bench import Experiment, Result
@@ -49,6 +51,7 @@ class Runner:
         )
         self.interpreters = Pythons(self.disk.downloads)
         self.store = Store(self.disk, Installer(self.offers.index.url, self.disk.cache), self.sandbox)
+        self.sources = Commits(self.disk, parse_repositories(settings.repositories))
         self.hub = Hub(self.disk.root / "hub")
         self.trials = TrialRunner(settings, self.sandbox, forks=confined and settings.warm_processes)
         self.width = max(1, min(settings.parallel_trials, int(settings.memory_budget_gb / TRIAL_GB)))
@@ -109,6 +112,9 @@ class Runner:
     def nightlies(self) -> list[Release]:
         return [] if self.own_alone else self.offers.nightlies()
 
+    def commits(self, package: str, release: Release) -> list[Release]:
+        return self.sources.since(package, release)
+
     def pythons(self) -> list[str]:
         return [self.own.python] if self.own else self.interpreters.available()
 
@@ -136,6 +142,15 @@ class Runner:
         self, cell: Cell, on_work: Callable[[str], None], *, inductor: bool, any_python: bool = False
     ) -> Iterator[Environment]:
         """Raises InstallError."""
+        released = {name: release_under(version) for name, version in cell.packages.items()}
+        if released != cell.packages:
+            installed = cell.model_copy(update={"packages": released})
+            with (
+                self.environment(installed, on_work, inductor=inductor, any_python=any_python) as built,
+                self.sources.laid_over(built, cell) as laid,
+            ):
+                yield laid
+            return
         releases = {name: self._release(name, version) for name, version in cell.packages.items()}
         for name, release in releases.items():
             if cell.python not in release.pythons and not (any_python and cell.python in release.wheels):
@@ -160,7 +175,10 @@ class Runner:
 
     def _release(self, package: str, version: str) -> Release:
         releases = {release.version: release for release in self.releases(package)}
-        return releases.get(version) or next(each for each in self.nightlies() if each.version == version)
+        found = releases.get(version) or next((n for n in self.nightlies() if n.version == version), None)
+        if not found:
+            raise InstallError(f"{package} {version} is no longer on the index")
+        return found
 
     def _provide_python(self, python: str | None) -> None:
         if self.interpreters.find(python) if python else self.pythons():

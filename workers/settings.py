@@ -38,6 +38,7 @@ class RunnerSettings(Settings):
     index_url: str | None = None
     torch_index_urls: str = ""  # with spaces between
     nightly_index_url: str | None = None
+    repositories: str = Field(default="", repr=False)  # diffusers=URL, with spaces between
     trial_seconds: PositiveInt = 300
     trial_memory_gb: PositiveFloat = 6
     trial_scratch_gb: PositiveFloat = 2

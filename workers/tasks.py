@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NoReturn
 
 from celery.exceptions import WorkerShutdown
@@ -18,6 +19,7 @@ from workers.broker import WAKE, consume, create_celery, runner_queue
 from workers.errors import BrokenRunnerError
 from workers.link import LinkSettings, find_link
 from workers.protocol import Presence
+from workers.sweep.rounds import RoundAttempt, Sweeper
 
 # An investigation that is ended waits for its running trials. Past this, they die with the process.
 WIND_UP_SECONDS = 5
@@ -28,19 +30,24 @@ log = logging.getLogger(__name__)
 
 class Shift:
     def __init__(
-        self, settings: LinkSettings, investigate: Investigate, interrupt: Callable[[], None]
+        self,
+        settings: LinkSettings,
+        investigate: Investigate,
+        interrupt: Callable[[], None],
+        sweeper: Sweeper | None = None,
     ) -> None:
         self._settings = settings
         self._investigate = investigate
         self._interrupt = interrupt
+        self._sweeper = sweeper
         self._name = f"{socket.gethostname()}:{os.getpid()}"
         self._idle = True
 
     def take_jobs(self) -> None:
         self._idle = False
         try:
-            while claim := (bot := self._bot()).claim(self._presence()):
-                _run_until_stopped(JobAttempt(bot, claim, self._interrupt), self._investigate)
+            while self._take_one(self._bot()):
+                pass
         except (BrokenRunnerError, RequestException) as error:
             log.error("can't ask the bot for a job: %s", error)
         finally:
@@ -57,6 +64,18 @@ class Shift:
                     log.warning("the bot is away or refuses us: %s", error)
             time.sleep(seconds)
 
+    def _take_one(self, bot: BotClient) -> bool:
+        """An issue's job goes before a sweep's checks. False if there is neither."""
+        if claim := bot.claim(self._presence()):
+            job = JobAttempt(bot, claim, self._interrupt)
+            _run_until_stopped(partial(job.run, self._investigate), job.hand_back)
+            return True
+        if self._sweeper and (held := bot.claim_round(self._presence())):
+            checks = RoundAttempt(bot, held, self._sweeper)
+            _run_until_stopped(checks.run, checks.hand_back)
+            return True
+        return False
+
     def _bot(self) -> BotClient:
         # Looked up each time: the bot may start after us, or come back on another port.
         return BotClient(*find_link(self._settings))
@@ -66,10 +85,13 @@ class Shift:
 
 
 def work(
-    settings: LinkSettings, investigate: Investigate, interrupt: Callable[[], None] = lambda: None
+    settings: LinkSettings,
+    investigate: Investigate,
+    interrupt: Callable[[], None] = lambda: None,
+    sweeper: Sweeper | None = None,
 ) -> int:
     """Take jobs for this runner's device until a signal. Gives the exit status."""
-    shift = Shift(settings, investigate, interrupt)
+    shift = Shift(settings, investigate, interrupt, sweeper)
 
     def wake() -> None:  # Celery takes no bound method
         shift.take_jobs()
@@ -81,18 +103,18 @@ def work(
     return consume(celery, runner_queue(settings.device))
 
 
-def _run_until_stopped(attempt: JobAttempt, investigate: Investigate) -> None:
+def _run_until_stopped(run: Callable[[], None], hand_back: Callable[[], None]) -> None:
     """Left to itself, Celery would answer SIGTERM by waiting for the task, which takes minutes."""
 
     def stop(**_: object) -> NoReturn:
         deadline = threading.Timer(WIND_UP_SECONDS, os._exit, [0])
         deadline.daemon = True
         deadline.start()
-        attempt.hand_back()
+        hand_back()
         raise WorkerShutdown(0)
 
     worker_shutting_down.connect(stop)
     try:
-        attempt.run(investigate)
+        run()
     finally:
         worker_shutting_down.disconnect(stop)

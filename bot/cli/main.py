@@ -12,6 +12,7 @@ from bot.cli.operating import pause, resume, retry, status
 from bot.cli.read import read
 from bot.cli.serve import clock, control, serve, web
 from bot.cli.setup import check_config, setup
+from bot.cli.sweep import sweep
 from bot.cli.tokens import tokens
 from bot.cli.triage import triage
 from bot.cli.worker import worker
@@ -29,7 +30,7 @@ app.command()(doctor)
 app.add_typer(environments, name="environments")
 for command in (setup, serve, worker, web, control, clock):
     app.command(rich_help_panel="Running the App")(command)
-for chore in (status, retry, pause, resume, backfill, check_config, erase, backup, restore):
+for chore in (status, sweep, retry, pause, resume, backfill, check_config, erase, backup, restore):
     app.command(rich_help_panel="Operating it")(chore)
 app.add_typer(tokens, name="tokens", rich_help_panel="Operating it")
 

@@ -1,6 +1,5 @@
 """What the operator's commands share: the bot's database, and names as people type them."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -36,12 +35,9 @@ def opened_record(*, may_be_new: bool = False) -> Iterator["Database"]:
 
 
 def repository_in(text: str) -> str:
-    """From `owner/repo`, or its address."""
-    from bot.github.events import REPOSITORY_NAME
+    from bot.settings import repository_named
 
-    match = re.fullmatch(
-        rf"(?:(?:https?://)?[\w-]+[.:][\w.:-]+/)?({REPOSITORY_NAME})(?:/issues)?/?", text.strip()
-    )
-    if not match:
+    name = repository_named(text)
+    if not name:
         raise UnusableInputError(f"{text}: neither a repository's URL nor owner/repo")
-    return match[1].removesuffix(".git")
+    return name

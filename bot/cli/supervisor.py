@@ -34,9 +34,14 @@ class Child:
             self._command,
             env=self._environment,
             stdin=subprocess.DEVNULL,
+            stdout=2,  # all that a child says is log
             start_new_session=True,  # Ctrl-C reaches us alone, and we end the children in order
             preexec_fn=lambda: set_pdeathsig(signal.SIGKILL),
         )
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
 
     def status(self) -> int | None:
         return self._process.poll() if self._process else None

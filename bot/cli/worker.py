@@ -24,10 +24,11 @@ def worker(
 
     from workers.link import LinkSettings
     from workers.runner import Runner
+    from workers.sweep.rounds import Sweeper
     from workers.tasks import work
 
     start_log("runner")
     settings = LinkSettings.load()
     runner = Runner(RunnerSettings.load())
     runner.check(settings.device)  # or it would use up the attempts of jobs that another runner could do
-    raise typer.Exit(work(settings, runner.investigate, runner.interrupt))
+    raise typer.Exit(work(settings, runner.investigate, runner.interrupt, Sweeper(runner)))

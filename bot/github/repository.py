@@ -11,7 +11,7 @@ from pydantic import AliasPath, BaseModel, Field, TypeAdapter
 from bot.github.errors import unless_missing
 from bot.github.events import EventIssue, Repository
 from bot.github.paging import pages
-from bot.github.thread import IssueThread
+from bot.github.thread import IssueThread, key_of
 
 STEERING_ROLES = {"triage", "write", "maintain", "admin"}
 
@@ -60,6 +60,20 @@ class RemoteRepository:
         query = {"state": state} | ({"labels": ",".join(labels)} if labels else {})
         listed = map(EventIssue.model_validate, pages(self._requester, f"{self._path}/issues", query))
         return (issue for issue in listed if issue.pull_request is None)
+
+    def file_issue(self, title: str, body: str) -> EventIssue:
+        fields = {"title": title, "body": body}
+        return EventIssue.model_validate(
+            self._requester.requestJsonAndCheck("POST", f"{self._path}/issues", input=fields)[1]
+        )
+
+    def our_issue(self, key: str) -> EventIssue | None:
+        """The one that the App filed with this marker."""
+        query = {"state": "all", "creator": self._our_login()}
+        listed = map(EventIssue.model_validate, pages(self._requester, f"{self._path}/issues", query))
+        return next(
+            (each for each in listed if key_of(each) == key and each.author == query["creator"]), None
+        )
 
     def thread(self, number: int, before_write: Callable[[], None] = lambda: None) -> IssueThread:
         return IssueThread(self._repository.get_issue(number), self._our_login, before_write)

@@ -8,7 +8,7 @@ from github.Issue import Issue
 from pydantic import BaseModel
 
 from bot.github.errors import unless_missing
-from bot.github.events import Account, EventComment, EventIssue, Label
+from bot.github.events import Account, EventComment, EventIssue, Label, Post
 from bot.github.paging import pages
 
 VERDICT = "verdict"
@@ -26,8 +26,8 @@ def marked(text: str, key: str) -> str:
     return f"{text.rstrip()}\n\n<!-- compile-triage: {key} -->"
 
 
-def key_of(comment: EventComment) -> str | None:
-    match = MARKER.search((comment.body or "")[-300:])
+def key_of(post: Post) -> str | None:
+    match = MARKER.search((post.body or "")[-300:])
     return match[1] if match else None
 
 

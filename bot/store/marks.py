@@ -12,6 +12,7 @@ from bot.store.work import insert
 PAUSED = "paused"
 RECOVERED = "recover"  # and so the proof that clock, broker and control work together
 CAUGHT_UP = "caught up to"
+SWEPT = "swept"  # when the last sweep began, or else the clock first ticked
 
 
 def read_mark(session: Session, name: str) -> datetime | None:

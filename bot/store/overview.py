@@ -11,6 +11,7 @@ from bot.store.columns import now
 from bot.store.marks import RECOVERED, is_paused, read_mark
 from bot.store.runners import live_runners, stand_in_for
 from bot.store.standing import verdict_of
+from bot.store.sweeps.troubles import sweep_troubles
 from bot.store.tables import DeliveryRow, IssueRow, JobRow, RepositoryRow
 from bot.writing.verdict import verdict
 from workers.messages import Device
@@ -79,6 +80,7 @@ def failures(session: Session) -> list[tuple[str, str]]:
         ),
         *((f"{row.source}, {row.state}", str(row.note)) for row in issues),
         *((f"{row.name}, configuration", str(row.config_mistake)) for row in repositories),
+        *sweep_troubles(session),
     ]
 
 

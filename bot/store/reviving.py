@@ -7,7 +7,7 @@ from bot.store.columns import now
 from bot.store.issues import request_publishing
 from bot.store.leases import requeue
 from bot.store.overview import failed_jobs
-from bot.store.tables import DeliveryRow, IssueRow
+from bot.store.tables import DeliveryRow, IssueRow, RegressionRow
 
 
 def revive(session: Session) -> dict[str, int]:
@@ -15,6 +15,8 @@ def revive(session: Session) -> dict[str, int]:
     failed = update(DeliveryRow).filter_by(state="failed")
     again = failed.values(state="pending", due_at=now(), failures=0, unfinished=0, note=None)
     deliveries = session.scalars(again.returning(DeliveryRow.id)).all()
+    unfiled = update(RegressionRow).filter_by(state="failed")
+    session.execute(unfiled.values(state="pending", due_at=now(), failures=0, unfinished=0, note=None))
     issue_ids = session.scalars(select(IssueRow.id).where(IssueRow.state.in_(["failed", "locked"]))).all()
     for issue_id in issue_ids:
         request_publishing(session, issue_id)

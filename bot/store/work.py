@@ -7,8 +7,9 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
 from bot.store.columns import after, now
-from bot.store.tables import ControlWork, Row, Work
+from bot.store.tables import ControlWork, Numbered, Row, Work
 
+N = TypeVar("N", bound=Numbered)
 W = TypeVar("W", bound=Work)
 C = TypeVar("C", bound=ControlWork)
 
@@ -28,8 +29,8 @@ def due_ids(session: Session, table: type[Work]) -> list[int]:
 
 
 def change(
-    session: Session, table: type[W], row_id: int, *conditions: ColumnElement[bool], **values: object
-) -> W | None:
+    session: Session, table: type[N], row_id: int, *conditions: ColumnElement[bool], **values: object
+) -> N | None:
     """The changed row, locked until the transaction ends; or None, if the conditions didn't hold."""
     statement = update(table).where(table.id == row_id, *conditions).values(values).returning(table)
     return session.scalar(statement.execution_options(synchronize_session=False, populate_existing=True))

@@ -16,7 +16,9 @@ from bot.tasks.context import Context
 from bot.tasks.ingest import ingest
 from bot.tasks.publish import publish
 from bot.tasks.recover import recover, tidy
-from bot.tasks.sending import CATCH_UP, INGEST, PUBLISH, RECOVER, TIDY, send_now
+from bot.tasks.sending import CATCH_UP, FILE, INGEST, PUBLISH, RECOVER, SWEEP, TIDY, send_now
+from bot.tasks.sweep.filing import file_regression
+from bot.tasks.sweep.steps import sweep
 from workers.broker import CONTROL_QUEUE, consume, create_celery, queue_length
 
 TASKS: dict[str, Callable[..., None]] = {
@@ -25,6 +27,8 @@ TASKS: dict[str, Callable[..., None]] = {
     RECOVER: recover,
     CATCH_UP: catch_up,
     TIDY: tidy,
+    SWEEP: sweep,
+    FILE: file_regression,
 }
 
 log = logging.getLogger(__name__)

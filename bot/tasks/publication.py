@@ -51,7 +51,7 @@ class Publication:
         if shown.locked:
             return "locked", LOCKED
         ours = self._thread.our_comments()
-        self._send(notices, ours)
+        self._send([each for each in notices if each.addressee], ours)
         for comments in ours.values():  # a second one is possible only if GitHub was slow to list the first
             for extra in comments[1:]:
                 self._thread.delete(extra.id)
@@ -60,6 +60,12 @@ class Publication:
         if standing.steering.retracted or not standing.steering.muted:
             wanted = standing.labels(config.label_names(self._context.settings.labels))
             put_labels(self._database, self._thread, issue.id, shown.labels, wanted)
+        # A sweep's news is addressed to nobody. It points to the verdict, so it comes after it.
+        news = [each for each in notices if not each.addressee]
+        if standing.steering.muted or standing.steering.retracted:
+            self._settle(*news)
+        else:
+            self._send(news, ours)
         # An earlier attempt may have posted too, and GitHub been slow to list it. So look once more.
         unsure = self._has_posted and (issue.failures > 0 or issue.unfinished > 1)
         return "publishing" if unsure else "published", None

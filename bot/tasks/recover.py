@@ -5,10 +5,11 @@ from bot.store.database import Database
 from bot.store.erasing import drop_old_logs
 from bot.store.leases import expire_lease
 from bot.store.marks import RECOVERED, is_paused, set_mark, take_turn
-from bot.store.tables import DeliveryRow, IssueRow, JobRow
+from bot.store.sweeps.nights import is_sweep_owed
+from bot.store.tables import DeliveryRow, IssueRow, JobRow, RegressionRow
 from bot.store.work import BATCH, due_ids
 from bot.tasks.context import Context
-from bot.tasks.sending import CATCH_UP, INGEST, PUBLISH, TIDY, Call
+from bot.tasks.sending import CATCH_UP, FILE, INGEST, PUBLISH, SWEEP, TIDY, Call
 
 # By default, every five minutes and every hour.
 CHORE_TICKS = {CATCH_UP: 30, TIDY: 360}
@@ -29,6 +30,8 @@ def recover(context: Context) -> None:
     if calls and context.queue_length() >= BATCH:
         calls = []
     calls += [Call(chore) for chore, ticks in CHORE_TICKS.items() if _is_turn(database, chore, ticks * tick)]
+    with database.begin() as session:
+        calls += [Call(SWEEP)] * is_sweep_owed(session, context.settings.sweep_hour)
     for call in calls:
         context.send(call)
     with database.begin() as session:  # or a pass that outlasts a tick would be followed by the next at once
@@ -47,6 +50,7 @@ def _owed_calls(database: Database) -> list[Call]:
         calls = [Call(INGEST, row_id) for row_id in due_ids(session, DeliveryRow)]
         if not is_paused(session):
             calls += [Call(PUBLISH, row_id) for row_id in due_ids(session, IssueRow)]
+            calls += [Call(FILE, row_id) for row_id in due_ids(session, RegressionRow)]
     return calls
 
 

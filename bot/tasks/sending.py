@@ -17,6 +17,8 @@ PUBLISH = "publish"
 RECOVER = "recover"
 CATCH_UP = "catch-up"
 TIDY = "tidy"
+SWEEP = "sweep"
+FILE = "file"
 
 BACKLOG = 1000
 

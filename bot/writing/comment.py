@@ -6,6 +6,7 @@ from bot.reading.report import Report
 from bot.writing.history import entries_of, untested
 from bot.writing.markdown import block, folded, span, table
 from bot.writing.tables import release_tables, reported_versions
+from bot.writing.turns import turn_lines
 from bot.writing.verdict import diagnosis, verdict
 from workers.messages import Cell, Findings
 
@@ -20,7 +21,11 @@ def write_comment(report: Report, findings: Findings, source: str) -> str:
     """`source` is what `compile-triage triage` takes to find the issue again."""
     if findings.status == "ignored":
         return ""
-    parts = ["  \n".join(verdict(report, findings)), diagnosis(findings), answers(findings)]
+    parts = [
+        "  \n".join([*verdict(report, findings), *turn_lines(findings)]),
+        diagnosis(findings),
+        answers(findings),
+    ]
     parts += release_tables(report, findings, findings.baseline) if findings.baseline else []
     parts.append(_workarounds(findings))
     if findings.baseline:
@@ -56,6 +61,8 @@ def _workarounds(findings: Findings) -> str:
         status = (
             f"verified on {workaround.package} {workaround.verified_on}"
             if workaround.verified
+            else f"withdrawn: it no longer works on {workaround.withdrawn_in}"
+            if workaround.withdrawn_in
             else "untested"
         )
         language = "shell" if workaround.code.startswith("pip ") else "python"

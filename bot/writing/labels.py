@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 from bot.reading.report import Report
+from bot.writing.turns import is_back, is_fixed_ahead
 from workers.messages import Findings
 
 ProfileName = Literal["neutral", "pytorch", "diffusers"]
@@ -19,6 +20,7 @@ NEUTRAL = {
     "needs-versions": "needs versions",
     "regression": "regression",
     "fixed": "fixed in newer release",
+    "back": "failing again",
     "wrong-result": "wrong result",
     "crash": "crash",
     "hang": "hang",
@@ -59,10 +61,12 @@ def labels_for(report: Report, findings: Findings | None, profile: Mapping[str, 
 def _facts(report: Report, findings: Findings) -> list[str]:
     cures = [each for each in findings.workarounds if each.verified and not each.disables_compile]
     on_cpu = findings.baseline is not None and findings.baseline.device == "cpu" and not findings.moved_to_cpu
+    is_cured = any(each.next_good and not each.fails_again for each in [findings, *findings.others])
     holds = {
         "needs-versions": findings.status in ("inconclusive", "needs-repro") and not report.environment.torch,
-        "regression": findings.last_good,
-        "fixed": any(each.next_good and not each.fails_again for each in [findings, *findings.others]),
+        "regression": findings.last_good or is_back(findings),
+        "fixed": (is_cured or is_fixed_ahead(findings)) and not is_back(findings),
+        "back": is_back(findings),
         # With no GPU trial, only a failure in the C++ code generator is known to be the CPU's alone.
         "cpu-inductor": findings.layer == "inductor" and on_cpu and _blames_cpp(findings),
         "dynamic-shapes": any("dynamic=False" in each.code for each in cures),

@@ -5,6 +5,7 @@ from packaging.version import Version
 from bot.reading.report import Report
 from bot.writing.history import entries_of
 from bot.writing.markdown import span
+from bot.writing.turns import git_name
 from workers.messages import Findings, History, Kind, Layer, Models, Workaround
 
 REPOSITORIES = {
@@ -78,7 +79,7 @@ def diagnosis(findings: Findings) -> str:
     remedies = [
         f"- {each.title[:1].upper()}{each.title[1:]} ({'verified' if each.verified else 'untested'})"
         for each in findings.workarounds
-        if each.title in known.remedies
+        if each.title in known.remedies and not each.withdrawn_in
     ]
     return "\n\n".join([f"{opening} {' '.join(known.cause.split())}", "\n".join(remedies)]).strip()
 
@@ -143,8 +144,8 @@ def _beginning(findings: Findings, bad_versions: list[str]) -> tuple[str, str]:
         return f"Reproduced on {package} {findings.baseline_release}", known
     bad = next(version for version in bad_versions if Version(version) > Version(good))
     url = (
-        f"https://github.com/{REPOSITORIES[package]}/compare/v{good}...v{bad}"
-        if package in REPOSITORIES
+        f"https://github.com/{REPOSITORIES[package]}/compare/{git_name(good)}...{git_name(bad)}"
+        if package in REPOSITORIES and git_name(good) and git_name(bad)
         else ""
     )
     last_good = f"Last good: {good}" + (f" ([compare]({url})). " if url else ". ")

@@ -33,6 +33,7 @@ ROUTES = {
     "get_file": ("GET", f"{REPO}/contents/<path:path>"),
     "get_permission": ("GET", f"{REPO}/collaborators/<login>/permission"),
     "list_issues": ("GET", f"{REPO}/issues"),
+    "create_issue": ("POST", f"{REPO}/issues"),
     "get_issue": ("GET", ISSUE),
     "list_events": ("GET", f"{ISSUE}/events"),
     "list_comments": ("GET", f"{ISSUE}/comments"),
@@ -140,6 +141,11 @@ class GitHub(World):
             if state in ("all", each.state) and labels <= {*each.labels}
         ]
         return paged(found[::-1], self.get_issue)
+
+    def create_issue(self, repository):
+        return self.get_issue(
+            self.open_issue(self._body(), request.json["title"], APP_LOGIN, repository)
+        ), 201
 
     def get_issue(self, issue):
         return shapes.issue(self.address, issue)

@@ -8,7 +8,7 @@ from bot.github.app import GitHubApp
 from bot.jobs import default_matrix
 from bot.store.columns import Moment, after
 from bot.store.marks import RECOVERED, clear_mark, set_mark
-from bot.store.tables import DeliveryRow, IssueRow, JobRow, MarkRow, Row
+from bot.store.tables import CheckRow, DeliveryRow, IssueRow, JobRow, MarkRow, RegressionRow, Row
 from bot.tasks.context import Context
 from bot.tasks.control import TASKS
 from bot.tasks.recover import CHORE_TICKS, recover
@@ -98,7 +98,7 @@ class Bot:
 
     def end_waits(self):
         with self.database.begin() as session:
-            for table in (DeliveryRow, IssueRow, JobRow):
+            for table in (DeliveryRow, IssueRow, JobRow, CheckRow, RegressionRow):
                 session.execute(update(table).where(table.due_at.is_not(None)).values(due_at=after(-1)))
             session.execute(update(JobRow).values(held_until=after(-1)))
             session.execute(delete(MarkRow).where(MarkRow.name.startswith("limit")))

@@ -14,11 +14,12 @@ class Environment:
     mounts: dict[str, Path]
     folder: Path | None = None  # None for an interpreter that we didn't build
     has_torch: bool = True
+    sources: tuple[str, ...] = ()  # folders inside the sandbox whose packages go before the installed ones
 
     def contents(self) -> Contents:
         variables = {
             "PATH": f"{Path(self.python).parent}:{SYSTEM_PATH}",
-            "PYTHONPATH": "/harness",
+            "PYTHONPATH": ":".join(["/harness", *self.sources]),
             "PYTHONUNBUFFERED": "1",
             "HF_HUB_OFFLINE": "1",
             # A tiny model has many small kernels, and threads that spin between them starve other trials.

@@ -26,7 +26,7 @@ def examine(baseline: Baseline, plan: Plan, trials: Trials) -> Findings:
     suspects, bystanders = blame.suspects(plan, failure, trials)
     cell = _with_widest_python(baseline.cell, suspects, plan, trials)
     trials.failed_in_dynamo = cell if failure.error and failure.error.stage == "dynamo" else None
-    line_of = partial(_line, plan, cell, failure, trials)
+    line_of = partial(line_for, plan, cell, failure, trials)
     diagnosed = template or known.behind(failure, trials.form.script)
     findings = Findings(
         status="known-failure" if template else "reproduced",
@@ -67,7 +67,7 @@ def examine(baseline: Baseline, plan: Plan, trials: Trials) -> Findings:
     )
 
 
-def _line(plan: Plan, cell: Cell, failure: Failure, trials: Trials, package: str) -> Line:
+def line_for(plan: Plan, cell: Cell, failure: Failure, trials: Trials, package: str) -> Line:
     libraries = [name for name in failure.error.libraries if name != "torch"] if failure.error else []
     confirmations = 3 if failure.may_be_chance and not trials.judge.of_setup else 1
     return Line(plan.varying(package, cell), cell, trials, confirmations, libraries[:1] == [package])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from flask import Blueprint, abort, g, request
+from flask import Blueprint, abort, g, redirect, request, url_for
 from flask.typing import ResponseReturnValue
 from pydantic import BaseModel, ValidationError
 from werkzeug.exceptions import HTTPException
@@ -18,9 +18,9 @@ from bot.store.views.regressions import regressions
 from bot.store.views.runners import runners
 from bot.store.views.search import Search
 from bot.store.views.sweeps import sweeps
+from bot.web.messages import NUMBER
 from bot.web.pages.access import access_routes, is_operator
 from bot.web.pages.responses import as_json, page
-from bot.web.runners import NUMBER
 
 View = Callable[..., BaseModel]
 
@@ -47,6 +47,9 @@ def dashboard_routes(settings: ServerSettings, database: Database) -> list[Bluep
     add("sweeps", "/sweeps", lambda audience: sweeps(audience, _search().page))
     add("runners", "/runners", runners)
     add("record", "/record", record)
+
+    # For whoever shortens an issue's address.
+    pages.add_url_rule("/issues", "all_issues", lambda: redirect(url_for(".issues")), strict_slashes=False)
 
     @pages.errorhandler(HTTPException)
     def explain(error: HTTPException) -> ResponseReturnValue:

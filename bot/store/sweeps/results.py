@@ -1,0 +1,109 @@
+"""Taking a finished check into the record: the issue's findings, what it is owed, and regressions to file."""
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from bot.settings import ServerSettings
+from bot.store.columns import now
+from bot.store.commands import Notice, add_notice
+from bot.store.issues import lock_issue, request_publishing
+from bot.store.summaries import summarise
+from bot.store.sweeps.enrolling import standing_repros
+from bot.store.sweeps.troubles import broken_versions
+from bot.store.tables import ChangeRow, CheckRow, IssueRow, JobRow, RegressionRow
+from bot.store.work import change
+from bot.writing.regression import first_failing, regression_title
+from bot.writing.turns import news_comment, turn_words
+from workers.failure import says_the_same
+from workers.sweep.messages import Checked, Regression
+
+
+def take_result(session: Session, check_id: int, sweep_id: int, settings: ServerSettings) -> None:
+    """Of all who try, one does it."""
+    if issue_id := session.scalar(select(CheckRow.issue_id).filter_by(id=check_id)):
+        lock_issue(session, issue_id)
+    row = change(session, CheckRow, check_id, CheckRow.state == "done", state="idle")
+    if row is None:
+        return
+    checked = Checked.model_validate(row.result)
+    row.result, row.trials = None, {}
+    # What rests on a broken version is forgotten. The next sweep does the rest again, without that version.
+    if _rests_on(checked, broken_versions(session)):
+        return
+    row.checked_at = now()
+    if row.probe and checked.watch and settings.sweep_tracker:
+        row.watch = checked.watch.model_dump(mode="json")
+        for regression in checked.regressions:
+            _note_regression(session, sweep_id, row.probe, regression, settings.sweep_tracker)
+    elif checked.findings and session.scalar(standing_repros(settings).where(JobRow.id == row.job_id)):
+        job = session.get_one(JobRow, row.job_id)
+        job.findings, job.has_logs = checked.findings.model_dump(mode="json"), True
+        _tell(session, sweep_id, session.get_one(IssueRow, job.issue_id), checked)
+
+
+def _rests_on(checked: Checked, broken: list[tuple[str, str]]) -> bool:
+    return any(
+        (each.package, each.version) in broken and each.outcome not in (each.before, "other")
+        for each in checked.sightings
+    )
+
+
+def _tell(session: Session, sweep_id: int, issue: IssueRow, checked: Checked) -> None:
+    about = {"sweep_id": sweep_id, "issue_id": issue.id}
+    for turn in checked.turns:
+        kind = "fixed" if turn.passes else "back"
+        session.add(
+            ChangeRow(
+                **about, kind=kind, package=turn.package, version=turn.version, summary=turn_words(turn)
+            )
+        )
+    for each in checked.withdrawals:
+        summary = f"no longer works on {each.package} {each.version}: {each.title}"
+        session.add(
+            ChangeRow(**about, kind="withdrawn", package=each.package, version=each.version, summary=summary)
+        )
+    # Whoever closed an issue knows that it is fixed.
+    if news := [turn for turn in checked.turns if issue.is_open or not turn.passes]:
+        last = news[-1]
+        key = f"{'fixed' if last.passes else 'back'} {last.package} {last.version.replace('+', '-')}"
+        add_notice(session, issue.id, Notice(key, news_comment(news)))
+    if checked.turns or checked.withdrawals:
+        request_publishing(session, issue.id)
+    else:
+        summarise(session, issue.id)
+
+
+def _note_regression(session: Session, sweep_id: int, probe: str, found: Regression, tracker: str) -> None:
+    findings = found.findings
+    same_boundary = select(RegressionRow, ChangeRow).join(ChangeRow)
+    same_boundary = same_boundary.filter_by(package=findings.package, version=first_failing(findings))
+    for row, noted in session.execute(same_boundary).all():
+        if _have_one_cause(found, Regression.model_validate(row.regression)):
+            row.probes = list(dict.fromkeys([*row.probes, probe]))
+            noted.summary = regression_title(findings, row.probes)
+            return
+    noted = ChangeRow(
+        sweep_id=sweep_id,
+        kind="regression",
+        package=findings.package,
+        version=first_failing(findings),
+        summary=regression_title(findings, [probe]),
+    )
+    session.add(noted)
+    session.flush()
+    # It comes due when the sweep ends, and all its probes are known.
+    session.add(
+        RegressionRow(
+            change_id=noted.id, repository=tracker, probes=[probe], regression=found.model_dump(mode="json")
+        )
+    )
+
+
+def _have_one_cause(one: Regression, other: Regression) -> bool:
+    """Of two that came with the same version. Their scripts differ, so their lines can't be compared."""
+    if len({(each.findings.kind, each.findings.layer, each.findings.culprit) for each in (one, other)}) > 1:
+        return False
+    first, second = one.job.failure, other.job.failure
+    if not (first and second) or first.type != second.type:
+        return False
+    return says_the_same(first.message or "", second.message or "")

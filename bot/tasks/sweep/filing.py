@@ -1,0 +1,113 @@
+"""Filing a probe's regression. The new issue gets its verdict, and is swept, like any other."""
+
+import hashlib
+import logging
+
+from sqlalchemy import update
+from sqlalchemy.orm import Session
+
+from bot.github.errors import GitHubError
+from bot.github.events import Installation, IssueEvent, RepositoryEvent
+from bot.github.thread import marked
+from bot.reading.report import Report
+from bot.store.columns import after, now
+from bot.store.issues import find_repository, note_issue, note_repository
+from bot.store.jobs import add_job
+from bot.store.marks import is_paused
+from bot.store.pace import count_write
+from bot.store.queue import Priority
+from bot.store.tables import ChangeRow, JobRow, RegressionRow
+from bot.store.work import change_if_held, take
+from bot.tasks.configs import refresh_config
+from bot.tasks.context import Context
+from bot.tasks.sending import PUBLISH, Call
+from bot.tasks.visits import NotYetError, put_off, try_again, visit
+from bot.writing.regression import regression_body, regression_title
+from workers.sweep.messages import Regression
+
+log = logging.getLogger(__name__)
+
+
+class NotFiledError(Exception):
+    """Says why not."""
+
+
+def file_regression(context: Context, regression_id: int) -> None:
+    with context.database.begin() as session:
+        row = (
+            None
+            if is_paused(session)
+            else take(session, RegressionRow, regression_id, context.settings.task_lease_seconds)
+        )
+    if row is None:
+        return
+    found = Regression.model_validate(row.regression)
+    try:
+        event = _file(context, row, found)
+    except NotYetError as wait:
+        put_off(context, row, wait.seconds)
+        return
+    except (GitHubError, NotFiledError) as error:
+        if not (isinstance(error, GitHubError) and try_again(context, row, f"regression {row.id}", error)):
+            log.error("regression %d: not filed in %s: %s", row.id, row.repository, error)
+            with context.database.begin() as session:
+                change_if_held(session, row, state="failed", due_at=None, note=str(error))
+        return
+    with context.database.begin() as session:
+        if not change_if_held(session, row, state="filed", due_at=None, note=None):
+            return
+        issue_id = _adopt(session, event, found)
+        session.execute(update(ChangeRow).filter_by(id=row.change_id).values(issue_id=issue_id))
+    log.info("regression %d: filed as %s", row.id, event.source)
+    context.send(Call(PUBLISH, issue_id))
+
+
+def _file(context: Context, row: RegressionRow, found: Regression) -> IssueEvent:
+    if row.unfinished > context.settings.max_attempts:
+        raise NotFiledError("each attempt to file it broke")
+    tracker = _look_up(context, row.repository)
+    with context.database.begin() as session:
+        note_repository(session, tracker)
+        repository = find_repository(session, tracker.repository.full_name)
+    assert repository
+    # A restored database may give the same id to another regression, but not the same time.
+    key = f"regression {hashlib.sha256(f'{row.id} {row.created_at}'.encode()).hexdigest()[:16]}"
+    with visit(context, repository) as remote:
+        if refresh_config(context, repository, remote).shadow:
+            raise NotFiledError("the repository is in shadow mode")
+        # GitHub may have taken an earlier attempt's, whatever it answered.
+        issue = remote.our_issue(key) if row.attempt > 1 else None
+        if issue is None:
+            _before_write(context, row, repository.installation_id)
+            body = marked(regression_body(found.findings, row.probes), key)
+            issue = remote.file_issue(regression_title(found.findings, row.probes), body)
+    return IssueEvent(**dict(tracker), issue=issue)
+
+
+def _look_up(context: Context, name: str) -> RepositoryEvent:
+    installation = Installation(id=context.github.installation_of(name))
+    with context.github.repository(installation.id, name) as remote:
+        return RepositoryEvent(action="opened", repository=remote.describe(), installation=installation)
+
+
+def _before_write(context: Context, row: RegressionRow, installation_id: int) -> None:
+    with context.database.begin() as session:
+        if not change_if_held(session, row, due_at=after(context.settings.task_lease_seconds)):
+            raise NotYetError(0)  # it is another task's now, and putting it off changes nothing
+        if wait := count_write(session, installation_id, context.settings):
+            raise NotYetError(wait)
+
+
+def _adopt(session: Session, event: IssueEvent, found: Regression) -> int:
+    issue, job = note_issue(session, event), found.job
+    issue.watched, issue.taken_up_at = True, now()
+    report = Report(is_compile=True, environment=job.environment, snippet=job.snippet, failure=job.failure)
+    row = JobRow(
+        issue_id=issue.id,
+        requester=issue.author or "",
+        priority=Priority.BACKFILL,
+        report=report.model_dump(mode="json"),
+        job=job.model_dump(mode="json"),
+    )
+    add_job(session, row, found.findings)
+    return issue.id

@@ -1,0 +1,67 @@
+"""What sweeps have seen change: 'fixed in' and 'back in'."""
+
+from collections.abc import Sequence
+
+from packaging.version import Version
+
+from workers.environments.tracks import commit_of, track_of
+from workers.messages import Findings, Turn
+
+
+def version_name(version: str) -> str:
+    if commit := commit_of(version):
+        return f"main at {commit}"
+    return version + " (nightly)" * (track_of(version) == "nightly")
+
+
+def git_name(version: str) -> str | None:
+    """What the repository calls it. A nightly has no tag."""
+    return commit_of(version) or (f"v{version}" if track_of(version) == "release" else None)
+
+
+def turn_words(turn: Turn) -> str:
+    # Of a nightly or a commit, "in" only says where it was seen.
+    if turn.sharp or track_of(turn.version) != "release":
+        return f"{'fixed' if turn.passes else 'back'} in {version_name(turn.version)}"
+    return f"{'passing' if turn.passes else 'failing'} again by {turn.version}"
+
+
+def turn_lines(findings: Findings) -> list[str]:
+    """For the verdict comment, whose headline has the first fix already."""
+    headline = findings.package, findings.next_good
+    return [_line(turn) for turn in _standing(findings) if (turn.package, turn.version) != headline]
+
+
+def news_comment(turns: Sequence[Turn]) -> str:
+    ending = "Each side was run again in a fresh process. The bot's verdict above has the details."
+    return "  \n".join([*map(_line, turns), ending])
+
+
+def is_back(findings: Findings) -> bool:
+    relapsed = {each.package for each in [findings, *findings.others] if each.fails_again}
+    return any(
+        not turn.passes and (turn.package in relapsed or track_of(turn.version) != "release")
+        for turn in _latest(findings)
+    )
+
+
+def is_fixed_ahead(findings: Findings) -> bool:
+    """In a nightly, or on a main branch."""
+    return any(turn.passes and track_of(turn.version) != "release" for turn in _latest(findings))
+
+
+def _line(turn: Turn) -> str:
+    before = "still fails" if turn.passes else "passes"
+    return f"{turn.package}: **{turn_words(turn)}**. On {version_name(turn.after)} the script {before}."
+
+
+def _latest(findings: Findings) -> list[Turn]:
+    """Of each package, the turn at its newest version."""
+    in_order = sorted(findings.turns, key=lambda turn: Version(turn.version))
+    return [*{turn.package: turn for turn in in_order}.values()]
+
+
+def _standing(findings: Findings) -> list[Turn]:
+    """The latest, and each package's last turn in a release."""
+    released = {turn.package: turn for turn in findings.turns if track_of(turn.version) == "release"}
+    return list(dict.fromkeys([*released.values(), *_latest(findings)]))

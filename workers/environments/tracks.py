@@ -1,0 +1,27 @@
+"""The three kinds of version, and how a commit is written as one."""
+
+import re
+from typing import Literal
+
+Track = Literal["release", "nightly", "main"]
+# The release whose environment it runs in, its depth in the branch, which orders commits, and its hash.
+COMMIT = re.compile(r"(?P<release>[^+]+)\+git\.\d+\.g(?P<hash>[0-9a-f]{12})")
+
+
+def commit_version(release: str, depth: int, commit: str) -> str:
+    return f"{release}+git.{depth}.g{commit[:12]}"
+
+
+def commit_of(version: str) -> str | None:
+    match = COMMIT.fullmatch(version)
+    return match["hash"] if match else None
+
+
+def release_under(version: str) -> str:
+    """What is installed for this version: itself, unless it is a commit."""
+    match = COMMIT.fullmatch(version)
+    return match["release"] if match else version
+
+
+def track_of(version: str) -> Track:
+    return "main" if commit_of(version) else "nightly" if ".dev" in version else "release"

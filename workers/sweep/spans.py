@@ -1,0 +1,44 @@
+"""Plans for a stretch of versions, in which nightlies and commits count as releases do."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from packaging.version import Version
+
+from workers.environments.index import Release
+from workers.investigation.bench import Bench
+from workers.investigation.plan import Plan
+from workers.messages import Cell
+
+
+def release_in(cell: Cell, package: str, bench: Bench) -> Release:
+    """The cell's own, even if the index has dropped it since: its trials still stand."""
+    version = cell.packages[package]
+    offered = (each for each in bench.releases(package) if each.version == version)
+    return next(offered, Release(version, None, frozenset([cell.python])))
+
+
+def plan_over(span: Iterable[Release], package: str, held: Cell, plan: Plan, bench: Bench) -> Plan:
+    """The package takes the versions of the span alone, and all else is as in `held`."""
+    allowed = {
+        name: _in_order([*plan.allowed.get(name, []), release_in(held, name, bench)])
+        for name in held.packages
+    }
+    allowed[package] = _in_order(span)
+    narrowed = replace(
+        plan, allowed=allowed, companions=held.companions, torch_nightlies=[], asked_for=package
+    )
+    return narrowed.varying(package, held)
+
+
+def between(releases: Iterable[Release], first: str, last: str) -> list[Release]:
+    return [each for each in releases if Version(first) < Version(each.version) < Version(last)]
+
+
+def python_for(releases: list[Release], usual: str, plan: Plan) -> str | None:
+    """The usual one if it runs them all, or else another that does."""
+    return next((p for p in [usual, *plan.pythons] if all(p in each.pythons for each in releases)), None)
+
+
+def _in_order(releases: Iterable[Release]) -> list[Release]:
+    return sorted({each.version: each for each in releases}.values(), key=lambda each: Version(each.version))
