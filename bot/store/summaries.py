@@ -11,6 +11,8 @@ from bot.writing.labels import labels_for
 from workers.messages import Findings
 
 MESSAGE_CHARACTERS = 160
+# PostgreSQL refuses an index entry over 2,704 bytes.
+WORDS_BYTES, NAME_BYTES = 1600, 100
 FACTS = {"fixed": "is_fixed", "workaround": "has_workaround"}  # the columns that agree with labels
 VERDICT_COLUMNS = {"status", "kind", "layer", "package", "last_good", "first_bad", "fixed_in"}
 
@@ -46,7 +48,9 @@ def searchable(text: str) -> str:
 
 def _verdict(report: Report, findings: Findings) -> dict[str, object]:
     labels = labels_for(report, findings, FACTS)
-    return findings.model_dump(include=VERDICT_COLUMNS) | {
+    named = findings.model_dump(include=VERDICT_COLUMNS)
+    return {
+        **{column: text and _cut(text, NAME_BYTES) for column, text in named.items()},
         **{column: column in labels for column in FACTS.values()},
         "results": results_of(findings),
     }
@@ -65,4 +69,8 @@ def _words(known: list[str | None], report: Report, findings: Findings | None) -
         known += [failure.type, (failure.message or "")[:MESSAGE_CHARACTERS]]
     if findings:
         known += [findings.culprit, findings.known.title if findings.known else None]
-    return searchable(" ".join(filter(None, known)))
+    return _cut(searchable(" ".join(filter(None, known))), WORDS_BYTES)
+
+
+def _cut(text: str, limit: int) -> str:
+    return text.encode()[:limit].decode(errors="ignore")
