@@ -5,6 +5,7 @@ from pydantic import BaseModel
 from bot.reading.report import Report
 from bot.writing.comment import answers, repeating_command
 from bot.writing.grids import Grid, grids_of
+from bot.writing.turns import turn_lines
 from bot.writing.verdict import diagnosis, verdict
 from workers.messages import Findings, ReportedEnvironment, Trial
 
@@ -27,11 +28,12 @@ class Account(BaseModel):
 
 def account_of(title: str, source: str, report: Report, findings: Findings, labels: list[str]) -> Account:
     is_template = findings.status == "known-failure"
+    paragraphs = [*verdict(report, findings), *turn_lines(findings), diagnosis(findings), answers(findings)]
     return Account(
         title=title,
         source=source,
         status=findings.status,
-        verdict=list(filter(None, [*verdict(report, findings), diagnosis(findings), answers(findings)])),
+        verdict=list(filter(None, paragraphs)),
         labels=labels,
         reported=report.environment,
         findings=findings.model_copy(update={"trials": []}),

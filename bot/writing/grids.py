@@ -5,7 +5,7 @@ from typing import Literal
 from packaging.version import InvalidVersion, Version
 from pydantic import BaseModel
 
-from bot.writing.history import entries_of, trials_in, untested, word_for
+from bot.writing.history import Entry, entries_of, trials_in, untested, word_for
 from workers.messages import Cell, Findings, History, Outcome, Trial
 
 Result = Literal["good", "bad", "other", "flaky"]
@@ -35,16 +35,11 @@ def result_of(outcomes: set[Outcome]) -> Result | None:
 
 
 def in_order(version: str) -> tuple[bool, Version, str]:
-    """A sort key. What is no release, such as a commit, comes last."""
+    """A sort key. What is no version comes last."""
     try:
         return False, Version(version), version
     except InvalidVersion:
         return True, Version("0"), version
-
-
-def is_release(version: str) -> bool:
-    is_commit, parsed, _ = in_order(version)
-    return not (is_commit or parsed.is_prerelease or parsed.local)
 
 
 def torch_first(package: str) -> tuple[bool, str]:
@@ -56,7 +51,7 @@ def results_of(findings: Findings) -> dict[str, dict[str, Result | None]]:
     return {
         history.package: {
             entry.version: result_of({trial.outcome for trial in entry.trials})
-            for entry in entries_of(history, findings)
+            for entry in _entries(history, findings)
         }
         for history in [findings, *findings.others]
         if history.package
@@ -88,9 +83,16 @@ def grids_so_far(trials: list[Trial]) -> list[Grid]:
     return grids
 
 
+def _entries(history: History, findings: Findings) -> list[Entry]:
+    """With the nightlies and commits that were tried, which the comment's table leaves out."""
+    tried = (cell.packages.get(history.package or "") for cell in history.cells)
+    versions = sorted({*history.releases, *filter(None, tried)}, key=in_order)
+    return entries_of(history.model_copy(update={"releases": versions}), findings)
+
+
 def _releases(history: History, findings: Findings) -> Grid:
-    by_version = {entry.version: entry.trials for entry in entries_of(history, findings)}
-    by_version |= {version: [] for version in untested(history, findings)}
+    by_version: dict[str, list[Trial]] = {version: [] for version in untested(history, findings)}
+    by_version |= {entry.version: entry.trials for entry in _entries(history, findings)}
     return _strip(history.package or "", by_version, findings.trials)
 
 

@@ -13,6 +13,8 @@ from bot.web.pages.filters import across, markdown
 from bot.writing.grids import grids_so_far
 from tests.investigation.benches import history_bench, triage
 from tests.server import samples
+from tests.server.test_sweep import swept, triaged
+from tests.sweep.releases import Index
 from workers.errors import UnusableInputError
 
 HISTORIES = {
@@ -133,6 +135,31 @@ def test_a_comment_links_to_its_page_once_there_is_a_public_address(make_bot):
     assert samples.VERDICT in bot.http.get("/issues/Acme/models/2").text
     with pytest.raises(UnusableInputError, match="PUBLIC_URL: it is not an http"):
         make_bot(PUBLIC_URL="ftp://example.com")
+
+
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+def test_the_pages_follow_what_sweeps_find(bot):
+    index = Index("2.4.1+ 2.5.1x")
+    triaged(bot, index)
+    for news in ("2.5.2x", "2.6.0+", "2.7.0.dev20250101!", "2.7.0.dev20250102x"):
+        swept(bot, index, news)
+        if news == "2.5.2x":  # which changes nothing on GitHub
+            assert "2.5.2" in bot.http.get("/api/heatmap").json["packages"]["torch"]["versions"]
+    [repro] = bot.http.get("/api/heatmap").json["packages"]["torch"]["repros"]
+    assert [*repro["results"].items()][2:] == [
+        ("2.5.2", "bad"),
+        ("2.6.0", "good"),
+        ("2.7.0.dev20250102", "bad"),
+    ]
+    found = [
+        [change["kind"] for change in each["changes"]] for each in bot.http.get("/api/sweeps").json["sweeps"]
+    ]
+    assert found == [["back"], ["broken"], ["fixed"], []]
+    assert "<b>torch 2.7.0.dev20250101</b>: broken" in bot.http.get("/sweeps").text
+    assert "2.6.0, but back" in bot.http.get("/").text
+    assert (
+        "<strong>back in 2.7.0.dev20250102 (nightly)</strong>" in bot.http.get("/issues/Acme/models/1").text
+    )
 
 
 def test_only_a_gap_between_two_failures_is_shaded():

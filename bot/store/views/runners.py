@@ -8,7 +8,7 @@ from sqlalchemy import func, select
 from bot.store.marks import is_paused
 from bot.store.queue import Priority
 from bot.store.runners import live_runners
-from bot.store.tables import IssueRow, JobRow, JobState
+from bot.store.tables import CheckRow, IssueRow, JobRow, JobState
 from bot.store.views.audience import Audience
 from workers.messages import Device
 
@@ -52,6 +52,9 @@ def runners(audience: Audience) -> Runners:
     busy = {
         tuple(row) for row in session.execute(select(JobRow.token, JobRow.runner).filter_by(state="running"))
     }
+    # A sweep's round names no runner, so those that share a token look alike.
+    rounds = select(CheckRow.token, CheckRow.device).filter_by(state="running").distinct()
+    sweeping = {tuple(row) for row in session.execute(rounds)}
     waiting = (
         select(func.count()).join_from(JobRow, IssueRow).where(JobRow.state == "queued", audience.issues)
     )
@@ -62,7 +65,7 @@ def runners(audience: Audience) -> Runners:
                 name=names[row.token, row.name],
                 device=row.device,
                 seen_at=row.beat_at,
-                is_busy=(row.token, row.name) in busy,
+                is_busy=(row.token, row.name) in busy or (row.token, row.device) in sweeping,
             )
             for row in live
         ],

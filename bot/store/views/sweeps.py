@@ -27,6 +27,7 @@ class Change(BaseModel):
 class Sweep(BaseModel):
     id: int
     nightly: bool
+    is_running: bool
     started_at: datetime
     finished_at: datetime | None
     repros: int
@@ -55,6 +56,7 @@ def sweeps(audience: Audience, page: int) -> Sweeps:
     listed = [
         Sweep(
             **{name: getattr(row, name) for name in Sweep.model_fields if hasattr(row, name)},
+            is_running=bool(row.running),
             started_at=row.created_at,
             change_count=counts.get(row.id, 0),
             changes=changes(audience, ChangeRow.sweep_id == row.id) if row.id in counts else [],

@@ -11,6 +11,8 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
+from workers.environments.tracks import commit_of
+
 # Some of the lexer's patterns take quadratic time, and a stranger writes the script.
 MOST_COLOURED = 8_000
 UNITS = (("d", 86_400), ("h", 3_600), ("min", 60))
@@ -57,6 +59,11 @@ def across(results: dict[str, str], versions: list[str]) -> list[tuple[str, str 
     return row
 
 
+def version_label(version: str) -> str:
+    commit = commit_of(version)
+    return f"main {commit[:7]}" if commit else version
+
+
 def duration(seconds: float) -> str:
     for unit, length in UNITS:
         if seconds >= 1.5 * length:
@@ -78,5 +85,6 @@ def counted(number: int, noun: str) -> str:
 
 
 BY_NAME: dict[str, Callable[..., object]] = {
-    each.__name__: each for each in (markdown, plain, python, across, duration, since, share, counted)
+    each.__name__: each
+    for each in (markdown, plain, python, across, version_label, duration, since, share, counted)
 }
