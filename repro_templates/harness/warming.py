@@ -5,7 +5,7 @@ import importlib
 import sys
 import threading
 
-from repro_templates.harness.probes import answer_probes_by_forking
+from repro_templates.harness.probes import answer_probes_by_forking, keep_built_probes
 
 
 def import_torch() -> None:
@@ -13,6 +13,7 @@ def import_torch() -> None:
     gc.disable()
     if "torch._dynamo" not in sys.modules:
         answer_probes_by_forking()
+        keep_built_probes()
     importlib.import_module("torch._dynamo")
     gc.freeze()
     gc.enable()

@@ -11,10 +11,13 @@ from typing import Literal
 
 import psutil
 
+from workers.sandbox.memory import memory_of
+
 # The largest report that the harness can write is well under this.
 REPORT_BYTES = 4 << 20
-# A look at the memory walks page tables, for some 20 ms.
 POLL_SECONDS = 0.5
+# Below this a trial's memory is estimated: measuring it would take a tenth of a core.
+SMALL_BYTES = 2 * 10**9
 Limit = Literal["time", "memory", "output"]
 
 
@@ -61,35 +64,9 @@ def supervise(
                 elif time.monotonic() >= deadline:
                     limit = "time"
                 elif time.monotonic() >= measured + POLL_SECONDS:
-                    on_memory(memory := memory_of(root))
+                    on_memory(memory := memory_of(root, exact_from=min(limits.memory_bytes, SMALL_BYTES)))
                     limit, measured = "memory" if memory > limits.memory_bytes else None, time.monotonic()
     finally:
         with suppress(psutil.NoSuchProcess):
             root.kill()
     return Finished(bytes(collected[stdout]), bytes(collected[stderr]), limit)
-
-
-def memory_of(root: psutil.Process) -> int:
-    """The bytes that a process and its descendants hold, each shared page in part, and no file's pages."""
-    try:
-        processes = [root, *root.children(recursive=True)]
-    except psutil.NoSuchProcess:
-        return 0
-    total, memory_files = 0, {}
-    for process in processes:
-        with suppress(OSError, psutil.Error):  # it has just ended
-            total += _own_pages(process)
-            # A memfd that is written and never mapped is in no process's pages and no scratch disk.
-            for link in Path(f"/proc/{process.pid}/fd").iterdir():
-                if link.readlink().name.startswith("memfd:"):
-                    memory_files[link.stat().st_ino] = link.stat().st_blocks * 512
-    return total + sum(memory_files.values())
-
-
-def _own_pages(process: psutil.Process) -> int:
-    try:
-        lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
-    except PermissionError:  # root without CAP_SYS_PTRACE, as in a container
-        memory = process.memory_info()
-        return int(memory.rss - memory.shared)
-    return sum(int(line.split()[1]) << 10 for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem")))

@@ -10,7 +10,8 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from workers.sandbox.bubblewrap import Contents, Sandbox
-from workers.sandbox.supervision import Finished, Limits, memory_of, supervise
+from workers.sandbox.memory import memory_of
+from workers.sandbox.supervision import Finished, Limits, supervise
 
 START_SECONDS = 300
 FORK_SECONDS = 30
