@@ -9,7 +9,7 @@ demo:
 
 test:
 	@scripts/setup --tests
-	.venv/bin/pytest
+	.venv/bin/pytest --numprocesses 2 --dist loadfile
 
 lint:
 	@scripts/setup
