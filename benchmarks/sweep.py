@@ -1,0 +1,136 @@
+"""Times `compile-triage sweep` on one new release against plain runs: python -m benchmarks.sweep [COUNT]
+
+The repros are stored with one real trial each on the old release. Environments are prepared off the clock.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+from sqlalchemy import select
+
+from benchmarks.runner import COMMAND, by_hand
+from bot.github.events import IssueEvent
+from bot.reading.report import Report
+from bot.store.database import connect
+from bot.store.issues import note_issue
+from bot.store.jobs import add_job
+from bot.store.tables import ChangeRow, IssueRow, JobRow, SweepRow
+from tests.server import samples
+from tests.server.deployment import environment, least_settings
+from tests.server.github_server import GitHub
+from tests.server.processes import serve_in_thread, with_bytecode
+from workers.investigation.forms import Form
+from workers.investigation.trials import Ledger, Trials
+from workers.messages import Cell, Findings, Job, Matrix, ReportedEnvironment
+from workers.runner import Runner
+from workers.settings import PREFIX, RunnerSettings
+from workers.sweep.night import ANY_FAILURE
+
+OLD, NEW = (Cell(python="3.11", device="cpu", packages={"torch": each}) for each in ("2.5.1", "2.6.0"))
+# Each with the place for a number that makes it differ from the others.
+IN_INDUCTOR = """\
+def ramp():
+    return torch.full((2, {n}), {n}).cumsum(1, dtype=torch.float64)
+
+print(torch.compile(ramp)())
+"""
+IN_DYNAMO = """\
+def step(x):
+    y = x.sin() + {n}
+    {refused}
+    return y
+
+print(torch.compile(step, fullgraph=True)(torch.ones({n})))
+"""
+REFUSED = [
+    "print(y)",
+    "y = y * y.max().item()",
+    "y = y if y.sum() > 0 else -y",
+    "y = y + len(open(__file__).name)",
+]
+FIXED_IN_NEW = """\
+def score(logits, met, tags):
+    met.update(map(abs, tags))
+    return logits.softmax(-1)
+
+print(torch.compile(score, backend="aot_eager")(torch.ones(2, {n}), set(), [-{n}, 9]))
+"""
+
+
+def script_for(place: int) -> str:
+    """Of ten, five fail in Inductor and five in Dynamo, and the new release fixes one."""
+    shape = IN_INDUCTOR if place % 2 else IN_DYNAMO if place % 10 else FIXED_IN_NEW
+    return "import torch\n\n" + shape.format(n=place + 2, refused=REFUSED[place // 2 % len(REFUSED)])
+
+
+def verdict_on_old(runner: Runner, script: str) -> Findings:
+    with Ledger(runner, lambda progress: None) as ledger:
+        failure = ANY_FAILURE.bug_in(Trials(ledger, Form(script), {}, ANY_FAILURE).observe(OLD))
+    assert failure, script
+    history = {"package": "torch", "releases": [OLD.packages["torch"]], "cells": [OLD]}
+    return Findings(
+        status="reproduced", kind=failure.kind, baseline=OLD, script=script, trials=ledger.judged(), **history
+    )
+
+
+def store(database, github: GitHub, findings: Findings) -> None:
+    github.open_issue(samples.fenced(findings.script))
+    job = Job(snippet=findings.script, environment=ReportedEnvironment(torch=OLD.packages["torch"]))
+    with database.begin() as session:
+        issue = note_issue(session, IssueEvent.model_validate(github.log[-1].payload))
+        report = Report(is_compile=True, snippet=job.snippet).model_dump(mode="json")
+        row = JobRow(
+            issue_id=issue.id, requester="", priority=1, report=report, job=job.model_dump(mode="json")
+        )
+        add_job(session, row, findings)
+        session.flush()
+        stored = session.get_one(IssueRow, issue.id, populate_existing=True)
+        stored.state, stored.due_at = "published", None
+
+
+def timed_sweep(folder: Path, verdicts: list[Findings]) -> float:
+    key = samples.new_key(bits=2048)
+    github = GitHub(key)
+    _, github.address = serve_in_thread(github.app)
+    settings = least_settings(folder, key, github) | {
+        "DATABASE_URL": f"sqlite:///{folder}/triage.db",
+        "VERSIONS": f"torch={OLD.packages['torch']},{NEW.packages['torch']}",
+    }
+    database = connect(settings["DATABASE_URL"])
+    for findings in verdicts:
+        store(database, github, findings)
+    of_the_runner = {name: value for name, value in os.environ.items() if name.startswith(PREFIX)}
+    variables = with_bytecode(of_the_runner | environment(settings))
+    started = time.monotonic()
+    subprocess.run([*COMMAND, "sweep"], env=variables, check=True, capture_output=True)
+    seconds = time.monotonic() - started
+    with database() as session:
+        sweep, changes = session.scalars(select(SweepRow)).one(), session.scalars(select(ChangeRow)).all()
+    assert sweep.checked == len(verdicts)
+    assert [each.kind for each in changes] == ["fixed"] * len(verdicts[::10])
+    print(f"sweep: {sweep.trials} trials, {len(changes)} fixed, {seconds:.0f} s", flush=True)
+    return seconds
+
+
+def main() -> None:
+    scripts = [script_for(place) for place in range(int(sys.argv[1]) if sys.argv[1:] else 100)]
+    with closing(Runner(RunnerSettings.load())) as runner, tempfile.TemporaryDirectory() as folder:
+        runner.prepare_for(Matrix(python=NEW.python))
+        with runner.environment(NEW, print, inductor=True), ThreadPoolExecutor(runner.width) as threads:
+            verdicts = list(threads.map(lambda script: verdict_on_old(runner, script), scripts))
+        runner.close()
+        swept = timed_sweep(Path(folder), verdicts)
+        plain = sum(by_hand(runner, script, NEW, None) for script in scripts)
+    print(
+        f"{len(scripts)} plain runs, one after another: {plain:.0f} s, or {plain / swept:.1f} times as long"
+    )
+
+
+if __name__ == "__main__":
+    main()
