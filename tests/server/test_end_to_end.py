@@ -19,15 +19,15 @@ def _three_releases(configure):
     configure(VERSIONS="torch=2.4.1,2.5.1,2.6.0", MAX_ATTEMPTS=1)
 
 
-def assert_the_example_is_triaged(processes, github):
+def triage_the_example(processes, github):
     title, _, body = (ROOT / "examples/regression.md").read_text().partition("\n")
     issue = github.open_issue(body, title.removeprefix("# "))
     for _ in range(2):
         assert processes.deliver(github.log[0])
     wait_until(lambda: issue.labels or has_failed(processes), PATIENCE_SECONDS)
     assert "Regression in torch 2.5.1" in issue.verdict
-    assert "fixed in 2.6.0" in issue.verdict
     assert {"compile", "regression"} <= set(issue.labels)
+    return issue
 
 
 def has_failed(processes):
@@ -50,12 +50,28 @@ def test_the_procfile_with_redis(configure, processes, github, tmp_path):
     }
     assert set(started) == {"web", "control", "runner", "clock"}
     processes.wait_for_web()
-    assert_the_example_is_triaged(processes, github)
+    assert "fixed in 2.6.0" in triage_the_example(processes, github).verdict
     assert all(process.poll() is None for process in started.values())
     assert_holds_no_secret(started["runner"].pid)
 
 
-def test_serve_alone(processes, github):
+def test_serve_alone_and_a_sweep_with_it_and_without(configure, processes, github):
+    configure(VERSIONS="torch=2.4.1,2.5.1", SWEEP_HOUR="off")
     serve = processes.start_serve()
-    assert_the_example_is_triaged(processes, github)
+    issue = triage_the_example(processes, github)
     assert_holds_no_secret(child_running(serve, "worker"))
+    assert "fixed in" not in issue.verdict
+
+    configure(VERSIONS="torch=2.4.1,2.5.1,2.6.0")
+    assert processes.start_command("sweep").wait(PATIENCE_SECONDS) == 0
+    wait_until(lambda: issue.replies)
+    assert "fixed in 2.6.0" in issue.verdict and "fixed in 2.6.0" in issue.replies[0]
+    assert "fixed in newer release" in issue.labels
+
+    serve.terminate()
+    serve.wait()
+    github.requests.clear()
+    configure(LEASE_SECONDS=10)  # or the runner that has just gone would be waited for
+    assert processes.start_command("sweep").wait(PATIENCE_SECONDS) == 0
+    assert "Sweep 2: 1 of 1 repros checked, in 0 trials." in processes.log()
+    assert github.writes == []
