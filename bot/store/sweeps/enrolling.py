@@ -63,6 +63,7 @@ def _probes(matrix: Matrix, settings: ServerSettings) -> dict[str, str]:
 def _enrol_verdicts(session: Session, job_ids: Sequence[int]) -> None:
     parts = (JobRow.findings["baseline"], JobRow.findings["failure_rate"])
     query = select(JobRow.id, JobRow.issue_id, JobRow.finished_at, *parts).where(JobRow.id.in_(job_ids))
+    query = query.order_by(JobRow.id)
     for job_id, issue_id, finished_at, baseline, failure_rate in session.execute(query).all():
         if failure_rate or not baseline:  # where repeats disagree, a pass on a new version proves nothing
             continue
