@@ -1,11 +1,11 @@
-"""Times `compile-triage sweep` on one new release against plain runs: python -m benchmarks.sweep [COUNT]
+"""Times `compile-triage sweep` on one new release against plain runs: python -m benchmarks.sweep
 
 The repros are stored with one real trial each on the old release. Environments are prepared off the clock.
 """
 
+import argparse
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -119,17 +119,21 @@ def timed_sweep(folder: Path, verdicts: list[Findings]) -> float:
 
 
 def main() -> None:
-    scripts = [script_for(place) for place in range(int(sys.argv[1]) if sys.argv[1:] else 100)]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tens", type=int, default=10, help="of repros; each ten has the same mix")
+    parser.add_argument("--plain-tens", type=int, help="run only so many tens plainly, and scale their time")
+    arguments = parser.parse_args()
+    scripts = [script_for(place) for place in range(10 * arguments.tens)]
+    sample = scripts[: 10 * (arguments.plain_tens or arguments.tens)]
     with closing(Runner(RunnerSettings.load())) as runner, tempfile.TemporaryDirectory() as folder:
         runner.prepare_for(Matrix(python=NEW.python))
         with runner.environment(NEW, print, inductor=True), ThreadPoolExecutor(runner.width) as threads:
             verdicts = list(threads.map(lambda script: verdict_on_old(runner, script), scripts))
         runner.close()
         swept = timed_sweep(Path(folder), verdicts)
-        plain = sum(by_hand(runner, script, NEW, None) for script in scripts)
-    print(
-        f"{len(scripts)} plain runs, one after another: {plain:.0f} s, or {plain / swept:.1f} times as long"
-    )
+        plain = sum(by_hand(runner, script, NEW, None) for script in sample)
+    print(f"{len(sample)} plain runs, one after another: {plain:.0f} s")
+    print(f"for each repro, the sweep is {plain / len(sample) / (swept / len(scripts)):.1f} times faster")
 
 
 if __name__ == "__main__":
