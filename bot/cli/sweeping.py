@@ -14,7 +14,7 @@ from bot.store.columns import after
 from bot.store.database import Database
 from bot.store.marks import is_paused
 from bot.store.sweeps.nights import running_sweep
-from bot.store.sweeps.troubles import failed_checks
+from bot.store.sweeps.troubles import blind_probes, failed_checks
 from bot.store.tables import ChangeRow, IssueRow, RegressionRow, SweepRow
 from bot.tasks.context import Context
 from bot.tasks.control import TASKS
@@ -91,6 +91,7 @@ def _print_account(database: Database, sweep_id: int, unwritten: int) -> None:
                 else f"{row.package} {row.version}"
             )
             lines.append(f"{about}: {row.summary}")
+        lines += [f"{name}: {why}" for name, why in blind_probes(session)]
     lines += [f"{name}: not swept: {row.note}" for name, row in failed]
     if unwritten:
         lines.append(

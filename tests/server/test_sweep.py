@@ -257,6 +257,20 @@ def test_a_broken_nightly_files_nothing(probing, index):
     assert [row.kind for row in probing.rows(ChangeRow)] == ["broken"]
 
 
+def test_the_operator_hears_of_a_probe_that_has_never_passed(make_bot, index, monkeypatch):
+    scripts = dict.fromkeys(["family a", "template b", "template b, remedied"], samples.SCRIPT)
+    for module in (enrolling, rounds):
+        monkeypatch.setattr(module, "probes", lambda device: scripts)
+    bot = make_bot(SWEEP_TRACKER="acme/tracker")
+    for _ in range(2):
+        assert swept(bot, index) == []
+        assert told(bot) == {
+            f"{name}, has never passed": "torch 2.5.1: Unsupported"
+            for name in ("family a", "template b, remedied")
+        }
+    assert (swept(bot, index, "2.6.0+"), told(bot)) == ([], {})
+
+
 @on_sqlite
 def test_without_a_tracker_no_probe_runs(bot, index):
     swept(bot, index)

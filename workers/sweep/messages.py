@@ -10,6 +10,7 @@ class Watch(Message):
 
     good: Cell | None = None  # the newest releases that it has passed on
     start: Cell | None = None  # where it last failed to give a first pass
+    hindrance: str | None = None  # why it has never passed
     seen: dict[str, list[str]] = {}  # by package: the newest version of each track that was tried
     reported: list[Trial] = []  # one of each regression; from then on its own issue follows it
 

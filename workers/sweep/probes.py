@@ -9,6 +9,7 @@ from workers.known import known_failures
 from workers.messages import Device
 
 NO_RECOMPILE = "torch._dynamo.config.error_on_recompile = True  # a second call must reuse the first's code"
+REMEDIED = ", remedied"
 
 
 @cache
@@ -26,11 +27,15 @@ def probes(device: Device) -> dict[str, str]:
             scripts[f"template {name}"] = known.script
         remedied = (each.applied_to(known.script) for each in known.remedies if not each.disables_compile)
         if script := next(filter(None, remedied), None):
-            scripts[f"template {name}, remedied"] = script
+            scripts[f"template {name}{REMEDIED}"] = script
     return {
         name: _called_twice(move_to_cpu(script)[0] if device == "cpu" else script)
         for name, script in sorted(scripts.items())
     }
+
+
+def fails_by_design(name: str) -> bool:
+    return name.startswith("template ") and not name.endswith(REMEDIED)
 
 
 def _in_one_graph(script: str) -> str:

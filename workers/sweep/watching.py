@@ -31,7 +31,7 @@ class Watching:
             {*self._plan.allowed},
         ):
             watch = Watch()  # the operator has changed the matrix
-        self._good, self._start = watch.good, watch.start
+        self._good, self._start, self._hindrance = watch.good, watch.start, watch.hindrance
         self._seen, self._reported = dict(watch.seen), list(watch.reported)
         self._sightings: list[Sighting] = []
         self._faults: list[Fault] = []
@@ -50,7 +50,11 @@ class Watching:
             faults=self._faults,
             regressions=self._regressions,
             watch=Watch(
-                good=self._good, start=self._start, seen=self._seen, reported=self._reported[-MOST_REPORTED:]
+                good=self._good,
+                start=self._start,
+                hindrance=self._hindrance,
+                seen=self._seen,
+                reported=self._reported[-MOST_REPORTED:],
             ),
         )
 
@@ -66,8 +70,11 @@ class Watching:
             return
         trial = self._try(cell)
         if trial.outcome == "good":
-            self._good = cell
-        elif trial.seconds:  # or else it never ran, and may another night
+            self._good, self._hindrance = cell, None
+            return
+        failure = ANY_FAILURE.bug_in(trial.observation)
+        self._hindrance = f"{cell}: {failure.error.type if failure and failure.error else trial.reason}"
+        if trial.seconds:  # or else it never ran, and may another night
             self._start = cell
 
     def _follow(self, package: str, track: list[Release]) -> None:

@@ -7,6 +7,7 @@ from sqlalchemy.orm import Session
 
 from bot.store.columns import DAY_SECONDS, after
 from bot.store.tables import ChangeKind, ChangeRow, CheckRow, IssueRow, RegressionRow
+from workers.sweep.probes import fails_by_design
 
 # After this a broken version is tried again, in case the trouble was ours.
 NOTICE_DAYS = 7
@@ -32,6 +33,18 @@ def failed_checks(session: Session) -> list[tuple[str, CheckRow]]:
     return [(row.probe or session.get_one(IssueRow, row.issue_id).source, row) for row in rows]
 
 
+def blind_probes(session: Session) -> list[tuple[str, str]]:
+    """Those that ought to pass and never have, and so can find no regression. Each with its reason."""
+    hindrance = CheckRow.watch["hindrance"].as_string()
+    is_in_use = CheckRow.checked_at > after(-NOTICE_DAYS * DAY_SECONDS)
+    query = select(CheckRow.probe, hindrance).where(CheckRow.probe.is_not(None), is_in_use)
+    return [
+        (f"{name}, has never passed", why)
+        for name, why in session.execute(query.order_by(CheckRow.probe))
+        if name and why and not fails_by_design(name)
+    ]
+
+
 def sweep_troubles(session: Session) -> list[tuple[str, str]]:
     refused = (RegressionRow.state == "failed") | (
         (RegressionRow.state == "pending") & (RegressionRow.failures > 0)
@@ -42,6 +55,7 @@ def sweep_troubles(session: Session) -> list[tuple[str, str]]:
             for row in session.scalars(_recent_notices())
         ),
         *((f"{name}, not swept", str(row.note)) for name, row in failed_checks(session)),
+        *blind_probes(session),
         *(
             (f"regression {row.id}, not filed in {row.repository}", str(row.note))
             for row in session.scalars(select(RegressionRow).where(refused))
