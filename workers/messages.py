@@ -191,6 +191,7 @@ class Findings(History):
     moved_to_cpu: bool = False
     models: Models | None = None
     changes: list[str] = []  # what the runner changed in it
+    interpreter: str | None = None  # whose own torch was tried: the release with a local label
     answers: list[Answer] = []  # to the job's attempts
     trials: list[Trial] = []
 

@@ -88,7 +88,8 @@ class Runner:
         self, job: Job, on_progress: Callable[[Progress], None], known: Sequence[Trial] = ()
     ) -> Findings:
         self.prepare_for(job.matrix)
-        return investigate(job, self, on_progress, known)
+        findings = investigate(job, self, on_progress, known)
+        return findings.model_copy(update={"interpreter": self.own.program}) if self.own else findings
 
     def interrupt(self) -> None:
         self.trials.interrupted.set()

@@ -102,9 +102,13 @@ def _environment(report: Report, findings: Findings, cell: Cell, source: str) ->
     for history in [findings, *findings.others]:
         spanned = {*(entry.version for entry in entries_of(history, findings)), *untested(history, findings)}
         versions[history.package or ""] = ",".join(each for each in history.releases if each in spanned)
+    if findings.interpreter:  # it brings its own torch and libraries, which no index has
+        indexed = ",".join(each for each in versions["torch"].split(",") if "+" not in each)
+        versions = versions | {"torch": indexed} if indexed else {}
     # A pin would hold a library that the search has moved along with another.
     versions = {name: listed for name, listed in versions.items() if name not in _moved_along(findings, cell)}
     command = ["compile-triage", "triage", source, "--device", cell.device, "--python", cell.python]
+    command += ["--interpreter", findings.interpreter] if findings.interpreter else []
     command += [part for name, listed in versions.items() for part in ("--versions", f"{name}={listed}")]
     return folded(
         "The two environments, and how to repeat this",

@@ -94,8 +94,12 @@ def test_an_existing_interpreter_is_a_cell_and_needs_no_index(runner, python, op
         subprocess.run([executable, "-m", "venv", "--without-pip", open_folder / "own"], check=True)
         packages = next(built.folder.glob("venv/lib/*/site-packages"))
         (next(open_folder.glob("own/lib/*/site-packages")) / "torch.pth").write_text(str(packages))
-        done = command(
-            "doctor", "--interpreter", str(open_folder / "own/bin/python"), INDEX_URL="file:///none"
+        own = str(open_folder / "own/bin/python")
+        done = command("doctor", "--interpreter", own, INDEX_URL="file:///none")
+        script = "import torch\ntorch.compile(torch.sin, backend='eager')(torch.ones(2))"
+        triaged = command(
+            "triage", "-", "--comment", "--interpreter", own, stdin=script, INDEX_URL="file:///none"
         )
+    assert f"triage - --device cpu --python {python} --interpreter {own}\n" in triaged.stdout
     assert done.returncode == 0, done.stdout
     assert "triage    torch 2.6.0+" in done.stdout

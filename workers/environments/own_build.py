@@ -23,6 +23,7 @@ print(json.dumps(["%d.%d" % sys.version_info[:2], {**versions, "torch": str(torc
 
 @dataclass(frozen=True)
 class OwnBuild:
+    program: str
     python: str
     releases: dict[str, Release]
     environment: Environment
@@ -49,6 +50,5 @@ def inspect_interpreter(program: str) -> OwnBuild:
     }
     folders = {Path(path) for path in paths if not Path(path).is_relative_to("/usr")}
     outermost = [folder for folder in folders if not folders & set(folder.parents)]
-    return OwnBuild(
-        python, releases, Environment(executable, {str(folder): folder for folder in sorted(outermost)})
-    )
+    environment = Environment(executable, {str(folder): folder for folder in sorted(outermost)})
+    return OwnBuild(program, python, releases, environment)
