@@ -176,6 +176,15 @@ def test_prints_that_rounding_does_not_explain_keep_a_report_open(result, status
     assert triage(bench, "2.6.0", failure=ReportedFailure(kind="wrong-result")).status == status
 
 
+@pytest.mark.parametrize(("printed", "status"), [("True", "inconclusive"), ("False", "needs-repro")])
+def test_a_script_about_the_wrapper_needs_no_compiled_call(printed, status):
+    plain, compiled = Run(ended="finished", output="False"), Run(ended="finished", output=printed)
+    seen = Observation(eager=compiled, plain=plain, compiled=compiled, prints_differ=plain != compiled)
+    found = triage(Bench(lambda e: seen, torch=TORCH), "2.6.0", failure=ReportedFailure(kind="wrong-result"))
+    assert found.status == status
+    assert found.evidence == ("Uncompiled:\nFalse\nCompiled:\nTrue" if printed == "True" else None)
+
+
 @pytest.mark.parametrize(("failure", "fixed_in"), [(REPORTED, "2.5.0"), (None, None)])
 def test_without_a_version_older_releases_are_searched_for_a_named_failure(failure, fixed_in):
     assert triage(history_bench("2.3.0+ 2.4.0x 2.5.0+ 2.6.0+"), failure=failure).fixed_in == fixed_in

@@ -85,9 +85,12 @@ def _answer_from(cell: Cell, job: Job, trials: Trials) -> Baseline | Findings | 
     if error := _missing_package(observation):
         reason = "the script imports a package that the runner doesn't install"
         return Findings(status="inconclusive", reason=reason, baseline=cell, evidence=error.traceback)
-    if trials.judge.outcome(observation)[1] == NEVER_CALLED:
-        return Findings(status="needs-repro", reason=NEVER_CALLED, baseline=cell)
-    return None
+    if trials.judge.outcome(observation)[1] != NEVER_CALLED:
+        return None
+    if observation.prints_differ and trials.judge.looking_for == "wrong-result":
+        reason = "the script prints otherwise with torch.compile, but has no compiled call to compare"
+        return _in_doubt(cell, observation, reason, trials)
+    return Findings(status="needs-repro", reason=NEVER_CALLED, baseline=cell)
 
 
 def _may_be_blamed(error: Error, job: Job, form: Form) -> bool:
