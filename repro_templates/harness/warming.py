@@ -28,6 +28,8 @@ def compile_once(backend: str) -> None:
     _calm_tqdm()
     # Too small to start OpenMP's threads, which a fork would wait for in vain.
     torch.compile(lambda x: (x + 1).relu(), backend=backend)(torch.ones(32))
+    # sympy imports this when Inductor first simplifies an index, which takes longer than most codegen.
+    importlib.import_module("sympy.physics.units")
     torch._dynamo.reset()
     counters.clear()
     gc.freeze()
