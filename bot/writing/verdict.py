@@ -3,9 +3,10 @@
 from packaging.version import Version
 
 from bot.reading.report import Report
-from bot.writing.history import entries_of
+from bot.writing.history import entries_of, trials_in
 from bot.writing.markdown import span
 from bot.writing.turns import git_name
+from workers.failure import failures_in, says_the_same
 from workers.messages import Findings, History, Kind, Layer, Models, Workaround
 
 REPOSITORIES = {
@@ -35,7 +36,7 @@ def verdict(report: Report, findings: Findings) -> tuple[str, str]:
     device = findings.baseline.device.upper() if findings.baseline else ""
     match findings.status:
         case "reproduced":
-            return _reproduced(findings), _what_to_do(findings)
+            return _reproduced(findings) + _other_words(report, findings), _what_to_do(findings)
         case "known-failure":
             title = findings.known.title if findings.known else ""
             return f"**Known failure**: {title}. {_reproduced(findings)}", _what_to_do(findings)
@@ -116,6 +117,16 @@ def _reproduced(findings: Findings) -> str:
     return (
         f"**{headline}**, {_end(findings, bad_versions)}. {beginning}{others}{symptom}{_how_seen(findings)}"
     )
+
+
+def _other_words(report: Report, findings: Findings) -> str:
+    """An error may count as the reported one for its type and line alone."""
+    reported = report.failure.message if report.failure and findings.kind == "error" else None
+    trials = trials_in(findings.baseline, findings) if findings.baseline else []
+    seen = [each.error for trial in trials for each in failures_in(trial.observation, None) if each.error]
+    # A message without words says the same as an empty one.
+    same = any(says_the_same(reported or "", message) for message in ["", *(each.message for each in seen)])
+    return " Its message here is not the issue's." if seen and not same else ""
 
 
 def _bad_versions(history: History, findings: Findings) -> list[str]:

@@ -3,6 +3,7 @@ import pytest
 from tests.investigation.benches import SCRIPT, Bench, job, passing, releases
 from workers.errors import UnusableInputError
 from workers.investigation.plan import make_plan
+from workers.messages import ReportedFailure
 
 TORCH = ["2.4.1", "2.5.0", "2.5.1", "2.6.0", "2.7.0"]
 WITH_DIFFUSERS = f"import diffusers, einops, a_strangers_package\n{SCRIPT}"
@@ -62,6 +63,14 @@ def test_a_script_gets_only_allowed_packages_and_the_reporters_neighbours():
 
 def test_a_library_without_a_version_is_of_the_reported_torchs_date():
     assert plan("2.5.1", WITH_DIFFUSERS).cell("2.7.0", "3.11").packages["diffusers"] == "0.31.0"
+
+
+def test_each_release_that_is_guessed_at_gets_the_libraries_of_its_date():
+    guessed = plan(None, WITH_DIFFUSERS, ReportedFailure(message="cannot trace this"))
+    assert [guessed.start(each).packages for each in ("2.7.0", "2.5.1")] == [
+        {"torch": "2.7.0", "diffusers": "0.32.0"},
+        {"torch": "2.5.1", "diffusers": "0.31.0"},
+    ]
 
 
 def test_with_torch_pinned_the_library_varies():

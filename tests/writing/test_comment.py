@@ -11,8 +11,8 @@ from bot.reading.report import Report
 from bot.writing.comment import write_comment
 from bot.writing.labels import PROFILES, labels_for
 from bot.writing.terminal import summary
-from tests.investigation.benches import history_bench, triage
-from workers.messages import Findings, Matrix, ReportedEnvironment
+from tests.investigation.benches import Bench, error, failing, history_bench, releases, triage
+from workers.messages import Findings, Matrix, ReportedEnvironment, ReportedFailure
 
 REPORT = Report(is_compile=True, environment=ReportedEnvironment(torch="2.5.0+cu124"))
 
@@ -48,6 +48,27 @@ def test_the_table_marks_the_reported_release_and_names_the_untried():
     text = comment_on("2.5.0x 2.6.0x 2.7.0x 2.8.0x")
     assert "| torch | 2.5.0 (reported) | 2.6.0 | 2.8.0 |" in text
     assert "Not tried: 2.7.0" in text
+
+
+def test_releases_that_passed_while_the_failure_was_looked_for_are_in_the_table():
+    failure = ReportedFailure(type="Unsupported", message="cannot trace this")
+    found = triage(history_bench("2.1.0x 2.2.0+ 2.3.0+ 2.4.0+ 2.5.0+"), failure=failure)
+    text = write_comment(REPORT, found, "issue.md")
+    assert "| FAIL | pass | pass | pass | pass |" in text
+    assert "Not tried" not in text
+
+
+@pytest.mark.parametrize(
+    ("message", "told"),
+    [("cannot trace this", False), ("42", False), (None, False), ("no such method", True)],
+)
+def test_a_failure_that_only_shares_the_reported_line_is_told_as_such(message, told):
+    failure = ReportedFailure(type="Unsupported", message=message, line="return x + 1")
+    bench = Bench(lambda e: failing(error(user_code="return x + 1")), torch=releases(["2.5.0"]))
+    report = REPORT.model_copy(update={"failure": failure})
+    text = write_comment(report, triage(bench, "2.5.0", failure=failure), "issue.md")
+    assert text.startswith("**Reproduced")
+    assert ("Its message here is not the issue's." in text) == told
 
 
 def test_the_command_in_the_comment_gives_the_same_verdict():

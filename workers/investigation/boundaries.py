@@ -66,6 +66,10 @@ class Line:
         newest_fails = self.test(self.newest) == "bad"
         for version in (self.origin, self.plan.versions[-1]):
             self.test(version)
+        # An issue without a version was looked for from the newest release back.
+        for version in self.plan.versions[self.plan.versions.index(self.origin) :]:
+            if self.trials.has_run(self._held(version)):
+                self.cells.setdefault(version, self._held(version))
         return History.model_validate(
             {
                 "package": self.plan.package,

@@ -1,7 +1,8 @@
 """Which package to vary, over which releases, with what held still, and where to begin."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from packaging.version import InvalidVersion, Version
 
@@ -30,6 +31,7 @@ class Plan:
     device: Device
     pythons: list[str]  # that may be used, the reporter's first
     torch_nightlies: list[str]
+    pins_by_start: dict[str, dict[str, Release]] = field(default_factory=dict)
 
     @property
     def releases(self) -> list[Release]:
@@ -46,6 +48,10 @@ class Plan:
     def cell(self, version: str, python: str) -> Cell:
         packages = {name: release.version for name, release in self.pins.items()} | {self.package: version}
         return Cell(python=python, device=self.device, packages=packages, companions=self.companions)
+
+    def start(self, version: str) -> Cell:
+        plan = replace(self, pins=self.pins_by_start.get(version, self.pins))
+        return plan.cell(version, plan.pythons_for(version)[0])
 
     def dated_cell(self, version: str, python: str) -> Cell:
         """With the libraries that this one builds on as they were at its release."""
@@ -99,7 +105,9 @@ def make_plan(script: str, job: Job, bench: Bench, *, nearest_only: bool = False
     starts, reporters = _nearest(reported.get(package), allowed[package], bench.releases(package))
     if theirs and package == "torch":
         starts = reporters = [theirs[0].version]
-    starts = starts or _guesses(job, allowed[package], [name for name in used if name != package], bench)
+    others = [name for name in used if name != package]
+    guesses = [] if starts else _guesses(job, allowed[package], others, bench)
+    starts = starts or guesses
     starts = [*starts, *(release.version for release in allowed[package] if release.own)]
     newest = [] if nearest_only and starts else [allowed[package][-1].version]
     plan = Plan(
@@ -116,7 +124,10 @@ def make_plan(script: str, job: Job, bench: Bench, *, nearest_only: bool = False
         pythons=_pythons(job, bench),
         torch_nightlies=[nightly.version for nightly in nightlies],
     )
-    return _pinned(plan, reported, ["torch", *libraries], bench)
+    pinned = partial(_pinned, reported=reported, mattering=["torch", *libraries], bench=bench)
+    # Whoever had an old torch had the libraries of its time, and today's don't start on it.
+    dated = {each: pinned(replace(plan, starts=[each])).pins for each in guesses if package == "torch"}
+    return replace(pinned(plan), pins_by_start=dated)
 
 
 def _guesses(job: Job, releases: list[Release], others: list[str], bench: Bench) -> list[str]:

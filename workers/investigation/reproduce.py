@@ -42,7 +42,7 @@ def judge_for(job: Job, form: Form) -> Judge:
 
 def reproduce(job: Job, plan: Plan, trials: Trials) -> Baseline | Findings:
     form = trials.form
-    cells = [plan.cell(version, plan.pythons_for(version)[0]) for version in plan.starts]
+    cells = [plan.start(version) for version in plan.starts]
     # The newest release is tried whatever comes of the nearest, so it need not wait.
     for cell in cells:
         if cell is cells[0] or cell == plan.cell(plan.versions[-1], cells[0].python):
@@ -83,7 +83,8 @@ def _answer_from(cell: Cell, job: Job, trials: Trials) -> Baseline | Findings | 
     if failure:
         return Baseline(cell, failure)
     if error := _missing_package(observation):
-        reason = "the script imports a package that the runner doesn't install"
+        name = error.message.split("'")[1]
+        reason = f"the script imports `{name}`, which the runner doesn't install"
         return Findings(status="inconclusive", reason=reason, baseline=cell, evidence=error.traceback)
     if trials.judge.outcome(observation)[1] != NEVER_CALLED:
         return None
@@ -106,7 +107,7 @@ def _missing_package(observation: Observation) -> Error | None:
     missing = error and error.type == "ModuleNotFoundError" and error.call is None
     return (
         error
-        if missing and error and re.fullmatch(r"No module named '(?!triton')\w+'", error.message)
+        if missing and error and re.fullmatch(r"No module named '(?!triton')\w{1,60}'", error.message)
         else None
     )
 

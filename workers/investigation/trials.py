@@ -113,6 +113,10 @@ class Trials:
     def start(self, cell: Cell, override: Override | None = None, repeat: int = 0) -> Future[Result]:
         return self.ledger.start(self, cell, override, repeat)
 
+    def has_run(self, cell: Cell) -> bool:
+        key = self.form.name, cell, None
+        return any(record.key == key and record.result.done() for record in self.ledger.records)
+
     def observe(self, cell: Cell, override: Override | None = None, repeat: int = 0) -> Observation:
         return self.start(cell, override, repeat).result().observation
 
