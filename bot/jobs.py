@@ -7,6 +7,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from bot.reading.report import Report
+from workers.environments.packages import ALLOWED
 from workers.errors import UnusableInputError
 from workers.messages import Device, Findings, Job, Matrix
 from workers.settings import Settings
@@ -55,6 +56,10 @@ def parse_versions(text: str) -> dict[str, list[str]]:
         if not package or not listed.strip(","):
             raise UnusableInputError(
                 f"versions are given as PACKAGE=V,V, such as torch=2.5.1,2.6.0, not {entry!r}"
+            )
+        if canonicalize_name(package) not in ALLOWED:
+            raise UnusableInputError(
+                f"{package} is not a package that we install; these are: {', '.join(ALLOWED)}"
             )
         known = versions.setdefault(canonicalize_name(package), [])
         for version in filter(None, listed.split(",")):

@@ -101,7 +101,7 @@ def _is_own_check(error: Error | None) -> bool:
 def _ending_error(eager: Run, compiled: Run) -> Error | None:
     """The error that ended the compiled run outside any compiled call, at a line that eager got past."""
     error = compiled.error
-    if not error or error.call is not None:
+    if not error or error.call is not None or compiled.refused:
         return None
     if eager.error and not (eager.error.script_line or 0) > (error.script_line or 0):
         return None

@@ -41,6 +41,7 @@ class Run(Observed):
 
     ended: Literal["finished", "raised", "crashed", "timed-out"]
     error: Error | None = None  # what ended it
+    refused: bool = False  # whether that was torch.compile refusing its arguments
     signal: Name | None = None
     crash_line: int | None = None
     calls: NonNegativeInt = 0
@@ -53,6 +54,7 @@ class Run(Observed):
     fullgraph: bool = False
     cudagraphs: bool = False
     applications: list[Name] = Field(default=[], max_length=2000)  # of the override's subsystem, in order
+    torch_compiles: bool = False  # for an operator of its own, such as torch.cond
     stand_ins: list[Name] = Field(default=[], max_length=20)  # what was replaced or shrunk
     output: Text = ""
 

@@ -66,7 +66,10 @@ def _no_verdict(status: str) -> dict[str, object]:
 
 def _words(known: list[str | None], report: Report, findings: Findings | None) -> str:
     if failure := report.failure:
-        known += [failure.type, (failure.message or "")[:MESSAGE_CHARACTERS]]
+        known += [
+            *dict.fromkeys([failure.type, *failure.chain]),
+            (failure.message or "")[:MESSAGE_CHARACTERS],
+        ]
     if findings:
         known += [findings.culprit, findings.known.title if findings.known else None]
     return _cut(searchable(" ".join(filter(None, known))), WORDS_BYTES)

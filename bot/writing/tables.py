@@ -5,7 +5,7 @@ from packaging.version import Version
 from bot.reading.report import Report
 from bot.writing.history import entries_of, trials_in, untested, word_for
 from bot.writing.markdown import folded, span, table
-from workers.messages import Cell, Findings, History
+from workers.messages import Cell, Findings, History, Trial
 
 MOST_NOTES = 12
 MOST_UNTRIED = 12
@@ -35,7 +35,7 @@ def _releases(report: Report, history: History, findings: Findings) -> str:
         if trial.outcome != "bad" and trial.reason:
             # What follows a colon is uv's or the sandbox's own text, with the runner's paths in it.
             reason = trial.reason.partition(":")[0]
-            note = f"passes, {reason}" if trial.outcome == "good" else span(reason)
+            note = f"passes, {reason}" if trial.outcome == "good" else _obstacle(trial) or span(reason)
             notes.setdefault(note, []).append(entry.version)
         if (
             findings.baseline
@@ -53,6 +53,16 @@ def _releases(report: Report, history: History, findings: Findings) -> str:
         lines.append(f"- Not tried: {named}")
     row = table([package, *versions], ["", *(entry.word for entry in entries)])
     return "\n\n".join([row, "\n".join(lines)]).strip()
+
+
+def _obstacle(trial: Trial) -> str:
+    """The error that kept a trial from an answer."""
+    plain, compiled = trial.observation.plain, trial.observation.compiled
+    for run, how in ((plain, "fails without torch.compile"), (compiled, "fails in another way")):
+        if run and run.error and (run is compiled or run.error.stage == "script"):
+            headline = run.error.message.strip().partition("\n")[0]
+            return f"{how}: {span(f'{run.error.type}: {headline}', 120)}"
+    return ""
 
 
 def _grid(across: History, down: History, findings: Findings, baseline: Cell) -> str:

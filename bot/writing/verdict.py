@@ -3,6 +3,7 @@
 from packaging.version import Version
 
 from bot.reading.report import Report
+from bot.writing.advice import next_step, passing_account
 from bot.writing.history import entries_of, trials_in
 from bot.writing.markdown import span
 from bot.writing.turns import git_name
@@ -41,10 +42,8 @@ def verdict(report: Report, findings: Findings) -> tuple[str, str]:
             title = findings.known.title if findings.known else ""
             return f"**Known failure**: {title}. {_reproduced(findings)}", _what_to_do(findings)
         case "not-reproduced":
-            return (
-                f"**Not reproduced**{where} (Linux, {device}): results are eager's, but for rounding.",
-                "If it still fails for you, please add the output of `python -m torch.utils.collect_env`.",
-            )
+            agreement, advice = passing_account(report, findings)
+            return f"**Not reproduced**{where} (Linux, {device}): {agreement}.", advice
         case "not-a-compile-bug":
             return (
                 f"**Not a torch.compile bug**: it fails in the same way without torch.compile{where}.",
@@ -60,7 +59,7 @@ def verdict(report: Report, findings: Findings) -> tuple[str, str]:
         case "inconclusive":
             return (
                 f"**No verdict**: {findings.reason}.",
-                f"The nearest environment here was {findings.baseline}.{_further_questions(report)}",
+                f"Tried{where}.{next_step(findings)}{_further_questions(report)}",
             )
         case "labelled":
             return "**About torch.compile**, but no failure is reported.", "Nothing was run."
@@ -174,7 +173,7 @@ def _end(findings: Findings, bad_versions: list[str]) -> str:
     newest, good = findings.releases[-1], findings.next_good
     if not good:
         if findings.baseline_release == newest:
-            return "and no later release is in the matrix"
+            return "the newest release tried"
         if bad_versions[-1] == newest:
             return f"still failing in {newest}, the newest tried"
         return f"not known to be fixed: releases after {bad_versions[-1]} give no answer"

@@ -21,6 +21,8 @@ class Interceptor:
         self.fullgraph = False
         self.cudagraphs = False
         self.applications: list[str] = []
+        self.torch_compiles = False
+        self.refusal: Exception | None = None
 
     def summary(self) -> Json:
         return {
@@ -28,6 +30,7 @@ class Interceptor:
             "fullgraph": self.fullgraph,
             "cudagraphs": self.cudagraphs,
             "applications": self.applications,
+            "torch_compiles": self.torch_compiles,
         }
 
     def intercept_compile(self, torch: Any) -> None:
@@ -35,14 +38,17 @@ class Interceptor:
 
         @functools.wraps(original)
         def compile_(model: Any = None, **options: Any) -> Any:
-            if self._inside_a_call() or _called_by_torch():
+            if self._inside_a_call():
+                return original(model, **options)
+            if _called_by_torch():
+                self.torch_compiles = True
                 return original(model, **options)
             options.update(self.request.arguments)
             if "backend" in self.request.arguments:
                 # These are Inductor's, and other backends refuse them.
                 options.pop("mode", None)
                 options.pop("options", None)
-            decorate = self._decorator(lambda target: original(target, **options), options)
+            decorate = self._decorator(functools.partial(self._noting_refusal, original, options), options)
             return decorate if model is None else decorate(model)
 
         torch.compile = compile_
@@ -59,6 +65,14 @@ class Interceptor:
             return self._decorator(lambda target: original(**options)(target), options)
 
         dynamo.optimize = optimize
+
+    def _noting_refusal(self, compile_: Callable[..., Any], options: Json, target: Any) -> Any:
+        try:
+            return compile_(target, **options)
+        except Exception as error:
+            if _accepts(compile_, {}) and not _accepts(compile_, options):
+                self.refusal = error
+            raise
 
     def _inside_a_call(self) -> bool:
         # Dynamo may be tracing this very code, and must find torch's own function.
@@ -81,6 +95,14 @@ class Interceptor:
             return _recorded(self.recorder, target, _uncompiled(target))
 
         return decorate
+
+
+def _accepts(compile_: Callable[..., Any], options: Json) -> bool:
+    try:
+        compile_(lambda: None, **options)
+    except Exception:
+        return False
+    return True
 
 
 def _called_by_torch() -> bool:

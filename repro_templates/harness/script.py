@@ -49,7 +49,7 @@ def run_script(request: Request, mode: Mode, folder: Path) -> Json:
         if not (isinstance(error, SystemExit) and not error.code):
             cause = blamed(error) if blamed and mode != "compiled" else error
             described = recorder.account_of(cause) or describe_error(cause, request.script)
-            ending = {"ended": "raised", "error": described}
+            ending = {"ended": "raised", "error": described, "refused": error is interceptor.refusal}
     recorder.save(folder / RECORDING)
     ending["stand_ins"] = [headline(note) for note in dict.fromkeys(stand_ins)][:20]
     return {**ending, **recorder.summary(), **interceptor.summary()}

@@ -47,6 +47,15 @@ def test_the_move_to_the_cpu(written, moved):
 
 
 @pytest.mark.parametrize(
+    "guard", ["assert torch.cuda.is_available(), 'no GPU'", "if not torch.cuda.is_available(): raise OSError"]
+)
+def test_a_check_for_a_gpu_lets_the_moved_script_through(guard):
+    moved, changes = move_to_cpu(guard)
+    exec(moved, {})
+    assert changes == ["took out the check for a GPU"]
+
+
+@pytest.mark.parametrize(
     ("shows_it", "weights", "tried"),
     [
         ("tiny", True, ["tiny"]),

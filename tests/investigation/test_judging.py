@@ -147,3 +147,20 @@ def test_only_the_reported_error_at_the_same_line_is_the_users_own(plain, report
     run = Run(ended="raised", error=error(**fields | plain))
     observation = failing().model_copy(update={"eager": run, "plain": run})
     assert bool(own_mistake(observation, ReportedFailure(type="RuntimeError", message=reported))) == own
+
+
+@pytest.mark.parametrize(
+    ("compiled", "own"),
+    [
+        ({"user_line": 4}, True),
+        ({"user_line": 3}, False),
+        ({"user_line": 3, "message": "while tracing: shapes cannot be multiplied"}, True),
+        ({"stage": "backend", "user_line": 6}, False),
+        ({"stage": "runtime", "user_line": 6}, True),
+    ],
+)
+def test_a_slip_later_in_the_compiled_call_does_not_excuse_the_compiler(compiled, own):
+    slip = error(stage="script", chain=["RuntimeError"], message="shapes cannot be multiplied")
+    run = Run(ended="raised", error=slip)
+    observation = failing(error(**compiled)).model_copy(update={"eager": run, "plain": run})
+    assert bool(own_mistake(observation, None)) == own

@@ -25,6 +25,7 @@ def command(*arguments, stdin="", **settings):
         ([EXAMPLE, "--versions", "torch=2.5.99"], "unknown version torch 2.5.99"),
         ([EXAMPLE, "--versions", "torch=latest"], "unknown version torch 'latest'"),
         ([EXAMPLE, "--versions", "2.5.1"], "PACKAGE=V,V"),
+        (["-", "--versions", "troch=2.6.0"], "troch is not a package"),
         ([EXAMPLE, "--python", "2.7"], "unknown version of Python"),
         ([EXAMPLE, "--device", "tpu"], "unknown device"),
         ([EXAMPLE, "--interpreter", "no-such-python"], "no such interpreter"),

@@ -4,7 +4,7 @@ import pytest
 
 from workers.failure import failures_in
 from workers.investigation.bench import Experiment
-from workers.investigation.judging import Judge
+from workers.investigation.judging import REFUSED, Judge
 from workers.messages import Cell, Override
 
 pytestmark = pytest.mark.torch
@@ -168,6 +168,21 @@ def test_an_assertion_on_the_number_of_graphs_is_judged_compiled_alone(observe, 
     )
     assert observation.eager.ended == "finished"
     assert [failure.kind for failure in failures_in(observation, None)] == kinds
+
+
+@pytest.mark.parametrize("arguments", ["full_graph=True", "mode='max_autotune'", "backend='aot-eager'"])
+def test_arguments_that_torch_compile_refuses_are_no_bug(observe, arguments):
+    assert outcome(observe(f"torch.compile(Net(), {arguments})(x)")) == ("other", REFUSED)
+
+
+def test_a_model_that_it_refuses_is_not_put_down_to_the_arguments(observe):
+    run = observe("torch.compile(3, backend='eager')").compiled
+    assert (run.ended, run.refused) == ("raised", False)
+
+
+def test_an_operator_that_compiles_by_itself_is_not_a_missing_call(observe):
+    reason = outcome(observe("torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), [x])"))[1]
+    assert "operator of torch's own" in reason
 
 
 def test_an_error_is_placed_in_the_script(observe):

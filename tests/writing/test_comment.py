@@ -11,8 +11,9 @@ from bot.reading.report import Report
 from bot.writing.comment import write_comment
 from bot.writing.labels import PROFILES, labels_for
 from bot.writing.terminal import summary
-from tests.investigation.benches import Bench, error, failing, history_bench, releases, triage
+from tests.investigation.benches import Bench, error, failing, history_bench, passing, releases, triage
 from workers.messages import Findings, Matrix, ReportedEnvironment, ReportedFailure
+from workers.observation import Run
 
 REPORT = Report(is_compile=True, environment=ReportedEnvironment(torch="2.5.0+cu124"))
 
@@ -69,6 +70,29 @@ def test_a_failure_that_only_shares_the_reported_line_is_told_as_such(message, t
     text = write_comment(report, triage(bench, "2.5.0", failure=failure), "issue.md")
     assert text.startswith("**Reproduced")
     assert ("Its message here is not the issue's." in text) == told
+
+
+def test_a_release_that_fails_in_another_way_says_how():
+    assert "- 2.6.0: fails in another way: `Unsupported: cannot trace this`" in comment_on("2.5.0x 2.6.0?")
+
+
+@pytest.mark.parametrize(("prints", "advice"), [(True, "prints the same"), (False, "collect_env")])
+def test_a_difference_that_is_printed_uncompiled_too_is_explained(prints, advice):
+    seen = passing().model_copy(update={"plain": Run(ended="finished") if prints else None})
+    report = REPORT.model_copy(update={"failure": ReportedFailure(kind="wrong-result")})
+    found = triage(Bench(lambda e: seen, torch=releases(["2.5.0"])), "2.5.0", failure=report.failure)
+    first, second = write_comment(report, found, "issue.md").splitlines()[:2]
+    assert first.rstrip().endswith("results are eager's.")
+    assert advice in second
+
+
+def test_refused_arguments_get_no_verdict_and_a_next_step():
+    refusal = error(stage="script", chain=["TypeError"], message="unexpected 'full_graph'", call=None)
+    seen = failing(refusal, refused=True, calls=0, call_errors=[])
+    found = triage(Bench(lambda e: seen, torch=releases(["2.5.0"])), "2.5.0")
+    first, second = write_comment(REPORT, found, "issue.md").splitlines()[:2]
+    assert first.startswith("**No verdict**: torch.compile refuses its arguments")
+    assert second == "Tried on torch 2.5.0. Please check them against the error below."
 
 
 def test_the_command_in_the_comment_gives_the_same_verdict():

@@ -12,6 +12,8 @@ MOVES = [
     (r"""(["'])cuda(:\d+|:\{\w+\})?\1""", r"\1cpu\1", 'changed the device "cuda" to "cpu"'),
     (r"(\.to\(|\bdevice ?= ?)0(?=[,)])", r'\1"cpu"', 'changed the device 0 to "cpu"'),
     (r"\.cuda\(\d*\)", ".cpu()", "changed .cuda() to .cpu()"),
+    (r"(?<=assert )torch\.cuda\.is_available\(\)", "True", "took out the check for a GPU"),
+    (r"\bnot torch\.cuda\.is_available\(\)", "False", "took out the check for a GPU"),
     (r"torch\.cuda\.amp\.autocast\b", "torch.cpu.amp.autocast", "changed CUDA's autocast to the CPU's"),
     (rf"torch\.cuda\.(?:{HOUSEKEEPING}){ARGUMENTS}", "None", "took out calls that only manage the GPU"),
     (

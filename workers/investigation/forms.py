@@ -1,6 +1,7 @@
 """The versions of a script that a runner can try, the nearest to the reporter's first."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from workers.hub import loads_models
@@ -10,6 +11,7 @@ from workers.known import KnownFailure
 from workers.messages import Job, Models, ReportedFailure
 
 DYNAMO_ALONE = 'compiled with backend="eager", which is Dynamo alone'
+EAGER_BACKEND = re.compile(r"""backend ?= ?["']eager["']""")
 DYNAMOS_OWN = {"Unsupported", "UserError", "TorchRuntimeError", "InternalTorchDynamoError"}
 
 
@@ -21,6 +23,7 @@ class Form:
     lacks_gpu: bool = False
     models: Models | None = None
     backend: str | None = None  # in place of the script's own
+    left_out: Sequence[str] = ()  # packages whose import might have had an effect
     template: KnownFailure | None = None  # if the script is ours, and not the issue's
 
     @property
@@ -30,23 +33,28 @@ class Form:
     @property
     def is_the_original(self) -> bool:
         """Only then does a pass say anything of the report."""
-        return not (self.lacks_gpu or self.has_stand_ins or self.template)
+        return not (self.lacks_gpu or self.has_stand_ins or self.left_out or self.template)
 
 
-def forms_of(script: str, job: Job, bench: Bench, template: KnownFailure | None = None) -> Iterator[Form]:
+def forms_of(
+    script: str, job: Job, bench: Bench, template: KnownFailure | None = None, left_out: Sequence[str] = ()
+) -> Iterator[Form]:
     is_for_a_gpu = wants_gpu(script) or (not template and is_a_gpus(job.failure))
     lacks_gpu = is_for_a_gpu and job.matrix.device == "cpu"
     moved, changes = move_to_cpu(script) if lacks_gpu else (script, [])
+    changes += [f"left out the import of {package}, which it doesn't use" for package in left_out]
     widened, more = to_bfloat16(moved) if lacks_gpu else (moved, [])
     for models, backend in _models_and_backends(script, job, bench):
         names = [name for name in (template.name if template else None, models, backend) if name]
+        names += [f"without {package}" for package in left_out]
         form = Form(
             moved,
             " ".join(names),
-            changes + [DYNAMO_ALONE] * bool(backend),
+            changes + [DYNAMO_ALONE] * bool(backend and not EAGER_BACKEND.search(script)),
             lacks_gpu,
             models,
             backend,
+            left_out,
             template,
         )
         yield form

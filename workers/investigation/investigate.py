@@ -7,6 +7,7 @@ from workers.investigation.bench import Bench
 from workers.investigation.devices import wants_gpu
 from workers.investigation.examine import examine
 from workers.investigation.forms import forms_of
+from workers.investigation.imports import missing_package, without_import
 from workers.investigation.plan import Plan, make_plan
 from workers.investigation.reproduce import Baseline, judge_for, reproduce
 from workers.investigation.trials import Ledger, Trials
@@ -47,17 +48,22 @@ def _conclude(job: Job, suspected: list[KnownFailure], ledger: Ledger) -> Findin
     return templates.with_advice(findings, untried[0]) if untried else findings
 
 
-def _follow(script: str, job: Job, ledger: Ledger, template: KnownFailure | None = None) -> Findings:
+def _follow(
+    script: str, job: Job, ledger: Ledger, template: KnownFailure | None = None, left_out: Sequence[str] = ()
+) -> Findings:
     """Looks for the failure in each form of the script, and examines the first that has it."""
     plan = make_plan(script, job, ledger.bench, nearest_only=template is not None)
     misses = []
-    for form in forms_of(script, job, ledger.bench, template):
+    for form in forms_of(script, job, ledger.bench, template, left_out):
         trials = Trials(ledger, form, job.variables, judge_for(job, form))
         found = reproduce(job, plan, trials)
         if isinstance(found, Baseline):
             findings = examine(found, plan, trials)
             asked = attempts.answer(job.attempts, findings.baseline or found.cell, found.failure, trials)
             return _described(findings.model_copy(update={"answers": asked}), script, plan, trials)
+        missing = missing_package(trials.observe(found.baseline).eager) if found.baseline else None
+        if missing and (shorter := without_import(script, missing)):
+            return _follow(shorter, job, ledger, template, [*left_out, missing])
         unanswered = {"answers": attempts.unanswered(job.attempts)}
         misses.append(_described(found.model_copy(update=unanswered), script, plan, trials))
         if found.status in ("not-a-compile-bug", "not-reproduced", "needs-repro") or found.passes_as_written:

@@ -18,6 +18,8 @@ from workers.messages import Kind, Outcome, ReportedFailure
 from workers.observation import Error, Observation, Run
 
 NEVER_CALLED = "the script calls no compiled function"
+REFUSED = "torch.compile refuses its arguments, before it compiles anything"
+FAILS_IN_EAGER = "the script fails without torch.compile"
 NO_STAND_IN = "no stand-in could be made for a model that the script loads"
 
 
@@ -59,6 +61,8 @@ class Judge:
 
     def _unproved(self, observation: Observation, compiled: Run) -> str | None:
         result = observation.comparison.result if observation.comparison else None
+        if not compiled.calls and compiled.torch_compiles and not compiled.backends:
+            return "only an operator of torch's own compiles here, so no eager run exists"
         if not compiled.calls:
             return NEVER_CALLED
         if not compiled.graphs:
@@ -79,12 +83,14 @@ def _no_reference(observation: Observation, eager: Run) -> str:
         return "the compiler fails outside the script's calls of torch.compile, so no eager run exists"
     if observation.plain and observation.plain.ended == "finished":
         return "the script fails on the wrapper that torch.compile returns, even with nothing compiled"
-    return "the script fails without torch.compile"
+    return FAILS_IN_EAGER
 
 
 def _unfinished(observation: Observation, compiled: Run) -> str | None:
     if compiled.ended == "timed-out":
         return "the compiled run met the time limit"
+    if compiled.refused:
+        return REFUSED
     if any(
         map(is_runner_trouble, filter(None, [compiled.error, *compiled.call_errors, *compiled.swallowed]))
     ):
@@ -109,7 +115,7 @@ def own_mistake(
         # The compiler traces the backward pass early, and so meets an error that eager meets later.
         early = bug.error and bug.kind == "error" and plain.message
         return plain if early and says_the_same(plain.message, compiled.message) else None
-    if plain.script_line != compiled.script_line:
+    if plain.script_line != compiled.script_line or _is_another_error(plain, compiled):
         return None
     if plain.type == "AssertionError" and compiled.call is None:
         # Any assertion but one on numbers may need the compiler in order to hold.
@@ -120,3 +126,10 @@ def own_mistake(
         return plain if compiled.call is not None else None
     named = reported.kind == "error" and (reported.type or reported.message)
     return plain if named and any(is_the_reported_error(e, reported) for e in (plain, compiled)) else None
+
+
+def _is_another_error(plain: Error, compiled: Error) -> bool:
+    """Any two errors inside one compiled call share the script's outermost line."""
+    if compiled.stage in ("script", "runtime") or says_the_same(plain.message, compiled.message):
+        return False
+    return compiled.stage == "backend" or compiled.user_line != plain.user_line

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from workers.failure import Failure, failures_in, is_in_the_reported_place, is_the_reported
 from workers.investigation.forms import Form
-from workers.investigation.judging import NEVER_CALLED, NO_STAND_IN, Judge, own_mistake
+from workers.investigation.imports import missing_package
+from workers.investigation.judging import NEVER_CALLED, NO_STAND_IN, REFUSED, Judge, own_mistake
 from workers.investigation.plan import Plan
 from workers.investigation.trials import Trials
 from workers.messages import Cell, Findings, Job
@@ -64,10 +65,14 @@ def _unproved(cell: Cell, trials: Trials) -> Findings:
     """A changed script that doesn't show the failure says nothing of the original."""
     observation = trials.observe(cell)
     outcome, reason = trials.judge.outcome(observation)
-    if trials.form.lacks_gpu and reason != NO_STAND_IN:
-        reason = "the report is about a GPU, and on this runner's CPU the script showed no reported failure"
-        return Findings(status="needs-gpu", reason=reason, baseline=cell)
-    if outcome == "good":
+    if trials.form.lacks_gpu and reason not in (NO_STAND_IN, REFUSED):
+        there = "passes, which proves nothing" if outcome == "good" else "doesn't fail as reported"
+        reason = f"the report is from a GPU, and on this runner's CPU the script {there}"
+        evidence = _in_doubt(cell, observation, reason, trials).evidence
+        return Findings(status="needs-gpu", reason=reason, baseline=cell, evidence=evidence)
+    if outcome == "good" and trials.form.left_out:
+        reason = "the script passes without a package that it imports and the runner doesn't install"
+    elif outcome == "good":
         reason = "the script passes with stand-ins for its models, which proves nothing of the real ones"
     return _in_doubt(cell, observation, reason, trials)
 
@@ -82,10 +87,9 @@ def _answer_from(cell: Cell, job: Job, trials: Trials) -> Baseline | Findings | 
         )
     if failure:
         return Baseline(cell, failure)
-    if error := _missing_package(observation):
-        name = error.message.split("'")[1]
-        reason = f"the script imports `{name}`, which the runner doesn't install"
-        return Findings(status="inconclusive", reason=reason, baseline=cell, evidence=error.traceback)
+    if (package := missing_package(observation.eager)) and package != "triton":  # a GPU runner has that
+        reason = f"the script imports `{package}`, which the runner doesn't install"
+        return _in_doubt(cell, observation, reason, trials)
     if trials.judge.outcome(observation)[1] != NEVER_CALLED:
         return None
     if observation.prints_differ and trials.judge.looking_for == "wrong-result":
@@ -99,17 +103,6 @@ def _may_be_blamed(error: Error, job: Job, form: Form) -> bool:
     if form.template or "is_compiling" in form.script:
         return False
     return not form.has_stand_ins or (job.failure is not None and not ABOUT_SIZES.search(error.message))
-
-
-def _missing_package(observation: Observation) -> Error | None:
-    """A module of torch's may be in another release, and Triton is on a GPU runner."""
-    error = observation.eager.error if observation.eager else None
-    missing = error and error.type == "ModuleNotFoundError" and error.call is None
-    return (
-        error
-        if missing and error and re.fullmatch(r"No module named '(?!triton')\w{1,60}'", error.message)
-        else None
-    )
 
 
 def _without_failure(plan: Plan, trials: Trials, cells: list[Cell]) -> Baseline | Findings:

@@ -20,7 +20,7 @@ REFERENCE = re.compile(rf"(?:(?:\S*/)?({REPOSITORY_NAME})(?:#|/issues/)|#)([0-9]
 # A quoted phrase, or a word.
 TERM = re.compile(r'"([^"]+)"|([^\s"]+)')
 
-ShownStatus = Status | Literal["pending", "retracted"]
+ShownStatus = Literal[Status, "pending", "retracted"]
 Name = Annotated[str, Field(max_length=200), BeforeValidator(searchable)]
 
 
