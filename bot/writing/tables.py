@@ -58,10 +58,10 @@ def _releases(report: Report, history: History, findings: Findings) -> str:
 def _obstacle(trial: Trial) -> str:
     """The error that kept a trial from an answer."""
     plain, compiled = trial.observation.plain, trial.observation.compiled
-    for run, how in ((plain, "fails without torch.compile"), (compiled, "fails in another way")):
+    for run, how in ((plain, "without torch.compile it stops with"), (compiled, "stops with")):
         if run and run.error and (run is compiled or run.error.stage == "script"):
             headline = run.error.message.strip().partition("\n")[0]
-            return f"{how}: {span(f'{run.error.type}: {headline}', 120)}"
+            return f"{how} {span(f'{run.error.type}: {headline}', 120)}"
     return ""
 
 

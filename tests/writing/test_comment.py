@@ -73,7 +73,7 @@ def test_a_failure_that_only_shares_the_reported_line_is_told_as_such(message, t
 
 
 def test_a_release_that_fails_in_another_way_says_how():
-    assert "- 2.6.0: fails in another way: `Unsupported: cannot trace this`" in comment_on("2.5.0x 2.6.0?")
+    assert "- 2.6.0: stops with `Unsupported: cannot trace this`" in comment_on("2.5.0x 2.6.0?")
 
 
 @pytest.mark.parametrize(("prints", "advice"), [(True, "prints the same"), (False, "collect_env")])
