@@ -25,6 +25,9 @@ COUNT = "count of graphs"
 # Releases have moved the same refusals from one to the other.
 SAME_TYPES = {"UserError": "Unsupported"}
 ON_EVERY_STACK = {"forward", "__call__", "wrapper", "inner"}
+# The reporter's own names may not be the script's, and a path is no name.
+DOTTED_NAME = re.compile(r"(?<![\w./])(?!self\.|__main__\.)[A-Za-z_]\w*(?:\.(?!py\b)[A-Za-z_]\w+)+")
+NO_SUBJECT = {"torch", "aten", "ops", "default", "float", "bfloat", "int", "bool"}
 NUMERIC_CHECK = re.compile(r"allclose|assert_close|\bequal\(|-likes are not|Not equal to tolerance")
 
 
@@ -200,11 +203,20 @@ def is_the_reported_error(error: Error, reported: ReportedFailure) -> bool:
     same_type = reported.type in error.chain
     if not _words(reported.message or ""):
         return same_type
+    if reported.type == "Unsupported" and not _refuses_the_same(reported.message or "", error):
+        return False
     if says_the_same(reported.message or "", error.message):
         return True
     # Releases reword a message, but Dynamo names the very line that it was tracing.
     traced = error.stage == "dynamo" and error.user_line != error.script_line
     return same_type and (traced or _is_own_check(error)) and (reported.line or "?") == error.user_code
+
+
+def _refuses_the_same(message: str, error: Error) -> bool:
+    """Dynamo's refusals share their boilerplate, and often a line. A dotted name in one is its subject."""
+    sentence = re.split(r"\. |\n", message.strip()[:300])[0]
+    subjects = _words(" ".join(DOTTED_NAME.findall(sentence))) - NO_SUBJECT
+    return not subjects or bool(subjects & _words(f"{error.message} {error.library_code}"))
 
 
 def says_the_same(one: str, other: str) -> bool:

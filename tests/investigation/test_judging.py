@@ -1,7 +1,7 @@
 import pytest
 
 from tests.investigation.benches import EAGER, error, failing, passing
-from workers.failure import Failure, failures_in, is_the_reported, same_bug
+from workers.failure import Failure, failures_in, is_the_reported, is_the_reported_error, same_bug
 from workers.investigation.judging import Judge, own_mistake
 from workers.messages import ReportedFailure
 from workers.observation import Comparison, Observation, Run
@@ -164,3 +164,22 @@ def test_a_slip_later_in_the_compiled_call_does_not_excuse_the_compiler(compiled
     run = Run(ended="raised", error=slip)
     observation = failing(error(**compiled)).model_copy(update={"eager": run, "plain": run})
     assert bool(own_mistake(observation, None)) == own
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "same"),
+    [
+        (
+            "cannot trace the builtin _C.expand. File a bug",
+            "cannot trace the builtin weakref.ref. File a bug",
+            False,
+        ),
+        ("cannot trace the builtin _C.expand", "call_function UserDefinedClassVariable", False),
+        ("cannot trace the builtin _C.expand", "skipped function\n  context: qualname: expand", True),
+        ("cannot trace self.my_cache in /src/net.py", "skipped function", True),
+        ("cannot trace a tensor of torch.float16. See docs.example", "skipped function", True),
+    ],
+)
+def test_a_refusal_at_the_reported_line_must_be_about_the_same_thing(theirs, ours, same):
+    reported = ReportedFailure(type="Unsupported", message=theirs, line="y = f(x)")
+    assert is_the_reported_error(error(message=ours, user_code="y = f(x)"), reported) == same
