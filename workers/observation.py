@@ -54,7 +54,6 @@ class Run(Observed):
     fullgraph: bool = False
     cudagraphs: bool = False
     applications: list[Name] = Field(default=[], max_length=2000)  # of the override's subsystem, in order
-    torch_compiles: bool = False  # for an operator of its own, such as torch.cond
     stand_ins: list[Name] = Field(default=[], max_length=20)  # what was replaced or shrunk
     output: Text = ""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
 from typing import Any, Callable
 
@@ -11,6 +12,8 @@ from repro_templates.harness.recorder import Recorder
 from repro_templates.harness.request import NAME_LENGTH, Json, Request
 
 OPTIMIZE_NAMES = {"fullgraph": "nopython"}
+OPERATORS = "an operator's own"
+ASKS_FOR_COMPILING = re.compile(r"^[^#\n]*(\bcompile\b|\boptimize\b|export)", re.MULTILINE)
 
 
 class Interceptor:
@@ -21,7 +24,6 @@ class Interceptor:
         self.fullgraph = False
         self.cudagraphs = False
         self.applications: list[str] = []
-        self.torch_compiles = False
         self.refusal: Exception | None = None
 
     def summary(self) -> Json:
@@ -30,7 +32,6 @@ class Interceptor:
             "fullgraph": self.fullgraph,
             "cudagraphs": self.cudagraphs,
             "applications": self.applications,
-            "torch_compiles": self.torch_compiles,
         }
 
     def intercept_compile(self, torch: Any) -> None:
@@ -41,8 +42,7 @@ class Interceptor:
             if self._inside_a_call():
                 return original(model, **options)
             if _called_by_torch():
-                self.torch_compiles = True
-                return original(model, **options)
+                return self._for_an_operator(original, options, model)
             options.update(self.request.arguments)
             if "backend" in self.request.arguments:
                 # These are Inductor's, and other backends refuse them.
@@ -65,6 +65,21 @@ class Interceptor:
             return self._decorator(lambda target: original(**options)(target), options)
 
         dynamo.optimize = optimize
+
+    def _for_an_operator(self, compile_: Callable[..., Any], options: Json, target: Any) -> Any:
+        """torch.cond and its like compile unasked. Where nothing else compiles, that is what is on trial."""
+        in_call = self.recorder is not None and self.recorder.in_call
+        if (
+            target is None
+            or in_call
+            or self.backends - {OPERATORS}
+            or ASKS_FOR_COMPILING.search(self.request.source)
+        ):
+            return compile_(target, **options)
+        if self.request.arguments and self.recorder and self.recorder.compiling:
+            self.refusal = TypeError("the script has no torch.compile to take other arguments")
+            raise self.refusal
+        return self._decorator(lambda target: compile_(target, **options), {"backend": OPERATORS})(target)
 
     def _noting_refusal(self, compile_: Callable[..., Any], options: Json, target: Any) -> Any:
         try:

@@ -117,10 +117,10 @@ FAULTY = {
 
 @pytest.fixture
 def observe(runner, python):
-    def run(script, override=None, fresh=False, torch="2.6.0"):
+    def run(script, override=None, fresh=False, torch="2.6.0", prelude=PRELUDE):
         cell = Cell(python=python, device="cpu", packages={"torch": torch})
         return runner.observe(
-            Experiment(PRELUDE + script, {}, cell, override, fresh), lambda work: None
+            Experiment(prelude + script, {}, cell, override, fresh), lambda work: None
         ).observation
 
     return run
@@ -180,9 +180,18 @@ def test_a_model_that_it_refuses_is_not_put_down_to_the_arguments(observe):
     assert (run.ended, run.refused) == ("raised", False)
 
 
-def test_an_operator_that_compiles_by_itself_is_not_a_missing_call(observe):
-    reason = outcome(observe("torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), [x])"))[1]
-    assert "operator of torch's own" in reason
+@pytest.mark.parametrize(
+    ("prelude", "branch", "expected"),
+    [("", "x.sin()", "good"), ("", "print(x) or x.sin()", "bad"), (PRELUDE, "x.sin()", "other")],
+    ids=["sound", "refused", "beside the script's own"],
+)
+def test_an_operator_that_compiles_unasked_is_on_trial_where_nothing_else_is(
+    observe, prelude, branch, expected
+):
+    script = (
+        f"import torch\nx = torch.ones(2)\ntorch.cond(x.sum() > 0, lambda x: {branch}, lambda x: -x, [x])"
+    )
+    assert outcome(observe(script, prelude=prelude))[0] == expected
 
 
 def test_an_error_is_placed_in_the_script(observe):

@@ -61,8 +61,6 @@ class Judge:
 
     def _unproved(self, observation: Observation, compiled: Run) -> str | None:
         result = observation.comparison.result if observation.comparison else None
-        if not compiled.calls and compiled.torch_compiles and not compiled.backends:
-            return "only an operator of torch's own compiles here, so no eager run exists"
         if not compiled.calls:
             return NEVER_CALLED
         if not compiled.graphs:
