@@ -68,6 +68,9 @@ def _packages(frames: list[traceback.FrameSummary]) -> list[str]:
 
 
 def _printable(text: str) -> str:
+    # The interpreter's folder may lie in the operator's home, and this text is published.
+    if not f"{sys.base_prefix}/".startswith("/usr/"):
+        text = text.replace(f"{sys.base_prefix}/", "/python/")
     return text.encode(errors="replace").decode()
 
 
@@ -101,5 +104,4 @@ def _format(error: BaseException, frames: list[traceback.FrameSummary]) -> str:
         lines[1:-4] = ["  ...\n"]
     ending = "".join(traceback.format_exception_only(type(error), error))
     text = "Traceback (most recent call last):\n" + "".join(lines)[-TEXT_LENGTH // 2 :] + ending
-    # The interpreter's folder may lie in the operator's home, and this text is published.
-    return _printable(text.replace(f'"{sys.base_prefix}/', '"/python/'))[:TEXT_LENGTH].rstrip()
+    return _printable(text)[:TEXT_LENGTH].rstrip()

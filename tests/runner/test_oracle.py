@@ -194,6 +194,11 @@ def test_an_operator_that_compiles_unasked_is_on_trial_where_nothing_else_is(
     assert outcome(observe(script, prelude=prelude))[0] == expected
 
 
+def test_an_error_does_not_publish_where_the_operator_keeps_python(observe):
+    error = observe("import os; raise ValueError(os.__file__)").eager.error
+    assert error.message.startswith(("/python/lib/", "/usr/"))
+
+
 def test_an_error_is_placed_in_the_script(observe):
     error = observe(
         "def inner(x):\n    print(x)\ncompiled(lambda x: inner(x + 1), fullgraph=True)(x)"

@@ -71,7 +71,7 @@ def _unproved(cell: Cell, trials: Trials) -> Findings:
         evidence = _in_doubt(cell, observation, reason, trials).evidence
         return Findings(status="needs-gpu", reason=reason, baseline=cell, evidence=evidence)
     if outcome == "good" and trials.form.left_out:
-        reason = "the script passes without a package that it imports and the runner doesn't install"
+        reason = "the script passes with an import left out, which proves nothing of the original"
     elif outcome == "good":
         reason = "the script passes with stand-ins for its models, which proves nothing of the real ones"
     return _in_doubt(cell, observation, reason, trials)
