@@ -7,7 +7,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from bot.reading.report import Report
-from workers.environments.packages import ALLOWED
+from workers.environments.packages import check_allowed
 from workers.errors import UnusableInputError
 from workers.messages import Device, Findings, Job, Matrix
 from workers.settings import Settings
@@ -26,11 +26,14 @@ def default_matrix(
 ) -> Matrix:
     """The settings' matrix, with whatever is given here in place of theirs."""
     settings = MatrixSettings.load()
-    return Matrix(
+    matrix = Matrix(
         device=_device(device or settings.device),
         python=_python(python or settings.python),
         versions=parse_versions(settings.versions) | parse_versions(" ".join(versions)),
     )
+    for package in matrix.versions:
+        check_allowed(package)
+    return matrix
 
 
 def _device(text: str) -> Device:
@@ -56,10 +59,6 @@ def parse_versions(text: str) -> dict[str, list[str]]:
         if not package or not listed.strip(","):
             raise UnusableInputError(
                 f"versions are given as PACKAGE=V,V, such as torch=2.5.1,2.6.0, not {entry!r}"
-            )
-        if canonicalize_name(package) not in ALLOWED:
-            raise UnusableInputError(
-                f"{package} is not a package that we install; these are: {', '.join(ALLOWED)}"
             )
         known = versions.setdefault(canonicalize_name(package), [])
         for version in filter(None, listed.split(",")):

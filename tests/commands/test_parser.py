@@ -167,3 +167,8 @@ def test_no_text_breaks_the_parser_or_leaves_a_slips_code(words):
     for each in parse_comment("/triage " + " ".join(words)):
         if isinstance(each, Slip):
             assert "@" not in "".join(each.problem.split("`")[::2])
+
+
+def test_a_package_off_the_allow_list_is_named():
+    (slip,) = parse_comment("/triage versions troch=2.6.0")
+    assert "`troch` is not a package that the bot installs" in slip.model_dump_json()

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from packaging.version import Version
 
+from workers.errors import UnusableInputError
+
 # Libraries whose releases can be pinned and searched.
 LIBRARIES = ("diffusers", "transformers", "accelerate", "peft")
 # A library behaves differently where these are installed beside it.
@@ -38,6 +40,13 @@ FIRST_TORCH_FOR_PYTHON = {"3.11": "2.1", "3.12": "2.4", "3.13": "2.6", "3.14": "
 class Needs:
     libraries: list[str]
     companions: list[str]
+
+
+def check_allowed(package: str) -> None:
+    if package not in ALLOWED:
+        raise UnusableInputError(
+            f"{package} is not a package that we install; these are: {', '.join(ALLOWED)}"
+        )
 
 
 def needs_of(script: str) -> Needs:

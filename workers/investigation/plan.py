@@ -7,7 +7,7 @@ from functools import partial
 from packaging.version import InvalidVersion, Version
 
 from workers.environments.index import Release
-from workers.environments.packages import ALLOWED, LIBRARIES, NEIGHBOURS, needs_of
+from workers.environments.packages import LIBRARIES, NEIGHBOURS, check_allowed, needs_of
 from workers.errors import BrokenRunnerError, UnusableInputError
 from workers.hub import extra_libraries
 from workers.investigation.bench import Bench
@@ -189,10 +189,7 @@ def _is_named(failure: ReportedFailure | None) -> bool:
 
 
 def _allowed(package: str, listed: list[str] | None, bench: Bench) -> list[Release]:
-    if package not in ALLOWED:
-        raise UnusableInputError(
-            f"{package} is not a package that we install; these are: {', '.join(ALLOWED)}"
-        )
+    check_allowed(package)
     offered = {Version(release.version): release for release in bench.releases(package)}
     if not offered:
         raise BrokenRunnerError(f"the package index has no release of {package} for this machine")
