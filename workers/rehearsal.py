@@ -102,7 +102,6 @@ def _has_libraries_for(script: str, runner: Runner) -> bool:
 
 def _clear_outcome(what: str, script: str, judge: Judge, runner: Runner, matrix: Matrix) -> Outcome:
     assert runner.own
-    runner.prepare_for(Matrix(device=matrix.device))
     packages = {"torch": runner.own.releases["torch"].version}
     cell = Cell(python=runner.own.python, device=matrix.device, packages=packages)
     experiment = Experiment(script, {}, cell, models="tiny" if loads_models(script) else None)

@@ -68,7 +68,7 @@ def _unproved(cell: Cell, trials: Trials) -> Findings:
     if trials.form.lacks_gpu and reason not in (NO_STAND_IN, REFUSED):
         there = "passes, which proves nothing" if outcome == "good" else "doesn't fail as reported"
         reason = f"the report is from a GPU, and on this runner's CPU the script {there}"
-        evidence = _in_doubt(cell, observation, reason, trials).evidence
+        evidence = _evidence(observation, trials)
         return Findings(status="needs-gpu", reason=reason, baseline=cell, evidence=evidence)
     if outcome == "good" and trials.form.left_out:
         reason = "the script passes with an import left out, which proves nothing of the original"
@@ -133,11 +133,9 @@ def _prints_tell_more(observation: Observation, trials: Trials) -> bool:
     return exact and observation.prints_differ and trials.judge.looking_for in (None, "wrong-result")
 
 
-def _in_doubt(cell: Cell, observation: Observation, reason: str, trials: Trials) -> Findings:
+def _evidence(observation: Observation, trials: Trials) -> str | None:
     runs = [run for run in (observation.eager, observation.compiled) if run]
     accounts = [failure.evidence for failure in failures_in(observation, trials.judge.looking_for)]
-    if accounts:
-        reason = "the script fails under torch.compile, but not in the way reported"
     accounts += [run.error.traceback for run in runs if run.error]
     accounts += (
         [observation.comparison.detail] if observation.comparison and observation.comparison.detail else []
@@ -146,10 +144,18 @@ def _in_doubt(cell: Cell, observation: Observation, reason: str, trials: Trials)
         accounts.append(
             f"Uncompiled:\n{observation.plain.output[:1500]}\nCompiled:\n{observation.compiled.output[:1500]}"
         )
+    return next(iter(accounts), None)
+
+
+def _in_doubt(cell: Cell, observation: Observation, reason: str, trials: Trials) -> Findings:
+    if failures_in(observation, trials.judge.looking_for):
+        reason = "the script fails under torch.compile, but not in the way reported"
     if observation.problem:
         reason = (
             reason
             if re.fullmatch(r"the trial met its [a-z ]{1,20} limit", reason)
             else "the script could not be run"
         )
-    return Findings(status="inconclusive", reason=reason, baseline=cell, evidence=next(iter(accounts), None))
+    return Findings(
+        status="inconclusive", reason=reason, baseline=cell, evidence=_evidence(observation, trials)
+    )
