@@ -1,7 +1,7 @@
 """A repository's `.github/compile-triage.yml`."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import yaml
 from packaging.utils import canonicalize_name
@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from bot.commands.spelling import nearest
 from bot.writing.labels import PROFILES, ProfileName
 from workers.environments.packages import ALLOWED
+from workers.follow_ups.messages import Step
 from workers.messages import Device, Matrix
 
 PATH = ".github/compile-triage.yml"
@@ -44,12 +45,17 @@ def _listed(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
+def _step(name: object) -> str:
+    return _one_of(str(name).lower().replace("minimize", "minimise"), get_args(Step))
+
+
 Lowered = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Fact = Annotated[str, AfterValidator(lambda name: _one_of(name.lower(), FACTS))]
 Label = Annotated[str, Field(max_length=50), AfterValidator(_label)]  # GitHub's limit
 Package = Annotated[str, AfterValidator(lambda name: _one_of(canonicalize_name(name), ALLOWED))]
 Release = Annotated[str, AfterValidator(lambda version: Version(version).public)]
 Releases = Annotated[list[Release], Field(min_length=1), BeforeValidator(_listed)]
+FollowUpStep = Annotated[Step, BeforeValidator(_step)]
 Python = Literal["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.15"]
 
 
@@ -65,6 +71,7 @@ class RepositoryConfig(BaseModel):
     device: Annotated[Device | None, Lowered] = None
     unasked: Annotated[Literal["everyone", "maintainers", "nobody"], Lowered] = "everyone"
     shadow: bool = False
+    follow_ups: Annotated[list[FollowUpStep], BeforeValidator(_listed)] = ["duplicates", "suspects", "commit"]
 
     def matrix(self, base: Matrix) -> Matrix:
         return Matrix(

@@ -10,10 +10,12 @@ from requests import RequestException
 
 from workers.bot_client import BotClient, NotOursError
 from workers.errors import BrokenRunnerError, UnusableInputError
+from workers.follow_ups.messages import FollowUp, Sequel
 from workers.messages import Findings, Job, Progress, Trial
 from workers.protocol import Claim, Setback
 
-Investigate = Callable[[Job, Callable[[Progress], None], Sequence[Trial]], Findings]
+Investigate = Callable[[Job, Callable[[Progress], None], Sequence[Trial]], Findings | Sequel]
+Follow = Callable[[FollowUp, Job, Callable[[Progress], None], Sequence[Trial]], Sequel]
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +35,10 @@ class JobAttempt:
         threading.Thread(target=self._beat, daemon=True).start()
         try:
             result = self._investigate(investigate)
-            if isinstance(result, Findings):
-                self._bot.hand_in(self._claim, result)
-            else:
+            if isinstance(result, Setback):
                 self._bot.give_up(self._claim, result)
+            else:
+                self._bot.hand_in(self._claim, result)
         except NotOursError:
             log.info("%s: no longer ours", self._claim)
         except RequestException as error:
@@ -52,7 +54,7 @@ class JobAttempt:
         with suppress(NotOursError, RequestException):  # then the lease runs out instead
             self._bot.release(self._claim)
 
-    def _investigate(self, investigate: Investigate) -> Findings | Setback:
+    def _investigate(self, investigate: Investigate) -> Findings | Sequel | Setback:
         try:
             return investigate(self._claim.job, self._on_progress, self._claim.known)
         except Exception as error:

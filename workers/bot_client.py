@@ -6,6 +6,7 @@ from http import HTTPStatus
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
+from workers.follow_ups.messages import Sequel
 from workers.messages import Findings, Message, Trial
 from workers.protocol import Applicant, Beat, Claim, Presence, Setback, Welcome
 from workers.sweep.messages import Round
@@ -41,8 +42,8 @@ class BotClient:
     def report_trial(self, claim: Claim, position: int, trial: Trial) -> None:
         self._report(claim, f"trials/{position}", trial, PATIENT)
 
-    def hand_in(self, claim: Claim, findings: Findings) -> None:
-        self._report(claim, "findings", findings, PATIENT)
+    def hand_in(self, claim: Claim, found: Findings | Sequel) -> None:
+        self._report(claim, "sequel" if isinstance(found, Sequel) else "findings", found, PATIENT)
 
     def give_up(self, claim: Claim, setback: Setback) -> None:
         self._report(claim, "setback", setback, PATIENT)

@@ -202,6 +202,7 @@ class Findings(History):
     moved_to_cpu: bool = False
     models: Models | None = None
     changes: list[str] = []  # what the runner changed in it
+    left_out: list[str] = []  # the packages whose imports are among those changes
     interpreter: str | None = None  # whose own torch was tried: the release with a local label
     answers: list[Answer] = []  # to the job's attempts
     turns: list[Turn] = []  # in the order seen

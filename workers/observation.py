@@ -13,6 +13,12 @@ class Observed(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
+class Frame(Observed):
+    file: Name  # from its package's folder on: torch/_dynamo/exc.py
+    line: NonNegativeInt
+    function: Name
+
+
 class Error(Observed):
     """An exception. `chain` runs from the one raised to the one that the compiler wrapped."""
 
@@ -28,6 +34,7 @@ class Error(Observed):
     library_callers: list[Name] = Field(default=[], max_length=10)  # the traced functions above it
     libraries: list[Name] = Field(default=[], max_length=10)  # on the stack, innermost first
     raised_in: Name | None = None
+    frames: list[Frame] = Field(default=[], max_length=20)  # torch's own, innermost first
     call: NonNegativeInt | None = None  # the compiled call that it came from, counted from 0
     traceback: Text = ""
 

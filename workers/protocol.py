@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import StringConstraints
 
+from workers.follow_ups.messages import FollowUp
 from workers.messages import Device, Job, Message, Trial
 
 Word = Annotated[str, StringConstraints(pattern=r"^[!-~]{1,100}$")]
@@ -34,6 +35,7 @@ class Claim(Message):
     job: Job
     known: list[Trial]  # from earlier attempts, or from the job before
     beat_seconds: float
+    follow_up: FollowUp | None = None  # if the job has its verdict, and this is what comes after
 
     def __str__(self) -> str:
         return f"delivery {self.delivery}, job {self.job_id}"

@@ -1,35 +1,39 @@
 """A runner: this machine as the bench of an investigation."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 
 from packaging.version import Version
 
-from workers.environments.commits import Commits, parse_repositories
+from workers.environments.commits import Commits
 from workers.environments.disk import GB, Disk
 from workers.environments.environment import Environment
 from workers.environments.index import Index, Release, configured_index
 from workers.environments.installer import Installer, InstallError
+from workers.environments.mirror import Mirror, parse_repositories
 from workers.environments.offers import Offers
 from workers.environments.own_build import OwnBuild
 from workers.environments.pythons import Pythons
 from workers.environments.store import Store
 from workers.environments.tracks import release_under
 from workers.errors import BrokenRunnerError
+from workers.follow_ups.messages import FollowUp, Sequel
+from workers.follow_ups.steps import follow_up
 from workers.hub import Hub
 from workers.investigation.bench import Experiment, Result
 from workers.investigation.investigate import investigate
 from workers.investigation.plan import USUAL_PYTHON
+from workers.investigation.trials import Ledger
 from workers.messages import Cell, Device, Findings, Job, Matrix, Progress, Trial
 from workers.observation import Observation
 from workers.sandbox import self_test
 from workers.sandbox.bubblewrap import Sandbox
 from workers.sandbox.gpus import Gpus
 from workers.sandbox.unconfined import Unconfined
-from workers.settings import RunnerSettings
+from workers.settings import PREFIX, RunnerSettings
 from workers.trial_runner import TrialRunner, uses_inductor
 
 # What a small trial and its warm process take together.
@@ -38,8 +42,15 @@ TRIAL_GB = 1.5
 
 class Runner:
     def __init__(
-        self, settings: RunnerSettings, *, own: OwnBuild | None = None, confined: bool = True
+        self,
+        settings: RunnerSettings,
+        *,
+        own: OwnBuild | None = None,
+        confined: bool = True,
+        repositories: Mapping[str, str] | None = None,
     ) -> None:
+        """`repositories` go before those of the settings."""
+        self.minimise_seconds = settings.minimise_seconds
         self.own = own
         self.confined = confined
         self.sandbox = Sandbox(settings.sandbox_user) if confined else Unconfined()
@@ -51,9 +62,14 @@ class Runner:
         )
         self.interpreters = Pythons(self.disk.downloads)
         self.store = Store(self.disk, Installer(self.offers.index.url, self.disk.cache), self.sandbox)
-        self.sources = Commits(self.disk, parse_repositories(settings.repositories))
         self.hub = Hub(self.disk.root / "hub")
         self.trials = TrialRunner(settings, self.sandbox, forks=confined and settings.warm_processes)
+        addresses = parse_repositories(settings.repository_entries, f"{PREFIX}REPOSITORIES")
+        self.mirrors = {
+            package: Mirror(self.disk, package, address, self.trials.interrupted)
+            for package, address in {**addresses, **(repositories or {})}.items()
+        }
+        self.sources = Commits(self.disk, self.mirrors)
         self.width = max(1, min(settings.parallel_trials, int(settings.memory_budget_gb / TRIAL_GB)))
         self.cores = threading.Semaphore(self.width)
         self.own_alone = False
@@ -93,6 +109,14 @@ class Runner:
         self.prepare_for(job.matrix)
         findings = investigate(job, self, on_progress, known)
         return findings.model_copy(update={"interpreter": self.own.program}) if self.own else findings
+
+    def follow_up(
+        self, asked: FollowUp, job: Job, on_progress: Callable[[Progress], None], known: Sequence[Trial] = ()
+    ) -> Sequel:
+        self.prepare_for(job.matrix)
+        self.disk.create()
+        with Ledger(self, on_progress, [*asked.verdict.trials, *known]) as ledger:
+            return follow_up(asked, job, ledger, self.mirrors, self.minimise_seconds)
 
     def interrupt(self) -> None:
         self.trials.interrupted.set()

@@ -1,6 +1,7 @@
 """A runner's settings, and the base of all settings: variables that begin with COMPILE_TRIAGE_."""
 
 import os
+import re
 from pathlib import Path
 from typing import Self
 
@@ -49,3 +50,8 @@ class RunnerSettings(Settings):
     memory_budget_gb: PositiveFloat = 8
     warm_processes: bool = True
     sandbox_user: str = "nobody"
+    minimise_seconds: PositiveInt = 600
+
+    @property
+    def repository_entries(self) -> list[str]:
+        return re.sub(r"\s*=\s*", "=", self.repositories).replace(",", " ").split()

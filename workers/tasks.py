@@ -13,7 +13,7 @@ from celery.exceptions import WorkerShutdown
 from celery.signals import worker_shutting_down
 from requests import RequestException
 
-from workers.attempt import Investigate, JobAttempt
+from workers.attempt import Follow, Investigate, JobAttempt
 from workers.bot_client import BotClient
 from workers.broker import WAKE, consume, create_celery, runner_queue
 from workers.errors import BrokenRunnerError
@@ -33,11 +33,13 @@ class Shift:
         self,
         settings: LinkSettings,
         investigate: Investigate,
+        follow: Follow,
         interrupt: Callable[[], None],
         sweeper: Sweeper | None = None,
     ) -> None:
         self._settings = settings
         self._investigate = investigate
+        self._follow = follow
         self._interrupt = interrupt
         self._sweeper = sweeper
         self._name = f"{socket.gethostname()}:{os.getpid()}"
@@ -68,7 +70,8 @@ class Shift:
         """An issue's job goes before a sweep's checks. False if there is neither."""
         if claim := bot.claim(self._presence()):
             job = JobAttempt(bot, claim, self._interrupt)
-            _run_until_stopped(partial(job.run, self._investigate), job.hand_back)
+            task = partial(self._follow, claim.follow_up) if claim.follow_up else self._investigate
+            _run_until_stopped(partial(job.run, task), job.hand_back)
             return True
         if self._sweeper and (held := bot.claim_round(self._presence())):
             checks = RoundAttempt(bot, held, self._sweeper)
@@ -87,11 +90,12 @@ class Shift:
 def work(
     settings: LinkSettings,
     investigate: Investigate,
+    follow: Follow,
     interrupt: Callable[[], None] = lambda: None,
     sweeper: Sweeper | None = None,
 ) -> int:
     """Take jobs for this runner's device until a signal. Gives the exit status."""
-    shift = Shift(settings, investigate, interrupt, sweeper)
+    shift = Shift(settings, investigate, follow, interrupt, sweeper)
 
     def wake() -> None:  # Celery takes no bound method
         shift.take_jobs()

@@ -1,14 +1,17 @@
 """compile-triage triage"""
 
-import json
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from bot.writing.labels import PROFILES, ProfileName, labels_for
+from bot.writing.labels import PROFILES, ProfileName
 from workers.errors import UnusableInputError
+
+
+def _after(meaning: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=meaning, metavar=metavar, rich_help_panel="After the verdict")
 
 
 def triage(
@@ -40,51 +43,91 @@ def triage(
     no_sandbox: Annotated[
         bool, typer.Option("--no-sandbox", help="Run a local file that you trust with no protection at all.")
     ] = False,
+    repository: Annotated[
+        list[str] | None,
+        _after(
+            "A package's git repository. Implies --commit, or for torch --suspects.", metavar="PACKAGE=URL"
+        ),
+    ] = None,
+    commit: Annotated[
+        bool, _after("Bisect a library to the commits that broke it and fixed it.", "--commit")
+    ] = False,
+    suspects: Annotated[
+        bool, _after("List the commits of torch that touch the traceback.", "--suspects")
+    ] = False,
+    pull_requests: Annotated[
+        list[str] | None,
+        _after("Run the script on a pull request's head and base.", "--try", metavar="NUMBER"),
+    ] = None,
+    minimise: Annotated[
+        bool, _after("Shrink the script, and offer it as a test.", "--minimise", "--minimize")
+    ] = False,
+    duplicates: Annotated[
+        bool, _after("Look for the same bug in the App's database.", "--duplicates")
+    ] = False,
+    duplicates_in: Annotated[
+        Path | None, _after("Look for it among saved outputs of --json.", metavar="FOLDER")
+    ] = None,
+    upstream: Annotated[bool, _after("Draft a report for PyTorch's tracker.", "--upstream")] = False,
 ) -> None:
     """Investigate an issue on this machine. Posts nothing."""
-    from rich.console import Console
-
-    from bot.cli.page import check_place, write_page
+    from bot.cli.following import Archive, pull_requests_in, repositories_in
+    from bot.cli.output import Output
+    from bot.cli.page import check_place
     from bot.cli.progress import showing_progress
     from bot.jobs import default_matrix, plan
     from bot.reading.reader import read_issue
     from bot.settings import LabelSettings
     from bot.sources import load_issue
-    from bot.writing.account import account_of
-    from bot.writing.comment import write_comment
-    from bot.writing.terminal import summary
     from workers.environments.own_build import inspect_interpreter
-    from workers.messages import Job
+    from workers.follow_ups.messages import FollowUp, Sequel, Step, Wishes
+    from workers.follow_ups.steps import hindrance, unanswered
+    from workers.messages import Findings
     from workers.runner import Runner
     from workers.settings import RunnerSettings
 
     if no_sandbox and not Path(source).is_file():
         raise UnusableInputError(f"--no-sandbox is for a local file alone, and {source} is none")
+    if no_sandbox and (pull_requests or repository or commit):
+        raise UnusableInputError("commits and pull requests run in the sandbox only: leave out --no-sandbox")
     if html:
         check_place(html, source)
     matrix = default_matrix(device, python, versions or ())
+    repositories = repositories_in(repository or ())
+    archive = Archive(duplicates_in, use_database=duplicates)
     profile = PROFILES[labels or LabelSettings.load().labels]
     issue = load_issue(source)
+    flags: dict[Step, object] = {
+        "duplicates": duplicates or duplicates_in,
+        "suspects": suspects or "torch" in repositories,
+        "commit": commit or repositories.keys() - {"torch"},
+        "minimise": minimise,
+        "upstream": upstream,
+    }
+    wishes = Wishes(
+        asked=[step for step, given in flags.items() if given],
+        pull_requests=pull_requests_in(pull_requests or (), issue.name),
+    )
     report = read_issue(issue)
-    findings = plan(report, matrix)
-    if isinstance(findings, Job):
-        own = inspect_interpreter(interpreter) if interpreter else None
-        runner = Runner(RunnerSettings.load(), own=own, confined=not no_sandbox)
-        with closing(runner), showing_progress() as show:
-            findings = runner.investigate(findings, show)
-    comment = write_comment(report, findings, source)
-    if as_json:
-        result = {
-            **findings.model_dump(mode="json"),
-            "labels": labels_for(report, findings, profile),
-            "comment": comment,
-        }
-        print(json.dumps(result, indent=2))
-    elif as_comment:
-        print(comment, end="")
-    else:
-        Console().print(summary(report, findings, labels_for(report, findings, profile)))
-    if html:
-        write_page(
-            html, account_of(issue.title, source, report, findings, labels_for(report, findings, profile))
-        )
+    output = Output(
+        issue, source, report, profile, "json" if as_json else "comment" if as_comment else "table", html
+    )
+    job = plan(report, matrix)
+    if isinstance(job, Findings):
+        output.verdict(job, is_last=not wishes)
+        output.finish(job, unanswered(wishes, Sequel(), hindrance(job) or ""))
+        return
+
+    own = inspect_interpreter(interpreter) if interpreter else None
+    settings, sequel = RunnerSettings.load(), Sequel()
+    with closing(Runner(settings, own=own, confined=not no_sandbox, repositories=repositories)) as runner:
+        with showing_progress() as show:
+            findings = runner.investigate(job, show)
+        output.verdict(findings, is_last=not wishes)
+        try:
+            if wishes:
+                wishes = wishes.model_copy(update={"relatives": archive.relatives(findings, issue.name)})
+                with showing_progress() as show:
+                    sequel = runner.follow_up(FollowUp(wishes=wishes, verdict=findings), job, show)
+        finally:  # whatever becomes of a follow-up, the verdict is not lost
+            output.finish(findings, sequel)

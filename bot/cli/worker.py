@@ -31,4 +31,4 @@ def worker(
     settings = LinkSettings.load()
     runner = Runner(RunnerSettings.load())
     runner.check(settings.device)  # or it would use up the attempts of jobs that another runner could do
-    raise typer.Exit(work(settings, runner.investigate, runner.interrupt, Sweeper(runner)))
+    raise typer.Exit(work(settings, runner.investigate, runner.follow_up, runner.interrupt, Sweeper(runner)))

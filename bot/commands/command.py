@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter
 
 from bot.reading.report import Report
+from workers.follow_ups.messages import PullRequest, Step
 from workers.messages import Attempt, Device, Message
 
 
@@ -33,6 +34,17 @@ class Try(Message):
     attempt: Attempt
 
 
+class Wish(Message):
+    """For a step that comes after the verdict."""
+
+    verb: Step
+
+
+class TryPullRequest(Message):
+    verb: Literal["try-pull-request"] = "try-pull-request"
+    pull_request: PullRequest
+
+
 class Bare(Message):
     """A command that takes no argument and starts nothing."""
 
@@ -53,7 +65,7 @@ class SlipError(Exception):
         self.slip = Slip(problem=problem, nearest=nearest)
 
 
-Command = Run | Versions | Bisect | UseDevice | Try | Bare
+Command = Run | Versions | Bisect | UseDevice | Try | Wish | TryPullRequest | Bare
 STORED: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="verb")])
 
 # The first form of each verb is the one that a slip is shown.
@@ -64,6 +76,12 @@ USAGE = {
     "bisect diffusers": "search the releases of this package",
     "device cuda": "run on `cuda` or `cpu`",
     "try dynamic=False": "try an argument of torch.compile, a setting, or the comment's changed script",
+    "try #123": "run the script on a pull request's head and base",
+    "commit": "find the library's commit that broke it, and the one that fixed it",
+    "suspects": "list the commits of torch that touch the traceback",
+    "minimise": "shrink the script, and offer it as a test",
+    "duplicates": "look for issues with the same failure and boundary",
+    "upstream": "draft a report for PyTorch's tracker",
     "cancel": "stop the job that waits or runs",
     "retract": "withdraw the verdict and the bot's labels",
     "mute": "leave this issue alone until a maintainer runs it again",
@@ -74,3 +92,7 @@ EXAMPLES = {form.split()[0]: form for form in reversed(USAGE)}
 
 def starts_job(command: Command) -> bool:
     return not isinstance(command, Bare)
+
+
+def is_follow_up(command: Command) -> bool:
+    return isinstance(command, Wish | TryPullRequest)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from typing import get_args
 
 from packaging.utils import canonicalize_name
 
@@ -16,11 +17,14 @@ from bot.commands.command import (
     Slip,
     SlipError,
     Try,
+    TryPullRequest,
     UseDevice,
     Versions,
+    Wish,
 )
 from bot.commands.lines import own_speech
 from bot.commands.overrides import parse_override
+from bot.commands.pull_requests import parse_pull_request
 from bot.commands.spelling import nearest
 from bot.jobs import DEVICES, parse_versions
 from bot.reading.reader import read_issue
@@ -28,6 +32,7 @@ from bot.reading.report import Issue, Report
 from bot.writing.markdown import span
 from workers.environments.packages import ALLOWED, LIBRARIES
 from workers.errors import UnusableInputError
+from workers.follow_ups.messages import Step
 from workers.messages import Attempt
 
 MOST_COMMANDS = 10
@@ -40,6 +45,8 @@ AFTER_MENTION = re.compile(r"@[\w\[\]-]+[:,]? /triage (.*)")
 MENTION = "@"
 JOINED = re.compile(rf"^/triage[-_](?=(?:{'|'.join(EXAMPLES)})\b)")
 SYNONYMS = {"rerun": "run", "retry": "run", "unmute": "run", "stop": "cancel", "abort": "cancel"}
+SYNONYMS |= {"reduce": "minimise", "shrink": "minimise", "minify": "minimise", "dupes": "duplicates"}
+SPELLINGS = {"minimize": "minimise", "commits": "commit", "duplicate": "duplicates"}
 
 OwnScript = Callable[[], Report | None]
 
@@ -82,7 +89,8 @@ def _addressed(line: str) -> tuple[str, str] | None:
 def _parse_line(name: str, rest: str, own_script: OwnScript) -> Command | Slip:
     if len(rest) > LONGEST_LINE:
         return Slip(problem=f"A command may have {LONGEST_LINE} characters", nearest="help")
-    verb, arguments = [*re.split("[ :=]+", rest or "help", maxsplit=1), ""][:2]
+    verb, arguments = [*re.split("[ :=]+|(?<=^try)(?=#)", rest or "help", maxsplit=1), ""][:2]
+    verb = SPELLINGS.get(verb, verb)
     meant = SYNONYMS.get(verb) or nearest(verb, EXAMPLES) or "help"
     try:
         command = _parse(meant, arguments, own_script)
@@ -112,12 +120,23 @@ def _parse(verb: str, arguments: str, own_script: OwnScript) -> Command:
             return _bisect(arguments)
         case "device":
             return _device(arguments)
+        case "try" if pull_request := parse_pull_request(arguments):
+            return TryPullRequest(pull_request=pull_request)
+        case "try" if re.search(r"#|/pull/", arguments):
+            raise SlipError("`try` takes one pull request, and nothing beside it", _first_number(arguments))
         case "try":
             return _try(arguments, own_script())
     if arguments:
         meant = _meant_by_run(arguments) if verb == "run" else verb
         raise SlipError(f"`{verb}` takes nothing after it", meant)
-    return Run(own=own_script()) if verb == "run" else Bare.model_validate({"verb": verb})
+    if verb == "run":
+        return Run(own=own_script())
+    return (Wish if verb in get_args(Step) else Bare).model_validate({"verb": verb})
+
+
+def _first_number(arguments: str) -> str:
+    number = re.search(r"(?:#|/pull/)([1-9][0-9]{0,8})\b", arguments)
+    return f"try #{number[1] if number else 123}"
 
 
 def _meant_by_run(arguments: str) -> str:
@@ -160,6 +179,8 @@ def _bisect(arguments: str) -> Bisect:
             raise SlipError(
                 "`bisect` takes a package alone, and `versions` its releases", _listing(arguments)
             )
+        if nearest(package, ["commit"]):
+            raise SlipError("`bisect` searches releases", "commit")
         form = f"bisect {nearest(package, SEARCHABLE) or 'torch'}"
         raise SlipError(f"`bisect` takes one of {', '.join(SEARCHABLE)}", form)
     return Bisect(package=package)

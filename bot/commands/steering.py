@@ -19,6 +19,7 @@ class Order:
     command: Command
     author: str
     by_maintainer: bool
+    id: int | None = None  # rises as the bot hears them
 
 
 @dataclass(frozen=True)

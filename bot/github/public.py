@@ -66,7 +66,8 @@ def _download(client: Github, repository: str, number: int) -> Issue:
         length += len(comments[-1].body)
         if length > LIMIT_BYTES:
             raise UnusableInputError(TOO_LARGE)
-    return Issue(title=title, body=body, author=issue.user.login if issue.user else None, comments=comments)
+    author = issue.user.login if issue.user else None
+    return Issue(title=title, body=body, author=author, comments=comments, name=f"{repository}#{number}")
 
 
 def _cause(status: int) -> str:

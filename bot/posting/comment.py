@@ -1,10 +1,22 @@
 """The verdict comment as the App posts it: the verdict's own two lines, the news, the rest, the commands."""
 
-from bot.commands.command import USAGE, Bare, Bisect, Command, Run, Try, UseDevice, Versions
+from bot.commands.command import (
+    USAGE,
+    Bare,
+    Bisect,
+    Command,
+    Run,
+    Try,
+    TryPullRequest,
+    UseDevice,
+    Versions,
+    Wish,
+)
 from bot.posting.standing import Standing
 from bot.repository_config import PATH
 from bot.writing.comment import write_comment
 from bot.writing.markdown import folded, span, table
+from workers.follow_ups.messages import Wishes
 
 MOST_ANSWERS = 5
 WHO_MAY = (
@@ -20,9 +32,12 @@ BARE_ANSWERS = {
 
 
 def compose_comment(standing: Standing, page: str | None = None) -> str:
-    news = _news(standing)
+    news, following = _news(standing), standing.following
     if verdict := standing.shown_verdict:
-        opening, _, rest = write_comment(verdict.report, verdict.findings, standing.source).partition("\n\n")
+        comment = write_comment(
+            verdict.report, verdict.findings, standing.source, following.sequel, standing.public_name
+        )
+        opening, _, rest = comment.partition("\n\n")
     else:
         opening, rest = news.pop(0) if news else "**No verdict**: nothing has been run on this issue.", ""
     link = f"[All trials and their logs]({page})" if page and standing.job else ""
@@ -31,11 +46,16 @@ def compose_comment(standing: Standing, page: str | None = None) -> str:
 
 
 def _news(standing: Standing) -> list[str]:
-    steering, verdict = standing.steering, standing.shown_verdict
+    steering, verdict, following = standing.steering, standing.shown_verdict, standing.following
     told = {
         "**Retracted**: a maintainer has withdrawn the bot's verdict and labels.": steering.retracted,
         _job_news(standing): not steering.retracted,
         "**Muted**: the bot does nothing here until a maintainer writes `/triage run`.": steering.muted,
+        f"**Still to come**: {_commands(following.awaited)}.": following.awaited
+        and (verdict or standing.is_running),
+        f"**Could not run**: {_commands(following.given_up)}. The bot has recorded why for its operator.": (
+            following.given_up
+        ),
         "CUDA was asked for, but no CUDA runner was there, so this was tried on a CPU.": (
             verdict and verdict.moved_to_cpu and verdict.findings.trials
         ),
@@ -46,6 +66,11 @@ def _news(standing: Standing) -> list[str]:
         "The settings from before it stay in force.": standing.config_mistake,
     }
     return [text for text, holds in told.items() if text and holds]
+
+
+def _commands(wishes: Wishes) -> str:
+    pull_requests = (f"try {each}" for each in wishes.pull_requests)
+    return ", ".join(span(f"/triage {each}") for each in [*wishes.asked, *pull_requests])
 
 
 def _job_news(standing: Standing) -> str:
@@ -71,9 +96,13 @@ def _job_news(standing: Standing) -> str:
 
 def _answers(standing: Standing) -> str:
     return "\n".join(
-        f"- `/triage {order.command.verb}` by {span(order.author)}: {_answer(order.command)}."
+        f"- `/triage {_verb(order.command)}` by {span(order.author)}: {_answer(order.command)}."
         for order in standing.orders[-MOST_ANSWERS:]
     )
+
+
+def _verb(command: Command) -> str:
+    return "try" if isinstance(command, TryPullRequest) else command.verb
 
 
 def _answer(command: Command) -> str:
@@ -90,6 +119,10 @@ def _answer(command: Command) -> str:
         case Try(attempt=attempt):
             changes = [span(str(attempt.override or "")), "the comment's script" if attempt.script else ""]
             return f"also with {' and '.join(filter(None, changes))}"
+        case Wish():
+            return USAGE[command.verb]
+        case TryPullRequest():
+            return f"on the head and the base of {span(str(command.pull_request))}"
         case Bare():
             return BARE_ANSWERS[command.verb]
 

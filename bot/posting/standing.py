@@ -1,11 +1,12 @@
 """Where an issue stands, as far as its comment and labels tell of it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from bot.commands.steering import Order, Steering
 from bot.reading.report import Report
 from bot.writing.labels import labels_for
+from workers.follow_ups.messages import Sequel, Wishes
 from workers.messages import Findings
 
 ASKING_FACTS = ("needs-repro", "needs-versions")
@@ -52,6 +53,15 @@ class LatestJob:
 
 
 @dataclass(frozen=True)
+class Following:
+    """Where the follow-ups of the verdict stand."""
+
+    sequel: Sequel = field(default_factory=Sequel)
+    awaited: Wishes = field(default_factory=Wishes)  # asked for, and not yet answered
+    given_up: Wishes = field(default_factory=Wishes)
+
+
+@dataclass(frozen=True)
 class Standing:
     source: str
     verdict: Verdict | None
@@ -60,6 +70,8 @@ class Standing:
     steering: Steering
     has_commented: bool
     config_mistake: str | None
+    following: Following
+    public_name: str | None  # the source again, unless the repository is private
 
     @property
     def is_running(self) -> bool:

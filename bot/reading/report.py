@@ -19,6 +19,7 @@ class Issue(BaseModel):
     body: str = ""
     author: str | None = None
     comments: list[Comment] = []
+    name: str | None = None  # owner/repo#123, if it was fetched, and so is public
     is_script: bool = False  # the body is a Python file, and nothing else
 
 

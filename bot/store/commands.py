@@ -28,7 +28,9 @@ def commands_of(session: Session, issue_id: int) -> list[CommandRow]:
 def orders_in(rows: Iterable[CommandRow]) -> list[Order]:
     """In the order in which they were written."""
     allowed = sorted((row for row in rows if row.command), key=lambda row: (row.written_at, row.comment_id))
-    return [Order(STORED.validate_python(row.command), row.author, row.by_maintainer) for row in allowed]
+    return [
+        Order(STORED.validate_python(row.command), row.author, row.by_maintainer, row.id) for row in allowed
+    ]
 
 
 def add_notice(session: Session, issue_id: int, notice: Notice) -> None:

@@ -1,9 +1,10 @@
 """Repositories and issues, as events show them."""
 
-from sqlalchemy import func, select, update
+from sqlalchemy import ColumnElement, false, func, or_, select, update
 from sqlalchemy.orm import Session
 
 from bot.github.events import IssueEvent, RepositoryEvent
+from bot.settings import ServerSettings
 from bot.store.columns import now
 from bot.store.summaries import summarise
 from bot.store.tables import IssueRow, RepositoryRow
@@ -17,6 +18,11 @@ def find_repository(session: Session, name: str) -> RepositoryRow | None:
 def find_issue(session: Session, repository: str, number: int) -> IssueRow | None:
     query = select(IssueRow).join(RepositoryRow).where(RepositoryRow.key == repository.lower())
     return session.scalar(query.where(IssueRow.number == number))
+
+
+def is_served(settings: ServerSettings) -> ColumnElement[bool]:
+    owned = (RepositoryRow.key.startswith(f"{owner}/", autoescape=True) for owner in settings.served_owners)
+    return or_(false(), *owned)
 
 
 def note_repository(session: Session, event: RepositoryEvent) -> None:

@@ -8,18 +8,21 @@ from sqlalchemy.orm import Session
 from bot.store.columns import now
 from bot.store.issues import request_publishing
 from bot.store.tables import JobRow, TrialRow
+from workers.follow_ups.messages import Sequel
 from workers.messages import Findings, Job, Trial
 
 log = logging.getLogger(__name__)
 
 
 def latest_job(session: Session, issue_id: int) -> JobRow | None:
-    return session.scalar(select(JobRow).filter_by(issue_id=issue_id).order_by(JobRow.id.desc()).limit(1))
+    """Follow-ups aside."""
+    query = select(JobRow).filter_by(issue_id=issue_id, follows=None)
+    return session.scalar(query.order_by(JobRow.id.desc()).limit(1))
 
 
 def verdict_job(session: Session, issue_id: int) -> JobRow | None:
     """The job whose findings stand."""
-    query = select(JobRow).filter_by(issue_id=issue_id, state="done", retracted=False)
+    query = select(JobRow).filter_by(issue_id=issue_id, follows=None, state="done", retracted=False)
     return session.scalar(query.order_by(JobRow.id.desc()).limit(1))
 
 
@@ -32,8 +35,8 @@ def add_job(session: Session, row: JobRow, plan: Job | Findings) -> None:
         finish(session, row, plan)
 
 
-def finish(session: Session, row: JobRow, findings: Findings) -> None:
-    row.findings, row.status = findings.model_dump(mode="json"), findings.status
+def finish(session: Session, row: JobRow, found: Findings | Sequel) -> None:
+    row.findings, row.status = found.model_dump(mode="json"), getattr(found, "status", None)
     row.state, row.due_at, row.finished_at, row.step, row.note = "done", None, now(), None, None
     request_publishing(session, row.issue_id)
 

@@ -7,6 +7,7 @@ from sqlalchemy.orm import Session
 
 from bot.settings import ServerSettings
 from bot.store.columns import after, now
+from bot.store.follow_ups import follow_up_of
 from bot.store.issues import lock_issue, request_publishing
 from bot.store.jobs import trials_of
 from bot.store.queue import jobs_in_turn
@@ -34,6 +35,7 @@ def claim(session: Session, applicant: Applicant, token: str, settings: ServerSe
         job=job.model_copy(update={"matrix": job.matrix.model_copy(update={"device": applicant.device})}),
         known=[trial for trial in trials_of(session, row.id) if trial.device == applicant.device],
         beat_seconds=settings.lease_seconds / BEATS_PER_LEASE,
+        follow_up=follow_up_of(session, row),
     )
 
 

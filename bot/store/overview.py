@@ -50,7 +50,7 @@ def count_states(session: Session, table: type[DeliveryRow | IssueRow | JobRow])
 
 
 def count_verdicts(session: Session) -> dict[str, int]:
-    query = select(JobRow.status, func.count()).filter_by(state="done").group_by(JobRow.status)
+    query = select(JobRow.status, func.count()).filter_by(state="done", follows=None).group_by(JobRow.status)
     return {str(status): count for status, count in session.execute(query)}
 
 

@@ -20,7 +20,9 @@ NEVER = datetime.min.replace(tzinfo=UTC)
 class Priority(IntEnum):
     MAINTAINER = 0
     AUTHOR = 1  # unasked, or by the author's own command; only these count against the quotas
-    BACKFILL = 2
+    ASKED_FOLLOW_UP = 2
+    BACKFILL = 3
+    FOLLOW_UP = 4
 
 
 class Waiting(NamedTuple):
@@ -72,6 +74,7 @@ def jobs_in_turn(session: Session, device: Device, settings: StoreSettings) -> l
         select(func.min(JobRow.id), *groups)
         .join(IssueRow)
         .where(JobRow.state == "queued", JobRow.held_until <= now(), JobRow.device.in_(devices))
+        .where(JobRow.follows.is_(None) | (JobRow.device == device))  # it needs the verdict's own device
         .group_by(*groups)
     )
     waiting = [Waiting(*row) for row in session.execute(query)]
@@ -79,6 +82,15 @@ def jobs_in_turn(session: Session, device: Device, settings: StoreSettings) -> l
         return []
     service = Service(session)
     return [job.id for job in sorted(waiting, key=service.rank) if service.allows(job, settings)]
+
+
+def keeps_a_verdict_waiting(session: Session, running: JobRow, settings: StoreSettings, grace: float) -> bool:
+    """Whether a follow-up should give up its runner. Within `grace` seconds an idle one would have come."""
+    if running.follows is None:
+        return False
+    ahead = (JobRow.follows.is_(None), JobRow.priority < running.priority, JobRow.created_at < after(-grace))
+    in_turn = JobRow.id.in_(jobs_in_turn(session, running.ran_on or "cpu", settings)[:1])
+    return session.scalar(select(JobRow.id).where(in_turn, *ahead)) is not None
 
 
 def has_used_quota(session: Session, author: str, settings: StoreSettings) -> bool:

@@ -5,7 +5,9 @@ from sqlalchemy.orm import Session
 from bot.commands.steering import steer
 from bot.posting.standing import LatestJob, Standing, Verdict
 from bot.reading.report import Report
+from bot.settings import ServerSettings
 from bot.store.commands import commands_of, orders_in
+from bot.store.follow_ups import following_of
 from bot.store.jobs import latest_job, verdict_job
 from bot.store.tables import IssueRow, JobRow
 from workers.messages import Findings, Job
@@ -19,7 +21,7 @@ def verdict_of(session: Session, issue_id: int) -> Verdict | None:
     return Verdict(Report.model_validate(row.report), Findings.model_validate(row.findings), moved_to_cpu)
 
 
-def standing_of(session: Session, issue: IssueRow) -> Standing:
+def standing_of(session: Session, issue: IssueRow, settings: ServerSettings) -> Standing:
     orders, job = orders_in(commands_of(session, issue.id)), latest_job(session, issue.id)
     # The job is read first: if it ends in between, we show a verdict too early, not a wrong one.
     verdict, steering, told = verdict_of(session, issue.id), steer(orders), _as_told(job) if job else None
@@ -32,6 +34,8 @@ def standing_of(session: Session, issue: IssueRow) -> Standing:
         orders=orders,
         steering=steering,
         has_commented=issue.commented_at is not None,
+        following=following_of(session, issue, orders, settings),
+        public_name=None if issue.repository.private else issue.source,
         config_mistake=issue.repository.config_mistake,
     )
 

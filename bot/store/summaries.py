@@ -21,7 +21,11 @@ def summarise(session: Session, issue_id: int) -> None:
     """Call it with the issue locked, after any change to its title, state or verdict."""
     shown = (IssueRow.repository_id, IssueRow.opened_at, IssueRow.is_open, IssueRow.title, IssueRow.author)
     issue = session.execute(select(*shown).filter_by(id=issue_id)).one_or_none()
-    jobs = select(JobRow.report, JobRow.findings).filter_by(issue_id=issue_id).order_by(JobRow.id.desc())
+    jobs = (
+        select(JobRow.report, JobRow.findings)
+        .filter_by(issue_id=issue_id, follows=None)
+        .order_by(JobRow.id.desc())
+    )
     standing = session.execute(jobs.filter_by(state="done", retracted=False).limit(1)).first()
     job = standing or session.execute(jobs.limit(1)).first()
     if issue is None or job is None:

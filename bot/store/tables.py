@@ -176,6 +176,11 @@ class JobRow(Work):
     job: Mapped[Any | None] = mapped_column(OptionalJSON)  # None when there was nothing to run
     device: Mapped[Device | None] = mapped_column(String(20))  # the one asked for
 
+    # A follow-up is a job too. Its `findings` are a Sequel, and it has no `status`.
+    follows: Mapped[int | None] = mapped_column(index=True)  # the job whose verdict it adds to
+    wishes: Mapped[Any | None] = mapped_column(OptionalJSON)
+    heard: Mapped[int | None]  # the id of the last command when it was queued
+
     state: Mapped[JobState] = mapped_column(String(20), default="queued", index=True)
     held_until: Mapped[datetime] = mapped_column(Moment, default=now)  # no claim before this
     started_at: Mapped[datetime | None] = mapped_column(Moment, index=True)  # the first claim

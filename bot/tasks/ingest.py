@@ -8,6 +8,7 @@ from sqlalchemy import select
 from bot.github.errors import GitHubError
 from bot.github.events import EVENTS, IssueEvent, RepositoryEvent
 from bot.store.deliveries import BACKFILL
+from bot.store.duplicates import withdraw_mentions
 from bot.store.issues import note_repository, rename_repository
 from bot.store.tables import DeliveryRow, DeliveryState
 from bot.store.work import change_if_held, take
@@ -72,6 +73,8 @@ def _handle(context: Context, delivery: DeliveryRow, payload: bytes) -> None:
             if event.action == "renamed":
                 rename_repository(session, f"{owner}/{event.former_name}", event.repository.full_name)
             note_repository(session, event)
+            if event.repository.private or event.is_repositorys_end:
+                withdraw_mentions(session, event.repository.full_name)
         _close(context, delivery, "done", f"the repository was {event.action}")
     elif event.issue.pull_request is not None:
         raise IgnoredError("a pull request")

@@ -41,7 +41,10 @@ class Publication:
         issue = self._issue
         config = refresh_config(self._context, issue.repository, self._remote)
         with self._database() as session:
-            standing, notices = standing_of(session, issue), owed_notices(session, issue.id)
+            standing, notices = (
+                standing_of(session, issue, self._context.settings),
+                owed_notices(session, issue.id),
+            )
         if config.shadow:
             self._settle(*notices)
             return "shadow", None

@@ -10,6 +10,7 @@ from bot.store.marks import is_paused
 from bot.store.tables import IssueRow, IssueState
 from bot.store.work import change_if_held, take
 from bot.tasks.context import Context
+from bot.tasks.following import follow_up
 from bot.tasks.publication import LOCKED, LostLeaseError, Publication
 from bot.tasks.sending import PUBLISH, Call
 from bot.tasks.visits import NotYetError, put_off, try_again, visit
@@ -47,6 +48,8 @@ def publish(context: Context, issue_id: int) -> None:
         return
     level = logging.ERROR if state == "failed" else logging.WARNING if note else logging.INFO
     log.log(level, "%s: %s", name, f"not published: {note}" if note else state)
+    if state in ("published", "shadow"):
+        follow_up(context, issue.id)
     _settle(context, issue, state, note)
 
 

@@ -12,13 +12,14 @@ from sqlalchemy.orm import Session
 from bot.settings import ServerSettings
 from bot.store import jobs, leases
 from bot.store.database import Database
-from bot.store.queue import jobs_in_turn
+from bot.store.queue import jobs_in_turn, keeps_a_verdict_waiting
 from bot.store.runners import LOCAL, name_of_token, note_presence
 from bot.store.sweeps.rounds import has_queued_checks
 from bot.store.tables import JobRow
 from bot.tasks.sending import PUBLISH, Call, Send, wake
 from bot.web.messages import NO_CONTENT, NUMBER, read_message
 from bot.web.rounds import RoundRoutes
+from workers.follow_ups.messages import Sequel
 from workers.messages import Findings, Trial
 from workers.protocol import Applicant, Beat, Presence, Setback, Welcome
 
@@ -42,6 +43,7 @@ class RunnerRoutes:
         routes.post(f"{ATTEMPT}/beat")(self.beat)
         routes.post(f"{ATTEMPT}/trials/<{NUMBER}:position>")(self.trial)
         routes.post(f"{ATTEMPT}/findings")(self.findings)
+        routes.post(f"{ATTEMPT}/sequel")(self.sequel)
         routes.post(f"{ATTEMPT}/setback")(self.setback)
         routes.post(f"{ATTEMPT}/release")(self.release)
         RoundRoutes(self._settings, self._database, self._send).add_to(routes)
@@ -78,8 +80,13 @@ class RunnerRoutes:
 
     def beat(self, job_id: int, attempt: int) -> ResponseReturnValue:
         beat = read_message(Beat)
-        with self._held(job_id, attempt) as (_, row):
+        with self._held(job_id, attempt) as (session, row):
             row.step = beat.step
+            beat_seconds = self._settings.lease_seconds / leases.BEATS_PER_LEASE
+            if keeps_a_verdict_waiting(session, row, self._settings, beat_seconds):
+                leases.requeue(row)  # it goes on later from the trials that it has reported
+        if row.state == "queued":
+            abort(409, "another issue waits for its verdict")
         return NO_CONTENT
 
     def trial(self, job_id: int, attempt: int, position: int) -> ResponseReturnValue:
@@ -89,12 +96,10 @@ class RunnerRoutes:
         return NO_CONTENT
 
     def findings(self, job_id: int, attempt: int) -> ResponseReturnValue:
-        findings = read_message(Findings)
-        with self._held(job_id, attempt) as (session, row):
-            jobs.finish(session, row, findings)
-        log.info("%s: %s", row, findings.status)
-        self._send(Call(PUBLISH, row.issue_id))
-        return NO_CONTENT
+        return self._finish(job_id, attempt, read_message(Findings))
+
+    def sequel(self, job_id: int, attempt: int) -> ResponseReturnValue:
+        return self._finish(job_id, attempt, read_message(Sequel))
 
     def setback(self, job_id: int, attempt: int) -> ResponseReturnValue:
         setback = read_message(Setback)
@@ -108,6 +113,15 @@ class RunnerRoutes:
         with self._held(job_id, attempt) as (_, row):
             leases.requeue(row)
         self._send(wake(row.ran_on or "cpu"))
+        return NO_CONTENT
+
+    def _finish(self, job_id: int, attempt: int, found: Findings | Sequel) -> ResponseReturnValue:
+        with self._held(job_id, attempt) as (session, row):
+            if isinstance(found, Sequel) != bool(row.follows):
+                abort(400, "a follow-up ends with a sequel, and any other job with findings")
+            jobs.finish(session, row, found)
+        log.info("%s: %s", row, row.status or "followed up")
+        self._send(Call(PUBLISH, row.issue_id))
         return NO_CONTENT
 
     @contextmanager

@@ -5,8 +5,11 @@ from pydantic import BaseModel
 from bot.reading.report import Report
 from bot.writing.comment import answers, repeating_command
 from bot.writing.grids import Grid, grids_of
+from bot.writing.sequel import sequel_paragraphs
 from bot.writing.turns import turn_lines
+from bot.writing.upstream import UpstreamDraft, upstream_draft
 from bot.writing.verdict import diagnosis, verdict
+from workers.follow_ups.messages import Sequel
 from workers.messages import Findings, ReportedEnvironment, Trial
 
 
@@ -24,11 +27,22 @@ class Account(BaseModel):
     variables: dict[str, str] = {}
     changes: list[str] = []
     command: str | None = None  # repeats the result
+    sequel: Sequel = Sequel()  # without its trials, which follow the verdict's
+    upstream: UpstreamDraft | None = None
 
 
-def account_of(title: str, source: str, report: Report, findings: Findings, labels: list[str]) -> Account:
+def account_of(
+    title: str,
+    source: str,
+    report: Report,
+    findings: Findings,
+    labels: list[str],
+    sequel: Sequel,
+    public_name: str | None,
+) -> Account:
     is_template = findings.status == "known-failure"
-    paragraphs = [*verdict(report, findings), *turn_lines(findings), diagnosis(findings), answers(findings)]
+    paragraphs = [*verdict(report, findings), *turn_lines(findings), *sequel_paragraphs(sequel, source)]
+    paragraphs += [diagnosis(findings), answers(findings)]
     return Account(
         title=title,
         source=source,
@@ -38,9 +52,11 @@ def account_of(title: str, source: str, report: Report, findings: Findings, labe
         reported=report.environment,
         findings=findings.model_copy(update={"trials": []}),
         grids=grids_of(findings),
-        trials=findings.trials,
+        trials=[*findings.trials, *sequel.further_trials],
         script=findings.script or report.snippet,
         variables={} if is_template else report.variables,
         changes=[*findings.changes, *([] if is_template else report.repairs)],
         command=findings.baseline and repeating_command(findings, findings.baseline, source),
+        sequel=sequel.model_copy(update={"further_trials": []}),
+        upstream=upstream_draft(report, findings, sequel, public_name),
     )

@@ -5,9 +5,12 @@ import shlex
 from bot.reading.report import Report
 from bot.writing.history import entries_of, untested
 from bot.writing.markdown import block, folded, span, table
+from bot.writing.sequel import CODE_LENGTH, minimal_folds, sequel_paragraphs
 from bot.writing.tables import release_tables, reported_versions
 from bot.writing.turns import turn_lines
+from bot.writing.upstream import draft_fold, upstream_draft
 from bot.writing.verdict import diagnosis, verdict
+from workers.follow_ups.messages import Sequel
 from workers.messages import Cell, Findings
 
 # With these, a comment stays well under GitHub's 65,536 characters.
@@ -17,21 +20,33 @@ MOST_LINES = 20
 ANSWERS = {"good": "**passes**", "bad": "**still fails**"}
 
 
-def write_comment(report: Report, findings: Findings, source: str) -> str:
-    """`source` is what `compile-triage triage` takes to find the issue again."""
+def write_comment(
+    report: Report,
+    findings: Findings,
+    source: str,
+    sequel: Sequel | None = None,
+    public_name: str | None = None,
+) -> str:
+    """`source` is what `compile-triage triage` takes to find the issue again.
+
+    `public_name` is its `owner/repo#123`, if anyone may read it.
+    """
     if findings.status == "ignored":
         return ""
+    sequel = sequel or Sequel()
     parts = [
         "  \n".join([*verdict(report, findings), *turn_lines(findings)]),
+        *sequel_paragraphs(sequel, source),
         diagnosis(findings),
         answers(findings),
     ]
     parts += release_tables(report, findings, findings.baseline) if findings.baseline else []
-    parts.append(_workarounds(findings))
+    draft = upstream_draft(report, findings, sequel, public_name)
+    parts += [_workarounds(findings), *minimal_folds(findings, sequel), draft_fold(draft) if draft else ""]
     if findings.baseline:
         parts += [
             folded("What went wrong", block(findings.evidence, EVIDENCE_LENGTH)) if findings.evidence else "",
-            _script(report, findings),
+            _script(report, findings, SCRIPT_LENGTH - 2 * CODE_LENGTH * bool(sequel.minimal)),
             _environment(report, findings, findings.baseline, source),
         ]
     return "\n\n".join(filter(None, parts)) + "\n"
@@ -75,12 +90,12 @@ def _workarounds(findings: Findings) -> str:
     return folded("Workarounds", *paragraphs) if paragraphs else ""
 
 
-def _script(report: Report, findings: Findings) -> str:
+def _script(report: Report, findings: Findings, room: int) -> str:
     if findings.status == "known-failure":
         return folded(
             "The template as run",
             *map(span, findings.changes),
-            block(findings.script or "", SCRIPT_LENGTH, "python"),
+            block(findings.script or "", room, "python"),
         )
     changes = [*findings.changes, *report.repairs]
     lines = [f"- {span(change)}" for change in changes[:MOST_LINES]]
@@ -91,7 +106,7 @@ def _script(report: Report, findings: Findings) -> str:
         "The script as run" + (", and what was changed" if changes else ""),
         "\n".join(lines),
         f"With {span(variables, 1000)}:" if variables else "",
-        block(findings.script or "", SCRIPT_LENGTH, "python"),
+        block(findings.script or "", room, "python"),
     )
 
 

@@ -7,7 +7,10 @@ from rich.text import Text
 
 from bot.reading.report import Report
 from bot.writing.history import entries_of
+from bot.writing.sequel import sequel_paragraphs
+from bot.writing.upstream import UpstreamDraft
 from bot.writing.verdict import diagnosis, verdict
+from workers.follow_ups.messages import DRAFT, MINIMAL, TEST, Sequel
 from workers.messages import Findings, Trial
 
 STYLES = {"good": "green", "bad": "bold red", "other": "yellow"}
@@ -15,6 +18,7 @@ STYLES = {"good": "green", "bad": "bold red", "other": "yellow"}
 
 def trial_line(trial: Trial) -> Text:
     what = f"{trial.cell} with {trial.override}" if trial.override else str(trial.cell)
+    what += f", {trial.form}" if trial.form.startswith((DRAFT, MINIMAL, TEST)) else ""
     note = f"{trial.seconds:.0f} s" + (f"; {_harmless(trial.reason)}" if trial.reason else "")
     return Text.assemble((f"{trial.outcome:6}", STYLES[trial.outcome]), what, (f"  ({note})", "dim"))
 
@@ -36,6 +40,19 @@ def summary(report: Report, findings: Findings, labels: list[str]) -> Group:
     parts += [Markdown(_harmless(line)) for line in [*verdict(report, findings), diagnosis(findings)] if line]
     if labels:
         parts.append(Text(f"Labels: {', '.join(labels)}"))
+    return Group(*parts)
+
+
+def sequel_summary(sequel: Sequel, source: str, draft: UpstreamDraft | None) -> Group:
+    paragraphs = sequel_paragraphs(sequel, source)
+    parts: list[Markdown | Text] = [Markdown(_harmless(each), hyperlinks=False) for each in paragraphs]
+    texts = {
+        "The minimal script": sequel.minimal,
+        "As a pytest test": sequel.minimal_test,
+        "A draft for PyTorch's tracker": draft and f"{draft.title}\n\n{draft.body}",
+    }
+    for title, text in texts.items():
+        parts += [Text(f"\n{title}:\n", "bold"), Text(_harmless(text))] if text else []
     return Group(*parts)
 
 

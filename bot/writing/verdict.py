@@ -7,13 +7,10 @@ from bot.writing.advice import next_step, passing_account
 from bot.writing.history import entries_of, trials_in
 from bot.writing.markdown import span
 from bot.writing.turns import git_name
+from workers.environments.packages import HOMES
 from workers.failure import failures_in, says_the_same
 from workers.messages import Findings, History, Kind, Layer, Models, Workaround
 
-REPOSITORIES = {
-    "torch": "pytorch/pytorch",
-    **{name: f"huggingface/{name}" for name in ("diffusers", "transformers", "accelerate", "peft")},
-}
 SYMPTOMS: dict[Kind | None, str] = {
     "error": "Fails",
     "wrong-result": "Wrong result",
@@ -154,8 +151,8 @@ def _beginning(findings: Findings, bad_versions: list[str]) -> tuple[str, str]:
         return f"Reproduced on {package} {findings.baseline_release}", known
     bad = next(version for version in bad_versions if Version(version) > Version(good))
     url = (
-        f"https://github.com/{REPOSITORIES[package]}/compare/{git_name(good)}...{git_name(bad)}"
-        if package in REPOSITORIES and git_name(good) and git_name(bad)
+        f"https://github.com/{HOMES[package]}/compare/{git_name(good)}...{git_name(bad)}"
+        if package in HOMES and git_name(good) and git_name(bad)
         else ""
     )
     last_good = f"Last good: {good}" + (f" ([compare]({url})). " if url else ". ")

@@ -54,6 +54,7 @@ def describe_error(
         "library_callers": [frame.name[:NAME_LENGTH] for frame in library[-11:-1]],
         "libraries": _packages([*frames, *traced][::-1]),
         "raised_in": root_frames[-1].name[:NAME_LENGTH] if root_frames else None,
+        "frames": _torchs_frames([*frames, *root_frames][::-1]),
         "traceback": _format(error, [*callers, *frames]),
     }
 
@@ -65,6 +66,19 @@ def headline(text: str) -> str:
 def _packages(frames: list[traceback.FrameSummary]) -> list[str]:
     names = (name for frame in frames for name in re.findall(r"-packages/(\w{1,50})/", frame.filename))
     return list(dict.fromkeys(names))[:10]
+
+
+def _torchs_frames(frames: list[traceback.FrameSummary]) -> list[Json]:
+    folder = str(Path(getattr(sys.modules.get("torch"), "__file__", None) or "/torch/_").parent)
+    places = dict.fromkeys(
+        ("torch" + frame.filename[len(folder) :], frame.lineno or 0, frame.name)
+        for frame in frames
+        if frame.filename.startswith(folder + "/")
+    )
+    return [
+        {"file": file[:NAME_LENGTH], "line": line, "function": function[:NAME_LENGTH]}
+        for file, line, function in list(places)[:20]
+    ]
 
 
 def _printable(text: str) -> str:

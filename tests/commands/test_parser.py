@@ -2,13 +2,30 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bot.commands.command import STORED, USAGE, Bare, Bisect, Run, Slip, Try, UseDevice, Versions
+from bot.commands.command import (
+    STORED,
+    USAGE,
+    Bare,
+    Bisect,
+    Run,
+    Slip,
+    Try,
+    TryPullRequest,
+    UseDevice,
+    Versions,
+    Wish,
+)
 from bot.commands.parser import MOST_COMMANDS, parse_comment
+from workers.follow_ups.messages import PullRequest
 from workers.messages import Attempt, Override
 
 SCRIPT = "import torch\n\nprint(torch.compile(lambda x: x * 3)(torch.ones(2)))\n"
 TWO_RELEASES = Versions(versions={"torch": ["2.5.1", "2.6.0"]})
 MATCHER_OFF = {"torch._inductor.config.pattern_matcher": False}
+
+
+def pull(repository):
+    return TryPullRequest(pull_request=PullRequest(repository=repository, number=123))
 
 
 def trying(**override):
@@ -51,6 +68,18 @@ def trying(**override):
             "/triage try torch._dynamo.config._limit_=64",
             trying(settings={"torch._dynamo.config._limit_": 64}),
         ),
+        ("/triage minimise", Wish(verb="minimise")),
+        ("/triage Minimize", Wish(verb="minimise")),
+        ("/triage commit", Wish(verb="commit")),
+        ("/triage upstream", Wish(verb="upstream")),
+        ("/triage try #123", pull(None)),
+        ("/triage try#123", pull(None)),
+        ("/triage try 123.", pull(None)),
+        ("/triage try PR #123", pull(None)),
+        ("/triage try diffusers#123", pull("diffusers")),
+        ("/triage try Acme/models#123", pull("acme/models")),
+        ("/triage try https://github.com/Acme/models/pull/123/files", pull("acme/models")),
+        ("/triage try <https://github.com/Acme/models/pull/123>", pull("acme/models")),
         ("/triage cancel", Bare(verb="cancel")),
         ("/triage retract", Bare(verb="retract")),
         ("/triage mute", Bare(verb="mute")),
@@ -94,6 +123,13 @@ def test_what_is_not_said_to_us(text):
 @pytest.mark.parametrize(
     ("text", "nearest"),
     [
+        ("/triage try #12 #13", "try #12"),
+        ("/triage try #12 dynamic=False", "try #12"),
+        ("/triage try #0", "try #123"),
+        ("/triage minimse", "minimise"),
+        ("/triage reduce", "minimise"),
+        ("/triage bisect commits", "commit"),
+        ("/triage commit diffusers", "commit"),
         ("/triage rnu", "run"),
         ("/traige run", "run"),
         ("/triage rerun", "run"),
@@ -136,7 +172,7 @@ def test_a_slip_is_shown_the_nearest_right_form(text, nearest):
 @pytest.mark.parametrize("form", USAGE)
 def test_the_help_lists_only_forms_that_work(form):
     [command] = parse_comment(f"/triage {form}")
-    assert command.verb == form.split()[0]
+    assert command.verb == ("try-pull-request" if "#" in form else form.split()[0])
 
 
 def test_run_and_try_take_the_comments_own_script():

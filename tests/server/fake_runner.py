@@ -46,4 +46,4 @@ def body_that(misbehaves):
 if __name__ == "__main__":
     start_log("runner")
     tasks.WIND_UP_SECONDS = 1
-    sys.exit(tasks.work(LinkSettings.load(), investigate))
+    sys.exit(tasks.work(LinkSettings.load(), investigate, samples.follow_up))

@@ -1,6 +1,7 @@
 """The whole bot in the test's process, with a list for a broker and time that passes when told to."""
 
 from datetime import timedelta
+from functools import partial
 
 from sqlalchemy import delete, select, update
 
@@ -57,10 +58,12 @@ class Bot:
         while self.github.outbox:
             self.receive(self.github.outbox.popleft())
 
-    def work(self, investigate=samples.investigate, device="cpu"):
+    def work(self, investigate=samples.investigate, device="cpu", follow=samples.follow_up):
         self.listen()
         while claim := self.claim(device=device):
-            JobAttempt(self.client, claim).run(investigate)
+            JobAttempt(self.client, claim).run(
+                partial(follow, claim.follow_up) if claim.follow_up else investigate
+            )
             self.listen()
 
     def triaged(self, *arguments, **details):

@@ -8,6 +8,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from tests.server.github_shapes import INSTALLATION_ID
+from workers.follow_ups.steps import unanswered
 from workers.messages import Answer, Cell, Findings, Progress, Trial
 from workers.observation import Observation, Run
 
@@ -89,3 +90,7 @@ def investigate(job, on_progress, known):
         answers=[Answer(attempt=attempt, outcome="good") for attempt in job.attempts],
         trials=trials,
     )
+
+
+def follow_up(asked, job, on_progress, known):
+    return unanswered(asked.wishes, asked.so_far, "this runner is a quick one")

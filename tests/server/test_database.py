@@ -1,13 +1,17 @@
 import sys
 
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
-from sqlalchemy import text
+from sqlalchemy import MetaData, Table, create_engine, select, text
 
 from bot.settings import ServerSettings
-from bot.store.database import open_database
-from bot.store.tables import Row
+from bot.store.columns import now
+from bot.store.database import connect, open_database, sqlite_url
+from bot.store.queue import Priority
+from bot.store.tables import JobRow, Row
 from workers.errors import BrokenRunnerError
 
 OPEN_TOGETHER = """
@@ -59,3 +63,18 @@ def test_a_file_that_is_no_database_is_refused_and_kept(configure, tmp_path):
     with pytest.raises(BrokenRunnerError, match="not a database"):
         open_database(ServerSettings.load())
     assert notes.read_text() == "not a database " * 100
+
+
+def test_a_database_from_before_follow_ups_keeps_its_jobs(tmp_path):
+    url, config = sqlite_url(tmp_path / "old.db"), Config()
+    config.set_main_option("script_location", "bot.store:migrations")
+    with create_engine(url).begin() as connection:
+        config.attributes["connection"] = connection
+        command.upgrade(config, "0001")
+        jobs = Table("jobs", MetaData(), autoload_with=connection)
+        blank = {"created_at": now(), "held_until": now(), "state": "queued", "requester": "", "report": {}}
+        zeros = dict.fromkeys(["attempt", "failures", "issue_id", "unusable", "retracted", "has_logs"], 0)
+        connection.execute(jobs.insert(), [{**blank, **zeros, "priority": each} for each in (0, 1, 2)])
+    with connect(url)() as session:
+        kept = [(Priority(row.priority).name, row.follows) for row in session.scalars(select(JobRow))]
+    assert kept == [("MAINTAINER", None), ("AUTHOR", None), ("BACKFILL", None)]

@@ -42,7 +42,7 @@ class Index(Bench):
 
     def commits(self, package, release):
         return [
-            replace(release, version=commit_version(release.version, depth, commit))
+            replace(release, version=commit_version(release.version, commit, depth))
             for depth, commit in enumerate(self.main)
         ]
 

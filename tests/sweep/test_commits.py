@@ -1,13 +1,18 @@
 """A commit as a cell, from a real repository and in the real sandbox."""
 
+import shutil
 import subprocess
 from contextlib import closing
 
 import pytest
 
-from workers.environments.commits import Commits, parse_repositories
+from workers.environments import commits as checkouts
+from workers.environments.commits import Commits
 from workers.environments.disk import GB, Disk
+from workers.environments.environment import Environment
 from workers.environments.index import Release
+from workers.environments.installer import InstallError
+from workers.environments.mirror import Mirror, parse_repositories
 from workers.errors import BrokenRunnerError, UnusableInputError
 from workers.investigation.bench import Experiment
 from workers.messages import Cell
@@ -42,8 +47,48 @@ def disk(open_folder):
     return disk
 
 
+def commits_of(disk, folder):
+    return Commits(disk, {"diffusers": Mirror(disk, "diffusers", str(folder))})
+
+
+def check_out_head(commits):
+    cell = Cell(
+        python="", device="cpu", packages={"diffusers": commits.since("diffusers", RELEASE)[-1].version}
+    )
+    with commits.laid_over(Environment("python", {}), cell) as environment:
+        [folder] = environment.mounts.values()
+        return (folder / "diffusers/__init__.py").read_text()
+
+
+def test_a_commits_attributes_start_no_filter_of_the_operators(commit, disk, tmp_path, monkeypatch):
+    (tmp_path / "src/diffusers/.gitattributes").write_text("* filter=theirs export-ignore\n")
+    commit("as committed")
+    (settings := tmp_path / "settings").write_text(f'[filter "theirs"]\nsmudge = touch {tmp_path}/filtered\n')
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(settings))
+    assert check_out_head(commits_of(disk, tmp_path)) == "as committed"
+    assert not (tmp_path / "filtered").exists()
+
+
+def test_a_local_repository_is_not_copied_and_may_be_made_anew(commit, disk, tmp_path):
+    commit("first")
+    assert check_out_head(commits_of(disk, tmp_path)) == "first"
+    assert not list(disk.root.glob("repositories/*/objects/[0-9a-fp]*/*"))
+    shutil.rmtree(tmp_path / ".git")
+    subprocess.run(["git", "init", tmp_path], check=True, capture_output=True)
+    commit("second")
+    assert check_out_head(commits_of(disk, tmp_path)) == "second"
+
+
+def test_a_commit_past_the_limit_is_refused(commit, disk, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkouts, "MOST_BYTES", 10**5)
+    commit("#" * 10**6)
+    with pytest.raises(InstallError, match="too large"):
+        check_out_head(commits_of(disk, tmp_path))
+    assert not list(disk.root.glob("checkouts/*"))
+
+
 def test_each_commit_runs_in_the_sandbox_and_nothing_is_built(commit, disk, tmp_path):
-    commits = Commits(disk, {"diffusers": str(tmp_path)})
+    commits = commits_of(disk, tmp_path)
     commit("print('first')")
     assert len(commits.since("diffusers", RELEASE)) == 1
     commit("print('second')")
@@ -63,15 +108,17 @@ def test_each_commit_runs_in_the_sandbox_and_nothing_is_built(commit, disk, tmp_
 
 def test_a_repository_that_is_not_there_is_named_without_its_address(disk, tmp_path):
     with pytest.raises(BrokenRunnerError, match="diffusers's repository") as raised:
-        Commits(disk, {"diffusers": str(tmp_path / "secret")}).since("diffusers", RELEASE)
+        commits_of(disk, tmp_path / "secret").since("diffusers", RELEASE)
     assert "secret" not in str(raised.value)
 
 
 def test_repositories_as_people_type_them():
-    assert parse_repositories("Diffusers = /a, peft=git@host:b.git") == {
+    entries = RunnerSettings(repositories="Diffusers = /a, peft=git@host:b.git pytorch=/c").repository_entries
+    assert parse_repositories(entries, "REPOSITORIES") == {
         "diffusers": "/a",
+        "torch": "/c",
         "peft": "git@host:b.git",
     }
-    for text in ("/a", "torch=/a", "diffusers="):
+    for text in ("/a", "numpy=/a", "diffusers="):
         with pytest.raises(UnusableInputError, match="PACKAGE=URL"):
-            parse_repositories(text)
+            parse_repositories([text], "REPOSITORIES")

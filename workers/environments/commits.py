@@ -1,9 +1,6 @@
 """Commits of a pure-Python library as cells: its source is laid over a release, and nothing is built."""
 
 import fcntl
-import io
-import os
-import re
 import shutil
 import subprocess
 import tarfile
@@ -12,59 +9,48 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import IO
 
 from workers.environments.disk import Disk, locked
 from workers.environments.environment import Environment
 from workers.environments.index import Release
 from workers.environments.installer import InstallError
+from workers.environments.mirror import MAIN, GitError, Mirror
 from workers.environments.packages import LIBRARIES
-from workers.environments.tracks import commit_of, commit_version
-from workers.errors import BrokenRunnerError, UnusableInputError
+from workers.environments.tracks import SHORT, commit_of, commit_version
+from workers.errors import BrokenRunnerError
 from workers.messages import Cell
 from workers.settings import PREFIX
 
-MAIN = "refs/heads/main"  # our name for the repository's default branch
-GIT_SECONDS = 1800
 KEPT_CHECKOUTS = 8
-
-
-def parse_repositories(text: str) -> dict[str, str]:
-    """'diffusers=https://github.com/huggingface/diffusers', with spaces or commas between."""
-    entries = [entry.partition("=") for entry in re.sub(r"\s*=\s*", "=", text).replace(",", " ").split()]
-    # The entry itself isn't quoted: an address may hold a password.
-    if not all(package.lower() in LIBRARIES and address for package, _, address in entries):
-        raise UnusableInputError(
-            f"{PREFIX}REPOSITORIES: each is given as PACKAGE=URL, for one of {', '.join(LIBRARIES)}"
-        )
-    return {package.lower(): address for package, _, address in entries}
+# Several times what transformers has.
+MOST_FILES, MOST_BYTES = 20_000, 300 * 10**6
 
 
 @dataclass(frozen=True)
 class Commits:
     disk: Disk
-    repositories: Mapping[str, str]
+    mirrors: Mapping[str, Mirror]
 
     def since(self, package: str, release: Release) -> list[Release]:
         """The main branch's own commits from the release's date on, oldest first, and its head in any case.
 
-        Empty if the package has no repository. Raises BrokenRunnerError.
+        Empty unless the package is a library with a repository. Raises BrokenRunnerError.
         """
-        if package not in self.repositories:
+        if package not in self.mirrors or package not in LIBRARIES:
             return []
         try:
-            self._fetch(package)
-            log = self._git(package, "log", "--first-parent", "--reverse", "--format=%H %ct", MAIN)
-        except InstallError:
-            raise BrokenRunnerError(
-                f"git could not fetch {package}'s repository: check {PREFIX}REPOSITORIES and the network"
-            ) from None
+            self.mirrors[package].fetch()
+            log = self.mirrors[package].git("log", "--first-parent", "--reverse", "--format=%H %ct", MAIN)
+        except GitError as error:
+            raise BrokenRunnerError(f"{error}: check {PREFIX}REPOSITORIES and the network") from None
         commits = [
             replace(
                 release,
-                version=commit_version(release.version, depth, commit),
+                version=commit_version(release.version, commit[:SHORT], depth),
                 date=datetime.fromtimestamp(int(seconds), UTC),
             )
-            for depth, (commit, seconds) in enumerate(map(str.split, log.decode().splitlines()), 1)
+            for depth, (commit, seconds) in enumerate(map(str.split, log.splitlines()), 1)
         ]
         later = [
             each for each in commits[:-1] if not (each.date and release.date and each.date < release.date)
@@ -92,35 +78,27 @@ class Commits:
         folder = self._checkouts / f"{package}-{commit}"
         with self.disk.using(folder.name):
             if not folder.exists():
-                self._unpack(package, self._archive(package, commit), folder)
+                try:
+                    self._unpack(package, commit, folder)
+                except (GitError, tarfile.TarError, OSError) as error:
+                    raise InstallError(f"could not be installed: {error}") from None
             yield folder
 
-    def _archive(self, package: str, commit: str) -> bytes:
-        if package not in self.repositories:
+    def _unpack(self, package: str, commit: str, folder: Path) -> None:
+        if package not in self.mirrors:
             raise InstallError(f"could not be installed: this runner has no repository of {package}")
-        listing = ("ls-tree", "--name-only", commit, f"src/{package}", package)
-        try:
-            found = self._git(package, *listing)
-        except InstallError:  # another runner saw the commit first
-            self._fetch(package)
-            found = self._git(package, *listing)
+        mirror = self.mirrors[package]
+        if not mirror.resolve(commit):  # another runner saw it first
+            mirror.fetch()
+        found = mirror.git("ls-tree", "--name-only", commit, f"src/{package}", package).split()
         if not found:
             raise InstallError(f"could not be installed: the commit has neither src/{package} nor {package}")
-        return self._git(package, "archive", f"{commit}:{found.decode().split()[-1]}")
-
-    def _unpack(self, package: str, archive: bytes, folder: Path) -> None:
         with self.disk.building() as workshop:
             if folder.exists():
                 return
             source = workshop / "source"
-            # Plain files alone: a link could lead out of the folder.
-            with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-                for member in filter(tarfile.TarInfo.isfile, tar):
-                    path, content = source / package / member.name, tar.extractfile(member)
-                    if content and path.resolve().is_relative_to(source):
-                        path.parent.mkdir(parents=True, exist_ok=True)
-                        path.write_bytes(content.read())
-            source.mkdir(exist_ok=True)
+            with mirror.archive(f"{commit}:{found[-1]}") as archive:
+                _write_files(archive, source / package)
             subprocess.run(["chmod", "-R", "a+rX", source], check=True)
             self._checkouts.mkdir(exist_ok=True)
             self._checkouts.chmod(0o755)
@@ -132,21 +110,17 @@ class Commits:
             with suppress(BlockingIOError), locked(self.disk.locks / old.name, fcntl.LOCK_EX | fcntl.LOCK_NB):
                 shutil.rmtree(old.rename(workshop / "evicted"))
 
-    def _fetch(self, package: str) -> None:
-        self._mirror(package).parent.mkdir(mode=0o700, exist_ok=True)
-        with locked(self.disk.locks / f"{package}.git", fcntl.LOCK_EX):
-            self._git(package, "init", "--bare")
-            self._git(package, "fetch", "--no-tags", "--", self.repositories[package], f"+HEAD:{MAIN}")
 
-    def _mirror(self, package: str) -> Path:
-        return self.disk.root / "repositories" / f"{package}.git"
-
-    def _git(self, package: str, *arguments: str) -> bytes:
-        command = ["git", f"--git-dir={self._mirror(package)}", *arguments]
-        variables = os.environ | {"GIT_TERMINAL_PROMPT": "0"}
-        try:
-            return subprocess.run(
-                command, env=variables, capture_output=True, check=True, timeout=GIT_SECONDS
-            ).stdout
-        except (OSError, subprocess.SubprocessError):
-            raise InstallError(f"could not be installed: git {arguments[0]} failed") from None
+def _write_files(archive: IO[bytes], folder: Path) -> None:
+    """Plain files alone: a link could lead out of the folder."""
+    folder.mkdir(parents=True)
+    size = 0
+    with tarfile.open(fileobj=archive, mode="r|") as tar:
+        for count, member in enumerate(tar):
+            size += member.size
+            if count > MOST_FILES or size > MOST_BYTES:
+                raise InstallError("could not be installed: the commit's package is too large")
+            path, content = folder / member.name, member.isfile() and tar.extractfile(member)
+            if content and path.resolve().is_relative_to(folder):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content.read())

@@ -10,6 +10,7 @@ from workers.errors import UnusableInputError
 
 # Libraries whose releases can be pinned and searched.
 LIBRARIES = ("diffusers", "transformers", "accelerate", "peft")
+HOMES = {"torch": "pytorch/pytorch", **{name: f"huggingface/{name}" for name in LIBRARIES}}  # on GitHub
 # A library behaves differently where these are installed beside it.
 NEIGHBOURS = {
     "diffusers": ("transformers", "accelerate", "peft"),

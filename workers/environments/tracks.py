@@ -4,12 +4,13 @@ import re
 from typing import Literal
 
 Track = Literal["release", "nightly", "main"]
-# The release whose environment it runs in, its depth in the branch, which orders commits, and its hash.
-COMMIT = re.compile(r"(?P<release>[^+]+)\+git\.\d+\.g(?P<hash>[0-9a-f]{12})")
+# The release whose environment it runs in, its depth in the branch (to order commits by), and its hash.
+COMMIT = re.compile(r"(?P<release>[^+]+)\+git\.(\d+\.)?g(?P<hash>[0-9a-f]{12,64})")
+SHORT = 12  # too few for a stranger's commit, which could be made to begin like another
 
 
-def commit_version(release: str, depth: int, commit: str) -> str:
-    return f"{release}+git.{depth}.g{commit[:12]}"
+def commit_version(release: str, commit: str, depth: int | None = None) -> str:
+    return f"{release}+git.{depth}.g{commit}" if depth else f"{release}+git.g{commit}"
 
 
 def commit_of(version: str) -> str | None:

@@ -49,7 +49,7 @@ class Line:
         """A release that can't start beside the baseline's libraries gets those of its own date."""
         held = self._held(version)
         dated = self.plan.dated_cell(version, held.python)
-        self.cells[version] = dated if dated != held and _cannot_start(self.trials.observe(held)) else held
+        self.cells[version] = dated if dated != held and cannot_start(self.trials.observe(held)) else held
         return self.cells[version]
 
     def test(self, version: str, repeat: int = 0) -> Outcome:
@@ -118,7 +118,7 @@ class Line:
         return edge if nights and edge.good and edge.sharp and self.repeats(edge.bad, edge.good) else None
 
 
-def _cannot_start(observation: Observation) -> bool:
+def cannot_start(observation: Observation) -> bool:
     eager = observation.eager
     return (
         eager.ended == "raised" and not eager.calls if eager else "installed" in (observation.problem or "")

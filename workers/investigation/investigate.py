@@ -82,6 +82,7 @@ def _described(findings: Findings, script: str, plan: Plan, trials: Trials) -> F
             "form": form.name,
             "moved_to_cpu": form.lacks_gpu and wants_gpu(script),
             "models": form.models,
+            "left_out": list(form.left_out),
             "changes": form.changes + (run.stand_ins if run else []),
         }
     )

@@ -1,7 +1,7 @@
 """Runs each trial once, side by side with others, and tells whoever is watching."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -49,7 +49,7 @@ class Ledger:
         self.threads.shutdown(wait=False, cancel_futures=True)
         self.bench.interrupt()
 
-    def side_by_side(self, steps: dict[str, Callable[[], Any]]) -> dict[str, Any]:
+    def side_by_side(self, steps: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
         """Each step's result, by its name."""
         self.remaining = list(steps)
         with ThreadPoolExecutor(max(1, len(steps))) as threads:

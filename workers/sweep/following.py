@@ -1,33 +1,19 @@
 """One package's history of a bug, followed into its new releases and its newest nightly or commit."""
 
-from dataclasses import dataclass
-
 from packaging.version import Version
 
 from workers.environments.index import Release
 from workers.environments.tracks import track_of
-from workers.failure import Failure
 from workers.investigation.boundaries import Line
 from workers.investigation.examine import line_for
-from workers.investigation.plan import Plan
-from workers.investigation.trials import Trials
-from workers.messages import Cell, Findings, History, Job, Outcome, Trial, Turn
+from workers.investigation.restoring import Repro
+from workers.messages import Cell, History, Outcome, Trial, Turn
 from workers.sweep.messages import Fault, Sighting
 from workers.sweep.night import Night
 from workers.sweep.spans import between, plan_over, python_for, release_in
 
 # Of more new releases than this, the older are tried only in the search for a turn.
 MOST_RELEASES = 3
-
-
-@dataclass(frozen=True)
-class Repro:
-    job: Job
-    findings: Findings
-    baseline: Cell
-    failure: Failure
-    plan: Plan
-    trials: Trials
 
 
 class Following:

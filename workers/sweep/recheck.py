@@ -1,17 +1,10 @@
 """Brings a reproduced issue's findings up to date with the versions that have come out since."""
 
-from functools import partial
-
-from workers.errors import UnusableInputError
-from workers.failure import Failure, failures_in, same_bug
 from workers.investigation import workarounds
-from workers.investigation.forms import Form, forms_of
-from workers.investigation.judging import Judge
-from workers.investigation.plan import make_plan
-from workers.investigation.reproduce import judge_for
-from workers.investigation.trials import Ledger, Trials
+from workers.investigation.restoring import Repro, restore
+from workers.investigation.trials import Ledger
 from workers.messages import Findings, History, Job
-from workers.sweep.following import Following, Repro
+from workers.sweep.following import Following
 from workers.sweep.messages import Checked
 from workers.sweep.night import Night
 from workers.sweep.withdrawing import withdraw
@@ -19,7 +12,7 @@ from workers.sweep.withdrawing import withdraw
 
 def recheck(job: Job, findings: Findings, ledger: Ledger, night: Night) -> Checked:
     """The ledger must know the findings' trials."""
-    repro = _repro(job, findings, ledger, night)
+    repro = restore(job, findings, ledger, night)
     followed = [Following(history, repro, night) for history in _histories(repro)]
     for each in followed:
         each.follow()
@@ -49,31 +42,6 @@ def recheck(job: Job, findings: Findings, ledger: Ledger, night: Night) -> Check
     return checked.model_copy(
         update={"findings": findings.model_copy(update=update), "withdrawals": withdrawals}
     )
-
-
-def _repro(job: Job, findings: Findings, ledger: Ledger, night: Night) -> Repro:
-    baseline, script = findings.baseline, job.snippet or ""
-    form = next((each for each in forms_of(script, job, night) if each.name == findings.form), None)
-    if not (baseline and form):
-        raise UnusableInputError("this runner can't run the script as it was run for the verdict")
-    failure = _failure(job, findings, form)
-    trials = Trials(ledger, form, job.variables, Judge(failure.kind, partial(same_bug, failure)))
-    trials.failed_in_dynamo = baseline if failure.error and failure.error.stage == "dynamo" else None
-    return Repro(job, findings, baseline, failure, make_plan(script, job, night), trials)
-
-
-def _failure(job: Job, findings: Findings, form: Form) -> Failure:
-    found = [
-        failure
-        for trial in findings.trials
-        if (trial.form, trial.cell, trial.override, trial.outcome)
-        == (form.name, findings.baseline, None, "bad")
-        for failure in failures_in(trial.observation, findings.kind)
-        if failure.kind == findings.kind
-    ]
-    if not found:
-        raise UnusableInputError("the verdict's trials don't show its failure: `/triage run` makes new ones")
-    return next(filter(judge_for(job, form).is_the_bug, found), found[0])
 
 
 def _histories(repro: Repro) -> list[History]:

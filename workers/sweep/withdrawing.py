@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from workers.investigation.catalogue import Remedy
+from workers.investigation.restoring import Repro
 from workers.investigation.trials import Trials
 from workers.known import known_failures
 from workers.messages import Cell, Override, Workaround
-from workers.sweep.following import Repro
 from workers.sweep.messages import Withdrawal
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import ColumnElement, Select, false, or_, select
+from sqlalchemy import ColumnElement, Select, select
 from sqlalchemy.orm import Session, aliased
 
 from bot.settings import ServerSettings
 from bot.store.columns import now
 from bot.store.database import Database
+from bot.store.issues import is_served
 from bot.store.tables import CheckRow, IssueRow, JobRow, RepositoryRow
 from bot.store.work import BATCH, insert
 from workers.environments.packages import needs_of
@@ -21,14 +22,14 @@ def standing_repros(settings: ServerSettings) -> Select[int]:
     superseded = select(later.id).where(
         later.issue_id == JobRow.issue_id,
         later.id > JobRow.id,
+        later.follows.is_(None),
         later.state.in_(["queued", "running", "done"]),
     )
-    served = (RepositoryRow.key.startswith(f"{owner}/", autoescape=True) for owner in settings.served_owners)
     return (
         select(JobRow.id)
         .join(IssueRow)
         .join(RepositoryRow)
-        .where(JobRow.status == "reproduced", ~JobRow.retracted, ~superseded.exists(), or_(false(), *served))
+        .where(JobRow.status == "reproduced", ~JobRow.retracted, ~superseded.exists(), is_served(settings))
         .where(~IssueRow.muted, ~IssueRow.retracted, IssueRow.state != "gone")
     )
 

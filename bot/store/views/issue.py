@@ -68,11 +68,14 @@ def issue_view(audience: Audience, repository: str, number: int) -> IssueView | 
 
 
 def _account(audience: Audience, issue: IssueRow, job: JobRow) -> Account:
-    standing = standing_of(audience.session, issue)
+    standing = standing_of(audience.session, issue, audience.settings)
     if verdict := standing.shown_verdict:
         config = RepositoryConfig.model_validate(issue.repository.config or {})
         labels = standing.labels(config.label_names(audience.settings.labels))
-        account = account_of(issue.title, issue.source, verdict.report, _findings(audience, verdict), labels)
+        sequel = standing.following.sequel
+        sequel = sequel.model_copy(update={"further_trials": _trials(audience, sequel.further_trials)})
+        told = verdict.report, _findings(audience, verdict), labels, sequel
+        account = account_of(issue.title, issue.source, *told, standing.public_name)
     else:
         status = "retracted" if issue.retracted else "pending"
         account = Account(title=issue.title, source=issue.source, status=status)

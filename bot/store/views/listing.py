@@ -36,7 +36,9 @@ class Listing(Paged):
 
 def listing(audience: Audience, search: Search) -> Listing:
     found = find(audience, search)
-    latest = select(JobRow.state).filter_by(issue_id=IssueRow.id).order_by(JobRow.id.desc()).limit(1)
+    latest = (
+        select(JobRow.state).filter_by(issue_id=IssueRow.id, follows=None).order_by(JobRow.id.desc()).limit(1)
+    )
     summary = (column for column in SummaryRow.__table__.c if column.name in Listed.model_fields)
     query = (
         select(IssueRow.id, IssueRow.repository_id, IssueRow.number, IssueRow.title, *summary)

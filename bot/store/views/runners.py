@@ -28,7 +28,7 @@ class Queued(BaseModel):
     title: str
     state: JobState
     device: Device | None
-    asked_by: str  # maintainer, author or backfill
+    asked_by: str  # maintainer, author, backfill or follow-up
     since: datetime
     runner: str | None
     step: str | None
@@ -79,7 +79,7 @@ def _jobs(audience: Audience, state: JobState, names: dict[tuple[str, str], str]
     since = func.coalesce(JobRow.started_at, JobRow.created_at).label("since")
     job = (JobRow.state, JobRow.device, JobRow.priority, JobRow.step, JobRow.token, JobRow.runner, since)
     query = (
-        select(IssueRow.repository_id, IssueRow.number, IssueRow.title, *job)
+        select(IssueRow.repository_id, IssueRow.number, IssueRow.title, JobRow.follows, *job)
         .join_from(JobRow, IssueRow)
         .where(JobRow.state == state, audience.issues)
         .order_by(JobRow.priority, JobRow.id)
@@ -87,7 +87,7 @@ def _jobs(audience: Audience, state: JobState, names: dict[tuple[str, str], str]
     return [
         Queued(
             **row._asdict() | {"runner": names.get((row.token, row.runner))},
-            asked_by=Priority(row.priority).name.lower(),
+            asked_by="follow-up" if row.follows else Priority(row.priority).name.lower(),
             repository=audience.repositories[row.repository_id],
         )
         for row in audience.session.execute(query.limit(MOST_JOBS))

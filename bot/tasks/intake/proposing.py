@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bot.commands.command import Run, starts_job
+from bot.commands.command import Run, is_follow_up, starts_job
 from bot.commands.steering import Order, Steering
 from bot.jobs import plan
 from bot.reading.report import Report
+from bot.store.jobs import latest_job
 from bot.store.queue import Priority
 from bot.store.standing import verdict_of
 from bot.tasks.intake.occasion import Occasion
@@ -33,13 +34,23 @@ def propose(occasion: Occasion, orders: Sequence[Order], steering: Steering) -> 
     """`orders` are the event's own; `steering` holds them too. Raises NoJobError."""
     if steering.halted:
         raise NoJobError("a maintainer has stopped the bot here")
-    if starting := [order for order in orders if starts_job(order.command)]:
+    starting = [order for order in orders if starts_job(order.command)]
+    if starting and all(is_follow_up(order.command) for order in starting) and _has_a_run(occasion):
+        raise NoJobError("it follows the verdict")
+    if starting:
         priority = Priority.MAINTAINER if starting[0].by_maintainer else Priority.AUTHOR
         afresh = any(isinstance(order.command, Run) for order in starting)
         return Proposal(*_plan(occasion, steering), starting[0].author, priority, True, afresh)
     _check_unasked(occasion, steering)
     priority = Priority.BACKFILL if occasion.is_backfill else Priority.AUTHOR
     return Proposal(*_plan(occasion, steering), occasion.issue.author or NOBODY, priority)
+
+
+def _has_a_run(occasion: Occasion) -> bool:
+    """A verdict stands, or one is on its way."""
+    with occasion.context.database() as session:
+        job = latest_job(session, occasion.issue.id)
+        return bool((job and job.is_active) or verdict_of(session, occasion.issue.id))
 
 
 def _check_unasked(occasion: Occasion, steering: Steering) -> None:

@@ -1,0 +1,100 @@
+"""Queueing a verdict's follow-up. It is called once the comment is up to date, and so never delays it."""
+
+from typing import NamedTuple
+
+from sqlalchemy import exists, select
+from sqlalchemy.orm import Session
+
+from bot.commands.steering import steer
+from bot.commands.wishes import wishes_in
+from bot.repository_config import RepositoryConfig
+from bot.settings import ServerSettings
+from bot.store.commands import commands_of, orders_in
+from bot.store.duplicates import candidates, nameable_on
+from bot.store.follow_ups import last_follow_up, last_heard, sequel_of
+from bot.store.issues import request_publishing
+from bot.store.jobs import finish, verdict_job
+from bot.store.queue import Priority
+from bot.store.tables import IssueRow, JobRow
+from bot.store.work import change
+from bot.tasks.context import Context
+from bot.tasks.sending import wake
+from workers.follow_ups.messages import Wishes
+from workers.follow_ups.relatives import relatives_among
+from workers.follow_ups.steps import could_find_something, hindrance, unanswered
+from workers.messages import Findings
+
+
+class Owed(NamedTuple):
+    row: JobRow
+    wishes: Wishes
+    findings: Findings
+    revision: int  # the issue's, when this was decided
+
+
+def follow_up(context: Context, issue_id: int) -> None:
+    # The search for duplicates reads many verdicts, so it holds no lock.
+    with context.database() as session:
+        owed = _owed(session, issue_id, context.settings)
+    if owed is None:
+        return
+    row = owed.row
+    with context.database.begin() as session:
+        unchanged = IssueRow.revision == owed.revision
+        if not change(session, IssueRow, issue_id, unchanged, revision=owed.revision) or _is_busy(
+            session, issue_id
+        ):
+            request_publishing(session, issue_id)  # an event got in between, so decide again after that
+            return
+        session.add(row)
+        session.flush()
+        if reason := hindrance(owed.findings):
+            finish(session, row, unanswered(owed.wishes, sequel_of(session, row.follows or 0), reason))
+    if row.device and row.state == "queued":
+        context.send(wake(row.device))
+
+
+def _owed(session: Session, issue_id: int, settings: ServerSettings) -> Owed | None:
+    issue, verdict = session.get(IssueRow, issue_id), verdict_job(session, issue_id)
+    commands = commands_of(session, issue_id)
+    orders = orders_in(commands)
+    if issue is None or verdict is None or steer(orders).halted or _is_busy(session, issue_id):
+        return None
+    asked = wishes_in(orders, last_heard(session, verdict.id))
+    usual = RepositoryConfig.model_validate(issue.repository.config or {}).follow_ups
+    unasked = [] if last_follow_up(session, verdict.id) else usual
+    findings = Findings.model_validate(verdict.findings)
+    relatives = []
+    if "duplicates" in (*asked.asked, *unasked) and not hindrance(findings):
+        others = nameable_on(issue, settings) & (IssueRow.id != issue_id)
+        relatives = relatives_among(findings, candidates(session, findings, others))
+    wishes = Wishes(
+        asked=asked.asked,
+        unasked=[
+            step
+            for step in unasked
+            if could_find_something(step, findings) and (relatives or step != "duplicates")
+        ],
+        pull_requests=[each.of(issue.repository.name) for each in asked.pull_requests],
+        relatives=relatives,
+    )
+    if not wishes:
+        return None
+    row = JobRow(
+        issue_id=issue_id,
+        delivery=verdict.delivery,
+        requester=orders[-1].author if asked else verdict.requester,
+        priority=int(Priority.ASKED_FOLLOW_UP if asked else Priority.FOLLOW_UP),
+        report=verdict.report,
+        job=verdict.job,
+        device=findings.baseline.device if findings.baseline else None,
+        follows=verdict.id,
+        wishes=wishes.model_dump(mode="json"),
+        heard=max((each.id for each in commands), default=0),
+    )
+    return Owed(row, wishes, findings, issue.revision)
+
+
+def _is_busy(session: Session, issue_id: int) -> bool:
+    active = exists().where(JobRow.issue_id == issue_id, JobRow.state.in_(["queued", "running"]))
+    return bool(session.scalar(select(active)))

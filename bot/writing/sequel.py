@@ -1,0 +1,139 @@
+"""What the follow-ups have found: commits, pull requests, duplicates and the minimal script."""
+
+import re
+
+from bot.writing.markdown import block, folded, span
+from workers.follow_ups.messages import (
+    Bisection,
+    Commit,
+    Duplicate,
+    PullRequestAnswer,
+    Sequel,
+    Shrinking,
+    Suspect,
+)
+from workers.messages import Cell, Findings
+
+CODE_LENGTH = 6_000
+MOST_PLACES = 3
+ISSUE = re.compile(r"(?P<repository>[\w.-]+/[\w.-]+)#\d+", re.ASCII)
+EFFECTS = {
+    "fixes": "**fixes it**: the script fails on its base and passes on its head",
+    "changes-error": "**changes the error**: the bug shows on its base, and its head gives",
+    "nothing": "**does nothing for it**: the script fails alike on its base and its head",
+    "brings": "**brings the bug**: the script passes on its base and fails on its head",
+    "base-passes": "**isn't needed for it**: the script passes on its base already",
+}
+RESULTS = {True: "passes", False: "still fails", None: "gives no answer"}
+
+
+def sequel_paragraphs(sequel: Sequel, source: str) -> list[str]:
+    lines = [
+        *(_duplicate(each, source) for each in sequel.duplicates),
+        *map(_bisection, sequel.bisections),
+        *map(_pull_request, sequel.pull_requests),
+        *([_shrinking(sequel.shrinking)] if sequel.shrinking else []),
+        *(f"Nothing came of `{step}`: {reason}." for step, reason in sequel.empty_steps.items()),
+    ]
+    return list(filter(None, ["  \n".join(lines), _suspects(sequel.suspects)]))
+
+
+def minimal_folds(findings: Findings, sequel: Sequel) -> list[str]:
+    if not sequel.minimal:
+        return []
+    stand_ins = "It was run with stand-ins for its models." * (findings.models in ("tiny", "meta"))
+    test = [] if sequel.minimal_test is None else [block(sequel.minimal_test, CODE_LENGTH, "python")]
+    told = "As a pytest test, seen to fail and to pass as the script does:"
+    return [
+        folded(
+            "The minimal script" + ", and a test" * bool(test),
+            stand_ins,
+            block(sequel.minimal, CODE_LENGTH, "python"),
+            told if test else "No test that was made of it behaved as it does, so none is offered.",
+            *test,
+        )
+    ]
+
+
+def _duplicate(duplicate: Duplicate, source: str) -> str:
+    theirs, ours = ISSUE.fullmatch(duplicate.source), ISSUE.fullmatch(source)
+    name = duplicate.source if theirs else span(duplicate.source)
+    if theirs and ours and theirs["repository"].lower() == ours["repository"].lower():
+        name = name.removeprefix(theirs["repository"])
+    tried = [f"with {span(each.title)} this script {RESULTS[each.works]}" for each in duplicate.workarounds]
+    cures = f" Its workarounds, tried here: {'; '.join(tried)}." if tried else ""
+    return f"**Likely the same as** {name}: the same failure, and the same boundary.{cures}"
+
+
+def _bisection(search: Bisection) -> str:
+    package, repository = search.package, search.repository
+    if search.commit:
+        commit, number = search.commit, search.commit.pull_request
+        opening, parent = ("Broken", "passes") if search.change == "broke" else ("Fixed", "fails")
+        origin = f" from [pull request {number}]({_url(repository, 'pull', number)})" if number else ""
+        return (
+            f"**{opening} by {package} commit** {_link(repository, commit.hash)}{origin}: "
+            f"{span(commit.subject)}. On its parent the script {parent}."
+        )
+    subject = f"The commit that {search.change} it between {package} {search.older} and {search.newer}"
+    if not search.among:
+        return f"{subject} was not found: {search.reason}."
+    listed = ", ".join(_link(repository, each.hash) for each in search.among)
+    listed += f" and {search.among_count - len(search.among)} more" * (search.among_count > len(search.among))
+    return f"{subject} is one of {listed}: {search.reason}."
+
+
+def _pull_request(answer: PullRequestAnswer) -> str:
+    repository, number = answer.repository, answer.asked.number
+    if not (repository and answer.base and answer.head):
+        return f"Pull request {span(str(answer.asked))} could not be tried: {answer.reason}."
+    told = EFFECTS.get(answer.effect) or f"gives no answer: {answer.reason}"
+    told += f" {span(answer.error, 300)}" if answer.error else ""
+    where = f", each laid over {answer.cell}" if answer.cell else ""
+    commits = f"Base {_link(repository, answer.base)}, head {_link(repository, answer.head)}{where}."
+    return f"[Pull request {number}]({_url(repository, 'pull', number)}) {told}. {commits}"
+
+
+def _shrinking(shrinking: Shrinking) -> str:
+    cells = [*shrinking.fails_on, *shrinking.passes_on]
+    fails, passes = (_releases(each, cells) for each in (shrinking.fails_on, shrinking.passes_on))
+    return (
+        f"**Minimal script**: {shrinking.lines_after} lines, from {shrinking.lines_before}. "
+        f"It fails alike on {fails}" + (f", and passes on {passes}." if passes else ".")
+    ) + " The time ran out before every cut was tried." * (not shrinking.is_complete)
+
+
+def _releases(cells: list[Cell], among: list[Cell]) -> str:
+    """Each by the packages that tell it from the others."""
+    varied = {
+        name for cell in among for name in cell.packages if cell.packages[name] != among[0].packages[name]
+    }
+    names = (
+        " with ".join(
+            f"{name} {version}" for name, version in cell.packages.items() if name in (varied or {"torch"})
+        )
+        for cell in cells
+    )
+    return " and ".join(names)
+
+
+def _suspects(suspects: list[Suspect]) -> str:
+    # No pull request is linked: that would leave a mention on each, for a guess.
+    lines = [
+        f"- {_described(each.repository, each)}: {', '.join(map(span, each.touches[:MOST_PLACES]))}"
+        for each in suspects
+    ]
+    opening = "**Suspects in torch** (untested), which change the files and functions of the traceback:"
+    return "\n".join([opening, *lines]) if lines else ""
+
+
+def _described(repository: str, commit: Commit) -> str:
+    return f"{_link(repository, commit.hash)} {span(commit.subject, 120)}"
+
+
+def _link(repository: str, commit: str) -> str:
+    return f"[{commit[:10]}]({_url(repository, 'commit', commit)})"
+
+
+def _url(repository: str, kind: str, name: str | int) -> str:
+    return f"https://github.com/{repository}/{kind}/{name}"

@@ -1,0 +1,77 @@
+"""A report of torch's regression, in the shape of PyTorch's form for torch.compile. A person files it."""
+
+from pydantic import BaseModel
+
+from bot.reading.report import Report
+from bot.writing.markdown import block, folded, span
+from bot.writing.sequel import CODE_LENGTH
+from bot.writing.tables import release_tables
+from bot.writing.verdict import LAYERS, SYMPTOMS, verdict
+from workers.follow_ups.crossings import crossings
+from workers.follow_ups.messages import Sequel
+from workers.messages import Cell, Findings
+
+FORM = "https://github.com/pytorch/pytorch/issues/new?template=pt2-bug-report.yml"
+LOG_LENGTH, DRAFT_LENGTH, TITLE_LENGTH = 3_000, 13_000, 200
+
+
+class UpstreamDraft(BaseModel):
+    title: str
+    body: str  # Markdown, with a heading for each field of the form
+
+
+def upstream_draft(
+    report: Report, findings: Findings, sequel: Sequel, public_name: str | None
+) -> UpstreamDraft | None:
+    cell = findings.baseline
+    if not (sequel.wants_upstream and cell):
+        return None
+    evidence = sequel.shrinking.evidence if sequel.shrinking else findings.evidence
+    variables = " ".join(f"{name}={value}" for name, value in report.variables.items())
+    cures = [
+        each.title for each in findings.workarounds if each.verified and not each.code.startswith("pip ")
+    ]
+    suspects = [f"- {each.hash} {span(each.subject, 120)}" for each in sequel.suspects]
+    parts = [
+        "### \N{BUG} Describe the bug",
+        verdict(report, findings)[0],
+        f"First reported in {public_name}." if public_name else "",
+        f"With {span(variables, 1000)}:" if variables else "",
+        block(sequel.minimal or findings.script or "", CODE_LENGTH, "python"),
+        "The tables are of the reported script, of which this is the minimal form." * bool(sequel.minimal),
+        *release_tables(report, findings, cell),
+        f"It passes if you {', or '.join(cures)}." if cures else "",
+        "\n".join(["These commits touch the traceback, and are untested:", *suspects]) if suspects else "",
+        "### Error logs",
+        block(evidence or "", LOG_LENGTH),
+        "### Versions",
+        block(_versions(cell), 1000),
+    ]
+    return UpstreamDraft(title=_title(findings, cell), body="\n\n".join(filter(None, parts)) + "\n")
+
+
+def draft_fold(draft: UpstreamDraft) -> str:
+    return folded(
+        "A draft for PyTorch's tracker",
+        f"The bot files nothing there. Read this, and paste its parts into [the form]({FORM}).",
+        block(draft.title, TITLE_LENGTH),
+        block(draft.body, DRAFT_LENGTH, "markdown"),
+    )
+
+
+def _title(findings: Findings, cell: Cell) -> str:
+    layer = f" in {LAYERS[findings.layer]}" if findings.layer in LAYERS else ""
+    libraries = [name for name in cell.packages if name in (findings.script or "") and name != "torch"]
+    bad = next((each.versions[1] for each in crossings(findings)), cell.packages["torch"])
+    beside = f", with {libraries[0]}" if libraries else ""
+    symptom = SYMPTOMS[findings.kind].lower()
+    return f"torch.compile regression from {findings.last_good} to {bad}: {symptom}{layer}{beside}"
+
+
+def _versions(cell: Cell) -> str:
+    """Of the machine that ran the script, in the words of torch's collect_env."""
+    lines = [f"PyTorch version: {cell.packages['torch']}", "OS: Linux", f"Python version: {cell.python}"]
+    lines += [f"Is CUDA available: {cell.device == 'cuda'}", "", "Versions of relevant libraries:"]
+    return "\n".join(
+        [*lines, *(f"[pip3] {name}=={version}" for name, version in sorted(cell.packages.items()))]
+    )

@@ -1,0 +1,152 @@
+import ast
+from itertools import chain
+
+import pytest
+
+from benchmarks.burying import bury
+from tests.follow_ups import toy
+from tests.follow_ups.repositories import followed
+from tests.investigation.benches import job
+from workers.follow_ups.minimising import expression_cuts, statement_cuts
+from workers.follow_ups.minimising.as_test import written_tests
+from workers.follow_ups.minimising.drafts import Draft, count_lines
+
+SMALLEST = "import torch\n\ndef f(x):\n    return torch.odd(x)\ntorch.compile(f)({})\n"
+MODEL = """\
+import torch
+
+
+class Model:
+    def __init__(self):
+        self.first = lambda x: x + 3
+        self.second = lambda x: x * 5
+        self.unused = abs
+
+    def __call__(self, x):
+        h1 = self.first(x)
+        h2 = self.second(h1)
+        for _ in range(4):
+            if h2 > 0:
+                h3 = torch.odd(
+                    h2 + 7
+                )
+        h4 = h3 - 1
+        return h4
+
+
+def main():
+    log = []
+    model = torch.compile(Model(), fullgraph=True)
+    try:
+        log.append(model(640))
+    finally:
+        print(log)
+
+
+if __name__ == "__main__":
+    main()
+"""
+
+
+def never(x):
+    return False
+
+
+def always(x):
+    return True
+
+
+def minimise(script, seconds=600, **releases):
+    bench = toy.bench(**releases or {"v2_4": never, "v2_5": always})
+    return followed(job("2.5.0", script), bench, seconds=seconds, asked=["minimise"]), bench
+
+
+def test_statements_layers_and_sizes_are_cut():
+    sequel, _ = minimise(MODEL)
+    assert sequel.minimal == (
+        "import torch\n\nclass Model:\n\n    def __call__(self, x):\n        h3 = torch.odd(x)\n"
+        "model = torch.compile(Model())\nmodel(2)\n"
+    )
+    assert (sequel.shrinking.lines_before, sequel.shrinking.lines_after) == (count_lines(MODEL), 6)
+    assert sequel.shrinking.is_complete
+
+
+def test_only_the_needed_layer_of_a_sequence_stays():
+    script = "import torch\ntorch.compile(torch.Sequential(abs, int, abs, lambda x: torch.odd(x), abs))(2)\n"
+    assert "torch.Sequential(lambda x: torch.odd(x))" in minimise(script)[0].minimal
+
+
+def test_a_hundred_unrelated_lines_cost_a_handful_of_trials():
+    noise = "".join(f"def helper{n}(a):\n    return a + {n}\nprint(helper{n}(1))\n" for n in range(34))
+    sequel, bench = minimise(f"{noise}{SMALLEST.format(2)}{noise}")
+    assert sequel.minimal == SMALLEST.format(2)
+    assert len(bench.experiments) < 25
+
+
+def test_the_result_is_confirmed_in_fresh_processes_and_drafts_are_not_kept():
+    sequel, _ = minimise(MODEL)
+    kept = {(t.packages["torch"], t.outcome, t.fresh) for t in sequel.further_trials if "minimal" in t.form}
+    assert {("2.4.0", "good", True), ("2.5.0", "bad", True)} <= kept
+    assert len(sequel.further_trials) == 6
+
+
+def test_a_cut_that_the_last_good_release_fails_is_refused():
+    sequel, _ = minimise(SMALLEST.format(640), v2_4=lambda x: x < 8, v2_5=always)
+    assert sequel.minimal == SMALLEST.format(8)
+
+
+def test_a_cut_that_loses_the_fix_is_taken_back():
+    sequel, _ = minimise(SMALLEST.format(640), v2_4=never, v2_5=always, v2_6=lambda x: x < 8)
+    assert sequel.minimal == SMALLEST.format(8)
+    assert [cell.packages["torch"] for cell in sequel.shrinking.passes_on] == ["2.4.0", "2.6.0"]
+
+
+def test_another_error_on_the_same_line_is_not_the_bug():
+    sequel, _ = minimise(
+        SMALLEST.format(640), v2_4=never, v2_5=lambda x: x >= 8 or "a quite different complaint"
+    )
+    assert sequel.minimal == SMALLEST.format(8)
+
+
+def test_the_same_error_on_another_line_is_not_the_bug():
+    script = "import torch\n\ndef f(x):\n    torch.odd(x + 640)\n    torch.odd(x)\ntorch.compile(f)(2)\n"
+    assert "x + 32" in minimise(script, v2_4=never, v2_5=lambda x: x > 30 or x == 1)[0].minimal
+
+
+def test_with_no_time_it_says_so_and_cuts_nothing():
+    sequel, _ = minimise(MODEL, seconds=0)
+    assert (ast.dump(ast.parse(sequel.minimal)), sequel.shrinking.is_complete) == (
+        ast.dump(ast.parse(MODEL)),
+        False,
+    )
+
+
+def test_the_test_is_offered_once_it_has_failed_and_passed():
+    sequel, _ = minimise(MODEL)
+    assert "def test_compiles_as_eager_runs():\n    torch._dynamo.reset()\n" in sequel.minimal_test
+    ran = [
+        (t.packages["torch"], t.observation.compiled.ended) for t in sequel.further_trials if "test" in t.form
+    ]
+    assert ran == [("2.5.0", "raised"), ("2.4.0", "finished")]
+
+
+def test_a_test_runs_what_stood_under_main_with_the_issues_variables():
+    script = "import torch\nif __name__ == '__main__':\n    text = '''a\nb'''\n"
+    plain, with_globals = written_tests(script, "error", {"TORCH_LOGS": "it's"})
+    assert plain.startswith("import os\nos.environ['TORCH_LOGS'] = \"it's\"\nimport torch\n")
+    assert plain.endswith("\n    text = 'a\\nb'\n")
+    assert "    global text\n" in with_globals
+
+
+@pytest.mark.parametrize("script", [MODEL, bury(MODEL)], ids=["a model", "buried"])
+def test_no_cut_changes_the_draft_that_it_is_made_from(script):
+    draft = Draft(ast.parse(script))
+    cuts = chain(
+        statement_cuts.slices(draft, [15]),
+        statement_cuts.unwrappings(draft),
+        statement_cuts.deletions(draft, 3),
+        expression_cuts.shorter_lists(draft),
+        expression_cuts.smaller_sizes(draft),
+    )
+    assert sum(each.is_python and each.size < draft.size for each in cuts) > 5
+    assert ast.dump(draft.tree) == ast.dump(ast.parse(script))

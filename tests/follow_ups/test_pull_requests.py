@@ -1,0 +1,122 @@
+import pytest
+
+from tests.follow_ups.repositories import UNIMPORTABLE, followed
+from tests.investigation.benches import history_bench, job, passing
+from workers.environments.tracks import commit_of, release_under
+from workers.follow_ups.messages import PullRequest
+from workers.follow_ups.pull_requests import _is_named
+
+
+@pytest.fixture
+def good(repository):
+    """A commit from before the bug, which the default branch has."""
+    repository.release("0.1.0")
+    before = repository.git("rev-parse", "HEAD")
+    repository.commit("+bug")
+    repository.release("0.2.0")
+    return before
+
+
+def answer(repository, name=None, **more):
+    [found] = repository.follow(
+        "0.2.0", pull_requests=[PullRequest(repository=name, number=7)], **more
+    ).pull_requests
+    return found
+
+
+@pytest.mark.parametrize(
+    ("flags", "effect", "error"),
+    [
+        ("-bug", "fixes", None),
+        ("", "nothing", None),
+        ("+another", "changes-error", "KeyError: 'scale'"),
+        ("-bug +broken", "changes-error", "ImportError: cannot trace this"),
+    ],
+)
+def test_the_head_is_held_against_the_commit_that_it_branched_from(repository, good, flags, effect, error):
+    base = repository.git("rev-parse", "HEAD")
+    head = repository.pull_request(7, flags)
+    repository.commit("-bug")  # the default branch moves on
+    found = answer(repository)
+    assert (found.effect, found.error, found.base, found.head) == (effect, error, base, head)
+
+
+@pytest.mark.parametrize(("flags", "effect"), [("", "base-passes"), ("+bug", "brings")])
+def test_a_base_without_the_bug_is_no_fix(repository, good, flags, effect):
+    repository.pull_request(7, flags, start=good)
+    assert answer(repository).effect == effect
+
+
+def test_a_base_that_fails_otherwise_gives_no_answer(repository, good):
+    repository.commit("+another")
+    repository.pull_request(7, "-another -bug")
+    assert answer(repository).effect == "no-answer"
+
+
+def test_a_merged_pull_request_still_has_its_base(repository, good):
+    base = repository.git("rev-parse", "HEAD")
+    repository.pull_request(7, "-bug")
+    repository.commit()
+    repository.merge("pull-7")
+    repository.commit(times=2)
+    found = answer(repository)
+    assert (found.effect, found.base) == ("fixes", base)
+
+
+def test_one_for_a_release_branch_is_held_against_that_branch(repository, good):
+    base = repository.git("rev-parse", "release-0.2.0")
+    repository.pull_request(7, "-bug", start=base)
+    merge = repository.git("commit-tree", "pull-7^{tree}", "-p", base, "-p", "pull-7", "-m", "Trial merge")
+    repository.git("update-ref", "refs/pull/7/merge", merge)
+    assert answer(repository).base == base
+
+
+def test_a_base_too_new_for_the_reports_environment_gets_a_later_one(repository, good):
+    repository.commit("+ported")
+    repository.release("0.3.0")
+    repository.pull_request(7, "-bug")
+
+    def behave(experiment):
+        version = experiment.cell.packages["diffusers"]
+        too_new = "ported" in repository.flags(version) and release_under(version) != "0.3.0"
+        return UNIMPORTABLE if too_new else repository.behave(experiment)
+
+    found = answer(repository, behave=behave)
+    assert (found.effect, found.cell.packages["diffusers"]) == ("fixes", "0.3.0")
+
+
+def test_a_pass_that_does_not_repeat_is_no_fix(repository, good):
+    head = repository.pull_request(7)
+
+    def behave(experiment):
+        is_lucky = commit_of(experiment.cell.packages["diffusers"]) == head and not experiment.fresh
+        return passing() if is_lucky else repository.behave(experiment)
+
+    assert answer(repository, behave=behave).reason == "repeats of a trial disagreed"
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        (None, "no such pull request"),
+        ("acme/models", "was not given that repository"),
+        ("pytorch/pytorch", "needs a build"),
+    ],
+)
+def test_what_cannot_be_tried_says_why(repository, good, name, reason):
+    repository.pull_request(70, "-bug")
+    found = answer(repository, name)
+    assert (found.effect, reason in found.reason) == ("no-answer", True)
+    assert repository.bench.experiments == []
+
+
+def test_a_script_of_torch_alone_has_no_pull_request_to_try():
+    sequel = followed(job("2.5.0"), history_bench("2.4.0+ 2.5.0x"), pull_requests=[PullRequest(number=7)])
+    assert "needs a build" in sequel.pull_requests[0].reason
+
+
+def test_a_forks_numbers_are_not_the_makers(repository):
+    makers = repository.mirror(address="https://token@github.com/huggingface/Diffusers.git")
+    names = ("diffusers", "huggingface/diffusers", "acme/diffusers")
+    assert [_is_named(makers, name) for name in names] == [True, True, False]
+    assert all(_is_named(repository.mirror(), name) for name in names)

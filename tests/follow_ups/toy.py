@@ -1,0 +1,64 @@
+"""A torch of a few lines, whose tensors are numbers, so that a search of many trials takes no time."""
+
+import builtins
+import traceback
+from types import SimpleNamespace
+
+from tests.investigation.benches import Bench, error, failing, passing, releases
+from workers.observation import Observation, Run
+
+FILE = "<toy script>"
+
+
+class Unsupported(Exception):  # noqa: N818
+    pass
+
+
+def bench(**refusals):
+    """`v2_5=lambda x: x > 1`: that release can't compile `torch.odd(x)` for such an x."""
+    versions = {f"{name[1:].replace('_', '.')}.0": refuses for name, refuses in refusals.items()}
+
+    def behave(experiment):
+        script = experiment.script
+        if raised := _run(script, lambda x: False)[0]:
+            return Observation(eager=Run(ended="raised", error=_described(raised, "script")))
+        raised, calls = _run(script, versions[experiment.cell.packages["torch"]])
+        return failing(_described(raised, "dynamo")) if raised else passing(calls=calls)
+
+    return Bench(behave, torch=releases(list(versions)))
+
+
+def _run(script, refuses):
+    state = SimpleNamespace(calls=0, depth=0)
+
+    def compile_(function, **options):
+        def call(*arguments):
+            state.calls, state.depth = state.calls + 1, state.depth + 1
+            result = function(*arguments)
+            state.depth -= 1
+            return result
+
+        return call
+
+    def odd(x):
+        if state.depth and (words := refuses(x)):
+            raise Unsupported("cannot trace this" if words is True else words)
+        return x + 1
+
+    def sequential(*layers):
+        return lambda x: sequential(*layers[1:])(layers[0](x)) if layers else x
+
+    torch = SimpleNamespace(compile=compile_, odd=odd, Sequential=sequential, manual_seed=lambda seed: None)
+    torch._dynamo = SimpleNamespace(reset=lambda: None)
+    names = vars(builtins) | {"__import__": lambda *details: torch, "print": lambda *words: None}
+    try:
+        exec(compile(script, FILE, "exec"), {"__builtins__": names, "__name__": "__main__"})
+    except Exception as raised:
+        return raised, state.calls
+    return None, state.calls
+
+
+def _described(raised, stage):
+    lines = [frame.lineno for frame in traceback.extract_tb(raised.__traceback__) if frame.filename == FILE]
+    place = {"script_line": lines[0], "user_line": lines[-1]}
+    return error(stage=stage, chain=[type(raised).__name__], message=str(raised), **place)

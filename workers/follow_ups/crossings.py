@@ -1,0 +1,53 @@
+"""The places in a verdict where a good and a bad release face each other."""
+
+from dataclasses import dataclass
+
+from packaging.version import Version
+
+from workers.failure import Failure, same_bug
+from workers.follow_ups.messages import Change
+from workers.investigation.restoring import failures_seen
+from workers.messages import Cell, Findings, History
+
+
+@dataclass(frozen=True)
+class Crossing:
+    package: str
+    change: Change
+    good: Cell
+    bad: Cell
+
+    @property
+    def cells(self) -> tuple[Cell, Cell]:
+        """The older, then the newer."""
+        return (self.good, self.bad) if self.change == "broke" else (self.bad, self.good)
+
+    @property
+    def versions(self) -> tuple[str, str]:
+        older, newer = self.cells
+        return older.packages[self.package], newer.packages[self.package]
+
+
+def crossings(findings: Findings) -> list[Crossing]:
+    """Those of the package that leads the verdict come first."""
+    return [each for history in [findings, *findings.others] for each in _crossings(history, findings)]
+
+
+def failure_in(cell: Cell, findings: Findings) -> Failure | None:
+    """The verdict's bug as this cell showed it."""
+    first = failures_seen(findings, findings.baseline) if findings.baseline else []
+    bug = next((each for each in first if each.evidence == findings.evidence), next(iter(first), None))
+    return next((each for each in failures_seen(findings, cell) if bug and same_bug(bug, each)), None)
+
+
+def _crossings(history: History, findings: Findings) -> list[Crossing]:
+    package = history.package or ""
+    cells = {each.packages[package]: each for each in history.cells}
+    bad = [Version(each) for each in history.releases if each in cells and failure_in(cells[each], findings)]
+    by_version = {Version(version): cell for version, cell in cells.items()}
+    found = []
+    if history.last_good in cells and (after := [v for v in bad if v > Version(history.last_good)]):
+        found.append(Crossing(package, "broke", cells[history.last_good], by_version[min(after)]))
+    if history.next_good in cells and (before := [v for v in bad if v < Version(history.next_good)]):
+        found.append(Crossing(package, "fixed", cells[history.next_good], by_version[max(before)]))
+    return found

@@ -1,0 +1,1 @@
+"""Shrinks a script while it stays the same bug."""

@@ -1,0 +1,109 @@
+"""The minimal script as a pytest test. It is offered only if it fails and passes as the script does."""
+
+import ast
+import textwrap
+from collections.abc import Iterator
+
+from workers.follow_ups.messages import TEST, Shrinking
+from workers.follow_ups.minimising.checking import named
+from workers.follow_ups.minimising.drafts import rebuilt
+from workers.follow_ups.minimising.names import Names
+from workers.investigation.restoring import Repro
+from workers.messages import Kind
+from workers.observation import Observation
+
+NAME = "test_compiles_as_eager_runs"
+OPENING = ["torch._dynamo.reset()", "torch.manual_seed(0)"]
+COUNTERS = "torch._dynamo.utils.counters"
+# For a script that only prints, or leaves the judging to the harness.
+ASSERTIONS: dict[Kind, str] = {
+    "graph-break": f"assert not {COUNTERS}['graph_break']",
+    "recompile": f"assert {COUNTERS}['stats']['unique_graphs'] <= 2",
+}
+CHECKED_COMPILE = """\
+def checked_compile(function=None, **options):
+    if function is None:
+        return lambda decorated: checked_compile(decorated, **options)
+    compiled = torch.compile(function, **options)
+
+    def call(*args, **kwargs):
+        eager_args, eager_kwargs = copy.deepcopy((args, kwargs))
+        with torch.random.fork_rng():
+            expected = function(*eager_args, **eager_kwargs)
+        actual = compiled(*args, **kwargs)
+        torch.testing.assert_close(actual, expected)
+        return actual
+
+    return call"""
+
+
+def verified_test(script: str, repro: Repro, shrinking: Shrinking) -> str | None:
+    bad, good = repro.baseline, shrinking.passes_on[:1]
+    for test in written_tests(script, repro.failure.kind, repro.job.variables):
+        trials = named(f"{test}\n\n{NAME}()\n", repro, TEST)
+        for cell in (bad, *good):
+            trials.start(cell)
+        passes = all(_ends(trials.observe(cell)) == "finished" for cell in good)
+        if passes and _fails_by_the_bug(trials.observe(bad), repro):
+            return test
+    return None
+
+
+def written_tests(script: str, kind: Kind, variables: dict[str, str]) -> Iterator[str]:
+    """The plainest first. Dynamo treats globals otherwise, so the names may have to stay global."""
+    for text, helpers in _with_checks(script, kind):
+        tree = _as_if_main(ast.parse(text))
+        head = [each for each in tree.body if _belongs_at_the_top(each)]
+        settings = [f"os.environ[{name!r}] = {value!r}" for name, value in variables.items()]
+        imports = [*(["import os", *settings] if settings else []), *(["import copy"] if helpers else [])]
+        imports += [*map(ast.unparse, head), "import torch._dynamo"]
+        body = ast.Module([each for each in tree.body if each not in head], [])
+        opening = [*OPENING, *([f"{COUNTERS}.clear()"] if kind in ASSERTIONS else [])]
+        bound = sorted(name for scope, name in Names(body).binders if scope is body)
+        for declaration in ([], [f"global {', '.join(bound)}"])[: 1 + bool(bound)]:
+            # As a tree, so that indenting can't change a string of several lines.
+            function = ast.parse(
+                f"def {NAME}():\n" + textwrap.indent("\n".join([*declaration, *opening]), "    ")
+            )
+            assert isinstance(function.body[0], ast.FunctionDef)
+            function.body[0].body += body.body
+            yield "\n\n\n".join(["\n".join(imports), *helpers, ast.unparse(function)]) + "\n"
+
+
+def _with_checks(script: str, kind: Kind) -> Iterator[tuple[str, list[str]]]:
+    yield script, []
+    if kind in ASSERTIONS:
+        yield f"{script}{ASSERTIONS[kind]}\n", []
+    if kind == "wrong-result":
+        yield (
+            script.replace("torch.compile", "checked_compile").replace("checked_compiler", "torch.compiler"),
+            [CHECKED_COMPILE],
+        )
+
+
+def _as_if_main(tree: ast.Module) -> ast.Module:
+    """Under pytest a module's name is not `__main__`."""
+    guards = [each for each in tree.body if isinstance(each, ast.If) and "__main__" in ast.unparse(each.test)]
+    unguarded: ast.Module = rebuilt(tree, {each: each.body for each in guards})
+    return unguarded
+
+
+def _belongs_at_the_top(statement: ast.stmt) -> bool:
+    """torch reads its variables when it is imported."""
+    is_setting = isinstance(statement, ast.Assign | ast.Expr) and ast.unparse(statement).startswith(
+        "os.environ"
+    )
+    return is_setting or isinstance(statement, ast.Import | ast.ImportFrom)
+
+
+def _fails_by_the_bug(seen: Observation, repro: Repro) -> bool:
+    bug = repro.failure
+    kinds = [each for each in repro.trials.judge.failures(seen) if each.kind == bug.kind]
+    types = [each.error and each.error.type for each in kinds]
+    is_alike = bug.error.type in types if bug.kind == "error" and bug.error else bool(kinds)
+    return is_alike and _ends(seen) not in (None, "finished")
+
+
+def _ends(seen: Observation) -> str | None:
+    """How the run that is compiled in earnest ended, which is the one that pytest would make."""
+    return seen.compiled.ended if seen.compiled else None

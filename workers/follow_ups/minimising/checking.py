@@ -1,0 +1,57 @@
+"""Whether a draft is still the verdict's bug, in one of the verdict's cells."""
+
+import hashlib
+from dataclasses import dataclass, replace
+
+from workers.failure import Failure, same_bug, says_the_same
+from workers.follow_ups.minimising.drafts import Draft, count_lines
+from workers.investigation.judging import Judge
+from workers.investigation.restoring import Repro
+from workers.investigation.trials import Trials
+from workers.messages import Cell
+from workers.observation import Observation
+
+
+@dataclass(frozen=True)
+class Check:
+    cell: Cell
+    failure: Failure | None  # the original's there, by statement; None where it passes
+    original: Observation
+
+    def trials(self, draft: Draft, repro: Repro, name: str) -> Trials:
+        def is_the_bug(seen: Failure) -> bool:
+            return self.failure is not None and _is_unchanged(self.failure, draft.traced_back(seen))
+
+        return replace(named(draft.script, repro, name), judge=Judge(repro.failure.kind, is_the_bug))
+
+    def holds(self, trials: Trials, repeat: int = 0) -> bool:
+        seen = trials.observe(self.cell, repeat=repeat)
+        outcome, _ = trials.judge.outcome(seen)
+        if not self.failure:
+            return outcome == "good"
+        is_sound = _ends_well_in_eager(seen) or not _ends_well_in_eager(self.original)
+        return outcome == "bad" and is_sound and self._plainness(seen) >= self._plainness(self.original)
+
+    def _plainness(self, seen: Observation) -> int:
+        """The harness sees a wrong result without the script's assertion or print. A person doesn't."""
+        if seen.compiled and seen.compiled.ended != "finished":
+            return 2
+        return int(seen.prints_differ and self.failure is not None and self.failure.kind == "wrong-result")
+
+
+def named(script: str, repro: Repro, name: str) -> Trials:
+    """The trials of another script. Its name is its key in the ledger."""
+    digest = hashlib.sha256(script.encode()).hexdigest()[:10]
+    form = replace(repro.trials.form, script=script, name=f"{name} {digest}, {count_lines(script)} lines")
+    return replace(repro.trials, form=form)
+
+
+def _is_unchanged(original: Failure, seen: Failure) -> bool:
+    """In the same release the words must stay too: a cut can leave another error on the same line."""
+    if original.kind == "error" and original.error and seen.error:
+        return same_bug(original, seen) and says_the_same(original.error.message, seen.error.message)
+    return same_bug(original, seen)
+
+
+def _ends_well_in_eager(seen: Observation) -> bool:
+    return seen.eager is not None and seen.eager.ended == "finished"

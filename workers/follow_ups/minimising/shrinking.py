@@ -1,0 +1,143 @@
+"""Tries cuts until none is left or the time is up, then confirms the result round each boundary."""
+
+import ast
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+
+from workers.follow_ups.crossings import crossings, failure_in
+from workers.follow_ups.messages import DRAFT, MINIMAL, EmptyStepError, Shrinking
+from workers.follow_ups.minimising import expression_cuts, statement_cuts
+from workers.follow_ups.minimising.checking import Check
+from workers.follow_ups.minimising.drafts import Draft, by_statement, count_lines, statement_at
+from workers.follow_ups.minimising.names import children, statements
+from workers.investigation.restoring import Repro
+from workers.messages import Cell
+
+Cuts = Callable[[Draft], Iterator[Draft]]
+
+
+def minimise(repro: Repro, deadline: float) -> tuple[str, Shrinking]:
+    """Raises EmptyStepError."""
+    try:
+        search = _Search(repro, deadline)
+        draft = search.run()
+    except RecursionError:
+        raise EmptyStepError("the script is nested too deeply") from None
+    return draft.script, Shrinking(
+        lines_before=count_lines(repro.trials.form.script),
+        lines_after=count_lines(draft.script),
+        is_complete=not search.is_late,
+        evidence=search.evidence_of(draft),
+        fails_on=[each.cell for each in search.checks if each.failure],
+        passes_on=[each.cell for each in search.checks if not each.failure],
+    )
+
+
+class _Search:
+    def __init__(self, repro: Repro, deadline: float) -> None:
+        self._repro, self._deadline = repro, deadline
+        self.is_late = False
+        original = Draft(ast.parse(repro.trials.form.script))
+        self._accepted = [original]
+        self._tried: set[str] = set()
+        spans = crossings(repro.findings)
+        cells = [repro.baseline, *(each.good for each in spans), *(each.bad for each in spans)]
+        self.checks = [self._check(cell) for place, cell in enumerate(cells) if cell not in cells[:place]]
+        # Each cut is held against the baseline and one good release. Others join if the result fails them.
+        self._guards = self.checks[:2]
+        seen = self.checks[0].original.compiled
+        errors = [each for each in (repro.failure.error, seen and seen.error) if each]
+        lines = [
+            repro.failure.line,
+            *(line for each in errors for line in (each.user_line, each.script_line)),
+        ]
+        self._lines = {found.lineno for line in lines if (found := statement_at(original.tree, line))}
+        failure = self.checks[0].failure
+        self._failing_line = failure.error.user_line if failure and failure.error else None
+
+    def run(self) -> Draft:
+        while True:
+            self._shrink()
+            broken = self._unconfirmed(self._accepted[-1])
+            if not broken:
+                return self._accepted[-1]
+            more = [each for each in broken if each not in self._guards]
+            self._go_back()
+            if not more or self.is_late:
+                return self._accepted[-1]
+            self._guards += more
+            self._tried.clear()
+
+    def evidence_of(self, draft: Draft) -> str:
+        trials = self.checks[0].trials(draft, self._repro, MINIMAL)
+        failure = trials.judge.bug_in(trials.observe(self._repro.baseline))
+        return failure.evidence if failure else ""
+
+    def _check(self, cell: Cell) -> Check:
+        failure = failure_in(cell, self._repro.findings)
+        seen = self._repro.trials.observe(cell)
+        return Check(cell, failure and by_statement(failure, self._accepted[0].tree), seen)
+
+    def _shrink(self) -> None:
+        before = 0
+        while before != len(self._accepted) and not self.is_late:
+            before = len(self._accepted)
+            for cuts in self._passes():
+                self._go_through(cuts)
+
+    def _passes(self) -> Iterator[Cuts]:
+        slices = partial(statement_cuts.slices, lines=self._lines)
+        yield from (slices, statement_cuts.unwrappings, slices)
+        tree = self._accepted[-1].tree
+        size = max(len(children(each)) for each in [tree, *statements(tree)])
+        while size > 1:
+            size //= 2
+            yield partial(statement_cuts.deletions, size=size)
+        yield from (expression_cuts.shorter_lists, expression_cuts.bypasses, expression_cuts.smaller_sizes)
+
+    def _go_through(self, cuts: Cuts) -> None:
+        """After a cut that holds, it goes on from the same place in the new draft."""
+        place, width = 0, self._repro.trials.ledger.bench.width
+        while batch := list(islice(self._worth_trying(cuts, place), width)):
+            for _, draft in batch:
+                self._guards[0].trials(draft, self._repro, DRAFT).start(self._guards[0].cell)
+            for place, draft in batch:  # noqa: B007
+                self._tried.add(draft.script)
+                if all(each.holds(each.trials(draft, self._repro, DRAFT)) for each in self._guards):
+                    self._accepted.append(draft)
+                    break
+
+    def _worth_trying(self, cuts: Cuts, start: int) -> Iterator[tuple[int, Draft]]:
+        best = self._accepted[-1]
+        for place, draft in islice(enumerate(cuts(best)), start, None):
+            self.is_late = time.monotonic() > self._deadline
+            if self.is_late:
+                return
+            lines = {None, *(each.lineno for each in statements(draft.tree))}
+            is_new = draft.size < best.size and draft.script not in self._tried
+            if (
+                is_new
+                and self._failing_line in lines
+                and draft.is_python
+                and draft.undefined <= best.undefined
+            ):
+                yield place, draft
+
+    def _unconfirmed(self, draft: Draft) -> list[Check]:
+        """Each runs twice, the second time in a fresh process."""
+        runs = [(each, each.trials(draft, self._repro, MINIMAL)) for each in self.checks]
+        for check, trials in runs:
+            trials.start(check.cell, repeat=1)
+        return [check for check, trials in runs if not (check.holds(trials) and check.holds(trials, 1))]
+
+    def _go_back(self) -> None:
+        """To a draft that passes every check, in growing strides."""
+        stride = 1
+        while len(self._accepted) > 1:
+            del self._accepted[max(1, len(self._accepted) - stride) :]
+            if not self._unconfirmed(self._accepted[-1]):
+                return
+            stride *= 2
+        raise EmptyStepError("no shorter script gave the same outcomes twice")

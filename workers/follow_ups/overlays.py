@@ -1,0 +1,58 @@
+"""Trials of a library's commits, each laid over an environment that is there already."""
+
+import re
+from dataclasses import dataclass
+
+from workers.environments.mirror import Mirror
+from workers.environments.tracks import commit_version
+from workers.follow_ups.messages import Commit
+from workers.investigation.restoring import Repro
+from workers.messages import Cell, Outcome
+from workers.observation import Observation
+
+SUBJECT_LENGTH = 200
+# As GitHub writes a squash and a merge, and as PyTorch's merge bot does.
+PULL_REQUEST = re.compile(
+    r"\A[^\n]*\(#(\d{1,9})\)|\AMerge pull request #(\d{1,9})|^Pull Request resolved: \S+/pull/(\d{1,9})",
+    re.MULTILINE | re.ASCII,
+)
+
+
+@dataclass(frozen=True)
+class Overlay:
+    repro: Repro
+    package: str
+    under: Cell
+
+    def cell(self, commit: str) -> Cell:
+        return self.under.with_release(
+            self.package, commit_version(self.under.packages[self.package], commit)
+        )
+
+    def observe(self, commit: str, repeat: int = 0) -> Observation:
+        return self.repro.trials.observe(self.cell(commit), repeat=repeat)
+
+    def outcome(self, commit: str) -> Outcome:
+        return self.repro.trials.outcome(self.cell(commit))
+
+    def start(self, *commits: str) -> None:
+        for commit in commits:
+            self.repro.trials.start(self.cell(commit))
+
+    def repeats(self, *commits: str) -> bool:
+        """Whether each gives its outcome again, the first time in a fresh process."""
+        trials, times = self.repro.trials, 3 if self.repro.failure.may_be_chance else 1
+        runs = [(commit, repeat + 1) for repeat in range(times) for commit in commits]
+        for commit, repeat in runs:
+            trials.start(self.cell(commit), repeat=repeat)
+        return all(trials.outcome(self.cell(each), repeat=n) == self.outcome(each) for each, n in runs)
+
+
+def describe(mirror: Mirror, commit: str) -> Commit:
+    message = mirror.git("log", "-1", "--format=%B", commit)
+    named = PULL_REQUEST.search(message)
+    return Commit(
+        hash=commit,
+        subject=message.strip().partition("\n")[0][:SUBJECT_LENGTH],
+        pull_request=int(next(filter(None, named.groups()))) if named else None,
+    )

@@ -1,0 +1,107 @@
+"""Runs the repro on a pull request's head and on its base. Its code is only ever laid into a sandbox."""
+
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+
+from workers.environments.mirror import MAIN, GitError, Mirror
+from workers.environments.packages import HOMES, LIBRARIES
+from workers.follow_ups.messages import EmptyStepError, PullRequest, PullRequestAnswer
+from workers.follow_ups.overlays import Overlay
+from workers.investigation.boundaries import cannot_start
+from workers.investigation.restoring import Repro
+
+ERROR_LENGTH = 300
+EFFECTS = {
+    ("bad", "good"): "fixes",
+    ("bad", "bad"): "nothing",
+    ("good", "bad"): "brings",
+    ("good", "good"): "base-passes",
+    ("good", "other"): "base-passes",
+}
+
+
+def try_pull_request(asked: PullRequest, repro: Repro, mirrors: Mapping[str, Mirror]) -> PullRequestAnswer:
+    answer = PullRequestAnswer(asked=asked, effect="no-answer")
+    try:
+        mirror = _mirror_for(asked, repro, mirrors)
+        head, base = _head_and_base(mirror, asked.number)
+        answer = answer.model_copy(update={"repository": mirror.home, "head": head, "base": base})
+        for overlay in _overlays(repro, mirror, base):
+            overlay.start(base, head)
+            if not cannot_start(overlay.observe(base)):
+                break
+        return answer.model_copy(update={"cell": overlay.under, **_effect(overlay, base, head)})
+    except (GitError, EmptyStepError) as error:
+        return answer.model_copy(update={"reason": str(error)})
+
+
+def _effect(overlay: Overlay, base: str, head: str) -> dict[str, str | None]:
+    outcomes = overlay.outcome(base), overlay.outcome(head)
+    if outcomes[0] == "other":
+        raise EmptyStepError("on its base the script neither passes nor shows this bug")
+    if not overlay.repeats(base, head):
+        raise EmptyStepError("repeats of a trial disagreed")
+    if outcomes in EFFECTS:
+        return {"effect": EFFECTS[outcomes]}
+    seen, judge = overlay.observe(head), overlay.repro.trials.judge
+    failures = judge.failures(seen)
+    error = failures[0].error if failures else seen.eager and seen.eager.error
+    if not (failures or error):
+        # What follows a colon is the runner's own text.
+        raise EmptyStepError(f"on its head, {judge.outcome(seen)[1].partition(':')[0]}")
+    words = f"{error.type}: {error.message}" if error else f"{failures[0].kind}: {failures[0].evidence}"
+    return {"effect": "changes-error", "error": words.strip().partition("\n")[0][:ERROR_LENGTH]}
+
+
+def _mirror_for(asked: PullRequest, repro: Repro, mirrors: Mapping[str, Mirror]) -> Mirror:
+    name = (asked.repository or "").lower()
+    used = [package for package in LIBRARIES if package in repro.baseline.packages]
+    if name.rpartition("/")[2] in ("torch", "pytorch") or not (name or used):
+        raise EmptyStepError("a pull request of torch needs a build, which the runner doesn't make")
+    if name:
+        fitting = [mirror for mirror in mirrors.values() if _is_named(mirror, name)]
+    else:
+        fitting = [mirrors[package] for package in used if package in mirrors]
+    if not fitting:
+        raise EmptyStepError("the runner was not given that repository as a library's")
+    if len(fitting) > 1:
+        raise EmptyStepError(
+            f"it could be of several repositories: write {fitting[0].package}#{asked.number}"
+        )
+    if fitting[0].package not in used:
+        raise EmptyStepError(f"the script doesn't use {fitting[0].package}")
+    return fitting[0]
+
+
+def _is_named(mirror: Mirror, name: str) -> bool:
+    """A fork numbers its own pull requests. Only a copy that isn't on GitHub may be anyone's."""
+    if mirror.github_name:
+        return name in (mirror.package, mirror.github_name.lower())
+    return name.rpartition("/")[2] == HOMES[mirror.package].partition("/")[2]
+
+
+def _head_and_base(mirror: Mirror, number: int) -> tuple[str, str]:
+    """The base is where it branched off, so that the two differ by the pull request alone."""
+    mirror.fetch(f"refs/pull/{number}/")
+    head = mirror.resolve(f"refs/pull/{number}/head")
+    if not head:
+        raise EmptyStepError(f"{mirror.package}'s repository has no such pull request")
+    # While it is open, GitHub keeps a trial merge into the branch that it is for.
+    target = mirror.resolve(f"refs/pull/{number}/merge^") or MAIN
+    if not mirror.hashes("-1", head, f"^{target}"):  # merged, with its commits kept
+        since = set(mirror.hashes("--ancestry-path", f"{head}..{target}"))
+        merge = [each for each in mirror.hashes("--first-parent", target) if each in since][-1:]
+        if not merge or mirror.resolve(f"{merge[0]}^") == head:
+            raise EmptyStepError("it was merged by a fast-forward, which leaves no trace of its base")
+        target = f"{merge[0]}^"
+    return head, mirror.git("merge-base", target, head).strip()
+
+
+def _overlays(repro: Repro, mirror: Mirror, base: str) -> Iterator[Overlay]:
+    """The environment of the report; then, as the base may be years later, that of its own date."""
+    package, baseline = mirror.package, repro.baseline
+    yield Overlay(repro, package, baseline)
+    plan = repro.plan.varying(package, baseline)
+    date = datetime.fromtimestamp(int(mirror.git("log", "-1", "--format=%ct", base)), UTC)
+    release = next((each for each in plan.releases if each.date and each.date >= date), plan.releases[-1])
+    yield Overlay(repro, package, plan.dated_cell(release.version, baseline.python))

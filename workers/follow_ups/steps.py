@@ -1,0 +1,173 @@
+"""The steps of a follow-up, the quickest first. One that has nothing to give never stops the next."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, get_args
+
+from workers.environments.mirror import GitError, Mirror
+from workers.environments.packages import LIBRARIES
+from workers.follow_ups.bisection import bisect_commits
+from workers.follow_ups.crossings import Crossing, crossings
+from workers.follow_ups.messages import (
+    DRAFT,
+    MOST_PULL_REQUESTS,
+    EmptyStepError,
+    FollowUp,
+    PullRequestAnswer,
+    Sequel,
+    Step,
+    Wishes,
+)
+from workers.follow_ups.minimising.as_test import verified_test
+from workers.follow_ups.minimising.shrinking import minimise
+from workers.follow_ups.pull_requests import try_pull_request
+from workers.follow_ups.relatives import try_relative
+from workers.follow_ups.suspects import find_suspects, regression_frames
+from workers.investigation.restoring import Repro, restore
+from workers.investigation.trials import Ledger
+from workers.messages import Findings, Job
+
+Found = dict[str, Any]  # fields of a Sequel
+
+
+def hindrance(findings: Findings) -> str | None:
+    """Why this verdict can have no follow-up at all."""
+    if findings.status != "reproduced":
+        return "the issue's own script has not shown the failure"
+    return "repeats of a trial disagreed, so no single one is evidence" if findings.failure_rate else None
+
+
+def could_find_something(step: Step, findings: Findings) -> bool:
+    """As far as the verdict tells. Whether a runner has the repository, it doesn't."""
+    checks = {
+        "commit": _library_crossings,
+        "suspects": regression_frames,
+        "upstream": _check_torchs_regression,
+    }
+    try:
+        if step in checks:
+            checks[step](findings)
+    except EmptyStepError:
+        return False
+    return not hindrance(findings)
+
+
+def unanswered(wishes: Wishes, so_far: Sequel, reason: str) -> Sequel:
+    answers = [
+        PullRequestAnswer(asked=each, effect="no-answer", reason=reason) for each in wishes.pull_requests
+    ]
+    empty = so_far.empty_steps | dict.fromkeys(wishes.asked, reason)
+    return _with_answers(so_far, answers).model_copy(update={"empty_steps": empty})
+
+
+def follow_up(
+    asked: FollowUp, job: Job, ledger: Ledger, mirrors: Mapping[str, Mirror], minimise_seconds: float
+) -> Sequel:
+    """The ledger must begin with the verdict's trials."""
+    wishes, verdict = asked.wishes, asked.verdict
+    if reason := hindrance(verdict):
+        return unanswered(wishes, asked.so_far, reason)
+    repro = restore(job, verdict, ledger, ledger.bench)
+    # What passes gets past Dynamo, so Inductor should be ready for it.
+    repro = replace(repro, trials=replace(repro.trials, failed_in_dynamo=None))
+    steps = _Steps(repro, wishes, mirrors, minimise_seconds, asked.so_far)
+    wanted = [step for step in get_args(Step) if step in (*wishes.asked, *wishes.unasked)]
+    for place, step in enumerate(wanted):
+        ledger.remaining = wanted[place:]
+        steps.take(step)
+    sequel = _with_answers(
+        steps.sequel, [try_pull_request(each, repro, mirrors) for each in wishes.pull_requests]
+    )
+    further = [each for each in ledger.judged()[len(verdict.trials) :] if not each.form.startswith(DRAFT)]
+    return sequel.model_copy(update={"further_trials": [*asked.so_far.further_trials, *further]})
+
+
+def _with_answers(sequel: Sequel, answers: list[PullRequestAnswer]) -> Sequel:
+    latest = {each.asked: each for each in [*sequel.pull_requests, *answers]}
+    return sequel.model_copy(update={"pull_requests": [*latest.values()][-MOST_PULL_REQUESTS:]})
+
+
+@dataclass
+class _Steps:
+    repro: Repro
+    wishes: Wishes
+    mirrors: Mapping[str, Mirror]
+    minimise_seconds: float
+    sequel: Sequel
+
+    def take(self, step: Step) -> None:
+        empty = {name: reason for name, reason in self.sequel.empty_steps.items() if name != step}
+        ways = {
+            "duplicates": self._duplicates,
+            "suspects": self._suspects,
+            "commit": self._commit,
+            "minimise": self._minimise,
+            "upstream": self._upstream,
+        }
+        try:
+            found = ways[step]()
+        except (EmptyStepError, GitError) as reason:
+            found = {}
+            empty |= {step: str(reason)} if step in self.wishes.asked else {}
+        self.sequel = self.sequel.model_copy(update={**found, "empty_steps": empty})
+
+    def _duplicates(self) -> Found:
+        if not self.wishes.relatives:
+            raise EmptyStepError("no issue that may be named here has the same failure and the same boundary")
+        return {"duplicates": [try_relative(each, self.repro) for each in self.wishes.relatives]}
+
+    def _suspects(self) -> Found:
+        versions, frames = regression_frames(self.repro.findings)
+        if suspects := find_suspects(self._mirror("torch"), versions, frames):
+            return {"suspects": suspects}
+        raise EmptyStepError(f"no commit between {' and '.join(versions)} touches the traceback's files")
+
+    def _commit(self) -> Found:
+        findings = self.repro.findings
+        spans = _library_crossings(findings)
+        searches = {
+            f"the commit of {each.package} that {each.change} it": partial(
+                bisect_commits, each, self.repro, self._mirror(each.package)
+            )
+            for each in [each for each in spans if each.package in self.mirrors] or spans
+        }
+        bisections = [*self.repro.trials.ledger.side_by_side(searches).values()]
+        named = {b.change: b.commit.hash for b in bisections if b.commit and b.package == findings.package}
+        is_told = "commit" in self.wishes.asked
+        return {
+            "bisections": [each for each in bisections if is_told or each.commit or each.among],
+            "first_bad_commit": named.get("broke"),
+            "fixed_by_commit": named.get("fixed"),
+        }
+
+    def _minimise(self) -> Found:
+        script, shrinking = minimise(self.repro, time.monotonic() + self.minimise_seconds)
+        test = verified_test(script, self.repro, shrinking)
+        return {"minimal": script, "shrinking": shrinking, "minimal_test": test}
+
+    def _upstream(self) -> Found:
+        _check_torchs_regression(self.repro.findings)
+        if not self.sequel.minimal and "minimise" not in self.sequel.empty_steps:
+            self.take("minimise")
+        return {"wants_upstream": True}
+
+    def _mirror(self, package: str) -> Mirror:
+        if package not in self.mirrors:
+            raise EmptyStepError(f"the runner was not given {package}'s repository")
+        return self.mirrors[package]
+
+
+def _library_crossings(findings: Findings) -> list[Crossing]:
+    found = crossings(findings)
+    if not found:
+        raise EmptyStepError("no release was seen to pass, so there is nothing to search between")
+    if libraries := [each for each in found if each.package in LIBRARIES]:
+        return libraries
+    raise EmptyStepError("the boundary is torch's, whose commits need a build, so only `suspects` can be had")
+
+
+def _check_torchs_regression(findings: Findings) -> None:
+    if findings.package != "torch" or not findings.last_good:
+        raise EmptyStepError("the verdict is not that torch has regressed")

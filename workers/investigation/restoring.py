@@ -1,0 +1,58 @@
+"""Takes up an investigation again from its findings."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from workers.errors import UnusableInputError
+from workers.failure import Failure, failures_in, same_bug
+from workers.investigation.bench import Bench
+from workers.investigation.forms import Form, forms_of
+from workers.investigation.imports import without_import
+from workers.investigation.judging import Judge
+from workers.investigation.plan import Plan, make_plan
+from workers.investigation.reproduce import judge_for
+from workers.investigation.trials import Ledger, Trials
+from workers.messages import Cell, Findings, Job
+
+
+@dataclass(frozen=True)
+class Repro:
+    job: Job
+    findings: Findings
+    baseline: Cell
+    failure: Failure
+    plan: Plan
+    trials: Trials
+
+
+def restore(job: Job, findings: Findings, ledger: Ledger, bench: Bench) -> Repro:
+    """The ledger must know the findings' trials."""
+    baseline, script = findings.baseline, job.snippet or ""
+    for package in findings.left_out:
+        script = without_import(script, package) or script
+    forms = forms_of(script, job, bench, left_out=findings.left_out)
+    form = next((each for each in forms if each.name == findings.form), None)
+    if not (baseline and form):
+        raise UnusableInputError("this runner can't run the script as it was run for the verdict")
+    failure = _failure(job, findings, form, baseline)
+    trials = Trials(ledger, form, job.variables, Judge(failure.kind, partial(same_bug, failure)))
+    trials.failed_in_dynamo = baseline if failure.error and failure.error.stage == "dynamo" else None
+    return Repro(job, findings, baseline, failure, make_plan(script, job, bench), trials)
+
+
+def failures_seen(findings: Findings, cell: Cell) -> list[Failure]:
+    """Those of the verdict's kind, in the cell's bad trials."""
+    return [
+        failure
+        for trial in findings.trials
+        if (trial.form, trial.cell, trial.override, trial.outcome) == (findings.form, cell, None, "bad")
+        for failure in failures_in(trial.observation, findings.kind)
+        if failure.kind == findings.kind
+    ]
+
+
+def _failure(job: Job, findings: Findings, form: Form, baseline: Cell) -> Failure:
+    found = failures_seen(findings, baseline)
+    if not found:
+        raise UnusableInputError("the verdict's trials don't show its failure: `/triage run` makes new ones")
+    return next(filter(judge_for(job, form).is_the_bug, found), found[0])
