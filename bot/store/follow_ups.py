@@ -16,21 +16,23 @@ from workers.follow_ups.messages import FollowUp, Sequel, Wishes
 from workers.messages import Findings
 
 
-def last_follow_up(session: Session, verdict_id: int, *states: JobState) -> JobRow | None:
+def last_follow_up(session: Session, verdict: JobRow, *states: JobState) -> JobRow | None:
     query = (
-        select(JobRow).filter_by(follows=verdict_id).where(*([JobRow.state.in_(states)] if states else []))
+        select(JobRow)
+        .filter_by(issue_id=verdict.issue_id, follows=verdict.id)
+        .where(*([JobRow.state.in_(states)] if states else []))
     )
     return session.scalar(query.order_by(JobRow.id.desc()).limit(1))
 
 
-def last_heard(session: Session, verdict_id: int) -> int:
+def last_heard(session: Session, verdict: JobRow) -> int:
     """The id of the last command that has its answer."""
-    row = last_follow_up(session, verdict_id, "done", "failed")
+    row = last_follow_up(session, verdict, "done", "failed")
     return (row and row.heard) or 0
 
 
-def sequel_of(session: Session, verdict_id: int) -> Sequel:
-    row = last_follow_up(session, verdict_id, "done")
+def sequel_of(session: Session, verdict: JobRow) -> Sequel:
+    row = last_follow_up(session, verdict, "done")
     return Sequel.model_validate(row.findings) if row else Sequel()
 
 
@@ -38,10 +40,11 @@ def follow_up_of(session: Session, row: JobRow) -> FollowUp | None:
     """What a runner needs beside the job."""
     if row.follows is None:
         return None
+    verdict = session.get_one(JobRow, row.follows)
     return FollowUp(
         wishes=Wishes.model_validate(row.wishes),
-        verdict=Findings.model_validate(session.get_one(JobRow, row.follows).findings),
-        so_far=sequel_of(session, row.follows),
+        verdict=Findings.model_validate(verdict.findings),
+        so_far=sequel_of(session, verdict),
     )
 
 
@@ -51,8 +54,8 @@ def following_of(
     verdict = verdict_job(session, issue.id)
     if verdict is None:
         return Following(awaited=wishes_in(orders))
-    ended, sequel = last_follow_up(session, verdict.id, "done", "failed"), sequel_of(session, verdict.id)
-    awaited = wishes_in(orders, last_heard(session, verdict.id))
+    ended, sequel = last_follow_up(session, verdict, "done", "failed"), sequel_of(session, verdict)
+    awaited = wishes_in(orders, last_heard(session, verdict))
     failed = (
         Wishes.model_validate(ended.wishes) if ended and ended.state == "failed" and not awaited else Wishes()
     )

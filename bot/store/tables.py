@@ -177,7 +177,7 @@ class JobRow(Work):
     device: Mapped[Device | None] = mapped_column(String(20))  # the one asked for
 
     # A follow-up is a job too. Its `findings` are a Sequel, and it has no `status`.
-    follows: Mapped[int | None] = mapped_column(index=True)  # the job whose verdict it adds to
+    follows: Mapped[int | None]  # the job whose verdict it adds to
     wishes: Mapped[Any | None] = mapped_column(OptionalJSON)
     heard: Mapped[int | None]  # the id of the last command when it was queued
 

@@ -49,7 +49,8 @@ def follow_up(context: Context, issue_id: int) -> None:
         session.add(row)
         session.flush()
         if reason := hindrance(owed.findings):
-            finish(session, row, unanswered(owed.wishes, sequel_of(session, row.follows or 0), reason))
+            so_far = sequel_of(session, session.get_one(JobRow, row.follows))
+            finish(session, row, unanswered(owed.wishes, so_far, reason))
     if row.device and row.state == "queued":
         context.send(wake(row.device))
 
@@ -60,9 +61,9 @@ def _owed(session: Session, issue_id: int, settings: ServerSettings) -> Owed | N
     orders = orders_in(commands)
     if issue is None or verdict is None or steer(orders).halted or _is_busy(session, issue_id):
         return None
-    asked = wishes_in(orders, last_heard(session, verdict.id))
+    asked = wishes_in(orders, last_heard(session, verdict))
     usual = RepositoryConfig.model_validate(issue.repository.config or {}).follow_ups
-    unasked = [] if last_follow_up(session, verdict.id) else usual
+    unasked = [] if last_follow_up(session, verdict) else usual
     findings = Findings.model_validate(verdict.findings)
     relatives = []
     if "duplicates" in (*asked.asked, *unasked) and not hindrance(findings):

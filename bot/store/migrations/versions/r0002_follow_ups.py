@@ -11,6 +11,5 @@ def upgrade() -> None:
     op.add_column("jobs", sa.Column("follows", sa.Integer))
     op.add_column("jobs", sa.Column("wishes", sa.JSON))
     op.add_column("jobs", sa.Column("heard", sa.Integer))
-    op.create_index("ix_jobs_follows", "jobs", ["follows"])
     # A follow-up that a maintainer asks for goes before a backfill.
     op.execute("UPDATE jobs SET priority = 3 WHERE priority = 2")
