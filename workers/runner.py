@@ -114,7 +114,8 @@ class Runner:
         self, asked: FollowUp, job: Job, on_progress: Callable[[Progress], None], known: Sequence[Trial] = ()
     ) -> Sequel:
         self.prepare_for(job.matrix)
-        self.disk.create()
+        if self.mirrors:
+            self.disk.create()
         with Ledger(self, on_progress, [*asked.verdict.trials, *known]) as ledger:
             return follow_up(asked, job, ledger, self.mirrors, self.minimise_seconds)
 

@@ -38,7 +38,7 @@ Warmth = Literal["bare", "imported", "compiled"]
 class WarmKey(NamedTuple):
     folder: Path
     warmth: Warmth
-    mounts: tuple[str, ...]
+    mounts: tuple[tuple[str, int], ...]
     variables: tuple[tuple[str, str], ...]
 
 
@@ -83,9 +83,9 @@ class TrialRunner:
             self._watch(0)
             forked = None
             if self.forks and warmth and environment.folder and not experiment.fresh:
-                key = WarmKey(
-                    environment.folder, warmth, (*contents.read_only,), (*contents.variables.items(),)
-                )
+                # By inode: a process that has outlived a folder would not see the one made in its place.
+                mounts = tuple((inside, path.stat().st_ino) for inside, path in contents.read_only.items())
+                key = WarmKey(environment.folder, warmth, mounts, (*contents.variables.items(),))
                 forked = self._fork(key, environment, contents, request)
             command = [environment.python, "-m", "repro_templates.harness"]
             finished = forked or self.sandbox.run(command, contents, self.limits, request, self._watch)

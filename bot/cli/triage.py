@@ -88,8 +88,9 @@ def triage(
 
     if no_sandbox and not Path(source).is_file():
         raise UnusableInputError(f"--no-sandbox is for a local file alone, and {source} is none")
-    if no_sandbox and (pull_requests or repository or commit):
-        raise UnusableInputError("commits and pull requests run in the sandbox only: leave out --no-sandbox")
+    # A cut could turn a script that was trusted into one that does harm.
+    if no_sandbox and (pull_requests or repository or commit or minimise or upstream):
+        raise UnusableInputError("commits and cut scripts run in the sandbox only: leave out --no-sandbox")
     if html:
         check_place(html, source)
     matrix = default_matrix(device, python, versions or ())

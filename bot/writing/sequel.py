@@ -87,7 +87,7 @@ def _pull_request(answer: PullRequestAnswer) -> str:
     repository, number = answer.repository, answer.asked.number
     if not (repository and answer.base and answer.head):
         return f"Pull request {span(str(answer.asked))} could not be tried: {answer.reason}."
-    told = EFFECTS.get(answer.effect) or f"gives no answer: {answer.reason}"
+    told = EFFECTS.get(answer.effect) or f"gives no answer: {answer.reason}" + ":" * bool(answer.error)
     told += f" {span(answer.error, 300)}" if answer.error else ""
     where = f", each laid over {answer.cell}" if answer.cell else ""
     commits = f"Base {_link(repository, answer.base)}, head {_link(repository, answer.head)}{where}."

@@ -1,10 +1,15 @@
 import pytest
 
 from tests.follow_ups.repositories import UNIMPORTABLE, followed
-from tests.investigation.benches import history_bench, job, passing
+from tests.investigation.benches import error, failing, history_bench, job, passing
 from workers.environments.tracks import commit_of, release_under
 from workers.follow_ups.messages import PullRequest
 from workers.follow_ups.pull_requests import _is_named
+from workers.observation import Observation, Run
+
+NEW_DEPENDENCY = error(
+    stage="script", chain=["ModuleNotFoundError"], message="No module named 'new'", call=None
+)
 
 
 @pytest.fixture
@@ -25,7 +30,7 @@ def answer(repository, name=None, **more):
 
 
 @pytest.mark.parametrize(
-    ("flags", "effect", "error"),
+    ("flags", "effect", "words"),
     [
         ("-bug", "fixes", None),
         ("", "nothing", None),
@@ -33,12 +38,12 @@ def answer(repository, name=None, **more):
         ("-bug +broken", "changes-error", "ImportError: cannot trace this"),
     ],
 )
-def test_the_head_is_held_against_the_commit_that_it_branched_from(repository, good, flags, effect, error):
+def test_the_head_is_held_against_the_commit_that_it_branched_from(repository, good, flags, effect, words):
     base = repository.git("rev-parse", "HEAD")
     head = repository.pull_request(7, flags)
     repository.commit("-bug")  # the default branch moves on
     found = answer(repository)
-    assert (found.effect, found.error, found.base, found.head) == (effect, error, base, head)
+    assert (found.effect, found.error, found.base, found.head) == (effect, words, base, head)
 
 
 @pytest.mark.parametrize(("flags", "effect"), [("", "base-passes"), ("+bug", "brings")])
@@ -83,6 +88,26 @@ def test_a_base_too_new_for_the_reports_environment_gets_a_later_one(repository,
 
     found = answer(repository, behave=behave)
     assert (found.effect, found.cell.packages["diffusers"]) == ("fixes", "0.3.0")
+
+
+@pytest.mark.parametrize(
+    ("seen", "effect"),
+    [
+        (failing(error(library_code="logger.warning(second)")), "changes-error"),
+        (Observation(problem="@someone wrote this"), "no-answer"),
+        (Observation(eager=Run(ended="raised", error=NEW_DEPENDENCY)), "no-answer"),
+    ],
+    ids=["half a fix", "a forged problem", "a new dependency"],
+)
+def test_a_head_that_neither_passes_nor_fails_as_before(repository, good, seen, effect):
+    head = repository.pull_request(7)
+
+    def behave(experiment):
+        is_head = commit_of(experiment.cell.packages["diffusers"]) == head
+        return seen if is_head else repository.behave(experiment)
+
+    found = answer(repository, behave=behave)
+    assert (found.effect, bool(found.error), "@" in (found.reason or "")) == (effect, True, False)
 
 
 def test_a_pass_that_does_not_repeat_is_no_fix(repository, good):

@@ -34,6 +34,7 @@ def command(*arguments, stdin="", **settings):
         ([EXAMPLE, "--repository", "diffusers=no/such/folder"], "no such folder"),
         ([EXAMPLE, "--try", "dynamic=False"], "name a pull request"),
         ([EXAMPLE, "--try", "12", "--no-sandbox"], "in the sandbox only"),
+        ([EXAMPLE, "--minimise", "--no-sandbox"], "in the sandbox only"),
         ([EXAMPLE, "--duplicates-in", "no/such/folder"], "no such folder"),
         (["-", "--no-sandbox"], "for a local file alone"),
         (["acme/widgets#1", "--no-sandbox"], "for a local file alone"),

@@ -28,8 +28,8 @@ def commit(tmp_path):
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
         subprocess.run(["git", "-C", tmp_path, *identity, *arguments], check=True, capture_output=True)
 
-    def make(text):
-        (tmp_path / "src/diffusers/__init__.py").write_text(text)
+    def make(text, name="__init__.py"):
+        (tmp_path / "src/diffusers" / name).write_text(text)
         git("add", ".")
         git("commit", "-m", "Change it")
 
@@ -79,6 +79,12 @@ def test_a_local_repository_is_not_copied_and_may_be_made_anew(commit, disk, tmp
     assert check_out_head(commits_of(disk, tmp_path)) == "second"
 
 
+def test_a_commit_without_the_package_is_not_passed_off_as_the_release(commit, disk, tmp_path):
+    commit("", "other.py")
+    with pytest.raises(InstallError, match="is no package"):
+        check_out_head(commits_of(disk, tmp_path))
+
+
 def test_a_commit_past_the_limit_is_refused(commit, disk, tmp_path, monkeypatch):
     monkeypatch.setattr(checkouts, "MOST_BYTES", 10**5)
     commit("#" * 10**6)
@@ -96,12 +102,14 @@ def test_each_commit_runs_in_the_sandbox_and_nothing_is_built(commit, disk, tmp_
     with closing(Runner(RunnerSettings.load())) as runner:
         runner.check_disk()
         bare = runner.store.bare(runner.interpreters.find(runner.pythons()[0]))
-        for each in commits.since("diffusers", RELEASE):
+        for each in commits.since("diffusers", RELEASE) * 2:
+            # As an eviction would, while the commit's warm process lives on.
+            shutil.rmtree(disk.root / "checkouts", ignore_errors=True)
             cell = Cell(python="", device="cpu", packages={"diffusers": each.version})
             with commits.laid_over(bare, cell) as environment:
                 result = runner.trials.run(Experiment("import diffusers", {}, cell), environment)
             printed.append(result.observation.eager.output.strip())
-    assert printed == ["first", "second"]
+    assert printed == ["first", "second"] * 2
     assert not (tmp_path / "built").exists()
     assert {path.name for path in disk.root.glob("checkouts/*/*/*")} == {"__init__.py"}
 

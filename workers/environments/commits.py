@@ -99,6 +99,8 @@ class Commits:
             source = workshop / "source"
             with mirror.archive(f"{commit}:{found[-1]}") as archive:
                 _write_files(archive, source / package)
+            if not (source / package / "__init__.py").exists():  # Python would take the release's instead
+                raise InstallError(f"could not be installed: the commit's {package} is no package")
             subprocess.run(["chmod", "-R", "a+rX", source], check=True)
             self._checkouts.mkdir(exist_ok=True)
             self._checkouts.chmod(0o755)

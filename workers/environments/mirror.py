@@ -18,6 +18,7 @@ from typing import IO
 
 from workers.environments.disk import Disk, locked
 from workers.environments.packages import HOMES
+from workers.environments.tracks import commit_of
 from workers.errors import UnusableInputError
 
 MAIN = "refs/heads/main"  # our name for the repository's default branch
@@ -75,10 +76,10 @@ class Mirror:
                 raise GitError(f"git could not fetch {self.package}'s repository") from None
 
     def release_commits(self, *versions: str) -> list[str]:
-        """Those that the releases' tags name."""
-        tags = {version: [f"refs/tags/v{version}", f"refs/tags/{version}"] for version in versions}
-        self.fetch(*(tag for names in tags.values() for tag in names))
-        found = {version: next(filter(None, map(self.resolve, tags[version])), "") for version in versions}
+        """Those that the releases' tags name. A version that is a commit names itself."""
+        names = {each: [commit_of(each) or f"refs/tags/v{each}", f"refs/tags/{each}"] for each in versions}
+        self.fetch(*(tag for each in versions if not commit_of(each) for tag in names[each]))
+        found = {each: next(filter(None, map(self.resolve, names[each])), "") for each in versions}
         if lacking := [version for version in versions if not found[version]]:
             raise GitError(f"{self.package}'s repository has no tag for {' or '.join(lacking)}")
         return [found[version] for version in versions]
@@ -123,10 +124,12 @@ class Mirror:
                 self.hashes("--all", "--no-walk")
             except GitError:  # its history was rewritten, and our refs name what is gone
                 shutil.rmtree(self._folder, ignore_errors=True)
-        self.git("init", "--bare")
-        (self._folder / "info").mkdir(exist_ok=True)
-        (self._folder / "info/attributes").write_text(ATTRIBUTES)
-        (self._folder / "objects/info/alternates").write_bytes(b"".join(map(os.fsencode, lent)))
+        attributes = self._folder / "info/attributes"
+        if not attributes.exists():  # once, as others read without the lock
+            self.git("init", "--bare", "--template=")
+            (self._folder / "objects/info/alternates").write_bytes(b"".join(map(os.fsencode, lent)))
+            attributes.parent.mkdir(exist_ok=True)
+            attributes.write_text(ATTRIBUTES)
 
     @property
     def _folder(self) -> Path:

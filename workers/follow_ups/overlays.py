@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from workers.environments.mirror import Mirror
-from workers.environments.tracks import commit_version
+from workers.environments.tracks import commit_version, release_under
 from workers.follow_ups.messages import Commit
 from workers.investigation.restoring import Repro
 from workers.messages import Cell, Outcome
@@ -25,9 +25,8 @@ class Overlay:
     under: Cell
 
     def cell(self, commit: str) -> Cell:
-        return self.under.with_release(
-            self.package, commit_version(self.under.packages[self.package], commit)
-        )
+        release = release_under(self.under.packages[self.package])
+        return self.under.with_release(self.package, commit_version(release, commit))
 
     def observe(self, commit: str, repeat: int = 0) -> Observation:
         return self.repro.trials.observe(self.cell(commit), repeat=repeat)

@@ -5,9 +5,11 @@ from datetime import UTC, datetime
 
 from workers.environments.mirror import MAIN, GitError, Mirror
 from workers.environments.packages import HOMES, LIBRARIES
+from workers.failure import Failure, is_runner_trouble, says_the_same
 from workers.follow_ups.messages import EmptyStepError, PullRequest, PullRequestAnswer
 from workers.follow_ups.overlays import Overlay
 from workers.investigation.boundaries import cannot_start
+from workers.investigation.imports import missing_package
 from workers.investigation.restoring import Repro
 
 ERROR_LENGTH = 300
@@ -41,16 +43,35 @@ def _effect(overlay: Overlay, base: str, head: str) -> dict[str, str | None]:
         raise EmptyStepError("on its base the script neither passes nor shows this bug")
     if not overlay.repeats(base, head):
         raise EmptyStepError("repeats of a trial disagreed")
+    seen, judge = overlay.observe(head), overlay.repro.trials.judge
+    before, after = judge.bug_in(overlay.observe(base)), judge.bug_in(seen)
+    # One of two faults in a function may be mended, which leaves the same bug at another line.
+    if before and after and not _is_unmoved(before, after):
+        return {"effect": "changes-error", "error": _headline(after)}
     if outcomes in EFFECTS:
         return {"effect": EFFECTS[outcomes]}
-    seen, judge = overlay.observe(head), overlay.repro.trials.judge
-    failures = judge.failures(seen)
-    error = failures[0].error if failures else seen.eager and seen.eager.error
-    if not (failures or error):
-        # What follows a colon is the runner's own text.
-        raise EmptyStepError(f"on its head, {judge.outcome(seen)[1].partition(':')[0]}")
-    words = f"{error.type}: {error.message}" if error else f"{failures[0].kind}: {failures[0].evidence}"
-    return {"effect": "changes-error", "error": words.strip().partition("\n")[0][:ERROR_LENGTH]}
+    if failures := judge.failures(seen):
+        return {"effect": "changes-error", "error": _headline(failures[0])}
+    error = seen.eager.error if seen.eager else None
+    if error and not (is_runner_trouble(error) or missing_package(seen.eager)):
+        return {"effect": "changes-error", "error": _headline(Failure("error", "", error))}
+    # What follows a colon is the runner's own text.
+    words = _headline(Failure("error", "", error)) if error else judge.outcome(seen)[1].partition(":")[0]
+    return {"reason": "its head could not be judged here", "error": words[:ERROR_LENGTH]}
+
+
+def _is_unmoved(before: Failure, after: Failure) -> bool:
+    if not (before.error and after.error):
+        return True
+    same_line = before.error.library_code == after.error.library_code
+    return same_line and says_the_same(before.error.message, after.error.message)
+
+
+def _headline(failure: Failure) -> str:
+    error = failure.error
+    words = f"{error.type}: {error.message}" if error else f"{failure.kind}: {failure.evidence}"
+    where = f"at {error.library_code}, " if error and error.library_code else ""
+    return (where + words.strip().partition("\n")[0])[:ERROR_LENGTH]
 
 
 def _mirror_for(asked: PullRequest, repro: Repro, mirrors: Mapping[str, Mirror]) -> Mirror:
@@ -87,7 +108,8 @@ def _head_and_base(mirror: Mirror, number: int) -> tuple[str, str]:
     if not head:
         raise EmptyStepError(f"{mirror.package}'s repository has no such pull request")
     # While it is open, GitHub keeps a trial merge into the branch that it is for.
-    target = mirror.resolve(f"refs/pull/{number}/merge^") or MAIN
+    trial_merge = f"refs/pull/{number}/merge"
+    target = f"{trial_merge}^" if mirror.resolve(f"{trial_merge}^2") == head else MAIN
     if not mirror.hashes("-1", head, f"^{target}"):  # merged, with its commits kept
         since = set(mirror.hashes("--ancestry-path", f"{head}..{target}"))
         merge = [each for each in mirror.hashes("--first-parent", target) if each in since][-1:]

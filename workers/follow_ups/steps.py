@@ -29,6 +29,7 @@ from workers.investigation.restoring import Repro, restore
 from workers.investigation.trials import Ledger
 from workers.messages import Findings, Job
 
+MOST_TRIALS = 300  # or commands that are given again and again would outgrow a message
 Found = dict[str, Any]  # fields of a Sequel
 
 
@@ -81,7 +82,9 @@ def follow_up(
         steps.sequel, [try_pull_request(each, repro, mirrors) for each in wishes.pull_requests]
     )
     further = [each for each in ledger.judged()[len(verdict.trials) :] if not each.form.startswith(DRAFT)]
-    return sequel.model_copy(update={"further_trials": [*asked.so_far.further_trials, *further]})
+    return sequel.model_copy(
+        update={"further_trials": [*asked.so_far.further_trials, *further][-MOST_TRIALS:]}
+    )
 
 
 def _with_answers(sequel: Sequel, answers: list[PullRequestAnswer]) -> Sequel:
@@ -115,6 +118,7 @@ class _Steps:
 
     def _duplicates(self) -> Found:
         if not self.wishes.relatives:
+            self.sequel = self.sequel.model_copy(update={"duplicates": []})
             raise EmptyStepError("no issue that may be named here has the same failure and the same boundary")
         return {"duplicates": [try_relative(each, self.repro) for each in self.wishes.relatives]}
 

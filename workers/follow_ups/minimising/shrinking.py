@@ -40,6 +40,8 @@ class _Search:
         self._repro, self._deadline = repro, deadline
         self.is_late = False
         original = Draft(ast.parse(repro.trials.form.script))
+        if not original.is_python:
+            raise EmptyStepError("the script can't be written out again from its syntax tree")
         self._accepted = [original]
         self._tried: set[str] = set()
         spans = crossings(repro.findings)
@@ -99,30 +101,27 @@ class _Search:
 
     def _go_through(self, cuts: Cuts) -> None:
         """After a cut that holds, it goes on from the same place in the new draft."""
-        place, width = 0, self._repro.trials.ledger.bench.width
-        while batch := list(islice(self._worth_trying(cuts, place), width)):
+        candidates = self._worth_trying(cuts, 0)
+        while batch := list(islice(candidates, self._repro.trials.ledger.bench.width)):
             for _, draft in batch:
                 self._guards[0].trials(draft, self._repro, DRAFT).start(self._guards[0].cell)
-            for place, draft in batch:  # noqa: B007
+            for place, draft in batch:
                 self._tried.add(draft.script)
                 if all(each.holds(each.trials(draft, self._repro, DRAFT)) for each in self._guards):
                     self._accepted.append(draft)
+                    candidates = self._worth_trying(cuts, place)
                     break
 
     def _worth_trying(self, cuts: Cuts, start: int) -> Iterator[tuple[int, Draft]]:
-        best = self._accepted[-1]
+        best, seen = self._accepted[-1], set(self._tried)
         for place, draft in islice(enumerate(cuts(best)), start, None):
             self.is_late = time.monotonic() > self._deadline
             if self.is_late:
                 return
             lines = {None, *(each.lineno for each in statements(draft.tree))}
-            is_new = draft.size < best.size and draft.script not in self._tried
-            if (
-                is_new
-                and self._failing_line in lines
-                and draft.is_python
-                and draft.undefined <= best.undefined
-            ):
+            is_a_cut = draft.size < best.size and self._failing_line in lines and draft.is_python
+            if is_a_cut and draft.script not in seen and draft.undefined <= best.undefined:
+                seen.add(draft.script)
                 yield place, draft
 
     def _unconfirmed(self, draft: Draft) -> list[Check]:
