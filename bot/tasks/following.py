@@ -41,9 +41,8 @@ def follow_up(context: Context, issue_id: int) -> None:
     row = owed.row
     with context.database.begin() as session:
         unchanged = IssueRow.revision == owed.revision
-        if not change(session, IssueRow, issue_id, unchanged, revision=owed.revision) or _is_busy(
-            session, issue_id
-        ):
+        locked = change(session, IssueRow, issue_id, unchanged, revision=owed.revision)
+        if not locked or _is_busy(session, issue_id):
             request_publishing(session, issue_id)  # an event got in between, so decide again after that
             return
         session.add(row)

@@ -171,6 +171,15 @@ def test_a_private_issue_is_named_in_its_own_repository_alone(bot, github, repor
     assert "hushed" not in bot.claims[-1].model_dump_json()
 
 
+def test_an_issue_in_shadow_mode_gets_no_mention_from_elsewhere(github, reported):
+    github.configs[OTHER] = "shadow: true"
+    github.configs[REPOSITORY] = "shadow: false"
+    reported(OTHER)
+    first, second = reported(), reported()
+    assert ("Likely the same" in first.verdict, OTHER in second.verdict) == (False, False)
+    assert f"{REPOSITORY}#1" in reported("Acme/third").verdict
+
+
 def test_a_repository_that_turns_private_is_no_longer_named(bot, github, reported):
     reported(SECRET)
     issue = reported()
