@@ -149,6 +149,13 @@ def same_bug(one: Failure, other: Failure) -> bool:
     return (one.line, one.aspect) == (other.line, other.aspect)
 
 
+def is_alike(one: Failure, other: Failure) -> bool:
+    """Another script has other lines, so only the kind and the words can be compared."""
+    if one.kind == other.kind == "error" and one.error and other.error:
+        return one.error.type == other.error.type and says_the_same(one.error.message, other.error.message)
+    return (one.kind, one.aspect) == (other.kind, other.aspect)
+
+
 def _same_error(one: Error, other: Error) -> bool:
     place = [(e.stage, SAME_TYPES.get(e.type, e.type), e.script_line, e.user_line) for e in (one, other)]
     if place[0] != place[1]:

@@ -18,7 +18,7 @@ MOST_CANDIDATES = 200
 def nameable_on(issue: IssueRow | None, settings: ServerSettings | None) -> ColumnElement[bool]:
     """Those of its own repository, and the public ones. Two private repositories have different readers."""
     # A mention shows on the other issue, which shadow mode is to leave untouched.
-    in_shadow = RepositoryRow.config["shadow"].as_boolean().is_(True) | (IssueRow.state == "shadow")
+    in_shadow = or_(RepositoryRow.config["shadow"].as_boolean().is_(True), IssueRow.state == "shadow")
     public = ~RepositoryRow.private & ~in_shadow
     if (
         settings

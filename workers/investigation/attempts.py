@@ -3,7 +3,7 @@
 from dataclasses import replace
 from hashlib import sha256
 
-from workers.failure import Failure, says_the_same
+from workers.failure import Failure, is_alike
 from workers.investigation.devices import move_to_cpu
 from workers.investigation.judging import Judge
 from workers.investigation.trials import Trials
@@ -35,12 +35,5 @@ def _changed(attempt: Attempt, failure: Failure, trials: Trials) -> tuple[Trials
     name = ", ".join(
         filter(None, [f"the changed script {sha256(script.encode()).hexdigest()[:7]}", str(override)])
     )
-    judge = Judge(failure.kind, lambda other: _is_alike(failure, other))
+    judge = Judge(failure.kind, lambda other: is_alike(failure, other))
     return replace(trials.edited(script), judge=judge), override.model_copy(update={"edit": name})
-
-
-def _is_alike(one: Failure, other: Failure) -> bool:
-    """Another script has other lines, so only the kind and the words can be compared."""
-    if one.kind == other.kind == "error" and one.error and other.error:
-        return one.error.type == other.error.type and says_the_same(one.error.message, other.error.message)
-    return (one.kind, one.aspect) == (other.kind, other.aspect)

@@ -3,7 +3,9 @@
 import ast
 import textwrap
 from collections.abc import Iterator
+from functools import partial
 
+from workers.failure import is_alike
 from workers.follow_ups.messages import TEST, Shrinking
 from workers.follow_ups.minimising.checking import named
 from workers.follow_ups.minimising.drafts import rebuilt
@@ -40,11 +42,11 @@ def checked_compile(function=None, **options):
 def verified_test(script: str, repro: Repro, shrinking: Shrinking) -> str | None:
     bad, good = repro.baseline, shrinking.passes_on[:1]
     for test in written_tests(script, repro.failure.kind, repro.job.variables):
-        trials = named(f"{test}\n\n{NAME}()\n", repro, TEST)
+        trials = named(f"{test}\n\n{NAME}()\n", repro, TEST, partial(is_alike, repro.failure))
         for cell in (bad, *good):
             trials.start(cell)
         passes = all(_ends(trials.observe(cell)) == "finished" for cell in good)
-        if passes and _fails_by_the_bug(trials.observe(bad), repro):
+        if passes and trials.outcome(bad) == "bad" and _ends(trials.observe(bad)) != "finished":
             return test
     return None
 
@@ -94,14 +96,6 @@ def _belongs_at_the_top(statement: ast.stmt) -> bool:
         "os.environ"
     )
     return is_setting or isinstance(statement, ast.Import | ast.ImportFrom)
-
-
-def _fails_by_the_bug(seen: Observation, repro: Repro) -> bool:
-    bug = repro.failure
-    kinds = [each for each in repro.trials.judge.failures(seen) if each.kind == bug.kind]
-    types = [each.error and each.error.type for each in kinds]
-    is_alike = bug.error.type in types if bug.kind == "error" and bug.error else bool(kinds)
-    return is_alike and _ends(seen) not in (None, "finished")
 
 
 def _ends(seen: Observation) -> str | None:

@@ -1,6 +1,7 @@
 """Whether a draft is still the verdict's bug, in one of the verdict's cells."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from workers.failure import Failure, same_bug, says_the_same
@@ -22,7 +23,7 @@ class Check:
         def is_the_bug(seen: Failure) -> bool:
             return self.failure is not None and _is_unchanged(self.failure, draft.traced_back(seen))
 
-        return replace(named(draft.script, repro, name), judge=Judge(repro.failure.kind, is_the_bug))
+        return named(draft.script, repro, name, is_the_bug)
 
     def holds(self, trials: Trials, repeat: int = 0) -> bool:
         seen = trials.observe(self.cell, repeat=repeat)
@@ -39,11 +40,11 @@ class Check:
         return int(seen.prints_differ and self.failure is not None and self.failure.kind == "wrong-result")
 
 
-def named(script: str, repro: Repro, name: str) -> Trials:
+def named(script: str, repro: Repro, name: str, is_the_bug: Callable[[Failure], bool]) -> Trials:
     """The trials of another script. Its name is its key in the ledger."""
     digest = hashlib.sha256(script.encode()).hexdigest()[:10]
     form = replace(repro.trials.form, script=script, name=f"{name} {digest}, {count_lines(script)} lines")
-    return replace(repro.trials, form=form)
+    return replace(repro.trials, form=form, judge=Judge(repro.failure.kind, is_the_bug))
 
 
 def _is_unchanged(original: Failure, seen: Failure) -> bool:
