@@ -76,6 +76,11 @@ def test_only_the_needed_layer_of_a_sequence_stays():
     assert "torch.Sequential(lambda x: torch.odd(x))" in minimise(script)[0].minimal
 
 
+def test_a_size_is_made_small_and_never_left_to_its_default():
+    script = SMALLEST.format(2).replace("(f)", "(f, layers=12, backend='eager', fullgraph=True)")
+    assert "(f, layers=1, backend='eager')" in minimise(script)[0].minimal
+
+
 def test_a_hundred_unrelated_lines_cost_a_handful_of_trials():
     noise = "".join(f"def helper{n}(a):\n    return a + {n}\nprint(helper{n}(1))\n" for n in range(34))
     sequel, bench = minimise(f"{noise}{SMALLEST.format(2)}{noise}")

@@ -77,8 +77,7 @@ def _items(node: ast.AST) -> list[ast.AST]:
     match node:
         case ast.Call():
             layers = node.args if ast.unparse(node.func).endswith(LAYER_LISTS) else []
-            # Without its backend a script would fail alike, and pass only after Inductor's long work.
-            return [*layers, *(each for each in node.keywords if each.arg != "backend")]
+            return [*layers, *filter(_is_worth_dropping, node.keywords)]
         case ast.List(elts=items) | ast.Tuple(elts=items) if not all(map(is_count, items)):
             return [*items] if isinstance(node.ctx, ast.Load) and len(items) > 1 else []
         case ast.Import(names=names) | ast.ImportFrom(names=names):
@@ -86,6 +85,12 @@ def _items(node: ast.AST) -> list[ast.AST]:
         case ast.FunctionDef() | ast.ClassDef():
             return [*node.decorator_list]
     return []
+
+
+def _is_worth_dropping(keyword: ast.keyword) -> bool:
+    """A size's default may be a full model's, and the default backend is the slowest."""
+    is_a_size = is_count(keyword.value) or isinstance(keyword.value, ast.Tuple | ast.List)
+    return not is_a_size and keyword.arg != "backend"
 
 
 def _repetitions(tree: ast.Module) -> Iterator[ast.expr]:
