@@ -1,5 +1,6 @@
 """The follow-ups of `triage`: their flags are checked before the investigation, which may take an hour."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -70,4 +71,7 @@ def _results_in(folder: Path) -> Iterator[tuple[str, Findings]]:
                 result = EarlierResult.model_validate_json(text)
                 yield result.issue or path.name, result
         except (OSError, UnicodeError, ValidationError):
-            raise UnusableInputError(f"{path}: it is not the output of `triage --json`") from None
+            print(
+                f"compile-triage: {path} is left out: it is not the output of `triage --json`",
+                file=sys.stderr,
+            )

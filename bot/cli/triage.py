@@ -46,7 +46,8 @@ def triage(
     repository: Annotated[
         list[str] | None,
         _after(
-            "A package's git repository. Implies --commit, or for torch --suspects.", metavar="PACKAGE=URL"
+            "A package's git repository. Without --try it implies --commit, or for torch --suspects.",
+            metavar="PACKAGE=URL",
         ),
     ] = None,
     commit: Annotated[
@@ -57,7 +58,7 @@ def triage(
     ] = False,
     pull_requests: Annotated[
         list[str] | None,
-        _after("Run the script on a pull request's head and base.", "--try", metavar="NUMBER"),
+        _after("Run the script on a pull request's head and base. Up to five.", "--try", metavar="NUMBER"),
     ] = None,
     minimise: Annotated[
         bool, _after("Shrink the script, and offer it as a test.", "--minimise", "--minimize")
@@ -98,10 +99,11 @@ def triage(
     archive = Archive(duplicates_in, use_database=duplicates)
     profile = PROFILES[labels or LabelSettings.load().labels]
     issue = load_issue(source)
+    implied = set() if pull_requests else set(repositories)
     flags: dict[Step, object] = {
         "duplicates": duplicates or duplicates_in,
-        "suspects": suspects or "torch" in repositories,
-        "commit": commit or repositories.keys() - {"torch"},
+        "suspects": suspects or "torch" in implied,
+        "commit": commit or implied - {"torch"},
         "minimise": minimise,
         "upstream": upstream,
     }

@@ -42,7 +42,11 @@ def write_comment(
     ]
     parts += release_tables(report, findings, findings.baseline) if findings.baseline else []
     draft = upstream_draft(report, findings, sequel, public_name)
-    parts += [_workarounds(findings), *minimal_folds(findings, sequel), draft_fold(draft) if draft else ""]
+    parts += [
+        _workarounds(findings),
+        *minimal_folds(findings, sequel),
+        draft_fold(draft, findings) if draft else "",
+    ]
     if findings.baseline:
         parts += [
             folded("What went wrong", block(findings.evidence, EVIDENCE_LENGTH)) if findings.evidence else "",

@@ -24,16 +24,24 @@ EFFECTS = {
     "brings": "**brings the bug**: the script passes on its base and fails on its head",
     "base-passes": "**isn't needed for it**: the script passes on its base already",
 }
-RESULTS = {True: "passes", False: "still fails", None: "gives no answer"}
+EMPTY_STEPS = {
+    "duplicates": "No duplicate",
+    "suspects": "No suspects",
+    "commit": "No commit",
+    "minimise": "No minimal script",
+    "upstream": "No draft for PyTorch",
+}
+UNTRIED = "is outside the matrix here, and untested"
+RESULTS = {True: "works here too", False: "doesn't help here", None: "gives no answer here"}
 
 
 def sequel_paragraphs(sequel: Sequel, source: str) -> list[str]:
     lines = [
-        *(_duplicate(each, source) for each in sequel.duplicates),
+        *([_duplicates(sequel.duplicates, source)] if sequel.duplicates else []),
         *map(_bisection, sequel.bisections),
         *map(_pull_request, sequel.pull_requests),
         *([_shrinking(sequel.shrinking)] if sequel.shrinking else []),
-        *(f"Nothing came of `{step}`: {reason}." for step, reason in sequel.empty_steps.items()),
+        *(f"**{EMPTY_STEPS[step]}**: {reason}." for step, reason in sequel.empty_steps.items()),
     ]
     return list(filter(None, ["  \n".join(lines), _suspects(sequel.suspects)]))
 
@@ -43,7 +51,8 @@ def minimal_folds(findings: Findings, sequel: Sequel) -> list[str]:
         return []
     stand_ins = "It was run with stand-ins for its models." * (findings.models in ("tiny", "meta"))
     test = [] if sequel.minimal_test is None else [block(sequel.minimal_test, CODE_LENGTH, "python")]
-    told = "As a pytest test, seen to fail and to pass as the script does:"
+    passes = "as the script does" if sequel.shrinking and sequel.shrinking.passes_on else "only uncompiled"
+    told = f"As a pytest test, seen to fail, and to pass {passes}:"
     return [
         folded(
             "The minimal script" + ", and a test" * bool(test),
@@ -55,14 +64,21 @@ def minimal_folds(findings: Findings, sequel: Sequel) -> list[str]:
     ]
 
 
-def _duplicate(duplicate: Duplicate, source: str) -> str:
-    theirs, ours = ISSUE.fullmatch(duplicate.source), ISSUE.fullmatch(source)
-    name = duplicate.source if theirs else span(duplicate.source)
+def _duplicates(duplicates: list[Duplicate], source: str) -> str:
+    names = " and ".join(_issue(each.source, source) for each in duplicates)
+    workarounds = dict.fromkeys(each for duplicate in duplicates for each in duplicate.workarounds)
+    tried = [
+        f"{span(each.title)} {RESULTS[each.works] if each.is_tried else UNTRIED}" for each in workarounds
+    ]
+    cures = f" What worked there: {'; '.join(tried)}." if tried else ""
+    return f"**Likely the same as** {names}: the same failure, and the same boundary.{cures}"
+
+
+def _issue(name: str, seen_from: str) -> str:
+    theirs, ours = ISSUE.fullmatch(name), ISSUE.fullmatch(seen_from)
     if theirs and ours and theirs["repository"].lower() == ours["repository"].lower():
-        name = name.removeprefix(theirs["repository"])
-    tried = [f"with {span(each.title)} this script {RESULTS[each.works]}" for each in duplicate.workarounds]
-    cures = f" Its workarounds, tried here: {'; '.join(tried)}." if tried else ""
-    return f"**Likely the same as** {name}: the same failure, and the same boundary.{cures}"
+        return name.removeprefix(theirs["repository"])
+    return name if theirs else span(name)
 
 
 def _bisection(search: Bisection) -> str:

@@ -7,12 +7,13 @@ from bot.writing.markdown import block, folded, span
 from bot.writing.sequel import CODE_LENGTH
 from bot.writing.tables import release_tables
 from bot.writing.verdict import LAYERS, SYMPTOMS, verdict
-from workers.follow_ups.crossings import crossings
+from workers.follow_ups.crossings import crossings, failure_in
 from workers.follow_ups.messages import Sequel
 from workers.messages import Cell, Findings
 
 FORM = "https://github.com/pytorch/pytorch/issues/new?template=pt2-bug-report.yml"
-LOG_LENGTH, DRAFT_LENGTH, TITLE_LENGTH = 3_000, 13_000, 200
+LOG_LENGTH, DRAFT_LENGTH = 3_000, 13_000
+TITLE_LENGTH, SUBJECT_LENGTH = 256, 100
 
 
 class UpstreamDraft(BaseModel):
@@ -50,10 +51,12 @@ def upstream_draft(
     return UpstreamDraft(title=_title(findings, cell), body="\n\n".join(filter(None, parts)) + "\n")
 
 
-def draft_fold(draft: UpstreamDraft) -> str:
+def draft_fold(draft: UpstreamDraft, findings: Findings) -> str:
+    is_fixed = findings.next_good and not findings.fails_again
     return folded(
         "A draft for PyTorch's tracker",
         f"The bot files nothing there. Read this, and paste its parts into [the form]({FORM}).",
+        f"torch {findings.next_good} passes already, so there may be nothing to file." if is_fixed else "",
         block(draft.title, TITLE_LENGTH),
         block(draft.body, DRAFT_LENGTH, "markdown"),
     )
@@ -65,7 +68,12 @@ def _title(findings: Findings, cell: Cell) -> str:
     bad = next((each.versions[1] for each in crossings(findings)), cell.packages["torch"])
     beside = f", with {libraries[0]}" if libraries else ""
     symptom = SYMPTOMS[findings.kind].lower()
-    return f"torch.compile regression from {findings.last_good} to {bad}: {symptom}{layer}{beside}"
+    failure = failure_in(cell, findings)
+    error = failure.error if failure and failure.kind == "error" else None
+    headline = error and f"{error.type}: {error.message}".partition("\n")[0].strip(" :")
+    subject = " ".join((headline or findings.culprit or "").split())[:SUBJECT_LENGTH]
+    title = f"torch.compile regression from {findings.last_good} to {bad}: {symptom}{layer}{beside}"
+    return f"{title} ({subject})" if subject else title
 
 
 def _versions(cell: Cell) -> str:

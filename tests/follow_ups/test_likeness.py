@@ -5,7 +5,7 @@ from tests.investigation.benches import Bench, error, failing, job, passing, rel
 from workers.follow_ups.likeness import are_alike
 from workers.follow_ups.relatives import relatives_among
 from workers.investigation.investigate import investigate
-from workers.messages import Attempt, Override
+from workers.messages import Attempt, Matrix, Override
 from workers.observation import Comparison, Frame
 
 REGRESSION = "2.4.0+ 2.5.0x 2.6.0x"
@@ -102,6 +102,14 @@ def test_what_a_maintainer_found_there_is_tried_here(works_here):
     ).duplicates
     assert duplicate.source == "acme/b#2"
     assert [(each.title, each.works) for each in duplicate.workarounds] == [
-        ("torch 2.4.0", True),
+        ("pip install torch==2.4.0", True),
         (str(cure), works_here),
     ]
+
+
+def test_a_release_outside_the_matrix_is_named_and_not_run():
+    asked, bench = world("2.4.0+ 2.5.0x 2.6.0+")
+    limited = asked.model_copy(update={"matrix": Matrix(versions={"torch": ["2.4.0", "2.5.0"]})})
+    relatives = relatives_among(verdict("2.4.0+ 2.5.0x"), [("acme/a#1", verdict("2.4.0+ 2.5.0x 2.6.0+"))])
+    [move] = followed(limited, bench, asked=["duplicates"], relatives=relatives).duplicates[0].workarounds
+    assert (move.title, move.is_tried, bench.experiments) == ("pip install torch==2.6.0", False, [])

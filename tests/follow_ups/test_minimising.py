@@ -6,10 +6,11 @@ import pytest
 from benchmarks.burying import bury
 from tests.follow_ups import toy
 from tests.follow_ups.repositories import followed
-from tests.investigation.benches import job
+from tests.investigation.benches import Bench, job, passing, releases
 from workers.follow_ups.minimising import expression_cuts, statement_cuts
 from workers.follow_ups.minimising.as_test import written_tests
 from workers.follow_ups.minimising.drafts import Draft, count_lines
+from workers.observation import Comparison
 
 SMALLEST = "import torch\n\ndef f(x):\n    return torch.odd(x)\ntorch.compile(f)({})\n"
 MODEL = """\
@@ -48,6 +49,28 @@ if __name__ == "__main__":
 """
 
 
+COMMAND = """\
+import argparse
+import sys
+import torch
+
+CONFIG = {"offset": 3}
+STEPS = 2
+
+def f(x):
+    return torch.odd(x + CONFIG["offset"] * STEPS)
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("-w", "--hidden-width", type=int, default=640)
+    args = parser.parse_args()
+    torch.compile(f)(args.hidden_width)
+
+if __name__ == "__main__":
+    sys.exit(main())
+"""
+
+
 def never(x):
     return False
 
@@ -79,6 +102,33 @@ def test_only_the_needed_layer_of_a_sequence_stays():
 def test_a_size_is_made_small_and_never_left_to_its_default():
     script = SMALLEST.format(2).replace("(f)", "(f, layers=12, backend='eager', fullgraph=True)")
     assert "(f, layers=1, backend='eager')" in minimise(script)[0].minimal
+
+
+def test_settings_are_written_in_so_that_argparse_goes():
+    assert minimise(COMMAND)[0].minimal == SMALLEST.format(2)
+
+
+def test_a_test_takes_no_arguments_from_pytest_and_does_not_exit():
+    test = minimise(COMMAND, seconds=0)[0].minimal_test
+    assert ("parse_args([])" in test, "sys.exit" in test) == (True, False)
+    for ending in ("assert len(sys.argv) == 1", "sys.exit(0)"):
+        sequel, _ = minimise(f"import sys\n{SMALLEST.format(2)}{ending}\n", seconds=0)
+        assert (ending in sequel.minimal, sequel.minimal_test) == (True, None)
+
+
+def test_a_wrong_result_that_is_only_printed_keeps_eagers_beside_it():
+    script = "import torch\nprint('begin')\nx = torch.ones(2)\nprint(torch.compile(abs)(x))\nprint(abs(x))\n"
+
+    def behave(experiment):
+        lines = experiment.script.splitlines()
+        at = next((number for number, line in enumerate(lines, 1) if "compile(abs)(" in line), None)
+        wrong = Comparison(result="different", aspect="value", script_line=at)
+        return passing().model_copy(update={"comparison": wrong, "prints_differ": True} if at else {})
+
+    minimal = followed(
+        job("2.5.0", script), Bench(behave, torch=releases(["2.5.0"])), asked=["minimise"]
+    ).minimal
+    assert minimal == script.replace("print('begin')\n", "")
 
 
 def test_a_hundred_unrelated_lines_cost_a_handful_of_trials():
@@ -128,7 +178,7 @@ def test_with_no_time_it_says_so_and_cuts_nothing():
 
 def test_the_test_is_offered_once_it_has_failed_and_passed():
     sequel, _ = minimise(MODEL)
-    assert "def test_compiles_as_eager_runs():\n    torch._dynamo.reset()\n" in sequel.minimal_test
+    assert "def test_under_torch_compile():\n    torch._dynamo.reset()\n" in sequel.minimal_test
     ran = [
         (t.packages["torch"], t.observation.compiled.ended) for t in sequel.further_trials if "test" in t.form
     ]

@@ -76,6 +76,17 @@ def test_one_for_a_release_branch_is_held_against_that_branch(repository, good):
     assert answer(repository).base == base
 
 
+@pytest.mark.parametrize("is_released", [False, True])
+def test_a_closed_one_is_not_credited_with_its_branchs_fix(repository, good, is_released):
+    repository.branch("patches", "release-0.2.0~")
+    repository.commit("-bug")
+    repository.pull_request(7, start="patches")
+    if is_released:
+        repository.git("tag", "v0.2.1", "pull-7")
+        repository.git("branch", "-D", "patches")
+    assert "shares commits with another branch" in answer(repository).reason
+
+
 def test_a_base_too_new_for_the_reports_environment_gets_a_later_one(repository, good):
     repository.commit("+ported")
     repository.release("0.3.0")
@@ -145,3 +156,5 @@ def test_a_forks_numbers_are_not_the_makers(repository):
     names = ("diffusers", "huggingface/diffusers", "acme/diffusers")
     assert [_is_named(makers, name) for name in names] == [True, True, False]
     assert all(_is_named(repository.mirror(), name) for name in names)
+    repository.git("remote", "add", "origin", "git@github.com:acme/diffusers.git")
+    assert [_is_named(repository.mirror(), name) for name in names] == [True, False, True]

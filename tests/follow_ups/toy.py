@@ -1,6 +1,8 @@
 """A torch of a few lines, whose tensors are numbers, so that a search of many trials takes no time."""
 
+import argparse
 import builtins
+import sys
 import traceback
 from types import SimpleNamespace
 
@@ -50,9 +52,21 @@ def _run(script, refuses):
 
     torch = SimpleNamespace(compile=compile_, odd=odd, Sequential=sequential, manual_seed=lambda seed: None)
     torch._dynamo = SimpleNamespace(reset=lambda: None)
-    names = vars(builtins) | {"__import__": lambda *details: torch, "print": lambda *words: None}
+    # Its own, so that a script's arguments and exit are not the tests'.
+    system = SimpleNamespace(argv=["repro.py"], exit=sys.exit)
+
+    class Parser(argparse.ArgumentParser):
+        def parse_args(self, args=None):
+            return super().parse_args(system.argv[1:] if args is None else args)
+
+    def imported(name, *details):
+        return {"sys": system, "argparse": SimpleNamespace(ArgumentParser=Parser)}.get(name, torch)
+
+    names = vars(builtins) | {"__import__": imported, "print": lambda *words: None}
     try:
         exec(compile(script, FILE, "exec"), {"__builtins__": names, "__name__": "__main__"})
+    except SystemExit:
+        pass
     except Exception as raised:
         return raised, state.calls
     return None, state.calls

@@ -141,7 +141,7 @@ def test_with_no_reproduction_the_answer_needs_no_runner(bot, github):
     bot.work(lambda *given: Findings(status="needs-repro"))
     github.say(issue, "/triage upstream")
     bot.listen()
-    assert "Nothing came of `upstream`: the issue's own script has not shown the failure." in issue.verdict
+    assert "**No draft for PyTorch**: the issue's own script has not shown the failure." in issue.verdict
     assert (bot.claim(), "Still to come" in issue.verdict) == (None, False)
 
 
@@ -157,8 +157,8 @@ def test_duplicates_are_named_unasked_across_repositories(reported):
     first, second, elsewhere = reported(), reported(), reported(OTHER)
     assert "Likely the same" not in first.verdict
     assert "**Likely the same as** #1: " in second.verdict
-    assert "with `torch 2.4.0` this script passes" in second.verdict
-    assert f"**Likely the same as** {REPOSITORY}#1: " in elsewhere.verdict
+    assert "`pip install torch==2.4.0` works here too" in second.verdict
+    assert f"**Likely the same as** {REPOSITORY}#1 and {REPOSITORY}#2: " in elsewhere.verdict
 
 
 def test_a_private_issue_is_named_in_its_own_repository_alone(bot, github, reported):
@@ -167,7 +167,7 @@ def test_a_private_issue_is_named_in_its_own_repository_alone(bot, github, repor
     github.say(issues[-1], "/triage duplicates")
     bot.work(follow=tries_relatives)
     assert ["Likely the same" in each.verdict for each in issues] == [False, True, False, False]
-    assert "Nothing came of `duplicates`" in issues[-1].verdict
+    assert "**No duplicate**" in issues[-1].verdict
     assert "hushed" not in bot.claims[-1].model_dump_json()
 
 

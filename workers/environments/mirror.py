@@ -21,7 +21,7 @@ from workers.environments.packages import HOMES
 from workers.environments.tracks import commit_of
 from workers.errors import UnusableInputError
 
-MAIN = "refs/heads/main"  # our name for the repository's default branch
+MAIN = "refs/default"  # our name for the repository's default branch
 GIT_SECONDS = 1800
 # These outrank a commit's own attributes, by which it could have git start the operator's filters.
 ATTRIBUTES = "* -filter -export-ignore -export-subst -ident -text -working-tree-encoding\n"
@@ -56,7 +56,12 @@ class Mirror:
 
     @property
     def github_name(self) -> str | None:
-        match = ON_GITHUB.search(self.address)
+        """Of the repository, or of the one that a folder was cloned from."""
+        address = self.address
+        for folder in self._local:
+            with suppress(GitError):
+                address = self.git("config", "--file", str(folder / "config"), "remote.origin.url").strip()
+        match = ON_GITHUB.search(address)
         return match["name"] if match else None
 
     @property
@@ -117,8 +122,7 @@ class Mirror:
 
     def _prepare(self) -> None:
         """A repository on this machine lends its objects, which spares a copy of gigabytes."""
-        local = Path(self.address.removeprefix("file://"))
-        lent = [each.resolve() for each in (local / ".git/objects", local / "objects") if each.is_dir()][:1]
+        lent = [folder / "objects" for folder in self._local]
         if lent:
             try:
                 self.hashes("--all", "--no-walk")
@@ -130,6 +134,12 @@ class Mirror:
             (self._folder / "objects/info/alternates").write_bytes(b"".join(map(os.fsencode, lent)))
             attributes.parent.mkdir(exist_ok=True)
             attributes.write_text(ATTRIBUTES)
+
+    @property
+    def _local(self) -> list[Path]:
+        """The repository's own git folder, if it is on this machine."""
+        top = Path(self.address.removeprefix("file://"))
+        return [each.resolve() for each in (top / ".git", top) if (each / "objects").is_dir()][:1]
 
     @property
     def _folder(self) -> Path:

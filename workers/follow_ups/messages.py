@@ -92,7 +92,8 @@ class Shrinking(Message):
 
 class Tried(Message):
     title: str
-    works: bool | None  # None where the trial gave no answer
+    works: bool | None  # None where the trial gave no answer, or there was none
+    is_tried: bool = True  # a release outside the matrix isn't
 
 
 class Duplicate(Message):

@@ -26,8 +26,9 @@ def try_pull_request(asked: PullRequest, repro: Repro, mirrors: Mapping[str, Mir
     answer = PullRequestAnswer(asked=asked, effect="no-answer")
     try:
         mirror = _mirror_for(asked, repro, mirrors)
+        home = asked.repository if "/" in (asked.repository or "") else mirror.home
         head, base = _head_and_base(mirror, asked.number)
-        answer = answer.model_copy(update={"repository": mirror.home, "head": head, "base": base})
+        answer = answer.model_copy(update={"repository": home, "head": head, "base": base})
         for overlay in _overlays(repro, mirror, base):
             overlay.start(base, head)
             if not cannot_start(overlay.observe(base)):
@@ -109,14 +110,33 @@ def _head_and_base(mirror: Mirror, number: int) -> tuple[str, str]:
         raise EmptyStepError(f"{mirror.package}'s repository has no such pull request")
     # While it is open, GitHub keeps a trial merge into the branch that it is for.
     trial_merge = f"refs/pull/{number}/merge"
-    target = f"{trial_merge}^" if mirror.resolve(f"{trial_merge}^2") == head else MAIN
-    if not mirror.hashes("-1", head, f"^{target}"):  # merged, with its commits kept
-        since = set(mirror.hashes("--ancestry-path", f"{head}..{target}"))
-        merge = [each for each in mirror.hashes("--first-parent", target) if each in since][-1:]
-        if not merge or mirror.resolve(f"{merge[0]}^") == head:
-            raise EmptyStepError("it was merged by a fast-forward, which leaves no trace of its base")
-        target = f"{merge[0]}^"
+    if mirror.resolve(f"{trial_merge}^2") == head:
+        target = f"{trial_merge}^"
+    elif mirror.hashes("-1", head, f"^{MAIN}"):
+        target = _only_possible_target(mirror, head)
+    else:
+        target = _before_its_merge(mirror, head)
     return head, mirror.git("merge-base", target, head).strip()
+
+
+def _only_possible_target(mirror: Mirror, head: str) -> str:
+    """If it began on another branch, that branch's commits would be taken for its own."""
+    mirror.fetch("refs/heads/", "refs/tags/")
+    refs = map(str.split, mirror.git("for-each-ref", "refs/heads", "refs/tags").splitlines())
+    others = [name for commit, _, name in refs if commit != head or name.startswith("refs/tags/")]
+    if mirror.hashes(head, "--not", MAIN) != mirror.hashes(head, "--not", MAIN, *others):
+        raise EmptyStepError(
+            "it shares commits with another branch, and which one it was for is not on record"
+        )
+    return MAIN
+
+
+def _before_its_merge(mirror: Mirror, head: str) -> str:
+    since = set(mirror.hashes("--ancestry-path", f"{head}..{MAIN}"))
+    merge = [each for each in mirror.hashes("--first-parent", MAIN) if each in since][-1:]
+    if not merge or mirror.resolve(f"{merge[0]}^") == head:
+        raise EmptyStepError("it was merged by a fast-forward, which leaves no trace of its base")
+    return f"{merge[0]}^"
 
 
 def _overlays(repro: Repro, mirror: Mirror, base: str) -> Iterator[Overlay]:

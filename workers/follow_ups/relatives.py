@@ -38,19 +38,18 @@ def _as_relative(source: str, findings: Findings) -> Relative:
 
 
 def try_relative(relative: Relative, repro: Repro) -> Duplicate:
-    tried = [
-        _tried(f"{package} {version}", repro, _cell_with(package, version, repro))
-        for package, version in relative.releases
-        if package in repro.baseline.packages
-    ]
+    tried = [_moved(*each, repro) for each in relative.releases if each[0] in repro.baseline.packages]
     tried += [_tried(str(each), repro, repro.baseline, each) for each in relative.overrides]
     return Duplicate(source=relative.source, workarounds=tried)
 
 
-def _cell_with(package: str, version: str, repro: Repro) -> Cell:
+def _moved(package: str, version: str, repro: Repro) -> Tried:
+    title = f"pip install {package}=={version}"
+    if version not in repro.plan.varying(package, repro.baseline).versions:
+        return Tried(title=title, works=None, is_tried=False)
     histories = [each for each in [repro.findings, *repro.findings.others] if each.package == package]
     known = (cell for each in histories for cell in each.cells if cell.packages[package] == version)
-    return next(known, repro.baseline.with_release(package, version))
+    return _tried(title, repro, next(known, repro.baseline.with_release(package, version)))
 
 
 def _tried(title: str, repro: Repro, cell: Cell, override: Override | None = None) -> Tried:

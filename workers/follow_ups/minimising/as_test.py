@@ -1,6 +1,7 @@
 """The minimal script as a pytest test. It is offered only if it fails and passes as the script does."""
 
 import ast
+import re
 import textwrap
 from collections.abc import Iterator
 from functools import partial
@@ -14,7 +15,17 @@ from workers.investigation.restoring import Repro
 from workers.messages import Kind
 from workers.observation import Observation
 
-NAME = "test_compiles_as_eager_runs"
+NAME = "test_under_torch_compile"
+# As pytest calls it: with arguments of its own, and taking any exit for a failure.
+CALL = f"""
+import sys
+
+sys.argv = ["pytest", "-q", "test_repro.py"]
+try:
+    {NAME}()
+except SystemExit:
+    raise RuntimeError("the test exits")
+"""
 OPENING = ["torch._dynamo.reset()", "torch.manual_seed(0)"]
 COUNTERS = "torch._dynamo.utils.counters"
 # For a script that only prints, or leaves the judging to the harness.
@@ -42,10 +53,12 @@ def checked_compile(function=None, **options):
 def verified_test(script: str, repro: Repro, shrinking: Shrinking) -> str | None:
     bad, good = repro.baseline, shrinking.passes_on[:1]
     for test in written_tests(script, repro.failure.kind, repro.job.variables):
-        trials = named(f"{test}\n\n{NAME}()\n", repro, TEST, partial(is_alike, repro.failure))
+        trials = named(test + CALL, repro, TEST, partial(is_alike, repro.failure))
         for cell in (bad, *good):
             trials.start(cell)
-        passes = all(_ends(trials.observe(cell)) == "finished" for cell in good)
+        # With no good release, the run in which nothing is compiled shows that the test can pass.
+        seen = [trials.observe(cell).compiled for cell in good] or [trials.observe(bad).eager]
+        passes = all(run and run.ended == "finished" for run in seen)
         if passes and trials.outcome(bad) == "bad" and _ends(trials.observe(bad)) != "finished":
             return test
     return None
@@ -54,7 +67,7 @@ def verified_test(script: str, repro: Repro, shrinking: Shrinking) -> str | None
 def written_tests(script: str, kind: Kind, variables: dict[str, str]) -> Iterator[str]:
     """The plainest first. Dynamo treats globals otherwise, so the names may have to stay global."""
     for text, helpers in _with_checks(script, kind):
-        tree = _as_if_main(ast.parse(text))
+        tree = _as_if_main(ast.parse(re.sub(r"(\.parse(_known)?_args)\(\)", r"\1([])", text)))
         head = [each for each in tree.body if _belongs_at_the_top(each)]
         settings = [f"os.environ[{name!r}] = {value!r}" for name, value in variables.items()]
         imports = [*(["import os", *settings] if settings else []), *(["import copy"] if helpers else [])]
@@ -84,9 +97,16 @@ def _with_checks(script: str, kind: Kind) -> Iterator[tuple[str, list[str]]]:
 
 
 def _as_if_main(tree: ast.Module) -> ast.Module:
-    """Under pytest a module's name is not `__main__`."""
+    """Under pytest a module's name is not `__main__`, and `sys.exit(main())` is a failure."""
     guards = [each for each in tree.body if isinstance(each, ast.If) and "__main__" in ast.unparse(each.test)]
-    unguarded: ast.Module = rebuilt(tree, {each: each.body for each in guards})
+    exits = {
+        node: node.args[0]
+        for guard in guards
+        for node in ast.walk(guard)
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("sys.exit", "exit") and node.args
+    }
+    swaps: dict[ast.AST, ast.AST | list[ast.stmt]] = {each: each.body for each in guards}
+    unguarded: ast.Module = rebuilt(tree, swaps | exits)
     return unguarded
 
 

@@ -51,6 +51,11 @@ class Draft:
             return False
         return True
 
+    def calls_in(self, line: int) -> int | None:
+        """Of the statement that came from this line. None if it has been cut."""
+        kept = [each for each in statements(self.tree) if each.lineno == line]
+        return sum(isinstance(node, ast.Call) for node in ast.walk(kept[0])) if kept else None
+
     def swapped(self, swaps: Swaps) -> "Draft":
         return replace(self, tree=rebuilt(self.tree, swaps))
 

@@ -14,9 +14,13 @@ LAYER_LISTS = ("Sequential", "ModuleList")
 
 def bypasses(draft: Draft) -> Iterator[Draft]:
     """An operation's input in place of its result."""
+    alone = {node.value for node in ast.walk(draft.tree) if isinstance(node, ast.Expr)}
     for node in ast.walk(draft.tree):
         for operand in _operands(node, draft):
-            yield draft.swapped({node: operand})
+            if node not in alone or isinstance(
+                operand, ast.Call
+            ):  # or it would be a statement that does nothing
+                yield draft.swapped({node: operand})
 
 
 def shorter_lists(draft: Draft) -> Iterator[Draft]:

@@ -8,13 +8,14 @@ from itertools import islice
 
 from workers.follow_ups.crossings import crossings, failure_in
 from workers.follow_ups.messages import DRAFT, MINIMAL, EmptyStepError, Shrinking
-from workers.follow_ups.minimising import expression_cuts, statement_cuts
+from workers.follow_ups.minimising import constants, expression_cuts, statement_cuts
 from workers.follow_ups.minimising.checking import Check
 from workers.follow_ups.minimising.drafts import Draft, by_statement, count_lines, statement_at
 from workers.follow_ups.minimising.names import children, statements
 from workers.investigation.restoring import Repro
 from workers.messages import Cell
 
+KEPT_PRINTS = 3
 Cuts = Callable[[Draft], Iterator[Draft]]
 
 
@@ -58,6 +59,11 @@ class _Search:
         self._lines = {found.lineno for line in lines if (found := statement_at(original.tree, line))}
         failure = self.checks[0].failure
         self._failing_line = failure.error.user_line if failure and failure.error else None
+        # Where a script only prints its wrong result, a person needs eager's beside it.
+        only_prints = failure and failure.kind == "wrong-result" and seen and seen.ended == "finished"
+        prints = statement_cuts.related_prints(original, failure.line or 0) if failure and only_prints else []
+        self._prints = {each.lineno: original.calls_in(each.lineno) for each in prints[:KEPT_PRINTS]}
+        self._lines |= self._prints.keys()
 
     def run(self) -> Draft:
         while True:
@@ -91,12 +97,12 @@ class _Search:
 
     def _passes(self) -> Iterator[Cuts]:
         slices = partial(statement_cuts.slices, lines=self._lines)
-        yield from (slices, statement_cuts.unwrappings, slices)
+        yield from (slices, statement_cuts.unwrappings, constants.inlinings, slices)
         tree = self._accepted[-1].tree
         size = max(len(children(each)) for each in [tree, *statements(tree)])
         while size > 1:
             size //= 2
-            yield partial(statement_cuts.deletions, size=size)
+            yield from (partial(statement_cuts.deletions, size=size), statement_cuts.leftovers)
         yield from (expression_cuts.shorter_lists, expression_cuts.bypasses, expression_cuts.smaller_sizes)
 
     def _go_through(self, cuts: Cuts) -> None:
@@ -118,11 +124,14 @@ class _Search:
             self.is_late = time.monotonic() > self._deadline
             if self.is_late:
                 return
-            lines = {None, *(each.lineno for each in statements(draft.tree))}
-            is_a_cut = draft.size < best.size and self._failing_line in lines and draft.is_python
+            is_a_cut = draft.size < best.size and self._keeps_what_it_must(draft) and draft.is_python
             if is_a_cut and draft.script not in seen and draft.undefined <= best.undefined:
                 seen.add(draft.script)
                 yield place, draft
+
+    def _keeps_what_it_must(self, draft: Draft) -> bool:
+        can_fail = self._failing_line is None or draft.calls_in(self._failing_line) is not None
+        return can_fail and all(draft.calls_in(line) == calls for line, calls in self._prints.items())
 
     def _unconfirmed(self, draft: Draft) -> list[Check]:
         """Each runs twice, the second time in a fresh process."""

@@ -45,6 +45,40 @@ def unwrappings(draft: Draft) -> Iterator[Draft]:
             yield replace(inlined, called_at={**draft.called_at, **moved})
 
 
+def leftovers(draft: Draft) -> Iterator[Draft]:
+    """All that is bound and never read, at once. Earlier cuts leave a layer with no call, and its like."""
+    names = draft.names
+    read = {symbol for each in names.reads.values() for symbol in each.values()}
+    bound = {each for symbol in read for each in names.binders[symbol]}
+    unread = [each for each in statements(draft.tree) if isinstance(each, ast.Assign) and each not in bound]
+    idle = [each for each in unread if any(each in binders for binders in names.binders.values())]
+    # A call of one of the script's own functions may be the very one that fails.
+    yield _without(draft, [each for each in idle if not _calls_a_name(each, draft)], {})
+
+
+def related_prints(draft: Draft, line: int) -> list[ast.stmt]:
+    """Those that show anything which this line depends on, the nearest first."""
+    everything = statements(draft.tree)
+    shown = {symbol for each in everything if each.lineno == line for symbol in _sources(each, draft)}
+    prints = [each for each in everything if ast.unparse(each).startswith("print(")]
+    related = [each for each in prints if _sources(each, draft) & shown]
+    return sorted(related, key=lambda each: abs(each.lineno - line))
+
+
+def _sources(statement: ast.stmt, draft: Draft) -> set[Symbol]:
+    names, found = draft.names, set[Symbol]()
+    more = names.needs(statement)
+    while more - found:
+        found |= more
+        more = {need for symbol in found for each in names.binders[symbol] for need in names.needs(each)}
+    return {symbol for symbol in found if not any(isinstance(each, Import) for each in names.binders[symbol])}
+
+
+def _calls_a_name(statement: ast.stmt, draft: Draft) -> bool:
+    called = {node.func for node in ast.walk(statement) if isinstance(node, ast.Call)}
+    return not called.isdisjoint(draft.names.reads[statement])
+
+
 def deletions(draft: Draft, size: int) -> Iterator[Draft]:
     """Runs of `size` statements, from the end back, so that a name's uses go before its definition."""
     for node in [draft.tree, *statements(draft.tree)]:
