@@ -23,6 +23,7 @@ def reworded(case: Path, result: dict) -> str:
     own = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     own |= {node.arg for node in nodes if isinstance(node, ast.arg)} - {"self"}
     own |= {node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    own -= {node.attr for node in nodes if isinstance(node, ast.Attribute)}  # such as a class's constant
     names = {name: f"thing{number}" for number, name in enumerate(sorted(own))}
     for node, field in itertools.product(nodes, ("id", "arg", "name")):
         if not isinstance(node, ast.keyword | ast.alias) and getattr(node, field, None) in names:

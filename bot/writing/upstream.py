@@ -41,7 +41,7 @@ def upstream_draft(
         block(sequel.minimal or findings.script or "", CODE_LENGTH, "python"),
         "The tables are of the reported script, of which this is the minimal form." * bool(sequel.minimal),
         *release_tables(report, findings, cell),
-        f"It passes if you {', or '.join(cures)}." if cures else "",
+        f"Verified workarounds: {'; '.join(cures)}." if cures else "",
         "\n".join(["These commits touch the traceback, and are untested:", *suspects]) if suspects else "",
         "### Error logs",
         block(evidence or "", LOG_LENGTH),
