@@ -66,7 +66,9 @@ class Service:
         return job.priority, not job.resumes, repository, person, job.id
 
 
-def jobs_in_turn(session: Session, device: Device, settings: StoreSettings) -> list[int]:
+def jobs_in_turn(
+    session: Session, device: Device, settings: StoreSettings, down_to: Priority = Priority.FOLLOW_UP
+) -> list[int]:
     """The jobs that a runner of this device may have now, the best first."""
     devices = {device, *(["cuda"] if stand_in_for(session, "cuda", settings) == device else [])}
     groups = (JobRow.priority, JobRow.requester, IssueRow.repository_id, JobRow.started_at.is_not(None))
@@ -75,6 +77,7 @@ def jobs_in_turn(session: Session, device: Device, settings: StoreSettings) -> l
         .join(IssueRow)
         .where(JobRow.state == "queued", JobRow.held_until <= now(), JobRow.device.in_(devices))
         .where(JobRow.follows.is_(None) | (JobRow.device == device))  # it needs the verdict's own device
+        .where(JobRow.priority <= int(down_to))
         .group_by(*groups)
     )
     waiting = [Waiting(*row) for row in session.execute(query)]

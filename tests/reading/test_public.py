@@ -55,7 +55,9 @@ def api(monkeypatch):
 @pytest.mark.parametrize("source", ["acme/painter#7", "{url}/acme/painter/issues/7#issuecomment-1"])
 def test_an_issue_comes_with_all_its_comments(api, source):
     comments = [Comment(body="first", author="bob"), Comment(body="")]
-    assert load_issue(source.format(url=api.url)) == Issue(title="T", author="ann", comments=comments)
+    assert load_issue(source.format(url=api.url)) == Issue(
+        title="T", author="ann", comments=comments, name="acme/painter#7"
+    )
     assert not any("Authorization" in headers for headers in api.requests)
 
 

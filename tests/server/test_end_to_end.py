@@ -24,7 +24,7 @@ def triage_the_example(processes, github):
     issue = github.open_issue(body, title.removeprefix("# "))
     for _ in range(2):
         assert processes.deliver(github.log[0])
-    wait_until(lambda: issue.labels or has_failed(processes), PATIENCE_SECONDS)
+    wait_until(lambda: ": published" in processes.log() or has_failed(processes), PATIENCE_SECONDS)
     assert "Regression in torch 2.5.1" in issue.verdict
     assert {"compile", "regression"} <= set(issue.labels)
     return issue

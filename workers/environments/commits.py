@@ -17,7 +17,7 @@ from workers.environments.index import Release
 from workers.environments.installer import InstallError
 from workers.environments.mirror import MAIN, GitError, Mirror
 from workers.environments.packages import LIBRARIES
-from workers.environments.tracks import SHORT, commit_of, commit_version
+from workers.environments.tracks import commit_of, commit_version
 from workers.errors import BrokenRunnerError
 from workers.messages import Cell
 from workers.settings import PREFIX
@@ -47,7 +47,7 @@ class Commits:
         commits = [
             replace(
                 release,
-                version=commit_version(release.version, commit[:SHORT], depth),
+                version=commit_version(release.version, commit, depth),
                 date=datetime.fromtimestamp(int(seconds), UTC),
             )
             for depth, (commit, seconds) in enumerate(map(str.split, log.splitlines()), 1)

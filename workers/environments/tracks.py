@@ -10,7 +10,8 @@ SHORT = 12  # too few for a stranger's commit, which could be made to begin like
 
 
 def commit_version(release: str, commit: str, depth: int | None = None) -> str:
-    return f"{release}+git.{depth}.g{commit}" if depth else f"{release}+git.g{commit}"
+    """One with a depth is of the main branch, and is named briefly."""
+    return f"{release}+git.g{commit}" if depth is None else f"{release}+git.{depth}.g{commit[:SHORT]}"
 
 
 def commit_of(version: str) -> str | None:

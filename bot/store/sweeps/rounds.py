@@ -11,7 +11,7 @@ from bot.settings import ServerSettings
 from bot.store.columns import after, now
 from bot.store.commands import commands_of, orders_in
 from bot.store.leases import BEATS_PER_LEASE
-from bot.store.queue import jobs_in_turn
+from bot.store.queue import Priority, jobs_in_turn
 from bot.store.sweeps.nights import running_sweep
 from bot.store.sweeps.troubles import broken_versions
 from bot.store.tables import CheckRow, IssueRow, JobRow, SweepRow
@@ -39,7 +39,7 @@ def take_round(session: Session, applicant: Applicant, token: str, settings: Ser
         is_repeated
         or not sweep
         or sweep.deadline <= now()
-        or jobs_in_turn(session, applicant.device, settings)
+        or jobs_in_turn(session, applicant.device, settings, Priority.BACKFILL)
     ):
         return
     queued = select(CheckRow).filter_by(state="queued", device=applicant.device)
@@ -75,7 +75,7 @@ def renew_round(session: Session, key: str, token: str, settings: ServerSettings
     """False if the round is no longer this runner's: it has lapsed, or gives way to an issue."""
     renewal = update(CheckRow).where(*_held(key, token)).values(due_at=after(settings.lease_seconds))
     device = session.scalars(renewal.returning(CheckRow.device)).first()
-    if device and jobs_in_turn(session, device, settings):
+    if device and jobs_in_turn(session, device, settings, Priority.BACKFILL):
         release_round(session, key, token)
         return False
     return device is not None
