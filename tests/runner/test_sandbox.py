@@ -14,8 +14,9 @@ import pytest
 
 from workers.errors import BrokenRunnerError
 from workers.rehearsal import check_fork
-from workers.sandbox.bubblewrap import Sandbox
+from workers.sandbox.bubblewrap import Contents, Sandbox
 from workers.sandbox.self_test import check_confinement
+from workers.sandbox.supervision import Limits
 from workers.sandbox.unconfined import Unconfined
 
 ATTEMPT = """
@@ -211,3 +212,8 @@ def test_a_sandbox_that_cannot_start_says_how_to_mend_it(open_folder, monkeypatc
     monkeypatch.setenv("PATH", str(open_folder))
     with pytest.raises(BrokenRunnerError, match=r"No permissions to create a namespace.*AppArmor"):
         check_confinement(Sandbox("nobody"))
+
+
+def test_an_unconfined_command_that_closes_its_streams_early_keeps_its_status():
+    command = ["sh", "-c", "exec >&- 2>&-; sleep 0.2; exit 3"]
+    assert Unconfined().run(command, Contents(), Limits(seconds=60)).status == 3

@@ -15,6 +15,9 @@ import psutil
 from workers.sandbox.bubblewrap import FIXED_VARIABLES, Contents, Sandbox, in_memory
 from workers.sandbox.supervision import Finished, Limits, supervise
 
+# It keeps the streams open. A command that closes them just before it exits would be killed in between.
+HOLDING_SHELL = ("/bin/sh", "-c", '"$@"; exit $?', "sh")
+
 
 class Unconfined(Sandbox):
     def __init__(self) -> None:
@@ -42,7 +45,7 @@ class Unconfined(Sandbox):
 
             variables = {**FIXED_VARIABLES, **contents.variables, "HOME": scratch, "TMPDIR": scratch}
             with subprocess.Popen(
-                list(map(outside, command)),
+                [*HOLDING_SHELL, *map(outside, command)],
                 env={name: outside(value) for name, value in variables.items()},
                 cwd=scratch,
                 stdin=request,
