@@ -5,6 +5,7 @@ from itertools import islice
 
 from workers.follow_ups.likeness import are_alike
 from workers.follow_ups.messages import Duplicate, Relative, Tried
+from workers.investigation.attempts import try_cure
 from workers.investigation.catalogue import Remedy
 from workers.investigation.restoring import Repro
 from workers.messages import Cell, Findings, Override
@@ -53,8 +54,5 @@ def _moved(package: str, version: str, repro: Repro) -> Tried:
 
 
 def _tried(title: str, repro: Repro, cell: Cell, override: Override | None = None) -> Tried:
-    outcome = repro.trials.outcome(cell, override)
-    # One lucky pass of a bug that strikes at run time is no cure.
-    if outcome == "good" and repro.failure.may_be_chance:
-        outcome = repro.trials.outcome(cell, override, repeat=1)
+    outcome, _ = try_cure(cell, override, repro.failure, repro.trials)
     return Tried(title=title, works=None if outcome == "other" else outcome == "good")

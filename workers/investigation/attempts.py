@@ -7,19 +7,24 @@ from workers.failure import Failure, is_alike
 from workers.investigation.devices import move_to_cpu
 from workers.investigation.judging import Judge
 from workers.investigation.trials import Trials
-from workers.messages import Answer, Attempt, Cell, Override
+from workers.messages import Answer, Attempt, Cell, Outcome, Override
 
 
 def answer(attempts: list[Attempt], cell: Cell, failure: Failure, trials: Trials) -> list[Answer]:
     answers = []
     for attempt in attempts:
         tried, override = _changed(attempt, failure, trials)
-        outcome, reason = tried.judge.outcome(tried.observe(cell, override))
-        # One lucky pass of a bug that strikes at run time is no cure.
-        if outcome == "good" and failure.may_be_chance:
-            outcome, reason = tried.judge.outcome(tried.observe(cell, override, repeat=1))
+        outcome, reason = try_cure(cell, override, failure, tried)
         answers.append(Answer(attempt=attempt, outcome=outcome, reason=reason))
     return answers
+
+
+def try_cure(cell: Cell, override: Override | None, failure: Failure, trials: Trials) -> tuple[Outcome, str]:
+    outcome, reason = trials.judge.outcome(trials.observe(cell, override))
+    # One lucky pass of a bug that strikes at run time is no cure.
+    if outcome == "good" and failure.may_be_chance:
+        return trials.judge.outcome(trials.observe(cell, override, repeat=1))
+    return outcome, reason
 
 
 def unanswered(attempts: list[Attempt]) -> list[Answer]:
