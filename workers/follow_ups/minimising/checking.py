@@ -20,8 +20,11 @@ class Check:
     original: Observation
 
     def trials(self, draft: Draft, repro: Repro, name: str) -> Trials:
+        # Parsed here, as the trials' threads judge: in Python 3.11 two parses at once can raise SystemError.
+        printed = draft.printed
+
         def is_the_bug(seen: Failure) -> bool:
-            return self.failure is not None and _is_unchanged(self.failure, draft.traced_back(seen))
+            return self.failure is not None and _is_unchanged(self.failure, draft.traced_back(seen, printed))
 
         return named(draft.script, repro, name, is_the_bug)
 

@@ -28,6 +28,11 @@ class Draft:
         return ast.unparse(self.tree) + "\n"
 
     @cached_property
+    def printed(self) -> ast.Module:
+        """With the lines that a trial sees."""
+        return ast.parse(self.script)
+
+    @cached_property
     def names(self) -> Names:
         return Names(self.tree)
 
@@ -40,7 +45,7 @@ class Draft:
 
     @cached_property
     def undefined(self) -> set[str]:
-        messages = Checker(ast.parse(self.script)).messages
+        messages = Checker(self.printed).messages
         return {each.message_args[0] for each in messages if isinstance(each, UndefinedName | UndefinedLocal)}
 
     @property
@@ -59,9 +64,8 @@ class Draft:
     def swapped(self, swaps: Swaps) -> "Draft":
         return replace(self, tree=rebuilt(self.tree, swaps))
 
-    def traced_back(self, failure: Failure) -> Failure:
+    def traced_back(self, failure: Failure, printed: ast.Module) -> Failure:
         """With the lines of the original script in place of this one's."""
-        printed = ast.parse(self.script)
         origins = dict(zip(statements(printed), statements(self.tree), strict=True))
         line, user_line = (
             (origins[found].lineno if (found := statement_at(printed, each)) else None)
