@@ -46,6 +46,7 @@ class ReportedEnvironment(Message):
     packages: dict[str, str] = {}  # by normalised name, without torch
     cuda: str | None = None
     gpu: str | None = None
+    has_gpu: bool | None = None  # whether their torch could use one; None if the issue doesn't say
     os: str | None = None
     works_on: dict[str, str] = {}  # a release of each package that the reporter says was fine
 
@@ -115,6 +116,7 @@ class Job(Message):
     variables: dict[str, str] = {}  # from `VAR=1 python x.py`
     environment: ReportedEnvironment = ReportedEnvironment()
     failure: ReportedFailure | None = None
+    intermittent: bool = False  # the reporter says that it fails only now and then
     matrix: Matrix = Matrix()
     attempts: list[Attempt] = []
 
