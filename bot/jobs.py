@@ -85,5 +85,6 @@ def plan(report: Report, matrix: Matrix) -> Job | Findings:
         variables=report.variables,
         environment=report.environment,
         failure=report.failure,
+        intermittent=report.intermittent,
         matrix=matrix,
     )

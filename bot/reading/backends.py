@@ -18,12 +18,16 @@ NAMES = {
     "MIGraphX": "(?:torch_)?migraphx",
     "Gaudi": "hpu_backend",
 }
+BACKEND_ARGUMENT = re.compile(r"""backend ?[=:] ?["']([\w-]{1,40})["']""")
+PACKAGE_IN_PATH = re.compile(r"-packages[/\\]([\w-]{1,40})[/\\]")
 
 
 def third_party_backend(title: str, text: str) -> str | None:
     """A list of installed packages doesn't count: it must be in the title, the call or the traceback."""
+    in_use = {*BACKEND_ARGUMENT.findall(text), *PACKAGE_IN_PATH.findall(text)}
     for name, word in NAMES.items():
-        in_use = rf"""backend ?[=:] ?["'](?:{word})["']|-packages[/\\](?:{word})[/\\]"""
-        if re.search(rf"\b(?:{word})\b", title, re.IGNORECASE) or re.search(in_use, text):
+        if re.search(rf"\b(?:{word})\b", title, re.IGNORECASE) or any(
+            re.fullmatch(word, used) for used in in_use
+        ):
             return name
     return None

@@ -7,7 +7,7 @@ rest of a post inside out.
 import html
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 FENCE = r"(`{3,}+|~{3,}+|'''(?=py))"
 OPENING = re.compile(rf"((?:[ \t]*+>)*+)[ \t]*+(?:[-*] |\d\. )?{FENCE}[ \t]*+(.*)")
@@ -33,7 +33,6 @@ class Block:
     language: str = ""
     heading: str = ""  # of the section that it stands in
     lead: str = ""  # the words just before it
-    tail: str = ""  # the words just after a fence
 
 
 def split_blocks(text: str) -> list[Block]:
@@ -46,8 +45,6 @@ def split_blocks(text: str) -> list[Block]:
             blocks.append(Block(lines, True, language, heading, lead))
             lead = ""
         elif any(lines):
-            if blocks and blocks[-1].is_fenced:
-                blocks[-1] = replace(blocks[-1], tail=next(filter(None, lines))[:LEAD_CHARACTERS])
             blocks.append(Block(lines, heading=heading))
             heading = next((line for line in reversed(lines) if HEADING.fullmatch(line)), heading)
             heading = heading[:LEAD_CHARACTERS]

@@ -2,20 +2,15 @@
 
 import re
 
+from bot.reading.failure import states_a_failure
 from bot.reading.logs import FRAME, SHORT_FRAME, mark_output
 from bot.reading.posts import Post
+from bot.reading.snippets.completion import Script
+from bot.reading.snippets.pieces import Piece
+from bot.reading.snippets.usage import COMPILES
 from workers.messages import ReportedFailure
 
-CALL = re.compile(
-    r"\btorch\.compile\b|\b_?dynamo\.(?:optimize|export|explain|config|mark_dynamic)\b"
-    r"|\bcompile_repeated_blocks\b"
-    r"|\btorch\._inductor\b|\baot_(?:function|module|export_module)\b|\bdynamo_backend ?=(?! ?[\"']no)"
-    r"|\bTorchDynamoPlugin\b|\btorch_compile(?:_backend|_mode)? ?= ?(?:True|[\"'])|\bCompileConfig\("
-    r"|\.compile\((?:fullgraph|dynamic|backend|mode)=|from torch import compile\b"
-)
-TORCH_ALIAS = re.compile(r"^import torch as (\w{1,20})$", re.MULTILINE)
-IMPORTED_COMPILE = re.compile(r"^from torch import (?:\w++, ?)++compile\b", re.MULTILINE)
-BARE_COMPILE = re.compile(r"(?<!\bre)\.compile\(\)")
+CONFIGURES = re.compile(r"\b_?dynamo\.(?:config|mark_dynamic)\b|\btorch\._inductor\b")
 SWITCH = re.compile(
     r"--(?:enable[-_])?torch[-_]compile\b(?![ =](?:[fF]alse|0))|--dynamo[-_]backend[ =](?![\"']?no)\w*"
     r"|--inductor\b"
@@ -38,10 +33,25 @@ DYNAMO = re.compile(r"(?<![\w/-])_?dynamo\b(?!=)")
 OTHER_DYNAMO = re.compile(r"ai-dynamo|nvidia dynamo|dynamo planner|dynamo ?db")
 COMPILER_PATH = re.compile(r"torch[/\\](_dynamo|_inductor|_functorch[/\\]_?aot_autograd)|(torchinductor)_")
 COMPILER_OUTPUT = re.compile(
-    r"torch\._(?:dynamo|inductor)\.exc\.\w{1,60}|BackendCompilerFailed|torch\._dynamo hit config"
-    r"|WON'T CONVERT|\"_orig_mod\.|'OptimizedModule' object"
+    r"torch\._(?:dynamo|inductor)\.exc\.\w{1,60}|BackendCompilerFailed|\"_orig_mod\.|'OptimizedModule' object"
     r"|\[__(?:graph_breaks|recompiles)\]"
 )
+COMPILER_WARNING = re.compile(r"torch\._dynamo hit config|WON'T CONVERT")
+# These compile as a matter of course, so their reports show the compiler whatever they are about.
+SERVING_ENGINES = ("vllm", "sglang", "lmdeploy", "aphrodite", "tensorrt_llm")
+ENGINE_IN_USE = re.compile(
+    rf"\b(?:{'|'.join(SERVING_ENGINES)})\b(?!==| {{2,}}\d)"
+)  # not in a list of packages
+# Two flags in a row, a command, a setting among others, or the marks of a log's line.
+NOT_A_SENTENCE = re.compile(
+    r"--[\w-]{1,60}+(?:[ =](?!and |or |with )[^\s-]\S{0,200}+)?[ \\]{1,20}--"
+    r"|^\W{0,40}(?:--\S*+(?: \S++)?[ \\]*+$|(?:python3?|vllm serve|docker run|export) )"
+    r"""|\w(?:=|["']: ?)[^\s,]{1,200}+, ?["']?\w{1,60}(?:=|["']:)"""
+    r'|\b(?:INFO|WARNING|ERROR|DEBUG)\b|\d\d:\d\d:\d\d|\.py(?::\d|", line)'
+    r"|disable torch compile by not using"  # SGLang's advice on any failure to capture a CUDA graph
+)
+# Every call of a compiled model passes through these.
+CALL_WRAPPERS = ("eval_frame.py", "external_utils.py")
 LAYERS = {"_dynamo": "Dynamo", "_inductor": "Inductor", "torchinductor": "Inductor"}
 SETTING_LINE = re.compile(r"^[- \t\u2022]*+(?:[A-Z_]{4,80}=\S*+$|dynamo_(?:config|backend):.*)", re.MULTILINE)
 # A name that comes up in one line only, and later than this, is named in passing.
@@ -55,11 +65,15 @@ NOT_IN_USE = re.compile(
     r" (?:(?:us(?:e|ing)|need|involve|any|related to|specific to|caused by) )?`?$"
 )
 
-WISH = re.compile(
-    r"\[(?:feature|rfc|proposal|question|docs?|usage|discussion|tracker|roadmap)\b|\bfeature request"
-    r"|^(?:feature|rfc|question)\b"
-    r"|^(?:\[[^\]]{1,40}\] ?){0,4}(?:how (?:to|do|can|does)|is there|is it possible|what|add|please add"
-    r"|would)\b|documentation"
+SURE_WISH = re.compile(
+    r"\[(?:feature|rfc|proposal|docs?|discussion|tracker|roadmap)\b|\bfeature request|^rfc\b"
+    r"|^(?:\[[^\]]{1,40}\] ?){0,4}(?:how (?:to|do i|can i)|is there a way|is it possible to|please add"
+    r"|add (?:support|an? (?:option|flag|way)))\b"
+)
+# A bug's title may read so too: "add with alpha ...", "what torch.compile returns ...".
+MAYBE_WISH = re.compile(
+    r"\[(?:question|usage)\b|^(?:feature|question)\b|documentation|\?$"
+    r"|^(?:\[[^\]]{1,40}\] ?){0,4}(?:how (?:do|can|does)|is there|is it possible|what|add|would)\b"
 )
 WISH_FORM = re.compile(
     r"^#{1,4} .{0,4}(?:the feature, motivation|feature request|the doc issue|motivation|questions? and help"
@@ -71,52 +85,81 @@ QUESTION = re.compile(
     r"|useful))\b"
 )
 FAULT = re.compile(r"\b(?:error|fail|crash|wrong|incorrect|broke|nan\b|mismatch|can(?:no|')t)")
+# "Slow" and "faster" are also in names: a slow tokenizer, Faster R-CNN.
 SPEED = re.compile(
-    r"\bslow(?:er|down|ly|ness)?\b|\bperf(?:ormance)?\b|speed-?\s?up|\blatency|throughput"
-    r"|compil(?:e|ation)[ -]time"
-    r"|takes? (?:too |very |so )?long|\bfaster\b|\boverhead\b(?<!reduce-overhead)"
+    r"\bslow(?:er|down|ly|ness|s)\b|\b(?:is|are|very|too|so|\w{1,20}ly) slow\b"
+    r"|\bslow(?:$|[,.:]| (?:compil|torch|infer|train|start|first|(?:when|with|on|in|for|after)\b))"
+    r"|\bfaster (?:than|with|in)\b|(?:\bnot?|n't|\bany|\bbe) faster"
+    r"|\bperf(?:ormance)?\b|speed-?\s?up|\blatency|throughput|compil(?:e|ation)[ -]time"
+    r"|takes? (?:too |very |so )?long|\boverhead\b(?<!reduce-overhead)"
 )
 
 
 def find_evidence(title: str, posts: list[Post]) -> list[str]:
     """Why the issue is about torch.compile; nothing if it isn't. `posts` are the ones that count."""
     evidence = []
-    if name := _name_in(title, f"{title}\n{posts[0].text}"):
+    context = f"{title}\n{posts[0].text}"
+    is_serving = _names_an_engine(context.lower())
+    if name := _name_in(title, context):
         evidence.append(f"the title says {name}")
     for post in posts:
-        for piece in post.pieces:
-            code = re.sub(r"(?m)^[ \t]*+#.*", "", piece.code)
-            if alias := TORCH_ALIAS.search(code):
-                code = re.sub(rf"(?<![\w.]){alias[1]}\.", "torch.", code)
-            code = IMPORTED_COMPILE.sub("from torch import compile", code)
-            if call := CALL.search(code) or ("import torch" in code and BARE_COMPILE.search(code)):
-                evidence.append(f"the code uses {call[0].strip(' =(')}")
-        evidence += _evidence_in_output(post.text)
-        if name := _name_in(SETTING_LINE.sub("", post.words), post.text):
+        evidence += filter(None, (_evidence_in_code(piece, is_serving) for piece in post.pieces))
+        evidence += _evidence_in_output(post.text, is_serving)
+        words = SETTING_LINE.sub("", post.words)
+        if is_serving:
+            words = "\n".join(filter(_is_a_sentence, words.split("\n")))
+        if name := _name_in(words, post.text):
             evidence.append(f"the text says {name}")
     return list(dict.fromkeys(evidence))[:8]
 
 
-def is_defect(title: str, post: Post, failure: ReportedFailure | None, has_script: bool) -> bool:
+def is_defect(title: str, post: Post, failure: ReportedFailure | None, script: Script | None) -> bool:
     title, words = title.lower(), post.words.lower()
-    kind = failure.kind if failure else None
-    if failure and (failure.type or failure.message) and has_script:
+    if script and failure and (failure.type or failure.message):
         return True
+    if script and script.is_runnable and script.compiles:
+        return states_a_failure(title, post, failure) or not _only_asks(title, words, failure)
     if WISH_FORM.search(words):
         return False
+    kind = failure.kind if failure else None
     if (failure and failure.type) or kind in ("crash", "hang"):
         return True
-    if kind in ("graph-break", "recompile") and has_script:
+    if script and kind in ("graph-break", "recompile"):
         return True
     if SPEED.search(title) and not FAULT.search(title):
         return False
-    if kind and has_script and (FAULT.search(title) or not WISH.search(title)):
+    if script and kind and FAULT.search(title):
         return True
-    is_asking = WISH.search(title) or title.endswith("?")
-    if is_asking:
+    if SURE_WISH.search(title) or MAYBE_WISH.search(title):
         return False
     is_called_a_bug = FAULT.search(title) or re.search("bug|regress|inconsisten|diverg|recompil", title)
-    return bool(is_called_a_bug) or not (QUESTION.search(words) or SPEED.search(words))
+    return bool((script and kind) or is_called_a_bug) or not (QUESTION.search(words) or SPEED.search(words))
+
+
+def _only_asks(title: str, words: str, guessed: ReportedFailure | None) -> bool:
+    """Whether it is surely a wish, a question or about speed. `guessed` is a failure that nobody stated."""
+    if WISH_FORM.search(words) or SPEED.search(re.sub(r"`[^`]*+`", "name", title)):
+        return True
+    if guessed:
+        return False
+    is_question = MAYBE_WISH.search(title) and QUESTION.search(words)
+    return bool(SURE_WISH.search(title) or is_question or "slower than" in words)
+
+
+def _evidence_in_code(piece: Piece, is_serving: bool) -> str | None:
+    references = "\n".join(piece.references)
+    if "torch" not in references:
+        references = references.replace(".compile()", "")  # Keras, JAX and LangGraph have such a method too
+    found = COMPILES.search(references) or (None if is_serving else CONFIGURES.search(references))
+    return f"the code uses {found[0].strip(' =(')}" if found else None
+
+
+def _names_an_engine(text: str) -> bool:
+    return any(name in text for name in SERVING_ENGINES) and bool(ENGINE_IN_USE.search(text))
+
+
+def _is_a_sentence(line: str) -> bool:
+    return " " in line.strip() and not NOT_A_SENTENCE.search(line)
 
 
 def _name_in(words: str, context: str) -> str | None:
@@ -140,13 +183,13 @@ def _name_in(words: str, context: str) -> str | None:
     return None if is_passing else names[0][0]
 
 
-def _evidence_in_output(text: str) -> list[str]:
+def _evidence_in_output(text: str, is_serving: bool) -> list[str]:
     evidence = []
-    if said := COMPILER_OUTPUT.search(text):
+    if said := COMPILER_OUTPUT.search(text) or (None if is_serving else COMPILER_WARNING.search(text)):
         evidence.append(f"the log shows {said[0]}")
     if COMPILER_PATH.search(text):
-        evidence += _frames(text)
-    if SWITCH.search(text):
+        evidence += _frames(text, is_serving)
+    if not is_serving and ("--" in text or "TORCH" in text) and SWITCH.search(text):
         lines = text.split("\n")
         commands = "\n".join(line for line, skip in zip(lines, mark_output(lines), strict=True) if not skip)
         if switch := SWITCH.search(commands):
@@ -154,7 +197,7 @@ def _evidence_in_output(text: str) -> list[str]:
     return evidence
 
 
-def _frames(text: str) -> list[str]:
+def _frames(text: str, is_serving: bool) -> list[str]:
     frames = [*FRAME.finditer(text), *filter(None, (SHORT_FRAME.match(line) for line in text.split("\n")))]
     layers = []
     previous = ""
@@ -162,6 +205,7 @@ def _frames(text: str) -> list[str]:
         path = frame[1] or ""
         # Optimisers and checkpoints pass through Dynamo's `disable`, and import it, with nothing compiled.
         is_bystander = previous.endswith("_compile.py") or frame[2] == "<module>"
+        is_bystander |= is_serving and path.endswith(CALL_WRAPPERS)
         if (found := COMPILER_PATH.search(path)) and not is_bystander:
             layers.append(LAYERS.get(found[1] or found[2], "AOTAutograd"))
         previous = path

@@ -2,6 +2,7 @@
 
 import re
 from itertools import islice
+from typing import Any
 
 from bot.reading.captions import set_apart
 from bot.reading.opinions import UNCOMPILED, Opinion, judgement
@@ -28,6 +29,14 @@ GPU = [
     ),
     re.compile(r"\b((?:RTX|GTX) ?[A\d]\d{3}(?: ?Ti)?|[AHVB][12]00|A10G?|L40S?|MI\d{3}X?)\b"),
 ]
+# collect_env, SGLang's check_env, and the `env` commands of diffusers, transformers and accelerate.
+GPU_AVAILABLE = re.compile(
+    r"(?:CUDA|XPU) available *+: (True|False)"
+    r"|PyTorch version \((?:GPU|accelerator)\?\): \S{1,60} \((\w{1,5})\)"
+)
+# Those reports ask about CUDA alone.
+OTHER_GPU = re.compile(r"\b(?:mps|xpu|rocm)\b")
+ON_OTHER_GPU = re.compile(r"""(?:device ?= ?|\.to\(|\.device\(|\bon (?:the )?)["'`]?(?:mps|xpu|rocm)\b""")
 OS = [
     re.compile(
         r"^[-*\u2022| ]{0,4}(?:OS|Platform)\** *+[:|]\** *+((?!dynamo|inductor)\w[^\n|]{2,100})", re.MULTILINE
@@ -84,15 +93,36 @@ def _described(title: str, text: str, words: str) -> ReportedEnvironment:
         if name != "python" and (version := _fine(each, versions.get(name)))
     }
     torch = versions.pop("torch", None)
+    gpu = _first(GPU[:2], text) or _first(GPU[2:], words)
     return ReportedEnvironment(
         torch=torch,
         python=versions.pop("python", None) or _python_in_paths(text),
         packages=versions,
         cuda=_cuda_of_build(torch) or _first(CUDA, text),
-        gpu=_first(GPU[:2], text) or _first(GPU[2:], words),
+        gpu=gpu,
+        has_gpu=_has_gpu(title, text, torch, gpu),
         os=_first(OS[:1], text) or _first(OS[1:], words),
         works_on=works_on,
     )
+
+
+def _has_gpu(title: str, text: str, torch: str | None, gpu: str | None) -> bool | None:
+    """Whether the reporter's torch could use a GPU. A build for CUDA says nothing: it is pip's default."""
+    answers = [found[1] or found[2] for found in GPU_AVAILABLE.finditer(text)]
+    if any(answer not in ("False", "NA") for answer in answers):
+        return True
+    if OTHER_GPU.search(title.lower()) or _runs_on_other_gpu(text.lower()):
+        return True
+    # A machine's GPU is listed also where torch can't use it.
+    if "False" in answers or "+cpu" in (torch or ""):
+        return False
+    return True if gpu else None
+
+
+def _runs_on_other_gpu(text: str) -> bool:
+    lines = (line for line in text.split("\n") if "mps" in line or "xpu" in line or "rocm" in line)
+    # A line with `else` only takes one if there is one.
+    return any(ON_OTHER_GPU.search(line) and " else " not in line for line in lines)
 
 
 def read_commit(torch: str | None, post: Post) -> str | None:
@@ -103,7 +133,7 @@ def read_commit(torch: str | None, post: Post) -> str | None:
 
 def merge(environments: list[ReportedEnvironment]) -> ReportedEnvironment:
     """Each value from the first that gives it."""
-    values: dict[str, str] = {}
+    values: dict[str, Any] = {}
     packages: dict[str, str] = {}
     works_on: dict[str, str] = {}
     for each in reversed(environments):

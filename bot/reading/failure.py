@@ -9,6 +9,11 @@ from workers.messages import Kind, ReportedFailure
 
 RESULT = r"(?:result|output|value|answer|number|numeric|grad|gradient|shape|dtype|stride|loss|image)s?"
 SEVERAL_GRAPHS = r"\b(?:as|into|in|counts?|gets?|gives|produces) (?:two|three|[2-9]|several) (?:sub)?graphs"
+# What follows a verb that has no object: "it freezes on ...", but not "it freezes constants".
+NO_OBJECT = (
+    r"(?= ?(?:[^\w `'\"-]|$)| (?:at|on|in|when|while|during|after|before|for|forever|with|without|if|and"
+    r"|under|until|from|here|there|\w{1,20}ly|(?:my|the) (?:machine|computer|system|process))\b)"
+)
 # In order: "wrong results after a graph break" is about the results.
 WORDINGS: list[tuple[Kind, str]] = [
     (
@@ -19,9 +24,8 @@ WORDINGS: list[tuple[Kind, str]] = [
     ),
     (
         "hang",
-        r"\bhang(?:s|ing)?\b|\bhung\b|deadlock|\bfreezes\b(?! (?:the|all|its|my|some|layer|weight|param))"
-        r"|(?<!'m )(?<!\bam )(?<!'re )(?<!'ve been )\bstuck\b"
-        r"|never (?:finish|return|end|complete)|infinite loop",
+        r"\bhang(?:s|ing)?\b|\bhung\b|deadlock|\bstuck\b|never (?:finish|complete)|infinite loop"
+        rf"|\b(?:freezes|never (?:return|end)s?){NO_OBJECT}",
     ),
     (
         "wrong-result",
@@ -46,15 +50,19 @@ VAGUE_WRONGNESS = re.compile(
     r"|ignores?\b|"
     r"nans?\b|no effect|(?:not|n't) (?:match|equal|preserve|respect|update|raise)|drops|loses)"
 )
-TWO_VALUES = re.compile(
-    r"\bexpected:? \S{1,40},? (?:but )?(?:got|actual)|\b(?:returns|gives|prints) \S{1,40} instead of"
-    r"|\beager (?:mode )?(?:returns|gives|prints) [^\n]{1,60}"
-    r"compile\w? (?:\w{1,12} )?(?:returns|gives|prints)"
-)
-# "Called with different shapes" is about what goes in.
-VARIED_INPUTS = re.compile(
+# These only sound like a failure: "called with different shapes", "I am stuck", "the loss is stuck".
+LOOKALIKES = re.compile(
     r"\b(?:with|for|on|across|of|using|over) (?:a |two )?different"
     r"(?= (?:\w{1,20} )?(?:shape|size|dtype|stride|length|input|number|image|batch|resolution))"
+    r"|\b(?:i|we|loss|accuracy)(?:'\w\w?)? "
+    r"(?:(?:am|are|is|was|have|been|got|gets?|still|now|a bit|\w{1,20}ly) ){0,3}stuck"
+)
+INTERMITTENT = re.compile(
+    r"\b(?:flak(?:y|iness)\b|intermittent|sporadic|sometimes|occasional|non-?deterministic|now and then"
+    r"|randomly|(?:at|is|seems) random\b|random (?:fail|crash|error|segf|hang|nan)"
+    r"|(?:not|(?:do|does|is)n't) (?:\w{1,12} )?(?:always|every)|(?:some|most|half) (?:of )?(?:the )?runs\b"
+    r"|\d\d?% of (?:the )?(?:time|runs)|(?:once|one|two|\d{1,3}) (?:(?:run|time)s? (?:in|of)|in|out of) "
+    r"(?:every |about )?(?:\d{1,4}(?!\.\d)|a few|two|three|four|five|ten)\b)"
 )
 EAGER = re.compile(
     r"(?:(?:in|with|the|output|error|result|of|from) ){0,4}\(?"
@@ -68,6 +76,9 @@ A_VALUE = re.compile(
 )
 IGNORED = re.compile(r"^Exception ignored .*\nTraceback .*\n(?: .*\n)*+.*", re.MULTILINE)
 NOT_WHAT_HAPPENS = re.compile(r"^expected(?: \w{1,12})?$|\bused to (?:get|raise|give|fail)|^previously\b")
+DOES_NOT_WORK = re.compile(
+    r"(?:\bnot|n't|\bno longer) (?:work|compile|run)|\bbroken?\b|\bwrong|incorrect|mismatch|\bnans?\b"
+)
 VAGUE_ERROR = re.compile(
     r"error|exception|\bfail|crash|\braises?\b|\bthrows?\b|can(?:no|')t (?:be )?(?:compile|trace)"
 )
@@ -118,7 +129,7 @@ WISHED_FOR = re.compile(
     r"\b(?:should|not|n't|catch\w*|handl\w+|instead of|except)\b(?: \w+){0,2} `?$", re.IGNORECASE
 )
 HEADING = re.compile(r"^#.*", re.MULTILINE)
-DEMANDS_ONE_GRAPH = re.compile(r"^[^#\n]*?(?:fullgraph|nopython) ?= ?True", re.MULTILINE)
+DEMANDS_ONE_GRAPH = re.compile(r"(?:fullgraph|nopython) ?= ?True")
 COMPARISON = re.compile(
     r"(?:Tensor-likes|Scalars|Arrays) are not (?:close|equal|almost)|Not equal to tolerance"
     r"|values for attribute"
@@ -159,6 +170,24 @@ def read_failure(title: str, post: Post, script: str | None) -> ReportedFailure 
         return ReportedFailure(type=named[0], chain=[named[0]])
     kind = _kind_without_a_name(title, post, logged)
     return _without_exception(kind, post, script) if kind else None
+
+
+def states_a_failure(title: str, post: Post, failure: ReportedFailure | None) -> bool:
+    """Whether the author complains of a failure in so many words, so that it is no guess of ours."""
+    if failure and failure.kind != "wrong-result":
+        return True
+    words = f"{title}\n{HEADING.sub('', post.words)}".lower()
+    return (
+        bool(_kinds_in_words(title))
+        or "wrong-result" in _kinds_in_words(words)
+        or _is_affirmed(DOES_NOT_WORK, words)
+        or _is_affirmed(VAGUE_ERROR, words)
+    )
+
+
+def is_intermittent(title: str, posts: list[Post]) -> bool:
+    """Whether the failure is said to come only now and then."""
+    return any(INTERMITTENT.search(words.lower()) for words in [title, *(post.words for post in posts)])
 
 
 def _is_only_talked_of(post: Post) -> bool:
@@ -226,8 +255,8 @@ def _is_graph_break(raised: Raised, title_kind: Kind | None, title: str, post: P
 
 
 def _kind_without_a_name(title: str, post: Post, logged: Kind | None) -> Kind | None:
-    title = VARIED_INPUTS.sub("", title.lower())
-    words = VARIED_INPUTS.sub("", HEADING.sub("", post.words.lower()))
+    title = LOOKALIKES.sub("", title.lower())
+    words = LOOKALIKES.sub("", HEADING.sub("", post.words.lower()))
     if logged in ("recompile", "graph-break") and "wrong-result" not in _kinds_in_words(words):
         return logged
     if "Traceback (most recent call last)" in post.text:  # cut off before its exception
@@ -247,14 +276,12 @@ def _kind_without_a_name(title: str, post: Post, logged: Kind | None) -> Kind | 
         return worded[0]
     if _is_affirmed(VAGUE_ERROR, words):
         return "error"
-    if TWO_VALUES.search(f"{title}\n{words}"):
-        return "wrong-result"
     # Output that is shown and is no error is shown because it is wrong.
     return "wrong-result" if post.pieces and (post.shows_output or VAGUE_WRONGNESS.search(words)) else None
 
 
 def _kinds_in_words(words: str) -> list[Kind]:
-    words = VARIED_INPUTS.sub("", words.lower())
+    words = LOOKALIKES.sub("", words.lower())
     return [kind for kind, wording in WORDINGS if _is_affirmed(re.compile(wording), words)]
 
 

@@ -11,6 +11,13 @@ FINE = re.compile(
     r"|\b(?:it|this|that|still) (?:compile[sd]|ran)\b"
     r"|\b(?:is|was|been|seems(?: to be)?) (?:already )?fixed\b"
 )
+# These hold one of those words in another sense: "I am working with", "the backward pass", "fine-tuning".
+OTHER_SENSE = re.compile(
+    r"\b(?:i|we|while|when)(?:'\w\w?)? "
+    r"(?:(?:am|are|was|were|have|had|been|also|still|now|\w{1,20}ly) ){0,3}work\w*"
+    r"|^\W*(?:currently )?working with\b|\b(?:at|my|our) work\b|\bwork\w* around\b"
+    r"|\b(?:forward|backward|fusion|graph) pass\w*|\bfine[- ](?:tun|grain)|successfully installed"
+)
 BROKEN = re.compile(
     r"\bfail|\bbroke|\bbreaks?\b|\bbad\b|\bcrash|\berror|\bbug\b|\brepro|regress|\bwrong|incorrect|\bhappen"
     r"|\braise|\boccur|\bproblem|\bissue\b|\baffected|\bpresent\b|segfault|\bhangs\b|\bstarted\b|\u274c"
@@ -32,7 +39,6 @@ CONTRAST = re.compile(
     r"^(.*),? but (?:not|does|did|it does) (?:on|in|with) (?:\w{1,15}+ ?)?\W{0,3}\Z", re.MULTILINE
 )
 UNCOMPILED = re.compile(r"\beager|without (?:`?torch.)?compil|uncompiled")
-HEARSAY = re.compile(r"\b(?:thought|supposed|should|claims?)\b")
 A_BOUND = re.compile(
     r"(?:(?<![-=])[<>]=?|\b(?:before|until|prior to|requires?|e\.g\.,?|than"
     r"|will be \w+ in)) ?(?:\w{1,12}+ ?){0,2}$"
@@ -79,13 +85,14 @@ def opinion_of(text: str, start: int, end: int) -> Opinion:
         return OPPOSITE.get(judgement(contrast[1]), Opinion.NONE)
     if opinion is Opinion.FINE and judgement(before) is Opinion.BROKEN:
         return Opinion.BROKEN
-    if opinion is Opinion.FINE and (UNCOMPILED.search(f"{before} {after}") or HEARSAY.search(before)):
+    if opinion is Opinion.FINE and UNCOMPILED.search(f"{before} {after}"):
         return Opinion.NONE
     return opinion or (Opinion.BROKEN if MOVED_TO.search(before) else Opinion.NONE)
 
 
 def judgement(words: str) -> Opinion | None:
     """By the last word that judges, as in "it worked and now fails"."""
+    words = OTHER_SENSE.sub("", words)
     fine, broken = list(FINE.finditer(words)), list(BROKEN.finditer(words))
     if not fine and not broken:
         return None

@@ -1,13 +1,15 @@
 """One post of a thread, taken apart once for all that reads it."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from bot.reading.blocks import Block, split_blocks
 from bot.reading.logs import mark_output
 from bot.reading.snippets.pieces import Piece, find_pieces, make_piece
 from bot.reading.snippets.runs import find_runs
+from bot.reading.snippets.usage import effective_lines
 from bot.reading.text import clean
 
 # Joining pieces compares each with each.
@@ -55,6 +57,27 @@ def take_script(body: str) -> Post:
     comments = [line.lstrip("# ")[:LONGEST_PARAGRAPH] for line in lines if line.lstrip().startswith("#")]
     words = "\n".join(comments)
     return Post(None, words, words, [make_piece(text, [], Block(lines, is_fenced=True), "")], False)
+
+
+def without_idle_code(post: Post, unused: Container[str]) -> Post:
+    """The post, less what makes no difference to its code: comments, `unused` definitions, chosen names."""
+    lines = post.text.split("\n")
+    unindented = "\n".join(["", *(line.strip() for line in lines), ""]) if post.pieces else ""
+    position = 0
+    for piece in post.pieces:
+        written = "\n".join(["", *(line.strip() for line in piece.code.split("\n")), ""])
+        found = unindented.find(written, position) if piece.is_sound else -1
+        if found >= 0:
+            first, effective = unindented.count("\n", 0, found), effective_lines(piece.code, unused)
+            lines[first : first + len(effective)] = [_unnamed(line, piece.defines) for line in effective]
+            position = found + len(written) - 1
+    return replace(post, text="\n".join(lines))
+
+
+def _unnamed(line: str, names: frozenset[str]) -> str:
+    return (
+        re.sub(r"(?<![\w.])\w++", lambda word: "_" if word[0] in names else word[0], line) if names else line
+    )
 
 
 def _without_comments(text: str) -> str:

@@ -5,15 +5,16 @@ import re
 from bot.reading.backends import third_party_backend
 from bot.reading.classify import find_evidence, is_defect
 from bot.reading.environment import merge, read_commit, read_environment
-from bot.reading.failure import read_failure
-from bot.reading.posts import Post, take_apart, take_script
+from bot.reading.failure import is_intermittent, read_failure
+from bot.reading.posts import Post, take_apart, take_script, without_idle_code
 from bot.reading.report import Issue, Report
-from bot.reading.snippets.choice import COMPILES, choose_script
+from bot.reading.snippets.choice import choose_script, find_repro
 from bot.reading.snippets.completion import Script, complete
 from bot.reading.text import MAX_COMMENTS, clean, refuse_oversize
+from bot.reading.tracebacks import NAMED
 from bot.reading.variables import read_variables
 from workers.known import fitting
-from workers.messages import ReportedFailure
+from workers.messages import ReportedEnvironment, ReportedFailure
 
 LONGEST_TITLE = 2000  # GitHub allows 256; a text file's first line may be a whole log
 SCRIPT_LINK = re.compile(
@@ -42,11 +43,17 @@ def read_issue(issue: Issue) -> Report:
 
     # The reporter speaks first. Of the others, only who gave the script adds to what the reporter left out.
     own = [post for post in comments if post.author is not None and post.author == issue.author]
-    posts = [opening, *own, *([] if any(source is post for post in [opening, *own]) else [source])]
-    environment = merge([read_environment(title if post is opening else "", post) for post in posts])
-    failure = _failure(title, posts, script)
+    written = [opening, *own, *([] if any(source is post for post in [opening, *own]) else [source])]
+    posts = [without_idle_code(post, script.unused if script else ()) for post in written]
+    # Comments in code count only for what is said nowhere else: torch's version, and an exception.
+    environment = _environment(title, posts)
+    if environment.torch is None and posts != written and (noted := _environment(title, written)).torch:
+        environment = noted
+    failure = None if issue.is_script else _failure(title, posts, script)  # a file's only words are comments
+    if failure is None or (failure.kind == "error" and not failure.type):
+        failure = _quoted_exception(title, written, script) or failure
     told = "\n".join([title, *(post.text for post in posts)])
-    evidence = find_evidence(title, posts)
+    evidence = find_evidence(title, written)
     return Report(
         is_compile=bool(evidence),
         evidence=evidence,
@@ -58,11 +65,12 @@ def read_issue(issue: Issue) -> Report:
         syntax_error=script.syntax_error if script else None,
         script_link=not (script and script.is_runnable)
         and any(SCRIPT_LINK.search(post.text) for post in posts),
-        variables=read_variables(source.text),
+        variables=read_variables(posts[written.index(source)].text),
         failure=failure,
+        intermittent=not issue.is_script and is_intermittent(title, posts),
         known_failures=[each.name for each in fitting(failure, told)],
         backend=third_party_backend(title, told),
-        is_defect=issue.is_script or is_defect(title, opening, failure, has_script=script is not None),
+        is_defect=issue.is_script or is_defect(title, opening, failure, script),
     )
 
 
@@ -76,20 +84,40 @@ def _best_script(opening: Post, comments: list[Post]) -> tuple[Script | None, Po
     best: Script | None = None
     source, best_rank = opening, (False, False, False)
     for post in [opening, *comments]:
-        script = choose_script(post.pieces, is_reply=post is not opening)
+        script = choose_script(post, is_reply=post is not opening)
         if script is None:
             continue
-        rank = (True, script.is_runnable, script.is_runnable and bool(COMPILES.search(script.code)))
+        rank = (True, script.is_runnable, script.is_runnable and script.compiles)
         if rank > best_rank:
             best, source, best_rank = script, post, rank
         if all(rank):
             break
+    if best and best.is_repro:
+        return best, source
+    # A cure would pass, so it doesn't stand in for a script of the reporter's that only lacks something.
+    is_whole_script = (
+        best
+        and best.compiles
+        and any(piece.has_imports and piece.code in best.code for piece in source.pieces)
+    )
+    for post in [opening, *comments]:
+        if script := find_repro(post, is_reply=post is not opening, allow_cures=not is_whole_script):
+            return script, post
     return best, source
+
+
+def _environment(title: str, posts: list[Post]) -> ReportedEnvironment:
+    return merge([read_environment("" if index else title, post) for index, post in enumerate(posts)])
+
+
+def _quoted_exception(title: str, posts: list[Post], script: Script | None) -> ReportedFailure | None:
+    failure = _failure(title, posts, script) if any(NAMED.search(post.text) for post in posts) else None
+    return failure if failure and failure.type else None
 
 
 def _failure(title: str, posts: list[Post], script: Script | None) -> ReportedFailure | None:
     """The opening post's failure; a later post's where the opening one only says that something fails."""
-    code = script.code if script else None
+    code = script.effective_code if script else None
     first = read_failure(title, posts[0], code)
     if first is not None and (first.type or first.kind != "error"):
         return first

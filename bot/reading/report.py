@@ -37,6 +37,7 @@ class Report(BaseModel):
     script_link: bool = False  # the script is behind a link, which we never fetch
     variables: dict[str, str] = {}
     failure: ReportedFailure | None = None
+    intermittent: bool = False  # the reporter says that it fails only now and then
     known_failures: list[str] = []  # those whose signature it has
     backend: str | None = None  # another project's compiler, where it is in use
     is_defect: bool = True  # False for a question, a wish or a complaint of speed

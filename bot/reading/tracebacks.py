@@ -45,10 +45,6 @@ NOT_A_MESSAGE = re.compile(
     r'|target: |File "|Traceback'
 )
 MARKED_LINE = re.compile(r"(?:-{1,6}>|\u2502 \u2771) {0,4}\d{1,6} (.*)")
-# What a script prints of an exception that it caught: "compiled failed: KeyError('a')".
-PRINTED_REPR = re.compile(
-    rf"""([\w\[\] .-]{{0,60}}\b(?i:failed|raised|error|exception):? {CLASS})\((["'])(.*)\2\)"""
-)
 TRACED_STACK_END = re.compile(r"```|Set (?:TORCH|torch)|You can suppress|Traceback \(most")
 LONGEST_MESSAGE = 1000
 SLIPS = (["NameError"], ["SyntaxError"], ["IndentationError"])
@@ -87,7 +83,7 @@ def find_exception(text: str, title: str = "") -> Raised | None:
     if not HINT.search(text) and 'File "' not in text:
         return None
     # The log of a graph break quotes an exception that Dynamo caught.
-    lines = [_as_raised(without_prefix(line)) for line in text.split("\n") if "[__graph_breaks]" not in line]
+    lines = [without_prefix(line) for line in text.split("\n") if "[__graph_breaks]" not in line]
     heads = list(islice(_heads(lines), MAX_EXCEPTIONS))
     found = []
     index = 0
@@ -102,11 +98,6 @@ def find_exception(text: str, title: str = "") -> Raised | None:
     # People quote the message first, and give its traceback further down.
     same = [each for each in shown if first and each.chain[-1] == first.chain[-1]]
     return next((each for each in same if each.setting is Setting.AFTER_FRAMES), first)
-
-
-def _as_raised(line: str) -> str:
-    printed = PRINTED_REPR.fullmatch(line) if line.endswith(("')", '")')) else None
-    return f"{printed[1]}: {printed[3]}" if printed else line
 
 
 def _read_chain(heads: list[_Head], index: int, lines: list[str]) -> tuple[Raised, int]:

@@ -26,9 +26,6 @@ CURES = re.compile(
     r"work-?around|\bworks\b|\bpasses\b|\bfix(?:es|ed)\b|goes away|disappears|avoids?\b|\balso tried",
     re.IGNORECASE,
 )
-THEN_CURES = re.compile(
-    r"(?:works|passes|fixes|solves|avoids|makes .{0,40}(?:go away|work|pass|disappear))\b"
-)
 LONGEST_COMMAND = 2000
 
 
@@ -62,9 +59,8 @@ def _without_a_command(line: str) -> str:
 def _is_cure(lines: list[str], position: int) -> bool:
     lead = lead_of(lines, position)
     is_another_run = COMMAND.search(lead) and "#" in lead  # its comment is about itself
-    tail = next(filter(None, lines[position + 1 : position + 3]), "")
     line = lines[position]
     remark = line if "`" in line else line.partition("#")[2]
     return judgement(remark.lower()) is Opinion.FINE or bool(
-        CURES.search(line) or (CURES.search(lead) and not is_another_run) or THEN_CURES.match(tail)
+        CURES.search(line) or (CURES.search(lead) and not is_another_run)
     )

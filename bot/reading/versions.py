@@ -35,7 +35,6 @@ NAME_BEFORE = re.compile(
       |\b(?:nightly|stable|release|build|cpu)\b){0,12}?v?)$""",
     re.VERBOSE,
 )
-FENCED_ANSWER = re.compile(r"### versions\n{1,3}```\w{0,9}\nv?$")
 PRINTED_VERSION = re.compile(r"\b(\w{1,30})\.__version__[)\"'; ]{0,6}\n['\"]?$")
 PIP_SHOW = re.compile(r"\bname: ([\w.-]{1,40})\nversion: $")
 NOT_A_VERSION_AFTER = re.compile(
@@ -102,8 +101,6 @@ def _named_mention(found: re.Match[str]) -> Mention | None:
     # A session has the question on the line before, and a form has it as a heading.
     if printed := PRINTED_VERSION.search(window):
         return _checked(Mention(printed[1], found[0], Form.LISTING))
-    if FENCED_ANSWER.search(window) and found[0].startswith("2."):
-        return Mention("torch", found[0], Form.LISTING)
     heading = window.rstrip("v \n").rpartition("\n")[2]
     return _after_its_name(found, heading) if heading.endswith(("version", "version:")) else None
 

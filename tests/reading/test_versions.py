@@ -19,7 +19,6 @@ SAYINGS = [
     ('uv pip install "torch==2.6.0"', "2.6.0", None),
     ("image pytorch/pytorch:2.5.1-cuda12.4-cudnn9-runtime", "2.5.1", None),
     ("### PyTorch version\n\n2.4.1", "2.4.1", None),
-    ("### Versions\n\n```\n2.4.1\n```", "2.4.1", None),
     ("Env: Python 3.11, torch 2.10.0, Linux", "2.10.0", None),
     ("torchvision 0.19.0 and galore-torch==1.0", None, None),
     ("It needs torch>=2.1.", None, None),
@@ -45,6 +44,15 @@ SAYINGS = [
     ("torch 2.6.0 (also 2.7.1)", "2.6.0", None),
     ("Works on 2.4.0 and 2.4.1, fails on 2.5.0.", "2.5.0", "2.4.0"),
     ("It started after we upgraded to 2.7.", "2.7", None),
+    ("I am working with torch 2.5.1.", "2.5.1", None),
+    ("We've been working on torch 2.5.1 for a month.", "2.5.1", None),
+    ("I currently work with 2.5.1.", "2.5.1", None),
+    ("Working with torch 2.5.1, I met this.", "2.5.1", None),
+    ("Seen while working with PyTorch 2.5.1.", "2.5.1", None),
+    ("I am fine-tuning with torch 2.5.1.", "2.5.1", None),
+    ("This is the backward pass on torch 2.5.1.", "2.5.1", None),
+    ("It was working with torch 2.4.1. I am working with torch 2.5.1.", "2.5.1", "2.4.1"),
+    ("It has been working on 2.4.1, and stopped working on 2.5.1.", "2.5.1", "2.4.1"),
 ]
 
 

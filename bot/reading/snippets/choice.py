@@ -1,18 +1,16 @@
 """Which of a post's pieces are its script."""
 
 import re
+from itertools import pairwise
 
-from bot.reading.opinions import UNCOMPILED
+from bot.reading.logs import FRAME
+from bot.reading.posts import Post
 from bot.reading.snippets.completion import Script, complete
 from bot.reading.snippets.imports import import_for
 from bot.reading.snippets.modules import inline_modules
 from bot.reading.snippets.pieces import Piece
+from bot.reading.snippets.usage import effective_lines, usage_of
 
-COMPILES = re.compile(
-    r"^[^#\n]{0,300}?(?:torch\.compile\b|dynamo\.(?:optimize|export|explain)\b|\.compile\((?:\)|[a-z_]+=)"
-    r"|compile_repeated_blocks|dynamo_backend|torch_compile|\baot_\w{1,30}\(|run_repro\(|aoti_compile)",
-    re.MULTILINE,
-)
 CALLED_A_REPRO = re.compile(
     r"repro|\bMRE\b|\bMWE\b|minimal|minified|script|snippet|(?<!for )example|test ?case|following code"
     r"|code below"
@@ -39,37 +37,52 @@ OTHER_SECTION = re.compile(
     r"\bfix|solution|propos|root cause|analysis|alternative|work-?around|versions|environment|system info",
     re.IGNORECASE,
 )
-# The words after a fence are about it when they finish its sentence, or point back.
-POINTS_BACK = r"(?:(?:[Tt]his|[Tt]he above|[Ii]t|which|that)(?: code| script| one)? )?"
-THEN_WORKS = re.compile(
-    rf"{POINTS_BACK}(?:works|passes|succeeds|(?:runs|compiles|is) (?:just )?(?:fine|ok))\b[^:]*"
-)
-THEN_FAILS = re.compile(rf"{POINTS_BACK}(?:fails|raises|throws|crashes|errors|breaks)\b")
-MARKED_AS_WORKING = re.compile(r"# ?(?:this )?(?:works|working|ok|good|passes)\b.*", re.IGNORECASE)
-CALLED_NECESSARY = re.compile(
-    r"\bonly (?:fails|happens|occurs|breaks|crashes|repro\w*) (?:when|with|if|after)"
-    r"|(?:needed|required|necessary) to (?:repro|trigger)",
-    re.IGNORECASE,
-)
 ADVICE = re.compile(r"\b(?:you (?:can|could|should|need)|(?:can|could) you|try)\b", re.IGNORECASE)
 SETTINGS_ONLY = re.compile(r"(?:(?:import |from |[\w.]*config\.|os\.environ)[^;\n]*+\n|#.*\n|\n)*+")
 USES_A_FRAMEWORK = re.compile(r"\b(?:torch|nn|F)\.\w|\.from_pretrained\(")
 
 
-def choose_script(pieces: list[Piece], is_reply: bool) -> Script | None:
-    if is_reply:
-        # Most code in a reply is advice.
-        pieces = [piece for piece in pieces if not _is_cure(piece) and not ADVICE.search(piece.lead)]
+def choose_script(post: Post, is_reply: bool) -> Script | None:
+    """The script that a post offers, going by its code and by what is said of it."""
+    pieces = [piece for piece in post.pieces if not (is_reply and _is_advice(piece))]
     candidates = [index for index, piece in enumerate(pieces) if _could_be_script(piece, pieces[:index])]
-    if not candidates:
-        return None
-    best = max(candidates, key=lambda index: _merit(pieces[index], pieces[:index]))
+    return _assemble(pieces, _ranked(candidates, pieces, post.text)[0]) if candidates else None
+
+
+def find_repro(post: Post, is_reply: bool, allow_cures: bool) -> Script | None:
+    """The best script that can be run and compiles something, whatever else is said of it."""
+    pieces, is_cure = post.pieces, _is_advice if is_reply else _is_cure
+    candidates = [
+        index
+        for index, piece in enumerate(pieces)
+        if piece.is_sound
+        and (allow_cures or not is_cure(piece))
+        and any(each.compiles for each in _with_definitions(piece, pieces[:index]))
+    ]
+    scripts = (_assemble(pieces, index) for index in _ranked(candidates, pieces, post.text))
+    return next((script for script in scripts if script.is_repro), None)
+
+
+def _ranked(candidates: list[int], pieces: list[Piece], text: str) -> list[int]:
+    """The best first. Of variants that are alike in merit, the one that the traceback quotes most failed."""
+    if len(candidates) < 2:
+        return candidates
+    quoted = {source.strip() for line, source in pairwise(text.split("\n")) if FRAME.search(line)} - {""}
+
+    def rank(index: int) -> tuple[int, int]:
+        lines = map(str.strip, pieces[index].code.split("\n"))
+        return _merit(pieces[index], pieces[:index]), len(quoted.intersection(lines))
+
+    return sorted(candidates, key=rank, reverse=True)
+
+
+def _assemble(pieces: list[Piece], best: int) -> Script:
+    """The piece at `best`, joined to those that belong to it."""
     chosen = _with_definitions(pieces[best], pieces[:best])
     joined = [*chosen, *_cells_before(pieces[: best + 1])]
     if _lacks(joined) <= _lacks(chosen):
         chosen = [piece for piece in pieces if any(piece is each for each in joined)]
     chosen += _sequels(chosen, pieces[best + 1 :])
-    chosen[:0] = [piece for piece in pieces if piece not in chosen and _is_needed_setting(piece)]
     repairs = list(dict.fromkeys(repair for piece in chosen for repair in piece.repairs))
     if len(chosen) > 1:
         repairs.insert(0, f"Joined {len(chosen)} blocks of code.")
@@ -91,19 +104,9 @@ def _is_cure(piece: Piece) -> bool:
     return bool(CALLED_A_CURE.search(last_sentence)) and not is_failing
 
 
-def _is_said_to_work(piece: Piece) -> bool:
-    """By its first comment or the words after it. Less sure than its lead: they may mean a part of it."""
-    sentence = re.split(r"[.!?] ", piece.tail)[0]
-    said = MARKED_AS_WORKING.match(piece.code) or THEN_WORKS.fullmatch(sentence)
-    if said is None:
-        return False
-    words = said[0].lower()
-    return not (CALLED_FAILING.search(words) or UNCOMPILED.search(words) or " but " in words)
-
-
-def _is_needed_setting(piece: Piece) -> bool:
-    is_setting = piece.is_sound and SETTINGS_ONLY.fullmatch(piece.code + "\n")
-    return bool(is_setting and CALLED_NECESSARY.search(piece.lead))
+def _is_advice(piece: Piece) -> bool:
+    """Whether a reply's code is for the reporter to try, as most is."""
+    return _is_cure(piece) or bool(ADVICE.search(piece.lead))
 
 
 def _is_aside(piece: Piece) -> bool:
@@ -119,17 +122,17 @@ def _could_be_script(piece: Piece, earlier: list[Piece]) -> bool:
     if SETTINGS_ONLY.fullmatch(code + "\n"):
         # An import can be all that it takes to fail.
         return piece.is_fenced and not piece.needs and " = " not in code and _is_offered(piece)
-    only_asks_a_version = code.count("\n") < 3 and "__version__" in code and not COMPILES.search(code)
+    only_asks_a_version = code.count("\n") < 3 and "__version__" in code and not piece.compiles
     if "(" not in code or only_asks_a_version:
         return False
     if piece.has_imports:
-        return piece.acts or not piece.is_sound or bool(COMPILES.search(code)) or not _is_aside(piece)
+        return piece.acts or not piece.is_sound or piece.compiles or not _is_aside(piece)
     if _is_aside(piece):
         return False
     is_whole = piece.is_sound and not _lacks(_with_definitions(piece, earlier))
     if piece.is_remark:
-        return is_whole and any(COMPILES.search(each.code) for each in _with_definitions(piece, earlier))
-    if COMPILES.search(code):
+        return is_whole and any(each.compiles for each in _with_definitions(piece, earlier))
+    if piece.compiles:
         return is_whole or "\n" in code or _is_offered(piece)
     if is_whole:
         return bool(USES_A_FRAMEWORK.search(code)) and (piece.acts or _is_offered(piece))
@@ -145,12 +148,11 @@ def _is_offered(piece: Piece) -> bool:
 def _merit(piece: Piece, earlier: list[Piece]) -> int:
     joined = _with_definitions(piece, earlier)
     return (
-        6 * any(COMPILES.search(each.code) for each in joined)
+        6 * any(each.compiles for each in joined)
         + 4 * (piece.is_sound and not _lacks(joined))
         + 3 * piece.acts
         + 2 * piece.has_imports
         + 1 * _is_offered(piece)
-        - 3 * _is_said_to_work(piece)
         - 7 * _is_aside(piece)
     )
 
@@ -175,7 +177,7 @@ def _cells_before(pieces: list[Piece]) -> list[Piece]:
     for piece in reversed(pieces[:-1]):
         if cells[-1].has_imports or cells[-1].lead or not cells[-1].is_fenced:
             break
-        is_variant = COMPILES.search(piece.code) or any(piece.defines & cell.defines for cell in cells)
+        is_variant = piece.compiles or any(piece.defines & cell.defines for cell in cells)
         if not piece.is_sound or is_variant or _is_aside(piece):
             break
         cells.append(piece)
@@ -186,19 +188,30 @@ def _sequels(chosen: list[Piece], later: list[Piece]) -> list[Piece]:
     """The later pieces that carry a script on: they use its names, and lack none."""
     script = list(chosen)
     for piece in later:
-        if not piece.is_sound or _is_aside(piece) or any(piece.defines & each.defines for each in script):
+        if not piece.acts or any(piece.defines & each.defines for each in script):
             continue
         own_names = {name for each in script for name in each.binds if not import_for(name, each.code)}
-        is_dependent = piece.needs & own_names and _lacks([*script, piece]) <= _lacks(script)
+        if not (piece.needs & own_names and _lacks([*script, piece]) <= _lacks(script)):
+            continue
         goes_on = len(script) > len(chosen) or _ends_open(script[-1]) or _announces_failure(piece)
-        if piece.acts and is_dependent and goes_on:
+        # Whatever is said of it, the first call of a compiled function is needed.
+        if (goes_on and not _is_aside(piece)) or (
+            not _runs_compiler(script) and _runs_compiler([*script, piece])
+        ):
             script.append(piece)
     return script[len(chosen) :]
 
 
+def _runs_compiler(pieces: list[Piece]) -> bool:
+    usage = usage_of("\n\n".join(piece.code for piece in pieces))
+    return usage is not None and usage.runs_compiler
+
+
 def _ends_open(piece: Piece) -> bool:
     """Whether it ends by defining or compiling something, with nothing left to use it."""
-    last_statement = "".join(re.findall(r"^[^\s#)\]}].*", piece.code, re.MULTILINE)[-1:])
+    usage = usage_of(piece.code)
+    lines = effective_lines(piece.code, usage.unused if usage and piece.runs_compiler else ())
+    last_statement = next((line for line in reversed(lines) if line[:1] not in " \t)]}"), "")
     is_compiled_only = re.fullmatch(r"[\w.]++ = torch\.compile\((?:(?!\)\().)*+", last_statement)
     is_input = re.match(r"[\w, ]++= torch\.(?:rand|ones|zeros|arange|tensor|full)", last_statement)
     return last_statement.startswith(("def ", "class ")) or bool(is_compiled_only or is_input)
@@ -207,6 +220,5 @@ def _ends_open(piece: Piece) -> bool:
 def _announces_failure(piece: Piece) -> bool:
     return bool(
         CALLED_FAILING.search(piece.lead)
-        or THEN_FAILS.match(piece.tail)
         or re.search(r"\b(?:then|now|next|cell)\b", piece.lead, re.IGNORECASE)
     )

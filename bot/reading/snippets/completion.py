@@ -1,13 +1,18 @@
 """Adds what a script needs to run, where there is no doubt about it: imports, and the call of its test."""
 
 import ast
-import re
 from dataclasses import dataclass, field
 
 from bot.reading.snippets.imports import import_for
-from bot.reading.snippets.syntax import analyse, parse
-
-ENTRY_POINT = re.compile(r"test|main$|repro|run", re.IGNORECASE)
+from bot.reading.snippets.syntax import analyse, parse, without_comments
+from bot.reading.snippets.usage import (
+    Usage,
+    effective_lines,
+    has_entry_point,
+    references_in,
+    undefined_in_reach,
+    usage_of,
+)
 
 
 @dataclass(frozen=True)
@@ -16,29 +21,55 @@ class Script:
     repairs: list[str] = field(default_factory=list)
     undefined_names: list[str] = field(default_factory=list)
     syntax_error: str | None = None
+    compiles: bool = False  # somewhere, whether or not that is reached
+    runs_compiler: bool = False
+    unused: frozenset[str] = frozenset()  # the top-level definitions that nothing reaches
+    effective_code: str = ""  # without those, comments and docstrings
 
     @property
     def is_runnable(self) -> bool:
         return not self.undefined_names and not self.syntax_error
 
+    @property
+    def is_repro(self) -> bool:
+        """Whether it can be run, and compiles something then."""
+        return self.is_runnable and self.runs_compiler
+
 
 def complete(code: str, repairs: list[str]) -> Script:
-    tree = parse(code)
-    if isinstance(tree, str):
-        return Script(code + "\n", repairs, syntax_error=tree)
-    calls, arguments = _missing_calls(tree, code)
-    names = analyse(code)
-    imports = {name: line for name in names.undefined if (line := import_for(name, code))}
+    tree, written = parse(code), usage_of(code)
+    compiles = has_entry_point(references_in(code))
+    if isinstance(tree, str) or written is None:
+        return Script(
+            code + "\n",
+            repairs,
+            syntax_error=str(tree),
+            compiles=compiles,
+            effective_code=without_comments(code),
+        )
+    calls, arguments = _missing_calls(written, compiles)
+    if calls:
+        code = "\n".join([code, "", "", *calls])
+    usage = usage_of(code) or written
+    undefined = undefined_in_reach(code)
+    bare = without_comments(code) if undefined else ""
+    imports = {name: line for name in undefined if (line := import_for(name, bare))}
     lines = code.split("\n")
     if imports:
         position = _first_free_line(tree)
         lines[position:position] = [*sorted(imports.values(), key=lambda line: (line[0] == "f", line)), ""]
-    if calls:
-        lines += ["", "", *calls]
     added = [f"Added the missing import: {line}" for line in imports.values()]
     added += [f"Added a call, since nothing made it: {call}" for call in calls]
-    undefined = [name for name in names.undefined if name not in imports] + arguments
-    return Script("\n".join(lines) + "\n", repairs + added, undefined, names.error)
+    return Script(
+        code="\n".join(lines) + "\n",
+        repairs=repairs + added,
+        undefined_names=[name for name in undefined if name not in imports] + arguments,
+        syntax_error=analyse(code).error,
+        compiles=compiles,
+        runs_compiler=usage.runs_compiler,
+        unused=usage.unused,
+        effective_code="\n".join(effective_lines(code, usage.unused)),
+    )
 
 
 def _first_free_line(tree: ast.Module) -> int:
@@ -61,34 +92,26 @@ def _first_free_line(tree: ast.Module) -> int:
     return position
 
 
-def _missing_calls(tree: ast.Module, code: str) -> tuple[list[str], list[str]]:
-    """The calls of the tests that nothing calls, or else the arguments that such a test waits for."""
-    if re.search(r"\b(?:unittest\.main|pytest\.main|run_tests)\(", code):
+def _missing_calls(usage: Usage, compiles: bool) -> tuple[list[str], list[str]]:
+    """The calls that make the script compile something, or else the arguments that such a call needs."""
+    if usage.has_test_runner:
         return [], []
-    functions = [node for node in tree.body if isinstance(node, ast.FunctionDef)]
-    classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
-    if not re.search(r"def (?:test|main\b)", code) and _acts(tree):
-        return [], []
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    idle = [node for node in functions if node.name not in used]
-    if _acts(tree) and any(node.name in used and ENTRY_POINT.search(node.name) for node in functions):
-        return [], []  # the author chose which of them to run
-    tests = [node for node in idle if node.name.startswith("test") or node.name == "main"]
-    if not tests and len(idle) == 1 and not _acts(tree) and not _required(idle[0]):
-        tests = idle
-    calls = [call for node in tests if (call := _call_of(node))]
-    calls += [call for node in classes if node.name not in used for call in _test_case_calls(node)]
-    return (calls, []) if calls or not tests else ([], _required(tests[0]))
-
-
-def _acts(tree: ast.Module) -> bool:
-    passive = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
-    return any(
-        isinstance(inner, ast.Call)
-        for node in tree.body
-        if not isinstance(node, passive)
-        for inner in ast.walk(node)
-    )
+    outermost = [
+        scope
+        for scope in usage.uncalled
+        if not any(scope in reach for other, reach in usage.uncalled.items() if other is not scope)
+    ]
+    calls: list[str] = []
+    arguments: list[str] = []
+    for scope in outermost:
+        if isinstance(scope.node, ast.ClassDef):
+            calls += _test_case_calls(scope.node)
+        elif isinstance(scope.node, ast.FunctionDef):
+            if call := _call_of(scope.node):
+                calls.append(call)
+            elif compiles and not scope.is_compiled:  # a decorator may fail with no call at all
+                arguments = arguments or _required(scope.node)
+    return (calls, []) if calls else ([], arguments)
 
 
 def _required(function: ast.FunctionDef) -> list[str]:
@@ -113,6 +136,6 @@ def _test_case_calls(case: ast.ClassDef) -> list[str]:
         case [ast.Name(id="TestCase") | ast.Attribute(attr="TestCase")]:
             # Unlike unittest.main(), debug() lets the exception out.
             return [f'{case.name}("{name}").debug()' for name in tests]
-        case [] if case.name.startswith("Test") and len(tests) == len(methods):
+        case [] if len(tests) == len(methods):
             return [f"{case.name}().{name}()" for name in tests]
     return []

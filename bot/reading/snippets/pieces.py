@@ -11,6 +11,7 @@ from bot.reading.snippets.pasting import MAGIC, undo_pasting
 from bot.reading.snippets.runs import STATEMENT, find_runs
 from bot.reading.snippets.sessions import PROMPT, is_session, typed_lines
 from bot.reading.snippets.syntax import MAX_SCRIPT_CHARACTERS, analyse, parse, parses
+from bot.reading.snippets.usage import has_entry_point, references_in, undefined_in_reach, usage_of
 
 PYTHON = frozenset({"python", "python3", "py", "py3", "pycon", "ipython"})
 NEVER_PYTHON = frozenset(
@@ -39,12 +40,14 @@ class Piece:
     is_fenced: bool
     heading: str
     lead: str
-    tail: str
     is_sound: bool  # it parses
     binds: frozenset[str]
     needs: frozenset[str]
     defines: frozenset[str]  # its functions and classes
     acts: bool  # its top level does more than import and define
+    references: tuple[str, ...]  # the dotted names and keyword arguments that it uses
+    compiles: bool
+    runs_compiler: bool  # its top level reaches what it compiles
 
     @property
     def is_remark(self) -> bool:
@@ -140,17 +143,21 @@ def make_piece(code: str, repairs: list[str], block: Block, lead: str) -> Piece:
     tree = parse(code)
     body = [] if isinstance(tree, str) else tree.body
     definitions = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-    names = analyse(code)
+    names, usage, references = analyse(code), usage_of(code), references_in(code)
+    runs_compiler = usage is not None and usage.runs_compiler
     return Piece(
         code=code,
         repairs=(*repairs, *undone),
         is_fenced=block.is_fenced,
         heading=block.heading,
         lead=lead,
-        tail=block.tail,
         is_sound=bool(body),
         binds=names.bound,
-        needs=frozenset(names.undefined),
+        # Until it runs the compiler, any of its functions may be for another piece to call.
+        needs=frozenset(undefined_in_reach(code) if runs_compiler else names.undefined),
         defines=frozenset(node.name for node in body if isinstance(node, definitions)),
         acts=any(not isinstance(node, (*definitions, ast.Import, ast.ImportFrom)) for node in body),
+        references=tuple(references),
+        compiles=has_entry_point(references),
+        runs_compiler=runs_compiler,
     )

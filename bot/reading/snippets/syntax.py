@@ -20,12 +20,17 @@ MISPLACED = (
     messages.ContinueOutsideLoop,
 )
 TOKEN = re.compile(r"""\#.*|\"\"\"|'''|"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|[()\[\]{}]""")
+STRING_OR_COMMENT = re.compile(
+    r"""((\"\"\"|''')(?:\\.|(?!\2)[^\\])*+\2?|"(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?)|\#[^\n]*+""",
+    re.DOTALL,
+)
 
 
 @dataclass(frozen=True, slots=True)
 class Names:
     bound: frozenset[str] = frozenset()  # at the top level
     undefined: tuple[str, ...] = ()  # in order of use
+    undefined_at: frozenset[tuple[int, int]] = frozenset()  # the line and column of each such use
     error: str | None = None  # why Python would refuse the code
 
 
@@ -59,14 +64,21 @@ def analyse(code: str) -> Names:
         return Names(error=TOO_DEEP)
     found = sorted(checked.messages, key=lambda message: (message.lineno, message.col))
     errors = (f"line {each.lineno}: {each.message}" for each in found if isinstance(each, MISPLACED))
-    undefined = [each.message_args[0] for each in found if isinstance(each, messages.UndefinedName)]
+    uses = [each for each in found if isinstance(each, messages.UndefinedName)]
+    undefined = [each.message_args[0] for each in uses]
     if undefined:
         # pyflakes also reads the strings in annotations, which Python leaves alone.
         written = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
         undefined = [name for name in dict.fromkeys(undefined) if name in written]
     module = checked.deadScopes[-1]
     bound = frozenset(name for name, binding in module.items() if not isinstance(binding, checker.Builtin))
-    return Names(bound, tuple(undefined), next(errors, None))
+    places = frozenset((each.lineno, each.col) for each in uses)
+    return Names(bound, tuple(undefined), places, next(errors, None))
+
+
+def without_comments(code: str) -> str:
+    """The code with as many lines as before, and no comments."""
+    return STRING_OR_COMMENT.sub(lambda found: found[1] or "", code) if "#" in code else code
 
 
 def statement_end(lines: list[str], start: int, longest: int) -> int | None:
