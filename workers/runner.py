@@ -1,5 +1,6 @@
 """A runner: this machine as the bench of an investigation."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,9 +11,10 @@ from packaging.version import Version
 
 from workers.environments.commits import Commits
 from workers.environments.disk import GB, Disk
+from workers.environments.downloads import DownloadError
 from workers.environments.environment import Environment
 from workers.environments.index import Index, Release, configured_index
-from workers.environments.installer import Installer, InstallError
+from workers.environments.installer import Installer, InstallError, ResolutionError, UninstallableError
 from workers.environments.mirror import Mirror, parse_repositories
 from workers.environments.offers import Offers
 from workers.environments.own_build import OwnBuild
@@ -34,7 +36,10 @@ from workers.sandbox.bubblewrap import Sandbox
 from workers.sandbox.gpus import Gpus
 from workers.sandbox.unconfined import Unconfined
 from workers.settings import PREFIX, RunnerSettings
+from workers.sweep.night import Uninstallable
 from workers.trial_runner import TrialRunner, uses_inductor
+
+log = logging.getLogger(__name__)
 
 # What a small trial and its warm process take together.
 TRIAL_GB = 1.5
@@ -73,6 +78,7 @@ class Runner:
         self.width = max(1, min(settings.parallel_trials, int(settings.memory_budget_gb / TRIAL_GB)))
         self.cores = threading.Semaphore(self.width)
         self.own_alone = False
+        self._matching: dict[tuple[Release, str, Device, str], str | None] = {}
 
     @cached_property
     def gpus(self) -> Gpus:
@@ -147,6 +153,17 @@ class Runner:
     def has_weights_for(self, script: str) -> bool:
         return self.confined and self.hub.has_weights_for(script)
 
+    def matching_releases(self, cell: Cell, packages: Sequence[str]) -> dict[str, str]:
+        """The releases of torchvision or torchaudio that go with the cell's torch, where that is known."""
+        found = {}
+        for package in packages:
+            try:
+                if version := self._matching_release(cell, package):
+                    found[package] = version
+            except (InstallError, DownloadError, BrokenRunnerError) as error:
+                log.warning("Can't tell which %s goes with %s: %s", package, cell, error)
+        return found
+
     def observe(self, experiment: Experiment, on_work: Callable[[str], None]) -> Result:
         cell, inductor = experiment.cell, uses_inductor(experiment)
         try:
@@ -160,6 +177,8 @@ class Runner:
                     return self.trials.run(experiment, environment)
                 with self.gpus.borrow() as gpu:
                     return self.trials.run(experiment, environment, gpu)
+        except UninstallableError as error:
+            return Uninstallable(Observation(problem=str(error)), 0)
         except InstallError as error:
             return Result(Observation(problem=str(error)), 0)
 
@@ -198,6 +217,22 @@ class Runner:
             return environment
         files = self.hub.mounts(experiment.script, weights=experiment.models == "real")
         return replace(environment, mounts=environment.mounts | files)
+
+    def _matching_release(self, cell: Cell, package: str) -> str | None:
+        """None if there is no such release. Only the resolver's answers are remembered, not its failures."""
+        torch = self._release("torch", cell.packages["torch"])
+        interpreter = None if torch.own else self.interpreters.find(cell.python)
+        if not interpreter:
+            raise InstallError(f"this torch can't be installed from an index for Python {cell.python}")
+        key = torch, cell.python, cell.device, package
+        if key not in self._matching:
+            installer = self.store.installer
+            try:
+                self._matching[key] = installer.matching_release(cell, interpreter.executable, torch, package)
+            except ResolutionError as error:
+                log.warning("No %s goes with torch %s: %s", package, torch.version, error)
+                self._matching[key] = None
+        return self._matching[key]
 
     def _release(self, package: str, version: str) -> Release:
         releases = {release.version: release for release in self.releases(package)}

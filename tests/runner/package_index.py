@@ -5,9 +5,9 @@ import io
 import os
 import threading
 import zipfile
-from collections import Counter
+from collections import Counter, defaultdict
 
-from flask import Flask, abort, jsonify
+from flask import Flask, Response, abort, jsonify, request
 from werkzeug.serving import make_server
 
 
@@ -16,6 +16,8 @@ class PackageIndex:
         self.wheels = {}
         self.downloads = Counter()
         self.before_download = lambda: None
+        # By a wheel's or a project's name, what its next requests meet: "dropped", "cut short" or a status.
+        self.faults = defaultdict(list)
         app = Flask(__name__)
         app.get("/simple/<name>/")(self.page)
         app.get("/files/<filename>")(self.download)
@@ -41,6 +43,8 @@ class PackageIndex:
         self.wheels[f"{name}-{version}-{tag}.whl"] = (data.getvalue(), details)
 
     def page(self, name):
+        if self.faults[name]:
+            abort(self.faults[name].pop(0))
         files = [
             {
                 "filename": file,
@@ -58,4 +62,10 @@ class PackageIndex:
     def download(self, filename):
         self.before_download()
         self.downloads[filename] += 1
-        return self.wheels[filename][0]
+        data = self.wheels[filename][0]
+        if request.method == "HEAD" or not self.faults[filename]:
+            return data
+        fault = self.faults[filename].pop(0)
+        if fault == "dropped":
+            return Response(iter([data[:100]]), headers={"Content-Length": str(len(data))})
+        return data[:100] if fault == "cut short" else abort(fault)

@@ -8,13 +8,22 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.runner.package_index import PackageIndex
+from workers.environments import downloads
 from workers.environments.index import configured_index
 from workers.environments.installer import InstallError
 from workers.errors import BrokenRunnerError
 from workers.investigation.bench import Experiment
 from workers.messages import Cell
+from workers.sweep.night import Night, Uninstallable
 
 MB = 10**6
+SAFETENSORS = "safetensors-1.0-py3-none-any.whl"
+
+
+@pytest.fixture(autouse=True)
+def no_waiting(monkeypatch):
+    monkeypatch.setattr(downloads, "PAUSES", (0, 0))
+    monkeypatch.setenv("UV_HTTP_RETRIES", "0")
 
 
 @pytest.fixture
@@ -220,6 +229,88 @@ def test_the_folder_is_measured_only_when_the_budget_may_be_near(machine, cell):
     assert measured
 
 
-def test_a_library_older_than_any_wheel_of_what_it_needs_gets_those_of_torchs_date(machine, index, cell):
+def test_a_library_older_than_any_wheel_of_what_it_needs_gets_those_of_torchs_date(
+    machine, index, cell, caplog
+):
     index.add("diffusers", "0.1.0", "2019-01-01", ["safetensors"])
     assert installed(machine(), cell("2.5.0", diffusers="0.1.0"))["safetensors"] == "1.0"
+    assert "trying torch's date" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [*((SAFETENSORS, fault) for fault in ("dropped", "cut short", 503, 429)), ("safetensors", 502)],
+)
+def test_a_failed_download_is_retried_and_builds_the_same_environment(
+    machine, index, cell, caplog, name, fault
+):
+    # Both an earlier and a later release would do in its place.
+    index.add("safetensors", "0.9", "2019-01-01")
+    index.faults[name] = [fault] * 2
+    assert installed(machine(), cell("2.6.0", diffusers="0.25.0"))["safetensors"] == "1.0"
+    assert not index.faults[name]
+    assert "is tried again" in caplog.text
+
+
+def test_a_download_that_keeps_failing_is_the_runners_trouble_and_is_not_remembered(machine, index, cell):
+    runner, wanted = machine(), cell("2.6.0", diffusers="0.25.0")
+    night, experiment = Night(runner), Experiment("", {}, wanted)
+    index.faults[SAFETENSORS] = ["dropped"] * 100
+    with pytest.raises(BrokenRunnerError, match="keeps failing"):
+        night.observe(experiment, lambda work: None)
+    assert on_disk(runner) == []
+    index.faults.clear()
+    assert not isinstance(night.observe(experiment, lambda work: None), Uninstallable)
+    assert installed(runner, wanted)["safetensors"] == "1.0"
+
+
+@pytest.mark.parametrize("name", [SAFETENSORS, "safetensors"])
+def test_a_refusal_brings_no_other_date_and_a_sweep_meets_it_once(machine, index, cell, name):
+    index.faults[name] = [403]
+    night, experiment = Night(machine()), Experiment("", {}, cell("2.6.0", diffusers="0.25.0"))
+    for _ in range(2):
+        assert isinstance(night.observe(experiment, lambda work: None), Uninstallable)
+
+
+@pytest.fixture
+def family(index):
+    index.add("torchvision", "0.2.0", "2018-01-01", ["torch"])
+    index.add("torchvision", "0.20.0", "2024-10-01", ["torch==2.5.0"])
+    index.add("torchvision", "0.21.0", "2025-02-01", ["torch==2.6.0"])
+    index.add("torchaudio", "2.6.0", "2025-02-01", ["torch==2.6.0"])
+    index.add("torchaudio", "2.11.0", "2026-03-01")
+    return ["torchvision", "torchaudio"]
+
+
+@pytest.mark.parametrize(
+    ("torch", "matching"),
+    [
+        ("2.6.0", {"torchvision": "0.21.0", "torchaudio": "2.6.0"}),
+        ("2.5.0", {"torchvision": "0.20.0"}),
+        ("2.4.0", {}),
+        ("2.6.0+git.g0123456789ab", {}),
+    ],
+)
+def test_the_releases_that_go_with_a_torch_are_found_without_an_install(
+    machine, cell, family, caplog, torch, matching
+):
+    runner = machine()
+    assert Night(runner).matching_releases(cell(torch, torchvision="0.21.0"), family) == matching
+    assert on_disk(runner) == []
+    assert all(f"{name} goes with" in caplog.text for name in family if name not in matching)
+
+
+def test_a_matching_release_of_pytorchs_index_has_no_label(machine, cell, new_index):
+    builds = new_index()
+    builds.add("torch", "2.6.0+cpu")
+    builds.add("torchvision", "0.21.0+cpu", requires=["torch==2.6.0"])
+    runner = machine(torch_index_urls=builds.url)
+    assert runner.matching_releases(cell("2.6.0"), ["torchvision"]) == {"torchvision": "0.21.0"}
+
+
+def test_a_matching_release_is_remembered_and_an_outage_is_not(machine, cell, index, family):
+    runner, found = machine(), []
+    for faults in ([503] * 100, [], [503] * 100):
+        index.faults["torchvision"] = faults
+        found.append(runner.matching_releases(cell("2.6.0"), ["torchvision"]))
+    assert found == [{}, {"torchvision": "0.21.0"}, {"torchvision": "0.21.0"}]

@@ -4,9 +4,8 @@ from dataclasses import replace
 
 from tests.investigation.benches import Bench, error, failing, passing, releases
 from workers.environments.tracks import commit_version
-from workers.investigation.bench import Result
 from workers.observation import Observation
-from workers.sweep.night import CANARY
+from workers.sweep.night import CANARY, Uninstallable
 
 BUG = failing(error(message="call_method add"))
 MARKS = {
@@ -14,7 +13,7 @@ MARKS = {
     "x": BUG,
     "?": failing(error(user_line=3, message="something else")),
     "!": BUG,  # and so does the canary
-    "-": Observation(problem="could not be installed: no network"),
+    "-": Observation(problem="could not be installed: no solution"),
 }
 
 
@@ -38,7 +37,7 @@ class Index(Bench):
 
     def observe(self, experiment, on_work):
         result = super().observe(experiment, on_work)
-        return Result(result.observation, 0) if result.observation.problem else result
+        return Uninstallable(result.observation, 0) if result.observation.problem else result
 
     def commits(self, package, release):
         return [

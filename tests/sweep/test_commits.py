@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from workers.environments import commits as checkouts
+from workers.environments import downloads
 from workers.environments.commits import Commits
 from workers.environments.disk import GB, Disk
 from workers.environments.environment import Environment
@@ -130,3 +131,11 @@ def test_repositories_as_people_type_them():
     for text in ("/a", "numpy=/a", "diffusers="):
         with pytest.raises(UnusableInputError, match="PACKAGE=URL"):
             parse_repositories([text], "REPOSITORIES")
+
+
+def test_a_repository_that_is_away_makes_no_commit_uninstallable(disk, tmp_path, monkeypatch):
+    monkeypatch.setattr(downloads, "PAUSES", (0,))
+    cell = Cell(python="", device="cpu", packages={"diffusers": "0.33.1+git.g0123456789ab"})
+    away = commits_of(disk, tmp_path / "away")
+    with pytest.raises(BrokenRunnerError, match="could not fetch"), away.laid_over(Environment("", {}), cell):
+        pass

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import IO
 
 from workers.environments.disk import Disk, locked
+from workers.environments.downloads import DownloadError, retried
 from workers.environments.environment import Environment
 from workers.environments.index import Release
-from workers.environments.installer import InstallError
+from workers.environments.installer import UninstallableError
 from workers.environments.mirror import MAIN, GitError, Mirror
 from workers.environments.packages import LIBRARIES
 from workers.environments.tracks import commit_of, commit_version
@@ -39,8 +40,8 @@ class Commits:
         """
         if package not in self.mirrors or package not in LIBRARIES:
             return []
+        _fetch(self.mirrors[package])
         try:
-            self.mirrors[package].fetch()
             log = self.mirrors[package].git("log", "--first-parent", "--reverse", "--format=%H %ct", MAIN)
         except GitError as error:
             raise BrokenRunnerError(f"{error}: check {PREFIX}REPOSITORIES and the network") from None
@@ -81,18 +82,18 @@ class Commits:
                 try:
                     self._unpack(package, commit, folder)
                 except (GitError, tarfile.TarError, OSError) as error:
-                    raise InstallError(f"could not be installed: {error}") from None
+                    raise UninstallableError(error) from None
             yield folder
 
     def _unpack(self, package: str, commit: str, folder: Path) -> None:
         if package not in self.mirrors:
-            raise InstallError(f"could not be installed: this runner has no repository of {package}")
+            raise UninstallableError(f"this runner has no repository of {package}")
         mirror = self.mirrors[package]
         if not mirror.resolve(commit):  # another runner saw it first
-            mirror.fetch()
+            _fetch(mirror)
         found = mirror.git("ls-tree", "--name-only", commit, f"src/{package}", package).split()
         if not found:
-            raise InstallError(f"could not be installed: the commit has neither src/{package} nor {package}")
+            raise UninstallableError(f"the commit has neither src/{package} nor {package}")
         with self.disk.building() as workshop:
             if folder.exists():
                 return
@@ -100,7 +101,7 @@ class Commits:
             with mirror.archive(f"{commit}:{found[-1]}") as archive:
                 _write_files(archive, source / package)
             if not (source / package / "__init__.py").exists():  # Python would take the release's instead
-                raise InstallError(f"could not be installed: the commit's {package} is no package")
+                raise UninstallableError(f"the commit's {package} is no package")
             subprocess.run(["chmod", "-R", "a+rX", source], check=True)
             self._checkouts.mkdir(exist_ok=True)
             self._checkouts.chmod(0o755)
@@ -113,6 +114,21 @@ class Commits:
                 shutil.rmtree(old.rename(workshop / "evicted"))
 
 
+def _fetch(mirror: Mirror) -> None:
+    """A repository that can't be reached is this machine's trouble, and no fault of a commit."""
+
+    def fetch() -> None:
+        try:
+            mirror.fetch()
+        except GitError as error:
+            raise DownloadError(error) from None
+
+    try:
+        retried(f"{mirror.package}'s repository", fetch)
+    except DownloadError as error:
+        raise BrokenRunnerError(f"{error}: check {PREFIX}REPOSITORIES and the network") from None
+
+
 def _write_files(archive: IO[bytes], folder: Path) -> None:
     """Plain files alone: a link could lead out of the folder."""
     folder.mkdir(parents=True)
@@ -121,7 +137,7 @@ def _write_files(archive: IO[bytes], folder: Path) -> None:
         for count, member in enumerate(tar):
             size += member.size
             if count > MOST_FILES or size > MOST_BYTES:
-                raise InstallError("could not be installed: the commit's package is too large")
+                raise UninstallableError("the commit's package is too large")
             path, content = folder / member.name, member.isfile() and tar.extractfile(member)
             if content and path.resolve().is_relative_to(folder):
                 path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,11 @@
 """Installs a cell's packages with uv: wheels only, with dependencies of their own date."""
 
+import logging
 import os
+import re
+import shutil
 import subprocess
+import tempfile
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -9,20 +13,43 @@ from pathlib import Path
 from packaging.version import Version
 from uv import find_uv_bin
 
+from workers.environments.downloads import DownloadError, retried
 from workers.environments.index import Release
 from workers.environments.packages import LIBRARIES
 from workers.errors import BrokenRunnerError
 from workers.messages import Cell
+
+log = logging.getLogger(__name__)
 
 # The wheels of one release, and of those that go with it, reach the index over hours.
 GRACE = timedelta(days=1)
 SECONDS = 3600
 TORCH_FAMILY = ["torch", "torchaudio", "torchvision"]
 TRITONS = ["triton", "pytorch-triton"]
+# Those of torch 2.0. The earliest releases ask for any torch at all, and work with none of ours.
+OLDEST = {"torchaudio": "2.0", "torchvision": "0.15"}
+
+# What uv prints.
+NO_SOLUTION = re.compile(r"No solution found")
+FETCH_FAILED = re.compile(r"Failed to (fetch|download|read metadata)")
+REFUSED = re.compile(r"\b(401 Unauthorized|403 Forbidden|404 Not Found|410 Gone)|\(451 ", re.IGNORECASE)
+# uv passes over a wheel that came cut short, and may succeed with an older release.
+DAMAGED_WHEEL = re.compile(r"invalid package format: Failed to read from zip file")
 
 
 class InstallError(Exception):
     """This cell can't be built; others may."""
+
+
+class UninstallableError(InstallError):
+    """The cell's packages can't be had, and trying again would not change that."""
+
+    def __init__(self, reason: object) -> None:
+        super().__init__(f"could not be installed: {reason}")
+
+
+class ResolutionError(UninstallableError):
+    """No releases of the dependencies fit together."""
 
 
 class Installer:
@@ -31,53 +58,77 @@ class Installer:
         self.cache = cache
 
     def install(self, cell: Cell, python: Path, venv: Path, releases: Mapping[str, Release]) -> None:
+        """Raises UninstallableError, or BrokenRunnerError if the downloads keep failing."""
+        try:
+            retried(str(cell), lambda: self._build(cell, python, venv, releases))
+        except DownloadError as error:
+            log.warning("The download of %s failed for the last time: %s", cell, error)
+            raise BrokenRunnerError(
+                f"the download of {cell} keeps failing: check the network, or set COMPILE_TRIAGE_INDEX_URL"
+            ) from None
+
+    def matching_release(self, cell: Cell, python: Path, torch: Release, package: str) -> str:
+        """The release of torchvision or torchaudio that goes with this torch. Installs nothing.
+
+        Raises UninstallableError or DownloadError.
+        """
+        with tempfile.TemporaryDirectory() as folder:
+            wanted = Path(folder, "wanted.txt")
+            wanted.write_text(f"torch\n{package}>={OLDEST[package]}")
+            command = ["compile", "--python", str(python), "--no-annotate", "-o", f"{folder}/pins.txt"]
+            retried(package, lambda: self._pip(cell, {"torch": torch}, torch.date, *command, str(wanted)))
+            pins = dict(re.findall(r"^(\S+)==(\S+)", Path(folder, "pins.txt").read_text(), re.MULTILINE))
+        return Version(pins[package]).public
+
+    def _build(self, cell: Cell, python: Path, venv: Path, releases: Mapping[str, Release]) -> None:
+        shutil.rmtree(venv, ignore_errors=True)  # uv would keep what a failed try has installed
         self._uv(None, "venv", "--python", str(python), str(venv))
+
+        def install(names: set[str], date: datetime | None) -> None:
+            self._pip(cell, releases, date, "install", "--python", str(venv / "bin/python"), *sorted(names))
+
+        torch = releases["torch"]
+        # Inductor imports setuptools, which not every release of torch asks for.
+        wanted = {*releases, *cell.companions, "numpy", "setuptools"}
+        libraries = wanted & set(LIBRARIES)
+        # torch goes first, at its own date. Libraries keep what it needs, and get the rest at theirs.
+        install(wanted & {"setuptools", *TORCH_FAMILY} if libraries else wanted, torch.date)
+        if not libraries:
+            return
+        cutoff = max(filter(None, (releases[name].date for name in libraries)), default=None)
+        try:
+            install(wanted, cutoff)
+        except ResolutionError:
+            # A library may be older than this Python's first wheels of what it needs.
+            if cutoff is None or torch.date is None or torch.date <= cutoff:
+                raise
+            log.warning("%s: no solution as of %s; trying torch's date, %s", cell, cutoff, torch.date)
+            install(wanted, torch.date)
+
+    def _pip(self, cell: Cell, releases: Mapping[str, Release], date: datetime | None, *command: str) -> None:
+        """Run a command of `uv pip` with these releases pinned, and all else as of the date."""
         torch = releases["torch"]
         constraints = [
-            f"{name}=={each.version}" + (f"+{each.build}" if each.build else "")
-            for name, each in releases.items()
+            f"{name}=={release.version}" + (f"+{release.build}" if release.build else "")
+            for name, release in releases.items()
         ]
         if Version(torch.version) < Version("2.3") and "numpy" not in releases:
             constraints.append("numpy<2")  # these releases don't say that they need it
-        (venv / "constraints.txt").write_text("\n".join(constraints))
-        (venv / "excludes.txt").write_text("\n".join(TRITONS) if cell.device == "cpu" else "")
-
-        # Inductor imports setuptools, which not every release of torch asks for.
-        wanted = {*releases, *cell.companions, "numpy", "setuptools"}
-        libraries = sorted(wanted & set(LIBRARIES))
-        # torch goes first, at its own date. Libraries keep what it needs, and get the rest at theirs.
-        self._install(
-            venv, wanted & {"setuptools", *TORCH_FAMILY} if libraries else wanted, releases, torch.date
-        )
-        if libraries:
-            dates = [date for name in libraries if (date := releases[name].date)]
-            try:
-                self._install(venv, wanted, releases, max(dates, default=None))
-            except InstallError:
-                # A library may be older than this Python's first wheels of what it needs.
-                if not (dates and torch.date and torch.date > max(dates)):
-                    raise
-                self._install(venv, wanted, releases, torch.date)
-
-    def _install(
-        self, venv: Path, names: set[str], releases: Mapping[str, Release], date: datetime | None
-    ) -> None:
-        arguments = ["pip", "install", "--python", str(venv / "bin/python"), "--only-binary", ":all:"]
-        arguments += [
-            "--constraints",
-            str(venv / "constraints.txt"),
-            "--excludes",
-            str(venv / "excludes.txt"),
-        ]
-        torch_index = releases["torch"].index_url if releases["torch"].index_url != self.index_url else None
+        options = ["--only-binary", ":all:"]
+        torch_index = torch.index_url if torch.index_url != self.index_url else None
         if torch_index:
             # PyTorch's indexes hold stale copies of common packages, and give no dates.
-            arguments += ["--index-strategy", "unsafe-best-match"]
+            options += ["--index-strategy", "unsafe-best-match"]
         if date:
-            arguments += ["--exclude-newer", (date + GRACE).isoformat()]
+            options += ["--exclude-newer", (date + GRACE).isoformat()]
             for name in {*releases, *([*TORCH_FAMILY, *TRITONS] if torch_index else [])}:
-                arguments += ["--exclude-newer-package", f"{name}=false"]
-        self._uv(torch_index, *arguments, *sorted(names))
+                options += ["--exclude-newer-package", f"{name}=false"]
+        with tempfile.TemporaryDirectory() as folder:
+            lists = {"constraints": constraints, "excludes": TRITONS if cell.device == "cpu" else []}
+            for name, lines in lists.items():
+                Path(folder, f"{name}.txt").write_text("\n".join(lines))
+                options += [f"--{name}", f"{folder}/{name}.txt"]
+            self._uv(torch_index, "pip", *command, *options)
 
     def _uv(self, torch_index: str | None, *arguments: str) -> None:
         # uv's own settings could add an index or switch off the hard links that the disk budget counts on.
@@ -85,14 +136,31 @@ class Installer:
         variables = {k: v for k, v in os.environ.items() if not k.startswith("UV_") or k.startswith(kept)}
         variables |= {"UV_DEFAULT_INDEX": self.index_url, "UV_LINK_MODE": "hardlink"}
         variables |= {"UV_INDEX": torch_index} if torch_index else {}
+        variables["RUST_LOG"] = "uv_resolver=warn"  # or it says nothing of a damaged wheel
         command = [find_uv_bin(), "--no-config", "--quiet", "--cache-dir", str(self.cache), *arguments]
         try:
             done = subprocess.run(
                 command, env=variables, cwd="/", capture_output=True, text=True, timeout=SECONDS, umask=0o022
             )
         except subprocess.TimeoutExpired:
-            raise InstallError(f"could not be installed: uv took over {SECONDS} seconds") from None
-        if "No space left" in done.stderr:
+            raise BrokenRunnerError(f"uv took over {SECONDS} seconds: check the network") from None
+        output = " ".join(done.stderr.split())
+        if "No space left" in output:
             raise BrokenRunnerError(f"the disk under {self.cache.parent} is full")
+        if DAMAGED_WHEEL.search(output):
+            raise DownloadError(output[:1000])
+        if done.returncode < 0:
+            raise BrokenRunnerError(f"uv was ended by signal {-done.returncode}: check the machine's memory")
         if done.returncode:
-            raise InstallError(f"could not be installed: {' '.join(done.stderr.split())[:1000]}")
+            raise _error_in(output)
+
+
+def _error_in(output: str) -> Exception:
+    """What uv's complaint amounts to."""
+    reason = output[:1000]
+    # Before the others: uv also finds 'no solution' when the index refuses to list a package.
+    if REFUSED.search(output):
+        return UninstallableError(reason)
+    if FETCH_FAILED.search(output):
+        return DownloadError(reason)
+    return ResolutionError(reason) if NO_SOLUTION.search(output) else UninstallableError(reason)

@@ -1,7 +1,8 @@
 """The runner as all the checks of one sweep share it: what is new, and which versions are of no use."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from packaging.version import Version
@@ -22,8 +23,15 @@ torch.compile(layer)(torch.ones(2, 4, device="{device}")).sum().backward()
 ANY_FAILURE = Judge(None, lambda failure: True)
 
 
+@dataclass(frozen=True)
+class Uninstallable(Result):
+    """The result in a cell whose packages can't be had. A failed download is never one."""
+
+
 class SweepBench(Bench, Protocol):
     def prepare_for(self, matrix: Matrix) -> None: ...
+
+    def matching_releases(self, cell: Cell, packages: Sequence[str]) -> dict[str, str]: ...
 
     def commits(self, package: str, release: Release) -> list[Release]:
         """Those of the library's main branch since this release, oldest first, as versions."""
@@ -53,6 +61,9 @@ class Night:
     def has_weights_for(self, script: str) -> bool:
         return self._bench.has_weights_for(script)
 
+    def matching_releases(self, cell: Cell, packages: Sequence[str]) -> dict[str, str]:
+        return self._bench.matching_releases(cell, packages)
+
     def interrupt(self) -> None:
         """A check that breaks must not end the others' trials."""
 
@@ -60,8 +71,7 @@ class Night:
         """An install that has failed is not tried again for each repro."""
         cell = experiment.cell.model_dump_json()
         result = self._uninstallable.get(cell) or self._bench.observe(experiment, on_work)
-        # A script could forge the words, but not the time.
-        if not result.seconds and (result.observation.problem or "").startswith("could not be installed"):
+        if isinstance(result, Uninstallable):
             self._uninstallable[cell] = result
         return result
 
