@@ -9,10 +9,10 @@ import re
 from typing import Any, Mapping
 
 from repro_templates.harness.request import Json
-from repro_templates.models.choice import families_of
+from repro_templates.models.choice import families_of, library_name
 from repro_templates.models.patching import adjust_arguments, for_each_pipeline_class
 from repro_templates.models.session import Session
-from repro_templates.models.sizes import Sizes, is_picture, resampled, sides_of
+from repro_templates.models.sizes import FEW_FRAMES, is_picture, resampled, sides_of
 
 # More than the 8 recompiles at which Dynamo gives up.
 MOST_STEPS = 10
@@ -23,11 +23,11 @@ PIXELS_PER_LATENT = 8
 
 
 def install(session: Session) -> None:
-    adjust = functools.partial(_adjust, session, Sizes())
+    adjust = functools.partial(_adjust, session)
     for_each_pipeline_class(lambda cls: adjust_arguments(cls, "__call__", adjust))
 
 
-def _adjust(session: Session, sizes: Sizes, given: Json) -> None:
+def _adjust(session: Session, given: Json) -> None:
     pipeline = next(iter(given.values()))
     defaults = {name: each.default for name, each in inspect.signature(pipeline).parameters.items()}
     denoisers = (getattr(pipeline, name, None) for name in ("unet", "transformer"))
@@ -38,7 +38,7 @@ def _adjust(session: Session, sizes: Sizes, given: Json) -> None:
         _cut_steps(session, given, defaults)
     # Packed latents and those of a video don't say which of their sizes is which.
     if stands_in and getattr(given.get("latents"), "ndim", 4) == 4:
-        _Call(session, sizes, pipeline, given, defaults).shrink()
+        _Call(session, pipeline, given, defaults).shrink()
 
 
 def _cut_steps(session: Session, given: Json, defaults: Json) -> None:
@@ -56,14 +56,15 @@ def _cut_steps(session: Session, given: Json, defaults: Json) -> None:
 
 
 class _Call:
-    def __init__(
-        self, session: Session, sizes: Sizes, pipeline: Any, given: Json, defaults: Mapping[str, Any]
-    ):
+    def __init__(self, session: Session, pipeline: Any, given: Json, defaults: Mapping[str, Any]):
         self.session = session
-        self.sizes = sizes
+        self.sizes = session.sizes
+        # Of the pictures and videos that a pipeline has made: the call may ask for the same again.
+        self.kept_sides: set[int] = set()
+        self.kept_lengths: set[int] = set()
         self.given = given
         self.defaults = defaults
-        self.name = type(pipeline).__name__
+        self.name = library_name(type(pipeline))
         families = families_of(type(pipeline))
         self.family = next((each for each in families[::-1] if each.pipeline == self.name), None)
         self.family = self.family or (families[-1] if families else None)
@@ -76,11 +77,14 @@ class _Call:
         follows_picture = (
             self.has_latent_unet and "Inpaint" not in self.name and given.get("image") is not None
         )
+        pictures = [name for name in given if PICTURES.search(name) and "attention" not in name]
+        for name in pictures:
+            self._keep_if_shrunk(given[name], is_video=name.endswith("video"))
+        self._keep_if_shrunk(given.get("latents"), scale=PIXELS_PER_LATENT)
         for name, usual in zip(("height", "width"), self.family.size if self.family else (1024, 1024)):
             if name in defaults:
                 real = given.get(name) or defaults[name] or (None if follows_picture else usual)
                 given[name] = real and self._side(real)
-        pictures = [name for name in given if PICTURES.search(name) and "attention" not in name]
         for name in pictures:
             given[name] = self._pictures(given[name], is_video=name.endswith("video"))
         if given.get("latents") is not None:
@@ -95,18 +99,31 @@ class _Call:
                 given[name] = False
                 self.session.note(f"The pipeline is called with {name}=False.")
 
+    def _keep_if_shrunk(self, value: Any, *, is_video: bool = False, scale: int = 1) -> None:
+        if isinstance(value, list):
+            if is_video and (len(value) <= FEW_FRAMES or len(value) in self.sizes.lengths.values()):
+                self.kept_lengths.add(len(value))
+            for item in value:
+                self._keep_if_shrunk(item)
+        elif is_picture(value) or getattr(value, "ndim", 0) >= 2:
+            sides = [side * scale for side in sides_of(value)]
+            if all(map(self.sizes.is_shrunk, sides)):
+                self.kept_sides.update(sides)
+
     def _side(self, real: int) -> int:
+        if real in self.kept_sides:
+            return real
         small = self.sizes.side(
             real, self.multiple, in_latents=self.in_latents, keeps_remainder=self.has_latent_unet
         )
         if small != real:
-            self.session.note(f"A height or width of {real} pixels is cut to {small}.")
+            self.session.note(f"A height or width of {real} pixels becomes {small}.")
         return small
 
     def _frames(self, real: int) -> int:
-        few = self.sizes.frames(real)
+        few = real if real in self.kept_lengths else self.sizes.frames(real)
         if few != real:
-            self.session.note(f"{real} frames are cut to {few}.")
+            self.session.note(f"{real} frames become {few}.")
         return few
 
     def _pictures(self, value: Any, *, is_video: bool = False) -> Any:

@@ -34,16 +34,17 @@ def new_folder(files: dict[str, Json]) -> Path:
     return folder
 
 
-def checkpoint(description: str, build: Callable[[], Any], dtype: Any = None) -> Path:
+def checkpoint(model_id: str, description: str, build: Callable[[], Any], dtype: Any = None) -> Path:
     """The runs of a trial share their scratch disk, so only the first builds it."""
     import torch
 
     # As on the hub. Without accelerate, diffusers may keep a checkpoint's type in spite of torch_dtype.
     dtype = dtype if dtype in (torch.float16, torch.bfloat16) else None
-    folder = Path(tempfile.gettempdir(), f"stand-in-{_digest(f'{description} {dtype}')}")
+    folder = Path(tempfile.gettempdir(), f"stand-in-{_digest(f'{model_id} {description} {dtype}')}")
     if folder.exists():
         return folder
-    with seeded(description):
+    # Not by the description, which differs with the release and with the names of the script's classes.
+    with seeded(model_id):
         with torch.device("meta"):
             outline = build()
         if sum(parameter.numel() for parameter in outline.parameters()) > MOST_PARAMETERS:

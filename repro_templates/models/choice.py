@@ -6,16 +6,36 @@ import re
 from typing import Any, Sequence
 
 from repro_templates.models.family import Family, Part
+from repro_templates.models.live_code import LiveCode
 from repro_templates.models.variants import FAMILIES
 
+SCRIPT = ("__main__", "__mp_main__")
+# Of an id, an address, or a path in somebody's home.
+OWNER = re.compile(r"^(https?://[^/]+/|/home/|/Users/)?[^/]*/")
+# Anywhere but inside a word. A capital begins one: SDXL|Turbo, juggernaut|XL.
+EDGE = r"(?-i:(?<![A-Za-z])|(?![A-Za-z])|(?<=[a-z])(?=[A-Z])|(?=[A-Z][a-z]))"
+ID = re.compile(r"[\w.-]+/[\w.-]+(?<!\.png|\.jpg|\.gif|\.mp4)")
 
-def letters(text: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", text.lower())
+
+def is_named(pattern: str, model: str) -> bool:
+    """Whether the pattern matches whole words of the model's name, without its owner's."""
+    words = pattern.replace(".*", f"{EDGE}.*{EDGE}")
+    return bool(re.search(f"{EDGE}(?:{words}){EDGE}", OWNER.sub("", model), re.IGNORECASE))
+
+
+def spelling(name: str) -> str:
+    """A pattern for the name, however it is hyphenated."""
+    return "[-_.]?".join(re.findall("[a-z0-9]", name.lower()))
+
+
+def library_name(cls: Any) -> str:
+    """Of the class, or of the library's that the script has derived it from."""
+    return str(next(base.__name__ for base in cls.__mro__ if base.__module__ not in SCRIPT))
 
 
 def families_of(pipeline: Any) -> list[Family]:
     """Those with the longest prefix that fits the class, or the library's class that it derives from."""
-    name = next(base.__name__ for base in pipeline.__mro__ if base.__module__.startswith("diffusers."))
+    name = library_name(pipeline)
     # Flux2 and LTX2 are other models than Flux and LTX.
     fitting = [each for each in FAMILIES if re.match(rf"{each.prefix}\D", name) or each.pipeline == name]
     longest = max((len(each.prefix) for each in fitting), default=0)
@@ -27,14 +47,16 @@ def family_of_pipeline(pipeline: Any, model: str) -> Family | None:
         return _by_id(FAMILIES, model)
     candidates = families_of(pipeline)
     named = [
-        each for each in candidates if each.pipeline == pipeline.__name__ and "Inpaint" not in each.pipeline
+        each
+        for each in candidates
+        if each.pipeline == library_name(pipeline) and "Inpaint" not in each.pipeline
     ]
     # A family's plain form comes after its variants.
     plain = [each for each in named if "Img2Img" not in each.pipeline] or candidates
     return _by_id(candidates, model) or next(reversed(plain), None)
 
 
-def part_for(class_name: str | None, model: str, subfolder: str, script: str) -> Part | None:
+def part_for(class_name: str | None, model: str, subfolder: str, script: LiveCode) -> Part | None:
     """Without a class, the subfolder alone names the part."""
 
     def find(family: Family) -> Part | None:
@@ -53,13 +75,13 @@ def part_for(class_name: str | None, model: str, subfolder: str, script: str) ->
 
 
 def _by_id(candidates: Sequence[Family], model: str) -> Family | None:
-    return next((each for each in candidates if re.search(each.ids, model.lower())), None)
+    return next((each for each in candidates if is_named(each.ids, model)), None)
 
 
-def _by_script(candidates: Sequence[Family], script: str) -> Family | None:
-    ids = re.findall(r"""["']([\w.-]+/[\w.-]+)["']""", script)
+def _by_script(candidates: Sequence[Family], script: LiveCode) -> Family | None:
+    ids = list(filter(ID.fullmatch, script.strings))
     for family in candidates:
         if any(_by_id([family], model) for model in ids):
             return family
-    named = [each for each in candidates if re.search(rf"\b{each.prefix}\w*Pipeline", script)]
+    named = [each for each in candidates if script.uses(rf"\.{each.prefix}\w*Pipeline")]
     return max(reversed(named), key=lambda each: len(each.prefix), default=None)

@@ -85,7 +85,7 @@ def _checkpoint(session: Session, cls: Any, model: str, config: Json, options: J
     with making(cls.__name__):
         tiny = shrink(cls, config, session)
         dtype = options.get("torch_dtype") or options.get("dtype")
-        return checkpoint(f"{model} {cls.__name__} {tiny}", lambda: cls(**tiny), dtype)
+        return checkpoint(model, f"{cls.__name__} {tiny}", lambda: cls(**tiny), dtype)
 
 
 def _on_meta(session: Session, cls: Any, model: str, config: Json, options: Json) -> Any:

@@ -70,7 +70,7 @@ SDXL = Family(
     prefix="StableDiffusionXL",
 )
 REFINER = SDXL.variant(
-    r"xl.refiner",
+    r"(sd)?xl.refiner",
     "StableDiffusionXLImg2ImgPipeline",
     {"requires_aesthetics_score": True, "force_zeros_for_empty_prompt": False},
     unet={"cross_attention_dim": 1280, "projection_class_embeddings_input_dim": 2560},
@@ -135,7 +135,7 @@ IF_SCHEDULER = part(
     "DDPMScheduler", beta_schedule="squaredcos_cap_v2", variance_type="learned_range", thresholding=True
 )
 IF = Family(
-    r"deepfloyd|\bif-i-",
+    r"if-i-",
     "IFPipeline",
     {
         "unet": part(
@@ -158,14 +158,14 @@ IF = Family(
     size=(64, 64),
 )
 IF_II = IF.variant(
-    r"\bif-ii-",
+    r"if-ii-",
     "IFSuperResolutionPipeline",
     unet={"sample_size": 256, "in_channels": 6, "class_embed_type": "timestep"},
     image_noising_scheduler=part("DDPMScheduler", beta_schedule="squaredcos_cap_v2"),
 )
 
 WAN = Family(
-    r"\bwan",
+    r"wan",
     "WanPipeline",
     {
         "transformer": part("WanTransformer3DModel"),

@@ -16,7 +16,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Family:
-    ids: str  # a pattern, sought in the model's id in lower case
+    ids: str  # a pattern, sought among the words of the model's name
     pipeline: str
     parts: dict[str, Part]
     prefix: str  # of the names of all its pipelines

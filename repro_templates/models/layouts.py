@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from repro_templates.harness.request import Json
-from repro_templates.models.choice import family_of_pipeline
+from repro_templates.models.choice import family_of_pipeline, library_name
 from repro_templates.models.family import Part
 from repro_templates.models.libraries import class_of, exported_name
 from repro_templates.models.places import hub_config
@@ -47,7 +47,7 @@ class Layout:
 
 
 def layout_of(session: Session, cls: Any, model: str) -> Layout:
-    is_general = cls.__name__ == "DiffusionPipeline" or cls.__name__.startswith("Auto")
+    is_general = cls.__name__ == "DiffusionPipeline" or library_name(cls).startswith("Auto")
     pipeline = None if is_general else cls
     index = hub_config(model, "", "model_index.json")
     family = family_of_pipeline(pipeline, model)

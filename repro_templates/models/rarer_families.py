@@ -18,7 +18,7 @@ AURA_FLOW = Family(
 )
 
 DIT = Family(
-    r"\bdit-xl",
+    r"dit-xl",
     "DiTPipeline",
     {
         "transformer": part(

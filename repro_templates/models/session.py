@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import sys
 import weakref
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Iterator
 
-MAKES_TENSORS = re.compile(r"\b(randn?|randn_tensor|zeros|ones|empty|full|normal|from_numpy|Linear)\(")
-LOOKS_AT_BLOCKS = re.compile(r"block|cache|layer|group_offload", re.IGNORECASE)
+from repro_templates.models.live_code import MAKES_TENSORS, LiveCode
+from repro_templates.models.sizes import Sizes
+
+# Neither torch's own names nor options, which a workaround may add.
+LOOKS_AT_BLOCKS = r"(?i)^(?!torch\b).*(block|cache|layer|group_offload)[^=]*$"
 # One factor for all, so that widths which add up still do.
 NARROWING = 16
 
@@ -43,21 +45,26 @@ class Session:
             self.notes.append(sentence)
 
     @cached_property
-    def script(self) -> str:
+    def script(self) -> LiveCode:
         path = getattr(sys.modules["__main__"], "__file__", None)
-        return Path(path).read_text(encoding="utf-8") if path else ""
+        return LiveCode(Path(path).read_text(encoding="utf-8") if path else "")
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        return Sizes(self.script.given_numbers)
 
     @cached_property
     def has_own_inputs(self) -> bool:
-        return self.mode != "tiny" or bool(MAKES_TENSORS.search(self.script))
+        return self.mode != "tiny" or self.script.uses(rf"\.{MAKES_TENSORS}$")
 
     @property
     def depth(self) -> int:
         """A second block shows what recompiles between blocks, but full-sized inputs make it slow."""
-        return 1 if self.has_own_inputs and not LOOKS_AT_BLOCKS.search(self.script) else 2
+        return 1 if self.has_own_inputs and not self.script.uses(LOOKS_AT_BLOCKS) else 2
 
-    def mentions(self, number: int) -> bool:
-        return bool(re.search(rf"(?<![\w.]){number}(?![\w.])", self.script))
+    @property
+    def uses_diffusers(self) -> bool:
+        return self.script.uses(r"^diffusers\.")
 
     def width(self, real: int) -> int:
         """Of what passes from an encoder to a denoiser, which the script may make itself."""

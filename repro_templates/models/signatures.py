@@ -8,11 +8,12 @@ import re
 from typing import Any
 
 from repro_templates.harness.request import Json
-from repro_templates.models.choice import letters, part_for
+from repro_templates.models.choice import is_named, part_for, spelling
 from repro_templates.models.diffusers_shrinking import WIDTHS, full_config
 from repro_templates.models.family import Part
 from repro_templates.models.guessing import is_count
 from repro_templates.models.libraries import class_of, library_with
+from repro_templates.models.live_code import LiveCode
 from repro_templates.models.session import NoStandInError
 
 # For a signature that names a base class, or a list of them.
@@ -23,15 +24,14 @@ PACKED_CHANNELS = 64
 
 def pipeline_named_in(model: str) -> Any:
     diffusers = importlib.import_module("diffusers")
-    name = letters(model.rpartition("/")[2])
     stems = [each[: -len("Pipeline")] for each in dir(diffusers) if each.endswith("Pipeline")]
-    named = [stem for stem in stems if stem != "Diffusion" and name.startswith(letters(stem))]
+    named = [stem for stem in stems if stem != "Diffusion" and is_named(f"^{spelling(stem)}", model)]
     if not named:
         raise NoStandInError(f"the hub gave no config for {model}, and its name tells no pipeline")
     return getattr(diffusers, max(named, key=len) + "Pipeline")
 
 
-def parts_in_the_signature(pipeline: Any, model: str, script: str) -> dict[str, Part]:
+def parts_in_the_signature(pipeline: Any, model: str, script: LiveCode) -> dict[str, Part]:
     parts = {}
     for name, parameter in inspect.signature(pipeline).parameters.items():
         words = re.findall(r"\b[A-Z]\w+", str(parameter.annotation).replace("PreTrainedModel", "Model"))

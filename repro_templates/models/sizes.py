@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Collection
 
 SMALL_SIDE = 128
 # A multiple of 8, and one: every video autoencoder takes that.
@@ -10,27 +10,32 @@ FEW_FRAMES = 9
 
 
 class Sizes:
-    def __init__(self) -> None:
+    def __init__(self, written: Collection[int] = ()) -> None:
+        """No side is shrunk to a number `written` in the script, so a shrunk picture is known as one."""
+        self.written = written
         self.sides: dict[int, int] = {}
         self.lengths: dict[int, int] = {}
 
     def side(self, real: int, multiple: int, *, in_latents: bool, keeps_remainder: bool) -> int:
         """`keeps_remainder`: a UNet takes another path for latents that it can't halve all the way down."""
-        if real <= (SMALL_SIDE if in_latents else SMALL_SIDE // 4) or real in self.sides.values():
-            return self.sides.get(real, real)
-        # One step past an eighth, or the latents' side would be a power of two like the numbers of
-        # channels, and dynamic shapes take equal sizes for one symbol.
-        small = (round(real / 8 / multiple) + 1) * multiple + (8 if keeps_remainder and real % 64 else 0)
-        return _assign(self.sides, real, max(small, 2 * multiple), multiple)
+        small = real
+        if real > (SMALL_SIDE if in_latents else SMALL_SIDE // 4):
+            # One step past an eighth, or the latents' side would be a power of two like the numbers of
+            # channels, and dynamic shapes take equal sizes for one symbol.
+            small = (round(real / 8 / multiple) + 1) * multiple + (8 if keeps_remainder and real % 64 else 0)
+            small = max(small, 2 * multiple)
+        return _assign(self.sides, real, small, multiple, {*self.written} - {real})
+
+    def is_shrunk(self, side: int) -> bool:
+        """Whether a picture with this side is one that a pipeline has made."""
+        return side in self.sides.values() and side not in self.written
 
     def frames(self, real: int) -> int:
-        if real <= FEW_FRAMES or real in self.lengths.values():
-            return self.lengths.get(real, real)
-        return _assign(self.lengths, real, FEW_FRAMES, FEW_FRAMES - 1)
+        return _assign(self.lengths, real, min(real, FEW_FRAMES), FEW_FRAMES - 1, ())
 
 
-def _assign(given: dict[int, int], real: int, small: int, step: int) -> int:
-    while real not in given and small in given.values():
+def _assign(given: dict[int, int], real: int, small: int, step: int, avoided: Collection[int]) -> int:
+    while real not in given and (small in given.values() or small in avoided):
         small += step
     return given.setdefault(real, small)
 

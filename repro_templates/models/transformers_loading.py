@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import importlib
-import re
 from pathlib import Path
 from typing import Any, Callable
 
@@ -13,7 +12,7 @@ from repro_templates.harness.importing import when_imported
 from repro_templates.harness.request import Json
 from repro_templates.models import meta
 from repro_templates.models.checkpoints import checkpoint, new_folder
-from repro_templates.models.choice import letters, part_for
+from repro_templates.models.choice import is_named, library_name, part_for, spelling
 from repro_templates.models.options import fit_to_this_machine
 from repro_templates.models.patching import replace_loader
 from repro_templates.models.places import hub_config
@@ -28,11 +27,12 @@ KNOWN: dict[str, Json] = {
     r"smollm(?!3)|tinyllama": {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 49152},
     r"qwen(1\.5|2(\.5)?)-\d": {"model_type": "qwen2", "num_key_value_heads": 8},
     r"flan-t5|t5-v1": {"model_type": "t5", "feed_forward_proj": "gated-gelu", "decoder_start_token_id": 0},
-    r"\bt5": {"model_type": "t5", "decoder_start_token_id": 0},
-    r"gemma-[27]b": {"model_type": "gemma"},
+    r"t5": {"model_type": "t5", "decoder_start_token_id": 0},
+    r"(code)?gemma-[27]b": {"model_type": "gemma"},
     r"phi-[12]": {"model_type": "phi"},
     r"pythia": {"model_type": "gpt_neox"},
-    r"minilm|\bbge-|\be5-": {"model_type": "bert"},
+    r"minilm|bge-|e5-": {"model_type": "bert"},
+    r"distilgpt2": {"model_type": "gpt2"},
 }
 TOKENIZER_OPTIONS = ("padding_side", "truncation_side", "model_max_length")
 
@@ -80,7 +80,7 @@ def tiny_config(session: Session, cls: Any, real: Json, *, component: bool) -> A
 
 
 def tiny_checkpoint(cls: Any, model: str, config: Any) -> Path:
-    return checkpoint(f"{model} {cls.__name__} {config.to_json_string()}", lambda: _build(cls, config))
+    return checkpoint(model, f"{cls.__name__} {config.to_json_string()}", lambda: _build(cls, config))
 
 
 def _build(cls: Any, config: Any) -> Any:
@@ -100,34 +100,32 @@ def _real_config(session: Session, cls: Any, model: str, subfolder: str) -> tupl
     config = hub_config(model, subfolder)
     if config:
         return config, "its config"
-    is_general = cls.__name__.startswith(("Auto", "Pre"))
-    if "diffusers" in session.script or subfolder:
-        part = part_for(None if is_general else cls.__name__, model, subfolder, session.script)
+    is_general = library_name(cls).startswith(("Auto", "Pre"))
+    if session.uses_diffusers or subfolder:
+        part = part_for(None if is_general else library_name(cls), model, subfolder, session.script)
         if part:
             encoder = getattr(importlib.import_module("transformers"), part.classes)
             return {**part.config, "model_type": encoder.config_class.model_type}, "our table"
     own_type = getattr(getattr(cls, "config_class", cls), "model_type", None)
     for pattern, known in KNOWN.items():
-        if re.search(pattern, model.lower()) and own_type in (None, "", known["model_type"]):
+        if is_named(pattern, model) and own_type in (None, "", known["model_type"]):
             return known, "our table"
     return {"model_type": own_type or _type_named_in(model)}, "its class's defaults"
 
 
 def _type_named_in(model: str) -> str:
     types = importlib.import_module("transformers").CONFIG_MAPPING.keys()
-    name = letters(model.rpartition("/")[2])
-    # A short type, such as opt or vit, turns up inside other words.
-    named = [each for each in types if letters(each) in name and (len(each) > 3 or name.startswith(each))]
+    named = [name for name in types if is_named(spelling(name), model)]
     if not named:
         raise NoStandInError(f"the hub gave no config for {model}, and its name tells no type of model")
-    return str(max(named, key=lambda each: len(letters(each))))
+    return str(max(named, key=lambda name: len(spelling(name))))
 
 
 def _config_for(session: Session, cls: Any, model: str, options: Json) -> tuple[Any, str]:
     real, origin = _real_config(session, cls, model, options.pop("subfolder", None) or "")
-    if session.mode == "meta" and "diffusers" not in session.script:
+    if session.mode == "meta" and not session.uses_diffusers:
         return _parse(cls, real), origin
-    return tiny_config(session, cls, real, component="diffusers" in session.script), origin
+    return tiny_config(session, cls, real, component=session.uses_diffusers), origin
 
 
 def _load_model(session: Session, load: Load, cls: Any, model: str, options: Json) -> Any:
@@ -141,7 +139,7 @@ def _load_model(session: Session, load: Load, cls: Any, model: str, options: Jso
             changed = [name for name in options if hasattr(config, name) and "dtype" not in name]
             config.update({name: options[name] for name in changed})
         options.pop("subfolder", None)
-        if session.mode == "meta" and "diffusers" not in session.script:
+        if session.mode == "meta" and not session.uses_diffusers:
             return meta.full_size(session, model, lambda: _build(cls, config), options)
         folder = tiny_checkpoint(cls, model, config)
     session.note(f"{cls.__name__} of {model} is a tiny model with random weights, from {origin}.")
@@ -164,11 +162,11 @@ def _load_generation_config(session: Session, load: Load, cls: Any, model: str, 
 
 
 def _load_tokenizer(session: Session, load: Load, cls: Any, model: str, options: Json) -> Any:
-    return _tokenizer(session, cls.__name__, model, options)
+    return _tokenizer(session, library_name(cls), model, options)
 
 
 def _tokenizer(session: Session, class_name: str, model: str, options: Json) -> Any:
-    is_clip = "CLIP" in class_name or "clip" in model.lower()
+    is_clip = "CLIP" in class_name or is_named("clip", model)
     if not is_clip and options.get("subfolder"):
         encoder = part_for(
             None, model, options["subfolder"].replace("tokenizer", "text_encoder"), session.script
@@ -184,7 +182,7 @@ def _load_processor(session: Session, load: Load, cls: Any, model: str, options:
     with making(f"the processor of {model}"):
         real = hub_config(model, subfolder, name)
         files = {name: {key: value for key, value in (real or {}).items() if key != "auto_map"}}
-        if cls.__name__.startswith("Auto") or hasattr(cls, "get_processor_dict"):
+        if library_name(cls).startswith("Auto") or hasattr(cls, "get_processor_dict"):
             files["config.json"] = {
                 "model_type": _real_config(session, cls, model, subfolder)[0]["model_type"]
             }

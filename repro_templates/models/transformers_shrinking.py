@@ -43,7 +43,10 @@ def shrink(real: Json, session: Session, *, component: bool) -> Json:
     if not (heads and width):
         return tiny  # no transformer: a convolutional net's sizes hang together in ways of their own
     tiny.update({name: min(real[name], cap) for name, cap in CAPS.items() if is_count(real.get(name))})
-    new_width = session.width(width) if component else width if session.mentions(width) else min(width, WIDTH)
+    if component:
+        new_width = session.width(width)
+    else:
+        new_width = width if width in session.script.numbers else min(width, WIDTH)
     tiny.update({name: new_width for name in (*WIDTHS, "word_embed_proj_dim") if real.get(name) == width})
     if component and is_count(real.get("projection_dim")):
         tiny["projection_dim"] = session.width(real["projection_dim"])
@@ -54,9 +57,9 @@ def shrink(real: Json, session: Session, *, component: bool) -> Json:
         )
     _cut_layers(tiny, session)
     _cut_rotation(tiny, tiny.get("head_dim") or new_width // min(heads, HEADS))
-    if not session.mentions(tiny.get("vocab_size") or 0):
+    if tiny.get("vocab_size") not in session.script.numbers:
         # A script may make up token ids, so only a vocabulary that would not fit is cut.
-        spare = component and "randint" not in session.script
+        spare = component and not session.script.uses(r"\.randint$")
         _cut_vocabulary(tiny, vocabulary.SIZE if spare else MOST_EMBEDDING_ELEMENTS // new_width)
     return tiny
 
@@ -64,7 +67,7 @@ def shrink(real: Json, session: Session, *, component: bool) -> Json:
 def _cut_layers(tiny: Json, session: Session) -> None:
     real = next((tiny[name] for name in DEPTHS if is_count(tiny.get(name))), 0)
     # clip_skip counts back from the last layer.
-    depth = min(real, 4 if "clip_skip" in session.script else 2)
+    depth = min(real, 4 if session.script.uses("^clip_skip=") else 2)
     for name, value in tiny.items():
         if name in DEPTHS and is_count(value):
             tiny[name] = min(value, depth)

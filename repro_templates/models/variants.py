@@ -9,7 +9,7 @@ from repro_templates.models.families import COGVIDEOX, FLUX, PIXART, SD, SD2, SD
 from repro_templates.models.family import flow, part
 from repro_templates.models.rarer_families import RARER
 
-SD2_INPAINTING = r"stable-diffusion-2.*inpaint"
+SD2_INPAINTING = r"stable-diffusion-2.*inpaint(ing)?"
 FAMILIES = [
     *RARER,
     FLUX.variant(r"flux.*schnell", transformer={"guidance_embeds": False}, scheduler=flow()),
@@ -29,15 +29,15 @@ FAMILIES = [
     replace(families.IF_II, size=(256, 256)),
     families.IF,
     WAN.variant(
-        r"\bwan2\.2.*i2v-a14b",
+        r"wan2\.2.*i2v-a14b",
         "WanImageToVideoPipeline",
         {"boundary_ratio": 0.9},
         transformer={"in_channels": 36},
         transformer_2=part("WanTransformer3DModel", in_channels=36),
     ),
-    WAN.variant(r"\bwan2\.2.*a14b", "", {"boundary_ratio": 0.875}, transformer_2=WAN.parts["transformer"]),
+    WAN.variant(r"wan2\.2.*a14b", "", {"boundary_ratio": 0.875}, transformer_2=WAN.parts["transformer"]),
     WAN.variant(
-        r"\bwan.*[^t]i2v",
+        r"wan.*[^t]i2v",
         "WanImageToVideoPipeline",
         transformer={"in_channels": 36, "image_dim": 1280, "added_kv_proj_dim": 5120},
         image_encoder=part("CLIPVisionModel", hidden_size=1280, num_attention_heads=16, patch_size=14),
@@ -60,7 +60,7 @@ FAMILIES = [
     SD3.variant(r"taesd3", vae=part("AutoencoderTiny", latent_channels=16)),
     SD3,
     families.REFINER,
-    SDXL.variant(r"xl.*inpainting", "StableDiffusionXLInpaintPipeline", unet={"in_channels": 9}),
+    SDXL.variant(r"(sd)?xl.*inpainting", "StableDiffusionXLInpaintPipeline", unet={"in_channels": 9}),
     SDXL.variant(r"sdxl-vae-fp16-fix", vae={"force_upcast": False}),
     SDXL.variant(r"lcm-sdxl", unet={"time_cond_proj_dim": 256}),
     SDXL,
@@ -68,7 +68,7 @@ FAMILIES = [
     families.UPSCALER,
     SD2.variant(SD2_INPAINTING, "StableDiffusionInpaintPipeline", unet={"in_channels": 9}),
     SD2,
-    SD.variant(r"stable-diffusion.*inpaint", "StableDiffusionInpaintPipeline", unet={"in_channels": 9}),
+    SD.variant(r"stable-diffusion.*inpaint(ing)?", "StableDiffusionInpaintPipeline", unet={"in_channels": 9}),
     SD.variant(r"instruct-pix2pix", "StableDiffusionInstructPix2PixPipeline", unet={"in_channels": 8}),
     SD.variant(
         r"lcm.dreamshaper",
@@ -76,6 +76,6 @@ FAMILIES = [
         unet={"time_cond_proj_dim": 256},
         scheduler=part("LCMScheduler"),
     ),
-    SD.variant(r"taesd", vae=part("AutoencoderTiny", latent_channels=4)),
+    SD.variant(r"taesd(xl)?", vae=part("AutoencoderTiny", latent_channels=4)),
     SD,
 ]

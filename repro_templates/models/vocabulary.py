@@ -1,10 +1,9 @@
-"""A tokenizer that knows the script's own words, so that a prompt has about its real number of tokens."""
+"""A tokenizer with a token for any word, so that a prompt has about its real number of tokens."""
 
 from __future__ import annotations
 
 import importlib
 import json
-import re
 import string
 from pathlib import Path
 from typing import Any
@@ -27,11 +26,18 @@ def write_alphabet(folder: Path) -> None:
 
 def tokenizer_for(session: Session, length: int, **options: Any) -> Any:
     tokenizers, transformers = map(importlib.import_module, ("tokenizers", "transformers"))
-    words = [*SPECIAL.values(), *re.findall(r"\w+|[^\w\s]+", session.script)]
+    words = [*SPECIAL.values(), *string.punctuation]
+    for alphabet in (string.ascii_lowercase, string.digits):
+        words += [first + second for first in alphabet for second in ("", *alphabet)]
     # Filled up, so that what a random model generates can be read back.
-    words = list(dict.fromkeys([*words, *(f"word{number}" for number in range(SIZE))]))[:SIZE]
+    words = [*words, *(f"word{number}" for number in range(SIZE))][:SIZE]
     numbers = {word: number for number, word in enumerate(words)}
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, unk_token=SPECIAL["unk"]))
+    # A word is known by its first two letters, so that the vocabulary is the same for every script.
+    normalizers = tokenizers.normalizers
+    core.normalizer = normalizers.Sequence(
+        [normalizers.Lowercase(), normalizers.Replace(tokenizers.Regex(r"(?<=\w\w)\w+"), "")]
+    )
     core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     core.post_processor = tokenizers.processors.TemplateProcessing(
         single="<bos> $A <eos>",

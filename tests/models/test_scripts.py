@@ -11,7 +11,7 @@ HEAD = "import diffusers\n"
         ('P.from_pretrained("a/b"); Q.from_pretrained("gpt2"); R.from_pretrained("a/b")', ["a/b", "gpt2"]),
         ('name = "a/b"\nP.from_pretrained(name, subfolder="vae")', ["a/b"]),
         ('P.from_pretrained(pretrained_model_name_or_path="a/b")', ["a/b"]),
-        ('def load(name="a/b"):\n    P.from_pretrained(name)', ["a/b"]),
+        ('def load(name="a/b"):\n    P.from_pretrained(name)\nload()', ["a/b"]),
         ('for name in ["a/b", "c/d"]:\n    P.from_pretrained(name)', ["a/b", "c/d"]),
         ('parser.add_argument("--model-id", default="a/b")\nP.from_pretrained(args.model_id)', ["a/b"]),
         ('from transformers import pipeline\npipeline("fill-mask", model="a/b")', ["a/b"]),

@@ -7,6 +7,7 @@ from repro_templates.models.choice import family_of_pipeline, part_for
 from repro_templates.models.diffusers_shrinking import ENTRIES, unet
 from repro_templates.models.families import SDXL
 from repro_templates.models.guessing import guess
+from repro_templates.models.live_code import LiveCode
 from repro_templates.models.rarer_families import RARER
 from repro_templates.models.session import Session
 from repro_templates.models.sizes import Sizes
@@ -15,7 +16,7 @@ from repro_templates.models.variants import FAMILIES
 
 def session_of(script):
     session = Session("tiny", [])
-    session.script = script
+    session.script = LiveCode(script)
     return session
 
 
@@ -31,6 +32,18 @@ def session_of(script):
         ("Wan-AI/Wan2.1-I2V-14B-480P-Diffusers", "WanImageToVideoPipeline"),
         ("black-forest-labs/FLUX.2-dev", None),
         ("someone/swan-lake", None),
+        ("wangqixun/YamerMIX_v8", None),
+        ("wangqixun/sdxl-base", "StableDiffusionXLPipeline"),
+        ("flux-fans/dreamshaper-8", "StableDiffusionPipeline"),
+        ("https://huggingface.co/wan/mix/blob/main/sd_xl_base.safetensors", "StableDiffusionXLPipeline"),
+        ("/home/wan/models/sd3", "StableDiffusion3Pipeline"),
+        ("someone/wanderer-i2v", None),
+        ("someone/influx", None),
+        ("someone/AnimeFluxDev", "FluxPipeline"),
+        ("SG161222/RealVisXL_V4.0", "StableDiffusionXLPipeline"),
+        ("DeepFloyd/IF-I-XL-v1.0", "IFPipeline"),
+        ("runwayml/stable-diffusion-inpainting", "StableDiffusionInpaintPipeline"),
+        ("someone/sdxl-inpainting", "StableDiffusionXLInpaintPipeline"),
     ],
 )
 def test_an_id_tells_the_pipeline(model, pipeline):
@@ -44,15 +57,23 @@ def test_an_unknown_id_gets_the_plain_family_of_its_class(name):
 
 @pytest.mark.parametrize(
     ("script", "width"),
-    [("StableDiffusionXLControlNetPipeline", 2048), ('"stabilityai/stable-diffusion-2-1"', 1024), ("", 768)],
+    [
+        ("StableDiffusionXLControlNetPipeline()", 2048),
+        ('load("stabilityai/stable-diffusion-2-1")', 1024),
+        ("", 768),
+        (
+            'picture.save("out/sdxl.png")  # StableDiffusionXLControlNetPipeline, "stabilityai/sdxl-turbo"',
+            768,
+        ),
+    ],
 )
 def test_a_controlnet_of_unknown_id_fits_the_rest_of_the_script(script, width):
-    assert part_for("ControlNetModel", "me/mine", "", script).config["cross_attention_dim"] == width
+    assert part_for("ControlNetModel", "me/mine", "", LiveCode(script)).config["cross_attention_dim"] == width
 
 
 @pytest.mark.parametrize(("model", "channels"), [("taef1", 16), ("taesd3", 16), ("taesdxl", 4), ("mine", 4)])
 def test_a_tiny_autoencoder_has_the_latents_of_its_family(model, channels):
-    assert part_for("AutoencoderTiny", f"me/{model}", "", "").config["latent_channels"] == channels
+    assert part_for("AutoencoderTiny", f"me/{model}", "", LiveCode("")).config["latent_channels"] == channels
 
 
 def test_every_model_of_a_common_family_has_an_entry():
@@ -62,7 +83,9 @@ def test_every_model_of_a_common_family_has_an_entry():
     assert {name for part in parts for name in part.classes.split()} <= ENTRIES.keys()
 
 
-@pytest.mark.parametrize(("script", "width"), [("pipe('a cat')", 128), ("torch.randn(2, 77, 2048)", 2048)])
+@pytest.mark.parametrize(
+    ("script", "width"), [("pipe('a cat')", 128), ("unet(torch.randn(2, 77, 2048))", 2048)]
+)
 def test_a_unet_keeps_each_kind_of_block_and_the_width_of_the_scripts_inputs(script, width):
     tiny = unet(SDXL.parts["unet"].config, session_of(script))
     assert tiny["down_block_types"] == ["DownBlock2D", "CrossAttnDownBlock2D"]
@@ -70,7 +93,7 @@ def test_a_unet_keeps_each_kind_of_block_and_the_width_of_the_scripts_inputs(scr
     assert tiny["cross_attention_dim"] == width
 
 
-@pytest.mark.parametrize(("script", "width"), [("", 64), ("head = nn.Linear(1152, 2)", 1152)])
+@pytest.mark.parametrize(("script", "width"), [("", 64), ("model.head = nn.Linear(1152, 2)", 1152)])
 def test_a_language_model_keeps_the_options_that_steer_its_code(script, width):
     real = {"hidden_size": 1152, "num_attention_heads": 16, "num_key_value_heads": 8, "num_hidden_layers": 6}
     real |= {"layer_types": ["sliding"] * 5 + ["full"], "sliding_window": 512, "vocab_size": 32000}
@@ -99,17 +122,21 @@ def test_a_language_model_keeps_the_options_that_steer_its_code(script, width):
     ],
 )
 def test_a_guess_keeps_heads_and_inputs_as_wide_as_they_were(real, changed):
-    assert real | guess(real, session_of("torch.randn(1)")) == real | changed
+    assert real | guess(real, session_of("model(torch.randn(1))")) == real | changed
 
 
-@given(st.lists(st.integers(32, 128).map(lambda n: 16 * n), max_size=12), st.sampled_from([16, 32]))
+@given(st.lists(st.integers(1, 64).map(lambda n: 32 * n), max_size=12), st.sampled_from([16, 32]))
 def test_sizes_are_equal_exactly_where_they_were(real, multiple):
     sizes = Sizes()
     small = [sizes.side(each, multiple, in_latents=True, keeps_remainder=False) for each in real]
     assert len(set(real)) == len(set(small)) == len(set(zip(real, small, strict=True)))
     assert all(each % multiple == 0 for each in small)
-    # One pipeline's picture is the next one's input.
-    assert [sizes.side(each, multiple, in_latents=True, keeps_remainder=False) for each in small] == small
+
+
+@given(st.lists(st.integers(1, 129), max_size=8))
+def test_numbers_of_frames_are_equal_exactly_where_they_were(real):
+    few = list(map(Sizes().frames, real))
+    assert len(set(real)) == len(set(few)) == len(set(zip(real, few, strict=True)))
 
 
 def test_latents_that_a_unet_cannot_halve_stay_so():

@@ -149,3 +149,44 @@ assert torch.compile(model.wte)(torch.tensor(1)).tolist() == [3, 4]
 assert os.statvfs(model.name_or_path).f_flag & os.ST_RDONLY
 """
     assert_clean(observe(script, "real", make_hub(real_weights="org/model").mounts(script, weights=True)))
+
+
+def test_sizes_that_differ_recompile_and_a_pipelines_own_picture_keeps_its_size(observe):
+    observation = observe("""
+        import torch
+        from diffusers import StableDiffusionImg2ImgPipeline, StableDiffusionPipeline
+        from PIL import Image
+
+        pipe = StableDiffusionPipeline.from_pretrained("wangqixun/mix")
+        pipe.unet.conv_in = torch.compile(pipe.unet.conv_in, dynamic=False)
+        pictures = [pipe("a cat", side, side, num_inference_steps=1).images[0] for side in (896, 128, 896)]
+        first, second, third = (picture.size for picture in pictures)
+        assert first == third != second
+        pipe.unet.conv_in = pipe.unet.conv_in._orig_mod
+        again = StableDiffusionImg2ImgPipeline(**pipe.components)
+        for picture, size in ((pictures[0], first), (Image.new("RGB", (128, 128)), second)):
+            assert again("a cat", picture, num_inference_steps=2).images[0].size == size
+    """)
+    assert observation.compiled.ended == "finished", observation.compiled.error.traceback
+    assert observation.compiled.graphs == 2
+
+
+def test_rewording_changes_neither_the_weights_nor_the_tokens(observe):
+    script = """
+import torch
+from transformers import AutoTokenizer, GPT2Model
+{remark}
+class {name}(GPT2Model):
+    pass
+
+model = {name}.from_pretrained("clipper/gpt2")
+words = AutoTokenizer.from_pretrained("clipper/gpt2")("A heron, 1234 herons", return_tensors="pt")
+assert words.input_ids.shape == (1, 7) and 3 not in words.input_ids
+raise ValueError(words.input_ids, model(**words).last_hidden_state.sum().item())
+"""
+    plain, reworded = (
+        observe(script.format(name=name, remark=remark)).eager.error
+        for name, remark in (("Mine", ""), ("Predictor", "# 768 wide, unlike diffusers"))
+    )
+    assert plain.type == "ValueError", plain.traceback
+    assert plain.message == reworded.message

@@ -1,11 +1,11 @@
 """The allow-list: what may be installed, and what a script's imports ask for."""
 
-import ast
 import re
 from dataclasses import dataclass
 
 from packaging.version import Version
 
+from repro_templates.models.live_code import LiveCode
 from workers.errors import UnusableInputError
 
 # Libraries whose releases can be pinned and searched.
@@ -31,6 +31,7 @@ COMPANIONS = {
     "torchvision": "torchvision",
     "tqdm": "tqdm",
 }
+TORCHS_TEST_TOOLS = re.compile(r"torch\.(testing\._internal|_(dynamo|inductor)\.test_case)")
 ALLOWED = ("torch", *LIBRARIES, *sorted(COMPANIONS.values()))
 OLDEST_TORCH = Version("2.0")
 # The first torch whose Dynamo knows each Python. Wheels for it came earlier.
@@ -51,13 +52,10 @@ def check_allowed(package: str) -> None:
 
 
 def needs_of(script: str) -> Needs:
-    imported = set()
-    for node in ast.walk(ast.parse(script)):
-        if isinstance(node, ast.Import):
-            imported |= {alias.name.partition(".")[0] for alias in node.names}
-        elif isinstance(node, ast.ImportFrom) and node.module:
-            imported.add(node.module.partition(".")[0])
-    if re.search(r"torch\.(testing\._internal|_(dynamo|inductor)\.test_case)", script):
+    """An import counts if it can run, even if nothing uses it: the script would fail without."""
+    modules = LiveCode(script).imports
+    imported = {module.partition(".")[0] for module in modules}
+    if any(map(TORCHS_TEST_TOOLS.match, modules)):
         imported.add("expecttest")
     # numpy is in every environment.
     companions = sorted(COMPANIONS[name] for name in imported & COMPANIONS.keys() - {"numpy"})

@@ -1,8 +1,13 @@
-"""Reads from a script's text which models it loads, and what they need."""
+"""Reads from a script's live code which models it loads, and what they need."""
 
 import ast
 import re
 from collections.abc import Iterator
+from functools import lru_cache
+
+from repro_templates.models.choice import is_named
+from repro_templates.models.families import WAN
+from repro_templates.models.live_code import LiveCode
 
 MOST_MODELS = 8
 # No part begins with a dot or holds two, so an id can't leave its place in a URL or a folder.
@@ -13,84 +18,72 @@ MODEL_LOADERS = {"from_pretrained", "from_single_file", "load_config"}
 ADAPTER_LOADERS = {"load_lora_weights", "load_lora_adapter", "load_attn_procs"}
 SOURCE_NAMES = {"pretrained_model_name_or_path", "pretrained_model_or_path", "model", "model_id", "repo_id"}
 LIBRARIES = {"diffusers", "transformers", "peft"}
+PIPELINE = re.compile(r"(diffusers\b.*)?\.\w*Pipeline")
 WITHOUT_TEXT_ENCODER = re.compile(r"(DDPM|DDIM|PNDM|DiT|LDM|ConsistencyModel|ScoreSdeVe|RePaint)Pipeline")
-NEEDS_ACCELERATE = re.compile(
-    r"cpu_offload|group_offload|device_map|low_cpu_mem_usage\s*=\s*True"
-    # These keep some layers in float32, which diffusers does through accelerate alone.
-    r"|Wan(?:[A-Z]|\d)"
-)
-NEEDS_PEFT = re.compile(r"\.(load_lora_\w+|load_attn_procs|add_adapter|load_adapter|enable_lora_hotswap)\(")
+NEEDS_ACCELERATE = r"cpu_offload|group_offload|device_map|^low_cpu_mem_usage="
+NEEDS_PEFT = r"\.(load_lora_\w+|load_attn_procs|add_adapter|load_adapter|enable_lora_hotswap)$"
 
 
 def loads_models(script: str) -> bool:
-    return any(_loading_calls(_parse(script)))
+    return any(_loading_calls(_read(script)))
 
 
 def model_ids(script: str) -> list[str]:
     """Without adapters, which are always stood in for."""
-    tree = _parse(script)
+    code = _read(script)
     sources = (
         source
-        for call in _loading_calls(tree)
+        for call in _loading_calls(code)
         if _name(call.func) not in ADAPTER_LOADERS
         for argument in _source_arguments(call)
-        for source in _strings(argument, tree)
+        for source in _strings(argument, code)
     )
     valid = (source for source in sources if MODEL_ID.fullmatch(source) and not FILE.search(source))
     return list(dict.fromkeys(valid))[:MOST_MODELS]
 
 
 def extra_libraries(script: str) -> list[str]:
-    tree = _parse(script)
-    imported = _imported(tree)
+    code = _read(script)
+    imported = _imported(code)
     if not imported & LIBRARIES:
         return []
-    loaders = [ast.unparse(call.func) for call in _loading_calls(tree)]
-    pipelines = [name for name in loaders if "Pipeline" in name and not WITHOUT_TEXT_ENCODER.search(name)]
-    code = ast.unparse(tree)  # without comments
-    peft = bool(NEEDS_PEFT.search(code))
+    loads = any(_loading_calls(code))
+    pipelines = [
+        name for name in code.names if PIPELINE.match(name) and not WITHOUT_TEXT_ENCODER.search(name)
+    ]
+    # Wan keeps some layers in float32, which diffusers does through accelerate alone.
+    wan = code.uses(r"\.Wan[A-Z]") or any(is_named(WAN.ids, model) for model in model_ids(script))
+    peft = code.uses(NEEDS_PEFT)
     needed = {
-        "transformers": peft or bool(pipelines),
-        "accelerate": peft or bool(loaders and NEEDS_ACCELERATE.search(code)),
+        "transformers": peft or (loads and bool(pipelines)),
+        "accelerate": peft or (loads and (wan or code.uses(NEEDS_ACCELERATE))),
         "peft": peft,
     }
     return [name for name, needs in needed.items() if needs and name not in imported]
 
 
-def _parse(script: str) -> ast.Module:
+@lru_cache(maxsize=16)
+def _read(script: str) -> LiveCode:
     try:
-        return ast.parse(script)
+        return LiveCode(script)
     except (SyntaxError, ValueError, RecursionError):
-        return ast.Module([], [])
+        return LiveCode("")
 
 
-def _imported(tree: ast.Module) -> set[str]:
-    modules = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            modules += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and node.module:
-            modules.append(node.module)
-    return {module.partition(".")[0] for module in modules}
+def _imported(code: LiveCode) -> set[str]:
+    return {module.partition(".")[0] for module in code.imports}
 
 
-def _loading_calls(tree: ast.Module) -> Iterator[ast.Call]:
+def _loading_calls(code: LiveCode) -> Iterator[ast.Call]:
     # torch.nn.Embedding has a from_pretrained too.
-    if not _imported(tree) & LIBRARIES:
+    if not _imported(code) & LIBRARIES:
         return
-    loaders = MODEL_LOADERS | ADAPTER_LOADERS
-    aliases = {
-        alias.asname or alias.name
-        for node in ast.walk(tree)
-        if isinstance(node, ast.ImportFrom) and node.module == "transformers"
-        for alias in node.names
-        if alias.name == "pipeline"
-    }
-    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
-    for call in sorted(calls, key=lambda each: (each.lineno, each.col_offset)):
-        called = ast.unparse(call.func)
-        if called in {*aliases, "transformers.pipeline"} or (
-            _name(call.func) in loaders and not called.endswith("Embedding.from_pretrained")
+    calls = [node for node in code.nodes if isinstance(node, ast.Call)]
+    for call in sorted(calls, key=lambda call: (call.lineno, call.col_offset)):
+        called = code.dotted(call.func)
+        if called == "transformers.pipeline" or (
+            _name(call.func) in MODEL_LOADERS | ADAPTER_LOADERS
+            and not called.endswith(".Embedding.from_pretrained")
         ):
             yield call
 
@@ -101,14 +94,14 @@ def _source_arguments(call: ast.Call) -> list[ast.expr]:
     return named or (call.args[:1] if _name(call.func) in MODEL_LOADERS else call.args[1:2])
 
 
-def _strings(node: ast.expr, tree: ast.Module) -> list[str]:
+def _strings(node: ast.expr, code: LiveCode) -> list[str]:
     """The literal, or each literal that the script gives to that name."""
-    values = [node] if isinstance(node, ast.Constant) else _values_of(_name(node), tree)
+    values = [node] if isinstance(node, ast.Constant) else _values_of(_name(node), code)
     return [each.value for each in values if isinstance(each, ast.Constant) and isinstance(each.value, str)]
 
 
-def _values_of(name: str | None, tree: ast.Module) -> Iterator[ast.expr | None]:
-    for node in ast.walk(tree) if name else ():
+def _values_of(name: str | None, code: LiveCode) -> Iterator[ast.expr | None]:
+    for node in code.nodes if name else ():
         if isinstance(node, ast.Assign | ast.AnnAssign):
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
             yield from (node.value for target in targets if _name(target) == name)
