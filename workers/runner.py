@@ -24,7 +24,7 @@ from workers.environments.tracks import release_under
 from workers.errors import BrokenRunnerError
 from workers.follow_ups.messages import FollowUp, Sequel
 from workers.follow_ups.steps import follow_up
-from workers.hub import Hub
+from workers.hub import Hub, LostFilesError
 from workers.investigation.bench import Experiment, Result
 from workers.investigation.investigate import investigate
 from workers.investigation.plan import USUAL_PYTHON
@@ -102,7 +102,9 @@ class Runner:
         remedy = "set COMPILE_TRIAGE_ENVIRONMENTS to a folder whose parents every user may enter"
         self_test.check_readable(self.sandbox, self.disk.ready, remedy)
 
-    def prepare_for(self, matrix: Matrix) -> None:
+    def prepare_for(self, matrix: Matrix, *, continues: bool = True) -> None:
+        """`continues`: the trials to come are compared with earlier ones, and must get the same models."""
+        self.hub.begin(continues=continues)
         self.trials.interrupted.clear()
         self.own_alone = bool(self.own) and not matrix.versions
         self.check(matrix.device)
@@ -112,7 +114,7 @@ class Runner:
     def investigate(
         self, job: Job, on_progress: Callable[[Progress], None], known: Sequence[Trial] = ()
     ) -> Findings:
-        self.prepare_for(job.matrix)
+        self.prepare_for(job.matrix, continues=bool(known))
         findings = investigate(job, self, on_progress, known)
         return findings.model_copy(update={"interpreter": self.own.program}) if self.own else findings
 
@@ -131,6 +133,7 @@ class Runner:
     def close(self) -> None:
         """End the warm processes. They end by themselves when this process does."""
         self.trials.close()
+        self.hub.close()
 
     def releases(self, package: str) -> list[Release]:
         offered = [] if self.own_alone else self.offers.releases(package)
@@ -179,7 +182,7 @@ class Runner:
                     return self.trials.run(experiment, environment, gpu)
         except UninstallableError as error:
             return Uninstallable(Observation(problem=str(error)), 0)
-        except InstallError as error:
+        except (InstallError, LostFilesError) as error:
             return Result(Observation(problem=str(error)), 0)
 
     @contextmanager

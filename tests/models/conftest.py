@@ -7,6 +7,7 @@ from textwrap import dedent
 
 import pytest
 
+from workers.environments import downloads
 from workers.hub import Hub, HubSettings
 from workers.investigation.bench import Experiment
 from workers.messages import Cell, Override
@@ -28,6 +29,7 @@ class LoopbackHub(ThreadingHTTPServer):
         self.models = {}
         self.claimed_sizes = {}
         self.requests = []
+        self.faults = []  # what the next requests meet: None, "dropped", "cut short" or a status
         self.url = f"http://127.0.0.1:{self.server_port}"
 
     def answer(self, path):
@@ -44,9 +46,12 @@ class Answer(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append((self.path, self.headers["Authorization"]))
         body = self.server.answer(self.path)
-        self.send_response(403 if body is None else 200)
+        fault = self.server.faults.pop(0) if self.server.faults else None
+        if fault == "dropped":
+            return
+        self.send_response(fault if isinstance(fault, int) else 403 if body is None else 200)
         self.end_headers()
-        self.wfile.write(body or b"")
+        self.wfile.write(body[:1] if fault == "cut short" else body or b"")
 
     def log_message(self, *arguments):
         pass
@@ -61,7 +66,8 @@ def served():
 
 
 @pytest.fixture
-def make_hub(served, open_folder):
+def make_hub(served, open_folder, monkeypatch):
+    monkeypatch.setattr(downloads, "PAUSES", (0, 0))
     return lambda **settings: Hub(open_folder / "hub", HubSettings(**{"hub_url": served.url, **settings}))
 
 

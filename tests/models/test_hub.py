@@ -1,12 +1,15 @@
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from workers.errors import UnusableInputError
-from workers.hub import HubSettings, store
+from workers.hub import HubSettings, LostFilesError, store
 
 SCRIPT = 'import diffusers\nP.from_pretrained("org/model")'
+EDITED = SCRIPT + "\nprint()"
+OUTAGE = [503] * 100
 CONFIGS = {"model_index.json": b"{}", "unet/config.json": b"{}"}
 WEIGHTS = {"unet/diffusion_pytorch_model.safetensors": b"w" * 2000, "tokenizer/merges.txt": b"a b"}
 UNWANTED = {
@@ -124,6 +127,7 @@ def test_the_least_recently_used_model_makes_way(make_hub, served, monkeypatch):
     monkeypatch.setitem(store.MOST_KEPT, store.CONFIGS, 2)
     hub = make_hub()
     for moment, name in enumerate("abc"):
+        hub.begin(continues=False)
         served.models[f"org/{name}"] = CONFIGS
         (folder,) = hub.mounts(SCRIPT.replace("model", name), weights=False).values()
         os.utime(folder, (moment, moment))
@@ -134,3 +138,61 @@ def test_an_address_that_is_none_is_named(monkeypatch):
     monkeypatch.setenv("COMPILE_TRIAGE_HUB_URL", "no")
     with pytest.raises(UnusableInputError, match="COMPILE_TRIAGE_HUB_URL"):
         HubSettings.load()
+
+
+@pytest.mark.parametrize("fault", ["dropped", "cut short", 503, 429])
+def test_a_failed_download_is_retried(make_hub, served, fault):
+    served.faults = [fault, fault, None] * 2
+    assert files_in(make_hub().mounts(SCRIPT, weights=False)) == CONFIGS
+
+
+def test_a_job_that_began_in_an_outage_stays_without_files_and_the_next_gets_them(make_hub, served):
+    hub = make_hub(real_weights="*")
+    served.faults = [*OUTAGE]
+    assert (hub.mounts(SCRIPT, weights=False), hub.has_weights_for(SCRIPT)) == ({}, False)
+    served.faults.clear()
+    assert make_hub().mounts(SCRIPT, weights=False)  # another runner, with the same folder
+    assert hub.mounts(SCRIPT, weights=False) == hub.mounts(EDITED, weights=False) == {}
+    assert not hub.has_weights_for(SCRIPT)
+    hub.begin(continues=False)
+    assert hub.mounts(SCRIPT, weights=False) and hub.has_weights_for(SCRIPT)
+
+
+def test_later_work_on_a_script_gets_what_its_job_got(make_hub, served):
+    served.faults = [*OUTAGE]
+    make_hub().mounts(SCRIPT, weights=False)
+    served.faults.clear()
+    other_issue = SCRIPT + "\nother()"
+    make_hub().mounts(other_issue, weights=False)
+    later = make_hub()
+    later.begin(continues=True)
+    assert later.mounts(SCRIPT, weights=False) == later.mounts(EDITED, weights=False) == {}
+    assert files_in(later.mounts(other_issue, weights=False)) == CONFIGS
+
+
+def test_the_files_of_a_running_job_are_not_evicted(make_hub, served, monkeypatch):
+    monkeypatch.setitem(store.MOST_KEPT, store.CONFIGS, 1)
+    served.models["org/other"] = CONFIGS
+    hub = make_hub()
+    os.utime(*hub.mounts(SCRIPT, weights=False).values(), (0, 0))
+    assert make_hub().mounts(SCRIPT.replace("model", "other"), weights=False)
+    served.faults = [*OUTAGE]
+    assert files_in(hub.mounts(SCRIPT, weights=False)) == CONFIGS
+
+
+@pytest.mark.parametrize("later", [False, True])
+def test_files_that_are_gone_come_back_the_same_or_the_trial_does_not_run(make_hub, served, model, later):
+    hub = make_hub()
+    (folder,) = hub.mounts(SCRIPT, weights=False).values()
+    if later:
+        hub.begin(continues=True)
+    shutil.rmtree(folder)
+    served.faults = [*OUTAGE]
+    with pytest.raises(LostFilesError):
+        hub.mounts(SCRIPT, weights=False)
+    served.faults.clear()
+    assert files_in(hub.mounts(SCRIPT, weights=False)) == CONFIGS
+    shutil.rmtree(folder)
+    model["unet/config.json"] = b'{"in_channels": 9}'
+    with pytest.raises(LostFilesError):
+        hub.mounts(SCRIPT, weights=False)

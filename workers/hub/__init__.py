@@ -2,6 +2,6 @@
 
 from workers.hub.scripts import extra_libraries, loads_models, model_ids
 from workers.hub.settings import HubSettings
-from workers.hub.store import Hub
+from workers.hub.store import Hub, LostFilesError
 
-__all__ = ["Hub", "HubSettings", "extra_libraries", "loads_models", "model_ids"]
+__all__ = ["Hub", "HubSettings", "LostFilesError", "extra_libraries", "loads_models", "model_ids"]

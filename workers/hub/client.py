@@ -9,10 +9,12 @@ from pathlib import Path
 import requests
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 
+from workers.environments.downloads import DownloadError, retried
 from workers.hub.settings import HubSettings
 
 # To connect, and between two reads.
 TIMEOUT = (5, 20)
+BUSY = (408, 429, *range(500, 600))
 CHUNK_BYTES = 1 << 16
 LISTING_BYTES = 4 * 10**6
 # At most one folder deep, and no part begins with a dot.
@@ -23,10 +25,6 @@ class RefusedError(Exception):
     """This model can't be had; others may."""
 
 
-class UnreachableError(Exception):
-    """The hub doesn't answer."""
-
-
 class File(BaseModel):
     type: str
     path: str
@@ -34,7 +32,7 @@ class File(BaseModel):
 
 
 class Client:
-    """For one model, until a deadline."""
+    """For one model, until a deadline. Raises RefusedError, or DownloadError after a few tries."""
 
     def __init__(self, settings: HubSettings, model: str, seconds: float) -> None:
         self.url = settings.hub_url.rstrip("/")
@@ -44,22 +42,28 @@ class Client:
         self.token = settings.hub_token if settings.allows(model) else None
 
     def sizes(self) -> dict[str, int]:
+        return retried(f"{self.model}'s list of files", self._sizes)
+
+    def download(self, name: str, size: int, folder: Path) -> None:
+        retried(f"{self.model}/{name}", lambda: self._download(name, size, folder))
+
+    def _sizes(self) -> dict[str, int]:
         answer = b"".join(self._read(f"api/models/{self.model}/tree/main?recursive=true", LISTING_BYTES))
         try:
             files = TypeAdapter(list[File]).validate_json(answer)
         except ValidationError:
-            raise RefusedError("the hub's list of files is unreadable") from None
+            raise DownloadError("the hub's list of files is unreadable") from None
         return {
             file.path: file.size for file in files if file.type == "file" and PLAIN_PATH.fullmatch(file.path)
         }
 
-    def download(self, name: str, size: int, folder: Path) -> None:
+    def _download(self, name: str, size: int, folder: Path) -> None:
         target = folder / name
         target.parent.mkdir(exist_ok=True)
         with target.open("wb") as file:
             file.writelines(self._read(f"{self.model}/resolve/main/{name}", size))
         if target.stat().st_size != size:
-            raise RefusedError(f"{name} was cut short")
+            raise DownloadError(f"{name} was cut short")
         if name.endswith(".json"):
             try:
                 json.loads(target.read_bytes())
@@ -77,12 +81,16 @@ class Client:
             with requests.get(
                 f"{self.url}/{path}", auth=self._authorise, stream=True, timeout=TIMEOUT
             ) as response:
+                if response.status_code in BUSY:
+                    raise DownloadError(f"the hub answered {response.status_code}")
                 if response.status_code != requests.codes.ok:
                     raise RefusedError(f"the hub answered {response.status_code}")
                 for chunk in response.iter_content(CHUNK_BYTES):
                     most_bytes -= len(chunk)
-                    if most_bytes < 0 or time.monotonic() > self.deadline:
-                        raise RefusedError("the answer is too large or too slow")
+                    if most_bytes < 0:
+                        raise RefusedError("the answer is too large")
+                    if time.monotonic() > self.deadline:
+                        raise DownloadError("the answer is too slow")
                     yield chunk
         except requests.RequestException as error:
-            raise UnreachableError(type(error).__name__) from None
+            raise DownloadError(type(error).__name__) from None

@@ -1,84 +1,163 @@
-"""Keeps the models' files on disk, and says where a sandbox gets them."""
+"""Keeps the models' files on disk, and gives every trial of a script the same ones."""
 
 import fcntl
+import hashlib
 import logging
+import os
 import shutil
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from repro_templates.models.places import CONFIGS, WEIGHTS, folder_name
 from workers.environments.disk import GB, locked
+from workers.environments.downloads import DownloadError
+from workers.errors import BrokenRunnerError
 from workers.hub import selection
-from workers.hub.client import Client, RefusedError, UnreachableError
+from workers.hub.client import Client, RefusedError
 from workers.hub.scripts import model_ids
 from workers.hub.settings import OFF, HubSettings
 
 log = logging.getLogger(__name__)
 
 SECONDS = {CONFIGS: 60, WEIGHTS: 1800}
-# Longer than an investigation, so that all its trials get the same model.
-RETRY_SECONDS = 3600
-# Strangers choose the ids, so the least recently used make way.
+REFUSAL_SECONDS = 3600
+# Strangers choose the ids and the scripts, so the least recently used make way.
 MOST_KEPT = {CONFIGS: 200, WEIGHTS: 10}
+MOST_RECORDS = 10_000
+NO_FILES = ""  # in place of a digest
+
+
+class LostFilesError(Exception):
+    """A model's files, which earlier trials had, can't be had again. Others would be another experiment."""
+
+
+@dataclass
+class _Job:
+    """What one job, follow-up or round of a sweep has settled. Files are known by their digest."""
+
+    continues: bool = False
+    by_record: dict[Path, str] = field(default_factory=dict)  # for each script and model
+    by_model: dict[Path, str] = field(default_factory=dict)  # for scripts that are yet to come: edits
+    held: dict[Path, str] = field(default_factory=dict)  # the folders that are safe from eviction
+    locks: ExitStack = field(default_factory=ExitStack)
 
 
 class Hub:
     def __init__(self, folder: Path, settings: HubSettings | None = None) -> None:
         self.folder = folder
         self.settings = settings or HubSettings.load()
-        self.refused_until: dict[Path, float] = {}
-        self.unreachable_until = 0.0
+        self._records = folder / "records"
+        self._refused_until: dict[Path, float] = {}
+        self._deciding = {place: threading.Lock() for place in (CONFIGS, WEIGHTS)}
+        self._job = _Job()
+
+    def begin(self, *, continues: bool) -> None:
+        """Start a job. One that `continues` earlier work gives each script the files that it had then."""
+        self.close()
+        self._job = _Job(continues)
+
+    def close(self) -> None:
+        self._job.locks.close()
 
     def has_weights_for(self, script: str) -> bool:
         """Whether each of its models is allowed and can be had. Fetches them to find out."""
         models = model_ids(script)
         allowed = bool(models) and all(map(self.settings.allows, models))
-        return allowed and all(self._provide(model, WEIGHTS) for model in models)
+        try:
+            return allowed and all(self._provide(script, model, WEIGHTS) for model in models)
+        except LostFilesError:
+            return True  # it had them, and its trials say what became of them
 
     def mounts(self, script: str, *, weights: bool) -> dict[str, Path]:
-        """By their paths in the sandbox. A model that can't be had is left out."""
+        """By their paths in the sandbox. A model without files is left out. Raises LostFilesError."""
         place = WEIGHTS if weights else CONFIGS
         models = [model for model in model_ids(script) if not weights or self.settings.allows(model)]
-        folders = (self._provide(model, place) for model in models)
+        folders = (self._provide(script, model, place) for model in models)
         return {str(place / folder.name): folder for folder in folders if folder}
 
-    def _provide(self, model: str, place: Path) -> Path | None:
+    def _provide(self, script: str, model: str, place: Path) -> Path | None:
         if self.settings.hub_url == OFF:
             return None
         target = self.folder / place.name / folder_name(model)
         try:
-            if not target.exists():
-                for folder in (self.folder, target.parent):
-                    folder.mkdir(parents=True, exist_ok=True)
-                    folder.chmod(0o755)  # whatever the umask, the sandbox's user has to enter
-                with locked(self.folder / f"{place.name}.lock", fcntl.LOCK_EX):
-                    self._fetch_unless_refused(model, place, target)
-            if target.exists():
-                target.touch()
-                return target
+            with self._deciding[place]:
+                digest = self._decide(script, model, place, target)
+                if digest == NO_FILES:
+                    return None
+                if self._hold(model, place, target) != digest:
+                    raise LostFilesError(
+                        f"the files of {model} that earlier trials had are no longer to be had"
+                    )
         except OSError as error:
-            log.warning("Can't keep %s in %s: %s", model, self.folder, error)
-        return None
+            raise BrokenRunnerError(
+                f"can't keep a model's files in {self.folder} ({error.strerror})"
+            ) from None
+        return target
+
+    def _decide(self, script: str, model: str, place: Path, target: Path) -> str:
+        """The digest of the files that this script gets."""
+        job = self._job
+        record = self._records / hashlib.sha256(ascii((script, model, place.name)).encode()).hexdigest()
+        if record not in job.by_record:
+            for folder in (self.folder, target.parent, self._records):
+                folder.mkdir(parents=True, exist_ok=True)
+                folder.chmod(0o755)  # whatever the umask, the sandbox's user has to enter
+            if job.continues and record.exists():
+                digest = record.read_text()
+            elif target in job.by_model:
+                digest = job.by_model[target]
+            else:
+                digest = self._hold(model, place, target)
+            self._write(record, digest)
+            job.by_record[record] = digest
+            job.by_model.setdefault(target, digest)
+        return job.by_record[record]
+
+    def _write(self, record: Path, digest: str) -> None:
+        with locked(self.folder / "records.lock", fcntl.LOCK_EX):
+            draft = self.folder / "unfinished-record"
+            draft.write_text(digest)
+            draft.replace(record)
+            for old in _by_last_use(self._records)[:-MOST_RECORDS]:
+                old.unlink()
+
+    def _hold(self, model: str, place: Path, target: Path) -> str:
+        """The digest of the model's files, fetched if need be, and kept until the job ends."""
+        job = self._job
+        if target in job.held and target.exists():
+            return job.held[target]
+        with locked(self.folder / f"{place.name}.lock", fcntl.LOCK_EX):
+            if not target.exists():
+                self._fetch_unless_refused(model, place, target)
+            if not target.exists():
+                return NO_FILES
+            job.locks.enter_context(_locked_folder(target, fcntl.LOCK_SH))
+            target.touch()
+        job.held[target] = _digest(target)
+        return job.held[target]
 
     def _fetch_unless_refused(self, model: str, place: Path, target: Path) -> None:
         now = time.monotonic()
-        self.refused_until = {path: until for path, until in self.refused_until.items() if until > now}
-        if target.exists() or target in self.refused_until or now < self.unreachable_until:
+        if self._refused_until.get(target, now) > now:
             return
         unfinished = self.folder / f"unfinished-{place.name}"
         shutil.rmtree(unfinished, ignore_errors=True)
         try:
             self._fetch(model, place, unfinished)
             unfinished.rename(target)
-            by_last_use = sorted(target.parent.iterdir(), key=lambda folder: folder.stat().st_mtime)
-            for folder in by_last_use[: -MOST_KEPT[place]]:
-                shutil.rmtree(folder.rename(unfinished))
+            for folder in _by_last_use(target.parent)[: -MOST_KEPT[place]]:
+                with suppress(BlockingIOError), _locked_folder(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    shutil.rmtree(folder.rename(unfinished))
         except RefusedError as reason:
             log.info("No %s of %s: %s", place.name, model, reason)
-            self.refused_until[target] = now + RETRY_SECONDS
-        except UnreachableError as reason:
-            log.info("The hub can't be reached: %s", reason)
-            self.unreachable_until = now + RETRY_SECONDS
+            standing = {path: until for path, until in self._refused_until.items() if until > now}
+            self._refused_until = standing | {target: now + REFUSAL_SECONDS}
+        except DownloadError as reason:
+            log.warning("Going on without the %s of %s: %s", place.name, model, reason)
         finally:
             shutil.rmtree(unfinished, ignore_errors=True)
 
@@ -94,3 +173,25 @@ class Hub:
             client.download(name, sizes[name], folder)
         for path in (folder, *folder.rglob("*")):
             path.chmod(0o755 if path.is_dir() else 0o644)
+
+
+@contextmanager
+def _locked_folder(folder: Path, mode: int) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, mode)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _by_last_use(folder: Path) -> list[Path]:
+    return sorted(folder.iterdir(), key=lambda path: path.stat().st_mtime)
+
+
+def _digest(folder: Path) -> str:
+    whole = hashlib.sha256()
+    for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+        with path.open("rb") as file:
+            whole.update(bytes(path.relative_to(folder)) + hashlib.file_digest(file, "sha256").digest())
+    return whole.hexdigest()
