@@ -86,5 +86,7 @@ def plan(report: Report, matrix: Matrix) -> Job | Findings:
         environment=report.environment,
         failure=report.failure,
         intermittent=report.intermittent,
+        repaired=bool(report.repairs),
+        other_code=report.other_code,
         matrix=matrix,
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from repro_templates.harness.request import COUNT_OF_GRAPHS
 from workers.messages import Kind, ReportedFailure
-from workers.observation import Error, Observation, Run
+from workers.observation import Comparison, Error, Observation, Run
 
 # One recompile is how Dynamo learns that a size or a number varies.
 EXPECTED_RECOMPILES = 1
@@ -21,6 +21,8 @@ MISSING = re.compile(
     r"|^(SystemExit|LocalEntryNotFoundError|OfflineModeIsEnabled)|unexpected keyword|not implemented for"
     r"|CUDA|NVIDIA|\b(cuda|mps|xpu|XPU|MPS|NCCL)\b|environment variable|process group"
 )
+# Inductor picks layouts, and numpy's generator is traced as torch's: those count once a script shows them.
+FIRM_ASPECTS = ("aliasing", "requires_grad", "state")
 COUNT = "count of graphs"
 # Releases have moved the same refusals from one to the other.
 SAME_TYPES = {"UserError": "Unsupported"}
@@ -39,12 +41,9 @@ class Failure:
     # For the kinds that are no exception: where in the script, and in what way.
     line: int | None = None
     aspect: str | None = None
-
-    @property
-    def may_be_chance(self) -> bool:
-        """Races and stray memory strike while compiled code runs, hardly ever while it is made."""
-        at_run_time = self.error is not None and self.error.stage in ("runtime", "script")
-        return at_run_time or self.kind in ("wrong-result", "crash", "hang")
+    # A side effect that the script doesn't stop at. It spoils no pass unless it is the bug.
+    incidental: bool = False
+    on_the_wrapper: bool = False  # it shows with no compiled call
 
 
 def failures_in(observation: Observation, looking_for: Kind | None) -> list[Failure]:
@@ -54,7 +53,7 @@ def failures_in(observation: Observation, looking_for: Kind | None) -> list[Fail
         return []
     found = [
         Failure("error", error.traceback, error)
-        for error in _errors_of_compiling(eager, compiled)
+        for error in _errors_of_compiling(observation, eager, compiled)
         if not is_runner_trouble(error)
     ]
     found += _differences(observation, eager, compiled)
@@ -63,13 +62,62 @@ def failures_in(observation: Observation, looking_for: Kind | None) -> list[Fail
         evidence = f"{compiled.output[-1000:]}\n{compiled.signal}".strip()
         found.append(Failure("crash", evidence, line=compiled.crash_line, aspect=compiled.signal))
     if looking_for == "hang" and compiled.ended == "timed-out" and eager.ended == "finished":
-        found.append(Failure("hang", "The eager run finished. The compiled run met the time limit."))
+        found.append(Failure("hang", _account_of_hang(eager, compiled)))
+    if looking_for in (None, "wrong-result"):
+        found += _side_effects(observation, compiled)
     if looking_for == "graph-break":
         found += [Failure("graph-break", f"Graph break: {why}", aspect=why) for why in compiled.graph_breaks]
     if looking_for == "recompile" and compiled.recompiles > EXPECTED_RECOMPILES:
         evidence = f"One function was compiled {compiled.recompiles + 1} times in {compiled.calls} calls."
         found.append(Failure("recompile", evidence))
     return found
+
+
+def _account_of_hang(eager: Run, compiled: Run) -> str:
+    return (
+        f"In eager the script takes {eager.seconds:.1f} s. Compiled, it was stopped at the limit, "
+        f"{compiled.limit or 0:.0f} s later. It stood here (most recent call last):\n{compiled.stack}"
+    )
+
+
+def _side_effects(observation: Observation, compiled: Run) -> list[Failure]:
+    """None where rounding or random numbers explain what the reporter saw."""
+    if observation.prints_show_rounding or is_explained_check(observation):
+        return []
+    printed = [
+        Failure(
+            "wrong-result",
+            _with_side_effects(effect.detail, observation),
+            line=effect.printed_line,
+            aspect=effect.aspect,
+            incidental=True,
+            on_the_wrapper=not compiled.calls,
+        )
+        for effect in observation.side_effects
+        if effect.aspect == "prints"
+    ]
+    return printed + [
+        Failure("wrong-result", effect.detail, line=effect.script_line, aspect=effect.aspect, incidental=True)
+        for effect in observation.side_effects
+        if effect.aspect in FIRM_ASPECTS
+    ]
+
+
+def _with_side_effects(evidence: str, observation: Observation) -> str:
+    return "\n".join(
+        [evidence, *(each.detail for each in observation.side_effects if each.aspect != "prints")]
+    )
+
+
+def account_of(comparison: Comparison) -> str:
+    notes = [comparison.detail]
+    if comparison.fallback_random:
+        notes.append(
+            "Compared with torch._inductor.config.fallback_random = True, for eager's random numbers."
+        )
+    if comparison.no_float64 and comparison.aspect == "value" and comparison.compiled_error is None:
+        notes.append(f"Judged by its dtypes, as there was no float64 run ({comparison.no_float64}).")
+    return "\n".join(notes)
 
 
 def setup_failures(observation: Observation) -> list[Failure]:
@@ -88,17 +136,26 @@ def is_something_missing(error: Error) -> bool:
     return bool(MISSING.search(f"{error.type}: {error.message}")) or is_runner_trouble(error)
 
 
-def is_rounding_complaint(observation: Observation) -> bool:
-    """Whether the script ended on a check of its own that is stricter than rounding allows."""
+def is_explained_check(observation: Observation) -> bool:
+    """Whether the script ended on a check of its own that rounding, or other random numbers, must fail."""
     error = observation.compiled.error if observation.compiled else None
-    rounding = observation.comparison and observation.comparison.result == "rounding"
-    return bool(rounding and _is_own_check(error) and error and NUMERIC_CHECK.search(error.traceback))
+    result = observation.comparison.result if observation.comparison else None
+    if observation.check == "random":
+        return result in ("identical", "rounding")
+    # Not every number can be handed to an eager run. Then torch's own words for a numeric check must do.
+    is_numeric = (
+        observation.check != "compiler"
+        and is_own_check(error)
+        and error
+        and NUMERIC_CHECK.search(error.traceback)
+    )
+    return result == "rounding" and bool(observation.check == "rounding" or is_numeric)
 
 
-def _is_own_check(error: Error | None) -> bool:
+def is_own_check(error: Error | None) -> bool:
     if error is None or error.stage != "script":
         return False
-    return error.type == "AssertionError" or (error.user_code or "").startswith("raise ")
+    return error.type in ("AssertionError", "SystemExit") or (error.user_code or "").startswith("raise ")
 
 
 def _ending_error(eager: Run, compiled: Run) -> Error | None:
@@ -111,13 +168,14 @@ def _ending_error(eager: Run, compiled: Run) -> Error | None:
     return error
 
 
-def _errors_of_compiling(eager: Run, compiled: Run) -> list[Error]:
+def _errors_of_compiling(observation: Observation, eager: Run, compiled: Run) -> list[Error]:
     failed_in_eager = {error.call for error in eager.call_errors}
     errors = [
         e for e in compiled.call_errors if e.call not in failed_in_eager and (e.call or 0) < eager.calls
     ]
     ending = _ending_error(eager, compiled)
-    if ending and not _is_own_check(ending) and ending.type != "SystemExit":
+    is_the_scripts = is_own_check(ending) or observation.check in ("rounding", "random", "unsteady")
+    if ending and not is_the_scripts and ending.type != "SystemExit":
         errors.append(ending)
     return errors + (compiled.swallowed if eager.ended == "finished" else [])
 
@@ -128,14 +186,28 @@ def _differences(observation: Observation, eager: Run, compiled: Run) -> list[Fa
     if comparison and comparison.aspect == "exception" and any(map(is_something_missing, eager.call_errors)):
         return []
     if comparison and comparison.result == "different":
-        return [Failure("wrong-result", comparison.detail, ending, comparison.script_line, comparison.aspect)]
-    if ending and _is_own_check(ending) and COUNT_OF_GRAPHS.search(ending.user_code or ""):
+        return [
+            Failure("wrong-result", account_of(comparison), ending, comparison.script_line, comparison.aspect)
+        ]
+    if ending and is_own_check(ending) and COUNT_OF_GRAPHS.search(ending.user_code or ""):
         kind: Kind = "graph-break" if compiled.graph_breaks else "recompile"
         return [Failure(kind, ending.traceback, ending, ending.user_line, COUNT)]
-    # The script checks something that no call takes or returns, such as a global or a stride.
+    # The script checks something beside the values, such as a global or a stride.
     exact = comparison and comparison.result == "identical" and not compiled.call_errors
-    if exact and ending and _is_own_check(ending):
-        return [Failure("wrong-result", ending.traceback, ending, ending.user_line, "check")]
+    if (
+        ending
+        and is_own_check(ending)
+        and (observation.check == "compiler" or (exact and not observation.check))
+    ):
+        evidence = _with_side_effects(ending.traceback, observation)
+        return [Failure("wrong-result", evidence, ending, ending.user_line, "check")]
+    # Or something of the wrapper that torch.compile returns, which the eager run has too.
+    error, plain = compiled.error, observation.plain
+    is_shared = error and eager.error and is_own_check(error) and eager.error.user_line == error.user_line
+    if error and is_shared and plain and plain.ended == "finished":
+        return [
+            Failure("wrong-result", error.traceback, error, error.user_line, "check", on_the_wrapper=True)
+        ]
     return []
 
 
@@ -216,7 +288,7 @@ def is_the_reported_error(error: Error, reported: ReportedFailure) -> bool:
         return True
     # Releases reword a message, but Dynamo names the very line that it was tracing.
     traced = error.stage == "dynamo" and error.user_line != error.script_line
-    return same_type and (traced or _is_own_check(error)) and (reported.line or "?") == error.user_code
+    return same_type and (traced or is_own_check(error)) and (reported.line or "?") == error.user_code
 
 
 def _refuses_the_same(message: str, error: Error) -> bool:

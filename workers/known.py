@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 
@@ -101,15 +102,15 @@ def fitting(reported: ReportedFailure | None, text: str) -> list[KnownFailure]:
     ]
 
 
-def behind(failure: Failure, script: str) -> KnownFailure | None:
-    """The one whose signature a trial's failure has."""
+def behind(failure: Failure, script: str, suspected: Sequence[str] = ()) -> KnownFailure | None:
+    """The one whose signature a trial's failure has. The issue's text has shown the `suspected`."""
     return next(
         (
             known
             for known in known_failures().values()
             if known.script
             and known.signature.describes(failure)
-            and known.signature.is_mentioned_in(f"{failure.evidence}\n{script}")
+            and (known.name in suspected or known.signature.is_mentioned_in(f"{failure.evidence}\n{script}"))
         ),
         None,
     )

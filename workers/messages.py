@@ -117,6 +117,8 @@ class Job(Message):
     environment: ReportedEnvironment = ReportedEnvironment()
     failure: ReportedFailure | None = None
     intermittent: bool = False  # the reporter says that it fails only now and then
+    repaired: bool = False  # the reader has changed or completed the snippet
+    other_code: bool = False  # the failing code may be other than the snippet, so a pass clears nothing
     matrix: Matrix = Matrix()
     attempts: list[Attempt] = []
 
@@ -127,6 +129,7 @@ class Trial(Cell):
     outcome: Outcome
     reason: str = ""  # why the outcome is what it is; may quote the sandbox
     seconds: float
+    seed: int = 0
     fresh: bool = False  # in a process of its own, not a fork of a warm one
     observation: Observation
 
@@ -140,6 +143,7 @@ class Trial(Cell):
 class Workaround(Message):
     title: str
     code: str
+    diff: str | None = None  # the change to the script that was run, where it is one
     verified: bool
     disables_compile: bool = False
     verified_on: str | None = None  # the release that the good trial ran on
@@ -198,6 +202,7 @@ class Findings(History):
     baseline: Cell | None = None  # where the failure was seen, or else first looked for
     evidence: str | None = None  # the sandbox's account of that failure
     failure_rate: tuple[int, int] | None = None  # bad trials, of so many, where repeats disagreed
+    custom_op: str | None = None  # the script's own, whose broken contract is the cause
     script: str | None = None  # as run
     form: str = ""  # the name that its trials have for it
     passes_as_written: bool = False  # in each release that it was looked for in

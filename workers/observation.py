@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt
 
 Name = Annotated[str, Field(max_length=300)]
 Text = Annotated[str, Field(max_length=8000)]
@@ -10,7 +10,7 @@ Stage = Literal["script", "dynamo", "backend", "runtime"]
 
 
 class Observed(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
 class Frame(Observed):
@@ -49,6 +49,9 @@ class Run(Observed):
     ended: Literal["finished", "raised", "crashed", "timed-out"]
     error: Error | None = None  # what ended it
     refused: bool = False  # whether that was torch.compile refusing its arguments
+    seconds: NonNegativeFloat = 0
+    limit: NonNegativeFloat | None = None  # in seconds, if it timed out
+    stack: Text = ""  # where it stood then
     signal: Name | None = None
     crash_line: int | None = None
     calls: NonNegativeInt = 0
@@ -60,26 +63,58 @@ class Run(Observed):
     backends: list[Name] = Field(default=[], max_length=10)
     fullgraph: bool = False
     cudagraphs: bool = False
+    autotunes: bool = False
+    forced: bool = False  # whether a call of torch.compile had to be given the override's arguments
+    unrecorded: bool = (
+        False  # whether it compiled beyond `calls`: in a child process, or by export or AOTInductor
+    )
+    used_gpu: bool = False  # or tried to
+    asked: list[Literal["compiling", "counters", "gpu"]] = Field(default=[], max_length=3)  # by the script
     applications: list[Name] = Field(default=[], max_length=2000)  # of the override's subsystem, in order
     stand_ins: list[Name] = Field(default=[], max_length=20)  # what was replaced or shrunk
     output: Text = ""
 
 
 class Comparison(Observed):
-    """Compiled results against eager's. With `shapes-only`, randomness left no values to compare."""
+    """Compiled results against eager's. With `shapes-only`, no values were left to compare."""
 
     result: Literal["identical", "rounding", "shapes-only", "unclear", "different"]
     script_line: int | None = None
     aspect: Literal["value", "shape", "dtype", "structure", "exception"] | None = None
     detail: Text = ""
+    # The largest, against the float64 run.
+    eager_error: NonNegativeFloat | None = None
+    compiled_error: NonNegativeFloat | None = None
+    no_float64: Name | None = None  # why that run gave nothing, if it was needed
+    fallback_random: bool = False  # whether the values are from a second compiled run, with that setting
+
+
+class SideEffect(Observed):
+    """Something beside its values that a compiled call does otherwise than eager, or a printed line."""
+
+    aspect: Literal["aliasing", "requires_grad", "strides", "state", "generator", "prints"]
+    script_line: int | None = None
+    printed_line: int | None = None
+    detail: Text = ""
+
+
+class BrokenContract(Observed):
+    """A custom op of the script's that doesn't do what its schema or its fake kernel says."""
+
+    operator: Name
+    detail: Text
 
 
 class Observation(Observed):
     problem: Text | None = None  # why the script didn't run, or why nothing came back
+    missing_setting: Name | None = None  # of the override, where that is the problem
     eager: Run | None = None
-    plain: Run | None = (
-        None  # with torch.compile taken out whole; made if `eager` raised or the script prints
-    )
+    plain: Run | None = None  # with torch.compile taken out whole; made if `eager` raised or printed
     compiled: Run | None = None
     comparison: Comparison | None = None
+    side_effects: list[SideEffect] = Field(default=[], max_length=20)
     prints_differ: bool = False  # between `plain` and `compiled`
+    prints_show_rounding: bool = False  # eager prints the same, once it is handed the compiled numbers
+    # What makes the script stop, outside its compiled calls, where eager gets past.
+    check: Literal["rounding", "random", "unsteady", "compiler", "unknown"] | None = None
+    broken_contract: BrokenContract | None = None

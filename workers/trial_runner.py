@@ -11,9 +11,11 @@ from typing import Literal, NamedTuple
 
 from pydantic import ValidationError
 
+from repro_templates.harness.request import LIMITS_IN_A_TRIAL
 from workers.environments.disk import GB
 from workers.environments.environment import Environment
 from workers.investigation.bench import Experiment, Result
+from workers.investigation.chance import is_fresh
 from workers.messages import Override
 from workers.observation import Observation
 from workers.sandbox.bubblewrap import Contents, Sandbox
@@ -67,7 +69,7 @@ class TrialRunner:
         self.interrupted = threading.Event()
         self.pool = WarmPool(settings.memory_budget_gb * GB)
         self.limits = Limits(
-            seconds=settings.trial_seconds + GRACE_SECONDS,
+            seconds=LIMITS_IN_A_TRIAL * settings.trial_seconds + GRACE_SECONDS,
             memory_bytes=int(settings.trial_memory_gb * GB),
             scratch_bytes=int(settings.trial_scratch_gb * GB),
             processes=settings.trial_processes,
@@ -76,7 +78,9 @@ class TrialRunner:
     def run(self, experiment: Experiment, environment: Environment, gpu: Gpu | None = None) -> Result:
         started, warmth = time.monotonic(), warmth_for(experiment) if environment.has_torch else "bare"
         contents = environment.contents()
-        contents = replace(contents, variables={**contents.variables, **experiment.variables})
+        # It orders sets of strings. A fork has its warm process's, which must be the same in every release.
+        hashes = {"PYTHONHASHSEED": str(experiment.seed if is_fresh(experiment.seed) else 0)}
+        contents = replace(contents, variables={**contents.variables, **hashes, **experiment.variables})
         contents = gpu.added_to(contents) if gpu else contents
         request = self._request(experiment, share_imports=warmth in ("imported", "compiled"))
         try:
@@ -116,6 +120,8 @@ class TrialRunner:
             "source": experiment.script,
             "seconds": self.settings.trial_seconds,
             "output_bytes": int(self.settings.trial_output_mb * 10**6),
+            "seed": experiment.seed,
+            "side_effects": experiment.side_effects,
             "share_imports": share_imports,
             "models": experiment.models,
         }

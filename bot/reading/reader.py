@@ -8,7 +8,7 @@ from bot.reading.environment import merge, read_commit, read_environment
 from bot.reading.failure import is_intermittent, read_failure
 from bot.reading.posts import Post, take_apart, take_script, without_idle_code
 from bot.reading.report import Issue, Report
-from bot.reading.snippets.choice import choose_script, find_repro
+from bot.reading.snippets.choice import choose_script, find_repro, has_other_code
 from bot.reading.snippets.completion import Script, complete
 from bot.reading.text import MAX_COMMENTS, clean, refuse_oversize
 from bot.reading.tracebacks import NAMED
@@ -25,6 +25,8 @@ SCRIPT_LINK = re.compile(
 
 
 def read_issue(issue: Issue) -> Report:
+    if issue.report:
+        return issue.report
     refuse_oversize([issue.title, issue.body, *(comment.body for comment in issue.comments)])
     title = " ".join(clean(issue.title).split())[:LONGEST_TITLE]
     if issue.is_script:
@@ -63,6 +65,9 @@ def read_issue(issue: Issue) -> Report:
         repairs=script.repairs if script else [],
         undefined_names=script.undefined_names if script else [],
         syntax_error=script.syntax_error if script else None,
+        other_code=bool(
+            script and not issue.is_script and has_other_code(source, script, source is not opening)
+        ),
         script_link=not (script and script.is_runnable)
         and any(SCRIPT_LINK.search(post.text) for post in posts),
         variables=read_variables(posts[written.index(source)].text),

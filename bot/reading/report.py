@@ -12,17 +12,6 @@ class Comment(BaseModel):
     author: str | None = None
 
 
-class Issue(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    title: str
-    body: str = ""
-    author: str | None = None
-    comments: list[Comment] = []
-    name: str | None = None  # owner/repo#123, if it was fetched, and so is public
-    is_script: bool = False  # the body is a Python file, and nothing else
-
-
 class Report(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -34,6 +23,7 @@ class Report(BaseModel):
     repairs: list[str] = []  # each change to the snippet, as plain text
     undefined_names: list[str] = []
     syntax_error: str | None = None  # why the snippet doesn't parse, even repaired
+    other_code: bool = False  # the failing code may be other than the snippet
     script_link: bool = False  # the script is behind a link, which we never fetch
     variables: dict[str, str] = {}
     failure: ReportedFailure | None = None
@@ -41,3 +31,15 @@ class Report(BaseModel):
     known_failures: list[str] = []  # those whose signature it has
     backend: str | None = None  # another project's compiler, where it is in use
     is_defect: bool = True  # False for a question, a wish or a complaint of speed
+
+
+class Issue(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    title: str
+    body: str = ""
+    author: str | None = None
+    comments: list[Comment] = []
+    name: str | None = None  # owner/repo#123, if it was fetched, and so is public
+    is_script: bool = False  # the body is a Python file, and nothing else
+    report: Report | None = None  # in place of its text, if it has been read before

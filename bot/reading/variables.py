@@ -42,11 +42,15 @@ def read_variables(text: str) -> dict[str, str]:
             continue
         for name, quoted in settings:
             value = quoted.strip("\"'")
-            if ALLOWED.fullmatch(name) and not REFUSED.search(name) and VALUE.fullmatch(value):
+            if is_allowed(name, value):
                 variables.setdefault(name, value)
         if command:
             break
     return variables
+
+
+def is_allowed(name: str, value: str) -> bool:
+    return bool(ALLOWED.fullmatch(name) and not REFUSED.search(name) and VALUE.fullmatch(value))
 
 
 def _without_a_command(line: str) -> str:

@@ -7,6 +7,7 @@ from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError,
 
 from bot.reading.report import Comment, Issue
 from bot.reading.text import MAX_COMMENTS
+from bot.sources.saved_report import issue_from_report
 from workers.errors import UnusableInputError
 
 
@@ -37,6 +38,8 @@ def issue_from_json(text: str) -> Issue:
         document = document[0]
     if not isinstance(document, dict):
         raise UnusableInputError("this JSON is not one issue: an object with a title and a body is wanted")
+    if document.keys() == {"report"}:
+        return issue_from_report(document["report"])
     is_payload = isinstance(document.get("issue"), dict)
     try:
         issue = _Issue.model_validate(document["issue"] if is_payload else document)

@@ -3,8 +3,9 @@
 from pydantic import BaseModel
 
 from bot.reading.report import Report
-from bot.writing.comment import answers, repeating_command
+from bot.writing.comment import answers
 from bot.writing.grids import Grid, grids_of
+from bot.writing.repeating import repeating_command
 from bot.writing.sequel import sequel_paragraphs
 from bot.writing.turns import turn_lines
 from bot.writing.upstream import UpstreamDraft, upstream_draft
@@ -56,7 +57,7 @@ def account_of(
         script=findings.script or report.snippet,
         variables={} if is_template else report.variables,
         changes=[*findings.changes, *([] if is_template else report.repairs)],
-        command=findings.baseline and repeating_command(findings, findings.baseline, source),
+        command=findings.baseline and repeating_command(report, findings, findings.baseline, source),
         sequel=sequel.model_copy(update={"further_trials": []}),
         upstream=upstream_draft(report, findings, sequel, public_name),
     )

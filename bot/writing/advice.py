@@ -4,14 +4,16 @@ from bot.reading.report import Report
 from bot.writing.history import trials_in
 from workers.investigation.judging import FAILS_IN_EAGER, REFUSED
 from workers.messages import Findings
+from workers.observation import Observation
 
 # By a part of the findings' reason.
 NEXT_STEPS = {
     REFUSED: "Please check them against the error below.",
     FAILS_IN_EAGER: "Please add a script that runs uncompiled, and needs no file of its own.",
     "doesn't install": "A script without that package can be run.",
+    "other code": "Please put all that it takes to fail into one script.",
     " limit": "A script with smaller tensors or fewer steps may fit.",
-    "can't be compared": "Can the script do without random numbers and `is_compiling()`?",
+    "can't be compared": "Can the script do without unseeded inputs and `is_compiling()`?",
 }
 AGREEMENTS = {"identical": "results are eager's", "rounding": "results are eager's, but for rounding"}
 
@@ -20,20 +22,42 @@ def next_step(findings: Findings) -> str:
     return next((f" {step}" for part, step in NEXT_STEPS.items() if part in (findings.reason or "")), "")
 
 
+def errors_against_float64(seen: Observation) -> str:
+    comparison = seen.comparison
+    if not comparison or comparison.eager_error is None or comparison.compiled_error is None:
+        return ""
+    return (
+        f" Against float64, eager is off by up to {comparison.eager_error:.3g} "
+        f"and compiled by up to {comparison.compiled_error:.3g}."
+    )
+
+
 def passing_account(report: Report, findings: Findings) -> tuple[str, str]:
     """How far the passing script agrees with eager, and what to do about it."""
     trials = trials_in(findings.baseline, findings) if findings.baseline else []
-    seen = trials[0].observation if trials else None
-    agreement = AGREEMENTS.get(
-        seen.comparison.result if seen and seen.comparison else "", "the script passes"
-    )
-    prints_alike = seen and seen.plain and seen.plain.ended == "finished" and not seen.prints_differ
+    seen = trials[0].observation if trials else Observation()
+    runs = sum(trial.outcome == "good" for trial in trials)
+    agreement = AGREEMENTS.get(seen.comparison.result if seen.comparison else "", "the script passes")
+    return f" in {runs} runs: {agreement}.{errors_against_float64(seen)}", _after_a_pass(report, seen)
+
+
+def _after_a_pass(report: Report, seen: Observation) -> str:
+    fails_its_check = seen.compiled is not None and seen.compiled.ended == "raised"
+    what = "The script's own check fails" if fails_its_check else "The script prints otherwise"
+    if seen.comparison and seen.comparison.fallback_random and (fails_its_check or seen.prints_differ):
+        return (
+            f"{what} because Inductor draws other random numbers than eager. "
+            "With `torch._inductor.config.fallback_random = True` it draws the same, and the results agree."
+        )
+    if fails_its_check or seen.prints_show_rounding:
+        return (
+            f"{what} because the two round differently, and neither is exact. "
+            "Hold each against a float64 run, or allow for the dtype's rounding."
+        )
+    prints_alike = seen.plain and seen.plain.ended == "finished" and not seen.prints_differ
     if prints_alike and report.failure and report.failure.kind == "wrong-result":
-        return agreement, (
+        return (
             "The script prints the same with torch.compile taken out. If that still looks wrong, "
             "look for random numbers, or for state that changes between calls."
         )
-    return (
-        agreement,
-        "If it still fails for you, please add the output of `python -m torch.utils.collect_env`.",
-    )
+    return "If it still fails for you, please add the output of `python -m torch.utils.collect_env`."

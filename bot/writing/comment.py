@@ -1,10 +1,8 @@
 """The one comment of an issue: the verdict, the table, and the evidence folded away."""
 
-import shlex
-
 from bot.reading.report import Report
-from bot.writing.history import entries_of, untested
 from bot.writing.markdown import block, folded, span, table
+from bot.writing.repeating import COMMAND_LENGTH, repeating_command
 from bot.writing.sequel import CODE_LENGTH, minimal_folds, sequel_paragraphs
 from bot.writing.tables import release_tables, reported_versions
 from bot.writing.turns import turn_lines
@@ -17,6 +15,7 @@ from workers.messages import Cell, Findings
 SCRIPT_LENGTH = 20_000
 EVIDENCE_LENGTH = 6_000
 MOST_LINES = 20
+EVIDENCE_TITLES = {"not-reproduced": "What was seen"}
 ANSWERS = {"good": "**passes**", "bad": "**still fails**"}
 
 
@@ -49,7 +48,12 @@ def write_comment(
     ]
     if findings.baseline:
         parts += [
-            folded("What went wrong", block(findings.evidence, EVIDENCE_LENGTH)) if findings.evidence else "",
+            folded(
+                EVIDENCE_TITLES.get(findings.status, "What went wrong"),
+                block(findings.evidence, EVIDENCE_LENGTH),
+            )
+            if findings.evidence
+            else "",
             _script(report, findings, SCRIPT_LENGTH - 2 * CODE_LENGTH * bool(sequel.minimal)),
             _environment(report, findings, findings.baseline, source),
         ]
@@ -86,9 +90,14 @@ def _workarounds(findings: Findings) -> str:
         )
         language = "shell" if workaround.code.startswith("pip ") else "python"
         title = workaround.title[:1].upper() + workaround.title[1:]
-        paragraphs += [f"{title} ({status}):", block(workaround.code, 1000, language)]
+        code, diff = block(workaround.code, 1000, language), block(workaround.diff or "", 1000, "diff")
+        paragraphs.append(f"{title} ({status}):")
+        if workaround.diff and findings.status == "known-failure":
+            paragraphs += [code, "As it was tried on the template:", diff]
+        else:
+            paragraphs.append(diff if workaround.diff else code)
     failed = [trial.override for trial in findings.trials if trial.override and trial.outcome == "bad"]
-    tried = [str(override) for override in failed if not override.subsystem]
+    tried = list(dict.fromkeys(str(override) for override in failed if not override.subsystem))
     if tried:
         paragraphs.append(f"It still fails with: {', '.join(map(span, tried[:MOST_LINES]))}.")
     return folded("Workarounds", *paragraphs) if paragraphs else ""
@@ -126,32 +135,5 @@ def _environment(report: Report, findings: Findings, cell: Cell, source: str) ->
     return folded(
         "The two environments, and how to repeat this",
         table(["", "reporter", "runner"], *rows),
-        block(repeating_command(findings, cell, source), 5000, "shell"),
+        block(repeating_command(report, findings, cell, source), COMMAND_LENGTH, "shell"),
     )
-
-
-def repeating_command(findings: Findings, cell: Cell, source: str) -> str:
-    # Untried releases stay in the matrix: only neighbours in it make a boundary.
-    versions = dict(cell.packages)
-    for history in [findings, *findings.others]:
-        spanned = {*(entry.version for entry in entries_of(history, findings)), *untested(history, findings)}
-        versions[history.package or ""] = ",".join(each for each in history.releases if each in spanned)
-    if findings.interpreter:  # it brings its own torch and libraries, which no index has
-        indexed = ",".join(each for each in versions["torch"].split(",") if "+" not in each)
-        versions = versions | {"torch": indexed} if indexed else {}
-    # A pin would hold a library that the search has moved along with another.
-    versions = {name: listed for name, listed in versions.items() if name not in _moved_along(findings, cell)}
-    command = ["compile-triage", "triage", source, "--device", cell.device, "--python", cell.python]
-    command += ["--interpreter", findings.interpreter] if findings.interpreter else []
-    command += [part for name, listed in versions.items() for part in ("--versions", f"{name}={listed}")]
-    return shlex.join(command)
-
-
-def _moved_along(findings: Findings, baseline: Cell) -> set[str]:
-    return {
-        name
-        for history in [findings, *findings.others]
-        for cell in history.cells
-        for name, version in cell.packages.items()
-        if name != history.package and version != baseline.packages[name]
-    }

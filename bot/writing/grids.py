@@ -30,7 +30,7 @@ class Grid(BaseModel):
 
 def result_of(outcomes: set[Outcome]) -> Result | None:
     if len(outcomes) > 1:
-        return "flaky" if "bad" in outcomes else "other"
+        return "other" if "bad" not in outcomes else "flaky" if "good" in outcomes else "bad"
     return next(iter(outcomes), None)
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from workers.investigation.judging import error_in_eager
 from workers.messages import Cell, Findings, History, Trial
 
 
@@ -9,22 +10,29 @@ from workers.messages import Cell, Findings, History, Trial
 class Entry:
     version: str
     trials: list[Trial]
+    is_unedited: bool
 
     @property
     def word(self) -> str:
-        return word_for(self.trials)
+        return word_for(self.trials, is_unedited=self.is_unedited)
 
 
-def word_for(trials: list[Trial]) -> str:
+def word_for(trials: list[Trial], *, is_unedited: bool = False) -> str:
+    """`is_unedited`: nothing that the runner changed in the script can have made it fail."""
     outcomes = [trial.outcome for trial in trials]
     if not outcomes:
         return ""
-    if len(set(outcomes)) > 1:
-        return f"FAIL {outcomes.count('bad')} of {len(outcomes)}" if "bad" in outcomes else "unsteady"
-    eager = trials[0].observation.plain
-    if outcomes[0] == "other" and eager and eager.ended == "raised":
-        return "fails in eager"
-    return {"good": "pass", "bad": "FAIL", "other": "no answer"}[outcomes[0]]
+    if "bad" in outcomes and "good" in outcomes:
+        return f"FAIL {outcomes.count('bad')} of {len(outcomes) - outcomes.count('other')}"
+    if "bad" in outcomes:
+        return "FAIL"
+    if outcomes[0] == "good":
+        return "pass" if outcomes.count("good") >= outcomes.count("other") else "unsteady"
+    return "fails in eager" if is_unedited and error_in_eager(trials[0].observation) else "no answer"
+
+
+def _is_unedited(findings: Findings) -> bool:
+    return not (findings.changes or findings.moved_to_cpu or findings.status == "known-failure")
 
 
 def trials_in(cell: Cell, findings: Findings) -> list[Trial]:
@@ -36,7 +44,11 @@ def entries_of(history: History, findings: Findings) -> list[Entry]:
     cells = history.cells or ([findings.baseline] if findings.failure_rate and findings.baseline else [])
     trials = [trial for trial in _unchanged(findings) if not cells or trial.cell in cells]
     entries = [
-        Entry(version, [trial for trial in trials if trial.packages.get(history.package or "") == version])
+        Entry(
+            version,
+            [trial for trial in trials if trial.packages.get(history.package or "") == version],
+            _is_unedited(findings),
+        )
         for version in history.releases
     ]
     return [entry for entry in entries if entry.trials]

@@ -15,6 +15,7 @@ NEUTRAL = {
     "known-failure": "known failure",
     "not-reproduced": "not reproduced",
     "not-a-compile-bug": "fails in eager",
+    "custom-op": "faulty custom op",
     "needs-repro": "needs repro",
     "needs-gpu": "needs gpu",
     "needs-versions": "needs versions",
@@ -69,16 +70,16 @@ def _facts(report: Report, findings: Findings) -> list[str]:
         "back": is_back(findings),
         # With no GPU trial, only a failure in the C++ code generator is known to be the CPU's alone.
         "cpu-inductor": findings.layer == "inductor" and on_cpu and _blames_cpp(findings),
-        "dynamic-shapes": any("dynamic=False" in each.code for each in cures),
+        "dynamic-shapes": any("dynamic=False" in each.title for each in cures),
         "cuda-graphs": findings.place == "CUDA graphs",
         "workaround": cures,
     }
-    named = [findings.status, findings.kind, findings.layer]
+    named = ["custom-op"] if findings.custom_op else [findings.status, findings.kind, findings.layer]
     return [*(fact for fact in named if fact), *(fact for fact, true in holds.items() if true)]
 
 
 def _blames_cpp(findings: Findings) -> bool:
-    cured = any(".cpp." in each.code for each in findings.workarounds)
+    cured = any(".cpp." in each.title for each in findings.workarounds)
     return cured or any(
         mark in (findings.evidence or "") for mark in ("CppCompileError", "_inductor/codegen/cpp")
     )

@@ -31,7 +31,7 @@ def _releases(report: Report, history: History, findings: Findings) -> str:
     versions = [entry.version + (" (reported)" if entry.version == reported else "") for entry in entries]
     notes: dict[str, list[str]] = {}
     for entry in entries:
-        trial = entry.trials[0]
+        trial = next((each for each in entry.trials if each.outcome == "bad"), entry.trials[0])
         if trial.outcome != "bad" and trial.reason:
             # What follows a colon is uv's or the sandbox's own text, with the runner's paths in it.
             reason = trial.reason.partition(":")[0]
@@ -58,7 +58,8 @@ def _releases(report: Report, history: History, findings: Findings) -> str:
 def _obstacle(trial: Trial) -> str:
     """The error that kept a trial from an answer."""
     plain, compiled = trial.observation.plain, trial.observation.compiled
-    for run, how in ((plain, "without torch.compile it stops with"), (compiled, "stops with")):
+    uncompiled = plain if plain and not plain.unrecorded else None
+    for run, how in ((uncompiled, "without torch.compile it stops with"), (compiled, "stops with")):
         if run and run.error and (run is compiled or run.error.stage == "script"):
             headline = run.error.message.strip().partition("\n")[0]
             return f"{how} {span(f'{run.error.type}: {headline}', 120)}"

@@ -28,7 +28,7 @@ def summary(report: Report, findings: Findings, labels: list[str]) -> Group:
     for history in [findings, *findings.others] if findings.baseline else []:
         grid = Table(history.package or "", "result", "runs", "note")
         for entry in entries_of(history, findings):
-            trial = entry.trials[0]
+            trial = next((each for each in entry.trials if each.outcome == "bad"), entry.trials[0])
             result = Text(entry.word, STYLES[trial.outcome])
             grid.add_row(entry.version, result, str(len(entry.trials)), Text(_harmless(trial.reason)))
         parts.append(grid)

@@ -3,13 +3,14 @@
 from packaging.version import Version
 
 from bot.reading.report import Report
-from bot.writing.advice import next_step, passing_account
+from bot.writing.advice import errors_against_float64, next_step, passing_account
 from bot.writing.history import entries_of, trials_in
 from bot.writing.markdown import span
 from bot.writing.turns import git_name
 from workers.environments.packages import HOMES
 from workers.failure import failures_in, says_the_same
 from workers.messages import Findings, History, Kind, Layer, Models, Workaround
+from workers.observation import Observation
 
 SYMPTOMS: dict[Kind | None, str] = {
     "error": "Fails",
@@ -40,11 +41,18 @@ def verdict(report: Report, findings: Findings) -> tuple[str, str]:
             return f"**Known failure**: {title}. {_reproduced(findings)}", _what_to_do(findings)
         case "not-reproduced":
             agreement, advice = passing_account(report, findings)
-            return f"**Not reproduced**{where} (Linux, {device}): {agreement}.", advice
+            return f"**Not reproduced**{where} (Linux, {device}){agreement}", advice
+        case "not-a-compile-bug" if findings.custom_op:
+            return (
+                f"**Not a torch.compile bug**: the custom op {span(findings.custom_op, 80)} doesn't do what "
+                f"it declares{where}, and the compiler relies on that.",
+                "What the checks of `torch.library.opcheck` found is below. "
+                "Fix the op's schema or its fake kernel, then compile again.",
+            )
         case "not-a-compile-bug":
             return (
                 f"**Not a torch.compile bug**: it fails in the same way without torch.compile{where}.",
-                "The uncompiled error is below. Mend that first, then compile again.",
+                "The uncompiled error is below. Fix that first, then compile again.",
             )
         case "needs-repro":
             return (
@@ -102,9 +110,12 @@ def _reproduced(findings: Findings) -> str:
     layer = f" in {LAYERS[findings.layer]}" if findings.layer in LAYERS else " under torch.compile"
     place = " ".join(filter(None, [findings.place, span(findings.culprit or "", 80)]))
     symptom = f"{SYMPTOMS[findings.kind]}{layer}" + (f" ({place})." if place else ".")
+    symptom += _measurements(findings)
     if findings.failure_rate:
         bad, runs = findings.failure_rate
-        return f"**Reproduced on {findings.baseline}**, in {bad} of {runs} runs. {symptom}"
+        if not findings.cells:
+            return f"**Reproduced on {findings.baseline}**, in {bad} of {runs} runs. {symptom}"
+        symptom += f" It is intermittent: {bad} of {runs} runs fail on {findings.baseline_release}."
     if findings.status == "known-failure" and len(findings.releases) == 1:
         return f"Seen on {findings.baseline}."
     bad_versions = _bad_versions(findings, findings)
@@ -113,6 +124,15 @@ def _reproduced(findings: Findings) -> str:
     return (
         f"**{headline}**, {_end(findings, bad_versions)}. {beginning}{others}{symptom}{_how_seen(findings)}"
     )
+
+
+def _measurements(findings: Findings) -> str:
+    trials = trials_in(findings.baseline, findings) if findings.baseline else []
+    seen = next((trial.observation for trial in trials if trial.outcome == "bad"), Observation())
+    if findings.kind == "hang" and seen.eager and seen.compiled and seen.compiled.limit:
+        return f" Eager takes {seen.eager.seconds:.1f} s; compiled, it was stopped {seen.compiled.limit:.0f} s later."
+    is_numeric = findings.kind == "wrong-result" and seen.comparison and seen.comparison.result == "different"
+    return errors_against_float64(seen) if is_numeric else ""
 
 
 def _other_words(report: Report, findings: Findings) -> str:
@@ -126,7 +146,7 @@ def _other_words(report: Report, findings: Findings) -> str:
 
 
 def _bad_versions(history: History, findings: Findings) -> list[str]:
-    return [entry.version for entry in entries_of(history, findings) if entry.word == "FAIL"]
+    return [entry.version for entry in entries_of(history, findings) if entry.word.startswith("FAIL")]
 
 
 def _other_package(history: History, findings: Findings) -> str:
@@ -181,8 +201,8 @@ def _end(findings: Findings, bad_versions: list[str]) -> str:
 
 
 def _what_to_do(findings: Findings) -> str:
-    if findings.failure_rate:
-        return "Repeats of a trial disagreed, so no release is blamed and no workaround is offered."
+    if findings.failure_rate and not findings.cells:
+        return "It shows too seldom to tell a pass from luck, so no release is blamed and no workaround is offered."
     offered = [each for each in findings.workarounds if each.verified][:2]
     if not offered:
         return "**No workaround found** among those tried."

@@ -2,31 +2,36 @@
 
 from __future__ import annotations
 
-import re
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Collection
 
 import torch
 
-from repro_templates.harness.snapshots import TensorCopy
+from repro_templates.harness.recording import TensorCopy
+
+# Compiled may be this many times further from float64 than rounding takes eager, as in torch's `same`.
+ROUNDING_FACTOR = 3
+WRONG_FACTOR = 5
+# Without float64: a result that should be zero is all noise, so tiny values are neither wrong nor right.
+SMALLEST_SIZE = 0.1
+# Without float64: rounding flips an argmax or a floor here and there, but not one element in a hundred.
+RARE = 0.01
 
 
 @dataclass(frozen=True)
 class Precision:
-    """Errors as a share of the values' size: up to `rounding` is no bug, past `wrong` is one."""
+    """Errors as a share of the values' size."""
 
-    rounding: float
-    wrong: float
+    floor: float  # always allowed against float64, as eager may be exact by luck
+    rounding: float  # without float64, no bug up to here
+    wrong: float  # without float64, a bug past here
 
 
-DOUBLE = Precision(1e-9, 1e-4)
-SINGLE = Precision(1e-4, 1e-2)
-HALF = Precision(1e-2, 0.2)
-BFLOAT = Precision(8e-2, 0.5)
-# A result that should be zero is rounding noise alone. So tiny values are never called wrong, or right.
-SMALLEST_SIZE = 0.1
-# Rounding flips an argmax or a floor here and there. It doesn't flip one element in a hundred.
-RARE = 0.01
+DOUBLE = Precision(1e-10, 1e-9, 1e-4)
+SINGLE = Precision(1e-4, 1e-4, 1e-2)
+HALF = Precision(1e-3, 1e-2, 0.2)
+BFLOAT = Precision(4e-3, 8e-2, 0.5)
+PRECISIONS = {"float64": DOUBLE, "complex128": DOUBLE, "float16": HALF, "complex32": HALF, "bfloat16": BFLOAT}
 
 
 @dataclass(frozen=True)
@@ -34,33 +39,48 @@ class Difference:
     result: str
     aspect: str | None = None
     detail: str = ""
+    errors: tuple[float, float] | None = None  # eager's and compiled's largest, against float64
 
 
-def precision_of(text: str) -> Precision:
-    """The coarsest arithmetic that a script or its dtypes mention: any result may have been through it."""
-    if re.search(r"bfloat16|bf16|float8|autocast|[\"']medium[\"']", text):
-        return BFLOAT
-    if re.search(r"float16|fp16|half|tf32|matmul_precision|cuda", text):
-        return HALF
-    return DOUBLE if "float64" in text and not re.search(r"float32|complex64|float\b", text) else SINGLE
+@dataclass(frozen=True)
+class Reference:
+    """A value in the float64 run, and in those with jitter."""
+
+    exact: Any
+    jittered: list[Any] = field(default_factory=list)
 
 
-def difference(eager: Any, compiled: Any, precision: Precision) -> Difference:
+def difference(
+    eager: Any, compiled: Any, dtypes: Collection[str], reference: Reference | None = None
+) -> Difference:
+    """`dtypes` are those that flowed through the call."""
     if isinstance(eager, TensorCopy) and isinstance(compiled, TensorCopy):
-        return _between_tensors(eager, compiled, precision)
-    if type(eager) is type(compiled) and isinstance(eager, (float, complex)):
-        pair = (torch.tensor([value], dtype=torch.complex128) for value in (eager, compiled))
-        return _between_values(next(pair), next(pair), precision)
-    if eager == compiled:
+        return _between_copies(eager, compiled, dtypes, reference)
+    if _plain(eager) == _plain(compiled):
         return Difference("identical")
-    return Difference("different", "value", f"eager gives {_show(eager)}, compiled gives {_show(compiled)}")
+    return Difference("different", "value", f"eager gives {show(eager)}, compiled gives {show(compiled)}")
 
 
-def _show(value: Any) -> str:
-    return "a tensor" if isinstance(value, TensorCopy) else repr(value)[:200]
+def show(value: Any) -> str:
+    return "a tensor" if isinstance(_plain(value), TensorCopy) else repr(_plain(value))[:200]
 
 
-def _between_tensors(eager: TensorCopy, compiled: TensorCopy, precision: Precision) -> Difference:
+def _plain(value: Any) -> Any:
+    is_number = isinstance(value, TensorCopy) and value.dtype in ("float", "complex")
+    return value.values.item() if is_number else value
+
+
+def _precision(dtypes: Collection[str]) -> Precision:
+    """The coarsest of them."""
+    names = [each.rpartition(".")[2] for each in dtypes if each.startswith("torch.")]
+    inexact = [name for name in names if "float" in name or "complex" in name]
+    found = [BFLOAT if "float8" in name else PRECISIONS.get(name, SINGLE) for name in inexact]
+    return max(found, key=lambda each: each.wrong, default=SINGLE)
+
+
+def _between_copies(
+    eager: TensorCopy, compiled: TensorCopy, dtypes: Collection[str], reference: Reference | None
+) -> Difference:
     if eager.dtype != compiled.dtype:
         return Difference("different", "dtype", f"eager gives {eager.dtype}, compiled gives {compiled.dtype}")
     if eager.values is None or compiled.values is None:
@@ -70,37 +90,116 @@ def _between_tensors(eager: TensorCopy, compiled: TensorCopy, precision: Precisi
         return Difference("different", "shape", detail)
     if len(eager.values) != len(compiled.values):
         return Difference("shapes-only")
-    return _between_values(eager.values, compiled.values, precision)
-
-
-def _between_values(eager: Any, compiled: Any, precision: Precision) -> Difference:
-    inexact = eager.is_floating_point() or eager.is_complex()
-    if inexact:
-        wide = torch.complex128 if eager.is_complex() else torch.float64
-        eager, compiled = eager.to(wide), compiled.to(wide)
-    unequal = (eager != compiled) & ~((eager != eager) & (compiled != compiled))
+    ours, theirs = _widened(eager.values), _widened(compiled.values)
+    unequal = ~_same(ours, theirs)
     if not unequal.any():
         return Difference("identical")
-    wrong = unequal
-    if inexact:
-        # The median of those that differ: a mask's -1e9 must not make every error look small.
-        magnitude = eager.abs().nan_to_num(0, 0, 0)
-        size = magnitude + magnitude[unequal].median()
-        gap = (eager - compiled).abs().nan_to_num(float("inf")).masked_fill(~unequal, 0)
-        if (gap <= precision.rounding * size).all():
-            return Difference("rounding")
-        if (gap <= precision.rounding * (size + SMALLEST_SIZE)).all():
-            return Difference("shapes-only")
-        wrong = gap > precision.wrong * (size + SMALLEST_SIZE)
-        if precision in (HALF, BFLOAT):
-            # Compiled code keeps intermediates in float32, and so escapes eager's overflows.
-            wrong &= eager.isfinite()
-    first = int((wrong if wrong.any() else unequal).nonzero()[0])
-    values = [
-        value.real if not value.imag else value for value in (eager[first].item(), compiled[first].item())
-    ]
+    flowed = _precision([*dtypes, eager.dtype])
+    guessed = _by_dtypes(ours, theirs, unequal, flowed)
+    if reference is None:
+        return guessed
+    # What coarser steps on the way add is measured, so the floor is that of the result's own dtype.
+    floor = DOUBLE.floor if flowed is DOUBLE else max(SINGLE.floor, _precision([eager.dtype]).floor)
+    found = _by_float64(ours, theirs, unequal, _in_range(reference, eager), floor)
+    if found.result == "different" and not reference.jittered and guessed.result != "different":
+        return Difference("unclear", "value", found.detail, found.errors)
+    return found
+
+
+def _in_range(reference: Reference, eager: TensorCopy) -> Reference:
+    """What overflows the result's dtype is infinite, as it must be in both runs."""
+
+    def clipped(values: Any) -> Any:
+        narrow = _widened(values.to(eager.values.dtype))
+        return torch.where(narrow.isfinite(), _widened(values), narrow)
+
+    return Reference(clipped(reference.exact), [clipped(each) for each in reference.jittered])
+
+
+def _by_float64(eager: Any, compiled: Any, unequal: Any, reference: Reference, floor: float) -> Difference:
+    # Where float64 alone has no number, it has taken another path and knows nothing.
+    exact = torch.where(eager.isfinite() & ~reference.exact.isfinite(), eager, reference.exact)
+    eager_error = _distance(eager, exact).masked_fill(~unequal, 0)
+    error = _distance(compiled, exact).masked_fill(~unequal, 0)
+    noises = [eager_error, *(_distance(each, exact) for each in reference.jittered)]
+    if _is_inexact(eager):
+        ratio = _excess(error, torch.stack(noises).amax(0), _sizes(exact, unequal), floor)
+    else:
+        # An index or a mask is right or wrong, and rounding may decide a tie either way.
+        ratio = int(error.count_nonzero()) / max(1e-9, *(int(each.count_nonzero()) for each in noises))
+    worst = int((error if ratio > ROUNDING_FACTOR else _distance(eager, compiled)).argmax())
+    errors = float(eager_error.max()), float(error.max())
     detail = (
-        f"{int(unequal.sum())} of {len(eager)} values differ; "
-        f"for one, eager gives {values[0]} and compiled gives {values[1]}"
+        f"{_example(eager, compiled, unequal, worst)}, where float64 gives {_number(exact[worst])}. "
+        f"Against float64, eager is off by up to {errors[0]:.3g} and compiled by up to {errors[1]:.3g}"
     )
+    result = "rounding" if ratio <= ROUNDING_FACTOR else "different" if ratio > WRONG_FACTOR else "unclear"
+    return Difference(result, "value", detail, errors)
+
+
+def _excess(error: Any, noise: Any, sizes: Any, floor: float) -> float:
+    """How many times the noise the error is: at the worst element, or in the bulk."""
+    # Compiled code keeps intermediates in float32, and so may escape eager's overflows.
+    judged = noise.isfinite() & sizes.isfinite()
+    if not judged.any():
+        return 0
+    error, noise = (error / sizes)[judged], (noise / sizes)[judged]
+    # One element that rounding upsets, such as a floor's, must not excuse all the others.
+    norms = [torch.max, torch.median] if len(error) >= 16 else [torch.max]
+    return max(float((norm(error) - floor).clamp(min=0) / norm(noise).clamp(min=1e-300)) for norm in norms)
+
+
+def _by_dtypes(eager: Any, compiled: Any, unequal: Any, precision: Precision) -> Difference:
+    wrong = unequal
+    if _is_inexact(eager):
+        sizes, gap = _sizes(eager, unequal), _distance(eager, compiled)
+        if (gap <= precision.rounding * sizes).all():
+            return Difference("rounding", "value", _example(eager, compiled, unequal, int(gap.argmax())))
+        if (gap <= precision.rounding * (sizes + SMALLEST_SIZE)).all():
+            return Difference("shapes-only", "value")
+        wrong = gap > precision.wrong * (sizes + SMALLEST_SIZE)
+        if precision in (HALF, BFLOAT):
+            wrong &= eager.isfinite()
+    detail = _example(eager, compiled, unequal, int((wrong if wrong.any() else unequal).nonzero()[0]))
     return Difference("different" if wrong.double().mean() >= RARE else "unclear", "value", detail)
+
+
+def _sizes(values: Any, unequal: Any) -> Any:
+    # With the median of those that differ: a mask's -1e9 must not make every error look small.
+    magnitude = values.abs().nan_to_num(0, 0, 0)
+    typical = magnitude[unequal].median()
+    return (magnitude + (typical if typical > 0 else magnitude.mean())).clamp(min=1e-30)
+
+
+def _example(eager: Any, compiled: Any, unequal: Any, place: int) -> str:
+    return (
+        f"{int(unequal.sum())} of {len(eager)} values differ; "
+        f"for one, eager gives {_number(eager[place])} and compiled gives {_number(compiled[place])}"
+    )
+
+
+def _number(element: Any) -> str:
+    value = element.item()
+    return f"{value:.9g}" if isinstance(value, (float, complex)) else str(value)
+
+
+def _distance(one: Any, other: Any) -> Any:
+    gap = (one - other if _is_inexact(one) else one.double() - other.double()).abs()
+    gap = gap.nan_to_num(float("inf"), float("inf"))
+    return (gap if _is_inexact(one) else gap.clamp(min=1)).masked_fill(_same(one, other), 0)
+
+
+def _same(one: Any, other: Any) -> Any:
+    return (one == other) | ((one != one) & (other != other))
+
+
+def _widened(values: Any) -> Any:
+    return (
+        values.to(torch.complex128 if values.is_complex() else torch.float64)
+        if _is_inexact(values)
+        else values
+    )
+
+
+def _is_inexact(values: Any) -> bool:
+    return bool(values.is_floating_point() or values.is_complex())

@@ -2,73 +2,210 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import dataclass, replace
 from typing import Any, Iterator
 
-from repro_templates.harness.closeness import Difference, Precision, difference, precision_of
+from repro_templates.harness.closeness import Difference, Reference, difference, show
+from repro_templates.harness.recording import Call, TensorCopy, Values
 from repro_templates.harness.request import TEXT_LENGTH, Json
-from repro_templates.harness.snapshots import Call, TensorCopy
 
 RANKS = ["identical", "rounding", "shapes-only", "unclear", "different"]
 CLOSE = RANKS[:2]
+ABSENT = "nothing"
 
 
-def compare_runs(
-    source: str, eager: list[Call], compiled: list[Call], twin: list[Call] | None = None
-) -> Json:
-    dtypes = {v.dtype for call in eager for v in call.results.values() if isinstance(v, TensorCopy)}
-    precision = precision_of(" ".join([source, *dtypes]))
-    # A script that asks whether it is being compiled differs on purpose.
-    comparable = "is_compiling" not in source and "is_dynamo_compiling" not in source
-    worst = Difference("identical")
-    for expected, got, again in zip(eager, compiled, twin or eager):
+@dataclass(frozen=True)
+class Runs:
+    """The calls of each run. A run that wasn't made has none."""
+
+    eager: list[Call]
+    compiled: list[Call]
+    twin: list[Call]
+    float64: list[Call]
+    jittered: list[list[Call]]
+    same_random_stream: bool  # Inductor has its own, unless `fallback_random` is set
+
+
+def compare_runs(runs: Runs) -> Json:
+    """The comparison of values, the differing side effects, and whether a float64 run would tell more."""
+    worst, line = Difference("identical"), None
+    side_effects: dict[str, Json] = {}
+    comparable, inexact = True, False
+    for place, (expected, got) in enumerate(zip(runs.eager, runs.compiled)):
         if got.raised and not expected.raised:
             break
-        # Inductor draws other random numbers than eager, for this call and for all after it.
-        comparable &= not expected.random and expected.line == got.line
-        found = max(
-            _differences(expected, got, again, precision, comparable),
-            key=lambda each: RANKS.index(each.result),
-            default=worst,
-        )
-        if found.result == "unclear" and worst.result == "rounding":
+        # A script that asks whether it is being compiled differs on purpose.
+        in_step = comparable and not expected.asks_if_compiling and expected.line == got.line
+        comparable = in_step and _draws_the_same(expected, got, runs.same_random_stream)
+        pair = _Pair(runs, place, comparable)
+        found = max(pair.differences(), key=_gravity, default=worst)
+        for aspect, detail in pair.side_effects() if in_step else ():
+            effect = {"aspect": aspect, "script_line": got.line, "detail": detail[:TEXT_LENGTH]}
+            side_effects.setdefault(aspect, effect)
+        inexact |= pair.inexact
+        if found.result == "unclear" and not found.errors and worst.result == "rounding":
             break  # rounding that grows from step to step
-        if found.result in ("unclear", "different"):
-            detail = found.detail[:TEXT_LENGTH]
-            return {"result": found.result, "aspect": found.aspect, "detail": detail, "script_line": got.line}
-        worst = max(worst, found, key=lambda each: RANKS.index(each.result))
-    return {"result": worst.result}
+        if _gravity(found) > _gravity(worst):
+            worst, line = found, got.line
+        if found.result == "different":
+            break
+    comparison = {"result": worst.result, "aspect": worst.aspect, "script_line": line}
+    comparison["detail"] = worst.detail[:TEXT_LENGTH]
+    for name, error in zip(("eager_error", "compiled_error"), worst.errors or ()):
+        comparison[name] = error if math.isfinite(error) else None  # type: ignore[assignment]
+    return {"comparison": comparison, "side_effects": list(side_effects.values()), "inexact": inexact}
 
 
-def _differences(
-    expected: Call, got: Call, again: Call, precision: Precision, comparable: bool
-) -> Iterator[Difference]:
-    if expected.line != got.line or not _agree(expected.inputs, got.inputs, precision):
-        yield Difference("shapes-only")
-    elif expected.raised and not got.raised:
-        result = "different" if comparable and again.raised else "unclear"
-        yield Difference(result, "exception", f"eager raises {expected.raised}, compiled raises nothing")
-    elif expected.results.keys() != got.results.keys():
-        name = min(expected.results.keys() ^ got.results.keys())
-        side = "eager" if name in expected.results else "compiled"
-        result = "different" if comparable and expected.results.keys() == again.results.keys() else "unclear"
-        yield Difference(result, "structure", f"{name}: only the {side} run has it")
-    elif expected.line and not expected.raised and all(each is None for each in expected.results.values()):
-        yield Difference("shapes-only")  # all that it does, such as an optimizer's step, is out of sight
-    else:
-        for name, value in expected.results.items():
-            found = difference(value, got.results[name], precision)
-            steady = comparable and (
-                again is expected or difference(value, again.results.get(name), precision).result in CLOSE
-            )
-            if steady or found.result == "identical" or found.aspect == "dtype":
-                yield Difference(found.result, found.aspect, f"{name}: {found.detail}")
-            elif found.aspect == "shape":
-                yield Difference("unclear", "shape", f"{name}: {found.detail}")
-            else:
-                yield Difference("shapes-only")
+def _gravity(found: Difference) -> tuple[int, float]:
+    return RANKS.index(found.result), max(found.errors or (0,))
 
 
-def _agree(expected: dict[str, Any], got: dict[str, Any], precision: Precision) -> bool:
-    return expected.keys() == got.keys() and all(
-        difference(value, got[name], precision).result in RANKS[:3] for name, value in expected.items()
+def _draws_the_same(expected: Call, got: Call, same_stream: bool) -> bool:
+    if "torch" in expected.drew_from and not same_stream:
+        return False
+    return all(
+        (expected.generators_before.get(name), expected.generators_after[name])
+        == (got.generators_before.get(name), got.generators_after.get(name))
+        for name in expected.drew_from
     )
+
+
+class _Pair:
+    """One call in the eager and the compiled run, with what the other runs say of it."""
+
+    def __init__(self, runs: Runs, place: int, comparable: bool) -> None:
+        self.expected, self.got, self.comparable = runs.eager[place], runs.compiled[place], comparable
+        self.again = self._in(runs.twin, place) or (Call(None) if runs.twin else self.expected)
+        self.float64 = self._in(runs.float64, place)
+        self.jittered = [call for run in runs.jittered if (call := self._in(run, place))]
+        copies = [*self.expected.inputs.values(), *self.expected.results.values()]
+        self.dtypes = {each.dtype for each in copies if isinstance(each, TensorCopy)}
+        self.dtypes |= self.expected.dtypes | (self.float64.dtypes if self.float64 else set())
+        self.inexact = False
+        self.same_inputs = self.expected.line == self.got.line and self._agree("inputs")
+
+    def differences(self) -> Iterator[Difference]:
+        expected, got, again = self.expected, self.got, self.again
+        if not self.same_inputs:
+            yield Difference("shapes-only")
+        elif expected.raised and not got.raised:
+            result = "different" if self.comparable and again.raised else "unclear"
+            yield Difference(result, "exception", f"eager raises {expected.raised}, compiled raises nothing")
+        elif name := self._missing_result():
+            side = "eager" if name in expected.results else "compiled"
+            is_steady = self.comparable and expected.results.keys() == again.results.keys()
+            detail = f"{name}: only the {side} run has it"
+            yield Difference("different" if is_steady else "unclear", "structure", detail)
+        elif (
+            expected.line and not expected.raised and all(each is None for each in expected.results.values())
+        ):
+            yield self._by_its_state()
+        else:
+            yield from (
+                self._steady_difference("results", name) for name in expected.results if name in got.results
+            )
+
+    def side_effects(self) -> Iterator[tuple[str, str]]:
+        """Each aspect in which the call did something else, and how."""
+        expected, got = self.expected, self.got
+        if not self.same_inputs or expected.raised:
+            return
+        for aspect, values in expected.metadata.items():
+            for name, value in values.items():
+                theirs = got.metadata.get(aspect, {}).get(name, value)
+                if theirs != value and self.again.metadata.get(aspect, {}).get(name) == value:
+                    yield (
+                        aspect,
+                        f"{name}: {_metadata(aspect, value)} in eager, {_metadata(aspect, theirs)} compiled",
+                    )
+        for name, found in self._state_changes():
+            if found.result == "different":
+                yield "state", f"{name}, after the call: {found.detail}"
+        for name in sorted((expected.drew_from | got.drew_from) - {"torch"}) if expected.metadata else ():
+            before, after = expected.generators_before.get(name), expected.generators_after.get(name)
+            if before == got.generators_before.get(name) and after != got.generators_after.get(name):
+                yield "generator", f"the call leaves {name}'s random generator in another state than in eager"
+
+    def _missing_result(self) -> str | None:
+        """A compiled backward pass gives zeros where eager leaves no gradient."""
+        expected, got = self.expected.results, self.got.results
+        zeros = {name for name, copy in got.items() if not self.got.line and _is_zero(copy)}
+        names = (expected.keys() - got.keys()) | (got.keys() - expected.keys() - zeros)
+        return min(names, default=None)
+
+    def _by_its_state(self) -> Difference:
+        """For a call that returns nothing, such as an optimizer's step."""
+        changes = [found for _, found in self._state_changes()]
+        close = changes and all(each.result in CLOSE for each in changes)
+        return max(changes, key=_gravity) if close else Difference("shapes-only")
+
+    def _state_changes(self) -> Iterator[tuple[str, Difference]]:
+        """Only what eager changes: a backend or a fake kernel may keep count of its own calls."""
+        before, after = self.expected.state_before, self.expected.state_after
+        for name in {**before, **after}:
+            is_changed = difference(before.get(name, ABSENT), after.get(name, ABSENT), self.dtypes).aspect
+            if is_changed and self._difference("state_before", name).result in CLOSE:
+                yield name, self._steady_difference("state_after", name)
+
+    def _steady_difference(self, part: str, name: str) -> Difference:
+        """Only what two eager runs agree on can be held against the compiled one."""
+        found = self._difference(part, name)
+        found = replace(found, detail=f"{name}: {found.detail}" if part == "results" else found.detail)
+        if found.result == "identical" or found.aspect == "dtype":
+            return found
+        if self.comparable and self._is_like_eager(self.again, part, name):
+            return found
+        return replace(found, result="unclear") if found.aspect == "shape" else Difference("shapes-only")
+
+    def _difference(self, part: str, name: str) -> Difference:
+        eager, compiled = (
+            _part(self.expected, part).get(name, ABSENT),
+            _part(self.got, part).get(name, ABSENT),
+        )
+        found = difference(eager, compiled, self.dtypes)
+        if found.aspect != "value" or not (
+            isinstance(eager, TensorCopy) and isinstance(compiled, TensorCopy)
+        ):
+            return found
+        self.inexact |= self.comparable
+        exact, *jittered = (self._in_float64(call, part, name) for call in (self.float64, *self.jittered))
+        if exact is None:
+            return found
+        return difference(
+            eager, compiled, self.dtypes, Reference(exact, [j for j in jittered if j is not None])
+        )
+
+    def _in_float64(self, call: Call | None, part: str, name: str) -> Any:
+        """None unless that run had eager's values beside its own."""
+        if call is None or not self._is_like_eager(call, part, name):
+            return None
+        return getattr(_part(call, part).get(name), "float64", None)
+
+    def _is_like_eager(self, call: Call, part: str, name: str) -> bool:
+        eager, other = _part(self.expected, part).get(name, ABSENT), _part(call, part).get(name, ABSENT)
+        return call is self.expected or difference(eager, other, self.dtypes).result in CLOSE
+
+    def _agree(self, part: str) -> bool:
+        names = _part(self.expected, part).keys()
+        return names == _part(self.got, part).keys() and all(
+            self._difference(part, name).result in RANKS[:3] for name in names
+        )
+
+    def _in(self, calls: list[Call], place: int) -> Call | None:
+        return calls[place] if place < len(calls) and calls[place].line == self.expected.line else None
+
+
+def _part(call: Call, part: str) -> Values:
+    values: Values = getattr(call, part)
+    return values
+
+
+def _is_zero(copy: Any) -> bool:
+    return isinstance(copy, TensorCopy) and copy.values is not None and not copy.values.any()
+
+
+def _metadata(aspect: str, value: Any) -> str:
+    if aspect == "aliasing":
+        return f"shares memory with {' and '.join(value)}" if value else "has memory of its own"
+    return f"{aspect} {show(value)}"

@@ -44,7 +44,7 @@ def describe_error(
     return {
         "stage": stage,
         "chain": [type(link).__name__[:NAME_LENGTH] for link in chain],
-        "message": _printable(str(chain[-1]))[:TEXT_LENGTH],
+        "message": printable(str(chain[-1]))[:TEXT_LENGTH],
         "script_line": lines[0] if lines else None,
         "user_line": lines[-1] if lines else None,
         "user_code": linecache.getline(script, lines[-1] or 0).strip()[:NAME_LENGTH] if lines else None,
@@ -60,7 +60,7 @@ def describe_error(
 
 
 def headline(text: str) -> str:
-    return _printable(text).strip().partition("\n")[0][:NAME_LENGTH]
+    return printable(text).strip().partition("\n")[0][:NAME_LENGTH]
 
 
 def _packages(frames: list[traceback.FrameSummary]) -> list[str]:
@@ -81,7 +81,7 @@ def _torchs_frames(frames: list[traceback.FrameSummary]) -> list[Json]:
     ]
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     # The interpreter's folder may lie in the operator's home, and this text is published.
     if not f"{sys.base_prefix}/".startswith("/usr/"):
         text = text.replace(f"{sys.base_prefix}/", "/python/")
@@ -118,4 +118,4 @@ def _format(error: BaseException, frames: list[traceback.FrameSummary]) -> str:
         lines[1:-4] = ["  ...\n"]
     ending = "".join(traceback.format_exception_only(type(error), error))
     text = "Traceback (most recent call last):\n" + "".join(lines)[-TEXT_LENGTH // 2 :] + ending
-    return _printable(text)[:TEXT_LENGTH].rstrip()
+    return printable(text)[:TEXT_LENGTH].rstrip()

@@ -3,26 +3,37 @@
 from __future__ import annotations
 
 import functools
-import re
 import sys
 from typing import Any, Callable
 
-from repro_templates.harness.overrides import apply_settings, limit_subsystem
+from repro_templates.harness.overrides import limit_subsystem
 from repro_templates.harness.recorder import Recorder
-from repro_templates.harness.request import NAME_LENGTH, Json, Request
+from repro_templates.harness.request import (
+    INDUCTORS_OWN,
+    NAME_LENGTH,
+    OPTIMIZE_NAMES,
+    Json,
+    Request,
+    settings_code,
+)
 
-OPTIMIZE_NAMES = {"fullgraph": "nopython"}
+FALLBACK_RANDOM = "torch._inductor.config.fallback_random"
 OPERATORS = "an operator's own"
-ASKS_FOR_COMPILING = re.compile(r"^[^#\n]*(\bcompile\b|\boptimize\b|export)", re.MULTILINE)
+# These hand the script's own request on to torch.compile.
+PASSING_ON = ("torch.nn.modules.module", "torch.compiler")
 
 
 class Interceptor:
-    def __init__(self, request: Request, recorder: Recorder | None) -> None:
+    def __init__(self, request: Request, recorder: Recorder | None, *, fallback_random: bool) -> None:
         self.request = request
+        self.settings = {**request.settings, **({FALLBACK_RANDOM: True} if fallback_random else {})}
         self.recorder = recorder
         self.backends: set[str] = set()
         self.fullgraph = False
         self.cudagraphs = False
+        self.autotunes = False
+        self.forced = False
+        self.operators = False
         self.applications: list[str] = []
         self.refusal: Exception | None = None
 
@@ -31,6 +42,9 @@ class Interceptor:
             "backends": sorted(self.backends)[:10],
             "fullgraph": self.fullgraph,
             "cudagraphs": self.cudagraphs,
+            "autotunes": self.autotunes,
+            "forced": self.forced,
+            "operators": self.operators,
             "applications": self.applications,
         }
 
@@ -43,11 +57,7 @@ class Interceptor:
                 return original(model, **options)
             if _called_by_torch():
                 return self._for_an_operator(original, options, model)
-            options.update(self.request.arguments)
-            if "backend" in self.request.arguments:
-                # These are Inductor's, and other backends refuse them.
-                options.pop("mode", None)
-                options.pop("options", None)
+            options = self._overridden(options, self.request.arguments)
             decorate = self._decorator(functools.partial(self._noting_refusal, original, options), options)
             return decorate if model is None else decorate(model)
 
@@ -60,21 +70,27 @@ class Interceptor:
         def optimize(backend: Any = "inductor", **options: Any) -> Any:
             if _called_by_torch():
                 return original(backend, **options)
-            options["backend"] = backend
-            options.update({OPTIMIZE_NAMES.get(k, k): v for k, v in self.request.arguments.items()})
+            arguments = {
+                OPTIMIZE_NAMES.get(name, name): each for name, each in self.request.arguments.items()
+            }
+            options = self._overridden({**options, "backend": backend}, arguments)
             return self._decorator(lambda target: original(**options)(target), options)
 
         dynamo.optimize = optimize
 
+    def _overridden(self, options: Json, arguments: Json) -> Json:
+        """The runner writes the arguments into the script, which doesn't reach a library's own calls."""
+        changed = {**options, **arguments}
+        if arguments.get("backend", "inductor") != "inductor":
+            changed = {name: value for name, value in changed.items() if name not in INDUCTORS_OWN}
+        self.forced |= changed != options
+        return changed
+
     def _for_an_operator(self, compile_: Callable[..., Any], options: Json, target: Any) -> Any:
         """torch.cond and its like compile unasked. Where nothing else compiles, that is what is on trial."""
         in_call = self.recorder is not None and self.recorder.in_call
-        if (
-            target is None
-            or in_call
-            or self.backends - {OPERATORS}
-            or ASKS_FOR_COMPILING.search(self.request.source)
-        ):
+        self.operators |= not in_call
+        if target is None or in_call or not self.request.operators_on_trial or self.backends - {OPERATORS}:
             return compile_(target, **options)
         if self.request.arguments and self.recorder and self.recorder.compiling:
             self.refusal = TypeError("the script has no torch.compile to take other arguments")
@@ -98,12 +114,13 @@ class Interceptor:
         self.backends.add(backend[:NAME_LENGTH] if isinstance(backend, str) else "custom")
         self.fullgraph |= bool(options.get("fullgraph") or options.get("nopython"))
         self.cudagraphs |= options.get("mode") in ("reduce-overhead", "max-autotune")
+        self.autotunes |= str(options.get("mode")).startswith("max-autotune")
 
         def decorate(target: Any) -> Any:
             if self.recorder is None:
                 return target
             if self.recorder.compiling:
-                apply_settings(self.request.settings)
+                exec(settings_code(self.settings), {})
                 if self.request.subsystem:
                     limit_subsystem(self.request.subsystem, self.request.keep, self.applications)
                 return _recorded(self.recorder, target, compile_(target))
@@ -123,7 +140,7 @@ def _accepts(compile_: Callable[..., Any], options: Json) -> bool:
 def _called_by_torch() -> bool:
     # torch.cond, flex_attention and torch.compile itself compile for their own ends.
     caller = str(sys._getframe(2).f_globals.get("__name__"))
-    return caller.partition(".")[0] == "torch" and caller != "torch.nn.modules.module"
+    return caller.partition(".")[0] == "torch" and caller not in PASSING_ON
 
 
 def _uncompiled(target: Any) -> Any:
@@ -148,4 +165,4 @@ def _recorded(recorder: Recorder, target: Any, compiled: Any) -> Any:
         return compiled
     if isinstance(compiled, torch.nn.Module):
         return compiled
-    return recorder.watch(compiled, getattr(target, "__self__", None))
+    return recorder.watch(compiled, target)

@@ -6,7 +6,7 @@ import ast
 import importlib
 from typing import Any, Callable
 
-from repro_templates.harness.request import NAME_LENGTH, Json, Request
+from repro_templates.harness.request import NAME_LENGTH, Request, module_of
 
 BISECTOR = "torch._inductor.compiler_bisector.CompilerBisector"
 MOST_APPLICATIONS = 2000
@@ -19,22 +19,14 @@ def what_is_missing(request: Request) -> str | None:
             holder, attribute = _holder(name)
             getattr(holder, attribute)
         except (ImportError, AttributeError):
-            return f"this release has no {name}"
+            return name
     return None
 
 
-def apply_settings(settings: Json) -> None:
-    for name, value in settings.items():
-        setattr(*_holder(name), value)
-
-
 def _holder(name: str) -> tuple[Any, str]:
-    """A setting lives in a module, or in a group of a config module."""
-    module, config, rest = name.partition(".config.")
-    if not config:
-        module, _, rest = name.rpartition(".")
-    holder = importlib.import_module(module + config.rstrip("."))
-    *groups, attribute = rest.split(".")
+    module = module_of(name)
+    holder = importlib.import_module(module)
+    *groups, attribute = name[len(module) + 1 :].split(".")
     for group in groups:
         holder = getattr(holder, group)
     return holder, attribute

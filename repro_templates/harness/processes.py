@@ -16,14 +16,18 @@ from typing import Callable, NoReturn
 from repro_templates.harness.request import TEXT_LENGTH, Json
 
 STREAMS = ("stdout", "stderr")
+# At this signal a process writes its stack, even while it holds the GIL.
+WHERE_ARE_YOU = signal.SIGUSR2
+STACK_SECONDS = 0.3
 
 
 class LimitError(Exception):
     """The trial met the limit that this names."""
 
 
-def run_forked(work: Callable[[], Json], folder: Path, deadline: float, output_bytes: int) -> Json:
-    """Return what `work` returned, or how its process ended; in both cases with its output."""
+def run_forked(work: Callable[[], Json], folder: Path, seconds: float, output_bytes: int) -> Json:
+    """Return what `work` returned, or how its process ended; in both cases with its output and its time."""
+    started = time.monotonic()
     (folder / "cwd").mkdir(parents=True)
     for name in (*STREAMS, "fault"):
         (folder / name).touch()
@@ -31,7 +35,11 @@ def run_forked(work: Callable[[], Json], folder: Path, deadline: float, output_b
     if pid == 0:
         _be_the_child(work, folder)
     try:
-        status = _wait(pid, folder, deadline, output_bytes)
+        status = _wait(pid, folder, started + seconds, output_bytes)
+        taken = time.monotonic() - started
+        if status is None:
+            os.kill(pid, WHERE_ARE_YOU)
+            time.sleep(STACK_SECONDS)
     finally:
         # Compile workers and the like must not run on beside the next process.
         with contextlib.suppress(ProcessLookupError):
@@ -45,7 +53,7 @@ def run_forked(work: Callable[[], Json], folder: Path, deadline: float, output_b
         result = json.loads((folder / "result.json").read_bytes())
     else:
         result = {"ended": "crashed"}
-    return {**result, "output": "".join(_tail(folder / name) for name in STREAMS)}
+    return {**result, "seconds": round(taken, 2), "output": "".join(_tail(folder / name) for name in STREAMS)}
 
 
 def _be_the_child(work: Callable[[], Json], folder: Path) -> NoReturn:
@@ -53,7 +61,9 @@ def _be_the_child(work: Callable[[], Json], folder: Path) -> NoReturn:
         os.setpgid(0, 0)
         for number, name in enumerate(STREAMS, start=1):
             os.dup2(os.open(folder / name, os.O_WRONLY | os.O_APPEND), number)
-        faulthandler.enable(os.open(folder / "fault", os.O_WRONLY), all_threads=False)
+        fault = os.open(folder / "fault", os.O_WRONLY)
+        faulthandler.enable(fault, all_threads=False)
+        faulthandler.register(WHERE_ARE_YOU, fault, all_threads=False)
         os.chdir(folder / "cwd")
         me = os.getpid()
         result = json.dumps(work())

@@ -3,28 +3,41 @@
 from __future__ import annotations
 
 import functools
+import time
 import traceback
 from collections import Counter
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable
 
 from repro_templates.harness.errors import describe_error, headline
 from repro_templates.harness.request import Json
 
 if TYPE_CHECKING:
-    from repro_templates.harness.snapshots import Camera
+    from repro_templates.harness.leaves import Invocation
+    from repro_templates.harness.snapshots import Snapshotter
 
 MOST_ERRORS = 10
+# Compiling takes time. A run that is slowed likewise shows which prints and checks are about the clock.
+FIRST_CALL_SECONDS, LATER_CALL_SECONDS, SLOWED_CALLS = 1.0, 0.01, 100
 # What Dynamo raises when it merely declines a frame.
 DECLINED = {"Unsupported", "UserError", "SkipFrame", "SkipCodeRecursiveException"}
 
 
 class Recorder:
-    def __init__(self, script: str, *, compiling: bool, nudging: bool) -> None:
-        self.nudging = nudging
+    def __init__(
+        self,
+        script: str,
+        make_snapshotter: Callable[[], Snapshotter],
+        asked: set[str],
+        *,
+        compiling: bool,
+        slowly: bool,
+    ) -> None:
         self.script = script
+        self.make_snapshotter = make_snapshotter
+        self.asked = asked
         self.compiling = compiling
-        self.camera: Camera | None = None
+        self.slowly = slowly
+        self.snapshotter: Snapshotter | None = None
         self.in_call = False
         self.calls = 0
         self.graphs = 0
@@ -33,16 +46,18 @@ class Recorder:
         self.call_errors: list[tuple[BaseException, Json]] = []
         self.swallowed: list[Json] = []
 
-    def watch(self, function: Callable[..., Any], owner: Any) -> Callable[..., Any]:
+    def watch(self, function: Callable[..., Any], target: Any) -> Callable[..., Any]:
         import torch._dynamo
 
-        camera = self.camera or self._start()
+        from repro_templates.harness.leaves import Invocation
+
+        snapshotter = self.snapshotter or self._start()
         is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", torch._dynamo.is_compiling)
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             if is_compiling() or self.in_call:
                 return function(*args, **kwargs)
-            return self._record(camera, function, owner, args, kwargs)
+            return self._record(snapshotter, function, Invocation(target, args, kwargs))
 
         # Called from inside another compiled function, this frame must not be compiled as the user's.
         torch._dynamo.eval_frame.skip_code(watched.__code__)
@@ -50,10 +65,6 @@ class Recorder:
 
     def account_of(self, error: BaseException) -> Json | None:
         return next((account for raised, account in self.call_errors if raised is error), None)
-
-    def save(self, path: Path) -> None:
-        if self.camera:
-            self.camera.save(path)
 
     def summary(self) -> Json:
         return {
@@ -65,41 +76,61 @@ class Recorder:
             "swallowed": self.swallowed[:MOST_ERRORS],
         }
 
-    def _start(self) -> Camera:
-        from repro_templates.harness.snapshots import Camera
-
+    def _start(self) -> Snapshotter:
         if self.compiling:
             self._watch_for_swallowed_errors()
-        self.camera = Camera(nudging=self.nudging)
-        return self.camera
+        self.snapshotter = self.make_snapshotter()
+        self._watch_backward_passes(self.snapshotter)
+        return self.snapshotter
 
-    def _record(
-        self, camera: Camera, function: Callable[..., Any], owner: Any, args: Any, kwargs: Any
-    ) -> Any:
+    def _record(self, snapshotter: Snapshotter, function: Callable[..., Any], invocation: Invocation) -> Any:
         from torch._dynamo.utils import counters
 
         # Differences, not totals: scripts clear these counters themselves.
         graphs, breaks = counters["stats"]["unique_graphs"], Counter(counters["graph_break"])
         callers = [frame for frame in traceback.extract_stack() if frame.filename == self.script]
+        if self.slowly and self.calls < SLOWED_CALLS:
+            time.sleep(LATER_CALL_SECONDS if self.calls else FIRST_CALL_SECONDS)
+        snapshotter.before(callers[0].lineno if callers else None, invocation)
         number, self.calls, self.in_call = self.calls, self.calls + 1, True
-        camera.before(callers[0].lineno if callers else None, owner, args, kwargs)
         try:
-            result = function(*args, **kwargs)
+            result = function(*invocation.args, **invocation.kwargs)
         except BaseException as error:
-            camera.raised(error)
+            snapshotter.raised(error)
             if len(self.call_errors) < MOST_ERRORS:
                 account = describe_error(error, self.script, callers, compiled=self.compiling)
                 self.call_errors.append((error, {**account, "call": number}))
             raise
         finally:
             self.in_call = False
-        camera.after(result, owner, args, kwargs)
+            if snapshotter.current:
+                snapshotter.current.asks_if_compiling = "compiling" in self.asked
+        snapshotter.after(result, invocation)
         new_graphs = counters["stats"]["unique_graphs"] - graphs
         if new_graphs > 0:
             self.graphs += new_graphs
             self.compilations[id(function)] += 1
         self.graph_breaks.update(dict.fromkeys(map(headline, Counter(counters["graph_break"]) - breaks)))
         return result
+
+    def _watch_backward_passes(self, snapshotter: Snapshotter) -> None:
+        """Beneath `backward` and `grad`, which Dynamo knows by their identity. From torch 2.3."""
+        import torch._dynamo
+
+        original = getattr(torch.autograd, "_engine_run_backward", None)
+        if original is None:
+            return
+
+        def run_backward(*args: Any, **kwargs: Any) -> Any:
+            # AOTAutograd traces a backward pass of its own, and checkpoints run one inside another.
+            if self.in_call or not self.calls or torch._C._current_graph_task_id() >= 0:
+                return original(*args, **kwargs)
+            gradients = original(*args, **kwargs)
+            snapshotter.after_backward(gradients)
+            return gradients
+
+        torch._dynamo.eval_frame.skip_code(run_backward.__code__)
+        torch.autograd._engine_run_backward = run_backward
 
     def _watch_for_swallowed_errors(self) -> None:
         from torch._dynamo import config, convert_frame

@@ -16,13 +16,21 @@ TEXT_LENGTH = 4000
 # Priming's exit status where Inductor itself doesn't work.
 INDUCTOR_FAILED = 3
 COUNT_OF_GRAPHS = re.compile(r"\b(frame_count|unique_graphs|graph_break)\b")
+OPTIMIZE_NAMES = {"fullgraph": "nopython"}
+# Arguments of torch.compile that other backends refuse.
+INDUCTORS_OWN = ("mode", "options")
+# All the runs of a trial together get this many times the limit of one.
+LIMITS_IN_A_TRIAL = 6
 
 
 @dataclass(frozen=True)
 class Request:
     source: str
-    seconds: float
+    seconds: float  # for each run
     output_bytes: int
+    seed: int = 0
+    side_effects: bool = True  # whether to compare more than the values: aliasing, state, prints
+    operators_on_trial: bool = False  # whether torch.cond and its like count as compiled calls
     share_imports: bool = False  # whether the runs may all fork from one import of torch
     models: str | None = None  # the kind of stand-in for hub models
     arguments: Json = field(default_factory=dict)  # forced on every torch.compile
@@ -34,3 +42,16 @@ class Request:
     @property
     def script(self) -> str:
         return str(Path(tempfile.gettempdir(), "job", "repro.py"))
+
+
+def settings_code(settings: Json) -> str:
+    """The lines that make these settings: a trial runs them, and a comment shows them."""
+    imports = [f"import {module}" for module in dict.fromkeys(map(module_of, settings))]
+    lines = [f"{name} = {value!r}  # just before torch.compile" for name, value in settings.items()]
+    return "\n".join([*imports, "", *lines])
+
+
+def module_of(setting: str) -> str:
+    """A setting lives in a module, or in a group of a config module."""
+    package, config, _ = setting.partition(".config.")
+    return f"{package}.config" if config else setting.rpartition(".")[0]

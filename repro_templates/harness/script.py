@@ -8,67 +8,140 @@ import random
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from repro_templates.harness.errors import describe_error, headline
+from repro_templates.harness import contracts, questions, unrecorded
+from repro_templates.harness.errors import describe_error, headline, printable
 from repro_templates.harness.importing import when_imported
 from repro_templates.harness.interception import Interceptor
 from repro_templates.harness.overrides import keep_out_of_graph
 from repro_templates.harness.recorder import Recorder
-from repro_templates.harness.request import COUNT_OF_GRAPHS, Json, Request
+from repro_templates.harness.recording import load_calls, save_calls
+from repro_templates.harness.request import NAME_LENGTH, TEXT_LENGTH, Json, Request
 
-# eager: calls are recorded but not compiled. twin: again, with inputs nudged.
-# plain: torch.compile does nothing.
-Mode = Literal["eager", "twin", "plain", "compiled"]
-RECORDING = "calls.pickle"
+if TYPE_CHECKING:
+    from repro_templates.harness.snapshots import Snapshotter
+
+Mode = Literal[
+    "plain",  # torch.compile does nothing
+    "eager",  # calls are recorded but not compiled
+    "compiled",
+    "fallback-random",  # compiled, with eager's random numbers
+    "twin",  # eager again, slower and with other garbage in new memory
+    "float64",
+    "jitter-1",
+    "jitter-2",
+    "replay",
+    "contracts",
+]
+COMPILING = ("compiled", "fallback-random")
+JITTER_SEEDS: dict[Mode, int | None] = {"float64": None, "jitter-1": 1, "jitter-2": 2}
 M_PERTURB = -6
 
 
-def run_script(request: Request, mode: Mode, folder: Path) -> Json:
-    recorder = Recorder(request.script, compiling=mode == "compiled", nudging=mode == "twin")
-    interceptor = Interceptor(request, None if mode == "plain" else recorder)
-    when_imported("torch", interceptor.intercept_compile)
-    when_imported("torch._dynamo", interceptor.intercept_optimize)
-    when_imported("torch", lambda torch: torch.manual_seed(0))
-    when_imported("numpy.random", lambda numpy_random: numpy_random.seed(0))
-    random.seed(0)
-    stand_ins: list[str] = []
-    blamed = None
-    if request.models:
-        from repro_templates.models import stand_in
+class ScriptRun:
+    def __init__(self, request: Request, mode: Mode, folder: Path, *, same_random_stream: bool) -> None:
+        self.request, self.mode, self.folder = request, mode, folder
+        self.same_random_stream = same_random_stream
+        self.asked: set[str] = set()
+        self.recorder = Recorder(
+            request.script, self._snapshotter, self.asked, compiling=mode in COMPILING, slowly=mode == "twin"
+        )
+        self.interceptor = Interceptor(
+            request, None if mode == "plain" else self.recorder, fallback_random=mode == "fallback-random"
+        )
+        self.custom_ops: set[str] = set()
+        self.samples: list[Any] = []
+        self.dispatch_mode: Any = None
+        self.used_gpu = False
 
-        blamed = stand_in(request.models, stand_ins)
-    if mode == "twin":
-        # Fills new memory with a pattern, so that a result made of torch.empty differs between runs.
-        ctypes.CDLL(None).mallopt(M_PERTURB, 0xB5)
+    def run(self) -> Json:
+        self._prepare()
+        stand_ins: list[str] = []
+        blamed = None
+        if self.request.models:
+            from repro_templates.models import stand_in
 
-    ending: dict[str, Any] = {"ended": "finished"}
-    try:
-        _run_as_main(request, mode)
-    except BaseException as error:
-        if not (isinstance(error, SystemExit) and not error.code):
-            cause = blamed(error) if blamed and mode != "compiled" else error
-            described = recorder.account_of(cause) or describe_error(cause, request.script)
-            ending = {"ended": "raised", "error": described, "refused": error is interceptor.refusal}
-    recorder.save(folder / RECORDING)
-    ending["stand_ins"] = [headline(note) for note in dict.fromkeys(stand_ins)][:20]
-    return {**ending, **recorder.summary(), **interceptor.summary()}
+            blamed = stand_in(self.request.models, stand_ins)
+        ending: Json = {"ended": "finished"}
+        try:
+            self._run_as_main()
+        except BaseException as error:
+            if not (isinstance(error, SystemExit) and not error.code):
+                cause = blamed(error) if blamed and self.mode not in COMPILING else error
+                described = self.recorder.account_of(cause) or describe_error(cause, self.request.script)
+                ending = {"ended": "raised", "error": described, "refused": error is self.interceptor.refusal}
+        ending["stand_ins"] = [headline(note) for note in dict.fromkeys(stand_ins)][:20]
+        return {**ending, **self.recorder.summary(), **self.interceptor.summary(), **self._finish()}
 
+    def _prepare(self) -> None:
+        seed, recorder = self.request.seed, self.recorder
+        when_imported("torch", self.interceptor.intercept_compile)
+        when_imported("torch._dynamo", self.interceptor.intercept_optimize)
+        when_imported("torch", lambda torch: torch.manual_seed(seed))
+        when_imported("numpy.random", lambda numpy_random: numpy_random.seed(seed))
+        random.seed(seed)
+        # A backward pass is compiled when it first runs, outside any call.
+        unrecorded.watch_run(self.folder, lambda: recorder.in_call or recorder.compiling)
+        if self.mode not in COMPILING:
+            when_imported("torch", self._watch_uncompiled)
+        if self.mode == "twin":
+            # Fills new memory with a pattern, so that a result made of torch.empty differs between runs.
+            ctypes.CDLL(None).mallopt(M_PERTURB, 0xB5)
 
-def _waive_counts(tree: ast.Module) -> None:
-    """An assertion on the number of graphs can't hold where nothing is compiled."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Assert) and COUNT_OF_GRAPHS.search(ast.dump(node.test)):
-            node.test = ast.copy_location(ast.Constant(value=True), node.test)
+    def _watch_uncompiled(self, torch: Any) -> None:
+        recorder = self.recorder
+        contracts.watch_definitions(torch.library, self.request.script, self.custom_ops)
+        for device in filter(None, [torch.cuda, getattr(torch, "xpu", None)]):
+            unrecorded.before_calls(device, "_lazy_init", lambda: setattr(self, "used_gpu", True))
+        if self.mode == "contracts":
+            self.dispatch_mode = contracts.collect_samples(
+                self.custom_ops, lambda: recorder.in_call, self.samples
+            )
+        elif self.mode in JITTER_SEEDS:
+            from repro_templates.harness.float64 import Float64Mode
 
+            self.dispatch_mode = Float64Mode(lambda: recorder.in_call, JITTER_SEEDS[self.mode])
+        if self.dispatch_mode is not None:
+            self.dispatch_mode.__enter__()
 
-def _run_as_main(request: Request, mode: Mode) -> None:
-    tree = ast.parse(request.source, request.script)
-    if mode != "compiled":
-        _waive_counts(tree)
-    elif request.uncompiled:
-        keep_out_of_graph(tree, request.uncompiled)
-    main = sys.modules["__main__"] = ModuleType("__main__")
-    main.__file__ = request.script
-    sys.argv = [request.script]
-    exec(compile(tree, request.script, "exec", dont_inherit=True), vars(main))
+    def _snapshotter(self) -> Snapshotter:
+        from repro_templates.harness.replay import Replayer
+        from repro_templates.harness.snapshots import Snapshotter
+
+        if self.mode == "replay":
+            eager, compiled = (load_calls(self.folder.with_name(mode)) for mode in ("eager", "compiled"))
+            return Replayer(eager, compiled, same_random_stream=self.same_random_stream)
+        float64 = self.dispatch_mode if self.mode in JITTER_SEEDS else None
+        return Snapshotter(side_effects=self.request.side_effects, float64=float64)
+
+    def _run_as_main(self) -> None:
+        request = self.request
+        tree = ast.parse(request.source, request.script)
+        if self.mode not in COMPILING:
+            questions.instrument(tree, self.asked)
+        elif request.uncompiled:
+            keep_out_of_graph(tree, request.uncompiled)
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        main.__file__ = request.script
+        sys.argv = [request.script]
+        exec(compile(tree, request.script, "exec", dont_inherit=True), vars(main))
+
+    def _finish(self) -> Json:
+        """Saves the recording. Some of what it returns is for the trial alone."""
+        snapshotter = self.recorder.snapshotter
+        if self.dispatch_mode is not None:
+            self.dispatch_mode.__exit__(None, None, None)
+        calls = snapshotter.finish() if snapshotter else []
+        save_calls(calls, self.folder)
+        broken = next(contracts.broken_contracts(self.samples), None)
+        return {
+            "used_gpu": self.used_gpu,
+            "asked": sorted(self.asked),
+            "custom_ops": bool(self.custom_ops),
+            "draws_in_calls": any("torch" in call.drew_from for call in calls),
+            "is_whole": getattr(snapshotter, "is_whole", False),
+            "no_float64": headline(getattr(self.dispatch_mode, "lost", None) or ""),
+            "contract": broken
+            and {"operator": broken[0][:NAME_LENGTH], "detail": printable(broken[1])[:TEXT_LENGTH]},
+        }

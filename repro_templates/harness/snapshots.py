@@ -1,171 +1,194 @@
-"""Copies of what goes into and comes out of each compiled call, to compare across processes."""
+"""Copies what goes into and comes out of each compiled call."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
-import pickle
 import random
 import sys
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Iterator
+import zlib
+from typing import TYPE_CHECKING, Any, ContextManager
 
 import torch
-from torch.autograd import forward_ad
+
+from repro_templates.harness.leaves import Invocation, Leaves, is_array, leaves
+from repro_templates.harness.recording import Call, TensorCopy, Values
+
+if TYPE_CHECKING:
+    from repro_templates.harness.float64 import Float64Mode
 
 MOST_CALLS = 200
 MOST_LEAVES = 2000
-MOST_DEPTH = 6
+MOST_STATE = 300
 # A larger tensor is sampled at even steps; past the total, at wider ones.
-MOST_ELEMENTS = 1 << 20
-TOTAL_ELEMENTS = 1 << 25
+MOST_ELEMENTS = 1 << 21
+STATE_ELEMENTS = 1 << 12
+TOTAL_ELEMENTS = 1 << 24
 FEWEST_ELEMENTS = 256
+# What a sample steps over still shows in the sum of its block.
+BLOCKS = 1 << 16
+SUMMED = " (summed in blocks)"
 
 
-@dataclass
-class TensorCopy:
-    dtype: str
-    shape: tuple[int, ...]
-    values: Any  # flat; None for a tensor that has none to read (meta, fake, nested)
-
-
-@dataclass
-class Call:
-    line: int | None
-    inputs: dict[str, Any] = field(default_factory=dict)
-    results: dict[str, Any] = field(default_factory=dict)  # the output, and the inputs afterwards
-    raised: str | None = None
-    random: bool = False
-
-
-def load_calls(path: Path) -> list[Call]:
-    # This pickle is written and read inside the sandbox, and never leaves it.
-    calls: list[Call] = pickle.loads(path.read_bytes())
-    return calls
-
-
-class Camera:
-    def __init__(self, *, nudging: bool) -> None:
-        self.nudging = nudging
+class Snapshotter:
+    def __init__(self, *, side_effects: bool, float64: Float64Mode | None = None) -> None:
+        self.side_effects = side_effects
+        self.float64 = float64
         self.calls: list[Call] = []
         self.current: Call | None = None
-        self.generators: Any = None
         self.parameters: dict[int, tuple[str, Any]] = {}
         self.elements = 0
 
-    def before(self, line: int | None, owner: Any, args: Any, kwargs: Any) -> None:
-        self.current = Call(line) if len(self.calls) < MOST_CALLS else None
-        if self.current:
-            self.calls.append(self.current)
-            leaves = list(_inputs(owner, args, kwargs))
-            for _, value in leaves if self.nudging else []:
-                _nudge(value)
-            self.current.inputs = self._copy(iter(leaves))
-            self._follow_gradients(leaves, [owner, *args])
-            self.generators = _generator_states()
+    def before(self, line: int | None, invocation: Invocation) -> None:
+        if self._begin(line) and (call := self.current):
+            inputs = list(invocation.inputs())
+            call.inputs = self._copy(iter(inputs))
+            call.state_before = self._copy_state(invocation)
+            call.generators_before = generator_states()
+            self._follow_gradients(inputs, invocation)
 
-    def after(self, result: Any, owner: Any, args: Any, kwargs: Any) -> None:
-        if self.current:
-            self.current.random = _generator_states() != self.generators
-            self.current.results = self._copy(
-                itertools.chain(_leaves("result", result), _inputs(owner, args, kwargs))
-            )
+    def after(self, result: Any, invocation: Invocation) -> None:
+        if call := self.current:
+            call.generators_after = generator_states()
+            call.state_after = self._copy_state(invocation)
+            self._keep(itertools.chain(leaves("result", result), invocation.inputs()))
+            call.dtypes |= {str(each.dtype) for module in invocation.modules for each in module.parameters()}
+            if self.side_effects:
+                call.metadata = _metadata(leaves("result", result), invocation.inputs())
 
     def raised(self, error: BaseException) -> None:
         if self.current:
             self.current.raised = type(error).__name__
 
-    def save(self, path: Path) -> None:
-        gradients = ((f"gradient of {name}", tensor.grad) for name, tensor in self.parameters.values())
-        ending = Call(None, results=self._copy(pair for pair in gradients if pair[1] is not None))
-        path.write_bytes(pickle.dumps([*self.calls, ending]))
+    def after_backward(self, returned: Any) -> None:
+        """`returned` is what torch.autograd.grad gives."""
+        if self._begin(None):
+            self._keep(self.gradients(returned))
 
-    def _follow_gradients(self, leaves: list[tuple[str, Any]], holders: list[Any]) -> None:
-        modules = [holder for holder in holders if isinstance(holder, torch.nn.Module)]
-        for name, value in itertools.chain(leaves, *(module.named_parameters() for module in modules)):
+    def gradients(self, returned: Any) -> Leaves:
+        stored = ((f"gradient of {name}", tensor.grad) for name, tensor in self.parameters.values())
+        return (pair for pair in itertools.chain(stored, leaves("gradient", returned)) if pair[1] is not None)
+
+    def finish(self) -> list[Call]:
+        return [*self.calls, Call(None, results=self._copy(self.gradients(None)), dtypes=self._dtypes())]
+
+    def _begin(self, line: int | None) -> bool:
+        self.current = Call(line) if len(self.calls) < MOST_CALLS else None
+        if self.current:
+            self.calls.append(self.current)
+        return self.current is not None
+
+    def _keep(self, results: Leaves) -> None:
+        assert self.current
+        self.current.results = self._copy(results)
+        self.current.dtypes = self._dtypes()
+
+    def _dtypes(self) -> set[str]:
+        flowed = set(self.float64.dtypes) if self.float64 else set()
+        return flowed | ({"torch.bfloat16"} if torch._C._is_any_autocast_enabled() else set())
+
+    def _follow_gradients(self, inputs: list[tuple[str, Any]], invocation: Invocation) -> None:
+        parameters = (pair for module in invocation.modules for pair in module.named_parameters())
+        state = itertools.islice(invocation.state(), MOST_STATE) if self.side_effects else ()
+        for name, value in itertools.chain(inputs, parameters, state):
             learns = isinstance(value, torch.Tensor) and value.is_leaf and value.requires_grad
             if learns and len(self.parameters) < MOST_LEAVES:
                 self.parameters.setdefault(id(value), (f"{name} in call {len(self.calls)}", value))
 
-    def _copy(self, leaves: Iterator[tuple[str, Any]]) -> dict[str, Any]:
-        return {
-            name: self._copy_tensor(value) if isinstance(value, torch.Tensor) else value
-            for name, value in itertools.islice(leaves, MOST_LEAVES)
-        }
+    def _copy_state(self, invocation: Invocation) -> Values:
+        if not self.side_effects:
+            return {}
+        return self._copy(itertools.islice(invocation.state(), MOST_STATE), STATE_ELEMENTS)
 
-    def _copy_tensor(self, tensor: Any) -> TensorCopy:
-        room = MOST_ELEMENTS if self.elements < TOTAL_ELEMENTS else FEWEST_ELEMENTS
+    def _copy(self, found: Leaves, most: int = MOST_ELEMENTS) -> Values:
+        copies: Values = {}
+        # A subclass's hooks are the script's, and must not see our copying.
+        with self._unseen(), torch._C.DisableTorchFunctionSubclass():
+            for name, value in itertools.islice(found, MOST_LEAVES):
+                if isinstance(value, torch.Tensor):
+                    wide = self.float64.values_of(value) if self.float64 else None
+                    copies.update(self._copy_tensor(name, value, wide, most))
+                elif is_array(value):
+                    array = sys.modules["numpy"].array(value, dtype=value.dtype.char)
+                    copies.update(self._copy_tensor(name, torch.from_numpy(array), None, most))
+                else:
+                    copies[name] = self._copy_number(value) if type(value) in (float, complex) else value
+        return copies
+
+    def _unseen(self) -> ContextManager[None]:
+        return self.float64.paused() if self.float64 else contextlib.nullcontext()
+
+    def _copy_number(self, number: Any) -> TensorCopy:
+        dtype = torch.float64 if type(number) is float else torch.complex128
+        wide = self.float64.scalars.get(number) if self.float64 and not self.float64.lost else None
+        kept = [
+            None if each is None else torch.tensor([each], dtype=dtype, device="cpu")
+            for each in (number, wide)
+        ]
+        return TensorCopy(type(number).__name__, (), kept[0], float64=kept[1])
+
+    def _copy_tensor(self, name: str, tensor: Any, wide: Any, most: int) -> Values:
+        room, dtype = most if self.elements < TOTAL_ELEMENTS else FEWEST_ELEMENTS, str(tensor.dtype)
         try:
-            # A subclass's hooks are the script's, and must not see our copying.
-            with torch._C.DisableTorchFunctionSubclass():
-                shape = tuple(map(int, tensor.shape))
-                flat = tensor.detach().to_dense().reshape(-1)
-                values = flat[:: (len(flat) // room) | 1].to("cpu", copy=True).resolve_conj().resolve_neg()
-                values.data_ptr()
-        except Exception:
-            return TensorCopy(str(tensor.dtype), (), None)
-        self.elements += len(values)
-        return TensorCopy(str(tensor.dtype), shape, values if type(values) is torch.Tensor else None)
+            shape = tuple(map(int, tensor.shape))
+            flats = [each.detach().to_dense().reshape(-1) for each in (tensor, wide) if each is not None]
+            step = -(-len(flats[0]) // room) | 1
+            samples = [each[::step].to("cpu", copy=True).resolve_conj().resolve_neg() for each in flats]
+            samples[0].data_ptr()
+            sums = [_block_sums(each) for each in flats] if step > 1 and room == MOST_ELEMENTS else []
+        except Exception:  # each kind of tensor without values refuses in its own way
+            return {name: TensorCopy(dtype, (), None)}
+        if type(samples[0]) is not torch.Tensor:
+            return {name: TensorCopy(dtype, shape, None)}
+        self.elements += len(samples[0])
+        copies = {name: TensorCopy(dtype, shape, samples[0], step, *samples[1:])}
+        return {**copies, name + SUMMED: TensorCopy(dtype, shape, sums[0], 0, *sums[1:])} if sums else copies
 
 
-def _inputs(owner: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, Any]]:
-    for position, value in enumerate(args):
-        yield from _leaves(f"argument {position + 1}", value)
-    for name, value in kwargs.items():
-        yield from _leaves(f"argument {name}", value)
-    for root in (holder for holder in (owner, *args) if isinstance(holder, torch.nn.Module)):
-        yield from ((f"buffer {name}", value) for name, value in root.named_buffers())
-        for path, module in root.named_modules():
-            stored = [
-                (name, value) for name, value in vars(module).items() if isinstance(value, torch.Tensor)
-            ]
-            yield from ((f"attribute {path}.{name}", value) for name, value in stored)
+def _block_sums(flat: Any) -> Any:
+    wide = (
+        torch.complex128 if flat.is_complex() else torch.float64 if flat.is_floating_point() else torch.int64
+    )
+    whole = len(flat) // BLOCKS * BLOCKS
+    # In pieces, as a sum in float64 first copies its input.
+    sums = [rows.sum(1, dtype=wide) for rows in flat[:whole].view(BLOCKS, -1).split(BLOCKS // 64)]
+    return torch.cat([*sums, flat[whole:].to(wide)]).cpu()
 
 
-def _nudge(value: Any) -> None:
-    """Move an input by its last bit. A result that this upsets can't bear the compiler's rounding."""
-    if type(value) is torch.Tensor and value.is_floating_point():
-        with contextlib.suppress(RuntimeError):  # not every tensor can be written to
-            data = value.data
-            steps = torch.randint(-1, 2, data.shape, generator=torch.Generator()).to(data)
-            # Round numbers were written so on purpose, and no rounding touches them.
-            data.mul_(1 + steps * torch.finfo(data.dtype).eps * ((data * 16).frac().abs() > 0))
+def _metadata(results: Leaves, inputs: Leaves) -> dict[str, Values]:
+    found: dict[str, Values] = {"aliasing": {}, "requires_grad": {}, "strides": {}}
+    earlier = {name: span for name, value in itertools.islice(inputs, MOST_STATE) if (span := _memory(value))}
+    for name, value in itertools.islice(results, MOST_STATE):
+        if span := _memory(value):
+            found["aliasing"][name] = [other for other, each in earlier.items() if _overlap(span, each)]
+            found["requires_grad"][name] = value.requires_grad
+            # The stride of a dimension with one element means nothing.
+            found["strides"][name] = [stride for size, stride in zip(value.shape, value.stride()) if size > 1]
+            earlier[name] = span
+    return found
 
 
-def _leaves(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Tensors and plain values, by path. Other objects, iterators among them, are left untouched."""
-    numpy = sys.modules.get("numpy")
-    if isinstance(value, torch.Tensor) or type(value) in (bool, int, float, complex, type(None)):
-        yield name, value
-        if isinstance(value, torch.Tensor) and forward_ad._current_level >= 0:
-            yield f"tangent of {name}", forward_ad.unpack_dual(value).tangent
-    elif type(value) is str:
-        # Addresses and printed tensors differ between processes without any bug.
-        yield name, "" if "0x" in value or "tensor(" in value else value
-    elif numpy and isinstance(value, (numpy.ndarray, numpy.generic)) and value.dtype.char in "?bBhilqefdFD":
-        yield name, torch.from_numpy(numpy.array(value, dtype=value.dtype.char))
-    elif depth < MOST_DEPTH:
-        for key, item in _items(value):
-            yield from _leaves(f"{name}[{key!r}]", item, depth + 1)
+def _memory(value: Any) -> range | None:
+    """The addresses that a plain tensor's elements span."""
+    if type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return None
+    try:
+        last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride()))
+        start = value.data_ptr()
+    except RuntimeError:  # sparse, nested, or inside vmap
+        return None
+    return range(start, start + (last + 1) * value.element_size()) if start and value.numel() else None
 
 
-def _items(value: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(value, dict):
-        yield from ((key, item) for key, item in dict.items(value) if type(key) in (str, int))
-    elif isinstance(value, (list, tuple)):
-        yield from enumerate(value)
-    elif isinstance(value, (set, frozenset)):
-        yield from enumerate(sorted((item for item in value if type(item) in (str, int)), key=repr))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield from getattr(value, "__dict__", {}).items()
+def _overlap(one: range, other: range) -> bool:
+    return one.start < other.stop and other.start < one.stop
 
 
-def _generator_states() -> list[Any]:
-    states = [random.getstate(), torch.get_rng_state().tolist()]
+def generator_states() -> dict[str, int]:
+    states: Values = {"Python": random.getstate(), "torch": torch.get_rng_state().tolist()}
     if torch.cuda.is_initialized():
-        states.append(torch.cuda.get_rng_state().tolist())
+        states["torch"] += torch.cuda.get_rng_state().tolist()
     if "numpy.random" in sys.modules:
-        states.append(pickle.dumps(sys.modules["numpy.random"].get_state()))
-    return states
+        _, keys, *position = sys.modules["numpy.random"].get_state()
+        states["numpy"] = [keys.tolist(), *position]
+    return {name: zlib.crc32(repr(state).encode()) for name, state in states.items()}

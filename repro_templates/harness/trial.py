@@ -7,19 +7,25 @@ import os
 import re
 import tempfile
 import time
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Callable, NoReturn
 
+from repro_templates.harness import prints
 from repro_templates.harness.caches import copy_seed
+from repro_templates.harness.errors import HARNESS, printable
 from repro_templates.harness.overrides import what_is_missing
 from repro_templates.harness.processes import LimitError, run_forked
-from repro_templates.harness.request import Json, Request
-from repro_templates.harness.script import RECORDING, Mode, run_script
+from repro_templates.harness.recording import load_calls
+from repro_templates.harness.request import LIMITS_IN_A_TRIAL, TEXT_LENGTH, Json, Request
+from repro_templates.harness.script import Mode, ScriptRun
+from repro_templates.harness.unrecorded import MARKER
 from repro_templates.harness.warming import import_torch
 
 NO_MORE_PROCESSES = re.compile(r"Resource temporarily unavailable|can't start new thread")
-BOUND_TO_DIFFER = re.compile(rb"0x[0-9a-f]+|grad_fn=<\w+>|\s+")
+WITH_EAGERS_RANDOM_NUMBERS = {"eager", "aot_eager"}
+JITTERED: tuple[Mode, ...] = ("jitter-1", "jitter-2")
+STACK_FRAMES = 12
 
 
 def answer_request() -> NoReturn:
@@ -38,10 +44,15 @@ def answer_request() -> NoReturn:
 
 
 class _Trial:
+    """The eager and the compiled run come first. Each further one is made only to explain a difference."""
+
     def __init__(self, request: Request) -> None:
         self.request = request
         self.folder = Path(tempfile.mkdtemp())
-        self.deadline = time.monotonic() + request.seconds
+        self.end = time.monotonic() + LIMITS_IN_A_TRIAL * request.seconds
+        self.runs: dict[Mode, Json] = {}
+        self.same_random_stream = True
+        self.comparisons = 0
 
     def observe(self) -> Json:
         request = self.request
@@ -51,49 +62,168 @@ class _Trial:
         if request.share_imports:
             import_torch()
         if request.settings or request.subsystem:
-            problem = self._fork("override", lambda: {"problem": what_is_missing(request)}).get("problem")
-            if problem:
-                return {"problem": problem}
-        observation: Json = {"eager": self._run("eager")}
-        if observation["eager"]["ended"] in ("timed-out", "crashed"):
-            return observation
-        observation["compiled"] = self._run("compiled")
-        if observation["eager"]["ended"] == "raised" or self._printed("compiled"):
+            missing = self._fork("override", lambda: {"name": what_is_missing(request)}).get("name")
+            if missing:
+                return {"problem": f"this release has no {missing}", "missing_setting": missing}
+        eager = self._first_run()
+        if eager["ended"] in ("timed-out", "crashed"):
+            return {"eager": eager}
+        # The script's own time, such as loading its data, doesn't count against the compiler.
+        compiled = self._run("compiled", extra_seconds=eager["seconds"])
+        observation: Json = {"eager": eager, "compiled": compiled}
+        if eager["ended"] == "raised" or (request.side_effects and self._printed("eager")):
             observation["plain"] = self._run("plain")
-            observation["prints_differ"] = self._printed("plain") != self._printed("compiled")
-        if observation["compiled"].get("calls"):
-            comparison = self._comparison()
-            if "result" in comparison:
-                observation["comparison"] = comparison
+            observation["prints_differ"] = not prints.is_the_same_text(
+                self._printed("plain"), self._printed("compiled")
+            )
+        if compiled.get("calls"):
+            observation.update(self._comparison())
+        observation.update(self._explanations(observation))
         return observation
 
-    def _fork(self, name: str, work: Callable[[], Json]) -> Json:
-        return run_forked(work, self.folder / name, self.deadline, self.request.output_bytes)
-
-    def _run(self, mode: Mode) -> Json:
-        run = self._fork(mode, partial(run_script, self.request, mode, self.folder / mode))
-        if NO_MORE_PROCESSES.search(run.get("error", {}).get("message", "")):
-            raise LimitError("process")
-        if run["ended"] == "crashed":
-            stack = (self.folder / mode / "fault").read_text(errors="replace")
-            lines = re.findall(rf'File "{re.escape(self.request.script)}", line (\d+)', stack)
-            run["crash_line"] = int(lines[-1]) if lines else None
-        return run
-
-    def _printed(self, mode: Mode) -> bytes:
-        return BOUND_TO_DIFFER.sub(b"", (self.folder / mode / "stdout").read_bytes())
+    def _first_run(self) -> Json:
+        """torch.cond and its like compile unasked. Where nothing else compiles, they are what is on trial."""
+        eager = self._run("eager")
+        if eager.get("operators") and not eager["backends"]:
+            (self.folder / "eager").rename(self.folder / "first")
+            self.request = replace(self.request, operators_on_trial=True)
+            del self.runs["eager"]
+        return self._run("eager")
 
     def _comparison(self) -> Json:
-        first = self._fork("first-comparison", partial(self._compare, "eager", "compiled"))
-        if first.get("result") not in ("different", "unclear"):
-            return first
-        # Only what two eager runs agree on can be held against the compiled one.
-        self._run("twin")
-        return self._fork("second-comparison", partial(self._compare, "eager", "compiled", "twin"))
+        eager, compiled = self.runs["eager"], self.runs["compiled"]
+        judged: Mode = "compiled"
+        if eager["draws_in_calls"] and not set(compiled["backends"]) <= WITH_EAGERS_RANDOM_NUMBERS:
+            self.same_random_stream = False
+            # Not in the first place: the setting also takes Inductor's own random operators off trial.
+            again = {} if compiled["call_errors"] else self._run("fallback-random", eager["seconds"])
+            judged = "fallback-random" if again.get("calls") and not again["call_errors"] else "compiled"
+        found = self._compare(judged)
+        if found.get("inexact"):
+            self._run("float64")
+            found = self._compare(judged)
+        if "comparison" in found and (
+            found["comparison"]["result"] in ("different", "unclear") or found["side_effects"]
+        ):
+            self._run("twin")
+            for mode in JITTERED if found["inexact"] else ():
+                self._run(mode)
+            found = self._compare(judged)
+        if "comparison" not in found:
+            return {}
+        found["comparison"]["fallback_random"] = judged == "fallback-random"
+        if "float64" in self.runs:
+            wide = self.runs["float64"]
+            found["comparison"]["no_float64"] = wide.get("no_float64", f"the run {wide['ended']}") or None
+        return {"comparison": found["comparison"], "side_effects": found["side_effects"]}
 
-    def _compare(self, *modes: Mode) -> Json:
-        from repro_templates.harness.comparison import compare_runs
-        from repro_templates.harness.snapshots import load_calls
+    def _explanations(self, observation: Json) -> Json:
+        """Why the script's own check fails, why its prints differ, and whether its custom ops are sound."""
+        eager, compiled = self.runs["eager"], self.runs["compiled"]
+        result = observation.get("comparison", {}).get("result")
+        found: Json = {}
+        if result not in ("different", "unclear") and not compiled.get("call_errors"):
+            if self._fails_a_check():
+                found["check"] = self._why_the_check_fails()
+            if observation.get("prints_differ") and self.request.side_effects:
+                found.update(self._why_prints_differ(observation.get("side_effects", [])))
+        is_sound = compiled["ended"] == "finished" and not compiled["call_errors"]
+        is_sound = is_sound and result not in ("different", "unclear") and not observation.get("side_effects")
+        if eager["custom_ops"] and not (is_sound and not observation.get("prints_differ")):
+            found["broken_contract"] = self._run("contracts").get("contract")
+        return found
 
-        recordings = (load_calls(self.folder / mode / RECORDING) for mode in modes)
-        return compare_runs(self.request.source, *recordings)
+    def _fails_a_check(self) -> bool:
+        error = self.runs["compiled"].get("error")
+        is_its_own = error and error["stage"] == "script" and self.runs["compiled"]["calls"]
+        return bool(is_its_own and not self._stops_alike("eager"))
+
+    def _why_the_check_fails(self) -> str:
+        if "compiling" in self.runs["eager"]["asked"]:
+            return "unknown"
+        if self._stops_alike("twin"):
+            return "unsteady"
+        if self._stops_alike("replay"):
+            return "rounding" if self.same_random_stream else "random"
+        is_proved = self.same_random_stream and self.runs["replay"].get("is_whole")
+        return (
+            "compiler"
+            if is_proved and self._gets_further("replay") and self._gets_further("twin")
+            else "unknown"
+        )
+
+    def _stops_alike(self, mode: Mode) -> bool:
+        errors = [self._run(each).get("error") or {} for each in (mode, "compiled")]
+        places = [(each.get("script_line"), each.get("user_line"), each.get("chain")) for each in errors]
+        return places[0] == places[1]
+
+    def _gets_further(self, mode: Mode) -> bool:
+        run, line = self._run(mode), self.runs["compiled"]["error"]["script_line"]
+        return bool(
+            run["ended"] == "finished" or (run.get("error", {}).get("script_line") or 0) > (line or 0)
+        )
+
+    def _why_prints_differ(self, side_effects: list[Json]) -> Json:
+        eager, compiled = self.runs["eager"], self.runs["compiled"]
+        others: list[Mode] = ["eager", "twin", "replay"] if compiled.get("calls") else ["eager", "twin"]
+        if any(self._run(mode)["ended"] != "finished" for mode in ("plain", "compiled", *others)):
+            return {}
+        plain, printed = self._printed("plain"), self._printed("compiled")
+        if "replay" in others and prints.is_the_same_text(self._printed("replay"), printed):
+            is_the_wrappers = prints.is_the_same_text(self._printed("eager"), printed)
+            if not is_the_wrappers:
+                return {"prints_show_rounding": True}
+        # What a backend of the script's, or the compiler's counters, have to say is no result.
+        on_purpose = {"compiling", "counters"} & set(eager["asked"]) or "custom" in compiled["backends"]
+        if on_purpose or eager["unrecorded"] or not self.runs.get("replay", {"is_whole": True})["is_whole"]:
+            return {}
+        lines = prints.unexplained_lines(plain, printed, [self._printed(mode) for mode in others])
+        return {"side_effects": [*side_effects, *lines]}
+
+    def _fork(self, name: str, work: Callable[[], Json], extra_seconds: float = 0) -> Json:
+        seconds = min(self.request.seconds + extra_seconds, self.end - time.monotonic())
+        return run_forked(work, self.folder / name, seconds, self.request.output_bytes)
+
+    def _run(self, mode: Mode, extra_seconds: float = 0) -> Json:
+        """Each mode is run once."""
+        if mode in self.runs:
+            return self.runs[mode]
+        folder, same = self.folder / mode, self.same_random_stream
+        run = self.runs[mode] = self._fork(
+            mode, lambda: ScriptRun(self.request, mode, folder, same_random_stream=same).run(), extra_seconds
+        )
+        if NO_MORE_PROCESSES.search(run.get("error", {}).get("message", "")):
+            raise LimitError("process")
+        run["unrecorded"] = (folder / MARKER).exists()
+        stack = (folder / "fault").read_text(errors="replace")
+        if run["ended"] == "crashed":
+            lines = re.findall(rf'File "{re.escape(self.request.script)}", line (\d+)', stack)
+            run["crash_line"] = int(lines[-1]) if lines else None
+        elif run["ended"] == "timed-out":
+            run.update(limit=self.request.seconds, stack=self._shortened(stack))
+        return run
+
+    def _shortened(self, stack: str) -> str:
+        """Its innermost frames and the script's, outermost first as in a traceback."""
+        frames = [line for line in stack.splitlines() if line.startswith("  File") and HARNESS not in line]
+        own = [line for line in frames[STACK_FRAMES:] if self.request.script in line]
+        shown = frames[:STACK_FRAMES] + ["  ..."] * (len(frames) > STACK_FRAMES) + own
+        return printable("\n".join(line for line in shown[::-1] if "<frozen" not in line))[-TEXT_LENGTH:]
+
+    def _printed(self, mode: Mode) -> list[str]:
+        return prints.printed_lines(self.folder / mode)
+
+    def _compare(self, judged: Mode) -> Json:
+        """In a fork, as it loads torch."""
+
+        def compare() -> Json:
+            from repro_templates.harness.comparison import Runs, compare_runs
+
+            calls = [
+                load_calls(self.folder / mode) for mode in ("eager", judged, "twin", "float64", *JITTERED)
+            ]
+            same_stream = self.same_random_stream or judged == "fallback-random"
+            return compare_runs(Runs(calls[0], calls[1], calls[2], calls[3], calls[4:], same_stream))
+
+        self.comparisons += 1
+        return self._fork(f"comparison-{self.comparisons}", compare)

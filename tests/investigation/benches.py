@@ -60,6 +60,10 @@ class Bench:
     def has_weights_for(self, script):
         return False
 
+    def matching_releases(self, cell, packages):
+        minor = int(cell.packages["torch"].split(".")[1])
+        return {name: f"0.{minor + 15}.0" if name == "torchvision" else f"2.{minor}.0" for name in packages}
+
     def interrupt(self):
         self.interrupted = True
 

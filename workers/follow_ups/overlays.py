@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from workers.environments.mirror import Mirror
 from workers.environments.tracks import commit_version, release_under
 from workers.follow_ups.messages import Commit
+from workers.investigation.confirming import are_confirmed
 from workers.investigation.restoring import Repro
 from workers.messages import Cell, Outcome
 from workers.observation import Observation
@@ -28,8 +29,8 @@ class Overlay:
         release = release_under(self.under.packages[self.package])
         return self.under.with_release(self.package, commit_version(release, commit))
 
-    def observe(self, commit: str, repeat: int = 0) -> Observation:
-        return self.repro.trials.observe(self.cell(commit), repeat=repeat)
+    def observe(self, commit: str) -> Observation:
+        return self.repro.trials.observe(self.cell(commit))
 
     def outcome(self, commit: str) -> Outcome:
         return self.repro.trials.outcome(self.cell(commit))
@@ -39,12 +40,7 @@ class Overlay:
             self.repro.trials.start(self.cell(commit))
 
     def repeats(self, *commits: str) -> bool:
-        """Whether each gives its outcome again, the first time in a fresh process."""
-        trials, times = self.repro.trials, 3 if self.repro.failure.may_be_chance else 1
-        runs = [(commit, repeat + 1) for repeat in range(times) for commit in commits]
-        for commit, repeat in runs:
-            trials.start(self.cell(commit), repeat=repeat)
-        return all(trials.outcome(self.cell(each), repeat=n) == self.outcome(each) for each, n in runs)
+        return are_confirmed(self.repro.trials, *map(self.cell, commits))
 
 
 def describe(mirror: Mirror, commit: str) -> Commit:

@@ -5,8 +5,8 @@ from itertools import islice
 
 from workers.follow_ups.likeness import are_alike
 from workers.follow_ups.messages import Duplicate, Relative, Tried
-from workers.investigation.attempts import try_cure
 from workers.investigation.catalogue import Remedy
+from workers.investigation.confirming import settled
 from workers.investigation.restoring import Repro
 from workers.messages import Cell, Findings, Override
 
@@ -54,5 +54,5 @@ def _moved(package: str, version: str, repro: Repro) -> Tried:
 
 
 def _tried(title: str, repro: Repro, cell: Cell, override: Override | None = None) -> Tried:
-    outcome, _ = try_cure(cell, override, repro.failure, repro.trials)
+    outcome = settled(repro.trials, cell, override)
     return Tried(title=title, works=None if outcome == "other" else outcome == "good")

@@ -1,6 +1,6 @@
 """All that an investigation asks of the machine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -20,6 +20,8 @@ class Experiment:
     models: Models | None = None
     backend: str | None = None  # in place of the script's, unless the override names one
     any_python: bool = False  # even one that this torch refuses to compile on
+    seed: int = 0
+    side_effects: bool = True  # whether more than values is compared: aliasing, state, prints
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,9 @@ class Bench(Protocol):
 
     def has_weights_for(self, script: str) -> bool:
         """Whether the real weights of the script's models are allowed, and can be had."""
+
+    def matching_releases(self, cell: Cell, packages: Sequence[str]) -> dict[str, str]:
+        """Those of torchvision or torchaudio that go with the cell's torch, where that is known."""
 
     def interrupt(self) -> None:
         """End the trials that are running: nobody waits for them any more."""

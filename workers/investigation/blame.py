@@ -6,6 +6,7 @@ from packaging.version import Version
 
 from workers.failure import Failure
 from workers.investigation.boundaries import Line
+from workers.investigation.confirming import settle
 from workers.investigation.plan import Plan
 from workers.investigation.trials import Trials
 from workers.messages import Cell, History
@@ -53,5 +54,7 @@ def fill_grid(histories: list[History], baseline: Cell, trials: Trials) -> None:
         for first in one.good_releases
         for second in other.good_releases
     ]
-    for trial in [trials.start(corner) for corner in corners]:
-        trial.result()
+    for corner in corners:
+        trials.start(corner)
+    for corner in corners:
+        settle(trials, corner)

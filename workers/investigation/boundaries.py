@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from packaging.version import Version
 
+from workers.investigation.confirming import are_confirmed, settled
 from workers.investigation.plan import Plan
 from workers.investigation.search import Edge, bisect, find_edge
 from workers.investigation.trials import Trials
@@ -28,7 +29,6 @@ class Line:
     plan: Plan
     baseline: Cell
     trials: Trials
-    confirmations: int
     is_innermost: bool = False  # whether the failure lies in this package's code
     cells: dict[str, Cell] = field(default_factory=dict)
 
@@ -42,8 +42,8 @@ class Line:
         fitting = [each.version for each in self.plan.releases if self.baseline.python in each.pythons]
         return max([*fitting, self.origin], key=Version)
 
-    def start(self, version: str, repeat: int = 0) -> None:
-        self.trials.start(self.cell(version) if repeat else self._held(version), repeat=repeat)
+    def start(self, version: str) -> None:
+        self.trials.start(self._held(version))
 
     def cell(self, version: str) -> Cell:
         """A release that can't start beside the baseline's libraries gets those of its own date."""
@@ -52,8 +52,8 @@ class Line:
         self.cells[version] = dated if dated != held and cannot_start(self.trials.observe(held)) else held
         return self.cells[version]
 
-    def test(self, version: str, repeat: int = 0) -> Outcome:
-        return self.trials.outcome(self.cell(version), repeat=repeat)
+    def test(self, version: str) -> Outcome:
+        return settled(self.trials, self.cell(version))
 
     def earlier(self) -> Boundary:
         return self._boundary(self.plan.versions[: self.plan.versions.index(self.origin)][::-1])
@@ -85,10 +85,7 @@ class Line:
         )
 
     def repeats(self, *versions: str) -> bool:
-        runs = [(version, repeat + 1) for repeat in range(self.confirmations) for version in versions]
-        for version, repeat in runs:
-            self.start(version, repeat)
-        return all(self.test(version) == self.test(version, repeat) for version, repeat in runs)
+        return are_confirmed(self.trials, *map(self.cell, versions))
 
     def _held(self, version: str) -> Cell:
         return self.plan.cell(version, self.baseline.python)
@@ -104,7 +101,7 @@ class Line:
     def _is_its_doing(self, bad: str, good: str) -> bool:
         """Where the good release needed other libraries beside it, they might be the cure."""
         control = self.cell(good).with_release(self.plan.package, bad)
-        outcome = self.trials.outcome(control)
+        outcome = settled(self.trials, control)
         return outcome == "bad" or (outcome == "other" and self.is_innermost)
 
     def _nights(self, bad: str, good: str) -> Edge | None:

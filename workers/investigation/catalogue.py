@@ -1,4 +1,4 @@
-"""The workarounds that we try, cheapest for the user first. A comment's code comes from here alone."""
+"""The workarounds that we try, cheapest for the user first."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -15,7 +15,7 @@ class Remedy:
     override: Override
     layers: tuple[Layer, ...]  # where the bug must lie for this to be worth a trial
     kinds: tuple[Kind, ...] = FAILURES
-    needs: Literal["cpu", "cuda", "fullgraph", "cudagraphs"] | None = None
+    needs: Literal["cpu", "cuda", "fullgraph", "cudagraphs and autotuning", "mode", "numpy"] | None = None
 
     @property
     def disables_compile(self) -> bool:
@@ -28,15 +28,6 @@ class Remedy:
         if self.override.settings:
             return f"set `{str(self.override).replace('=', ' = ')}`"
         return f"pass `{self.override}`"
-
-    @property
-    def code(self) -> str:
-        if self.override.uncompiled:
-            return f"import torch._dynamo\n\n\n@torch._dynamo.disable\ndef {self.override.uncompiled}(...):"
-        if self.override.arguments:
-            return f"torch.compile(..., {self.override})"
-        ((name, value),) = self.override.settings.items()
-        return f"import {name.partition('.config.')[0]}.config\n\n{name} = {value!r}  # before torch.compile"
 
 
 def setting(name: str, value: bool | int) -> Override:
@@ -51,7 +42,14 @@ DYNAMO: tuple[Layer, ...] = ("dynamo",)
 AOT_AUTOGRAD: tuple[Layer, ...] = ("aot_autograd",)
 INDUCTOR: tuple[Layer, ...] = ("inductor",)
 NARROW = [
-    Remedy(argument("mode", "default"), INDUCTOR, WITH_HANGS, needs="cudagraphs"),
+    Remedy(
+        argument("mode", "max-autotune-no-cudagraphs"),
+        INDUCTOR,
+        WITH_HANGS,
+        needs="cudagraphs and autotuning",
+    ),
+    Remedy(argument("mode", "default"), INDUCTOR, WITH_HANGS, needs="mode"),
+    Remedy(setting("_dynamo.config.use_numpy_random_stream", True), DYNAMO, ("wrong-result",), needs="numpy"),
     Remedy(setting("_inductor.config.pattern_matcher", False), INDUCTOR),
     Remedy(setting("_functorch.config.view_replay_for_aliased_outputs", False), AOT_AUTOGRAD),
     Remedy(setting("_dynamo.config.capture_scalar_outputs", True), DYNAMO, ("error", "graph-break")),

@@ -2,7 +2,10 @@
 
 import re
 
+from repro_templates.models.live_code import LiveCode
+from workers.investigation.imports import missing_package
 from workers.messages import ReportedFailure
+from workers.observation import Run
 
 ARGUMENTS = r"\((?:[^()\n]|\([^()\n]*\))*\)"
 HOUSEKEEPING = r"synchronize|empty_cache|set_device|ipc_collect|reset_(?:peak|max)_memory_\w+"
@@ -32,11 +35,20 @@ GPU_CODE = re.compile(
     r"""|(\.to\(|\bdevice ?= ?)0[,)]|mixed_precision ?= ?["']fp16)""",
     re.MULTILINE,
 )
+NO_SUCH_DEVICE = re.compile(r"\b(CUDA|NVIDIA|MPS|XPU|NCCL|GPU)\b|\b(cuda|mps|xpu) device")
 GPU_FAILURE = re.compile(r"cuda|triton|cublas|cudnn|nccl|\bptx|\bgpu|\bhip\b", re.IGNORECASE)
 
 
 def wants_gpu(script: str) -> bool:
-    return bool(GPU_CODE.search(script))
+    """Whether a line that can run names one. Only a run tells whether it is needed."""
+    live = {getattr(node, "lineno", None) for node in LiveCode(script).nodes}
+    return any(GPU_CODE.search(line) for number, line in enumerate(script.split("\n"), 1) if number in live)
+
+
+def missed_a_gpu(run: Run) -> bool:
+    """For an eager run on a CPU."""
+    complaint = run.error.message if run.error else ""
+    return run.used_gpu or missing_package(run) == "triton" or bool(NO_SUCH_DEVICE.search(complaint))
 
 
 def is_a_gpus(failure: ReportedFailure | None) -> bool:

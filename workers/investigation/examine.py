@@ -1,33 +1,34 @@
 """All that follows once the failure has been seen: its releases, its place and its cures."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from workers import known
-from workers.failure import Failure, same_bug
-from workers.investigation import blame, workarounds
+from workers.failure import Failure
+from workers.investigation import blame, chance, workarounds
 from workers.investigation.boundaries import Boundary, Line
+from workers.investigation.chance import FailureRate
+from workers.investigation.confirming import measure_rate
 from workers.investigation.judging import Judge
 from workers.investigation.locate import OWN_BACKEND, Place, locate
 from workers.investigation.plan import Plan
 from workers.investigation.reproduce import Baseline
+from workers.investigation.search import Edge
 from workers.investigation.trials import Trials
-from workers.messages import Cell, Findings, History, Workaround
+from workers.messages import Cell, Findings, History, Job, Workaround
 
-FLAKY_RUNS = 6
 CURES = "layer and workarounds"
 
 
-def examine(baseline: Baseline, plan: Plan, trials: Trials) -> Findings:
+def examine(baseline: Baseline, plan: Plan, trials: Trials, job: Job) -> Findings:
     failure, template = baseline.failure, trials.form.template
     if not trials.judge.of_setup:
-        trials.judge = Judge(failure.kind, partial(same_bug, failure))
-    suspects, bystanders = blame.suspects(plan, failure, trials)
-    cell = _with_widest_python(baseline.cell, suspects, plan, trials)
+        trials.judge = Judge.of(failure)
+    trials.rate = replace(trials.rate, seeds=(baseline.seed,))
+    cell = _with_widest_python(baseline.cell, blame.suspects(plan, failure, trials)[0], plan, trials)
     trials.failed_in_dynamo = cell if failure.error and failure.error.stage == "dynamo" else None
-    line_of = partial(line_for, plan, cell, failure, trials)
-    diagnosed = template or known.behind(failure, trials.form.script)
     findings = Findings(
         status="known-failure" if template else "reproduced",
         kind=failure.kind,
@@ -35,7 +36,48 @@ def examine(baseline: Baseline, plan: Plan, trials: Trials) -> Findings:
         evidence=failure.evidence,
         known=template.diagnosis if template else None,
     )
+    own = trials.rate = measure_rate(trials, cell, baseline.seed)
+    if _fails_by_itself(failure, cell, trials):
+        reason = "the script fails in the same way in some runs without torch.compile"
+        return Findings(status="inconclusive", reason=reason, baseline=cell, evidence=failure.evidence)
+    claims = _claims(cell, failure, plan, trials, job)
+    if own.is_steady and (disagreeing := trials.disagreeing()):
+        # It is intermittent after all, so the passes so far may have been luck.
+        own = measure_rate(trials, cell, baseline.seed, in_doubt=True)
+        unchanged = [(each, seed) for each, override, seed in disagreeing if not override]
+        others = [measure_rate(trials, each, seed) for each, seed in unchanged]
+        rarest = min([own, *others], key=lambda rate: rate.share)
+        trials.rate = replace(rarest, seeds=own.seeds)
+        claims = _claims(cell, failure, plan, trials, job)
+    return findings.model_copy(
+        update=claims | {"failure_rate": None if trials.rate.is_steady else (own.bad, own.runs)}
+    )
 
+
+def _fails_by_itself(failure: Failure, cell: Cell, trials: Trials) -> bool:
+    """A script that draws from a source that no seed reaches may fail compiled, and pass in eager, by chance."""
+    runs = [seen.plain or seen.eager for seen in trials.observed(cell)]
+    errors = [(run.error.type, run.error.user_line) for run in runs if run and run.error]
+    is_steady_error = len(errors) == len(runs)  # a slip further on, which hides nothing
+    return bool(
+        failure.error and (failure.error.type, failure.error.user_line) in errors and not is_steady_error
+    )
+
+
+def _is_affordable(rate: FailureRate, cell: Cell, trials: Trials) -> bool:
+    needed = rate.passes_needed
+    return needed is not None and (
+        rate.is_steady or needed * trials.start(cell).result().seconds <= chance.SECONDS
+    )
+
+
+def _claims(cell: Cell, failure: Failure, plan: Plan, trials: Trials, job: Job) -> dict[str, Any]:
+    """Fields of the findings. None where the failure is so rare that no pass would be evidence."""
+    if not _is_affordable(trials.rate, cell, trials):
+        return {}
+    suspects, bystanders = blame.suspects(plan, failure, trials)
+    line_of = partial(line_for, plan, cell, failure, trials)
+    diagnosed = trials.form.template or known.behind(failure, trials.form.script, job.known_failures)
     lines = [line_of(package) for package in suspects or [plan.package]]
     searched = _search(
         lines if suspects else [], {CURES: partial(_cures, cell, failure, diagnosed, trials)}, trials
@@ -45,32 +87,28 @@ def examine(baseline: Baseline, plan: Plan, trials: Trials) -> Findings:
         more = list(filter(blame.makes_a_difference, map(line_of, bystanders)))
         lines += more
         searched |= _search(more, {}, trials)
-    if not _is_steady(list(searched.values()), lines[0]):
-        # Where repeats disagree, no single pass is evidence: not of a boundary, a layer or a cure.
-        outcomes = [trials.outcome(cell, repeat=repeat) for repeat in range(FLAKY_RUNS)]
-        return findings.model_copy(update={"failure_rate": (outcomes.count("bad"), FLAKY_RUNS)})
-
+    confirmed = {
+        step: each if each.steady else Boundary(Edge(each.edge.bad)) for step, each in searched.items()
+    }
+    histories = blame.by_blame([_history(line, confirmed) for line in lines], plan)
+    blame.fill_grid(histories, cell, trials)
+    claims = {
+        **dict(histories[0]),
+        "others": histories[1:],
+        "layer": place.layer,
+        "place": place.part,
+        "culprit": place.culprit,
+        "workarounds": workarounds.ranked(histories, cell, cures, job, trials.ledger.bench),
+    }
     # If a known failure's remedies were all in vain, its cause is not this one's.
     if diagnosed and any(cure.title in diagnosed.diagnosis.remedies for cure in cures):
-        findings = findings.model_copy(update={"known": diagnosed.diagnosis})
-    histories = blame.by_blame([_history(line, searched) for line in lines], plan)
-    blame.fill_grid(histories, cell, trials)
-    return findings.model_copy(
-        update={
-            **dict(histories[0]),
-            "others": histories[1:],
-            "layer": place.layer,
-            "place": place.part,
-            "culprit": place.culprit,
-            "workarounds": workarounds.ranked(histories, cell, cures),
-        }
-    )
+        claims["known"] = diagnosed.diagnosis
+    return claims
 
 
 def line_for(plan: Plan, cell: Cell, failure: Failure, trials: Trials, package: str) -> Line:
     libraries = [name for name in failure.error.libraries if name != "torch"] if failure.error else []
-    confirmations = 3 if failure.may_be_chance and not trials.judge.of_setup else 1
-    return Line(plan.varying(package, cell), cell, trials, confirmations, libraries[:1] == [package])
+    return Line(plan.varying(package, cell), cell, trials, libraries[:1] == [package])
 
 
 def _steps(line: Line) -> tuple[str, str]:
@@ -89,12 +127,6 @@ def _history(line: Line, searched: dict[str, Boundary]) -> History:
     if earlier in searched:
         return line.history(searched[earlier], searched[later])
     return History(package=line.plan.package, releases=[line.origin], cells=[line.baseline])
-
-
-def _is_steady(boundaries: list[Boundary], line: Line) -> bool:
-    # A bad side that has been repeated already shows that the bug is steady.
-    repeated = any(boundary.edge.good for boundary in boundaries)
-    return all(boundary.steady for boundary in boundaries) and (repeated or line.repeats(line.origin))
 
 
 def _cures(

@@ -21,6 +21,7 @@ class Form:
     name: str = ""
     changes: list[str] = field(default_factory=list)
     lacks_gpu: bool = False
+    names_a_gpu: bool = False  # and is tried as written all the same
     models: Models | None = None
     backend: str | None = None  # in place of the script's own
     left_out: Sequence[str] = ()  # packages whose import might have had an effect
@@ -39,24 +40,27 @@ class Form:
 def forms_of(
     script: str, job: Job, bench: Bench, template: KnownFailure | None = None, left_out: Sequence[str] = ()
 ) -> Iterator[Form]:
-    is_for_a_gpu = wants_gpu(script) or (not template and is_a_gpus(job.failure))
-    lacks_gpu = is_for_a_gpu and job.matrix.device == "cpu"
-    moved, changes = move_to_cpu(script) if lacks_gpu else (script, [])
-    changes += [f"left out the import of {package}, which it doesn't use" for package in left_out]
+    fails_on_a_gpu = not template and is_a_gpus(job.failure) and job.environment.has_gpu is not False
+    lacks_gpu = (fails_on_a_gpu or wants_gpu(script)) and job.matrix.device == "cpu"
+    moved, moves = move_to_cpu(script) if lacks_gpu else (script, [])
+    dropped = [f"left out the import of {package}, which it doesn't use" for package in left_out]
     widened, more = to_bfloat16(moved) if lacks_gpu else (moved, [])
     for models, backend in _models_and_backends(script, job, bench):
         names = [name for name in (template.name if template else None, models, backend) if name]
         names += [f"without {package}" for package in left_out]
+        changes = dropped + [DYNAMO_ALONE] * bool(backend and not EAGER_BACKEND.search(script))
         form = Form(
-            moved,
+            script,
             " ".join(names),
-            changes + [DYNAMO_ALONE] * bool(backend and not EAGER_BACKEND.search(script)),
-            lacks_gpu,
-            models,
-            backend,
-            left_out,
-            template,
+            changes,
+            models=models,
+            backend=backend,
+            left_out=left_out,
+            template=template,
         )
+        if lacks_gpu and not (fails_on_a_gpu or template):
+            yield replace(form, name=" ".join([*names, "as written"]), names_a_gpu=True)
+        form = replace(form, script=moved, changes=moves + changes, lacks_gpu=lacks_gpu)
         yield form
         # The meta device has every kernel.
         if more and models != "meta":

@@ -1,10 +1,11 @@
 """The steps of an investigation: the issue's own script first, then the templates of known failures."""
 
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 from workers.investigation import attempts, templates
 from workers.investigation.bench import Bench
-from workers.investigation.devices import wants_gpu
+from workers.investigation.devices import missed_a_gpu, wants_gpu
 from workers.investigation.examine import examine
 from workers.investigation.forms import forms_of
 from workers.investigation.imports import missing_package, without_import
@@ -53,14 +54,19 @@ def _follow(
 ) -> Findings:
     """Looks for the failure in each form of the script, and examines the first that has it."""
     plan = make_plan(script, job, ledger.bench, nearest_only=template is not None)
-    misses = []
+    misses, fit = [], None
     for form in forms_of(script, job, ledger.bench, template, left_out):
         trials = Trials(ledger, form, job.variables, judge_for(job, form))
+        fit = _device_fit(job, plan, trials) if form.names_a_gpu else fit
+        if (form.names_a_gpu and fit == "other") or (form.lacks_gpu and fit == "same"):
+            continue
         found = reproduce(job, plan, trials)
         if isinstance(found, Baseline):
-            findings = examine(found, plan, trials)
+            findings = examine(found, plan, trials, job)
             asked = attempts.answer(job.attempts, findings.baseline or found.cell, found.failure, trials)
             return _described(findings.model_copy(update={"answers": asked}), script, plan, trials)
+        if form.names_a_gpu and fit == "perhaps":
+            continue  # only a failure says anything of a reporter who may have had a GPU
         missing = missing_package(trials.observe(found.baseline).eager) if found.baseline else None
         if missing and (shorter := without_import(script, missing)):
             return _follow(shorter, job, ledger, template, [*left_out, missing])
@@ -70,6 +76,17 @@ def _follow(
             return misses[-1]
         plan = plan.narrowed()
     return misses[0]
+
+
+def _device_fit(job: Job, plan: Plan, trials: Trials) -> Literal["same", "perhaps", "other"]:
+    """Whether a script that names a GPU takes, as written, the same path on this CPU as for the reporter."""
+    eager, has_gpu = trials.observe(plan.start(plan.starts[0])).eager, job.environment.has_gpu
+    if eager is None or missed_a_gpu(eager):
+        return "other"
+    # A library may choose the device, too.
+    if has_gpu is False or not ("gpu" in eager.asked or plan.imported):
+        return "same"
+    return "other" if has_gpu or plan.imported else "perhaps"
 
 
 def _described(findings: Findings, script: str, plan: Plan, trials: Trials) -> Findings:

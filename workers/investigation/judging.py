@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Self
 
 from workers.failure import (
     NUMERIC_CHECK,
     Failure,
     failures_in,
-    is_rounding_complaint,
+    is_explained_check,
     is_runner_trouble,
     is_something_missing,
     is_the_reported_error,
+    same_bug,
     says_the_same,
     setup_failures,
 )
@@ -20,6 +23,8 @@ from workers.observation import Error, Observation, Run
 NEVER_CALLED = "the script calls no compiled function"
 REFUSED = "torch.compile refuses its arguments, before it compiles anything"
 FAILS_IN_EAGER = "the script fails without torch.compile"
+UNRECORDED = "the script compiles in a child process, or by export or AOTInductor, which the bot can't judge"
+IN_THE_BAND = "the results differ from eager's by more than usual rounding, but not clearly wrongly"
 NO_STAND_IN = "no stand-in could be made for a model that the script loads"
 
 
@@ -28,6 +33,11 @@ class Judge:
     looking_for: Kind | None
     is_the_bug: Callable[[Failure], bool]
     of_setup: bool = False  # the bug may be one that is otherwise set aside
+    needs_calls: bool = True  # False for a bug in the wrapper that torch.compile returns
+
+    @classmethod
+    def of(cls, failure: Failure) -> Self:
+        return cls(failure.kind, partial(same_bug, failure), needs_calls=not failure.on_the_wrapper)
 
     def failures(self, observation: Observation) -> list[Failure]:
         return failures_in(observation, self.looking_for) + (
@@ -42,8 +52,8 @@ class Judge:
         failures = self.failures(observation)
         if bug := next(filter(self.is_the_bug, failures), None):
             return "bad", bug.kind
-        if failures:
-            return "other", f"another failure ({failures[0].kind})"
+        if others := [each for each in failures if not each.incidental]:
+            return "other", f"another failure ({others[0].kind})"
         if doubt := self._doubt(observation):
             return "other", doubt
         return (
@@ -62,17 +72,32 @@ class Judge:
     def _unproved(self, observation: Observation, compiled: Run) -> str | None:
         result = observation.comparison.result if observation.comparison else None
         if not compiled.calls:
-            return NEVER_CALLED
+            return (
+                UNRECORDED if compiles_unrecorded(observation) else NEVER_CALLED if self.needs_calls else None
+            )
         if not compiled.graphs:
             return "no graph was compiled"
         if result in ("unclear", "different"):
-            return "the results differ from eager's by more than usual rounding, but not clearly wrongly"
+            return IN_THE_BAND
         if result is None or (result == "shapes-only" and self.looking_for == "wrong-result"):
             return "the results can't be compared with eager's"
         return None
 
 
+def compiles_unrecorded(observation: Observation) -> bool:
+    return any(run and run.unrecorded for run in (observation.eager, observation.plain, observation.compiled))
+
+
+def error_in_eager(observation: Observation) -> Error | None:
+    """The script's error with nothing compiled in any process, unless it is for want of something here."""
+    plain = observation.plain
+    error = plain.error if plain and not plain.unrecorded else None
+    return error if error and error.stage == "script" and not is_something_missing(error) else None
+
+
 def _no_reference(observation: Observation, eager: Run) -> str:
+    if compiles_unrecorded(observation):
+        return UNRECORDED
     if eager.ended == "timed-out":
         return "the script meets the time limit without torch.compile"
     if eager.error and eager.error.type == "NoStandInError":
@@ -93,9 +118,23 @@ def _unfinished(observation: Observation, compiled: Run) -> str | None:
         map(is_runner_trouble, filter(None, [compiled.error, *compiled.call_errors, *compiled.swallowed]))
     ):
         return "compiling needs something that isn't here, such as the backend named"
-    if compiled.ended != "finished" and not is_rounding_complaint(observation):
-        return "the compiled run ended early for an unclear reason"
-    return None
+    if compiled.ended == "finished" or is_explained_check(observation):
+        return None
+    if compiled.ended == "crashed":
+        return "the compiled run was killed, as happens when memory runs out"
+    if compiled.call_errors:
+        return "the compiled run stops at an error that eager raises too, but gets past"
+    return _why_the_check_is_unjudged(observation)
+
+
+def _why_the_check_is_unjudged(observation: Observation) -> str:
+    if observation.check == "unsteady":
+        return "the script's own check also fails in some eager runs, or in slower ones"
+    if observation.comparison and observation.comparison.result in ("unclear", "different"):
+        return f"the script's own check fails, and {IN_THE_BAND}"
+    if observation.comparison and observation.comparison.fallback_random:
+        return "the script's own check fails with Inductor's random numbers; with eager's the results agree"
+    return "the script's own check fails, on values that can't be compared with eager's"
 
 
 def own_mistake(
@@ -105,9 +144,9 @@ def own_mistake(
 
     `bug` is a failure of a compiled call that eager got through.
     """
-    plain = observation.plain.error if observation.plain else None
+    plain = error_in_eager(observation)
     compiled = observation.compiled.error if observation.compiled else None
-    if not plain or not compiled or plain.stage != "script" or is_something_missing(plain):
+    if not plain or not compiled:
         return None
     if bug:
         # The compiler traces the backward pass early, and so meets an error that eager meets later.

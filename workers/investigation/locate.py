@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from workers.investigation.confirming import settled
 from workers.investigation.trials import Trials
 from workers.messages import Cell, Layer, Override
+from workers.observation import Run
 
 # Each backend adds one layer to the one before.
 LADDER: dict[str, Layer] = {"eager": "dynamo", "aot_eager": "aot_autograd", "inductor": "inductor"}
@@ -16,7 +18,8 @@ SUBSYSTEMS = {
     "lowerings": "lowering",
 }
 OWN_BACKEND = "only with the script's own backend, so torch may not be at fault"
-WITHOUT_CUDA_GRAPHS = Override(arguments={"mode": "default"})
+DEFAULT_MODE = Override(arguments={"mode": "default"})
+AUTOTUNING_ALONE = Override(arguments={"mode": "max-autotune-no-cudagraphs"})
 WITHOUT_CODE_GENERATION = Override(arguments={"backend": "aot_eager_decomp_partition"})
 
 
@@ -36,18 +39,27 @@ def locate(cell: Cell, trials: Trials) -> Place:
     if layer != "inductor":
         return Place(layer)
     on_gpu = cell.device == "cuda"
-    if on_gpu and run and run.cudagraphs and trials.outcome(cell, WITHOUT_CUDA_GRAPHS) == "good":
-        return Place(layer, "CUDA graphs")
+    if part := run and _part_of_mode(cell, run, trials):
+        return Place(layer, part)
     if found := _subsystem(cell, trials):
         return found
-    if on_gpu and trials.outcome(cell, WITHOUT_CODE_GENERATION) == "good":
+    if on_gpu and settled(trials, cell, WITHOUT_CODE_GENERATION) == "good":
         return Place(layer, "passes or Triton kernels")
     return Place(layer)
 
 
+def _part_of_mode(cell: Cell, run: Run, trials: Trials) -> str | None:
+    """`max-autotune` turns on two things, which are taken away one after the other."""
+    if run.cudagraphs and cell.device == "cuda":
+        outcome = settled(trials, cell, AUTOTUNING_ALONE if run.autotunes else DEFAULT_MODE)
+        if outcome != "bad":
+            return "CUDA graphs" if outcome == "good" else None
+    return "max-autotune" if run.autotunes and settled(trials, cell, DEFAULT_MODE) == "good" else None
+
+
 def _passes_below_inductor(cell: Cell, trials: Trials) -> bool:
     rungs = [Override(arguments={"backend": backend}) for backend in ("eager", "aot_eager")]
-    return all(trials.outcome(cell, rung) == "good" for rung in rungs)
+    return all(settled(trials, cell, rung) == "good" for rung in rungs)
 
 
 def _layer(cell: Cell, used: list[str], trials: Trials) -> Layer | None:
@@ -56,8 +68,8 @@ def _layer(cell: Cell, used: list[str], trials: Trials) -> Layer | None:
         # A crash leaves no record of its backend, so then Inductor is tried by name.
         if backend == "inductor" and used:
             return layer if backend in used and set(used) <= LADDER.keys() else None
-        outcome = trials.outcome(
-            cell, None if used == [backend] else Override(arguments={"backend": backend})
+        outcome = settled(
+            trials, cell, None if used == [backend] else Override(arguments={"backend": backend})
         )
         if outcome != "good":
             return layer if outcome == "bad" else None
@@ -70,7 +82,7 @@ def _subsystem(cell: Cell, trials: Trials) -> Place | None:
         run = trials.observe(cell, without).compiled
         if not run:
             return None
-        if run.applications and trials.outcome(cell, without) == "good":
+        if run.applications and settled(trials, cell, without) == "good":
             return Place("inductor", part, _application(cell, subsystem, len(run.applications), trials))
     return None
 
@@ -80,11 +92,11 @@ def _application(cell: Cell, subsystem: str, count: int, trials: Trials) -> str 
     good, bad = 0, count
     while bad - good > 1:
         keep = (good + bad) // 2
-        outcome = trials.outcome(cell, Override(subsystem=subsystem, keep=keep))
+        outcome = settled(trials, cell, Override(subsystem=subsystem, keep=keep))
         if outcome == "other":
             return None
         good, bad = (keep, bad) if outcome == "good" else (good, keep)
     guilty = Override(subsystem=subsystem, keep=bad)
     run = trials.observe(cell, guilty).compiled
-    named = run and len(run.applications) >= bad and trials.outcome(cell, guilty) == "bad"
+    named = run and len(run.applications) >= bad and settled(trials, cell, guilty) == "bad"
     return run.applications[bad - 1] if run and named else None

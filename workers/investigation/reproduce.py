@@ -3,23 +3,45 @@
 import re
 from dataclasses import dataclass
 
-from workers.failure import Failure, failures_in, is_in_the_reported_place, is_the_reported
+from workers.failure import Failure, account_of, failures_in, is_in_the_reported_place, is_the_reported
+from workers.investigation.confirming import batches
+from workers.investigation.devices import missed_a_gpu
 from workers.investigation.forms import Form
 from workers.investigation.imports import missing_package
-from workers.investigation.judging import NEVER_CALLED, NO_STAND_IN, REFUSED, Judge, own_mistake
+from workers.investigation.judging import (
+    NEVER_CALLED,
+    NO_STAND_IN,
+    REFUSED,
+    UNRECORDED,
+    Judge,
+    compiles_unrecorded,
+    own_mistake,
+)
 from workers.investigation.plan import Plan
 from workers.investigation.trials import Trials
 from workers.messages import Cell, Findings, Job
-from workers.observation import Error, Observation
+from workers.observation import Observation
 
-# Shrinking a model can bring these about.
-ABOUT_SIZES = re.compile(r"shape|size|dimension|channels|out of (range|bounds)|meta", re.IGNORECASE)
+
+@dataclass(frozen=True)
+class Hunt:
+    """How far other seeds are tried before a script counts as passing."""
+
+    seeds: int
+    seconds: float  # of trials, after which a slow script is spared the rest
+    fewest: int  # passes, without which it isn't cleared
+
+
+# These miss a failure of one run in three, and one of one in twenty, once in a hundred times.
+USUAL_HUNT = Hunt(seeds=12, seconds=120, fewest=2)
+HUNT_IF_INTERMITTENT = Hunt(seeds=90, seconds=900, fewest=20)
 
 
 @dataclass(frozen=True)
 class Baseline:
     cell: Cell
     failure: Failure
+    seed: int = 0
 
 
 def judge_for(job: Job, form: Form) -> Judge:
@@ -33,6 +55,8 @@ def judge_for(job: Job, form: Form) -> Judge:
             )
         if form.is_the_original:
             return is_the_reported(failure, reported)
+        if failure.incidental and (form.has_stand_ins or failure.aspect != "prints"):
+            return False
         if reported is None:
             # Nothing says that it is the reporter's. Only a refusal to compile speaks for itself.
             return not form.lacks_gpu and failure.error is not None and failure.error.stage == "dynamo"
@@ -58,7 +82,10 @@ def reproduce(job: Job, plan: Plan, trials: Trials) -> Baseline | Findings:
             break
         if found := _answer_from(cell, job, trials):
             return found
-    return _without_failure(plan, trials, cells) if form.is_the_original else _unproved(cells[0], trials)
+        # Before any other release, where a failure would look like a regression.
+        if job.intermittent and place == 0 and (found := _hunt(cell, job, trials)):
+            return found
+    return _without_failure(job, plan, trials, cells) if form.is_the_original else _unproved(cells[0], trials)
 
 
 def _unproved(cell: Cell, trials: Trials) -> Findings:
@@ -67,7 +94,7 @@ def _unproved(cell: Cell, trials: Trials) -> Findings:
     outcome, reason = trials.judge.outcome(observation)
     if trials.form.lacks_gpu and reason not in (NO_STAND_IN, REFUSED):
         there = "passes, which proves nothing" if outcome == "good" else "doesn't fail as reported"
-        reason = f"the report is from a GPU, and on this runner's CPU the script {there}"
+        reason = f"the script or its failure is a GPU's, and on this runner's CPU it {there}"
         evidence = _evidence(observation, trials)
         return Findings(status="needs-gpu", reason=reason, baseline=cell, evidence=evidence)
     if outcome == "good" and trials.form.left_out:
@@ -77,20 +104,60 @@ def _unproved(cell: Cell, trials: Trials) -> Findings:
     return _in_doubt(cell, observation, reason, trials)
 
 
-def _answer_from(cell: Cell, job: Job, trials: Trials) -> Baseline | Findings | None:
-    observation = trials.observe(cell)
+def _hunt(cell: Cell, job: Job, trials: Trials) -> Baseline | Findings | None:
+    hunt = HUNT_IF_INTERMITTENT if job.intermittent else USUAL_HUNT
+    eager = trials.observe(cell).eager
+    if not eager or not (eager.calls or eager.ended == "finished"):
+        return None
+    for seeds in batches(trials, cell, range(hunt.seeds), max(2, trials.ledger.bench.width), hunt.seconds):
+        if found := next(filter(None, (_failure_in(cell, seed, job, trials) for seed in seeds)), None):
+            return found
+    return None
+
+
+def _failure_in(cell: Cell, seed: int, job: Job, trials: Trials) -> Baseline | Findings | None:
+    """The compiler's failure, or the reporter's own."""
+    observation = trials.observe(cell, seed=seed)
     failure = trials.judge.bug_in(observation)
+    blame = Findings(status="not-a-compile-bug", kind="error", layer="user", baseline=cell)
     error = own_mistake(observation, job.failure, failure)
-    if error and _may_be_blamed(error, job, trials.form):
-        return Findings(
-            status="not-a-compile-bug", kind="error", layer="user", baseline=cell, evidence=error.traceback
+    # The reporter's own traceback shows that no repair of the reader's brought the error about.
+    if (
+        error
+        and trials.form.is_the_original
+        and (job.failure or not job.repaired)
+        and not _is_on_purpose(observation)
+    ):
+        return blame.model_copy(update={"evidence": error.traceback})
+    contract = observation.broken_contract
+    if failure and contract and _may_follow_from(contract.operator, failure):
+        evidence = f"{contract.operator}: {contract.detail}\n\n{failure.evidence}"
+        return blame.model_copy(
+            update={"kind": failure.kind, "custom_op": contract.operator, "evidence": evidence}
         )
-    if failure:
-        return Baseline(cell, failure)
+    # With an edit of ours in it, an error that eager meets too is nobody's that we know of.
+    return Baseline(cell, failure, seed) if failure and not error else None
+
+
+def _is_on_purpose(observation: Observation) -> bool:
+    return observation.plain is not None and "compiling" in observation.plain.asked
+
+
+def _may_follow_from(operator: str, failure: Failure) -> bool:
+    """Dynamo only calls an op's fake kernel. The later layers rely on all that the op declares."""
+    if failure.kind == "error" and failure.error and failure.error.stage == "dynamo":
+        return operator.replace("::", ".") in failure.error.message.replace("::", ".")
+    return failure.kind in ("error", "wrong-result", "crash")
+
+
+def _answer_from(cell: Cell, job: Job, trials: Trials) -> Baseline | Findings | None:
+    if found := _failure_in(cell, 0, job, trials):
+        return found
+    observation = trials.observe(cell)
     if (package := missing_package(observation.eager)) and package != "triton":  # a GPU runner has that
         reason = f"the script imports `{package}`, which the runner doesn't install"
         return _in_doubt(cell, observation, reason, trials)
-    if trials.judge.outcome(observation)[1] != NEVER_CALLED:
+    if trials.judge.outcome(observation)[1] != NEVER_CALLED or job.intermittent:
         return None
     if observation.prints_differ and trials.judge.looking_for == "wrong-result":
         reason = "the script prints otherwise with torch.compile, but has no compiled call to compare"
@@ -98,48 +165,67 @@ def _answer_from(cell: Cell, job: Job, trials: Trials) -> Baseline | Findings | 
     return Findings(status="needs-repro", reason=NEVER_CALLED, baseline=cell)
 
 
-def _may_be_blamed(error: Error, job: Job, form: Form) -> bool:
-    """Whether an error without torch.compile is the script's own, and not of our making."""
-    if form.template or "is_compiling" in form.script:
-        return False
-    return not form.has_stand_ins or (job.failure is not None and not ABOUT_SIZES.search(error.message))
-
-
-def _without_failure(plan: Plan, trials: Trials, cells: list[Cell]) -> Baseline | Findings:
+def _without_failure(job: Job, plan: Plan, trials: Trials, cells: list[Cell]) -> Baseline | Findings:
     own = [cell for cell in cells if cell.packages[plan.package] in plan.reporters]
     for cell in own or cells[:1]:
-        # A second pass, so that one lucky run of a flaky bug doesn't clear it.
-        for repeat in range(2):
-            observation = trials.observe(cell, repeat=repeat)
-            if failure := trials.judge.bug_in(observation):
-                return Baseline(cell, failure)
-            outcome, reason = trials.judge.outcome(observation)
-            if outcome == "good" and _prints_tell_more(observation, trials):
-                outcome, reason = (
-                    "other",
-                    "each compiled call gives eager's results, yet the script prints otherwise",
-                )
-            if outcome == "other":
-                return _in_doubt(cell, observation, reason, trials)
-    if own:
-        return Findings(status="not-reproduced", baseline=own[0], passes_as_written=True)
-    reason = "the script passes here, but in no environment that is known to be the reporter's"
+        first = trials.observe(cell)
+        if cell.device == "cpu" and first.eager and missed_a_gpu(first.eager):
+            reason = "the script uses a GPU, and this runner has none"
+            return Findings(
+                status="needs-gpu", reason=reason, baseline=cell, evidence=_evidence(first, trials)
+            )
+        if (job.intermittent or not _doubt(first, trials)) and (found := _hunt(cell, job, trials)):
+            return found
+        seen = trials.observed(cell)
+        doubts = [(each, doubt) for each in seen if (doubt := _doubt(each, trials))]
+        # Another seed may upset the script itself, which says nothing of the compiler.
+        passes = len(seen) - len(doubts)
+        if (
+            _doubt(first, trials)
+            or len(doubts) > passes
+            or any(trials.judge.failures(each) for each, _ in doubts)
+        ):
+            return _in_doubt(cell, *doubts[0], trials)
+        if passes < (HUNT_IF_INTERMITTENT if job.intermittent else USUAL_HUNT).fewest:
+            return _in_doubt(
+                cell, first, f"only {passes} runs could be made, too few to clear the script", trials
+            )
+    if own and not job.other_code:
+        evidence = _evidence(trials.observe(own[0]), trials)
+        return Findings(status="not-reproduced", baseline=own[0], passes_as_written=True, evidence=evidence)
+    reason = (
+        "the script passes here, but the issue may mean other code to be run"
+        if own
+        else "the script passes here, but in no environment that is known to be the reporter's"
+    )
     return Findings(status="inconclusive", reason=reason, baseline=cells[0], passes_as_written=True)
 
 
-def _prints_tell_more(observation: Observation, trials: Trials) -> bool:
-    """A report may be about something that no call takes or returns. Rounding would explain the prints."""
-    exact = observation.comparison is not None and observation.comparison.result == "identical"
-    return exact and observation.prints_differ and trials.judge.looking_for in (None, "wrong-result")
+def _doubt(observation: Observation, trials: Trials) -> str | None:
+    """Why this run doesn't clear the report. That takes more than a `good` outcome."""
+    outcome, reason = trials.judge.outcome(observation)
+    if outcome == "other":
+        return reason
+    if compiles_unrecorded(observation):
+        return UNRECORDED
+    if trials.judge.looking_for not in (None, "wrong-result") or observation.prints_show_rounding:
+        return None
+    if observation.side_effects and not observation.check:
+        return "each compiled call gives eager's values, but one differs from eager in another way"
+    # Prints that differ beside rounding are most often timings.
+    if observation.prints_differ and observation.comparison and observation.comparison.result == "identical":
+        return "each compiled call gives eager's results, yet the script prints otherwise"
+    return None
 
 
 def _evidence(observation: Observation, trials: Trials) -> str | None:
     runs = [run for run in (observation.eager, observation.compiled) if run]
     accounts = [failure.evidence for failure in failures_in(observation, trials.judge.looking_for)]
     accounts += [run.error.traceback for run in runs if run.error]
-    accounts += (
-        [observation.comparison.detail] if observation.comparison and observation.comparison.detail else []
-    )
+    if observation.comparison and observation.comparison.detail:
+        accounts = ["\n\n".join([*accounts[:1], account_of(observation.comparison)])]
+    accounts += [effect.detail for effect in observation.side_effects]
+    accounts += [f"It stood here at the limit:\n{run.stack}" for run in runs if run.stack]
     if observation.prints_differ and observation.plain and observation.compiled:
         accounts.append(
             f"Uncompiled:\n{observation.plain.output[:1500]}\nCompiled:\n{observation.compiled.output[:1500]}"
@@ -148,7 +234,8 @@ def _evidence(observation: Observation, trials: Trials) -> str | None:
 
 
 def _in_doubt(cell: Cell, observation: Observation, reason: str, trials: Trials) -> Findings:
-    if failures_in(observation, trials.judge.looking_for):
+    failures = failures_in(observation, trials.judge.looking_for)
+    if any(not failure.incidental for failure in failures):
         reason = "the script fails under torch.compile, but not in the way reported"
     if observation.problem:
         reason = (

@@ -1,11 +1,11 @@
 """Takes up an investigation again from its findings."""
 
 from dataclasses import dataclass
-from functools import partial
 
 from workers.errors import UnusableInputError
-from workers.failure import Failure, failures_in, same_bug
+from workers.failure import Failure, failures_in
 from workers.investigation.bench import Bench
+from workers.investigation.chance import FailureRate
 from workers.investigation.forms import Form, forms_of
 from workers.investigation.imports import without_import
 from workers.investigation.judging import Judge
@@ -35,7 +35,8 @@ def restore(job: Job, findings: Findings, ledger: Ledger, bench: Bench) -> Repro
     if not (baseline and form):
         raise UnusableInputError("this runner can't run the script as it was run for the verdict")
     failure = _failure(job, findings, form, baseline)
-    trials = Trials(ledger, form, job.variables, Judge(failure.kind, partial(same_bug, failure)))
+    trials = Trials(ledger, form, job.variables, Judge.of(failure))
+    trials.rate = _rate(findings, baseline)
     trials.failed_in_dynamo = baseline if failure.error and failure.error.stage == "dynamo" else None
     return Repro(job, findings, baseline, failure, make_plan(script, job, bench), trials)
 
@@ -49,6 +50,16 @@ def failures_seen(findings: Findings, cell: Cell) -> list[Failure]:
         for failure in failures_in(trial.observation, findings.kind)
         if failure.kind == findings.kind
     ]
+
+
+def _rate(findings: Findings, baseline: Cell) -> FailureRate:
+    runs = [
+        each
+        for each in findings.trials
+        if (each.form, each.cell, each.override) == (findings.form, baseline, None)
+    ]
+    failing = sorted(each.seed for each in runs if each.outcome == "bad")
+    return FailureRate(len(failing), sum(each.outcome != "other" for each in runs), tuple(failing))
 
 
 def _failure(job: Job, findings: Findings, form: Form, baseline: Cell) -> Failure:

@@ -1,21 +1,27 @@
 """Runs each trial once, side by side with others, and tells whoever is watching."""
 
+import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from workers.investigation.arguments import with_arguments
 from workers.investigation.bench import Bench, Experiment, Result
+from workers.investigation.chance import ASSUMED_RATE, FailureRate, is_fresh
 from workers.investigation.forms import Form
 from workers.investigation.judging import Judge
 from workers.messages import Cell, Outcome, Override, Progress, Trial
 from workers.observation import Observation
 
+Key = tuple[str, Cell, Override | None]
+
 
 @dataclass
 class Record:
-    key: tuple[str, Cell, Override | None]
+    key: Key
+    seed: int
     result: Future[Result] = field(default_factory=Future)
     wanted_by: "Trials | None" = None
     earlier: Trial | None = None  # as an earlier attempt at the job judged it
@@ -33,9 +39,14 @@ class Ledger:
         self.lock, self.telling = threading.Lock(), threading.Lock()
         # One more than the bench's width, so that an install goes on while trials run.
         self.threads = ThreadPoolExecutor(bench.width + 1)
-        self.records = [Record((trial.form, trial.cell, trial.override), earlier=trial) for trial in known]
-        for record, trial in zip(self.records, known, strict=True):
-            record.result.set_result(Result(trial.observation, trial.seconds, trial.fresh))
+        self.records: list[Record] = []
+        for trial in known:
+            key = trial.form, trial.cell, trial.override
+            taken = {record.seed for record in self.records if record.key == key}
+            # Repeats that name no seed count as successive ones.
+            seed = next(seed for seed in itertools.count(trial.seed) if seed not in taken)
+            self.records.append(Record(key, seed, earlier=trial))
+            self.records[-1].result.set_result(Result(trial.observation, trial.seconds, trial.fresh))
 
     def __enter__(self) -> Self:
         return self
@@ -63,22 +74,22 @@ class Ledger:
                 raise
         return {name: future.result() for future, name in names.items()}
 
-    def start(self, trials: "Trials", cell: Cell, override: Override | None, repeat: int) -> Future[Result]:
-        """The first repeat, and every third one after, gets a fresh process: forks share their addresses."""
+    def start(self, trials: "Trials", cell: Cell, override: Override | None, seed: int) -> Future[Result]:
         key = trials.form.name, cell, override
         with self.lock:
-            runs = [record for record in self.records if record.key == key]
-            while len(runs) <= repeat:
-                experiment = trials.experiment(cell, override, fresh=len(runs) % 3 == 1)
-                runs.append(Record(key, self.threads.submit(self._run, trials, experiment)))
-                self.records.append(runs[-1])
-            for record in runs:
-                record.wanted_by = trials
-            return runs[repeat].result
+            record = next((each for each in self.records if each.seed == seed and each.key == key), None)
+            if record is None:
+                experiment = trials.experiment(cell, override, seed)
+                record = Record(key, seed, self.threads.submit(self._run, trials, experiment))
+                self.records.append(record)
+            record.wanted_by = trials
+            return record.result
 
     def judged(self) -> list[Trial]:
         trials = [
-            each.wanted_by.trial(*each.key[1:], each.result.result()) if each.wanted_by else each.earlier
+            each.wanted_by.trial(*each.key[1:], each.result.result(), each.seed)
+            if each.wanted_by
+            else each.earlier
             for each in self.records
             if not each.result.cancelled()
         ]
@@ -88,7 +99,7 @@ class Ledger:
         cell, override = experiment.cell, experiment.override
         what = f"{cell} with {override}" if override else str(cell)
         result = self.bench.observe(experiment, lambda doing: self._tell(f"{doing} {what}"))
-        self._tell(f"Ran {what}", trials.trial(cell, override, result))
+        self._tell(f"Ran {what}", trials.trial(cell, override, result, experiment.seed))
         return result
 
     def _tell(self, step: str, trial: Trial | None = None) -> None:
@@ -105,38 +116,63 @@ class Trials:
     variables: dict[str, str]
     judge: Judge  # the report's at first, then that of the failure reproduced
     failed_in_dynamo: Cell | None = None
+    rate: FailureRate = ASSUMED_RATE
 
     def edited(self, script: str) -> Self:
         """For trials whose override names the edit."""
         return replace(self, form=replace(self.form, script=script))
 
-    def start(self, cell: Cell, override: Override | None = None, repeat: int = 0) -> Future[Result]:
-        return self.ledger.start(self, cell, override, repeat)
+    def start(self, cell: Cell, override: Override | None = None, seed: int | None = None) -> Future[Result]:
+        """By default with the seed that first showed the failure."""
+        return self.ledger.start(self, cell, override, self.rate.seeds[0] if seed is None else seed)
 
     def has_run(self, cell: Cell) -> bool:
         key = self.form.name, cell, None
         return any(record.key == key and record.result.done() for record in self.ledger.records)
 
-    def observe(self, cell: Cell, override: Override | None = None, repeat: int = 0) -> Observation:
-        return self.start(cell, override, repeat).result().observation
+    def observe(self, cell: Cell, override: Override | None = None, seed: int | None = None) -> Observation:
+        return self.start(cell, override, seed).result().observation
 
-    def outcome(self, cell: Cell, override: Override | None = None, repeat: int = 0) -> Outcome:
-        return self.judge.outcome(self.observe(cell, override, repeat))[0]
+    def observed(self, cell: Cell) -> list[Observation]:
+        """The runs of the unchanged script that have been asked for, by seed."""
+        key = self.form.name, cell, None
+        seeds = [record.seed for record in self.ledger.records if record.key == key and record.wanted_by]
+        return self.observe_all(cell, None, sorted(seeds))
 
-    def experiment(self, cell: Cell, override: Override | None, *, fresh: bool) -> Experiment:
+    def observe_all(self, cell: Cell, override: Override | None, seeds: Sequence[int]) -> list[Observation]:
+        return [each.result().observation for each in [self.start(cell, override, seed) for seed in seeds]]
+
+    def outcome(self, cell: Cell, override: Override | None = None, seed: int | None = None) -> Outcome:
+        """Of one run. A claim needs more: see `confirming`."""
+        return self.judge.outcome(self.observe(cell, override, seed))[0]
+
+    def disagreeing(self) -> list[tuple[Cell, Override | None, int]]:
+        """The experiments that have both passed and failed, each with a seed that fails."""
+        seen: list[tuple[Key, int, Outcome]] = [
+            (record.key, record.seed, record.wanted_by.judge.outcome(record.result.result().observation)[0])
+            for record in list(self.ledger.records)
+            if record.key[0] == self.form.name and record.wanted_by
+        ]
+        passed = [key for key, _, outcome in seen if outcome == "good"]
+        mixed = [(key, seed) for key, seed, outcome in seen if outcome == "bad" and key in passed]
+        return [(*key[1:], seed) for key, seed in mixed if seed == min(s for k, s in mixed if k == key)]
+
+    def experiment(self, cell: Cell, override: Override | None, seed: int) -> Experiment:
         return Experiment(
-            self.form.script,
+            with_arguments(self.form.script, override.arguments if override else {}),
             self.variables,
             cell,
             override,
-            fresh=fresh,
+            fresh=is_fresh(seed),
             ends_in_dynamo=self.failed_in_dynamo not in (None, cell),
             models=self.form.models,
             backend=self.form.backend,
             any_python=self.judge.of_setup,
+            seed=seed,
+            side_effects=self.judge.looking_for in (None, "wrong-result"),
         )
 
-    def trial(self, cell: Cell, override: Override | None, result: Result) -> Trial:
+    def trial(self, cell: Cell, override: Override | None, result: Result, seed: int = 0) -> Trial:
         outcome, reason = self.judge.outcome(result.observation)
         return Trial(
             **dict(cell),
@@ -145,6 +181,7 @@ class Trials:
             outcome=outcome,
             reason=reason,
             seconds=round(result.seconds, 2),
+            seed=seed,
             fresh=result.fresh,
             observation=result.observation,
         )

@@ -1,25 +1,40 @@
 """Tries the catalogue on a bad release. Only what passed is offered."""
 
 import ast
+import difflib
+import textwrap
+from collections.abc import Callable
+from functools import partial
 
+from repro_templates.harness.request import settings_code
+from repro_templates.models.live_code import LiveCode
 from workers import known
 from workers.failure import Failure
-from workers.investigation.catalogue import GIVING_UP, NARROW, keeping_out
+from workers.investigation.arguments import with_arguments
+from workers.investigation.bench import Bench
+from workers.investigation.catalogue import GIVING_UP, NARROW, Remedy, keeping_out
+from workers.investigation.confirming import settled
 from workers.investigation.trials import Trials
-from workers.messages import Cell, History, Layer, Override, Workaround
+from workers.messages import Cell, History, Job, Layer, Override, Workaround
+from workers.observation import Observation
 
 MOST_FUNCTIONS = 3
+# Each is built for one release of torch, and no longer imports beside another.
+TIED_TO_TORCH = ("torchvision", "torchaudio")
 
 
-def ranked(histories: list[History], baseline: Cell, on_the_baseline: list[Workaround]) -> list[Workaround]:
+def ranked(
+    histories: list[History], baseline: Cell, on_the_baseline: list[Workaround], job: Job, bench: Bench
+) -> list[Workaround]:
     """By what they cost the user: the nearest good release, then those on the bad one in their order."""
     package = histories[0].package or ""
     stays = {"package": package, "verified_on": baseline.packages[package]}
     in_place = [each.model_copy(update=stays) if each.verified else each for each in on_the_baseline]
     moves = [("upgrade", each, each.next_good) for each in histories]
     moves += [("downgrade", each, each.last_good) for each in histories]
+    tied = [name for name in TIED_TO_TORCH if name in (*job.environment.packages, *baseline.companions)]
     releases = [
-        _move(verb, history, version, baseline)
+        _move(verb, history, version, baseline, partial(bench.matching_releases, packages=tied))
         for verb, history, version in moves
         if version and "+" not in version  # a local build is on no index
     ]
@@ -28,13 +43,17 @@ def ranked(histories: list[History], baseline: Cell, on_the_baseline: list[Worka
     )
 
 
-def _move(verb: str, history: History, version: str, baseline: Cell) -> Workaround:
+def _move(
+    verb: str, history: History, version: str, baseline: Cell, tied_to: Callable[[Cell], dict[str, str]]
+) -> Workaround:
     package = history.package or ""
     cell = next(each for each in history.cells if each.packages[package] == version)
     along = {name: each for name, each in cell.packages.items() if each != baseline.packages[name]}
     pins = {package: version} | along
+    title = f"{verb} to {package} {version}" + (", with the libraries of its date" * (len(pins) > 1))
+    pins |= tied_to(cell) if "torch" in pins else {}
     return Workaround(
-        title=f"{verb} to {package} {version}" + (", with the libraries of its date" * (len(pins) > 1)),
+        title=title,
         code=f"pip install {' '.join(f'{name}=={each}' for name, each in pins.items())}",
         verified=True,
         package=package,
@@ -49,8 +68,11 @@ def of_known_failure(failure: known.KnownFailure, cell: Cell, trials: Trials) ->
         edited = remedy.applied_to(trials.form.script)
         if edited is None:
             found.append(untested(remedy))
-        elif trials.edited(edited).outcome(cell, Override(edit=remedy.title.replace("`", ""))) == "good":
-            found.append(untested(remedy).model_copy(update={"verified": True}))
+        elif settled(trials.edited(edited), cell, Override(edit=remedy.title.replace("`", ""))) == "good":
+            change = _change(trials.form.script, edited)
+            # A template's lines are of no use to the reporter.
+            code = {"code": remedy.code.strip()} if trials.form.template else {}
+            found.append(untested(remedy).model_copy(update={"verified": True, **change, **code}))
     return found
 
 
@@ -62,10 +84,8 @@ def untested(remedy: known.Remedy) -> Workaround:
 
 def in_place(cell: Cell, failure: Failure, layer: Layer | None, trials: Trials) -> list[Workaround]:
     """The cheapest remedy that keeps compiling, then the cheapest that gives it up."""
+    facts = _facts(cell, trials.observe(cell))
     run = trials.observe(cell).compiled
-    facts: set[str | None] = {None, cell.device}
-    facts |= {"fullgraph"} if run and run.fullgraph else set()
-    facts |= {"cudagraphs"} if run and run.cudagraphs and cell.device == "cuda" else set()
     functions = [] if "fullgraph" in facts else _functions(trials.form.script, failure)
     # With no layer known, any may be at fault, but not one that never runs.
     layers: set[str] = {layer} if layer else {"dynamo", "aot_autograd"}
@@ -79,18 +99,77 @@ def in_place(cell: Cell, failure: Failure, layer: Layer | None, trials: Trials) 
             for remedy in remedies
             if failure.kind in remedy.kinds and remedy.needs in facts and layers & set(remedy.layers)
         )
-        if cure := next((each for each in fitting if trials.outcome(cell, each.override) == "good"), None):
+        if cure := next((each for each in fitting if _cures_as_written(each, cell, trials)), None):
+            printed = _printed(cure.override, trials.form.script)
             found.append(
-                Workaround(
-                    title=cure.title, code=cure.code, verified=True, disables_compile=cure.disables_compile
-                )
+                Workaround(title=cure.title, verified=True, disables_compile=cure.disables_compile, **printed)
             )
     return found
 
 
+def _facts(cell: Cell, observation: Observation) -> set[str | None]:
+    """What a remedy may need."""
+    run = observation.compiled
+    cudagraphs = run and run.cudagraphs and cell.device == "cuda"
+    holding = {
+        "fullgraph": run and run.fullgraph,
+        "mode": cudagraphs or (run and run.autotunes),
+        "cudagraphs and autotuning": cudagraphs and run and run.autotunes,
+        "numpy": any(effect.aspect == "generator" for effect in observation.side_effects),
+    }
+    return {None, cell.device, *(fact for fact, holds in holding.items() if holds)}
+
+
+def _cures_as_written(remedy: Remedy, cell: Cell, trials: Trials) -> bool:
+    """An argument is no cure where a library makes the call, and the harness had to force it."""
+    script, arguments = trials.form.script, remedy.override.arguments
+    if arguments and with_arguments(script, arguments) == script:
+        return False
+    run = trials.observe(cell, remedy.override).compiled
+    # A stand-in's own backend is forced too, and the comment says so.
+    is_forced = run and run.forced and not (trials.form.backend and "backend" not in arguments)
+    return not is_forced and settled(trials, cell, remedy.override) == "good"
+
+
+def _printed(override: Override, script: str) -> dict[str, str]:
+    """The lines that its trials ran."""
+    if override.settings:
+        return {"code": settings_code(override.settings)}
+    if override.arguments:
+        return _change(script, with_arguments(script, override.arguments))
+    function = next(each for each in _definitions(script) if each.name == override.uncompiled)
+    heading = f"def {function.name}({ast.unparse(function.args)}):"
+    return {"code": f"import torch._dynamo\n\n\n@torch._dynamo.disable\n{heading}\n    ...  # as it is"}
+
+
+def _change(script: str, edited: str) -> dict[str, str]:
+    """The edit as a diff, and the whole statements that it leaves."""
+    old, new = script.split("\n"), edited.split("\n")
+    opcodes = difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
+    changed = {
+        line for change, _, _, start, end in opcodes if change != "equal" for line in range(start, end)
+    }
+    simple = [
+        node
+        for node in ast.walk(ast.parse(edited))
+        if isinstance(node, ast.stmt) and not hasattr(node, "body")
+    ]
+    spans = [set(range(node.lineno - 1, node.end_lineno or node.lineno)) for node in simple]
+    shown = sorted(changed.union(*(span for span in spans if span & changed)))
+    diff = list(difflib.unified_diff(old, new, lineterm="", n=1))[2:]
+    return {
+        "code": textwrap.dedent("\n".join(new[line] for line in shown)).strip("\n"),
+        "diff": "\n".join(diff),
+    }
+
+
+def _definitions(script: str) -> list[ast.FunctionDef]:
+    return [node for node in LiveCode(script).nodes if isinstance(node, ast.FunctionDef)]
+
+
 def _functions(script: str, failure: Failure) -> list[str]:
     """The script's inner functions, the failing one first. With the outermost out, nothing would compile."""
-    defined = [node for node in ast.walk(ast.parse(script)) if isinstance(node, ast.FunctionDef)]
+    defined = sorted(_definitions(script), key=lambda function: function.lineno)
     names = [function.name for function in defined]
     called = {
         getattr(node.func, "id", None) or getattr(node.func, "attr", None)

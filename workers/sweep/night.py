@@ -20,7 +20,7 @@ import torch
 layer = torch.nn.Linear(4, 4).to("{device}")
 torch.compile(layer)(torch.ones(2, 4, device="{device}")).sum().backward()
 """
-ANY_FAILURE = Judge(None, lambda failure: True)
+ANY_FAILURE = Judge(None, lambda failure: not failure.incidental)
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,6 @@ class Uninstallable(Result):
 
 class SweepBench(Bench, Protocol):
     def prepare_for(self, matrix: Matrix) -> None: ...
-
-    def matching_releases(self, cell: Cell, packages: Sequence[str]) -> dict[str, str]: ...
 
     def commits(self, package: str, release: Release) -> list[Release]:
         """Those of the library's main branch since this release, oldest first, as versions."""

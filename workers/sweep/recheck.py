@@ -35,7 +35,7 @@ def recheck(job: Job, findings: Findings, ledger: Ledger, night: Night) -> Check
     update = {
         **dict(histories[0]),
         "others": histories[1:],
-        "workarounds": workarounds.ranked(histories, repro.baseline, in_place),
+        "workarounds": workarounds.ranked(histories, repro.baseline, in_place, job, night),
         "turns": [*findings.turns, *checked.turns],
         "trials": [trial for trial in ledger.judged() if all(each.keeps(trial) for each in followed)],
     }

@@ -127,7 +127,7 @@ class Watching:
     def _bisect(self, package: str, span: list[Release], trial: Trial, failure: Failure) -> None:
         plan = replace(plan_over(span, package, trial.cell, self._plan, self._night), pythons=[trial.python])
         trials, form = replace(self._trials), self._trials.form
-        findings = examine(Baseline(trial.cell, failure), plan, trials)
+        findings = examine(Baseline(trial.cell, failure), plan, trials, self._job)
         if not findings.last_good:  # the rules of the verdict didn't bear it out
             return
         self._reported.append(trial)

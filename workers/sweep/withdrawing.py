@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from workers.investigation.catalogue import Remedy
+from workers.investigation.chance import FRESH_SEED
+from workers.investigation.confirming import settled
 from workers.investigation.restoring import Repro
 from workers.investigation.trials import Trials
 from workers.known import known_failures
@@ -39,13 +41,12 @@ def _ways(repro: Repro, trials: Trials) -> Iterator[tuple[str, tuple[Trials, Ove
 
 
 def _has_stopped(cell: Cell, trials: Trials, override: Override) -> bool:
-    """It must fail twice, the second time in a fresh process. A limit of ours is no failure."""
+    """Another failure must come twice, once in a fresh process. A limit of ours is no failure."""
 
-    def fails(repeat: int) -> bool:
-        seen = trials.observe(cell, override, repeat)
+    def fails(seed: int | None) -> bool:
+        seen = trials.observe(cell, override, seed)
         raised = any(run and run.ended == "raised" for run in (seen.eager, seen.compiled))
-        return trials.outcome(cell, override, repeat) != "good" and (
-            raised or bool(trials.judge.failures(seen))
-        )
+        return raised or bool(seen.missing_setting or trials.judge.failures(seen))
 
-    return fails(0) and fails(1)
+    outcome = settled(trials, cell, override)
+    return outcome == "bad" or (outcome == "other" and fails(None) and fails(FRESH_SEED))

@@ -63,6 +63,28 @@ def find_repro(post: Post, is_reply: bool, allow_cures: bool) -> Script | None:
     return next((script for script in scripts if script.is_repro), None)
 
 
+def has_other_code(post: Post, script: Script, is_reply: bool) -> bool:
+    """Whether the script may be the variant that works, or lack a setting or a call that stands apart."""
+    is_cure = _is_advice if is_reply else _is_cure
+    taken = [piece for piece in post.pieces if _is_part_of(script, piece)]
+    names = {name for piece in taken for name in piece.binds if not import_for(name, piece.code)}
+    left = [piece for piece in post.pieces if piece not in taken and piece.is_sound and not _is_aside(piece)]
+    return any(map(is_cure, taken)) or any(
+        (piece.compiles and piece.acts) or (piece.acts and piece.needs & names) or _is_a_setting(piece)
+        for piece in left
+    )
+
+
+def _is_part_of(script: Script, piece: Piece) -> bool:
+    """Repairs may have put lines between its own."""
+    return set(piece.code.split("\n")) <= set(script.code.split("\n"))
+
+
+def _is_a_setting(piece: Piece) -> bool:
+    is_torchs_hint = "suppress_errors" in piece.code
+    return bool(SETTINGS_ONLY.fullmatch(piece.code + "\n")) and "=" in piece.code and not is_torchs_hint
+
+
 def _ranked(candidates: list[int], pieces: list[Piece], text: str) -> list[int]:
     """The best first. Of variants that are alike in merit, the one that the traceback quotes most failed."""
     if len(candidates) < 2:

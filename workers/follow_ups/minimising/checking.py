@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from workers.failure import Failure, same_bug, says_the_same
 from workers.follow_ups.minimising.drafts import Draft, count_lines
-from workers.investigation.judging import Judge
 from workers.investigation.restoring import Repro
 from workers.investigation.trials import Trials
 from workers.messages import Cell
@@ -28,8 +27,8 @@ class Check:
 
         return named(draft.script, repro, name, is_the_bug)
 
-    def holds(self, trials: Trials, repeat: int = 0) -> bool:
-        seen = trials.observe(self.cell, repeat=repeat)
+    def holds(self, trials: Trials, seed: int | None = None) -> bool:
+        seen = trials.observe(self.cell, seed=seed)
         outcome, _ = trials.judge.outcome(seen)
         if not self.failure:
             return outcome == "good"
@@ -47,7 +46,7 @@ def named(script: str, repro: Repro, name: str, is_the_bug: Callable[[Failure], 
     """The trials of another script. Its name is its key in the ledger."""
     digest = hashlib.sha256(script.encode()).hexdigest()[:10]
     form = replace(repro.trials.form, script=script, name=f"{name} {digest}, {count_lines(script)} lines")
-    return replace(repro.trials, form=form, judge=Judge(repro.failure.kind, is_the_bug))
+    return replace(repro.trials, form=form, judge=replace(repro.trials.judge, is_the_bug=is_the_bug))
 
 
 def _is_unchanged(original: Failure, seen: Failure) -> bool:

@@ -12,6 +12,7 @@ from workers.follow_ups.minimising import constants, expression_cuts, statement_
 from workers.follow_ups.minimising.checking import Check
 from workers.follow_ups.minimising.drafts import Draft, by_statement, count_lines, statement_at
 from workers.follow_ups.minimising.names import children, statements
+from workers.investigation.chance import FRESH_SEED
 from workers.investigation.restoring import Repro
 from workers.messages import Cell
 
@@ -137,8 +138,10 @@ class _Search:
         """Each runs twice, the second time in a fresh process."""
         runs = [(each, each.trials(draft, self._repro, MINIMAL)) for each in self.checks]
         for check, trials in runs:
-            trials.start(check.cell, repeat=1)
-        return [check for check, trials in runs if not (check.holds(trials) and check.holds(trials, 1))]
+            trials.start(check.cell, seed=FRESH_SEED)
+        return [
+            check for check, trials in runs if not (check.holds(trials) and check.holds(trials, FRESH_SEED))
+        ]
 
     def _go_back(self) -> None:
         """To a draft that passes every check, in growing strides."""

@@ -1,0 +1,253 @@
+"""The float64 run: the script runs as in eager, and each operator runs a second time on float64 shadows.
+
+The script sees only its own dtypes, so it takes the branches and draws the numbers that eager did.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any, Callable, Iterator
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_map
+
+# Half a gigabyte in float64, of which an operator makes a few copies.
+MOST_ELEMENTS = 1 << 26
+# A kernel that sums in another order errs as if its inputs were off by a few bits.
+REORDERING_ULPS = 4
+TF32_EPS, BFLOAT16_EPS = 2.0**-10, 2.0**-7
+MATMULS = {"mm", "addmm", "bmm", "baddbmm", "matmul", "linear"}
+
+
+class NoFloat64Error(Exception):
+    """An operator can't be followed in float64."""
+
+
+@dataclass
+class Shadow:
+    """One storage in float64."""
+
+    storage: Any  # a weak reference
+    values: Any
+    seen: Any  # the storage when `values` were written, by which a write past the dispatcher shows
+
+
+class Float64Mode(TorchDispatchMode):  # type: ignore[misc]
+    """With a `jitter` seed, each inexact operator errs at random by as much as its dtype's rounding may."""
+
+    def __init__(self, in_call: Callable[[], bool], jitter: int | None = None) -> None:
+        super().__init__()
+        self.in_call = in_call
+        self.generator = None if jitter is None else torch.Generator().manual_seed(jitter)
+        self.shadows: dict[int, Shadow] = {}
+        self.elements = 0
+        self.dtypes: set[str] = set()
+        self.scalars: dict[float, float] = {}  # what `.item()` gave, and would have given
+        self.lost: str | None = None  # why there are no shadows any more
+        self.is_paused = False
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self.is_paused = True
+        try:
+            yield
+        finally:
+            self.is_paused = False
+
+    def values_of(self, tensor: Any) -> Any:
+        """The tensor as float64 arithmetic would have it; None if that isn't known."""
+        try:
+            return None if self.lost else self._widen(tensor)
+        except (NoFloat64Error, RuntimeError):
+            return None
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.is_paused or not self._follows(operator, _tensors((args, kwargs))):
+            return operator(*args, **kwargs)
+        arguments = []
+        with self._giving_up(operator):
+            arguments = self._arguments(operator, args, kwargs)
+        result = operator(*args, **kwargs)
+        self.dtypes.update(str(each.dtype) for each in _tensors((args, kwargs, result)))
+        if not self.lost:
+            with self._giving_up(operator):
+                self._shadow(operator, (args, kwargs), result, arguments)
+        return result
+
+    @contextlib.contextmanager
+    def _giving_up(self, operator: Any) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # a custom op may raise anything at a dtype that it doesn't expect
+            self.lost = self.lost or f"{operator}: {error}"
+            self.shadows.clear()
+
+    def _follows(self, operator: Any, inputs: list[Any]) -> bool:
+        name = operator.overloadpacket.__name__
+        if getattr(operator, "is_view", False) and name != "to":
+            return False
+        if name.startswith(("empty", "new_empty", "resize", "set_")):
+            return False
+        return self.in_call() or any(_is_plain(each) and _key(each) in self.shadows for each in inputs)
+
+    def _arguments(self, operator: Any, args: Any, kwargs: Any) -> list[Any]:
+        """In float64; for jitter also with errors, and as the script has them. None for random numbers."""
+        name = operator.overloadpacket.__name__
+        if self.lost:
+            return []
+        if torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in name:
+            if "dropout" in name:
+                raise NoFloat64Error("its mask can't be drawn twice")
+            return []
+
+        def convert(change: Callable[[Any], Any]) -> Any:
+            return tree_map(
+                lambda each: change(each) if isinstance(each, torch.Tensor) else _wide_dtype(each),
+                (args, kwargs),
+            )
+
+        arguments = [convert(lambda tensor: self._widen(tensor).clone())]
+        if self.generator is not None:
+            arguments.append(convert(lambda each: self._jitter(self._widen(each), _input_error(name, each))))
+            arguments.append(convert(lambda tensor: tensor.to(_wide_dtype(tensor.dtype), copy=True)))
+        return arguments
+
+    def _shadow(self, operator: Any, given: Any, result: Any, arguments: list[Any]) -> None:
+        natives = _outputs(operator, given, result)
+        if not arguments:
+            for native in natives:
+                self._store(native, native.to(_wide_dtype(native.dtype)))
+            return
+        results = [operator(*args, **kwargs) for args, kwargs in arguments]
+        if isinstance(result, float):
+            self.scalars[result] = results[0]
+        passed_on = {_key(each) for each in _tensors(given)} - {
+            _key(each) for each in _written(operator, given)
+        }
+        outputs = [_outputs(operator, *each) for each in zip(arguments, results)]
+        for native, wide, *jittered in zip(natives, *outputs):
+            if jittered and _is_inexact(native):
+                disturbed, unrounded = jittered
+                # Where the script's own dtype lost nothing, a compiled kernel loses nothing either.
+                error = torch.finfo(native.dtype).eps / 2
+                wide = torch.where(unrounded == native.to(wide.dtype), wide, self._jitter(disturbed, error))
+            if _key(native) not in passed_on:
+                self._store(native, wide)
+
+    def _jitter(self, values: Any, error: float) -> Any:
+        if not _is_inexact(values):
+            return values.clone()
+        steps = torch.rand(values.shape, generator=self.generator, dtype=torch.float64, device="cpu") * 2 - 1
+        return values * (1 + error * steps.to(values.device))
+
+    def _widen(self, tensor: Any) -> Any:
+        if not _is_plain(tensor):
+            raise NoFloat64Error("a tensor is no plain, dense one")
+        if tensor.numel() > MOST_ELEMENTS:
+            raise NoFloat64Error("a tensor is too large")
+        tensor = tensor.detach()
+        shadow = self._current_shadow(tensor)
+        return _view(shadow.values, tensor) if shadow else tensor.to(_wide_dtype(tensor.dtype))
+
+    def _current_shadow(self, tensor: Any) -> Shadow | None:
+        shadow = self.shadows.get(_key(tensor))
+        if shadow is None:
+            return None
+        if shadow.seen.dtype != tensor.dtype or tensor.is_conj() or tensor.is_neg():
+            raise NoFloat64Error("a tensor's bits are read in another way")
+        if len(shadow.seen) == _length(tensor) and _are_equal(_view(shadow.seen, tensor), tensor):
+            return shadow
+        del self.shadows[_key(tensor)]
+        return None
+
+    def _store(self, native: Any, wide: Any) -> None:
+        if not _is_plain(native) or native.shape != wide.shape:
+            raise NoFloat64Error("its result has another form in float64")
+        native = native.detach()
+        shadow = self.shadows.get(_key(native))
+        if not (shadow and shadow.seen.dtype == native.dtype and len(shadow.seen) == _length(native)):
+            self._make_room(_length(native))
+            seen = native.as_strided((_length(native),), (1,), 0).clone()
+            values = seen.to(_wide_dtype(native.dtype), copy=True)
+            shadow = Shadow(StorageWeakRef(native.untyped_storage()), values, seen)
+            self.shadows[_key(native)] = shadow
+        # An expanded tensor is written through its first element.
+        first = tuple(slice(None) if stride else slice(1) for stride in native.stride())
+        _view(shadow.values, native)[first].copy_(wide[first])
+        _view(shadow.seen, native)[first].copy_(native[first])
+
+    def _make_room(self, elements: int) -> None:
+        self.elements += elements
+        if self.elements > MOST_ELEMENTS:
+            self.shadows = {key: each for key, each in self.shadows.items() if not each.storage.expired()}
+            self.elements = elements + sum(len(each.seen) for each in self.shadows.values())
+        if self.elements > MOST_ELEMENTS:
+            raise NoFloat64Error("the tensors are too large")
+
+
+def _input_error(operator: str, tensor: Any) -> float:
+    if tensor.dtype in (torch.float64, torch.complex128):
+        return float(REORDERING_ULPS * torch.finfo(torch.float64).eps)
+    if operator.startswith("conv") and tensor.is_cuda and torch.backends.cudnn.allow_tf32:
+        return TF32_EPS
+    precision = torch.get_float32_matmul_precision() if operator in MATMULS else "highest"
+    if precision == "medium":
+        return BFLOAT16_EPS
+    if precision == "high" and tensor.is_cuda:
+        return TF32_EPS
+    # Kernels for 16 bits accumulate in float32 too.
+    return float(REORDERING_ULPS * torch.finfo(torch.float32).eps)
+
+
+def _outputs(operator: Any, given: Any, result: Any) -> list[Any]:
+    return _written(operator, given) + _tensors(result)
+
+
+def _written(operator: Any, given: Any) -> list[Any]:
+    args, kwargs = given
+    return _tensors(
+        [
+            args[place] if place < len(args) else kwargs.get(argument.name)
+            for place, argument in enumerate(operator._schema.arguments)
+            if argument.alias_info and argument.alias_info.is_write
+        ]
+    )
+
+
+def _tensors(nested: Any) -> list[Any]:
+    return [each for each in tree_flatten(nested)[0] if isinstance(each, torch.Tensor)]
+
+
+def _wide_dtype(value: Any) -> Any:
+    if isinstance(value, torch.dtype) and value.is_complex:
+        return torch.complex128
+    return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
+
+
+def _is_inexact(tensor: Any) -> bool:
+    return bool(tensor.is_floating_point() or tensor.is_complex())
+
+
+def _is_plain(tensor: Any) -> bool:
+    is_odd = tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.layout != torch.strided
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not is_odd
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    return bool(((one == other) | ((one != one) & (other != other))).all())
+
+
+def _key(tensor: Any) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _length(tensor: Any) -> int:
+    return int(tensor.untyped_storage().nbytes() // tensor.element_size())
+
+
+def _view(storage: Any, tensor: Any) -> Any:
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

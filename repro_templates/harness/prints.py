@@ -1,0 +1,62 @@
+"""Holds what the script prints compiled against what it prints without torch.compile, line by line."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from pathlib import Path
+
+from repro_templates.harness.request import NAME_LENGTH, Json
+
+MOST_BYTES = 1 << 16
+MOST_LINES = 500
+MOST_DIFFERENCES = 10
+BOUND_TO_DIFFER = re.compile(r"0x[0-9a-f]+|(?<=grad_fn=)<[^>]*>|\w*Backward\w*")
+# What torch.compile returns is meant to be another object.
+NAMES_THE_WRAPPER = re.compile(r"OptimizedModule|_orig_mod|_dynamo|torch\.compile")
+
+
+def printed_lines(folder: Path) -> list[str]:
+    with (folder / "stdout").open(errors="replace") as stdout:
+        lines = BOUND_TO_DIFFER.sub("...", stdout.read(MOST_BYTES)).splitlines()
+    return [" ".join(line.split()) for line in lines if line.strip()][:MOST_LINES]
+
+
+def is_the_same_text(one: list[str], other: list[str]) -> bool:
+    """torch wraps a tensor's lines to fit the name of its grad_fn."""
+    return "".join(one).replace(" ", "") == "".join(other).replace(" ", "")
+
+
+def unexplained_lines(plain: list[str], compiled: list[str], uncompiled: list[list[str]]) -> list[Json]:
+    """The lines that compiling loses or changes, of those on which all the uncompiled runs agree.
+
+    Lines that only the compiled run has don't count: tracing runs some of the script's code once more.
+    """
+    found = []
+    columns = [_aligned(plain, each) for each in (compiled, *uncompiled)]
+    for number, (expected, got, *others) in enumerate(zip(plain, *columns), start=1):
+        # A fault of the wrapper shows in every run that has one.
+        is_steady = set(others) in ({expected}, {got})
+        if got != expected and is_steady and not NAMES_THE_WRAPPER.search(got or ""):
+            shown = repr(got[:NAME_LENGTH]) if got else "nothing there"
+            detail = f"Without torch.compile the script prints {expected[:NAME_LENGTH]!r}; with it, {shown}"
+            found.append({"aspect": "prints", "printed_line": number, "detail": detail})
+    return found[:MOST_DIFFERENCES]
+
+
+def _aligned(reference: list[str], lines: list[str]) -> list[str | None]:
+    """For each line of the reference, the one that stands in its place."""
+    if len(reference) == len(lines):
+        return [one if is_the_same_text([one], [other]) else other for one, other in zip(reference, lines)]
+    aligned: list[str | None] = []
+    ours, theirs = ([line.replace(" ", "") for line in each] for each in (reference, lines))
+    for change, start, end, first, last in difflib.SequenceMatcher(
+        None, ours, theirs, autojunk=False
+    ).get_opcodes():
+        if change == "equal" or is_the_same_text(reference[start:end], lines[first:last]):
+            aligned += reference[start:end]
+        elif end - start == last - first:
+            aligned += lines[first:last]
+        else:
+            aligned += [" ".join(lines[first:last]) or None] * (end - start)
+    return aligned

@@ -1,0 +1,66 @@
+"""Notes what the script asks about its machine or the compiler. Only a line that runs asks anything."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import sys
+from types import FunctionType, ModuleType
+from typing import Any
+
+from repro_templates.harness.request import COUNT_OF_GRAPHS
+
+NOTE = "__note_question__"
+SUBJECTS = {
+    "compiling": {"is_compiling", "is_dynamo_compiling"},
+    "gpu": {"is_available", "device_count", "current_accelerator"},
+    "counters": {"counters", "metrics", "compile_times", "profiler"},
+}
+
+
+def instrument(tree: ast.Module, asked: set[str]) -> None:
+    """For an uncompiled run, which adds each subject to `asked` as it comes up."""
+
+    def note(subject: str, value: Any) -> Any:
+        if _is_torchs(value):
+            asked.add(subject)
+        return value
+
+    setattr(builtins, NOTE, note)
+    _Instrumenter().visit(tree)
+    ast.fix_missing_locations(tree)
+
+
+def _is_torchs(value: Any) -> bool:
+    """A function or a variable of the script's own may have the same name."""
+    if isinstance(value, (FunctionType, ModuleType)):
+        return str(getattr(value, "__module__", value.__name__)).partition(".")[0] == "torch"
+    return value is getattr(sys.modules.get("torch._dynamo.utils"), "counters", NOTE)
+
+
+class _Instrumenter(ast.NodeTransformer):
+    def visit_Assert(self, node: ast.Assert) -> ast.AST:
+        # An assertion on the number of graphs can't hold where nothing is compiled.
+        names = [_name(each) or getattr(each, "value", None) for each in ast.walk(node.test)]
+        if any(isinstance(name, str) and COUNT_OF_GRAPHS.fullmatch(name) for name in names):
+            node.test = ast.copy_location(ast.Constant(value=True), node.test)
+        return self.generic_visit(node)
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        self.generic_visit(node)
+        return _noted(node)
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return _noted(node)
+
+
+def _name(node: ast.AST) -> str | None:
+    return getattr(node, "attr", None) or getattr(node, "id", None)
+
+
+def _noted(node: ast.Attribute | ast.Name) -> ast.expr:
+    subject = next((subject for subject, names in SUBJECTS.items() if _name(node) in names), None)
+    if subject is None or not isinstance(node.ctx, ast.Load):
+        return node
+    noting = ast.Call(ast.Name(NOTE, ast.Load()), [ast.Constant(value=subject), node], [])
+    return ast.copy_location(noting, node)

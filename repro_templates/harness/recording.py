@@ -1,0 +1,56 @@
+"""What one run keeps of its compiled calls, to be compared with another process's."""
+
+from __future__ import annotations
+
+import pickle
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Dict
+
+RECORDING = "calls.pickle"
+Values = Dict[str, Any]
+
+
+@dataclass
+class TensorCopy:
+    """A tensor, an array or a Python float."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    values: Any  # flat; None for a tensor that has none to read (meta, fake, nested)
+    step: int = 1  # between the elements kept
+    float64: Any = None  # the same elements in the float64 run
+
+
+@dataclass
+class Call:
+    """A compiled call; without a line, the gradients after a backward pass."""
+
+    line: int | None
+    inputs: Values = field(default_factory=dict)
+    results: Values = field(default_factory=dict)  # the output, and the inputs afterwards
+    raised: str | None = None
+    state_before: Values = field(default_factory=dict)
+    state_after: Values = field(default_factory=dict)
+    generators_before: dict[str, int] = field(default_factory=dict)  # a checksum of each one's state
+    generators_after: dict[str, int] = field(default_factory=dict)
+    metadata: dict[str, Values] = field(default_factory=dict)  # by aspect, of each tensor returned
+    dtypes: set[str] = field(default_factory=set)  # those known to have flowed by its end
+    asks_if_compiling: bool = False
+
+    @property
+    def drew_from(self) -> set[str]:
+        return {
+            name for name, state in self.generators_after.items() if self.generators_before.get(name) != state
+        }
+
+
+def save_calls(calls: list[Call], folder: Path) -> None:
+    (folder / RECORDING).write_bytes(pickle.dumps(calls))
+
+
+def load_calls(folder: Path) -> list[Call]:
+    """Empty for a run that wasn't made, or didn't get to its end."""
+    # This pickle is written and read inside the sandbox, and never leaves it.
+    path = folder / RECORDING
+    return pickle.loads(path.read_bytes()) if path.exists() else []
