@@ -9,7 +9,15 @@ from workers.messages import Attempt, Device, Matrix
 
 MOST_ATTEMPTS = 5
 # All that a report says of its script.
-SCRIPT_FIELDS = ("snippet", "repairs", "undefined_names", "syntax_error", "script_link", "variables")
+SCRIPT_FIELDS = (
+    "snippet",
+    "repairs",
+    "undefined_names",
+    "syntax_error",
+    "script_link",
+    "other_code",
+    "variables",
+)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,6 @@ def issue_from_report(document: Any) -> Issue:
     refuse_oversize([report.snippet or ""])
     if refused := [name for name, value in report.variables.items() if not is_allowed(name, value)]:
         raise UnusableInputError(f"a report may not set the variable {refused[0]!r} to that value")
-    error = parse(report.snippet or "")
-    if isinstance(error, str):
-        report = report.model_copy(update={"syntax_error": error})
+    if isinstance(parsed := parse(report.snippet or ""), str):
+        report = report.model_copy(update={"syntax_error": parsed})
     return Issue(title="A saved report", report=report)

@@ -1,4 +1,4 @@
-"""The command that repeats a verdict. It carries what was read, as the issue may be private or edited since."""
+"""The command that repeats a verdict. It carries the report, as the issue may be private or edited since."""
 
 import json
 import shlex

@@ -42,18 +42,8 @@ def verdict(report: Report, findings: Findings) -> tuple[str, str]:
         case "not-reproduced":
             agreement, advice = passing_account(report, findings)
             return f"**Not reproduced**{where} (Linux, {device}){agreement}", advice
-        case "not-a-compile-bug" if findings.custom_op:
-            return (
-                f"**Not a torch.compile bug**: the custom op {span(findings.custom_op, 80)} doesn't do what "
-                f"it declares{where}, and the compiler relies on that.",
-                "What the checks of `torch.library.opcheck` found is below. "
-                "Fix the op's schema or its fake kernel, then compile again.",
-            )
         case "not-a-compile-bug":
-            return (
-                f"**Not a torch.compile bug**: it fails in the same way without torch.compile{where}.",
-                "The uncompiled error is below. Fix that first, then compile again.",
-            )
+            return _not_a_compile_bug(findings, where)
         case "needs-repro":
             return (
                 f"**Needs a script that runs**: {findings.reason or _lack(report)}.",
@@ -70,6 +60,20 @@ def verdict(report: Report, findings: Findings) -> tuple[str, str]:
             return "**About torch.compile**, but no failure is reported.", "Nothing was run."
         case "ignored":
             return "Not about torch.compile.", "Nothing was run, and the bot would post nothing."
+
+
+def _not_a_compile_bug(findings: Findings, where: str) -> tuple[str, str]:
+    if findings.custom_op:
+        return (
+            f"**Not a torch.compile bug**: the custom op {span(findings.custom_op, 80)} doesn't do what "
+            f"it declares{where}, and the compiler relies on that.",
+            "What the checks of `torch.library.opcheck` found is below. "
+            "Fix the op's schema or its fake kernel, then compile again.",
+        )
+    return (
+        f"**Not a torch.compile bug**: it fails in the same way without torch.compile{where}.",
+        "The uncompiled error is below. Fix that first, then compile again.",
+    )
 
 
 def diagnosis(findings: Findings) -> str:
@@ -130,7 +134,8 @@ def _measurements(findings: Findings) -> str:
     trials = trials_in(findings.baseline, findings) if findings.baseline else []
     seen = next((trial.observation for trial in trials if trial.outcome == "bad"), Observation())
     if findings.kind == "hang" and seen.eager and seen.compiled and seen.compiled.limit:
-        return f" Eager takes {seen.eager.seconds:.1f} s; compiled, it was stopped {seen.compiled.limit:.0f} s later."
+        seconds, limit = seen.eager.seconds, seen.compiled.limit
+        return f" Eager takes {seconds:.1f} s; compiled, it was stopped at the limit, {limit:.0f} s later."
     is_numeric = findings.kind == "wrong-result" and seen.comparison and seen.comparison.result == "different"
     return errors_against_float64(seen) if is_numeric else ""
 
@@ -202,7 +207,7 @@ def _end(findings: Findings, bad_versions: list[str]) -> str:
 
 def _what_to_do(findings: Findings) -> str:
     if findings.failure_rate and not findings.cells:
-        return "It shows too seldom to tell a pass from luck, so no release is blamed and no workaround is offered."
+        return "It is too rare to tell a pass from luck, so no release is blamed and no workaround offered."
     offered = [each for each in findings.workarounds if each.verified][:2]
     if not offered:
         return "**No workaround found** among those tried."
