@@ -69,7 +69,9 @@ class Run(Observed):
         False  # whether it compiled beyond `calls`: in a child process, or by export or AOTInductor
     )
     used_gpu: bool = False  # or tried to
-    asked: list[Literal["compiling", "counters", "gpu"]] = Field(default=[], max_length=3)  # by the script
+    asked: list[Literal["compiling", "counters", "gpu", "missing package"]] = Field(
+        default=[], max_length=4
+    )  # by the script
     applications: list[Name] = Field(default=[], max_length=2000)  # of the override's subsystem, in order
     stand_ins: list[Name] = Field(default=[], max_length=20)  # what was replaced or shrunk
     output: Text = ""

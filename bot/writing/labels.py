@@ -48,6 +48,9 @@ PYTORCH = {
     "cuda-graphs": "module: cuda graphs",
     "workaround": "has workaround",
 }
+# PyTorch's own labeller skips an issue that has this, so a bare classification must not give it.
+ONLY_WITH_A_VERDICT = (PYTORCH["compile"],)
+VERDICTS = ("reproduced", "known-failure")
 DIFFUSERS = {"compile": "compile", "needs-repro": "needs-code-example", "needs-versions": "needs-env-info"}
 PROFILES: dict[ProfileName, dict[str, str]] = {"neutral": NEUTRAL, "pytorch": PYTORCH, "diffusers": DIFFUSERS}
 
@@ -56,6 +59,8 @@ def labels_for(report: Report, findings: Findings | None, profile: Mapping[str, 
     if not report.is_compile:
         return []
     facts = ["compile", *(_facts(report, findings) if findings else [])]
+    if not (findings and findings.status in VERDICTS):
+        facts = [fact for fact in facts if profile.get(fact) not in ONLY_WITH_A_VERDICT]
     return [profile[fact] for fact in facts if fact in profile]
 
 

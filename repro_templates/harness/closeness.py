@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Collection
 
 import torch
@@ -48,6 +48,7 @@ class Reference:
 
     exact: Any
     jittered: list[Any] = field(default_factory=list)
+    has_drifted: bool = False  # the two runs' inputs have grown apart, so only a gross error tells
 
 
 def difference(
@@ -101,6 +102,8 @@ def _between_copies(
     # What coarser steps on the way add is measured, so the floor is that of the result's own dtype.
     floor = DOUBLE.floor if flowed is DOUBLE else max(SINGLE.floor, _precision([eager.dtype]).floor)
     found = _by_float64(ours, theirs, unequal, _in_range(reference, eager), floor)
+    if reference.has_drifted and guessed.result != "different":
+        return replace(found, result="rounding")
     if found.result == "different" and not reference.jittered and guessed.result != "different":
         return Difference("unclear", "value", found.detail, found.errors)
     return found

@@ -24,6 +24,7 @@ class Runs:
     twin: list[Call]
     float64: list[Call]
     jittered: list[list[Call]]
+    side_effects: bool  # whether they are wanted
     same_random_stream: bool  # Inductor has its own, unless `fallback_random` is set
 
 
@@ -32,15 +33,16 @@ def compare_runs(runs: Runs) -> Json:
     worst, line = Difference("identical"), None
     side_effects: dict[str, Json] = {}
     comparable, inexact = True, False
+    changing: set[str] = set()
     for place, (expected, got) in enumerate(zip(runs.eager, runs.compiled)):
         if got.raised and not expected.raised:
             break
         # A script that asks whether it is being compiled differs on purpose.
         in_step = comparable and not expected.asks_if_compiling and expected.line == got.line
         comparable = in_step and _draws_the_same(expected, got, runs.same_random_stream)
-        pair = _Pair(runs, place, comparable)
+        pair = _Pair(runs, place, comparable, changing)
         found = max(pair.differences(), key=_gravity, default=worst)
-        for aspect, detail in pair.side_effects() if in_step else ():
+        for aspect, detail in pair.side_effects() if in_step and runs.side_effects else ():
             effect = {"aspect": aspect, "script_line": got.line, "detail": detail[:TEXT_LENGTH]}
             side_effects.setdefault(aspect, effect)
         inexact |= pair.inexact
@@ -74,7 +76,8 @@ def _draws_the_same(expected: Call, got: Call, same_stream: bool) -> bool:
 class _Pair:
     """One call in the eager and the compiled run, with what the other runs say of it."""
 
-    def __init__(self, runs: Runs, place: int, comparable: bool) -> None:
+    def __init__(self, runs: Runs, place: int, comparable: bool, changing: set[str]) -> None:
+        """`changing` gains the names of the state that this call changes in eager."""
         self.expected, self.got, self.comparable = runs.eager[place], runs.compiled[place], comparable
         self.again = self._in(runs.twin, place) or (Call(None) if runs.twin else self.expected)
         self.float64 = self._in(runs.float64, place)
@@ -83,6 +86,18 @@ class _Pair:
         self.dtypes = {each.dtype for each in copies if isinstance(each, TensorCopy)}
         self.dtypes |= self.expected.dtypes | (self.float64.dtypes if self.float64 else set())
         self.inexact = False
+        # An optimizer turns the rounding in a gradient near zero into a step of full size.
+        self.has_drifted = place > 0 and any(
+            difference(value, _part(self.got, part).get(name), self.dtypes).result not in CLOSE
+            for part in ("inputs", "state_before")
+            for name, value in _part(self.expected, part).items()
+            if isinstance(value, TensorCopy) and value.values is not None
+        )
+        before, after = self.expected.state_before, self.expected.state_after
+        for name in {**before, **after} if not self.expected.raised else ():
+            if difference(before.get(name, ABSENT), after.get(name, ABSENT), self.dtypes).aspect:
+                changing.add(name)
+        self.changing = sorted(changing & {*before, *after})
         self.same_inputs = self.expected.line == self.got.line and self._agree("inputs")
 
     def differences(self) -> Iterator[Difference]:
@@ -122,7 +137,7 @@ class _Pair:
         for name, found in self._state_changes():
             if found.result == "different":
                 yield "state", f"{name}, after the call: {found.detail}"
-        for name in sorted((expected.drew_from | got.drew_from) - {"torch"}) if expected.metadata else ():
+        for name in sorted((expected.drew_from | got.drew_from) - {"torch"}):
             before, after = expected.generators_before.get(name), expected.generators_after.get(name)
             if before == got.generators_before.get(name) and after != got.generators_after.get(name):
                 yield "generator", f"the call leaves {name}'s random generator in another state than in eager"
@@ -142,10 +157,8 @@ class _Pair:
 
     def _state_changes(self) -> Iterator[tuple[str, Difference]]:
         """Only what eager changes: a backend or a fake kernel may keep count of its own calls."""
-        before, after = self.expected.state_before, self.expected.state_after
-        for name in {**before, **after}:
-            is_changed = difference(before.get(name, ABSENT), after.get(name, ABSENT), self.dtypes).aspect
-            if is_changed and self._difference("state_before", name).result in CLOSE:
+        for name in self.changing:
+            if self._difference("state_before", name).result in CLOSE:
                 yield name, self._steady_difference("state_after", name)
 
     def _steady_difference(self, part: str, name: str) -> Difference:
@@ -172,9 +185,8 @@ class _Pair:
         exact, *jittered = (self._in_float64(call, part, name) for call in (self.float64, *self.jittered))
         if exact is None:
             return found
-        return difference(
-            eager, compiled, self.dtypes, Reference(exact, [j for j in jittered if j is not None])
-        )
+        reference = Reference(exact, [each for each in jittered if each is not None], self.has_drifted)
+        return difference(eager, compiled, self.dtypes, reference)
 
     def _in_float64(self, call: Call | None, part: str, name: str) -> Any:
         """None unless that run had eager's values beside its own."""

@@ -16,9 +16,11 @@ from torch.utils._pytree import tree_flatten, tree_map
 
 # Half a gigabyte in float64, of which an operator makes a few copies.
 MOST_ELEMENTS = 1 << 26
-# A kernel that sums in another order errs as if its inputs were off by a few bits.
-REORDERING_ULPS = 4
+# A kernel that sums in another order errs as if its inputs were off by their last five bits.
+REORDERING_ULPS = 32
 TF32_EPS, BFLOAT16_EPS = 2.0**-10, 2.0**-7
+# batch_norm changes them, though its schema doesn't say so.
+RUNNING_STATISTICS = ("running_mean", "running_var")
 MATMULS = {"mm", "addmm", "bmm", "baddbmm", "matmul", "linear"}
 
 
@@ -213,7 +215,7 @@ def _written(operator: Any, given: Any) -> list[Any]:
         [
             args[place] if place < len(args) else kwargs.get(argument.name)
             for place, argument in enumerate(operator._schema.arguments)
-            if argument.alias_info and argument.alias_info.is_write
+            if (argument.alias_info and argument.alias_info.is_write) or argument.name in RUNNING_STATISTICS
         ]
     )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import sys
+import traceback
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -29,6 +30,18 @@ def instrument(tree: ast.Module, asked: set[str]) -> None:
     setattr(builtins, NOTE, note)
     _Instrumenter().visit(tree)
     ast.fix_missing_locations(tree)
+
+
+class MissingPackageWatcher:
+    """The last finder, so it hears only of what no other has. A script may catch the ImportError."""
+
+    def __init__(self, script: str, asked: set[str]) -> None:
+        self.script, self.asked = script, asked
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        if path is None and next((file for file in files if "importlib" not in file), None) == self.script:
+            self.asked.add("missing package")
 
 
 def _is_torchs(value: Any) -> bool:

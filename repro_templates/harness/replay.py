@@ -17,12 +17,13 @@ class Replayer(Snapshotter):
     """Where Inductor drew other random numbers, so does this run, but from torch's own generator."""
 
     def __init__(self, eager: list[Call], compiled: list[Call], *, same_random_stream: bool) -> None:
-        super().__init__(side_effects=True)
+        super().__init__()
         self.pairs = list(zip(eager, compiled))
         self.same_random_stream = same_random_stream
         self.has_other_numbers = False
         # Before torch 2.3 gradients are seen only at the end, too late to be handed to the script.
-        self.is_whole = hasattr(torch.autograd, "_engine_run_backward") or not eager[-1].results
+        learns = any(True in call.metadata.get("requires_grad", {}).values() for call in eager)
+        self.is_whole = hasattr(torch.autograd, "_engine_run_backward") or not learns
 
     def before(self, line: int | None, invocation: Invocation) -> None:
         super().before(line, invocation)

@@ -85,6 +85,7 @@ class ScriptRun:
         unrecorded.watch_run(self.folder, lambda: recorder.in_call or recorder.compiling)
         if self.mode not in COMPILING:
             when_imported("torch", self._watch_uncompiled)
+            sys.meta_path.append(questions.MissingPackageWatcher(self.request.script, self.asked))
         if self.mode == "twin":
             # Fills new memory with a pattern, so that a result made of torch.empty differs between runs.
             ctypes.CDLL(None).mallopt(M_PERTURB, 0xB5)
@@ -113,7 +114,7 @@ class ScriptRun:
             eager, compiled = (load_calls(self.folder.with_name(mode)) for mode in ("eager", "compiled"))
             return Replayer(eager, compiled, same_random_stream=self.same_random_stream)
         float64 = self.dispatch_mode if self.mode in JITTER_SEEDS else None
-        return Snapshotter(side_effects=self.request.side_effects, float64=float64)
+        return Snapshotter(float64)
 
     def _run_as_main(self) -> None:
         request = self.request

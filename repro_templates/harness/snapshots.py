@@ -31,8 +31,7 @@ SUMMED = " (summed in blocks)"
 
 
 class Snapshotter:
-    def __init__(self, *, side_effects: bool, float64: Float64Mode | None = None) -> None:
-        self.side_effects = side_effects
+    def __init__(self, float64: Float64Mode | None = None) -> None:
         self.float64 = float64
         self.calls: list[Call] = []
         self.current: Call | None = None
@@ -53,8 +52,7 @@ class Snapshotter:
             call.state_after = self._copy_state(invocation)
             self._keep(itertools.chain(leaves("result", result), invocation.inputs()))
             call.dtypes |= {str(each.dtype) for module in invocation.modules for each in module.parameters()}
-            if self.side_effects:
-                call.metadata = _metadata(leaves("result", result), invocation.inputs())
+            call.metadata = _metadata(leaves("result", result), invocation.inputs())
 
     def raised(self, error: BaseException) -> None:
         if self.current:
@@ -89,15 +87,13 @@ class Snapshotter:
 
     def _follow_gradients(self, inputs: list[tuple[str, Any]], invocation: Invocation) -> None:
         parameters = (pair for module in invocation.modules for pair in module.named_parameters())
-        state = itertools.islice(invocation.state(), MOST_STATE) if self.side_effects else ()
+        state = itertools.islice(invocation.state(), MOST_STATE)
         for name, value in itertools.chain(inputs, parameters, state):
             learns = isinstance(value, torch.Tensor) and value.is_leaf and value.requires_grad
             if learns and len(self.parameters) < MOST_LEAVES:
                 self.parameters.setdefault(id(value), (f"{name} in call {len(self.calls)}", value))
 
     def _copy_state(self, invocation: Invocation) -> Values:
-        if not self.side_effects:
-            return {}
         return self._copy(itertools.islice(invocation.state(), MOST_STATE), STATE_ELEMENTS)
 
     def _copy(self, found: Leaves, most: int = MOST_ELEMENTS) -> Values:

@@ -114,7 +114,8 @@ class _Trial:
         found["comparison"]["fallback_random"] = judged == "fallback-random"
         if "float64" in self.runs:
             wide = self.runs["float64"]
-            found["comparison"]["no_float64"] = wide.get("no_float64", f"the run {wide['ended']}") or None
+            stopped = None if wide["ended"] == eager["ended"] else f"the run {wide['ended']}"
+            found["comparison"]["no_float64"] = wide.get("no_float64") or stopped
         return {"comparison": found["comparison"], "side_effects": found["side_effects"]}
 
     def _explanations(self, observation: Json) -> Json:
@@ -223,7 +224,11 @@ class _Trial:
                 load_calls(self.folder / mode) for mode in ("eager", judged, "twin", "float64", *JITTERED)
             ]
             same_stream = self.same_random_stream or judged == "fallback-random"
-            return compare_runs(Runs(calls[0], calls[1], calls[2], calls[3], calls[4:], same_stream))
+            return compare_runs(
+                Runs(
+                    calls[0], calls[1], calls[2], calls[3], calls[4:], self.request.side_effects, same_stream
+                )
+            )
 
         self.comparisons += 1
         return self._fork(f"comparison-{self.comparisons}", compare)

@@ -178,7 +178,7 @@ def test_a_script_cannot_steer_the_terminal():
         (
             "pytorch",
             ["oncall: pt2", "module: dynamo", "module: regression", "has workaround"],
-            ["oncall: pt2"],
+            [],
         ),
         ("diffusers", ["compile"], ["compile", "needs-code-example"]),
     ],

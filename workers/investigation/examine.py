@@ -55,7 +55,7 @@ def examine(baseline: Baseline, plan: Plan, trials: Trials, job: Job) -> Finding
 
 
 def _fails_by_itself(failure: Failure, cell: Cell, trials: Trials) -> bool:
-    """Chance that no seed reaches can make a script fail compiled and pass in eager, or the other way round."""
+    """Chance that no seed reaches can make a script fail compiled and pass in eager."""
     runs = [seen.plain or seen.eager for seen in trials.observed(cell)]
     errors = [(run.error.type, run.error.user_line) for run in runs if run and run.error]
     is_steady_error = len(errors) == len(runs)  # a slip further on, which hides nothing

@@ -85,13 +85,15 @@ class Judge:
 
 
 def compiles_unrecorded(observation: Observation) -> bool:
-    return any(run and run.unrecorded for run in (observation.eager, observation.plain, observation.compiled))
+    return any(run and run.unrecorded for run in (observation.eager, observation.compiled))
 
 
 def error_in_eager(observation: Observation) -> Error | None:
     """The script's error with nothing compiled in any process, unless it is for want of something here."""
     plain = observation.plain
-    error = plain.error if plain and not plain.unrecorded else None
+    # A script that asks whether it is compiled may fail on purpose.
+    is_proof = plain and not plain.unrecorded and not {"compiling", "missing package"} & set(plain.asked)
+    error = plain.error if plain and is_proof else None
     return error if error and error.stage == "script" and not is_something_missing(error) else None
 
 

@@ -121,13 +121,7 @@ def _failure_in(cell: Cell, seed: int, job: Job, trials: Trials) -> Baseline | F
     failure = trials.judge.bug_in(observation)
     blame = Findings(status="not-a-compile-bug", kind="error", layer="user", baseline=cell)
     error = own_mistake(observation, job.failure, failure)
-    # The reporter's own traceback shows that no repair of the reader's brought the error about.
-    if (
-        error
-        and trials.form.is_the_original
-        and (job.failure or not job.repaired)
-        and not _is_on_purpose(observation)
-    ):
+    if error and _may_be_blamed(cell, job, trials):
         return blame.model_copy(update={"evidence": error.traceback})
     contract = observation.broken_contract
     if failure and contract and _may_follow_from(contract.operator, failure):
@@ -139,8 +133,13 @@ def _failure_in(cell: Cell, seed: int, job: Job, trials: Trials) -> Baseline | F
     return Baseline(cell, failure, seed) if failure and not error else None
 
 
-def _is_on_purpose(observation: Observation) -> bool:
-    return observation.plain is not None and "compiling" in observation.plain.asked
+def _may_be_blamed(cell: Cell, job: Job, trials: Trials) -> bool:
+    """Whether an error without torch.compile is the reporter's, and not of our making."""
+    if not trials.form.is_the_original:
+        return False
+    # Their own traceback shows that neither the reader's repairs nor another release brought it about.
+    is_their_release = (job.environment.torch or "").partition("+")[0] in ("", cell.packages["torch"])
+    return job.failure is not None or (is_their_release and not job.repaired)
 
 
 def _may_follow_from(operator: str, failure: Failure) -> bool:
@@ -208,6 +207,8 @@ def _doubt(observation: Observation, trials: Trials) -> str | None:
         return reason
     if compiles_unrecorded(observation):
         return UNRECORDED
+    if observation.eager and "missing package" in observation.eager.asked:
+        return "the script passes, but it looks for a package that the runner doesn't install"
     if trials.judge.looking_for not in (None, "wrong-result") or observation.prints_show_rounding:
         return None
     if observation.side_effects and not observation.check:
