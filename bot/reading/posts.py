@@ -43,7 +43,8 @@ def take_apart(body: str, author: str | None) -> Post:
         found = list(islice(find_pieces(block, is_output, runs), MAX_PIECES - len(pieces)))
         pieces += found
         if block.is_fenced:
-            is_environment = re.search("version|environment|system", block.heading, re.IGNORECASE)
+            opening = "\n".join([block.heading, *block.lines[:3]])
+            is_environment = re.search("version|environment|system", opening, re.IGNORECASE)
             shows_output |= bool(pieces) and not found and not is_environment and not _only_warns(block)
         else:
             words += _own_lines(block, is_output, runs)

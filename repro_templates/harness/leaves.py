@@ -63,6 +63,8 @@ class Invocation:
                 yield from leaves(name, value)
             elif depth < MOST_DEPTH and id(value) not in seen:
                 seen.add(id(value))
+                if type(value) in (list, dict, set, collections.deque):
+                    yield f"len({name})", len(value)
                 queue.extend((f"{name}[{key!r}]", item, depth + 1) for key, item in _items(value))
                 queue.extend((f"{name}.{key}", item, depth + 1) for key, item in _attributes(value))
 

@@ -1,5 +1,6 @@
 """A bench whose releases behave as a test says, and the observations that it hands out."""
 
+import re
 import threading
 from datetime import UTC, datetime, timedelta
 
@@ -32,6 +33,7 @@ def failing(raised=None, **fields):
     return Observation(eager=EAGER, compiled=run)
 
 
+WITHOUT_GPU = Observation(eager=Run(ended="raised", used_gpu=True))
 MARKS = {"+": passing(), "x": failing(), "?": failing(error(user_line=3))}
 
 
@@ -70,7 +72,8 @@ class Bench:
     def observe(self, experiment, on_work):
         with self.lock:
             self.experiments.append(experiment)
-            return Result(self.behave(experiment), 1.0, experiment.fresh)
+            is_stranded = experiment.cell.device == "cpu" and re.search("['\"]cuda", experiment.script)
+            return Result(WITHOUT_GPU if is_stranded else self.behave(experiment), 1.0, experiment.fresh)
 
 
 def history_bench(history, **more):

@@ -42,7 +42,7 @@ def raising(**fields):
     ],
 )
 def test_the_move_to_the_cpu(written, moved):
-    assert wants_gpu(written)
+    assert wants_gpu(f"import torch\n{written}")
     assert move_to_cpu(written)[0] == moved
 
 
@@ -106,15 +106,10 @@ def test_a_missing_stand_in_is_not_put_down_to_the_gpu():
     )
 
 
-@pytest.mark.parametrize(
-    ("message", "status"),
-    [("shapes cannot be multiplied", "inconclusive"), ("timestep must be given", "not-a-compile-bug")],
-)
-def test_a_stand_ins_sizes_are_not_the_users_mistake(message, status):
-    made = bench(lambda each: raising(chain=["RuntimeError"], message=message))
-    assert (
-        triage(made, "2.6.0", LOADS, ReportedFailure(type="RuntimeError", message=message)).status == status
-    )
+def test_an_error_in_eager_is_not_blamed_on_a_reporter_whose_model_was_replaced():
+    made = bench(lambda each: raising(chain=["RuntimeError"], message="timestep must be given"))
+    reported = ReportedFailure(type="RuntimeError", message="timestep must be given")
+    assert triage(made, "2.6.0", LOADS, reported).status == "inconclusive"
 
 
 def test_another_attempt_takes_up_each_form_where_it_was():

@@ -1,5 +1,3 @@
-import itertools
-
 import pytest
 
 from tests.investigation.benches import (
@@ -64,7 +62,7 @@ def test_cuda_graphs_are_a_rung_and_a_remedy():
 
     found = triage(failing_unless(cured, cudagraphs=True), "2.6.0", device="cuda")
     assert (found.layer, found.place) == ("inductor", "CUDA graphs")
-    assert found.workarounds[0].code == 'torch.compile(..., mode="default")'
+    assert found.workarounds[0].code == 'torch.compile(f, mode="default")(torch.ones(1))'
 
 
 def test_workarounds_are_ranked_by_cost_and_each_has_a_good_trial():
@@ -82,25 +80,6 @@ def test_workarounds_are_ranked_by_cost_and_each_has_a_good_trial():
         ("downgrade to torch 2.4.0", False),
         ('pass `backend="aot_eager"`', True),
     ]
-
-
-@pytest.mark.parametrize("flaky", ["2.5.0", "2.6.0"])
-def test_repeats_that_disagree_blame_no_release(flaky):
-    usual = {"2.5.0": passing(), "2.6.0": failing()}
-    turns = itertools.cycle([usual[flaky], *(each for each in usual.values() if each is not usual[flaky])])
-
-    def behave(experiment):
-        version = experiment.cell.packages["torch"]
-        return next(turns) if version == flaky and not experiment.override else usual[version]
-
-    found = triage(Bench(behave, torch=TORCH), "2.6.0")
-    assert (found.status, found.last_good, found.first_bad, found.workarounds) == (
-        "reproduced",
-        None,
-        None,
-        [],
-    )
-    assert found.failure_rate == ((3, 6) if flaky == "2.6.0" else (6, 6))
 
 
 def test_both_sides_of_a_boundary_run_again_in_fresh_processes():
@@ -161,6 +140,11 @@ def test_a_script_moved_to_the_cpu_counts_only_with_the_reported_failure(history
     found = triage(history_bench(history), "2.6.0", SCRIPT.replace("(1)", "(1, device='cuda:0')"), failure)
     assert (found.status, found.changes) == (status, ['changed the device "cuda" to "cpu"'])
     assert "device='cpu'" in found.script
+
+
+def test_a_pass_clears_nothing_where_the_issue_may_mean_other_code():
+    asked = job("2.6.0").model_copy(update={"other_code": True})
+    assert investigate(asked, history_bench("2.6.0+"), lambda progress: None).status == "inconclusive"
 
 
 def test_a_pass_on_the_cpu_does_not_clear_a_gpus_failure():

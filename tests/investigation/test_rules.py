@@ -8,14 +8,13 @@ from workers.observation import Observation
 
 
 def replay(name):
-    left = [Trial.model_validate_json(line) for line in (RECORDED / f"{name}.jsonl").read_text().splitlines()]
+    lines = (RECORDED / f"{name}.jsonl").read_text().splitlines()
+    recorded = [Trial.model_validate_json(line) for line in lines]
 
     def behave(experiment):
-        same = [t for t in left if (t.cell, t.override) == (experiment.cell, experiment.override)]
-        if not same:
-            return Observation(problem="not recorded")
-        left.remove(same[0])
-        return same[0].observation
+        wanted = experiment.cell, experiment.override, experiment.seed
+        same = [trial.observation for trial in recorded if (trial.cell, trial.override, trial.seed) == wanted]
+        return same[-1] if same else Observation(problem="not recorded")
 
     bench = Bench(behave, torch=releases(STORIES[name].matrix.versions["torch"]))
     return investigate(STORIES[name], bench, lambda progress: None)
@@ -82,7 +81,7 @@ def test_5_so_is_an_error_that_the_compiler_only_meets_sooner():
     assert found.status == "not-a-compile-bug"
 
 
-def test_6_a_flaky_bug_gives_its_rate():
+def test_6_a_flaky_bug_gives_its_rate_and_no_lucky_boundary():
     found = replay("flaky")
     assert boundary(found) == (None, None, None)
     assert 0 < found.failure_rate[0] < found.failure_rate[1]

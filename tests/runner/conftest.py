@@ -2,6 +2,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from tests.runner.scripts import PRELUDE
 from workers.investigation.bench import Experiment
 from workers.messages import Cell
 from workers.runner import Runner
@@ -24,6 +25,16 @@ def python(runner):
 @pytest.fixture(scope="session")
 def bare(runner, python):
     return runner.store.bare(runner.interpreters.find(python))
+
+
+@pytest.fixture
+def observe(runner, python):
+    def run(script, override=None, fresh=False, torch="2.6.0", prelude=PRELUDE):
+        cell = Cell(python=python, device="cpu", packages={"torch": torch})
+        experiment = Experiment(prelude + script, {}, cell, override, fresh)
+        return runner.observe(experiment, lambda work: None).observation
+
+    return run
 
 
 @pytest.fixture

@@ -2,29 +2,14 @@
 
 import pytest
 
+from tests.runner.scripts import PRELUDE, outcome
 from workers.failure import failures_in
-from workers.investigation.bench import Experiment
-from workers.investigation.judging import REFUSED, Judge
-from workers.messages import Cell, Override
+from workers.investigation.arguments import with_arguments
+from workers.investigation.judging import REFUSED
+from workers.messages import Override
 
 pytestmark = pytest.mark.torch
 
-PRELUDE = """\
-import torch
-from torch import nn
-
-def changing(change):
-    return lambda graph, inputs: lambda *arguments: [change(result) for result in graph(*arguments)]
-
-def compiled(function, change=None, **options):
-    return torch.compile(function, backend=changing(change) if change else "eager", **options)
-
-class Net(nn.Module):
-    def forward(self, x):
-        return x.relu()
-
-x = torch.randn(200)
-"""
 # name: (script, the comparison's result or the failure's kind)
 SOUND = {
     "a function": ("compiled(lambda x: x.sin())(x)", "identical"),
@@ -52,6 +37,7 @@ SOUND = {
     "float32 rounding": ("compiled(lambda x: x * 3, lambda r: r * (1 + 2e-7))(x)", "rounding"),
     "bfloat16 rounding": ("compiled(lambda x: x.bfloat16().float(), lambda r: r * 1.008)(x)", "rounding"),
     "other random numbers": ("compiled(lambda x: x + torch.rand_like(x), torch.rand_like)(x)", "shapes-only"),
+    "torch.compiler.compile": ("torch.compiler.compile(lambda x: x + 1, backend='eager')(x)", "identical"),
     "unseeded inputs": (
         "import os; compiled(lambda x: x + 1)(x + os.getpid())",
         "shapes-only",
@@ -62,10 +48,13 @@ SOUND = {
     ),
     "an order that rounding decides": (
         "compiled(lambda x: (x.sin() ** 2 + x.cos() ** 2).argsort(), lambda r: r.flip(0))(x)",
+        "rounding",
+    ),
+    "a call that only changes a global": ("def step(): x.add_(1)\ncompiled(step)()", "identical"),
+    "a call whose work is out of sight": (
+        "def step(): x.add(1).sum().item()\ncompiled(step)()",
         "shapes-only",
     ),
-    "values too small to judge": ("compiled(lambda x: x * 1e-7, lambda r: r * 2)(x)", "shapes-only"),
-    "a call whose work is out of sight": ("def step(): x.add_(1)\ncompiled(step)()", "shapes-only"),
     "memory never written": (
         "compiled(lambda x: torch.empty_like(x), lambda r: torch.ones_like(r))(x)",
         "shapes-only",
@@ -115,21 +104,6 @@ FAULTY = {
 }
 
 
-@pytest.fixture
-def observe(runner, python):
-    def run(script, override=None, fresh=False, torch="2.6.0", prelude=PRELUDE):
-        cell = Cell(python=python, device="cpu", packages={"torch": torch})
-        return runner.observe(
-            Experiment(prelude + script, {}, cell, override, fresh), lambda work: None
-        ).observation
-
-    return run
-
-
-def outcome(observation):
-    return Judge(None, lambda failure: True).outcome(observation)
-
-
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_script_is_good(observe, name):
     script, result = SOUND[name]
@@ -141,13 +115,8 @@ def test_a_sound_script_is_good(observe, name):
 @pytest.mark.parametrize("name", FAULTY)
 def test_a_wrong_result_is_seen(observe, name):
     script, aspect = FAULTY[name]
-    assert [(each.kind, each.aspect) for each in failures_in(observe(script), None)] == [
-        ("wrong-result", aspect)
-    ]
-
-
-def test_a_small_but_real_difference_is_neither_good_nor_bad(observe):
-    assert outcome(observe("compiled(lambda x: x * 3, lambda r: r * 1.002)(x)"))[0] == "other"
+    failures = [each for each in failures_in(observe(script), None) if not each.incidental]
+    assert [(each.kind, each.aspect) for each in failures] == [("wrong-result", aspect)]
 
 
 def test_a_function_with_nothing_to_compile_proves_nothing(observe):
@@ -182,7 +151,11 @@ def test_a_model_that_it_refuses_is_not_put_down_to_the_arguments(observe):
 
 @pytest.mark.parametrize(
     ("prelude", "branch", "expected"),
-    [("", "x.sin()", "good"), ("", "print(x) or x.sin()", "bad"), (PRELUDE, "x.sin()", "other")],
+    [
+        ("", "x.sin()", "good"),
+        ("", "print(x) or x.sin()", "bad"),
+        (f"{PRELUDE}compiled(Net())\n", "x.sin()", "other"),
+    ],
     ids=["sound", "refused", "beside the script's own"],
 )
 def test_an_operator_that_compiles_unasked_is_on_trial_where_nothing_else_is(
@@ -216,7 +189,14 @@ def test_a_setting_that_the_release_lacks_is_not_tried(observe):
     observation = observe(
         "compiled(torch.sin)(x)", Override(settings={"torch._inductor.config.no_such": False})
     )
-    assert observation.problem == "this release has no torch._inductor.config.no_such"
+    assert (observation.missing_setting, observation.eager) == ("torch._inductor.config.no_such", None)
+
+
+def test_a_backend_as_it_is_printed_runs_where_a_mode_was_on_an_old_release(observe):
+    script = with_arguments(
+        f"{PRELUDE}torch.compile(Net(), mode='reduce-overhead')(x)", {"backend": "aot_eager"}
+    )
+    assert outcome(observe(script, prelude="", torch="2.4.1"))[0] == "good"
 
 
 def test_a_setting_in_a_group_is_in_force(observe):

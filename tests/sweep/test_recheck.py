@@ -12,6 +12,7 @@ from tests.investigation.benches import SCRIPT, job, passing, releases
 from tests.sweep.releases import BUG, MARKS, Index
 from workers.investigation.investigate import investigate
 from workers.messages import Findings
+from workers.observation import Observation
 from workers.sweep.messages import Check
 from workers.sweep.night import Night
 from workers.sweep.rounds import carry_out
@@ -96,7 +97,7 @@ def test_a_pass_that_a_fresh_process_does_not_repeat_is_no_fix(repro):
     repro.index.behave = lambda each: BUG if each.fresh else passing()
     assert repro.sweep("2.6.0+") == []
     assert "fixed in" not in repro.comment
-    assert "FAIL 1 of 2" in repro.comment
+    assert "FAIL 1 of 5" in repro.comment
 
 
 def test_a_pass_that_compiled_nothing_is_no_fix(repro):
@@ -156,11 +157,17 @@ def test_a_release_that_drops_the_python_is_tried_on_another():
     }
 
 
-@pytest.mark.parametrize(("with_it", "is_withdrawn"), [("+", False), ("x", True), ("?", True), ("-", False)])
+@pytest.mark.parametrize(
+    ("with_it", "is_withdrawn"), [("+", False), ("x", True), ("?", True), ("-", False), ("dropped", True)]
+)
 def test_a_workaround_that_stops_working_is_withdrawn(with_it, is_withdrawn):
+    marks = MARKS | {
+        "dropped": Observation(problem="this release has no such setting", missing_setting="a.b")
+    }
+
     def behave(experiment):
         if experiment.override and experiment.override.arguments.get("dynamic") is False:
-            return MARKS[with_it if experiment.cell.packages["torch"] == "2.6.0" else "+"]
+            return marks[with_it if experiment.cell.packages["torch"] == "2.6.0" else "+"]
         return BUG
 
     index = Index("2.5.1x")

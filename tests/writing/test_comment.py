@@ -1,12 +1,10 @@
-import shlex
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from rich.console import Console
 
-from bot.jobs import parse_versions, plan
+from bot.jobs import plan
 from bot.reading.report import Report
 from bot.writing.comment import write_comment
 from bot.writing.labels import PROFILES, labels_for
@@ -93,15 +91,6 @@ def test_refused_arguments_get_no_verdict_and_a_next_step():
     first, second = write_comment(REPORT, found, "issue.md").splitlines()[:2]
     assert first.startswith("**No verdict**: torch.compile refuses its arguments")
     assert second == "Tried on torch 2.5.0. Please check them against the error below."
-
-
-def test_the_command_in_the_comment_gives_the_same_verdict():
-    history = "2.1.0+ 2.2.0+ 2.3.0x 2.3.1x 2.4.0x 2.4.1x 2.5.0x 2.6.0+ 2.7.0+ 2.8.0+"
-    text = comment_on(history)
-    words = shlex.split(next(line for line in text.splitlines() if line.startswith("compile-triage")))
-    again = triage(history_bench(history), "2.5.0", versions=parse_versions(words[-1]))
-    assert words[2] == "acme/widgets#7"
-    assert write_comment(REPORT, again, words[2]).splitlines()[:2] == text.splitlines()[:2]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 # The chance that a claim rests on luck. An intermittent failure gives luck many more openings in one job.
-RISK, RISK_IF_INTERMITTENT = 0.002, 0.0002
+RISK, RISK_IF_INTERMITTENT = 0.001, 0.0002
 MOST_PASSES = 100
 # Runs of the baseline before a failure is taken to be steady. Each run of a hang costs the whole time limit.
 STEADY_RUNS, STEADY_RUNS_OF_A_HANG = 8, 3

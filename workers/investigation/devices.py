@@ -1,5 +1,6 @@
 """A script for a GPU on a runner that has none. Many such bugs show on a CPU too."""
 
+import ast
 import re
 
 from repro_templates.models.live_code import LiveCode
@@ -41,8 +42,12 @@ GPU_FAILURE = re.compile(r"cuda|triton|cublas|cudnn|nccl|\bptx|\bgpu|\bhip\b", r
 
 def wants_gpu(script: str) -> bool:
     """Whether a line that can run names one. Only a run tells whether it is needed."""
-    live = {getattr(node, "lineno", None) for node in LiveCode(script).nodes}
-    return any(GPU_CODE.search(line) for number, line in enumerate(script.split("\n"), 1) if number in live)
+    reached = {node.lineno for node in LiveCode(script).nodes if isinstance(node, ast.FunctionDef)}
+    lines = script.split("\n")
+    for node in ast.walk(ast.parse(script)):
+        if isinstance(node, ast.FunctionDef) and node.lineno not in reached:
+            lines[node.lineno - 1 : node.end_lineno] = [""] * ((node.end_lineno or 0) - node.lineno + 1)
+    return bool(GPU_CODE.search("\n".join(lines)))
 
 
 def missed_a_gpu(run: Run) -> bool:

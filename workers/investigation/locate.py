@@ -92,10 +92,12 @@ def _application(cell: Cell, subsystem: str, count: int, trials: Trials) -> str 
     good, bad = 0, count
     while bad - good > 1:
         keep = (good + bad) // 2
-        outcome = settled(trials, cell, Override(subsystem=subsystem, keep=keep))
+        outcome = trials.outcome(cell, Override(subsystem=subsystem, keep=keep))
         if outcome == "other":
             return None
         good, bad = (keep, bad) if outcome == "good" else (good, keep)
+    if settled(trials, cell, Override(subsystem=subsystem, keep=good)) != "good":
+        return None
     guilty = Override(subsystem=subsystem, keep=bad)
     run = trials.observe(cell, guilty).compiled
     named = run and len(run.applications) >= bad and settled(trials, cell, guilty) == "bad"

@@ -1,0 +1,25 @@
+"""A pass clears a report only where there is no doubt about which code fails."""
+
+import pytest
+
+from bot.reading.reader import read_issue
+from bot.reading.report import Comment, Issue
+
+SCRIPT = "```python\nimport torch\n\nf = torch.compile(lambda x: x + {})\nf(torch.ones(2))\n```\n"
+SETTING = "```python\ntorch._dynamo.config.specialize_int = True\n```\n"
+
+
+@pytest.mark.parametrize(
+    ("body", "reply", "other_code"),
+    [
+        (SCRIPT.format(1), "", False),
+        (f"{SCRIPT.format(1)}\nAs a workaround:\n\n{SCRIPT.format(2)}", "", False),
+        (f"{SCRIPT.format(1)}\n{SCRIPT.format(2)}", "", True),
+        (f"{SCRIPT.format(1)}\nBut only together with\n\n{SETTING}", "", True),
+        ("It fails.", f"You could try this:\n\n{SCRIPT.format(1)}", True),
+    ],
+    ids=["one script", "and its workaround", "two variants", "a setting apart", "a reply's advice"],
+)
+def test_other_code(body, reply, other_code):
+    report = read_issue(Issue(title="torch.compile fails", body=body, comments=[Comment(body=reply)]))
+    assert (bool(report.snippet), report.other_code) == (True, other_code)

@@ -1,0 +1,183 @@
+"""Whole issues that tempt a false verdict, from their text to their comment, on real torch."""
+
+import pytest
+
+from bot.jobs import plan
+from bot.reading.reader import read_issue
+from bot.reading.report import Issue
+from bot.writing.comment import write_comment
+from workers.messages import Matrix
+
+pytestmark = pytest.mark.torch
+
+NO_GPU, GPU = (
+    "Is CUDA available: False",
+    "Is CUDA available: True\nGPU models and configuration: GPU 0: NVIDIA L4",
+)
+TAGS = """\
+import torch
+
+def tally(x, met, tags):
+    met.update(map(abs, tags))
+    return x + 1
+
+torch.compile(tally, backend="eager")(torch.ones(2), set(), [-1])
+"""
+OP = """\
+import torch
+
+@torch.library.custom_op("demo::clip", mutates_args=({declared}))
+def clip(x: torch.Tensor) -> None:
+    x.clamp_(max=0)
+
+clip.register_fake(lambda x: None)
+
+def step(x):
+    y = x + 1
+    clip(y)
+    return y * 2
+
+print(torch.compile(step, backend={backend})(torch.ones(3)))
+"""
+DROPS_THE_OP = "lambda graph, inputs: lambda x: [x * 4]"
+REFUSES = """\
+import torch
+
+def lookup(x):
+    if {condition}:
+        raise ValueError("the input is not where it must be")
+    return x + 1
+
+torch.compile(lookup, backend="eager")(torch.ones(2{device}))
+"""
+REFUSAL = "ValueError: the input is not where it must be"
+IN_A_CHILD = """\
+import multiprocessing
+import torch
+
+def work():
+    torch.compile(lambda x: print(x), backend="eager", fullgraph=True)(torch.ones(1))
+
+if __name__ == "__main__":
+    child = multiprocessing.get_context("spawn").Process(target=work)
+    child.start()
+    child.join()
+    if child.exitcode:
+        raise RuntimeError("the worker has died")
+"""
+EXPORTED = """\
+import torch
+
+class Counter(torch.nn.Module):
+    calls = 0
+    def forward(self, x):
+        Counter.calls += 1
+        return x + Counter.calls
+
+exported = torch.export.export(Counter(), (torch.ones(1),), strict=False).module()
+assert torch.allclose(exported(torch.ones(1)), exported(torch.ones(1)) + 1)
+"""
+
+
+@pytest.fixture
+def triage(runner, python):
+    def run(script, said="", machine="", torch="2.6.0", title="torch.compile misbehaves", matrix=()):
+        body = f"```python\n{script}```\n\n{said}\n\n```\nPyTorch version: {torch}\n{machine}\n```\n"
+        report = read_issue(Issue(title=title, body=body))
+        job = plan(report, Matrix(python=python, versions={"torch": [torch, *matrix]}))
+        found = runner.investigate(job, lambda progress: None)
+        return found, write_comment(report, found, "issue.md")
+
+    return run
+
+
+def test_an_op_that_hides_its_mutation_is_the_reporters(triage):
+    found, comment = triage(OP.format(declared="", backend='"aot_eager"'))
+    assert (found.status, found.layer, found.custom_op) == ("not-a-compile-bug", "user", "demo::clip")
+    assert "not defined as mutable" in comment
+
+
+def test_an_honest_op_does_not_take_the_blame(triage):
+    assert triage(OP.format(declared='"x",', backend=DROPS_THE_OP))[0].status == "reproduced"
+
+
+@pytest.mark.parametrize(
+    ("condition", "device", "machine", "status"),
+    [
+        ("x.is_cpu", ', device="cuda"', GPU, "needs-gpu"),
+        ("x.is_cpu", ', device="cuda" if torch.cuda.is_available() else "cpu"', "", "needs-gpu"),
+        ("x.is_cpu", ', device="cuda" if torch.cuda.is_available() else "cpu"', NO_GPU, "not-a-compile-bug"),
+        ("x.is_cpu", "", GPU, "not-a-compile-bug"),
+        ("not __import__('importlib.util').util.find_spec('fast_kernels')", "", NO_GPU, "inconclusive"),
+    ],
+    ids=["moved", "perhaps on a GPU", "on their CPU", "on a CPU beside a GPU", "a package that we lack"],
+)
+def test_only_an_error_that_is_none_of_our_making_is_blamed(triage, condition, device, machine, status):
+    found, comment = triage(
+        REFUSES.format(condition=condition, device=device), f"```\n{REFUSAL}\n```", machine
+    )
+    assert found.status == status
+    assert ("fails in eager" in comment) == (status == "not-a-compile-bug")
+
+
+@pytest.mark.parametrize(
+    ("script", "said"),
+    [(IN_A_CHILD, "RuntimeError: the worker has died"), (EXPORTED, "AssertionError")],
+    ids=["a spawned child", "export"],
+)
+def test_what_was_compiled_out_of_sight_is_not_blamed_on_the_reporter(triage, script, said):
+    found, comment = triage(script, f"```\n{said}\n```")
+    assert (found.status, "fails in eager" in comment) == ("inconclusive", False)
+    assert "child process, or by export" in found.reason
+
+
+def test_a_script_that_takes_a_gpu_if_there_is_one_runs_as_written_for_a_reporter_without(triage):
+    script = TAGS.replace("ones(2)", 'ones(2, device="cuda" if torch.cuda.is_available() else "cpu")')
+    found, _ = triage(script, "Run it and see.", NO_GPU, "2.5.1")
+    assert (found.status, found.moved_to_cpu, found.script) == ("reproduced", False, script)
+
+
+def test_a_failure_that_the_first_seed_misses_is_found(triage):
+    script = "import random\n" + TAGS.replace("    met.", "    if tags: met.").replace(
+        "[-1]", "[-1] * (random.random() < 0.5)"
+    )
+    found, comment = triage(script, torch="2.5.1")
+    assert (found.status, found.trials[0].outcome, found.layer) == ("reproduced", "good", "dynamo")
+    assert "It is intermittent" in comment
+
+
+def test_a_fault_of_the_wrapper_needs_no_compiled_call(triage):
+    script = "import torch\nnet = torch.compile(torch.nn.Linear(2, 2))\nnet.eval()\nprint(net.training)\n"
+    found, _ = triage(script, torch="2.4.1", title="torch.compile gives the wrong value", matrix=["2.6.0"])
+    assert (found.status, found.kind, found.fixed_in) == ("reproduced", "wrong-result", "2.6.0")
+
+
+REWORDINGS = {
+    "renamed": lambda script: script.replace("tally", "rotate_half_cuda"),
+    "commented": lambda script: script.replace(":\n", ':  # works on "cuda" in bfloat16, if is_compiling\n'),
+    "with unused code": lambda script: (
+        script
+        + "\ndef test(model, loader):\n    import vllm\n    return model.half().cuda(loader, missing)\n"
+        '\ndef main():\n    """Uses torch.compile(fullgraph=True) on "cuda"."""\n'
+        "    torch.compiler.is_compiling()\n"
+    ),
+}
+SCRIPTS = {
+    "an error": TAGS,
+    "a wrong result": (
+        "import torch\n\ndef tally(x):\n    return x * 3\n\n"
+        "torch.compile(tally, backend=lambda g, _: lambda *a: [g(*a)[0] * 1.01])(torch.rand(9))\n"
+    ),
+    "no bug": TAGS.replace("map(abs, tags)", "tags"),
+}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_rewording_a_script_changes_no_verdict(triage, name):
+    script = reworded = SCRIPTS[name]
+    for reword in REWORDINGS.values():
+        reworded = reword(reworded)
+    verdicts = [triage(each, torch="2.5.1")[0] for each in (script, reworded)]
+    first, second = ((v.status, v.kind, v.layer, v.changes, len(v.workarounds)) for v in verdicts)
+    assert first == second
+    assert first[0] == ("not-reproduced" if name == "no bug" else "reproduced")
