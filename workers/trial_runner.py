@@ -82,7 +82,9 @@ class TrialRunner:
         hashes = {"PYTHONHASHSEED": str(experiment.seed if is_fresh(experiment.seed) else 0)}
         contents = replace(contents, variables={**contents.variables, **hashes, **experiment.variables})
         contents = gpu.added_to(contents) if gpu else contents
-        request = self._request(experiment, share_imports=warmth in ("imported", "compiled"))
+        request = self._request(
+            experiment, share_imports=environment.has_torch and not SETS_VARIABLES.search(experiment.script)
+        )
         try:
             self._watch(0)
             forked = None
@@ -123,6 +125,7 @@ class TrialRunner:
             "seed": experiment.seed,
             "side_effects": experiment.side_effects,
             "share_imports": share_imports,
+            "cuda": experiment.cell.device == "cuda",
             "models": experiment.models,
         }
         override = (experiment.override or Override()).model_dump(exclude={"edit"})

@@ -32,6 +32,7 @@ class Request:
     side_effects: bool = True  # whether to compare more than the values: aliasing, state, prints
     operators_on_trial: bool = False  # whether torch.cond and its like count as compiled calls
     share_imports: bool = False  # whether the runs may all fork from one import of torch
+    cuda: bool = False
     models: str | None = None  # the kind of stand-in for hub models
     arguments: Json = field(default_factory=dict)  # forced on every torch.compile
     settings: Json = field(default_factory=dict)

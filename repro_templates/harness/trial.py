@@ -20,7 +20,7 @@ from repro_templates.harness.recording import load_calls
 from repro_templates.harness.request import LIMITS_IN_A_TRIAL, TEXT_LENGTH, Json, Request
 from repro_templates.harness.script import Mode, ScriptRun
 from repro_templates.harness.unrecorded import MARKER
-from repro_templates.harness.warming import import_torch
+from repro_templates.harness.warming import import_torch, try_cuda_in_a_fork
 
 NO_MORE_PROCESSES = re.compile(r"Resource temporarily unavailable|can't start new thread")
 WITH_EAGERS_RANDOM_NUMBERS = {"eager", "aot_eager"}
@@ -59,7 +59,9 @@ class _Trial:
         Path(request.script).parent.mkdir()
         Path(request.script).write_text(request.source, encoding="utf-8")
         copy_seed()
-        if request.share_imports:
+        if request.share_imports and (
+            not request.cuda or self._fork("cuda", try_cuda_in_a_fork).get("works")
+        ):
             import_torch()
         if request.settings or request.subsystem:
             missing = self._fork("override", lambda: {"name": what_is_missing(request)}).get("name")

@@ -1,7 +1,10 @@
 """The slow start that all trials have in common."""
 
+from __future__ import annotations
+
 import gc
 import importlib
+import os
 import sys
 import threading
 
@@ -17,6 +20,19 @@ def import_torch() -> None:
     importlib.import_module("torch._dynamo")
     gc.freeze()
     gc.enable()
+
+
+def try_cuda_in_a_fork() -> dict[str, bool]:
+    """A fork can't follow CUDA's start, which importing Dynamo brings about in some builds."""
+    import_torch()
+    pid = os.fork()
+    if pid == 0:
+        try:
+            sys.modules["torch"].empty(1, device="cuda")
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return {"works": os.waitpid(pid, 0)[1] == 0}
 
 
 def compile_once(backend: str) -> None:
