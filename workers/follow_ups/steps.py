@@ -37,7 +37,7 @@ def hindrance(findings: Findings) -> str | None:
     """Why this verdict can have no follow-up at all."""
     if findings.status != "reproduced":
         return "the issue's own script has not shown the failure"
-    return "repeats of a trial disagreed, so no single one is evidence" if findings.failure_rate else None
+    return "the failure is intermittent, so no single trial is evidence" if findings.failure_rate else None
 
 
 def could_find_something(step: Step, findings: Findings) -> bool:
