@@ -11,8 +11,10 @@ from typing import Any, Callable, Iterator
 from repro_templates.harness.errors import HARNESS
 
 MOST_SAMPLES = 8
-# Any other failure is of the check itself, or of an op that has no fake kernel and needs none.
-BROKEN = re.compile(r"is not defined (as mutable|to alias)|alias.* unexpectedly|When comparing the output")
+# Any other failure is of the check itself, such as on a dtype that it can't compare.
+BROKEN = re.compile(
+    r"is not defined (as mutable|to alias)|alias.* unexpectedly|When comparing the output|no fake impl"
+)
 
 
 def watch_definitions(library: Any, script: str, defined: set[str]) -> None:

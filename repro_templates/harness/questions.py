@@ -12,10 +12,11 @@ from typing import Any
 from repro_templates.harness.request import COUNT_OF_GRAPHS
 
 NOTE = "__note_question__"
+MEMORY = [f"{peak}memory_{what}" for peak in ("", "max_") for what in ("allocated", "reserved", "summary")]
 SUBJECTS = {
     "compiling": {"is_compiling", "is_dynamo_compiling"},
     "gpu": {"is_available", "device_count", "current_accelerator"},
-    "counters": {"counters", "metrics", "compile_times", "profiler"},
+    "counters": {"counters", "metrics", "compile_times", "profiler", *MEMORY},
 }
 
 

@@ -41,11 +41,11 @@ print(torch.compile(ramp)())
 ROUNDS = """\
 import torch
 
-def spread(x):
-    return (x.exp() / x.exp().sum()).var()
+def wave(steps):
+    return (steps.bfloat16() * 0.7).sin()
 
-x = torch.randn(4096)
-assert torch.equal(torch.compile(spread)(x), spread(x))
+steps = torch.arange(500, 1000)
+assert torch.equal(torch.compile(wave)(steps), wave(steps))
 """
 COIN = """\
 import os

@@ -100,7 +100,7 @@ def test_8_only_the_one_package_differs_between_cells():
 def test_9_a_workaround_rests_on_a_good_trial():
     found = replay("helper")
     assert [each.title for each in found.workarounds] == ["keep `remember` out of the graph"]
-    assert [trial.override.uncompiled for trial in found.trials if trial.outcome == "good"] == ["remember"]
+    assert {trial.override.uncompiled for trial in found.trials if trial.outcome == "good"} == {"remember"}
 
 
 def test_10_a_moved_script_is_the_baseline_and_says_so():

@@ -80,3 +80,13 @@ def test_what_only_a_gpu_shows_gets_untested_advice_and_no_version():
 
 def test_a_name_from_a_later_release_is_passed_over():
     assert answer(known="not-written-yet").status == "needs-repro"
+
+
+def test_the_issues_own_script_keeps_the_cause_that_its_traceback_shows():
+    script = f"{SCRIPT}def blend(a, how=torch.add):\n    return how(a, a)\n\nblend(1)\n"
+    shortened = THE_FAILURE.model_copy(update={"traceback": "..."})
+    found = answer(
+        lambda each: failing(shortened) if "how=torch." in each.script else passing(), script=script
+    )
+    assert (found.status, found.known.name) == ("reproduced", BUILTIN)
+    assert "how=lambda *args: torch.add(*args)" in found.workarounds[0].code

@@ -97,6 +97,16 @@ def test_an_op_that_hides_its_mutation_is_the_reporters(triage):
     assert "not defined as mutable" in comment
 
 
+@pytest.mark.parametrize("fake", ["pad.register_fake(lambda x: x.clone())", ""], ids=["wrong", "missing"])
+def test_an_op_with_a_faulty_fake_kernel_is_the_reporters(triage, fake):
+    found, _ = triage(
+        'import torch\n\n@torch.library.custom_op("demo::pad", mutates_args=())\n'
+        "def pad(x: torch.Tensor) -> torch.Tensor:\n    return torch.cat([x, x])\n\n"
+        f'{fake}\ntorch.compile(lambda x: pad(x) + torch.ones(6), backend="eager")(torch.ones(3))\n'
+    )
+    assert (found.status, found.custom_op) == ("not-a-compile-bug", "demo::pad")
+
+
 def test_an_honest_op_does_not_take_the_blame(triage):
     assert triage(OP.format(declared='"x",', backend=DROPS_THE_OP))[0].status == "reproduced"
 

@@ -145,7 +145,10 @@ def _may_be_blamed(cell: Cell, job: Job, trials: Trials) -> bool:
 def _may_follow_from(operator: str, failure: Failure) -> bool:
     """Dynamo only calls an op's fake kernel. The later layers rely on all that the op declares."""
     if failure.kind == "error" and failure.error and failure.error.stage == "dynamo":
-        return operator.replace("::", ".") in failure.error.message.replace("::", ".")
+        is_named = operator.replace("::", ".") in failure.error.message.replace("::", ".")
+        return (
+            is_named or "TorchRuntimeError" in failure.error.chain
+        )  # a later op is upset by its fake result
     return failure.kind in ("error", "wrong-result", "crash")
 
 
