@@ -78,9 +78,10 @@ def test_only_real_weights_on_the_scripts_own_device_clear_a_report(script, weig
     assert triage(bench(lambda each: passing(), weights), "2.6.0", script, REPORTED).status == status
 
 
-def test_what_float16_hides_on_a_cpu_is_tried_in_bfloat16():
+@pytest.mark.parametrize("script", [ON_A_GPU, LOADS])
+def test_what_float16_hides_on_a_cpu_is_tried_in_bfloat16(script):
     found = triage(
-        bench(lambda e: failing() if "bfloat16" in e.script else passing()), "2.6.0", ON_A_GPU, REPORTED
+        bench(lambda e: failing() if "bfloat16" in e.script else passing()), "2.6.0", script, REPORTED
     )
     assert (found.status, found.last_good) == ("reproduced", None)
     assert "changed float16 to bfloat16" in found.changes

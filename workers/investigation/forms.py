@@ -44,7 +44,7 @@ def forms_of(
     lacks_gpu = (fails_on_a_gpu or wants_gpu(script)) and job.matrix.device == "cpu"
     moved, moves = move_to_cpu(script) if lacks_gpu else (script, [])
     dropped = [f"left out the import of {package}, which it doesn't use" for package in left_out]
-    widened, more = to_bfloat16(moved) if lacks_gpu else (moved, [])
+    widened, more = to_bfloat16(moved)
     for models, backend in _models_and_backends(script, job, bench):
         names = [name for name in (template.name if template else None, models, backend) if name]
         names += [f"without {package}" for package in left_out]
@@ -62,8 +62,9 @@ def forms_of(
             yield replace(form, name=" ".join([*names, "as written"]), names_a_gpu=True)
         form = replace(form, script=moved, changes=moves + changes, lacks_gpu=lacks_gpu)
         yield form
-        # The meta device has every kernel.
-        if more and models != "meta":
+        # A hub's model in float16 was meant for a GPU too. The meta device has every kernel.
+        is_on_the_cpu = lacks_gpu or (models == "tiny" and job.matrix.device == "cpu")
+        if more and is_on_the_cpu and models != "meta":
             yield replace(
                 form, script=widened, name=" ".join([*names, "bfloat16"]), changes=form.changes + more
             )
