@@ -1,6 +1,7 @@
 """Seeded deliveries and faults against real processes: python -m benchmarks.soak [--postgresql] [--seed N]
 
-The seed fixes the deeds and the faults, but not how the processes interleave. Exit status 1 if any is lost.
+The seed fixes the deeds and the faults, but not how the processes interleave. Exit status 1 if any is lost,
+or if a private or removed text is found.
 """
 
 import argparse
@@ -12,12 +13,18 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import redis
+from sqlalchemy import select, update
+
 from benchmarks.soak_deeds import People, Story
 from benchmarks.soak_faults import CONTROLS, Faults
+from benchmarks.soak_leaks import leaks
 from bot.store.deliveries import stored_guids
 from bot.store.overview import failures
+from bot.store.tables import IssueRow, RepositoryRow
 from tests.server.deployment import Deployment
 from tests.server.postgres import Postgres
+from workers.broker import CONTROL_QUEUE
 
 # Waits are cut short, and the quotas and the pace lifted, so that it takes minutes and not days.
 SETTINGS = {
@@ -42,6 +49,7 @@ def drive(faults: Faults, deliveries: int, fault_count: int) -> Counter[str]:
         if plan.get(moment + 1) != "deliveries out of order":
             deployment.deliver()
         deployment.revive()
+        deployment.github.exchanges.clear()
         time.sleep(DEED_SECONDS)
     return Counter(plan.values())
 
@@ -52,14 +60,29 @@ def unstored(deployment: Deployment) -> int:
         return len(guids) - len(stored_guids(session, guids))
 
 
-def ending_of(story: Story, recorded: list[str]) -> str:
+def reread_all(deployment: Deployment) -> None:
+    """Brings on each issue's turn to be read again, which would take a quarter of an hour to come round."""
+    with deployment.database.begin() as session:
+        session.execute(update(IssueRow).where(IssueRow.taken_up_at.is_not(None)).values(reread_at=None))
+
+    def have_turns_come() -> bool:
+        waiting = select(IssueRow.id).join(RepositoryRow).where(IssueRow.reread_at.is_(None))
+        waiting = waiting.where(RepositoryRow.missing_since.is_(None), IssueRow.state != "gone")
+        with deployment.database() as session:
+            return not session.scalar(waiting.limit(1)) and not broker.llen(CONTROL_QUEUE)
+
+    with redis.Redis.from_url(deployment.broker_url) as broker:
+        deployment.settle(have_turns_come, PATIENCE_SECONDS)
+
+
+def ending_of(story: Story, people: People, recorded: list[str]) -> str:
     issue = story.issue
     if len(issue.verdicts) > 1 or len(issue.replies) > story.slips:
         return "DOUBLED"
     if not story.is_ours:
         return "WRONGLY ANSWERED" if issue.comments else "not ours, and left alone"
-    if issue.deleted or issue.moved_to:
-        return "deleted or transferred"
+    if issue.deleted or issue.moved_to or not people.can_reach(issue):
+        return "deleted, transferred or out of the App's reach"
     if issue.locked and f"{issue.source}, locked" in recorded:
         return "locked, and recorded"
     if not issue.verdicts:
@@ -73,6 +96,8 @@ def ending_of(story: Story, recorded: list[str]) -> str:
     is_current = (
         all(word in issue.verdict for word in story.expected_words()) and "under way" not in issue.verdict
     )
+    if story.removed:
+        return "one comment, after a removal" if is_current else "STALE"
     has_labels = not issue.labels if story.retracted else ("regression" in issue.labels) == bool(story.script)
     return "one up-to-date comment" if is_current and has_labels else "STALE"
 
@@ -84,9 +109,14 @@ def soak(arguments: argparse.Namespace, postgres: Postgres | None, folder: Path)
         people = People(github, random.Random(arguments.seed))
         struck = drive(Faults(deployment, people, postgres), arguments.deliveries, arguments.faults)
         deployment.settle(lambda: not unstored(deployment), PATIENCE_SECONDS)
+        reread_all(deployment)
+        deployment.settle(lambda: not unstored(deployment), PATIENCE_SECONDS)
         with deployment.database() as session:
             recorded = [what for what, _ in failures(session)]
-        endings = {story.issue.source: ending_of(story, recorded) for story in people.stories}
+        endings = {
+            f"{story.issue.source} ({story.issue.id})": ending_of(story, people, recorded)
+            for story in people.stories
+        }
         for issue in people.transferred:
             endings[issue.source] = ["LOST", "one comment after a transfer", "DOUBLED"][
                 min(len(issue.verdicts), 2)
@@ -99,6 +129,7 @@ def soak(arguments: argparse.Namespace, postgres: Postgres | None, folder: Path)
             "deliveries with the faults' and the echoes of our writes": len(github.log),
             "of those, fetched from GitHub's log": deployment.processes.log().count("it was missed"),
             "faults": dict(struck.most_common()),
+            "hidden and removed": dict(people.deeds.most_common()),
             "GitHub's faults that no request met": sum(
                 map(len, [*github.faults_before.values(), *github.faults_after.values(), github.hooks])
             ),
@@ -106,9 +137,10 @@ def soak(arguments: argparse.Namespace, postgres: Postgres | None, folder: Path)
             "failed deliveries": sum(what.startswith("delivery") for what in recorded),
             "comments doubled for a while": github.requests.count("delete_comment"),
             "wrong": wrong,
+            "leaks": leaks(deployment, people),
         }
     print(json.dumps(summary, indent=2))
-    return not (wrong or summary["comments doubled for a while"])
+    return not (wrong or summary["leaks"] or summary["comments doubled for a while"])
 
 
 def main() -> None:

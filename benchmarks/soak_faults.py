@@ -15,7 +15,7 @@ from tests.server.postgres import Postgres
 
 CONTROLS = ("control-1", "control-2")
 WRITES = ["create_comment", "edit_comment", "add_labels", "react"]
-READS = ["get_file", "get_issue", "list_comments", "get_permission"]
+READS = ["get_file", "get_issue", "list_comments", "get_permission", "get_repository"]
 
 
 @dataclass
@@ -67,7 +67,11 @@ class Faults:
     def _delete_comment(self) -> None:
         github = self.deployment.github
         # A retracted comment that is deleted stays so. Older stories get no more commands.
-        answered = [each for each in self.people.stories[:-12] if each.goes_on and not each.retracted]
+        answered = [
+            each
+            for each in self.people.stories[:-12]
+            if each.goes_on and not each.retracted and self.people.can_reach(each.issue)
+        ]
         with github.lock:
             if issue := next((each.issue for each in reversed(answered) if each.issue.verdicts), None):
                 github.unsay(issue, issue.verdicts[0])
@@ -79,7 +83,8 @@ class Faults:
 
     def _transfer(self) -> None:
         # Commands don't follow an issue to another repository, so only its one comment is expected there.
-        if story := self.people.recent_story():
+        story = self.people.recent_story()
+        if story and story.issue.repository not in self.deployment.github.private:  # which GitHub refuses
             with self.deployment.github.lock:
                 moved = self.deployment.github.transfer(story.issue, "Acme/archive")
             self.people.transferred.append(moved)

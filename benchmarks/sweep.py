@@ -20,6 +20,7 @@ from bot.reading.report import Report
 from bot.store.database import connect
 from bot.store.issues import note_issue
 from bot.store.jobs import add_job
+from bot.store.repositories import add_repository
 from bot.store.tables import ChangeRow, IssueRow, JobRow, SweepRow
 from tests.server import samples
 from tests.server.deployment import environment, least_settings
@@ -83,7 +84,8 @@ def store(database, github: GitHub, findings: Findings) -> None:
     github.open_issue(samples.fenced(findings.script))
     job = Job(snippet=findings.script, environment=ReportedEnvironment(torch=OLD.packages["torch"]))
     with database.begin() as session:
-        issue = note_issue(session, IssueEvent.model_validate(github.log[-1].payload))
+        event = IssueEvent.model_validate(github.log[-1].payload)
+        issue = note_issue(session, add_repository(session, event.repository, event.installation.id), event)
         report = Report(is_compile=True, snippet=job.snippet).model_dump(mode="json")
         row = JobRow(
             issue_id=issue.id, requester="", priority=1, report=report, job=job.model_dump(mode="json")

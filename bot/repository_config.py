@@ -73,6 +73,11 @@ class RepositoryConfig(BaseModel):
     shadow: bool = False
     follow_ups: Annotated[list[FollowUpStep], BeforeValidator(_listed)] = ["duplicates", "suspects", "commit"]
 
+    @property
+    def holds_back(self) -> bool:
+        """Whether the bot would say more without the file."""
+        return self.shadow or self.unasked != "everyone"
+
     def matrix(self, base: Matrix) -> Matrix:
         return Matrix(
             device=self.device or base.device,

@@ -12,6 +12,7 @@ from workers.messages import Attempt, Device, Message
 class Run(Message):
     verb: Literal["run"] = "run"
     own: Report | None = None  # what was read from the comment, if it holds a script
+    script_removed: bool = False  # from the comment since, and so from here
 
 
 class Versions(Message):
@@ -32,6 +33,7 @@ class UseDevice(Message):
 class Try(Message):
     verb: Literal["try"] = "try"
     attempt: Attempt
+    script_removed: bool = False
 
 
 class Wish(Message):
@@ -96,3 +98,17 @@ def starts_job(command: Command) -> bool:
 
 def is_follow_up(command: Command) -> bool:
     return isinstance(command, Wish | TryPullRequest)
+
+
+def script_of(command: Command) -> str | None:
+    """The one that came with it in its comment."""
+    if isinstance(command, Run):
+        return command.own.snippet if command.own else None
+    return command.attempt.script if isinstance(command, Try) else None
+
+
+def without_script(command: Command) -> Command:
+    """It still counts as given, and so still lifts a mute."""
+    if isinstance(command, Try):
+        return Try(attempt=Attempt(), script_removed=True)
+    return Run(script_removed=True) if isinstance(command, Run) else command

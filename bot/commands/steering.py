@@ -92,7 +92,7 @@ def _handle(steering: Steering, command: Command) -> Steering:
             return replace(steering, vary=command.package)
         case UseDevice():
             return replace(steering, device=command.device)
-        case Try():
+        case Try(script_removed=False):
             earlier = [attempt for attempt in steering.attempts if attempt != command.attempt]
             return replace(steering, attempts=(*earlier, command.attempt)[-MOST_ATTEMPTS:])
         case Bare(verb="cancel"):

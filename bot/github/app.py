@@ -9,6 +9,8 @@ from github import Auth, Github, GithubIntegration
 
 from bot.github.deliveries import DeliveryLog
 from bot.github.errors import GitHubError, as_github_error
+from bot.github.events import Repository
+from bot.github.paging import pages
 from bot.github.repository import RemoteRepository
 from bot.settings import ServerSettings
 
@@ -34,12 +36,26 @@ class GitHubApp:
 
     @contextmanager
     def repository(self, installation_id: int, name: str) -> Iterator[RemoteRepository]:
-        if installation_id not in self._installations:
+        with self._client(installation_id) as client:
+            yield RemoteRepository(client, name, lambda: self._login)
+
+    def repository_by_id(self, installation_id: int, github_id: int) -> Repository | None:
+        """GitHub documents no address by id, so this goes through all that the installation has."""
+        with self._client(installation_id) as client:
+            listed = pages(client.requester, "/installation/repositories", within="repositories")
+            return next(
+                (each for each in map(Repository.model_validate, listed) if each.id == github_id), None
+            )
+
+    @contextmanager
+    def _client(self, installation_id: int) -> Iterator[Github]:
+        client = self._installations.get(installation_id)
+        if client is None:
             client = self._integration.get_github_for_installation(installation_id, TOKEN_PERMISSIONS)
             self._installations[installation_id] = client
         try:
             with as_github_error():
-                yield RemoteRepository(self._installations[installation_id], name, lambda: self._login)
+                yield client
         except GitHubError as error:
             if error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
                 self._installations.pop(installation_id, None)  # its token may be what was refused

@@ -1,8 +1,8 @@
 """GitHub's own log of the webhooks that it sent in the last three days. PyGithub doesn't wrap it."""
 
-import json
 from datetime import datetime
 from itertools import takewhile
+from typing import Any
 
 from github.Requester import Requester
 from pydantic import AliasPath, AwareDatetime, BaseModel, Field
@@ -22,7 +22,7 @@ class Sent(BaseModel):
 
 
 class Details(BaseModel):
-    payload: object = Field(validation_alias=AliasPath("request", "payload"))
+    payload: dict[str, Any] | None = Field(validation_alias=AliasPath("request", "payload"))
 
 
 class DeliveryLog:
@@ -35,9 +35,9 @@ class DeliveryLog:
             newest_first = map(Sent.model_validate, pages(self._requester, PATH))
             return list(takewhile(lambda sent: sent.delivered_at >= moment, newest_first))[::-1]
 
-    def payload(self, sent: Sent) -> bytes:
+    def payload(self, sent: Sent) -> dict[str, Any]:
         with as_github_error():
             details = Details.model_validate(
                 self._requester.requestJsonAndCheck("GET", f"{PATH}/{sent.id}")[1]
             )
-        return json.dumps(details.payload).encode()
+        return details.payload or {}

@@ -1,16 +1,28 @@
 """GitHub's webhook: its signature, and the parts of its payloads and replies that we use."""
 
 import hmac
-from typing import Annotated
+import json
+from dataclasses import dataclass, field
+from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, AliasPath, AwareDatetime, BaseModel, Field
+from pydantic import AliasPath, AwareDatetime, BaseModel, BeforeValidator, Field, ValidationError
 
-EVENTS = ("issues", "issue_comment", "repository")
+from bot.masking import storable
+
+E = TypeVar("E", bound=BaseModel)
+
+INSTALLATION_EVENTS = ("installation", "installation_repositories")  # every App gets these
+EVENTS = ("issues", "issue_comment", "repository", *INSTALLATION_EVENTS)
 REPOSITORY_NAME = r"[A-Za-z0-9_-]+/\.*[A-Za-z0-9_-][A-Za-z0-9._-]*"  # it becomes part of a URL
 
 Id = Annotated[int, Field(gt=0, lt=2**63)]
-Words = Annotated[str, AfterValidator(lambda text: text.replace("\0", "\ufffd"))]  # PostgreSQL refuses NUL
+Words = Annotated[str, BeforeValidator(lambda text: storable(text) if isinstance(text, str) else text)]
 Name = Annotated[Words, Field(max_length=100)]
+
+
+def parse_event(model: type[E], payload: bytes) -> E:
+    """Raises ValueError. Pydantic's own parser refuses a lone surrogate, which GitHub may send."""
+    return model.model_validate(json.loads(payload))
 
 
 def is_signed(secret: str, body: bytes, signature: str) -> bool:
@@ -42,6 +54,10 @@ class Post(BaseModel):
     def author(self) -> str | None:
         return self.user.login if self.user else None
 
+    @property
+    def is_by_bot(self) -> bool:
+        return self.user is not None and self.user.is_bot
+
 
 class EventComment(Post):
     id: Id
@@ -58,8 +74,13 @@ class EventIssue(Post):
     repository_url: str | None = None
     pull_request: object = None
 
+    @property
+    def repository_name(self) -> str | None:
+        return self.repository_url and "/".join(self.repository_url.split("/")[-2:])
+
 
 class Repository(BaseModel):
+    id: Id | None = None
     full_name: str = Field(pattern=f"^{REPOSITORY_NAME}$", max_length=200)
     private: bool = True  # what isn't known to be public is not shown
 
@@ -73,13 +94,16 @@ class RepositoryEvent(BaseModel):
     repository: Repository
     installation: Installation
     sender: Account | None = None
-    former_name: Name | None = Field(
-        None, validation_alias=AliasPath("changes", "repository", "name", "from")
-    )
+
+
+class InstallationEvent(BaseModel):
+    action: str
+    installation: Installation
+    repositories_removed: list[Repository] = []
 
     @property
-    def is_repositorys_end(self) -> bool:
-        return self.action == "deleted" and not isinstance(self, IssueEvent)
+    def ends_access(self) -> bool:
+        return self.action in ("deleted", "suspend")
 
 
 class IssueEvent(RepositoryEvent):
@@ -89,13 +113,54 @@ class IssueEvent(RepositoryEvent):
     comment: EventComment | None = None
     label: Label | None = None
     former_body: str | None = Field(None, validation_alias=AliasPath("changes", "body", "from"))
+    new_issue: EventIssue | None = Field(None, validation_alias=AliasPath("changes", "new_issue"))
+
+    @property
+    def ends_issue(self) -> bool:
+        return self.action in ("deleted", "transferred") and not self.comment
+
+    @property
+    def is_from_bot(self) -> bool:
+        return self.sender is not None and self.sender.is_bot
 
     @property
     def is_bots_talk(self) -> bool:
-        """Above all, the echo of our own writes."""
-        talk = ("created", "edited") if self.comment else ("labeled", "unlabeled")
-        return self.sender is not None and self.sender.is_bot and self.action in talk
+        """Above all, the echo of our own writes. A bot may also edit a password out of someone's comment."""
+        if self.comment:
+            return self.is_from_bot and (
+                self.action == "created" or (self.action == "edited" and self.comment.is_by_bot)
+            )
+        return self.is_from_bot and self.action in ("labeled", "unlabeled")
 
     @property
     def source(self) -> str:
         return f"{self.repository.full_name}#{self.issue.number}"
+
+
+@dataclass(frozen=True)
+class Withdrawal:
+    """What an event says may be public no longer."""
+
+    repositories: list[Repository] = field(default_factory=list)
+    installation_id: int | None = None
+    issue_id: int | None = None
+
+
+def withdrawal_in(name: str, payload: dict[str, Any]) -> Withdrawal | None:
+    try:
+        if name in INSTALLATION_EVENTS:
+            change = InstallationEvent.model_validate(payload)
+            return Withdrawal(
+                change.repositories_removed, change.installation.id if change.ends_access else None
+            )
+        repository = Repository.model_validate(payload.get("repository"))
+        action = payload.get("action")
+        if repository.private or (
+            name == "repository" and action in ("privatized", "deleted", "transferred")
+        ):
+            return Withdrawal([repository])
+        if name == "issues" and action in ("deleted", "transferred"):
+            return Withdrawal(issue_id=EventIssue.model_validate(payload.get("issue")).id)
+    except ValidationError:  # `ingest` records what is wrong with it
+        return None
+    return None

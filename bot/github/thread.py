@@ -1,7 +1,7 @@
 """Reading and writing one issue."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from urllib.parse import quote
 
 from github.Issue import Issue
@@ -44,10 +44,17 @@ class IssueThread:
     def comments(self) -> Iterator[EventComment]:
         return map(EventComment.model_validate, pages(self._issue.requester, f"{self._issue.url}/comments"))
 
-    def our_comments(self) -> dict[str, list[EventComment]]:
+    def comment(self, comment_id: int) -> EventComment | None:
+        """None if it has been deleted. The list may lag, so being left out of that proves nothing."""
+        with unless_missing():
+            url = self._issue.get_comment(comment_id).url
+            return EventComment.model_validate(self._issue.requester.requestJsonAndCheck("GET", url)[1])
+        return None
+
+    def ours_among(self, comments: Iterable[EventComment]) -> dict[str, list[EventComment]]:
         """By their markers' keys. Anyone can copy a marker, but nobody else can have the App's login."""
         ours: dict[str, list[EventComment]] = {}
-        for comment in self.comments():
+        for comment in comments:
             if (key := key_of(comment)) and comment.author == self._our_login():
                 ours.setdefault(key, []).append(comment)
         return ours

@@ -12,10 +12,11 @@ from bot.commands.command import (
     Versions,
     Wish,
 )
-from bot.posting.standing import Standing
-from bot.repository_config import PATH
+from bot.posting.standing import Standing, Verdict
 from bot.writing.comment import write_comment
 from bot.writing.markdown import folded, span, table
+from bot.writing.tables import release_tables
+from bot.writing.verdict import verdict as verdict_lines
 from workers.follow_ups.messages import Wishes
 
 MOST_ANSWERS = 5
@@ -23,6 +24,14 @@ WHO_MAY = (
     "Begin a line of a comment with one of these. They need the triage role or higher, "
     "but the issue's author may use `/triage run`."
 )
+OLDER_TEXT = {
+    "changed": "**On an older text**: the issue has been edited since this run. "
+    "`/triage run` triages it as it is.",
+    "removed": "**On an older text**: some of it has since been removed, and with it the bot's copy of the "
+    "script, the logs and the workarounds. `/triage run` triages the issue as it is.",
+}
+# For a comment that must lose what it quotes, where the bot is otherwise to keep quiet.
+WITHDRAWN = "**Withdrawn**: this comment quoted an older text, of which some has been removed."
 BARE_ANSWERS = {
     "cancel": "nothing waits or runs any more",
     "retract": "the verdict and the bot's labels are withdrawn",
@@ -33,7 +42,10 @@ BARE_ANSWERS = {
 
 def compose_comment(standing: Standing, page: str | None = None) -> str:
     news, following = _news(standing), standing.following
-    if verdict := standing.shown_verdict:
+    verdict = standing.shown_verdict
+    if verdict and verdict.text_state == "removed":
+        opening, rest = verdict_lines(verdict.report, verdict.findings)[0], _releases(verdict)
+    elif verdict:
         comment = write_comment(
             verdict.report, verdict.findings, standing.source, following.sequel, standing.public_name
         )
@@ -45,10 +57,20 @@ def compose_comment(standing: Standing, page: str | None = None) -> str:
     return "\n\n".join(part.strip("\n") for part in parts if part)
 
 
+def _releases(verdict: Verdict) -> str:
+    baseline = verdict.findings.baseline
+    return (
+        "\n\n".join(filter(None, release_tables(verdict.report, verdict.findings, baseline)))
+        if baseline
+        else ""
+    )
+
+
 def _news(standing: Standing) -> list[str]:
     steering, verdict, following = standing.steering, standing.shown_verdict, standing.following
     told = {
         "**Retracted**: a maintainer has withdrawn the bot's verdict and labels.": steering.retracted,
+        OLDER_TEXT.get(verdict.text_state, "") if verdict else "": True,
         _job_news(standing): not steering.retracted,
         "**Muted**: the bot does nothing here until a maintainer writes `/triage run`.": steering.muted,
         f"**Still to come**: {_commands(following.awaited)}.": following.awaited
@@ -62,8 +84,6 @@ def _news(standing: Standing) -> list[str]:
         "`/triage try` had nothing to change, as there is no script that runs.": (
             verdict and steering.attempts and not standing.is_running and not verdict.ran_a_script
         ),
-        f"`{PATH}` has a mistake, {span(standing.config_mistake or '', 400)}. "
-        "The settings from before it stay in force.": standing.config_mistake,
     }
     return [text for text, holds in told.items() if text and holds]
 
@@ -107,6 +127,8 @@ def _verb(command: Command) -> str:
 
 def _answer(command: Command) -> str:
     match command:
+        case Run(script_removed=True) | Try(script_removed=True):
+            return "with a script that has since been removed"
         case Run():
             return "with the comment's own script" if command.own else "with the issue's script"
         case Versions():

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from bot.commands.command import Slip
+from bot.repository_config import PATH
 from bot.writing.markdown import span
 
 REFUSALS = {
@@ -20,3 +21,10 @@ def slip_reply(author: str, slips: Sequence[Slip]) -> str:
 
 def refusal_reply(author: str, reason: str) -> str:
     return f"{span(author)}: {REFUSALS[reason]}"
+
+
+def config_reply(author: str, mistake: str) -> str:
+    return (
+        f"{span(author)}: `{PATH}` has a mistake, {span(mistake, 400)}. "
+        "The bot posts nothing else in this repository until that is mended."
+    )

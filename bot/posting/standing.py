@@ -2,12 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from bot.commands.steering import Order, Steering
 from bot.reading.report import Report
 from bot.writing.labels import labels_for
 from workers.follow_ups.messages import Sequel, Wishes
 from workers.messages import Findings
+
+# What has become of the text that a job was read from. `removed`: the job quoted something that is gone.
+TextState = Literal["current", "changed", "removed"]
 
 ASKING_FACTS = ("needs-repro", "needs-versions")
 # Their comments ask for nothing, but the answer would be a better one with more from the author.
@@ -19,6 +23,7 @@ class Verdict:
     report: Report
     findings: Findings
     moved_to_cpu: bool = False  # for want of a CUDA runner
+    text_state: TextState = "current"
 
     @property
     def awaits_author(self) -> bool:
@@ -69,7 +74,6 @@ class Standing:
     orders: Sequence[Order]
     steering: Steering
     has_commented: bool
-    config_mistake: str | None
     following: Following
     public_name: str | None  # the source again, unless the repository is private
 
@@ -99,7 +103,8 @@ class Standing:
             return True
         if self.steering.muted or (self.steering.retracted and self.has_commented):
             return False
-        return self.verdict is not None or not self.is_running
+        is_current = self.verdict is not None and self.verdict.text_state == "current"
+        return is_current or not self.is_running
 
     def labels(self, names: Mapping[str, str]) -> list[str]:
         if self.verdict is None:

@@ -1,9 +1,12 @@
 """Column types that behave alike on SQLite and PostgreSQL, and the clock that fills them."""
 
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
-from sqlalchemy import Dialect, Text
+from sqlalchemy import JSON, Dialect, Text
 from sqlalchemy.types import DateTime, TypeDecorator
+
+from bot.masking import storable, storable_json
 
 NOTE_CHARACTERS = 2000
 DAY_SECONDS = 86_400
@@ -30,11 +33,31 @@ class Moment(TypeDecorator[datetime]):
         return value and value.replace(tzinfo=value.tzinfo or UTC).astimezone(UTC)
 
 
-class Note(TypeDecorator[str]):
-    """Words for the operator, which may quote anyone. PostgreSQL refuses NUL; both refuse surrogates."""
+class StorableText(TypeDecorator[str]):
+    """Text that may quote anyone."""
 
     impl = Text
     cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
-        return value and value[:NOTE_CHARACTERS].replace("\0", "?").encode(errors="replace").decode()
+        return value and storable(value)
+
+
+class Note(TypeDecorator[str]):
+    """Words for the operator, which may quote anyone at any length."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and storable(value)[:NOTE_CHARACTERS]
+
+
+class StorableJSON(TypeDecorator[Any]):
+    """JSON that may quote anyone. PostgreSQL would take a NUL, and then fail each query that looks inside."""
+
+    impl = JSON
+    cache_ok = True
+
+    def process_bind_param(self, value: Any, dialect: Dialect) -> Any:
+        return storable_json(value)

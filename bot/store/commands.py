@@ -21,6 +21,10 @@ class Notice:
     reacts_to: int | None = None
 
 
+def slip_key(comment_id: int, digest: str) -> str:
+    return f"slip {comment_id} {digest[:8]}"
+
+
 def commands_of(session: Session, issue_id: int) -> list[CommandRow]:
     return list(session.scalars(select(CommandRow).filter_by(issue_id=issue_id).order_by(CommandRow.id)))
 

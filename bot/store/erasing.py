@@ -4,14 +4,23 @@ import json
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import delete, exists, select, update
+from sqlalchemy import ColumnElement, delete, exists, select, update
 from sqlalchemy.orm import Session
 
-from bot.github.events import IssueEvent
+from bot.github.events import IssueEvent, parse_event
 from bot.store.columns import DAY_SECONDS, after
 from bot.store.database import Database, engine_of
 from bot.store.issues import find_issue
-from bot.store.tables import CommandRow, DeliveryRow, IssueRow, JobRow, RunnerRow, TrialRow
+from bot.store.tables import (
+    NAMELESS,
+    CommandRow,
+    DeliveryRow,
+    IssueRow,
+    JobRow,
+    RepositoryRow,
+    RunnerRow,
+    TrialRow,
+)
 from bot.store.work import BATCH
 
 LOG_FIELDS = ("output", "traceback")
@@ -35,20 +44,33 @@ def erase_issue(database: Database, repository: str, number: int) -> bool:
         ids = [row_id for row_id, payload in rows if _source_of(payload) == source]
     with database.begin() as session:
         session.execute(update(DeliveryRow).where(DeliveryRow.id.in_(ids)).values(ERASED))
-        if issue := find_issue(session, repository, number):
-            session.execute(update(DeliveryRow).filter_by(issue_id=issue.id).values(ERASED))
-            session.execute(
-                delete(IssueRow).filter_by(id=issue.id)
-            )  # the database deletes all that hangs on it
+        named = find_issue(session, repository, number)
+        # A repository that has lost its name can be asked for by no other.
+        nameless = RepositoryRow.key.startswith(repository.lower() + NAMELESS, autoescape=True)
+        former = select(IssueRow.id).join(RepositoryRow).where(nameless, IssueRow.number == number)
+        issue_ids = [*session.scalars(former), *([named.id] if named else [])]
+        erase_issues(session, IssueRow.id.in_(issue_ids))
+    flush_log(database)
+    return bool(ids or issue_ids)
+
+
+def erase_issues(session: Session, which: ColumnElement[bool]) -> None:
+    """The database deletes all that hangs on them."""
+    theirs = DeliveryRow.issue_id.in_(select(IssueRow.id).where(which))
+    session.execute(update(DeliveryRow).where(theirs).values(ERASED))
+    session.execute(delete(IssueRow).where(which))
+
+
+def flush_log(database: Database) -> None:
+    """SQLite's write-ahead log holds the pages as they were before a deletion."""
     if (engine := engine_of(database)).name == "sqlite":
         with engine.connect() as connection:
-            connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")  # the log holds the old pages
-    return bool(ids or issue)
+            connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 def _source_of(payload: bytes) -> str | None:
     try:
-        return IssueEvent.model_validate_json(payload).source.lower()
+        return parse_event(IssueEvent, payload).source.lower()
     except ValueError:
         return None
 
@@ -61,6 +83,7 @@ def drop_old_logs(session: Session, days: float) -> bool:
         _drop_deliveries(session, before),
         _drop_trials(session, before),
         _drop_issues(session, before),
+        _drop_missing(session, before),
     )
 
 
@@ -95,4 +118,12 @@ def _drop_issues(session: Session, before: datetime) -> int:
     old = select(IssueRow.id).where(*untouched, IssueRow.created_at < before, IssueRow.updated_at < before)
     ids = session.scalars(old.limit(BATCH)).all()
     session.execute(delete(IssueRow).where(IssueRow.id.in_(ids)))
+    return len(ids)
+
+
+def _drop_missing(session: Session, before: datetime) -> int:
+    """The issues that GitHub has not shown us for so long, alone or with their repository."""
+    missing = (IssueRow.missing_since < before) | (RepositoryRow.missing_since < before)
+    ids = session.scalars(select(IssueRow.id).join(RepositoryRow).where(missing).limit(BATCH)).all()
+    erase_issues(session, IssueRow.id.in_(ids))
     return len(ids)

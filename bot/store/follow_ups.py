@@ -54,13 +54,19 @@ def following_of(
     verdict = verdict_job(session, issue.id)
     if verdict is None:
         return Following(awaited=wishes_in(orders))
+    if verdict.text_state == "removed":  # its follow-ups went with the script
+        return Following()
     ended, sequel = last_follow_up(session, verdict, "done", "failed"), sequel_of(session, verdict)
     awaited = wishes_in(orders, last_heard(session, verdict))
     failed = (
         Wishes.model_validate(ended.wishes) if ended and ended.state == "failed" and not awaited else Wishes()
     )
     # An issue may have been deleted since, or its repository made private.
-    named = [each for each in sequel.duplicates if may_be_named(session, each.source, issue, settings)]
+    named = [
+        each
+        for each in sequel.duplicates
+        if ended and may_be_named(session, each.source, issue, ended.created_at, settings)
+    ]
     return Following(
         sequel=sequel.model_copy(update={"duplicates": named}),
         awaited=awaited,

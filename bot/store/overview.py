@@ -71,7 +71,11 @@ def failures(session: Session) -> list[tuple[str, str]]:
     issues = session.scalars(
         select(IssueRow).where(IssueRow.state.in_(["failed", "locked"]) | never_answered | refused)
     )
-    repositories = session.scalars(select(RepositoryRow).where(RepositoryRow.config_mistake.is_not(None)))
+    repositories = session.scalars(
+        select(RepositoryRow).where(
+            RepositoryRow.config_mistake.is_not(None), RepositoryRow.missing_since.is_(None)
+        )
+    )
     return [
         *((f"delivery {row.guid}, {row.state}", str(row.note)) for row in deliveries),
         *(
@@ -79,7 +83,10 @@ def failures(session: Session) -> list[tuple[str, str]]:
             for row in failed_jobs(session)
         ),
         *((f"{row.source}, {row.state}", str(row.note)) for row in issues),
-        *((f"{row.name}, configuration", str(row.config_mistake)) for row in repositories),
+        *(
+            (f"{row.name}, configuration", f"{row.config_mistake}; the bot is quiet there")
+            for row in repositories
+        ),
         *sweep_troubles(session),
     ]
 

@@ -18,7 +18,8 @@ def verdict_of(session: Session, issue_id: int) -> Verdict | None:
     if row is None:
         return None
     moved_to_cpu = (row.device, row.ran_on) == ("cuda", "cpu")
-    return Verdict(Report.model_validate(row.report), Findings.model_validate(row.findings), moved_to_cpu)
+    report, findings = Report.model_validate(row.report), Findings.model_validate(row.findings)
+    return Verdict(report, findings, moved_to_cpu, row.text_state)
 
 
 def standing_of(session: Session, issue: IssueRow, settings: ServerSettings) -> Standing:
@@ -36,7 +37,6 @@ def standing_of(session: Session, issue: IssueRow, settings: ServerSettings) -> 
         has_commented=issue.commented_at is not None,
         following=following_of(session, issue, orders, settings),
         public_name=None if issue.repository.private else issue.source,
-        config_mistake=issue.repository.config_mistake,
     )
 
 

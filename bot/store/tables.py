@@ -3,15 +3,17 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from sqlalchemy import JSON, BigInteger, ForeignKey, Index, MetaData, String, Text, UniqueConstraint
+from sqlalchemy import BigInteger, ForeignKey, Index, MetaData, String, Text, UniqueConstraint, false
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
-from bot.store.columns import Moment, Note, now
+from bot.posting.standing import TextState
+from bot.store.columns import Moment, Note, StorableJSON, StorableText, now
 from workers.messages import Device, Status
 
 DeliveryState = Literal["pending", "done", "ignored", "failed"]
 # Where an issue's comment and labels stand. `quiet`: nothing has been owed yet.
-IssueState = Literal["quiet", "publishing", "published", "shadow", "locked", "gone", "failed"]
+# `held`: they wait for the configuration to be mended.
+IssueState = Literal["quiet", "publishing", "published", "shadow", "held", "locked", "gone", "failed"]
 JobState = Literal["queued", "running", "done", "failed", "cancelled"]
 # `adding` and `removing` are noted before the request, whose answer may never come.
 LabelState = Literal["adding", "ours", "removing", "refused"]
@@ -20,7 +22,8 @@ CheckState = Literal["idle", "queued", "running", "done", "failed"]
 ChangeKind = Literal["fixed", "back", "withdrawn", "regression", "broken", "uninstallable"]
 FilingState = Literal["pending", "filed", "failed"]
 
-OptionalJSON = JSON(none_as_null=True)
+NAMELESS = "~"  # no name on GitHub has it
+OptionalJSON = StorableJSON(none_as_null=True)
 # SQLite would give an erased row's id to the next, and a late report would land on that one.
 FRESH_IDS = {"sqlite_autoincrement": True}
 
@@ -71,7 +74,7 @@ class DeliveryRow(ControlWork):
 
     guid: Mapped[str] = mapped_column(String(100), unique=True)
     event: Mapped[str] = mapped_column(String(100))
-    payload: Mapped[bytes] = mapped_column(deferred=True)
+    payload: Mapped[bytes] = mapped_column(deferred=True)  # emptied once it has been read
     state: Mapped[DeliveryState] = mapped_column(String(20), default="pending", index=True)
     issue_id: Mapped[int | None] = mapped_column(ForeignKey("issues.id", ondelete="SET NULL"), index=True)
 
@@ -79,12 +82,33 @@ class DeliveryRow(ControlWork):
 class RepositoryRow(Numbered):
     __tablename__ = "repositories"
 
+    # None where an earlier release made the row, until GitHub is asked.
+    github_id: Mapped[int | None] = mapped_column(BigInteger, index=True, unique=True)
     key: Mapped[str] = mapped_column(String(200), unique=True)  # the name in lower case
     name: Mapped[str] = mapped_column(String(200))
     installation_id: Mapped[int] = mapped_column(BigInteger)
     private: Mapped[bool]
+    confirmed_at: Mapped[datetime | None] = mapped_column(Moment)  # when GitHub said: public, with the App
+    hidden_at: Mapped[datetime | None] = mapped_column(Moment)  # when an event last said otherwise
+    missing_since: Mapped[datetime | None] = mapped_column(Moment)  # deleted, or out of the App's reach
     config: Mapped[Any | None] = mapped_column(OptionalJSON)  # the last good file; None if there is none
     config_mistake: Mapped[str | None] = mapped_column(Note)
+    config_missing_since: Mapped[datetime | None] = mapped_column(Moment)
+
+    @property
+    def is_nameless(self) -> bool:
+        return NAMELESS in self.key
+
+    @property
+    def last_name(self) -> str:
+        return self.name.partition(NAMELESS)[0]
+
+
+class FormerNameRow(Row):
+    __tablename__ = "former_names"
+
+    key: Mapped[str] = mapped_column(String(200), primary_key=True)  # the name in lower case
+    repository_id: Mapped[int] = mapped_column(ForeignKey("repositories.id", ondelete="CASCADE"))
 
 
 class IssueRow(ControlWork):
@@ -98,18 +122,28 @@ class IssueRow(ControlWork):
     number: Mapped[int]
 
     # As the newest event showed it.
-    github_id: Mapped[int | None] = mapped_column(BigInteger)
-    title: Mapped[str] = mapped_column(Text)
-    body: Mapped[str] = mapped_column(Text)
+    github_id: Mapped[int | None] = mapped_column(BigInteger, index=True)
+    title: Mapped[str] = mapped_column(StorableText)
+    body: Mapped[str] = mapped_column(StorableText)
     author: Mapped[str | None] = mapped_column(String(100))
     is_open: Mapped[bool]
     has_comments: Mapped[bool]
     opened_at: Mapped[datetime] = mapped_column(Moment)
     updated_at: Mapped[datetime] = mapped_column(Moment)
 
+    # Of people's comments when they were last read, by id. None where an earlier release read them.
+    comment_digests: Mapped[dict[str, str] | None] = mapped_column(OptionalJSON, default=dict)
+    reread_at: Mapped[datetime | None] = mapped_column(Moment, default=now, index=True)  # None goes first
+    missing_since: Mapped[datetime | None] = mapped_column(Moment, index=True)  # GitHub doesn't show it
+    moved_to: Mapped[str | None] = mapped_column(Text)  # owner/repo#123, after a transfer
+
     revision: Mapped[int] = mapped_column(default=0)  # rises with each event, which must build on the last
     watched: Mapped[bool] = mapped_column(default=False)  # we saw it opened, or were asked to triage it
     taken_up_at: Mapped[datetime | None] = mapped_column(Moment, index=True)  # when it got its first job
+    # Whether to triage it is decided once the configuration is mended.
+    deferred: Mapped[bool] = mapped_column(default=False, server_default=false())
+    # A command or a backfill asked for a comment on it as it is.
+    wanted_while_closed: Mapped[bool] = mapped_column(default=False, server_default=false())
     muted: Mapped[bool] = mapped_column(default=False)
     retracted: Mapped[bool] = mapped_column(default=False)
 
@@ -117,6 +151,9 @@ class IssueRow(ControlWork):
     requests: Mapped[int] = mapped_column(default=0)  # to publish; one that comes mid-task calls for another
     comment_id: Mapped[int | None] = mapped_column(BigInteger)
     commented_at: Mapped[datetime | None] = mapped_column(Moment, index=True)  # the first time
+    quotes_removed_text: Mapped[bool] = mapped_column(
+        default=False, server_default=false()
+    )  # our comment may
 
     @property
     def source(self) -> str:
@@ -152,7 +189,7 @@ class NoticeRow(Numbered):
     key: Mapped[str] = mapped_column(String(200))  # in a reply's marker
     addressee: Mapped[str | None] = mapped_column(String(100), index=True)
     reacts_to: Mapped[int | None] = mapped_column(BigInteger)  # a comment's id; None for a reply
-    content: Mapped[str] = mapped_column(Text)
+    content: Mapped[str] = mapped_column(StorableText)
     owed: Mapped[bool] = mapped_column(default=True)
 
 
@@ -172,7 +209,7 @@ class JobRow(Work):
     delivery: Mapped[str | None] = mapped_column(String(100))  # its guid, for the logs
     requester: Mapped[str] = mapped_column(String(100), index=True)
     priority: Mapped[int]  # the lowest goes first
-    report: Mapped[Any] = mapped_column(JSON)
+    report: Mapped[Any] = mapped_column(StorableJSON)
     job: Mapped[Any | None] = mapped_column(OptionalJSON)  # None when there was nothing to run
     device: Mapped[Device | None] = mapped_column(String(20))  # the one asked for
 
@@ -196,6 +233,7 @@ class JobRow(Work):
     unusable: Mapped[bool] = mapped_column(default=False)  # it failed for what was asked, as `note` says
     retracted: Mapped[bool] = mapped_column(default=False)
     has_logs: Mapped[bool] = mapped_column(default=True)
+    text_state: Mapped[TextState] = mapped_column(String(20), default="current", server_default="current")
 
     @property
     def is_active(self) -> bool:
@@ -213,7 +251,7 @@ class TrialRow(Row):
     job_id: Mapped[int] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True)
     attempt: Mapped[int] = mapped_column(primary_key=True)
     position: Mapped[int] = mapped_column(primary_key=True)
-    trial: Mapped[Any] = mapped_column(JSON)
+    trial: Mapped[Any] = mapped_column(StorableJSON)
 
 
 class SummaryRow(Row):
@@ -254,7 +292,7 @@ class SummaryRow(Row):
     is_fixed: Mapped[bool]  # a later release passes, of this package or another
     has_workaround: Mapped[bool]
     words: Mapped[str] = mapped_column(Text)  # what a search looks through
-    results: Mapped[Any] = mapped_column(JSON)  # by package and release
+    results: Mapped[Any] = mapped_column(StorableJSON)  # by package and release
 
 
 class SweepRow(Numbered):
@@ -265,13 +303,15 @@ class SweepRow(Numbered):
     # True or NULL, so that the database allows one at a time.
     running: Mapped[bool | None] = mapped_column(unique=True, default=True)
     nightly: Mapped[bool]  # begun by the clock, and not by the command
-    matrix: Mapped[Any] = mapped_column(JSON)  # of whoever began it
+    matrix: Mapped[Any] = mapped_column(StorableJSON)  # of whoever began it
     deadline: Mapped[datetime] = mapped_column(Moment)
     finished_at: Mapped[datetime | None] = mapped_column(Moment)
     repros: Mapped[int] = mapped_column(default=0)  # issues and probes that it set out to check
     checked: Mapped[int] = mapped_column(default=0)  # so far; the rest go first next time
     trials: Mapped[int] = mapped_column(default=0)
-    versions: Mapped[list[str]] = mapped_column(JSON, default=list)  # the new ones tried: "torch 2.6.0"
+    versions: Mapped[list[str]] = mapped_column(
+        StorableJSON, default=list
+    )  # the new ones tried: "torch 2.6.0"
 
 
 class CheckRow(Work):
@@ -284,14 +324,16 @@ class CheckRow(Work):
     probe: Mapped[str | None] = mapped_column(String(200), unique=True)
     job_id: Mapped[int | None]  # whose findings are being brought up to date
     device: Mapped[Device] = mapped_column(String(20))
-    environment: Mapped[str] = mapped_column(Text)  # those that share it are handed out together
+    environment: Mapped[str] = mapped_column(StorableText)  # those that share it are handed out together
     checked_at: Mapped[datetime | None] = mapped_column(Moment)
 
     state: Mapped[CheckState] = mapped_column(String(20), default="idle", index=True)
     claim_key: Mapped[str | None] = mapped_column(String(100))
     token: Mapped[str | None] = mapped_column(String(100))
     watch: Mapped[Any | None] = mapped_column(OptionalJSON, deferred=True)  # what is known of a probe
-    trials: Mapped[Any] = mapped_column(JSON, default=dict, deferred=True)  # of a check that hasn't ended
+    trials: Mapped[Any] = mapped_column(
+        StorableJSON, default=dict, deferred=True
+    )  # of a check that hasn't ended
     result: Mapped[Any | None] = mapped_column(OptionalJSON, deferred=True)  # kept until the sweep ends
 
 
@@ -318,8 +360,8 @@ class RegressionRow(ControlWork):
     change_id: Mapped[int | None] = mapped_column(ForeignKey("changes.id", ondelete="SET NULL"))
     repository: Mapped[str] = mapped_column(String(200))
     state: Mapped[FilingState] = mapped_column(String(20), default="pending", index=True)
-    probes: Mapped[list[str]] = mapped_column(JSON)
-    regression: Mapped[Any] = mapped_column(JSON)  # the first probe's job and findings
+    probes: Mapped[list[str]] = mapped_column(StorableJSON)
+    regression: Mapped[Any] = mapped_column(StorableJSON)  # the first probe's job and findings
 
 
 class TokenRow(Row):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from sqlalchemy import func, select
 
 from bot.github.app import GitHubApp
-from bot.github.events import EventIssue, Installation, IssueEvent
+from bot.github.events import EventIssue, Installation, IssueEvent, Repository, parse_event
 from bot.reading.reader import read_issue
 from bot.reading.report import Issue
 from bot.store.columns import now
@@ -29,14 +29,14 @@ class Backfill:
         installation = Installation(id=self.github.installation_of(name))
         with self.database() as session:
             payloads = session.scalars(select(DeliveryRow.payload).where(*PENDING))
-            waiting = {IssueEvent.model_validate_json(payload).source for payload in payloads}
+            waiting = {parse_event(IssueEvent, payload).source for payload in payloads}
         with self.github.repository(installation.id, name) as remote:
             repository = remote.describe()
             for issue in remote.issues(state, labels):
                 event = IssueEvent(
                     action="opened", repository=repository, installation=installation, issue=issue
                 )
-                if event.source not in waiting and self._is_wanted(repository.full_name, issue):
+                if event.source not in waiting and self._is_wanted(repository, issue):
                     waiting.add(event.source)  # a new issue shifts the pages
                     yield event
 
@@ -49,13 +49,11 @@ class Backfill:
         store_deliveries(self.database, [delivery], wait)
         return wait
 
-    def _is_wanted(self, repository: str, issue: EventIssue) -> bool:
+    def _is_wanted(self, repository: Repository, issue: EventIssue) -> bool:
         with self.database() as session:
-            known = find_issue(session, repository, issue.number)
-        if (
-            issue.locked
-            or (known and (known.taken_up_at or known.muted))
-            or (issue.user and issue.user.is_bot)
-        ):
+            known = find_issue(session, repository.full_name, issue.number)
+        if known and known.repository.github_id not in (None, repository.id):
+            known = None  # it is of an earlier repository with this name
+        if issue.locked or (known and (known.taken_up_at or known.muted)) or issue.is_by_bot:
             return False
         return read_issue(Issue(title=issue.title, body=issue.body or "")).is_compile

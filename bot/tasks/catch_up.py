@@ -7,7 +7,7 @@ from bot.github.deliveries import Sent
 from bot.github.errors import GitHubError
 from bot.github.events import EVENTS
 from bot.store.columns import DAY_SECONDS, after
-from bot.store.deliveries import Delivery, store_deliveries, stored_guids
+from bot.store.deliveries import prepare_delivery, store_deliveries, stored_guids
 from bot.store.marks import CAUGHT_UP, read_mark, set_mark
 from bot.tasks.context import Context
 from bot.tasks.sending import CATCH_UP, INGEST, Call
@@ -43,7 +43,7 @@ def catch_up(context: Context) -> None:
 def _fetch(context: Context, sent: Sent) -> None:
     payload = context.github.deliveries.payload(sent)
     for delivery_id in store_deliveries(
-        context.database, [Delivery(sent.guid, sent.event, payload)]
+        context.database, [prepare_delivery(sent.guid, sent.event, payload)]
     ).values():
         log.info("delivery %s: it was missed, and is fetched from GitHub's log", sent.guid)
         context.send(Call(INGEST, delivery_id))

@@ -11,10 +11,16 @@ from workers.messages import Matrix
 
 
 @dataclass(frozen=True)
-class Context:
+class GitHubContext:
+    """Enough to ask GitHub and to record its answer."""
+
     settings: ServerSettings
     database: Database
     github: GitHubApp
+
+
+@dataclass(frozen=True)
+class Context(GitHubContext):
     matrix: Matrix
     send: Send
     queue_length: Callable[[], int]  # of the control tasks' own queue

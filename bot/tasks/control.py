@@ -12,11 +12,13 @@ from bot.jobs import default_matrix
 from bot.settings import ServerSettings
 from bot.store.database import cause_of, open_database
 from bot.tasks.catch_up import catch_up
+from bot.tasks.confirming import confirm_task
 from bot.tasks.context import Context
 from bot.tasks.ingest import ingest
 from bot.tasks.publish import publish
 from bot.tasks.recover import recover, tidy
-from bot.tasks.sending import CATCH_UP, FILE, INGEST, PUBLISH, RECOVER, SWEEP, TIDY, send_now
+from bot.tasks.rereading import reread
+from bot.tasks.sending import CATCH_UP, CONFIRM, FILE, INGEST, PUBLISH, RECOVER, REREAD, SWEEP, TIDY, send_now
 from bot.tasks.sweep.filing import file_regression
 from bot.tasks.sweep.steps import sweep
 from workers.broker import CONTROL_QUEUE, consume, create_celery, queue_length
@@ -26,6 +28,8 @@ TASKS: dict[str, Callable[..., None]] = {
     PUBLISH: publish,
     RECOVER: recover,
     CATCH_UP: catch_up,
+    CONFIRM: confirm_task,
+    REREAD: reread,
     TIDY: tidy,
     SWEEP: sweep,
     FILE: file_regression,

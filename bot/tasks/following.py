@@ -60,6 +60,8 @@ def _owed(session: Session, issue_id: int, settings: ServerSettings) -> Owed | N
     orders = orders_in(commands)
     if issue is None or verdict is None or steer(orders).halted or _is_busy(session, issue_id):
         return None
+    if verdict.text_state == "removed":
+        return None
     asked = wishes_in(orders, last_heard(session, verdict))
     usual = RepositoryConfig.model_validate(issue.repository.config or {}).follow_ups
     unasked = [] if last_follow_up(session, verdict) else usual

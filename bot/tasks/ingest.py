@@ -6,14 +6,22 @@ from pydantic import ValidationError
 from sqlalchemy import select
 
 from bot.github.errors import GitHubError
-from bot.github.events import EVENTS, IssueEvent, RepositoryEvent
+from bot.github.events import (
+    EVENTS,
+    INSTALLATION_EVENTS,
+    E,
+    InstallationEvent,
+    IssueEvent,
+    RepositoryEvent,
+    parse_event,
+)
 from bot.store.deliveries import BACKFILL
-from bot.store.duplicates import withdraw_mentions
-from bot.store.issues import note_repository, rename_repository
 from bot.store.tables import DeliveryRow, DeliveryState
 from bot.store.work import change_if_held, take
 from bot.tasks.context import Context
 from bot.tasks.intake.issue_event import take_in
+from bot.tasks.looking import IssueGoneError
+from bot.tasks.repository_events import follow_installation, follow_repository, repository_of
 from bot.tasks.sending import INGEST, Call
 from bot.tasks.visits import NotYetError, put_off, try_again
 from workers.errors import UnusableInputError
@@ -36,7 +44,7 @@ def ingest(context: Context, delivery_id: int) -> None:
         if delivery.unfinished > context.settings.max_attempts:
             raise UnusableInputError("each attempt to read it broke")
         _handle(context, delivery, payload)
-    except IgnoredError as reason:
+    except (IgnoredError, IssueGoneError) as reason:
         _close(context, delivery, "ignored", str(reason))
     except UnusableInputError as error:
         _close(context, delivery, "failed", str(error))
@@ -54,40 +62,46 @@ def ingest(context: Context, delivery_id: int) -> None:
 def _handle(context: Context, delivery: DeliveryRow, payload: bytes) -> None:
     if delivery.event not in (*EVENTS, BACKFILL):
         raise IgnoredError("not an event that we use")
+    if delivery.event in INSTALLATION_EVENTS:
+        change = _parse(InstallationEvent, payload)
+        follow_installation(context, change)
+        _close(context, delivery, "done", f"the installation has changed: {change.action}")
+    elif (
+        delivery.event == "repository"
+    ):  # of any owner, as it may have been transferred from one that we serve
+        event = _parse(RepositoryEvent, payload)
+        follow_repository(context, event)
+        _close(context, delivery, "done", f"the repository was {event.action}")
+    else:
+        _handle_issue_event(context, delivery, _parse(IssueEvent, payload))
+
+
+def _handle_issue_event(context: Context, delivery: DeliveryRow, event: IssueEvent) -> None:
+    _check_served(context, event.repository.full_name)
+    if event.issue.pull_request is not None:
+        raise IgnoredError("a pull request")
+    if event.is_bots_talk:
+        raise IgnoredError("a bot's comment or label")
+    repository = repository_of(context, event)
+    if repository.is_nameless:
+        raise IgnoredError("its repository is deleted, or has the App no longer")
+    _check_served(context, repository.name)  # it may have been transferred since
+    take_in(context, delivery, repository, event)
+
+
+def _check_served(context: Context, repository: str) -> None:
+    if not context.settings.serves(repository):
+        raise IgnoredError(f"{repository.partition('/')[0]} is not among the owners served")
+
+
+def _parse(model: type[E], payload: bytes) -> E:
     try:
-        event = (RepositoryEvent if delivery.event == "repository" else IssueEvent).model_validate_json(
-            payload
-        )
+        return parse_event(model, payload)
     except ValidationError as error:
         first = error.errors()[0]
         raise UnusableInputError(
             f"{'.'.join(map(str, ('payload', *first['loc'])))}: {first['msg']}"
         ) from None
-    owner = event.repository.full_name.partition("/")[0]
-    if not context.settings.serves(owner):
-        raise IgnoredError(f"{owner} is not among the owners served")
-    if not isinstance(event, IssueEvent):
-        if event.action == "publicized":
-            event.repository.private = _is_private_now(context, event)
-        with context.database.begin() as session:
-            if event.action == "renamed":
-                rename_repository(session, f"{owner}/{event.former_name}", event.repository.full_name)
-            note_repository(session, event)
-            if event.repository.private or event.is_repositorys_end:
-                withdraw_mentions(session, event.repository.full_name)
-        _close(context, delivery, "done", f"the repository was {event.action}")
-    elif event.issue.pull_request is not None:
-        raise IgnoredError("a pull request")
-    elif event.is_bots_talk:
-        raise IgnoredError("a bot's comment or label")
-    else:
-        take_in(context, delivery, event)
-
-
-def _is_private_now(context: Context, event: RepositoryEvent) -> bool:
-    """The event may be older than one that made the repository private again."""
-    with context.github.repository(event.installation.id, event.repository.full_name) as remote:
-        return remote.describe().private
 
 
 def _close(context: Context, delivery: DeliveryRow, state: DeliveryState, note: str) -> None:
@@ -99,4 +113,5 @@ def _close(context: Context, delivery: DeliveryRow, state: DeliveryState, note: 
         note,
     )
     with context.database.begin() as session:
-        change_if_held(session, delivery, state=state, note=note, due_at=None)
+        read = {} if state == "failed" else {"payload": b""}  # `retry` needs the other
+        change_if_held(session, delivery, state=state, note=note, due_at=None, **read)

@@ -1,15 +1,18 @@
 """One pass over an issue on GitHub, which writes whatever differs from our record."""
 
+import hashlib
+
 from sqlalchemy import func, update
 
 from bot.github.events import EventComment, EventIssue
 from bot.github.repository import RemoteRepository
 from bot.github.thread import VERDICT, IssueThread, marked
-from bot.posting.comment import compose_comment
+from bot.posting.comment import WITHDRAWN, compose_comment
+from bot.posting.replies import config_reply
 from bot.posting.standing import Standing
+from bot.repository_config import RepositoryConfig
 from bot.store.columns import after, now
 from bot.store.commands import owed_notices
-from bot.store.issues import rename_repository
 from bot.store.marks import is_paused
 from bot.store.pace import count_write
 from bot.store.standing import standing_of
@@ -17,6 +20,8 @@ from bot.store.tables import IssueRow, IssueState, NoticeRow
 from bot.store.work import change, change_if_held
 from bot.tasks.configs import refresh_config
 from bot.tasks.context import Context
+from bot.tasks.intake.issue_event import take_in_again
+from bot.tasks.intake.reviewing import digests_of
 from bot.tasks.labelling import put_labels
 from bot.tasks.visits import NotYetError
 
@@ -36,35 +41,56 @@ class Publication:
         self._has_posted = False
         self._thread: IssueThread = remote.thread(issue.number, self._before_write)
 
-    def run(self) -> tuple[IssueState, str | None]:
+    def run(self, shown: EventIssue) -> tuple[IssueState, str | None]:
         """The state that the issue is left in, and why."""
         issue = self._issue
         config = refresh_config(self._context, issue.repository, self._remote)
+        comments = list(self._thread.comments())
+        if self._has_missed_an_edit(shown, comments):
+            take_in_again(self._context, issue, shown)
+            with self._database() as session:
+                issue.quotes_removed_text = session.get_one(IssueRow, issue.id).quotes_removed_text
         with self._database() as session:
-            standing, notices = (
-                standing_of(session, issue, self._context.settings),
-                owed_notices(session, issue.id),
-            )
+            standing = standing_of(session, issue, self._context.settings)
+            notices = owed_notices(session, issue.id)
+        ours = self._thread.ours_among(comments)
+        self._delete_replies([each for each in notices if not each.content], ours)
+        notices = [each for each in notices if each.content]
+        mistake = issue.repository.config_mistake
+        if mistake or config.shadow or shown.locked:
+            self._withdraw_quotes(ours)
+        if mistake:
+            self._tell_of_mistake(mistake, [each for each in notices if each.addressee], ours, shown)
+            return "held", "the repository's configuration has a mistake"
         if config.shadow:
             self._settle(*notices)
             return "shadow", None
-        shown = self._thread.look()
-        if new_place := self._new_place(shown):
-            return "gone", f"the issue was transferred to {new_place}"
         if shown.locked:
             return "locked", LOCKED
-        ours = self._thread.our_comments()
         self._send([each for each in notices if each.addressee], ours)
         for comments in ours.values():  # a second one is possible only if GitHub was slow to list the first
             for extra in comments[1:]:
                 self._thread.delete(extra.id)
+        if shown.state != "open" and not (issue.commented_at or VERDICT in ours or issue.wanted_while_closed):
+            self._settle(*notices)
+            return "quiet", "the issue was closed before its verdict"
+        return self._speak(standing, config, shown, ours, [each for each in notices if not each.addressee])
+
+    def _speak(
+        self,
+        standing: Standing,
+        config: RepositoryConfig,
+        shown: EventIssue,
+        ours: dict[str, list[EventComment]],
+        news: list[NoticeRow],
+    ) -> tuple[IssueState, str | None]:
+        issue = self._issue
         if standing.has_anything_to_say:
             self._put_verdict(standing, ours[VERDICT][0] if VERDICT in ours else None)
         if standing.steering.retracted or not standing.steering.muted:
             wanted = standing.labels(config.label_names(self._context.settings.labels))
             put_labels(self._database, self._thread, issue.id, shown.labels, wanted)
         # A sweep's news is addressed to nobody. It points to the verdict, so it comes after it.
-        news = [each for each in notices if not each.addressee]
         if standing.steering.muted or standing.steering.retracted:
             self._settle(*news)
         else:
@@ -73,18 +99,37 @@ class Publication:
         unsure = self._has_posted and (issue.failures > 0 or issue.unfinished > 1)
         return "publishing" if unsure else "published", None
 
-    def _new_place(self, shown: EventIssue) -> str | None:
+    def _has_missed_an_edit(self, shown: EventIssue, comments: list[EventComment]) -> bool:
+        """Its event may be lost or still on its way, and what it removed must not be posted meanwhile."""
         issue = self._issue
-        repository = "/".join((shown.repository_url or issue.repository.name).split("/")[-2:])
-        place = f"{repository}#{shown.number}"
-        if place.lower() == issue.source.lower():
-            return None
-        if shown.id is not None and shown.id == issue.github_id:
-            with self._database.begin() as session:
-                renamed = rename_repository(session, issue.repository.name, repository)
-            if renamed:
-                raise NotYetError(0)
-        return place
+        if (shown.title, shown.body or "") != (issue.title, issue.body):
+            return True
+        return (
+            issue.comment_digests is None or not issue.comment_digests.items() <= digests_of(comments).items()
+        )
+
+    def _delete_replies(self, notices: list[NoticeRow], ours: dict[str, list[EventComment]]) -> None:
+        for notice in notices:
+            for reply in ours.pop(notice.key, []):
+                self._thread.delete(reply.id)
+            self._settle(notice)
+
+    def _withdraw_quotes(self, ours: dict[str, list[EventComment]]) -> None:
+        """The one write that is owed even where the bot keeps quiet."""
+        body = marked(WITHDRAWN, VERDICT)
+        for comment in ours.get(VERDICT, []) if self._issue.quotes_removed_text else []:
+            if comment.body != body:
+                self._thread.edit(comment.id, body)
+
+    def _tell_of_mistake(
+        self, mistake: str, notices: list[NoticeRow], ours: dict[str, list[EventComment]], shown: EventIssue
+    ) -> None:
+        """In place of the answers to commands, once for each person and mistake."""
+        for person in dict.fromkeys(str(each.addressee) for each in notices):
+            key = f"config {hashlib.sha256(f'{person} {mistake}'.encode()).hexdigest()[:16]}"
+            if key not in ours and not shown.locked:
+                self._post(marked(config_reply(person, mistake), key))
+        self._settle(*notices)
 
     def _send(self, notices: list[NoticeRow], ours: dict[str, list[EventComment]]) -> None:
         for notice in notices:
@@ -112,9 +157,9 @@ class Publication:
 
     def _settle(self, *notices: NoticeRow) -> None:
         with self._database.begin() as session:
-            session.execute(
-                update(NoticeRow).where(NoticeRow.id.in_([each.id for each in notices])).values(owed=False)
-            )
+            for notice in notices:  # unless it was withdrawn meanwhile, and so is owed its deletion
+                same = update(NoticeRow).filter_by(id=notice.id, content=notice.content)
+                session.execute(same.values(owed=False))
 
     def _before_write(self) -> None:
         settings = self._context.settings

@@ -5,12 +5,15 @@ import logging
 from bot.github.errors import GitHubError
 from bot.store.columns import now
 from bot.store.issues import request_publishing
-from bot.store.jobs import cancel_jobs, latest_job
+from bot.store.jobs import latest_job
 from bot.store.marks import is_paused
 from bot.store.tables import IssueRow, IssueState
 from bot.store.work import change_if_held, take
+from bot.tasks.confirming import try_to_confirm
 from bot.tasks.context import Context
 from bot.tasks.following import follow_up
+from bot.tasks.intake.issue_event import end_issue
+from bot.tasks.looking import IssueGoneError, look_at
 from bot.tasks.publication import LOCKED, LostLeaseError, Publication
 from bot.tasks.sending import PUBLISH, Call
 from bot.tasks.visits import NotYetError, put_off, try_again, visit
@@ -34,15 +37,16 @@ def publish(context: Context, issue_id: int) -> None:
     except LostLeaseError:
         _ask_again(context, issue)
         return
+    except IssueGoneError as gone:
+        end_issue(context, issue, gone)
+        return
     except NotYetError as wait:
         put_off(context, issue, wait.seconds)
         return
     except GitHubError as error:
-        if not (error.is_gone or error.is_locked) and try_again(context, issue, name, error):
+        if not error.is_locked and try_again(context, issue, name, error):
             return
-        state, note = (
-            ("locked", LOCKED) if error.is_locked else ("gone" if error.is_gone else "failed", str(error))
-        )
+        state, note = ("locked", LOCKED) if error.is_locked else ("failed", str(error))
     if state == "publishing":
         put_off(context, issue, context.settings.retry_seconds, failures=0, note=None)
         return
@@ -51,6 +55,8 @@ def publish(context: Context, issue_id: int) -> None:
     if state in ("published", "shadow"):
         follow_up(context, issue.id)
     _settle(context, issue, state, note)
+    if state == "published" and not (issue.repository.private or issue.repository.confirmed_at):
+        try_to_confirm(context, issue.repository_id)  # so that other repositories' comments may name it
 
 
 def _attempt(context: Context, issue: IssueRow) -> tuple[IssueState, str | None]:
@@ -58,17 +64,17 @@ def _attempt(context: Context, issue: IssueRow) -> tuple[IssueState, str | None]
         return "failed", "each attempt to publish broke"
     if not context.settings.serves(issue.repository.name):
         return "failed", "its owner is no longer among those served"
+    shown = look_at(context, issue)
     with visit(context, issue.repository) as remote:
-        return Publication(context, issue, remote).run()
+        return Publication(context, issue, remote).run(shown)
 
 
 def _settle(context: Context, issue: IssueRow, state: IssueState, note: str | None) -> None:
     ended = {"note": note, "failures": 0, "unfinished": 0}
-    nothing_new = [] if state == "gone" else [IssueRow.requests == issue.requests]
+    nothing_new = IssueRow.requests == issue.requests
+    cleared = {} if state in ("failed", "locked") else {"quotes_removed_text": False}
     with context.database.begin() as session:
-        if change_if_held(session, issue, *nothing_new, state=state, due_at=None, **ended):
-            if state == "gone":
-                cancel_jobs(session, issue.id, str(note))
+        if change_if_held(session, issue, nothing_new, state=state, due_at=None, **ended, **cleared):
             return
         change_if_held(session, issue, due_at=now(), **ended)
     _ask_again(context, issue)

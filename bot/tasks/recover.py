@@ -2,17 +2,18 @@
 
 from bot.store.columns import now
 from bot.store.database import Database
-from bot.store.erasing import drop_old_logs
+from bot.store.erasing import drop_old_logs, flush_log
 from bot.store.leases import expire_lease
 from bot.store.marks import RECOVERED, is_paused, set_mark, take_turn
+from bot.store.repositories import CONFIRM_TICKS
 from bot.store.sweeps.nights import is_sweep_owed
 from bot.store.tables import DeliveryRow, IssueRow, JobRow, RegressionRow
 from bot.store.work import BATCH, due_ids
 from bot.tasks.context import Context
-from bot.tasks.sending import CATCH_UP, FILE, INGEST, PUBLISH, SWEEP, TIDY, Call
+from bot.tasks.sending import CATCH_UP, CONFIRM, FILE, INGEST, PUBLISH, REREAD, SWEEP, TIDY, Call
 
 # By default, every five minutes and every hour.
-CHORE_TICKS = {CATCH_UP: 30, TIDY: 360}
+CHORE_TICKS = {CATCH_UP: 30, CONFIRM: CONFIRM_TICKS, REREAD: 30, TIDY: 360}
 
 
 def recover(context: Context) -> None:
@@ -43,6 +44,8 @@ def tidy(context: Context) -> None:
         more = drop_old_logs(session, context.settings.keep_logs_days)
     if more:
         context.send(Call(TIDY))
+    else:
+        flush_log(context.database)
 
 
 def _owed_calls(database: Database) -> list[Call]:

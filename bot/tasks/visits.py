@@ -11,7 +11,7 @@ from bot.store.columns import after
 from bot.store.pace import hold_off, seconds_held_off
 from bot.store.tables import ControlWork, RepositoryRow
 from bot.store.work import LONGEST_WAIT_SECONDS, backoff, change_if_held
-from bot.tasks.context import Context
+from bot.tasks.context import Context, GitHubContext
 
 # With waits that double up to an hour, this sits out most of a day of GitHub's being down.
 MAX_REFUSALS = 30
@@ -29,19 +29,35 @@ class NotYetError(Exception):
         self.seconds = seconds
 
 
+def out_of_reach() -> GitHubError:
+    """As GitHub would answer, if it could be asked by id."""
+    return GitHubError("the repository is deleted, or has the App no longer", HTTPStatus.NOT_FOUND)
+
+
 @contextmanager
-def visit(context: Context, repository: RepositoryRow) -> Iterator[RemoteRepository]:
+def visit(context: GitHubContext, repository: RepositoryRow) -> Iterator[RemoteRepository]:
+    if repository.is_nameless:
+        raise out_of_reach()
+    installation_id = repository.installation_id
+    with (
+        within_limits(context, installation_id),
+        context.github.repository(installation_id, repository.name) as remote,
+    ):
+        yield remote
+
+
+@contextmanager
+def within_limits(context: GitHubContext, installation_id: int) -> Iterator[None]:
     with context.database() as session:
-        if seconds := seconds_held_off(session, repository.installation_id):
+        if seconds := seconds_held_off(session, installation_id):
             raise NotYetError(seconds)
     try:
-        with context.github.repository(repository.installation_id, repository.name) as remote:
-            yield remote
+        yield
     except GitHubError as error:
         if error.asked_wait is not None:  # the limit is the installation's, so all its issues wait
             wait = error.asked_wait or TICKS_AFTER_A_LIMIT * context.settings.retry_seconds
             with context.database.begin() as session:
-                hold_off(session, repository.installation_id, min(wait, LONGEST_WAIT_SECONDS))
+                hold_off(session, installation_id, min(wait, LONGEST_WAIT_SECONDS))
         raise
 
 

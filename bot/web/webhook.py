@@ -2,13 +2,14 @@
 
 import json
 import re
+from typing import Any
 
 from flask import Blueprint, abort, request
 from flask.typing import ResponseReturnValue
 
 from bot.github.events import is_signed
 from bot.store.database import Database
-from bot.store.deliveries import Delivery, Inbox
+from bot.store.deliveries import Inbox, prepare_delivery
 from bot.tasks.sending import INGEST, Call, Send
 from bot.web.body import read_body
 
@@ -24,9 +25,11 @@ def webhook_routes(secret: str, database: Database, send: Send) -> Blueprint:
         body = read_body(MAX_BYTES)
         if not is_signed(secret, body, request.headers.get("X-Hub-Signature-256", "")):
             abort(401, "X-Hub-Signature-256 is missing, or was not made with the webhook secret")
-        if not _is_json_object(body):
+        payload = _json_object(body)
+        if payload is None:
             abort(400, "the body is not a JSON object")
-        delivery_id = inbox.store(Delivery(_header("X-GitHub-Delivery"), _header("X-GitHub-Event"), body))
+        guid, event = _header("X-GitHub-Delivery"), _header("X-GitHub-Event")
+        delivery_id = inbox.store(prepare_delivery(guid, event, payload))
         if delivery_id is None:
             return {"status": "repeated"}, 202
         send(Call(INGEST, delivery_id))
@@ -42,8 +45,9 @@ def _header(name: str) -> str:
     return value
 
 
-def _is_json_object(body: bytes) -> bool:
+def _json_object(body: bytes) -> dict[str, Any] | None:
     try:
-        return isinstance(json.loads(body), dict)
+        payload = json.loads(body)
     except (ValueError, RecursionError):
-        return False
+        return None
+    return payload if isinstance(payload, dict) else None

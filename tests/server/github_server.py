@@ -29,6 +29,7 @@ ROUTES = {
     "list_deliveries": ("GET", "/app/hook/deliveries"),
     "get_delivery": ("GET", "/app/hook/deliveries/<int:delivery_id>"),
     "get_installation": ("GET", f"{REPO}/installation"),
+    "list_repositories": ("GET", "/installation/repositories"),
     "get_repository": ("GET", REPO),
     "get_file": ("GET", f"{REPO}/contents/<path:path>"),
     "get_permission": ("GET", f"{REPO}/collaborators/<login>/permission"),
@@ -38,6 +39,7 @@ ROUTES = {
     "list_events": ("GET", f"{ISSUE}/events"),
     "list_comments": ("GET", f"{ISSUE}/comments"),
     "create_comment": ("POST", f"{ISSUE}/comments"),
+    "get_comment": ("GET", COMMENT),
     "edit_comment": ("PATCH", COMMENT),
     "delete_comment": ("DELETE", COMMENT),
     "react": ("POST", f"{COMMENT}/reactions"),
@@ -118,10 +120,15 @@ class GitHub(World):
         return shapes.delivery(event) | {"request": nothing | {"payload": event.payload}, "response": nothing}
 
     def get_installation(self, repository):
-        return shapes.installation() if self._issues_of(repository) else abort(404)
+        return shapes.installation() if repository not in self.without_app else abort(404)
 
     def get_repository(self, repository):
-        return shapes.repository(self.address, repository, repository in self.private)
+        return self.shape_of(repository)
+
+    def list_repositories(self):
+        names = [name for name in self.repository_ids if name not in self.without_app]
+        listed, link = paged(names, self.shape_of)
+        return {"total_count": len(names), "repositories": listed}, link
 
     def get_file(self, repository, path):
         if path != ".github/compile-triage.yml" or repository not in self.configs:
@@ -161,6 +168,9 @@ class GitHub(World):
         if issue.locked:
             refuse(403, "Unable to create comment because issue is locked.")
         return shapes.comment(self.address, issue, self.say(issue, self._body(), APP_LOGIN)), 201
+
+    def get_comment(self, issue, comment):
+        return shapes.comment(self.address, issue, comment)
 
     def edit_comment(self, issue, comment):
         self.reword(issue, comment, self._body(), APP_LOGIN)
@@ -204,9 +214,16 @@ class GitHub(World):
 
     def _resolve(self, asked, rest):
         """The repository, issue or comment that the path names."""
-        repository = next((name for name, _ in self.issues if name.lower() == asked.lower()), asked)
+        repository = next(
+            (name for name in [*self.repository_ids, *self.renamed] if name.lower() == asked.lower()), None
+        )
         if repository in self.renamed:
             self._redirect(asked, self.renamed[repository])
+        # A token reads what is public, with or without the App.
+        if repository is None or repository in self.without_app & self.private:
+            abort(404)
+        if repository in self.without_app and request.method != "GET":
+            refuse(403, "Resource not accessible by integration")
         if comment_id := rest.pop("comment_id", None):
             posts = [(issue, comment) for issue in self._issues_of(repository) for comment in issue.comments]
             return next((pair for pair in posts if pair[1].id == comment_id), None) or abort(404)

@@ -39,11 +39,11 @@ def app():
     return identity(int(APP_ID)) | about | times | addresses | {"permissions": {}, "events": []}
 
 
-def installation():
+def installation(number=INSTALLATION_ID):
     return {
         **links(SITE, "access_tokens html repositories"),
         **dict.fromkeys(["single_file_name", "suspended_by", "suspended_at"]),
-        "id": INSTALLATION_ID,
+        "id": number,
         "app_id": int(APP_ID),
         "app_slug": APP_SLUG,
         "account": None,
@@ -57,7 +57,7 @@ def installation():
     }
 
 
-def repository(api, name, private):
+def repository(api, name, private, github_id):
     names = """archive assignees blobs branches clone collaborators comments commits compare contents
         contributors deployments downloads events forks git git_commits git_refs git_tags hooks html
         issue_comment issue_events issues keys labels languages merges milestones notifications pulls releases
@@ -67,7 +67,7 @@ def repository(api, name, private):
     flags = "archived disabled fork has_discussions has_downloads has_pages has_projects has_wiki"
     owner, _, short = name.partition("/")
     return {
-        **identity(2),
+        **identity(github_id),
         **links(f"{api}/repos/{name}", names),
         **dict.fromkeys(counts.split(), 0),
         **dict.fromkeys(flags.split(), False),

@@ -75,12 +75,30 @@ class World:
         self.configs = {}  # by repository
         self.private = set()
         self.renamed = {}
+        self.repository_ids = {}  # by name
+        self.without_app = set()
         self.log = []
         self.outbox = deque()
         self._ids = itertools.count(2**33)  # real ids are past 32 bits
         self._seconds = itertools.count(int(time.time()))  # no two deeds share one
 
+    def skip_past(self, second):
+        """For issues from a recording, whose ids and times new deeds must not repeat."""
+        self._ids = itertools.count(2**34)
+        self._seconds = itertools.count(max(second + 1, int(time.time())))
+
+    def id_of(self, repository):
+        """A name that is new makes a repository, and ends a redirect."""
+        if repository not in self.repository_ids:
+            self.repository_ids[repository] = next(self._ids)
+            self.renamed.pop(repository, None)
+        return self.repository_ids[repository]
+
+    def shape_of(self, repository):
+        return shapes.repository(self.address, repository, repository in self.private, self.id_of(repository))
+
     def open_issue(self, body=BODY, title=TITLE, author="reporter", repository=REPOSITORY, **details):
+        self.id_of(repository)
         now, number = next(self._seconds), 1 + sum(name == repository for name, _ in list(self.issues))
         issue = Issue(
             next(self._ids),
@@ -108,18 +126,61 @@ class World:
     def transfer(self, issue, repository):
         comments, issue.comments = issue.comments, []
         issue.moved_to = self.open_issue(issue.body, issue.title, issue.author, repository, comments=comments)
-        new_repository = shapes.repository(self.address, repository, private=False)
+        new_repository = self.shape_of(repository)
         changes = {"new_issue": shapes.issue(self.address, issue.moved_to), "new_repository": new_repository}
         self._tell("transferred", issue, "maintainer", changes=changes)
         return issue.moved_to
 
     def rename(self, old, new):
+        """To another owner, it is a transfer, of which only the new owner's installation hears."""
+        self.renamed = {name: new if to == old else to for name, to in self.renamed.items() if name != new}
         self.renamed[old] = new
+        self.repository_ids[new] = self.repository_ids.pop(old)
+        if old in self.configs:
+            self.configs[new] = self.configs.pop(old)
+        for names in (self.private, self.without_app):
+            if old in names:
+                names.symmetric_difference_update({old, new})
         for (repository, number), issue in list(self.issues.items()):
             if repository == old:
                 issue.repository = new
                 self.issues[new, number] = self.issues.pop((old, number))
-        self.tell_of_repository("renamed", new, changes={"repository": {"name": {"from": old.split("/")[1]}}})
+        owner, name = old.split("/")
+        if new.startswith(f"{owner}/"):
+            self.tell_of_repository("renamed", new, changes={"repository": {"name": {"from": name}}})
+        else:
+            self.tell_of_repository(
+                "transferred", new, changes={"owner": {"from": {"user": shapes.user(owner)}}}
+            )
+
+    def set_private(self, repository, private=True):
+        (self.private.add if private else self.private.discard)(repository)
+        self.tell_of_repository("privatized" if private else "publicized", repository)
+
+    def delete_repository(self, repository):
+        self.tell_of_repository("deleted", repository)
+        for place in [place for place in self.issues if place[0] == repository]:
+            self.issues.pop(place).deleted = True
+        self.renamed = {name: to for name, to in self.renamed.items() if to != repository}
+        del self.repository_ids[repository]
+        self.configs.pop(repository, None)
+        self.private.discard(repository)
+        self.without_app.discard(repository)
+
+    def set_installed(self, repository, installed):
+        (self.without_app.discard if installed else self.without_app.add)(repository)
+        shape = self.shape_of(repository)
+        listed = [{key: shape[key] for key in ("id", "node_id", "name", "full_name", "private")}]
+        payload = {
+            "action": "added" if installed else "removed",
+            "installation": shapes.installation(),
+            "repository_selection": "selected",
+            "repositories_added": listed if installed else [],
+            "repositories_removed": [] if installed else listed,
+            "requester": None,
+            "sender": shapes.user("maintainer"),
+        }
+        self._emit("installation_repositories", payload)
 
     def say(self, issue, body, author="maintainer"):
         now = next(self._seconds)
@@ -159,9 +220,13 @@ class World:
     def _send(self, name, action, repository, sender, more):
         payload = {
             "action": action,
-            "repository": shapes.repository(self.address, repository, repository in self.private),
+            "repository": self.shape_of(repository),
             "installation": shapes.identity(shapes.INSTALLATION_ID),
             "sender": shapes.user(sender or "ghost"),
         }
-        self.log.append(event := Event(next(self._ids), name, payload | more))
+        if repository not in self.without_app:
+            self._emit(name, payload | more)
+
+    def _emit(self, name, payload):
+        self.log.append(event := Event(next(self._ids), name, payload))
         self.outbox.append(event)

@@ -119,6 +119,19 @@ class Bot:
                     for name in names:
                         setattr(row, name, getattr(row, name) and getattr(row, name) - timedelta(**span))
 
+    def public_text(self):
+        """All that a visitor gets of the overviews, and of each stored issue."""
+        issues = [f"issues/{row.source.replace('#', '/')}" for row in self.rows(IssueRow)]
+        views = ["issues", "heatmap", "regressions", "sweeps", "runners", "record", *issues]
+        paths = ["/metrics", *(f"{prefix}/{view}" for view in views for prefix in ("", "/api"))]
+        return "".join(self.http.get(path, follow_redirects=True).text for path in paths)
+
+    def stored_text(self):
+        with self.database() as session:
+            return str(
+                [list(row) for table in Row.metadata.sorted_tables for row in session.execute(select(table))]
+            )
+
     def rows(self, table):
         with self.database() as session:
             return list(session.scalars(select(table).order_by(*table.__table__.primary_key)))

@@ -48,9 +48,8 @@ def populate(database, count, kinds=100):
     dice, moment = random.Random(0), now()
     with database.begin() as session:
         for name in REPOSITORIES.values():
-            session.add(
-                RepositoryRow(key=name.lower(), name=name, installation_id=1, private="secret" in name)
-            )
+            known = {"private": "secret" in name, "confirmed_at": moment + timedelta(days=1)}
+            session.add(RepositoryRow(key=name.lower(), name=name, installation_id=1, **known))
         for name, device in (("cpu-1", "cpu"), ("cpu-2", "cpu"), ("gpu-1", "cuda")):
             session.add(RunnerRow(token=name, name=name, device=device, beat_at=moment + timedelta(days=1)))
     for start in range(1, count + 1, AT_ONCE):

@@ -18,6 +18,9 @@ TITLE = "torch.compile raises an error on a small function"
 SCRIPT = "import torch\n\nf = torch.compile(lambda x: x + 1, fullgraph=True)\nprint(f(torch.ones(2)))\n"
 ERROR = "```\ntorch._dynamo.exc.Unsupported: call_method add\n```\n\nPyTorch version: 2.5.1\n"
 BODY = f"It fails under torch.compile:\n\n```python\n{SCRIPT}```\n\n{ERROR}"
+WORD = "swordfish"  # which is private, or is taken back
+WORDY_SCRIPT = SCRIPT.replace("print(", f"print('{WORD}', ")
+WORDY_BODY = BODY.replace(SCRIPT, WORDY_SCRIPT)
 
 
 def new_key(bits=1024):

@@ -3,6 +3,7 @@
 import pytest
 
 from bot.store.tables import JobRow
+from bot.tasks.sending import CONFIRM, REREAD
 from tests.server.samples import REPOSITORY, VERDICT
 from workers.errors import UnusableInputError
 
@@ -21,17 +22,54 @@ def test_labels_and_matrix_are_the_repositorys(bot, github):
     assert issue.labels == []
 
 
-def test_a_mistake_is_reported_with_its_line_and_the_last_good_file_stays(bot, github, operate):
-    github.configs[REPOSITORY] = NAMES
-    bot.triaged()
-    github.configs[REPOSITORY] = "profile: neutral\ndevice: tpu\n"
+@pytest.mark.parametrize(
+    "mistaken", ["shadow: ture", "shadwo: true", "labels:\n\tbug: x", "unasked: nobody\nlables: {}"]
+)
+def test_a_mistake_keeps_the_bot_quiet_but_for_telling_who_commands(bot, github, operate, mistaken):
+    github.configs[REPOSITORY] = mistaken
     issue = bot.triaged()
-    assert "oncall: pt2" in issue.labels
-    assert "`.github/compile-triage.yml` has a mistake, `line 2: device: " in issue.verdict
-    assert f"{REPOSITORY}, configuration: line 2" in operate("status")
-    del github.configs[REPOSITORY]
-    assert "compile" in bot.triaged().labels
+    assert (github.writes, bot.claims) == ([], [])
+    assert f"{REPOSITORY}, configuration: line" in operate("status")
+    for _ in range(2):
+        github.say(issue, "/triage run")
+        bot.work()
+    [reply] = issue.replies
+    assert "`.github/compile-triage.yml` has a mistake, `line" in reply
+    assert github.writes == ["create_comment"]
+    assert bot.http.get("/api/issues").json["issues"] == []
+
+
+@pytest.mark.parametrize(
+    ("mended", "answered"), [(NAMES, [1, 1]), ("unasked: nobody", [1, 0]), ("shadow: true", [0, 0])]
+)
+def test_the_mended_file_decides_what_the_mistake_held_back(bot, github, operate, mended, answered):
+    running = bot.queued()
+    github.configs[REPOSITORY] = "device: tpu"
+    bot.work()
+    opened_meanwhile = bot.triaged()
+    assert github.writes == []
+    github.configs[REPOSITORY] = mended
+    bot.tick(CONFIRM)
+    bot.tick(REREAD)
+    bot.work()
+    assert [len(issue.verdicts) for issue in (running, opened_meanwhile)] == answered
     assert "failures: none" in operate("status")
+
+
+def test_shadow_mode_outlasts_a_404_but_not_the_files_deletion(bot, github):
+    github.configs[REPOSITORY] = "shadow: true"
+    bot.triaged()
+    github.faults_before["get_file"] += [({"message": "Not Found"}, 404)] * 2
+    bot.triaged()
+    bot.let_pass(minutes=6)
+    bot.triaged()
+    del github.configs[REPOSITORY]
+    bot.tick(CONFIRM)
+    assert (github.writes, bot.http.get("/api/issues").json["issues"]) == ([], [])
+    bot.let_pass(minutes=6)
+    posted = bot.triaged()
+    assert VERDICT in posted.verdict
+    assert [each["number"] for each in bot.http.get("/api/issues").json["issues"]] == [posted.number]
 
 
 @pytest.mark.parametrize(("unasked", "run"), [("maintainers", ["maintainer"]), ("nobody", [])])
@@ -44,15 +82,15 @@ def test_whose_issues_run_unasked(bot, github, unasked, run):
     assert VERDICT in issues[0].verdict
 
 
-@pytest.mark.parametrize("config", ["shadow: true", "shadow: true\ndevice: a first file with a slip"])
-def test_shadow_mode_records_verdicts_and_posts_nothing(bot, github, operate, config):
+def test_shadow_mode_records_verdicts_and_posts_nothing(bot, github, operate):
     issue = bot.queued()
-    github.configs[REPOSITORY] = config
+    github.configs[REPOSITORY] = "shadow: true"
     bot.work()
     github.say(issue, "/triage run\n/triage rnu")
     bot.work()
     assert [job.status for job in bot.rows(JobRow)] == ["reproduced"] * 2
     assert f"{issue.source}: **{VERDICT}" in operate("status")
+    assert VERDICT not in bot.public_text()
     github.configs.clear()
     bot.tick_later()
     assert github.writes == []
@@ -65,12 +103,3 @@ def test_a_file_can_be_checked_before_it_is_committed(operate, tmp_path):
     file.write_text(f"{NAMES}shadwo: true")
     with pytest.raises(UnusableInputError, match="line 4: shadwo: unknown; did you mean shadow"):
         operate("check-config", file)
-
-
-@pytest.mark.parametrize("mistaken", ["shadow: true\nlables: {}\n", "shadow_mode: true\n"])
-def test_a_wish_for_silence_counts_though_the_file_has_a_mistake(bot, github, mistaken):
-    github.configs[REPOSITORY] = "profile: pytorch\n"
-    assert bot.triaged().verdicts
-    github.configs[REPOSITORY] = mistaken
-    issue = bot.triaged()
-    assert (issue.comments, issue.labels, len(bot.claims)) == ([], [], 2)

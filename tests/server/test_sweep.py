@@ -20,6 +20,7 @@ from workers.bot_client import NotOursError
 from workers.errors import UnusableInputError
 from workers.investigation.investigate import investigate
 from workers.messages import Message
+from workers.observation import Run
 from workers.protocol import Presence
 from workers.sweep.messages import Checked
 from workers.sweep.rounds import RoundAttempt, Sweeper
@@ -73,6 +74,17 @@ def test_a_fix_is_told_once_and_no_change_writes_nothing(bot, index):
     assert "fixed in 2.6.0" in reply
     assert (swept(bot, index), index.experiments, issue.state) == ([], [], "open")
     assert [row.versions for row in bot.rows(SweepRow)] == [["torch 2.5.2"], ["torch 2.6.0"], []]
+
+
+def test_a_script_that_prints_a_nul_stops_no_sweep(bot, index):
+    def printing(experiment):
+        seen = index.by_mark(experiment)
+        return seen.model_copy(update={"eager": Run(ended="finished", output="a\0b")})
+
+    index.behave = printing
+    [issue] = triaged(bot, index)
+    swept(bot, index, "2.6.0+")
+    assert "fixed in 2.6.0" in issue.verdict
 
 
 @on_sqlite

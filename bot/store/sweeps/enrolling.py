@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session, aliased
 from bot.settings import ServerSettings
 from bot.store.columns import now
 from bot.store.database import Database
-from bot.store.issues import is_served
+from bot.store.repositories import is_served
 from bot.store.tables import CheckRow, IssueRow, JobRow, RepositoryRow
 from bot.store.work import BATCH, insert
 from workers.environments.packages import needs_of
@@ -31,6 +31,11 @@ def standing_repros(settings: ServerSettings) -> Select[int]:
         .join(RepositoryRow)
         .where(JobRow.status == "reproduced", ~JobRow.retracted, ~superseded.exists(), is_served(settings))
         .where(~IssueRow.muted, ~IssueRow.retracted, IssueRow.state != "gone")
+        .where(
+            JobRow.text_state != "removed",
+            IssueRow.missing_since.is_(None),
+            RepositoryRow.missing_since.is_(None),
+        )
     )
 
 

@@ -5,7 +5,7 @@ from datetime import datetime
 from pydantic import BaseModel
 from sqlalchemy import select
 
-from bot.posting.standing import Verdict
+from bot.posting.standing import Standing, TextState, Verdict
 from bot.reading.report import Report
 from bot.repository_config import RepositoryConfig
 from bot.store.issues import find_issue
@@ -17,6 +17,8 @@ from bot.store.views.sweeps import Change, changes
 from bot.writing.account import Account, account_of
 from bot.writing.grids import grids_so_far
 from workers.messages import Findings, Trial
+
+MOST_TRANSFERS = 5
 
 
 class LatestJob(BaseModel):
@@ -34,6 +36,7 @@ class IssueView(Account):
     is_muted: bool
     is_shadow: bool  # its verdict was kept from GitHub
     job: LatestJob
+    text_state: TextState  # of the text that the verdict is on
     checked_at: datetime | None  # by a sweep
     news: list[Change]  # what sweeps found
 
@@ -42,10 +45,20 @@ class IssueView(Account):
         return self.job.state in ("queued", "running")
 
 
-def issue_view(audience: Audience, repository: str, number: int) -> IssueView | None:
+def visible_issue(audience: Audience, repository: str, number: int) -> IssueRow | None:
+    """The issue at this address, or the one that has moved from it."""
     issue = find_issue(audience.session, repository, number)
-    if issue is None or not audience.sees(issue):
-        return None
+    for _hop in range(MOST_TRANSFERS):
+        if issue is None or issue.moved_to is None:
+            break
+        if issue.repository_id not in audience.repositories:
+            return None
+        name, _, moved = issue.moved_to.rpartition("#")
+        issue = find_issue(audience.session, name, int(moved))
+    return issue if issue and audience.sees(issue) else None
+
+
+def issue_view(audience: Audience, issue: IssueRow) -> IssueView | None:
     # The job is read first: if it ends in between, the page is live once more, and doesn't stop too soon.
     job = latest_job(audience.session, issue.id)
     if job is None:
@@ -53,8 +66,9 @@ def issue_view(audience: Audience, repository: str, number: int) -> IssueView | 
     # Any other reason may hold a runner's paths.
     note = job.note if audience.is_operator or job.unusable else None
     latest = LatestJob(state=job.state, step=job.step, note=note, has_logs=job.has_logs)
+    standing = standing_of(audience.session, issue, audience.settings)
     return IssueView(
-        **dict(_account(audience, issue, job)),
+        **dict(_account(audience, issue, job, standing)),
         url=f"{audience.settings.github_site}/{issue.repository.name}/issues/{issue.number}",
         author=issue.author,
         opened_at=issue.opened_at,
@@ -62,13 +76,13 @@ def issue_view(audience: Audience, repository: str, number: int) -> IssueView | 
         is_muted=issue.muted,
         is_shadow=issue.state == "shadow",
         job=latest,
+        text_state=standing.shown_verdict.text_state if standing.shown_verdict else "current",
         checked_at=audience.session.scalar(select(CheckRow.checked_at).filter_by(issue_id=issue.id)),
         news=changes(audience, ChangeRow.issue_id == issue.id),
     )
 
 
-def _account(audience: Audience, issue: IssueRow, job: JobRow) -> Account:
-    standing = standing_of(audience.session, issue, audience.settings)
+def _account(audience: Audience, issue: IssueRow, job: JobRow, standing: Standing) -> Account:
     if verdict := standing.shown_verdict:
         config = RepositoryConfig.model_validate(issue.repository.config or {})
         labels = standing.labels(config.label_names(audience.settings.labels))
@@ -76,6 +90,8 @@ def _account(audience: Audience, issue: IssueRow, job: JobRow) -> Account:
         sequel = sequel.model_copy(update={"further_trials": _trials(audience, sequel.further_trials)})
         told = verdict.report, _findings(audience, verdict), labels, sequel
         account = account_of(issue.title, issue.source, *told, standing.public_name)
+        if verdict.text_state == "removed":
+            account = account.model_copy(update={"verdict": account.verdict[:1], "command": None})
     else:
         status = "retracted" if issue.retracted else "pending"
         account = Account(title=issue.title, source=issue.source, status=status)

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from sqlalchemy import ColumnElement, false, or_, select
 
 from bot.github.events import REPOSITORY_NAME
+from bot.store.repositories import find_repository
 from bot.store.summaries import searchable
 from bot.store.tables import IssueRow, SummaryRow
 from bot.store.views.audience import Audience
@@ -108,4 +109,7 @@ def _numbered(repositories: list[int], number: str) -> ColumnElement[bool]:
 
 
 def _repositories(audience: Audience, name: str | None) -> list[int]:
-    return [key for key, known in audience.repositories.items() if name in (None, known.lower())]
+    if name is None:
+        return list(audience.repositories)
+    found = find_repository(audience.session, name) if "/" in name else None
+    return [found.id] if found and found.id in audience.repositories else []

@@ -8,7 +8,7 @@ from bot.commands.parser import parse_comment
 from bot.commands.steering import steer
 from bot.posting.replies import refusal_reply, slip_reply
 from bot.store.columns import now
-from bot.store.commands import Notice, notices_today, orders_in
+from bot.store.commands import Notice, notices_today, orders_in, slip_key
 from bot.store.queue import has_used_quota
 from bot.store.tables import CommandRow
 from bot.tasks.intake.occasion import Occasion
@@ -51,7 +51,7 @@ def hear(occasion: Occasion) -> Hearing:
     reaction = "+1" if allowed else "-1" if refusals else "confused"
     notices = [Notice(f"{reaction} {comment.id}", reaction, writer, reacts_to=comment.id)]
     if slips:
-        key = f"slip {comment.id} {next(iter(slips))[:8]}"
+        key = slip_key(comment.id, next(iter(slips)))
         notices.append(Notice(key, slip_reply(writer, list(slips.values())), writer))
     for reason in dict.fromkeys(refusals.values()):  # the key makes it once for each person
         notices.append(Notice(f"{reason} {_digest(writer)[:16]}", refusal_reply(writer, reason), writer))
@@ -63,12 +63,12 @@ def _new_commands(occasion: Occasion) -> dict[str, Command | Slip]:
     if comment is None:
         return {}
     heard = {row.digest for row in occasion.earlier_commands if row.comment_id == comment.id}
-    before = _by_digest(occasion.event.former_body or "")
-    said = _by_digest(comment.body or "")
+    before = commands_by_digest(occasion.event.former_body or "")
+    said = commands_by_digest(comment.body or "")
     return {digest: each for digest, each in said.items() if digest not in heard and digest not in before}
 
 
-def _by_digest(body: str) -> dict[str, Command | Slip]:
+def commands_by_digest(body: str) -> dict[str, Command | Slip]:
     return {
         _digest(each.model_dump_json(exclude_defaults=True) + each.verb): each for each in parse_comment(body)
     }

@@ -1,26 +1,31 @@
 """Taking in one event on an issue."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from sqlalchemy import update
 from sqlalchemy.orm import Session
 
 from bot.commands.steering import Steering, steer
-from bot.github.events import IssueEvent
+from bot.github.events import EventIssue, Installation, IssueEvent, Repository
 from bot.github.thread import VERDICT, key_of
 from bot.store.commands import add_notice, commands_of, orders_in
+from bot.store.erasing import flush_log
 from bot.store.issues import as_shown, note_issue, request_publishing
 from bot.store.jobs import cancel_jobs, retract_verdicts
 from bot.store.labels import note_labels
+from bot.store.removing import mark_gone, strip_failed_deliveries, strip_job, withdraw_slip_reply
 from bot.store.runners import stand_in_for
 from bot.store.summaries import summarise
-from bot.store.tables import DeliveryRow, IssueRow, JobRow
+from bot.store.tables import CommandRow, DeliveryRow, IssueRow, JobRow, RepositoryRow
 from bot.store.work import change, change_if_held
 from bot.tasks.context import Context
 from bot.tasks.intake.hearing import Hearing, hear
 from bot.tasks.intake.occasion import Occasion
-from bot.tasks.intake.proposing import NoJobError, Proposal, propose
+from bot.tasks.intake.proposing import DeferredError, NoJobError, Proposal, propose
 from bot.tasks.intake.queueing import queue_job
+from bot.tasks.intake.reviewing import Review, digests_of, review
+from bot.tasks.looking import IssueGoneError, look_at, transferred
 from bot.tasks.sending import PUBLISH, Call, wake
 from bot.tasks.visits import NotYetError
 
@@ -30,78 +35,132 @@ log = logging.getLogger(__name__)
 @dataclass
 class Decision:
     note: str = ""
-    gone: bool = False
     hearing: Hearing = field(default_factory=Hearing)
+    review: Review = field(default_factory=Review)
     steering: Steering = field(default_factory=Steering)
     proposal: Proposal | None = None
+    is_deferred: bool = False
     refused_labels: set[str] = field(default_factory=set)
 
 
-def take_in(context: Context, delivery: DeliveryRow, event: IssueEvent) -> None:
+def take_in(context: Context, delivery: DeliveryRow, repository: RepositoryRow, event: IssueEvent) -> None:
+    """Raises IssueGoneError, once the record says so."""
     with context.database.begin() as session:
-        issue = note_issue(session, event)
+        issue = note_issue(session, repository, event)
+        change_if_held(session, delivery, issue_id=issue.id)
         occasion = Occasion(context, delivery, event, issue, commands_of(session, issue.id))
-    decision = _decide(occasion)
+    if issue.state == "gone":
+        raise IssueGoneError(str(issue.note))
+    try:
+        _check_it_exists(event)
+        if occasion.is_ambiguous:
+            occasion = replace(occasion, event=event.model_copy(update={"issue": look_at(context, issue)}))
+        _carry_out(occasion, _decide(occasion))
+    except IssueGoneError as gone:
+        end_issue(context, issue, gone)
+        raise
+
+
+def take_in_again(context: Context, issue: IssueRow, shown: EventIssue) -> None:
+    """As for an event that shows the issue as GitHub just has."""
+    event = IssueEvent(
+        action="reread",
+        issue=shown,
+        repository=Repository(full_name=issue.repository.last_name),
+        installation=Installation(id=issue.repository.installation_id),
+    )
+    with context.database() as session:
+        current = session.get(IssueRow, issue.id)
+        commands = commands_of(session, issue.id)
+    if current and current.state != "gone":
+        occasion = Occasion(context, None, event, current, commands)
+        _carry_out(occasion, _decide(occasion))
+
+
+def end_issue(context: Context, issue: IssueRow, gone: IssueGoneError) -> None:
+    with context.database.begin() as session:
+        if current := change(session, IssueRow, issue.id, IssueRow.state != "gone", due_at=None):
+            mark_gone(session, current, str(gone), gone.moved_to)
+    log.info("%s: its text is erased: %s", issue.source, gone)
+    flush_log(context.database)
+
+
+def _check_it_exists(event: IssueEvent) -> None:
+    if not event.ends_issue:
+        return
+    if event.new_issue and event.new_issue.repository_name:
+        raise transferred(f"{event.new_issue.repository_name}#{event.new_issue.number}")
+    raise IssueGoneError(f"the issue was {event.action}")
+
+
+def _decide(occasion: Occasion) -> Decision:
+    event, issue = occasion.event, occasion.issue
+    hearing = hear(occasion)
+    reviewed = review(occasion, hearing.rows)
+    decision = Decision(
+        hearing=hearing,
+        review=reviewed,
+        steering=steer(orders_in([*occasion.earlier_commands, *hearing.rows])),
+    )
+    if event.action == "unlabeled" and event.label:
+        decision.refused_labels.add(event.label.name)
+    try:
+        decision.proposal = propose(occasion, orders_in(hearing.rows), decision.steering, reviewed)
+    except NoJobError as reason:
+        decision.note, decision.is_deferred = str(reason), isinstance(reason, DeferredError)
+    if decision.proposal and not issue.watched and (occasion.is_backfill or not occasion.is_opening):
+        decision.refused_labels |= occasion.labels_removed_before_us()
+    return decision
+
+
+def _carry_out(occasion: Occasion, decision: Decision) -> None:
+    context, issue, delivery = occasion.context, occasion.issue, occasion.delivery
     with context.database.begin() as session:
         current = change(
             session, IssueRow, issue.id, IssueRow.revision == issue.revision, revision=issue.revision + 1
         )
         if current is None:
             raise NotYetError(0)  # another event got in between, so decide again
-        held = change_if_held(session, delivery, due_at=None, issue_id=issue.id)
-        if held is None:
-            raise NotYetError(0)  # the delivery is another task's now; this only rolls back
         job = _record(session, current, occasion, decision)
         calls = [wake(stand_in_for(session, job.device, context.settings))] if job and job.device else []
-        if not decision.gone and _changes_the_comment(occasion, decision, job):
+        if _changes_the_comment(occasion, current, decision, job):
             request_publishing(session, issue.id)
             calls.append(Call(PUBLISH, issue.id))
         else:
             summarise(session, issue.id)
         acted = calls or decision.hearing.rows or decision.refused_labels
-        held.state, held.note = "done" if acted else "ignored", decision.note
-    log.info("delivery %s: %s: %s", delivery.guid, event.source, decision.note)
+        ended = {
+            "state": "done" if acted else "ignored",
+            "note": decision.note,
+            "due_at": None,
+            "payload": b"",
+        }
+        if delivery and not change_if_held(session, delivery, **ended):
+            raise NotYetError(0)  # the delivery is another task's now; this only rolls back
+    if delivery or acted:
+        log.info(
+            "%s: %s: %s",
+            f"delivery {delivery.guid}" if delivery else "read again",
+            issue.source,
+            decision.note,
+        )
+    if decision.review.removes_text:
+        flush_log(context.database)
     for call in calls:
         context.send(call)
 
 
-def _decide(occasion: Occasion) -> Decision:
-    event, issue = occasion.event, occasion.issue
-    if issue.state == "gone":
-        return Decision(str(issue.note), gone=True)
-    if event.action in ("deleted", "transferred") and not event.comment:
-        return Decision(f"the issue was {event.action}", gone=True)
-    hearing = hear(occasion)
-    decision = Decision(
-        hearing=hearing, steering=steer(orders_in([*occasion.earlier_commands, *hearing.rows]))
-    )
-    if event.action == "unlabeled" and event.label:
-        decision.refused_labels.add(event.label.name)
-    try:
-        decision.proposal = propose(occasion, orders_in(hearing.rows), decision.steering)
-    except NoJobError as reason:
-        decision.note = str(reason)
-    if decision.proposal and not issue.watched and (occasion.is_backfill or not occasion.is_opening):
-        decision.refused_labels |= occasion.labels_removed_before_us()
-    return decision
-
-
 def _record(session: Session, issue: IssueRow, occasion: Occasion, decision: Decision) -> JobRow | None:
-    if decision.gone:
-        # The new attempt number fences a task that is publishing.
-        issue.state, issue.note, issue.due_at, issue.attempt = "gone", decision.note, None, issue.attempt + 1
-        cancel_jobs(session, issue.id, decision.note)
-        return None
-    if occasion.is_newest:
-        for name, value in as_shown(occasion.event).items():
-            setattr(issue, name, value)
+    _record_text(session, issue, occasion, decision.review)
     steering = decision.steering
     issue.watched |= occasion.is_opening
+    issue.deferred = decision.is_deferred
+    is_asked = occasion.is_backfill or bool(orders_in(decision.hearing.rows))
+    issue.wanted_while_closed = not occasion.is_open and (issue.wanted_while_closed or is_asked)
     issue.muted, issue.retracted = steering.muted, steering.retracted
     note_labels(session, issue.id, decision.refused_labels, "refused")
     session.add_all(decision.hearing.rows)
-    for notice in decision.hearing.notices:
-        add_notice(session, issue.id, notice)
+    _record_removals(session, issue, decision)
     if steering.halted:
         cancel_jobs(session, issue.id, decision.note)
     if steering.retracted:
@@ -109,7 +168,9 @@ def _record(session: Session, issue: IssueRow, occasion: Occasion, decision: Dec
     if decision.proposal is None:
         return None
     try:
-        job = queue_job(session, issue, decision.proposal, occasion.delivery.guid)
+        job = queue_job(
+            session, issue, decision.proposal, occasion.delivery.guid if occasion.delivery else None
+        )
     except NoJobError as reason:
         decision.note = str(reason)
         return None
@@ -117,12 +178,52 @@ def _record(session: Session, issue: IssueRow, occasion: Occasion, decision: Dec
     return job
 
 
-def _changes_the_comment(occasion: Occasion, decision: Decision, job: JobRow | None) -> bool:
-    event, issue = occasion.event, occasion.issue
-    if decision.hearing.notices or (job and (job.state == "done" or issue.state != "quiet")):
+def _record_text(session: Session, issue: IssueRow, occasion: Occasion, reviewed: Review) -> None:
+    if occasion.is_edit:
+        edited = occasion.edited_comment
+        strip_failed_deliveries(session, issue.id, edited.id if edited else None)
+    if occasion.is_newest:
+        for name, value in as_shown(occasion.event).items():
+            setattr(issue, name, value)
+    if occasion.is_rereading:
+        issue.missing_since = None
+    if reviewed.is_done:
+        issue.comment_digests = digests_of(occasion.comments)
+    elif occasion.has_read_comments and issue.comment_digests is not None:
+        issue.comment_digests = (
+            digests_of(occasion.comments) | issue.comment_digests
+        )  # an edit is yet to be seen
+
+
+def _record_removals(session: Session, issue: IssueRow, decision: Decision) -> None:
+    """And the new notices, of which a reply to a slip stands only if that slip does."""
+    reviewed = decision.review
+    for row in reviewed.stripped_commands:
+        same = update(CommandRow).filter_by(issue_id=issue.id, comment_id=row.comment_id, digest=row.digest)
+        session.execute(same.values(command=row.command))
+    for notice in decision.hearing.notices:
+        add_notice(session, issue.id, notice)
+    for row in reviewed.stale_slips:
+        withdraw_slip_reply(session, row)
+    for job_id, state in reviewed.text_states.items():
+        if state == "removed":
+            strip_job(session, issue, job_id)
+        else:
+            change(session, JobRow, job_id, text_state=state)
+
+
+def _changes_the_comment(
+    occasion: Occasion, current: IssueRow, decision: Decision, job: JobRow | None
+) -> bool:
+    event, issue, reviewed = occasion.event, occasion.issue, decision.review
+    if decision.hearing.notices or (job and (job.state == "done" or current.state != "quiet")):
         return True
-    if issue.state == "quiet":
+    if current.state == "quiet":  # its verdict may have been kept back while it was closed
+        return bool(reviewed.stale_slips or (issue.taken_up_at and occasion.is_open and not issue.is_open))
+    if current.state == "shadow" and not current.commented_at:
         return False
+    if reviewed.removes_text or reviewed.text_states:
+        return True
     if event.action == "deleted" and event.comment:
         return key_of(event.comment) == VERDICT or event.comment.id == issue.comment_id
     return issue.state in ("locked", "publishing") and event.action == "unlocked"

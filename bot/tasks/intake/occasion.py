@@ -12,6 +12,7 @@ from bot.store.deliveries import BACKFILL
 from bot.store.tables import CommandRow, DeliveryRow, IssueRow
 from bot.tasks.configs import refresh_config
 from bot.tasks.context import Context
+from bot.tasks.looking import look_at
 from bot.tasks.visits import visit
 
 
@@ -20,14 +21,18 @@ class Occasion:
     """GitHub is asked only for what is used, as most events of a busy repository need nothing."""
 
     context: Context
-    delivery: DeliveryRow
+    delivery: DeliveryRow | None  # None where the issue is read again, with no event from GitHub
     event: IssueEvent
     issue: IssueRow
     earlier_commands: list[CommandRow]
 
     @property
     def is_backfill(self) -> bool:
-        return self.delivery.event == BACKFILL
+        return self.delivery is not None and self.delivery.event == BACKFILL
+
+    @property
+    def is_rereading(self) -> bool:
+        return self.delivery is None
 
     @property
     def is_opening(self) -> bool:
@@ -40,6 +45,25 @@ class Occasion:
         if self.is_opening:
             return shown is not None and shown > known
         return shown is None or shown >= known
+
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether it shows another text than the record, in the same second."""
+        return self.event.issue.updated_at == self.issue.updated_at and self.has_new_text
+
+    @property
+    def has_new_text(self) -> bool:
+        return self.text != (self.issue.title, self.issue.body)
+
+    @property
+    def edited_comment(self) -> EventComment | None:
+        """A person's, which has just been edited or deleted."""
+        comment = self.event.comment
+        return comment if comment and not comment.is_by_bot and self.event.action != "created" else None
+
+    @property
+    def is_edit(self) -> bool:
+        return self.has_new_text or self.edited_comment is not None
 
     @property
     def text(self) -> tuple[str, str]:
@@ -56,7 +80,7 @@ class Occasion:
         comment = self.event.comment
         if comment is None or comment.user is None or self.event.action not in ("created", "edited"):
             return None
-        return None if comment.user.is_bot else comment
+        return None if comment.is_by_bot or self.event.is_from_bot else comment
 
     @cached_property
     def config(self) -> RepositoryConfig:
@@ -68,7 +92,7 @@ class Occasion:
         title, body = self.text
         room = LIMIT_BYTES - len(f"{title}{body}".encode())
         comments = []
-        for comment in self._comments():
+        for comment in self.comments:
             size = len((comment.body or "").encode())
             if size <= room:  # or anyone could spoil an issue by posting enough
                 room -= size
@@ -83,11 +107,29 @@ class Occasion:
         with visit(self.context, self.issue.repository) as remote:
             return remote.thread(self.issue.number).labels_that_people_removed()
 
-    def _comments(self) -> list[EventComment]:
-        if not (self.issue.has_comments or self.event.issue.comments or self.event.comment):
+    @property
+    def has_read_comments(self) -> bool:
+        return "comments" in vars(self)
+
+    @cached_property
+    def comments(self) -> list[EventComment]:
+        """People's, as they are now."""
+        issue, told = self.issue, self.event.comment
+        expected = {*map(int, issue.comment_digests or {}), *([self.written.id] if self.written else [])}
+        if not (issue.has_comments or self.event.issue.comments or told or expected):
             return []
-        with visit(self.context, self.issue.repository) as remote:
-            listed = {comment.id: comment for comment in remote.thread(self.issue.number).comments()}
-        if self.written:  # the list may lag
-            listed.setdefault(self.written.id, self.written)
-        return [comment for comment in listed.values() if not (comment.user and comment.user.is_bot)]
+        if not self.is_rereading:
+            look_at(self.context, issue)  # or they might be those of another issue, which has its address now
+        with visit(self.context, issue.repository) as remote:
+            thread = remote.thread(issue.number)
+            found = {comment.id: comment for comment in thread.comments()}
+            deleted = {told.id} if told and self.event.action == "deleted" else set()
+            unlisted = map(thread.comment, sorted(expected - found.keys() - deleted))
+            found |= {comment.id: comment for comment in unlisted if comment}
+        if told and told.id in found and _is_newer(told, found[told.id]):  # GitHub's answers may lag
+            found[told.id] = told
+        return [comment for comment in found.values() if not (comment.is_by_bot or comment.id in deleted)]
+
+
+def _is_newer(one: EventComment, other: EventComment) -> bool:
+    return bool(one.updated_at and other.updated_at and one.updated_at > other.updated_at)

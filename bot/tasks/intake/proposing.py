@@ -11,6 +11,7 @@ from bot.store.jobs import latest_job
 from bot.store.queue import Priority
 from bot.store.standing import verdict_of
 from bot.tasks.intake.occasion import Occasion
+from bot.tasks.intake.reviewing import Review
 from workers.messages import Findings, Job
 
 NOBODY = "ghost"  # as GitHub shows a deleted account
@@ -18,6 +19,10 @@ NOBODY = "ghost"  # as GitHub shows a deleted account
 
 class NoJobError(Exception):
     """Says why not."""
+
+
+class DeferredError(NoJobError):
+    """Only the repository's configuration could tell, and it has a mistake."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,7 @@ class Proposal:
     afresh: bool = False  # no earlier trial counts
 
 
-def propose(occasion: Occasion, orders: Sequence[Order], steering: Steering) -> Proposal:
+def propose(occasion: Occasion, orders: Sequence[Order], steering: Steering, review: Review) -> Proposal:
     """`orders` are the event's own; `steering` holds them too. Raises NoJobError."""
     if steering.halted:
         raise NoJobError("a maintainer has stopped the bot here")
@@ -41,7 +46,11 @@ def propose(occasion: Occasion, orders: Sequence[Order], steering: Steering) -> 
         priority = Priority.MAINTAINER if starting[0].by_maintainer else Priority.AUTHOR
         afresh = any(isinstance(order.command, Run) for order in starting)
         return Proposal(*_plan(occasion, steering), starting[0].author, priority, True, afresh)
-    _check_unasked(occasion, steering)
+    if job := review.interrupted:
+        report, planned = _plan(occasion, steering)
+        if report.is_compile:
+            return Proposal(report, planned, job.requester, Priority(job.priority))
+    _check_unasked(occasion, steering, review)
     priority = Priority.BACKFILL if occasion.is_backfill else Priority.AUTHOR
     return Proposal(*_plan(occasion, steering), occasion.issue.author or NOBODY, priority)
 
@@ -50,26 +59,31 @@ def _has_a_run(occasion: Occasion) -> bool:
     """A verdict stands, or one is on its way."""
     with occasion.context.database() as session:
         job = latest_job(session, occasion.issue.id)
-        return bool((job and job.is_active) or verdict_of(session, occasion.issue.id))
+        verdict = verdict_of(session, occasion.issue.id)
+    return bool((job and job.is_active) or (verdict and verdict.text_state != "removed"))
 
 
-def _check_unasked(occasion: Occasion, steering: Steering) -> None:
-    issue, author = occasion.issue, occasion.event.issue.user
-    if author and author.is_bot:
+def _check_unasked(occasion: Occasion, steering: Steering, review: Review) -> None:
+    issue = occasion.issue
+    if occasion.event.issue.is_by_bot:
         raise NoJobError("filed by a bot")
     if not (occasion.is_open or occasion.is_backfill):
         raise NoJobError("the issue is closed")
     if occasion.is_opening and issue.taken_up_at:
         raise NoJobError("the issue was taken up before")
-    if not (occasion.is_opening or (issue.watched and _has_news(occasion))):
+    if not (occasion.is_opening or (issue.watched and (review.text_states or _has_news(occasion)))):
         raise NoJobError("nothing new to triage")
     with occasion.context.database() as session:
         verdict = verdict_of(session, issue.id)
-    if verdict and not verdict.awaits_author:
+    is_out = issue.commented_at or issue.state == "shadow"
+    if verdict and is_out and not verdict.awaits_author:
         raise NoJobError("the verdict stands until someone asks for a run")
     if not steering.report(occasion.report).is_compile:
         raise NoJobError("not about torch.compile")
-    if not (issue.taken_up_at or occasion.is_backfill or _runs_unasked(occasion)):
+    unasked = occasion.config.unasked
+    if issue.repository.config_mistake:
+        raise DeferredError("the repository's configuration has a mistake")
+    if not (issue.taken_up_at or occasion.is_backfill or _runs_unasked(occasion, unasked)):
         raise NoJobError("the repository runs this author's issues only when asked")
 
 
@@ -77,11 +91,11 @@ def _has_news(occasion: Occasion) -> bool:
     issue, comment = occasion.issue, occasion.written
     if comment and comment.author == issue.author:
         return True
-    return occasion.text != (issue.title, issue.body) or (occasion.is_open and not issue.is_open)
+    return issue.deferred or occasion.has_new_text or (occasion.is_open and not issue.is_open)
 
 
-def _runs_unasked(occasion: Occasion) -> bool:
-    author, unasked = occasion.issue.author, occasion.config.unasked
+def _runs_unasked(occasion: Occasion, unasked: str) -> bool:
+    author = occasion.issue.author
     return unasked == "everyone" or (
         unasked == "maintainers" and author is not None and occasion.is_maintainer(author)
     )

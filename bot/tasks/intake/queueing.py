@@ -10,13 +10,13 @@ from bot.tasks.intake.proposing import NoJobError, Proposal
 from workers.messages import Findings, Job, Trial
 
 
-def queue_job(session: Session, issue: IssueRow, proposal: Proposal, delivery: str) -> JobRow:
+def queue_job(session: Session, issue: IssueRow, proposal: Proposal, delivery: str | None) -> JobRow:
     """Raises NoJobError."""
     last, plan = latest_job(session, issue.id), proposal.plan
     report, priority = proposal.report.model_dump(mode="json"), int(proposal.priority)
     if last and last.is_active:
         priority = min(priority, last.priority)
-    if last and _plans_the_same(last, proposal):
+    if last and last.text_state != "removed" and _plans_the_same(last, proposal):
         if last.is_active and proposal.commanded:
             last.priority = priority
             return last

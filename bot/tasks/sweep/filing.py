@@ -11,15 +11,16 @@ from bot.github.events import Installation, IssueEvent, RepositoryEvent
 from bot.github.thread import marked
 from bot.reading.report import Report
 from bot.store.columns import after, now
-from bot.store.issues import find_repository, note_issue, note_repository
+from bot.store.issues import note_issue
 from bot.store.jobs import add_job
 from bot.store.marks import is_paused
 from bot.store.pace import count_write
 from bot.store.queue import Priority
-from bot.store.tables import ChangeRow, JobRow, RegressionRow
+from bot.store.tables import ChangeRow, JobRow, RegressionRow, RepositoryRow
 from bot.store.work import change_if_held, take
 from bot.tasks.configs import refresh_config
 from bot.tasks.context import Context
+from bot.tasks.repository_events import repository_of
 from bot.tasks.sending import PUBLISH, Call
 from bot.tasks.visits import NotYetError, put_off, try_again, visit
 from bot.writing.regression import regression_body, regression_title
@@ -43,7 +44,7 @@ def file_regression(context: Context, regression_id: int) -> None:
         return
     found = Regression.model_validate(row.regression)
     try:
-        event = _file(context, row, found)
+        repository, event = _file(context, row, found)
     except NotYetError as wait:
         put_off(context, row, wait.seconds)
         return
@@ -56,24 +57,24 @@ def file_regression(context: Context, regression_id: int) -> None:
     with context.database.begin() as session:
         if not change_if_held(session, row, state="filed", due_at=None, note=None):
             return
-        issue_id = _adopt(session, event, found)
+        issue_id = _adopt(session, repository, event, found)
         session.execute(update(ChangeRow).filter_by(id=row.change_id).values(issue_id=issue_id))
     log.info("regression %d: filed as %s", row.id, event.source)
     context.send(Call(PUBLISH, issue_id))
 
 
-def _file(context: Context, row: RegressionRow, found: Regression) -> IssueEvent:
+def _file(context: Context, row: RegressionRow, found: Regression) -> tuple[RepositoryRow, IssueEvent]:
     if row.unfinished > context.settings.max_attempts:
         raise NotFiledError("each attempt to file it broke")
     tracker = _look_up(context, row.repository)
-    with context.database.begin() as session:
-        note_repository(session, tracker)
-        repository = find_repository(session, tracker.repository.full_name)
-    assert repository
+    repository = repository_of(context, tracker)
     # A restored database may give the same id to another regression, but not the same time.
     key = f"regression {hashlib.sha256(f'{row.id} {row.created_at}'.encode()).hexdigest()[:16]}"
     with visit(context, repository) as remote:
-        if refresh_config(context, repository, remote).shadow:
+        config = refresh_config(context, repository, remote)
+        if repository.config_mistake:
+            raise NotFiledError("the repository's configuration has a mistake")
+        if config.shadow:
             raise NotFiledError("the repository is in shadow mode")
         # GitHub may have taken an earlier attempt's, whatever it answered.
         issue = remote.our_issue(key) if row.attempt > 1 else None
@@ -81,7 +82,7 @@ def _file(context: Context, row: RegressionRow, found: Regression) -> IssueEvent
             _before_write(context, row, repository.installation_id)
             body = marked(regression_body(found.findings, row.probes), key)
             issue = remote.file_issue(regression_title(found.findings, row.probes), body)
-    return IssueEvent(**dict(tracker), issue=issue)
+    return repository, IssueEvent(**dict(tracker), issue=issue)
 
 
 def _look_up(context: Context, name: str) -> RepositoryEvent:
@@ -98,8 +99,8 @@ def _before_write(context: Context, row: RegressionRow, installation_id: int) ->
             raise NotYetError(wait)
 
 
-def _adopt(session: Session, event: IssueEvent, found: Regression) -> int:
-    issue, job = note_issue(session, event), found.job
+def _adopt(session: Session, repository: RepositoryRow, event: IssueEvent, found: Regression) -> int:
+    issue, job = note_issue(session, repository, event), found.job
     issue.watched, issue.taken_up_at = True, now()
     report = Report(is_compile=True, environment=job.environment, snippet=job.snippet, failure=job.failure)
     row = JobRow(

@@ -7,32 +7,44 @@ from flask.typing import ResponseReturnValue
 from pydantic import BaseModel, ValidationError
 from werkzeug.exceptions import HTTPException
 
+from bot.github.app import GitHubApp
 from bot.settings import ServerSettings
+from bot.store.allowing import keep_allowed
 from bot.store.database import Database
 from bot.store.views.audience import Audience
 from bot.store.views.heat import heat_map
-from bot.store.views.issue import issue_view
+from bot.store.views.issue import issue_view, visible_issue
 from bot.store.views.listing import listing
+from bot.store.views.public import PUBLIC
 from bot.store.views.record import record
 from bot.store.views.regressions import regressions
 from bot.store.views.runners import runners
 from bot.store.views.search import Search
 from bot.store.views.sweeps import sweeps
+from bot.tasks.context import GitHubContext
 from bot.web.messages import NUMBER
 from bot.web.pages.access import access_routes, is_operator
-from bot.web.pages.responses import as_json, page
+from bot.web.pages.confirming import Confirmer
+from bot.web.pages.responses import HEADERS, as_json, page
 
 View = Callable[..., BaseModel]
 
 
 def dashboard_routes(settings: ServerSettings, database: Database) -> list[Blueprint]:
     pages, api = Blueprint("pages", __name__), Blueprint("api", __name__, url_prefix="/api")
+    confirmer = Confirmer(GitHubContext(settings, database, GitHubApp(settings)))
 
     def add(name: str, path: str, view: View) -> None:
         def read(**place: object) -> BaseModel:
             g.is_operator = is_operator(settings)
+            if not g.is_operator:
+                confirmer.confirm_stale()
             with database() as session:
-                return view(Audience(session, settings, is_operator=g.is_operator), **place)
+                since = confirmer.listening_since
+                shown = view(
+                    Audience(session, settings, is_operator=g.is_operator, listening_since=since), **place
+                )
+            return shown if g.is_operator else keep_allowed(shown, PUBLIC)
 
         def show(**place: object) -> ResponseReturnValue:
             return page(name, view=read(**place), search=g.get("search"), name=name)
@@ -69,5 +81,13 @@ def _search() -> Search:
 
 def _issue(audience: Audience, owner: str, repository: str, number: int) -> BaseModel:
     name = f"{owner}/{repository}"
-    # One answer for what is private and what isn't there.
-    return issue_view(audience, name, number) or abort(404, "The bot has no such issue, or it is private.")
+    issue = visible_issue(audience, name, number)
+    view = issue and issue_view(audience, issue)
+    if not (issue and view):  # one answer for what is private and what isn't there
+        abort(404, "The bot has no such issue, or it is private.")
+    if (issue.repository.key, issue.number) != (name.lower(), number):
+        new_owner, _, new_name = issue.repository.name.partition("/")
+        moved = redirect(url_for(".issue", owner=new_owner, repository=new_name, number=issue.number), 301)
+        moved.headers.update(HEADERS)  # not to be cached, as the old name may be used again
+        abort(moved)
+    return view

@@ -1,0 +1,111 @@
+"""Making a stranger's text fit to store: without credentials, and without what a database refuses."""
+
+import re
+from functools import cache
+from typing import Any
+
+MASK = "REDACTED"  # a word, so that a script still parses
+SHORTEST_CREDENTIAL = 8
+UNSTORABLE = re.compile("[\0\ud800-\udfff]")  # PostgreSQL refuses NUL; both databases refuse surrogates
+# Some of the patterns take quadratic time, so they get a few lines at once.
+CHUNK = re.compile(r".{1,2000}(?:\n|\Z)|.{1,2000}\s|.{1,2000}", re.DOTALL)
+# detect-secrets finds a key by its first line alone.
+PRIVATE_KEY = re.compile(
+    r"(?<=PRIVATE KEY-----).{1,8000}?(?=-----(?:END|BEGIN))|(?<=PRIVATE KEY-----)[\w+/=\s\\]+", re.DOTALL
+)
+KEY_LINE = re.compile(r"(?<!\\)[A-Za-z0-9+/=]{16,}")
+# What it lacks, and is common in reports about models. A group named `secret` is masked alone.
+FURTHER_PATTERNS = (
+    r"(?:hf|api_org)_[A-Za-z0-9]{30,}",
+    r"github_pat_\w{22,}",
+    r"sk-(?:ant|proj|svcacct)-[\w-]{20,}",
+    r"wandb_v1_\w{20,}",
+    r"AIza[\w-]{35}",
+    r"(?:token|TOKEN|secret|SECRET|password|PASSWORD|key|KEY)[\"'\]]{0,2} ?[=:] ?[\"']?"
+    r"(?P<secret>(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{32,})(?![\w(.\[])",
+    r"Bearer (?P<secret>[\w.~+/-]{20,})",
+)
+REST_OF_TOKEN = r"[\w-]*"
+
+
+def storable(text: str) -> str:
+    """The result is never longer, so it keeps within the caps that the text was checked against."""
+    text = UNSTORABLE.sub("\ufffd", text)
+    if len(text) < SHORTEST_CREDENTIAL:
+        return text
+    text = PRIVATE_KEY.sub(lambda key: KEY_LINE.sub(MASK, key[0]), text)
+    return CHUNK.sub(lambda chunk: _mask_chunk(chunk[0]), text)
+
+
+def storable_json(value: Any) -> Any:
+    """The same for every string in a JSON value."""
+    clean = cache(storable)  # trials repeat each other's logs
+
+    def walk(part: Any) -> Any:
+        if isinstance(part, dict):
+            return {walk(key): walk(item) for key, item in part.items()}
+        if isinstance(part, list | tuple):
+            return [walk(item) for item in part]
+        return clean(part) if isinstance(part, str) else part
+
+    return walk(value)
+
+
+def _mask_chunk(text: str) -> str:
+    for pattern, group in _patterns():
+        for match in reversed(list(pattern.finditer(text))):
+            start, end = match.span(group)
+            text = text[:start] + MASK[: end - start] + text[end:]
+    return text
+
+
+@cache
+def _patterns() -> list[tuple[re.Pattern[str], int | str]]:
+    """Each with the group to mask. Detectors that go by entropy or a short prefix would spoil scripts."""
+    from detect_secrets.plugins import (
+        aws,
+        azure_storage_key,
+        basic_auth,
+        discord,
+        github_token,
+        gitlab_token,
+        jwt,
+        mailchimp,
+        npm,
+        openai,
+        pypi_token,
+        sendgrid,
+        slack,
+        square_oauth,
+        stripe,
+        telegram_token,
+    )
+
+    tokens = [
+        aws.AWSKeyDetector.denylist[0],
+        *azure_storage_key.AzureStorageKeyDetector.denylist,
+        *discord.DiscordBotTokenDetector.denylist,
+        *github_token.GitHubTokenDetector.denylist,
+        *gitlab_token.GitLabTokenDetector.denylist,
+        *jwt.JwtTokenDetector.denylist,
+        *mailchimp.MailchimpDetector.denylist,
+        *openai.OpenAIDetector.denylist,
+        *pypi_token.PypiTokenDetector.denylist,
+        *sendgrid.SendGridDetector.denylist,
+        *slack.SlackDetector.denylist,
+        *square_oauth.SquareOAuthDetector.denylist,
+        *stripe.StripeDetector.denylist,
+        *telegram_token.TelegramBotTokenDetector.denylist,
+    ]
+    in_context = [
+        *aws.AWSKeyDetector.denylist[1:],
+        *basic_auth.BasicAuthDetector.denylist,
+        *npm.NpmDetector.denylist,
+    ]
+    further = map(re.compile, FURTHER_PATTERNS)
+    return [
+        # Enough of a token to detect it is not always all of it.
+        *((re.compile(each.pattern + REST_OF_TOKEN, each.flags), 0) for each in tokens),
+        *((each, 1) for each in in_context),
+        *((each, "secret" if each.groups else 0) for each in further),
+    ]

@@ -1,0 +1,81 @@
+"""Repositories, known by GitHub's id. A name is only an address: it changes, and is used again."""
+
+from sqlalchemy import ColumnElement, and_, delete, false, or_, select, update
+from sqlalchemy.orm import Session
+
+from bot.github.events import Repository
+from bot.settings import ServerSettings
+from bot.store.columns import after, now
+from bot.store.tables import NAMELESS, FormerNameRow, RepositoryRow
+from bot.store.work import insert
+
+CONFIRM_TICKS = 30  # five minutes, by default
+MISSED_CONFIRMATIONS = 3
+
+
+def find_repository(session: Session, name: str) -> RepositoryRow | None:
+    """The one that has this name, or else the last that had it."""
+    former = select(RepositoryRow).join(FormerNameRow).where(FormerNameRow.key == name.lower())
+    return holder_of(session, name) or session.scalar(former)
+
+
+def holder_of(session: Session, name: str) -> RepositoryRow | None:
+    return session.scalar(select(RepositoryRow).filter_by(key=name.lower()))
+
+
+def known_repository(session: Session, shown: Repository) -> RepositoryRow | None:
+    if shown.id is None:
+        return find_repository(session, shown.full_name)
+    return session.scalar(select(RepositoryRow).filter_by(github_id=shown.id))
+
+
+def add_repository(session: Session, shown: Repository, installation_id: int) -> RepositoryRow | None:
+    """Its row, which is new unless another task was quicker. None if another repository has the name."""
+    values = {"name": shown.full_name, "github_id": shown.id, "private": shown.private}
+    new = insert(session, RepositoryRow).values(key=shown.full_name.lower(), installation_id=installation_id)
+    session.execute(new.values(values).on_conflict_do_nothing())
+    return known_repository(session, shown)
+
+
+def rename(session: Session, row: RepositoryRow, name: str) -> None:
+    """The name must be free. The old one leads here until another repository takes it."""
+    if not row.is_nameless and row.key != name.lower():
+        former = insert(session, FormerNameRow).values(key=row.key, repository_id=row.id)
+        session.execute(former.on_conflict_do_update(index_elements=["key"], set_={"repository_id": row.id}))
+    session.execute(delete(FormerNameRow).filter_by(key=name.lower()))
+    row.key, row.name = name.lower(), name
+    session.flush()
+
+
+def release_name(session: Session, row: RepositoryRow) -> None:
+    """It was deleted, or another has its name. Under this one it is hidden, and never asked for on GitHub."""
+    row.name = f"{row.last_name}{NAMELESS}{row.id}"
+    row.key, row.private, row.missing_since = row.name.lower(), True, row.missing_since or now()
+    session.execute(delete(FormerNameRow).filter_by(key=row.last_name.lower()))
+    session.flush()
+
+
+def names_of(session: Session, row: RepositoryRow) -> list[str]:
+    return [row.last_name, *session.scalars(select(FormerNameRow.key).filter_by(repository_id=row.id))]
+
+
+def hide(session: Session, which: ColumnElement[bool]) -> None:
+    """Until GitHub, asked later than now, says that they are public."""
+    session.execute(update(RepositoryRow).where(which).values(hidden_at=now()))
+
+
+def is_served(settings: ServerSettings) -> ColumnElement[bool]:
+    owned = (RepositoryRow.key.startswith(f"{owner}/", autoescape=True) for owner in settings.served_owners)
+    return or_(false(), *owned)
+
+
+def is_public(settings: ServerSettings) -> ColumnElement[bool]:
+    """GitHub has lately said that it is public and has the App, and the bot isn't to keep quiet there."""
+    lasts = MISSED_CONFIRMATIONS * CONFIRM_TICKS * settings.retry_seconds + settings.task_lease_seconds
+    is_confirmed = RepositoryRow.confirmed_at.is_not(None) & (RepositoryRow.confirmed_at > after(-lasts))
+    not_hidden = RepositoryRow.hidden_at.is_(None) | (RepositoryRow.hidden_at < RepositoryRow.confirmed_at)
+    return and_(is_confirmed, not_hidden, ~RepositoryRow.private, is_served(settings), ~is_quiet())
+
+
+def is_quiet() -> ColumnElement[bool]:
+    return RepositoryRow.config["shadow"].as_boolean().is_(True) | RepositoryRow.config_mistake.is_not(None)

@@ -1,0 +1,77 @@
+"""All that the pages may show without the operator's token. A field is private until it is listed here."""
+
+from bot.store.allowing import AllowList
+from bot.store.views import heat, issue, listing, record, regressions, runners, sweeps
+from bot.writing.grids import Grid, GridRow, Square
+from bot.writing.upstream import UpstreamDraft
+from workers import messages, observation
+from workers.follow_ups import messages as follow_ups
+
+PAGED = "page has_next total"
+CELL = "python device packages companions"
+HISTORY = "package releases cells last_good first_bad fixed_in next_good nightlies fails_again"
+COMMIT = "hash subject pull_request"
+
+PUBLIC: AllowList = {
+    listing.Listing: f"{PAGED} issues repositories",
+    listing.Listed: """repository number title is_open opened_at status job kind layer package last_good
+        first_bad fixed_in is_fixed has_workaround""",
+    heat.HeatMap: f"{PAGED} packages repositories",
+    heat.Map: "versions repros",
+    heat.Repro: "repository number title results",
+    regressions.Regressions: "packages",
+    regressions.Release: "version opened fixed",
+    record.Record: "issues statuses scripts_run reproduced answered retracted time_to_comment",
+    record.Waits: "comments median_seconds ninth_decile_seconds",
+    runners.Runners: "paused runners running queued queue_length",
+    runners.Runner: "name device seen_at is_busy",
+    runners.Queued: "repository number title state device asked_by since runner step",
+    sweeps.Sweeps: "page has_next sweeps",
+    sweeps.Sweep: """id nightly is_running started_at finished_at repros checked trials versions change_count
+        changes""",
+    sweeps.Change: "kind package version summary created_at repository number title",
+    issue.IssueView: """title source status verdict labels reported findings grids trials script variables
+        changes command sequel upstream url author opened_at is_open is_muted is_shadow job checked_at news
+        text_state""",
+    issue.LatestJob: "state step note has_logs",
+    Grid: "package versions rows",
+    GridRow: "label squares",
+    Square: "result word trial",
+    UpstreamDraft: "title body",
+    messages.ReportedEnvironment: "torch python packages cuda gpu has_gpu os works_on",
+    messages.Cell: CELL,
+    messages.Override: "arguments settings uncompiled subsystem keep edit",
+    messages.Attempt: "override script",
+    messages.Answer: "attempt outcome reason",
+    messages.Trial: f"{CELL} form override outcome reason seconds seed fresh observation",
+    messages.Workaround: "title code diff verified disables_compile verified_on package withdrawn_in",
+    messages.Turn: "package version passes after sharp",
+    messages.History: HISTORY,
+    messages.Diagnosis: "name title cause remedies",
+    # `interpreter` is a path on a runner.
+    messages.Findings: f"""{HISTORY} format status reason kind others known layer place culprit workarounds
+        baseline evidence failure_rate custom_op script form passes_as_written moved_to_cpu models changes
+        left_out answers turns trials""",
+    observation.Observation: """problem missing_setting eager plain compiled comparison side_effects
+        prints_differ prints_show_rounding check broken_contract""",
+    observation.Run: """ended error refused seconds limit stack signal crash_line calls call_errors swallowed
+        graphs recompiles graph_breaks backends fullgraph cudagraphs autotunes forced unrecorded used_gpu
+        asked applications stand_ins output""",
+    observation.Error: """stage chain message script_line user_line user_code user_function library_function
+        library_code library_callers libraries raised_in frames call traceback""",
+    observation.Frame: "file line function",
+    observation.Comparison: """result script_line aspect detail eager_error compiled_error no_float64
+        fallback_random""",
+    observation.SideEffect: "aspect script_line printed_line detail",
+    observation.BrokenContract: "operator detail",
+    follow_ups.Sequel: """first_bad_commit fixed_by_commit bisections suspects pull_requests minimal
+        minimal_test shrinking duplicates wants_upstream empty_steps further_trials""",
+    follow_ups.Commit: COMMIT,
+    follow_ups.Suspect: f"{COMMIT} repository touches tested",
+    follow_ups.Bisection: "package repository change older newer commit among among_count reason",
+    follow_ups.PullRequest: "repository number",
+    follow_ups.PullRequestAnswer: "asked effect repository head base cell reason error",
+    follow_ups.Shrinking: "lines_before lines_after is_complete evidence fails_on passes_on",
+    follow_ups.Duplicate: "source workarounds",
+    follow_ups.Tried: "title works is_tried",
+}

@@ -1,0 +1,111 @@
+"""Finding what people have edited or deleted on an issue, and which of our copies it was in."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from sqlalchemy import select
+
+from bot.commands.command import STORED, Command, Run, script_of, without_script
+from bot.commands.steering import steer
+from bot.github.events import EventComment
+from bot.posting.standing import TextState
+from bot.reading.report import Report
+from bot.store.commands import orders_in
+from bot.store.tables import CommandRow, JobRow
+from bot.tasks.intake.hearing import commands_by_digest
+from bot.tasks.intake.occasion import Occasion
+from bot.tasks.intake.quoting import CurrentText
+from workers.messages import Job
+
+
+@dataclass(frozen=True)
+class Review:
+    is_done: bool = False  # every comment was compared with its digest
+    stripped_commands: list[CommandRow] = field(
+        default_factory=list
+    )  # without their scripts, and not yet stored so
+    stale_slips: list[CommandRow] = field(default_factory=list)  # which our replies quote
+    text_states: dict[int, TextState] = field(default_factory=dict)  # by job, where it is a new one
+    interrupted: JobRow | None = None  # it waits or runs on text that is gone
+
+    @property
+    def removes_text(self) -> bool:
+        return bool(self.stripped_commands or self.stale_slips or "removed" in self.text_states.values())
+
+
+def digests_of(comments: Iterable[EventComment]) -> dict[str, str]:
+    """Of people's comments, by id."""
+    return {
+        str(each.id): hashlib.sha256((each.body or "").encode()).hexdigest()[:16]
+        for each in comments
+        if not each.is_by_bot
+    }
+
+
+def review(occasion: Occasion, new_commands: Sequence[CommandRow]) -> Review:
+    issue, commands = occasion.issue, [*occasion.earlier_commands, *new_commands]
+    may_differ = occasion.is_edit or occasion.is_rereading or any(map(_quotes, new_commands))
+    if not (may_differ and (issue.taken_up_at or any(map(_quotes, commands)))):
+        return Review()
+    known, current = issue.comment_digests, digests_of(occasion.comments)
+    edited = {int(key) for key, digest in (known or {}).items() if current.get(key) != digest}
+    if occasion.edited_comment:
+        edited.add(occasion.edited_comment.id)
+    # A new command's event may be late, and its comment edited since.
+    suspects = [row for row in commands if row.comment_id in edited or row in new_commands]
+    if known is None:
+        suspects += [row for row in commands if str(row.comment_id) not in current and row not in suspects]
+    stale = _no_longer_written([row for row in suspects if _quotes(row)], occasion.comments)
+    stripped = [row for row in stale if row.command]
+    for row in stripped:
+        row.command = without_script(STORED.validate_python(row.command)).model_dump(mode="json")
+    states, interrupted = _review_jobs(
+        occasion, commands, is_edited=bool(edited or stripped or occasion.is_edit)
+    )
+    return Review(True, stripped, [row for row in stale if not row.command], states, interrupted)
+
+
+def _quotes(row: CommandRow) -> bool:
+    return row.command is None or script_of(STORED.validate_python(row.command)) is not None
+
+
+def _no_longer_written(rows: Sequence[CommandRow], comments: Sequence[EventComment]) -> list[CommandRow]:
+    bodies = {comment.id: comment.body or "" for comment in comments}
+    return [row for row in rows if row.digest not in commands_by_digest(bodies.get(row.comment_id, ""))]
+
+
+def _review_jobs(
+    occasion: Occasion, commands: Sequence[CommandRow], *, is_edited: bool
+) -> tuple[dict[int, TextState], JobRow | None]:
+    is_first_review = occasion.issue.comment_digests is None
+    # A probe's regression has a job that was not read from its issue.
+    if not (is_edited or is_first_review) or occasion.event.issue.is_by_bot:
+        return {}, None
+    jobs = select(JobRow).filter_by(issue_id=occasion.issue.id, follows=None)
+    with occasion.context.database() as session:
+        rows = session.scalars(jobs.where(JobRow.text_state != "removed")).all()
+    current = _current_text(occasion, commands)
+    states: dict[int, TextState] = {}
+    for row in rows:
+        report = Report.model_validate(row.report)
+        if is_edited or current.lacks_a_word_of(report):
+            state = current.state_of(report, Job.model_validate(row.job) if row.job else None)
+            if state != row.text_state:
+                states[row.id] = state
+    return states, next((row for row in rows if row.is_active and states.get(row.id) == "removed"), None)
+
+
+def _current_text(occasion: Occasion, rows: Sequence[CommandRow]) -> CurrentText:
+    orders = orders_in(rows)
+    commands: list[Command] = [order.command for order in orders]
+    # Not other people's comments: that someone has quoted a password is no reason to keep it.
+    own = [each.body or "" for each in occasion.comments if each.author == occasion.issue.author]
+    return CurrentText(
+        report=steer(orders).report(occasion.report),
+        texts=[*occasion.text, *own, *filter(None, map(script_of, commands))],
+        other_reports=[
+            occasion.report,
+            *(each.own for each in commands if isinstance(each, Run) and each.own),
+        ],
+    )

@@ -1,0 +1,62 @@
+"""Reading issues again in turn, for the edits and deletions whose events never came."""
+
+import logging
+from http import HTTPStatus
+
+from sqlalchemy import func, select, update
+
+from bot.github.errors import GitHubError
+from bot.store.columns import now
+from bot.store.repositories import is_served
+from bot.store.tables import IssueRow, RepositoryRow
+from bot.store.work import change
+from bot.tasks.context import Context
+from bot.tasks.intake.issue_event import end_issue, take_in_again
+from bot.tasks.looking import IssueGoneError, look_at
+from bot.tasks.sending import REREAD, Call
+from bot.tasks.visits import NotYetError
+
+ISSUES_AT_ONCE = 20  # two requests each, of the 5,000 an hour that GitHub allows
+
+log = logging.getLogger(__name__)
+
+
+def reread(context: Context, issue_id: int | None = None) -> None:
+    """The chore. Each issue is a task of its own, so that events get their turn in between."""
+    if issue_id is None:
+        _send_turns(context)
+        return
+    with context.database() as session:
+        issue = session.get(IssueRow, issue_id)
+    if issue is None or issue.state == "gone":
+        return
+    try:
+        take_in_again(context, issue, look_at(context, issue))
+    except IssueGoneError as gone:
+        end_issue(context, issue, gone)
+    except NotYetError:
+        log.info("%s: it is read again at its next turn", issue.source)
+    except GitHubError as error:
+        log.warning("%s: can't read it again: %s", issue.source, error)
+        if error.status == HTTPStatus.NOT_FOUND:  # also the answer for one transferred out of our sight
+            with context.database.begin() as session:
+                change(
+                    session, IssueRow, issue_id, missing_since=func.coalesce(IssueRow.missing_since, now())
+                )
+
+
+def _send_turns(context: Context) -> None:
+    query = (
+        select(IssueRow.id)
+        .join(RepositoryRow)
+        .where(is_served(context.settings), RepositoryRow.missing_since.is_(None), IssueRow.state != "gone")
+        .where(IssueRow.taken_up_at.is_not(None) | IssueRow.deferred)
+    )
+    with context.database() as session:
+        asked_for = session.scalars(query.where(IssueRow.reread_at.is_(None))).all()
+        oldest = query.where(IssueRow.reread_at.is_not(None)).order_by(IssueRow.reread_at)
+        ids = [*asked_for, *session.scalars(oldest.limit(ISSUES_AT_ONCE))]
+    for issue_id in ids:
+        with context.database.begin() as session:
+            session.execute(update(IssueRow).filter_by(id=issue_id).values(reread_at=now()))
+        context.send(Call(REREAD, issue_id))
