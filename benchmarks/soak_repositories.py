@@ -6,6 +6,7 @@ import random
 from tests.server.github_server import GitHub
 
 SERVED = ("Acme", "someone")
+LASTING = 2  # so many repositories are never deleted or lost, so that most issues have an ending to check
 
 
 class Owners:
@@ -25,7 +26,7 @@ class Owners:
         name = self.in_use[place]
         owner = name.partition("/")[0]
         kinds = ["renamed", "transferred", "hidden or shown", "recreated", "given away", "uninstalled"]
-        kind = self.chance.choices(kinds, [6, 3, 6, 1, 1, 1])[0]
+        kind = self.chance.choices(kinds, [6, 3, 6, *[place >= LASTING] * 3])[0]
         if kind in ("renamed", "transferred"):
             new_owner = owner if kind == "renamed" else next(each for each in SERVED if each != owner)
             self.in_use[place] = self._free_name(new_owner)

@@ -4,7 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from http import HTTPStatus
+from typing import Any
 
+import jwt
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from github import Auth, Github, GithubIntegration
 
 from bot.github.deliveries import DeliveryLog
@@ -21,8 +24,9 @@ class GitHubApp:
     """Its methods, and the blocks that they open, raise GitHubError."""
 
     def __init__(self, settings: ServerSettings) -> None:
+        self._pem = settings.private_key
         self._integration = GithubIntegration(
-            auth=Auth.AppAuth(settings.app_id, settings.private_key),
+            auth=Auth.AppAuth(settings.app_id, sign_func=self._sign),
             base_url=settings.github_url,
             retry=None,  # PyGithub's retry repeats a POST that GitHub may have carried out
             lazy=True,
@@ -64,6 +68,14 @@ class GitHubApp:
     def installation_of(self, repository: str) -> int:
         with as_github_error():
             return self._integration.get_repo_installation(*repository.split("/")).id
+
+    def _sign(self, claims: dict[str, Any]) -> str:
+        return jwt.encode(claims, self._key, "RS256")
+
+    @cached_property
+    def _key(self) -> Any:
+        """PyGithub would load it for each request, which takes far longer than signing."""
+        return load_pem_private_key(self._pem.encode(), password=None)
 
     @cached_property
     def _login(self) -> str:

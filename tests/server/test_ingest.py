@@ -128,7 +128,7 @@ def test_talk_starts_nothing(bot, github):
     github.say(asked, "Thanks, I will look.", "reporter")
     bot.listen()
     github.say(asked, fenced(SCRIPT), "passer-by")
-    github.edit(answered, CHANGED)
+    github.edit(answered, f"{BODY}\nThanks!")
     bot.work()
     assert (len(bot.rows(JobRow)), len(github.writes)) == (2, writes)
 

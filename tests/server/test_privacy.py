@@ -129,7 +129,7 @@ def test_only_the_token_opens_and_a_new_one_signs_everyone_out(make_bot, github)
 
 @on_sqlite
 def test_a_runners_name_and_its_installers_words_are_for_the_operator(bot, github):
-    problem = "it could not be installed: https://user:password@index.example"
+    problem = "it could not be installed: https://user:hunter22@index.example"
     failed = samples.trial("2.5.1", "other").model_copy(
         update={"reason": problem, "observation": Observation(problem=problem)}
     )
@@ -143,8 +143,8 @@ def test_a_runners_name_and_its_installers_words_are_for_the_operator(bot, githu
 
     def shown():
         text = bot.http.get("/api/issues/Acme/models/1").text + bot.http.get("/api/runners").text
-        return [each in text for each in ("could not be installed", "password", "rack-7")]
+        return [each in text for each in ("could not be installed", "index.example", "rack-7", "hunter22")]
 
-    assert shown() == [True, False, False]
+    assert shown() == [True, False, False, False]
     bot.http.post("/sign-in", data={"token": TOKEN})
-    assert shown() == [True, True, True]
+    assert shown() == [True, True, True, False]

@@ -186,7 +186,7 @@ def test_a_transferred_issue_keeps_its_one_comment(bot, github):
     moved = github.transfer(bot.triaged(), "Acme/other")
     bot.work()
     assert_published_once(bot, moved)
-    assert "Acme/other#1" in moved.verdict
+    assert github.requests.count("create_comment") == 1
 
 
 @pytest.mark.parametrize("told", [True, False])
