@@ -66,7 +66,6 @@ def _patterns() -> list[tuple[re.Pattern[str], int | str]]:
         aws,
         azure_storage_key,
         basic_auth,
-        discord,
         github_token,
         gitlab_token,
         jwt,
@@ -84,10 +83,9 @@ def _patterns() -> list[tuple[re.Pattern[str], int | str]]:
     tokens = [
         aws.AWSKeyDetector.denylist[0],
         *azure_storage_key.AzureStorageKeyDetector.denylist,
-        *discord.DiscordBotTokenDetector.denylist,
         *github_token.GitHubTokenDetector.denylist,
         *gitlab_token.GitLabTokenDetector.denylist,
-        *jwt.JwtTokenDetector.denylist,
+        *(re.compile(rf"\b{each.pattern}") for each in jwt.JwtTokenDetector.denylist),  # not `keyJoin.x`
         *mailchimp.MailchimpDetector.denylist,
         *openai.OpenAIDetector.denylist,
         *pypi_token.PypiTokenDetector.denylist,

@@ -17,7 +17,8 @@ def repository_of(context: Context, event: RepositoryEvent) -> RepositoryRow:
     """An event may be late, so GitHub is asked where it differs from the record, and only then."""
     shown = event.repository
     row = _known(context, event) or _first_met(context, event)
-    if row.missing_since or (row.name, row.installation_id) != (shown.full_name, event.installation.id):
+    has_moved = (row.name, row.installation_id) != (shown.full_name, event.installation.id)
+    if has_moved or row.missing_since or (row.private and not shown.private):
         row = confirm(context, row, event)
     if shown.private and not row.private:  # only GitHub's answer undoes this
         with context.database.begin() as session:

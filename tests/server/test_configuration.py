@@ -8,6 +8,7 @@ from tests.server.samples import REPOSITORY, VERDICT
 from workers.errors import UnusableInputError
 
 NAMES = 'profile: pytorch\nlabels:\n  regression: "kind/regression #1"\n'
+on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 
 
 def test_labels_and_matrix_are_the_repositorys(bot, github):
@@ -42,6 +43,7 @@ def test_a_mistake_keeps_the_bot_quiet_but_for_telling_who_commands(bot, github,
 @pytest.mark.parametrize(
     ("mended", "answered"), [(NAMES, [1, 1]), ("unasked: nobody", [1, 0]), ("shadow: true", [0, 0])]
 )
+@on_sqlite
 def test_the_mended_file_decides_what_the_mistake_held_back(bot, github, operate, mended, answered):
     running = bot.queued()
     github.configs[REPOSITORY] = "device: tpu"

@@ -117,7 +117,7 @@ def test_a_beat_keeps_the_lease(bot, issue):
     bot.end_waits()
     bot.client.beat(claim, "installing \0")
     bot.tick()
-    assert (bot.row(JobRow).state, bot.row(JobRow).step) == ("running", "installing ?")
+    assert (bot.row(JobRow).state, bot.row(JobRow).step) == ("running", "installing \ufffd")
 
 
 def test_a_cancelled_job_has_its_trials_interrupted(bot, github, issue):

@@ -41,6 +41,7 @@ def test_a_private_key_is_masked(line_break):
 def test_what_reports_usually_hold_is_left():
     text = f"""from apex.optimizers import APEXFusedAdam
     tokenizer(pad_token="<|endoftext|>", token=hf_token); key = scaled_dot_product_attention_2d_kernel_v2
+    keyJoin.apply(x)
     revision="{"0a1b2c3d4e" * 4}"  # /tmp/torchinductor_me/xy/c{"xy2ab" * 10}.py, http://localhost:8000/a@b"""
     assert storable(text) == text
 

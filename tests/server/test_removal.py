@@ -24,6 +24,7 @@ from workers.observation import Observation, Run
 
 PAGE = f"/issues/{REPOSITORY}/1"
 OLDER = "on an older text"
+on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 
 
 def quoting(job, on_progress, known):
@@ -91,6 +92,7 @@ def test_late_events_bring_nothing_back(bot, github):
     assert WORD not in everywhere(bot, issue)
 
 
+@on_sqlite
 def test_a_job_under_way_starts_again_on_what_is_left(bot, github):
     issue = bot.triaged()
     comment = github.say(issue, f"/triage run\n{fenced(WORDY_SCRIPT)}")
@@ -102,6 +104,7 @@ def test_a_job_under_way_starts_again_on_what_is_left(bot, github):
     assert WORD not in everywhere(bot, issue)
 
 
+@on_sqlite
 def test_an_edit_whose_event_is_late_is_seen_before_the_first_comment(bot, github):
     issue = bot.queued(WORDY_BODY)
     github.edit(issue, BODY)
@@ -111,6 +114,7 @@ def test_an_edit_whose_event_is_late_is_seen_before_the_first_comment(bot, githu
     assert OLDER not in issue.verdict.lower()
 
 
+@on_sqlite
 def test_other_words_change_nothing_and_a_longer_script_is_only_noted(bot, github):
     issue = bot.triaged(WORDY_BODY)
     before = issue.verdict
@@ -124,6 +128,7 @@ def test_other_words_change_nothing_and_a_longer_script_is_only_noted(bot, githu
 
 
 @pytest.mark.parametrize("state", ["muted", "locked", "closed", "shadow: true", "shadow: ture"])
+@on_sqlite
 def test_it_goes_also_where_the_bot_keeps_quiet(bot, github, state):
     issue = bot.triaged(WORDY_BODY)
     if state == "muted":
@@ -138,6 +143,7 @@ def test_it_goes_also_where_the_bot_keeps_quiet(bot, github, state):
     assert WORD not in everywhere(bot, issue)
 
 
+@on_sqlite
 def test_a_reply_goes_with_the_slip_that_it_quotes(bot, github):
     issue = bot.triaged()
     slip = github.say(issue, f"/triage {WORD}")

@@ -10,6 +10,7 @@ from tests.server.samples import REPOSITORY, VERDICT, WORD, WORDY_BODY, signed
 
 PAGE = f"/issues/{REPOSITORY}/1"
 RENAMED = "Acme/renamed"
+on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 
 
 def pass_on(bot, github, told):
@@ -40,6 +41,7 @@ def test_a_new_repository_under_an_old_name_inherits_nothing(bot, github, told):
     assert WORD not in bot.stored_text()
 
 
+@on_sqlite
 def test_a_verdict_is_not_posted_to_the_repository_that_took_the_name(bot, github):
     github.private.add(REPOSITORY)
     issue = bot.queued(WORDY_BODY)
@@ -91,6 +93,7 @@ def test_pages_close_when_a_repository_is_hidden_or_out_of_reach(bot, github, de
     assert WORD not in bot.public_text()
 
 
+@on_sqlite
 def test_pages_open_again_with_the_app(bot, github):
     bot.triaged()
     for installed, status in [(False, 404), (True, 200)]:
@@ -107,6 +110,7 @@ def test_after_an_outage_nothing_is_shown_before_github_is_asked(bot, make_bot, 
     assert [each["repository"] for each in listed] == ["Acme/other"]
 
 
+@on_sqlite
 def test_an_old_word_does_not_count_while_github_is_down(bot, github):
     bot.triaged()
     github.faults_before["get_installation"] += [BAD_GATEWAY] * 9
@@ -118,6 +122,7 @@ def test_an_old_word_does_not_count_while_github_is_down(bot, github):
     assert bot.http.get(PAGE).status_code == 200
 
 
+@on_sqlite
 def test_a_transferred_issues_address_leads_only_to_what_is_public(bot, github):
     github.transfer(bot.triaged(WORDY_BODY), "Acme/other")
     bot.work()

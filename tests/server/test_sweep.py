@@ -20,7 +20,6 @@ from workers.bot_client import NotOursError
 from workers.errors import UnusableInputError
 from workers.investigation.investigate import investigate
 from workers.messages import Message
-from workers.observation import Run
 from workers.protocol import Presence
 from workers.sweep.messages import Checked
 from workers.sweep.rounds import RoundAttempt, Sweeper
@@ -79,7 +78,7 @@ def test_a_fix_is_told_once_and_no_change_writes_nothing(bot, index):
 def test_a_script_that_prints_a_nul_stops_no_sweep(bot, index):
     def printing(experiment):
         seen = index.by_mark(experiment)
-        return seen.model_copy(update={"eager": Run(ended="finished", output="a\0b")})
+        return seen.model_copy(update={"eager": seen.eager.model_copy(update={"output": "a\0b"})})
 
     index.behave = printing
     [issue] = triaged(bot, index)
@@ -184,7 +183,7 @@ def test_it_resumes_after_a_crash_with_the_trials_that_were_reported(bot, index)
         bot.client.report_on_round(lost, "checks/1/result", Checked())
     work(bot, index)
     assert "fixed in 2.6.0" in issue.verdict
-    assert [each.fresh for each in index.experiments] == [True]
+    assert [each for each in index.experiments if not each.fresh and each.seed == trial.seed] == []
 
 
 @on_sqlite

@@ -64,7 +64,8 @@ def database(request, tmp_path, postgres, github):
 
 def test_it_opens_with_every_verdict_mute_token_and_sweep(bot, github):
     bot.tick(CONFIRM, REREAD)
-    assert github.writes == []
+    assert github.writes == ["edit_comment"]  # the one that showed a token
+    assert "hf_" not in bot.stored_text() + github.issues[REPOSITORY, 5].verdict
     pages = [bot.http.get(f"/api/issues/{REPOSITORY}/{number}").json for number in range(1, 6)]
     assert [page["status"] for page in pages] == STATUSES
     assert [page["is_muted"] for page in pages] == [False, True, False, False, False]
@@ -78,7 +79,6 @@ def test_it_opens_with_every_verdict_mute_token_and_sweep(bot, github):
     swept(bot, Index("2.4.1+ 2.5.1x 2.5.2x"), "2.6.0+")
     fixed = [issue.source for issue in github.issues.values() if "fixed in 2.6.0" in issue.verdict]
     assert fixed == [f"{REPOSITORY}#1", f"{REPOSITORY}#5", "Acme/secret#1"]
-    assert "hf_" not in bot.stored_text() + github.issues[REPOSITORY, 5].verdict
 
 
 def test_its_private_repository_is_not_taken_for_a_new_one_of_that_name(bot, github):

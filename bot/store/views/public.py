@@ -48,10 +48,9 @@ PUBLIC: AllowList = {
     messages.Turn: "package version passes after sharp",
     messages.History: HISTORY,
     messages.Diagnosis: "name title cause remedies",
-    # `interpreter` is a path on a runner.
     messages.Findings: f"""{HISTORY} format status reason kind others known layer place culprit workarounds
         baseline evidence failure_rate custom_op script form passes_as_written moved_to_cpu models changes
-        left_out answers turns trials""",
+        left_out interpreter answers turns trials""",
     observation.Observation: """problem missing_setting eager plain compiled comparison side_effects
         prints_differ prints_show_rounding check broken_contract""",
     observation.Run: """ended error refused seconds limit stack signal crash_line calls call_errors swallowed

@@ -12,7 +12,7 @@ from bot.github.thread import VERDICT, key_of
 from bot.store.commands import add_notice, commands_of, orders_in
 from bot.store.erasing import flush_log
 from bot.store.issues import as_shown, note_issue, request_publishing
-from bot.store.jobs import cancel_jobs, retract_verdicts
+from bot.store.jobs import cancel_jobs, latest_job, retract_verdicts
 from bot.store.labels import note_labels
 from bot.store.removing import mark_gone, strip_failed_deliveries, strip_job, withdraw_slip_reply
 from bot.store.runners import stand_in_for
@@ -123,7 +123,7 @@ def _carry_out(occasion: Occasion, decision: Decision) -> None:
             raise NotYetError(0)  # another event got in between, so decide again
         job = _record(session, current, occasion, decision)
         calls = [wake(stand_in_for(session, job.device, context.settings))] if job and job.device else []
-        if _changes_the_comment(occasion, current, decision, job):
+        if _changes_the_comment(session, occasion, current, decision, job):
             request_publishing(session, issue.id)
             calls.append(Call(PUBLISH, issue.id))
         else:
@@ -213,17 +213,19 @@ def _record_removals(session: Session, issue: IssueRow, decision: Decision) -> N
 
 
 def _changes_the_comment(
-    occasion: Occasion, current: IssueRow, decision: Decision, job: JobRow | None
+    session: Session, occasion: Occasion, current: IssueRow, decision: Decision, job: JobRow | None
 ) -> bool:
-    event, issue, reviewed = occasion.event, occasion.issue, decision.review
+    event, reviewed = occasion.event, decision.review
     if decision.hearing.notices or (job and (job.state == "done" or current.state != "quiet")):
         return True
-    if current.state == "quiet":  # its verdict may have been kept back while it was closed
-        return bool(reviewed.stale_slips or (issue.taken_up_at and occasion.is_open and not issue.is_open))
+    if current.state == "quiet":  # an answer may have been kept back while it was closed
+        last = latest_job(session, current.id) if occasion.is_open else None
+        return bool(reviewed.stale_slips or (last and last.state in ("done", "failed")))
     if current.state == "shadow" and not current.commented_at:
         return False
-    if reviewed.removes_text or reviewed.text_states:
+    is_mended = current.state == "held" and not current.repository.config_mistake
+    if is_mended or reviewed.removes_text or reviewed.text_states:
         return True
     if event.action == "deleted" and event.comment:
-        return key_of(event.comment) == VERDICT or event.comment.id == issue.comment_id
-    return issue.state in ("locked", "publishing") and event.action == "unlocked"
+        return key_of(event.comment) == VERDICT or event.comment.id == current.comment_id
+    return current.state in ("locked", "publishing") and event.action in ("unlocked", "reopened")

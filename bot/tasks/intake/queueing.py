@@ -22,6 +22,8 @@ def queue_job(session: Session, issue: IssueRow, proposal: Proposal, delivery: s
             return last
         if not proposal.commanded:
             raise NoJobError("nothing has changed that triage depends on")
+    if last and not delivery:  # no event told of the edit, so the logs go on with the last one
+        delivery = last.delivery
     cancel_jobs(session, issue.id, "a newer job took its place")
     row = JobRow(
         issue_id=issue.id, delivery=delivery, requester=proposal.requester, priority=priority, report=report

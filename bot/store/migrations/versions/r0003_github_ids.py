@@ -80,3 +80,14 @@ def _mask_stored_text() -> None:
                 fit = storable_json(stored) if name in JSON_COLUMNS else storable(stored)
                 if fit != stored:
                     connection.execute(table.update().where(row).values({column: fit}))
+                    if column == "report":
+                        _owe_comment(connection.scalar(sa.select(table.c.issue_id).where(row)))
+
+
+def _owe_comment(issue_id: int | None) -> None:
+    """It may show what has just been masked."""
+    owed = sa.text(
+        "UPDATE issues SET state = 'publishing', due_at = created_at, quotes_removed_text = true "
+        "WHERE id = :id AND commented_at IS NOT NULL"
+    )
+    op.execute(owed.bindparams(id=issue_id))
