@@ -78,4 +78,6 @@ def is_public(settings: ServerSettings) -> ColumnElement[bool]:
 
 
 def is_quiet() -> ColumnElement[bool]:
-    return RepositoryRow.config["shadow"].as_boolean().is_(True) | RepositoryRow.config_mistake.is_not(None)
+    return or_(
+        RepositoryRow.config["shadow"].as_boolean().is_(True), RepositoryRow.config_mistake.is_not(None)
+    )
