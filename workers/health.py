@@ -8,11 +8,21 @@ from workers import rehearsal
 from workers.environments.disk import GB
 from workers.environments.store import INSTALL_ROOM
 from workers.errors import BrokenRunnerError
+from workers.hub.settings import OFF
 from workers.messages import Matrix
 from workers.runner import Runner
 from workers.sandbox import self_test
+from workers.sandbox.cgroups import parent_cgroup
 
 State = Literal["ok", "warn", "FAIL"]
+
+OLD_BUBBLEWRAP = (
+    "this bubblewrap is older than 0.8, so mount and unshare cap the scratch disk and forbid user namespaces"
+)
+NO_CGROUP = (
+    "no cgroup is delegated, so a trial's memory is only measured, twice a second: start the runner with "
+    "its systemd unit, or under `systemd-run --scope -p Delegate=yes`"
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,7 @@ class Check:
 def examine(runner: Runner, matrix: Matrix) -> Iterator[Check]:
     yield (sandbox := _check("sandbox", lambda: _sandbox(runner)))
     confined = sandbox.state != "FAIL"
+    yield _check("memory", _memory)
     yield _check("compiler", lambda: _compiler(runner, confined))
     if matrix.device == "cuda":
         yield _check("gpu", lambda: _gpu(runner))
@@ -42,6 +53,18 @@ def examine(runner: Runner, matrix: Matrix) -> Iterator[Check]:
     yield _check("index", lambda: _index(runner))
 
 
+def fallbacks(runner: Runner) -> Iterator[str]:
+    """What this runner does without from its start, for its log."""
+    if runner.sandbox.is_old:
+        yield OLD_BUBBLEWRAP
+    if not parent_cgroup():
+        yield NO_CGROUP
+    if not runner.trials.forks:
+        yield "warm processes are switched off, so each trial imports torch anew"
+    if runner.hub.settings.hub_url == OFF:
+        yield "the hub is switched off, so stand-ins are built without their models' configs"
+
+
 def _check(name: str, probe: Callable[[], tuple[State, str]]) -> Check:
     try:
         return Check(name, *probe())
@@ -51,12 +74,14 @@ def _check(name: str, probe: Callable[[], tuple[State, str]]) -> Check:
 
 def _sandbox(runner: Runner) -> tuple[State, str]:
     self_test.check_confinement(runner.sandbox)
-    if flags := runner.sandbox.missing_flags:
-        return "warn", f"it confines, but this bubblewrap lacks {' and '.join(flags)}: install 0.8 or later"
-    return (
-        "ok",
-        "bubblewrap confines a script: not root, and no file, socket, process or variable of the host",
-    )
+    detail = "bubblewrap confines a script: not root, and no file, socket, process or variable of the host"
+    return "ok", f"{detail}; {OLD_BUBBLEWRAP}" if runner.sandbox.is_old else detail
+
+
+def _memory() -> tuple[State, str]:
+    if parent_cgroup():
+        return "ok", "each trial gets a cgroup, by which the kernel enforces its limit"
+    return "warn", NO_CGROUP
 
 
 def _compiler(runner: Runner, confined: bool) -> tuple[State, str]:

@@ -1,6 +1,7 @@
 """What a script can't do, shown with canaries of our own."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -15,6 +16,7 @@ import pytest
 from workers.errors import BrokenRunnerError
 from workers.rehearsal import check_fork
 from workers.sandbox.bubblewrap import Contents, Sandbox
+from workers.sandbox.cgroups import SANDBOX_PREFIX, parent_cgroup
 from workers.sandbox.self_test import check_confinement
 from workers.sandbox.supervision import Limits
 from workers.sandbox.unconfined import Unconfined
@@ -36,6 +38,11 @@ def printed(observation):
 
 def sleepers(mark):
     return [each for each in psutil.process_iter(["cmdline"]) if each.info["cmdline"] == ["sleep", mark]]
+
+
+def cgroups_of(pid):
+    parent = parent_cgroup()
+    return list(parent.folder.glob(f"{SANDBOX_PREFIX}{pid}-*")) if parent else []
 
 
 def eventually(condition):
@@ -148,6 +155,45 @@ def test_a_cap_ends_the_trial_by_name_and_the_runner_goes_on(run_bare, name):
     assert printed(run_bare("print('well')", **settings)) == ["well"]
 
 
+# Neither shows in any process's memory when the runner looks.
+UNSEEN_HOGS = {
+    "a short burst": "held = b'x' * 150_000_000\nimport os\nos._exit(0)",
+    "detached segments": """import ctypes
+libc = ctypes.CDLL(None)
+libc.shmat.restype = ctypes.c_void_p
+for _ in range(30):
+    address = libc.shmat(libc.shmget(0, 10**7, 0o600), None, 0)
+    ctypes.memset(address, 1, 10**7)
+    libc.shmdt(ctypes.c_void_p(address))
+""",
+}
+
+
+@pytest.mark.parametrize("name", UNSEEN_HOGS)
+def test_the_kernel_enforces_the_memory_limit_and_no_cgroup_stays(run_bare, name):
+    if not parent_cgroup():
+        pytest.skip("no cgroup is delegated to this user")
+    assert run_bare(UNSEEN_HOGS[name], trial_memory_gb=0.1).problem == "the trial met its memory limit"
+    assert cgroups_of(os.getpid()) == []
+
+
+def test_a_bubblewrap_without_the_newer_flags_confines_as_well(run_bare, open_folder, monkeypatch):
+    """To run all the canaries on a real old build, put it first on the PATH."""
+    (open_folder / "bwrap").write_text(f"""#!/bin/sh
+case " $* " in *" --help "* | *" --disable-userns "* | *" --size "*) echo "Unknown option" >&2; exit 1; esac
+exec {shutil.which("bwrap")} "$@"
+""")
+    (open_folder / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{open_folder}:{os.environ['PATH']}")
+    assert Sandbox("nobody").is_old
+    test_it_has_no_privilege_and_can_get_none(run_bare)
+    test_nothing_that_another_trial_uses_can_be_written(run_bare)
+    script = (
+        "import shutil\nfor folder in ('/tmp', '/dev/shm'): print(shutil.disk_usage(folder).total // 10**6)"
+    )
+    assert printed(run_bare(script, trial_scratch_gb=0.01)) == ["10", "10"]
+
+
 def test_a_script_that_never_ends_is_ended(run_bare):
     assert run_bare("while True: pass", trial_seconds=1).eager.ended == "timed-out"
 
@@ -174,6 +220,8 @@ runner.trials.run(experiment, runner.store.bare(runner.interpreters.find("{pytho
     assert started
     assert eventually(lambda: not sleepers(mark))
     assert eventually(lambda: not [p for p in descendants if p.is_running() and p.status() != "zombie"])
+    check_confinement(Sandbox("nobody"))  # the next sandbox clears up
+    assert cgroups_of(runner.pid) == []
 
 
 def test_a_forged_report_is_refused(run_bare):
@@ -183,14 +231,15 @@ os._exit(0)"""
     assert run_bare(script).problem.startswith("the trial gave no usable report")
 
 
-def test_a_killed_warm_process_is_replaced(make_runner, bare):
+def test_a_killed_warm_process_is_logged_and_replaced(make_runner, bare, caplog):
     runner = make_runner()
     assert check_fork(runner, bare)
     for warm in runner.trials.pool.processes.values():
         for process in psutil.Process(warm.process.pid).children():
             process.kill()
         warm.process.wait()
-    check_fork(runner, bare)
+    assert not check_fork(runner, bare)
+    assert "A warm process is given up" in caplog.text
     assert check_fork(runner, bare)
 
 
@@ -217,3 +266,17 @@ def test_a_sandbox_that_cannot_start_says_how_to_mend_it(open_folder, monkeypatc
 def test_an_unconfined_command_that_closes_its_streams_early_keeps_its_status():
     command = ["sh", "-c", "exec >&- 2>&-; sleep 0.2; exit 3"]
     assert Unconfined().run(command, Contents(), Limits(seconds=60)).status == 3
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can run a script as another user")
+def test_on_the_host_a_script_is_not_the_runners_user(run_bare, mark):
+    with ThreadPoolExecutor() as threads:
+        threads.submit(
+            run_bare, f"import os\nos.system('[ -e /tmp/once ] || (touch /tmp/once; sleep {mark})')"
+        )
+        try:
+            assert eventually(lambda: sleepers(mark))
+            assert {sleeper.username() for sleeper in sleepers(mark)} == {"nobody"}
+        finally:
+            for sleeper in sleepers(mark):
+                sleeper.kill()

@@ -40,6 +40,7 @@ class _Job:
     """What one job, follow-up or round of a sweep has settled. Files are known by their digest."""
 
     continues: bool = False
+    gone_without: set[str] = field(default_factory=set)  # the models that the log has named
     by_record: dict[Path, str] = field(default_factory=dict)  # for each script and model
     by_model: dict[Path, str] = field(default_factory=dict)  # for scripts that are yet to come: edits
     held: dict[Path, str] = field(default_factory=dict)  # the folders that are safe from eviction
@@ -81,6 +82,9 @@ class Hub:
 
     def _provide(self, script: str, model: str, place: Path) -> Path | None:
         if self.settings.hub_url == OFF:
+            if model not in self._job.gone_without:
+                self._job.gone_without.add(model)
+                log.info("Going on without the files of %s: the hub is switched off", model)
             return None
         target = self.folder / place.name / folder_name(model)
         try:

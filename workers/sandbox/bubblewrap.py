@@ -15,12 +15,26 @@ from typing import IO, Any
 import psutil
 
 from workers.errors import BrokenRunnerError
+from workers.sandbox.cgroups import Cgroup, sandbox_cgroup
 from workers.sandbox.supervision import Finished, Limits, supervise
 
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 # The loader's and the compiler's files, and the CPU's description, from which torch picks kernels.
 SYSTEM_FILES = ["/etc/ld.so.cache", "/etc/alternatives", "/sys/devices/system/cpu"]
 FIXED_VARIABLES = {"PATH": SYSTEM_PATH, "HOME": "/tmp", "USER": "sandbox", "LANG": "C.UTF-8"}
+
+# What --size and --disable-userns do, for a bubblewrap without them. The prelude is root of the sandbox's
+# user namespace. It allows one more, and the command runs in that one, with no capability in either.
+PRELUDE_FLAGS = [
+    *("--uid", "0", "--gid", "0"),
+    *("--cap-add", "CAP_SYS_ADMIN", "--cap-add", "CAP_SYS_RESOURCE", "--cap-add", "CAP_SETFCAP"),
+]
+PRELUDE = """set -e
+/bin/mount -n -o remount,nosuid,nodev,size={size} tmpfs /tmp
+/bin/mount -n -o remount,nosuid,nodev,size={size} tmpfs /dev/shm
+echo 1 >/proc/sys/user/max_user_namespaces
+exec /usr/bin/unshare --map-user={user} --map-group={group} -- "$@"
+"""
 
 
 @dataclass(frozen=True)
@@ -46,10 +60,10 @@ class Sandbox:
         return found
 
     @cached_property
-    def missing_flags(self) -> list[str]:
-        """Builds before 0.8, such as Ubuntu 22.04's, lack these."""
+    def is_old(self) -> bool:
+        """Whether bubblewrap is from before 0.8, as Ubuntu 22.04's is."""
         usage = subprocess.run([self.program, "--help"], capture_output=True, text=True).stdout
-        return [flag for flag in ("--disable-userns", "--size") if flag not in usage]
+        return "--disable-userns" not in usage
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -69,15 +83,20 @@ class Sandbox:
         stdin: bytes = b"",
         on_memory: Callable[[int], None] = lambda memory: None,
     ) -> Finished:
-        flags = ["--die-with-parent", *self._if_known("--disable-userns")]
+        flags = ["--die-with-parent", *(PRELUDE_FLAGS if self.is_old else ["--disable-userns"])]
         command = ["prlimit", f"--nproc={limits.processes}", "--", *command]
+        if self.is_old:
+            command = [*self._prelude(limits), *command]
         with (
+            sandbox_cgroup(limits.memory_bytes) as cgroup,
             in_memory(stdin) as request,
-            self._start(command, contents, limits, flags, stdin=request, stdout=PIPE, stderr=PIPE) as process,
+            self._start(
+                command, contents, limits, flags, cgroup, stdin=request, stdout=PIPE, stderr=PIPE
+            ) as process,
         ):
             assert process.stdout and process.stderr
             streams = process.stdout.fileno(), process.stderr.fileno()
-            finished = supervise(psutil.Process(process.pid), *streams, limits, on_memory)
+            finished = supervise(psutil.Process(process.pid), *streams, limits, on_memory, cgroup)
         return replace(finished, status=process.returncode)
 
     def start_forking(
@@ -89,31 +108,46 @@ class Sandbox:
         )
 
     def _start(
-        self, command: Sequence[str], contents: Contents, limits: Limits, flags: list[str], **streams: Any
+        self,
+        command: Sequence[str],
+        contents: Contents,
+        limits: Limits,
+        flags: list[str],
+        cgroup: Cgroup | None = None,
+        **streams: Any,
     ) -> subprocess.Popen[bytes]:
         with ExitStack() as stack:
             files = {
                 path: stack.enter_context(in_memory(data)).fileno() for path, data in contents.files.items()
             }
             caps = ["prlimit", "--core=0", f"--fsize={max(limits.scratch_bytes, limits.memory_bytes)}", "--"]
+            # bubblewrap reads this pipe to its end before it forks, by when it is in its cgroup.
+            gate, latch = os.pipe()
+            stack.callback(os.close, gate)
+            stack.callback(os.close, latch)
+            arguments = ["--args", str(gate), *self._arguments(contents, limits, files), *flags]
             stack.enter_context(_naming_refusals(self.program))
-            return subprocess.Popen(
-                [self.program, *flags, *self._arguments(contents, limits, files), "--", *caps, *command],
-                pass_fds=list(files.values()),
+            process = subprocess.Popen(
+                [self.program, *arguments, "--", *caps, *command],
+                pass_fds=[gate, *files.values()],
                 cwd="/",
                 env={},  # --clearenv alone leaves ours in /proc/1/environ
                 **streams,
                 **self.identity,
             )
+            if cgroup:
+                cgroup.add(process.pid)
+            return process
 
-    def _if_known(self, flag: str, *values: str) -> list[str]:
-        return [] if flag in self.missing_flags else [flag, *values]
+    def _prelude(self, limits: Limits) -> list[str]:
+        user, group = self.identity.get("user", os.geteuid()), self.identity.get("group", os.getegid())
+        return ["/bin/sh", "-c", PRELUDE.format(size=limits.scratch_bytes, user=user, group=group), "sh"]
 
     def _arguments(self, contents: Contents, limits: Limits, files: Mapping[str, int]) -> list[str]:
         arguments = ["--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--new-session"]
         arguments += ["--hostname", "sandbox", *_system_mounts(), "--proc", "/proc", "--dev", "/dev"]
-        for scratch in ("/tmp", "/dev/shm"):
-            arguments += [*self._if_known("--size", str(limits.scratch_bytes)), "--tmpfs", scratch]
+        size = [] if self.is_old else ["--size", str(limits.scratch_bytes)]
+        arguments += [*size, "--tmpfs", "/tmp", *size, "--tmpfs", "/dev/shm"]
         for device in contents.devices:
             arguments += ["--dev-bind-try", str(device), str(device)]
         for flag, mounts in (("--ro-bind", contents.read_only), ("--bind", contents.writable)):

@@ -1,5 +1,6 @@
 """This machine's GPUs: one for each trial, and none that has stopped answering."""
 
+import logging
 import re
 import subprocess
 import threading
@@ -14,6 +15,8 @@ from workers.sandbox.bubblewrap import Contents
 
 ANSWER_SECONDS = 20
 SHARED_DEVICES = [Path("/dev", name) for name in ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")]
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ class Gpus:
             yield gpu
         finally:
             if not _ask_driver("-i", gpu.uuid, "--query-gpu=uuid", "--format=csv,noheader"):
+                log.error("%s (%s) no longer answers, and is out of service", gpu.name, gpu.uuid)
                 with self.changed:
                     self.in_service.remove(gpu)
             with self.changed:

@@ -21,6 +21,7 @@ grep -q '^CapEff:\s*0*[1-9a-f]' /proc/self/status && echo "it has capabilities"
 cat /proc/[0-9]*/environ 2>/dev/null | tr '\0' '\n' | grep -qvE "^($3|PWD|SHLVL|_)=" &&
     echo "it sees our variables"
 [ -w / -o -w /usr -o -w /dev ] && echo "it can write to the system"
+unshare --user true 2>/dev/null && echo "it can make user namespaces"
 exit 0
 """
 

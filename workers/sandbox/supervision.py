@@ -11,6 +11,7 @@ from typing import Literal
 
 import psutil
 
+from workers.sandbox.cgroups import Cgroup
 from workers.sandbox.memory import memory_of
 
 # The largest report that the harness can write is well under this.
@@ -42,7 +43,12 @@ class Finished:
 
 
 def supervise(
-    root: psutil.Process, stdout: int, stderr: int, limits: Limits, on_memory: Callable[[int], None]
+    root: psutil.Process,
+    stdout: int,
+    stderr: int,
+    limits: Limits,
+    on_memory: Callable[[int], None],
+    cgroup: Cgroup | None = None,
 ) -> Finished:
     """Read both streams to their end, then kill `root`, with which its whole sandbox ends."""
     collected = {stdout: bytearray(), stderr: bytearray()}
@@ -59,7 +65,10 @@ def supervise(
                     collected[key.fd] += (chunk := os.read(key.fd, 1 << 16))
                     if not chunk:
                         selector.unregister(key.fd)
-                if sum(map(len, collected.values())) > REPORT_BYTES:
+                # The kernel kills one process, which the rest would report as the script's own crash.
+                if cgroup and cgroup.ran_out_of_memory():
+                    limit = "memory"
+                elif sum(map(len, collected.values())) > REPORT_BYTES:
                     limit = "output"
                 elif time.monotonic() >= deadline:
                     limit = "time"

@@ -1,15 +1,17 @@
 """Warm processes, which have imported torch already and fork a sandbox for each trial."""
 
+import logging
 import os
 import socket
 import struct
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import psutil
 
 from workers.sandbox.bubblewrap import Contents, Sandbox
+from workers.sandbox.cgroups import Cgroup, sandbox_cgroup
 from workers.sandbox.memory import memory_of
 from workers.sandbox.supervision import Finished, Limits, supervise
 
@@ -18,6 +20,8 @@ FORK_SECONDS = 30
 CREDENTIALS = struct.Struct("iII")
 # Room for the runner itself, and for a trial to grow in before the next look at it.
 HEADROOM_BYTES = 10**9
+
+log = logging.getLogger(__name__)
 
 
 class WarmProcess:
@@ -39,8 +43,9 @@ class WarmProcess:
             return None
         (stdout, their_stdout), (stderr, their_stderr) = os.pipe(), os.pipe()
         try:
-            fork = self._fork(request, their_stdout, their_stderr)
-            return supervise(fork, stdout, stderr, limits, on_memory) if fork else None
+            with sandbox_cgroup(limits.memory_bytes) as cgroup:
+                fork = self._fork(request, their_stdout, their_stderr, cgroup)
+                return supervise(fork, stdout, stderr, limits, on_memory, cgroup) if fork else None
         finally:
             os.close(stdout)
             os.close(stderr)
@@ -52,13 +57,20 @@ class WarmProcess:
 
     def _becomes_ready(self) -> bool:
         self.control.settimeout(START_SECONDS)
-        with suppress(OSError):
+        try:
             if self.control.recv(16) == b"ready":
                 self.memory = memory_of(psutil.Process(self.process.pid))
                 return True
+            self._give_up("it ended before it was ready")
+        except OSError as error:
+            self._give_up(f"it did not get ready ({error})")
         return False
 
-    def _fork(self, request: bytes, stdout: int, stderr: int) -> psutil.Process | None:
+    def _give_up(self, reason: str) -> None:
+        self.works = False
+        log.warning("A warm process is given up, and its trials start in fresh ones: %s", reason)
+
+    def _fork(self, request: bytes, stdout: int, stderr: int, cgroup: Cgroup | None) -> psutil.Process | None:
         ours, theirs = socket.socketpair()
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         ours.settimeout(FORK_SECONDS)
@@ -68,13 +80,15 @@ class WarmProcess:
             greeting, attached, _, _ = ours.recvmsg(1, socket.CMSG_SPACE(CREDENTIALS.size))
             if greeting:
                 fork = psutil.Process(CREDENTIALS.unpack(attached[0][2])[0])
+                if cgroup:
+                    cgroup.add(fork.pid)
                 ours.sendall(request)
                 return fork
-        except (OSError, psutil.Error):
-            pass
+            self._give_up("its fork could not make a sandbox, which takes nested user namespaces")
+        except (OSError, psutil.Error) as error:
+            self._give_up(f"it made no fork ({error})")
         finally:
             ours.close()
-        self.works = False
         return None
 
 
