@@ -1,12 +1,15 @@
 """Celery as the bot and its runners both use it: it carries ids, and remembers nothing."""
 
+import logging
 import os
 import warnings
+from urllib.parse import parse_qsl, urlencode
 
 from celery import Celery
 from celery.exceptions import SecurityWarning
 from kombu import Connection
 from kombu.exceptions import OperationalError
+from pydantic import RedisDsn
 from redis import RedisError
 
 from workers.link import LinkSettings
@@ -21,6 +24,10 @@ REDIS_OPTIONS = {
     "ack_emulation": False,
 }
 PROBE_SECONDS = 2
+# Left to itself, kombu checks no certificate, and redis before 6 no host name.
+TLS_CHECKS = {"ssl_cert_reqs": "required", "ssl_check_hostname": "true"}
+
+log = logging.getLogger(__name__)
 
 
 def runner_queue(device: str) -> str:
@@ -43,7 +50,9 @@ def create_celery(settings: LinkSettings) -> Celery:
         worker_redirect_stdouts=False,
     )
     if settings.broker_url:
-        celery.conf.update(broker_url=str(settings.broker_url), broker_transport_options=REDIS_OPTIONS)
+        celery.conf.update(
+            broker_url=_with_tls_checks(settings.broker_url), broker_transport_options=REDIS_OPTIONS
+        )
     else:
         spool = str(settings.private_folder("spool"))
         celery.conf.update(
@@ -59,9 +68,10 @@ def broker_answers(settings: LinkSettings) -> bool:
         return os.access(settings.home.expanduser() / "spool", os.W_OK)
     options = {"socket_timeout": PROBE_SECONDS, "socket_connect_timeout": PROBE_SECONDS}
     try:
-        with Connection(str(settings.broker_url), transport_options=options) as connection:
+        with Connection(_with_tls_checks(settings.broker_url), transport_options=options) as connection:
             connection.ensure_connection(max_retries=0)
-    except (OperationalError, RedisError):
+    except (OperationalError, RedisError) as error:
+        log.error("the broker doesn't answer: %s", error)
         return False
     return True
 
@@ -91,3 +101,11 @@ def consume(celery: Celery, queue: str) -> int:
     )
     worker.start()
     return int(worker.exitcode or 0)
+
+
+def _with_tls_checks(url: RedisDsn) -> str:
+    """In the address itself, as any `ssl_` option there makes kombu drop those given apart."""
+    if url.scheme != "rediss":
+        return str(url)
+    options = TLS_CHECKS | dict(parse_qsl(url.query or ""))
+    return f"{str(url).partition('?')[0]}?{urlencode(options)}"
