@@ -27,6 +27,13 @@ def repository_named(text: str) -> str | None:
     return match[1].removesuffix(".git") if match else None
 
 
+def account_named(text: str) -> str | None:
+    """From a user's or an organisation's name, or the address of any of its pages."""
+    site = r"(?:https?://[^/]+/|[\w-]+[.:][\w.:-]+/)(?:orgs/|organizations/)?"
+    match = re.fullmatch(rf"@?([\w-]+)/?|{site}([\w-]+)(?:[/?#].*)?", text.strip(), re.ASCII | re.IGNORECASE)
+    return match and (match[1] or match[2])
+
+
 def _owners_in(text: str) -> set[str]:
     return set(text.lower().replace(",", " ").replace("@", " ").split())
 

@@ -1,48 +1,83 @@
 """`setup` and `check-config`: getting the App and a repository ready."""
 
-import os
+from contextlib import suppress
 from pathlib import Path
+from shlex import quote
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from bot.cli.settings_file import save_settings, write_new
 from workers.errors import UnusableInputError
 from workers.settings import PREFIX
 
 if TYPE_CHECKING:
     from bot.github.manifest import NewApp
 
+SETTINGS_BYTES = 4096  # more than a key and the rest take
+
 
 def setup(
     url: Annotated[
         str, typer.Argument(help="Where GitHub will reach the bot, such as https://triage.example.com.")
     ],
-    org: Annotated[str | None, typer.Option(help="The organisation that owns the App. Default: you.")] = None,
+    org: Annotated[
+        str | None, typer.Option(help="The name or URL of the organisation that owns the App. Default: you.")
+    ] = None,
     name: Annotated[str | None, typer.Option(help="The App's name; GitHub lets you change it.")] = None,
     output: Annotated[Path, typer.Option(help="The file for the settings.")] = Path("compile-triage.env"),
     port: Annotated[int, typer.Option(min=0, max=65535, help="The local port of the guide.")] = 8001,
 ) -> None:
     """Create the GitHub App in your browser, and save its settings."""
     from bot.settings import GitHubSettings
-    from bot.web.setup import Wish, guide
+    from bot.web.setup import Kept, SetupOptions, guide
 
-    # Checked first: GitHub hands the key out only once.
-    if output.exists():
-        raise UnusableInputError(f"{output} exists, and may hold another App's key: choose another --output")
-    if not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
-        raise UnusableInputError(f"can't write to the folder {output.parent}")
+    _check_output(output)  # first, as GitHub hands the key out only once
     github = GitHubSettings.load()
-    wish = Wish(
-        github.github_url, github.github_site, _public_address(url), org and org.strip().lstrip("@"), name
+    options = SetupOptions(
+        github.github_url, github.github_site, _public_address(url), _organisation(org) if org else None, name
     )
 
-    def keep(app: "NewApp") -> None:
-        _write_settings(output, app, wish.github_url, wish.public_url)
-        print(f"The settings are in {output}. Next:")
-        print(f"1. Install the App: {app.html_url}/installations/new")
-        print(f"2. Start the bot: set -a; . {output.absolute()}; set +a; compile-triage serve")
+    def keep(app: "NewApp") -> Kept:
+        text = _settings_text(app, options.github_url, options.public_url)
+        path = save_settings(text, output.absolute())
+        with suppress(OSError):  # our output may go to the full disk too, and the page must still answer
+            _print_next_steps(app, path)
+        return Kept(text, path)
 
-    guide(wish, port, lambda address: print(f"Open {address} in a browser.", flush=True), keep)
+    guide(options, port, lambda address: print(f"Open {address} in a browser.", flush=True), keep)
+
+
+def _print_next_steps(app: "NewApp", path: Path | None) -> None:
+    if path is None:
+        print("No file can be written: copy the settings from the browser, or reload it.", flush=True)
+        return
+    print(f"The settings are in {path}. Next:")
+    print(f"1. Install the App: {app.html_url}/installations/new")
+    print(f"2. As root, start the bot: set -a; . {quote(str(path))}; set +a; compile-triage serve")
+    if not (app.webhook_secret and app.owner and app.owner.login):
+        print("GitHub gave no webhook secret or no owner: fill in what is empty in that file.")
+
+
+def _check_output(path: Path) -> None:
+    try:
+        write_new(path, " " * SETTINGS_BYTES)
+        path.unlink()
+    except FileExistsError:
+        raise UnusableInputError(
+            f"{path} exists, and may hold another App's key: choose another --output"
+        ) from None
+    except OSError as error:
+        raise UnusableInputError(f"can't write to {path}: {error.strerror}") from None
+
+
+def _organisation(text: str) -> str:
+    from bot.settings import account_named
+
+    name = account_named(text)
+    if not name:
+        raise UnusableInputError(f"{text}: neither an organisation's name nor its URL")
+    return name
 
 
 def _public_address(text: str) -> str:
@@ -54,20 +89,16 @@ def _public_address(text: str) -> str:
         raise UnusableInputError(f"{text}: not an http or https address") from None
 
 
-def _write_settings(path: Path, app: "NewApp", github_url: str, public_url: str) -> None:
-    """In the form that both a shell and systemd read."""
-    from shlex import quote
-
+def _settings_text(app: "NewApp", github_url: str, public_url: str) -> str:
     settings = {
         "APP_ID": str(app.id),
-        "WEBHOOK_SECRET": app.webhook_secret,
+        "WEBHOOK_SECRET": app.webhook_secret or "",
         "PRIVATE_KEY": "\\n".join(app.pem.splitlines()),
-        "OWNERS": app.owner.login,
+        "OWNERS": app.owner.login if app.owner else "",
         "GITHUB_URL": github_url,
         "PUBLIC_URL": public_url,
     }
-    path.touch(mode=0o600, exist_ok=False)
-    path.write_text("".join(f"{PREFIX}{name}={quote(value)}\n" for name, value in settings.items()))
+    return "".join(f"{PREFIX}{name}={quote(value)}\n" for name, value in settings.items())
 
 
 def check_config(

@@ -9,14 +9,19 @@ from github import Github
 from pydantic import BaseModel, Field
 
 from bot.github.errors import as_github_error
-from bot.github.events import Account
+
+
+class Owner(BaseModel):
+    login: str = ""  # an enterprise has none
 
 
 class NewApp(BaseModel):
+    """All that GitHub may leave out is optional: an answer that we refused would take the key with it."""
+
     id: int
     html_url: str
-    owner: Account
-    webhook_secret: str = Field(repr=False)
+    owner: Owner | None = None
+    webhook_secret: str | None = Field(default=None, repr=False)
     pem: str = Field(repr=False)
 
 
