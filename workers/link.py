@@ -3,6 +3,7 @@
 import fcntl
 import os
 import secrets
+import threading
 from pathlib import Path
 from typing import Annotated
 
@@ -32,6 +33,8 @@ class LinkSettings(Settings):
         folder = self.home.expanduser().absolute() / name
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if folder.stat().st_mode & 0o007:  # a copy of a home may have lost its modes
+                folder.chmod(0o700)
         except OSError as error:
             raise UnusableInputError(f"{PREFIX}HOME: can't make {folder}: {error.strerror}") from None
         return folder
@@ -40,7 +43,14 @@ class LinkSettings(Settings):
 def offer_link(settings: LinkSettings, address: str) -> str:
     """Leave in the home what a runner on this machine needs, and return the token to ask of runners."""
     folder = settings.private_folder("link")
-    (folder / "address").write_text(address)
+    # Of several web processes, the first is the one named, and the next takes over when that ends.
+    lock = os.open(folder / "address.lock", os.O_WRONLY | os.O_CREAT, 0o600)
+    try:
+        _offer_address(folder, address, lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        threading.Thread(
+            target=_offer_address, args=[folder, address, lock, fcntl.LOCK_EX], daemon=True
+        ).start()
     if settings.runner_token:
         return settings.runner_token
     token_file = folder / "token"
@@ -52,6 +62,13 @@ def offer_link(settings: LinkSettings, address: str) -> str:
             token = secrets.token_urlsafe()
             file.write(token)
     return token
+
+
+def _offer_address(folder: Path, address: str, lock: int, mode: int) -> None:
+    fcntl.lockf(lock, mode)  # held until this process ends, and by none of its forks
+    draft = folder / "address.draft"
+    draft.write_text(address)
+    draft.replace(folder / "address")
 
 
 def find_link(settings: LinkSettings) -> tuple[str, str]:

@@ -1,8 +1,11 @@
 """compile-triage doctor"""
 
+from itertools import chain
 from typing import Annotated
 
 import typer
+
+from bot.cli.accounts import SHARED_ACCOUNT, shares_the_bots_account
 
 
 def doctor(
@@ -18,14 +21,19 @@ def doctor(
 
     from bot.jobs import default_matrix
     from workers.environments.own_build import inspect_interpreter
-    from workers.health import examine
+    from workers.health import Check, examine
+    from workers.link import LinkSettings
     from workers.runner import Runner
     from workers.settings import RunnerSettings
 
     styles = {"ok": "green", "warn": "yellow", "FAIL": "bold red"}
     runner = Runner(RunnerSettings.load(), own=inspect_interpreter(interpreter) if interpreter else None)
+    matrix = default_matrix(device)
+    account = Check("account", "ok", "scripts run under an account that is not the bot's")
+    if shares_the_bots_account(LinkSettings.load()):
+        account = Check("account", "warn", f"with `serve`, {SHARED_ACCOUNT}")
     failed = False
-    for check in examine(runner, default_matrix(device)):
+    for check in chain([account], examine(runner, matrix)):
         line = Text.assemble((f"{check.state:6}", styles[check.state]), f"{check.name:10}{check.detail}")
         Console().print(line, soft_wrap=True)
         failed |= check.state == "FAIL"

@@ -1,11 +1,17 @@
 """`serve`, and the three processes of the bot that it runs together."""
 
+import fcntl
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
+from bot.cli.accounts import SHARED_ACCOUNT, shares_the_bots_account
 from bot.cli.processes import command_line, runner_environment, start_log
+from workers.errors import UnusableInputError
+from workers.link import LinkSettings
 from workers.settings import PREFIX, RunnerSettings
 
 Port = Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")]
@@ -21,20 +27,38 @@ def serve(port: Port = 8000, host: Host = "127.0.0.1") -> None:
     from bot.settings import ServerSettings
     from bot.store.database import open_database
     from bot.web.listening import listen
+    from workers.sandbox.cgroups import parent_cgroup
 
     start_log("serve")
     # What would stop a child is found here, and said once.
     settings = ServerSettings.load()
     default_matrix()
-    open_database(settings)
     listen(host, port).close()
-    others = [Child(name, command_line(name)) for name in ("control", "clock")]
-    if not settings.broker_url:
-        RunnerSettings.load()
-        # If its sandbox is broken we serve on, as GitHub sends no event twice. Jobs wait for the mending.
-        others.append(Child("the runner", command_line("worker"), runner_environment()))
-    leader = Child("web", command_line("web", "--host", host, "--port", str(port)))
-    raise typer.Exit(supervise(leader, others))
+    with _alone_in_home(settings):
+        open_database(settings)
+        others = [Child(name, command_line(name)) for name in ("control", "clock")]
+        if not settings.broker_url:
+            RunnerSettings.load()
+            if shares_the_bots_account(settings):
+                log.warning(SHARED_ACCOUNT)
+            parent_cgroup()  # under cgroup v2 it can be had only while this process has no children
+            # If its sandbox is broken we serve on, as GitHub sends no event twice. Jobs wait for the mending.
+            others.append(Child("the runner", command_line("worker"), runner_environment()))
+        leader = Child("web", command_line("web", "--host", host, "--port", str(port)))
+        raise typer.Exit(supervise(leader, others))
+
+
+@contextmanager
+def _alone_in_home(settings: LinkSettings) -> Iterator[None]:
+    """A second `serve` would take the first one's messages, with settings and perhaps a schema of its own."""
+    with (settings.private_folder("link") / "serve.lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UnusableInputError(
+                f"another `serve` is running in {settings.home}: stop it, or set another {PREFIX}HOME"
+            ) from None
+        yield
 
 
 def web(port: Port = 8000, host: Host = "127.0.0.1") -> None:

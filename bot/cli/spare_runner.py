@@ -7,6 +7,7 @@ import threading
 from sqlalchemy import delete, exists, select
 from werkzeug.serving import BaseWSGIServer, make_server
 
+from bot.cli.accounts import SHARED_ACCOUNT, shares_the_bots_account
 from bot.cli.processes import command_line, runner_environment
 from bot.cli.supervisor import Child
 from bot.settings import ServerSettings
@@ -23,6 +24,8 @@ from workers.messages import Device
 from workers.settings import PREFIX, RunnerSettings
 
 MISSED_BEATS = 2.5
+
+log = logging.getLogger(__name__)
 
 
 class SpareRunner:
@@ -62,6 +65,8 @@ class SpareRunner:
 
     def _start(self) -> None:
         RunnerSettings.load()
+        if shares_the_bots_account(self._settings):
+            log.warning(SHARED_ACCOUNT)
         token, send = secrets.token_urlsafe(), send_now(create_celery(self._settings))
 
         def wake_only(call: Call) -> None:  # the command looks for its own work

@@ -1,14 +1,18 @@
 """`worker`: a runner."""
 
+import logging
 import os
 import sys
 from typing import Annotated
 
 import typer
 
+from bot.cli.accounts import SHARED_ACCOUNT, shares_the_bots_account
 from bot.cli.processes import command_line, runner_environment, start_log
 from workers.messages import Device
 from workers.settings import PREFIX, RunnerSettings
+
+log = logging.getLogger(__name__)
 
 
 def worker(
@@ -22,6 +26,7 @@ def worker(
         # A Procfile gives all its lines one environment. Only exec takes the secrets out of /proc.
         os.execve(sys.executable, command_line("worker"), environment)
 
+    from workers.health import fallbacks
     from workers.link import LinkSettings
     from workers.runner import Runner
     from workers.sweep.rounds import Sweeper
@@ -31,4 +36,8 @@ def worker(
     settings = LinkSettings.load()
     runner = Runner(RunnerSettings.load())
     runner.check(settings.device)  # or it would use up the attempts of jobs that another runner could do
+    if shares_the_bots_account(settings):
+        log.warning(SHARED_ACCOUNT)
+    for fallback in fallbacks(runner):
+        log.warning(fallback)
     raise typer.Exit(work(settings, runner.investigate, runner.follow_up, runner.interrupt, Sweeper(runner)))

@@ -1,11 +1,12 @@
 """From a signed webhook to the comment, through real processes, the sandbox and real torch releases."""
 
 import os
-import sys
-from pathlib import Path
+import shlex
 
+import psutil
 import pytest
 
+from bot.cli.processes import command_line
 from tests.server.processes import ROOT, child_running, read_proc, wait_until
 from tests.server.samples import SECRET
 
@@ -42,7 +43,10 @@ def assert_holds_no_secret(pid):
 
 def test_the_procfile_with_redis(configure, processes, github, tmp_path):
     configure(BROKER_URL=processes.start_redis()[1], DATABASE_URL=f"sqlite:///{tmp_path}/bot.db")
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    # The installed command may belong to another checkout.
+    (command := tmp_path / "compile-triage").write_text(f'#!/bin/sh\nexec {shlex.join(command_line())} "$@"')
+    command.chmod(0o755)
+    path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
     environment = {**os.environ, "PATH": path, "PORT": str(processes.port)}
     lines = dict(line.split(": ", 1) for line in (ROOT / "Procfile").read_text().splitlines())
     started = {
@@ -50,6 +54,8 @@ def test_the_procfile_with_redis(configure, processes, github, tmp_path):
     }
     assert set(started) == {"web", "control", "runner", "clock"}
     processes.wait_for_web()
+    sockets = psutil.Process(started["web"].pid).net_connections()
+    assert [each.laddr.ip for each in sockets if each.status == "LISTEN"] == ["0.0.0.0"]
     assert "fixed in 2.6.0" in triage_the_example(processes, github).verdict
     assert all(process.poll() is None for process in started.values())
     assert_holds_no_secret(started["runner"].pid)

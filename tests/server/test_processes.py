@@ -8,9 +8,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
+import requests
 
-from tests.server.processes import child_running, descendants, is_alive, wait_until
+from bot.cli.accounts import SHARED_ACCOUNT
+from bot.cli.processes import command_line
+from bot.store.database import engine_of
+from tests.server.processes import child_running, descendants, free_port, is_alive, wait_until
 from tests.server.samples import ERROR, SECRET
+from workers.bot_client import BotClient
+from workers.link import LinkSettings, find_link
+from workers.protocol import Presence
 
 
 @pytest.fixture
@@ -57,3 +64,42 @@ def test_serve_answers_without_a_sandbox_or_its_first_control_worker_and_no_chil
     assert serve.wait(120) == (-ending if ending == signal.SIGKILL else 0)
     wait_until(lambda: not any(map(is_alive, children)))
     assert not any(unwanted in processes.log() for unwanted in ("Traceback", SECRET, *github.tokens))
+
+
+def test_a_second_serve_is_refused_and_a_second_web_takes_no_runner_from_the_first(
+    processes, configure, database, no_sandbox
+):
+    url = engine_of(database).url.render_as_string(hide_password=False)
+    no_sandbox["env"]["COMPILE_TRIAGE_DATABASE_URL"] = url
+    first, settings = processes.start_serve(**no_sandbox), LinkSettings.load()
+    assert processes.start_command("serve", "--port", "0", **no_sandbox).wait(120) == 2
+    assert "another `serve` is running" in processes.log()
+
+    second_address = f"http://127.0.0.1:{(port := free_port())}"
+    processes.start_command("web", "--port", str(port), **no_sandbox)
+    wait_until(lambda: requests.get(f"{second_address}/healthz", timeout=60).ok)
+    assert find_link(settings)[0] == processes.address
+    first.kill()
+    wait_until(lambda: find_link(settings)[0] == second_address)
+    assert BotClient(*find_link(settings)).show_presence(Presence(name="runner", device="cpu")).beat_seconds
+
+
+def test_a_runner_logs_what_it_does_without(configure, processes):
+    configure(HUB_URL="off", WARM_PROCESSES="false")
+    processes.start_command("worker")
+    wait_until(lambda: "taking cpu jobs" in processes.log())
+    assert "WARNING the hub is switched off" in processes.log()
+    assert "WARNING warm processes are switched off" in processes.log()
+    assert (SHARED_ACCOUNT in processes.log()) == (os.geteuid() != 0)
+
+
+def test_serve_and_doctor_say_first_that_scripts_would_share_the_keys_account(processes, no_sandbox):
+    # In a user namespace root is an ordinary user, who can still read this checkout.
+    as_user = [shutil.which("unshare"), "--map-user=1000", "--map-group=1000"] if os.geteuid() == 0 else []
+    serve = processes.start([*as_user, *command_line("serve", "--port", "0")], **no_sandbox)
+    assert SHARED_ACCOUNT in wait_until(processes.log).splitlines()[0]
+    serve.kill()
+    doctor = processes.start([*as_user, *command_line("doctor")], **no_sandbox)
+    wait_until(lambda: "FAIL  sandbox" in processes.log())
+    doctor.kill()
+    assert f"warn  account   with `serve`, {SHARED_ACCOUNT}\nFAIL  sandbox" in processes.log()
