@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def opened_record(*, may_be_new: bool = False) -> Iterator["Database"]:
+def opened_record(*, may_be_new: bool = False, upgrade: bool = True) -> Iterator["Database"]:
     from sqlalchemy.exc import DBAPIError
 
     from bot.settings import StoreSettings
@@ -27,11 +27,20 @@ def opened_record(*, may_be_new: bool = False) -> Iterator["Database"]:
             f"no bot has run in {settings.home}: set {PREFIX}HOME or {PREFIX}DATABASE_URL as the bot has them"
         )
     try:
-        yield open_database(settings)
+        yield open_database(settings, upgrade=upgrade)
     except DBAPIError as error:
         raise BrokenRunnerError(f"the database failed: {cause_of(error)}") from None
     except OSError as error:
         raise UnusableInputError(f"{error.filename}: {error.strerror}") from None
+
+
+@contextmanager
+def record_to_read() -> Iterator["Database"]:
+    """For a command that only looks. It never migrates, as an earlier release may still be at work."""
+    from bot.store.copying import readable
+
+    with opened_record(upgrade=False) as database, readable(database) as current:
+        yield current
 
 
 def repository_in(text: str) -> str:

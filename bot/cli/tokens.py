@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from bot.cli.record import opened_record
+from bot.cli.record import opened_record, record_to_read
 from workers.errors import UnusableInputError
 
 tokens = typer.Typer(help="Add, list and revoke the runners' tokens.", no_args_is_help=True)
@@ -27,25 +27,43 @@ def add(name: Name) -> None:
 @tokens.command("list")
 def list_all() -> None:
     """List the tokens' names."""
-    from bot.store.runners import all_tokens
+    from bot.store.runners import all_tokens, suspended_tokens
 
-    with opened_record() as database, database() as session:
+    with record_to_read() as database, database() as session:
+        suspended = suspended_tokens(session)
         for token in all_tokens(session):
-            print(f"{token.name}\tadded {token.created_at:%Y-%m-%d}")
+            state = "\tsuspended" if token.name in suspended else ""
+            print(f"{token.name}\tadded {token.created_at:%Y-%m-%d}{state}")
+
+
+@tokens.command()
+def confirm(name: Name) -> None:
+    """Accept again a token that `restore` has suspended."""
+    from bot.store.runners import confirm_token
+
+    with opened_record() as database, database.begin() as session:
+        if not confirm_token(session, _checked(name)):
+            raise UnusableInputError(f"no suspended token is named {name}")
+    print(f"Confirmed {name}.")
 
 
 @tokens.command()
 def revoke(name: Name) -> None:
     """Refuse a token from now on. Its job goes to another runner when the lease ends."""
+    from bot.settings import StoreSettings
+    from bot.store import journal
     from bot.store.runners import LOCAL, revoke_token
 
     if _checked(name) == LOCAL:
         raise UnusableInputError(
             "that is the bot's own: delete HOME/link/token or change RUNNER_TOKEN, and restart"
         )
-    with opened_record() as database, database.begin() as session:
-        if not revoke_token(session, _checked(name)):
+    with opened_record() as database:
+        with database.begin() as session:
+            digest = revoke_token(session, _checked(name))
+        if digest is None:
             raise UnusableInputError(f"no token is named {name}; `compile-triage tokens list` names them")
+        journal.record(database, StoreSettings.load(), journal.TokenRevoked(digest=digest))
     print(f"Revoked {name}.")
 
 

@@ -1,14 +1,17 @@
-"""Opening the database, with its schema brought up to date."""
+"""Opening the database, and bringing its schema up to date."""
 
 import sqlite3
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from alembic import command
 from alembic.config import Config
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
 from alembic.util import CommandError
 from filelock import FileLock
-from sqlalchemy import URL, Engine, create_engine, event, make_url
+from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.orm import Session, sessionmaker
 
@@ -31,27 +34,31 @@ ENGINE_OPTIONS: dict[str, dict[str, object]] = {
     "postgresql": {"pool_size": 16, "pool_pre_ping": True, "connect_args": {"connect_timeout": 5}},
 }
 LOCK_SECONDS = 8  # within the ten that GitHub gives a webhook
+PROBE_SECONDS = 3  # no transaction of ours holds a lock for as long
 WAIT_LONG = f"PRAGMA busy_timeout={LOCK_SECONDS * 1000}"
 WAIT_BRIEFLY = "PRAGMA busy_timeout=3"
 # secure_delete: what the operator erases must not linger in free pages.
 PRAGMAS = f"{WAIT_LONG}; PRAGMA journal_mode=WAL; PRAGMA foreign_keys=ON; PRAGMA secure_delete=ON"
 
 
-def open_database(settings: StoreSettings) -> Database:
+def open_database(settings: StoreSettings, *, upgrade: bool = True) -> Database:
     folder = settings.private_folder("store")
     # SQLite's first switch to its write-ahead log fails, not waits, beside another process's.
     with FileLock(folder / "lock"):
-        return connect(settings.database_url or sqlite_url(folder / SQLITE_FILE))
+        return connect(settings.database_url or sqlite_url(folder / SQLITE_FILE), upgrade=upgrade)
 
 
 def sqlite_url(path: Path) -> URL:
     return URL.create("sqlite", database=str(path))
 
 
-def connect(address: str | URL) -> Database:
-    engine = _create_engine(address)
+def connect(address: str | URL, *, upgrade: bool = True) -> Database:
+    """Without `upgrade`, the schema may be an earlier release's."""
+    engine = new_engine(address)
     try:
-        _migrate(engine)
+        # Asked first, as a migration waits for the write lock even with nothing to do.
+        if not is_current(engine) and upgrade:
+            migrate(engine, "head")
     except DBAPIError as error:
         raise BrokenRunnerError(f"can't use the database: {cause_of(error)}") from None
     except CommandError as error:
@@ -65,12 +72,48 @@ def engine_of(database: Database) -> Engine:
     return engine
 
 
-def lock_promptly(session: Session) -> None:
-    """Takes SQLite's write lock in the first gap. Its own wait sleeps ever longer, and misses most."""
+def revision_of(connection: Connection) -> str | None:
+    """The last migration that was applied, or None for a new database."""
+    return MigrationContext.configure(connection).get_current_revision()
+
+
+def is_current(engine: Engine) -> bool:
+    """Raises CommandError for a revision that this release doesn't know."""
+    scripts = ScriptDirectory.from_config(_alembic_config())
+    with engine.connect() as connection:
+        revision = revision_of(connection)
+    return revision is not None and scripts.get_revision(revision).is_head
+
+
+def migrate(engine: Engine, revision: str) -> None:
+    config = _alembic_config()
+    with engine.begin() as connection:
+        connection.exec_driver_sql(MIGRATION_LOCKS[engine.name])
+        config.attributes["connection"] = connection
+        command.upgrade(config, revision)
+
+
+def write_refusal(database: Database) -> str | None:
+    """Why a delivery could not be stored now, if it couldn't. A locked database still answers reads."""
+    try:
+        with database() as session:
+            lock_promptly(session, PROBE_SECONDS)
+            session.connection().exec_driver_sql("UPDATE deliveries SET state = state WHERE 0 = 1")
+    except DBAPIError as error:
+        return cause_of(error)
+    return None
+
+
+def lock_promptly(session: Session, seconds: int = LOCK_SECONDS) -> None:
+    """Begins a write that waits no longer than this for a lock.
+
+    SQLite's is taken in the first gap. Its own wait sleeps ever longer, and misses most.
+    """
     connection = session.connection()
-    if connection.dialect.name != "sqlite":
+    if connection.dialect.name == "postgresql":
+        connection.exec_driver_sql(f"SET LOCAL lock_timeout = '{seconds}s'")
         return
-    deadline = time.monotonic() + LOCK_SECONDS
+    deadline = time.monotonic() + seconds
     connection.exec_driver_sql(WAIT_BRIEFLY)
     try:
         while True:
@@ -89,7 +132,7 @@ def cause_of(error: DBAPIError) -> str:
     return " ".join(str(error.orig).split())
 
 
-def _create_engine(address: str | URL) -> Engine:
+def new_engine(address: str | URL) -> Engine:
     setting = f"{PREFIX}DATABASE_URL"
     try:
         url = make_url(address)
@@ -104,6 +147,9 @@ def _create_engine(address: str | URL) -> Engine:
         raise UnusableInputError(f"{setting}: {error}: install compile-triage[postgresql]") from None
     if engine.name == "sqlite":
         event.listen(engine, "connect", _prepare_sqlite)
+        # SQLite would open a new file to all, the sandbox's user too. It names any failure itself.
+        with suppress(OSError):
+            Path(str(url.database)).touch(mode=0o600, exist_ok=False)
     return engine
 
 
@@ -111,10 +157,7 @@ def _prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:
     connection.executescript(PRAGMAS)
 
 
-def _migrate(engine: Engine) -> None:
+def _alembic_config() -> Config:
     config = Config()
     config.set_main_option("script_location", f"{__package__}:migrations")
-    with engine.begin() as connection:
-        connection.exec_driver_sql(MIGRATION_LOCKS[engine.name])
-        config.attributes["connection"] = connection
-        command.upgrade(config, "head")
+    return config

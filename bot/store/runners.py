@@ -8,10 +8,12 @@ from sqlalchemy.orm import Session
 
 from bot.settings import StoreSettings
 from bot.store.columns import after, now
+from bot.store.operating_tables import RefusedRunnerRow, SuspendedTokenRow
 from bot.store.tables import RunnerRow, TokenRow
 from bot.store.work import insert
 from workers.messages import Device
 from workers.protocol import Presence
+from workers.version import our_version
 
 LOCAL = "local"  # the name of the bot's own token, which is in no table
 # A CUDA runner that is only restarting should keep its jobs.
@@ -23,7 +25,7 @@ def add_token(session: Session, name: str) -> str | None:
     if name == LOCAL or session.get(TokenRow, name) is not None:
         return None
     token = f"ctr_{secrets.token_urlsafe()}"
-    session.add(TokenRow(name=name, digest=_digest(token)))
+    session.add(TokenRow(name=name, digest=digest_of(token)))
     return token
 
 
@@ -31,19 +33,70 @@ def all_tokens(session: Session) -> list[TokenRow]:
     return list(session.scalars(select(TokenRow).order_by(TokenRow.name)))
 
 
-def revoke_token(session: Session, name: str) -> bool:
-    session.execute(delete(RunnerRow).filter_by(token=name))
-    return session.scalar(delete(TokenRow).filter_by(name=name).returning(TokenRow.name)) is not None
+def revoke_token(session: Session, name: str) -> str | None:
+    """Gives its digest, or None if no token has that name."""
+    for table in (RunnerRow, RefusedRunnerRow):
+        session.execute(delete(table).filter_by(token=name))
+    return session.scalar(delete(TokenRow).filter_by(name=name).returning(TokenRow.digest))
+
+
+def suspend_all_tokens(session: Session) -> list[str]:
+    """Gives their names."""
+    names = [token.name for token in all_tokens(session)]
+    for name in names:
+        session.merge(SuspendedTokenRow(name=name))
+    return names
+
+
+def suspended_tokens(session: Session) -> list[str]:
+    return list(session.scalars(select(SuspendedTokenRow.name).order_by(SuspendedTokenRow.name)))
+
+
+def confirm_token(session: Session, name: str) -> bool:
+    """False if no suspended token has that name."""
+    confirmed = delete(SuspendedTokenRow).filter_by(name=name).returning(SuspendedTokenRow.name)
+    return session.scalar(confirmed) is not None
 
 
 def name_of_token(session: Session, token: str) -> str | None:
-    return session.scalar(select(TokenRow.name).filter_by(digest=_digest(token)))
+    in_force = TokenRow.name.not_in(select(SuspendedTokenRow.name))
+    return session.scalar(select(TokenRow.name).filter_by(digest=digest_of(token)).where(in_force))
 
 
 def note_presence(session: Session, presence: Presence, token: str) -> None:
     values = {"device": presence.device, "beat_at": now()}
     new = insert(session, RunnerRow).values(token=token, name=presence.name, **values)
     session.execute(new.on_conflict_do_update(index_elements=["token", "name"], set_=values))
+
+
+def note_refusal(
+    session: Session, presence: Presence, token: str, version: str | None, settings: StoreSettings
+) -> bool:
+    """Records a runner of another version. True if that is news."""
+    session.execute(delete(RefusedRunnerRow).where(RefusedRunnerRow.shown_until < now()))
+    session.execute(delete(RunnerRow).filter_by(token=token, name=presence.name))
+    is_new = session.get(RefusedRunnerRow, (token, presence.name)) is None
+    values = {"version": version, "shown_until": after(settings.lease_seconds)}
+    new = insert(session, RefusedRunnerRow).values(token=token, name=presence.name, **values)
+    session.execute(new.on_conflict_do_update(index_elements=["token", "name"], set_=values))
+    return is_new
+
+
+def runner_failures(session: Session) -> list[tuple[str, str]]:
+    """The runners and tokens that are refused: which, and why."""
+    refused = session.scalars(select(RefusedRunnerRow).where(RefusedRunnerRow.shown_until > now())).all()
+    suspended = "it may have been revoked since the backup: `tokens confirm` or `tokens revoke` it"
+    return [
+        *((f"runner {row.name}, refused", version_mismatch(row.version)) for row in refused),
+        *((f"token {name}, suspended", suspended) for name in suspended_tokens(session)),
+    ]
+
+
+def version_mismatch(version: str | None) -> str:
+    return (
+        f"the runner's version is {version or 'older'}, and the bot's is {our_version()}: "
+        "install the same on both"
+    )
 
 
 def live_runners(session: Session, settings: StoreSettings) -> list[RunnerRow]:
@@ -57,7 +110,6 @@ def stand_in_for(session: Session, device: Device, settings: StoreSettings) -> D
     return session.scalar(select(RunnerRow.device).filter_by(device=device).where(recent).limit(1)) or "cpu"
 
 
-def _digest(token: str) -> str:
-    return hashlib.sha256(
-        token.encode(errors="replace")
-    ).hexdigest()  # the token is random: no salt is needed
+def digest_of(token: str) -> str:
+    """Without a salt, as a token is random."""
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()

@@ -1,0 +1,121 @@
+"""What the operator has taken back, in files that outlast the database, so that a restore undoes none of it.
+
+There is one journal in the home, and one in each folder that a backup went to. They hold ids and digests.
+"""
+
+import logging
+import os
+from collections.abc import Iterable
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from bot.settings import StoreSettings
+from bot.store.columns import now
+from bot.store.database import Database
+from bot.store.operating_tables import JournalRow
+from bot.store.work import insert
+
+FILE_NAME = "compile-triage.journal"
+
+log = logging.getLogger(__name__)
+
+
+class Dated(BaseModel, frozen=True):
+    at: datetime = Field(default_factory=now)
+
+
+class BackupMade(Dated, frozen=True):
+    """From here on, this journal hears all that the backup lacks."""
+
+    kind: Literal["backup"] = "backup"
+    inode: int  # a copy of the journal has another, and has heard nothing since it was made
+
+
+class TokenRevoked(Dated, frozen=True):
+    kind: Literal["revoke"] = "revoke"
+    digest: str
+
+
+class IssueErased(Dated, frozen=True):
+    kind: Literal["erase"] = "erase"
+    github_id: int | None
+    source_digest: str  # finds an issue that is stored without GitHub's id
+    deliveries: tuple[tuple[str, str], ...]  # each one's guid and event
+
+
+Entry = BackupMade | TokenRevoked | IssueErased
+ENTRY: TypeAdapter[Entry] = TypeAdapter(Entry)
+
+
+def home_journal(settings: StoreSettings) -> Path:
+    # Not in store/, which is emptied to restore in place.
+    return settings.private_folder("journal") / FILE_NAME
+
+
+def journal_beside(backup: Path) -> Path:
+    return backup.resolve().with_name(FILE_NAME)
+
+
+def register_journals(session: Session, *journals: Path) -> None:
+    rows = [{"path": str(journal)} for journal in journals]
+    session.execute(insert(session, JournalRow).values(rows).on_conflict_do_nothing())
+
+
+def registered_journals(database: Database) -> set[Path]:
+    with database() as session:
+        return set(map(Path, session.scalars(select(JournalRow.path))))
+
+
+def record(database: Database, settings: StoreSettings, entry: Entry) -> None:
+    """Writes the entry to every journal that can be reached."""
+    for journal in {home_journal(settings), *registered_journals(database)}:
+        try:
+            append(journal, [entry])
+        except OSError as error:
+            log.warning("can't note this in %s (%s), which a restore would read", journal, error.strerror)
+
+
+def note_backup(journal: Path, made_at: datetime) -> None:
+    try:
+        journal.touch(mode=0o600)
+        append(journal, [BackupMade(at=made_at, inode=journal.stat().st_ino)])
+    except OSError as error:
+        log.warning("can't note the backup in %s: %s", journal, error.strerror)
+
+
+def has_followed(journal: Path, made_at: datetime) -> bool:
+    """Whether this very file has been kept since that backup."""
+    backups = [entry for entry in read(journal) if isinstance(entry, BackupMade) and entry.at == made_at]
+    return any(backup.inode == journal.stat().st_ino for backup in backups)
+
+
+def append(journal: Path, entries: Iterable[Entry]) -> None:
+    with open(journal, "a", opener=partial(os.open, mode=0o600)) as file:
+        # The line break comes first, so that a line torn by a crash spoils no other.
+        file.write("".join(f"\n{entry.model_dump_json()}" for entry in entries))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read(journal: Path) -> set[Entry]:
+    """A journal that isn't there is empty."""
+    try:
+        lines = journal.read_bytes().splitlines()
+    except FileNotFoundError:
+        return set()
+    except OSError as error:
+        log.warning("going on without %s: %s", journal, error.strerror)
+        return set()
+    entries = set()
+    for line in filter(None, lines):
+        try:
+            entries.add(ENTRY.validate_json(line))
+        except ValidationError:
+            log.warning("going on without a damaged line of %s", journal)
+    return entries

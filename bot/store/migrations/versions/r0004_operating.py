@@ -1,0 +1,27 @@
+"""Sign-ins, refused runners, suspended tokens and journals."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0004"
+down_revision = "0002"
+
+
+def upgrade() -> None:
+    op.create_table(
+        "sign_ins",
+        sa.Column("digest", sa.String(64), primary_key=True),
+        sa.Column("ends_at", sa.DateTime(timezone=True), nullable=False),
+    )
+    op.create_table(
+        "refused_runners",
+        sa.Column("token", sa.String(100), primary_key=True),
+        sa.Column("name", sa.String(200), primary_key=True),
+        sa.Column("version", sa.Text),
+        sa.Column("shown_until", sa.DateTime(timezone=True), nullable=False),
+    )
+    op.create_table(
+        "suspended_tokens",
+        sa.Column("name", sa.String(100), sa.ForeignKey("tokens.name", ondelete="CASCADE"), primary_key=True),
+    )
+    op.create_table("journals", sa.Column("path", sa.Text, primary_key=True))

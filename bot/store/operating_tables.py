@@ -1,0 +1,45 @@
+"""The tables of the operator's own affairs. A change here needs a migration in migrations/versions."""
+
+from datetime import datetime
+
+from sqlalchemy import ForeignKey, String, Text
+from sqlalchemy.orm import Mapped, mapped_column
+
+from bot.store.columns import Moment, Note
+from bot.store.tables import Row
+
+
+class SignInRow(Row):
+    """A browser that has given the operator's token, until it signs out."""
+
+    __tablename__ = "sign_ins"
+
+    digest: Mapped[str] = mapped_column(String(64), primary_key=True)  # of the key in its cookie
+    ends_at: Mapped[datetime] = mapped_column(Moment)
+
+
+class RefusedRunnerRow(Row):
+    """A runner that gets no work, as its version is not the bot's."""
+
+    __tablename__ = "refused_runners"
+
+    token: Mapped[str] = mapped_column(String(100), primary_key=True)
+    name: Mapped[str] = mapped_column(String(200), primary_key=True)
+    version: Mapped[str | None] = mapped_column(Note)  # None if it is too old to name one
+    shown_until: Mapped[datetime] = mapped_column(Moment)
+
+
+class SuspendedTokenRow(Row):
+    """A restored token that may have been revoked since its backup. It is refused until it is confirmed."""
+
+    __tablename__ = "suspended_tokens"
+
+    name: Mapped[str] = mapped_column(ForeignKey("tokens.name", ondelete="CASCADE"), primary_key=True)
+
+
+class JournalRow(Row):
+    """A file that some backup's restore will read, and that must so hear of each revoke and erase."""
+
+    __tablename__ = "journals"
+
+    path: Mapped[str] = mapped_column(Text, primary_key=True)
