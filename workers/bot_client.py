@@ -6,10 +6,12 @@ from http import HTTPStatus
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
+from workers.errors import BrokenRunnerError
 from workers.follow_ups.messages import Sequel
 from workers.messages import Findings, Message, Trial
 from workers.protocol import Applicant, Beat, Claim, Presence, Setback, Welcome
 from workers.sweep.messages import Round
+from workers.version import HEADER, our_version
 
 TIMEOUT_SECONDS = 20
 # About a minute in all, which outlasts a restart of the bot. Each request is safe to repeat.
@@ -22,6 +24,24 @@ class NotOursError(Exception):
     """The job is done, cancelled, or another attempt's; or our token was revoked."""
 
 
+def setback_for_refusal(error: requests.HTTPError) -> Setback:
+    """For a result that the bot or a proxy won't take. Left unsaid, it would look like a dead runner."""
+    answer = error.response
+    return Setback(
+        reason=f"its result was refused with {answer.status_code}: {answer.text[:300]}", retry=True
+    )
+
+
+class OtherVersionError(BrokenRunnerError):
+    """The bot's version is not ours, so neither could be trusted to understand the other."""
+
+    def __init__(self, response: requests.Response) -> None:
+        super().__init__(
+            f"this runner's version is {our_version()}, and the bot's is "
+            f"{response.headers.get(HEADER, 'older')}: install the same on both"
+        )
+
+
 class BotClient:
     """Raises NotOursError about a job, or requests' own errors when the bot is away or refuses us."""
 
@@ -30,7 +50,11 @@ class BotClient:
         self._token = token
 
     def show_presence(self, presence: Presence) -> Welcome:
-        return Welcome.model_validate_json(self._post("presence", presence).content)
+        """Raises OtherVersionError."""
+        response = self._post("presence", presence)
+        if response.headers.get(HEADER) != our_version():  # a bot too old to compare them itself
+            raise OtherVersionError(response)
+        return Welcome.model_validate_json(response.content)
 
     def claim(self, presence: Presence) -> Claim | None:
         response = self._post("claim", Applicant(**dict(presence), key=uuid.uuid4().hex), PATIENT)
@@ -43,7 +67,10 @@ class BotClient:
         self._report(claim, f"trials/{position}", trial, PATIENT)
 
     def hand_in(self, claim: Claim, found: Findings | Sequel) -> None:
-        self._report(claim, "sequel" if isinstance(found, Sequel) else "findings", found, PATIENT)
+        try:
+            self._report(claim, "sequel" if isinstance(found, Sequel) else "findings", found, PATIENT)
+        except requests.HTTPError as error:
+            self.give_up(claim, setback_for_refusal(error))
 
     def give_up(self, claim: Claim, setback: Setback) -> None:
         self._report(claim, "setback", setback, PATIENT)
@@ -77,8 +104,10 @@ class BotClient:
             response = session.post(
                 f"{self._address}/runner/{path}",
                 json=message.model_dump(mode="json"),
-                headers={"Authorization": f"Bearer {self._token}"},
+                headers={"Authorization": f"Bearer {self._token}", HEADER: our_version()},
                 timeout=TIMEOUT_SECONDS,
             )
+        if response.status_code == HTTPStatus.UPGRADE_REQUIRED:
+            raise OtherVersionError(response)
         response.raise_for_status()
         return response

@@ -14,12 +14,13 @@ from celery.signals import worker_shutting_down
 from requests import RequestException
 
 from workers.attempt import Follow, Investigate, JobAttempt
-from workers.bot_client import BotClient
+from workers.bot_client import BotClient, OtherVersionError
 from workers.broker import WAKE, consume, create_celery, runner_queue
 from workers.errors import BrokenRunnerError
 from workers.link import LinkSettings, find_link
 from workers.protocol import Presence
 from workers.sweep.rounds import RoundAttempt, Sweeper
+from workers.version import our_version
 
 # An investigation that is ended waits for its running trials. Past this, they die with the process.
 WIND_UP_SECONDS = 5
@@ -48,9 +49,10 @@ class Shift:
     def take_jobs(self) -> None:
         self._idle = False
         try:
+            self._bot().show_presence(self._presence())  # or an older bot would hand us a job
             while self._take_one(self._bot()):
                 pass
-        except (BrokenRunnerError, RequestException) as error:
+        except (BrokenRunnerError, RequestException, ValueError) as error:
             log.error("can't ask the bot for a job: %s", error)
         finally:
             self._idle = True
@@ -62,7 +64,9 @@ class Shift:
                 seconds, misses = self._bot().show_presence(self._presence()).beat_seconds, 0
             except (BrokenRunnerError, RequestException, ValueError) as error:
                 misses += 1
-                if misses % 100 == 10:  # a bot that is only starting is no news
+                # A bot that is only starting is no news, but one of another version is.
+                if misses % 100 == 10 or (isinstance(error, OtherVersionError) and misses < 10):
+                    misses = max(misses, 10)
                     log.warning("the bot is away or refuses us: %s", error)
             time.sleep(seconds)
 
@@ -103,7 +107,7 @@ def work(
     celery = create_celery(settings)
     celery.task(name=WAKE, shared=False)(wake)
     threading.Thread(target=shift.show_presence, daemon=True).start()
-    log.info("taking %s jobs", settings.device)
+    log.info("taking %s jobs, with version %s", settings.device, our_version())
     return consume(celery, runner_queue(settings.device))
 
 

@@ -10,12 +10,33 @@ from github import GithubException
 from pydantic import ValidationError
 from requests import RequestException
 
+# Refusals that asking again won't change. A 401 or a 404 may come of a stale token or a replica that lags.
+PERMANENT = {
+    HTTPStatus.BAD_REQUEST,
+    HTTPStatus.FORBIDDEN,
+    HTTPStatus.METHOD_NOT_ALLOWED,
+    HTTPStatus.GONE,
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
+    HTTPStatus.UNPROCESSABLE_ENTITY,
+    HTTPStatus.UNAVAILABLE_FOR_LEGAL_REASONS,
+}
+# How GitHub words a limit that comes as a 403 or a 422, without a header.
+LIMIT_WORDS = ("rate limit", "abuse detection", "submitted too quickly")
+
 
 class GitHubError(Exception):
-    def __init__(self, message: str, status: int | None = None, asked_wait: float | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        status: int | None = None,
+        asked_wait: float | None = None,
+        *,
+        is_permanent: bool = False,
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.asked_wait = asked_wait  # for a rate limit alone: seconds, or 0 if GitHub names none
+        self.is_permanent = is_permanent
 
     @property
     def is_gone(self) -> bool:
@@ -33,7 +54,11 @@ def as_github_error() -> Iterator[None]:
     except GithubException as error:
         said = error.data.get("message") if isinstance(error.data, dict) else None
         message = f"GitHub answered {error.status}" + (f": {said}" if said else "")
-        raise GitHubError(message, error.status, _asked_wait(error, message)) from None
+        wait = _asked_wait(error)
+        # An answer that isn't JSON is a proxy's.
+        is_githubs = "json" in (error.headers or {}).get("content-type", "")
+        is_permanent = error.status in PERMANENT and wait is None and is_githubs
+        raise GitHubError(message, error.status, wait, is_permanent=is_permanent) from None
     except RequestException as error:
         raise GitHubError(f"GitHub gave no answer: {error}") from None
     except (JSONDecodeError, ValidationError) as error:
@@ -50,8 +75,9 @@ def unless_missing() -> Iterator[None]:
             raise
 
 
-def _asked_wait(error: GithubException, message: str) -> float | None:
-    if error.status not in (HTTPStatus.FORBIDDEN, HTTPStatus.TOO_MANY_REQUESTS):
+def _asked_wait(error: GithubException) -> float | None:
+    says_so = error.status in PERMANENT and any(words in str(error.data).lower() for words in LIMIT_WORDS)
+    if not says_so and error.status not in (HTTPStatus.FORBIDDEN, HTTPStatus.TOO_MANY_REQUESTS):
         return None
     headers = error.headers or {}
     if (seconds := headers.get("retry-after", "")).isdecimal():
@@ -59,4 +85,4 @@ def _asked_wait(error: GithubException, message: str) -> float | None:
     reset = headers.get("x-ratelimit-reset", "")
     if headers.get("x-ratelimit-remaining") == "0" and reset.isdecimal():
         return max(int(reset) - time.time(), 1)
-    return 0 if error.status == HTTPStatus.TOO_MANY_REQUESTS or "rate limit" in message.lower() else None
+    return 0 if error.status == HTTPStatus.TOO_MANY_REQUESTS or says_so else None

@@ -1,17 +1,19 @@
 """GET /healthz."""
 
+import logging
+
 from flask import Blueprint
 from flask.typing import ResponseReturnValue
-from sqlalchemy import select
 from sqlalchemy.exc import DBAPIError
 
 from bot.settings import ServerSettings
-from bot.store.database import Database
+from bot.store.database import Database, cause_of, write_refusal
 from bot.store.overview import Overview, overview
-from bot.store.tables import DeliveryRow
 from workers.broker import broker_answers
 
 MISSED_TICKS = 3
+
+log = logging.getLogger(__name__)
 
 
 def health_routes(settings: ServerSettings, database: Database) -> Blueprint:
@@ -33,11 +35,15 @@ def health_routes(settings: ServerSettings, database: Database) -> Blueprint:
 
 
 def read_overview(settings: ServerSettings, database: Database) -> Overview | None:
+    """None if the database can't be read, or could not store a delivery."""
+    if refusal := write_refusal(database):
+        log.error("the database takes no writes: %s", refusal)
+        return None
     try:
         with database() as session:
-            session.execute(select(DeliveryRow.id).limit(1))
             return overview(session, settings)
-    except DBAPIError:
+    except DBAPIError as error:
+        log.error("the database failed: %s", cause_of(error))
         return None
 
 

@@ -4,8 +4,9 @@ import hmac
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 
-from flask import Blueprint, abort, g, request
+from flask import Blueprint, Response, abort, g, request
 from flask.typing import ResponseReturnValue
 from sqlalchemy.orm import Session
 
@@ -13,7 +14,7 @@ from bot.settings import ServerSettings
 from bot.store import jobs, leases
 from bot.store.database import Database
 from bot.store.queue import jobs_in_turn, keeps_a_verdict_waiting
-from bot.store.runners import LOCAL, name_of_token, note_presence
+from bot.store.runners import LOCAL, name_of_token, note_presence, note_refusal, version_mismatch
 from bot.store.sweeps.rounds import has_queued_checks
 from bot.store.tables import JobRow
 from bot.tasks.sending import PUBLISH, Call, Send, wake
@@ -22,8 +23,11 @@ from bot.web.rounds import RoundRoutes
 from workers.follow_ups.messages import Sequel
 from workers.messages import Findings, Trial
 from workers.protocol import Applicant, Beat, Presence, Setback, Welcome
+from workers.version import HEADER, our_version
 
 ATTEMPT = f"/jobs/<{NUMBER}:job_id>/attempts/<{NUMBER}:attempt>"
+# A runner of another version gets no work, but may still report on what it held when the bot was upgraded.
+ASKING_FOR_WORK = {"runners.presence", "runners.claim", "runners.claim_round"}
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +42,8 @@ class RunnerRoutes:
     def blueprint(self) -> Blueprint:
         routes = Blueprint("runners", __name__, url_prefix="/runner")
         routes.before_request(self.check_token)
+        routes.before_request(self.check_version)
+        routes.after_request(_name_our_version)
         routes.post("/presence")(self.presence)
         routes.post("/claim")(self.claim)
         routes.post(f"{ATTEMPT}/beat")(self.beat)
@@ -58,6 +64,16 @@ class RunnerRoutes:
                 g.token = name_of_token(session, given)
         if scheme != "Bearer" or g.token is None:
             abort(401, "the runner's token is missing, wrong or revoked")
+
+    def check_version(self) -> ResponseReturnValue | None:
+        version = request.headers.get(HEADER)
+        if request.endpoint not in ASKING_FOR_WORK or version == our_version():
+            return None
+        presence = read_message(Presence)
+        with self._database.begin() as session:
+            if note_refusal(session, presence, g.token, version, self._settings):
+                log.error("%s gets no work: %s", presence.name, version_mismatch(version))
+        return {"error": version_mismatch(version)}, HTTPStatus.UPGRADE_REQUIRED
 
     def presence(self) -> ResponseReturnValue:
         presence = read_message(Presence)
@@ -131,3 +147,8 @@ class RunnerRoutes:
             if row is None:
                 abort(409, "this attempt no longer holds the job")
             yield session, row
+
+
+def _name_our_version(response: Response) -> Response:
+    response.headers[HEADER] = our_version()
+    return response

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from requests import RequestException
+from requests import HTTPError, RequestException
 
-from workers.bot_client import PATIENT, BotClient, NotOursError
+from workers.bot_client import PATIENT, BotClient, NotOursError, setback_for_refusal
 from workers.errors import BrokenRunnerError, UnusableInputError
 from workers.investigation.trials import Ledger
 from workers.messages import Matrix, Message, Progress
@@ -92,7 +92,10 @@ class RoundAttempt:
                 self._hand_in(check, _setback(check, error))
 
     def _hand_in(self, check: Check, result: Checked | Setback) -> None:
-        self._report(f"checks/{check.id}/{'result' if isinstance(result, Checked) else 'setback'}", result)
+        if isinstance(result, Setback):
+            self._report(f"checks/{check.id}/setback", result)
+        elif isinstance(error := self._report(f"checks/{check.id}/result", result), HTTPError):
+            self._hand_in(check, setback_for_refusal(error))
 
     def _on_progress(self, check: Check, progress: Progress) -> None:
         if progress.trial:
@@ -100,7 +103,8 @@ class RoundAttempt:
         if self._over.is_set():
             raise NotOursError
 
-    def _report(self, path: str, message: Message) -> None:
+    def _report(self, path: str, message: Message) -> RequestException | None:
+        """Gives the failure, if the bot didn't take it."""
         try:
             self._bot.report_on_round(self._held, path, message, PATIENT)
         except NotOursError:
@@ -108,6 +112,8 @@ class RoundAttempt:
         except RequestException as error:
             # The bot's record stands, so the check comes round again.
             log.error("sweep %d: the bot is away or refuses us: %s", self._held.sweep_id, error)
+            return error
+        return None
 
     def _beat(self) -> None:
         while not self._over.wait(self._held.beat_seconds):
