@@ -255,6 +255,11 @@ def test_the_self_test_passes_here_and_fails_without_a_sandbox(runner):
         check_confinement(Unconfined())
 
 
+def test_the_sandbox_starts_where_the_runner_may_have_few_processes():
+    program = "from workers.sandbox.self_test import *; check_confinement(Sandbox('nobody'))"
+    assert subprocess.run(["prlimit", "--nproc=4000", sys.executable, "-c", program]).returncode == 0
+
+
 def test_a_sandbox_that_cannot_start_says_how_to_mend_it(open_folder, monkeypatch):
     (open_folder / "bwrap").write_text("#!/bin/sh\necho 'No permissions to create a namespace' >&2\nexit 1\n")
     (open_folder / "bwrap").chmod(0o755)

@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import resource
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -84,7 +85,7 @@ class Sandbox:
         on_memory: Callable[[int], None] = lambda memory: None,
     ) -> Finished:
         flags = ["--die-with-parent", *(PRELUDE_FLAGS if self.is_old else ["--disable-userns"])]
-        command = ["prlimit", f"--nproc={limits.processes}", "--", *command]
+        command = ["prlimit", f"--nproc={_within_our_own_cap(limits.processes)}", "--", *command]
         if self.is_old:
             command = [*self._prelude(limits), *command]
         with (
@@ -168,6 +169,12 @@ def _naming_refusals(program: str) -> Iterator[None]:
         raise BrokenRunnerError(
             f"the sandbox's user can't run {program}: install bubblewrap under /usr"
         ) from None
+
+
+def _within_our_own_cap(processes: int) -> int:
+    """Asking for more would keep the sandbox from starting."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NPROC)
+    return processes if hard == resource.RLIM_INFINITY else min(processes, hard)
 
 
 def _system_mounts() -> list[str]:
