@@ -44,7 +44,7 @@ class TokenRevoked(Dated, frozen=True):
 
 class IssueErased(Dated, frozen=True):
     kind: Literal["erase"] = "erase"
-    github_id: int | None
+    github_ids: frozenset[int]  # a deleted repository's issue and its successor's can share a name
     source_digest: str  # finds an issue that is stored without GitHub's id
     deliveries: tuple[tuple[str, str], ...]  # each one's guid and event
 

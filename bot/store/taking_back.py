@@ -3,8 +3,7 @@
 from sqlalchemy import select
 
 from bot.store.database import Database
-from bot.store.erasing import ERASED, erase_issue
-from bot.store.issues import find_issue
+from bot.store.erasing import ERASED, erase_issue, erase_issues
 from bot.store.journal import IssueErased, TokenRevoked
 from bot.store.runners import digest_of, revoke_token
 from bot.store.tables import DeliveryRow, IssueRow, TokenRow
@@ -13,32 +12,22 @@ from bot.store.work import insert
 
 def erase(database: Database, repository: str, number: int) -> IssueErased | None:
     """None if nothing of the issue was stored."""
-    with database() as session:
-        issue = find_issue(session, repository, number)
-    erased_before = _erased_deliveries(database)
+    issues_before, erased_before = _github_ids(database, number), _erased_deliveries(database)
     if not erase_issue(database, repository, number):
         return None
     return IssueErased(
-        github_id=issue.github_id if issue else None,
+        github_ids=issues_before - _github_ids(database, number),
         source_digest=digest_of(f"{repository}#{number}".lower()),
         deliveries=tuple(_erased_deliveries(database) - erased_before),
     )
 
 
 def erase_again(database: Database, entry: IssueErased) -> None:
-    with database() as session:
-        # By id where there is one: since the backup, the name may have changed or gone to another repository.
-        candidates = select(IssueRow).where(
-            (IssueRow.github_id == entry.github_id) | IssueRow.github_id.is_(None)
-        )
-        places = [
-            (issue.repository.name, issue.number)
-            for issue in session.scalars(candidates)
-            if issue.github_id is not None or digest_of(issue.source.lower()) == entry.source_digest
-        ]
-    for repository, number in places:
-        erase_issue(database, repository, number)
     with database.begin() as session:
+        # By id where there is one: since the backup, the name may have changed or gone to another repository.
+        without_id = session.scalars(select(IssueRow).filter_by(github_id=None))
+        by_name = [issue.id for issue in without_id if digest_of(issue.source.lower()) == entry.source_digest]
+        erase_issues(session, IssueRow.github_id.in_(entry.github_ids) | IssueRow.id.in_(by_name))
         # Those that came after the backup too, or catching up would fetch them from GitHub.
         for guid, event in entry.deliveries:
             blank = insert(session, DeliveryRow).values(
@@ -51,6 +40,11 @@ def revoke_again(database: Database, entry: TokenRevoked) -> None:
     with database.begin() as session:
         if name := session.scalar(select(TokenRow.name).filter_by(digest=entry.digest)):
             revoke_token(session, name)
+
+
+def _github_ids(database: Database, number: int) -> frozenset[int]:
+    with database() as session:
+        return frozenset(filter(None, session.scalars(select(IssueRow.github_id).filter_by(number=number))))
 
 
 def _erased_deliveries(database: Database) -> set[tuple[str, str]]:
