@@ -1,5 +1,6 @@
 """Scripts of our own with known answers, which show that trials and verdicts work on this machine."""
 
+from repro_templates.harness import unrecorded
 from workers.environments.environment import Environment
 from workers.environments.packages import needs_of
 from workers.errors import BrokenRunnerError
@@ -40,7 +41,8 @@ pipe("a red kite", num_inference_steps=4)
 
 def check_fork(runner: Runner, bare: Environment) -> bool:
     """Run the sandbox's self-test as a trial. False if that couldn't be a fork."""
-    with probe_command([*FIXED_VARIABLES, *bare.contents().variables]) as command:
+    ours = [*FIXED_VARIABLES, *bare.contents().variables, "PYTHONHASHSEED", unrecorded.VARIABLE]
+    with probe_command(ours) as command:
         script = f"import subprocess\nsubprocess.run({command!r}, check=True)"
         result = runner.trials.run(Experiment(script, {}, Cell(python="", device="cpu", packages={})), bare)
     run = result.observation.eager

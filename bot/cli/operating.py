@@ -5,18 +5,20 @@ from typing import Annotated
 
 import typer
 
-from bot.cli.record import opened_record
+from bot.cli.record import opened_record, record_to_read
 
 
 def status(as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False) -> None:
     """Show the runners, the queue, and all that has failed."""
     from bot.settings import StoreSettings
+    from bot.store.database import write_refusal
     from bot.store.overview import count_states, failures, overview, shadow_verdicts
     from bot.store.runners import live_runners
     from bot.store.tables import DeliveryRow, IssueRow, JobRow
 
     settings = StoreSettings.load()
-    with opened_record() as database, database() as session:
+    with record_to_read() as database, database() as session:
+        refusal = write_refusal(database)
         paused = overview(session, settings).paused
         counts = {
             table.__tablename__: count_states(session, table) for table in (DeliveryRow, JobRow, IssueRow)
@@ -26,7 +28,8 @@ def status(as_json: Annotated[bool, typer.Option("--json", help="Print it as JSO
                 row.name: f"{row.device}, token {row.token}" for row in live_runners(session, settings)
             },
             "shadow": dict(shadow_verdicts(session)),
-            "failures": dict(failures(session)),
+            "failures": dict(failures(session))
+            | ({"the database takes no writes": refusal} if refusal else {}),
         }
     if as_json:
         print(json.dumps({"paused": paused, **counts, **lists}, indent=2))

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from bot.settings import StoreSettings
 from bot.store.columns import now
 from bot.store.marks import RECOVERED, is_paused, read_mark
-from bot.store.runners import live_runners, stand_in_for
+from bot.store.runners import live_runners, runner_failures, stand_in_for
 from bot.store.standing import verdict_of
 from bot.store.sweeps.troubles import sweep_troubles
 from bot.store.tables import DeliveryRow, IssueRow, JobRow, RepositoryRow
@@ -88,6 +88,7 @@ def failures(session: Session) -> list[tuple[str, str]]:
             for row in repositories
         ),
         *sweep_troubles(session),
+        *runner_failures(session),
     ]
 
 

@@ -69,7 +69,9 @@ def put_off(context: Context, row: ControlWork, seconds: float, **values: object
 def try_again(context: Context, row: ControlWork, name: str, error: GitHubError) -> bool:
     """False if it is time to give up."""
     failures = row.failures + 1
-    if failures >= (MAX_NOT_FOUND if error.status == HTTPStatus.NOT_FOUND else MAX_REFUSALS):
+    if error.is_permanent or failures >= (
+        MAX_NOT_FOUND if error.status == HTTPStatus.NOT_FOUND else MAX_REFUSALS
+    ):
         return False
     # Never at once: a comment that GitHub took, then denied with a 502, needs time to be listed.
     wait = max(

@@ -14,8 +14,9 @@ from workers.bot_client import BotClient, NotOursError
 from workers.errors import BrokenRunnerError, UnusableInputError
 from workers.messages import Findings
 from workers.protocol import Presence, Setback
+from workers.version import HEADER, our_version
 
-SIGNED_IN = {"Authorization": f"Bearer {TOKEN}"}
+SIGNED_IN = {"Authorization": f"Bearer {TOKEN}", HEADER: our_version()}
 TRIAL = trial("2.4.1", "good")
 
 

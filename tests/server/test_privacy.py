@@ -135,11 +135,7 @@ def test_a_runners_name_and_its_installers_words_are_for_the_operator(bot, githu
     )
     github.open_issue()
     bot.work(lambda *_: Findings(status="needs-gpu", reason="it uses CUDA", trials=[failed]))
-    bot.http.post(
-        "/runner/presence",
-        json=Presence(name="rack-7", device="cpu").model_dump(),
-        headers={"Authorization": f"Bearer {RUNNERS_TOKEN}"},
-    )
+    bot.client.show_presence(Presence(name="rack-7", device="cpu"))
 
     def shown():
         text = bot.http.get("/api/issues/Acme/models/1").text + bot.http.get("/api/runners").text

@@ -2,30 +2,31 @@
 
 import hmac
 import re
-from datetime import timedelta
 
 from flask import Blueprint, abort, redirect, request, session, url_for
 from flask.blueprints import BlueprintSetupState
 from flask.typing import ResponseReturnValue
 
 from bot.settings import ServerSettings
+from bot.store.database import Database
+from bot.store.sign_ins import SIGNED_IN_FOR, end_sign_in, is_signed_in, start_sign_in
 from bot.web.pages.responses import page
 
-SIGNED_IN_FOR = timedelta(days=30)
 FORM_BYTES = 8192
 OWN_PATH = re.compile(r"/(?![/\\])[!-~]*")  # a browser takes //host and /\host for another site
 
 
-def is_operator(settings: ServerSettings) -> bool:
+def is_operator(settings: ServerSettings, database: Database) -> bool:
     scheme, _, given = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() != "bearer":  # another scheme is a proxy's business
-        return bool(session.get("operator"))
+        with database() as record:
+            return "key" in session and is_signed_in(record, session["key"])
     if not _is_token(settings, given):
         abort(401, "The operator's token is wrong.")
     return True
 
 
-def access_routes(settings: ServerSettings) -> Blueprint:
+def access_routes(settings: ServerSettings, database: Database) -> Blueprint:
     routes = Blueprint("access", __name__)
 
     @routes.record_once
@@ -40,6 +41,13 @@ def access_routes(settings: ServerSettings) -> Blueprint:
             SESSION_REFRESH_EACH_REQUEST=False,
         )
 
+    def forget_cookie() -> None:
+        if "key" in session:
+            with database.begin() as record:
+                end_sign_in(record, session["key"])
+        if session:
+            session.clear()
+
     @routes.route("/sign-in", methods=["GET", "POST"])
     def sign_in() -> ResponseReturnValue:
         if request.method != "POST":
@@ -47,14 +55,16 @@ def access_routes(settings: ServerSettings) -> Blueprint:
         request.max_content_length = FORM_BYTES
         if not _is_token(settings, request.form.get("token", "")):
             return page("sign_in", has_token=bool(settings.operator_token), is_wrong=True), 401
-        session.permanent, session["operator"] = True, True
+        forget_cookie()  # or no later sign-out would end the copies of the one that is replaced
+        with database.begin() as record:
+            key = start_sign_in(record)
+        session.permanent, session["key"] = True, key
         wanted = request.args.get("next", "")
         return redirect(wanted if OWN_PATH.fullmatch(wanted) else url_for("pages.issues"), 303)
 
     @routes.post("/sign-out")
     def sign_out() -> ResponseReturnValue:
-        if session:
-            session.clear()
+        forget_cookie()
         return redirect(url_for("pages.issues"), 303)
 
     return routes

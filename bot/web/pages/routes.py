@@ -36,7 +36,7 @@ def dashboard_routes(settings: ServerSettings, database: Database) -> list[Bluep
 
     def add(name: str, path: str, view: View) -> None:
         def read(**place: object) -> BaseModel:
-            g.is_operator = is_operator(settings)
+            g.is_operator = is_operator(settings, database)
             if not g.is_operator:
                 confirmer.confirm_stale()
             with database() as session:
@@ -67,7 +67,7 @@ def dashboard_routes(settings: ServerSettings, database: Database) -> list[Bluep
     def explain(error: HTTPException) -> ResponseReturnValue:
         return page("error", error=error), error.code or 500
 
-    return [pages, api, access_routes(settings)]
+    return [pages, api, access_routes(settings, database)]
 
 
 def _search() -> Search:
