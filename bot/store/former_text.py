@@ -24,7 +24,9 @@ def bare_findings(findings: Findings) -> Findings:
     """The verdict and its releases. An override may name the script's functions, so its trials go whole."""
     trials = [trial for trial in findings.trials if not trial.override]
     kept = keep_allowed(findings.model_copy(update={"trials": trials}), KEPT)
-    return kept.model_copy(update={"reason": findings.reason and REMOVED})
+    # Without the op, the verdict would read as an error in eager.
+    custom_op = findings.custom_op and "(removed)"
+    return kept.model_copy(update={"reason": findings.reason and REMOVED, "custom_op": custom_op})
 
 
 def bare_report(report: Report) -> Report:
