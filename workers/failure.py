@@ -169,10 +169,12 @@ def _ending_error(eager: Run, compiled: Run) -> Error | None:
 
 
 def _errors_of_compiling(observation: Observation, eager: Run, compiled: Run) -> list[Error]:
-    failed_in_eager = {error.call for error in eager.call_errors}
-    errors = [
-        e for e in compiled.call_errors if e.call not in failed_in_eager and (e.call or 0) < eager.calls
-    ]
+    in_eager = {error.call: error.type for error in eager.call_errors}
+    errors = [e for e in compiled.call_errors if e.call not in in_eager and (e.call or 0) < eager.calls]
+    # The script catches eager's exception, and compiling has turned it into one that ends the run.
+    last = compiled.error
+    if last and eager.ended == "finished" and in_eager.get(last.call, last.type) != last.type:
+        errors.append(last)
     ending = _ending_error(eager, compiled)
     is_the_scripts = is_own_check(ending) or observation.check in ("rounding", "random", "unsteady")
     if ending and not is_the_scripts and ending.type != "SystemExit":

@@ -11,9 +11,9 @@ from repro_templates.harness.request import NAME_LENGTH, Json
 MOST_BYTES = 1 << 16
 MOST_LINES = 500
 MOST_DIFFERENCES = 10
-BOUND_TO_DIFFER = re.compile(r"0x[0-9a-f]+|(?<=grad_fn=)<[^>]*>|\w*Backward\w*")
+BOUND_TO_DIFFER = re.compile(r"0x[0-9a-f]+|(?<=grad_fn=)<[^>]*>")
 # What torch.compile returns is meant to be another object.
-NAMES_THE_WRAPPER = re.compile(r"OptimizedModule|_orig_mod|_dynamo|torch\.compile")
+NAMES_THE_WRAPPER = re.compile(r"OptimizedModule|_orig_mod|_dynamo|torch\.compile|CompiledFunction|Backward")
 
 
 def printed_lines(folder: Path) -> list[str]:

@@ -147,6 +147,12 @@ def test_a_pass_clears_nothing_where_the_issue_may_mean_other_code():
     assert investigate(asked, history_bench("2.6.0+"), lambda progress: None).status == "inconclusive"
 
 
+@pytest.mark.parametrize(("graphs", "status"), [(2, "not-reproduced"), (5, "inconclusive")])
+def test_a_script_that_compiles_again_and_again_is_not_cleared_of_recompiles(graphs, status):
+    bench = Bench(lambda each: passing(graphs=graphs), torch=TORCH)
+    assert triage(bench, "2.6.0", failure=ReportedFailure(kind="recompile")).status == status
+
+
 def test_a_pass_on_the_cpu_does_not_clear_a_gpus_failure():
     failure = ReportedFailure(type="RuntimeError", message="CUDA error: device-side assert triggered")
     assert triage(history_bench("2.6.0+"), "2.6.0", failure=failure).status == "needs-gpu"

@@ -120,6 +120,13 @@ def test_a_comparison_that_fails_uncompiled_too_is_the_users_own(check, own):
     assert bool(own_mistake(observation, ReportedFailure(kind="wrong-result"))) == own
 
 
+@pytest.mark.parametrize(("caught", "kinds"), [("AssertionError", ["error"]), ("RuntimeError", [])])
+def test_an_exception_that_changes_its_type_and_escapes_the_script_is_an_error(caught, kinds):
+    eager = Run(ended="finished", calls=1, call_errors=[error(stage="script", chain=[caught])])
+    observation = failing(error(stage="runtime", chain=["RuntimeError"])).model_copy(update={"eager": eager})
+    assert [failure.kind for failure in failures_in(observation, None)] == kinds
+
+
 def test_a_graph_break_counts_only_when_it_is_the_complaint():
     observation = passing(graph_breaks=["call to print"])
     assert failures_in(observation, "error") == []

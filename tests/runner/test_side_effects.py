@@ -64,6 +64,11 @@ def test_a_print_that_is_lost_or_changed_is_a_wrong_result(observe):
     assert "prints 'hits 1'; with it, 'hits 2'" in failures_in(observe(script), None)[0].evidence
 
 
+def test_a_grad_fns_name_is_not_said_to_print_the_same(observe):
+    observation = observe("print(torch.compile(nn.Linear(200, 2), backend='aot_eager')(x).grad_fn.name())")
+    assert (observation.prints_differ, outcome(observation)[0]) == (True, "good")
+
+
 def test_numpys_generator_is_named(observe):
     observation = observe(
         "import numpy; print(compiled(lambda x: x[0] + torch.tensor(numpy.random.rand(2)))(x))"

@@ -3,7 +3,14 @@
 import re
 from dataclasses import dataclass
 
-from workers.failure import Failure, account_of, failures_in, is_in_the_reported_place, is_the_reported
+from workers.failure import (
+    EXPECTED_RECOMPILES,
+    Failure,
+    account_of,
+    failures_in,
+    is_in_the_reported_place,
+    is_the_reported,
+)
 from workers.investigation.confirming import batches
 from workers.investigation.devices import missed_a_gpu
 from workers.investigation.forms import Form
@@ -212,6 +219,9 @@ def _doubt(observation: Observation, trials: Trials) -> str | None:
         return UNRECORDED
     if observation.eager and "missing package" in observation.eager.asked:
         return "the script passes, but it looks for a package that the runner doesn't install"
+    graphs = observation.compiled.graphs if observation.compiled else 0
+    if trials.judge.looking_for == "recompile" and graphs > 1 + EXPECTED_RECOMPILES:
+        return f"the script compiles {graphs} graphs, but none of its compiled functions more than twice"
     if trials.judge.looking_for not in (None, "wrong-result") or observation.prints_show_rounding:
         return None
     if observation.side_effects and not observation.check:
