@@ -26,10 +26,8 @@ def errors_against_float64(seen: Observation) -> str:
     comparison = seen.comparison
     if not comparison or comparison.eager_error is None or comparison.compiled_error is None:
         return ""
-    return (
-        f" Against float64, eager is off by up to {comparison.eager_error:.3g} "
-        f"and compiled by up to {comparison.compiled_error:.3g}."
-    )
+    eager = f"off by up to {comparison.eager_error:.3g}" if comparison.eager_error else "exact"
+    return f" Against float64, eager is {eager} and compiled is off by up to {comparison.compiled_error:.3g}."
 
 
 def passing_account(report: Report, findings: Findings) -> tuple[str, str]:

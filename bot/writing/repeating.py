@@ -28,6 +28,7 @@ def repeating_command(report: Report, findings: Findings, cell: Cell, source: st
         "--python",
         cell.python,
     ]
+    command += ["--comment"]
     command += ["--interpreter", findings.interpreter] if findings.interpreter else []
     for name, listed in _versions(findings, cell).items():
         command += ["--versions", f"{name}={listed}"]

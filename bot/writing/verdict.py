@@ -66,8 +66,8 @@ def _not_a_compile_bug(findings: Findings, where: str) -> tuple[str, str]:
     if findings.custom_op:
         return (
             f"**Not a torch.compile bug**: the custom op {span(findings.custom_op, 80)} doesn't do what "
-            f"it declares{where}, and the compiler relies on that.",
-            "What the checks of `torch.library.opcheck` found is below. "
+            "it declares, and the compiler relies on that.",
+            f"What the checks of `torch.library.opcheck` found{where} is below. "
             "Fix the op's schema or its fake kernel, then compile again.",
         )
     return (

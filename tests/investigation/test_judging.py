@@ -127,6 +127,13 @@ def test_an_exception_that_changes_its_type_and_escapes_the_script_is_an_error(c
     assert [failure.kind for failure in failures_in(observation, None)] == kinds
 
 
+def test_where_an_exception_was_lost_raising_it_again_is_a_pass():
+    raised = error(stage="runtime", chain=["IndexError"])
+    run = Run(ended="raised", calls=1, error=raised, call_errors=[raised])
+    lost = Failure("wrong-result", "", line=6, aspect="exception")
+    assert Judge.of(lost).outcome(Observation(eager=run, compiled=run))[0] == "good"
+
+
 def test_a_graph_break_counts_only_when_it_is_the_complaint():
     observation = passing(graph_breaks=["call to print"])
     assert failures_in(observation, "error") == []

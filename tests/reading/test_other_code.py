@@ -12,7 +12,7 @@ SETTING = "```python\ntorch._dynamo.config.specialize_int = True\n```\n"
 @pytest.mark.parametrize(
     ("body", "reply", "other_code"),
     [
-        (SCRIPT.format(1), "", False),
+        (f"The result should be 2.\n\n{SCRIPT.format(1)}", "", False),
         (f"{SCRIPT.format(1)}\nAs a workaround:\n\n{SCRIPT.format(2)}", "", False),
         (f"{SCRIPT.format(1)}\n{SCRIPT.format(2)}", "", True),
         (f"{SCRIPT.format(1)}\nBut only together with\n\n{SETTING}", "", True),

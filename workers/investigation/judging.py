@@ -33,11 +33,17 @@ class Judge:
     looking_for: Kind | None
     is_the_bug: Callable[[Failure], bool]
     of_setup: bool = False  # the bug may be one that is otherwise set aside
+    must_raise: bool = False  # True for an exception that compiling loses
     needs_calls: bool = True  # False for a bug in the wrapper that torch.compile returns
 
     @classmethod
     def of(cls, failure: Failure) -> Self:
-        return cls(failure.kind, partial(same_bug, failure), needs_calls=not failure.on_the_wrapper)
+        return cls(
+            failure.kind,
+            partial(same_bug, failure),
+            must_raise=failure.aspect == "exception",
+            needs_calls=not failure.on_the_wrapper,
+        )
 
     def failures(self, observation: Observation) -> list[Failure]:
         return failures_in(observation, self.looking_for) + (
@@ -65,6 +71,8 @@ class Judge:
         eager, compiled = observation.eager, observation.compiled
         if observation.problem or not eager:
             return observation.problem or "nothing came back from the sandbox"
+        if self.must_raise and compiled and _raises_alike(eager, compiled):
+            return None
         if eager.ended != "finished" or not compiled:
             return _no_reference(observation, eager)
         return _unfinished(observation, compiled) or self._unproved(observation, compiled)
@@ -82,6 +90,13 @@ class Judge:
         if result is None or (result == "shapes-only" and self.looking_for == "wrong-result"):
             return "the results can't be compared with eager's"
         return None
+
+
+def _raises_alike(eager: Run, compiled: Run) -> bool:
+    """Whether compiled code raises eager's exceptions, in the same calls."""
+    raised = [[(error.call, error.type) for error in run.call_errors] for run in (eager, compiled)]
+    at_run_time = all(error.stage == "runtime" for error in compiled.call_errors)
+    return bool(raised[0]) and raised[0] == raised[1] and at_run_time
 
 
 def compiles_unrecorded(observation: Observation) -> bool:
@@ -125,7 +140,7 @@ def _unfinished(observation: Observation, compiled: Run) -> str | None:
     if compiled.ended == "crashed":
         return "the compiled run was killed, as happens when memory runs out"
     if compiled.call_errors:
-        return "the compiled run stops at an error that eager raises too, but gets past"
+        return "the compiled run stops at an exception that the script survives in eager"
     return _why_the_check_is_unjudged(observation)
 
 

@@ -65,7 +65,7 @@ def find_repro(post: Post, is_reply: bool, allow_cures: bool) -> Script | None:
 
 def has_other_code(post: Post, script: Script, is_reply: bool) -> bool:
     """Whether the script may be the variant that works, or lack a setting or a call that stands apart."""
-    is_cure = _is_advice if is_reply else _is_cure
+    is_cure = _is_advice if is_reply else _is_called_a_workaround
     taken = [piece for piece in post.pieces if _is_part_of(script, piece)]
     names = {name for piece in taken for name in piece.binds if not import_for(name, piece.code)}
     left = [piece for piece in post.pieces if piece not in taken and piece.is_sound and not _is_aside(piece)]
@@ -73,6 +73,11 @@ def has_other_code(post: Post, script: Script, is_reply: bool) -> bool:
         (piece.compiles and piece.acts) or (piece.acts and piece.needs & names) or _is_a_setting(piece)
         for piece in left
     )
+
+
+def _is_called_a_workaround(piece: Piece) -> bool:
+    """In an opening post, the other words for a cure mostly tell what the script should do."""
+    return _is_cure(piece) and bool(re.search("work-? ?around|solution", piece.lead, re.IGNORECASE))
 
 
 def _is_part_of(script: Script, piece: Piece) -> bool:
