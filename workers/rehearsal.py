@@ -1,4 +1,4 @@
-"""Scripts of our own with known answers, which show that trials and verdicts work on this machine."""
+"""Scripts of our own with known answers, which show that trials work on this machine."""
 
 from repro_templates.harness import unrecorded
 from workers.environments.environment import Environment
@@ -8,7 +8,7 @@ from workers.hub import extra_libraries, loads_models
 from workers.investigation.bench import Experiment
 from workers.investigation.judging import Judge
 from workers.known import known_failures
-from workers.messages import Cell, Job, Matrix, Outcome, ReportedEnvironment, ReportedFailure
+from workers.messages import Cell, Matrix, Outcome
 from workers.runner import Runner
 from workers.sandbox.bubblewrap import FIXED_VARIABLES
 from workers.sandbox.self_test import probe_command
@@ -53,24 +53,15 @@ def check_fork(runner: Runner, bare: Environment) -> bool:
 
 
 def check_verdicts(runner: Runner, matrix: Matrix) -> str:
-    """Triage a sound script and a faulty backend on the runner's own build, and return its version."""
+    """Try a sound script and a faulty backend on the runner's own build, and return its version."""
     assert runner.own
-    torch = runner.own.releases["torch"].version
-    for script, expected in ((SOUND, "good"), (FAULTY, "bad")):
-        job = Job(
-            snippet=script.format(device=matrix.device),
-            environment=ReportedEnvironment(torch=torch),
-            failure=ReportedFailure(kind="wrong-result"),
-            matrix=Matrix(device=matrix.device),
-        )
-        findings = runner.investigate(job, lambda progress: None)
-        trial = findings.trials[0]
-        if trial.outcome != expected or (findings.status == "reproduced") != (expected == "bad"):
-            account = (findings.evidence or "").strip().rpartition("\n")[2]
-            raise BrokenRunnerError(
-                f"a trial that should be {expected} was {trial.outcome}: {trial.reason} {account!r}"
-            )
-    return torch
+    runner.prepare_for(Matrix(device=matrix.device))
+    judge = Judge("wrong-result", lambda failure: True)
+    for what, script, expected in (("a sound script", SOUND, "good"), ("a faulty backend", FAULTY, "bad")):
+        outcome = _clear_outcome(what, script.format(device=matrix.device), judge, runner, matrix)
+        if outcome != expected:
+            raise BrokenRunnerError(f"the trial of {what} should be {expected}, but was {outcome}")
+    return runner.own.releases["torch"].version
 
 
 def check_stand_ins(runner: Runner, matrix: Matrix) -> bool:

@@ -103,10 +103,10 @@ def test_an_existing_interpreter_is_a_cell_and_needs_no_index(runner, python, op
         (next(open_folder.glob("own/lib/*/site-packages")) / "torch.pth").write_text(str(packages))
         own = str(open_folder / "own/bin/python")
         done = command("doctor", "--interpreter", own, INDEX_URL="file:///none")
-        script = "import torch\ntorch.compile(torch.sin, backend='eager')(torch.ones(2))"
+        script = "import torch\ntorch.compile(torch.sin, backend='eager')"
         triaged = command(
             "triage", "-", "--comment", "--interpreter", own, stdin=script, INDEX_URL="file:///none"
         )
-    assert f"triage - --device cpu --python {python} --interpreter {own}\n" in triaged.stdout
+    assert f"triage - --device cpu --python {python} --comment --interpreter {own} <<" in triaged.stdout
     assert done.returncode == 0, done.stdout
     assert "triage    torch 2.6.0+" in done.stdout

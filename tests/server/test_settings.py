@@ -3,7 +3,7 @@ import yaml
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from bot.github.app import TOKEN_PERMISSIONS
-from bot.github.events import EVENTS
+from bot.github.events import EVENTS, INSTALLATION_EVENTS
 from bot.settings import ServerSettings
 from bot.store.database import open_database
 from tests.server.processes import ROOT
@@ -72,4 +72,4 @@ def test_a_runner_elsewhere_is_told_what_to_set(configure):
 def test_the_manifest_asks_for_what_the_tokens_use_and_no_more():
     manifest = yaml.safe_load((ROOT / "app.yml").read_text())
     assert manifest["default_permissions"] == TOKEN_PERMISSIONS
-    assert manifest["default_events"] == list(EVENTS)
+    assert manifest["default_events"] == [each for each in EVENTS if each not in INSTALLATION_EVENTS]

@@ -40,7 +40,7 @@ class Hunt:
 
 
 # These miss a failure of one run in three, and one of one in twenty, once in a hundred times.
-USUAL_HUNT = Hunt(seeds=12, seconds=120, fewest=2)
+USUAL_HUNT = Hunt(seeds=12, seconds=60, fewest=2)
 HUNT_IF_INTERMITTENT = Hunt(seeds=90, seconds=900, fewest=20)
 
 
