@@ -65,7 +65,9 @@ def test_a_print_that_is_lost_or_changed_is_a_wrong_result(observe):
 
 
 def test_a_grad_fns_name_is_not_said_to_print_the_same(observe):
-    observation = observe("print(torch.compile(nn.Linear(200, 2), backend='aot_eager')(x).grad_fn.name())")
+    observation = observe(
+        "print(type(torch.compile(Net(), backend='aot_eager')(x.requires_grad_()).grad_fn))"
+    )
     assert (observation.prints_differ, outcome(observation)[0]) == (True, "good")
 
 
