@@ -12,8 +12,8 @@ import json
 from pathlib import Path
 
 from benchmarks.cases import triage
-from workers.follow_ups.likeness import are_alike
-from workers.messages import Findings
+from workers.follow_ups.duplicates import are_alike
+from workers.schema.triage import Findings
 
 
 def reworded(case: Path, result: dict) -> str:

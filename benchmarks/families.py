@@ -10,14 +10,14 @@ from pathlib import Path
 from unittest import mock
 
 from repro_templates.harness.errors import headline
-from workers.environments.disk import GB
-from workers.environments.packages import needs_of
+from workers.environments.cache_dir import GB
+from workers.environments.packages import requirements_of
+from workers.execution.runner import Runner
 from workers.hub import extra_libraries
-from workers.investigation.bench import Experiment
 from workers.investigation.devices import move_to_cpu
-from workers.messages import Cell, Matrix, Override
-from workers.observation import Observation
-from workers.runner import Runner
+from workers.investigation.executor import Experiment
+from workers.schema.observation import Observation
+from workers.schema.triage import Cell, Matrix, Override
 from workers.settings import RunnerSettings
 
 SCRIPTS = Path(__file__).parents[1] / "repro_templates" / "usages"
@@ -48,7 +48,7 @@ OLD_RELEASES = {
 
 def cell_for(runner: Runner, script: str, torch: str, release: str | None) -> Cell:
     """The script's main library at that release or its newest, and the others as of its date."""
-    main, *others = needs_of(script).libraries + extra_libraries(script)
+    main, *others = requirements_of(script).libraries + extra_libraries(script)
     chosen = [each for each in runner.releases(main) if release in (None, each.version)][-1]
     packages = {"torch": torch, main: chosen.version}
     for name in others:

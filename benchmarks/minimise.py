@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.burying import bury
 from benchmarks.cases import VERDICT, triage, with_script
-from workers.follow_ups.minimising.drafts import count_lines
+from workers.follow_ups.minimise.drafts import count_lines
 
 
 def measure(case: Path) -> bool:

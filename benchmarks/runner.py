@@ -16,10 +16,9 @@ import psutil
 from bot.jobs import default_matrix, plan
 from bot.reading.reader import read_issue
 from bot.sources import load_issue
-from workers.messages import Cell, Findings, Job, Override
-from workers.runner import Runner
-from workers.sandbox.memory import memory_of
-from workers.sandbox.supervision import Limits
+from workers.execution.runner import Runner
+from workers.sandbox.supervision import Limits, memory_of
+from workers.schema.triage import Cell, Findings, Job, Override
 from workers.settings import RunnerSettings
 
 RELEASES = (

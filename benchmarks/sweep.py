@@ -26,12 +26,12 @@ from tests.server import samples
 from tests.server.deployment import environment, least_settings
 from tests.server.github_server import GitHub
 from tests.server.processes import serve_in_thread, with_bytecode
-from workers.investigation.forms import Form
-from workers.investigation.trials import Ledger, Trials
-from workers.messages import Cell, Findings, Job, Matrix, ReportedEnvironment
-from workers.runner import Runner
+from workers.execution.runner import Runner
+from workers.investigation.trials import TrialPool, VariantTrials
+from workers.investigation.variants import ScriptVariant
+from workers.schema.triage import Cell, Findings, Job, Matrix, ReportedEnvironment
 from workers.settings import PREFIX, RunnerSettings
-from workers.sweep.night import ANY_FAILURE
+from workers.sweep.executor import ANY_FAILURE
 
 OLD, NEW = (Cell(python="3.11", device="cpu", packages={"torch": each}) for each in ("2.5.1", "2.6.0"))
 # Each with the place for a number that makes it differ from the others.
@@ -71,12 +71,12 @@ def script_for(place: int) -> str:
 
 
 def verdict_on_old(runner: Runner, script: str) -> Findings:
-    with Ledger(runner, lambda progress: None) as ledger:
-        failure = ANY_FAILURE.bug_in(Trials(ledger, Form(script), {}, ANY_FAILURE).observe(OLD))
+    with TrialPool(runner, lambda progress: None) as pool:
+        failure = ANY_FAILURE.bug_in(VariantTrials(pool, ScriptVariant(script), {}, ANY_FAILURE).observe(OLD))
     assert failure, script
     history = {"package": "torch", "releases": [OLD.packages["torch"]], "cells": [OLD]}
     return Findings(
-        status="reproduced", kind=failure.kind, baseline=OLD, script=script, trials=ledger.judged(), **history
+        status="reproduced", kind=failure.kind, baseline=OLD, script=script, trials=pool.judged(), **history
     )
 
 

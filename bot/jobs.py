@@ -9,7 +9,7 @@ from packaging.version import InvalidVersion, Version
 from bot.reading.report import Report
 from workers.environments.packages import check_allowed
 from workers.errors import UnusableInputError
-from workers.messages import Device, Findings, Job, Matrix
+from workers.schema.triage import Device, Findings, Job, Matrix
 from workers.settings import Settings
 
 DEVICES: dict[str, Device] = {"cpu": "cpu", "cuda": "cuda"}

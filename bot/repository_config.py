@@ -11,8 +11,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from bot.commands.spelling import nearest
 from bot.writing.labels import PROFILES, ProfileName
 from workers.environments.packages import ALLOWED
-from workers.follow_ups.messages import Step
-from workers.messages import Device, Matrix
+from workers.schema.follow_up import Step
+from workers.schema.triage import Device, Matrix
 
 PATH = ".github/compile-triage.yml"
 MAX_BYTES = 16 * 1024

@@ -5,5 +5,5 @@ class UnusableInputError(Exception):
     """What we were given can't be worked on: exit status 2."""
 
 
-class BrokenRunnerError(Exception):
+class InfrastructureError(Exception):
     """This machine can't do the work: exit status 1. The message says how to mend it."""

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 
 from repro_templates.harness.request import COUNT_OF_GRAPHS
-from workers.messages import Kind, ReportedFailure
-from workers.observation import Comparison, Error, Observation, Run
+from workers.schema.observation import Comparison, Error, Observation, Run
+from workers.schema.triage import Kind, ReportedFailure
 
 # One recompile is how Dynamo learns that a size or a number varies.
 EXPECTED_RECOMPILES = 1

@@ -9,14 +9,14 @@ from importlib.resources import files
 from pydantic import BaseModel, ConfigDict
 
 from workers.failure import Failure
-from workers.messages import Diagnosis, Kind, ReportedFailure
+from workers.schema.triage import Diagnosis, Kind, ReportedFailure
 
 
-class Entry(BaseModel):
+class KnownFailureModel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class Signature(Entry):
+class Signature(KnownFailureModel):
     kind: Kind = "error"
     type: re.Pattern[str] | None = None
     message: re.Pattern[str] | None = None
@@ -48,7 +48,7 @@ class Signature(Entry):
         return shown and not any(pattern.search(text) for pattern in self.unless)
 
 
-class Remedy(Entry):
+class Remedy(KnownFailureModel):
     title: str
     code: str
     # Patterns and their replacements, which make the change in the template or in an issue's script.
@@ -62,7 +62,7 @@ class Remedy(Entry):
         return edited if edited != script else None
 
 
-class KnownFailure(Entry):
+class KnownFailure(KnownFailureModel):
     name: str
     title: str
     cause: str

@@ -9,8 +9,8 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, HttpUrl, RedisDsn, StringConstraints
 
-from workers.errors import BrokenRunnerError, UnusableInputError
-from workers.messages import Device
+from workers.errors import InfrastructureError, UnusableInputError
+from workers.schema.triage import Device
 from workers.settings import PREFIX, Settings
 
 # It travels in an HTTP header, and is all that stands between a stranger and a forged verdict.
@@ -82,6 +82,6 @@ def _left_in_home(settings: LinkSettings, name: str, setting: str) -> str:
     try:
         return path.read_text().strip()
     except OSError as error:
-        raise BrokenRunnerError(
+        raise InfrastructureError(
             f"can't read {path} ({error.strerror}): share the bot's {PREFIX}HOME, or set {PREFIX}{setting}"
         ) from None

@@ -9,7 +9,7 @@ from kombu.transport import filesystem
 from kombu.utils.json import dumps
 
 
-class Channel(filesystem.Channel):  # type: ignore[misc]
+class SpoolChannel(filesystem.Channel):  # type: ignore[misc]
     # Fanout keeps a table in a file, which a second process can find empty. Our queues need none.
     supports_fanout = False
 
@@ -21,5 +21,5 @@ class Channel(filesystem.Channel):  # type: ignore[misc]
 
 
 class Transport(filesystem.Transport):  # type: ignore[misc]
-    Channel = Channel
+    Channel = SpoolChannel
     polling_interval = 0.2

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from bot.cli.record import opened_record, repository_in
-from workers.errors import BrokenRunnerError, UnusableInputError
+from workers.errors import InfrastructureError, UnusableInputError
 from workers.settings import PREFIX
 
 
@@ -43,7 +43,7 @@ def backfill(
                 raise UnusableInputError(
                     f"{name}: no such repository, or the App is not installed on it"
                 ) from None
-            raise BrokenRunnerError(f"{error}; run it again later, and it goes on from there") from None
+            raise InfrastructureError(f"{error}; run it again later, and it goes on from there") from None
     print(
         f"{count} would be scheduled."
         if dry_run

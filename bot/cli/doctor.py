@@ -20,20 +20,20 @@ def doctor(
     from rich.text import Text
 
     from bot.jobs import default_matrix
-    from workers.environments.own_build import inspect_interpreter
-    from workers.health import Check, examine
+    from workers.environments.interpreters import inspect_interpreter
+    from workers.execution.doctor import DoctorCheck, run_checks
+    from workers.execution.runner import Runner
     from workers.link import LinkSettings
-    from workers.runner import Runner
     from workers.settings import RunnerSettings
 
     styles = {"ok": "green", "warn": "yellow", "FAIL": "bold red"}
     runner = Runner(RunnerSettings.load(), own=inspect_interpreter(interpreter) if interpreter else None)
     matrix = default_matrix(device)
-    account = Check("account", "ok", "scripts run under an account that is not the bot's")
+    account = DoctorCheck("account", "ok", "scripts run under an account that is not the bot's")
     if shares_the_bots_account(LinkSettings.load()):
-        account = Check("account", "warn", f"with `serve`, {SHARED_ACCOUNT}")
+        account = DoctorCheck("account", "warn", f"with `serve`, {SHARED_ACCOUNT}")
     failed = False
-    for check in chain([account], examine(runner, matrix)):
+    for check in chain([account], run_checks(runner, matrix)):
         line = Text.assemble((f"{check.state:6}", styles[check.state]), f"{check.name:10}{check.detail}")
         Console().print(line, soft_wrap=True)
         failed |= check.state == "FAIL"

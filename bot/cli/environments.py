@@ -9,7 +9,7 @@ import typer
 from workers.errors import UnusableInputError
 
 if TYPE_CHECKING:
-    from workers.runner import Runner
+    from workers.execution.runner import Runner
 
 environments = typer.Typer(
     help="List, prepare and prune the environments on this machine.", no_args_is_help=True
@@ -39,7 +39,7 @@ def prepare(
     from bot.jobs import default_matrix
     from workers.environments.installer import InstallError
     from workers.investigation.plan import make_plan
-    from workers.messages import Job
+    from workers.schema.triage import Job
 
     matrix, runner = default_matrix(device, python, versions or ()), _runner()
     if "torch" not in matrix.versions:
@@ -66,7 +66,7 @@ def prune(
     ] = None,
 ) -> None:
     """Remove the least recently used, and wheels that none needs. One that is in use stays."""
-    from workers.environments.disk import GB
+    from workers.environments.cache_dir import GB
 
     disk = _runner().disk
     if keep_gb is not None:
@@ -79,7 +79,7 @@ def prune(
 
 
 def _runner() -> "Runner":
-    from workers.runner import Runner
+    from workers.execution.runner import Runner
     from workers.settings import RunnerSettings
 
     runner = Runner(RunnerSettings.load())

@@ -10,9 +10,9 @@ from bot.cli.record import opened_record
 from bot.commands.pull_requests import parse_pull_request
 from workers.environments.mirror import parse_repositories
 from workers.errors import UnusableInputError
-from workers.follow_ups.messages import MOST_PULL_REQUESTS, PullRequest, Relative
-from workers.follow_ups.relatives import relatives_among
-from workers.messages import Findings
+from workers.follow_ups.duplicates import relatives_among
+from workers.schema.follow_up import MOST_PULL_REQUESTS, DuplicateCandidate, PullRequest
+from workers.schema.triage import Findings
 
 
 class EarlierResult(Findings):
@@ -50,7 +50,7 @@ class Archive:
             with opened_record():
                 pass
 
-    def relatives(self, findings: Findings, issue: str | None) -> list[Relative]:
+    def relatives(self, findings: Findings, issue: str | None) -> list[DuplicateCandidate]:
         earlier = list(self._results)
         if self._use_database:
             from bot.store.duplicates import candidates, nameable_on  # slow to import

@@ -16,7 +16,7 @@ from bot.cli.sweep import sweep
 from bot.cli.tokens import tokens
 from bot.cli.triage import triage
 from bot.cli.worker import worker
-from workers.errors import BrokenRunnerError, UnusableInputError
+from workers.errors import InfrastructureError, UnusableInputError
 
 app = typer.Typer(
     help="Reproduce a torch.compile issue, find its first bad release and verify a workaround.",
@@ -38,6 +38,6 @@ app.add_typer(tokens, name="tokens", rich_help_panel="Operating it")
 def main() -> None:
     try:
         app()
-    except (UnusableInputError, BrokenRunnerError) as error:
+    except (UnusableInputError, InfrastructureError) as error:
         print(f"compile-triage: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UnusableInputError) else 1)

@@ -15,8 +15,8 @@ from bot.writing.comment import write_comment
 from bot.writing.labels import labels_for
 from bot.writing.terminal import sequel_summary, summary
 from bot.writing.upstream import upstream_draft
-from workers.follow_ups.messages import Sequel
-from workers.messages import Findings
+from workers.schema.follow_up import FollowUpResult
+from workers.schema.triage import Findings
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Output:
             labels = labels_for(self.report, findings, self.profile)
             Console(stderr=self.form != "table").print(summary(self.report, findings, labels))
 
-    def finish(self, findings: Findings, sequel: Sequel) -> None:
+    def finish(self, findings: Findings, sequel: FollowUpResult) -> None:
         report, name = self.report, self.issue.name
         labels = labels_for(report, findings, self.profile)
         comment = write_comment(report, findings, self.source, sequel, name)
@@ -47,7 +47,7 @@ class Output:
             print(json.dumps(result | {"labels": labels, "comment": comment}, indent=2))
         elif self.form == "comment":
             print(comment, end="")
-        elif sequel != Sequel():
+        elif sequel != FollowUpResult():
             # Code must come out as it is, however narrow the terminal.
             Console(soft_wrap=True).print(sequel_summary(sequel, self.source, draft))
         if self.page:

@@ -9,7 +9,7 @@ from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from bot.writing.terminal import trial_line
-from workers.messages import Progress
+from workers.schema.triage import Progress
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from workers.errors import BrokenRunnerError, UnusableInputError
+from workers.errors import InfrastructureError, UnusableInputError
 from workers.settings import PREFIX
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def opened_record(*, may_be_new: bool = False, upgrade: bool = True) -> Iterator
     try:
         yield open_database(settings, upgrade=upgrade)
     except DBAPIError as error:
-        raise BrokenRunnerError(f"the database failed: {cause_of(error)}") from None
+        raise InfrastructureError(f"the database failed: {cause_of(error)}") from None
     except OSError as error:
         raise UnusableInputError(f"{error.filename}: {error.strerror}") from None
 

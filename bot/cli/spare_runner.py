@@ -19,8 +19,8 @@ from bot.store.tables import RunnerRow
 from bot.tasks.sending import Call, send_now
 from bot.web.app import create_app
 from workers.broker import CONTROL_QUEUE, create_celery
-from workers.errors import BrokenRunnerError
-from workers.messages import Device
+from workers.errors import InfrastructureError
+from workers.schema.triage import Device
 from workers.settings import PREFIX, RunnerSettings
 
 MISSED_BEATS = 2.5
@@ -35,17 +35,19 @@ class SpareRunner:
         self._child: Child | None = None
 
     def start_if_needed(self) -> None:
-        """Raises BrokenRunnerError if there is no runner to be had."""
+        """Raises InfrastructureError if there is no runner to be had."""
         settings = self._settings
         if self._child:
             if self._child.status() is not None:
-                raise BrokenRunnerError("the runner has ended; mend the cause, and `sweep` goes on from here")
+                raise InfrastructureError(
+                    "the runner has ended; mend the cause, and `sweep` goes on from here"
+                )
         elif not settings.broker_url:
             if not self._has_seen_a_runner(MISSED_BEATS * settings.lease_seconds / BEATS_PER_LEASE):
                 self._start()
         # As with `serve`, a bot that has a broker never runs scripts on its own machine.
         elif not self._has_seen_a_runner(settings.lease_seconds):
-            raise BrokenRunnerError(
+            raise InfrastructureError(
                 f"no {self._device} runner is there; start one, and `sweep` goes on from here"
             )
 

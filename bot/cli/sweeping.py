@@ -21,8 +21,8 @@ from bot.tasks.control import TASKS
 from bot.tasks.sending import Call
 from bot.tasks.sweep.steps import advance, begin, send_owed_writes
 from workers.broker import CONTROL_QUEUE
-from workers.errors import BrokenRunnerError, UnusableInputError
-from workers.messages import Matrix
+from workers.errors import InfrastructureError, UnusableInputError
+from workers.schema.triage import Matrix
 
 POLL_SECONDS = 0.2
 # Of GitHub's refusals, the command sits out so many. After them a write is left to the bot.
@@ -100,5 +100,5 @@ def _print_account(database: Database, sweep_id: int, unwritten: int) -> None:
     # A reason may quote a stranger, whose escape codes must not reach the terminal.
     print("\n".join("".join(each if each.isprintable() else " " for each in line) for line in lines))
     if failed and not sweep.checked:
-        error = BrokenRunnerError if failed[0][1].failures else UnusableInputError
+        error = InfrastructureError if failed[0][1].failures else UnusableInputError
         raise error("no repro could be checked")

@@ -80,11 +80,11 @@ def triage(
     from bot.reading.reader import read_issue
     from bot.settings import LabelSettings
     from bot.sources import load_issue
-    from workers.environments.own_build import inspect_interpreter
-    from workers.follow_ups.messages import FollowUp, Sequel, Step, Wishes
-    from workers.follow_ups.steps import hindrance, unanswered
-    from workers.messages import Findings
-    from workers.runner import Runner
+    from workers.environments.interpreters import inspect_interpreter
+    from workers.execution.runner import Runner
+    from workers.follow_ups.steps import skip_reason, unanswered
+    from workers.schema.follow_up import FollowUp, FollowUpRequest, FollowUpResult, Step
+    from workers.schema.triage import Findings
     from workers.settings import RunnerSettings
 
     if no_sandbox and not Path(source).is_file():
@@ -107,7 +107,7 @@ def triage(
         "minimise": minimise,
         "upstream": upstream,
     }
-    wishes = Wishes(
+    wishes = FollowUpRequest(
         asked=[step for step, given in flags.items() if given],
         pull_requests=pull_requests_in(pull_requests or (), issue.name),
     )
@@ -118,11 +118,11 @@ def triage(
     job = plan(report, matrix)
     if isinstance(job, Findings):
         output.verdict(job, is_last=not wishes)
-        output.finish(job, unanswered(wishes, Sequel(), hindrance(job) or ""))
+        output.finish(job, unanswered(wishes, FollowUpResult(), skip_reason(job) or ""))
         return
 
     own = inspect_interpreter(interpreter) if interpreter else None
-    settings, sequel = RunnerSettings.load(), Sequel()
+    settings, sequel = RunnerSettings.load(), FollowUpResult()
     with closing(Runner(settings, own=own, confined=not no_sandbox, repositories=repositories)) as runner:
         with showing_progress() as show:
             findings = runner.investigate(job, show)

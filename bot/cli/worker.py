@@ -9,7 +9,7 @@ import typer
 
 from bot.cli.accounts import SHARED_ACCOUNT, shares_the_bots_account
 from bot.cli.processes import command_line, runner_environment, start_log
-from workers.messages import Device
+from workers.schema.triage import Device
 from workers.settings import PREFIX, RunnerSettings
 
 log = logging.getLogger(__name__)
@@ -26,11 +26,11 @@ def worker(
         # A Procfile gives all its lines one environment. Only exec takes the secrets out of /proc.
         os.execve(sys.executable, command_line("worker"), environment)
 
-    from workers.health import fallbacks
+    from workers.daemon.loop import work
+    from workers.daemon.round import Sweeper
+    from workers.execution.doctor import fallbacks
+    from workers.execution.runner import Runner
     from workers.link import LinkSettings
-    from workers.runner import Runner
-    from workers.sweep.rounds import Sweeper
-    from workers.tasks import work
 
     start_log("runner")
     settings = LinkSettings.load()

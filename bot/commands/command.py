@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter
 
 from bot.reading.report import Report
-from workers.follow_ups.messages import PullRequest, Step
-from workers.messages import Attempt, Device, Message
+from workers.schema.follow_up import PullRequest, Step
+from workers.schema.triage import Device, Message, TryRequest
 
 
 class Run(Message):
@@ -32,7 +32,7 @@ class UseDevice(Message):
 
 class Try(Message):
     verb: Literal["try"] = "try"
-    attempt: Attempt
+    attempt: TryRequest
     script_removed: bool = False
 
 
@@ -110,5 +110,5 @@ def script_of(command: Command) -> str | None:
 def without_script(command: Command) -> Command:
     """It still counts as given, and so still lifts a mute."""
     if isinstance(command, Try):
-        return Try(attempt=Attempt(), script_removed=True)
+        return Try(attempt=TryRequest(), script_removed=True)
     return Run(script_removed=True) if isinstance(command, Run) else command

@@ -5,7 +5,7 @@ import re
 from bot.commands.command import EXAMPLES, SlipError
 from bot.commands.spelling import nearest
 from bot.writing.markdown import span
-from workers.messages import Override
+from workers.schema.triage import Override
 
 TRUTHS = {"true": True, "false": False}
 ARGUMENTS = {

@@ -32,8 +32,8 @@ from bot.reading.report import Issue, Report
 from bot.writing.markdown import span
 from workers.environments.packages import ALLOWED, LIBRARIES
 from workers.errors import UnusableInputError
-from workers.follow_ups.messages import Step
-from workers.messages import Attempt
+from workers.schema.follow_up import Step
+from workers.schema.triage import TryRequest
 
 MOST_COMMANDS = 10
 LONGEST_LINE = 1000
@@ -202,4 +202,4 @@ def _try(arguments: str, own: Report | None) -> Try:
         lack = own.syntax_error or f"it doesn't define {', '.join(own.undefined_names)}"
         raise SlipError(f"`try` needs the whole script, and this one can't run: {span(lack)}", "try")
     override = parse_override(arguments) if arguments else None
-    return Try(attempt=Attempt(override=override, script=own.snippet if own else None))
+    return Try(attempt=TryRequest(override=override, script=own.snippet if own else None))

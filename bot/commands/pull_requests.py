@@ -2,7 +2,7 @@
 
 import re
 
-from workers.follow_ups.messages import PullRequest
+from workers.schema.follow_up import PullRequest
 
 NUMBER = r"(?P<number>[1-9][0-9]{0,8})"
 FORMS = (

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from bot.commands.command import Bare, Bisect, Command, Run, Try, UseDevice, Versions, starts_job
 from bot.reading.report import Report
-from workers.messages import Attempt, Device, Matrix
+from workers.schema.triage import Device, Matrix, TryRequest
 
 MOST_ATTEMPTS = 5
 # All that a report says of its script.
@@ -40,7 +40,7 @@ class Steering:
     versions: dict[str, list[str]] = field(default_factory=dict)
     vary: str | None = None
     device: Device | None = None
-    attempts: tuple[Attempt, ...] = ()
+    attempts: tuple[TryRequest, ...] = ()
 
     @property
     def halted(self) -> bool:

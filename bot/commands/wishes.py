@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from bot.commands.command import Bare, TryPullRequest, Wish
 from bot.commands.steering import Order
-from workers.follow_ups.messages import MOST_PULL_REQUESTS, Wishes
+from workers.schema.follow_up import MOST_PULL_REQUESTS, FollowUpRequest
 
 
-def wishes_in(orders: Iterable[Order], heard: int = 0) -> Wishes:
+def wishes_in(orders: Iterable[Order], heard: int = 0) -> FollowUpRequest:
     """Of the commands with an id above `heard`. A wish holds until the bot is stopped."""
     standing: list[Order] = []
     for order in orders:
@@ -19,7 +19,7 @@ def wishes_in(orders: Iterable[Order], heard: int = 0) -> Wishes:
         if (order.id or 0) > heard and isinstance(order.command, Wish | TryPullRequest)
     )
     pull_requests = [each.pull_request for each in commands if isinstance(each, TryPullRequest)]
-    return Wishes(
+    return FollowUpRequest(
         asked=[each.verb for each in commands if isinstance(each, Wish)],
         pull_requests=pull_requests[-MOST_PULL_REQUESTS:],
     )

@@ -17,7 +17,7 @@ from bot.writing.comment import write_comment
 from bot.writing.markdown import folded, span, table
 from bot.writing.tables import release_tables
 from bot.writing.verdict import verdict as verdict_lines
-from workers.follow_ups.messages import Wishes
+from workers.schema.follow_up import FollowUpRequest
 
 MOST_ANSWERS = 5
 WHO_MAY = (
@@ -88,7 +88,7 @@ def _news(standing: Standing) -> list[str]:
     return [text for text, holds in told.items() if text and holds]
 
 
-def _commands(wishes: Wishes) -> str:
+def _commands(wishes: FollowUpRequest) -> str:
     pull_requests = (f"try {each}" for each in wishes.pull_requests)
     return ", ".join(span(f"/triage {each}") for each in [*wishes.asked, *pull_requests])
 

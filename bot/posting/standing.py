@@ -7,8 +7,8 @@ from typing import Literal
 from bot.commands.steering import Order, Steering
 from bot.reading.report import Report
 from bot.writing.labels import labels_for
-from workers.follow_ups.messages import Sequel, Wishes
-from workers.messages import Findings
+from workers.schema.follow_up import FollowUpRequest, FollowUpResult
+from workers.schema.triage import Findings
 
 # What has become of the text that a job was read from. `removed`: the job quoted something that is gone.
 TextState = Literal["current", "changed", "removed"]
@@ -61,9 +61,9 @@ class LatestJob:
 class Following:
     """Where the follow-ups of the verdict stand."""
 
-    sequel: Sequel = field(default_factory=Sequel)
-    awaited: Wishes = field(default_factory=Wishes)  # asked for, and not yet answered
-    given_up: Wishes = field(default_factory=Wishes)
+    sequel: FollowUpResult = field(default_factory=FollowUpResult)
+    awaited: FollowUpRequest = field(default_factory=FollowUpRequest)  # asked for, and not yet answered
+    given_up: FollowUpRequest = field(default_factory=FollowUpRequest)
 
 
 @dataclass(frozen=True)

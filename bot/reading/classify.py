@@ -8,7 +8,7 @@ from bot.reading.posts import Post
 from bot.reading.snippets.completion import Script
 from bot.reading.snippets.pieces import Piece
 from bot.reading.snippets.usage import COMPILES
-from workers.messages import ReportedFailure
+from workers.schema.triage import ReportedFailure
 
 CONFIGURES = re.compile(r"\b_?dynamo\.(?:config|mark_dynamic)\b|\btorch\._inductor\b")
 SWITCH = re.compile(

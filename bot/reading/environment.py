@@ -8,7 +8,7 @@ from bot.reading.captions import set_apart
 from bot.reading.opinions import UNCOMPILED, Opinion, judgement
 from bot.reading.posts import Post
 from bot.reading.versions import Form, Mention, find_mentions
-from workers.messages import ReportedEnvironment
+from workers.schema.triage import ReportedEnvironment
 
 MAX_MENTIONS = 3000  # the longest lists of packages have a tenth of that
 PYTHON_IN_PATH = re.compile(

@@ -5,7 +5,7 @@ import re
 from bot.reading.captions import set_apart
 from bot.reading.posts import Post
 from bot.reading.tracebacks import NAMED, WRAPPERS, Raised, Setting, find_exception
-from workers.messages import Kind, ReportedFailure
+from workers.schema.triage import Kind, ReportedFailure
 
 RESULT = r"(?:result|output|value|answer|number|numeric|grad|gradient|shape|dtype|stride|loss|image)s?"
 SEVERAL_GRAPHS = r"\b(?:as|into|in|counts?|gets?|gives|produces) (?:two|three|[2-9]|several) (?:sub)?graphs"

@@ -14,7 +14,7 @@ from bot.reading.text import MAX_COMMENTS, clean, refuse_oversize
 from bot.reading.tracebacks import NAMED
 from bot.reading.variables import read_variables
 from workers.known import fitting
-from workers.messages import ReportedEnvironment, ReportedFailure
+from workers.schema.triage import ReportedEnvironment, ReportedFailure
 
 LONGEST_TITLE = 2000  # GitHub allows 256; a text file's first line may be a whole log
 SCRIPT_LINK = re.compile(

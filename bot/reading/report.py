@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, ConfigDict
 
-from workers.messages import ReportedEnvironment, ReportedFailure
+from workers.schema.triage import ReportedEnvironment, ReportedFailure
 
 
 class Comment(BaseModel):

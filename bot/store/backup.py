@@ -24,7 +24,7 @@ from bot.store.operating_tables import JournalRow
 from bot.store.runners import suspend_all_tokens
 from bot.store.tables import DeliveryRow, IssueRow, Row
 from bot.store.taking_back import erase_again, revoke_again
-from workers.errors import BrokenRunnerError, UnusableInputError
+from workers.errors import InfrastructureError, UnusableInputError
 
 APPLICATION_ID = b"ctri"  # SQLite keeps four bytes of its header for telling files apart
 APPLICATION_ID_BYTES = slice(68, 72)
@@ -81,7 +81,7 @@ def restore(database: Database, settings: StoreSettings, path: Path) -> Restored
         try:
             # A copy, as it is migrated, and loses what was taken back, before any of it is restored.
             backup = connect(sqlite_url(Path(shutil.copyfile(path, Path(folder, "backup")))))
-        except BrokenRunnerError as error:
+        except InfrastructureError as error:
             raise UnusableInputError(f"{path}: {error}") from None
         restored = _take_back(backup, settings, journal.journal_beside(path))
         for table in reversed(Row.metadata.sorted_tables):

@@ -16,7 +16,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.orm import Session, sessionmaker
 
 from bot.settings import StoreSettings
-from workers.errors import BrokenRunnerError, UnusableInputError
+from workers.errors import InfrastructureError, UnusableInputError
 from workers.settings import PREFIX
 
 Database = sessionmaker[Session]
@@ -60,9 +60,9 @@ def connect(address: str | URL, *, upgrade: bool = True) -> Database:
         if not is_current(engine) and upgrade:
             migrate(engine, "head")
     except DBAPIError as error:
-        raise BrokenRunnerError(f"can't use the database: {cause_of(error)}") from None
+        raise InfrastructureError(f"can't use the database: {cause_of(error)}") from None
     except CommandError as error:
-        raise BrokenRunnerError(f"the database may be a later release's: {error}") from None
+        raise InfrastructureError(f"the database may be a later release's: {error}") from None
     engine.dispose()  # the caller may fork
     return sessionmaker(engine, expire_on_commit=False)
 

@@ -11,7 +11,7 @@ from bot.store.issues import is_withheld, request_publishing
 from bot.store.jobs import verdict_job
 from bot.store.repositories import find_repository, is_public, is_quiet, names_of
 from bot.store.tables import IssueRow, JobRow, RepositoryRow, SummaryRow
-from workers.messages import Findings
+from workers.schema.triage import Findings
 
 # A release brings a few dozen regressions of one kind. Beyond these, the oldest are left out.
 MOST_CANDIDATES = 200

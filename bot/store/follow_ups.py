@@ -12,8 +12,8 @@ from bot.settings import ServerSettings
 from bot.store.duplicates import may_be_named
 from bot.store.jobs import verdict_job
 from bot.store.tables import IssueRow, JobRow, JobState
-from workers.follow_ups.messages import FollowUp, Sequel, Wishes
-from workers.messages import Findings
+from workers.schema.follow_up import FollowUp, FollowUpRequest, FollowUpResult
+from workers.schema.triage import Findings
 
 
 def last_follow_up(session: Session, verdict: JobRow, *states: JobState) -> JobRow | None:
@@ -31,9 +31,9 @@ def last_heard(session: Session, verdict: JobRow) -> int:
     return (row and row.heard) or 0
 
 
-def sequel_of(session: Session, verdict: JobRow) -> Sequel:
+def sequel_of(session: Session, verdict: JobRow) -> FollowUpResult:
     row = last_follow_up(session, verdict, "done")
-    return Sequel.model_validate(row.findings) if row else Sequel()
+    return FollowUpResult.model_validate(row.findings) if row else FollowUpResult()
 
 
 def follow_up_of(session: Session, row: JobRow) -> FollowUp | None:
@@ -42,7 +42,7 @@ def follow_up_of(session: Session, row: JobRow) -> FollowUp | None:
         return None
     verdict = session.get_one(JobRow, row.follows)
     return FollowUp(
-        wishes=Wishes.model_validate(row.wishes),
+        wishes=FollowUpRequest.model_validate(row.wishes),
         verdict=Findings.model_validate(verdict.findings),
         so_far=sequel_of(session, verdict),
     )
@@ -59,7 +59,9 @@ def following_of(
     ended, sequel = last_follow_up(session, verdict, "done", "failed"), sequel_of(session, verdict)
     awaited = wishes_in(orders, last_heard(session, verdict))
     failed = (
-        Wishes.model_validate(ended.wishes) if ended and ended.state == "failed" and not awaited else Wishes()
+        FollowUpRequest.model_validate(ended.wishes)
+        if ended and ended.state == "failed" and not awaited
+        else FollowUpRequest()
     )
     # An issue may have been deleted since, or its repository made private.
     named = [

@@ -2,8 +2,8 @@
 
 from bot.reading.report import Report
 from bot.store.allowing import AllowList, keep_allowed
-from workers.messages import Cell, Diagnosis, Findings, History, ReportedEnvironment, Trial, Turn
-from workers.observation import Observation
+from workers.schema.observation import Observation
+from workers.schema.triage import Cell, Diagnosis, Findings, History, ReportedEnvironment, Transition, Trial
 
 REMOVED = "the reason went with the text that it quoted"
 CELL = "python device packages companions"
@@ -14,7 +14,7 @@ KEPT: AllowList = {
     History: HISTORY,
     Cell: CELL,
     Diagnosis: "name title cause",
-    Turn: "package version passes after sharp",
+    Transition: "package version passes after sharp",
     Trial: f"{CELL} form outcome seconds seed fresh observation",
     Observation: "",
 }

@@ -8,8 +8,8 @@ from sqlalchemy.orm import Session
 from bot.store.columns import now
 from bot.store.issues import request_publishing
 from bot.store.tables import JobRow, TrialRow
-from workers.follow_ups.messages import Sequel
-from workers.messages import Findings, Job, Trial
+from workers.schema.follow_up import FollowUpResult
+from workers.schema.triage import Findings, Job, Trial
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def add_job(session: Session, row: JobRow, plan: Job | Findings) -> None:
         finish(session, row, plan)
 
 
-def finish(session: Session, row: JobRow, found: Findings | Sequel) -> None:
+def finish(session: Session, row: JobRow, found: Findings | FollowUpResult) -> None:
     row.findings, row.status = found.model_dump(mode="json"), getattr(found, "status", None)
     row.state, row.due_at, row.finished_at, row.step, row.note = "done", None, now(), None, None
     request_publishing(session, row.issue_id)

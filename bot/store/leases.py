@@ -13,15 +13,15 @@ from bot.store.jobs import trials_of
 from bot.store.queue import jobs_in_turn
 from bot.store.tables import JobRow
 from bot.store.work import backoff, change
-from workers.messages import Job
-from workers.protocol import Applicant, Claim, Setback
+from workers.schema.protocol import AttemptFailure, Claim, ClaimRequest
+from workers.schema.triage import Job
 
 BEATS_PER_LEASE = 10
 
 log = logging.getLogger(__name__)
 
 
-def claim(session: Session, applicant: Applicant, token: str, settings: ServerSettings) -> Claim | None:
+def claim(session: Session, applicant: ClaimRequest, token: str, settings: ServerSettings) -> Claim | None:
     # If our answer was lost, the runner asks again with the same key.
     repeated = select(JobRow).filter_by(state="running", claim_key=applicant.key, token=token)
     row = session.scalar(repeated) or _take_next(session, applicant, token, settings)
@@ -39,7 +39,9 @@ def claim(session: Session, applicant: Applicant, token: str, settings: ServerSe
     )
 
 
-def _take_next(session: Session, applicant: Applicant, token: str, settings: ServerSettings) -> JobRow | None:
+def _take_next(
+    session: Session, applicant: ClaimRequest, token: str, settings: ServerSettings
+) -> JobRow | None:
     # Each time that another runner is quicker, the queue is one shorter.
     while in_turn := jobs_in_turn(session, applicant.device, settings):
         row = change(
@@ -72,7 +74,7 @@ def requeue(row: JobRow, wait_seconds: float = 0) -> None:
     row.state, row.due_at, row.step, row.held_until = "queued", None, None, after(wait_seconds)
 
 
-def set_back(session: Session, row: JobRow, setback: Setback, settings: ServerSettings) -> None:
+def set_back(session: Session, row: JobRow, setback: AttemptFailure, settings: ServerSettings) -> None:
     row.failures += 1
     row.note = setback.reason
     if setback.retry and row.failures < settings.max_attempts:
@@ -88,7 +90,7 @@ def set_back(session: Session, row: JobRow, setback: Setback, settings: ServerSe
 def expire_lease(session: Session, job_id: int, settings: ServerSettings) -> None:
     # Asked again under the lock: a beat may have come since.
     if row := _change_running(session, job_id, JobRow.due_at <= now(), due_at=None):
-        set_back(session, row, Setback(reason=f"{row.runner} stopped beating", retry=True), settings)
+        set_back(session, row, AttemptFailure(reason=f"{row.runner} stopped beating", retry=True), settings)
 
 
 def _change_running(

@@ -14,7 +14,7 @@ from bot.store.standing import verdict_of
 from bot.store.sweeps.troubles import sweep_troubles
 from bot.store.tables import DeliveryRow, IssueRow, JobRow, RepositoryRow
 from bot.writing.verdict import verdict
-from workers.messages import Device
+from workers.schema.triage import Device
 
 MOST_SHADOWS = 50
 

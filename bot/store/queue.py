@@ -12,7 +12,7 @@ from bot.settings import StoreSettings
 from bot.store.columns import DAY_SECONDS, after, now
 from bot.store.runners import stand_in_for
 from bot.store.tables import IssueRow, JobRow
-from workers.messages import Device
+from workers.schema.triage import Device
 
 NEVER = datetime.min.replace(tzinfo=UTC)
 

@@ -23,7 +23,7 @@ from bot.store.tables import (
     SummaryRow,
     TrialRow,
 )
-from workers.messages import Findings
+from workers.schema.triage import Findings
 
 TEXT_REMOVED = "text that it quoted was removed from the issue"
 LONG_AGO = "1970-01-01T00:00:00Z"

@@ -11,9 +11,9 @@ from bot.store.columns import after, now
 from bot.store.operating_tables import RefusedRunnerRow, SuspendedTokenRow
 from bot.store.tables import RunnerRow, TokenRow
 from bot.store.work import insert
-from workers.messages import Device
-from workers.protocol import Presence
-from workers.version import our_version
+from workers.schema.protocol import Presence
+from workers.schema.triage import Device
+from workers.schema.version import our_version
 
 LOCAL = "local"  # the name of the bot's own token, which is in no table
 # A CUDA runner that is only restarting should keep its jobs.

@@ -10,7 +10,7 @@ from bot.store.commands import commands_of, orders_in
 from bot.store.follow_ups import following_of
 from bot.store.jobs import latest_job, verdict_job
 from bot.store.tables import IssueRow, JobRow
-from workers.messages import Findings, Job
+from workers.schema.triage import Findings, Job
 
 
 def verdict_of(session: Session, issue_id: int) -> Verdict | None:

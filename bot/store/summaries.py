@@ -8,7 +8,7 @@ from bot.store.tables import IssueRow, JobRow, SummaryRow
 from bot.store.work import insert
 from bot.writing.grids import results_of
 from bot.writing.labels import labels_for
-from workers.messages import Findings
+from workers.schema.triage import Findings
 
 MESSAGE_CHARACTERS = 160
 # PostgreSQL refuses an index entry over 2,704 bytes.

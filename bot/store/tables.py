@@ -8,7 +8,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from bot.posting.standing import TextState
 from bot.store.columns import Moment, Note, StorableJSON, StorableText, now
-from workers.messages import Device, Status
+from workers.schema.triage import Device, Status
 
 DeliveryState = Literal["pending", "done", "ignored", "failed"]
 # Where an issue's comment and labels stand. `quiet`: nothing has been owed yet.

@@ -7,7 +7,7 @@ from bot.github.app import GitHubApp
 from bot.settings import ServerSettings
 from bot.store.database import Database
 from bot.tasks.sending import Send
-from workers.messages import Matrix
+from workers.schema.triage import Matrix
 
 
 @dataclass(frozen=True)

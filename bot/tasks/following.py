@@ -19,15 +19,15 @@ from bot.store.tables import IssueRow, JobRow
 from bot.store.work import change
 from bot.tasks.context import Context
 from bot.tasks.sending import wake
-from workers.follow_ups.messages import Wishes
-from workers.follow_ups.relatives import relatives_among
-from workers.follow_ups.steps import could_find_something, hindrance, unanswered
-from workers.messages import Findings
+from workers.follow_ups.duplicates import relatives_among
+from workers.follow_ups.steps import could_find_something, skip_reason, unanswered
+from workers.schema.follow_up import FollowUpRequest
+from workers.schema.triage import Findings
 
 
 class Owed(NamedTuple):
     row: JobRow
-    wishes: Wishes
+    wishes: FollowUpRequest
     findings: Findings
     revision: int  # the issue's, when this was decided
 
@@ -47,7 +47,7 @@ def follow_up(context: Context, issue_id: int) -> None:
             return
         session.add(row)
         session.flush()
-        if reason := hindrance(owed.findings):
+        if reason := skip_reason(owed.findings):
             so_far = sequel_of(session, session.get_one(JobRow, row.follows))
             finish(session, row, unanswered(owed.wishes, so_far, reason))
     if row.device and row.state == "queued":
@@ -67,10 +67,10 @@ def _owed(session: Session, issue_id: int, settings: ServerSettings) -> Owed | N
     unasked = [] if last_follow_up(session, verdict) else usual
     findings = Findings.model_validate(verdict.findings)
     relatives = []
-    if "duplicates" in (*asked.asked, *unasked) and not hindrance(findings):
+    if "duplicates" in (*asked.asked, *unasked) and not skip_reason(findings):
         others = nameable_on(issue, settings) & (IssueRow.id != issue_id)
         relatives = relatives_among(findings, candidates(session, findings, others))
-    wishes = Wishes(
+    wishes = FollowUpRequest(
         asked=asked.asked,
         unasked=[
             step

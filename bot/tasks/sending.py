@@ -10,7 +10,7 @@ from queue import Full, Queue
 from celery import Celery
 
 from workers.broker import CONTROL_QUEUE, WAKE, runner_queue
-from workers.messages import Device
+from workers.schema.triage import Device
 
 INGEST = "ingest"
 PUBLISH = "publish"

@@ -6,7 +6,7 @@ from flask import abort
 from pydantic import ValidationError
 
 from bot.web.body import read_body
-from workers.messages import Message
+from workers.schema.triage import Message
 
 M = TypeVar("M", bound=Message)
 

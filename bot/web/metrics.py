@@ -20,7 +20,7 @@ from bot.store.database import Database
 from bot.store.overview import count_states, count_verdicts, failures
 from bot.store.tables import DeliveryRow, DeliveryState, IssueRow, IssueState, JobRow, JobState
 from bot.web.health import read_overview, working_parts
-from workers.messages import Device, Status
+from workers.schema.triage import Device, Status
 
 PREFIX = "compile_triage_"
 

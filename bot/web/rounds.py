@@ -13,9 +13,9 @@ from bot.store.sweeps.nights import running_sweep
 from bot.store.tables import CheckRow
 from bot.tasks.sending import SWEEP, Call, Send
 from bot.web.messages import NO_CONTENT, NUMBER, read_message
-from workers.messages import Trial
-from workers.protocol import Applicant, Setback
-from workers.sweep.messages import Checked
+from workers.schema.protocol import AttemptFailure, ClaimRequest
+from workers.schema.sweep import CheckResult
+from workers.schema.triage import Trial
 
 CHECK = f"/rounds/<key>/checks/<{NUMBER}:check_id>"
 NOT_HELD = "this runner no longer holds the round"
@@ -37,7 +37,7 @@ class RoundRoutes:
         routes.post(f"{CHECK}/setback")(self.check_setback)
 
     def claim_round(self) -> ResponseReturnValue:
-        applicant = read_message(Applicant)
+        applicant = read_message(ClaimRequest)
         with self._database.begin() as session:
             rounds.take_round(session, applicant, g.token, self._settings)
         with self._database() as session:  # outside the lock, as findings are large
@@ -61,11 +61,11 @@ class RoundRoutes:
         return self._note(key, check_id, lambda session, row: rounds.add_trial(session, row, position, trial))
 
     def check_result(self, key: str, check_id: int) -> ResponseReturnValue:
-        checked = read_message(Checked)
+        checked = read_message(CheckResult)
         return self._note(key, check_id, lambda session, row: rounds.finish(session, row, checked))
 
     def check_setback(self, key: str, check_id: int) -> ResponseReturnValue:
-        setback = read_message(Setback)
+        setback = read_message(AttemptFailure)
         return self._note(key, check_id, lambda _, row: rounds.set_back(row, setback, self._settings))
 
     def _note(

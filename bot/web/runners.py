@@ -20,10 +20,10 @@ from bot.store.tables import JobRow
 from bot.tasks.sending import PUBLISH, Call, Send, wake
 from bot.web.messages import NO_CONTENT, NUMBER, read_message
 from bot.web.rounds import RoundRoutes
-from workers.follow_ups.messages import Sequel
-from workers.messages import Findings, Trial
-from workers.protocol import Applicant, Beat, Presence, Setback, Welcome
-from workers.version import HEADER, our_version
+from workers.schema.follow_up import FollowUpResult
+from workers.schema.protocol import AttemptFailure, ClaimRequest, Heartbeat, Presence, PresenceReply
+from workers.schema.triage import Findings, Trial
+from workers.schema.version import HEADER, our_version
 
 ATTEMPT = f"/jobs/<{NUMBER}:job_id>/attempts/<{NUMBER}:attempt>"
 # A runner of another version gets no work, but may still report on what it held when the bot was upgraded.
@@ -86,16 +86,16 @@ class RunnerRoutes:
                 or has_queued_checks(session, presence.device)
             ):
                 self._send(wake(presence.device))
-        return Welcome(beat_seconds=self._settings.lease_seconds / leases.BEATS_PER_LEASE).model_dump()
+        return PresenceReply(beat_seconds=self._settings.lease_seconds / leases.BEATS_PER_LEASE).model_dump()
 
     def claim(self) -> ResponseReturnValue:
-        applicant = read_message(Applicant)
+        applicant = read_message(ClaimRequest)
         with self._database.begin() as session:
             claim = leases.claim(session, applicant, g.token, self._settings)
         return claim.model_dump(mode="json") if claim else NO_CONTENT
 
     def beat(self, job_id: int, attempt: int) -> ResponseReturnValue:
-        beat = read_message(Beat)
+        beat = read_message(Heartbeat)
         with self._held(job_id, attempt) as (session, row):
             row.step = beat.step
             beat_seconds = self._settings.lease_seconds / leases.BEATS_PER_LEASE
@@ -115,10 +115,10 @@ class RunnerRoutes:
         return self._finish(job_id, attempt, read_message(Findings))
 
     def sequel(self, job_id: int, attempt: int) -> ResponseReturnValue:
-        return self._finish(job_id, attempt, read_message(Sequel))
+        return self._finish(job_id, attempt, read_message(FollowUpResult))
 
     def setback(self, job_id: int, attempt: int) -> ResponseReturnValue:
-        setback = read_message(Setback)
+        setback = read_message(AttemptFailure)
         with self._held(job_id, attempt) as (session, row):
             leases.set_back(session, row, setback, self._settings)
         if row.state == "failed":
@@ -131,9 +131,9 @@ class RunnerRoutes:
         self._send(wake(row.ran_on or "cpu"))
         return NO_CONTENT
 
-    def _finish(self, job_id: int, attempt: int, found: Findings | Sequel) -> ResponseReturnValue:
+    def _finish(self, job_id: int, attempt: int, found: Findings | FollowUpResult) -> ResponseReturnValue:
         with self._held(job_id, attempt) as (session, row):
-            if isinstance(found, Sequel) != bool(row.follows):
+            if isinstance(found, FollowUpResult) != bool(row.follows):
                 abort(400, "a follow-up ends with a sequel, and any other job with findings")
             jobs.finish(session, row, found)
         log.info("%s: %s", row, row.status or "followed up")

@@ -10,8 +10,8 @@ from bot.writing.sequel import sequel_paragraphs
 from bot.writing.turns import turn_lines
 from bot.writing.upstream import UpstreamDraft, upstream_draft
 from bot.writing.verdict import diagnosis, verdict
-from workers.follow_ups.messages import Sequel
-from workers.messages import Findings, ReportedEnvironment, Trial
+from workers.schema.follow_up import FollowUpResult
+from workers.schema.triage import Findings, ReportedEnvironment, Trial
 
 
 class Account(BaseModel):
@@ -28,7 +28,7 @@ class Account(BaseModel):
     variables: dict[str, str] = {}
     changes: list[str] = []
     command: str | None = None  # repeats the result
-    sequel: Sequel = Sequel()  # without its trials, which follow the verdict's
+    sequel: FollowUpResult = FollowUpResult()  # without its trials, which follow the verdict's
     upstream: UpstreamDraft | None = None
 
 
@@ -38,7 +38,7 @@ def account_of(
     report: Report,
     findings: Findings,
     labels: list[str],
-    sequel: Sequel,
+    sequel: FollowUpResult,
     public_name: str | None,
 ) -> Account:
     is_template = findings.status == "known-failure"

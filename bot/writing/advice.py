@@ -2,9 +2,9 @@
 
 from bot.reading.report import Report
 from bot.writing.history import trials_in
-from workers.investigation.judging import FAILS_IN_EAGER, REFUSED
-from workers.messages import Findings
-from workers.observation import Observation
+from workers.investigation.judge import FAILS_IN_EAGER, REFUSED
+from workers.schema.observation import Observation
+from workers.schema.triage import Findings
 
 # By a part of the findings' reason.
 NEXT_STEPS = {

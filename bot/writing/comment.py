@@ -8,8 +8,8 @@ from bot.writing.tables import release_tables, reported_versions
 from bot.writing.turns import turn_lines
 from bot.writing.upstream import draft_fold, upstream_draft
 from bot.writing.verdict import diagnosis, verdict
-from workers.follow_ups.messages import Sequel
-from workers.messages import Cell, Findings
+from workers.schema.follow_up import FollowUpResult
+from workers.schema.triage import Cell, Findings
 
 # With these, a comment stays well under GitHub's 65,536 characters.
 SCRIPT_LENGTH = 20_000
@@ -23,7 +23,7 @@ def write_comment(
     report: Report,
     findings: Findings,
     source: str,
-    sequel: Sequel | None = None,
+    sequel: FollowUpResult | None = None,
     public_name: str | None = None,
 ) -> str:
     """`source` is what `compile-triage triage` takes to find the issue again.
@@ -32,7 +32,7 @@ def write_comment(
     """
     if findings.status == "ignored":
         return ""
-    sequel = sequel or Sequel()
+    sequel = sequel or FollowUpResult()
     parts = [
         "  \n".join([*verdict(report, findings), *turn_lines(findings)]),
         *sequel_paragraphs(sequel, source),

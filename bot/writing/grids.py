@@ -6,7 +6,7 @@ from packaging.version import InvalidVersion, Version
 from pydantic import BaseModel
 
 from bot.writing.history import Entry, entries_of, trials_in, untested, word_for
-from workers.messages import Cell, Findings, History, Outcome, Trial
+from workers.schema.triage import Cell, Findings, History, Outcome, Trial
 
 Result = Literal["good", "bad", "other", "flaky"]
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from bot.reading.report import Report
 from bot.writing.turns import is_back, is_fixed_ahead
-from workers.messages import Findings
+from workers.schema.triage import Findings
 
 ProfileName = Literal["neutral", "pytorch", "diffusers"]
 # A profile gives a label to some of these facts.

@@ -6,7 +6,7 @@ from bot.writing.comment import EVIDENCE_LENGTH, SCRIPT_LENGTH
 from bot.writing.markdown import block, span
 from bot.writing.turns import version_name
 from bot.writing.verdict import SYMPTOMS
-from workers.messages import Findings
+from workers.schema.triage import Findings
 
 
 def first_failing(findings: Findings) -> str:

@@ -7,7 +7,7 @@ from packaging.version import Version
 
 from bot.reading.report import Report
 from bot.writing.history import entries_of, trials_in, untested
-from workers.messages import Cell, Findings
+from workers.schema.triage import Cell, Findings
 
 # A longer report would crowd the script and the evidence out of the comment.
 REPORT_LENGTH = 10_000

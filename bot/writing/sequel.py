@@ -3,16 +3,16 @@
 import re
 
 from bot.writing.markdown import block, folded, span
-from workers.follow_ups.messages import (
+from workers.schema.follow_up import (
     Bisection,
     Commit,
     Duplicate,
+    FollowUpResult,
+    MinimisedScript,
     PullRequestAnswer,
-    Sequel,
-    Shrinking,
     Suspect,
 )
-from workers.messages import Cell, Findings
+from workers.schema.triage import Cell, Findings
 
 CODE_LENGTH = 6_000
 MOST_PLACES = 3
@@ -35,7 +35,7 @@ UNTRIED = "is outside the matrix here, and untested"
 RESULTS = {True: "works here too", False: "doesn't help here", None: "gives no answer here"}
 
 
-def sequel_paragraphs(sequel: Sequel, source: str) -> list[str]:
+def sequel_paragraphs(sequel: FollowUpResult, source: str) -> list[str]:
     lines = [
         *([_duplicates(sequel.duplicates, source)] if sequel.duplicates else []),
         *map(_bisection, sequel.bisections),
@@ -46,7 +46,7 @@ def sequel_paragraphs(sequel: Sequel, source: str) -> list[str]:
     return list(filter(None, ["  \n".join(lines), _suspects(sequel.suspects)]))
 
 
-def minimal_folds(findings: Findings, sequel: Sequel) -> list[str]:
+def minimal_folds(findings: Findings, sequel: FollowUpResult) -> list[str]:
     if not sequel.minimal:
         return []
     stand_ins = "It was run with stand-ins for its models." * (findings.models in ("tiny", "meta"))
@@ -110,7 +110,7 @@ def _pull_request(answer: PullRequestAnswer) -> str:
     return f"[Pull request {number}]({_url(repository, 'pull', number)}) {told}. {commits}"
 
 
-def _shrinking(shrinking: Shrinking) -> str:
+def _shrinking(shrinking: MinimisedScript) -> str:
     cells = [*shrinking.fails_on, *shrinking.passes_on]
     fails, passes = (_releases(each, cells) for each in (shrinking.fails_on, shrinking.passes_on))
     return (

@@ -5,7 +5,7 @@ from packaging.version import Version
 from bot.reading.report import Report
 from bot.writing.history import entries_of, trials_in, untested, word_for
 from bot.writing.markdown import folded, span, table
-from workers.messages import Cell, Findings, History, Trial
+from workers.schema.triage import Cell, Findings, History, Trial
 
 MOST_NOTES = 12
 MOST_UNTRIED = 12

@@ -10,8 +10,8 @@ from bot.writing.history import entries_of
 from bot.writing.sequel import sequel_paragraphs
 from bot.writing.upstream import UpstreamDraft
 from bot.writing.verdict import diagnosis, verdict
-from workers.follow_ups.messages import DRAFT, MINIMAL, TEST, Sequel
-from workers.messages import Findings, Trial
+from workers.schema.follow_up import DRAFT, MINIMAL, TEST, FollowUpResult
+from workers.schema.triage import Findings, Trial
 
 STYLES = {"good": "green", "bad": "bold red", "other": "yellow"}
 
@@ -43,7 +43,7 @@ def summary(report: Report, findings: Findings, labels: list[str]) -> Group:
     return Group(*parts)
 
 
-def sequel_summary(sequel: Sequel, source: str, draft: UpstreamDraft | None) -> Group:
+def sequel_summary(sequel: FollowUpResult, source: str, draft: UpstreamDraft | None) -> Group:
     paragraphs = sequel_paragraphs(sequel, source)
     parts: list[Markdown | Text] = [Markdown(_harmless(each), hyperlinks=False) for each in paragraphs]
     texts = {

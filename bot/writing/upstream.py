@@ -8,8 +8,8 @@ from bot.writing.sequel import CODE_LENGTH
 from bot.writing.tables import release_tables
 from bot.writing.verdict import LAYERS, SYMPTOMS, verdict
 from workers.follow_ups.crossings import crossings, failure_in
-from workers.follow_ups.messages import Sequel
-from workers.messages import Cell, Findings
+from workers.schema.follow_up import FollowUpResult
+from workers.schema.triage import Cell, Findings
 
 FORM = "https://github.com/pytorch/pytorch/issues/new?template=pt2-bug-report.yml"
 LOG_LENGTH, DRAFT_LENGTH = 3_000, 13_000
@@ -22,7 +22,7 @@ class UpstreamDraft(BaseModel):
 
 
 def upstream_draft(
-    report: Report, findings: Findings, sequel: Sequel, public_name: str | None
+    report: Report, findings: Findings, sequel: FollowUpResult, public_name: str | None
 ) -> UpstreamDraft | None:
     cell = findings.baseline
     if not (sequel.wants_upstream and cell):

@@ -9,8 +9,8 @@ from bot.writing.markdown import span
 from bot.writing.turns import git_name
 from workers.environments.packages import HOMES
 from workers.failure import failures_in, says_the_same
-from workers.messages import Findings, History, Kind, Layer, Models, Workaround
-from workers.observation import Observation
+from workers.schema.observation import Observation
+from workers.schema.triage import Findings, History, Kind, Layer, Models, Workaround
 
 SYMPTOMS: dict[Kind | None, str] = {
     "error": "Fails",

@@ -16,8 +16,8 @@ from bot.commands.command import (
     Wish,
 )
 from bot.commands.parser import MOST_COMMANDS, parse_comment
-from workers.follow_ups.messages import PullRequest
-from workers.messages import Attempt, Override
+from workers.schema.follow_up import PullRequest
+from workers.schema.triage import Override, TryRequest
 
 SCRIPT = "import torch\n\nprint(torch.compile(lambda x: x * 3)(torch.ones(2)))\n"
 TWO_RELEASES = Versions(versions={"torch": ["2.5.1", "2.6.0"]})
@@ -29,7 +29,7 @@ def pull(repository):
 
 
 def trying(**override):
-    return Try(attempt=Attempt(override=Override(**override)))
+    return Try(attempt=TryRequest(override=Override(**override)))
 
 
 @pytest.mark.parametrize(

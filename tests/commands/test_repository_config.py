@@ -1,7 +1,7 @@
 import pytest
 
 from bot.repository_config import MAX_BYTES, ConfigError, RepositoryConfig, parse_config
-from workers.messages import Matrix
+from workers.schema.triage import Matrix
 
 FULL = b"""\xef\xbb\xbf# Ours\r
 profile: PyTorch

@@ -2,7 +2,7 @@ import pytest
 
 from bot.commands.parser import parse_comment
 from bot.commands.steering import MOST_ATTEMPTS, Order, steer
-from workers.messages import Matrix
+from workers.schema.triage import Matrix
 
 BASE = Matrix(python="3.11", versions={"torch": ["2.4.1", "2.5.1"], "diffusers": ["0.32.2"]})
 

@@ -1,17 +1,17 @@
-"""A library's git history, made by a test, and a bench on which its commits behave as their files say."""
+"""A library's git history, made by a test, and an executor on which its commits behave as their files say."""
 
 import itertools
 import subprocess
 
-from tests.investigation.benches import SCRIPT, Bench, error, failing, job, passing, releases
-from workers.environments.disk import GB, Disk
+from tests.investigation.fakes import SCRIPT, FakeExecutor, error, failing, job, passing, releases
+from workers.environments.cache_dir import GB, CacheDir
 from workers.environments.mirror import Mirror
-from workers.environments.tracks import commit_of
-from workers.follow_ups.messages import FollowUp, Wishes
 from workers.follow_ups.steps import follow_up
 from workers.investigation.investigate import investigate
-from workers.investigation.trials import Ledger
-from workers.observation import Observation, Run
+from workers.investigation.trials import TrialPool
+from workers.schema.channels import commit_of
+from workers.schema.follow_up import FollowUp, FollowUpRequest
+from workers.schema.observation import Observation, Run
 
 # Each flag is a file, so that branches merge without conflicts.
 PACKAGE = """\
@@ -102,23 +102,25 @@ class Repository:
         return failing() if "bug" in flags else passing()
 
     def mirror(self, package="diffusers", address=None):
-        disk = Disk(self.folder.parent / "disk", GB)
+        disk = CacheDir(self.folder.parent / "disk", GB)
         disk.create()
         return Mirror(disk, package, address or str(self.folder))
 
     def follow(self, reported, behave=None, versions=None, **wishes):
         """The sequel to a verdict over the tagged releases."""
         tags = versions or [tag[1:] for tag in self.git("tag", "--sort=version:refname").split()]
-        self.bench = Bench(behave or self.behave, torch=releases(["2.6.0"]), diffusers=releases(tags))
+        self.executor = FakeExecutor(
+            behave or self.behave, torch=releases(["2.6.0"]), diffusers=releases(tags)
+        )
         asked = job("2.6.0", f"import diffusers\n{SCRIPT}", packages={"diffusers": reported})
-        return followed(asked, self.bench, {"diffusers": self.mirror()}, **wishes)
+        return followed(asked, self.executor, {"diffusers": self.mirror()}, **wishes)
 
 
-def followed(given, bench, mirrors=None, seconds=600, **wishes):
-    verdict = investigate(given, bench, lambda progress: None)
+def followed(given, executor, mirrors=None, seconds=600, **wishes):
+    verdict = investigate(given, executor, lambda progress: None)
     assert verdict.status == "reproduced"
-    bench.experiments.clear()
-    with Ledger(bench, lambda progress: None, verdict.trials) as ledger:
+    executor.experiments.clear()
+    with TrialPool(executor, lambda progress: None, verdict.trials) as pool:
         return follow_up(
-            FollowUp(wishes=Wishes(**wishes), verdict=verdict), given, ledger, mirrors or {}, seconds
+            FollowUp(wishes=FollowUpRequest(**wishes), verdict=verdict), given, pool, mirrors or {}, seconds
         )

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.follow_ups.repositories import UNIMPORTABLE
-from tests.investigation.benches import failing, passing
-from workers.environments.tracks import commit_of, release_under
-from workers.follow_ups.halving import MOST_SILENT, narrow
+from tests.investigation.fakes import failing, passing
+from workers.follow_ups.bisection import MOST_SILENT, narrow
+from workers.schema.channels import commit_of, release_under
 
 
 def bisect(repository, reported="0.2.0", **more):
@@ -14,7 +14,9 @@ def bisect(repository, reported="0.2.0", **more):
 
 
 def tried(repository):
-    return [(commit_of(each.cell.packages["diffusers"]), each.fresh) for each in repository.bench.experiments]
+    return [
+        (commit_of(each.cell.packages["diffusers"]), each.fresh) for each in repository.executor.experiments
+    ]
 
 
 def test_both_commits_are_found_past_broken_commits_a_merge_and_side_branch_tags(repository):

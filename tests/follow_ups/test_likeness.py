@@ -1,12 +1,11 @@
 import pytest
 
 from tests.follow_ups.repositories import followed
-from tests.investigation.benches import Bench, error, failing, job, passing, releases
-from workers.follow_ups.likeness import are_alike
-from workers.follow_ups.relatives import relatives_among
+from tests.investigation.fakes import FakeExecutor, error, failing, job, passing, releases
+from workers.follow_ups.duplicates import are_alike, relatives_among
 from workers.investigation.investigate import investigate
-from workers.messages import Attempt, Matrix, Override
-from workers.observation import Comparison, Frame
+from workers.schema.observation import Comparison, Frame
+from workers.schema.triage import Matrix, Override, TryRequest
 
 REGRESSION = "2.4.0+ 2.5.0x 2.6.0x"
 WRONG = passing().model_copy(
@@ -30,7 +29,7 @@ def world(history=REGRESSION, line="x.sort(x.sum())", seen=None, cure=None, func
         return passing() if is_cured else outcomes[marks[experiment.cell.packages["torch"]]]
 
     reported = next(version for version in reversed(marks) if marks[version] == "x")
-    return job(reported, script(line, function)), Bench(behave, torch=releases(list(marks)))
+    return job(reported, script(line, function)), FakeExecutor(behave, torch=releases(list(marks)))
 
 
 def verdict(*arguments, **details):
@@ -90,11 +89,11 @@ def test_a_shared_message_or_boundary_alone_is_not_enough(one, other):
 @pytest.mark.parametrize("works_here", [True, False])
 def test_what_a_maintainer_found_there_is_tried_here(works_here):
     cure = Override(settings={"torch._dynamo.config.specialize_int": True})
-    asked, bench = world(cure=cure)
-    asked = asked.model_copy(update={"attempts": [Attempt(override=cure)]})
+    asked, executor = world(cure=cure)
+    asked = asked.model_copy(update={"attempts": [TryRequest(override=cure)]})
     earlier = [
         ("acme/a#1", verdict(line="x.topk(2)")),
-        ("acme/b#2", investigate(asked, bench, lambda _: None)),
+        ("acme/b#2", investigate(asked, executor, lambda _: None)),
     ]
     relatives = relatives_among(verdict(), earlier)
     [duplicate] = followed(
@@ -108,8 +107,8 @@ def test_what_a_maintainer_found_there_is_tried_here(works_here):
 
 
 def test_a_release_outside_the_matrix_is_named_and_not_run():
-    asked, bench = world("2.4.0+ 2.5.0x 2.6.0+")
+    asked, executor = world("2.4.0+ 2.5.0x 2.6.0+")
     limited = asked.model_copy(update={"matrix": Matrix(versions={"torch": ["2.4.0", "2.5.0"]})})
     relatives = relatives_among(verdict("2.4.0+ 2.5.0x"), [("acme/a#1", verdict("2.4.0+ 2.5.0x 2.6.0+"))])
-    [move] = followed(limited, bench, asked=["duplicates"], relatives=relatives).duplicates[0].workarounds
-    assert (move.title, move.is_tried, bench.experiments) == ("pip install torch==2.6.0", False, [])
+    [move] = followed(limited, executor, asked=["duplicates"], relatives=relatives).duplicates[0].workarounds
+    assert (move.title, move.is_tried, executor.experiments) == ("pip install torch==2.6.0", False, [])

@@ -6,11 +6,11 @@ import pytest
 from benchmarks.burying import bury
 from tests.follow_ups import toy
 from tests.follow_ups.repositories import followed
-from tests.investigation.benches import Bench, job, passing, releases
-from workers.follow_ups.minimising import expression_cuts, statement_cuts
-from workers.follow_ups.minimising.as_test import written_tests
-from workers.follow_ups.minimising.drafts import Draft, count_lines
-from workers.observation import Comparison
+from tests.investigation.fakes import FakeExecutor, job, passing, releases
+from workers.follow_ups.minimise import expression_cuts, statement_cuts
+from workers.follow_ups.minimise.as_test import written_tests
+from workers.follow_ups.minimise.drafts import Draft, count_lines
+from workers.schema.observation import Comparison
 
 SMALLEST = "import torch\n\ndef f(x):\n    return torch.odd(x)\ntorch.compile(f)({})\n"
 MODEL = """\
@@ -80,8 +80,8 @@ def always(x):
 
 
 def minimise(script, seconds=600, **releases):
-    bench = toy.bench(**releases or {"v2_4": never, "v2_5": always})
-    return followed(job("2.5.0", script), bench, seconds=seconds, asked=["minimise"]), bench
+    executor = toy.executor(**releases or {"v2_4": never, "v2_5": always})
+    return followed(job("2.5.0", script), executor, seconds=seconds, asked=["minimise"]), executor
 
 
 def test_statements_layers_and_sizes_are_cut():
@@ -126,16 +126,16 @@ def test_a_wrong_result_that_is_only_printed_keeps_eagers_beside_it():
         return passing().model_copy(update={"comparison": wrong, "prints_differ": True} if at else {})
 
     minimal = followed(
-        job("2.5.0", script), Bench(behave, torch=releases(["2.5.0"])), asked=["minimise"]
+        job("2.5.0", script), FakeExecutor(behave, torch=releases(["2.5.0"])), asked=["minimise"]
     ).minimal
     assert minimal == script.replace("print('begin')\n", "")
 
 
 def test_a_hundred_unrelated_lines_cost_a_handful_of_trials():
     noise = "".join(f"def helper{n}(a):\n    return a + {n}\nprint(helper{n}(1))\n" for n in range(34))
-    sequel, bench = minimise(f"{noise}{SMALLEST.format(2)}{noise}")
+    sequel, executor = minimise(f"{noise}{SMALLEST.format(2)}{noise}")
     assert sequel.minimal == SMALLEST.format(2)
-    assert len(bench.experiments) < 25
+    assert len(executor.experiments) < 25
 
 
 def test_the_result_is_confirmed_in_fresh_processes_and_drafts_are_not_kept():

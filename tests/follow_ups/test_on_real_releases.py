@@ -9,16 +9,16 @@ from pathlib import Path
 import pytest
 
 from benchmarks.burying import bury
-from tests.investigation.benches import job, releases
+from tests.investigation.fakes import job, releases
 from tests.models.conftest import RELEASES
 from tests.runner.test_commands import EXAMPLE, command
-from workers.environments.tracks import commit_of, commit_version
-from workers.follow_ups.messages import FollowUp, PullRequest, Wishes
-from workers.follow_ups.minimising.as_test import NAME, written_tests
-from workers.follow_ups.minimising.drafts import count_lines
-from workers.investigation.bench import Experiment
-from workers.messages import Cell
-from workers.runner import Runner
+from workers.execution.runner import Runner
+from workers.follow_ups.minimise.as_test import NAME, written_tests
+from workers.follow_ups.minimise.drafts import count_lines
+from workers.investigation.executor import Experiment
+from workers.schema.channels import commit_of, commit_version
+from workers.schema.follow_up import FollowUp, FollowUpRequest, PullRequest
+from workers.schema.triage import Cell
 from workers.settings import RunnerSettings
 
 pytestmark = pytest.mark.torch
@@ -73,7 +73,7 @@ def test_a_repository_is_bisected_and_a_pull_request_tried_with_nothing_built(re
             update={"matrix": asked.matrix.model_copy(update={"python": python_of(runner)})}
         )
         verdict = runner.investigate(asked, lambda progress: None)
-        wishes = Wishes(asked=["commit"], pull_requests=[PullRequest(number=7)])
+        wishes = FollowUpRequest(asked=["commit"], pull_requests=[PullRequest(number=7)])
         sequel = runner.follow_up(FollowUp(wishes=wishes, verdict=verdict), asked, lambda progress: None)
     assert (sequel.first_bad_commit, sequel.pull_requests[0].effect) == (culprit, "fixes")
     assert "half a rename" in [

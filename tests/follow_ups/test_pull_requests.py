@@ -1,11 +1,11 @@
 import pytest
 
 from tests.follow_ups.repositories import UNIMPORTABLE, followed
-from tests.investigation.benches import error, failing, history_bench, job, passing
-from workers.environments.tracks import commit_of, release_under
-from workers.follow_ups.messages import PullRequest
+from tests.investigation.fakes import error, failing, history_executor, job, passing
 from workers.follow_ups.pull_requests import _is_named
-from workers.observation import Observation, Run
+from workers.schema.channels import commit_of, release_under
+from workers.schema.follow_up import PullRequest
+from workers.schema.observation import Observation, Run
 
 NEW_DEPENDENCY = error(
     stage="script", chain=["ModuleNotFoundError"], message="No module named 'new'", call=None
@@ -143,11 +143,11 @@ def test_what_cannot_be_tried_says_why(repository, good, name, reason):
     repository.pull_request(70, "-bug")
     found = answer(repository, name)
     assert (found.effect, reason in found.reason) == ("no-answer", True)
-    assert repository.bench.experiments == []
+    assert repository.executor.experiments == []
 
 
 def test_a_script_of_torch_alone_has_no_pull_request_to_try():
-    sequel = followed(job("2.5.0"), history_bench("2.4.0+ 2.5.0x"), pull_requests=[PullRequest(number=7)])
+    sequel = followed(job("2.5.0"), history_executor("2.4.0+ 2.5.0x"), pull_requests=[PullRequest(number=7)])
     assert "needs a build" in sequel.pull_requests[0].reason
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from tests.follow_ups.repositories import followed
-from tests.investigation.benches import MARKS, error, failing, history_bench, job
-from workers.observation import Comparison, Frame
+from tests.investigation.fakes import MARKS, error, failing, history_executor, job
+from workers.schema.observation import Comparison, Frame
 
 FILE = "torch/_dynamo/sets.py"
 SOURCE = """\
@@ -42,7 +42,7 @@ def change(repository):
 def suspects(repository, monkeypatch, history="2.4.0+ 2.5.0x", seen=None):
     monkeypatch.setitem(MARKS, "x", seen or failing(error(frames=FRAMES)))
     return followed(
-        job("2.5.0"), history_bench(history), {"torch": repository.mirror("torch")}, asked=["suspects"]
+        job("2.5.0"), history_executor(history), {"torch": repository.mirror("torch")}, asked=["suspects"]
     )
 
 

@@ -6,8 +6,8 @@ import sys
 import traceback
 from types import SimpleNamespace
 
-from tests.investigation.benches import Bench, error, failing, passing, releases
-from workers.observation import Observation, Run
+from tests.investigation.fakes import FakeExecutor, error, failing, passing, releases
+from workers.schema.observation import Observation, Run
 
 FILE = "<toy script>"
 
@@ -16,7 +16,7 @@ class Unsupported(Exception):  # noqa: N818
     pass
 
 
-def bench(**refusals):
+def executor(**refusals):
     """`v2_5=lambda x: x > 1`: that release can't compile `torch.odd(x)` for such an x."""
     versions = {f"{name[1:].replace('_', '.')}.0": refuses for name, refuses in refusals.items()}
 
@@ -27,7 +27,7 @@ def bench(**refusals):
         raised, calls = _run(script, versions[experiment.cell.packages["torch"]])
         return failing(_described(raised, "dynamo")) if raised else passing(calls=calls)
 
-    return Bench(behave, torch=releases(list(versions)))
+    return FakeExecutor(behave, torch=releases(list(versions)))
 
 
 def _run(script, refuses):

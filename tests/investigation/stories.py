@@ -7,8 +7,8 @@ import json
 import sys
 from pathlib import Path
 
-from tests.investigation.benches import job
-from workers.messages import ReportedFailure
+from tests.investigation.fakes import job
+from workers.schema.triage import ReportedFailure
 
 RECORDED = Path(__file__).with_name("recorded")
 TAGS = """\
@@ -118,7 +118,7 @@ STORIES = {
 }
 
 if __name__ == "__main__":
-    from workers.runner import Runner
+    from workers.execution.runner import Runner
     from workers.settings import RunnerSettings
 
     runner = Runner(RunnerSettings.load())

@@ -5,11 +5,11 @@ from collections import Counter
 
 import pytest
 
-from tests.investigation.benches import Bench, error, failing, job, passing, releases, triage
-from workers.investigation.chance import FailureRate
+from tests.investigation.fakes import FakeExecutor, error, failing, job, passing, releases, triage
+from workers.investigation.failure_rate import FailureRate
 from workers.investigation.investigate import investigate
-from workers.messages import Attempt, Override, ReportedFailure
-from workers.observation import Observation, Run
+from workers.schema.observation import Observation, Run
+from workers.schema.triage import Override, ReportedFailure, TryRequest
 
 VERSIONS = ["2.3.0", "2.4.0", "2.5.0", "2.6.0", "2.7.0"]
 REPORTED = ReportedFailure(type="Unsupported", message="cannot trace this")
@@ -35,7 +35,7 @@ class History:
 
     def triage(self, **fields):
         asked = job("2.5.0", failure=REPORTED).model_copy(update={"intermittent": True, **fields})
-        return investigate(asked, Bench(self.behave, torch=releases(VERSIONS)), lambda progress: None)
+        return investigate(asked, FakeExecutor(self.behave, torch=releases(VERSIONS)), lambda progress: None)
 
     def false_claims(self, found):
         cures = {f'pass `backend="{backend}"`' for backend in LAYERS[self.layer]}
@@ -81,9 +81,11 @@ def test_a_bug_of_one_run_in_three_gets_its_boundary_and_its_rate():
     [(False, 7, "reproduced"), (False, 40, "not-reproduced"), (True, 40, "reproduced")],
 )
 def test_more_seeds_are_tried_where_the_reporter_calls_it_intermittent(intermittent, failing_seed, status):
-    bench = Bench(lambda each: BAD if each.seed == failing_seed else GOOD, torch=releases(["2.5.0", "2.6.0"]))
+    executor = FakeExecutor(
+        lambda each: BAD if each.seed == failing_seed else GOOD, torch=releases(["2.5.0", "2.6.0"])
+    )
     asked = job("2.5.0").model_copy(update={"intermittent": intermittent})
-    found = investigate(asked, bench, lambda progress: None)
+    found = investigate(asked, executor, lambda progress: None)
     assert (found.status, found.fixed_in, found.workarounds) == (status, None, [])
 
 
@@ -92,12 +94,14 @@ def test_a_release_that_passes_only_at_times_is_no_good_one():
         version = experiment.cell.packages["torch"]
         return GOOD if version == "2.3.0" or (version == "2.4.0" and experiment.seed % 4 < 2) else BAD
 
-    found = triage(Bench(behave, torch=releases(VERSIONS[:3])), "2.5.0")
+    found = triage(FakeExecutor(behave, torch=releases(VERSIONS[:3])), "2.5.0")
     assert (found.last_good, found.first_bad) == ("2.3.0", "2.4.0")
 
 
 def test_a_maintainers_try_is_not_answered_by_a_lucky_pass():
-    attempts = [Attempt(override=Override(settings={f"torch._dynamo.config.x{n}": True})) for n in range(20)]
+    attempts = [
+        TryRequest(override=Override(settings={f"torch._dynamo.config.x{n}": True})) for n in range(20)
+    ]
     found = History(3, 0.5, VERSIONS, "dynamo").triage(attempts=attempts)
     assert {answer.outcome for answer in found.answers} == {"bad"}
 
@@ -105,8 +109,8 @@ def test_a_maintainers_try_is_not_answered_by_a_lucky_pass():
 def test_a_script_that_fails_by_its_own_chance_is_no_compiler_bug():
     slip = Run(ended="raised", calls=1, error=error(stage="script"), call_errors=[error(stage="script")])
     in_eager = Observation(eager=slip, plain=slip, compiled=GOOD.compiled)
-    bench = Bench(lambda each: in_eager if each.seed == 3 else BAD, torch=releases(VERSIONS))
-    assert triage(bench, "2.5.0").status == "inconclusive"
+    executor = FakeExecutor(lambda each: in_eager if each.seed == 3 else BAD, torch=releases(VERSIONS))
+    assert triage(executor, "2.5.0").status == "inconclusive"
 
 
 def test_a_rarer_failure_takes_more_passes():

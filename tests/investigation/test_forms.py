@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.investigation.benches import Bench, error, failing, job, passing, releases, triage
+from tests.investigation.fakes import FakeExecutor, error, failing, job, passing, releases, triage
 from workers.investigation.devices import move_to_cpu, wants_gpu
 from workers.investigation.investigate import investigate
-from workers.messages import Attempt, Override, ReportedFailure
-from workers.observation import Observation, Run
+from workers.schema.observation import Observation, Run
+from workers.schema.triage import Override, ReportedFailure, TryRequest
 
 LOADS = """\
 import torch
@@ -18,8 +18,8 @@ ON_A_GPU = LOADS.replace("float16)", 'float16).to("cuda")')
 REPORTED = ReportedFailure(type="Unsupported", message="cannot trace this", library_function="forward")
 
 
-def bench(behave, weights=False):
-    made = Bench(behave, torch=releases(["2.5.0", "2.6.0"]), diffusers=releases(["0.31.0"]))
+def executor(behave, weights=False):
+    made = FakeExecutor(behave, torch=releases(["2.5.0", "2.6.0"]), diffusers=releases(["0.31.0"]))
     made.has_weights_for = lambda script: weights
     return made
 
@@ -64,7 +64,7 @@ def test_a_check_for_a_gpu_lets_the_moved_script_through(guard):
     ],
 )
 def test_models_grow_until_the_failure_shows(shows_it, weights, tried):
-    made = bench(lambda each: failing() if each.models == shows_it else passing(), weights)
+    made = executor(lambda each: failing() if each.models == shows_it else passing(), weights)
     found = triage(made, "2.6.0", LOADS, REPORTED)
     assert (found.status, found.models, found.last_good) == ("reproduced", shows_it, None)
     assert list(dict.fromkeys(each.models for each in made.experiments)) == tried
@@ -75,32 +75,32 @@ def test_models_grow_until_the_failure_shows(shows_it, weights, tried):
     [(LOADS, False, "inconclusive"), (LOADS, True, "not-reproduced"), (ON_A_GPU, True, "needs-gpu")],
 )
 def test_only_real_weights_on_the_scripts_own_device_clear_a_report(script, weights, status):
-    assert triage(bench(lambda each: passing(), weights), "2.6.0", script, REPORTED).status == status
+    assert triage(executor(lambda each: passing(), weights), "2.6.0", script, REPORTED).status == status
 
 
 @pytest.mark.parametrize("script", [ON_A_GPU, LOADS])
 def test_what_float16_hides_on_a_cpu_is_tried_in_bfloat16(script):
     found = triage(
-        bench(lambda e: failing() if "bfloat16" in e.script else passing()), "2.6.0", script, REPORTED
+        executor(lambda e: failing() if "bfloat16" in e.script else passing()), "2.6.0", script, REPORTED
     )
     assert (found.status, found.last_good) == ("reproduced", None)
     assert "changed float16 to bfloat16" in found.changes
 
 
 def test_the_same_words_from_another_function_are_not_the_reported_failure():
-    made = bench(lambda each: failing(error(library_function="scale_layers")))
+    made = executor(lambda each: failing(error(library_function="scale_layers")))
     assert triage(made, "2.6.0", LOADS, REPORTED).status == "inconclusive"
 
 
 @pytest.mark.parametrize(("raised_in", "status"), [("run", "reproduced"), ("load", "needs-gpu")])
 def test_a_bare_assertion_is_known_by_its_function(raised_in, status):
     reported = ReportedFailure(type="AssertionError", raised_in="run")
-    made = bench(lambda each: failing(error(chain=["AssertionError"], message="", raised_in=raised_in)))
+    made = executor(lambda each: failing(error(chain=["AssertionError"], message="", raised_in=raised_in)))
     assert triage(made, "2.6.0", ON_A_GPU, reported).status == status
 
 
 def test_a_missing_stand_in_is_not_put_down_to_the_gpu():
-    found = triage(bench(lambda each: raising(chain=["NoStandInError"])), "2.6.0", ON_A_GPU, REPORTED)
+    found = triage(executor(lambda each: raising(chain=["NoStandInError"])), "2.6.0", ON_A_GPU, REPORTED)
     assert (found.status, found.reason) == (
         "inconclusive",
         "no stand-in could be made for a model that the script loads",
@@ -108,7 +108,7 @@ def test_a_missing_stand_in_is_not_put_down_to_the_gpu():
 
 
 def test_an_error_in_eager_is_not_blamed_on_a_reporter_whose_model_was_replaced():
-    made = bench(lambda each: raising(chain=["RuntimeError"], message="timestep must be given"))
+    made = executor(lambda each: raising(chain=["RuntimeError"], message="timestep must be given"))
     reported = ReportedFailure(type="RuntimeError", message="timestep must be given")
     assert triage(made, "2.6.0", LOADS, reported).status == "inconclusive"
 
@@ -117,8 +117,8 @@ def test_another_attempt_takes_up_each_form_where_it_was():
     def behave(experiment):
         return failing() if experiment.models == "meta" else passing()
 
-    first = triage(bench(behave), "2.6.0", LOADS, REPORTED)
-    again = bench(behave)
+    first = triage(executor(behave), "2.6.0", LOADS, REPORTED)
+    again = executor(behave)
     assert investigate(job("2.6.0", LOADS, REPORTED), again, lambda progress: None, first.trials) == first
     assert again.experiments == []
 
@@ -131,10 +131,10 @@ def test_a_maintainers_changes_are_each_answered():
             return raising(chain=["NameError"])
         return failing(error(user_line=5 if "# longer" in experiment.script else 4))
 
-    attempts = [Attempt(script=f"# {word}\n{LOADS}") for word in ("mended", "longer", "typo")]
-    attempts.append(Attempt(override=Override(arguments={"mode": "default"})))
+    attempts = [TryRequest(script=f"# {word}\n{LOADS}") for word in ("mended", "longer", "typo")]
+    attempts.append(TryRequest(override=Override(arguments={"mode": "default"})))
     asked = job("2.6.0", LOADS, REPORTED).model_copy(update={"attempts": attempts})
-    found = investigate(asked, bench(behave), lambda progress: None)
+    found = investigate(asked, executor(behave), lambda progress: None)
     assert [answer.outcome for answer in found.answers] == ["good", "bad", "other", "good"]
     assert found.last_good is None
 
@@ -148,7 +148,7 @@ def test_a_maintainers_changes_are_each_answered():
     ],
 )
 def test_a_stand_in_on_a_cpu_is_spared_inductor_where_tracing_failed(chain, device, backend):
-    made = bench(lambda each: failing())
+    made = executor(lambda each: failing())
     found = triage(made, "2.6.0", LOADS, REPORTED.model_copy(update={"chain": chain}), device=device)
     assert {each.backend for each in made.experiments} == {backend}
     assert any("Dynamo alone" in change for change in found.changes) == bool(backend)

@@ -1,9 +1,9 @@
 import pytest
 
-from tests.investigation.benches import SCRIPT, Bench, error, failing, passing, releases, triage
+from tests.investigation.fakes import SCRIPT, FakeExecutor, error, failing, passing, releases, triage
 from workers.investigation.imports import without_import
-from workers.messages import ReportedFailure
-from workers.observation import Observation, Run
+from workers.schema.observation import Observation, Run
+from workers.schema.triage import ReportedFailure
 
 
 @pytest.mark.parametrize(
@@ -44,6 +44,6 @@ def test_without_its_unused_imports_only_a_failure_counts(rest, status):
         return rest
 
     script, reported = f"import acme\nimport widgets\n{SCRIPT}", ReportedFailure(message="cannot trace this")
-    found = triage(Bench(behave, torch=releases(["2.6.0"])), "2.6.0", script, reported)
+    found = triage(FakeExecutor(behave, torch=releases(["2.6.0"])), "2.6.0", script, reported)
     assert found.status == status
     assert ["acme" in found.changes[0], "widgets" in found.changes[1]] == [True, True]

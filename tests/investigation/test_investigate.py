@@ -1,26 +1,28 @@
 import pytest
 
-from tests.investigation.benches import (
+from tests.investigation.fakes import (
     SCRIPT,
-    Bench,
+    FakeExecutor,
     error,
     failing,
-    history_bench,
+    history_executor,
     job,
     passing,
     releases,
     triage,
 )
 from workers.investigation.investigate import investigate
-from workers.messages import Override, ReportedFailure
-from workers.observation import Observation, Run
+from workers.schema.observation import Observation, Run
+from workers.schema.triage import Override, ReportedFailure
 
 TORCH = releases(["2.5.0", "2.6.0"])
 REPORTED = ReportedFailure(type="Unsupported", message="cannot trace this")
 
 
 def failing_unless(cured, **run):
-    return Bench(lambda e: passing() if e.override and cured(e.override) else failing(**run), torch=TORCH)
+    return FakeExecutor(
+        lambda e: passing() if e.override and cured(e.override) else failing(**run), torch=TORCH
+    )
 
 
 def backend_in(*names):
@@ -35,8 +37,8 @@ def test_the_layer_is_the_lowest_rung_that_fails(passes, layer):
 
 
 def test_a_strangers_backend_is_no_layer_of_ours():
-    bench = failing_unless(backend_in("eager", "aot_eager"), backends=["custom"])
-    found = triage(bench, "2.6.0")
+    executor = failing_unless(backend_in("eager", "aot_eager"), backends=["custom"])
+    found = triage(executor, "2.6.0")
     assert (found.layer, "own backend" in found.place) == (None, True)
     assert not [trial for trial in found.trials if trial.override and trial.override.settings]
 
@@ -52,7 +54,7 @@ def test_the_guilty_pass_is_found_by_halving():
         )
         return passing(**seen) if cured else failing(**seen)
 
-    found = triage(Bench(behave, torch=TORCH), "2.6.0")
+    found = triage(FakeExecutor(behave, torch=TORCH), "2.6.0")
     assert (found.place, found.culprit) == ("post-grad pass", "pass_13")
 
 
@@ -73,7 +75,7 @@ def test_workarounds_are_ranked_by_cost_and_each_has_a_good_trial():
         )
         return passing() if cured or experiment.cell.packages["torch"] != "2.5.0" else failing()
 
-    found = triage(Bench(behave, torch=releases(["2.4.0", "2.5.0", "2.6.0"])), "2.5.0")
+    found = triage(FakeExecutor(behave, torch=releases(["2.4.0", "2.5.0", "2.6.0"])), "2.5.0")
     assert [(each.title, each.disables_compile) for each in found.workarounds] == [
         ("upgrade to torch 2.6.0", False),
         ("set `torch._inductor.config.inplace_buffers = False`", False),
@@ -83,34 +85,34 @@ def test_workarounds_are_ranked_by_cost_and_each_has_a_good_trial():
 
 
 def test_both_sides_of_a_boundary_run_again_in_fresh_processes():
-    found = triage(history_bench("2.4.0+ 2.5.0x 2.6.0x 2.7.0+"), "2.5.0")
+    found = triage(history_executor("2.4.0+ 2.5.0x 2.6.0x 2.7.0+"), "2.5.0")
     assert {trial.packages["torch"] for trial in found.trials if trial.fresh} == set(found.releases)
 
 
 def test_no_trial_runs_twice_but_to_confirm():
-    bench = history_bench("2.3.0+ 2.4.0x 2.5.0x 2.6.0x 2.7.0+")
-    triage(bench, "2.5.0")
-    assert len(bench.experiments) == len({repr(each) for each in bench.experiments})
+    executor = history_executor("2.3.0+ 2.4.0x 2.5.0x 2.6.0x 2.7.0+")
+    triage(executor, "2.5.0")
+    assert len(executor.experiments) == len({repr(each) for each in executor.experiments})
 
 
 def test_the_trials_of_an_earlier_attempt_are_not_run_again():
-    first = triage(history_bench("2.4.0+ 2.5.0x 2.6.0+"), "2.5.0")
-    bench = history_bench("2.4.0+ 2.5.0x 2.6.0+")
-    assert investigate(job("2.5.0"), bench, lambda progress: None, first.trials) == first
-    assert bench.experiments == []
+    first = triage(history_executor("2.4.0+ 2.5.0x 2.6.0+"), "2.5.0")
+    executor = history_executor("2.4.0+ 2.5.0x 2.6.0+")
+    assert investigate(job("2.5.0"), executor, lambda progress: None, first.trials) == first
+    assert executor.experiments == []
 
 
 def test_an_exception_from_the_watcher_ends_the_investigation():
-    bench = history_bench(" ".join(f"2.{minor}.0?" for minor in range(30)) + " 2.30.0x")
+    executor = history_executor(" ".join(f"2.{minor}.0?" for minor in range(30)) + " 2.30.0x")
 
     def give_up(progress):
-        if len(bench.experiments) > 3:
+        if len(executor.experiments) > 3:
             raise TimeoutError
 
     with pytest.raises(TimeoutError):
-        investigate(job("2.30.0"), bench, give_up)
-    assert bench.interrupted
-    assert len(bench.experiments) < 12
+        investigate(job("2.30.0"), executor, give_up)
+    assert executor.interrupted
+    assert len(executor.experiments) < 12
 
 
 @pytest.mark.parametrize(
@@ -123,12 +125,12 @@ def test_an_exception_from_the_watcher_ends_the_investigation():
     ],
 )
 def test_a_pass_clears_only_the_reporters_own_release(history, reported, status):
-    assert triage(history_bench(history), reported).status == status
+    assert triage(history_executor(history), reported).status == status
 
 
 def test_another_failure_than_the_reported_one_is_no_verdict():
     failure = ReportedFailure(type="KeyError", message="missing layer")
-    found = triage(history_bench("2.5.0+ 2.6.0x"), "2.6.0", failure=failure)
+    found = triage(history_executor("2.5.0+ 2.6.0x"), "2.6.0", failure=failure)
     assert (found.status, found.first_bad, found.evidence) == ("inconclusive", None, "Traceback")
 
 
@@ -137,47 +139,49 @@ def test_another_failure_than_the_reported_one_is_no_verdict():
     [("2.6.0x", REPORTED, "reproduced"), ("2.6.0+", REPORTED, "needs-gpu"), ("2.6.0x", None, "needs-gpu")],
 )
 def test_a_script_moved_to_the_cpu_counts_only_with_the_reported_failure(history, failure, status):
-    found = triage(history_bench(history), "2.6.0", SCRIPT.replace("(1)", "(1, device='cuda:0')"), failure)
+    found = triage(history_executor(history), "2.6.0", SCRIPT.replace("(1)", "(1, device='cuda:0')"), failure)
     assert (found.status, found.changes) == (status, ['changed the device "cuda" to "cpu"'])
     assert "device='cpu'" in found.script
 
 
 def test_a_pass_clears_nothing_where_the_issue_may_mean_other_code():
     asked = job("2.6.0").model_copy(update={"other_code": True})
-    assert investigate(asked, history_bench("2.6.0+"), lambda progress: None).status == "inconclusive"
+    assert investigate(asked, history_executor("2.6.0+"), lambda progress: None).status == "inconclusive"
 
 
 @pytest.mark.parametrize(("graphs", "status"), [(2, "not-reproduced"), (5, "inconclusive")])
 def test_a_script_that_compiles_again_and_again_is_not_cleared_of_recompiles(graphs, status):
-    bench = Bench(lambda each: passing(graphs=graphs), torch=TORCH)
-    assert triage(bench, "2.6.0", failure=ReportedFailure(kind="recompile")).status == status
+    executor = FakeExecutor(lambda each: passing(graphs=graphs), torch=TORCH)
+    assert triage(executor, "2.6.0", failure=ReportedFailure(kind="recompile")).status == status
 
 
 def test_a_pass_on_the_cpu_does_not_clear_a_gpus_failure():
     failure = ReportedFailure(type="RuntimeError", message="CUDA error: device-side assert triggered")
-    assert triage(history_bench("2.6.0+"), "2.6.0", failure=failure).status == "needs-gpu"
+    assert triage(history_executor("2.6.0+"), "2.6.0", failure=failure).status == "needs-gpu"
 
 
 @pytest.mark.parametrize(
     ("result", "status"), [("identical", "inconclusive"), ("rounding", "not-reproduced")]
 )
 def test_prints_that_rounding_does_not_explain_keep_a_report_open(result, status):
-    bench = Bench(lambda e: passing(result).model_copy(update={"prints_differ": True}), torch=TORCH)
-    assert triage(bench, "2.6.0", failure=ReportedFailure(kind="wrong-result")).status == status
+    executor = FakeExecutor(lambda e: passing(result).model_copy(update={"prints_differ": True}), torch=TORCH)
+    assert triage(executor, "2.6.0", failure=ReportedFailure(kind="wrong-result")).status == status
 
 
 @pytest.mark.parametrize(("printed", "status"), [("True", "inconclusive"), ("False", "needs-repro")])
 def test_a_script_about_the_wrapper_needs_no_compiled_call(printed, status):
     plain, compiled = Run(ended="finished", output="False"), Run(ended="finished", output=printed)
     seen = Observation(eager=compiled, plain=plain, compiled=compiled, prints_differ=plain != compiled)
-    found = triage(Bench(lambda e: seen, torch=TORCH), "2.6.0", failure=ReportedFailure(kind="wrong-result"))
+    found = triage(
+        FakeExecutor(lambda e: seen, torch=TORCH), "2.6.0", failure=ReportedFailure(kind="wrong-result")
+    )
     assert found.status == status
     assert found.evidence == ("Uncompiled:\nFalse\nCompiled:\nTrue" if printed == "True" else None)
 
 
 @pytest.mark.parametrize(("failure", "fixed_in"), [(REPORTED, "2.5.0"), (None, None)])
 def test_without_a_version_older_releases_are_searched_for_a_named_failure(failure, fixed_in):
-    assert triage(history_bench("2.3.0+ 2.4.0x 2.5.0+ 2.6.0+"), failure=failure).fixed_in == fixed_in
+    assert triage(history_executor("2.3.0+ 2.4.0x 2.5.0+ 2.6.0+"), failure=failure).fixed_in == fixed_in
 
 
 def test_a_package_that_is_not_installed_ends_the_search_and_is_named():
@@ -185,20 +189,22 @@ def test_a_package_that_is_not_installed_ends_the_search_and_is_named():
         stage="script", chain=["ModuleNotFoundError"], message="No module named 'vllm'", call=None
     )
     run = Run(ended="raised", error=missing)
-    bench = Bench(lambda e: Observation(eager=run, compiled=run), torch=releases(["2.4.0", "2.5.0", "2.6.0"]))
-    found = triage(bench, failure=REPORTED)
+    executor = FakeExecutor(
+        lambda e: Observation(eager=run, compiled=run), torch=releases(["2.4.0", "2.5.0", "2.6.0"])
+    )
+    found = triage(executor, failure=REPORTED)
     assert (found.status, len(found.trials)) == ("inconclusive", 1)
     assert "doesn't install" in found.reason
 
 
 def test_one_python_serves_the_search_even_if_the_reporters_cannot():
     torch = releases(["2.4.0", "2.5.0"], ["3.9", "3.11"]) + releases(["2.9.0"], ["3.11"])
-    bench = Bench(
+    executor = FakeExecutor(
         lambda e: failing() if e.cell.packages["torch"] == "2.5.0" else passing(),
         ["3.9", "3.11"],
         torch=torch,
     )
-    found = triage(bench, "2.5.0", python="3.9.18")
+    found = triage(executor, "2.5.0", python="3.9.18")
     assert found.trials[0].python == "3.9"
     assert {trial.python for trial in found.trials[1:]} == {"3.11"}
     assert (found.first_bad, found.fixed_in) == ("2.5.0", "2.9.0")
@@ -207,6 +213,8 @@ def test_one_python_serves_the_search_even_if_the_reporters_cannot():
 def test_where_the_newest_release_has_dropped_this_python_the_last_that_has_it_is_tried():
     marks = {"2.0.0": failing(), "2.1.0": passing(), "2.2.0": passing(), "2.3.0": failing()}
     torch = releases(marks, ["3.10"]) + releases(["2.4.0"], ["3.11"])
-    bench = Bench(lambda e: marks.get(e.cell.packages["torch"], Observation()), ["3.10", "3.11"], torch=torch)
-    found = triage(bench, "2.0.0")
+    executor = FakeExecutor(
+        lambda e: marks.get(e.cell.packages["torch"], Observation()), ["3.10", "3.11"], torch=torch
+    )
+    found = triage(executor, "2.0.0")
     assert (found.fixed_in, found.fails_again) == ("2.1.0", True)

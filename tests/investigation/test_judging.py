@@ -1,10 +1,10 @@
 import pytest
 
-from tests.investigation.benches import EAGER, error, failing, passing
+from tests.investigation.fakes import EAGER, error, failing, passing
 from workers.failure import Failure, failures_in, is_the_reported, is_the_reported_error, same_bug
-from workers.investigation.judging import Judge, own_mistake
-from workers.messages import ReportedFailure
-from workers.observation import Comparison, Observation, Run
+from workers.investigation.judge import Judge, own_mistake
+from workers.schema.observation import Comparison, Observation, Run
+from workers.schema.triage import ReportedFailure
 
 HELPER = {
     "library_function": "has_to",

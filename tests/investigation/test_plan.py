@@ -1,16 +1,16 @@
 import pytest
 
-from tests.investigation.benches import SCRIPT, Bench, job, passing, releases
+from tests.investigation.fakes import SCRIPT, FakeExecutor, job, passing, releases
 from workers.errors import UnusableInputError
 from workers.investigation.plan import make_plan
-from workers.messages import ReportedFailure
+from workers.schema.triage import ReportedFailure
 
 TORCH = ["2.4.1", "2.5.0", "2.5.1", "2.6.0", "2.7.0"]
 WITH_DIFFUSERS = f"import diffusers, einops, a_strangers_package\n{SCRIPT}"
 
 
 def plan(*arguments, **keywords):
-    bench = Bench(
+    executor = FakeExecutor(
         lambda experiment: passing(),
         pythons=["3.9", "3.11", "3.12"],
         torch=releases(TORCH, ["3.9", "3.11", "3.12"]),
@@ -18,7 +18,7 @@ def plan(*arguments, **keywords):
         peft=releases(["0.10.0"], ["3.11"]),
     )
     asked = job(*arguments, **keywords)
-    return make_plan(asked.snippet, asked, bench)
+    return make_plan(asked.snippet, asked, executor)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,10 @@
 """The rules of the verdict, on trials recorded from real releases."""
 
-from tests.investigation.benches import Bench, releases
+from tests.investigation.fakes import FakeExecutor, releases
 from tests.investigation.stories import RECORDED, STORIES
 from workers.investigation.investigate import investigate
-from workers.messages import Trial
-from workers.observation import Observation
+from workers.schema.observation import Observation
+from workers.schema.triage import Trial
 
 
 def replay(name):
@@ -16,8 +16,8 @@ def replay(name):
         same = [trial.observation for trial in recorded if (trial.cell, trial.override, trial.seed) == wanted]
         return same[-1] if same else Observation(problem="not recorded")
 
-    bench = Bench(behave, torch=releases(STORIES[name].matrix.versions["torch"]))
-    return investigate(STORIES[name], bench, lambda progress: None)
+    executor = FakeExecutor(behave, torch=releases(STORIES[name].matrix.versions["torch"]))
+    return investigate(STORIES[name], executor, lambda progress: None)
 
 
 def boundary(found):

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.investigation.benches import history_bench, triage
+from tests.investigation.fakes import history_executor, triage
 from workers.investigation.search import bisect, find_edge
 
 # name: (history, reported, last_good, first_bad, fixed_in, next_good)
@@ -27,12 +27,12 @@ HISTORIES = {
 @pytest.mark.parametrize("name", HISTORIES)
 def test_named_history(name):
     history, reported, *expected = HISTORIES[name]
-    found = triage(history_bench(history), reported)
+    found = triage(history_executor(history), reported)
     assert [found.last_good, found.first_bad, found.fixed_in, found.next_good] == expected
 
 
 def test_a_bug_that_came_back_is_not_simply_fixed():
-    found = triage(history_bench("2.3.0+ 2.4.0x 2.5.0+ 2.6.0x"), "2.4.0")
+    found = triage(history_executor("2.3.0+ 2.4.0x 2.5.0+ 2.6.0x"), "2.4.0")
     assert (found.fixed_in, found.fails_again) == ("2.5.0", True)
 
 
@@ -44,27 +44,29 @@ def test_a_long_bad_run_costs_few_trials():
 
 
 def test_patches_are_tried_only_at_a_boundary():
-    bench = history_bench("2.2.0+ 2.2.1+ 2.3.0x 2.3.1x 2.4.0x 2.4.1x 2.5.0x")
-    found = triage(bench, "2.5.0")
+    executor = history_executor("2.2.0+ 2.2.1+ 2.3.0x 2.3.1x 2.4.0x 2.4.1x 2.5.0x")
+    found = triage(executor, "2.5.0")
     assert found.first_bad == "2.3.0"
     assert "2.4.0" not in {trial.packages["torch"] for trial in found.trials}
 
 
 def test_nightlies_take_a_boundary_to_the_day():
     nights = " ".join(f"2.6.0.dev202410{day:02}{'+' if day < 19 else 'x'}" for day in range(1, 31))
-    found = triage(history_bench(f"2.5.1+ {nights} 2.6.0x"), "2.6.0")
+    found = triage(history_executor(f"2.5.1+ {nights} 2.6.0x"), "2.6.0")
     assert found.first_bad == "2.6.0"
     assert found.nightlies == {"last_good": "2.6.0.dev20241018", "first_bad": "2.6.0.dev20241019"}
     assert len({trial.packages["torch"] for trial in found.trials}) <= 9
 
 
 def test_nightlies_that_are_all_bad_name_no_day():
-    found = triage(history_bench("2.5.1+ 2.6.0.dev20241001x 2.6.0.dev20241002x 2.6.0x"), "2.6.0")
+    found = triage(history_executor("2.5.1+ 2.6.0.dev20241001x 2.6.0.dev20241002x 2.6.0x"), "2.6.0")
     assert (found.first_bad, found.nightlies) == ("2.6.0", {})
 
 
 def test_the_reporters_own_nightly_is_tried_first():
-    found = triage(history_bench("2.6.0+ 2.7.0.dev20250101+ 2.7.0.dev20250102x"), "2.7.0.dev20250102+cu126")
+    found = triage(
+        history_executor("2.6.0+ 2.7.0.dev20250101+ 2.7.0.dev20250102x"), "2.7.0.dev20250102+cu126"
+    )
     assert found.baseline.packages == {"torch": "2.7.0.dev20250102"}
     assert found.nightlies["last_good"] == "2.7.0.dev20250101"
 

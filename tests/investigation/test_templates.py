@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.investigation.benches import SCRIPT, Bench, error, failing, job, passing, releases
+from tests.investigation.fakes import SCRIPT, FakeExecutor, error, failing, job, passing, releases
 from workers.investigation.investigate import investigate
 from workers.known import known_failures
-from workers.messages import ReportedFailure
+from workers.schema.triage import ReportedFailure
 
 BUILTIN = "builtin-default-argument"
 REPORTED = ReportedFailure(type="AssertionError", message="builtin_function_or_method")
@@ -20,7 +20,7 @@ def as_in_torch(experiment):
 
 def answer(behave=as_in_torch, torch="2.0.0", script=None, known=BUILTIN, failure=REPORTED):
     asked = job(torch, script, failure).model_copy(update={"known_failures": [known]})
-    return investigate(asked, Bench(behave, torch=TORCH), lambda progress: None)
+    return investigate(asked, FakeExecutor(behave, torch=TORCH), lambda progress: None)
 
 
 @pytest.mark.parametrize(("reported", "ran_on"), [("2.0.0", "2.0.0"), (None, "2.0.1")])

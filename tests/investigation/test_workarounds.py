@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.investigation.benches import SCRIPT, Bench, failing, passing, releases, triage
+from tests.investigation.fakes import SCRIPT, FakeExecutor, failing, passing, releases, triage
 from workers.investigation.arguments import with_arguments
 
 TORCH = releases(["2.5.0", "2.6.0"])
@@ -56,16 +56,16 @@ def test_no_line_moves():
 
 def test_the_printed_line_is_in_the_script_that_passed():
     script = SCRIPT.replace("compile(f)", 'compile(f, mode="reduce-overhead")')
-    bench = Bench(lambda each: passing() if 'eager")' in each.script else failing(), torch=TORCH)
-    (workaround,) = triage(bench, "2.6.0", script).workarounds
+    executor = FakeExecutor(lambda each: passing() if 'eager")' in each.script else failing(), torch=TORCH)
+    (workaround,) = triage(executor, "2.6.0", script).workarounds
     assert workaround.code == 'torch.compile(f, backend="aot_eager")(torch.ones(1))'
-    assert any(workaround.code in each.script for each in bench.experiments)
+    assert any(workaround.code in each.script for each in executor.experiments)
     assert f"+{workaround.code}" in workaround.diff
 
 
 def test_an_argument_that_had_to_be_forced_on_a_librarys_call_is_not_offered():
-    bench = Bench(lambda each: passing(forced=True) if each.override else failing(), torch=TORCH)
-    found = triage(bench, "2.6.0")
+    executor = FakeExecutor(lambda each: passing(forced=True) if each.override else failing(), torch=TORCH)
+    found = triage(executor, "2.6.0")
     assert found.layer == "inductor"
     assert [each.title for each in found.workarounds if each.title.startswith("pass")] == []
 
@@ -78,10 +78,10 @@ def test_an_argument_that_had_to_be_forced_on_a_librarys_call_is_not_offered():
     ],
 )
 def test_another_torch_brings_the_reporters_torchvision_along(packages, command):
-    bench = Bench(
+    executor = FakeExecutor(
         lambda each: passing() if each.cell.packages["torch"] == "2.6.0" else failing(), torch=TORCH
     )
-    assert triage(bench, "2.5.0", packages=packages).workarounds[0].code == command
+    assert triage(executor, "2.5.0", packages=packages).workarounds[0].code == command
 
 
 @pytest.mark.parametrize(
@@ -98,5 +98,5 @@ def test_a_fault_of_autotuning_is_not_one_of_cuda_graphs(cures, device, place, m
         is_cured = "backend" in arguments or arguments.get("mode") in cures
         return passing() if is_cured else failing(cudagraphs=True, autotunes=True)
 
-    found = triage(Bench(behave, torch=TORCH), "2.6.0", device=device)
+    found = triage(FakeExecutor(behave, torch=TORCH), "2.6.0", device=device)
     assert (found.place, found.workarounds[0].title) == (place, f'pass `mode="{mode}"`')

@@ -8,10 +8,10 @@ import pytest
 
 from bot.reading.reader import read_issue
 from bot.reading.report import Issue
-from workers.environments.packages import needs_of
+from workers.environments.packages import requirements_of
 from workers.investigation.templates import template_job
 from workers.known import known_failures
-from workers.messages import Job, Matrix
+from workers.schema.triage import Job, Matrix
 
 ISSUES = Path(__file__).parent / "issues"
 DOCS = Path(__file__).parents[2] / "docs" / "known-failures.md"
@@ -102,7 +102,7 @@ def test_a_long_and_repetitive_text_is_matched_quickly(name):
 
 @pytest.mark.parametrize("known", TEMPLATES, ids=lambda known: known.name)
 def test_a_template_names_its_versions_and_its_edits_fit_it(known):
-    assert {"torch", *needs_of(known.script).libraries, *known.vary} <= known.versions.keys()
+    assert {"torch", *requirements_of(known.script).libraries, *known.vary} <= known.versions.keys()
     for remedy in (each for each in known.remedies if each.edits):
         assert ast.dump(ast.parse(remedy.applied_to(known.script))) != ast.dump(ast.parse(known.script))
 

@@ -4,12 +4,12 @@ from contextlib import closing
 
 import pytest
 
-from workers.environments.packages import needs_of
-from workers.investigation.bench import Experiment
-from workers.investigation.judging import Judge
+from workers.environments.packages import requirements_of
+from workers.execution.runner import Runner
+from workers.investigation.executor import Experiment
+from workers.investigation.judge import Judge
 from workers.known import known_failures
-from workers.messages import Cell
-from workers.runner import Runner
+from workers.schema.triage import Cell
 from workers.settings import RunnerSettings
 
 pytestmark = pytest.mark.torch
@@ -43,7 +43,7 @@ def observe():
 
         def observe(script):
             # The other tests have primed Inductor for torch alone.
-            packages = RELEASES if needs_of(script).libraries else {"torch": RELEASES["torch"]}
+            packages = RELEASES if requirements_of(script).libraries else {"torch": RELEASES["torch"]}
             cell = Cell(python=python, device="cpu", packages=packages)
             return runner.observe(Experiment(script, {}, cell), print).observation
 

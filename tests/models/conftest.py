@@ -8,10 +8,10 @@ from textwrap import dedent
 import pytest
 
 from workers.environments import downloads
+from workers.execution.runner import Runner
 from workers.hub import Hub, HubSettings
-from workers.investigation.bench import Experiment
-from workers.messages import Cell, Override
-from workers.runner import Runner
+from workers.investigation.executor import Experiment
+from workers.schema.triage import Cell, Override
 from workers.settings import RunnerSettings
 
 RELEASES = {

@@ -6,7 +6,7 @@ from repro_templates.models import transformers_shrinking
 from repro_templates.models.choice import part_for
 from repro_templates.models.live_code import LiveCode
 from repro_templates.models.session import Session
-from workers.environments.packages import needs_of
+from workers.environments.packages import requirements_of
 from workers.hub import extra_libraries, model_ids
 
 SCRIPT = """
@@ -50,7 +50,7 @@ def decisions(script):
         "encoder": transformers_shrinking.shrink(ENCODER, session, component=True),
         "language model": transformers_shrinking.shrink(ENCODER, session, component=False),
         "family": part_for("ControlNetModel", "me/mine", "", session.script),
-        "imports": needs_of(script),
+        "imports": requirements_of(script),
         "more libraries": extra_libraries(script),
         "models": model_ids(script),
     }

@@ -5,7 +5,7 @@ import pytest
 from bot.jobs import plan
 from bot.reading.reader import read_issue
 from bot.reading.report import Comment, Issue, Report
-from workers.messages import Job, Matrix
+from workers.schema.triage import Job, Matrix
 
 SCRIPT = "import torch\ndef f(x):\n    return x + 1\nprint(torch.compile(f)(torch.ones(2)))\n"
 DEFINITIONS = "import torch\ndef f(x):\n    return x + 1\n"

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from bot.jobs import plan
 from bot.reading.reader import read_issue
 from bot.reading.report import Issue
-from workers.messages import Matrix
+from workers.schema.triage import Matrix
 
 # Each is a list of top-level statements, whose functions are $a and $b.
 SCRIPTS = [

@@ -3,9 +3,9 @@ from contextlib import ExitStack, closing
 import pytest
 
 from tests.runner.scripts import PRELUDE
-from workers.investigation.bench import Experiment
-from workers.messages import Cell
-from workers.runner import Runner
+from workers.execution.runner import Runner
+from workers.investigation.executor import Experiment
+from workers.schema.triage import Cell
 from workers.settings import RunnerSettings
 
 

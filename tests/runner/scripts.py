@@ -1,6 +1,6 @@
 """What the harness's tests put before their scripts. A backend of ours makes each fault certain."""
 
-from workers.investigation.judging import Judge
+from workers.investigation.judge import Judge
 
 PRELUDE = """\
 import torch

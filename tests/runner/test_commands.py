@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from workers.messages import Cell
+from workers.schema.triage import Cell
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples/regression.md")
 

@@ -9,12 +9,12 @@ import pytest
 
 from tests.runner.package_index import PackageIndex
 from workers.environments import downloads
-from workers.environments.index import configured_index
 from workers.environments.installer import InstallError
-from workers.errors import BrokenRunnerError
-from workers.investigation.bench import Experiment
-from workers.messages import Cell
-from workers.sweep.night import Night, Uninstallable
+from workers.environments.releases import configured_index
+from workers.errors import InfrastructureError
+from workers.investigation.executor import Experiment
+from workers.schema.triage import Cell
+from workers.sweep.executor import SweepExecutor, Uninstallable
 
 MB = 10**6
 SAFETENSORS = "safetensors-1.0-py3-none-any.whl"
@@ -189,7 +189,7 @@ def test_the_build_is_one_that_the_driver_can_run(machine, new_index, cuda, buil
 def test_an_index_that_is_down_is_named_without_its_password(make_runner, index):
     index.server.shutdown()
     index.server.server_close()
-    with pytest.raises(BrokenRunnerError, match="the package index") as raised:
+    with pytest.raises(InfrastructureError, match="the package index") as raised:
         make_runner(index_url=index.url.replace("//", "//me:hunter2@")).releases("torch")
     assert "hunter2" not in str(raised.value)
 
@@ -254,9 +254,9 @@ def test_a_failed_download_is_retried_and_builds_the_same_environment(
 
 def test_a_download_that_keeps_failing_is_the_runners_trouble_and_is_not_remembered(machine, index, cell):
     runner, wanted = machine(), cell("2.6.0", diffusers="0.25.0")
-    night, experiment = Night(runner), Experiment("", {}, wanted)
+    night, experiment = SweepExecutor(runner), Experiment("", {}, wanted)
     index.faults[SAFETENSORS] = ["dropped"] * 100
-    with pytest.raises(BrokenRunnerError, match="keeps failing"):
+    with pytest.raises(InfrastructureError, match="keeps failing"):
         night.observe(experiment, lambda work: None)
     assert on_disk(runner) == []
     index.faults.clear()
@@ -267,7 +267,7 @@ def test_a_download_that_keeps_failing_is_the_runners_trouble_and_is_not_remembe
 @pytest.mark.parametrize("name", [SAFETENSORS, "safetensors"])
 def test_a_refusal_brings_no_other_date_and_a_sweep_meets_it_once(machine, index, cell, name):
     index.faults[name] = [403]
-    night, experiment = Night(machine()), Experiment("", {}, cell("2.6.0", diffusers="0.25.0"))
+    night, experiment = SweepExecutor(machine()), Experiment("", {}, cell("2.6.0", diffusers="0.25.0"))
     for _ in range(2):
         assert isinstance(night.observe(experiment, lambda work: None), Uninstallable)
 
@@ -295,7 +295,7 @@ def test_the_releases_that_go_with_a_torch_are_found_without_an_install(
     machine, cell, family, caplog, torch, matching
 ):
     runner = machine()
-    assert Night(runner).matching_releases(cell(torch, torchvision="0.21.0"), family) == matching
+    assert SweepExecutor(runner).matching_releases(cell(torch, torchvision="0.21.0"), family) == matching
     assert on_disk(runner) == []
     assert all(f"{name} goes with" in caplog.text for name in family if name not in matching)
 

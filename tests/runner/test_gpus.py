@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from workers.errors import BrokenRunnerError
-from workers.investigation.bench import Experiment
-from workers.messages import Cell
-from workers.sandbox.bubblewrap import Contents
+from workers.errors import InfrastructureError
+from workers.execution.trial_runner import warmth_for
+from workers.investigation.executor import Experiment
+from workers.sandbox.bubblewrap import SandboxSpec
 from workers.sandbox.gpus import Gpus
-from workers.trial_runner import warmth_for
+from workers.schema.triage import Cell
 
 GPU = "<gpu><product_name>Card</product_name><uuid>GPU-{0}</uuid><minor_number>{0}</minor_number></gpu>"
 LISTING = f"<nvidia_smi_log><cuda_version>12.8</cuda_version>{GPU.format(3)}{GPU.format(5)}</nvidia_smi_log>"
@@ -31,7 +31,7 @@ def driver(tmp_path, monkeypatch):
 def test_each_trial_gets_one_gpu_of_its_own(driver):
     gpus = Gpus()
     with gpus.borrow() as first, gpus.borrow() as second:
-        contents = second.added_to(Contents())
+        contents = second.added_to(SandboxSpec())
     assert (gpus.cuda, first.uuid, contents.variables) == (12, "GPU-3", {"CUDA_VISIBLE_DEVICES": "GPU-5"})
     assert [path for path in contents.devices if path.name[-1].isdigit()] == [Path("/dev/nvidia5")]
 
@@ -45,13 +45,13 @@ def test_a_gpu_that_stops_answering_is_taken_out_of_service(driver):
     assert used == [3, 5, 5]
     with gpus.borrow():
         (driver / "GPU-5").touch()
-    with pytest.raises(BrokenRunnerError, match="no GPU answers"), gpus.borrow():
+    with pytest.raises(InfrastructureError, match="no GPU answers"), gpus.borrow():
         pass
 
 
 def test_a_machine_without_a_driver_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(BrokenRunnerError, match="finds no GPU"):
+    with pytest.raises(InfrastructureError, match="finds no GPU"):
         Gpus()
 
 

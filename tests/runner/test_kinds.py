@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.investigation.benches import job
-from workers.investigation.bench import Experiment
-from workers.investigation.judging import Judge
-from workers.messages import Cell, ReportedFailure
+from tests.investigation.fakes import job
+from workers.investigation.executor import Experiment
+from workers.investigation.judge import Judge
+from workers.schema.triage import Cell, ReportedFailure
 
 pytestmark = pytest.mark.torch
 

@@ -4,7 +4,7 @@ import sys
 import psutil
 import pytest
 
-from workers.sandbox.memory import memory_of
+from workers.sandbox.supervision import memory_of
 
 MB = 10**6
 FORKS = """

@@ -5,8 +5,8 @@ import pytest
 from tests.runner.scripts import PRELUDE, outcome
 from workers.failure import failures_in
 from workers.investigation.arguments import with_arguments
-from workers.investigation.judging import REFUSED
-from workers.messages import Override
+from workers.investigation.judge import REFUSED
+from workers.schema.triage import Override
 
 pytestmark = pytest.mark.torch
 

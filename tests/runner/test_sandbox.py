@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from workers.errors import BrokenRunnerError
-from workers.rehearsal import check_fork
-from workers.sandbox.bubblewrap import Contents, Sandbox
+from workers.errors import InfrastructureError
+from workers.execution.doctor import check_fork
+from workers.sandbox.bubblewrap import Sandbox, SandboxSpec
 from workers.sandbox.cgroups import SANDBOX_PREFIX, parent_cgroup
 from workers.sandbox.self_test import check_confinement
 from workers.sandbox.supervision import Limits
@@ -251,7 +251,7 @@ def test_warm_processes_give_way_to_the_memory_budget(make_runner, bare):
 
 def test_the_self_test_passes_here_and_fails_without_a_sandbox(runner):
     check_confinement(runner.sandbox)
-    with pytest.raises(BrokenRunnerError, match="sees the host's files; it reaches the host's network"):
+    with pytest.raises(InfrastructureError, match="sees the host's files; it reaches the host's network"):
         check_confinement(Unconfined())
 
 
@@ -264,13 +264,13 @@ def test_a_sandbox_that_cannot_start_says_how_to_mend_it(open_folder, monkeypatc
     (open_folder / "bwrap").write_text("#!/bin/sh\necho 'No permissions to create a namespace' >&2\nexit 1\n")
     (open_folder / "bwrap").chmod(0o755)
     monkeypatch.setenv("PATH", str(open_folder))
-    with pytest.raises(BrokenRunnerError, match=r"No permissions to create a namespace.*AppArmor"):
+    with pytest.raises(InfrastructureError, match=r"No permissions to create a namespace.*AppArmor"):
         check_confinement(Sandbox("nobody"))
 
 
 def test_an_unconfined_command_that_closes_its_streams_early_keeps_its_status():
     command = ["sh", "-c", "exec >&- 2>&-; sleep 0.2; exit 3"]
-    assert Unconfined().run(command, Contents(), Limits(seconds=60)).status == 3
+    assert Unconfined().run(command, SandboxSpec(), Limits(seconds=60)).status == 3
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can run a script as another user")

@@ -6,7 +6,7 @@ from bot.jobs import plan
 from bot.reading.reader import read_issue
 from bot.reading.report import Issue
 from bot.writing.comment import write_comment
-from workers.messages import Matrix
+from workers.schema.triage import Matrix
 
 pytestmark = pytest.mark.torch
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from bot.cli.processes import start_log
 from tests.server import samples
-from workers import tasks
+from workers.daemon import loop
 from workers.link import LinkSettings
 
 STALLS = "stalls after one trial"  # unless it is taken up from another runner
@@ -45,5 +45,5 @@ def body_that(misbehaves):
 
 if __name__ == "__main__":
     start_log("runner")
-    tasks.WIND_UP_SECONDS = 1
-    sys.exit(tasks.work(LinkSettings.load(), investigate, samples.follow_up))
+    loop.WIND_UP_SECONDS = 1
+    sys.exit(loop.work(LinkSettings.load(), investigate, samples.follow_up))

@@ -15,10 +15,10 @@ from bot.tasks.control import TASKS
 from bot.tasks.recover import CHORE_TICKS, recover
 from bot.web.app import create_app
 from tests.server import samples
-from workers.attempt import JobAttempt
-from workers.bot_client import BotClient
 from workers.broker import CONTROL_QUEUE
-from workers.protocol import Presence
+from workers.daemon.bot_client import BotClient
+from workers.daemon.job import JobAttempt
+from workers.schema.protocol import Presence
 
 TOKEN = "a-token-for-runners"
 

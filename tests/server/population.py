@@ -10,8 +10,8 @@ from bot.reading.report import Report
 from bot.store.columns import now
 from bot.store.summaries import summarise
 from bot.store.tables import ChangeRow, CheckRow, IssueRow, JobRow, RepositoryRow, RunnerRow, SweepRow
-from tests.investigation.benches import SCRIPT, history_bench, triage
-from workers.messages import Findings, ReportedEnvironment, ReportedFailure
+from tests.investigation.fakes import SCRIPT, history_executor, triage
+from workers.schema.triage import Findings, ReportedEnvironment, ReportedFailure
 
 RELEASES = [f"2.{minor}.{patch}" for minor in range(2, 12) for patch in (0, 1)]
 REPOSITORIES = {1: "Acme/models", 2: "Acme/kernels", 3: "Acme/secret"}
@@ -39,7 +39,7 @@ def outcome(kind):
     else:
         bad = RELEASES[first:end] if kind % 10 != 6 else []
         history = " ".join(each + ("x" if each in bad else "+") for each in RELEASES)
-        findings = triage(history_bench(history), reported, failure=failure)
+        findings = triage(history_executor(history), reported, failure=failure)
     return report.model_dump(mode="json"), findings.model_dump(mode="json", exclude_defaults=True)
 
 

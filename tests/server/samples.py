@@ -9,8 +9,8 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 from tests.server.github_shapes import INSTALLATION_ID
 from workers.follow_ups.steps import unanswered
-from workers.messages import Answer, Cell, Findings, Progress, Trial
-from workers.observation import Observation, Run
+from workers.schema.observation import Observation, Run
+from workers.schema.triage import Cell, Findings, Progress, Trial, TryResult
 
 SECRET = "webhook-sécret"
 REPOSITORY = "Acme/models"
@@ -90,7 +90,7 @@ def investigate(job, on_progress, known):
         baseline=trials[-1].cell,
         releases=releases,
         script=job.snippet,
-        answers=[Answer(attempt=attempt, outcome="good") for attempt in job.attempts],
+        answers=[TryResult(attempt=attempt, outcome="good") for attempt in job.attempts],
         trials=trials,
     )
 

@@ -16,9 +16,9 @@ from tests.server.browser import DESK, PHONE, set_screen, start_browser
 from tests.server.local_bot import TOKEN as RUNNERS_TOKEN
 from tests.server.population import populate
 from tests.server.processes import wait_until
-from workers.follow_ups.messages import Sequel
-from workers.messages import Workaround
-from workers.observation import Error, Observation, Run
+from workers.schema.follow_up import FollowUpResult
+from workers.schema.observation import Error, Observation, Run
+from workers.schema.triage import Workaround
 
 pytestmark = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 
@@ -131,7 +131,9 @@ def test_hostile_text_stays_text_and_fits_a_phone_in_the_dark(browser, bot, gith
         session.add(ChangeRow(sweep_id=1, kind="back", issue_id=1, package="", version="", summary=HOSTILE))
     file = tmp_path / "page.html"
     findings = hostile_findings(bot.claims[0].job, lambda progress: None, [])
-    write_page(file, account_of(title, HOSTILE, Report(is_compile=True), findings, [], Sequel(), None))
+    write_page(
+        file, account_of(title, HOSTILE, Report(is_compile=True), findings, [], FollowUpResult(), None)
+    )
 
     set_screen(browser, PHONE, "dark")
     paths = [*PAGES, f"/?q={HOSTILE}&package={HOSTILE}", "/issues/Acme/models/2", "/issues/Acme/models/1"]

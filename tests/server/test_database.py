@@ -12,7 +12,7 @@ from bot.store.columns import now
 from bot.store.database import connect, open_database, sqlite_url
 from bot.store.queue import Priority
 from bot.store.tables import JobRow, Row
-from workers.errors import BrokenRunnerError
+from workers.errors import InfrastructureError
 
 OPEN_TOGETHER = """
 import multiprocessing
@@ -52,7 +52,7 @@ def test_processes_that_start_together_all_get_the_schema(processes, new_databas
 def test_a_later_releases_database_is_refused(new_database):
     with open_database(ServerSettings.load()).begin() as session:
         session.execute(text("UPDATE alembic_version SET version_num = '9999'"))
-    with pytest.raises(BrokenRunnerError, match="later release"):
+    with pytest.raises(InfrastructureError, match="later release"):
         open_database(ServerSettings.load())
 
 
@@ -60,7 +60,7 @@ def test_a_file_that_is_no_database_is_refused_and_kept(configure, tmp_path):
     notes = tmp_path / "notes.txt"
     notes.write_text("not a database " * 100)
     configure(DATABASE_URL=f"sqlite:///{notes}")
-    with pytest.raises(BrokenRunnerError, match="not a database"):
+    with pytest.raises(InfrastructureError, match="not a database"):
         open_database(ServerSettings.load())
     assert notes.read_text() == "not a database " * 100
 

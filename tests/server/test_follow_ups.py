@@ -7,12 +7,12 @@ from tests.follow_ups.repositories import followed
 from tests.follow_ups.test_likeness import world
 from tests.server import samples
 from tests.server.samples import REPOSITORY, VERDICT
-from workers.attempt import JobAttempt
-from workers.bot_client import NotOursError
-from workers.errors import BrokenRunnerError
-from workers.follow_ups.messages import PullRequest, Shrinking
+from workers.daemon.bot_client import NotOursError
+from workers.daemon.job import JobAttempt
+from workers.errors import InfrastructureError
 from workers.investigation.investigate import investigate
-from workers.messages import Findings
+from workers.schema.follow_up import MinimisedScript, PullRequest
+from workers.schema.triage import Findings
 
 OTHER, SECRET = "Acme/others", "Acme/hushed"
 MINIMAL = "import torch\ntorch.compile(abs)(torch.ones(1))\n"
@@ -20,7 +20,7 @@ on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 
 
 def minimises(asked, job, on_progress, known):
-    shrinking = Shrinking(
+    shrinking = MinimisedScript(
         lines_before=3,
         lines_after=2,
         is_complete=True,
@@ -123,7 +123,7 @@ def test_a_wish_holds_for_a_new_verdict_until_it_is_cancelled(bot, github):
 @on_sqlite
 def test_a_follow_up_that_breaks_leaves_the_verdict_and_is_not_queued_again(make_bot, github):
     def breaks(*given):
-        raise BrokenRunnerError("/a/path/of/the/runner")
+        raise InfrastructureError("/a/path/of/the/runner")
 
     bot = make_bot(MAX_ATTEMPTS=1)
     issue = bot.triaged()

@@ -9,12 +9,12 @@ from requests import HTTPError
 from bot.store.tables import JobRow, TrialRow
 from tests.server.local_bot import TOKEN
 from tests.server.samples import VERDICT, investigate, trial
-from workers.attempt import JobAttempt
-from workers.bot_client import BotClient, NotOursError
-from workers.errors import BrokenRunnerError, UnusableInputError
-from workers.messages import Findings
-from workers.protocol import Presence, Setback
-from workers.version import HEADER, our_version
+from workers.daemon.bot_client import BotClient, NotOursError
+from workers.daemon.job import JobAttempt
+from workers.errors import InfrastructureError, UnusableInputError
+from workers.schema.protocol import AttemptFailure, Presence
+from workers.schema.triage import Findings
+from workers.schema.version import HEADER, our_version
 
 SIGNED_IN = {"Authorization": f"Bearer {TOKEN}", HEADER: our_version()}
 TRIAL = trial("2.4.1", "good")
@@ -103,7 +103,7 @@ def test_a_dead_runners_trials_pass_to_the_next_and_its_late_word_is_fenced(bot,
         lambda: runner.beat(first, None),
         lambda: runner.report_trial(first, 1, TRIAL),
         lambda: runner.hand_in(first, Findings(status="not-reproduced")),
-        lambda: runner.give_up(first, Setback(reason="late", retry=False)),
+        lambda: runner.give_up(first, AttemptFailure(reason="late", retry=False)),
         lambda: runner.release(first),
     ):
         with pytest.raises(NotOursError):
@@ -139,7 +139,7 @@ def test_a_job_that_is_given_up_says_so_but_keeps_the_runners_words_for_the_oper
     bot.work(raising(KeyError("a bug")))
     assert (bot.claim(), issue.comments) == (None, [])
     bot.tick_later()
-    bot.work(raising(BrokenRunnerError("/srv/disk is full")))
+    bot.work(raising(InfrastructureError("/srv/disk is full")))
     assert "gave up after 2 failed attempts" in issue.verdict
     assert "/srv" not in issue.verdict
     assert "job 1: /srv/disk is full" in operate("status")

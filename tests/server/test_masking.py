@@ -9,7 +9,7 @@ from bot.store.allowing import keep_allowed
 from bot.store.former_text import KEPT
 from bot.store.views.public import PUBLIC
 from tests.server.samples import BODY, new_key, pem
-from workers.messages import Cell, Findings
+from workers.schema.triage import Cell, Findings
 
 RANDOM = "q7Zp2Lx9" * 12
 CREDENTIALS = {

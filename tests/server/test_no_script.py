@@ -4,7 +4,7 @@ import pytest
 
 from bot.store.tables import JobRow
 from tests.server.samples import SCRIPT, VERDICT, fenced, investigate
-from workers.errors import BrokenRunnerError, UnusableInputError
+from workers.errors import InfrastructureError, UnusableInputError
 
 KNOWN = """```
 Traceback (most recent call last):
@@ -68,7 +68,7 @@ def failing(error):
     return fail
 
 
-@pytest.mark.parametrize("error", [BrokenRunnerError, UnusableInputError])
+@pytest.mark.parametrize("error", [InfrastructureError, UnusableInputError])
 def test_a_script_is_asked_for_when_the_check_of_a_likeness_is_given_up(make_bot, github, error):
     bot, issue = make_bot(MAX_ATTEMPTS=1), github.open_issue(KNOWN)
     bot.work(failing(error))
@@ -94,7 +94,7 @@ def test_a_script_that_was_given_is_not_asked_for_again_though_its_job_fails(bot
 
 def test_a_retried_job_is_no_longer_said_to_be_given_up(make_bot, github, operate):
     bot, issue = make_bot(MAX_ATTEMPTS=1), github.open_issue(KNOWN)
-    bot.work(failing(BrokenRunnerError))
+    bot.work(failing(InfrastructureError))
     operate("retry")
     bot.tick_later()
     assert issue.verdict.startswith("**Triage is under way**")

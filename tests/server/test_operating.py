@@ -15,7 +15,7 @@ from bot.store.tables import DeliveryRow, IssueRow, JobRow, Row, TrialRow
 from bot.tasks.sending import CATCH_UP, TIDY
 from tests.server.samples import BODY, ERROR, LOG, REPOSITORY, VERDICT, fenced, opened, signed
 from workers.errors import UnusableInputError
-from workers.protocol import Presence
+from workers.schema.protocol import Presence
 
 PRIVATE = "a-private-word"
 
@@ -207,5 +207,7 @@ def test_each_line_about_a_job_carries_its_delivery_and_its_id(bot, github, capl
     caplog.set_level(logging.INFO)
     bot.triaged()
     about = [record for record in caplog.records if "job 1" in record.message]
-    assert {"bot.store.leases", "workers.attempt", "bot.tasks.publish"} <= {record.name for record in about}
+    assert {"bot.store.leases", "workers.daemon.job", "bot.tasks.publish"} <= {
+        record.name for record in about
+    }
     assert all(f"delivery {github.log[0].guid}" in record.message for record in about)

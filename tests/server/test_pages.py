@@ -11,7 +11,7 @@ from bot.store.erasing import erase_issue
 from bot.store.views import search
 from bot.web.pages.filters import across, markdown
 from bot.writing.grids import grids_so_far
-from tests.investigation.benches import history_bench, triage
+from tests.investigation.fakes import history_executor, triage
 from tests.server import samples
 from tests.server.test_sweep import swept, triaged
 from tests.sweep.releases import Index
@@ -27,7 +27,7 @@ NO_SCRIPT = "torch.compile crashes, with no script"
 
 
 def having(history):
-    return lambda job, on_progress, known: triage(history_bench(history), "2.5.1")
+    return lambda job, on_progress, known: triage(history_executor(history), "2.5.1")
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ from bot.store.tables import ChangeRow, RegressionRow, SweepRow
 from tests.server import samples
 from tests.server.local_bot import TOKEN as RUNNERS_TOKEN
 from workers.errors import UnusableInputError
-from workers.messages import Findings
-from workers.observation import Observation
-from workers.protocol import Presence
+from workers.schema.observation import Observation
+from workers.schema.protocol import Presence
+from workers.schema.triage import Findings
 
 TOKEN = "the operator's tökén"
 SECRET = "Acme/hushed"

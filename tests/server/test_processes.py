@@ -15,9 +15,9 @@ from bot.cli.processes import command_line
 from bot.store.database import engine_of
 from tests.server.processes import child_running, descendants, free_port, is_alive, wait_until
 from tests.server.samples import ERROR, SECRET
-from workers.bot_client import BotClient
+from workers.daemon.bot_client import BotClient
 from workers.link import LinkSettings, find_link
-from workers.protocol import Presence
+from workers.schema.protocol import Presence
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 from bot.store.tables import JobRow
 from bot.tasks.sending import wake
 from tests.server.samples import REPOSITORY, VERDICT
-from workers.protocol import Presence
+from workers.schema.protocol import Presence
 
 MOVED = "no CUDA runner was there, so this was tried on a CPU"
 

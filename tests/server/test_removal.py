@@ -18,9 +18,9 @@ from tests.server.samples import (
     WORDY_SCRIPT,
     fenced,
 )
-from workers.follow_ups.messages import Sequel
-from workers.messages import Override, Progress, Workaround
-from workers.observation import Observation, Run
+from workers.schema.follow_up import FollowUpResult
+from workers.schema.observation import Observation, Run
+from workers.schema.triage import Override, Progress, Workaround
 
 PAGE = f"/issues/{REPOSITORY}/1"
 OLDER = "on an older text"
@@ -43,7 +43,7 @@ def quoting(job, on_progress, known):
 
 
 def work(bot):
-    bot.work(quoting, follow=lambda asked, job, *_: Sequel(minimal=job.snippet))
+    bot.work(quoting, follow=lambda asked, job, *_: FollowUpResult(minimal=job.snippet))
 
 
 def everywhere(bot, issue):

@@ -14,7 +14,7 @@ from bot.store.database import engine_of, migrate, new_engine, open_database, re
 from bot.store.tables import IssueRow, JobRow, Row
 from bot.tasks.sending import CATCH_UP
 from tests.server.samples import BODY, REPOSITORY, VERDICT
-from workers.version import HEADER, our_version
+from workers.schema.version import HEADER, our_version
 
 PRIVATE = "a-private-word"
 PRIVATE_BODY = BODY.replace("print(", f"print('{PRIVATE}', ")

@@ -8,7 +8,7 @@ from bot.settings import ServerSettings
 from bot.store.database import open_database
 from tests.server.processes import ROOT
 from tests.server.samples import SECRET, pem
-from workers.errors import BrokenRunnerError, UnusableInputError
+from workers.errors import InfrastructureError, UnusableInputError
 from workers.link import LinkSettings, find_link, offer_link
 
 
@@ -63,7 +63,7 @@ def test_a_runner_in_the_bots_home_finds_a_token_that_lasts_until_it_is_deleted(
 
 
 def test_a_runner_elsewhere_is_told_what_to_set(configure):
-    with pytest.raises(BrokenRunnerError, match="COMPILE_TRIAGE_BOT_URL"):
+    with pytest.raises(InfrastructureError, match="COMPILE_TRIAGE_BOT_URL"):
         find_link(LinkSettings.load())
     configure(BOT_URL="http://127.0.0.1:1/", RUNNER_TOKEN="x" * 16)
     assert find_link(LinkSettings.load()) == ("http://127.0.0.1:1", "x" * 16)

@@ -12,9 +12,9 @@ from bot.web import messages
 from tests.server import samples
 from tests.server.local_bot import TOKEN
 from tests.server.samples import VERDICT
+from workers.daemon.loop import RunnerLoop
 from workers.link import LinkSettings
-from workers.tasks import Shift
-from workers.version import HEADER, our_version
+from workers.schema.version import HEADER, our_version
 
 WRITE_LOCKS = {"sqlite": "BEGIN IMMEDIATE", "postgresql": "LOCK TABLE deliveries IN EXCLUSIVE MODE"}
 
@@ -65,7 +65,7 @@ def test_a_runner_asks_no_job_of_a_bot_too_old_to_name_its_version(listen, confi
         return {"beat_seconds": 6}
 
     configure(BOT_URL=listen(old_bot), RUNNER_TOKEN=TOKEN)
-    Shift(LinkSettings.load(), samples.investigate, samples.follow_up, lambda: None).take_jobs()
+    RunnerLoop(LinkSettings.load(), samples.investigate, samples.follow_up, lambda: None).take_jobs()
     assert asked == [("presence", our_version())]
     assert "the bot's is older" in caplog.text
 

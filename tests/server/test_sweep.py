@@ -12,17 +12,17 @@ from bot.store.sweeps import enrolling, rounds
 from bot.store.tables import ChangeRow, CheckRow, SweepRow
 from bot.tasks.sweep.breakage import LEAST_VICTIMS
 from bot.tasks.sweep.steps import begin, sweep
-from tests.investigation.benches import error, failing, passing
+from tests.investigation.fakes import error, failing, passing
 from tests.server import samples
 from tests.server.github_server import BAD_GATEWAY
 from tests.sweep.releases import MARKS, Index, is_canary
-from workers.bot_client import NotOursError
+from workers.daemon.bot_client import NotOursError
+from workers.daemon.round import RoundAttempt, Sweeper
 from workers.errors import UnusableInputError
 from workers.investigation.investigate import investigate
-from workers.messages import Message
-from workers.protocol import Presence
-from workers.sweep.messages import Checked
-from workers.sweep.rounds import RoundAttempt, Sweeper
+from workers.schema.protocol import Presence
+from workers.schema.sweep import CheckResult
+from workers.schema.triage import Message
 
 NIGHT = "2.7.0.dev20250101"
 RUNNER = Presence(name="runner", device="cpu")
@@ -180,7 +180,7 @@ def test_it_resumes_after_a_crash_with_the_trials_that_were_reported(bot, index)
     bot.client.report_on_round(lost, "checks/1/trials/0", trial)
     bot.tick_later()
     with pytest.raises(NotOursError):
-        bot.client.report_on_round(lost, "checks/1/result", Checked())
+        bot.client.report_on_round(lost, "checks/1/result", CheckResult())
     work(bot, index)
     assert "fixed in 2.6.0" in issue.verdict
     assert [each for each in index.experiments if not each.fresh and each.seed == trial.seed] == []

@@ -1,11 +1,11 @@
-"""A bench whose index gains versions as a test goes on."""
+"""An executor whose index gains versions as a test goes on."""
 
 from dataclasses import replace
 
-from tests.investigation.benches import Bench, error, failing, passing, releases
-from workers.environments.tracks import commit_version
-from workers.observation import Observation
-from workers.sweep.night import CANARY, Uninstallable
+from tests.investigation.fakes import FakeExecutor, error, failing, passing, releases
+from workers.schema.channels import commit_version
+from workers.schema.observation import Observation
+from workers.sweep.executor import CANARY, Uninstallable
 
 BUG = failing(error(message="call_method add"))
 MARKS = {
@@ -17,7 +17,7 @@ MARKS = {
 }
 
 
-class Index(Bench):
+class Index(FakeExecutor):
     """'2.5.1x 2.6.0+': + passes, x has the bug, ? has another, ! fails everything, - can't be installed."""
 
     def __init__(self, history, **offered):

@@ -1,7 +1,7 @@
 import pytest
 
 from bot.tasks.sweep.breakage import faults_among
-from workers.sweep.messages import Checked, Sighting
+from workers.schema.sweep import CheckResult, VersionResult
 
 NIGHTLY = "2.7.0.dev20250101"
 
@@ -20,7 +20,9 @@ NIGHTLY = "2.7.0.dev20250101"
 )
 def test_a_version_is_broken_when_most_repros_go_worse_at_once(version, counts, is_broken):
     results = [
-        Checked(sightings=[Sighting(package="torch", version=version, before=before, outcome=outcome)])
+        CheckResult(
+            sightings=[VersionResult(package="torch", version=version, before=before, outcome=outcome)]
+        )
         for step, count in counts.items()
         for before, outcome in [step.split()] * count
     ]

@@ -8,16 +8,16 @@ import pytest
 
 from workers.environments import commits as checkouts
 from workers.environments import downloads
+from workers.environments.cache_dir import GB, CacheDir
 from workers.environments.commits import Commits
-from workers.environments.disk import GB, Disk
 from workers.environments.environment import Environment
-from workers.environments.index import Release
 from workers.environments.installer import InstallError
 from workers.environments.mirror import Mirror, parse_repositories
-from workers.errors import BrokenRunnerError, UnusableInputError
-from workers.investigation.bench import Experiment
-from workers.messages import Cell
-from workers.runner import Runner
+from workers.environments.releases import Release
+from workers.errors import InfrastructureError, UnusableInputError
+from workers.execution.runner import Runner
+from workers.investigation.executor import Experiment
+from workers.schema.triage import Cell
 from workers.settings import RunnerSettings
 
 RELEASE = Release("0.31.0", None, frozenset(["3.11"]))
@@ -43,7 +43,7 @@ def commit(tmp_path):
 
 @pytest.fixture
 def disk(open_folder):
-    disk = Disk(open_folder, GB)
+    disk = CacheDir(open_folder, GB)
     disk.create()
     return disk
 
@@ -116,7 +116,7 @@ def test_each_commit_runs_in_the_sandbox_and_nothing_is_built(commit, disk, tmp_
 
 
 def test_a_repository_that_is_not_there_is_named_without_its_address(disk, tmp_path):
-    with pytest.raises(BrokenRunnerError, match="diffusers's repository") as raised:
+    with pytest.raises(InfrastructureError, match="diffusers's repository") as raised:
         commits_of(disk, tmp_path / "secret").since("diffusers", RELEASE)
     assert "secret" not in str(raised.value)
 
@@ -137,5 +137,8 @@ def test_a_repository_that_is_away_makes_no_commit_uninstallable(disk, tmp_path,
     monkeypatch.setattr(downloads, "PAUSES", (0,))
     cell = Cell(python="", device="cpu", packages={"diffusers": "0.33.1+git.g0123456789ab"})
     away = commits_of(disk, tmp_path / "away")
-    with pytest.raises(BrokenRunnerError, match="could not fetch"), away.laid_over(Environment("", {}), cell):
+    with (
+        pytest.raises(InfrastructureError, match="could not fetch"),
+        away.laid_over(Environment("", {}), cell),
+    ):
         pass

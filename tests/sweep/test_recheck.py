@@ -8,14 +8,14 @@ from bot.reading.report import Report
 from bot.writing.comment import write_comment
 from bot.writing.labels import labels_for
 from bot.writing.turns import turn_words
-from tests.investigation.benches import SCRIPT, job, passing, releases
+from tests.investigation.fakes import SCRIPT, job, passing, releases
 from tests.sweep.releases import BUG, MARKS, Index
+from workers.daemon.round import carry_out
 from workers.investigation.investigate import investigate
-from workers.messages import Findings
-from workers.observation import Observation
-from workers.sweep.messages import Check
-from workers.sweep.night import Night
-from workers.sweep.rounds import carry_out
+from workers.schema.observation import Observation
+from workers.schema.sweep import Check
+from workers.schema.triage import Findings
+from workers.sweep.executor import SweepExecutor
 
 REPORT = Report(is_compile=True)
 N1, N2, N3, N4 = (f"2.7.0.dev2025010{day}" for day in range(1, 5))
@@ -31,7 +31,7 @@ class Repro:
         """Gives the news."""
         self.index.publish(history)
         check = Check(id=1, job=self.job, findings=self.findings)
-        self.checked = carry_out(check, Night(self.index), lambda progress: None)
+        self.checked = carry_out(check, SweepExecutor(self.index), lambda progress: None)
         self.findings = Findings.model_validate_json(
             (self.checked.findings or self.findings).model_dump_json()
         )

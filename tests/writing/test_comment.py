@@ -9,15 +9,23 @@ from bot.reading.report import Report
 from bot.writing.comment import write_comment
 from bot.writing.labels import PROFILES, labels_for
 from bot.writing.terminal import summary
-from tests.investigation.benches import Bench, error, failing, history_bench, passing, releases, triage
-from workers.messages import Findings, Matrix, ReportedEnvironment, ReportedFailure
-from workers.observation import Run
+from tests.investigation.fakes import (
+    FakeExecutor,
+    error,
+    failing,
+    history_executor,
+    passing,
+    releases,
+    triage,
+)
+from workers.schema.observation import Run
+from workers.schema.triage import Findings, Matrix, ReportedEnvironment, ReportedFailure
 
 REPORT = Report(is_compile=True, environment=ReportedEnvironment(torch="2.5.0+cu124"))
 
 
 def comment_on(history, reported="2.5.0"):
-    return write_comment(REPORT, triage(history_bench(history), reported), "acme/widgets#7")
+    return write_comment(REPORT, triage(history_executor(history), reported), "acme/widgets#7")
 
 
 @pytest.mark.parametrize(
@@ -51,7 +59,7 @@ def test_the_table_marks_the_reported_release_and_names_the_untried():
 
 def test_releases_that_passed_while_the_failure_was_looked_for_are_in_the_table():
     failure = ReportedFailure(type="Unsupported", message="cannot trace this")
-    found = triage(history_bench("2.1.0x 2.2.0+ 2.3.0+ 2.4.0+ 2.5.0+"), failure=failure)
+    found = triage(history_executor("2.1.0x 2.2.0+ 2.3.0+ 2.4.0+ 2.5.0+"), failure=failure)
     text = write_comment(REPORT, found, "issue.md")
     assert "| FAIL | pass | pass | pass | pass |" in text
     assert "Not tried" not in text
@@ -63,9 +71,9 @@ def test_releases_that_passed_while_the_failure_was_looked_for_are_in_the_table(
 )
 def test_a_failure_that_only_shares_the_reported_line_is_told_as_such(message, told):
     failure = ReportedFailure(type="Unsupported", message=message, line="return x + 1")
-    bench = Bench(lambda e: failing(error(user_code="return x + 1")), torch=releases(["2.5.0"]))
+    executor = FakeExecutor(lambda e: failing(error(user_code="return x + 1")), torch=releases(["2.5.0"]))
     report = REPORT.model_copy(update={"failure": failure})
-    text = write_comment(report, triage(bench, "2.5.0", failure=failure), "issue.md")
+    text = write_comment(report, triage(executor, "2.5.0", failure=failure), "issue.md")
     assert text.startswith("**Reproduced")
     assert ("Its message here is not the issue's." in text) == told
 
@@ -78,7 +86,7 @@ def test_a_release_that_fails_in_another_way_says_how():
 def test_a_difference_that_is_printed_uncompiled_too_is_explained(prints, advice):
     seen = passing().model_copy(update={"plain": Run(ended="finished") if prints else None})
     report = REPORT.model_copy(update={"failure": ReportedFailure(kind="wrong-result")})
-    found = triage(Bench(lambda e: seen, torch=releases(["2.5.0"])), "2.5.0", failure=report.failure)
+    found = triage(FakeExecutor(lambda e: seen, torch=releases(["2.5.0"])), "2.5.0", failure=report.failure)
     first, second = write_comment(report, found, "issue.md").splitlines()[:2]
     assert first.rstrip().endswith("results are eager's.")
     assert advice in second
@@ -87,7 +95,7 @@ def test_a_difference_that_is_printed_uncompiled_too_is_explained(prints, advice
 def test_refused_arguments_get_no_verdict_and_a_next_step():
     refusal = error(stage="script", chain=["TypeError"], message="unexpected 'full_graph'", call=None)
     seen = failing(refusal, refused=True, calls=0, call_errors=[])
-    found = triage(Bench(lambda e: seen, torch=releases(["2.5.0"])), "2.5.0")
+    found = triage(FakeExecutor(lambda e: seen, torch=releases(["2.5.0"])), "2.5.0")
     first, second = write_comment(REPORT, found, "issue.md").splitlines()[:2]
     assert first.startswith("**No verdict**: torch.compile refuses its arguments")
     assert second == "Tried on torch 2.5.0. Please check them against the error below."
@@ -116,7 +124,7 @@ def with_text_everywhere(text):
     )
 
 
-FOUND = triage(history_bench("2.4.0+ 2.5.0x 2.6.0+"), "2.5.0")
+FOUND = triage(history_executor("2.4.0+ 2.5.0x 2.6.0+"), "2.5.0")
 PIECES = [
     "@CANARY",
     "![a](//CANARY)",

@@ -6,8 +6,8 @@ from bot.jobs import parse_versions
 from bot.reading.report import Report
 from bot.writing.comment import write_comment
 from tests.investigation import test_blame, test_forms, test_templates
-from tests.investigation.benches import failing, triage
-from workers.messages import Answer, Attempt, Findings, Override
+from tests.investigation.fakes import failing, triage
+from workers.schema.triage import Findings, Override, TryRequest, TryResult
 
 REPORT = Report(is_compile=True)
 
@@ -17,7 +17,7 @@ def comment(findings, report=REPORT):
 
 
 def two_packages():
-    return test_blame.bench(lambda each: each["diffusers"] >= "0.31.0" and each["torch"] < "2.7.0")
+    return test_blame.executor(lambda each: each["diffusers"] >= "0.31.0" and each["torch"] < "2.7.0")
 
 
 def test_the_first_line_names_who_brought_it_and_who_cures_it():
@@ -34,21 +34,21 @@ def test_two_packages_that_matter_get_a_grid():
 
 
 def test_the_command_repeats_a_search_that_moved_a_neighbour_along():
-    def bench():
-        return test_blame.bench(
+    def executor():
+        return test_blame.executor(
             lambda each: each["diffusers"] < "0.32.0", test_blame.needs_its_own_transformers
         )
 
-    text = comment(test_blame.blamed(bench()))
+    text = comment(test_blame.blamed(executor()))
     words = shlex.split(next(line for line in text.splitlines() if line.startswith("compile-triage")))
     versions = parse_versions(" ".join(word for word in words if "=" in word))
     assert "- 0.32.0: with the libraries of its own date" in text
-    assert comment(test_blame.blamed(bench(), versions=versions)).splitlines()[:2] == text.splitlines()[:2]
+    assert comment(test_blame.blamed(executor(), versions=versions)).splitlines()[:2] == text.splitlines()[:2]
 
 
 def test_a_stand_in_is_owned_up_to_in_the_first_line():
     found = triage(
-        test_forms.bench(lambda each: failing()), "2.6.0", test_forms.ON_A_GPU, test_forms.REPORTED
+        test_forms.executor(lambda each: failing()), "2.6.0", test_forms.ON_A_GPU, test_forms.REPORTED
     )
     assert "Seen on a CPU, not on the script's GPU, and with tiny stand-ins" in comment(found).splitlines()[0]
 
@@ -76,8 +76,8 @@ def test_under_another_projects_backend_it_asks_about_inductor():
 
 def test_each_attempt_gets_its_line():
     answers = [
-        Answer(attempt=Attempt(override=Override(arguments={"dynamic": False})), outcome="good"),
-        Answer(attempt=Attempt(script="x"), outcome="other", reason="no graph was compiled"),
+        TryResult(attempt=TryRequest(override=Override(arguments={"dynamic": False})), outcome="good"),
+        TryResult(attempt=TryRequest(script="x"), outcome="other", reason="no graph was compiled"),
     ]
     text = comment(test_templates.answer().model_copy(update={"answers": answers}))
     assert "- With `dynamic=False` it **passes** on torch 2.0.0." in text

@@ -11,10 +11,10 @@ from bot.reading.reader import read_issue
 from bot.reading.report import Report
 from bot.sources.issue_json import issue_from_json
 from bot.writing.comment import write_comment
-from tests.investigation.benches import SCRIPT, history_bench
+from tests.investigation.fakes import SCRIPT, history_executor
 from workers.errors import UnusableInputError
 from workers.investigation.investigate import investigate
-from workers.messages import Matrix, ReportedEnvironment, ReportedFailure
+from workers.schema.triage import Matrix, ReportedEnvironment, ReportedFailure
 
 AWKWARD = f'{SCRIPT}note = """\nEOF\n$(touch x) `id` ``````````` é\n"""\n'
 SHOWING = "compile-triage() { printf '%s\\n' \"$*\"; cat; }\n"
@@ -31,7 +31,7 @@ def report_on(torch, script=AWKWARD):
 
 def comment_on(report, history, matrix):
     return write_comment(
-        report, investigate(plan(report, matrix), history_bench(history), print), "acme/private#7"
+        report, investigate(plan(report, matrix), history_executor(history), print), "acme/private#7"
     )
 
 

@@ -11,21 +11,21 @@ from bot.writing.upstream import upstream_draft
 from tests.follow_ups import toy
 from tests.follow_ups.repositories import followed
 from tests.follow_ups.test_minimising import MODEL, always, never
-from tests.investigation.benches import history_bench, job, triage
-from workers.follow_ups.messages import (
+from tests.investigation.fakes import history_executor, job, triage
+from workers.schema.follow_up import (
     Bisection,
+    BorrowedWorkaround,
     Commit,
     Duplicate,
+    FollowUpResult,
+    MinimisedScript,
     PullRequest,
     PullRequestAnswer,
-    Sequel,
-    Shrinking,
     Suspect,
-    Tried,
 )
 
 REPORT = Report(is_compile=True)
-FINDINGS = triage(history_bench("2.4.0+ 2.5.0x"), "2.5.0")
+FINDINGS = triage(history_executor("2.4.0+ 2.5.0x"), "2.5.0")
 HASH, HOME = "ab" * 20, "huggingface/diffusers"
 
 
@@ -41,14 +41,14 @@ def sequel_of(text):
         "cell": FINDINGS.baseline,
     }
     sizes = {"lines_before": 9, "lines_after": 2, "is_complete": False}
-    return Sequel(
+    return FollowUpResult(
         bisections=[Bisection(**where, change=change, commit=commit) for change in ("broke", "fixed")],
         suspects=[Suspect(**dict(commit), repository="pytorch/pytorch", touches=[text] * 9)] * 5,
         pull_requests=[PullRequestAnswer(**tried, effect="changes-error", error=text)] * 5,
         minimal=text,
         minimal_test=text,
-        shrinking=Shrinking(**sizes, evidence=text, fails_on=[FINDINGS.baseline], passes_on=[]),
-        duplicates=[Duplicate(source=text, workarounds=[Tried(title=text, works=None)] * 4)] * 3,
+        shrinking=MinimisedScript(**sizes, evidence=text, fails_on=[FINDINGS.baseline], passes_on=[]),
+        duplicates=[Duplicate(source=text, workarounds=[BorrowedWorkaround(title=text, works=None)] * 4)] * 3,
         wants_upstream=True,
     )
 
@@ -81,8 +81,8 @@ def test_the_longest_comment_fits_on_github():
 
 
 def test_the_draft_has_the_forms_fields_and_reads_back_as_the_same_report():
-    findings = triage(toy.bench(v2_4=never, v2_5=always), "2.5.0", MODEL)
-    sequel = followed(job("2.5.0", MODEL), toy.bench(v2_4=never, v2_5=always), asked=["upstream"])
+    findings = triage(toy.executor(v2_4=never, v2_5=always), "2.5.0", MODEL)
+    sequel = followed(job("2.5.0", MODEL), toy.executor(v2_4=never, v2_5=always), asked=["upstream"])
     draft = upstream_draft(REPORT, findings, sequel, "acme/models#7")
     headings = [line for line in draft.body.splitlines() if line.startswith("### ")]
     assert headings == ["### \N{BUG} Describe the bug", "### Error logs", "### Versions"]
@@ -97,6 +97,6 @@ def test_the_draft_has_the_forms_fields_and_reads_back_as_the_same_report():
 
 
 def test_there_is_no_draft_unless_torch_has_regressed():
-    sequel = followed(job("2.5.0"), history_bench("2.5.0x 2.6.0+"), asked=["upstream"])
+    sequel = followed(job("2.5.0"), history_executor("2.5.0x 2.6.0+"), asked=["upstream"])
     assert (upstream_draft(REPORT, FINDINGS, sequel, None), sequel.minimal) == (None, None)
     assert "not that torch has regressed" in sequel.empty_steps["upstream"]

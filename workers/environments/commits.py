@@ -11,16 +11,16 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO
 
-from workers.environments.disk import Disk, locked
+from workers.environments.cache_dir import CacheDir, locked
 from workers.environments.downloads import DownloadError, retried
 from workers.environments.environment import Environment
-from workers.environments.index import Release
 from workers.environments.installer import UninstallableError
 from workers.environments.mirror import MAIN, GitError, Mirror
 from workers.environments.packages import LIBRARIES
-from workers.environments.tracks import commit_of, commit_version
-from workers.errors import BrokenRunnerError
-from workers.messages import Cell
+from workers.environments.releases import Release
+from workers.errors import InfrastructureError
+from workers.schema.channels import commit_of, commit_version
+from workers.schema.triage import Cell
 from workers.settings import PREFIX
 
 KEPT_CHECKOUTS = 8
@@ -30,13 +30,13 @@ MOST_FILES, MOST_BYTES = 20_000, 300 * 10**6
 
 @dataclass(frozen=True)
 class Commits:
-    disk: Disk
+    disk: CacheDir
     mirrors: Mapping[str, Mirror]
 
     def since(self, package: str, release: Release) -> list[Release]:
         """The main branch's own commits from the release's date on, oldest first, and its head in any case.
 
-        Empty unless the package is a library with a repository. Raises BrokenRunnerError.
+        Empty unless the package is a library with a repository. Raises InfrastructureError.
         """
         if package not in self.mirrors or package not in LIBRARIES:
             return []
@@ -44,7 +44,7 @@ class Commits:
         try:
             log = self.mirrors[package].git("log", "--first-parent", "--reverse", "--format=%H %ct", MAIN)
         except GitError as error:
-            raise BrokenRunnerError(f"{error}: check {PREFIX}REPOSITORIES and the network") from None
+            raise InfrastructureError(f"{error}: check {PREFIX}REPOSITORIES and the network") from None
         commits = [
             replace(
                 release,
@@ -126,7 +126,7 @@ def _fetch(mirror: Mirror) -> None:
     try:
         retried(f"{mirror.package}'s repository", fetch)
     except DownloadError as error:
-        raise BrokenRunnerError(f"{error}: check {PREFIX}REPOSITORIES and the network") from None
+        raise InfrastructureError(f"{error}: check {PREFIX}REPOSITORIES and the network") from None
 
 
 def _write_files(archive: IO[bytes], folder: Path) -> None:

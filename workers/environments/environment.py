@@ -5,7 +5,7 @@ from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
-from workers.sandbox.bubblewrap import SYSTEM_PATH, Contents
+from workers.sandbox.bubblewrap import SYSTEM_PATH, SandboxSpec
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Environment:
     has_torch: bool = True
     sources: tuple[str, ...] = ()  # folders inside the sandbox whose packages go before the installed ones
 
-    def contents(self) -> Contents:
+    def contents(self) -> SandboxSpec:
         variables = {
             "PATH": f"{Path(self.python).parent}:{SYSTEM_PATH}",
             "PYTHONPATH": ":".join(["/harness", *self.sources]),
@@ -29,7 +29,7 @@ class Environment:
         }
         if "/bytecode" in self.mounts:
             variables["PYTHONPYCACHEPREFIX"] = "/bytecode"
-        return Contents(read_only=self.mounts, files=_harness_files(), variables=variables)
+        return SandboxSpec(read_only=self.mounts, files=_harness_files(), variables=variables)
 
 
 @cache

@@ -14,10 +14,10 @@ from packaging.version import Version
 from uv import find_uv_bin
 
 from workers.environments.downloads import DownloadError, retried
-from workers.environments.index import Release
 from workers.environments.packages import LIBRARIES
-from workers.errors import BrokenRunnerError
-from workers.messages import Cell
+from workers.environments.releases import Release
+from workers.errors import InfrastructureError
+from workers.schema.triage import Cell
 
 log = logging.getLogger(__name__)
 
@@ -58,12 +58,12 @@ class Installer:
         self.cache = cache
 
     def install(self, cell: Cell, python: Path, venv: Path, releases: Mapping[str, Release]) -> None:
-        """Raises UninstallableError, or BrokenRunnerError if the downloads keep failing."""
+        """Raises UninstallableError, or InfrastructureError if the downloads keep failing."""
         try:
             retried(str(cell), lambda: self._build(cell, python, venv, releases))
         except DownloadError as error:
             log.warning("The download of %s failed for the last time: %s", cell, error)
-            raise BrokenRunnerError(
+            raise InfrastructureError(
                 f"the download of {cell} keeps failing: check the network, or set COMPILE_TRIAGE_INDEX_URL"
             ) from None
 
@@ -143,14 +143,16 @@ class Installer:
                 command, env=variables, cwd="/", capture_output=True, text=True, timeout=SECONDS, umask=0o022
             )
         except subprocess.TimeoutExpired:
-            raise BrokenRunnerError(f"uv took over {SECONDS} seconds: check the network") from None
+            raise InfrastructureError(f"uv took over {SECONDS} seconds: check the network") from None
         output = " ".join(done.stderr.split())
         if "No space left" in output:
-            raise BrokenRunnerError(f"the disk under {self.cache.parent} is full")
+            raise InfrastructureError(f"the disk under {self.cache.parent} is full")
         if DAMAGED_WHEEL.search(output):
             raise DownloadError(output[:1000])
         if done.returncode < 0:
-            raise BrokenRunnerError(f"uv was ended by signal {-done.returncode}: check the machine's memory")
+            raise InfrastructureError(
+                f"uv was ended by signal {-done.returncode}: check the machine's memory"
+            )
         if done.returncode:
             raise _error_in(output)
 

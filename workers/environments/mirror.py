@@ -16,10 +16,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-from workers.environments.disk import Disk, locked
+from workers.environments.cache_dir import CacheDir, locked
 from workers.environments.packages import HOMES
-from workers.environments.tracks import commit_of
 from workers.errors import UnusableInputError
+from workers.schema.channels import commit_of
 
 MAIN = "refs/default"  # our name for the repository's default branch
 GIT_SECONDS = 1800
@@ -49,7 +49,7 @@ def _whole(address: str) -> str:
 class Mirror:
     """Its methods raise GitError."""
 
-    disk: Disk
+    disk: CacheDir
     package: str
     address: str = field(repr=False)
     interrupted: threading.Event = field(default_factory=threading.Event)

@@ -39,7 +39,7 @@ FIRST_TORCH_FOR_PYTHON = {"3.11": "2.1", "3.12": "2.4", "3.13": "2.6", "3.14": "
 
 
 @dataclass(frozen=True)
-class Needs:
+class Requirements:
     libraries: list[str]
     companions: list[str]
 
@@ -51,7 +51,7 @@ def check_allowed(package: str) -> None:
         )
 
 
-def needs_of(script: str) -> Needs:
+def requirements_of(script: str) -> Requirements:
     """An import counts if it can run, even if nothing uses it: the script would fail without."""
     modules = LiveCode(script).imports
     imported = {module.partition(".")[0] for module in modules}
@@ -59,7 +59,7 @@ def needs_of(script: str) -> Needs:
         imported.add("expecttest")
     # numpy is in every environment.
     companions = sorted(COMPANIONS[name] for name in imported & COMPANIONS.keys() - {"numpy"})
-    return Needs([name for name in LIBRARIES if name in imported], companions)
+    return Requirements([name for name in LIBRARIES if name in imported], companions)
 
 
 def can_compile(torch: str, python: str) -> bool:

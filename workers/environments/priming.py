@@ -9,11 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from repro_templates.harness.request import INDUCTOR_FAILED
-from workers.environments.disk import locked
+from workers.environments.cache_dir import locked
 from workers.environments.environment import Environment
 from workers.environments.installer import InstallError
 from workers.sandbox.bubblewrap import Sandbox
-from workers.sandbox.supervision import Finished, Limits
+from workers.sandbox.supervision import Limits, ProcessResult
 
 LIMITS = Limits(seconds=900)
 
@@ -61,7 +61,7 @@ def _link(source: Path, target: Path) -> None:
 
 def _run(
     sandbox: Sandbox, environment: Environment, writable: dict[str, Path], arguments: list[str]
-) -> Finished:
+) -> ProcessResult:
     command = [environment.python, "-m", "repro_templates.harness.priming", *arguments]
     folders = list(writable.values())
     owner = str(sandbox.identity.get("user", os.geteuid()))

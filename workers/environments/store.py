@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from workers.environments import priming
-from workers.environments.disk import GB, Disk
+from workers.environments.cache_dir import GB, CacheDir
 from workers.environments.environment import Environment
-from workers.environments.index import Release
 from workers.environments.installer import Installer
-from workers.environments.pythons import Interpreter
-from workers.messages import Cell
+from workers.environments.interpreters import Interpreter
+from workers.environments.releases import Release
 from workers.sandbox.bubblewrap import Sandbox
+from workers.schema.triage import Cell
 
 # A release of torch with its CUDA libraries, and some to spare.
 INSTALL_ROOM = 7 * GB
@@ -23,8 +23,8 @@ DESCRIPTION = "cell.json"
 
 
 @dataclass(frozen=True)
-class Store:
-    disk: Disk
+class EnvironmentStore:
+    disk: CacheDir
     installer: Installer
     sandbox: Sandbox
 

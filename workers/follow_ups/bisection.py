@@ -1,25 +1,77 @@
 """From two releases of a library to the commit between them that broke the script, or fixed it."""
 
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Literal
+
 from workers.environments.mirror import GitError, Mirror
 from workers.follow_ups.crossings import Crossing
-from workers.follow_ups.halving import Side, narrow, reach_back
-from workers.follow_ups.messages import Bisection, Commit, EmptyStepError
 from workers.follow_ups.overlays import Overlay, describe
 from workers.investigation.boundaries import cannot_start
-from workers.investigation.restoring import Repro
-from workers.messages import Outcome
+from workers.investigation.resume import ResumedInvestigation
+from workers.schema.follow_up import Bisection, Commit, EmptyStepError
+from workers.schema.triage import Outcome
 
+Side = Literal["old", "new"]  # whose behaviour a commit has: the older release's or the newer one's
+SideOf = Callable[[str], Side | None]
+
+# With so many silent commits between the bounds, they are taken for one run, and its ends are looked for.
+SILENT_RUN = 3
+# Past this, the rest of the run is taken to be silent too.
+MOST_SILENT = 16
+STRIDES = (0, 1, 4, 16, 64, 256, 1024)
 MOST_NAMED = 5
 
 
-def bisect_commits(crossing: Crossing, repro: Repro, mirror: Mirror) -> Bisection:
+def reach_back(line: Sequence[str], fork: int, side_of: SideOf, *, past_new: bool) -> tuple[int, int] | None:
+    """The places of a new commit and of an old one behind it. `line` runs from the newest commit back.
+
+    The older release branched off at `fork`. If it got a change of its own there, the fork is new already.
+    """
+    new = 0
+    for place in dict.fromkeys(min(fork + stride, len(line) - 1) for stride in STRIDES):
+        side = side_of(line[place])
+        if side == "old":
+            return new, place
+        if side == "new" and not past_new:
+            break
+        new = place if side else new
+    return None
+
+
+def narrow(line: Sequence[str], new: int, old: int, side_of: SideOf) -> tuple[int, int]:
+    """The same two places, as near to each other as they can be brought."""
+    silent: list[int] = []
+    while (
+        place := _next_place([new, *sorted(each for each in silent if new < each < old), old])
+    ) is not None:
+        match side_of(line[place]):
+            case "new":
+                new = place
+            case "old":
+                old = place
+            case None:
+                silent.append(place)
+    return new, old
+
+
+def _next_place(tried: list[int]) -> int | None:
+    gaps = [(near, far) for near, far in pairwise(tried) if far - near > 1]
+    at_the_ends = [(near, far) for near, far in gaps if near == tried[0] or far == tried[-1]]
+    silent = len(tried) - 2
+    if silent >= MOST_SILENT or (silent >= SILENT_RUN and at_the_ends):
+        gaps = at_the_ends
+    return sum(max(gaps, key=lambda gap: gap[1] - gap[0])) // 2 if gaps else None
+
+
+def bisect_commits(crossing: Crossing, repro: ResumedInvestigation, mirror: Mirror) -> Bisection:
     older, newer = crossing.versions
     bisection = Bisection(
         package=crossing.package, repository=mirror.home, change=crossing.change, older=older, newer=newer
     )
     try:
         old, new = mirror.release_commits(older, newer)
-        search = _Search(crossing, repro, mirror)
+        search = _CommitSearch(crossing, repro, mirror)
         # A release branch may revert a bug that its main line keeps. An earlier fix is another bug's.
         commits = search.between(old, new, past_new=crossing.change == "broke")
         if len(commits) == 1:
@@ -31,8 +83,8 @@ def bisect_commits(crossing: Crossing, repro: Repro, mirror: Mirror) -> Bisectio
         return bisection.model_copy(update={"reason": str(error)})
 
 
-class _Search:
-    def __init__(self, crossing: Crossing, repro: Repro, mirror: Mirror) -> None:
+class _CommitSearch:
+    def __init__(self, crossing: Crossing, repro: ResumedInvestigation, mirror: Mirror) -> None:
         self._mirror = mirror
         self._versions = crossing.versions
         self._folders = ("--", f"src/{crossing.package}", crossing.package)

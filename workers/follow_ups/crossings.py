@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from packaging.version import Version
 
 from workers.failure import Failure, same_bug
-from workers.follow_ups.messages import Change
-from workers.investigation.restoring import failures_seen
-from workers.messages import Cell, Findings, History
+from workers.investigation.resume import failures_seen
+from workers.schema.follow_up import Change
+from workers.schema.triage import Cell, Findings, History
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ import re
 from dataclasses import dataclass
 
 from workers.environments.mirror import Mirror
-from workers.environments.tracks import commit_version, release_under
-from workers.follow_ups.messages import Commit
-from workers.investigation.confirming import are_confirmed
-from workers.investigation.restoring import Repro
-from workers.messages import Cell, Outcome
-from workers.observation import Observation
+from workers.investigation.confirm import are_confirmed
+from workers.investigation.resume import ResumedInvestigation
+from workers.schema.channels import commit_version, release_under
+from workers.schema.follow_up import Commit
+from workers.schema.observation import Observation
+from workers.schema.triage import Cell, Outcome
 
 SUBJECT_LENGTH = 200
 # As GitHub writes a squash and a merge, and as PyTorch's merge bot does.
@@ -21,7 +21,7 @@ PULL_REQUEST = re.compile(
 
 @dataclass(frozen=True)
 class Overlay:
-    repro: Repro
+    repro: ResumedInvestigation
     package: str
     under: Cell
 

@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 from workers.environments.mirror import MAIN, GitError, Mirror
 from workers.environments.packages import HOMES, LIBRARIES
 from workers.failure import Failure, is_runner_trouble, says_the_same
-from workers.follow_ups.messages import EmptyStepError, PullRequest, PullRequestAnswer
 from workers.follow_ups.overlays import Overlay
 from workers.investigation.boundaries import cannot_start
 from workers.investigation.imports import missing_package
-from workers.investigation.restoring import Repro
+from workers.investigation.resume import ResumedInvestigation
+from workers.schema.follow_up import EmptyStepError, PullRequest, PullRequestAnswer
 
 ERROR_LENGTH = 300
 EFFECTS = {
@@ -22,7 +22,9 @@ EFFECTS = {
 }
 
 
-def try_pull_request(asked: PullRequest, repro: Repro, mirrors: Mapping[str, Mirror]) -> PullRequestAnswer:
+def try_pull_request(
+    asked: PullRequest, repro: ResumedInvestigation, mirrors: Mapping[str, Mirror]
+) -> PullRequestAnswer:
     answer = PullRequestAnswer(asked=asked, effect="no-answer")
     try:
         mirror = _mirror_for(asked, repro, mirrors)
@@ -75,7 +77,7 @@ def _headline(failure: Failure) -> str:
     return (where + words.strip().partition("\n")[0])[:ERROR_LENGTH]
 
 
-def _mirror_for(asked: PullRequest, repro: Repro, mirrors: Mapping[str, Mirror]) -> Mirror:
+def _mirror_for(asked: PullRequest, repro: ResumedInvestigation, mirrors: Mapping[str, Mirror]) -> Mirror:
     name = (asked.repository or "").lower()
     used = [package for package in LIBRARIES if package in repro.baseline.packages]
     if name.rpartition("/")[2] in ("torch", "pytorch") or not (name or used):
@@ -139,7 +141,7 @@ def _before_its_merge(mirror: Mirror, head: str) -> str:
     return f"{merge[0]}^"
 
 
-def _overlays(repro: Repro, mirror: Mirror, base: str) -> Iterator[Overlay]:
+def _overlays(repro: ResumedInvestigation, mirror: Mirror, base: str) -> Iterator[Overlay]:
     """The environment of the report; then, as the base may be years later, that of its own date."""
     package, baseline = mirror.package, repro.baseline
     yield Overlay(repro, package, baseline)

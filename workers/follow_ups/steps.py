@@ -10,30 +10,30 @@ from workers.environments.mirror import GitError, Mirror
 from workers.environments.packages import LIBRARIES
 from workers.follow_ups.bisection import bisect_commits
 from workers.follow_ups.crossings import Crossing, crossings
-from workers.follow_ups.messages import (
+from workers.follow_ups.duplicates import try_relative
+from workers.follow_ups.minimise.as_test import verified_test
+from workers.follow_ups.minimise.search import minimise
+from workers.follow_ups.pull_requests import try_pull_request
+from workers.follow_ups.suspects import find_suspects, regression_frames
+from workers.investigation.resume import ResumedInvestigation, resume
+from workers.investigation.trials import TrialPool
+from workers.schema.follow_up import (
     DRAFT,
     MOST_PULL_REQUESTS,
     EmptyStepError,
     FollowUp,
+    FollowUpRequest,
+    FollowUpResult,
     PullRequestAnswer,
-    Sequel,
     Step,
-    Wishes,
 )
-from workers.follow_ups.minimising.as_test import verified_test
-from workers.follow_ups.minimising.shrinking import minimise
-from workers.follow_ups.pull_requests import try_pull_request
-from workers.follow_ups.relatives import try_relative
-from workers.follow_ups.suspects import find_suspects, regression_frames
-from workers.investigation.restoring import Repro, restore
-from workers.investigation.trials import Ledger
-from workers.messages import Findings, Job
+from workers.schema.triage import Findings, Job
 
 MOST_TRIALS = 300  # or commands that are given again and again would outgrow a message
 Found = dict[str, Any]  # fields of a Sequel
 
 
-def hindrance(findings: Findings) -> str | None:
+def skip_reason(findings: Findings) -> str | None:
     """Why this verdict can have no follow-up at all."""
     if findings.status != "reproduced":
         return "the issue's own script has not shown the failure"
@@ -52,10 +52,10 @@ def could_find_something(step: Step, findings: Findings) -> bool:
             checks[step](findings)
     except EmptyStepError:
         return False
-    return not hindrance(findings)
+    return not skip_reason(findings)
 
 
-def unanswered(wishes: Wishes, so_far: Sequel, reason: str) -> Sequel:
+def unanswered(wishes: FollowUpRequest, so_far: FollowUpResult, reason: str) -> FollowUpResult:
     answers = [
         PullRequestAnswer(asked=each, effect="no-answer", reason=reason) for each in wishes.pull_requests
     ]
@@ -64,41 +64,41 @@ def unanswered(wishes: Wishes, so_far: Sequel, reason: str) -> Sequel:
 
 
 def follow_up(
-    asked: FollowUp, job: Job, ledger: Ledger, mirrors: Mapping[str, Mirror], minimise_seconds: float
-) -> Sequel:
-    """The ledger must begin with the verdict's trials."""
+    asked: FollowUp, job: Job, pool: TrialPool, mirrors: Mapping[str, Mirror], minimise_seconds: float
+) -> FollowUpResult:
+    """The pool must begin with the verdict's trials."""
     wishes, verdict = asked.wishes, asked.verdict
-    if reason := hindrance(verdict):
+    if reason := skip_reason(verdict):
         return unanswered(wishes, asked.so_far, reason)
-    repro = restore(job, verdict, ledger, ledger.bench)
+    repro = resume(job, verdict, pool, pool.executor)
     # What passes gets past Dynamo, so Inductor should be ready for it.
     repro = replace(repro, trials=replace(repro.trials, failed_in_dynamo=None))
     steps = _Steps(repro, wishes, mirrors, minimise_seconds, asked.so_far)
     wanted = [step for step in get_args(Step) if step in (*wishes.asked, *wishes.unasked)]
     for place, step in enumerate(wanted):
-        ledger.remaining = wanted[place:]
+        pool.remaining = wanted[place:]
         steps.take(step)
     sequel = _with_answers(
         steps.sequel, [try_pull_request(each, repro, mirrors) for each in wishes.pull_requests]
     )
-    further = [each for each in ledger.judged()[len(verdict.trials) :] if not each.form.startswith(DRAFT)]
+    further = [each for each in pool.judged()[len(verdict.trials) :] if not each.form.startswith(DRAFT)]
     return sequel.model_copy(
         update={"further_trials": [*asked.so_far.further_trials, *further][-MOST_TRIALS:]}
     )
 
 
-def _with_answers(sequel: Sequel, answers: list[PullRequestAnswer]) -> Sequel:
+def _with_answers(sequel: FollowUpResult, answers: list[PullRequestAnswer]) -> FollowUpResult:
     latest = {each.asked: each for each in [*sequel.pull_requests, *answers]}
     return sequel.model_copy(update={"pull_requests": [*latest.values()][-MOST_PULL_REQUESTS:]})
 
 
 @dataclass
 class _Steps:
-    repro: Repro
-    wishes: Wishes
+    repro: ResumedInvestigation
+    wishes: FollowUpRequest
     mirrors: Mapping[str, Mirror]
     minimise_seconds: float
-    sequel: Sequel
+    sequel: FollowUpResult
 
     def take(self, step: Step) -> None:
         empty = {name: reason for name, reason in self.sequel.empty_steps.items() if name != step}
@@ -137,7 +137,7 @@ class _Steps:
             )
             for each in [each for each in spans if each.package in self.mirrors] or spans
         }
-        bisections = [*self.repro.trials.ledger.side_by_side(searches).values()]
+        bisections = [*self.repro.trials.pool.side_by_side(searches).values()]
         named = {b.change: b.commit.hash for b in bisections if b.commit and b.package == findings.package}
         is_told = "commit" in self.wishes.asked
         return {

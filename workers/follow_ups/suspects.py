@@ -8,10 +8,10 @@ from contextlib import suppress
 
 from workers.environments.mirror import GitError, Mirror
 from workers.follow_ups.crossings import crossings, failure_in
-from workers.follow_ups.messages import EmptyStepError, Suspect
 from workers.follow_ups.overlays import describe
-from workers.messages import Findings
-from workers.observation import Frame
+from workers.schema.follow_up import EmptyStepError, Suspect
+from workers.schema.observation import Frame
+from workers.schema.triage import Findings
 
 MOST_SUSPECTS = 5
 MOST_FRAMES = 12

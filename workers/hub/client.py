@@ -1,17 +1,19 @@
-"""Talks to the operator's hub. What a model's repository holds is a stranger's, and is capped."""
+"""The operator's model hub: its settings, its client, and which files are fetched (never code or a pickle)."""
 
 import json
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import requests
-from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, SecretStr, TypeAdapter, ValidationError
 
 from workers.environments.downloads import DownloadError, retried
-from workers.hub.settings import HubSettings
+from workers.settings import Settings
 
+OFF = "off"
 # To connect, and between two reads.
 TIMEOUT = (5, 20)
 BUSY = (408, 429, *range(500, 600))
@@ -19,19 +21,38 @@ CHUNK_BYTES = 1 << 16
 LISTING_BYTES = 4 * 10**6
 # At most one folder deep, and no part begins with a dot.
 PLAIN_PATH = re.compile(r"(\w[\w.-]{0,99}/)?\w[\w.-]{0,99}", re.ASCII)
+MOST_CONFIGS = 40
+CONFIG_BYTES = 10**6
+CONFIG = re.compile(r"(.+/)?(model_index|config|(scheduler|preprocessor|processor|generation)_config)\.json")
+VOCABULARY = re.compile(
+    r"(.+/)?((tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|normalizer)\.json"
+    r"|(vocab|merges)\.txt)"
+)
+# Without variants such as model.fp16.safetensors, and without checkpoints of a whole pipeline.
+WEIGHTS = re.compile(r"(.+/)?(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+class HubSettings(Settings):
+    hub_url: str = Field("https://huggingface.co", pattern=rf"^({OFF}|https?://\S+)$")
+    hub_token: SecretStr | None = None
+    real_weights: str = ""  # ids or patterns such as google/*, with spaces between
+    real_weights_gb: PositiveFloat = 2
+
+    def allows(self, model: str) -> bool:
+        return any(fnmatchcase(model.lower(), pattern) for pattern in self.real_weights.lower().split())
 
 
 class RefusedError(Exception):
     """This model can't be had; others may."""
 
 
-class File(BaseModel):
+class HubFile(BaseModel):
     type: str
     path: str
     size: NonNegativeInt = 0
 
 
-class Client:
+class HubClient:
     """For one model, until a deadline. Raises RefusedError, or DownloadError after a few tries."""
 
     def __init__(self, settings: HubSettings, model: str, seconds: float) -> None:
@@ -50,7 +71,7 @@ class Client:
     def _sizes(self) -> dict[str, int]:
         answer = b"".join(self._read(f"api/models/{self.model}/tree/main?recursive=true", LISTING_BYTES))
         try:
-            files = TypeAdapter(list[File]).validate_json(answer)
+            files = TypeAdapter(list[HubFile]).validate_json(answer)
         except ValidationError:
             raise DownloadError("the hub's list of files is unreadable") from None
         return {
@@ -94,3 +115,21 @@ class Client:
                     yield chunk
         except requests.RequestException as error:
             raise DownloadError(type(error).__name__) from None
+
+
+def config_files(sizes: Mapping[str, int]) -> list[str]:
+    names = [name for name, size in sizes.items() if CONFIG.fullmatch(name) and size <= CONFIG_BYTES]
+    if not names:
+        raise RefusedError("it has no config")
+    return sorted(names, key=lambda name: "/" in name)[:MOST_CONFIGS]
+
+
+def files_with_weights(sizes: Mapping[str, int], most_bytes: float) -> list[str]:
+    if not any(map(WEIGHTS.fullmatch, sizes)):
+        raise RefusedError("it has no safetensors")
+    names = config_files(sizes) + [
+        name for name in sizes if WEIGHTS.fullmatch(name) or VOCABULARY.fullmatch(name)
+    ]
+    if sum(sizes[name] for name in names) > most_bytes:
+        raise RefusedError("it is over the size cap")
+    return names

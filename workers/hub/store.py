@@ -13,13 +13,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from repro_templates.models.places import CONFIGS, WEIGHTS, folder_name
-from workers.environments.disk import GB, locked
+from workers.environments.cache_dir import GB, locked
 from workers.environments.downloads import DownloadError
-from workers.errors import BrokenRunnerError
-from workers.hub import selection
-from workers.hub.client import Client, RefusedError
+from workers.errors import InfrastructureError
+from workers.hub.client import OFF, HubClient, HubSettings, RefusedError, config_files, files_with_weights
 from workers.hub.scripts import model_ids
-from workers.hub.settings import OFF, HubSettings
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +95,7 @@ class Hub:
                         f"the files of {model} that earlier trials had are no longer to be had"
                     )
         except OSError as error:
-            raise BrokenRunnerError(
+            raise InfrastructureError(
                 f"can't keep a model's files in {self.folder} ({error.strerror})"
             ) from None
         return target
@@ -166,12 +164,12 @@ class Hub:
             shutil.rmtree(unfinished, ignore_errors=True)
 
     def _fetch(self, model: str, place: Path, folder: Path) -> None:
-        client = Client(self.settings, model, SECONDS[place])
+        client = HubClient(self.settings, model, SECONDS[place])
         sizes = client.sizes()
         if place == WEIGHTS:
-            names = selection.with_weights(sizes, self.settings.real_weights_gb * GB)
+            names = files_with_weights(sizes, self.settings.real_weights_gb * GB)
         else:
-            names = selection.configs(sizes)
+            names = config_files(sizes)
         folder.mkdir()
         for name in names:
             client.download(name, sizes[name], folder)

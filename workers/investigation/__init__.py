@@ -1,1 +1,1 @@
-"""From a job to findings: pure logic over a bench that runs trials."""
+"""From a job to findings: pure logic over an executor that runs trials."""

@@ -5,14 +5,14 @@ from datetime import UTC, datetime
 from packaging.version import Version
 
 from workers.failure import Failure
-from workers.investigation.boundaries import Line
-from workers.investigation.confirming import settle
+from workers.investigation.boundaries import VersionSearch
+from workers.investigation.confirm import settle
 from workers.investigation.plan import Plan
-from workers.investigation.trials import Trials
-from workers.messages import Cell, History
+from workers.investigation.trials import VariantTrials
+from workers.schema.triage import Cell, History
 
 
-def suspects(plan: Plan, failure: Failure, trials: Trials) -> tuple[list[str], list[str]]:
+def suspects(plan: Plan, failure: Failure, trials: VariantTrials) -> tuple[list[str], list[str]]:
     """The packages to search, led by the traceback; and those that are merely installed beside them."""
     if plan.asked_for:
         return [plan.asked_for], []
@@ -25,7 +25,7 @@ def suspects(plan: Plan, failure: Failure, trials: Trials) -> tuple[list[str], l
     return chosen, [name for name in free if name not in chosen]
 
 
-def makes_a_difference(line: Line) -> bool:
+def makes_a_difference(line: VersionSearch) -> bool:
     """A cheap look at a bystander: its newest release, and the minor before the baseline's."""
     minor = Version(line.origin).release[:2]
     older = [version for version in line.plan.versions if Version(version).release[:2] < minor]
@@ -43,7 +43,7 @@ def by_blame(histories: list[History], plan: Plan) -> list[History]:
     return sorted(histories, key=blame, reverse=True)
 
 
-def fill_grid(histories: list[History], baseline: Cell, trials: Trials) -> None:
+def fill_grid(histories: list[History], baseline: Cell, trials: VariantTrials) -> None:
     """Where two packages matter, their good releases are tried together too."""
     mattering = [history for history in histories if history.good_releases][:2]
     if len(mattering) < 2:

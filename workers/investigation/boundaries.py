@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 
 from packaging.version import Version
 
-from workers.investigation.confirming import are_confirmed, settled
+from workers.investigation.confirm import are_confirmed, settled
 from workers.investigation.plan import Plan
 from workers.investigation.search import Edge, bisect, find_edge
-from workers.investigation.trials import Trials
-from workers.messages import Cell, History, Outcome
-from workers.observation import Observation
+from workers.investigation.trials import VariantTrials
+from workers.schema.observation import Observation
+from workers.schema.triage import Cell, History, Outcome
 
 # A library has dozens of minors, and a script that runs on none of so many won't on those beyond.
 PATIENCE = 4
@@ -23,12 +23,12 @@ class Boundary:
 
 
 @dataclass(frozen=True)
-class Line:
+class VersionSearch:
     """The releases of one package, with all else held still."""
 
     plan: Plan
     baseline: Cell
-    trials: Trials
+    trials: VariantTrials
     is_innermost: bool = False  # whether the failure lies in this package's code
     cells: dict[str, Cell] = field(default_factory=dict)
 

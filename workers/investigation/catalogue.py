@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from workers.messages import Kind, Layer, Override
+from workers.schema.triage import Kind, Layer, Override
 
 FAILURES: tuple[Kind, ...] = ("error", "wrong-result", "crash")
 # Each remedy that fails to cure a hang costs the whole time limit, so only the likeliest are tried.
@@ -11,7 +11,7 @@ WITH_HANGS: tuple[Kind, ...] = (*FAILURES, "hang")
 
 
 @dataclass(frozen=True)
-class Remedy:
+class CatalogueEntry:
     override: Override
     layers: tuple[Layer, ...]  # where the bug must lie for this to be worth a trial
     kinds: tuple[Kind, ...] = FAILURES
@@ -42,39 +42,41 @@ DYNAMO: tuple[Layer, ...] = ("dynamo",)
 AOT_AUTOGRAD: tuple[Layer, ...] = ("aot_autograd",)
 INDUCTOR: tuple[Layer, ...] = ("inductor",)
 NARROW = [
-    Remedy(
+    CatalogueEntry(
         argument("mode", "max-autotune-no-cudagraphs"),
         INDUCTOR,
         WITH_HANGS,
         needs="cudagraphs and autotuning",
     ),
-    Remedy(argument("mode", "default"), INDUCTOR, WITH_HANGS, needs="mode"),
-    Remedy(setting("_dynamo.config.use_numpy_random_stream", True), DYNAMO, ("wrong-result",), needs="numpy"),
-    Remedy(setting("_inductor.config.pattern_matcher", False), INDUCTOR),
-    Remedy(setting("_functorch.config.view_replay_for_aliased_outputs", False), AOT_AUTOGRAD),
-    Remedy(setting("_dynamo.config.capture_scalar_outputs", True), DYNAMO, ("error", "graph-break")),
-    Remedy(
+    CatalogueEntry(argument("mode", "default"), INDUCTOR, WITH_HANGS, needs="mode"),
+    CatalogueEntry(
+        setting("_dynamo.config.use_numpy_random_stream", True), DYNAMO, ("wrong-result",), needs="numpy"
+    ),
+    CatalogueEntry(setting("_inductor.config.pattern_matcher", False), INDUCTOR),
+    CatalogueEntry(setting("_functorch.config.view_replay_for_aliased_outputs", False), AOT_AUTOGRAD),
+    CatalogueEntry(setting("_dynamo.config.capture_scalar_outputs", True), DYNAMO, ("error", "graph-break")),
+    CatalogueEntry(
         setting("_dynamo.config.capture_dynamic_output_shape_ops", True), DYNAMO, ("error", "graph-break")
     ),
-    Remedy(argument("dynamic", False), DYNAMO + AOT_AUTOGRAD + INDUCTOR, WITH_HANGS),
-    Remedy(setting("_inductor.config.layout_optimization", False), INDUCTOR),
-    Remedy(setting("_inductor.config.joint_graph_constant_folding", False), INDUCTOR),
-    Remedy(setting("_inductor.config.inplace_buffers", False), INDUCTOR),
-    Remedy(setting("_inductor.config.allow_buffer_reuse", False), INDUCTOR),
-    Remedy(setting("_inductor.config.triton.persistent_reductions", False), INDUCTOR, needs="cuda"),
-    Remedy(setting("_inductor.config.split_reductions", False), INDUCTOR, needs="cuda"),
-    Remedy(setting("_inductor.config.cpp.simdlen", 1), INDUCTOR, needs="cpu"),
-    Remedy(setting("_inductor.config.max_fusion_size", 1), INDUCTOR),
-    Remedy(setting("_functorch.config.cse", False), AOT_AUTOGRAD),
-    Remedy(setting("_dynamo.config.inline_inbuilt_nn_modules", False), DYNAMO),
-    Remedy(argument("dynamic", True), DYNAMO + AOT_AUTOGRAD + INDUCTOR, (*FAILURES, "recompile")),
-    Remedy(argument("fullgraph", False), DYNAMO, needs="fullgraph"),
+    CatalogueEntry(argument("dynamic", False), DYNAMO + AOT_AUTOGRAD + INDUCTOR, WITH_HANGS),
+    CatalogueEntry(setting("_inductor.config.layout_optimization", False), INDUCTOR),
+    CatalogueEntry(setting("_inductor.config.joint_graph_constant_folding", False), INDUCTOR),
+    CatalogueEntry(setting("_inductor.config.inplace_buffers", False), INDUCTOR),
+    CatalogueEntry(setting("_inductor.config.allow_buffer_reuse", False), INDUCTOR),
+    CatalogueEntry(setting("_inductor.config.triton.persistent_reductions", False), INDUCTOR, needs="cuda"),
+    CatalogueEntry(setting("_inductor.config.split_reductions", False), INDUCTOR, needs="cuda"),
+    CatalogueEntry(setting("_inductor.config.cpp.simdlen", 1), INDUCTOR, needs="cpu"),
+    CatalogueEntry(setting("_inductor.config.max_fusion_size", 1), INDUCTOR),
+    CatalogueEntry(setting("_functorch.config.cse", False), AOT_AUTOGRAD),
+    CatalogueEntry(setting("_dynamo.config.inline_inbuilt_nn_modules", False), DYNAMO),
+    CatalogueEntry(argument("dynamic", True), DYNAMO + AOT_AUTOGRAD + INDUCTOR, (*FAILURES, "recompile")),
+    CatalogueEntry(argument("fullgraph", False), DYNAMO, needs="fullgraph"),
 ]
 GIVING_UP = [
-    Remedy(argument("backend", "aot_eager"), INDUCTOR, WITH_HANGS),
-    Remedy(argument("backend", "eager"), AOT_AUTOGRAD + INDUCTOR, WITH_HANGS),
+    CatalogueEntry(argument("backend", "aot_eager"), INDUCTOR, WITH_HANGS),
+    CatalogueEntry(argument("backend", "eager"), AOT_AUTOGRAD + INDUCTOR, WITH_HANGS),
 ]
 
 
-def keeping_out(function: str) -> Remedy:
-    return Remedy(Override(uncompiled=function), DYNAMO + AOT_AUTOGRAD + INDUCTOR)
+def keeping_out(function: str) -> CatalogueEntry:
+    return CatalogueEntry(Override(uncompiled=function), DYNAMO + AOT_AUTOGRAD + INDUCTOR)

@@ -5,8 +5,8 @@ import re
 
 from repro_templates.models.live_code import LiveCode
 from workers.investigation.imports import missing_package
-from workers.messages import ReportedFailure
-from workers.observation import Run
+from workers.schema.observation import Run
+from workers.schema.triage import ReportedFailure
 
 ARGUMENTS = r"\((?:[^()\n]|\([^()\n]*\))*\)"
 HOUSEKEEPING = r"synchronize|empty_cache|set_device|ipc_collect|reset_(?:peak|max)_memory_\w+"

@@ -7,22 +7,22 @@ from typing import Any
 
 from workers import known
 from workers.failure import Failure
-from workers.investigation import blame, chance, workarounds
-from workers.investigation.boundaries import Boundary, Line
-from workers.investigation.chance import FailureRate
-from workers.investigation.confirming import measure_rate
-from workers.investigation.judging import Judge
-from workers.investigation.locate import OWN_BACKEND, Place, locate
+from workers.investigation import blame, failure_rate, workarounds
+from workers.investigation.boundaries import Boundary, VersionSearch
+from workers.investigation.confirm import measure_rate
+from workers.investigation.failure_rate import FailureRate
+from workers.investigation.judge import Judge
+from workers.investigation.locate import OWN_BACKEND, CompilerLocation, locate
 from workers.investigation.plan import Plan
 from workers.investigation.reproduce import Baseline
 from workers.investigation.search import Edge
-from workers.investigation.trials import Trials
-from workers.messages import Cell, Findings, History, Job, Workaround
+from workers.investigation.trials import VariantTrials
+from workers.schema.triage import Cell, Findings, History, Job, Workaround
 
 CURES = "layer and workarounds"
 
 
-def examine(baseline: Baseline, plan: Plan, trials: Trials, job: Job) -> Findings:
+def examine(baseline: Baseline, plan: Plan, trials: VariantTrials, job: Job) -> Findings:
     failure, template = baseline.failure, trials.form.template
     if not trials.judge.of_setup:
         trials.judge = Judge.of(failure)
@@ -54,7 +54,7 @@ def examine(baseline: Baseline, plan: Plan, trials: Trials, job: Job) -> Finding
     )
 
 
-def _fails_by_itself(failure: Failure, cell: Cell, trials: Trials) -> bool:
+def _fails_by_itself(failure: Failure, cell: Cell, trials: VariantTrials) -> bool:
     """Chance that no seed reaches can make a script fail compiled and pass in eager."""
     runs = [seen.plain or seen.eager for seen in trials.observed(cell)]
     errors = [(run.error.type, run.error.user_line) for run in runs if run and run.error]
@@ -64,19 +64,19 @@ def _fails_by_itself(failure: Failure, cell: Cell, trials: Trials) -> bool:
     )
 
 
-def _is_affordable(rate: FailureRate, cell: Cell, trials: Trials) -> bool:
+def _is_affordable(rate: FailureRate, cell: Cell, trials: VariantTrials) -> bool:
     needed = rate.passes_needed
     return needed is not None and (
-        rate.is_steady or needed * trials.start(cell).result().seconds <= chance.SECONDS
+        rate.is_steady or needed * trials.start(cell).result().seconds <= failure_rate.SECONDS
     )
 
 
-def _claims(cell: Cell, failure: Failure, plan: Plan, trials: Trials, job: Job) -> dict[str, Any]:
+def _claims(cell: Cell, failure: Failure, plan: Plan, trials: VariantTrials, job: Job) -> dict[str, Any]:
     """Fields of the findings. None where the failure is so rare that no pass would be evidence."""
     if not _is_affordable(trials.rate, cell, trials):
         return {}
     suspects, bystanders = blame.suspects(plan, failure, trials)
-    line_of = partial(line_for, plan, cell, failure, trials)
+    line_of = partial(version_search_for, plan, cell, failure, trials)
     diagnosed = trials.form.template or known.behind(failure, trials.form.script, job.known_failures)
     lines = [line_of(package) for package in suspects or [plan.package]]
     searched = _search(
@@ -98,7 +98,7 @@ def _claims(cell: Cell, failure: Failure, plan: Plan, trials: Trials, job: Job) 
         "layer": place.layer,
         "place": place.part,
         "culprit": place.culprit,
-        "workarounds": workarounds.ranked(histories, cell, cures, job, trials.ledger.bench),
+        "workarounds": workarounds.ranked(histories, cell, cures, job, trials.pool.executor),
     }
     # If a known failure's remedies were all in vain, its cause is not this one's.
     if diagnosed and any(cure.title in diagnosed.diagnosis.remedies for cure in cures):
@@ -106,23 +106,27 @@ def _claims(cell: Cell, failure: Failure, plan: Plan, trials: Trials, job: Job) 
     return claims
 
 
-def line_for(plan: Plan, cell: Cell, failure: Failure, trials: Trials, package: str) -> Line:
+def version_search_for(
+    plan: Plan, cell: Cell, failure: Failure, trials: VariantTrials, package: str
+) -> VersionSearch:
     libraries = [name for name in failure.error.libraries if name != "torch"] if failure.error else []
-    return Line(plan.varying(package, cell), cell, trials, libraries[:1] == [package])
+    return VersionSearch(plan.varying(package, cell), cell, trials, libraries[:1] == [package])
 
 
-def _steps(line: Line) -> tuple[str, str]:
+def _steps(line: VersionSearch) -> tuple[str, str]:
     return f"earlier releases of {line.plan.package}", f"later releases of {line.plan.package}"
 
 
-def _search(lines: list[Line], beside: dict[str, Callable[[], Any]], trials: Trials) -> dict[str, Any]:
+def _search(
+    lines: list[VersionSearch], beside: dict[str, Callable[[], Any]], trials: VariantTrials
+) -> dict[str, Any]:
     steps: dict[str, Callable[[], Any]] = {}
     for line in lines:
         steps |= zip(_steps(line), (line.earlier, line.later), strict=True)
-    return trials.ledger.side_by_side(steps | beside)
+    return trials.pool.side_by_side(steps | beside)
 
 
-def _history(line: Line, searched: dict[str, Boundary]) -> History:
+def _history(line: VersionSearch, searched: dict[str, Boundary]) -> History:
     earlier, later = _steps(line)
     if earlier in searched:
         return line.history(searched[earlier], searched[later])
@@ -130,11 +134,11 @@ def _history(line: Line, searched: dict[str, Boundary]) -> History:
 
 
 def _cures(
-    cell: Cell, failure: Failure, diagnosed: known.KnownFailure | None, trials: Trials
-) -> tuple[Place, list[Workaround]]:
+    cell: Cell, failure: Failure, diagnosed: known.KnownFailure | None, trials: VariantTrials
+) -> tuple[CompilerLocation, list[Workaround]]:
     remedies = workarounds.of_known_failure(diagnosed, cell, trials) if diagnosed else []
     if trials.judge.of_setup:
-        return Place(None), remedies
+        return CompilerLocation(None), remedies
     place = locate(cell, trials)
     # No setting of torch's mends a script's own backend, and a template's functions aren't the reporter's.
     if place.part == OWN_BACKEND or trials.form.template:
@@ -147,7 +151,7 @@ def _cures(
     ]
 
 
-def _with_widest_python(cell: Cell, packages: list[str], plan: Plan, trials: Trials) -> Cell:
+def _with_widest_python(cell: Cell, packages: list[str], plan: Plan, trials: VariantTrials) -> Cell:
     """One Python serves the whole search. The reporter's gives way to one that runs more of the matrix."""
     plans = [plan.varying(package, cell) for package in packages]
     python = max(

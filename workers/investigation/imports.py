@@ -3,7 +3,7 @@
 import ast
 import re
 
-from workers.observation import Run
+from workers.schema.observation import Run
 
 
 def missing_package(run: Run | None) -> str | None:

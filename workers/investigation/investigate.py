@@ -3,46 +3,46 @@
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from workers.investigation import attempts, templates
-from workers.investigation.bench import Bench
+from workers.investigation import templates, tries
 from workers.investigation.devices import missed_a_gpu, wants_gpu
 from workers.investigation.examine import examine
-from workers.investigation.forms import forms_of
+from workers.investigation.executor import TrialExecutor
 from workers.investigation.imports import missing_package, without_import
 from workers.investigation.plan import Plan, make_plan
 from workers.investigation.reproduce import Baseline, judge_for, reproduce
-from workers.investigation.trials import Ledger, Trials
+from workers.investigation.trials import TrialPool, VariantTrials
+from workers.investigation.variants import script_variants
 from workers.known import KnownFailure, known_failures
-from workers.messages import Findings, Job, Progress, Trial
+from workers.schema.triage import Findings, Job, Progress, Trial
 
 VERDICTS = ("reproduced", "known-failure", "not-a-compile-bug")
 
 
 def investigate(
-    job: Job, bench: Bench, on_progress: Callable[[Progress], None], known: Sequence[Trial] = ()
+    job: Job, executor: TrialExecutor, on_progress: Callable[[Progress], None], known: Sequence[Trial] = ()
 ) -> Findings:
     # The bot may be of a later release than this runner, and know more.
     suspected = [known_failures()[name] for name in job.known_failures if name in known_failures()]
-    with Ledger(bench, on_progress, known) as ledger:
-        ledger.remaining = ["other releases", "layer and workarounds"]
-        findings = _conclude(job, suspected, ledger)
-    return findings.model_copy(update={"trials": ledger.judged()})
+    with TrialPool(executor, on_progress, known) as pool:
+        pool.remaining = ["other releases", "layer and workarounds"]
+        findings = _conclude(job, suspected, pool)
+    return findings.model_copy(update={"trials": pool.judged()})
 
 
-def _conclude(job: Job, suspected: list[KnownFailure], ledger: Ledger) -> Findings:
+def _conclude(job: Job, suspected: list[KnownFailure], pool: TrialPool) -> Findings:
     for template in suspected:
         if templates.lacks_gpu_for(template, job):
             return templates.with_advice(
                 Findings(status="needs-gpu", reason=templates.ONLY_ON_A_GPU), template
             )
-    findings = _follow(job.snippet, job, ledger) if job.snippet else Findings(status="needs-repro")
+    findings = _follow(job.snippet, job, pool) if job.snippet else Findings(status="needs-repro")
     if findings.status in VERDICTS:
         return findings
     for template in suspected:
         # If the issue's own script runs and passes, only the reporter's machine can explain the failure.
         if template.script and (template.of_setup or not findings.passes_as_written):
-            in_its_place = templates.template_job(job, template, ledger.bench.pythons())
-            found = _follow(template.script, in_its_place, ledger, template)
+            in_its_place = templates.template_job(job, template, pool.executor.pythons())
+            found = _follow(template.script, in_its_place, pool, template)
             if found.status == "known-failure":
                 return found
     untried = [template for template in suspected if not template.script]
@@ -50,27 +50,31 @@ def _conclude(job: Job, suspected: list[KnownFailure], ledger: Ledger) -> Findin
 
 
 def _follow(
-    script: str, job: Job, ledger: Ledger, template: KnownFailure | None = None, left_out: Sequence[str] = ()
+    script: str,
+    job: Job,
+    pool: TrialPool,
+    template: KnownFailure | None = None,
+    left_out: Sequence[str] = (),
 ) -> Findings:
     """Looks for the failure in each form of the script, and examines the first that has it."""
-    plan = make_plan(script, job, ledger.bench, nearest_only=template is not None)
+    plan = make_plan(script, job, pool.executor, nearest_only=template is not None)
     misses, fit = [], None
-    for form in forms_of(script, job, ledger.bench, template, left_out):
-        trials = Trials(ledger, form, job.variables, judge_for(job, form))
+    for form in script_variants(script, job, pool.executor, template, left_out):
+        trials = VariantTrials(pool, form, job.variables, judge_for(job, form))
         fit = _device_fit(job, plan, trials) if form.names_a_gpu else fit
         if (form.names_a_gpu and fit == "other") or (form.lacks_gpu and fit == "same"):
             continue
         found = reproduce(job, plan, trials)
         if isinstance(found, Baseline):
             findings = examine(found, plan, trials, job)
-            asked = attempts.answer(job.attempts, findings.baseline or found.cell, found.failure, trials)
+            asked = tries.answer(job.attempts, findings.baseline or found.cell, found.failure, trials)
             return _described(findings.model_copy(update={"answers": asked}), script, plan, trials)
         if form.names_a_gpu and fit == "perhaps":
             continue  # only a failure says anything of a reporter who may have had a GPU
         missing = missing_package(trials.observe(found.baseline).eager) if found.baseline else None
         if missing and (shorter := without_import(script, missing)):
-            return _follow(shorter, job, ledger, template, [*left_out, missing])
-        unanswered = {"answers": attempts.unanswered(job.attempts)}
+            return _follow(shorter, job, pool, template, [*left_out, missing])
+        unanswered = {"answers": tries.unanswered(job.attempts)}
         misses.append(_described(found.model_copy(update=unanswered), script, plan, trials))
         if found.status in ("not-a-compile-bug", "not-reproduced", "needs-repro") or found.passes_as_written:
             return misses[-1]
@@ -78,7 +82,7 @@ def _follow(
     return misses[0]
 
 
-def _device_fit(job: Job, plan: Plan, trials: Trials) -> Literal["same", "perhaps", "other"]:
+def _device_fit(job: Job, plan: Plan, trials: VariantTrials) -> Literal["same", "perhaps", "other"]:
     """Whether a script that names a GPU takes, as written, the same path on this CPU as for the reporter."""
     eager, has_gpu = trials.observe(plan.start(plan.starts[0])).eager, job.environment.has_gpu
     if eager is None or missed_a_gpu(eager):
@@ -89,7 +93,7 @@ def _device_fit(job: Job, plan: Plan, trials: Trials) -> Literal["same", "perhap
     return "other" if has_gpu or plan.imported else "perhaps"
 
 
-def _described(findings: Findings, script: str, plan: Plan, trials: Trials) -> Findings:
+def _described(findings: Findings, script: str, plan: Plan, trials: VariantTrials) -> Findings:
     form = trials.form
     run = trials.observe(findings.baseline).eager if findings.baseline else None
     return findings.model_copy(

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from workers.investigation.confirming import settled
-from workers.investigation.trials import Trials
-from workers.messages import Cell, Layer, Override
-from workers.observation import Run
+from workers.investigation.confirm import settled
+from workers.investigation.trials import VariantTrials
+from workers.schema.observation import Run
+from workers.schema.triage import Cell, Layer, Override
 
 # Each backend adds one layer to the one before.
 LADDER: dict[str, Layer] = {"eager": "dynamo", "aot_eager": "aot_autograd", "inductor": "inductor"}
@@ -24,31 +24,31 @@ WITHOUT_CODE_GENERATION = Override(arguments={"backend": "aot_eager_decomp_parti
 
 
 @dataclass(frozen=True)
-class Place:
+class CompilerLocation:
     layer: Layer | None
     part: str | None = None
     culprit: str | None = None
 
 
-def locate(cell: Cell, trials: Trials) -> Place:
+def locate(cell: Cell, trials: VariantTrials) -> CompilerLocation:
     run = trials.observe(cell).compiled
     used = run.backends if run else []
     layer = _layer(cell, used, trials)
     if not layer and used == ["custom"] and _passes_below_inductor(cell, trials):
-        return Place(None, OWN_BACKEND)
+        return CompilerLocation(None, OWN_BACKEND)
     if layer != "inductor":
-        return Place(layer)
+        return CompilerLocation(layer)
     on_gpu = cell.device == "cuda"
     if part := run and _part_of_mode(cell, run, trials):
-        return Place(layer, part)
+        return CompilerLocation(layer, part)
     if found := _subsystem(cell, trials):
         return found
     if on_gpu and settled(trials, cell, WITHOUT_CODE_GENERATION) == "good":
-        return Place(layer, "passes or Triton kernels")
-    return Place(layer)
+        return CompilerLocation(layer, "passes or Triton kernels")
+    return CompilerLocation(layer)
 
 
-def _part_of_mode(cell: Cell, run: Run, trials: Trials) -> str | None:
+def _part_of_mode(cell: Cell, run: Run, trials: VariantTrials) -> str | None:
     """`max-autotune` turns on two things, which are taken away one after the other."""
     if run.cudagraphs and cell.device == "cuda":
         outcome = settled(trials, cell, AUTOTUNING_ALONE if run.autotunes else DEFAULT_MODE)
@@ -57,12 +57,12 @@ def _part_of_mode(cell: Cell, run: Run, trials: Trials) -> str | None:
     return "max-autotune" if run.autotunes and settled(trials, cell, DEFAULT_MODE) == "good" else None
 
 
-def _passes_below_inductor(cell: Cell, trials: Trials) -> bool:
+def _passes_below_inductor(cell: Cell, trials: VariantTrials) -> bool:
     rungs = [Override(arguments={"backend": backend}) for backend in ("eager", "aot_eager")]
     return all(settled(trials, cell, rung) == "good" for rung in rungs)
 
 
-def _layer(cell: Cell, used: list[str], trials: Trials) -> Layer | None:
+def _layer(cell: Cell, used: list[str], trials: VariantTrials) -> Layer | None:
     """The lowest rung that is bad, if all below it are good. `used` are the script's own backends."""
     for backend, layer in LADDER.items():
         # A crash leaves no record of its backend, so then Inductor is tried by name.
@@ -76,18 +76,20 @@ def _layer(cell: Cell, used: list[str], trials: Trials) -> Layer | None:
     return None
 
 
-def _subsystem(cell: Cell, trials: Trials) -> Place | None:
+def _subsystem(cell: Cell, trials: VariantTrials) -> CompilerLocation | None:
     for subsystem, part in SUBSYSTEMS.items():
         without = Override(subsystem=subsystem)
         run = trials.observe(cell, without).compiled
         if not run:
             return None
         if run.applications and settled(trials, cell, without) == "good":
-            return Place("inductor", part, _application(cell, subsystem, len(run.applications), trials))
+            return CompilerLocation(
+                "inductor", part, _application(cell, subsystem, len(run.applications), trials)
+            )
     return None
 
 
-def _application(cell: Cell, subsystem: str, count: int, trials: Trials) -> str | None:
+def _application(cell: Cell, subsystem: str, count: int, trials: VariantTrials) -> str | None:
     """The application with which the bug appears, all later ones being off."""
     good, bad = 0, count
     while bad - good > 1:

@@ -6,12 +6,12 @@ from functools import partial
 
 from packaging.version import InvalidVersion, Version
 
-from workers.environments.index import Release
-from workers.environments.packages import LIBRARIES, NEIGHBOURS, check_allowed, needs_of
-from workers.errors import BrokenRunnerError, UnusableInputError
+from workers.environments.packages import LIBRARIES, NEIGHBOURS, check_allowed, requirements_of
+from workers.environments.releases import Release
+from workers.errors import InfrastructureError, UnusableInputError
 from workers.hub import extra_libraries
-from workers.investigation.bench import Bench
-from workers.messages import Cell, Device, Job, ReportedFailure
+from workers.investigation.executor import TrialExecutor
+from workers.schema.triage import Cell, Device, Job, ReportedFailure
 
 # Of the Pythons that serve equally well, the one that the most releases of torch run on.
 USUAL_PYTHON = "3.11"
@@ -88,25 +88,25 @@ class Plan:
         )
 
 
-def make_plan(script: str, job: Job, bench: Bench, *, nearest_only: bool = False) -> Plan:
-    needs, listed = needs_of(script), job.matrix.versions
+def make_plan(script: str, job: Job, executor: TrialExecutor, *, nearest_only: bool = False) -> Plan:
+    needs, listed = requirements_of(script), job.matrix.versions
     reported = {**job.environment.packages, "torch": job.environment.torch}
-    libraries = _libraries(script, needs.libraries, job, bench)
+    libraries = _libraries(script, needs.libraries, job, executor)
     used = list(dict.fromkeys(["torch", *libraries, *(name for name in listed if len(listed[name]) == 1)]))
-    allowed = {name: _allowed(name, listed.get(name), bench) for name in dict.fromkeys([*used, *listed])}
+    allowed = {name: _allowed(name, listed.get(name), executor) for name in dict.fromkeys([*used, *listed])}
     several = [name for name in used if len(listed.get(name, [])) > 1]
     package = _first_package(job, used, several, needs.libraries)
 
-    nightlies = bench.nightlies()
+    nightlies = executor.nightlies()
     # The reporter's own nightly, if it is still to be had, joins the matrix.
     theirs = [each for each in nightlies if each.version == (reported["torch"] or "").partition("+")[0]]
     if package == "torch":
         allowed["torch"] = sorted([*allowed["torch"], *theirs], key=lambda release: Version(release.version))
-    starts, reporters = _nearest(reported.get(package), allowed[package], bench.releases(package))
+    starts, reporters = _nearest(reported.get(package), allowed[package], executor.releases(package))
     if theirs and package == "torch":
         starts = reporters = [theirs[0].version]
     others = [name for name in used if name != package]
-    guesses = [] if starts else _guesses(job, allowed[package], others, bench)
+    guesses = [] if starts else _guesses(job, allowed[package], others, executor)
     starts = starts or guesses
     starts = [*starts, *(release.version for release in allowed[package] if release.own)]
     newest = [] if nearest_only and starts else [allowed[package][-1].version]
@@ -121,20 +121,20 @@ def make_plan(script: str, job: Job, bench: Bench, *, nearest_only: bool = False
         pins={},
         companions=[name for name in needs.companions if name not in used],
         device=job.matrix.device,
-        pythons=_pythons(job, bench),
+        pythons=_pythons(job, executor),
         torch_nightlies=[nightly.version for nightly in nightlies],
     )
-    pinned = partial(_pinned, reported=reported, mattering=["torch", *libraries], bench=bench)
+    pinned = partial(_pinned, reported=reported, mattering=["torch", *libraries], executor=executor)
     # Whoever had an old torch had the libraries of its time, and today's don't start on it.
     dated = {each: pinned(replace(plan, starts=[each])).pins for each in guesses if package == "torch"}
     return replace(pinned(plan), pins_by_start=dated)
 
 
-def _guesses(job: Job, releases: list[Release], others: list[str], bench: Bench) -> list[str]:
+def _guesses(job: Job, releases: list[Release], others: list[str], executor: TrialExecutor) -> list[str]:
     """Where to look when the issue gives no version: at the date of one that it does give."""
     reported = {**job.environment.packages, "torch": job.environment.torch}
     for name in others:
-        offered = {release.version: release for release in bench.releases(name)}
+        offered = {release.version: release for release in executor.releases(name)}
         if near := _nearest(reported.get(name), [*offered.values()], [*offered.values()])[0]:
             return [_of_date(releases, offered[near[0]]).version]
     # The failure may be an old release's. Only one that is named can be known there.
@@ -142,11 +142,11 @@ def _guesses(job: Job, releases: list[Release], others: list[str], bench: Bench)
     return [*minors.values()][::-1] if _is_named(job.failure) else []
 
 
-def _libraries(script: str, imported: list[str], job: Job, bench: Bench) -> list[str]:
+def _libraries(script: str, imported: list[str], job: Job, executor: TrialExecutor) -> list[str]:
     """What the script can't do without, and those of their optional neighbours that the reporter has."""
     needed = [*imported, *extra_libraries(script)]
     beside = {name for library in needed for name in NEIGHBOURS.get(library, ())}
-    theirs = {name for name in beside if name in job.environment.packages and bench.releases(name)}
+    theirs = {name for name in beside if name in job.environment.packages and executor.releases(name)}
     return [name for name in LIBRARIES if name in needed or name in theirs]
 
 
@@ -163,11 +163,13 @@ def _first_package(job: Job, used: list[str], several: list[str], imported: list
     return next(iter([*several, *unsure, *free]), "torch")
 
 
-def _pinned(plan: Plan, reported: dict[str, str | None], mattering: list[str], bench: Bench) -> Plan:
+def _pinned(
+    plan: Plan, reported: dict[str, str | None], mattering: list[str], executor: TrialExecutor
+) -> Plan:
     """Each other package is held at the reporter's release, or else at one of the same date."""
     pins, reporters = {}, plan.reporters
     for name in (name for name in plan.allowed if name != plan.package):
-        near, own = _nearest(reported.get(name), plan.allowed[name], bench.releases(name))
+        near, own = _nearest(reported.get(name), plan.allowed[name], executor.releases(name))
         if near:
             pins[name] = next(release for release in plan.allowed[name] if release.version == near[0])
         else:
@@ -188,11 +190,11 @@ def _is_named(failure: ReportedFailure | None) -> bool:
     )
 
 
-def _allowed(package: str, listed: list[str] | None, bench: Bench) -> list[Release]:
+def _allowed(package: str, listed: list[str] | None, executor: TrialExecutor) -> list[Release]:
     check_allowed(package)
-    offered = {Version(release.version): release for release in bench.releases(package)}
+    offered = {Version(release.version): release for release in executor.releases(package)}
     if not offered:
-        raise BrokenRunnerError(f"the package index has no release of {package} for this machine")
+        raise InfrastructureError(f"the package index has no release of {package} for this machine")
     own = {version for version, release in offered.items() if release.own}
     if listed is None:
         return [offered[version] for version in own or offered if not offered[version].yanked]
@@ -235,10 +237,10 @@ def _of_date(releases: list[Release], peer: Release) -> Release:
     return ([r for r in releases if r.date and r.date <= peer.date] or releases[:1])[-1]
 
 
-def _pythons(job: Job, bench: Bench) -> list[str]:
+def _pythons(job: Job, executor: TrialExecutor) -> list[str]:
     if job.matrix.python:
         return [job.matrix.python]
     reporters = ".".join((job.environment.python or "").split(".")[:2])
     return sorted(
-        bench.pythons(), key=lambda p: (p == reporters, p == USUAL_PYTHON, Version(p)), reverse=True
+        executor.pythons(), key=lambda p: (p == reporters, p == USUAL_PYTHON, Version(p)), reverse=True
     )

@@ -11,11 +11,10 @@ from workers.failure import (
     is_in_the_reported_place,
     is_the_reported,
 )
-from workers.investigation.confirming import batches
+from workers.investigation.confirm import batches
 from workers.investigation.devices import missed_a_gpu
-from workers.investigation.forms import Form
 from workers.investigation.imports import missing_package
-from workers.investigation.judging import (
+from workers.investigation.judge import (
     NEVER_CALLED,
     NO_STAND_IN,
     REFUSED,
@@ -25,13 +24,14 @@ from workers.investigation.judging import (
     own_mistake,
 )
 from workers.investigation.plan import Plan
-from workers.investigation.trials import Trials
-from workers.messages import Cell, Findings, Job
-from workers.observation import Observation
+from workers.investigation.trials import VariantTrials
+from workers.investigation.variants import ScriptVariant
+from workers.schema.observation import Observation
+from workers.schema.triage import Cell, Findings, Job
 
 
 @dataclass(frozen=True)
-class Hunt:
+class SeedBudget:
     """How far other seeds are tried before a script counts as passing."""
 
     seeds: int
@@ -40,8 +40,8 @@ class Hunt:
 
 
 # These miss a failure of one run in three, and one of one in twenty, once in a hundred times.
-USUAL_HUNT = Hunt(seeds=12, seconds=60, fewest=2)
-HUNT_IF_INTERMITTENT = Hunt(seeds=90, seconds=900, fewest=20)
+USUAL_HUNT = SeedBudget(seeds=12, seconds=60, fewest=2)
+HUNT_IF_INTERMITTENT = SeedBudget(seeds=90, seconds=900, fewest=20)
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Baseline:
     seed: int = 0
 
 
-def judge_for(job: Job, form: Form) -> Judge:
+def judge_for(job: Job, form: ScriptVariant) -> Judge:
     reported, template = job.failure, form.template
 
     def is_the_bug(failure: Failure) -> bool:
@@ -72,7 +72,7 @@ def judge_for(job: Job, form: Form) -> Judge:
     return Judge(reported.kind if reported else None, is_the_bug, bool(template and template.of_setup))
 
 
-def reproduce(job: Job, plan: Plan, trials: Trials) -> Baseline | Findings:
+def reproduce(job: Job, plan: Plan, trials: VariantTrials) -> Baseline | Findings:
     form = trials.form
     cells = [plan.start(version) for version in plan.starts]
     # The newest release is tried whatever comes of the nearest, so it need not wait.
@@ -81,7 +81,7 @@ def reproduce(job: Job, plan: Plan, trials: Trials) -> Baseline | Findings:
             trials.start(cell)
     for place, cell in enumerate(cells):
         # Once the likeliest have passed, the search may be long: keep the other cores busy.
-        for coming in cells[place : place + trials.ledger.bench.width] if place > 1 else []:
+        for coming in cells[place : place + trials.pool.executor.width] if place > 1 else []:
             trials.start(coming)
         # On another device, only a failure that the report names is known to be the reporter's.
         if form.lacks_gpu and not job.failure:
@@ -95,7 +95,7 @@ def reproduce(job: Job, plan: Plan, trials: Trials) -> Baseline | Findings:
     return _without_failure(job, plan, trials, cells) if form.is_the_original else _unproved(cells[0], trials)
 
 
-def _unproved(cell: Cell, trials: Trials) -> Findings:
+def _unproved(cell: Cell, trials: VariantTrials) -> Findings:
     """A changed script that doesn't show the failure says nothing of the original."""
     observation = trials.observe(cell)
     outcome, reason = trials.judge.outcome(observation)
@@ -111,18 +111,18 @@ def _unproved(cell: Cell, trials: Trials) -> Findings:
     return _in_doubt(cell, observation, reason, trials)
 
 
-def _hunt(cell: Cell, job: Job, trials: Trials) -> Baseline | Findings | None:
+def _hunt(cell: Cell, job: Job, trials: VariantTrials) -> Baseline | Findings | None:
     hunt = HUNT_IF_INTERMITTENT if job.intermittent else USUAL_HUNT
     eager = trials.observe(cell).eager
     if not eager or not (eager.calls or eager.ended == "finished"):
         return None
-    for seeds in batches(trials, cell, range(hunt.seeds), max(2, trials.ledger.bench.width), hunt.seconds):
+    for seeds in batches(trials, cell, range(hunt.seeds), max(2, trials.pool.executor.width), hunt.seconds):
         if found := next(filter(None, (_failure_in(cell, seed, job, trials) for seed in seeds)), None):
             return found
     return None
 
 
-def _failure_in(cell: Cell, seed: int, job: Job, trials: Trials) -> Baseline | Findings | None:
+def _failure_in(cell: Cell, seed: int, job: Job, trials: VariantTrials) -> Baseline | Findings | None:
     """The compiler's failure, or the reporter's own."""
     observation = trials.observe(cell, seed=seed)
     failure = trials.judge.bug_in(observation)
@@ -140,7 +140,7 @@ def _failure_in(cell: Cell, seed: int, job: Job, trials: Trials) -> Baseline | F
     return Baseline(cell, failure, seed) if failure and not error else None
 
 
-def _may_be_blamed(cell: Cell, job: Job, trials: Trials) -> bool:
+def _may_be_blamed(cell: Cell, job: Job, trials: VariantTrials) -> bool:
     """Whether an error without torch.compile is the reporter's, and not of our making."""
     if not trials.form.is_the_original:
         return False
@@ -159,7 +159,7 @@ def _may_follow_from(operator: str, failure: Failure) -> bool:
     return failure.kind in ("error", "wrong-result", "crash")
 
 
-def _answer_from(cell: Cell, job: Job, trials: Trials) -> Baseline | Findings | None:
+def _answer_from(cell: Cell, job: Job, trials: VariantTrials) -> Baseline | Findings | None:
     if found := _failure_in(cell, 0, job, trials):
         return found
     observation = trials.observe(cell)
@@ -174,7 +174,7 @@ def _answer_from(cell: Cell, job: Job, trials: Trials) -> Baseline | Findings | 
     return Findings(status="needs-repro", reason=NEVER_CALLED, baseline=cell)
 
 
-def _without_failure(job: Job, plan: Plan, trials: Trials, cells: list[Cell]) -> Baseline | Findings:
+def _without_failure(job: Job, plan: Plan, trials: VariantTrials, cells: list[Cell]) -> Baseline | Findings:
     own = [cell for cell in cells if cell.packages[plan.package] in plan.reporters]
     for cell in own or cells[:1]:
         first = trials.observe(cell)
@@ -210,7 +210,7 @@ def _without_failure(job: Job, plan: Plan, trials: Trials, cells: list[Cell]) ->
     return Findings(status="inconclusive", reason=reason, baseline=cells[0], passes_as_written=True)
 
 
-def _doubt(observation: Observation, trials: Trials) -> str | None:
+def _doubt(observation: Observation, trials: VariantTrials) -> str | None:
     """Why this run doesn't clear the report. That takes more than a `good` outcome."""
     outcome, reason = trials.judge.outcome(observation)
     if outcome == "other":
@@ -232,7 +232,7 @@ def _doubt(observation: Observation, trials: Trials) -> str | None:
     return None
 
 
-def _evidence(observation: Observation, trials: Trials) -> str | None:
+def _evidence(observation: Observation, trials: VariantTrials) -> str | None:
     runs = [run for run in (observation.eager, observation.compiled) if run]
     accounts = [failure.evidence for failure in failures_in(observation, trials.judge.looking_for)]
     accounts += [run.error.traceback for run in runs if run.error]
@@ -247,7 +247,7 @@ def _evidence(observation: Observation, trials: Trials) -> str | None:
     return next(iter(accounts), None)
 
 
-def _in_doubt(cell: Cell, observation: Observation, reason: str, trials: Trials) -> Findings:
+def _in_doubt(cell: Cell, observation: Observation, reason: str, trials: VariantTrials) -> Findings:
     failures = failures_in(observation, trials.judge.looking_for)
     if any(not failure.incidental for failure in failures):
         reason = "the script fails under torch.compile, but not in the way reported"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from packaging.version import Version
 
-from workers.messages import Outcome
+from workers.schema.triage import Outcome
 
 
 @dataclass(frozen=True)

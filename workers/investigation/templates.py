@@ -7,7 +7,7 @@ from packaging.version import Version
 from workers.environments.packages import FIRST_TORCH_FOR_PYTHON
 from workers.investigation.workarounds import untested
 from workers.known import KnownFailure
-from workers.messages import Findings, Job
+from workers.schema.triage import Findings, Job
 
 ONLY_ON_A_GPU = "the traceback is that of a known failure which only a GPU shows"
 

@@ -8,45 +8,45 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from workers.investigation.arguments import with_arguments
-from workers.investigation.bench import Bench, Experiment, Result
-from workers.investigation.chance import ASSUMED_RATE, FailureRate, is_fresh
-from workers.investigation.forms import Form
-from workers.investigation.judging import Judge
-from workers.messages import Cell, Outcome, Override, Progress, Trial
-from workers.observation import Observation
+from workers.investigation.executor import Experiment, TrialExecutor, TrialResult
+from workers.investigation.failure_rate import ASSUMED_RATE, FailureRate, is_fresh
+from workers.investigation.judge import Judge
+from workers.investigation.variants import ScriptVariant
+from workers.schema.observation import Observation
+from workers.schema.triage import Cell, Outcome, Override, Progress, Trial
 
 Key = tuple[str, Cell, Override | None]
 
 
 @dataclass
-class Record:
+class PooledTrial:
     key: Key
     seed: int
-    result: Future[Result] = field(default_factory=Future)
-    wanted_by: "Trials | None" = None
+    result: Future[TrialResult] = field(default_factory=Future)
+    wanted_by: "VariantTrials | None" = None
     earlier: Trial | None = None  # as an earlier attempt at the job judged it
 
 
-class Ledger:
+class TrialPool:
     """All the trials of a job. On leaving it, those that haven't begun are dropped and the others awaited."""
 
     def __init__(
-        self, bench: Bench, on_progress: Callable[[Progress], None], known: Sequence[Trial] = ()
+        self, executor: TrialExecutor, on_progress: Callable[[Progress], None], known: Sequence[Trial] = ()
     ) -> None:
-        self.bench = bench
+        self.executor = executor
         self.on_progress = on_progress
         self.remaining: list[str] = []
         self.lock, self.telling = threading.Lock(), threading.Lock()
-        # One more than the bench's width, so that an install goes on while trials run.
-        self.threads = ThreadPoolExecutor(bench.width + 1)
-        self.records: list[Record] = []
+        # One more than the executor's width, so that an install goes on while trials run.
+        self.threads = ThreadPoolExecutor(executor.width + 1)
+        self.records: list[PooledTrial] = []
         for trial in known:
             key = trial.form, trial.cell, trial.override
             taken = {record.seed for record in self.records if record.key == key}
             # Repeats that name no seed count as successive ones.
             seed = next(seed for seed in itertools.count(trial.seed) if seed not in taken)
-            self.records.append(Record(key, seed, earlier=trial))
-            self.records[-1].result.set_result(Result(trial.observation, trial.seconds, trial.fresh))
+            self.records.append(PooledTrial(key, seed, earlier=trial))
+            self.records[-1].result.set_result(TrialResult(trial.observation, trial.seconds, trial.fresh))
 
     def __enter__(self) -> Self:
         return self
@@ -58,7 +58,7 @@ class Ledger:
 
     def abandon(self) -> None:
         self.threads.shutdown(wait=False, cancel_futures=True)
-        self.bench.interrupt()
+        self.executor.interrupt()
 
     def side_by_side(self, steps: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
         """Each step's result, by its name."""
@@ -74,13 +74,15 @@ class Ledger:
                 raise
         return {name: future.result() for future, name in names.items()}
 
-    def start(self, trials: "Trials", cell: Cell, override: Override | None, seed: int) -> Future[Result]:
+    def start(
+        self, trials: "VariantTrials", cell: Cell, override: Override | None, seed: int
+    ) -> Future[TrialResult]:
         key = trials.form.name, cell, override
         with self.lock:
             record = next((each for each in self.records if each.seed == seed and each.key == key), None)
             if record is None:
                 experiment = trials.experiment(cell, override, seed)
-                record = Record(key, seed, self.threads.submit(self._run, trials, experiment))
+                record = PooledTrial(key, seed, self.threads.submit(self._run, trials, experiment))
                 self.records.append(record)
             record.wanted_by = trials
             return record.result
@@ -95,10 +97,10 @@ class Ledger:
         ]
         return list(filter(None, trials))
 
-    def _run(self, trials: "Trials", experiment: Experiment) -> Result:
+    def _run(self, trials: "VariantTrials", experiment: Experiment) -> TrialResult:
         cell, override = experiment.cell, experiment.override
         what = f"{cell} with {override}" if override else str(cell)
-        result = self.bench.observe(experiment, lambda doing: self._tell(f"{doing} {what}"))
+        result = self.executor.observe(experiment, lambda doing: self._tell(f"{doing} {what}"))
         self._tell(f"Ran {what}", trials.trial(cell, override, result, experiment.seed))
         return result
 
@@ -108,11 +110,11 @@ class Ledger:
 
 
 @dataclass
-class Trials:
+class VariantTrials:
     """Those of one form of the script."""
 
-    ledger: Ledger
-    form: Form
+    pool: TrialPool
+    form: ScriptVariant
     variables: dict[str, str]
     judge: Judge  # the report's at first, then that of the failure reproduced
     failed_in_dynamo: Cell | None = None
@@ -122,13 +124,15 @@ class Trials:
         """For trials whose override names the edit."""
         return replace(self, form=replace(self.form, script=script))
 
-    def start(self, cell: Cell, override: Override | None = None, seed: int | None = None) -> Future[Result]:
+    def start(
+        self, cell: Cell, override: Override | None = None, seed: int | None = None
+    ) -> Future[TrialResult]:
         """By default with the seed that first showed the failure."""
-        return self.ledger.start(self, cell, override, self.rate.seeds[0] if seed is None else seed)
+        return self.pool.start(self, cell, override, self.rate.seeds[0] if seed is None else seed)
 
     def has_run(self, cell: Cell) -> bool:
         key = self.form.name, cell, None
-        return any(record.key == key and record.result.done() for record in self.ledger.records)
+        return any(record.key == key and record.result.done() for record in self.pool.records)
 
     def observe(self, cell: Cell, override: Override | None = None, seed: int | None = None) -> Observation:
         return self.start(cell, override, seed).result().observation
@@ -136,7 +140,7 @@ class Trials:
     def observed(self, cell: Cell) -> list[Observation]:
         """The runs of the unchanged script that have been asked for, by seed."""
         key = self.form.name, cell, None
-        seeds = [record.seed for record in self.ledger.records if record.key == key and record.wanted_by]
+        seeds = [record.seed for record in self.pool.records if record.key == key and record.wanted_by]
         return self.observe_all(cell, None, sorted(seeds))
 
     def observe_all(self, cell: Cell, override: Override | None, seeds: Sequence[int]) -> list[Observation]:
@@ -150,7 +154,7 @@ class Trials:
         """The experiments that have both passed and failed, each with a seed that fails."""
         seen: list[tuple[Key, int, Outcome]] = [
             (record.key, record.seed, record.wanted_by.judge.outcome(record.result.result().observation)[0])
-            for record in list(self.ledger.records)
+            for record in list(self.pool.records)
             if record.key[0] == self.form.name and record.wanted_by
         ]
         passed = [key for key, _, outcome in seen if outcome == "good"]
@@ -172,7 +176,7 @@ class Trials:
             side_effects=self.judge.looking_for in (None, "wrong-result"),
         )
 
-    def trial(self, cell: Cell, override: Override | None, result: Result, seed: int = 0) -> Trial:
+    def trial(self, cell: Cell, override: Override | None, result: TrialResult, seed: int = 0) -> Trial:
         outcome, reason = self.judge.outcome(result.observation)
         return Trial(
             **dict(cell),

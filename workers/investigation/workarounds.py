@@ -11,12 +11,12 @@ from repro_templates.models.live_code import LiveCode
 from workers import known
 from workers.failure import Failure
 from workers.investigation.arguments import with_arguments
-from workers.investigation.bench import Bench
-from workers.investigation.catalogue import GIVING_UP, NARROW, Remedy, keeping_out
-from workers.investigation.confirming import settled
-from workers.investigation.trials import Trials
-from workers.messages import Cell, History, Job, Layer, Override, Workaround
-from workers.observation import Observation
+from workers.investigation.catalogue import GIVING_UP, NARROW, CatalogueEntry, keeping_out
+from workers.investigation.confirm import settled
+from workers.investigation.executor import TrialExecutor
+from workers.investigation.trials import VariantTrials
+from workers.schema.observation import Observation
+from workers.schema.triage import Cell, History, Job, Layer, Override, Workaround
 
 MOST_FUNCTIONS = 3
 # Each is built for one release of torch, and no longer imports beside another.
@@ -24,7 +24,11 @@ TIED_TO_TORCH = ("torchvision", "torchaudio")
 
 
 def ranked(
-    histories: list[History], baseline: Cell, on_the_baseline: list[Workaround], job: Job, bench: Bench
+    histories: list[History],
+    baseline: Cell,
+    on_the_baseline: list[Workaround],
+    job: Job,
+    executor: TrialExecutor,
 ) -> list[Workaround]:
     """By what they cost the user: the nearest good release, then those on the bad one in their order."""
     package = histories[0].package or ""
@@ -34,7 +38,7 @@ def ranked(
     moves += [("downgrade", each, each.last_good) for each in histories]
     tied = [name for name in TIED_TO_TORCH if name in (*job.environment.packages, *baseline.companions)]
     releases = [
-        _move(verb, history, version, baseline, partial(bench.matching_releases, packages=tied))
+        _move(verb, history, version, baseline, partial(executor.matching_releases, packages=tied))
         for verb, history, version in moves
         if version and "+" not in version  # a local build is on no index
     ]
@@ -61,7 +65,7 @@ def _move(
     )
 
 
-def of_known_failure(failure: known.KnownFailure, cell: Cell, trials: Trials) -> list[Workaround]:
+def of_known_failure(failure: known.KnownFailure, cell: Cell, trials: VariantTrials) -> list[Workaround]:
     """Its remedies, without those that were tried in vain. One that doesn't fit the script is untested."""
     found = []
     for remedy in failure.remedies:
@@ -82,7 +86,7 @@ def untested(remedy: known.Remedy) -> Workaround:
     )
 
 
-def in_place(cell: Cell, failure: Failure, layer: Layer | None, trials: Trials) -> list[Workaround]:
+def in_place(cell: Cell, failure: Failure, layer: Layer | None, trials: VariantTrials) -> list[Workaround]:
     """The cheapest remedy that keeps compiling, then the cheapest that gives it up."""
     facts = _facts(cell, trials.observe(cell))
     run = trials.observe(cell).compiled
@@ -120,7 +124,7 @@ def _facts(cell: Cell, observation: Observation) -> set[str | None]:
     return {None, cell.device, *(fact for fact, holds in holding.items() if holds)}
 
 
-def _cures_as_written(remedy: Remedy, cell: Cell, trials: Trials) -> bool:
+def _cures_as_written(remedy: CatalogueEntry, cell: Cell, trials: VariantTrials) -> bool:
     """An argument is no cure where a library makes the call, and the harness had to force it."""
     script, arguments = trials.form.script, remedy.override.arguments
     if arguments and with_arguments(script, arguments) == script:

@@ -15,9 +15,9 @@ from typing import IO, Any
 
 import psutil
 
-from workers.errors import BrokenRunnerError
+from workers.errors import InfrastructureError
 from workers.sandbox.cgroups import Cgroup, sandbox_cgroup
-from workers.sandbox.supervision import Finished, Limits, supervise
+from workers.sandbox.supervision import Limits, ProcessResult, supervise
 
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 # The loader's and the compiler's files, and the CPU's description, from which torch picks kernels.
@@ -39,7 +39,7 @@ exec /usr/bin/unshare --map-user={user} --map-group={group} -- "$@"
 
 
 @dataclass(frozen=True)
-class Contents:
+class SandboxSpec:
     """What a sandbox holds beside the system, each by its path inside."""
 
     read_only: Mapping[str, Path] = field(default_factory=dict)
@@ -57,7 +57,7 @@ class Sandbox:
     def program(self) -> str:
         found = shutil.which("bwrap") or shutil.which("bwrap", path=SYSTEM_PATH)
         if not found:
-            raise BrokenRunnerError("bubblewrap is not installed: run `apt-get install bubblewrap`")
+            raise InfrastructureError("bubblewrap is not installed: run `apt-get install bubblewrap`")
         return found
 
     @cached_property
@@ -73,17 +73,19 @@ class Sandbox:
             return {}
         account = next((entry for entry in pwd.getpwall() if entry.pw_name == self.user), None)
         if account is None or account.pw_uid == 0:
-            raise BrokenRunnerError(f"COMPILE_TRIAGE_SANDBOX_USER: {self.user} is no unprivileged user here")
+            raise InfrastructureError(
+                f"COMPILE_TRIAGE_SANDBOX_USER: {self.user} is no unprivileged user here"
+            )
         return {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []}
 
     def run(
         self,
         command: Sequence[str],
-        contents: Contents,
+        contents: SandboxSpec,
         limits: Limits,
         stdin: bytes = b"",
         on_memory: Callable[[int], None] = lambda memory: None,
-    ) -> Finished:
+    ) -> ProcessResult:
         flags = ["--die-with-parent", *(PRELUDE_FLAGS if self.is_old else ["--disable-userns"])]
         command = ["prlimit", f"--nproc={_within_our_own_cap(limits.processes)}", "--", *command]
         if self.is_old:
@@ -101,7 +103,7 @@ class Sandbox:
         return replace(finished, status=process.returncode)
 
     def start_forking(
-        self, command: Sequence[str], contents: Contents, limits: Limits, stdin: int
+        self, command: Sequence[str], contents: SandboxSpec, limits: Limits, stdin: int
     ) -> subprocess.Popen[bytes]:
         """Start our own code, which may make sandboxes inside this one. They all end when it ends."""
         return self._start(
@@ -111,7 +113,7 @@ class Sandbox:
     def _start(
         self,
         command: Sequence[str],
-        contents: Contents,
+        contents: SandboxSpec,
         limits: Limits,
         flags: list[str],
         cgroup: Cgroup | None = None,
@@ -144,7 +146,7 @@ class Sandbox:
         user, group = self.identity.get("user", os.geteuid()), self.identity.get("group", os.getegid())
         return ["/bin/sh", "-c", PRELUDE.format(size=limits.scratch_bytes, user=user, group=group), "sh"]
 
-    def _arguments(self, contents: Contents, limits: Limits, files: Mapping[str, int]) -> list[str]:
+    def _arguments(self, contents: SandboxSpec, limits: Limits, files: Mapping[str, int]) -> list[str]:
         arguments = ["--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--new-session"]
         arguments += ["--hostname", "sandbox", *_system_mounts(), "--proc", "/proc", "--dev", "/dev"]
         size = [] if self.is_old else ["--size", str(limits.scratch_bytes)]
@@ -166,7 +168,7 @@ def _naming_refusals(program: str) -> Iterator[None]:
     try:
         yield
     except PermissionError:
-        raise BrokenRunnerError(
+        raise InfrastructureError(
             f"the sandbox's user can't run {program}: install bubblewrap under /usr"
         ) from None
 

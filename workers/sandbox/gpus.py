@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from xml.etree import ElementTree
 
-from workers.errors import BrokenRunnerError
-from workers.sandbox.bubblewrap import Contents
+from workers.errors import InfrastructureError
+from workers.sandbox.bubblewrap import SandboxSpec
 
 ANSWER_SECONDS = 20
 SHARED_DEVICES = [Path("/dev", name) for name in ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")]
@@ -25,7 +25,7 @@ class Gpu:
     uuid: str
     minor: int
 
-    def added_to(self, contents: Contents) -> Contents:
+    def added_to(self, contents: SandboxSpec) -> SandboxSpec:
         """With this GPU's device and no other's."""
         return replace(
             contents,
@@ -50,7 +50,9 @@ class Gpus:
         ]
         cuda = re.search(r"<cuda\w*_version>(\d+)", listing or "")
         if not self.in_service or not cuda:
-            raise BrokenRunnerError("nvidia-smi finds no GPU: install NVIDIA's driver, or use the device cpu")
+            raise InfrastructureError(
+                "nvidia-smi finds no GPU: install NVIDIA's driver, or use the device cpu"
+            )
         self.cuda = int(cuda[1])  # a driver runs every build up to its own major version of CUDA
         self.idle = list(self.in_service)
         self.changed = threading.Condition()
@@ -60,7 +62,7 @@ class Gpus:
         with self.changed:
             self.changed.wait_for(lambda: self.idle or not self.in_service)
             if not self.in_service:
-                raise BrokenRunnerError("no GPU answers any more: reset them, and start the runner again")
+                raise InfrastructureError("no GPU answers any more: reset them, and start the runner again")
             gpu = self.idle.pop(0)
         try:
             yield gpu

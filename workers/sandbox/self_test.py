@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from workers.errors import BrokenRunnerError
-from workers.sandbox.bubblewrap import FIXED_VARIABLES, Contents, Sandbox
+from workers.errors import InfrastructureError
+from workers.sandbox.bubblewrap import FIXED_VARIABLES, Sandbox, SandboxSpec
 from workers.sandbox.supervision import Limits
 
 LIMITS = Limits(seconds=60)
@@ -35,25 +35,25 @@ def probe_command(variables: list[str]) -> Iterator[list[str]]:
 
 def check_confinement(sandbox: Sandbox) -> None:
     with probe_command(list(FIXED_VARIABLES)) as command:
-        probe = sandbox.run(command, Contents(), LIMITS)
+        probe = sandbox.run(command, SandboxSpec(), LIMITS)
     if probe.status:
-        raise BrokenRunnerError(
+        raise InfrastructureError(
             f"the sandbox can't start ({probe.complaint}). It needs unprivileged user namespaces: on Ubuntu "
             "24.04 give bwrap an AppArmor profile, and in a container allow them (docs/runner.md has both)"
         )
     if probe.stdout:
-        raise BrokenRunnerError(
+        raise InfrastructureError(
             f"the sandbox doesn't confine: {'; '.join(probe.stdout.decode().splitlines())}"
         )
 
 
 def check_compiler(sandbox: Sandbox) -> None:
-    source = Contents(files={"/probe/main.cpp": b"int main() {}\n"})
+    source = SandboxSpec(files={"/probe/main.cpp": b"int main() {}\n"})
     probe = sandbox.run(["env", "g++", "-fopenmp", "/probe/main.cpp", "-o", "program"], source, LIMITS)
     if probe.status:
-        raise BrokenRunnerError(f"Inductor needs g++ ({probe.complaint}): run `apt-get install g++`")
+        raise InfrastructureError(f"Inductor needs g++ ({probe.complaint}): run `apt-get install g++`")
 
 
 def check_readable(sandbox: Sandbox, folder: Path, remedy: str) -> None:
-    if sandbox.run(["ls", "/folder"], Contents(read_only={"/folder": folder}), LIMITS).status:
-        raise BrokenRunnerError(f"the sandbox's user can't read {folder}: {remedy}")
+    if sandbox.run(["ls", "/folder"], SandboxSpec(read_only={"/folder": folder}), LIMITS).status:
+        raise InfrastructureError(f"the sandbox's user can't read {folder}: {remedy}")

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from workers.sandbox.bubblewrap import FIXED_VARIABLES, Contents, Sandbox, in_memory
-from workers.sandbox.supervision import Finished, Limits, supervise
+from workers.sandbox.bubblewrap import FIXED_VARIABLES, Sandbox, SandboxSpec, in_memory
+from workers.sandbox.supervision import Limits, ProcessResult, supervise
 
 # It keeps the streams open. A command that closes them just before it exits would be killed in between.
 HOLDING_SHELL = ("/bin/sh", "-c", '"$@"; exit $?', "sh")
@@ -27,11 +27,11 @@ class Unconfined(Sandbox):
     def run(
         self,
         command: Sequence[str],
-        contents: Contents,
+        contents: SandboxSpec,
         limits: Limits,
         stdin: bytes = b"",
         on_memory: Callable[[int], None] = lambda memory: None,
-    ) -> Finished:
+    ) -> ProcessResult:
         with tempfile.TemporaryDirectory() as scratch, in_memory(stdin) as request:
             places = {**contents.read_only, **contents.writable}
             for inside, data in contents.files.items():

@@ -10,10 +10,9 @@ from contextlib import contextmanager
 
 import psutil
 
-from workers.sandbox.bubblewrap import Contents, Sandbox
+from workers.sandbox.bubblewrap import Sandbox, SandboxSpec
 from workers.sandbox.cgroups import Cgroup, sandbox_cgroup
-from workers.sandbox.memory import memory_of
-from workers.sandbox.supervision import Finished, Limits, supervise
+from workers.sandbox.supervision import Limits, ProcessResult, memory_of, supervise
 
 START_SECONDS = 300
 FORK_SECONDS = 30
@@ -25,7 +24,9 @@ log = logging.getLogger(__name__)
 
 
 class WarmProcess:
-    def __init__(self, sandbox: Sandbox, command: Sequence[str], contents: Contents, limits: Limits) -> None:
+    def __init__(
+        self, sandbox: Sandbox, command: Sequence[str], contents: SandboxSpec, limits: Limits
+    ) -> None:
         self.control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self.process = sandbox.start_forking(command, contents, limits, theirs.fileno())
@@ -34,7 +35,7 @@ class WarmProcess:
         self.users = 0
         self.memory = 0
 
-    def run(self, request: bytes, limits: Limits, on_memory: Callable[[int], None]) -> Finished | None:
+    def run(self, request: bytes, limits: Limits, on_memory: Callable[[int], None]) -> ProcessResult | None:
         """None if no fork could be made. Then the request has not been read."""
         with self.lock:
             if self.works is None:

@@ -6,7 +6,7 @@ from importlib.resources import files
 
 from workers.investigation.devices import move_to_cpu
 from workers.known import known_failures
-from workers.messages import Device
+from workers.schema.triage import Device
 
 NO_RECOMPILE = "torch._dynamo.config.error_on_recompile = True  # a second call must reuse the first's code"
 REMEDIED = ", remedied"

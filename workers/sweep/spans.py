@@ -5,23 +5,23 @@ from dataclasses import replace
 
 from packaging.version import Version
 
-from workers.environments.index import Release
-from workers.investigation.bench import Bench
+from workers.environments.releases import Release
+from workers.investigation.executor import TrialExecutor
 from workers.investigation.plan import Plan
-from workers.messages import Cell
+from workers.schema.triage import Cell
 
 
-def release_in(cell: Cell, package: str, bench: Bench) -> Release:
+def release_in(cell: Cell, package: str, executor: TrialExecutor) -> Release:
     """The cell's own, even if the index has dropped it since: its trials still stand."""
     version = cell.packages[package]
-    offered = (each for each in bench.releases(package) if each.version == version)
+    offered = (each for each in executor.releases(package) if each.version == version)
     return next(offered, Release(version, None, frozenset([cell.python])))
 
 
-def plan_over(span: Iterable[Release], package: str, held: Cell, plan: Plan, bench: Bench) -> Plan:
+def plan_over(span: Iterable[Release], package: str, held: Cell, plan: Plan, executor: TrialExecutor) -> Plan:
     """The package takes the versions of the span alone, and all else is as in `held`."""
     allowed = {
-        name: _in_order([*plan.allowed.get(name, []), release_in(held, name, bench)])
+        name: _in_order([*plan.allowed.get(name, []), release_in(held, name, executor)])
         for name in held.packages
     }
     allowed[package] = _in_order(span)

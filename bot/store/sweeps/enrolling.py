@@ -11,8 +11,8 @@ from bot.store.database import Database
 from bot.store.repositories import is_served
 from bot.store.tables import CheckRow, IssueRow, JobRow, RepositoryRow
 from bot.store.work import BATCH, insert
-from workers.environments.packages import needs_of
-from workers.messages import Cell, Matrix
+from workers.environments.packages import requirements_of
+from workers.schema.triage import Cell, Matrix
 from workers.sweep.probes import probes
 
 
@@ -55,7 +55,7 @@ def enrol(database: Database, matrix: Matrix, settings: ServerSettings) -> None:
         for name, script in _probes(matrix, settings).items():
             values = {
                 "device": matrix.device,
-                "environment": " ".join(["probes", *needs_of(script).libraries]),
+                "environment": " ".join(["probes", *requirements_of(script).libraries]),
             }
             new = insert(session, CheckRow).values(probe=name, checked_at=now(), **values)
             session.execute(new.on_conflict_do_update(index_elements=["probe"], set_=values))

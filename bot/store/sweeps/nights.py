@@ -12,7 +12,7 @@ from bot.store.runners import live_runners
 from bot.store.sweeps.enrolling import wanted_checks
 from bot.store.tables import CheckRow, MarkRow, SweepRow
 from bot.store.work import insert
-from workers.messages import Matrix
+from workers.schema.triage import Matrix
 
 
 def running_sweep(session: Session) -> SweepRow | None:

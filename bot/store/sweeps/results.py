@@ -15,7 +15,7 @@ from bot.store.work import change
 from bot.writing.regression import first_failing, regression_title
 from bot.writing.turns import news_comment, turn_words
 from workers.failure import says_the_same
-from workers.sweep.messages import Checked, Regression
+from workers.schema.sweep import CheckResult, Regression
 
 
 def take_result(session: Session, check_id: int, sweep_id: int, settings: ServerSettings) -> None:
@@ -25,7 +25,7 @@ def take_result(session: Session, check_id: int, sweep_id: int, settings: Server
     row = change(session, CheckRow, check_id, CheckRow.state == "done", state="idle")
     if row is None:
         return
-    checked = Checked.model_validate(row.result)
+    checked = CheckResult.model_validate(row.result)
     row.result, row.trials = None, {}
     # What rests on a broken version is forgotten. The next sweep does the rest again, without that version.
     if _rests_on(checked, broken_versions(session)):
@@ -41,14 +41,14 @@ def take_result(session: Session, check_id: int, sweep_id: int, settings: Server
         _tell(session, sweep_id, session.get_one(IssueRow, job.issue_id), checked)
 
 
-def _rests_on(checked: Checked, broken: list[tuple[str, str]]) -> bool:
+def _rests_on(checked: CheckResult, broken: list[tuple[str, str]]) -> bool:
     return any(
         (each.package, each.version) in broken and each.outcome not in (each.before, "other")
         for each in checked.sightings
     )
 
 
-def _tell(session: Session, sweep_id: int, issue: IssueRow, checked: Checked) -> None:
+def _tell(session: Session, sweep_id: int, issue: IssueRow, checked: CheckResult) -> None:
     about = {"sweep_id": sweep_id, "issue_id": issue.id}
     for turn in checked.turns:
         kind = "fixed" if turn.passes else "back"

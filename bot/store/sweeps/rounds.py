@@ -16,9 +16,9 @@ from bot.store.sweeps.nights import running_sweep
 from bot.store.sweeps.troubles import broken_versions
 from bot.store.tables import CheckRow, IssueRow, JobRow, SweepRow
 from bot.store.work import change
-from workers.messages import Device, Findings, Job, Matrix, Trial
-from workers.protocol import Applicant, Setback
-from workers.sweep.messages import Check, Checked, Round, Watch
+from workers.schema.protocol import AttemptFailure, ClaimRequest
+from workers.schema.sweep import Check, CheckResult, ProbeState, Round
+from workers.schema.triage import Device, Findings, Job, Matrix, Trial
 from workers.sweep.probes import probes
 
 # Each round costs a self-test and a look at the index. Smaller ones spread better over runners.
@@ -31,7 +31,7 @@ def has_queued_checks(session: Session, device: Device) -> bool:
     return bool(session.scalar(select(exists().where(CheckRow.state == "queued", CheckRow.device == device))))
 
 
-def take_round(session: Session, applicant: Applicant, token: str, settings: ServerSettings) -> None:
+def take_round(session: Session, applicant: ClaimRequest, token: str, settings: ServerSettings) -> None:
     """The check that has waited longest, with others of its environment. Nothing while an issue waits."""
     sweep = running_sweep(session)
     is_repeated = session.scalar(select(exists().where(*_held(applicant.key, token))))  # our answer was lost
@@ -104,12 +104,12 @@ def add_trial(session: Session, row: CheckRow, position: int, trial: Trial) -> N
     session.execute(update(SweepRow).filter_by(running=True).values(trials=SweepRow.trials + 1))
 
 
-def finish(session: Session, row: CheckRow, checked: Checked) -> None:
+def finish(session: Session, row: CheckRow, checked: CheckResult) -> None:
     row.state, row.due_at, row.result = "done", None, checked.model_dump(mode="json")
     session.execute(update(SweepRow).filter_by(running=True).values(checked=SweepRow.checked + 1))
 
 
-def set_back(row: CheckRow, setback: Setback, settings: ServerSettings) -> None:
+def set_back(row: CheckRow, setback: AttemptFailure, settings: ServerSettings) -> None:
     """A check that asks for what can't be had fails at once, with no `failures`."""
     row.failures += setback.retry
     row.state = "queued" if setback.retry and row.failures < settings.max_attempts else "failed"
@@ -122,7 +122,7 @@ def set_back(row: CheckRow, setback: Setback, settings: ServerSettings) -> None:
 def expire_leases(session: Session, settings: ServerSettings) -> None:
     lapsed = update(CheckRow).where(CheckRow.state == "running", CheckRow.due_at <= now()).values(due_at=None)
     for row in session.scalars(lapsed.returning(CheckRow)).all():
-        set_back(row, Setback(reason="its runner stopped beating", retry=True), settings)
+        set_back(row, AttemptFailure(reason="its runner stopped beating", retry=True), settings)
 
 
 def _held(key: str, token: str) -> tuple[ColumnElement[bool], ...]:
@@ -133,7 +133,7 @@ def _as_check(session: Session, row: CheckRow, matrix: Matrix) -> Check:
     known = [Trial.model_validate(each) for each in row.trials.values()]
     if row.probe:
         job = Job(snippet=probes(row.device).get(row.probe), matrix=matrix)
-        return Check(id=row.id, job=job, watch=Watch.model_validate(row.watch or {}), known=known)
+        return Check(id=row.id, job=job, watch=ProbeState.model_validate(row.watch or {}), known=known)
     verdict, issue = session.get_one(JobRow, row.job_id), session.get_one(IssueRow, row.issue_id)
     config = RepositoryConfig.model_validate(issue.repository.config or {})
     matrix = steer(orders_in(commands_of(session, issue.id))).matrix(config.matrix(matrix))

@@ -7,7 +7,7 @@ from bot.store.tables import IssueRow, SummaryRow
 from bot.store.views.audience import Audience
 from bot.store.views.search import Paged, Search, find
 from bot.writing.grids import Result, in_order, torch_first
-from workers.environments.tracks import track_of
+from workers.schema.channels import channel_of
 
 REPRODUCED = SummaryRow.status.in_(["reproduced", "known-failure"])
 MOST_UNRELEASED = 10  # each night brings another
@@ -51,5 +51,5 @@ def heat_map(audience: Audience, search: Search) -> HeatMap:
 
 def _map(repros: list[Repro]) -> Map:
     tried = sorted({version for repro in repros for version in repro.results}, key=in_order)
-    old = [version for version in tried if track_of(version) != "release"][:-MOST_UNRELEASED]
+    old = [version for version in tried if channel_of(version) != "release"][:-MOST_UNRELEASED]
     return Map(versions=[version for version in tried if version not in old], repros=repros)

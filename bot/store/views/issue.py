@@ -16,7 +16,7 @@ from bot.store.views.audience import Audience
 from bot.store.views.sweeps import Change, changes
 from bot.writing.account import Account, account_of
 from bot.writing.grids import grids_so_far
-from workers.messages import Findings, Trial
+from workers.schema.triage import Findings, Trial
 
 MOST_TRANSFERS = 5
 

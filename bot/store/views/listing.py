@@ -8,7 +8,7 @@ from sqlalchemy import select
 from bot.store.tables import IssueRow, JobRow, JobState, SummaryRow
 from bot.store.views.audience import Audience
 from bot.store.views.search import Paged, Search, ShownStatus, find
-from workers.messages import Kind, Layer
+from workers.schema.triage import Kind, Layer
 
 
 class Listed(BaseModel):

@@ -4,8 +4,8 @@ from bot.store.allowing import AllowList
 from bot.store.views import heat, issue, listing, record, regressions, runners, sweeps
 from bot.writing.grids import Grid, GridRow, Square
 from bot.writing.upstream import UpstreamDraft
-from workers import messages, observation
-from workers.follow_ups import messages as follow_ups
+from workers.schema import follow_up as follow_ups
+from workers.schema import observation, triage
 
 PAGED = "page has_next total"
 CELL = "python device packages companions"
@@ -38,17 +38,17 @@ PUBLIC: AllowList = {
     GridRow: "label squares",
     Square: "result word trial",
     UpstreamDraft: "title body",
-    messages.ReportedEnvironment: "torch python packages cuda gpu has_gpu os works_on",
-    messages.Cell: CELL,
-    messages.Override: "arguments settings uncompiled subsystem keep edit",
-    messages.Attempt: "override script",
-    messages.Answer: "attempt outcome reason",
-    messages.Trial: f"{CELL} form override outcome reason seconds seed fresh observation",
-    messages.Workaround: "title code diff verified disables_compile verified_on package withdrawn_in",
-    messages.Turn: "package version passes after sharp",
-    messages.History: HISTORY,
-    messages.Diagnosis: "name title cause remedies",
-    messages.Findings: f"""{HISTORY} format status reason kind others known layer place culprit workarounds
+    triage.ReportedEnvironment: "torch python packages cuda gpu has_gpu os works_on",
+    triage.Cell: CELL,
+    triage.Override: "arguments settings uncompiled subsystem keep edit",
+    triage.TryRequest: "override script",
+    triage.TryResult: "attempt outcome reason",
+    triage.Trial: f"{CELL} form override outcome reason seconds seed fresh observation",
+    triage.Workaround: "title code diff verified disables_compile verified_on package withdrawn_in",
+    triage.Transition: "package version passes after sharp",
+    triage.History: HISTORY,
+    triage.Diagnosis: "name title cause remedies",
+    triage.Findings: f"""{HISTORY} format status reason kind others known layer place culprit workarounds
         baseline evidence failure_rate custom_op script form passes_as_written moved_to_cpu models changes
         left_out interpreter answers turns trials""",
     observation.Observation: """problem missing_setting eager plain compiled comparison side_effects
@@ -63,14 +63,14 @@ PUBLIC: AllowList = {
         fallback_random""",
     observation.SideEffect: "aspect script_line printed_line detail",
     observation.BrokenContract: "operator detail",
-    follow_ups.Sequel: """first_bad_commit fixed_by_commit bisections suspects pull_requests minimal
+    follow_ups.FollowUpResult: """first_bad_commit fixed_by_commit bisections suspects pull_requests minimal
         minimal_test shrinking duplicates wants_upstream empty_steps further_trials""",
     follow_ups.Commit: COMMIT,
     follow_ups.Suspect: f"{COMMIT} repository touches tested",
     follow_ups.Bisection: "package repository change older newer commit among among_count reason",
     follow_ups.PullRequest: "repository number",
     follow_ups.PullRequestAnswer: "asked effect repository head base cell reason error",
-    follow_ups.Shrinking: "lines_before lines_after is_complete evidence fails_on passes_on",
+    follow_ups.MinimisedScript: "lines_before lines_after is_complete evidence fails_on passes_on",
     follow_ups.Duplicate: "source workarounds",
-    follow_ups.Tried: "title works is_tried",
+    follow_ups.BorrowedWorkaround: "title works is_tried",
 }

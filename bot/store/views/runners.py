@@ -10,7 +10,7 @@ from bot.store.queue import Priority
 from bot.store.runners import live_runners
 from bot.store.tables import CheckRow, IssueRow, JobRow, JobState
 from bot.store.views.audience import Audience
-from workers.messages import Device
+from workers.schema.triage import Device
 
 MOST_JOBS = 50
 

@@ -12,7 +12,7 @@ from bot.store.queue import Priority
 from bot.store.standing import verdict_of
 from bot.tasks.intake.occasion import Occasion
 from bot.tasks.intake.reviewing import Review
-from workers.messages import Findings, Job
+from workers.schema.triage import Findings, Job
 
 NOBODY = "ghost"  # as GitHub shows a deleted account
 

@@ -7,7 +7,7 @@ from bot.store.columns import now
 from bot.store.jobs import add_job, add_trial, cancel_jobs, latest_job, trials_of
 from bot.store.tables import IssueRow, JobRow
 from bot.tasks.intake.proposing import NoJobError, Proposal
-from workers.messages import Findings, Job, Trial
+from workers.schema.triage import Findings, Job, Trial
 
 
 def queue_job(session: Session, issue: IssueRow, proposal: Proposal, delivery: str | None) -> JobRow:

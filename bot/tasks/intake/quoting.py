@@ -7,7 +7,7 @@ from functools import cached_property
 
 from bot.posting.standing import TextState
 from bot.reading.report import Report
-from workers.messages import Job
+from workers.schema.triage import Job
 
 OUR_WORDS = {"evidence", "known_failures"}  # of a report: they come from our own lists
 LONG_WORD = re.compile(r"\w{8,}")

@@ -16,7 +16,7 @@ from bot.store.tables import CommandRow, JobRow
 from bot.tasks.intake.hearing import commands_by_digest
 from bot.tasks.intake.occasion import Occasion
 from bot.tasks.intake.quoting import CurrentText
-from workers.messages import Job
+from workers.schema.triage import Job
 
 
 @dataclass(frozen=True)

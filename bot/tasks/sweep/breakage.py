@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from workers.environments.tracks import track_of
-from workers.sweep.messages import Checked, Fault, Sighting
+from workers.schema.channels import channel_of
+from workers.schema.sweep import BrokenVersion, CheckResult, VersionResult
 
 # Fewer repros than this may well share one real regression.
 LEAST_VICTIMS = 5
@@ -14,24 +14,24 @@ SUMMARIES = {
 }
 
 
-def faults_among(results: Sequence[Checked]) -> dict[Fault, str]:
+def faults_among(results: Sequence[CheckResult]) -> dict[BrokenVersion, str]:
     """Each with its summary. Runners find most; the rest show only across repros."""
     faults = {fault: SUMMARIES[fault.kind] for result in results for fault in result.faults}
-    by_version: dict[tuple[str, str], list[Sighting]] = defaultdict(list)
+    by_version: dict[tuple[str, str], list[VersionResult]] = defaultdict(list)
     for result in results:
         for each in result.sightings:
             by_version[each.package, each.version].append(each)
     for (package, version), sightings in by_version.items():
         # A release is there to stay, so what it breaks is news however much that is.
-        if track_of(version) != "release" and (victims := _victims(sightings)):
+        if channel_of(version) != "release" and (victims := _victims(sightings)):
             summary = (
                 f"broken: {victims} of {len(sightings)} repros went worse at once, so no issue was told of it"
             )
-            faults.setdefault(Fault(package=package, version=version, kind="broken"), summary)
+            faults.setdefault(BrokenVersion(package=package, version=version, kind="broken"), summary)
     return faults
 
 
-def _victims(sightings: list[Sighting]) -> int:
+def _victims(sightings: list[VersionResult]) -> int:
     """How many went worse, if that is most of all, or most of those that had passed. Otherwise none."""
     worse = {each for each in sightings if each.outcome not in (each.before, "good")}
     for group in (sightings, [each for each in sightings if each.before == "good"]):

@@ -24,7 +24,7 @@ from bot.tasks.repository_events import repository_of
 from bot.tasks.sending import PUBLISH, Call
 from bot.tasks.visits import NotYetError, put_off, try_again, visit
 from bot.writing.regression import regression_body, regression_title
-from workers.sweep.messages import Regression
+from workers.schema.sweep import Regression
 
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from bot.store.work import change, due_ids
 from bot.tasks.context import Context
 from bot.tasks.sending import FILE, PUBLISH, Call, wake
 from bot.tasks.sweep.breakage import faults_among
-from workers.sweep.messages import Checked
+from workers.schema.sweep import CheckResult
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ def _judge_versions(context: Context, running: SweepRow) -> None:
     parts = select(CheckRow.result["sightings"], CheckRow.result["faults"]).filter_by(state="done")
     with context.database() as session:
         results = [
-            Checked(sightings=sightings, faults=faults) for sightings, faults in session.execute(parts)
+            CheckResult(sightings=sightings, faults=faults) for sightings, faults in session.execute(parts)
         ]
     tried = {(each.package, each.version) for result in results for each in result.sightings} | {
         (each.package, each.version) for result in results for each in result.faults

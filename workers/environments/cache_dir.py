@@ -1,0 +1,121 @@
+"""Keeps the environments within the disk budget, by evicting the least recently used."""
+
+import fcntl
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from workers.errors import InfrastructureError
+
+GB = 10**9
+
+
+@contextmanager
+def locked(path: Path, mode: int) -> Iterator[None]:
+    """The kernel drops the lock with its process, so a kill leaves none behind."""
+    with path.open("a") as file:
+        fcntl.flock(file, mode)
+        yield
+
+
+class CacheDir:
+    """The folder's layout. Whoever changes it holds the `building` lock."""
+
+    def __init__(self, root: Path, budget: float) -> None:
+        self.root = root.resolve()
+        self.budget = budget
+        self.ready = self.root / "environments"
+        self.pythons = self.root / "pythons"
+        self.downloads = self.root / "downloaded-pythons"
+        self.cache = self.root / "uv"
+        self.unfinished = self.root / "unfinished"
+        self.locks = self.root / "locks"
+        # Measuring walks a million files, so between measurements the growth is added up here.
+        self.tally = self.locks / "tally"
+
+    def create(self) -> None:
+        try:
+            for folder in (*reversed(self.root.parents), self.root, self.ready, self.pythons, self.locks):
+                if not folder.is_dir():
+                    folder.mkdir(exist_ok=True)
+                    folder.chmod(0o755)  # whatever the umask, the sandbox's user has to enter
+            (self.locks / "building").touch()
+        except OSError as error:
+            raise InfrastructureError(
+                f"can't write to {self.root} ({error.strerror}): set COMPILE_TRIAGE_ENVIRONMENTS"
+            ) from None
+
+    @contextmanager
+    def building(self) -> Iterator[Path]:
+        """An empty folder, from which finished work is renamed into place."""
+        with locked(self.locks / "building", fcntl.LOCK_EX):
+            shutil.rmtree(self.unfinished, ignore_errors=True)
+            self.unfinished.mkdir(exist_ok=True)
+            # Under a new name each time: a killed runner's uv may still be writing to the last one.
+            with tempfile.TemporaryDirectory(dir=self.unfinished) as workshop:
+                yield Path(workshop)
+
+    @contextmanager
+    def using(self, name: str) -> Iterator[Path]:
+        """The place of an environment, safe from eviction meanwhile."""
+        with locked(self.locks / name, fcntl.LOCK_SH):
+            (self.locks / name).touch()
+            yield self.ready / name
+
+    def used(self) -> int:
+        # du counts a file once, however many environments link to it.
+        return int(subprocess.run(["du", "-sB1", self.root], capture_output=True).stdout.split()[0])
+
+    def free(self) -> int:
+        return shutil.disk_usage(self.root).free
+
+    def account(self) -> str:
+        budget = f"{self.used() / GB:.1f} GB of a budget of {self.budget / GB:g}"
+        return f"{self.root} holds {budget}; {self.free() / GB:.0f} GB free"
+
+    def make_room(self, free: float) -> None:
+        """Evict until the budget holds and `free` bytes are left, or only environments in use remain."""
+        for environment in self.by_last_use():
+            if self.free() >= free and self._is_within_budget():
+                return
+            self.evict(environment)
+
+    def note_growth(self, size: float) -> None:
+        if self.tally.exists():
+            self._set_tally(float(self.tally.read_text()) + size)
+
+    def _is_within_budget(self) -> bool:
+        if not self.tally.exists() or float(self.tally.read_text()) > self.budget:
+            self._set_tally(self.used())
+        return float(self.tally.read_text()) <= self.budget
+
+    def _set_tally(self, size: float) -> None:
+        draft = self.unfinished / "tally"
+        draft.write_text(str(size))
+        draft.replace(self.tally)
+
+    def evict(self, environment: Path) -> bool:
+        """False if it is in use."""
+        try:
+            with locked(self.locks / environment.name, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                shutil.rmtree(environment.rename(self.unfinished / "evicted"))
+        except BlockingIOError:
+            return False
+        self.drop_unused_wheels()
+        return True
+
+    def by_last_use(self) -> list[Path]:
+        return sorted(self.ready.iterdir(), key=self.last_use)
+
+    def last_use(self, environment: Path) -> float:
+        lock = self.locks / environment.name
+        return lock.stat().st_mtime if lock.exists() else 0
+
+    def drop_unused_wheels(self) -> None:
+        # Environments are hard links into uv's cache, and uv can't drop one release of a package.
+        for metadata in list(self.cache.glob("archive-*/*/*.dist-info/METADATA")):
+            if metadata.stat().st_nlink == 1:
+                shutil.rmtree(metadata.parent.parent.rename(self.unfinished / "evicted"))

@@ -1,0 +1,138 @@
+"""The Pythons on this machine that can serve a cell, and one that has a torch of its own."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.version import Version
+from uv import find_uv_bin
+
+from workers.environments.environment import Environment
+from workers.environments.packages import ALLOWED
+from workers.environments.releases import PYTHONS, Release
+from workers.errors import UnusableInputError
+
+PROBE = (
+    "import json, os, sys, sysconfig; print(json.dumps([sys.version_info[:3],"
+    " os.path.realpath(sys.executable), os.path.realpath(sys.base_prefix),"
+    " os.path.exists(sysconfig.get_path('include') + '/Python.h')]))"
+)
+TORCH_PROBE = """
+import importlib.metadata, json, os, sys, torch
+versions = {each.metadata["Name"].lower(): each.version for each in importlib.metadata.distributions()}
+folders = [sys.prefix, sys.base_prefix, os.path.dirname(torch.__path__[0]), *filter(os.path.isdir, sys.path)]
+print(json.dumps(["%d.%d" % sys.version_info[:2], {**versions, "torch": str(torch.__version__)}, folders]))
+"""
+
+
+@dataclass(frozen=True, order=True)
+class Interpreter:
+    version: tuple[int, ...]
+    executable: Path
+    prefix: Path
+
+    @property
+    def is_system(self) -> bool:
+        """Whether every sandbox sees it anyway."""
+        return self.prefix.is_relative_to("/usr")
+
+    def copy_to(self, target: Path) -> None:
+        """pyenv's and uv's Pythons lie in a home, which the sandbox's user may be unable to enter."""
+        unwanted = shutil.ignore_patterns("site-packages", "__pycache__", "test", "*.a")
+        for folder in ("lib", "include"):
+            shutil.copytree(self.prefix / folder, target / folder, symlinks=True, ignore=unwanted)
+        program = target / self.executable.relative_to(self.prefix)
+        program.parent.mkdir(exist_ok=True)
+        shutil.copy2(self.executable, program)
+        subprocess.run(["chmod", "-R", "a+rX", target], check=True)
+
+
+class Pythons:
+    def __init__(self, downloads: Path) -> None:
+        self.downloads = downloads
+        self.found: dict[str, Interpreter | None] = {}
+
+    def available(self) -> list[str]:
+        return [python for python in PYTHONS if self.find(python)]
+
+    def find(self, python: str) -> Interpreter | None:
+        """The newest build of that minor version that has the headers which Inductor compiles against."""
+        if python not in self.found:
+            probed = filter(None, map(_probe, self._candidates(python)))
+            matching = [each for each in probed if "{}.{}".format(*each.version) == python]
+            self.found[python] = max(matching, default=None)
+        return self.found[python]
+
+    def download(self, python: str) -> bool:
+        command = [
+            find_uv_bin(),
+            "python",
+            "install",
+            "--no-bin",
+            "--install-dir",
+            str(self.downloads),
+            python,
+        ]
+        subprocess.run(command, capture_output=True, umask=0o022)
+        self.found.pop(python, None)
+        return self.find(python) is not None
+
+    def _candidates(self, python: str) -> set[Path]:
+        name, home = f"python{python}", Path.home()
+        collections = [
+            Path(os.environ.get("PYENV_ROOT") or home / ".pyenv") / "versions",
+            Path(os.environ.get("UV_PYTHON_INSTALL_DIR") or home / ".local/share/uv/python"),
+            self.downloads,
+        ]
+        folders = [*os.get_exec_path(), "/usr/bin", "/usr/local/bin", f"{sys.base_prefix}/bin"]
+        # A pyenv shim is slow, and stands for a Python that its collection holds.
+        paths = [Path(folder, name) for folder in folders if Path(folder).name != "shims"]
+        # Under sudo or su, these variables may name another user's folders.
+        readable = [collection for collection in collections if os.access(collection, os.R_OK | os.X_OK)]
+        paths += [build / "bin" / name for collection in readable for build in collection.iterdir()]
+        return {path.resolve() for path in paths if os.access(path, os.X_OK)}
+
+
+def _probe(path: Path) -> Interpreter | None:
+    probe = subprocess.run([path, "-I", "-S", "-c", PROBE], capture_output=True)
+    if probe.returncode:
+        return None
+    version, executable, prefix, has_headers = json.loads(probe.stdout)
+    return Interpreter(tuple(version), Path(executable), Path(prefix)) if has_headers else None
+
+
+@dataclass(frozen=True)
+class LocalTorch:
+    program: str
+    python: str
+    releases: dict[str, Release]
+    environment: Environment
+
+
+def inspect_interpreter(program: str) -> LocalTorch:
+    found = shutil.which(program)
+    if not found:
+        raise UnusableInputError(f"no such interpreter: {program}")
+    executable = str(Path(found).absolute())  # not resolved: a virtual environment's is a link
+    probe = subprocess.run([executable, "-I", "-c", TORCH_PROBE], capture_output=True, text=True)
+    if probe.returncode or not probe.stdout.endswith("]]\n"):
+        raise UnusableInputError(
+            f"{program} is no Python that can import torch: {probe.stderr.strip().rpartition(chr(10))[2]}"
+        )
+    python, versions, paths = json.loads(probe.stdout.splitlines()[-1])
+    # A local label keeps it apart from the index's release of the same number.
+    torch = Version(versions["torch"])
+    versions["torch"] = str(torch) if torch.local else f"{torch}+own"
+    releases = {
+        name: Release(versions[name], None, frozenset([python]), own=True)
+        for name in ALLOWED
+        if name in versions
+    }
+    folders = {Path(path) for path in paths if not Path(path).is_relative_to("/usr")}
+    outermost = [folder for folder in folders if not folders & set(folder.parents)]
+    environment = Environment(executable, {str(folder): folder for folder in sorted(outermost)})
+    return LocalTorch(program, python, releases, environment)

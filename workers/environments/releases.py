@@ -1,0 +1,176 @@
+"""The releases that a runner can install, from the package indexes that it is set to."""
+
+import configparser
+import os
+import re
+import threading
+import tomllib
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+import requests
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.tags import compatible_tags, cpython_tags
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.version import Version
+from pypi_simple import PYPI_SIMPLE_ENDPOINT, DistributionPackage, NoSuchProjectError, PyPISimple
+
+from workers.environments.packages import OLDEST_TORCH, can_compile
+from workers.errors import InfrastructureError
+
+PYTHONS = tuple(f"3.{minor}" for minor in range(8, 16))
+
+
+@dataclass(frozen=True)
+class Release:
+    version: str
+    date: datetime | None
+    pythons: frozenset[str]  # that it has a wheel for on this machine and, for torch, can compile on
+    yanked: bool = False
+    build: str | None = None  # the local label of PyTorch's own builds: cpu, cu126
+    index_url: str | None = None
+    own: bool = False  # not to be installed: an interpreter that we were given has it
+    wheels: frozenset[str] = frozenset()  # the Pythons that it has a wheel for, even in vain
+
+    @property
+    def is_nightly(self) -> bool:
+        return Version(self.version).is_devrelease
+
+
+def configured_index() -> str:
+    """The index that uv or else pip is set to on this machine; uv doesn't read pip's settings."""
+    for name in ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"):
+        if os.environ.get(name):
+            return os.environ[name]
+    user = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    for path in (user / "uv/uv.toml", Path("/etc/uv/uv.toml")):
+        settings = tomllib.loads(path.read_text()) if os.access(path, os.R_OK) else {}
+        urls = [index["url"] for index in settings.get("index", []) if index.get("default")]
+        if url := next(iter(urls), settings.get("index-url")):
+            return str(url)
+    pip = configparser.RawConfigParser()
+    pip.read(["/etc/xdg/pip/pip.conf", "/etc/pip.conf", Path.home() / ".pip/pip.conf", user / "pip/pip.conf"])
+    pip.read(os.environ.get("PIP_CONFIG_FILE", []))
+    return pip.get("global", "index-url", fallback=PYPI_SIMPLE_ENDPOINT)
+
+
+class Index:
+    def __init__(self, url: str) -> None:
+        self.url = url
+
+    def releases(self, package: str) -> list[Release]:
+        """Releases and nightlies with a wheel for this machine, oldest first, once for each build."""
+        wheels: dict[Version, list[tuple[DistributionPackage, set[str]]]] = defaultdict(list)
+        tags = {python: _tags(python) for python in PYTHONS}
+        for file in self._files(package):
+            try:
+                _, version, _, wheel_tags = parse_wheel_filename(file.filename)
+                wanted = SpecifierSet(file.requires_python or "")
+            except (InvalidWheelFilename, InvalidSpecifier):
+                continue
+            if version.pre or (package == "torch" and version < OLDEST_TORCH):
+                continue
+            pythons = {p for p in PYTHONS if not tags[p].isdisjoint(wheel_tags) and f"{p}.99" in wanted}
+            if pythons:
+                wheels[version].append((file, pythons))
+        return [_release(package, version, wheels[version], self.url) for version in sorted(wheels)]
+
+    def _files(self, package: str) -> list[DistributionPackage]:
+        try:
+            with PyPISimple(self.url) as client:
+                return client.get_project_page(package, timeout=60).packages
+        except NoSuchProjectError:
+            return []
+        except (requests.RequestException, ValueError) as error:
+            # The error's own text would show the address, with any password in it.
+            raise InfrastructureError(
+                f"the package index gave no list of {package}'s releases ({type(error).__name__}): "
+                "check the network, or set COMPILE_TRIAGE_INDEX_URL"
+            ) from None
+
+
+def _tags(python: str) -> frozenset[object]:
+    version = Version(python).release
+    return frozenset([*cpython_tags(version, [f"cp{version[0]}{version[1]}"]), *compatible_tags(version)])
+
+
+def _release(
+    package: str, version: Version, wheels: list[tuple[DistributionPackage, set[str]]], url: str
+) -> Release:
+    pythons = {python for _, supported in wheels for python in supported}
+    return Release(
+        version.public,
+        date=max((file.upload_time for file, _ in wheels if file.upload_time), default=None),
+        pythons=frozenset(p for p in pythons if package != "torch" or can_compile(version.base_version, p)),
+        yanked=all(file.is_yanked for file, _ in wheels),
+        build=version.local,
+        index_url=url,
+        wheels=frozenset(pythons),
+    )
+
+
+class AvailableReleases:
+    def __init__(self, index: Index, torch_indexes: list[Index], nightly_index: Index | None) -> None:
+        self.index = index
+        self.torch_indexes = torch_indexes
+        self.nightly_index = nightly_index
+        self.lock = threading.RLock()
+        self.listed: dict[str, list[Release]] = {}
+        self.cuda: int | None = None
+
+    def refresh(self, cuda: int | None) -> None:
+        """Forget the lists: a runner lives for months. `cuda` is the driver's major version, if any."""
+        self.listed, self.cuda = {}, cuda
+
+    def releases(self, package: str) -> list[Release]:
+        with self.lock:
+            if package not in self.listed:
+                releases = [each for each in self.index.releases(package) if not each.is_nightly]
+                self.listed[package] = self._with_builds(releases) if package == "torch" else releases
+            return self.listed[package]
+
+    def nightlies(self) -> list[Release]:
+        with self.lock:
+            if "nightlies" not in self.listed:
+                offered = self.nightly_index.releases("torch") if self.nightly_index else []
+                dated = [replace(each, date=_night(each)) for each in offered if each.is_nightly]
+                self.listed["nightlies"] = self._best_builds(dated)
+            return self.listed["nightlies"]
+
+    def _with_builds(self, releases: list[Release]) -> list[Release]:
+        """PyTorch's own build of a release replaces the general index's, which still gives the date."""
+        dates = {release.version: release.date for release in releases}
+        offered = [
+            each for index in self.torch_indexes for each in index.releases("torch") if not each.is_nightly
+        ]
+        builds = [
+            replace(each, date=dates.get(each.version, each.date)) for each in self._best_builds(offered)
+        ]
+        merged = {release.version: release for release in [*self._best_builds(releases), *builds]}
+        return sorted(merged.values(), key=lambda release: Version(release.version))
+
+    def _best_builds(self, releases: list[Release]) -> list[Release]:
+        """Of each version: for a CPU the smallest build, for a GPU the newest that its driver can run."""
+        if self.cuda is None:
+            ranked = sorted(releases, key=lambda release: release.build == "cpu")
+        else:
+            usable = [each for each in releases if each.build != "cpu" and _cuda(each) // 10 <= self.cuda]
+            ranked = sorted(usable, key=_cuda)
+        best = {release.version: release for release in ranked}
+        return sorted(best.values(), key=lambda release: Version(release.version))
+
+
+def _cuda(release: Release) -> int:
+    """126 for CUDA 12.6."""
+    if labelled := re.match(r"cu(\d+)", release.build or ""):
+        return int(labelled[1])
+    # The general index's builds carry no label.
+    version = Version(release.version)
+    return 110 if version < Version("2.1") else 120 if version < Version("2.11") else 130
+
+
+def _night(nightly: Release) -> datetime | None:
+    day = re.search(r"dev(\d{8})", nightly.version)
+    return datetime.strptime(day[1], "%Y%m%d").replace(tzinfo=UTC) if day else nightly.date

@@ -1,0 +1,1 @@
+"""Runs trials on this machine: an environment, the sandbox and the harness put together."""

@@ -1,0 +1,255 @@
+"""A runner: this machine as the executor of an investigation."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+
+from packaging.version import Version
+
+from workers.environments.cache_dir import GB, CacheDir
+from workers.environments.commits import Commits
+from workers.environments.downloads import DownloadError
+from workers.environments.environment import Environment
+from workers.environments.installer import Installer, InstallError, ResolutionError, UninstallableError
+from workers.environments.interpreters import LocalTorch, Pythons
+from workers.environments.mirror import Mirror, parse_repositories
+from workers.environments.releases import AvailableReleases, Index, Release, configured_index
+from workers.environments.store import EnvironmentStore
+from workers.errors import InfrastructureError
+from workers.execution.trial_runner import TrialRunner, uses_inductor
+from workers.follow_ups.steps import follow_up
+from workers.hub import Hub, LostFilesError
+from workers.investigation.executor import Experiment, TrialResult
+from workers.investigation.investigate import investigate
+from workers.investigation.plan import USUAL_PYTHON
+from workers.investigation.trials import TrialPool
+from workers.sandbox import self_test
+from workers.sandbox.bubblewrap import Sandbox
+from workers.sandbox.gpus import Gpus
+from workers.sandbox.unconfined import Unconfined
+from workers.schema.channels import release_under
+from workers.schema.follow_up import FollowUp, FollowUpResult
+from workers.schema.observation import Observation
+from workers.schema.triage import Cell, Device, Findings, Job, Matrix, Progress, Trial
+from workers.settings import PREFIX, RunnerSettings
+from workers.sweep.executor import Uninstallable
+
+log = logging.getLogger(__name__)
+
+# What a small trial and its warm process take together.
+TRIAL_GB = 1.5
+
+
+class Runner:
+    def __init__(
+        self,
+        settings: RunnerSettings,
+        *,
+        own: LocalTorch | None = None,
+        confined: bool = True,
+        repositories: Mapping[str, str] | None = None,
+    ) -> None:
+        """`repositories` go before those of the settings."""
+        self.minimise_seconds = settings.minimise_seconds
+        self.own = own
+        self.confined = confined
+        self.sandbox = Sandbox(settings.sandbox_user) if confined else Unconfined()
+        self.disk = CacheDir(settings.environments.expanduser(), settings.disk_budget_gb * GB)
+        self.offers = AvailableReleases(
+            Index(settings.index_url or configured_index()),
+            [Index(url) for url in settings.torch_index_urls.split()],
+            Index(settings.nightly_index_url) if settings.nightly_index_url else None,
+        )
+        self.interpreters = Pythons(self.disk.downloads)
+        self.store = EnvironmentStore(
+            self.disk, Installer(self.offers.index.url, self.disk.cache), self.sandbox
+        )
+        self.hub = Hub(self.disk.root / "hub")
+        self.trials = TrialRunner(settings, self.sandbox, forks=confined and settings.warm_processes)
+        addresses = parse_repositories(settings.repository_entries, f"{PREFIX}REPOSITORIES")
+        self.mirrors = {
+            package: Mirror(self.disk, package, address, self.trials.interrupted)
+            for package, address in {**addresses, **(repositories or {})}.items()
+        }
+        self.sources = Commits(self.disk, self.mirrors)
+        self.width = max(1, min(settings.parallel_trials, int(settings.memory_budget_gb / TRIAL_GB)))
+        self.cores = threading.Semaphore(self.width)
+        self.own_alone = False
+        self._matching: dict[tuple[Release, str, Device, str], str | None] = {}
+
+    @cached_property
+    def gpus(self) -> Gpus:
+        return Gpus()
+
+    def check(self, device: Device = "cpu") -> None:
+        """Raise InfrastructureError unless a script can be run safely and compiled."""
+        if self.confined:
+            self_test.check_confinement(self.sandbox)
+        self_test.check_compiler(self.sandbox)
+        if not self.own_alone:
+            self.check_disk()
+        for folder in self.own.environment.mounts.values() if self.own else []:
+            self_test.check_readable(
+                self.sandbox, folder, "move it where all may enter, or don't run as root"
+            )
+        self.offers.refresh(self.gpus.cuda if device == "cuda" else None)
+
+    def check_disk(self) -> None:
+        self.disk.create()
+        remedy = "set COMPILE_TRIAGE_ENVIRONMENTS to a folder whose parents every user may enter"
+        self_test.check_readable(self.sandbox, self.disk.ready, remedy)
+
+    def prepare_for(self, matrix: Matrix, *, continues: bool = True) -> None:
+        """`continues`: the trials to come are compared with earlier ones, and must get the same models."""
+        self.hub.begin(continues=continues)
+        self.trials.interrupted.clear()
+        self.own_alone = bool(self.own) and not matrix.versions
+        self.check(matrix.device)
+        if not self.own_alone:
+            self._provide_python(self.own.python if self.own else matrix.python)
+
+    def investigate(
+        self, job: Job, on_progress: Callable[[Progress], None], known: Sequence[Trial] = ()
+    ) -> Findings:
+        self.prepare_for(job.matrix, continues=bool(known))
+        findings = investigate(job, self, on_progress, known)
+        return findings.model_copy(update={"interpreter": self.own.program}) if self.own else findings
+
+    def follow_up(
+        self, asked: FollowUp, job: Job, on_progress: Callable[[Progress], None], known: Sequence[Trial] = ()
+    ) -> FollowUpResult:
+        self.prepare_for(job.matrix)
+        if self.mirrors:
+            self.disk.create()
+        with TrialPool(self, on_progress, [*asked.verdict.trials, *known]) as pool:
+            return follow_up(asked, job, pool, self.mirrors, self.minimise_seconds)
+
+    def interrupt(self) -> None:
+        self.trials.interrupted.set()
+
+    def close(self) -> None:
+        """End the warm processes. They end by themselves when this process does."""
+        self.trials.close()
+        self.hub.close()
+
+    def releases(self, package: str) -> list[Release]:
+        offered = [] if self.own_alone else self.offers.releases(package)
+        own = self.own.releases.get(package) if self.own else None
+        if not own:
+            return offered
+        return sorted(
+            [own, *(r for r in offered if r.version != own.version)], key=lambda r: Version(r.version)
+        )
+
+    def nightlies(self) -> list[Release]:
+        return [] if self.own_alone else self.offers.nightlies()
+
+    def commits(self, package: str, release: Release) -> list[Release]:
+        return self.sources.since(package, release)
+
+    def pythons(self) -> list[str]:
+        return [self.own.python] if self.own else self.interpreters.available()
+
+    def has_weights_for(self, script: str) -> bool:
+        return self.confined and self.hub.has_weights_for(script)
+
+    def matching_releases(self, cell: Cell, packages: Sequence[str]) -> dict[str, str]:
+        """The releases of torchvision or torchaudio that go with the cell's torch, where that is known."""
+        found = {}
+        for package in packages:
+            try:
+                if version := self._matching_release(cell, package):
+                    found[package] = version
+            except (InstallError, DownloadError, InfrastructureError) as error:
+                log.warning("Can't tell which %s goes with %s: %s", package, cell, error)
+        return found
+
+    def observe(self, experiment: Experiment, on_work: Callable[[str], None]) -> TrialResult:
+        cell, inductor = experiment.cell, uses_inductor(experiment)
+        try:
+            with (
+                self.environment(cell, on_work, inductor=inductor, any_python=experiment.any_python) as built,
+                self.cores,
+            ):
+                environment = self._with_models(built, experiment)
+                on_work("Running")
+                if cell.device == "cpu":
+                    return self.trials.run(experiment, environment)
+                with self.gpus.borrow() as gpu:
+                    return self.trials.run(experiment, environment, gpu)
+        except UninstallableError as error:
+            return Uninstallable(Observation(problem=str(error)), 0)
+        except (InstallError, LostFilesError) as error:
+            return TrialResult(Observation(problem=str(error)), 0)
+
+    @contextmanager
+    def environment(
+        self, cell: Cell, on_work: Callable[[str], None], *, inductor: bool, any_python: bool = False
+    ) -> Iterator[Environment]:
+        """Raises InstallError."""
+        released = {name: release_under(version) for name, version in cell.packages.items()}
+        if released != cell.packages:
+            installed = cell.model_copy(update={"packages": released})
+            with (
+                self.environment(installed, on_work, inductor=inductor, any_python=any_python) as built,
+                self.sources.laid_over(built, cell) as laid,
+            ):
+                yield laid
+            return
+        releases = {name: self._release(name, version) for name, version in cell.packages.items()}
+        for name, release in releases.items():
+            if cell.python not in release.pythons and not (any_python and cell.python in release.wheels):
+                raise InstallError(f"{name} {release.version} doesn't support Python {cell.python}")
+        if self.own and releases["torch"].own:
+            if not all(release.own for release in releases.values()):
+                raise InstallError("the interpreter given has other releases of the libraries")
+            yield self.own.environment
+            return
+        interpreter = self.interpreters.find(cell.python)
+        assert interpreter
+        with self.store.open(
+            cell, interpreter, releases, on_work, inductor=inductor and self.confined
+        ) as built:
+            yield built
+
+    def _with_models(self, environment: Environment, experiment: Experiment) -> Environment:
+        if not (experiment.models and self.confined):
+            return environment
+        files = self.hub.mounts(experiment.script, weights=experiment.models == "real")
+        return replace(environment, mounts=environment.mounts | files)
+
+    def _matching_release(self, cell: Cell, package: str) -> str | None:
+        """None if there is no such release. Only the resolver's answers are remembered, not its failures."""
+        torch = self._release("torch", cell.packages["torch"])
+        interpreter = None if torch.own else self.interpreters.find(cell.python)
+        if not interpreter:
+            raise InstallError(f"this torch can't be installed from an index for Python {cell.python}")
+        key = torch, cell.python, cell.device, package
+        if key not in self._matching:
+            installer = self.store.installer
+            try:
+                self._matching[key] = installer.matching_release(cell, interpreter.executable, torch, package)
+            except ResolutionError as error:
+                log.warning("No %s goes with torch %s: %s", package, torch.version, error)
+                self._matching[key] = None
+        return self._matching[key]
+
+    def _release(self, package: str, version: str) -> Release:
+        releases = {release.version: release for release in self.releases(package)}
+        found = releases.get(version) or next((n for n in self.nightlies() if n.version == version), None)
+        if not found:
+            raise InstallError(f"{package} {version} is no longer on the index")
+        return found
+
+    def _provide_python(self, python: str | None) -> None:
+        if self.interpreters.find(python) if python else self.pythons():
+            return
+        python = python or USUAL_PYTHON
+        if not self.interpreters.download(python):
+            raise InfrastructureError(
+                f"no Python {python} with its headers is here, and uv could not download one: "
+                f"install python{python}-dev, or that version with pyenv"
+            )

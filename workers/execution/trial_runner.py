@@ -1,0 +1,143 @@
+"""Runs one experiment in an environment: in a fork of a warm process where that changes nothing."""
+
+import json
+import re
+import threading
+import time
+from concurrent.futures import CancelledError
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pydantic import ValidationError
+
+from repro_templates.harness.request import LIMITS_IN_A_TRIAL
+from workers.environments.cache_dir import GB
+from workers.environments.environment import Environment
+from workers.investigation.executor import Experiment, TrialResult
+from workers.investigation.failure_rate import is_fresh
+from workers.sandbox.bubblewrap import Sandbox, SandboxSpec
+from workers.sandbox.gpus import Gpu
+from workers.sandbox.supervision import Limits, ProcessResult
+from workers.sandbox.warm import WarmPool, WarmProcess
+from workers.schema.observation import Observation
+from workers.schema.triage import Override
+from workers.settings import RunnerSettings
+
+# The harness keeps the time limit itself, and needs a moment to report. Then the sandbox is ended.
+GRACE_SECONDS = 15
+# torch reads its variables when it is imported.
+SETS_VARIABLES = re.compile(r"environ|putenv")
+# A process that has compiled once has acted on the settings and the tables that such a script may change.
+REACHES_INSIDE = re.compile(
+    r"torch\._(?!dynamo\.reset\()|from torch import .*\b_|\bconfig\.|set_default|set_num"
+    r"|torch\.backends|mock|patch|multiprocessing|distributed|set_float32|deterministic|register_"
+)
+WITHOUT_INDUCTOR = re.compile(r"""backend\s*=\s*["'](aot_)?eager["']""")
+Warmth = Literal["bare", "imported", "compiled"]
+
+
+class WarmKey(NamedTuple):
+    folder: Path
+    warmth: Warmth
+    mounts: tuple[tuple[str, int], ...]
+    variables: tuple[tuple[str, str], ...]
+
+
+def uses_inductor(experiment: Experiment) -> bool:
+    """A guess, on which only speed depends."""
+    compiles = max(1, len(re.findall(r"\.compile\b", experiment.script)))
+    return len(WITHOUT_INDUCTOR.findall(experiment.script)) < compiles and not (
+        experiment.ends_in_dynamo or experiment.backend
+    )
+
+
+def warmth_for(experiment: Experiment) -> Warmth | None:
+    """How far along a process may be and still serve this script as a new one would."""
+    # A fork can't follow CUDA's start, which importing Dynamo may bring about.
+    if experiment.cell.device == "cuda" or SETS_VARIABLES.search(experiment.script):
+        return None
+    compiled = uses_inductor(experiment) and not REACHES_INSIDE.search(experiment.script)
+    return "compiled" if compiled else "imported"
+
+
+class TrialRunner:
+    def __init__(self, settings: RunnerSettings, sandbox: Sandbox, *, forks: bool) -> None:
+        self.settings = settings
+        self.sandbox = sandbox
+        self.forks = forks
+        self.interrupted = threading.Event()
+        self.pool = WarmPool(settings.memory_budget_gb * GB)
+        self.limits = Limits(
+            seconds=LIMITS_IN_A_TRIAL * settings.trial_seconds + GRACE_SECONDS,
+            memory_bytes=int(settings.trial_memory_gb * GB),
+            scratch_bytes=int(settings.trial_scratch_gb * GB),
+            processes=settings.trial_processes,
+        )
+
+    def run(self, experiment: Experiment, environment: Environment, gpu: Gpu | None = None) -> TrialResult:
+        started, warmth = time.monotonic(), warmth_for(experiment) if environment.has_torch else "bare"
+        contents = environment.contents()
+        # It orders sets of strings. A fork has its warm process's, which must be the same in every release.
+        hashes = {"PYTHONHASHSEED": str(experiment.seed if is_fresh(experiment.seed) else 0)}
+        contents = replace(contents, variables={**contents.variables, **hashes, **experiment.variables})
+        contents = gpu.added_to(contents) if gpu else contents
+        request = self._request(
+            experiment, share_imports=environment.has_torch and not SETS_VARIABLES.search(experiment.script)
+        )
+        try:
+            self._watch(0)
+            forked = None
+            if self.forks and warmth and environment.folder and not experiment.fresh:
+                # By inode: a process that has outlived a folder would not see the one made in its place.
+                mounts = tuple((inside, path.stat().st_ino) for inside, path in contents.read_only.items())
+                key = WarmKey(environment.folder, warmth, mounts, (*contents.variables.items(),))
+                forked = self._fork(key, environment, contents, request)
+            command = [environment.python, "-m", "repro_templates.harness"]
+            finished = forked or self.sandbox.run(command, contents, self.limits, request, self._watch)
+        finally:
+            self.pool.note_memory(0)
+        return TrialResult(_observation(finished), time.monotonic() - started, fresh=forked is None)
+
+    def close(self) -> None:
+        self.pool.drop(lambda key: True)
+
+    def _watch(self, memory: int) -> None:
+        if self.interrupted.is_set():
+            raise CancelledError
+        self.pool.note_memory(memory)
+
+    def _fork(
+        self, key: WarmKey, environment: Environment, contents: SandboxSpec, request: bytes
+    ) -> ProcessResult | None:
+        # An evicted environment's disk is free only once its warm process has gone.
+        self.pool.drop(lambda each: isinstance(each, WarmKey) and not each.folder.exists())
+        caps = [str(self.limits.scratch_bytes), str(self.limits.processes)]
+        command = [environment.python, "-m", "repro_templates.harness.warm", key.warmth, *caps]
+        with self.pool.using(key, lambda: WarmProcess(self.sandbox, command, contents, self.limits)) as warm:
+            return warm.run(request, self.limits, self._watch)
+
+    def _request(self, experiment: Experiment, *, share_imports: bool) -> bytes:
+        request = {
+            "source": experiment.script,
+            "seconds": self.settings.trial_seconds,
+            "output_bytes": int(self.settings.trial_output_mb * 10**6),
+            "seed": experiment.seed,
+            "side_effects": experiment.side_effects,
+            "share_imports": share_imports,
+            "cuda": experiment.cell.device == "cuda",
+            "models": experiment.models,
+        }
+        override = (experiment.override or Override()).model_dump(exclude={"edit"})
+        if experiment.backend:
+            override["arguments"].setdefault("backend", experiment.backend)
+        return json.dumps(request | override).encode()
+
+
+def _observation(finished: ProcessResult) -> Observation:
+    if finished.limit:
+        return Observation(problem=f"the trial met its {finished.limit} limit")
+    try:
+        return Observation.model_validate_json(finished.stdout)
+    except ValidationError:
+        return Observation(problem=f"the trial gave no usable report: {finished.complaint}")

@@ -1,0 +1,123 @@
+"""The minimal script as a pytest test. It is offered only if it fails and passes as the script does."""
+
+import ast
+import re
+import textwrap
+from collections.abc import Iterator
+from functools import partial
+
+from workers.failure import is_alike
+from workers.follow_ups.minimise.check import named
+from workers.follow_ups.minimise.drafts import rebuilt
+from workers.follow_ups.minimise.names import NameBindings
+from workers.investigation.resume import ResumedInvestigation
+from workers.schema.follow_up import TEST, MinimisedScript
+from workers.schema.observation import Observation
+from workers.schema.triage import Kind
+
+NAME = "test_under_torch_compile"
+# As pytest calls it: with arguments of its own, and taking any exit for a failure.
+CALL = f"""
+import sys
+
+sys.argv = ["pytest", "-q", "test_repro.py"]
+try:
+    {NAME}()
+except SystemExit:
+    raise RuntimeError("the test exits")
+"""
+OPENING = ["torch._dynamo.reset()", "torch.manual_seed(0)"]
+COUNTERS = "torch._dynamo.utils.counters"
+# For a script that only prints, or leaves the judging to the harness.
+ASSERTIONS: dict[Kind, str] = {
+    "graph-break": f"assert not {COUNTERS}['graph_break']",
+    "recompile": f"assert {COUNTERS}['stats']['unique_graphs'] <= 2",
+}
+CHECKED_COMPILE = """\
+def checked_compile(function=None, **options):
+    if function is None:
+        return lambda decorated: checked_compile(decorated, **options)
+    compiled = torch.compile(function, **options)
+
+    def call(*args, **kwargs):
+        eager_args, eager_kwargs = copy.deepcopy((args, kwargs))
+        with torch.random.fork_rng():
+            expected = function(*eager_args, **eager_kwargs)
+        actual = compiled(*args, **kwargs)
+        torch.testing.assert_close(actual, expected)
+        return actual
+
+    return call"""
+
+
+def verified_test(script: str, repro: ResumedInvestigation, shrinking: MinimisedScript) -> str | None:
+    bad, good = repro.baseline, shrinking.passes_on[:1]
+    for test in written_tests(script, repro.failure.kind, repro.job.variables):
+        trials = named(test + CALL, repro, TEST, partial(is_alike, repro.failure))
+        for cell in (bad, *good):
+            trials.start(cell)
+        # With no good release, the run in which nothing is compiled shows that the test can pass.
+        seen = [trials.observe(cell).compiled for cell in good] or [trials.observe(bad).eager]
+        passes = all(run and run.ended == "finished" for run in seen)
+        if passes and trials.outcome(bad) == "bad" and _ends(trials.observe(bad)) != "finished":
+            return test
+    return None
+
+
+def written_tests(script: str, kind: Kind, variables: dict[str, str]) -> Iterator[str]:
+    """The plainest first. Dynamo treats globals otherwise, so the names may have to stay global."""
+    for text, helpers in _with_checks(script, kind):
+        tree = _as_if_main(ast.parse(re.sub(r"(\.parse(_known)?_args)\(\)", r"\1([])", text)))
+        head = [each for each in tree.body if _belongs_at_the_top(each)]
+        settings = [f"os.environ[{name!r}] = {value!r}" for name, value in variables.items()]
+        imports = [*(["import os", *settings] if settings else []), *(["import copy"] if helpers else [])]
+        imports += [*map(ast.unparse, head), "import torch._dynamo"]
+        body = ast.Module([each for each in tree.body if each not in head], [])
+        opening = [*OPENING, *([f"{COUNTERS}.clear()"] if kind in ASSERTIONS else [])]
+        bound = sorted(name for scope, name in NameBindings(body).binders if scope is body)
+        for declaration in ([], [f"global {', '.join(bound)}"])[: 1 + bool(bound)]:
+            # As a tree, so that indenting can't change a string of several lines.
+            function = ast.parse(
+                f"def {NAME}():\n" + textwrap.indent("\n".join([*declaration, *opening]), "    ")
+            )
+            assert isinstance(function.body[0], ast.FunctionDef)
+            function.body[0].body += body.body
+            yield "\n\n\n".join(["\n".join(imports), *helpers, ast.unparse(function)]) + "\n"
+
+
+def _with_checks(script: str, kind: Kind) -> Iterator[tuple[str, list[str]]]:
+    yield script, []
+    if kind in ASSERTIONS:
+        yield f"{script}{ASSERTIONS[kind]}\n", []
+    if kind == "wrong-result":
+        yield (
+            script.replace("torch.compile", "checked_compile").replace("checked_compiler", "torch.compiler"),
+            [CHECKED_COMPILE],
+        )
+
+
+def _as_if_main(tree: ast.Module) -> ast.Module:
+    """Under pytest a module's name is not `__main__`, and `sys.exit(main())` is a failure."""
+    guards = [each for each in tree.body if isinstance(each, ast.If) and "__main__" in ast.unparse(each.test)]
+    exits = {
+        node: node.args[0]
+        for guard in guards
+        for node in ast.walk(guard)
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("sys.exit", "exit") and node.args
+    }
+    swaps: dict[ast.AST, ast.AST | list[ast.stmt]] = {each: each.body for each in guards}
+    unguarded: ast.Module = rebuilt(tree, swaps | exits)
+    return unguarded
+
+
+def _belongs_at_the_top(statement: ast.stmt) -> bool:
+    """torch reads its variables when it is imported."""
+    is_setting = isinstance(statement, ast.Assign | ast.Expr) and ast.unparse(statement).startswith(
+        "os.environ"
+    )
+    return is_setting or isinstance(statement, ast.Import | ast.ImportFrom)
+
+
+def _ends(seen: Observation) -> str | None:
+    """How the run that is compiled in earnest ended, which is the one that pytest would make."""
+    return seen.compiled.ended if seen.compiled else None

@@ -1,0 +1,106 @@
+"""The ways to make a draft's statements smaller: fewer layers, fewer arguments, smaller sizes."""
+
+import ast
+from collections.abc import Iterator
+
+from workers.follow_ups.minimise.drafts import Draft, is_count
+
+# Not 0 or 1, on which Dynamo specialises.
+SMALL_SIZES = (2, 4, 8, 32)
+# Sizes that depend on each other, such as a width and three times it, shrink together or not at all.
+FACTORS = (16, 4, 2)
+LAYER_LISTS = ("Sequential", "ModuleList")
+
+
+def bypasses(draft: Draft) -> Iterator[Draft]:
+    """An operation's input in place of its result."""
+    alone = {node.value for node in ast.walk(draft.tree) if isinstance(node, ast.Expr)}
+    for node in ast.walk(draft.tree):
+        for operand in _operands(node, draft):
+            if node not in alone or isinstance(
+                operand, ast.Call
+            ):  # or it would be a statement that does nothing
+                yield draft.swapped({node: operand})
+
+
+def shorter_lists(draft: Draft) -> Iterator[Draft]:
+    """Fewer layers, items, imported names, decorators and keywords."""
+    for node in ast.walk(draft.tree):
+        items = _items(node)
+        size = max(1, len(items) // 2)
+        while size and items:
+            for start in range(0, len(items), size):
+                yield draft.swapped(dict.fromkeys(items[start : start + size]))
+            size //= 2
+
+
+def smaller_sizes(draft: Draft) -> Iterator[Draft]:
+    numbers = {
+        node: node.value
+        for node in ast.walk(draft.tree)
+        if isinstance(node, ast.Constant) and isinstance(node.value, int) and is_count(node)
+    }
+    for factor in FACTORS:
+        divisible = {
+            node: value for node, value in numbers.items() if value % factor == 0 and value >= 4 * factor
+        }
+        yield draft.swapped({node: ast.Constant(value // factor) for node, value in divisible.items()})
+    for value in sorted({*numbers.values()}, reverse=True):
+        for smaller in (each for each in SMALL_SIZES if each < value):
+            yield draft.swapped({node: ast.Constant(smaller) for node in numbers if numbers[node] == value})
+    for count in _repetitions(draft.tree):
+        for smaller in (each for each in (1, 2) if each < numbers.get(count, 0)):  # type: ignore[call-overload]
+            yield draft.swapped({count: ast.Constant(smaller)})
+
+
+def _operands(node: ast.AST, draft: Draft) -> list[ast.expr]:
+    match node:
+        case ast.BinOp():
+            found = [node.left, node.right]
+        case ast.IfExp():
+            found = [node.body, node.orelse]
+        case ast.Call(func=ast.Attribute(value=receiver)):
+            found = [receiver, *node.args[:1]]
+        case ast.Call():
+            found = node.args[:1]
+        case _:
+            found = []
+    return [each for each in found if _may_be_a_tensor(each, draft)]
+
+
+def _may_be_a_tensor(node: ast.expr, draft: Draft) -> bool:
+    while isinstance(node, ast.Attribute):
+        node = node.value
+    if isinstance(node, ast.Name):
+        symbols = (reads[node] for reads in draft.names.reads.values() if node in reads)
+        return all(map(draft.names.is_variable, symbols))
+    return isinstance(node, ast.Call | ast.BinOp | ast.Subscript | ast.Compare)
+
+
+def _items(node: ast.AST) -> list[ast.AST]:
+    match node:
+        case ast.Call():
+            layers = node.args if ast.unparse(node.func).endswith(LAYER_LISTS) else []
+            return [*layers, *filter(_is_worth_dropping, node.keywords)]
+        case ast.List(elts=items) | ast.Tuple(elts=items) if not all(map(is_count, items)):
+            return [*items] if isinstance(node.ctx, ast.Load) and len(items) > 1 else []
+        case ast.Import(names=names) | ast.ImportFrom(names=names):
+            return [*names] if len(names) > 1 else []
+        case ast.FunctionDef() | ast.ClassDef():
+            return [*node.decorator_list]
+    return []
+
+
+def _is_worth_dropping(keyword: ast.keyword) -> bool:
+    """A size's default may be a full model's, and the default backend is the slowest."""
+    is_a_size = is_count(keyword.value) or isinstance(keyword.value, ast.Tuple | ast.List)
+    return not is_a_size and keyword.arg != "backend"
+
+
+def _repetitions(tree: ast.Module) -> Iterator[ast.expr]:
+    """`range(12)`, and `num_layers=12`."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.keyword):
+            yield node.value
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "range":
+            yield from node.args[-1:]

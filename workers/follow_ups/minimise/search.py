@@ -1,0 +1,154 @@
+"""Tries cuts until none is left or the time is up, then confirms the result round each boundary."""
+
+import ast
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+
+from workers.follow_ups.crossings import crossings, failure_in
+from workers.follow_ups.minimise import constants, expression_cuts, statement_cuts
+from workers.follow_ups.minimise.check import DraftCheck
+from workers.follow_ups.minimise.drafts import Draft, by_statement, count_lines, statement_at
+from workers.follow_ups.minimise.names import children, statements
+from workers.investigation.failure_rate import FRESH_SEED
+from workers.investigation.resume import ResumedInvestigation
+from workers.schema.follow_up import DRAFT, MINIMAL, EmptyStepError, MinimisedScript
+from workers.schema.triage import Cell
+
+KEPT_PRINTS = 3
+Cuts = Callable[[Draft], Iterator[Draft]]
+
+
+def minimise(repro: ResumedInvestigation, deadline: float) -> tuple[str, MinimisedScript]:
+    """Raises EmptyStepError."""
+    try:
+        search = _Minimiser(repro, deadline)
+        draft = search.run()
+    except RecursionError:
+        raise EmptyStepError("the script is nested too deeply") from None
+    return draft.script, MinimisedScript(
+        lines_before=count_lines(repro.trials.form.script),
+        lines_after=count_lines(draft.script),
+        is_complete=not search.is_late,
+        evidence=search.evidence_of(draft),
+        fails_on=[each.cell for each in search.checks if each.failure],
+        passes_on=[each.cell for each in search.checks if not each.failure],
+    )
+
+
+class _Minimiser:
+    def __init__(self, repro: ResumedInvestigation, deadline: float) -> None:
+        self._repro, self._deadline = repro, deadline
+        self.is_late = False
+        original = Draft(ast.parse(repro.trials.form.script))
+        if not original.is_python:
+            raise EmptyStepError("the script can't be written out again from its syntax tree")
+        self._accepted = [original]
+        self._tried: set[str] = set()
+        spans = crossings(repro.findings)
+        cells = [repro.baseline, *(each.good for each in spans), *(each.bad for each in spans)]
+        self.checks = [self._check(cell) for place, cell in enumerate(cells) if cell not in cells[:place]]
+        # Each cut is held against the baseline and one good release. Others join if the result fails them.
+        self._guards = self.checks[:2]
+        seen = self.checks[0].original.compiled
+        errors = [each for each in (repro.failure.error, seen and seen.error) if each]
+        lines = [
+            repro.failure.line,
+            *(line for each in errors for line in (each.user_line, each.script_line)),
+        ]
+        self._lines = {found.lineno for line in lines if (found := statement_at(original.tree, line))}
+        failure = self.checks[0].failure
+        self._failing_line = failure.error.user_line if failure and failure.error else None
+        # Where a script only prints its wrong result, a person needs eager's beside it.
+        only_prints = failure and failure.kind == "wrong-result" and seen and seen.ended == "finished"
+        prints = statement_cuts.related_prints(original, failure.line or 0) if failure and only_prints else []
+        self._prints = {each.lineno: original.calls_in(each.lineno) for each in prints[:KEPT_PRINTS]}
+        self._lines |= self._prints.keys()
+
+    def run(self) -> Draft:
+        while True:
+            self._shrink()
+            broken = self._unconfirmed(self._accepted[-1])
+            if not broken:
+                return self._accepted[-1]
+            more = [each for each in broken if each not in self._guards]
+            self._go_back()
+            if not more or self.is_late:
+                return self._accepted[-1]
+            self._guards += more
+            self._tried.clear()
+
+    def evidence_of(self, draft: Draft) -> str:
+        trials = self.checks[0].trials(draft, self._repro, MINIMAL)
+        failure = trials.judge.bug_in(trials.observe(self._repro.baseline))
+        return failure.evidence if failure else ""
+
+    def _check(self, cell: Cell) -> DraftCheck:
+        failure = failure_in(cell, self._repro.findings)
+        seen = self._repro.trials.observe(cell)
+        return DraftCheck(cell, failure and by_statement(failure, self._accepted[0].tree), seen)
+
+    def _shrink(self) -> None:
+        before = 0
+        while before != len(self._accepted) and not self.is_late:
+            before = len(self._accepted)
+            for cuts in self._passes():
+                self._go_through(cuts)
+
+    def _passes(self) -> Iterator[Cuts]:
+        slices = partial(statement_cuts.slices, lines=self._lines)
+        yield from (slices, statement_cuts.unwrappings, constants.inlinings, slices)
+        tree = self._accepted[-1].tree
+        size = max(len(children(each)) for each in [tree, *statements(tree)])
+        while size > 1:
+            size //= 2
+            yield from (partial(statement_cuts.deletions, size=size), statement_cuts.leftovers)
+        yield from (expression_cuts.shorter_lists, expression_cuts.bypasses, expression_cuts.smaller_sizes)
+
+    def _go_through(self, cuts: Cuts) -> None:
+        """After a cut that holds, it goes on from the same place in the new draft."""
+        candidates = self._worth_trying(cuts, 0)
+        while batch := list(islice(candidates, self._repro.trials.pool.executor.width)):
+            for _, draft in batch:
+                self._guards[0].trials(draft, self._repro, DRAFT).start(self._guards[0].cell)
+            for place, draft in batch:
+                self._tried.add(draft.script)
+                if all(each.holds(each.trials(draft, self._repro, DRAFT)) for each in self._guards):
+                    self._accepted.append(draft)
+                    candidates = self._worth_trying(cuts, place)
+                    break
+
+    def _worth_trying(self, cuts: Cuts, start: int) -> Iterator[tuple[int, Draft]]:
+        best, seen = self._accepted[-1], set(self._tried)
+        for place, draft in islice(enumerate(cuts(best)), start, None):
+            self.is_late = time.monotonic() > self._deadline
+            if self.is_late:
+                return
+            is_a_cut = draft.size < best.size and self._keeps_what_it_must(draft) and draft.is_python
+            if is_a_cut and draft.script not in seen and draft.undefined <= best.undefined:
+                seen.add(draft.script)
+                yield place, draft
+
+    def _keeps_what_it_must(self, draft: Draft) -> bool:
+        can_fail = self._failing_line is None or draft.calls_in(self._failing_line) is not None
+        return can_fail and all(draft.calls_in(line) == calls for line, calls in self._prints.items())
+
+    def _unconfirmed(self, draft: Draft) -> list[DraftCheck]:
+        """Each runs twice, the second time in a fresh process."""
+        runs = [(each, each.trials(draft, self._repro, MINIMAL)) for each in self.checks]
+        for check, trials in runs:
+            trials.start(check.cell, seed=FRESH_SEED)
+        return [
+            check for check, trials in runs if not (check.holds(trials) and check.holds(trials, FRESH_SEED))
+        ]
+
+    def _go_back(self) -> None:
+        """To a draft that passes every check, in growing strides."""
+        stride = 1
+        while len(self._accepted) > 1:
+            del self._accepted[max(1, len(self._accepted) - stride) :]
+            if not self._unconfirmed(self._accepted[-1]):
+                return
+            stride *= 2
+        raise EmptyStepError("no shorter script gave the same outcomes twice")

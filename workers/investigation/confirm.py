@@ -1,0 +1,82 @@
+"""The one rule of confirmation: every claim that something passes, or fails, is settled here."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from workers.investigation import failure_rate
+from workers.investigation.failure_rate import FailureRate
+from workers.investigation.trials import VariantTrials
+from workers.schema.triage import Cell, Outcome, Override
+
+TOO_RARE = "the failure is too rare to tell a cure from luck"
+
+
+def settle(trials: VariantTrials, cell: Cell, override: Override | None = None) -> tuple[Outcome, str]:
+    """`bad` if any run shows the bug; `good` takes as many passes, with other seeds, as its rate needs."""
+    first = trials.judge.outcome(trials.observe(cell, override))
+    needed = trials.rate.passes_needed
+    if first[0] != "good":
+        return first
+    if needed is None:
+        return "other", TOO_RARE
+    # A seed with which the script gives no answer is made up for by another.
+    seeds, passes, doubt = iter(trials.rate.seeds_to_try(2 * needed)[1:]), 1, first
+    while batch := list(islice(seeds, min(needed - passes, 2 * trials.pool.executor.width))):
+        outcomes = [trials.judge.outcome(each) for each in trials.observe_all(cell, override, batch)]
+        if bad := next((each for each in outcomes if each[0] == "bad"), None):
+            return bad
+        passes += sum(outcome == "good" for outcome, _ in outcomes)
+        doubt = next((each for each in outcomes if each[0] == "other"), doubt)
+    return first if passes >= needed else doubt
+
+
+def settled(trials: VariantTrials, cell: Cell, override: Override | None = None) -> Outcome:
+    return settle(trials, cell, override)[0]
+
+
+def are_confirmed(trials: VariantTrials, *cells: Cell) -> bool:
+    """Whether each cell's first outcome is also its settled one, and holds in a fresh process."""
+    for cell in cells:
+        trials.start(cell, seed=failure_rate.FRESH_SEED)
+    results = [
+        (trials.outcome(cell), settled(trials, cell), trials.outcome(cell, seed=failure_rate.FRESH_SEED))
+        for cell in cells
+    ]
+    if trials.rate.is_steady:
+        return all(first == outcome and fresh in (outcome, "other") for first, outcome, fresh in results)
+    return all(outcome == "bad" or fresh != "bad" for _, outcome, fresh in results)
+
+
+def measure_rate(
+    trials: VariantTrials, cell: Cell, failing_seed: int, *, in_doubt: bool = False
+) -> FailureRate:
+    """Runs a cell that has shown the bug with more seeds. `in_doubt`: some trial's repeats have disagreed."""
+    fewest = (
+        failure_rate.STEADY_RUNS_OF_A_HANG if trials.judge.looking_for == "hang" else failure_rate.STEADY_RUNS
+    )
+    outcomes = {failing_seed: trials.outcome(cell, seed=failing_seed)}
+    for seeds in batches(trials, cell, range(failure_rate.MOST_RUNS), fewest, failure_rate.SECONDS):
+        outcomes |= {seed: trials.outcome(cell, seed=seed) for seed in seeds}
+        rate = rate_of(outcomes)
+        is_measured = len(outcomes) >= failure_rate.FEWEST_RUNS and rate.bad >= failure_rate.FEWEST_FAILURES
+        if is_measured or (rate.is_steady and rate.runs >= fewest and not in_doubt):
+            break
+    return rate_of(outcomes)
+
+
+def rate_of(outcomes: dict[int, Outcome]) -> FailureRate:
+    """By seed."""
+    failing = tuple(seed for seed, outcome in outcomes.items() if outcome == "bad")
+    return FailureRate(len(failing), sum(each != "other" for each in outcomes.values()), failing)
+
+
+def batches(
+    trials: VariantTrials, cell: Cell, seeds: Sequence[int], size: int, seconds: float
+) -> Iterator[Sequence[int]]:
+    """Runs the seeds side by side, `size` at a time, until the trials have taken so many seconds."""
+    for start in range(0, len(seeds), size):
+        batch = seeds[start : start + size]
+        seconds -= sum(each.result().seconds for each in [trials.start(cell, seed=seed) for seed in batch])
+        yield batch
+        if seconds <= 0:
+            return

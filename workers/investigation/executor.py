@@ -1,0 +1,53 @@
+"""All that an investigation asks of the machine."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from workers.environments.releases import Release
+from workers.schema.observation import Observation
+from workers.schema.triage import Cell, Models, Override
+
+
+@dataclass(frozen=True)
+class Experiment:
+    script: str
+    variables: dict[str, str]
+    cell: Cell
+    override: Override | None = None
+    fresh: bool = False  # in a new process, never a fork of a warm one
+    ends_in_dynamo: bool = False  # a guess, which spares getting Inductor ready
+    models: Models | None = None
+    backend: str | None = None  # in place of the script's, unless the override names one
+    any_python: bool = False  # even one that this torch refuses to compile on
+    seed: int = 0
+    side_effects: bool = True  # whether more than values is compared: aliasing, state, prints
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    observation: Observation
+    seconds: float  # without the install
+    fresh: bool = False
+
+
+class TrialExecutor(Protocol):
+    width: int  # how many trials it can run side by side
+
+    def releases(self, package: str) -> list[Release]: ...
+
+    def nightlies(self) -> list[Release]: ...
+
+    def pythons(self) -> list[str]: ...
+
+    def has_weights_for(self, script: str) -> bool:
+        """Whether the real weights of the script's models are allowed, and can be had."""
+
+    def matching_releases(self, cell: Cell, packages: Sequence[str]) -> dict[str, str]:
+        """Those of torchvision or torchaudio that go with the cell's torch, where that is known."""
+
+    def interrupt(self) -> None:
+        """End the trials that are running: nobody waits for them any more."""
+
+    def observe(self, experiment: Experiment, on_work: Callable[[str], None]) -> TrialResult:
+        """Called from several threads. `on_work` is told of each stage: 'Installing', 'Running'."""

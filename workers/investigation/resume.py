@@ -1,0 +1,69 @@
+"""Takes up an investigation again from its findings."""
+
+from dataclasses import dataclass
+
+from workers.errors import UnusableInputError
+from workers.failure import Failure, failures_in
+from workers.investigation.executor import TrialExecutor
+from workers.investigation.failure_rate import FailureRate
+from workers.investigation.imports import without_import
+from workers.investigation.judge import Judge
+from workers.investigation.plan import Plan, make_plan
+from workers.investigation.reproduce import judge_for
+from workers.investigation.trials import TrialPool, VariantTrials
+from workers.investigation.variants import ScriptVariant, script_variants
+from workers.schema.triage import Cell, Findings, Job
+
+
+@dataclass(frozen=True)
+class ResumedInvestigation:
+    job: Job
+    findings: Findings
+    baseline: Cell
+    failure: Failure
+    plan: Plan
+    trials: VariantTrials
+
+
+def resume(job: Job, findings: Findings, pool: TrialPool, executor: TrialExecutor) -> ResumedInvestigation:
+    """The pool must know the findings' trials."""
+    baseline, script = findings.baseline, job.snippet or ""
+    for package in findings.left_out:
+        script = without_import(script, package) or script
+    forms = script_variants(script, job, executor, left_out=findings.left_out)
+    form = next((each for each in forms if each.name == findings.form), None)
+    if not (baseline and form):
+        raise UnusableInputError("this runner can't run the script as it was run for the verdict")
+    failure = _failure(job, findings, form, baseline)
+    trials = VariantTrials(pool, form, job.variables, Judge.of(failure))
+    trials.rate = _rate(findings, baseline)
+    trials.failed_in_dynamo = baseline if failure.error and failure.error.stage == "dynamo" else None
+    return ResumedInvestigation(job, findings, baseline, failure, make_plan(script, job, executor), trials)
+
+
+def failures_seen(findings: Findings, cell: Cell) -> list[Failure]:
+    """Those of the verdict's kind, in the cell's bad trials."""
+    return [
+        failure
+        for trial in findings.trials
+        if (trial.form, trial.cell, trial.override, trial.outcome) == (findings.form, cell, None, "bad")
+        for failure in failures_in(trial.observation, findings.kind)
+        if failure.kind == findings.kind
+    ]
+
+
+def _rate(findings: Findings, baseline: Cell) -> FailureRate:
+    runs = [
+        each
+        for each in findings.trials
+        if (each.form, each.cell, each.override) == (findings.form, baseline, None)
+    ]
+    failing = sorted(each.seed for each in runs if each.outcome == "bad")
+    return FailureRate(len(failing), sum(each.outcome != "other" for each in runs), tuple(failing))
+
+
+def _failure(job: Job, findings: Findings, form: ScriptVariant, baseline: Cell) -> Failure:
+    found = failures_seen(findings, baseline)
+    if not found:
+        raise UnusableInputError("the verdict's trials don't show its failure: `/triage run` makes new ones")
+    return next(filter(judge_for(job, form).is_the_bug, found), found[0])

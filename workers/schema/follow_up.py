@@ -1,0 +1,128 @@
+"""What passes between the bot and a runner about a follow-up: the wishes in, a Sequel out."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, StringConstraints
+
+from workers.schema.triage import Cell, Findings, Message, Override, Trial
+
+Step = Literal["duplicates", "suspects", "commit", "minimise", "upstream"]
+Change = Literal["broke", "fixed"]
+DRAFT, MINIMAL, TEST = "draft", "minimal script", "pytest test"  # how the forms of their trials begin
+MOST_PULL_REQUESTS = 5
+# These go into links.
+Hash = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{40,64}$")]
+Repository = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.-]+/[A-Za-z0-9_.-]+$")]
+
+
+class PullRequest(Message):
+    repository: str | None = None  # owner/repo, or a package; None for the issue's own
+    number: Annotated[int, Field(gt=0, lt=10**9)]
+
+    def of(self, own_repository: str) -> "PullRequest":
+        return self.model_copy(update={"repository": self.repository or own_repository})
+
+    def __str__(self) -> str:
+        return f"{self.repository or ''}#{self.number}"
+
+
+class DuplicateCandidate(Message):
+    """An earlier issue with the same failure and boundary, and what cured it there."""
+
+    source: str
+    overrides: list[Override] = []
+    releases: list[tuple[str, str]] = []  # package and version
+
+
+class FollowUpRequest(Message):
+    asked: list[Step] = []
+    unasked: list[Step] = []  # of which nothing is said if they find nothing
+    pull_requests: list[PullRequest] = []
+    relatives: list[DuplicateCandidate] = []
+
+    def __bool__(self) -> bool:
+        return bool(self.asked or self.unasked or self.pull_requests)
+
+
+class Commit(Message):
+    hash: Hash
+    subject: str
+    pull_request: int | None = None
+
+
+class Bisection(Message):
+    """The search between two releases of a library."""
+
+    package: str
+    repository: Repository
+    change: Change
+    older: str
+    newer: str
+    commit: Commit | None = None  # confirmed against its parent
+    among: list[Commit] = []  # the first few, where commits that give no answer hide the one
+    among_count: int = 0
+    reason: str | None = None  # in our own words, why no commit is named
+
+
+class Suspect(Commit):
+    repository: Repository
+    touches: list[str]  # functions and files of the traceback
+    tested: Literal[False] = False
+
+
+class PullRequestAnswer(Message):
+    asked: PullRequest
+    effect: Literal["fixes", "changes-error", "nothing", "brings", "base-passes", "no-answer"]
+    repository: Repository | None = None
+    head: Hash | None = None
+    base: Hash | None = None
+    cell: Cell | None = None  # which the two were laid over
+    reason: str | None = None  # in our own words
+    error: str | None = None  # the head's, as the sandbox gave it
+
+
+class MinimisedScript(Message):
+    lines_before: int
+    lines_after: int
+    is_complete: bool  # or else the time ran out
+    evidence: str  # the sandbox's account of the minimal script's failure
+    fails_on: list[Cell]
+    passes_on: list[Cell]
+
+
+class BorrowedWorkaround(Message):
+    title: str
+    works: bool | None  # None where the trial gave no answer, or there was none
+    is_tried: bool = True  # a release outside the matrix isn't
+
+
+class Duplicate(Message):
+    source: str
+    workarounds: list[BorrowedWorkaround] = []
+
+
+class FollowUpResult(Message):
+    """All that the follow-ups of one verdict have found."""
+
+    first_bad_commit: Hash | None = None
+    fixed_by_commit: Hash | None = None
+    bisections: list[Bisection] = []
+    suspects: list[Suspect] = []
+    pull_requests: list[PullRequestAnswer] = []
+    minimal: str | None = None
+    minimal_test: str | None = None
+    shrinking: MinimisedScript | None = None
+    duplicates: list[Duplicate] = []
+    wants_upstream: bool = False
+    empty_steps: dict[Step, str] = {}  # in our own words, why one that was asked for gave nothing
+    further_trials: list[Trial] = []
+
+
+class FollowUp(Message):
+    wishes: FollowUpRequest
+    verdict: Findings
+    so_far: FollowUpResult = FollowUpResult()
+
+
+class EmptyStepError(Exception):
+    """A step has nothing to give. The message says why, in our own words."""

@@ -1,0 +1,228 @@
+"""What passes between the bot and a runner, as JSON: a Job in, Trials and Findings out."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from workers.schema.observation import Observation
+
+Device = Literal["cpu", "cuda"]
+Kind = Literal["error", "wrong-result", "crash", "hang", "graph-break", "recompile"]
+Layer = Literal["dynamo", "aot_autograd", "inductor", "user"]
+Models = Literal["tiny", "meta", "real"]  # what `from_pretrained` gives
+Outcome = Literal["good", "bad", "other"]
+Status = Literal[
+    "reproduced",
+    "not-reproduced",
+    "not-a-compile-bug",
+    "known-failure",
+    "needs-repro",
+    "needs-gpu",
+    "inconclusive",
+    "labelled",
+    "ignored",
+]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class ReportedFailure(Message):
+    kind: Kind = "error"
+    type: str | None = None  # the last component of the innermost exception's class
+    message: str | None = None
+    chain: list[str] = []  # exception classes, outermost first
+    line: str | None = None  # the text of the failing line of the user's code
+    raised_in: str | None = None  # the innermost function, if it is a library's
+    library_function: str | None = None  # the innermost function that Dynamo was tracing, likewise
+
+
+class ReportedEnvironment(Message):
+    """Versions as the reporter wrote them: '2.4.1+cu118', '2.5.0.dev20240905', '2.9'."""
+
+    torch: str | None = None
+    python: str | None = None
+    packages: dict[str, str] = {}  # by normalised name, without torch
+    cuda: str | None = None
+    gpu: str | None = None
+    has_gpu: bool | None = None  # whether their torch could use one; None if the issue doesn't say
+    os: str | None = None
+    works_on: dict[str, str] = {}  # a release of each package that the reporter says was fine
+
+
+class Matrix(Message):
+    """What an investigation may try."""
+
+    device: Device = "cpu"
+    python: str | None = None
+    versions: dict[str, list[str]] = {}  # a package that isn't named may take any release
+    vary: str | None = None  # the package to bisect, whatever the traceback suggests
+
+
+class Cell(Message):
+    """One exact environment."""
+
+    python: str
+    device: Device
+    packages: dict[str, str]
+    companions: list[str] = []  # installed in whichever release goes with `packages`
+
+    def with_release(self, package: str, version: str) -> "Cell":
+        return self.model_copy(update={"packages": self.packages | {package: version}})
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {version}" for name, version in sorted(self.packages.items()))
+
+
+class Override(Message):
+    """What a trial changes: arguments of torch.compile, and torch's settings by dotted name."""
+
+    arguments: dict[str, bool | str] = {}
+    settings: dict[str, bool | int] = {}
+    uncompiled: str | None = None  # a function of the script, kept out of the graph
+    subsystem: str | None = None  # of torch's compiler bisector, switched off after `keep` applications
+    keep: int = 0
+    edit: str | None = None  # names a change to the script's text
+
+    def __str__(self) -> str:
+        if self.edit:
+            return self.edit
+        if self.uncompiled:
+            return f"torch.compiler.disable on {self.uncompiled}"
+        if self.subsystem:
+            return f"only the first {self.keep} of {self.subsystem}" if self.keep else f"no {self.subsystem}"
+        changes = {**self.arguments, **self.settings}
+        return ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in changes.items())
+
+
+class TryRequest(Message):
+    """A change that a maintainer wants tried where the script fails."""
+
+    override: Override | None = None
+    script: str | None = None
+
+
+class TryResult(Message):
+    attempt: TryRequest
+    outcome: Outcome
+    reason: str = ""
+
+
+class Job(Message):
+    format: Literal[1] = 1
+    snippet: str | None
+    known_failures: list[str] = []  # those whose signature the issue has
+    variables: dict[str, str] = {}  # from `VAR=1 python x.py`
+    environment: ReportedEnvironment = ReportedEnvironment()
+    failure: ReportedFailure | None = None
+    intermittent: bool = False  # the reporter says that it fails only now and then
+    repaired: bool = False  # the reader has changed or completed the snippet
+    other_code: bool = False  # the failing code may be other than the snippet, so a pass clears nothing
+    matrix: Matrix = Matrix()
+    attempts: list[TryRequest] = []
+
+
+class Trial(Cell):
+    form: str = ""  # which version of the script ran, where there are several
+    override: Override | None = None
+    outcome: Outcome
+    reason: str = ""  # why the outcome is what it is; may quote the sandbox
+    seconds: float
+    seed: int = 0
+    fresh: bool = False  # in a process of its own, not a fork of a warm one
+    observation: Observation
+
+    @property
+    def cell(self) -> Cell:
+        return Cell(
+            python=self.python, device=self.device, packages=self.packages, companions=self.companions
+        )
+
+
+class Workaround(Message):
+    title: str
+    code: str
+    diff: str | None = None  # the change to the script that was run, where it is one
+    verified: bool
+    disables_compile: bool = False
+    verified_on: str | None = None  # the release that the good trial ran on
+    package: str | None = None  # whose release that is
+    withdrawn_in: str | None = None  # where a sweep saw it stop working: "torch 2.7.0"
+
+
+class Transition(Message):
+    """A version at which a sweep saw the outcome change. Both sides were confirmed."""
+
+    package: str
+    version: str
+    passes: bool
+    after: str  # the nearest earlier version with the other outcome
+    sharp: bool  # whether the two are neighbours
+
+
+class History(Message):
+    """What the releases of one package do, with all else held still."""
+
+    package: str | None = None
+    releases: list[str] = []  # its matrix, oldest first
+    cells: list[Cell] = []  # those that the search took for them
+    last_good: str | None = None
+    first_bad: str | None = None
+    fixed_in: str | None = None
+    next_good: str | None = None  # the nearest good release after the bad run, neighbour or not
+    nightlies: dict[Literal["last_good", "first_bad", "last_bad", "fixed_in"], str] = {}
+    fails_again: bool = False  # in a release after `next_good`
+
+    @property
+    def good_releases(self) -> list[str]:
+        return [version for version in (self.last_good, self.next_good) if version]
+
+
+class Diagnosis(Message):
+    """A known failure whose signature fits."""
+
+    name: str
+    title: str
+    cause: str
+    remedies: list[str] = []  # the titles of its workarounds
+
+
+class Findings(History):
+    format: Literal[1] = 1
+    status: Status
+    reason: str | None = None  # in our own words, why there is no verdict
+    kind: Kind | None = None
+    others: list[History] = []  # of the other packages that were varied
+    known: Diagnosis | None = None
+    layer: Layer | None = None
+    place: str | None = None  # inside the layer, in our own words
+    culprit: str | None = None  # the pass or operator there, as torch names it
+    workarounds: list[Workaround] = []
+    baseline: Cell | None = None  # where the failure was seen, or else first looked for
+    evidence: str | None = None  # the sandbox's account of that failure
+    failure_rate: tuple[int, int] | None = None  # bad trials, of so many, where repeats disagreed
+    custom_op: str | None = None  # the script's own, whose broken contract is the cause
+    script: str | None = None  # as run
+    form: str = ""  # the name that its trials have for it
+    passes_as_written: bool = False  # in each release that it was looked for in
+    moved_to_cpu: bool = False
+    models: Models | None = None
+    changes: list[str] = []  # what the runner changed in it
+    left_out: list[str] = []  # the packages whose imports are among those changes
+    interpreter: str | None = None  # whose own torch was tried: the release with a local label
+    answers: list[TryResult] = []  # to the job's attempts
+    turns: list[Transition] = []  # in the order seen
+    trials: list[Trial] = []
+
+    @property
+    def baseline_release(self) -> str | None:
+        return self.baseline.packages.get(self.package or "") if self.baseline else None
+
+
+class Progress(Message):
+    """What a runner is busy with, or the trial that it has just finished."""
+
+    step: str
+    remaining: list[str] = []
+    trial: Trial | None = None

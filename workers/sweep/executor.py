@@ -1,0 +1,106 @@
+"""The runner as all the checks of one sweep share it: what is new, and which versions are of no use."""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from packaging.version import Version
+
+from workers.environments.releases import Release
+from workers.investigation.executor import Experiment, TrialExecutor, TrialResult
+from workers.investigation.judge import Judge
+from workers.investigation.plan import Plan
+from workers.schema.sweep import BrokenVersion
+from workers.schema.triage import Cell, Matrix, Trial
+
+CANARY = """\
+import torch
+
+layer = torch.nn.Linear(4, 4).to("{device}")
+torch.compile(layer)(torch.ones(2, 4, device="{device}")).sum().backward()
+"""
+ANY_FAILURE = Judge(None, lambda failure: not failure.incidental)
+
+
+@dataclass(frozen=True)
+class Uninstallable(TrialResult):
+    """The result in a cell whose packages can't be had. A failed download is never one."""
+
+
+class SweepRunner(TrialExecutor, Protocol):
+    def prepare_for(self, matrix: Matrix) -> None: ...
+
+    def commits(self, package: str, release: Release) -> list[Release]:
+        """Those of the library's main branch since this release, oldest first, as versions."""
+
+
+class SweepExecutor:
+    """An executor, for checks that run side by side."""
+
+    def __init__(self, executor: SweepRunner, broken: Iterable[tuple[str, str]] = ()) -> None:
+        self.width = executor.width
+        self.broken = set(broken)
+        self._bench = executor
+        self._listing, self._vetting = threading.Lock(), threading.Lock()
+        self._commits: dict[tuple[str, str], list[Release]] = {}
+        self._uninstallable: dict[str, TrialResult] = {}
+        self._sound: dict[str, bool] = {}
+
+    def releases(self, package: str) -> list[Release]:
+        return self._bench.releases(package)
+
+    def nightlies(self) -> list[Release]:
+        return self._bench.nightlies()
+
+    def pythons(self) -> list[str]:
+        return self._bench.pythons()
+
+    def has_weights_for(self, script: str) -> bool:
+        return self._bench.has_weights_for(script)
+
+    def matching_releases(self, cell: Cell, packages: Sequence[str]) -> dict[str, str]:
+        return self._bench.matching_releases(cell, packages)
+
+    def interrupt(self) -> None:
+        """A check that breaks must not end the others' trials."""
+
+    def observe(self, experiment: Experiment, on_work: Callable[[str], None]) -> TrialResult:
+        """An install that has failed is not tried again for each repro."""
+        cell = experiment.cell.model_dump_json()
+        result = self._uninstallable.get(cell) or self._bench.observe(experiment, on_work)
+        if isinstance(result, Uninstallable):
+            self._uninstallable[cell] = result
+        return result
+
+    def unreleased(self, package: str, plan: Plan, matrix: Matrix) -> list[Release]:
+        """torch's nightlies or a library's commits, after the matrix's newest release. A pin has none."""
+        newest = plan.allowed[package][-1]
+        if len(matrix.versions.get(package, [])) == 1:
+            return []
+        if package == "torch":
+            return [each for each in self.nightlies() if Version(each.version) > Version(newest.version)]
+        with self._listing:
+            if (package, newest.version) not in self._commits:
+                self._commits[package, newest.version] = self._bench.commits(package, newest)
+            return self._commits[package, newest.version]
+
+    def fault_in(self, package: str, trial: Trial, before: Cell) -> BrokenVersion | None:
+        """Whether a trial that went worse than in `before` is the fault of the new version as a whole."""
+        version = trial.packages[package]
+        if trial.cell.model_dump_json() in self._uninstallable:
+            return BrokenVersion(package=package, version=version, kind="uninstallable")
+        # If the canary fails on both, the trouble is this machine's.
+        if package == "torch" and not self._is_sound(trial.cell) and self._is_sound(before):
+            self.broken.add((package, version))
+            return BrokenVersion(package=package, version=version, kind="broken")
+        return None
+
+    def _is_sound(self, cell: Cell) -> bool:
+        key, script = f"{cell.packages['torch']} {cell.python}", CANARY.format(device=cell.device)
+        with self._vetting:
+            if key not in self._sound:
+                tries = (Experiment(script, {}, cell, fresh=fresh) for fresh in (False, True))
+                results = (self.observe(experiment, lambda work: None) for experiment in tries)
+                self._sound[key] = any(ANY_FAILURE.outcome(each.observation)[0] == "good" for each in results)
+            return self._sound[key]
