@@ -5,16 +5,11 @@ from __future__ import annotations
 import functools
 from typing import Callable
 
-from repro_templates.models import (
-    adapters,
-    calls,
-    diffusers_loading,
-    media,
-    offloading,
-    transformers_loading,
-)
-from repro_templates.models.blame import blamed
-from repro_templates.models.session import NoStandInError, Session
+from repro_templates.models import media
+from repro_templates.models.context import NoStandInError, StandInContext, blamed
+from repro_templates.models.diffusion import calls, lora, offloading
+from repro_templates.models.diffusion import loaders as diffusers_loaders
+from repro_templates.models.language import loaders as transformers_loaders
 
 __all__ = ["NoStandInError", "stand_in"]
 
@@ -24,7 +19,7 @@ def stand_in(mode: str, notes: list[str]) -> Callable[[BaseException], BaseExcep
 
     Returns what turns the error that ended an uncompiled run into a NoStandInError, where it may be ours.
     """
-    session = Session(mode, notes)
-    for part in (diffusers_loading, transformers_loading, calls, adapters, offloading, media):
+    session = StandInContext(mode, notes)
+    for part in (diffusers_loaders, transformers_loaders, calls, lora, offloading, media):
         part.install(session)
     return functools.partial(blamed, session)

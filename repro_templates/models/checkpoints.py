@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Callable, Iterator
 
 from repro_templates.harness.request import Json
-from repro_templates.models.session import NoStandInError
+from repro_templates.models.context import NoStandInError
 
 # In float32, on the scratch disk and once more in the process, this is 1 GB.
 MOST_PARAMETERS = 125 * 10**6

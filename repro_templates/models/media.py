@@ -11,16 +11,16 @@ from types import SimpleNamespace
 from typing import Any, Callable
 
 from repro_templates.harness.importing import when_imported
+from repro_templates.models.context import StandInContext
+from repro_templates.models.diffusion.sizes import FEW_FRAMES
 from repro_templates.models.patching import is_here
-from repro_templates.models.session import Session
-from repro_templates.models.sizes import FEW_FRAMES
 
 # A pipeline's call shrinks it like any other.
 SIDE = 512
 PICTURE_URL = re.compile(r"\.(png|jpe?g|webp|bmp)\b", re.IGNORECASE)
 
 
-def install(session: Session) -> None:
+def install(session: StandInContext) -> None:
     for module, hook in (
         ("diffusers.utils", _hook_diffusers),
         ("transformers.image_utils", _hook_load_image),
@@ -34,14 +34,14 @@ def install(session: Session) -> None:
         when_imported(module, functools.partial(hook, session))
 
 
-def _picture(session: Session, source: Any) -> Any:
+def _picture(session: StandInContext, source: Any) -> Any:
     pillow = importlib.import_module("PIL.Image")
     session.note(f"{source} is replaced by a gradient of {SIDE} x {SIDE} pixels.")
     ramp = pillow.linear_gradient("L")
     return pillow.merge("RGB", (ramp, ramp.rotate(90), pillow.radial_gradient("L"))).resize((SIDE, SIDE))
 
 
-def _png(session: Session, source: Any) -> io.BytesIO:
+def _png(session: StandInContext, source: Any) -> io.BytesIO:
     file = io.BytesIO()
     _picture(session, source).save(file, "PNG")
     return io.BytesIO(file.getvalue())
@@ -60,16 +60,16 @@ def _replace_first_argument(module: Any, name: str, replacement: Callable[[Any],
     setattr(module, name, replaced)
 
 
-def _hook_load_image(session: Session, module: Any) -> None:
+def _hook_load_image(session: StandInContext, module: Any) -> None:
     if hasattr(module, "load_image"):
         _replace_first_argument(module, "load_image", functools.partial(_picture, session))
 
 
-def _hook_pillow(session: Session, module: Any) -> None:
+def _hook_pillow(session: StandInContext, module: Any) -> None:
     _replace_first_argument(module, "open", functools.partial(_png, session))
 
 
-def _hook_diffusers(session: Session, utils: Any) -> None:
+def _hook_diffusers(session: StandInContext, utils: Any) -> None:
     def load_video(video: str, convert_method: Any = None) -> Any:
         frames = [_picture(session, video).rotate(frame) for frame in range(FEW_FRAMES)]
         return convert_method(frames) if convert_method else frames
@@ -84,7 +84,7 @@ def _hook_diffusers(session: Session, utils: Any) -> None:
             setattr(utils, function.__name__, function)
 
 
-def _hook_requests(session: Session, requests: Any) -> None:
+def _hook_requests(session: StandInContext, requests: Any) -> None:
     original = requests.get
 
     @functools.wraps(original)
@@ -98,7 +98,7 @@ def _hook_requests(session: Session, requests: Any) -> None:
     requests.get = get
 
 
-def _hook_downloads(session: Session, hub: Any) -> None:
+def _hook_downloads(session: StandInContext, hub: Any) -> None:
     """The script gets a name that is not on the disk, so the loader that it goes to stands in for it."""
 
     def replace(name: str) -> None:
@@ -118,6 +118,6 @@ def _hook_downloads(session: Session, hub: Any) -> None:
     hub.login = lambda *args, **kwargs: session.note("The script does not log in to the hub.")
 
 
-def _do_without_ftfy(session: Session, pipeline: Any) -> None:
+def _do_without_ftfy(session: StandInContext, pipeline: Any) -> None:
     # Some releases use it, to mend a prompt's Unicode, without asking whether it is installed.
     vars(pipeline).setdefault("ftfy", SimpleNamespace(fix_text=str))

@@ -8,13 +8,13 @@ from typing import Any, Callable
 
 from repro_templates.harness.request import Json
 from repro_templates.models.checkpoints import seeded
+from repro_templates.models.context import StandInContext
 from repro_templates.models.patching import dynamo_probe
-from repro_templates.models.session import Session
 
 ENTRANCES = ("forward", "encode", "decode")
 
 
-def full_size(session: Session, name: str, build: Callable[[], Any], options: Json) -> Any:
+def full_size(session: StandInContext, name: str, build: Callable[[], Any], options: Json) -> Any:
     import torch
 
     with seeded(name), torch.device("meta"):

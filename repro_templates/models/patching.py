@@ -1,4 +1,4 @@
-"""Puts our code round a library's methods, where Dynamo doesn't take it for the script's."""
+"""Wraps a library's loaders, where Dynamo doesn't take our code for the script's."""
 
 from __future__ import annotations
 
@@ -11,21 +11,22 @@ from typing import Any, Callable
 from repro_templates.harness.importing import when_imported
 from repro_templates.harness.request import Json
 from repro_templates.models.checkpoints import import_safetensors
-from repro_templates.models.places import WEIGHTS, folder_name
-from repro_templates.models.session import NoStandInError, Session
+from repro_templates.models.context import NoStandInError, StandInContext
+from repro_templates.models.paths import WEIGHTS, folder_name
 
 # Given the library's own loader, the class, the model's id, and the other arguments.
 Loader = Callable[[Callable[..., Any], Any, str, Json], Any]
 SOURCE_NAMES = ("pretrained_model_name_or_path", "pretrained_model_or_path")
 # These choose among a hub's files.
 HUB_OPTIONS = ("variant", "revision", "use_safetensors", "from_tf", "from_flax", "gguf_file", "dduf_file")
+QUANTISATION = ("quantization_config", "load_in_8bit", "load_in_4bit")
 
 
 def is_here(source: Any) -> bool:
     return not isinstance(source, (str, os.PathLike)) or os.path.exists(source)  # noqa: PTH110
 
 
-def replace_loader(session: Session, module: str, owner: str, method: str, loader: Loader) -> None:
+def replace_loader(session: StandInContext, module: str, owner: str, method: str, loader: Loader) -> None:
     """Hand `loader` the calls of a class method whose first argument is not on this disk."""
 
     def replace(imported: Any) -> None:
@@ -61,7 +62,7 @@ def _drop_hub_options(options: Json) -> None:
         options.pop(name, None)
 
 
-def _load_real(session: Session, load: Callable[..., Any], cls: Any, model: str, options: Json) -> Any:
+def _load_real(session: StandInContext, load: Callable[..., Any], cls: Any, model: str, options: Json) -> Any:
     folder = WEIGHTS / folder_name(model)
     if not folder.is_dir():
         raise NoStandInError(f"the real weights of {model} are not here")
@@ -126,3 +127,12 @@ def for_each_pipeline_class(action: Callable[[Any], None]) -> None:
         module.DiffusionPipeline.register_modules = register_modules
 
     when_imported("diffusers.pipelines.pipeline_utils", hook)
+
+
+def fit_to_this_machine(session: StandInContext, options: Json) -> None:
+    quantisation = [options.pop(name, None) for name in QUANTISATION]
+    if any(quantisation):
+        session.note("The stand-in is not quantised.")
+    if str(options.get("attn_implementation")).startswith("flash"):
+        session.note("Attention is sdpa, as flash-attn is not installed.")
+        options["attn_implementation"] = "sdpa"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 
-from repro_templates.models.libraries import library_with
-from repro_templates.models.variants import FAMILIES
+from repro_templates.models.diffusion.layouts import library_with
+from repro_templates.models.families.table import FAMILIES
 
 
 def import_usual_classes() -> None:

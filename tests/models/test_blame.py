@@ -1,8 +1,7 @@
 import pytest
 
-from repro_templates.models.blame import blamed
-from repro_templates.models.session import NoStandInError, Session
-from repro_templates.models.sizes import sides_of
+from repro_templates.models.context import NoStandInError, StandInContext, blamed
+from repro_templates.models.diffusion.sizes import sides_of
 
 MISFIT = RuntimeError("mat1 and mat2 shapes cannot be multiplied (77x2048 and 128x32)")
 MISTAKE = TypeError("forward() got an unexpected keyword argument 'scale'")
@@ -21,7 +20,7 @@ MISTAKE = TypeError("forward() got an unexpected keyword argument 'scale'")
     ],
 )
 def test_what_the_real_model_might_not_raise_is_the_stand_ins(mode, guessed, error, is_ours):
-    session = Session(mode, ["A model is stood in for."])
+    session = StandInContext(mode, ["A model is stood in for."])
     session.guessed = guessed
     with pytest.raises(type(error)):
         raise error
@@ -31,10 +30,10 @@ def test_what_the_real_model_might_not_raise_is_the_stand_ins(mode, guessed, err
 def test_an_error_before_any_stand_in_is_the_scripts():
     with pytest.raises(RuntimeError):
         raise MISFIT
-    assert blamed(Session("tiny", []), MISFIT) is MISFIT
+    assert blamed(StandInContext("tiny", []), MISFIT) is MISFIT
 
 
 def test_an_error_in_our_own_code_is_never_the_scripts():
     with pytest.raises(AttributeError) as raised:
         sides_of(None)
-    assert isinstance(blamed(Session("real", []), raised.value), NoStandInError)
+    assert isinstance(blamed(StandInContext("real", []), raised.value), NoStandInError)

@@ -2,10 +2,10 @@
 
 import pytest
 
-from repro_templates.models import transformers_shrinking
-from repro_templates.models.choice import part_for
+from repro_templates.models.context import StandInContext
+from repro_templates.models.families.lookup import part_for
+from repro_templates.models.language import shrink
 from repro_templates.models.live_code import LiveCode
-from repro_templates.models.session import Session
 from workers.environments.packages import requirements_of
 from workers.hub import extra_libraries, model_ids
 
@@ -42,13 +42,13 @@ def indented(code, depth=1):
 
 
 def decisions(script):
-    session = Session("tiny", [])
+    session = StandInContext("tiny", [])
     session.script = LiveCode(script)
     return {
         "width": session.width(4096),
         "depth": session.depth,
-        "encoder": transformers_shrinking.shrink(ENCODER, session, component=True),
-        "language model": transformers_shrinking.shrink(ENCODER, session, component=False),
+        "encoder": shrink.shrink(ENCODER, session, component=True),
+        "language model": shrink.shrink(ENCODER, session, component=False),
         "family": part_for("ControlNetModel", "me/mine", "", session.script),
         "imports": requirements_of(script),
         "more libraries": extra_libraries(script),

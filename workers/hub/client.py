@@ -1,4 +1,4 @@
-"""The operator's model hub: its settings, its client, and which files are fetched (never code or a pickle)."""
+"""The operator's model hub: settings, client, and which files are fetched (never code or a pickle)."""
 
 import json
 import re

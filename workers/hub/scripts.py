@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-from repro_templates.models.choice import is_named
-from repro_templates.models.families import WAN
+from repro_templates.models.families.lookup import is_named
+from repro_templates.models.families.table import WAN
 from repro_templates.models.live_code import LiveCode
 
 MOST_MODELS = 8

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from repro_templates.models.places import CONFIGS, WEIGHTS, folder_name
+from repro_templates.models.paths import CONFIGS, WEIGHTS, folder_name
 from workers.environments.cache_dir import GB, locked
 from workers.environments.downloads import DownloadError
 from workers.errors import InfrastructureError

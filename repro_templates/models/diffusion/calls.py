@@ -9,10 +9,10 @@ import re
 from typing import Any, Mapping
 
 from repro_templates.harness.request import Json
-from repro_templates.models.choice import families_of, library_name
+from repro_templates.models.context import StandInContext
+from repro_templates.models.diffusion.sizes import FEW_FRAMES, is_picture, resampled, sides_of
+from repro_templates.models.families.lookup import families_of, library_name
 from repro_templates.models.patching import adjust_arguments, for_each_pipeline_class
-from repro_templates.models.session import Session
-from repro_templates.models.sizes import FEW_FRAMES, is_picture, resampled, sides_of
 
 # More than the 8 recompiles at which Dynamo gives up.
 MOST_STEPS = 10
@@ -22,12 +22,12 @@ NO_RESIZING = ("use_resolution_binning", "_auto_resize")
 PIXELS_PER_LATENT = 8
 
 
-def install(session: Session) -> None:
+def install(session: StandInContext) -> None:
     adjust = functools.partial(_adjust, session)
     for_each_pipeline_class(lambda cls: adjust_arguments(cls, "__call__", adjust))
 
 
-def _adjust(session: Session, given: Json) -> None:
+def _adjust(session: StandInContext, given: Json) -> None:
     pipeline = next(iter(given.values()))
     defaults = {name: each.default for name, each in inspect.signature(pipeline).parameters.items()}
     denoisers = (getattr(pipeline, name, None) for name in ("unet", "transformer"))
@@ -38,10 +38,10 @@ def _adjust(session: Session, given: Json) -> None:
         _cut_steps(session, given, defaults)
     # Packed latents and those of a video don't say which of their sizes is which.
     if stands_in and getattr(given.get("latents"), "ndim", 4) == 4:
-        _Call(session, pipeline, given, defaults).shrink()
+        _PipelineCall(session, pipeline, given, defaults).shrink()
 
 
-def _cut_steps(session: Session, given: Json, defaults: Json) -> None:
+def _cut_steps(session: StandInContext, given: Json, defaults: Json) -> None:
     asked = {**defaults, **given}
     steps = asked.get("num_inference_steps")
     if not isinstance(steps, int) or any(asked.get(name) is not None for name in ("timesteps", "sigmas")):
@@ -55,8 +55,8 @@ def _cut_steps(session: Session, given: Json, defaults: Json) -> None:
         session.note(f"{steps} steps are cut to {most}.")
 
 
-class _Call:
-    def __init__(self, session: Session, pipeline: Any, given: Json, defaults: Mapping[str, Any]):
+class _PipelineCall:
+    def __init__(self, session: StandInContext, pipeline: Any, given: Json, defaults: Mapping[str, Any]):
         self.session = session
         self.sizes = session.sizes
         # Of the pictures and videos that a pipeline has made: the call may ask for the same again.

@@ -10,12 +10,12 @@ from typing import Any
 from repro_templates.harness.importing import when_imported
 from repro_templates.harness.request import Json
 from repro_templates.models.checkpoints import new_folder, seeded
+from repro_templates.models.context import NoStandInError, StandInContext, making
 from repro_templates.models.patching import (
     adjust_arguments,
     for_each_pipeline_class,
     is_here,
 )
-from repro_templates.models.session import NoStandInError, Session, making
 
 # The same for all: ranks that differ would make a swap recompile.
 RANK = 4
@@ -24,7 +24,7 @@ SOURCE = "pretrained_model_name_or_path_or_dict"
 WITHOUT_STAND_IN = {"load_ip_adapter": "an IP-Adapter", "load_textual_inversion": "a textual inversion"}
 
 
-def install(session: Session) -> None:
+def install(session: StandInContext) -> None:
     def hook_pipeline(cls: Any) -> None:
         adjust_arguments(cls, "load_lora_weights", functools.partial(_for_pipeline, session))
         for method, what in WITHOUT_STAND_IN.items():
@@ -49,17 +49,17 @@ def _refuse(what: str, given: Json) -> None:
         raise NoStandInError(f"{what} has no stand-in")
 
 
-def _for_pipeline(session: Session, given: Json) -> None:
+def _for_pipeline(session: StandInContext, given: Json) -> None:
     name = "unet" if hasattr(given["self"], "unet") else "transformer"
     _replace_source(session, given, getattr(given["self"], name), f"{name}.")
 
 
-def _for_model(session: Session, usual_prefix: str, given: Json) -> None:
+def _for_model(session: StandInContext, usual_prefix: str, given: Json) -> None:
     prefix = given.get("prefix", usual_prefix)
     _replace_source(session, given, given["self"], f"{prefix}." if prefix else "")
 
 
-def _replace_source(session: Session, given: Json, model: Any, prefix: str) -> None:
+def _replace_source(session: StandInContext, given: Json, model: Any, prefix: str) -> None:
     source = given[SOURCE]
     if is_here(source):
         return
@@ -88,7 +88,7 @@ def _weights(model: Any, prefix: str, seed: str) -> Json:
     return weights
 
 
-def _hook_peft(session: Session, module: Any) -> None:
+def _hook_peft(session: StandInContext, module: Any) -> None:
     def replace_source(given: Json) -> None:
         source = given["model_id"]
         if is_here(source):

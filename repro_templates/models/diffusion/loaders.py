@@ -9,18 +9,17 @@ from pathlib import Path
 from typing import Any, Callable
 
 from repro_templates.harness.request import Json
-from repro_templates.models import meta, transformers_loading
+from repro_templates.models import meta
 from repro_templates.models.checkpoints import checkpoint, new_folder
-from repro_templates.models.choice import part_for
-from repro_templates.models.diffusers_shrinking import full_config, shrink
-from repro_templates.models.family import Part
-from repro_templates.models.layouts import Layout, layout_of
-from repro_templates.models.libraries import class_of
-from repro_templates.models.options import fit_to_this_machine
-from repro_templates.models.patching import replace_loader
-from repro_templates.models.places import hub_config
-from repro_templates.models.session import NoStandInError, Session, making
-from repro_templates.models.vocabulary import tokenizer_for
+from repro_templates.models.context import NoStandInError, StandInContext, making
+from repro_templates.models.diffusion.layouts import Layout, class_of, layout_of
+from repro_templates.models.diffusion.shrink import full_config, shrink
+from repro_templates.models.families.lookup import part_for
+from repro_templates.models.families.spec import Part
+from repro_templates.models.language import loaders
+from repro_templates.models.language.tokenizer import tokenizer_for
+from repro_templates.models.patching import fit_to_this_machine, replace_loader
+from repro_templates.models.paths import hub_config
 
 Load = Callable[..., Any]
 INDEX, SCHEDULER = "model_index.json", "scheduler_config.json"
@@ -34,7 +33,7 @@ SINGLE_FILE_LOADERS = [
 SINGLE_FILE_OPTIONS = ("config", "original_config", "original_config_file", "load_safety_checker")
 
 
-def install(session: Session) -> None:
+def install(session: StandInContext) -> None:
     hooks = [
         ("diffusers.pipelines.pipeline_utils", "DiffusionPipeline", "from_pretrained", _load_pipeline),
         ("diffusers.models.modeling_utils", "ModelMixin", "from_pretrained", _load_model),
@@ -46,13 +45,13 @@ def install(session: Session) -> None:
         replace_loader(session, module, owner, method, functools.partial(loader, session))
 
 
-def _load_single_file(session: Session, load: Load, cls: Any, model: str, options: Json) -> Any:
+def _load_single_file(session: StandInContext, load: Load, cls: Any, model: str, options: Json) -> Any:
     session.note(f"{model} is loaded with from_pretrained, not from a single file.")
     kept = {name: value for name, value in options.items() if name not in SINGLE_FILE_OPTIONS}
     return cls.from_pretrained(model, **kept)
 
 
-def _load_model(session: Session, load: Load, cls: Any, model: str, options: Json) -> Any:
+def _load_model(session: StandInContext, load: Load, cls: Any, model: str, options: Json) -> Any:
     subfolder = options.pop("subfolder", None) or ""
     fit_to_this_machine(session, options)
     config, origin = _real_config(session, cls, model, subfolder)
@@ -67,7 +66,7 @@ def _load_model(session: Session, load: Load, cls: Any, model: str, options: Jso
     return loaded
 
 
-def _real_config(session: Session, cls: Any, model: str, subfolder: str) -> tuple[Json, str]:
+def _real_config(session: StandInContext, cls: Any, model: str, subfolder: str) -> tuple[Json, str]:
     config = hub_config(model, subfolder, cls.config_name)
     if config:
         return config, "its config"
@@ -81,19 +80,19 @@ def _real_config(session: Session, cls: Any, model: str, subfolder: str) -> tupl
     return (part.config, "our table") if part else ({}, "its class's defaults")
 
 
-def _checkpoint(session: Session, cls: Any, model: str, config: Json, options: Json) -> Path:
+def _checkpoint(session: StandInContext, cls: Any, model: str, config: Json, options: Json) -> Path:
     with making(cls.__name__):
         tiny = shrink(cls, config, session)
         dtype = options.get("torch_dtype") or options.get("dtype")
         return checkpoint(model, f"{cls.__name__} {tiny}", lambda: cls(**tiny), dtype)
 
 
-def _on_meta(session: Session, cls: Any, model: str, config: Json, options: Json) -> Any:
+def _on_meta(session: StandInContext, cls: Any, model: str, config: Json, options: Json) -> Any:
     with making(cls.__name__):
         return meta.full_size(session, model, lambda: cls(**full_config(cls, config)), options)
 
 
-def _load_config(session: Session, load: Load, cls: Any, model: str, options: Json) -> Any:
+def _load_config(session: StandInContext, load: Load, cls: Any, model: str, options: Json) -> Any:
     subfolder = options.pop("subfolder", None) or ""
     if cls.config_name == INDEX:
         config = layout_of(session, cls, model).index()
@@ -114,7 +113,7 @@ def _load_config(session: Session, load: Load, cls: Any, model: str, options: Js
     return load(new_folder({cls.config_name: config}), **options)
 
 
-def _load_pipeline(session: Session, load: Load, cls: Any, model: str, options: Json) -> Any:
+def _load_pipeline(session: StandInContext, load: Load, cls: Any, model: str, options: Json) -> Any:
     fit_to_this_machine(session, options)
     with making(model):
         layout = layout_of(session, cls, model)
@@ -128,7 +127,7 @@ def _load_pipeline(session: Session, load: Load, cls: Any, model: str, options: 
     return pipeline
 
 
-def _provide(session: Session, model: str, name: str, part: Part, folder: Path, options: Json) -> None:
+def _provide(session: StandInContext, model: str, name: str, part: Part, folder: Path, options: Json) -> None:
     """Put a component in the pipeline's folder, or among the objects that its loader is given."""
     cls = class_of(part)
     if name.startswith("tokenizer"):
@@ -138,8 +137,8 @@ def _provide(session: Session, model: str, name: str, part: Part, folder: Path, 
     elif not hasattr(cls, "state_dict"):
         options[name] = cls(**part.config)
     elif not issubclass(cls, importlib.import_module("diffusers").ModelMixin):
-        config = transformers_loading.tiny_config(session, cls, part.config, component=True)
-        (folder / name).symlink_to(transformers_loading.tiny_checkpoint(cls, model, config))
+        config = loaders.tiny_config(session, cls, part.config, component=True)
+        (folder / name).symlink_to(loaders.tiny_checkpoint(cls, model, config))
     elif session.mode == "meta" and name != "vae":
         options[name] = _on_meta(session, cls, model, part.config, options)
         session.models.add(options[name])
@@ -147,7 +146,7 @@ def _provide(session: Session, model: str, name: str, part: Part, folder: Path, 
         (folder / name).symlink_to(_checkpoint(session, cls, f"{model} {name}", part.config, options))
 
 
-def _describe(session: Session, layout: Layout, model: str, options: Json) -> None:
+def _describe(session: StandInContext, layout: Layout, model: str, options: Json) -> None:
     models = "tiny models" if session.mode == "tiny" else "tiny encoders"
     session.note(
         f"{layout.pipeline.__name__} of {model} has {models} with random weights, from {layout.origin}."

@@ -3,23 +3,89 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
 import inspect
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from repro_templates.harness.request import Json
-from repro_templates.models.choice import family_of_pipeline, library_name
-from repro_templates.models.family import Part
-from repro_templates.models.libraries import class_of, exported_name
-from repro_templates.models.places import hub_config
-from repro_templates.models.session import NoStandInError, Session
-from repro_templates.models.signatures import parts_in_the_signature, pipeline_named_in
+from repro_templates.models.context import NoStandInError, StandInContext
+from repro_templates.models.diffusion.shrink import WIDTHS, full_config
+from repro_templates.models.diffusion.shrink_by_name import is_count
+from repro_templates.models.families.lookup import (
+    family_of_pipeline,
+    is_named,
+    library_name,
+    part_for,
+    spelling,
+)
+from repro_templates.models.families.spec import Part
+from repro_templates.models.live_code import LiveCode
+from repro_templates.models.paths import hub_config
 
+# For a signature that names a base class, or a list of them.
+USUAL = {"scheduler": "DDIMScheduler", "text_encoder": "LlamaModel"}
+# Latents with this many channels come packed, four pixels to a token.
+PACKED_CHANNELS = 64
 # These judge or mark the finished picture.
 LEFT_OUT = ("safety_checker", "watermarker")
 TOKENIZER = "PreTrainedTokenizerFast"
 CLIP_TOKENS, MOST_TOKENS = 77, 512
+
+
+def class_of(part: Part) -> Any:
+    name = exported_name(part)
+    return getattr(library_with(name), name)
+
+
+def exported_name(part: Part) -> str:
+    for name in part.classes.split():
+        if library_with(name):
+            return name
+    raise NoStandInError(f"these releases have no {part.classes.split()[0]}")
+
+
+def library_with(name: str) -> Any:
+    installed = filter(importlib.util.find_spec, ("diffusers", "transformers"))
+    return next((each for each in map(importlib.import_module, installed) if hasattr(each, name)), None)
+
+
+def pipeline_named_in(model: str) -> Any:
+    diffusers = importlib.import_module("diffusers")
+    stems = [each[: -len("Pipeline")] for each in dir(diffusers) if each.endswith("Pipeline")]
+    named = [stem for stem in stems if stem != "Diffusion" and is_named(f"^{spelling(stem)}", model)]
+    if not named:
+        raise NoStandInError(f"the hub gave no config for {model}, and its name tells no pipeline")
+    return getattr(diffusers, max(named, key=len) + "Pipeline")
+
+
+def parts_in_the_signature(pipeline: Any, model: str, script: LiveCode) -> dict[str, Part]:
+    parts = {}
+    for name, parameter in inspect.signature(pipeline).parameters.items():
+        words = re.findall(r"\b[A-Z]\w+", str(parameter.annotation).replace("PreTrainedModel", "Model"))
+        found = next(filter(library_with, words), USUAL.get(name))
+        if found and parameter.default is parameter.empty and not name.startswith("tokenizer"):
+            known = part_for(found, model, name, script)
+            parts[name] = Part(found, known.config if known else {})
+    denoiser = parts.get("transformer") or parts.get("unet")
+    if denoiser:
+        _fit_to(full_config(class_of(denoiser), denoiser.config), parts)
+    return parts
+
+
+def _fit_to(denoiser: Json, parts: dict[str, Part]) -> None:
+    names = [name for name in (*WIDTHS, "cross_attention_dim") if not name.startswith("pooled")]
+    width = next(filter(is_count, map(denoiser.get, names)), None)
+    if width and "text_encoder" in parts and "text_encoder_2" not in parts:
+        encoder = parts["text_encoder"].classes
+        parts["text_encoder"] = Part(encoder, {"d_model" if "T5" in encoder else "hidden_size": width})
+    channels = denoiser.get("in_channels")
+    if channels and "vae" in parts and parts["vae"].classes == "AutoencoderKL":
+        latent = channels // 4 if channels >= PACKED_CHANNELS else channels
+        parts["vae"] = Part(
+            "AutoencoderKL", {**parts["vae"].config, "latent_channels": latent, "shift_factor": 0.0}
+        )
 
 
 @dataclass(frozen=True)
@@ -46,7 +112,7 @@ class Layout:
         return {**index, "_class_name": self.pipeline.__name__, "_diffusers_version": release}
 
 
-def layout_of(session: Session, cls: Any, model: str) -> Layout:
+def layout_of(session: StandInContext, cls: Any, model: str) -> Layout:
     is_general = cls.__name__ == "DiffusionPipeline" or library_name(cls).startswith("Auto")
     pipeline = None if is_general else cls
     index = hub_config(model, "", "model_index.json")

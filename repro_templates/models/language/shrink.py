@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from repro_templates.harness.request import Json
-from repro_templates.models import vocabulary
-from repro_templates.models.guessing import is_count
-from repro_templates.models.session import Session
+from repro_templates.models.context import StandInContext
+from repro_templates.models.diffusion.shrink_by_name import is_count
+from repro_templates.models.language import tokenizer
 
 HEADS, HEAD = 4, 16
 WIDTH = HEADS * HEAD
@@ -32,7 +32,7 @@ CAPS = {
 }
 
 
-def shrink(real: Json, session: Session, *, component: bool) -> Json:
+def shrink(real: Json, session: StandInContext, *, component: bool) -> Json:
     """A pipeline's component must fit its denoiser; any other model, only what the script itself makes."""
     tiny = {name: value for name, value in real.items() if name != "quantization_config"}
     for name, value in tiny.items():
@@ -60,11 +60,11 @@ def shrink(real: Json, session: Session, *, component: bool) -> Json:
     if tiny.get("vocab_size") not in session.script.numbers:
         # A script may make up token ids, so only a vocabulary that would not fit is cut.
         spare = component and not session.script.uses(r"\.randint$")
-        _cut_vocabulary(tiny, vocabulary.SIZE if spare else MOST_EMBEDDING_ELEMENTS // new_width)
+        _cut_vocabulary(tiny, tokenizer.SIZE if spare else MOST_EMBEDDING_ELEMENTS // new_width)
     return tiny
 
 
-def _cut_layers(tiny: Json, session: Session) -> None:
+def _cut_layers(tiny: Json, session: StandInContext) -> None:
     real = next((tiny[name] for name in DEPTHS if is_count(tiny.get(name))), 0)
     # clip_skip counts back from the last layer.
     depth = min(real, 4 if session.script.uses("^clip_skip=") else 2)
@@ -93,7 +93,7 @@ def _cut_rotation(tiny: Json, head: int) -> None:
 def _cut_vocabulary(tiny: Json, most: int) -> None:
     if (tiny.get("vocab_size") or 0) <= most:
         return
-    tiny["vocab_size"] = vocabulary.SIZE
-    for number, name in enumerate(vocabulary.SPECIAL):
+    tiny["vocab_size"] = tokenizer.SIZE
+    for number, name in enumerate(tokenizer.SPECIAL):
         if tiny.get(f"{name}_token_id") is not None:
             tiny[f"{name}_token_id"] = number

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from repro_templates.harness.request import Json
-from repro_templates.models.session import Session
+from repro_templates.models.context import StandInContext
 
 # The last block is often unlike the others.
 HEADS, BLOCKS = 2, 2
@@ -23,7 +23,7 @@ def is_count(value: Any) -> bool:
     return type(value) is int and value > 0
 
 
-def guess(real: Json, session: Session) -> Json:
+def guess(real: Json, session: StandInContext) -> Json:
     if not any(name.endswith("block_out_channels") for name in real):
         return _transformer(real, session)
     return _unet(real, session) if "cross_attention_dim" in real else narrowed(real, AUTOENCODER_CHANNELS)
@@ -54,7 +54,7 @@ def one_level_of_each_kind(real: Json) -> Json:
     return shrunk
 
 
-def _unet(real: Json, session: Session) -> Json:
+def _unet(real: Json, session: StandInContext) -> Json:
     shrunk = {**real, **one_level_of_each_kind(real)} if "down_block_types" in real else dict(real)
     shrunk.update(narrowed(shrunk, UNET_CHANNELS))
     if real.get("num_attention_heads"):
@@ -64,7 +64,7 @@ def _unet(real: Json, session: Session) -> Json:
     return shrunk
 
 
-def _transformer(real: Json, session: Session) -> Json:
+def _transformer(real: Json, session: StandInContext) -> Json:
     """A head keeps its width, which rotary axes add up to."""
     counts = {name: value for name, value in real.items() if is_count(value)}
     shrunk = {name: min(value, BLOCKS) for name, value in counts.items() if DEPTH.search(name)}

@@ -1,21 +1,30 @@
-"""What all the stand-ins of one run share: their kind, the notes, and what the script asks of them."""
+"""What the stand-ins of one run share, and how their own errors are told from the script's."""
 
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
+import traceback
 import weakref
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Iterator
 
+from repro_templates.models.diffusion.sizes import Sizes
 from repro_templates.models.live_code import MAKES_TENSORS, LiveCode
-from repro_templates.models.sizes import Sizes
 
 # Neither torch's own names nor options, which a workaround may add.
 LOOKS_AT_BLOCKS = r"(?i)^(?!torch\b).*(block|cache|layer|group_offload)[^=]*$"
 # One factor for all, so that widths which add up still do.
 NARROWING = 16
+# The real model has other sizes, more blocks, its values, and a GPU's kernels.
+MISFIT = re.compile(
+    r"shape|\bsizes?\b|dimension|channels|divisible|broadcast|out of (range|bounds)"
+    r"|\bmeta\b|\bHalf\b|stand-in-",
+    re.IGNORECASE,
+)
+OURS = str(Path(__file__).parent)
 
 
 class NoStandInError(Exception):
@@ -33,7 +42,7 @@ def making(what: str) -> Iterator[None]:
         raise NoStandInError(f"no stand-in for {what} could be made: {error!r}") from error
 
 
-class Session:
+class StandInContext:
     def __init__(self, mode: str, notes: list[str]) -> None:
         self.mode = mode
         self.notes = notes
@@ -69,3 +78,18 @@ class Session:
     def width(self, real: int) -> int:
         """Of what passes from an encoder to a denoiser, which the script may make itself."""
         return real if self.has_own_inputs or real < 512 else real // NARROWING
+
+
+def blamed(session: StandInContext, error: BaseException) -> BaseException:
+    """The error itself, or a NoStandInError in its place."""
+    if isinstance(error, (NoStandInError, ImportError)) or not isinstance(error, Exception):
+        return error
+    raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
+    # A wrapper of ours is the last frame of a call with wrong arguments, too.
+    is_ours = raised_in.startswith(OURS) and not isinstance(error, TypeError)
+    is_suspect = session.mode != "real" and session.notes and (session.guessed or MISFIT.search(str(error)))
+    if not (is_ours or is_suspect):
+        return error
+    return NoStandInError(f"the stand-in may not fit the script: {error!r}").with_traceback(
+        error.__traceback__
+    )

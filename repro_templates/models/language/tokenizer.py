@@ -8,7 +8,7 @@ import string
 from pathlib import Path
 from typing import Any
 
-from repro_templates.models.session import Session
+from repro_templates.models.context import StandInContext
 
 SIZE = 1000
 SPECIAL = {name: f"<{name}>" for name in ("pad", "bos", "eos", "unk", "mask")}
@@ -24,7 +24,7 @@ def write_alphabet(folder: Path) -> None:
     (folder / "merges.txt").write_text("#version: 0.2\n")
 
 
-def tokenizer_for(session: Session, length: int, **options: Any) -> Any:
+def tokenizer_for(session: StandInContext, length: int, **options: Any) -> Any:
     tokenizers, transformers = map(importlib.import_module, ("tokenizers", "transformers"))
     words = [*SPECIAL.values(), *string.punctuation]
     for alphabet in (string.ascii_lowercase, string.digits):

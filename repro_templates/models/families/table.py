@@ -1,12 +1,14 @@
-"""The families of diffusion models, for when the hub gives no config.
+"""Every family with its variants, in the order in which a model's id is tried against them.
 
 A part has the real model's options, where they differ from its class's defaults and outlive shrinking.
 """
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from repro_templates.harness.request import Json
-from repro_templates.models.family import Family, clip, flow, part, unet_blocks, vae
+from repro_templates.models.families.spec import Family, Part, clip, flow, part, unet_blocks, vae
 
 PLAIN, CROSS = "DownBlock2D", "CrossAttnDownBlock2D"
 BETAS: Json = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
@@ -248,3 +250,170 @@ DDPM = Family(
     {"unet": part("UNet2DModel", sample_size=32), "scheduler": part("DDPMScheduler")},
     prefix="DD",
 )
+
+
+AURA_FLOW = Family(
+    r"aura.?flow",
+    "AuraFlowPipeline",
+    {
+        "transformer": part("AuraFlowTransformer2DModel", pos_embed_max_size=9216),
+        "vae": vae(sample_size=1024, scaling_factor=0.13025),
+        "text_encoder": part("UMT5EncoderModel", d_model=2048),
+        "scheduler": flow(shift=1.73),
+    },
+    prefix="AuraFlow",
+)
+
+DIT = Family(
+    r"dit-xl",
+    "DiTPipeline",
+    {
+        "transformer": part(
+            "DiTTransformer2DModel Transformer2DModel",
+            sample_size=32,
+            patch_size=2,
+            in_channels=4,
+            out_channels=8,
+            attention_bias=True,
+            num_embeds_ada_norm=1000,
+            norm_type="ada_norm_zero",
+            norm_elementwise_affine=False,
+            activation_fn="gelu-approximate",
+        ),
+        "vae": vae(sample_size=256),
+        "scheduler": part("DDIMScheduler", clip_sample=False),
+    },
+    prefix="DiT",
+)
+
+HUNYUAN_DIT = Family(
+    r"hunyuan.?dit",
+    "HunyuanDiTPipeline",
+    {
+        "transformer": part("HunyuanDiT2DModel", in_channels=4, patch_size=2, sample_size=128),
+        "vae": vae(sample_size=1024, scaling_factor=0.13025),
+        "text_encoder": part("BertModel", hidden_size=1024, num_attention_heads=16),
+        "text_encoder_2": part("T5EncoderModel", d_model=2048, feed_forward_proj="gated-gelu"),
+        "scheduler": part("DDPMScheduler", prediction_type="v_prediction", **SD_SCHEDULE),
+    },
+    prefix="HunyuanDiT",
+)
+
+LUMINA_2 = Family(
+    r"lumina.?(image.?)?2",
+    "Lumina2Pipeline",
+    {
+        "transformer": part("Lumina2Transformer2DModel", cap_feat_dim=2304),
+        "vae": vae(scaling_factor=0.3611, shift_factor=0.1159, **VAE_16),
+        "text_encoder": part("Gemma2Model"),
+        "scheduler": flow(shift=6.0),
+    },
+    prefix="Lumina2",
+)
+
+STABLE_VIDEO = Family(
+    r"stable-video-diffusion",
+    "StableVideoDiffusionPipeline",
+    {
+        "unet": part("UNetSpatioTemporalConditionModel", sample_size=96),
+        "vae": Part("AutoencoderKLTemporalDecoder", vae(sample_size=768).config),
+        "image_encoder": part("CLIPVisionModelWithProjection", projection_dim=1024, patch_size=14),
+        "feature_extractor": part("CLIPImageProcessor"),
+        "scheduler": part(
+            "EulerDiscreteScheduler",
+            prediction_type="v_prediction",
+            timestep_type="continuous",
+            use_karras_sigmas=True,
+            **BETAS,
+        ),
+    },
+    prefix="StableVideoDiffusion",
+    size=(576, 1024),
+)
+
+TEXT_TO_VIDEO = Family(
+    r"text-to-video-ms|zeroscope",
+    "TextToVideoSDPipeline",
+    {
+        "unet": part("UNet3DConditionModel", sample_size=32),
+        "vae": vae(sample_size=512),
+        "text_encoder": clip(1024),
+        "scheduler": part("DDIMScheduler", **SD_SCHEDULE),
+    },
+    prefix="TextToVideoSD",
+    size=(256, 256),
+)
+
+RARER = [AURA_FLOW, DIT, HUNYUAN_DIT, LUMINA_2, STABLE_VIDEO, TEXT_TO_VIDEO]
+
+
+SD2_INPAINTING = r"stable-diffusion-2.*inpaint(ing)?"
+FAMILIES = [
+    *RARER,
+    FLUX.variant(r"flux.*schnell", transformer={"guidance_embeds": False}, scheduler=flow()),
+    FLUX.variant(r"flux.*fill", "FluxFillPipeline", transformer={"in_channels": 384, "out_channels": 64}),
+    FLUX.variant(
+        r"flux.1-(canny|depth)-dev$",
+        "FluxControlPipeline",
+        transformer={"in_channels": 128, "out_channels": 64},
+    ),
+    FLUX.variant(r"flux.*kontext", "FluxKontextPipeline"),
+    FLUX.variant(r"flux.*union(?!.*2\.0)", controlnet={"num_mode": 10, "num_single_layers": 10}),
+    FLUX.variant(r"taef1", vae=part("AutoencoderTiny", latent_channels=16)),
+    FLUX,
+    PIXART.variant(r"pixart.*sigma", "PixArtSigmaPipeline", transformer={"use_additional_conditions": False}),
+    PIXART.variant(r"pixart.*512", transformer={"sample_size": 64}),
+    PIXART,
+    replace(IF_II, size=(256, 256)),
+    IF,
+    WAN.variant(
+        r"wan2\.2.*i2v-a14b",
+        "WanImageToVideoPipeline",
+        {"boundary_ratio": 0.9},
+        transformer={"in_channels": 36},
+        transformer_2=part("WanTransformer3DModel", in_channels=36),
+    ),
+    WAN.variant(r"wan2\.2.*a14b", "", {"boundary_ratio": 0.875}, transformer_2=WAN.parts["transformer"]),
+    WAN.variant(
+        r"wan.*[^t]i2v",
+        "WanImageToVideoPipeline",
+        transformer={"in_channels": 36, "image_dim": 1280, "added_kv_proj_dim": 5120},
+        image_encoder=part("CLIPVisionModel", hidden_size=1280, num_attention_heads=16, patch_size=14),
+        image_processor=part("CLIPImageProcessor"),
+    ),
+    WAN,
+    COGVIDEOX.variant(
+        r"cogvideox.*i2v",
+        "CogVideoXImageToVideoPipeline",
+        transformer={"in_channels": 32, "use_learned_positional_embeddings": True},
+    ),
+    COGVIDEOX.variant(r"cogvideox1\.5", transformer={"patch_size_t": 2, "patch_bias": False}),
+    COGVIDEOX.variant(r"cogvideox-2b", transformer={"use_rotary_positional_embeddings": False}),
+    COGVIDEOX,
+    HUNYUAN_VIDEO,
+    LTX,
+    QWEN_IMAGE,
+    SD3.variant(r"3\.5.medium", transformer={"qk_norm": "rms_norm", "dual_attention_layers": [0]}),
+    SD3.variant(r"(stable-diffusion-|sd)3\.5", transformer={"qk_norm": "rms_norm"}),
+    SD3.variant(r"taesd3", vae=part("AutoencoderTiny", latent_channels=16)),
+    SD3,
+    REFINER,
+    SDXL.variant(r"(sd)?xl.*inpainting", "StableDiffusionXLInpaintPipeline", unet={"in_channels": 9}),
+    SDXL.variant(r"sdxl-vae-fp16-fix", vae={"force_upcast": False}),
+    SDXL.variant(r"lcm-sdxl", unet={"time_cond_proj_dim": 256}),
+    SDXL,
+    DDPM,
+    UPSCALER,
+    SD2.variant(SD2_INPAINTING, "StableDiffusionInpaintPipeline", unet={"in_channels": 9}),
+    SD2,
+    SD.variant(r"stable-diffusion.*inpaint(ing)?", "StableDiffusionInpaintPipeline", unet={"in_channels": 9}),
+    SD.variant(r"instruct-pix2pix", "StableDiffusionInstructPix2PixPipeline", unet={"in_channels": 8}),
+    SD.variant(
+        r"lcm.dreamshaper",
+        "LatentConsistencyModelPipeline",
+        unet={"time_cond_proj_dim": 256},
+        scheduler=part("LCMScheduler"),
+    ),
+    SD.variant(r"taesd(xl)?", vae=part("AutoencoderTiny", latent_channels=4)),
+    SD,
+]

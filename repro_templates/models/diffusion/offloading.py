@@ -9,8 +9,8 @@ from typing import Any
 
 from repro_templates.harness.importing import when_imported
 from repro_templates.harness.request import Json
+from repro_templates.models.context import StandInContext
 from repro_templates.models.patching import adjust_arguments, for_each_pipeline_class
-from repro_templates.models.session import Session
 
 METHODS = ("enable_model_cpu_offload", "enable_sequential_cpu_offload")
 XFORMERS_OWNERS = {
@@ -20,7 +20,7 @@ XFORMERS_OWNERS = {
 NOTE = "Offloading has the CPU in place of the GPU, and no streams."
 
 
-def install(session: Session) -> None:
+def install(session: StandInContext) -> None:
     def hook_pipeline(cls: Any) -> None:
         for method in METHODS:
             # The newest releases refuse to look for an accelerator in vain.
@@ -42,7 +42,7 @@ def install(session: Session) -> None:
     when_imported("diffusers.hooks.group_offloading", hook_groups)
 
 
-def _without_xformers(session: Session, owner: str, module: Any) -> None:
+def _without_xformers(session: StandInContext, owner: str, module: Any) -> None:
     def enable(*args: Any, **kwargs: Any) -> None:
         session.note("Attention is the library's default, as xformers is not installed.")
 
@@ -50,11 +50,11 @@ def _without_xformers(session: Session, owner: str, module: Any) -> None:
         getattr(module, owner).enable_xformers_memory_efficient_attention = enable
 
 
-def _without_a_gpu(session: Session, owner: Any, function: str, **forced: Any) -> None:
+def _without_a_gpu(session: StandInContext, owner: Any, function: str, **forced: Any) -> None:
     adjust_arguments(owner, function, functools.partial(_force, session, forced))
 
 
-def _force(session: Session, forced: Json, given: Json) -> None:
+def _force(session: StandInContext, forced: Json, given: Json) -> None:
     import torch
 
     if not torch.cuda.is_available():

@@ -6,8 +6,8 @@ import inspect
 from typing import Any, Callable
 
 from repro_templates.harness.request import Json
-from repro_templates.models.guessing import guess, is_count, narrowed, one_level_of_each_kind
-from repro_templates.models.session import Session
+from repro_templates.models.context import StandInContext
+from repro_templates.models.diffusion.shrink_by_name import guess, is_count, narrowed, one_level_of_each_kind
 
 # The narrowest head that a GPU's fused kernels and flex_attention take.
 HEADS, HEAD = 2, 16
@@ -21,11 +21,11 @@ WIDTHS = (
     *("caption_channels", "cap_feat_dim", "context_in_dim", "text_in_dim"),
     *("image_dim", "encoder_hid_dim", "cross_attention_dim_t5"),
 )
-Entry = Callable[[Json, Session], Json]
+Entry = Callable[[Json, StandInContext], Json]
 
 
 def transformer(**fixed: Any) -> Entry:
-    def shrink(real: Json, session: Session) -> Json:
+    def shrink(real: Json, session: StandInContext) -> Json:
         depths = {name: min(real[name], session.depth) for name in DEPTHS if name in real}
         changes = {name: value for name, value in fixed.items() if real.get(name, True) is not None}
         return {"num_attention_heads": HEADS, "attention_head_dim": HEAD, **depths, **changes}
@@ -33,27 +33,27 @@ def transformer(**fixed: Any) -> Entry:
     return shrink
 
 
-def sd3(real: Json, session: Session) -> Json:
+def sd3(real: Json, session: StandInContext) -> Json:
     # The last block is unlike the others, so there are always two.
     dual = [0] if real.get("dual_attention_layers") else []
     return transformer(caption_projection_dim=INNER, num_layers=2, dual_attention_layers=dual)(real, session)
 
 
-def pixart(real: Json, session: Session) -> Json:
+def pixart(real: Json, session: StandInContext) -> Json:
     if real.get("norm_type") != "ada_norm_single":
         return guess(real, session)  # the general class serves other models too
     # The width is split three ways, among height, width and their ratio.
     return {**transformer(num_attention_heads=3)(real, session), "cross_attention_dim": 3 * HEAD}
 
 
-def cogvideox(real: Json, session: Session) -> Json:
+def cogvideox(real: Json, session: StandInContext) -> Json:
     shrunk = transformer(time_embed_dim=INNER, ofs_embed_dim=INNER)(real, session)
     # Learned positions fit one size of video: this is what 49 frames of 480 x 720 shrink to.
     size = {"sample_height": 10, "sample_width": 14, "sample_frames": 9}
     return shrunk if session.has_own_inputs or real.get("patch_size_t") else {**shrunk, **size}
 
 
-def unet(real: Json, session: Session) -> Json:
+def unet(real: Json, session: StandInContext) -> Json:
     shrunk = one_level_of_each_kind(real)
     down = shrunk["down_block_types"]
     # Blocks that mix the text in by cross-attention take attention_head_dim for the number of heads.
@@ -78,13 +78,13 @@ def unet(real: Json, session: Session) -> Json:
     return shrunk
 
 
-def autoencoder(real: Json, session: Session) -> Json:
+def autoencoder(real: Json, session: StandInContext) -> Json:
     """All levels stay, since they set the size of the latents."""
     fixed = {"norm_num_groups": 4, "num_res_blocks": 1, "base_dim": 4, "decoder_base_dim": 4}
     return {**fixed, **narrowed(real, 8)}
 
 
-def motion_adapter(real: Json, session: Session) -> Json:
+def motion_adapter(real: Json, session: StandInContext) -> Json:
     """As `unet` leaves those of Stable Diffusion."""
     fitting = {"block_out_channels": [HEAD, INNER], "motion_norm_num_groups": 8}
     return {**fitting, "motion_layers_per_block": 1, "motion_num_attention_heads": HEADS}
@@ -122,7 +122,7 @@ def full_config(cls: Any, config: Json) -> Json:
     return {**defaults, **{name: value for name, value in config.items() if name in known}}
 
 
-def shrink(cls: Any, config: Json, session: Session) -> Json:
+def shrink(cls: Any, config: Json, session: StandInContext) -> Json:
     real = full_config(cls, config)
     widths = {name: session.width(real[name]) for name in WIDTHS if is_count(real.get(name))}
     real.update(widths)

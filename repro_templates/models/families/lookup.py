@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any, Sequence
 
-from repro_templates.models.family import Family, Part
+from repro_templates.models.families.spec import Family, Part
+from repro_templates.models.families.table import FAMILIES
 from repro_templates.models.live_code import LiveCode
-from repro_templates.models.variants import FAMILIES
 
 SCRIPT = ("__main__", "__mp_main__")
 # Of an id, an address, or a path in somebody's home.

@@ -12,13 +12,12 @@ from repro_templates.harness.importing import when_imported
 from repro_templates.harness.request import Json
 from repro_templates.models import meta
 from repro_templates.models.checkpoints import checkpoint, new_folder
-from repro_templates.models.choice import is_named, library_name, part_for, spelling
-from repro_templates.models.options import fit_to_this_machine
-from repro_templates.models.patching import replace_loader
-from repro_templates.models.places import hub_config
-from repro_templates.models.session import NoStandInError, Session, making
-from repro_templates.models.transformers_shrinking import shrink
-from repro_templates.models.vocabulary import tokenizer_for, write_alphabet
+from repro_templates.models.context import NoStandInError, StandInContext, making
+from repro_templates.models.families.lookup import is_named, library_name, part_for, spelling
+from repro_templates.models.language.shrink import shrink
+from repro_templates.models.language.tokenizer import tokenizer_for, write_alphabet
+from repro_templates.models.patching import fit_to_this_machine, replace_loader
+from repro_templates.models.paths import hub_config
 
 Load = Callable[..., Any]
 # Models whose id doesn't name their type, or whose options are not their type's defaults.
@@ -37,7 +36,7 @@ KNOWN: dict[str, Json] = {
 TOKENIZER_OPTIONS = ("padding_side", "truncation_side", "model_max_length")
 
 
-def install(session: Session) -> None:
+def install(session: StandInContext) -> None:
     hooks = [
         ("modeling_utils", "PreTrainedModel", _load_model),
         ("models.auto.auto_factory", "_BaseAutoModelClass", _load_model),
@@ -62,7 +61,7 @@ def install(session: Session) -> None:
         )
 
 
-def _do_without_sentencepiece(session: Session, module: Any) -> None:
+def _do_without_sentencepiece(session: StandInContext, module: Any) -> None:
     """Without it, T5Tokenizer and its like are shells that raise at any use."""
     original = module.DummyObject.__getattribute__
 
@@ -74,7 +73,7 @@ def _do_without_sentencepiece(session: Session, module: Any) -> None:
     module.DummyObject.__getattribute__ = get
 
 
-def tiny_config(session: Session, cls: Any, real: Json, *, component: bool) -> Any:
+def tiny_config(session: StandInContext, cls: Any, real: Json, *, component: bool) -> Any:
     config = _parse(cls, real)
     return type(config).from_dict(shrink(config.to_dict(), session, component=component))
 
@@ -96,7 +95,7 @@ def _parse(cls: Any, real: Json) -> Any:
     return parser.from_pretrained(str(new_folder({"config.json": own})))
 
 
-def _real_config(session: Session, cls: Any, model: str, subfolder: str) -> tuple[Json, str]:
+def _real_config(session: StandInContext, cls: Any, model: str, subfolder: str) -> tuple[Json, str]:
     config = hub_config(model, subfolder)
     if config:
         return config, "its config"
@@ -121,14 +120,14 @@ def _type_named_in(model: str) -> str:
     return str(max(named, key=lambda name: len(spelling(name))))
 
 
-def _config_for(session: Session, cls: Any, model: str, options: Json) -> tuple[Any, str]:
+def _config_for(session: StandInContext, cls: Any, model: str, options: Json) -> tuple[Any, str]:
     real, origin = _real_config(session, cls, model, options.pop("subfolder", None) or "")
     if session.mode == "meta" and not session.uses_diffusers:
         return _parse(cls, real), origin
     return tiny_config(session, cls, real, component=session.uses_diffusers), origin
 
 
-def _load_model(session: Session, load: Load, cls: Any, model: str, options: Json) -> Any:
+def _load_model(session: StandInContext, load: Load, cls: Any, model: str, options: Json) -> Any:
     fit_to_this_machine(session, options)
     with making(model):
         config, origin = options.get("config"), "the script's config"
@@ -146,7 +145,7 @@ def _load_model(session: Session, load: Load, cls: Any, model: str, options: Jso
     return load(folder, **options)
 
 
-def _load_config(session: Session, load: Load, cls: Any, model: str, options: Json) -> Any:
+def _load_config(session: StandInContext, load: Load, cls: Any, model: str, options: Json) -> Any:
     with making(model):
         config, origin = _config_for(session, cls, model, options)
         folder = new_folder({})
@@ -156,16 +155,16 @@ def _load_config(session: Session, load: Load, cls: Any, model: str, options: Js
     return load(folder, **options)
 
 
-def _load_generation_config(session: Session, load: Load, cls: Any, model: str, options: Json) -> Any:
+def _load_generation_config(session: StandInContext, load: Load, cls: Any, model: str, options: Json) -> Any:
     name = "generation_config.json"
     return load(new_folder({name: hub_config(model, options.pop("subfolder", ""), name) or {}}), **options)
 
 
-def _load_tokenizer(session: Session, load: Load, cls: Any, model: str, options: Json) -> Any:
+def _load_tokenizer(session: StandInContext, load: Load, cls: Any, model: str, options: Json) -> Any:
     return _tokenizer(session, library_name(cls), model, options)
 
 
-def _tokenizer(session: Session, class_name: str, model: str, options: Json) -> Any:
+def _tokenizer(session: StandInContext, class_name: str, model: str, options: Json) -> Any:
     is_clip = "CLIP" in class_name or is_named("clip", model)
     if not is_clip and options.get("subfolder"):
         encoder = part_for(
@@ -177,7 +176,7 @@ def _tokenizer(session: Session, class_name: str, model: str, options: Json) -> 
         return tokenizer_for(session, 77 if is_clip else 512, **kept)
 
 
-def _load_processor(session: Session, load: Load, cls: Any, model: str, options: Json) -> Any:
+def _load_processor(session: StandInContext, load: Load, cls: Any, model: str, options: Json) -> Any:
     name, subfolder = "preprocessor_config.json", options.pop("subfolder", None) or ""
     with making(f"the processor of {model}"):
         real = hub_config(model, subfolder, name)

@@ -1,0 +1,1 @@
+"""Stand-ins for diffusers' pipelines and models."""

@@ -1,0 +1,1 @@
+"""The families of diffusion models, for when the hub gives no config."""

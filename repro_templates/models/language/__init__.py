@@ -1,0 +1,1 @@
+"""Stand-ins for transformers' models and tokenizers."""
