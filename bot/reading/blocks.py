@@ -1,12 +1,11 @@
 """Splits a post at its fences, as its author meant them.
 
 CommonMark is too strict for this: one fence that is left open, or glued to a line of code, turns the
-rest of a post inside out.
-"""
+rest of a post inside out."""
 
 import html
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 FENCE = r"(`{3,}+|~{3,}+|'''(?=py))"
@@ -24,6 +23,11 @@ HTML_CODE_START = re.compile(
 )
 HTML_CODE_END = re.compile(r"(?:</code>\s{0,9})?</pre>|^</code>$", re.MULTILINE)
 LEAD_CHARACTERS = 200
+CAPTION = re.compile(
+    r"(?:<details> ?)?<summary>(.*)</summary>|#{1,6} (.*)|\*\*(.*)\*\*:?|[-=]{2,}+(.*?)[-=]{2,}|(.*):"
+)
+LONGEST_CAPTION = 120
+FENCES = ("```", "~~~")
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,3 +117,34 @@ def _fenced_lines(lines: list[str], start: int, fence: str, quote_depth: int) ->
             return content, position + 1
         content.append(line)
     return content, len(lines)
+
+
+def caption_of(line: str) -> str:
+    """A caption's words in lower case; nothing for any other line."""
+    found = CAPTION.fullmatch(line) if len(line) <= LONGEST_CAPTION else None
+    return "".join(filter(None, found.groups())).strip(" *`:").lower() if found else ""
+
+
+def set_apart(text: str, opens: Callable[[str], object], closes: Callable[[str], object]) -> tuple[str, str]:
+    """The rest of the text, and what is under the captions that `opens` accepts.
+
+    That is one fence, or else all down to a heading, a fence or a caption that `closes` accepts.
+    """
+    lines = text.split("\n")
+    captions = [caption_of(line) if line[-1:] == ":" or line[:1] in "<#*-=" else "" for line in lines]
+    if not any(map(opens, filter(None, captions))):
+        return text, ""
+    rest: list[str] = []
+    apart: list[str] = []
+    is_apart = has_begun = in_fence = False
+    for line, caption in zip(lines, captions, strict=True):
+        if is_apart and line.lstrip().startswith(FENCES):
+            is_apart = in_fence = not has_begun
+        elif is_apart and not in_fence:
+            is_apart = not (line.startswith(("#", "</details>")) or (caption and closes(caption)))
+        if not is_apart and caption and opens(caption):
+            is_apart, has_begun = True, False
+        else:
+            has_begun |= bool(line) and not line.startswith("<")
+        (apart if is_apart else rest).append(line)
+    return "\n".join(rest), "\n".join(apart)

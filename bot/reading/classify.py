@@ -4,12 +4,30 @@ import re
 
 from bot.reading.failure import states_a_failure
 from bot.reading.logs import FRAME, SHORT_FRAME, mark_output
-from bot.reading.posts import Post
-from bot.reading.snippets.completion import Script
-from bot.reading.snippets.pieces import Piece
+from bot.reading.posts import ParsedPost
+from bot.reading.snippets.complete import Script
+from bot.reading.snippets.fragments import CodeFragment
 from bot.reading.snippets.usage import COMPILES
 from workers.schema.triage import ReportedFailure
 
+# The first that fits is named, so one that is built on another comes after it.
+NAMES = {
+    "nexfort": "nexfort",
+    "onediff": "onediffx?",
+    "stable-fast": "sfast|stable-fast",
+    "Torch-TensorRT": "(?:torch[-_])?tensorrt",
+    "OpenVINO": "openvino",
+    "IPEX": "ipex|intel_extension_for_pytorch",
+    "OpenXLA": "openxla|torch_xla",
+    "Hidet": "hidet",
+    "TVM": "tvm",
+    "ONNX Runtime": "onnxrt",
+    "Thunder": "thunder",
+    "MIGraphX": "(?:torch_)?migraphx",
+    "Gaudi": "hpu_backend",
+}
+BACKEND_ARGUMENT = re.compile(r"""backend ?[=:] ?["']([\w-]{1,40})["']""")
+PACKAGE_IN_PATH = re.compile(r"-packages[/\\]([\w-]{1,40})[/\\]")
 CONFIGURES = re.compile(r"\b_?dynamo\.(?:config|mark_dynamic)\b|\btorch\._inductor\b")
 SWITCH = re.compile(
     r"--(?:enable[-_])?torch[-_]compile\b(?![ =](?:[fF]alse|0))|--dynamo[-_]backend[ =](?![\"']?no)\w*"
@@ -64,7 +82,6 @@ NOT_IN_USE = re.compile(
     r"(?:\bnot|n't|\bwithout|\bno|\bunrelated to|\bregardless of|\bnothing to do with|\bindependent of)"
     r" (?:(?:us(?:e|ing)|need|involve|any|related to|specific to|caused by) )?`?$"
 )
-
 SURE_WISH = re.compile(
     r"\[(?:feature|rfc|proposal|docs?|discussion|tracker|roadmap)\b|\bfeature request|^rfc\b"
     r"|^(?:\[[^\]]{1,40}\] ?){0,4}(?:how (?:to|do i|can i)|is there a way|is it possible to|please add"
@@ -95,7 +112,18 @@ SPEED = re.compile(
 )
 
 
-def find_evidence(title: str, posts: list[Post]) -> list[str]:
+def third_party_backend(title: str, text: str) -> str | None:
+    """A list of installed packages doesn't count: it must be in the title, the call or the traceback."""
+    in_use = {*BACKEND_ARGUMENT.findall(text), *PACKAGE_IN_PATH.findall(text)}
+    for name, word in NAMES.items():
+        if re.search(rf"\b(?:{word})\b", title, re.IGNORECASE) or any(
+            re.fullmatch(word, used) for used in in_use
+        ):
+            return name
+    return None
+
+
+def find_evidence(title: str, posts: list[ParsedPost]) -> list[str]:
     """Why the issue is about torch.compile; nothing if it isn't. `posts` are the ones that count."""
     evidence = []
     context = f"{title}\n{posts[0].text}"
@@ -113,7 +141,7 @@ def find_evidence(title: str, posts: list[Post]) -> list[str]:
     return list(dict.fromkeys(evidence))[:8]
 
 
-def is_defect(title: str, post: Post, failure: ReportedFailure | None, script: Script | None) -> bool:
+def is_defect(title: str, post: ParsedPost, failure: ReportedFailure | None, script: Script | None) -> bool:
     title, words = title.lower(), post.words.lower()
     if script and failure and (failure.type or failure.message):
         return True
@@ -146,7 +174,7 @@ def _only_asks(title: str, words: str, guessed: ReportedFailure | None) -> bool:
     return bool(SURE_WISH.search(title) or is_question or "slower than" in words)
 
 
-def _evidence_in_code(piece: Piece, is_serving: bool) -> str | None:
+def _evidence_in_code(piece: CodeFragment, is_serving: bool) -> str | None:
     references = "\n".join(piece.references)
     if "torch" not in references:
         references = references.replace(".compile()", "")  # Keras, JAX and LangGraph have such a method too

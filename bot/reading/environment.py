@@ -4,10 +4,10 @@ import re
 from itertools import islice
 from typing import Any
 
-from bot.reading.captions import set_apart
-from bot.reading.opinions import UNCOMPILED, Opinion, judgement
-from bot.reading.posts import Post
-from bot.reading.versions import Form, Mention, find_mentions
+from bot.reading.blocks import set_apart
+from bot.reading.posts import ParsedPost
+from bot.reading.version_claims import UNCOMPILED, VersionClaim, judgement
+from bot.reading.versions import VersionMention, VersionSource, find_mentions
 from workers.schema.triage import ReportedEnvironment
 
 MAX_MENTIONS = 3000  # the longest lists of packages have a tenth of that
@@ -53,7 +53,7 @@ ABOUT_A_SETUP = re.compile(
 )
 
 
-def read_environment(title: str, post: Post) -> ReportedEnvironment:
+def read_environment(title: str, post: ParsedPost) -> ReportedEnvironment:
     text, fine_text = set_apart(post.text, _is_said_to_work, judgement)
     fine = _described("", fine_text, "") if fine_text else None
     if fine and fine.torch:
@@ -74,7 +74,7 @@ def read_environment(title: str, post: Post) -> ReportedEnvironment:
 
 def _is_said_to_work(caption: str) -> bool:
     is_about_a_setup = ABOUT_A_SETUP.search(caption) and not UNCOMPILED.search(caption)
-    return bool(is_about_a_setup) and judgement(caption) is Opinion.FINE
+    return bool(is_about_a_setup) and judgement(caption) is VersionClaim.FINE
 
 
 def _is_said_to_fail(caption: str) -> bool:
@@ -82,7 +82,7 @@ def _is_said_to_fail(caption: str) -> bool:
 
 
 def _described(title: str, text: str, words: str) -> ReportedEnvironment:
-    by_package: dict[str, list[Mention]] = {}
+    by_package: dict[str, list[VersionMention]] = {}
     # The title comes last: it rounds "2.4.1+cu118" to "2.4".
     for mention in islice(find_mentions(f"{text}\n\n{title}", f"{words}\n\n{title}"), MAX_MENTIONS):
         by_package.setdefault(mention.package, []).append(mention)
@@ -125,7 +125,7 @@ def _runs_on_other_gpu(text: str) -> bool:
     return any(ON_OTHER_GPU.search(line) and " else " not in line for line in lines)
 
 
-def read_commit(torch: str | None, post: Post) -> str | None:
+def read_commit(torch: str | None, post: ParsedPost) -> str | None:
     """The commit of a torch that was built from source."""
     found = re.search(r"a0\+(?:git)?([0-9a-f]{7,40})", torch) if torch else COMMIT.search(post.text)
     return found[1] if found else None
@@ -143,26 +143,29 @@ def merge(environments: list[ReportedEnvironment]) -> ReportedEnvironment:
     return ReportedEnvironment(**values, packages=packages, works_on=works_on)
 
 
-def _installed(mentions: list[Mention]) -> str | None:
-    fine = {_release(each.version) for each in mentions if each.opinion is Opinion.FINE}
-    broken = {_release(each.version) for each in mentions if each.opinion is Opinion.BROKEN}
+def _installed(mentions: list[VersionMention]) -> str | None:
+    fine = {_release(each.version) for each in mentions if each.opinion is VersionClaim.FINE}
+    broken = {_release(each.version) for each in mentions if each.opinion is VersionClaim.BROKEN}
     # People also paste the environment in which it works.
-    candidates = [each for each in mentions if each.opinion is not Opinion.FINE]
+    candidates = [each for each in mentions if each.opinion is not VersionClaim.FINE]
     if broken - fine:
         candidates = [each for each in candidates if _release(each.version) not in fine - broken]
     if not candidates:
         return None
     best = min(
         candidates,
-        key=lambda each: (each.form, each.form >= Form.SENTENCE and each.opinion is not Opinion.BROKEN),
+        key=lambda each: (
+            each.form,
+            each.form >= VersionSource.SENTENCE and each.opinion is not VersionClaim.BROKEN,
+        ),
     )
     # "2.4" in a sentence is the "2.4.1" that stands in full elsewhere.
     fuller = (each.version for each in candidates if each.version.startswith(f"{best.version}."))
     return next(fuller, best.version) if best.version.count(".") == 1 else best.version
 
 
-def _fine(mentions: list[Mention], installed: str | None) -> str | None:
-    others = (each.version for each in mentions if each.opinion is Opinion.FINE)
+def _fine(mentions: list[VersionMention], installed: str | None) -> str | None:
+    others = (each.version for each in mentions if each.opinion is VersionClaim.FINE)
     return next(
         (each for each in others if not f"{_release(installed or '')}.".startswith(f"{_release(each)}.")),
         None,

@@ -2,9 +2,9 @@
 
 import re
 
-from bot.reading.captions import set_apart
-from bot.reading.posts import Post
-from bot.reading.tracebacks import NAMED, WRAPPERS, Raised, Setting, find_exception
+from bot.reading.blocks import set_apart
+from bot.reading.posts import ParsedPost
+from bot.reading.tracebacks import NAMED, WRAPPERS, ExceptionContext, ParsedException, find_exception
 from workers.schema.triage import Kind, ReportedFailure
 
 RESULT = r"(?:result|output|value|answer|number|numeric|grad|gradient|shape|dtype|stride|loss|image)s?"
@@ -139,7 +139,7 @@ LOST_WORKER = frozenset({"ProcessExitedException", "ChildFailedError"})
 WHOLE_GRAPH = re.compile(r"fullgraph|nopython|error_on_graph_break|export")
 
 
-def read_failure(title: str, post: Post, script: str | None) -> ReportedFailure | None:
+def read_failure(title: str, post: ParsedPost, script: str | None) -> ReportedFailure | None:
     logged = _kind_in_logs(post.text)
     title_kinds = _kinds_in_words(title)
     if logged == "crash" and title_kinds[:1] == ["wrong-result"] and _is_only_talked_of(post):
@@ -154,7 +154,7 @@ def read_failure(title: str, post: Post, script: str | None) -> ReportedFailure 
                 kind="wrong-result", type=raised.chain[-1], message=raised.message, chain=raised.chain
             )
     raised = raised or find_exception(f"title: {title}")
-    is_only_quoted = raised is None or raised.setting is Setting.QUOTED
+    is_only_quoted = raised is None or raised.setting is ExceptionContext.QUOTED
     if is_only_quoted and (logged == "crash" or title_kind in ("crash", "hang", "recompile")):
         return _without_exception("crash" if logged == "crash" else title_kind or "error", post, script)
     if raised:
@@ -172,7 +172,7 @@ def read_failure(title: str, post: Post, script: str | None) -> ReportedFailure 
     return _without_exception(kind, post, script) if kind else None
 
 
-def states_a_failure(title: str, post: Post, failure: ReportedFailure | None) -> bool:
+def states_a_failure(title: str, post: ParsedPost, failure: ReportedFailure | None) -> bool:
     """Whether the author complains of a failure in so many words, so that it is no guess of ours."""
     if failure and failure.kind != "wrong-result":
         return True
@@ -185,12 +185,12 @@ def states_a_failure(title: str, post: Post, failure: ReportedFailure | None) ->
     )
 
 
-def is_intermittent(title: str, posts: list[Post]) -> bool:
+def is_intermittent(title: str, posts: list[ParsedPost]) -> bool:
     """Whether the failure is said to come only now and then."""
     return any(INTERMITTENT.search(words.lower()) for words in [title, *(post.words for post in posts)])
 
 
-def _is_only_talked_of(post: Post) -> bool:
+def _is_only_talked_of(post: ParsedPost) -> bool:
     """Whether every signal's name stands inside a sentence, and none in a log."""
     in_sentences = sum(len(SIGNAL.findall(line)) for line in post.words.split("\n") if line.endswith("."))
     return in_sentences == len(SIGNAL.findall(post.text))
@@ -209,7 +209,7 @@ def _only_eager_raises(text: str) -> bool:
 
 
 def _with_exception(
-    raised: Raised, title_kind: Kind | None, title: str, post: Post, script: str | None
+    raised: ParsedException, title_kind: Kind | None, title: str, post: ParsedPost, script: str | None
 ) -> ReportedFailure:
     name, message = raised.chain[-1], raised.message
     kind: Kind = "error"
@@ -234,7 +234,7 @@ def _with_exception(
     )
 
 
-def _is_own_check(raised: Raised, script: str | None) -> bool:
+def _is_own_check(raised: ParsedException, script: str | None) -> bool:
     """Whether an assertion is the script's comparison of results, and not one inside the compiler."""
     if COMPARISON.search(raised.message or ""):
         return True
@@ -242,7 +242,7 @@ def _is_own_check(raised: Raised, script: str | None) -> bool:
     return is_assert and not raised.in_library
 
 
-def _is_graph_break(raised: Raised, title_kind: Kind | None, title: str, post: Post) -> bool:
+def _is_graph_break(raised: ParsedException, title_kind: Kind | None, title: str, post: ParsedPost) -> bool:
     """Dynamo lets `Unsupported` out only where one graph was demanded; elsewhere it is a break's reason."""
     if raised.chain != ["Unsupported"] or WHOLE_GRAPH.search(title) or WHOLE_GRAPH.search(post.text):
         return False
@@ -250,11 +250,11 @@ def _is_graph_break(raised: Raised, title_kind: Kind | None, title: str, post: P
     return bool(is_logged) or (
         title_kind == "graph-break"
         and "from user code" not in post.text
-        and raised.setting is not Setting.AFTER_FRAMES
+        and raised.setting is not ExceptionContext.AFTER_FRAMES
     )
 
 
-def _kind_without_a_name(title: str, post: Post, logged: Kind | None) -> Kind | None:
+def _kind_without_a_name(title: str, post: ParsedPost, logged: Kind | None) -> Kind | None:
     title = LOOKALIKES.sub("", title.lower())
     words = LOOKALIKES.sub("", HEADING.sub("", post.words.lower()))
     if logged in ("recompile", "graph-break") and "wrong-result" not in _kinds_in_words(words):
@@ -300,7 +300,7 @@ def _kind_in_logs(text: str) -> Kind | None:
     return "graph-break" if GRAPH_BREAK_LOG.search(text) else None
 
 
-def _without_exception(kind: Kind, post: Post, script: str | None) -> ReportedFailure:
+def _without_exception(kind: Kind, post: ParsedPost, script: str | None) -> ReportedFailure:
     message = None
     if kind == "graph-break":
         reason = next(filter(None, (pattern.search(post.text) for pattern in BREAK_REASONS)), None)

@@ -7,8 +7,7 @@ from itertools import islice
 
 from bot.reading.blocks import Block, split_blocks
 from bot.reading.logs import mark_output
-from bot.reading.snippets.pieces import Piece, find_pieces, make_piece
-from bot.reading.snippets.runs import find_runs
+from bot.reading.snippets.fragments import CodeFragment, find_pieces, find_runs, make_piece
 from bot.reading.snippets.usage import effective_lines
 from bot.reading.text import clean
 
@@ -23,18 +22,18 @@ ESCAPED_TRACEBACK = "Traceback (most recent call last):\\n"
 
 
 @dataclass(frozen=True, slots=True)
-class Post:
+class ParsedPost:
     author: str | None
     text: str
     words: str  # what its author wrote, without code, logs and tracebacks
-    pieces: list[Piece]
+    pieces: list[CodeFragment]
     shows_output: bool  # something that is not code stands in a fence, or a session was pasted
 
 
-def take_apart(body: str, author: str | None) -> Post:
+def parse_post(body: str, author: str | None) -> ParsedPost:
     text = _without_comments(clean(body))
     words: list[str] = []
-    pieces: list[Piece] = []
+    pieces: list[CodeFragment] = []
     shows_output = False
     fenced = ONE_LINE_SCRIPT.sub(r"```\n\1\n```", BACKTICKED_CODE.sub(r"```\n\1\n```", text))
     for block in split_blocks(fenced):
@@ -48,19 +47,19 @@ def take_apart(body: str, author: str | None) -> Post:
             shows_output |= bool(pieces) and not found and not is_environment and not _only_warns(block)
         else:
             words += _own_lines(block, is_output, runs)
-    return Post(author, _unescaped(text), "\n".join(words), pieces, shows_output or ">>> " in text)
+    return ParsedPost(author, _unescaped(text), "\n".join(words), pieces, shows_output or ">>> " in text)
 
 
-def take_script(body: str) -> Post:
+def take_script(body: str) -> ParsedPost:
     """A Python file as a post: all of it is the script, and its comments are its words."""
     text = clean(body)
     lines = text.split("\n")
     comments = [line.lstrip("# ")[:LONGEST_PARAGRAPH] for line in lines if line.lstrip().startswith("#")]
     words = "\n".join(comments)
-    return Post(None, words, words, [make_piece(text, [], Block(lines, is_fenced=True), "")], False)
+    return ParsedPost(None, words, words, [make_piece(text, [], Block(lines, is_fenced=True), "")], False)
 
 
-def without_idle_code(post: Post, unused: Container[str]) -> Post:
+def without_idle_code(post: ParsedPost, unused: Container[str]) -> ParsedPost:
     """The post, less what makes no difference to its code: comments, `unused` definitions, chosen names."""
     lines = post.text.split("\n")
     unindented = "\n".join(["", *(line.strip() for line in lines), ""]) if post.pieces else ""

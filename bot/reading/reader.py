@@ -2,14 +2,13 @@
 
 import re
 
-from bot.reading.backends import third_party_backend
-from bot.reading.classify import find_evidence, is_defect
+from bot.reading.classify import find_evidence, is_defect, third_party_backend
 from bot.reading.environment import merge, read_commit, read_environment
 from bot.reading.failure import is_intermittent, read_failure
-from bot.reading.posts import Post, take_apart, take_script, without_idle_code
+from bot.reading.posts import ParsedPost, parse_post, take_script, without_idle_code
 from bot.reading.report import Issue, Report
-from bot.reading.snippets.choice import choose_script, find_repro, has_other_code
-from bot.reading.snippets.completion import Script, complete
+from bot.reading.snippets.choose import choose_script, find_repro, has_other_code
+from bot.reading.snippets.complete import Script, complete
 from bot.reading.text import MAX_COMMENTS, clean, refuse_oversize
 from bot.reading.tracebacks import NAMED
 from bot.reading.variables import read_variables
@@ -35,9 +34,9 @@ def read_issue(issue: Issue) -> Report:
         script: Script | None = complete(piece.code, list(piece.repairs))
         source = opening
     else:
-        opening = take_apart(issue.body, issue.author)
+        opening = parse_post(issue.body, issue.author)
         comments = [
-            take_apart(each.body, each.author)
+            parse_post(each.body, each.author)
             for each in issue.comments[:MAX_COMMENTS]
             if not _is_bot(each.author)
         ]
@@ -84,7 +83,7 @@ def _is_bot(author: str | None) -> bool:
     return author is not None and author.endswith("[bot]")
 
 
-def _best_script(opening: Post, comments: list[Post]) -> tuple[Script | None, Post]:
+def _best_script(opening: ParsedPost, comments: list[ParsedPost]) -> tuple[Script | None, ParsedPost]:
     """The earliest script that is as complete as any, and the post that holds it."""
     best: Script | None = None
     source, best_rank = opening, (False, False, False)
@@ -111,16 +110,16 @@ def _best_script(opening: Post, comments: list[Post]) -> tuple[Script | None, Po
     return best, source
 
 
-def _environment(title: str, posts: list[Post]) -> ReportedEnvironment:
+def _environment(title: str, posts: list[ParsedPost]) -> ReportedEnvironment:
     return merge([read_environment("" if index else title, post) for index, post in enumerate(posts)])
 
 
-def _quoted_exception(title: str, posts: list[Post], script: Script | None) -> ReportedFailure | None:
+def _quoted_exception(title: str, posts: list[ParsedPost], script: Script | None) -> ReportedFailure | None:
     failure = _failure(title, posts, script) if any(NAMED.search(post.text) for post in posts) else None
     return failure if failure and failure.type else None
 
 
-def _failure(title: str, posts: list[Post], script: Script | None) -> ReportedFailure | None:
+def _failure(title: str, posts: list[ParsedPost], script: Script | None) -> ReportedFailure | None:
     """The opening post's failure; a later post's where the opening one only says that something fails."""
     code = script.effective_code if script else None
     first = read_failure(title, posts[0], code)

@@ -51,7 +51,7 @@ SLIPS = (["NameError"], ["SyntaxError"], ["IndentationError"])
 MAX_EXCEPTIONS = 40
 
 
-class Setting(IntEnum):
+class ExceptionContext(IntEnum):
     """Where an exception stands. The lower, the surer it is that the reporter got it."""
 
     AFTER_FRAMES = 0
@@ -60,10 +60,10 @@ class Setting(IntEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Raised:
+class ParsedException:
     chain: list[str]  # outermost first
     message: str | None
-    setting: Setting
+    setting: ExceptionContext
     line: str | None = None  # of the user's code
     in_library: bool = False  # the last frame is not the user's
     raised_in: str | None = None
@@ -75,10 +75,10 @@ class _Head:
     position: int
     name: str
     rest: str | None  # None where no colon follows the name
-    setting: Setting
+    setting: ExceptionContext
 
 
-def find_exception(text: str, title: str = "") -> Raised | None:
+def find_exception(text: str, title: str = "") -> ParsedException | None:
     """The one that the title names, or else the first: what follows is a launcher's, or another attempt's."""
     if not HINT.search(text) and 'File "' not in text:
         return None
@@ -90,17 +90,17 @@ def find_exception(text: str, title: str = "") -> Raised | None:
     while index < len(heads):
         raised, index = _read_chain(heads, index, lines)
         found.append(raised)
-    shown = [each for each in found if each.setting is not Setting.QUOTED] or found
+    shown = [each for each in found if each.setting is not ExceptionContext.QUOTED] or found
     if ">>> " in text:  # a session goes on after a slip of the hand
         shown = [each for each in shown if each.in_library or each.chain not in SLIPS] or shown
     named = set(NAMED.findall(title))
     first = next((each for each in shown if named.intersection(each.chain)), shown[0] if shown else None)
     # People quote the message first, and give its traceback further down.
     same = [each for each in shown if first and each.chain[-1] == first.chain[-1]]
-    return next((each for each in same if each.setting is Setting.AFTER_FRAMES), first)
+    return next((each for each in same if each.setting is ExceptionContext.AFTER_FRAMES), first)
 
 
-def _read_chain(heads: list[_Head], index: int, lines: list[str]) -> tuple[Raised, int]:
+def _read_chain(heads: list[_Head], index: int, lines: list[str]) -> tuple[ParsedException, int]:
     """The chain of exceptions that begins at a head, and the index of the first head after it."""
     group = _linked(heads, index, lines)
     chain, message = _unwrapped(group[0], heads, lines)
@@ -116,7 +116,7 @@ def _read_chain(heads: list[_Head], index: int, lines: list[str]) -> tuple[Raise
     raised_in = _library_function(lines[max(start, group[0].position - 4) : group[0].position])
     traced = "\n".join(lines[group[-1].position : end]).partition("from user code")[2]
     traced_in = _library_function(TRACED_STACK_END.split(traced, maxsplit=1)[0].split("\n"), "/torch/")
-    return Raised(chain, message, group[0].setting, line, in_library, raised_in, traced_in), after
+    return ParsedException(chain, message, group[0].setting, line, in_library, raised_in, traced_in), after
 
 
 def _library_function(lines: list[str], *apart_from: str) -> str | None:
@@ -143,7 +143,7 @@ def _heads(lines: list[str]) -> Iterator[_Head]:
             found = HEAD.search(line)
         if found and (head := _head(found, position, is_near, is_flat=bool(frames))):
             yield head
-            if head.setting is Setting.AFTER_FRAMES:
+            if head.setting is ExceptionContext.AFTER_FRAMES:
                 last_frame = -100
 
 
@@ -158,13 +158,13 @@ def _head(found: re.Match[str], position: int, is_near: bool, is_flat: bool) -> 
     if not found[2] and not (is_flat or (starts_line and (is_near or "." in found[1] or not before))):
         return None
     if is_flat or (starts_line and is_near):
-        setting = Setting.AFTER_FRAMES
+        setting = ExceptionContext.AFTER_FRAMES
     else:
-        setting = Setting.OWN_LINE if starts_line else Setting.QUOTED
+        setting = ExceptionContext.OWN_LINE if starts_line else ExceptionContext.QUOTED
     rest = line[found.end() : found.end() + LONGEST_MESSAGE]
     if before.count("`") % 2 or before.endswith("```"):
         rest = rest.rpartition("`")[0].rstrip("`") if starts_line else rest.partition("`")[0]
-    if setting is Setting.QUOTED and not rest.strip() and "." not in found[1]:
+    if setting is ExceptionContext.QUOTED and not rest.strip() and "." not in found[1]:
         return None
     return _Head(position, name, rest.strip() if found[2] else None, setting)
 
@@ -174,7 +174,7 @@ def _linked(heads: list[_Head], index: int, lines: list[str]) -> list[_Head]:
     group = [heads[index]]
     previous = heads[index]
     for head in heads[index + 1 :]:
-        if head.setting is not Setting.AFTER_FRAMES:
+        if head.setting is not ExceptionContext.AFTER_FRAMES:
             continue
         between = "\n".join(lines[previous.position : head.position + 1])
         if CAUSED in between or (WHILE_HANDLING in between and WRAPPERS & {head.name, group[0].name}):
@@ -204,7 +204,11 @@ def _unwrapped(head: _Head, heads: list[_Head], lines: list[str]) -> tuple[list[
         rest = rest[inner.end() :].strip() if inner[2] else None
     if chain[-1] == "SubprocException":
         # Its message is the traceback of a compile worker.
-        later = (each for each in heads if each.position > position and each.setting is Setting.AFTER_FRAMES)
+        later = (
+            each
+            for each in heads
+            if each.position > position and each.setting is ExceptionContext.AFTER_FRAMES
+        )
         if inner_head := next(later, None):
             names, rest = _unwrapped(inner_head, [], lines)
             chain += names

@@ -3,7 +3,7 @@
 import re
 
 from bot.reading.blocks import lead_of
-from bot.reading.opinions import Opinion, judgement
+from bot.reading.version_claims import VersionClaim, judgement
 
 ALLOWED = re.compile(
     r"TORCH(?:DYNAMO|INDUCTOR)_[A-Z0-9_]+|ACCELERATE_(?:DYNAMO_[A-Z_]+|MIXED_PRECISION)|TORCH_LOGS"
@@ -65,6 +65,6 @@ def _is_cure(lines: list[str], position: int) -> bool:
     is_another_run = COMMAND.search(lead) and "#" in lead  # its comment is about itself
     line = lines[position]
     remark = line if "`" in line else line.partition("#")[2]
-    return judgement(remark.lower()) is Opinion.FINE or bool(
+    return judgement(remark.lower()) is VersionClaim.FINE or bool(
         CURES.search(line) or (CURES.search(lead) and not is_another_run)
     )

@@ -7,7 +7,7 @@ from enum import IntEnum
 
 from packaging.utils import canonicalize_name
 
-from bot.reading.opinions import Opinion, opinion_of
+from bot.reading.version_claims import VersionClaim, opinion_of
 
 # Only these are recognised in prose and in tables. Any package is in a pin: `name==1.0`.
 KNOWN_NAMES = """
@@ -59,7 +59,7 @@ OTHER_SUBJECT = re.compile(
 )
 
 
-class Form(IntEnum):
+class VersionSource(IntEnum):
     """How a version is given. The lower, the surer it is that it was the one installed."""
 
     COLLECTED = 0  # the head of collect_env's output
@@ -71,14 +71,14 @@ class Form(IntEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Mention:
+class VersionMention:
     package: str
     version: str
-    form: Form
-    opinion: Opinion = Opinion.NONE
+    form: VersionSource
+    opinion: VersionClaim = VersionClaim.NONE
 
 
-def find_mentions(text: str, words: str) -> Iterator[Mention]:
+def find_mentions(text: str, words: str) -> Iterator[VersionMention]:
     """Names with versions are looked for in the whole `text`, bare numbers only in the author's `words`."""
     yield from filter(None, map(_named_mention, VERSION.finditer(text)))
     if "orch" not in text and re.search("[tT]ensor[fF]low|[kK]eras", text):
@@ -88,24 +88,24 @@ def find_mentions(text: str, words: str) -> Iterator[Mention]:
             yield mention
 
 
-def _named_mention(found: re.Match[str]) -> Mention | None:
+def _named_mention(found: re.Match[str]) -> VersionMention | None:
     text, start = found.string, found.start()
     if NOT_A_VERSION_AFTER.match(text, found.end()):
         return None
     window = text[max(0, start - 100) : start].lower()
     line = window.rpartition("\n")[2]
     if shown := PIP_SHOW.search(window):
-        return _checked(Mention(canonicalize_name(shown[1]), found[0], Form.LISTING))
+        return _checked(VersionMention(canonicalize_name(shown[1]), found[0], VersionSource.LISTING))
     if line.strip("'\"v "):
         return _after_its_name(found, line)
     # A session has the question on the line before, and a form has it as a heading.
     if printed := PRINTED_VERSION.search(window):
-        return _checked(Mention(printed[1], found[0], Form.LISTING))
+        return _checked(VersionMention(printed[1], found[0], VersionSource.LISTING))
     heading = window.rstrip("v \n").rpartition("\n")[2]
     return _after_its_name(found, heading) if heading.endswith(("version", "version:")) else None
 
 
-def _after_its_name(found: re.Match[str], line: str) -> Mention | None:
+def _after_its_name(found: re.Match[str], line: str) -> VersionMention | None:
     """`line` is what stands before the version, in lower case."""
     is_pinned = line.endswith("==")
     if not is_pinned and not KNOWN_NAME.search(line):
@@ -122,16 +122,20 @@ def _after_its_name(found: re.Match[str], line: str) -> Mention | None:
     if package not in KNOWN and not (is_pinned and (is_listed or is_packaged)):
         return None
     if before.startswith(("[conda]", "[pip")):
-        return _checked(Mention(package, found[0], Form.LISTING if is_packaged else Form.CONDA))
+        return _checked(
+            VersionMention(package, found[0], VersionSource.LISTING if is_packaged else VersionSource.CONDA)
+        )
     opinion = opinion_of(found.string, found.start(), found.end())
-    form = Form.LISTING if is_listed or is_pinned or is_packaged else Form.SENTENCE
+    form = VersionSource.LISTING if is_listed or is_pinned or is_packaged else VersionSource.SENTENCE
     if is_listed and "version" in named[2] and ":" in named[2]:
         is_collected = "Is debug build" in found.string[found.end() : found.end() + 40]
-        form = Form.COLLECTED if is_collected else Form.REPORT
-    return None if opinion is Opinion.BOUND else _checked(Mention(package, found[0], form, opinion))
+        form = VersionSource.COLLECTED if is_collected else VersionSource.REPORT
+    return (
+        None if opinion is VersionClaim.BOUND else _checked(VersionMention(package, found[0], form, opinion))
+    )
 
 
-def _bare_mention(found: re.Match[str]) -> Mention | None:
+def _bare_mention(found: re.Match[str]) -> VersionMention | None:
     text, start, version = found.string, found.start(), found[0]
     before = text[max(0, start - 150) : start].lower()
     line = before.rpartition("\n")[2]
@@ -146,12 +150,19 @@ def _bare_mention(found: re.Match[str]) -> Mention | None:
     if is_like_torch and package not in ("triton", "numpy"):
         package = "torch"
     opinion = opinion_of(text, start, found.end())
-    if (package == "torch" and not is_like_torch) or opinion is Opinion.BOUND or OTHER_SUBJECT.search(line):
+    if (
+        (package == "torch" and not is_like_torch)
+        or opinion is VersionClaim.BOUND
+        or OTHER_SUBJECT.search(line)
+    ):
         return None
     if re.search(r"(?:\[v?|(?:^|\n)[#* ]{0,6}versions?[:*]{0,3}\n[-*`v' ]{0,4})$", before):
         # A title's tag, or the whole answer to a form's "Versions".
-        return Mention(
-            package, version, Form.SENTENCE if line.endswith(("[", "[v")) else Form.LISTING, opinion
+        return VersionMention(
+            package,
+            version,
+            VersionSource.SENTENCE if line.endswith(("[", "[v")) else VersionSource.LISTING,
+            opinion,
         )
     is_labelled = re.search(r"\w[:(,] ?$", line)  # as something that we don't know
     is_sure = (
@@ -159,12 +170,12 @@ def _bare_mention(found: re.Match[str]) -> Mention | None:
         or "+" in version
         or re.search(r"\b(?:i'm on|i am on|using|tested)[\w ]{0,20}$", line)
     )
-    if opinion is Opinion.NONE and (is_labelled or not is_sure or package != "torch"):
+    if opinion is VersionClaim.NONE and (is_labelled or not is_sure or package != "torch"):
         return None
-    return Mention(package, version, Form.BARE, opinion)
+    return VersionMention(package, version, VersionSource.BARE, opinion)
 
 
-def _checked(mention: Mention) -> Mention | None:
+def _checked(mention: VersionMention) -> VersionMention | None:
     plausible = {"torch": r"[012]\.", "python": r"3\.\d"}.get(mention.package, "")
     is_wanted = re.match(plausible, mention.version) and not mention.package.startswith("nvidia-")
     return mention if is_wanted else None

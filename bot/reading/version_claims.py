@@ -47,27 +47,32 @@ A_BOUND = re.compile(
 ROW_VERDICT = re.compile(r"[^\n:;]{0,60}?(?::|->|=>|\u2192| -) ([^\n\d,.]{1,20})\.?(?:\n|\Z)")
 
 
-class Opinion(Enum):
+class VersionClaim(Enum):
     NONE = auto()
     FINE = auto()
     BROKEN = auto()
     BOUND = auto()  # "2.7+", "before 2.4": nobody says that it was run
 
 
-OPPOSITE: dict[Opinion | None, Opinion] = {Opinion.FINE: Opinion.BROKEN, Opinion.BROKEN: Opinion.FINE}
+OPPOSITE: dict[VersionClaim | None, VersionClaim] = {
+    VersionClaim.FINE: VersionClaim.BROKEN,
+    VersionClaim.BROKEN: VersionClaim.FINE,
+}
 
 
-def opinion_of(text: str, start: int, end: int) -> Opinion:
+def opinion_of(text: str, start: int, end: int) -> VersionClaim:
     """The opinion on the version at text[start:end]."""
     lead = text[max(0, start - 100) : start].lower()
     before = CLAUSE_BREAK.split(lead)[-1]
     rest = text[end : end + 60].lower()
     if LEFT_BEHIND.search(before) or re.match(r"[`*]* ?(?:->|\u2192|=>) ?v?\d", rest):
         return (
-            Opinion.BROKEN if judgement(before) is Opinion.BROKEN and "downgrad" in before else Opinion.FINE
+            VersionClaim.BROKEN
+            if judgement(before) is VersionClaim.BROKEN and "downgrad" in before
+            else VersionClaim.FINE
         )
     if A_BOUND.search(before) or rest.startswith(("+", " or higher", " or later")):
-        return Opinion.BOUND
+        return VersionClaim.BOUND
     # "2.4 (works)" and "On 2.4, it works" go on past their punctuation.
     rest = re.sub(r"^[`*]* ?\((?=[\w ]{1,12}\))|^, (?=(?:it|this|the|everything|there)\b)", " ", rest)
     after = CLAUSE_BREAK.split(rest)[0]
@@ -82,15 +87,15 @@ def opinion_of(text: str, start: int, end: int) -> Opinion:
         opinion = judgement(row[1].lower())
         after = row[1].lower()
     if opinion is None and (contrast := CONTRAST.search(lead)):
-        return OPPOSITE.get(judgement(contrast[1]), Opinion.NONE)
-    if opinion is Opinion.FINE and judgement(before) is Opinion.BROKEN:
-        return Opinion.BROKEN
-    if opinion is Opinion.FINE and UNCOMPILED.search(f"{before} {after}"):
-        return Opinion.NONE
-    return opinion or (Opinion.BROKEN if MOVED_TO.search(before) else Opinion.NONE)
+        return OPPOSITE.get(judgement(contrast[1]), VersionClaim.NONE)
+    if opinion is VersionClaim.FINE and judgement(before) is VersionClaim.BROKEN:
+        return VersionClaim.BROKEN
+    if opinion is VersionClaim.FINE and UNCOMPILED.search(f"{before} {after}"):
+        return VersionClaim.NONE
+    return opinion or (VersionClaim.BROKEN if MOVED_TO.search(before) else VersionClaim.NONE)
 
 
-def judgement(words: str) -> Opinion | None:
+def judgement(words: str) -> VersionClaim | None:
     """By the last word that judges, as in "it worked and now fails"."""
     words = OTHER_SENSE.sub("", words)
     fine, broken = list(FINE.finditer(words)), list(BROKEN.finditer(words))
@@ -98,4 +103,4 @@ def judgement(words: str) -> Opinion | None:
         return None
     last = max(fine + broken, key=lambda found: found.start())
     is_denied = bool(DENIAL.search(words[: last.start()]))
-    return Opinion.FINE if (last in fine) != is_denied else Opinion.BROKEN
+    return VersionClaim.FINE if (last in fine) != is_denied else VersionClaim.BROKEN

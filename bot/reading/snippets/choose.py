@@ -1,14 +1,13 @@
-"""Which of a post's pieces are its script."""
+"""Chooses which of a post's fragments are its script, and joins them into one file."""
 
 import re
 from itertools import pairwise
 
 from bot.reading.logs import FRAME
-from bot.reading.posts import Post
-from bot.reading.snippets.completion import Script, complete
+from bot.reading.posts import ParsedPost
+from bot.reading.snippets.complete import Script, complete
+from bot.reading.snippets.fragments import CodeFragment
 from bot.reading.snippets.imports import import_for
-from bot.reading.snippets.modules import inline_modules
-from bot.reading.snippets.pieces import Piece
 from bot.reading.snippets.usage import effective_lines, usage_of
 
 CALLED_A_REPRO = re.compile(
@@ -40,16 +39,17 @@ OTHER_SECTION = re.compile(
 ADVICE = re.compile(r"\b(?:you (?:can|could|should|need)|(?:can|could) you|try)\b", re.IGNORECASE)
 SETTINGS_ONLY = re.compile(r"(?:(?:import |from |[\w.]*config\.|os\.environ)[^;\n]*+\n|#.*\n|\n)*+")
 USES_A_FRAMEWORK = re.compile(r"\b(?:torch|nn|F)\.\w|\.from_pretrained\(")
+FILE_NAME = re.compile(r"(?<![\w/.])(\w{1,60})\.py\b")
 
 
-def choose_script(post: Post, is_reply: bool) -> Script | None:
+def choose_script(post: ParsedPost, is_reply: bool) -> Script | None:
     """The script that a post offers, going by its code and by what is said of it."""
     pieces = [piece for piece in post.pieces if not (is_reply and _is_advice(piece))]
     candidates = [index for index, piece in enumerate(pieces) if _could_be_script(piece, pieces[:index])]
     return _assemble(pieces, _ranked(candidates, pieces, post.text)[0]) if candidates else None
 
 
-def find_repro(post: Post, is_reply: bool, allow_cures: bool) -> Script | None:
+def find_repro(post: ParsedPost, is_reply: bool, allow_cures: bool) -> Script | None:
     """The best script that can be run and compiles something, whatever else is said of it."""
     pieces, is_cure = post.pieces, _is_advice if is_reply else _is_cure
     candidates = [
@@ -63,7 +63,7 @@ def find_repro(post: Post, is_reply: bool, allow_cures: bool) -> Script | None:
     return next((script for script in scripts if script.is_repro), None)
 
 
-def has_other_code(post: Post, script: Script, is_reply: bool) -> bool:
+def has_other_code(post: ParsedPost, script: Script, is_reply: bool) -> bool:
     """Whether the script may be the variant that works, or lack a setting or a call that stands apart."""
     is_cure = _is_advice if is_reply else _is_called_a_workaround
     taken = [piece for piece in post.pieces if _is_part_of(script, piece)]
@@ -75,22 +75,22 @@ def has_other_code(post: Post, script: Script, is_reply: bool) -> bool:
     )
 
 
-def _is_called_a_workaround(piece: Piece) -> bool:
+def _is_called_a_workaround(piece: CodeFragment) -> bool:
     """In an opening post, the other words for a cure mostly tell what the script should do."""
     return _is_cure(piece) and bool(re.search("work-? ?around|solution", piece.lead, re.IGNORECASE))
 
 
-def _is_part_of(script: Script, piece: Piece) -> bool:
+def _is_part_of(script: Script, piece: CodeFragment) -> bool:
     """Repairs may have put lines between its own."""
     return set(piece.code.split("\n")) <= set(script.code.split("\n"))
 
 
-def _is_a_setting(piece: Piece) -> bool:
+def _is_a_setting(piece: CodeFragment) -> bool:
     is_torchs_hint = "suppress_errors" in piece.code
     return bool(SETTINGS_ONLY.fullmatch(piece.code + "\n")) and "=" in piece.code and not is_torchs_hint
 
 
-def _ranked(candidates: list[int], pieces: list[Piece], text: str) -> list[int]:
+def _ranked(candidates: list[int], pieces: list[CodeFragment], text: str) -> list[int]:
     """The best first. Of variants that are alike in merit, the one that the traceback quotes most failed."""
     if len(candidates) < 2:
         return candidates
@@ -103,7 +103,7 @@ def _ranked(candidates: list[int], pieces: list[Piece], text: str) -> list[int]:
     return sorted(candidates, key=rank, reverse=True)
 
 
-def _assemble(pieces: list[Piece], best: int) -> Script:
+def _assemble(pieces: list[CodeFragment], best: int) -> Script:
     """The piece at `best`, joined to those that belong to it."""
     chosen = _with_definitions(pieces[best], pieces[:best])
     joined = [*chosen, *_cells_before(pieces[: best + 1])]
@@ -118,12 +118,12 @@ def _assemble(pieces: list[Piece], best: int) -> Script:
     return complete(code, repairs + inlined)
 
 
-def _lacks(pieces: list[Piece]) -> set[str]:
+def _lacks(pieces: list[CodeFragment]) -> set[str]:
     bound = {name for piece in pieces for name in piece.binds}
     return {name for piece in pieces for name in piece.needs - bound if not import_for(name, piece.code)}
 
 
-def _is_cure(piece: Piece) -> bool:
+def _is_cure(piece: CodeFragment) -> bool:
     last_sentence = re.split(r"[.!?] |\bbut\b", piece.lead)[-1]
     is_failing = CALLED_FAILING.search(CALLED_A_CURE.sub("", last_sentence)) or re.search(
         r"(?:not|n't|no longer) work", last_sentence
@@ -131,12 +131,12 @@ def _is_cure(piece: Piece) -> bool:
     return bool(CALLED_A_CURE.search(last_sentence)) and not is_failing
 
 
-def _is_advice(piece: Piece) -> bool:
+def _is_advice(piece: CodeFragment) -> bool:
     """Whether a reply's code is for the reporter to try, as most is."""
     return _is_cure(piece) or bool(ADVICE.search(piece.lead))
 
 
-def _is_aside(piece: Piece) -> bool:
+def _is_aside(piece: CodeFragment) -> bool:
     if CALLED_A_REPRO.search(piece.heading) and piece.has_imports:
         return _is_cure(piece)
     return _is_cure(piece) or bool(
@@ -144,7 +144,7 @@ def _is_aside(piece: Piece) -> bool:
     )
 
 
-def _could_be_script(piece: Piece, earlier: list[Piece]) -> bool:
+def _could_be_script(piece: CodeFragment, earlier: list[CodeFragment]) -> bool:
     code = piece.code
     if SETTINGS_ONLY.fullmatch(code + "\n"):
         # An import can be all that it takes to fail.
@@ -166,13 +166,13 @@ def _could_be_script(piece: Piece, earlier: list[Piece]) -> bool:
     return piece.is_sound and piece.is_fenced and "\n" in code and _is_offered(piece)
 
 
-def _is_offered(piece: Piece) -> bool:
+def _is_offered(piece: CodeFragment) -> bool:
     return bool(CALLED_A_REPRO.search(piece.lead) or "repro" in piece.heading.lower()) and not _is_aside(
         piece
     )
 
 
-def _merit(piece: Piece, earlier: list[Piece]) -> int:
+def _merit(piece: CodeFragment, earlier: list[CodeFragment]) -> int:
     joined = _with_definitions(piece, earlier)
     return (
         6 * any(each.compiles for each in joined)
@@ -184,7 +184,7 @@ def _merit(piece: Piece, earlier: list[Piece]) -> int:
     )
 
 
-def _with_definitions(piece: Piece, earlier: list[Piece]) -> list[Piece]:
+def _with_definitions(piece: CodeFragment, earlier: list[CodeFragment]) -> list[CodeFragment]:
     """The piece, after those earlier ones that define what it lacks."""
     chosen = [piece]
     lacking = _lacks(chosen)
@@ -198,7 +198,7 @@ def _with_definitions(piece: Piece, earlier: list[Piece]) -> list[Piece]:
     return chosen
 
 
-def _cells_before(pieces: list[Piece]) -> list[Piece]:
+def _cells_before(pieces: list[CodeFragment]) -> list[CodeFragment]:
     """The fences that lead from the imports to the last piece with no word between, as a notebook's do."""
     cells = [pieces[-1]]
     for piece in reversed(pieces[:-1]):
@@ -211,7 +211,7 @@ def _cells_before(pieces: list[Piece]) -> list[Piece]:
     return cells[1:] if cells[-1].has_imports else []
 
 
-def _sequels(chosen: list[Piece], later: list[Piece]) -> list[Piece]:
+def _sequels(chosen: list[CodeFragment], later: list[CodeFragment]) -> list[CodeFragment]:
     """The later pieces that carry a script on: they use its names, and lack none."""
     script = list(chosen)
     for piece in later:
@@ -229,12 +229,12 @@ def _sequels(chosen: list[Piece], later: list[Piece]) -> list[Piece]:
     return script[len(chosen) :]
 
 
-def _runs_compiler(pieces: list[Piece]) -> bool:
+def _runs_compiler(pieces: list[CodeFragment]) -> bool:
     usage = usage_of("\n\n".join(piece.code for piece in pieces))
     return usage is not None and usage.runs_compiler
 
 
-def _ends_open(piece: Piece) -> bool:
+def _ends_open(piece: CodeFragment) -> bool:
     """Whether it ends by defining or compiling something, with nothing left to use it."""
     usage = usage_of(piece.code)
     lines = effective_lines(piece.code, usage.unused if usage and piece.runs_compiler else ())
@@ -244,8 +244,23 @@ def _ends_open(piece: Piece) -> bool:
     return last_statement.startswith(("def ", "class ")) or bool(is_compiled_only or is_input)
 
 
-def _announces_failure(piece: Piece) -> bool:
+def _announces_failure(piece: CodeFragment) -> bool:
     return bool(
         CALLED_FAILING.search(piece.lead)
         or re.search(r"\b(?:then|now|next|cell)\b", piece.lead, re.IGNORECASE)
     )
+
+
+def inline_modules(code: str, others: list[CodeFragment]) -> tuple[str, list[str]]:
+    """The code, and a sentence for each change to it."""
+    repairs = []
+    for piece in others:
+        first_line = piece.code.partition("\n")[0][:100]
+        named = FILE_NAME.search(first_line if first_line.startswith("#") else piece.lead)
+        if not named or not piece.is_sound or "__main__" in piece.code:
+            continue
+        used = re.search(rf"^from {named[1]} import (\*|\w++(?:, ?\w++)*+)$", code, re.MULTILINE)
+        if used and set(re.findall(r"\w+", used[1])) <= piece.binds:
+            code = f"{code[: used.start()]}{piece.code}\n{code[used.end() :]}"
+            repairs.append(f"Put the code of {named[0]} in place of its import.")
+    return code, repairs

@@ -1,4 +1,4 @@
-"""The pieces of Python in a post, each with what was said about it."""
+"""The fragments of Python in a post, in fences or among other lines, each with what was said about it."""
 
 import ast
 import re
@@ -6,13 +6,46 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from bot.reading.blocks import LEAD_CHARACTERS, Block, lead_of
-from bot.reading.logs import FRAME, SHORT_FRAME
-from bot.reading.snippets.pasting import MAGIC, undo_pasting
-from bot.reading.snippets.runs import STATEMENT, find_runs
-from bot.reading.snippets.sessions import PROMPT, is_session, typed_lines
-from bot.reading.snippets.syntax import MAX_SCRIPT_CHARACTERS, analyse, parse, parses
+from bot.reading.logs import FRAME, SHORT_FRAME, indentation
+from bot.reading.snippets.repair import (
+    ENTITY,
+    MAGIC,
+    PLAIN_SPACES,
+    PROMPT,
+    STRAIGHT_QUOTES,
+    is_session,
+    typed_lines,
+    undo_pasting,
+)
+from bot.reading.snippets.syntax import (
+    MAX_SCRIPT_CHARACTERS,
+    analyse,
+    opens_block,
+    parse,
+    parses,
+    statement_end,
+)
 from bot.reading.snippets.usage import has_entry_point, references_in, undefined_in_reach, usage_of
 
+TARGET = r"[A-Za-z_][\w.]*+(?:\[[^\]]{0,80}\])?"
+STATEMENT = re.compile(
+    rf"""import\ [a-zA-Z_] | from\ [\w.]++\ import\b | (?:async\ )?def\ \w++\( | class\ \w++[(:]
+    | @[a-z_][\w.]*+(?:\(|$|\ \ ?\#)
+    | (?:for|while|if|with)\ .*[:(,\[\\](?:\ *+\#.*)?$ | try:
+    | \(?{TARGET}(?:,\ ?\*?{TARGET}){{0,20}}\)?(?::\ [\w.\[\], ]{{1,60}})?\ {{0,20}}[-+*/@|&]?=(?!=)
+    | (?!tensor\(|array\(|torch\.Size\()[A-Za-z_][\w.]*+\(""",
+    re.VERBOSE,
+)
+FOLLOWER = re.compile(
+    r"(?:elif|else|except|finally|assert|del|return|raise|pass|global|for|while|if|with)\b"
+    r"|[rf]?(?:\"\"\"|''')|\.\.\.$|[a-z_][\w.]*+\[|\((?!tensor\()"
+    r"|[a-z_]\w*+(?:\.(?!py\b|com\b|org\b)\w++)++(?:$|\s*+#)"
+    r"|[a-z_]\w*+, .*= |[a-z_][\w.]*+ (?://|\*\*|[%^]|[<>]{2}|=)= "
+)
+CLAUSE = re.compile(r"(?:elif|else|except|finally|try)\b")
+SETTING = re.compile(r"[A-Z][A-Za-z0-9_]*+=\S*+(?: |$)")
+MARKDOWN_HEADING = re.compile(r"#{2,6} \S")
+LONGEST_STATEMENT = 200  # lines
 PYTHON = frozenset({"python", "python3", "py", "py3", "pycon", "ipython"})
 NEVER_PYTHON = frozenset(
     {"diff", "patch", "json", "yaml", "yml", "toml", "cpp", "c++", "cuda", "cmake", "llvm"}
@@ -33,8 +66,72 @@ PRINTED = ("tensor(", "torch.Size(", "(tensor(", "[tensor(")
 SENTENCE = re.compile(r"[A-Za-z][^=(]* [^=(]*|tensor\(.*|torch\.Size\(.*|[-=]{3,}")
 
 
+def find_runs(lines: list[str], is_output: list[bool]) -> list[tuple[int, int]]:
+    """The start and the end of each run."""
+    runs = []
+    position = 0
+    while position < len(lines):
+        bare = _plain(lines[position]).lstrip()
+        if bare and not is_output[position] and STATEMENT.match(bare) and not SETTING.match(bare):
+            end, resume = _run_end(lines, is_output, position)
+            if end > position:
+                runs.append((position, end))
+            position = max(position + 1, resume)
+        else:
+            position += 1
+    return runs
+
+
+def _plain(line: str) -> str:
+    return line if line.isascii() else line.translate(PLAIN_SPACES).translate(STRAIGHT_QUOTES)
+
+
+def _run_end(lines: list[str], is_output: list[bool], start: int) -> tuple[int, int]:
+    """Where the run ends, and where the search goes on, so that no line is scanned often."""
+    margin = indentation(lines[start])
+    end = position = start
+    in_block = False
+    while position < len(lines) and not is_output[position]:
+        line = _plain(lines[position])
+        bare = line.lstrip()
+        is_heading = MARKDOWN_HEADING.match(line) and not any(lines[position + 1 : position + 2])
+        if is_heading or bare.startswith("$ "):
+            break
+        if not bare or bare[0] == "#" or MAGIC.match(line):
+            position += 1
+            continue
+        is_body = in_block and indentation(line) > margin
+        if not (is_body or STATEMENT.match(bare) or FOLLOWER.match(bare)):
+            break
+        after = statement_end(lines, position, LONGEST_STATEMENT)
+        if after is None:
+            return end, _paragraph_end(lines, position)
+        statement = lines[position:after]
+        if not is_body and not _is_python(statement):
+            return end, after
+        in_block = is_body or opens_block(statement)
+        end = position = after
+    return end, position
+
+
+def _paragraph_end(lines: list[str], position: int) -> int:
+    while position < len(lines) and lines[position]:
+        position += 1
+    return position
+
+
+def _is_python(statement: list[str]) -> bool:
+    code = "\n".join(statement).lstrip()
+    if CLAUSE.match(code):
+        return opens_block(statement)
+    if ENTITY.search(code):
+        return True
+    code += "\ndef f(): pass" if code[0] == "@" else "\n pass" if opens_block(statement) else ""
+    return parses(code) or (not code.isascii() and parses(_plain(code)))
+
+
 @dataclass(frozen=True, slots=True)
-class Piece:
+class CodeFragment:
     code: str
     repairs: tuple[str, ...]
     is_fenced: bool
@@ -59,7 +156,7 @@ class Piece:
         return bool(IMPORT.search(self.code))
 
 
-def find_pieces(block: Block, is_output: list[bool], runs: list[tuple[int, int]]) -> Iterator[Piece]:
+def find_pieces(block: Block, is_output: list[bool], runs: list[tuple[int, int]]) -> Iterator[CodeFragment]:
     """`runs` are those of an unfenced block."""
     if block.language in NEVER_PYTHON:
         return
@@ -138,14 +235,14 @@ def _starts_traceback(line: str) -> bool:
     return "Traceback (most recent" in line or bool(FRAME.match(line.lstrip()) or SHORT_FRAME.match(line))
 
 
-def make_piece(code: str, repairs: list[str], block: Block, lead: str) -> Piece:
+def make_piece(code: str, repairs: list[str], block: Block, lead: str) -> CodeFragment:
     code, undone = undo_pasting(code)
     tree = parse(code)
     body = [] if isinstance(tree, str) else tree.body
     definitions = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
     names, usage, references = analyse(code), usage_of(code), references_in(code)
     runs_compiler = usage is not None and usage.runs_compiler
-    return Piece(
+    return CodeFragment(
         code=code,
         repairs=(*repairs, *undone),
         is_fenced=block.is_fenced,

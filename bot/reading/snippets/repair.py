@@ -1,4 +1,4 @@
-"""Undoes what editors, web pages and notebooks do to code."""
+"""Undoes what editors, Markdown, notebooks and interactive sessions do to pasted code."""
 
 import html
 import re
@@ -6,9 +6,18 @@ import textwrap
 from collections.abc import Callable
 
 from bot.reading.logs import indentation
-from bot.reading.snippets.markdown import with_underscores, without_markup
 from bot.reading.snippets.syntax import MAX_SCRIPT_CHARACTERS, analyse, opens_block, parses, statements
 
+ESCAPE = re.compile(r"\\([_*\[\]#<>])")
+BOLD_NAME = re.compile(r"\*\*(init|name|main|call|len|getitem|setitem|getattr|iter|repr|enter|exit)\*\*")
+STRING = re.compile(r"""("(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?)""")
+EATEN_GUARD = re.compile(r"""^if name ?== ?(["'])main\1:""", re.MULTILINE)
+EATEN_INIT = re.compile(r"(\bdef |\bsuper\([\w, ]{0,80}\)\.)init\(")
+PROMPT = re.compile(r"\s*+(?:>>>|In ?\[[\d *]{0,6}\]:)(?: |$)")
+CONTINUATION = re.compile(r"\s*+\.\.\.:?(?: |$)")
+CELL_OUTPUT = re.compile(r"\s*+Out ?\[\d{1,6}\]:")
+LEAVING = (["exit()"], ["quit()"], ["exit"], ["quit"])
+SLIP = re.compile(r"(?:NameError|SyntaxError|IndentationError): ")
 ENTITY = re.compile(r"&(?:lt|gt|amp|quot|apos|nbsp|#\d{2,4}|#x[0-9a-fA-F]{2,4});")
 STRAIGHT_QUOTES = str.maketrans("\u201c\u201d\u201e\u2018\u2019", '"""\'\'')
 PLAIN_SPACES = str.maketrans("\u00a0\u2002\u2003\u2009\u202f\u3000", "      ", "\u200b\u200c\u200d\u2060")
@@ -17,6 +26,69 @@ TIMED = re.compile(r"(\s*+)%(?:time|timeit)(?: -[nr] ?\d+)* (.+)")
 LINE_NUMBER = re.compile(r" {0,6}(\d{1,4})(?:[ \t:|]|$)")
 # A dedent that misses a level by this many columns or fewer was meant for that level.
 STRAY_COLUMNS = 1
+
+
+def without_markup(code: str) -> str:
+    # A backslash in a string may be the author's own.
+    parts = STRING.split(BOLD_NAME.sub(r"__\1__", code))
+    parts[::2] = [ESCAPE.sub(r"\1", part) for part in parts[::2]]
+    return "".join(parts).replace(r"\_\_main\_\_", "__main__")
+
+
+def with_underscores(code: str) -> str:
+    """`__init__` shows as a bold "init", and the copy still parses."""
+    if (
+        "__init__" not in code
+        and "def init(self" in code
+        and re.search(r"\bsuper\([\w, ]{0,80}\)\.init\(", code)
+    ):
+        code = EATEN_INIT.sub(r"\1__init__(", code)
+    if not re.search(r"^name\b", code, re.MULTILINE):
+        code = EATEN_GUARD.sub('if __name__ == "__main__":', code)
+    return code
+
+
+def is_session(lines: list[str]) -> bool:
+    """Prompts inside a docstring don't make a session."""
+    for line in lines:
+        if PROMPT.match(line):
+            return True
+        if '"""' in line or "'''" in line:
+            return False
+    return False
+
+
+def typed_lines(lines: list[str]) -> tuple[list[str], list[str]]:
+    """What was typed, and the repairs that this amounts to."""
+    entries: list[list[str]] = []
+    slips: set[int] = set()
+    is_typing = is_cell = False
+    for line in lines:
+        if prompt := PROMPT.match(line):
+            entries.append([line[prompt.end() :]])
+            # A notebook's cell has its prompt on a line of its own, and none on the lines after it.
+            is_typing, is_cell = True, "In" in prompt[0] and not entries[-1][0]
+        elif is_typing and (prompt := CONTINUATION.match(line)):
+            entries[-1].append(line[prompt.end() :])
+        elif is_typing and not CELL_OUTPUT.match(line) and (is_cell or _goes_on(entries[-1], line)):
+            entries[-1].append(line)
+        elif line:
+            is_typing = False
+            if SLIP.match(line):
+                slips.add(len(entries) - 1)
+    # A session goes on after a slip of the hand, where a script would stop.
+    slips &= set(range(len(entries) - 1))
+    slips = {index for index in slips if "compile" not in "".join(entries[index])}
+    repairs = ["Removed the prompts and the output of an interactive session."]
+    if slips:
+        repairs.append("Left out the session's mistyped statements.")
+    kept = [entry for index, entry in enumerate(entries) if index not in slips and entry not in LEAVING]
+    return [line for entry in kept for line in entry], repairs
+
+
+def _goes_on(entry: list[str], line: str) -> bool:
+    """Whether a line without a prompt is still input: the body of a block, or the rest of a call."""
+    return entry[0].endswith((":", "(", "[", "{", ",", "\\")) and line.startswith((" ", "\t", ")", "]", "}"))
 
 
 def undo_pasting(code: str) -> tuple[str, list[str]]:
