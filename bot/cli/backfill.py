@@ -22,8 +22,8 @@ def backfill(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List them, and schedule nothing.")] = False,
 ) -> None:
     """Schedule a repository's existing torch.compile issues. The running bot takes them up in turn."""
+    from bot.github.api import GitHubError
     from bot.github.app import GitHubApp
-    from bot.github.errors import GitHubError
     from bot.settings import ServerSettings
     from bot.tasks.backfill import Backfill
 

@@ -10,10 +10,10 @@ from rich.console import Console
 
 from bot.cli.page import write_page
 from bot.reading.report import Issue, Report
-from bot.writing.account import account_of
 from bot.writing.comment import write_comment
+from bot.writing.issue_page import issue_page_of
 from bot.writing.labels import labels_for
-from bot.writing.terminal import sequel_summary, summary
+from bot.writing.terminal import follow_up_summary, summary
 from bot.writing.upstream import upstream_draft
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.triage import Findings
@@ -49,8 +49,9 @@ class Output:
             print(comment, end="")
         elif sequel != FollowUpResult():
             # Code must come out as it is, however narrow the terminal.
-            Console(soft_wrap=True).print(sequel_summary(sequel, self.source, draft))
+            Console(soft_wrap=True).print(follow_up_summary(sequel, self.source, draft))
         if self.page:
             write_page(
-                self.page, account_of(self.issue.title, self.source, report, findings, labels, sequel, name)
+                self.page,
+                issue_page_of(self.issue.title, self.source, report, findings, labels, sequel, name),
             )

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from bot.writing.account import Account
+from bot.writing.issue_page import IssuePage
 from workers.errors import UnusableInputError
 
 
@@ -18,7 +18,7 @@ def check_place(path: Path, source: str) -> None:
         raise UnusableInputError(f"--html {path}: can't write there")
 
 
-def write_page(path: Path, account: Account) -> None:
+def write_page(path: Path, account: IssuePage) -> None:
     from bot.web.pages.rendering import render
 
     try:

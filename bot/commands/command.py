@@ -9,51 +9,51 @@ from workers.schema.follow_up import PullRequest, Step
 from workers.schema.triage import Device, Message, TryRequest
 
 
-class Run(Message):
+class RunCommand(Message):
     verb: Literal["run"] = "run"
     own: Report | None = None  # what was read from the comment, if it holds a script
     script_removed: bool = False  # from the comment since, and so from here
 
 
-class Versions(Message):
+class VersionsCommand(Message):
     verb: Literal["versions"] = "versions"
     versions: dict[str, list[str]]  # empty for `default`
 
 
-class Bisect(Message):
+class BisectCommand(Message):
     verb: Literal["bisect"] = "bisect"
     package: str
 
 
-class UseDevice(Message):
+class DeviceCommand(Message):
     verb: Literal["device"] = "device"
     device: Device
 
 
-class Try(Message):
+class TryCommand(Message):
     verb: Literal["try"] = "try"
     attempt: TryRequest
     script_removed: bool = False
 
 
-class Wish(Message):
+class FollowUpCommand(Message):
     """For a step that comes after the verdict."""
 
     verb: Step
 
 
-class TryPullRequest(Message):
+class TryPullRequestCommand(Message):
     verb: Literal["try-pull-request"] = "try-pull-request"
     pull_request: PullRequest
 
 
-class Bare(Message):
+class BareCommand(Message):
     """A command that takes no argument and starts nothing."""
 
     verb: Literal["cancel", "retract", "mute", "help"]
 
 
-class Slip(Message):
+class ParseMistake(Message):
     """A line that was meant as a command. Both fields are Markdown, with the writer's words in code."""
 
     verb: Literal["slip"] = "slip"
@@ -61,13 +61,22 @@ class Slip(Message):
     nearest: str
 
 
-class SlipError(Exception):
+class ParseError(Exception):
     def __init__(self, problem: str, nearest: str) -> None:
         super().__init__(problem)
-        self.slip = Slip(problem=problem, nearest=nearest)
+        self.slip = ParseMistake(problem=problem, nearest=nearest)
 
 
-Command = Run | Versions | Bisect | UseDevice | Try | Wish | TryPullRequest | Bare
+Command = (
+    RunCommand
+    | VersionsCommand
+    | BisectCommand
+    | DeviceCommand
+    | TryCommand
+    | FollowUpCommand
+    | TryPullRequestCommand
+    | BareCommand
+)
 STORED: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="verb")])
 
 # The first form of each verb is the one that a slip is shown.
@@ -93,22 +102,22 @@ EXAMPLES = {form.split()[0]: form for form in reversed(USAGE)}
 
 
 def starts_job(command: Command) -> bool:
-    return not isinstance(command, Bare)
+    return not isinstance(command, BareCommand)
 
 
 def is_follow_up(command: Command) -> bool:
-    return isinstance(command, Wish | TryPullRequest)
+    return isinstance(command, FollowUpCommand | TryPullRequestCommand)
 
 
 def script_of(command: Command) -> str | None:
     """The one that came with it in its comment."""
-    if isinstance(command, Run):
+    if isinstance(command, RunCommand):
         return command.own.snippet if command.own else None
-    return command.attempt.script if isinstance(command, Try) else None
+    return command.attempt.script if isinstance(command, TryCommand) else None
 
 
 def without_script(command: Command) -> Command:
     """It still counts as given, and so still lifts a mute."""
-    if isinstance(command, Try):
-        return Try(attempt=TryRequest(), script_removed=True)
-    return Run(script_removed=True) if isinstance(command, Run) else command
+    if isinstance(command, TryCommand):
+        return TryCommand(attempt=TryRequest(), script_removed=True)
+    return RunCommand(script_removed=True) if isinstance(command, RunCommand) else command

@@ -2,7 +2,7 @@
 
 import re
 
-from bot.commands.command import EXAMPLES, SlipError
+from bot.commands.command import EXAMPLES, ParseError
 from bot.commands.spelling import nearest
 from bot.writing.markdown import span
 from workers.schema.triage import Override
@@ -35,7 +35,7 @@ def parse_override(text: str) -> Override:
         else:
             arguments[name] = _argument(name, value)
     if not arguments and not settings:
-        raise SlipError("There is nothing to try", EXAMPLES["try"])
+        raise ParseError("There is nothing to try", EXAMPLES["try"])
     return Override(arguments=arguments, settings=settings)
 
 
@@ -45,10 +45,10 @@ def _argument(name: str, value: str) -> bool | str:
         meant, value = (owner, name) if owner else (nearest(name, ARGUMENTS), value)
         problem = f"{span(name, 80)} is not one of {', '.join(ARGUMENTS)}, nor a dotted setting"
         if meant is None:
-            raise SlipError(problem, _as_setting(name, value))
-        raise SlipError(problem, _nearest_form(meant, value))
+            raise ParseError(problem, _as_setting(name, value))
+        raise ParseError(problem, _nearest_form(meant, value))
     if value not in map(str.lower, ARGUMENTS[name]):
-        raise SlipError(f"`{name}` is one of {', '.join(ARGUMENTS[name])}", _nearest_form(name, value))
+        raise ParseError(f"`{name}` is one of {', '.join(ARGUMENTS[name])}", _nearest_form(name, value))
     return TRUTHS.get(value, value)
 
 
@@ -70,7 +70,7 @@ def _setting_name(name: str) -> str:
             return f"torch._{match[1]}.config.{match[2]}"
         if name.startswith(OTHER_SETTINGS):
             return name
-    raise SlipError(
+    raise ParseError(
         f"{span(name, 80)} is not a setting of torch's compiler or backends",
         "try torch._inductor.config.pattern_matcher=False",
     )
@@ -81,4 +81,4 @@ def _setting_value(name: str, value: str) -> bool | int:
         return TRUTHS[value]
     if re.fullmatch(r"-?[0-9]{1,18}", value):
         return int(value)
-    raise SlipError("A setting takes True, False or a whole number", f"try {name}=False")
+    raise ParseError("A setting takes True, False or a whole number", f"try {name}=False")

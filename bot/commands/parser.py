@@ -1,28 +1,30 @@
-"""A comment's text in, its commands and slips out."""
+"""Parses a comment into commands and mistakes. Quotes, code and hidden HTML hold no command."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from typing import get_args
 
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
 from packaging.utils import canonicalize_name
 
 from bot.commands.command import (
     EXAMPLES,
-    Bare,
-    Bisect,
+    BareCommand,
+    BisectCommand,
     Command,
-    Run,
-    Slip,
-    SlipError,
-    Try,
-    TryPullRequest,
-    UseDevice,
-    Versions,
-    Wish,
+    DeviceCommand,
+    FollowUpCommand,
+    ParseError,
+    ParseMistake,
+    RunCommand,
+    TryCommand,
+    TryPullRequestCommand,
+    VersionsCommand,
 )
-from bot.commands.lines import own_speech
 from bot.commands.overrides import parse_override
 from bot.commands.pull_requests import parse_pull_request
 from bot.commands.spelling import nearest
@@ -35,6 +37,9 @@ from workers.errors import UnusableInputError
 from workers.schema.follow_up import Step
 from workers.schema.triage import TryRequest
 
+# With emphasis, the underscores of a setting's name could be eaten.
+MARKDOWN = MarkdownIt("commonmark").disable("emphasis")
+QUOTING_TAG = re.compile(r"<(/?)(?:blockquote|code|pre|q|samp|tt)\b", re.IGNORECASE)
 MOST_COMMANDS = 10
 LONGEST_LINE = 1000
 SEARCHABLE = ("torch", *LIBRARIES)
@@ -45,16 +50,48 @@ AFTER_MENTION = re.compile(r"@[\w\[\]-]+[:,]? /triage (.*)")
 MENTION = "@"
 JOINED = re.compile(rf"^/triage[-_](?=(?:{'|'.join(EXAMPLES)})\b)")
 SYNONYMS = {"rerun": "run", "retry": "run", "unmute": "run", "stop": "cancel", "abort": "cancel"}
-SYNONYMS |= {"reduce": "minimise", "shrink": "minimise", "minify": "minimise", "dupes": "duplicates"}
 SPELLINGS = {"minimize": "minimise", "commits": "commit", "duplicate": "duplicates"}
-
 OwnScript = Callable[[], Report | None]
 
 
-def parse_comment(body: str) -> list[Command | Slip]:
+@dataclass(frozen=True)
+class OwnLines:
+    lines: list[str]
+    has_code: bool  # a code block of the writer's own
+
+
+def own_lines(body: str) -> OwnLines:
+    lines, has_code, depth = [""], False, 0
+    for token in _flat(MARKDOWN.parse(body)):
+        if token.type in ("blockquote_open", "blockquote_close"):
+            depth = max(0, depth + token.nesting)
+        elif token.type in ("html_block", "html_inline"):
+            for closes in QUOTING_TAG.findall(token.content):
+                depth = max(0, depth + (-1 if closes else 1))
+        if token.block or token.type in ("softbreak", "hardbreak"):
+            has_code |= token.type in ("fence", "code_block") and not depth
+            lines.append("")
+        elif token.type == "text" and not depth:
+            lines[-1] += token.content
+        elif token.type == "code_inline" and not depth:
+            # An argument may stand in backticks, but a command that opens in them is only talk of one.
+            lines[-1] += token.content if "/" in lines[-1] else "`"
+    return OwnLines([" ".join(line.split()) for line in lines if line.strip()], has_code)
+
+
+def _flat(tokens: list[Token]) -> Iterator[Token]:
+    for token in tokens:
+        yield token
+        yield from token.children or []
+
+
+SYNONYMS |= {"reduce": "minimise", "shrink": "minimise", "minify": "minimise", "dupes": "duplicates"}
+
+
+def parse_comment(body: str) -> list[Command | ParseMistake]:
     if "/" not in body:
         return []
-    speech = own_speech(body)
+    speech = own_lines(body)
 
     @cache
     def own_script() -> Report | None:
@@ -63,7 +100,9 @@ def parse_comment(body: str) -> list[Command | Slip]:
 
     lines = [found for line in dict.fromkeys(speech.lines) if (found := _addressed(line.lower()))]
     if len(lines) > MOST_COMMANDS:
-        return [Slip(problem=f"A comment may hold {MOST_COMMANDS} commands, so none ran", nearest="help")]
+        return [
+            ParseMistake(problem=f"A comment may hold {MOST_COMMANDS} commands, so none ran", nearest="help")
+        ]
     return [_parse_line(name, rest, own_script) for name, rest in lines]
 
 
@@ -86,23 +125,23 @@ def _addressed(line: str) -> tuple[str, str] | None:
     return (name, rest) if rest.partition(" ")[0] in EXAMPLES and nearest(name, ["triage"], 0.8) else None
 
 
-def _parse_line(name: str, rest: str, own_script: OwnScript) -> Command | Slip:
+def _parse_line(name: str, rest: str, own_script: OwnScript) -> Command | ParseMistake:
     if len(rest) > LONGEST_LINE:
-        return Slip(problem=f"A command may have {LONGEST_LINE} characters", nearest="help")
+        return ParseMistake(problem=f"A command may have {LONGEST_LINE} characters", nearest="help")
     verb, arguments = [*re.split("[ :=]+|(?<=^try)(?=#)", rest or "help", maxsplit=1), ""][:2]
     verb = SPELLINGS.get(verb, verb)
     meant = SYNONYMS.get(verb) or nearest(verb, EXAMPLES) or "help"
     try:
         command = _parse(meant, arguments, own_script)
         right_form = f"{meant} {arguments}".strip()
-    except SlipError as error:
+    except ParseError as error:
         if (name, verb) == ("triage", meant):
             return error.slip
-        return Slip(problem=_unknown(name, verb), nearest=error.slip.nearest)
+        return ParseMistake(problem=_unknown(name, verb), nearest=error.slip.nearest)
     return (
         command
         if (name, verb) == ("triage", meant)
-        else Slip(problem=_unknown(name, verb), nearest=right_form)
+        else ParseMistake(problem=_unknown(name, verb), nearest=right_form)
     )
 
 
@@ -121,17 +160,17 @@ def _parse(verb: str, arguments: str, own_script: OwnScript) -> Command:
         case "device":
             return _device(arguments)
         case "try" if pull_request := parse_pull_request(arguments):
-            return TryPullRequest(pull_request=pull_request)
+            return TryPullRequestCommand(pull_request=pull_request)
         case "try" if re.search(r"#|/pull/", arguments):
-            raise SlipError("`try` takes one pull request, and nothing beside it", _first_number(arguments))
+            raise ParseError("`try` takes one pull request, and nothing beside it", _first_number(arguments))
         case "try":
             return _try(arguments, own_script())
     if arguments:
         meant = _meant_by_run(arguments) if verb == "run" else verb
-        raise SlipError(f"`{verb}` takes nothing after it", meant)
+        raise ParseError(f"`{verb}` takes nothing after it", meant)
     if verb == "run":
-        return Run(own=own_script())
-    return (Wish if verb in get_args(Step) else Bare).model_validate({"verb": verb})
+        return RunCommand(own=own_script())
+    return (FollowUpCommand if verb in get_args(Step) else BareCommand).model_validate({"verb": verb})
 
 
 def _first_number(arguments: str) -> str:
@@ -143,27 +182,27 @@ def _meant_by_run(arguments: str) -> str:
     """`run on cuda` and `run torch=2.6.0` ask for what another command does."""
     wish = re.sub("^(?:on|with) ", "", arguments)
     for verb, parse in (("device", _device), ("versions", _versions), ("try", parse_override)):
-        with suppress(SlipError):
+        with suppress(ParseError):
             parse(wish)
             return f"{verb} {wish}"
     return "run"
 
 
-def _versions(arguments: str) -> Versions:
+def _versions(arguments: str) -> VersionsCommand:
     if arguments == "default":
-        return Versions(versions={})
+        return VersionsCommand(versions={})
     try:
         # A comma may part two packages as well as two releases.
         versions = parse_versions(re.sub(r"[,;] ?(?=[a-z][\w-]* ?=)", " ", arguments))
     except UnusableInputError:
         versions = {}
     if not versions or re.search("[<>~!]", arguments):
-        raise SlipError("Releases are listed by number, as PACKAGE=V,V", _listing(arguments))
+        raise ParseError("Releases are listed by number, as PACKAGE=V,V", _listing(arguments))
     for package, listed in versions.items():
         if package not in ALLOWED:
             form = f"versions {nearest(package, ALLOWED) or 'torch'}={','.join(listed)}"
-            raise SlipError(f"{span(package, 80)} is not a package that the bot installs", form)
-    return Versions(versions=versions)
+            raise ParseError(f"{span(package, 80)} is not a package that the bot installs", form)
+    return VersionsCommand(versions=versions)
 
 
 def _listing(arguments: str) -> str:
@@ -172,34 +211,34 @@ def _listing(arguments: str) -> str:
     return f"versions {package}={numbers}" if numbers else EXAMPLES["versions"]
 
 
-def _bisect(arguments: str) -> Bisect:
+def _bisect(arguments: str) -> BisectCommand:
     package = canonicalize_name(arguments)
     if package not in SEARCHABLE:
         if re.search(r"\d\.\d", arguments):
-            raise SlipError(
+            raise ParseError(
                 "`bisect` takes a package alone, and `versions` its releases", _listing(arguments)
             )
         if nearest(package, ["commit"]):
-            raise SlipError("`bisect` searches releases", "commit")
+            raise ParseError("`bisect` searches releases", "commit")
         form = f"bisect {nearest(package, SEARCHABLE) or 'torch'}"
-        raise SlipError(f"`bisect` takes one of {', '.join(SEARCHABLE)}", form)
-    return Bisect(package=package)
+        raise ParseError(f"`bisect` takes one of {', '.join(SEARCHABLE)}", form)
+    return BisectCommand(package=package)
 
 
-def _device(arguments: str) -> UseDevice:
+def _device(arguments: str) -> DeviceCommand:
     if arguments not in DEVICES:
         meant = "cuda" if arguments == "gpu" else nearest(arguments, DEVICES) or "cuda"
-        raise SlipError("`device` takes cpu or cuda", f"device {meant}")
-    return UseDevice(device=DEVICES[arguments])
+        raise ParseError("`device` takes cpu or cuda", f"device {meant}")
+    return DeviceCommand(device=DEVICES[arguments])
 
 
-def _try(arguments: str, own: Report | None) -> Try:
+def _try(arguments: str, own: Report | None) -> TryCommand:
     if own is None and not arguments:
-        raise SlipError(
+        raise ParseError(
             "`try` needs a setting on the same line, or a whole script in a code block", EXAMPLES["try"]
         )
     if own and (own.syntax_error or own.undefined_names):
         lack = own.syntax_error or f"it doesn't define {', '.join(own.undefined_names)}"
-        raise SlipError(f"`try` needs the whole script, and this one can't run: {span(lack)}", "try")
+        raise ParseError(f"`try` needs the whole script, and this one can't run: {span(lack)}", "try")
     override = parse_override(arguments) if arguments else None
-    return Try(attempt=TryRequest(override=override, script=own.snippet if own else None))
+    return TryCommand(attempt=TryRequest(override=override, script=own.snippet if own else None))

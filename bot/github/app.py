@@ -1,23 +1,55 @@
-"""Signing in as the GitHub App."""
+"""Signing in as the GitHub App, and its log of the last three days' webhooks, which PyGithub doesn't wrap."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from functools import cached_property
 from http import HTTPStatus
+from itertools import takewhile
 from typing import Any
 
 import jwt
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from github import Auth, Github, GithubIntegration
+from github.Requester import Requester
+from pydantic import AliasPath, AwareDatetime, BaseModel, Field
 
-from bot.github.deliveries import DeliveryLog
-from bot.github.errors import GitHubError, as_github_error
-from bot.github.events import Repository
-from bot.github.paging import pages
+from bot.github.api import GitHubError, as_github_error, pages
+from bot.github.events import Name, Repository
 from bot.github.repository import RemoteRepository
 from bot.settings import ServerSettings
 
+PATH = "/app/hook/deliveries"
 TOKEN_PERMISSIONS = {"issues": "write", "contents": "read", "metadata": "read"}
+
+
+class LoggedDelivery(BaseModel):
+    id: int
+    guid: Name
+    event: Name
+    delivered_at: AwareDatetime
+
+
+class DeliveryDetails(BaseModel):
+    payload: dict[str, Any] | None = Field(validation_alias=AliasPath("request", "payload"))
+
+
+class DeliveryLog:
+    def __init__(self, requester: Requester) -> None:
+        self._requester = requester
+
+    def since(self, moment: datetime) -> list[LoggedDelivery]:
+        """Oldest first."""
+        with as_github_error():
+            newest_first = map(LoggedDelivery.model_validate, pages(self._requester, PATH))
+            return list(takewhile(lambda sent: sent.delivered_at >= moment, newest_first))[::-1]
+
+    def payload(self, sent: LoggedDelivery) -> dict[str, Any]:
+        with as_github_error():
+            details = DeliveryDetails.model_validate(
+                self._requester.requestJsonAndCheck("GET", f"{PATH}/{sent.id}")[1]
+            )
+        return details.payload or {}
 
 
 class GitHubApp:

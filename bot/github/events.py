@@ -138,7 +138,7 @@ class IssueEvent(RepositoryEvent):
 
 
 @dataclass(frozen=True)
-class Withdrawal:
+class VisibilityChange:
     """What an event says may be public no longer."""
 
     repositories: list[Repository] = field(default_factory=list)
@@ -146,11 +146,11 @@ class Withdrawal:
     issue_id: int | None = None
 
 
-def withdrawal_in(name: str, payload: dict[str, Any]) -> Withdrawal | None:
+def visibility_change_in(name: str, payload: dict[str, Any]) -> VisibilityChange | None:
     try:
         if name in INSTALLATION_EVENTS:
             change = InstallationEvent.model_validate(payload)
-            return Withdrawal(
+            return VisibilityChange(
                 change.repositories_removed, change.installation.id if change.ends_access else None
             )
         repository = Repository.model_validate(payload.get("repository"))
@@ -158,9 +158,9 @@ def withdrawal_in(name: str, payload: dict[str, Any]) -> Withdrawal | None:
         if repository.private or (
             name == "repository" and action in ("privatized", "deleted", "transferred")
         ):
-            return Withdrawal([repository])
+            return VisibilityChange([repository])
         if name == "issues" and action in ("deleted", "transferred"):
-            return Withdrawal(issue_id=EventIssue.model_validate(payload.get("issue")).id)
+            return VisibilityChange(issue_id=EventIssue.model_validate(payload.get("issue")).id)
     except ValidationError:  # `ingest` records what is wrong with it
         return None
     return None

@@ -8,7 +8,7 @@ import yaml
 from github import Github
 from pydantic import BaseModel, Field
 
-from bot.github.errors import as_github_error
+from bot.github.api import as_github_error
 
 
 class Owner(BaseModel):

@@ -8,9 +8,8 @@ from urllib.parse import quote
 from github import Github
 from pydantic import AliasPath, BaseModel, Field, TypeAdapter
 
-from bot.github.errors import unless_missing
+from bot.github.api import pages, unless_missing
 from bot.github.events import EventIssue, Repository
-from bot.github.paging import pages
 from bot.github.thread import IssueThread, key_of
 
 STEERING_ROLES = {"triage", "write", "maintain", "admin"}
@@ -22,7 +21,7 @@ class Access(BaseModel):
     may_triage: bool = Field(False, validation_alias=AliasPath("user", "permissions", "triage"))
 
 
-class File(BaseModel):
+class RepositoryFile(BaseModel):
     content: str = ""
     size: int = 0
 
@@ -47,10 +46,10 @@ class RemoteRepository:
     def read_file(self, path: str) -> bytes | None:
         """From the default branch. None if there is no such file."""
         with unless_missing():
-            found = TypeAdapter[File | list[Any]](File | list[Any]).validate_python(
+            found = TypeAdapter[RepositoryFile | list[Any]](RepositoryFile | list[Any]).validate_python(
                 self._get(f"/contents/{path}")
             )
-            if isinstance(found, File):
+            if isinstance(found, RepositoryFile):
                 # GitHub leaves out the content of a file over 1 MB; the caller must still see its size.
                 return b64decode(found.content) if found.content else b" " * min(found.size, 2**20)
         return None

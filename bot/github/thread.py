@@ -7,9 +7,8 @@ from urllib.parse import quote
 from github.Issue import Issue
 from pydantic import BaseModel
 
-from bot.github.errors import unless_missing
+from bot.github.api import pages, unless_missing
 from bot.github.events import Account, EventComment, EventIssue, Label, Post
-from bot.github.paging import pages
 
 VERDICT = "verdict"
 # At the very end, as a comment of ours may quote a script that holds a copy.

@@ -7,7 +7,7 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from bot.commands.command import STORED
-from bot.commands.steering import Order
+from bot.commands.state import AcceptedCommand
 from bot.store.columns import DAY_SECONDS, after
 from bot.store.tables import CommandRow, NoticeRow
 from bot.store.work import insert
@@ -29,11 +29,12 @@ def commands_of(session: Session, issue_id: int) -> list[CommandRow]:
     return list(session.scalars(select(CommandRow).filter_by(issue_id=issue_id).order_by(CommandRow.id)))
 
 
-def orders_in(rows: Iterable[CommandRow]) -> list[Order]:
+def orders_in(rows: Iterable[CommandRow]) -> list[AcceptedCommand]:
     """In the order in which they were written."""
     allowed = sorted((row for row in rows if row.command), key=lambda row: (row.written_at, row.comment_id))
     return [
-        Order(STORED.validate_python(row.command), row.author, row.by_maintainer, row.id) for row in allowed
+        AcceptedCommand(STORED.validate_python(row.command), row.author, row.by_maintainer, row.id)
+        for row in allowed
     ]
 
 

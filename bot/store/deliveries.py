@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
-from bot.github.events import Withdrawal, withdrawal_in
+from bot.github.events import VisibilityChange, visibility_change_in
 from bot.masking import storable
 from bot.store.columns import after, now
 from bot.store.database import Database, lock_promptly
@@ -26,14 +26,14 @@ class Delivery(NamedTuple):
     guid: str
     event: str
     payload: bytes
-    withdrawal: Withdrawal | None = None
+    withdrawal: VisibilityChange | None = None
 
 
 def prepare_delivery(guid: str, event: str, payload: dict[str, Any]) -> Delivery:
     """With people's text made fit to store."""
     masked = json.loads(json.dumps(payload), object_hook=_with_storable_text)
     return Delivery(
-        guid, event, json.dumps(masked, separators=(",", ":")).encode(), withdrawal_in(event, masked)
+        guid, event, json.dumps(masked, separators=(",", ":")).encode(), visibility_change_in(event, masked)
     )
 
 
@@ -64,7 +64,7 @@ def store_deliveries(
         return ids
 
 
-def _withdraw(session: Session, withdrawal: Withdrawal) -> None:
+def _withdraw(session: Session, withdrawal: VisibilityChange) -> None:
     """Takes it off the public pages now, however long the event then waits in the queue."""
     if withdrawal.issue_id:
         issue = update(IssueRow).filter_by(github_id=withdrawal.issue_id, missing_since=None)

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from bot.commands.steering import Order
-from bot.commands.wishes import wishes_in
-from bot.posting.standing import Following
+from bot.commands.state import AcceptedCommand, requested_follow_ups
 from bot.settings import ServerSettings
 from bot.store.duplicates import may_be_named
 from bot.store.jobs import verdict_job
 from bot.store.tables import IssueRow, JobRow, JobState
+from bot.writing.comment_context import FollowUpState
 from workers.schema.follow_up import FollowUp, FollowUpRequest, FollowUpResult
 from workers.schema.triage import Findings
 
@@ -49,15 +48,15 @@ def follow_up_of(session: Session, row: JobRow) -> FollowUp | None:
 
 
 def following_of(
-    session: Session, issue: IssueRow, orders: Sequence[Order], settings: ServerSettings
-) -> Following:
+    session: Session, issue: IssueRow, orders: Sequence[AcceptedCommand], settings: ServerSettings
+) -> FollowUpState:
     verdict = verdict_job(session, issue.id)
     if verdict is None:
-        return Following(awaited=wishes_in(orders))
+        return FollowUpState(awaited=requested_follow_ups(orders))
     if verdict.text_state == "removed":  # its follow-ups went with the script
-        return Following()
+        return FollowUpState()
     ended, sequel = last_follow_up(session, verdict, "done", "failed"), sequel_of(session, verdict)
-    awaited = wishes_in(orders, last_heard(session, verdict))
+    awaited = requested_follow_ups(orders, last_heard(session, verdict))
     failed = (
         FollowUpRequest.model_validate(ended.wishes)
         if ended and ended.state == "failed" and not awaited
@@ -69,7 +68,7 @@ def following_of(
         for each in sequel.duplicates
         if ended and may_be_named(session, each.source, issue, ended.created_at, settings)
     ]
-    return Following(
+    return FollowUpState(
         sequel=sequel.model_copy(update={"duplicates": named}),
         awaited=awaited,
         given_up=failed.model_copy(update={"unasked": []}),

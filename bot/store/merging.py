@@ -3,7 +3,7 @@
 from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
-from bot.commands.steering import steer
+from bot.commands.state import apply_commands
 from bot.store.commands import commands_of, orders_in
 from bot.store.queue import NEVER
 from bot.store.summaries import summarise
@@ -30,7 +30,7 @@ def _merge_issues(session: Session, one: IssueRow, other: IssueRow) -> IssueRow:
     for row in commands_of(session, dropped.id):
         if (row.comment_id, row.digest) not in heard:
             row.issue_id = kept.id
-    steering = steer(orders_in(commands_of(session, kept.id)))
+    steering = apply_commands(orders_in(commands_of(session, kept.id)))
     kept.muted, kept.retracted = steering.muted, steering.retracted
     session.execute(delete(IssueRow).filter_by(id=dropped.id))
     return kept

@@ -2,14 +2,14 @@
 
 from sqlalchemy.orm import Session
 
-from bot.commands.steering import steer
-from bot.posting.standing import LatestJob, Standing, Verdict
+from bot.commands.state import apply_commands
 from bot.reading.report import Report
 from bot.settings import ServerSettings
 from bot.store.commands import commands_of, orders_in
 from bot.store.follow_ups import following_of
 from bot.store.jobs import latest_job, verdict_job
 from bot.store.tables import IssueRow, JobRow
+from bot.writing.comment_context import CommentContext, LatestJob, Verdict
 from workers.schema.triage import Findings, Job
 
 
@@ -22,13 +22,17 @@ def verdict_of(session: Session, issue_id: int) -> Verdict | None:
     return Verdict(report, findings, moved_to_cpu, row.text_state)
 
 
-def standing_of(session: Session, issue: IssueRow, settings: ServerSettings) -> Standing:
+def standing_of(session: Session, issue: IssueRow, settings: ServerSettings) -> CommentContext:
     orders, job = orders_in(commands_of(session, issue.id)), latest_job(session, issue.id)
     # The job is read first: if it ends in between, we show a verdict too early, not a wrong one.
-    verdict, steering, told = verdict_of(session, issue.id), steer(orders), _as_told(job) if job else None
+    verdict, steering, told = (
+        verdict_of(session, issue.id),
+        apply_commands(orders),
+        _as_told(job) if job else None,
+    )
     if job and told and told.failed_without_script and not (verdict or steering.retracted):
         verdict = Verdict(Report.model_validate(job.report), Findings(status="needs-repro"))
-    return Standing(
+    return CommentContext(
         source=issue.source,
         verdict=verdict,
         job=told,

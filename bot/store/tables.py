@@ -6,8 +6,8 @@ from typing import Any, Literal
 from sqlalchemy import BigInteger, ForeignKey, Index, MetaData, String, Text, UniqueConstraint, false
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
-from bot.posting.standing import TextState
 from bot.store.columns import Moment, Note, StorableJSON, StorableText, now
+from bot.writing.comment_context import TextState
 from workers.schema.triage import Device, Status
 
 DeliveryState = Literal["pending", "done", "ignored", "failed"]

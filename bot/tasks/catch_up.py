@@ -3,8 +3,8 @@
 import logging
 from datetime import timedelta
 
-from bot.github.deliveries import Sent
-from bot.github.errors import GitHubError
+from bot.github.api import GitHubError
+from bot.github.app import LoggedDelivery
 from bot.github.events import EVENTS
 from bot.store.columns import DAY_SECONDS, after
 from bot.store.deliveries import prepare_delivery, store_deliveries, stored_guids
@@ -40,7 +40,7 @@ def catch_up(context: Context) -> None:
         context.send(Call(CATCH_UP))
 
 
-def _fetch(context: Context, sent: Sent) -> None:
+def _fetch(context: Context, sent: LoggedDelivery) -> None:
     payload = context.github.deliveries.payload(sent)
     for delivery_id in store_deliveries(
         context.database, [prepare_delivery(sent.guid, sent.event, payload)]

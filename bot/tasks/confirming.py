@@ -5,7 +5,7 @@ import logging
 from sqlalchemy import ColumnElement, exists, select
 from sqlalchemy.orm import Session
 
-from bot.github.errors import GitHubError
+from bot.github.api import GitHubError
 from bot.github.events import RepositoryEvent
 from bot.settings import ServerSettings
 from bot.store.columns import after, now

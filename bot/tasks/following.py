@@ -5,8 +5,7 @@ from typing import NamedTuple
 from sqlalchemy import exists, select
 from sqlalchemy.orm import Session
 
-from bot.commands.steering import steer
-from bot.commands.wishes import wishes_in
+from bot.commands.state import apply_commands, requested_follow_ups
 from bot.repository_config import RepositoryConfig
 from bot.settings import ServerSettings
 from bot.store.commands import commands_of, orders_in
@@ -58,11 +57,11 @@ def _owed(session: Session, issue_id: int, settings: ServerSettings) -> Owed | N
     issue, verdict = session.get(IssueRow, issue_id), verdict_job(session, issue_id)
     commands = commands_of(session, issue_id)
     orders = orders_in(commands)
-    if issue is None or verdict is None or steer(orders).halted or _is_busy(session, issue_id):
+    if issue is None or verdict is None or apply_commands(orders).halted or _is_busy(session, issue_id):
         return None
     if verdict.text_state == "removed":
         return None
-    asked = wishes_in(orders, last_heard(session, verdict))
+    asked = requested_follow_ups(orders, last_heard(session, verdict))
     usual = RepositoryConfig.model_validate(issue.repository.config or {}).follow_ups
     unasked = [] if last_follow_up(session, verdict) else usual
     findings = Findings.model_validate(verdict.findings)

@@ -5,7 +5,7 @@ import logging
 from pydantic import ValidationError
 from sqlalchemy import select
 
-from bot.github.errors import GitHubError
+from bot.github.api import GitHubError
 from bot.github.events import (
     EVENTS,
     INSTALLATION_EVENTS,

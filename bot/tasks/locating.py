@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from sqlalchemy import select
 
-from bot.github.errors import GitHubError
+from bot.github.api import GitHubError
 from bot.github.events import Repository, RepositoryEvent
 from bot.store.tables import IssueRow, RepositoryRow
 from bot.tasks.context import GitHubContext

@@ -2,7 +2,7 @@
 
 from http import HTTPStatus
 
-from bot.github.errors import GitHubError
+from bot.github.api import GitHubError
 from bot.github.events import EventIssue
 from bot.store.tables import IssueRow, RepositoryRow
 from bot.tasks.confirming import confirm

@@ -7,9 +7,6 @@ from sqlalchemy import func, update
 from bot.github.events import EventComment, EventIssue
 from bot.github.repository import RemoteRepository
 from bot.github.thread import VERDICT, IssueThread, marked
-from bot.posting.comment import WITHDRAWN, compose_comment
-from bot.posting.replies import config_reply
-from bot.posting.standing import Standing
 from bot.repository_config import RepositoryConfig
 from bot.store.columns import after, now
 from bot.store.commands import owed_notices
@@ -24,6 +21,8 @@ from bot.tasks.intake.issue_event import take_in_again
 from bot.tasks.intake.reviewing import digests_of
 from bot.tasks.labelling import put_labels
 from bot.tasks.visits import NotYetError
+from bot.writing.app_comment import WITHDRAWN, compose_comment, config_reply
+from bot.writing.comment_context import CommentContext
 
 LOCKED = "the issue is locked"
 
@@ -78,7 +77,7 @@ class Publication:
 
     def _speak(
         self,
-        standing: Standing,
+        standing: CommentContext,
         config: RepositoryConfig,
         shown: EventIssue,
         ours: dict[str, list[EventComment]],
@@ -139,7 +138,7 @@ class Publication:
                 self._post(marked(notice.content, notice.key))
             self._settle(notice)
 
-    def _put_verdict(self, standing: Standing, listed: EventComment | None) -> None:
+    def _put_verdict(self, standing: CommentContext, listed: EventComment | None) -> None:
         body = marked(compose_comment(standing, self._context.settings.page_of(standing.source)), VERDICT)
         # One that we know of and GitHub doesn't list is deleted, or else too new.
         comment_id = listed.id if listed else self._issue.comment_id

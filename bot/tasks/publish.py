@@ -2,7 +2,7 @@
 
 import logging
 
-from bot.github.errors import GitHubError
+from bot.github.api import GitHubError
 from bot.store.columns import now
 from bot.store.issues import request_publishing
 from bot.store.jobs import latest_job

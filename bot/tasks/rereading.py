@@ -5,7 +5,7 @@ from http import HTTPStatus
 
 from sqlalchemy import func, select, update
 
-from bot.github.errors import GitHubError
+from bot.github.api import GitHubError
 from bot.store.columns import now
 from bot.store.repositories import is_served
 from bot.store.tables import IssueRow, RepositoryRow

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
 
-from bot.github.errors import GitHubError
+from bot.github.api import GitHubError
 from bot.github.repository import RemoteRepository
 from bot.store.columns import after
 from bot.store.pace import hold_off, seconds_held_off

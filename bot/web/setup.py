@@ -14,7 +14,7 @@ from flask import Flask, abort, render_template_string, request
 from flask.typing import ResponseReturnValue
 from werkzeug.serving import make_server
 
-from bot.github.errors import GitHubError
+from bot.github.api import GitHubError
 from bot.github.manifest import NewApp, build_manifest, exchange_code, form_address
 from bot.web.listening import listen
 

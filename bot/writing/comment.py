@@ -1,11 +1,11 @@
 """The one comment of an issue: the verdict, the table, and the evidence folded away."""
 
 from bot.reading.report import Report
+from bot.writing.follow_ups import CODE_LENGTH, follow_up_paragraphs, minimal_folds
 from bot.writing.markdown import block, folded, span, table
-from bot.writing.repeating import COMMAND_LENGTH, repeating_command
-from bot.writing.sequel import CODE_LENGTH, minimal_folds, sequel_paragraphs
+from bot.writing.repeat_command import COMMAND_LENGTH, repeating_command
 from bot.writing.tables import release_tables, reported_versions
-from bot.writing.turns import turn_lines
+from bot.writing.transitions import transition_lines
 from bot.writing.upstream import draft_fold, upstream_draft
 from bot.writing.verdict import diagnosis, verdict
 from workers.schema.follow_up import FollowUpResult
@@ -34,8 +34,8 @@ def write_comment(
         return ""
     sequel = sequel or FollowUpResult()
     parts = [
-        "  \n".join([*verdict(report, findings), *turn_lines(findings)]),
-        *sequel_paragraphs(sequel, source),
+        "  \n".join([*verdict(report, findings), *transition_lines(findings)]),
+        *follow_up_paragraphs(sequel, source),
         diagnosis(findings),
         answers(findings),
     ]

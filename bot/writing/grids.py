@@ -5,13 +5,13 @@ from typing import Literal
 from packaging.version import InvalidVersion, Version
 from pydantic import BaseModel
 
-from bot.writing.history import Entry, entries_of, trials_in, untested, word_for
+from bot.writing.history import ReleaseTrials, entries_of, trials_in, untested, word_for
 from workers.schema.triage import Cell, Findings, History, Outcome, Trial
 
 Result = Literal["good", "bad", "other", "flaky"]
 
 
-class Square(BaseModel):
+class GridCell(BaseModel):
     result: Result | None  # None where nothing was tried
     word: str
     trial: int | None  # the first one's place among all trials
@@ -19,7 +19,7 @@ class Square(BaseModel):
 
 class GridRow(BaseModel):
     label: str  # another package's release, or nothing
-    squares: list[Square]
+    squares: list[GridCell]
 
 
 class Grid(BaseModel):
@@ -83,7 +83,7 @@ def grids_so_far(trials: list[Trial]) -> list[Grid]:
     return grids
 
 
-def _entries(history: History, findings: Findings) -> list[Entry]:
+def _entries(history: History, findings: Findings) -> list[ReleaseTrials]:
     """With the nightlies and commits that were tried, which the comment's table leaves out."""
     tried = (cell.packages.get(history.package or "") for cell in history.cells)
     versions = sorted({*history.releases, *filter(None, tried)}, key=in_order)
@@ -106,7 +106,7 @@ def _crossing(across: History, down: History, findings: Findings, baseline: Cell
     def versions(history: History) -> list[str]:
         return sorted([baseline.packages[history.package or ""], *history.good_releases], key=in_order)
 
-    def square(column: str, row: str) -> Square:
+    def square(column: str, row: str) -> GridCell:
         cell = baseline.with_release(across.package or "", column).with_release(down.package or "", row)
         return _square(trials_in(cell, findings), findings.trials)
 
@@ -118,8 +118,8 @@ def _crossing(across: History, down: History, findings: Findings, baseline: Cell
     return Grid(package=across.package or "", versions=columns, rows=rows)
 
 
-def _square(trials: list[Trial], every: list[Trial]) -> Square:
-    return Square(
+def _square(trials: list[Trial], every: list[Trial]) -> GridCell:
+    return GridCell(
         result=result_of({trial.outcome for trial in trials}),
         word=word_for(trials) or "not tried",
         trial=every.index(trials[0]) if trials else None,

@@ -7,7 +7,7 @@ from workers.schema.triage import Cell, Findings, History, Trial
 
 
 @dataclass(frozen=True)
-class Entry:
+class ReleaseTrials:
     version: str
     trials: list[Trial]
     is_unedited: bool
@@ -39,12 +39,12 @@ def trials_in(cell: Cell, findings: Findings) -> list[Trial]:
     return [trial for trial in _unchanged(findings) if trial.cell == cell]
 
 
-def entries_of(history: History, findings: Findings) -> list[Entry]:
+def entries_of(history: History, findings: Findings) -> list[ReleaseTrials]:
     """The releases that were tried, oldest first; in the search's own cells where a bug was followed."""
     cells = history.cells or ([findings.baseline] if findings.failure_rate and findings.baseline else [])
     trials = [trial for trial in _unchanged(findings) if not cells or trial.cell in cells]
     entries = [
-        Entry(
+        ReleaseTrials(
             version,
             [trial for trial in trials if trial.packages.get(history.package or "") == version],
             _is_unedited(findings),

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 from bot.reading.report import Report
-from bot.writing.turns import is_back, is_fixed_ahead
+from bot.writing.transitions import is_back, is_fixed_ahead
 from workers.schema.triage import Findings
 
 ProfileName = Literal["neutral", "pytorch", "diffusers"]

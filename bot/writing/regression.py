@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from bot.writing.comment import EVIDENCE_LENGTH, SCRIPT_LENGTH
 from bot.writing.markdown import block, span
-from bot.writing.turns import version_name
+from bot.writing.transitions import version_name
 from bot.writing.verdict import SYMPTOMS
 from workers.schema.triage import Findings
 

@@ -6,8 +6,8 @@ from rich.table import Table
 from rich.text import Text
 
 from bot.reading.report import Report
+from bot.writing.follow_ups import follow_up_paragraphs
 from bot.writing.history import entries_of
-from bot.writing.sequel import sequel_paragraphs
 from bot.writing.upstream import UpstreamDraft
 from bot.writing.verdict import diagnosis, verdict
 from workers.schema.follow_up import DRAFT, MINIMAL, TEST, FollowUpResult
@@ -43,8 +43,8 @@ def summary(report: Report, findings: Findings, labels: list[str]) -> Group:
     return Group(*parts)
 
 
-def sequel_summary(sequel: FollowUpResult, source: str, draft: UpstreamDraft | None) -> Group:
-    paragraphs = sequel_paragraphs(sequel, source)
+def follow_up_summary(sequel: FollowUpResult, source: str, draft: UpstreamDraft | None) -> Group:
+    paragraphs = follow_up_paragraphs(sequel, source)
     parts: list[Markdown | Text] = [Markdown(_harmless(each), hyperlinks=False) for each in paragraphs]
     texts = {
         "The minimal script": sequel.minimal,

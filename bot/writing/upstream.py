@@ -3,8 +3,8 @@
 from pydantic import BaseModel
 
 from bot.reading.report import Report
+from bot.writing.follow_ups import CODE_LENGTH
 from bot.writing.markdown import block, folded, span
-from bot.writing.sequel import CODE_LENGTH
 from bot.writing.tables import release_tables
 from bot.writing.verdict import LAYERS, SYMPTOMS, verdict
 from workers.follow_ups.crossings import crossings, failure_in

@@ -6,7 +6,7 @@ from bot.reading.report import Report
 from bot.writing.advice import errors_against_float64, next_step, passing_account
 from bot.writing.history import entries_of, trials_in
 from bot.writing.markdown import span
-from bot.writing.turns import git_name
+from bot.writing.transitions import git_name
 from workers.environments.packages import HOMES
 from workers.failure import failures_in, says_the_same
 from workers.schema.observation import Observation

@@ -5,57 +5,60 @@ from hypothesis import strategies as st
 from bot.commands.command import (
     STORED,
     USAGE,
-    Bare,
-    Bisect,
-    Run,
-    Slip,
-    Try,
-    TryPullRequest,
-    UseDevice,
-    Versions,
-    Wish,
+    BareCommand,
+    BisectCommand,
+    DeviceCommand,
+    FollowUpCommand,
+    ParseMistake,
+    RunCommand,
+    TryCommand,
+    TryPullRequestCommand,
+    VersionsCommand,
 )
 from bot.commands.parser import MOST_COMMANDS, parse_comment
 from workers.schema.follow_up import PullRequest
 from workers.schema.triage import Override, TryRequest
 
 SCRIPT = "import torch\n\nprint(torch.compile(lambda x: x * 3)(torch.ones(2)))\n"
-TWO_RELEASES = Versions(versions={"torch": ["2.5.1", "2.6.0"]})
+TWO_RELEASES = VersionsCommand(versions={"torch": ["2.5.1", "2.6.0"]})
 MATCHER_OFF = {"torch._inductor.config.pattern_matcher": False}
 
 
 def pull(repository):
-    return TryPullRequest(pull_request=PullRequest(repository=repository, number=123))
+    return TryPullRequestCommand(pull_request=PullRequest(repository=repository, number=123))
 
 
 def trying(**override):
-    return Try(attempt=TryRequest(override=Override(**override)))
+    return TryCommand(attempt=TryRequest(override=Override(**override)))
 
 
 @pytest.mark.parametrize(
     ("text", "command"),
     [
-        ("/triage run", Run()),
-        ("  /TRIAGE \t Run  \r\n", Run()),
-        ("/triage\u00a0run", Run()),
-        ("/ triage run.", Run()),
-        ("/triagerun", Run()),
-        ("/triage: run!", Run()),
-        ("Thanks, that helps.\r\n/triage run\r\nLet's see.", Run()),
-        ("> it fails\n\n/triage run", Run()),
-        ("- /triage run", Run()),
-        ("**/triage run**", Run()),
-        ("/triage-run", Run()),
+        ("/triage run", RunCommand()),
+        ("  /TRIAGE \t Run  \r\n", RunCommand()),
+        ("/triage\u00a0run", RunCommand()),
+        ("/ triage run.", RunCommand()),
+        ("/triagerun", RunCommand()),
+        ("/triage: run!", RunCommand()),
+        ("Thanks, that helps.\r\n/triage run\r\nLet's see.", RunCommand()),
+        ("> it fails\n\n/triage run", RunCommand()),
+        ("- /triage run", RunCommand()),
+        ("**/triage run**", RunCommand()),
+        ("/triage-run", RunCommand()),
         ("/triage try with dynamic=False", trying(arguments={"dynamic": False})),
-        ("/triage run\n/triage run", Run()),
+        ("/triage run\n/triage run", RunCommand()),
         ("/triage versions torch=2.5.1,2.6.0", TWO_RELEASES),
         ("/triage Versions Torch == 2.5.1, v2.6.0+cu124", TWO_RELEASES),
         ("/triage versions `torch=2.5.1,2.6.0`", TWO_RELEASES),
-        ("/triage versions torch=2.6.0, peft=0.9", Versions(versions={"torch": ["2.6.0"], "peft": ["0.9"]})),
-        ("/triage versions default", Versions(versions={})),
-        ("/triage bisect Diffusers", Bisect(package="diffusers")),
-        ("/triage device CUDA", UseDevice(device="cuda")),
-        ("/triage device = cpu", UseDevice(device="cpu")),
+        (
+            "/triage versions torch=2.6.0, peft=0.9",
+            VersionsCommand(versions={"torch": ["2.6.0"], "peft": ["0.9"]}),
+        ),
+        ("/triage versions default", VersionsCommand(versions={})),
+        ("/triage bisect Diffusers", BisectCommand(package="diffusers")),
+        ("/triage device CUDA", DeviceCommand(device="cuda")),
+        ("/triage device = cpu", DeviceCommand(device="cpu")),
         ("/triage try dynamic=False", trying(arguments={"dynamic": False})),
         ("/triage try `backend = 'aot_eager'`", trying(arguments={"backend": "aot_eager"})),
         ("/triage try mode=\u201cmax-autotune\u201d", trying(arguments={"mode": "max-autotune"})),
@@ -68,10 +71,10 @@ def trying(**override):
             "/triage try torch._dynamo.config._limit_=64",
             trying(settings={"torch._dynamo.config._limit_": 64}),
         ),
-        ("/triage minimise", Wish(verb="minimise")),
-        ("/triage Minimize", Wish(verb="minimise")),
-        ("/triage commit", Wish(verb="commit")),
-        ("/triage upstream", Wish(verb="upstream")),
+        ("/triage minimise", FollowUpCommand(verb="minimise")),
+        ("/triage Minimize", FollowUpCommand(verb="minimise")),
+        ("/triage commit", FollowUpCommand(verb="commit")),
+        ("/triage upstream", FollowUpCommand(verb="upstream")),
         ("/triage try #123", pull(None)),
         ("/triage try#123", pull(None)),
         ("/triage try 123.", pull(None)),
@@ -80,11 +83,11 @@ def trying(**override):
         ("/triage try Acme/models#123", pull("acme/models")),
         ("/triage try https://github.com/Acme/models/pull/123/files", pull("acme/models")),
         ("/triage try <https://github.com/Acme/models/pull/123>", pull("acme/models")),
-        ("/triage cancel", Bare(verb="cancel")),
-        ("/triage retract", Bare(verb="retract")),
-        ("/triage mute", Bare(verb="mute")),
-        ("/triage help", Bare(verb="help")),
-        ("/triage", Bare(verb="help")),
+        ("/triage cancel", BareCommand(verb="cancel")),
+        ("/triage retract", BareCommand(verb="retract")),
+        ("/triage mute", BareCommand(verb="mute")),
+        ("/triage help", BareCommand(verb="help")),
+        ("/triage", BareCommand(verb="help")),
     ],
 )
 def test_a_command_as_people_type_it(text, command):
@@ -166,7 +169,7 @@ def test_what_is_not_said_to_us(text):
 def test_a_slip_is_shown_the_nearest_right_form(text, nearest):
     [slip] = parse_comment(text)
     assert slip.nearest == nearest
-    assert not isinstance(parse_comment(f"/triage {nearest}")[0], Slip)
+    assert not isinstance(parse_comment(f"/triage {nearest}")[0], ParseMistake)
 
 
 @pytest.mark.parametrize("form", USAGE)
@@ -185,7 +188,7 @@ def test_run_and_try_take_the_comments_own_script():
     ["```\nRuntimeError: it broke\n```", "> ```python\n> import torch\n> f = torch.compile(g)\n> ```"],
 )
 def test_a_log_or_a_quoted_script_is_not_the_comments_own(block):
-    assert parse_comment(f"/triage run\n\n{block}") == [Run()]
+    assert parse_comment(f"/triage run\n\n{block}") == [RunCommand()]
 
 
 def test_try_names_what_a_fragment_lacks():
@@ -201,7 +204,7 @@ WORDS = ["/triage", *" ".join(USAGE).split(), "=", ",", "`", "\n", ">", "@someon
 @given(st.lists(st.sampled_from(WORDS) | st.text(max_size=5), max_size=8))
 def test_no_text_breaks_the_parser_or_leaves_a_slips_code(words):
     for each in parse_comment("/triage " + " ".join(words)):
-        if isinstance(each, Slip):
+        if isinstance(each, ParseMistake):
             assert "@" not in "".join(each.problem.split("`")[::2])
 
 

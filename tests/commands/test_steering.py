@@ -1,7 +1,7 @@
 import pytest
 
 from bot.commands.parser import parse_comment
-from bot.commands.steering import MOST_ATTEMPTS, Order, steer
+from bot.commands.state import MOST_ATTEMPTS, AcceptedCommand, apply_commands
 from workers.schema.triage import Matrix
 
 BASE = Matrix(python="3.11", versions={"torch": ["2.4.1", "2.5.1"], "diffusers": ["0.32.2"]})
@@ -9,7 +9,7 @@ BASE = Matrix(python="3.11", versions={"torch": ["2.4.1", "2.5.1"], "diffusers":
 
 def after(*lines, by_maintainer=True):
     commands = [command for line in lines for command in parse_comment(f"/triage {line}")]
-    return [Order(command, "someone", by_maintainer) for command in commands]
+    return [AcceptedCommand(command, "someone", by_maintainer) for command in commands]
 
 
 @pytest.mark.parametrize(
@@ -26,18 +26,20 @@ def after(*lines, by_maintainer=True):
     ],
 )
 def test_the_matrix_after_commands(lines, changes):
-    assert steer(after(*lines)).matrix(BASE) == BASE.model_copy(update=changes)
+    assert apply_commands(after(*lines)).matrix(BASE) == BASE.model_copy(update=changes)
 
 
 @pytest.mark.parametrize(("verb", "author_lifts_it"), [("cancel", True), ("mute", False), ("retract", False)])
 def test_who_can_start_the_bot_again(verb, author_lifts_it):
-    assert steer(after(verb, "help")).halted
-    assert not steer(after(verb, "device cpu")).halted
-    assert steer(after(verb) + after("run", by_maintainer=False)).halted != author_lifts_it
+    assert apply_commands(after(verb, "help")).halted
+    assert not apply_commands(after(verb, "device cpu")).halted
+    assert apply_commands(after(verb) + after("run", by_maintainer=False)).halted != author_lifts_it
 
 
 def test_the_newest_attempts_are_kept_until_a_plain_run():
     tries = after(*(f"try dynamo.limit={number}" for number in [*range(MOST_ATTEMPTS + 1), 3]))
-    kept = [value for attempt in steer(tries).attempts for value in attempt.override.settings.values()]
+    kept = [
+        value for attempt in apply_commands(tries).attempts for value in attempt.override.settings.values()
+    ]
     assert kept == [1, 2, 4, 5, 3]
-    assert steer(tries + after("run")).attempts == ()
+    assert apply_commands(tries + after("run")).attempts == ()

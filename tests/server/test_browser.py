@@ -10,7 +10,7 @@ from bot.cli.page import write_page
 from bot.reading.report import Report
 from bot.store.columns import now
 from bot.store.tables import ChangeRow, JobRow, SweepRow
-from bot.writing.account import account_of
+from bot.writing.issue_page import issue_page_of
 from tests.server import samples
 from tests.server.browser import DESK, PHONE, set_screen, start_browser
 from tests.server.local_bot import TOKEN as RUNNERS_TOKEN
@@ -132,7 +132,7 @@ def test_hostile_text_stays_text_and_fits_a_phone_in_the_dark(browser, bot, gith
     file = tmp_path / "page.html"
     findings = hostile_findings(bot.claims[0].job, lambda progress: None, [])
     write_page(
-        file, account_of(title, HOSTILE, Report(is_compile=True), findings, [], FollowUpResult(), None)
+        file, issue_page_of(title, HOSTILE, Report(is_compile=True), findings, [], FollowUpResult(), None)
     )
 
     set_screen(browser, PHONE, "dark")

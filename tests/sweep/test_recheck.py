@@ -7,7 +7,7 @@ import pytest
 from bot.reading.report import Report
 from bot.writing.comment import write_comment
 from bot.writing.labels import labels_for
-from bot.writing.turns import turn_words
+from bot.writing.transitions import transition_words
 from tests.investigation.fakes import SCRIPT, job, passing, releases
 from tests.sweep.releases import BUG, MARKS, Index
 from workers.daemon.round import carry_out
@@ -35,7 +35,7 @@ class Repro:
         self.findings = Findings.model_validate_json(
             (self.checked.findings or self.findings).model_dump_json()
         )
-        return [turn_words(turn) for turn in self.checked.turns]
+        return [transition_words(turn) for turn in self.checked.turns]
 
     @property
     def comment(self):

@@ -6,7 +6,7 @@ from rich.console import Console
 from bot.reading.reader import read_issue
 from bot.reading.report import Issue, Report
 from bot.writing.comment import write_comment
-from bot.writing.terminal import sequel_summary
+from bot.writing.terminal import follow_up_summary
 from bot.writing.upstream import upstream_draft
 from tests.follow_ups import toy
 from tests.follow_ups.repositories import followed
@@ -69,7 +69,7 @@ def test_foreign_text_stays_inside_code():
     tokens = [each for block in blocks for each in block.children or [block]]
     assert {each.type for each in tokens if "HOSTILE" in each.content} == {"code_inline", "fence"}
     console = Console(record=True, quiet=False)
-    console.print(sequel_summary(sequel, "a/b#1", upstream_draft(REPORT, FINDINGS, sequel, None)))
+    console.print(follow_up_summary(sequel, "a/b#1", upstream_draft(REPORT, FINDINGS, sequel, None)))
     assert "\x1b" not in console.export_text()
 
 

@@ -13,7 +13,7 @@ from bot.store.sweeps.troubles import broken_versions
 from bot.store.tables import ChangeRow, CheckRow, IssueRow, JobRow, RegressionRow
 from bot.store.work import change
 from bot.writing.regression import first_failing, regression_title
-from bot.writing.turns import news_comment, turn_words
+from bot.writing.transitions import news_comment, transition_words
 from workers.failure import says_the_same
 from workers.schema.sweep import CheckResult, Regression
 
@@ -54,7 +54,7 @@ def _tell(session: Session, sweep_id: int, issue: IssueRow, checked: CheckResult
         kind = "fixed" if turn.passes else "back"
         session.add(
             ChangeRow(
-                **about, kind=kind, package=turn.package, version=turn.version, summary=turn_words(turn)
+                **about, kind=kind, package=turn.package, version=turn.version, summary=transition_words(turn)
             )
         )
     for each in checked.withdrawals:

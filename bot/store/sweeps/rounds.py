@@ -5,7 +5,7 @@ import logging
 from sqlalchemy import ColumnElement, exists, select, update
 from sqlalchemy.orm import Session
 
-from bot.commands.steering import steer
+from bot.commands.state import apply_commands
 from bot.repository_config import RepositoryConfig
 from bot.settings import ServerSettings
 from bot.store.columns import after, now
@@ -136,7 +136,7 @@ def _as_check(session: Session, row: CheckRow, matrix: Matrix) -> Check:
         return Check(id=row.id, job=job, watch=ProbeState.model_validate(row.watch or {}), known=known)
     verdict, issue = session.get_one(JobRow, row.job_id), session.get_one(IssueRow, row.issue_id)
     config = RepositoryConfig.model_validate(issue.repository.config or {})
-    matrix = steer(orders_in(commands_of(session, issue.id))).matrix(config.matrix(matrix))
+    matrix = apply_commands(orders_in(commands_of(session, issue.id))).matrix(config.matrix(matrix))
     job = Job.model_validate(verdict.job)
     job = job.model_copy(update={"matrix": matrix.model_copy(update={"device": row.device})})
     return Check(id=row.id, job=job, findings=Findings.model_validate(verdict.findings), known=known)

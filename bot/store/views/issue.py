@@ -5,7 +5,6 @@ from datetime import datetime
 from pydantic import BaseModel
 from sqlalchemy import select
 
-from bot.posting.standing import Standing, TextState, Verdict
 from bot.reading.report import Report
 from bot.repository_config import RepositoryConfig
 from bot.store.issues import find_issue
@@ -14,8 +13,9 @@ from bot.store.standing import standing_of
 from bot.store.tables import ChangeRow, CheckRow, IssueRow, JobRow, JobState
 from bot.store.views.audience import Audience
 from bot.store.views.sweeps import Change, changes
-from bot.writing.account import Account, account_of
+from bot.writing.comment_context import CommentContext, TextState, Verdict
 from bot.writing.grids import grids_so_far
+from bot.writing.issue_page import IssuePage, issue_page_of
 from workers.schema.triage import Findings, Trial
 
 MOST_TRANSFERS = 5
@@ -28,7 +28,7 @@ class LatestJob(BaseModel):
     has_logs: bool
 
 
-class IssueView(Account):
+class IssueView(IssuePage):
     url: str
     author: str | None
     opened_at: datetime
@@ -82,19 +82,19 @@ def issue_view(audience: Audience, issue: IssueRow) -> IssueView | None:
     )
 
 
-def _account(audience: Audience, issue: IssueRow, job: JobRow, standing: Standing) -> Account:
+def _account(audience: Audience, issue: IssueRow, job: JobRow, standing: CommentContext) -> IssuePage:
     if verdict := standing.shown_verdict:
         config = RepositoryConfig.model_validate(issue.repository.config or {})
         labels = standing.labels(config.label_names(audience.settings.labels))
         sequel = standing.following.sequel
         sequel = sequel.model_copy(update={"further_trials": _trials(audience, sequel.further_trials)})
         told = verdict.report, _findings(audience, verdict), labels, sequel
-        account = account_of(issue.title, issue.source, *told, standing.public_name)
+        account = issue_page_of(issue.title, issue.source, *told, standing.public_name)
         if verdict.text_state == "removed":
             account = account.model_copy(update={"verdict": account.verdict[:1], "command": None})
     else:
         status = "retracted" if issue.retracted else "pending"
-        account = Account(title=issue.title, source=issue.source, status=status)
+        account = IssuePage(title=issue.title, source=issue.source, status=status)
     if job.state == "done" or (verdict and not job.is_active):
         return account
     report = Report.model_validate(job.report)

@@ -2,7 +2,7 @@
 
 from bot.store.allowing import AllowList
 from bot.store.views import heat, issue, listing, record, regressions, runners, sweeps
-from bot.writing.grids import Grid, GridRow, Square
+from bot.writing.grids import Grid, GridCell, GridRow
 from bot.writing.upstream import UpstreamDraft
 from workers.schema import follow_up as follow_ups
 from workers.schema import observation, triage
@@ -36,7 +36,7 @@ PUBLIC: AllowList = {
     issue.LatestJob: "state step note has_logs",
     Grid: "package versions rows",
     GridRow: "label squares",
-    Square: "result word trial",
+    GridCell: "result word trial",
     UpstreamDraft: "title body",
     triage.ReportedEnvironment: "torch python packages cuda gpu has_gpu os works_on",
     triage.Cell: CELL,

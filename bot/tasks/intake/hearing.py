@@ -3,15 +3,15 @@
 import hashlib
 from dataclasses import dataclass, field
 
-from bot.commands.command import Command, Run, Slip
+from bot.commands.command import Command, ParseMistake, RunCommand
 from bot.commands.parser import parse_comment
-from bot.commands.steering import steer
-from bot.posting.replies import refusal_reply, slip_reply
+from bot.commands.state import apply_commands
 from bot.store.columns import now
 from bot.store.commands import Notice, notices_today, orders_in, slip_key
 from bot.store.queue import has_used_quota
 from bot.store.tables import CommandRow
 from bot.tasks.intake.occasion import Occasion
+from bot.writing.app_comment import mistake_reply, refusal_reply
 
 # Or a stranger could spend the writes that GitHub allows us.
 MOST_NOTICES_A_DAY = 20
@@ -31,7 +31,7 @@ def hear(occasion: Occasion) -> Hearing:
     # Whoever edits a comment answers for what the edit adds.
     writer = str(event.sender.login if event.sender and event.action == "edited" else comment.author)
     by_maintainer = occasion.is_maintainer(writer)
-    commands = {digest: each for digest, each in said.items() if not isinstance(each, Slip)}
+    commands = {digest: each for digest, each in said.items() if not isinstance(each, ParseMistake)}
     refusals = {} if by_maintainer else _refusals(occasion, writer, commands)
     allowed = {digest: command for digest, command in commands.items() if digest not in refusals}
     rows = [
@@ -47,18 +47,18 @@ def hear(occasion: Occasion) -> Hearing:
         for digest in said
     ]
 
-    slips = {digest: each for digest, each in said.items() if isinstance(each, Slip)}
+    slips = {digest: each for digest, each in said.items() if isinstance(each, ParseMistake)}
     reaction = "+1" if allowed else "-1" if refusals else "confused"
     notices = [Notice(f"{reaction} {comment.id}", reaction, writer, reacts_to=comment.id)]
     if slips:
         key = slip_key(comment.id, next(iter(slips)))
-        notices.append(Notice(key, slip_reply(writer, list(slips.values())), writer))
+        notices.append(Notice(key, mistake_reply(writer, list(slips.values())), writer))
     for reason in dict.fromkeys(refusals.values()):  # the key makes it once for each person
         notices.append(Notice(f"{reason} {_digest(writer)[:16]}", refusal_reply(writer, reason), writer))
     return Hearing(rows, notices if by_maintainer or allowed or _may_be_answered(occasion, writer) else [])
 
 
-def _new_commands(occasion: Occasion) -> dict[str, Command | Slip]:
+def _new_commands(occasion: Occasion) -> dict[str, Command | ParseMistake]:
     comment = occasion.written
     if comment is None:
         return {}
@@ -68,7 +68,7 @@ def _new_commands(occasion: Occasion) -> dict[str, Command | Slip]:
     return {digest: each for digest, each in said.items() if digest not in heard and digest not in before}
 
 
-def commands_by_digest(body: str) -> dict[str, Command | Slip]:
+def commands_by_digest(body: str) -> dict[str, Command | ParseMistake]:
     return {
         _digest(each.model_dump_json(exclude_defaults=True) + each.verb): each for each in parse_comment(body)
     }
@@ -81,14 +81,14 @@ def _digest(text: str) -> str:
 def _refusals(occasion: Occasion, writer: str, commands: dict[str, Command]) -> dict[str, str]:
     is_author = writer.lower() == (occasion.issue.author or "").lower()
     reasons = {
-        digest: _against_author(occasion) if is_author and isinstance(command, Run) else "role"
+        digest: _against_author(occasion) if is_author and isinstance(command, RunCommand) else "role"
         for digest, command in commands.items()
     }
     return {digest: reason for digest, reason in reasons.items() if reason}
 
 
 def _against_author(occasion: Occasion) -> str | None:
-    issue, steering = occasion.issue, steer(orders_in(occasion.earlier_commands))
+    issue, steering = occasion.issue, apply_commands(orders_in(occasion.earlier_commands))
     if steering.muted or steering.retracted:
         return "retracted" if steering.retracted else "role"
     with occasion.context.database() as session:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from sqlalchemy import update
 from sqlalchemy.orm import Session
 
-from bot.commands.steering import Steering, steer
+from bot.commands.state import CommandState, apply_commands
 from bot.github.events import EventIssue, Installation, IssueEvent, Repository
 from bot.github.thread import VERDICT, key_of
 from bot.store.commands import add_notice, commands_of, orders_in
@@ -37,7 +37,7 @@ class Decision:
     note: str = ""
     hearing: Hearing = field(default_factory=Hearing)
     review: Review = field(default_factory=Review)
-    steering: Steering = field(default_factory=Steering)
+    steering: CommandState = field(default_factory=CommandState)
     proposal: Proposal | None = None
     is_deferred: bool = False
     refused_labels: set[str] = field(default_factory=set)
@@ -100,7 +100,7 @@ def _decide(occasion: Occasion) -> Decision:
     decision = Decision(
         hearing=hearing,
         review=reviewed,
-        steering=steer(orders_in([*occasion.earlier_commands, *hearing.rows])),
+        steering=apply_commands(orders_in([*occasion.earlier_commands, *hearing.rows])),
     )
     if event.action == "unlabeled" and event.label:
         decision.refused_labels.add(event.label.name)

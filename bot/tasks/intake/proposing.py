@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bot.commands.command import Run, is_follow_up, starts_job
-from bot.commands.steering import Order, Steering
+from bot.commands.command import RunCommand, is_follow_up, starts_job
+from bot.commands.state import AcceptedCommand, CommandState
 from bot.jobs import plan
 from bot.reading.report import Report
 from bot.store.jobs import latest_job
@@ -35,7 +35,9 @@ class Proposal:
     afresh: bool = False  # no earlier trial counts
 
 
-def propose(occasion: Occasion, orders: Sequence[Order], steering: Steering, review: Review) -> Proposal:
+def propose(
+    occasion: Occasion, orders: Sequence[AcceptedCommand], steering: CommandState, review: Review
+) -> Proposal:
     """`orders` are the event's own; `steering` holds them too. Raises NoJobError."""
     if steering.halted:
         raise NoJobError("a maintainer has stopped the bot here")
@@ -44,7 +46,7 @@ def propose(occasion: Occasion, orders: Sequence[Order], steering: Steering, rev
         raise NoJobError("it follows the verdict")
     if starting:
         priority = Priority.MAINTAINER if starting[0].by_maintainer else Priority.AUTHOR
-        afresh = any(isinstance(order.command, Run) for order in starting)
+        afresh = any(isinstance(order.command, RunCommand) for order in starting)
         return Proposal(*_plan(occasion, steering), starting[0].author, priority, True, afresh)
     if job := review.interrupted:
         report, planned = _plan(occasion, steering)
@@ -63,7 +65,7 @@ def _has_a_run(occasion: Occasion) -> bool:
     return bool((job and job.is_active) or (verdict and verdict.text_state != "removed"))
 
 
-def _check_unasked(occasion: Occasion, steering: Steering, review: Review) -> None:
+def _check_unasked(occasion: Occasion, steering: CommandState, review: Review) -> None:
     issue = occasion.issue
     if occasion.event.issue.is_by_bot:
         raise NoJobError("filed by a bot")
@@ -101,7 +103,7 @@ def _runs_unasked(occasion: Occasion, unasked: str) -> bool:
     )
 
 
-def _plan(occasion: Occasion, steering: Steering) -> tuple[Report, Job | Findings]:
+def _plan(occasion: Occasion, steering: CommandState) -> tuple[Report, Job | Findings]:
     report = steering.report(occasion.report)
     planned = plan(report, steering.matrix(occasion.config.matrix(occasion.context.matrix)))
     if isinstance(planned, Job):

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from bot.posting.standing import TextState
 from bot.reading.report import Report
+from bot.writing.comment_context import TextState
 from workers.schema.triage import Job
 
 OUR_WORDS = {"evidence", "known_failures"}  # of a report: they come from our own lists

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import select
 
-from bot.commands.command import STORED, Command, Run, script_of, without_script
-from bot.commands.steering import steer
+from bot.commands.command import STORED, Command, RunCommand, script_of, without_script
+from bot.commands.state import apply_commands
 from bot.github.events import EventComment
-from bot.posting.standing import TextState
 from bot.reading.report import Report
 from bot.store.commands import orders_in
 from bot.store.tables import CommandRow, JobRow
 from bot.tasks.intake.hearing import commands_by_digest
 from bot.tasks.intake.occasion import Occasion
 from bot.tasks.intake.quoting import CurrentText
+from bot.writing.comment_context import TextState
 from workers.schema.triage import Job
 
 
@@ -102,10 +102,10 @@ def _current_text(occasion: Occasion, rows: Sequence[CommandRow]) -> CurrentText
     # Not other people's comments: that someone has quoted a password is no reason to keep it.
     own = [each.body or "" for each in occasion.comments if each.author == occasion.issue.author]
     return CurrentText(
-        report=steer(orders).report(occasion.report),
+        report=apply_commands(orders).report(occasion.report),
         texts=[*occasion.text, *own, *filter(None, map(script_of, commands))],
         other_reports=[
             occasion.report,
-            *(each.own for each in commands if isinstance(each, Run) and each.own),
+            *(each.own for each in commands if isinstance(each, RunCommand) and each.own),
         ],
     )

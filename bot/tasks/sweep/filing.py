@@ -6,7 +6,7 @@ import logging
 from sqlalchemy import update
 from sqlalchemy.orm import Session
 
-from bot.github.errors import GitHubError
+from bot.github.api import GitHubError
 from bot.github.events import Installation, IssueEvent, RepositoryEvent
 from bot.github.thread import marked
 from bot.reading.report import Report

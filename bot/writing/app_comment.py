@@ -1,19 +1,23 @@
-"""The verdict comment as the App posts it: the verdict's own two lines, the news, the rest, the commands."""
+"""The verdict comment as the App posts it, and its short replies to commands that were not carried out."""
+
+from collections.abc import Sequence
 
 from bot.commands.command import (
     USAGE,
-    Bare,
-    Bisect,
+    BareCommand,
+    BisectCommand,
     Command,
-    Run,
-    Try,
-    TryPullRequest,
-    UseDevice,
-    Versions,
-    Wish,
+    DeviceCommand,
+    FollowUpCommand,
+    ParseMistake,
+    RunCommand,
+    TryCommand,
+    TryPullRequestCommand,
+    VersionsCommand,
 )
-from bot.posting.standing import Standing, Verdict
+from bot.repository_config import PATH
 from bot.writing.comment import write_comment
+from bot.writing.comment_context import CommentContext, Verdict
 from bot.writing.markdown import folded, span, table
 from bot.writing.tables import release_tables
 from bot.writing.verdict import verdict as verdict_lines
@@ -38,9 +42,15 @@ BARE_ANSWERS = {
     "mute": "the bot leaves this issue alone",
     "help": "the commands are listed below",
 }
+REFUSALS = {
+    "role": "Commands need the triage role or higher here. The issue's author may use `/triage run`.",
+    "quota": "You have used up your runs for the day. Try again tomorrow, or ask a maintainer.",
+    "retracted": "A maintainer has retracted the verdict, so only a maintainer can run it again.",
+    "off-topic": "This issue doesn't seem to be about torch.compile, so only a maintainer can run it.",
+}
 
 
-def compose_comment(standing: Standing, page: str | None = None) -> str:
+def compose_comment(standing: CommentContext, page: str | None = None) -> str:
     news, following = _news(standing), standing.following
     verdict = standing.shown_verdict
     if verdict and verdict.text_state == "removed":
@@ -66,7 +76,7 @@ def _releases(verdict: Verdict) -> str:
     )
 
 
-def _news(standing: Standing) -> list[str]:
+def _news(standing: CommentContext) -> list[str]:
     steering, verdict, following = standing.steering, standing.shown_verdict, standing.following
     told = {
         "**Retracted**: a maintainer has withdrawn the bot's verdict and labels.": steering.retracted,
@@ -93,7 +103,7 @@ def _commands(wishes: FollowUpRequest) -> str:
     return ", ".join(span(f"/triage {each}") for each in [*wishes.asked, *pull_requests])
 
 
-def _job_news(standing: Standing) -> str:
+def _job_news(standing: CommentContext) -> str:
     job = standing.job
     if job is None or job.state == "done":
         return ""
@@ -114,7 +124,7 @@ def _job_news(standing: Standing) -> str:
     )
 
 
-def _answers(standing: Standing) -> str:
+def _answers(standing: CommentContext) -> str:
     return "\n".join(
         f"- `/triage {_verb(order.command)}` by {span(order.author)}: {_answer(order.command)}."
         for order in standing.orders[-MOST_ANSWERS:]
@@ -122,34 +132,50 @@ def _answers(standing: Standing) -> str:
 
 
 def _verb(command: Command) -> str:
-    return "try" if isinstance(command, TryPullRequest) else command.verb
+    return "try" if isinstance(command, TryPullRequestCommand) else command.verb
 
 
 def _answer(command: Command) -> str:
     match command:
-        case Run(script_removed=True) | Try(script_removed=True):
+        case RunCommand(script_removed=True) | TryCommand(script_removed=True):
             return "with a script that has since been removed"
-        case Run():
+        case RunCommand():
             return "with the comment's own script" if command.own else "with the issue's script"
-        case Versions():
+        case VersionsCommand():
             listed = " ".join(f"{name}={','.join(versions)}" for name, versions in command.versions.items())
             return f"the releases are limited to {span(listed, 400)}" if listed else "the usual releases"
-        case Bisect():
+        case BisectCommand():
             return f"the releases of {command.package} are searched"
-        case UseDevice():
+        case DeviceCommand():
             return f"the device is {command.device}"
-        case Try(attempt=attempt):
+        case TryCommand(attempt=attempt):
             changes = [span(str(attempt.override or "")), "the comment's script" if attempt.script else ""]
             return f"also with {' and '.join(filter(None, changes))}"
-        case Wish():
+        case FollowUpCommand():
             return USAGE[command.verb]
-        case TryPullRequest():
+        case TryPullRequestCommand():
             return f"on the head and the base of {span(str(command.pull_request))}"
-        case Bare():
+        case BareCommand():
             return BARE_ANSWERS[command.verb]
 
 
-def _usage(standing: Standing) -> str:
+def _usage(standing: CommentContext) -> str:
     rows = ([f"`/triage {form}`", meaning] for form, meaning in USAGE.items())
     usage = folded("Commands", WHO_MAY, table(["command", "does"], *rows))
     return usage.replace("<details>", "<details open>") if standing.asks_for_help else usage
+
+
+def mistake_reply(author: str, slips: Sequence[ParseMistake]) -> str:
+    lines = (f"{slip.problem}. Did you mean {span(f'/triage {slip.nearest}', 400)}?" for slip in slips)
+    return f"{span(author)}: " + "  \n".join(dict.fromkeys(lines))
+
+
+def refusal_reply(author: str, reason: str) -> str:
+    return f"{span(author)}: {REFUSALS[reason]}"
+
+
+def config_reply(author: str, mistake: str) -> str:
+    return (
+        f"{span(author)}: `{PATH}` has a mistake, {span(mistake, 400)}. "
+        "The bot posts nothing else in this repository until that is mended."
+    )

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from bot.commands.steering import Order, Steering
+from bot.commands.state import AcceptedCommand, CommandState
 from bot.reading.report import Report
 from bot.writing.labels import labels_for
 from workers.schema.follow_up import FollowUpRequest, FollowUpResult
@@ -58,7 +58,7 @@ class LatestJob:
 
 
 @dataclass(frozen=True)
-class Following:
+class FollowUpState:
     """Where the follow-ups of the verdict stand."""
 
     sequel: FollowUpResult = field(default_factory=FollowUpResult)
@@ -67,14 +67,14 @@ class Following:
 
 
 @dataclass(frozen=True)
-class Standing:
+class CommentContext:
     source: str
     verdict: Verdict | None
     job: LatestJob | None
-    orders: Sequence[Order]
-    steering: Steering
+    orders: Sequence[AcceptedCommand]
+    steering: CommandState
     has_commented: bool
-    following: Following
+    following: FollowUpState
     public_name: str | None  # the source again, unless the repository is private
 
     @property

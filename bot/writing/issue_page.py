@@ -4,17 +4,17 @@ from pydantic import BaseModel
 
 from bot.reading.report import Report
 from bot.writing.comment import answers
+from bot.writing.follow_ups import follow_up_paragraphs
 from bot.writing.grids import Grid, grids_of
-from bot.writing.repeating import repeating_command
-from bot.writing.sequel import sequel_paragraphs
-from bot.writing.turns import turn_lines
+from bot.writing.repeat_command import repeating_command
+from bot.writing.transitions import transition_lines
 from bot.writing.upstream import UpstreamDraft, upstream_draft
 from bot.writing.verdict import diagnosis, verdict
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.triage import Findings, ReportedEnvironment, Trial
 
 
-class Account(BaseModel):
+class IssuePage(BaseModel):
     title: str
     source: str
     status: str = "pending"
@@ -32,7 +32,7 @@ class Account(BaseModel):
     upstream: UpstreamDraft | None = None
 
 
-def account_of(
+def issue_page_of(
     title: str,
     source: str,
     report: Report,
@@ -40,11 +40,15 @@ def account_of(
     labels: list[str],
     sequel: FollowUpResult,
     public_name: str | None,
-) -> Account:
+) -> IssuePage:
     is_template = findings.status == "known-failure"
-    paragraphs = [*verdict(report, findings), *turn_lines(findings), *sequel_paragraphs(sequel, source)]
+    paragraphs = [
+        *verdict(report, findings),
+        *transition_lines(findings),
+        *follow_up_paragraphs(sequel, source),
+    ]
     paragraphs += [diagnosis(findings), answers(findings)]
-    return Account(
+    return IssuePage(
         title=title,
         source=source,
         status=findings.status,

@@ -1,14 +1,17 @@
-"""One exception for all that can go wrong with GitHub."""
+"""What all calls to GitHub share: one exception for whatever goes wrong, and paging."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
 from json import JSONDecodeError
+from typing import Any
 
 from github import GithubException
+from github.Requester import Requester
 from pydantic import ValidationError
 from requests import RequestException
+from requests.utils import parse_header_links
 
 # Refusals that asking again won't change. A 401 or a 404 may come of a stale token or a replica that lags.
 PERMANENT = {
@@ -22,6 +25,7 @@ PERMANENT = {
 }
 # How GitHub words a limit that comes as a 403 or a 422, without a header.
 LIMIT_WORDS = ("rate limit", "abuse detection", "submitted too quickly")
+PAGE_SIZE = 100
 
 
 class GitHubError(Exception):
@@ -86,3 +90,16 @@ def _asked_wait(error: GithubException) -> float | None:
     if headers.get("x-ratelimit-remaining") == "0" and reset.isdecimal():
         return max(int(reset) - time.time(), 1)
     return 0 if error.status == HTTPStatus.TOO_MANY_REQUESTS or says_so else None
+
+
+def pages(
+    requester: Requester, url: str, query: dict[str, str] | None = None, within: str | None = None
+) -> Iterator[Any]:
+    """`within` is the key of the list, where each page is an object."""
+    headers, page = requester.requestJsonAndCheck("GET", url, {"per_page": PAGE_SIZE, **(query or {})})
+    while True:
+        yield from page[within] if within else page
+        following = [link for link in parse_header_links(headers.get("link", "")) if link["rel"] == "next"]
+        if not following:
+            return
+        headers, page = requester.requestJsonAndCheck("GET", following[0]["url"])

@@ -35,7 +35,7 @@ UNTRIED = "is outside the matrix here, and untested"
 RESULTS = {True: "works here too", False: "doesn't help here", None: "gives no answer here"}
 
 
-def sequel_paragraphs(sequel: FollowUpResult, source: str) -> list[str]:
+def follow_up_paragraphs(sequel: FollowUpResult, source: str) -> list[str]:
     lines = [
         *([_duplicates(sequel.duplicates, source)] if sequel.duplicates else []),
         *map(_bisection, sequel.bisections),

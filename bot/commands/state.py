@@ -1,10 +1,22 @@
-"""The handlers. An issue is steered by all its commands in the order written, whatever order they came in."""
+"""What an issue's commands add up to, applied in the order written, whatever order they came in."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from bot.commands.command import Bare, Bisect, Command, Run, Try, UseDevice, Versions, starts_job
+from bot.commands.command import (
+    BareCommand,
+    BisectCommand,
+    Command,
+    DeviceCommand,
+    FollowUpCommand,
+    RunCommand,
+    TryCommand,
+    TryPullRequestCommand,
+    VersionsCommand,
+    starts_job,
+)
 from bot.reading.report import Report
+from workers.schema.follow_up import MOST_PULL_REQUESTS, FollowUpRequest
 from workers.schema.triage import Device, Matrix, TryRequest
 
 MOST_ATTEMPTS = 5
@@ -21,7 +33,7 @@ SCRIPT_FIELDS = (
 
 
 @dataclass(frozen=True)
-class Order:
+class AcceptedCommand:
     """A command that was allowed."""
 
     command: Command
@@ -31,7 +43,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Steering:
+class CommandState:
     cancelled: bool = False
     muted: bool = False
     retracted: bool = False
@@ -67,8 +79,8 @@ class Steering:
         return read.model_copy(update=changes)
 
 
-def steer(orders: Iterable[Order]) -> Steering:
-    steering = Steering()
+def apply_commands(orders: Iterable[AcceptedCommand]) -> CommandState:
+    steering = CommandState()
     for order in orders:
         if starts_job(order.command):
             if order.by_maintainer:
@@ -78,27 +90,45 @@ def steer(orders: Iterable[Order]) -> Steering:
     return steering
 
 
-def _handle(steering: Steering, command: Command) -> Steering:
+def _handle(steering: CommandState, command: Command) -> CommandState:
     match command:
-        case Run():
+        case RunCommand():
             return replace(steering, own=command.own, attempts=())
-        case Versions() if command.versions:
+        case VersionsCommand() if command.versions:
             pins_varied = len(command.versions.get(steering.vary or "", [])) == 1
             vary = None if pins_varied else steering.vary
             return replace(steering, versions=steering.versions | command.versions, vary=vary)
-        case Versions():
+        case VersionsCommand():
             return replace(steering, versions={}, vary=None)
-        case Bisect():
+        case BisectCommand():
             return replace(steering, vary=command.package)
-        case UseDevice():
+        case DeviceCommand():
             return replace(steering, device=command.device)
-        case Try(script_removed=False):
+        case TryCommand(script_removed=False):
             earlier = [attempt for attempt in steering.attempts if attempt != command.attempt]
             return replace(steering, attempts=(*earlier, command.attempt)[-MOST_ATTEMPTS:])
-        case Bare(verb="cancel"):
+        case BareCommand(verb="cancel"):
             return replace(steering, cancelled=True)
-        case Bare(verb="retract"):
+        case BareCommand(verb="retract"):
             return replace(steering, retracted=True)
-        case Bare(verb="mute"):
+        case BareCommand(verb="mute"):
             return replace(steering, muted=True)
     return steering
+
+
+def requested_follow_ups(orders: Iterable[AcceptedCommand], heard: int = 0) -> FollowUpRequest:
+    """Of the commands with an id above `heard`. A wish holds until the bot is stopped."""
+    standing: list[AcceptedCommand] = []
+    for order in orders:
+        is_stop = isinstance(order.command, BareCommand) and order.command.verb != "help"
+        standing = [] if is_stop else [*standing, order]
+    commands = dict.fromkeys(
+        order.command
+        for order in standing
+        if (order.id or 0) > heard and isinstance(order.command, FollowUpCommand | TryPullRequestCommand)
+    )
+    pull_requests = [each.pull_request for each in commands if isinstance(each, TryPullRequestCommand)]
+    return FollowUpRequest(
+        asked=[each.verb for each in commands if isinstance(each, FollowUpCommand)],
+        pull_requests=pull_requests[-MOST_PULL_REQUESTS:],
+    )

@@ -19,14 +19,14 @@ def git_name(version: str) -> str | None:
     return commit_of(version) or (f"v{version}" if channel_of(version) == "release" else None)
 
 
-def turn_words(turn: Transition) -> str:
+def transition_words(turn: Transition) -> str:
     # Of a nightly or a commit, "in" only says where it was seen.
     if turn.sharp or channel_of(turn.version) != "release":
         return f"{'fixed' if turn.passes else 'back'} in {version_name(turn.version)}"
     return f"{'passing' if turn.passes else 'failing'} again by {turn.version}"
 
 
-def turn_lines(findings: Findings) -> list[str]:
+def transition_lines(findings: Findings) -> list[str]:
     """For the verdict comment, whose headline has the first fix already."""
     headline = findings.package, findings.next_good
     return [_line(turn) for turn in _standing(findings) if (turn.package, turn.version) != headline]
@@ -52,7 +52,7 @@ def is_fixed_ahead(findings: Findings) -> bool:
 
 def _line(turn: Transition) -> str:
     before = "still fails" if turn.passes else "passes"
-    return f"{turn.package}: **{turn_words(turn)}**. On {version_name(turn.after)} the script {before}."
+    return f"{turn.package}: **{transition_words(turn)}**. On {version_name(turn.after)} the script {before}."
 
 
 def _latest(findings: Findings) -> list[Transition]:

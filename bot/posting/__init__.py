@@ -1,1 +1,0 @@
-"""What the App says on an issue, round and beside the verdict. Pure."""
