@@ -13,11 +13,11 @@ def erase(issue: Annotated[str, typer.Argument(help="The issue's URL, or owner/r
     """Erase all that is stored of an issue. Its comment on GitHub stays."""
     from bot.github.public import parse_reference
     from bot.settings import GitHubSettings, StoreSettings
-    from bot.store import journal, taking_back
+    from bot.store import journal, journal_replay
 
     repository, number = parse_reference(issue.strip(), GitHubSettings.load().github_url)
     with opened_record() as database:
-        erased = taking_back.erase(database, repository, number) if number < 2**31 else None
+        erased = journal_replay.erase(database, repository, number) if number < 2**31 else None
         if erased is None:
             raise UnusableInputError(f"nothing is stored of {repository}#{number}")
         journal.record(database, StoreSettings.load(), erased)

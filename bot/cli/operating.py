@@ -46,7 +46,7 @@ def status(as_json: Annotated[bool, typer.Option("--json", help="Print it as JSO
 
 def retry() -> None:
     """Try again all that was given up."""
-    from bot.store.reviving import revive
+    from bot.store.maintenance import revive
 
     with opened_record() as database, database.begin() as session:
         revived = revive(session)

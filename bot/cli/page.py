@@ -19,7 +19,7 @@ def check_place(path: Path, source: str) -> None:
 
 
 def write_page(path: Path, account: IssuePage) -> None:
-    from bot.web.pages.rendering import render
+    from bot.web.dashboard.rendering import render
 
     try:
         path.expanduser().write_bytes(render("file", view=account))

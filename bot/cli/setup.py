@@ -30,7 +30,7 @@ def setup(
 ) -> None:
     """Create the GitHub App in your browser, and save its settings."""
     from bot.settings import GitHubSettings
-    from bot.web.setup import Kept, SetupOptions, guide
+    from bot.web.setup import SavedSettings, SetupOptions, run_wizard
 
     _check_output(output)  # first, as GitHub hands the key out only once
     github = GitHubSettings.load()
@@ -38,14 +38,14 @@ def setup(
         github.github_url, github.github_site, _public_address(url), _organisation(org) if org else None, name
     )
 
-    def keep(app: "NewApp") -> Kept:
+    def keep(app: "NewApp") -> SavedSettings:
         text = _settings_text(app, options.github_url, options.public_url)
         path = save_settings(text, output.absolute())
         with suppress(OSError):  # our output may go to the full disk too, and the page must still answer
             _print_next_steps(app, path)
-        return Kept(text, path)
+        return SavedSettings(text, path)
 
-    guide(options, port, lambda address: print(f"Open {address} in a browser.", flush=True), keep)
+    run_wizard(options, port, lambda address: print(f"Open {address} in a browser.", flush=True), keep)
 
 
 def _print_next_steps(app: "NewApp", path: Path | None) -> None:

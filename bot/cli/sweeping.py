@@ -13,8 +13,8 @@ from bot.settings import ServerSettings
 from bot.store.columns import after
 from bot.store.database import Database
 from bot.store.marks import is_paused
-from bot.store.sweeps.nights import running_sweep
-from bot.store.sweeps.troubles import blind_probes, failed_checks
+from bot.store.sweeps.problems import blind_probes, failed_checks
+from bot.store.sweeps.schedule import running_sweep
 from bot.store.tables import ChangeRow, IssueRow, RegressionRow, SweepRow
 from bot.tasks.context import Context
 from bot.tasks.control import TASKS

@@ -19,11 +19,11 @@ from bot.store.columns import now
 from bot.store.copying import copy_rows, copy_to_file, snapshot
 from bot.store.database import Database, cause_of, connect, engine_of, lock_promptly, revision_of, sqlite_url
 from bot.store.journal import TokenRevoked
+from bot.store.journal_replay import erase_again, revoke_again
 from bot.store.marks import PAUSED, set_mark
 from bot.store.operating_tables import JournalRow
 from bot.store.runners import suspend_all_tokens
 from bot.store.tables import DeliveryRow, IssueRow, Row
-from bot.store.taking_back import erase_again, revoke_again
 from workers.errors import InfrastructureError, UnusableInputError
 
 APPLICATION_ID = b"ctri"  # SQLite keeps four bytes of its header for telling files apart

@@ -20,7 +20,7 @@ def after(seconds: float) -> datetime:
     return now() + timedelta(seconds=seconds)
 
 
-class Moment(TypeDecorator[datetime]):
+class UtcDateTime(TypeDecorator[datetime]):
     """A time in UTC. SQLite keeps no zone, and PostgreSQL answers in its own."""
 
     impl = DateTime(timezone=True)
@@ -43,7 +43,7 @@ class StorableText(TypeDecorator[str]):
         return value and storable(value)
 
 
-class Note(TypeDecorator[str]):
+class TruncatedText(TypeDecorator[str]):
     """Words for the operator, which may quote anyone at any length."""
 
     impl = Text

@@ -21,7 +21,7 @@ class Notice:
     reacts_to: int | None = None
 
 
-def slip_key(comment_id: int, digest: str) -> str:
+def mistake_key(comment_id: int, digest: str) -> str:
     return f"slip {comment_id} {digest[:8]}"
 
 
@@ -29,7 +29,7 @@ def commands_of(session: Session, issue_id: int) -> list[CommandRow]:
     return list(session.scalars(select(CommandRow).filter_by(issue_id=issue_id).order_by(CommandRow.id)))
 
 
-def orders_in(rows: Iterable[CommandRow]) -> list[AcceptedCommand]:
+def accepted_commands_in(rows: Iterable[CommandRow]) -> list[AcceptedCommand]:
     """In the order in which they were written."""
     allowed = sorted((row for row in rows if row.command), key=lambda row: (row.written_at, row.comment_id))
     return [

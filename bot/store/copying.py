@@ -23,7 +23,7 @@ from sqlalchemy import (
 from sqlalchemy.engine.interfaces import ReflectedColumn
 from sqlalchemy.types import TypeDecorator
 
-from bot.store.columns import Moment
+from bot.store.columns import UtcDateTime
 from bot.store.database import (
     Database,
     connect,
@@ -100,4 +100,4 @@ def _use_portable_type(_inspector: Any, _table: Table, column: ReflectedColumn) 
     if isinstance(column["type"], JSON):
         column["type"] = JsonText()
     elif isinstance(column["type"], DateTime):
-        column["type"] = Moment()
+        column["type"] = UtcDateTime()

@@ -30,7 +30,7 @@ def last_heard(session: Session, verdict: JobRow) -> int:
     return (row and row.heard) or 0
 
 
-def sequel_of(session: Session, verdict: JobRow) -> FollowUpResult:
+def follow_up_result_of(session: Session, verdict: JobRow) -> FollowUpResult:
     row = last_follow_up(session, verdict, "done")
     return FollowUpResult.model_validate(row.findings) if row else FollowUpResult()
 
@@ -43,11 +43,11 @@ def follow_up_of(session: Session, row: JobRow) -> FollowUp | None:
     return FollowUp(
         wishes=FollowUpRequest.model_validate(row.wishes),
         verdict=Findings.model_validate(verdict.findings),
-        so_far=sequel_of(session, verdict),
+        so_far=follow_up_result_of(session, verdict),
     )
 
 
-def following_of(
+def follow_up_state_of(
     session: Session, issue: IssueRow, orders: Sequence[AcceptedCommand], settings: ServerSettings
 ) -> FollowUpState:
     verdict = verdict_job(session, issue.id)
@@ -55,7 +55,7 @@ def following_of(
         return FollowUpState(awaited=requested_follow_ups(orders))
     if verdict.text_state == "removed":  # its follow-ups went with the script
         return FollowUpState()
-    ended, sequel = last_follow_up(session, verdict, "done", "failed"), sequel_of(session, verdict)
+    ended, sequel = last_follow_up(session, verdict, "done", "failed"), follow_up_result_of(session, verdict)
     awaited = requested_follow_ups(orders, last_heard(session, verdict))
     failed = (
         FollowUpRequest.model_validate(ended.wishes)

@@ -1,14 +1,16 @@
-"""Issues, as events show them."""
+"""Issues as events show them, and which of their labels are ours."""
 
-from sqlalchemy import ColumnElement, func, select
+from collections.abc import Iterable
+
+from sqlalchemy import ColumnElement, delete, func, select
 from sqlalchemy.orm import Session
 
 from bot.github.events import IssueEvent
 from bot.store.columns import now
 from bot.store.repositories import find_repository
 from bot.store.summaries import summarise
-from bot.store.tables import IssueRow, RepositoryRow
-from bot.store.work import change, insert
+from bot.store.tables import IssueRow, LabelRow, LabelState, RepositoryRow
+from bot.store.work import insert, update_if
 
 
 def find_issue(session: Session, repository: str, number: int) -> IssueRow | None:
@@ -51,7 +53,7 @@ def lock_issue(session: Session, issue_id: int) -> None:
 
 def request_publishing(session: Session, issue_id: int) -> None:
     """A task under way keeps its lease, and a wait for GitHub its end."""
-    change(
+    update_if(
         session,
         IssueRow,
         issue_id,
@@ -61,3 +63,23 @@ def request_publishing(session: Session, issue_id: int) -> None:
         due_at=func.coalesce(IssueRow.due_at, now()),
     )
     summarise(session, issue_id)
+
+
+def label_states(session: Session, issue_id: int) -> dict[str, LabelState]:
+    """By name in lower case, as GitHub tells no case apart."""
+    return {row.key: row.state for row in session.scalars(select(LabelRow).filter_by(issue_id=issue_id))}
+
+
+def note_labels(session: Session, issue_id: int, names: Iterable[str], state: LabelState) -> None:
+    """Nothing undoes a refusal."""
+    for name in names:
+        new = insert(session, LabelRow).values(issue_id=issue_id, key=name.lower(), state=state)
+        session.execute(
+            new.on_conflict_do_update(
+                index_elements=["issue_id", "key"], set_={"state": state}, where=LabelRow.state != "refused"
+            )
+        )
+
+
+def forget_label(session: Session, issue_id: int, key: str) -> None:
+    session.execute(delete(LabelRow).filter_by(issue_id=issue_id, key=key).where(LabelRow.state != "refused"))

@@ -12,7 +12,7 @@ from bot.store.issues import lock_issue, request_publishing
 from bot.store.jobs import trials_of
 from bot.store.queue import jobs_in_turn
 from bot.store.tables import JobRow
-from bot.store.work import backoff, change
+from bot.store.work import backoff, update_if
 from workers.schema.protocol import AttemptFailure, Claim, ClaimRequest
 from workers.schema.triage import Job
 
@@ -44,7 +44,7 @@ def _take_next(
 ) -> JobRow | None:
     # Each time that another runner is quicker, the queue is one shorter.
     while in_turn := jobs_in_turn(session, applicant.device, settings):
-        row = change(
+        row = update_if(
             session,
             JobRow,
             in_turn[0],
@@ -100,4 +100,4 @@ def _change_running(
     if issue_id is None:
         return None
     lock_issue(session, issue_id)
-    return change(session, JobRow, job_id, JobRow.state == "running", *conditions, **values)
+    return update_if(session, JobRow, job_id, JobRow.state == "running", *conditions, **values)

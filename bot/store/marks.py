@@ -1,12 +1,13 @@
-"""Named times that all processes share."""
+"""Named times that all processes share, and with them the pace of our writes to GitHub."""
 
 from datetime import datetime
 
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
+from bot.settings import ServerSettings
 from bot.store.columns import after, now
-from bot.store.tables import MarkRow
+from bot.store.tables import MarkRow, WriteRow
 from bot.store.work import insert
 
 PAUSED = "paused"
@@ -39,3 +40,27 @@ def take_turn(session: Session, name: str, seconds: float) -> bool:
 
 def is_paused(session: Session) -> bool:
     return read_mark(session, PAUSED) is not None
+
+
+def hold_off(session: Session, installation_id: int, seconds: float) -> None:
+    set_mark(session, f"limit {installation_id}", after(seconds))
+
+
+def seconds_held_off(session: Session, installation_id: int) -> float:
+    until = read_mark(session, f"limit {installation_id}")
+    return max(0, (until - now()).total_seconds()) if until else 0
+
+
+def count_write(session: Session, installation_id: int, settings: ServerSettings) -> float:
+    """Counts a write and gives 0, or else gives the seconds until there is room for one."""
+    session.execute(delete(WriteRow).where(WriteRow.created_at < after(-3600)))
+    newest_first = (
+        select(WriteRow.created_at).filter_by(installation_id=installation_id).order_by(WriteRow.id.desc())
+    )
+    wait = 0.0
+    for allowed, seconds in ((settings.writes_per_minute, 60), (settings.writes_per_hour, 3600)):
+        if oldest := session.scalar(newest_first.offset(allowed - 1).limit(1)):
+            wait = max(wait, seconds - (now() - oldest).total_seconds())
+    if not wait:
+        session.add(WriteRow(installation_id=installation_id))
+    return wait

@@ -5,7 +5,7 @@ from datetime import datetime
 from sqlalchemy import ForeignKey, String, Text
 from sqlalchemy.orm import Mapped, mapped_column
 
-from bot.store.columns import Moment, Note
+from bot.store.columns import TruncatedText, UtcDateTime
 from bot.store.tables import Row
 
 
@@ -15,7 +15,7 @@ class SignInRow(Row):
     __tablename__ = "sign_ins"
 
     digest: Mapped[str] = mapped_column(String(64), primary_key=True)  # of the key in its cookie
-    ends_at: Mapped[datetime] = mapped_column(Moment)
+    ends_at: Mapped[datetime] = mapped_column(UtcDateTime)
 
 
 class RefusedRunnerRow(Row):
@@ -25,8 +25,8 @@ class RefusedRunnerRow(Row):
 
     token: Mapped[str] = mapped_column(String(100), primary_key=True)
     name: Mapped[str] = mapped_column(String(200), primary_key=True)
-    version: Mapped[str | None] = mapped_column(Note)  # None if it is too old to name one
-    shown_until: Mapped[datetime] = mapped_column(Moment)
+    version: Mapped[str | None] = mapped_column(TruncatedText)  # None if it is too old to name one
+    shown_until: Mapped[datetime] = mapped_column(UtcDateTime)
 
 
 class SuspendedTokenRow(Row):

@@ -8,10 +8,10 @@ from sqlalchemy.orm import Session
 
 from bot.settings import StoreSettings
 from bot.store.columns import now
+from bot.store.comment_context import verdict_of
 from bot.store.marks import RECOVERED, is_paused, read_mark
 from bot.store.runners import live_runners, runner_failures, stand_in_for
-from bot.store.standing import verdict_of
-from bot.store.sweeps.troubles import sweep_troubles
+from bot.store.sweeps.problems import sweep_problems
 from bot.store.tables import DeliveryRow, IssueRow, JobRow, RepositoryRow
 from bot.writing.verdict import verdict
 from workers.schema.triage import Device
@@ -87,7 +87,7 @@ def failures(session: Session) -> list[tuple[str, str]]:
             (f"{row.name}, configuration", f"{row.config_mistake}; the bot is quiet there")
             for row in repositories
         ),
-        *sweep_troubles(session),
+        *sweep_problems(session),
         *runner_failures(session),
     ]
 

@@ -25,7 +25,7 @@ class Priority(IntEnum):
     FOLLOW_UP = 4
 
 
-class Waiting(NamedTuple):
+class WaitingJob(NamedTuple):
     """The oldest job of one person in one repository."""
 
     id: int
@@ -35,7 +35,7 @@ class Waiting(NamedTuple):
     resumes: bool
 
 
-class Service:
+class FairShare:
     """Who has had the runners within the last day."""
 
     def __init__(self, session: Session) -> None:
@@ -50,7 +50,7 @@ class Service:
                 self.counted[served] += priority == Priority.AUTHOR
                 self.last_at[served] = started_at or NEVER
 
-    def allows(self, job: Waiting, settings: StoreSettings) -> bool:
+    def allows(self, job: WaitingJob, settings: StoreSettings) -> bool:
         return (
             job.resumes
             or job.priority != Priority.AUTHOR
@@ -60,7 +60,7 @@ class Service:
             )
         )
 
-    def rank(self, job: Waiting) -> tuple[int, bool, datetime, datetime, int]:
+    def rank(self, job: WaitingJob) -> tuple[int, bool, datetime, datetime, int]:
         """Repositories take turns, and within each the people."""
         repository, person = (self.last_at.get(each, NEVER) for each in (job.repository_id, job.requester))
         return job.priority, not job.resumes, repository, person, job.id
@@ -80,10 +80,10 @@ def jobs_in_turn(
         .where(JobRow.priority <= int(down_to))
         .group_by(*groups)
     )
-    waiting = [Waiting(*row) for row in session.execute(query)]
+    waiting = [WaitingJob(*row) for row in session.execute(query)]
     if not waiting:
         return []
-    service = Service(session)
+    service = FairShare(session)
     return [job.id for job in sorted(waiting, key=service.rank) if service.allows(job, settings)]
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from sqlalchemy import BigInteger, ForeignKey, Index, MetaData, String, Text, UniqueConstraint, false
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
-from bot.store.columns import Moment, Note, StorableJSON, StorableText, now
+from bot.store.columns import StorableJSON, StorableText, TruncatedText, UtcDateTime, now
 from bot.writing.comment_context import TextState
 from workers.schema.triage import Device, Status
 
@@ -44,7 +44,7 @@ class Numbered(Row):
     __abstract__ = True
 
     id: Mapped[int] = mapped_column(primary_key=True)
-    created_at: Mapped[datetime] = mapped_column(Moment, default=now)
+    created_at: Mapped[datetime] = mapped_column(UtcDateTime, default=now)
 
 
 class Work(Numbered):
@@ -53,11 +53,11 @@ class Work(Numbered):
     __abstract__ = True
 
     # When `recover` should step in: the end of a lease or of a wait. None when nothing is owed.
-    due_at: Mapped[datetime | None] = mapped_column(Moment, index=True)
+    due_at: Mapped[datetime | None] = mapped_column(UtcDateTime, index=True)
     # Rises each time the work is taken, so that a late writer finds its number gone.
     attempt: Mapped[int] = mapped_column(default=0)
     failures: Mapped[int] = mapped_column(default=0)
-    note: Mapped[str | None] = mapped_column(Note)  # why it was ignored, put off or given up
+    note: Mapped[str | None] = mapped_column(TruncatedText)  # why it was ignored, put off or given up
 
 
 class ControlWork(Work):
@@ -88,12 +88,14 @@ class RepositoryRow(Numbered):
     name: Mapped[str] = mapped_column(String(200))
     installation_id: Mapped[int] = mapped_column(BigInteger)
     private: Mapped[bool]
-    confirmed_at: Mapped[datetime | None] = mapped_column(Moment)  # when GitHub said: public, with the App
-    hidden_at: Mapped[datetime | None] = mapped_column(Moment)  # when an event last said otherwise
-    missing_since: Mapped[datetime | None] = mapped_column(Moment)  # deleted, or out of the App's reach
+    confirmed_at: Mapped[datetime | None] = mapped_column(
+        UtcDateTime
+    )  # when GitHub said: public, with the App
+    hidden_at: Mapped[datetime | None] = mapped_column(UtcDateTime)  # when an event last said otherwise
+    missing_since: Mapped[datetime | None] = mapped_column(UtcDateTime)  # deleted, or out of the App's reach
     config: Mapped[Any | None] = mapped_column(OptionalJSON)  # the last good file; None if there is none
-    config_mistake: Mapped[str | None] = mapped_column(Note)
-    config_missing_since: Mapped[datetime | None] = mapped_column(Moment)
+    config_mistake: Mapped[str | None] = mapped_column(TruncatedText)
+    config_missing_since: Mapped[datetime | None] = mapped_column(UtcDateTime)
 
     @property
     def is_nameless(self) -> bool:
@@ -128,18 +130,20 @@ class IssueRow(ControlWork):
     author: Mapped[str | None] = mapped_column(String(100))
     is_open: Mapped[bool]
     has_comments: Mapped[bool]
-    opened_at: Mapped[datetime] = mapped_column(Moment)
-    updated_at: Mapped[datetime] = mapped_column(Moment)
+    opened_at: Mapped[datetime] = mapped_column(UtcDateTime)
+    updated_at: Mapped[datetime] = mapped_column(UtcDateTime)
 
     # Of people's comments when they were last read, by id. None where an earlier release read them.
     comment_digests: Mapped[dict[str, str] | None] = mapped_column(OptionalJSON, default=dict)
-    reread_at: Mapped[datetime | None] = mapped_column(Moment, default=now, index=True)  # None goes first
-    missing_since: Mapped[datetime | None] = mapped_column(Moment, index=True)  # GitHub doesn't show it
+    reread_at: Mapped[datetime | None] = mapped_column(
+        UtcDateTime, default=now, index=True
+    )  # None goes first
+    missing_since: Mapped[datetime | None] = mapped_column(UtcDateTime, index=True)  # GitHub doesn't show it
     moved_to: Mapped[str | None] = mapped_column(Text)  # owner/repo#123, after a transfer
 
     revision: Mapped[int] = mapped_column(default=0)  # rises with each event, which must build on the last
     watched: Mapped[bool] = mapped_column(default=False)  # we saw it opened, or were asked to triage it
-    taken_up_at: Mapped[datetime | None] = mapped_column(Moment, index=True)  # when it got its first job
+    taken_up_at: Mapped[datetime | None] = mapped_column(UtcDateTime, index=True)  # when it got its first job
     # Whether to triage it is decided once the configuration is mended.
     deferred: Mapped[bool] = mapped_column(default=False, server_default=false())
     # A command or a backfill asked for a comment on it as it is.
@@ -150,7 +154,7 @@ class IssueRow(ControlWork):
     state: Mapped[IssueState] = mapped_column(String(20), default="quiet", index=True)
     requests: Mapped[int] = mapped_column(default=0)  # to publish; one that comes mid-task calls for another
     comment_id: Mapped[int | None] = mapped_column(BigInteger)
-    commented_at: Mapped[datetime | None] = mapped_column(Moment, index=True)  # the first time
+    commented_at: Mapped[datetime | None] = mapped_column(UtcDateTime, index=True)  # the first time
     quotes_removed_text: Mapped[bool] = mapped_column(
         default=False, server_default=false()
     )  # our comment may
@@ -173,7 +177,7 @@ class CommandRow(Numbered):
     issue_id: Mapped[int] = _of_issue()
     comment_id: Mapped[int] = mapped_column(BigInteger)
     digest: Mapped[str] = mapped_column(String(64))
-    written_at: Mapped[datetime] = mapped_column(Moment)
+    written_at: Mapped[datetime] = mapped_column(UtcDateTime)
     author: Mapped[str] = mapped_column(String(100))
     by_maintainer: Mapped[bool]
     command: Mapped[Any | None] = mapped_column(OptionalJSON)  # None for a slip or a refusal
@@ -219,15 +223,15 @@ class JobRow(Work):
     heard: Mapped[int | None]  # the id of the issue's last command when it was queued
 
     state: Mapped[JobState] = mapped_column(String(20), default="queued", index=True)
-    held_until: Mapped[datetime] = mapped_column(Moment, default=now)  # no claim before this
-    started_at: Mapped[datetime | None] = mapped_column(Moment, index=True)  # the first claim
+    held_until: Mapped[datetime] = mapped_column(UtcDateTime, default=now)  # no claim before this
+    started_at: Mapped[datetime | None] = mapped_column(UtcDateTime, index=True)  # the first claim
     claim_key: Mapped[str | None] = mapped_column(String(100))
     token: Mapped[str | None] = mapped_column(String(100))  # the name of the one that claimed it
-    runner: Mapped[str | None] = mapped_column(Note)
+    runner: Mapped[str | None] = mapped_column(TruncatedText)
     ran_on: Mapped[Device | None] = mapped_column(String(20))
-    step: Mapped[str | None] = mapped_column(Note)
+    step: Mapped[str | None] = mapped_column(TruncatedText)
 
-    finished_at: Mapped[datetime | None] = mapped_column(Moment)
+    finished_at: Mapped[datetime | None] = mapped_column(UtcDateTime)
     findings: Mapped[Any | None] = mapped_column(OptionalJSON)
     status: Mapped[Status | None] = mapped_column(String(30))  # the findings'
     unusable: Mapped[bool] = mapped_column(default=False)  # it failed for what was asked, as `note` says
@@ -279,16 +283,16 @@ class SummaryRow(Row):
 
     issue_id: Mapped[int] = _of_issue(primary_key=True)
     repository_id: Mapped[int]
-    opened_at: Mapped[datetime] = mapped_column(Moment)
+    opened_at: Mapped[datetime] = mapped_column(UtcDateTime)
     is_open: Mapped[bool]
     status: Mapped[str] = mapped_column(String(30))  # the verdict's, or else `retracted` or `pending`
     was_retracted: Mapped[bool]  # any of its verdicts
     kind: Mapped[str | None] = mapped_column(String(20))
     layer: Mapped[str | None] = mapped_column(String(20))
-    package: Mapped[str | None] = mapped_column(Note)
-    last_good: Mapped[str | None] = mapped_column(Note)
-    first_bad: Mapped[str | None] = mapped_column(Note)
-    fixed_in: Mapped[str | None] = mapped_column(Note)
+    package: Mapped[str | None] = mapped_column(TruncatedText)
+    last_good: Mapped[str | None] = mapped_column(TruncatedText)
+    first_bad: Mapped[str | None] = mapped_column(TruncatedText)
+    fixed_in: Mapped[str | None] = mapped_column(TruncatedText)
     is_fixed: Mapped[bool]  # a later release passes, of this package or another
     has_workaround: Mapped[bool]
     words: Mapped[str] = mapped_column(Text)  # what a search looks through
@@ -304,8 +308,8 @@ class SweepRow(Numbered):
     running: Mapped[bool | None] = mapped_column(unique=True, default=True)
     nightly: Mapped[bool]  # begun by the clock, and not by the command
     matrix: Mapped[Any] = mapped_column(StorableJSON)  # of whoever began it
-    deadline: Mapped[datetime] = mapped_column(Moment)
-    finished_at: Mapped[datetime | None] = mapped_column(Moment)
+    deadline: Mapped[datetime] = mapped_column(UtcDateTime)
+    finished_at: Mapped[datetime | None] = mapped_column(UtcDateTime)
     repros: Mapped[int] = mapped_column(default=0)  # issues and probes that it set out to check
     checked: Mapped[int] = mapped_column(default=0)  # so far; the rest go first next time
     trials: Mapped[int] = mapped_column(default=0)
@@ -325,7 +329,7 @@ class CheckRow(Work):
     job_id: Mapped[int | None]  # whose findings are being brought up to date
     device: Mapped[Device] = mapped_column(String(20))
     environment: Mapped[str] = mapped_column(StorableText)  # those that share it are handed out together
-    checked_at: Mapped[datetime | None] = mapped_column(Moment)
+    checked_at: Mapped[datetime | None] = mapped_column(UtcDateTime)
 
     state: Mapped[CheckState] = mapped_column(String(20), default="idle", index=True)
     claim_key: Mapped[str | None] = mapped_column(String(100))
@@ -348,7 +352,7 @@ class ChangeRow(Numbered):
     package: Mapped[str] = mapped_column(String(100))
     version: Mapped[str] = mapped_column(String(100))
     # Plain text that stands alone: "fixed in 2.6.0". It never quotes another issue, or a runner's paths.
-    summary: Mapped[str] = mapped_column(Note)
+    summary: Mapped[str] = mapped_column(TruncatedText)
 
 
 class RegressionRow(ControlWork):
@@ -369,7 +373,7 @@ class TokenRow(Row):
 
     name: Mapped[str] = mapped_column(String(100), primary_key=True)
     digest: Mapped[str] = mapped_column(String(64), unique=True)
-    created_at: Mapped[datetime] = mapped_column(Moment, default=now)
+    created_at: Mapped[datetime] = mapped_column(UtcDateTime, default=now)
 
 
 class RunnerRow(Row):
@@ -378,7 +382,7 @@ class RunnerRow(Row):
     token: Mapped[str] = mapped_column(String(100), primary_key=True)
     name: Mapped[str] = mapped_column(String(200), primary_key=True)
     device: Mapped[Device] = mapped_column(String(20))
-    beat_at: Mapped[datetime] = mapped_column(Moment)
+    beat_at: Mapped[datetime] = mapped_column(UtcDateTime)
 
 
 class MarkRow(Row):
@@ -387,7 +391,7 @@ class MarkRow(Row):
     __tablename__ = "marks"
 
     name: Mapped[str] = mapped_column(String(100), primary_key=True)
-    at: Mapped[datetime] = mapped_column(Moment)
+    at: Mapped[datetime] = mapped_column(UtcDateTime)
 
 
 class WriteRow(Numbered):

@@ -28,7 +28,7 @@ def due_ids(session: Session, table: type[Work]) -> list[int]:
     )
 
 
-def change(
+def update_if(
     session: Session, table: type[N], row_id: int, *conditions: ColumnElement[bool], **values: object
 ) -> N | None:
     """The changed row, locked until the transaction ends; or None, if the conditions didn't hold."""
@@ -36,9 +36,9 @@ def change(
     return session.scalar(statement.execution_options(synchronize_session=False, populate_existing=True))
 
 
-def take(session: Session, table: type[C], row_id: int, lease_seconds: float) -> C | None:
+def acquire(session: Session, table: type[C], row_id: int, lease_seconds: float) -> C | None:
     """Of all who try to take a due row, one gets it."""
-    return change(
+    return update_if(
         session,
         table,
         row_id,
@@ -49,11 +49,11 @@ def take(session: Session, table: type[C], row_id: int, lease_seconds: float) ->
     )
 
 
-def change_if_held(
+def update_if_held(
     session: Session, taken: W, *conditions: ColumnElement[bool], **values: object
 ) -> W | None:
     table = type(taken)
-    return change(session, table, taken.id, table.attempt == taken.attempt, *conditions, **values)
+    return update_if(session, table, taken.id, table.attempt == taken.attempt, *conditions, **values)
 
 
 def backoff(first_seconds: float, failures: int) -> float:

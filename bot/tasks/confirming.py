@@ -11,10 +11,9 @@ from bot.settings import ServerSettings
 from bot.store.columns import after, now
 from bot.store.duplicates import withdraw_mentions
 from bot.store.issues import request_publishing
-from bot.store.merging import merge_repositories
-from bot.store.repositories import holder_of, known_repository, release_name, rename
+from bot.store.repositories import holder_of, known_repository, merge_repositories, release_name, rename
 from bot.store.tables import IssueRow, RepositoryRow
-from bot.store.work import change
+from bot.store.work import update_if
 from bot.tasks.configs import refresh_config
 from bot.tasks.context import Context, GitHubContext
 from bot.tasks.locating import Found, Whereabouts, locate
@@ -68,7 +67,7 @@ def confirm(
     if found:
         _identify_holder(context, row, found)
     with context.database.begin() as session:
-        current = change(session, RepositoryRow, row.id, private=RepositoryRow.private)  # for the lock
+        current = update_if(session, RepositoryRow, row.id, private=RepositoryRow.private)  # for the lock
         if current is None:
             raise NotYetError(0)  # another task has merged it
         is_doubted = not reopened and _was_just_hidden(current, context.settings)
@@ -81,7 +80,7 @@ def confirm(
         is_public = is_served and not current.private and not is_doubted
         if current.confirmed_at and not is_public:
             withdraw_mentions(session, current)
-        change(session, RepositoryRow, row.id, confirmed_at=asked_at if is_public else None)
+        update_if(session, RepositoryRow, row.id, confirmed_at=asked_at if is_public else None)
     return current
 
 

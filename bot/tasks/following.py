@@ -8,14 +8,14 @@ from sqlalchemy.orm import Session
 from bot.commands.state import apply_commands, requested_follow_ups
 from bot.repository_config import RepositoryConfig
 from bot.settings import ServerSettings
-from bot.store.commands import commands_of, orders_in
+from bot.store.commands import accepted_commands_in, commands_of
 from bot.store.duplicates import candidates, nameable_on
-from bot.store.follow_ups import last_follow_up, last_heard, sequel_of
+from bot.store.follow_ups import follow_up_result_of, last_follow_up, last_heard
 from bot.store.issues import request_publishing
 from bot.store.jobs import finish, verdict_job
 from bot.store.queue import Priority
 from bot.store.tables import IssueRow, JobRow
-from bot.store.work import change
+from bot.store.work import update_if
 from bot.tasks.context import Context
 from bot.tasks.sending import wake
 from workers.follow_ups.duplicates import relatives_among
@@ -40,14 +40,14 @@ def follow_up(context: Context, issue_id: int) -> None:
     row = owed.row
     with context.database.begin() as session:
         unchanged = IssueRow.revision == owed.revision
-        locked = change(session, IssueRow, issue_id, unchanged, revision=owed.revision)
+        locked = update_if(session, IssueRow, issue_id, unchanged, revision=owed.revision)
         if not locked or _is_busy(session, issue_id):
             request_publishing(session, issue_id)  # an event got in between, so decide again after that
             return
         session.add(row)
         session.flush()
         if reason := skip_reason(owed.findings):
-            so_far = sequel_of(session, session.get_one(JobRow, row.follows))
+            so_far = follow_up_result_of(session, session.get_one(JobRow, row.follows))
             finish(session, row, unanswered(owed.wishes, so_far, reason))
     if row.device and row.state == "queued":
         context.send(wake(row.device))
@@ -56,7 +56,7 @@ def follow_up(context: Context, issue_id: int) -> None:
 def _owed(session: Session, issue_id: int, settings: ServerSettings) -> Owed | None:
     issue, verdict = session.get(IssueRow, issue_id), verdict_job(session, issue_id)
     commands = commands_of(session, issue_id)
-    orders = orders_in(commands)
+    orders = accepted_commands_in(commands)
     if issue is None or verdict is None or apply_commands(orders).halted or _is_busy(session, issue_id):
         return None
     if verdict.text_state == "removed":

@@ -17,7 +17,7 @@ from bot.github.events import (
 )
 from bot.store.deliveries import BACKFILL
 from bot.store.tables import DeliveryRow, DeliveryState
-from bot.store.work import change_if_held, take
+from bot.store.work import acquire, update_if_held
 from bot.tasks.context import Context
 from bot.tasks.intake.issue_event import take_in
 from bot.tasks.looking import IssueGoneError
@@ -36,7 +36,7 @@ class IgnoredError(Exception):
 def ingest(context: Context, delivery_id: int) -> None:
     """If this dies, the delivery comes due again when its lease ends."""
     with context.database.begin() as session:
-        delivery = take(session, DeliveryRow, delivery_id, context.settings.task_lease_seconds)
+        delivery = acquire(session, DeliveryRow, delivery_id, context.settings.task_lease_seconds)
         if delivery is None:
             return
         payload = session.execute(select(DeliveryRow.payload).filter_by(id=delivery_id)).scalar_one()
@@ -114,4 +114,4 @@ def _close(context: Context, delivery: DeliveryRow, state: DeliveryState, note: 
     )
     with context.database.begin() as session:
         read = {} if state == "failed" else {"payload": b""}  # `retry` needs the other
-        change_if_held(session, delivery, state=state, note=note, due_at=None, **read)
+        update_if_held(session, delivery, state=state, note=note, due_at=None, **read)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from bot.github.events import Label
 from bot.github.thread import IssueThread
 from bot.store.database import Database
-from bot.store.labels import forget_label, label_states, note_labels
+from bot.store.issues import forget_label, label_states, note_labels
 
 
 def put_labels(

@@ -10,11 +10,10 @@ from bot.github.thread import VERDICT, IssueThread, marked
 from bot.repository_config import RepositoryConfig
 from bot.store.columns import after, now
 from bot.store.commands import owed_notices
-from bot.store.marks import is_paused
-from bot.store.pace import count_write
-from bot.store.standing import standing_of
+from bot.store.comment_context import load_comment_context
+from bot.store.marks import count_write, is_paused
 from bot.store.tables import IssueRow, IssueState, NoticeRow
-from bot.store.work import change, change_if_held
+from bot.store.work import update_if, update_if_held
 from bot.tasks.configs import refresh_config
 from bot.tasks.context import Context
 from bot.tasks.intake.issue_event import take_in_again
@@ -50,7 +49,7 @@ class Publication:
             with self._database() as session:
                 issue.quotes_removed_text = session.get_one(IssueRow, issue.id).quotes_removed_text
         with self._database() as session:
-            standing = standing_of(session, issue, self._context.settings)
+            standing = load_comment_context(session, issue, self._context.settings)
             notices = owed_notices(session, issue.id)
         ours = self._thread.ours_among(comments)
         self._delete_replies([each for each in notices if not each.content], ours)
@@ -148,7 +147,7 @@ class Publication:
         if comment_id != self._issue.comment_id:
             with self._database.begin() as session:
                 first = func.coalesce(IssueRow.commented_at, now())
-                change(session, IssueRow, self._issue.id, comment_id=comment_id, commented_at=first)
+                update_if(session, IssueRow, self._issue.id, comment_id=comment_id, commented_at=first)
 
     def _post(self, body: str) -> int:
         self._has_posted = True
@@ -164,7 +163,7 @@ class Publication:
         settings = self._context.settings
         with self._database.begin() as session:
             # Long reading may have outlasted the lease, and then another task is about to write.
-            if not change_if_held(session, self._issue, due_at=after(settings.task_lease_seconds)):
+            if not update_if_held(session, self._issue, due_at=after(settings.task_lease_seconds)):
                 raise LostLeaseError
             if is_paused(session):
                 raise NotYetError(0)

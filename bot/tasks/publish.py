@@ -8,7 +8,7 @@ from bot.store.issues import request_publishing
 from bot.store.jobs import latest_job
 from bot.store.marks import is_paused
 from bot.store.tables import IssueRow, IssueState
-from bot.store.work import change_if_held, take
+from bot.store.work import acquire, update_if_held
 from bot.tasks.confirming import try_to_confirm
 from bot.tasks.context import Context
 from bot.tasks.following import follow_up
@@ -26,7 +26,7 @@ def publish(context: Context, issue_id: int) -> None:
         issue = (
             None
             if is_paused(session)
-            else take(session, IssueRow, issue_id, context.settings.task_lease_seconds)
+            else acquire(session, IssueRow, issue_id, context.settings.task_lease_seconds)
         )
         if issue is None:
             return
@@ -74,9 +74,9 @@ def _settle(context: Context, issue: IssueRow, state: IssueState, note: str | No
     nothing_new = IssueRow.requests == issue.requests
     cleared = {} if state in ("failed", "locked") else {"quotes_removed_text": False}
     with context.database.begin() as session:
-        if change_if_held(session, issue, nothing_new, state=state, due_at=None, **ended, **cleared):
+        if update_if_held(session, issue, nothing_new, state=state, due_at=None, **ended, **cleared):
             return
-        change_if_held(session, issue, due_at=now(), **ended)
+        update_if_held(session, issue, due_at=now(), **ended)
     _ask_again(context, issue)
 
 

@@ -2,11 +2,11 @@
 
 from bot.store.columns import now
 from bot.store.database import Database
-from bot.store.erasing import drop_old_logs, flush_log
 from bot.store.leases import expire_lease
+from bot.store.maintenance import drop_old_logs, flush_log
 from bot.store.marks import RECOVERED, is_paused, set_mark, take_turn
 from bot.store.repositories import CONFIRM_TICKS
-from bot.store.sweeps.nights import is_sweep_owed
+from bot.store.sweeps.schedule import is_sweep_owed
 from bot.store.tables import DeliveryRow, IssueRow, JobRow, RegressionRow
 from bot.store.work import BATCH, due_ids
 from bot.tasks.context import Context

@@ -4,10 +4,10 @@ from sqlalchemy import ColumnElement, select
 
 from bot.github.events import InstallationEvent, RepositoryEvent
 from bot.store.duplicates import withdraw_mentions
-from bot.store.erasing import erase_issues, flush_log
+from bot.store.maintenance import erase_issues, flush_log
 from bot.store.repositories import add_repository, holder_of, known_repository, release_name
 from bot.store.tables import NAMELESS, IssueRow, RepositoryRow
-from bot.store.work import change
+from bot.store.work import update_if
 from bot.tasks.confirming import confirm, is_in_use
 from bot.tasks.context import Context
 from bot.tasks.visits import NotYetError
@@ -22,7 +22,7 @@ def repository_of(context: Context, event: RepositoryEvent) -> RepositoryRow:
         row = confirm(context, row, event)
     if shown.private and not row.private:  # only GitHub's answer undoes this
         with context.database.begin() as session:
-            row = change(session, RepositoryRow, row.id, private=True) or row
+            row = update_if(session, RepositoryRow, row.id, private=True) or row
             withdraw_mentions(session, row)
     return row
 
@@ -91,7 +91,7 @@ def _identify_earlier_rows(context: Context, event: RepositoryEvent) -> None:
 
 def _erase(context: Context, row: RepositoryRow) -> None:
     with context.database.begin() as session:
-        if current := change(session, RepositoryRow, row.id, config_mistake=None):
+        if current := update_if(session, RepositoryRow, row.id, config_mistake=None):
             withdraw_mentions(session, current)
             release_name(session, current)
             erase_issues(session, IssueRow.repository_id == row.id)

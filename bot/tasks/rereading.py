@@ -9,7 +9,7 @@ from bot.github.api import GitHubError
 from bot.store.columns import now
 from bot.store.repositories import is_served
 from bot.store.tables import IssueRow, RepositoryRow
-from bot.store.work import change
+from bot.store.work import update_if
 from bot.tasks.context import Context
 from bot.tasks.intake.issue_event import end_issue, take_in_again
 from bot.tasks.looking import IssueGoneError, look_at
@@ -40,7 +40,7 @@ def reread(context: Context, issue_id: int | None = None) -> None:
         log.warning("%s: can't read it again: %s", issue.source, error)
         if error.status == HTTPStatus.NOT_FOUND:  # also the answer for one transferred out of our sight
             with context.database.begin() as session:
-                change(
+                update_if(
                     session, IssueRow, issue_id, missing_since=func.coalesce(IssueRow.missing_since, now())
                 )
 

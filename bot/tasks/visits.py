@@ -8,9 +8,9 @@ from http import HTTPStatus
 from bot.github.api import GitHubError
 from bot.github.repository import RemoteRepository
 from bot.store.columns import after
-from bot.store.pace import hold_off, seconds_held_off
+from bot.store.marks import hold_off, seconds_held_off
 from bot.store.tables import ControlWork, RepositoryRow
-from bot.store.work import LONGEST_WAIT_SECONDS, backoff, change_if_held
+from bot.store.work import LONGEST_WAIT_SECONDS, backoff, update_if_held
 from bot.tasks.context import Context, GitHubContext
 
 # With waits that double up to an hour, this sits out most of a day of GitHub's being down.
@@ -63,7 +63,7 @@ def within_limits(context: GitHubContext, installation_id: int) -> Iterator[None
 
 def put_off(context: Context, row: ControlWork, seconds: float, **values: object) -> None:
     with context.database.begin() as session:
-        change_if_held(session, row, due_at=after(seconds), unfinished=0, **values)
+        update_if_held(session, row, due_at=after(seconds), unfinished=0, **values)
 
 
 def try_again(context: Context, row: ControlWork, name: str, error: GitHubError) -> bool:

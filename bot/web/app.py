@@ -10,10 +10,9 @@ from werkzeug.exceptions import HTTPException
 from bot.settings import ServerSettings
 from bot.store.database import Database, cause_of
 from bot.tasks.sending import Send
-from bot.web.health import health_routes
-from bot.web.metrics import metrics_routes
-from bot.web.pages.routes import dashboard_routes
-from bot.web.runners import RunnerRoutes
+from bot.web.dashboard.routes import dashboard_routes
+from bot.web.health import health_routes, metrics_routes
+from bot.web.runner_api import RunnerRoutes
 from bot.web.webhook import webhook_routes
 
 log = logging.getLogger(__name__)

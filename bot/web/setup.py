@@ -54,17 +54,17 @@ class SetupOptions:
 
 
 @dataclass(frozen=True)
-class Kept:
+class SavedSettings:
     """A new App's settings, and the file that holds them if one could be written."""
 
     text: str = field(repr=False)
     path: Path | None
 
 
-Keep = Callable[[NewApp], Kept]
+Keep = Callable[[NewApp], SavedSettings]
 
 
-class Guide:
+class SetupWizard:
     """Remembers each App that GitHub has handed out, as it answers a code only once."""
 
     def __init__(self, options: SetupOptions, address: str, keep: Keep) -> None:
@@ -73,7 +73,7 @@ class Guide:
         self._address = address
         self._keep = keep
         self._apps: dict[str, NewApp] = {}  # by code
-        self._saved: dict[str, Kept] = {}
+        self._saved: dict[str, SavedSettings] = {}
         self._visited_at = time.monotonic()
         self._lock = threading.Lock()
 
@@ -125,12 +125,12 @@ class Guide:
         return page, {"Cache-Control": "no-store", "Referrer-Policy": "no-referrer"}
 
 
-def guide(options: SetupOptions, port: int, announce: Callable[[str], None], keep: Keep) -> None:
+def run_wizard(options: SetupOptions, port: int, announce: Callable[[str], None], keep: Keep) -> None:
     """Serves the pages on the loopback until `keep` has saved the new App's settings."""
     logging.getLogger("werkzeug").setLevel(logging.ERROR)  # its log would hold the code
     with listen("127.0.0.1", port) as listener:
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        steps = Guide(options, address, keep)
+        steps = SetupWizard(options, address, keep)
         server = make_server("127.0.0.1", 0, steps.pages(), threaded=True, fd=listener.fileno())
         threading.Thread(target=server.serve_forever, daemon=True).start()
         announce(f"{address}/?state={steps.state}")

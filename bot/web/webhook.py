@@ -11,7 +11,7 @@ from bot.github.events import is_signed
 from bot.store.database import Database
 from bot.store.deliveries import Inbox, prepare_delivery
 from bot.tasks.sending import INGEST, Call, Send
-from bot.web.body import read_body
+from bot.web.request import read_body
 
 # An issue's body has at most 65,536 characters; even all escaped, and twice in an edit, it fits.
 MAX_BYTES = 2 * 2**20

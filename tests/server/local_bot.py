@@ -7,7 +7,7 @@ from sqlalchemy import delete, select, update
 
 from bot.github.app import GitHubApp
 from bot.jobs import default_matrix
-from bot.store.columns import Moment, after
+from bot.store.columns import UtcDateTime, after
 from bot.store.marks import RECOVERED, clear_mark, set_mark
 from bot.store.tables import CheckRow, DeliveryRow, IssueRow, JobRow, MarkRow, RegressionRow, Row
 from bot.tasks.context import Context
@@ -114,7 +114,7 @@ class Bot:
         """Moves every stored time back."""
         with self.database.begin() as session:
             for mapper in Row.registry.mappers:
-                names = [column.name for column in mapper.columns if isinstance(column.type, Moment)]
+                names = [column.name for column in mapper.columns if isinstance(column.type, UtcDateTime)]
                 for row in session.scalars(select(mapper)).all():
                     for name in names:
                         setattr(row, name, getattr(row, name) and getattr(row, name) - timedelta(**span))

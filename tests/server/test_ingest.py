@@ -3,7 +3,7 @@
 import pytest
 
 from bot.store.tables import DeliveryRow, IssueRow, JobRow, RepositoryRow
-from bot.store.work import BATCH, take
+from bot.store.work import BATCH, acquire
 from bot.tasks import catch_up
 from bot.tasks.recover import recover
 from bot.tasks.sending import CATCH_UP, INGEST, Call, wake
@@ -163,7 +163,7 @@ def test_a_delivery_that_kills_its_reader_is_tried_again_up_to_the_cap(make_bot,
     for _ in range(deaths):
         bot.end_waits()
         with bot.database.begin() as session:
-            take(session, DeliveryRow, 1, 600)
+            acquire(session, DeliveryRow, 1, 600)
     bot.tick()
     assert bot.row(DeliveryRow).state == "pending"
     bot.tick_later()

@@ -5,9 +5,8 @@ import time
 import pytest
 
 from bot.masking import storable
-from bot.store.allowing import keep_allowed
-from bot.store.former_text import KEPT
-from bot.store.views.public import PUBLIC
+from bot.store.redaction import KEPT, keep_allowed
+from bot.web.dashboard.views.public import PUBLIC
 from tests.server.samples import BODY, new_key, pem
 from workers.schema.triage import Cell, Findings
 

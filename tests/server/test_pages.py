@@ -7,9 +7,9 @@ import pytest
 from typer.testing import CliRunner
 
 from bot.cli.main import app
-from bot.store.erasing import erase_issue
-from bot.store.views import search
-from bot.web.pages.filters import across, markdown
+from bot.store.maintenance import erase_issue
+from bot.web.dashboard.rendering import across, markdown
+from bot.web.dashboard.views import search
 from bot.writing.grids import grids_so_far
 from tests.investigation.fakes import history_executor, triage
 from tests.server import samples

@@ -8,7 +8,6 @@ from flask import Flask, request
 
 from bot.store.database import engine_of
 from bot.store.tables import JobRow
-from bot.web import messages
 from tests.server import samples
 from tests.server.local_bot import TOKEN
 from tests.server.samples import VERDICT
@@ -72,7 +71,7 @@ def test_a_runner_asks_no_job_of_a_bot_too_old_to_name_its_version(listen, confi
 
 def test_findings_that_the_bot_refuses_are_recorded_as_such(make_bot, failures, monkeypatch):
     bot = make_bot(MAX_ATTEMPTS=1)
-    monkeypatch.setattr(messages, "MAX_BYTES", 500)
+    monkeypatch.setattr("bot.web.request.MAX_BYTES", 500)
     bot.triaged()
     [reason] = failures().values()
     assert "refused with 413" in reason

@@ -6,9 +6,9 @@ from datetime import time
 import pytest
 
 from bot.settings import ServerSettings
-from bot.store.erasing import erase_issue
+from bot.store.maintenance import erase_issue
 from bot.store.overview import failures
-from bot.store.sweeps import enrolling, rounds
+from bot.store.sweeps import rounds, schedule
 from bot.store.tables import ChangeRow, CheckRow, SweepRow
 from bot.tasks.sweep.breakage import LEAST_VICTIMS
 from bot.tasks.sweep.steps import begin, sweep
@@ -215,7 +215,7 @@ def test_a_check_that_keeps_breaking_is_given_up_alone(bot, index):
 def probing(make_bot, index, monkeypatch):
     """A bot with three probes. On a version marked x, two fail with one cause and the third with another."""
     scripts = {name: f"{samples.SCRIPT}# {name}\n" for name in ("family a", "family b", "template c")}
-    for module in (enrolling, rounds):
+    for module in (schedule, rounds):
         monkeypatch.setattr(module, "probes", lambda device: scripts)
 
     def behave(experiment):
@@ -270,7 +270,7 @@ def test_a_broken_nightly_files_nothing(probing, index):
 
 def test_the_operator_hears_of_a_probe_that_has_never_passed(make_bot, index, monkeypatch):
     scripts = dict.fromkeys(["family a", "template b", "template b, remedied"], samples.SCRIPT)
-    for module in (enrolling, rounds):
+    for module in (schedule, rounds):
         monkeypatch.setattr(module, "probes", lambda device: scripts)
     bot = make_bot(SWEEP_TRACKER="acme/tracker")
     for _ in range(2):

@@ -8,10 +8,10 @@ from bot.store.columns import now
 from bot.store.commands import Notice, add_notice
 from bot.store.issues import lock_issue, request_publishing
 from bot.store.summaries import summarise
-from bot.store.sweeps.enrolling import standing_repros
-from bot.store.sweeps.troubles import broken_versions
+from bot.store.sweeps.problems import broken_versions
+from bot.store.sweeps.schedule import standing_repros
 from bot.store.tables import ChangeRow, CheckRow, IssueRow, JobRow, RegressionRow
-from bot.store.work import change
+from bot.store.work import update_if
 from bot.writing.regression import first_failing, regression_title
 from bot.writing.transitions import news_comment, transition_words
 from workers.failure import says_the_same
@@ -22,7 +22,7 @@ def take_result(session: Session, check_id: int, sweep_id: int, settings: Server
     """Of all who try, one does it."""
     if issue_id := session.scalar(select(CheckRow.issue_id).filter_by(id=check_id)):
         lock_issue(session, issue_id)
-    row = change(session, CheckRow, check_id, CheckRow.state == "done", state="idle")
+    row = update_if(session, CheckRow, check_id, CheckRow.state == "done", state="idle")
     if row is None:
         return
     checked = CheckResult.model_validate(row.result)

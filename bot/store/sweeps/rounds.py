@@ -9,13 +9,13 @@ from bot.commands.state import apply_commands
 from bot.repository_config import RepositoryConfig
 from bot.settings import ServerSettings
 from bot.store.columns import after, now
-from bot.store.commands import commands_of, orders_in
+from bot.store.commands import accepted_commands_in, commands_of
 from bot.store.leases import BEATS_PER_LEASE
 from bot.store.queue import Priority, jobs_in_turn
-from bot.store.sweeps.nights import running_sweep
-from bot.store.sweeps.troubles import broken_versions
+from bot.store.sweeps.problems import broken_versions
+from bot.store.sweeps.schedule import running_sweep
 from bot.store.tables import CheckRow, IssueRow, JobRow, SweepRow
-from bot.store.work import change
+from bot.store.work import update_if
 from workers.schema.protocol import AttemptFailure, ClaimRequest
 from workers.schema.sweep import Check, CheckResult, ProbeState, Round
 from workers.schema.triage import Device, Findings, Job, Matrix, Trial
@@ -89,7 +89,7 @@ def hold_check(
     session: Session, check_id: int, key: str, token: str, settings: ServerSettings
 ) -> CheckRow | None:
     """The fence: gives the check, locked, to its current round alone."""
-    return change(session, CheckRow, check_id, *_held(key, token), due_at=after(settings.lease_seconds))
+    return update_if(session, CheckRow, check_id, *_held(key, token), due_at=after(settings.lease_seconds))
 
 
 def has_ended(session: Session, check_id: int, key: str, token: str) -> bool:
@@ -136,7 +136,9 @@ def _as_check(session: Session, row: CheckRow, matrix: Matrix) -> Check:
         return Check(id=row.id, job=job, watch=ProbeState.model_validate(row.watch or {}), known=known)
     verdict, issue = session.get_one(JobRow, row.job_id), session.get_one(IssueRow, row.issue_id)
     config = RepositoryConfig.model_validate(issue.repository.config or {})
-    matrix = apply_commands(orders_in(commands_of(session, issue.id))).matrix(config.matrix(matrix))
+    matrix = apply_commands(accepted_commands_in(commands_of(session, issue.id))).matrix(
+        config.matrix(matrix)
+    )
     job = Job.model_validate(verdict.job)
     job = job.model_copy(update={"matrix": matrix.model_copy(update={"device": row.device})})
     return Check(id=row.id, job=job, findings=Findings.model_validate(verdict.findings), known=known)

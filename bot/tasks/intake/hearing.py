@@ -7,7 +7,7 @@ from bot.commands.command import Command, ParseMistake, RunCommand
 from bot.commands.parser import parse_comment
 from bot.commands.state import apply_commands
 from bot.store.columns import now
-from bot.store.commands import Notice, notices_today, orders_in, slip_key
+from bot.store.commands import Notice, accepted_commands_in, mistake_key, notices_today
 from bot.store.queue import has_used_quota
 from bot.store.tables import CommandRow
 from bot.tasks.intake.occasion import Occasion
@@ -51,7 +51,7 @@ def hear(occasion: Occasion) -> Hearing:
     reaction = "+1" if allowed else "-1" if refusals else "confused"
     notices = [Notice(f"{reaction} {comment.id}", reaction, writer, reacts_to=comment.id)]
     if slips:
-        key = slip_key(comment.id, next(iter(slips)))
+        key = mistake_key(comment.id, next(iter(slips)))
         notices.append(Notice(key, mistake_reply(writer, list(slips.values())), writer))
     for reason in dict.fromkeys(refusals.values()):  # the key makes it once for each person
         notices.append(Notice(f"{reason} {_digest(writer)[:16]}", refusal_reply(writer, reason), writer))
@@ -88,7 +88,7 @@ def _refusals(occasion: Occasion, writer: str, commands: dict[str, Command]) -> 
 
 
 def _against_author(occasion: Occasion) -> str | None:
-    issue, steering = occasion.issue, apply_commands(orders_in(occasion.earlier_commands))
+    issue, steering = occasion.issue, apply_commands(accepted_commands_in(occasion.earlier_commands))
     if steering.muted or steering.retracted:
         return "retracted" if steering.retracted else "role"
     with occasion.context.database() as session:

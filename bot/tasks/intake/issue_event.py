@@ -9,16 +9,15 @@ from sqlalchemy.orm import Session
 from bot.commands.state import CommandState, apply_commands
 from bot.github.events import EventIssue, Installation, IssueEvent, Repository
 from bot.github.thread import VERDICT, key_of
-from bot.store.commands import add_notice, commands_of, orders_in
-from bot.store.erasing import flush_log
-from bot.store.issues import as_shown, note_issue, request_publishing
+from bot.store.commands import accepted_commands_in, add_notice, commands_of
+from bot.store.issues import as_shown, note_issue, note_labels, request_publishing
 from bot.store.jobs import cancel_jobs, latest_job, retract_verdicts
-from bot.store.labels import note_labels
-from bot.store.removing import mark_gone, strip_failed_deliveries, strip_job, withdraw_slip_reply
+from bot.store.maintenance import flush_log
+from bot.store.redaction import mark_gone, strip_failed_deliveries, strip_job, withdraw_mistake_reply
 from bot.store.runners import stand_in_for
 from bot.store.summaries import summarise
 from bot.store.tables import CommandRow, DeliveryRow, IssueRow, JobRow, RepositoryRow
-from bot.store.work import change, change_if_held
+from bot.store.work import update_if, update_if_held
 from bot.tasks.context import Context
 from bot.tasks.intake.hearing import Hearing, hear
 from bot.tasks.intake.occasion import Occasion
@@ -47,7 +46,7 @@ def take_in(context: Context, delivery: DeliveryRow, repository: RepositoryRow, 
     """Raises IssueGoneError, once the record says so."""
     with context.database.begin() as session:
         issue = note_issue(session, repository, event)
-        change_if_held(session, delivery, issue_id=issue.id)
+        update_if_held(session, delivery, issue_id=issue.id)
         occasion = Occasion(context, delivery, event, issue, commands_of(session, issue.id))
     if issue.state == "gone":
         raise IssueGoneError(str(issue.note))
@@ -79,7 +78,7 @@ def take_in_again(context: Context, issue: IssueRow, shown: EventIssue) -> None:
 
 def end_issue(context: Context, issue: IssueRow, gone: IssueGoneError) -> None:
     with context.database.begin() as session:
-        if current := change(session, IssueRow, issue.id, IssueRow.state != "gone", due_at=None):
+        if current := update_if(session, IssueRow, issue.id, IssueRow.state != "gone", due_at=None):
             mark_gone(session, current, str(gone), gone.moved_to)
     log.info("%s: its text is erased: %s", issue.source, gone)
     flush_log(context.database)
@@ -100,12 +99,12 @@ def _decide(occasion: Occasion) -> Decision:
     decision = Decision(
         hearing=hearing,
         review=reviewed,
-        steering=apply_commands(orders_in([*occasion.earlier_commands, *hearing.rows])),
+        steering=apply_commands(accepted_commands_in([*occasion.earlier_commands, *hearing.rows])),
     )
     if event.action == "unlabeled" and event.label:
         decision.refused_labels.add(event.label.name)
     try:
-        decision.proposal = propose(occasion, orders_in(hearing.rows), decision.steering, reviewed)
+        decision.proposal = propose(occasion, accepted_commands_in(hearing.rows), decision.steering, reviewed)
     except NoJobError as reason:
         decision.note, decision.is_deferred = str(reason), isinstance(reason, DeferredError)
     if decision.proposal and not issue.watched and (occasion.is_backfill or not occasion.is_opening):
@@ -116,7 +115,7 @@ def _decide(occasion: Occasion) -> Decision:
 def _carry_out(occasion: Occasion, decision: Decision) -> None:
     context, issue, delivery = occasion.context, occasion.issue, occasion.delivery
     with context.database.begin() as session:
-        current = change(
+        current = update_if(
             session, IssueRow, issue.id, IssueRow.revision == issue.revision, revision=issue.revision + 1
         )
         if current is None:
@@ -135,7 +134,7 @@ def _carry_out(occasion: Occasion, decision: Decision) -> None:
             "due_at": None,
             "payload": b"",
         }
-        if delivery and not change_if_held(session, delivery, **ended):
+        if delivery and not update_if_held(session, delivery, **ended):
             raise NotYetError(0)  # the delivery is another task's now; this only rolls back
     if delivery or acted:
         log.info(
@@ -155,7 +154,7 @@ def _record(session: Session, issue: IssueRow, occasion: Occasion, decision: Dec
     steering = decision.steering
     issue.watched |= occasion.is_opening
     issue.deferred = decision.is_deferred
-    is_asked = occasion.is_backfill or bool(orders_in(decision.hearing.rows))
+    is_asked = occasion.is_backfill or bool(accepted_commands_in(decision.hearing.rows))
     issue.wanted_while_closed = not occasion.is_open and (issue.wanted_while_closed or is_asked)
     issue.muted, issue.retracted = steering.muted, steering.retracted
     note_labels(session, issue.id, decision.refused_labels, "refused")
@@ -204,12 +203,12 @@ def _record_removals(session: Session, issue: IssueRow, decision: Decision) -> N
     for notice in decision.hearing.notices:
         add_notice(session, issue.id, notice)
     for row in reviewed.stale_slips:
-        withdraw_slip_reply(session, row)
+        withdraw_mistake_reply(session, row)
     for job_id, state in reviewed.text_states.items():
         if state == "removed":
             strip_job(session, issue, job_id)
         else:
-            change(session, JobRow, job_id, text_state=state)
+            update_if(session, JobRow, job_id, text_state=state)
 
 
 def _changes_the_comment(

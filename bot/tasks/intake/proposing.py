@@ -7,9 +7,9 @@ from bot.commands.command import RunCommand, is_follow_up, starts_job
 from bot.commands.state import AcceptedCommand, CommandState
 from bot.jobs import plan
 from bot.reading.report import Report
+from bot.store.comment_context import verdict_of
 from bot.store.jobs import latest_job
 from bot.store.queue import Priority
-from bot.store.standing import verdict_of
 from bot.tasks.intake.occasion import Occasion
 from bot.tasks.intake.reviewing import Review
 from workers.schema.triage import Findings, Job

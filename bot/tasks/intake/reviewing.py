@@ -10,7 +10,7 @@ from bot.commands.command import STORED, Command, RunCommand, script_of, without
 from bot.commands.state import apply_commands
 from bot.github.events import EventComment
 from bot.reading.report import Report
-from bot.store.commands import orders_in
+from bot.store.commands import accepted_commands_in
 from bot.store.tables import CommandRow, JobRow
 from bot.tasks.intake.hearing import commands_by_digest
 from bot.tasks.intake.occasion import Occasion
@@ -97,7 +97,7 @@ def _review_jobs(
 
 
 def _current_text(occasion: Occasion, rows: Sequence[CommandRow]) -> CurrentText:
-    orders = orders_in(rows)
+    orders = accepted_commands_in(rows)
     commands: list[Command] = [order.command for order in orders]
     # Not other people's comments: that someone has quoted a password is no reason to keep it.
     own = [each.body or "" for each in occasion.comments if each.author == occasion.issue.author]

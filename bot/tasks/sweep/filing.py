@@ -13,11 +13,10 @@ from bot.reading.report import Report
 from bot.store.columns import after, now
 from bot.store.issues import note_issue
 from bot.store.jobs import add_job
-from bot.store.marks import is_paused
-from bot.store.pace import count_write
+from bot.store.marks import count_write, is_paused
 from bot.store.queue import Priority
 from bot.store.tables import ChangeRow, JobRow, RegressionRow, RepositoryRow
-from bot.store.work import change_if_held, take
+from bot.store.work import acquire, update_if_held
 from bot.tasks.configs import refresh_config
 from bot.tasks.context import Context
 from bot.tasks.repository_events import repository_of
@@ -38,7 +37,7 @@ def file_regression(context: Context, regression_id: int) -> None:
         row = (
             None
             if is_paused(session)
-            else take(session, RegressionRow, regression_id, context.settings.task_lease_seconds)
+            else acquire(session, RegressionRow, regression_id, context.settings.task_lease_seconds)
         )
     if row is None:
         return
@@ -52,10 +51,10 @@ def file_regression(context: Context, regression_id: int) -> None:
         if not (isinstance(error, GitHubError) and try_again(context, row, f"regression {row.id}", error)):
             log.error("regression %d: not filed in %s: %s", row.id, row.repository, error)
             with context.database.begin() as session:
-                change_if_held(session, row, state="failed", due_at=None, note=str(error))
+                update_if_held(session, row, state="failed", due_at=None, note=str(error))
         return
     with context.database.begin() as session:
-        if not change_if_held(session, row, state="filed", due_at=None, note=None):
+        if not update_if_held(session, row, state="filed", due_at=None, note=None):
             return
         issue_id = _adopt(session, repository, event, found)
         session.execute(update(ChangeRow).filter_by(id=row.change_id).values(issue_id=issue_id))
@@ -93,7 +92,7 @@ def _look_up(context: Context, name: str) -> RepositoryEvent:
 
 def _before_write(context: Context, row: RegressionRow, installation_id: int) -> None:
     with context.database.begin() as session:
-        if not change_if_held(session, row, due_at=after(context.settings.task_lease_seconds)):
+        if not update_if_held(session, row, due_at=after(context.settings.task_lease_seconds)):
             raise NotYetError(0)  # it is another task's now, and putting it off changes nothing
         if wait := count_write(session, installation_id, context.settings):
             raise NotYetError(wait)

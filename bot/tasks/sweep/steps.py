@@ -7,19 +7,19 @@ from sqlalchemy import select, update
 
 from bot.store.columns import now
 from bot.store.marks import is_paused
-from bot.store.sweeps.enrolling import enrol
-from bot.store.sweeps.nights import (
+from bot.store.sweeps.problems import notify
+from bot.store.sweeps.results import take_result
+from bot.store.sweeps.rounds import expire_leases
+from bot.store.sweeps.schedule import (
     begin_sweep,
     drop_unfinished_checks,
+    enrol,
     is_night_missing,
     is_over,
     running_sweep,
 )
-from bot.store.sweeps.results import take_result
-from bot.store.sweeps.rounds import expire_leases
-from bot.store.sweeps.troubles import notify
 from bot.store.tables import ChangeRow, CheckRow, IssueRow, RegressionRow, SweepRow
-from bot.store.work import change, due_ids
+from bot.store.work import due_ids, update_if
 from bot.tasks.context import Context
 from bot.tasks.sending import FILE, PUBLISH, Call, wake
 from bot.tasks.sweep.breakage import faults_among
@@ -58,7 +58,7 @@ def advance(context: Context) -> None:
         if not (running.finished_at or is_over(session, running, context.settings)):
             return
         # Under the sweep's lock, or a slow task could drop the next sweep's checks.
-        if not change(session, SweepRow, running.id, SweepRow.running.is_not(None), running=True):
+        if not update_if(session, SweepRow, running.id, SweepRow.running.is_not(None), running=True):
             return
         drop_unfinished_checks(session)
         check_ids = session.scalars(select(CheckRow.id).filter_by(state="done").order_by(CheckRow.id)).all()
@@ -90,7 +90,7 @@ def _judge_versions(context: Context, running: SweepRow) -> None:
     }
     values = {"finished_at": now(), "versions": [" ".join(each) for each in sorted(tried)]}
     with context.database.begin() as session:
-        if change(session, SweepRow, running.id, SweepRow.finished_at.is_(None), **values):
+        if update_if(session, SweepRow, running.id, SweepRow.finished_at.is_(None), **values):
             for fault, summary in faults_among(results).items():
                 notify(session, ChangeRow(sweep_id=running.id, summary=summary, **dict(fault)))
 
@@ -100,10 +100,10 @@ def _take_results(context: Context, running: SweepRow, check_ids: Sequence[int])
     # A transaction for each, so that no webhook waits long for the lock.
     for check_id in check_ids:
         with context.database.begin() as session:
-            if change(session, SweepRow, running.id, is_ours, running=True):
+            if update_if(session, SweepRow, running.id, is_ours, running=True):
                 take_result(session, check_id, running.id, context.settings)
     with context.database.begin() as session:
-        if ended := change(session, SweepRow, running.id, is_ours, running=None):
+        if ended := update_if(session, SweepRow, running.id, is_ours, running=None):
             unsent = update(RegressionRow).filter_by(state="pending", due_at=None)
             session.execute(unsent.values(due_at=now()))
             log.info(

@@ -7,12 +7,12 @@ from sqlalchemy import select
 
 from bot.reading.report import Report
 from bot.repository_config import RepositoryConfig
+from bot.store.comment_context import load_comment_context
 from bot.store.issues import find_issue
 from bot.store.jobs import latest_job, trials_of
-from bot.store.standing import standing_of
 from bot.store.tables import ChangeRow, CheckRow, IssueRow, JobRow, JobState
-from bot.store.views.audience import Audience
-from bot.store.views.sweeps import Change, changes
+from bot.web.dashboard.views.sweeps import Change, changes
+from bot.web.dashboard.views.viewer import Viewer
 from bot.writing.comment_context import CommentContext, TextState, Verdict
 from bot.writing.grids import grids_so_far
 from bot.writing.issue_page import IssuePage, issue_page_of
@@ -21,7 +21,7 @@ from workers.schema.triage import Findings, Trial
 MOST_TRANSFERS = 5
 
 
-class LatestJob(BaseModel):
+class JobView(BaseModel):
     state: JobState
     step: str | None
     note: str | None  # why it failed or was cancelled
@@ -35,7 +35,7 @@ class IssueView(IssuePage):
     is_open: bool
     is_muted: bool
     is_shadow: bool  # its verdict was kept from GitHub
-    job: LatestJob
+    job: JobView
     text_state: TextState  # of the text that the verdict is on
     checked_at: datetime | None  # by a sweep
     news: list[Change]  # what sweeps found
@@ -45,31 +45,31 @@ class IssueView(IssuePage):
         return self.job.state in ("queued", "running")
 
 
-def visible_issue(audience: Audience, repository: str, number: int) -> IssueRow | None:
+def visible_issue(viewer: Viewer, repository: str, number: int) -> IssueRow | None:
     """The issue at this address, or the one that has moved from it."""
-    issue = find_issue(audience.session, repository, number)
+    issue = find_issue(viewer.session, repository, number)
     for _hop in range(MOST_TRANSFERS):
         if issue is None or issue.moved_to is None:
             break
-        if issue.repository_id not in audience.repositories:
+        if issue.repository_id not in viewer.repositories:
             return None
         name, _, moved = issue.moved_to.rpartition("#")
-        issue = find_issue(audience.session, name, int(moved))
-    return issue if issue and audience.sees(issue) else None
+        issue = find_issue(viewer.session, name, int(moved))
+    return issue if issue and viewer.sees(issue) else None
 
 
-def issue_view(audience: Audience, issue: IssueRow) -> IssueView | None:
+def issue_view(viewer: Viewer, issue: IssueRow) -> IssueView | None:
     # The job is read first: if it ends in between, the page is live once more, and doesn't stop too soon.
-    job = latest_job(audience.session, issue.id)
+    job = latest_job(viewer.session, issue.id)
     if job is None:
         return None
     # Any other reason may hold a runner's paths.
-    note = job.note if audience.is_operator or job.unusable else None
-    latest = LatestJob(state=job.state, step=job.step, note=note, has_logs=job.has_logs)
-    standing = standing_of(audience.session, issue, audience.settings)
+    note = job.note if viewer.is_operator or job.unusable else None
+    latest = JobView(state=job.state, step=job.step, note=note, has_logs=job.has_logs)
+    standing = load_comment_context(viewer.session, issue, viewer.settings)
     return IssueView(
-        **dict(_account(audience, issue, job, standing)),
-        url=f"{audience.settings.github_site}/{issue.repository.name}/issues/{issue.number}",
+        **dict(_account(viewer, issue, job, standing)),
+        url=f"{viewer.settings.github_site}/{issue.repository.name}/issues/{issue.number}",
         author=issue.author,
         opened_at=issue.opened_at,
         is_open=issue.is_open,
@@ -77,18 +77,18 @@ def issue_view(audience: Audience, issue: IssueRow) -> IssueView | None:
         is_shadow=issue.state == "shadow",
         job=latest,
         text_state=standing.shown_verdict.text_state if standing.shown_verdict else "current",
-        checked_at=audience.session.scalar(select(CheckRow.checked_at).filter_by(issue_id=issue.id)),
-        news=changes(audience, ChangeRow.issue_id == issue.id),
+        checked_at=viewer.session.scalar(select(CheckRow.checked_at).filter_by(issue_id=issue.id)),
+        news=changes(viewer, ChangeRow.issue_id == issue.id),
     )
 
 
-def _account(audience: Audience, issue: IssueRow, job: JobRow, standing: CommentContext) -> IssuePage:
+def _account(viewer: Viewer, issue: IssueRow, job: JobRow, standing: CommentContext) -> IssuePage:
     if verdict := standing.shown_verdict:
         config = RepositoryConfig.model_validate(issue.repository.config or {})
-        labels = standing.labels(config.label_names(audience.settings.labels))
+        labels = standing.labels(config.label_names(viewer.settings.labels))
         sequel = standing.following.sequel
-        sequel = sequel.model_copy(update={"further_trials": _trials(audience, sequel.further_trials)})
-        told = verdict.report, _findings(audience, verdict), labels, sequel
+        sequel = sequel.model_copy(update={"further_trials": _trials(viewer, sequel.further_trials)})
+        told = verdict.report, _findings(viewer, verdict), labels, sequel
         account = issue_page_of(issue.title, issue.source, *told, standing.public_name)
         if verdict.text_state == "removed":
             account = account.model_copy(update={"verdict": account.verdict[:1], "command": None})
@@ -98,22 +98,22 @@ def _account(audience: Audience, issue: IssueRow, job: JobRow, standing: Comment
     if job.state == "done" or (verdict and not job.is_active):
         return account
     report = Report.model_validate(job.report)
-    trials = _trials(audience, trials_of(audience.session, job.id))
+    trials = _trials(viewer, trials_of(viewer.session, job.id))
     so_far = {"trials": trials, "grids": grids_so_far(trials), "reported": report.environment}
     given = {"script": report.snippet, "changes": report.repairs, "variables": report.variables}
     return account.model_copy(update=so_far | given)
 
 
-def _findings(audience: Audience, verdict: Verdict) -> Findings:
+def _findings(viewer: Viewer, verdict: Verdict) -> Findings:
     findings = verdict.findings
-    if audience.is_operator:
+    if viewer.is_operator:
         return findings
     answers = [each.model_copy(update={"reason": _our_words(each.reason)}) for each in findings.answers]
-    return findings.model_copy(update={"trials": _trials(audience, findings.trials), "answers": answers})
+    return findings.model_copy(update={"trials": _trials(viewer, findings.trials), "answers": answers})
 
 
-def _trials(audience: Audience, trials: list[Trial]) -> list[Trial]:
-    return trials if audience.is_operator else [_without_runners_text(trial) for trial in trials]
+def _trials(viewer: Viewer, trials: list[Trial]) -> list[Trial]:
+    return trials if viewer.is_operator else [_without_runners_text(trial) for trial in trials]
 
 
 def _without_runners_text(trial: Trial) -> Trial:

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 from sqlalchemy import ColumnElement, exists, func, select
 
 from bot.store.tables import ChangeKind, ChangeRow, IssueRow, RegressionRow, SweepRow
-from bot.store.views.audience import Audience
+from bot.web.dashboard.views.viewer import Viewer
 
 SWEEPS_A_PAGE = 20
 MOST_CHANGES = 100  # of one sweep
@@ -44,47 +44,47 @@ class Sweeps(BaseModel):
     sweeps: list[Sweep]  # the newest first
 
 
-def sweeps(audience: Audience, page: int) -> Sweeps:
+def sweeps(viewer: Viewer, page: int) -> Sweeps:
     newest = select(SweepRow).order_by(SweepRow.id.desc()).offset((page - 1) * SWEEPS_A_PAGE)
-    rows = audience.session.scalars(newest.limit(SWEEPS_A_PAGE + 1)).all()
+    rows = viewer.session.scalars(newest.limit(SWEEPS_A_PAGE + 1)).all()
     counting = (
         select(ChangeRow.sweep_id, func.count())
         .outerjoin(IssueRow)
-        .where(ChangeRow.sweep_id.in_([row.id for row in rows]), _is_seen(audience))
+        .where(ChangeRow.sweep_id.in_([row.id for row in rows]), _is_seen(viewer))
     )
-    counts = dict(audience.session.execute(counting.group_by(ChangeRow.sweep_id)).all())
+    counts = dict(viewer.session.execute(counting.group_by(ChangeRow.sweep_id)).all())
     listed = [
         Sweep(
             **{name: getattr(row, name) for name in Sweep.model_fields if hasattr(row, name)},
             is_running=bool(row.running),
             started_at=row.created_at,
             change_count=counts.get(row.id, 0),
-            changes=changes(audience, ChangeRow.sweep_id == row.id) if row.id in counts else [],
+            changes=changes(viewer, ChangeRow.sweep_id == row.id) if row.id in counts else [],
         )
         for row in rows[:SWEEPS_A_PAGE]
     ]
     return Sweeps(page=page, has_next=len(rows) > SWEEPS_A_PAGE, sweeps=listed)
 
 
-def changes(audience: Audience, condition: ColumnElement[bool]) -> list[Change]:
+def changes(viewer: Viewer, condition: ColumnElement[bool]) -> list[Change]:
     change = (ChangeRow.kind, ChangeRow.package, ChangeRow.version, ChangeRow.summary, ChangeRow.created_at)
     query = (
         select(*change, IssueRow.repository_id, IssueRow.number, IssueRow.title)
         .outerjoin_from(ChangeRow, IssueRow)
-        .where(condition, _is_seen(audience))
+        .where(condition, _is_seen(viewer))
         .order_by(ChangeRow.issue_id.is_not(None), ChangeRow.id)
     )
     return [
-        Change(**row._asdict(), repository=audience.repositories.get(row.repository_id))
-        for row in audience.session.execute(query.limit(MOST_CHANGES))
+        Change(**row._asdict(), repository=viewer.repositories.get(row.repository_id))
+        for row in viewer.session.execute(query.limit(MOST_CHANGES))
     ]
 
 
-def _is_seen(audience: Audience) -> ColumnElement[bool]:
+def _is_seen(viewer: Viewer) -> ColumnElement[bool]:
     """A regression that waits to be filed is as private as the repository that it is meant for."""
     of_no_issue = ChangeRow.issue_id.is_(None)
-    if audience.is_operator:
-        return of_no_issue | audience.issues
-    names = [name.lower() for name in audience.repositories.values()]
+    if viewer.is_operator:
+        return of_no_issue | viewer.issues
+    names = [name.lower() for name in viewer.repositories.values()]
     elsewhere = (RegressionRow.change_id == ChangeRow.id, func.lower(RegressionRow.repository).not_in(names))
-    return (of_no_issue & ~exists().where(*elsewhere)) | audience.issues
+    return (of_no_issue & ~exists().where(*elsewhere)) | viewer.issues

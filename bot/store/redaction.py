@@ -1,15 +1,17 @@
-"""Removing what people have taken back on GitHub: some text of an issue, or all of it."""
+"""Removes text that its author has edited out or deleted. A stored field that isn't listed here goes."""
 
 import json
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
+from pydantic import BaseModel
 from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
 from bot.reading.report import Report
 from bot.store.columns import now
-from bot.store.commands import slip_key
+from bot.store.commands import mistake_key
 from bot.store.duplicates import withdraw_mentions
-from bot.store.former_text import bare_findings, bare_report
 from bot.store.jobs import cancel_jobs
 from bot.store.tables import (
     ChangeRow,
@@ -23,10 +25,59 @@ from bot.store.tables import (
     SummaryRow,
     TrialRow,
 )
-from workers.schema.triage import Findings
+from workers.schema.observation import Observation
+from workers.schema.triage import Cell, Diagnosis, Findings, History, ReportedEnvironment, Transition, Trial
 
+M = TypeVar("M", bound=BaseModel)
+
+AllowList = Mapping[type[BaseModel], str]  # the names of each model's fields, with spaces between
+REMOVED = "the reason went with the text that it quoted"
+CELL = "python device packages companions"
+HISTORY = "package releases cells last_good first_bad fixed_in next_good nightlies fails_again"
+KEPT: AllowList = {
+    Findings: f"""{HISTORY} format status kind others known layer place baseline failure_rate form
+        passes_as_written moved_to_cpu models turns trials""",
+    History: HISTORY,
+    Cell: CELL,
+    Diagnosis: "name title cause",
+    Transition: "package version passes after sharp",
+    Trial: f"{CELL} form outcome seconds seed fresh observation",
+    Observation: "",
+}
 TEXT_REMOVED = "text that it quoted was removed from the issue"
 LONG_AGO = "1970-01-01T00:00:00Z"
+
+
+def keep_allowed(model: M, allowed: AllowList) -> M:
+    """At every depth, a field that isn't listed gets its default, or else None."""
+    names = allowed.get(type(model), "").split()
+    blank = {name: None for name, field in type(model).model_fields.items() if field.is_required()}
+    kept: dict[str, Any] = {name: _within(value, allowed) for name, value in model if name in names}
+    return model.model_construct(**blank | kept)
+
+
+def _within(value: object, allowed: AllowList) -> object:
+    if isinstance(value, BaseModel):
+        return keep_allowed(value, allowed)
+    if isinstance(value, list | tuple):
+        return type(value)(_within(item, allowed) for item in value)
+    if isinstance(value, dict):
+        return {key: _within(item, allowed) for key, item in value.items()}
+    return value
+
+
+def bare_findings(findings: Findings) -> Findings:
+    """The verdict and its releases. An override may name the script's functions, so its trials go whole."""
+    trials = [trial for trial in findings.trials if not trial.override]
+    kept = keep_allowed(findings.model_copy(update={"trials": trials}), KEPT)
+    # Without the op, the verdict would read as an error in eager.
+    custom_op = findings.custom_op and "(removed)"
+    return kept.model_copy(update={"reason": findings.reason and REMOVED, "custom_op": custom_op})
+
+
+def bare_report(report: Report) -> Report:
+    release = report.environment.torch and report.environment.torch.partition("+")[0]
+    return Report(is_compile=report.is_compile, environment=ReportedEnvironment(torch=release))
 
 
 def strip_job(session: Session, issue: IssueRow, job_id: int) -> None:
@@ -50,13 +101,13 @@ def strip_job(session: Session, issue: IssueRow, job_id: int) -> None:
     session.execute(delete(ChangeRow).filter_by(issue_id=issue.id, kind="withdrawn"))  # it names a workaround
 
 
-def withdraw_slip_reply(session: Session, slip: CommandRow) -> None:
+def withdraw_mistake_reply(session: Session, slip: CommandRow) -> None:
     """It quotes the comment. A notice that is owed without content is one to delete from GitHub."""
     # A reply is to all the slips that were heard together, and has the first one's key.
     together = select(CommandRow.digest).filter_by(
         issue_id=slip.issue_id, comment_id=slip.comment_id, written_at=slip.written_at
     )
-    keys = [slip_key(slip.comment_id, digest) for digest in session.scalars(together)]
+    keys = [mistake_key(slip.comment_id, digest) for digest in session.scalars(together)]
     replies = update(NoticeRow).filter_by(issue_id=slip.issue_id).where(NoticeRow.key.in_(keys))
     session.execute(replies.where(NoticeRow.content != "").values(content="", owed=True))
 

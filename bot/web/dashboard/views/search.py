@@ -11,7 +11,7 @@ from bot.github.events import REPOSITORY_NAME
 from bot.store.repositories import find_repository
 from bot.store.summaries import searchable
 from bot.store.tables import IssueRow, SummaryRow
-from bot.store.views.audience import Audience
+from bot.web.dashboard.views.viewer import Viewer
 from workers.schema.triage import Kind, Layer, Status
 
 PAGE = 50
@@ -61,27 +61,27 @@ class Paged(BaseModel):
 
 
 @dataclass(frozen=True)
-class Found:
+class SearchResult:
     ids: list[int]
     paging: Paged
 
 
-def find(audience: Audience, search: Search, *further: ColumnElement[bool]) -> Found:
+def find(viewer: Viewer, search: Search, *further: ColumnElement[bool]) -> SearchResult:
     """The newest issues first."""
     skipped = (search.page - 1) * PAGE
-    query = select(SummaryRow.issue_id).where(*_conditions(audience, search), *further, audience.summaries)
+    query = select(SummaryRow.issue_id).where(*_conditions(viewer, search), *further, viewer.summaries)
     newest = query.order_by(SummaryRow.opened_at.desc(), SummaryRow.issue_id.desc())
-    ids = audience.session.scalars(newest.offset(skipped).limit(COUNTED_AHEAD + 1)).all()
+    ids = viewer.session.scalars(newest.offset(skipped).limit(COUNTED_AHEAD + 1)).all()
     is_counted = len(ids) <= COUNTED_AHEAD and (ids or not skipped)
     total = skipped + len(ids) if is_counted else None
-    return Found(list(ids[:PAGE]), Paged(page=search.page, has_next=len(ids) > PAGE, total=total))
+    return SearchResult(list(ids[:PAGE]), Paged(page=search.page, has_next=len(ids) > PAGE, total=total))
 
 
-def _conditions(audience: Audience, search: Search) -> list[ColumnElement[bool]]:
+def _conditions(viewer: Viewer, search: Search) -> list[ColumnElement[bool]]:
     equal = search.model_dump(include={"status", "kind", "layer", "package", "first_bad", "fixed_in"})
     conditions = [getattr(SummaryRow, name) == value for name, value in equal.items() if value]
     if search.repository:
-        conditions.append(SummaryRow.repository_id.in_(_repositories(audience, search.repository)))
+        conditions.append(SummaryRow.repository_id.in_(_repositories(viewer, search.repository)))
     if search.state:
         conditions.append(SummaryRow.is_open == (search.state == "open"))
     if search.regression:
@@ -89,16 +89,16 @@ def _conditions(audience: Audience, search: Search) -> list[ColumnElement[bool]]
     if search.regression in ("fixed", "unfixed"):
         conditions.append(SummaryRow.is_fixed == (search.regression == "fixed"))
     terms = dict.fromkeys(phrase or word for phrase, word in TERM.findall(searchable(search.q)))
-    return conditions + [_having(audience, term) for term in list(terms)[:MOST_WORDS]]
+    return conditions + [_having(viewer, term) for term in list(terms)[:MOST_WORDS]]
 
 
-def _having(audience: Audience, term: str) -> ColumnElement[bool]:
+def _having(viewer: Viewer, term: str) -> ColumnElement[bool]:
     if reference := REFERENCE.fullmatch(term):
-        return _numbered(_repositories(audience, reference[1]), reference[2])
-    named = _repositories(audience, term)
+        return _numbered(_repositories(viewer, reference[1]), reference[2])
+    named = _repositories(viewer, term)
     return or_(
         SummaryRow.words.contains(term.strip("`") or term, autoescape=True),
-        _numbered(_repositories(audience, None), term) if re.fullmatch("[0-9]{1,9}", term) else false(),
+        _numbered(_repositories(viewer, None), term) if re.fullmatch("[0-9]{1,9}", term) else false(),
         SummaryRow.repository_id.in_(named) if named else false(),
     )
 
@@ -108,8 +108,8 @@ def _numbered(repositories: list[int], number: str) -> ColumnElement[bool]:
     return SummaryRow.issue_id.in_(ids)
 
 
-def _repositories(audience: Audience, name: str | None) -> list[int]:
+def _repositories(viewer: Viewer, name: str | None) -> list[int]:
     if name is None:
-        return list(audience.repositories)
-    found = find_repository(audience.session, name) if "/" in name else None
-    return [found.id] if found and found.id in audience.repositories else []
+        return list(viewer.repositories)
+    found = find_repository(viewer.session, name) if "/" in name else None
+    return [found.id] if found and found.id in viewer.repositories else []

@@ -20,7 +20,7 @@ PATIENCE_SECONDS = 3  # after this the page is made without them
 log = logging.getLogger(__name__)
 
 
-class Confirmer:
+class VisibilityChecker:
     """The control tasks do this in advance, but not behind a long queue or just after a start."""
 
     def __init__(self, context: GitHubContext) -> None:

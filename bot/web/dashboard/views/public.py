@@ -1,7 +1,7 @@
 """All that the pages may show without the operator's token. A field is private until it is listed here."""
 
-from bot.store.allowing import AllowList
-from bot.store.views import heat, issue, listing, record, regressions, runners, sweeps
+from bot.store.redaction import AllowList
+from bot.web.dashboard.views import issue, issues, runners, stats, sweeps
 from bot.writing.grids import Grid, GridCell, GridRow
 from bot.writing.upstream import UpstreamDraft
 from workers.schema import follow_up as follow_ups
@@ -13,19 +13,19 @@ HISTORY = "package releases cells last_good first_bad fixed_in next_good nightli
 COMMIT = "hash subject pull_request"
 
 PUBLIC: AllowList = {
-    listing.Listing: f"{PAGED} issues repositories",
-    listing.Listed: """repository number title is_open opened_at status job kind layer package last_good
+    issues.Listing: f"{PAGED} issues repositories",
+    issues.ListedIssue: """repository number title is_open opened_at status job kind layer package last_good
         first_bad fixed_in is_fixed has_workaround""",
-    heat.HeatMap: f"{PAGED} packages repositories",
-    heat.Map: "versions repros",
-    heat.Repro: "repository number title results",
-    regressions.Regressions: "packages",
-    regressions.Release: "version opened fixed",
-    record.Record: "issues statuses scripts_run reproduced answered retracted time_to_comment",
-    record.Waits: "comments median_seconds ninth_decile_seconds",
+    issues.HeatMap: f"{PAGED} packages repositories",
+    issues.PackageHeatMap: "versions repros",
+    issues.HeatMapRow: "repository number title results",
+    stats.Regressions: "packages",
+    stats.ReleaseRegressions: "version opened fixed",
+    stats.TrackRecord: "issues statuses scripts_run reproduced answered retracted time_to_comment",
+    stats.Waits: "comments median_seconds ninth_decile_seconds",
     runners.Runners: "paused runners running queued queue_length",
-    runners.Runner: "name device seen_at is_busy",
-    runners.Queued: "repository number title state device asked_by since runner step",
+    runners.RunnerView: "name device seen_at is_busy",
+    runners.QueuedJob: "repository number title state device asked_by since runner step",
     sweeps.Sweeps: "page has_next sweeps",
     sweeps.Sweep: """id nightly is_running started_at finished_at repros checked trials versions change_count
         changes""",
@@ -33,7 +33,7 @@ PUBLIC: AllowList = {
     issue.IssueView: """title source status verdict labels reported findings grids trials script variables
         changes command sequel upstream url author opened_at is_open is_muted is_shadow job checked_at news
         text_state""",
-    issue.LatestJob: "state step note has_logs",
+    issue.JobView: "state step note has_logs",
     Grid: "package versions rows",
     GridRow: "label squares",
     GridCell: "result word trial",

@@ -45,7 +45,7 @@ def blind_probes(session: Session) -> list[tuple[str, str]]:
     ]
 
 
-def sweep_troubles(session: Session) -> list[tuple[str, str]]:
+def sweep_problems(session: Session) -> list[tuple[str, str]]:
     refused = (RegressionRow.state == "failed") | (
         (RegressionRow.state == "pending") & (RegressionRow.failures > 0)
     )

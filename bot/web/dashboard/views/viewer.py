@@ -11,7 +11,7 @@ from bot.store.repositories import is_public
 from bot.store.tables import IssueRow, RepositoryRow, SummaryRow
 
 
-class Audience:
+class Viewer:
     def __init__(
         self, session: Session, settings: ServerSettings, *, is_operator: bool, listening_since: datetime
     ) -> None:

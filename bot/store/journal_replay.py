@@ -3,8 +3,8 @@
 from sqlalchemy import select
 
 from bot.store.database import Database
-from bot.store.erasing import ERASED, erase_issue, erase_issues
 from bot.store.journal import IssueErased, TokenRevoked
+from bot.store.maintenance import ERASED, erase_issue, erase_issues
 from bot.store.runners import digest_of, revoke_token
 from bot.store.tables import DeliveryRow, IssueRow, TokenRow
 from bot.store.work import insert

@@ -1,18 +1,28 @@
-"""Reading what a runner sends."""
+"""Reads a request's body under a cap, and a runner's message from it."""
 
 from typing import TypeVar
 
-from flask import abort
+from flask import abort, request
 from pydantic import ValidationError
 
-from bot.web.body import read_body
 from workers.schema.triage import Message
 
 M = TypeVar("M", bound=Message)
-
 MAX_BYTES = 32 * 2**20  # findings hold every trial, each with tracebacks and output
 NUMBER = f"int(max={2**31 - 1})"  # what an INTEGER column holds
 NO_CONTENT = ("", 204)
+
+
+def read_body(max_bytes: int) -> bytes:
+    refusal = f"the body is over the limit of {max_bytes // 2**20} MiB"
+    if (request.content_length or 0) > max_bytes:
+        abort(413, refusal)
+    # One byte over: Werkzeug cuts a chunked body at its limit without a word.
+    request.max_content_length = max_bytes + 1
+    body = request.get_data()
+    if len(body) > max_bytes:
+        abort(413, refusal)
+    return body
 
 
 def read_message(message: type[M]) -> M:

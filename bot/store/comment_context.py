@@ -5,8 +5,8 @@ from sqlalchemy.orm import Session
 from bot.commands.state import apply_commands
 from bot.reading.report import Report
 from bot.settings import ServerSettings
-from bot.store.commands import commands_of, orders_in
-from bot.store.follow_ups import following_of
+from bot.store.commands import accepted_commands_in, commands_of
+from bot.store.follow_ups import follow_up_state_of
 from bot.store.jobs import latest_job, verdict_job
 from bot.store.tables import IssueRow, JobRow
 from bot.writing.comment_context import CommentContext, LatestJob, Verdict
@@ -22,8 +22,8 @@ def verdict_of(session: Session, issue_id: int) -> Verdict | None:
     return Verdict(report, findings, moved_to_cpu, row.text_state)
 
 
-def standing_of(session: Session, issue: IssueRow, settings: ServerSettings) -> CommentContext:
-    orders, job = orders_in(commands_of(session, issue.id)), latest_job(session, issue.id)
+def load_comment_context(session: Session, issue: IssueRow, settings: ServerSettings) -> CommentContext:
+    orders, job = accepted_commands_in(commands_of(session, issue.id)), latest_job(session, issue.id)
     # The job is read first: if it ends in between, we show a verdict too early, not a wrong one.
     verdict, steering, told = (
         verdict_of(session, issue.id),
@@ -39,7 +39,7 @@ def standing_of(session: Session, issue: IssueRow, settings: ServerSettings) -> 
         orders=orders,
         steering=steering,
         has_commented=issue.commented_at is not None,
-        following=following_of(session, issue, orders, settings),
+        following=follow_up_state_of(session, issue, orders, settings),
         public_name=None if issue.repository.private else issue.source,
     )
 

@@ -3,7 +3,7 @@
 from flask import Response, g, request, url_for
 from pydantic import BaseModel
 
-from bot.web.pages.rendering import POLICY, render
+from bot.web.dashboard.rendering import POLICY, render
 
 HEADERS = {
     "Content-Security-Policy": f"{POLICY}; frame-ancestors 'none'",

@@ -1,24 +1,70 @@
-"""The templates' filters."""
+"""Templates to HTML. Style and script are inline, so that a page is one file, and nothing else may run."""
 
 import re
+from base64 import b64encode
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from hashlib import sha256
+from importlib.resources import files
 from itertools import pairwise
 
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from markdown_it import MarkdownIt
 from markupsafe import Markup
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
+from bot.web.dashboard.views.stats import ReleaseRegressions
+from bot.writing.verdict import LAYERS
 from workers.schema.channels import commit_of
 
+STEP = 56  # wide enough for a version's name
+PLOT_HEIGHT = 220
+MARGIN = 24  # holds a bar's number
 # Some of the lexer's patterns take quadratic time, and a stranger writes the script.
 MOST_COLOURED = 8_000
 UNITS = (("d", 86_400), ("h", 3_600), ("min", 60))
 TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # Controls, and the characters that make a script read in another order than it runs.
 DISGUISING = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\u202a-\u202e\u2066-\u2069]")
+STYLE, SCRIPT = (files(__package__).joinpath(name).read_text("utf-8") for name in ("style.css", "live.js"))
+TEMPLATES = Environment(
+    loader=PackageLoader(__package__),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+
+
+@dataclass(frozen=True)
+class Bar:
+    release: ReleaseRegressions
+    x: int  # of its middle
+    up: float
+    down: float
+
+
+@dataclass(frozen=True)
+class Chart:
+    width: int
+    height: int
+    axis: float
+    bars: list[Bar]
+
+
+def chart_of(releases: list[ReleaseRegressions]) -> Chart:
+    most_opened, most_fixed = max(each.opened for each in releases), max(each.fixed for each in releases)
+    scale = PLOT_HEIGHT / max(most_opened + most_fixed, 4)
+    bars = [
+        Bar(each, STEP * place + STEP // 2, round(each.opened * scale, 1), round(each.fixed * scale, 1))
+        for place, each in enumerate(releases)
+    ]
+    height = round((most_opened + most_fixed) * scale) + 3 * MARGIN
+    return Chart(STEP * len(releases), height, round(MARGIN + most_opened * scale, 1), bars)
 
 
 class OwnMarkdown(MarkdownIt):
@@ -88,3 +134,26 @@ BY_NAME: dict[str, Callable[..., object]] = {
     each.__name__: each
     for each in (markdown, plain, python, across, version_label, duration, since, share, counted)
 }
+
+
+def _only(text: str) -> str:
+    return f"'sha256-{b64encode(sha256(text.encode()).digest()).decode()}'"
+
+
+POLICY = (
+    f"default-src 'none'; style-src {_only(STYLE)}; script-src {_only(SCRIPT)}; img-src data:; "
+    "connect-src 'self'; form-action 'self'; base-uri 'none'"
+)
+
+TEMPLATES.filters |= BY_NAME
+TEMPLATES.globals |= {
+    "STYLE": Markup(STYLE),
+    "SCRIPT": Markup(SCRIPT),
+    "POLICY": POLICY,
+    "LAYERS": LAYERS | {"user": "the script"},
+    "chart_of": chart_of,
+}
+
+
+def render(template: str, **values: object) -> bytes:
+    return TEMPLATES.get_template(f"{template}.html").render(values).encode(errors="replace")

@@ -9,30 +9,28 @@ from werkzeug.exceptions import HTTPException
 
 from bot.github.app import GitHubApp
 from bot.settings import ServerSettings
-from bot.store.allowing import keep_allowed
 from bot.store.database import Database
-from bot.store.views.audience import Audience
-from bot.store.views.heat import heat_map
-from bot.store.views.issue import issue_view, visible_issue
-from bot.store.views.listing import listing
-from bot.store.views.public import PUBLIC
-from bot.store.views.record import record
-from bot.store.views.regressions import regressions
-from bot.store.views.runners import runners
-from bot.store.views.search import Search
-from bot.store.views.sweeps import sweeps
+from bot.store.redaction import keep_allowed
 from bot.tasks.context import GitHubContext
-from bot.web.messages import NUMBER
-from bot.web.pages.access import access_routes, is_operator
-from bot.web.pages.confirming import Confirmer
-from bot.web.pages.responses import HEADERS, as_json, page
+from bot.web.dashboard.auth import access_routes, is_operator
+from bot.web.dashboard.responses import HEADERS, as_json, page
+from bot.web.dashboard.views.issue import issue_view, visible_issue
+from bot.web.dashboard.views.issues import heat_map, listing
+from bot.web.dashboard.views.public import PUBLIC
+from bot.web.dashboard.views.runners import runners
+from bot.web.dashboard.views.search import Search
+from bot.web.dashboard.views.stats import record, regressions
+from bot.web.dashboard.views.sweeps import sweeps
+from bot.web.dashboard.views.viewer import Viewer
+from bot.web.dashboard.visibility import VisibilityChecker
+from bot.web.request import NUMBER
 
 View = Callable[..., BaseModel]
 
 
 def dashboard_routes(settings: ServerSettings, database: Database) -> list[Blueprint]:
     pages, api = Blueprint("pages", __name__), Blueprint("api", __name__, url_prefix="/api")
-    confirmer = Confirmer(GitHubContext(settings, database, GitHubApp(settings)))
+    confirmer = VisibilityChecker(GitHubContext(settings, database, GitHubApp(settings)))
 
     def add(name: str, path: str, view: View) -> None:
         def read(**place: object) -> BaseModel:
@@ -42,7 +40,7 @@ def dashboard_routes(settings: ServerSettings, database: Database) -> list[Bluep
             with database() as session:
                 since = confirmer.listening_since
                 shown = view(
-                    Audience(session, settings, is_operator=g.is_operator, listening_since=since), **place
+                    Viewer(session, settings, is_operator=g.is_operator, listening_since=since), **place
                 )
             return shown if g.is_operator else keep_allowed(shown, PUBLIC)
 
@@ -52,11 +50,11 @@ def dashboard_routes(settings: ServerSettings, database: Database) -> list[Bluep
         pages.get("/" if name == "issues" else path, endpoint=name, strict_slashes=False)(show)
         api.get(path, endpoint=name, strict_slashes=False)(lambda **place: as_json(read(**place)))
 
-    add("issues", "/issues", lambda audience: listing(audience, _search()))
+    add("issues", "/issues", lambda viewer: listing(viewer, _search()))
     add("issue", f"/issues/<owner>/<repository>/<{NUMBER}:number>", _issue)
-    add("heatmap", "/heatmap", lambda audience: heat_map(audience, _search()))
+    add("heatmap", "/heatmap", lambda viewer: heat_map(viewer, _search()))
     add("regressions", "/regressions", regressions)
-    add("sweeps", "/sweeps", lambda audience: sweeps(audience, _search().page))
+    add("sweeps", "/sweeps", lambda viewer: sweeps(viewer, _search().page))
     add("runners", "/runners", runners)
     add("record", "/record", record)
 
@@ -79,10 +77,10 @@ def _search() -> Search:
     return search
 
 
-def _issue(audience: Audience, owner: str, repository: str, number: int) -> BaseModel:
+def _issue(viewer: Viewer, owner: str, repository: str, number: int) -> BaseModel:
     name = f"{owner}/{repository}"
-    issue = visible_issue(audience, name, number)
-    view = issue and issue_view(audience, issue)
+    issue = visible_issue(viewer, name, number)
+    view = issue and issue_view(viewer, issue)
     if not (issue and view):  # one answer for what is private and what isn't there
         abort(404, "The bot has no such issue, or it is private.")
     if (issue.repository.key, issue.number) != (name.lower(), number):

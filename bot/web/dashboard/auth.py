@@ -10,7 +10,7 @@ from flask.typing import ResponseReturnValue
 from bot.settings import ServerSettings
 from bot.store.database import Database
 from bot.store.sign_ins import SIGNED_IN_FOR, end_sign_in, is_signed_in, start_sign_in
-from bot.web.pages.responses import page
+from bot.web.dashboard.responses import page
 
 FORM_BYTES = 8192
 OWN_PATH = re.compile(r"/(?![/\\])[!-~]*")  # a browser takes //host and /\host for another site

@@ -1,4 +1,4 @@
-"""The bot's own record: what it answered, what was taken back, and how long people waited."""
+"""Totals: the bot's own track record, and the regressions that each release opened and fixed."""
 
 from collections import Counter
 from math import ceil
@@ -8,7 +8,8 @@ from pydantic import BaseModel
 from sqlalchemy import func, select
 
 from bot.store.tables import IssueRow, SummaryRow
-from bot.store.views.audience import Audience
+from bot.web.dashboard.views.viewer import Viewer
+from bot.writing.grids import in_order, torch_first
 
 TIMED = 200
 RAN_A_SCRIPT = ("reproduced", "not-reproduced", "not-a-compile-bug", "inconclusive")
@@ -22,7 +23,7 @@ class Waits(BaseModel):
     ninth_decile_seconds: float
 
 
-class Record(BaseModel):
+class TrackRecord(BaseModel):
     issues: int
     statuses: dict[str, int]  # the commonest first
     scripts_run: int
@@ -32,7 +33,7 @@ class Record(BaseModel):
     time_to_comment: Waits | None
 
 
-def record(audience: Audience) -> Record:
+def record(audience: Viewer) -> TrackRecord:
     keys = (SummaryRow.was_retracted, SummaryRow.status)
     statuses: Counter[str] = Counter()
     retracted = 0
@@ -41,7 +42,7 @@ def record(audience: Audience) -> Record:
     ):
         statuses[status] += count
         retracted += count * was_retracted
-    return Record(
+    return TrackRecord(
         issues=statuses.total(),
         statuses=dict(statuses.most_common()),
         scripts_run=sum(statuses[status] for status in RAN_A_SCRIPT),
@@ -52,7 +53,7 @@ def record(audience: Audience) -> Record:
     )
 
 
-def _waits(audience: Audience) -> Waits | None:
+def _waits(audience: Viewer) -> Waits | None:
     # A comment can come before any job, as the answer to `/triage help`.
     timed = select(IssueRow.taken_up_at, IssueRow.commented_at).where(
         IssueRow.commented_at.is_not(None), IssueRow.commented_at >= IssueRow.taken_up_at, audience.issues
@@ -65,4 +66,36 @@ def _waits(audience: Audience) -> Waits | None:
         comments=len(seconds),
         median_seconds=median(seconds),
         ninth_decile_seconds=seconds[ceil(0.9 * len(seconds)) - 1],
+    )
+
+
+class ReleaseRegressions(BaseModel):
+    version: str
+    opened: int = 0
+    fixed: int = 0
+
+
+class Regressions(BaseModel):
+    packages: dict[str, list[ReleaseRegressions]]  # the oldest release first
+
+
+def regressions(audience: Viewer) -> Regressions:
+    """A boundary that is known only as a range is not counted."""
+    keys = (SummaryRow.fixed_in, SummaryRow.first_bad, SummaryRow.package)
+    query = select(*keys, func.count()).where(SummaryRow.last_good.is_not(None), audience.summaries)
+    found: dict[str, dict[str, ReleaseRegressions]] = {}
+
+    def release(package: str | None, version: str) -> ReleaseRegressions:
+        return found.setdefault(package or "", {}).setdefault(version, ReleaseRegressions(version=version))
+
+    for fixed_in, first_bad, package, count in audience.session.execute(query.group_by(*keys)):
+        if first_bad:
+            release(package, first_bad).opened += count
+        if fixed_in:
+            release(package, fixed_in).fixed += count
+    return Regressions(
+        packages={
+            name: [found[name][version] for version in sorted(found[name], key=in_order)]
+            for name in sorted(found, key=torch_first)
+        }
     )

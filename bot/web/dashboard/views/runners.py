@@ -9,20 +9,20 @@ from bot.store.marks import is_paused
 from bot.store.queue import Priority
 from bot.store.runners import live_runners
 from bot.store.tables import CheckRow, IssueRow, JobRow, JobState
-from bot.store.views.audience import Audience
+from bot.web.dashboard.views.viewer import Viewer
 from workers.schema.triage import Device
 
 MOST_JOBS = 50
 
 
-class Runner(BaseModel):
+class RunnerView(BaseModel):
     name: str  # its host's, for the operator; a number for anyone else
     device: Device
     seen_at: datetime
     is_busy: bool
 
 
-class Queued(BaseModel):
+class QueuedJob(BaseModel):
     repository: str
     number: int
     title: str
@@ -36,17 +36,17 @@ class Queued(BaseModel):
 
 class Runners(BaseModel):
     paused: bool
-    runners: list[Runner]
-    running: list[Queued]
-    queued: list[Queued]  # the first of them
+    runners: list[RunnerView]
+    running: list[QueuedJob]
+    queued: list[QueuedJob]  # the first of them
     queue_length: int
 
 
-def runners(audience: Audience) -> Runners:
-    session = audience.session
-    live = live_runners(session, audience.settings)
+def runners(viewer: Viewer) -> Runners:
+    session = viewer.session
+    live = live_runners(session, viewer.settings)
     names = {
-        (row.token, row.name): row.name if audience.is_operator else f"runner {place}"
+        (row.token, row.name): row.name if viewer.is_operator else f"runner {place}"
         for place, row in enumerate(live, start=1)
     }
     busy = {
@@ -55,13 +55,11 @@ def runners(audience: Audience) -> Runners:
     # A sweep's round names no runner, so those that share a token look alike.
     rounds = select(CheckRow.token, CheckRow.device).filter_by(state="running").distinct()
     sweeping = {tuple(row) for row in session.execute(rounds)}
-    waiting = (
-        select(func.count()).join_from(JobRow, IssueRow).where(JobRow.state == "queued", audience.issues)
-    )
+    waiting = select(func.count()).join_from(JobRow, IssueRow).where(JobRow.state == "queued", viewer.issues)
     return Runners(
         paused=is_paused(session),
         runners=[
-            Runner(
+            RunnerView(
                 name=names[row.token, row.name],
                 device=row.device,
                 seen_at=row.beat_at,
@@ -69,26 +67,26 @@ def runners(audience: Audience) -> Runners:
             )
             for row in live
         ],
-        running=_jobs(audience, "running", names),
-        queued=_jobs(audience, "queued", {}),
+        running=_jobs(viewer, "running", names),
+        queued=_jobs(viewer, "queued", {}),
         queue_length=session.execute(waiting).scalar_one(),
     )
 
 
-def _jobs(audience: Audience, state: JobState, names: dict[tuple[str, str], str]) -> list[Queued]:
+def _jobs(viewer: Viewer, state: JobState, names: dict[tuple[str, str], str]) -> list[QueuedJob]:
     since = func.coalesce(JobRow.started_at, JobRow.created_at).label("since")
     job = (JobRow.state, JobRow.device, JobRow.priority, JobRow.step, JobRow.token, JobRow.runner, since)
     query = (
         select(IssueRow.repository_id, IssueRow.number, IssueRow.title, JobRow.follows, *job)
         .join_from(JobRow, IssueRow)
-        .where(JobRow.state == state, audience.issues)
+        .where(JobRow.state == state, viewer.issues)
         .order_by(JobRow.priority, JobRow.id)
     )
     return [
-        Queued(
+        QueuedJob(
             **row._asdict() | {"runner": names.get((row.token, row.runner))},
             asked_by="follow-up" if row.follows else Priority(row.priority).name.lower(),
-            repository=audience.repositories[row.repository_id],
+            repository=viewer.repositories[row.repository_id],
         )
-        for row in audience.session.execute(query.limit(MOST_JOBS))
+        for row in viewer.session.execute(query.limit(MOST_JOBS))
     ]
