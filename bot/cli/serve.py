@@ -73,7 +73,7 @@ def web(port: Port = 8000, host: Host = "127.0.0.1") -> None:
 def control() -> None:
     """Run the bot's control worker alone: it reads issues, queues jobs and posts verdicts."""
     from bot.settings import ServerSettings
-    from bot.tasks.control import run_control
+    from bot.tasks.worker import run_control
 
     start_log("control")
     settings = ServerSettings.load()
@@ -85,7 +85,7 @@ def control() -> None:
 def clock() -> None:
     """Run the bot's clock alone: it has stranded work looked for."""
     from bot.settings import ServerSettings
-    from bot.tasks.clock import run_clock
+    from bot.tasks.worker import run_clock
 
     start_log("clock")
     run_clock(ServerSettings.load())

@@ -16,7 +16,7 @@ from bot.store.database import Database
 from bot.store.leases import BEATS_PER_LEASE
 from bot.store.runners import LOCAL
 from bot.store.tables import RunnerRow
-from bot.tasks.sending import Call, send_now
+from bot.tasks.dispatch import TaskCall, send_now
 from bot.web.app import create_app
 from workers.broker import CONTROL_QUEUE, create_celery
 from workers.errors import InfrastructureError
@@ -71,7 +71,7 @@ class SpareRunner:
             log.warning(SHARED_ACCOUNT)
         token, send = secrets.token_urlsafe(), send_now(create_celery(self._settings))
 
-        def wake_only(call: Call) -> None:  # the command looks for its own work
+        def wake_only(call: TaskCall) -> None:  # the command looks for its own work
             if call.queue != CONTROL_QUEUE:
                 send(call)
 

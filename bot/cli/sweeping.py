@@ -17,9 +17,9 @@ from bot.store.sweeps.problems import blind_probes, failed_checks
 from bot.store.sweeps.schedule import running_sweep
 from bot.store.tables import ChangeRow, IssueRow, RegressionRow, SweepRow
 from bot.tasks.context import Context
-from bot.tasks.control import TASKS
-from bot.tasks.sending import Call
+from bot.tasks.dispatch import TaskCall
 from bot.tasks.sweep.steps import advance, begin, send_owed_writes
+from bot.tasks.worker import TASKS
 from workers.broker import CONTROL_QUEUE
 from workers.errors import InfrastructureError, UnusableInputError
 from workers.schema.triage import Matrix
@@ -30,7 +30,7 @@ PATIENCE = 3
 
 
 def sweep_now(settings: ServerSettings, matrix: Matrix, database: Database) -> None:
-    calls: deque[Call] = deque()
+    calls: deque[TaskCall] = deque()
     context = Context(settings, database, GitHubApp(settings), matrix, calls.append, calls.__len__)
     with closing(SpareRunner(settings, database, matrix.device)) as runner:
         # One that is under way, or was cut short, may know nothing of this matrix. So ours follows it.
@@ -55,7 +55,7 @@ def _see_through(context: Context, runner: SpareRunner, sweep_id: int | None = N
         time.sleep(POLL_SECONDS)
 
 
-def _write(context: Context, calls: deque[Call]) -> int:
+def _write(context: Context, calls: deque[TaskCall]) -> int:
     """Gives the number of issues that are still owed something."""
     soon = 2 * context.settings.task_lease_seconds
     while True:

@@ -10,7 +10,7 @@ from bot.store.columns import DAY_SECONDS, after
 from bot.store.deliveries import prepare_delivery, store_deliveries, stored_guids
 from bot.store.marks import CAUGHT_UP, read_mark, set_mark
 from bot.tasks.context import Context
-from bot.tasks.sending import CATCH_UP, INGEST, Call
+from bot.tasks.dispatch import CATCH_UP, INGEST, TaskCall
 
 KEPT_SECONDS = 3 * DAY_SECONDS
 OVERLAP = timedelta(minutes=15)  # GitHub's log lags
@@ -37,7 +37,7 @@ def catch_up(context: Context) -> None:
         with context.database.begin() as session:
             set_mark(session, CAUGHT_UP, (left[0] if left else listed[-1]).delivered_at)
     if left:
-        context.send(Call(CATCH_UP))
+        context.send(TaskCall(CATCH_UP))
 
 
 def _fetch(context: Context, sent: LoggedDelivery) -> None:
@@ -46,4 +46,4 @@ def _fetch(context: Context, sent: LoggedDelivery) -> None:
         context.database, [prepare_delivery(sent.guid, sent.event, payload)]
     ).values():
         log.info("delivery %s: it was missed, and is fetched from GitHub's log", sent.guid)
-        context.send(Call(INGEST, delivery_id))
+        context.send(TaskCall(INGEST, delivery_id))

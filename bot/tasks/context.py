@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from bot.github.app import GitHubApp
 from bot.settings import ServerSettings
 from bot.store.database import Database
-from bot.tasks.sending import Send
+from bot.tasks.dispatch import Send
 from workers.schema.triage import Matrix
 
 

@@ -19,11 +19,11 @@ from bot.store.deliveries import BACKFILL
 from bot.store.tables import DeliveryRow, DeliveryState
 from bot.store.work import acquire, update_if_held
 from bot.tasks.context import Context
-from bot.tasks.intake.issue_event import take_in
-from bot.tasks.looking import IssueGoneError
+from bot.tasks.dispatch import INGEST, TaskCall
+from bot.tasks.github_calls import NotYetError, put_off, try_again
+from bot.tasks.intake.issue_event import handle_issue_event
+from bot.tasks.issue_lookup import IssueGoneError
 from bot.tasks.repository_events import follow_installation, follow_repository, repository_of
-from bot.tasks.sending import INGEST, Call
-from bot.tasks.visits import NotYetError, put_off, try_again
 from workers.errors import UnusableInputError
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def ingest(context: Context, delivery_id: int) -> None:
     except NotYetError as wait:
         put_off(context, delivery, wait.seconds)
         if not wait.seconds:
-            context.send(Call(INGEST, delivery_id))
+            context.send(TaskCall(INGEST, delivery_id))
     except GitHubError as error:
         if error.is_gone:
             _close(context, delivery, "ignored", str(error))
@@ -86,7 +86,7 @@ def _handle_issue_event(context: Context, delivery: DeliveryRow, event: IssueEve
     if repository.is_nameless:
         raise IgnoredError("its repository is deleted, or has the App no longer")
     _check_served(context, repository.name)  # it may have been transferred since
-    take_in(context, delivery, repository, event)
+    handle_issue_event(context, delivery, repository, event)
 
 
 def _check_served(context: Context, repository: str) -> None:

@@ -1,24 +1,38 @@
-"""Bringing an issue's comment, labels and replies up to date, and recording how that went."""
+"""Brings an issue's comment, labels and replies on GitHub up to date with the database."""
 
+import hashlib
 import logging
+from collections.abc import Sequence
+
+from sqlalchemy import func, update
 
 from bot.github.api import GitHubError
-from bot.store.columns import now
-from bot.store.issues import request_publishing
+from bot.github.events import EventComment, EventIssue, Label
+from bot.github.repository import RemoteRepository
+from bot.github.thread import VERDICT, IssueThread, marked
+from bot.repository_config import RepositoryConfig
+from bot.store.columns import after, now
+from bot.store.commands import owed_notices
+from bot.store.comment_context import load_comment_context
+from bot.store.database import Database
+from bot.store.issues import forget_label, label_states, note_labels, request_publishing
 from bot.store.jobs import latest_job
-from bot.store.marks import is_paused
-from bot.store.tables import IssueRow, IssueState
-from bot.store.work import acquire, update_if_held
-from bot.tasks.confirming import try_to_confirm
+from bot.store.marks import count_write, is_paused
+from bot.store.tables import IssueRow, IssueState, NoticeRow
+from bot.store.work import acquire, update_if, update_if_held
 from bot.tasks.context import Context
-from bot.tasks.following import follow_up
-from bot.tasks.intake.issue_event import end_issue
-from bot.tasks.looking import IssueGoneError, look_at
-from bot.tasks.publication import LOCKED, LostLeaseError, Publication
-from bot.tasks.sending import PUBLISH, Call
-from bot.tasks.visits import NotYetError, put_off, try_again, visit
+from bot.tasks.dispatch import PUBLISH, TaskCall
+from bot.tasks.follow_ups import follow_up
+from bot.tasks.github_calls import NotYetError, put_off, refresh_config, try_again, visit
+from bot.tasks.intake.edits import digests_of
+from bot.tasks.intake.issue_event import end_issue, resync_issue
+from bot.tasks.issue_lookup import IssueGoneError, fetch_current_issue
+from bot.tasks.repository_sync import try_to_confirm
+from bot.writing.app_comment import WITHDRAWN, compose_comment, config_reply
+from bot.writing.comment_context import CommentContext
 
 log = logging.getLogger(__name__)
+LOCKED = "the issue is locked"
 
 
 def publish(context: Context, issue_id: int) -> None:
@@ -64,7 +78,7 @@ def _attempt(context: Context, issue: IssueRow) -> tuple[IssueState, str | None]
         return "failed", "each attempt to publish broke"
     if not context.settings.serves(issue.repository.name):
         return "failed", "its owner is no longer among those served"
-    shown = look_at(context, issue)
+    shown = fetch_current_issue(context, issue)
     with visit(context, issue.repository) as remote:
         return Publication(context, issue, remote).run(shown)
 
@@ -84,4 +98,177 @@ def _ask_again(context: Context, issue: IssueRow) -> None:
     """The record changed while we wrote, or a write of ours may have landed on a later task's."""
     with context.database.begin() as session:
         request_publishing(session, issue.id)
-    context.send(Call(PUBLISH, issue.id))
+    context.send(TaskCall(PUBLISH, issue.id))
+
+
+class LostLeaseError(Exception):
+    """Another task is publishing this issue."""
+
+
+class Publication:
+    def __init__(self, context: Context, issue: IssueRow, remote: RemoteRepository) -> None:
+        self._context = context
+        self._database = context.database
+        self._issue = issue
+        self._remote = remote
+        self._has_posted = False
+        self._thread: IssueThread = remote.thread(issue.number, self._before_write)
+
+    def run(self, shown: EventIssue) -> tuple[IssueState, str | None]:
+        """The state that the issue is left in, and why."""
+        issue = self._issue
+        config = refresh_config(self._context, issue.repository, self._remote)
+        comments = list(self._thread.comments())
+        if self._has_missed_an_edit(shown, comments):
+            resync_issue(self._context, issue, shown)
+            with self._database() as session:
+                issue.quotes_removed_text = session.get_one(IssueRow, issue.id).quotes_removed_text
+        with self._database() as session:
+            standing = load_comment_context(session, issue, self._context.settings)
+            notices = owed_notices(session, issue.id)
+        ours = self._thread.ours_among(comments)
+        self._delete_replies([each for each in notices if not each.content], ours)
+        notices = [each for each in notices if each.content]
+        mistake = issue.repository.config_mistake
+        if mistake or config.shadow or shown.locked:
+            self._withdraw_quotes(ours)
+        if mistake:
+            self._tell_of_mistake(mistake, [each for each in notices if each.addressee], ours, shown)
+            return "held", "the repository's configuration has a mistake"
+        if config.shadow:
+            self._settle(*notices)
+            return "shadow", None
+        if shown.locked:
+            return "locked", LOCKED
+        self._send([each for each in notices if each.addressee], ours)
+        for comments in ours.values():  # a second one is possible only if GitHub was slow to list the first
+            for extra in comments[1:]:
+                self._thread.delete(extra.id)
+        if shown.state != "open" and not (issue.commented_at or VERDICT in ours or issue.wanted_while_closed):
+            self._settle(*notices)
+            return "quiet", "the issue was closed before its verdict"
+        return self._speak(standing, config, shown, ours, [each for each in notices if not each.addressee])
+
+    def _speak(
+        self,
+        standing: CommentContext,
+        config: RepositoryConfig,
+        shown: EventIssue,
+        ours: dict[str, list[EventComment]],
+        news: list[NoticeRow],
+    ) -> tuple[IssueState, str | None]:
+        issue = self._issue
+        if standing.has_anything_to_say:
+            self._put_verdict(standing, ours[VERDICT][0] if VERDICT in ours else None)
+        if standing.steering.retracted or not standing.steering.muted:
+            wanted = standing.labels(config.label_names(self._context.settings.labels))
+            put_labels(self._database, self._thread, issue.id, shown.labels, wanted)
+        # A sweep's news is addressed to nobody. It points to the verdict, so it comes after it.
+        if standing.steering.muted or standing.steering.retracted:
+            self._settle(*news)
+        else:
+            self._send(news, ours)
+        # An earlier attempt may have posted too, and GitHub been slow to list it. So look once more.
+        unsure = self._has_posted and (issue.failures > 0 or issue.unfinished > 1)
+        return "publishing" if unsure else "published", None
+
+    def _has_missed_an_edit(self, shown: EventIssue, comments: list[EventComment]) -> bool:
+        """Its event may be lost or still on its way, and what it removed must not be posted meanwhile."""
+        issue = self._issue
+        if (shown.title, shown.body or "") != (issue.title, issue.body):
+            return True
+        return (
+            issue.comment_digests is None or not issue.comment_digests.items() <= digests_of(comments).items()
+        )
+
+    def _delete_replies(self, notices: list[NoticeRow], ours: dict[str, list[EventComment]]) -> None:
+        for notice in notices:
+            for reply in ours.pop(notice.key, []):
+                self._thread.delete(reply.id)
+            self._settle(notice)
+
+    def _withdraw_quotes(self, ours: dict[str, list[EventComment]]) -> None:
+        """The one write that is owed even where the bot keeps quiet."""
+        body = marked(WITHDRAWN, VERDICT)
+        for comment in ours.get(VERDICT, []) if self._issue.quotes_removed_text else []:
+            if comment.body != body:
+                self._thread.edit(comment.id, body)
+
+    def _tell_of_mistake(
+        self, mistake: str, notices: list[NoticeRow], ours: dict[str, list[EventComment]], shown: EventIssue
+    ) -> None:
+        """In place of the answers to commands, once for each person and mistake."""
+        for person in dict.fromkeys(str(each.addressee) for each in notices):
+            key = f"config {hashlib.sha256(f'{person} {mistake}'.encode()).hexdigest()[:16]}"
+            if key not in ours and not shown.locked:
+                self._post(marked(config_reply(person, mistake), key))
+        self._settle(*notices)
+
+    def _send(self, notices: list[NoticeRow], ours: dict[str, list[EventComment]]) -> None:
+        for notice in notices:
+            if notice.reacts_to:
+                self._thread.react(notice.reacts_to, notice.content)
+            elif notice.key not in ours:
+                self._post(marked(notice.content, notice.key))
+            self._settle(notice)
+
+    def _put_verdict(self, standing: CommentContext, listed: EventComment | None) -> None:
+        body = marked(compose_comment(standing, self._context.settings.page_of(standing.source)), VERDICT)
+        # One that we know of and GitHub doesn't list is deleted, or else too new.
+        comment_id = listed.id if listed else self._issue.comment_id
+        is_current = listed is not None and listed.body == body
+        if not is_current and not (comment_id and self._thread.edit(comment_id, body)):
+            comment_id = self._post(body) if standing.deserves_new_comment else None
+        if comment_id != self._issue.comment_id:
+            with self._database.begin() as session:
+                first = func.coalesce(IssueRow.commented_at, now())
+                update_if(session, IssueRow, self._issue.id, comment_id=comment_id, commented_at=first)
+
+    def _post(self, body: str) -> int:
+        self._has_posted = True
+        return self._thread.post(body)
+
+    def _settle(self, *notices: NoticeRow) -> None:
+        with self._database.begin() as session:
+            for notice in notices:  # unless it was withdrawn meanwhile, and so is owed its deletion
+                same = update(NoticeRow).filter_by(id=notice.id, content=notice.content)
+                session.execute(same.values(owed=False))
+
+    def _before_write(self) -> None:
+        settings = self._context.settings
+        with self._database.begin() as session:
+            # Long reading may have outlasted the lease, and then another task is about to write.
+            if not update_if_held(session, self._issue, due_at=after(settings.task_lease_seconds)):
+                raise LostLeaseError
+            if is_paused(session):
+                raise NotYetError(0)
+            if wait := count_write(session, self._issue.repository.installation_id, settings):
+                raise NotYetError(wait)
+
+
+def put_labels(
+    database: Database, thread: IssueThread, issue_id: int, shown: Sequence[Label], wanted: Sequence[str]
+) -> None:
+    present = {label.name.lower(): label.name for label in shown}
+    wanted_by_key = {name.lower(): name for name in wanted}
+    with database.begin() as session:
+        for key, state in label_states(session, issue_id).items():
+            if key in present:
+                note_labels(session, issue_id, [key], "ours")
+            elif state == "ours":  # someone took it off, whether or not we heard of it
+                note_labels(session, issue_id, [key], "refused")
+            else:
+                forget_label(session, issue_id, key)
+        states = label_states(session, issue_id)
+        stale = [key for key, state in states.items() if state == "ours" and key not in wanted_by_key]
+        missing = [name for key, name in wanted_by_key.items() if key not in present and key not in states]
+        note_labels(session, issue_id, stale, "removing")
+        note_labels(session, issue_id, missing, "adding")
+    for key in stale:
+        thread.remove_label(present[key])
+        with database.begin() as session:
+            forget_label(session, issue_id, key)
+    if missing:
+        thread.add_labels(missing)
+        with database.begin() as session:
+            note_labels(session, issue_id, missing, "ours")

@@ -10,7 +10,7 @@ from bot.store.sweeps.schedule import is_sweep_owed
 from bot.store.tables import DeliveryRow, IssueRow, JobRow, RegressionRow
 from bot.store.work import BATCH, due_ids
 from bot.tasks.context import Context
-from bot.tasks.sending import CATCH_UP, CONFIRM, FILE, INGEST, PUBLISH, REREAD, SWEEP, TIDY, Call
+from bot.tasks.dispatch import CATCH_UP, CONFIRM, FILE, INGEST, PUBLISH, REREAD, SWEEP, TIDY, TaskCall
 
 # By default, every five minutes and every hour.
 CHORE_TICKS = {CATCH_UP: 30, CONFIRM: CONFIRM_TICKS, REREAD: 30, TIDY: 360}
@@ -30,9 +30,11 @@ def recover(context: Context) -> None:
     # Behind a long queue, due rows are mostly waiting their turn, and copies would only lengthen it.
     if calls and context.queue_length() >= BATCH:
         calls = []
-    calls += [Call(chore) for chore, ticks in CHORE_TICKS.items() if _is_turn(database, chore, ticks * tick)]
+    calls += [
+        TaskCall(chore) for chore, ticks in CHORE_TICKS.items() if _is_turn(database, chore, ticks * tick)
+    ]
     with database.begin() as session:
-        calls += [Call(SWEEP)] * is_sweep_owed(session, context.settings.sweep_hour)
+        calls += [TaskCall(SWEEP)] * is_sweep_owed(session, context.settings.sweep_hour)
     for call in calls:
         context.send(call)
     with database.begin() as session:  # or a pass that outlasts a tick would be followed by the next at once
@@ -43,17 +45,17 @@ def tidy(context: Context) -> None:
     with context.database.begin() as session:
         more = drop_old_logs(session, context.settings.keep_logs_days)
     if more:
-        context.send(Call(TIDY))
+        context.send(TaskCall(TIDY))
     else:
         flush_log(context.database)
 
 
-def _owed_calls(database: Database) -> list[Call]:
+def _owed_calls(database: Database) -> list[TaskCall]:
     with database() as session:
-        calls = [Call(INGEST, row_id) for row_id in due_ids(session, DeliveryRow)]
+        calls = [TaskCall(INGEST, row_id) for row_id in due_ids(session, DeliveryRow)]
         if not is_paused(session):
-            calls += [Call(PUBLISH, row_id) for row_id in due_ids(session, IssueRow)]
-            calls += [Call(FILE, row_id) for row_id in due_ids(session, RegressionRow)]
+            calls += [TaskCall(PUBLISH, row_id) for row_id in due_ids(session, IssueRow)]
+            calls += [TaskCall(FILE, row_id) for row_id in due_ids(session, RegressionRow)]
     return calls
 
 

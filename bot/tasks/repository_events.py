@@ -8,9 +8,9 @@ from bot.store.maintenance import erase_issues, flush_log
 from bot.store.repositories import add_repository, holder_of, known_repository, release_name
 from bot.store.tables import NAMELESS, IssueRow, RepositoryRow
 from bot.store.work import update_if
-from bot.tasks.confirming import confirm, is_in_use
 from bot.tasks.context import Context
-from bot.tasks.visits import NotYetError
+from bot.tasks.github_calls import NotYetError
+from bot.tasks.repository_sync import confirm, is_in_use
 
 
 def repository_of(context: Context, event: RepositoryEvent) -> RepositoryRow:

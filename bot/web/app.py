@@ -9,7 +9,7 @@ from werkzeug.exceptions import HTTPException
 
 from bot.settings import ServerSettings
 from bot.store.database import Database, cause_of
-from bot.tasks.sending import Send
+from bot.tasks.dispatch import Send
 from bot.web.dashboard.routes import dashboard_routes
 from bot.web.health import health_routes, metrics_routes
 from bot.web.runner_api import RunnerRoutes

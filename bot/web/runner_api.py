@@ -19,7 +19,7 @@ from bot.store.sweeps import rounds
 from bot.store.sweeps.rounds import has_queued_checks
 from bot.store.sweeps.schedule import running_sweep
 from bot.store.tables import CheckRow, JobRow
-from bot.tasks.sending import PUBLISH, SWEEP, Call, Send, wake
+from bot.tasks.dispatch import PUBLISH, SWEEP, Send, TaskCall, wake
 from bot.web.request import NO_CONTENT, NUMBER, read_message
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.protocol import AttemptFailure, ClaimRequest, Heartbeat, Presence, PresenceReply
@@ -57,7 +57,7 @@ class RoundRoutes:
         with self._database() as session:  # outside the lock, as findings are large
             held = rounds.held_round(session, applicant.key, g.token, self._settings)
             if not held and running_sweep(session):
-                self._send(Call(SWEEP))  # it may be over
+                self._send(TaskCall(SWEEP))  # it may be over
         return held.model_dump(mode="json") if held else NO_CONTENT
 
     def beat_round(self, key: str) -> ResponseReturnValue:
@@ -187,7 +187,7 @@ class RunnerRoutes:
         with self._held(job_id, attempt) as (session, row):
             leases.set_back(session, row, setback, self._settings)
         if row.state == "failed":
-            self._send(Call(PUBLISH, row.issue_id))
+            self._send(TaskCall(PUBLISH, row.issue_id))
         return NO_CONTENT
 
     def release(self, job_id: int, attempt: int) -> ResponseReturnValue:
@@ -202,7 +202,7 @@ class RunnerRoutes:
                 abort(400, "a follow-up ends with a sequel, and any other job with findings")
             jobs.finish(session, row, found)
         log.info("%s: %s", row, row.status or "followed up")
-        self._send(Call(PUBLISH, row.issue_id))
+        self._send(TaskCall(PUBLISH, row.issue_id))
         return NO_CONTENT
 
     @contextmanager

@@ -8,7 +8,7 @@ from gunicorn.app.base import BaseApplication
 
 from bot.settings import ServerSettings
 from bot.store.database import open_database
-from bot.tasks.sending import in_background, send_now
+from bot.tasks.dispatch import in_background, send_now
 from bot.web.app import create_app
 from bot.web.listening import listen
 from workers.broker import create_celery

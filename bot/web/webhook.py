@@ -10,7 +10,7 @@ from flask.typing import ResponseReturnValue
 from bot.github.events import is_signed
 from bot.store.database import Database
 from bot.store.deliveries import Inbox, prepare_delivery
-from bot.tasks.sending import INGEST, Call, Send
+from bot.tasks.dispatch import INGEST, Send, TaskCall
 from bot.web.request import read_body
 
 # An issue's body has at most 65,536 characters; even all escaped, and twice in an edit, it fits.
@@ -32,7 +32,7 @@ def webhook_routes(secret: str, database: Database, send: Send) -> Blueprint:
         delivery_id = inbox.store(prepare_delivery(guid, event, payload))
         if delivery_id is None:
             return {"status": "repeated"}, 202
-        send(Call(INGEST, delivery_id))
+        send(TaskCall(INGEST, delivery_id))
         return {"status": "stored"}, 202
 
     return routes

@@ -11,8 +11,8 @@ from bot.store.columns import UtcDateTime, after
 from bot.store.marks import RECOVERED, clear_mark, set_mark
 from bot.store.tables import CheckRow, DeliveryRow, IssueRow, JobRow, MarkRow, RegressionRow, Row
 from bot.tasks.context import Context
-from bot.tasks.control import TASKS
 from bot.tasks.recover import CHORE_TICKS, recover
+from bot.tasks.worker import TASKS
 from bot.web.app import create_app
 from tests.server import samples
 from workers.broker import CONTROL_QUEUE

@@ -3,7 +3,7 @@
 import pytest
 
 from bot.store.tables import IssueRow, JobRow
-from bot.tasks.intake import hearing
+from bot.tasks.intake import commands
 from tests.server.github_server import BAD_GATEWAY
 from tests.server.samples import ERROR, SCRIPT, VERDICT, fenced
 
@@ -130,7 +130,7 @@ def test_the_role_is_asked_of_github(bot, github, issue, command):
 
 
 def test_a_stranger_is_told_once_and_then_ignored(bot, issue, command, monkeypatch):
-    monkeypatch.setattr(hearing, "MOST_NOTICES_A_DAY", 3)
+    monkeypatch.setattr(commands, "MOST_NOTICES_A_DAY", 3)
     assert [command(f"/triage {verb}", "stranger") for verb in ("run", "retract", "mute")] == [
         {"-1"},
         {"-1"},

@@ -3,7 +3,7 @@
 import pytest
 
 from bot.store.tables import JobRow
-from bot.tasks.sending import CONFIRM, REREAD
+from bot.tasks.dispatch import CONFIRM, REREAD
 from tests.server.samples import REPOSITORY, VERDICT
 from workers.errors import UnusableInputError
 

@@ -5,8 +5,8 @@ import pytest
 from bot.store.tables import DeliveryRow, IssueRow, JobRow, RepositoryRow
 from bot.store.work import BATCH, acquire
 from bot.tasks import catch_up
+from bot.tasks.dispatch import CATCH_UP, INGEST, TaskCall, wake
 from bot.tasks.recover import recover
-from bot.tasks.sending import CATCH_UP, INGEST, Call, wake
 from tests.server.github_schema import check_event
 from tests.server.github_server import BAD_GATEWAY
 from tests.server.samples import BODY, ERROR, REPOSITORY, SCRIPT, VERDICT, fenced, opened, signed
@@ -173,7 +173,7 @@ def test_a_delivery_that_kills_its_reader_is_tried_again_up_to_the_cap(make_bot,
 def test_a_long_queue_is_not_filled_with_copies(bot):
     bot.http.post("/webhook", **signed(opened()))
     [call] = bot.calls
-    bot.calls += [Call(INGEST, 2)] * BATCH
+    bot.calls += [TaskCall(INGEST, 2)] * BATCH
     recover(bot.context)
     assert bot.calls.count(call) == 1
     bot.calls.clear()

@@ -1,7 +1,7 @@
 """Whose job a runner gets."""
 
 from bot.store.tables import JobRow
-from bot.tasks.sending import wake
+from bot.tasks.dispatch import wake
 from tests.server.samples import REPOSITORY, VERDICT
 from workers.schema.protocol import Presence
 

@@ -4,8 +4,8 @@ import pytest
 
 from bot.masking import MASK
 from bot.store.tables import DeliveryRow, IssueRow, JobRow
-from bot.tasks.sending import REREAD
-from bot.tasks.visits import MAX_NOT_FOUND
+from bot.tasks.dispatch import REREAD
+from bot.tasks.github_calls import MAX_NOT_FOUND
 from tests.server import samples
 from tests.server.samples import (
     BODY,

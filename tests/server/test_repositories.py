@@ -3,7 +3,7 @@
 import pytest
 
 from bot.store.tables import IssueRow, RepositoryRow
-from bot.tasks.sending import CONFIRM, TIDY
+from bot.tasks.dispatch import CONFIRM, TIDY
 from tests.server.github_schema import check_event
 from tests.server.github_server import BAD_GATEWAY
 from tests.server.samples import REPOSITORY, VERDICT, WORD, WORDY_BODY, signed

@@ -12,7 +12,7 @@ from bot.settings import StoreSettings
 from bot.store.columns import now
 from bot.store.database import engine_of, migrate, new_engine, open_database, revision_of, sqlite_url
 from bot.store.tables import IssueRow, JobRow, Row
-from bot.tasks.sending import CATCH_UP
+from bot.tasks.dispatch import CATCH_UP
 from tests.server.samples import BODY, REPOSITORY, VERDICT
 from workers.schema.version import HEADER, our_version
 

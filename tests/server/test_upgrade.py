@@ -13,7 +13,7 @@ from sqlalchemy import MetaData, create_engine, func, select
 from bot.store.database import connect, sqlite_url
 from bot.store.runners import name_of_token
 from bot.store.tables import IssueRow, JobRow
-from bot.tasks.sending import CONFIRM, REREAD
+from bot.tasks.dispatch import CONFIRM, REREAD
 from tests.server.github_world import Issue, Post
 from tests.server.samples import REPOSITORY, VERDICT
 from tests.server.test_sweep import swept

@@ -11,7 +11,7 @@ from sqlalchemy import event, select
 
 from bot.store.database import engine_of
 from bot.store.tables import DeliveryRow
-from bot.tasks.sending import BACKLOG, INGEST, Call, in_background
+from bot.tasks.dispatch import BACKLOG, INGEST, TaskCall, in_background
 from bot.web.webhook import MAX_BYTES
 from tests.server.samples import opened, signed
 
@@ -23,7 +23,7 @@ def test_a_signed_event_is_stored_whole(bot):
     with bot.database() as session:
         payload = session.scalar(select(DeliveryRow.payload))
     assert (row.guid, row.event, json.loads(payload)) == ("one", "issues", json.loads(delivery["data"]))
-    assert bot.calls == [Call(INGEST, row.id)]
+    assert bot.calls == [TaskCall(INGEST, row.id)]
 
 
 def test_a_repeated_delivery_is_stored_once(bot):
@@ -104,6 +104,6 @@ def test_sending_neither_waits_for_the_broker_nor_ends_with_its_failure():
 
     send = in_background(broker)
     for row_id in range(BACKLOG + 10):
-        send(Call(INGEST, row_id))
+        send(TaskCall(INGEST, row_id))
     thawed.set()
     assert carried.wait(60)

@@ -19,14 +19,13 @@ from bot.store.summaries import summarise
 from bot.store.tables import CommandRow, DeliveryRow, IssueRow, JobRow, RepositoryRow
 from bot.store.work import update_if, update_if_held
 from bot.tasks.context import Context
-from bot.tasks.intake.hearing import Hearing, hear
-from bot.tasks.intake.occasion import Occasion
-from bot.tasks.intake.proposing import DeferredError, NoJobError, Proposal, propose
-from bot.tasks.intake.queueing import queue_job
-from bot.tasks.intake.reviewing import Review, digests_of, review
-from bot.tasks.looking import IssueGoneError, look_at, transferred
-from bot.tasks.sending import PUBLISH, Call, wake
-from bot.tasks.visits import NotYetError
+from bot.tasks.dispatch import PUBLISH, TaskCall, wake
+from bot.tasks.github_calls import NotYetError
+from bot.tasks.intake.commands import CommandAuthorizer, authorize_commands
+from bot.tasks.intake.context import EventContext
+from bot.tasks.intake.edits import EditReview, digests_of, review_edits
+from bot.tasks.intake.jobs import DeferredError, JobProposal, NoJobError, propose_job, queue_job
+from bot.tasks.issue_lookup import IssueGoneError, fetch_current_issue, transferred
 
 log = logging.getLogger(__name__)
 
@@ -34,33 +33,37 @@ log = logging.getLogger(__name__)
 @dataclass
 class Decision:
     note: str = ""
-    hearing: Hearing = field(default_factory=Hearing)
-    review: Review = field(default_factory=Review)
+    hearing: CommandAuthorizer = field(default_factory=CommandAuthorizer)
+    review: EditReview = field(default_factory=EditReview)
     steering: CommandState = field(default_factory=CommandState)
-    proposal: Proposal | None = None
+    proposal: JobProposal | None = None
     is_deferred: bool = False
     refused_labels: set[str] = field(default_factory=set)
 
 
-def take_in(context: Context, delivery: DeliveryRow, repository: RepositoryRow, event: IssueEvent) -> None:
+def handle_issue_event(
+    context: Context, delivery: DeliveryRow, repository: RepositoryRow, event: IssueEvent
+) -> None:
     """Raises IssueGoneError, once the record says so."""
     with context.database.begin() as session:
         issue = note_issue(session, repository, event)
         update_if_held(session, delivery, issue_id=issue.id)
-        occasion = Occasion(context, delivery, event, issue, commands_of(session, issue.id))
+        occasion = EventContext(context, delivery, event, issue, commands_of(session, issue.id))
     if issue.state == "gone":
         raise IssueGoneError(str(issue.note))
     try:
         _check_it_exists(event)
         if occasion.is_ambiguous:
-            occasion = replace(occasion, event=event.model_copy(update={"issue": look_at(context, issue)}))
+            occasion = replace(
+                occasion, event=event.model_copy(update={"issue": fetch_current_issue(context, issue)})
+            )
         _carry_out(occasion, _decide(occasion))
     except IssueGoneError as gone:
         end_issue(context, issue, gone)
         raise
 
 
-def take_in_again(context: Context, issue: IssueRow, shown: EventIssue) -> None:
+def resync_issue(context: Context, issue: IssueRow, shown: EventIssue) -> None:
     """As for an event that shows the issue as GitHub just has."""
     event = IssueEvent(
         action="reread",
@@ -72,7 +75,7 @@ def take_in_again(context: Context, issue: IssueRow, shown: EventIssue) -> None:
         current = session.get(IssueRow, issue.id)
         commands = commands_of(session, issue.id)
     if current and current.state != "gone":
-        occasion = Occasion(context, None, event, current, commands)
+        occasion = EventContext(context, None, event, current, commands)
         _carry_out(occasion, _decide(occasion))
 
 
@@ -92,10 +95,10 @@ def _check_it_exists(event: IssueEvent) -> None:
     raise IssueGoneError(f"the issue was {event.action}")
 
 
-def _decide(occasion: Occasion) -> Decision:
+def _decide(occasion: EventContext) -> Decision:
     event, issue = occasion.event, occasion.issue
-    hearing = hear(occasion)
-    reviewed = review(occasion, hearing.rows)
+    hearing = authorize_commands(occasion)
+    reviewed = review_edits(occasion, hearing.rows)
     decision = Decision(
         hearing=hearing,
         review=reviewed,
@@ -104,7 +107,9 @@ def _decide(occasion: Occasion) -> Decision:
     if event.action == "unlabeled" and event.label:
         decision.refused_labels.add(event.label.name)
     try:
-        decision.proposal = propose(occasion, accepted_commands_in(hearing.rows), decision.steering, reviewed)
+        decision.proposal = propose_job(
+            occasion, accepted_commands_in(hearing.rows), decision.steering, reviewed
+        )
     except NoJobError as reason:
         decision.note, decision.is_deferred = str(reason), isinstance(reason, DeferredError)
     if decision.proposal and not issue.watched and (occasion.is_backfill or not occasion.is_opening):
@@ -112,7 +117,7 @@ def _decide(occasion: Occasion) -> Decision:
     return decision
 
 
-def _carry_out(occasion: Occasion, decision: Decision) -> None:
+def _carry_out(occasion: EventContext, decision: Decision) -> None:
     context, issue, delivery = occasion.context, occasion.issue, occasion.delivery
     with context.database.begin() as session:
         current = update_if(
@@ -124,7 +129,7 @@ def _carry_out(occasion: Occasion, decision: Decision) -> None:
         calls = [wake(stand_in_for(session, job.device, context.settings))] if job and job.device else []
         if _changes_the_comment(session, occasion, current, decision, job):
             request_publishing(session, issue.id)
-            calls.append(Call(PUBLISH, issue.id))
+            calls.append(TaskCall(PUBLISH, issue.id))
         else:
             summarise(session, issue.id)
         acted = calls or decision.hearing.rows or decision.refused_labels
@@ -149,7 +154,7 @@ def _carry_out(occasion: Occasion, decision: Decision) -> None:
         context.send(call)
 
 
-def _record(session: Session, issue: IssueRow, occasion: Occasion, decision: Decision) -> JobRow | None:
+def _record(session: Session, issue: IssueRow, occasion: EventContext, decision: Decision) -> JobRow | None:
     _record_text(session, issue, occasion, decision.review)
     steering = decision.steering
     issue.watched |= occasion.is_opening
@@ -177,7 +182,7 @@ def _record(session: Session, issue: IssueRow, occasion: Occasion, decision: Dec
     return job
 
 
-def _record_text(session: Session, issue: IssueRow, occasion: Occasion, reviewed: Review) -> None:
+def _record_text(session: Session, issue: IssueRow, occasion: EventContext, reviewed: EditReview) -> None:
     if occasion.is_edit:
         edited = occasion.edited_comment
         strip_failed_deliveries(session, issue.id, edited.id if edited else None)
@@ -212,7 +217,7 @@ def _record_removals(session: Session, issue: IssueRow, decision: Decision) -> N
 
 
 def _changes_the_comment(
-    session: Session, occasion: Occasion, current: IssueRow, decision: Decision, job: JobRow | None
+    session: Session, occasion: EventContext, current: IssueRow, decision: Decision, job: JobRow | None
 ) -> bool:
     event, reviewed = occasion.event, decision.review
     if decision.hearing.notices or (job and (job.state == "done" or current.state != "quiet")):

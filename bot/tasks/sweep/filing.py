@@ -17,11 +17,10 @@ from bot.store.marks import count_write, is_paused
 from bot.store.queue import Priority
 from bot.store.tables import ChangeRow, JobRow, RegressionRow, RepositoryRow
 from bot.store.work import acquire, update_if_held
-from bot.tasks.configs import refresh_config
 from bot.tasks.context import Context
+from bot.tasks.dispatch import PUBLISH, TaskCall
+from bot.tasks.github_calls import NotYetError, put_off, refresh_config, try_again, visit
 from bot.tasks.repository_events import repository_of
-from bot.tasks.sending import PUBLISH, Call
-from bot.tasks.visits import NotYetError, put_off, try_again, visit
 from bot.writing.regression import regression_body, regression_title
 from workers.schema.sweep import Regression
 
@@ -59,7 +58,7 @@ def file_regression(context: Context, regression_id: int) -> None:
         issue_id = _adopt(session, repository, event, found)
         session.execute(update(ChangeRow).filter_by(id=row.change_id).values(issue_id=issue_id))
     log.info("regression %d: filed as %s", row.id, event.source)
-    context.send(Call(PUBLISH, issue_id))
+    context.send(TaskCall(PUBLISH, issue_id))
 
 
 def _file(context: Context, row: RegressionRow, found: Regression) -> tuple[RepositoryRow, IssueEvent]:

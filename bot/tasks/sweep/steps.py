@@ -21,7 +21,7 @@ from bot.store.sweeps.schedule import (
 from bot.store.tables import ChangeRow, CheckRow, IssueRow, RegressionRow, SweepRow
 from bot.store.work import due_ids, update_if
 from bot.tasks.context import Context
-from bot.tasks.sending import FILE, PUBLISH, Call, wake
+from bot.tasks.dispatch import FILE, PUBLISH, TaskCall, wake
 from bot.tasks.sweep.breakage import faults_among
 from workers.schema.sweep import CheckResult
 
@@ -76,7 +76,7 @@ def send_owed_writes(context: Context) -> None:
         )
     for task, row_ids in owed.items():
         for row_id in row_ids:
-            context.send(Call(task, row_id))
+            context.send(TaskCall(task, row_id))
 
 
 def _judge_versions(context: Context, running: SweepRow) -> None:

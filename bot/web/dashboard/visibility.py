@@ -12,8 +12,8 @@ from bot.store.columns import after, now
 from bot.store.database import cause_of
 from bot.store.repositories import is_public, is_quiet, is_served
 from bot.store.tables import RepositoryRow
-from bot.tasks.confirming import LAG_TICKS, is_in_use, try_to_confirm
 from bot.tasks.context import GitHubContext
+from bot.tasks.repository_sync import LAG_TICKS, is_in_use, try_to_confirm
 
 PATIENCE_SECONDS = 3  # after this the page is made without them
 

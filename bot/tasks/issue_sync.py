@@ -11,10 +11,10 @@ from bot.store.repositories import is_served
 from bot.store.tables import IssueRow, RepositoryRow
 from bot.store.work import update_if
 from bot.tasks.context import Context
-from bot.tasks.intake.issue_event import end_issue, take_in_again
-from bot.tasks.looking import IssueGoneError, look_at
-from bot.tasks.sending import REREAD, Call
-from bot.tasks.visits import NotYetError
+from bot.tasks.dispatch import REREAD, TaskCall
+from bot.tasks.github_calls import NotYetError
+from bot.tasks.intake.issue_event import end_issue, resync_issue
+from bot.tasks.issue_lookup import IssueGoneError, fetch_current_issue
 
 ISSUES_AT_ONCE = 20  # two requests each, of the 5,000 an hour that GitHub allows
 
@@ -31,7 +31,7 @@ def reread(context: Context, issue_id: int | None = None) -> None:
     if issue is None or issue.state == "gone":
         return
     try:
-        take_in_again(context, issue, look_at(context, issue))
+        resync_issue(context, issue, fetch_current_issue(context, issue))
     except IssueGoneError as gone:
         end_issue(context, issue, gone)
     except NotYetError:
@@ -59,4 +59,4 @@ def _send_turns(context: Context) -> None:
     for issue_id in ids:
         with context.database.begin() as session:
             session.execute(update(IssueRow).filter_by(id=issue_id).values(reread_at=now()))
-        context.send(Call(REREAD, issue_id))
+        context.send(TaskCall(REREAD, issue_id))

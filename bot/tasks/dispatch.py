@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Call:
+class TaskCall:
     task: str
     row_id: int | None = None
     queue: str = CONTROL_QUEUE
@@ -38,15 +38,15 @@ class Call:
         return [] if self.row_id is None else [self.row_id]
 
 
-Send = Callable[[Call], None]
+Send = Callable[[TaskCall], None]
 
 
-def wake(device: Device) -> Call:
-    return Call(WAKE, queue=runner_queue(device))
+def wake(device: Device) -> TaskCall:
+    return TaskCall(WAKE, queue=runner_queue(device))
 
 
 def send_now(celery: Celery) -> Send:
-    def send(call: Call) -> None:
+    def send(call: TaskCall) -> None:
         celery.send_task(call.task, call.arguments, queue=call.queue)
 
     return send
@@ -54,7 +54,7 @@ def send_now(celery: Celery) -> Send:
 
 def in_background(send: Send) -> Send:
     """For the web process, whose answers must not wait for the broker."""
-    backlog: Queue[Call] = Queue(BACKLOG)
+    backlog: Queue[TaskCall] = Queue(BACKLOG)
 
     def drain() -> None:
         while True:
@@ -64,7 +64,7 @@ def in_background(send: Send) -> Send:
             except Exception as error:
                 log.warning("%s is left to recover, as the broker failed: %s", call, error)
 
-    def enqueue(call: Call) -> None:
+    def enqueue(call: TaskCall) -> None:
         with suppress(Full):
             backlog.put_nowait(call)
 

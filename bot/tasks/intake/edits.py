@@ -1,8 +1,10 @@
-"""Finding what people have edited or deleted on an issue, and which of our copies it was in."""
+"""Finds what people have edited or deleted on an issue, and which of our copies it was in."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from sqlalchemy import select
 
@@ -12,15 +14,66 @@ from bot.github.events import EventComment
 from bot.reading.report import Report
 from bot.store.commands import accepted_commands_in
 from bot.store.tables import CommandRow, JobRow
-from bot.tasks.intake.hearing import commands_by_digest
-from bot.tasks.intake.occasion import Occasion
-from bot.tasks.intake.quoting import CurrentText
+from bot.tasks.intake.commands import commands_by_digest
+from bot.tasks.intake.context import EventContext
 from bot.writing.comment_context import TextState
 from workers.schema.triage import Job
 
+OUR_WORDS = {"evidence", "known_failures"}  # of a report: they come from our own lists
+LONG_WORD = re.compile(r"\w{8,}")
+
 
 @dataclass(frozen=True)
-class Review:
+class CurrentText:
+    report: Report  # as a job would get it now
+    texts: Sequence[str]  # the author's own, and the scripts of commands
+    other_reports: Sequence[Report]
+
+    def state_of(self, report: Report, job: Job | None) -> TextState:
+        """By lines, as a password may be made of common words."""
+        quoted = [*_lines(report), *(attempt.script or "" for attempt in (job.attempts if job else []))]
+        lines = {line.strip() for text in quoted for line in text.splitlines()}
+        if any(line not in self._all for line in lines):
+            return "removed"
+        return "current" if _what_runs(report) == _what_runs(self.report) else "changed"
+
+    def lacks_a_word_of(self, report: Report) -> bool:
+        """For when no edit is known of. Another release's reader may differ, but coins no names."""
+        words = set(LONG_WORD.findall(report.snippet or "")) - set(
+            LONG_WORD.findall(" ".join(report.repairs))
+        )
+        return any(word not in self._all for word in words)
+
+    @cached_property
+    def _all(self) -> str:
+        reports = [self.report, *self.other_reports]
+        return "\n".join([*self.texts, *(line for report in reports for line in _lines(report))])
+
+
+def _what_runs(report: Report) -> tuple[object, ...]:
+    return report.snippet, report.variables, report.failure, report.environment
+
+
+def _lines(report: Report) -> Iterator[str]:
+    return _strings(report.model_dump(mode="json", exclude=OUR_WORDS, exclude_defaults=True))
+
+
+def _strings(value: object, *, with_keys: bool = False) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _strings(item)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from [key] if with_keys else []
+            yield from _strings(
+                item, with_keys=key in ("variables", "packages")
+            )  # those keys are the author's
+
+
+@dataclass(frozen=True)
+class EditReview:
     is_done: bool = False  # every comment was compared with its digest
     stripped_commands: list[CommandRow] = field(
         default_factory=list
@@ -43,11 +96,11 @@ def digests_of(comments: Iterable[EventComment]) -> dict[str, str]:
     }
 
 
-def review(occasion: Occasion, new_commands: Sequence[CommandRow]) -> Review:
+def review_edits(occasion: EventContext, new_commands: Sequence[CommandRow]) -> EditReview:
     issue, commands = occasion.issue, [*occasion.earlier_commands, *new_commands]
     may_differ = occasion.is_edit or occasion.is_rereading or any(map(_quotes, new_commands))
     if not (may_differ and (issue.taken_up_at or any(map(_quotes, commands)))):
-        return Review()
+        return EditReview()
     known, current = issue.comment_digests, digests_of(occasion.comments)
     edited = {int(key) for key, digest in (known or {}).items() if current.get(key) != digest}
     if occasion.edited_comment:
@@ -63,7 +116,7 @@ def review(occasion: Occasion, new_commands: Sequence[CommandRow]) -> Review:
     states, interrupted = _review_jobs(
         occasion, commands, is_edited=bool(edited or stripped or occasion.is_edit)
     )
-    return Review(True, stripped, [row for row in stale if not row.command], states, interrupted)
+    return EditReview(True, stripped, [row for row in stale if not row.command], states, interrupted)
 
 
 def _quotes(row: CommandRow) -> bool:
@@ -76,7 +129,7 @@ def _no_longer_written(rows: Sequence[CommandRow], comments: Sequence[EventComme
 
 
 def _review_jobs(
-    occasion: Occasion, commands: Sequence[CommandRow], *, is_edited: bool
+    occasion: EventContext, commands: Sequence[CommandRow], *, is_edited: bool
 ) -> tuple[dict[int, TextState], JobRow | None]:
     is_first_review = occasion.issue.comment_digests is None
     # A probe's regression has a job that was not read from its issue.
@@ -96,7 +149,7 @@ def _review_jobs(
     return states, next((row for row in rows if row.is_active and states.get(row.id) == "removed"), None)
 
 
-def _current_text(occasion: Occasion, rows: Sequence[CommandRow]) -> CurrentText:
+def _current_text(occasion: EventContext, rows: Sequence[CommandRow]) -> CurrentText:
     orders = accepted_commands_in(rows)
     commands: list[Command] = [order.command for order in orders]
     # Not other people's comments: that someone has quoted a password is no reason to keep it.

@@ -1,12 +1,16 @@
-"""Asking GitHub what a repository is called, whether it is public and whether it still has the App."""
+"""Asks GitHub what a repository is called now, whether it is public and whether it still has the App."""
 
 import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import TypeVar
 
 from sqlalchemy import ColumnElement, exists, select
 from sqlalchemy.orm import Session
 
 from bot.github.api import GitHubError
-from bot.github.events import RepositoryEvent
+from bot.github.events import Repository, RepositoryEvent
 from bot.settings import ServerSettings
 from bot.store.columns import after, now
 from bot.store.duplicates import withdraw_mentions
@@ -14,16 +18,112 @@ from bot.store.issues import request_publishing
 from bot.store.repositories import holder_of, known_repository, merge_repositories, release_name, rename
 from bot.store.tables import IssueRow, RepositoryRow
 from bot.store.work import update_if
-from bot.tasks.configs import refresh_config
 from bot.tasks.context import Context, GitHubContext
-from bot.tasks.locating import Found, Whereabouts, locate
-from bot.tasks.sending import CONFIRM, Call
-from bot.tasks.visits import NotYetError, visit, within_limits
+from bot.tasks.dispatch import CONFIRM, TaskCall
+from bot.tasks.github_calls import NotYetError, refresh_config, visit, within_limits
 
+T = TypeVar("T")
+
+REFUSALS = (
+    HTTPStatus.FORBIDDEN,
+    HTTPStatus.NOT_FOUND,
+    HTTPStatus.GONE,
+    HTTPStatus.UNAVAILABLE_FOR_LEGAL_REASONS,
+)
+ISSUES_COMPARED = 5
 # GitHub's answers may be a minute old, so for that long an event that hides a repository outweighs them.
 LAG_TICKS = 6
-
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class FoundRepository:
+    repository: Repository
+    installation_id: int
+    has_app: bool  # a token reads a public repository without it too
+
+
+@dataclass(frozen=True)
+class RepositoryLookup:
+    found: FoundRepository | None
+    name_is_taken: bool = False  # by another repository
+
+
+def locate(context: GitHubContext, row: RepositoryRow, hint: RepositoryEvent | None) -> RepositoryLookup:
+    """`hint` is an event that may tell where it has gone. Raises GitHubError."""
+    installation_id = hint.installation.id if hint else row.installation_id
+    at_name = None if row.is_nameless else _found_at(context, row.name, installation_id)
+    if at_name and _is_same(context, row, at_name):
+        return RepositoryLookup(at_name)
+    return RepositoryLookup(
+        _found_by_id(context, row, installation_id, hint), name_is_taken=at_name is not None
+    )
+
+
+def _found_by_id(
+    context: GitHubContext, row: RepositoryRow, installation_id: int, hint: RepositoryEvent | None
+) -> FoundRepository | None:
+    if (github_id := row.github_id) is None:
+        return None
+    found = _found_at(context, hint.repository.full_name, installation_id) if hint else None
+    if not (found and found.repository.id == github_id):
+        listed = _unless_refused(lambda: context.github.repository_by_id(installation_id, github_id))
+        found = FoundRepository(listed, installation_id, has_app=True) if listed else None
+    return found
+
+
+def _found_at(context: GitHubContext, name: str, usual_installation: int) -> FoundRepository | None:
+    """GitHub redirects a former name, until another repository takes it."""
+
+    def describe() -> Repository:
+        with context.github.repository(installation_id or usual_installation, name) as remote:
+            return remote.describe()
+
+    installation_id = _unless_refused(lambda: context.github.installation_of(name))
+    repository = _unless_refused(describe)
+    if repository is None:
+        return None
+    return FoundRepository(
+        repository, installation_id or usual_installation, has_app=installation_id is not None
+    )
+
+
+def _is_same(context: GitHubContext, row: RepositoryRow, found: FoundRepository) -> bool:
+    if row.github_id:
+        return row.github_id == found.repository.id
+    # Without its id, a repository is known by those of its issues.
+    oldest = select(IssueRow).filter_by(repository_id=row.id, missing_since=None).order_by(IssueRow.id)
+    with context.database() as session:
+        known = oldest.where(IssueRow.github_id.is_not(None), IssueRow.state != "gone")
+        issues = session.scalars(known.limit(ISSUES_COMPARED)).all()
+    return not any(_is_foreign(context, issue, found) for issue in issues)
+
+
+def _is_foreign(context: GitHubContext, issue: IssueRow, found: FoundRepository) -> bool:
+    name = found.repository.full_name
+    try:
+        with context.github.repository(found.installation_id, name) as remote:
+            shown = remote.thread(issue.number).look()
+    except GitHubError as error:
+        if not _is_refusal(error):
+            raise
+        # It may only have been transferred out of sight, but private text is not published on a guess.
+        return not error.is_gone and issue.repository.private and not found.repository.private
+    was_transferred = (shown.repository_name or name).lower() != name.lower()
+    return shown.id != issue.github_id and not was_transferred
+
+
+def _unless_refused(ask: Callable[[], T]) -> T | None:
+    try:
+        return ask()
+    except GitHubError as error:
+        if _is_refusal(error):
+            return None
+        raise
+
+
+def _is_refusal(error: GitHubError) -> bool:
+    return error.status in REFUSALS and error.asked_wait is None
 
 
 def is_in_use() -> ColumnElement[bool]:
@@ -40,7 +140,7 @@ def confirm_task(context: Context, repository_id: int | None = None) -> None:
     with context.database() as session:
         ids = session.scalars(select(RepositoryRow.id).where(is_in_use())).all()
     for row_id in ids:
-        context.send(Call(CONFIRM, row_id))
+        context.send(TaskCall(CONFIRM, row_id))
 
 
 def try_to_confirm(context: GitHubContext, repository_id: int) -> None:
@@ -88,7 +188,7 @@ def _was_just_hidden(row: RepositoryRow, settings: ServerSettings) -> bool:
     return row.hidden_at is not None and row.hidden_at > after(-LAG_TICKS * settings.retry_seconds)
 
 
-def _identify_holder(context: GitHubContext, row: RepositoryRow, found: Found) -> None:
+def _identify_holder(context: GitHubContext, row: RepositoryRow, found: FoundRepository) -> None:
     """A row without an id that has the name may be this same repository's."""
     with context.database() as session:
         holder = holder_of(session, found.repository.full_name)
@@ -96,7 +196,7 @@ def _identify_holder(context: GitHubContext, row: RepositoryRow, found: Found) -
         confirm(context, holder)
 
 
-def _record(session: Session, row: RepositoryRow, whereabouts: Whereabouts, is_doubted: bool) -> None:
+def _record(session: Session, row: RepositoryRow, whereabouts: RepositoryLookup, is_doubted: bool) -> None:
     found = whereabouts.found
     if found:
         _take_name(session, row, found)
@@ -116,7 +216,7 @@ def _record(session: Session, row: RepositoryRow, whereabouts: Whereabouts, is_d
         row.missing_since = now()
 
 
-def _take_name(session: Session, row: RepositoryRow, found: Found) -> None:
+def _take_name(session: Session, row: RepositoryRow, found: FoundRepository) -> None:
     shown = found.repository
     twin = known_repository(session, shown) if shown.id else None
     if twin and twin.id != row.id:

@@ -5,9 +5,9 @@ from http import HTTPStatus
 from bot.github.api import GitHubError
 from bot.github.events import EventIssue
 from bot.store.tables import IssueRow, RepositoryRow
-from bot.tasks.confirming import confirm
 from bot.tasks.context import Context
-from bot.tasks.visits import NotYetError, out_of_reach, visit
+from bot.tasks.github_calls import NotYetError, out_of_reach, visit
+from bot.tasks.repository_sync import confirm
 
 
 class IssueGoneError(Exception):
@@ -20,7 +20,7 @@ def transferred(place: str) -> IssueGoneError:
     return IssueGoneError(f"the issue was transferred to {place}", place)
 
 
-def look_at(context: Context, issue: IssueRow) -> EventIssue:
+def fetch_current_issue(context: Context, issue: IssueRow) -> EventIssue:
     """Raises IssueGoneError, GitHubError, or NotYetError once the record has the repository's new name."""
     try:
         with visit(context, issue.repository) as remote:

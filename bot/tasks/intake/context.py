@@ -10,14 +10,13 @@ from bot.reading.text import LIMIT_BYTES
 from bot.repository_config import RepositoryConfig
 from bot.store.deliveries import BACKFILL
 from bot.store.tables import CommandRow, DeliveryRow, IssueRow
-from bot.tasks.configs import refresh_config
 from bot.tasks.context import Context
-from bot.tasks.looking import look_at
-from bot.tasks.visits import visit
+from bot.tasks.github_calls import refresh_config, visit
+from bot.tasks.issue_lookup import fetch_current_issue
 
 
 @dataclass
-class Occasion:
+class EventContext:
     """GitHub is asked only for what is used, as most events of a busy repository need nothing."""
 
     context: Context
@@ -119,7 +118,9 @@ class Occasion:
         if not (issue.has_comments or self.event.issue.comments or told or expected):
             return []
         if not self.is_rereading:
-            look_at(self.context, issue)  # or they might be those of another issue, which has its address now
+            fetch_current_issue(
+                self.context, issue
+            )  # or they might be those of another issue, which has its address now
         with visit(self.context, issue.repository) as remote:
             thread = remote.thread(issue.number)
             found = {comment.id: comment for comment in thread.comments()}

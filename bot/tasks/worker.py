@@ -1,4 +1,4 @@
-"""The control worker: the tasks of this package, under Celery."""
+"""The control worker, which runs this package's tasks under Celery, and the stateless clock that wakes it."""
 
 import logging
 from collections.abc import Callable
@@ -12,13 +12,24 @@ from bot.jobs import default_matrix
 from bot.settings import ServerSettings
 from bot.store.database import cause_of, open_database
 from bot.tasks.catch_up import catch_up
-from bot.tasks.confirming import confirm_task
 from bot.tasks.context import Context
+from bot.tasks.dispatch import (
+    CATCH_UP,
+    CONFIRM,
+    FILE,
+    INGEST,
+    PUBLISH,
+    RECOVER,
+    REREAD,
+    SWEEP,
+    TIDY,
+    send_now,
+)
 from bot.tasks.ingest import ingest
+from bot.tasks.issue_sync import reread
 from bot.tasks.publish import publish
 from bot.tasks.recover import recover, tidy
-from bot.tasks.rereading import reread
-from bot.tasks.sending import CATCH_UP, CONFIRM, FILE, INGEST, PUBLISH, RECOVER, REREAD, SWEEP, TIDY, send_now
+from bot.tasks.repository_sync import confirm_task
 from bot.tasks.sweep.filing import file_regression
 from bot.tasks.sweep.steps import sweep
 from workers.broker import CONTROL_QUEUE, consume, create_celery, queue_length
@@ -63,3 +74,9 @@ def _bound(task: Callable[..., None], context: Context) -> Callable[..., None]:
             log.error("%s is left to recover, as the broker failed: %s", task.__name__, error)
 
     return run
+
+
+def run_clock(settings: ServerSettings) -> None:
+    celery = create_celery(settings)
+    celery.conf.beat_schedule = {RECOVER: {"task": RECOVER, "schedule": settings.retry_seconds}}
+    celery.Beat(scheduler="celery.beat:Scheduler", quiet=True, redirect_stdouts=False).run()

@@ -10,7 +10,7 @@ from bot.store.columns import now
 from bot.store.commands import Notice, accepted_commands_in, mistake_key, notices_today
 from bot.store.queue import has_used_quota
 from bot.store.tables import CommandRow
-from bot.tasks.intake.occasion import Occasion
+from bot.tasks.intake.context import EventContext
 from bot.writing.app_comment import mistake_reply, refusal_reply
 
 # Or a stranger could spend the writes that GitHub allows us.
@@ -18,16 +18,16 @@ MOST_NOTICES_A_DAY = 20
 
 
 @dataclass(frozen=True)
-class Hearing:
+class CommandAuthorizer:
     rows: list[CommandRow] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
 
 
-def hear(occasion: Occasion) -> Hearing:
+def authorize_commands(occasion: EventContext) -> CommandAuthorizer:
     comment, event = occasion.written, occasion.event
     said = _new_commands(occasion)
     if comment is None or not said:
-        return Hearing()
+        return CommandAuthorizer()
     # Whoever edits a comment answers for what the edit adds.
     writer = str(event.sender.login if event.sender and event.action == "edited" else comment.author)
     by_maintainer = occasion.is_maintainer(writer)
@@ -55,10 +55,12 @@ def hear(occasion: Occasion) -> Hearing:
         notices.append(Notice(key, mistake_reply(writer, list(slips.values())), writer))
     for reason in dict.fromkeys(refusals.values()):  # the key makes it once for each person
         notices.append(Notice(f"{reason} {_digest(writer)[:16]}", refusal_reply(writer, reason), writer))
-    return Hearing(rows, notices if by_maintainer or allowed or _may_be_answered(occasion, writer) else [])
+    return CommandAuthorizer(
+        rows, notices if by_maintainer or allowed or _may_be_answered(occasion, writer) else []
+    )
 
 
-def _new_commands(occasion: Occasion) -> dict[str, Command | ParseMistake]:
+def _new_commands(occasion: EventContext) -> dict[str, Command | ParseMistake]:
     comment = occasion.written
     if comment is None:
         return {}
@@ -78,7 +80,7 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _refusals(occasion: Occasion, writer: str, commands: dict[str, Command]) -> dict[str, str]:
+def _refusals(occasion: EventContext, writer: str, commands: dict[str, Command]) -> dict[str, str]:
     is_author = writer.lower() == (occasion.issue.author or "").lower()
     reasons = {
         digest: _against_author(occasion) if is_author and isinstance(command, RunCommand) else "role"
@@ -87,7 +89,7 @@ def _refusals(occasion: Occasion, writer: str, commands: dict[str, Command]) -> 
     return {digest: reason for digest, reason in reasons.items() if reason}
 
 
-def _against_author(occasion: Occasion) -> str | None:
+def _against_author(occasion: EventContext) -> str | None:
     issue, steering = occasion.issue, apply_commands(accepted_commands_in(occasion.earlier_commands))
     if steering.muted or steering.retracted:
         return "retracted" if steering.retracted else "role"
@@ -97,6 +99,6 @@ def _against_author(occasion: Occasion) -> str | None:
     return None if steering.report(occasion.report).is_compile else "off-topic"
 
 
-def _may_be_answered(occasion: Occasion, writer: str) -> bool:
+def _may_be_answered(occasion: EventContext, writer: str) -> bool:
     with occasion.context.database() as session:
         return not occasion.issue.muted and notices_today(session, writer) < MOST_NOTICES_A_DAY

@@ -17,14 +17,14 @@ from bot.store.queue import Priority
 from bot.store.tables import IssueRow, JobRow
 from bot.store.work import update_if
 from bot.tasks.context import Context
-from bot.tasks.sending import wake
+from bot.tasks.dispatch import wake
 from workers.follow_ups.duplicates import relatives_among
 from workers.follow_ups.steps import could_find_something, skip_reason, unanswered
 from workers.schema.follow_up import FollowUpRequest
 from workers.schema.triage import Findings
 
 
-class Owed(NamedTuple):
+class PendingFollowUp(NamedTuple):
     row: JobRow
     wishes: FollowUpRequest
     findings: Findings
@@ -53,7 +53,7 @@ def follow_up(context: Context, issue_id: int) -> None:
         context.send(wake(row.device))
 
 
-def _owed(session: Session, issue_id: int, settings: ServerSettings) -> Owed | None:
+def _owed(session: Session, issue_id: int, settings: ServerSettings) -> PendingFollowUp | None:
     issue, verdict = session.get(IssueRow, issue_id), verdict_job(session, issue_id)
     commands = commands_of(session, issue_id)
     orders = accepted_commands_in(commands)
@@ -93,7 +93,7 @@ def _owed(session: Session, issue_id: int, settings: ServerSettings) -> Owed | N
         wishes=wishes.model_dump(mode="json"),
         heard=max((each.id for each in commands), default=0),
     )
-    return Owed(row, wishes, findings, issue.revision)
+    return PendingFollowUp(row, wishes, findings, issue.revision)
 
 
 def _is_busy(session: Session, issue_id: int) -> bool:

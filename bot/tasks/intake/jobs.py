@@ -1,0 +1,172 @@
+"""Decides whether an event calls for a job, and queues it in place of any that waits or runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sqlalchemy.orm import Session
+
+from bot.commands.command import RunCommand, is_follow_up, starts_job
+from bot.commands.state import AcceptedCommand, CommandState
+from bot.jobs import plan
+from bot.reading.report import Report
+from bot.store.columns import now
+from bot.store.comment_context import verdict_of
+from bot.store.jobs import add_job, add_trial, cancel_jobs, latest_job, trials_of
+from bot.store.queue import Priority
+from bot.store.tables import IssueRow, JobRow
+from bot.tasks.intake.context import EventContext
+from bot.tasks.intake.edits import EditReview
+from workers.schema.triage import Findings, Job, Trial
+
+NOBODY = "ghost"  # as GitHub shows a deleted account
+
+
+class NoJobError(Exception):
+    """Says why not."""
+
+
+class DeferredError(NoJobError):
+    """Only the repository's configuration could tell, and it has a mistake."""
+
+
+@dataclass(frozen=True)
+class JobProposal:
+    report: Report
+    plan: Job | Findings
+    requester: str
+    priority: Priority
+    commanded: bool = False
+    afresh: bool = False  # no earlier trial counts
+
+
+def propose_job(
+    occasion: EventContext, orders: Sequence[AcceptedCommand], steering: CommandState, review: EditReview
+) -> JobProposal:
+    """`orders` are the event's own; `steering` holds them too. Raises NoJobError."""
+    if steering.halted:
+        raise NoJobError("a maintainer has stopped the bot here")
+    starting = [order for order in orders if starts_job(order.command)]
+    if starting and all(is_follow_up(order.command) for order in starting) and _has_a_run(occasion):
+        raise NoJobError("it follows the verdict")
+    if starting:
+        priority = Priority.MAINTAINER if starting[0].by_maintainer else Priority.AUTHOR
+        afresh = any(isinstance(order.command, RunCommand) for order in starting)
+        return JobProposal(*_plan(occasion, steering), starting[0].author, priority, True, afresh)
+    if job := review.interrupted:
+        report, planned = _plan(occasion, steering)
+        if report.is_compile:
+            return JobProposal(report, planned, job.requester, Priority(job.priority))
+    _check_unasked(occasion, steering, review)
+    priority = Priority.BACKFILL if occasion.is_backfill else Priority.AUTHOR
+    return JobProposal(*_plan(occasion, steering), occasion.issue.author or NOBODY, priority)
+
+
+def _has_a_run(occasion: EventContext) -> bool:
+    """A verdict stands, or one is on its way."""
+    with occasion.context.database() as session:
+        job = latest_job(session, occasion.issue.id)
+        verdict = verdict_of(session, occasion.issue.id)
+    return bool((job and job.is_active) or (verdict and verdict.text_state != "removed"))
+
+
+def _check_unasked(occasion: EventContext, steering: CommandState, review: EditReview) -> None:
+    issue = occasion.issue
+    if occasion.event.issue.is_by_bot:
+        raise NoJobError("filed by a bot")
+    if not (occasion.is_open or occasion.is_backfill):
+        raise NoJobError("the issue is closed")
+    if occasion.is_opening and issue.taken_up_at:
+        raise NoJobError("the issue was taken up before")
+    if not (occasion.is_opening or (issue.watched and (review.text_states or _has_news(occasion)))):
+        raise NoJobError("nothing new to triage")
+    with occasion.context.database() as session:
+        verdict = verdict_of(session, issue.id)
+    is_out = issue.commented_at or issue.state == "shadow"
+    if verdict and is_out and not verdict.awaits_author:
+        raise NoJobError("the verdict stands until someone asks for a run")
+    if not steering.report(occasion.report).is_compile:
+        raise NoJobError("not about torch.compile")
+    unasked = occasion.config.unasked
+    if issue.repository.config_mistake:
+        raise DeferredError("the repository's configuration has a mistake")
+    if not (issue.taken_up_at or occasion.is_backfill or _runs_unasked(occasion, unasked)):
+        raise NoJobError("the repository runs this author's issues only when asked")
+
+
+def _has_news(occasion: EventContext) -> bool:
+    issue, comment = occasion.issue, occasion.written
+    if comment and comment.author == issue.author:
+        return True
+    return issue.deferred or occasion.has_new_text or (occasion.is_open and not issue.is_open)
+
+
+def _runs_unasked(occasion: EventContext, unasked: str) -> bool:
+    author = occasion.issue.author
+    return unasked == "everyone" or (
+        unasked == "maintainers" and author is not None and occasion.is_maintainer(author)
+    )
+
+
+def _plan(occasion: EventContext, steering: CommandState) -> tuple[Report, Job | Findings]:
+    report = steering.report(occasion.report)
+    planned = plan(report, steering.matrix(occasion.config.matrix(occasion.context.matrix)))
+    if isinstance(planned, Job):
+        planned = planned.model_copy(update={"attempts": list(steering.attempts)})
+    return report, planned
+
+
+def queue_job(session: Session, issue: IssueRow, proposal: JobProposal, delivery: str | None) -> JobRow:
+    """Raises NoJobError."""
+    last, plan = latest_job(session, issue.id), proposal.plan
+    report, priority = proposal.report.model_dump(mode="json"), int(proposal.priority)
+    if last and last.is_active:
+        priority = min(priority, last.priority)
+    if last and last.text_state != "removed" and _plans_the_same(last, proposal):
+        if last.is_active and proposal.commanded:
+            last.priority = priority
+            return last
+        if not proposal.commanded:
+            raise NoJobError("nothing has changed that triage depends on")
+    if last and not delivery:  # no event told of the edit, so the logs go on with the last one
+        delivery = last.delivery
+    cancel_jobs(session, issue.id, "a newer job took its place")
+    row = JobRow(
+        issue_id=issue.id, delivery=delivery, requester=proposal.requester, priority=priority, report=report
+    )
+    issue.watched, issue.taken_up_at = True, issue.taken_up_at or now()
+    add_job(session, row, plan)
+    if last and isinstance(plan, Job) and not proposal.afresh:
+        for position, trial in enumerate(_reusable_trials(session, last, plan)):
+            add_trial(session, row, position, trial)
+    return row
+
+
+def _plans_the_same(last: JobRow, proposal: JobProposal) -> bool:
+    job = proposal.plan if isinstance(proposal.plan, Job) else None
+    if job != (last.job and Job.model_validate(last.job)):
+        return False
+    # Without a script, the comment tells what the report lacks, and so changes with it.
+    return bool(job and job.snippet) or Report.model_validate(last.report) == proposal.report
+
+
+def _reusable_trials(session: Session, last: JobRow, job: Job) -> list[Trial]:
+    """Those of the same script that the new job could have run itself."""
+    if last.job is None or last.retracted:
+        return []
+    before = Job.model_validate(last.job)
+    varied = Findings.model_validate(last.findings).package if last.findings else None
+    if _apart_from(before, varied) != _apart_from(job, varied):
+        return []
+    trials = [trial for trial in trials_of(session, last.id) if not trial.observation.problem]
+    releases = job.matrix.versions.get(varied or "")
+    if releases is None or releases == before.matrix.versions.get(varied or ""):
+        return trials
+    # With one release the package is pinned, and another may be varied.
+    return [trial for trial in trials if len(releases) > 1 and trial.packages.get(varied or "") in releases]
+
+
+def _apart_from(job: Job, package: str | None) -> Job:
+    versions = {name: listed for name, listed in job.matrix.versions.items() if name != package}
+    return job.model_copy(
+        update={"attempts": [], "matrix": job.matrix.model_copy(update={"versions": versions})}
+    )
