@@ -4,18 +4,13 @@ import sys
 
 import typer
 
-from bot.cli.backfill import backfill
-from bot.cli.data import backup, erase, restore
-from bot.cli.doctor import doctor
-from bot.cli.environments import environments
-from bot.cli.operating import pause, resume, retry, status
+from bot.cli.admin import backfill, backup, erase, pause, restore, resume, retry, status, sweep
+from bot.cli.machine import doctor, environments
 from bot.cli.read import read
-from bot.cli.serve import clock, control, serve, web
+from bot.cli.serve import clock, control, serve, web, worker
 from bot.cli.setup import check_config, setup
-from bot.cli.sweep import sweep
 from bot.cli.tokens import tokens
 from bot.cli.triage import triage
-from bot.cli.worker import worker
 from workers.errors import InfrastructureError, UnusableInputError
 
 app = typer.Typer(

@@ -1,9 +1,10 @@
-"""What the long-running commands share: their log, their command line and a runner's environment."""
+"""What the long-running commands share: their log and command line, a runner's environment and account."""
 
 import logging
 import os
 import sys
 
+from workers.link import LinkSettings
 from workers.settings import PREFIX
 
 KEPT_FROM_RUNNERS = {
@@ -11,6 +12,10 @@ KEPT_FROM_RUNNERS = {
     f"{PREFIX}OPERATOR_TOKEN",
     *("DATABASE_URL", "PGPASSWORD", "GITHUB_TOKEN", "GH_TOKEN"),
 }
+SHARED_ACCOUNT = (
+    "scripts run under the bot's own account, so one that broke out of the sandbox could read the App's key: "
+    "start it as root, which runs them as another user, or give the runner its own account (docs/server.md)"
+)
 
 
 def start_log(process: str) -> None:
@@ -27,3 +32,15 @@ def command_line(*arguments: str) -> list[str]:
 def runner_environment() -> dict[str, str]:
     # Settings are read in any letter case.
     return {name: value for name, value in os.environ.items() if name.upper() not in KEPT_FROM_RUNNERS}
+
+
+def shares_the_bots_account(settings: LinkSettings) -> bool:
+    """Root runs scripts as SANDBOX_USER. Any other account can only run them as itself."""
+    if os.geteuid() == 0:
+        return False
+    # Without an address a runner finds the bot through its home, which only the bot's account can read.
+    return (
+        not settings.bot_url
+        or os.access(settings.home.expanduser() / "store", os.R_OK)
+        or len(runner_environment()) < len(os.environ)
+    )

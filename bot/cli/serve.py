@@ -1,17 +1,25 @@
-"""`serve`, and the three processes of the bot that it runs together."""
+"""The long-running commands: `serve`, and `web`, `control`, `clock` and `worker`, which it runs together."""
 
 import fcntl
 import logging
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
-from bot.cli.accounts import SHARED_ACCOUNT, shares_the_bots_account
-from bot.cli.processes import command_line, runner_environment, start_log
+from bot.cli.processes import (
+    SHARED_ACCOUNT,
+    command_line,
+    runner_environment,
+    shares_the_bots_account,
+    start_log,
+)
 from workers.errors import UnusableInputError
 from workers.link import LinkSettings
+from workers.schema.triage import Device
 from workers.settings import PREFIX, RunnerSettings
 
 Port = Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")]
@@ -89,3 +97,31 @@ def clock() -> None:
 
     start_log("clock")
     run_clock(ServerSettings.load())
+
+
+def worker(
+    device: Annotated[Device | None, typer.Option(help="Whose queue to serve. Default: cpu.")] = None,
+) -> None:
+    """Run a runner: it takes jobs for its device and runs their scripts in the sandbox."""
+    if device:
+        os.environ[f"{PREFIX}DEVICE"] = device
+    environment = runner_environment()
+    if len(environment) < len(os.environ):
+        # A Procfile gives all its lines one environment. Only exec takes the secrets out of /proc.
+        os.execve(sys.executable, command_line("worker"), environment)
+
+    from workers.daemon.loop import work
+    from workers.daemon.round import Sweeper
+    from workers.execution.doctor import fallbacks
+    from workers.execution.runner import Runner
+    from workers.link import LinkSettings
+
+    start_log("runner")
+    settings = LinkSettings.load()
+    runner = Runner(RunnerSettings.load())
+    runner.check(settings.device)  # or it would use up the attempts of jobs that another runner could do
+    if shares_the_bots_account(settings):
+        log.warning(SHARED_ACCOUNT)
+    for fallback in fallbacks(runner):
+        log.warning(fallback)
+    raise typer.Exit(work(settings, runner.investigate, runner.follow_up, runner.interrupt, Sweeper(runner)))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from bot.cli.record import opened_record, record_to_read
+from bot.cli.admin import open_for_reading, open_for_writing
 from workers.errors import UnusableInputError
 
 tokens = typer.Typer(help="Add, list and revoke the runners' tokens.", no_args_is_help=True)
@@ -17,7 +17,7 @@ def add(name: Name) -> None:
     """Print a new token, for a runner's COMPILE_TRIAGE_RUNNER_TOKEN. It can't be shown again."""
     from bot.store.runners import add_token
 
-    with opened_record(may_be_new=True) as database, database.begin() as session:
+    with open_for_writing(may_be_new=True) as database, database.begin() as session:
         token = add_token(session, _checked(name))
     if token is None:
         raise UnusableInputError(f"the name {name} is taken")
@@ -29,7 +29,7 @@ def list_all() -> None:
     """List the tokens' names."""
     from bot.store.runners import all_tokens, suspended_tokens
 
-    with record_to_read() as database, database() as session:
+    with open_for_reading() as database, database() as session:
         suspended = suspended_tokens(session)
         for token in all_tokens(session):
             state = "\tsuspended" if token.name in suspended else ""
@@ -41,7 +41,7 @@ def confirm(name: Name) -> None:
     """Accept again a token that `restore` has suspended."""
     from bot.store.runners import confirm_token
 
-    with opened_record() as database, database.begin() as session:
+    with open_for_writing() as database, database.begin() as session:
         if not confirm_token(session, _checked(name)):
             raise UnusableInputError(f"no suspended token is named {name}")
     print(f"Confirmed {name}.")
@@ -58,7 +58,7 @@ def revoke(name: Name) -> None:
         raise UnusableInputError(
             "that is the bot's own: delete HOME/link/token or change RUNNER_TOKEN, and restart"
         )
-    with opened_record() as database:
+    with open_for_writing() as database:
         with database.begin() as session:
             digest = revoke_token(session, _checked(name))
         if digest is None:

@@ -72,10 +72,14 @@ def triage(
     upstream: Annotated[bool, _after("Draft a report for PyTorch's tracker.", "--upstream")] = False,
 ) -> None:
     """Investigate an issue on this machine. Posts nothing."""
-    from bot.cli.following import Archive, pull_requests_in, repositories_in
-    from bot.cli.output import Output
-    from bot.cli.page import check_place
-    from bot.cli.progress import showing_progress
+    from bot.cli.triage_io import (
+        EarlierVerdicts,
+        Output,
+        check_place,
+        pull_requests_in,
+        repositories_in,
+        showing_progress,
+    )
     from bot.jobs import default_matrix, plan
     from bot.reading.reader import read_issue
     from bot.settings import LabelSettings
@@ -96,7 +100,7 @@ def triage(
         check_place(html, source)
     matrix = default_matrix(device, python, versions or ())
     repositories = repositories_in(repository or ())
-    archive = Archive(duplicates_in, use_database=duplicates)
+    archive = EarlierVerdicts(duplicates_in, use_database=duplicates)
     profile = PROFILES[labels or LabelSettings.load().labels]
     issue = load_issue(source)
     implied = set() if pull_requests else set(repositories)

@@ -6,7 +6,7 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.support.select import Select
 from sqlalchemy import update
 
-from bot.cli.page import write_page
+from bot.cli.triage_io import write_page
 from bot.reading.report import Report
 from bot.store.columns import now
 from bot.store.tables import ChangeRow, JobRow, SweepRow

@@ -10,8 +10,7 @@ from tempfile import TemporaryDirectory
 import pytest
 import requests
 
-from bot.cli.accounts import SHARED_ACCOUNT
-from bot.cli.processes import command_line
+from bot.cli.processes import SHARED_ACCOUNT, command_line
 from bot.store.database import engine_of
 from tests.server.processes import child_running, descendants, free_port, is_alive, wait_until
 from tests.server.samples import ERROR, SECRET

@@ -1,0 +1,168 @@
+"""The input and output of `triage`: its follow-ups' flags, its progress, and what it prints and writes."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ValidationError
+from rich.console import Console
+from rich.progress import Progress as Display
+from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from bot.cli.admin import open_for_writing
+from bot.commands.pull_requests import parse_pull_request
+from bot.reading.report import Issue, Report
+from bot.writing.comment import write_comment
+from bot.writing.issue_page import IssuePage, issue_page_of
+from bot.writing.labels import labels_for
+from bot.writing.terminal import follow_up_summary, summary, trial_line
+from bot.writing.upstream import upstream_draft
+from workers.environments.mirror import parse_repositories
+from workers.errors import UnusableInputError
+from workers.follow_ups.duplicates import relatives_among
+from workers.schema.follow_up import MOST_PULL_REQUESTS, DuplicateCandidate, FollowUpResult, PullRequest
+from workers.schema.triage import Findings, Progress
+
+
+class EarlierResult(Findings):
+    """What `triage --json` printed."""
+
+    issue: str | None = None
+
+
+def repositories_in(flags: Sequence[str]) -> dict[str, str]:
+    repositories = parse_repositories(flags, "--repository")
+    for package, address in repositories.items():
+        if ":" not in address and not Path(address).exists():
+            raise UnusableInputError(f"--repository {package}: it is no URL, and no such folder is here")
+    return repositories
+
+
+def pull_requests_in(flags: Sequence[str], issue: str | None) -> list[PullRequest]:
+    if len(flags) > MOST_PULL_REQUESTS:
+        raise UnusableInputError(f"--try may be given {MOST_PULL_REQUESTS} times")
+    found = []
+    for flag in flags:
+        if not (pull_request := parse_pull_request(flag)):
+            raise UnusableInputError(f"--try {flag}: name a pull request, as 123, diffusers#123 or its URL")
+        found.append(pull_request.of(issue.partition("#")[0]) if issue else pull_request)
+    return list(dict.fromkeys(found))
+
+
+class EarlierVerdicts:
+    """The earlier verdicts among which duplicates are looked for."""
+
+    def __init__(self, folder: Path | None, *, use_database: bool) -> None:
+        self._results = list(_results_in(folder.expanduser())) if folder else []
+        self._use_database = use_database
+        if use_database:
+            with open_for_writing():
+                pass
+
+    def relatives(self, findings: Findings, issue: str | None) -> list[DuplicateCandidate]:
+        earlier = list(self._results)
+        if self._use_database:
+            from bot.store.duplicates import candidates, nameable_on  # slow to import
+
+            with open_for_writing() as database, database() as session:
+                earlier += candidates(session, findings, nameable_on(None, None))
+        others = {name: each for name, each in earlier if name.lower() != (issue or "").lower()}
+        return relatives_among(findings, others.items())
+
+
+def _results_in(folder: Path) -> Iterator[tuple[str, Findings]]:
+    if not folder.is_dir():
+        raise UnusableInputError(f"--duplicates-in {folder}: no such folder")
+    for path in sorted(folder.glob("*.json")):
+        try:
+            # An empty one may be where the shell is sending this very run's output.
+            if text := path.read_text(encoding="utf-8-sig").strip():
+                result = EarlierResult.model_validate_json(text)
+                yield result.issue or path.name, result
+        except (OSError, UnicodeError, ValidationError):
+            print(
+                f"compile-triage: {path} is left out: it is not the output of `triage --json`",
+                file=sys.stderr,
+            )
+
+
+def check_place(path: Path, source: str) -> None:
+    """Before the investigation, which may take an hour."""
+    path = path.expanduser()
+    if path.is_dir():
+        raise UnusableInputError(f"--html {path}: it is a folder")
+    if os.path.realpath(path) == os.path.realpath(source):
+        raise UnusableInputError(f"--html {path}: it would overwrite the issue")
+    if not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
+        raise UnusableInputError(f"--html {path}: can't write there")
+
+
+def write_page(path: Path, account: IssuePage) -> None:
+    from bot.web.dashboard.rendering import render
+
+    try:
+        path.expanduser().write_bytes(render("file", view=account))
+    except OSError as error:
+        raise UnusableInputError(f"--html {path}: {error.strerror}") from None
+
+
+@contextmanager
+def showing_progress() -> Iterator[Callable[[Progress], None]]:
+    console = Console(stderr=True, highlight=False)
+    columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Display(*columns, console=console, transient=True, disable=not console.is_terminal) as display:
+        task = display.add_task("Checking the sandbox and listing releases")
+
+        def show(progress: Progress) -> None:
+            left = f"; left: {', '.join(progress.remaining)}" if progress.remaining else ""
+            display.update(task, description=progress.step + left)
+            if progress.trial:
+                console.print(trial_line(progress.trial), soft_wrap=True)
+            elif progress.step.startswith(("Installing", "Priming")) and not console.is_terminal:
+                console.print(Text(progress.step))
+
+        yield show
+
+
+@dataclass(frozen=True)
+class Output:
+    issue: Issue
+    source: str
+    report: Report
+    profile: Mapping[str, str]
+    form: Literal["table", "comment", "json"]
+    page: Path | None
+
+    def verdict(self, findings: Findings, *, is_last: bool) -> None:
+        """At once. JSON and a comment are printed whole at the end, so meanwhile standard error has it."""
+        if self.form == "table" or not is_last:
+            labels = labels_for(self.report, findings, self.profile)
+            Console(stderr=self.form != "table").print(summary(self.report, findings, labels))
+
+    def finish(self, findings: Findings, sequel: FollowUpResult) -> None:
+        report, name = self.report, self.issue.name
+        labels = labels_for(report, findings, self.profile)
+        comment = write_comment(report, findings, self.source, sequel, name)
+        draft = upstream_draft(report, findings, sequel, name)
+        if self.form == "json":
+            result = findings.model_dump(mode="json") | sequel.model_dump(
+                mode="json", exclude={"wants_upstream"}
+            )
+            result |= {"upstream": draft and draft.model_dump(), "issue": name}
+            print(json.dumps(result | {"labels": labels, "comment": comment}, indent=2))
+        elif self.form == "comment":
+            print(comment, end="")
+        elif sequel != FollowUpResult():
+            # Code must come out as it is, however narrow the terminal.
+            Console(soft_wrap=True).print(follow_up_summary(sequel, self.source, draft))
+        if self.page:
+            write_page(
+                self.page,
+                issue_page_of(self.issue.title, self.source, report, findings, labels, sequel, name),
+            )
