@@ -7,8 +7,8 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.burying import bury
 from benchmarks.cases import VERDICT, triage, with_script
+from testkit.padding import bury
 from workers.follow_ups.minimise.drafts import count_lines
 
 

@@ -15,9 +15,9 @@ from flask.testing import FlaskClient
 from bot.settings import ServerSettings
 from bot.store.database import Database, connect, engine_of, sqlite_url
 from bot.web.app import create_app
-from tests.server import samples
-from tests.server.population import populate
-from tests.server.postgres import Postgres
+from testkit import samples
+from testkit.population import populate
+from testkit.postgres import Postgres
 
 SIZES = (1_000, 10_000)
 TURNS = 40

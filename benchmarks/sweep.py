@@ -22,10 +22,10 @@ from bot.store.issues import note_issue
 from bot.store.jobs import add_job
 from bot.store.repositories import add_repository
 from bot.store.tables import ChangeRow, IssueRow, JobRow, SweepRow
-from tests.server import samples
-from tests.server.deployment import environment, least_settings
-from tests.server.github_server import GitHub
-from tests.server.processes import serve_in_thread, with_bytecode
+from testkit import samples
+from testkit.deployment import environment, least_settings
+from testkit.github_server import GitHub
+from testkit.processes import serve_in_thread, with_bytecode
 from workers.execution.runner import Runner
 from workers.investigation.trials import TrialPool, VariantTrials
 from workers.investigation.variants import ScriptVariant

@@ -23,11 +23,11 @@ import requests
 from sqlalchemy import insert
 
 from bot.store.tables import DeliveryRow
-from tests.server.deployment import RUNNERS, Deployment
-from tests.server.fake_runner import SPINS, body_that
-from tests.server.postgres import Postgres
-from tests.server.processes import descendants, free_port, read_proc, wait_until
-from tests.server.samples import signed
+from testkit.deployment import RUNNERS, Deployment
+from testkit.fake_runner import SPINS, body_that
+from testkit.postgres import Postgres
+from testkit.processes import descendants, free_port, read_proc, wait_until
+from testkit.samples import signed
 
 SENDERS = 20
 EACH = 20

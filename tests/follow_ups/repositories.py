@@ -3,7 +3,7 @@
 import itertools
 import subprocess
 
-from tests.investigation.fakes import SCRIPT, FakeExecutor, error, failing, job, passing, releases
+from testkit.fake_executor import SCRIPT, FakeExecutor, error, failing, job, passing, releases
 from workers.environments.cache_dir import GB, CacheDir
 from workers.environments.mirror import Mirror
 from workers.follow_ups.steps import follow_up

@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from testkit.fake_executor import failing, passing
 from tests.follow_ups.repositories import UNIMPORTABLE
-from tests.investigation.fakes import failing, passing
 from workers.follow_ups.bisection import MOST_SILENT, narrow
 from workers.schema.channels import commit_of, release_under
 

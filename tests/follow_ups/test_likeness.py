@@ -1,7 +1,7 @@
 import pytest
 
+from testkit.fake_executor import FakeExecutor, error, failing, job, passing, releases
 from tests.follow_ups.repositories import followed
-from tests.investigation.fakes import FakeExecutor, error, failing, job, passing, releases
 from workers.follow_ups.duplicates import are_alike, relatives_among
 from workers.investigation.investigate import investigate
 from workers.schema.observation import Comparison, Frame

@@ -3,10 +3,10 @@ from itertools import chain
 
 import pytest
 
-from benchmarks.burying import bury
+from testkit.fake_executor import FakeExecutor, job, passing, releases
+from testkit.padding import bury
 from tests.follow_ups import toy
 from tests.follow_ups.repositories import followed
-from tests.investigation.fakes import FakeExecutor, job, passing, releases
 from workers.follow_ups.minimise import expression_cuts, statement_cuts
 from workers.follow_ups.minimise.as_test import written_tests
 from workers.follow_ups.minimise.drafts import Draft, count_lines

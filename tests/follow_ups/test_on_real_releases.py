@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.burying import bury
-from tests.investigation.fakes import job, releases
+from testkit.fake_executor import job, releases
+from testkit.padding import bury
 from tests.models.conftest import RELEASES
 from tests.runner.test_commands import EXAMPLE, command
 from workers.execution.runner import Runner

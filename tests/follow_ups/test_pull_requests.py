@@ -1,7 +1,7 @@
 import pytest
 
+from testkit.fake_executor import error, failing, history_executor, job, passing
 from tests.follow_ups.repositories import UNIMPORTABLE, followed
-from tests.investigation.fakes import error, failing, history_executor, job, passing
 from workers.follow_ups.pull_requests import _is_named
 from workers.schema.channels import commit_of, release_under
 from workers.schema.follow_up import PullRequest

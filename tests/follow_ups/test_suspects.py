@@ -1,7 +1,7 @@
 import pytest
 
+from testkit.fake_executor import MARKS, error, failing, history_executor, job
 from tests.follow_ups.repositories import followed
-from tests.investigation.fakes import MARKS, error, failing, history_executor, job
 from workers.schema.observation import Comparison, Frame
 
 FILE = "torch/_dynamo/sets.py"

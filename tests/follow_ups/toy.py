@@ -6,7 +6,7 @@ import sys
 import traceback
 from types import SimpleNamespace
 
-from tests.investigation.fakes import FakeExecutor, error, failing, passing, releases
+from testkit.fake_executor import FakeExecutor, error, failing, passing, releases
 from workers.schema.observation import Observation, Run
 
 FILE = "<toy script>"

@@ -7,7 +7,7 @@ import json
 import sys
 from pathlib import Path
 
-from tests.investigation.fakes import job
+from testkit.fake_executor import job
 from workers.schema.triage import ReportedFailure
 
 RECORDED = Path(__file__).with_name("recorded")

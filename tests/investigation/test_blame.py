@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.investigation.fakes import SCRIPT, FakeExecutor, error, failing, passing, releases, triage
+from testkit.fake_executor import SCRIPT, FakeExecutor, error, failing, passing, releases, triage
 from workers.errors import UnusableInputError
 from workers.schema.observation import Observation, Run
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.investigation.fakes import FakeExecutor, error, failing, job, passing, releases, triage
+from testkit.fake_executor import FakeExecutor, error, failing, job, passing, releases, triage
 from workers.investigation.failure_rate import FailureRate
 from workers.investigation.investigate import investigate
 from workers.schema.observation import Observation, Run

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.investigation.fakes import FakeExecutor, error, failing, job, passing, releases, triage
+from testkit.fake_executor import FakeExecutor, error, failing, job, passing, releases, triage
 from workers.investigation.devices import move_to_cpu, wants_gpu
 from workers.investigation.investigate import investigate
 from workers.schema.observation import Observation, Run

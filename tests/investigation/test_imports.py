@@ -1,6 +1,6 @@
 import pytest
 
-from tests.investigation.fakes import SCRIPT, FakeExecutor, error, failing, passing, releases, triage
+from testkit.fake_executor import SCRIPT, FakeExecutor, error, failing, passing, releases, triage
 from workers.investigation.imports import without_import
 from workers.schema.observation import Observation, Run
 from workers.schema.triage import ReportedFailure

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.investigation.fakes import (
+from testkit.fake_executor import (
     SCRIPT,
     FakeExecutor,
     error,

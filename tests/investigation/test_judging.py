@@ -1,6 +1,6 @@
 import pytest
 
-from tests.investigation.fakes import EAGER, error, failing, passing
+from testkit.fake_executor import EAGER, error, failing, passing
 from workers.failure import Failure, failures_in, is_the_reported, is_the_reported_error, same_bug
 from workers.investigation.judge import Judge, own_mistake
 from workers.schema.observation import Comparison, Observation, Run

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.investigation.fakes import SCRIPT, FakeExecutor, job, passing, releases
+from testkit.fake_executor import SCRIPT, FakeExecutor, job, passing, releases
 from workers.errors import UnusableInputError
 from workers.investigation.plan import make_plan
 from workers.schema.triage import ReportedFailure

@@ -1,6 +1,6 @@
 """The rules of the verdict, on trials recorded from real releases."""
 
-from tests.investigation.fakes import FakeExecutor, releases
+from testkit.fake_executor import FakeExecutor, releases
 from tests.investigation.stories import RECORDED, STORIES
 from workers.investigation.investigate import investigate
 from workers.schema.observation import Observation

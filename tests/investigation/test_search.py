@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.investigation.fakes import history_executor, triage
+from testkit.fake_executor import history_executor, triage
 from workers.investigation.search import bisect, find_edge
 
 # name: (history, reported, last_good, first_bad, fixed_in, next_good)

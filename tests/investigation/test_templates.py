@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.investigation.fakes import SCRIPT, FakeExecutor, error, failing, job, passing, releases
+from testkit.fake_executor import SCRIPT, FakeExecutor, error, failing, job, passing, releases
 from workers.investigation.investigate import investigate
 from workers.known import known_failures
 from workers.schema.triage import ReportedFailure

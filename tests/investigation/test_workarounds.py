@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.investigation.fakes import SCRIPT, FakeExecutor, failing, passing, releases, triage
+from testkit.fake_executor import SCRIPT, FakeExecutor, failing, passing, releases, triage
 from workers.investigation.arguments import with_arguments
 
 TORCH = releases(["2.5.0", "2.6.0"])

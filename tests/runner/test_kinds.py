@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.investigation.fakes import job
+from testkit.fake_executor import job
 from workers.investigation.executor import Experiment
 from workers.investigation.judge import Judge
 from workers.schema.triage import Cell, ReportedFailure

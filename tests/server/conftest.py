@@ -9,13 +9,13 @@ from bot.cli.main import app
 from bot.settings import ServerSettings
 from bot.store.database import connect, engine_of, sqlite_url
 from bot.store.tables import Row
-from tests.server import samples
-from tests.server.deployment import least_settings
-from tests.server.github_schema import check_exchange
-from tests.server.github_server import GitHub
+from testkit import samples
+from testkit.deployment import least_settings
+from testkit.github_schema import check_exchange
+from testkit.github_server import GitHub
+from testkit.postgres import Postgres
+from testkit.processes import Processes, serve_in_thread
 from tests.server.local_bot import Bot
-from tests.server.postgres import Postgres
-from tests.server.processes import Processes, serve_in_thread
 from workers.settings import PREFIX
 
 RESTART_IDS = {

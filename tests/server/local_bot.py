@@ -14,7 +14,7 @@ from bot.tasks.context import Context
 from bot.tasks.recover import CHORE_TICKS, recover
 from bot.tasks.worker import TASKS
 from bot.web.app import create_app
-from tests.server import samples
+from testkit import samples
 from workers.broker import CONTROL_QUEUE
 from workers.daemon.bot_client import BotClient
 from workers.daemon.job import JobAttempt

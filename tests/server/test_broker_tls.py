@@ -6,7 +6,7 @@ import pytest
 import redis
 from kombu.exceptions import OperationalError
 
-from tests.server.processes import free_port, wait_until
+from testkit.processes import free_port, wait_until
 from workers.broker import CONTROL_QUEUE, broker_answers, create_celery, queue_length
 from workers.link import LinkSettings
 

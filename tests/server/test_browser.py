@@ -11,11 +11,11 @@ from bot.reading.report import Report
 from bot.store.columns import now
 from bot.store.tables import ChangeRow, JobRow, SweepRow
 from bot.writing.issue_page import issue_page_of
-from tests.server import samples
+from testkit import samples
+from testkit.population import populate
+from testkit.processes import wait_until
 from tests.server.browser import DESK, PHONE, set_screen, start_browser
 from tests.server.local_bot import TOKEN as RUNNERS_TOKEN
-from tests.server.population import populate
-from tests.server.processes import wait_until
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.observation import Error, Observation, Run
 from workers.schema.triage import Workaround

@@ -4,8 +4,8 @@ import pytest
 
 from bot.store.tables import IssueRow, JobRow
 from bot.tasks.intake import commands
-from tests.server.github_server import BAD_GATEWAY
-from tests.server.samples import ERROR, SCRIPT, VERDICT, fenced
+from testkit.github_server import BAD_GATEWAY
+from testkit.samples import ERROR, SCRIPT, VERDICT, fenced
 
 OTHER_SCRIPT = SCRIPT.replace("x + 1", "x * 7")
 

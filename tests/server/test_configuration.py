@@ -4,7 +4,7 @@ import pytest
 
 from bot.store.tables import JobRow
 from bot.tasks.dispatch import CONFIRM, REREAD
-from tests.server.samples import REPOSITORY, VERDICT
+from testkit.samples import REPOSITORY, VERDICT
 from workers.errors import UnusableInputError
 
 NAMES = 'profile: pytorch\nlabels:\n  regression: "kind/regression #1"\n'

@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from bot.cli.processes import command_line
-from tests.server.processes import ROOT, child_running, read_proc, wait_until
-from tests.server.samples import SECRET
+from testkit.processes import ROOT, child_running, read_proc, wait_until
+from testkit.samples import SECRET
 
 pytestmark = pytest.mark.torch
 

@@ -14,13 +14,13 @@ from bot.store.issues import find_issue
 from bot.store.overview import failures
 from bot.store.tables import JobRow
 from bot.web.webhook import MAX_BYTES
-from tests.server.deployment import RUNNERS, Deployment
-from tests.server.fake_runner import KILLS, STALLS, body_that
-from tests.server.github_schema import check_exchange
-from tests.server.github_server import BAD_GATEWAY, limit
-from tests.server.github_world import Post
-from tests.server.processes import read_proc, wait_until
-from tests.server.samples import BODY, SECRET, VERDICT, signed
+from testkit.deployment import RUNNERS, Deployment
+from testkit.fake_runner import KILLS, STALLS, body_that
+from testkit.github_schema import check_exchange
+from testkit.github_server import BAD_GATEWAY, limit
+from testkit.github_world import Post
+from testkit.processes import read_proc, wait_until
+from testkit.samples import BODY, SECRET, VERDICT, signed
 
 QUICK = {
     "LEASE_SECONDS": 2,

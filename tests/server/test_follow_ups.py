@@ -3,10 +3,10 @@
 import pytest
 
 from bot.store.tables import JobRow
+from testkit import samples
+from testkit.samples import REPOSITORY, VERDICT
 from tests.follow_ups.repositories import followed
 from tests.follow_ups.test_likeness import world
-from tests.server import samples
-from tests.server.samples import REPOSITORY, VERDICT
 from workers.daemon.bot_client import NotOursError
 from workers.daemon.job import JobAttempt
 from workers.errors import InfrastructureError

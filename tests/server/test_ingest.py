@@ -7,9 +7,9 @@ from bot.store.work import BATCH, acquire
 from bot.tasks import catch_up
 from bot.tasks.dispatch import CATCH_UP, INGEST, TaskCall, wake
 from bot.tasks.recover import recover
-from tests.server.github_schema import check_event
-from tests.server.github_server import BAD_GATEWAY
-from tests.server.samples import BODY, ERROR, REPOSITORY, SCRIPT, VERDICT, fenced, opened, signed
+from testkit.github_schema import check_event
+from testkit.github_server import BAD_GATEWAY
+from testkit.samples import BODY, ERROR, REPOSITORY, SCRIPT, VERDICT, fenced, opened, signed
 
 CHANGED = BODY.replace("x + 1", "x + 2")
 

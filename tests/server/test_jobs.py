@@ -7,8 +7,8 @@ import pytest
 from requests import HTTPError
 
 from bot.store.tables import JobRow, TrialRow
+from testkit.samples import VERDICT, investigate, trial
 from tests.server.local_bot import TOKEN
-from tests.server.samples import VERDICT, investigate, trial
 from workers.daemon.bot_client import BotClient, NotOursError
 from workers.daemon.job import JobAttempt
 from workers.errors import InfrastructureError, UnusableInputError

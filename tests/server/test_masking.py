@@ -7,7 +7,7 @@ import pytest
 from bot.masking import storable
 from bot.store.redaction import KEPT, keep_allowed
 from bot.web.dashboard.views.public import PUBLIC
-from tests.server.samples import BODY, new_key, pem
+from testkit.samples import BODY, new_key, pem
 from workers.schema.triage import Cell, Findings
 
 RANDOM = "q7Zp2Lx9" * 12

@@ -3,7 +3,7 @@
 import pytest
 
 from bot.store.tables import JobRow
-from tests.server.samples import SCRIPT, VERDICT, fenced, investigate
+from testkit.samples import SCRIPT, VERDICT, fenced, investigate
 from workers.errors import InfrastructureError, UnusableInputError
 
 KNOWN = """```

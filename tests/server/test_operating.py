@@ -13,7 +13,7 @@ from bot.settings import StoreSettings
 from bot.store.database import engine_of, open_database
 from bot.store.tables import DeliveryRow, IssueRow, JobRow, Row, TrialRow
 from bot.tasks.dispatch import CATCH_UP, TIDY
-from tests.server.samples import BODY, ERROR, LOG, REPOSITORY, VERDICT, fenced, opened, signed
+from testkit.samples import BODY, ERROR, LOG, REPOSITORY, VERDICT, fenced, opened, signed
 from workers.errors import UnusableInputError
 from workers.schema.protocol import Presence
 

@@ -11,8 +11,8 @@ from bot.store.maintenance import erase_issue
 from bot.web.dashboard.rendering import across, markdown
 from bot.web.dashboard.views import search
 from bot.writing.grids import grids_so_far
-from tests.investigation.fakes import history_executor, triage
-from tests.server import samples
+from testkit import samples
+from testkit.fake_executor import history_executor, triage
 from tests.server.test_sweep import swept, triaged
 from tests.sweep.releases import Index
 from workers.errors import UnusableInputError

@@ -6,7 +6,7 @@ import pytest
 
 from bot.store.columns import now
 from bot.store.tables import ChangeRow, RegressionRow, SweepRow
-from tests.server import samples
+from testkit import samples
 from tests.server.local_bot import TOKEN as RUNNERS_TOKEN
 from workers.errors import UnusableInputError
 from workers.schema.observation import Observation

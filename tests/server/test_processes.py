@@ -12,8 +12,8 @@ import requests
 
 from bot.cli.processes import SHARED_ACCOUNT, command_line
 from bot.store.database import engine_of
-from tests.server.processes import child_running, descendants, free_port, is_alive, wait_until
-from tests.server.samples import ERROR, SECRET
+from testkit.processes import child_running, descendants, free_port, is_alive, wait_until
+from testkit.samples import ERROR, SECRET
 from workers.daemon.bot_client import BotClient
 from workers.link import LinkSettings, find_link
 from workers.schema.protocol import Presence

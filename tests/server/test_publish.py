@@ -11,9 +11,9 @@ from bot.store.columns import now
 from bot.store.issues import request_publishing
 from bot.store.tables import IssueRow, JobRow
 from bot.tasks.github_calls import MAX_NOT_FOUND, MAX_REFUSALS
-from tests.server.github_server import BAD_GATEWAY, limit
-from tests.server.github_shapes import APP_LOGIN
-from tests.server.samples import BODY, ERROR, REPOSITORY, VERDICT, new_key, pem
+from testkit.github_server import BAD_GATEWAY, limit
+from testkit.github_shapes import APP_LOGIN
+from testkit.samples import BODY, ERROR, REPOSITORY, VERDICT, new_key, pem
 
 
 def assert_published_once(bot, issue):

@@ -2,7 +2,7 @@
 
 from bot.store.tables import JobRow
 from bot.tasks.dispatch import wake
-from tests.server.samples import REPOSITORY, VERDICT
+from testkit.samples import REPOSITORY, VERDICT
 from workers.schema.protocol import Presence
 
 MOVED = "no CUDA runner was there, so this was tried on a CPU"

@@ -6,18 +6,8 @@ from bot.masking import MASK
 from bot.store.tables import DeliveryRow, IssueRow, JobRow
 from bot.tasks.dispatch import REREAD
 from bot.tasks.github_calls import MAX_NOT_FOUND
-from tests.server import samples
-from tests.server.samples import (
-    BODY,
-    ERROR,
-    REPOSITORY,
-    SCRIPT,
-    VERDICT,
-    WORD,
-    WORDY_BODY,
-    WORDY_SCRIPT,
-    fenced,
-)
+from testkit import samples
+from testkit.samples import BODY, ERROR, REPOSITORY, SCRIPT, VERDICT, WORD, WORDY_BODY, WORDY_SCRIPT, fenced
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.observation import Observation, Run
 from workers.schema.triage import Override, Progress, Workaround

@@ -4,9 +4,9 @@ import pytest
 
 from bot.store.tables import IssueRow, RepositoryRow
 from bot.tasks.dispatch import CONFIRM, TIDY
-from tests.server.github_schema import check_event
-from tests.server.github_server import BAD_GATEWAY
-from tests.server.samples import REPOSITORY, VERDICT, WORD, WORDY_BODY, signed
+from testkit.github_schema import check_event
+from testkit.github_server import BAD_GATEWAY
+from testkit.samples import REPOSITORY, VERDICT, WORD, WORDY_BODY, signed
 
 PAGE = f"/issues/{REPOSITORY}/1"
 RENAMED = "Acme/renamed"

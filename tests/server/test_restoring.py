@@ -13,7 +13,7 @@ from bot.store.columns import now
 from bot.store.database import engine_of, migrate, new_engine, open_database, revision_of, sqlite_url
 from bot.store.tables import IssueRow, JobRow, Row
 from bot.tasks.dispatch import CATCH_UP
-from tests.server.samples import BODY, REPOSITORY, VERDICT
+from testkit.samples import BODY, REPOSITORY, VERDICT
 from workers.schema.version import HEADER, our_version
 
 PRIVATE = "a-private-word"

@@ -6,8 +6,8 @@ from bot.github.app import TOKEN_PERMISSIONS
 from bot.github.events import EVENTS, INSTALLATION_EVENTS
 from bot.settings import ServerSettings
 from bot.store.database import open_database
-from tests.server.processes import ROOT
-from tests.server.samples import SECRET, pem
+from testkit.processes import ROOT
+from testkit.samples import SECRET, pem
 from workers.errors import InfrastructureError, UnusableInputError
 from workers.link import LinkSettings, find_link, offer_link
 

@@ -11,10 +11,10 @@ import pytest
 import requests
 
 from bot.settings import ServerSettings, account_named
-from tests.server.deployment import environment
-from tests.server.github_server import MANIFEST_CODE
-from tests.server.processes import wait_until
-from tests.server.samples import SECRET
+from testkit.deployment import environment
+from testkit.github_server import MANIFEST_CODE
+from testkit.processes import wait_until
+from testkit.samples import SECRET
 from workers.errors import UnusableInputError
 
 

@@ -8,9 +8,9 @@ from flask import Flask, request
 
 from bot.store.database import engine_of
 from bot.store.tables import JobRow
-from tests.server import samples
+from testkit import samples
+from testkit.samples import VERDICT
 from tests.server.local_bot import TOKEN
-from tests.server.samples import VERDICT
 from workers.daemon.loop import RunnerLoop
 from workers.link import LinkSettings
 from workers.schema.version import HEADER, our_version

@@ -12,9 +12,9 @@ from bot.store.sweeps import rounds, schedule
 from bot.store.tables import ChangeRow, CheckRow, SweepRow
 from bot.tasks.sweep.breakage import LEAST_VICTIMS
 from bot.tasks.sweep.steps import begin, sweep
-from tests.investigation.fakes import error, failing, passing
-from tests.server import samples
-from tests.server.github_server import BAD_GATEWAY
+from testkit import samples
+from testkit.fake_executor import error, failing, passing
+from testkit.github_server import BAD_GATEWAY
 from tests.sweep.releases import MARKS, Index, is_canary
 from workers.daemon.bot_client import NotOursError
 from workers.daemon.round import RoundAttempt, Sweeper

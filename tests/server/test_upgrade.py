@@ -14,8 +14,8 @@ from bot.store.database import connect, sqlite_url
 from bot.store.runners import name_of_token
 from bot.store.tables import IssueRow, JobRow
 from bot.tasks.dispatch import CONFIRM, REREAD
-from tests.server.github_world import Issue, Post
-from tests.server.samples import REPOSITORY, VERDICT
+from testkit.github_world import Issue, Post
+from testkit.samples import REPOSITORY, VERDICT
 from tests.server.test_sweep import swept
 from tests.sweep.releases import Index
 

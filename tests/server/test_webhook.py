@@ -13,7 +13,7 @@ from bot.store.database import engine_of
 from bot.store.tables import DeliveryRow
 from bot.tasks.dispatch import BACKLOG, INGEST, TaskCall, in_background
 from bot.web.webhook import MAX_BYTES
-from tests.server.samples import opened, signed
+from testkit.samples import opened, signed
 
 
 def test_a_signed_event_is_stored_whole(bot):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tests.investigation.fakes import FakeExecutor, error, failing, passing, releases
+from testkit.fake_executor import FakeExecutor, error, failing, passing, releases
 from workers.schema.channels import commit_version
 from workers.schema.observation import Observation
 from workers.sweep.executor import CANARY, Uninstallable

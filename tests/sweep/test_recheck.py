@@ -8,7 +8,7 @@ from bot.reading.report import Report
 from bot.writing.comment import write_comment
 from bot.writing.labels import labels_for
 from bot.writing.transitions import transition_words
-from tests.investigation.fakes import SCRIPT, job, passing, releases
+from testkit.fake_executor import SCRIPT, job, passing, releases
 from tests.sweep.releases import BUG, MARKS, Index
 from workers.daemon.round import carry_out
 from workers.investigation.investigate import investigate

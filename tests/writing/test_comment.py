@@ -9,15 +9,7 @@ from bot.reading.report import Report
 from bot.writing.comment import write_comment
 from bot.writing.labels import PROFILES, labels_for
 from bot.writing.terminal import summary
-from tests.investigation.fakes import (
-    FakeExecutor,
-    error,
-    failing,
-    history_executor,
-    passing,
-    releases,
-    triage,
-)
+from testkit.fake_executor import FakeExecutor, error, failing, history_executor, passing, releases, triage
 from workers.schema.observation import Run
 from workers.schema.triage import Findings, Matrix, ReportedEnvironment, ReportedFailure
 

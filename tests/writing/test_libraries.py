@@ -5,8 +5,8 @@ import shlex
 from bot.jobs import parse_versions
 from bot.reading.report import Report
 from bot.writing.comment import write_comment
+from testkit.fake_executor import failing, triage
 from tests.investigation import test_blame, test_forms, test_templates
-from tests.investigation.fakes import failing, triage
 from workers.schema.triage import Findings, Override, TryRequest, TryResult
 
 REPORT = Report(is_compile=True)

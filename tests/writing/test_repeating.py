@@ -11,7 +11,7 @@ from bot.reading.reader import read_issue
 from bot.reading.report import Report
 from bot.sources.issue_json import issue_from_json
 from bot.writing.comment import write_comment
-from tests.investigation.fakes import SCRIPT, history_executor
+from testkit.fake_executor import SCRIPT, history_executor
 from workers.errors import UnusableInputError
 from workers.investigation.investigate import investigate
 from workers.schema.triage import Matrix, ReportedEnvironment, ReportedFailure

@@ -8,10 +8,10 @@ from bot.reading.report import Issue, Report
 from bot.writing.comment import write_comment
 from bot.writing.terminal import follow_up_summary
 from bot.writing.upstream import upstream_draft
+from testkit.fake_executor import history_executor, job, triage
 from tests.follow_ups import toy
 from tests.follow_ups.repositories import followed
 from tests.follow_ups.test_minimising import MODEL, always, never
-from tests.investigation.fakes import history_executor, job, triage
 from workers.schema.follow_up import (
     Bisection,
     BorrowedWorkaround,

@@ -3,7 +3,7 @@
 import itertools
 import random
 
-from tests.server.github_server import GitHub
+from testkit.github_server import GitHub
 
 SERVED = ("Acme", "someone")
 LASTING = 2  # so many repositories are never deleted or lost, so that most issues have an ending to check

@@ -5,11 +5,11 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-from benchmarks.soak_repositories import Owners
-from tests.server.fake_runner import KILLS, body_that
-from tests.server.github_server import GitHub
-from tests.server.github_world import Issue, Post
-from tests.server.samples import BODY, ERROR, FIRST_BAD, SCRIPT, fenced
+from benchmarks.soak.owners import Owners
+from testkit.fake_runner import KILLS, body_that
+from testkit.github_server import GitHub
+from testkit.github_world import Issue, Post
+from testkit.samples import BODY, ERROR, FIRST_BAD, SCRIPT, fenced
 
 MARKER = re.compile(r"x \+ ([1-9][0-9]{8})\b")
 

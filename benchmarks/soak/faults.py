@@ -7,11 +7,11 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks.soak_deeds import People
+from benchmarks.soak.people import People
 from bot.store.database import engine_of
-from tests.server.deployment import RUNNERS, Deployment
-from tests.server.github_server import BAD_GATEWAY, limit
-from tests.server.postgres import Postgres
+from testkit.deployment import RUNNERS, Deployment
+from testkit.github_server import BAD_GATEWAY, limit
+from testkit.postgres import Postgres
 
 CONTROLS = ("control-1", "control-2")
 WRITES = ["create_comment", "edit_comment", "add_labels", "react"]

@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from bot.cli.processes import start_log
-from tests.server import samples
+from testkit import samples
 from workers.daemon import loop
 from workers.link import LinkSettings
 

@@ -7,8 +7,8 @@ import uuid
 from collections import deque
 from dataclasses import dataclass, field
 
-from tests.server import github_shapes as shapes
-from tests.server.samples import BODY, REPOSITORY, TITLE
+from testkit import github_shapes as shapes
+from testkit.samples import BODY, REPOSITORY, TITLE
 
 
 @dataclass

@@ -10,7 +10,7 @@ from bot.reading.report import Report
 from bot.store.columns import now
 from bot.store.summaries import summarise
 from bot.store.tables import ChangeRow, CheckRow, IssueRow, JobRow, RepositoryRow, RunnerRow, SweepRow
-from tests.investigation.fakes import SCRIPT, history_executor, triage
+from testkit.fake_executor import SCRIPT, history_executor, triage
 from workers.schema.triage import Findings, ReportedEnvironment, ReportedFailure
 
 RELEASES = [f"2.{minor}.{patch}" for minor in range(2, 12) for patch in (0, 1)]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psycopg
 
-from tests.server.processes import free_port, wait_until
+from testkit.processes import free_port, wait_until
 
 # PostgreSQL refuses to run as root.
 USER = {"user": "nobody", "extra_groups": []} if os.geteuid() == 0 else {}

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import requests
 from sqlalchemy import select
 
-from benchmarks.soak_deeds import MARKER, People, Story
+from benchmarks.soak.people import MARKER, People, Story
 from bot.store.tables import Row
-from tests.server.deployment import Deployment
+from testkit.deployment import Deployment
 
 OVERVIEWS = ["heatmap", "regressions", "sweeps", "runners", "record"]
 

@@ -16,14 +16,14 @@ from pathlib import Path
 import redis
 from sqlalchemy import select, update
 
-from benchmarks.soak_deeds import People, Story
-from benchmarks.soak_faults import CONTROLS, Faults
-from benchmarks.soak_leaks import leaks
+from benchmarks.soak.faults import CONTROLS, Faults
+from benchmarks.soak.leaks import leaks
+from benchmarks.soak.people import People, Story
 from bot.store.deliveries import stored_guids
 from bot.store.overview import failures
 from bot.store.tables import IssueRow, RepositoryRow
-from tests.server.deployment import Deployment
-from tests.server.postgres import Postgres
+from testkit.deployment import Deployment
+from testkit.postgres import Postgres
 from workers.broker import CONTROL_QUEUE
 
 # Waits are cut short, and the quotas and the pace lifted, so that it takes minutes and not days.

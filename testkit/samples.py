@@ -7,7 +7,7 @@ import uuid
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from tests.server.github_shapes import INSTALLATION_ID
+from testkit.github_shapes import INSTALLATION_ID
 from workers.follow_ups.steps import unanswered
 from workers.schema.observation import Observation, Run
 from workers.schema.triage import Cell, Findings, Progress, Trial, TryResult

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jsonschema import Draft4Validator
 
-FOLDER = Path(__file__).parents[2] / ".venv/share"
+FOLDER = Path(__file__).parents[1] / ".venv/share"
 AGREED = set()
 
 

@@ -15,9 +15,9 @@ import requests
 from werkzeug.serving import make_server
 
 from bot.cli.processes import command_line
-from tests.server.samples import signed
+from testkit.samples import signed
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 
 
 def free_port():

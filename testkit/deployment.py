@@ -11,10 +11,10 @@ from bot.cli.processes import command_line
 from bot.store.database import connect, engine_of
 from bot.store.runners import add_token
 from bot.store.tables import DeliveryRow, IssueRow, JobRow
-from tests.server import samples
-from tests.server.github_server import GitHub
-from tests.server.github_shapes import APP_ID
-from tests.server.processes import Processes, free_port, kill, serve_in_thread, wait_until
+from testkit import samples
+from testkit.github_server import GitHub
+from testkit.github_shapes import APP_ID
+from testkit.processes import Processes, free_port, kill, serve_in_thread, wait_until
 from workers.settings import PREFIX
 
 RUNNERS = ("runner-1", "runner-2")
@@ -60,7 +60,7 @@ class Deployment:
             self.tokens = {name: add_token(session, name) for name in RUNNERS}
         for name, token in self.tokens.items():
             own = link | {"HOME": folder / name, "BOT_URL": self.processes.address, "RUNNER_TOKEN": token}
-            self._recipes[name] = ([sys.executable, "-m", "tests.server.fake_runner"], environment(own))
+            self._recipes[name] = ([sys.executable, "-m", "testkit.fake_runner"], environment(own))
 
     def __enter__(self):
         try:

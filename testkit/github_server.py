@@ -12,10 +12,10 @@ import jwt
 from flask import Flask, abort, make_response, request
 from werkzeug.exceptions import HTTPException
 
-from tests.server import github_shapes as shapes
-from tests.server.github_shapes import APP_ID, APP_LOGIN, INSTALLATION_ID
-from tests.server.github_world import World
-from tests.server.samples import SECRET, pem
+from testkit import github_shapes as shapes
+from testkit.github_shapes import APP_ID, APP_LOGIN, INSTALLATION_ID
+from testkit.github_world import World
+from testkit.samples import SECRET, pem
 
 REPO = "/repos/<owner>/<name>"
 ISSUE = f"{REPO}/issues/<int:number>"

@@ -1,0 +1,1 @@
+"""Seeded deliveries and faults against real processes."""

@@ -1,0 +1,1 @@
+"""What the tests and the benchmarks share: a local GitHub, real processes, PostgreSQL and made-up issues."""
