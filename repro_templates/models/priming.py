@@ -12,9 +12,12 @@ from repro_templates.models.families.table import FAMILIES
 def import_usual_classes() -> None:
     names = ["AutoModelForCausalLM", "AutoTokenizer"]
     if importlib.util.find_spec("diffusers"):
-        names += [family.pipeline for family in FAMILIES]
+        names += [family.pipeline for family in FAMILIES.values()]
         names += [
-            name for family in FAMILIES for part in family.parts.values() for name in part.classes.split()
+            name
+            for family in FAMILIES.values()
+            for part in family.parts.values()
+            for name in part.classes.split()
         ]
     for name in dict.fromkeys(names):
         # What fails here fails again in the trial, which reports it.

@@ -7,7 +7,7 @@ from repro_templates.models.diffusion.shrink import ENTRIES, unet
 from repro_templates.models.diffusion.shrink_by_name import guess
 from repro_templates.models.diffusion.sizes import Sizes
 from repro_templates.models.families.lookup import family_of_pipeline, part_for
-from repro_templates.models.families.table import FAMILIES, RARER, SDXL
+from repro_templates.models.families.table import FAMILIES
 from repro_templates.models.language import shrink
 from repro_templates.models.live_code import LiveCode
 
@@ -50,7 +50,10 @@ def test_an_id_tells_the_pipeline(model, pipeline):
 
 @pytest.mark.parametrize("name", ["StableDiffusionXLPipeline", "StableDiffusionXLImg2ImgPipeline"])
 def test_an_unknown_id_gets_the_plain_family_of_its_class(name):
-    assert family_of_pipeline(type(name, (), {"__module__": "diffusers.pipelines"}), "me/mine") is SDXL
+    assert (
+        family_of_pipeline(type(name, (), {"__module__": "diffusers.pipelines"}), "me/mine")
+        is FAMILIES["sdxl"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -76,7 +79,7 @@ def test_a_tiny_autoencoder_has_the_latents_of_its_family(model, channels):
 
 def test_every_model_of_a_common_family_has_an_entry():
     names = ("unet", "transformer", "vae", "controlnet")
-    common = [family for family in FAMILIES if family not in RARER]
+    common = list(FAMILIES.values())[6:]
     parts = [family.parts[name] for family in common for name in names if name in family.parts]
     assert {name for part in parts for name in part.classes.split()} <= ENTRIES.keys()
 
@@ -85,7 +88,7 @@ def test_every_model_of_a_common_family_has_an_entry():
     ("script", "width"), [("pipe('a cat')", 128), ("unet(torch.randn(2, 77, 2048))", 2048)]
 )
 def test_a_unet_keeps_each_kind_of_block_and_the_width_of_the_scripts_inputs(script, width):
-    tiny = unet(SDXL.parts["unet"].config, session_of(script))
+    tiny = unet(FAMILIES["sdxl"].parts["unet"].config, session_of(script))
     assert tiny["down_block_types"] == ["DownBlock2D", "CrossAttnDownBlock2D"]
     assert tiny["up_block_types"] == ["CrossAttnUpBlock2D", "UpBlock2D"]
     assert tiny["cross_attention_dim"] == width

@@ -36,5 +36,7 @@ class Environment:
 def _harness_files() -> dict[str, bytes]:
     package = Path(str(files("repro_templates")))
     return {
-        f"/harness/{path.relative_to(package.parent)}": path.read_bytes() for path in package.rglob("*.py")
+        f"/harness/{path.relative_to(package.parent)}": path.read_bytes()
+        for path in package.rglob("*")
+        if path.suffix in (".py", ".json")
     }

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from repro_templates.models.families.lookup import is_named
-from repro_templates.models.families.table import WAN
+from repro_templates.models.families.table import FAMILIES
 from repro_templates.models.live_code import LiveCode
 
 MOST_MODELS = 8
@@ -52,7 +52,7 @@ def extra_libraries(script: str) -> list[str]:
         name for name in code.names if PIPELINE.match(name) and not WITHOUT_TEXT_ENCODER.search(name)
     ]
     # Wan keeps some layers in float32, which diffusers does through accelerate alone.
-    wan = code.uses(r"\.Wan[A-Z]") or any(is_named(WAN.ids, model) for model in model_ids(script))
+    wan = code.uses(r"\.Wan[A-Z]") or any(is_named(FAMILIES["wan"].ids, model) for model in model_ids(script))
     peft = code.uses(NEEDS_PEFT)
     needed = {
         "transformers": peft or (loads and bool(pipelines)),

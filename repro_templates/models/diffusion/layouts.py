@@ -20,7 +20,7 @@ from repro_templates.models.families.lookup import (
     part_for,
     spelling,
 )
-from repro_templates.models.families.spec import Part
+from repro_templates.models.families.table import Part
 from repro_templates.models.live_code import LiveCode
 from repro_templates.models.paths import hub_config
 

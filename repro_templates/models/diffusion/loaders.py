@@ -15,7 +15,7 @@ from repro_templates.models.context import NoStandInError, StandInContext, makin
 from repro_templates.models.diffusion.layouts import Layout, class_of, layout_of
 from repro_templates.models.diffusion.shrink import full_config, shrink
 from repro_templates.models.families.lookup import part_for
-from repro_templates.models.families.spec import Part
+from repro_templates.models.families.table import Part
 from repro_templates.models.language import loaders
 from repro_templates.models.language.tokenizer import tokenizer_for
 from repro_templates.models.patching import fit_to_this_machine, replace_loader

@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any, Sequence
 
-from repro_templates.models.families.spec import Family, Part
-from repro_templates.models.families.table import FAMILIES
+from repro_templates.models.families.table import FAMILIES, Family, Part
 from repro_templates.models.live_code import LiveCode
 
 SCRIPT = ("__main__", "__mp_main__")
@@ -37,14 +36,16 @@ def families_of(pipeline: Any) -> list[Family]:
     """Those with the longest prefix that fits the class, or the library's class that it derives from."""
     name = library_name(pipeline)
     # Flux2 and LTX2 are other models than Flux and LTX.
-    fitting = [each for each in FAMILIES if re.match(rf"{each.prefix}\D", name) or each.pipeline == name]
+    fitting = [
+        each for each in FAMILIES.values() if re.match(rf"{each.prefix}\D", name) or each.pipeline == name
+    ]
     longest = max((len(each.prefix) for each in fitting), default=0)
     return [each for each in fitting if len(each.prefix) == longest]
 
 
 def family_of_pipeline(pipeline: Any, model: str) -> Family | None:
     if pipeline is None:
-        return _by_id(FAMILIES, model)
+        return _by_id(list(FAMILIES.values()), model)
     candidates = families_of(pipeline)
     named = [
         each
@@ -67,7 +68,7 @@ def part_for(class_name: str | None, model: str, subfolder: str, script: LiveCod
         }
         return fitting.get(subfolder) or next(iter(fitting.values()), None)
 
-    candidates = [each for each in FAMILIES if find(each)]
+    candidates = [each for each in FAMILIES.values() if find(each)]
     family = _by_id(candidates, model) or _by_script(candidates, script)
     if not family and class_name and candidates:
         family = candidates[-1]

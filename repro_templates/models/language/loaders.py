@@ -14,25 +14,13 @@ from repro_templates.models import meta
 from repro_templates.models.checkpoints import checkpoint, new_folder
 from repro_templates.models.context import NoStandInError, StandInContext, making
 from repro_templates.models.families.lookup import is_named, library_name, part_for, spelling
+from repro_templates.models.families.table import LANGUAGE_MODELS
 from repro_templates.models.language.shrink import shrink
 from repro_templates.models.language.tokenizer import tokenizer_for, write_alphabet
 from repro_templates.models.patching import fit_to_this_machine, replace_loader
 from repro_templates.models.paths import hub_config
 
 Load = Callable[..., Any]
-# Models whose id doesn't name their type, or whose options are not their type's defaults.
-KNOWN: dict[str, Json] = {
-    r"llama-?3": {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128256},
-    r"smollm(?!3)|tinyllama": {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 49152},
-    r"qwen(1\.5|2(\.5)?)-\d": {"model_type": "qwen2", "num_key_value_heads": 8},
-    r"flan-t5|t5-v1": {"model_type": "t5", "feed_forward_proj": "gated-gelu", "decoder_start_token_id": 0},
-    r"t5": {"model_type": "t5", "decoder_start_token_id": 0},
-    r"(code)?gemma-[27]b": {"model_type": "gemma"},
-    r"phi-[12]": {"model_type": "phi"},
-    r"pythia": {"model_type": "gpt_neox"},
-    r"minilm|bge-|e5-": {"model_type": "bert"},
-    r"distilgpt2": {"model_type": "gpt2"},
-}
 TOKENIZER_OPTIONS = ("padding_side", "truncation_side", "model_max_length")
 
 
@@ -106,7 +94,7 @@ def _real_config(session: StandInContext, cls: Any, model: str, subfolder: str) 
             encoder = getattr(importlib.import_module("transformers"), part.classes)
             return {**part.config, "model_type": encoder.config_class.model_type}, "our table"
     own_type = getattr(getattr(cls, "config_class", cls), "model_type", None)
-    for pattern, known in KNOWN.items():
+    for pattern, known in LANGUAGE_MODELS.items():
         if is_named(pattern, model) and own_type in (None, "", known["model_type"]):
             return known, "our table"
     return {"model_type": own_type or _type_named_in(model)}, "its class's defaults"
