@@ -1,6 +1,7 @@
 """The entry point. A command imports what it needs when it runs, so that `read` starts quickly."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -25,9 +26,27 @@ app.command()(doctor)
 app.add_typer(environments, name="environments")
 for command in (setup, serve, worker, web, control, clock):
     app.command(rich_help_panel="Running the App")(command)
-for chore in (status, sweep, retry, pause, resume, backfill, check_config, erase, backup, restore):
-    app.command(rich_help_panel="Operating it")(chore)
+for command in (status, sweep, retry, pause, resume, backfill, check_config, erase, backup, restore):
+    app.command(rich_help_panel="Operating it")(command)
 app.add_typer(tokens, name="tokens", rich_help_panel="Operating it")
+
+
+def _print_version(requested: bool) -> None:
+    if requested:
+        from importlib.metadata import version
+
+        print(f"compile-triage {version('compile-triage')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    """Declare the options that come before a command."""
 
 
 def main() -> None:
