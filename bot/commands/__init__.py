@@ -1,1 +1,1 @@
-"""Slash commands: a pure parser, and a pure handler for each."""
+"""Slash commands: `table` defines each, `parser` finds them in a comment and `state` applies them."""

@@ -2,12 +2,12 @@
 
 import re
 
-from bot.commands.command import EXAMPLES, ParseError
+from bot.commands.command import ParseError
 from bot.commands.spelling import nearest
 from bot.writing.markdown import span
 from workers.schema.triage import Override
 
-TRUTHS = {"true": True, "false": False}
+BOOLEANS = {"true": True, "false": False}
 ARGUMENTS = {
     "backend": ("aot_eager", "eager", "aot_eager_decomp_partition", "cudagraphs", "inductor"),
     "mode": ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
@@ -21,7 +21,7 @@ DOTTED_NAME = re.compile(r"(?!.*__)[a-z_]\w*(\.[a-z_]\w*)+", re.ASCII)
 
 
 def parse_override(text: str) -> Override:
-    """`text` is in lower case."""
+    """Parse lower-case `name=value` pairs into arguments of torch.compile and config settings."""
     arguments: dict[str, bool | str] = {}
     settings: dict[str, bool | int] = {}
     unquoted = re.sub("[\"'\u201c\u201d\u2018\u2019]", "", text)
@@ -35,32 +35,33 @@ def parse_override(text: str) -> Override:
         else:
             arguments[name] = _argument(name, value)
     if not arguments and not settings:
-        raise ParseError("There is nothing to try", EXAMPLES["try"])
+        raise ParseError("There is nothing to try")
     return Override(arguments=arguments, settings=settings)
 
 
 def _argument(name: str, value: str) -> bool | str:
     if name not in ARGUMENTS:
-        owner = next((each for each in ("backend", "mode") if name in ARGUMENTS[each]), None)
-        meant, value = (owner, name) if owner else (nearest(name, ARGUMENTS), value)
         problem = f"{span(name, 80)} is not one of {', '.join(ARGUMENTS)}, nor a dotted setting"
-        if meant is None:
-            raise ParseError(problem, _as_setting(name, value))
-        raise ParseError(problem, _nearest_form(meant, value))
+        for argument in ("backend", "mode"):
+            if name in ARGUMENTS[argument]:  # a value without its name, as in `try eager`
+                raise ParseError(problem, _suggest_argument(argument, name))
+        if meant := nearest(name, ARGUMENTS):
+            raise ParseError(problem, _suggest_argument(meant, value))
+        raise ParseError(problem, _suggest_setting(name, value))
     if value not in map(str.lower, ARGUMENTS[name]):
-        raise ParseError(f"`{name}` is one of {', '.join(ARGUMENTS[name])}", _nearest_form(name, value))
-    return TRUTHS.get(value, value)
+        raise ParseError(f"`{name}` is one of {', '.join(ARGUMENTS[name])}", _suggest_argument(name, value))
+    return BOOLEANS.get(value, value)
 
 
-def _as_setting(name: str, value: str) -> str:
+def _suggest_setting(name: str, value: str) -> str | None:
     """A bare name such as `capture_scalar_outputs` is most often one of Dynamo's."""
     setting = f"torch._dynamo.config.{name}"
-    if value in TRUTHS and DOTTED_NAME.fullmatch(setting):
-        return f"try {setting}={TRUTHS[value]}"
-    return EXAMPLES["try"]
+    if value in BOOLEANS and DOTTED_NAME.fullmatch(setting):
+        return f"try {setting}={BOOLEANS[value]}"
+    return None
 
 
-def _nearest_form(name: str, value: str) -> str:
+def _suggest_argument(name: str, value: str) -> str:
     return f"try {name}={nearest(value, ARGUMENTS[name]) or ARGUMENTS[name][0]}"
 
 
@@ -77,8 +78,8 @@ def _setting_name(name: str) -> str:
 
 
 def _setting_value(name: str, value: str) -> bool | int:
-    if value in TRUTHS:
-        return TRUTHS[value]
+    if value in BOOLEANS:
+        return BOOLEANS[value]
     if re.fullmatch(r"-?[0-9]{1,18}", value):
         return int(value)
     raise ParseError("A setting takes True, False or a whole number", f"try {name}=False")

@@ -1,11 +1,11 @@
-"""A pull request, as people name one."""
+"""Parses the ways in which people refer to a pull request."""
 
 import re
 
 from workers.schema.follow_up import PullRequest
 
 NUMBER = r"(?P<number>[1-9][0-9]{0,8})"
-FORMS = (
+PATTERNS = (
     re.compile(
         rf"(?:(?:pr|pull request|pull) ?)?(?:(?P<repository>[\w.-]+(?:/[\w.-]+)?)?# ?)?{NUMBER}", re.ASCII
     ),
@@ -16,6 +16,6 @@ FORMS = (
 
 
 def parse_pull_request(text: str) -> PullRequest | None:
-    """`#123`, `123`, `PR 123`, `diffusers#123`, `owner/repo#123` or its address."""
-    match = next(filter(None, (form.fullmatch(text.strip().lower()) for form in FORMS)), None)
+    """Parse `#123`, `123`, `PR 123`, `diffusers#123`, `owner/repo#123` or a URL."""
+    match = next(filter(None, (pattern.fullmatch(text.strip().lower()) for pattern in PATTERNS)), None)
     return PullRequest(repository=match["repository"], number=int(match["number"])) if match else None

@@ -1,10 +1,10 @@
-"""Finding what was meant."""
+"""Finds the word that a typo was meant to be."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-LONGEST_WORD = 100  # difflib is quadratic
+MAX_WORD_LENGTH = 100  # difflib is quadratic
 
 
-def nearest(word: str, choices: Iterable[str], likeness: float = 0.6) -> str | None:
-    return next(iter(get_close_matches(word[:LONGEST_WORD], list(choices), 1, likeness)), None)
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    return next(iter(get_close_matches(word[:MAX_WORD_LENGTH], list(choices), 1, cutoff)), None)

@@ -3,23 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from bot.commands.command import (
-    BareCommand,
-    BisectCommand,
-    Command,
-    DeviceCommand,
-    FollowUpCommand,
-    RunCommand,
-    TryCommand,
-    TryPullRequestCommand,
-    VersionsCommand,
-    starts_job,
-)
+from bot.commands.command import Command, FollowUpCommand, TryPullRequestCommand
+from bot.commands.table import VERBS
 from bot.reading.report import Report
 from workers.schema.follow_up import MOST_PULL_REQUESTS, FollowUpRequest
 from workers.schema.triage import Device, Matrix, TryRequest
 
-MOST_ATTEMPTS = 5
 # All that a report says of its script.
 SCRIPT_FIELDS = (
     "snippet",
@@ -39,18 +28,20 @@ class AcceptedCommand:
     command: Command
     author: str
     by_maintainer: bool
-    id: int | None = None  # rises as the bot hears them
+    id: int | None = None  # rises in the order that the bot received them
 
 
 @dataclass(frozen=True)
 class CommandState:
+    """How an issue's commands, taken together, change its triage."""
+
     cancelled: bool = False
     muted: bool = False
     retracted: bool = False
-    insisted: bool = False  # a maintainer asked for a run, whatever the issue seems to be about
-    own: Report | None = None
+    forced: bool = False  # a maintainer asked for a run, whatever the issue seems to be about
+    own: Report | None = None  # read from the comment of the last `run`, if that held a script
     versions: dict[str, list[str]] = field(default_factory=dict)
-    vary: str | None = None
+    vary: str | None = None  # the package to bisect
     device: Device | None = None
     attempts: tuple[TryRequest, ...] = ()
 
@@ -59,6 +50,7 @@ class CommandState:
         return self.cancelled or self.muted or self.retracted
 
     def matrix(self, base: Matrix) -> Matrix:
+        """Return `base` as the commands have changed it."""
         versions = base.versions | self.versions
         if self.vary and len(versions.get(self.vary, [])) == 1:
             del versions[self.vary]  # a pin would leave nothing to search
@@ -66,6 +58,7 @@ class CommandState:
         return base.model_copy(update=changes)
 
     def report(self, read: Report) -> Report:
+        """Return what was read from the issue, as the commands have changed it."""
         changes: dict[str, object] = {}
         if own := self.own:
             changes = {name: getattr(own, name) for name in SCRIPT_FIELDS}
@@ -74,61 +67,35 @@ class CommandState:
                 changes |= {"failure": own.failure, "known_failures": own.known_failures}
             if own.environment.torch:
                 changes["environment"] = own.environment
-        if self.insisted:
+        if self.forced:
             changes |= {"is_compile": True, "is_defect": True}
         return read.model_copy(update=changes)
 
 
-def apply_commands(orders: Iterable[AcceptedCommand]) -> CommandState:
-    steering = CommandState()
-    for order in orders:
-        if starts_job(order.command):
-            if order.by_maintainer:
-                steering = replace(steering, muted=False, retracted=False, insisted=True)
-            steering = replace(steering, cancelled=False)
-        steering = _handle(steering, order.command)
-    return steering
+def apply_commands(commands: Iterable[AcceptedCommand]) -> CommandState:
+    state = CommandState()
+    for accepted in commands:
+        verb = VERBS[accepted.command.verb]
+        if verb.starts_job:
+            state = replace(state, cancelled=False)
+            if accepted.by_maintainer:
+                state = replace(state, muted=False, retracted=False, forced=True)
+        state = verb.handle(state, accepted.command)
+    return state
 
 
-def _handle(steering: CommandState, command: Command) -> CommandState:
-    match command:
-        case RunCommand():
-            return replace(steering, own=command.own, attempts=())
-        case VersionsCommand() if command.versions:
-            pins_varied = len(command.versions.get(steering.vary or "", [])) == 1
-            vary = None if pins_varied else steering.vary
-            return replace(steering, versions=steering.versions | command.versions, vary=vary)
-        case VersionsCommand():
-            return replace(steering, versions={}, vary=None)
-        case BisectCommand():
-            return replace(steering, vary=command.package)
-        case DeviceCommand():
-            return replace(steering, device=command.device)
-        case TryCommand(script_removed=False):
-            earlier = [attempt for attempt in steering.attempts if attempt != command.attempt]
-            return replace(steering, attempts=(*earlier, command.attempt)[-MOST_ATTEMPTS:])
-        case BareCommand(verb="cancel"):
-            return replace(steering, cancelled=True)
-        case BareCommand(verb="retract"):
-            return replace(steering, retracted=True)
-        case BareCommand(verb="mute"):
-            return replace(steering, muted=True)
-    return steering
-
-
-def requested_follow_ups(orders: Iterable[AcceptedCommand], heard: int = 0) -> FollowUpRequest:
-    """Of the commands with an id above `heard`. A wish holds until the bot is stopped."""
-    standing: list[AcceptedCommand] = []
-    for order in orders:
-        is_stop = isinstance(order.command, BareCommand) and order.command.verb != "help"
-        standing = [] if is_stop else [*standing, order]
-    commands = dict.fromkeys(
-        order.command
-        for order in standing
-        if (order.id or 0) > heard and isinstance(order.command, FollowUpCommand | TryPullRequestCommand)
-    )
-    pull_requests = [each.pull_request for each in commands if isinstance(each, TryPullRequestCommand)]
+def requested_follow_ups(commands: Iterable[AcceptedCommand], after_id: int = 0) -> FollowUpRequest:
+    """Return the follow-ups that commands with an id above `after_id` ask for. Halting the bot drops them."""
+    pending: list[Command] = []
+    for accepted in commands:
+        if apply_commands([accepted]).halted:
+            pending.clear()
+        elif (accepted.id or 0) > after_id and accepted.command not in pending:
+            pending.append(accepted.command)
+    pull_requests = [
+        command.pull_request for command in pending if isinstance(command, TryPullRequestCommand)
+    ]
     return FollowUpRequest(
-        asked=[each.verb for each in commands if isinstance(each, FollowUpCommand)],
+        asked=[command.verb for command in pending if isinstance(command, FollowUpCommand)],
         pull_requests=pull_requests[-MOST_PULL_REQUESTS:],
     )

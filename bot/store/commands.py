@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from bot.commands.command import STORED
 from bot.commands.state import AcceptedCommand
+from bot.commands.table import load_command
 from bot.store.columns import DAY_SECONDS, after
 from bot.store.tables import CommandRow, NoticeRow
 from bot.store.work import insert
@@ -33,8 +33,7 @@ def accepted_commands_in(rows: Iterable[CommandRow]) -> list[AcceptedCommand]:
     """In the order in which they were written."""
     allowed = sorted((row for row in rows if row.command), key=lambda row: (row.written_at, row.comment_id))
     return [
-        AcceptedCommand(STORED.validate_python(row.command), row.author, row.by_maintainer, row.id)
-        for row in allowed
+        AcceptedCommand(load_command(row.command), row.author, row.by_maintainer, row.id) for row in allowed
     ]
 
 

@@ -3,18 +3,16 @@
 from collections.abc import Sequence
 
 from bot.commands.command import (
-    USAGE,
-    BareCommand,
     BisectCommand,
     Command,
     DeviceCommand,
-    FollowUpCommand,
     ParseMistake,
     RunCommand,
     TryCommand,
     TryPullRequestCommand,
     VersionsCommand,
 )
+from bot.commands.table import USAGE, help_line
 from bot.repository_config import PATH
 from bot.writing.comment import write_comment
 from bot.writing.comment_context import CommentContext, Verdict
@@ -151,12 +149,10 @@ def _answer(command: Command) -> str:
         case TryCommand(attempt=attempt):
             changes = [span(str(attempt.override or "")), "the comment's script" if attempt.script else ""]
             return f"also with {' and '.join(filter(None, changes))}"
-        case FollowUpCommand():
-            return USAGE[command.verb]
         case TryPullRequestCommand():
             return f"on the head and the base of {span(str(command.pull_request))}"
-        case BareCommand():
-            return BARE_ANSWERS[command.verb]
+        case _:
+            return BARE_ANSWERS.get(command.verb) or help_line(command)
 
 
 def _usage(standing: CommentContext) -> str:

@@ -3,10 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bot.commands.command import (
-    STORED,
-    USAGE,
-    BareCommand,
     BisectCommand,
+    Command,
     DeviceCommand,
     FollowUpCommand,
     ParseMistake,
@@ -15,7 +13,8 @@ from bot.commands.command import (
     TryPullRequestCommand,
     VersionsCommand,
 )
-from bot.commands.parser import MOST_COMMANDS, parse_comment
+from bot.commands.parser import MAX_COMMANDS, parse_comment
+from bot.commands.table import TABLE, USAGE, load_command
 from workers.schema.follow_up import PullRequest
 from workers.schema.triage import Override, TryRequest
 
@@ -83,16 +82,16 @@ def trying(**override):
         ("/triage try Acme/models#123", pull("acme/models")),
         ("/triage try https://github.com/Acme/models/pull/123/files", pull("acme/models")),
         ("/triage try <https://github.com/Acme/models/pull/123>", pull("acme/models")),
-        ("/triage cancel", BareCommand(verb="cancel")),
-        ("/triage retract", BareCommand(verb="retract")),
-        ("/triage mute", BareCommand(verb="mute")),
-        ("/triage help", BareCommand(verb="help")),
-        ("/triage", BareCommand(verb="help")),
+        ("/triage cancel", Command(verb="cancel")),
+        ("/triage retract", Command(verb="retract")),
+        ("/triage mute", Command(verb="mute")),
+        ("/triage help", Command(verb="help")),
+        ("/triage", Command(verb="help")),
     ],
 )
 def test_a_command_as_people_type_it(text, command):
     assert parse_comment(text) == [command]
-    assert STORED.validate_python(command.model_dump(mode="json")) == command
+    assert load_command(command.model_dump(mode="json")) == command
 
 
 @pytest.mark.parametrize(
@@ -162,20 +161,30 @@ def test_what_is_not_said_to_us(text):
         ("/triage try dynamo.verbose=maybe", "try torch._dynamo.config.verbose=False"),
         ("/triage try os.sep=1", "try torch._inductor.config.pattern_matcher=False"),
         ("/triage try " + "x" * 2000, "help"),
-        ("\n".join(f"/triage versions torch=2.{n}" for n in range(MOST_COMMANDS + 1)), "help"),
+        ("\n".join(f"/triage versions torch=2.{n}" for n in range(MAX_COMMANDS + 1)), "help"),
     ],
     ids=lambda text: text[:40],
 )
-def test_a_slip_is_shown_the_nearest_right_form(text, nearest):
-    [slip] = parse_comment(text)
-    assert slip.nearest == nearest
+def test_a_mistake_is_shown_the_nearest_valid_command(text, nearest):
+    [mistake] = parse_comment(text)
+    assert mistake.nearest == nearest
     assert not isinstance(parse_comment(f"/triage {nearest}")[0], ParseMistake)
 
 
-@pytest.mark.parametrize("form", USAGE)
-def test_the_help_lists_only_forms_that_work(form):
-    [command] = parse_comment(f"/triage {form}")
-    assert command.verb == ("try-pull-request" if "#" in form else form.split()[0])
+@pytest.mark.parametrize("verb", TABLE, ids=lambda verb: verb.name)
+def test_every_example_in_the_help_parses_and_can_be_stored(verb):
+    assert verb.help
+    for example in verb.help:
+        [command] = parse_comment(f"/triage {example}")
+        assert (command.verb, type(command)) == (verb.name, verb.model)
+        assert load_command(command.model_dump(mode="json")) == command
+        for alias in verb.aliases:
+            assert parse_comment(f"/triage {example.replace(verb.name, alias, 1)}") == [command]
+
+
+def test_no_word_belongs_to_two_verbs():
+    words = [word for verb in TABLE for word in (verb.name, *verb.aliases, *verb.synonyms)]
+    assert len(words) == len(set(words))
 
 
 def test_run_and_try_take_the_comments_own_script():
@@ -192,22 +201,22 @@ def test_a_log_or_a_quoted_script_is_not_the_comments_own(block):
 
 
 def test_try_names_what_a_fragment_lacks():
-    [slip] = parse_comment(
+    [mistake] = parse_comment(
         "/triage try\n```python\nimport torch\nprint(torch.compile(my_model)(my_input))\n```"
     )
-    assert "my_model" in slip.problem
+    assert "my_model" in mistake.problem
 
 
 WORDS = ["/triage", *" ".join(USAGE).split(), "=", ",", "`", "\n", ">", "@someone", "torch.", "\0", "İ"]
 
 
 @given(st.lists(st.sampled_from(WORDS) | st.text(max_size=5), max_size=8))
-def test_no_text_breaks_the_parser_or_leaves_a_slips_code(words):
-    for each in parse_comment("/triage " + " ".join(words)):
-        if isinstance(each, ParseMistake):
-            assert "@" not in "".join(each.problem.split("`")[::2])
+def test_no_text_breaks_the_parser_or_leaves_a_mistakes_code(words):
+    for parsed in parse_comment("/triage " + " ".join(words)):
+        if isinstance(parsed, ParseMistake):
+            assert "@" not in "".join(parsed.problem.split("`")[::2])
 
 
 def test_a_package_off_the_allow_list_is_named():
-    (slip,) = parse_comment("/triage versions troch=2.6.0")
-    assert "`troch` is not a package that the bot installs" in slip.model_dump_json()
+    (mistake,) = parse_comment("/triage versions troch=2.6.0")
+    assert "`troch` is not a package that the bot installs" in mistake.model_dump_json()

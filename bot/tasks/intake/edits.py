@@ -8,8 +8,9 @@ from functools import cached_property
 
 from sqlalchemy import select
 
-from bot.commands.command import STORED, Command, RunCommand, script_of, without_script
+from bot.commands.command import Command, RunCommand, script_of, without_script
 from bot.commands.state import apply_commands
+from bot.commands.table import load_command
 from bot.github.events import EventComment
 from bot.reading.report import Report
 from bot.store.commands import accepted_commands_in
@@ -112,7 +113,7 @@ def review_edits(occasion: EventContext, new_commands: Sequence[CommandRow]) -> 
     stale = _no_longer_written([row for row in suspects if _quotes(row)], occasion.comments)
     stripped = [row for row in stale if row.command]
     for row in stripped:
-        row.command = without_script(STORED.validate_python(row.command)).model_dump(mode="json")
+        row.command = without_script(load_command(row.command)).model_dump(mode="json")
     states, interrupted = _review_jobs(
         occasion, commands, is_edited=bool(edited or stripped or occasion.is_edit)
     )
@@ -120,7 +121,7 @@ def review_edits(occasion: EventContext, new_commands: Sequence[CommandRow]) -> 
 
 
 def _quotes(row: CommandRow) -> bool:
-    return row.command is None or script_of(STORED.validate_python(row.command)) is not None
+    return row.command is None or script_of(load_command(row.command)) is not None
 
 
 def _no_longer_written(rows: Sequence[CommandRow], comments: Sequence[EventComment]) -> list[CommandRow]:

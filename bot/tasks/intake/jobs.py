@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from sqlalchemy.orm import Session
 
-from bot.commands.command import RunCommand, is_follow_up, starts_job
+from bot.commands.command import RunCommand, is_follow_up
 from bot.commands.state import AcceptedCommand, CommandState
+from bot.commands.table import starts_job
 from bot.jobs import plan
 from bot.reading.report import Report
 from bot.store.columns import now

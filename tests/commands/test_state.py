@@ -1,7 +1,8 @@
 import pytest
 
 from bot.commands.parser import parse_comment
-from bot.commands.state import MOST_ATTEMPTS, AcceptedCommand, apply_commands
+from bot.commands.state import AcceptedCommand, apply_commands
+from bot.commands.table import MAX_TRIES
 from workers.schema.triage import Matrix
 
 BASE = Matrix(python="3.11", versions={"torch": ["2.4.1", "2.5.1"], "diffusers": ["0.32.2"]})
@@ -37,7 +38,7 @@ def test_who_can_start_the_bot_again(verb, author_lifts_it):
 
 
 def test_the_newest_attempts_are_kept_until_a_plain_run():
-    tries = after(*(f"try dynamo.limit={number}" for number in [*range(MOST_ATTEMPTS + 1), 3]))
+    tries = after(*(f"try dynamo.limit={number}" for number in [*range(MAX_TRIES + 1), 3]))
     kept = [
         value for attempt in apply_commands(tries).attempts for value in attempt.override.settings.values()
     ]
