@@ -1,4 +1,4 @@
-"""Runs each family's usage on its stand-in, and prints the table of docs/models.md.
+"""Runs each family's usage on its stand-in, and prints a table of results.
 
 python -m benchmarks.families [SCRIPT...] [--only old|newest] [--inductor]
 """

@@ -14,7 +14,7 @@ KEPT_FROM_RUNNERS = {
 }
 SHARED_ACCOUNT = (
     "scripts run under the bot's own account, so one that broke out of the sandbox could read the App's key: "
-    "start it as root, which runs them as another user, or give the runner its own account (docs/server.md)"
+    "start it as root, which runs them as another user, or give the runner its own account (docs/security.md)"
 )
 
 

@@ -1,4 +1,4 @@
-"""Each file of samples/ is an issue, headed by what must be read from it, as docs/reading.md says."""
+"""Each file of samples/ is an issue, headed by what must be read from it, as docs/development.md says."""
 
 import tomllib
 from functools import reduce
