@@ -1,11 +1,7 @@
 """Bisection of real git histories."""
 
-from hypothesis import given
-from hypothesis import strategies as st
-
 from testkit.fake_executor import failing, passing
 from tests.follow_ups.repositories import UNIMPORTABLE
-from workers.follow_ups.bisection import MOST_SILENT, narrow
 from workers.schema.channels import commit_of, release_under
 
 
@@ -188,20 +184,3 @@ def test_a_missing_tag_is_told_only_to_those_who_asked(repository):
     given = {"behave": behave, "versions": ["0.1.0", "0.2.0"]}
     assert "no tag for 0.2.0" in bisect(repository, **given).bisections[0].reason
     assert repository.follow("0.2.0", unasked=["commit"], **given).bisections == []
-
-
-@given(st.integers(2, 2000), st.data())
-def test_the_bounds_always_hold_the_change_and_a_silent_run_costs_few_trials(length, data):
-    first_old = data.draw(st.integers(1, length - 1))
-    start = data.draw(st.integers(1, length - 1))
-    silent = range(start, data.draw(st.integers(start, length - 1)))
-    asked = []
-
-    def side_of(place):
-        asked.append(place)
-        return None if place in silent else "new" if place < first_old else "old"
-
-    new, old = narrow(range(length), 0, length - 1, side_of)
-    assert new < first_old <= old
-    assert all(place in silent for place in range(new + 1, old))
-    assert len(asked) <= MOST_SILENT + 2 * length.bit_length()

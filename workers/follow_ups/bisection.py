@@ -1,67 +1,39 @@
 """From two releases of a library to the commit between them that broke the script, or fixed it."""
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
-from typing import Literal
 
 from workers.environments.mirror import GitError, Mirror
 from workers.follow_ups.crossings import Crossing
 from workers.follow_ups.overlays import Overlay, describe
+from workers.investigation.bisect import BAD_IS_LOW, GOOD_IS_LOW, Side, bisect
 from workers.investigation.boundaries import cannot_start
 from workers.investigation.resume import ResumedInvestigation
 from workers.schema.follow_up import Bisection, Commit, EmptyStepError
-from workers.schema.triage import Outcome
 
-Side = Literal["old", "new"]  # whose behaviour a commit has: the older release's or the newer one's
-SideOf = Callable[[str], Side | None]
-
-# With so many silent commits between the bounds, they are taken for one run, and its ends are looked for.
-SILENT_RUN = 3
-# Past this, the rest of the run is taken to be silent too.
-MOST_SILENT = 16
+# A line of commits runs from the newest back. Each behaves as the newer release does, or as the older.
+NEW: Side = "low"
+OLD: Side = "high"
 STRIDES = (0, 1, 4, 16, 64, 256, 1024)
 MOST_NAMED = 5
 
 
-def reach_back(line: Sequence[str], fork: int, side_of: SideOf, *, past_new: bool) -> tuple[int, int] | None:
-    """The places of a new commit and of an old one behind it. `line` runs from the newest commit back.
+def reach_back(
+    line: Sequence[str], fork: int, side_of: Callable[[str], Side], *, past_new: bool
+) -> tuple[int, int] | None:
+    """Find the indexes of a new commit and of an old one behind it.
 
     The older release branched off at `fork`. If it got a change of its own there, the fork is new already.
     """
     new = 0
-    for place in dict.fromkeys(min(fork + stride, len(line) - 1) for stride in STRIDES):
-        side = side_of(line[place])
-        if side == "old":
-            return new, place
-        if side == "new" and not past_new:
-            break
-        new = place if side else new
+    for index in dict.fromkeys(min(fork + stride, len(line) - 1) for stride in STRIDES):
+        side = side_of(line[index])
+        if side == OLD:
+            return new, index
+        if side == NEW:
+            if not past_new:
+                break
+            new = index
     return None
-
-
-def narrow(line: Sequence[str], new: int, old: int, side_of: SideOf) -> tuple[int, int]:
-    """The same two places, as near to each other as they can be brought."""
-    silent: list[int] = []
-    while (
-        place := _next_place([new, *sorted(each for each in silent if new < each < old), old])
-    ) is not None:
-        match side_of(line[place]):
-            case "new":
-                new = place
-            case "old":
-                old = place
-            case None:
-                silent.append(place)
-    return new, old
-
-
-def _next_place(tried: list[int]) -> int | None:
-    gaps = [(near, far) for near, far in pairwise(tried) if far - near > 1]
-    at_the_ends = [(near, far) for near, far in gaps if near == tried[0] or far == tried[-1]]
-    silent = len(tried) - 2
-    if silent >= MOST_SILENT or (silent >= SILENT_RUN and at_the_ends):
-        gaps = at_the_ends
-    return sum(max(gaps, key=lambda gap: gap[1] - gap[0])) // 2 if gaps else None
 
 
 def bisect_commits(crossing: Crossing, repro: ResumedInvestigation, mirror: Mirror) -> Bisection:
@@ -77,7 +49,7 @@ def bisect_commits(crossing: Crossing, repro: ResumedInvestigation, mirror: Mirr
         if len(commits) == 1:
             return bisection.model_copy(update={"commit": search.culprit(commits[0])})
         among = [describe(mirror, each) for each in commits[::-1][:MOST_NAMED]]
-        reason = "the script gives no answer on the commits round it"
+        reason = "the script gives no answer on the commits around it"
         return bisection.model_copy(update={"among": among, "among_count": len(commits), "reason": reason})
     except (GitError, EmptyStepError) as error:
         return bisection.model_copy(update={"reason": str(error)})
@@ -89,11 +61,7 @@ class _CommitSearch:
         self._versions = crossing.versions
         self._folders = ("--", f"src/{crossing.package}", crossing.package)
         self._overlays = [Overlay(repro, crossing.package, cell) for cell in crossing.cells[::-1]]
-        broke = crossing.change == "broke"
-        self._sides: dict[Outcome, Side] = {
-            "bad": "new" if broke else "old",
-            "good": "old" if broke else "new",
-        }
+        self._sides = BAD_IS_LOW if crossing.change == "broke" else GOOD_IS_LOW
 
     def between(self, old: str, new: str, *, past_new: bool = False) -> list[str]:
         """The commits of the newer one's own line that may have made the change, newest first."""
@@ -104,13 +72,13 @@ class _CommitSearch:
         if not line:
             raise EmptyStepError("the repository doesn't hold the package's source")
         self._overlays[0].start(line[0], line[min(fork, len(line) - 1)])
-        if self._side(line[0]) == "old":
+        if self._side(line[0]) == OLD:
             raise EmptyStepError(f"the source tagged {newer} behaves as {older} does, unlike its release")
         bounds = reach_back(line, fork, self._side, past_new=past_new)
         if not bounds and fork < len(line) and not self._side(line[fork]):
             bounds = 0, fork  # an old commit may yet lie on this side of it
-        first, end = narrow(line, *bounds, self._side) if bounds else (0, 0)
-        if self._side(line[end]) != "old":
+        first, end = bisect(*bounds, lambda index: self._side(line[index])) if bounds else (0, 0)
+        if self._side(line[end]) != OLD:
             raise EmptyStepError(f"no commit that was tried on the way to {newer} behaves as {older} does")
         return line[first:end]
 
@@ -120,7 +88,7 @@ class _CommitSearch:
         if not any(self._is_confirmed(overlay, commit, parent) for overlay in self._overlays):
             raise EmptyStepError("the commit that the search found could not be confirmed against its parent")
         described = describe(self._mirror, commit)
-        for tip in (each for each in merged if self._side(each) == "new"):
+        for tip in (each for each in merged if self._side(each) == NEW):
             try:
                 inner, *more = self.between(parent, tip)
                 found = described if more else self.culprit(inner)
@@ -129,14 +97,14 @@ class _CommitSearch:
             return found.model_copy(update={"pull_request": described.pull_request or found.pull_request})
         return described
 
-    def _side(self, commit: str) -> Side | None:
+    def _side(self, commit: str) -> Side:
         newer, older = self._overlays
         # An early commit may need the dependencies of the older release.
         overlay = older if cannot_start(newer.observe(commit)) else newer
-        return self._sides.get(overlay.outcome(commit))
+        return self._sides[overlay.outcome(commit)]
 
     def _is_confirmed(self, overlay: Overlay, commit: str, parent: str) -> bool:
         """Both in one environment, so that nothing else can be the cause."""
         overlay.start(commit, parent)
-        sides = [self._sides.get(overlay.outcome(each)) for each in (commit, parent)]
-        return sides == ["new", "old"] and overlay.repeats(commit, parent)
+        sides = [self._sides[overlay.outcome(tested)] for tested in (commit, parent)]
+        return sides == [NEW, OLD] and overlay.are_confirmed(commit, parent)

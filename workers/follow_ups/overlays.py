@@ -39,7 +39,7 @@ class Overlay:
         for commit in commits:
             self.repro.trials.start(self.cell(commit))
 
-    def repeats(self, *commits: str) -> bool:
+    def are_confirmed(self, *commits: str) -> bool:
         return are_confirmed(self.repro.trials, *map(self.cell, commits))
 
 

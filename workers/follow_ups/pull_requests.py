@@ -44,7 +44,7 @@ def _effect(overlay: Overlay, base: str, head: str) -> dict[str, str | None]:
     outcomes = overlay.outcome(base), overlay.outcome(head)
     if outcomes[0] == "other":
         raise EmptyStepError("on its base the script neither passes nor shows this bug")
-    if not overlay.repeats(base, head):
+    if not overlay.are_confirmed(base, head):
         raise EmptyStepError("repeats of a trial disagreed")
     seen, judge = overlay.observe(head), overlay.repro.trials.judge
     before, after = judge.bug_in(overlay.observe(base)), judge.bug_in(seen)

@@ -1,25 +1,18 @@
 """The two ends of the bad run, each confirmed, and followed into the nightlies where there are any."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from packaging.version import Version
 
+from workers.investigation.bisect import Boundary, bisect_versions, find_boundary
 from workers.investigation.confirm import are_confirmed, settled
 from workers.investigation.plan import Plan
-from workers.investigation.search import Edge, bisect, find_edge
 from workers.investigation.trials import VariantTrials
 from workers.schema.observation import Observation
 from workers.schema.triage import Cell, History, Outcome
 
 # A library has dozens of minors, and a script that runs on none of so many won't on those beyond.
 PATIENCE = 4
-
-
-@dataclass(frozen=True)
-class Boundary:
-    edge: Edge
-    steady: bool = True  # whether both sides gave the same outcome again
-    nights: Edge | None = None
 
 
 @dataclass(frozen=True)
@@ -38,7 +31,7 @@ class VersionSearch:
 
     @property
     def newest(self) -> str:
-        """The last release that runs on this line's Python."""
+        """The last release that runs on this search's Python."""
         fitting = [each.version for each in self.plan.releases if self.baseline.python in each.pythons]
         return max([*fitting, self.origin], key=Version)
 
@@ -75,44 +68,44 @@ class VersionSearch:
                 "package": self.plan.package,
                 "releases": self.plan.versions,
                 "cells": [self.cells[version] for version in sorted(self.cells, key=Version)],
-                "last_good": before.edge.good,
-                "first_bad": before.edge.bad if before.edge.sharp else None,
-                "fixed_in": after.edge.good if after.edge.sharp else None,
-                "next_good": after.edge.good,
+                "last_good": before.good,
+                "first_bad": before.bad if before.sharp else None,
+                "fixed_in": after.good if after.sharp else None,
+                "next_good": after.good,
                 "nightlies": _days(before, "first_bad", "last_good") | _days(after, "last_bad", "fixed_in"),
-                "fails_again": newest_fails and bool(after.edge.good),
+                "fails_again": newest_fails and bool(after.good),
             }
         )
-
-    def repeats(self, *versions: str) -> bool:
-        return are_confirmed(self.trials, *map(self.cell, versions))
 
     def _held(self, version: str) -> Cell:
         return self.plan.cell(version, self.baseline.python)
 
     def _boundary(self, outward: list[str]) -> Boundary:
+        """Has a good side only if that is confirmed, and is this package's doing."""
         endless = self.plan.package != "torch" and self.plan.package not in self.plan.listed
-        edge = find_edge(self.origin, outward, self.test, self.start, PATIENCE if endless else None)
-        if not edge.good or not self._is_its_doing(edge.bad, edge.good):
-            return Boundary(Edge(edge.bad))
-        steady = self.repeats(edge.bad, edge.good)
-        return Boundary(edge, steady, self._nights(edge.bad, edge.good) if steady and edge.sharp else None)
+        found = find_boundary(self.origin, outward, self.test, self.start, PATIENCE if endless else None)
+        if not (found.good and self._is_its_doing(found.bad, found.good) and self._is_confirmed(found)):
+            return Boundary(found.bad)
+        return replace(found, nightlies=self._in_nightlies(found.bad, found.good)) if found.sharp else found
+
+    def _is_confirmed(self, boundary: Boundary) -> bool:
+        good = boundary.good
+        return good is not None and are_confirmed(self.trials, self.cell(boundary.bad), self.cell(good))
 
     def _is_its_doing(self, bad: str, good: str) -> bool:
-        """Where the good release needed other libraries beside it, they might be the cure."""
+        """Where the good release needed other libraries beside it, they might be what fixed it."""
         control = self.cell(good).with_release(self.plan.package, bad)
         outcome = settled(self.trials, control)
         return outcome == "bad" or (outcome == "other" and self.is_innermost)
 
-    def _nights(self, bad: str, good: str) -> Edge | None:
+    def _in_nightlies(self, bad: str, good: str) -> Boundary | None:
         older, newer = sorted([Version(bad), Version(good)])
         # A minor's nightlies sort before it, and after every release of the minor before.
-        between = [each for each in self.plan.nightlies if older < Version(each) < newer]
-        outward = between if Version(bad) == older else between[::-1]
-        edge = bisect(bad, outward, self.test)
+        between = [nightly for nightly in self.plan.nightlies if older < Version(nightly) < newer]
+        found = bisect_versions(bad, between if Version(bad) == older else between[::-1], self.test)
         # A release is cut from a branch, so only two nightlies are neighbours in time.
-        nights = edge.good and Version(edge.bad).is_devrelease
-        return edge if nights and edge.good and edge.sharp and self.repeats(edge.bad, edge.good) else None
+        are_neighbours = found.sharp and Version(found.bad).is_devrelease
+        return found if are_neighbours and self._is_confirmed(found) else None
 
 
 def cannot_start(observation: Observation) -> bool:
@@ -123,4 +116,4 @@ def cannot_start(observation: Observation) -> bool:
 
 
 def _days(boundary: Boundary, bad: str, good: str) -> dict[str, str | None]:
-    return {bad: boundary.nights.bad, good: boundary.nights.good} if boundary.nights else {}
+    return {bad: boundary.nightlies.bad, good: boundary.nightlies.good} if boundary.nightlies else {}

@@ -8,14 +8,14 @@ from typing import Any
 from workers import known
 from workers.failure import Failure
 from workers.investigation import blame, failure_rate, workarounds
-from workers.investigation.boundaries import Boundary, VersionSearch
+from workers.investigation.bisect import Boundary
+from workers.investigation.boundaries import VersionSearch
 from workers.investigation.confirm import measure_rate
 from workers.investigation.failure_rate import FailureRate
 from workers.investigation.judge import Judge
 from workers.investigation.locate import OWN_BACKEND, CompilerLocation, locate
 from workers.investigation.plan import Plan
 from workers.investigation.reproduce import Baseline
-from workers.investigation.search import Edge
 from workers.investigation.trials import VariantTrials
 from workers.schema.triage import Cell, Findings, History, Job, Workaround
 
@@ -83,14 +83,11 @@ def _claims(cell: Cell, failure: Failure, plan: Plan, trials: VariantTrials, job
         lines if suspects else [], {CURES: partial(_cures, cell, failure, diagnosed, trials)}, trials
     )
     place, cures = searched.pop(CURES)
-    if not any(boundary.edge.good for boundary in searched.values()):
+    if not any(boundary.good for boundary in searched.values()):
         more = list(filter(blame.makes_a_difference, map(line_of, bystanders)))
         lines += more
         searched |= _search(more, {}, trials)
-    confirmed = {
-        step: each if each.steady else Boundary(Edge(each.edge.bad)) for step, each in searched.items()
-    }
-    histories = blame.by_blame([_history(line, confirmed) for line in lines], plan)
+    histories = blame.by_blame([_history(line, searched) for line in lines], plan)
     blame.fill_grid(histories, cell, trials)
     claims = {
         **dict(histories[0]),

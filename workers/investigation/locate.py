@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from workers.investigation.bisect import GOOD_IS_LOW, bisect
 from workers.investigation.confirm import settled
 from workers.investigation.trials import VariantTrials
 from workers.schema.observation import Run
@@ -91,14 +92,10 @@ def _subsystem(cell: Cell, trials: VariantTrials) -> CompilerLocation | None:
 
 def _application(cell: Cell, subsystem: str, count: int, trials: VariantTrials) -> str | None:
     """The application with which the bug appears, all later ones being off."""
-    good, bad = 0, count
-    while bad - good > 1:
-        keep = (good + bad) // 2
-        outcome = trials.outcome(cell, Override(subsystem=subsystem, keep=keep))
-        if outcome == "other":
-            return None
-        good, bad = (keep, bad) if outcome == "good" else (good, keep)
-    if settled(trials, cell, Override(subsystem=subsystem, keep=good)) != "good":
+    good, bad = bisect(
+        0, count, lambda keep: GOOD_IS_LOW[trials.outcome(cell, Override(subsystem=subsystem, keep=keep))]
+    )
+    if bad - good > 1 or settled(trials, cell, Override(subsystem=subsystem, keep=good)) != "good":
         return None
     guilty = Override(subsystem=subsystem, keep=bad)
     run = trials.observe(cell, guilty).compiled

@@ -156,14 +156,13 @@ class IssueRecheck:
             return False
         passes = before == "bad"
         boundary = line.later() if passes else line.earlier()
-        edge = boundary.edge
         self._cells |= line.cells
-        if not (edge.good and boundary.steady):
+        if not boundary.good:
             return False
         self._outcomes |= {version: line.test(version) for version in list(line.cells)}
-        after, version = (edge.bad, edge.good) if passes else (edge.good, edge.bad)
+        after, version = (boundary.bad, boundary.good) if passes else (boundary.good, boundary.bad)
         if not self._was_told(version, passes):
-            sharp = edge.sharp and (
+            sharp = boundary.sharp and (
                 channel_of(version) == "release" or channel_of(after) == channel_of(version)
             )
             self.turns.append(

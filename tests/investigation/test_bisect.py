@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from testkit.fake_executor import history_executor, triage
-from workers.investigation.search import bisect, find_edge
+from workers.investigation.bisect import MOST_SKIPPED, bisect, bisect_versions, find_boundary
 
 # name: (history, reported, last_good, first_bad, fixed_in, next_good)
 HISTORIES = {
@@ -12,7 +12,7 @@ HISTORIES = {
     "fixed, and no regression": ("2.4.0x 2.5.0x 2.6.0+", "2.4.0", None, None, "2.6.0", "2.6.0"),
     "long ago": ("2.1.0+ 2.2.0+ 2.3.0x 2.4.0x 2.5.0x 2.6.0x 2.7.0x", "2.7.0", "2.2.0", "2.3.0", None, None),
     "broken by a patch": ("2.4.0+ 2.4.1+ 2.5.0+ 2.5.1x 2.6.0x", "2.6.0", "2.5.0", "2.5.1", None, None),
-    "mended by a patch": ("2.4.1+ 2.5.0x 2.5.1+ 2.5.2+ 2.6.0+", "2.5.0", "2.4.1", "2.5.0", "2.5.1", "2.5.1"),
+    "fixed by a patch": ("2.4.1+ 2.5.0x 2.5.1+ 2.5.2+ 2.6.0+", "2.5.0", "2.4.1", "2.5.0", "2.5.1", "2.5.1"),
     "masked start": ("2.4.0+ 2.5.0? 2.6.0x", "2.6.0", "2.4.0", None, None, None),
     "masked end": ("2.4.0x 2.5.0? 2.6.0+", "2.4.0", None, None, None, "2.6.0"),
     "hidden, not fixed": ("2.3.0+ 2.4.0x 2.5.0? 2.6.0?", "2.4.0", "2.3.0", "2.4.0", None, None),
@@ -38,8 +38,8 @@ def test_a_bug_that_came_back_is_not_simply_fixed():
 
 def test_a_long_bad_run_costs_few_trials():
     tested = []
-    edge = find_edge("2.0.0", [f"2.{n}.0" for n in range(1, 33)], lambda v: tested.append(v) or "bad")
-    assert (edge.bad, edge.good) == ("2.32.0", None)
+    boundary = find_boundary("2.0.0", [f"2.{n}.0" for n in range(1, 33)], lambda v: tested.append(v) or "bad")
+    assert (boundary.bad, boundary.good) == ("2.32.0", None)
     assert len(tested) <= 6
 
 
@@ -72,21 +72,38 @@ def test_the_reporters_own_nightly_is_tried_first():
 
 
 @given(st.lists(st.lists(st.sampled_from(["good", "bad", "other"]), min_size=1, max_size=3), max_size=12))
-def test_an_edge_is_always_one_that_the_history_has(minors):
+def test_a_boundary_is_always_one_that_the_history_has(minors):
     history = {f"2.{m + 1}.{p}": each for m, patches in enumerate(minors) for p, each in enumerate(patches)}
     order = ["2.0.0", *history]
-    for search in (find_edge, bisect):
-        edge = search("2.0.0", list(history), history.__getitem__)
-        assert history.get(edge.bad, "bad") == "bad"
-        if edge.good:
-            between = order[order.index(edge.bad) + 1 : order.index(edge.good)]
-            assert history[edge.good] == "good"
+    for search in (find_boundary, bisect_versions):
+        boundary = search("2.0.0", list(history), history.__getitem__)
+        assert history.get(boundary.bad, "bad") == "bad"
+        if boundary.good:
+            between = order[order.index(boundary.bad) + 1 : order.index(boundary.good)]
+            assert history[boundary.good] == "good"
             assert all(history[version] == "other" for version in between)
-            assert edge.sharp == (not between)
+            assert boundary.sharp == (not between)
 
 
 @given(st.lists(st.sampled_from(["good", "bad", "other"]), max_size=20))
 def test_a_boundary_that_is_named_is_the_nearest(outcomes):
     history = {f"2.{minor + 1}.0": outcome for minor, outcome in enumerate(outcomes)}
-    edge = find_edge("2.0.0", list(history), history.__getitem__)
-    assert edge.good in (None, next((version for version in history if history[version] == "good"), None))
+    boundary = find_boundary("2.0.0", list(history), history.__getitem__)
+    assert boundary.good in (None, next((version for version in history if history[version] == "good"), None))
+
+
+@given(st.integers(2, 2000), st.data())
+def test_the_bounds_always_hold_the_change_and_a_skipped_run_costs_few_trials(length, data):
+    first_old = data.draw(st.integers(1, length - 1))
+    start = data.draw(st.integers(1, length - 1))
+    skipped = range(start, data.draw(st.integers(start, length - 1)))
+    asked = []
+
+    def side_of(place):
+        asked.append(place)
+        return None if place in skipped else "low" if place < first_old else "high"
+
+    new, old = bisect(0, length - 1, side_of)
+    assert new < first_old <= old
+    assert all(place in skipped for place in range(new + 1, old))
+    assert len(asked) <= MOST_SKIPPED + 2 * length.bit_length()
