@@ -1,4 +1,4 @@
-.PHONY: demo test lint setup lock
+.PHONY: demo test test-fast lint setup lock
 
 setup:
 	@scripts/setup
@@ -10,6 +10,10 @@ demo:
 test:
 	@scripts/setup --tests
 	.venv/bin/pytest --numprocesses 2 --dist loadfile
+
+test-fast:
+	@scripts/setup
+	.venv/bin/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
 lint:
 	@scripts/setup

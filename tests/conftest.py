@@ -7,6 +7,24 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# A test is slow if it uses one of these fixtures, directly or through another fixture.
+SLOW_FIXTURES = {
+    "chromium",
+    "listen",  # the bot or the local GitHub, which is checked against a schema from npm
+    "make_runner",
+    "observe",
+    "postgres",
+    "processes",
+    "runner",
+}
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("torch") or SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("slow")
+
 
 @pytest.fixture(autouse=True)
 def no_matrix_from_the_shell(monkeypatch):

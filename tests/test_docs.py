@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 from typer.main import get_command
 
 from bot.cli.main import app
-from bot.commands.command import USAGE
+from bot.commands.table import USAGE
 from bot.repository_config import RepositoryConfig
 from workers.settings import Settings
 
