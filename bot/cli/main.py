@@ -26,8 +26,8 @@ app.command()(doctor)
 app.add_typer(environments, name="environments")
 for command in (setup, serve, worker, web, control, clock):
     app.command(rich_help_panel="Running the App")(command)
-for command in (status, sweep, retry, pause, resume, backfill, check_config, erase, backup, restore):
-    app.command(rich_help_panel="Operating it")(command)
+for operation in (status, sweep, retry, pause, resume, backfill, check_config, erase, backup, restore):
+    app.command(rich_help_panel="Operating it")(operation)
 app.add_typer(tokens, name="tokens", rich_help_panel="Operating it")
 
 

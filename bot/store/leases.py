@@ -1,103 +1,163 @@
-"""A job in a runner's hands: claimed under a lease, then done, failed or queued again."""
+"""Work in a runner's hands: taken under a lease, kept by heartbeats, then finished, failed or queued again.
+
+A lease covers the running rows that one claim took: one job, or the checks of a sweep's round.
+"""
 
 import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, Generic, TypeVar
 
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import ColumnElement, select, update
 from sqlalchemy.orm import Session
 
 from bot.settings import ServerSettings
 from bot.store.columns import after, now
-from bot.store.follow_ups import follow_up_of
-from bot.store.issues import lock_issue, request_publishing
-from bot.store.jobs import trials_of
-from bot.store.queue import jobs_in_turn
-from bot.store.tables import JobRow
-from bot.store.work import backoff, update_if
-from workers.schema.protocol import AttemptFailure, Claim, ClaimRequest
-from workers.schema.triage import Job
+from bot.store.tables import CheckRow, JobRow
+from workers.schema.protocol import AttemptFailure, ClaimRequest
+from workers.schema.triage import Device, Message, Trial
 
+R = TypeVar("R", bound=JobRow | CheckRow)
 BEATS_PER_LEASE = 10
 
 log = logging.getLogger(__name__)
 
 
-def claim(session: Session, applicant: ClaimRequest, token: str, settings: ServerSettings) -> Claim | None:
-    # If our answer was lost, the runner asks again with the same key.
-    repeated = select(JobRow).filter_by(state="running", claim_key=applicant.key, token=token)
-    row = session.scalar(repeated) or _take_next(session, applicant, token, settings)
-    if row is None:
-        return None
-    job = Job.model_validate(row.job)
-    return Claim(
-        job_id=row.id,
-        delivery=row.delivery,
-        attempt=row.attempt,
-        job=job.model_copy(update={"matrix": job.matrix.model_copy(update={"device": applicant.device})}),
-        known=[trial for trial in trials_of(session, row.id) if trial.device == applicant.device],
-        beat_seconds=settings.lease_seconds / BEATS_PER_LEASE,
-        follow_up=follow_up_of(session, row),
-    )
+def beat_seconds(settings: ServerSettings) -> float:
+    return settings.lease_seconds / BEATS_PER_LEASE
 
 
-def _take_next(
-    session: Session, applicant: ClaimRequest, token: str, settings: ServerSettings
-) -> JobRow | None:
-    # Each time that another runner is quicker, the queue is one shorter.
-    while in_turn := jobs_in_turn(session, applicant.device, settings):
-        row = update_if(
-            session,
-            JobRow,
-            in_turn[0],
-            JobRow.state == "queued",
-            state="running",
-            attempt=JobRow.attempt + 1,
-            due_at=after(settings.lease_seconds),
-            started_at=func.coalesce(JobRow.started_at, now()),
-            claim_key=applicant.key,
-            token=token,
-            runner=applicant.name,
-            ran_on=applicant.device,
-        )
-        if row:
-            log.info("%s: attempt %d goes to %r", row, row.attempt, applicant.name)
-            return row
-    return None
+def reusable(trials: Iterable[Trial]) -> list[Trial]:
+    """The trials that the next attempt need not repeat. A failed install may succeed on another runner."""
+    return [trial for trial in trials if not trial.observation.problem]
 
 
-def renew(session: Session, job_id: int, attempt: int, token: str, settings: ServerSettings) -> JobRow | None:
-    """The fence: gives the job, locked and with a new lease, to its current attempt alone."""
-    current = (JobRow.attempt == attempt, JobRow.token == token)
-    return _change_running(session, job_id, *current, due_at=after(settings.lease_seconds))
+class Leases(ABC, Generic[R]):
+    """The leases on one kind of work, within one transaction.
 
+    `lease` is the columns that name one: the runner's token, with a claim's key or an id and an attempt.
+    """
 
-def requeue(row: JobRow, wait_seconds: float = 0) -> None:
-    row.state, row.due_at, row.step, row.held_until = "queued", None, None, after(wait_seconds)
+    table: type[R]
 
+    def __init__(self, session: Session, settings: ServerSettings) -> None:
+        self.session = session
+        self.settings = settings
 
-def set_back(session: Session, row: JobRow, setback: AttemptFailure, settings: ServerSettings) -> None:
-    row.failures += 1
-    row.note = setback.reason
-    if setback.retry and row.failures < settings.max_attempts:
-        log.warning("%s: attempt %d failed, and it will run again: %r", row, row.attempt, row.note)
-        requeue(row, backoff(settings.retry_seconds, row.failures))
-    else:
-        log.error("%s: given up at attempt %d: %r", row, row.attempt, row.note)
-        row.state, row.due_at, row.finished_at, row.step = "failed", None, now(), None
-        row.unusable = not setback.retry
-        request_publishing(session, row.issue_id)
+    @abstractmethod
+    def next_in_turn(self, request: ClaimRequest) -> list[int]:
+        """The ids of the queued rows that this runner should get together, if there are any."""
 
+    @abstractmethod
+    def assignment(self, request: ClaimRequest, rows: Sequence[R]) -> Message | None:
+        """What the runner is told about the rows that it has claimed."""
 
-def expire_lease(session: Session, job_id: int, settings: ServerSettings) -> None:
-    # Asked again under the lock: a beat may have come since.
-    if row := _change_running(session, job_id, JobRow.due_at <= now(), due_at=None):
-        set_back(session, row, AttemptFailure(reason=f"{row.runner} stopped beating", retry=True), settings)
+    @abstractmethod
+    def must_yield(self, row: R) -> bool:
+        """Whether more urgent work is waiting for this row's runner."""
 
+    @abstractmethod
+    def add_trial(self, row: R, position: int, trial: Trial) -> None: ...
 
-def _change_running(
-    session: Session, job_id: int, *conditions: ColumnElement[bool], **values: object
-) -> JobRow | None:
-    issue_id = session.scalar(select(JobRow.issue_id).filter_by(id=job_id))
-    if issue_id is None:
-        return None
-    lock_issue(session, issue_id)
-    return update_if(session, JobRow, job_id, JobRow.state == "running", *conditions, **values)
+    @abstractmethod
+    def finish(self, row: R, result: Any) -> None: ...
+
+    @abstractmethod
+    def requeue(self, row: R, *, after_failure: bool = False) -> None: ...
+
+    @abstractmethod
+    def on_given_up(self, row: R, failure: AttemptFailure) -> None: ...
+
+    def on_claimed(self, row: R, request: ClaimRequest) -> None:
+        """Record anything else about a new attempt."""
+
+    def on_beat(self, row: R, step: str | None) -> None:
+        """Record what the runner is doing."""
+
+    def lock_first(self, row_id: int) -> None:
+        """Take any lock that must come before the row's own."""
+
+    def runner_of(self, row: R) -> str:
+        return "its runner"
+
+    def device_of(self, row: R) -> Device:
+        """The device that the row's last attempt ran on."""
+        return row.device or "cpu"
+
+    def claim(self, request: ClaimRequest, token: str) -> None:
+        """Give the runner a lease on the next work in turn, if there is any."""
+        if self.held(claim_key=request.key, token=token):  # our answer was lost, and it asks again
+            return
+        # Each time that another runner is quicker, the queue is shorter.
+        while ids := self.next_in_turn(request):
+            taken = self._update(
+                self.table.id.in_(ids),
+                self.table.state == "queued",
+                state="running",
+                attempt=self.table.attempt + 1,
+                due_at=after(self.settings.lease_seconds),
+                claim_key=request.key,
+                token=token,
+            )
+            for row in taken:
+                self.on_claimed(row, request)
+            if taken:
+                return
+
+    def held(self, **lease: Any) -> Sequence[R]:
+        return self.session.scalars(select(self.table).where(*self._held_by(lease))).all()
+
+    def renew(self, **lease: Any) -> Sequence[R]:
+        """Extend the lease, and return its rows, locked. Empty if it has ended: this stops late reports."""
+        if "id" in lease:
+            self.lock_first(lease["id"])
+        return self._update(*self._held_by(lease), due_at=after(self.settings.lease_seconds))
+
+    def beat(self, step: str | None, **lease: Any) -> bool:
+        """Renew the lease. False if it has ended, or ends now to make way for more urgent work."""
+        rows = self.renew(**lease)
+        for row in rows:
+            self.on_beat(row, step)
+        if rows and self.must_yield(rows[0]):
+            for row in rows:
+                self.requeue(row)  # it goes on later from the trials that it has reported
+            return False
+        return bool(rows)
+
+    def release(self, **lease: Any) -> Sequence[R]:
+        """Queue the lease's rows again, without counting a failure."""
+        rows = self.renew(**lease)
+        for row in rows:
+            self.requeue(row)
+        return rows
+
+    def fail(self, row: R, failure: AttemptFailure) -> None:
+        """Queue the row again, or give it up. Asking for what can't be had does not count in `failures`."""
+        row.note = failure.reason
+        if failure.retry:
+            row.failures += 1
+        if failure.retry and row.failures < self.settings.max_attempts:
+            log.warning("%s: attempt %d failed, and it will run again: %r", row, row.attempt, row.note)
+            self.requeue(row, after_failure=True)
+        else:
+            log.error("%s: given up at attempt %d: %r", row, row.attempt, row.note)
+            row.state, row.due_at = "failed", None
+            self.on_given_up(row, failure)
+
+    def expire(self, row_id: int | None = None) -> None:
+        """Fail the attempt at this row, or at every row, whose lease has run out."""
+        # The time is compared under the row's lock, as a beat may have come since the caller looked.
+        expired = [self.table.state == "running", self.table.due_at <= now()]
+        if row_id is not None:
+            self.lock_first(row_id)
+            expired.append(self.table.id == row_id)
+        for row in self._update(*expired, due_at=None):
+            self.fail(row, AttemptFailure(reason=f"{self.runner_of(row)} stopped beating", retry=True))
+
+    def _held_by(self, lease: dict[str, Any]) -> list[ColumnElement[bool]]:
+        return [getattr(self.table, name) == value for name, value in {**lease, "state": "running"}.items()]
+
+    def _update(self, *conditions: ColumnElement[bool], **values: object) -> Sequence[R]:
+        statement = update(self.table).where(*conditions).values(values).returning(self.table)
+        options = statement.execution_options(synchronize_session=False, populate_existing=True)
+        return self.session.scalars(options).all()

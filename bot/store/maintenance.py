@@ -11,7 +11,7 @@ from bot.github.events import IssueEvent, parse_event
 from bot.store.columns import DAY_SECONDS, after, now
 from bot.store.database import Database, engine_of
 from bot.store.issues import find_issue, request_publishing
-from bot.store.leases import requeue
+from bot.store.job_leases import requeue
 from bot.store.overview import failed_jobs
 from bot.store.tables import (
     NAMELESS,

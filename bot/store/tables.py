@@ -340,6 +340,9 @@ class CheckRow(Work):
     )  # of a check that hasn't ended
     result: Mapped[Any | None] = mapped_column(OptionalJSON, deferred=True)  # kept until the sweep ends
 
+    def __str__(self) -> str:
+        return f"check {self.id}"
+
 
 class ChangeRow(Numbered):
     """One thing that a sweep found. A regression gets its `issue_id` when it has been filed."""

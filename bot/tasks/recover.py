@@ -2,7 +2,7 @@
 
 from bot.store.columns import now
 from bot.store.database import Database
-from bot.store.leases import expire_lease
+from bot.store.job_leases import JobLeases
 from bot.store.maintenance import drop_old_logs, flush_log
 from bot.store.marks import RECOVERED, is_paused, set_mark, take_turn
 from bot.store.repositories import CONFIRM_TICKS
@@ -25,7 +25,7 @@ def recover(context: Context) -> None:
         lapsed = due_ids(session, JobRow)
     for job_id in lapsed:
         with database.begin() as session:
-            expire_lease(session, job_id, context.settings)
+            JobLeases(session, context.settings).expire(job_id)
     calls = _owed_calls(database)
     # Behind a long queue, due rows are mostly waiting their turn, and copies would only lengthen it.
     if calls and context.queue_length() >= BATCH:

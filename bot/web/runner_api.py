@@ -2,21 +2,24 @@
 
 import hmac
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from http import HTTPStatus
+from types import MappingProxyType
+from typing import Any, Generic
 
 from flask import Blueprint, Response, abort, g, request
 from flask.typing import ResponseReturnValue
 from sqlalchemy.orm import Session
 
 from bot.settings import ServerSettings
-from bot.store import jobs, leases
 from bot.store.database import Database
-from bot.store.queue import jobs_in_turn, keeps_a_verdict_waiting
+from bot.store.job_leases import JobLeases
+from bot.store.leases import Leases, R, beat_seconds
+from bot.store.queue import jobs_in_turn
 from bot.store.runners import LOCAL, name_of_token, note_presence, note_refusal, version_mismatch
-from bot.store.sweeps import rounds
-from bot.store.sweeps.rounds import has_queued_checks
+from bot.store.sweeps.rounds import RoundLeases, has_queued_checks
 from bot.store.sweeps.schedule import running_sweep
 from bot.store.tables import CheckRow, JobRow
 from bot.tasks.dispatch import PUBLISH, SWEEP, Send, TaskCall, wake
@@ -24,77 +27,144 @@ from bot.web.request import NO_CONTENT, NUMBER, read_message
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.protocol import AttemptFailure, ClaimRequest, Heartbeat, Presence, PresenceReply
 from workers.schema.sweep import CheckResult
-from workers.schema.triage import Findings, Trial
+from workers.schema.triage import Findings, Message, Trial
 from workers.schema.version import HEADER, our_version
 
-CHECK = f"/rounds/<key>/checks/<{NUMBER}:check_id>"
-NOT_HELD = "this runner no longer holds the round"
-ATTEMPT = f"/jobs/<{NUMBER}:job_id>/attempts/<{NUMBER}:attempt>"
+NOT_HELD = "this runner no longer holds the work"
 # A runner of another version gets no work, but may still report on what it held when the bot was upgraded.
-ASKING_FOR_WORK = {"runners.presence", "runners.claim", "runners.claim_round"}
+ASKING_FOR_WORK = {"runners.presence", "runners.jobs.claim", "runners.checks.claim"}
 log = logging.getLogger(__name__)
 
 
-class RoundRoutes:
+class LeaseRoutes(Generic[R]):
+    """The routes for one kind of leased work. The variables in its paths are names of columns."""
+
+    leases: type[Leases[R]]
+    claim_path: str
+    lease_path: str
+    row_path: str  # within the lease's, where that covers several rows
+    results: Mapping[str, type[Message]]  # by the last part of the path
+
     def __init__(self, settings: ServerSettings, database: Database, send: Send) -> None:
         self._settings = settings
         self._database = database
         self._send = send
 
-    def add_to(self, routes: Blueprint) -> None:
-        """Which checks the runner's token."""
-        routes.post("/rounds")(self.claim_round)
-        routes.post("/rounds/<key>/beat")(self.beat_round)
-        routes.post("/rounds/<key>/release")(self.release_round)
-        routes.post(f"{CHECK}/trials/<{NUMBER}:position>")(self.check_trial)
-        routes.post(f"{CHECK}/result")(self.check_result)
-        routes.post(f"{CHECK}/setback")(self.check_setback)
+    def blueprint(self) -> Blueprint:
+        routes, row_path = (
+            Blueprint(self.leases.table.__tablename__, __name__),
+            self.lease_path + self.row_path,
+        )
+        routes.post(self.claim_path)(self.claim)
+        routes.post(f"{self.lease_path}/beat")(self.beat)
+        routes.post(f"{self.lease_path}/release")(self.release)
+        routes.post(f"{row_path}/trials/<{NUMBER}:position>")(self.trial)
+        routes.post(f"{row_path}/setback")(self.failure)
+        for name, message in self.results.items():
+            routes.add_url_rule(f"{row_path}/{name}", name, partial(self.result, message), methods=["POST"])
+        return routes
 
-    def claim_round(self) -> ResponseReturnValue:
-        applicant = read_message(ClaimRequest)
-        with self._database.begin() as session:
-            rounds.take_round(session, applicant, g.token, self._settings)
-        with self._database() as session:  # outside the lock, as findings are large
-            held = rounds.held_round(session, applicant.key, g.token, self._settings)
-            if not held and running_sweep(session):
-                self._send(TaskCall(SWEEP))  # it may be over
-        return held.model_dump(mode="json") if held else NO_CONTENT
+    def on_nothing_to_claim(self, session: Session) -> None:
+        """Called when a runner has asked in vain."""
 
-    def beat_round(self, key: str) -> ResponseReturnValue:
-        with self._database.begin() as session:
-            is_held = rounds.renew_round(session, _word(key), g.token, self._settings)
+    def check_result(self, row: R, result: Message) -> None:
+        """Abort if the result is of the wrong type for this row."""
+
+    def on_reported(self, row: R) -> None:
+        """Called once a report on the row is committed."""
+
+    def claim(self) -> ResponseReturnValue:
+        asked = read_message(ClaimRequest)
+        with self._begin() as leases:
+            leases.claim(asked, g.token)
+        with self._begin() as leases:  # outside the write lock, as findings are large
+            rows = leases.held(claim_key=asked.key, token=g.token)
+            if rows and (assignment := leases.assignment(asked, rows)):
+                return assignment.model_dump(mode="json")
+            self.on_nothing_to_claim(leases.session)
+        return NO_CONTENT
+
+    def beat(self, **path: Any) -> ResponseReturnValue:
+        step = read_message(Heartbeat).step
+        with self._begin() as leases:
+            is_held = leases.beat(step, **_lease_in(path))
         return NO_CONTENT if is_held else abort(409, NOT_HELD)
 
-    def release_round(self, key: str) -> ResponseReturnValue:
-        with self._database.begin() as session:
-            rounds.release_round(session, _word(key), g.token)
+    def release(self, **path: Any) -> ResponseReturnValue:
+        with self._begin() as leases:
+            rows = leases.release(**_lease_in(path))
+        if not rows:
+            abort(409, NOT_HELD)
+        self._send(wake(leases.device_of(rows[0])))
         return NO_CONTENT
 
-    def check_trial(self, key: str, check_id: int, position: int) -> ResponseReturnValue:
+    def trial(self, position: int, **path: Any) -> ResponseReturnValue:
         trial = read_message(Trial)
-        return self._note(key, check_id, lambda session, row: rounds.add_trial(session, row, position, trial))
+        return self._record(path, lambda leases, row: leases.add_trial(row, position, trial))
 
-    def check_result(self, key: str, check_id: int) -> ResponseReturnValue:
-        checked = read_message(CheckResult)
-        return self._note(key, check_id, lambda session, row: rounds.finish(session, row, checked))
+    def failure(self, **path: Any) -> ResponseReturnValue:
+        failure = read_message(AttemptFailure)
+        return self._record(path, lambda leases, row: leases.fail(row, failure))
 
-    def check_setback(self, key: str, check_id: int) -> ResponseReturnValue:
-        setback = read_message(AttemptFailure)
-        return self._note(key, check_id, lambda _, row: rounds.set_back(row, setback, self._settings))
+    def result(self, message: type[Message], **path: Any) -> ResponseReturnValue:
+        result = read_message(message)
 
-    def _note(
-        self, key: str, check_id: int, note: Callable[[Session, CheckRow], None]
-    ) -> ResponseReturnValue:
-        with self._database.begin() as session:
-            if row := rounds.hold_check(session, check_id, _word(key), g.token, self._settings):
-                note(session, row)
-            elif not rounds.has_ended(session, check_id, key, g.token):
-                abort(409, NOT_HELD)
+        def finish(leases: Leases[R], row: R) -> None:
+            self.check_result(row, result)
+            leases.finish(row, result)
+
+        return self._record(path, finish)
+
+    def _record(self, path: dict[str, Any], record: Callable[[Leases[R], R], None]) -> ResponseReturnValue:
+        lease = _lease_in(path)
+        with self._begin() as leases:
+            rows = leases.renew(**lease)
+            if not rows:
+                # A repeated report, or one on an erased issue, must not end the work on the other rows.
+                whole = {name: value for name, value in lease.items() if f":{name}>" not in self.row_path}
+                return NO_CONTENT if leases.held(**whole) else abort(409, NOT_HELD)
+            record(leases, rows[0])
+        self.on_reported(rows[0])
         return NO_CONTENT
 
+    @contextmanager
+    def _begin(self) -> Iterator[Leases[R]]:
+        with self._database.begin() as session:
+            yield self.leases(session, self._settings)
 
-def _word(key: str) -> str:
-    return key if key.isascii() and key.isprintable() else abort(409, NOT_HELD)
+
+def _lease_in(path: dict[str, Any]) -> dict[str, Any]:
+    if not all(str(value).isprintable() for value in path.values()):  # PostgreSQL fails on a NUL
+        abort(409, NOT_HELD)
+    return path | {"token": g.token}
+
+
+class JobRoutes(LeaseRoutes[JobRow]):
+    leases = JobLeases
+    claim_path = "/claim"
+    lease_path = f"/jobs/<{NUMBER}:id>/attempts/<{NUMBER}:attempt>"
+    row_path = ""
+    results = MappingProxyType({"findings": Findings, "sequel": FollowUpResult})
+
+    def check_result(self, row: JobRow, result: Message) -> None:
+        if isinstance(result, FollowUpResult) != bool(row.follows):
+            abort(400, "a follow-up's result goes to /sequel, and any other job's to /findings")
+
+    def on_reported(self, row: JobRow) -> None:
+        if not row.is_active:
+            self._send(TaskCall(PUBLISH, row.issue_id))
+
+
+class RoundRoutes(LeaseRoutes[CheckRow]):
+    leases = RoundLeases
+    claim_path = "/rounds"
+    lease_path = "/rounds/<claim_key>"
+    row_path = f"/checks/<{NUMBER}:id>"
+    results = MappingProxyType({"result": CheckResult})
+
+    def on_nothing_to_claim(self, session: Session) -> None:
+        if running_sweep(session):
+            self._send(TaskCall(SWEEP))  # it may be over
 
 
 class RunnerRoutes:
@@ -110,14 +180,8 @@ class RunnerRoutes:
         routes.before_request(self.check_version)
         routes.after_request(_name_our_version)
         routes.post("/presence")(self.presence)
-        routes.post("/claim")(self.claim)
-        routes.post(f"{ATTEMPT}/beat")(self.beat)
-        routes.post(f"{ATTEMPT}/trials/<{NUMBER}:position>")(self.trial)
-        routes.post(f"{ATTEMPT}/findings")(self.findings)
-        routes.post(f"{ATTEMPT}/sequel")(self.sequel)
-        routes.post(f"{ATTEMPT}/setback")(self.setback)
-        routes.post(f"{ATTEMPT}/release")(self.release)
-        RoundRoutes(self._settings, self._database, self._send).add_to(routes)
+        for kind in (JobRoutes, RoundRoutes):
+            routes.register_blueprint(kind(self._settings, self._database, self._send).blueprint())
         return routes
 
     def check_token(self) -> None:
@@ -151,67 +215,7 @@ class RunnerRoutes:
                 or has_queued_checks(session, presence.device)
             ):
                 self._send(wake(presence.device))
-        return PresenceReply(beat_seconds=self._settings.lease_seconds / leases.BEATS_PER_LEASE).model_dump()
-
-    def claim(self) -> ResponseReturnValue:
-        applicant = read_message(ClaimRequest)
-        with self._database.begin() as session:
-            claim = leases.claim(session, applicant, g.token, self._settings)
-        return claim.model_dump(mode="json") if claim else NO_CONTENT
-
-    def beat(self, job_id: int, attempt: int) -> ResponseReturnValue:
-        beat = read_message(Heartbeat)
-        with self._held(job_id, attempt) as (session, row):
-            row.step = beat.step
-            beat_seconds = self._settings.lease_seconds / leases.BEATS_PER_LEASE
-            if keeps_a_verdict_waiting(session, row, self._settings, beat_seconds):
-                leases.requeue(row)  # it goes on later from the trials that it has reported
-        if row.state == "queued":
-            abort(409, "another issue waits for its verdict")
-        return NO_CONTENT
-
-    def trial(self, job_id: int, attempt: int, position: int) -> ResponseReturnValue:
-        trial = read_message(Trial)
-        with self._held(job_id, attempt) as (session, row):
-            jobs.add_trial(session, row, position, trial)
-        return NO_CONTENT
-
-    def findings(self, job_id: int, attempt: int) -> ResponseReturnValue:
-        return self._finish(job_id, attempt, read_message(Findings))
-
-    def sequel(self, job_id: int, attempt: int) -> ResponseReturnValue:
-        return self._finish(job_id, attempt, read_message(FollowUpResult))
-
-    def setback(self, job_id: int, attempt: int) -> ResponseReturnValue:
-        setback = read_message(AttemptFailure)
-        with self._held(job_id, attempt) as (session, row):
-            leases.set_back(session, row, setback, self._settings)
-        if row.state == "failed":
-            self._send(TaskCall(PUBLISH, row.issue_id))
-        return NO_CONTENT
-
-    def release(self, job_id: int, attempt: int) -> ResponseReturnValue:
-        with self._held(job_id, attempt) as (_, row):
-            leases.requeue(row)
-        self._send(wake(row.ran_on or "cpu"))
-        return NO_CONTENT
-
-    def _finish(self, job_id: int, attempt: int, found: Findings | FollowUpResult) -> ResponseReturnValue:
-        with self._held(job_id, attempt) as (session, row):
-            if isinstance(found, FollowUpResult) != bool(row.follows):
-                abort(400, "a follow-up ends with a sequel, and any other job with findings")
-            jobs.finish(session, row, found)
-        log.info("%s: %s", row, row.status or "followed up")
-        self._send(TaskCall(PUBLISH, row.issue_id))
-        return NO_CONTENT
-
-    @contextmanager
-    def _held(self, job_id: int, attempt: int) -> Iterator[tuple[Session, JobRow]]:
-        with self._database.begin() as session:
-            row = leases.renew(session, job_id, attempt, g.token, self._settings)
-            if row is None:
-                abort(409, "this attempt no longer holds the job")
-            yield session, row
+        return PresenceReply(beat_seconds=beat_seconds(self._settings)).model_dump()
 
 
 def _name_our_version(response: Response) -> Response:

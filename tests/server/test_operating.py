@@ -207,7 +207,7 @@ def test_each_line_about_a_job_carries_its_delivery_and_its_id(bot, github, capl
     caplog.set_level(logging.INFO)
     bot.triaged()
     about = [record for record in caplog.records if "job 1" in record.message]
-    assert {"bot.store.leases", "workers.daemon.job", "bot.tasks.publish"} <= {
+    assert {"bot.store.job_leases", "workers.daemon.attempt", "bot.tasks.publish"} <= {
         record.name for record in about
     }
     assert all(f"delivery {github.log[0].guid}" in record.message for record in about)

@@ -22,7 +22,6 @@ from workers.errors import UnusableInputError
 from workers.investigation.investigate import investigate
 from workers.schema.protocol import Presence
 from workers.schema.sweep import CheckResult
-from workers.schema.triage import Message
 
 NIGHT = "2.7.0.dev20250101"
 RUNNER = Presence(name="runner", device="cpu")
@@ -161,10 +160,10 @@ def test_it_yields_to_a_new_issue(bot, index):
     index.publish("2.6.0+")
     begin(bot.context, nightly=False)
     held = bot.client.claim_round(RUNNER)
-    bot.client.report_on_round(held, "beat", Message())
+    bot.client.beat(held, None)
     bot.queued()
     with pytest.raises(NotOursError):
-        bot.client.report_on_round(held, "beat", Message())
+        bot.client.beat(held, None)
     assert bot.client.claim_round(RUNNER) is None
     bot.work()
     work(bot, index)
@@ -177,10 +176,10 @@ def test_it_resumes_after_a_crash_with_the_trials_that_were_reported(bot, index)
     begin(bot.context, nightly=False)
     lost = bot.client.claim_round(RUNNER)
     trial = samples.trial("2.6.0", "good").model_copy(update={"observation": passing()})
-    bot.client.report_on_round(lost, "checks/1/trials/0", trial)
+    bot.client.report_trial(lost, 0, trial, "checks/1/")
     bot.tick_later()
     with pytest.raises(NotOursError):
-        bot.client.report_on_round(lost, "checks/1/result", CheckResult())
+        bot.client.hand_in(lost, CheckResult(), "checks/1/")
     work(bot, index)
     assert "fixed in 2.6.0" in issue.verdict
     assert [each for each in index.experiments if not each.fresh and each.seed == trial.seed] == []

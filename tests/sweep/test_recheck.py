@@ -10,7 +10,7 @@ from bot.writing.labels import labels_for
 from bot.writing.transitions import transition_words
 from testkit.fake_executor import SCRIPT, job, passing, releases
 from tests.sweep.releases import BUG, MARKS, Index
-from workers.daemon.round import carry_out
+from workers.daemon.round import run_check
 from workers.investigation.investigate import investigate
 from workers.schema.observation import Observation
 from workers.schema.sweep import Check
@@ -31,7 +31,7 @@ class Repro:
         """Gives the news."""
         self.index.publish(history)
         check = Check(id=1, job=self.job, findings=self.findings)
-        self.checked = carry_out(check, SweepExecutor(self.index), lambda progress: None)
+        self.checked = run_check(check, SweepExecutor(self.index), lambda progress: None)
         self.findings = Findings.model_validate_json(
             (self.checked.findings or self.findings).model_dump_json()
         )

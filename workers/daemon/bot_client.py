@@ -9,27 +9,22 @@ from requests.adapters import HTTPAdapter, Retry
 from workers.errors import InfrastructureError
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.protocol import AttemptFailure, Claim, ClaimRequest, Heartbeat, Presence, PresenceReply
-from workers.schema.sweep import Round
+from workers.schema.sweep import CheckResult, Round
 from workers.schema.triage import Findings, Message, Trial
 from workers.schema.version import HEADER, our_version
 
+Held = Claim | Round  # the work that one lease covers
+Result = Findings | FollowUpResult | CheckResult
+RESULT_ROUTES = {Findings: "findings", FollowUpResult: "sequel", CheckResult: "result"}
 TIMEOUT_SECONDS = 20
 # About a minute in all, which outlasts a restart of the bot. Each request is safe to repeat.
-PATIENT = Retry(
+LONG_RETRY = Retry(
     total=18, backoff_factor=0.25, backoff_max=4, status_forcelist=(500, 502, 503, 504), allowed_methods=None
 )
 
 
 class NotOursError(Exception):
-    """The job is done, cancelled, or another attempt's; or our token was revoked."""
-
-
-def failure_for_refusal(error: requests.HTTPError) -> AttemptFailure:
-    """For a result that the bot or a proxy won't take. Left unsaid, it would look like a dead runner."""
-    answer = error.response
-    return AttemptFailure(
-        reason=f"its result was refused with {answer.status_code}: {answer.text[:300]}", retry=True
-    )
+    """The work is done, cancelled, or another attempt's; or our token was revoked."""
 
 
 class OtherVersionError(InfrastructureError):
@@ -43,54 +38,54 @@ class OtherVersionError(InfrastructureError):
 
 
 class BotClient:
-    """Raises NotOursError about a job, or requests' own errors when the bot is away or refuses us."""
+    """Calls the bot. Raises NotOursError when a lease has ended, and requests' errors when a call fails."""
 
     def __init__(self, address: str, token: str) -> None:
         self._address = address
         self._token = token
 
     def show_presence(self, presence: Presence) -> PresenceReply:
-        """Raises OtherVersionError."""
+        """Tell the bot that this runner is alive. Raises OtherVersionError."""
         response = self._post("presence", presence)
         if response.headers.get(HEADER) != our_version():  # a bot too old to compare them itself
             raise OtherVersionError(response)
         return PresenceReply.model_validate_json(response.content)
 
     def claim(self, presence: Presence) -> Claim | None:
-        response = self._post("claim", ClaimRequest(**dict(presence), key=uuid.uuid4().hex), PATIENT)
-        return Claim.model_validate_json(response.content) if response.content else None
-
-    def beat(self, claim: Claim, step: str | None) -> None:
-        self._report(claim, "beat", Heartbeat(step=step))
-
-    def report_trial(self, claim: Claim, position: int, trial: Trial) -> None:
-        self._report(claim, f"trials/{position}", trial, PATIENT)
-
-    def hand_in(self, claim: Claim, found: Findings | FollowUpResult) -> None:
-        try:
-            self._report(claim, "sequel" if isinstance(found, FollowUpResult) else "findings", found, PATIENT)
-        except requests.HTTPError as error:
-            self.give_up(claim, failure_for_refusal(error))
-
-    def give_up(self, claim: Claim, setback: AttemptFailure) -> None:
-        self._report(claim, "setback", setback, PATIENT)
-
-    def release(self, claim: Claim) -> None:
-        self._report(claim, "release", Message())
+        content = self._claim("claim", presence)
+        return Claim.model_validate_json(content) if content else None
 
     def claim_round(self, presence: Presence) -> Round | None:
-        response = self._post("rounds", ClaimRequest(**dict(presence), key=uuid.uuid4().hex), PATIENT)
-        return Round.model_validate_json(response.content) if response.content else None
+        content = self._claim("rounds", presence)
+        return Round.model_validate_json(content) if content else None
 
-    def report_on_round(self, held: Round, path: str, message: Message, retry: Retry | int = 0) -> None:
-        self._post_if_ours(f"rounds/{held.key}/{path}", message, retry)
+    def beat(self, held: Held, step: str | None) -> None:
+        self._report(held, "beat", Heartbeat(step=step))
 
-    def _report(self, claim: Claim, path: str, message: Message, retry: Retry | int = 0) -> None:
-        self._post_if_ours(f"jobs/{claim.job_id}/attempts/{claim.attempt}/{path}", message, retry)
+    def release(self, held: Held) -> None:
+        self._report(held, "release", Message())
 
-    def _post_if_ours(self, path: str, message: Message, retry: Retry | int) -> None:
+    def report_trial(self, held: Held, position: int, trial: Trial, item: str = "") -> None:
+        """`item` is the path of one piece of work within the lease, if that covers several: "checks/7/"."""
+        self._report(held, f"{item}trials/{position}", trial, LONG_RETRY)
+
+    def hand_in(self, held: Held, result: Result, item: str = "") -> None:
         try:
-            self._post(path, message, retry)
+            self._report(held, item + RESULT_ROUTES[type(result)], result, LONG_RETRY)
+        except requests.HTTPError as error:
+            # The bot or a proxy won't take it. Left unsaid, that would look like a dead runner.
+            reason = f"its result was refused with {error.response.status_code}: {error.response.text[:300]}"
+            self.give_up(held, AttemptFailure(reason=reason, retry=True), item)
+
+    def give_up(self, held: Held, failure: AttemptFailure, item: str = "") -> None:
+        self._report(held, f"{item}setback", failure, LONG_RETRY)
+
+    def _claim(self, path: str, presence: Presence) -> bytes:
+        return self._post(path, ClaimRequest(**dict(presence), key=uuid.uuid4().hex), LONG_RETRY).content
+
+    def _report(self, held: Held, path: str, message: Message, retry: Retry | int = 0) -> None:
+        try:
+            self._post(f"{_path_of(held)}/{path}", message, retry)
         except requests.HTTPError as error:
             if error.response.status_code in (HTTPStatus.CONFLICT, HTTPStatus.UNAUTHORIZED):
                 raise NotOursError from None
@@ -111,3 +106,9 @@ class BotClient:
             raise OtherVersionError(response)
         response.raise_for_status()
         return response
+
+
+def _path_of(held: Held) -> str:
+    if isinstance(held, Round):
+        return f"rounds/{held.key}"
+    return f"jobs/{held.job_id}/attempts/{held.attempt}"

@@ -9,7 +9,7 @@ from bot.store.columns import now
 from bot.store.marks import is_paused
 from bot.store.sweeps.problems import notify
 from bot.store.sweeps.results import take_result
-from bot.store.sweeps.rounds import expire_leases
+from bot.store.sweeps.rounds import RoundLeases
 from bot.store.sweeps.schedule import (
     begin_sweep,
     drop_unfinished_checks,
@@ -54,7 +54,7 @@ def advance(context: Context) -> None:
         running = running_sweep(session)
         if running is None:
             return
-        expire_leases(session, context.settings)
+        RoundLeases(session, context.settings).expire()
         if not (running.finished_at or is_over(session, running, context.settings)):
             return
         # Under the sweep's lock, or a slow task could drop the next sweep's checks.
