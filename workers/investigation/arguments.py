@@ -1,22 +1,28 @@
-"""Writes arguments into a script's calls of torch.compile, as its author would. No line moves."""
+"""Writes arguments into a script's calls of torch.compile, as its author would."""
 
 import ast
+import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
+
+import libcst as cst
 
 from repro_templates.harness.request import INDUCTORS_OWN, OPTIMIZE_NAMES
 from repro_templates.models.live_code import LiveCode
+from workers.investigation import editing
+
+log = logging.getLogger(__name__)
 
 COMPILE = re.compile(r"torch(\.compiler)?\.compile")
 OPTIMIZE = re.compile(r"torch\._dynamo(\.eval_frame)?\.optimize")
 IN_PLACE = re.compile(r".*\.compile(_repeated_blocks)?")
-NEXT_COMMA = re.compile(rb"[\s)]*?,[ \t]*")
+EQUAL = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
 Arguments = Mapping[str, bool | str]
-Splice = tuple[int, int, str]  # from and to, in bytes, and the text to put there
 
 
 def with_arguments(script: str, arguments: Arguments) -> str:
+    """If the script can't be edited, the harness forces the arguments, and says that it did."""
     return _with_arguments(script, tuple(arguments.items())) if arguments else script
 
 
@@ -24,70 +30,76 @@ def with_arguments(script: str, arguments: Arguments) -> str:
 def _with_arguments(script: str, arguments: tuple[tuple[str, bool | str], ...]) -> str:
     try:
         code = LiveCode(script)
-    except SyntaxError:  # a maintainer's changed script, whose trial will say so
+    except editing.PARSE_ERRORS as error:  # a maintainer's changed script, whose trial will say so
+        log.warning("a script is left without its arguments: %s", error)
         return script
-    editor = _Editor(script.encode())
-    edited = editor.source
-    for start, end, text in sorted(editor.splices(code, dict(arguments)), reverse=True):
-        kept = b"\n" * edited.count(b"\n", start, end)
-        edited = edited[:start] + text.encode() + kept + edited[end:]
-    try:
-        ast.parse(edited)
-    except SyntaxError:  # the harness then forces the arguments, and says that it did
-        return script
-    return edited.decode()
+    literals = {name: repr(value).replace("'", '"') for name, value in arguments}
+    calls = editing.by_end(script, (node for node in code.nodes if isinstance(node, ast.Call)))
+    decorators = (decorator for node in code.nodes for decorator in getattr(node, "decorator_list", ()))
+    bare = editing.by_end(script, (node for node in decorators if COMPILE.fullmatch(code.dotted(node))))
 
-
-class _Editor:
-    def __init__(self, source: bytes) -> None:
-        self.source = source
-        self.line_starts = [0, *(found.end() for found in re.finditer(rb"\r\n?|\n", source))]
-
-    def splices(self, code: LiveCode, arguments: Arguments) -> Iterator[Splice]:
-        for node in code.nodes:
-            for decorator in getattr(node, "decorator_list", ()):
-                if COMPILE.fullmatch(code.dotted(decorator)):
-                    yield self._end(decorator), self._end(decorator), f"({_written(arguments)})"
-            if not isinstance(node, ast.Call):
-                continue
-            called = code.dotted(node.func)
+    def edit(node: cst.CSTNode, end: editing.Position) -> cst.CSTNode:
+        if isinstance(node, cst.Decorator) and end in bare:
+            return node.with_changes(decorator=_with_keywords(cst.Call(node.decorator), literals))
+        if isinstance(node, cst.Call) and (call := calls.get(end)):
+            called = code.dotted(call.func)
             if OPTIMIZE.fullmatch(called):
-                renamed = {OPTIMIZE_NAMES.get(name, name): value for name, value in arguments.items()}
-                if node.args and "backend" in renamed:
-                    yield self._start(node.args[0]), self._end(node.args[0]), _literal(renamed.pop("backend"))
-                yield from self._keywords(node, renamed)
-            elif COMPILE.fullmatch(called) or (IN_PLACE.fullmatch(called) and not node.args):
-                yield from self._keywords(node, arguments)
+                return _edit_optimize(node, literals, has_positional=bool(call.args))
+            if COMPILE.fullmatch(called) or (IN_PLACE.fullmatch(called) and not call.args):
+                return _with_keywords(node, literals)
+        return node
 
-    def _keywords(self, call: ast.Call, arguments: Arguments) -> Iterator[Splice]:
-        given = {keyword.arg: keyword for keyword in call.keywords}
-        new = {name: value for name, value in arguments.items() if name not in given}
-        for name in arguments.keys() & given.keys():
-            yield self._start(given[name]), self._end(given[name]), _written({name: arguments[name]})
-        is_inductor = arguments.get("backend", "inductor") == "inductor"
-        for keyword in (given[name] for name in INDUCTORS_OWN if name in given and not is_inductor):
-            comma = None if new else NEXT_COMMA.match(self.source, self._end(keyword), self._end(call) - 1)
-            yield self._start(keyword), comma.end() if comma else self._end(keyword), _written(new)
-            new = {}
-        if new and call.keywords:
-            yield self._start(call.keywords[0]), self._start(call.keywords[0]), f"{_written(new)}, "
-        elif new:
-            closing = self._end(call) - 1
-            tail = (
-                re.sub(rb"#.*", b"", self.source[self._end(call.args[-1]) : closing]) if call.args else b","
-            )
-            yield closing, closing, ("" if b"," in tail else ", ") + _written(new)
-
-    def _start(self, node: ast.expr | ast.keyword) -> int:
-        return self.line_starts[node.lineno - 1] + node.col_offset
-
-    def _end(self, node: ast.expr | ast.keyword) -> int:
-        return self.line_starts[(node.end_lineno or node.lineno) - 1] + (node.end_col_offset or 0)
+    return editing.edit_script(script, edit)
 
 
-def _written(arguments: Arguments) -> str:
-    return ", ".join(f"{name}={_literal(value)}" for name, value in arguments.items())
+def _edit_optimize(call: cst.Call, literals: dict[str, str], has_positional: bool) -> cst.Call:
+    """`torch._dynamo.optimize` takes the backend first, and has older names for some keywords."""
+    literals = {OPTIMIZE_NAMES.get(name, name): literal for name, literal in literals.items()}
+    if has_positional and "backend" in literals:
+        call = call.with_changes(args=[_with_value(call.args[0], literals.pop("backend")), *call.args[1:]])
+    return _with_keywords(call, literals)
 
 
-def _literal(value: bool | str) -> str:
-    return repr(value).replace("'", '"')
+def _with_keywords(call: cst.Call, literals: dict[str, str]) -> cst.Call:
+    args = list(call.args)
+    names = [arg.keyword.value if arg.keyword else arg.star for arg in args]
+    for index, name in enumerate(names):
+        if name in literals:
+            args[index] = _with_value(args[index], literals[name])
+    is_inductor = literals.get("backend", '"inductor"') == '"inductor"'
+    refused = [index for index, name in enumerate(names) if name in INDUCTORS_OWN and not is_inductor]
+    keywords = [index for index, name in enumerate(names) if name not in ("", "*")]
+    new = [
+        cst.Arg(cst.parse_expression(literal), cst.Name(name), EQUAL)
+        for name, literal in literals.items()
+        if name not in names
+    ]
+    place = [*refused, *keywords, len(args)][0]
+    call = call.with_changes(args=[*args[:place], *new, *args[place:]])
+    for index in reversed(refused):
+        call = _without_argument(call, index + len(new))
+    return call
+
+
+def _with_value(arg: cst.Arg, literal: str) -> cst.Arg:
+    return arg.with_changes(value=editing.replace_expression(arg.value, literal))
+
+
+def _without_argument(call: cst.Call, index: int) -> cst.Call:
+    """The line breaks in and after the argument go to the whitespace before it."""
+    args = list(call.args)
+    gone = args.pop(index)
+    lost = editing.line_breaks(gone)
+    if index == 0:
+        space = editing.with_line_breaks(call.whitespace_before_args, lost)
+        return call.with_changes(args=args, whitespace_before_args=space)
+    previous = args[index - 1]
+    if editing.line_breaks(previous) or editing.line_breaks(gone.value):
+        comma = previous.comma if isinstance(previous.comma, cst.Comma) else cst.Comma()
+        comma = comma.with_changes(whitespace_after=editing.with_line_breaks(comma.whitespace_after, lost))
+        args[index - 1] = previous.with_changes(comma=comma)
+    else:  # they share a line, whose ending stays
+        args[index - 1] = previous.with_changes(
+            comma=gone.comma, whitespace_after_arg=gone.whitespace_after_arg
+        )
+    return call.with_changes(args=args)

@@ -1,57 +1,67 @@
-"""A script for a GPU on a runner that has none. Many such bugs show on a CPU too."""
+"""Moves a GPU script to the CPU, for a runner that has no GPU. Many such bugs show there too."""
 
 import ast
+import logging
 import re
+from collections.abc import Callable
+from enum import StrEnum
+
+import libcst as cst
 
 from repro_templates.models.live_code import LiveCode
+from workers.investigation.editing import PARSE_ERRORS, Position, dotted, edit_script, replace_expression
 from workers.investigation.imports import missing_package
 from workers.schema.observation import Run
 from workers.schema.triage import ReportedFailure
 
-ARGUMENTS = r"\((?:[^()\n]|\([^()\n]*\))*\)"
-HOUSEKEEPING = r"synchronize|empty_cache|set_device|ipc_collect|reset_(?:peak|max)_memory_\w+"
-# Each keeps the script's line numbers.
-MOVES = [
-    (r"""device\((["'])cuda\1, *\w+\)""", r"device(\1cpu\1)", 'changed the device "cuda" to "cpu"'),
-    (r"""(["'])cuda(:\d+|:\{\w+\})?\1""", r"\1cpu\1", 'changed the device "cuda" to "cpu"'),
-    (r"(\.to\(|\bdevice ?= ?)0(?=[,)])", r'\1"cpu"', 'changed the device 0 to "cpu"'),
-    (r"\.cuda\(\d*\)", ".cpu()", "changed .cuda() to .cpu()"),
-    (r"(?<=assert )torch\.cuda\.is_available\(\)", "True", "took out the check for a GPU"),
-    (r"\bnot torch\.cuda\.is_available\(\)", "False", "took out the check for a GPU"),
-    (r"torch\.cuda\.amp\.autocast\b", "torch.cpu.amp.autocast", "changed CUDA's autocast to the CPU's"),
-    (rf"torch\.cuda\.(?:{HOUSEKEEPING}){ARGUMENTS}", "None", "took out calls that only manage the GPU"),
-    (
-        rf"torch\.cuda\.(?:max_)?memory_(?:allocated|reserved){ARGUMENTS}",
-        "0",
-        "took the GPU's memory to be 0",
-    ),
-]
-HALF = [
-    (r"\btorch\.(float16|half)\b", "torch.bfloat16", "changed float16 to bfloat16"),
-    (r"\.half\(\)", ".bfloat16()", "changed float16 to bfloat16"),
-    (r"""(mixed_precision ?= ?["'])fp16""", r"\1bf16", "changed float16 to bfloat16"),
-]
-GPU_CODE = re.compile(
-    r"""^[^#\n]*?(["'](cuda|mps|xpu)\b|\.(cuda|xpu)\(|torch\.cuda\.(?!manual_seed|is_available)|\btriton\b"""
-    r"""|(\.to\(|\bdevice ?= ?)0[,)]|mixed_precision ?= ?["']fp16)""",
-    re.MULTILINE,
+log = logging.getLogger(__name__)
+
+CUDA_DEVICE = re.compile(r"cuda(:\d+)?")
+HOUSEKEEPING = re.compile(
+    r"torch\.cuda\.(synchronize|empty_cache|set_device|ipc_collect|reset_(peak|max)_memory_\w+)"
 )
+MEMORY_QUERY = re.compile(r"torch\.cuda\.(max_)?memory_(allocated|reserved)")
+GPU_STRING = re.compile(r"(cuda|mps|xpu)(:\S*)?|triton(\.\w+)*")
+GPU_NAME = re.compile(r"torch\.cuda\.(?!manual_seed|is_available)|\btriton\b")
 NO_SUCH_DEVICE = re.compile(r"\b(CUDA|NVIDIA|MPS|XPU|NCCL|GPU)\b|\b(cuda|mps|xpu) device")
 GPU_FAILURE = re.compile(r"cuda|triton|cublas|cudnn|nccl|\bptx|\bgpu|\bhip\b", re.IGNORECASE)
 
 
+class DeviceChange(StrEnum):
+    """In the order in which the comment lists them."""
+
+    DEVICE_NAME = 'changed the device "cuda" to "cpu"'
+    DEVICE_INDEX = 'changed the device 0 to "cpu"'
+    METHOD = "changed .cuda() to .cpu()"
+    CHECK = "took out the check for a GPU"
+    AUTOCAST = "changed CUDA's autocast to the CPU's"
+    HOUSEKEEPING = "took out calls that only manage the GPU"
+    MEMORY = "replaced queries of GPU memory with 0"
+    PRECISION = "changed float16 to bfloat16"
+
+
+Replacement = tuple[cst.CSTNode, DeviceChange] | None
+
+
 def wants_gpu(script: str) -> bool:
-    """Whether a line that can run names one. Only a run tells whether it is needed."""
-    reached = {node.lineno for node in LiveCode(script).nodes if isinstance(node, ast.FunctionDef)}
-    lines = script.split("\n")
-    for node in ast.walk(ast.parse(script)):
-        if isinstance(node, ast.FunctionDef) and node.lineno not in reached:
-            lines[node.lineno - 1 : node.end_lineno] = [""] * ((node.end_lineno or 0) - node.lineno + 1)
-    return bool(GPU_CODE.search("\n".join(lines)))
+    """Whether code that can run names a GPU. Only a run tells whether it needs one."""
+    try:
+        live = LiveCode(script).nodes
+    except PARSE_ERRORS as error:
+        log.warning("a script doesn't parse, so it is taken to need no GPU: %s", error)
+        return False
+    reached, pending = set(live), live[:1]
+    while pending:
+        node = pending.pop()
+        if _names_a_gpu(node):
+            return True
+        if node in reached or not isinstance(node, ast.FunctionDef):
+            pending += ast.iter_child_nodes(node)
+    return False
 
 
 def missed_a_gpu(run: Run) -> bool:
-    """For an eager run on a CPU."""
+    """Whether an eager run on a CPU asked for a GPU."""
     complaint = run.error.message if run.error else ""
     return run.used_gpu or missing_package(run) == "triton" or bool(NO_SUCH_DEVICE.search(complaint))
 
@@ -61,18 +71,137 @@ def is_a_gpus(failure: ReportedFailure | None) -> bool:
 
 
 def move_to_cpu(script: str) -> tuple[str, list[str]]:
-    """The moved script, and each change made to it."""
-    return _changed(script, MOVES)
+    """Return the moved script, and each change made to it."""
+    return _changed(script, lambda node: _call_on_cpu(node) or _value_on_cpu(node))
 
 
 def to_bfloat16(script: str) -> tuple[str, list[str]]:
-    """A CPU lacks many kernels for float16, and libraries skip their mixed precision for it there."""
-    return _changed(script, HALF)
+    """Replace float16: a CPU lacks many kernels for it, and libraries skip their mixed precision there."""
+    return _changed(script, _in_bfloat16)
 
 
-def _changed(script: str, edits: list[tuple[str, str, str]]) -> tuple[str, list[str]]:
-    changes = []
-    for pattern, replacement, change in edits:
-        script, count = re.subn(pattern, replacement, script)
-        changes += [change] if count else []
-    return script, list(dict.fromkeys(changes))
+def _changed(script: str, replace: Callable[[cst.CSTNode], Replacement]) -> tuple[str, list[str]]:
+    made: set[DeviceChange] = set()
+
+    def edit(node: cst.CSTNode, _: Position) -> cst.CSTNode:
+        if replacement := replace(node):
+            node, change = replacement
+            made.add(change)
+        return node
+
+    edited = edit_script(script, edit)
+    return edited, [change.value for change in DeviceChange if change in made and edited != script]
+
+
+def _names_a_gpu(node: ast.AST) -> bool:
+    match node:
+        case ast.Constant(value=str(text)):
+            return bool(GPU_STRING.fullmatch(text))
+        case ast.Name(id=name) | ast.alias(name=name) | ast.ImportFrom(module=str(name)):
+            return bool(GPU_NAME.search(name))
+        case ast.Attribute(value=ast.Attribute(value=ast.Name(id="torch"), attr="cuda"), attr=name):
+            return bool(GPU_NAME.search(f"torch.cuda.{name}"))
+        case (
+            ast.Attribute(attr="triton")
+            | ast.Call(func=ast.Attribute(attr="cuda" | "xpu"))
+            | ast.Call(func=ast.Attribute(attr="to"), args=[ast.Constant(value=0), *_])
+        ):
+            return True
+        case (
+            ast.keyword(arg=str(name), value=ast.Constant(value=value))
+            | ast.Assign(
+                targets=[ast.Name(id=name) | ast.Attribute(attr=name)], value=ast.Constant(value=value)
+            )
+        ):
+            return (name, value) in (("device", 0), ("mixed_precision", "fp16"))
+        case ast.arguments(args=parameters, defaults=defaults):
+            pairs = zip(reversed(parameters), reversed(defaults), strict=False)
+            return any(_names_a_gpu(ast.keyword(parameter.arg, default)) for parameter, default in pairs)
+    return False
+
+
+def _call_on_cpu(node: cst.CSTNode) -> Replacement:
+    match node:
+        case cst.Call(
+            func=cst.Attribute(attr=cst.Name("cuda")) as method, args=[] | [cst.Arg(cst.Integer())]
+        ):
+            moved = node.with_changes(func=method.with_changes(attr=cst.Name("cpu")), args=[])
+            return replace_expression(node, moved), DeviceChange.METHOD
+        case cst.Call(
+            func=cst.Attribute(attr=cst.Name("to")), args=[cst.Arg(cst.Integer("0"), None) as arg, *_]
+        ):
+            return _replace_in(node, arg.value, '"cpu"'), DeviceChange.DEVICE_INDEX
+        case cst.Call(
+            args=[cst.Arg(cst.SimpleString(raw_value="cpu")) as kind, cst.Arg(cst.Integer() | cst.Name())]
+        ):
+            if dotted(node.func).split(".")[-1] == "device":  # it was `device("cuda", 1)`
+                moved = node.with_changes(args=[cst.Arg(kind.value)])
+                return replace_expression(node, moved), DeviceChange.DEVICE_NAME
+        case cst.Call() if HOUSEKEEPING.fullmatch(dotted(node.func)):
+            return replace_expression(node, "None"), DeviceChange.HOUSEKEEPING
+        case cst.Call() if MEMORY_QUERY.fullmatch(dotted(node.func)):
+            return replace_expression(node, "0"), DeviceChange.MEMORY
+    return None
+
+
+def _value_on_cpu(node: cst.CSTNode) -> Replacement:
+    match node:
+        case cst.SimpleString() if CUDA_DEVICE.fullmatch(node.raw_value):
+            return node.with_changes(
+                value=f"{node.prefix}{node.quote}cpu{node.quote}"
+            ), DeviceChange.DEVICE_NAME
+        case cst.FormattedString(
+            parts=[cst.FormattedStringText("cuda")]
+            | [cst.FormattedStringText("cuda:"), cst.FormattedStringExpression()]
+        ):
+            moved = node.with_changes(parts=[cst.FormattedStringText("cpu")])
+            return replace_expression(node, moved), DeviceChange.DEVICE_NAME
+        case cst.Attribute(value=cst.Attribute(value=cuda)) if dotted(node) == "torch.cuda.amp.autocast":
+            return node.with_deep_changes(cuda, attr=cst.Name("cpu")), DeviceChange.AUTOCAST
+        case cst.UnaryOperation(cst.Not(), check) if _is_gpu_check(check):
+            return replace_expression(node, "False"), DeviceChange.CHECK
+        case cst.Assert(test=check):
+            while isinstance(check, cst.BooleanOperation):
+                check = check.left
+            if _is_gpu_check(check):
+                return _replace_in(node, check, "True"), DeviceChange.CHECK
+    match _value_given_to("device", node):
+        case cst.Integer("0") as index:
+            return _replace_in(node, index, '"cpu"'), DeviceChange.DEVICE_INDEX
+    return None
+
+
+def _in_bfloat16(node: cst.CSTNode) -> Replacement:
+    match node:
+        case cst.Attribute() if dotted(node) in ("torch.float16", "torch.half"):
+            return node.with_changes(attr=cst.Name("bfloat16")), DeviceChange.PRECISION
+        case cst.Call(func=cst.Attribute(attr=cst.Name("half")) as method, args=[]):
+            return node.with_changes(
+                func=method.with_changes(attr=cst.Name("bfloat16"))
+            ), DeviceChange.PRECISION
+    match _value_given_to("mixed_precision", node):
+        case cst.SimpleString(raw_value="fp16") as text:
+            return node.with_deep_changes(
+                text, value=text.value.replace("fp16", "bf16")
+            ), DeviceChange.PRECISION
+    return None
+
+
+def _replace_in(node: cst.CSTNode, old: cst.BaseExpression, new: str) -> cst.CSTNode:
+    return cst.ensure_type(node.deep_replace(old, replace_expression(old, new)), cst.CSTNode)
+
+
+def _is_gpu_check(node: cst.CSTNode) -> bool:
+    return isinstance(node, cst.Call) and dotted(node.func) == "torch.cuda.is_available"
+
+
+def _value_given_to(name: str, node: cst.CSTNode) -> cst.BaseExpression | None:
+    """The value in `name=value`, be that an argument, a parameter's default or an assignment."""
+    match node:
+        case (
+            cst.Arg(keyword=cst.Name() as target, value=value)
+            | cst.Param(name=target, default=value)
+            | cst.Assign(targets=[cst.AssignTarget(target)], value=value)
+        ) if dotted(target).split(".")[-1] == name:
+            return value
+    return None

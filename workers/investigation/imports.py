@@ -1,13 +1,19 @@
-"""A script cut from a larger program often still imports a package that it has no use for."""
+"""Removes the unused import of a missing package, which a script cut from a larger program often has."""
 
 import ast
+import logging
 import re
 
+import libcst as cst
+
+from workers.investigation.editing import PARSE_ERRORS, Position, by_end, edit_script, line_breaks
 from workers.schema.observation import Run
+
+log = logging.getLogger(__name__)
 
 
 def missing_package(run: Run | None) -> str | None:
-    """The one whose import ended the run. A missing module of a package that is here doesn't count."""
+    """The package whose import ended the run. A missing module of a package that is here doesn't count."""
     error = run.error if run else None
     if not error or error.type != "ModuleNotFoundError" or error.call is not None:
         return None
@@ -16,24 +22,36 @@ def missing_package(run: Run | None) -> str | None:
 
 
 def without_import(script: str, package: str) -> str | None:
-    """The script with its line numbers kept, or None if it needs that package."""
-    nodes = list(ast.walk(ast.parse(script)))
+    """Replace each import of `package` with `pass`. None if the script needs it, or can't be edited."""
+    try:
+        nodes = list(ast.walk(ast.parse(script)))
+    except PARSE_ERRORS as error:
+        log.warning("a script keeps its import of %s: %s", package, error)
+        return None
     used = {"*", *(node.id for node in nodes if isinstance(node, ast.Name))}
-    lines = script.split("\n")
     imports = [
         node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom) and package in _packages(node)
     ]
     for node in imports:
-        first, end = node.lineno - 1, node.end_lineno or node.lineno
         bound = {(alias.asname or alias.name).partition(".")[0] for alias in node.names}
-        indent = lines[first][: node.col_offset]
-        shares_its_line = indent.strip() or ";" in lines[end - 1]
-        if bound & used or shares_its_line or len(_packages(node)) > 1:
+        if bound & used or len(_packages(node)) > 1:
             return None
-        lines[first:end] = [f"{indent}pass  # was an import of {package}", *[""] * (end - first - 1)]
-    return "\n".join(lines) if imports else None
+    remaining = by_end(script, imports)
+    note = cst.TrailingWhitespace(cst.SimpleWhitespace("  "), cst.Comment(f"# was an import of {package}"))
+
+    def edit(node: cst.CSTNode, end: Position) -> cst.CSTNode | cst.FlattenSentinel[cst.CSTNode]:
+        if isinstance(node, cst.SimpleStatementLine) and len(node.body) == 1 and remaining.pop(end, None):
+            blank_lines = [cst.EmptyLine(indent=False)] * line_breaks(node.body[0])
+            line = node.with_changes(body=[cst.Pass()], trailing_whitespace=note)
+            return cst.FlattenSentinel([line, *blank_lines])
+        return node
+
+    edited = edit_script(script, edit)
+    return None if remaining or edited == script else edited
 
 
 def _packages(node: ast.Import | ast.ImportFrom) -> set[str]:
-    modules = [node.module or ""] if isinstance(node, ast.ImportFrom) else [each.name for each in node.names]
+    modules = (
+        [node.module or ""] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+    )
     return {module.partition(".")[0] for module in modules}

@@ -4,6 +4,7 @@ import ast
 from functools import cache
 from importlib.resources import files
 
+from workers.investigation.arguments import with_arguments
 from workers.investigation.devices import move_to_cpu
 from workers.known import known_failures
 from workers.schema.triage import Device
@@ -14,9 +15,11 @@ REMEDIED = ", remedied"
 
 @cache
 def probes(device: Device) -> dict[str, str]:
-    """By name. A template fails by design, so it tells nothing until a release has mended it."""
+    """The scripts by name. A template fails by design, so it tells nothing until a release fixes it."""
     scripts = {
-        f"family {path.name.removesuffix('.py')}": _in_one_graph(path.read_text(encoding="utf-8"))
+        f"family {path.name.removesuffix('.py')}": with_arguments(
+            path.read_text(encoding="utf-8"), {"fullgraph": True}
+        )
         for path in (files("repro_templates") / "usages").iterdir()
         if path.name.endswith(".py")
     }
@@ -38,20 +41,17 @@ def fails_by_design(name: str) -> bool:
     return name.startswith("template ") and not name.endswith(REMEDIED)
 
 
-def _in_one_graph(script: str) -> str:
-    return "".join(
-        line.replace(")\n", ", fullgraph=True)\n")
-        if "torch.compile(" in line and "fullgraph" not in line
-        else line
-        for line in script.splitlines(keepends=True)
-    )
-
-
 def _called_twice(script: str) -> str:
-    """What follows the last torch.compile is done again. If nothing does, that statement is."""
-    statements = [ast.get_source_segment(script, each) or "" for each in ast.parse(script).body]
-    last = max(
-        (place for place, each in enumerate(statements) if "compile(" in each), default=len(statements)
-    )
-    again = statements[last + 1 :] or statements[-1:]
+    """Repeat what follows the last call of torch.compile, or else the last statement."""
+    statements = ast.parse(script).body
+    compiling = [index for index, statement in enumerate(statements) if _calls_compile(statement)]
+    after = statements[compiling[-1] + 1 :] if compiling else []
+    again = [ast.get_source_segment(script, statement) or "" for statement in after or statements[-1:]]
     return "\n".join([script.rstrip(), "", NO_RECOMPILE, *again, ""])
+
+
+def _calls_compile(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return False
+    calls = (node for node in ast.walk(statement) if isinstance(node, ast.Call))
+    return any(ast.unparse(call.func).endswith("compile") for call in calls)

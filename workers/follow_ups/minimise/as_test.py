@@ -1,15 +1,17 @@
 """The minimal script as a pytest test. It is offered only if it fails and passes as the script does."""
 
 import ast
-import re
 import textwrap
 from collections.abc import Iterator
 from functools import partial
+
+import libcst as cst
 
 from workers.failure import is_alike
 from workers.follow_ups.minimise.check import named
 from workers.follow_ups.minimise.drafts import rebuilt
 from workers.follow_ups.minimise.names import NameBindings
+from workers.investigation.editing import Position, dotted, edit_script, replace_expression
 from workers.investigation.resume import ResumedInvestigation
 from workers.schema.follow_up import TEST, MinimisedScript
 from workers.schema.observation import Observation
@@ -67,7 +69,7 @@ def verified_test(script: str, repro: ResumedInvestigation, shrinking: Minimised
 def written_tests(script: str, kind: Kind, variables: dict[str, str]) -> Iterator[str]:
     """The plainest first. Dynamo treats globals otherwise, so the names may have to stay global."""
     for text, helpers in _with_checks(script, kind):
-        tree = _as_if_main(ast.parse(re.sub(r"(\.parse(_known)?_args)\(\)", r"\1([])", text)))
+        tree = _as_if_main(ast.parse(edit_script(text, _without_command_line)))
         head = [each for each in tree.body if _belongs_at_the_top(each)]
         settings = [f"os.environ[{name!r}] = {value!r}" for name, value in variables.items()]
         imports = [*(["import os", *settings] if settings else []), *(["import copy"] if helpers else [])]
@@ -90,10 +92,21 @@ def _with_checks(script: str, kind: Kind) -> Iterator[tuple[str, list[str]]]:
     if kind in ASSERTIONS:
         yield f"{script}{ASSERTIONS[kind]}\n", []
     if kind == "wrong-result":
-        yield (
-            script.replace("torch.compile", "checked_compile").replace("checked_compiler", "torch.compiler"),
-            [CHECKED_COMPILE],
-        )
+        yield edit_script(script, _with_checked_compile), [CHECKED_COMPILE]
+
+
+def _with_checked_compile(node: cst.CSTNode, _: Position) -> cst.CSTNode:
+    if isinstance(node, cst.Attribute) and dotted(node) == "torch.compile":
+        return replace_expression(node, "checked_compile")
+    return node
+
+
+def _without_command_line(node: cst.CSTNode, _: Position) -> cst.CSTNode:
+    """Under pytest, `sys.argv` holds pytest's own arguments."""
+    match node:
+        case cst.Call(func=cst.Attribute(attr=cst.Name("parse_args" | "parse_known_args")), args=[]):
+            return node.with_changes(args=[cst.Arg(cst.List([]))])
+    return node
 
 
 def _as_if_main(tree: ast.Module) -> ast.Module:
