@@ -63,7 +63,7 @@ def outcome(observation: Observation) -> str:
         if run.ended != "finished":
             return f"{run.error.type}: {headline(run.error.message)}" if run.error else run.ended
     if not compiled:
-        return str(observation.problem)
+        return str(observation.not_run)
     result = observation.comparison and observation.comparison.result
     if not compiled.graphs or result not in ("identical", "rounding"):
         return f"{compiled.graphs} graphs, {result}"

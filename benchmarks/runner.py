@@ -85,7 +85,7 @@ def measure(runner: Runner, issue: str) -> tuple[float, float, float]:
     cold, findings = from_the_command_line(issue)
     warm, memory = on_a_warm_runner(runner, job)
     # A trial that couldn't start, for want of a setting, would cost a maintainer nothing.
-    tried = {(str(t.cell), str(t.override)): t for t in findings.trials if not t.observation.problem}
+    tried = {(str(t.cell), str(t.override)): t for t in findings.trials if not t.observation.not_run}
     plain = {key: by_hand(runner, job.snippet, trial.cell, trial.override) for key, trial in tried.items()}
     hand = sum(plain.values())
     print(f"{Path(issue).name}: {findings.layer}, {len(plain)} distinct trials, {hand:.0f} s by hand")

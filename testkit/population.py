@@ -11,6 +11,7 @@ from bot.store.columns import now
 from bot.store.summaries import summarise
 from bot.store.tables import ChangeRow, CheckRow, IssueRow, JobRow, RepositoryRow, RunnerRow, SweepRow
 from testkit.fake_executor import SCRIPT, history_executor, triage
+from workers.schema.reasons import Reason
 from workers.schema.triage import Findings, ReportedEnvironment, ReportedFailure
 
 RELEASES = [f"2.{minor}.{patch}" for minor in range(2, 12) for patch in (0, 1)]
@@ -35,7 +36,7 @@ def outcome(kind):
     environment = ReportedEnvironment(torch=reported)
     report = Report(is_compile=True, snippet=SCRIPT, environment=environment, failure=failure)
     if kind % 4 == 3:
-        findings = Findings(status=dice.choice(UNRUN), reason="there is nothing here that runs")
+        findings = Findings(status=dice.choice(UNRUN), why=Reason("never-called"))
     else:
         bad = RELEASES[first:end] if kind % 10 != 6 else []
         history = " ".join(each + ("x" if each in bad else "+") for each in RELEASES)

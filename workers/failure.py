@@ -1,14 +1,12 @@
-"""The failures that an observation shows, and whether two of them are the same bug."""
+"""The failures that an observation shows."""
 
 import re
 from dataclasses import dataclass
 
 from repro_templates.harness.request import COUNT_OF_GRAPHS
+from workers.schema.kinds import KINDS, Kind
 from workers.schema.observation import Comparison, Error, Observation, Run
-from workers.schema.triage import Kind, ReportedFailure
 
-# One recompile is how Dynamo learns that a size or a number varies.
-EXPECTED_RECOMPILES = 1
 # What a runner lacks, under any compiler.
 RUNNER_TROUBLE = re.compile(
     r"InvalidCxxCompiler|InvalidBackend|TritonMissing|Python\.h|No space left|[Oo]ut ?[Oo]f ?[Mm]emory"
@@ -24,12 +22,6 @@ MISSING = re.compile(
 # Inductor picks layouts, and numpy's generator is traced as torch's: those count once a script shows them.
 FIRM_ASPECTS = ("aliasing", "requires_grad", "state")
 COUNT = "count of graphs"
-# Releases have moved the same refusals from one to the other.
-SAME_TYPES = {"UserError": "Unsupported"}
-ON_EVERY_STACK = {"forward", "__call__", "wrapper", "inner"}
-# The reporter's own names may not be the script's, and a path is no name.
-DOTTED_NAME = re.compile(r"(?<![\w./])(?!self\.|__main__\.)[A-Za-z_]\w*(?:\.(?!py\b)[A-Za-z_]\w+)+")
-NO_SUBJECT = {"torch", "aten", "ops", "default", "float", "bfloat", "int", "bool"}
 NUMERIC_CHECK = re.compile(r"allclose|assert_close|\bequal\(|-likes are not|Not equal to tolerance")
 
 
@@ -61,23 +53,14 @@ def failures_in(observation: Observation, looking_for: Kind | None) -> list[Fail
     if compiled.ended == "crashed" and compiled.signal not in (None, "Killed"):
         evidence = f"{compiled.output[-1000:]}\n{compiled.signal}".strip()
         found.append(Failure("crash", evidence, line=compiled.crash_line, aspect=compiled.signal))
-    if looking_for == "hang" and compiled.ended == "timed-out" and eager.ended == "finished":
-        found.append(Failure("hang", _account_of_hang(eager, compiled)))
     if looking_for in (None, "wrong-result"):
         found += _side_effects(observation, compiled)
-    if looking_for == "graph-break":
-        found += [Failure("graph-break", f"Graph break: {why}", aspect=why) for why in compiled.graph_breaks]
-    if looking_for == "recompile" and compiled.recompiles > EXPECTED_RECOMPILES:
-        evidence = f"One function was compiled {compiled.recompiles + 1} times in {compiled.calls} calls."
-        found.append(Failure("recompile", evidence))
+    if looking_for and (detect := KINDS[looking_for].detect):
+        found += [
+            Failure(looking_for, symptom.evidence, aspect=symptom.aspect)
+            for symptom in detect(eager, compiled)
+        ]
     return found
-
-
-def _account_of_hang(eager: Run, compiled: Run) -> str:
-    return (
-        f"In eager the script takes {eager.seconds:.1f} s. Compiled, it was stopped at the limit, "
-        f"{compiled.limit or 0:.0f} s later. It stood here (most recent call last):\n{compiled.stack}"
-    )
 
 
 def _side_effects(observation: Observation, compiled: Run) -> list[Failure]:
@@ -211,102 +194,3 @@ def _differences(observation: Observation, eager: Run, compiled: Run) -> list[Fa
             Failure("wrong-result", error.traceback, error, error.user_line, "check", on_the_wrapper=True)
         ]
     return []
-
-
-def same_bug(one: Failure, other: Failure) -> bool:
-    if one.kind != other.kind:
-        return False
-    if one.kind == "error" and one.error and other.error:
-        return _same_error(one.error, other.error)
-    if one.kind == "graph-break" and one.aspect != COUNT:
-        return says_the_same(one.aspect or "", other.aspect or "")
-    return (one.line, one.aspect) == (other.line, other.aspect)
-
-
-def is_alike(one: Failure, other: Failure) -> bool:
-    """Another script has other lines, so only the kind and the words can be compared."""
-    if one.kind == other.kind == "error" and one.error and other.error:
-        return one.error.type == other.error.type and says_the_same(one.error.message, other.error.message)
-    return (one.kind, one.aspect) == (other.kind, other.aspect)
-
-
-def _same_error(one: Error, other: Error) -> bool:
-    place = [(e.stage, SAME_TYPES.get(e.type, e.type), e.script_line, e.user_line) for e in (one, other)]
-    if place[0] != place[1]:
-        return False
-    if one.library_function != other.library_function:
-        return _has_moved(one, other) and says_the_same(one.message, other.message)
-    if one.stage == "dynamo" and one.user_line != one.script_line:
-        return True
-    # With no traced line, every failure of a whole graph has this place. Something more must agree.
-    return says_the_same(one.message, other.message) or (
-        one.raised_in == other.raised_in and one.type not in ("RuntimeError", "Unsupported")
-    )
-
-
-def _has_moved(one: Error, other: Error) -> bool:
-    """Whether a library has only renamed the function, or folded it into its caller."""
-    if one.library_code and one.library_code == other.library_code and not one.library_code.endswith("("):
-        return True
-    return any(
-        caller.library_function in set(helper.library_callers) - ON_EVERY_STACK
-        for caller, helper in ((one, other), (other, one))
-    )
-
-
-def is_the_reported(failure: Failure, reported: ReportedFailure | None) -> bool:
-    if reported is None:
-        return True
-    if failure.aspect == COUNT:
-        return reported.type == "AssertionError" or reported.kind == failure.kind
-    if reported.kind == "graph-break" and failure.error:
-        return failure.error.type == "Unsupported"  # a graph break under fullgraph=True
-    if reported.kind == "graph-break" == failure.kind and reported.message:
-        return says_the_same(reported.message, failure.evidence)
-    if reported.kind != "error":
-        return failure.kind == reported.kind
-    if not (reported.type or reported.message):
-        return failure.kind in ("error", "crash", "wrong-result")
-    return failure.error is not None and is_the_reported_error(failure.error, reported)
-
-
-def is_in_the_reported_place(failure: Failure, reported: ReportedFailure | None) -> bool:
-    """A changed script may fail for a reason of its own, so the traceback must not speak against it."""
-    error = failure.error
-    if not (error and reported):
-        return True
-    places = [(reported.library_function, error.library_function)]
-    places += [] if _words(reported.message or "") else [(reported.raised_in, error.raised_in)]
-    return all(theirs == ours for theirs, ours in places if theirs and ours)
-
-
-def is_the_reported_error(error: Error, reported: ReportedFailure) -> bool:
-    same_type = reported.type in error.chain
-    if not _words(reported.message or ""):
-        return same_type
-    if reported.type == "Unsupported" and not _refuses_the_same(reported.message or "", error):
-        return False
-    if says_the_same(reported.message or "", error.message):
-        return True
-    # Releases reword a message, but Dynamo names the very line that it was tracing.
-    traced = error.stage == "dynamo" and error.user_line != error.script_line
-    return same_type and (traced or is_own_check(error)) and (reported.line or "?") == error.user_code
-
-
-def _refuses_the_same(message: str, error: Error) -> bool:
-    """Dynamo's refusals share their boilerplate, and often a line. A dotted name in one is its subject."""
-    sentence = re.split(r"\. |\n", message.strip()[:300])[0]
-    subjects = _words(" ".join(DOTTED_NAME.findall(sentence))) - NO_SUBJECT
-    return not subjects or bool(subjects & _words(f"{error.message} {error.library_code}"))
-
-
-def says_the_same(one: str, other: str) -> bool:
-    """Whether most words of one's opening are in the other; numbers and addresses drift."""
-    opening = _words(one.strip().partition("\n")[0][:300]) or _words(one)
-    if not opening:
-        return not _words(other)
-    return len(opening & _words(other[:2000])) >= 0.7 * len(opening)
-
-
-def _words(text: str) -> set[str]:
-    return set(re.findall(r"[a-z][a-z_]{2,}", re.sub(r"0x\w+|/\S+/\S+", "", text.lower())))

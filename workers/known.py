@@ -9,7 +9,8 @@ from importlib.resources import files
 from pydantic import BaseModel, ConfigDict
 
 from workers.failure import Failure
-from workers.schema.triage import Diagnosis, Kind, ReportedFailure
+from workers.schema.kinds import Kind
+from workers.schema.triage import Diagnosis, Override, ReportedFailure
 
 
 class KnownFailureModel(BaseModel):
@@ -49,11 +50,17 @@ class Signature(KnownFailureModel):
 
 
 class Remedy(KnownFailureModel):
+    name: str  # stored with findings, so it must not change
     title: str
     code: str
     # Patterns and their replacements, which make the change in the template or in an issue's script.
     edits: list[tuple[re.Pattern[str], str]] = []
     disables_compile: bool = False
+
+    @property
+    def override(self) -> Override:
+        """Names the edit in its trials."""
+        return Override(edit=self.title.replace("`", ""))
 
     def applied_to(self, script: str) -> str | None:
         edited = script

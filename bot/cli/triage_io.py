@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from pydantic import ValidationError
 from rich.console import Console
 from rich.progress import Progress as Display
 from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -18,8 +17,10 @@ from rich.text import Text
 from bot.cli.admin import open_for_writing
 from bot.commands.pull_requests import parse_pull_request
 from bot.reading.report import Issue, Report
+from bot.store.migrations.codes import with_codes
 from bot.writing.comment import write_comment
 from bot.writing.issue_page import IssuePage, issue_page_of
+from bot.writing.json_output import to_json
 from bot.writing.labels import labels_for
 from bot.writing.terminal import follow_up_summary, summary, trial_line
 from bot.writing.upstream import upstream_draft
@@ -83,9 +84,9 @@ def _results_in(folder: Path) -> Iterator[tuple[str, Findings]]:
         try:
             # An empty one may be where the shell is sending this very run's output.
             if text := path.read_text(encoding="utf-8-sig").strip():
-                result = EarlierResult.model_validate_json(text)
+                result = EarlierResult.model_validate(with_codes(json.loads(text)))
                 yield result.issue or path.name, result
-        except (OSError, UnicodeError, ValidationError):
+        except (OSError, ValueError):
             print(
                 f"compile-triage: {path} is left out: it is not the output of `triage --json`",
                 file=sys.stderr,
@@ -124,7 +125,7 @@ def showing_progress() -> Iterator[Callable[[Progress], None]]:
             display.update(task, description=progress.step + left)
             if progress.trial:
                 console.print(trial_line(progress.trial), soft_wrap=True)
-            elif progress.step.startswith(("Installing", "Priming")) and not console.is_terminal:
+            elif progress.is_building and not console.is_terminal:
                 console.print(Text(progress.step))
 
         yield show
@@ -151,9 +152,8 @@ class Output:
         comment = write_comment(report, findings, self.source, sequel, name)
         draft = upstream_draft(report, findings, sequel, name)
         if self.form == "json":
-            result = findings.model_dump(mode="json") | sequel.model_dump(
-                mode="json", exclude={"wants_upstream"}
-            )
+            result = to_json(findings) | to_json(sequel)
+            del result["wants_upstream"]
             result |= {"upstream": draft and draft.model_dump(), "issue": name}
             print(json.dumps(result | {"labels": labels, "comment": comment}, indent=2))
         elif self.form == "comment":

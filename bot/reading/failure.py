@@ -5,46 +5,9 @@ import re
 from bot.reading.blocks import set_apart
 from bot.reading.posts import ParsedPost
 from bot.reading.tracebacks import NAMED, WRAPPERS, ExceptionContext, ParsedException, find_exception
-from workers.schema.triage import Kind, ReportedFailure
+from workers.schema.kinds import KINDS, SEVERAL_GRAPHS, Kind
+from workers.schema.triage import ReportedFailure
 
-RESULT = r"(?:result|output|value|answer|number|numeric|grad|gradient|shape|dtype|stride|loss|image)s?"
-SEVERAL_GRAPHS = r"\b(?:as|into|in|counts?|gets?|gives|produces) (?:two|three|[2-9]|several) (?:sub)?graphs"
-# What follows a verb that has no object: "it freezes on ...", but not "it freezes constants".
-NO_OBJECT = (
-    r"(?= ?(?:[^\w `'\"-]|$)| (?:at|on|in|when|while|during|after|before|for|forever|with|without|if|and"
-    r"|under|until|from|here|there|\w{1,20}ly|(?:my|the) (?:machine|computer|system|process))\b)"
-)
-# In order: "wrong results after a graph break" is about the results.
-WORDINGS: list[tuple[Kind, str]] = [
-    (
-        "crash",
-        r"seg(?:mentation)?[ -]?fault|sig(?:segv|abrt|fpe|ill|bus)\b|core dump"
-        r"|(?:interpreter|process|kernel) (?:die|(?:appears to have|has) died)|(?:kernel|session) crashed"
-        r"|kills the (?:interpreter|process|kernel)",
-    ),
-    (
-        "hang",
-        r"\bhang(?:s|ing)?\b|\bhung\b|deadlock|\bstuck\b|never (?:finish|complete)|infinite loop"
-        rf"|\b(?:freezes|never (?:return|end)s?){NO_OBJECT}",
-    ),
-    (
-        "wrong-result",
-        rf"(?:wrong|incorrect|different|inconsistent|mismatch(?:ed|ing)?|stale|corrupt(?:ed)?|garbage|bad"
-        rf"|nan)"
-        rf" (?:\w{{1,20}} ){{0,2}}{RESULT}\b"
-        rf"|{RESULT} (?:\w{{1,20}} ){{0,3}}(?:wrong|incorrect|differ|mismatch|diverge|inconsisten)"
-        r"|silent(?:ly)? (?!fall|graph|break|re-?compil)|miscompil"
-        r"|\b(?:black|blank) (?:image|video|frame|output)"
-        r"|(?:image|video)s? (?:\w{1,12} ){1,3}(?:black|blank)\b"
-        r"|(?:accuracy|correctness|numerical) (?:issue|bug|problem|fail|drop|err|diff)",
-    ),
-    ("recompile", r"\bre-?compil|cache[_ ]size[_ ]limit|compiles? (?:again|twice)|guard failure"),
-    (
-        "graph-break",
-        r"graph[ _-]?break|breaks? (?:the |a )?graph|(?:splits?|splitting) (?:the |a )?graph|"
-        + SEVERAL_GRAPHS,
-    ),
-]
 VAGUE_WRONGNESS = re.compile(
     r"\b(?:wrong|incorrect|differs?|different(?:ly)?|differences?|mismatch|inconsisten|diverge|discrepan"
     r"|ignores?\b|"
@@ -282,7 +245,11 @@ def _kind_without_a_name(title: str, post: ParsedPost, logged: Kind | None) -> K
 
 def _kinds_in_words(words: str) -> list[Kind]:
     words = LOOKALIKES.sub("", words.lower())
-    return [kind for kind, wording in WORDINGS if _is_affirmed(re.compile(wording), words)]
+    return [
+        name
+        for name, kind in KINDS.items()
+        if kind.keywords and _is_affirmed(re.compile(kind.keywords), words)
+    ]
 
 
 def _is_affirmed(wording: re.Pattern[str], words: str) -> bool:

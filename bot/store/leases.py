@@ -29,7 +29,7 @@ def beat_seconds(settings: ServerSettings) -> float:
 
 def reusable(trials: Iterable[Trial]) -> list[Trial]:
     """The trials that the next attempt need not repeat. A failed install may succeed on another runner."""
-    return [trial for trial in trials if not trial.observation.problem]
+    return [trial for trial in trials if not trial.observation.not_run]
 
 
 class Leases(ABC, Generic[R]):

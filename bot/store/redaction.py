@@ -26,12 +26,12 @@ from bot.store.tables import (
     TrialRow,
 )
 from workers.schema.observation import Observation
+from workers.schema.reasons import Reason
 from workers.schema.triage import Cell, Diagnosis, Findings, History, ReportedEnvironment, Transition, Trial
 
 M = TypeVar("M", bound=BaseModel)
 
 AllowList = Mapping[type[BaseModel], str]  # the names of each model's fields, with spaces between
-REMOVED = "the reason went with the text that it quoted"
 CELL = "python device packages companions"
 HISTORY = "package releases cells last_good first_bad fixed_in next_good nightlies fails_again"
 KEPT: AllowList = {
@@ -72,7 +72,7 @@ def bare_findings(findings: Findings) -> Findings:
     kept = keep_allowed(findings.model_copy(update={"trials": trials}), KEPT)
     # Without the op, the verdict would read as an error in eager.
     custom_op = findings.custom_op and "(removed)"
-    return kept.model_copy(update={"reason": findings.reason and REMOVED, "custom_op": custom_op})
+    return kept.model_copy(update={"why": findings.why and Reason("text-removed"), "custom_op": custom_op})
 
 
 def bare_report(report: Report) -> Report:

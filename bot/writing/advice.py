@@ -2,24 +2,10 @@
 
 from bot.reading.report import Report
 from bot.writing.history import trials_in
-from workers.investigation.judge import FAILS_IN_EAGER, REFUSED
 from workers.schema.observation import Observation
 from workers.schema.triage import Findings
 
-# By a part of the findings' reason.
-NEXT_STEPS = {
-    REFUSED: "Please check them against the error below.",
-    FAILS_IN_EAGER: "Please add a script that runs uncompiled, and needs no file of its own.",
-    "doesn't install": "A script without that package can be run.",
-    "other code": "Please put all that it takes to fail into one script.",
-    " limit": "A script with smaller tensors or fewer steps may fit.",
-    "can't be compared": "Can the script do without unseeded inputs and `is_compiling()`?",
-}
 AGREEMENTS = {"identical": "results are eager's", "rounding": "results are eager's, but for rounding"}
-
-
-def next_step(findings: Findings) -> str:
-    return next((f" {step}" for part, step in NEXT_STEPS.items() if part in (findings.reason or "")), "")
 
 
 def errors_against_float64(seen: Observation) -> str:

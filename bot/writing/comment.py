@@ -3,11 +3,13 @@
 from bot.reading.report import Report
 from bot.writing.follow_ups import CODE_LENGTH, follow_up_paragraphs, minimal_folds
 from bot.writing.markdown import block, folded, span, table
+from bot.writing.reasons import reason_text
 from bot.writing.repeat_command import COMMAND_LENGTH, repeating_command
 from bot.writing.tables import release_tables, reported_versions
 from bot.writing.transitions import transition_lines
 from bot.writing.upstream import draft_fold, upstream_draft
 from bot.writing.verdict import diagnosis, verdict
+from bot.writing.workarounds import workaround_heading, workaround_status
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.triage import Cell, Findings
 
@@ -72,7 +74,7 @@ def answers(findings: Findings) -> str:
             named * bool(script),
             span(str(answer.attempt.override or "")),
         ]
-        result = ANSWERS.get(answer.outcome) or f"gives no answer: {span(answer.reason.partition(':')[0])}"
+        result = ANSWERS.get(answer.outcome) or f"gives no answer: {reason_text(answer.why)}"
         where = f" on {findings.baseline}" if answer.outcome in ANSWERS else ""
         lines.append(f"- With {' and '.join(filter(None, changes))} it {result}{where}.")
     return "\n".join(lines)
@@ -81,17 +83,9 @@ def answers(findings: Findings) -> str:
 def _workarounds(findings: Findings) -> str:
     paragraphs = []
     for workaround in findings.workarounds:
-        status = (
-            f"verified on {workaround.package} {workaround.verified_on}"
-            if workaround.verified
-            else f"withdrawn: it no longer works on {workaround.withdrawn_in}"
-            if workaround.withdrawn_in
-            else "untested"
-        )
-        language = "shell" if workaround.code.startswith("pip ") else "python"
-        title = workaround.title[:1].upper() + workaround.title[1:]
+        language = "shell" if workaround.changes_release else "python"
         code, diff = block(workaround.code, 1000, language), block(workaround.diff or "", 1000, "diff")
-        paragraphs.append(f"{title} ({status}):")
+        paragraphs.append(f"{workaround_heading(workaround)} ({workaround_status(workaround)}):")
         if workaround.diff and findings.status == "known-failure":
             paragraphs += [code, "As it was tried on the template:", diff]
         else:

@@ -13,6 +13,10 @@ class ReleaseTrials:
     is_unedited: bool
 
     @property
+    def fails(self) -> bool:
+        return any(trial.outcome == "bad" for trial in self.trials)
+
+    @property
     def word(self) -> str:
         return word_for(self.trials, is_unedited=self.is_unedited)
 

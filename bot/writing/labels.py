@@ -5,11 +5,12 @@ from typing import Literal
 
 from bot.reading.report import Report
 from bot.writing.transitions import is_back, is_fixed_ahead
-from workers.schema.triage import Findings
+from workers.schema.kinds import KINDS
+from workers.schema.triage import Findings, Override
 
 ProfileName = Literal["neutral", "pytorch", "diffusers"]
 # A profile gives a label to some of these facts.
-NEUTRAL = {
+NEUTRAL: dict[str, str] = {
     "compile": "compile",
     "reproduced": "reproduced",
     "known-failure": "known failure",
@@ -22,11 +23,7 @@ NEUTRAL = {
     "regression": "regression",
     "fixed": "fixed in newer release",
     "back": "failing again",
-    "wrong-result": "wrong result",
-    "crash": "crash",
-    "hang": "hang",
-    "graph-break": "graph break",
-    "recompile": "recompile",
+    **{str(name): kind.label for name, kind in KINDS.items() if kind.label},
     "dynamo": "dynamo",
     "aot_autograd": "aot-autograd",
     "inductor": "inductor",
@@ -75,7 +72,7 @@ def _facts(report: Report, findings: Findings) -> list[str]:
         "back": is_back(findings),
         # With no GPU trial, only a failure in the C++ code generator is known to be the CPU's alone.
         "cpu-inductor": findings.layer == "inductor" and on_cpu and _blames_cpp(findings),
-        "dynamic-shapes": any("dynamic=False" in each.title for each in cures),
+        "dynamic-shapes": any(cure.override == Override(arguments={"dynamic": False}) for cure in cures),
         "cuda-graphs": findings.place == "CUDA graphs",
         "workaround": cures,
     }
@@ -84,7 +81,8 @@ def _facts(report: Report, findings: Findings) -> list[str]:
 
 
 def _blames_cpp(findings: Findings) -> bool:
-    cured = any(".cpp." in each.title for each in findings.workarounds)
+    overrides = [workaround.override for workaround in findings.workarounds if workaround.override]
+    cured = any(".cpp." in setting for override in overrides for setting in override.settings)
     return cured or any(
         mark in (findings.evidence or "") for mark in ("CppCompileError", "_inductor/codegen/cpp")
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from bot.writing.comment import EVIDENCE_LENGTH, SCRIPT_LENGTH
 from bot.writing.markdown import block, span
 from bot.writing.transitions import version_name
-from bot.writing.verdict import SYMPTOMS
+from bot.writing.verdict import symptom_of
 from workers.schema.triage import Findings
 
 
@@ -16,7 +16,7 @@ def first_failing(findings: Findings) -> str:
 def regression_title(findings: Findings, probes: Sequence[str]) -> str:
     more = f" and {len(probes) - 1} more" * (len(probes) > 1)
     version = version_name(first_failing(findings))
-    symptom = SYMPTOMS[findings.kind].lower()
+    symptom = symptom_of(findings).lower()
     return f"Regression in {findings.package} {version} under torch.compile ({symptom}): {probes[0]}{more}"
 
 

@@ -1,14 +1,19 @@
 """The comment's tables: the releases of each package that was varied, and a grid where two matter."""
 
+import re
+
 from packaging.version import Version
 
 from bot.reading.report import Report
 from bot.writing.history import entries_of, trials_in, untested, word_for
 from bot.writing.markdown import folded, span, table
+from bot.writing.reasons import reason_text
 from workers.schema.triage import Cell, Findings, History, Trial
 
 MOST_NOTES = 12
 MOST_UNTRIED = 12
+# An absolute path, up to its package or else its file's name. The rest is the sandbox's own.
+FOLDERS = re.compile(r"(?<![\w.:/])/(?:(?:[\w.+-]+/)*site-packages/|(?:[\w.+-]+/)+)")
 
 
 def reported_versions(report: Report) -> dict[str, str | None]:
@@ -30,19 +35,19 @@ def _releases(report: Report, history: History, findings: Findings) -> str:
     reported = (reported_versions(report).get(package) or "").partition("+")[0]
     versions = [entry.version + (" (reported)" if entry.version == reported else "") for entry in entries]
     notes: dict[str, list[str]] = {}
+    obstacles: dict[str, list[str]] = {}
     for entry in entries:
         trial = next((each for each in entry.trials if each.outcome == "bad"), entry.trials[0])
-        if trial.outcome != "bad" and trial.reason:
-            # What follows a colon is uv's or the sandbox's own text, with the runner's paths in it.
-            reason = trial.reason.partition(":")[0]
-            note = f"passes, {reason}" if trial.outcome == "good" else _obstacle(trial) or span(reason)
-            notes.setdefault(note, []).append(entry.version)
+        if trial.outcome == "good" and trial.why:
+            notes.setdefault(f"passes, {reason_text(trial.why)}", []).append(entry.version)
+        if trial.outcome == "other":
+            obstacles.setdefault(_obstacle(trial) or reason_text(trial.why), []).append(entry.version)
         if (
             findings.baseline
             and trial.packages != findings.baseline.with_release(package, entry.version).packages
         ):
             notes.setdefault("with the libraries of its own date", []).append(entry.version)
-    lines = [f"- {', '.join(listed)}: {note}" for note, listed in notes.items()][:MOST_NOTES]
+    lines = _listed(notes)
     if history.nightlies:
         nights = (f"{name.replace('_', ' ')} {version}" for name, version in history.nightlies.items())
         lines.append(f"- Nightlies: {', '.join(nights)}")
@@ -52,7 +57,12 @@ def _releases(report: Report, history: History, findings: Findings) -> str:
         )
         lines.append(f"- Not tried: {named}")
     row = table([package, *versions], ["", *(entry.word for entry in entries)])
-    return "\n\n".join([row, "\n".join(lines)]).strip()
+    fold = folded("Why some releases gave no answer", "\n".join(_listed(obstacles))) if obstacles else ""
+    return "\n\n".join(filter(None, [row, "\n".join(lines), fold]))
+
+
+def _listed(versions_by_note: dict[str, list[str]]) -> list[str]:
+    return [f"- {', '.join(versions)}: {note}" for note, versions in versions_by_note.items()][:MOST_NOTES]
 
 
 def _obstacle(trial: Trial) -> str:
@@ -61,7 +71,7 @@ def _obstacle(trial: Trial) -> str:
     uncompiled = plain if plain and not plain.unrecorded else None
     for run, how in ((uncompiled, "without torch.compile it stops with"), (compiled, "stops with")):
         if run and run.error and (run is compiled or run.error.stage == "script"):
-            headline = run.error.message.strip().partition("\n")[0]
+            headline = FOLDERS.sub("", run.error.message.strip().partition("\n")[0][:500])
             return f"{how} {span(f'{run.error.type}: {headline}', 120)}"
     return ""
 

@@ -8,6 +8,7 @@ from rich.text import Text
 from bot.reading.report import Report
 from bot.writing.follow_ups import follow_up_paragraphs
 from bot.writing.history import entries_of
+from bot.writing.reasons import reason_text
 from bot.writing.upstream import UpstreamDraft
 from bot.writing.verdict import diagnosis, verdict
 from workers.schema.follow_up import DRAFT, MINIMAL, TEST, FollowUpResult
@@ -19,7 +20,7 @@ STYLES = {"good": "green", "bad": "bold red", "other": "yellow"}
 def trial_line(trial: Trial) -> Text:
     what = f"{trial.cell} with {trial.override}" if trial.override else str(trial.cell)
     what += f", {trial.form}" if trial.form.startswith((DRAFT, MINIMAL, TEST)) else ""
-    note = f"{trial.seconds:.0f} s" + (f"; {_harmless(trial.reason)}" if trial.reason else "")
+    note = f"{trial.seconds:.0f} s" + (f"; {_note(trial)}" if trial.why else "")
     return Text.assemble((f"{trial.outcome:6}", STYLES[trial.outcome]), what, (f"  ({note})", "dim"))
 
 
@@ -30,7 +31,7 @@ def summary(report: Report, findings: Findings, labels: list[str]) -> Group:
         for entry in entries_of(history, findings):
             trial = next((each for each in entry.trials if each.outcome == "bad"), entry.trials[0])
             result = Text(entry.word, STYLES[trial.outcome])
-            grid.add_row(entry.version, result, str(len(entry.trials)), Text(_harmless(trial.reason)))
+            grid.add_row(entry.version, result, str(len(entry.trials)), Text(_note(trial)))
         parts.append(grid)
     if findings.evidence:
         parts.append(Text(f"\n{_harmless(findings.evidence)}\n", "dim"))
@@ -54,6 +55,10 @@ def follow_up_summary(sequel: FollowUpResult, source: str, draft: UpstreamDraft 
     for title, text in texts.items():
         parts += [Text(f"\n{title}:\n", "bold"), Text(_harmless(text))] if text else []
     return Group(*parts)
+
+
+def _note(trial: Trial) -> str:
+    return _harmless(": ".join(filter(None, [reason_text(trial.why), trial.observation.problem])))
 
 
 def _harmless(text: str) -> str:

@@ -6,7 +6,8 @@ from bot.reading.report import Report
 from bot.writing.follow_ups import CODE_LENGTH
 from bot.writing.markdown import block, folded, span
 from bot.writing.tables import release_tables
-from bot.writing.verdict import LAYERS, SYMPTOMS, verdict
+from bot.writing.verdict import LAYERS, symptom_of, verdict
+from bot.writing.workarounds import workaround_title
 from workers.follow_ups.crossings import crossings, failure_in
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.triage import Cell, Findings
@@ -30,7 +31,9 @@ def upstream_draft(
     evidence = sequel.shrinking.evidence if sequel.shrinking else findings.evidence
     variables = " ".join(f"{name}={value}" for name, value in report.variables.items())
     cures = [
-        each.title for each in findings.workarounds if each.verified and not each.code.startswith("pip ")
+        workaround_title(workaround)
+        for workaround in findings.workarounds
+        if workaround.verified and not workaround.changes_release
     ]
     suspects = [f"- {each.hash} {span(each.subject, 120)}" for each in sequel.suspects]
     parts = [
@@ -67,7 +70,7 @@ def _title(findings: Findings, cell: Cell) -> str:
     libraries = [name for name in cell.packages if name in (findings.script or "") and name != "torch"]
     bad = next((each.versions[1] for each in crossings(findings)), cell.packages["torch"])
     beside = f", with {libraries[0]}" if libraries else ""
-    symptom = SYMPTOMS[findings.kind].lower()
+    symptom = symptom_of(findings).lower()
     failure = failure_in(cell, findings)
     error = failure.error if failure and failure.kind == "error" else None
     headline = error and f"{error.type}: {error.message}".partition("\n")[0].strip(" :")

@@ -3,28 +3,25 @@
 from packaging.version import Version
 
 from bot.reading.report import Report
-from bot.writing.advice import errors_against_float64, next_step, passing_account
+from bot.writing.advice import errors_against_float64, passing_account
 from bot.writing.history import entries_of, trials_in
 from bot.writing.markdown import span
+from bot.writing.reasons import next_step, reason_text
 from bot.writing.transitions import git_name
+from bot.writing.workarounds import workaround_heading, workaround_title
 from workers.environments.packages import HOMES
-from workers.failure import failures_in, says_the_same
+from workers.failure import failures_in
+from workers.same_failure import says_the_same
+from workers.schema.kinds import KINDS
 from workers.schema.observation import Observation
-from workers.schema.triage import Findings, History, Kind, Layer, Models, Workaround
+from workers.schema.triage import Findings, History, Layer, Models, Workaround
 
-SYMPTOMS: dict[Kind | None, str] = {
-    "error": "Fails",
-    "wrong-result": "Wrong result",
-    "crash": "Crashes",
-    "hang": "Hangs",
-    "graph-break": "Graph break",
-    "recompile": "Recompiles",
-}
 LAYERS: dict[Layer | None, str] = {"dynamo": "Dynamo", "aot_autograd": "AOTAutograd", "inductor": "Inductor"}
 MODELS: dict[Models | None, str] = {
     "tiny": "with tiny stand-ins for the models",
     "meta": "with models that have shapes but no weights",
 }
+CUSTOM_BACKEND = "only with the script's own backend, so torch may not be at fault"
 ASK_FOR_SCRIPT = (
     "Please add a complete script, with its imports and inputs, that calls the compiled function."
 )
@@ -46,15 +43,15 @@ def verdict(report: Report, findings: Findings) -> tuple[str, str]:
             return _not_a_compile_bug(findings, where)
         case "needs-repro":
             return (
-                f"**Needs a script that runs**: {findings.reason or _lack(report)}.",
+                f"**Needs a script that runs**: {reason_text(findings.why) or _lack(report)}.",
                 ASK_FOR_SCRIPT + _further_questions(report),
             )
         case "needs-gpu":
-            return f"**Needs a GPU**: {findings.reason}.", "No version is known to be good or bad."
+            return f"**Needs a GPU**: {reason_text(findings.why)}.", "No version is known to be good or bad."
         case "inconclusive":
             return (
-                f"**No verdict**: {findings.reason}.",
-                f"Tried{where}.{next_step(findings)}{_further_questions(report)}",
+                f"**No verdict**: {reason_text(findings.why)}.",
+                f"Tried{where}. {next_step(findings.why)}".strip() + _further_questions(report),
             )
         case "labelled":
             return "**About torch.compile**, but no failure is reported.", "Nothing was run."
@@ -86,9 +83,9 @@ def diagnosis(findings: Findings) -> str:
         "reproduced": f"This is a known failure: {known.title}.",
     }.get(findings.status, f"This looks like a known failure, which was not confirmed here: {known.title}.")
     remedies = [
-        f"- {each.title[:1].upper()}{each.title[1:]} ({'verified' if each.verified else 'untested'})"
-        for each in findings.workarounds
-        if each.title in known.remedies and not each.withdrawn_in
+        f"- {workaround_heading(workaround)} ({'verified' if workaround.verified else 'untested'})"
+        for workaround in findings.workarounds
+        if workaround.remedy and not workaround.withdrawn_in
     ]
     return "\n\n".join([f"{opening} {' '.join(known.cause.split())}", "\n".join(remedies)]).strip()
 
@@ -110,10 +107,15 @@ def _lack(report: Report) -> str:
     return "it is behind a link, and the bot follows none" if report.script_link else "the issue has none"
 
 
+def symptom_of(findings: Findings) -> str:
+    return KINDS[findings.kind or "error"].verb
+
+
 def _reproduced(findings: Findings) -> str:
     layer = f" in {LAYERS[findings.layer]}" if findings.layer in LAYERS else " under torch.compile"
-    place = " ".join(filter(None, [findings.place, span(findings.culprit or "", 80)]))
-    symptom = f"{SYMPTOMS[findings.kind]}{layer}" + (f" ({place})." if place else ".")
+    stage = CUSTOM_BACKEND if findings.place == "custom backend" else findings.place
+    place = " ".join(filter(None, [stage, span(findings.culprit or "", 80)]))
+    symptom = f"{symptom_of(findings)}{layer}" + (f" ({place})." if place else ".")
     symptom += _measurements(findings)
     if findings.failure_rate:
         bad, runs = findings.failure_rate
@@ -151,7 +153,7 @@ def _other_words(report: Report, findings: Findings) -> str:
 
 
 def _bad_versions(history: History, findings: Findings) -> list[str]:
-    return [entry.version for entry in entries_of(history, findings) if entry.word.startswith("FAIL")]
+    return [entry.version for entry in entries_of(history, findings) if entry.fails]
 
 
 def _other_package(history: History, findings: Findings) -> str:
@@ -211,11 +213,12 @@ def _what_to_do(findings: Findings) -> str:
     offered = [each for each in findings.workarounds if each.verified][:2]
     if not offered:
         return "**No workaround found** among those tried."
-    stays = [each for each in offered if not each.code.startswith("pip ")]
+    stays = [each for each in offered if not each.changes_release]
     on = f" on {findings.package} {findings.baseline_release}" if stays else ""
     on = " on the template" if findings.status == "known-failure" else on
     return f"**Workaround** (verified{on}): {', or '.join(_offer(each) for each in offered)}."
 
 
 def _offer(workaround: Workaround) -> str:
-    return workaround.title + " (gives up the speed of compiling)" * workaround.disables_compile
+    title = workaround_title(workaround)
+    return f"{title} (gives up the speed of compiling)" if workaround.disables_compile else title

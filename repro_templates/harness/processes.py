@@ -81,7 +81,7 @@ def _wait(pid: int, folder: Path, deadline: float, output_bytes: int) -> int | N
         if sum((folder / name).stat().st_size for name in STREAMS) > output_bytes:
             raise LimitError("output")
         if not all(shutil.disk_usage(place).free for place in (folder, "/dev/shm")):
-            raise LimitError("scratch disk")
+            raise LimitError("disk")
         if ended:
             return status
         time.sleep(0.01)

@@ -35,9 +35,9 @@ def answer_request() -> NoReturn:
     try:
         observation = _Trial(request).observe()
     except LimitError as limit:
-        observation = {"problem": f"the trial met its {limit} limit"}
+        observation = {"not_run": f"{limit}-limit"}
     except BlockingIOError:
-        observation = {"problem": "the trial met its process limit"}
+        observation = {"not_run": "process-limit"}
     with os.fdopen(1, "w") as stdout:
         json.dump(observation, stdout)
     os._exit(0)  # torch takes a second to tear down
@@ -66,7 +66,7 @@ class _Trial:
         if request.settings or request.subsystem:
             missing = self._fork("override", lambda: {"name": what_is_missing(request)}).get("name")
             if missing:
-                return {"problem": f"this release has no {missing}", "missing_setting": missing}
+                return {"not_run": "missing-setting", "missing_setting": missing}
         eager = self._first_run()
         if eager["ended"] in ("timed-out", "crashed"):
             return {"eager": eager}

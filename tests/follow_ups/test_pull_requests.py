@@ -105,7 +105,7 @@ def test_a_base_too_new_for_the_reports_environment_gets_a_later_one(repository,
     ("seen", "effect"),
     [
         (failing(error(library_code="logger.warning(second)")), "changes-error"),
-        (Observation(problem="@someone wrote this"), "no-answer"),
+        (Observation(not_run="no-report", problem="@someone wrote this"), "no-answer"),
         (Observation(eager=Run(ended="raised", error=NEW_DEPENDENCY)), "no-answer"),
     ],
     ids=["half a fix", "a forged problem", "a new dependency"],

@@ -2,6 +2,7 @@
 
 import pytest
 
+from bot.writing.workarounds import workaround_title
 from testkit.fake_executor import SCRIPT, FakeExecutor, error, failing, passing, releases, triage
 from workers.errors import UnusableInputError
 from workers.schema.observation import Observation, Run
@@ -43,7 +44,7 @@ def test_one_package_may_bring_it_and_another_cure_it():
     found = blamed(executor(lambda each: each["diffusers"] >= "0.31.0" and each["torch"] < "2.7.0"))
     assert (found.package, found.first_bad, found.fixed_in) == ("diffusers", "0.31.0", None)
     assert [(each.package, each.fixed_in) for each in found.others] == [("torch", "2.7.0")]
-    assert [each.title for each in found.workarounds] == [
+    assert [workaround_title(each) for each in found.workarounds] == [
         "upgrade to torch 2.7.0",
         "downgrade to diffusers 0.30.0",
     ]

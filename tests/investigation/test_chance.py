@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from bot.writing.workarounds import workaround_title
 from testkit.fake_executor import FakeExecutor, error, failing, job, passing, releases, triage
 from workers.investigation.failure_rate import FailureRate
 from workers.investigation.investigate import investigate
@@ -45,7 +46,8 @@ class History:
             "first bad": found.first_bad not in (None, self.bad[0]),
             "layer": found.layer not in (None, self.layer),
             "workaround": any(
-                each.verified_on in self.bad and each.title not in cures for each in found.workarounds
+                each.verified_on in self.bad and workaround_title(each) not in cures
+                for each in found.workarounds
             ),
         }
         return [claim for claim, is_false in claims.items() if is_false]

@@ -2,6 +2,7 @@
 
 import pytest
 
+from bot.writing.reasons import reason_text
 from testkit.fake_executor import FakeExecutor, error, failing, job, passing, releases, triage
 from workers.investigation.devices import move_to_cpu, wants_gpu
 from workers.investigation.investigate import investigate
@@ -101,7 +102,7 @@ def test_a_bare_assertion_is_known_by_its_function(raised_in, status):
 
 def test_a_missing_stand_in_is_not_put_down_to_the_gpu():
     found = triage(executor(lambda each: raising(chain=["NoStandInError"])), "2.6.0", ON_A_GPU, REPORTED)
-    assert (found.status, found.reason) == (
+    assert (found.status, reason_text(found.why)) == (
         "inconclusive",
         "no stand-in could be made for a model that the script loads",
     )

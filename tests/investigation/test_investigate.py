@@ -1,5 +1,6 @@
 import pytest
 
+from bot.writing.workarounds import workaround_title
 from testkit.fake_executor import (
     SCRIPT,
     FakeExecutor,
@@ -39,7 +40,7 @@ def test_the_layer_is_the_lowest_rung_that_fails(passes, layer):
 def test_a_strangers_backend_is_no_layer_of_ours():
     executor = failing_unless(backend_in("eager", "aot_eager"), backends=["custom"])
     found = triage(executor, "2.6.0")
-    assert (found.layer, "own backend" in found.place) == (None, True)
+    assert (found.layer, found.place) == (None, "custom backend")
     assert not [trial for trial in found.trials if trial.override and trial.override.settings]
 
 
@@ -76,7 +77,7 @@ def test_workarounds_are_ranked_by_cost_and_each_has_a_good_trial():
         return passing() if cured or experiment.cell.packages["torch"] != "2.5.0" else failing()
 
     found = triage(FakeExecutor(behave, torch=releases(["2.4.0", "2.5.0", "2.6.0"])), "2.5.0")
-    assert [(each.title, each.disables_compile) for each in found.workarounds] == [
+    assert [(workaround_title(each), each.disables_compile) for each in found.workarounds] == [
         ("upgrade to torch 2.6.0", False),
         ("set `torch._inductor.config.inplace_buffers = False`", False),
         ("downgrade to torch 2.4.0", False),
@@ -194,7 +195,7 @@ def test_a_package_that_is_not_installed_ends_the_search_and_is_named():
     )
     found = triage(executor, failure=REPORTED)
     assert (found.status, len(found.trials)) == ("inconclusive", 1)
-    assert "doesn't install" in found.reason
+    assert found.why.code == "missing-package"
 
 
 def test_one_python_serves_the_search_even_if_the_reporters_cannot():

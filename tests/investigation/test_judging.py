@@ -1,8 +1,9 @@
 import pytest
 
 from testkit.fake_executor import EAGER, error, failing, passing
-from workers.failure import Failure, failures_in, is_the_reported, is_the_reported_error, same_bug
+from workers.failure import Failure, failures_in
 from workers.investigation.judge import Judge, own_mistake
+from workers.same_failure import is_the_reported, is_the_reported_error, same_bug
 from workers.schema.observation import Comparison, Observation, Run
 from workers.schema.triage import ReportedFailure
 
@@ -68,7 +69,7 @@ NO_PROOF = {
     "fails in eager": passing().model_copy(
         update={"eager": Run(ended="raised", error=error(stage="script"))}
     ),
-    "not installed": Observation(problem="could not be installed"),
+    "not installed": Observation(not_run="not-installed"),
     "nothing at all": Observation(),
 }
 

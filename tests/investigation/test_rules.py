@@ -1,5 +1,6 @@
 """The rules of the verdict, on trials recorded from real releases."""
 
+from bot.writing.workarounds import workaround_title
 from testkit.fake_executor import FakeExecutor, releases
 from tests.investigation.stories import RECORDED, STORIES
 from workers.investigation.investigate import investigate
@@ -14,7 +15,7 @@ def replay(name):
     def behave(experiment):
         wanted = experiment.cell, experiment.override, experiment.seed
         same = [trial.observation for trial in recorded if (trial.cell, trial.override, trial.seed) == wanted]
-        return same[-1] if same else Observation(problem="not recorded")
+        return same[-1] if same else Observation(not_run="no-report")
 
     executor = FakeExecutor(behave, torch=releases(STORIES[name].matrix.versions["torch"]))
     return investigate(STORIES[name], executor, lambda progress: None)
@@ -99,7 +100,7 @@ def test_8_only_the_one_package_differs_between_cells():
 
 def test_9_a_workaround_rests_on_a_good_trial():
     found = replay("helper")
-    assert [each.title for each in found.workarounds] == ["keep `remember` out of the graph"]
+    assert [workaround_title(each) for each in found.workarounds] == ["keep `remember` out of the graph"]
     assert {trial.override.uncompiled for trial in found.trials if trial.outcome == "good"} == {"remember"}
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from bot.writing.workarounds import workaround_title
 from testkit.fake_executor import SCRIPT, FakeExecutor, error, failing, job, passing, releases
 from workers.investigation.investigate import investigate
 from workers.known import known_failures
@@ -48,7 +49,7 @@ def test_a_remedy_is_offered_only_if_its_trial_passed():
     def behave(experiment):
         return failing(THE_FAILURE) if "lambda" in experiment.script else as_in_torch(experiment)
 
-    assert [(each.title, each.verified) for each in answer(behave).workarounds] == [
+    assert [(workaround_title(each), each.verified) for each in answer(behave).workarounds] == [
         ("upgrade to torch 2.1.0", True),
         ("default to `None`, and choose the builtin in the body", True),
     ]

@@ -2,6 +2,7 @@
 
 import pytest
 
+from bot.writing.workarounds import workaround_title
 from testkit.fake_executor import SCRIPT, FakeExecutor, failing, passing, releases, triage
 from workers.investigation.arguments import with_arguments
 
@@ -67,7 +68,9 @@ def test_an_argument_that_had_to_be_forced_on_a_librarys_call_is_not_offered():
     executor = FakeExecutor(lambda each: passing(forced=True) if each.override else failing(), torch=TORCH)
     found = triage(executor, "2.6.0")
     assert found.layer == "inductor"
-    assert [each.title for each in found.workarounds if each.title.startswith("pass")] == []
+    assert [
+        workaround_title(each) for each in found.workarounds if workaround_title(each).startswith("pass")
+    ] == []
 
 
 @pytest.mark.parametrize(
@@ -99,4 +102,4 @@ def test_a_fault_of_autotuning_is_not_one_of_cuda_graphs(cures, device, place, m
         return passing() if is_cured else failing(cudagraphs=True, autotunes=True)
 
     found = triage(FakeExecutor(behave, torch=TORCH), "2.6.0", device=device)
-    assert (found.place, found.workarounds[0].title) == (place, f'pass `mode="{mode}"`')
+    assert (found.place, workaround_title(found.workarounds[0])) == (place, f'pass `mode="{mode}"`')

@@ -85,7 +85,7 @@ def observe():
             with runner.environment(cell, print, inductor=False) as environment:
                 mounted = replace(environment, mounts=environment.mounts | (mounts or {}))
                 observation = runner.trials.run(experiment, mounted).observation
-            assert observation.problem is None
+            assert observation.not_run is None, observation.problem
             return observation
 
         yield observe

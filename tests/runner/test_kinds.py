@@ -58,7 +58,7 @@ def test_kind(runner, python, kind):
     script, reported, *boundary = KINDS[kind]
     work = job(reported, script, ReportedFailure(kind=kind), python, versions={"torch": ["2.5.1", "2.6.0"]})
     found = runner.investigate(work, lambda progress: None)
-    assert (found.status, found.kind) == ("reproduced", kind), found.reason
+    assert (found.status, found.kind) == ("reproduced", kind), found.why
     assert [found.last_good, found.first_bad, found.fixed_in] == boundary
 
 

@@ -5,7 +5,7 @@ import pytest
 from tests.runner.scripts import PRELUDE, outcome
 from workers.failure import failures_in
 from workers.investigation.arguments import with_arguments
-from workers.investigation.judge import REFUSED
+from workers.schema.reasons import Reason
 from workers.schema.triage import Override
 
 pytestmark = pytest.mark.torch
@@ -141,7 +141,7 @@ def test_an_assertion_on_the_number_of_graphs_is_judged_compiled_alone(observe, 
 
 @pytest.mark.parametrize("arguments", ["full_graph=True", "mode='max_autotune'", "backend='aot-eager'"])
 def test_arguments_that_torch_compile_refuses_are_no_bug(observe, arguments):
-    assert outcome(observe(f"torch.compile(Net(), {arguments})(x)")) == ("other", REFUSED)
+    assert outcome(observe(f"torch.compile(Net(), {arguments})(x)")) == ("other", Reason("arguments-refused"))
 
 
 def test_a_model_that_it_refuses_is_not_put_down_to_the_arguments(observe):

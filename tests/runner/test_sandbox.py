@@ -151,7 +151,7 @@ HOGS = {
 @pytest.mark.parametrize("name", HOGS)
 def test_a_cap_ends_the_trial_by_name_and_the_runner_goes_on(run_bare, name):
     script, settings = HOGS[name]
-    assert run_bare(script, **settings).problem == f"the trial met its {name.partition(' in ')[0]} limit"
+    assert run_bare(script, **settings).not_run == f"{name.partition(' in ')[0].split()[-1]}-limit"
     assert printed(run_bare("print('well')", **settings)) == ["well"]
 
 
@@ -173,7 +173,7 @@ for _ in range(30):
 def test_the_kernel_enforces_the_memory_limit_and_no_cgroup_stays(run_bare, name):
     if not parent_cgroup():
         pytest.skip("no cgroup is delegated to this user")
-    assert run_bare(UNSEEN_HOGS[name], trial_memory_gb=0.1).problem == "the trial met its memory limit"
+    assert run_bare(UNSEEN_HOGS[name], trial_memory_gb=0.1).not_run == "memory-limit"
     assert cgroups_of(os.getpid()) == []
 
 
@@ -228,7 +228,7 @@ def test_a_forged_report_is_refused(run_bare):
     script = """import os
 open("../result.json", "w").write('{"ended": "finished", "graphs": -1}')
 os._exit(0)"""
-    assert run_bare(script).problem.startswith("the trial gave no usable report")
+    assert run_bare(script).not_run == "no-report"
 
 
 def test_a_killed_warm_process_is_logged_and_replaced(make_runner, bare, caplog):

@@ -138,7 +138,7 @@ def test_only_an_error_that_is_none_of_our_making_is_blamed(triage, condition, d
 def test_what_was_compiled_out_of_sight_is_not_blamed_on_the_reporter(triage, script, said):
     found, comment = triage(script, f"```\n{said}\n```")
     assert (found.status, "fails in eager" in comment) == ("inconclusive", False)
-    assert "child process, or by export" in found.reason
+    assert found.why.code == "unrecorded"
 
 
 def test_a_script_that_takes_a_gpu_if_there_is_one_runs_as_written_for_a_reporter_without(triage):

@@ -18,7 +18,7 @@ from tests.server.browser import DESK, PHONE, set_screen, start_browser
 from tests.server.local_bot import TOKEN as RUNNERS_TOKEN
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.observation import Error, Observation, Run
-from workers.schema.triage import Workaround
+from workers.schema.triage import NamedRemedy, Workaround
 
 pytestmark = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 
@@ -77,7 +77,11 @@ def hostile_findings(job, on_progress, known):
     return findings.model_copy(
         update={
             "trials": [trial.model_copy(update=seen) for trial in findings.trials],
-            "workarounds": [Workaround(title=HOSTILE, code=HOSTILE, verified=True)],
+            "workarounds": [
+                Workaround(
+                    kind="remedy", remedy=NamedRemedy(name="a", title=HOSTILE), code=HOSTILE, verified=True
+                )
+            ],
             "changes": [HOSTILE],
             **dict.fromkeys(("script", "evidence", "culprit"), HOSTILE),
         }

@@ -23,7 +23,11 @@ from workers.schema.triage import Progress
 RUNNER = Presence(name="runner", device="cpu")
 PASSED = samples.trial("2.4.1", "good")
 NOT_INSTALLED = samples.trial("2.5.1", "other").model_copy(
-    update={"observation": Observation(problem="could not be installed: the index refused")}
+    update={
+        "observation": Observation(
+            not_run="not-installed", problem="could not be installed: the index refused"
+        )
+    }
 )
 
 

@@ -11,6 +11,7 @@ from tests.server.local_bot import TOKEN as RUNNERS_TOKEN
 from workers.errors import UnusableInputError
 from workers.schema.observation import Observation
 from workers.schema.protocol import Presence
+from workers.schema.reasons import Reason
 from workers.schema.triage import Findings
 
 TOKEN = "the operator's tökén"
@@ -131,10 +132,13 @@ def test_only_the_token_opens_and_a_new_one_signs_everyone_out(make_bot, github)
 def test_a_runners_name_and_its_installers_words_are_for_the_operator(bot, github):
     problem = "it could not be installed: https://user:hunter22@index.example"
     failed = samples.trial("2.5.1", "other").model_copy(
-        update={"reason": problem, "observation": Observation(problem=problem)}
+        update={
+            "why": Reason("not-installed"),
+            "observation": Observation(not_run="not-installed", problem=problem),
+        }
     )
     github.open_issue()
-    bot.work(lambda *_: Findings(status="needs-gpu", reason="it uses CUDA", trials=[failed]))
+    bot.work(lambda *_: Findings(status="needs-gpu", why=Reason("uses-gpu"), trials=[failed]))
     bot.client.show_presence(Presence(name="rack-7", device="cpu"))
 
     def shown():

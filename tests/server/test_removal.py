@@ -10,7 +10,7 @@ from testkit import samples
 from testkit.samples import BODY, ERROR, REPOSITORY, SCRIPT, VERDICT, WORD, WORDY_BODY, WORDY_SCRIPT, fenced
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.observation import Observation, Run
-from workers.schema.triage import Override, Progress, Workaround
+from workers.schema.triage import NamedRemedy, Override, Progress, Workaround
 
 PAGE = f"/issues/{REPOSITORY}/1"
 OLDER = "on an older text"
@@ -27,7 +27,9 @@ def quoting(job, on_progress, known):
     trials = [trial.model_copy(update=seen) for trial in found.trials]
     trials.append(trials[0].model_copy(update={"override": Override(uncompiled=text)}))
     on_progress(Progress(step=text, trial=trials[-1]))
-    cure = Workaround(title=text, code=text, diff=text, verified=True)
+    cure = Workaround(
+        kind="remedy", remedy=NamedRemedy(name="a", title=text), code=text, diff=text, verified=True
+    )
     quotes = {"evidence": text, "culprit": text, "changes": [text], "workarounds": [cure], "trials": trials}
     return found.model_copy(update=quotes)
 

@@ -13,7 +13,7 @@ MARKS = {
     "x": BUG,
     "?": failing(error(user_line=3, message="something else")),
     "!": BUG,  # and so does the canary
-    "-": Observation(problem="could not be installed: no solution"),
+    "-": Observation(not_run="not-installed"),
 }
 
 
@@ -37,7 +37,7 @@ class Index(FakeExecutor):
 
     def observe(self, experiment, on_work):
         result = super().observe(experiment, on_work)
-        return Uninstallable(result.observation, 0) if result.observation.problem else result
+        return Uninstallable(result.observation, 0) if result.observation.not_run else result
 
     def commits(self, package, release):
         return [

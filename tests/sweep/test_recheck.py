@@ -161,9 +161,7 @@ def test_a_release_that_drops_the_python_is_tried_on_another():
     ("with_it", "is_withdrawn"), [("+", False), ("x", True), ("?", True), ("-", False), ("dropped", True)]
 )
 def test_a_workaround_that_stops_working_is_withdrawn(with_it, is_withdrawn):
-    marks = MARKS | {
-        "dropped": Observation(problem="this release has no such setting", missing_setting="a.b")
-    }
+    marks = MARKS | {"dropped": Observation(not_run="missing-setting", missing_setting="a.b")}
 
     def behave(experiment):
         if experiment.override and experiment.override.arguments.get("dynamic") is False:

@@ -7,6 +7,7 @@ from bot.reading.report import Report
 from bot.writing.comment import write_comment
 from testkit.fake_executor import failing, triage
 from tests.investigation import test_blame, test_forms, test_templates
+from workers.schema.reasons import Reason
 from workers.schema.triage import Findings, Override, TryRequest, TryResult
 
 REPORT = Report(is_compile=True)
@@ -77,11 +78,11 @@ def test_under_another_projects_backend_it_asks_about_inductor():
 def test_each_attempt_gets_its_line():
     answers = [
         TryResult(attempt=TryRequest(override=Override(arguments={"dynamic": False})), outcome="good"),
-        TryResult(attempt=TryRequest(script="x"), outcome="other", reason="no graph was compiled"),
+        TryResult(attempt=TryRequest(script="x"), outcome="other", why=Reason("no-graph")),
     ]
     text = comment(test_templates.answer().model_copy(update={"answers": answers}))
     assert "- With `dynamic=False` it **passes** on torch 2.0.0." in text
-    assert "- With the changed script it gives no answer: `no graph was compiled`." in text
+    assert "- With the changed script it gives no answer: no graph was compiled." in text
 
 
 def test_an_issue_that_is_labelled_for_its_versions_is_asked_for_them():

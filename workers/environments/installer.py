@@ -41,6 +41,10 @@ class InstallError(Exception):
     """This cell can't be built; others may."""
 
 
+class UnsupportedPythonError(InstallError):
+    """A release has no wheel for this Python, or can't compile on it."""
+
+
 class UninstallableError(InstallError):
     """The cell's packages can't be had, and trying again would not change that."""
 

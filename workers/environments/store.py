@@ -13,7 +13,7 @@ from workers.environments.installer import Installer
 from workers.environments.interpreters import Interpreter
 from workers.environments.releases import Release
 from workers.sandbox.bubblewrap import Sandbox
-from workers.schema.triage import Cell
+from workers.schema.triage import Activity, Cell
 
 # A release of torch with its CUDA libraries, and some to spare.
 INSTALL_ROOM = 7 * GB
@@ -34,7 +34,7 @@ class EnvironmentStore:
         cell: Cell,
         interpreter: Interpreter,
         releases: Mapping[str, Release],
-        on_work: Callable[[str], None],
+        on_work: Callable[[Activity], None],
         *,
         inductor: bool = False,
     ) -> Iterator[Environment]:
@@ -44,12 +44,12 @@ class EnvironmentStore:
         name = f"{family}-{_digest(sorted(cell.packages.items()), sorted(cell.companions))}"
         with self.disk.using(name) as folder:
             if not folder.exists():
-                on_work("Installing")
+                on_work(Activity.INSTALLING)
                 self._install(cell, interpreter, releases, folder)
             environment = self._environment(folder, interpreter)
             priming.prime_imports(self.sandbox, environment, folder, [*cell.packages, *cell.companions])
             if inductor and not (folder / "seed").exists():
-                on_work("Priming Inductor's caches for")
+                on_work(Activity.PRIMING)
                 priming.prime_inductor(self.sandbox, environment, folder)
             yield self._environment(folder, interpreter)
 

@@ -193,7 +193,11 @@ def check_fork(runner: Runner, bare: Environment) -> bool:
         result = runner.trials.run(Experiment(script, {}, Cell(python="", device="cpu", packages={})), bare)
     run = result.observation.eager
     if not run or run.ended != "finished" or run.output:
-        found = "; ".join(run.output.splitlines()) if run else result.observation.problem
+        found = (
+            "; ".join(run.output.splitlines())
+            if run
+            else result.observation.problem or result.observation.not_run
+        )
         raise InfrastructureError(f"a trial failed the sandbox's self-test: {found}")
     return not result.fresh
 

@@ -13,7 +13,13 @@ from workers.environments.cache_dir import GB, CacheDir
 from workers.environments.commits import Commits
 from workers.environments.downloads import DownloadError
 from workers.environments.environment import Environment
-from workers.environments.installer import Installer, InstallError, ResolutionError, UninstallableError
+from workers.environments.installer import (
+    Installer,
+    InstallError,
+    ResolutionError,
+    UninstallableError,
+    UnsupportedPythonError,
+)
 from workers.environments.interpreters import LocalTorch, Pythons
 from workers.environments.mirror import Mirror, parse_repositories
 from workers.environments.releases import AvailableReleases, Index, Release, configured_index
@@ -33,7 +39,7 @@ from workers.sandbox.unconfined import Unconfined
 from workers.schema.channels import release_under
 from workers.schema.follow_up import FollowUp, FollowUpResult
 from workers.schema.observation import Observation
-from workers.schema.triage import Cell, Device, Findings, Job, Matrix, Progress, Trial
+from workers.schema.triage import Activity, Cell, Device, Findings, Job, Matrix, Progress, Trial
 from workers.settings import PREFIX, RunnerSettings
 from workers.sweep.executor import Uninstallable
 
@@ -167,7 +173,7 @@ class Runner:
                 log.warning("Can't tell which %s goes with %s: %s", package, cell, error)
         return found
 
-    def observe(self, experiment: Experiment, on_work: Callable[[str], None]) -> TrialResult:
+    def observe(self, experiment: Experiment, on_work: Callable[[Activity], None]) -> TrialResult:
         cell, inductor = experiment.cell, uses_inductor(experiment)
         try:
             with (
@@ -175,19 +181,23 @@ class Runner:
                 self.cores,
             ):
                 environment = self._with_models(built, experiment)
-                on_work("Running")
+                on_work(Activity.RUNNING)
                 if cell.device == "cpu":
                     return self.trials.run(experiment, environment)
                 with self.gpus.borrow() as gpu:
                     return self.trials.run(experiment, environment, gpu)
         except UninstallableError as error:
-            return Uninstallable(Observation(problem=str(error)), 0)
-        except (InstallError, LostFilesError) as error:
-            return TrialResult(Observation(problem=str(error)), 0)
+            return Uninstallable(Observation(not_run="not-installed", problem=str(error)), 0)
+        except UnsupportedPythonError as error:
+            return TrialResult(Observation(not_run="unsupported-python", problem=str(error)), 0)
+        except InstallError as error:
+            return TrialResult(Observation(not_run="not-installed", problem=str(error)), 0)
+        except LostFilesError as error:
+            return TrialResult(Observation(not_run="models-lost", problem=str(error)), 0)
 
     @contextmanager
     def environment(
-        self, cell: Cell, on_work: Callable[[str], None], *, inductor: bool, any_python: bool = False
+        self, cell: Cell, on_work: Callable[[Activity], None], *, inductor: bool, any_python: bool = False
     ) -> Iterator[Environment]:
         """Raises InstallError."""
         released = {name: release_under(version) for name, version in cell.packages.items()}
@@ -202,7 +212,7 @@ class Runner:
         releases = {name: self._release(name, version) for name, version in cell.packages.items()}
         for name, release in releases.items():
             if cell.python not in release.pythons and not (any_python and cell.python in release.wheels):
-                raise InstallError(f"{name} {release.version} doesn't support Python {cell.python}")
+                raise UnsupportedPythonError(f"{name} {release.version} doesn't support Python {cell.python}")
         if self.own and releases["torch"].own:
             if not all(release.own for release in releases.values()):
                 raise InstallError("the interpreter given has other releases of the libraries")

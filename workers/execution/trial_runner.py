@@ -136,8 +136,8 @@ class TrialRunner:
 
 def _observation(finished: ProcessResult) -> Observation:
     if finished.limit:
-        return Observation(problem=f"the trial met its {finished.limit} limit")
+        return Observation(not_run=finished.limit)
     try:
         return Observation.model_validate_json(finished.stdout)
     except ValidationError:
-        return Observation(problem=f"the trial gave no usable report: {finished.complaint}")
+        return Observation(not_run="no-report", problem=finished.complaint)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from packaging.version import Version
 
-from workers.failure import Failure, same_bug
+from workers.failure import Failure
 from workers.investigation.resume import failures_seen
+from workers.same_failure import same_bug
 from workers.schema.follow_up import Change
 from workers.schema.triage import Cell, Findings, History
 

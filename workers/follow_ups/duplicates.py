@@ -5,11 +5,10 @@ import re
 from collections.abc import Iterable
 from itertools import islice
 
-from workers.failure import COUNT, SAME_TYPES, Failure, says_the_same
 from workers.follow_ups.crossings import crossings, failure_in
-from workers.investigation.catalogue import CatalogueEntry
 from workers.investigation.confirm import settled
 from workers.investigation.resume import ResumedInvestigation
+from workers.same_failure import have_one_aspect, have_one_origin, say_the_same
 from workers.schema.follow_up import BorrowedWorkaround, Duplicate, DuplicateCandidate
 from workers.schema.observation import Error
 from workers.schema.triage import Cell, Findings, Override
@@ -20,7 +19,6 @@ SCAFFOLDING = {
     *("tensor", "rand", "randn", "randint", "ones", "zeros", "arange", "range", "dict", "list", "super"),
     *("print", "assert_close", "allclose", "equal", "__init__", "Module"),
 }
-INNERMOST_FRAMES = 4
 # Of the operations of two scripts, where no traceback tells them apart.
 MOSTLY = 0.6
 MOST_RELATIVES = 3
@@ -72,7 +70,7 @@ def _is_one_failure(one: Findings, our_cell: Cell, other: Findings, their_cell: 
     if one.kind == "error" and ours.error and theirs.error:
         same_torch = our_cell.packages["torch"] == their_cell.packages["torch"]
         return _is_one_error(ours.error, theirs.error, operations, same_torch=same_torch)
-    if not _have_one_aspect(ours, theirs):
+    if not have_one_aspect(ours, theirs):
         return False
     # Many unrelated wrong results came with any one release.
     if one.culprit and other.culprit:
@@ -80,28 +78,14 @@ def _is_one_failure(one: Findings, our_cell: Cell, other: Findings, their_cell: 
     return len(operations[0] & operations[1]) >= MOSTLY * max(1, len(operations[0] | operations[1]))
 
 
-def _have_one_aspect(ours: Failure, theirs: Failure) -> bool:
-    if COUNT in (ours.aspect, theirs.aspect):
-        return True
-    return _say_the_same(ours.aspect or "", theirs.aspect or "")
-
-
 def _is_one_error(
     ours: Error, theirs: Error, operations: tuple[set[str], set[str]], *, same_torch: bool
 ) -> bool:
-    places = {
-        (each.stage, SAME_TYPES.get(each.type, each.type), each.library_function, each.library_code)
-        for each in (ours, theirs)
-    }
-    if len(places) > 1:
+    if not have_one_origin(ours, theirs, same_torch=same_torch):
         return False
-    if same_torch:
-        stacks = [[(f.file, f.function) for f in each.frames[:INNERMOST_FRAMES]] for each in (ours, theirs)]
-        if stacks[0] != stacks[1] or not _say_the_same(ours.message, theirs.message):
-            return False
     if ours.library_function:
         return True
-    if not _say_the_same(ours.message, theirs.message):
+    if not say_the_same(ours.message, theirs.message):
         return False
     # Dynamo names the line that it was tracing. A backend fails on the whole graph.
     on_the_line = [
@@ -110,10 +94,6 @@ def _is_one_error(
     ]
     traced = ours.stage == "dynamo" and all(on_the_line)
     return _one_holds_most_of_the_other(*(on_the_line if traced else operations))
-
-
-def _say_the_same(one: str, other: str) -> bool:
-    return says_the_same(one, other) and says_the_same(other, one)
 
 
 def _one_holds_most_of_the_other(one: set[str], other: set[str]) -> bool:
@@ -154,16 +134,15 @@ def relatives_among(findings: Findings, earlier: Iterable[tuple[str, Findings]])
 
 def _as_relative(source: str, findings: Findings) -> DuplicateCandidate:
     """With its verified workarounds and its maintainers' successful tries, as far as they carry over."""
-    offered = {each.title for each in findings.workarounds if each.verified}
-    passed = [trial.override for trial in findings.trials if trial.override and trial.outcome == "good"]
-    overrides = [each for each in passed if CatalogueEntry(each, ()).title in offered]
+    verified = [workaround for workaround in findings.workarounds if workaround.verified]
+    overrides = [workaround.override for workaround in verified if workaround.override]
     overrides += [
         answer.attempt.override
         for answer in findings.answers
         if answer.outcome == "good" and answer.attempt.override and not answer.attempt.script
     ]
     portable = {str(each): each for each in overrides if each.arguments or each.settings}
-    moves = [each for each in findings.workarounds if each.verified and each.code.startswith("pip ")]
+    moves = [workaround for workaround in verified if workaround.changes_release]
     return DuplicateCandidate(
         source=source,
         overrides=[*portable.values()][:MOST_OVERRIDES],

@@ -5,11 +5,12 @@ from datetime import UTC, datetime
 
 from workers.environments.mirror import MAIN, GitError, Mirror
 from workers.environments.packages import HOMES, LIBRARIES
-from workers.failure import Failure, is_runner_trouble, says_the_same
+from workers.failure import Failure, is_runner_trouble
 from workers.follow_ups.overlays import Overlay
 from workers.investigation.boundaries import cannot_start
 from workers.investigation.imports import missing_package
 from workers.investigation.resume import ResumedInvestigation
+from workers.same_failure import is_unmoved
 from workers.schema.follow_up import EmptyStepError, PullRequest, PullRequestAnswer
 
 ERROR_LENGTH = 300
@@ -49,7 +50,7 @@ def _effect(overlay: Overlay, base: str, head: str) -> dict[str, str | None]:
     seen, judge = overlay.observe(head), overlay.repro.trials.judge
     before, after = judge.bug_in(overlay.observe(base)), judge.bug_in(seen)
     # One of two faults in a function may be mended, which leaves the same bug at another line.
-    if before and after and not _is_unmoved(before, after):
+    if before and after and not is_unmoved(before, after):
         return {"effect": "changes-error", "error": _headline(after)}
     if outcomes in EFFECTS:
         return {"effect": EFFECTS[outcomes]}
@@ -58,16 +59,8 @@ def _effect(overlay: Overlay, base: str, head: str) -> dict[str, str | None]:
     error = seen.eager.error if seen.eager else None
     if error and not (is_runner_trouble(error) or missing_package(seen.eager)):
         return {"effect": "changes-error", "error": _headline(Failure("error", "", error))}
-    # What follows a colon is the runner's own text.
-    words = _headline(Failure("error", "", error)) if error else judge.outcome(seen)[1].partition(":")[0]
+    words = _headline(Failure("error", "", error)) if error else str(judge.outcome(seen)[1])
     return {"reason": "its head could not be judged here", "error": words[:ERROR_LENGTH]}
-
-
-def _is_unmoved(before: Failure, after: Failure) -> bool:
-    if not (before.error and after.error):
-        return True
-    same_line = before.error.library_code == after.error.library_code
-    return same_line and says_the_same(before.error.message, after.error.message)
 
 
 def _headline(failure: Failure) -> str:

@@ -110,9 +110,7 @@ class VersionSearch:
 
 def cannot_start(observation: Observation) -> bool:
     eager = observation.eager
-    return (
-        eager.ended == "raised" and not eager.calls if eager else "installed" in (observation.problem or "")
-    )
+    return eager.ended == "raised" and not eager.calls if eager else observation.not_run == "not-installed"
 
 
 def _days(boundary: Boundary, bad: str, good: str) -> dict[str, str | None]:

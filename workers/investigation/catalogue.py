@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from workers.schema.triage import Kind, Layer, Override
+from workers.schema.kinds import Kind
+from workers.schema.triage import Layer, Override
 
 FAILURES: tuple[Kind, ...] = ("error", "wrong-result", "crash")
 # Each remedy that fails to cure a hang costs the whole time limit, so only the likeliest are tried.
@@ -20,14 +21,6 @@ class CatalogueEntry:
     @property
     def disables_compile(self) -> bool:
         return "backend" in self.override.arguments
-
-    @property
-    def title(self) -> str:
-        if self.override.uncompiled:
-            return f"keep `{self.override.uncompiled}` out of the graph"
-        if self.override.settings:
-            return f"set `{str(self.override).replace('=', ' = ')}`"
-        return f"pass `{self.override}`"
 
 
 def setting(name: str, value: bool | int) -> Override:

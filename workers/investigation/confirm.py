@@ -6,19 +6,21 @@ from itertools import islice
 from workers.investigation import failure_rate
 from workers.investigation.failure_rate import FailureRate
 from workers.investigation.trials import VariantTrials
+from workers.schema.kinds import KINDS
+from workers.schema.reasons import Reason
 from workers.schema.triage import Cell, Outcome, Override
 
-TOO_RARE = "the failure is too rare to tell a cure from luck"
 
-
-def settle(trials: VariantTrials, cell: Cell, override: Override | None = None) -> tuple[Outcome, str]:
+def settle(
+    trials: VariantTrials, cell: Cell, override: Override | None = None
+) -> tuple[Outcome, Reason | None]:
     """`bad` if any run shows the bug; `good` takes as many passes, with other seeds, as its rate needs."""
     first = trials.judge.outcome(trials.observe(cell, override))
     needed = trials.rate.passes_needed
     if first[0] != "good":
         return first
     if needed is None:
-        return "other", TOO_RARE
+        return "other", Reason("too-rare")
     # A seed with which the script gives no answer is made up for by another.
     seeds, passes, doubt = iter(trials.rate.seeds_to_try(2 * needed)[1:]), 1, first
     while batch := list(islice(seeds, min(needed - passes, 2 * trials.pool.executor.width))):
@@ -47,13 +49,23 @@ def are_confirmed(trials: VariantTrials, *cells: Cell) -> bool:
     return all(outcome == "bad" or fresh != "bad" for _, outcome, fresh in results)
 
 
+def has_stopped_working(trials: VariantTrials, cell: Cell, override: Override) -> bool:
+    """For a workaround. Another failure must come twice, once in a fresh process; a limit of ours is none."""
+
+    def fails(seed: int | None) -> bool:
+        seen = trials.observe(cell, override, seed)
+        raised = any(run and run.ended == "raised" for run in (seen.eager, seen.compiled))
+        return raised or bool(seen.missing_setting or trials.judge.failures(seen))
+
+    outcome = settled(trials, cell, override)
+    return outcome == "bad" or (outcome == "other" and fails(None) and fails(failure_rate.FRESH_SEED))
+
+
 def measure_rate(
     trials: VariantTrials, cell: Cell, failing_seed: int, *, in_doubt: bool = False
 ) -> FailureRate:
     """Runs a cell that has shown the bug with more seeds. `in_doubt`: some trial's repeats have disagreed."""
-    fewest = (
-        failure_rate.STEADY_RUNS_OF_A_HANG if trials.judge.looking_for == "hang" else failure_rate.STEADY_RUNS
-    )
+    fewest = KINDS[trials.judge.looking_for or "error"].baseline_runs
     outcomes = {failing_seed: trials.outcome(cell, seed=failing_seed)}
     for seeds in batches(trials, cell, range(failure_rate.MOST_RUNS), fewest, failure_rate.SECONDS):
         outcomes |= {seed: trials.outcome(cell, seed=seed) for seed in seeds}

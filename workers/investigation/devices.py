@@ -188,7 +188,9 @@ def _in_bfloat16(node: cst.CSTNode) -> Replacement:
 
 
 def _replace_in(node: cst.CSTNode, old: cst.BaseExpression, new: str) -> cst.CSTNode:
-    return cst.ensure_type(node.deep_replace(old, replace_expression(old, new)), cst.CSTNode)
+    replaced = node.deep_replace(old, replace_expression(old, new))
+    assert isinstance(replaced, cst.CSTNode)
+    return replaced
 
 
 def _is_gpu_check(node: cst.CSTNode) -> bool:

@@ -13,10 +13,11 @@ from workers.investigation.boundaries import VersionSearch
 from workers.investigation.confirm import measure_rate
 from workers.investigation.failure_rate import FailureRate
 from workers.investigation.judge import Judge
-from workers.investigation.locate import OWN_BACKEND, CompilerLocation, locate
+from workers.investigation.locate import CompilerLocation, locate
 from workers.investigation.plan import Plan
 from workers.investigation.reproduce import Baseline
 from workers.investigation.trials import VariantTrials
+from workers.schema.reasons import Reason
 from workers.schema.triage import Cell, Findings, History, Job, Workaround
 
 CURES = "layer and workarounds"
@@ -38,8 +39,9 @@ def examine(baseline: Baseline, plan: Plan, trials: VariantTrials, job: Job) -> 
     )
     own = trials.rate = measure_rate(trials, cell, baseline.seed)
     if _fails_by_itself(failure, cell, trials):
-        reason = "the script fails in the same way in some runs without torch.compile"
-        return Findings(status="inconclusive", reason=reason, baseline=cell, evidence=failure.evidence)
+        return Findings(
+            status="inconclusive", why=Reason("fails-by-itself"), baseline=cell, evidence=failure.evidence
+        )
     claims = _claims(cell, failure, plan, trials, job)
     if own.is_steady and (disagreeing := trials.disagreeing()):
         # It is intermittent after all, so the passes so far may have been luck.
@@ -98,7 +100,7 @@ def _claims(cell: Cell, failure: Failure, plan: Plan, trials: VariantTrials, job
         "workarounds": workarounds.ranked(histories, cell, cures, job, trials.pool.executor),
     }
     # If a known failure's remedies were all in vain, its cause is not this one's.
-    if diagnosed and any(cure.title in diagnosed.diagnosis.remedies for cure in cures):
+    if diagnosed and any(cure.remedy for cure in cures):
         claims["known"] = diagnosed.diagnosis
     return claims
 
@@ -138,14 +140,12 @@ def _cures(
         return CompilerLocation(None), remedies
     place = locate(cell, trials)
     # No setting of torch's mends a script's own backend, and a template's functions aren't the reporter's.
-    if place.part == OWN_BACKEND or trials.form.template:
+    if place.part == "custom backend" or trials.form.template:
         return place, remedies
-    # A known failure's remedy may be the catalogue's in other words.
-    told = " ".join(f"{each.title} {each.code}" for each in remedies).replace(" = ", "=")
-    settings = workarounds.in_place(cell, failure, place.layer, trials)
-    return place, remedies + [
-        each for each in settings if each.title.split("`")[1].replace(" = ", "=") not in told
-    ]
+    # A known failure's remedy may make the same change as an entry of the catalogue.
+    code = " ".join(remedy.code for remedy in remedies).replace(" = ", "=")
+    overrides = workarounds.in_place(cell, failure, place.layer, trials)
+    return place, remedies + [workaround for workaround in overrides if str(workaround.override) not in code]
 
 
 def _with_widest_python(cell: Cell, packages: list[str], plan: Plan, trials: VariantTrials) -> Cell:

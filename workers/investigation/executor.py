@@ -6,7 +6,7 @@ from typing import Protocol
 
 from workers.environments.releases import Release
 from workers.schema.observation import Observation
-from workers.schema.triage import Cell, Models, Override
+from workers.schema.triage import Activity, Cell, Models, Override
 
 
 @dataclass(frozen=True)
@@ -49,5 +49,5 @@ class TrialExecutor(Protocol):
     def interrupt(self) -> None:
         """End the trials that are running: nobody waits for them any more."""
 
-    def observe(self, experiment: Experiment, on_work: Callable[[str], None]) -> TrialResult:
-        """Called from several threads. `on_work` is told of each stage: 'Installing', 'Running'."""
+    def observe(self, experiment: Experiment, on_work: Callable[[Activity], None]) -> TrialResult:
+        """Called from several threads. `on_work` is told of each stage."""

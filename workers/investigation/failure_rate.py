@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+from workers.schema.kinds import KINDS
+
 # The chance that a claim rests on luck. An intermittent failure gives luck many more openings in one job.
 RISK, RISK_IF_INTERMITTENT = 0.001, 0.0002
 MOST_PASSES = 100
 # Runs of the baseline before a failure is taken to be steady. Each run of a hang costs the whole time limit.
-STEADY_RUNS, STEADY_RUNS_OF_A_HANG = 8, 3
+STEADY_RUNS = KINDS["error"].baseline_runs
 # An intermittent failure's rate is measured until it rests on so many runs, and so many failures.
 FEWEST_RUNS, FEWEST_FAILURES, MOST_RUNS = 24, 12, 96
 # Of trials, for one measurement or one claim.

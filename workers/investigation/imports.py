@@ -40,7 +40,8 @@ def without_import(script: str, package: str) -> str | None:
     note = cst.TrailingWhitespace(cst.SimpleWhitespace("  "), cst.Comment(f"# was an import of {package}"))
 
     def edit(node: cst.CSTNode, end: Position) -> cst.CSTNode | cst.FlattenSentinel[cst.CSTNode]:
-        if isinstance(node, cst.SimpleStatementLine) and len(node.body) == 1 and remaining.pop(end, None):
+        if isinstance(node, cst.SimpleStatementLine) and len(node.body) == 1 and end in remaining:
+            del remaining[end]
             blank_lines = [cst.EmptyLine(indent=False)] * line_breaks(node.body[0])
             line = node.with_changes(body=[cst.Pass()], trailing_whitespace=note)
             return cst.FlattenSentinel([line, *blank_lines])

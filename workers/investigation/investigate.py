@@ -13,6 +13,7 @@ from workers.investigation.reproduce import Baseline, judge_for, reproduce
 from workers.investigation.trials import TrialPool, VariantTrials
 from workers.investigation.variants import script_variants
 from workers.known import KnownFailure, known_failures
+from workers.schema.reasons import Reason
 from workers.schema.triage import Findings, Job, Progress, Trial
 
 VERDICTS = ("reproduced", "known-failure", "not-a-compile-bug")
@@ -33,7 +34,7 @@ def _conclude(job: Job, suspected: list[KnownFailure], pool: TrialPool) -> Findi
     for template in suspected:
         if templates.lacks_gpu_for(template, job):
             return templates.with_advice(
-                Findings(status="needs-gpu", reason=templates.ONLY_ON_A_GPU), template
+                Findings(status="needs-gpu", why=Reason("known-gpu-failure")), template
             )
     findings = _follow(job.snippet, job, pool) if job.snippet else Findings(status="needs-repro")
     if findings.status in VERDICTS:

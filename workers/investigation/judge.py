@@ -12,20 +12,13 @@ from workers.failure import (
     is_explained_check,
     is_runner_trouble,
     is_something_missing,
-    is_the_reported_error,
-    same_bug,
-    says_the_same,
     setup_failures,
 )
+from workers.same_failure import is_another_error, is_the_reported_error, same_bug, says_the_same
+from workers.schema.kinds import Kind
 from workers.schema.observation import Error, Observation, Run
-from workers.schema.triage import Kind, Outcome, ReportedFailure
-
-NEVER_CALLED = "the script calls no compiled function"
-REFUSED = "torch.compile refuses its arguments, before it compiles anything"
-FAILS_IN_EAGER = "the script fails without torch.compile"
-UNRECORDED = "the script compiles in a child process, or by export or AOTInductor, which the bot can't judge"
-IN_THE_BAND = "the results differ from eager's by more than usual rounding, but not clearly wrongly"
-NO_STAND_IN = "no stand-in could be made for a model that the script loads"
+from workers.schema.reasons import Reason, ReasonCode
+from workers.schema.triage import Outcome, ReportedFailure
 
 
 @dataclass(frozen=True)
@@ -53,42 +46,39 @@ class Judge:
     def bug_in(self, observation: Observation) -> Failure | None:
         return next(filter(self.is_the_bug, self.failures(observation)), None)
 
-    def outcome(self, observation: Observation) -> tuple[Outcome, str]:
-        """The outcome and its reason. Only an observation's `problem` can put foreign text in that."""
+    def outcome(self, observation: Observation) -> tuple[Outcome, Reason | None]:
         failures = self.failures(observation)
         if bug := next(filter(self.is_the_bug, failures), None):
-            return "bad", bug.kind
-        if others := [each for each in failures if not each.incidental]:
-            return "other", f"another failure ({others[0].kind})"
+            return "bad", Reason("the-bug", bug.kind)
+        if others := [failure for failure in failures if not failure.incidental]:
+            return "other", Reason("another-failure", others[0].kind)
         if doubt := self._doubt(observation):
-            return "other", doubt
-        return (
-            "good",
-            "with a graph break" if observation.compiled and observation.compiled.graph_breaks else "",
-        )
+            return "other", Reason(doubt, observation.missing_setting or "")
+        has_graph_break = observation.compiled and observation.compiled.graph_breaks
+        return "good", Reason("graph-break") if has_graph_break else None
 
-    def _doubt(self, observation: Observation) -> str | None:
+    def _doubt(self, observation: Observation) -> ReasonCode | None:
         eager, compiled = observation.eager, observation.compiled
-        if observation.problem or not eager:
-            return observation.problem or "nothing came back from the sandbox"
+        if observation.not_run or not eager:
+            return observation.not_run or "no-report"
         if self.must_raise and compiled and _raises_alike(eager, compiled):
             return None
         if eager.ended != "finished" or not compiled:
             return _no_reference(observation, eager)
         return _unfinished(observation, compiled) or self._unproved(observation, compiled)
 
-    def _unproved(self, observation: Observation, compiled: Run) -> str | None:
+    def _unproved(self, observation: Observation, compiled: Run) -> ReasonCode | None:
         result = observation.comparison.result if observation.comparison else None
+        if not compiled.calls and compiles_unrecorded(observation):
+            return "unrecorded"
         if not compiled.calls:
-            return (
-                UNRECORDED if compiles_unrecorded(observation) else NEVER_CALLED if self.needs_calls else None
-            )
+            return "never-called" if self.needs_calls else None
         if not compiled.graphs:
-            return "no graph was compiled"
+            return "no-graph"
         if result in ("unclear", "different"):
-            return IN_THE_BAND
+            return "borderline"
         if result is None or (result == "shapes-only" and self.looking_for == "wrong-result"):
-            return "the results can't be compared with eager's"
+            return "incomparable"
         return None
 
 
@@ -112,46 +102,46 @@ def error_in_eager(observation: Observation) -> Error | None:
     return error if error and error.stage == "script" and not is_something_missing(error) else None
 
 
-def _no_reference(observation: Observation, eager: Run) -> str:
+def _no_reference(observation: Observation, eager: Run) -> ReasonCode:
     if compiles_unrecorded(observation):
-        return UNRECORDED
+        return "unrecorded"
     if eager.ended == "timed-out":
-        return "the script meets the time limit without torch.compile"
+        return "eager-timed-out"
     if eager.error and eager.error.type == "NoStandInError":
-        return NO_STAND_IN
+        return "no-stand-in"
     if eager.error and eager.error.stage != "script":
-        return "the compiler fails outside the script's calls of torch.compile, so no eager run exists"
+        return "compiles-in-eager"
     if observation.plain and observation.plain.ended == "finished":
-        return "the script fails on the wrapper that torch.compile returns, even with nothing compiled"
-    return FAILS_IN_EAGER
+        return "fails-on-wrapper"
+    return "fails-in-eager"
 
 
-def _unfinished(observation: Observation, compiled: Run) -> str | None:
+def _unfinished(observation: Observation, compiled: Run) -> ReasonCode | None:
     if compiled.ended == "timed-out":
-        return "the compiled run met the time limit"
+        return "compile-timed-out"
     if compiled.refused:
-        return REFUSED
+        return "arguments-refused"
     if any(
         map(is_runner_trouble, filter(None, [compiled.error, *compiled.call_errors, *compiled.swallowed]))
     ):
-        return "compiling needs something that isn't here, such as the backend named"
+        return "runner-lacks-backend"
     if compiled.ended == "finished" or is_explained_check(observation):
         return None
     if compiled.ended == "crashed":
-        return "the compiled run was killed, as happens when memory runs out"
+        return "killed"
     if compiled.call_errors:
-        return "the compiled run stops at an exception that the script survives in eager"
+        return "raises-where-eager-survives"
     return _why_the_check_is_unjudged(observation)
 
 
-def _why_the_check_is_unjudged(observation: Observation) -> str:
+def _why_the_check_is_unjudged(observation: Observation) -> ReasonCode:
     if observation.check == "unsteady":
-        return "the script's own check also fails in some eager runs, or in slower ones"
+        return "check-unsteady"
     if observation.comparison and observation.comparison.result in ("unclear", "different"):
-        return f"the script's own check fails, and {IN_THE_BAND}"
+        return "check-borderline"
     if observation.comparison and observation.comparison.fallback_random:
-        return "the script's own check fails with Inductor's random numbers; with eager's the results agree"
-    return "the script's own check fails, on values that can't be compared with eager's"
+        return "check-on-random-numbers"
+    return "check-incomparable"
 
 
 def own_mistake(
@@ -169,7 +159,7 @@ def own_mistake(
         # The compiler traces the backward pass early, and so meets an error that eager meets later.
         early = bug.error and bug.kind == "error" and plain.message
         return plain if early and says_the_same(plain.message, compiled.message) else None
-    if plain.script_line != compiled.script_line or _is_another_error(plain, compiled):
+    if plain.script_line != compiled.script_line or is_another_error(plain, compiled):
         return None
     if plain.type == "AssertionError" and compiled.call is None:
         # Any assertion but one on numbers may need the compiler in order to hold.
@@ -180,10 +170,3 @@ def own_mistake(
         return plain if compiled.call is not None else None
     named = reported.kind == "error" and (reported.type or reported.message)
     return plain if named and any(is_the_reported_error(e, reported) for e in (plain, compiled)) else None
-
-
-def _is_another_error(plain: Error, compiled: Error) -> bool:
-    """Any two errors inside one compiled call share the script's outermost line."""
-    if compiled.stage in ("script", "runtime") or says_the_same(plain.message, compiled.message):
-        return False
-    return compiled.stage == "backend" or compiled.user_line != plain.user_line

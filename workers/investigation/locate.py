@@ -6,19 +6,18 @@ from workers.investigation.bisect import GOOD_IS_LOW, bisect
 from workers.investigation.confirm import settled
 from workers.investigation.trials import VariantTrials
 from workers.schema.observation import Run
-from workers.schema.triage import Cell, Layer, Override
+from workers.schema.triage import Cell, Layer, Override, Place
 
 # Each backend adds one layer to the one before.
 LADDER: dict[str, Layer] = {"eager": "dynamo", "aot_eager": "aot_autograd", "inductor": "inductor"}
 # What torch's compiler bisector can switch off, from 2.6 on. A pass comes before the operators that it hides.
-SUBSYSTEMS = {
+SUBSYSTEMS: dict[str, Place] = {
     "pre_grad_passes": "pre-grad pass",
     "joint_graph_passes": "joint-graph pass",
     "post_grad_passes": "post-grad pass",
     "decomposition": "decomposition",
     "lowerings": "lowering",
 }
-OWN_BACKEND = "only with the script's own backend, so torch may not be at fault"
 DEFAULT_MODE = Override(arguments={"mode": "default"})
 AUTOTUNING_ALONE = Override(arguments={"mode": "max-autotune-no-cudagraphs"})
 WITHOUT_CODE_GENERATION = Override(arguments={"backend": "aot_eager_decomp_partition"})
@@ -27,7 +26,7 @@ WITHOUT_CODE_GENERATION = Override(arguments={"backend": "aot_eager_decomp_parti
 @dataclass(frozen=True)
 class CompilerLocation:
     layer: Layer | None
-    part: str | None = None
+    part: Place | None = None
     culprit: str | None = None
 
 
@@ -36,7 +35,7 @@ def locate(cell: Cell, trials: VariantTrials) -> CompilerLocation:
     used = run.backends if run else []
     layer = _layer(cell, used, trials)
     if not layer and used == ["custom"] and _passes_below_inductor(cell, trials):
-        return CompilerLocation(None, OWN_BACKEND)
+        return CompilerLocation(None, "custom backend")
     if layer != "inductor":
         return CompilerLocation(layer)
     on_gpu = cell.device == "cuda"
@@ -49,7 +48,7 @@ def locate(cell: Cell, trials: VariantTrials) -> CompilerLocation:
     return CompilerLocation(layer)
 
 
-def _part_of_mode(cell: Cell, run: Run, trials: VariantTrials) -> str | None:
+def _part_of_mode(cell: Cell, run: Run, trials: VariantTrials) -> Place | None:
     """`max-autotune` turns on two things, which are taken away one after the other."""
     if run.cudagraphs and cell.device == "cuda":
         outcome = settled(trials, cell, AUTOTUNING_ALONE if run.autotunes else DEFAULT_MODE)

@@ -1,24 +1,12 @@
 """Looks for the reported failure, and says what it means when it isn't there."""
 
-import re
 from dataclasses import dataclass
 
-from workers.failure import (
-    EXPECTED_RECOMPILES,
-    Failure,
-    account_of,
-    failures_in,
-    is_in_the_reported_place,
-    is_the_reported,
-)
+from workers.failure import Failure, account_of, failures_in
 from workers.investigation.confirm import batches
 from workers.investigation.devices import missed_a_gpu
 from workers.investigation.imports import missing_package
 from workers.investigation.judge import (
-    NEVER_CALLED,
-    NO_STAND_IN,
-    REFUSED,
-    UNRECORDED,
     Judge,
     compiles_unrecorded,
     own_mistake,
@@ -26,7 +14,10 @@ from workers.investigation.judge import (
 from workers.investigation.plan import Plan
 from workers.investigation.trials import VariantTrials
 from workers.investigation.variants import ScriptVariant
+from workers.same_failure import is_in_the_reported_place, is_the_reported
+from workers.schema.kinds import EXPECTED_RECOMPILES
 from workers.schema.observation import Observation
+from workers.schema.reasons import Reason, ReasonCode
 from workers.schema.triage import Cell, Findings, Job
 
 
@@ -98,17 +89,13 @@ def reproduce(job: Job, plan: Plan, trials: VariantTrials) -> Baseline | Finding
 def _unproved(cell: Cell, trials: VariantTrials) -> Findings:
     """A changed script that doesn't show the failure says nothing of the original."""
     observation = trials.observe(cell)
-    outcome, reason = trials.judge.outcome(observation)
-    if trials.form.lacks_gpu and reason not in (NO_STAND_IN, REFUSED):
-        there = "passes, which proves nothing" if outcome == "good" else "doesn't fail as reported"
-        reason = f"the script or its failure is a GPU's, and on this runner's CPU it {there}"
-        evidence = _evidence(observation, trials)
-        return Findings(status="needs-gpu", reason=reason, baseline=cell, evidence=evidence)
-    if outcome == "good" and trials.form.left_out:
-        reason = "the script passes with an import left out, which proves nothing of the original"
-    elif outcome == "good":
-        reason = "the script passes with stand-ins for its models, which proves nothing of the real ones"
-    return _in_doubt(cell, observation, reason, trials)
+    outcome, why = trials.judge.outcome(observation)
+    if trials.form.lacks_gpu and why not in (Reason("no-stand-in"), Reason("arguments-refused")):
+        why = Reason("passes-on-cpu" if outcome == "good" else "differs-on-cpu")
+        return Findings(status="needs-gpu", why=why, baseline=cell, evidence=_evidence(observation, trials))
+    if outcome == "good":
+        why = Reason("passes-without-import" if trials.form.left_out else "passes-with-stand-ins")
+    return _in_doubt(cell, observation, why, trials)
 
 
 def _hunt(cell: Cell, job: Job, trials: VariantTrials) -> Baseline | Findings | None:
@@ -164,14 +151,13 @@ def _answer_from(cell: Cell, job: Job, trials: VariantTrials) -> Baseline | Find
         return found
     observation = trials.observe(cell)
     if (package := missing_package(observation.eager)) and package != "triton":  # a GPU runner has that
-        reason = f"the script imports `{package}`, which the runner doesn't install"
-        return _in_doubt(cell, observation, reason, trials)
-    if trials.judge.outcome(observation)[1] != NEVER_CALLED or job.intermittent:
+        return _in_doubt(cell, observation, Reason("missing-package", package), trials)
+    _, why = trials.judge.outcome(observation)
+    if why != Reason("never-called") or job.intermittent:
         return None
     if observation.prints_differ and trials.judge.looking_for == "wrong-result":
-        reason = "the script prints otherwise with torch.compile, but has no compiled call to compare"
-        return _in_doubt(cell, observation, reason, trials)
-    return Findings(status="needs-repro", reason=NEVER_CALLED, baseline=cell)
+        return _in_doubt(cell, observation, Reason("prints-without-calls"), trials)
+    return Findings(status="needs-repro", why=why, baseline=cell)
 
 
 def _without_failure(job: Job, plan: Plan, trials: VariantTrials, cells: list[Cell]) -> Baseline | Findings:
@@ -179,9 +165,8 @@ def _without_failure(job: Job, plan: Plan, trials: VariantTrials, cells: list[Ce
     for cell in own or cells[:1]:
         first = trials.observe(cell)
         if cell.device == "cpu" and first.eager and missed_a_gpu(first.eager):
-            reason = "the script uses a GPU, and this runner has none"
             return Findings(
-                status="needs-gpu", reason=reason, baseline=cell, evidence=_evidence(first, trials)
+                status="needs-gpu", why=Reason("uses-gpu"), baseline=cell, evidence=_evidence(first, trials)
             )
         if (job.intermittent or not _doubt(first, trials)) and (found := _hunt(cell, job, trials)):
             return found
@@ -196,39 +181,33 @@ def _without_failure(job: Job, plan: Plan, trials: VariantTrials, cells: list[Ce
         ):
             return _in_doubt(cell, *doubts[0], trials)
         if passes < (HUNT_IF_INTERMITTENT if job.intermittent else USUAL_HUNT).fewest:
-            return _in_doubt(
-                cell, first, f"only {passes} runs could be made, too few to clear the script", trials
-            )
+            return _in_doubt(cell, first, Reason("too-few-runs", str(passes)), trials)
     if own and not job.other_code:
         evidence = _evidence(trials.observe(own[0]), trials)
         return Findings(status="not-reproduced", baseline=own[0], passes_as_written=True, evidence=evidence)
-    reason = (
-        "the script passes here, but the issue may mean other code to be run"
-        if own
-        else "the script passes here, but in no environment that is known to be the reporter's"
-    )
-    return Findings(status="inconclusive", reason=reason, baseline=cells[0], passes_as_written=True)
+    code: ReasonCode = "other-code" if own else "passes-elsewhere"
+    return Findings(status="inconclusive", why=Reason(code), baseline=cells[0], passes_as_written=True)
 
 
-def _doubt(observation: Observation, trials: VariantTrials) -> str | None:
+def _doubt(observation: Observation, trials: VariantTrials) -> Reason | None:
     """Why this run doesn't clear the report. That takes more than a `good` outcome."""
-    outcome, reason = trials.judge.outcome(observation)
+    outcome, why = trials.judge.outcome(observation)
     if outcome == "other":
-        return reason
+        return why
     if compiles_unrecorded(observation):
-        return UNRECORDED
+        return Reason("unrecorded")
     if observation.eager and "missing package" in observation.eager.asked:
-        return "the script passes, but it looks for a package that the runner doesn't install"
+        return Reason("passes-lacking-package")
     graphs = observation.compiled.graphs if observation.compiled else 0
     if trials.judge.looking_for == "recompile" and graphs > 1 + EXPECTED_RECOMPILES:
-        return f"the script compiles {graphs} graphs, but none of its compiled functions more than twice"
+        return Reason("many-graphs", str(graphs))
     if trials.judge.looking_for not in (None, "wrong-result") or observation.prints_show_rounding:
         return None
     if observation.side_effects and not observation.check:
-        return "each compiled call gives eager's values, but one differs from eager in another way"
+        return Reason("side-effect")
     # Prints that differ beside rounding are most often timings.
     if observation.prints_differ and observation.comparison and observation.comparison.result == "identical":
-        return "each compiled call gives eager's results, yet the script prints otherwise"
+        return Reason("prints-differ")
     return None
 
 
@@ -247,16 +226,7 @@ def _evidence(observation: Observation, trials: VariantTrials) -> str | None:
     return next(iter(accounts), None)
 
 
-def _in_doubt(cell: Cell, observation: Observation, reason: str, trials: VariantTrials) -> Findings:
-    failures = failures_in(observation, trials.judge.looking_for)
-    if any(not failure.incidental for failure in failures):
-        reason = "the script fails under torch.compile, but not in the way reported"
-    if observation.problem:
-        reason = (
-            reason
-            if re.fullmatch(r"the trial met its [a-z ]{1,20} limit", reason)
-            else "the script could not be run"
-        )
-    return Findings(
-        status="inconclusive", reason=reason, baseline=cell, evidence=_evidence(observation, trials)
-    )
+def _in_doubt(cell: Cell, observation: Observation, why: Reason | None, trials: VariantTrials) -> Findings:
+    if any(not failure.incidental for failure in failures_in(observation, trials.judge.looking_for)):
+        why = Reason("not-as-reported")
+    return Findings(status="inconclusive", why=why, baseline=cell, evidence=_evidence(observation, trials))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from workers.errors import UnusableInputError
 from workers.failure import Failure, failures_in
+from workers.investigation.confirm import rate_of
 from workers.investigation.executor import TrialExecutor
 from workers.investigation.failure_rate import FailureRate
 from workers.investigation.imports import without_import
@@ -53,13 +54,13 @@ def failures_seen(findings: Findings, cell: Cell) -> list[Failure]:
 
 
 def _rate(findings: Findings, baseline: Cell) -> FailureRate:
-    runs = [
-        each
-        for each in findings.trials
-        if (each.form, each.cell, each.override) == (findings.form, baseline, None)
-    ]
-    failing = sorted(each.seed for each in runs if each.outcome == "bad")
-    return FailureRate(len(failing), sum(each.outcome != "other" for each in runs), tuple(failing))
+    key = findings.form, baseline, None
+    outcomes = {
+        trial.seed: trial.outcome
+        for trial in findings.trials
+        if (trial.form, trial.cell, trial.override) == key
+    }
+    return rate_of(dict(sorted(outcomes.items())))
 
 
 def _failure(job: Job, findings: Findings, form: ScriptVariant, baseline: Cell) -> Failure:

@@ -9,8 +9,6 @@ from workers.investigation.workarounds import untested
 from workers.known import KnownFailure
 from workers.schema.triage import Findings, Job
 
-ONLY_ON_A_GPU = "the traceback is that of a known failure which only a GPU shows"
-
 
 def template_job(job: Job, template: KnownFailure, pythons: Sequence[str] = ()) -> Job:
     """In the reporter's versions, or the template's own where the issue gives none.

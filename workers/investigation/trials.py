@@ -13,7 +13,7 @@ from workers.investigation.failure_rate import ASSUMED_RATE, FailureRate, is_fre
 from workers.investigation.judge import Judge
 from workers.investigation.variants import ScriptVariant
 from workers.schema.observation import Observation
-from workers.schema.triage import Cell, Outcome, Override, Progress, Trial
+from workers.schema.triage import Activity, Cell, Outcome, Override, Progress, Trial
 
 Key = tuple[str, Cell, Override | None]
 
@@ -100,13 +100,18 @@ class TrialPool:
     def _run(self, trials: "VariantTrials", experiment: Experiment) -> TrialResult:
         cell, override = experiment.cell, experiment.override
         what = f"{cell} with {override}" if override else str(cell)
-        result = self.executor.observe(experiment, lambda doing: self._tell(f"{doing} {what}"))
+        result = self.executor.observe(
+            experiment,
+            lambda activity: self._tell(f"{activity} {what}", is_building=activity != Activity.RUNNING),
+        )
         self._tell(f"Ran {what}", trials.trial(cell, override, result, experiment.seed))
         return result
 
-    def _tell(self, step: str, trial: Trial | None = None) -> None:
+    def _tell(self, step: str, trial: Trial | None = None, *, is_building: bool = False) -> None:
         with self.telling:
-            self.on_progress(Progress(step=step, remaining=self.remaining, trial=trial))
+            self.on_progress(
+                Progress(step=step, is_building=is_building, remaining=self.remaining, trial=trial)
+            )
 
 
 @dataclass
@@ -147,7 +152,7 @@ class VariantTrials:
         return [each.result().observation for each in [self.start(cell, override, seed) for seed in seeds]]
 
     def outcome(self, cell: Cell, override: Override | None = None, seed: int | None = None) -> Outcome:
-        """Of one run. A claim needs more: see `confirming`."""
+        """Of one run. A claim needs more: see confirm.py."""
         return self.judge.outcome(self.observe(cell, override, seed))[0]
 
     def disagreeing(self) -> list[tuple[Cell, Override | None, int]]:
@@ -177,13 +182,13 @@ class VariantTrials:
         )
 
     def trial(self, cell: Cell, override: Override | None, result: TrialResult, seed: int = 0) -> Trial:
-        outcome, reason = self.judge.outcome(result.observation)
+        outcome, why = self.judge.outcome(result.observation)
         return Trial(
             **dict(cell),
             form=self.form.name,
             override=override,
             outcome=outcome,
-            reason=reason,
+            why=why,
             seconds=round(result.seconds, 2),
             seed=seed,
             fresh=result.fresh,

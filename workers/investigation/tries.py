@@ -4,10 +4,12 @@ from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 
-from workers.failure import Failure, is_alike
+from workers.failure import Failure
 from workers.investigation.confirm import settle
 from workers.investigation.devices import move_to_cpu
 from workers.investigation.trials import VariantTrials
+from workers.same_failure import is_alike
+from workers.schema.reasons import Reason
 from workers.schema.triage import Cell, Override, TryRequest, TryResult
 
 
@@ -17,14 +19,15 @@ def answer(
     answers = []
     for attempt in attempts:
         tried, override = _changed(attempt, failure, trials)
-        outcome, reason = settle(tried, cell, override)
-        answers.append(TryResult(attempt=attempt, outcome=outcome, reason=reason))
+        outcome, why = settle(tried, cell, override)
+        answers.append(TryResult(attempt=attempt, outcome=outcome, why=why))
     return answers
 
 
 def unanswered(attempts: list[TryRequest]) -> list[TryResult]:
-    reason = "the failure was not seen here, so there is nothing to compare with"
-    return [TryResult(attempt=attempt, outcome="other", reason=reason) for attempt in attempts]
+    return [
+        TryResult(attempt=attempt, outcome="other", why=Reason("nothing-to-compare")) for attempt in attempts
+    ]
 
 
 def _changed(

@@ -16,7 +16,7 @@ from workers.investigation.confirm import settled
 from workers.investigation.executor import TrialExecutor
 from workers.investigation.trials import VariantTrials
 from workers.schema.observation import Observation
-from workers.schema.triage import Cell, History, Job, Layer, Override, Workaround
+from workers.schema.triage import Cell, History, Job, Layer, NamedRemedy, Override, Workaround
 
 MOST_FUNCTIONS = 3
 # Each is built for one release of torch, and no longer imports beside another.
@@ -34,12 +34,12 @@ def ranked(
     package = histories[0].package or ""
     stays = {"package": package, "verified_on": baseline.packages[package]}
     in_place = [each.model_copy(update=stays) if each.verified else each for each in on_the_baseline]
-    moves = [("upgrade", each, each.next_good) for each in histories]
-    moves += [("downgrade", each, each.last_good) for each in histories]
+    moves = [(history, history.next_good) for history in histories]
+    moves += [(history, history.last_good) for history in histories]
     tied = [name for name in TIED_TO_TORCH if name in (*job.environment.packages, *baseline.companions)]
     releases = [
-        _move(verb, history, version, baseline, partial(executor.matching_releases, packages=tied))
-        for verb, history, version in moves
+        _move(history, version, baseline, partial(executor.matching_releases, packages=tied))
+        for history, version in moves
         if version and "+" not in version  # a local build is on no index
     ]
     return sorted(
@@ -48,16 +48,17 @@ def ranked(
 
 
 def _move(
-    verb: str, history: History, version: str, baseline: Cell, tied_to: Callable[[Cell], dict[str, str]]
+    history: History, version: str, baseline: Cell, tied_to: Callable[[Cell], dict[str, str]]
 ) -> Workaround:
     package = history.package or ""
     cell = next(each for each in history.cells if each.packages[package] == version)
     along = {name: each for name, each in cell.packages.items() if each != baseline.packages[name]}
     pins = {package: version} | along
-    title = f"{verb} to {package} {version}" + (", with the libraries of its date" * (len(pins) > 1))
+    with_libraries = len(pins) > 1
     pins |= tied_to(cell) if "torch" in pins else {}
     return Workaround(
-        title=title,
+        kind="upgrade" if version == history.next_good else "downgrade",
+        with_libraries=with_libraries,
         code=f"pip install {' '.join(f'{name}=={each}' for name, each in pins.items())}",
         verified=True,
         package=package,
@@ -72,7 +73,7 @@ def of_known_failure(failure: known.KnownFailure, cell: Cell, trials: VariantTri
         edited = remedy.applied_to(trials.form.script)
         if edited is None:
             found.append(untested(remedy))
-        elif settled(trials.edited(edited), cell, Override(edit=remedy.title.replace("`", ""))) == "good":
+        elif settled(trials.edited(edited), cell, remedy.override) == "good":
             change = _change(trials.form.script, edited)
             # A template's lines are of no use to the reporter.
             code = {"code": remedy.code.strip()} if trials.form.template else {}
@@ -82,7 +83,11 @@ def of_known_failure(failure: known.KnownFailure, cell: Cell, trials: VariantTri
 
 def untested(remedy: known.Remedy) -> Workaround:
     return Workaround(
-        title=remedy.title, code=remedy.code.strip(), verified=False, disables_compile=remedy.disables_compile
+        kind="remedy",
+        remedy=NamedRemedy(name=remedy.name, title=remedy.title),
+        code=remedy.code.strip(),
+        verified=False,
+        disables_compile=remedy.disables_compile,
     )
 
 
@@ -106,7 +111,14 @@ def in_place(cell: Cell, failure: Failure, layer: Layer | None, trials: VariantT
         if cure := next((each for each in fitting if _cures_as_written(each, cell, trials)), None):
             printed = _printed(cure.override, trials.form.script)
             found.append(
-                Workaround(title=cure.title, verified=True, disables_compile=cure.disables_compile, **printed)
+                Workaround(
+                    kind="override",
+                    override=cure.override,
+                    verified=True,
+                    disables_compile=cure.disables_compile,
+                    code=printed["code"],
+                    diff=printed.get("diff"),
+                )
             )
     return found
 

@@ -7,18 +7,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import psutil
 
 from workers.sandbox.cgroups import Cgroup
+from workers.schema.reasons import Limit
 
 # The largest report that the harness can write is well under this.
 REPORT_BYTES = 4 << 20
 POLL_SECONDS = 0.5
 # Below this a trial's memory is estimated: measuring it would take a tenth of a core.
 SMALL_BYTES = 2 * 10**9
-Limit = Literal["time", "memory", "output"]
 
 
 def memory_of(root: psutil.Process, exact_from: int = 0) -> int:
@@ -103,14 +102,17 @@ def supervise(
                         selector.unregister(key.fd)
                 # The kernel kills one process, which the rest would report as the script's own crash.
                 if cgroup and cgroup.ran_out_of_memory():
-                    limit = "memory"
+                    limit = "memory-limit"
                 elif sum(map(len, collected.values())) > REPORT_BYTES:
-                    limit = "output"
+                    limit = "output-limit"
                 elif time.monotonic() >= deadline:
-                    limit = "time"
+                    limit = "time-limit"
                 elif time.monotonic() >= measured + POLL_SECONDS:
                     on_memory(memory := memory_of(root, exact_from=min(limits.memory_bytes, SMALL_BYTES)))
-                    limit, measured = "memory" if memory > limits.memory_bytes else None, time.monotonic()
+                    limit, measured = (
+                        "memory-limit" if memory > limits.memory_bytes else None,
+                        time.monotonic(),
+                    )
     finally:
         with suppress(psutil.NoSuchProcess):
             root.kill()

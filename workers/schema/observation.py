@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt
 
+from workers.schema.reasons import NotRun
+
 Name = Annotated[str, Field(max_length=300)]
 Text = Annotated[str, Field(max_length=8000)]
 Stage = Literal["script", "dynamo", "backend", "runtime"]
@@ -108,8 +110,11 @@ class BrokenContract(Observed):
 
 
 class Observation(Observed):
-    problem: Text | None = None  # why the script didn't run, or why nothing came back
-    missing_setting: Name | None = None  # of the override, where that is the problem
+    not_run: NotRun | None = None
+    problem: Text | None = (
+        None  # the installer's or the sandbox's words on that; may hold an index's password
+    )
+    missing_setting: Name | None = None  # of the override, where that is why it didn't run
     eager: Run | None = None
     plain: Run | None = None  # with torch.compile taken out whole; made if `eager` raised or printed
     compiled: Run | None = None

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from workers.schema.triage import Cell, Findings, Job, Message, Outcome, Transition, Trial
+from workers.schema.triage import Cell, Findings, Job, Message, Outcome, Transition, Trial, Workaround
 
 
 class ProbeState(Message):
@@ -55,7 +55,7 @@ class BrokenVersion(Message):
 class WithdrawnWorkaround(Message):
     package: str
     version: str
-    title: str
+    workaround: Workaround
 
 
 class Regression(Message):

@@ -1,16 +1,30 @@
 """What passes between the bot and a runner, as JSON: a Job in, Trials and Findings out."""
 
-from typing import Literal
+from enum import StrEnum
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, SerializationInfo, SerializerFunctionWrapHandler, model_serializer
 
+from workers.schema.kinds import Kind
 from workers.schema.observation import Observation
+from workers.schema.reasons import Reason
 
 Device = Literal["cpu", "cuda"]
-Kind = Literal["error", "wrong-result", "crash", "hang", "graph-break", "recompile"]
 Layer = Literal["dynamo", "aot_autograd", "inductor", "user"]
 Models = Literal["tiny", "meta", "real"]  # what `from_pretrained` gives
 Outcome = Literal["good", "bad", "other"]
+# Inside Inductor; or outside torch, where only the script's own backend shows the failure.
+Place = Literal[
+    "pre-grad pass",
+    "joint-graph pass",
+    "post-grad pass",
+    "decomposition",
+    "lowering",
+    "CUDA graphs",
+    "max-autotune",
+    "passes or Triton kernels",
+    "custom backend",
+]
 Status = Literal[
     "reproduced",
     "not-reproduced",
@@ -26,6 +40,17 @@ Status = Literal[
 
 class Message(BaseModel):
     model_config = ConfigDict(frozen=True)
+
+
+class Worded(Message):
+    """A message with codes. Serialised with a function as the context, it gains that function's keys."""
+
+    @model_serializer(mode="wrap")
+    def _with_words(
+        self, serialise: SerializerFunctionWrapHandler, info: SerializationInfo
+    ) -> dict[str, Any]:
+        fields: dict[str, Any] = serialise(self)
+        return fields | info.context(self) if info.context else fields
 
 
 class ReportedFailure(Message):
@@ -103,10 +128,10 @@ class TryRequest(Message):
     script: str | None = None
 
 
-class TryResult(Message):
+class TryResult(Worded):
     attempt: TryRequest
     outcome: Outcome
-    reason: str = ""
+    why: Reason | None = None
 
 
 class Job(Message):
@@ -123,11 +148,11 @@ class Job(Message):
     attempts: list[TryRequest] = []
 
 
-class Trial(Cell):
+class Trial(Cell, Worded):
     form: str = ""  # which version of the script ran, where there are several
     override: Override | None = None
     outcome: Outcome
-    reason: str = ""  # why the outcome is what it is; may quote the sandbox
+    why: Reason | None = None
     seconds: float
     seed: int = 0
     fresh: bool = False  # in a process of its own, not a fork of a warm one
@@ -140,8 +165,18 @@ class Trial(Cell):
         )
 
 
-class Workaround(Message):
+class NamedRemedy(Message):
+    """One of a known failure's remedies. Its name identifies it, so that its title may be reworded."""
+
+    name: str
     title: str
+
+
+class Workaround(Worded):
+    kind: Literal["upgrade", "downgrade", "override", "remedy"]
+    override: Override | None = None
+    remedy: NamedRemedy | None = None
+    with_libraries: bool = False  # whether another release also takes the libraries of its date
     code: str
     diff: str | None = None  # the change to the script that was run, where it is one
     verified: bool
@@ -149,6 +184,10 @@ class Workaround(Message):
     verified_on: str | None = None  # the release that the good trial ran on
     package: str | None = None  # whose release that is
     withdrawn_in: str | None = None  # where a sweep saw it stop working: "torch 2.7.0"
+
+    @property
+    def changes_release(self) -> bool:
+        return self.kind in ("upgrade", "downgrade")
 
 
 class Transition(Message):
@@ -188,15 +227,15 @@ class Diagnosis(Message):
     remedies: list[str] = []  # the titles of its workarounds
 
 
-class Findings(History):
+class Findings(History, Worded):
     format: Literal[1] = 1
     status: Status
-    reason: str | None = None  # in our own words, why there is no verdict
+    why: Reason | None = None  # there is no verdict
     kind: Kind | None = None
     others: list[History] = []  # of the other packages that were varied
     known: Diagnosis | None = None
     layer: Layer | None = None
-    place: str | None = None  # inside the layer, in our own words
+    place: Place | None = None
     culprit: str | None = None  # the pass or operator there, as torch names it
     workarounds: list[Workaround] = []
     baseline: Cell | None = None  # where the failure was seen, or else first looked for
@@ -220,9 +259,18 @@ class Findings(History):
         return self.baseline.packages.get(self.package or "") if self.baseline else None
 
 
+class Activity(StrEnum):
+    """What a runner is doing for a trial. The value goes before the environment's name."""
+
+    INSTALLING = "Installing"
+    PRIMING = "Priming Inductor's caches for"
+    RUNNING = "Running"
+
+
 class Progress(Message):
     """What a runner is busy with, or the trial that it has just finished."""
 
     step: str
+    is_building: bool = False  # an environment, which takes minutes
     remaining: list[str] = []
     trial: Trial | None = None

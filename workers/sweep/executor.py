@@ -12,7 +12,7 @@ from workers.investigation.executor import Experiment, TrialExecutor, TrialResul
 from workers.investigation.judge import Judge
 from workers.investigation.plan import Plan
 from workers.schema.sweep import BrokenVersion
-from workers.schema.triage import Cell, Matrix, Trial
+from workers.schema.triage import Activity, Cell, Matrix, Trial
 
 CANARY = """\
 import torch
@@ -65,7 +65,7 @@ class SweepExecutor:
     def interrupt(self) -> None:
         """A check that breaks must not end the others' trials."""
 
-    def observe(self, experiment: Experiment, on_work: Callable[[str], None]) -> TrialResult:
+    def observe(self, experiment: Experiment, on_work: Callable[[Activity], None]) -> TrialResult:
         """An install that has failed is not tried again for each repro."""
         cell = experiment.cell.model_dump_json()
         result = self._uninstallable.get(cell) or self._bench.observe(experiment, on_work)

@@ -6,12 +6,13 @@ from packaging.version import Version
 
 from workers.environments.packages import LIBRARIES
 from workers.environments.releases import Release
-from workers.failure import Failure, same_bug
+from workers.failure import Failure
 from workers.investigation.examine import examine
 from workers.investigation.plan import make_plan
 from workers.investigation.reproduce import Baseline
 from workers.investigation.trials import TrialPool, VariantTrials
 from workers.investigation.variants import script_variants
+from workers.same_failure import same_bug
 from workers.schema.channels import channel_of
 from workers.schema.sweep import BrokenVersion, CheckResult, ProbeState, Regression, VersionResult
 from workers.schema.triage import Cell, Job, ReportedEnvironment, ReportedFailure, Trial
@@ -75,7 +76,7 @@ class ProbeRecheck:
             self._good, self._hindrance = cell, None
             return
         failure = ANY_FAILURE.bug_in(trial.observation)
-        self._hindrance = f"{cell}: {failure.error.type if failure and failure.error else trial.reason}"
+        self._hindrance = f"{cell}: {failure.error.type if failure and failure.error else trial.why}"
         if trial.seconds:  # or else it never ran, and may another night
             self._start = cell
 

@@ -1,17 +1,14 @@
 """Brings a reproduced issue's findings up to date with the versions that have come out since."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from workers.investigation import workarounds
-from workers.investigation.catalogue import CatalogueEntry
-from workers.investigation.confirm import settled
-from workers.investigation.failure_rate import FRESH_SEED
+from workers.investigation.confirm import has_stopped_working
 from workers.investigation.resume import ResumedInvestigation, resume
-from workers.investigation.trials import TrialPool, VariantTrials
+from workers.investigation.trials import TrialPool
 from workers.known import known_failures
 from workers.schema.sweep import CheckResult, WithdrawnWorkaround
-from workers.schema.triage import Cell, Findings, History, Job, Override, Workaround
+from workers.schema.triage import Cell, Findings, History, Job, Workaround
 from workers.sweep.executor import SweepExecutor
 from workers.sweep.issues import IssueRecheck
 
@@ -30,7 +27,7 @@ def recheck(job: Job, findings: Findings, pool: TrialPool, night: SweepExecutor)
     if not checked.sightings:
         return checked
 
-    in_place = [each for each in findings.workarounds if not each.code.startswith("pip ")]
+    in_place = [each for each in findings.workarounds if not each.changes_release]
     withdrawals = []
     for each in followed:
         if cell := each.newly_failing_cell():
@@ -66,38 +63,31 @@ def withdraw(
     offered: list[Workaround], package: str, cell: Cell, repro: ResumedInvestigation
 ) -> tuple[list[Workaround], list[WithdrawnWorkaround]]:
     """The workarounds as they stand now, and those of them that have stopped working."""
-    version, verified = cell.packages[package], {each.title for each in offered if each.verified}
-    # With a workaround, a script gets past Dynamo, so Inductor should be ready for it.
-    ways = dict(_ways(repro, replace(repro.trials, failed_in_dynamo=None)))
-    stopped = [title for title, way in ways.items() if title in verified and _has_stopped(cell, *way)]
+    version = cell.packages[package]
+    stopped = [
+        workaround for workaround in offered if workaround.verified and _has_stopped(workaround, cell, repro)
+    ]
     withdrawn = {"verified": False, "withdrawn_in": f"{package} {version}"}
     return (
-        [each.model_copy(update=withdrawn) if each.title in stopped else each for each in offered],
-        [WithdrawnWorkaround(package=package, version=version, title=title) for title in stopped],
+        [
+            workaround.model_copy(update=withdrawn) if workaround in stopped else workaround
+            for workaround in offered
+        ],
+        [
+            WithdrawnWorkaround(package=package, version=version, workaround=workaround)
+            for workaround in stopped
+        ],
     )
 
 
-def _ways(
-    repro: ResumedInvestigation, trials: VariantTrials
-) -> Iterator[tuple[str, tuple[VariantTrials, Override]]]:
-    """How each change that passed was tried, by the title that a workaround would have."""
-    findings = repro.findings
-    for trial in findings.trials:
-        if trial.override and not trial.override.edit and trial.outcome == "good":
-            yield CatalogueEntry(trial.override, ()).title, (trials, trial.override)
-    known = known_failures().get(findings.known.name) if findings.known else None
+def _has_stopped(workaround: Workaround, cell: Cell, repro: ResumedInvestigation) -> bool:
+    # With a workaround, a script gets past Dynamo, so Inductor should be ready for it.
+    trials = replace(repro.trials, failed_in_dynamo=None)
+    if workaround.override:
+        return has_stopped_working(trials, cell, workaround.override)
+    known = known_failures().get(repro.findings.known.name) if repro.findings.known else None
     for remedy in known.remedies if known else []:
-        if edited := remedy.applied_to(trials.form.script):
-            yield remedy.title, (trials.edited(edited), Override(edit=remedy.title.replace("`", "")))
-
-
-def _has_stopped(cell: Cell, trials: VariantTrials, override: Override) -> bool:
-    """Another failure must come twice, once in a fresh process. A limit of ours is no failure."""
-
-    def fails(seed: int | None) -> bool:
-        seen = trials.observe(cell, override, seed)
-        raised = any(run and run.ended == "raised" for run in (seen.eager, seen.compiled))
-        return raised or bool(seen.missing_setting or trials.judge.failures(seen))
-
-    outcome = settled(trials, cell, override)
-    return outcome == "bad" or (outcome == "other" and fails(None) and fails(FRESH_SEED))
+        edited = remedy.applied_to(trials.form.script)
+        if edited and workaround.remedy and workaround.remedy.name == remedy.name:
+            return has_stopped_working(trials.edited(edited), cell, remedy.override)
+    return False

@@ -14,7 +14,8 @@ from bot.store.tables import ChangeRow, CheckRow, IssueRow, JobRow, RegressionRo
 from bot.store.work import update_if
 from bot.writing.regression import first_failing, regression_title
 from bot.writing.transitions import news_comment, transition_words
-from workers.failure import says_the_same
+from bot.writing.workarounds import workaround_title
+from workers.same_failure import are_reported_alike
 from workers.schema.sweep import CheckResult, Regression
 
 
@@ -58,7 +59,7 @@ def _tell(session: Session, sweep_id: int, issue: IssueRow, checked: CheckResult
             )
         )
     for each in checked.withdrawals:
-        summary = f"no longer works on {each.package} {each.version}: {each.title}"
+        summary = f"no longer works on {each.package} {each.version}: {workaround_title(each.workaround)}"
         session.add(
             ChangeRow(**about, kind="withdrawn", package=each.package, version=each.version, summary=summary)
         )
@@ -103,7 +104,4 @@ def _have_one_cause(one: Regression, other: Regression) -> bool:
     """Of two that came with the same version. Their scripts differ, so their lines can't be compared."""
     if len({(each.findings.kind, each.findings.layer, each.findings.culprit) for each in (one, other)}) > 1:
         return False
-    first, second = one.job.failure, other.job.failure
-    if not (first and second) or first.type != second.type:
-        return False
-    return says_the_same(first.message or "", second.message or "")
+    return are_reported_alike(one.job.failure, other.job.failure)

@@ -158,7 +158,7 @@ def _reusable_trials(session: Session, last: JobRow, job: Job) -> list[Trial]:
     varied = Findings.model_validate(last.findings).package if last.findings else None
     if _apart_from(before, varied) != _apart_from(job, varied):
         return []
-    trials = [trial for trial in trials_of(session, last.id) if not trial.observation.problem]
+    trials = [trial for trial in trials_of(session, last.id) if not trial.observation.not_run]
     releases = job.matrix.versions.get(varied or "")
     if releases is None or releases == before.matrix.versions.get(varied or ""):
         return trials

@@ -17,8 +17,11 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
 from bot.web.dashboard.views.stats import ReleaseRegressions
+from bot.writing.reasons import reason_text
 from bot.writing.verdict import LAYERS
+from bot.writing.workarounds import workaround_heading
 from workers.schema.channels import commit_of
+from workers.schema.kinds import KINDS
 
 STEP = 56  # wide enough for a version's name
 PLOT_HEIGHT = 220
@@ -145,12 +148,13 @@ POLICY = (
     "connect-src 'self'; form-action 'self'; base-uri 'none'"
 )
 
-TEMPLATES.filters |= BY_NAME
+TEMPLATES.filters |= BY_NAME | {"reason_text": reason_text, "workaround_heading": workaround_heading}
 TEMPLATES.globals |= {
     "STYLE": Markup(STYLE),
     "SCRIPT": Markup(SCRIPT),
     "POLICY": POLICY,
     "LAYERS": LAYERS | {"user": "the script"},
+    "KINDS": {name: kind.title for name, kind in KINDS.items()},
     "chart_of": chart_of,
 }
 

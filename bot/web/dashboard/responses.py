@@ -1,9 +1,12 @@
 """A page or its JSON as an answer to the request in hand."""
 
+import json
+
 from flask import Response, g, request, url_for
 from pydantic import BaseModel
 
 from bot.web.dashboard.rendering import POLICY, render
+from bot.writing.json_output import to_json
 
 HEADERS = {
     "Content-Security-Policy": f"{POLICY}; frame-ancestors 'none'",
@@ -19,4 +22,4 @@ def page(template: str, **values: object) -> Response:
 
 
 def as_json(view: BaseModel) -> Response:
-    return Response(view.model_dump_json(), headers=HEADERS, mimetype="application/json")
+    return Response(json.dumps(to_json(view)), headers=HEADERS, mimetype="application/json")

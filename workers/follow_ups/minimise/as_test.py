@@ -7,15 +7,15 @@ from functools import partial
 
 import libcst as cst
 
-from workers.failure import is_alike
 from workers.follow_ups.minimise.check import named
 from workers.follow_ups.minimise.drafts import rebuilt
 from workers.follow_ups.minimise.names import NameBindings
 from workers.investigation.editing import Position, dotted, edit_script, replace_expression
 from workers.investigation.resume import ResumedInvestigation
+from workers.same_failure import is_alike
 from workers.schema.follow_up import TEST, MinimisedScript
+from workers.schema.kinds import COUNTERS, KINDS, Kind
 from workers.schema.observation import Observation
-from workers.schema.triage import Kind
 
 NAME = "test_under_torch_compile"
 # As pytest calls it: with arguments of its own, and taking any exit for a failure.
@@ -29,12 +29,7 @@ except SystemExit:
     raise RuntimeError("the test exits")
 """
 OPENING = ["torch._dynamo.reset()", "torch.manual_seed(0)"]
-COUNTERS = "torch._dynamo.utils.counters"
 # For a script that only prints, or leaves the judging to the harness.
-ASSERTIONS: dict[Kind, str] = {
-    "graph-break": f"assert not {COUNTERS}['graph_break']",
-    "recompile": f"assert {COUNTERS}['stats']['unique_graphs'] <= 2",
-}
 CHECKED_COMPILE = """\
 def checked_compile(function=None, **options):
     if function is None:
@@ -75,7 +70,7 @@ def written_tests(script: str, kind: Kind, variables: dict[str, str]) -> Iterato
         imports = [*(["import os", *settings] if settings else []), *(["import copy"] if helpers else [])]
         imports += [*map(ast.unparse, head), "import torch._dynamo"]
         body = ast.Module([each for each in tree.body if each not in head], [])
-        opening = [*OPENING, *([f"{COUNTERS}.clear()"] if kind in ASSERTIONS else [])]
+        opening = [*OPENING, *([f"{COUNTERS}.clear()"] if KINDS[kind].assertion else [])]
         bound = sorted(name for scope, name in NameBindings(body).binders if scope is body)
         for declaration in ([], [f"global {', '.join(bound)}"])[: 1 + bool(bound)]:
             # As a tree, so that indenting can't change a string of several lines.
@@ -89,8 +84,8 @@ def written_tests(script: str, kind: Kind, variables: dict[str, str]) -> Iterato
 
 def _with_checks(script: str, kind: Kind) -> Iterator[tuple[str, list[str]]]:
     yield script, []
-    if kind in ASSERTIONS:
-        yield f"{script}{ASSERTIONS[kind]}\n", []
+    if assertion := KINDS[kind].assertion:
+        yield f"{script}{assertion}\n", []
     if kind == "wrong-result":
         yield edit_script(script, _with_checked_compile), [CHECKED_COMPILE]
 

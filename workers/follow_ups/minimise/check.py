@@ -4,10 +4,11 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from workers.failure import Failure, same_bug, says_the_same
+from workers.failure import Failure
 from workers.follow_ups.minimise.drafts import Draft, count_lines
 from workers.investigation.resume import ResumedInvestigation
 from workers.investigation.trials import VariantTrials
+from workers.same_failure import is_unchanged
 from workers.schema.observation import Observation
 from workers.schema.triage import Cell
 
@@ -23,7 +24,7 @@ class DraftCheck:
         printed = draft.printed
 
         def is_the_bug(seen: Failure) -> bool:
-            return self.failure is not None and _is_unchanged(self.failure, draft.traced_back(seen, printed))
+            return self.failure is not None and is_unchanged(self.failure, draft.traced_back(seen, printed))
 
         return named(draft.script, repro, name, is_the_bug)
 
@@ -49,13 +50,6 @@ def named(
     digest = hashlib.sha256(script.encode()).hexdigest()[:10]
     form = replace(repro.trials.form, script=script, name=f"{name} {digest}, {count_lines(script)} lines")
     return replace(repro.trials, form=form, judge=replace(repro.trials.judge, is_the_bug=is_the_bug))
-
-
-def _is_unchanged(original: Failure, seen: Failure) -> bool:
-    """In the same release the words must stay too: a cut can leave another error on the same line."""
-    if original.kind == "error" and original.error and seen.error:
-        return same_bug(original, seen) and says_the_same(original.error.message, seen.error.message)
-    return same_bug(original, seen)
 
 
 def _ends_well_in_eager(seen: Observation) -> bool:

@@ -13,10 +13,9 @@ from bot.store.jobs import latest_job, trials_of
 from bot.store.tables import ChangeRow, CheckRow, IssueRow, JobRow, JobState
 from bot.web.dashboard.views.sweeps import Change, changes
 from bot.web.dashboard.views.viewer import Viewer
-from bot.writing.comment_context import CommentContext, TextState, Verdict
+from bot.writing.comment_context import CommentContext, TextState
 from bot.writing.grids import grids_so_far
 from bot.writing.issue_page import IssuePage, issue_page_of
-from workers.schema.triage import Findings, Trial
 
 MOST_TRANSFERS = 5
 
@@ -87,8 +86,7 @@ def _account(viewer: Viewer, issue: IssueRow, job: JobRow, standing: CommentCont
         config = RepositoryConfig.model_validate(issue.repository.config or {})
         labels = standing.labels(config.label_names(viewer.settings.labels))
         sequel = standing.following.sequel
-        sequel = sequel.model_copy(update={"further_trials": _trials(viewer, sequel.further_trials)})
-        told = verdict.report, _findings(viewer, verdict), labels, sequel
+        told = verdict.report, verdict.findings, labels, sequel
         account = issue_page_of(issue.title, issue.source, *told, standing.public_name)
         if verdict.text_state == "removed":
             account = account.model_copy(update={"verdict": account.verdict[:1], "command": None})
@@ -98,31 +96,7 @@ def _account(viewer: Viewer, issue: IssueRow, job: JobRow, standing: CommentCont
     if job.state == "done" or (verdict and not job.is_active):
         return account
     report = Report.model_validate(job.report)
-    trials = _trials(viewer, trials_of(viewer.session, job.id))
+    trials = trials_of(viewer.session, job.id)
     so_far = {"trials": trials, "grids": grids_so_far(trials), "reported": report.environment}
     given = {"script": report.snippet, "changes": report.repairs, "variables": report.variables}
     return account.model_copy(update=so_far | given)
-
-
-def _findings(viewer: Viewer, verdict: Verdict) -> Findings:
-    findings = verdict.findings
-    if viewer.is_operator:
-        return findings
-    answers = [each.model_copy(update={"reason": _our_words(each.reason)}) for each in findings.answers]
-    return findings.model_copy(update={"trials": _trials(viewer, findings.trials), "answers": answers})
-
-
-def _trials(viewer: Viewer, trials: list[Trial]) -> list[Trial]:
-    return trials if viewer.is_operator else [_without_runners_text(trial) for trial in trials]
-
-
-def _without_runners_text(trial: Trial) -> Trial:
-    if not trial.observation.problem:
-        return trial
-    observation = trial.observation.model_copy(update={"problem": _our_words(trial.observation.problem)})
-    return trial.model_copy(update={"reason": _our_words(trial.reason), "observation": observation})
-
-
-def _our_words(reason: str) -> str:
-    """What follows a colon is the installer's text, which may hold an index's address and password."""
-    return reason.partition(":")[0]

@@ -10,7 +10,8 @@ from bot.web.dashboard.views.search import Paged, Search, ShownStatus, find
 from bot.web.dashboard.views.viewer import Viewer
 from bot.writing.grids import Result, in_order, torch_first
 from workers.schema.channels import channel_of
-from workers.schema.triage import Kind, Layer
+from workers.schema.kinds import Kind
+from workers.schema.triage import Layer
 
 REPRODUCED = SummaryRow.status.in_(["reproduced", "known-failure"])
 MOST_UNRELEASED = 10  # each night brings another

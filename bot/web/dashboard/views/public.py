@@ -42,16 +42,18 @@ PUBLIC: AllowList = {
     triage.Cell: CELL,
     triage.Override: "arguments settings uncompiled subsystem keep edit",
     triage.TryRequest: "override script",
-    triage.TryResult: "attempt outcome reason",
-    triage.Trial: f"{CELL} form override outcome reason seconds seed fresh observation",
-    triage.Workaround: "title code diff verified disables_compile verified_on package withdrawn_in",
+    triage.TryResult: "attempt outcome why",
+    triage.Trial: f"{CELL} form override outcome why seconds seed fresh observation",
+    triage.Workaround: """kind override remedy with_libraries code diff verified disables_compile verified_on
+        package withdrawn_in""",
+    triage.NamedRemedy: "name title",
     triage.Transition: "package version passes after sharp",
     triage.History: HISTORY,
     triage.Diagnosis: "name title cause remedies",
-    triage.Findings: f"""{HISTORY} format status reason kind others known layer place culprit workarounds
+    triage.Findings: f"""{HISTORY} format status why kind others known layer place culprit workarounds
         baseline evidence failure_rate custom_op script form passes_as_written moved_to_cpu models changes
         left_out interpreter answers turns trials""",
-    observation.Observation: """problem missing_setting eager plain compiled comparison side_effects
+    observation.Observation: """not_run missing_setting eager plain compiled comparison side_effects
         prints_differ prints_show_rounding check broken_contract""",
     observation.Run: """ended error refused seconds limit stack signal crash_line calls call_errors swallowed
         graphs recompiles graph_breaks backends fullgraph cudagraphs autotunes forced unrecorded used_gpu

@@ -12,7 +12,8 @@ from bot.store.repositories import find_repository
 from bot.store.summaries import searchable
 from bot.store.tables import IssueRow, SummaryRow
 from bot.web.dashboard.views.viewer import Viewer
-from workers.schema.triage import Kind, Layer, Status
+from workers.schema.kinds import Kind
+from workers.schema.triage import Layer, Status
 
 PAGE = 50
 COUNTED_AHEAD = 500  # to count on would make a page slower with each issue

@@ -1,0 +1,91 @@
+"""The words for each reason's code, and what a reporter can do about it."""
+
+from bot.writing.markdown import span
+from workers.schema.reasons import Reason, ReasonCode
+
+BORDERLINE = "the results differ from eager's by more than usual rounding, but not clearly wrongly"
+ON_CPU = "the script or its failure needs a GPU, and on this runner's CPU it"
+# {subject} is a word or a number of ours. {name} may come from the script, and is set as code.
+WORDS: dict[ReasonCode, str] = {
+    "time-limit": "the trial met its time limit",
+    "memory-limit": "the trial met its memory limit",
+    "output-limit": "the trial met its output limit",
+    "process-limit": "the trial met its process limit",
+    "disk-limit": "the trial met its scratch disk limit",
+    "not-installed": "its packages could not be installed",
+    "unsupported-python": "one of its packages doesn't support this Python",
+    "models-lost": "the model files that earlier trials used could not be downloaded again",
+    "missing-setting": "this release has no {name}",
+    "no-report": "the trial gave no usable report",
+    "the-bug": "{subject}",
+    "graph-break": "with a graph break",
+    "another-failure": "another failure ({subject})",
+    "fails-in-eager": "the script fails without torch.compile",
+    "eager-timed-out": "the script meets the time limit without torch.compile",
+    "no-stand-in": "no stand-in could be made for a model that the script loads",
+    "compiles-in-eager": "the compiler fails outside the script's torch.compile, so there is no eager run",
+    "fails-on-wrapper": "the script fails on the wrapper that torch.compile returns, with nothing compiled",
+    "compile-timed-out": "the compiled run met the time limit",
+    "arguments-refused": "torch.compile refuses its arguments, before it compiles anything",
+    "runner-lacks-backend": "compiling needs something that isn't here, such as the backend named",
+    "killed": "the compiled run was killed, as happens when memory runs out",
+    "ended-early": "the compiled run ended early",
+    "raises-where-eager-survives": "the compiled run stops at an exception that the script survives in eager",
+    "check-unsteady": "the script's own check also fails in some eager runs, or in slower ones",
+    "check-borderline": f"the script's own check fails, and {BORDERLINE}",
+    "check-on-random-numbers": (
+        "the script's own check fails with Inductor's random numbers; with eager's the results agree"
+    ),
+    "check-incomparable": "the script's own check fails, on values that can't be compared with eager's",
+    "never-called": "the script calls no compiled function",
+    "unrecorded": (
+        "the script compiles in a child process, or by export or AOTInductor, which the bot can't judge"
+    ),
+    "no-graph": "no graph was compiled",
+    "borderline": BORDERLINE,
+    "incomparable": "the results can't be compared with eager's",
+    "too-rare": "the failure is too rare to tell a fix from luck",
+    "uses-gpu": "the script uses a GPU, and this runner has none",
+    "known-gpu-failure": "the traceback is that of a known failure which only a GPU shows",
+    "passes-on-cpu": f"{ON_CPU} passes, which proves nothing",
+    "differs-on-cpu": f"{ON_CPU} doesn't fail as reported",
+    "passes-without-import": "the script passes without an import, which proves nothing of the original",
+    "passes-with-stand-ins": (
+        "the script passes with stand-ins for its models, which proves nothing of the real ones"
+    ),
+    "passes-elsewhere": "the script passes here, but in no environment that is known to be the reporter's",
+    "passes-lacking-package": "the script passes, but it looks for a package that the runner doesn't install",
+    "other-code": "the script passes here, but the issue may mean other code to be run",
+    "missing-package": "the script imports {name}, which the runner doesn't install",
+    "not-as-reported": "the script fails under torch.compile, but not in the way reported",
+    "fails-by-itself": "the script fails in the same way in some runs without torch.compile",
+    "too-few-runs": "only {subject} runs could be made, too few to clear the script",
+    "many-graphs": "the script compiles {subject} graphs, but none of its compiled functions more than twice",
+    "side-effect": "each compiled call gives eager's values, but one differs from eager in another way",
+    "prints-differ": "each compiled call gives eager's results, yet the script prints something else",
+    "prints-without-calls": (
+        "the script prints something else with torch.compile, but has no compiled call to compare"
+    ),
+    "nothing-to-compare": "the failure was not seen here, so there is nothing to compare with",
+    "text-removed": "the reason was removed with the text that it quoted",
+    "as-stored": "{subject}",  # an earlier release's sentence that has no code
+}
+NEXT_STEPS: dict[tuple[ReasonCode, ...], str] = {
+    ("arguments-refused",): "Please check them against the error below.",
+    ("fails-in-eager",): "Please add a script that runs uncompiled, and needs no file of its own.",
+    ("missing-package", "passes-lacking-package"): "A script without that package can be run.",
+    ("other-code",): "Please put all that it takes to fail into one script.",
+    ("time-limit", "memory-limit", "output-limit", "disk-limit", "eager-timed-out", "compile-timed-out"): (
+        "A script with smaller tensors or fewer steps may fit."
+    ),
+    ("incomparable", "check-incomparable"): "Can the script do without unseeded inputs and `is_compiling()`?",
+}
+
+
+def reason_text(why: Reason | None) -> str:
+    """As Markdown."""
+    return WORDS[why.code].format(subject=why.subject, name=span(why.subject, 120)) if why else ""
+
+
+def next_step(why: Reason | None) -> str:
+    return next((step for codes, step in NEXT_STEPS.items() if why and why.code in codes), "")

@@ -1,0 +1,67 @@
+"""Why a trial has its outcome, or an issue no verdict. bot/writing/reasons.py puts the codes into words."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Limit = Literal["time-limit", "memory-limit", "output-limit", "process-limit", "disk-limit"]
+# The script didn't run, or nothing came back from it.
+NotRun = Limit | Literal["not-installed", "unsupported-python", "models-lost", "missing-setting", "no-report"]
+TrialCode = Literal[
+    "the-bug",
+    "graph-break",
+    "another-failure",
+    "fails-in-eager",
+    "eager-timed-out",
+    "no-stand-in",
+    "compiles-in-eager",
+    "fails-on-wrapper",
+    "compile-timed-out",
+    "arguments-refused",
+    "runner-lacks-backend",
+    "killed",
+    "ended-early",
+    "raises-where-eager-survives",
+    "check-unsteady",
+    "check-borderline",
+    "check-on-random-numbers",
+    "check-incomparable",
+    "never-called",
+    "unrecorded",
+    "no-graph",
+    "borderline",
+    "incomparable",
+    "too-rare",
+]
+VerdictCode = Literal[
+    "uses-gpu",
+    "known-gpu-failure",
+    "passes-on-cpu",
+    "differs-on-cpu",
+    "passes-without-import",
+    "passes-with-stand-ins",
+    "passes-elsewhere",
+    "passes-lacking-package",
+    "other-code",
+    "missing-package",
+    "not-as-reported",
+    "fails-by-itself",
+    "too-few-runs",
+    "many-graphs",
+    "side-effect",
+    "prints-differ",
+    "prints-without-calls",
+    "nothing-to-compare",
+    "text-removed",
+    "as-stored",
+]
+ReasonCode = NotRun | TrialCode | VerdictCode
+
+
+@dataclass(frozen=True)
+class Reason:
+    code: ReasonCode
+    subject: str = ""  # what the code is about: a package, a setting, a kind of failure, a count
+
+    def __str__(self) -> str:
+        """For logs and the operator."""
+        return f"{self.code.replace('-', ' ')} {self.subject}".strip()
