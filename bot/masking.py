@@ -15,15 +15,24 @@ PRIVATE_KEY = re.compile(
 )
 KEY_LINE = re.compile(r"(?<!\\)[A-Za-z0-9+/=]{16,}")
 # What it lacks, and is common in reports about models. A group named `secret` is masked alone.
+ASSIGNED = r"[\"'\]]{0,2}(?: ?: ?str)?(?: {0,8}[=:,] {0,8}| )"  # also `setdefault("KEY", ...` and `--key ...`
 FURTHER_PATTERNS = (
     r"(?:hf|api_org)_[A-Za-z0-9]{30,}",
+    r"hf_(?:oauth|jwt)_[\w.-]{20,}",
     r"github_pat_\w{22,}",
-    r"sk-(?:ant|proj|svcacct)-[\w-]{20,}",
-    r"wandb_v1_\w{20,}",
+    r"sk-(?:ant|proj|svcacct|or)-[\w-]{20,}",
+    r"\b(?:sk-|gsk_|r8_|xai-)[A-Za-z0-9]{32,}",
+    r"\b(?:nvapi-|wandb_v1_)[\w-]{20,}",
     r"AIza[\w-]{35}",
-    r"(?:token|TOKEN|secret|SECRET|password|PASSWORD|key|KEY)[\"'\]]{0,2} ?[=:] ?[\"']?"
-    r"(?P<secret>(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{32,})(?![\w(.\[])",
+    rf"(?i:token|secret|password|key|wandb login(?: --relogin)?){ASSIGNED}[\"']?"
+    r"(?P<secret>(?=[A-Za-z]{0,99}[0-9])(?=[0-9]{0,99}[A-Za-z])[A-Za-z0-9]{32,}"
+    r"|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})(?![\w(.\[])",
+    # A password may look like anything, so its place must tell: in quotes, or after a variable's name.
+    rf"(?i:passw(?:or)?d){ASSIGNED}[\"'](?P<secret>[^\"'\s]{{8,200}})[\"']",
+    r"(?:PASSWORD|--password)=(?P<secret>[^\"'\s$(\[]{8,200})(?!\S)",
     r"Bearer (?P<secret>[\w.~+/-]{20,})",
+    r"Authorization[\"'\]]{0,2} ?[=:] ?[\"']?(?:Basic|[Tt]oken) (?P<secret>[\w+/=-]{12,})",
+    r"[?&](?:sig|Signature|X-Amz-Signature|X-Goog-Signature|token|access_token)=(?P<secret>[\w%+/=.~-]{16,})",
 )
 REST_OF_TOKEN = r"[\w-]*"
 

@@ -99,9 +99,9 @@ def parse_config(content: bytes) -> RepositoryConfig:
         raise ConfigError(root.start_mark.line + 1, "the file must be made of `key: value` lines")
     lines: dict[tuple[str | int, ...], int] = {}
     document = _plain(root, (), lines)
-    # A key with nothing after it is left out, but an unknown one is still a mistake.
-    known = RepositoryConfig.model_fields
-    given = {key: value for key, value in document.items() if value not in NOTHING or key not in known}
+    # A key with nothing after it is left out, unless it is unknown or was meant to hold the bot back.
+    optional = RepositoryConfig.model_fields.keys() - {"shadow", "unasked"}
+    given = {key: value for key, value in document.items() if value not in NOTHING or key not in optional}
     try:
         return RepositoryConfig.model_validate(given)
     except ValidationError as error:

@@ -104,21 +104,29 @@ def retry() -> None:
 
 def pause() -> None:
     """Stop all writing to GitHub. Events are still stored, and jobs still run."""
-    from bot.store.columns import now
-    from bot.store.marks import PAUSED, set_mark
-
-    with open_for_writing() as database, database.begin() as session:
-        set_mark(session, PAUSED, now())
+    _set_paused(True)
     print("Posting is paused.")
 
 
 def resume() -> None:
     """Write to GitHub again, beginning with what was held back."""
-    from bot.store.marks import PAUSED, clear_mark
-
-    with open_for_writing() as database, database.begin() as session:
-        clear_mark(session, PAUSED)
+    _set_paused(False)
     print("Posting is on.")
+
+
+def _set_paused(paused: bool) -> None:
+    from bot.settings import StoreSettings
+    from bot.store import journal
+    from bot.store.columns import now
+    from bot.store.marks import PAUSED, clear_mark, set_mark
+
+    with open_for_writing() as database:
+        with database.begin() as session:
+            if paused:
+                set_mark(session, PAUSED, now())
+            else:
+                clear_mark(session, PAUSED)
+        journal.record(database, StoreSettings.load(), journal.PauseChanged(paused=paused))
 
 
 def erase(issue: Annotated[str, typer.Argument(help="The issue's URL, or owner/repo#123.")]) -> None:

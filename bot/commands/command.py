@@ -76,11 +76,16 @@ def is_follow_up(command: Command) -> bool:
     return isinstance(command, FollowUpCommand | TryPullRequestCommand)
 
 
-def script_of(command: Command) -> str | None:
-    """Return the script that came with the command in its comment, if any."""
+def own_text(command: Command) -> str | None:
+    """Return what the command holds of its writer's text: a script, or the names of settings."""
     if isinstance(command, RunCommand):
         return command.own.snippet if command.own else None
-    return command.attempt.script if isinstance(command, TryCommand) else None
+    return text_of_try(command.attempt) if isinstance(command, TryCommand) else None
+
+
+def text_of_try(attempt: TryRequest) -> str | None:
+    settings = attempt.override.settings if attempt.override else {}
+    return "\n".join(filter(None, [attempt.script, *settings])) or None
 
 
 def without_script(command: Command) -> Command:

@@ -144,6 +144,7 @@ class VisibilityChange:
     repositories: list[Repository] = field(default_factory=list)
     installation_id: int | None = None
     issue_id: int | None = None
+    edited_issue_id: int | None = None
 
 
 def visibility_change_in(name: str, payload: dict[str, Any]) -> VisibilityChange | None:
@@ -161,6 +162,13 @@ def visibility_change_in(name: str, payload: dict[str, Any]) -> VisibilityChange
             return VisibilityChange([repository])
         if name == "issues" and action in ("deleted", "transferred"):
             return VisibilityChange(issue_id=EventIssue.model_validate(payload.get("issue")).id)
+        if name in ("issues", "issue_comment") and action in ("edited", "deleted"):
+            event = IssueEvent.model_validate(payload)
+            return (
+                None
+                if event.comment and event.comment.is_by_bot
+                else VisibilityChange(edited_issue_id=event.issue.id)
+            )
     except ValidationError:  # `ingest` records what is wrong with it
         return None
     return None

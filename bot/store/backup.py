@@ -10,15 +10,16 @@ from datetime import datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from sqlalchemy import delete, inspect, select, text
+from sqlalchemy import delete, inspect, select, text, update
 from sqlalchemy.exc import DBAPIError
+from sqlalchemy.orm import Session
 
 from bot.settings import StoreSettings
 from bot.store import journal
 from bot.store.columns import now
 from bot.store.copying import copy_rows, copy_to_file, snapshot
 from bot.store.database import Database, cause_of, connect, engine_of, lock_promptly, revision_of, sqlite_url
-from bot.store.journal import TokenRevoked
+from bot.store.journal import IssueErased, PauseChanged, TokenRevoked
 from bot.store.journal_replay import erase_again, revoke_again
 from bot.store.marks import PAUSED, set_mark
 from bot.store.operating_tables import JournalRow
@@ -93,7 +94,7 @@ def restore(database: Database, settings: StoreSettings, path: Path) -> Restored
 
 
 def _take_back(backup: Database, settings: StoreSettings, beside: Path) -> Restored:
-    """Does on the backup each revoke and erase that any journal has from after it was made."""
+    """Does on the backup each revoke, erase and pause that any journal has from after it was made."""
     origin, ours = _origin_of(backup), journal.home_journal(settings)
     journals = {ours, beside, *journal.registered_journals(backup), *([origin.journal] if origin else [])}
     entries = {entry for path in journals for entry in journal.read(path) if entry.kind != "backup"}
@@ -101,16 +102,26 @@ def _take_back(backup: Database, settings: StoreSettings, beside: Path) -> Resto
         if isinstance(entry, TokenRevoked):
             revoke_again(backup, entry)
         # An issue that was erased before the backup, and is in it, has been taken up anew.
-        elif origin is None or entry.at >= origin.made_at:
+        elif isinstance(entry, IssueErased) and (origin is None or entry.at >= origin.made_at):
             erase_again(backup, entry)
     journal.append(ours, entries - journal.read(ours))
     followed = [path for path in journals if origin and journal.has_followed(path, origin.made_at)]
     with backup.begin() as session:
         journal.register_journals(session, beside, *followed)  # the same backup may be restored once more
+        _withhold_until_reread(session)
+        pauses = [entry for entry in entries if isinstance(entry, PauseChanged)]
+        if pauses and max(pauses, key=lambda entry: entry.at).paused:
+            set_mark(session, PAUSED, now())
         if followed:
             return Restored(has_journal=True, suspended_tokens=[])
         set_mark(session, PAUSED, now())
         return Restored(has_journal=False, suspended_tokens=suspend_all_tokens(session))
+
+
+def _withhold_until_reread(session: Session) -> None:
+    """Since the backup, anything may have been edited out, deleted or retracted."""
+    taken_up = update(IssueRow).where(IssueRow.taken_up_at.is_not(None))
+    session.execute(taken_up.values(missing_since=now(), reread_at=None))
 
 
 def _register(database: Database, *journals: Path) -> bool:

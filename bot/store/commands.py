@@ -21,6 +21,10 @@ class Notice:
     reacts_to: int | None = None
 
 
+def reaction_to(comment_id: int, reaction: str, writer: str) -> Notice:
+    return Notice(f"{reaction} {comment_id}", reaction, writer, reacts_to=comment_id)
+
+
 def mistake_key(comment_id: int, digest: str) -> str:
     return f"slip {comment_id} {digest[:8]}"
 

@@ -1,13 +1,11 @@
 """Webhook events, each stored once."""
 
 import json
-from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import Any, NamedTuple
 
-from sqlalchemy import select, update
+from sqlalchemy import ColumnElement, select, update
 from sqlalchemy.orm import Session
 
 from bot.github.events import VisibilityChange, visibility_change_in
@@ -43,25 +41,28 @@ def _with_storable_text(fields: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def store_deliveries(
-    database: Database, deliveries: Sequence[Delivery], wait_seconds: float = 0
-) -> dict[str, int]:
-    """Commits them, and gives the row of each that had not come before, by its guid."""
-    # Sorted, so that two processes that got the same events can't deadlock.
-    rows = [
-        {"guid": each.guid, "event": each.event, "payload": each.payload, "due_at": after(wait_seconds)}
-        for each in sorted(deliveries, key=lambda each: each.guid)
-    ]
+def store_delivery(database: Database, delivery: Delivery, wait_seconds: float = 0) -> int | None:
+    """Commits it, and gives its row's id, or None if it came before."""
+    withdrawal = delivery.withdrawal
     with database.begin() as session:
         lock_promptly(session)
-        new = (
-            insert(session, DeliveryRow).on_conflict_do_nothing().returning(DeliveryRow.guid, DeliveryRow.id)
+        new = insert(session, DeliveryRow).values(
+            guid=delivery.guid,
+            event=delivery.event,
+            payload=delivery.payload,
+            due_at=after(wait_seconds),
+            edits_issue=withdrawal and withdrawal.edited_issue_id,
         )
-        ids: dict[str, int] = dict(session.connection().execute(new, rows).all())
-        for each in deliveries:
-            if each.withdrawal and each.guid in ids:
-                _withdraw(session, each.withdrawal)
-        return ids
+        row_id: int | None = session.scalar(new.on_conflict_do_nothing().returning(DeliveryRow.id))
+        if row_id and withdrawal:
+            _withdraw(session, withdrawal)
+        return row_id
+
+
+def awaits_an_edit() -> ColumnElement[bool]:
+    """Whether an issue has an edit that is stored but not yet read, and so may have lost text."""
+    unread = select(DeliveryRow.edits_issue).where(DeliveryRow.state.in_(["pending", "failed"]))
+    return IssueRow.github_id.in_(unread).is_(True)
 
 
 def _withdraw(session: Session, withdrawal: VisibilityChange) -> None:
@@ -76,38 +77,6 @@ def _withdraw(session: Session, withdrawal: VisibilityChange) -> None:
         by_name = RepositoryRow.key.in_([each.full_name.lower() for each in repositories])
         has_ids = all(each.id for each in repositories)
         hide(session, by_id | (by_name & RepositoryRow.github_id.is_(None) if has_ids else by_name))
-
-
-class Inbox:
-    """Commits together the deliveries that arrive together.
-
-    Left to SQLite, waiting writers sleep and poll, and in a burst an unlucky one loses for seconds.
-    """
-
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self._waiting: deque[tuple[Delivery, Future[int | None]]] = deque()
-        self._writer = ThreadPoolExecutor(1)
-
-    def store(self, delivery: Delivery) -> int | None:
-        """Returns once it is committed: with its row's id, or None if it came before."""
-        stored: Future[int | None] = Future()
-        self._waiting.append((delivery, stored))
-        self._writer.submit(self._commit_waiting)
-        return stored.result()
-
-    def _commit_waiting(self) -> None:
-        batch = [self._waiting.popleft() for _ in range(len(self._waiting))]
-        if not batch:
-            return
-        try:
-            ids = store_deliveries(self._database, [delivery for delivery, _ in batch])
-        except Exception as error:
-            for _, stored in batch:
-                stored.set_exception(error)
-        else:
-            for delivery, stored in batch:
-                stored.set_result(ids.pop(delivery.guid, None))
 
 
 def stored_guids(session: Session, guids: Sequence[str]) -> set[str]:

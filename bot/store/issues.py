@@ -30,7 +30,11 @@ def note_issue(session: Session, repository: RepositoryRow, event: IssueEvent) -
 
 def is_withheld() -> ColumnElement[bool]:
     """Whether an issue is kept from the public, though its repository may not be."""
-    return IssueRow.state.in_(["gone", "shadow", "held"]) | IssueRow.missing_since.is_not(None)
+    return (
+        IssueRow.state.in_(["gone", "shadow", "held"])
+        | IssueRow.shadowed
+        | IssueRow.missing_since.is_not(None)
+    )
 
 
 def as_shown(event: IssueEvent) -> dict[str, object]:

@@ -49,7 +49,12 @@ class IssueErased(Dated, frozen=True):
     deliveries: tuple[tuple[str, str], ...]  # each one's guid and event
 
 
-Entry = BackupMade | TokenRevoked | IssueErased
+class PauseChanged(Dated, frozen=True):
+    kind: Literal["pause"] = "pause"
+    paused: bool
+
+
+Entry = BackupMade | TokenRevoked | IssueErased | PauseChanged
 ENTRY: TypeAdapter[Entry] = TypeAdapter(Entry)
 
 

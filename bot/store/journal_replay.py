@@ -4,7 +4,7 @@ from sqlalchemy import select
 
 from bot.store.database import Database
 from bot.store.journal import IssueErased, TokenRevoked
-from bot.store.maintenance import ERASED, erase_issue, erase_issues
+from bot.store.maintenance import ERASED, erase_issue, erase_issues, keep_erased
 from bot.store.runners import digest_of, revoke_token
 from bot.store.tables import DeliveryRow, IssueRow, TokenRow
 from bot.store.work import insert
@@ -28,6 +28,7 @@ def erase_again(database: Database, entry: IssueErased) -> None:
         without_id = session.scalars(select(IssueRow).filter_by(github_id=None))
         by_name = [issue.id for issue in without_id if digest_of(issue.source.lower()) == entry.source_digest]
         erase_issues(session, IssueRow.github_id.in_(entry.github_ids) | IssueRow.id.in_(by_name))
+        keep_erased(session, entry.github_ids)
         # Those that came after the backup too, or catching up would fetch them from GitHub.
         for guid, event in entry.deliveries:
             blank = insert(session, DeliveryRow).values(

@@ -1,6 +1,7 @@
 """The operator's upkeep: erasing an issue, dropping old logs, retrying what was given up."""
 
 import json
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
@@ -12,6 +13,7 @@ from bot.store.columns import DAY_SECONDS, after, now
 from bot.store.database import Database, engine_of
 from bot.store.issues import find_issue, request_publishing
 from bot.store.job_leases import requeue
+from bot.store.operating_tables import ErasedIssueRow
 from bot.store.overview import failed_jobs
 from bot.store.tables import (
     NAMELESS,
@@ -24,7 +26,7 @@ from bot.store.tables import (
     RunnerRow,
     TrialRow,
 )
-from bot.store.work import BATCH
+from bot.store.work import BATCH, insert
 
 LOG_FIELDS = ("output", "traceback")
 # The guid stays, or catching up would fetch the event again.
@@ -52,9 +54,17 @@ def erase_issue(database: Database, repository: str, number: int) -> bool:
         nameless = RepositoryRow.key.startswith(repository.lower() + NAMELESS, autoescape=True)
         former = select(IssueRow.id).join(RepositoryRow).where(nameless, IssueRow.number == number)
         issue_ids = [*session.scalars(former), *([named.id] if named else [])]
+        keep_erased(
+            session, session.scalars(select(IssueRow.github_id).where(IssueRow.id.in_(issue_ids))).all()
+        )
         erase_issues(session, IssueRow.id.in_(issue_ids))
     flush_log(database)
     return bool(ids or issue_ids)
+
+
+def keep_erased(session: Session, github_ids: Iterable[int | None]) -> None:
+    for github_id in filter(None, github_ids):
+        session.execute(insert(session, ErasedIssueRow).values(github_id=github_id).on_conflict_do_nothing())
 
 
 def erase_issues(session: Session, which: ColumnElement[bool]) -> None:

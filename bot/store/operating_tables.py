@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from sqlalchemy import ForeignKey, String, Text
+from sqlalchemy import BigInteger, ForeignKey, String, Text
 from sqlalchemy.orm import Mapped, mapped_column
 
 from bot.store.columns import TruncatedText, UtcDateTime
@@ -35,6 +35,14 @@ class SuspendedTokenRow(Row):
     __tablename__ = "suspended_tokens"
 
     name: Mapped[str] = mapped_column(ForeignKey("tokens.name", ondelete="CASCADE"), primary_key=True)
+
+
+class ErasedIssueRow(Row):
+    """An issue that the operator has erased, and whose events must not bring it back."""
+
+    __tablename__ = "erased_issues"
+
+    github_id: Mapped[int] = mapped_column(BigInteger, primary_key=True, autoincrement=False)
 
 
 class JournalRow(Row):

@@ -77,6 +77,8 @@ class DeliveryRow(ControlWork):
     payload: Mapped[bytes] = mapped_column(deferred=True)  # emptied once it has been read
     state: Mapped[DeliveryState] = mapped_column(String(20), default="pending", index=True)
     issue_id: Mapped[int | None] = mapped_column(ForeignKey("issues.id", ondelete="SET NULL"), index=True)
+    # GitHub's id of the issue whose text it changes. That issue's page is closed until it has been read.
+    edits_issue: Mapped[int | None] = mapped_column(BigInteger)
 
 
 class RepositoryRow(Numbered):
@@ -148,6 +150,8 @@ class IssueRow(ControlWork):
     deferred: Mapped[bool] = mapped_column(default=False, server_default=false())
     # A command or a backfill asked for a comment on it as it is.
     wanted_while_closed: Mapped[bool] = mapped_column(default=False, server_default=false())
+    # Its verdict was made in shadow mode, and stays private when that ends.
+    shadowed: Mapped[bool] = mapped_column(default=False, server_default=false())
     muted: Mapped[bool] = mapped_column(default=False)
     retracted: Mapped[bool] = mapped_column(default=False)
 

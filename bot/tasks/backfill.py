@@ -12,7 +12,7 @@ from bot.reading.reader import read_issue
 from bot.reading.report import Issue
 from bot.store.columns import now
 from bot.store.database import Database
-from bot.store.deliveries import BACKFILL, Delivery, store_deliveries
+from bot.store.deliveries import BACKFILL, Delivery, store_delivery
 from bot.store.issues import find_issue
 from bot.store.tables import DeliveryRow
 
@@ -46,7 +46,7 @@ class Backfill:
             last = session.scalar(select(func.max(DeliveryRow.due_at)).where(*PENDING))
         wait = max(0, (last - now()).total_seconds() + 3600 / per_hour) if last else 0
         delivery = Delivery(f"{BACKFILL}-{uuid.uuid4()}", BACKFILL, event.model_dump_json().encode())
-        store_deliveries(self.database, [delivery], wait)
+        store_delivery(self.database, delivery, wait)
         return wait
 
     def _is_wanted(self, repository: Repository, issue: EventIssue) -> bool:

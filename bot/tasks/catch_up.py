@@ -7,7 +7,7 @@ from bot.github.api import GitHubError
 from bot.github.app import LoggedDelivery
 from bot.github.events import EVENTS
 from bot.store.columns import DAY_SECONDS, after
-from bot.store.deliveries import prepare_delivery, store_deliveries, stored_guids
+from bot.store.deliveries import prepare_delivery, store_delivery, stored_guids
 from bot.store.marks import CAUGHT_UP, read_mark, set_mark
 from bot.tasks.context import Context
 from bot.tasks.dispatch import CATCH_UP, INGEST, TaskCall
@@ -42,8 +42,6 @@ def catch_up(context: Context) -> None:
 
 def _fetch(context: Context, sent: LoggedDelivery) -> None:
     payload = context.github.deliveries.payload(sent)
-    for delivery_id in store_deliveries(
-        context.database, [prepare_delivery(sent.guid, sent.event, payload)]
-    ).values():
+    if delivery_id := store_delivery(context.database, prepare_delivery(sent.guid, sent.event, payload)):
         log.info("delivery %s: it was missed, and is fetched from GitHub's log", sent.guid)
         context.send(TaskCall(INGEST, delivery_id))

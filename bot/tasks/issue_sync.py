@@ -36,6 +36,9 @@ def reread(context: Context, issue_id: int | None = None) -> None:
         end_issue(context, issue, gone)
     except NotYetError:
         log.info("%s: it is read again at its next turn", issue.source)
+        if issue.missing_since:  # its page is closed until then
+            with context.database.begin() as session:
+                update_if(session, IssueRow, issue_id, reread_at=None)
     except GitHubError as error:
         log.warning("%s: can't read it again: %s", issue.source, error)
         if error.status == HTTPStatus.NOT_FOUND:  # also the answer for one transferred out of our sight

@@ -12,7 +12,7 @@ from bot.github.repository import RemoteRepository
 from bot.github.thread import VERDICT, IssueThread, marked
 from bot.repository_config import RepositoryConfig
 from bot.store.columns import after, now
-from bot.store.commands import owed_notices
+from bot.store.commands import commands_of, owed_notices
 from bot.store.comment_context import load_comment_context
 from bot.store.database import Database
 from bot.store.issues import forget_label, label_states, note_labels, request_publishing
@@ -24,11 +24,12 @@ from bot.tasks.context import Context
 from bot.tasks.dispatch import PUBLISH, TaskCall
 from bot.tasks.follow_ups import follow_up
 from bot.tasks.github_calls import NotYetError, put_off, refresh_config, try_again, visit
+from bot.tasks.intake.commands import unheard_stops
 from bot.tasks.intake.edits import digests_of
 from bot.tasks.intake.issue_event import end_issue, resync_issue
 from bot.tasks.issue_lookup import IssueGoneError, fetch_current_issue
 from bot.tasks.repository_sync import try_to_confirm
-from bot.writing.app_comment import WITHDRAWN, compose_comment, config_reply
+from bot.writing.app_comment import compose_comment, config_reply
 from bot.writing.comment_context import CommentContext
 
 log = logging.getLogger(__name__)
@@ -86,9 +87,8 @@ def _attempt(context: Context, issue: IssueRow) -> tuple[IssueState, str | None]
 def _settle(context: Context, issue: IssueRow, state: IssueState, note: str | None) -> None:
     ended = {"note": note, "failures": 0, "unfinished": 0}
     nothing_new = IssueRow.requests == issue.requests
-    cleared = {} if state in ("failed", "locked") else {"quotes_removed_text": False}
     with context.database.begin() as session:
-        if update_if_held(session, issue, nothing_new, state=state, due_at=None, **ended, **cleared):
+        if update_if_held(session, issue, nothing_new, state=state, due_at=None, **ended):
             return
         update_if_held(session, issue, due_at=now(), **ended)
     _ask_again(context, issue)
@@ -119,19 +119,20 @@ class Publication:
         issue = self._issue
         config = refresh_config(self._context, issue.repository, self._remote)
         comments = list(self._thread.comments())
-        if self._has_missed_an_edit(shown, comments):
+        if self._has_missed_an_event(shown, comments):
             resync_issue(self._context, issue, shown)
-            with self._database() as session:
-                issue.quotes_removed_text = session.get_one(IssueRow, issue.id).quotes_removed_text
-        with self._database() as session:
+        with self._database.begin() as session:
+            if config.shadow:
+                update_if(session, IssueRow, issue.id, shadowed=True)
+            current = session.get_one(IssueRow, issue.id)
             standing = load_comment_context(session, issue, self._context.settings)
             notices = owed_notices(session, issue.id)
         ours = self._thread.ours_among(comments)
         self._delete_replies([each for each in notices if not each.content], ours)
         notices = [each for each in notices if each.content]
+        if current.quotes_removed_text:
+            self._delete_verdict(ours, current.requests)
         mistake = issue.repository.config_mistake
-        if mistake or config.shadow or shown.locked:
-            self._withdraw_quotes(ours)
         if mistake:
             self._tell_of_mistake(mistake, [each for each in notices if each.addressee], ours, shown)
             return "held", "the repository's configuration has a mistake"
@@ -141,9 +142,10 @@ class Publication:
         if shown.locked:
             return "locked", LOCKED
         self._send([each for each in notices if each.addressee], ours)
-        for comments in ours.values():  # a second one is possible only if GitHub was slow to list the first
-            for extra in comments[1:]:
-                self._thread.delete(extra.id)
+        self._delete_doubles(ours)
+        if current.shadowed and not (standing.steering.retracted and issue.commented_at):
+            self._settle(*notices)
+            return "shadow", None
         if shown.state != "open" and not (issue.commented_at or VERDICT in ours or issue.wanted_while_closed):
             self._settle(*notices)
             return "quiet", "the issue was closed before its verdict"
@@ -172,14 +174,23 @@ class Publication:
         unsure = self._has_posted and (issue.failures > 0 or issue.unfinished > 1)
         return "publishing" if unsure else "published", None
 
-    def _has_missed_an_edit(self, shown: EventIssue, comments: list[EventComment]) -> bool:
-        """Its event may be lost or still on its way, and what it removed must not be posted meanwhile."""
+    def _has_missed_an_event(self, shown: EventIssue, comments: list[EventComment]) -> bool:
+        """It may be lost or still on its way, and what it took back must not be posted meanwhile."""
         issue = self._issue
+        with self._database() as session:
+            if unheard_stops(comments, commands_of(session, issue.id)):
+                return True
         if (shown.title, shown.body or "") != (issue.title, issue.body):
             return True
         return (
             issue.comment_digests is None or not issue.comment_digests.items() <= digests_of(comments).items()
         )
+
+    def _delete_doubles(self, ours: dict[str, list[EventComment]]) -> None:
+        """A second one is possible only if GitHub was slow to list the first."""
+        for comments in ours.values():
+            for extra in comments[1:]:
+                self._thread.delete(extra.id)
 
     def _delete_replies(self, notices: list[NoticeRow], ours: dict[str, list[EventComment]]) -> None:
         for notice in notices:
@@ -187,12 +198,19 @@ class Publication:
                 self._thread.delete(reply.id)
             self._settle(notice)
 
-    def _withdraw_quotes(self, ours: dict[str, list[EventComment]]) -> None:
-        """The one write that is owed even where the bot keeps quiet."""
-        body = marked(WITHDRAWN, VERDICT)
-        for comment in ours.get(VERDICT, []) if self._issue.quotes_removed_text else []:
-            if comment.body != body:
-                self._thread.edit(comment.id, body)
+    def _delete_verdict(self, ours: dict[str, list[EventComment]], requests: int) -> None:
+        """Even where the bot keeps quiet. An edit would leave the removed text in the comment's history."""
+        issue = self._issue
+        # One that we know of may be too new for GitHub to list.
+        for comment_id in filter(
+            None, {issue.comment_id, *(comment.id for comment in ours.pop(VERDICT, []))}
+        ):
+            self._thread.delete(comment_id)
+        issue.comment_id = None
+        with self._database.begin() as session:
+            update_if(session, IssueRow, issue.id, comment_id=None)
+            # Unless more was removed meanwhile, which the comment that we are about to post may quote.
+            update_if(session, IssueRow, issue.id, IssueRow.requests == requests, quotes_removed_text=False)
 
     def _tell_of_mistake(
         self, mistake: str, notices: list[NoticeRow], ours: dict[str, list[EventComment]], shown: EventIssue

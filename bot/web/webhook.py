@@ -9,7 +9,7 @@ from flask.typing import ResponseReturnValue
 
 from bot.github.events import is_signed
 from bot.store.database import Database
-from bot.store.deliveries import Inbox, prepare_delivery
+from bot.store.deliveries import prepare_delivery, store_delivery
 from bot.tasks.dispatch import INGEST, Send, TaskCall
 from bot.web.request import read_body
 
@@ -18,7 +18,7 @@ MAX_BYTES = 2 * 2**20
 
 
 def webhook_routes(secret: str, database: Database, send: Send) -> Blueprint:
-    routes, inbox = Blueprint("webhook", __name__), Inbox(database)
+    routes = Blueprint("webhook", __name__)
 
     @routes.post("/webhook")
     def receive() -> ResponseReturnValue:
@@ -29,7 +29,7 @@ def webhook_routes(secret: str, database: Database, send: Send) -> Blueprint:
         if payload is None:
             abort(400, "the body is not a JSON object")
         guid, event = _header("X-GitHub-Delivery"), _header("X-GitHub-Event")
-        delivery_id = inbox.store(prepare_delivery(guid, event, payload))
+        delivery_id = store_delivery(database, prepare_delivery(guid, event, payload))
         if delivery_id is None:
             return {"status": "repeated"}, 202
         send(TaskCall(INGEST, delivery_id))

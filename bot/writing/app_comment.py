@@ -32,8 +32,6 @@ OLDER_TEXT = {
     "removed": "**On an older text**: some of it has since been removed, and with it the bot's copy of the "
     "script, the logs and the workarounds. `/triage run` triages the issue as it is.",
 }
-# For a comment that must lose what it quotes, where the bot is otherwise to keep quiet.
-WITHDRAWN = "**Withdrawn**: this comment quoted an older text, of which some has been removed."
 BARE_ANSWERS = {
     "cancel": "nothing waits or runs any more",
     "retract": "the verdict and the bot's labels are withdrawn",
@@ -136,7 +134,7 @@ def _verb(command: Command) -> str:
 def _answer(command: Command) -> str:
     match command:
         case RunCommand(script_removed=True) | TryCommand(script_removed=True):
-            return "with a script that has since been removed"
+            return "with text that has since been removed"
         case RunCommand():
             return "with the comment's own script" if command.own else "with the issue's script"
         case VersionsCommand():

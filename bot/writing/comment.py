@@ -46,7 +46,7 @@ def write_comment(
     parts += [
         _workarounds(findings),
         *minimal_folds(findings, sequel),
-        draft_fold(draft, findings) if draft else "",
+        draft_fold(draft, findings, is_public=bool(public_name)) if draft else "",
     ]
     if findings.baseline:
         parts += [

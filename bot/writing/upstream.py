@@ -54,11 +54,14 @@ def upstream_draft(
     return UpstreamDraft(title=_title(findings, cell), body="\n\n".join(filter(None, parts)) + "\n")
 
 
-def draft_fold(draft: UpstreamDraft, findings: Findings) -> str:
+def draft_fold(draft: UpstreamDraft, findings: Findings, *, is_public: bool) -> str:
     is_fixed = findings.next_good and not findings.fails_again
     return folded(
         "A draft for PyTorch's tracker",
         f"The bot files nothing there. Read this, and paste its parts into [the form]({FORM}).",
+        ""
+        if is_public
+        else "That tracker is public, and this issue is not known to be: check the script first.",
         f"torch {findings.next_good} passes already, so there may be nothing to file." if is_fixed else "",
         block(draft.title, TITLE_LENGTH),
         block(draft.body, DRAFT_LENGTH, "markdown"),

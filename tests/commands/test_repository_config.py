@@ -66,3 +66,9 @@ def test_a_mistake_is_named_with_its_line(content, mistake):
     with pytest.raises(ConfigError) as refusal:
         parse_config(content)
     assert str(refusal.value).startswith(mistake)
+
+
+@pytest.mark.parametrize("line", ["shadow:", "shadow: ~", "shadow: null", "unasked:", "unasked: null"])
+def test_a_key_that_holds_the_bot_back_needs_its_value(line):
+    with pytest.raises(ConfigError, match=f"line 1: {line.partition(':')[0]}"):
+        parse_config(line.encode())

@@ -207,7 +207,7 @@ def test_no_process_outlives_its_trial(run_bare, mark):
 @pytest.mark.parametrize("fresh", [False, True])
 def test_no_process_outlives_a_killed_runner(mark, python, fresh):
     program = f"""
-from workers.runner import *
+from workers.execution.runner import *
 runner = Runner(RunnerSettings.load())
 script = "import os; os.system('sleep {mark}')"
 experiment = Experiment(script, {{}}, Cell(python="", device="cpu", packages={{}}), fresh={fresh})

@@ -20,6 +20,18 @@ CREDENTIALS = {
     "pip install -i https://me:{}@index.example/simple": "hunter22",
     "wandb.login(key='{}')": "0a1b2c3d4e" * 4,
     "headers = {{'Authorization': 'Bearer {}'}}": RANDOM[:30],
+    "login(token='{}') ": f"hf_oauth_{RANDOM[:30]}",
+    "OpenAI('{}')": "sk-" + "0a1b2c3d" * 4,
+    "Groq('{}')": f"gsk_{RANDOM[:52]}",
+    "NVIDIA {}": f"nvapi-{RANDOM[:20]}-{RANDOM[:40]}",
+    "api_key: str  =  '{}'": "0a1b2c3d-0a1b-0a1b-0a1b-0a1b2c3d4e5f",
+    "os.environ.setdefault('WANDB_API_KEY', '{}')": "0a1b2c3d4e" * 4,
+    "export WANDB_API_KEY={}": "0a1b2c3d4e" * 4,
+    "!wandb login --relogin {}": "0a1b2c3d4e" * 4,
+    "connect(password='{}')": "correct-horse!",
+    "export DB_PASSWORD={}": "correct-horse!",
+    "curl -H 'Authorization: Basic {}'": "bWU6aHVudGVyMjI=",
+    "https://a.example/w.pt?sv=1&sig={}&se=2": f"{RANDOM[:30]}%3D",
     "jwt = '{}'": f"eyJ{RANDOM[:20]}.eyJ{RANDOM[:30]}.{RANDOM[3:46]}",
 }
 
@@ -40,7 +52,7 @@ def test_a_private_key_is_masked(line_break):
 def test_what_reports_usually_hold_is_left():
     text = f"""from apex.optimizers import APEXFusedAdam
     tokenizer(pad_token="<|endoftext|>", token=hf_token); key = scaled_dot_product_attention_2d_kernel_v2
-    keyJoin.apply(x)
+    keyJoin.apply(x); connect(password=password); PASSWORD=os.environ["A"]; export PASSWORD=$FROM_ELSEWHERE
     revision="{"0a1b2c3d4e" * 4}"  # /tmp/torchinductor_me/xy/c{"xy2ab" * 10}.py, http://localhost:8000/a@b"""
     assert storable(text) == text
 

@@ -20,10 +20,17 @@ from workers.schema.protocol import Presence
 PRIVATE = "a-private-word"
 
 
+RESET_BY_RESTORE = ("missing_since", "reread_at")
+
+
 def everything(bot):
     with bot.database() as session:
         return {
-            table.name: session.execute(select(table).order_by(*table.primary_key)).all()
+            table.name: session.execute(
+                select(*(column for column in table.c if column.name not in RESET_BY_RESTORE)).order_by(
+                    *table.primary_key
+                )
+            ).all()
             for table in Row.metadata.sorted_tables
         }
 

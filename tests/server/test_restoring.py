@@ -12,7 +12,7 @@ from bot.settings import StoreSettings
 from bot.store.columns import now
 from bot.store.database import engine_of, migrate, new_engine, open_database, revision_of, sqlite_url
 from bot.store.tables import IssueRow, JobRow, Row
-from bot.tasks.dispatch import CATCH_UP
+from bot.tasks.dispatch import CATCH_UP, REREAD
 from testkit.samples import BODY, REPOSITORY, VERDICT
 from workers.schema.version import HEADER, our_version
 
@@ -180,3 +180,35 @@ def test_backup_and_status_leave_an_earlier_releases_database_as_it_is(
     job = restore(backup).row(JobRow)
     assert (job.priority, job.report, job.created_at) == (3, {"title": "é"}, moment)
     assert "suspended" not in operate("tokens", "list")
+
+
+@pytest.mark.parametrize("taken_back", ["edit", "delete", "retract"])
+def test_what_people_took_back_after_a_backup_stays_so_without_its_event(
+    bot, github, operate, restore, backup, taken_back
+):
+    issue, other = bot.triaged(PRIVATE_BODY), bot.triaged()
+    operate("backup", backup)
+    if taken_back == "edit":
+        github.edit(issue, BODY)
+    elif taken_back == "delete":
+        github.change(issue, "deleted", deleted=True)
+    else:
+        github.say(issue, "/triage retract")
+    bot.work()
+    github.log.clear()
+
+    restored = restore(backup)
+    assert PRIVATE not in restored.public_text()
+    restored.tick(REREAD)
+    assert PRIVATE not in restored.public_text()
+    assert taken_back == "delete" or PRIVATE not in issue.verdict
+    assert VERDICT in restored.http.get(f"/issues/{REPOSITORY}/{other.number}").text
+
+
+@pytest.mark.parametrize("commands", [["pause"], ["pause", "resume"]])
+def test_a_pause_since_the_backup_outlasts_the_restore(bot, operate, restore, backup, commands):
+    bot.triaged()
+    operate("backup", backup)
+    for command in commands:
+        operate(command)
+    assert bool(restore(backup).triaged().comments) == ("resume" in commands)

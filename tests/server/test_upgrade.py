@@ -56,6 +56,8 @@ def database(request, tmp_path, postgres, github):
     with closing(sqlite3.connect(tmp_path / "old.db")) as old:
         # As if a script had printed a NUL, which that release stored.
         old.executescript(Path(f"{HOME}.sql").read_text().replace('"output": "', '"output": "\\u0000'))
+        with old:  # or a night has been missed since the home was made, and a sweep begins
+            old.execute("UPDATE marks SET at = datetime('now') WHERE name = 'swept'")
     url = sqlite_url(tmp_path / "old.db")
     if request.param == "postgresql":
         copy_to_postgres(url, url := postgres.new_database())
@@ -64,7 +66,7 @@ def database(request, tmp_path, postgres, github):
 
 def test_it_opens_with_every_verdict_mute_token_and_sweep(bot, github):
     bot.tick(CONFIRM, REREAD)
-    assert github.writes == ["edit_comment"]  # the one that showed a token
+    assert github.writes == ["delete_comment", "create_comment"]  # the one that showed a token
     assert "hf_" not in bot.stored_text() + github.issues[REPOSITORY, 5].verdict
     pages = [bot.http.get(f"/api/issues/{REPOSITORY}/{number}").json for number in range(1, 6)]
     assert [page["status"] for page in pages] == STATUSES

@@ -10,7 +10,7 @@ from bot.writing.comment import write_comment
 from bot.writing.json_output import to_json
 from bot.writing.reasons import WORDS
 from bot.writing.workarounds import workaround_title
-from testkit.fake_executor import FakeExecutor, failing, passing, triage
+from testkit.fake_executor import FakeExecutor, failing, passing, releases, triage
 from workers.investigation.catalogue import GIVING_UP, NARROW, keeping_out
 from workers.known import known_failures
 from workers.schema.kinds import KINDS, Kind
@@ -97,7 +97,8 @@ def test_why_a_release_gave_no_answer_is_folded_and_has_no_path_of_the_sandbox()
     stopped = Run(ended="raised", error=Error(stage="script", chain=["ImportError"], message=message))
     seen = {"2.4.0": passing(), "2.5.0": Observation(eager=stopped, plain=stopped, compiled=stopped)}
     executor = FakeExecutor(
-        lambda experiment: seen.get(experiment.cell.packages["torch"], failing()), torch=[*seen, "2.6.0"]
+        lambda experiment: seen.get(experiment.cell.packages["torch"], failing()),
+        torch=releases([*seen, "2.6.0"]),
     )
     unfolded, _, folds = write_comment(Report(is_compile=True), triage(executor, "2.6.0"), "a.md").partition(
         "<details>"

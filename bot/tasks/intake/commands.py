@@ -1,13 +1,15 @@
 """Hearing a comment's commands: which are new, whether their writer may, and what they are owed."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from bot.commands.command import Command, ParseMistake, RunCommand
 from bot.commands.parser import parse_comment
 from bot.commands.state import apply_commands
+from bot.github.events import EventComment
 from bot.store.columns import now
-from bot.store.commands import Notice, accepted_commands_in, mistake_key, notices_today
+from bot.store.commands import Notice, accepted_commands_in, mistake_key, notices_today, reaction_to
 from bot.store.queue import has_used_quota
 from bot.store.tables import CommandRow
 from bot.tasks.intake.context import EventContext
@@ -49,7 +51,7 @@ def authorize_commands(occasion: EventContext) -> CommandAuthorizer:
 
     slips = {digest: each for digest, each in said.items() if isinstance(each, ParseMistake)}
     reaction = "+1" if allowed else "-1" if refusals else "confused"
-    notices = [Notice(f"{reaction} {comment.id}", reaction, writer, reacts_to=comment.id)]
+    notices = [reaction_to(comment.id, reaction, writer)]
     if slips:
         key = mistake_key(comment.id, next(iter(slips)))
         notices.append(Notice(key, mistake_reply(writer, list(slips.values())), writer))
@@ -58,6 +60,44 @@ def authorize_commands(occasion: EventContext) -> CommandAuthorizer:
     return CommandAuthorizer(
         rows, notices if by_maintainer or allowed or _may_be_answered(occasion, writer) else []
     )
+
+
+def missed_stops(occasion: EventContext) -> list[CommandRow]:
+    """Maintainers' `mute` and `retract` that are in the thread but not on record.
+
+    Their events were lost, or came before a backup's restore, a transfer or an erasure. Other commands
+    wait for their events, so the bot can only fall silent by this.
+    """
+    is_new_to_us = not occasion.issue.taken_up_at and (occasion.is_opening or _new_commands(occasion))
+    if not (occasion.is_rereading or is_new_to_us):
+        return []
+    return [
+        CommandRow(
+            issue_id=occasion.issue.id,
+            comment_id=comment.id,
+            digest=digest,
+            written_at=comment.updated_at or now(),
+            author=comment.author,
+            by_maintainer=True,
+            command=command.model_dump(mode="json"),
+        )
+        for comment, digest, command in unheard_stops(occasion.comments, occasion.earlier_commands)
+        if not (occasion.written and occasion.written.id == comment.id)
+        and occasion.is_maintainer(str(comment.author))
+    ]
+
+
+def unheard_stops(
+    comments: Iterable[EventComment], earlier: Iterable[CommandRow]
+) -> list[tuple[EventComment, str, Command | ParseMistake]]:
+    heard = {(row.comment_id, row.digest) for row in earlier}
+    return [
+        (comment, digest, command)
+        for comment in comments
+        if comment.author and not comment.is_by_bot
+        for digest, command in commands_by_digest(comment.body or "").items()
+        if command.verb in ("mute", "retract") and (comment.id, digest) not in heard
+    ]
 
 
 def _new_commands(occasion: EventContext) -> dict[str, Command | ParseMistake]:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from sqlalchemy import select
 
-from bot.commands.command import Command, RunCommand, script_of, without_script
+from bot.commands.command import Command, RunCommand, own_text, text_of_try, without_script
 from bot.commands.state import apply_commands
 from bot.commands.table import load_command
 from bot.github.events import EventComment
@@ -32,7 +32,7 @@ class CurrentText:
 
     def state_of(self, report: Report, job: Job | None) -> TextState:
         """By lines, as a password may be made of common words."""
-        quoted = [*_lines(report), *(attempt.script or "" for attempt in (job.attempts if job else []))]
+        quoted = [*_lines(report), *(text_of_try(attempt) or "" for attempt in (job.attempts if job else []))]
         lines = {line.strip() for text in quoted for line in text.splitlines()}
         if any(line not in self._all for line in lines):
             return "removed"
@@ -121,7 +121,7 @@ def review_edits(occasion: EventContext, new_commands: Sequence[CommandRow]) -> 
 
 
 def _quotes(row: CommandRow) -> bool:
-    return row.command is None or script_of(load_command(row.command)) is not None
+    return row.command is None or own_text(load_command(row.command)) is not None
 
 
 def _no_longer_written(rows: Sequence[CommandRow], comments: Sequence[EventComment]) -> list[CommandRow]:
@@ -157,7 +157,7 @@ def _current_text(occasion: EventContext, rows: Sequence[CommandRow]) -> Current
     own = [each.body or "" for each in occasion.comments if each.author == occasion.issue.author]
     return CurrentText(
         report=apply_commands(orders).report(occasion.report),
-        texts=[*occasion.text, *own, *filter(None, map(script_of, commands))],
+        texts=[*occasion.text, *own, *filter(None, map(own_text, commands))],
         other_reports=[
             occasion.report,
             *(each.own for each in commands if isinstance(each, RunCommand) and each.own),

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from bot.commands.state import CommandState, apply_commands
 from bot.github.events import EventIssue, Installation, IssueEvent, Repository
 from bot.github.thread import VERDICT, key_of
-from bot.store.commands import accepted_commands_in, add_notice, commands_of
+from bot.store.commands import accepted_commands_in, add_notice, commands_of, reaction_to
 from bot.store.issues import as_shown, note_issue, note_labels, request_publishing
 from bot.store.jobs import cancel_jobs, latest_job, retract_verdicts
 from bot.store.maintenance import flush_log
@@ -21,7 +21,7 @@ from bot.store.work import update_if, update_if_held
 from bot.tasks.context import Context
 from bot.tasks.dispatch import PUBLISH, TaskCall, wake
 from bot.tasks.github_calls import NotYetError
-from bot.tasks.intake.commands import CommandAuthorizer, authorize_commands
+from bot.tasks.intake.commands import CommandAuthorizer, authorize_commands, missed_stops
 from bot.tasks.intake.context import EventContext
 from bot.tasks.intake.edits import EditReview, digests_of, review_edits
 from bot.tasks.intake.jobs import DeferredError, JobProposal, NoJobError, propose_job, queue_job
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 class Decision:
     note: str = ""
     hearing: CommandAuthorizer = field(default_factory=CommandAuthorizer)
+    missed_stops: list[CommandRow] = field(default_factory=list)
     review: EditReview = field(default_factory=EditReview)
     steering: CommandState = field(default_factory=CommandState)
     proposal: JobProposal | None = None
@@ -97,10 +98,13 @@ def _check_it_exists(event: IssueEvent) -> None:
 
 def _decide(occasion: EventContext) -> Decision:
     event, issue = occasion.event, occasion.issue
+    missed = missed_stops(occasion)
+    occasion.earlier_commands = [*occasion.earlier_commands, *missed]
     hearing = authorize_commands(occasion)
     reviewed = review_edits(occasion, hearing.rows)
     decision = Decision(
         hearing=hearing,
+        missed_stops=missed,
         review=reviewed,
         steering=apply_commands(accepted_commands_in([*occasion.earlier_commands, *hearing.rows])),
     )
@@ -163,7 +167,12 @@ def _record(session: Session, issue: IssueRow, occasion: EventContext, decision:
     issue.wanted_while_closed = not occasion.is_open and (issue.wanted_while_closed or is_asked)
     issue.muted, issue.retracted = steering.muted, steering.retracted
     note_labels(session, issue.id, decision.refused_labels, "refused")
-    session.add_all(decision.hearing.rows)
+    session.add_all([*decision.missed_stops, *decision.hearing.rows])
+    for row in decision.missed_stops:
+        add_notice(session, issue.id, reaction_to(row.comment_id, "+1", row.author))
+    accepted = accepted_commands_in(decision.hearing.rows)
+    if any(command.by_maintainer and not apply_commands([command]).halted for command in accepted):
+        issue.shadowed = False
     _record_removals(session, issue, decision)
     if steering.halted:
         cancel_jobs(session, issue.id, decision.note)
@@ -220,7 +229,11 @@ def _changes_the_comment(
     session: Session, occasion: EventContext, current: IssueRow, decision: Decision, job: JobRow | None
 ) -> bool:
     event, reviewed = occasion.event, decision.review
-    if decision.hearing.notices or (job and (job.state == "done" or current.state != "quiet")):
+    if (
+        decision.hearing.notices
+        or decision.missed_stops
+        or (job and (job.state == "done" or current.state != "quiet"))
+    ):
         return True
     if current.state == "quiet":  # an answer may have been kept back while it was closed
         last = latest_job(session, current.id) if occasion.is_open else None

@@ -1,4 +1,4 @@
-"""Sign-ins, refused runners, suspended tokens and journals."""
+"""Sign-ins, refused runners, suspended tokens, journals, erased issues and shadow verdicts."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -25,3 +25,9 @@ def upgrade() -> None:
         sa.Column("name", sa.String(100), sa.ForeignKey("tokens.name", ondelete="CASCADE"), primary_key=True),
     )
     op.create_table("journals", sa.Column("path", sa.Text, primary_key=True))
+    op.create_table(
+        "erased_issues", sa.Column("github_id", sa.BigInteger, primary_key=True, autoincrement=False)
+    )
+    op.add_column("deliveries", sa.Column("edits_issue", sa.BigInteger))
+    op.add_column("issues", sa.Column("shadowed", sa.Boolean, nullable=False, server_default=sa.false()))
+    op.execute("UPDATE issues SET shadowed = true WHERE state = 'shadow'")

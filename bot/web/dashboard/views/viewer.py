@@ -6,6 +6,7 @@ from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import QueryableAttribute, Session
 
 from bot.settings import ServerSettings
+from bot.store.deliveries import awaits_an_edit
 from bot.store.issues import is_withheld
 from bot.store.repositories import is_public
 from bot.store.tables import IssueRow, RepositoryRow, SummaryRow
@@ -22,7 +23,7 @@ class Viewer:
         if not is_operator:  # before we listened, an event may have been missed
             known = known.where(is_public(settings), RepositoryRow.confirmed_at >= listening_since)
         self.repositories: dict[int, str] = dict(session.execute(known).all())
-        self._unseen = IssueRow.state == "gone" if is_operator else is_withheld()
+        self._unseen = IssueRow.state == "gone" if is_operator else is_withheld() | awaits_an_edit()
 
     def sees(self, issue: IssueRow) -> bool:
         return self.session.scalar(select(IssueRow.id).filter_by(id=issue.id).where(self.issues)) is not None
