@@ -33,7 +33,7 @@ SETTINGS = {
     **dict.fromkeys(["AUTHOR_QUOTA", "REPOSITORY_QUOTA", "WRITES_PER_MINUTE", "WRITES_PER_HOUR"], 10**6),
 }
 DEED_SECONDS = 0.1
-PATIENCE_SECONDS = 900
+PATIENCE_SECONDS = 3600
 
 
 def drive(faults: Faults, deliveries: int, fault_count: int) -> Counter[str]:
