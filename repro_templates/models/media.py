@@ -7,7 +7,6 @@ import importlib
 import io
 import re
 import sys
-from types import SimpleNamespace
 from typing import Any, Callable
 
 from repro_templates.harness.importing import when_imported
@@ -27,9 +26,6 @@ def install(session: StandInContext) -> None:
         ("PIL.Image", _hook_pillow),
         ("requests", _hook_requests),
         ("huggingface_hub", _hook_downloads),
-        ("diffusers.pipelines.wan.pipeline_wan", _do_without_ftfy),
-        ("diffusers.pipelines.wan.pipeline_wan_i2v", _do_without_ftfy),
-        ("diffusers.pipelines.wan.pipeline_wan_video2video", _do_without_ftfy),
     ):
         when_imported(module, functools.partial(hook, session))
 
@@ -116,8 +112,3 @@ def _hook_downloads(session: StandInContext, hub: Any) -> None:
     replace("hf_hub_download")
     replace("snapshot_download")
     hub.login = lambda *args, **kwargs: session.note("The script does not log in to the hub.")
-
-
-def _do_without_ftfy(session: StandInContext, pipeline: Any) -> None:
-    # Some releases use it, to mend a prompt's Unicode, without asking whether it is installed.
-    vars(pipeline).setdefault("ftfy", SimpleNamespace(fix_text=str))

@@ -4,8 +4,8 @@ from itertools import chain
 import pytest
 
 from testkit.fake_executor import FakeExecutor, job, passing, releases
-from testkit.padding import bury
 from tests.follow_ups import toy
+from tests.follow_ups.padding import bury
 from tests.follow_ups.repositories import followed
 from workers.follow_ups.minimise import expression_cuts, statement_cuts
 from workers.follow_ups.minimise.as_test import written_tests

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from testkit.fake_executor import job, releases
-from testkit.padding import bury
+from tests.follow_ups.padding import bury
 from tests.models.conftest import RELEASES
 from tests.runner.test_commands import EXAMPLE, command
 from workers.execution.runner import Runner

@@ -1,6 +1,7 @@
 """Keeps the environments within the disk budget, by evicting the least recently used."""
 
 import fcntl
+import os
 import shutil
 import subprocess
 import tempfile
@@ -16,9 +17,29 @@ GB = 10**9
 @contextmanager
 def locked(path: Path, mode: int) -> Iterator[None]:
     """The kernel drops the lock with its process, so a kill leaves none behind."""
-    with path.open("a") as file:
-        fcntl.flock(file, mode)
+    descriptor = os.open(path, os.O_RDONLY | (0 if path.is_dir() else os.O_CREAT), 0o666)
+    try:
+        fcntl.flock(descriptor, mode)
         yield
+    finally:
+        os.close(descriptor)
+
+
+def remove_unless_held(folder: Path, lock: Path, aside: Path) -> bool:
+    """False if it is in use. It is renamed first, so that a kill leaves no half of it in its place."""
+    try:
+        with locked(lock, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            shutil.rmtree(folder.rename(aside))
+    except BlockingIOError:
+        return False
+    return True
+
+
+def make_folders(*folders: Path) -> None:
+    for folder in folders:
+        if not folder.is_dir():
+            folder.mkdir(parents=True, exist_ok=True)
+            folder.chmod(0o755)  # whatever the umask, the sandbox's user has to enter
 
 
 class CacheDir:
@@ -38,10 +59,7 @@ class CacheDir:
 
     def create(self) -> None:
         try:
-            for folder in (*reversed(self.root.parents), self.root, self.ready, self.pythons, self.locks):
-                if not folder.is_dir():
-                    folder.mkdir(exist_ok=True)
-                    folder.chmod(0o755)  # whatever the umask, the sandbox's user has to enter
+            make_folders(*reversed(self.root.parents), self.root, self.ready, self.pythons, self.locks)
             (self.locks / "building").touch()
         except OSError as error:
             raise InfrastructureError(
@@ -99,13 +117,10 @@ class CacheDir:
 
     def evict(self, environment: Path) -> bool:
         """False if it is in use."""
-        try:
-            with locked(self.locks / environment.name, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                shutil.rmtree(environment.rename(self.unfinished / "evicted"))
-        except BlockingIOError:
-            return False
-        self.drop_unused_wheels()
-        return True
+        is_gone = remove_unless_held(environment, self.locks / environment.name, self.unfinished / "evicted")
+        if is_gone:
+            self.drop_unused_wheels()
+        return is_gone
 
     def by_last_use(self) -> list[Path]:
         return sorted(self.ready.iterdir(), key=self.last_use)

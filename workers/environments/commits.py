@@ -1,17 +1,15 @@
 """Commits of a pure-Python library as cells: its source is laid over a release, and nothing is built."""
 
-import fcntl
-import shutil
 import subprocess
 import tarfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO
 
-from workers.environments.cache_dir import CacheDir, locked
+from workers.environments.cache_dir import CacheDir, make_folders, remove_unless_held
 from workers.environments.downloads import DownloadError, retried
 from workers.environments.environment import Environment
 from workers.environments.installer import UninstallableError
@@ -103,15 +101,10 @@ class Commits:
             if not (source / package / "__init__.py").exists():  # Python would take the release's instead
                 raise UninstallableError(f"the commit's {package} is no package")
             subprocess.run(["chmod", "-R", "a+rX", source], check=True)
-            self._checkouts.mkdir(exist_ok=True)
-            self._checkouts.chmod(0o755)
-            self._drop_old_checkouts(workshop)
+            make_folders(self._checkouts)
+            for old in sorted(self._checkouts.iterdir(), key=self.disk.last_use)[:-KEPT_CHECKOUTS]:
+                remove_unless_held(old, self.disk.locks / old.name, workshop / "evicted")
             source.rename(folder)
-
-    def _drop_old_checkouts(self, workshop: Path) -> None:
-        for old in sorted(self._checkouts.iterdir(), key=self.disk.last_use)[:-KEPT_CHECKOUTS]:
-            with suppress(BlockingIOError), locked(self.disk.locks / old.name, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                shutil.rmtree(old.rename(workshop / "evicted"))
 
 
 def _fetch(mirror: Mirror) -> None:

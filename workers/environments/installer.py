@@ -14,7 +14,7 @@ from packaging.version import Version
 from uv import find_uv_bin
 
 from workers.environments.downloads import DownloadError, retried
-from workers.environments.packages import LIBRARIES
+from workers.environments.packages import EXTRAS, LIBRARIES
 from workers.environments.releases import Release
 from workers.errors import InfrastructureError
 from workers.schema.triage import Cell
@@ -99,6 +99,7 @@ class Installer:
         install(wanted & {"setuptools", *TORCH_FAMILY} if libraries else wanted, torch.date)
         if not libraries:
             return
+        wanted |= {EXTRAS[name] for name in libraries & EXTRAS.keys()}
         cutoff = max(filter(None, (releases[name].date for name in libraries)), default=None)
         try:
             install(wanted, cutoff)

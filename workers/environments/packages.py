@@ -17,6 +17,8 @@ NEIGHBOURS = {
     "transformers": ("accelerate", "peft"),
     "peft": ("transformers", "accelerate"),
 }
+# A library leaves these optional, but its commonest models don't load without them.
+EXTRAS = {"diffusers": "ftfy", "transformers": "sentencepiece"}
 # Import name to distribution. Unless pinned, these come in the release that goes with the rest.
 COMPANIONS = {
     "einops": "einops",

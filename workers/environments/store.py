@@ -11,6 +11,7 @@ from workers.environments.cache_dir import GB, CacheDir
 from workers.environments.environment import Environment
 from workers.environments.installer import Installer
 from workers.environments.interpreters import Interpreter
+from workers.environments.packages import EXTRAS
 from workers.environments.releases import Release
 from workers.sandbox.bubblewrap import Sandbox
 from workers.schema.triage import Activity, Cell
@@ -41,7 +42,8 @@ class EnvironmentStore:
         """The environment, safe from eviction meanwhile. Raises InstallError."""
         torch = releases["torch"]
         family = f"torch-{torch.version}-py{cell.python}-{_digest(torch.build, cell.device, interpreter)}"
-        name = f"{family}-{_digest(sorted(cell.packages.items()), sorted(cell.companions))}"
+        extras = [EXTRAS[name] for name in cell.packages if name in EXTRAS]
+        name = f"{family}-{_digest(sorted(cell.packages.items()), sorted([*cell.companions, *extras]))}"
         with self.disk.using(name) as folder:
             if not folder.exists():
                 on_work(Activity.INSTALLING)

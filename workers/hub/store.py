@@ -3,17 +3,15 @@
 import fcntl
 import hashlib
 import logging
-import os
 import shutil
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from repro_templates.models.paths import CONFIGS, WEIGHTS, folder_name
-from workers.environments.cache_dir import GB, locked
+from workers.environments.cache_dir import GB, locked, make_folders, remove_unless_held
 from workers.environments.downloads import DownloadError
 from workers.errors import InfrastructureError
 from workers.hub.client import OFF, HubClient, HubSettings, RefusedError, config_files, files_with_weights
@@ -105,9 +103,7 @@ class Hub:
         job = self._job
         record = self._records / hashlib.sha256(ascii((script, model, place.name)).encode()).hexdigest()
         if record not in job.by_record:
-            for folder in (self.folder, target.parent, self._records):
-                folder.mkdir(parents=True, exist_ok=True)
-                folder.chmod(0o755)  # whatever the umask, the sandbox's user has to enter
+            make_folders(self.folder, target.parent, self._records)
             if job.continues and record.exists():
                 digest = record.read_text()
             elif target in job.by_model:
@@ -137,7 +133,7 @@ class Hub:
                 self._fetch_unless_refused(model, place, target)
             if not target.exists():
                 return NO_FILES
-            job.locks.enter_context(_locked_folder(target, fcntl.LOCK_SH))
+            job.locks.enter_context(locked(target, fcntl.LOCK_SH))
             target.touch()
         job.held[target] = _digest(target)
         return job.held[target]
@@ -152,8 +148,7 @@ class Hub:
             self._fetch(model, place, unfinished)
             unfinished.rename(target)
             for folder in _by_last_use(target.parent)[: -MOST_KEPT[place]]:
-                with suppress(BlockingIOError), _locked_folder(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                    shutil.rmtree(folder.rename(unfinished))
+                remove_unless_held(folder, folder, unfinished)
         except RefusedError as reason:
             log.info("No %s of %s: %s", place.name, model, reason)
             standing = {path: until for path, until in self._refused_until.items() if until > now}
@@ -175,16 +170,6 @@ class Hub:
             client.download(name, sizes[name], folder)
         for path in (folder, *folder.rglob("*")):
             path.chmod(0o755 if path.is_dir() else 0o644)
-
-
-@contextmanager
-def _locked_folder(folder: Path, mode: int) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, mode)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _by_last_use(folder: Path) -> list[Path]:

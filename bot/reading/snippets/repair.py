@@ -17,7 +17,6 @@ PROMPT = re.compile(r"\s*+(?:>>>|In ?\[[\d *]{0,6}\]:)(?: |$)")
 CONTINUATION = re.compile(r"\s*+\.\.\.:?(?: |$)")
 CELL_OUTPUT = re.compile(r"\s*+Out ?\[\d{1,6}\]:")
 LEAVING = (["exit()"], ["quit()"], ["exit"], ["quit"])
-SLIP = re.compile(r"(?:NameError|SyntaxError|IndentationError): ")
 ENTITY = re.compile(r"&(?:lt|gt|amp|quot|apos|nbsp|#\d{2,4}|#x[0-9a-fA-F]{2,4});")
 STRAIGHT_QUOTES = str.maketrans("\u201c\u201d\u201e\u2018\u2019", '"""\'\'')
 PLAIN_SPACES = str.maketrans("\u00a0\u2002\u2003\u2009\u202f\u3000", "      ", "\u200b\u200c\u200d\u2060")
@@ -61,7 +60,6 @@ def is_session(lines: list[str]) -> bool:
 def typed_lines(lines: list[str]) -> tuple[list[str], list[str]]:
     """What was typed, and the repairs that this amounts to."""
     entries: list[list[str]] = []
-    slips: set[int] = set()
     is_typing = is_cell = False
     for line in lines:
         if prompt := PROMPT.match(line):
@@ -74,16 +72,9 @@ def typed_lines(lines: list[str]) -> tuple[list[str], list[str]]:
             entries[-1].append(line)
         elif line:
             is_typing = False
-            if SLIP.match(line):
-                slips.add(len(entries) - 1)
-    # A session goes on after a slip of the hand, where a script would stop.
-    slips &= set(range(len(entries) - 1))
-    slips = {index for index in slips if "compile" not in "".join(entries[index])}
-    repairs = ["Removed the prompts and the output of an interactive session."]
-    if slips:
-        repairs.append("Left out the session's mistyped statements.")
-    kept = [entry for index, entry in enumerate(entries) if index not in slips and entry not in LEAVING]
-    return [line for entry in kept for line in entry], repairs
+    return [line for entry in entries if entry not in LEAVING for line in entry], [
+        "Removed the prompts and the output of an interactive session."
+    ]
 
 
 def _goes_on(entry: list[str], line: str) -> bool:
@@ -109,7 +100,7 @@ def undo_pasting(code: str) -> tuple[str, list[str]]:
         if mended == code:
             continue
         is_sound = parses(mended)
-        if is_sound or mend not in (without_markup, _reindent, _indent_flat_functions):
+        if is_sound or mend not in (without_markup, _reindent):
             code = mended
             repairs.append(sentence)
     if (restored := with_underscores(code)) != code:
@@ -163,30 +154,11 @@ def _reindent(code: str) -> str:
     return "\n".join(mended)
 
 
-def _indent_flat_functions(code: str) -> str:
-    """Restores lost indentation where there is one way to: from a `def` straight down to its `return`."""
-    mended: list[str] = []
-    body: list[str] | None = None
-    for statement in statements(code.split("\n")):
-        if body is None:
-            mended += statement
-            body = [] if statement[0].startswith("def ") and opens_block(statement) else None
-        elif opens_block(statement) or statement[0].startswith((" ", "\t")):
-            return code
-        else:
-            body += [textwrap.indent(statement[0], "    "), *statement[1:]]
-            if re.match(r"return\b", statement[0]):
-                mended += body
-                body = None
-    return "\n".join(mended) if body is None else code
-
-
 STEPS: list[tuple[Callable[[str], str], str]] = [
     (lambda code: code.translate(PLAIN_SPACES), "Replaced no-break and invisible spaces."),
     (_without_line_numbers, "Removed line numbers."),
     (_without_magics, "Removed notebook magics and shell commands."),
     (lambda code: code.translate(STRAIGHT_QUOTES), "Replaced typographic quotes with straight ones."),
     (without_markup, "Removed Markdown's escapes and bold marks."),
-    (_reindent, "Mended the indentation."),
-    (_indent_flat_functions, "Indented the bodies of functions."),
+    (_reindent, "Fixed the indentation."),
 ]

@@ -8,7 +8,6 @@ import importlib
 from pathlib import Path
 from typing import Any, Callable
 
-from repro_templates.harness.importing import when_imported
 from repro_templates.harness.request import Json
 from repro_templates.models import meta
 from repro_templates.models.checkpoints import checkpoint, new_folder
@@ -43,22 +42,6 @@ def install(session: StandInContext) -> None:
     for module, owner, loader in hooks:
         load = functools.partial(loader, session)
         replace_loader(session, f"transformers.{module}", owner, "from_pretrained", load)
-    if session.mode != "real":
-        when_imported(
-            "transformers.utils.import_utils", functools.partial(_do_without_sentencepiece, session)
-        )
-
-
-def _do_without_sentencepiece(session: StandInContext, module: Any) -> None:
-    """Without it, T5Tokenizer and its like are shells that raise at any use."""
-    original = module.DummyObject.__getattribute__
-
-    def get(cls: Any, name: str) -> Any:
-        if name != "from_pretrained" or "Tokenizer" not in type.__getattribute__(cls, "__name__"):
-            return original(cls, name)
-        return lambda model, **options: _tokenizer(session, "", str(model), options)
-
-    module.DummyObject.__getattribute__ = get
 
 
 def tiny_config(session: StandInContext, cls: Any, real: Json, *, component: bool) -> Any:
