@@ -94,7 +94,7 @@ def _patterns() -> list[tuple[re.Pattern[str], int | str]]:
         *azure_storage_key.AzureStorageKeyDetector.denylist,
         *github_token.GitHubTokenDetector.denylist,
         *gitlab_token.GitLabTokenDetector.denylist,
-        *(re.compile(rf"\b{each.pattern}") for each in jwt.JwtTokenDetector.denylist),  # not `keyJoin.x`
+        *(re.compile(rf"\b{token.pattern}") for token in jwt.JwtTokenDetector.denylist),  # not `keyJoin.x`
         *mailchimp.MailchimpDetector.denylist,
         *openai.OpenAIDetector.denylist,
         *pypi_token.PypiTokenDetector.denylist,
@@ -112,7 +112,7 @@ def _patterns() -> list[tuple[re.Pattern[str], int | str]]:
     further = map(re.compile, FURTHER_PATTERNS)
     return [
         # Enough of a token to detect it is not always all of it.
-        *((re.compile(each.pattern + REST_OF_TOKEN, each.flags), 0) for each in tokens),
-        *((each, 1) for each in in_context),
-        *((each, "secret" if each.groups else 0) for each in further),
+        *((re.compile(token.pattern + REST_OF_TOKEN, token.flags), 0) for token in tokens),
+        *((pattern, 1) for pattern in in_context),
+        *((pattern, "secret" if pattern.groups else 0) for pattern in further),
     ]

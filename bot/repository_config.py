@@ -155,11 +155,11 @@ def _plain(node: yaml.Node, path: tuple[str | int, ...], lines: dict[tuple[str |
 
 def _first_mistake(error: ValidationError, lines: dict[tuple[str | int, ...], int]) -> ConfigError:
     mistakes = []
-    for each in error.errors():
-        path = tuple(part for part in each["loc"] if part != "[key]")
+    for detail in error.errors():
+        path = tuple(part for part in detail["loc"] if part != "[key]")
         line = next(lines[path[:length]] for length in range(len(path), -1, -1) if path[:length] in lines)
-        problem = each["msg"].removeprefix("Value error, ")
-        if each["type"] == "extra_forbidden":
+        problem = detail["msg"].removeprefix("Value error, ")
+        if detail["type"] == "extra_forbidden":
             problem = _unknown(str(path[-1]), list(RepositoryConfig.model_fields))
         mistakes.append((line, f"{'.'.join(part for part in path if isinstance(part, str))}: {problem}"))
     return ConfigError(*min(mistakes))

@@ -6,4 +6,4 @@ class UnusableInputError(Exception):
 
 
 class InfrastructureError(Exception):
-    """This machine can't do the work: exit status 1. The message says how to mend it."""
+    """This machine can't do the work: exit status 1. The message says how to fix it."""

@@ -88,7 +88,7 @@ def _side_effects(observation: Observation, compiled: Run) -> list[Failure]:
 
 def _with_side_effects(evidence: str, observation: Observation) -> str:
     return "\n".join(
-        [evidence, *(each.detail for each in observation.side_effects if each.aspect != "prints")]
+        [evidence, *(effect.detail for effect in observation.side_effects if effect.aspect != "prints")]
     )
 
 

@@ -90,7 +90,9 @@ def status(as_json: Annotated[bool, typer.Option("--json", help="Print it as JSO
         print(f"{name}:{'' if entries else ' none'}")
         for what, detail in entries.items():
             # A reason may quote a stranger, whose escape codes must not reach the terminal.
-            print(f"  {what}: {''.join(each if each.isprintable() else ' ' for each in detail)}")
+            print(
+                f"  {what}: {''.join(character if character.isprintable() else ' ' for character in detail)}"
+            )
 
 
 def retry() -> None:

@@ -22,7 +22,7 @@ def doctor(
         typer.Option(metavar="PYTHON", help="Also run trials and a whole triage on this Python's own torch."),
     ] = None,
 ) -> None:
-    """Check that this machine can be a runner, and say how to mend what it lacks."""
+    """Check that this machine can be a runner, and say how to fix what it lacks."""
     from rich.console import Console
     from rich.text import Text
 

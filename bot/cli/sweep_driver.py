@@ -53,7 +53,7 @@ class SpareRunner:
         if self._child:
             if self._child.status() is not None:
                 raise InfrastructureError(
-                    "the runner has ended; mend the cause, and `sweep` goes on from here"
+                    "the runner has ended; fix the cause, and `sweep` goes on from here"
                 )
         elif not settings.broker_url:
             if not self._has_seen_a_runner(MISSED_BEATS * settings.lease_seconds / BEATS_PER_LEASE):
@@ -166,7 +166,11 @@ def _print_account(database: Database, sweep_id: int, unwritten: int) -> None:
             f"{unwritten} issues wait for a write to GitHub, which the bot or the next sweep will make."
         )
     # A reason may quote a stranger, whose escape codes must not reach the terminal.
-    print("\n".join("".join(each if each.isprintable() else " " for each in line) for line in lines))
+    print(
+        "\n".join(
+            "".join(character if character.isprintable() else " " for character in line) for line in lines
+        )
+    )
     if failed and not sweep.checked:
         error = InfrastructureError if failed[0][1].failures else UnusableInputError
         raise error("no repro could be checked")

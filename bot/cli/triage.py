@@ -111,7 +111,7 @@ def triage(
         "minimise": minimise,
         "upstream": upstream,
     }
-    wishes = FollowUpRequest(
+    requested = FollowUpRequest(
         asked=[step for step, given in flags.items() if given],
         pull_requests=pull_requests_in(pull_requests or (), issue.name),
     )
@@ -121,20 +121,22 @@ def triage(
     )
     job = plan(report, matrix)
     if isinstance(job, Findings):
-        output.verdict(job, is_last=not wishes)
-        output.finish(job, unanswered(wishes, FollowUpResult(), skip_reason(job) or ""))
+        output.verdict(job, is_last=not requested)
+        output.finish(job, unanswered(requested, FollowUpResult(), skip_reason(job) or ""))
         return
 
     own = inspect_interpreter(interpreter) if interpreter else None
-    settings, sequel = RunnerSettings.load(), FollowUpResult()
+    settings, followed = RunnerSettings.load(), FollowUpResult()
     with closing(Runner(settings, own=own, confined=not no_sandbox, repositories=repositories)) as runner:
         with showing_progress() as show:
             findings = runner.investigate(job, show)
-        output.verdict(findings, is_last=not wishes)
+        output.verdict(findings, is_last=not requested)
         try:
-            if wishes:
-                wishes = wishes.model_copy(update={"relatives": archive.relatives(findings, issue.name)})
+            if requested:
+                requested = requested.model_copy(
+                    update={"relatives": archive.relatives(findings, issue.name)}
+                )
                 with showing_progress() as show:
-                    sequel = runner.follow_up(FollowUp(wishes=wishes, verdict=findings), job, show)
+                    followed = runner.follow_up(FollowUp(wishes=requested, verdict=findings), job, show)
         finally:  # whatever becomes of a follow-up, the verdict is not lost
-            output.finish(findings, sequel)
+            output.finish(findings, followed)

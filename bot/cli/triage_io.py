@@ -26,7 +26,7 @@ from bot.writing.terminal import follow_up_summary, summary, trial_line
 from bot.writing.upstream import upstream_draft
 from workers.environments.mirror import parse_repositories
 from workers.errors import UnusableInputError
-from workers.follow_ups.duplicates import relatives_among
+from workers.follow_ups.duplicates import duplicates_among
 from workers.schema.follow_up import MOST_PULL_REQUESTS, DuplicateCandidate, FollowUpResult, PullRequest
 from workers.schema.triage import Findings, Progress
 
@@ -73,8 +73,8 @@ class EarlierVerdicts:
 
             with open_for_writing() as database, database() as session:
                 earlier += candidates(session, findings, nameable_on(None, None))
-        others = {name: each for name, each in earlier if name.lower() != (issue or "").lower()}
-        return relatives_among(findings, others.items())
+        others = {name: findings for name, findings in earlier if name.lower() != (issue or "").lower()}
+        return duplicates_among(findings, others.items())
 
 
 def _results_in(folder: Path) -> Iterator[tuple[str, Findings]]:
@@ -146,23 +146,23 @@ class Output:
             labels = labels_for(self.report, findings, self.profile)
             Console(stderr=self.form != "table").print(summary(self.report, findings, labels))
 
-    def finish(self, findings: Findings, sequel: FollowUpResult) -> None:
+    def finish(self, findings: Findings, followed: FollowUpResult) -> None:
         report, name = self.report, self.issue.name
         labels = labels_for(report, findings, self.profile)
-        comment = write_comment(report, findings, self.source, sequel, name)
-        draft = upstream_draft(report, findings, sequel, name)
+        comment = write_comment(report, findings, self.source, followed, name)
+        draft = upstream_draft(report, findings, followed, name)
         if self.form == "json":
-            result = to_json(findings) | to_json(sequel)
+            result = to_json(findings) | to_json(followed)
             del result["wants_upstream"]
             result |= {"upstream": draft and draft.model_dump(), "issue": name}
             print(json.dumps(result | {"labels": labels, "comment": comment}, indent=2))
         elif self.form == "comment":
             print(comment, end="")
-        elif sequel != FollowUpResult():
+        elif followed != FollowUpResult():
             # Code must come out as it is, however narrow the terminal.
-            Console(soft_wrap=True).print(follow_up_summary(sequel, self.source, draft))
+            Console(soft_wrap=True).print(follow_up_summary(followed, self.source, draft))
         if self.page:
             write_page(
                 self.page,
-                issue_page_of(self.issue.title, self.source, report, findings, labels, sequel, name),
+                issue_page_of(self.issue.title, self.source, report, findings, labels, followed, name),
             )

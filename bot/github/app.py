@@ -80,7 +80,12 @@ class GitHubApp:
         with self._client(installation_id) as client:
             listed = pages(client.requester, "/installation/repositories", within="repositories")
             return next(
-                (each for each in map(Repository.model_validate, listed) if each.id == github_id), None
+                (
+                    repository
+                    for repository in map(Repository.model_validate, listed)
+                    if repository.id == github_id
+                ),
+                None,
             )
 
     @contextmanager

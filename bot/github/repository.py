@@ -71,7 +71,7 @@ class RemoteRepository:
         query = {"state": "all", "creator": self._our_login()}
         listed = map(EventIssue.model_validate, pages(self._requester, f"{self._path}/issues", query))
         return next(
-            (each for each in listed if key_of(each) == key and each.author == query["creator"]), None
+            (issue for issue in listed if key_of(issue) == key and issue.author == query["creator"]), None
         )
 
     def thread(self, number: int, before_write: Callable[[], None] = lambda: None) -> IssueThread:

@@ -65,7 +65,9 @@ class IssueThread:
             )
             removals = (entry for entry in history if entry.event == "unlabeled")
             return {
-                each.label.name for each in removals if each.label and not (each.actor and each.actor.is_bot)
+                removal.label.name
+                for removal in removals
+                if removal.label and not (removal.actor and removal.actor.is_bot)
             }
         return set()
 

@@ -86,11 +86,11 @@ def _described(title: str, text: str, words: str) -> ReportedEnvironment:
     # The title comes last: it rounds "2.4.1+cu118" to "2.4".
     for mention in islice(find_mentions(f"{text}\n\n{title}", f"{words}\n\n{title}"), MAX_MENTIONS):
         by_package.setdefault(mention.package, []).append(mention)
-    versions = {name: version for name, each in by_package.items() if (version := _installed(each))}
+    versions = {name: version for name, mentions in by_package.items() if (version := _installed(mentions))}
     works_on = {
         name: version
-        for name, each in by_package.items()
-        if name != "python" and (version := _fine(each, versions.get(name)))
+        for name, mentions in by_package.items()
+        if name != "python" and (version := _fine(mentions, versions.get(name)))
     }
     torch = versions.pop("torch", None)
     gpu = _first(GPU[:2], text) or _first(GPU[2:], words)
@@ -136,38 +136,42 @@ def merge(environments: list[ReportedEnvironment]) -> ReportedEnvironment:
     values: dict[str, Any] = {}
     packages: dict[str, str] = {}
     works_on: dict[str, str] = {}
-    for each in reversed(environments):
-        values |= each.model_dump(exclude={"packages", "works_on"}, exclude_none=True)
-        packages |= each.packages
-        works_on |= each.works_on
+    for environment in reversed(environments):
+        values |= environment.model_dump(exclude={"packages", "works_on"}, exclude_none=True)
+        packages |= environment.packages
+        works_on |= environment.works_on
     return ReportedEnvironment(**values, packages=packages, works_on=works_on)
 
 
 def _installed(mentions: list[VersionMention]) -> str | None:
-    fine = {_release(each.version) for each in mentions if each.opinion is VersionClaim.FINE}
-    broken = {_release(each.version) for each in mentions if each.opinion is VersionClaim.BROKEN}
+    fine = {_release(mention.version) for mention in mentions if mention.opinion is VersionClaim.FINE}
+    broken = {_release(mention.version) for mention in mentions if mention.opinion is VersionClaim.BROKEN}
     # People also paste the environment in which it works.
-    candidates = [each for each in mentions if each.opinion is not VersionClaim.FINE]
+    candidates = [mention for mention in mentions if mention.opinion is not VersionClaim.FINE]
     if broken - fine:
-        candidates = [each for each in candidates if _release(each.version) not in fine - broken]
+        candidates = [
+            candidate for candidate in candidates if _release(candidate.version) not in fine - broken
+        ]
     if not candidates:
         return None
     best = min(
         candidates,
-        key=lambda each: (
-            each.form,
-            each.form >= VersionSource.SENTENCE and each.opinion is not VersionClaim.BROKEN,
+        key=lambda source: (
+            source.form,
+            source.form >= VersionSource.SENTENCE and source.opinion is not VersionClaim.BROKEN,
         ),
     )
     # "2.4" in a sentence is the "2.4.1" that stands in full elsewhere.
-    fuller = (each.version for each in candidates if each.version.startswith(f"{best.version}."))
+    fuller = (
+        candidate.version for candidate in candidates if candidate.version.startswith(f"{best.version}.")
+    )
     return next(fuller, best.version) if best.version.count(".") == 1 else best.version
 
 
 def _fine(mentions: list[VersionMention], installed: str | None) -> str | None:
-    others = (each.version for each in mentions if each.opinion is VersionClaim.FINE)
+    others = (mention.version for mention in mentions if mention.opinion is VersionClaim.FINE)
     return next(
-        (each for each in others if not f"{_release(installed or '')}.".startswith(f"{_release(each)}.")),
+        (other for other in others if not f"{_release(installed or '')}.".startswith(f"{_release(other)}.")),
         None,
     )
 

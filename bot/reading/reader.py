@@ -36,9 +36,9 @@ def read_issue(issue: Issue) -> Report:
     else:
         opening = parse_post(issue.body, issue.author)
         comments = [
-            parse_post(each.body, each.author)
-            for each in issue.comments[:MAX_COMMENTS]
-            if not _is_bot(each.author)
+            parse_post(comment.body, comment.author)
+            for comment in issue.comments[:MAX_COMMENTS]
+            if not _is_bot(comment.author)
         ]
         script, source = _best_script(opening, comments)
 
@@ -72,7 +72,7 @@ def read_issue(issue: Issue) -> Report:
         variables=read_variables(posts[written.index(source)].text),
         failure=failure,
         intermittent=not issue.is_script and is_intermittent(title, posts),
-        known_failures=[each.name for each in fitting(failure, told)],
+        known_failures=[known.name for known in fitting(failure, told)],
         backend=third_party_backend(title, told),
         is_defect=issue.is_script or is_defect(title, opening, failure, script),
     )
@@ -98,14 +98,14 @@ def _best_script(opening: ParsedPost, comments: list[ParsedPost]) -> tuple[Scrip
             break
     if best and best.is_repro:
         return best, source
-    # A cure would pass, so it doesn't stand in for a script of the reporter's that only lacks something.
+    # A fix would pass, so it doesn't stand in for a script of the reporter's that only lacks something.
     is_whole_script = (
         best
         and best.compiles
         and any(piece.has_imports and piece.code in best.code for piece in source.pieces)
     )
     for post in [opening, *comments]:
-        if script := find_repro(post, is_reply=post is not opening, allow_cures=not is_whole_script):
+        if script := find_repro(post, is_reply=post is not opening, allow_fixes=not is_whole_script):
             return script, post
     return best, source
 
@@ -127,5 +127,10 @@ def _failure(title: str, posts: list[ParsedPost], script: Script | None) -> Repo
         return first
     later = (read_failure("", post, code) for post in posts[1:])
     return next(
-        (each for each in later if each and (each.type or (first is None and each.kind != "error"))), first
+        (
+            failure
+            for failure in later
+            if failure and (failure.type or (first is None and failure.kind != "error"))
+        ),
+        first,
     )

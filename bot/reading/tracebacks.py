@@ -47,7 +47,7 @@ NOT_A_MESSAGE = re.compile(
 MARKED_LINE = re.compile(r"(?:-{1,6}>|\u2502 \u2771) {0,4}\d{1,6} (.*)")
 TRACED_STACK_END = re.compile(r"```|Set (?:TORCH|torch)|You can suppress|Traceback \(most")
 LONGEST_MESSAGE = 1000
-SLIPS = (["NameError"], ["SyntaxError"], ["IndentationError"])
+TYPOS = (["NameError"], ["SyntaxError"], ["IndentationError"])
 MAX_EXCEPTIONS = 40
 
 
@@ -90,14 +90,20 @@ def find_exception(text: str, title: str = "") -> ParsedException | None:
     while index < len(heads):
         raised, index = _read_chain(heads, index, lines)
         found.append(raised)
-    shown = [each for each in found if each.setting is not ExceptionContext.QUOTED] or found
-    if ">>> " in text:  # a session goes on after a slip of the hand
-        shown = [each for each in shown if each.in_library or each.chain not in SLIPS] or shown
+    shown = [exception for exception in found if exception.setting is not ExceptionContext.QUOTED] or found
+    if ">>> " in text:  # a session goes on after a typo
+        shown = [
+            exception for exception in shown if exception.in_library or exception.chain not in TYPOS
+        ] or shown
     named = set(NAMED.findall(title))
-    first = next((each for each in shown if named.intersection(each.chain)), shown[0] if shown else None)
+    first = next(
+        (exception for exception in shown if named.intersection(exception.chain)), shown[0] if shown else None
+    )
     # People quote the message first, and give its traceback further down.
-    same = [each for each in shown if first and each.chain[-1] == first.chain[-1]]
-    return next((each for each in same if each.setting is ExceptionContext.AFTER_FRAMES), first)
+    same = [exception for exception in shown if first and exception.chain[-1] == first.chain[-1]]
+    return next(
+        (exception for exception in same if exception.setting is ExceptionContext.AFTER_FRAMES), first
+    )
 
 
 def _read_chain(heads: list[_Head], index: int, lines: list[str]) -> tuple[ParsedException, int]:
@@ -138,7 +144,7 @@ def _heads(lines: list[str]) -> Iterator[_Head]:
         if not HINT.search(line) and not (is_near and line[:1].islower()):
             continue
         # In a flattened traceback the exception follows the last frame.
-        found = next((each for each in HEAD.finditer(line, frames[-1].end() if frames else 0)), None)
+        found = next((head for head in HEAD.finditer(line, frames[-1].end() if frames else 0)), None)
         if found is None and frames:
             found = HEAD.search(line)
         if found and (head := _head(found, position, is_near, is_flat=bool(frames))):
@@ -205,9 +211,9 @@ def _unwrapped(head: _Head, heads: list[_Head], lines: list[str]) -> tuple[list[
     if chain[-1] == "SubprocException":
         # Its message is the traceback of a compile worker.
         later = (
-            each
-            for each in heads
-            if each.position > position and each.setting is ExceptionContext.AFTER_FRAMES
+            head
+            for head in heads
+            if head.position > position and head.setting is ExceptionContext.AFTER_FRAMES
         )
         if inner_head := next(later, None):
             names, rest = _unwrapped(inner_head, [], lines)

@@ -22,7 +22,7 @@ IN_A_SENTENCE = re.compile(
     r"\b(?:[Rr]un|[Rr]epro\w{0,6}|fails|happens|occurs|crashes)\b[\w ]{0,40} (?:with|under|set|setting)"
     r" `([^`]{1,200})`"
 )
-CURES = re.compile(
+FIXES = re.compile(
     r"work-?around|\bworks\b|\bpasses\b|\bfix(?:es|ed)\b|goes away|disappears|avoids?\b|\balso tried",
     re.IGNORECASE,
 )
@@ -30,7 +30,7 @@ LONGEST_COMMAND = 2000
 
 
 def read_variables(text: str) -> dict[str, str]:
-    """Those that are exported, and those before the first command that isn't given as a cure."""
+    """Those that are exported, and those before the first command that isn't given as a fix."""
     variables: dict[str, str] = {}
     lines = [line for line in text.replace("\\\n", " ").split("\n") if not line.startswith(("```", "~~~"))]
     for position, line in enumerate(lines):
@@ -66,5 +66,5 @@ def _is_cure(lines: list[str], position: int) -> bool:
     line = lines[position]
     remark = line if "`" in line else line.partition("#")[2]
     return judgement(remark.lower()) is VersionClaim.FINE or bool(
-        CURES.search(line) or (CURES.search(lead) and not is_another_run)
+        FIXES.search(line) or (FIXES.search(lead) and not is_another_run)
     )

@@ -23,23 +23,26 @@ def verdict_of(session: Session, issue_id: int) -> Verdict | None:
 
 
 def load_comment_context(session: Session, issue: IssueRow, settings: ServerSettings) -> CommentContext:
-    orders, job = accepted_commands_in(commands_of(session, issue.id)), latest_job(session, issue.id)
+    accepted_commands, job = (
+        accepted_commands_in(commands_of(session, issue.id)),
+        latest_job(session, issue.id),
+    )
     # The job is read first: if it ends in between, we show a verdict too early, not a wrong one.
-    verdict, steering, told = (
+    verdict, command_state, told = (
         verdict_of(session, issue.id),
-        apply_commands(orders),
+        apply_commands(accepted_commands),
         _as_told(job) if job else None,
     )
-    if job and told and told.failed_without_script and not (verdict or steering.retracted):
+    if job and told and told.failed_without_script and not (verdict or command_state.retracted):
         verdict = Verdict(Report.model_validate(job.report), Findings(status="needs-repro"))
     return CommentContext(
         source=issue.source,
         verdict=verdict,
         job=told,
-        orders=orders,
-        steering=steering,
+        accepted_commands=accepted_commands,
+        command_state=command_state,
         has_commented=issue.commented_at is not None,
-        following=follow_up_state_of(session, issue, orders, settings),
+        following=follow_up_state_of(session, issue, accepted_commands, settings),
         public_name=None if issue.repository.private else issue.source,
     )
 

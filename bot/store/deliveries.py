@@ -73,9 +73,9 @@ def _withdraw(session: Session, withdrawal: VisibilityChange) -> None:
     if withdrawal.installation_id:
         hide(session, RepositoryRow.installation_id == withdrawal.installation_id)
     if repositories := withdrawal.repositories:
-        by_id = RepositoryRow.github_id.in_([each.id for each in repositories if each.id])
-        by_name = RepositoryRow.key.in_([each.full_name.lower() for each in repositories])
-        has_ids = all(each.id for each in repositories)
+        by_id = RepositoryRow.github_id.in_([repository.id for repository in repositories if repository.id])
+        by_name = RepositoryRow.key.in_([repository.full_name.lower() for repository in repositories])
+        has_ids = all(repository.id for repository in repositories)
         hide(session, by_id | (by_name & RepositoryRow.github_id.is_(None) if has_ids else by_name))
 
 

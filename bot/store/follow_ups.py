@@ -48,15 +48,18 @@ def follow_up_of(session: Session, row: JobRow) -> FollowUp | None:
 
 
 def follow_up_state_of(
-    session: Session, issue: IssueRow, orders: Sequence[AcceptedCommand], settings: ServerSettings
+    session: Session, issue: IssueRow, accepted_commands: Sequence[AcceptedCommand], settings: ServerSettings
 ) -> FollowUpState:
     verdict = verdict_job(session, issue.id)
     if verdict is None:
-        return FollowUpState(awaited=requested_follow_ups(orders))
+        return FollowUpState(awaited=requested_follow_ups(accepted_commands))
     if verdict.text_state == "removed":  # its follow-ups went with the script
         return FollowUpState()
-    ended, sequel = last_follow_up(session, verdict, "done", "failed"), follow_up_result_of(session, verdict)
-    awaited = requested_follow_ups(orders, last_heard(session, verdict))
+    ended, followed = (
+        last_follow_up(session, verdict, "done", "failed"),
+        follow_up_result_of(session, verdict),
+    )
+    awaited = requested_follow_ups(accepted_commands, last_heard(session, verdict))
     failed = (
         FollowUpRequest.model_validate(ended.wishes)
         if ended and ended.state == "failed" and not awaited
@@ -64,12 +67,12 @@ def follow_up_state_of(
     )
     # An issue may have been deleted since, or its repository made private.
     named = [
-        each
-        for each in sequel.duplicates
-        if ended and may_be_named(session, each.source, issue, ended.created_at, settings)
+        duplicate
+        for duplicate in followed.duplicates
+        if ended and may_be_named(session, duplicate.source, issue, ended.created_at, settings)
     ]
     return FollowUpState(
-        sequel=sequel.model_copy(update={"duplicates": named}),
+        sequel=followed.model_copy(update={"duplicates": named}),
         awaited=awaited,
         given_up=failed.model_copy(update={"unasked": []}),
     )

@@ -96,4 +96,4 @@ def shadow_verdicts(session: Session) -> list[tuple[str, str]]:
     """The newest verdicts that shadow mode kept back: the issue, and the comment's first line."""
     newest = select(IssueRow).filter_by(state="shadow").order_by(IssueRow.id.desc()).limit(MOST_SHADOWS)
     verdicts = ((issue.source, verdict_of(session, issue.id)) for issue in session.scalars(newest).all())
-    return [(source, verdict(each.report, each.findings)[0]) for source, each in verdicts if each]
+    return [(source, verdict(shadow.report, shadow.findings)[0]) for source, shadow in verdicts if shadow]

@@ -62,7 +62,7 @@ class FairShare:
 
     def rank(self, job: WaitingJob) -> tuple[int, bool, datetime, datetime, int]:
         """Repositories take turns, and within each the people."""
-        repository, person = (self.last_at.get(each, NEVER) for each in (job.repository_id, job.requester))
+        repository, person = (self.last_at.get(key, NEVER) for key in (job.repository_id, job.requester))
         return job.priority, not job.resumes, repository, person, job.id
 
 

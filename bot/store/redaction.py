@@ -102,14 +102,14 @@ def strip_job(session: Session, issue: IssueRow, job_id: int) -> None:
     session.execute(delete(ChangeRow).filter_by(issue_id=issue.id, kind="withdrawn"))  # it names a workaround
 
 
-def withdraw_mistake_reply(session: Session, slip: CommandRow) -> None:
+def withdraw_mistake_reply(session: Session, typo: CommandRow) -> None:
     """It quotes the comment. A notice that is owed without content is one to delete from GitHub."""
-    # A reply is to all the slips that were heard together, and has the first one's key.
+    # A reply is to all the typos that were heard together, and has the first one's key.
     together = select(CommandRow.digest).filter_by(
-        issue_id=slip.issue_id, comment_id=slip.comment_id, written_at=slip.written_at
+        issue_id=typo.issue_id, comment_id=typo.comment_id, written_at=typo.written_at
     )
-    keys = [mistake_key(slip.comment_id, digest) for digest in session.scalars(together)]
-    replies = update(NoticeRow).filter_by(issue_id=slip.issue_id).where(NoticeRow.key.in_(keys))
+    keys = [mistake_key(typo.comment_id, digest) for digest in session.scalars(together)]
+    replies = update(NoticeRow).filter_by(issue_id=typo.issue_id).where(NoticeRow.key.in_(keys))
     session.execute(replies.where(NoticeRow.content != "").values(content="", owed=True))
 
 

@@ -107,7 +107,7 @@ def _merge_issues(session: Session, one: IssueRow, other: IssueRow) -> IssueRow:
     for row in commands_of(session, dropped.id):
         if (row.comment_id, row.digest) not in heard:
             row.issue_id = kept.id
-    steering = apply_commands(accepted_commands_in(commands_of(session, kept.id)))
-    kept.muted, kept.retracted = steering.muted, steering.retracted
+    command_state = apply_commands(accepted_commands_in(commands_of(session, kept.id)))
+    kept.muted, kept.retracted = command_state.muted, command_state.retracted
     session.execute(delete(IssueRow).filter_by(id=dropped.id))
     return kept

@@ -26,11 +26,11 @@ def summarise(session: Session, issue_id: int) -> None:
         .filter_by(issue_id=issue_id, follows=None)
         .order_by(JobRow.id.desc())
     )
-    standing = session.execute(jobs.filter_by(state="done", retracted=False).limit(1)).first()
-    job = standing or session.execute(jobs.limit(1)).first()
+    comment_context = session.execute(jobs.filter_by(state="done", retracted=False).limit(1)).first()
+    job = comment_context or session.execute(jobs.limit(1)).first()
     if issue is None or job is None:
         return
-    findings = Findings.model_validate(standing.findings) if standing else None
+    findings = Findings.model_validate(comment_context.findings) if comment_context else None
     retracted = session.scalar(select(exists().where(JobRow.issue_id == issue_id, JobRow.retracted)))
     report = Report.model_validate(job.report)
     values = {

@@ -12,7 +12,7 @@ from workers.schema.triage import Device, Status
 
 DeliveryState = Literal["pending", "done", "ignored", "failed"]
 # Where an issue's comment and labels stand. `quiet`: nothing has been owed yet.
-# `held`: they wait for the configuration to be mended.
+# `held`: they wait for the configuration to be fixed.
 IssueState = Literal["quiet", "publishing", "published", "shadow", "held", "locked", "gone", "failed"]
 JobState = Literal["queued", "running", "done", "failed", "cancelled"]
 # `adding` and `removing` are noted before the request, whose answer may never come.
@@ -146,7 +146,7 @@ class IssueRow(ControlWork):
     revision: Mapped[int] = mapped_column(default=0)  # rises with each event, which must build on the last
     watched: Mapped[bool] = mapped_column(default=False)  # we saw it opened, or were asked to triage it
     taken_up_at: Mapped[datetime | None] = mapped_column(UtcDateTime, index=True)  # when it got its first job
-    # Whether to triage it is decided once the configuration is mended.
+    # Whether to triage it is decided once the configuration is fixed.
     deferred: Mapped[bool] = mapped_column(default=False, server_default=false())
     # A command or a backfill asked for a comment on it as it is.
     wanted_while_closed: Mapped[bool] = mapped_column(default=False, server_default=false())
@@ -173,7 +173,7 @@ def _of_issue(*, primary_key: bool = False, index: bool = False) -> Mapped[int]:
 
 
 class CommandRow(Numbered):
-    """Each command or slip of a comment, once, so that an edit runs only what is new."""
+    """Each command or typo of a comment, once, so that an edit runs only what is new."""
 
     __tablename__ = "commands"
     __table_args__ = (UniqueConstraint("issue_id", "comment_id", "digest"),)
@@ -184,7 +184,7 @@ class CommandRow(Numbered):
     written_at: Mapped[datetime] = mapped_column(UtcDateTime)
     author: Mapped[str] = mapped_column(String(100))
     by_maintainer: Mapped[bool]
-    command: Mapped[Any | None] = mapped_column(OptionalJSON)  # None for a slip or a refusal
+    command: Mapped[Any | None] = mapped_column(OptionalJSON)  # None for a typo or a refusal
 
 
 class NoticeRow(Numbered):

@@ -18,7 +18,7 @@ from bot.store.tables import IssueRow, JobRow
 from bot.store.work import update_if
 from bot.tasks.context import Context
 from bot.tasks.dispatch import wake
-from workers.follow_ups.duplicates import relatives_among
+from workers.follow_ups.duplicates import duplicates_among
 from workers.follow_ups.steps import could_find_something, skip_reason, unanswered
 from workers.schema.follow_up import FollowUpRequest
 from workers.schema.triage import Findings
@@ -56,44 +56,49 @@ def follow_up(context: Context, issue_id: int) -> None:
 def _owed(session: Session, issue_id: int, settings: ServerSettings) -> PendingFollowUp | None:
     issue, verdict = session.get(IssueRow, issue_id), verdict_job(session, issue_id)
     commands = commands_of(session, issue_id)
-    orders = accepted_commands_in(commands)
-    if issue is None or verdict is None or apply_commands(orders).halted or _is_busy(session, issue_id):
+    accepted_commands = accepted_commands_in(commands)
+    if (
+        issue is None
+        or verdict is None
+        or apply_commands(accepted_commands).halted
+        or _is_busy(session, issue_id)
+    ):
         return None
     if verdict.text_state == "removed":
         return None
-    asked = requested_follow_ups(orders, last_heard(session, verdict))
+    asked = requested_follow_ups(accepted_commands, last_heard(session, verdict))
     usual = RepositoryConfig.model_validate(issue.repository.config or {}).follow_ups
     unasked = [] if last_follow_up(session, verdict) else usual
     findings = Findings.model_validate(verdict.findings)
     relatives = []
     if "duplicates" in (*asked.asked, *unasked) and not skip_reason(findings):
         others = nameable_on(issue, settings) & (IssueRow.id != issue_id)
-        relatives = relatives_among(findings, candidates(session, findings, others))
-    wishes = FollowUpRequest(
+        relatives = duplicates_among(findings, candidates(session, findings, others))
+    requested = FollowUpRequest(
         asked=asked.asked,
         unasked=[
             step
             for step in unasked
             if could_find_something(step, findings) and (relatives or step != "duplicates")
         ],
-        pull_requests=[each.of(issue.repository.name) for each in asked.pull_requests],
+        pull_requests=[request.of(issue.repository.name) for request in asked.pull_requests],
         relatives=relatives,
     )
-    if not wishes:
+    if not requested:
         return None
     row = JobRow(
         issue_id=issue_id,
         delivery=verdict.delivery,
-        requester=orders[-1].author if asked else verdict.requester,
+        requester=accepted_commands[-1].author if asked else verdict.requester,
         priority=int(Priority.ASKED_FOLLOW_UP if asked else Priority.FOLLOW_UP),
         report=verdict.report,
         job=verdict.job,
         device=findings.baseline.device if findings.baseline else None,
         follows=verdict.id,
-        wishes=wishes.model_dump(mode="json"),
-        heard=max((each.id for each in commands), default=0),
+        wishes=requested.model_dump(mode="json"),
+        heard=max((command.id for command in commands), default=0),
     )
-    return PendingFollowUp(row, wishes, findings, issue.revision)
+    return PendingFollowUp(row, requested, findings, issue.revision)
 
 
 def _is_busy(session: Session, issue_id: int) -> bool:

@@ -131,7 +131,7 @@ def _may_be_deleted(context: GitHubContext, repository: RepositoryRow, remote: R
 
 
 def _resume(session: Session, repository: RepositoryRow) -> None:
-    """What the mistake held back is decided by the mended file."""
+    """What the mistake held back is decided by the fixed file."""
     for issue_id in session.scalars(
         select(IssueRow.id).filter_by(repository_id=repository.id, state="held")
     ).all():

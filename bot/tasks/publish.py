@@ -125,48 +125,50 @@ class Publication:
             if config.shadow:
                 update_if(session, IssueRow, issue.id, shadowed=True)
             current = session.get_one(IssueRow, issue.id)
-            standing = load_comment_context(session, issue, self._context.settings)
+            comment_context = load_comment_context(session, issue, self._context.settings)
             notices = owed_notices(session, issue.id)
         ours = self._thread.ours_among(comments)
-        self._delete_replies([each for each in notices if not each.content], ours)
-        notices = [each for each in notices if each.content]
+        self._delete_replies([notice for notice in notices if not notice.content], ours)
+        notices = [notice for notice in notices if notice.content]
         if current.quotes_removed_text:
             self._delete_verdict(ours, current.requests)
         mistake = issue.repository.config_mistake
         if mistake:
-            self._tell_of_mistake(mistake, [each for each in notices if each.addressee], ours, shown)
+            self._tell_of_mistake(mistake, [notice for notice in notices if notice.addressee], ours, shown)
             return "held", "the repository's configuration has a mistake"
         if config.shadow:
             self._settle(*notices)
             return "shadow", None
         if shown.locked:
             return "locked", LOCKED
-        self._send([each for each in notices if each.addressee], ours)
+        self._send([notice for notice in notices if notice.addressee], ours)
         self._delete_doubles(ours)
-        if current.shadowed and not (standing.steering.retracted and issue.commented_at):
+        if current.shadowed and not (comment_context.command_state.retracted and issue.commented_at):
             self._settle(*notices)
             return "shadow", None
         if shown.state != "open" and not (issue.commented_at or VERDICT in ours or issue.wanted_while_closed):
             self._settle(*notices)
             return "quiet", "the issue was closed before its verdict"
-        return self._speak(standing, config, shown, ours, [each for each in notices if not each.addressee])
+        return self._speak(
+            comment_context, config, shown, ours, [notice for notice in notices if not notice.addressee]
+        )
 
     def _speak(
         self,
-        standing: CommentContext,
+        comment_context: CommentContext,
         config: RepositoryConfig,
         shown: EventIssue,
         ours: dict[str, list[EventComment]],
         news: list[NoticeRow],
     ) -> tuple[IssueState, str | None]:
         issue = self._issue
-        if standing.has_anything_to_say:
-            self._put_verdict(standing, ours[VERDICT][0] if VERDICT in ours else None)
-        if standing.steering.retracted or not standing.steering.muted:
-            wanted = standing.labels(config.label_names(self._context.settings.labels))
+        if comment_context.has_anything_to_say:
+            self._put_verdict(comment_context, ours[VERDICT][0] if VERDICT in ours else None)
+        if comment_context.command_state.retracted or not comment_context.command_state.muted:
+            wanted = comment_context.labels(config.label_names(self._context.settings.labels))
             put_labels(self._database, self._thread, issue.id, shown.labels, wanted)
         # A sweep's news is addressed to nobody. It points to the verdict, so it comes after it.
-        if standing.steering.muted or standing.steering.retracted:
+        if comment_context.command_state.muted or comment_context.command_state.retracted:
             self._settle(*news)
         else:
             self._send(news, ours)
@@ -216,7 +218,7 @@ class Publication:
         self, mistake: str, notices: list[NoticeRow], ours: dict[str, list[EventComment]], shown: EventIssue
     ) -> None:
         """In place of the answers to commands, once for each person and mistake."""
-        for person in dict.fromkeys(str(each.addressee) for each in notices):
+        for person in dict.fromkeys(str(notice.addressee) for notice in notices):
             key = f"config {hashlib.sha256(f'{person} {mistake}'.encode()).hexdigest()[:16]}"
             if key not in ours and not shown.locked:
                 self._post(marked(config_reply(person, mistake), key))
@@ -230,13 +232,15 @@ class Publication:
                 self._post(marked(notice.content, notice.key))
             self._settle(notice)
 
-    def _put_verdict(self, standing: CommentContext, listed: EventComment | None) -> None:
-        body = marked(compose_comment(standing, self._context.settings.page_of(standing.source)), VERDICT)
+    def _put_verdict(self, comment_context: CommentContext, listed: EventComment | None) -> None:
+        body = marked(
+            compose_comment(comment_context, self._context.settings.page_of(comment_context.source)), VERDICT
+        )
         # One that we know of and GitHub doesn't list is deleted, or else too new.
         comment_id = listed.id if listed else self._issue.comment_id
         is_current = listed is not None and listed.body == body
         if not is_current and not (comment_id and self._thread.edit(comment_id, body)):
-            comment_id = self._post(body) if standing.deserves_new_comment else None
+            comment_id = self._post(body) if comment_context.deserves_new_comment else None
         if comment_id != self._issue.comment_id:
             with self._database.begin() as session:
                 first = func.coalesce(IssueRow.commented_at, now())

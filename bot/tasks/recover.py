@@ -34,7 +34,8 @@ def recover(context: Context) -> None:
         TaskCall(chore) for chore, ticks in CHORE_TICKS.items() if _is_turn(database, chore, ticks * tick)
     ]
     with database.begin() as session:
-        calls += [TaskCall(SWEEP)] * is_sweep_owed(session, context.settings.sweep_hour)
+        if is_sweep_owed(session, context.settings.sweep_hour):
+            calls.append(TaskCall(SWEEP))
     for call in calls:
         context.send(call)
     with database.begin() as session:  # or a pass that outlasts a tick would be followed by the next at once

@@ -46,20 +46,20 @@ REFUSALS = {
 }
 
 
-def compose_comment(standing: CommentContext, page: str | None = None) -> str:
-    news, following = _news(standing), standing.following
-    verdict = standing.shown_verdict
+def compose_comment(context: CommentContext, page: str | None = None) -> str:
+    news, following = _news(context), context.following
+    verdict = context.shown_verdict
     if verdict and verdict.text_state == "removed":
         opening, rest = verdict_lines(verdict.report, verdict.findings)[0], _releases(verdict)
     elif verdict:
         comment = write_comment(
-            verdict.report, verdict.findings, standing.source, following.sequel, standing.public_name
+            verdict.report, verdict.findings, context.source, following.sequel, context.public_name
         )
         opening, _, rest = comment.partition("\n\n")
     else:
         opening, rest = news.pop(0) if news else "**No verdict**: nothing has been run on this issue.", ""
-    link = f"[All trials and their logs]({page})" if page and standing.job else ""
-    parts = [opening, *(f"> {each}" for each in news), rest, link, _answers(standing), _usage(standing)]
+    link = f"[All trials and their logs]({page})" if page and context.job else ""
+    parts = [opening, *(f"> {line}" for line in news), rest, link, _answers(context), _usage(context)]
     return "\n\n".join(part.strip("\n") for part in parts if part)
 
 
@@ -72,15 +72,15 @@ def _releases(verdict: Verdict) -> str:
     )
 
 
-def _news(standing: CommentContext) -> list[str]:
-    steering, verdict, following = standing.steering, standing.shown_verdict, standing.following
+def _news(context: CommentContext) -> list[str]:
+    command_state, verdict, following = context.command_state, context.shown_verdict, context.following
     told = {
-        "**Retracted**: a maintainer has withdrawn the bot's verdict and labels.": steering.retracted,
+        "**Retracted**: a maintainer has withdrawn the bot's verdict and labels.": command_state.retracted,
         OLDER_TEXT.get(verdict.text_state, "") if verdict else "": True,
-        _job_news(standing): not steering.retracted,
-        "**Muted**: the bot does nothing here until a maintainer writes `/triage run`.": steering.muted,
+        _job_news(context): not command_state.retracted,
+        "**Muted**: the bot does nothing here until a maintainer writes `/triage run`.": command_state.muted,
         f"**Still to come**: {_commands(following.awaited)}.": following.awaited
-        and (verdict or standing.is_running),
+        and (verdict or context.is_running),
         f"**Could not run**: {_commands(following.given_up)}. The bot has recorded why for its operator.": (
             following.given_up
         ),
@@ -88,23 +88,23 @@ def _news(standing: CommentContext) -> list[str]:
             verdict and verdict.moved_to_cpu and verdict.findings.trials
         ),
         "`/triage try` had nothing to change, as there is no script that runs.": (
-            verdict and steering.attempts and not standing.is_running and not verdict.ran_a_script
+            verdict and command_state.attempts and not context.is_running and not verdict.ran_a_script
         ),
     }
     return [text for text, holds in told.items() if text and holds]
 
 
-def _commands(wishes: FollowUpRequest) -> str:
-    pull_requests = (f"try {each}" for each in wishes.pull_requests)
-    return ", ".join(span(f"/triage {each}") for each in [*wishes.asked, *pull_requests])
+def _commands(requested: FollowUpRequest) -> str:
+    pull_requests = (f"try {request}" for request in requested.pull_requests)
+    return ", ".join(span(f"/triage {command}") for command in [*requested.asked, *pull_requests])
 
 
-def _job_news(standing: CommentContext) -> str:
-    job = standing.job
+def _job_news(context: CommentContext) -> str:
+    job = context.job
     if job is None or job.state == "done":
         return ""
-    earlier = " The verdict shown is from the run before." if standing.shown_verdict else ""
-    if standing.is_running:
+    earlier = " The verdict shown is from the run before." if context.shown_verdict else ""
+    if context.is_running:
         return f"**Triage is under way**, and this comment will be updated.{earlier}"
     if job.state == "cancelled":
         return f"**Cancelled**: the run was stopped before it had a verdict.{earlier}"
@@ -120,10 +120,10 @@ def _job_news(standing: CommentContext) -> str:
     )
 
 
-def _answers(standing: CommentContext) -> str:
+def _answers(context: CommentContext) -> str:
     return "\n".join(
-        f"- `/triage {_verb(order.command)}` by {span(order.author)}: {_answer(order.command)}."
-        for order in standing.orders[-MOST_ANSWERS:]
+        f"- `/triage {_verb(accepted.command)}` by {span(accepted.author)}: {_answer(accepted.command)}."
+        for accepted in context.accepted_commands[-MOST_ANSWERS:]
     )
 
 
@@ -153,14 +153,14 @@ def _answer(command: Command) -> str:
             return BARE_ANSWERS.get(command.verb) or help_line(command)
 
 
-def _usage(standing: CommentContext) -> str:
+def _usage(context: CommentContext) -> str:
     rows = ([f"`/triage {form}`", meaning] for form, meaning in USAGE.items())
     usage = folded("Commands", WHO_MAY, table(["command", "does"], *rows))
-    return usage.replace("<details>", "<details open>") if standing.asks_for_help else usage
+    return usage.replace("<details>", "<details open>") if context.asks_for_help else usage
 
 
-def mistake_reply(author: str, slips: Sequence[ParseMistake]) -> str:
-    lines = (f"{slip.problem}. Did you mean {span(f'/triage {slip.nearest}', 400)}?" for slip in slips)
+def mistake_reply(author: str, typos: Sequence[ParseMistake]) -> str:
+    lines = (f"{typo.problem}. Did you mean {span(f'/triage {typo.nearest}', 400)}?" for typo in typos)
     return f"{span(author)}: " + "  \n".join(dict.fromkeys(lines))
 
 
@@ -171,5 +171,5 @@ def refusal_reply(author: str, reason: str) -> str:
 def config_reply(author: str, mistake: str) -> str:
     return (
         f"{span(author)}: `{PATH}` has a mistake, {span(mistake, 400)}. "
-        "The bot posts nothing else in this repository until that is mended."
+        "The bot posts nothing else in this repository until that is fixed."
     )

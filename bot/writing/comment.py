@@ -25,7 +25,7 @@ def write_comment(
     report: Report,
     findings: Findings,
     source: str,
-    sequel: FollowUpResult | None = None,
+    followed: FollowUpResult | None = None,
     public_name: str | None = None,
 ) -> str:
     """`source` is what `compile-triage triage` takes to find the issue again.
@@ -34,18 +34,18 @@ def write_comment(
     """
     if findings.status == "ignored":
         return ""
-    sequel = sequel or FollowUpResult()
+    followed = followed or FollowUpResult()
     parts = [
         "  \n".join([*verdict(report, findings), *transition_lines(findings)]),
-        *follow_up_paragraphs(sequel, source),
+        *follow_up_paragraphs(followed, source),
         diagnosis(findings),
         answers(findings),
     ]
     parts += release_tables(report, findings, findings.baseline) if findings.baseline else []
-    draft = upstream_draft(report, findings, sequel, public_name)
+    draft = upstream_draft(report, findings, followed, public_name)
     parts += [
         _workarounds(findings),
-        *minimal_folds(findings, sequel),
+        *minimal_folds(findings, followed),
         draft_fold(draft, findings, is_public=bool(public_name)) if draft else "",
     ]
     if findings.baseline:
@@ -56,7 +56,7 @@ def write_comment(
             )
             if findings.evidence
             else "",
-            _script(report, findings, SCRIPT_LENGTH - 2 * CODE_LENGTH * bool(sequel.minimal)),
+            _script(report, findings, SCRIPT_LENGTH - 2 * CODE_LENGTH * bool(followed.minimal)),
             _environment(report, findings, findings.baseline, source),
         ]
     return "\n\n".join(filter(None, parts)) + "\n"
@@ -71,7 +71,7 @@ def answers(findings: Findings) -> str:
             f"changed script {scripts.index(script) + 1}" if script and scripts[1:] else "the changed script"
         )
         changes = [
-            named * bool(script),
+            named if script else "",
             span(str(answer.attempt.override or "")),
         ]
         result = ANSWERS.get(answer.outcome) or f"gives no answer: {reason_text(answer.why)}"

@@ -71,8 +71,8 @@ class CommentContext:
     source: str
     verdict: Verdict | None
     job: LatestJob | None
-    orders: Sequence[AcceptedCommand]
-    steering: CommandState
+    accepted_commands: Sequence[AcceptedCommand]
+    command_state: CommandState
     has_commented: bool
     following: FollowUpState
     public_name: str | None  # the source again, unless the repository is private
@@ -90,18 +90,18 @@ class CommentContext:
 
     @property
     def asks_for_help(self) -> bool:
-        return bool(self.orders) and self.orders[-1].command.verb == "help"
+        return bool(self.accepted_commands) and self.accepted_commands[-1].command.verb == "help"
 
     @property
     def has_anything_to_say(self) -> bool:
-        return bool(self.job or self.orders)
+        return bool(self.job or self.accepted_commands)
 
     @property
     def deserves_new_comment(self) -> bool:
         """A new comment notifies everyone, and an edit nobody. So the first one waits for the verdict."""
         if self.asks_for_help:
             return True
-        if self.steering.muted or (self.steering.retracted and self.has_commented):
+        if self.command_state.muted or (self.command_state.retracted and self.has_commented):
             return False
         is_current = self.verdict is not None and self.verdict.text_state == "current"
         return is_current or not self.is_running

@@ -35,29 +35,31 @@ UNTRIED = "is outside the matrix here, and untested"
 RESULTS = {True: "works here too", False: "doesn't help here", None: "gives no answer here"}
 
 
-def follow_up_paragraphs(sequel: FollowUpResult, source: str) -> list[str]:
+def follow_up_paragraphs(followed: FollowUpResult, source: str) -> list[str]:
     lines = [
-        *([_duplicates(sequel.duplicates, source)] if sequel.duplicates else []),
-        *map(_bisection, sequel.bisections),
-        *map(_pull_request, sequel.pull_requests),
-        *([_shrinking(sequel.shrinking)] if sequel.shrinking else []),
-        *(f"**{EMPTY_STEPS[step]}**: {reason}." for step, reason in sequel.empty_steps.items()),
+        *([_duplicates(followed.duplicates, source)] if followed.duplicates else []),
+        *map(_bisection, followed.bisections),
+        *map(_pull_request, followed.pull_requests),
+        *([_shrinking(followed.shrinking)] if followed.shrinking else []),
+        *(f"**{EMPTY_STEPS[step]}**: {reason}." for step, reason in followed.empty_steps.items()),
     ]
-    return list(filter(None, ["  \n".join(lines), _suspects(sequel.suspects)]))
+    return list(filter(None, ["  \n".join(lines), _suspects(followed.suspects)]))
 
 
-def minimal_folds(findings: Findings, sequel: FollowUpResult) -> list[str]:
-    if not sequel.minimal:
+def minimal_folds(findings: Findings, followed: FollowUpResult) -> list[str]:
+    if not followed.minimal:
         return []
-    stand_ins = "It was run with stand-ins for its models." * (findings.models in ("tiny", "meta"))
-    test = [] if sequel.minimal_test is None else [block(sequel.minimal_test, CODE_LENGTH, "python")]
-    passes = "as the script does" if sequel.shrinking and sequel.shrinking.passes_on else "only uncompiled"
+    stand_ins = "It was run with stand-ins for its models." if findings.models in ("tiny", "meta") else ""
+    test = [] if followed.minimal_test is None else [block(followed.minimal_test, CODE_LENGTH, "python")]
+    passes = (
+        "as the script does" if followed.shrinking and followed.shrinking.passes_on else "only uncompiled"
+    )
     told = f"As a pytest test, seen to fail, and to pass {passes}:"
     return [
         folded(
-            "The minimal script" + ", and a test" * bool(test),
+            "The minimal script, and a test" if test else "The minimal script",
             stand_ins,
-            block(sequel.minimal, CODE_LENGTH, "python"),
+            block(followed.minimal, CODE_LENGTH, "python"),
             told if test else "No test that was made of it behaved as it does, so none is offered.",
             *test,
         )
@@ -65,13 +67,16 @@ def minimal_folds(findings: Findings, sequel: FollowUpResult) -> list[str]:
 
 
 def _duplicates(duplicates: list[Duplicate], source: str) -> str:
-    names = " and ".join(_issue(each.source, source) for each in duplicates)
-    workarounds = dict.fromkeys(each for duplicate in duplicates for each in duplicate.workarounds)
+    names = " and ".join(_issue(duplicate.source, source) for duplicate in duplicates)
+    workarounds = dict.fromkeys(
+        workaround for duplicate in duplicates for workaround in duplicate.workarounds
+    )
     tried = [
-        f"{span(each.title)} {RESULTS[each.works] if each.is_tried else UNTRIED}" for each in workarounds
+        f"{span(workaround.title)} {RESULTS[workaround.works] if workaround.is_tried else UNTRIED}"
+        for workaround in workarounds
     ]
-    cures = f" What worked there: {'; '.join(tried)}." if tried else ""
-    return f"**Likely the same as** {names}: the same failure, and the same boundary.{cures}"
+    fixes = f" What worked there: {'; '.join(tried)}." if tried else ""
+    return f"**Likely the same as** {names}: the same failure, and the same boundary.{fixes}"
 
 
 def _issue(name: str, seen_from: str) -> str:
@@ -94,8 +99,9 @@ def _bisection(search: Bisection) -> str:
     subject = f"The commit that {search.change} it between {package} {search.older} and {search.newer}"
     if not search.among:
         return f"{subject} was not found: {search.reason}."
-    listed = ", ".join(_link(repository, each.hash) for each in search.among)
-    listed += f" and {search.among_count - len(search.among)} more" * (search.among_count > len(search.among))
+    listed = ", ".join(_link(repository, commit.hash) for commit in search.among)
+    if more := search.among_count - len(search.among):
+        listed += f" and {more} more"
     return f"{subject} is one of {listed}: {search.reason}."
 
 
@@ -103,7 +109,7 @@ def _pull_request(answer: PullRequestAnswer) -> str:
     repository, number = answer.repository, answer.asked.number
     if not (repository and answer.base and answer.head):
         return f"Pull request {span(str(answer.asked))} could not be tried: {answer.reason}."
-    told = EFFECTS.get(answer.effect) or f"gives no answer: {answer.reason}" + ":" * bool(answer.error)
+    told = EFFECTS.get(answer.effect) or f"gives no answer: {answer.reason}" + (":" if answer.error else "")
     told += f" {span(answer.error, 300)}" if answer.error else ""
     where = f", each laid over {answer.cell}" if answer.cell else ""
     commits = f"Base {_link(repository, answer.base)}, head {_link(repository, answer.head)}{where}."
@@ -112,11 +118,11 @@ def _pull_request(answer: PullRequestAnswer) -> str:
 
 def _shrinking(shrinking: MinimisedScript) -> str:
     cells = [*shrinking.fails_on, *shrinking.passes_on]
-    fails, passes = (_releases(each, cells) for each in (shrinking.fails_on, shrinking.passes_on))
+    fails, passes = (_releases(group, cells) for group in (shrinking.fails_on, shrinking.passes_on))
     return (
         f"**Minimal script**: {shrinking.lines_after} lines, from {shrinking.lines_before}. "
         f"It fails alike on {fails}" + (f", and passes on {passes}." if passes else ".")
-    ) + " The time ran out before every cut was tried." * (not shrinking.is_complete)
+    ) + ("" if shrinking.is_complete else " The time ran out before every cut was tried.")
 
 
 def _releases(cells: list[Cell], among: list[Cell]) -> str:
@@ -136,8 +142,8 @@ def _releases(cells: list[Cell], among: list[Cell]) -> str:
 def _suspects(suspects: list[Suspect]) -> str:
     # No pull request is linked: that would leave a mention on each, for a guess.
     lines = [
-        f"- {_described(each.repository, each)}: {', '.join(map(span, each.touches[:MOST_PLACES]))}"
-        for each in suspects
+        f"- {_described(suspect.repository, suspect)}: {', '.join(map(span, suspect.touches[:MOST_PLACES]))}"
+        for suspect in suspects
     ]
     opening = "**Suspects in torch** (untested), which change the files and functions of the traceback:"
     return "\n".join([opening, *lines]) if lines else ""

@@ -38,14 +38,14 @@ def issue_page_of(
     report: Report,
     findings: Findings,
     labels: list[str],
-    sequel: FollowUpResult,
+    followed: FollowUpResult,
     public_name: str | None,
 ) -> IssuePage:
     is_template = findings.status == "known-failure"
     paragraphs = [
         *verdict(report, findings),
         *transition_lines(findings),
-        *follow_up_paragraphs(sequel, source),
+        *follow_up_paragraphs(followed, source),
     ]
     paragraphs += [diagnosis(findings), answers(findings)]
     return IssuePage(
@@ -57,11 +57,11 @@ def issue_page_of(
         reported=report.environment,
         findings=findings.model_copy(update={"trials": []}),
         grids=grids_of(findings),
-        trials=[*findings.trials, *sequel.further_trials],
+        trials=[*findings.trials, *followed.further_trials],
         script=findings.script or report.snippet,
         variables={} if is_template else report.variables,
         changes=[*findings.changes, *([] if is_template else report.repairs)],
         command=findings.baseline and repeating_command(report, findings, findings.baseline, source),
-        sequel=sequel.model_copy(update={"further_trials": []}),
-        upstream=upstream_draft(report, findings, sequel, public_name),
+        sequel=followed.model_copy(update={"further_trials": []}),
+        upstream=upstream_draft(report, findings, followed, public_name),
     )

@@ -62,19 +62,25 @@ def labels_for(report: Report, findings: Findings | None, profile: Mapping[str, 
 
 
 def _facts(report: Report, findings: Findings) -> list[str]:
-    cures = [each for each in findings.workarounds if each.verified and not each.disables_compile]
+    fixes = [
+        workaround
+        for workaround in findings.workarounds
+        if workaround.verified and not workaround.disables_compile
+    ]
     on_cpu = findings.baseline is not None and findings.baseline.device == "cpu" and not findings.moved_to_cpu
-    is_cured = any(each.next_good and not each.fails_again for each in [findings, *findings.others])
+    has_fixed_release = any(
+        history.next_good and not history.fails_again for history in [findings, *findings.others]
+    )
     holds = {
         "needs-versions": findings.status in ("inconclusive", "needs-repro") and not report.environment.torch,
         "regression": findings.last_good or is_back(findings),
-        "fixed": (is_cured or is_fixed_ahead(findings)) and not is_back(findings),
+        "fixed": (has_fixed_release or is_fixed_ahead(findings)) and not is_back(findings),
         "back": is_back(findings),
         # With no GPU trial, only a failure in the C++ code generator is known to be the CPU's alone.
         "cpu-inductor": findings.layer == "inductor" and on_cpu and _blames_cpp(findings),
-        "dynamic-shapes": any(cure.override == Override(arguments={"dynamic": False}) for cure in cures),
+        "dynamic-shapes": any(fix.override == Override(arguments={"dynamic": False}) for fix in fixes),
         "cuda-graphs": findings.place == "CUDA graphs",
-        "workaround": cures,
+        "workaround": fixes,
     }
     named = ["custom-op"] if findings.custom_op else [findings.status, findings.kind, findings.layer]
     return [*(fact for fact in named if fact), *(fact for fact, true in holds.items() if true)]
@@ -82,7 +88,7 @@ def _facts(report: Report, findings: Findings) -> list[str]:
 
 def _blames_cpp(findings: Findings) -> bool:
     overrides = [workaround.override for workaround in findings.workarounds if workaround.override]
-    cured = any(".cpp." in setting for override in overrides for setting in override.settings)
-    return cured or any(
+    is_avoided = any(".cpp." in setting for override in overrides for setting in override.settings)
+    return is_avoided or any(
         mark in (findings.evidence or "") for mark in ("CppCompileError", "_inductor/codegen/cpp")
     )

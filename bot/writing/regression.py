@@ -14,7 +14,7 @@ def first_failing(findings: Findings) -> str:
 
 
 def regression_title(findings: Findings, probes: Sequence[str]) -> str:
-    more = f" and {len(probes) - 1} more" * (len(probes) > 1)
+    more = f" and {len(probes) - 1} more" if len(probes) > 1 else ""
     version = version_name(first_failing(findings))
     symptom = symptom_of(findings).lower()
     return f"Regression in {findings.package} {version} under torch.compile ({symptom}): {probes[0]}{more}"

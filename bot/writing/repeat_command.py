@@ -49,10 +49,12 @@ def _versions(findings: Findings, cell: Cell) -> dict[str, str]:
     versions = {name: [version] for name, version in cell.packages.items()}
     for history in [findings, *findings.others]:
         spanned = {*(entry.version for entry in entries_of(history, findings)), *untested(history, findings)}
-        versions[history.package or ""] = [each for each in history.releases if each in spanned]
+        versions[history.package or ""] = [release for release in history.releases if release in spanned]
     # No index lists a local build, and the reporter's nightly joins the matrix by itself.
     indexed = {
-        name: [each for each in listed if not (Version(each).local or Version(each).is_devrelease)]
+        name: [
+            release for release in listed if not (Version(release).local or Version(release).is_devrelease)
+        ]
         for name, listed in versions.items()
     }
     if findings.interpreter and not indexed["torch"]:  # it brings its own libraries too

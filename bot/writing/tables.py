@@ -37,7 +37,7 @@ def _releases(report: Report, history: History, findings: Findings) -> str:
     notes: dict[str, list[str]] = {}
     obstacles: dict[str, list[str]] = {}
     for entry in entries:
-        trial = next((each for each in entry.trials if each.outcome == "bad"), entry.trials[0])
+        trial = next((trial for trial in entry.trials if trial.outcome == "bad"), entry.trials[0])
         if trial.outcome == "good" and trial.why:
             notes.setdefault(f"passes, {reason_text(trial.why)}", []).append(entry.version)
         if trial.outcome == "other":

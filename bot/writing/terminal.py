@@ -29,14 +29,14 @@ def summary(report: Report, findings: Findings, labels: list[str]) -> Group:
     for history in [findings, *findings.others] if findings.baseline else []:
         grid = Table(history.package or "", "result", "runs", "note")
         for entry in entries_of(history, findings):
-            trial = next((each for each in entry.trials if each.outcome == "bad"), entry.trials[0])
+            trial = next((trial for trial in entry.trials if trial.outcome == "bad"), entry.trials[0])
             result = Text(entry.word, STYLES[trial.outcome])
             grid.add_row(entry.version, result, str(len(entry.trials)), Text(_note(trial)))
         parts.append(grid)
     if findings.evidence:
         parts.append(Text(f"\n{_harmless(findings.evidence)}\n", "dim"))
     parts += [
-        Text(f"Changed in the script: {_harmless(each)}") for each in [*findings.changes, *report.repairs]
+        Text(f"Changed in the script: {_harmless(change)}") for change in [*findings.changes, *report.repairs]
     ]
     parts += [Markdown(_harmless(line)) for line in [*verdict(report, findings), diagnosis(findings)] if line]
     if labels:
@@ -44,12 +44,14 @@ def summary(report: Report, findings: Findings, labels: list[str]) -> Group:
     return Group(*parts)
 
 
-def follow_up_summary(sequel: FollowUpResult, source: str, draft: UpstreamDraft | None) -> Group:
-    paragraphs = follow_up_paragraphs(sequel, source)
-    parts: list[Markdown | Text] = [Markdown(_harmless(each), hyperlinks=False) for each in paragraphs]
+def follow_up_summary(followed: FollowUpResult, source: str, draft: UpstreamDraft | None) -> Group:
+    paragraphs = follow_up_paragraphs(followed, source)
+    parts: list[Markdown | Text] = [
+        Markdown(_harmless(paragraph), hyperlinks=False) for paragraph in paragraphs
+    ]
     texts = {
-        "The minimal script": sequel.minimal,
-        "As a pytest test": sequel.minimal_test,
+        "The minimal script": followed.minimal,
+        "As a pytest test": followed.minimal_test,
         "A draft for PyTorch's tracker": draft and f"{draft.title}\n\n{draft.body}",
     }
     for title, text in texts.items():
@@ -63,4 +65,4 @@ def _note(trial: Trial) -> str:
 
 def _harmless(text: str) -> str:
     """Without the control characters by which a script could steer the terminal."""
-    return "".join(each if each.isprintable() or each == "\n" else " " for each in text)
+    return "".join(character if character.isprintable() or character == "\n" else " " for character in text)

@@ -11,7 +11,7 @@ from workers.schema.triage import Findings, Transition
 def version_name(version: str) -> str:
     if commit := commit_of(version):
         return f"main at {commit}"
-    return version + " (nightly)" * (channel_of(version) == "nightly")
+    return f"{version} (nightly)" if channel_of(version) == "nightly" else version
 
 
 def git_name(version: str) -> str | None:
@@ -38,7 +38,7 @@ def news_comment(turns: Sequence[Transition]) -> str:
 
 
 def is_back(findings: Findings) -> bool:
-    relapsed = {each.package for each in [findings, *findings.others] if each.fails_again}
+    relapsed = {history.package for history in [findings, *findings.others] if history.fails_again}
     return any(
         not turn.passes and (turn.package in relapsed or channel_of(turn.version) != "release")
         for turn in _latest(findings)

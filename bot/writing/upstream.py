@@ -23,28 +23,30 @@ class UpstreamDraft(BaseModel):
 
 
 def upstream_draft(
-    report: Report, findings: Findings, sequel: FollowUpResult, public_name: str | None
+    report: Report, findings: Findings, followed: FollowUpResult, public_name: str | None
 ) -> UpstreamDraft | None:
     cell = findings.baseline
-    if not (sequel.wants_upstream and cell):
+    if not (followed.wants_upstream and cell):
         return None
-    evidence = sequel.shrinking.evidence if sequel.shrinking else findings.evidence
+    evidence = followed.shrinking.evidence if followed.shrinking else findings.evidence
     variables = " ".join(f"{name}={value}" for name, value in report.variables.items())
-    cures = [
+    fixes = [
         workaround_title(workaround)
         for workaround in findings.workarounds
         if workaround.verified and not workaround.changes_release
     ]
-    suspects = [f"- {each.hash} {span(each.subject, 120)}" for each in sequel.suspects]
+    suspects = [f"- {suspect.hash} {span(suspect.subject, 120)}" for suspect in followed.suspects]
     parts = [
         "### \N{BUG} Describe the bug",
         verdict(report, findings)[0],
         f"First reported in {public_name}." if public_name else "",
         f"With {span(variables, 1000)}:" if variables else "",
-        block(sequel.minimal or findings.script or "", CODE_LENGTH, "python"),
-        "The tables are of the reported script, of which this is the minimal form." * bool(sequel.minimal),
+        block(followed.minimal or findings.script or "", CODE_LENGTH, "python"),
+        "The tables are of the reported script, of which this is the minimal form."
+        if followed.minimal
+        else "",
         *release_tables(report, findings, cell),
-        f"Verified workarounds: {'; '.join(cures)}." if cures else "",
+        f"Verified workarounds: {'; '.join(fixes)}." if fixes else "",
         "\n".join(["These commits touch the traceback, and are untested:", *suspects]) if suspects else "",
         "### Error logs",
         block(evidence or "", LOG_LENGTH),
@@ -71,7 +73,7 @@ def draft_fold(draft: UpstreamDraft, findings: Findings, *, is_public: bool) -> 
 def _title(findings: Findings, cell: Cell) -> str:
     layer = f" in {LAYERS[findings.layer]}" if findings.layer in LAYERS else ""
     libraries = [name for name in cell.packages if name in (findings.script or "") and name != "torch"]
-    bad = next((each.versions[1] for each in crossings(findings)), cell.packages["torch"])
+    bad = next((crossing.versions[1] for crossing in crossings(findings)), cell.packages["torch"])
     beside = f", with {libraries[0]}" if libraries else ""
     symptom = symptom_of(findings).lower()
     failure = failure_in(cell, findings)

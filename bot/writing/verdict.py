@@ -96,7 +96,7 @@ def _further_questions(report: Report) -> str:
         f" The failure is under a third-party backend, {report.backend}, which the bot doesn't install: "
         "does it fail with plain Inductor too?"
     )
-    return versions * (not report.environment.torch) + backend * bool(report.backend)
+    return ("" if report.environment.torch else versions) + (backend if report.backend else "")
 
 
 def _lack(report: Report) -> str:
@@ -126,7 +126,7 @@ def _reproduced(findings: Findings) -> str:
         return f"Seen on {findings.baseline}."
     bad_versions = _bad_versions(findings, findings)
     headline, beginning = _beginning(findings, bad_versions)
-    others = "".join(_other_package(each, findings) for each in findings.others if each.good_releases)
+    others = "".join(_other_package(other, findings) for other in findings.others if other.good_releases)
     return (
         f"**{headline}**, {_end(findings, bad_versions)}. {beginning}{others}{symptom}{_how_seen(findings)}"
     )
@@ -146,9 +146,11 @@ def _other_words(report: Report, findings: Findings) -> str:
     """An error may count as the reported one for its type and line alone."""
     reported = report.failure.message if report.failure and findings.kind == "error" else None
     trials = trials_in(findings.baseline, findings) if findings.baseline else []
-    seen = [each.error for trial in trials for each in failures_in(trial.observation, None) if each.error]
+    seen = [
+        failure.error for trial in trials for failure in failures_in(trial.observation, None) if failure.error
+    ]
     # A message without words says the same as an empty one.
-    same = any(says_the_same(reported or "", message) for message in ["", *(each.message for each in seen)])
+    same = any(says_the_same(reported or "", message) for message in ["", *(error.message for error in seen)])
     return " Its message here is not the issue's." if seen and not same else ""
 
 
@@ -157,14 +159,17 @@ def _bad_versions(history: History, findings: Findings) -> list[str]:
 
 
 def _other_package(history: History, findings: Findings) -> str:
-    cure = f"{history.package} {history.next_good} cures it{' too' * bool(findings.next_good)}"
+    fix = f"{history.package} {history.next_good} fixes it{' too' if findings.next_good else ''}"
     again = f", but {_bad_versions(history, findings)[-1]} fails again" if history.fails_again else ""
     since = f"It also takes {history.package} after {history.last_good}. " if history.last_good else ""
-    return since + (f"{cure}{again}. " if history.next_good else "")
+    return since + (f"{fix}{again}. " if history.next_good else "")
 
 
 def _how_seen(findings: Findings) -> str:
-    ways = ["on a CPU, not on the script's GPU" * findings.moved_to_cpu, MODELS.get(findings.models)]
+    ways = [
+        "on a CPU, not on the script's GPU" if findings.moved_to_cpu else None,
+        MODELS.get(findings.models),
+    ]
     return (
         f" Seen {', and '.join(filter(None, ways))}." if any(ways) and findings.status == "reproduced" else ""
     )
@@ -210,13 +215,13 @@ def _end(findings: Findings, bad_versions: list[str]) -> str:
 def _what_to_do(findings: Findings) -> str:
     if findings.failure_rate and not findings.cells:
         return "It is too rare to tell a pass from luck, so no release is blamed and no workaround offered."
-    offered = [each for each in findings.workarounds if each.verified][:2]
+    offered = [workaround for workaround in findings.workarounds if workaround.verified][:2]
     if not offered:
         return "**No workaround found** among those tried."
-    stays = [each for each in offered if not each.changes_release]
+    stays = [workaround for workaround in offered if not workaround.changes_release]
     on = f" on {findings.package} {findings.baseline_release}" if stays else ""
     on = " on the template" if findings.status == "known-failure" else on
-    return f"**Workaround** (verified{on}): {', or '.join(_offer(each) for each in offered)}."
+    return f"**Workaround** (verified{on}): {', or '.join(_offer(workaround) for workaround in offered)}."
 
 
 def _offer(workaround: Workaround) -> str:

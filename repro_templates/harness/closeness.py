@@ -73,10 +73,10 @@ def _plain(value: Any) -> Any:
 
 def _precision(dtypes: Collection[str]) -> Precision:
     """The coarsest of them."""
-    names = [each.rpartition(".")[2] for each in dtypes if each.startswith("torch.")]
+    names = [dtype.rpartition(".")[2] for dtype in dtypes if dtype.startswith("torch.")]
     inexact = [name for name in names if "float" in name or "complex" in name]
     found = [BFLOAT if "float8" in name else PRECISIONS.get(name, SINGLE) for name in inexact]
-    return max(found, key=lambda each: each.wrong, default=SINGLE)
+    return max(found, key=lambda tolerance: tolerance.wrong, default=SINGLE)
 
 
 def _between_copies(
@@ -116,7 +116,7 @@ def _in_range(reference: Reference, eager: TensorCopy) -> Reference:
         narrow = _widened(values.to(eager.values.dtype))
         return torch.where(narrow.isfinite(), _widened(values), narrow)
 
-    return Reference(clipped(reference.exact), [clipped(each) for each in reference.jittered])
+    return Reference(clipped(reference.exact), [clipped(values) for values in reference.jittered])
 
 
 def _by_float64(eager: Any, compiled: Any, unequal: Any, reference: Reference, floor: float) -> Difference:
@@ -124,12 +124,12 @@ def _by_float64(eager: Any, compiled: Any, unequal: Any, reference: Reference, f
     exact = torch.where(eager.isfinite() & ~reference.exact.isfinite(), eager, reference.exact)
     eager_error = _distance(eager, exact).masked_fill(~unequal, 0)
     error = _distance(compiled, exact).masked_fill(~unequal, 0)
-    noises = [eager_error, *(_distance(each, exact) for each in reference.jittered)]
+    noises = [eager_error, *(_distance(values, exact) for values in reference.jittered)]
     if _is_inexact(eager):
         ratio = _excess(error, torch.stack(noises).amax(0), _sizes(exact, unequal), floor)
     else:
         # An index or a mask is right or wrong, and rounding may decide a tie either way.
-        ratio = int(error.count_nonzero()) / max(1e-9, *(int(each.count_nonzero()) for each in noises))
+        ratio = int(error.count_nonzero()) / max(1e-9, *(int(noise.count_nonzero()) for noise in noises))
     worst = int((error if ratio > ROUNDING_FACTOR else _distance(eager, compiled)).argmax())
     errors = float(eager_error.max()), float(error.max())
     detail = (

@@ -83,7 +83,7 @@ class _Pair:
         self.float64 = self._in(runs.float64, place)
         self.jittered = [call for run in runs.jittered if (call := self._in(run, place))]
         copies = [*self.expected.inputs.values(), *self.expected.results.values()]
-        self.dtypes = {each.dtype for each in copies if isinstance(each, TensorCopy)}
+        self.dtypes = {copy.dtype for copy in copies if isinstance(copy, TensorCopy)}
         self.dtypes |= self.expected.dtypes | (self.float64.dtypes if self.float64 else set())
         self.inexact = False
         # An optimizer turns the rounding in a gradient near zero into a step of full size.
@@ -113,7 +113,9 @@ class _Pair:
             detail = f"{name}: only the {side} run has it"
             yield Difference("different" if is_steady else "unclear", "structure", detail)
         elif (
-            expected.line and not expected.raised and all(each is None for each in expected.results.values())
+            expected.line
+            and not expected.raised
+            and all(result is None for result in expected.results.values())
         ):
             yield self._by_its_state()
         else:
@@ -152,7 +154,7 @@ class _Pair:
     def _by_its_state(self) -> Difference:
         """For a call that returns nothing, such as an optimizer's step."""
         changes = [found for _, found in self._state_changes()]
-        close = changes and all(each.result in CLOSE for each in changes)
+        close = changes and all(change.result in CLOSE for change in changes)
         return max(changes, key=_gravity) if close else Difference("shapes-only")
 
     def _state_changes(self) -> Iterator[tuple[str, Difference]]:
@@ -185,7 +187,7 @@ class _Pair:
         exact, *jittered = (self._in_float64(call, part, name) for call in (self.float64, *self.jittered))
         if exact is None:
             return found
-        reference = Reference(exact, [each for each in jittered if each is not None], self.has_drifted)
+        reference = Reference(exact, [values for values in jittered if values is not None], self.has_drifted)
         return difference(eager, compiled, self.dtypes, reference)
 
     def _in_float64(self, call: Call | None, part: str, name: str) -> Any:

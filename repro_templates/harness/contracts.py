@@ -74,4 +74,4 @@ def _copied(arguments: Any) -> Any:
     import torch
     from torch.utils._pytree import tree_map
 
-    return tree_map(lambda each: each.detach().clone() if isinstance(each, torch.Tensor) else each, arguments)
+    return tree_map(lambda leaf: leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf, arguments)

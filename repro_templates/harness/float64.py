@@ -74,7 +74,7 @@ class Float64Mode(TorchDispatchMode):  # type: ignore[misc]
         with self._giving_up(operator):
             arguments = self._arguments(operator, args, kwargs)
         result = operator(*args, **kwargs)
-        self.dtypes.update(str(each.dtype) for each in _tensors((args, kwargs, result)))
+        self.dtypes.update(str(tensor.dtype) for tensor in _tensors((args, kwargs, result)))
         if not self.lost:
             with self._giving_up(operator):
                 self._shadow(operator, (args, kwargs), result, arguments)
@@ -94,7 +94,7 @@ class Float64Mode(TorchDispatchMode):  # type: ignore[misc]
             return False
         if name.startswith(("empty", "new_empty", "resize", "set_")):
             return False
-        return self.in_call() or any(_is_plain(each) and _key(each) in self.shadows for each in inputs)
+        return self.in_call() or any(_is_plain(leaf) and _key(leaf) in self.shadows for leaf in inputs)
 
     def _arguments(self, operator: Any, args: Any, kwargs: Any) -> list[Any]:
         """In float64; for jitter also with errors, and as the script has them. None for random numbers."""
@@ -108,13 +108,13 @@ class Float64Mode(TorchDispatchMode):  # type: ignore[misc]
 
         def convert(change: Callable[[Any], Any]) -> Any:
             return tree_map(
-                lambda each: change(each) if isinstance(each, torch.Tensor) else _wide_dtype(each),
+                lambda leaf: change(leaf) if isinstance(leaf, torch.Tensor) else _wide_dtype(leaf),
                 (args, kwargs),
             )
 
         arguments = [convert(lambda tensor: self._widen(tensor).clone())]
         if self.generator is not None:
-            arguments.append(convert(lambda each: self._jitter(self._widen(each), _input_error(name, each))))
+            arguments.append(convert(lambda leaf: self._jitter(self._widen(leaf), _input_error(name, leaf))))
             arguments.append(convert(lambda tensor: tensor.to(_wide_dtype(tensor.dtype), copy=True)))
         return arguments
 
@@ -127,10 +127,10 @@ class Float64Mode(TorchDispatchMode):  # type: ignore[misc]
         results = [operator(*args, **kwargs) for args, kwargs in arguments]
         if isinstance(result, float):
             self.scalars[result] = results[0]
-        passed_on = {_key(each) for each in _tensors(given)} - {
-            _key(each) for each in _written(operator, given)
+        passed_on = {_key(tensor) for tensor in _tensors(given)} - {
+            _key(tensor) for tensor in _written(operator, given)
         }
-        outputs = [_outputs(operator, *each) for each in zip(arguments, results)]
+        outputs = [_outputs(operator, *pair) for pair in zip(arguments, results)]
         for native, wide, *jittered in zip(natives, *outputs):
             if jittered and _is_inexact(native):
                 disturbed, unrounded = jittered
@@ -185,8 +185,10 @@ class Float64Mode(TorchDispatchMode):  # type: ignore[misc]
     def _make_room(self, elements: int) -> None:
         self.elements += elements
         if self.elements > MOST_ELEMENTS:
-            self.shadows = {key: each for key, each in self.shadows.items() if not each.storage.expired()}
-            self.elements = elements + sum(len(each.seen) for each in self.shadows.values())
+            self.shadows = {
+                key: shadow for key, shadow in self.shadows.items() if not shadow.storage.expired()
+            }
+            self.elements = elements + sum(len(shadow.seen) for shadow in self.shadows.values())
         if self.elements > MOST_ELEMENTS:
             raise NoFloat64Error("the tensors are too large")
 
@@ -221,7 +223,7 @@ def _written(operator: Any, given: Any) -> list[Any]:
 
 
 def _tensors(nested: Any) -> list[Any]:
-    return [each for each in tree_flatten(nested)[0] if isinstance(each, torch.Tensor)]
+    return [leaf for leaf in tree_flatten(nested)[0] if isinstance(leaf, torch.Tensor)]
 
 
 def _wide_dtype(value: Any) -> Any:

@@ -71,7 +71,7 @@ class Interceptor:
             if _called_by_torch():
                 return original(backend, **options)
             arguments = {
-                OPTIMIZE_NAMES.get(name, name): each for name, each in self.request.arguments.items()
+                OPTIMIZE_NAMES.get(name, name): value for name, value in self.request.arguments.items()
             }
             options = self._overridden({**options, "backend": backend}, arguments)
             return self._decorator(lambda target: original(**options)(target), options)

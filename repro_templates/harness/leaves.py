@@ -34,7 +34,7 @@ class Invocation:
 
     @property
     def modules(self) -> list[Any]:
-        return [each for each in (self.owner, *self.args) if isinstance(each, torch.nn.Module)]
+        return [value for value in (self.owner, *self.args) if isinstance(value, torch.nn.Module)]
 
     @property
     def arguments(self) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def unexplained_lines(plain: list[str], compiled: list[str], uncompiled: list[li
     Lines that only the compiled run has don't count: tracing runs some of the script's code once more.
     """
     found = []
-    columns = [_aligned(plain, each) for each in (compiled, *uncompiled)]
+    columns = [_aligned(plain, lines) for lines in (compiled, *uncompiled)]
     for number, (expected, got, *others) in enumerate(zip(plain, *columns), start=1):
         # A fault of the wrapper shows in every run that has one.
         is_steady = set(others) in ({expected}, {got})
@@ -49,7 +49,7 @@ def _aligned(reference: list[str], lines: list[str]) -> list[str | None]:
     if len(reference) == len(lines):
         return [one if is_the_same_text([one], [other]) else other for one, other in zip(reference, lines)]
     aligned: list[str | None] = []
-    ours, theirs = ([line.replace(" ", "") for line in each] for each in (reference, lines))
+    ours, theirs = ([line.replace(" ", "") for line in other] for other in (reference, lines))
     for change, start, end, first, last in difflib.SequenceMatcher(
         None, ours, theirs, autojunk=False
     ).get_opcodes():

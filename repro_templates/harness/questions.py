@@ -55,7 +55,7 @@ def _is_torchs(value: Any) -> bool:
 class _Instrumenter(ast.NodeTransformer):
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
         # An assertion on the number of graphs can't hold where nothing is compiled.
-        names = [_name(each) or getattr(each, "value", None) for each in ast.walk(node.test)]
+        names = [_name(inner) or getattr(inner, "value", None) for inner in ast.walk(node.test)]
         if any(isinstance(name, str) and COUNT_OF_GRAPHS.fullmatch(name) for name in names):
             node.test = ast.copy_location(ast.Constant(value=True), node.test)
         return self.generic_visit(node)

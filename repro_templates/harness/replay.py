@@ -66,8 +66,8 @@ class Replayer(Snapshotter):
             copy = compiled.get(name)
             if not isinstance(copy, TensorCopy) or not isinstance(eager.get(name), TensorCopy):
                 continue
-            parts = [each for each in (name, name + SUMMED) if each in eager and each in compiled]
-            if not any(difference(eager[each], compiled[each], ()).aspect == "value" for each in parts):
+            parts = [part for part in (name, name + SUMMED) if part in eager and part in compiled]
+            if not any(difference(eager[part], compiled[part], ()).aspect == "value" for part in parts):
                 continue
             self.is_whole &= isinstance(value, torch.Tensor) and copy.step == 1
             if isinstance(value, torch.Tensor) and tuple(value.shape) == copy.shape:

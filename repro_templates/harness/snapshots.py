@@ -51,7 +51,9 @@ class Snapshotter:
             call.generators_after = generator_states()
             call.state_after = self._copy_state(invocation)
             self._keep(itertools.chain(leaves("result", result), invocation.inputs()))
-            call.dtypes |= {str(each.dtype) for module in invocation.modules for each in module.parameters()}
+            call.dtypes |= {
+                str(parameter.dtype) for module in invocation.modules for parameter in module.parameters()
+            }
             call.metadata = _metadata(leaves("result", result), invocation.inputs())
 
     def raised(self, error: BaseException) -> None:
@@ -118,8 +120,8 @@ class Snapshotter:
         dtype = torch.float64 if type(number) is float else torch.complex128
         wide = self.float64.scalars.get(number) if self.float64 and not self.float64.lost else None
         kept = [
-            None if each is None else torch.tensor([each], dtype=dtype, device="cpu")
-            for each in (number, wide)
+            None if part is None else torch.tensor([part], dtype=dtype, device="cpu")
+            for part in (number, wide)
         ]
         return TensorCopy(type(number).__name__, (), kept[0], float64=kept[1])
 
@@ -127,11 +129,11 @@ class Snapshotter:
         room, dtype = most if self.elements < TOTAL_ELEMENTS else FEWEST_ELEMENTS, str(tensor.dtype)
         try:
             shape = tuple(map(int, tensor.shape))
-            flats = [each.detach().to_dense().reshape(-1) for each in (tensor, wide) if each is not None]
+            flats = [part.detach().to_dense().reshape(-1) for part in (tensor, wide) if part is not None]
             step = -(-len(flats[0]) // room) | 1
-            samples = [each[::step].to("cpu", copy=True).resolve_conj().resolve_neg() for each in flats]
+            samples = [flat[::step].to("cpu", copy=True).resolve_conj().resolve_neg() for flat in flats]
             samples[0].data_ptr()
-            sums = [_block_sums(each) for each in flats] if step > 1 and room == MOST_ELEMENTS else []
+            sums = [_block_sums(flat) for flat in flats] if step > 1 and room == MOST_ELEMENTS else []
         except Exception:  # each kind of tensor without values refuses in its own way
             return {name: TensorCopy(dtype, (), None)}
         if type(samples[0]) is not torch.Tensor:
@@ -156,7 +158,9 @@ def _metadata(results: Leaves, inputs: Leaves) -> dict[str, Values]:
     earlier = {name: span for name, value in itertools.islice(inputs, MOST_STATE) if (span := _memory(value))}
     for name, value in itertools.islice(results, MOST_STATE):
         if span := _memory(value):
-            found["aliasing"][name] = [other for other, each in earlier.items() if _overlap(span, each)]
+            found["aliasing"][name] = [
+                other for other, earlier_span in earlier.items() if _overlap(span, earlier_span)
+            ]
             found["requires_grad"][name] = value.requires_grad
             # The stride of a dimension with one element means nothing.
             found["strides"][name] = [stride for size, stride in zip(value.shape, value.stride()) if size > 1]

@@ -156,8 +156,8 @@ class _Trial:
         )
 
     def _stops_alike(self, mode: Mode) -> bool:
-        errors = [self._run(each).get("error") or {} for each in (mode, "compiled")]
-        places = [(each.get("script_line"), each.get("user_line"), each.get("chain")) for each in errors]
+        errors = [self._run(run).get("error") or {} for run in (mode, "compiled")]
+        places = [(error.get("script_line"), error.get("user_line"), error.get("chain")) for error in errors]
         return places[0] == places[1]
 
     def _gets_further(self, mode: Mode) -> bool:

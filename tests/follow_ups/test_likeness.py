@@ -2,7 +2,7 @@ import pytest
 
 from testkit.fake_executor import FakeExecutor, error, failing, job, passing, releases
 from tests.follow_ups.repositories import followed
-from workers.follow_ups.duplicates import are_alike, relatives_among
+from workers.follow_ups.duplicates import are_alike, duplicates_among
 from workers.investigation.investigate import investigate
 from workers.schema.observation import Comparison, Frame
 from workers.schema.triage import Matrix, Override, TryRequest
@@ -25,8 +25,8 @@ def world(history=REGRESSION, line="x.sort(x.sum())", seen=None, cure=None, func
     outcomes["x"] = seen or failing(error(**{"user_code": f"return {line}"} | fields))
 
     def behave(experiment):
-        is_cured = cure and experiment.override == cure
-        return passing() if is_cured else outcomes[marks[experiment.cell.packages["torch"]]]
+        has_fixed_release = cure and experiment.override == cure
+        return passing() if has_fixed_release else outcomes[marks[experiment.cell.packages["torch"]]]
 
     reported = next(version for version in reversed(marks) if marks[version] == "x")
     return job(reported, script(line, function)), FakeExecutor(behave, torch=releases(list(marks)))
@@ -95,7 +95,7 @@ def test_what_a_maintainer_found_there_is_tried_here(works_here):
         ("acme/a#1", verdict(line="x.topk(2)")),
         ("acme/b#2", investigate(asked, executor, lambda _: None)),
     ]
-    relatives = relatives_among(verdict(), earlier)
+    relatives = duplicates_among(verdict(), earlier)
     [duplicate] = followed(
         *world(cure=cure if works_here else None), unasked=["duplicates"], relatives=relatives
     ).duplicates
@@ -109,6 +109,6 @@ def test_what_a_maintainer_found_there_is_tried_here(works_here):
 def test_a_release_outside_the_matrix_is_named_and_not_run():
     asked, executor = world("2.4.0+ 2.5.0x 2.6.0+")
     limited = asked.model_copy(update={"matrix": Matrix(versions={"torch": ["2.4.0", "2.5.0"]})})
-    relatives = relatives_among(verdict("2.4.0+ 2.5.0x"), [("acme/a#1", verdict("2.4.0+ 2.5.0x 2.6.0+"))])
+    relatives = duplicates_among(verdict("2.4.0+ 2.5.0x"), [("acme/a#1", verdict("2.4.0+ 2.5.0x 2.6.0+"))])
     [move] = followed(limited, executor, asked=["duplicates"], relatives=relatives).duplicates[0].workarounds
     assert (move.title, move.is_tried, executor.experiments) == ("pip install torch==2.6.0", False, [])

@@ -98,8 +98,8 @@ def test_another_torch_brings_the_reporters_torchvision_along(packages, command)
 def test_a_fault_of_autotuning_is_not_one_of_cuda_graphs(cures, device, place, mode):
     def behave(experiment):
         arguments = experiment.override.arguments if experiment.override else {}
-        is_cured = "backend" in arguments or arguments.get("mode") in cures
-        return passing() if is_cured else failing(cudagraphs=True, autotunes=True)
+        has_fixed_release = "backend" in arguments or arguments.get("mode") in cures
+        return passing() if has_fixed_release else failing(cudagraphs=True, autotunes=True)
 
     found = triage(FakeExecutor(behave, torch=TORCH), "2.6.0", device=device)
     assert (found.place, workaround_title(found.workarounds[0])) == (place, f'pass `mode="{mode}"`')

@@ -4,13 +4,16 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from tests.runner.package_index import PackageIndex
 from workers.environments import downloads
 from workers.environments.installer import InstallError
+from workers.environments.interpreters import Interpreter
 from workers.environments.releases import configured_index
+from workers.environments.store import _digest
 from workers.errors import InfrastructureError
 from workers.investigation.executor import Experiment
 from workers.schema.triage import Cell
@@ -314,3 +317,7 @@ def test_a_matching_release_is_remembered_and_an_outage_is_not(machine, cell, in
         index.faults["torchvision"] = faults
         found.append(runner.matching_releases(cell("2.6.0"), ["torchvision"]))
     assert found == [{}, {"torchvision": "0.21.0"}, {"torchvision": "0.21.0"}]
+
+
+def test_an_interpreter_keeps_the_digest_by_which_cached_environments_are_named():
+    assert _digest(Interpreter((3, 11, 7), Path("/usr/bin/python3.11"), Path("/usr"))) == "3660f7c5f0"

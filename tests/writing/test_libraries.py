@@ -24,7 +24,7 @@ def two_packages():
 def test_the_first_line_names_who_brought_it_and_who_cures_it():
     first = comment(test_blame.blamed(two_packages())).splitlines()[0]
     assert first.startswith("**Regression in diffusers 0.31.0**, still failing in 0.32.0")
-    assert "torch 2.7.0 cures it." in first
+    assert "torch 2.7.0 fixes it." in first
 
 
 def test_two_packages_that_matter_get_a_grid():

@@ -52,7 +52,9 @@ class Commits:
             for depth, (commit, seconds) in enumerate(map(str.split, log.splitlines()), 1)
         ]
         later = [
-            each for each in commits[:-1] if not (each.date and release.date and each.date < release.date)
+            commit
+            for commit in commits[:-1]
+            if not (commit.date and release.date and commit.date < release.date)
         ]
         return [*later, commits[-1]]
 

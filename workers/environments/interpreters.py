@@ -63,7 +63,9 @@ class Pythons:
         """The newest build of that minor version that has the headers which Inductor compiles against."""
         if python not in self.found:
             probed = filter(None, map(_probe, self._candidates(python)))
-            matching = [each for each in probed if "{}.{}".format(*each.version) == python]
+            matching = [
+                interpreter for interpreter in probed if "{}.{}".format(*interpreter.version) == python
+            ]
             self.found[python] = max(matching, default=None)
         return self.found[python]
 

@@ -74,7 +74,7 @@ class Mirror:
         self._folder.parent.mkdir(mode=0o700, exist_ok=True)
         with locked(self.disk.locks / self._folder.name, fcntl.LOCK_EX):
             self._prepare()
-            refs = [f"+HEAD:{MAIN}", *(f"+{each}*:{each}*" for each in beginnings)]
+            refs = [f"+HEAD:{MAIN}", *(f"+{beginning}*:{beginning}*" for beginning in beginnings)]
             try:
                 self.git("fetch", "--no-tags", "--prune", "--", self.address, *refs)
             except GitError:
@@ -82,9 +82,12 @@ class Mirror:
 
     def release_commits(self, *versions: str) -> list[str]:
         """Those that the releases' tags name. A version that is a commit names itself."""
-        names = {each: [commit_of(each) or f"refs/tags/v{each}", f"refs/tags/{each}"] for each in versions}
-        self.fetch(*(tag for each in versions if not commit_of(each) for tag in names[each]))
-        found = {each: next(filter(None, map(self.resolve, names[each])), "") for each in versions}
+        names = {
+            version: [commit_of(version) or f"refs/tags/v{version}", f"refs/tags/{version}"]
+            for version in versions
+        }
+        self.fetch(*(tag for version in versions if not commit_of(version) for tag in names[version]))
+        found = {version: next(filter(None, map(self.resolve, names[version])), "") for version in versions}
         if lacking := [version for version in versions if not found[version]]:
             raise GitError(f"{self.package}'s repository has no tag for {' or '.join(lacking)}")
         return [found[version] for version in versions]
@@ -139,7 +142,7 @@ class Mirror:
     def _local(self) -> list[Path]:
         """The repository's own git folder, if it is on this machine."""
         top = Path(self.address.removeprefix("file://"))
-        return [each.resolve() for each in (top / ".git", top) if (each / "objects").is_dir()][:1]
+        return [folder.resolve() for folder in (top / ".git", top) if (folder / "objects").is_dir()][:1]
 
     @property
     def _folder(self) -> Path:

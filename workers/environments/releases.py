@@ -127,7 +127,7 @@ class AvailableReleases:
     def releases(self, package: str) -> list[Release]:
         with self.lock:
             if package not in self.listed:
-                releases = [each for each in self.index.releases(package) if not each.is_nightly]
+                releases = [release for release in self.index.releases(package) if not release.is_nightly]
                 self.listed[package] = self._with_builds(releases) if package == "torch" else releases
             return self.listed[package]
 
@@ -135,7 +135,7 @@ class AvailableReleases:
         with self.lock:
             if "nightlies" not in self.listed:
                 offered = self.nightly_index.releases("torch") if self.nightly_index else []
-                dated = [replace(each, date=_night(each)) for each in offered if each.is_nightly]
+                dated = [replace(release, date=_night(release)) for release in offered if release.is_nightly]
                 self.listed["nightlies"] = self._best_builds(dated)
             return self.listed["nightlies"]
 
@@ -143,10 +143,13 @@ class AvailableReleases:
         """PyTorch's own build of a release replaces the general index's, which still gives the date."""
         dates = {release.version: release.date for release in releases}
         offered = [
-            each for index in self.torch_indexes for each in index.releases("torch") if not each.is_nightly
+            release
+            for index in self.torch_indexes
+            for release in index.releases("torch")
+            if not release.is_nightly
         ]
         builds = [
-            replace(each, date=dates.get(each.version, each.date)) for each in self._best_builds(offered)
+            replace(build, date=dates.get(build.version, build.date)) for build in self._best_builds(offered)
         ]
         merged = {release.version: release for release in [*self._best_builds(releases), *builds]}
         return sorted(merged.values(), key=lambda release: Version(release.version))
@@ -156,7 +159,11 @@ class AvailableReleases:
         if self.cuda is None:
             ranked = sorted(releases, key=lambda release: release.build == "cpu")
         else:
-            usable = [each for each in releases if each.build != "cpu" and _cuda(each) // 10 <= self.cuda]
+            usable = [
+                release
+                for release in releases
+                if release.build != "cpu" and _cuda(release) // 10 <= self.cuda
+            ]
             ranked = sorted(usable, key=_cuda)
         best = {release.version: release for release in ranked}
         return sorted(best.values(), key=lambda release: Version(release.version))

@@ -111,7 +111,7 @@ class TrialRunner:
         self, key: WarmKey, environment: Environment, contents: SandboxSpec, request: bytes
     ) -> ProcessResult | None:
         # An evicted environment's disk is free only once its warm process has gone.
-        self.pool.drop(lambda each: isinstance(each, WarmKey) and not each.folder.exists())
+        self.pool.drop(lambda key: isinstance(key, WarmKey) and not key.folder.exists())
         caps = [str(self.limits.scratch_bytes), str(self.limits.processes)]
         command = [environment.python, "-m", "repro_templates.harness.warm", key.warmth, *caps]
         with self.pool.using(key, lambda: WarmProcess(self.sandbox, command, contents, self.limits)) as warm:

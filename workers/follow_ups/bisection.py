@@ -48,7 +48,7 @@ def bisect_commits(crossing: Crossing, repro: ResumedInvestigation, mirror: Mirr
         commits = search.between(old, new, past_new=crossing.change == "broke")
         if len(commits) == 1:
             return bisection.model_copy(update={"commit": search.culprit(commits[0])})
-        among = [describe(mirror, each) for each in commits[::-1][:MOST_NAMED]]
+        among = [describe(mirror, commit) for commit in commits[::-1][:MOST_NAMED]]
         reason = "the script gives no answer on the commits around it"
         return bisection.model_copy(update={"among": among, "among_count": len(commits), "reason": reason})
     except (GitError, EmptyStepError) as error:
@@ -88,7 +88,7 @@ class _CommitSearch:
         if not any(self._is_confirmed(overlay, commit, parent) for overlay in self._overlays):
             raise EmptyStepError("the commit that the search found could not be confirmed against its parent")
         described = describe(self._mirror, commit)
-        for tip in (each for each in merged if self._side(each) == NEW):
+        for tip in (commit for commit in merged if self._side(commit) == NEW):
             try:
                 inner, *more = self.between(parent, tip)
                 found = described if more else self.culprit(inner)

@@ -31,20 +31,30 @@ class Crossing:
 
 def crossings(findings: Findings) -> list[Crossing]:
     """Those of the package that leads the verdict come first."""
-    return [each for history in [findings, *findings.others] for each in _crossings(history, findings)]
+    return [
+        crossing for history in [findings, *findings.others] for crossing in _crossings(history, findings)
+    ]
 
 
 def failure_in(cell: Cell, findings: Findings) -> Failure | None:
     """The verdict's bug as this cell showed it."""
     first = failures_seen(findings, findings.baseline) if findings.baseline else []
-    bug = next((each for each in first if each.evidence == findings.evidence), next(iter(first), None))
-    return next((each for each in failures_seen(findings, cell) if bug and same_bug(bug, each)), None)
+    bug = next(
+        (failure for failure in first if failure.evidence == findings.evidence), next(iter(first), None)
+    )
+    return next(
+        (failure for failure in failures_seen(findings, cell) if bug and same_bug(bug, failure)), None
+    )
 
 
 def _crossings(history: History, findings: Findings) -> list[Crossing]:
     package = history.package or ""
-    cells = {each.packages[package]: each for each in history.cells}
-    bad = [Version(each) for each in history.releases if each in cells and failure_in(cells[each], findings)]
+    cells = {cell.packages[package]: cell for cell in history.cells}
+    bad = [
+        Version(release)
+        for release in history.releases
+        if release in cells and failure_in(cells[release], findings)
+    ]
     by_version = {Version(version): cell for version, cell in cells.items()}
     found = []
     if history.last_good in cells and (after := [v for v in bad if v > Version(history.last_good)]):

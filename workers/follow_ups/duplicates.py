@@ -21,12 +21,12 @@ SCAFFOLDING = {
 }
 # Of the operations of two scripts, where no traceback tells them apart.
 MOSTLY = 0.6
-MOST_RELATIVES = 3
+MOST_CANDIDATES = 3
 MOST_OVERRIDES = 3
 
 
 def are_alike(one: Findings, other: Findings) -> bool:
-    if not all(each.status == "reproduced" and each.script for each in (one, other)):
+    if not all(findings.status == "reproduced" and findings.script for findings in (one, other)):
         return False
     if (one.kind, one.package) != (other.kind, other.package) or not _have_one_boundary(one, other):
         return False
@@ -43,7 +43,10 @@ def _have_one_boundary(one: Findings, other: Findings) -> bool:
     ours, theirs = _outcomes(one), _outcomes(other)
     if any(ours[version] != theirs[version] for version in ours.keys() & theirs.keys()):
         return False
-    spans = [{c.versions for c in crossings(each) if c.package == each.package} for each in (one, other)]
+    spans = [
+        {c.versions for c in crossings(findings) if c.package == findings.package}
+        for findings in (one, other)
+    ]
     ends = [(one.first_bad, other.first_bad), (one.fixed_in, other.fixed_in)]
     return bool(spans[0] & spans[1]) or any(a and a == b for a, b in ends)
 
@@ -109,7 +112,9 @@ def operations_of(script: str) -> set[str]:
     own |= {_last_name(node) for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)}
     called = [node.func for node in nodes if isinstance(node, ast.Call)]
     # `out.sum()` is torch's even in a script that has a variable `sum`.
-    names = {_last_name(each) for each in called if _last_name(each) not in own or _is_foreign_method(each)}
+    names = {
+        _last_name(callee) for callee in called if _last_name(callee) not in own or _is_foreign_method(callee)
+    }
     operators = {
         type(node).__name__
         for function in functions
@@ -127,12 +132,12 @@ def _last_name(node: ast.AST) -> str:
     return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
 
 
-def relatives_among(findings: Findings, earlier: Iterable[tuple[str, Findings]]) -> list[DuplicateCandidate]:
-    alike = (_as_relative(source, each) for source, each in earlier if are_alike(findings, each))
-    return list(islice(alike, MOST_RELATIVES))
+def duplicates_among(findings: Findings, earlier: Iterable[tuple[str, Findings]]) -> list[DuplicateCandidate]:
+    alike = (_as_candidate(source, other) for source, other in earlier if are_alike(findings, other))
+    return list(islice(alike, MOST_CANDIDATES))
 
 
-def _as_relative(source: str, findings: Findings) -> DuplicateCandidate:
+def _as_candidate(source: str, findings: Findings) -> DuplicateCandidate:
     """With its verified workarounds and its maintainers' successful tries, as far as they carry over."""
     verified = [workaround for workaround in findings.workarounds if workaround.verified]
     overrides = [workaround.override for workaround in verified if workaround.override]
@@ -141,27 +146,31 @@ def _as_relative(source: str, findings: Findings) -> DuplicateCandidate:
         for answer in findings.answers
         if answer.outcome == "good" and answer.attempt.override and not answer.attempt.script
     ]
-    portable = {str(each): each for each in overrides if each.arguments or each.settings}
+    portable = {str(override): override for override in overrides if override.arguments or override.settings}
     moves = [workaround for workaround in verified if workaround.changes_release]
     return DuplicateCandidate(
         source=source,
         overrides=[*portable.values()][:MOST_OVERRIDES],
-        releases=[(each.package or "", each.verified_on or "") for each in moves[:1]],
+        releases=[(move.package or "", move.verified_on or "") for move in moves[:1]],
     )
 
 
-def try_relative(relative: DuplicateCandidate, repro: ResumedInvestigation) -> Duplicate:
-    tried = [_moved(*each, repro) for each in relative.releases if each[0] in repro.baseline.packages]
-    tried += [_tried(str(each), repro, repro.baseline, each) for each in relative.overrides]
-    return Duplicate(source=relative.source, workarounds=tried)
+def try_candidate(candidate: DuplicateCandidate, repro: ResumedInvestigation) -> Duplicate:
+    tried = [
+        _moved(*release, repro) for release in candidate.releases if release[0] in repro.baseline.packages
+    ]
+    tried += [_tried(str(override), repro, repro.baseline, override) for override in candidate.overrides]
+    return Duplicate(source=candidate.source, workarounds=tried)
 
 
 def _moved(package: str, version: str, repro: ResumedInvestigation) -> BorrowedWorkaround:
     title = f"pip install {package}=={version}"
     if version not in repro.plan.varying(package, repro.baseline).versions:
         return BorrowedWorkaround(title=title, works=None, is_tried=False)
-    histories = [each for each in [repro.findings, *repro.findings.others] if each.package == package]
-    known = (cell for each in histories for cell in each.cells if cell.packages[package] == version)
+    histories = [
+        history for history in [repro.findings, *repro.findings.others] if history.package == package
+    ]
+    known = (cell for history in histories for cell in history.cells if cell.packages[package] == version)
     return _tried(title, repro, next(known, repro.baseline.with_release(package, version)))
 
 

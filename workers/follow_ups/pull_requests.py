@@ -49,7 +49,7 @@ def _effect(overlay: Overlay, base: str, head: str) -> dict[str, str | None]:
         raise EmptyStepError("repeats of a trial disagreed")
     seen, judge = overlay.observe(head), overlay.repro.trials.judge
     before, after = judge.bug_in(overlay.observe(base)), judge.bug_in(seen)
-    # One of two faults in a function may be mended, which leaves the same bug at another line.
+    # One of two faults in a function may be fixed, which leaves the same bug at another line.
     if before and after and not is_unmoved(before, after):
         return {"effect": "changes-error", "error": _headline(after)}
     if outcomes in EFFECTS:
@@ -128,7 +128,7 @@ def _only_possible_target(mirror: Mirror, head: str) -> str:
 
 def _before_its_merge(mirror: Mirror, head: str) -> str:
     since = set(mirror.hashes("--ancestry-path", f"{head}..{MAIN}"))
-    merge = [each for each in mirror.hashes("--first-parent", MAIN) if each in since][-1:]
+    merge = [commit for commit in mirror.hashes("--first-parent", MAIN) if commit in since][-1:]
     if not merge or mirror.resolve(f"{merge[0]}^") == head:
         raise EmptyStepError("it was merged by a fast-forward, which leaves no trace of its base")
     return f"{merge[0]}^"
@@ -140,5 +140,7 @@ def _overlays(repro: ResumedInvestigation, mirror: Mirror, base: str) -> Iterato
     yield Overlay(repro, package, baseline)
     plan = repro.plan.varying(package, baseline)
     date = datetime.fromtimestamp(int(mirror.git("log", "-1", "--format=%ct", base)), UTC)
-    release = next((each for each in plan.releases if each.date and each.date >= date), plan.releases[-1])
+    release = next(
+        (release for release in plan.releases if release.date and release.date >= date), plan.releases[-1]
+    )
     yield Overlay(repro, package, plan.dated_cell(release.version, baseline.python))

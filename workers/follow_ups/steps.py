@@ -10,7 +10,7 @@ from workers.environments.mirror import GitError, Mirror
 from workers.environments.packages import LIBRARIES
 from workers.follow_ups.bisection import bisect_commits
 from workers.follow_ups.crossings import Crossing, crossings
-from workers.follow_ups.duplicates import try_relative
+from workers.follow_ups.duplicates import try_candidate
 from workers.follow_ups.minimise.as_test import verified_test
 from workers.follow_ups.minimise.search import minimise
 from workers.follow_ups.pull_requests import try_pull_request
@@ -55,11 +55,12 @@ def could_find_something(step: Step, findings: Findings) -> bool:
     return not skip_reason(findings)
 
 
-def unanswered(wishes: FollowUpRequest, so_far: FollowUpResult, reason: str) -> FollowUpResult:
+def unanswered(requested: FollowUpRequest, so_far: FollowUpResult, reason: str) -> FollowUpResult:
     answers = [
-        PullRequestAnswer(asked=each, effect="no-answer", reason=reason) for each in wishes.pull_requests
+        PullRequestAnswer(asked=request, effect="no-answer", reason=reason)
+        for request in requested.pull_requests
     ]
-    empty = so_far.empty_steps | dict.fromkeys(wishes.asked, reason)
+    empty = so_far.empty_steps | dict.fromkeys(requested.asked, reason)
     return _with_answers(so_far, answers).model_copy(update={"empty_steps": empty})
 
 
@@ -67,29 +68,29 @@ def follow_up(
     asked: FollowUp, job: Job, pool: TrialPool, mirrors: Mapping[str, Mirror], minimise_seconds: float
 ) -> FollowUpResult:
     """The pool must begin with the verdict's trials."""
-    wishes, verdict = asked.wishes, asked.verdict
+    requested, verdict = asked.wishes, asked.verdict
     if reason := skip_reason(verdict):
-        return unanswered(wishes, asked.so_far, reason)
+        return unanswered(requested, asked.so_far, reason)
     repro = resume(job, verdict, pool, pool.executor)
     # What passes gets past Dynamo, so Inductor should be ready for it.
     repro = replace(repro, trials=replace(repro.trials, failed_in_dynamo=None))
-    steps = _Steps(repro, wishes, mirrors, minimise_seconds, asked.so_far)
-    wanted = [step for step in get_args(Step) if step in (*wishes.asked, *wishes.unasked)]
+    steps = _Steps(repro, requested, mirrors, minimise_seconds, asked.so_far)
+    wanted = [step for step in get_args(Step) if step in (*requested.asked, *requested.unasked)]
     for place, step in enumerate(wanted):
         pool.remaining = wanted[place:]
         steps.take(step)
-    sequel = _with_answers(
-        steps.sequel, [try_pull_request(each, repro, mirrors) for each in wishes.pull_requests]
+    followed = _with_answers(
+        steps.sequel, [try_pull_request(request, repro, mirrors) for request in requested.pull_requests]
     )
-    further = [each for each in pool.judged()[len(verdict.trials) :] if not each.form.startswith(DRAFT)]
-    return sequel.model_copy(
+    further = [trial for trial in pool.judged()[len(verdict.trials) :] if not trial.form.startswith(DRAFT)]
+    return followed.model_copy(
         update={"further_trials": [*asked.so_far.further_trials, *further][-MOST_TRIALS:]}
     )
 
 
-def _with_answers(sequel: FollowUpResult, answers: list[PullRequestAnswer]) -> FollowUpResult:
-    latest = {each.asked: each for each in [*sequel.pull_requests, *answers]}
-    return sequel.model_copy(update={"pull_requests": [*latest.values()][-MOST_PULL_REQUESTS:]})
+def _with_answers(followed: FollowUpResult, answers: list[PullRequestAnswer]) -> FollowUpResult:
+    latest = {answer.asked: answer for answer in [*followed.pull_requests, *answers]}
+    return followed.model_copy(update={"pull_requests": [*latest.values()][-MOST_PULL_REQUESTS:]})
 
 
 @dataclass
@@ -120,7 +121,7 @@ class _Steps:
         if not self.wishes.relatives:
             self.sequel = self.sequel.model_copy(update={"duplicates": []})
             raise EmptyStepError("no issue that may be named here has the same failure and the same boundary")
-        return {"duplicates": [try_relative(each, self.repro) for each in self.wishes.relatives]}
+        return {"duplicates": [try_candidate(candidate, self.repro) for candidate in self.wishes.relatives]}
 
     def _suspects(self) -> Found:
         versions, frames = regression_frames(self.repro.findings)
@@ -132,16 +133,18 @@ class _Steps:
         findings = self.repro.findings
         spans = _library_crossings(findings)
         searches = {
-            f"the commit of {each.package} that {each.change} it": partial(
-                bisect_commits, each, self.repro, self._mirror(each.package)
+            f"the commit of {crossing.package} that {crossing.change} it": partial(
+                bisect_commits, crossing, self.repro, self._mirror(crossing.package)
             )
-            for each in [each for each in spans if each.package in self.mirrors] or spans
+            for crossing in [span for span in spans if span.package in self.mirrors] or spans
         }
         bisections = [*self.repro.trials.pool.side_by_side(searches).values()]
         named = {b.change: b.commit.hash for b in bisections if b.commit and b.package == findings.package}
         is_told = "commit" in self.wishes.asked
         return {
-            "bisections": [each for each in bisections if is_told or each.commit or each.among],
+            "bisections": [
+                bisection for bisection in bisections if is_told or bisection.commit or bisection.among
+            ],
             "first_bad_commit": named.get("broke"),
             "fixed_by_commit": named.get("fixed"),
         }
@@ -167,7 +170,7 @@ def _library_crossings(findings: Findings) -> list[Crossing]:
     found = crossings(findings)
     if not found:
         raise EmptyStepError("no release was seen to pass, so there is nothing to search between")
-    if libraries := [each for each in found if each.package in LIBRARIES]:
+    if libraries := [crossing for crossing in found if crossing.package in LIBRARIES]:
         return libraries
     raise EmptyStepError("the boundary is torch's, whose commits need a build, so only `suspects` can be had")
 

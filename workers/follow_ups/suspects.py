@@ -32,14 +32,16 @@ def regression_frames(findings: Findings) -> tuple[tuple[str, str], list[Frame]]
     crossing = next((c for c in crossings(findings) if (c.package, c.change) == ("torch", "broke")), None)
     if not crossing:
         raise EmptyStepError("no earlier torch was seen to pass")
-    history = next(each for each in [findings, *findings.others] if each.package == "torch")
+    history = next(history for history in [findings, *findings.others] if history.package == "torch")
     versions, cell = crossing.versions, crossing.bad
     if "first_bad" in history.nightlies:
         versions = history.nightlies["last_good"], history.nightlies["first_bad"]
-        cell = next((each for each in history.cells if each.packages["torch"] == versions[1]), cell)
+        cell = next((cell for cell in history.cells if cell.packages["torch"] == versions[1]), cell)
     failure = failure_in(cell, findings)
     frames = failure.error.frames if failure and failure.error and failure.kind == "error" else []
-    usable = [each for each in frames if SOURCE_FILE.fullmatch(each.file) and not RAISING.match(each.file)]
+    usable = [
+        frame for frame in frames if SOURCE_FILE.fullmatch(frame.file) and not RAISING.match(frame.file)
+    ]
     if not usable:
         raise EmptyStepError("the failure has no traceback through torch")
     return versions, usable[:MOST_FRAMES]
@@ -55,7 +57,7 @@ def find_suspects(mirror: Mirror, versions: tuple[str, str], frames: Sequence[Fr
         for weight, place, selector in _places(mirror, new, frame):
             log = mirror.git("log", "--format=commit %H", "--no-patch", f"{old}..{new}", *selector)
             commits = [
-                each for each in re.findall(r"^commit (\w+)$", log, re.MULTILINE) if each in candidates
+                commit for commit in re.findall(r"^commit (\w+)$", log, re.MULTILINE) if commit in candidates
             ]
             # A place that few commits touch says more of each.
             for commit in commits:

@@ -97,7 +97,9 @@ def _source_arguments(call: ast.Call) -> list[ast.expr]:
 def _strings(node: ast.expr, code: LiveCode) -> list[str]:
     """The literal, or each literal that the script gives to that name."""
     values = [node] if isinstance(node, ast.Constant) else _values_of(_name(node), code)
-    return [each.value for each in values if isinstance(each, ast.Constant) and isinstance(each.value, str)]
+    return [
+        value.value for value in values if isinstance(value, ast.Constant) and isinstance(value.value, str)
+    ]
 
 
 def _values_of(name: str | None, code: LiveCode) -> Iterator[ast.expr | None]:
@@ -111,7 +113,7 @@ def _values_of(name: str | None, code: LiveCode) -> Iterator[ast.expr | None]:
             defaults = zip(reversed(node.args), reversed(node.defaults), strict=False)
             yield from (default for argument, default in defaults if argument.arg == name)
         elif isinstance(node, ast.Call) and _name(node.func) == "add_argument":
-            flags = [str(each.value) for each in node.args if isinstance(each, ast.Constant)]
+            flags = [str(argument.value) for argument in node.args if isinstance(argument, ast.Constant)]
             if name in [flag.lstrip("-").replace("-", "_") for flag in flags]:
                 yield from (keyword.value for keyword in node.keywords if keyword.arg == "default")
 

@@ -33,7 +33,7 @@ def makes_a_difference(line: VersionSearch) -> bool:
 
 
 def by_blame(histories: list[History], plan: Plan) -> list[History]:
-    """A failure that takes two releases came with the later of them. One that none brought is its cure's."""
+    """A failure that takes two releases came with the later of them. One that none brought is its fix's."""
 
     def blame(history: History) -> tuple[bool, bool, bool, datetime]:
         dates = {release.version: release.date for release in plan.allowed[history.package or ""]}

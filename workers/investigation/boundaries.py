@@ -32,7 +32,9 @@ class VersionSearch:
     @property
     def newest(self) -> str:
         """The last release that runs on this search's Python."""
-        fitting = [each.version for each in self.plan.releases if self.baseline.python in each.pythons]
+        fitting = [
+            release.version for release in self.plan.releases if self.baseline.python in release.pythons
+        ]
         return max([*fitting, self.origin], key=Version)
 
     def start(self, version: str) -> None:

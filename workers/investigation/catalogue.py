@@ -7,7 +7,7 @@ from workers.schema.kinds import Kind
 from workers.schema.triage import Layer, Override
 
 FAILURES: tuple[Kind, ...] = ("error", "wrong-result", "crash")
-# Each remedy that fails to cure a hang costs the whole time limit, so only the likeliest are tried.
+# Each remedy that fails to fix a hang costs the whole time limit, so only the likeliest are tried.
 WITH_HANGS: tuple[Kind, ...] = (*FAILURES, "hang")
 
 

@@ -24,11 +24,11 @@ def settle(
     # A seed with which the script gives no answer is made up for by another.
     seeds, passes, doubt = iter(trials.rate.seeds_to_try(2 * needed)[1:]), 1, first
     while batch := list(islice(seeds, min(needed - passes, 2 * trials.pool.executor.width))):
-        outcomes = [trials.judge.outcome(each) for each in trials.observe_all(cell, override, batch)]
-        if bad := next((each for each in outcomes if each[0] == "bad"), None):
+        outcomes = [trials.judge.outcome(seen) for seen in trials.observe_all(cell, override, batch)]
+        if bad := next((outcome for outcome in outcomes if outcome[0] == "bad"), None):
             return bad
         passes += sum(outcome == "good" for outcome, _ in outcomes)
-        doubt = next((each for each in outcomes if each[0] == "other"), doubt)
+        doubt = next((outcome for outcome in outcomes if outcome[0] == "other"), doubt)
     return first if passes >= needed else doubt
 
 
@@ -79,7 +79,7 @@ def measure_rate(
 def rate_of(outcomes: dict[int, Outcome]) -> FailureRate:
     """By seed."""
     failing = tuple(seed for seed, outcome in outcomes.items() if outcome == "bad")
-    return FailureRate(len(failing), sum(each != "other" for each in outcomes.values()), failing)
+    return FailureRate(len(failing), sum(outcome != "other" for outcome in outcomes.values()), failing)
 
 
 def batches(
@@ -88,7 +88,9 @@ def batches(
     """Runs the seeds side by side, `size` at a time, until the trials have taken so many seconds."""
     for start in range(0, len(seeds), size):
         batch = seeds[start : start + size]
-        seconds -= sum(each.result().seconds for each in [trials.start(cell, seed=seed) for seed in batch])
+        seconds -= sum(
+            future.result().seconds for future in [trials.start(cell, seed=seed) for seed in batch]
+        )
         yield batch
         if seconds <= 0:
             return

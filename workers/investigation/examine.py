@@ -1,4 +1,4 @@
-"""All that follows once the failure has been seen: its releases, its place and its cures."""
+"""All that follows once the failure has been seen: its releases, its place and its fixes."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,7 +20,7 @@ from workers.investigation.trials import VariantTrials
 from workers.schema.reasons import Reason
 from workers.schema.triage import Cell, Findings, History, Job, Workaround
 
-CURES = "layer and workarounds"
+FIXES = "layer and workarounds"
 
 
 def examine(baseline: Baseline, plan: Plan, trials: VariantTrials, job: Job) -> Findings:
@@ -46,8 +46,8 @@ def examine(baseline: Baseline, plan: Plan, trials: VariantTrials, job: Job) -> 
     if own.is_steady and (disagreeing := trials.disagreeing()):
         # It is intermittent after all, so the passes so far may have been luck.
         own = measure_rate(trials, cell, baseline.seed, in_doubt=True)
-        unchanged = [(each, seed) for each, override, seed in disagreeing if not override]
-        others = [measure_rate(trials, each, seed) for each, seed in unchanged]
+        unchanged = [(other_cell, seed) for other_cell, override, seed in disagreeing if not override]
+        others = [measure_rate(trials, other_cell, seed) for other_cell, seed in unchanged]
         rarest = min([own, *others], key=lambda rate: rate.share)
         trials.rate = replace(rarest, seeds=own.seeds)
         claims = _claims(cell, failure, plan, trials, job)
@@ -60,7 +60,7 @@ def _fails_by_itself(failure: Failure, cell: Cell, trials: VariantTrials) -> boo
     """Chance that no seed reaches can make a script fail compiled and pass in eager."""
     runs = [seen.plain or seen.eager for seen in trials.observed(cell)]
     errors = [(run.error.type, run.error.user_line) for run in runs if run and run.error]
-    is_steady_error = len(errors) == len(runs)  # a slip further on, which hides nothing
+    is_steady_error = len(errors) == len(runs)  # a typo further on, which hides nothing
     return bool(
         failure.error and (failure.error.type, failure.error.user_line) in errors and not is_steady_error
     )
@@ -82,9 +82,11 @@ def _claims(cell: Cell, failure: Failure, plan: Plan, trials: VariantTrials, job
     diagnosed = trials.form.template or known.behind(failure, trials.form.script, job.known_failures)
     lines = [line_of(package) for package in suspects or [plan.package]]
     searched = _search(
-        lines if suspects else [], {CURES: partial(_cures, cell, failure, diagnosed, trials)}, trials
+        lines if suspects else [],
+        {FIXES: partial(_find_workarounds, cell, failure, diagnosed, trials)},
+        trials,
     )
-    place, cures = searched.pop(CURES)
+    place, fixes = searched.pop(FIXES)
     if not any(boundary.good for boundary in searched.values()):
         more = list(filter(blame.makes_a_difference, map(line_of, bystanders)))
         lines += more
@@ -97,10 +99,10 @@ def _claims(cell: Cell, failure: Failure, plan: Plan, trials: VariantTrials, job
         "layer": place.layer,
         "place": place.part,
         "culprit": place.culprit,
-        "workarounds": workarounds.ranked(histories, cell, cures, job, trials.pool.executor),
+        "workarounds": workarounds.ranked(histories, cell, fixes, job, trials.pool.executor),
     }
     # If a known failure's remedies were all in vain, its cause is not this one's.
-    if diagnosed and any(cure.remedy for cure in cures):
+    if diagnosed and any(fix.remedy for fix in fixes):
         claims["known"] = diagnosed.diagnosis
     return claims
 
@@ -132,14 +134,14 @@ def _history(line: VersionSearch, searched: dict[str, Boundary]) -> History:
     return History(package=line.plan.package, releases=[line.origin], cells=[line.baseline])
 
 
-def _cures(
+def _find_workarounds(
     cell: Cell, failure: Failure, diagnosed: known.KnownFailure | None, trials: VariantTrials
 ) -> tuple[CompilerLocation, list[Workaround]]:
     remedies = workarounds.of_known_failure(diagnosed, cell, trials) if diagnosed else []
     if trials.judge.of_setup:
         return CompilerLocation(None), remedies
     place = locate(cell, trials)
-    # No setting of torch's mends a script's own backend, and a template's functions aren't the reporter's.
+    # No setting of torch's fixes a script's own backend, and a template's functions aren't the reporter's.
     if place.part == "custom backend" or trials.form.template:
         return place, remedies
     # A known failure's remedy may make the same change as an entry of the catalogue.

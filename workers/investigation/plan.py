@@ -72,7 +72,9 @@ class Plan:
         return replace(self, starts=self.starts[: 1 if self.reporters else 2])
 
     def _release(self, version: str, package: str | None = None) -> Release:
-        return next(each for each in self.allowed[package or self.package] if each.version == version)
+        return next(
+            release for release in self.allowed[package or self.package] if release.version == version
+        )
 
     def pythons_for(self, version: str) -> list[str]:
         """Those that can run this release; failing that any one, whose trial will say why it can't."""
@@ -99,7 +101,9 @@ def make_plan(script: str, job: Job, executor: TrialExecutor, *, nearest_only: b
 
     nightlies = executor.nightlies()
     # The reporter's own nightly, if it is still to be had, joins the matrix.
-    theirs = [each for each in nightlies if each.version == (reported["torch"] or "").partition("+")[0]]
+    theirs = [
+        nightly for nightly in nightlies if nightly.version == (reported["torch"] or "").partition("+")[0]
+    ]
     if package == "torch":
         allowed["torch"] = sorted([*allowed["torch"], *theirs], key=lambda release: Version(release.version))
     starts, reporters = _nearest(reported.get(package), allowed[package], executor.releases(package))
@@ -126,7 +130,7 @@ def make_plan(script: str, job: Job, executor: TrialExecutor, *, nearest_only: b
     )
     pinned = partial(_pinned, reported=reported, mattering=["torch", *libraries], executor=executor)
     # Whoever had an old torch had the libraries of its time, and today's don't start on it.
-    dated = {each: pinned(replace(plan, starts=[each])).pins for each in guesses if package == "torch"}
+    dated = {guess: pinned(replace(plan, starts=[guess])).pins for guess in guesses if package == "torch"}
     return replace(pinned(plan), pins_by_start=dated)
 
 
@@ -174,7 +178,7 @@ def _pinned(
             pins[name] = next(release for release in plan.allowed[name] if release.version == near[0])
         else:
             # A library goes with the one that builds on it, rather than with torch.
-            peers = [pins[each] for each in plan.imported if each in pins]
+            peers = [pins[name] for name in plan.imported if name in pins]
             start = next(release for release in plan.releases if release.version == plan.starts[0])
             pins[name] = _of_date(plan.allowed[name], next(iter(peers), start))
         if reported.get(name) and name in mattering and own != [pins[name].version]:
@@ -224,11 +228,11 @@ def _nearest(
         meant = [
             r.version for r in reversed(offered) if Version(r.version).release[:digits] == version.release
         ]
-        tried = [each for each in meant if Version(each) in versions]
+        tried = [version for version in meant if Version(version) in versions]
         if tried:
             return tried, tried if tried == meant else []
     neighbours = [v for v in versions if v >= public][:1] + [v for v in versions if v < public][-1:]
-    return [allowed[versions.index(each)].version for each in neighbours], []
+    return [allowed[versions.index(neighbour)].version for neighbour in neighbours], []
 
 
 def _of_date(releases: list[Release], peer: Release) -> Release:

@@ -171,13 +171,13 @@ def _without_failure(job: Job, plan: Plan, trials: VariantTrials, cells: list[Ce
         if (job.intermittent or not _doubt(first, trials)) and (found := _hunt(cell, job, trials)):
             return found
         seen = trials.observed(cell)
-        doubts = [(each, doubt) for each in seen if (doubt := _doubt(each, trials))]
+        doubts = [(observation, doubt) for observation in seen if (doubt := _doubt(observation, trials))]
         # Another seed may upset the script itself, which says nothing of the compiler.
         passes = len(seen) - len(doubts)
         if (
             _doubt(first, trials)
             or len(doubts) > passes
-            or any(trials.judge.failures(each) for each, _ in doubts)
+            or any(trials.judge.failures(observation) for observation, _ in doubts)
         ):
             return _in_doubt(cell, *doubts[0], trials)
         if passes < (HUNT_IF_INTERMITTENT if job.intermittent else USUAL_HUNT).fewest:

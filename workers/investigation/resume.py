@@ -32,7 +32,7 @@ def resume(job: Job, findings: Findings, pool: TrialPool, executor: TrialExecuto
     for package in findings.left_out:
         script = without_import(script, package) or script
     forms = script_variants(script, job, executor, left_out=findings.left_out)
-    form = next((each for each in forms if each.name == findings.form), None)
+    form = next((form for form in forms if form.name == findings.form), None)
     if not (baseline and form):
         raise UnusableInputError("this runner can't run the script as it was run for the verdict")
     failure = _failure(job, findings, form, baseline)

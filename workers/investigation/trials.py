@@ -79,7 +79,9 @@ class TrialPool:
     ) -> Future[TrialResult]:
         key = trials.form.name, cell, override
         with self.lock:
-            record = next((each for each in self.records if each.seed == seed and each.key == key), None)
+            record = next(
+                (record for record in self.records if record.seed == seed and record.key == key), None
+            )
             if record is None:
                 experiment = trials.experiment(cell, override, seed)
                 record = PooledTrial(key, seed, self.threads.submit(self._run, trials, experiment))
@@ -89,11 +91,11 @@ class TrialPool:
 
     def judged(self) -> list[Trial]:
         trials = [
-            each.wanted_by.trial(*each.key[1:], each.result.result(), each.seed)
-            if each.wanted_by
-            else each.earlier
-            for each in self.records
-            if not each.result.cancelled()
+            record.wanted_by.trial(*record.key[1:], record.result.result(), record.seed)
+            if record.wanted_by
+            else record.earlier
+            for record in self.records
+            if not record.result.cancelled()
         ]
         return list(filter(None, trials))
 
@@ -149,7 +151,9 @@ class VariantTrials:
         return self.observe_all(cell, None, sorted(seeds))
 
     def observe_all(self, cell: Cell, override: Override | None, seeds: Sequence[int]) -> list[Observation]:
-        return [each.result().observation for each in [self.start(cell, override, seed) for seed in seeds]]
+        return [
+            future.result().observation for future in [self.start(cell, override, seed) for seed in seeds]
+        ]
 
     def outcome(self, cell: Cell, override: Override | None = None, seed: int | None = None) -> Outcome:
         """Of one run. A claim needs more: see confirm.py."""

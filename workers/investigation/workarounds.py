@@ -33,7 +33,10 @@ def ranked(
     """By what they cost the user: the nearest good release, then those on the bad one in their order."""
     package = histories[0].package or ""
     stays = {"package": package, "verified_on": baseline.packages[package]}
-    in_place = [each.model_copy(update=stays) if each.verified else each for each in on_the_baseline]
+    in_place = [
+        workaround.model_copy(update=stays) if workaround.verified else workaround
+        for workaround in on_the_baseline
+    ]
     moves = [(history, history.next_good) for history in histories]
     moves += [(history, history.last_good) for history in histories]
     tied = [name for name in TIED_TO_TORCH if name in (*job.environment.packages, *baseline.companions)]
@@ -43,7 +46,8 @@ def ranked(
         if version and "+" not in version  # a local build is on no index
     ]
     return sorted(
-        [*releases[:1], *in_place, *releases[1:]], key=lambda each: (not each.verified, each.disables_compile)
+        [*releases[:1], *in_place, *releases[1:]],
+        key=lambda workaround: (not workaround.verified, workaround.disables_compile),
     )
 
 
@@ -51,15 +55,15 @@ def _move(
     history: History, version: str, baseline: Cell, tied_to: Callable[[Cell], dict[str, str]]
 ) -> Workaround:
     package = history.package or ""
-    cell = next(each for each in history.cells if each.packages[package] == version)
-    along = {name: each for name, each in cell.packages.items() if each != baseline.packages[name]}
+    cell = next(cell for cell in history.cells if cell.packages[package] == version)
+    along = {name: release for name, release in cell.packages.items() if release != baseline.packages[name]}
     pins = {package: version} | along
     with_libraries = len(pins) > 1
     pins |= tied_to(cell) if "torch" in pins else {}
     return Workaround(
         kind="upgrade" if version == history.next_good else "downgrade",
         with_libraries=with_libraries,
-        code=f"pip install {' '.join(f'{name}=={each}' for name, each in pins.items())}",
+        code=f"pip install {' '.join(f'{name}=={release}' for name, release in pins.items())}",
         verified=True,
         package=package,
         verified_on=version,
@@ -108,14 +112,14 @@ def in_place(cell: Cell, failure: Failure, layer: Layer | None, trials: VariantT
             for remedy in remedies
             if failure.kind in remedy.kinds and remedy.needs in facts and layers & set(remedy.layers)
         )
-        if cure := next((each for each in fitting if _cures_as_written(each, cell, trials)), None):
-            printed = _printed(cure.override, trials.form.script)
+        if fix := next((entry for entry in fitting if _works_as_written(entry, cell, trials)), None):
+            printed = _printed(fix.override, trials.form.script)
             found.append(
                 Workaround(
                     kind="override",
-                    override=cure.override,
+                    override=fix.override,
                     verified=True,
-                    disables_compile=cure.disables_compile,
+                    disables_compile=fix.disables_compile,
                     code=printed["code"],
                     diff=printed.get("diff"),
                 )
@@ -136,8 +140,8 @@ def _facts(cell: Cell, observation: Observation) -> set[str | None]:
     return {None, cell.device, *(fact for fact, holds in holding.items() if holds)}
 
 
-def _cures_as_written(remedy: CatalogueEntry, cell: Cell, trials: VariantTrials) -> bool:
-    """An argument is no cure where a library makes the call, and the harness had to force it."""
+def _works_as_written(remedy: CatalogueEntry, cell: Cell, trials: VariantTrials) -> bool:
+    """An argument is no fix where a library makes the call, and the harness had to force it."""
     script, arguments = trials.form.script, remedy.override.arguments
     if arguments and with_arguments(script, arguments) == script:
         return False
@@ -153,7 +157,9 @@ def _printed(override: Override, script: str) -> dict[str, str]:
         return {"code": settings_code(override.settings)}
     if override.arguments:
         return _change(script, with_arguments(script, override.arguments))
-    function = next(each for each in _definitions(script) if each.name == override.uncompiled)
+    function = next(
+        definition for definition in _definitions(script) if definition.name == override.uncompiled
+    )
     heading = f"def {function.name}({ast.unparse(function.args)}):"
     return {"code": f"import torch._dynamo\n\n\n@torch._dynamo.disable\n{heading}\n    ...  # as it is"}
 

@@ -26,7 +26,7 @@ def memory_of(root: psutil.Process, exact_from: int = 0) -> int:
     That walks page tables. Where the answer can't reach `exact_from`, the largest process stands for all.
     """
     try:
-        folders = [Path("/proc", str(each.pid)) for each in (root, *root.children(recursive=True))]
+        folders = [Path("/proc", str(process.pid)) for process in (root, *root.children(recursive=True))]
     except psutil.NoSuchProcess:
         return 0
     resident = {folder: _total(folder / "status", (b"RssAnon", b"RssShmem")) for folder in folders}

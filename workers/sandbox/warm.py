@@ -114,9 +114,7 @@ class WarmPool:
                 process.users -= 1
             # One that was killed is started anew. One that never worked stays, so as not to be tried again.
             self.drop(
-                lambda each: (
-                    self.processes[each].memory > 0 and self.processes[each].process.poll() is not None
-                )
+                lambda key: self.processes[key].memory > 0 and self.processes[key].process.poll() is not None
             )
 
     def note_memory(self, memory: int) -> None:

@@ -1,4 +1,4 @@
-"""What passes between the bot and a runner about a follow-up: the wishes in, a Sequel out."""
+"""What passes between the bot and a runner about a follow-up: its request in, its result out."""
 
 from typing import Annotated, Literal
 
@@ -27,7 +27,7 @@ class PullRequest(Message):
 
 
 class DuplicateCandidate(Message):
-    """An earlier issue with the same failure and boundary, and what cured it there."""
+    """An earlier issue with the same failure and boundary, and what fixed it there."""
 
     source: str
     overrides: list[Override] = []

@@ -41,26 +41,26 @@ class SweepExecutor:
     def __init__(self, executor: SweepRunner, broken: Iterable[tuple[str, str]] = ()) -> None:
         self.width = executor.width
         self.broken = set(broken)
-        self._bench = executor
+        self._executor = executor
         self._listing, self._vetting = threading.Lock(), threading.Lock()
         self._commits: dict[tuple[str, str], list[Release]] = {}
         self._uninstallable: dict[str, TrialResult] = {}
         self._sound: dict[str, bool] = {}
 
     def releases(self, package: str) -> list[Release]:
-        return self._bench.releases(package)
+        return self._executor.releases(package)
 
     def nightlies(self) -> list[Release]:
-        return self._bench.nightlies()
+        return self._executor.nightlies()
 
     def pythons(self) -> list[str]:
-        return self._bench.pythons()
+        return self._executor.pythons()
 
     def has_weights_for(self, script: str) -> bool:
-        return self._bench.has_weights_for(script)
+        return self._executor.has_weights_for(script)
 
     def matching_releases(self, cell: Cell, packages: Sequence[str]) -> dict[str, str]:
-        return self._bench.matching_releases(cell, packages)
+        return self._executor.matching_releases(cell, packages)
 
     def interrupt(self) -> None:
         """A check that breaks must not end the others' trials."""
@@ -68,7 +68,7 @@ class SweepExecutor:
     def observe(self, experiment: Experiment, on_work: Callable[[Activity], None]) -> TrialResult:
         """An install that has failed is not tried again for each repro."""
         cell = experiment.cell.model_dump_json()
-        result = self._uninstallable.get(cell) or self._bench.observe(experiment, on_work)
+        result = self._uninstallable.get(cell) or self._executor.observe(experiment, on_work)
         if isinstance(result, Uninstallable):
             self._uninstallable[cell] = result
         return result
@@ -79,10 +79,12 @@ class SweepExecutor:
         if len(matrix.versions.get(package, [])) == 1:
             return []
         if package == "torch":
-            return [each for each in self.nightlies() if Version(each.version) > Version(newest.version)]
+            return [
+                nightly for nightly in self.nightlies() if Version(nightly.version) > Version(newest.version)
+            ]
         with self._listing:
             if (package, newest.version) not in self._commits:
-                self._commits[package, newest.version] = self._bench.commits(package, newest)
+                self._commits[package, newest.version] = self._executor.commits(package, newest)
             return self._commits[package, newest.version]
 
     def fault_in(self, package: str, trial: Trial, before: Cell) -> BrokenVersion | None:
@@ -102,5 +104,7 @@ class SweepExecutor:
             if key not in self._sound:
                 tries = (Experiment(script, {}, cell, fresh=fresh) for fresh in (False, True))
                 results = (self.observe(experiment, lambda work: None) for experiment in tries)
-                self._sound[key] = any(ANY_FAILURE.outcome(each.observation)[0] == "good" for each in results)
+                self._sound[key] = any(
+                    ANY_FAILURE.outcome(result.observation)[0] == "good" for result in results
+                )
             return self._sound[key]

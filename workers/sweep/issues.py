@@ -17,12 +17,12 @@ MOST_RELEASES = 3
 
 
 class IssueRecheck:
-    def __init__(self, history: History, repro: ResumedInvestigation, night: SweepExecutor) -> None:
+    def __init__(self, history: History, repro: ResumedInvestigation, executor: SweepExecutor) -> None:
         self.package = package = history.package or ""
         self.sightings: list[VersionResult] = []
         self.faults: list[BrokenVersion] = []
         self.turns: list[Transition] = []
-        self._history, self._repro, self._night = history, repro, night
+        self._history, self._repro, self._night = history, repro, executor
         self._origin = repro.baseline.packages[package]
         self._releases = set(history.releases)
         self._cells = {self._origin: repro.baseline} | {
@@ -32,8 +32,12 @@ class IssueRecheck:
         self._offered = repro.plan.allowed.get(package, [])
 
     def follow(self) -> None:
-        new = [each for each in self._offered if self._is_new(each) and each.version not in self._releases]
-        self._releases |= {each.version for each in new[:-MOST_RELEASES]}
+        new = [
+            release
+            for release in self._offered
+            if self._is_new(release) and release.version not in self._releases
+        ]
+        self._releases |= {release.version for release in new[:-MOST_RELEASES]}
         for release in new[-MOST_RELEASES:]:
             if self._try(release, self._offered):
                 self._releases.add(release.version)
@@ -46,7 +50,9 @@ class IssueRecheck:
         history = self._history
         update: dict[str, object] = {
             "releases": sorted(self._releases, key=Version),
-            "cells": [self._cells[each] for each in sorted(self._kept() & self._cells.keys(), key=Version)],
+            "cells": [
+                self._cells[version] for version in sorted(self._kept() & self._cells.keys(), key=Version)
+            ],
         }
         good = history.next_good
         for turn in self.turns:
@@ -65,7 +71,7 @@ class IssueRecheck:
     def newly_failing_cell(self) -> Cell | None:
         """That of the newest release, if it was first tried just now and has the bug."""
         newest = max(self._releases, key=Version)
-        is_new = any(each.version == newest and each.outcome == "bad" for each in self.sightings)
+        is_new = any(sighting.version == newest and sighting.outcome == "bad" for sighting in self.sightings)
         return self._cells[newest] if is_new else None
 
     def keeps(self, trial: Trial) -> bool:
@@ -77,7 +83,7 @@ class IssueRecheck:
 
     def _kept(self) -> set[str]:
         turns = [turn for turn in [*self._repro.findings.turns, *self.turns] if turn.package == self.package]
-        unreleased = {each for each in self._cells if channel_of(each) != "release"}
+        unreleased = {cell for cell in self._cells if channel_of(cell) != "release"}
         return {
             *self._releases,
             *(self._cells.keys() - unreleased),
@@ -101,7 +107,7 @@ class IssueRecheck:
         """Repeats that disagree are no answer."""
         wanted = self._repro.trials.form.name, cell, None
         trials = self._repro.findings.trials
-        outcomes = {each.outcome for each in trials if (each.form, each.cell, each.override) == wanted}
+        outcomes = {trial.outcome for trial in trials if (trial.form, trial.cell, trial.override) == wanted}
         return outcomes.pop() if len(outcomes) == 1 else "other"
 
     def _try(self, release: Release, its_track: list[Release]) -> bool:
@@ -133,10 +139,10 @@ class IssueRecheck:
 
     def _last_answered(self, version: str) -> str:
         earlier = [
-            each
-            for each in self._answered()
-            if Version(each) < Version(version)
-            and (each in self._releases or channel_of(each) == channel_of(version))
+            tried
+            for tried in self._answered()
+            if Version(tried) < Version(version)
+            and (tried in self._releases or channel_of(tried) == channel_of(version))
         ]
         return max(earlier, key=Version, default=self._origin)
 

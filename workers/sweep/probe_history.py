@@ -23,11 +23,11 @@ MOST_REPORTED = 10
 
 
 class ProbeRecheck:
-    def __init__(self, job: Job, watch: ProbeState, pool: TrialPool, night: SweepExecutor) -> None:
-        self._job, self._night = job, night
-        self._plan = make_plan(job.snippet or "", job, night)
+    def __init__(self, job: Job, watch: ProbeState, pool: TrialPool, executor: SweepExecutor) -> None:
+        self._job, self._night = job, executor
+        self._plan = make_plan(job.snippet or "", job, executor)
         self._trials = VariantTrials(
-            pool, next(script_variants(job.snippet or "", job, night)), {}, ANY_FAILURE
+            pool, next(script_variants(job.snippet or "", job, executor)), {}, ANY_FAILURE
         )
         if watch.good and (watch.good.device, {*watch.good.packages}) != (
             job.matrix.device,
@@ -94,7 +94,7 @@ class ProbeRecheck:
         if fault := trial.outcome != "good" and self._night.fault_in(package, trial, good):
             self._faults.append(fault)
             return
-        others = [each for each in self._seen.get(package, []) if channel_of(each) != channel_of(version)]
+        others = [tried for tried in self._seen.get(package, []) if channel_of(tried) != channel_of(version)]
         self._seen[package] = [*others, version]
         failure = ANY_FAILURE.bug_in(trial.observation)
         is_known = failure is not None and self._was_reported(failure)
@@ -124,8 +124,10 @@ class ProbeRecheck:
         return self._trials.trial(cell, None, self._trials.start(cell).result())
 
     def _was_reported(self, failure: Failure) -> bool:
-        reported = (each for trial in self._reported for each in ANY_FAILURE.failures(trial.observation))
-        return any(same_bug(failure, each) for each in reported)
+        reported = (
+            failure for trial in self._reported for failure in ANY_FAILURE.failures(trial.observation)
+        )
+        return any(same_bug(failure, earlier) for earlier in reported)
 
     def _bisect(self, package: str, span: list[Release], trial: Trial, failure: Failure) -> None:
         plan = replace(plan_over(span, package, trial.cell, self._plan, self._night), pythons=[trial.python])

@@ -28,7 +28,9 @@ def probes(device: Device) -> dict[str, str]:
             continue
         if not known.of_setup:
             scripts[f"template {name}"] = known.script
-        remedied = (each.applied_to(known.script) for each in known.remedies if not each.disables_compile)
+        remedied = (
+            remedy.applied_to(known.script) for remedy in known.remedies if not remedy.disables_compile
+        )
         if script := next(filter(None, remedied), None):
             scripts[f"template {name}{REMEDIED}"] = script
     return {

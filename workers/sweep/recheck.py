@@ -13,34 +13,36 @@ from workers.sweep.executor import SweepExecutor
 from workers.sweep.issues import IssueRecheck
 
 
-def recheck(job: Job, findings: Findings, pool: TrialPool, night: SweepExecutor) -> CheckResult:
+def recheck(job: Job, findings: Findings, pool: TrialPool, executor: SweepExecutor) -> CheckResult:
     """The pool must know the findings' trials."""
-    repro = resume(job, findings, pool, night)
-    followed = [IssueRecheck(history, repro, night) for history in _histories(repro)]
-    for each in followed:
-        each.follow()
+    repro = resume(job, findings, pool, executor)
+    followed = [IssueRecheck(history, repro, executor) for history in _histories(repro)]
+    for package in followed:
+        package.follow()
     checked = CheckResult(
-        sightings=[sighting for each in followed for sighting in each.sightings],
-        faults=[fault for each in followed for fault in each.faults],
-        turns=[turn for each in followed for turn in each.turns],
+        sightings=[sighting for series in followed for sighting in series.sightings],
+        faults=[fault for series in followed for fault in series.faults],
+        turns=[turn for series in followed for turn in series.turns],
     )
     if not checked.sightings:
         return checked
 
-    in_place = [each for each in findings.workarounds if not each.changes_release]
+    in_place = [workaround for workaround in findings.workarounds if not workaround.changes_release]
     withdrawals = []
-    for each in followed:
-        if cell := each.newly_failing_cell():
-            in_place, more = withdraw(in_place, each.package, cell, repro)
+    for series in followed:
+        if cell := series.newly_failing_cell():
+            in_place, more = withdraw(in_place, series.package, cell, repro)
             withdrawals += more
     varied = 1 + len(findings.others)
-    histories = [each.history() for place, each in enumerate(followed) if place < varied or each.sightings]
+    histories = [
+        series.history() for place, series in enumerate(followed) if place < varied or series.sightings
+    ]
     update = {
         **dict(histories[0]),
         "others": histories[1:],
-        "workarounds": workarounds.ranked(histories, repro.baseline, in_place, job, night),
+        "workarounds": workarounds.ranked(histories, repro.baseline, in_place, job, executor),
         "turns": [*findings.turns, *checked.turns],
-        "trials": [trial for trial in pool.judged() if all(each.keeps(trial) for each in followed)],
+        "trials": [trial for trial in pool.judged() if all(series.keeps(trial) for series in followed)],
     }
     return checked.model_copy(
         update={"findings": findings.model_copy(update=update), "withdrawals": withdrawals}
@@ -54,7 +56,7 @@ def _histories(repro: ResumedInvestigation) -> list[History]:
     pinned = [
         History(package=name, releases=[version], cells=[baseline])
         for name, version in baseline.packages.items()
-        if name in ("torch", *repro.plan.imported) and name not in {each.package for each in varied}
+        if name in ("torch", *repro.plan.imported) and name not in {history.package for history in varied}
     ]
     return [*varied, *pinned]
 

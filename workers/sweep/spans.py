@@ -14,7 +14,7 @@ from workers.schema.triage import Cell
 def release_in(cell: Cell, package: str, executor: TrialExecutor) -> Release:
     """The cell's own, even if the index has dropped it since: its trials still stand."""
     version = cell.packages[package]
-    offered = (each for each in executor.releases(package) if each.version == version)
+    offered = (release for release in executor.releases(package) if release.version == version)
     return next(offered, Release(version, None, frozenset([cell.python])))
 
 
@@ -32,13 +32,18 @@ def plan_over(span: Iterable[Release], package: str, held: Cell, plan: Plan, exe
 
 
 def between(releases: Iterable[Release], first: str, last: str) -> list[Release]:
-    return [each for each in releases if Version(first) < Version(each.version) < Version(last)]
+    return [release for release in releases if Version(first) < Version(release.version) < Version(last)]
 
 
 def python_for(releases: list[Release], usual: str, plan: Plan) -> str | None:
     """The usual one if it runs them all, or else another that does."""
-    return next((p for p in [usual, *plan.pythons] if all(p in each.pythons for each in releases)), None)
+    return next(
+        (p for p in [usual, *plan.pythons] if all(p in release.pythons for release in releases)), None
+    )
 
 
 def _in_order(releases: Iterable[Release]) -> list[Release]:
-    return sorted({each.version: each for each in releases}.values(), key=lambda each: Version(each.version))
+    return sorted(
+        {release.version: release for release in releases}.values(),
+        key=lambda release: Version(release.version),
+    )

@@ -49,15 +49,15 @@ def choose_script(post: ParsedPost, is_reply: bool) -> Script | None:
     return _assemble(pieces, _ranked(candidates, pieces, post.text)[0]) if candidates else None
 
 
-def find_repro(post: ParsedPost, is_reply: bool, allow_cures: bool) -> Script | None:
+def find_repro(post: ParsedPost, is_reply: bool, allow_fixes: bool) -> Script | None:
     """The best script that can be run and compiles something, whatever else is said of it."""
-    pieces, is_cure = post.pieces, _is_advice if is_reply else _is_cure
+    pieces, is_fix = post.pieces, _is_advice if is_reply else _is_cure
     candidates = [
         index
         for index, piece in enumerate(pieces)
         if piece.is_sound
-        and (allow_cures or not is_cure(piece))
-        and any(each.compiles for each in _with_definitions(piece, pieces[:index]))
+        and (allow_fixes or not is_fix(piece))
+        and any(definition.compiles for definition in _with_definitions(piece, pieces[:index]))
     ]
     scripts = (_assemble(pieces, index) for index in _ranked(candidates, pieces, post.text))
     return next((script for script in scripts if script.is_repro), None)
@@ -65,18 +65,18 @@ def find_repro(post: ParsedPost, is_reply: bool, allow_cures: bool) -> Script | 
 
 def has_other_code(post: ParsedPost, script: Script, is_reply: bool) -> bool:
     """Whether the script may be the variant that works, or lack a setting or a call that stands apart."""
-    is_cure = _is_advice if is_reply else _is_called_a_workaround
+    is_fix = _is_advice if is_reply else _is_called_a_workaround
     taken = [piece for piece in post.pieces if _is_part_of(script, piece)]
     names = {name for piece in taken for name in piece.binds if not import_for(name, piece.code)}
     left = [piece for piece in post.pieces if piece not in taken and piece.is_sound and not _is_aside(piece)]
-    return any(map(is_cure, taken)) or any(
+    return any(map(is_fix, taken)) or any(
         (piece.compiles and piece.acts) or (piece.acts and piece.needs & names) or _is_a_setting(piece)
         for piece in left
     )
 
 
 def _is_called_a_workaround(piece: CodeFragment) -> bool:
-    """In an opening post, the other words for a cure mostly tell what the script should do."""
+    """In an opening post, the other words for a fix mostly tell what the script should do."""
     return _is_cure(piece) and bool(re.search("work-? ?around|solution", piece.lead, re.IGNORECASE))
 
 
@@ -108,7 +108,7 @@ def _assemble(pieces: list[CodeFragment], best: int) -> Script:
     chosen = _with_definitions(pieces[best], pieces[:best])
     joined = [*chosen, *_cells_before(pieces[: best + 1])]
     if _lacks(joined) <= _lacks(chosen):
-        chosen = [piece for piece in pieces if any(piece is each for each in joined)]
+        chosen = [piece for piece in pieces if any(piece is fragment for fragment in joined)]
     chosen += _sequels(chosen, pieces[best + 1 :])
     repairs = list(dict.fromkeys(repair for piece in chosen for repair in piece.repairs))
     if len(chosen) > 1:
@@ -158,7 +158,7 @@ def _could_be_script(piece: CodeFragment, earlier: list[CodeFragment]) -> bool:
         return False
     is_whole = piece.is_sound and not _lacks(_with_definitions(piece, earlier))
     if piece.is_remark:
-        return is_whole and any(each.compiles for each in _with_definitions(piece, earlier))
+        return is_whole and any(definition.compiles for definition in _with_definitions(piece, earlier))
     if piece.compiles:
         return is_whole or "\n" in code or _is_offered(piece)
     if is_whole:
@@ -175,7 +175,7 @@ def _is_offered(piece: CodeFragment) -> bool:
 def _merit(piece: CodeFragment, earlier: list[CodeFragment]) -> int:
     joined = _with_definitions(piece, earlier)
     return (
-        6 * any(each.compiles for each in joined)
+        6 * any(fragment.compiles for fragment in joined)
         + 4 * (piece.is_sound and not _lacks(joined))
         + 3 * piece.acts
         + 2 * piece.has_imports
@@ -215,9 +215,11 @@ def _sequels(chosen: list[CodeFragment], later: list[CodeFragment]) -> list[Code
     """The later pieces that carry a script on: they use its names, and lack none."""
     script = list(chosen)
     for piece in later:
-        if not piece.acts or any(piece.defines & each.defines for each in script):
+        if not piece.acts or any(piece.defines & fragment.defines for fragment in script):
             continue
-        own_names = {name for each in script for name in each.binds if not import_for(name, each.code)}
+        own_names = {
+            name for fragment in script for name in fragment.binds if not import_for(name, fragment.code)
+        }
         if not (piece.needs & own_names and _lacks([*script, piece]) <= _lacks(script)):
             continue
         goes_on = len(script) > len(chosen) or _ends_open(script[-1]) or _announces_failure(piece)

@@ -17,6 +17,7 @@ PROMPT = re.compile(r"\s*+(?:>>>|In ?\[[\d *]{0,6}\]:)(?: |$)")
 CONTINUATION = re.compile(r"\s*+\.\.\.:?(?: |$)")
 CELL_OUTPUT = re.compile(r"\s*+Out ?\[\d{1,6}\]:")
 LEAVING = (["exit()"], ["quit()"], ["exit"], ["quit"])
+TYPO = re.compile(r"(?:NameError|SyntaxError|IndentationError): ")
 ENTITY = re.compile(r"&(?:lt|gt|amp|quot|apos|nbsp|#\d{2,4}|#x[0-9a-fA-F]{2,4});")
 STRAIGHT_QUOTES = str.maketrans("\u201c\u201d\u201e\u2018\u2019", '"""\'\'')
 PLAIN_SPACES = str.maketrans("\u00a0\u2002\u2003\u2009\u202f\u3000", "      ", "\u200b\u200c\u200d\u2060")
@@ -60,6 +61,7 @@ def is_session(lines: list[str]) -> bool:
 def typed_lines(lines: list[str]) -> tuple[list[str], list[str]]:
     """What was typed, and the repairs that this amounts to."""
     entries: list[list[str]] = []
+    typos: set[int] = set()
     is_typing = is_cell = False
     for line in lines:
         if prompt := PROMPT.match(line):
@@ -72,9 +74,17 @@ def typed_lines(lines: list[str]) -> tuple[list[str], list[str]]:
             entries[-1].append(line)
         elif line:
             is_typing = False
-    return [line for entry in entries if entry not in LEAVING for line in entry], [
-        "Removed the prompts and the output of an interactive session."
-    ]
+            if TYPO.match(line):
+                typos.add(len(entries) - 1)
+    # A session goes on after a typo, where a script would stop.
+    typos = {
+        index for index in typos & {*range(len(entries) - 1)} if "compile" not in "".join(entries[index])
+    }
+    repairs = ["Removed the prompts and the output of an interactive session."]
+    if typos:
+        repairs.append("Left out the session's mistyped statements.")
+    kept = [entry for index, entry in enumerate(entries) if index not in typos and entry not in LEAVING]
+    return [line for entry in kept for line in entry], repairs
 
 
 def _goes_on(entry: list[str], line: str) -> bool:
@@ -93,15 +103,15 @@ def undo_pasting(code: str) -> tuple[str, list[str]]:
         code = ENTITY.sub(lambda entity: html.unescape(entity[0]), code)
         repairs.append("Replaced HTML entities with their characters.")
     is_sound = parses(code)
-    for mend, sentence in STEPS:
+    for repair, sentence in STEPS:
         if is_sound:
             break
-        mended = textwrap.dedent(mend(code)).strip("\n")
-        if mended == code:
+        repaired = textwrap.dedent(repair(code)).strip("\n")
+        if repaired == code:
             continue
-        is_sound = parses(mended)
-        if is_sound or mend not in (without_markup, _reindent):
-            code = mended
+        is_sound = parses(repaired)
+        if is_sound or repair not in (without_markup, _reindent):
+            code = repaired
             repairs.append(sentence)
     if (restored := with_underscores(code)) != code:
         code = restored
@@ -133,12 +143,12 @@ def _without_magics(code: str) -> str:
 def _reindent(code: str) -> str:
     """Gives each statement the depth that its neighbours imply."""
     levels: list[int] = []
-    mended = []
+    repaired = []
     is_body = False
     for statement in statements(code.split("\n")):
         first = statement[0].lstrip()
         if not first or first.startswith("#"):
-            mended.append("    " * (len(levels) - 1 + is_body) + first if first else "")
+            repaired.append("    " * (len(levels) - 1 + is_body) + first if first else "")
             continue
         column = indentation(statement[0].expandtabs(4))
         if not levels or (is_body and column > levels[-1]):
@@ -149,9 +159,9 @@ def _reindent(code: str) -> str:
             levels.pop()
         if len(levels) == 1:
             levels[0] = min(levels[0], column)
-        mended += ["    " * (len(levels) - 1) + first, *statement[1:]]
+        repaired += ["    " * (len(levels) - 1) + first, *statement[1:]]
         is_body = opens_block(statement)
-    return "\n".join(mended)
+    return "\n".join(repaired)
 
 
 STEPS: list[tuple[Callable[[str], str], str]] = [

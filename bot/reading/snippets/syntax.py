@@ -63,16 +63,18 @@ def analyse(code: str) -> Names:
     except (RecursionError, MemoryError):
         return Names(error=TOO_DEEP)
     found = sorted(checked.messages, key=lambda message: (message.lineno, message.col))
-    errors = (f"line {each.lineno}: {each.message}" for each in found if isinstance(each, MISPLACED))
-    uses = [each for each in found if isinstance(each, messages.UndefinedName)]
-    undefined = [each.message_args[0] for each in uses]
+    errors = (
+        f"line {message.lineno}: {message.message}" for message in found if isinstance(message, MISPLACED)
+    )
+    uses = [message for message in found if isinstance(message, messages.UndefinedName)]
+    undefined = [use.message_args[0] for use in uses]
     if undefined:
         # pyflakes also reads the strings in annotations, which Python leaves alone.
         written = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
         undefined = [name for name in dict.fromkeys(undefined) if name in written]
     module = checked.deadScopes[-1]
     bound = frozenset(name for name, binding in module.items() if not isinstance(binding, checker.Builtin))
-    places = frozenset((each.lineno, each.col) for each in uses)
+    places = frozenset((use.lineno, use.col) for use in uses)
     return Names(bound, tuple(undefined), places, next(errors, None))
 
 

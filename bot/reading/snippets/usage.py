@@ -167,10 +167,12 @@ class Usage:
                 self._imports[alias.asname or alias.name] = prefix + alias.name
 
     def _define(self, node: Definition, parent: Scope) -> None:
-        decorators = [self._dotted(getattr(each, "func", each)) for each in node.decorator_list]
+        decorators = [
+            self._dotted(getattr(decorator, "func", decorator)) for decorator in node.decorator_list
+        ]
         scope = Scope(node, node.name)
         if isinstance(node, Function):
-            scope.parameters = {each.arg for each in (*node.args.args, *node.args.kwonlyargs)}
+            scope.parameters = {parameter.arg for parameter in (*node.args.args, *node.args.kwonlyargs)}
         scope.is_implicit = any(word in name for name in decorators for word in REGISTERING)
         if isinstance(parent.node, ast.ClassDef):
             scope.key = f".{node.name}"
@@ -222,7 +224,7 @@ class Usage:
         if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "compile" and not node.args:
             if WRAPS.search(self._dotted(node.func)):
                 return ""  # torch's function, which is a reference already
-            return f".compile({next((each.arg for each in node.keywords if each.arg), '')})"
+            return f".compile({next((keyword.arg for keyword in node.keywords if keyword.arg), '')})"
         return ""
 
     def _dotted(self, node: ast.AST) -> str:
@@ -272,7 +274,7 @@ def effective_lines(code: str, unused: Container[str] = ()) -> list[str]:
             is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
             is_unused = isinstance(node, Definition) and not scope.key and node.name in unused
             if is_unused or (is_docstring and node.lineno != getattr(scope.node, "lineno", 0)):
-                first = min(each.lineno for each in [node, *getattr(node, "decorator_list", [])])
+                first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
                 last = node.end_lineno or first
                 lines[first - 1 : last] = [""] * (last - first + 1)
     return lines

@@ -44,8 +44,8 @@ def take_result(session: Session, check_id: int, sweep_id: int, settings: Server
 
 def _rests_on(checked: CheckResult, broken: list[tuple[str, str]]) -> bool:
     return any(
-        (each.package, each.version) in broken and each.outcome not in (each.before, "other")
-        for each in checked.sightings
+        (sighting.package, sighting.version) in broken and sighting.outcome not in (sighting.before, "other")
+        for sighting in checked.sightings
     )
 
 
@@ -58,10 +58,17 @@ def _tell(session: Session, sweep_id: int, issue: IssueRow, checked: CheckResult
                 **about, kind=kind, package=turn.package, version=turn.version, summary=transition_words(turn)
             )
         )
-    for each in checked.withdrawals:
-        summary = f"no longer works on {each.package} {each.version}: {workaround_title(each.workaround)}"
+    for withdrawal in checked.withdrawals:
+        title = workaround_title(withdrawal.workaround)
+        summary = f"no longer works on {withdrawal.package} {withdrawal.version}: {title}"
         session.add(
-            ChangeRow(**about, kind="withdrawn", package=each.package, version=each.version, summary=summary)
+            ChangeRow(
+                **about,
+                kind="withdrawn",
+                package=withdrawal.package,
+                version=withdrawal.version,
+                summary=summary,
+            )
         )
     # Whoever closed an issue knows that it is fixed.
     if news := [turn for turn in checked.turns if issue.is_open or not turn.passes]:
@@ -102,6 +109,14 @@ def _note_regression(session: Session, sweep_id: int, probe: str, found: Regress
 
 def _have_one_cause(one: Regression, other: Regression) -> bool:
     """Of two that came with the same version. Their scripts differ, so their lines can't be compared."""
-    if len({(each.findings.kind, each.findings.layer, each.findings.culprit) for each in (one, other)}) > 1:
+    if (
+        len(
+            {
+                (regression.findings.kind, regression.findings.layer, regression.findings.culprit)
+                for regression in (one, other)
+            }
+        )
+        > 1
+    ):
         return False
     return are_reported_alike(one.job.failure, other.job.failure)

@@ -25,20 +25,20 @@ class CommandAuthorizer:
     notices: list[Notice] = field(default_factory=list)
 
 
-def authorize_commands(occasion: EventContext) -> CommandAuthorizer:
-    comment, event = occasion.written, occasion.event
-    said = _new_commands(occasion)
+def authorize_commands(incoming: EventContext) -> CommandAuthorizer:
+    comment, event = incoming.written, incoming.event
+    said = _new_commands(incoming)
     if comment is None or not said:
         return CommandAuthorizer()
     # Whoever edits a comment answers for what the edit adds.
     writer = str(event.sender.login if event.sender and event.action == "edited" else comment.author)
-    by_maintainer = occasion.is_maintainer(writer)
-    commands = {digest: each for digest, each in said.items() if not isinstance(each, ParseMistake)}
-    refusals = {} if by_maintainer else _refusals(occasion, writer, commands)
+    by_maintainer = incoming.is_maintainer(writer)
+    commands = {digest: parsed for digest, parsed in said.items() if not isinstance(parsed, ParseMistake)}
+    refusals = {} if by_maintainer else _refusals(incoming, writer, commands)
     allowed = {digest: command for digest, command in commands.items() if digest not in refusals}
     rows = [
         CommandRow(
-            issue_id=occasion.issue.id,
+            issue_id=incoming.issue.id,
             comment_id=comment.id,
             digest=digest,
             written_at=comment.updated_at or now(),
@@ -49,31 +49,31 @@ def authorize_commands(occasion: EventContext) -> CommandAuthorizer:
         for digest in said
     ]
 
-    slips = {digest: each for digest, each in said.items() if isinstance(each, ParseMistake)}
+    typos = {digest: parsed for digest, parsed in said.items() if isinstance(parsed, ParseMistake)}
     reaction = "+1" if allowed else "-1" if refusals else "confused"
     notices = [reaction_to(comment.id, reaction, writer)]
-    if slips:
-        key = mistake_key(comment.id, next(iter(slips)))
-        notices.append(Notice(key, mistake_reply(writer, list(slips.values())), writer))
+    if typos:
+        key = mistake_key(comment.id, next(iter(typos)))
+        notices.append(Notice(key, mistake_reply(writer, list(typos.values())), writer))
     for reason in dict.fromkeys(refusals.values()):  # the key makes it once for each person
         notices.append(Notice(f"{reason} {_digest(writer)[:16]}", refusal_reply(writer, reason), writer))
     return CommandAuthorizer(
-        rows, notices if by_maintainer or allowed or _may_be_answered(occasion, writer) else []
+        rows, notices if by_maintainer or allowed or _may_be_answered(incoming, writer) else []
     )
 
 
-def missed_stops(occasion: EventContext) -> list[CommandRow]:
+def missed_stops(incoming: EventContext) -> list[CommandRow]:
     """Maintainers' `mute` and `retract` that are in the thread but not on record.
 
     Their events were lost, or came before a backup's restore, a transfer or an erasure. Other commands
     wait for their events, so the bot can only fall silent by this.
     """
-    is_new_to_us = not occasion.issue.taken_up_at and (occasion.is_opening or _new_commands(occasion))
-    if not (occasion.is_rereading or is_new_to_us):
+    is_new_to_us = not incoming.issue.taken_up_at and (incoming.is_opening or _new_commands(incoming))
+    if not (incoming.is_rereading or is_new_to_us):
         return []
     return [
         CommandRow(
-            issue_id=occasion.issue.id,
+            issue_id=incoming.issue.id,
             comment_id=comment.id,
             digest=digest,
             written_at=comment.updated_at or now(),
@@ -81,9 +81,9 @@ def missed_stops(occasion: EventContext) -> list[CommandRow]:
             by_maintainer=True,
             command=command.model_dump(mode="json"),
         )
-        for comment, digest, command in unheard_stops(occasion.comments, occasion.earlier_commands)
-        if not (occasion.written and occasion.written.id == comment.id)
-        and occasion.is_maintainer(str(comment.author))
+        for comment, digest, command in unheard_stops(incoming.comments, incoming.earlier_commands)
+        if not (incoming.written and incoming.written.id == comment.id)
+        and incoming.is_maintainer(str(comment.author))
     ]
 
 
@@ -100,19 +100,20 @@ def unheard_stops(
     ]
 
 
-def _new_commands(occasion: EventContext) -> dict[str, Command | ParseMistake]:
-    comment = occasion.written
+def _new_commands(incoming: EventContext) -> dict[str, Command | ParseMistake]:
+    comment = incoming.written
     if comment is None:
         return {}
-    heard = {row.digest for row in occasion.earlier_commands if row.comment_id == comment.id}
-    before = commands_by_digest(occasion.event.former_body or "")
+    heard = {row.digest for row in incoming.earlier_commands if row.comment_id == comment.id}
+    before = commands_by_digest(incoming.event.former_body or "")
     said = commands_by_digest(comment.body or "")
-    return {digest: each for digest, each in said.items() if digest not in heard and digest not in before}
+    return {digest: parsed for digest, parsed in said.items() if digest not in heard and digest not in before}
 
 
 def commands_by_digest(body: str) -> dict[str, Command | ParseMistake]:
     return {
-        _digest(each.model_dump_json(exclude_defaults=True) + each.verb): each for each in parse_comment(body)
+        _digest(parsed.model_dump_json(exclude_defaults=True) + parsed.verb): parsed
+        for parsed in parse_comment(body)
     }
 
 
@@ -120,25 +121,25 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _refusals(occasion: EventContext, writer: str, commands: dict[str, Command]) -> dict[str, str]:
-    is_author = writer.lower() == (occasion.issue.author or "").lower()
+def _refusals(incoming: EventContext, writer: str, commands: dict[str, Command]) -> dict[str, str]:
+    is_author = writer.lower() == (incoming.issue.author or "").lower()
     reasons = {
-        digest: _against_author(occasion) if is_author and isinstance(command, RunCommand) else "role"
+        digest: _against_author(incoming) if is_author and isinstance(command, RunCommand) else "role"
         for digest, command in commands.items()
     }
     return {digest: reason for digest, reason in reasons.items() if reason}
 
 
-def _against_author(occasion: EventContext) -> str | None:
-    issue, steering = occasion.issue, apply_commands(accepted_commands_in(occasion.earlier_commands))
-    if steering.muted or steering.retracted:
-        return "retracted" if steering.retracted else "role"
-    with occasion.context.database() as session:
-        if has_used_quota(session, str(issue.author), occasion.context.settings):
+def _against_author(incoming: EventContext) -> str | None:
+    issue, command_state = incoming.issue, apply_commands(accepted_commands_in(incoming.earlier_commands))
+    if command_state.muted or command_state.retracted:
+        return "retracted" if command_state.retracted else "role"
+    with incoming.context.database() as session:
+        if has_used_quota(session, str(issue.author), incoming.context.settings):
             return "quota"
-    return None if steering.report(occasion.report).is_compile else "off-topic"
+    return None if command_state.report(incoming.report).is_compile else "off-topic"
 
 
-def _may_be_answered(occasion: EventContext, writer: str) -> bool:
-    with occasion.context.database() as session:
-        return not occasion.issue.muted and notices_today(session, writer) < MOST_NOTICES_A_DAY
+def _may_be_answered(incoming: EventContext, writer: str) -> bool:
+    with incoming.context.database() as session:
+        return not incoming.issue.muted and notices_today(session, writer) < MOST_NOTICES_A_DAY

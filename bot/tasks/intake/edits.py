@@ -79,43 +79,43 @@ class EditReview:
     stripped_commands: list[CommandRow] = field(
         default_factory=list
     )  # without their scripts, and not yet stored so
-    stale_slips: list[CommandRow] = field(default_factory=list)  # which our replies quote
+    stale_typos: list[CommandRow] = field(default_factory=list)  # which our replies quote
     text_states: dict[int, TextState] = field(default_factory=dict)  # by job, where it is a new one
     interrupted: JobRow | None = None  # it waits or runs on text that is gone
 
     @property
     def removes_text(self) -> bool:
-        return bool(self.stripped_commands or self.stale_slips or "removed" in self.text_states.values())
+        return bool(self.stripped_commands or self.stale_typos or "removed" in self.text_states.values())
 
 
 def digests_of(comments: Iterable[EventComment]) -> dict[str, str]:
     """Of people's comments, by id."""
     return {
-        str(each.id): hashlib.sha256((each.body or "").encode()).hexdigest()[:16]
-        for each in comments
-        if not each.is_by_bot
+        str(comment.id): hashlib.sha256((comment.body or "").encode()).hexdigest()[:16]
+        for comment in comments
+        if not comment.is_by_bot
     }
 
 
-def review_edits(occasion: EventContext, new_commands: Sequence[CommandRow]) -> EditReview:
-    issue, commands = occasion.issue, [*occasion.earlier_commands, *new_commands]
-    may_differ = occasion.is_edit or occasion.is_rereading or any(map(_quotes, new_commands))
+def review_edits(incoming: EventContext, new_commands: Sequence[CommandRow]) -> EditReview:
+    issue, commands = incoming.issue, [*incoming.earlier_commands, *new_commands]
+    may_differ = incoming.is_edit or incoming.is_rereading or any(map(_quotes, new_commands))
     if not (may_differ and (issue.taken_up_at or any(map(_quotes, commands)))):
         return EditReview()
-    known, current = issue.comment_digests, digests_of(occasion.comments)
+    known, current = issue.comment_digests, digests_of(incoming.comments)
     edited = {int(key) for key, digest in (known or {}).items() if current.get(key) != digest}
-    if occasion.edited_comment:
-        edited.add(occasion.edited_comment.id)
+    if incoming.edited_comment:
+        edited.add(incoming.edited_comment.id)
     # A new command's event may be late, and its comment edited since.
     suspects = [row for row in commands if row.comment_id in edited or row in new_commands]
     if known is None:
         suspects += [row for row in commands if str(row.comment_id) not in current and row not in suspects]
-    stale = _no_longer_written([row for row in suspects if _quotes(row)], occasion.comments)
+    stale = _no_longer_written([row for row in suspects if _quotes(row)], incoming.comments)
     stripped = [row for row in stale if row.command]
     for row in stripped:
         row.command = without_script(load_command(row.command)).model_dump(mode="json")
     states, interrupted = _review_jobs(
-        occasion, commands, is_edited=bool(edited or stripped or occasion.is_edit)
+        incoming, commands, is_edited=bool(edited or stripped or incoming.is_edit)
     )
     return EditReview(True, stripped, [row for row in stale if not row.command], states, interrupted)
 
@@ -130,16 +130,16 @@ def _no_longer_written(rows: Sequence[CommandRow], comments: Sequence[EventComme
 
 
 def _review_jobs(
-    occasion: EventContext, commands: Sequence[CommandRow], *, is_edited: bool
+    incoming: EventContext, commands: Sequence[CommandRow], *, is_edited: bool
 ) -> tuple[dict[int, TextState], JobRow | None]:
-    is_first_review = occasion.issue.comment_digests is None
+    is_first_review = incoming.issue.comment_digests is None
     # A probe's regression has a job that was not read from its issue.
-    if not (is_edited or is_first_review) or occasion.event.issue.is_by_bot:
+    if not (is_edited or is_first_review) or incoming.event.issue.is_by_bot:
         return {}, None
-    jobs = select(JobRow).filter_by(issue_id=occasion.issue.id, follows=None)
-    with occasion.context.database() as session:
+    jobs = select(JobRow).filter_by(issue_id=incoming.issue.id, follows=None)
+    with incoming.context.database() as session:
         rows = session.scalars(jobs.where(JobRow.text_state != "removed")).all()
-    current = _current_text(occasion, commands)
+    current = _current_text(incoming, commands)
     states: dict[int, TextState] = {}
     for row in rows:
         report = Report.model_validate(row.report)
@@ -150,16 +150,16 @@ def _review_jobs(
     return states, next((row for row in rows if row.is_active and states.get(row.id) == "removed"), None)
 
 
-def _current_text(occasion: EventContext, rows: Sequence[CommandRow]) -> CurrentText:
-    orders = accepted_commands_in(rows)
-    commands: list[Command] = [order.command for order in orders]
+def _current_text(incoming: EventContext, rows: Sequence[CommandRow]) -> CurrentText:
+    accepted_commands = accepted_commands_in(rows)
+    commands: list[Command] = [accepted.command for accepted in accepted_commands]
     # Not other people's comments: that someone has quoted a password is no reason to keep it.
-    own = [each.body or "" for each in occasion.comments if each.author == occasion.issue.author]
+    own = [comment.body or "" for comment in incoming.comments if comment.author == incoming.issue.author]
     return CurrentText(
-        report=apply_commands(orders).report(occasion.report),
-        texts=[*occasion.text, *own, *filter(None, map(own_text, commands))],
+        report=apply_commands(accepted_commands).report(incoming.report),
+        texts=[*incoming.text, *own, *filter(None, map(own_text, commands))],
         other_reports=[
-            occasion.report,
-            *(each.own for each in commands if isinstance(each, RunCommand) and each.own),
+            incoming.report,
+            *(command.own for command in commands if isinstance(command, RunCommand) and command.own),
         ],
     )

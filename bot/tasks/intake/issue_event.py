@@ -33,10 +33,10 @@ log = logging.getLogger(__name__)
 @dataclass
 class Decision:
     note: str = ""
-    hearing: CommandAuthorizer = field(default_factory=CommandAuthorizer)
+    authorized: CommandAuthorizer = field(default_factory=CommandAuthorizer)
     missed_stops: list[CommandRow] = field(default_factory=list)
     review: EditReview = field(default_factory=EditReview)
-    steering: CommandState = field(default_factory=CommandState)
+    command_state: CommandState = field(default_factory=CommandState)
     proposal: JobProposal | None = None
     is_deferred: bool = False
     refused_labels: set[str] = field(default_factory=set)
@@ -49,16 +49,16 @@ def handle_issue_event(
     with context.database.begin() as session:
         issue = note_issue(session, repository, event)
         update_if_held(session, delivery, issue_id=issue.id)
-        occasion = EventContext(context, delivery, event, issue, commands_of(session, issue.id))
+        incoming = EventContext(context, delivery, event, issue, commands_of(session, issue.id))
     if issue.state == "gone":
         raise IssueGoneError(str(issue.note))
     try:
         _check_it_exists(event)
-        if occasion.is_ambiguous:
-            occasion = replace(
-                occasion, event=event.model_copy(update={"issue": fetch_current_issue(context, issue)})
+        if incoming.is_ambiguous:
+            incoming = replace(
+                incoming, event=event.model_copy(update={"issue": fetch_current_issue(context, issue)})
             )
-        _carry_out(occasion, _decide(occasion))
+        _carry_out(incoming, _decide(incoming))
     except IssueGoneError as gone:
         end_issue(context, issue, gone)
         raise
@@ -76,8 +76,8 @@ def resync_issue(context: Context, issue: IssueRow, shown: EventIssue) -> None:
         current = session.get(IssueRow, issue.id)
         commands = commands_of(session, issue.id)
     if current and current.state != "gone":
-        occasion = EventContext(context, None, event, current, commands)
-        _carry_out(occasion, _decide(occasion))
+        incoming = EventContext(context, None, event, current, commands)
+        _carry_out(incoming, _decide(incoming))
 
 
 def end_issue(context: Context, issue: IssueRow, gone: IssueGoneError) -> None:
@@ -96,47 +96,47 @@ def _check_it_exists(event: IssueEvent) -> None:
     raise IssueGoneError(f"the issue was {event.action}")
 
 
-def _decide(occasion: EventContext) -> Decision:
-    event, issue = occasion.event, occasion.issue
-    missed = missed_stops(occasion)
-    occasion.earlier_commands = [*occasion.earlier_commands, *missed]
-    hearing = authorize_commands(occasion)
-    reviewed = review_edits(occasion, hearing.rows)
+def _decide(incoming: EventContext) -> Decision:
+    event, issue = incoming.event, incoming.issue
+    missed = missed_stops(incoming)
+    incoming.earlier_commands = [*incoming.earlier_commands, *missed]
+    authorized = authorize_commands(incoming)
+    reviewed = review_edits(incoming, authorized.rows)
     decision = Decision(
-        hearing=hearing,
+        authorized=authorized,
         missed_stops=missed,
         review=reviewed,
-        steering=apply_commands(accepted_commands_in([*occasion.earlier_commands, *hearing.rows])),
+        command_state=apply_commands(accepted_commands_in([*incoming.earlier_commands, *authorized.rows])),
     )
     if event.action == "unlabeled" and event.label:
         decision.refused_labels.add(event.label.name)
     try:
         decision.proposal = propose_job(
-            occasion, accepted_commands_in(hearing.rows), decision.steering, reviewed
+            incoming, accepted_commands_in(authorized.rows), decision.command_state, reviewed
         )
     except NoJobError as reason:
         decision.note, decision.is_deferred = str(reason), isinstance(reason, DeferredError)
-    if decision.proposal and not issue.watched and (occasion.is_backfill or not occasion.is_opening):
-        decision.refused_labels |= occasion.labels_removed_before_us()
+    if decision.proposal and not issue.watched and (incoming.is_backfill or not incoming.is_opening):
+        decision.refused_labels |= incoming.labels_removed_before_us()
     return decision
 
 
-def _carry_out(occasion: EventContext, decision: Decision) -> None:
-    context, issue, delivery = occasion.context, occasion.issue, occasion.delivery
+def _carry_out(incoming: EventContext, decision: Decision) -> None:
+    context, issue, delivery = incoming.context, incoming.issue, incoming.delivery
     with context.database.begin() as session:
         current = update_if(
             session, IssueRow, issue.id, IssueRow.revision == issue.revision, revision=issue.revision + 1
         )
         if current is None:
             raise NotYetError(0)  # another event got in between, so decide again
-        job = _record(session, current, occasion, decision)
+        job = _record(session, current, incoming, decision)
         calls = [wake(stand_in_for(session, job.device, context.settings))] if job and job.device else []
-        if _changes_the_comment(session, occasion, current, decision, job):
+        if _changes_the_comment(session, incoming, current, decision, job):
             request_publishing(session, issue.id)
             calls.append(TaskCall(PUBLISH, issue.id))
         else:
             summarise(session, issue.id)
-        acted = calls or decision.hearing.rows or decision.refused_labels
+        acted = calls or decision.authorized.rows or decision.refused_labels
         ended = {
             "state": "done" if acted else "ignored",
             "note": decision.note,
@@ -158,31 +158,31 @@ def _carry_out(occasion: EventContext, decision: Decision) -> None:
         context.send(call)
 
 
-def _record(session: Session, issue: IssueRow, occasion: EventContext, decision: Decision) -> JobRow | None:
-    _record_text(session, issue, occasion, decision.review)
-    steering = decision.steering
-    issue.watched |= occasion.is_opening
+def _record(session: Session, issue: IssueRow, incoming: EventContext, decision: Decision) -> JobRow | None:
+    _record_text(session, issue, incoming, decision.review)
+    command_state = decision.command_state
+    issue.watched |= incoming.is_opening
     issue.deferred = decision.is_deferred
-    is_asked = occasion.is_backfill or bool(accepted_commands_in(decision.hearing.rows))
-    issue.wanted_while_closed = not occasion.is_open and (issue.wanted_while_closed or is_asked)
-    issue.muted, issue.retracted = steering.muted, steering.retracted
+    is_asked = incoming.is_backfill or bool(accepted_commands_in(decision.authorized.rows))
+    issue.wanted_while_closed = not incoming.is_open and (issue.wanted_while_closed or is_asked)
+    issue.muted, issue.retracted = command_state.muted, command_state.retracted
     note_labels(session, issue.id, decision.refused_labels, "refused")
-    session.add_all([*decision.missed_stops, *decision.hearing.rows])
+    session.add_all([*decision.missed_stops, *decision.authorized.rows])
     for row in decision.missed_stops:
         add_notice(session, issue.id, reaction_to(row.comment_id, "+1", row.author))
-    accepted = accepted_commands_in(decision.hearing.rows)
+    accepted = accepted_commands_in(decision.authorized.rows)
     if any(command.by_maintainer and not apply_commands([command]).halted for command in accepted):
         issue.shadowed = False
     _record_removals(session, issue, decision)
-    if steering.halted:
+    if command_state.halted:
         cancel_jobs(session, issue.id, decision.note)
-    if steering.retracted:
+    if command_state.retracted:
         retract_verdicts(session, issue.id)
     if decision.proposal is None:
         return None
     try:
         job = queue_job(
-            session, issue, decision.proposal, occasion.delivery.guid if occasion.delivery else None
+            session, issue, decision.proposal, incoming.delivery.guid if incoming.delivery else None
         )
     except NoJobError as reason:
         decision.note = str(reason)
@@ -191,32 +191,32 @@ def _record(session: Session, issue: IssueRow, occasion: EventContext, decision:
     return job
 
 
-def _record_text(session: Session, issue: IssueRow, occasion: EventContext, reviewed: EditReview) -> None:
-    if occasion.is_edit:
-        edited = occasion.edited_comment
+def _record_text(session: Session, issue: IssueRow, incoming: EventContext, reviewed: EditReview) -> None:
+    if incoming.is_edit:
+        edited = incoming.edited_comment
         strip_failed_deliveries(session, issue.id, edited.id if edited else None)
-    if occasion.is_newest:
-        for name, value in as_shown(occasion.event).items():
+    if incoming.is_newest:
+        for name, value in as_shown(incoming.event).items():
             setattr(issue, name, value)
-    if occasion.is_rereading:
+    if incoming.is_rereading:
         issue.missing_since = None
     if reviewed.is_done:
-        issue.comment_digests = digests_of(occasion.comments)
-    elif occasion.has_read_comments and issue.comment_digests is not None:
+        issue.comment_digests = digests_of(incoming.comments)
+    elif incoming.has_read_comments and issue.comment_digests is not None:
         issue.comment_digests = (
-            digests_of(occasion.comments) | issue.comment_digests
+            digests_of(incoming.comments) | issue.comment_digests
         )  # an edit is yet to be seen
 
 
 def _record_removals(session: Session, issue: IssueRow, decision: Decision) -> None:
-    """And the new notices, of which a reply to a slip stands only if that slip does."""
+    """And the new notices, of which a reply to a typo stands only if that typo does."""
     reviewed = decision.review
     for row in reviewed.stripped_commands:
         same = update(CommandRow).filter_by(issue_id=issue.id, comment_id=row.comment_id, digest=row.digest)
         session.execute(same.values(command=row.command))
-    for notice in decision.hearing.notices:
+    for notice in decision.authorized.notices:
         add_notice(session, issue.id, notice)
-    for row in reviewed.stale_slips:
+    for row in reviewed.stale_typos:
         withdraw_mistake_reply(session, row)
     for job_id, state in reviewed.text_states.items():
         if state == "removed":
@@ -226,22 +226,22 @@ def _record_removals(session: Session, issue: IssueRow, decision: Decision) -> N
 
 
 def _changes_the_comment(
-    session: Session, occasion: EventContext, current: IssueRow, decision: Decision, job: JobRow | None
+    session: Session, incoming: EventContext, current: IssueRow, decision: Decision, job: JobRow | None
 ) -> bool:
-    event, reviewed = occasion.event, decision.review
+    event, reviewed = incoming.event, decision.review
     if (
-        decision.hearing.notices
+        decision.authorized.notices
         or decision.missed_stops
         or (job and (job.state == "done" or current.state != "quiet"))
     ):
         return True
     if current.state == "quiet":  # an answer may have been kept back while it was closed
-        last = latest_job(session, current.id) if occasion.is_open else None
-        return bool(reviewed.stale_slips or (last and last.state in ("done", "failed")))
+        last = latest_job(session, current.id) if incoming.is_open else None
+        return bool(reviewed.stale_typos or (last and last.state in ("done", "failed")))
     if current.state == "shadow" and not current.commented_at:
         return False
-    is_mended = current.state == "held" and not current.repository.config_mistake
-    if is_mended or reviewed.removes_text or reviewed.text_states:
+    is_fixed = current.state == "held" and not current.repository.config_mistake
+    if is_fixed or reviewed.removes_text or reviewed.text_states:
         return True
     if event.action == "deleted" and event.comment:
         return key_of(event.comment) == VERDICT or event.comment.id == current.comment_id

@@ -41,78 +41,81 @@ class JobProposal:
 
 
 def propose_job(
-    occasion: EventContext, orders: Sequence[AcceptedCommand], steering: CommandState, review: EditReview
+    incoming: EventContext,
+    accepted_commands: Sequence[AcceptedCommand],
+    command_state: CommandState,
+    review: EditReview,
 ) -> JobProposal:
-    """`orders` are the event's own; `steering` holds them too. Raises NoJobError."""
-    if steering.halted:
+    """`accepted_commands` are the event's own; `command_state` holds them too. Raises NoJobError."""
+    if command_state.halted:
         raise NoJobError("a maintainer has stopped the bot here")
-    starting = [order for order in orders if starts_job(order.command)]
-    if starting and all(is_follow_up(order.command) for order in starting) and _has_a_run(occasion):
+    starting = [accepted for accepted in accepted_commands if starts_job(accepted.command)]
+    if starting and all(is_follow_up(accepted.command) for accepted in starting) and _has_a_run(incoming):
         raise NoJobError("it follows the verdict")
     if starting:
         priority = Priority.MAINTAINER if starting[0].by_maintainer else Priority.AUTHOR
-        afresh = any(isinstance(order.command, RunCommand) for order in starting)
-        return JobProposal(*_plan(occasion, steering), starting[0].author, priority, True, afresh)
+        afresh = any(isinstance(accepted.command, RunCommand) for accepted in starting)
+        return JobProposal(*_plan(incoming, command_state), starting[0].author, priority, True, afresh)
     if job := review.interrupted:
-        report, planned = _plan(occasion, steering)
+        report, planned = _plan(incoming, command_state)
         if report.is_compile:
             return JobProposal(report, planned, job.requester, Priority(job.priority))
-    _check_unasked(occasion, steering, review)
-    priority = Priority.BACKFILL if occasion.is_backfill else Priority.AUTHOR
-    return JobProposal(*_plan(occasion, steering), occasion.issue.author or NOBODY, priority)
+    _check_unasked(incoming, command_state, review)
+    priority = Priority.BACKFILL if incoming.is_backfill else Priority.AUTHOR
+    return JobProposal(*_plan(incoming, command_state), incoming.issue.author or NOBODY, priority)
 
 
-def _has_a_run(occasion: EventContext) -> bool:
+def _has_a_run(incoming: EventContext) -> bool:
     """A verdict stands, or one is on its way."""
-    with occasion.context.database() as session:
-        job = latest_job(session, occasion.issue.id)
-        verdict = verdict_of(session, occasion.issue.id)
+    with incoming.context.database() as session:
+        job = latest_job(session, incoming.issue.id)
+        verdict = verdict_of(session, incoming.issue.id)
     return bool((job and job.is_active) or (verdict and verdict.text_state != "removed"))
 
 
-def _check_unasked(occasion: EventContext, steering: CommandState, review: EditReview) -> None:
-    issue = occasion.issue
-    if occasion.event.issue.is_by_bot:
+def _check_unasked(incoming: EventContext, command_state: CommandState, review: EditReview) -> None:
+    issue = incoming.issue
+    if incoming.event.issue.is_by_bot:
         raise NoJobError("filed by a bot")
-    if not (occasion.is_open or occasion.is_backfill):
+    if not (incoming.is_open or incoming.is_backfill):
         raise NoJobError("the issue is closed")
-    if occasion.is_opening and issue.taken_up_at:
+    if incoming.is_opening and issue.taken_up_at:
         raise NoJobError("the issue was taken up before")
-    if not (occasion.is_opening or (issue.watched and (review.text_states or _has_news(occasion)))):
+    if not (incoming.is_opening or (issue.watched and (review.text_states or _has_news(incoming)))):
         raise NoJobError("nothing new to triage")
-    with occasion.context.database() as session:
+    with incoming.context.database() as session:
         verdict = verdict_of(session, issue.id)
     is_out = issue.commented_at or issue.state == "shadow"
     if verdict and is_out and not verdict.awaits_author:
         raise NoJobError("the verdict stands until someone asks for a run")
-    if not steering.report(occasion.report).is_compile:
+    if not command_state.report(incoming.report).is_compile:
         raise NoJobError("not about torch.compile")
-    unasked = occasion.config.unasked
+    unasked = incoming.config.unasked
     if issue.repository.config_mistake:
         raise DeferredError("the repository's configuration has a mistake")
-    if not (issue.taken_up_at or occasion.is_backfill or _runs_unasked(occasion, unasked)):
+    if not (issue.taken_up_at or incoming.is_backfill or _runs_unasked(incoming, unasked)):
         raise NoJobError("the repository runs this author's issues only when asked")
 
 
-def _has_news(occasion: EventContext) -> bool:
-    issue, comment = occasion.issue, occasion.written
+def _has_news(incoming: EventContext) -> bool:
+    issue, comment = incoming.issue, incoming.written
     if comment and comment.author == issue.author:
         return True
-    return issue.deferred or occasion.has_new_text or (occasion.is_open and not issue.is_open)
+    return issue.deferred or incoming.has_new_text or (incoming.is_open and not issue.is_open)
 
 
-def _runs_unasked(occasion: EventContext, unasked: str) -> bool:
-    author = occasion.issue.author
+def _runs_unasked(incoming: EventContext, unasked: str) -> bool:
+    author = incoming.issue.author
     return unasked == "everyone" or (
-        unasked == "maintainers" and author is not None and occasion.is_maintainer(author)
+        unasked == "maintainers" and author is not None and incoming.is_maintainer(author)
     )
 
 
-def _plan(occasion: EventContext, steering: CommandState) -> tuple[Report, Job | Findings]:
-    report = steering.report(occasion.report)
-    planned = plan(report, steering.matrix(occasion.config.matrix(occasion.context.matrix)))
+def _plan(incoming: EventContext, command_state: CommandState) -> tuple[Report, Job | Findings]:
+    report = command_state.report(incoming.report)
+    planned = plan(report, command_state.matrix(incoming.config.matrix(incoming.context.matrix)))
     if isinstance(planned, Job):
-        planned = planned.model_copy(update={"attempts": list(steering.attempts)})
+        planned = planned.model_copy(update={"attempts": list(command_state.attempts)})
     return report, planned
 
 

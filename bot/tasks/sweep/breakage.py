@@ -19,8 +19,8 @@ def faults_among(results: Sequence[CheckResult]) -> dict[BrokenVersion, str]:
     faults = {fault: SUMMARIES[fault.kind] for result in results for fault in result.faults}
     by_version: dict[tuple[str, str], list[VersionResult]] = defaultdict(list)
     for result in results:
-        for each in result.sightings:
-            by_version[each.package, each.version].append(each)
+        for sighting in result.sightings:
+            by_version[sighting.package, sighting.version].append(sighting)
     for (package, version), sightings in by_version.items():
         # A release is there to stay, so what it breaks is news however much that is.
         if channel_of(version) != "release" and (victims := _victims(sightings)):
@@ -33,9 +33,9 @@ def faults_among(results: Sequence[CheckResult]) -> dict[BrokenVersion, str]:
 
 def _victims(sightings: list[VersionResult]) -> int:
     """How many went worse, if that is most of all, or most of those that had passed. Otherwise none."""
-    worse = {each for each in sightings if each.outcome not in (each.before, "good")}
-    for group in (sightings, [each for each in sightings if each.before == "good"]):
-        count = sum(each in worse for each in group)
+    worse = {sighting for sighting in sightings if sighting.outcome not in (sighting.before, "good")}
+    for group in (sightings, [sighting for sighting in sightings if sighting.before == "good"]):
+        count = sum(check in worse for check in group)
         if count >= LEAST_VICTIMS and 2 * count > len(group):
-            return sum(each in worse for each in sightings)
+            return sum(sighting in worse for sighting in sightings)
     return 0

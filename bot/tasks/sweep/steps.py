@@ -85,10 +85,10 @@ def _judge_versions(context: Context, running: SweepRow) -> None:
         results = [
             CheckResult(sightings=sightings, faults=faults) for sightings, faults in session.execute(parts)
         ]
-    tried = {(each.package, each.version) for result in results for each in result.sightings} | {
-        (each.package, each.version) for result in results for each in result.faults
+    tried = {(sighting.package, sighting.version) for result in results for sighting in result.sightings} | {
+        (fault.package, fault.version) for result in results for fault in result.faults
     }
-    values = {"finished_at": now(), "versions": [" ".join(each) for each in sorted(tried)]}
+    values = {"finished_at": now(), "versions": [" ".join(pair) for pair in sorted(tried)]}
     with context.database.begin() as session:
         if update_if(session, SweepRow, running.id, SweepRow.finished_at.is_(None), **values):
             for fault, summary in faults_among(results).items():

@@ -60,11 +60,19 @@ class Chart:
 
 
 def chart_of(releases: list[ReleaseRegressions]) -> Chart:
-    most_opened, most_fixed = max(each.opened for each in releases), max(each.fixed for each in releases)
+    most_opened, most_fixed = (
+        max(release.opened for release in releases),
+        max(release.fixed for release in releases),
+    )
     scale = PLOT_HEIGHT / max(most_opened + most_fixed, 4)
     bars = [
-        Bar(each, STEP * place + STEP // 2, round(each.opened * scale, 1), round(each.fixed * scale, 1))
-        for place, each in enumerate(releases)
+        Bar(
+            release,
+            STEP * place + STEP // 2,
+            round(release.opened * scale, 1),
+            round(release.fixed * scale, 1),
+        )
+        for place, release in enumerate(releases)
     ]
     height = round((most_opened + most_fixed) * scale) + 3 * MARGIN
     return Chart(STEP * len(releases), height, round(MARGIN + most_opened * scale, 1), bars)
@@ -134,8 +142,8 @@ def counted(number: int, noun: str) -> str:
 
 
 BY_NAME: dict[str, Callable[..., object]] = {
-    each.__name__: each
-    for each in (markdown, plain, python, across, version_label, duration, since, share, counted)
+    function.__name__: function
+    for function in (markdown, plain, python, across, version_label, duration, since, share, counted)
 }
 
 

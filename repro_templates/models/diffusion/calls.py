@@ -29,10 +29,12 @@ def install(session: StandInContext) -> None:
 
 def _adjust(session: StandInContext, given: Json) -> None:
     pipeline = next(iter(given.values()))
-    defaults = {name: each.default for name, each in inspect.signature(pipeline).parameters.items()}
+    defaults = {name: parameter.default for name, parameter in inspect.signature(pipeline).parameters.items()}
     denoisers = (getattr(pipeline, name, None) for name in ("unet", "transformer"))
     stands_in = any(
-        getattr(each, "_orig_mod", each) in session.models for each in denoisers if each is not None
+        getattr(denoiser, "_orig_mod", denoiser) in session.models
+        for denoiser in denoisers
+        if denoiser is not None
     )
     if stands_in or session.mode == "real":
         _cut_steps(session, given, defaults)
@@ -48,7 +50,7 @@ def _cut_steps(session: StandInContext, given: Json, defaults: Json) -> None:
         return
     # Starting from a picture, only the last share of the steps is taken.
     shares = (asked.get("strength"), 1 - (asked.get("denoising_start") or 0))
-    share = min(each for each in shares if isinstance(each, (int, float)))
+    share = min(share for share in shares if isinstance(share, (int, float)))
     most = max(MOST_STEPS, math.ceil(3 / share)) if share > 0 else MOST_STEPS
     if steps > most:
         given["num_inference_steps"] = most
@@ -66,7 +68,7 @@ class _PipelineCall:
         self.defaults = defaults
         self.name = library_name(type(pipeline))
         families = families_of(type(pipeline))
-        self.family = next((each for each in families[::-1] if each.pipeline == self.name), None)
+        self.family = next((family for family in families[::-1] if family.pipeline == self.name), None)
         self.family = self.family or (families[-1] if families else None)
         self.multiple = self.family.multiple if self.family else 32
         self.in_latents = hasattr(pipeline, "vae")
@@ -129,7 +131,7 @@ class _PipelineCall:
     def _pictures(self, value: Any, *, is_video: bool = False) -> Any:
         if isinstance(value, list):
             frames = value[: self._frames(len(value))] if is_video else value
-            return [self._pictures(each) for each in frames]
+            return [self._pictures(frame) for frame in frames]
         if not is_picture(value) and getattr(value, "ndim", 0) < 2:
             return value
         sides = sides_of(value)

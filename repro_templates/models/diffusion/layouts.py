@@ -48,12 +48,12 @@ def exported_name(part: Part) -> str:
 
 def library_with(name: str) -> Any:
     installed = filter(importlib.util.find_spec, ("diffusers", "transformers"))
-    return next((each for each in map(importlib.import_module, installed) if hasattr(each, name)), None)
+    return next((module for module in map(importlib.import_module, installed) if hasattr(module, name)), None)
 
 
 def pipeline_named_in(model: str) -> Any:
     diffusers = importlib.import_module("diffusers")
-    stems = [each[: -len("Pipeline")] for each in dir(diffusers) if each.endswith("Pipeline")]
+    stems = [name[: -len("Pipeline")] for name in dir(diffusers) if name.endswith("Pipeline")]
     named = [stem for stem in stems if stem != "Diffusion" and is_named(f"^{spelling(stem)}", model)]
     if not named:
         raise NoStandInError(f"the hub gave no config for {model}, and its name tells no pipeline")
@@ -101,7 +101,11 @@ class Layout:
 
     def index(self) -> Json:
         parameters = inspect.signature(self.pipeline).parameters
-        index: Json = {name: [None, None] for name, each in parameters.items() if each.default is each.empty}
+        index: Json = {
+            name: [None, None]
+            for name, parameter in parameters.items()
+            if parameter.default is parameter.empty
+        }
         for name, part in self.parts.items():
             # The loader would look for an optional tokenizer's files, although it is handed the object.
             if name in index or part.classes != TOKENIZER:

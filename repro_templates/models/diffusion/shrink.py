@@ -117,8 +117,12 @@ def entry_for(cls: Any) -> Entry:
 def full_config(cls: Any, config: Json) -> Json:
     """With the class's defaults, and without the options that this release lacks."""
     parameters = inspect.signature(cls.__init__).parameters.values()
-    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
-    known = {each.name for each in parameters}
+    defaults = {
+        parameter.name: parameter.default
+        for parameter in parameters
+        if parameter.default is not parameter.empty
+    }
+    known = {parameter.name for parameter in parameters}
     return {**defaults, **{name: value for name, value in config.items() if name in known}}
 
 

@@ -37,10 +37,12 @@ def families_of(pipeline: Any) -> list[Family]:
     name = library_name(pipeline)
     # Flux2 and LTX2 are other models than Flux and LTX.
     fitting = [
-        each for each in FAMILIES.values() if re.match(rf"{each.prefix}\D", name) or each.pipeline == name
+        family
+        for family in FAMILIES.values()
+        if re.match(rf"{family.prefix}\D", name) or family.pipeline == name
     ]
-    longest = max((len(each.prefix) for each in fitting), default=0)
-    return [each for each in fitting if len(each.prefix) == longest]
+    longest = max((len(family.prefix) for family in fitting), default=0)
+    return [family for family in fitting if len(family.prefix) == longest]
 
 
 def family_of_pipeline(pipeline: Any, model: str) -> Family | None:
@@ -48,12 +50,12 @@ def family_of_pipeline(pipeline: Any, model: str) -> Family | None:
         return _by_id(list(FAMILIES.values()), model)
     candidates = families_of(pipeline)
     named = [
-        each
-        for each in candidates
-        if each.pipeline == library_name(pipeline) and "Inpaint" not in each.pipeline
+        candidate
+        for candidate in candidates
+        if candidate.pipeline == library_name(pipeline) and "Inpaint" not in candidate.pipeline
     ]
     # A family's plain form comes after its variants.
-    plain = [each for each in named if "Img2Img" not in each.pipeline] or candidates
+    plain = [family for family in named if "Img2Img" not in family.pipeline] or candidates
     return _by_id(candidates, model) or next(reversed(plain), None)
 
 
@@ -68,7 +70,7 @@ def part_for(class_name: str | None, model: str, subfolder: str, script: LiveCod
         }
         return fitting.get(subfolder) or next(iter(fitting.values()), None)
 
-    candidates = [each for each in FAMILIES.values() if find(each)]
+    candidates = [family for family in FAMILIES.values() if find(family)]
     family = _by_id(candidates, model) or _by_script(candidates, script)
     if not family and class_name and candidates:
         family = candidates[-1]
@@ -76,7 +78,7 @@ def part_for(class_name: str | None, model: str, subfolder: str, script: LiveCod
 
 
 def _by_id(candidates: Sequence[Family], model: str) -> Family | None:
-    return next((each for each in candidates if is_named(each.ids, model)), None)
+    return next((candidate for candidate in candidates if is_named(candidate.ids, model)), None)
 
 
 def _by_script(candidates: Sequence[Family], script: LiveCode) -> Family | None:
@@ -84,5 +86,5 @@ def _by_script(candidates: Sequence[Family], script: LiveCode) -> Family | None:
     for family in candidates:
         if any(_by_id([family], model) for model in ids):
             return family
-    named = [each for each in candidates if script.uses(rf"\.{each.prefix}\w*Pipeline")]
-    return max(reversed(named), key=lambda each: len(each.prefix), default=None)
+    named = [candidate for candidate in candidates if script.uses(rf"\.{candidate.prefix}\w*Pipeline")]
+    return max(reversed(named), key=lambda family: len(family.prefix), default=None)

@@ -73,7 +73,7 @@ def _cut_layers(tiny: Json, session: StandInContext) -> None:
             tiny[name] = min(value, depth)
         elif "layer" in name and isinstance(value, list) and len(value) == real:
             # Each kind of layer stays, such as sliding and full attention.
-            kinds = [each for position, each in enumerate(value) if each not in value[:position]]
+            kinds = [kind for position, kind in enumerate(value) if kind not in value[:position]]
             tiny[name] = (kinds * depth)[:depth]
 
 

@@ -65,11 +65,11 @@ def written_tests(script: str, kind: Kind, variables: dict[str, str]) -> Iterato
     """The plainest first. Dynamo treats globals otherwise, so the names may have to stay global."""
     for text, helpers in _with_checks(script, kind):
         tree = _as_if_main(ast.parse(edit_script(text, _without_command_line)))
-        head = [each for each in tree.body if _belongs_at_the_top(each)]
+        head = [statement for statement in tree.body if _belongs_at_the_top(statement)]
         settings = [f"os.environ[{name!r}] = {value!r}" for name, value in variables.items()]
         imports = [*(["import os", *settings] if settings else []), *(["import copy"] if helpers else [])]
         imports += [*map(ast.unparse, head), "import torch._dynamo"]
-        body = ast.Module([each for each in tree.body if each not in head], [])
+        body = ast.Module([statement for statement in tree.body if statement not in head], [])
         opening = [*OPENING, *([f"{COUNTERS}.clear()"] if KINDS[kind].assertion else [])]
         bound = sorted(name for scope, name in NameBindings(body).binders if scope is body)
         for declaration in ([], [f"global {', '.join(bound)}"])[: 1 + bool(bound)]:
@@ -106,14 +106,18 @@ def _without_command_line(node: cst.CSTNode, _: Position) -> cst.CSTNode:
 
 def _as_if_main(tree: ast.Module) -> ast.Module:
     """Under pytest a module's name is not `__main__`, and `sys.exit(main())` is a failure."""
-    guards = [each for each in tree.body if isinstance(each, ast.If) and "__main__" in ast.unparse(each.test)]
+    guards = [
+        statement
+        for statement in tree.body
+        if isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test)
+    ]
     exits = {
         node: node.args[0]
         for guard in guards
         for node in ast.walk(guard)
         if isinstance(node, ast.Call) and ast.unparse(node.func) in ("sys.exit", "exit") and node.args
     }
-    swaps: dict[ast.AST, ast.AST | list[ast.stmt]] = {each: each.body for each in guards}
+    swaps: dict[ast.AST, ast.AST | list[ast.stmt]] = {guard: guard.body for guard in guards}
     unguarded: ast.Module = rebuilt(tree, swaps | exits)
     return unguarded
 

@@ -12,8 +12,8 @@ FLAG_DEFAULTS = {"store_true": False, "store_false": True}
 def inlinings(draft: Draft) -> Iterator[Draft]:
     """All at once, then each alone: Dynamo may well treat a global otherwise than a literal."""
     uses = {symbol: found for symbol in draft.names.binders if (found := _uses(symbol, draft))}
-    for symbols in [uses, *([each] for each in uses)]:
-        yield draft.swapped({node: value for each in symbols for node, value in uses[each].items()})
+    for symbols in [uses, *([use] for use in uses)]:
+        yield draft.swapped({node: value for symbol in symbols for node, value in uses[symbol].items()})
 
 
 def _uses(symbol: Symbol, draft: Draft) -> dict[ast.AST, ast.AST]:
@@ -21,7 +21,7 @@ def _uses(symbol: Symbol, draft: Draft) -> dict[ast.AST, ast.AST]:
     binder, *others = draft.names.binders[symbol] or [None]
     if others or not isinstance(binder, ast.Assign) or [*map(ast.unparse, binder.targets)] != [symbol[1]]:
         return {}
-    reads = {node for each in draft.names.reads.values() for node, read in each.items() if read == symbol}
+    reads = {node for reads in draft.names.reads.values() for node, read in reads.items() if read == symbol}
     if isinstance(binder.value, ast.Constant):
         return {node: binder.value for node in reads if isinstance(getattr(node, "ctx", None), ast.Load)}
     entries = _entries(binder.value, draft.tree)
@@ -36,16 +36,18 @@ def _uses(symbol: Symbol, draft: Draft) -> dict[ast.AST, ast.AST]:
 
 def _entries(value: ast.expr, tree: ast.Module) -> dict[str, ast.Constant]:
     if isinstance(value, ast.Dict):
-        pairs = {ast.unparse(key): each for key, each in zip(value.keys, value.values, strict=True) if key}
+        pairs = {ast.unparse(key): inner for key, inner in zip(value.keys, value.values, strict=True) if key}
     else:
         pairs = dict(_defaults(tree)) if ast.unparse(value).endswith("parse_args()") else {}
-    return {key: each for key, each in pairs.items() if isinstance(each, ast.Constant)}
+    return {key: inner for key, inner in pairs.items() if isinstance(inner, ast.Constant)}
 
 
 def _defaults(tree: ast.Module) -> Iterator[tuple[str, ast.expr]]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(".add_argument") and node.args:
-            given = {each.arg: each.value for each in node.keywords}
-            name = max((ast.unparse(each).strip("'-") for each in node.args), key=len).replace("-", "_")
+            given = {keyword.arg: keyword.value for keyword in node.keywords}
+            name = max((ast.unparse(argument).strip("'-") for argument in node.args), key=len).replace(
+                "-", "_"
+            )
             action = getattr(given.get("action"), "value", "")
             yield name, given.get("default", ast.Constant(FLAG_DEFAULTS.get(action)))

@@ -40,13 +40,17 @@ class Draft:
     def size(self) -> tuple[int, int, int]:
         """Each cut must lessen this, so the search ends."""
         nodes = list(ast.walk(self.tree))
-        real = [each for each in statements(self.tree) if not isinstance(each, ast.Pass)]
-        return len(real), len(nodes), sum(each.value for each in nodes if is_count(each))  # type: ignore[attr-defined]
+        real = [statement for statement in statements(self.tree) if not isinstance(statement, ast.Pass)]
+        return len(real), len(nodes), sum(node.value for node in nodes if is_count(node))  # type: ignore[attr-defined]
 
     @cached_property
     def undefined(self) -> set[str]:
         messages = Checker(self.printed).messages
-        return {each.message_args[0] for each in messages if isinstance(each, UndefinedName | UndefinedLocal)}
+        return {
+            message.message_args[0]
+            for message in messages
+            if isinstance(message, UndefinedName | UndefinedLocal)
+        }
 
     @property
     def is_python(self) -> bool:
@@ -58,7 +62,7 @@ class Draft:
 
     def calls_in(self, line: int) -> int | None:
         """Of the statement that came from this line. None if it has been cut."""
-        kept = [each for each in statements(self.tree) if each.lineno == line]
+        kept = [statement for statement in statements(self.tree) if statement.lineno == line]
         return sum(isinstance(node, ast.Call) for node in ast.walk(kept[0])) if kept else None
 
     def swapped(self, swaps: Swaps) -> "Draft":
@@ -68,8 +72,8 @@ class Draft:
         """With the lines of the original script in place of this one's."""
         origins = dict(zip(statements(printed), statements(self.tree), strict=True))
         line, user_line = (
-            (origins[found].lineno if (found := statement_at(printed, each)) else None)
-            for each in _lines_of(failure)
+            (origins[found].lineno if (found := statement_at(printed, line)) else None)
+            for line in _lines_of(failure)
         )
         return _with_lines(failure, self.called_at.get(line or 0, line), user_line)
 
@@ -77,14 +81,16 @@ class Draft:
 def by_statement(failure: Failure, tree: ast.Module) -> Failure:
     """The original's failure, as `traced_back` would give it."""
     line, user_line = (
-        (found.lineno if (found := statement_at(tree, each)) else None) for each in _lines_of(failure)
+        (found.lineno if (found := statement_at(tree, line)) else None) for line in _lines_of(failure)
     )
     return _with_lines(failure, line, user_line)
 
 
 def statement_at(tree: ast.Module, line: int | None) -> ast.stmt | None:
     holding = [
-        each for each in statements(tree) if _first_line(each) <= (line or 0) <= (each.end_lineno or 0)
+        statement
+        for statement in statements(tree)
+        if _first_line(statement) <= (line or 0) <= (statement.end_lineno or 0)
     ]
     return holding[-1] if holding else None
 
@@ -106,7 +112,7 @@ def rebuilt(node: Any, swaps: Swaps) -> Any:
         if not isinstance(value, list):
             setattr(new, name, _in_place_of(value, swaps)[0])
             continue
-        items = [item for each in value for item in _in_place_of(each, swaps)]
+        items = [item for node in value for item in _in_place_of(node, swaps)]
         needs_a_body = name in ("body", "finalbody") and value and not isinstance(node, ast.Module)
         setattr(new, name, items or ([ast.Pass(lineno=0)] if needs_a_body else []))
     return new
@@ -118,13 +124,13 @@ def _in_place_of(node: Any, swaps: Swaps) -> list[Any]:
     swap = swaps[node]
     return [
         item
-        for each in (swap if isinstance(swap, list) else filter(None, [swap]))
-        for item in _in_place_of(each, swaps)
+        for node in (swap if isinstance(swap, list) else filter(None, [swap]))
+        for item in _in_place_of(node, swaps)
     ]
 
 
 def _first_line(statement: ast.stmt) -> int:
-    return min(each.lineno for each in [statement, *getattr(statement, "decorator_list", [])])
+    return min(part.lineno for part in [statement, *getattr(statement, "decorator_list", [])])
 
 
 def _lines_of(failure: Failure) -> tuple[int | None, int | None]:

@@ -46,10 +46,10 @@ def smaller_sizes(draft: Draft) -> Iterator[Draft]:
         }
         yield draft.swapped({node: ast.Constant(value // factor) for node, value in divisible.items()})
     for value in sorted({*numbers.values()}, reverse=True):
-        for smaller in (each for each in SMALL_SIZES if each < value):
+        for smaller in (size for size in SMALL_SIZES if size < value):
             yield draft.swapped({node: ast.Constant(smaller) for node in numbers if numbers[node] == value})
     for count in _repetitions(draft.tree):
-        for smaller in (each for each in (1, 2) if each < numbers.get(count, 0)):  # type: ignore[call-overload]
+        for smaller in (number for number in (1, 2) if number < numbers.get(count, 0)):  # type: ignore[call-overload]
             yield draft.swapped({count: ast.Constant(smaller)})
 
 
@@ -65,7 +65,7 @@ def _operands(node: ast.AST, draft: Draft) -> list[ast.expr]:
             found = node.args[:1]
         case _:
             found = []
-    return [each for each in found if _may_be_a_tensor(each, draft)]
+    return [node for node in found if _may_be_a_tensor(node, draft)]
 
 
 def _may_be_a_tensor(node: ast.expr, draft: Draft) -> bool:

@@ -18,12 +18,12 @@ def own_nodes(statement: ast.AST) -> Iterator[ast.AST]:
 
 def children(node: ast.AST) -> list[ast.stmt]:
     holders = [node, *own_nodes(node)]  # an `except` clause is no statement, but has a body
-    return [each for holder in holders for each in ast.iter_child_nodes(holder) if isinstance(each, ast.stmt)]
+    return [node for holder in holders for node in ast.iter_child_nodes(holder) if isinstance(node, ast.stmt)]
 
 
 def statements(node: ast.AST) -> list[ast.stmt]:
     """All under it, each before those under it."""
-    return [each for child in children(node) for each in (child, *statements(child))]
+    return [statement for child in children(node) for statement in (child, *statements(child))]
 
 
 class NameBindings:
@@ -40,7 +40,7 @@ class NameBindings:
     def needs(self, statement: ast.stmt) -> set[Symbol]:
         """With those of the statements under it."""
         return {
-            symbol for each in (statement, *statements(statement)) for symbol in self.reads[each].values()
+            symbol for node in (statement, *statements(statement)) for symbol in self.reads[node].values()
         }
 
     def lost_with(self, cut: set[ast.stmt]) -> set[Symbol]:
@@ -50,7 +50,9 @@ class NameBindings:
         """A value that the script passes round, unlike a module, a function, a class or a layer."""
         scope, name = symbol
         declares = ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef
-        is_declared = any(isinstance(each, declares) and each is not scope for each in self.binders[symbol])
+        is_declared = any(
+            isinstance(binder, declares) and binder is not scope for binder in self.binders[symbol]
+        )
         return not (is_declared or name == "self" or isinstance(scope, ast.ClassDef))
 
     def _bind(self, node: ast.AST, scopes: list[Scope]) -> None:
@@ -61,7 +63,7 @@ class NameBindings:
             self._bind(statement, [*scopes, statement] if isinstance(statement, Scope) else scopes)
 
     def _read(self, statement: ast.stmt, scopes: list[Scope]) -> None:
-        visible = [scopes[-1], *(each for each in scopes[-2::-1] if not isinstance(each, ast.ClassDef))]
+        visible = [scopes[-1], *(scope for scope in scopes[-2::-1] if not isinstance(scope, ast.ClassDef))]
         private = _private_names(statement)
         for node in own_nodes(statement):
             if isinstance(node, ast.Name) and node.id not in private:
@@ -71,7 +73,7 @@ class NameBindings:
             else:
                 continue
             is_read = isinstance(node.ctx, ast.Load) or isinstance(statement, ast.AugAssign | ast.Delete)
-            if is_read and (symbol := next((each for each in choices if each in self.binders), None)):
+            if is_read and (symbol := next((choice for choice in choices if choice in self.binders), None)):
                 self.reads[statement][node] = symbol
 
 
@@ -91,7 +93,7 @@ def _bound_by(statement: ast.stmt, scopes: list[Scope]) -> Iterator[Symbol]:
 
 
 def _on_self(node: ast.Attribute, scopes: list[Scope]) -> Iterable[Symbol]:
-    classes = [each for each in scopes if isinstance(each, ast.ClassDef)]
+    classes = [scope for scope in scopes if isinstance(scope, ast.ClassDef)]
     is_on_self = isinstance(node.value, ast.Name) and node.value.id == "self"
     return [(classes[-1], node.attr)] if classes and is_on_self else []
 
@@ -105,7 +107,7 @@ def _private_names(statement: ast.stmt) -> set[str]:
     ]
     inside = [node for head in heads for node in ast.walk(head)]
     return {
-        each.arg if isinstance(each, ast.arg) else each.id
-        for each in inside
-        if isinstance(each, ast.arg | ast.Name)
+        node.arg if isinstance(node, ast.arg) else node.id
+        for node in inside
+        if isinstance(node, ast.arg | ast.Name)
     }

@@ -32,8 +32,8 @@ def minimise(repro: ResumedInvestigation, deadline: float) -> tuple[str, Minimis
         lines_after=count_lines(draft.script),
         is_complete=not search.is_late,
         evidence=search.evidence_of(draft),
-        fails_on=[each.cell for each in search.checks if each.failure],
-        passes_on=[each.cell for each in search.checks if not each.failure],
+        fails_on=[check.cell for check in search.checks if check.failure],
+        passes_on=[check.cell for check in search.checks if not check.failure],
     )
 
 
@@ -47,15 +47,15 @@ class _Minimiser:
         self._accepted = [original]
         self._tried: set[str] = set()
         spans = crossings(repro.findings)
-        cells = [repro.baseline, *(each.good for each in spans), *(each.bad for each in spans)]
+        cells = [repro.baseline, *(span.good for span in spans), *(span.bad for span in spans)]
         self.checks = [self._check(cell) for place, cell in enumerate(cells) if cell not in cells[:place]]
         # Each cut is held against the baseline and one good release. Others join if the result fails them.
         self._guards = self.checks[:2]
         seen = self.checks[0].original.compiled
-        errors = [each for each in (repro.failure.error, seen and seen.error) if each]
+        errors = [error for error in (repro.failure.error, seen and seen.error) if error]
         lines = [
             repro.failure.line,
-            *(line for each in errors for line in (each.user_line, each.script_line)),
+            *(line for error in errors for line in (error.user_line, error.script_line)),
         ]
         self._lines = {found.lineno for line in lines if (found := statement_at(original.tree, line))}
         failure = self.checks[0].failure
@@ -63,7 +63,7 @@ class _Minimiser:
         # Where a script only prints its wrong result, a person needs eager's beside it.
         only_prints = failure and failure.kind == "wrong-result" and seen and seen.ended == "finished"
         prints = statement_cuts.related_prints(original, failure.line or 0) if failure and only_prints else []
-        self._prints = {each.lineno: original.calls_in(each.lineno) for each in prints[:KEPT_PRINTS]}
+        self._prints = {node.lineno: original.calls_in(node.lineno) for node in prints[:KEPT_PRINTS]}
         self._lines |= self._prints.keys()
 
     def run(self) -> Draft:
@@ -72,7 +72,7 @@ class _Minimiser:
             broken = self._unconfirmed(self._accepted[-1])
             if not broken:
                 return self._accepted[-1]
-            more = [each for each in broken if each not in self._guards]
+            more = [guard for guard in broken if guard not in self._guards]
             self._go_back()
             if not more or self.is_late:
                 return self._accepted[-1]
@@ -100,7 +100,7 @@ class _Minimiser:
         slices = partial(statement_cuts.slices, lines=self._lines)
         yield from (slices, statement_cuts.unwrappings, constants.inlinings, slices)
         tree = self._accepted[-1].tree
-        size = max(len(children(each)) for each in [tree, *statements(tree)])
+        size = max(len(children(node)) for node in [tree, *statements(tree)])
         while size > 1:
             size //= 2
             yield from (partial(statement_cuts.deletions, size=size), statement_cuts.leftovers)
@@ -114,7 +114,7 @@ class _Minimiser:
                 self._guards[0].trials(draft, self._repro, DRAFT).start(self._guards[0].cell)
             for place, draft in batch:
                 self._tried.add(draft.script)
-                if all(each.holds(each.trials(draft, self._repro, DRAFT)) for each in self._guards):
+                if all(guard.holds(guard.trials(draft, self._repro, DRAFT)) for guard in self._guards):
                     self._accepted.append(draft)
                     candidates = self._worth_trying(cuts, place)
                     break
@@ -136,7 +136,7 @@ class _Minimiser:
 
     def _unconfirmed(self, draft: Draft) -> list[DraftCheck]:
         """Each runs twice, the second time in a fresh process."""
-        runs = [(each, each.trials(draft, self._repro, MINIMAL)) for each in self.checks]
+        runs = [(check, check.trials(draft, self._repro, MINIMAL)) for check in self.checks]
         for check, trials in runs:
             trials.start(check.cell, seed=FRESH_SEED)
         return [

@@ -65,9 +65,9 @@ def issue_view(viewer: Viewer, issue: IssueRow) -> IssueView | None:
     # Any other reason may hold a runner's paths.
     note = job.note if viewer.is_operator or job.unusable else None
     latest = JobView(state=job.state, step=job.step, note=note, has_logs=job.has_logs)
-    standing = load_comment_context(viewer.session, issue, viewer.settings)
+    comment_context = load_comment_context(viewer.session, issue, viewer.settings)
     return IssueView(
-        **dict(_account(viewer, issue, job, standing)),
+        **dict(_account(viewer, issue, job, comment_context)),
         url=f"{viewer.settings.github_site}/{issue.repository.name}/issues/{issue.number}",
         author=issue.author,
         opened_at=issue.opened_at,
@@ -75,19 +75,19 @@ def issue_view(viewer: Viewer, issue: IssueRow) -> IssueView | None:
         is_muted=issue.muted,
         is_shadow=issue.state == "shadow",
         job=latest,
-        text_state=standing.shown_verdict.text_state if standing.shown_verdict else "current",
+        text_state=comment_context.shown_verdict.text_state if comment_context.shown_verdict else "current",
         checked_at=viewer.session.scalar(select(CheckRow.checked_at).filter_by(issue_id=issue.id)),
         news=changes(viewer, ChangeRow.issue_id == issue.id),
     )
 
 
-def _account(viewer: Viewer, issue: IssueRow, job: JobRow, standing: CommentContext) -> IssuePage:
-    if verdict := standing.shown_verdict:
+def _account(viewer: Viewer, issue: IssueRow, job: JobRow, comment_context: CommentContext) -> IssuePage:
+    if verdict := comment_context.shown_verdict:
         config = RepositoryConfig.model_validate(issue.repository.config or {})
-        labels = standing.labels(config.label_names(viewer.settings.labels))
-        sequel = standing.following.sequel
-        told = verdict.report, verdict.findings, labels, sequel
-        account = issue_page_of(issue.title, issue.source, *told, standing.public_name)
+        labels = comment_context.labels(config.label_names(viewer.settings.labels))
+        followed = comment_context.following.sequel
+        told = verdict.report, verdict.findings, labels, followed
+        account = issue_page_of(issue.title, issue.source, *told, comment_context.public_name)
         if verdict.text_state == "removed":
             account = account.model_copy(update={"verdict": account.verdict[:1], "command": None})
     else:

@@ -58,7 +58,7 @@ def listing(audience: Viewer, search: Search) -> Listing:
     }
     return Listing(
         **dict(found.paging),
-        issues=[rows[each] for each in found.ids if each in rows],
+        issues=[rows[issue_id] for issue_id in found.ids if issue_id in rows],
         repositories=list(audience.repositories.values()),
     )
 
