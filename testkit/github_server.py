@@ -85,6 +85,7 @@ class GitHub(World):
         self.faults_after = defaultdict(list)  # and answers to give once the work is done
         self.hooks = {}  # by route: something that happens once, while the request is under way
         self.unlisted = set()  # comments that the list doesn't show yet
+        self.doubled = 0  # comments that were posted beside one with the same marker
         self._key = key
         self.app = Flask(__name__)
         self.app.before_request(self._before)
@@ -165,6 +166,10 @@ class GitHub(World):
         return paged(listed, lambda comment: shapes.comment(self.address, issue, comment))
 
     def create_comment(self, issue):
+        marker = self._body().splitlines()[-1]
+        self.doubled += any(
+            post.author == APP_LOGIN and post.body.endswith(marker) for post in issue.comments
+        )
         if issue.locked:
             refuse(403, "Unable to create comment because issue is locked.")
         return shapes.comment(self.address, issue, self.say(issue, self._body(), APP_LOGIN)), 201

@@ -77,7 +77,7 @@ def reread_all(deployment: Deployment) -> None:
 
 def ending_of(story: Story, people: People, recorded: list[str]) -> str:
     issue = story.issue
-    if len(issue.verdicts) > 1 or len(issue.replies) > story.slips:
+    if len(issue.verdicts) > 1 or len(issue.replies) > story.typos:
         return "DOUBLED"
     if not story.is_ours:
         return "WRONGLY ANSWERED" if issue.comments else "not ours, and left alone"
@@ -85,9 +85,11 @@ def ending_of(story: Story, people: People, recorded: list[str]) -> str:
         return "deleted, transferred or out of the App's reach"
     if issue.locked and f"{issue.source}, locked" in recorded:
         return "locked, and recorded"
+    if story.retracted and story.removed and not issue.verdicts:
+        return "retracted, and its comment deleted after a removal"
     if not issue.verdicts:
         return "LOST"
-    if len(issue.replies) < story.slips or not all(comment.reactions for comment in story.commands):
+    if len(issue.replies) < story.typos or not all(comment.reactions for comment in story.commands):
         return "COMMAND UNANSWERED"
     if "**Could not run**" in issue.verdict and any(
         each.startswith(f"{issue.source}, ") for each in recorded
@@ -135,7 +137,7 @@ def soak(arguments: argparse.Namespace, postgres: Postgres | None, folder: Path)
             ),
             "issues": dict(Counter(endings.values()).most_common()),
             "failed deliveries": sum(what.startswith("delivery") for what in recorded),
-            "comments doubled for a while": github.requests.count("delete_comment"),
+            "comments doubled for a while": github.doubled,
             "wrong": wrong,
             "leaks": leaks(deployment, people),
         }

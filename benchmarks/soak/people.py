@@ -22,7 +22,7 @@ class Story:
     is_ours: bool = True
     retracted: bool = False
     poisoned: bool = False
-    slips: int = 0
+    typos: int = 0
     commands: list[Post] = field(default_factory=list)
     holder: Post | None = None  # the issue or comment that has the script
     markers: list[str] = field(default_factory=list)  # of all its scripts
@@ -135,8 +135,8 @@ class People:
         story.markers += MARKER.findall(word)
 
     def _comment(self, story: Story) -> None:
-        kind = self.chance.choice(["talk", "talk", "run", "versions", "try", "retract", "help", "slip"])
-        text = {"talk": "Same here.", "try": "/triage try dynamic=False", "slip": "/triage rnu"}.get(kind)
+        kind = self.chance.choice(["talk", "talk", "run", "versions", "try", "retract", "help", "typo"])
+        text = {"talk": "Same here.", "try": "/triage try dynamic=False", "typo": "/triage rnu"}.get(kind)
         if kind == "run":
             word = self._word()
             text = f"/triage run\n{fenced(SCRIPT.replace('x + 1', word))}"
@@ -147,7 +147,7 @@ class People:
         if kind == "run":
             self._give(story, word, comment)
         story.retracted = kind == "retract" or (story.retracted and kind not in ("run", "versions", "try"))
-        story.slips += kind == "slip"
+        story.typos += kind == "typo"
         story.commands += [] if kind == "talk" else [comment]
 
     def _word(self) -> str:
