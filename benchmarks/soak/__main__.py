@@ -85,8 +85,6 @@ def ending_of(story: Story, people: People, recorded: list[str]) -> str:
         return "deleted, transferred or out of the App's reach"
     if issue.locked and f"{issue.source}, locked" in recorded:
         return "locked, and recorded"
-    if story.retracted and story.removed and not issue.verdicts:
-        return "retracted, and its comment deleted after a removal"
     if not issue.verdicts:
         return "LOST"
     if len(issue.replies) < story.typos or not all(comment.reactions for comment in story.commands):

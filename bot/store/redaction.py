@@ -83,7 +83,6 @@ def bare_report(report: Report) -> Report:
 def strip_job(session: Session, issue: IssueRow, job_id: int) -> None:
     """Leaves its verdict, and nothing that came from the issue's text. Call it with the issue locked."""
     row = session.get_one(JobRow, job_id, populate_existing=True)
-    issue.quotes_removed_text |= not row.is_active or bool(row.job and row.job.get("attempts"))
     if row.is_active:
         cancel_jobs(session, issue.id, TEXT_REMOVED)
     elif row.state == "failed":  # or `retry` would queue it
@@ -94,7 +93,7 @@ def strip_job(session: Session, issue: IssueRow, job_id: int) -> None:
     row.findings = row.findings and bare_findings(Findings.model_validate(row.findings)).model_dump(
         mode="json"
     )
-    row.job, row.text_state = None, "removed"
+    row.job, row.text_state, issue.quotes_removed_text = None, "removed", True
     session.execute(delete(TrialRow).filter_by(job_id=job_id))
     session.execute(delete(JobRow).filter_by(issue_id=issue.id, follows=job_id))
     # A check that was busy when a newer verdict came keeps the older one's trials, so any check goes.

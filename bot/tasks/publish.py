@@ -29,7 +29,7 @@ from bot.tasks.intake.edits import digests_of
 from bot.tasks.intake.issue_event import end_issue, resync_issue
 from bot.tasks.issue_lookup import IssueGoneError, fetch_current_issue
 from bot.tasks.repository_sync import try_to_confirm
-from bot.writing.app_comment import compose_comment, config_reply
+from bot.writing.app_comment import WITHDRAWN, compose_comment, config_reply
 from bot.writing.comment_context import CommentContext
 
 log = logging.getLogger(__name__)
@@ -87,8 +87,9 @@ def _attempt(context: Context, issue: IssueRow) -> tuple[IssueState, str | None]
 def _settle(context: Context, issue: IssueRow, state: IssueState, note: str | None) -> None:
     ended = {"note": note, "failures": 0, "unfinished": 0}
     nothing_new = IssueRow.requests == issue.requests
+    cleared = {} if state in ("failed", "locked") else {"quotes_removed_text": False}
     with context.database.begin() as session:
-        if update_if_held(session, issue, nothing_new, state=state, due_at=None, **ended):
+        if update_if_held(session, issue, nothing_new, state=state, due_at=None, **ended, **cleared):
             return
         update_if_held(session, issue, due_at=now(), **ended)
     _ask_again(context, issue)
@@ -130,9 +131,12 @@ class Publication:
         ours = self._thread.ours_among(comments)
         self._delete_replies([notice for notice in notices if not notice.content], ours)
         notices = [notice for notice in notices if notice.content]
-        if current.quotes_removed_text:
-            self._delete_verdict(ours, current.requests)
         mistake = issue.repository.config_mistake
+        is_shadowed = current.shadowed and not (
+            comment_context.command_state.retracted and issue.commented_at
+        )
+        if current.quotes_removed_text and (mistake or config.shadow or shown.locked or is_shadowed):
+            self._withdraw_quotes(ours)
         if mistake:
             self._tell_of_mistake(mistake, [notice for notice in notices if notice.addressee], ours, shown)
             return "held", "the repository's configuration has a mistake"
@@ -143,7 +147,7 @@ class Publication:
             return "locked", LOCKED
         self._send([notice for notice in notices if notice.addressee], ours)
         self._delete_doubles(ours)
-        if current.shadowed and not (comment_context.command_state.retracted and issue.commented_at):
+        if is_shadowed:
             self._settle(*notices)
             return "shadow", None
         if shown.state != "open" and not (issue.commented_at or VERDICT in ours or issue.wanted_while_closed):
@@ -200,19 +204,12 @@ class Publication:
                 self._thread.delete(reply.id)
             self._settle(notice)
 
-    def _delete_verdict(self, ours: dict[str, list[EventComment]], requests: int) -> None:
-        """Even where the bot keeps quiet. An edit would leave the removed text in the comment's history."""
-        issue = self._issue
-        # One that we know of may be too new for GitHub to list.
-        for comment_id in filter(
-            None, {issue.comment_id, *(comment.id for comment in ours.pop(VERDICT, []))}
-        ):
-            self._thread.delete(comment_id)
-        issue.comment_id = None
-        with self._database.begin() as session:
-            update_if(session, IssueRow, issue.id, comment_id=None)
-            # Unless more was removed meanwhile, which the comment that we are about to post may quote.
-            update_if(session, IssueRow, issue.id, IssueRow.requests == requests, quotes_removed_text=False)
+    def _withdraw_quotes(self, ours: dict[str, list[EventComment]]) -> None:
+        """The one write that is owed even where the bot keeps quiet."""
+        body = marked(WITHDRAWN, VERDICT)
+        for comment in ours.get(VERDICT, []):
+            if comment.body != body:
+                self._thread.edit(comment.id, body)
 
     def _tell_of_mistake(
         self, mistake: str, notices: list[NoticeRow], ours: dict[str, list[EventComment]], shown: EventIssue

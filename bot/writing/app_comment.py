@@ -32,6 +32,8 @@ OLDER_TEXT = {
     "removed": "**On an older text**: some of it has since been removed, and with it the bot's copy of the "
     "script, the logs and the workarounds. `/triage run` triages the issue as it is.",
 }
+# For a comment that must lose what it quotes, where the bot is otherwise to keep quiet.
+WITHDRAWN = "**Withdrawn**: this comment quoted an older text, of which some has been removed."
 BARE_ANSWERS = {
     "cancel": "nothing waits or runs any more",
     "retract": "the verdict and the bot's labels are withdrawn",

@@ -131,7 +131,7 @@ def test_it_goes_also_where_the_bot_keeps_quiet(bot, github, state):
         github.configs[REPOSITORY] = state
     github.edit(issue, "Gone.")
     bot.work()
-    assert ["older text" in each.body for each in issue.verdicts] == ([True] if state == "closed" else [])
+    assert "older text" in issue.verdict
     assert WORD not in everywhere(bot, issue)
 
 

@@ -104,13 +104,3 @@ def test_the_words_of_a_deleted_try_go(bot, github):
     github.unsay(issue, comment)
     bot.work()
     assert WORD not in bodies(issue) + bot.public_text() + bot.stored_text()
-
-
-def test_a_comment_that_quoted_removed_text_is_replaced_so_that_no_revision_keeps_it(bot, github):
-    issue = bot.triaged(WORDY_BODY)
-    [before] = issue.verdicts
-    github.edit(issue, BODY)
-    bot.work()
-    [after] = issue.verdicts
-    assert after.id != before.id
-    assert VERDICT in after.body

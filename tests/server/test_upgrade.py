@@ -66,7 +66,7 @@ def database(request, tmp_path, postgres, github):
 
 def test_it_opens_with_every_verdict_mute_token_and_sweep(bot, github):
     bot.tick(CONFIRM, REREAD)
-    assert github.writes == ["delete_comment", "create_comment"]  # the one that showed a token
+    assert github.writes == ["edit_comment"]  # the one that showed a token
     assert "hf_" not in bot.stored_text() + github.issues[REPOSITORY, 5].verdict
     pages = [bot.http.get(f"/api/issues/{REPOSITORY}/{number}").json for number in range(1, 6)]
     assert [page["status"] for page in pages] == STATUSES

@@ -5,12 +5,13 @@ from sqlalchemy import delete
 from bot.commands.command import ParseMistake, RunCommand
 from bot.commands.parser import parse_comment
 from bot.github.events import IssueEvent
-from bot.github.thread import VERDICT
+from bot.github.thread import VERDICT, marked
 from bot.store.marks import count_write, is_paused
 from bot.store.operating_tables import ErasedIssueRow
 from bot.store.tables import RepositoryRow
 from bot.tasks.context import Context
 from bot.tasks.github_calls import NotYetError, visit
+from bot.writing.app_comment import WITHDRAWN
 
 SHORTEST_QUOTE = 8  # characters of a line; any comment may hold a shorter one by chance
 
@@ -19,7 +20,7 @@ def stays_erased(context: Context, repository: RepositoryRow, event: IssueEvent)
     with context.database() as session:
         if not (event.issue.id and session.get(ErasedIssueRow, event.issue.id)):
             return False
-    _delete_if_quoted(context, repository, event)
+    _withdraw_if_quoted(context, repository, event)
     if not _asks_for_the_bot(context, repository, event):
         return True
     with context.database.begin() as session:
@@ -40,7 +41,7 @@ def _asks_for_the_bot(context: Context, repository: RepositoryRow, event: IssueE
         return remote.is_maintainer(comment.author)
 
 
-def _delete_if_quoted(context: Context, repository: RepositoryRow, event: IssueEvent) -> None:
+def _withdraw_if_quoted(context: Context, repository: RepositoryRow, event: IssueEvent) -> None:
     """Our comment outlasts the erasure, but not the removal of a line that it quotes."""
     body = (event.comment or event.issue).body or ""
     before, after = (body, "") if event.action == "deleted" else (event.former_body or "", body)
@@ -60,4 +61,4 @@ def _delete_if_quoted(context: Context, repository: RepositoryRow, event: IssueE
         thread = remote.thread(event.issue.number, before_write)
         for comment in thread.ours_among(thread.comments()).get(VERDICT, []):
             if any(line in (comment.body or "") for line in removed):
-                thread.delete(comment.id)
+                thread.edit(comment.id, marked(WITHDRAWN, VERDICT))
