@@ -159,6 +159,8 @@ def _first_mistake(error: ValidationError, lines: dict[tuple[str | int, ...], in
         path = tuple(part for part in detail["loc"] if part != "[key]")
         line = next(lines[path[:length]] for length in range(len(path), -1, -1) if path[:length] in lines)
         problem = detail["msg"].removeprefix("Value error, ")
+        if detail["type"] == "bool_parsing":
+            problem = "must be true or false"
         if detail["type"] == "extra_forbidden":
             problem = _unknown(str(path[-1]), list(RepositoryConfig.model_fields))
         mistakes.append((line, f"{'.'.join(part for part in path if isinstance(part, str))}: {problem}"))

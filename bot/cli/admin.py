@@ -96,7 +96,7 @@ def status(as_json: Annotated[bool, typer.Option("--json", help="Print it as JSO
 
 
 def retry() -> None:
-    """Try again all that was given up."""
+    """Retry the events, jobs and comments that failed."""
     from bot.store.maintenance import revive
 
     with open_for_writing() as database, database.begin() as session:

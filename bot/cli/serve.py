@@ -91,7 +91,7 @@ def control() -> None:
 
 
 def clock() -> None:
-    """Run the bot's clock alone: it has stranded work looked for."""
+    """Run the bot's clock alone: it starts retries and scheduled tasks."""
     from bot.settings import ServerSettings
     from bot.tasks.worker import run_clock
 

@@ -26,7 +26,9 @@ def triage(
     device: Annotated[str | None, typer.Option(metavar="cpu|cuda", help="Default: cpu.")] = None,
     python: Annotated[
         str | None,
-        typer.Option(metavar="3.X", help="Default: the reporter's, or one that runs more releases."),
+        typer.Option(
+            metavar="3.X", help="Default: the reporter's, unless another supports more of the releases."
+        ),
     ] = None,
     versions: Annotated[
         list[str] | None,

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from bot.store.columns import now
 from bot.store.issues import request_publishing
-from bot.store.tables import IssueRow, JobRow, TrialRow
+from bot.store.tables import IssueRow, JobRow, RepositoryRow, TrialRow
 from bot.store.work import update_if
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.triage import Findings, Job, Trial
@@ -39,8 +39,11 @@ def add_job(session: Session, row: JobRow, plan: Job | Findings) -> None:
 def finish(session: Session, row: JobRow, found: Findings | FollowUpResult) -> None:
     row.findings, row.status = found.model_dump(mode="json"), getattr(found, "status", None)
     row.state, row.due_at, row.finished_at, row.step, row.note = "done", None, now(), None, None
-    if isinstance(found, Findings):  # publishing sets it again, if shadow mode is still on
-        update_if(session, IssueRow, row.issue_id, shadowed=False)
+    if isinstance(found, Findings):
+        config = session.scalar(
+            select(RepositoryRow.config).join(IssueRow).where(IssueRow.id == row.issue_id)
+        )
+        update_if(session, IssueRow, row.issue_id, shadowed=bool((config or {}).get("shadow")))
     request_publishing(session, row.issue_id)
 
 

@@ -114,6 +114,8 @@ def refresh_config(
             session.execute(update(RepositoryRow).filter_by(id=repository.id).values(values))
             if repository.config_mistake and not mistake:
                 _resume(session, repository)
+            if (repository.config or {}).get("shadow") and not config.shadow:
+                _update_old_comments(session, repository)
             if config.shadow or mistake:
                 withdraw_mentions(session, repository)
         repository.config, repository.config_mistake = good, mistake
@@ -128,6 +130,13 @@ def _may_be_deleted(context: GitHubContext, repository: RepositoryRow, remote: R
     if since is None or since > after(-MISSING_TICKS * context.settings.retry_seconds):
         return False
     return repository.github_id in (None, remote.describe().id)  # which raises if all of it is out of sight
+
+
+def _update_old_comments(session: Session, repository: RepositoryRow) -> None:
+    """Those from before shadow mode, which may have been retracted or withdrawn since."""
+    held = select(IssueRow.id).filter_by(repository_id=repository.id, state="shadow")
+    for issue_id in session.scalars(held.where(IssueRow.commented_at.is_not(None))).all():
+        request_publishing(session, issue_id)
 
 
 def _resume(session: Session, repository: RepositoryRow) -> None:

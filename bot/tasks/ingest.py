@@ -21,7 +21,7 @@ from bot.store.work import acquire, update_if_held
 from bot.tasks.context import Context
 from bot.tasks.dispatch import INGEST, TaskCall
 from bot.tasks.github_calls import NotYetError, put_off, try_again
-from bot.tasks.intake.erased import stays_erased
+from bot.tasks.intake.erased import stays_erased, withdraw_if_quoted
 from bot.tasks.intake.issue_event import handle_issue_event
 from bot.tasks.issue_lookup import IssueGoneError
 from bot.tasks.repository_events import follow_installation, follow_repository, repository_of
@@ -87,6 +87,7 @@ def _handle_issue_event(context: Context, delivery: DeliveryRow, event: IssueEve
     if repository.is_nameless:
         raise IgnoredError("its repository is deleted, or has the App no longer")
     _check_served(context, repository.name)  # it may have been transferred since
+    withdraw_if_quoted(context, repository, event)
     if stays_erased(context, repository, event):
         raise IgnoredError("the operator has erased the issue")
     handle_issue_event(context, delivery, repository, event)

@@ -24,7 +24,7 @@ from bot.tasks.context import Context
 from bot.tasks.dispatch import PUBLISH, TaskCall
 from bot.tasks.follow_ups import follow_up
 from bot.tasks.github_calls import NotYetError, put_off, refresh_config, try_again, visit
-from bot.tasks.intake.commands import unheard_stops
+from bot.tasks.intake.commands import STOPS, unheard_commands
 from bot.tasks.intake.edits import digests_of
 from bot.tasks.intake.issue_event import end_issue, resync_issue
 from bot.tasks.issue_lookup import IssueGoneError, fetch_current_issue
@@ -123,7 +123,7 @@ class Publication:
         if self._has_missed_an_event(shown, comments):
             resync_issue(self._context, issue, shown)
         with self._database.begin() as session:
-            if config.shadow:
+            if config.shadow and not issue.commented_at:
                 update_if(session, IssueRow, issue.id, shadowed=True)
             current = session.get_one(IssueRow, issue.id)
             comment_context = load_comment_context(session, issue, self._context.settings)
@@ -184,8 +184,9 @@ class Publication:
         """It may be lost or still on its way, and what it took back must not be posted meanwhile."""
         issue = self._issue
         with self._database() as session:
-            if unheard_stops(comments, commands_of(session, issue.id)):
-                return True
+            unheard = unheard_commands(comments, commands_of(session, issue.id))
+        if any(command.verb in STOPS for _, _, command in unheard):
+            return True
         if (shown.title, shown.body or "") != (issue.title, issue.body):
             return True
         return (

@@ -65,6 +65,8 @@ def test_a_mute_outlasts_an_erasure(bot, github, operate):
     [
         ("stranger", "help", False),
         ("stranger", "rnu", False),
+        ("maintainer", "help", False),
+        ("maintainer", "duplicates", False),
         ("maintainer", "mute", False),
         ("maintainer", "retract", False),
         ("maintainer", "run", True),
@@ -104,3 +106,58 @@ def test_the_words_of_a_deleted_try_go(bot, github):
     github.unsay(issue, comment)
     bot.work()
     assert WORD not in bodies(issue) + bot.public_text() + bot.stored_text()
+
+
+@pytest.mark.parametrize("verb", ["mute", "retract"])
+def test_a_stop_that_was_lifted_stays_lifted_after_a_transfer(bot, github, verb):
+    issue = bot.triaged()
+    for command in (verb, "run"):
+        github.say(issue, f"/triage {command}")
+        bot.work()
+    moved = github.transfer(issue, "Acme/other")
+    bot.work()
+    assert VERDICT in moved.verdict
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_erasure_moves_with_a_transferred_issue(bot, github, operate, order):
+    operate("erase", (issue := bot.triaged(WORDY_BODY)).source)
+    github.transfer(issue, "Acme/other")
+    events, github.outbox = [*github.outbox][::order], type(github.outbox)()
+    bot.receive(*events)
+    bot.work()
+    assert WORD not in bot.stored_text()
+
+
+def test_a_comment_without_a_record_is_withdrawn_when_a_line_that_it_quotes_is_removed(bot, github):
+    github.configs["Acme/other"] = "unasked: nobody"
+    moved = github.transfer(bot.triaged(WORDY_BODY), "Acme/other")
+    bot.work()
+    assert WORD in moved.verdict
+    github.edit(moved, BODY)
+    bot.work()
+    assert WORD not in bodies(moved)
+
+
+def test_a_retraction_during_shadow_mode_is_carried_out_when_that_ends(bot, github):
+    issue = bot.triaged()
+    github.configs[REPOSITORY] = "shadow: true"
+    github.say(issue, "/triage retract")
+    bot.work()
+    github.configs[REPOSITORY] = "shadow: false"
+    bot.let_pass(minutes=6)
+    bot.tick(CONFIRM)
+    bot.tick()
+    assert ("Retracted" in issue.verdict, issue.labels) == (True, [])
+
+
+def test_a_shadow_verdict_made_during_a_pause_stays_private(bot, github, operate):
+    github.configs[REPOSITORY] = "shadow: true"
+    operate("pause")
+    issue = bot.triaged()
+    github.configs[REPOSITORY] = "shadow: false"
+    bot.let_pass(minutes=6)
+    bot.tick(CONFIRM)
+    operate("resume")
+    bot.tick()
+    assert VERDICT not in bodies(issue) + bot.public_text()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from bot.commands.command import Command, ParseMistake, RunCommand
 from bot.commands.parser import parse_comment
 from bot.commands.state import apply_commands
+from bot.commands.table import starts_job
 from bot.github.events import EventComment
 from bot.store.columns import now
 from bot.store.commands import Notice, accepted_commands_in, mistake_key, notices_today, reaction_to
@@ -15,6 +16,7 @@ from bot.store.tables import CommandRow
 from bot.tasks.intake.context import EventContext
 from bot.writing.app_comment import mistake_reply, refusal_reply
 
+STOPS = ("mute", "retract")
 # Or a stranger could spend the writes that GitHub allows us.
 MOST_NOTICES_A_DAY = 20
 
@@ -62,41 +64,42 @@ def authorize_commands(incoming: EventContext) -> CommandAuthorizer:
     )
 
 
-def missed_stops(incoming: EventContext) -> list[CommandRow]:
-    """Maintainers' `mute` and `retract` that are in the thread but not on record.
+def missed_commands(incoming: EventContext) -> list[CommandRow]:
+    """Maintainers' `mute` and `retract` that are in the thread but not on record, and what has lifted them.
 
-    Their events were lost, or came before a backup's restore, a transfer or an erasure. Other commands
-    wait for their events, so the bot can only fall silent by this.
+    Their events were lost, or came before a backup's restore, a transfer or an erasure.
     """
     is_new_to_us = not incoming.issue.taken_up_at and (incoming.is_opening or _new_commands(incoming))
     if not (incoming.is_rereading or is_new_to_us):
         return []
-    return [
-        CommandRow(
-            issue_id=incoming.issue.id,
-            comment_id=comment.id,
-            digest=digest,
-            written_at=comment.updated_at or now(),
-            author=comment.author,
-            by_maintainer=True,
-            command=command.model_dump(mode="json"),
-        )
-        for comment, digest, command in unheard_stops(incoming.comments, incoming.earlier_commands)
-        if not (incoming.written and incoming.written.id == comment.id)
-        and incoming.is_maintainer(str(comment.author))
-    ]
+    rows: list[CommandRow] = []
+    for comment, digest, command in unheard_commands(incoming.comments, incoming.earlier_commands):
+        matters = command.verb in STOPS or (rows and starts_job(command))
+        is_this_events = incoming.written and incoming.written.id == comment.id
+        if matters and not is_this_events and incoming.is_maintainer(str(comment.author)):
+            row = CommandRow(
+                issue_id=incoming.issue.id,
+                comment_id=comment.id,
+                digest=digest,
+                written_at=comment.updated_at or now(),
+                author=comment.author,
+                by_maintainer=True,
+                command=command.model_dump(mode="json"),
+            )
+            rows.append(row)
+    return rows
 
 
-def unheard_stops(
+def unheard_commands(
     comments: Iterable[EventComment], earlier: Iterable[CommandRow]
-) -> list[tuple[EventComment, str, Command | ParseMistake]]:
+) -> list[tuple[EventComment, str, Command]]:
     heard = {(row.comment_id, row.digest) for row in earlier}
     return [
         (comment, digest, command)
         for comment in comments
         if comment.author and not comment.is_by_bot
         for digest, command in commands_by_digest(comment.body or "").items()
-        if command.verb in ("mute", "retract") and (comment.id, digest) not in heard
+        if isinstance(command, Command) and (comment.id, digest) not in heard
     ]
 
 

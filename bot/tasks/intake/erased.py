@@ -1,14 +1,17 @@
-"""Events on an issue that the operator has erased. They store nothing, unless someone asks for a run."""
+"""Events on an issue that was erased, and on others where our comment has outlasted its record."""
 
 from sqlalchemy import delete
 
-from bot.commands.command import ParseMistake, RunCommand
+from bot.commands.command import Command, RunCommand
 from bot.commands.parser import parse_comment
+from bot.commands.table import starts_job
 from bot.github.events import IssueEvent
 from bot.github.thread import VERDICT, marked
+from bot.store.issues import find_issue
+from bot.store.maintenance import erase_issues, keep_erased
 from bot.store.marks import count_write, is_paused
 from bot.store.operating_tables import ErasedIssueRow
-from bot.store.tables import RepositoryRow
+from bot.store.tables import IssueRow, RepositoryRow
 from bot.tasks.context import Context
 from bot.tasks.github_calls import NotYetError, visit
 from bot.writing.app_comment import WITHDRAWN
@@ -17,23 +20,27 @@ SHORTEST_QUOTE = 8  # characters of a line; any comment may hold a shorter one b
 
 
 def stays_erased(context: Context, repository: RepositoryRow, event: IssueEvent) -> bool:
+    """Nothing is stored of an erased issue, until someone asks for a run."""
     with context.database() as session:
         if not (event.issue.id and session.get(ErasedIssueRow, event.issue.id)):
             return False
-    _withdraw_if_quoted(context, repository, event)
-    if not _asks_for_the_bot(context, repository, event):
+    if event.new_issue and event.new_issue.id:  # its `opened` may have come first
+        with context.database.begin() as session:
+            keep_erased(session, [event.new_issue.id])
+            erase_issues(session, IssueRow.github_id == event.new_issue.id)
+    if not _asks_for_a_run(context, repository, event):
         return True
     with context.database.begin() as session:
         session.execute(delete(ErasedIssueRow).filter_by(github_id=event.issue.id))
     return False
 
 
-def _asks_for_the_bot(context: Context, repository: RepositoryRow, event: IssueEvent) -> bool:
+def _asks_for_a_run(context: Context, repository: RepositoryRow, event: IssueEvent) -> bool:
     comment = event.comment
     if not (comment and comment.author and event.action == "created"):
         return False
-    commands = [said for said in parse_comment(comment.body or "") if not isinstance(said, ParseMistake)]
-    if not commands:
+    commands = [said for said in parse_comment(comment.body or "") if isinstance(said, Command)]
+    if not any(starts_job(command) or command.verb == "retract" for command in commands):
         return False
     if comment.author == event.issue.author and any(isinstance(said, RunCommand) for said in commands):
         return True
@@ -41,13 +48,21 @@ def _asks_for_the_bot(context: Context, repository: RepositoryRow, event: IssueE
         return remote.is_maintainer(comment.author)
 
 
-def _withdraw_if_quoted(context: Context, repository: RepositoryRow, event: IssueEvent) -> None:
-    """Our comment outlasts the erasure, but not the removal of a line that it quotes."""
+def withdraw_if_quoted(context: Context, repository: RepositoryRow, event: IssueEvent) -> None:
+    """An erasure, a transfer or a restore can leave our comment without a job to tell what it quotes."""
     body = (event.comment or event.issue).body or ""
     before, after = (body, "") if event.action == "deleted" else (event.former_body or "", body)
-    lines = {line.strip() for line in before.splitlines()}
+    lines = {line.lstrip(">.+ \t").strip() for line in before.splitlines()}  # without prompts
     removed = [line for line in lines if len(line) >= SHORTEST_QUOTE and line not in after]
-    if not removed or event.ends_issue:
+    if (
+        not (removed and event.issue.comments)
+        or event.ends_issue
+        or (event.comment and event.comment.is_by_bot)
+    ):
+        return
+    with context.database() as session:
+        issue = find_issue(session, repository.name, event.issue.number)
+    if issue and issue.taken_up_at:
         return
 
     def before_write() -> None:

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 from sqlalchemy import update
 from sqlalchemy.orm import Session
 
+from bot.commands.command import Command
 from bot.commands.state import CommandState, apply_commands
+from bot.commands.table import starts_job
 from bot.github.events import EventIssue, Installation, IssueEvent, Repository
 from bot.github.thread import VERDICT, key_of
 from bot.store.commands import accepted_commands_in, add_notice, commands_of, reaction_to
@@ -21,7 +23,7 @@ from bot.store.work import update_if, update_if_held
 from bot.tasks.context import Context
 from bot.tasks.dispatch import PUBLISH, TaskCall, wake
 from bot.tasks.github_calls import NotYetError
-from bot.tasks.intake.commands import CommandAuthorizer, authorize_commands, missed_stops
+from bot.tasks.intake.commands import CommandAuthorizer, authorize_commands, missed_commands
 from bot.tasks.intake.context import EventContext
 from bot.tasks.intake.edits import EditReview, digests_of, review_edits
 from bot.tasks.intake.jobs import DeferredError, JobProposal, NoJobError, propose_job, queue_job
@@ -34,7 +36,7 @@ log = logging.getLogger(__name__)
 class Decision:
     note: str = ""
     authorized: CommandAuthorizer = field(default_factory=CommandAuthorizer)
-    missed_stops: list[CommandRow] = field(default_factory=list)
+    missed: list[CommandRow] = field(default_factory=list)
     review: EditReview = field(default_factory=EditReview)
     command_state: CommandState = field(default_factory=CommandState)
     proposal: JobProposal | None = None
@@ -98,13 +100,13 @@ def _check_it_exists(event: IssueEvent) -> None:
 
 def _decide(incoming: EventContext) -> Decision:
     event, issue = incoming.event, incoming.issue
-    missed = missed_stops(incoming)
+    missed = missed_commands(incoming)
     incoming.earlier_commands = [*incoming.earlier_commands, *missed]
     authorized = authorize_commands(incoming)
     reviewed = review_edits(incoming, authorized.rows)
     decision = Decision(
         authorized=authorized,
-        missed_stops=missed,
+        missed=missed,
         review=reviewed,
         command_state=apply_commands(accepted_commands_in([*incoming.earlier_commands, *authorized.rows])),
     )
@@ -112,7 +114,7 @@ def _decide(incoming: EventContext) -> Decision:
         decision.refused_labels.add(event.label.name)
     try:
         decision.proposal = propose_job(
-            incoming, accepted_commands_in(authorized.rows), decision.command_state, reviewed
+            incoming, accepted_commands_in([*missed, *authorized.rows]), decision.command_state, reviewed
         )
     except NoJobError as reason:
         decision.note, decision.is_deferred = str(reason), isinstance(reason, DeferredError)
@@ -167,16 +169,15 @@ def _record(session: Session, issue: IssueRow, incoming: EventContext, decision:
     issue.wanted_while_closed = not incoming.is_open and (issue.wanted_while_closed or is_asked)
     issue.muted, issue.retracted = command_state.muted, command_state.retracted
     note_labels(session, issue.id, decision.refused_labels, "refused")
-    session.add_all([*decision.missed_stops, *decision.authorized.rows])
-    for row in decision.missed_stops:
+    session.add_all([*decision.missed, *decision.authorized.rows])
+    for row in decision.missed:
         add_notice(session, issue.id, reaction_to(row.comment_id, "+1", row.author))
-    accepted = accepted_commands_in(decision.authorized.rows)
-    if any(command.by_maintainer and not apply_commands([command]).halted for command in accepted):
-        issue.shadowed = False
     _record_removals(session, issue, decision)
     if command_state.halted:
         cancel_jobs(session, issue.id, decision.note)
-    if command_state.retracted:
+    missed = [accepted.command for accepted in accepted_commands_in(decision.missed)]
+    # A run that was missed along with a retraction has yet to make its verdict.
+    if command_state.retracted or (any(map(starts_job, missed)) and Command(verb="retract") in missed):
         retract_verdicts(session, issue.id)
     if decision.proposal is None:
         return None
@@ -231,7 +232,7 @@ def _changes_the_comment(
     event, reviewed = incoming.event, decision.review
     if (
         decision.authorized.notices
-        or decision.missed_stops
+        or decision.missed
         or (job and (job.state == "done" or current.state != "quiet"))
     ):
         return True
