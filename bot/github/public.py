@@ -67,7 +67,14 @@ def _download(client: Github, repository: str, number: int) -> Issue:
         if length > LIMIT_BYTES:
             raise UnusableInputError(TOO_LARGE)
     author = issue.user.login if issue.user else None
-    return Issue(title=title, body=body, author=author, comments=comments, name=f"{repository}#{number}")
+    return Issue(
+        title=title,
+        body=body,
+        author=author,
+        comments=comments,
+        created_at=issue.created_at,
+        name=f"{repository}#{number}",
+    )
 
 
 def _cause(status: int) -> str:

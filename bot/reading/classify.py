@@ -7,7 +7,7 @@ from bot.reading.logs import FRAME, SHORT_FRAME, mark_output
 from bot.reading.posts import ParsedPost
 from bot.reading.snippets.complete import Script
 from bot.reading.snippets.fragments import CodeFragment
-from bot.reading.snippets.usage import COMPILES
+from bot.reading.snippets.usage import COMPILES, TRACES
 from workers.schema.triage import ReportedFailure
 
 # The first that fits is named, so one that is built on another comes after it.
@@ -178,7 +178,8 @@ def _evidence_in_code(piece: CodeFragment, is_serving: bool) -> str | None:
     references = "\n".join(piece.references)
     if "torch" not in references:
         references = references.replace(".compile()", "")  # Keras, JAX and LangGraph have such a method too
-    found = COMPILES.search(references) or (None if is_serving else CONFIGURES.search(references))
+    found = COMPILES.search(references) or next(filter(None, map(TRACES.search, piece.references)), None)
+    found = found or (None if is_serving else CONFIGURES.search(references))
     return f"the code uses {found[0].strip(' =(')}" if found else None
 
 

@@ -50,6 +50,8 @@ def read_issue(issue: Issue) -> Report:
     environment = _environment(title, posts)
     if environment.torch is None and posts != written and (noted := _environment(title, written)).torch:
         environment = noted
+    if environment.torch is None and issue.created_at:
+        environment = environment.model_copy(update={"date": issue.created_at.date().isoformat()})
     failure = None if issue.is_script else _failure(title, posts, script)  # a file's only words are comments
     if failure is None or (failure.kind == "error" and not failure.type):
         failure = _quoted_exception(title, written, script) or failure

@@ -1,5 +1,7 @@
 """An issue as it was written, and what was read from it."""
 
+from datetime import datetime
+
 from pydantic import BaseModel, ConfigDict
 
 from workers.schema.triage import ReportedEnvironment, ReportedFailure
@@ -40,6 +42,7 @@ class Issue(BaseModel):
     body: str = ""
     author: str | None = None
     comments: list[Comment] = []
+    created_at: datetime | None = None
     name: str | None = None  # owner/repo#123, if it was fetched, and so is public
     is_script: bool = False  # the body is a Python file, and nothing else
     report: Report | None = None  # in place of its text, if it has been read before

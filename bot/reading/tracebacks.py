@@ -208,12 +208,10 @@ def _unwrapped(head: _Head, heads: list[_Head], lines: list[str]) -> tuple[list[
             break
         chain.append(inner[1].rpartition(".")[2])
         rest = rest[inner.end() :].strip() if inner[2] else None
-    if chain[-1] == "SubprocException":
-        # Its message is the traceback of a compile worker.
+    if chain[-1] in ("SubprocException", "ProcessRaisedException"):
+        # Its message is the traceback of a compile worker, or of a rank.
         later = (
-            head
-            for head in heads
-            if head.position > position and head.setting is ExceptionContext.AFTER_FRAMES
+            head for head in heads if head.position > position and head.setting is not ExceptionContext.QUOTED
         )
         if inner_head := next(later, None):
             names, rest = _unwrapped(inner_head, [], lines)

@@ -1,6 +1,7 @@
 """An issue as JSON: the REST API's, `gh issue view --json`'s, or a webhook's payload."""
 
 import json
+from datetime import datetime
 from typing import Any
 
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError, field_validator
@@ -20,6 +21,7 @@ class _Post(BaseModel):
 
 class _Issue(_Post):
     title: str | None = None
+    created_at: datetime | None = Field(None, validation_alias=AliasChoices("created_at", "createdAt"))
     comments: list[_Post] = []
 
     @field_validator("comments", mode="before")
@@ -55,5 +57,6 @@ def issue_from_json(text: str) -> Issue:
         title=issue.title or "",
         body=issue.body or "",
         author=issue.login,
+        created_at=issue.created_at,
         comments=[Comment(body=post.body or "", author=post.login) for post in issue.comments],
     )

@@ -38,9 +38,7 @@ WORDS: dict[ReasonCode, str] = {
     ),
     "check-incomparable": "the script's own check fails, on values that can't be compared with eager's",
     "never-called": "the script calls no compiled function",
-    "unrecorded": (
-        "the script compiles in a child process, or by export or AOTInductor, which the bot can't judge"
-    ),
+    "unrecorded": ("the script compiles in a way that the bot can't follow, such as in a child process"),
     "no-graph": "no graph was compiled",
     "borderline": BORDERLINE,
     "incomparable": "the results can't be compared with eager's",

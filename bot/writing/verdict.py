@@ -16,7 +16,12 @@ from workers.schema.kinds import KINDS
 from workers.schema.observation import Observation
 from workers.schema.triage import Findings, History, Layer, Models, Workaround
 
-LAYERS: dict[Layer | None, str] = {"dynamo": "Dynamo", "aot_autograd": "AOTAutograd", "inductor": "Inductor"}
+LAYERS: dict[Layer | None, str] = {
+    "dynamo": "Dynamo",
+    "export": "torch.export",
+    "aot_autograd": "AOTAutograd",
+    "inductor": "Inductor",
+}
 MODELS: dict[Models | None, str] = {
     "tiny": "with tiny stand-ins for the models",
     "meta": "with models that have shapes but no weights",

@@ -9,6 +9,7 @@ from typing import Any, Callable
 from repro_templates.harness.overrides import limit_subsystem
 from repro_templates.harness.recorder import Recorder
 from repro_templates.harness.request import (
+    EXPORTS_OWN,
     INDUCTORS_OWN,
     NAME_LENGTH,
     OPTIMIZE_NAMES,
@@ -48,6 +49,21 @@ class Interceptor:
             "applications": self.applications,
         }
 
+    def join(self, summary: Json) -> None:
+        """Adds what a rank has compiled."""
+        self.backends.update(summary["backends"])
+        for name in ("fullgraph", "cudagraphs", "autotunes", "forced", "operators"):
+            setattr(self, name, getattr(self, name) or summary[name])
+        self.applications[:] = max(self.applications, summary["applications"], key=len)
+
+    def begin(self, backend: str) -> None:
+        """Notes a use of the compiler, and applies the override's settings before it."""
+        self.backends.add(backend)
+        if self.recorder and self.recorder.compiling:
+            exec(settings_code(self.settings), {})
+            if self.request.subsystem:
+                limit_subsystem(self.request.subsystem, self.request.keep, self.applications)
+
     def intercept_compile(self, torch: Any) -> None:
         original = torch.compile
 
@@ -80,7 +96,7 @@ class Interceptor:
 
     def _overridden(self, options: Json, arguments: Json) -> Json:
         """The runner writes the arguments into the script, which doesn't reach a library's own calls."""
-        changed = {**options, **arguments}
+        changed = {**options, **{name: value for name, value in arguments.items() if name not in EXPORTS_OWN}}
         if arguments.get("backend", "inductor") != "inductor":
             changed = {name: value for name, value in changed.items() if name not in INDUCTORS_OWN}
         self.forced |= changed != options
@@ -111,7 +127,8 @@ class Interceptor:
 
     def _decorator(self, compile_: Callable[[Any], Any], options: Json) -> Callable[[Any], Any]:
         backend = options.get("backend") or "inductor"
-        self.backends.add(backend[:NAME_LENGTH] if isinstance(backend, str) else "custom")
+        name = backend[:NAME_LENGTH] if isinstance(backend, str) else "custom"
+        self.backends.add(name)
         self.fullgraph |= bool(options.get("fullgraph") or options.get("nopython"))
         self.cudagraphs |= options.get("mode") in ("reduce-overhead", "max-autotune")
         self.autotunes |= str(options.get("mode")).startswith("max-autotune")
@@ -119,12 +136,9 @@ class Interceptor:
         def decorate(target: Any) -> Any:
             if self.recorder is None:
                 return target
-            if self.recorder.compiling:
-                exec(settings_code(self.settings), {})
-                if self.request.subsystem:
-                    limit_subsystem(self.request.subsystem, self.request.keep, self.applications)
-                return _recorded(self.recorder, target, compile_(target))
-            return _recorded(self.recorder, target, _uncompiled(target))
+            self.begin(name)
+            compiled = compile_(target) if self.recorder.compiling else _uncompiled(target)
+            return _recorded(self.recorder, target, compiled)
 
         return decorate
 

@@ -26,6 +26,7 @@ class Invocation:
     target: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    values_only: bool = False  # whether state, aliasing and the like may differ by design
 
     @property
     def owner(self) -> Any:
@@ -52,6 +53,8 @@ class Invocation:
 
     def state(self) -> Leaves:
         """What it can reach besides, nearest first: attributes, its closure and the script's globals."""
+        if self.values_only:
+            return
         roots = {"self": self.owner, **self.arguments, **_closure(self.target)}
         roots.update(vars(sys.modules["__main__"]))
         # Dynamo keeps its own things among the globals, under such names.

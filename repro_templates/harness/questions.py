@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import re
 import sys
 import traceback
 from types import FunctionType, ModuleType
@@ -14,7 +15,7 @@ from repro_templates.harness.request import COUNT_OF_GRAPHS
 NOTE = "__note_question__"
 MEMORY = [f"{peak}memory_{what}" for peak in ("", "max_") for what in ("allocated", "reserved", "summary")]
 SUBJECTS = {
-    "compiling": {"is_compiling", "is_dynamo_compiling"},
+    "compiling": {"is_compiling", "is_dynamo_compiling", "is_exporting"},
     "gpu": {"is_available", "device_count", "current_accelerator"},
     "counters": {"counters", "metrics", "compile_times", "profiler", *MEMORY},
 }
@@ -54,10 +55,14 @@ def _is_torchs(value: Any) -> bool:
 
 class _Instrumenter(ast.NodeTransformer):
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
-        # An assertion on the number of graphs can't hold where nothing is compiled.
-        names = [_name(inner) or getattr(inner, "value", None) for inner in ast.walk(node.test)]
-        if any(isinstance(name, str) and COUNT_OF_GRAPHS.fullmatch(name) for name in names):
+        if _counts_graphs(node.test):
             node.test = ast.copy_location(ast.Constant(value=True), node.test)
+        return self.generic_visit(node)
+
+    def visit_Expr(self, node: ast.Expr) -> ast.AST:
+        method = _name(node.value.func) if isinstance(node.value, ast.Call) else None
+        if re.match("assert[A-Z]", method or "") and _counts_graphs(node):
+            return ast.copy_location(ast.Pass(), node)
         return self.generic_visit(node)
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
@@ -66,6 +71,12 @@ class _Instrumenter(ast.NodeTransformer):
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
         return _noted(node)
+
+
+def _counts_graphs(check: ast.AST) -> bool:
+    """An assertion on the number of graphs can't hold where nothing is compiled."""
+    names = [_name(inner) or getattr(inner, "value", None) for inner in ast.walk(check)]
+    return any(isinstance(name, str) and COUNT_OF_GRAPHS.fullmatch(name) for name in names)
 
 
 def _name(node: ast.AST) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import time
 import traceback
 from collections import Counter
@@ -13,6 +14,7 @@ from repro_templates.harness.request import Json
 
 if TYPE_CHECKING:
     from repro_templates.harness.leaves import Invocation
+    from repro_templates.harness.recording import Call
     from repro_templates.harness.snapshots import Snapshotter
 
 MOST_ERRORS = 10
@@ -39,14 +41,53 @@ class Recorder:
         self.slowly = slowly
         self.snapshotter: Snapshotter | None = None
         self.in_call = False
+        self.start_over(os.getpid())
+
+    def start_over(self, process: int) -> None:
+        """For a new process, which reports only what it does itself."""
+        self.process = process
         self.calls = 0
+        self.traces = 0  # those of the calls that return a program, and so no values
         self.graphs = 0
         self.compilations: Counter[int] = Counter()
         self.graph_breaks: dict[str, None] = {}
-        self.call_errors: list[tuple[BaseException, Json]] = []
+        self.call_errors: list[tuple[BaseException | None, Json]] = []
+        self.relayed: list[tuple[BaseException, Json]] = []  # what a rank raised, by the launcher's exception
         self.swallowed: list[Json] = []
+        if self.snapshotter:
+            self.snapshotter.calls = []
 
-    def watch(self, function: Callable[..., Any], target: Any) -> Callable[..., Any]:
+    def join(self, summary: Json, calls: list[Call], raised: tuple[BaseException, Json] | None) -> None:
+        """Adds what a rank has recorded, as if its calls came next."""
+
+        def renumbered(account: Json) -> Json:
+            return {**account, "call": self.calls + account["call"]} if "call" in account else account
+
+        (self.snapshotter or self._start()).calls += calls
+        self.call_errors += [(None, renumbered(account)) for account in summary["call_errors"]]
+        del self.call_errors[MOST_ERRORS:]
+        self.relayed += [(raised[0], renumbered(raised[1]))] if raised else []
+        self.swallowed += summary["swallowed"]
+        self.graph_breaks.update(dict.fromkeys(summary["graph_breaks"]))
+        self.compilations[0] = max(self.compilations[0], summary["recompiles"] + 1)
+        self.calls += summary["calls"]
+        self.traces += summary["traces"]
+        self.graphs += summary["graphs"]
+
+    def trace(self, work: Callable[[], Any]) -> Any:
+        """A call into the compiler that returns a program. Only its errors are kept."""
+        if self.in_call:
+            return work()
+        if not self.snapshotter:
+            self._start()
+        self.traces += 1
+        program = self._call(work, self._callers())
+        self.graphs += 1 if self.compiling else 0
+        return program
+
+    def watch(
+        self, function: Callable[..., Any], target: Any, *, values_only: bool = False
+    ) -> Callable[..., Any]:
         import torch._dynamo
 
         from repro_templates.harness.leaves import Invocation
@@ -57,18 +98,21 @@ class Recorder:
         def watched(*args: Any, **kwargs: Any) -> Any:
             if is_compiling() or self.in_call:
                 return function(*args, **kwargs)
-            return self._record(snapshotter, function, Invocation(target, args, kwargs))
+            return self._record(snapshotter, function, Invocation(target, args, kwargs, values_only))
 
         # Called from inside another compiled function, this frame must not be compiled as the user's.
         torch._dynamo.eval_frame.skip_code(watched.__code__)
         return functools.update_wrapper(watched, function)
 
     def account_of(self, error: BaseException) -> Json | None:
-        return next((account for raised, account in self.call_errors if raised is error), None)
+        return next(
+            (account for raised, account in [*self.call_errors, *self.relayed] if raised is error), None
+        )
 
     def summary(self) -> Json:
         return {
             "calls": self.calls,
+            "traces": self.traces,
             "graphs": self.graphs,
             "recompiles": max(self.compilations.values(), default=1) - 1,
             "graph_breaks": list(self.graph_breaks)[:20],
@@ -88,21 +132,16 @@ class Recorder:
 
         # Differences, not totals: scripts clear these counters themselves.
         graphs, breaks = counters["stats"]["unique_graphs"], Counter(counters["graph_break"])
-        callers = [frame for frame in traceback.extract_stack() if frame.filename == self.script]
+        callers = self._callers()
         if self.slowly and self.calls < SLOWED_CALLS:
             time.sleep(LATER_CALL_SECONDS if self.calls else FIRST_CALL_SECONDS)
         snapshotter.before(callers[0].lineno if callers else None, invocation)
-        number, self.calls, self.in_call = self.calls, self.calls + 1, True
         try:
-            result = function(*invocation.args, **invocation.kwargs)
+            result = self._call(functools.partial(function, *invocation.args, **invocation.kwargs), callers)
         except BaseException as error:
             snapshotter.raised(error)
-            if len(self.call_errors) < MOST_ERRORS:
-                account = describe_error(error, self.script, callers, compiled=self.compiling)
-                self.call_errors.append((error, {**account, "call": number}))
             raise
         finally:
-            self.in_call = False
             if snapshotter.current:
                 snapshotter.current.asks_if_compiling = "compiling" in self.asked
         snapshotter.after(result, invocation)
@@ -112,6 +151,21 @@ class Recorder:
             self.compilations[id(function)] += 1
         self.graph_breaks.update(dict.fromkeys(map(headline, Counter(counters["graph_break"]) - breaks)))
         return result
+
+    def _callers(self) -> list[traceback.FrameSummary]:
+        return [frame for frame in traceback.extract_stack() if frame.filename == self.script]
+
+    def _call(self, work: Callable[[], Any], callers: list[traceback.FrameSummary]) -> Any:
+        number, self.calls, self.in_call = self.calls, self.calls + 1, True
+        try:
+            return work()
+        except BaseException as error:
+            if len(self.call_errors) < MOST_ERRORS:
+                account = describe_error(error, self.script, callers, compiled=self.compiling)
+                self.call_errors.append((error, {**account, "call": number}))
+            raise
+        finally:
+            self.in_call = False
 
     def _watch_backward_passes(self, snapshotter: Snapshotter) -> None:
         """Beneath `backward` and `grad`, which Dynamo knows by their identity. From torch 2.3."""

@@ -19,6 +19,7 @@ COUNT_OF_GRAPHS = re.compile(r"\b(frame_count|unique_graphs|graph_break)\b")
 OPTIMIZE_NAMES = {"fullgraph": "nopython"}
 # Arguments of torch.compile that other backends refuse.
 INDUCTORS_OWN = ("mode", "options")
+EXPORTS_OWN = ("strict",)  # arguments of torch.export.export
 # All the runs of a trial together get this many times the limit of one.
 LIMITS_IN_A_TRIAL = 6
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import ctypes
+import os
 import random
 import sys
 from pathlib import Path
@@ -12,9 +13,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from repro_templates.harness import contracts, questions, unrecorded
 from repro_templates.harness.errors import describe_error, headline, printable
+from repro_templates.harness.exporting import Exporters
 from repro_templates.harness.importing import when_imported
 from repro_templates.harness.interception import Interceptor
 from repro_templates.harness.overrides import keep_out_of_graph
+from repro_templates.harness.ranks import Ranks
 from repro_templates.harness.recorder import Recorder
 from repro_templates.harness.recording import load_calls, save_calls
 from repro_templates.harness.request import NAME_LENGTH, TEXT_LENGTH, Json, Request
@@ -35,6 +38,7 @@ Mode = Literal[
     "contracts",
 ]
 COMPILING = ("compiled", "fallback-random")
+WITH_RANKS = ("eager", "twin", *COMPILING)
 JITTER_SEEDS: dict[Mode, int | None] = {"float64": None, "jitter-1": 1, "jitter-2": 2}
 M_PERTURB = -6
 
@@ -82,7 +86,12 @@ class ScriptRun:
         when_imported("numpy.random", lambda numpy_random: numpy_random.seed(seed))
         random.seed(seed)
         # A backward pass is compiled when it first runs, outside any call.
-        unrecorded.watch_run(self.folder, lambda: recorder.in_call or recorder.compiling)
+        unrecorded.watch_run(
+            self.folder, lambda: recorder.process == os.getpid() and (recorder.in_call or recorder.compiling)
+        )
+        if self.mode != "plain":
+            Exporters(self.interceptor, recorder).install()
+            Ranks(self.interceptor, recorder, supported=self.mode in WITH_RANKS).install()
         if self.mode not in COMPILING:
             when_imported("torch", self._watch_uncompiled)
             sys.meta_path.append(questions.MissingPackageWatcher(self.request.script, self.asked))

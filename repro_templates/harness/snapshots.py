@@ -54,7 +54,8 @@ class Snapshotter:
             call.dtypes |= {
                 str(parameter.dtype) for module in invocation.modules for parameter in module.parameters()
             }
-            call.metadata = _metadata(leaves("result", result), invocation.inputs())
+            if not invocation.values_only:
+                call.metadata = _metadata(leaves("result", result), invocation.inputs())
 
     def raised(self, error: BaseException) -> None:
         if self.current:

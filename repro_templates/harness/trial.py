@@ -23,7 +23,7 @@ from repro_templates.harness.unrecorded import MARKER
 from repro_templates.harness.warming import import_torch, try_cuda_in_a_fork
 
 NO_MORE_PROCESSES = re.compile(r"Resource temporarily unavailable|can't start new thread")
-WITH_EAGERS_RANDOM_NUMBERS = {"eager", "aot_eager"}
+WITH_EAGERS_RANDOM_NUMBERS = {"eager", "aot_eager", "export", "make_fx", "aot_function"}
 JITTERED: tuple[Mode, ...] = ("jitter-1", "jitter-2")
 STACK_FRAMES = 12
 
@@ -130,9 +130,11 @@ class _Trial:
                 found["check"] = self._why_the_check_fails()
             if observation.get("prints_differ") and self.request.side_effects:
                 found.update(self._why_prints_differ(observation.get("side_effects", [])))
-        is_sound = compiled["ended"] == "finished" and not compiled["call_errors"]
-        is_sound = is_sound and result not in ("different", "unclear") and not observation.get("side_effects")
-        if eager["custom_ops"] and not (is_sound and not observation.get("prints_differ")):
+        has_failed = compiled["ended"] != "finished" or compiled["call_errors"]
+        differs = result in ("different", "unclear") or any(
+            map(observation.get, ("side_effects", "prints_differ"))
+        )
+        if eager["custom_ops"] and (has_failed or differs):
             found["broken_contract"] = self._run("contracts").get("contract")
         return found
 

@@ -1,4 +1,4 @@
-"""Notices compiling that isn't recorded: in a child process, or by export, AOTInductor or make_fx."""
+"""Notices compiling that isn't recorded: in a process that is no rank, or by another entry point."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ TRACING_MODES = {
 
 
 def watch_run(folder: Path, is_recorded: Callable[[], bool]) -> None:
-    marker, process = folder / MARKER, os.getpid()
+    marker = folder / MARKER
     os.environ[VARIABLE] = str(marker)
     paths = [str(Path(__file__).with_name("child")), os.environ.get("PYTHONPATH", "")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
     def note() -> None:
-        if os.getpid() != process or not is_recorded():
+        if not is_recorded():
             marker.touch()
 
     for module, mode in TRACING_MODES.items():

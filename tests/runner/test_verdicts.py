@@ -66,15 +66,14 @@ if __name__ == "__main__":
         raise RuntimeError("the worker has died")
 """
 EXPORTED = """\
-import torch
+import torch._dynamo
 
-class Counter(torch.nn.Module):
-    calls = 0
-    def forward(self, x):
-        Counter.calls += 1
-        return x + Counter.calls
+calls = []
+def count(x):
+    calls.append(1)
+    return x + len(calls)
 
-exported = torch.export.export(Counter(), (torch.ones(1),), strict=False).module()
+exported, _ = torch._dynamo.export(count)(torch.ones(1))
 assert torch.allclose(exported(torch.ones(1)), exported(torch.ones(1)) + 1)
 """
 
@@ -133,7 +132,7 @@ def test_only_an_error_that_is_none_of_our_making_is_blamed(triage, condition, d
 @pytest.mark.parametrize(
     ("script", "said"),
     [(IN_A_CHILD, "RuntimeError: the worker has died"), (EXPORTED, "AssertionError")],
-    ids=["a spawned child", "export"],
+    ids=["a child that is no rank", "an entry point without an adapter"],
 )
 def test_what_was_compiled_out_of_sight_is_not_blamed_on_the_reporter(triage, script, said):
     found, comment = triage(script, f"```\n{said}\n```")

@@ -7,6 +7,9 @@ from pathlib import Path
 
 from workers.sandbox.bubblewrap import SYSTEM_PATH, SandboxSpec
 
+# So that ranks can find each other on the sandbox's own loopback.
+NAMES = {"/etc/hosts": b"127.0.0.1 localhost sandbox\n", "/etc/nsswitch.conf": b"hosts: files\n"}
+
 
 @dataclass(frozen=True)
 class Environment:
@@ -29,7 +32,7 @@ class Environment:
         }
         if "/bytecode" in self.mounts:
             variables["PYTHONPYCACHEPREFIX"] = "/bytecode"
-        return SandboxSpec(read_only=self.mounts, files=_harness_files(), variables=variables)
+        return SandboxSpec(read_only=self.mounts, files=_harness_files() | NAMES, variables=variables)
 
 
 @cache

@@ -26,8 +26,10 @@ from workers.settings import RunnerSettings
 
 # The harness keeps the time limit itself, and needs a moment to report. Then the sandbox is ended.
 GRACE_SECONDS = 15
-# torch reads its variables when it is imported.
-SETS_VARIABLES = re.compile(r"environ|putenv")
+# torch reads its variables when it is imported, but for those that tell ranks where to meet.
+SETS_VARIABLES = re.compile(
+    r"environ(?!\W{1,3}(?:update\W{1,3})?(?:MASTER_|(?:LOCAL_)?RANK|WORLD_SIZE))|putenv"
+)
 # A process that has compiled once has acted on the settings and the tables that such a script may change.
 REACHES_INSIDE = re.compile(
     r"torch\._(?!dynamo\.reset\()|from torch import .*\b_|\bconfig\.|set_default|set_num"

@@ -1,4 +1,4 @@
-"""Writes arguments into a script's calls of torch.compile, as its author would."""
+"""Writes arguments into a script's calls of torch.compile and torch.export.export, as its author would."""
 
 import ast
 import logging
@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import libcst as cst
 
-from repro_templates.harness.request import INDUCTORS_OWN, OPTIMIZE_NAMES
+from repro_templates.harness.request import EXPORTS_OWN, INDUCTORS_OWN, OPTIMIZE_NAMES
 from repro_templates.models.live_code import LiveCode
 from workers.investigation import editing
 
@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 COMPILE = re.compile(r"torch(\.compiler)?\.compile")
 OPTIMIZE = re.compile(r"torch\._dynamo(\.eval_frame)?\.optimize")
+EXPORT = re.compile(r"torch\.export\.export(_for_training)?")
 IN_PLACE = re.compile(r".*\.compile(_repeated_blocks)?")
 EQUAL = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
 Arguments = Mapping[str, bool | str]
@@ -34,15 +35,18 @@ def _with_arguments(script: str, arguments: tuple[tuple[str, bool | str], ...]) 
         log.warning("a script is left without its arguments: %s", error)
         return script
     literals = {name: repr(value).replace("'", '"') for name, value in arguments}
+    of_export = {name: literals.pop(name) for name in EXPORTS_OWN if name in literals}
     calls = editing.by_end(script, (node for node in code.nodes if isinstance(node, ast.Call)))
     decorators = (decorator for node in code.nodes for decorator in getattr(node, "decorator_list", ()))
     bare = editing.by_end(script, (node for node in decorators if COMPILE.fullmatch(code.dotted(node))))
 
     def edit(node: cst.CSTNode, end: editing.Position) -> cst.CSTNode:
-        if isinstance(node, cst.Decorator) and end in bare:
+        if isinstance(node, cst.Decorator) and end in bare and literals:
             return node.with_changes(decorator=_with_keywords(cst.Call(node.decorator), literals))
         if isinstance(node, cst.Call) and (call := calls.get(end)):
             called = code.dotted(call.func)
+            if EXPORT.fullmatch(called):
+                return _with_keywords(node, of_export)
             if OPTIMIZE.fullmatch(called):
                 return _edit_optimize(node, literals, has_positional=bool(call.args))
             if COMPILE.fullmatch(called) or (IN_PLACE.fullmatch(called) and not call.args):

@@ -34,7 +34,10 @@ def argument(name: str, value: bool | str) -> Override:
 DYNAMO: tuple[Layer, ...] = ("dynamo",)
 AOT_AUTOGRAD: tuple[Layer, ...] = ("aot_autograd",)
 INDUCTOR: tuple[Layer, ...] = ("inductor",)
+EXPORT: tuple[Layer, ...] = ("export",)
 NARROW = [
+    CatalogueEntry(argument("strict", False), EXPORT),
+    CatalogueEntry(argument("strict", True), EXPORT),
     CatalogueEntry(
         argument("mode", "max-autotune-no-cudagraphs"),
         INDUCTOR,

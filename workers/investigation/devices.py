@@ -21,7 +21,7 @@ HOUSEKEEPING = re.compile(
     r"torch\.cuda\.(synchronize|empty_cache|set_device|ipc_collect|reset_(peak|max)_memory_\w+)"
 )
 MEMORY_QUERY = re.compile(r"torch\.cuda\.(max_)?memory_(allocated|reserved)")
-GPU_STRING = re.compile(r"(cuda|mps|xpu)(:\S*)?|triton(\.\w+)*")
+GPU_STRING = re.compile(r"(cuda|mps|xpu)(:\S*)?|nccl|triton(\.\w+)*")
 GPU_NAME = re.compile(r"torch\.cuda\.(?!manual_seed|is_available)|\btriton\b")
 NO_SUCH_DEVICE = re.compile(r"\b(CUDA|NVIDIA|MPS|XPU|NCCL|GPU)\b|\b(cuda|mps|xpu) device")
 GPU_FAILURE = re.compile(r"cuda|triton|cublas|cudnn|nccl|\bptx|\bgpu|\bhip\b", re.IGNORECASE)
@@ -32,6 +32,7 @@ class DeviceChange(StrEnum):
 
     DEVICE_NAME = 'changed the device "cuda" to "cpu"'
     DEVICE_INDEX = 'changed the device 0 to "cpu"'
+    BACKEND = 'changed the backend "nccl" to "gloo"'
     METHOD = "changed .cuda() to .cpu()"
     CHECK = "took out the check for a GPU"
     AUTOCAST = "changed CUDA's autocast to the CPU's"
@@ -150,6 +151,8 @@ def _value_on_cpu(node: cst.CSTNode) -> Replacement:
             return node.with_changes(
                 value=f"{node.prefix}{node.quote}cpu{node.quote}"
             ), DeviceChange.DEVICE_NAME
+        case cst.SimpleString(raw_value="nccl"):
+            return node.with_changes(value=node.value.replace("nccl", "gloo")), DeviceChange.BACKEND
         case cst.FormattedString(
             parts=[cst.FormattedStringText("cuda")]
             | [cst.FormattedStringText("cuda:"), cst.FormattedStringExpression()]

@@ -18,6 +18,7 @@ SUBSYSTEMS: dict[str, Place] = {
     "decomposition": "decomposition",
     "lowerings": "lowering",
 }
+TRACERS = {"export", "aoti", "make_fx", "aot_function"}  # as the harness names the ways beside torch.compile
 DEFAULT_MODE = Override(arguments={"mode": "default"})
 AUTOTUNING_ALONE = Override(arguments={"mode": "max-autotune-no-cudagraphs"})
 WITHOUT_CODE_GENERATION = Override(arguments={"backend": "aot_eager_decomp_partition"})
@@ -33,7 +34,7 @@ class CompilerLocation:
 def locate(cell: Cell, trials: VariantTrials) -> CompilerLocation:
     run = trials.observe(cell).compiled
     used = run.backends if run else []
-    layer = _layer(cell, used, trials)
+    layer = _exported_layer(cell, used, trials) if TRACERS & set(used) else _layer(cell, used, trials)
     if not layer and used == ["custom"] and _passes_below_inductor(cell, trials):
         return CompilerLocation(None, "custom backend")
     if layer != "inductor":
@@ -74,6 +75,16 @@ def _layer(cell: Cell, used: list[str], trials: VariantTrials) -> Layer | None:
         if outcome != "good":
             return layer if outcome == "bad" else None
     return None
+
+
+def _exported_layer(cell: Cell, used: list[str], trials: VariantTrials) -> Layer | None:
+    """The harness runs AOTInductor's input under the ladder's backends. Nothing else takes a backend."""
+    if set(used) == {"export"}:
+        return "export"
+    if not set(used) <= {"export", "aoti"}:
+        return None
+    layer = _layer(cell, ["inductor"], trials)
+    return "export" if layer == "dynamo" else layer
 
 
 def _subsystem(cell: Cell, trials: VariantTrials) -> CompilerLocation | None:

@@ -135,15 +135,17 @@ def make_plan(script: str, job: Job, executor: TrialExecutor, *, nearest_only: b
 
 
 def _guesses(job: Job, releases: list[Release], others: list[str], executor: TrialExecutor) -> list[str]:
-    """Where to look when the issue gives no version: at the date of one that it does give."""
+    """Where to look when the issue gives no version: at the date of one that it gives, or else its own."""
     reported = {**job.environment.packages, "torch": job.environment.torch}
     for name in others:
         offered = {release.version: release for release in executor.releases(name)}
         if near := _nearest(reported.get(name), [*offered.values()], [*offered.values()])[0]:
             return [_of_date(releases, offered[near[0]]).version]
+    filed = job.environment.date or ""
+    current = [release.version for release in releases if release.date and f"{release.date:%F}" <= filed][-1:]
     # The failure may be an old release's. Only one that is named can be known there.
     minors = {Version(release.version).release[:2]: release.version for release in releases}
-    return [*minors.values()][::-1] if _is_named(job.failure) else []
+    return [*current, *reversed(minors.values())] if _is_named(job.failure) else current
 
 
 def _libraries(script: str, imported: list[str], job: Job, executor: TrialExecutor) -> list[str]:

@@ -16,7 +16,7 @@ from workers.investigation.trials import VariantTrials
 from workers.investigation.variants import ScriptVariant
 from workers.same_failure import is_in_the_reported_place, is_the_reported
 from workers.schema.kinds import EXPECTED_RECOMPILES
-from workers.schema.observation import Observation
+from workers.schema.observation import Observation, Run
 from workers.schema.reasons import Reason, ReasonCode
 from workers.schema.triage import Cell, Findings, Job
 
@@ -198,7 +198,10 @@ def _doubt(observation: Observation, trials: VariantTrials) -> Reason | None:
         return Reason("unrecorded")
     if observation.eager and "missing package" in observation.eager.asked:
         return Reason("passes-lacking-package")
-    graphs = observation.compiled.graphs if observation.compiled else 0
+    compiled = observation.compiled or Run(ended="finished")
+    if compiled.traces == compiled.calls > 0 and trials.judge.looking_for not in ("error", "crash", "hang"):
+        return Reason("incomparable")  # it traces, and never calls the result
+    graphs = compiled.graphs
     if trials.judge.looking_for == "recompile" and graphs > 1 + EXPECTED_RECOMPILES:
         return Reason("many-graphs", str(graphs))
     if trials.judge.looking_for not in (None, "wrong-result") or observation.prints_show_rounding:

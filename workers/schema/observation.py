@@ -59,6 +59,7 @@ class Run(Observed):
     calls: NonNegativeInt = 0
     call_errors: list[Error] = Field(default=[], max_length=10)  # caught by the script or not
     swallowed: list[Error] = Field(default=[], max_length=10)  # hidden by suppress_errors
+    traces: NonNegativeInt = 0  # those of the calls, such as export, that return a program
     graphs: NonNegativeInt = 0
     recompiles: NonNegativeInt = 0
     graph_breaks: list[Name] = Field(default=[], max_length=20)
@@ -67,9 +68,7 @@ class Run(Observed):
     cudagraphs: bool = False
     autotunes: bool = False
     forced: bool = False  # whether a call of torch.compile had to be given the override's arguments
-    unrecorded: bool = (
-        False  # whether it compiled beyond `calls`: in a child process, or by export or AOTInductor
-    )
+    unrecorded: bool = False  # whether it compiled beyond `calls`, as in a child process that is no rank
     used_gpu: bool = False  # or tried to
     asked: list[Literal["compiling", "counters", "gpu", "missing package"]] = Field(
         default=[], max_length=4

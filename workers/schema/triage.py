@@ -10,7 +10,7 @@ from workers.schema.observation import Observation
 from workers.schema.reasons import Reason
 
 Device = Literal["cpu", "cuda"]
-Layer = Literal["dynamo", "aot_autograd", "inductor", "user"]
+Layer = Literal["dynamo", "export", "aot_autograd", "inductor", "user"]
 Models = Literal["tiny", "meta", "real"]  # what `from_pretrained` gives
 Outcome = Literal["good", "bad", "other"]
 # Inside Inductor; or outside torch, where only the script's own backend shows the failure.
@@ -73,6 +73,7 @@ class ReportedEnvironment(Message):
     gpu: str | None = None
     has_gpu: bool | None = None  # whether their torch could use one; None if the issue doesn't say
     os: str | None = None
+    date: str | None = None  # of the issue, as 2025-01-31, where it names no torch
     works_on: dict[str, str] = {}  # a release of each package that the reporter says was fine
 
 

@@ -265,4 +265,19 @@ def inline_modules(code: str, others: list[CodeFragment]) -> tuple[str, list[str
         if used and set(re.findall(r"\w+", used[1])) <= piece.binds:
             code = f"{code[: used.start()]}{piece.code}\n{code[used.end() :]}"
             repairs.append(f"Put the code of {named[0]} in place of its import.")
+        elif used := re.search(
+            rf"^(?:import {named[1]}(?: as \w+)?$|from {named[1]} import )", code, re.MULTILINE
+        ):
+            code = f"{code[: used.start()]}{_writing(named[0], piece.code)}\n{code[used.start() :]}"
+            repairs.append(f"Made the script write {named[0]} before it imports it.")
     return code, repairs
+
+
+def _writing(name: str, module: str) -> str:
+    """Statements that put the module where an import finds it."""
+    text = repr(module) if "'''" in module else f"r'''\n{module}\n'''"
+    return (
+        "import pathlib, sys, tempfile\n"
+        "sys.path.insert(0, tempfile.mkdtemp())\n"
+        f'pathlib.Path(sys.path[0], "{name}").write_text({text})'
+    )

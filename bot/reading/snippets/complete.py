@@ -3,7 +3,7 @@
 import ast
 from dataclasses import dataclass, field
 
-from bot.reading.snippets.imports import import_for
+from bot.reading.snippets.imports import SUBMODULES, import_for
 from bot.reading.snippets.syntax import analyse, parse, without_comments
 from bot.reading.snippets.usage import (
     Usage,
@@ -54,12 +54,14 @@ def complete(code: str, repairs: list[str]) -> Script:
     undefined = undefined_in_reach(code)
     bare = without_comments(code) if undefined else ""
     imports = {name: line for name in undefined if (line := import_for(name, bare))}
+    submodules = {name for reference in usage.references for name in SUBMODULES.findall(reference)}
+    imports |= {name: f"import {name}" for name in sorted(submodules) if not _is_imported(name, tree)}
     lines = code.split("\n")
     if imports:
         position = _first_free_line(tree)
         lines[position:position] = [*sorted(imports.values(), key=lambda line: (line[0] == "f", line)), ""]
     added = [f"Added the missing import: {line}" for line in imports.values()]
-    added += [f"Added a call, since nothing made it: {call}" for call in calls]
+    added += [f"Added a call, since nothing made it: {call.splitlines()[-1].strip()}" for call in calls]
     return Script(
         code="\n".join(lines) + "\n",
         repairs=repairs + added,
@@ -69,6 +71,14 @@ def complete(code: str, repairs: list[str]) -> Script:
         runs_compiler=usage.runs_compiler,
         unused=usage.unused,
         effective_code="\n".join(effective_lines(code, usage.unused)),
+    )
+
+
+def _is_imported(module: str, tree: ast.Module) -> bool:
+    return any(
+        module in ast.unparse(node) or module.rpartition(".")[2] in [alias.name for alias in node.names]
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Import | ast.ImportFrom)
     )
 
 
@@ -122,11 +132,34 @@ def _required(function: ast.FunctionDef) -> list[str]:
 
 
 def _call_of(test: ast.FunctionDef) -> str | None:
+    """With each of its parametrized values. A method cut from a test class gets a TestCase as `self`."""
+    loops = [loop for decorator in test.decorator_list if (loop := _parametrized(decorator))]
+    given = {name: name for names, _ in loops for name in names}
+    uses = [node for node in ast.walk(test) if isinstance(node, ast.Name) and node.id == "self"]
+    assertions = [
+        node
+        for node in ast.walk(test)
+        if isinstance(node, ast.Attribute) and node.value in uses and node.attr.startswith("assert")
+    ]
+    if len(uses) == len(assertions):
+        given["self"] = "TestCase()" if uses else "None"
     required = _required(test)
-    if not required:
-        return f"{test.name}()"
-    uses_self = any(isinstance(node, ast.Name) and node.id == "self" for node in ast.walk(test))
-    return f"{test.name}(None)" if required == ["self"] and not uses_self else None
+    if not set(required) <= given.keys():
+        return None
+    lines = [f"for {', '.join(names)} in {values}:" for names, values in loops]
+    lines.append(f"{test.name}({', '.join(given[name] for name in required)})")
+    return "\n".join("    " * depth + line for depth, line in enumerate(lines))
+
+
+def _parametrized(decorator: ast.expr) -> tuple[list[str], str] | None:
+    """The names and the values of pytest's `parametrize`, or of PyTorch's."""
+    match decorator:
+        case ast.Call(
+            func=ast.Name(id="parametrize") | ast.Attribute(attr="parametrize"),
+            args=[ast.Constant(value=str(names)), values],
+        ) if "param(" not in ast.unparse(values):
+            return names.replace(",", " ").split(), ast.unparse(values)
+    return None
 
 
 def _test_case_calls(case: ast.ClassDef) -> list[str]:

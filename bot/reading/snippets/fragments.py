@@ -2,8 +2,10 @@
 
 import ast
 import re
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 
 from bot.reading.blocks import LEAD_CHARACTERS, Block, lead_of
 from bot.reading.logs import FRAME, SHORT_FRAME, indentation
@@ -158,6 +160,9 @@ class CodeFragment:
 
 def find_pieces(block: Block, is_output: list[bool], runs: list[tuple[int, int]]) -> Iterator[CodeFragment]:
     """`runs` are those of an unfenced block."""
+    if test := _added_test(block.lines):
+        yield make_piece(test, ["Took the test out of a diff."], block, block.lead)
+        return
     if block.language in NEVER_PYTHON:
         return
     found = _fenced(block, is_output) if block.is_fenced else _unfenced(block, runs)
@@ -167,6 +172,15 @@ def find_pieces(block: Block, is_output: list[bool], runs: list[tuple[int, int]]
             continue
         if "(" in code or " = " in code or IMPORT.search(code):
             yield make_piece(code, repairs, block, lead)
+
+
+def _added_test(lines: list[str]) -> str | None:
+    """The first run of added lines in a diff that holds a whole test."""
+    for is_added, run in groupby(lines, key=lambda line: line[:1] == "+" and line[:3] != "+++"):
+        code = textwrap.dedent("\n".join(line[1:] for line in run)) if is_added else ""
+        if re.search("^def test", code, re.MULTILINE) and parses(code):
+            return code
+    return None
 
 
 def _unfenced(block: Block, runs: list[tuple[int, int]]) -> Iterator[tuple[list[str], list[str], str]]:

@@ -28,12 +28,15 @@ MEMBERS = {
     "enum": "Enum IntEnum",
     "functools": "lru_cache partial wraps",
     "torch": "Tensor nn optim",
+    "torch._dynamo.testing": "CompileCounter CompileCounterWithBackend EagerAndRecordGraphs same",
     "torch.export": "Dim",
     "torch.fx.experimental.proxy_tensor": "make_fx",
     "torch.nn.attention.flex_attention": "create_block_mask flex_attention",
     "torch.testing": "assert_close",
+    "torch.testing._internal.common_utils": "TestCase parametrize",
     "torch.utils.checkpoint": "checkpoint",
     "torch.utils.data": "DataLoader Dataset TensorDataset",
+    "tqdm": "tqdm",
     "typing": "Any Callable Dict Iterable List NamedTuple Optional Sequence Tuple Union",
 }
 IMPORTS = {
@@ -45,10 +48,14 @@ FAMILIES = {
     "diffusers": re.compile(r"(?:AutoPipelineFor\w+|(?:Stable)?Diffusion\w*Pipeline|Flux\w*Pipeline)"),
     "transformers": re.compile(r"Auto(?:Config|Tokenizer|Processor|Model(?:For\w+)?)"),
 }
+# PyTorch's own tests import these at the top of the file. `import torch` doesn't.
+SUBMODULES = re.compile(r"\btorch\._dynamo\.(?:testing|test_case)(?=\.)")
 # These are also common names for a variable, so they count only in the use that the import allows.
 USES = {
     "F": r"\bF\.[a-z]",
     "dist": r"\bdist\.(?:init_|all_|get_|is_)",
+    "same": r"(?<![.\w])same\(",
+    "tqdm": r"(?<![.\w])tqdm\(",
     "checkpoint": r"(?<![.\w])checkpoint\(",
 }
 

@@ -23,8 +23,8 @@ COMPILES = re.compile(
     r"|\bTorchDynamoPlugin\b|\btorch_compile(?:_backend|_mode)? ?= ?(?!False|None)|\bCompileConfig\b"
     r"|\b_inductor\.(?:\w+\.)?(?:standalone_)?compile(?:_fx\w*)?\b(?!\.)"
 )
-# These trace a model too, but don't make an issue one about torch.compile.
-TRACES = re.compile(r"\btorch\.export\.export|\.(?:aoti?_\w+|run_repro)$|^aot_\w+$")
+# The other ways into the compiler.
+TRACES = re.compile(r"\btorch\.export\.export|\bmake_fx$|\.(?:aoti?_\w+|run_repro)$|^aot_\w+$")
 TEST_RUNNERS = ("unittest.main", "pytest.main", "run_tests")
 # A decorator with one of these in its name hands the function to a library, which calls it.
 REGISTERING = ("register", "impl", "_op", "fixture")

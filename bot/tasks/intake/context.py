@@ -96,7 +96,15 @@ class EventContext:
             if size <= room:  # or anyone could spoil an issue by posting enough
                 room -= size
                 comments.append(Comment(body=comment.body or "", author=comment.author))
-        return read_issue(Issue(title=title, body=body, author=self.issue.author, comments=comments))
+        return read_issue(
+            Issue(
+                title=title,
+                body=body,
+                author=self.issue.author,
+                comments=comments,
+                created_at=self.issue.opened_at,
+            )
+        )
 
     def is_maintainer(self, login: str) -> bool:
         with visit(self.context, self.issue.repository) as remote:

@@ -38,7 +38,7 @@ PUBLIC: AllowList = {
     GridRow: "label squares",
     GridCell: "result word trial",
     UpstreamDraft: "title body",
-    triage.ReportedEnvironment: "torch python packages cuda gpu has_gpu os works_on",
+    triage.ReportedEnvironment: "torch python packages cuda gpu has_gpu os works_on date",
     triage.Cell: CELL,
     triage.Override: "arguments settings uncompiled subsystem keep edit",
     triage.TryRequest: "override script",
@@ -56,8 +56,8 @@ PUBLIC: AllowList = {
     observation.Observation: """not_run missing_setting eager plain compiled comparison side_effects
         prints_differ prints_show_rounding check broken_contract""",
     observation.Run: """ended error refused seconds limit stack signal crash_line calls call_errors swallowed
-        graphs recompiles graph_breaks backends fullgraph cudagraphs autotunes forced unrecorded used_gpu
-        asked applications stand_ins output""",
+        traces graphs recompiles graph_breaks backends fullgraph cudagraphs autotunes forced unrecorded
+        used_gpu asked applications stand_ins output""",
     observation.Error: """stage chain message script_line user_line user_code user_function library_function
         library_code library_callers libraries raised_in frames call traceback""",
     observation.Frame: "file line function",

@@ -1,0 +1,183 @@
+"""The ways into the compiler beside torch.compile: torch.export, AOTInductor, make_fx and aot_function.
+
+Each has two steps, tracing and then calling what was traced. Where a compiled run traces, an eager run calls
+the model on copies of the inputs, and goes on with an `EagerProgram`. Both runs so make the same calls.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import sys
+from typing import TYPE_CHECKING, Any, Callable
+
+from repro_templates.harness.importing import when_imported
+
+if TYPE_CHECKING:
+    from repro_templates.harness.interception import Interceptor
+    from repro_templates.harness.recorder import Recorder
+
+Function = Callable[..., Any]
+
+
+class Exporters:
+    def __init__(self, interceptor: Interceptor, recorder: Recorder) -> None:
+        self.interceptor, self.recorder = interceptor, recorder
+        self.backend = interceptor.request.arguments.get("backend", "inductor")
+        self.packages: dict[str, Any] = {}  # by path: what runs in place of AOTInductor's output
+
+    def install(self) -> None:
+        for module, name, adapter in (
+            ("torch.export", "export", self.export),
+            ("torch.export", "export_for_training", self.export),
+            ("torch.export.exported_program", "ExportedProgram.module", self.module),
+            ("torch.export.exported_program", "ExportedProgram.run_decompositions", self.decompose),
+            ("torch._inductor", "aoti_compile_and_package", self.package),
+            ("torch._inductor", "aoti_load_package", self.load),
+            ("torch._export", "aot_compile", self.export_and_package),
+            ("torch._export", "aot_load", self.load),
+            ("torch.fx.experimental.proxy_tensor", "make_fx", self.make_fx),
+            ("functorch.compile", "aot_function", self.aot_function),
+            ("torch._functorch.aot_autograd", "aot_function", self.aot_function),
+        ):
+            # Dynamo knows some of these by identity, so they are left alone where the script can't mean them.
+            if name.rpartition(".")[2] in self.interceptor.request.source:
+                when_imported(module, functools.partial(self._replace, name, adapter))
+
+    def _replace(self, dotted: str, adapter: Function, module: Any) -> None:
+        owner, _, name = dotted.rpartition(".")
+        holder = getattr(module, owner) if owner else module
+        original = getattr(holder, name, None)
+        if original is None:  # not in this release
+            return
+
+        @functools.wraps(original)
+        def replaced(*args: Any, **kwargs: Any) -> Any:
+            if self.recorder.in_call or sys._getframe(1).f_globals.get("__name__") != "__main__":
+                return original(*args, **kwargs)
+            return adapter(original, *args, **kwargs)
+
+        setattr(holder, name, replaced)
+
+    def export(self, original: Function, *given: Any, **options: Any) -> Any:
+        return self._trace(
+            "export", functools.partial(original, *given, **options), *_example(given, options)
+        )
+
+    def make_fx(self, original: Function, function: Any, *given: Any, **options: Any) -> Any:
+        tracer = original(function, *given, **options)
+
+        def trace(*args: Any) -> Any:
+            traced = self._trace("make_fx", functools.partial(tracer, *args), function, args, {})
+            return traced if isinstance(traced, EagerProgram) else self.watched(traced)
+
+        return trace
+
+    def aot_function(self, original: Function, function: Any, *given: Any, **options: Any) -> Any:
+        self.interceptor.begin("aot_function")
+        if self.recorder.compiling:
+            function = original(function, *given, **options)
+            self.recorder.graphs += 1  # Dynamo's counter doesn't see it
+        return self.watched(function)
+
+    def module(self, original: Function, *given: Any, **options: Any) -> Any:
+        return self.watched(original(*given, **options))
+
+    def decompose(self, original: Function, *given: Any, **options: Any) -> Any:
+        return self.recorder.trace(functools.partial(original, *given, **options))
+
+    def package(self, original: Function, program: Any, *given: Any, **options: Any) -> Any:
+        path = options.get("package_path") or f"package-{len(self.packages)}.pt2"
+        return self._package(functools.partial(original, program, *given, **options), lambda: program, path)
+
+    def export_and_package(self, original: Function, *given: Any, **options: Any) -> Any:
+        export = functools.partial(sys.modules["torch"].export.export, *_example(given, options))
+        program = export if self.recorder.compiling else lambda: self._twin(export, *_example(given, options))
+        path = f"package-{len(self.packages)}.so"
+        return self._package(functools.partial(original, *given, **options), program, path)
+
+    def load(self, original: Function, path: Any, *given: Any, **options: Any) -> Any:
+        if str(path) in self.packages:
+            return self.watched(self.packages[str(path)].__call__)
+        return self.watched(original(path, *given, **options))
+
+    def watched(self, runnable: Any) -> Any:
+        """By design a traced program keeps no Python state, aliasing or requires_grad: only values count."""
+        if not isinstance(runnable, sys.modules["torch"].nn.Module):
+            return self.recorder.watch(runnable, None, values_only=True)
+        # Module.compile's own hook, which copies and pickles leave out.
+        runnable._compiled_call_impl = self.recorder.watch(runnable._call_impl, None, values_only=True)
+        return runnable
+
+    def _trace(self, name: str, trace: Function, model: Any, args: Any, kwargs: Any) -> Any:
+        self.interceptor.begin(name)
+        eagerly = functools.partial(self._twin, trace, model, args, kwargs)
+        return self.recorder.trace(trace if self.recorder.compiling else eagerly)
+
+    def _twin(self, trace: Function, model: Any, args: Any, kwargs: Any) -> EagerProgram:
+        import torch
+        from torch.utils._pytree import tree_map_only
+
+        args, kwargs = tree_map_only(torch.Tensor, _copied, (args, kwargs or {}))
+        with torch.random.fork_rng(devices=[]):
+            copy.deepcopy(model)(*args, **kwargs)
+        return EagerProgram(self, copy.deepcopy(model), trace)
+
+    def _package(self, compile_: Function, program: Function, path: Any) -> Any:
+        """Under another backend the exported program runs as it is, which tells the layer at fault."""
+        self.interceptor.begin("aoti")
+        if self.recorder.compiling and self.backend == "inductor":
+            return self.recorder.trace(compile_)
+
+        def keep() -> Any:
+            exported = program() if self.backend == "eager" else program().run_decompositions()
+            self.packages[str(path)] = exported.module()
+            return path
+
+        return self.recorder.trace(keep)
+
+
+class EagerProgram:
+    """Stands for what was traced. Asked about its graph, it traces after all, and the run proves less."""
+
+    def __init__(self, exporters: Exporters, model: Any, trace: Function) -> None:
+        self._exporters, self._model, self._trace = exporters, model, trace
+        self._traced: Any = None
+
+    def module(self, *given: Any, **options: Any) -> Any:
+        # The script may have edited the graph.
+        is_traced = self._traced is not None
+        module = self._traced.module(*given, **options) if is_traced else copy.deepcopy(self._model)
+        return self._exporters.watched(module)
+
+    def run_decompositions(self, *given: Any, **options: Any) -> EagerProgram:
+        def decompose() -> Any:
+            return self._real().run_decompositions(*given, **options)
+
+        decomposed = EagerProgram(self._exporters, self._model, decompose)
+        if self._traced is not None:
+            decomposed._real()
+        return self._exporters.recorder.trace(lambda: decomposed)  # type: ignore[no-any-return]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._exporters.watched(self._model if self._traced is None else self._traced)(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # copy and pickle ask for these
+            raise AttributeError(name)
+        return getattr(self._real(), name)
+
+    def _real(self) -> Any:
+        if self._traced is None:
+            self._traced = self._trace()
+        return self._traced
+
+
+def _example(given: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """The model, `args` and `kwargs` in a call of export."""
+    named = {**dict(zip(("mod", "args", "kwargs"), given)), **options}
+    return named.get("mod", named.get("f")), named.get("args", ()), named.get("kwargs")
+
+
+def _copied(tensor: Any) -> Any:
+    return copy.deepcopy(tensor) if tensor.is_leaf else tensor.detach().clone().requires_grad_().clone()

@@ -1,0 +1,103 @@
+"""Export, AOTInductor, make_fx, aot_function and spawned ranks, on real torch."""
+
+import pytest
+
+from tests.runner.scripts import outcome
+from workers.failure import failures_in
+from workers.schema.reasons import Reason
+from workers.schema.triage import Override
+
+pytestmark = pytest.mark.torch
+
+COUNTING = """
+seen = []
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(2)
+    def forward(self, x):
+        seen.append(1)
+        return self.norm(x.view(-1, 2)) + torch.rand(1)
+"""
+BRANCHING = "class Branch(nn.Module):\n    def forward(self, x): return x + 1 if x.sum() > 0 else x\n"
+MAKE_FX = "from torch.fx.experimental.proxy_tensor import make_fx\n"
+SOUND = {
+    "export": "torch.export.export(Net(), (x,)).module()(x)",
+    "state that export leaves out": f"{COUNTING}torch.export.export(Counting(), args=(x,)).module()(x)",
+    "a printed and decomposed program": "p = torch.export.export(Net(), (x,)); print(p)\n"
+    "p.run_decompositions().module()(x)",
+    "an edited graph": "p = torch.export.export(Net(), (x,))\n"
+    "for node in p.graph.nodes:\n"
+    "    if node.op == 'call_function': node.target = torch.ops.aten.sin.default\n"
+    "p.graph_module.recompile(); p.module()(x)",
+    "a compiled program": "compiled(torch.export.export(Net(), (x,)).module())(x)",
+    "make_fx": f"{MAKE_FX}make_fx(lambda x: x.cos())(x)(x)",
+    "aot_function": "from functorch.compile import aot_function, nop\naot_function(lambda x: x.cos(), nop)(x)",
+}
+FAULTY = {
+    "export": (f"{BRANCHING}torch.export.export(Branch(), (x,))", "error"),
+    "export, then its graph": (f"{BRANCHING}print(torch.export.export(Branch(), (x,)).graph)", "error"),
+    "make_fx": (f"{MAKE_FX}make_fx(lambda x: x.sum().item(), tracing_mode='real')(x)", "error"),
+    "a baked value": (
+        f"{MAKE_FX}k = [1]; g = make_fx(lambda x: x * k[0])(x); k[0] = 2; g(x)",
+        "wrong-result",
+    ),
+    "aot_function": (
+        "from functorch.compile import aot_function\n"
+        "aot_function(lambda x: x.cos(), lambda g, _: lambda x: [x])(x)",
+        "wrong-result",
+    ),
+}
+RANKS = """
+import os, torch.distributed as dist
+def step(x):
+    return x * 2
+def worker(rank):
+    os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"] = "localhost", "29500"
+    dist.init_process_group("gloo", rank=rank, world_size=2)
+    y = compiled(step, {change} if rank == 1 else None)(x + rank)
+    dist.all_reduce(y)
+torch.multiprocessing.spawn(worker, nprocs=2)
+"""
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_what_is_sound_passes(observe, name):
+    seen = observe(SOUND[name])
+    assert (outcome(seen)[0], failures_in(seen, None)) == ("good", [])
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_what_is_faulty_fails(observe, name):
+    script, kind = FAULTY[name]
+    assert outcome(observe(script)) == ("bad", Reason("the-bug", kind))
+
+
+def test_a_model_that_fails_in_eager_is_no_failure_of_export(observe):
+    assert outcome(observe("torch.export.export(nn.Linear(3, 3), (x,))"))[0] == "other"
+
+
+def test_aotinductor_is_compared_with_the_model_and_can_be_taken_out(observe):
+    script = (
+        "class Peak(nn.Module):\n    def forward(self, x): return (x.view(10, 20).t() * 2).argmax()\n"
+        "path = torch._inductor.aoti_compile_and_package(torch.export.export(Peak(), (x,)))\n"
+        "torch._inductor.aoti_load_package(path)(x)"
+    )
+    overrides = [None, Override(arguments={"backend": "aot_eager"})]
+    assert [outcome(observe(script, override))[0] for override in overrides] == ["bad", "good"]
+
+
+@pytest.mark.parametrize(
+    ("change", "kinds"),
+    [
+        ("None", []),
+        ("(lambda r: r + 1)", ["wrong-result"]),
+        ("(lambda r: 1 / 0)", ["error"]),
+        ("(lambda r: __import__('ctypes').string_at(0))", ["crash"]),
+    ],
+)
+def test_each_rank_is_recorded(observe, change, kinds):
+    seen = observe(RANKS.format(change=change))
+    assert (seen.eager.ended, seen.eager.calls, seen.eager.unrecorded) == ("finished", 2, False)
+    assert [failure.kind for failure in failures_in(seen, None)] == kinds
+    assert outcome(seen)[0] == ("bad" if kinds else "good")
