@@ -66,6 +66,9 @@ class FakeExecutor:
         minor = int(cell.packages["torch"].split(".")[1])
         return {name: f"0.{minor + 15}.0" if name == "torchvision" else f"2.{minor}.0" for name in packages}
 
+    def find_wheel(self, name, version, date, python):
+        return None
+
     def interrupt(self):
         self.interrupted = True
 

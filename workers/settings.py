@@ -39,6 +39,9 @@ class RunnerSettings(Settings):
     index_url: str | None = None
     torch_index_urls: str = ""  # with spaces between
     nightly_index_url: str | None = None
+    public_index_url: str = "https://pypi.org/simple"  # never a private one: a script could print its source
+    wheels: str = "*"  # the projects outside the allow-list that a script may have, as patterns
+    wheel_gb: PositiveFloat = 1
     repositories: str = Field(default="", repr=False)  # diffusers=URL, with spaces between
     trial_seconds: PositiveInt = 300
     trial_memory_gb: PositiveFloat = 6

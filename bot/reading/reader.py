@@ -51,7 +51,7 @@ def read_issue(issue: Issue) -> Report:
     if environment.torch is None and posts != written and (noted := _environment(title, written)).torch:
         environment = noted
     if environment.torch is None and issue.created_at:
-        environment = environment.model_copy(update={"date": issue.created_at.date().isoformat()})
+        environment = environment.model_copy(update={"date": issue.created_at.date()})
     failure = None if issue.is_script else _failure(title, posts, script)  # a file's only words are comments
     if failure is None or (failure.kind == "error" and not failure.type):
         failure = _quoted_exception(title, written, script) or failure

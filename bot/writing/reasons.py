@@ -48,6 +48,7 @@ WORDS: dict[ReasonCode, str] = {
     "passes-on-cpu": f"{ON_CPU} passes, which proves nothing",
     "differs-on-cpu": f"{ON_CPU} doesn't fail as reported",
     "passes-without-import": "the script passes without an import, which proves nothing of the original",
+    "passes-with-added": "the script passes with {name}, which may not be what the reporter has",
     "passes-with-stand-ins": (
         "the script passes with stand-ins for its models, which proves nothing of the real ones"
     ),

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, Callable
 
 from repro_templates.harness.errors import describe_error
 from repro_templates.harness.importing import when_imported
+from repro_templates.harness.unrecorded import note_unrecorded
 
 if TYPE_CHECKING:
     from repro_templates.harness.interception import Interceptor
@@ -64,6 +65,8 @@ class Ranks:
     def _run(self, start: Callable[[Any], Any], function: Callable[..., Any]) -> Any:
         if not self.supported:
             raise RanksNotSupportedError
+        if self.interceptor.recorder is None:
+            note_unrecorded()  # a fork is not quite what the script asked for, so its errors blame nobody
         importlib.import_module("torch._dynamo")  # once, and not in each rank
         folder = Path(tempfile.mkdtemp())
         try:

@@ -20,6 +20,7 @@ OPTIMIZE_NAMES = {"fullgraph": "nopython"}
 # Arguments of torch.compile that other backends refuse.
 INDUCTORS_OWN = ("mode", "options")
 EXPORTS_OWN = ("strict",)  # arguments of torch.export.export
+WHEELS_FOLDER = "/wheels"  # holds a folder for each package outside the allow-list
 # All the runs of a trial together get this many times the limit of one.
 LIMITS_IN_A_TRIAL = 6
 

@@ -20,7 +20,7 @@ from repro_templates.harness.overrides import keep_out_of_graph
 from repro_templates.harness.ranks import Ranks
 from repro_templates.harness.recorder import Recorder
 from repro_templates.harness.recording import load_calls, save_calls
-from repro_templates.harness.request import NAME_LENGTH, TEXT_LENGTH, Json, Request
+from repro_templates.harness.request import NAME_LENGTH, TEXT_LENGTH, WHEELS_FOLDER, Json, Request
 
 if TYPE_CHECKING:
     from repro_templates.harness.snapshots import Snapshotter
@@ -38,7 +38,7 @@ Mode = Literal[
     "contracts",
 ]
 COMPILING = ("compiled", "fallback-random")
-WITH_RANKS = ("eager", "twin", *COMPILING)
+WITH_RANKS = ("plain", "eager", "twin", *COMPILING)
 JITTER_SEEDS: dict[Mode, int | None] = {"float64": None, "jitter-1": 1, "jitter-2": 2}
 M_PERTURB = -6
 
@@ -80,6 +80,8 @@ class ScriptRun:
 
     def _prepare(self) -> None:
         seed, recorder = self.request.seed, self.recorder
+        # Only now, and last: a warm process never loads them, and they hide nothing that is installed.
+        sys.path += sorted(map(str, Path(WHEELS_FOLDER).glob("*")))
         when_imported("torch", self.interceptor.intercept_compile)
         when_imported("torch._dynamo", self.interceptor.intercept_optimize)
         when_imported("torch", lambda torch: torch.manual_seed(seed))
@@ -91,7 +93,7 @@ class ScriptRun:
         )
         if self.mode != "plain":
             Exporters(self.interceptor, recorder).install()
-            Ranks(self.interceptor, recorder, supported=self.mode in WITH_RANKS).install()
+        Ranks(self.interceptor, recorder, supported=self.mode in WITH_RANKS).install()
         if self.mode not in COMPILING:
             when_imported("torch", self._watch_uncompiled)
             sys.meta_path.append(questions.MissingPackageWatcher(self.request.script, self.asked))

@@ -33,6 +33,10 @@ def watch_run(folder: Path, is_recorded: Callable[[], bool]) -> None:
         when_imported(module, functools.partial(_watch_mode, mode, note))
 
 
+def note_unrecorded() -> None:
+    Path(os.environ[VARIABLE]).touch()
+
+
 def watch_child() -> None:
     """Nothing is taken out of a new interpreter, so one that loads the compiler may have used it."""
     if VARIABLE in os.environ:

@@ -14,7 +14,7 @@ from testkit.fake_executor import (
 )
 from workers.investigation.investigate import investigate
 from workers.schema.observation import Observation, Run
-from workers.schema.triage import Override, ReportedFailure
+from workers.schema.triage import Override, ReportedEnvironment, ReportedFailure
 
 TORCH = releases(["2.5.0", "2.6.0"])
 REPORTED = ReportedFailure(type="Unsupported", message="cannot trace this")
@@ -219,3 +219,11 @@ def test_where_the_newest_release_has_dropped_this_python_the_last_that_has_it_i
     )
     found = triage(executor, "2.0.0")
     assert (found.fixed_in, found.fails_again) == ("2.1.0", True)
+
+
+def test_an_issue_without_a_version_is_tried_on_the_release_of_its_date():
+    executor = history_executor("2.4.0+ 2.5.0x 2.6.0+")
+    filed = ReportedEnvironment(date=executor.releases("torch")[1].date.date())
+    found = investigate(job().model_copy(update={"environment": filed}), executor, lambda progress: None)
+    assert (found.first_bad, found.fixed_in) == ("2.5.0", "2.6.0")
+    assert triage(executor).status == "inconclusive"

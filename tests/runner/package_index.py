@@ -25,7 +25,7 @@ class PackageIndex:
         self.url = f"http://127.0.0.1:{self.server.port}/simple"
         threading.Thread(target=self.server.serve_forever, args=[0.02], daemon=True).start()
 
-    def add(self, name, version, day=None, requires=(), size=0, tag="py3-none-any", yanked=False):
+    def add(self, name, version, day=None, requires=(), size=0, tag="py3-none-any", yanked=False, more=None):
         folder = f"{name}-{version}.dist-info"
         needs = "".join(f"Requires-Dist: {each}\n" for each in requires)
         files = {
@@ -35,6 +35,7 @@ class PackageIndex:
             f"{folder}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}",
             f"{folder}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
         }
+        files |= more or {}
         files[f"{folder}/RECORD"] = "".join(f"{path},,\n" for path in [*files, f"{folder}/RECORD"])
         with zipfile.ZipFile(data := io.BytesIO(), "w") as wheel:
             for path, content in files.items():

@@ -32,7 +32,7 @@ SOUND = {
     "p.graph_module.recompile(); p.module()(x)",
     "a compiled program": "compiled(torch.export.export(Net(), (x,)).module())(x)",
     "make_fx": f"{MAKE_FX}make_fx(lambda x: x.cos())(x)(x)",
-    "aot_function": "from functorch.compile import aot_function, nop\naot_function(lambda x: x.cos(), nop)(x)",
+    "aot_function": "from functorch.compile import aot_function, nop\naot_function(torch.cos, nop)(x)",
 }
 FAULTY = {
     "export": (f"{BRANCHING}torch.export.export(Branch(), (x,))", "error"),

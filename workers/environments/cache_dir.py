@@ -35,6 +35,11 @@ def remove_unless_held(folder: Path, lock: Path, aside: Path) -> bool:
     return True
 
 
+def size_of(folder: Path) -> int:
+    # du counts a file once, however many environments link to it.
+    return int(subprocess.run(["du", "-sB1", folder], capture_output=True).stdout.split()[0])
+
+
 def make_folders(*folders: Path) -> None:
     for folder in folders:
         if not folder.is_dir():
@@ -84,8 +89,7 @@ class CacheDir:
             yield self.ready / name
 
     def used(self) -> int:
-        # du counts a file once, however many environments link to it.
-        return int(subprocess.run(["du", "-sB1", self.root], capture_output=True).stdout.split()[0])
+        return size_of(self.root)
 
     def free(self) -> int:
         return shutil.disk_usage(self.root).free

@@ -135,7 +135,8 @@ class Installer:
                 options += [f"--{name}", f"{folder}/{name}.txt"]
             self._uv(torch_index, "pip", *command, *options)
 
-    def _uv(self, torch_index: str | None, *arguments: str) -> None:
+    def command(self, torch_index: str | None, *arguments: str) -> tuple[list[str], dict[str, str]]:
+        """A call of uv, and its environment variables."""
         # uv's own settings could add an index or switch off the hard links that the disk budget counts on.
         kept = ("UV_HTTP_", "UV_NATIVE_TLS", "UV_SYSTEM_CERTS", "UV_INSECURE_HOST")
         variables = {k: v for k, v in os.environ.items() if not k.startswith("UV_") or k.startswith(kept)}
@@ -143,6 +144,10 @@ class Installer:
         variables |= {"UV_INDEX": torch_index} if torch_index else {}
         variables["RUST_LOG"] = "uv_resolver=warn"  # or it says nothing of a damaged wheel
         command = [find_uv_bin(), "--no-config", "--quiet", "--cache-dir", str(self.cache), *arguments]
+        return command, variables
+
+    def _uv(self, torch_index: str | None, *arguments: str) -> None:
+        command, variables = self.command(torch_index, *arguments)
         try:
             done = subprocess.run(
                 command, env=variables, cwd="/", capture_output=True, text=True, timeout=SECONDS, umask=0o022

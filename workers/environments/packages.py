@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from repro_templates.models.live_code import LiveCode
@@ -33,6 +34,16 @@ COMPANIONS = {
     "torchvision": "torchvision",
     "tqdm": "tqdm",
 }
+# Outside the allow-list, a project is taken to have its module's name, but for these.
+PROJECTS = {
+    "attr": "attrs",
+    "bs4": "beautifulsoup4",
+    "cv2": "opencv-python-headless",
+    "dateutil": "python-dateutil",
+    "skimage": "scikit-image",
+    "sklearn": "scikit-learn",
+    "yaml": "pyyaml",
+}
 TORCHS_TEST_TOOLS = re.compile(r"torch\.(testing\._internal|_(dynamo|inductor)\.test_case)")
 ALLOWED = ("torch", *LIBRARIES, *sorted(COMPANIONS.values()))
 OLDEST_TORCH = Version("2.0")
@@ -62,6 +73,15 @@ def requirements_of(script: str) -> Requirements:
     # numpy is in every environment.
     companions = sorted(COMPANIONS[name] for name in imported & COMPANIONS.keys() - {"numpy"})
     return Requirements([name for name in LIBRARIES if name in imported], companions)
+
+
+def project_of(module: str) -> str:
+    return COMPANIONS.get(module) or PROJECTS.get(module) or canonicalize_name(module)
+
+
+def is_pinned_wheel(companion: str) -> bool:
+    """A companion of the allow-list has no version: it comes in the one that goes with the rest."""
+    return "==" in companion
 
 
 def can_compile(torch: str, python: str) -> bool:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import datetime
 from functools import cached_property
 
 from packaging.version import Version
@@ -22,8 +23,10 @@ from workers.environments.installer import (
 )
 from workers.environments.interpreters import LocalTorch, Pythons
 from workers.environments.mirror import Mirror, parse_repositories
+from workers.environments.packages import is_pinned_wheel
 from workers.environments.releases import AvailableReleases, Index, Release, configured_index
 from workers.environments.store import EnvironmentStore
+from workers.environments.wheels import PublicWheels
 from workers.errors import InfrastructureError
 from workers.execution.trial_runner import TrialRunner, uses_inductor
 from workers.follow_ups.steps import follow_up
@@ -72,6 +75,12 @@ class Runner:
         self.interpreters = Pythons(self.disk.downloads)
         self.store = EnvironmentStore(
             self.disk, Installer(self.offers.index.url, self.disk.cache), self.sandbox
+        )
+        self.wheels = PublicWheels(
+            self.disk,
+            Index(settings.public_index_url),
+            settings.wheels.lower().replace(",", " ").split(),
+            settings.wheel_gb * GB,
         )
         self.hub = Hub(self.disk.root / "hub")
         self.trials = TrialRunner(settings, self.sandbox, forks=confined and settings.warm_processes)
@@ -132,6 +141,10 @@ class Runner:
             self.disk.create()
         with TrialPool(self, on_progress, [*asked.verdict.trials, *known]) as pool:
             return follow_up(asked, job, pool, self.mirrors, self.minimise_seconds)
+
+    def find_wheel(self, name: str, version: str | None, date: datetime | None, python: str) -> str | None:
+        """None without the sandbox, and beside a local torch, which is tried with what it has."""
+        return self.wheels.find(name, version, date, python) if self.confined and not self.own else None
 
     def interrupt(self) -> None:
         self.trials.interrupted.set()
@@ -200,6 +213,16 @@ class Runner:
         self, cell: Cell, on_work: Callable[[Activity], None], *, inductor: bool, any_python: bool = False
     ) -> Iterator[Environment]:
         """Raises InstallError."""
+        if pins := list(filter(is_pinned_wheel, cell.companions)):
+            shared = cell.model_copy(
+                update={"companions": [name for name in cell.companions if name not in pins]}
+            )
+            with self.environment(shared, on_work, inductor=inductor, any_python=any_python) as built:
+                interpreter = self.interpreters.find(cell.python)
+                assert interpreter
+                with self.wheels.added_to(built, pins, interpreter) as extended:
+                    yield extended
+            return
         released = {name: release_under(version) for name, version in cell.packages.items()}
         if released != cell.packages:
             installed = cell.model_copy(update={"packages": released})

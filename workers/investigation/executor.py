@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Protocol
 
 from workers.environments.releases import Release
@@ -45,6 +46,9 @@ class TrialExecutor(Protocol):
 
     def matching_releases(self, cell: Cell, packages: Sequence[str]) -> dict[str, str]:
         """Those of torchvision or torchaudio that go with the cell's torch, where that is known."""
+
+    def find_wheel(self, name: str, version: str | None, date: datetime | None, python: str) -> str | None:
+        """A public release outside the allow-list, as `name==version`: that version, or else the date's."""
 
     def interrupt(self) -> None:
         """End the trials that are running: nobody waits for them any more."""

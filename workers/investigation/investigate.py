@@ -1,8 +1,10 @@
 """The steps of an investigation: the issue's own script first, then the templates of known failures."""
 
 from collections.abc import Callable, Sequence
+from datetime import UTC, datetime, time
 from typing import Literal
 
+from workers.environments.packages import COMPANIONS, project_of
 from workers.investigation import templates, tries
 from workers.investigation.devices import missed_a_gpu, wants_gpu
 from workers.investigation.examine import examine
@@ -16,6 +18,7 @@ from workers.known import KnownFailure, known_failures
 from workers.schema.reasons import Reason
 from workers.schema.triage import Findings, Job, Progress, Trial
 
+MOST_ADDED = 4  # packages, for one script
 VERDICTS = ("reproduced", "known-failure", "not-a-compile-bug")
 
 
@@ -56,11 +59,12 @@ def _follow(
     pool: TrialPool,
     template: KnownFailure | None = None,
     left_out: Sequence[str] = (),
+    added: Sequence[str] = (),
 ) -> Findings:
     """Looks for the failure in each form of the script, and examines the first that has it."""
-    plan = make_plan(script, job, pool.executor, nearest_only=template is not None)
+    plan = make_plan(script, job, pool.executor, nearest_only=template is not None, added=added)
     misses, fit = [], None
-    for form in script_variants(script, job, pool.executor, template, left_out):
+    for form in script_variants(script, job, pool.executor, template, left_out, added):
         trials = VariantTrials(pool, form, job.variables, judge_for(job, form))
         fit = _device_fit(job, plan, trials) if form.names_a_gpu else fit
         if (form.names_a_gpu and fit == "other") or (form.lacks_gpu and fit == "same"):
@@ -74,13 +78,33 @@ def _follow(
             continue  # only a failure says anything of a reporter who may have had a GPU
         missing = missing_package(trials.observe(found.baseline).eager) if found.baseline else None
         if missing and (shorter := without_import(script, missing)):
-            return _follow(shorter, job, pool, template, [*left_out, missing])
+            return _follow(shorter, job, pool, template, [*left_out, missing], added)
+        if missing and (package := _package_for(missing, job, plan, pool.executor, added)):
+            further = _follow(script, job, pool, template, left_out, [*added, package])
+            # A project of that name may be anyone's, and then the script still lacks its own.
+            if further.why not in (Reason("fails-in-eager"), Reason("not-installed")):
+                return further
         unanswered = {"answers": tries.unanswered(job.attempts)}
         misses.append(_described(found.model_copy(update=unanswered), script, plan, trials))
         if found.status in ("not-a-compile-bug", "not-reproduced", "needs-repro") or found.passes_as_written:
             return misses[-1]
         plan = plan.narrowed()
     return misses[0]
+
+
+def _package_for(
+    module: str, job: Job, plan: Plan, executor: TrialExecutor, added: Sequence[str]
+) -> str | None:
+    name = project_of(module)
+    if len(added) >= MOST_ADDED or name in [companion.partition("==")[0] for companion in plan.companions]:
+        return None
+    if name in COMPANIONS.values():  # a package that we added imports it
+        return name
+    start = plan.start(plan.starts[0])
+    date = next(release.date for release in plan.releases if release.version == plan.starts[0])
+    if job.environment.date:
+        date = datetime.combine(job.environment.date, time.max, UTC)
+    return executor.find_wheel(name, job.environment.packages.get(name), date, start.python)
 
 
 def _device_fit(job: Job, plan: Plan, trials: VariantTrials) -> Literal["same", "perhaps", "other"]:
@@ -105,6 +129,7 @@ def _described(findings: Findings, script: str, plan: Plan, trials: VariantTrial
             "moved_to_cpu": form.lacks_gpu and wants_gpu(script),
             "models": form.models,
             "left_out": list(form.left_out),
+            "added": list(form.added),
             "changes": form.changes + (run.stand_ins if run else []),
         }
     )

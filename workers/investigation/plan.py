@@ -1,7 +1,9 @@
 """Which package to vary, over which releases, with what held still, and where to begin."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from datetime import date
 from functools import partial
 
 from packaging.version import InvalidVersion, Version
@@ -90,7 +92,10 @@ class Plan:
         )
 
 
-def make_plan(script: str, job: Job, executor: TrialExecutor, *, nearest_only: bool = False) -> Plan:
+def make_plan(
+    script: str, job: Job, executor: TrialExecutor, *, nearest_only: bool = False, added: Sequence[str] = ()
+) -> Plan:
+    """`added` are the companions that a run has shown to be missing."""
     needs, listed = requirements_of(script), job.matrix.versions
     reported = {**job.environment.packages, "torch": job.environment.torch}
     libraries = _libraries(script, needs.libraries, job, executor)
@@ -123,7 +128,7 @@ def make_plan(script: str, job: Job, executor: TrialExecutor, *, nearest_only: b
         starts=list(dict.fromkeys([*starts, *newest])),
         reporters=reporters,
         pins={},
-        companions=[name for name in needs.companions if name not in used],
+        companions=[name for name in [*needs.companions, *added] if name not in used],
         device=job.matrix.device,
         pythons=_pythons(job, executor),
         torch_nightlies=[nightly.version for nightly in nightlies],
@@ -141,8 +146,8 @@ def _guesses(job: Job, releases: list[Release], others: list[str], executor: Tri
         offered = {release.version: release for release in executor.releases(name)}
         if near := _nearest(reported.get(name), [*offered.values()], [*offered.values()])[0]:
             return [_of_date(releases, offered[near[0]]).version]
-    filed = job.environment.date or ""
-    current = [release.version for release in releases if release.date and f"{release.date:%F}" <= filed][-1:]
+    filed = job.environment.date or date.min
+    current = [release.version for release in releases if release.date and release.date.date() <= filed][-1:]
     # The failure may be an old release's. Only one that is named can be known there.
     minors = {Version(release.version).release[:2]: release.version for release in releases}
     return [*current, *reversed(minors.values())] if _is_named(job.failure) else current

@@ -93,7 +93,9 @@ def _unproved(cell: Cell, trials: VariantTrials) -> Findings:
     if trials.form.lacks_gpu and why not in (Reason("no-stand-in"), Reason("arguments-refused")):
         why = Reason("passes-on-cpu" if outcome == "good" else "differs-on-cpu")
         return Findings(status="needs-gpu", why=why, baseline=cell, evidence=_evidence(observation, trials))
-    if outcome == "good":
+    if outcome == "good" and trials.form.added:
+        why = Reason("passes-with-added", ", ".join(trials.form.added))
+    elif outcome == "good":
         why = Reason("passes-without-import" if trials.form.left_out else "passes-with-stand-ins")
     return _in_doubt(cell, observation, why, trials)
 

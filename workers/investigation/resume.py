@@ -31,7 +31,7 @@ def resume(job: Job, findings: Findings, pool: TrialPool, executor: TrialExecuto
     baseline, script = findings.baseline, job.snippet or ""
     for package in findings.left_out:
         script = without_import(script, package) or script
-    forms = script_variants(script, job, executor, left_out=findings.left_out)
+    forms = script_variants(script, job, executor, left_out=findings.left_out, added=findings.added)
     form = next((form for form in forms if form.name == findings.form), None)
     if not (baseline and form):
         raise UnusableInputError("this runner can't run the script as it was run for the verdict")
@@ -39,7 +39,9 @@ def resume(job: Job, findings: Findings, pool: TrialPool, executor: TrialExecuto
     trials = VariantTrials(pool, form, job.variables, Judge.of(failure))
     trials.rate = _rate(findings, baseline)
     trials.failed_in_dynamo = baseline if failure.error and failure.error.stage == "dynamo" else None
-    return ResumedInvestigation(job, findings, baseline, failure, make_plan(script, job, executor), trials)
+    return ResumedInvestigation(
+        job, findings, baseline, failure, make_plan(script, job, executor, added=findings.added), trials
+    )
 
 
 def failures_seen(findings: Findings, cell: Cell) -> list[Failure]:

@@ -25,6 +25,7 @@ class ScriptVariant:
     models: Models | None = None
     backend: str | None = None  # in place of the script's own
     left_out: Sequence[str] = ()  # packages whose import might have had an effect
+    added: Sequence[str] = ()  # packages that we took a missing module to be from
     template: KnownFailure | None = None  # if the script is ours, and not the issue's
 
     @property
@@ -34,7 +35,7 @@ class ScriptVariant:
     @property
     def is_the_original(self) -> bool:
         """Only then does a pass say anything of the report."""
-        return not (self.lacks_gpu or self.has_stand_ins or self.left_out or self.template)
+        return not (self.lacks_gpu or self.has_stand_ins or self.left_out or self.added or self.template)
 
 
 def script_variants(
@@ -43,16 +44,19 @@ def script_variants(
     executor: TrialExecutor,
     template: KnownFailure | None = None,
     left_out: Sequence[str] = (),
+    added: Sequence[str] = (),
 ) -> Iterator[ScriptVariant]:
     fails_on_a_gpu = not template and is_a_gpus(job.failure) and job.environment.has_gpu is not False
     lacks_gpu = (fails_on_a_gpu or wants_gpu(script)) and job.matrix.device == "cpu"
     moved, moves = move_to_cpu(script) if lacks_gpu else (script, [])
     dropped = [f"left out the import of {package}, which it doesn't use" for package in left_out]
+    dropped += [f"installed {package} for its import" for package in added]
     widened, more = to_bfloat16(moved)
     for models, backend in _models_and_backends(script, job, executor):
         names = [name for name in (template.name if template else None, models, backend) if name]
         names += [f"without {package}" for package in left_out]
-        changes = dropped + [DYNAMO_ALONE] * bool(backend and not EAGER_BACKEND.search(script))
+        names += [f"with {package}" for package in added]
+        changes = [*dropped, DYNAMO_ALONE] if backend and not EAGER_BACKEND.search(script) else dropped
         form = ScriptVariant(
             script,
             " ".join(names),
@@ -60,6 +64,7 @@ def script_variants(
             models=models,
             backend=backend,
             left_out=left_out,
+            added=added,
             template=template,
         )
         if lacks_gpu and not (fails_on_a_gpu or template):

@@ -38,6 +38,7 @@ VerdictCode = Literal[
     "passes-on-cpu",
     "differs-on-cpu",
     "passes-without-import",
+    "passes-with-added",
     "passes-with-stand-ins",
     "passes-elsewhere",
     "passes-lacking-package",

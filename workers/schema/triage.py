@@ -1,5 +1,6 @@
 """What passes between the bot and a runner, as JSON: a Job in, Trials and Findings out."""
 
+import datetime
 from enum import StrEnum
 from typing import Any, Literal
 
@@ -73,7 +74,7 @@ class ReportedEnvironment(Message):
     gpu: str | None = None
     has_gpu: bool | None = None  # whether their torch could use one; None if the issue doesn't say
     os: str | None = None
-    date: str | None = None  # of the issue, as 2025-01-31, where it names no torch
+    date: datetime.date | None = None  # of the issue, where it names no torch
     works_on: dict[str, str] = {}  # a release of each package that the reporter says was fine
 
 
@@ -92,7 +93,7 @@ class Cell(Message):
     python: str
     device: Device
     packages: dict[str, str]
-    companions: list[str] = []  # installed in whichever release goes with `packages`
+    companions: list[str] = []  # installed in whichever release goes with `packages`, or as `name==version`
 
     def with_release(self, package: str, version: str) -> "Cell":
         return self.model_copy(update={"packages": self.packages | {package: version}})
@@ -250,6 +251,7 @@ class Findings(History, Worded):
     models: Models | None = None
     changes: list[str] = []  # what the runner changed in it
     left_out: list[str] = []  # the packages whose imports are among those changes
+    added: list[str] = []  # the packages that were installed for a missing module
     interpreter: str | None = None  # whose own torch was tried: the release with a local label
     answers: list[TryResult] = []  # to the job's attempts
     turns: list[Transition] = []  # in the order seen

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Protocol
 
 from packaging.version import Version
@@ -61,6 +62,9 @@ class SweepExecutor:
 
     def matching_releases(self, cell: Cell, packages: Sequence[str]) -> dict[str, str]:
         return self._executor.matching_releases(cell, packages)
+
+    def find_wheel(self, name: str, version: str | None, date: datetime | None, python: str) -> str | None:
+        return self._executor.find_wheel(name, version, date, python)
 
     def interrupt(self) -> None:
         """A check that breaks must not end the others' trials."""

@@ -52,7 +52,7 @@ PUBLIC: AllowList = {
     triage.Diagnosis: "name title cause remedies",
     triage.Findings: f"""{HISTORY} format status why kind others known layer place culprit workarounds
         baseline evidence failure_rate custom_op script form passes_as_written moved_to_cpu models changes
-        left_out interpreter answers turns trials""",
+        left_out added interpreter answers turns trials""",
     observation.Observation: """not_run missing_setting eager plain compiled comparison side_effects
         prints_differ prints_show_rounding check broken_contract""",
     observation.Run: """ended error refused seconds limit stack signal crash_line calls call_errors swallowed

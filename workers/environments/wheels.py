@@ -1,0 +1,107 @@
+"""Packages outside the allow-list, from the public index alone. Each has a folder of its own.
+
+No code of theirs runs before the script imports it, and uv keeps nothing of them in its shared cache.
+"""
+
+import hashlib
+import logging
+import re
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from datetime import datetime
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from repro_templates.harness.request import WHEELS_FOLDER
+from workers.environments.cache_dir import GB, CacheDir, size_of
+from workers.environments.environment import Environment
+from workers.environments.installer import GRACE, SECONDS, TORCH_FAMILY, TRITONS, Installer, InstallError
+from workers.environments.interpreters import Interpreter
+from workers.environments.releases import Index
+from workers.errors import InfrastructureError
+
+log = logging.getLogger(__name__)
+
+# The environment has these, in the releases that go with its torch.
+PROVIDED = (*TORCH_FAMILY, *TRITONS, "numpy", "setuptools")
+PROJECT_NAME = re.compile(r"[a-z0-9]([a-z0-9-]{0,60}[a-z0-9])?")
+
+
+@dataclass(frozen=True)
+class PublicWheels:
+    disk: CacheDir
+    index: Index
+    patterns: Sequence[str]
+    max_bytes: float
+
+    def find(self, name: str, version: str | None, date: datetime | None, python: str) -> str | None:
+        """As `name==version`: the reporter's release if it has a wheel, or else that of the date."""
+        if not self._allows(name):
+            return None
+        try:
+            releases = [release for release in self.index.releases(name) if python in release.pythons]
+        except InfrastructureError as error:
+            log.warning("Going on without %s: %s", name, error)
+            return None
+        theirs = [release for release in releases if release.version == (version or "").partition("+")[0]]
+        usable = [release for release in releases if not (release.yanked or release.is_nightly)]
+        dated = [release for release in usable if not (date and release.date and release.date > date)]
+        chosen = theirs or dated[-1:]
+        return f"{name}=={chosen[0].version}" if chosen else None
+
+    @contextmanager
+    def added_to(
+        self, environment: Environment, pins: Sequence[str], interpreter: Interpreter
+    ) -> Iterator[Environment]:
+        """Raises InstallError."""
+        with ExitStack() as stack:
+            mounts = {}
+            for position, pin in enumerate(pins):
+                name = f"wheel-{hashlib.sha256(repr((pin, interpreter)).encode()).hexdigest()[:16]}"
+                folder = mounts[f"{WHEELS_FOLDER}/{position}"] = stack.enter_context(self.disk.using(name))
+                self._provide(pin, interpreter, folder)
+            yield replace(environment, mounts=environment.mounts | mounts)
+
+    def _allows(self, name: str) -> bool:
+        is_project = PROJECT_NAME.fullmatch(name) and name not in PROVIDED
+        return bool(is_project) and any(fnmatchcase(name, pattern) for pattern in self.patterns)
+
+    def _provide(self, pin: str, interpreter: Interpreter, folder: Path) -> None:
+        name, _, version = pin.partition("==")
+        if not self._allows(name):
+            raise InstallError(f"{name} is not among the wheels that this runner installs")
+        if folder.exists():
+            return
+        release = next((release for release in self.index.releases(name) if release.version == version), None)
+        if release is None:
+            raise InstallError(f"{name} {version} is no longer on the public index")
+        with self.disk.building() as workshop:
+            if folder.exists():  # another trial built it while we waited
+                return
+            self.disk.make_room(free=2 * self.max_bytes)
+            (workshop / "provided.txt").write_text("\n".join(PROVIDED))
+            options = ["--only-binary", ":all:", "--excludes", str(workshop / "provided.txt")]
+            options += ["--python", str(interpreter.executable), "--target", str(workshop / "packages")]
+            options += ["--exclude-newer", (release.date + GRACE).isoformat()] if release.date else []
+            self._install(workshop, "pip", "install", *options, f"{name}=={release.version}")
+            self.disk.note_growth(size_of(workshop / "packages"))
+            (workshop / "packages").rename(folder)
+
+    def _install(self, workshop: Path, *arguments: str) -> None:
+        """uv has no limit on size, so it is watched."""
+        command, variables = Installer(self.index.url, workshop / "cache").command(None, *arguments)
+        deadline, errors = time.monotonic() + SECONDS, workshop / "errors"
+        with (
+            errors.open("w") as output,
+            subprocess.Popen(command, env=variables, cwd="/", stderr=output, umask=0o022) as uv,
+        ):
+            while uv.poll() is None and size_of(workshop) <= self.max_bytes and time.monotonic() < deadline:
+                time.sleep(0.2)
+            uv.kill()
+        if size_of(workshop) > self.max_bytes:
+            raise InstallError(f"with its dependencies it takes over {self.max_bytes / GB:g} GB")
+        if uv.returncode:
+            raise InstallError(" ".join(errors.read_text(errors="replace").split())[:1000] or "uv was ended")
