@@ -180,7 +180,8 @@ class _Trial:
                 return {"prints_show_rounding": True}
         # What a backend of the script's, or the compiler's counters, have to say is no result.
         on_purpose = {"compiling", "counters"} & set(eager["asked"]) or "custom" in compiled["backends"]
-        if on_purpose or eager["unrecorded"] or not self.runs.get("replay", {"is_whole": True})["is_whole"]:
+        unrecorded = eager["unrecorded"] or self.runs["plain"]["unrecorded"]  # ranks print in any order
+        if on_purpose or unrecorded or not self.runs.get("replay", {"is_whole": True})["is_whole"]:
             return {}
         lines = prints.unexplained_lines(plain, printed, [self._printed(mode) for mode in others])
         return {"side_effects": [*side_effects, *lines]}

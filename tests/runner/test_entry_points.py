@@ -77,6 +77,11 @@ def test_a_model_that_fails_in_eager_is_no_failure_of_export(observe):
     assert outcome(observe("torch.export.export(nn.Linear(3, 3), (x,))"))[0] == "other"
 
 
+def test_a_script_that_needs_the_real_program_in_eager_gets_no_verdict(observe):
+    seen = observe("torch.export.save(torch.export.export(Net(), (x,)), 'net.pt2')")
+    assert outcome(seen) == ("other", Reason("unrecorded"))
+
+
 def test_aotinductor_is_compared_with_the_model_and_can_be_taken_out(observe):
     script = (
         "class Peak(nn.Module):\n    def forward(self, x): return (x.view(10, 20).t() * 2).argmax()\n"

@@ -103,7 +103,8 @@ def error_in_eager(observation: Observation) -> Error | None:
 
 
 def _no_reference(observation: Observation, eager: Run) -> ReasonCode:
-    if compiles_unrecorded(observation):
+    # With eager.traces, the script may have stopped at our stand-in for the traced program.
+    if compiles_unrecorded(observation) or (eager.traces and not eager.call_errors):
         return "unrecorded"
     if eager.ended == "timed-out":
         return "eager-timed-out"
