@@ -22,4 +22,6 @@ def page(template: str, **values: object) -> Response:
 
 
 def as_json(view: BaseModel) -> Response:
-    return Response(json.dumps(to_json(view)), headers=HEADERS, mimetype="application/json")
+    return Response(
+        json.dumps(to_json(view), separators=(",", ":")), headers=HEADERS, mimetype="application/json"
+    )
