@@ -17,7 +17,9 @@ def leaks(deployment: Deployment, people: People) -> dict[str, str]:
     """Each marker that is out of place, with where it was found."""
     stories, github = people.stories, deployment.github
     removed = {marker for story in stories for marker in story.removed}
-    deleted = {marker for story in stories if story.issue.deleted for marker in story.markers}
+    # One that was transferred outlives the deletion of the repository that it left.
+    gone = [story for story in stories if story.issue.deleted and not story.issue.moved_to]
+    deleted = {marker for story in gone for marker in story.markers}
     hidden = {marker for story in stories if _is_hidden(story, people) for marker in story.markers}
     found = {}
 
