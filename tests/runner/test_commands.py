@@ -8,6 +8,7 @@ import pytest
 
 from workers.schema.triage import Cell
 
+pytestmark = pytest.mark.slow  # each starts the command, which asks the package index
 EXAMPLE = str(Path(__file__).parents[2] / "examples/regression.md")
 
 

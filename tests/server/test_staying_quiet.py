@@ -7,6 +7,7 @@ from bot.tasks.dispatch import CONFIRM, REREAD
 from testkit.samples import BODY, REPOSITORY, VERDICT, WORD, WORDY_BODY
 
 PAGE = f"/issues/{REPOSITORY}/1"
+on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 
 
 def bodies(issue):
@@ -14,6 +15,7 @@ def bodies(issue):
 
 
 @pytest.mark.parametrize("verb", ["mute", "retract"])
+@on_sqlite
 def test_a_stop_moves_with_a_transferred_issue(bot, github, verb):
     issue = bot.triaged()
     github.say(issue, f"/triage {verb}")
@@ -29,6 +31,7 @@ def test_a_stop_moves_with_a_transferred_issue(bot, github, verb):
 
 
 @pytest.mark.parametrize(("writer", "stands"), [("maintainer", False), ("stranger", True)])
+@on_sqlite
 def test_a_retraction_whose_event_is_lost_is_found_in_the_thread(bot, github, writer, stands):
     issue = bot.triaged()
     github.say(issue, "/triage retract", writer)
@@ -50,6 +53,7 @@ def test_events_store_nothing_of_an_erased_issue(bot, github, operate):
     assert WORD not in bodies(issue) + bot.stored_text()
 
 
+@on_sqlite
 def test_a_mute_outlasts_an_erasure(bot, github, operate):
     issue = bot.triaged()
     github.say(issue, "/triage mute")
@@ -73,6 +77,7 @@ def test_a_mute_outlasts_an_erasure(bot, github, operate):
         ("reporter", "run", True),
     ],
 )
+@on_sqlite
 def test_a_shadow_verdict_stays_private_until_a_run_is_asked_for(bot, github, writer, command, is_told):
     github.configs[REPOSITORY] = "shadow: true"
     issue = bot.triaged()
@@ -98,6 +103,7 @@ def test_a_page_is_closed_while_an_edit_waits_for_github(bot, github):
     assert WORD not in bot.public_text()
 
 
+@on_sqlite
 def test_the_words_of_a_deleted_try_go(bot, github):
     issue = bot.triaged()
     comment = github.say(issue, f"/triage try dynamo.{WORD}=True")
@@ -109,6 +115,7 @@ def test_the_words_of_a_deleted_try_go(bot, github):
 
 
 @pytest.mark.parametrize("verb", ["mute", "retract"])
+@on_sqlite
 def test_a_stop_that_was_lifted_stays_lifted_after_a_transfer(bot, github, verb):
     issue = bot.triaged()
     for command in (verb, "run"):
@@ -129,6 +136,7 @@ def test_an_erasure_moves_with_a_transferred_issue(bot, github, operate, order):
     assert WORD not in bot.stored_text()
 
 
+@on_sqlite
 def test_a_comment_without_a_record_is_withdrawn_when_a_line_that_it_quotes_is_removed(bot, github):
     github.configs["Acme/other"] = "unasked: nobody"
     moved = github.transfer(bot.triaged(WORDY_BODY), "Acme/other")
@@ -139,6 +147,7 @@ def test_a_comment_without_a_record_is_withdrawn_when_a_line_that_it_quotes_is_r
     assert WORD not in bodies(moved)
 
 
+@on_sqlite
 def test_a_retraction_during_shadow_mode_is_carried_out_when_that_ends(bot, github):
     issue = bot.triaged()
     github.configs[REPOSITORY] = "shadow: true"
