@@ -90,6 +90,12 @@ def test_an_old_library_gets_its_own_dependencies_and_torch_keeps_its_own(machin
     assert (found["safetensors"], found["sympy"]) == ("1.0", "2.0")
 
 
+def test_a_librarys_extra_is_installed_where_the_index_has_it(machine, cell, index):
+    assert "ftfy" not in installed(machine(), cell("2.5.0", diffusers="0.25.0"))
+    index.add("ftfy", "6.0", "2025-06-01")
+    assert "ftfy" in installed(machine(), cell("2.6.0", diffusers="0.25.0"))
+
+
 def test_a_library_on_top_of_torch_does_not_cost_another_torch(machine, cell):
     runner = machine()
     installed(runner, cell("2.6.0"))

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.runner.scripts import outcome
+from workers.schema.reasons import Reason
 
 pytestmark = pytest.mark.torch
 
@@ -49,7 +50,7 @@ ROUNDED = {
 @pytest.mark.parametrize("name", WRONG)
 def test_a_result_further_from_float64_than_eagers_is_wrong(observe, name):
     observation = observe(WRONG[name])
-    assert outcome(observation) == ("bad", "wrong-result"), observation.comparison
+    assert outcome(observation) == ("bad", Reason("the-bug", "wrong-result")), observation.comparison
     assert observation.comparison.compiled_error > observation.comparison.eager_error
 
 

@@ -120,7 +120,7 @@ def test_a_wrong_result_is_seen(observe, name):
 
 
 def test_a_function_with_nothing_to_compile_proves_nothing(observe):
-    assert outcome(observe("compiled(lambda n: n + 1)(1)")) == ("other", "no graph was compiled")
+    assert outcome(observe("compiled(lambda n: n + 1)(1)")) == ("other", Reason("no-graph"))
 
 
 @pytest.mark.parametrize(("shown", "differ"), [("m(x)", False), ("list(m.state_dict())", True)])

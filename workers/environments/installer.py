@@ -99,7 +99,6 @@ class Installer:
         install(wanted & {"setuptools", *TORCH_FAMILY} if libraries else wanted, torch.date)
         if not libraries:
             return
-        wanted |= {EXTRAS[name] for name in libraries & EXTRAS.keys()}
         cutoff = max(filter(None, (releases[name].date for name in libraries)), default=None)
         try:
             install(wanted, cutoff)
@@ -109,6 +108,11 @@ class Installer:
                 raise
             log.warning("%s: no solution as of %s; trying torch's date, %s", cell, cutoff, torch.date)
             install(wanted, torch.date)
+        for extra in sorted(EXTRAS[name] for name in libraries & EXTRAS.keys()):
+            try:
+                install({extra}, None)  # undated, as wheels for a new Python came late
+            except ResolutionError as error:
+                log.warning("%s goes without %s: %s", cell, extra, error)
 
     def _pip(self, cell: Cell, releases: Mapping[str, Release], date: datetime | None, *command: str) -> None:
         """Run a command of `uv pip` with these releases pinned, and all else as of the date."""
