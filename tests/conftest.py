@@ -12,6 +12,7 @@ SLOW_FIXTURES = {
     "chromium",
     "listen",  # the bot or the local GitHub, which is checked against a schema from npm
     "make_runner",
+    "new_index",
     "observe",
     "postgres",
     "processes",

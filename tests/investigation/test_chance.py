@@ -53,6 +53,7 @@ class History:
         return [claim for claim, is_false in claims.items() if is_false]
 
 
+@pytest.mark.slow
 def test_under_one_triage_in_a_hundred_claims_what_a_flaky_history_lacks():
     tally = Counter()
     for number in range(400):

@@ -115,6 +115,7 @@ def test_each_commit_runs_in_the_sandbox_and_nothing_is_built(commit, disk, tmp_
     assert {path.name for path in disk.root.glob("checkouts/*/*/*")} == {"__init__.py"}
 
 
+@pytest.mark.slow  # it waits out the retries
 def test_a_repository_that_is_not_there_is_named_without_its_address(disk, tmp_path):
     with pytest.raises(InfrastructureError, match="diffusers's repository") as raised:
         commits_of(disk, tmp_path / "secret").since("diffusers", RELEASE)
