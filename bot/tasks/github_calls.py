@@ -11,10 +11,11 @@ from sqlalchemy.orm import Session
 from bot.github.api import GitHubError
 from bot.github.repository import RemoteRepository
 from bot.repository_config import PATH, ConfigError, RepositoryConfig, parse_config
+from bot.settings import ServerSettings
 from bot.store.columns import after, now
 from bot.store.duplicates import withdraw_mentions
 from bot.store.issues import request_publishing
-from bot.store.marks import hold_off, seconds_held_off
+from bot.store.marks import count_write, hold_off, seconds_held_off
 from bot.store.tables import ControlWork, IssueRow, RepositoryRow
 from bot.store.work import LONGEST_WAIT_SECONDS, backoff, update_if_held
 from bot.tasks.context import Context, GitHubContext
@@ -67,6 +68,12 @@ def within_limits(context: GitHubContext, installation_id: int) -> Iterator[None
             with context.database.begin() as session:
                 hold_off(session, installation_id, min(wait, LONGEST_WAIT_SECONDS))
         raise
+
+
+def reserve_write(session: Session, installation_id: int, settings: ServerSettings) -> None:
+    """Raises NotYetError if one more write would go past the pace."""
+    if wait := count_write(session, installation_id, settings):
+        raise NotYetError(wait)
 
 
 def put_off(context: Context, row: ControlWork, seconds: float, **values: object) -> None:

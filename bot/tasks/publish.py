@@ -17,13 +17,13 @@ from bot.store.comment_context import load_comment_context
 from bot.store.database import Database
 from bot.store.issues import forget_label, label_states, note_labels, request_publishing
 from bot.store.jobs import latest_job
-from bot.store.marks import count_write, is_paused
+from bot.store.marks import is_paused
 from bot.store.tables import IssueRow, IssueState, NoticeRow
 from bot.store.work import acquire, update_if, update_if_held
 from bot.tasks.context import Context
 from bot.tasks.dispatch import PUBLISH, TaskCall
 from bot.tasks.follow_ups import follow_up
-from bot.tasks.github_calls import NotYetError, put_off, refresh_config, try_again, visit
+from bot.tasks.github_calls import NotYetError, put_off, refresh_config, reserve_write, try_again, visit
 from bot.tasks.intake.commands import STOPS, unheard_commands
 from bot.tasks.intake.edits import digests_of
 from bot.tasks.intake.issue_event import end_issue, resync_issue
@@ -262,8 +262,7 @@ class Publication:
                 raise LostLeaseError
             if is_paused(session):
                 raise NotYetError(0)
-            if wait := count_write(session, self._issue.repository.installation_id, settings):
-                raise NotYetError(wait)
+            reserve_write(session, self._issue.repository.installation_id, settings)
 
 
 def put_labels(

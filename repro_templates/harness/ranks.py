@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import functools
 import importlib
-import os
 import pickle
 import signal
 import sys
 import tempfile
 import time
-import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable
@@ -87,19 +85,19 @@ class Ranks:
     def _be_a_rank(self, function: Callable[..., Any], folder: Path, rank: int, *args: Any) -> None:
         recorder, account = self.recorder, None
         sys.modules["torch"].set_num_threads(1)  # OpenMP's threads don't survive a fork
-        recorder.start_over(os.getpid())
+        recorder.start_over()
         try:
             function(rank, *args)
         except BaseException as error:
-            callers = [frame for frame in traceback.extract_stack() if frame.filename == recorder.script]
-            account = recorder.account_of(error) or describe_error(error, recorder.script, callers)
+            account = recorder.account_of(error) or describe_error(error, recorder.script, recorder.callers())
             raise
         finally:
             calls = recorder.snapshotter.finish() if recorder.snapshotter else []
             recorded = {**recorder.summary(), **self.interceptor.summary()}
             result = RankResult(time.monotonic(), account, calls, recorded, recorder.asked)
-            (folder / "draft").with_suffix(f".{rank}").write_bytes(pickle.dumps(result))
-            (folder / "draft").with_suffix(f".{rank}").rename(folder / f"{rank:04}.rank")
+            draft = folder / f"draft.{rank}"
+            draft.write_bytes(pickle.dumps(result))
+            draft.rename(folder / f"{rank:04}.rank")
 
     def _join(self, result: RankResult, calls: list[Call], error: Exception | None) -> None:
         self.interceptor.join(result.recorded)

@@ -41,11 +41,11 @@ class Recorder:
         self.slowly = slowly
         self.snapshotter: Snapshotter | None = None
         self.in_call = False
-        self.start_over(os.getpid())
+        self.start_over()
 
-    def start_over(self, process: int) -> None:
+    def start_over(self) -> None:
         """For a new process, which reports only what it does itself."""
-        self.process = process
+        self.process = os.getpid()
         self.calls = 0
         self.traces = 0  # those of the calls that return a program, and so no values
         self.graphs = 0
@@ -81,7 +81,7 @@ class Recorder:
         if not self.snapshotter:
             self._start()
         self.traces += 1
-        program = self._call(work, self._callers())
+        program = self._call(work, self.callers())
         self.graphs += 1 if self.compiling else 0
         return program
 
@@ -132,7 +132,7 @@ class Recorder:
 
         # Differences, not totals: scripts clear these counters themselves.
         graphs, breaks = counters["stats"]["unique_graphs"], Counter(counters["graph_break"])
-        callers = self._callers()
+        callers = self.callers()
         if self.slowly and self.calls < SLOWED_CALLS:
             time.sleep(LATER_CALL_SECONDS if self.calls else FIRST_CALL_SECONDS)
         snapshotter.before(callers[0].lineno if callers else None, invocation)
@@ -152,7 +152,7 @@ class Recorder:
         self.graph_breaks.update(dict.fromkeys(map(headline, Counter(counters["graph_break"]) - breaks)))
         return result
 
-    def _callers(self) -> list[traceback.FrameSummary]:
+    def callers(self) -> list[traceback.FrameSummary]:
         return [frame for frame in traceback.extract_stack() if frame.filename == self.script]
 
     def _call(self, work: Callable[[], Any], callers: list[traceback.FrameSummary]) -> Any:

@@ -9,11 +9,11 @@ from bot.github.events import IssueEvent
 from bot.github.thread import VERDICT, marked
 from bot.store.issues import find_issue
 from bot.store.maintenance import erase_issues, keep_erased
-from bot.store.marks import count_write, is_paused
+from bot.store.marks import is_paused
 from bot.store.operating_tables import ErasedIssueRow
 from bot.store.tables import IssueRow, RepositoryRow
 from bot.tasks.context import Context
-from bot.tasks.github_calls import NotYetError, visit
+from bot.tasks.github_calls import NotYetError, reserve_write, visit
 from bot.writing.app_comment import WITHDRAWN
 
 SHORTEST_QUOTE = 8  # characters of a line; any comment may hold a shorter one by chance
@@ -50,15 +50,13 @@ def _asks_for_a_run(context: Context, repository: RepositoryRow, event: IssueEve
 
 def withdraw_if_quoted(context: Context, repository: RepositoryRow, event: IssueEvent) -> None:
     """An erasure, a transfer or a restore can leave our comment without a job to tell what it quotes."""
+    if not event.issue.comments or event.ends_issue or (event.comment and event.comment.is_by_bot):
+        return
     body = (event.comment or event.issue).body or ""
     before, after = (body, "") if event.action == "deleted" else (event.former_body or "", body)
     lines = {line.lstrip(">.+ \t").strip() for line in before.splitlines()}  # without prompts
     removed = [line for line in lines if len(line) >= SHORTEST_QUOTE and line not in after]
-    if (
-        not (removed and event.issue.comments)
-        or event.ends_issue
-        or (event.comment and event.comment.is_by_bot)
-    ):
+    if not removed:
         return
     with context.database() as session:
         issue = find_issue(session, repository.name, event.issue.number)
@@ -69,8 +67,7 @@ def withdraw_if_quoted(context: Context, repository: RepositoryRow, event: Issue
         with context.database.begin() as session:
             if is_paused(session):
                 raise NotYetError(context.settings.retry_seconds)
-            if wait := count_write(session, repository.installation_id, context.settings):
-                raise NotYetError(wait)
+            reserve_write(session, repository.installation_id, context.settings)
 
     with visit(context, repository) as remote:
         thread = remote.thread(event.issue.number, before_write)

@@ -13,13 +13,13 @@ from bot.reading.report import Report
 from bot.store.columns import after, now
 from bot.store.issues import note_issue
 from bot.store.jobs import add_job
-from bot.store.marks import count_write, is_paused
+from bot.store.marks import is_paused
 from bot.store.queue import Priority
 from bot.store.tables import ChangeRow, JobRow, RegressionRow, RepositoryRow
 from bot.store.work import acquire, update_if_held
 from bot.tasks.context import Context
 from bot.tasks.dispatch import PUBLISH, TaskCall
-from bot.tasks.github_calls import NotYetError, put_off, refresh_config, try_again, visit
+from bot.tasks.github_calls import NotYetError, put_off, refresh_config, reserve_write, try_again, visit
 from bot.tasks.repository_events import repository_of
 from bot.writing.regression import regression_body, regression_title
 from workers.schema.sweep import Regression
@@ -93,8 +93,7 @@ def _before_write(context: Context, row: RegressionRow, installation_id: int) ->
     with context.database.begin() as session:
         if not update_if_held(session, row, due_at=after(context.settings.task_lease_seconds)):
             raise NotYetError(0)  # it is another task's now, and putting it off changes nothing
-        if wait := count_write(session, installation_id, context.settings):
-            raise NotYetError(wait)
+        reserve_write(session, installation_id, context.settings)
 
 
 def _adopt(session: Session, repository: RepositoryRow, event: IssueEvent, found: Regression) -> int:
