@@ -101,7 +101,7 @@ def _package_for(
     if name in COMPANIONS.values():  # a package that we added imports it
         return name
     start = plan.start(plan.starts[0])
-    date = next(release.date for release in plan.releases if release.version == plan.starts[0])
+    date = plan.release(plan.starts[0]).date
     if job.environment.date:
         date = datetime.combine(job.environment.date, time.max, UTC)
     return executor.find_wheel(name, job.environment.packages.get(name), date, start.python)

@@ -59,13 +59,13 @@ class Plan:
         """With the libraries that this one builds on as they were at its release."""
         cell = self.cell(version, python)
         for name in self.pins.keys() & NEIGHBOURS.get(self.package, ()):
-            cell = cell.with_release(name, _of_date(self.allowed[name], self._release(version)).version)
+            cell = cell.with_release(name, _of_date(self.allowed[name], self.release(version)).version)
         return cell
 
     def varying(self, package: str, cell: Cell) -> "Plan":
         """The same matrix, with all but this package held as the cell has it."""
         held = {
-            name: self._release(version, name) for name, version in cell.packages.items() if name != package
+            name: self.release(version, name) for name, version in cell.packages.items() if name != package
         }
         return replace(self, package=package, pins=held)
 
@@ -73,14 +73,14 @@ class Plan:
         """Each further form of the script is tried in the likeliest releases alone."""
         return replace(self, starts=self.starts[: 1 if self.reporters else 2])
 
-    def _release(self, version: str, package: str | None = None) -> Release:
+    def release(self, version: str, package: str | None = None) -> Release:
         return next(
             release for release in self.allowed[package or self.package] if release.version == version
         )
 
     def pythons_for(self, version: str) -> list[str]:
         """Those that can run this release; failing that any one, whose trial will say why it can't."""
-        needed = [*self.pins.values(), self._release(version)]
+        needed = [*self.pins.values(), self.release(version)]
         return [p for p in self.pythons if all(p in release.pythons for release in needed)] or self.pythons[
             :1
         ]
