@@ -12,6 +12,8 @@ from workers.errors import UnusableInputError
 from workers.schema.triage import Device, Findings, Job, Matrix
 from workers.settings import Settings
 
+LIBRARY_NAME = re.compile(r"[A-Z][a-z]\w+|\w+_\w{3,}")
+MOST_LACKING = 3
 DEVICES: dict[str, Device] = {"cpu": "cpu", "cuda": "cuda"}
 
 
@@ -76,7 +78,12 @@ def plan(report: Report, matrix: Matrix) -> Job | Findings:
         return Findings(status="ignored")
     if not report.is_defect:
         return Findings(status="labelled")
-    snippet = None if report.syntax_error or report.undefined_names else report.snippet
+    # A run may find such a name in torch, or fail before it gets there.
+    may_run = (
+        all(map(LIBRARY_NAME.fullmatch, report.undefined_names))
+        and len(report.undefined_names) <= MOST_LACKING
+    )
+    snippet = report.snippet if may_run and not report.syntax_error else None
     if not (snippet or report.known_failures):
         return Findings(status="needs-repro")
     return Job(
@@ -85,8 +92,11 @@ def plan(report: Report, matrix: Matrix) -> Job | Findings:
         variables=report.variables,
         environment=report.environment,
         failure=report.failure,
+        further_errors=report.further_errors,
         intermittent=report.intermittent,
         repaired=bool(report.repairs),
+        lacks_names=bool(report.undefined_names),
+        ranks=report.ranks,
         other_code=report.other_code,
         matrix=matrix,
     )

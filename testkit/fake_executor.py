@@ -47,6 +47,7 @@ def releases(versions, pythons=("3.11",), first_day=0):
 
 class FakeExecutor:
     width = 2
+    keeps_traces = False
 
     def __init__(self, behave, pythons=("3.11",), nightlies=(), **offered):
         self.behave = behave
@@ -58,6 +59,9 @@ class FakeExecutor:
 
     def releases(self, package):
         return self.offered.get(package, [])
+
+    def source_of(self, torch, file):
+        return None
 
     def has_weights_for(self, script):
         return False

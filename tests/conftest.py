@@ -1,3 +1,4 @@
+import os
 import tempfile
 from pathlib import Path
 
@@ -6,6 +7,8 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# The tests share one build of each release, wherever they run.
+os.environ.update(COMPILE_TRIAGE_TORCH_INDEX_URLS="-", COMPILE_TRIAGE_NIGHTLY_INDEX_URL="-")
 
 # A test is slow if it uses one of these fixtures, directly or through another fixture.
 SLOW_FIXTURES = {

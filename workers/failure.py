@@ -4,14 +4,15 @@ import re
 from dataclasses import dataclass
 
 from repro_templates.harness.request import COUNT_OF_GRAPHS
-from workers.schema.kinds import KINDS, Kind
+from workers.schema.kinds import KINDS, RECOMPILE_ERRORS, Kind
 from workers.schema.observation import Comparison, Error, Observation, Run
 
 # What a runner lacks, under any compiler.
 RUNNER_TROUBLE = re.compile(
     r"InvalidCxxCompiler|InvalidBackend|TritonMissing|Python\.h|No space left|[Oo]ut ?[Oo]f ?[Mm]emory"
-    r"|MemoryError|allocate memory|Resource temporarily unavailable|start new thread|Read-only file system"
-    r"|NoStandInError"
+    r"|MemoryError|[Cc]an(?:no|')t allocate memory"
+    r"|Resource temporarily unavailable|start new thread|Read-only file system"
+    r"|NoStandInError|No module named 'onnx"
 )
 # The script meets something missing here or in this release. That is not the reporter's mistake.
 MISSING = re.compile(
@@ -19,6 +20,7 @@ MISSING = re.compile(
     r"|^(SystemExit|LocalEntryNotFoundError|OfflineModeIsEnabled)|unexpected keyword|not implemented for"
     r"|CUDA|NVIDIA|\b(cuda|mps|xpu|XPU|MPS|NCCL)\b|environment variable|process group"
 )
+NO_GPU = re.compile(r"NVIDIA driver|CUDA driver|re-initialize CUDA|not compiled with CUDA|No CUDA GPUs")
 # Inductor picks layouts, and numpy's generator is traced as torch's: those count once a script shows them.
 FIRM_ASPECTS = ("aliasing", "requires_grad", "state")
 COUNT = "count of graphs"
@@ -44,7 +46,7 @@ def failures_in(observation: Observation, looking_for: Kind | None) -> list[Fail
     if not eager or not compiled:
         return []
     found = [
-        Failure("error", error.traceback, error)
+        _failure_of(error, compiled)
         for error in _errors_of_compiling(observation, eager, compiled)
         if not is_runner_trouble(error)
     ]
@@ -57,10 +59,16 @@ def failures_in(observation: Observation, looking_for: Kind | None) -> list[Fail
         found += _side_effects(observation, compiled)
     if looking_for and (detect := KINDS[looking_for].detect):
         found += [
-            Failure(looking_for, symptom.evidence, aspect=symptom.aspect)
+            Failure(looking_for, symptom.evidence, aspect=symptom.aspect, incidental=symptom.incidental)
             for symptom in detect(eager, compiled)
         ]
     return found
+
+
+def _failure_of(error: Error, compiled: Run) -> Failure:
+    if error.type in RECOMPILE_ERRORS:
+        return Failure("recompile", error.traceback, error, aspect="refused")
+    return Failure("error", error.traceback, error, on_the_wrapper=not compiled.calls)
 
 
 def _side_effects(observation: Observation, compiled: Run) -> list[Failure]:
@@ -154,6 +162,7 @@ def _ending_error(eager: Run, compiled: Run) -> Error | None:
 def _errors_of_compiling(observation: Observation, eager: Run, compiled: Run) -> list[Error]:
     in_eager = {error.call: error.type for error in eager.call_errors}
     errors = [e for e in compiled.call_errors if e.call not in in_eager and (e.call or 0) < eager.calls]
+    errors += [e for e in compiled.call_errors if _is_refused_before_the_gpu(e, eager)]
     # The script catches eager's exception, and compiling has turned it into one that ends the run.
     last = compiled.error
     if last and eager.ended == "finished" and in_eager.get(last.call, last.type) != last.type:
@@ -163,6 +172,16 @@ def _errors_of_compiling(observation: Observation, eager: Run, compiled: Run) ->
     if ending and not is_the_scripts and ending.type != "SystemExit":
         errors.append(ending)
     return errors + (compiled.swallowed if eager.ended == "finished" else [])
+
+
+def _is_refused_before_the_gpu(error: Error, eager: Run) -> bool:
+    """Dynamo fails on a line before that runs, and so before the GPU that it needs is missed."""
+    return error.stage == "dynamo" and any(
+        (missed.call, missed.user_line) == (error.call, error.user_line)
+        and NO_GPU.search(missed.message)
+        and not NO_GPU.search(error.message)
+        for missed in eager.call_errors
+    )
 
 
 def _differences(observation: Observation, eager: Run, compiled: Run) -> list[Failure]:

@@ -21,6 +21,7 @@ SAME_TYPES = {"UserError": "Unsupported"}
 ON_EVERY_STACK = {"forward", "__call__", "wrapper", "inner"}
 # The reporter's own names may not be the script's, and a path is no name.
 DOTTED_NAME = re.compile(r"(?<![\w./])(?!self\.|__main__\.)[A-Za-z_]\w*(?:\.(?!py\b)[A-Za-z_]\w+)+")
+WRAPPED_CLASS = re.compile(r"(?<=Variable)\([A-Z]\w*\)")
 NO_SUBJECT = {"torch", "aten", "ops", "default", "float", "bfloat", "int", "bool"}
 INNERMOST_FRAMES = 4
 
@@ -146,6 +147,9 @@ def is_the_reported_error(error: Error, reported: ReportedFailure) -> bool:
     if reported.type == "Unsupported" and not _refuses_the_same(reported.message or "", error):
         return False
     if says_the_same(reported.message or "", error.message):
+        return True
+    # The traceback may be of the reporter's own class, and the script of a small one in its place.
+    if same_type and says_the_same(WRAPPED_CLASS.sub("", reported.message or ""), error.message):
         return True
     # Releases reword a message, but Dynamo names the very line that it was tracing.
     traced = error.stage == "dynamo" and error.user_line != error.script_line

@@ -37,7 +37,7 @@ class RunnerSettings(Settings):
     environments: Path = Field(default_factory=default_environments)
     disk_budget_gb: PositiveFloat = 60
     index_url: str | None = None
-    torch_index_urls: str = ""  # with spaces between
+    torch_index_urls: str | None = None  # with spaces between; "-" for none
     nightly_index_url: str | None = None
     public_index_url: str = "https://pypi.org/simple"  # never a private one: a script could print its source
     wheels: str = "*"  # the projects outside the allow-list that a script may have, as patterns

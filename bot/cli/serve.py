@@ -118,7 +118,7 @@ def worker(
 
     start_log("runner")
     settings = LinkSettings.load()
-    runner = Runner(RunnerSettings.load())
+    runner = Runner(RunnerSettings.load(), keeps_traces=True)
     runner.check(settings.device)  # or it would use up the attempts of jobs that another runner could do
     if shares_the_bots_account(settings):
         log.warning(SHARED_ACCOUNT)

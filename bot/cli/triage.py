@@ -23,6 +23,10 @@ def triage(
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write the issue's page, as a single file.")
     ] = None,
+    trace: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Also write the TORCH_TRACE log and tlparse's report, zipped."),
+    ] = None,
     device: Annotated[str | None, typer.Option(metavar="cpu|cuda", help="Default: cpu.")] = None,
     python: Annotated[
         str | None,
@@ -98,8 +102,8 @@ def triage(
     # A cut could turn a script that was trusted into one that does harm.
     if no_sandbox and (pull_requests or repository or commit or minimise or upstream):
         raise UnusableInputError("commits and cut scripts run in the sandbox only: leave out --no-sandbox")
-    if html:
-        check_place(html, source)
+    check_place("--html", html, source)
+    check_place("--trace", trace, source)
     matrix = default_matrix(device, python, versions or ())
     repositories = repositories_in(repository or ())
     archive = EarlierVerdicts(duplicates_in, use_database=duplicates)
@@ -119,7 +123,13 @@ def triage(
     )
     report = read_issue(issue)
     output = Output(
-        issue, source, report, profile, "json" if as_json else "comment" if as_comment else "table", html
+        issue,
+        source,
+        report,
+        profile,
+        "json" if as_json else "comment" if as_comment else "table",
+        html,
+        trace,
     )
     job = plan(report, matrix)
     if isinstance(job, Findings):
@@ -129,7 +139,11 @@ def triage(
 
     own = inspect_interpreter(interpreter) if interpreter else None
     settings, followed = RunnerSettings.load(), FollowUpResult()
-    with closing(Runner(settings, own=own, confined=not no_sandbox, repositories=repositories)) as runner:
+    with closing(
+        Runner(
+            settings, own=own, confined=not no_sandbox, repositories=repositories, keeps_traces=bool(trace)
+        )
+    ) as runner:
         with showing_progress() as show:
             findings = runner.investigate(job, show)
         output.verdict(findings, is_last=not requested)

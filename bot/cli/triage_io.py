@@ -19,16 +19,19 @@ from bot.commands.pull_requests import parse_pull_request
 from bot.reading.report import Issue, Report
 from bot.store.migrations.codes import with_codes
 from bot.writing.comment import write_comment
-from bot.writing.issue_page import IssuePage, issue_page_of
+from bot.writing.issue_page import issue_page_of
 from bot.writing.json_output import to_json
 from bot.writing.labels import labels_for
 from bot.writing.terminal import follow_up_summary, summary, trial_line
+from bot.writing.trace import trace_archive
 from bot.writing.upstream import upstream_draft
 from workers.environments.mirror import parse_repositories
 from workers.errors import UnusableInputError
 from workers.follow_ups.duplicates import duplicates_among
 from workers.schema.follow_up import MOST_PULL_REQUESTS, DuplicateCandidate, FollowUpResult, PullRequest
 from workers.schema.triage import Findings, Progress
+
+NO_TRACE = "a trace takes a reproduced failure, torch 2.3 or later, and a log of under 600 kB zipped"
 
 
 class EarlierResult(Findings):
@@ -93,24 +96,24 @@ def _results_in(folder: Path) -> Iterator[tuple[str, Findings]]:
             )
 
 
-def check_place(path: Path, source: str) -> None:
+def check_place(flag: str, path: Path | None, source: str) -> None:
     """Before the investigation, which may take an hour."""
+    if path is None:
+        return
     path = path.expanduser()
     if path.is_dir():
-        raise UnusableInputError(f"--html {path}: it is a folder")
+        raise UnusableInputError(f"{flag} {path}: it is a folder")
     if os.path.realpath(path) == os.path.realpath(source):
-        raise UnusableInputError(f"--html {path}: it would overwrite the issue")
+        raise UnusableInputError(f"{flag} {path}: it would overwrite the issue")
     if not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
-        raise UnusableInputError(f"--html {path}: can't write there")
+        raise UnusableInputError(f"{flag} {path}: can't write there")
 
 
-def write_page(path: Path, account: IssuePage) -> None:
-    from bot.web.dashboard.rendering import render
-
+def write_file(flag: str, path: Path, content: bytes) -> None:
     try:
-        path.expanduser().write_bytes(render("file", view=account))
+        path.expanduser().write_bytes(content)
     except OSError as error:
-        raise UnusableInputError(f"--html {path}: {error.strerror}") from None
+        raise UnusableInputError(f"{flag} {path}: {error.strerror}") from None
 
 
 @contextmanager
@@ -139,6 +142,7 @@ class Output:
     profile: Mapping[str, str]
     form: Literal["table", "comment", "json"]
     page: Path | None
+    trace: Path | None
 
     def verdict(self, findings: Findings, *, is_last: bool) -> None:
         """At once. JSON and a comment are printed whole at the end, so meanwhile standard error has it."""
@@ -162,7 +166,11 @@ class Output:
             # Code must come out as it is, however narrow the terminal.
             Console(soft_wrap=True).print(follow_up_summary(followed, self.source, draft))
         if self.page:
-            write_page(
-                self.page,
-                issue_page_of(self.issue.title, self.source, report, findings, labels, followed, name),
-            )
+            from bot.web.dashboard.rendering import render
+
+            account = issue_page_of(self.issue.title, self.source, report, findings, labels, followed, name)
+            write_file("--html", self.page, render("file", view=account))
+        if self.trace and (archive := trace_archive(findings.trials)):
+            write_file("--trace", self.trace, archive)
+        elif self.trace:
+            print(f"compile-triage: {self.trace} is not written: {NO_TRACE}", file=sys.stderr)

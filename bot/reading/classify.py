@@ -2,12 +2,14 @@
 
 import re
 
+from bot.reading.costs import SPEED
 from bot.reading.failure import states_a_failure
 from bot.reading.logs import FRAME, SHORT_FRAME, mark_output
 from bot.reading.posts import ParsedPost
 from bot.reading.snippets.complete import Script
 from bot.reading.snippets.fragments import CodeFragment
 from bot.reading.snippets.usage import COMPILES, TRACES
+from workers.schema.kinds import COSTS
 from workers.schema.triage import ReportedFailure
 
 # The first that fits is named, so one that is built on another comes after it.
@@ -102,14 +104,6 @@ QUESTION = re.compile(
     r"|useful))\b"
 )
 FAULT = re.compile(r"\b(?:error|fail|crash|wrong|incorrect|broke|nan\b|mismatch|can(?:no|')t)")
-# "Slow" and "faster" are also in names: a slow tokenizer, Faster R-CNN.
-SPEED = re.compile(
-    r"\bslow(?:er|down|ly|ness|s)\b|\b(?:is|are|very|too|so|\w{1,20}ly) slow\b"
-    r"|\bslow(?:$|[,.:]| (?:compil|torch|infer|train|start|first|(?:when|with|on|in|for|after)\b))"
-    r"|\bfaster (?:than|with|in)\b|(?:\bnot?|n't|\bany|\bbe) faster"
-    r"|\bperf(?:ormance)?\b|speed-?\s?up|\blatency|throughput|compil(?:e|ation)[ -]time"
-    r"|takes? (?:too |very |so )?long|\boverhead\b(?<!reduce-overhead)"
-)
 
 
 def third_party_backend(title: str, text: str) -> str | None:
@@ -145,6 +139,8 @@ def is_defect(title: str, post: ParsedPost, failure: ReportedFailure | None, scr
     title, words = title.lower(), post.words.lower()
     if script and failure and (failure.type or failure.message):
         return True
+    if failure and failure.kind in COSTS:  # without a script there is nothing to measure
+        return bool(script and script.is_repro) and not WISH_FORM.search(words)
     if script and script.is_runnable and script.compiles:
         return states_a_failure(title, post, failure) or not _only_asks(title, words, failure)
     if WISH_FORM.search(words):
@@ -165,13 +161,13 @@ def is_defect(title: str, post: ParsedPost, failure: ReportedFailure | None, scr
 
 
 def _only_asks(title: str, words: str, guessed: ReportedFailure | None) -> bool:
-    """Whether it is surely a wish, a question or about speed. `guessed` is a failure that nobody stated."""
-    if WISH_FORM.search(words) or SPEED.search(re.sub(r"`[^`]*+`", "name", title)):
+    """Whether it is surely a wish or a question. `guessed` is a failure that nobody stated."""
+    if WISH_FORM.search(words):
         return True
     if guessed:
         return False
     is_question = MAYBE_WISH.search(title) and QUESTION.search(words)
-    return bool(SURE_WISH.search(title) or is_question or "slower than" in words)
+    return bool(SURE_WISH.search(title) or is_question)
 
 
 def _evidence_in_code(piece: CodeFragment, is_serving: bool) -> str | None:

@@ -3,9 +3,17 @@
 import re
 
 from bot.reading.blocks import set_apart
+from bot.reading.costs import cost_in
 from bot.reading.posts import ParsedPost
-from bot.reading.tracebacks import NAMED, WRAPPERS, ExceptionContext, ParsedException, find_exception
-from workers.schema.kinds import KINDS, SEVERAL_GRAPHS, Kind
+from bot.reading.tracebacks import (
+    NAMED,
+    WRAPPERS,
+    ExceptionContext,
+    ParsedException,
+    find_exception,
+    find_exceptions,
+)
+from workers.schema.kinds import KINDS, RECOMPILE_ERRORS, SEVERAL_GRAPHS, Kind
 from workers.schema.triage import ReportedFailure
 
 VAGUE_WRONGNESS = re.compile(
@@ -79,7 +87,8 @@ CAUSES = (
 )
 COMPLAINTS: dict[Kind, re.Pattern[str]] = {
     "recompile": re.compile(
-        rf"(?:{CAUSES}|keeps (?:on )?|unnecessar\w{{1,3}} |excessive |it )re-?compil(?![^.\n]{{0,60}}\?)"
+        rf"(?:{CAUSES}|keeps (?:on )?|still |unnecessar\w{{1,3}} |excessive |it )"
+        r"re-?compil(?![^.\n]{0,60}\?)"
         r"|(?:re-?compil\w{1,6}|compiles? again) (?:\w{1,12} ){0,3}(?:every|each)\b|cache[_ ]size[_ ]limit"
     ),
     "graph-break": re.compile(
@@ -99,7 +108,8 @@ COMPARISON = re.compile(
 )
 # A launcher raises these when its worker is gone.
 LOST_WORKER = frozenset({"ProcessExitedException", "ChildFailedError"})
-WHOLE_GRAPH = re.compile(r"fullgraph|nopython|error_on_graph_break|export")
+MOST_FURTHER_ERRORS = 3
+WHOLE_GRAPH = re.compile(r"(?:fullgraph|nopython)(?! ?= ?False)|error_on_graph_break|export")
 
 
 def read_failure(title: str, post: ParsedPost, script: str | None) -> ReportedFailure | None:
@@ -132,7 +142,24 @@ def read_failure(title: str, post: ParsedPost, script: str | None) -> ReportedFa
     ):
         return ReportedFailure(type=named[0], chain=[named[0]])
     kind = _kind_without_a_name(title, post, logged)
+    if script and (cost := _cost(title, post, kind)):
+        return ReportedFailure(kind=cost)
     return _without_exception(kind, post, script) if kind else None
+
+
+def read_further_errors(post: ParsedPost, failure: ReportedFailure | None) -> list[ReportedFailure]:
+    """The post's other tracebacks. Releases, and small changes to a script, turn one into another."""
+    if not (failure and failure.kind == "error" and failure.type):
+        return []
+    others = {
+        (raised.chain[-1], raised.message): raised
+        for raised in find_exceptions(post.text)
+        if raised.setting is ExceptionContext.AFTER_FRAMES and raised.message not in (None, failure.message)
+    }
+    return [
+        ReportedFailure(type=name, message=message, chain=raised.chain)
+        for (name, message), raised in others.items()
+    ][:MOST_FURTHER_ERRORS]
 
 
 def states_a_failure(title: str, post: ParsedPost, failure: ReportedFailure | None) -> bool:
@@ -146,6 +173,16 @@ def states_a_failure(title: str, post: ParsedPost, failure: ReportedFailure | No
         or _is_affirmed(DOES_NOT_WORK, words)
         or _is_affirmed(VAGUE_ERROR, words)
     )
+
+
+def _cost(title: str, post: ParsedPost, guessed: Kind | None) -> Kind | None:
+    """A cost in the title outranks a guess from the text. One in the text yields to any stated failure."""
+    if guessed in ("recompile", "graph-break") or VAGUE_ERROR.search(title.lower()):
+        return None
+    is_stated = states_a_failure(title, post, ReportedFailure(kind=guessed) if guessed else None)
+    if cost_in(title, "") or not (is_stated or VAGUE_WRONGNESS.search(title.lower())):
+        return cost_in(title, post.words)
+    return None
 
 
 def is_intermittent(title: str, posts: list[ParsedPost]) -> bool:
@@ -178,7 +215,9 @@ def _with_exception(
     kind: Kind = "error"
     if name == "AssertionError" and not WRAPPERS & set(raised.chain) and _is_own_check(raised, script):
         kind = title_kind if title_kind in ("recompile", "graph-break") else "wrong-result"
-    elif _is_graph_break(raised, title_kind, title, post):
+    elif name in RECOMPILE_ERRORS:
+        kind = "recompile"
+    elif _is_graph_break(raised, title_kind, title, post, script):
         kind = "graph-break"
     elif SWALLOWED.search(title) and not WRAPPERS & set(raised.chain) and "from user code" not in post.text:
         kind = "wrong-result"  # the exception is eager's
@@ -205,11 +244,15 @@ def _is_own_check(raised: ParsedException, script: str | None) -> bool:
     return is_assert and not raised.in_library
 
 
-def _is_graph_break(raised: ParsedException, title_kind: Kind | None, title: str, post: ParsedPost) -> bool:
+def _is_graph_break(
+    raised: ParsedException, title_kind: Kind | None, title: str, post: ParsedPost, script: str | None
+) -> bool:
     """Dynamo lets `Unsupported` out only where one graph was demanded; elsewhere it is a break's reason."""
     if raised.chain != ["Unsupported"] or WHOLE_GRAPH.search(title) or WHOLE_GRAPH.search(post.text):
         return False
-    is_logged = GRAPH_BREAK_LOG.search(post.text)
+    is_logged = GRAPH_BREAK_LOG.search(post.text) or (
+        script and "compile" in script and "from user code" not in post.text
+    )
     return bool(is_logged) or (
         title_kind == "graph-break"
         and "from user code" not in post.text

@@ -4,14 +4,14 @@ import re
 
 from bot.reading.classify import find_evidence, is_defect, third_party_backend
 from bot.reading.environment import merge, read_commit, read_environment
-from bot.reading.failure import is_intermittent, read_failure
+from bot.reading.failure import is_intermittent, read_failure, read_further_errors
 from bot.reading.posts import ParsedPost, parse_post, take_script, without_idle_code
 from bot.reading.report import Issue, Report
 from bot.reading.snippets.choose import choose_script, find_repro, has_other_code
 from bot.reading.snippets.complete import Script, complete
 from bot.reading.text import MAX_COMMENTS, clean, refuse_oversize
-from bot.reading.tracebacks import NAMED
-from bot.reading.variables import read_variables
+from bot.reading.tracebacks import NAMED, lines_in_torch
+from bot.reading.variables import read_ranks, read_variables
 from workers.known import fitting
 from workers.schema.triage import ReportedEnvironment, ReportedFailure
 
@@ -50,8 +50,12 @@ def read_issue(issue: Issue) -> Report:
     environment = _environment(title, posts)
     if environment.torch is None and posts != written and (noted := _environment(title, written)).torch:
         environment = noted
-    if environment.torch is None and issue.created_at:
-        environment = environment.model_copy(update={"date": issue.created_at.date()})
+    if environment.torch is None:
+        hints = {
+            "date": issue.created_at and issue.created_at.date(),
+            "traceback": lines_in_torch(opening.text),
+        }
+        environment = environment.model_copy(update=hints)
     failure = None if issue.is_script else _failure(title, posts, script)  # a file's only words are comments
     if failure is None or (failure.kind == "error" and not failure.type):
         failure = _quoted_exception(title, written, script) or failure
@@ -72,7 +76,9 @@ def read_issue(issue: Issue) -> Report:
         script_link=not (script and script.is_runnable)
         and any(SCRIPT_LINK.search(post.text) for post in posts),
         variables=read_variables(posts[written.index(source)].text),
+        ranks=read_ranks(told),
         failure=failure,
+        further_errors=read_further_errors(posts[0], failure),
         intermittent=not issue.is_script and is_intermittent(title, posts),
         known_failures=[known.name for known in fitting(failure, told)],
         backend=third_party_backend(title, told),

@@ -28,11 +28,13 @@ class Report(BaseModel):
     other_code: bool = False  # the failing code may be other than the snippet
     script_link: bool = False  # the script is behind a link, which we never fetch
     variables: dict[str, str] = {}
+    ranks: int | None = None  # that torchrun is told to start
     failure: ReportedFailure | None = None
+    further_errors: list[ReportedFailure] = []
     intermittent: bool = False  # the reporter says that it fails only now and then
     known_failures: list[str] = []  # those whose signature it has
     backend: str | None = None  # another project's compiler, where it is in use
-    is_defect: bool = True  # False for a question, a wish or a complaint of speed
+    is_defect: bool = True  # False for a question, a wish, or a complaint of cost with no script
 
 
 class Issue(BaseModel):

@@ -7,6 +7,7 @@ from enum import IntEnum
 from itertools import islice
 
 from bot.reading.logs import FRAME, SHORT_FRAME, without_prefix
+from workers.schema.triage import TracebackLine
 
 ENDINGS = r"(?:Error|Exception|Failed|Exceeded|NotFound|Interrupt)"
 ODD_NAMES = (
@@ -49,6 +50,12 @@ TRACED_STACK_END = re.compile(r"```|Set (?:TORCH|torch)|You can suppress|Traceba
 LONGEST_MESSAGE = 1000
 TYPOS = (["NameError"], ["SyntaxError"], ["IndentationError"])
 MAX_EXCEPTIONS = 40
+TORCH_FRAME = re.compile(
+    r'/(torch/(?:_dynamo|_inductor|_functorch)(?:/\w{1,60}){1,4}\.py)", line (\d{1,6}), in '
+    r".{1,100}\n {2,}(?!File )(\S.{7,120})$",
+    re.ASCII | re.MULTILINE,
+)
+MOST_TORCH_LINES = 8
 
 
 class ExceptionContext(IntEnum):
@@ -78,10 +85,9 @@ class _Head:
     setting: ExceptionContext
 
 
-def find_exception(text: str, title: str = "") -> ParsedException | None:
-    """The one that the title names, or else the first: what follows is a launcher's, or another attempt's."""
+def find_exceptions(text: str) -> list[ParsedException]:
     if not HINT.search(text) and 'File "' not in text:
-        return None
+        return []
     # The log of a graph break quotes an exception that Dynamo caught.
     lines = [without_prefix(line) for line in text.split("\n") if "[__graph_breaks]" not in line]
     heads = list(islice(_heads(lines), MAX_EXCEPTIONS))
@@ -90,6 +96,12 @@ def find_exception(text: str, title: str = "") -> ParsedException | None:
     while index < len(heads):
         raised, index = _read_chain(heads, index, lines)
         found.append(raised)
+    return found
+
+
+def find_exception(text: str, title: str = "") -> ParsedException | None:
+    """The one that the title names, or else the first: what follows is a launcher's, or another attempt's."""
+    found = find_exceptions(text)
     shown = [exception for exception in found if exception.setting is not ExceptionContext.QUOTED] or found
     if ">>> " in text:  # a session goes on after a typo
         shown = [
@@ -245,3 +257,11 @@ def _failing_line(lines: list[str], start: int, raised_at: int, end: int) -> tup
         elif is_users and (marked := MARKED_LINE.match(text)):
             line = marked[1].strip(" \u2502")[:LONGEST_MESSAGE]
     return line, in_library
+
+
+def lines_in_torch(text: str) -> list[TracebackLine]:
+    """The innermost frames of the compiler's own code, each with its source line."""
+    found = dict.fromkeys(TORCH_FRAME.findall(text.replace("\\", "/")))
+    return [TracebackLine(file=file, line=line, code=code.strip()) for file, line, code in found][
+        -MOST_TORCH_LINES:
+    ]

@@ -26,6 +26,8 @@ FIXES = re.compile(
     r"work-?around|\bworks\b|\bpasses\b|\bfix(?:es|ed)\b|goes away|disappears|avoids?\b|\balso tried",
     re.IGNORECASE,
 )
+RANKS = re.compile(r"--nproc[-_]per[-_]node[ =]([1-9]\d?)\b")
+MOST_RANKS = 4
 LONGEST_COMMAND = 2000
 
 
@@ -47,6 +49,11 @@ def read_variables(text: str) -> dict[str, str]:
         if command:
             break
     return variables
+
+
+def read_ranks(text: str) -> int | None:
+    given = RANKS.search(text)
+    return min(int(given[1]), MOST_RANKS) if given else None
 
 
 def is_allowed(name: str, value: str) -> bool:

@@ -28,7 +28,7 @@ from bot.store.tables import (
 )
 from bot.store.work import BATCH, insert
 
-LOG_FIELDS = ("output", "traceback")
+LOG_FIELDS = ("output", "traceback", "trace")
 # The guid stays, or catching up would fetch the event again.
 ERASED = {
     "payload": b"",

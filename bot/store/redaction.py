@@ -27,16 +27,27 @@ from bot.store.tables import (
 )
 from workers.schema.observation import Observation
 from workers.schema.reasons import Reason
-from workers.schema.triage import Cell, Diagnosis, Findings, History, ReportedEnvironment, Transition, Trial
+from workers.schema.triage import (
+    Cell,
+    Diagnosis,
+    Findings,
+    History,
+    Measurement,
+    ReportedEnvironment,
+    Transition,
+    Trial,
+)
 
 M = TypeVar("M", bound=BaseModel)
 
 AllowList = Mapping[type[BaseModel], str]  # the names of each model's fields, with spaces between
 CELL = "python device packages companions"
 HISTORY = "package releases cells last_good first_bad fixed_in next_good nightlies fails_again"
+MEASUREMENT = "kind release amounts against other_amounts is_at_least counts"
 KEPT: AllowList = {
     Findings: f"""{HISTORY} format status kind others known layer place baseline failure_rate form
-        passes_as_written moved_to_cpu models turns trials""",
+        passes_as_written moved_to_cpu models turns trials measurement""",
+    Measurement: MEASUREMENT,
     History: HISTORY,
     Cell: CELL,
     Diagnosis: "name title cause",

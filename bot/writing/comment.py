@@ -2,6 +2,7 @@
 
 from bot.reading.report import Report
 from bot.writing.follow_ups import CODE_LENGTH, follow_up_paragraphs, minimal_folds
+from bot.writing.history import trials_in
 from bot.writing.markdown import block, folded, span, table
 from bot.writing.reasons import reason_text
 from bot.writing.repeat_command import COMMAND_LENGTH, repeating_command
@@ -11,6 +12,7 @@ from bot.writing.upstream import draft_fold, upstream_draft
 from bot.writing.verdict import diagnosis, verdict
 from bot.writing.workarounds import workaround_heading, workaround_status
 from workers.schema.follow_up import FollowUpResult
+from workers.schema.kinds import KINDS
 from workers.schema.triage import Cell, Findings
 
 # With these, a comment stays well under GitHub's 65,536 characters.
@@ -56,6 +58,7 @@ def write_comment(
             )
             if findings.evidence
             else "",
+            _events(findings, findings.baseline),
             _script(report, findings, SCRIPT_LENGTH - 2 * CODE_LENGTH * bool(followed.minimal)),
             _environment(report, findings, findings.baseline, source),
         ]
@@ -95,6 +98,19 @@ def _workarounds(findings: Findings) -> str:
     if tried:
         paragraphs.append(f"It still fails with: {', '.join(map(span, tried[:MOST_LINES]))}.")
     return folded("Workarounds", *paragraphs) if paragraphs else ""
+
+
+def _events(findings: Findings, baseline: Cell) -> str:
+    runs = [trial.observation.compiled for trial in trials_in(baseline, findings)]
+    events = runs[0].events if runs and runs[0] else []
+    lines = [
+        f"- {KINDS[event.kind].title}{f' at line {event.line}' if event.line else ''}: "
+        + span(event.reason, 160)
+        for event in events[:MOST_LINES]
+    ]
+    if len(events) > MOST_LINES:
+        lines.append(f"- and {len(events) - MOST_LINES} more, which the issue's page and the JSON list")
+    return folded("Graph breaks and recompiles", "\n".join(lines)) if lines else ""
 
 
 def _script(report: Report, findings: Findings, room: int) -> str:

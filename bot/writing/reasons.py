@@ -43,11 +43,18 @@ WORDS: dict[ReasonCode, str] = {
     "borderline": BORDERLINE,
     "incomparable": "the results can't be compared with eager's",
     "too-rare": "the failure is too rare to tell a fix from luck",
+    "untimed": "its compiled calls could not be timed",
+    "cost-between": "its cost is neither clearly as high nor clearly lower",
+    "cost-measured": "it was measured, with nothing to hold it against",
+    "cost-on-cpu": "the script is for a GPU, and its cost on a CPU would say nothing of that",
+    "cost-of-stand-ins": "the cost of stand-ins would say nothing of the real models",
+    "cost-not-seen": "neither eager nor an earlier release was clearly and steadily cheaper here",
     "uses-gpu": "the script uses a GPU, and this runner has none",
     "known-gpu-failure": "the traceback is that of a known failure which only a GPU shows",
     "passes-on-cpu": f"{ON_CPU} passes, which proves nothing",
     "differs-on-cpu": f"{ON_CPU} doesn't fail as reported",
     "passes-without-import": "the script passes without an import, which proves nothing of the original",
+    "passes-repaired": "the script passes once it is repaired, which proves nothing of the original",
     "passes-with-added": "the script passes with {name}, which may not be what the reporter has",
     "passes-with-stand-ins": (
         "the script passes with stand-ins for its models, which proves nothing of the real ones"

@@ -4,6 +4,7 @@ from packaging.version import Version
 
 from bot.reading.report import Report
 from bot.writing.advice import errors_against_float64, passing_account
+from bot.writing.costs import cost_account
 from bot.writing.history import entries_of, trials_in
 from bot.writing.markdown import span
 from bot.writing.reasons import next_step, reason_text
@@ -37,7 +38,9 @@ def verdict(report: Report, findings: Findings) -> tuple[str, str]:
     device = findings.baseline.device.upper() if findings.baseline else ""
     match findings.status:
         case "reproduced":
-            return _reproduced(findings) + _other_words(report, findings), _what_to_do(findings)
+            return _reproduced(findings) + _other_words(report, findings) + _guess(
+                report, findings
+            ), _what_to_do(findings)
         case "known-failure":
             title = findings.known.title if findings.known else ""
             return f"**Known failure**: {title}. {_reproduced(findings)}", _what_to_do(findings)
@@ -55,7 +58,7 @@ def verdict(report: Report, findings: Findings) -> tuple[str, str]:
             return f"**Needs a GPU**: {reason_text(findings.why)}.", "No version is known to be good or bad."
         case "inconclusive":
             return (
-                f"**No verdict**: {reason_text(findings.why)}.",
+                f"**No verdict**: {reason_text(findings.why)}.{_measurements(findings)}",
                 f"Tried{where}. {next_step(findings.why)}".strip() + _further_questions(report),
             )
         case "labelled":
@@ -138,6 +141,8 @@ def _reproduced(findings: Findings) -> str:
 
 
 def _measurements(findings: Findings) -> str:
+    if findings.measurement:
+        return f" {cost_account(findings.measurement)}"
     trials = trials_in(findings.baseline, findings) if findings.baseline else []
     seen = next((trial.observation for trial in trials if trial.outcome == "bad"), Observation())
     if findings.kind == "hang" and seen.eager and seen.compiled and seen.compiled.limit:
@@ -156,7 +161,19 @@ def _other_words(report: Report, findings: Findings) -> str:
     ]
     # A message without words says the same as an empty one.
     same = any(says_the_same(reported or "", message) for message in ["", *(error.message for error in seen)])
-    return " Its message here is not the issue's." if seen and not same else ""
+    first = " first one" if report.further_errors else ""
+    return f" Its message here is not the issue's{first}." if seen and not same else ""
+
+
+def _guess(report: Report, findings: Findings) -> str:
+    """Nothing ties an old release's failure to an issue that names neither."""
+    is_named = report.environment.torch or (report.failure and report.failure.message)
+    is_older = findings.package == "torch" and findings.next_good
+    return (
+        " The issue gives no version and no message, so its failure may be another."
+        if is_older and not is_named
+        else ""
+    )
 
 
 def _bad_versions(history: History, findings: Findings) -> list[str]:
@@ -184,7 +201,8 @@ def _beginning(findings: Findings, bad_versions: list[str]) -> tuple[str, str]:
     package, good = findings.package, findings.last_good
     if not good:
         earlier = findings.baseline_release != findings.releases[0]
-        known = "No earlier release that was tried passes. " if earlier else ""
+        lacking = "passes, so no regression was seen" if findings.measurement else "passes"
+        known = f"No earlier release that was tried {lacking}. " if earlier else ""
         return f"Reproduced on {package} {findings.baseline_release}", known
     bad = next(version for version in bad_versions if Version(version) > Version(good))
     url = (

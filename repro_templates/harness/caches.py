@@ -11,11 +11,16 @@ SEED = Path("/seed")
 LINKED_FROM_BYTES = 1 << 20
 
 
-def copy_seed() -> None:
-    if SEED.is_dir():
-        for folder in SEED.iterdir():
-            target = Path(tempfile.gettempdir(), folder.name)
-            shutil.copytree(folder, target, copy_function=_copy_or_link, dirs_exist_ok=True)
+def copy_seed(*, with_our_headers: bool = True) -> None:
+    """We precompile a header for the releases that don't, which would flatter their compile times."""
+
+    def ours(folder: str, names: list[str]) -> list[str]:
+        is_kept = with_our_headers or "precompiled_headers" in folder
+        return [] if is_kept else [name for name in names if name.endswith(".gch")]
+
+    for folder in SEED.iterdir() if SEED.is_dir() else ():
+        target = Path(tempfile.gettempdir(), folder.name)
+        shutil.copytree(folder, target, ignore=ours, copy_function=_copy_or_link, dirs_exist_ok=True)
 
 
 def save_seed() -> None:

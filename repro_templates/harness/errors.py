@@ -19,7 +19,7 @@ BACKEND_WRAPPERS = {
     "SubgraphLoweringException",
 }
 WRAPPERS = {*BACKEND_WRAPPERS, "InternalTorchDynamoError"}
-TRACING = re.compile(r"/torch/(_dynamo/(convert_frame|symbolic_convert)|_?export/)")
+TRACING = re.compile(r"/torch/(_dynamo/(convert_frame|symbolic_convert)|_?export/|onnx/_internal/)")
 GENERATED = re.compile(r"/torch/(_inductor/|_functorch/_?aot_autograd)|/torchinductor_")
 HARNESS = str(Path(__file__).parent)
 
@@ -36,6 +36,8 @@ def describe_error(
     frames = traceback.extract_tb(error.__traceback__)
     root_frames = traceback.extract_tb(chain[-1].__traceback__) or frames
     stage = _stage(chain, [frame.filename for frame in [*frames, *root_frames]], compiled)
+    if any(frame.name == "_noting_refusal" and HARNESS in frame.filename for frame in frames):
+        stage = "dynamo"  # torch.compile itself raised, before any call
     # A backend fails on a whole graph: where tracing stood by then says nothing.
     traced = _traced_frames(chain) if stage == "dynamo" else []
     own = [frame for frame in [*callers, *frames, *traced] if frame.filename == script]

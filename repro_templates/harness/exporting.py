@@ -1,23 +1,36 @@
-"""The ways into the compiler beside torch.compile: torch.export, AOTInductor, make_fx and aot_function.
+"""The ways into the compiler beside torch.compile: export, AOTInductor, ONNX, make_fx and their like.
 
-Each has two steps, tracing and then calling what was traced. Where a compiled run traces, an eager run calls
+Most have two steps, tracing and then calling what was traced. Where a compiled run traces, an eager run calls
 the model on copies of the inputs, and goes on with an `EagerProgram`. Both runs so make the same calls.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
+import inspect
 import sys
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple
 
 from repro_templates.harness.importing import when_imported
+from repro_templates.harness.unrecorded import note_unrecorded
 
 if TYPE_CHECKING:
     from repro_templates.harness.interception import Interceptor
     from repro_templates.harness.recorder import Recorder
 
 Function = Callable[..., Any]
+MEANT_BY = {
+    "torch._dynamo": "dynamo",
+    "torch.onnx": "onnx",
+    "torch._dynamo.compiled_autograd": "compiled_autograd",
+}
+
+
+class ExportResult(NamedTuple):
+    graph_module: Any
+    guards: Any
 
 
 class Exporters:
@@ -39,9 +52,16 @@ class Exporters:
             ("torch.fx.experimental.proxy_tensor", "make_fx", self.make_fx),
             ("functorch.compile", "aot_function", self.aot_function),
             ("torch._functorch.aot_autograd", "aot_function", self.aot_function),
+            ("torch._dynamo", "export", self.dynamo_export),
+            ("torch._dynamo", "explain", self.explain),
+            ("torch.onnx", "export", self.onnx_export),
+            ("torch.onnx", "dynamo_export", self.onnx_dynamo_export),
+            ("torch._dynamo.compiled_autograd", "enable", self.compiled_autograd),
+            ("torch._dynamo.compiled_autograd", "_enable", self.compiled_autograd),
         ):
             # Dynamo knows some of these by identity, so they are left alone where the script can't mean them.
-            if name.rpartition(".")[2] in self.interceptor.request.source:
+            words = name.rpartition(".")[2], MEANT_BY.get(module, "")
+            if all(word in self.interceptor.request.source for word in words):
                 when_imported(module, functools.partial(self._replace, name, adapter))
 
     def _replace(self, dotted: str, adapter: Function, module: Any) -> None:
@@ -79,6 +99,67 @@ class Exporters:
             function = original(function, *given, **options)
             self.recorder.graphs += 1  # Dynamo's counter doesn't see it
         return self.watched(function)
+
+    def dynamo_export(self, original: Function, function: Any, *inputs: Any, **options: Any) -> Any:
+        """Older releases take the inputs in the same call."""
+
+        def trace(*args: Any, **kwargs: Any) -> Any:
+            def export() -> Any:
+                exported = original(function, *inputs, **options)
+                return exported if inputs else exported(*args, **kwargs)
+
+            traced = self._trace("export", export, function, args, kwargs)
+            if isinstance(traced, EagerProgram):
+                return ExportResult(EagerProgram(self, function, lambda: export()[0]), set())
+            return ExportResult(self.watched(traced[0]), traced[1])
+
+        return trace(*inputs) if inputs else trace
+
+    def explain(self, original: Function, function: Any, *inputs: Any, **options: Any) -> Any:
+        # It compiles anew what lies under torch.compile, and so under our wrapper.
+        inner = (
+            getattr(function, "__wrapped__", function)
+            if hasattr(function, "get_compiler_config")
+            else function
+        )
+
+        def trace(*args: Any, **kwargs: Any) -> Any:
+            def explain() -> Any:
+                return original(inner, *inputs, **options) if inputs else original(inner)(*args, **kwargs)
+
+            return self._trace("eager", explain, function, args, kwargs)
+
+        return trace(*inputs, **options) if inputs else trace
+
+    def onnx_export(self, original: Function, *given: Any, **options: Any) -> Any:
+        dynamo = inspect.signature(original).parameters.get("dynamo")
+        if not options.get("dynamo", dynamo and dynamo.default):  # TorchScript's exporter
+            return original(*given, **options)
+        model, args, _ = _example(
+            given[:2], {**options, "mod": options.get("model")} if not given else options
+        )
+        args = tuple(args) if isinstance(args, (tuple, list)) else (args,)
+        runnable = model.module() if hasattr(model, "graph_signature") else model
+        export = functools.partial(original, *given, **options)
+        return self._trace("onnx", export, runnable, args, options.get("kwargs"))
+
+    def onnx_dynamo_export(self, original: Function, model: Any, *args: Any, **options: Any) -> Any:
+        kwargs = {name: value for name, value in options.items() if name != "export_options"}
+        return self._trace("onnx", functools.partial(original, model, *args, **options), model, args, kwargs)
+
+    @contextlib.contextmanager
+    def compiled_autograd(self, original: Function, *given: Any, **options: Any) -> Iterator[None]:
+        """Each backward pass is then a call, whose results are the gradients."""
+        if not hasattr(sys.modules["torch"].autograd, "_engine_run_backward"):  # before 2.3
+            note_unrecorded()
+        self.interceptor.begin("compiled autograd")
+        self.recorder.ensure_started()
+        self.recorder.compiles_backward = True
+        try:
+            with original(*given, **options) if self.recorder.compiling else contextlib.nullcontext():
+                yield
+        finally:
+            self.recorder.compiles_backward = False
 
     def module(self, original: Function, *given: Any, **options: Any) -> Any:
         return self.watched(original(*given, **options))

@@ -31,6 +31,7 @@ class Interceptor:
         self.recorder = recorder
         self.backends: set[str] = set()
         self.fullgraph = False
+        self.dynamic = False
         self.cudagraphs = False
         self.autotunes = False
         self.forced = False
@@ -42,6 +43,7 @@ class Interceptor:
         return {
             "backends": sorted(self.backends)[:10],
             "fullgraph": self.fullgraph,
+            "dynamic": self.dynamic,
             "cudagraphs": self.cudagraphs,
             "autotunes": self.autotunes,
             "forced": self.forced,
@@ -52,7 +54,7 @@ class Interceptor:
     def join(self, summary: Json) -> None:
         """Adds what a rank has compiled."""
         self.backends.update(summary["backends"])
-        for name in ("fullgraph", "cudagraphs", "autotunes", "forced", "operators"):
+        for name in ("fullgraph", "dynamic", "cudagraphs", "autotunes", "forced", "operators"):
             setattr(self, name, getattr(self, name) or summary[name])
         self.applications[:] = max(self.applications, summary["applications"], key=len)
 
@@ -130,6 +132,7 @@ class Interceptor:
         name = backend[:NAME_LENGTH] if isinstance(backend, str) else "custom"
         self.backends.add(name)
         self.fullgraph |= bool(options.get("fullgraph") or options.get("nopython"))
+        self.dynamic |= options.get("dynamic") is True
         self.cudagraphs |= options.get("mode") in ("reduce-overhead", "max-autotune")
         self.autotunes |= str(options.get("mode")).startswith("max-autotune")
 

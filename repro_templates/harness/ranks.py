@@ -1,20 +1,21 @@
-"""Records the processes of torch.multiprocessing.spawn. Their calls join the run's own, rank after rank."""
+"""Records the processes that a script starts. Their calls join the run's own, rank after rank."""
 
 from __future__ import annotations
 
-import functools
 import importlib
+import multiprocessing
+import multiprocessing.connection
+import os
 import pickle
 import signal
 import sys
-import tempfile
 import time
 from dataclasses import dataclass
+from multiprocessing import context, process
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable
 
 from repro_templates.harness.errors import describe_error
-from repro_templates.harness.importing import when_imported
 from repro_templates.harness.unrecorded import note_unrecorded
 
 if TYPE_CHECKING:
@@ -23,9 +24,15 @@ if TYPE_CHECKING:
     from repro_templates.harness.recording import Call
     from repro_templates.harness.request import Json
 
+CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.SIGBUS)
+
 
 class RanksNotSupportedError(Exception):
     """This kind of run, such as the one in float64, can't follow values from one process to another."""
+
+
+class RankFailedError(Exception):
+    """A rank of our own launch ended badly."""
 
 
 @dataclass
@@ -40,71 +47,112 @@ class RankResult:
 class Ranks:
     """The ranks are forks, so that they inherit the run's seed and interception."""
 
-    def __init__(self, interceptor: Interceptor, recorder: Recorder, *, supported: bool) -> None:
+    def __init__(
+        self, interceptor: Interceptor, recorder: Recorder, folder: Path, *, supported: bool
+    ) -> None:
         self.interceptor, self.recorder, self.supported = interceptor, recorder, supported
+        self.folder = folder
+        self.started: list[Any] = []
 
     def install(self) -> None:
-        for module in ("torch.multiprocessing.spawn", "torch.multiprocessing"):
-            when_imported(module, self._replace)
+        start, process_id = process.BaseProcess.start, os.getpid()
 
-    def _replace(self, module: Any) -> None:
-        original = getattr(module.start_processes, "__wrapped__", module.start_processes)
+        def start_as_a_rank(child: Any) -> None:
+            torch = sys.modules.get("torch")
+            # A fork can't follow CUDA's start. And Inductor's own workers are no ranks.
+            if (
+                os.getpid() == process_id
+                and not self.recorder.in_call
+                and not (torch and torch.cuda.is_initialized())
+            ):
+                self._adopt(child)
+            start(child)
 
-        @functools.wraps(original)
-        def start_processes(
-            fn: Any, args: Any = (), nprocs: int = 1, join: bool = True, *more: Any, **options: Any
-        ) -> Any:
-            if not join or sys.modules["torch"].cuda.is_initialized():  # a fork can't follow CUDA's start
-                return original(fn, args, nprocs, join, *more, **options)
-            return self._run(lambda rank: original(rank, args, nprocs, start_method="fork"), fn)
+        process.BaseProcess.start = start_as_a_rank  # type: ignore[method-assign,assignment]
 
-        module.start_processes = start_processes
+    def launch(self, count: int, script: Callable[[], None]) -> None:
+        """As torchrun does: the whole script in each rank, until one fails."""
 
-    def _run(self, start: Callable[[Any], Any], function: Callable[..., Any]) -> Any:
-        if not self.supported:
-            raise RanksNotSupportedError
-        if self.interceptor.recorder is None:
-            note_unrecorded()  # a fork is not quite what the script asked for, so its errors blame nobody
-        importlib.import_module("torch._dynamo")  # once, and not in each rank
-        folder = Path(tempfile.mkdtemp())
-        try:
-            start(functools.partial(self._be_a_rank, function, folder))
-        except Exception as error:
-            if name := getattr(error, "signal_name", None):
-                signal.raise_signal(signal.Signals[name])  # a crash of a rank is a crash of the script
-            # The others have failed, or were ended, only because the first did.
-            failed = [result for result in _results(folder) if result.error]
-            if failed:
-                first = min(failed, key=lambda result: result.ended_at)
-                self._join(first, [], error)
-            raise
-        for result in _results(folder):
-            self._join(result, result.calls, None)
+        def run(rank: int) -> None:
+            os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
+            os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count)))
+            os.environ.update(MASTER_ADDR="localhost", MASTER_PORT="29500")
+            script()
+
+        ranks = [multiprocessing.Process(target=run, args=(rank,)) for rank in range(count)]
+        for rank in ranks:
+            rank.start()
+        while running := [rank.sentinel for rank in ranks if rank.exitcode is None]:
+            if any(rank.exitcode for rank in ranks):
+                break
+            multiprocessing.connection.wait(running)
+        if any(rank.exitcode for rank in ranks):
+            raise RankFailedError
+
+    def join(self) -> Json | None:
+        """Returns the error of the rank that failed first. The others failed only because it did."""
+        paths = [self._path(place) for place in range(len(self.started))]
+        # These pickles are written and read inside the sandbox, and never leave it.
+        results: list[RankResult] = [pickle.loads(path.read_bytes()) for path in paths if path.exists()]
+        crashes = [-child.exitcode for child in self._unclosed() if -(child.exitcode or 0) in CRASHES]
+        failed = [result for result in results if result.error]
+        # A crash of a rank is a crash of the script, unless an exception came before it.
+        if crashes and not any(result.recorded["call_errors"] for result in failed):
+            signal.raise_signal(crashes[0])
+        if failed:
+            first = min(failed, key=lambda result: result.ended_at)
+            return self._add(first, [])
+        if any(path.with_suffix(".began").exists() and not path.exists() for path in paths):
+            note_unrecorded()  # it was ended before it could report
+        for result in results:
+            self._add(result, result.calls if result.recorded["calls"] else [])
         return None
 
-    def _be_a_rank(self, function: Callable[..., Any], folder: Path, rank: int, *args: Any) -> None:
+    def _adopt(self, child: Any) -> None:
+        is_a_fork = isinstance(child, context.ForkProcess) or (
+            isinstance(child, context.Process) and multiprocessing.get_start_method(True) in (None, "fork")
+        )
+        if self.interceptor.recorder is None and not is_a_fork:
+            note_unrecorded()  # a fork is not quite what the script asked for, so its errors blame nobody
+        if "torch" in sys.modules:
+            importlib.import_module("torch._dynamo")  # once, and not in each rank
+        run, path = child.run, self._path(len(self.started))
+        child._Popen = context.ForkProcess._Popen
+        child.run = lambda: self._be_a_rank(run, path)
+        self.started.append(child)
+
+    def _be_a_rank(self, run: Callable[[], None], path: Path) -> None:
         recorder, account = self.recorder, None
-        sys.modules["torch"].set_num_threads(1)  # OpenMP's threads don't survive a fork
-        recorder.start_over()
+        if "torch" in sys.modules:
+            sys.modules["torch"].set_num_threads(1)  # OpenMP's threads don't survive a fork
+        recorder.start_over(lambda: self._begin(path))
         try:
-            function(rank, *args)
+            run()
         except BaseException as error:
-            account = recorder.account_of(error) or describe_error(error, recorder.script, recorder.callers())
+            # A launcher's wrapper turns a rank's exception into an exit status.
+            cause = error.__context__ if isinstance(error, SystemExit) and error.code else error
+            if cause and not isinstance(cause, SystemExit):
+                account = recorder.account_of(cause) or describe_error(cause, recorder.script)
             raise
         finally:
             calls = recorder.snapshotter.finish() if recorder.snapshotter else []
             recorded = {**recorder.summary(), **self.interceptor.summary()}
             result = RankResult(time.monotonic(), account, calls, recorded, recorder.asked)
-            draft = folder / f"draft.{rank}"
-            draft.write_bytes(pickle.dumps(result))
-            draft.rename(folder / f"{rank:04}.rank")
+            path.with_suffix(".draft").write_bytes(pickle.dumps(result))
+            path.with_suffix(".draft").rename(path)
 
-    def _join(self, result: RankResult, calls: list[Call], error: Exception | None) -> None:
+    def _begin(self, path: Path) -> None:
+        if not self.supported:
+            raise RanksNotSupportedError
+        path.with_suffix(".began").touch()
+
+    def _add(self, result: RankResult, calls: list[Call]) -> Json | None:
         self.interceptor.join(result.recorded)
         self.recorder.asked |= result.asked
-        self.recorder.join(result.recorded, calls, (error, result.error) if error and result.error else None)
+        return self.recorder.join(result.recorded, calls, result.error)
 
+    def _unclosed(self) -> list[Any]:
+        return [child for child in self.started if not child._closed]
 
-def _results(folder: Path) -> list[RankResult]:
-    # These pickles are written and read inside the sandbox, and never leave it.
-    return [pickle.loads(path.read_bytes()) for path in sorted(folder.glob("*.rank"))]
+    def _path(self, place: int) -> Path:
+        return self.folder / f"{place}.rank"

@@ -9,7 +9,9 @@ import traceback
 from collections import Counter
 from typing import TYPE_CHECKING, Any, Callable
 
-from repro_templates.harness.errors import describe_error, headline
+from repro_templates.harness.errors import describe_error
+from repro_templates.harness.events import CompileEvents
+from repro_templates.harness.meter import Meter
 from repro_templates.harness.request import Json
 
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from repro_templates.harness.snapshots import Snapshotter
 
 MOST_ERRORS = 10
+COMPARED_IF_TIMED = 2  # calls; copying their values would disturb the timing of the others
 # Compiling takes time. A run that is slowed likewise shows which prints and checks are about the clock.
 FIRST_CALL_SECONDS, LATER_CALL_SECONDS, SLOWED_CALLS = 1.0, 0.01, 100
 # What Dynamo raises when it merely declines a frame.
@@ -33,7 +36,10 @@ class Recorder:
         *,
         compiling: bool,
         slowly: bool,
+        meter: Meter | None = None,
     ) -> None:
+        self.meter = meter
+        self.events = CompileEvents(script)
         self.script = script
         self.make_snapshotter = make_snapshotter
         self.asked = asked
@@ -41,47 +47,49 @@ class Recorder:
         self.slowly = slowly
         self.snapshotter: Snapshotter | None = None
         self.in_call = False
+        self.compiles_backward = False  # under compiled autograd, where a backward pass is a call too
         self.start_over()
 
-    def start_over(self) -> None:
+    def start_over(self, on_first_call: Callable[[], None] = lambda: None) -> None:
         """For a new process, which reports only what it does itself."""
+        self.on_first_call = on_first_call
         self.process = os.getpid()
         self.calls = 0
         self.traces = 0  # those of the calls that return a program, and so no values
         self.graphs = 0
-        self.compilations: Counter[int] = Counter()
-        self.graph_breaks: dict[str, None] = {}
+        self.compilations: Counter[object] = Counter()
+        self.events.seen.clear()
         self.call_errors: list[tuple[BaseException | None, Json]] = []
-        self.relayed: list[tuple[BaseException, Json]] = []  # what a rank raised, by the launcher's exception
         self.swallowed: list[Json] = []
         if self.snapshotter:
             self.snapshotter.calls = []
 
-    def join(self, summary: Json, calls: list[Call], raised: tuple[BaseException, Json] | None) -> None:
-        """Adds what a rank has recorded, as if its calls came next."""
+    def join(self, summary: Json, calls: list[Call], error: Json | None) -> Json | None:
+        """Adds what a rank has recorded, as if its calls came next. Returns its error, numbered likewise."""
 
         def renumbered(account: Json) -> Json:
             return {**account, "call": self.calls + account["call"]} if "call" in account else account
 
-        (self.snapshotter or self._start()).calls += calls
+        if calls:
+            self.ensure_started().calls += calls
         self.call_errors += [(None, renumbered(account)) for account in summary["call_errors"]]
         del self.call_errors[MOST_ERRORS:]
-        self.relayed += [(raised[0], renumbered(raised[1]))] if raised else []
+        error = error and renumbered(error)
         self.swallowed += summary["swallowed"]
-        self.graph_breaks.update(dict.fromkeys(summary["graph_breaks"]))
+        self.events.join(summary["events"])
         self.compilations[0] = max(self.compilations[0], summary["recompiles"] + 1)
         self.calls += summary["calls"]
         self.traces += summary["traces"]
         self.graphs += summary["graphs"]
+        return error
 
     def trace(self, work: Callable[[], Any]) -> Any:
         """A call into the compiler that returns a program. Only its errors are kept."""
         if self.in_call:
             return work()
-        if not self.snapshotter:
-            self._start()
+        self.ensure_started()
         self.traces += 1
-        program = self._call(work, self.callers())
+        program = self._call(work, object())
         self.graphs += 1 if self.compiling else 0
         return program
 
@@ -92,7 +100,7 @@ class Recorder:
 
         from repro_templates.harness.leaves import Invocation
 
-        snapshotter = self.snapshotter or self._start()
+        snapshotter = self.ensure_started()
         is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", torch._dynamo.is_compiling)
 
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -105,9 +113,7 @@ class Recorder:
         return functools.update_wrapper(watched, function)
 
     def account_of(self, error: BaseException) -> Json | None:
-        return next(
-            (account for raised, account in [*self.call_errors, *self.relayed] if raised is error), None
-        )
+        return next((account for raised, account in self.call_errors if raised is error), None)
 
     def summary(self) -> Json:
         return {
@@ -115,29 +121,55 @@ class Recorder:
             "traces": self.traces,
             "graphs": self.graphs,
             "recompiles": max(self.compilations.values(), default=1) - 1,
-            "graph_breaks": list(self.graph_breaks)[:20],
+            "graph_breaks": self.events.reasons_for_breaks()[:20],
+            "events": self.events.summary(),
             "call_errors": [account for _, account in self.call_errors],
             "swallowed": self.swallowed[:MOST_ERRORS],
         }
 
-    def _start(self) -> Snapshotter:
+    def ensure_started(self) -> Snapshotter:
+        if self.snapshotter:
+            return self.snapshotter
         if self.compiling:
             self._watch_for_swallowed_errors()
+            self.events.install()
         self.snapshotter = self.make_snapshotter()
-        self._watch_backward_passes(self.snapshotter)
+        if self.meter:
+            self.meter.watch_backward_passes(lambda: bool(self.calls) and not self.in_call)
+        else:
+            self._watch_backward_passes(self.snapshotter)
         return self.snapshotter
 
     def _record(self, snapshotter: Snapshotter, function: Callable[..., Any], invocation: Invocation) -> Any:
-        from torch._dynamo.utils import counters
-
-        # Differences, not totals: scripts clear these counters themselves.
-        graphs, breaks = counters["stats"]["unique_graphs"], Counter(counters["graph_break"])
-        callers = self.callers()
+        work = functools.partial(function, *invocation.args, **invocation.kwargs)
         if self.slowly and self.calls < SLOWED_CALLS:
             time.sleep(LATER_CALL_SECONDS if self.calls else FIRST_CALL_SECONDS)
+        if self.meter and self.calls >= COMPARED_IF_TIMED:
+            return self._counted(lambda: self._call(work, id(function)), id(function))
+        return self._counted(
+            lambda: self._compared_call(snapshotter, work, id(function), invocation), id(function)
+        )
+
+    def _counted(self, call: Callable[[], Any], function: object) -> Any:
+        from torch._dynamo.utils import counters
+
+        # A difference, not the total: scripts clear these counters themselves.
+        graphs = counters["stats"]["unique_graphs"]
+        result = call()
+        new_graphs = counters["stats"]["unique_graphs"] - graphs
+        if new_graphs > 0:
+            self.graphs += new_graphs
+            self.compilations[function] += 1
+            self.events.note_recompiles()
+        return result
+
+    def _compared_call(
+        self, snapshotter: Snapshotter, work: Callable[[], Any], function: int, invocation: Invocation
+    ) -> Any:
+        callers = self.callers()
         snapshotter.before(callers[0].lineno if callers else None, invocation)
         try:
-            result = self._call(functools.partial(function, *invocation.args, **invocation.kwargs), callers)
+            result = self._call(work, function)
         except BaseException as error:
             snapshotter.raised(error)
             raise
@@ -145,23 +177,23 @@ class Recorder:
             if snapshotter.current:
                 snapshotter.current.asks_if_compiling = "compiling" in self.asked
         snapshotter.after(result, invocation)
-        new_graphs = counters["stats"]["unique_graphs"] - graphs
-        if new_graphs > 0:
-            self.graphs += new_graphs
-            self.compilations[id(function)] += 1
-        self.graph_breaks.update(dict.fromkeys(map(headline, Counter(counters["graph_break"]) - breaks)))
         return result
 
     def callers(self) -> list[traceback.FrameSummary]:
         return [frame for frame in traceback.extract_stack() if frame.filename == self.script]
 
-    def _call(self, work: Callable[[], Any], callers: list[traceback.FrameSummary]) -> Any:
+    def _call(self, work: Callable[[], Any], function: object) -> Any:
+        """`function` is the id of what is called; for a trace, any new object."""
+        if not self.calls:
+            self.on_first_call()
         number, self.calls, self.in_call = self.calls, self.calls + 1, True
         try:
+            if self.meter:
+                return self.meter.time(function, work, repeatable=isinstance(function, int))
             return work()
         except BaseException as error:
             if len(self.call_errors) < MOST_ERRORS:
-                account = describe_error(error, self.script, callers, compiled=self.compiling)
+                account = describe_error(error, self.script, self.callers(), compiled=self.compiling)
                 self.call_errors.append((error, {**account, "call": number}))
             raise
         finally:
@@ -177,9 +209,15 @@ class Recorder:
 
         def run_backward(*args: Any, **kwargs: Any) -> Any:
             # AOTAutograd traces a backward pass of its own, and checkpoints run one inside another.
-            if self.in_call or not self.calls or torch._C._current_graph_task_id() >= 0:
+            is_on_trial = self.calls or self.compiles_backward
+            if self.in_call or not is_on_trial or torch._C._current_graph_task_id() >= 0:
                 return original(*args, **kwargs)
-            gradients = original(*args, **kwargs)
+            work = functools.partial(original, *args, **kwargs)
+            gradients = (
+                self._counted(lambda: self._call(work, object()), object())
+                if self.compiles_backward
+                else work()
+            )
             snapshotter.after_backward(gradients)
             return gradients
 
@@ -196,7 +234,10 @@ class Recorder:
             try:
                 return original(*args, **kwargs)
             except Exception as error:
-                if config.suppress_errors and not DECLINED & {c.__name__ for c in type(error).__mro__}:
+                classes = {c.__name__ for c in type(error).__mro__}
+                if "Unsupported" in classes:
+                    self.events.note_skipped_frame(error)
+                if config.suppress_errors and not DECLINED & classes:
                     self.swallowed.append(describe_error(error, self.script, compiled=True))
                 raise
 

@@ -13,6 +13,7 @@ Json = Dict[str, Any]
 # The runner refuses longer names and texts.
 NAME_LENGTH = 300
 TEXT_LENGTH = 4000
+MOST_EVENTS = 100
 # Priming's exit status where Inductor itself doesn't work.
 INDUCTOR_FAILED = 3
 COUNT_OF_GRAPHS = re.compile(r"\b(frame_count|unique_graphs|graph_break)\b")
@@ -21,6 +22,17 @@ OPTIMIZE_NAMES = {"fullgraph": "nopython"}
 INDUCTORS_OWN = ("mode", "options")
 EXPORTS_OWN = ("strict",)  # arguments of torch.export.export
 WHEELS_FOLDER = "/wheels"  # holds a folder for each package outside the allow-list
+TRACE_FOLDER, TRACE_LOG, TLPARSE = "/tmp/trace", "trace.log", "/tools/tlparse"
+TRACE_BYTES = 600_000  # packed
+# Where a name that a script lacks is looked for, the likeliest first.
+HOMES_OF_NAMES = """
+    typing collections functools contextlib dataclasses itertools enum torch.nn torch.func torch.export
+    torch.library torch.fx torch.compiler torch._dynamo torch._dynamo.testing torch._subclasses.fake_tensor
+    torch.utils._pytree torch.utils._python_dispatch torch.overrides torch.autograd functorch.compile
+    torch._dynamo.backends.common torch._inductor.compile_fx torch._inductor.utils torch.nn.parallel
+    torch.fx.experimental.symbolic_shapes torch.distributed.tensor torch.distributed._tensor
+    torch.distributed.device_mesh torch.distributed.tensor.parallel torch.distributed.fsdp
+""".split()  # noqa: SIM905
 # All the runs of a trial together get this many times the limit of one.
 LIMITS_IN_A_TRIAL = 6
 
@@ -41,6 +53,9 @@ class Request:
     uncompiled: str | None = None  # a function of the script to keep out of the graph
     subsystem: str | None = None  # of torch's compiler bisector, switched off after `keep` applications
     keep: int = 0
+    trace: bool = False  # whether TORCH_TRACE is set, and its log wanted
+    ranks: int = 0  # processes that each run the whole script, as under torchrun
+    measure: str | None = None  # the kind of cost that the trial is for
 
     @property
     def script(self) -> str:

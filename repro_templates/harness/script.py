@@ -16,6 +16,7 @@ from repro_templates.harness.errors import describe_error, headline, printable
 from repro_templates.harness.exporting import Exporters
 from repro_templates.harness.importing import when_imported
 from repro_templates.harness.interception import Interceptor
+from repro_templates.harness.meter import Meter
 from repro_templates.harness.overrides import keep_out_of_graph
 from repro_templates.harness.ranks import Ranks
 from repro_templates.harness.recorder import Recorder
@@ -48,12 +49,19 @@ class ScriptRun:
         self.request, self.mode, self.folder = request, mode, folder
         self.same_random_stream = same_random_stream
         self.asked: set[str] = set()
+        self.meter = Meter(request.measure) if request.measure and mode in ("eager", "compiled") else None
         self.recorder = Recorder(
-            request.script, self._snapshotter, self.asked, compiling=mode in COMPILING, slowly=mode == "twin"
+            request.script,
+            self._snapshotter,
+            self.asked,
+            compiling=mode in COMPILING,
+            slowly=mode == "twin",
+            meter=self.meter,
         )
         self.interceptor = Interceptor(
             request, None if mode == "plain" else self.recorder, fallback_random=mode == "fallback-random"
         )
+        self.ranks = Ranks(self.interceptor, self.recorder, folder, supported=mode in WITH_RANKS)
         self.custom_ops: set[str] = set()
         self.samples: list[Any] = []
         self.dispatch_mode: Any = None
@@ -69,12 +77,17 @@ class ScriptRun:
             blamed = stand_in(self.request.models, stand_ins)
         ending: Json = {"ended": "finished"}
         try:
-            self._run_as_main()
+            if self.request.ranks:
+                self.ranks.launch(self.request.ranks, self._run_as_main)
+            else:
+                self._run_as_main()
         except BaseException as error:
             if not (isinstance(error, SystemExit) and not error.code):
                 cause = blamed(error) if blamed and self.mode not in COMPILING else error
                 described = self.recorder.account_of(cause) or describe_error(cause, self.request.script)
                 ending = {"ended": "raised", "error": described, "refused": error is self.interceptor.refusal}
+        if (of_a_rank := self.ranks.join()) and "error" in ending:
+            ending["error"] = of_a_rank
         ending["stand_ins"] = [headline(note) for note in dict.fromkeys(stand_ins)][:20]
         return {**ending, **self.recorder.summary(), **self.interceptor.summary(), **self._finish()}
 
@@ -93,7 +106,7 @@ class ScriptRun:
         )
         if self.mode != "plain":
             Exporters(self.interceptor, recorder).install()
-        Ranks(self.interceptor, recorder, supported=self.mode in WITH_RANKS).install()
+        self.ranks.install()
         if self.mode not in COMPILING:
             when_imported("torch", self._watch_uncompiled)
             sys.meta_path.append(questions.MissingPackageWatcher(self.request.script, self.asked))
@@ -144,10 +157,12 @@ class ScriptRun:
         snapshotter = self.recorder.snapshotter
         if self.dispatch_mode is not None:
             self.dispatch_mode.__exit__(None, None, None)
+        cost = self.meter.summary() if self.meter else None
         calls = snapshotter.finish() if snapshotter else []
         save_calls(calls, self.folder)
         broken = next(contracts.broken_contracts(self.samples), None)
         return {
+            "cost": cost,
             "used_gpu": self.used_gpu,
             "asked": sorted(self.asked),
             "custom_ops": bool(self.custom_ops),

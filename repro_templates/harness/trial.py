@@ -14,16 +14,18 @@ from typing import Callable, NoReturn
 from repro_templates.harness import prints
 from repro_templates.harness.caches import copy_seed
 from repro_templates.harness.errors import HARNESS, printable
+from repro_templates.harness.names import MISSING_NAME, find_name
 from repro_templates.harness.overrides import what_is_missing
 from repro_templates.harness.processes import LimitError, run_forked
 from repro_templates.harness.recording import load_calls
 from repro_templates.harness.request import LIMITS_IN_A_TRIAL, TEXT_LENGTH, Json, Request
 from repro_templates.harness.script import Mode, ScriptRun
+from repro_templates.harness.trace import packed_trace
 from repro_templates.harness.unrecorded import MARKER
 from repro_templates.harness.warming import import_torch, try_cuda_in_a_fork
 
 NO_MORE_PROCESSES = re.compile(r"Resource temporarily unavailable|can't start new thread")
-WITH_EAGERS_RANDOM_NUMBERS = {"eager", "aot_eager", "export", "make_fx", "aot_function"}
+WITH_EAGERS_RANDOM_NUMBERS = {"eager", "aot_eager", "export", "make_fx", "aot_function", "onnx"}
 JITTERED: tuple[Mode, ...] = ("jitter-1", "jitter-2")
 STACK_FRAMES = 12
 
@@ -58,7 +60,7 @@ class _Trial:
         request = self.request
         Path(request.script).parent.mkdir()
         Path(request.script).write_text(request.source, encoding="utf-8")
-        copy_seed()
+        copy_seed(with_our_headers=request.measure != "compile-time")
         if request.share_imports and (
             not request.cuda or self._fork("cuda", try_cuda_in_a_fork).get("works")
         ):
@@ -70,9 +72,14 @@ class _Trial:
         eager = self._first_run()
         if eager["ended"] in ("timed-out", "crashed"):
             return {"eager": eager}
+        message = eager.get("error", {}).get("message", "")
+        if MISSING_NAME.match(message):
+            eager["missing_name"] = self._fork("names", lambda: {"found": find_name(message)}).get("found")
         # The script's own time, such as loading its data, doesn't count against the compiler.
         compiled = self._run("compiled", extra_seconds=eager["seconds"])
         observation: Json = {"eager": eager, "compiled": compiled}
+        if request.trace:
+            observation["trace"] = self._fork("trace", lambda: packed_trace(self.folder)).get("trace", "")
         if eager["ended"] == "raised" or (request.side_effects and self._printed("eager")):
             observation["plain"] = self._run("plain")
             observation["prints_differ"] = not prints.is_the_same_text(
@@ -80,8 +87,7 @@ class _Trial:
             )
         if compiled.get("calls"):
             observation.update(self._comparison())
-        observation.update(self._explanations(observation))
-        return observation
+        return observation if request.measure else {**observation, **self._explanations(observation)}
 
     def _first_run(self) -> Json:
         """torch.cond and its like compile unasked. Where nothing else compiles, they are what is on trial."""

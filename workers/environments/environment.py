@@ -25,8 +25,6 @@ class Environment:
             "PYTHONPATH": ":".join(["/harness", *self.sources]),
             "PYTHONUNBUFFERED": "1",
             "HF_HUB_OFFLINE": "1",
-            # A tiny model has many small kernels, and threads that spin between them starve other trials.
-            "OMP_WAIT_POLICY": "PASSIVE",
             # A pool of compile workers imports torch once more, and no fork could use it.
             "TORCHINDUCTOR_COMPILE_THREADS": "1",
         }

@@ -80,7 +80,8 @@ class Installer:
             wanted = Path(folder, "wanted.txt")
             wanted.write_text(f"torch\n{package}>={OLDEST[package]}")
             command = ["compile", "--python", str(python), "--no-annotate", "-o", f"{folder}/pins.txt"]
-            retried(package, lambda: self._pip(cell, {"torch": torch}, torch.date, *command, str(wanted)))
+            date = torch.date_for(cell.python)
+            retried(package, lambda: self._pip(cell, {"torch": torch}, date, *command, str(wanted)))
             pins = dict(re.findall(r"^(\S+)==(\S+)", Path(folder, "pins.txt").read_text(), re.MULTILINE))
         return Version(pins[package]).public
 
@@ -91,23 +92,24 @@ class Installer:
         def install(names: set[str], date: datetime | None) -> None:
             self._pip(cell, releases, date, "install", "--python", str(venv / "bin/python"), *sorted(names))
 
-        torch = releases["torch"]
+        dates = {name: release.date_for(cell.python) for name, release in releases.items()}
         # Inductor imports setuptools, which not every release of torch asks for.
         wanted = {*releases, *cell.companions, "numpy", "setuptools"}
         libraries = wanted & set(LIBRARIES)
         # torch goes first, at its own date. Libraries keep what it needs, and get the rest at theirs.
-        install(wanted & {"setuptools", *TORCH_FAMILY} if libraries else wanted, torch.date)
+        install(wanted & {"setuptools", *TORCH_FAMILY} if libraries else wanted, dates["torch"])
         if not libraries:
             return
-        cutoff = max(filter(None, (releases[name].date for name in libraries)), default=None)
+        cutoff = max(filter(None, (dates[name] for name in libraries)), default=None)
         try:
             install(wanted, cutoff)
         except ResolutionError:
             # A library may be older than this Python's first wheels of what it needs.
-            if cutoff is None or torch.date is None or torch.date <= cutoff:
+            later = dates["torch"]
+            if cutoff is None or later is None or later <= cutoff:
                 raise
-            log.warning("%s: no solution as of %s; trying torch's date, %s", cell, cutoff, torch.date)
-            install(wanted, torch.date)
+            log.warning("%s: no solution as of %s; trying torch's date, %s", cell, cutoff, later)
+            install(wanted, later)
         for extra in sorted(EXTRAS[name] for name in libraries & EXTRAS.keys()):
             try:
                 install({extra}, None)  # undated, as wheels for a new Python came late
@@ -168,10 +170,10 @@ class Installer:
                 f"uv was ended by signal {-done.returncode}: check the machine's memory"
             )
         if done.returncode:
-            raise _error_in(output)
+            raise error_in(output)
 
 
-def _error_in(output: str) -> Exception:
+def error_in(output: str) -> Exception:
     """What uv's complaint amounts to."""
     reason = output[:1000]
     # Before the others: uv also finds 'no solution' when the index refuses to list a package.

@@ -1,6 +1,7 @@
 """The releases that a runner can install, from the package indexes that it is set to."""
 
 import configparser
+import logging
 import os
 import re
 import threading
@@ -8,7 +9,9 @@ import tomllib
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from operator import itemgetter
 from pathlib import Path
+from typing import Self
 
 import requests
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -19,7 +22,11 @@ from pypi_simple import PYPI_SIMPLE_ENDPOINT, DistributionPackage, NoSuchProject
 
 from workers.environments.packages import OLDEST_TORCH, can_compile
 from workers.errors import InfrastructureError
+from workers.settings import RunnerSettings
 
+log = logging.getLogger(__name__)
+
+PYTORCH_INDEX = "https://download.pytorch.org/whl"
 PYTHONS = tuple(f"3.{minor}" for minor in range(8, 16))
 
 
@@ -33,6 +40,11 @@ class Release:
     index_url: str | None = None
     own: bool = False  # not to be installed: an interpreter that we were given has it
     wheels: frozenset[str] = frozenset()  # the Pythons that it has a wheel for, even in vain
+    uploads: tuple[tuple[str, datetime], ...] = ()  # when each of those got its first one
+
+    def date_for(self, python: str) -> datetime | None:
+        """A wheel for a new Python may come months after the release."""
+        return dict(self.uploads).get(python, self.date)
 
     @property
     def is_nightly(self) -> bool:
@@ -57,6 +69,8 @@ def configured_index() -> str:
 
 
 class Index:
+    timeout = 60
+
     def __init__(self, url: str) -> None:
         self.url = url
 
@@ -80,7 +94,7 @@ class Index:
     def _files(self, package: str) -> list[DistributionPackage]:
         try:
             with PyPISimple(self.url) as client:
-                return client.get_project_page(package, timeout=60).packages
+                return client.get_project_page(package, timeout=self.timeout).packages
         except NoSuchProjectError:
             return []
         except (requests.RequestException, ValueError) as error:
@@ -89,6 +103,27 @@ class Index:
                 f"the package index gave no list of {package}'s releases ({type(error).__name__}): "
                 "check the network, or set COMPILE_TRIAGE_INDEX_URL"
             ) from None
+
+
+class PyTorchIndex(Index):
+    """PyTorch's own, which nobody has asked for: where it can't be reached, PyPI's builds will do.
+
+    Its top lists every build. Each is installed from its own folder, which has the torchvision that fits.
+    """
+
+    timeout = 10
+
+    def releases(self, package: str) -> list[Release]:
+        try:
+            offered = super().releases(package)
+        except InfrastructureError:
+            log.info("%s can't be reached, so torch comes from the general index", self.url)
+            return []
+        return [
+            replace(release, index_url=f"{self.url}/{release.build}")
+            for release in offered
+            if re.fullmatch(r"cpu|cu\d+", release.build or "")
+        ]
 
 
 def _tags(python: str) -> frozenset[object]:
@@ -100,9 +135,16 @@ def _release(
     package: str, version: Version, wheels: list[tuple[DistributionPackage, set[str]]], url: str
 ) -> Release:
     pythons = {python for _, supported in wheels for python in supported}
+    dated = [(file.upload_time, supported) for file, supported in wheels if file.upload_time]
+    uploads = {
+        python: time
+        for time, supported in sorted(dated, key=itemgetter(0), reverse=True)
+        for python in supported
+    }
     return Release(
         version.public,
-        date=max((file.upload_time for file, _ in wheels if file.upload_time), default=None),
+        date=min(uploads.values(), default=None),
+        uploads=tuple(sorted(uploads.items())),
         pythons=frozenset(p for p in pythons if package != "torch" or can_compile(version.base_version, p)),
         yanked=all(file.is_yanked for file, _ in wheels),
         build=version.local,
@@ -119,6 +161,22 @@ class AvailableReleases:
         self.lock = threading.RLock()
         self.listed: dict[str, list[Release]] = {}
         self.cuda: int | None = None
+
+    @classmethod
+    def of(cls, settings: RunnerSettings) -> Self:
+        """An operator who has chosen an index gets packages from no other, unless that is named too."""
+        general = settings.index_url or configured_index()
+        is_default = general.rstrip("/") == PYPI_SIMPLE_ENDPOINT.rstrip("/")
+
+        def indexes(given: str | None, default: str) -> list[Index]:
+            if given is None:
+                return [PyTorchIndex(default)] if is_default else []
+            return [Index(url) for url in given.split() if url != "-"]
+
+        nightly = indexes(settings.nightly_index_url, f"{PYTORCH_INDEX}/nightly")
+        return cls(
+            Index(general), indexes(settings.torch_index_urls, PYTORCH_INDEX), next(iter(nightly), None)
+        )
 
     def refresh(self, cuda: int | None) -> None:
         """Forget the lists: a runner lives for months. `cuda` is the driver's major version, if any."""
@@ -141,7 +199,7 @@ class AvailableReleases:
 
     def _with_builds(self, releases: list[Release]) -> list[Release]:
         """PyTorch's own build of a release replaces the general index's, which still gives the date."""
-        dates = {release.version: release.date for release in releases}
+        dated = {release.version: release for release in releases}
         offered = [
             release
             for index in self.torch_indexes
@@ -149,7 +207,10 @@ class AvailableReleases:
             if not release.is_nightly
         ]
         builds = [
-            replace(build, date=dates.get(build.version, build.date)) for build in self._best_builds(offered)
+            replace(build, date=general.date, uploads=general.uploads)
+            if (general := dated.get(build.version))
+            else build
+            for build in self._best_builds(offered)
         ]
         merged = {release.version: release for release in [*self._best_builds(releases), *builds]}
         return sorted(merged.values(), key=lambda release: Version(release.version))

@@ -17,8 +17,17 @@ from pathlib import Path
 
 from repro_templates.harness.request import WHEELS_FOLDER
 from workers.environments.cache_dir import GB, CacheDir, size_of
+from workers.environments.downloads import DownloadError, retried
 from workers.environments.environment import Environment
-from workers.environments.installer import GRACE, SECONDS, TORCH_FAMILY, TRITONS, Installer, InstallError
+from workers.environments.installer import (
+    GRACE,
+    SECONDS,
+    TORCH_FAMILY,
+    TRITONS,
+    Installer,
+    InstallError,
+    error_in,
+)
 from workers.environments.interpreters import Interpreter
 from workers.environments.releases import Index
 from workers.errors import InfrastructureError
@@ -54,7 +63,7 @@ class PublicWheels:
 
     @contextmanager
     def added_to(
-        self, environment: Environment, pins: Sequence[str], interpreter: Interpreter
+        self, environment: Environment, pins: Sequence[str], python: str, interpreter: Interpreter
     ) -> Iterator[Environment]:
         """Raises InstallError."""
         with ExitStack() as stack:
@@ -62,14 +71,16 @@ class PublicWheels:
             for position, pin in enumerate(pins):
                 name = f"wheel-{hashlib.sha256(repr((pin, interpreter)).encode()).hexdigest()[:16]}"
                 folder = mounts[f"{WHEELS_FOLDER}/{position}"] = stack.enter_context(self.disk.using(name))
-                self._provide(pin, interpreter, folder)
+                self._provide(pin, python, interpreter, folder)
             yield replace(environment, mounts=environment.mounts | mounts)
 
     def _allows(self, name: str) -> bool:
-        is_project = PROJECT_NAME.fullmatch(name) and name not in PROVIDED
+        is_project = PROJECT_NAME.fullmatch(name) and name not in {*PROVIDED} - {
+            "triton"
+        }  # a CPU's torch has none
         return bool(is_project) and any(fnmatchcase(name, pattern) for pattern in self.patterns)
 
-    def _provide(self, pin: str, interpreter: Interpreter, folder: Path) -> None:
+    def _provide(self, pin: str, python: str, interpreter: Interpreter, folder: Path) -> None:
         name, _, version = pin.partition("==")
         if not self._allows(name):
             raise InstallError(f"{name} is not among the wheels that this runner installs")
@@ -82,11 +93,15 @@ class PublicWheels:
             if folder.exists():  # another trial built it while we waited
                 return
             self.disk.make_room(free=2 * self.max_bytes)
-            (workshop / "provided.txt").write_text("\n".join(PROVIDED))
+            (workshop / "provided.txt").write_text("\n".join({*PROVIDED} - {name}))
             options = ["--only-binary", ":all:", "--excludes", str(workshop / "provided.txt")]
             options += ["--python", str(interpreter.executable), "--target", str(workshop / "packages")]
-            options += ["--exclude-newer", (release.date + GRACE).isoformat()] if release.date else []
-            self._install(workshop, "pip", "install", *options, f"{name}=={release.version}")
+            date = release.date_for(python)
+            options += ["--exclude-newer", (date + GRACE).isoformat()] if date else []
+            try:
+                retried(pin, lambda: self._install(workshop, "pip", "install", *options, pin))
+            except DownloadError as error:
+                raise InfrastructureError(f"the download of {pin} keeps failing: {error}") from None
             self.disk.note_growth(size_of(workshop / "packages"))
             (workshop / "packages").rename(folder)
 
@@ -104,4 +119,4 @@ class PublicWheels:
         if size_of(workshop) > self.max_bytes:
             raise InstallError(f"with its dependencies it takes over {self.max_bytes / GB:g} GB")
         if uv.returncode:
-            raise InstallError(" ".join(errors.read_text(errors="replace").split())[:1000] or "uv was ended")
+            raise error_in(" ".join(errors.read_text(errors="replace").split()) or "uv was ended")

@@ -24,11 +24,12 @@ from workers.environments.installer import (
 from workers.environments.interpreters import LocalTorch, Pythons
 from workers.environments.mirror import Mirror, parse_repositories
 from workers.environments.packages import is_pinned_wheel
-from workers.environments.releases import AvailableReleases, Index, Release, configured_index
+from workers.environments.releases import AvailableReleases, Index, Release
 from workers.environments.store import EnvironmentStore
 from workers.environments.wheels import PublicWheels
 from workers.errors import InfrastructureError
 from workers.execution.trial_runner import TrialRunner, uses_inductor
+from workers.execution.turns import turn
 from workers.follow_ups.steps import follow_up
 from workers.hub import Hub, LostFilesError
 from workers.investigation.executor import Experiment, TrialResult
@@ -60,18 +61,16 @@ class Runner:
         own: LocalTorch | None = None,
         confined: bool = True,
         repositories: Mapping[str, str] | None = None,
+        keeps_traces: bool = False,
     ) -> None:
         """`repositories` go before those of the settings."""
         self.minimise_seconds = settings.minimise_seconds
+        self.keeps_traces = keeps_traces and confined
         self.own = own
         self.confined = confined
         self.sandbox = Sandbox(settings.sandbox_user) if confined else Unconfined()
         self.disk = CacheDir(settings.environments.expanduser(), settings.disk_budget_gb * GB)
-        self.offers = AvailableReleases(
-            Index(settings.index_url or configured_index()),
-            [Index(url) for url in settings.torch_index_urls.split()],
-            Index(settings.nightly_index_url) if settings.nightly_index_url else None,
-        )
+        self.offers = AvailableReleases.of(settings)
         self.interpreters = Pythons(self.disk.downloads)
         self.store = EnvironmentStore(
             self.disk, Installer(self.offers.index.url, self.disk.cache), self.sandbox
@@ -172,6 +171,10 @@ class Runner:
     def pythons(self) -> list[str]:
         return [self.own.python] if self.own else self.interpreters.available()
 
+    def source_of(self, torch: str, file: str) -> str | None:
+        paths = self.disk.ready.glob(f"torch-{torch}-*/venv/lib/*/site-packages/{file}")
+        return next((path.read_text(errors="replace") for path in paths), None)
+
     def has_weights_for(self, script: str) -> bool:
         return self.confined and self.hub.has_weights_for(script)
 
@@ -192,6 +195,7 @@ class Runner:
             with (
                 self.environment(cell, on_work, inductor=inductor, any_python=experiment.any_python) as built,
                 self.cores,
+                turn(self.disk.locks, alone=bool(experiment.measure)),
             ):
                 environment = self._with_models(built, experiment)
                 on_work(Activity.RUNNING)
@@ -220,7 +224,7 @@ class Runner:
             with self.environment(shared, on_work, inductor=inductor, any_python=any_python) as built:
                 interpreter = self.interpreters.find(cell.python)
                 assert interpreter
-                with self.wheels.added_to(built, pins, interpreter) as extended:
+                with self.wheels.added_to(built, pins, cell.python, interpreter) as extended:
                     yield extended
             return
         released = {name: release_under(version) for name, version in cell.packages.items()}

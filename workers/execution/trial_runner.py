@@ -2,6 +2,7 @@
 
 import json
 import re
+import sysconfig
 import threading
 import time
 from concurrent.futures import CancelledError
@@ -11,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import ValidationError
 
-from repro_templates.harness.request import LIMITS_IN_A_TRIAL
+from repro_templates.harness.request import LIMITS_IN_A_TRIAL, TLPARSE, TRACE_FOLDER
 from workers.environments.cache_dir import GB
 from workers.environments.environment import Environment
 from workers.investigation.executor import Experiment, TrialResult
@@ -82,7 +83,12 @@ class TrialRunner:
         contents = environment.contents()
         # It orders sets of strings. A fork has its warm process's, which must be the same in every release.
         hashes = {"PYTHONHASHSEED": str(experiment.seed if is_fresh(experiment.seed) else 0)}
-        contents = replace(contents, variables={**contents.variables, **hashes, **experiment.variables})
+        # A tiny model has many small kernels, and threads that spin between them starve other trials.
+        waiting = {} if experiment.measure else {"OMP_WAIT_POLICY": "PASSIVE"}
+        contents = replace(
+            contents, variables={**contents.variables, **hashes, **waiting, **experiment.variables}
+        )
+        contents = _with_tracing(contents) if experiment.trace else contents
         contents = gpu.added_to(contents) if gpu else contents
         request = self._request(
             experiment, share_imports=environment.has_torch and not SETS_VARIABLES.search(experiment.script)
@@ -129,11 +135,21 @@ class TrialRunner:
             "share_imports": share_imports,
             "cuda": experiment.cell.device == "cuda",
             "models": experiment.models,
+            "trace": experiment.trace,
+            "ranks": experiment.ranks,
+            "measure": experiment.measure,
         }
         override = (experiment.override or Override()).model_dump(exclude={"edit"})
         if experiment.backend:
             override["arguments"].setdefault("backend", experiment.backend)
         return json.dumps(request | override).encode()
+
+
+def _with_tracing(contents: SandboxSpec) -> SandboxSpec:
+    """tlparse reads what a script may have written, so it runs in the same sandbox."""
+    program = Path(sysconfig.get_path("scripts"), "tlparse")
+    tools = {TLPARSE: program.read_bytes()} if program.exists() else {}
+    return replace(contents, variables={**contents.variables, "TORCH_TRACE": TRACE_FOLDER}, programs=tools)
 
 
 def _observation(finished: ProcessResult) -> Observation:

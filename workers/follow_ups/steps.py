@@ -37,6 +37,8 @@ def skip_reason(findings: Findings) -> str | None:
     """Why this verdict can have no follow-up at all."""
     if findings.status != "reproduced":
         return "the issue's own script has not shown the failure"
+    if findings.measurement:
+        return "a cost is judged against other trials on one machine, so no single trial is evidence"
     return "the failure is intermittent, so no single trial is evidence" if findings.failure_rate else None
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from workers.schema.kinds import Kind
+from workers.schema.kinds import COSTS, Kind
 from workers.schema.triage import Layer, Override
 
 FAILURES: tuple[Kind, ...] = ("error", "wrong-result", "crash")
@@ -44,7 +44,7 @@ NARROW = [
         WITH_HANGS,
         needs="cudagraphs and autotuning",
     ),
-    CatalogueEntry(argument("mode", "default"), INDUCTOR, WITH_HANGS, needs="mode"),
+    CatalogueEntry(argument("mode", "default"), INDUCTOR, (*WITH_HANGS, *COSTS.values()), needs="mode"),
     CatalogueEntry(
         setting("_dynamo.config.use_numpy_random_stream", True), DYNAMO, ("wrong-result",), needs="numpy"
     ),
@@ -54,7 +54,7 @@ NARROW = [
     CatalogueEntry(
         setting("_dynamo.config.capture_dynamic_output_shape_ops", True), DYNAMO, ("error", "graph-break")
     ),
-    CatalogueEntry(argument("dynamic", False), DYNAMO + AOT_AUTOGRAD + INDUCTOR, WITH_HANGS),
+    CatalogueEntry(argument("dynamic", False), DYNAMO + AOT_AUTOGRAD + INDUCTOR, (*WITH_HANGS, "slow")),
     CatalogueEntry(setting("_inductor.config.layout_optimization", False), INDUCTOR),
     CatalogueEntry(setting("_inductor.config.joint_graph_constant_folding", False), INDUCTOR),
     CatalogueEntry(setting("_inductor.config.inplace_buffers", False), INDUCTOR),
@@ -64,8 +64,14 @@ NARROW = [
     CatalogueEntry(setting("_inductor.config.cpp.simdlen", 1), INDUCTOR, needs="cpu"),
     CatalogueEntry(setting("_inductor.config.max_fusion_size", 1), INDUCTOR),
     CatalogueEntry(setting("_functorch.config.cse", False), AOT_AUTOGRAD),
-    CatalogueEntry(setting("_dynamo.config.inline_inbuilt_nn_modules", False), DYNAMO),
-    CatalogueEntry(argument("dynamic", True), DYNAMO + AOT_AUTOGRAD + INDUCTOR, (*FAILURES, "recompile")),
+    CatalogueEntry(
+        setting("_dynamo.config.inline_inbuilt_nn_modules", False),
+        DYNAMO,
+        (*FAILURES, "slow", "compile-time"),
+    ),
+    CatalogueEntry(
+        argument("dynamic", True), DYNAMO + AOT_AUTOGRAD + INDUCTOR, (*FAILURES, "recompile", "compile-time")
+    ),
     CatalogueEntry(argument("fullgraph", False), DYNAMO, needs="fullgraph"),
 ]
 GIVING_UP = [

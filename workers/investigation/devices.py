@@ -23,7 +23,11 @@ HOUSEKEEPING = re.compile(
 MEMORY_QUERY = re.compile(r"torch\.cuda\.(max_)?memory_(allocated|reserved)")
 GPU_STRING = re.compile(r"(cuda|mps|xpu)(:\S*)?|nccl|triton(\.\w+)*")
 GPU_NAME = re.compile(r"torch\.cuda\.(?!manual_seed|is_available)|\btriton\b")
-NO_SUCH_DEVICE = re.compile(r"\b(CUDA|NVIDIA|MPS|XPU|NCCL|GPU)\b|\b(cuda|mps|xpu) device")
+NO_SUCH_DEVICE = re.compile(r"\b(CUDA|NVIDIA|MPS|XPU|NCCL|GPUs?)\b|\b(cuda|mps|xpu) device")
+FAKE_MODE = (
+    "from torch._subclasses.fake_tensor import FakeTensorMode",
+    "FakeTensorMode(allow_non_fake_inputs=True).__enter__()",
+)
 GPU_FAILURE = re.compile(r"cuda|triton|cublas|cudnn|nccl|\bptx|\bgpu|\bhip\b", re.IGNORECASE)
 
 
@@ -31,16 +35,31 @@ class DeviceChange(StrEnum):
     """In the order in which the comment lists them."""
 
     DEVICE_NAME = 'changed the device "cuda" to "cpu"'
-    DEVICE_INDEX = 'changed the device 0 to "cpu"'
+    DEVICE_INDEX = 'changed a GPU\'s number to "cpu"'
     BACKEND = 'changed the backend "nccl" to "gloo"'
     METHOD = "changed .cuda() to .cpu()"
     CHECK = "took out the check for a GPU"
     AUTOCAST = "changed CUDA's autocast to the CPU's"
     HOUSEKEEPING = "took out calls that only manage the GPU"
     MEMORY = "replaced queries of GPU memory with 0"
+    DEVICE_IDS = "changed device_ids and output_device to None"
+    COUNT = "took the number of GPUs to be 1"
+    EVENTS = "replaced CUDA's events, which now time nothing"
+    PINNING = "changed pin_memory to False"
     PRECISION = "changed float16 to bfloat16"
 
 
+# The calls that become a value.
+STAND_INS = (
+    (HOUSEKEEPING, "None", DeviceChange.HOUSEKEEPING),
+    (MEMORY_QUERY, "0", DeviceChange.MEMORY),
+    (re.compile(r"torch\.cuda\.device_count"), "1", DeviceChange.COUNT),
+    (
+        re.compile(r"torch\.cuda\.Event"),
+        '__import__("unittest.mock").mock.Mock(elapsed_time=lambda end: 1.0)',
+        DeviceChange.EVENTS,
+    ),
+)
 Replacement = tuple[cst.CSTNode, DeviceChange] | None
 
 
@@ -73,12 +92,23 @@ def is_a_gpus(failure: ReportedFailure | None) -> bool:
 
 def move_to_cpu(script: str) -> tuple[str, list[str]]:
     """Return the moved script, and each change made to it."""
-    return _changed(script, lambda node: _call_on_cpu(node) or _value_on_cpu(node))
+    return _changed(script, lambda node: _call_on_cpu(node) or _value_on_cpu(node) or _argument_on_cpu(node))
 
 
 def to_bfloat16(script: str) -> tuple[str, list[str]]:
     """Replace float16: a CPU lacks many kernels for it, and libraries skip their mixed precision there."""
     return _changed(script, _in_bfloat16)
+
+
+def with_fake_tensors(script: str) -> str:
+    """From its first statement that is no import, all tensors are fake, and so may be on any device."""
+    statements = ast.parse(script).body
+    first = next(
+        (node for node in statements if not isinstance(node, ast.Import | ast.ImportFrom)), statements[-1]
+    )
+    line = min(part.lineno for part in [first, *getattr(first, "decorator_list", ())]) - 1
+    lines = script.split("\n")
+    return "\n".join([*lines[:line], *FAKE_MODE, *lines[line:]])
 
 
 def _changed(script: str, replace: Callable[[cst.CSTNode], Replacement]) -> tuple[str, list[str]]:
@@ -124,12 +154,19 @@ def _names_a_gpu(node: ast.AST) -> bool:
 def _call_on_cpu(node: cst.CSTNode) -> Replacement:
     match node:
         case cst.Call(
-            func=cst.Attribute(attr=cst.Name("cuda")) as method, args=[] | [cst.Arg(cst.Integer())]
+            func=cst.Attribute(attr=cst.Name("cuda")) as method,
+            args=[] | [cst.Arg(cst.Integer() | cst.Name())],
         ):
             moved = node.with_changes(func=method.with_changes(attr=cst.Name("cpu")), args=[])
             return replace_expression(node, moved), DeviceChange.METHOD
         case cst.Call(
-            func=cst.Attribute(attr=cst.Name("to")), args=[cst.Arg(cst.Integer("0"), None) as arg, *_]
+            func=cst.Attribute(attr=cst.Name("to")),
+            args=[
+                cst.Arg(
+                    cst.Integer("0") | cst.Name("rank" | "local_rank" | "device_id" | "gpu_id"), None
+                ) as arg,
+                *_,
+            ],
         ):
             return _replace_in(node, arg.value, '"cpu"'), DeviceChange.DEVICE_INDEX
         case cst.Call(
@@ -138,10 +175,10 @@ def _call_on_cpu(node: cst.CSTNode) -> Replacement:
             if dotted(node.func).split(".")[-1] == "device":  # it was `device("cuda", 1)`
                 moved = node.with_changes(args=[cst.Arg(kind.value)])
                 return replace_expression(node, moved), DeviceChange.DEVICE_NAME
-        case cst.Call() if HOUSEKEEPING.fullmatch(dotted(node.func)):
-            return replace_expression(node, "None"), DeviceChange.HOUSEKEEPING
-        case cst.Call() if MEMORY_QUERY.fullmatch(dotted(node.func)):
-            return replace_expression(node, "0"), DeviceChange.MEMORY
+        case cst.Call():
+            for pattern, value, change in STAND_INS:
+                if re.fullmatch(pattern, dotted(node.func)):
+                    return replace_expression(node, value), change
     return None
 
 
@@ -168,8 +205,18 @@ def _value_on_cpu(node: cst.CSTNode) -> Replacement:
                 check = check.left
             if _is_gpu_check(check):
                 return _replace_in(node, check, "True"), DeviceChange.CHECK
+    return None
+
+
+def _argument_on_cpu(node: cst.CSTNode) -> Replacement:
+    for name in ("device_ids", "output_device"):
+        if isinstance(node, cst.Arg) and (value := _value_given_to(name, node)):
+            return _replace_in(node, value, "None"), DeviceChange.DEVICE_IDS
+    match _value_given_to("pin_memory", node):
+        case cst.Name("True") as pinned:
+            return _replace_in(node, pinned, "False"), DeviceChange.PINNING
     match _value_given_to("device", node):
-        case cst.Integer("0") as index:
+        case cst.Integer("0") | cst.Name("rank" | "local_rank" | "device_id" | "gpu_id") as index:
             return _replace_in(node, index, '"cpu"'), DeviceChange.DEVICE_INDEX
     return None
 

@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Protocol
 
 from workers.environments.releases import Release
+from workers.schema.kinds import CostKind
 from workers.schema.observation import Observation
 from workers.schema.triage import Activity, Cell, Models, Override
 
@@ -23,6 +24,9 @@ class Experiment:
     any_python: bool = False  # even one that this torch refuses to compile on
     seed: int = 0
     side_effects: bool = True  # whether more than values is compared: aliasing, state, prints
+    trace: bool = False  # with TORCH_TRACE
+    ranks: int = 0  # that each run the whole script
+    measure: CostKind | None = None  # it is timed, with the machine to itself
 
 
 @dataclass(frozen=True)
@@ -34,12 +38,16 @@ class TrialResult:
 
 class TrialExecutor(Protocol):
     width: int  # how many trials it can run side by side
+    keeps_traces: bool  # of each verdict's baseline
 
     def releases(self, package: str) -> list[Release]: ...
 
     def nightlies(self) -> list[Release]: ...
 
     def pythons(self) -> list[str]: ...
+
+    def source_of(self, torch: str, file: str) -> str | None:
+        """A file of that release, such as torch/fx/graph.py. None unless it is installed already."""
 
     def has_weights_for(self, script: str) -> bool:
         """Whether the real weights of the script's models are allowed, and can be had."""

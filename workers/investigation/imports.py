@@ -15,7 +15,10 @@ log = logging.getLogger(__name__)
 def missing_package(run: Run | None) -> str | None:
     """The package whose import ended the run. A missing module of a package that is here doesn't count."""
     error = run.error if run else None
-    if not error or error.type != "ModuleNotFoundError" or error.call is not None:
+    if not error or error.type != "ModuleNotFoundError":
+        return None
+    # Within a compiled call only the ONNX exporter imports a package of its own.
+    if error.call is not None and not (run and "onnx" in run.backends):
         return None
     named = re.fullmatch(r"No module named '(\w{1,60})'", error.message, re.ASCII)
     return named[1] if named else None

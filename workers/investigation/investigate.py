@@ -1,25 +1,30 @@
 """The steps of an investigation: the issue's own script first, then the templates of known failures."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime, time
+from functools import partial
 from typing import Literal
 
 from workers.environments.packages import COMPANIONS, project_of
 from workers.investigation import templates, tries
+from workers.investigation.cost_search import examine_cost
 from workers.investigation.devices import missed_a_gpu, wants_gpu
 from workers.investigation.examine import examine
 from workers.investigation.executor import TrialExecutor
-from workers.investigation.imports import missing_package, without_import
 from workers.investigation.plan import Plan, make_plan
+from workers.investigation.repairs import lines_to_uncomment, next_repairs, repaired, subjects
 from workers.investigation.reproduce import Baseline, judge_for, reproduce
 from workers.investigation.trials import TrialPool, VariantTrials
 from workers.investigation.variants import script_variants
 from workers.known import KnownFailure, known_failures
+from workers.schema.kinds import COSTS
+from workers.schema.observation import Observation
 from workers.schema.reasons import Reason
-from workers.schema.triage import Findings, Job, Progress, Trial
+from workers.schema.triage import Findings, Job, Progress, Repair, Trial
 
-MOST_ADDED = 4  # packages, for one script
 VERDICTS = ("reproduced", "known-failure", "not-a-compile-bug")
+SETTLED = ("not-a-compile-bug", "not-reproduced", "needs-repro")  # no other form of the script is tried
 
 
 def investigate(
@@ -39,7 +44,7 @@ def _conclude(job: Job, suspected: list[KnownFailure], pool: TrialPool) -> Findi
             return templates.with_advice(
                 Findings(status="needs-gpu", why=Reason("known-gpu-failure")), template
             )
-    findings = _follow(job.snippet, job, pool) if job.snippet else Findings(status="needs-repro")
+    findings = _follow_the_snippet(job.snippet, job, pool) if job.snippet else Findings(status="needs-repro")
     if findings.status in VERDICTS:
         return findings
     for template in suspected:
@@ -58,53 +63,77 @@ def _follow(
     job: Job,
     pool: TrialPool,
     template: KnownFailure | None = None,
-    left_out: Sequence[str] = (),
-    added: Sequence[str] = (),
+    repairs: Sequence[Repair] = (),
 ) -> Findings:
     """Looks for the failure in each form of the script, and examines the first that has it."""
-    plan = make_plan(script, job, pool.executor, nearest_only=template is not None, added=added)
+    code, added = repaired(script, repairs), subjects(repairs, "added")
+    plan = make_plan(code, job, pool.executor, nearest_only=template is not None, added=added)
     misses, fit = [], None
-    for form in script_variants(script, job, pool.executor, template, left_out, added):
+    for form in script_variants(script, job, pool.executor, template, repairs):
         trials = VariantTrials(pool, form, job.variables, judge_for(job, form))
         fit = _device_fit(job, plan, trials) if form.names_a_gpu else fit
         if (form.names_a_gpu and fit == "other") or (form.lacks_gpu and fit == "same"):
             continue
-        found = reproduce(job, plan, trials)
-        if isinstance(found, Baseline):
-            findings = examine(found, plan, trials, job)
-            asked = tries.answer(job.attempts, findings.baseline or found.cell, found.failure, trials)
-            return _described(findings.model_copy(update={"answers": asked}), script, plan, trials)
+        found = _described(_look(job, plan, trials), script, plan, trials)
+        if found.status in ("reproduced", "known-failure") or found.why == Reason("fails-by-itself"):
+            return found
         if form.names_a_gpu and fit == "perhaps":
             continue  # only a failure says anything of a reporter who may have had a GPU
-        missing = missing_package(trials.observe(found.baseline).eager) if found.baseline else None
-        if missing and (shorter := without_import(script, missing)):
-            return _follow(shorter, job, pool, template, [*left_out, missing], added)
-        if missing and (package := _package_for(missing, job, plan, pool.executor, added)):
-            further = _follow(script, job, pool, template, left_out, [*added, package])
+        seen = trials.observe(found.baseline) if found.baseline else Observation()
+        find_packages = partial(_packages_for, job=job, plan=plan, executor=pool.executor)
+        for repair in next_repairs(code, repairs, seen, job.ranks, find_packages):
+            further = _follow(script, job, pool, template, [*repairs, repair])
             # A project of that name may be anyone's, and then the script still lacks its own.
-            if further.why not in (Reason("fails-in-eager"), Reason("not-installed")):
+            if repair.kind != "added" or further.why not in (
+                Reason("fails-in-eager"),
+                Reason("not-installed"),
+            ):
                 return further
-        unanswered = {"answers": tries.unanswered(job.attempts)}
-        misses.append(_described(found.model_copy(update=unanswered), script, plan, trials))
-        if found.status in ("not-a-compile-bug", "not-reproduced", "needs-repro") or found.passes_as_written:
-            return misses[-1]
+        misses.append(found)
+        if found.status in SETTLED or found.passes_as_written or found.measurement:
+            return found
         plan = plan.narrowed()
     return misses[0]
 
 
-def _package_for(
-    module: str, job: Job, plan: Plan, executor: TrialExecutor, added: Sequence[str]
-) -> str | None:
+def _look(job: Job, plan: Plan, trials: VariantTrials) -> Findings:
+    cost = None if trials.form.template else COSTS.get(trials.judge.looking_for)
+    found = examine_cost(cost, job, plan, trials) if cost else reproduce(job, plan, trials)
+    if not isinstance(found, Baseline):
+        return found.model_copy(update={"answers": tries.unanswered(job.attempts)})
+    findings = examine(found, plan, trials, job)
+    if trials.pool.executor.keeps_traces and findings.status == "reproduced" and findings.kind != "hang":
+        traced = replace(trials.form, name=f"{trials.form.name} with TORCH_TRACE".strip(), trace=True)
+        replace(trials, form=traced).observe(findings.baseline or found.cell)
+    asked = tries.answer(job.attempts, findings.baseline or found.cell, found.failure, trials)
+    return findings.model_copy(update={"answers": asked})
+
+
+def _follow_the_snippet(script: str, job: Job, pool: TrialPool) -> Findings:
+    findings = _follow(script, job, pool)
+    is_never_called = findings.why == Reason("never-called")
+    # A comment counts only where the script shows nothing without it, and the issue's failure with it.
+    if job.failure and (is_never_called or findings.passes_as_written):
+        for repair in lines_to_uncomment(script, is_never_called=is_never_called):
+            if (further := _follow(script, job, pool, repairs=[repair])).status == "reproduced":
+                return further
+    return Findings(status="needs-repro") if job.lacks_names and findings.status != "reproduced" else findings
+
+
+def _packages_for(module: str, job: Job, plan: Plan, executor: TrialExecutor) -> list[str]:
+    """The release of the issue's date; then the newest, as the other may need a package with no wheel."""
     name = project_of(module)
-    if len(added) >= MOST_ADDED or name in [companion.partition("==")[0] for companion in plan.companions]:
-        return None
+    if name in [companion.partition("==")[0] for companion in plan.companions]:
+        return []
     if name in COMPANIONS.values():  # a package that we added imports it
-        return name
-    start = plan.start(plan.starts[0])
-    date = plan.release(plan.starts[0]).date
+        return [name]
+    python, date = plan.start(plan.starts[0]).python, plan.release(plan.starts[0]).date
     if job.environment.date:
         date = datetime.combine(job.environment.date, time.max, UTC)
-    return executor.find_wheel(name, job.environment.packages.get(name), date, start.python)
+    dated = executor.find_wheel(name, job.environment.packages.get(name), date, python)
+    return (
+        list(dict.fromkeys([dated, executor.find_wheel(name, None, None, python) or dated])) if dated else []
+    )
 
 
 def _device_fit(job: Job, plan: Plan, trials: VariantTrials) -> Literal["same", "perhaps", "other"]:
@@ -128,8 +157,9 @@ def _described(findings: Findings, script: str, plan: Plan, trials: VariantTrial
             "form": form.name,
             "moved_to_cpu": form.lacks_gpu and wants_gpu(script),
             "models": form.models,
-            "left_out": list(form.left_out),
-            "added": list(form.added),
+            "left_out": subjects(form.repairs, "left-out"),
+            "added": subjects(form.repairs, "added"),
+            "repairs": [repair for repair in form.repairs if repair.kind not in ("left-out", "added")],
             "changes": form.changes + (run.stand_ins if run else []),
         }
     )

@@ -18,7 +18,14 @@ SUBSYSTEMS: dict[str, Place] = {
     "decomposition": "decomposition",
     "lowerings": "lowering",
 }
-TRACERS = {"export", "aoti", "make_fx", "aot_function"}  # as the harness names the ways beside torch.compile
+TRACERS = {
+    "export",
+    "aoti",
+    "make_fx",
+    "aot_function",
+    "onnx",
+    "compiled autograd",
+}  # as the harness names the ways beside torch.compile
 DEFAULT_MODE = Override(arguments={"mode": "default"})
 AUTOTUNING_ALONE = Override(arguments={"mode": "max-autotune-no-cudagraphs"})
 WITHOUT_CODE_GENERATION = Override(arguments={"backend": "aot_eager_decomp_partition"})

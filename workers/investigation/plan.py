@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from datetime import date
 from functools import partial
 
 from packaging.version import InvalidVersion, Version
@@ -13,7 +12,8 @@ from workers.environments.releases import Release
 from workers.errors import InfrastructureError, UnusableInputError
 from workers.hub import extra_libraries
 from workers.investigation.executor import TrialExecutor
-from workers.schema.triage import Cell, Device, Job, ReportedFailure
+from workers.investigation.guesses import likely_releases
+from workers.schema.triage import Cell, Device, Job
 
 # Of the Pythons that serve equally well, the one that the most releases of torch run on.
 USUAL_PYTHON = "3.11"
@@ -105,17 +105,15 @@ def make_plan(
     package = _first_package(job, used, several, needs.libraries)
 
     nightlies = executor.nightlies()
-    # The reporter's own nightly, if it is still to be had, joins the matrix.
-    theirs = [
-        nightly for nightly in nightlies if nightly.version == (reported["torch"] or "").partition("+")[0]
-    ]
-    if package == "torch":
-        allowed["torch"] = sorted([*allowed["torch"], *theirs], key=lambda release: Version(release.version))
+    theirs = _nearest_nightly(reported["torch"], nightlies) if package == "torch" else []
     starts, reporters = _nearest(reported.get(package), allowed[package], executor.releases(package))
-    if theirs and package == "torch":
-        starts = reporters = [theirs[0].version]
+    if theirs:  # it joins the matrix
+        allowed["torch"] = sorted([*allowed["torch"], *theirs], key=lambda release: Version(release.version))
+        is_the_same = theirs[0].version == (reported["torch"] or "").partition("+")[0]
+        reporters = [theirs[0].version] if is_the_same else []
+        starts = reporters or [theirs[0].version, *starts]
     others = [name for name in used if name != package]
-    guesses = [] if starts else _guesses(job, allowed[package], others, executor)
+    guesses = [] if starts else _guesses(job, package, allowed[package], others, executor)
     starts = starts or guesses
     starts = [*starts, *(release.version for release in allowed[package] if release.own)]
     newest = [] if nearest_only and starts else [allowed[package][-1].version]
@@ -139,18 +137,32 @@ def make_plan(
     return replace(pinned(plan), pins_by_start=dated)
 
 
-def _guesses(job: Job, releases: list[Release], others: list[str], executor: TrialExecutor) -> list[str]:
+def _nearest_nightly(reported: str | None, nightlies: list[Release]) -> list[Release]:
+    """Of those that lead to the same release. A source build has no day, and gets the newest."""
+    built = re.match(r"(\d+\.\d+\.\d+)(?:\.dev(\d{8})|a0)", reported or "")
+    same = [nightly for nightly in nightlies if built and Version(nightly.version).base_version == built[1]]
+    if not (built and built[2]):
+        return same[-1:]
+    return sorted(
+        same, key=lambda nightly: abs(_day(Version(nightly.version).dev or 0) - _day(int(built[2])))
+    )[:1]
+
+
+def _day(night: int) -> int:
+    """Near enough to a count of days, also for a date that doesn't exist."""
+    return night // 10_000 * 372 + night // 100 % 100 * 31 + night % 100
+
+
+def _guesses(
+    job: Job, package: str, releases: list[Release], others: list[str], executor: TrialExecutor
+) -> list[str]:
     """Where to look when the issue gives no version: at the date of one that it gives, or else its own."""
     reported = {**job.environment.packages, "torch": job.environment.torch}
     for name in others:
         offered = {release.version: release for release in executor.releases(name)}
         if near := _nearest(reported.get(name), [*offered.values()], [*offered.values()])[0]:
             return [_of_date(releases, offered[near[0]]).version]
-    filed = job.environment.date or date.min
-    current = [release.version for release in releases if release.date and release.date.date() <= filed][-1:]
-    # The failure may be an old release's. Only one that is named can be known there.
-    minors = {Version(release.version).release[:2]: release.version for release in releases}
-    return [*current, *reversed(minors.values())] if _is_named(job.failure) else current
+    return list(dict.fromkeys(likely_releases(job, package, releases, executor)))
 
 
 def _libraries(script: str, imported: list[str], job: Job, executor: TrialExecutor) -> list[str]:
@@ -191,14 +203,6 @@ def _pinned(
         if reported.get(name) and name in mattering and own != [pins[name].version]:
             reporters = []
     return replace(plan, pins=pins, reporters=reporters)
-
-
-def _is_named(failure: ReportedFailure | None) -> bool:
-    return (
-        failure is not None
-        and failure.kind != "wrong-result"
-        and bool(failure.message or failure.kind == "recompile")
-    )
 
 
 def _allowed(package: str, listed: list[str] | None, executor: TrialExecutor) -> list[Release]:

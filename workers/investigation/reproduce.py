@@ -12,6 +12,7 @@ from workers.investigation.judge import (
     own_mistake,
 )
 from workers.investigation.plan import Plan
+from workers.investigation.repairs import stops_everywhere, subjects
 from workers.investigation.trials import VariantTrials
 from workers.investigation.variants import ScriptVariant
 from workers.same_failure import is_in_the_reported_place, is_the_reported
@@ -52,12 +53,19 @@ def judge_for(job: Job, form: ScriptVariant) -> Judge:
                 template.of_setup or is_the_reported(failure, reported)
             )
         if form.is_the_original:
-            return is_the_reported(failure, reported)
-        if failure.incidental and (form.has_stand_ins or failure.aspect != "prints"):
+            return any(is_the_reported(failure, one) for one in [reported, *job.further_errors])
+        if (
+            failure.kind == "wrong-result"
+            and failure.incidental
+            and (form.has_stand_ins or failure.aspect != "prints")
+        ):
             return False
         if reported is None:
-            # Nothing says that it is the reporter's. Only a refusal to compile speaks for itself.
-            return not form.lacks_gpu and failure.error is not None and failure.error.stage == "dynamo"
+            # Nothing says that it is the reporter's. A refusal to compile speaks for itself, unless
+            # the move to the CPU may have caused it; there, a wrong result does.
+            if form.lacks_gpu:
+                return failure.kind == "wrong-result" and not (failure.incidental or form.has_stand_ins)
+            return failure.error is not None and failure.error.stage == "dynamo"
         return is_the_reported(failure, reported) and is_in_the_reported_place(failure, reported)
 
     return Judge(reported.kind if reported else None, is_the_bug, bool(template and template.of_setup))
@@ -74,10 +82,6 @@ def reproduce(job: Job, plan: Plan, trials: VariantTrials) -> Baseline | Finding
         # Once the likeliest have passed, the search may be long: keep the other cores busy.
         for coming in cells[place : place + trials.pool.executor.width] if place > 1 else []:
             trials.start(coming)
-        # On another device, only a failure that the report names is known to be the reporter's.
-        if form.lacks_gpu and not job.failure:
-            trials.observe(cell)
-            break
         if found := _answer_from(cell, job, trials):
             return found
         # Before any other release, where a failure would look like a regression.
@@ -93,11 +97,14 @@ def _unproved(cell: Cell, trials: VariantTrials) -> Findings:
     if trials.form.lacks_gpu and why not in (Reason("no-stand-in"), Reason("arguments-refused")):
         why = Reason("passes-on-cpu" if outcome == "good" else "differs-on-cpu")
         return Findings(status="needs-gpu", why=why, baseline=cell, evidence=_evidence(observation, trials))
-    if outcome == "good" and trials.form.added:
-        why = Reason("passes-with-added", ", ".join(trials.form.added))
+    repairs = trials.form.repairs
+    if outcome == "good" and (added := subjects(repairs, "added")):
+        why = Reason("passes-with-added", ", ".join(added))
+    elif outcome == "good" and subjects(repairs, "left-out"):
+        why = Reason("passes-without-import")
     elif outcome == "good":
-        why = Reason("passes-without-import" if trials.form.left_out else "passes-with-stand-ins")
-    return _in_doubt(cell, observation, why, trials)
+        why = Reason("passes-repaired" if repairs else "passes-with-stand-ins")
+    return in_doubt(cell, observation, why, trials)
 
 
 def _hunt(cell: Cell, job: Job, trials: VariantTrials) -> Baseline | Findings | None:
@@ -152,13 +159,19 @@ def _answer_from(cell: Cell, job: Job, trials: VariantTrials) -> Baseline | Find
     if found := _failure_in(cell, 0, job, trials):
         return found
     observation = trials.observe(cell)
-    if (package := missing_package(observation.eager)) and package != "triton":  # a GPU runner has that
-        return _in_doubt(cell, observation, Reason("missing-package", package), trials)
+    if (
+        package := missing_package(observation.eager) or missing_package(observation.compiled)
+    ) and package != "triton":  # a GPU runner has that
+        return in_doubt(cell, observation, Reason("missing-package", package), trials)
+    if stops_everywhere(observation.eager):
+        return in_doubt(cell, observation, Reason("fails-in-eager"), trials)
+    if observation.not_run == "not-installed" and subjects(trials.form.repairs, "added"):
+        return in_doubt(cell, observation, Reason("not-installed"), trials)
     _, why = trials.judge.outcome(observation)
     if why != Reason("never-called") or job.intermittent:
         return None
     if observation.prints_differ and trials.judge.looking_for == "wrong-result":
-        return _in_doubt(cell, observation, Reason("prints-without-calls"), trials)
+        return in_doubt(cell, observation, Reason("prints-without-calls"), trials)
     return Findings(status="needs-repro", why=why, baseline=cell)
 
 
@@ -181,9 +194,9 @@ def _without_failure(job: Job, plan: Plan, trials: VariantTrials, cells: list[Ce
             or len(doubts) > passes
             or any(trials.judge.failures(observation) for observation, _ in doubts)
         ):
-            return _in_doubt(cell, *doubts[0], trials)
+            return in_doubt(cell, *doubts[0], trials)
         if passes < (HUNT_IF_INTERMITTENT if job.intermittent else USUAL_HUNT).fewest:
-            return _in_doubt(cell, first, Reason("too-few-runs", str(passes)), trials)
+            return in_doubt(cell, first, Reason("too-few-runs", str(passes)), trials)
     if own and not job.other_code:
         evidence = _evidence(trials.observe(own[0]), trials)
         return Findings(status="not-reproduced", baseline=own[0], passes_as_written=True, evidence=evidence)
@@ -231,7 +244,7 @@ def _evidence(observation: Observation, trials: VariantTrials) -> str | None:
     return next(iter(accounts), None)
 
 
-def _in_doubt(cell: Cell, observation: Observation, why: Reason | None, trials: VariantTrials) -> Findings:
+def in_doubt(cell: Cell, observation: Observation, why: Reason | None, trials: VariantTrials) -> Findings:
     if any(not failure.incidental for failure in failures_in(observation, trials.judge.looking_for)):
         why = Reason("not-as-reported")
     return Findings(status="inconclusive", why=why, baseline=cell, evidence=_evidence(observation, trials))

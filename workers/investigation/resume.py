@@ -7,13 +7,13 @@ from workers.failure import Failure, failures_in
 from workers.investigation.confirm import rate_of
 from workers.investigation.executor import TrialExecutor
 from workers.investigation.failure_rate import FailureRate
-from workers.investigation.imports import without_import
 from workers.investigation.judge import Judge
 from workers.investigation.plan import Plan, make_plan
+from workers.investigation.repairs import repaired
 from workers.investigation.reproduce import judge_for
 from workers.investigation.trials import TrialPool, VariantTrials
 from workers.investigation.variants import ScriptVariant, script_variants
-from workers.schema.triage import Cell, Findings, Job
+from workers.schema.triage import Cell, Findings, Job, Repair
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,12 @@ class ResumedInvestigation:
 def resume(job: Job, findings: Findings, pool: TrialPool, executor: TrialExecutor) -> ResumedInvestigation:
     """The pool must know the findings' trials."""
     baseline, script = findings.baseline, job.snippet or ""
-    for package in findings.left_out:
-        script = without_import(script, package) or script
-    forms = script_variants(script, job, executor, left_out=findings.left_out, added=findings.added)
+    repairs = [
+        *(Repair(kind="left-out", subject=package) for package in findings.left_out),
+        *(Repair(kind="added", subject=package) for package in findings.added),
+        *findings.repairs,
+    ]
+    forms = script_variants(script, job, executor, repairs=repairs)
     form = next((form for form in forms if form.name == findings.form), None)
     if not (baseline and form):
         raise UnusableInputError("this runner can't run the script as it was run for the verdict")
@@ -40,7 +43,12 @@ def resume(job: Job, findings: Findings, pool: TrialPool, executor: TrialExecuto
     trials.rate = _rate(findings, baseline)
     trials.failed_in_dynamo = baseline if failure.error and failure.error.stage == "dynamo" else None
     return ResumedInvestigation(
-        job, findings, baseline, failure, make_plan(script, job, executor, added=findings.added), trials
+        job,
+        findings,
+        baseline,
+        failure,
+        make_plan(repaired(script, repairs), job, executor, added=findings.added),
+        trials,
     )
 
 

@@ -12,6 +12,7 @@ from workers.investigation.executor import Experiment, TrialExecutor, TrialResul
 from workers.investigation.failure_rate import ASSUMED_RATE, FailureRate, is_fresh
 from workers.investigation.judge import Judge
 from workers.investigation.variants import ScriptVariant
+from workers.schema.kinds import COSTS
 from workers.schema.observation import Observation
 from workers.schema.triage import Activity, Cell, Outcome, Override, Progress, Trial
 
@@ -176,13 +177,16 @@ class VariantTrials:
             self.variables,
             cell,
             override,
-            fresh=is_fresh(seed),
+            fresh=is_fresh(seed) or self.form.trace,
             ends_in_dynamo=self.failed_in_dynamo not in (None, cell),
             models=self.form.models,
             backend=self.form.backend,
             any_python=self.judge.of_setup,
             seed=seed,
             side_effects=self.judge.looking_for in (None, "wrong-result"),
+            trace=self.form.trace,
+            ranks=self.form.ranks,
+            measure=COSTS.get(self.judge.looking_for),
         )
 
     def trial(self, cell: Cell, override: Override | None, result: TrialResult, seed: int = 0) -> Trial:

@@ -5,13 +5,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from workers.hub import loads_models
-from workers.investigation.devices import is_a_gpus, move_to_cpu, to_bfloat16, wants_gpu
+from workers.investigation.devices import is_a_gpus, move_to_cpu, to_bfloat16, wants_gpu, with_fake_tensors
 from workers.investigation.executor import TrialExecutor
+from workers.investigation.repairs import name_and_change, repaired, subjects
 from workers.known import KnownFailure
-from workers.schema.triage import Job, Models, ReportedFailure
+from workers.schema.triage import Job, Models, Repair, ReportedFailure
 
 DYNAMO_ALONE = 'compiled with backend="eager", which is Dynamo alone'
+WITHOUT_INDUCTOR = 'compiled with backend="aot_eager", which leaves out the code for the device'
+USES_INDUCTOR = re.compile(r"\A(?!.*backend ?=)|inductor", re.DOTALL)
+FAKE_CUDA = "made its CUDA tensors fake, with a device and a shape but no values"
 EAGER_BACKEND = re.compile(r"""backend ?= ?["']eager["']""")
+REPAIR_ORDER = {"left-out": 0, "added": 1}
 DYNAMOS_OWN = {"Unsupported", "UserError", "TorchRuntimeError", "InternalTorchDynamoError"}
 
 
@@ -24,8 +29,8 @@ class ScriptVariant:
     names_a_gpu: bool = False  # and is tried as written all the same
     models: Models | None = None
     backend: str | None = None  # in place of the script's own
-    left_out: Sequence[str] = ()  # packages whose import might have had an effect
-    added: Sequence[str] = ()  # packages that we took a missing module to be from
+    repairs: Sequence[Repair] = ()
+    trace: bool = False
     template: KnownFailure | None = None  # if the script is ours, and not the issue's
 
     @property
@@ -33,9 +38,13 @@ class ScriptVariant:
         return self.models in ("tiny", "meta")
 
     @property
+    def ranks(self) -> int:
+        return sum(map(int, subjects(self.repairs, "ranks")))
+
+    @property
     def is_the_original(self) -> bool:
         """Only then does a pass say anything of the report."""
-        return not (self.lacks_gpu or self.has_stand_ins or self.left_out or self.added or self.template)
+        return not (self.lacks_gpu or self.has_stand_ins or self.repairs or self.template)
 
 
 def script_variants(
@@ -43,33 +52,39 @@ def script_variants(
     job: Job,
     executor: TrialExecutor,
     template: KnownFailure | None = None,
-    left_out: Sequence[str] = (),
-    added: Sequence[str] = (),
+    repairs: Sequence[Repair] = (),
 ) -> Iterator[ScriptVariant]:
+    script = repaired(script, repairs)
     fails_on_a_gpu = not template and is_a_gpus(job.failure) and job.environment.has_gpu is not False
     lacks_gpu = (fails_on_a_gpu or wants_gpu(script)) and job.matrix.device == "cpu"
     moved, moves = move_to_cpu(script) if lacks_gpu else (script, [])
-    dropped = [f"left out the import of {package}, which it doesn't use" for package in left_out]
-    dropped += [f"installed {package} for its import" for package in added]
+    # In one order, however they were found.
+    told = [
+        name_and_change(repair)
+        for repair in sorted(repairs, key=lambda repair: REPAIR_ORDER.get(repair.kind, 2))
+    ]
     widened, more = to_bfloat16(moved)
-    for models, backend in _models_and_backends(script, job, executor):
+    for models, usual in _models_and_backends(script, job, executor):
+        backend = next(iter(subjects(repairs, "backend")), usual)
         names = [name for name in (template.name if template else None, models, backend) if name]
-        names += [f"without {package}" for package in left_out]
-        names += [f"with {package}" for package in added]
-        changes = [*dropped, DYNAMO_ALONE] if backend and not EAGER_BACKEND.search(script) else dropped
+        names += [name for name, _ in told]
+        changes = [change for _, change in told]
+        changes += [DYNAMO_ALONE] if backend and not EAGER_BACKEND.search(script) else []
         form = ScriptVariant(
             script,
             " ".join(names),
             changes,
             models=models,
             backend=backend,
-            left_out=left_out,
-            added=added,
+            repairs=repairs,
             template=template,
         )
-        if lacks_gpu and not (fails_on_a_gpu or template):
+        if lacks_gpu and not (fails_on_a_gpu or template or form.ranks):
             yield replace(form, name=" ".join([*names, "as written"]), names_a_gpu=True)
         form = replace(form, script=moved, changes=moves + changes, lacks_gpu=lacks_gpu)
+        if lacks_gpu and not (job.failure or backend) and USES_INDUCTOR.search(script):
+            # With no failure to compare, only one that doesn't depend on the device is the reporter's.
+            form = replace(form, backend="aot_eager", changes=[*form.changes, WITHOUT_INDUCTOR])
         yield form
         # A hub's model in float16 was meant for a GPU too. The meta device has every kernel.
         is_on_the_cpu = lacks_gpu or (models == "tiny" and job.matrix.device == "cpu")
@@ -77,6 +92,22 @@ def script_variants(
             yield replace(
                 form, script=widened, name=" ".join([*names, "bfloat16"]), changes=form.changes + more
             )
+    # A CPU loses what lies between two devices. Dynamo needs no values to get that wrong.
+    if (
+        wants_gpu(script)
+        and lacks_gpu
+        and not (template or loads_models(script))
+        and _is_a_named_error(job.failure)
+    ):
+        name = " ".join(["fake CUDA", *(name for name, _ in told)])
+        changes = [*(change for _, change in told), FAKE_CUDA, DYNAMO_ALONE]
+        yield ScriptVariant(
+            with_fake_tensors(script), name, changes, lacks_gpu=True, backend="eager", repairs=repairs
+        )
+
+
+def _is_a_named_error(failure: ReportedFailure | None) -> bool:
+    return bool(failure and failure.kind == "error" and failure.message and _is_in_tracing(failure))
 
 
 def _models_and_backends(

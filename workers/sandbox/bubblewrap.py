@@ -45,6 +45,7 @@ class SandboxSpec:
     read_only: Mapping[str, Path] = field(default_factory=dict)
     writable: Mapping[str, Path] = field(default_factory=dict)  # never for a stranger's code
     files: Mapping[str, bytes] = field(default_factory=dict)
+    programs: Mapping[str, bytes] = field(default_factory=dict)  # files that may be executed
     variables: Mapping[str, str] = field(default_factory=dict)
     devices: Sequence[Path] = ()
 
@@ -121,7 +122,8 @@ class Sandbox:
     ) -> subprocess.Popen[bytes]:
         with ExitStack() as stack:
             files = {
-                path: stack.enter_context(in_memory(data)).fileno() for path, data in contents.files.items()
+                path: stack.enter_context(in_memory(data)).fileno()
+                for path, data in {**contents.files, **contents.programs}.items()
             }
             caps = ["prlimit", "--core=0", f"--fsize={max(limits.scratch_bytes, limits.memory_bytes)}", "--"]
             # bubblewrap reads this pipe to its end before it forks, by when it is in its cgroup.
@@ -157,7 +159,12 @@ class Sandbox:
             for inside, outside in mounts.items():
                 arguments += [flag, str(outside), inside]
         for inside, descriptor in files.items():
-            arguments += ["--file", str(descriptor), inside]
+            arguments += [
+                *(["--perms", "0755"] if inside in contents.programs else []),
+                "--file",
+                str(descriptor),
+                inside,
+            ]
         for name, value in {**FIXED_VARIABLES, **contents.variables}.items():
             arguments += ["--setenv", name, value]
         return [*arguments, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]

@@ -2,14 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from workers.schema.observation import Run
 
-Kind = Literal["crash", "hang", "wrong-result", "recompile", "graph-break", "error"]
+CostKind = Literal["slow", "compile-time", "memory"]
+Kind = Literal["crash", "hang", "wrong-result", "recompile", "graph-break", "error", CostKind]
+COSTS: dict[Kind | None, CostKind] = {kind: kind for kind in get_args(CostKind)}
 
 # One recompile is how Dynamo learns that a size or a number varies.
 EXPECTED_RECOMPILES = 1
+# What `error_on_recompile` and its like make of a recompile.
+RECOMPILE_ERRORS = ("RecompileError", "FailOnCacheLimitHit", "FailOnRecompileLimitHit")
 COUNTERS = "torch._dynamo.utils.counters"
 RESULT = r"(?:result|output|value|answer|number|numeric|grad|gradient|shape|dtype|stride|loss|image)s?"
 SEVERAL_GRAPHS = r"\b(?:as|into|in|counts?|gets?|gives|produces) (?:two|three|[2-9]|several) (?:sub)?graphs"
@@ -23,6 +27,7 @@ NO_OBJECT = (
 class Symptom(NamedTuple):
     evidence: str
     aspect: str | None = None  # what tells two failures of one kind apart
+    incidental: bool = False  # it spoils no pass, unless it is the bug
 
 
 @dataclass(frozen=True)
@@ -49,9 +54,12 @@ def _hang(eager: Run, compiled: Run) -> list[Symptom]:
 
 
 def _recompile(eager: Run, compiled: Run) -> list[Symptom]:
-    if compiled.recompiles <= EXPECTED_RECOMPILES:
-        return []
-    return [Symptom(f"One function was compiled {compiled.recompiles + 1} times in {compiled.calls} calls.")]
+    evidence = f"One function was compiled {compiled.recompiles + 1} times in {compiled.calls} calls."
+    if compiled.recompiles > EXPECTED_RECOMPILES:
+        return [Symptom(evidence)]
+    # With dynamic=True there is nothing to learn, and two calls can show no more.
+    is_all_it_can_show = compiled.recompiles and (compiled.dynamic or compiled.calls == 2)
+    return [Symptom(evidence, "once", incidental=True)] if is_all_it_can_show else []
 
 
 def _graph_breaks(eager: Run, compiled: Run) -> list[Symptom]:
@@ -102,9 +110,14 @@ KINDS: dict[Kind, FailureKind] = {
         "Graph break",
         label="graph break",
         keywords=r"graph[ _-]?break|breaks? (?:the |a )?graph|(?:splits?|splitting) (?:the |a )?graph|"
+        r"(?:does(?:n't| not) \w{1,12} any|(?:generate|produce|capture|create)s no) graphs?\b|"
         + SEVERAL_GRAPHS,
         detect=_graph_breaks,
         assertion=f"assert not {COUNTERS}['graph_break']",
     ),
     "error": FailureKind("Error", "Fails"),
+    # bot/reading/costs.py has their words, and workers/investigation/costs.py their judge.
+    "slow": FailureKind("Slow", "Runs slowly", label="slow"),
+    "compile-time": FailureKind("Compile time", "Compiles slowly", label="compile time"),
+    "memory": FailureKind("Memory", "Takes much memory", label="memory"),
 }

@@ -2,12 +2,25 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    SerializationInfo,
+    field_serializer,
+    field_validator,
+)
 
+from repro_templates.harness.request import MOST_EVENTS, TRACE_BYTES
 from workers.schema.reasons import NotRun
 
 Name = Annotated[str, Field(max_length=300)]
 Text = Annotated[str, Field(max_length=8000)]
+Identifier = Annotated[str, Field(max_length=100, pattern=r"^\w+$")]
+TorchModule = Annotated[str, Field(max_length=100, pattern=r"^torch[\w.]*$")]
+BASE64 = r"^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
 Stage = Literal["script", "dynamo", "backend", "runtime"]
 
 
@@ -45,11 +58,38 @@ class Error(Observed):
         return self.chain[-1]
 
 
+class CompileEvent(Observed):
+    kind: Literal["graph-break", "recompile"]
+    line: int | None = None  # the script's
+    reason: Name
+
+
+class MissingName(Observed):
+    """Where a name that the script lacks was found. A line of code is made of it, so it is names alone."""
+
+    name: Identifier
+    wanted_in: TorchModule | None = None  # the module that the script expects it in
+    module: Annotated[str, Field(max_length=100, pattern=r"^[A-Za-z_][A-Za-z0-9_.]*$")]
+    found: Identifier
+
+
+class Cost(Observed):
+    """What a timed run measured."""
+
+    call_seconds: NonNegativeFloat | None = None  # one call of each compiled function, and a backward pass
+    compile_seconds: NonNegativeFloat = 0
+    peak_bytes: NonNegativeInt = 0  # over the script's start
+    nodes: NonNegativeInt | None = None
+    kernels: NonNegativeInt | None = None
+    guards: NonNegativeInt | None = None
+
+
 class Run(Observed):
     """One process's run of the script."""
 
     ended: Literal["finished", "raised", "crashed", "timed-out"]
     error: Error | None = None  # what ended it
+    missing_name: MissingName | None = None
     refused: bool = False  # whether that was torch.compile refusing its arguments
     seconds: NonNegativeFloat = 0
     limit: NonNegativeFloat | None = None  # in seconds, if it timed out
@@ -63,8 +103,11 @@ class Run(Observed):
     graphs: NonNegativeInt = 0
     recompiles: NonNegativeInt = 0
     graph_breaks: list[Name] = Field(default=[], max_length=20)
+    events: list[CompileEvent] = Field(default=[], max_length=MOST_EVENTS)
+    cost: Cost | None = None
     backends: list[Name] = Field(default=[], max_length=10)
     fullgraph: bool = False
+    dynamic: bool = False
     cudagraphs: bool = False
     autotunes: bool = False
     forced: bool = False  # whether a call of torch.compile had to be given the override's arguments
@@ -76,6 +119,15 @@ class Run(Observed):
     applications: list[Name] = Field(default=[], max_length=2000)  # of the override's subsystem, in order
     stand_ins: list[Name] = Field(default=[], max_length=20)  # what was replaced or shrunk
     output: Text = ""
+
+    @property
+    def counts(self) -> dict[str, int]:
+        counted = (
+            self.cost.model_dump(include={"nodes", "kernels", "guards"}, exclude_none=True)
+            if self.cost
+            else {}
+        )
+        return {"graphs": self.graphs, **counted}
 
 
 class Comparison(Observed):
@@ -124,3 +176,15 @@ class Observation(Observed):
     # What makes the script stop, outside its compiled calls, where eager gets past.
     check: Literal["rounding", "random", "unsteady", "compiler", "unknown"] | None = None
     broken_contract: BrokenContract | None = None
+    # A zip file of the TORCH_TRACE log and tlparse's report.
+    trace: str = Field(default="", max_length=TRACE_BYTES * 4 // 3, pattern=BASE64)
+
+    @field_serializer("trace")
+    def _trace_unless_for_users(self, trace: str, info: SerializationInfo) -> str | bool:
+        """Their JSON, which is made with a context, only says whether there is one."""
+        return bool(trace) if info.context else trace
+
+    @field_validator("trace", mode="before")
+    @classmethod
+    def _trace_from_users_json(cls, trace: object) -> object:
+        return "" if isinstance(trace, bool) else trace

@@ -31,6 +31,9 @@ TrialCode = Literal[
     "borderline",
     "incomparable",
     "too-rare",
+    "untimed",
+    "cost-between",
+    "cost-measured",
 ]
 VerdictCode = Literal[
     "uses-gpu",
@@ -39,6 +42,7 @@ VerdictCode = Literal[
     "differs-on-cpu",
     "passes-without-import",
     "passes-with-added",
+    "passes-repaired",
     "passes-with-stand-ins",
     "passes-elsewhere",
     "passes-lacking-package",
@@ -51,6 +55,9 @@ VerdictCode = Literal[
     "side-effect",
     "prints-differ",
     "prints-without-calls",
+    "cost-on-cpu",
+    "cost-of-stand-ins",
+    "cost-not-seen",
     "nothing-to-compare",
     "text-removed",
     "as-stored",

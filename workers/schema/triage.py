@@ -2,11 +2,18 @@
 
 import datetime
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, SerializationInfo, SerializerFunctionWrapHandler, model_serializer
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
+    StringConstraints,
+    model_serializer,
+)
 
-from workers.schema.kinds import Kind
+from workers.schema.kinds import CostKind, Kind
 from workers.schema.observation import Observation
 from workers.schema.reasons import Reason
 
@@ -64,6 +71,12 @@ class ReportedFailure(Message):
     library_function: str | None = None  # the innermost function that Dynamo was tracing, likewise
 
 
+class TracebackLine(Message):
+    file: Annotated[str, StringConstraints(pattern=r"^torch(/[A-Za-z0-9_]+)+\.py$")]
+    line: int
+    code: str
+
+
 class ReportedEnvironment(Message):
     """Versions as the reporter wrote them: '2.4.1+cu118', '2.5.0.dev20240905', '2.9'."""
 
@@ -75,6 +88,7 @@ class ReportedEnvironment(Message):
     has_gpu: bool | None = None  # whether their torch could use one; None if the issue doesn't say
     os: str | None = None
     date: datetime.date | None = None  # of the issue, where it names no torch
+    traceback: list[TracebackLine] = []  # likewise: its lines in torch, which tell the release
     works_on: dict[str, str] = {}  # a release of each package that the reporter says was fine
 
 
@@ -143,8 +157,11 @@ class Job(Message):
     variables: dict[str, str] = {}  # from `VAR=1 python x.py`
     environment: ReportedEnvironment = ReportedEnvironment()
     failure: ReportedFailure | None = None
+    further_errors: list[ReportedFailure] = []  # of the issue's other tracebacks
     intermittent: bool = False  # the reporter says that it fails only now and then
     repaired: bool = False  # the reader has changed or completed the snippet
+    lacks_names: bool = False  # it uses names that it doesn't define, so it can only reproduce
+    ranks: int | None = None  # from `torchrun --nproc-per-node`
     other_code: bool = False  # the failing code may be other than the snippet, so a pass clears nothing
     matrix: Matrix = Matrix()
     attempts: list[TryRequest] = []
@@ -229,6 +246,26 @@ class Diagnosis(Message):
     remedies: list[str] = []  # the titles of its workarounds
 
 
+class Repair(Message):
+    """A change to the script, or to how it is run, that a trial showed the need of."""
+
+    kind: Literal["left-out", "added", "import", "uncomment", "ranks", "backend"]
+    subject: str  # a package, a line of code, a number of ranks or a backend
+    line: int = 0
+
+
+class Measurement(Message):
+    """The cost of compiled code in each round, in seconds or bytes, and what it was held against."""
+
+    kind: CostKind
+    release: str | None = None  # None for the baseline's
+    amounts: list[float]
+    against: str | None = None  # "eager", or the last good release
+    other_amounts: list[float] = []
+    is_at_least: bool = False  # a run met the time limit
+    counts: list[dict[str, int]] = []  # of graphs, nodes, kernels and guards; then the other release's
+
+
 class Findings(History, Worded):
     format: Literal[1] = 1
     status: Status
@@ -243,6 +280,7 @@ class Findings(History, Worded):
     baseline: Cell | None = None  # where the failure was seen, or else first looked for
     evidence: str | None = None  # the sandbox's account of that failure
     failure_rate: tuple[int, int] | None = None  # bad trials, of so many, where repeats disagreed
+    measurement: Measurement | None = None
     custom_op: str | None = None  # the script's own, whose broken contract is the cause
     script: str | None = None  # as run
     form: str = ""  # the name that its trials have for it
@@ -252,6 +290,7 @@ class Findings(History, Worded):
     changes: list[str] = []  # what the runner changed in it
     left_out: list[str] = []  # the packages whose imports are among those changes
     added: list[str] = []  # the packages that were installed for a missing module
+    repairs: list[Repair] = []  # but for those two kinds
     interpreter: str | None = None  # whose own torch was tried: the release with a local label
     answers: list[TryResult] = []  # to the job's attempts
     turns: list[Transition] = []  # in the order seen

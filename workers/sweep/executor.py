@@ -41,6 +41,7 @@ class SweepExecutor:
 
     def __init__(self, executor: SweepRunner, broken: Iterable[tuple[str, str]] = ()) -> None:
         self.width = executor.width
+        self.keeps_traces = False
         self.broken = set(broken)
         self._executor = executor
         self._listing, self._vetting = threading.Lock(), threading.Lock()
@@ -56,6 +57,9 @@ class SweepExecutor:
 
     def pythons(self) -> list[str]:
         return self._executor.pythons()
+
+    def source_of(self, torch: str, file: str) -> str | None:
+        return self._executor.source_of(torch, file)
 
     def has_weights_for(self, script: str) -> bool:
         return self._executor.has_weights_for(script)

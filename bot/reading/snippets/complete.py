@@ -1,6 +1,7 @@
 """Adds what a script needs to run, where there is no doubt about it: imports, and the call of its test."""
 
 import ast
+import re
 from dataclasses import dataclass, field
 
 from bot.reading.snippets.imports import SUBMODULES, import_for
@@ -13,6 +14,9 @@ from bot.reading.snippets.usage import (
     undefined_in_reach,
     usage_of,
 )
+
+ANY_DEVICE = '"cuda" if torch.cuda.is_available() else "cpu"'
+SKIPS = re.compile(r"\s*@(?:\w+\.)*(?:skip|requires|only)\w*(?:\(.*\))?\s*")
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Script:
 
 
 def complete(code: str, repairs: list[str]) -> Script:
+    code, repairs = _without_unknown_skips(code, repairs)
     tree, written = parse(code), usage_of(code)
     compiles = has_entry_point(references_in(code))
     if isinstance(tree, str) or written is None:
@@ -72,6 +77,16 @@ def complete(code: str, repairs: list[str]) -> Script:
         unused=usage.unused,
         effective_code="\n".join(effective_lines(code, usage.unused)),
     )
+
+
+def _without_unknown_skips(code: str, repairs: list[str]) -> tuple[str, list[str]]:
+    """A test's conditions for running are defined at the top of a file that wasn't pasted."""
+    lines = code.split("\n")
+    skips = [line for line in lines if SKIPS.fullmatch(line)]
+    unknown = {name for name in analyse(code).undefined if not import_for(name, code)} if skips else set()
+    gone = [line for line in skips if unknown & set(re.findall(r"\w+", line))]
+    told = [f"Left out a condition that isn't defined: {line.strip()}" for line in gone]
+    return "\n".join(line for line in lines if line not in gone), repairs + told
 
 
 def _is_imported(module: str, tree: ast.Module) -> bool:
@@ -135,7 +150,8 @@ def _call_of(test: ast.FunctionDef) -> str | None:
     """With each of its parametrized values. A method cut from a test class gets a TestCase as `self`."""
     loops = [loop for decorator in test.decorator_list if (loop := _parametrized(decorator))]
     given = {name: name for names, _ in loops for name in names}
-    uses = [node for node in ast.walk(test) if isinstance(node, ast.Name) and node.id == "self"]
+    inner = {node for part in ast.walk(test) if isinstance(part, ast.ClassDef) for node in ast.walk(part)}
+    uses = [node for node in ast.walk(test) if getattr(node, "id", None) == "self" and node not in inner]
     assertions = [
         node
         for node in ast.walk(test)
@@ -143,6 +159,7 @@ def _call_of(test: ast.FunctionDef) -> str | None:
     ]
     if len(uses) == len(assertions):
         given["self"] = "TestCase()" if uses else "None"
+    given["device"] = given.get("device", ANY_DEVICE)  # as PyTorch's tests for each device get it
     required = _required(test)
     if not set(required) <= given.keys():
         return None

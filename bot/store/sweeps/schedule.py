@@ -70,11 +70,12 @@ def _probes(matrix: Matrix, settings: ServerSettings) -> dict[str, str]:
 
 
 def _enrol_verdicts(session: Session, job_ids: Sequence[int]) -> None:
-    parts = (JobRow.findings["baseline"], JobRow.findings["failure_rate"])
+    parts = (JobRow.findings["baseline"], JobRow.findings["failure_rate"], JobRow.findings["measurement"])
     query = select(JobRow.id, JobRow.issue_id, JobRow.finished_at, *parts).where(JobRow.id.in_(job_ids))
     query = query.order_by(JobRow.id)
-    for job_id, issue_id, finished_at, baseline, failure_rate in session.execute(query).all():
-        if failure_rate or not baseline:  # where repeats disagree, a pass on a new version proves nothing
+    for job_id, issue_id, finished_at, baseline, failure_rate, measurement in session.execute(query).all():
+        # Where repeats disagree, or a cost was measured on another day, a pass proves nothing.
+        if failure_rate or measurement or not baseline:
             continue
         cell = Cell.model_validate(baseline)
         values: dict[str, object] = {

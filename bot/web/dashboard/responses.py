@@ -21,6 +21,16 @@ def page(template: str, **values: object) -> Response:
     return Response(text, headers=HEADERS, mimetype="text/html")
 
 
+def hostile_file(name: str, content: bytes) -> Response:
+    """It may be styled and link to its neighbours, but runs nothing, loads nothing and sends no form."""
+    # The origin is kept so that links carry the operator's cookie. With no script, nothing can read it.
+    policy = "sandbox allow-same-origin; default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'"
+    headers = HEADERS | {"Content-Security-Policy": f"{policy}; form-action 'none'; frame-ancestors 'none'"}
+    return Response(
+        content, headers=headers, mimetype="text/html" if name.endswith(".html") else "text/plain"
+    )
+
+
 def as_json(view: BaseModel) -> Response:
     return Response(
         json.dumps(to_json(view), separators=(",", ":")), headers=HEADERS, mimetype="application/json"

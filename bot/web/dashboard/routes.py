@@ -1,6 +1,7 @@
 """Each view twice: as a page, and under /api as JSON."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 from flask import Blueprint, abort, g, redirect, request, url_for
 from flask.typing import ResponseReturnValue
@@ -13,8 +14,8 @@ from bot.store.database import Database
 from bot.store.redaction import keep_allowed
 from bot.tasks.context import GitHubContext
 from bot.web.dashboard.auth import access_routes, is_operator
-from bot.web.dashboard.responses import HEADERS, as_json, page
-from bot.web.dashboard.views.issue import issue_view, visible_issue
+from bot.web.dashboard.responses import HEADERS, as_json, hostile_file, page
+from bot.web.dashboard.views.issue import IssueView, issue_view, visible_issue
 from bot.web.dashboard.views.issues import heat_map, listing
 from bot.web.dashboard.views.public import PUBLIC
 from bot.web.dashboard.views.runners import runners
@@ -24,39 +25,46 @@ from bot.web.dashboard.views.sweeps import sweeps
 from bot.web.dashboard.views.viewer import Viewer
 from bot.web.dashboard.visibility import VisibilityChecker
 from bot.web.request import NUMBER
+from bot.writing.trace import trace_archive, trace_file
 
 View = Callable[..., BaseModel]
+M = TypeVar("M", bound=BaseModel)
+ISSUE = f"/issues/<owner>/<repository>/<{NUMBER}:number>"
 
 
 def dashboard_routes(settings: ServerSettings, database: Database) -> list[Blueprint]:
     pages, api = Blueprint("pages", __name__), Blueprint("api", __name__, url_prefix="/api")
     confirmer = VisibilityChecker(GitHubContext(settings, database, GitHubApp(settings)))
 
-    def add(name: str, path: str, view: View) -> None:
-        def read(**place: object) -> BaseModel:
-            g.is_operator = is_operator(settings, database)
-            if not g.is_operator:
-                confirmer.confirm_stale()
-            with database() as session:
-                since = confirmer.listening_since
-                shown = view(
-                    Viewer(session, settings, is_operator=g.is_operator, listening_since=since), **place
-                )
-            return shown if g.is_operator else keep_allowed(shown, PUBLIC)
+    def read(view: Callable[..., M], **place: object) -> M:
+        g.is_operator = is_operator(settings, database)
+        if not g.is_operator:
+            confirmer.confirm_stale()
+        with database() as session:
+            since = confirmer.listening_since
+            shown = view(Viewer(session, settings, is_operator=g.is_operator, listening_since=since), **place)
+        return shown if g.is_operator else keep_allowed(shown, PUBLIC)
 
+    def add(name: str, path: str, view: View) -> None:
         def show(**place: object) -> ResponseReturnValue:
-            return page(name, view=read(**place), search=g.get("search"), name=name)
+            return page(name, view=read(view, **place), search=g.get("search"), name=name)
 
         pages.get("/" if name == "issues" else path, endpoint=name, strict_slashes=False)(show)
-        api.get(path, endpoint=name, strict_slashes=False)(lambda **place: as_json(read(**place)))
+        api.get(path, endpoint=name, strict_slashes=False)(lambda **place: as_json(read(view, **place)))
 
     add("issues", "/issues", lambda viewer: listing(viewer, _search()))
-    add("issue", f"/issues/<owner>/<repository>/<{NUMBER}:number>", _issue)
+    add("issue", ISSUE, _issue)
     add("heatmap", "/heatmap", lambda viewer: heat_map(viewer, _search()))
     add("regressions", "/regressions", regressions)
     add("sweeps", "/sweeps", lambda viewer: sweeps(viewer, _search().page))
     add("runners", "/runners", runners)
     add("record", "/record", record)
+
+    @pages.get(f"{ISSUE}/trace/<path:name>")
+    def trace(name: str, **place: object) -> ResponseReturnValue:
+        archive = trace_archive(read(_issue, **place).trials)
+        content = archive and trace_file(archive, name)
+        return hostile_file(name, content) if content else abort(404, "The issue's trace has no such file.")
 
     # For whoever shortens an issue's address.
     pages.add_url_rule("/issues", "all_issues", lambda: redirect(url_for(".issues")), strict_slashes=False)
@@ -77,7 +85,7 @@ def _search() -> Search:
     return search
 
 
-def _issue(viewer: Viewer, owner: str, repository: str, number: int) -> BaseModel:
+def _issue(viewer: Viewer, owner: str, repository: str, number: int) -> IssueView:
     name = f"{owner}/{repository}"
     issue = visible_issue(viewer, name, number)
     view = issue and issue_view(viewer, issue)

@@ -1,6 +1,6 @@
 """All that the pages may show without the operator's token. A field is private until it is listed here."""
 
-from bot.store.redaction import AllowList
+from bot.store.redaction import MEASUREMENT, AllowList
 from bot.web.dashboard.views import issue, issues, runners, stats, sweeps
 from bot.writing.grids import Grid, GridCell, GridRow
 from bot.writing.upstream import UpstreamDraft
@@ -38,7 +38,8 @@ PUBLIC: AllowList = {
     GridRow: "label squares",
     GridCell: "result word trial",
     UpstreamDraft: "title body",
-    triage.ReportedEnvironment: "torch python packages cuda gpu has_gpu os works_on date",
+    triage.ReportedEnvironment: "torch python packages cuda gpu has_gpu os works_on date traceback",
+    triage.TracebackLine: "file line code",
     triage.Cell: CELL,
     triage.Override: "arguments settings uncompiled subsystem keep edit",
     triage.TryRequest: "override script",
@@ -52,12 +53,17 @@ PUBLIC: AllowList = {
     triage.Diagnosis: "name title cause remedies",
     triage.Findings: f"""{HISTORY} format status why kind others known layer place culprit workarounds
         baseline evidence failure_rate custom_op script form passes_as_written moved_to_cpu models changes
-        left_out added interpreter answers turns trials""",
+        left_out added interpreter answers turns trials measurement repairs""",
+    triage.Repair: "kind subject line",
+    triage.Measurement: MEASUREMENT,
     observation.Observation: """not_run missing_setting eager plain compiled comparison side_effects
-        prints_differ prints_show_rounding check broken_contract""",
+        prints_differ prints_show_rounding check broken_contract trace""",
     observation.Run: """ended error refused seconds limit stack signal crash_line calls call_errors swallowed
         traces graphs recompiles graph_breaks backends fullgraph cudagraphs autotunes forced unrecorded
-        used_gpu asked applications stand_ins output""",
+        used_gpu asked applications stand_ins output events cost dynamic missing_name""",
+    observation.MissingName: "name wanted_in module found",
+    observation.CompileEvent: "kind line reason",
+    observation.Cost: "call_seconds compile_seconds peak_bytes nodes kernels guards",
     observation.Error: """stage chain message script_line user_line user_code user_function library_function
         library_code library_callers libraries raised_in frames call traceback""",
     observation.Frame: "file line function",

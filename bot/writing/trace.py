@@ -1,0 +1,35 @@
+"""The baseline's TORCH_TRACE log and tlparse report. A script could have written any of it."""
+
+import base64
+import io
+import logging
+import zipfile
+import zlib
+
+from workers.schema.triage import Trial
+
+log = logging.getLogger(__name__)
+
+FILE_BYTES = 20 * 10**6  # unpacked
+
+
+def trace_archive(trials: list[Trial]) -> bytes | None:
+    """A zip file."""
+    packed = next((trial.observation.trace for trial in trials if trial.observation.trace), None)
+    return base64.b64decode(packed) if packed else None
+
+
+def trace_file(archive: bytes, name: str) -> bytes | None:
+    """None if it isn't there, or can't be read within the limit."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(archive)) as files:
+            # Only this method is unpacked bit by bit. The others could fill the memory in one step.
+            if files.getinfo(name).compress_type != zipfile.ZIP_DEFLATED:
+                return None
+            content = files.open(name).read(FILE_BYTES + 1)
+    except KeyError:
+        return None
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
+        log.warning("A trace can't be read: %s", type(error).__name__)
+        return None
+    return content if len(content) <= FILE_BYTES else None

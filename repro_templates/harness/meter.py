@@ -1,0 +1,111 @@
+"""Measures what a run's compiled calls cost: their time, the time of compiling them, and memory."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import re
+import statistics
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, Callable
+
+from repro_templates.harness.request import Json
+
+FEWEST_CALLS = 5  # of one function that compile nothing. The meter makes up for any that the script lacks.
+M_MMAP_THRESHOLD = -3
+
+
+class Meter:
+    def __init__(self, measure: str) -> None:
+        self.measure = measure
+        self.steady: dict[object, list[float]] = defaultdict(list)  # seconds, by function
+        self.compiling: list[tuple[object, float]] = []
+        self.repeats: dict[object, tuple[Callable[[], Any], bool]] = {}  # its last call, and the grad mode
+        self.frames: dict[object, int] = {}  # as many as were compiled after each function's last call
+        if measure == "memory":
+            # So that a freed tensor leaves the process at once, and isn't kept by malloc.
+            ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)
+        self.bytes_at_start = _status("RssAnon")
+
+    def time(self, function: object, work: Callable[[], Any], *, repeatable: bool = False) -> Any:
+        """A function's first call counts as compiling, as does one in which Dynamo looks at a frame."""
+        torch = sys.modules["torch"]
+        frames = _frames()
+        _wait_for_gpu(torch)
+        started = time.perf_counter()
+        result = work()
+        _wait_for_gpu(torch)
+        seconds = time.perf_counter() - started
+        # A backward pass is compiled when it first runs, after its forward pass was.
+        before = frames if repeatable else self.frames.get(function)
+        if function in self.frames and before == _frames():
+            self.steady[function].append(seconds)
+        else:
+            self.compiling.append((function, seconds))
+        self.frames[function] = _frames()
+        if repeatable and self.measure == "slow":
+            self.repeats[function] = work, torch.is_grad_enabled()
+        return result
+
+    def watch_backward_passes(self, is_outside_a_call: Callable[[], bool]) -> None:
+        import torch._dynamo
+
+        original = torch.Tensor.backward
+
+        def backward(*args: Any, **kwargs: Any) -> Any:
+            work = functools.partial(original, *args, **kwargs)
+            return self.time("backward", work) if is_outside_a_call() else work()
+
+        torch._dynamo.eval_frame.skip_code(backward.__code__)
+        torch.Tensor.backward = backward
+
+    def summary(self) -> Json:
+        for function, (work, with_grad) in list(self.repeats.items()):
+            # A call may use up its arguments. Then the run has no time to give.
+            with contextlib.suppress(Exception), sys.modules["torch"].set_grad_enabled(with_grad):
+                for _ in range(FEWEST_CALLS - len(self.steady[function])):
+                    self.time(function, work, repeatable=True)
+        usual = {function: statistics.median(times) for function, times in self.steady.items() if times}
+        compiling = [seconds - usual.get(function, 0) for function, seconds in self.compiling]
+        return {
+            "call_seconds": sum(usual.values()) if usual and self.repeats.keys() <= usual.keys() else None,
+            "compile_seconds": max(0.0, sum(compiling)),
+            "peak_bytes": self._peak_bytes(),
+            **_counts(),
+        }
+
+    def _peak_bytes(self) -> int:
+        torch = sys.modules.get("torch")
+        if torch and torch.cuda.is_initialized():
+            return int(torch.cuda.max_memory_allocated())
+        return max(0, _status("VmHWM") - _status("RssFile") - self.bytes_at_start)
+
+
+def _frames() -> int:
+    counters = sys.modules["torch._dynamo.utils"].counters
+    return int(counters["frames"]["total"] + counters["stats"]["unique_graphs"])
+
+
+def _wait_for_gpu(torch: Any) -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def _status(field: str) -> int:
+    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    return int(found[1]) << 10 if found else 0
+
+
+def _counts() -> Json:
+    """These don't jitter. Not every release keeps each."""
+    utils, metrics = sys.modules.get("torch._dynamo.utils"), sys.modules.get("torch._inductor.metrics")
+    compilations: list[Any] = getattr(utils, "get_compilation_metrics", list)()
+    return {
+        "nodes": utils.counters["stats"]["calls_captured"] if utils else None,
+        "kernels": getattr(metrics, "generated_kernel_count", None) or None,
+        "guards": sum(getattr(each, "guard_count", None) or 0 for each in compilations) or None,
+    }

@@ -1,0 +1,56 @@
+"""Where to look for a failure when the issue names no version."""
+
+from datetime import date
+
+from packaging.version import Version
+
+from workers.environments.releases import Release
+from workers.investigation.executor import TrialExecutor
+from workers.schema.triage import Job, ReportedFailure, TracebackLine
+
+# A failure that the issue doesn't name could be any old gap, so the search stays near the issue's date.
+OLDER_IF_UNNAMED = 2
+# A line that a release lacks counts as one that has moved so far.
+LOST_LINE = 1000
+
+
+def likely_releases(job: Job, package: str, releases: list[Release], executor: TrialExecutor) -> list[str]:
+    """The likeliest first: by the traceback's lines, then by the issue's date, then the newest."""
+    newest_of_minor = {Version(release.version).release[:2]: release.version for release in releases}
+    filed = job.environment.date or date.max
+    current = [release.version for release in releases if release.date and release.date.date() <= filed][-1:]
+    minors = [*reversed(newest_of_minor.values())]
+    older = [version for version in minors if not current or Version(version) < Version(current[0])]
+    # Whoever had a nightly had part of the next release.
+    later = [version for version in minors if version not in (*older, *current)]
+    if package == "torch" and (traced := _by_traceback(job.environment.traceback, releases, executor)):
+        current = [traced, *current]
+    if _is_named(job.failure):
+        return [*current, *later[-1:], *older, *later]
+    if package != "torch":
+        return current
+    return [*current, *later[-1:], *(older[:OLDER_IF_UNNAMED] if job.environment.date else older)]
+
+
+def _by_traceback(lines: list[TracebackLine], releases: list[Release], executor: TrialExecutor) -> str | None:
+    """Of the releases on disk, the one in which the traceback's lines have moved least."""
+    drifts = {}
+    for release in releases if lines else ():
+        sources = {line.file: executor.source_of(release.version, line.file) for line in lines}
+        if any(sources.values()):
+            drifts[release.version] = sum(_drift(line, sources[line.file] or "") for line in lines)
+    best = min(reversed(drifts), key=lambda version: drifts[version], default=None)
+    return best if best and drifts[best] < len(lines) * LOST_LINE / 2 else None
+
+
+def _drift(quoted: TracebackLine, source: str) -> int:
+    numbers = [number for number, line in enumerate(source.split("\n"), 1) if line.strip() == quoted.code]
+    return min([LOST_LINE, *(abs(number - quoted.line) for number in numbers)])
+
+
+def _is_named(failure: ReportedFailure | None) -> bool:
+    return (
+        failure is not None
+        and failure.kind != "wrong-result"
+        and bool(failure.message or failure.kind == "recompile")
+    )
