@@ -60,7 +60,7 @@ class FakeExecutor:
     def releases(self, package):
         return self.offered.get(package, [])
 
-    def source_of(self, torch, file):
+    def source_of(self, package, version, file):
         return None
 
     def has_weights_for(self, script):

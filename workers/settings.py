@@ -54,6 +54,7 @@ class RunnerSettings(Settings):
     warm_processes: bool = True
     sandbox_user: str = "nobody"
     minimise_seconds: PositiveInt = 600
+    cause_seconds: PositiveInt = 270
 
     @property
     def repository_entries(self) -> list[str]:

@@ -56,6 +56,9 @@ def triage(
             metavar="PACKAGE=URL",
         ),
     ] = None,
+    cause: Annotated[
+        bool, _after("Find the functions whose change broke it or fixed it, and give a patch.", "--cause")
+    ] = False,
     commit: Annotated[
         bool, _after("Bisect a library to the commits that broke it and fixed it.", "--commit")
     ] = False,
@@ -100,8 +103,10 @@ def triage(
     if no_sandbox and not Path(source).is_file():
         raise UnusableInputError(f"--no-sandbox is for a local file alone, and {source} is none")
     # A cut could turn a script that was trusted into one that does harm.
-    if no_sandbox and (pull_requests or repository or commit or minimise or upstream):
-        raise UnusableInputError("commits and cut scripts run in the sandbox only: leave out --no-sandbox")
+    if no_sandbox and (pull_requests or repository or cause or commit or minimise or upstream):
+        raise UnusableInputError(
+            "commits, patches and cut scripts run in the sandbox only: leave out --no-sandbox"
+        )
     check_place("--html", html, source)
     check_place("--trace", trace, source)
     matrix = default_matrix(device, python, versions or ())
@@ -112,6 +117,7 @@ def triage(
     implied = set() if pull_requests else set(repositories)
     flags: dict[Step, object] = {
         "duplicates": duplicates or duplicates_in,
+        "cause": cause,
         "suspects": suspects or "torch" in implied,
         "commit": commit or implied - {"torch"},
         "minimise": minimise,

@@ -26,6 +26,7 @@ EFFECTS = {
 }
 EMPTY_STEPS = {
     "duplicates": "No duplicate",
+    "cause": "No cause",
     "suspects": "No suspects",
     "commit": "No commit",
     "minimise": "No minimal script",

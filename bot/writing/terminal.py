@@ -11,7 +11,7 @@ from bot.writing.history import entries_of
 from bot.writing.reasons import reason_text
 from bot.writing.upstream import UpstreamDraft
 from bot.writing.verdict import diagnosis, verdict
-from workers.schema.follow_up import DRAFT, MINIMAL, TEST, FollowUpResult
+from workers.schema.follow_up import DRAFT, MINIMAL, PATCHED, TEST, FollowUpResult
 from workers.schema.triage import Findings, Trial
 
 STYLES = {"good": "green", "bad": "bold red", "other": "yellow"}
@@ -19,7 +19,7 @@ STYLES = {"good": "green", "bad": "bold red", "other": "yellow"}
 
 def trial_line(trial: Trial) -> Text:
     what = f"{trial.cell} with {trial.override}" if trial.override else str(trial.cell)
-    what += f", {trial.form}" if trial.form.startswith((DRAFT, MINIMAL, TEST)) else ""
+    what += f", {trial.form}" if trial.form.startswith((DRAFT, MINIMAL, TEST, PATCHED)) else ""
     note = f"{trial.seconds:.0f} s" + (f"; {_note(trial)}" if trial.why else "")
     return Text.assemble((f"{trial.outcome:6}", STYLES[trial.outcome]), what, (f"  ({note})", "dim"))
 

@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import functools
 import re
-import statistics
 import sys
 import time
 from collections import defaultdict
@@ -15,7 +14,9 @@ from typing import Any, Callable
 
 from repro_templates.harness.request import Json
 
-FEWEST_CALLS = 5  # of one function that compile nothing. The meter makes up for any that the script lacks.
+# Of calls that compile nothing; the meter adds those that the script lacks. A neighbour on the same core
+# can halve the speed for most of a second, so the best call of a longer stretch is what counts.
+FEWEST_CALLS, LEAST_SECONDS = 5, 1.0
 M_MMAP_THRESHOLD = -3
 
 
@@ -30,6 +31,7 @@ class Meter:
             # So that a freed tensor leaves the process at once, and isn't kept by malloc.
             ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)
         self.bytes_at_start = _status("RssAnon")
+        self.counts_at_start = _counts()  # a warm process has compiled once
 
     def time(self, function: object, work: Callable[[], Any], *, repeatable: bool = False) -> Any:
         """A function's first call counts as compiling, as does one in which Dynamo looks at a frame."""
@@ -65,17 +67,20 @@ class Meter:
 
     def summary(self) -> Json:
         for function, (work, with_grad) in list(self.repeats.items()):
-            # A call may use up its arguments. Then the run has no time to give.
+            times = self.steady[function]
+            end = time.perf_counter() + LEAST_SECONDS / len(self.repeats) - sum(times)
+            # A call may use up its arguments. Then the script's own calls must do.
             with contextlib.suppress(Exception), sys.modules["torch"].set_grad_enabled(with_grad):
-                for _ in range(FEWEST_CALLS - len(self.steady[function])):
+                frames = _frames()
+                while (len(times) < FEWEST_CALLS or time.perf_counter() < end) and _frames() == frames:
                     self.time(function, work, repeatable=True)
-        usual = {function: statistics.median(times) for function, times in self.steady.items() if times}
+        usual = {function: min(times) for function, times in self.steady.items() if times}
         compiling = [seconds - usual.get(function, 0) for function, seconds in self.compiling]
         return {
             "call_seconds": sum(usual.values()) if usual and self.repeats.keys() <= usual.keys() else None,
             "compile_seconds": max(0.0, sum(compiling)),
             "peak_bytes": self._peak_bytes(),
-            **_counts(),
+            **{name: max(0, count - self.counts_at_start[name]) or None for name, count in _counts().items()},
         }
 
     def _peak_bytes(self) -> int:
@@ -100,12 +105,12 @@ def _status(field: str) -> int:
     return int(found[1]) << 10 if found else 0
 
 
-def _counts() -> Json:
+def _counts() -> dict[str, int]:
     """These don't jitter. Not every release keeps each."""
     utils, metrics = sys.modules.get("torch._dynamo.utils"), sys.modules.get("torch._inductor.metrics")
     compilations: list[Any] = getattr(utils, "get_compilation_metrics", list)()
     return {
-        "nodes": utils.counters["stats"]["calls_captured"] if utils else None,
-        "kernels": getattr(metrics, "generated_kernel_count", None) or None,
-        "guards": sum(getattr(each, "guard_count", None) or 0 for each in compilations) or None,
+        "nodes": utils.counters["stats"]["calls_captured"] if utils else 0,
+        "kernels": getattr(metrics, "generated_kernel_count", 0),
+        "guards": sum(getattr(each, "guard_count", None) or 0 for each in compilations),
     }

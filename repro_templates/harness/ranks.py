@@ -19,6 +19,7 @@ from repro_templates.harness.errors import describe_error
 from repro_templates.harness.unrecorded import note_unrecorded
 
 if TYPE_CHECKING:
+    from repro_templates.harness.coverage import Coverage
     from repro_templates.harness.interception import Interceptor
     from repro_templates.harness.recorder import Recorder
     from repro_templates.harness.recording import Call
@@ -42,16 +43,23 @@ class RankResult:
     calls: list[Call]
     recorded: Json  # the summaries of its recorder and its interceptor
     asked: set[str]
+    lines: dict[str, dict[int, int]]  # that it ran, if they are recorded
 
 
 class Ranks:
     """The ranks are forks, so that they inherit the run's seed and interception."""
 
     def __init__(
-        self, interceptor: Interceptor, recorder: Recorder, folder: Path, *, supported: bool
+        self,
+        interceptor: Interceptor,
+        recorder: Recorder,
+        folder: Path,
+        coverage: Coverage | None,
+        *,
+        supported: bool,
     ) -> None:
         self.interceptor, self.recorder, self.supported = interceptor, recorder, supported
-        self.folder = folder
+        self.folder, self.coverage = folder, coverage
         self.started: list[Any] = []
 
     def install(self) -> None:
@@ -137,7 +145,9 @@ class Ranks:
         finally:
             calls = recorder.snapshotter.finish() if recorder.snapshotter else []
             recorded = {**recorder.summary(), **self.interceptor.summary()}
-            result = RankResult(time.monotonic(), account, calls, recorded, recorder.asked)
+            sys.settrace(None)
+            lines = self.coverage.lines if self.coverage else {}
+            result = RankResult(time.monotonic(), account, calls, recorded, recorder.asked, lines)
             path.with_suffix(".draft").write_bytes(pickle.dumps(result))
             path.with_suffix(".draft").rename(path)
 
@@ -148,6 +158,8 @@ class Ranks:
 
     def _add(self, result: RankResult, calls: list[Call]) -> Json | None:
         self.interceptor.join(result.recorded)
+        if self.coverage:
+            self.coverage.join(result.lines)
         self.recorder.asked |= result.asked
         return self.recorder.join(result.recorded, calls, result.error)
 

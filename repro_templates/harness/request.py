@@ -53,6 +53,9 @@ class Request:
     uncompiled: str | None = None  # a function of the script to keep out of the graph
     subsystem: str | None = None  # of torch's compiler bisector, switched off after `keep` applications
     keep: int = 0
+    sources: dict[str, str] = field(default_factory=dict)  # files in place of a package's own
+    swaps: list[Json] = field(default_factory=list)  # definitions likewise
+    covers: str | None = None  # the package whose lines are recorded
     trace: bool = False  # whether TORCH_TRACE is set, and its log wanted
     ranks: int = 0  # processes that each run the whole script, as under torchrun
     measure: str | None = None  # the kind of cost that the trial is for

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
 from repro_templates.harness import contracts, questions, unrecorded
+from repro_templates.harness.coverage import Coverage
 from repro_templates.harness.errors import describe_error, headline, printable
 from repro_templates.harness.exporting import Exporters
 from repro_templates.harness.importing import when_imported
@@ -61,7 +62,10 @@ class ScriptRun:
         self.interceptor = Interceptor(
             request, None if mode == "plain" else self.recorder, fallback_random=mode == "fallback-random"
         )
-        self.ranks = Ranks(self.interceptor, self.recorder, folder, supported=mode in WITH_RANKS)
+        self.coverage = Coverage(request.covers) if request.covers and mode == "compiled" else None
+        self.ranks = Ranks(
+            self.interceptor, self.recorder, folder, self.coverage, supported=mode in WITH_RANKS
+        )
         self.custom_ops: set[str] = set()
         self.samples: list[Any] = []
         self.dispatch_mode: Any = None
@@ -76,6 +80,8 @@ class ScriptRun:
 
             blamed = stand_in(self.request.models, stand_ins)
         ending: Json = {"ended": "finished"}
+        if self.coverage:
+            self.coverage.start()
         try:
             if self.request.ranks:
                 self.ranks.launch(self.request.ranks, self._run_as_main)
@@ -88,6 +94,8 @@ class ScriptRun:
                 ending = {"ended": "raised", "error": described, "refused": error is self.interceptor.refusal}
         if (of_a_rank := self.ranks.join()) and "error" in ending:
             ending["error"] = of_a_rank
+        if self.coverage:
+            ending["coverage"] = self.coverage.stop()
         ending["stand_ins"] = [headline(note) for note in dict.fromkeys(stand_ins)][:20]
         return {**ending, **self.recorder.summary(), **self.interceptor.summary(), **self._finish()}
 

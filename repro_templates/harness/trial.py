@@ -16,6 +16,7 @@ from repro_templates.harness.caches import copy_seed
 from repro_templates.harness.errors import HARNESS, printable
 from repro_templates.harness.names import MISSING_NAME, find_name
 from repro_templates.harness.overrides import what_is_missing
+from repro_templates.harness.patching import lay_over, swap_definitions
 from repro_templates.harness.processes import LimitError, run_forked
 from repro_templates.harness.recording import load_calls
 from repro_templates.harness.request import LIMITS_IN_A_TRIAL, TEXT_LENGTH, Json, Request
@@ -60,11 +61,13 @@ class _Trial:
         request = self.request
         Path(request.script).parent.mkdir()
         Path(request.script).write_text(request.source, encoding="utf-8")
+        lay_over(request.sources)
         copy_seed(with_our_headers=request.measure != "compile-time")
         if request.share_imports and (
             not request.cuda or self._fork("cuda", try_cuda_in_a_fork).get("works")
         ):
             import_torch()
+        swap_definitions(request.swaps)
         if request.settings or request.subsystem:
             missing = self._fork("override", lambda: {"name": what_is_missing(request)}).get("name")
             if missing:
@@ -78,6 +81,8 @@ class _Trial:
         # The script's own time, such as loading its data, doesn't count against the compiler.
         compiled = self._run("compiled", extra_seconds=eager["seconds"])
         observation: Json = {"eager": eager, "compiled": compiled}
+        if request.covers:
+            return {**observation, "coverage": compiled.pop("coverage", {})}
         if request.trace:
             observation["trace"] = self._fork("trace", lambda: packed_trace(self.folder)).get("trace", "")
         if eager["ended"] == "raised" or (request.side_effects and self._printed("eager")):

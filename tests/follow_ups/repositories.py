@@ -6,7 +6,7 @@ import subprocess
 from testkit.fake_executor import SCRIPT, FakeExecutor, error, failing, job, passing, releases
 from workers.environments.cache_dir import GB, CacheDir
 from workers.environments.mirror import Mirror
-from workers.follow_ups.steps import follow_up
+from workers.follow_ups.steps import Budgets, follow_up
 from workers.investigation.investigate import investigate
 from workers.investigation.trials import TrialPool
 from workers.schema.channels import commit_of
@@ -122,5 +122,9 @@ def followed(given, executor, mirrors=None, seconds=600, **wishes):
     executor.experiments.clear()
     with TrialPool(executor, lambda progress: None, verdict.trials) as pool:
         return follow_up(
-            FollowUp(wishes=FollowUpRequest(**wishes), verdict=verdict), given, pool, mirrors or {}, seconds
+            FollowUp(wishes=FollowUpRequest(**wishes), verdict=verdict),
+            given,
+            pool,
+            mirrors or {},
+            Budgets(seconds, seconds),
         )

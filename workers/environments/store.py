@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,6 +66,17 @@ class EnvironmentStore:
         """The environments on disk, least recently used first."""
         described = [folder for folder in self.disk.by_last_use() if (folder / DESCRIPTION).exists()]
         return {folder: Cell.model_validate_json((folder / DESCRIPTION).read_bytes()) for folder in described}
+
+    def source_of(self, package: str, version: str, file: str) -> str | None:
+        """From any environment that has the release. `file` is a path from site-packages."""
+        family = f"torch-{version}-*" if package == "torch" else "torch-*"
+        # The version ends at a build's label, or at the suffix.
+        for record in self.disk.ready.glob(
+            f"{family}/venv/lib/*/site-packages/{package}-{version}[+.][!0-9]*"
+        ):
+            with suppress(FileNotFoundError):  # it may have just been evicted
+                return (record.parent / file).read_text(encoding="utf-8")
+        return None
 
     def _install(
         self, cell: Cell, interpreter: Interpreter, releases: Mapping[str, Release], folder: Path

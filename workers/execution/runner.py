@@ -30,7 +30,7 @@ from workers.environments.wheels import PublicWheels
 from workers.errors import InfrastructureError
 from workers.execution.trial_runner import TrialRunner, uses_inductor
 from workers.execution.turns import turn
-from workers.follow_ups.steps import follow_up
+from workers.follow_ups.steps import Budgets, follow_up
 from workers.hub import Hub, LostFilesError
 from workers.investigation.executor import Experiment, TrialResult
 from workers.investigation.investigate import investigate
@@ -64,7 +64,7 @@ class Runner:
         keeps_traces: bool = False,
     ) -> None:
         """`repositories` go before those of the settings."""
-        self.minimise_seconds = settings.minimise_seconds
+        self.budgets = Budgets(settings.minimise_seconds, settings.cause_seconds)
         self.keeps_traces = keeps_traces and confined
         self.own = own
         self.confined = confined
@@ -139,7 +139,7 @@ class Runner:
         if self.mirrors:
             self.disk.create()
         with TrialPool(self, on_progress, [*asked.verdict.trials, *known]) as pool:
-            return follow_up(asked, job, pool, self.mirrors, self.minimise_seconds)
+            return follow_up(asked, job, pool, self.mirrors, self.budgets)
 
     def find_wheel(self, name: str, version: str | None, date: datetime | None, python: str) -> str | None:
         """None without the sandbox, and beside a local torch, which is tried with what it has."""
@@ -171,9 +171,8 @@ class Runner:
     def pythons(self) -> list[str]:
         return [self.own.python] if self.own else self.interpreters.available()
 
-    def source_of(self, torch: str, file: str) -> str | None:
-        paths = self.disk.ready.glob(f"torch-{torch}-*/venv/lib/*/site-packages/{file}")
-        return next((path.read_text(errors="replace") for path in paths), None)
+    def source_of(self, package: str, version: str, file: str) -> str | None:
+        return self.store.source_of(package, version, file)
 
     def has_weights_for(self, script: str) -> bool:
         return self.confined and self.hub.has_weights_for(script)

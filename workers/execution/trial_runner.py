@@ -1,12 +1,13 @@
 """Runs one experiment in an environment: in a fork of a warm process where that changes nothing."""
 
 import json
+import math
 import re
 import sysconfig
 import threading
 import time
 from concurrent.futures import CancelledError
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -128,7 +129,10 @@ class TrialRunner:
     def _request(self, experiment: Experiment, *, share_imports: bool) -> bytes:
         request = {
             "source": experiment.script,
-            "seconds": self.settings.trial_seconds,
+            "seconds": min(self.settings.trial_seconds, experiment.seconds or math.inf),
+            "sources": experiment.sources,
+            "swaps": [asdict(swap) for swap in experiment.swaps],
+            "covers": experiment.covers,
             "output_bytes": int(self.settings.trial_output_mb * 10**6),
             "seed": experiment.seed,
             "side_effects": experiment.side_effects,

@@ -9,6 +9,7 @@ from typing import Any, get_args
 from workers.environments.mirror import GitError, Mirror
 from workers.environments.packages import LIBRARIES
 from workers.follow_ups.bisection import bisect_commits
+from workers.follow_ups.cause.finding import CauseFinder
 from workers.follow_ups.crossings import Crossing, crossings
 from workers.follow_ups.duplicates import try_candidate
 from workers.follow_ups.minimise.as_test import verified_test
@@ -33,6 +34,14 @@ MOST_TRIALS = 300  # or commands that are given again and again would outgrow a 
 Found = dict[str, Any]  # fields of a Sequel
 
 
+@dataclass(frozen=True)
+class Budgets:
+    """In seconds."""
+
+    minimise: float
+    cause: float  # for each boundary
+
+
 def skip_reason(findings: Findings) -> str | None:
     """Why this verdict can have no follow-up at all."""
     if findings.status != "reproduced":
@@ -45,6 +54,7 @@ def skip_reason(findings: Findings) -> str | None:
 def could_find_something(step: Step, findings: Findings) -> bool:
     """As far as the verdict tells. Whether a runner has the repository, it doesn't."""
     checks = {
+        "cause": _own_crossings,
         "commit": _library_crossings,
         "suspects": regression_frames,
         "upstream": _check_torchs_regression,
@@ -67,7 +77,7 @@ def unanswered(requested: FollowUpRequest, so_far: FollowUpResult, reason: str) 
 
 
 def follow_up(
-    asked: FollowUp, job: Job, pool: TrialPool, mirrors: Mapping[str, Mirror], minimise_seconds: float
+    asked: FollowUp, job: Job, pool: TrialPool, mirrors: Mapping[str, Mirror], budgets: Budgets
 ) -> FollowUpResult:
     """The pool must begin with the verdict's trials."""
     requested, verdict = asked.wishes, asked.verdict
@@ -76,7 +86,7 @@ def follow_up(
     repro = resume(job, verdict, pool, pool.executor)
     # What passes gets past Dynamo, so Inductor should be ready for it.
     repro = replace(repro, trials=replace(repro.trials, failed_in_dynamo=None))
-    steps = _Steps(repro, requested, mirrors, minimise_seconds, asked.so_far)
+    steps = _Steps(repro, requested, mirrors, budgets, asked.so_far)
     wanted = [step for step in get_args(Step) if step in (*requested.asked, *requested.unasked)]
     for place, step in enumerate(wanted):
         pool.remaining = wanted[place:]
@@ -100,13 +110,14 @@ class _Steps:
     repro: ResumedInvestigation
     wishes: FollowUpRequest
     mirrors: Mapping[str, Mirror]
-    minimise_seconds: float
+    budgets: Budgets
     sequel: FollowUpResult
 
     def take(self, step: Step) -> None:
         empty = {name: reason for name, reason in self.sequel.empty_steps.items() if name != step}
         ways = {
             "duplicates": self._duplicates,
+            "cause": self._cause,
             "suspects": self._suspects,
             "commit": self._commit,
             "minimise": self._minimise,
@@ -124,6 +135,14 @@ class _Steps:
             self.sequel = self.sequel.model_copy(update={"duplicates": []})
             raise EmptyStepError("no issue that may be named here has the same failure and the same boundary")
         return {"duplicates": [try_candidate(candidate, self.repro) for candidate in self.wishes.relatives]}
+
+    def _cause(self) -> Found:
+        found: Found = {"cause": None, "fix": None, "cause_searches": []}
+        for crossing in _own_crossings(self.repro.findings):
+            cause, search = CauseFinder(crossing, self.repro, self.budgets.cause).find()
+            found["cause" if crossing.change == "broke" else "fix"] = cause
+            found["cause_searches"].append(search)
+        return found
 
     def _suspects(self) -> Found:
         versions, frames = regression_frames(self.repro.findings)
@@ -152,7 +171,7 @@ class _Steps:
         }
 
     def _minimise(self) -> Found:
-        script, shrinking = minimise(self.repro, time.monotonic() + self.minimise_seconds)
+        script, shrinking = minimise(self.repro, time.monotonic() + self.budgets.minimise)
         test = verified_test(script, self.repro, shrinking)
         return {"minimal": script, "shrinking": shrinking, "minimal_test": test}
 
@@ -166,6 +185,13 @@ class _Steps:
         if package not in self.mirrors:
             raise EmptyStepError(f"the runner was not given {package}'s repository")
         return self.mirrors[package]
+
+
+def _own_crossings(findings: Findings) -> list[Crossing]:
+    """Those of the package that the verdict names."""
+    if own := [crossing for crossing in crossings(findings) if crossing.package == findings.package]:
+        return own
+    raise EmptyStepError("no release was seen to pass, so there is nothing to search between")
 
 
 def _library_crossings(findings: Findings) -> list[Crossing]:

@@ -49,7 +49,9 @@ NARROW = [
         setting("_dynamo.config.use_numpy_random_stream", True), DYNAMO, ("wrong-result",), needs="numpy"
     ),
     CatalogueEntry(setting("_inductor.config.pattern_matcher", False), INDUCTOR),
-    CatalogueEntry(setting("_functorch.config.view_replay_for_aliased_outputs", False), AOT_AUTOGRAD),
+    CatalogueEntry(
+        setting("_functorch.config.view_replay_for_aliased_outputs", False), AOT_AUTOGRAD, (*FAILURES, "slow")
+    ),
     CatalogueEntry(setting("_dynamo.config.capture_scalar_outputs", True), DYNAMO, ("error", "graph-break")),
     CatalogueEntry(
         setting("_dynamo.config.capture_dynamic_output_shape_ops", True), DYNAMO, ("error", "graph-break")

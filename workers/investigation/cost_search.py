@@ -1,7 +1,6 @@
 """Investigates a complaint of cost. Trials run alone and in turns, and one that is noisy proves nothing."""
 
 from dataclasses import dataclass, replace
-from statistics import median
 
 from workers.failure import Failure
 from workers.investigation import workarounds
@@ -29,11 +28,13 @@ class CostSearch(VersionSearch):
         """Nothing is prepared while a trial is timed."""
 
     def test(self, version: str) -> Outcome:
-        """Noise only adds to a cost, so a release that seems costly is tried once more."""
-        cell = self.cell(version)
-        first = self.trials.outcome(cell, seed=SEEDS[0])
-        second = first if first == "good" else self.trials.outcome(cell, seed=SEEDS[1])
-        return second if first == "bad" or second == "good" else "other"
+        """Noise only adds to a cost, so one good trial counts, and a bad one must come twice."""
+        outcomes: list[Outcome] = []
+        for seed in SEEDS[:ROUNDS_IF_SLOW]:
+            outcomes.append(self.trials.outcome(self.cell(version), seed=seed))
+            if "good" in outcomes or outcomes.count("bad") == 2:
+                return outcomes[-1]
+        return "other"
 
     def in_turns(self, bad: str, good: str) -> list[tuple[Observation, Observation]]:
         """New trials of both, so that a change in the machine's load hits both alike."""
@@ -81,7 +82,7 @@ def examine_cost(kind: CostKind, job: Job, plan: Plan, trials: VariantTrials) ->
     search = CostSearch(plan.varying(plan.package, cell), cell, trials)
     # Whoever compares with eager alone isn't helped by a release that is merely less bad.
     if kind == "compile-time" or not is_costly or plan.package in job.environment.works_on:
-        trials.judge = CostJudge.of_kind(kind, median(amounts))
+        trials.judge = CostJudge.of_kind(kind, min(amounts))
         before = search.earlier()
         if before.good:
             bad, good = zip(*search.in_turns(before.bad, before.good), strict=True)

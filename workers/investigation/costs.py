@@ -24,7 +24,7 @@ class Measure:
 
 MEASURES: dict[Kind | None, Measure] = {
     "slow": Measure(lambda cost: cost.call_seconds, 0),
-    "compile-time": Measure(lambda cost: cost.compile_seconds, 1),
+    "compile-time": Measure(lambda cost: cost.compile_seconds, 0.5),
     # The compiler's own objects take tens of megabytes.
     "memory": Measure(lambda cost: cost.peak_bytes, 150e6),
 }

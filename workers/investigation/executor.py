@@ -1,7 +1,7 @@
 """All that an investigation asks of the machine."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Protocol
 
@@ -9,6 +9,17 @@ from workers.environments.releases import Release
 from workers.schema.kinds import CostKind
 from workers.schema.observation import Observation
 from workers.schema.triage import Activity, Cell, Models, Override
+
+
+@dataclass(frozen=True)
+class Swap:
+    """A definition that takes the place of one in a module that may be imported already."""
+
+    module: str
+    owner: str  # its class, if any
+    name: str
+    source: str  # empty to delete it
+    lines: tuple[int, int] | None  # the first and last of the one that it replaces
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,10 @@ class Experiment:
     any_python: bool = False  # even one that this torch refuses to compile on
     seed: int = 0
     side_effects: bool = True  # whether more than values is compared: aliasing, state, prints
+    sources: Mapping[str, str] = field(default_factory=dict)  # by path from site-packages; needs `fresh`
+    swaps: Sequence[Swap] = ()
+    covers: str | None = None  # the package whose lines are recorded
+    seconds: float | None = None  # for each run, if less than the runner's limit
     trace: bool = False  # with TORCH_TRACE
     ranks: int = 0  # that each run the whole script
     measure: CostKind | None = None  # it is timed, with the machine to itself
@@ -46,7 +61,7 @@ class TrialExecutor(Protocol):
 
     def pythons(self) -> list[str]: ...
 
-    def source_of(self, torch: str, file: str) -> str | None:
+    def source_of(self, package: str, version: str, file: str) -> str | None:
         """A file of that release, such as torch/fx/graph.py. None unless it is installed already."""
 
     def has_weights_for(self, script: str) -> bool:

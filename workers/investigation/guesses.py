@@ -36,7 +36,7 @@ def _by_traceback(lines: list[TracebackLine], releases: list[Release], executor:
     """Of the releases on disk, the one in which the traceback's lines have moved least."""
     drifts = {}
     for release in releases if lines else ():
-        sources = {line.file: executor.source_of(release.version, line.file) for line in lines}
+        sources = {line.file: executor.source_of("torch", release.version, line.file) for line in lines}
         if any(sources.values()):
             drifts[release.version] = sum(_drift(line, sources[line.file] or "") for line in lines)
     best = min(reversed(drifts), key=lambda version: drifts[version], default=None)

@@ -105,12 +105,12 @@ class TrialPool:
         what = f"{cell} with {override}" if override else str(cell)
         result = self.executor.observe(
             experiment,
-            lambda activity: self._tell(f"{activity} {what}", is_building=activity != Activity.RUNNING),
+            lambda activity: self.tell(f"{activity} {what}", is_building=activity != Activity.RUNNING),
         )
-        self._tell(f"Ran {what}", trials.trial(cell, override, result, experiment.seed))
+        self.tell(f"Ran {what}", trials.trial(cell, override, result, experiment.seed))
         return result
 
-    def _tell(self, step: str, trial: Trial | None = None, *, is_building: bool = False) -> None:
+    def tell(self, step: str, trial: Trial | None = None, *, is_building: bool = False) -> None:
         with self.telling:
             self.on_progress(
                 Progress(step=step, is_building=is_building, remaining=self.remaining, trial=trial)
@@ -177,13 +177,14 @@ class VariantTrials:
             self.variables,
             cell,
             override,
-            fresh=is_fresh(seed) or self.form.trace,
+            fresh=is_fresh(seed) or self.form.trace or bool(self.form.sources),
             ends_in_dynamo=self.failed_in_dynamo not in (None, cell),
             models=self.form.models,
             backend=self.form.backend,
             any_python=self.judge.of_setup,
             seed=seed,
             side_effects=self.judge.looking_for in (None, "wrong-result"),
+            sources=self.form.sources,
             trace=self.form.trace,
             ranks=self.form.ranks,
             measure=COSTS.get(self.judge.looking_for),

@@ -1,7 +1,7 @@
 """The versions of a script that a runner can try, the nearest to the reporter's first."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from workers.hub import loads_models
@@ -30,6 +30,7 @@ class ScriptVariant:
     models: Models | None = None
     backend: str | None = None  # in place of the script's own
     repairs: Sequence[Repair] = ()
+    sources: Mapping[str, str] = field(default_factory=dict)  # files in place of a release's own
     trace: bool = False
     template: KnownFailure | None = None  # if the script is ours, and not the issue's
 

@@ -6,10 +6,12 @@ from pydantic import Field, StringConstraints
 
 from workers.schema.triage import Cell, Findings, Message, Override, Trial
 
-Step = Literal["duplicates", "suspects", "commit", "minimise", "upstream"]
+Step = Literal["duplicates", "cause", "suspects", "commit", "minimise", "upstream"]
 Change = Literal["broke", "fixed"]
 DRAFT, MINIMAL, TEST = "draft", "minimal script", "pytest test"  # how the forms of their trials begin
+PATCHED = "with patch"
 MOST_PULL_REQUESTS = 5
+MOST_RULED_OUT = 20
 # These go into links.
 Hash = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{40,64}$")]
 Repository = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.-]+/[A-Za-z0-9_.-]+$")]
@@ -64,6 +66,36 @@ class Bisection(Message):
     reason: str | None = None  # in our own words, why no commit is named
 
 
+class DefinitionName(Message):
+    file: str
+    name: str
+
+
+class Cause(Message):
+    """What differs between a good and a bad release, and makes the one pass and the other fail."""
+
+    package: str
+    good: str
+    bad: str
+    verified: bool
+    definitions: list[DefinitionName]
+    patch: str  # for `patch -p1` in the bad release's site-packages
+    compiles_less: bool = False  # with it, the script has more graph breaks than on the good release
+    both_ways: bool = False  # the good release with the bad one's code was seen to fail too
+
+
+class CauseSearch(Message):
+    package: str
+    change: Change
+    good: str
+    bad: str
+    candidates: int  # definitions that differ, and that the script runs
+    trials: int
+    ruled_out: list[DefinitionName] = []  # the likeliest of those that change nothing, if no cause was found
+    ruled_out_count: int = 0
+    is_complete: bool  # or else the time ran out
+
+
 class Suspect(Commit):
     repository: Repository
     touches: list[str]  # functions and files of the traceback
@@ -104,6 +136,9 @@ class Duplicate(Message):
 class FollowUpResult(Message):
     """All that the follow-ups of one verdict have found."""
 
+    cause: Cause | None = None
+    fix: Cause | None = None
+    cause_searches: list[CauseSearch] = []
     first_bad_commit: Hash | None = None
     fixed_by_commit: Hash | None = None
     bisections: list[Bisection] = []

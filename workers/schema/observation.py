@@ -20,6 +20,7 @@ Name = Annotated[str, Field(max_length=300)]
 Text = Annotated[str, Field(max_length=8000)]
 Identifier = Annotated[str, Field(max_length=100, pattern=r"^\w+$")]
 TorchModule = Annotated[str, Field(max_length=100, pattern=r"^torch[\w.]*$")]
+PackageFile = Annotated[str, Field(max_length=300, pattern=r"^[A-Za-z0-9_]+(/[A-Za-z0-9_-]+)+\.py$")]
 BASE64 = r"^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
 Stage = Literal["script", "dynamo", "backend", "runtime"]
 
@@ -176,6 +177,8 @@ class Observation(Observed):
     # What makes the script stop, outside its compiled calls, where eager gets past.
     check: Literal["rounding", "random", "unsteady", "compiler", "unknown"] | None = None
     broken_contract: BrokenContract | None = None
+    # By file and line, when each last ran. It serves one search, and is never passed on.
+    coverage: dict[PackageFile, dict[int, int]] = Field(default={}, exclude=True)
     # A zip file of the TORCH_TRACE log and tlparse's report.
     trace: str = Field(default="", max_length=TRACE_BYTES * 4 // 3, pattern=BASE64)
 

@@ -58,8 +58,8 @@ class SweepExecutor:
     def pythons(self) -> list[str]:
         return self._executor.pythons()
 
-    def source_of(self, torch: str, file: str) -> str | None:
-        return self._executor.source_of(torch, file)
+    def source_of(self, package: str, version: str, file: str) -> str | None:
+        return self._executor.source_of(package, version, file)
 
     def has_weights_for(self, script: str) -> bool:
         return self._executor.has_weights_for(script)

@@ -1,0 +1,55 @@
+"""Records which lines of a package's functions a run executes, and when each last ran."""
+
+from __future__ import annotations
+
+import importlib.util
+import inspect
+import itertools
+import sys
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+
+class Coverage:
+    def __init__(self, package: str) -> None:
+        spec = importlib.util.find_spec(package)
+        self.folder = f"{Path(spec.origin or '').parent}/" if spec else "//"
+        self.package = package
+        self.lines: dict[str, dict[int, int]] = {}
+
+    def start(self) -> None:
+        import torch._dynamo
+
+        folder, files, clock = self.folder, self.lines, itertools.count()
+
+        def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+            code = frame.f_code
+            # The bodies of modules and classes run wherever they are first imported.
+            if not (code.co_flags & inspect.CO_NEWLOCALS and code.co_filename.startswith(folder)):
+                return None
+            if code.co_filename not in files:
+                files[code.co_filename] = {}
+            return on_line
+
+        def on_line(frame: FrameType, event: str, argument: Any) -> Any:
+            if event == "line":
+                files[frame.f_code.co_filename][frame.f_lineno] = next(clock)
+            return on_line
+
+        for function in (on_call, on_line):
+            torch._dynamo.eval_frame.skip_code(function.__code__)
+        sys.settrace(on_call)
+
+    def stop(self) -> dict[str, dict[int, int]]:
+        sys.settrace(None)
+        return {
+            f"{self.package}/{file[len(self.folder) :]}": {line: time for line, time in lines.items() if line}
+            for file, lines in self.lines.items()
+            if file.endswith(".py")
+        }
+
+    def join(self, files: dict[str, dict[int, int]]) -> None:
+        """Adds a rank's."""
+        for file, lines in files.items():
+            self.lines.setdefault(file, {}).update(lines)

@@ -1,0 +1,142 @@
+"""Lays other Python code over a package, in this process alone: as whole files, or function by function."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import functools
+import gc
+import importlib.machinery
+import importlib.util
+import sys
+from pathlib import Path
+from types import CodeType, FunctionType
+from typing import Any, Iterator
+
+from repro_templates.harness.importing import when_imported
+from repro_templates.harness.request import Json
+
+LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
+
+
+class SourceFinder:
+    """Before the package is imported. Its files are named from site-packages on, and may be new."""
+
+    def __init__(self, sources: dict[str, str]) -> None:
+        self.sources = sources
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        stem = name.replace(".", "/")
+        file = next((file for file in (f"{stem}.py", f"{stem}/__init__.py") if file in self.sources), None)
+        if file is None:
+            return None
+        package: Any = importlib.machinery.PathFinder.find_spec(name.partition(".")[0])
+        place = str(Path(package.origin).parent.parent / file)
+        return importlib.util.spec_from_file_location(
+            name, place, loader=_Loader(name, place, self.sources[file])
+        )
+
+
+class _Loader(importlib.machinery.SourceFileLoader):
+    def __init__(self, name: str, path: str, source: str) -> None:
+        super().__init__(name, path)
+        self.source = source
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self.source, self.path, "exec", dont_inherit=True)
+
+
+def swap_definitions(swaps: list[Json]) -> None:
+    """Also after the import, where a decorator or a table may hold the old function: its code is replaced."""
+    pending = [swap for swap in swaps if swap["module"] in sys.modules]
+    for swap in swaps:
+        if swap not in pending:
+            when_imported(swap["module"], functools.partial(_swap, swap))
+    while pending:  # one may need another, in any module
+        failed: list[Json] = []
+        for swap in pending:
+            try:
+                _swap(swap, sys.modules[swap["module"]])
+            except (ImportError, NameError, AttributeError):
+                if len(failed) + 1 == len(pending):
+                    raise
+                failed.append(swap)
+        pending = failed
+
+
+def _swap(swap: Json, module: Any) -> None:
+    owner = functools.reduce(getattr, filter(None, swap["owner"].split(".")), module)
+    if not swap["source"]:
+        delattr(owner, swap["name"])
+        return
+    source = swap["source"].lstrip("\n")
+    node: Any = ast.parse(f"if 1:\n{source}" if source[0].isspace() else source).body[0]
+    node = node.body[0] if isinstance(node, ast.If) else node
+    if (
+        isinstance(node, ast.FunctionDef)
+        and swap["lines"]
+        and _replace_code(node, swap["lines"], module, owner)
+    ):
+        return
+    if not (isinstance(node, ast.AnnAssign) and node.value is None):
+        setattr(owner, swap["name"], _evaluate(node, swap["name"], module, owner))
+
+
+def _replace_code(node: ast.FunctionDef, lines: list[int], module: Any, owner: Any) -> bool:
+    """False if no function that is alive can take it."""
+    decorators, node.decorator_list = node.decorator_list, []
+    new = _evaluate(node, node.name, module, owner)
+    node.decorator_list = decorators
+    # Its inner functions may be alive too, as a decorator's wrappers are.
+    codes = {(code.co_name, code.co_freevars): code for code in _within(new.__code__)}
+    is_replaced = False
+    for function in _functions(module.__file__):
+        old = function.__code__
+        code = codes.get((old.co_name, old.co_freevars))
+        if code and lines[0] <= old.co_firstlineno <= lines[1]:
+            function.__code__ = code
+            if code is new.__code__:
+                function.__defaults__, function.__kwdefaults__ = new.__defaults__, new.__kwdefaults__
+                is_replaced = True
+    return is_replaced
+
+
+def _evaluate(node: ast.stmt, name: str, module: Any, owner: Any) -> Any:
+    """The value that the statement gives the name. A method's `super()` means its real class."""
+    tree: Any = ast.parse("pass" if owner is module else f"class {owner.__name__}: pass")
+    (tree if owner is module else tree.body[0]).body = [node]
+    names: Json = {}
+    # Line 1 of its file, so that no later swap takes it for the function that it is after.
+    for part in ast.walk(tree):
+        if hasattr(part, "lineno"):
+            part.lineno = part.end_lineno = 1  # type: ignore[attr-defined]
+            part.col_offset = part.end_col_offset = 0  # type: ignore[attr-defined]
+    exec(compile(tree, module.__file__, "exec", LAZY_ANNOTATIONS, dont_inherit=True), vars(module), names)
+    if owner is module:
+        return names[name]
+    value = vars(names[owner.__name__])[name]
+    function = getattr(value, "__func__", getattr(value, "fget", value))
+    if isinstance(function, FunctionType) and "__class__" in function.__code__.co_freevars:
+        (function.__closure__ or ())[function.__code__.co_freevars.index("__class__")].cell_contents = owner
+    return value
+
+
+def _within(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _within(constant)
+    yield code
+
+
+def _functions(file: str) -> list[FunctionType]:
+    gc.unfreeze()  # a warm process has put its objects out of sight
+    found = [
+        each for each in gc.get_objects() if type(each) is FunctionType and each.__code__.co_filename == file
+    ]
+    gc.freeze()
+    return found
+
+
+def lay_over(sources: dict[str, str]) -> None:
+    if sources:
+        sys.meta_path.insert(0, SourceFinder(sources))

@@ -1,0 +1,110 @@
+"""A Python file as its definitions: functions, methods, classes, constants and imports."""
+
+import ast
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+log = logging.getLogger(__name__)
+
+DefinitionKind = Literal["function", "class", "constant", "import"]
+Key = tuple[str, int]  # a qualified name, and how many definitions of that name come before it
+
+
+@dataclass(frozen=True)
+class Definition:
+    kind: DefinitionKind
+    owner: str  # its class, if any
+    short_name: str
+    start: int  # a slice of the file's lines, with the decorators
+    end: int
+    node: ast.stmt = field(compare=False)
+
+    @property
+    def name(self) -> str:
+        return f"{self.owner}.{self.short_name}" if self.owner else self.short_name
+
+    @property
+    def body_lines(self) -> range:
+        """As Python numbers them."""
+        body = getattr(self.node, "body", [self.node])
+        return range(body[0].lineno, self.end + 1)
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    text: str
+
+    @cached_property
+    def lines(self) -> list[str]:
+        return [f"{line}\n" for line in self.text.removesuffix("\n").split("\n")] if self.text else []
+
+    @cached_property
+    def definitions(self) -> dict[Key, Definition]:
+        try:
+            body = ast.parse(self.text).body
+        except SyntaxError as error:
+            log.info("A file that doesn't parse has no definitions: %s", error)
+            return {}
+        seen: Counter[str] = Counter()
+        found = {}
+        for definition in _definitions_in(body, ""):
+            found[definition.name, seen[definition.name]] = definition
+            seen[definition.name] += 1
+        return found
+
+    def lines_of(self, definition: Definition) -> list[str]:
+        return self.lines[definition.start : definition.end]
+
+
+def _definitions_in(body: list[ast.stmt], owner: str) -> Iterator[Definition]:
+    for node in body:
+        start = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())]) - 1
+        span = start, node.end_lineno or node.lineno, node
+        match node:
+            case ast.FunctionDef(name=name):
+                yield Definition("function", owner, name, *span)
+            case ast.ClassDef(name=name):
+                yield (whole := Definition("class", owner, name, *span))
+                yield from _definitions_in(node.body, whole.name)
+            case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+                yield Definition("constant", owner, name, *span)
+            case ast.Import() | ast.ImportFrom():
+                for alias in node.names:
+                    yield Definition("import", owner, alias.asname or alias.name.partition(".")[0], *span)
+            case ast.If() if "TYPE_CHECKING" in ast.unparse(node.test):
+                yield from _definitions_in(node.orelse, owner)
+            case ast.If() | ast.Try():
+                yield from _definitions_in([*node.body, *node.orelse], owner)
+
+
+def parse_fragment(lines: list[str]) -> ast.Module | None:
+    """Of a definition at any indentation. None if it isn't whole."""
+    try:
+        return ast.parse("".join(["if 1:\n" if lines and lines[0][0].isspace() else "", *lines]))
+    except SyntaxError:
+        return None
+
+
+def behaviour_of(lines: list[str]) -> str | None:
+    """The same for two texts that differ only in layout, comments, docstrings and annotations."""
+    tree = parse_fragment(lines)
+    return ast.dump(_WithoutRemarks().visit(tree)) if tree else None
+
+
+class _WithoutRemarks(ast.NodeTransformer):
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        node.returns = None
+        return self.generic_visit(node)
+
+    def visit_arg(self, node: ast.arg) -> ast.AST:
+        return ast.arg(node.arg)
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST | None:
+        return node.value and self.generic_visit(ast.Assign([node.target], node.value))
+
+    def visit_Expr(self, node: ast.Expr) -> ast.AST | None:
+        return None if isinstance(node.value, ast.Constant) else self.generic_visit(node)

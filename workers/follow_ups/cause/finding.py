@@ -1,0 +1,194 @@
+"""The cause at one boundary: searched for in forks, then confirmed from the patched files themselves."""
+
+import hashlib
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from workers.follow_ups.cause.changes import Changes, Patch, Read
+from workers.follow_ups.cause.definitions import SourceFile
+from workers.follow_ups.cause.ranking import Ranking, Runs
+from workers.follow_ups.cause.renames import translation
+from workers.follow_ups.cause.search import PatchSearch, Verdict
+from workers.follow_ups.crossings import Crossing, failure_in
+from workers.investigation.executor import TrialExecutor, TrialResult
+from workers.investigation.failure_rate import FRESH_SEED
+from workers.investigation.resume import ResumedInvestigation
+from workers.investigation.trials import VariantTrials
+from workers.schema.follow_up import (
+    MOST_RULED_OUT,
+    PATCHED,
+    Cause,
+    CauseSearch,
+    DefinitionName,
+    EmptyStepError,
+)
+from workers.schema.observation import Observation
+from workers.schema.triage import Cell, Outcome, Override
+
+TRIVIAL = """\
+import torch
+torch.compile(lambda x: (x * 2).sum(0), backend="{backend}")(torch.ones(4, 4, device="{device}"))
+"""
+# The layers above the faulty one only cost time.
+BACKENDS = {"dynamo": "eager", "aot_autograd": "aot_eager"}
+# A patched release may well loop for ever. It gets so many times the good release's time.
+PATIENCE, LEAST_SECONDS = 4, 15
+# After a patch that only compiles less, a real cure is looked for so much longer.
+SECONDS_FOR_A_BETTER = 45
+
+
+def with_sources(trials: VariantTrials, sources: Mapping[str, str]) -> VariantTrials:
+    """Trials in fresh processes, in which these files take the place of the release's."""
+    digest = hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()[:10]
+    return replace(trials, form=replace(trials.form, name=f"{PATCHED} {digest}", sources=sources))
+
+
+def confirmed_outcome(trials: VariantTrials, cell: Cell) -> Outcome:
+    seeds = list(dict.fromkeys([trials.rate.seeds[0], FRESH_SEED, FRESH_SEED + 1]))[:2]
+    outcomes = {trials.judge.outcome(seen)[0] for seen in trials.observe_all(cell, None, seeds)}
+    return outcomes.pop() if len(outcomes) == 1 else "other"
+
+
+def source_files(executor: TrialExecutor, package: str, version: str) -> Read:
+    return cache(lambda file: SourceFile(executor.source_of(package, version, file) or ""))
+
+
+class CauseFinder:
+    def __init__(self, crossing: Crossing, repro: ResumedInvestigation, seconds: float) -> None:
+        self.crossing, self.repro, self.trials = crossing, repro, repro.trials
+        self.executor = repro.trials.pool.executor
+        self.deadline = time.monotonic() + seconds
+        self.good, self.bad = (cell.packages[crossing.package] for cell in (crossing.good, crossing.bad))
+        good, bad = (
+            source_files(self.executor, crossing.package, version) for version in (self.good, self.bad)
+        )
+        self.plain = self.changes = Changes(bad, good)
+        self.override = self._cheapest_backend()
+
+    def find(self) -> tuple[Cause | None, CauseSearch]:
+        """Raises EmptyStepError."""
+        ranking = self._ranking()
+        translate = translation(self.plain, {*ranking.bad.script, *ranking.good.script})
+        found, trials = None, 0
+        # What looks like a rename may be the cause, so the search ends with the good release as it is.
+        for changes in [*([self.plain.translated(translate)] if translate else []), self.plain]:
+            self.changes = changes
+            search = PatchSearch(
+                replace(ranking, changes=self.changes), self._test, self.executor.width, self.deadline
+            )
+            found, trials = self._best_of(search), trials + len(search.verdicts)
+            if found or not search.is_exhausted:
+                break
+        ruled_out = [] if found else search.ruled_out()
+        return found, CauseSearch(
+            package=self.crossing.package,
+            change=self.crossing.change,
+            good=self.good,
+            bad=self.bad,
+            candidates=len(search.candidates),
+            trials=trials,
+            ruled_out=[
+                DefinitionName(file=each.file, name=each.key[0]) for each in ruled_out[:MOST_RULED_OUT]
+            ],
+            ruled_out_count=len(ruled_out),
+            is_complete=bool(found) or search.is_exhausted,
+        )
+
+    def _best_of(self, search: PatchSearch) -> Cause | None:
+        found = None
+        for patch in search.cures():
+            cause = self._confirmed(patch)
+            if cause and not cause.compiles_less:
+                return cause
+            if cause and not found:
+                found = cause
+                search.deadline = min(search.deadline, time.monotonic() + SECONDS_FOR_A_BETTER)
+        return found
+
+    def _cheapest_backend(self) -> Override | None:
+        backend = BACKENDS.get(self.repro.findings.layer or "")
+        run = self.trials.observe(self.crossing.bad).compiled
+        if not backend or (run and run.backends == [backend]):
+            return None
+        override = Override(arguments={"backend": backend})
+        cells = self.crossing.bad, self.crossing.good
+        for cell in cells:
+            self.trials.start(cell, override)
+        return (
+            override if [self.trials.outcome(cell, override) for cell in cells] == ["bad", "good"] else None
+        )
+
+    def _ranking(self) -> Ranking:
+        package, cells = self.crossing.package, (self.crossing.bad, self.crossing.good)
+        backend = BACKENDS.get(self.repro.findings.layer or "", "inductor")
+        trivial = TRIVIAL.format(backend=backend, device=self.crossing.bad.device)
+        with ThreadPoolExecutor(self.executor.width) as threads:
+            runs = [
+                threads.submit(self._run, cell, covers=package, **changes)
+                for changes in ({}, {"script": trivial, "models": None, "ranks": 0})
+                for cell in cells
+            ]
+        bad, good, usual_bad, usual_good = (run.result().observation.coverage for run in runs)
+        if not (good and self.changes.base(f"{package}/__init__.py").text):
+            raise EmptyStepError(f"what the script runs of {package} {self.good} could not be recorded")
+        self.seconds = max(LEAST_SECONDS, PATIENCE * runs[1].result().seconds)
+        failure = failure_in(self.crossing.bad, self.repro.findings)
+        frames = failure.error.frames if failure and failure.error and failure.kind == "error" else []
+        return Ranking(
+            self.changes, Runs(bad, usual_bad), Runs(good, usual_good), frames, self.repro.findings.layer
+        )
+
+    def _run(self, cell: Cell, **changes: Any) -> TrialResult:
+        """There are hundreds of these, which the job doesn't keep."""
+        experiment = self.trials.experiment(cell, self.override, self.trials.rate.seeds[0])
+        return self.executor.observe(replace(experiment, fresh=False, **changes), lambda activity: None)
+
+    def _test(self, patch: Patch) -> Verdict:
+        names = ", ".join(definition.name for definition in _definitions(patch)[:3])
+        self.trials.pool.tell(f"Trying {self.crossing.package} {self.bad} with {names} of {self.good}")
+        seen = self._run(self.crossing.bad, swaps=self.changes.swaps(patch), seconds=self.seconds).observation
+        outcome = self.trials.judge.outcome(seen)[0]
+        runs = [run for run in (seen.compiled, seen.eager) if run]
+        errors = [error for run in runs for error in [*run.call_errors, *run.swallowed, run.error] if error]
+        return Verdict(outcome, errors[0] if errors and outcome == "other" else None)
+
+    def _confirmed(self, patch: Patch) -> Cause | None:
+        patched = with_sources(self.trials, self.changes.sources(patch))
+        if confirmed_outcome(patched, self.crossing.bad) != "good":
+            return None
+        compiles_less = _compiles_less(
+            patched.observe(self.crossing.bad), self.trials.observe(self.crossing.good)
+        )
+        return Cause(
+            package=self.crossing.package,
+            good=self.good,
+            bad=self.bad,
+            verified=True,
+            definitions=_definitions(patch),
+            patch=self.changes.diff(patch),
+            compiles_less=compiles_less,
+            both_ways=not compiles_less and self._breaks_the_good(patch),
+        )
+
+    def _breaks_the_good(self, patch: Patch) -> bool:
+        other_way = Changes(self.plain.donor, self.plain.base)
+        sources = other_way.sources(other_way.completed(self.changes.reversed(patch, other_way)))
+        broken = with_sources(self.trials, sources)
+        return bool(sources) and broken.outcome(self.crossing.good) == "bad"
+
+
+def _definitions(patch: Patch) -> list[DefinitionName]:
+    """Those that were changed come before the helpers that they brought."""
+    hunks = sorted(
+        (hunk for hunk in patch if not hunk.is_an_import), key=lambda hunk: (hunk.is_an_addition, hunk)
+    )
+    return list(dict.fromkeys(DefinitionName(file=hunk.file, name=hunk.key[0]) for hunk in hunks))
+
+
+def _compiles_less(patched: Observation, good: Observation) -> bool:
+    ours, theirs = patched.compiled, good.compiled
+    return bool(ours and theirs and len(ours.graph_breaks) > len(theirs.graph_breaks))

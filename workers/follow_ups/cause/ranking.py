@@ -1,0 +1,136 @@
+"""Which changed definitions a script runs, the likeliest cause first."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from workers.follow_ups.cause.changes import Changes, Hunk, Patch
+from workers.follow_ups.cause.definitions import Definition, Key
+from workers.schema.observation import Frame
+
+Coverage = Mapping[str, Mapping[int, int]]  # by file and line: when it last ran, as a count of lines
+# Weights, as found on known regressions.
+OWN_LINES, OWN_FUNCTION, IN_TRACEBACK, LATE, IN_LAYER, SETTING = 3.0, 1.0, 3.0, 2.0, 1.5, 2.0
+OUTWARD_DECAY = 0.85
+LAYER_FOLDERS = {
+    "dynamo": "torch/_dynamo/",
+    "export": "torch/_export/",
+    "aot_autograd": "torch/_functorch/",
+    "inductor": "torch/_inductor/",
+}
+
+
+@dataclass(frozen=True)
+class Runs:
+    """What one release runs for the script, and for a trivial one."""
+
+    script: Coverage
+    trivial: Coverage
+
+    def ran(self, file: str, lines: range, *, beyond_trivial: bool = False) -> bool:
+        ours, usual = self.script.get(file, {}), self.trivial.get(file, {}) if beyond_trivial else {}
+        return any(line in ours and line not in usual for line in lines)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    file: str
+    key: Key
+    score: float
+
+
+@dataclass
+class Ranking:
+    changes: Changes
+    bad: Runs
+    good: Runs
+    frames: Sequence[Frame]
+    layer: str | None
+
+    def __post_init__(self) -> None:
+        self.by_short_name: dict[str, list[tuple[str, Key]]] = {}  # all that changed and ran on either side
+        self._end = max((time for lines in self.bad.script.values() for time in lines.values()), default=1)
+
+    def candidates(self) -> list[Candidate]:
+        """Those that could cure it alone."""
+        found = [
+            candidate for file in {*self.bad.script, *self.good.script} for candidate in self._functions(file)
+        ]
+        return sorted([*found, *self._constants()], key=lambda each: (-each.score, each.file, each.key))
+
+    def has_run(self, hunk: Hunk, *, beyond_trivial: bool = False) -> bool:
+        return self.bad.ran(
+            hunk.file, range(hunk.start + 1, hunk.end + 1), beyond_trivial=beyond_trivial
+        ) or self.good.ran(
+            hunk.file, range(hunk.donor_start + 1, hunk.donor_end + 1), beyond_trivial=beyond_trivial
+        )
+
+    def is_taken(self, hunk: Hunk) -> bool:
+        donors = range(hunk.donor_start + 1, hunk.donor_end + 1)
+        return self.good.ran(hunk.file, donors) if donors else self.has_run(hunk)
+
+    def that_ran(self, patch: Patch) -> Patch:
+        return frozenset(filter(self.has_run, patch))
+
+    def _functions(self, file: str) -> Iterator[Candidate]:
+        base, donor = self.changes.base(file), self.changes.donor(file)
+        for key in self.changes.changed_in(file):
+            ours, theirs = base.definitions.get(key), donor.definitions.get(key)
+            definition = ours or theirs
+            on_bad = bool(ours and self.bad.ran(file, ours.body_lines))
+            on_good = bool(theirs and self.good.ran(file, theirs.body_lines))
+            if not (definition and definition.kind == "function" and (on_bad or on_good)):
+                continue
+            self.by_short_name.setdefault(definition.short_name, []).append((file, key))
+            if not ours and definition.owner:
+                self.changes.added_methods[definition.short_name].append((file, key))
+            # A new function runs by itself only if it overrides another, or is looked up or registered.
+            is_found = not ours and (definition.owner or getattr(definition.node, "decorator_list", None))
+            # A crash leaves no record of what ran.
+            if (on_bad or is_found or (ours and not self.bad.script)) and self.changes.hunks(file, key):
+                yield Candidate(file, key, self._score(file, key, ours, theirs))
+
+    def _score(self, file: str, key: Key, ours: Definition | None, theirs: Definition | None) -> float:
+        hunks = self.changes.hunks(file, key)
+        times = self.bad.script.get(file, {})
+        last = max((times.get(line, 0) for line in ours.body_lines), default=0) if ours else 0
+        depths = [
+            depth
+            for depth, frame in enumerate(self.frames)
+            if ours and frame.file == file and frame.line in ours.body_lines
+        ]
+        is_its_own = all(
+            not runs.ran(file, side.body_lines)
+            or not any(line in runs.trivial.get(file, {}) for line in side.body_lines)
+            for runs, side in ((self.bad, ours), (self.good, theirs))
+            if side
+        )
+        evidence = [
+            (OWN_LINES, any(self.has_run(hunk, beyond_trivial=True) for hunk in hunks)),
+            (OWN_FUNCTION, is_its_own),
+            (IN_TRACEBACK, OUTWARD_DECAY ** depths[0] if depths else 0),
+            (LATE, last / self._end if self.frames else bool(ours) / 2),
+            (IN_LAYER, file.startswith(LAYER_FOLDERS.get(self.layer or "", "/"))),
+            (-OWN_LINES, not self.that_ran(hunks)),
+        ]
+        return sum(weight * amount for weight, amount in evidence)
+
+    def _constants(self) -> Iterator[Candidate]:
+        """Settings whose default has changed, and tables, where a line that ran names them."""
+        named: dict[str, set[str]] = {}
+        for file, lines in self.bad.script.items():
+            text = self.changes.base(file).lines
+            named[file] = {
+                word for line in lines for word in re.findall(r"\w+", "".join(text[line - 1 : line]))
+            }
+        everywhere = set().union(*named.values())
+        settings = {f"{file.rpartition('/')[0]}/config.py" for file in named}
+        for file in {*named, *settings}:
+            base, donor = self.changes.base(file), self.changes.donor(file)
+            for key in self.changes.changed_in(file):
+                ours = base.definitions.get(key)
+                is_named = ours and ours.short_name in (everywhere if file in settings else named[file])
+                if ours and ours.kind == "constant" and is_named and key in donor.definitions:
+                    in_layer = file.startswith(LAYER_FOLDERS.get(self.layer or "", "/"))
+                    score = OWN_FUNCTION + IN_LAYER * in_layer + SETTING * (file in settings)
+                    yield from [Candidate(file, key, score)] if self.changes.hunks(file, key) else []
