@@ -18,6 +18,7 @@ PATH = ".github/compile-triage.yml"
 MAX_BYTES = 16 * 1024
 DEEPEST = 4
 NOTHING = ("", "~", "null")
+USUAL_STEPS: list[Step] = ["duplicates", "cause", "suspects", "commit"]
 FACTS = sorted({fact for profile in PROFILES.values() for fact in profile})
 
 
@@ -71,7 +72,7 @@ class RepositoryConfig(BaseModel):
     device: Annotated[Device | None, Lowered] = None
     unasked: Annotated[Literal["everyone", "maintainers", "nobody"], Lowered] = "everyone"
     shadow: bool = False
-    follow_ups: Annotated[list[FollowUpStep], BeforeValidator(_listed)] = ["duplicates", "suspects", "commit"]
+    follow_ups: Annotated[list[FollowUpStep], BeforeValidator(_listed)] = USUAL_STEPS
 
     @property
     def holds_back(self) -> bool:

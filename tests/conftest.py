@@ -9,6 +9,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # The tests share one build of each release, wherever they run.
 os.environ.update(COMPILE_TRIAGE_TORCH_INDEX_URLS="-", COMPILE_TRIAGE_NIGHTLY_INDEX_URL="-")
+os.environ["COMPILE_TRIAGE_WARM_MINUTES"] = "0"  # no process outlives them
 
 # A test is slow if it uses one of these fixtures, directly or through another fixture.
 SLOW_FIXTURES = {

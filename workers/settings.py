@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from workers.errors import UnusableInputError
@@ -52,6 +52,7 @@ class RunnerSettings(Settings):
     parallel_trials: PositiveInt = len(os.sched_getaffinity(0))
     memory_budget_gb: PositiveFloat = 8
     warm_processes: bool = True
+    warm_minutes: NonNegativeFloat = 5  # for which they outlive a command
     sandbox_user: str = "nobody"
     minimise_seconds: PositiveInt = 600
     cause_seconds: PositiveInt = 270

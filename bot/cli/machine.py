@@ -103,7 +103,10 @@ def prune(
     """Remove the least recently used, and wheels that none needs. One that is in use stays."""
     from workers.environments.cache_dir import GB
 
-    disk = _runner().disk
+    runner = _runner()
+    disk = runner.disk
+    runner.trials.pool.adopt_all(disk.parked)  # they hold their environments' files
+    runner.close()
     if keep_gb is not None:
         disk.budget = keep_gb * GB
     with disk.building():

@@ -59,11 +59,9 @@ def triage(
     cause: Annotated[
         bool, _after("Find the functions whose change broke it or fixed it, and give a patch.", "--cause")
     ] = False,
-    commit: Annotated[
-        bool, _after("Bisect a library to the commits that broke it and fixed it.", "--commit")
-    ] = False,
+    commit: Annotated[bool, _after("Find the commits that broke it and fixed it.", "--commit")] = False,
     suspects: Annotated[
-        bool, _after("List the commits of torch that touch the traceback.", "--suspects")
+        bool, _after("Test the commits of torch that change the cause, and list the rest.", "--suspects")
     ] = False,
     pull_requests: Annotated[
         list[str] | None,
@@ -147,7 +145,12 @@ def triage(
     settings, followed = RunnerSettings.load(), FollowUpResult()
     with closing(
         Runner(
-            settings, own=own, confined=not no_sandbox, repositories=repositories, keeps_traces=bool(trace)
+            settings,
+            own=own,
+            confined=not no_sandbox,
+            repositories=repositories,
+            keeps_traces=bool(trace),
+            parks=True,
         )
     ) as runner:
         with showing_progress() as show:

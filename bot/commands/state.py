@@ -18,6 +18,7 @@ SCRIPT_FIELDS = (
     "script_link",
     "other_code",
     "variables",
+    "ranks",
 )
 
 

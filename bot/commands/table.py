@@ -105,14 +105,20 @@ TABLE = (
         model=TryPullRequestCommand,
     ),
     Verb(
+        "cause",
+        help={"cause": "find the functions whose change broke it or fixed it, and give a patch"},
+        synonyms=("blame", "why", "patch"),
+        model=FollowUpCommand,
+    ),
+    Verb(
         "commit",
-        help={"commit": "find the library's commit that broke it, and the one that fixed it"},
+        help={"commit": "find the commit that broke it, and the one that fixed it"},
         aliases=("commits",),
         model=FollowUpCommand,
     ),
     Verb(
         "suspects",
-        help={"suspects": "list the commits of torch that touch the traceback"},
+        help={"suspects": "test the commits of torch that change the cause, and list the rest"},
         model=FollowUpCommand,
     ),
     Verb(

@@ -1,6 +1,7 @@
 """The one comment of an issue: the verdict, the table, and the evidence folded away."""
 
 from bot.reading.report import Report
+from bot.writing.cause import patch_folds
 from bot.writing.follow_ups import CODE_LENGTH, follow_up_paragraphs, minimal_folds
 from bot.writing.history import trials_in
 from bot.writing.markdown import block, folded, span, table
@@ -16,6 +17,7 @@ from workers.schema.kinds import KINDS
 from workers.schema.triage import Cell, Findings
 
 # With these, a comment stays well under GitHub's 65,536 characters.
+COMMENT_LENGTH = 58_000
 SCRIPT_LENGTH = 20_000
 EVIDENCE_LENGTH = 6_000
 MOST_LINES = 20
@@ -45,8 +47,9 @@ def write_comment(
     ]
     parts += release_tables(report, findings, findings.baseline) if findings.baseline else []
     draft = upstream_draft(report, findings, followed, public_name)
+    parts.append(_workarounds(findings))
+    before_patches = len(parts)
     parts += [
-        _workarounds(findings),
         *minimal_folds(findings, followed),
         draft_fold(draft, findings, is_public=bool(public_name)) if draft else "",
     ]
@@ -62,6 +65,7 @@ def write_comment(
             _script(report, findings, SCRIPT_LENGTH - 2 * CODE_LENGTH * bool(followed.minimal)),
             _environment(report, findings, findings.baseline, source),
         ]
+    parts[before_patches:before_patches] = patch_folds(followed, COMMENT_LENGTH - sum(map(len, parts)))
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

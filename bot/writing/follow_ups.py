@@ -1,7 +1,8 @@
-"""What the follow-ups have found: commits, pull requests, duplicates and the minimal script."""
+"""What the follow-ups have found: the cause, commits, pull requests, duplicates and the minimal script."""
 
 import re
 
+from bot.writing.cause import cause_lines
 from bot.writing.markdown import block, folded, span
 from workers.schema.follow_up import (
     Bisection,
@@ -39,6 +40,7 @@ RESULTS = {True: "works here too", False: "doesn't help here", None: "gives no a
 def follow_up_paragraphs(followed: FollowUpResult, source: str) -> list[str]:
     lines = [
         *([_duplicates(followed.duplicates, source)] if followed.duplicates else []),
+        *cause_lines(followed),
         *map(_bisection, followed.bisections),
         *map(_pull_request, followed.pull_requests),
         *([_shrinking(followed.shrinking)] if followed.shrinking else []),
@@ -93,10 +95,12 @@ def _bisection(search: Bisection) -> str:
         commit, number = search.commit, search.commit.pull_request
         opening, parent = ("Broken", "passes") if search.change == "broke" else ("Fixed", "fails")
         origin = f" from [pull request {number}]({_url(repository, 'pull', number)})" if number else ""
-        return (
-            f"**{opening} by {package} commit** {_link(repository, commit.hash)}{origin}: "
-            f"{span(commit.subject)}. On its parent the script {parent}."
-        )
+        proof = f"On its parent the script {parent}."
+        if search.laid_over:
+            proof = (
+                f"Laid over torch {search.laid_over}, the script {parent} only without its Python changes."
+            )
+        return f"**{opening} by {package} commit** {_link(repository, commit.hash)}{origin}: {span(commit.subject)}. {proof}"
     subject = f"The commit that {search.change} it between {package} {search.older} and {search.newer}"
     if not search.among:
         return f"{subject} was not found: {search.reason}."
@@ -144,9 +148,10 @@ def _suspects(suspects: list[Suspect]) -> str:
     # No pull request is linked: that would leave a mention on each, for a guess.
     lines = [
         f"- {_described(suspect.repository, suspect)}: {', '.join(map(span, suspect.touches[:MOST_PLACES]))}"
+        + (" (for the fix)" if suspect.change == "fixed" else "")
         for suspect in suspects
     ]
-    opening = "**Suspects in torch** (untested), which change the files and functions of the traceback:"
+    opening = "**Suspects in torch** (untested), which change the suspected functions:"
     return "\n".join([opening, *lines]) if lines else ""
 
 

@@ -6,6 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from bot.reading.report import Report
+from bot.writing.cause import patch_title
 from bot.writing.follow_ups import follow_up_paragraphs
 from bot.writing.history import entries_of
 from bot.writing.reasons import reason_text
@@ -50,6 +51,7 @@ def follow_up_summary(followed: FollowUpResult, source: str, draft: UpstreamDraf
         Markdown(_harmless(paragraph), hyperlinks=False) for paragraph in paragraphs
     ]
     texts = {
+        **{patch_title(cause): cause.patch for cause in followed.causes},
         "The minimal script": followed.minimal,
         "As a pytest test": followed.minimal_test,
         "A draft for PyTorch's tracker": draft and f"{draft.title}\n\n{draft.body}",

@@ -3,6 +3,7 @@
 from pydantic import BaseModel
 
 from bot.reading.report import Report
+from bot.writing.cause import cause_lines
 from bot.writing.follow_ups import CODE_LENGTH
 from bot.writing.markdown import block, folded, span
 from bot.writing.tables import release_tables
@@ -39,6 +40,12 @@ def upstream_draft(
     parts = [
         "### \N{BUG} Describe the bug",
         verdict(report, findings)[0],
+        *cause_lines(followed),
+        *(
+            f"{'Broken' if each.change == 'broke' else 'Fixed'} by {each.commit.hash}."
+            for each in followed.bisections
+            if each.commit and each.package == "torch"
+        ),
         f"First reported in {public_name}." if public_name else "",
         f"With {span(variables, 1000)}:" if variables else "",
         block(followed.minimal or findings.script or "", CODE_LENGTH, "python"),
@@ -47,7 +54,9 @@ def upstream_draft(
         else "",
         *release_tables(report, findings, cell),
         f"Verified workarounds: {'; '.join(fixes)}." if fixes else "",
-        "\n".join(["These commits touch the traceback, and are untested:", *suspects]) if suspects else "",
+        "\n".join(["These commits change the suspected functions, and are untested:", *suspects])
+        if suspects
+        else "",
         "### Error logs",
         block(evidence or "", LOG_LENGTH),
         "### Versions",

@@ -24,7 +24,8 @@ def copy_seed(*, with_our_headers: bool = True) -> None:
 
 
 def save_seed() -> None:
-    for folder in Path(tempfile.gettempdir()).glob("torchinductor_*"):
+    scratch = Path(tempfile.gettempdir())  # which is also the home, where Triton may keep its cache
+    for folder in [*scratch.glob("torchinductor_*"), *scratch.glob(".triton")]:
         # Without the graph caches, a warm process does compile, and so loads all that compiling needs.
         shutil.copytree(folder, SEED / folder.name, ignore=shutil.ignore_patterns("fxgraph", "aotautograd"))
 

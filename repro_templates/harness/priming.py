@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import os
 import re
 import subprocess
 import sys
@@ -26,9 +27,12 @@ def prime_inductor() -> None:
     sys.addaudithook(note_compilers)
     try:
         compile_once("inductor")
+        on_the_cpu = commands[-1]
+        if "CUDA_VISIBLE_DEVICES" in os.environ:  # Triton builds its driver's helpers on first use
+            compile_once("inductor", "cuda")
     except Exception:
         sys.exit(INDUCTOR_FAILED)
-    precompile_header(commands[-1])
+    precompile_header(on_the_cpu)
     save_seed()
 
 

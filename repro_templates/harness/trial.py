@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -23,7 +24,7 @@ from repro_templates.harness.request import LIMITS_IN_A_TRIAL, TEXT_LENGTH, Json
 from repro_templates.harness.script import Mode, ScriptRun
 from repro_templates.harness.trace import packed_trace
 from repro_templates.harness.unrecorded import MARKER
-from repro_templates.harness.warming import import_torch, try_cuda_in_a_fork
+from repro_templates.harness.warming import can_fork_for_cuda, import_torch
 
 NO_MORE_PROCESSES = re.compile(r"Resource temporarily unavailable|can't start new thread")
 WITH_EAGERS_RANDOM_NUMBERS = {"eager", "aot_eager", "export", "make_fx", "aot_function", "onnx"}
@@ -63,9 +64,7 @@ class _Trial:
         Path(request.script).write_text(request.source, encoding="utf-8")
         lay_over(request.sources)
         copy_seed(with_our_headers=request.measure != "compile-time")
-        if request.share_imports and (
-            not request.cuda or self._fork("cuda", try_cuda_in_a_fork).get("works")
-        ):
+        if request.share_imports and (not request.cuda or self._may_import_before_cuda()):
             import_torch()
         swap_definitions(request.swaps)
         if request.settings or request.subsystem:
@@ -93,6 +92,12 @@ class _Trial:
         if compiled.get("calls"):
             observation.update(self._comparison())
         return observation if request.measure else {**observation, **self._explanations(observation)}
+
+    def _may_import_before_cuda(self) -> bool:
+        # A warm process that has torch alone has found out already that it may not have more.
+        return "torch" not in sys.modules and bool(
+            self._fork("cuda", lambda: {"works": can_fork_for_cuda()}).get("works")
+        )
 
     def _first_run(self) -> Json:
         """torch.cond and its like compile unasked. Where nothing else compiles, they are what is on trial."""

@@ -2,27 +2,34 @@
 
 Standard input is a socket. The runner sends three descriptors for each trial, which become the fork's
 standard streams. This is the first process of its sandbox, so all forks end when the runner hangs up.
+A runner may instead park it, by sending a listening socket: the next runner to connect takes it over.
 """
 
 from __future__ import annotations
 
 import array
+import contextlib
+import json
 import os
 import signal
 import socket
 import sys
+import time
 import traceback
 from pathlib import Path
 from typing import NoReturn
 
 from repro_templates.harness.caches import copy_seed
 from repro_templates.harness.isolation import isolate
+from repro_templates.harness.request import NOTE_BYTES
 from repro_templates.harness.trial import answer_request
-from repro_templates.harness.warming import compile_once, import_torch
+from repro_templates.harness.warming import compile_once, import_torch, import_up_to_cuda
 
 
 def serve(warmth: str, scratch_bytes: int, processes: int) -> None:
-    if warmth != "bare":
+    if warmth == "cuda":
+        import_up_to_cuda(lambda: isolate(scratch_bytes, processes))
+    elif warmth != "bare":
         import_torch()
     if warmth == "compiled":
         copy_seed()
@@ -33,15 +40,33 @@ def serve(warmth: str, scratch_bytes: int, processes: int) -> None:
     runner = socket.socket(fileno=os.dup(0))
     runner.send(b"ready")
     while True:
-        message, attached, _, _ = runner.recvmsg(1, socket.CMSG_SPACE(3 * array.array("i").itemsize))
+        message, attached, _, _ = runner.recvmsg(NOTE_BYTES, socket.CMSG_SPACE(3 * array.array("i").itemsize))
         if not message:
             os._exit(0)
         streams = array.array("i", attached[0][2])
+        if len(streams) == 1:
+            runner.close()
+            runner = _wait_parked(socket.socket(fileno=streams[0]), message)
+            continue
         if os.fork() == 0:
             runner.close()
             _be_the_fork(list(streams), scratch_bytes, processes)
         for stream in streams:
             os.close(stream)
+
+
+def _wait_parked(listener: socket.socket, note: bytes) -> socket.socket:
+    """The note is the runner's own, and goes to the next one."""
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(-1, signal.SIGKILL)  # no trial may run on unwatched
+    with listener:
+        listener.settimeout(max(0.001, json.loads(note)["until"] - time.time()))
+        try:
+            runner = listener.accept()[0]
+        except OSError:
+            os._exit(0)
+    runner.send(note)
+    return runner
 
 
 def _be_the_fork(streams: list[int], scratch_bytes: int, processes: int) -> NoReturn:

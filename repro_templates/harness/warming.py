@@ -7,6 +7,8 @@ import importlib
 import os
 import sys
 import threading
+from pathlib import Path
+from typing import Callable
 
 from repro_templates.harness.probes import answer_probes_by_forking, keep_built_probes
 
@@ -22,20 +24,39 @@ def import_torch() -> None:
     gc.enable()
 
 
-def try_cuda_in_a_fork() -> dict[str, bool]:
-    """A fork can't follow CUDA's start, which importing Dynamo brings about in some builds."""
-    import_torch()
+def can_fork_for_cuda(prepare: Callable[[], object] = import_torch) -> bool:
+    """Whether, after `prepare`, a fork can use CUDA. None can once CUDA has started, as some imports make it."""
+    ours, theirs = os.pipe()
     pid = os.fork()
     if pid == 0:
         try:
-            sys.modules["torch"].empty(1, device="cuda")
-            os._exit(0)
+            prepare()
+            if os.fork() == 0:
+                sys.modules["torch"].empty(1, device="cuda")
+                os.write(theirs, b".")
+            else:
+                os.wait()
         finally:
-            os._exit(1)
-    return {"works": os.waitpid(pid, 0)[1] == 0}
+            os._exit(0)
+    os.close(theirs)
+    with os.fdopen(ours, "rb") as answer:
+        works = bool(answer.read())
+    os.waitpid(pid, 0)
+    return works
 
 
-def compile_once(backend: str) -> None:
+def import_up_to_cuda(isolate: Callable[[], None]) -> None:
+    """Imports as much as leaves CUDA usable in a fork's own sandbox. Exits if that is nothing."""
+    importlib.import_module("torch")
+    if can_fork_for_cuda(lambda: [step() for step in (import_torch, isolate)]):
+        import_torch()
+    elif not can_fork_for_cuda(isolate):
+        sys.exit("a fork can't use CUDA")
+    if any("/dev/nvidia" in os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()):
+        sys.exit("forks would share this process's hold on the GPU")
+
+
+def compile_once(backend: str, device: str = "cpu") -> None:
     """Load all that compiling loads, then forget what was compiled."""
     import torch
     from torch._dynamo.utils import counters
@@ -43,7 +64,7 @@ def compile_once(backend: str) -> None:
     gc.disable()
     _calm_tqdm()
     # Too small to start OpenMP's threads, which a fork would wait for in vain.
-    torch.compile(lambda x: (x + 1).relu(), backend=backend)(torch.ones(32))
+    torch.compile(lambda x: (x + 1).relu(), backend=backend)(torch.ones(32, device=device))
     # sympy imports this when Inductor first simplifies an index, which takes longer than most codegen.
     importlib.import_module("sympy.physics.units")
     torch._dynamo.reset()

@@ -59,6 +59,7 @@ class CacheDir:
         self.cache = self.root / "uv"
         self.unfinished = self.root / "unfinished"
         self.locks = self.root / "locks"
+        self.parked = self.root / f"warm-{os.geteuid()}"  # the sockets of warm processes between commands
         # Measuring walks a million files, so between measurements the growth is added up here.
         self.tally = self.locks / "tally"
 

@@ -1,5 +1,6 @@
 """An environment, as a sandbox is given it."""
 
+import hashlib
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
@@ -41,3 +42,8 @@ def _harness_files() -> dict[str, bytes]:
         for path in package.rglob("*")
         if path.suffix in (".py", ".json")
     }
+
+
+@cache
+def harness_digest() -> str:
+    return hashlib.sha256(repr(sorted(_harness_files().items())).encode()).hexdigest()

@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from uv import find_uv_bin
 
 from workers.environments.downloads import DownloadError, retried
 from workers.environments.packages import EXTRAS, LIBRARIES
-from workers.environments.releases import Release
+from workers.environments.releases import Index, Release, night_of
 from workers.errors import InfrastructureError
 from workers.schema.triage import Cell
 
@@ -80,7 +80,7 @@ class Installer:
             wanted = Path(folder, "wanted.txt")
             wanted.write_text(f"torch\n{package}>={OLDEST[package]}")
             command = ["compile", "--python", str(python), "--no-annotate", "-o", f"{folder}/pins.txt"]
-            date = torch.date_for(cell.python)
+            date, cell = torch.date_for(cell.python), cell.model_copy(update={"companions": [package]})
             retried(package, lambda: self._pip(cell, {"torch": torch}, date, *command, str(wanted)))
             pins = dict(re.findall(r"^(\S+)==(\S+)", Path(folder, "pins.txt").read_text(), re.MULTILINE))
         return Version(pins[package]).public
@@ -130,6 +130,7 @@ class Installer:
         if torch_index:
             # PyTorch's indexes hold stale copies of common packages, and give no dates.
             options += ["--index-strategy", "unsafe-best-match"]
+            constraints += self._held_to_its_date(torch, torch_index, {*cell.companions} - {*releases})
         if date:
             options += ["--exclude-newer", (date + GRACE).isoformat()]
             for name in {*releases, *([*TORCH_FAMILY, *TRITONS] if torch_index else [])}:
@@ -140,6 +141,19 @@ class Installer:
                 Path(folder, f"{name}.txt").write_text("\n".join(lines))
                 options += [f"--{name}", f"{folder}/{name}.txt"]
             self._uv(torch_index, "pip", *command, *options)
+
+    def _held_to_its_date(self, torch: Release, torch_index: str, wanted: set[str]) -> Iterator[str]:
+        """Constraints on torchvision and torchaudio, whose later releases may accept any torch."""
+        for name in sorted(wanted & OLDEST.keys()):
+            offered = Index(torch_index if torch.is_nightly else self.index_url).releases(name)
+            dates = {
+                release.version: night_of(release)
+                for release in offered
+                if release.is_nightly == torch.is_nightly
+            }
+            latest = torch.date and torch.date + (timedelta() if torch.is_nightly else GRACE)
+            if older := [version for version, date in dates.items() if date and latest and date <= latest]:
+                yield f"{name}<={max(older, key=Version)}"
 
     def command(self, torch_index: str | None, *arguments: str) -> tuple[list[str], dict[str, str]]:
         """A call of uv, and its environment variables."""

@@ -1,5 +1,6 @@
 """The runner's bare copy of an operator's repository. Nothing in it is ever run here."""
 
+import configparser
 import fcntl
 import hashlib
 import os
@@ -7,12 +8,15 @@ import re
 import shutil
 import signal
 import subprocess
+import tempfile
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import IO
 
@@ -23,6 +27,7 @@ from workers.schema.channels import commit_of
 
 MAIN = "refs/default"  # our name for the repository's default branch
 GIT_SECONDS = 1800
+FILE_BYTES = 3 * 10**6  # of one that is read as text
 # These outrank a commit's own attributes, by which it could have git start the operator's filters.
 ATTRIBUTES = "* -filter -export-ignore -export-subst -ident -text -working-tree-encoding\n"
 ON_GITHUB = re.compile(r"(?:^|[/@.])github\.com[:/](?P<name>[\w.-]+/[\w.-]+?)(?:\.git)?/?$", re.ASCII)
@@ -76,21 +81,67 @@ class Mirror:
             self._prepare()
             refs = [f"+HEAD:{MAIN}", *(f"+{beginning}*:{beginning}*" for beginning in beginnings)]
             try:
-                self.git("fetch", "--no-tags", "--prune", "--", self.address, *refs)
+                self.git("fetch", "--no-tags", "--prune", *self._filter, "origin", *refs)
             except GitError:
                 raise GitError(f"git could not fetch {self.package}'s repository") from None
 
     def release_commits(self, *versions: str) -> list[str]:
-        """Those that the releases' tags name. A version that is a commit names itself."""
+        found = self.tagged(versions)
+        if lacking := [version for version in versions if version not in found]:
+            raise GitError(f"{self.package}'s repository has no tag for {' or '.join(lacking)}")
+        return [found[version] for version in versions]
+
+    def tagged(self, versions: Sequence[str]) -> dict[str, str]:
+        """The commits that the releases' tags name, where there are any. A commit names itself."""
         names = {
             version: [commit_of(version) or f"refs/tags/v{version}", f"refs/tags/{version}"]
             for version in versions
         }
         self.fetch(*(tag for version in versions if not commit_of(version) for tag in names[version]))
         found = {version: next(filter(None, map(self.resolve, names[version])), "") for version in versions}
-        if lacking := [version for version in versions if not found[version]]:
-            raise GitError(f"{self.package}'s repository has no tag for {' or '.join(lacking)}")
-        return [found[version] for version in versions]
+        return {version: commit for version, commit in found.items() if commit}
+
+    def date_of(self, commit: str) -> datetime:
+        return datetime.fromtimestamp(int(self.git("log", "-1", "--format=%ct", commit)), UTC)
+
+    def distance(self, one: str, other: str) -> int:
+        """How many commits only one of the two has."""
+        return int(self.git("rev-list", "--count", f"{one}...{other}"))
+
+    def changed_files(self, base: str, head: str) -> list[str]:
+        return self.git("diff-tree", "-r", "-z", "--name-only", "--no-renames", base, head).split("\0")[:-1]
+
+    def file_at(self, commit: str, file: str) -> str:
+        """Empty if the commit has no such file."""
+        if not (entry := self.git("ls-tree", commit, "--", file).split()):
+            return ""
+        if int(self.git("cat-file", "-s", entry[2])) > FILE_BYTES:
+            raise GitError(f"a file that it changes is over {FILE_BYTES // 10**6} MB")
+        return self.git("cat-file", "blob", entry[2])
+
+    def prefetch(self, commits: str, files: Sequence[str]) -> None:
+        """Every state of these files in that range, which a partial clone would fetch one by one."""
+        listed = self.git(
+            "rev-list", "--objects", "--missing=print", "--no-object-names", commits, "--", *files
+        )
+        changes = self.git("log", "--raw", "--no-abbrev", "--no-renames", "--format=", commits, "--", *files)
+        missing = {line[1:] for line in listed.split() if line.startswith("?")} & set(changes.split())
+        if missing:
+            remote = "upstream" if self._upstream else "origin"
+            self.git(
+                "-c", "fetch.negotiationAlgorithm=noop", "fetch", "--no-tags", *self._filter, remote, *missing
+            )
+
+    def merged(self, ours: str, base: str, theirs: str, *, forced: bool) -> str | None:
+        """`ours` with the changes from `base` to `theirs`. None at a conflict, unless theirs are `forced`."""
+        with tempfile.TemporaryDirectory() as folder:
+            paths = [Path(folder, name) for name in ("ours", "base", "theirs")]
+            for path, text in zip(paths, (ours, base, theirs), strict=True):
+                path.write_text(text, encoding="utf-8")
+            try:
+                return self.git("merge-file", "--stdout", *(["--theirs"] if forced else []), *map(str, paths))
+            except GitError:  # its status is the number of conflicts
+                return None
 
     def resolve(self, name: str) -> str | None:
         with suppress(GitError):
@@ -139,6 +190,35 @@ class Mirror:
             attributes.write_text(ATTRIBUTES)
 
     @property
+    def _filter(self) -> list[str]:
+        """torch's files come to gigabytes, of which a search reads a few."""
+        return ["--filter=blob:none"] if self.package == "torch" else []
+
+    @cached_property
+    def _upstream(self) -> str | None:
+        """Where a partial clone on this machine gets the files that it lacks."""
+        for folder in self._local:
+            config = configparser.RawConfigParser(strict=False, allow_no_value=True)
+            config.read(folder / "config")
+            for section in config.values():
+                if section.get("promisor") == "true":
+                    return section.get("url")
+        return None
+
+    @property
+    def _variables(self) -> dict[str, str]:
+        """The remotes are given anew each time, so that no file holds a password."""
+        remotes = {"origin": self.address} | ({"upstream": self._upstream} if self._upstream else {})
+        settings = [(f"remote.{name}.url", address) for name, address in remotes.items()]
+        if self._filter:
+            settings += [(f"remote.{name}.promisor", "true") for name in reversed(remotes)]
+        first = int(os.environ.get("GIT_CONFIG_COUNT") or 0)
+        variables = {"GIT_TERMINAL_PROMPT": "0", "GIT_CONFIG_COUNT": str(first + len(settings))}
+        for number, (key, value) in enumerate(settings, first):
+            variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+        return variables
+
+    @property
     def _local(self) -> list[Path]:
         """The repository's own git folder, if it is on this machine."""
         top = Path(self.address.removeprefix("file://"))
@@ -155,7 +235,7 @@ class Mirror:
         try:
             process = subprocess.Popen(
                 ["git", f"--git-dir={self._folder}", "-c", "log.showSignature=false", *arguments],
-                env=os.environ | {"GIT_TERMINAL_PROMPT": "0"},
+                env=os.environ | self._variables,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,

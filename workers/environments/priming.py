@@ -13,6 +13,7 @@ from workers.environments.cache_dir import locked
 from workers.environments.environment import Environment
 from workers.environments.installer import InstallError
 from workers.sandbox.bubblewrap import Sandbox
+from workers.sandbox.gpus import Gpu
 from workers.sandbox.supervision import Limits, ProcessResult
 
 LIMITS = Limits(seconds=900)
@@ -31,7 +32,7 @@ def prime_imports(sandbox: Sandbox, environment: Environment, folder: Path, modu
         (folder / "primed").touch()
 
 
-def prime_inductor(sandbox: Sandbox, environment: Environment, folder: Path) -> None:
+def prime_inductor(sandbox: Sandbox, environment: Environment, folder: Path, gpu: Gpu | None = None) -> None:
     """Where Inductor doesn't work the seed stays empty, and trials show why."""
     with locked(folder / "priming.lock", fcntl.LOCK_EX):
         if (folder / "seed").exists():
@@ -44,7 +45,7 @@ def prime_inductor(sandbox: Sandbox, environment: Environment, folder: Path) -> 
             _link(sibling / "seed", unfinished)
         else:
             writable = {"/bytecode": folder / "bytecode", "/seed": unfinished}
-            if _run(sandbox, environment, writable, ["inductor"]).status not in (0, INDUCTOR_FAILED):
+            if _run(sandbox, environment, writable, ["inductor"], gpu).status not in (0, INDUCTOR_FAILED):
                 return  # it was cut short, and the next job tries again
         unfinished.rename(folder / "seed")
 
@@ -60,14 +61,19 @@ def _link(source: Path, target: Path) -> None:
 
 
 def _run(
-    sandbox: Sandbox, environment: Environment, writable: dict[str, Path], arguments: list[str]
+    sandbox: Sandbox,
+    environment: Environment,
+    writable: dict[str, Path],
+    arguments: list[str],
+    gpu: Gpu | None = None,
 ) -> ProcessResult:
     command = [environment.python, "-m", "repro_templates.harness.priming", *arguments]
     folders = list(writable.values())
     owner = str(sandbox.identity.get("user", os.geteuid()))
     subprocess.run(["find", *folders, "-type", "d", "-exec", "chown", owner, "{}", "+"], check=True)
+    contents = replace(environment.contents(), writable=writable)
     try:
-        return sandbox.run(command, replace(environment.contents(), writable=writable), LIMITS)
+        return sandbox.run(command, gpu.added_to(contents) if gpu else contents, LIMITS)
     finally:
         subprocess.run(["chown", "-hR", str(os.geteuid()), *folders], check=True)
         subprocess.run(["chmod", "-R", "a+rX,go-w", *folders], check=True)

@@ -2,6 +2,7 @@
 
 import configparser
 import logging
+import math
 import os
 import re
 import threading
@@ -22,11 +23,14 @@ from pypi_simple import PYPI_SIMPLE_ENDPOINT, DistributionPackage, NoSuchProject
 
 from workers.environments.packages import OLDEST_TORCH, can_compile
 from workers.errors import InfrastructureError
+from workers.sandbox.gpus import GpuSupport
 from workers.settings import RunnerSettings
 
 log = logging.getLogger(__name__)
 
 PYTORCH_INDEX = "https://download.pytorch.org/whl"
+# The CUDA version of PyPI's builds, from each release on.
+UNLABELLED_CUDA = {(2, 11): 130, (2, 8): 128, (2, 7): 126, (2, 5): 124, (2, 1): 121, (2, 0): 117}
 PYTHONS = tuple(f"3.{minor}" for minor in range(8, 16))
 
 
@@ -160,7 +164,7 @@ class AvailableReleases:
         self.nightly_index = nightly_index
         self.lock = threading.RLock()
         self.listed: dict[str, list[Release]] = {}
-        self.cuda: int | None = None
+        self.gpus: GpuSupport | None = None
 
     @classmethod
     def of(cls, settings: RunnerSettings) -> Self:
@@ -178,9 +182,9 @@ class AvailableReleases:
             Index(general), indexes(settings.torch_index_urls, PYTORCH_INDEX), next(iter(nightly), None)
         )
 
-    def refresh(self, cuda: int | None) -> None:
-        """Forget the lists: a runner lives for months. `cuda` is the driver's major version, if any."""
-        self.listed, self.cuda = {}, cuda
+    def refresh(self, gpus: GpuSupport | None) -> None:
+        """Forget the lists: a runner lives for months."""
+        self.listed, self.gpus = {}, gpus
 
     def releases(self, package: str) -> list[Release]:
         with self.lock:
@@ -193,7 +197,9 @@ class AvailableReleases:
         with self.lock:
             if "nightlies" not in self.listed:
                 offered = self.nightly_index.releases("torch") if self.nightly_index else []
-                dated = [replace(release, date=_night(release)) for release in offered if release.is_nightly]
+                dated = [
+                    replace(release, date=night_of(release)) for release in offered if release.is_nightly
+                ]
                 self.listed["nightlies"] = self._best_builds(dated)
             return self.listed["nightlies"]
 
@@ -216,14 +222,12 @@ class AvailableReleases:
         return sorted(merged.values(), key=lambda release: Version(release.version))
 
     def _best_builds(self, releases: list[Release]) -> list[Release]:
-        """Of each version: for a CPU the smallest build, for a GPU the newest that its driver can run."""
-        if self.cuda is None:
+        """Of each version: for a CPU the smallest build, for a GPU the newest that it and its driver can run."""
+        if self.gpus is None:
             ranked = sorted(releases, key=lambda release: release.build == "cpu")
         else:
             usable = [
-                release
-                for release in releases
-                if release.build != "cpu" and _cuda(release) // 10 <= self.cuda
+                release for release in releases if release.build != "cpu" and _runs_on(release, self.gpus)
             ]
             ranked = sorted(usable, key=_cuda)
         best = {release.version: release for release in ranked}
@@ -234,11 +238,26 @@ def _cuda(release: Release) -> int:
     """126 for CUDA 12.6."""
     if labelled := re.match(r"cu(\d+)", release.build or ""):
         return int(labelled[1])
-    # The general index's builds carry no label.
     version = Version(release.version)
-    return 110 if version < Version("2.1") else 120 if version < Version("2.11") else 130
+    return next(cuda for since, cuda in UNLABELLED_CUDA.items() if version.release >= since)
 
 
-def _night(nightly: Release) -> datetime | None:
+def _runs_on(release: Release, gpus: GpuSupport) -> bool:
+    oldest, newest = _architectures(_cuda(release), Version(release.version).release[:2])
+    # A driver runs every build up to its own major version of CUDA.
+    return _cuda(release) // 10 <= gpus.cuda and all(oldest <= each <= newest for each in gpus.capabilities)
+
+
+def _architectures(cuda: int, torch: tuple[int, ...]) -> tuple[float, float]:
+    """The compute capabilities that a build has kernels for, as PyTorch's RELEASE.md lists them."""
+    if cuda < 118:
+        return 3.7, 8.9
+    if cuda < 128:
+        return 5.0, 9.0
+    has_volta = cuda < 130 and (2, 8) <= torch <= (2, 10)
+    return 7.0 if has_volta else 7.5, math.inf
+
+
+def night_of(nightly: Release) -> datetime | None:
     day = re.search(r"dev(\d{8})", nightly.version)
     return datetime.strptime(day[1], "%Y%m%d").replace(tzinfo=UTC) if day else nightly.date

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from workers.environments.interpreters import Interpreter
 from workers.environments.packages import EXTRAS
 from workers.environments.releases import Release
 from workers.sandbox.bubblewrap import Sandbox
+from workers.sandbox.gpus import Gpu
 from workers.schema.triage import Activity, Cell
 
 # A release of torch with its CUDA libraries, and some to spare.
@@ -38,6 +39,7 @@ class EnvironmentStore:
         on_work: Callable[[Activity], None],
         *,
         inductor: bool = False,
+        borrow_gpu: Callable[[], AbstractContextManager[Gpu | None]] = nullcontext,
     ) -> Iterator[Environment]:
         """The environment, safe from eviction meanwhile. Raises InstallError."""
         torch = releases["torch"]
@@ -52,7 +54,8 @@ class EnvironmentStore:
             priming.prime_imports(self.sandbox, environment, folder, [*cell.packages, *cell.companions])
             if inductor and not (folder / "seed").exists():
                 on_work(Activity.PRIMING)
-                priming.prime_inductor(self.sandbox, environment, folder)
+                with borrow_gpu() as gpu:
+                    priming.prime_inductor(self.sandbox, environment, folder, gpu)
             yield self._environment(folder, interpreter)
 
     def bare(self, interpreter: Interpreter) -> Environment:

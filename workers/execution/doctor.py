@@ -182,7 +182,7 @@ def _index(runner: Runner) -> tuple[State, str]:
 
 def _gpu(runner: Runner) -> tuple[State, str]:
     names = ", ".join(gpu.name for gpu in runner.gpus.in_service)
-    return "ok", f"{names}; the driver runs builds up to CUDA {runner.gpus.cuda}"
+    return "ok", f"{names}; the driver runs builds up to CUDA {runner.gpus.support.cuda}"
 
 
 def check_fork(runner: Runner, bare: Environment) -> bool:

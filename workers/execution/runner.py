@@ -3,10 +3,10 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 
 from packaging.version import Version
 
@@ -38,7 +38,7 @@ from workers.investigation.plan import USUAL_PYTHON
 from workers.investigation.trials import TrialPool
 from workers.sandbox import self_test
 from workers.sandbox.bubblewrap import Sandbox
-from workers.sandbox.gpus import Gpus
+from workers.sandbox.gpus import Gpu, Gpus
 from workers.sandbox.unconfined import Unconfined
 from workers.schema.channels import release_under
 from workers.schema.follow_up import FollowUp, FollowUpResult
@@ -62,8 +62,10 @@ class Runner:
         confined: bool = True,
         repositories: Mapping[str, str] | None = None,
         keeps_traces: bool = False,
+        parks: bool = False,
     ) -> None:
-        """`repositories` go before those of the settings."""
+        """`repositories` go before those of the settings. `parks`: warm processes pass to the next runner."""
+        self.warm_seconds = settings.warm_minutes * 60 if parks and confined and not own else 0
         self.budgets = Budgets(settings.minimise_seconds, settings.cause_seconds)
         self.keeps_traces = keeps_traces and confined
         self.own = own
@@ -105,11 +107,13 @@ class Runner:
         self_test.check_compiler(self.sandbox)
         if not self.own_alone:
             self.check_disk()
+        if self.warm_seconds:
+            self.trials.pool.adopt_all(self.disk.parked)
         for folder in self.own.environment.mounts.values() if self.own else []:
             self_test.check_readable(
                 self.sandbox, folder, "move it where all may enter, or don't run as root"
             )
-        self.offers.refresh(self.gpus.cuda if device == "cuda" else None)
+        self.offers.refresh(self.gpus.support if device == "cuda" else None)
 
     def check_disk(self) -> None:
         self.disk.create()
@@ -149,7 +153,9 @@ class Runner:
         self.trials.interrupted.set()
 
     def close(self) -> None:
-        """End the warm processes. They end by themselves when this process does."""
+        """Park or end the warm processes. They end by themselves when this process does."""
+        if self.warm_seconds and self.disk.root.is_dir():
+            self.trials.pool.park_all(self.disk.parked, self.warm_seconds)
         self.trials.close()
         self.hub.close()
 
@@ -195,13 +201,11 @@ class Runner:
                 self.environment(cell, on_work, inductor=inductor, any_python=experiment.any_python) as built,
                 self.cores,
                 turn(self.disk.locks, alone=bool(experiment.measure)),
+                self._gpu_for(cell) as gpu,
             ):
                 environment = self._with_models(built, experiment)
                 on_work(Activity.RUNNING)
-                if cell.device == "cpu":
-                    return self.trials.run(experiment, environment)
-                with self.gpus.borrow() as gpu:
-                    return self.trials.run(experiment, environment, gpu)
+                return self.trials.run(experiment, environment, gpu)
         except UninstallableError as error:
             return Uninstallable(Observation(not_run="not-installed", problem=str(error)), 0)
         except UnsupportedPythonError as error:
@@ -247,9 +251,17 @@ class Runner:
         interpreter = self.interpreters.find(cell.python)
         assert interpreter
         with self.store.open(
-            cell, interpreter, releases, on_work, inductor=inductor and self.confined
+            cell,
+            interpreter,
+            releases,
+            on_work,
+            inductor=inductor and self.confined,
+            borrow_gpu=partial(self._gpu_for, cell),
         ) as built:
             yield built
+
+    def _gpu_for(self, cell: Cell) -> AbstractContextManager[Gpu | None]:
+        return self.gpus.borrow() if cell.device == "cuda" else nullcontext()
 
     def _with_models(self, environment: Environment, experiment: Experiment) -> Environment:
         if not (experiment.models and self.confined):

@@ -1,5 +1,6 @@
 """Runs one experiment in an environment: in a fork of a warm process where that changes nothing."""
 
+import hashlib
 import json
 import math
 import re
@@ -9,19 +10,19 @@ import time
 from concurrent.futures import CancelledError
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from pydantic import ValidationError
 
 from repro_templates.harness.request import LIMITS_IN_A_TRIAL, TLPARSE, TRACE_FOLDER
 from workers.environments.cache_dir import GB
-from workers.environments.environment import Environment
+from workers.environments.environment import Environment, harness_digest
 from workers.investigation.executor import Experiment, TrialResult
-from workers.investigation.failure_rate import is_fresh
+from workers.investigation.failure_rate import FRESH_SEED, is_fresh
 from workers.sandbox.bubblewrap import Sandbox, SandboxSpec
 from workers.sandbox.gpus import Gpu
 from workers.sandbox.supervision import Limits, ProcessResult
-from workers.sandbox.warm import WarmPool, WarmProcess
+from workers.sandbox.warm import WarmKey, WarmPool, WarmProcess
 from workers.schema.observation import Observation
 from workers.schema.triage import Override
 from workers.settings import RunnerSettings
@@ -38,14 +39,7 @@ REACHES_INSIDE = re.compile(
     r"|torch\.backends|mock|patch|multiprocessing|distributed|set_float32|deterministic|register_"
 )
 WITHOUT_INDUCTOR = re.compile(r"""backend\s*=\s*["'](aot_)?eager["']""")
-Warmth = Literal["bare", "imported", "compiled"]
-
-
-class WarmKey(NamedTuple):
-    folder: Path
-    warmth: Warmth
-    mounts: tuple[tuple[str, int], ...]
-    variables: tuple[tuple[str, str], ...]
+Warmth = Literal["bare", "imported", "compiled", "cuda"]
 
 
 def uses_inductor(experiment: Experiment) -> bool:
@@ -58,9 +52,17 @@ def uses_inductor(experiment: Experiment) -> bool:
 
 def warmth_for(experiment: Experiment) -> Warmth | None:
     """How far along a process may be and still serve this script as a new one would."""
-    # A fork can't follow CUDA's start, which importing Dynamo may bring about.
-    if experiment.cell.device == "cuda" or SETS_VARIABLES.search(experiment.script):
+    # Other files in place of torch's, and TORCH_TRACE, take effect at its import.
+    if SETS_VARIABLES.search(experiment.script) or experiment.sources or experiment.trace:
         return None
+    # The first fresh run gets a second warm process, with addresses and a hash seed of its own, which has
+    # done no more than a new one would. Further ones look for what differs between processes.
+    if experiment.fresh and experiment.seed != FRESH_SEED:
+        return None
+    if experiment.cell.device == "cuda":
+        return "cuda"
+    if experiment.fresh:
+        return "imported"
     compiled = uses_inductor(experiment) and not REACHES_INSIDE.search(experiment.script)
     return "compiled" if compiled else "imported"
 
@@ -97,16 +99,20 @@ class TrialRunner:
         try:
             self._watch(0)
             forked = None
-            if self.forks and warmth and environment.folder and not experiment.fresh:
-                # By inode: a process that has outlived a folder would not see the one made in its place.
-                mounts = tuple((inside, path.stat().st_ino) for inside, path in contents.read_only.items())
-                key = WarmKey(environment.folder, warmth, mounts, (*contents.variables.items(),))
-                forked = self._fork(key, environment, contents, request)
+            if (
+                self.forks
+                and warmth
+                and environment.folder
+                and (environment.has_torch or not experiment.fresh)
+            ):
+                forked = self._fork(warmth, environment, contents, request)
             command = [environment.python, "-m", "repro_templates.harness"]
             finished = forked or self.sandbox.run(command, contents, self.limits, request, self._watch)
         finally:
             self.pool.note_memory(0)
-        return TrialResult(_observation(finished), time.monotonic() - started, fresh=forked is None)
+        return TrialResult(
+            _observation(finished), time.monotonic() - started, fresh=experiment.fresh or not forked
+        )
 
     def close(self) -> None:
         self.pool.drop(lambda key: True)
@@ -117,13 +123,26 @@ class TrialRunner:
         self.pool.note_memory(memory)
 
     def _fork(
-        self, key: WarmKey, environment: Environment, contents: SandboxSpec, request: bytes
+        self, warmth: Warmth, environment: Environment, contents: SandboxSpec, request: bytes
     ) -> ProcessResult | None:
         # An evicted environment's disk is free only once its warm process has gone.
-        self.pool.drop(lambda key: isinstance(key, WarmKey) and not key.folder.exists())
+        self.pool.drop(lambda key: not Path(key.folder).exists())
         caps = [str(self.limits.scratch_bytes), str(self.limits.processes)]
-        command = [environment.python, "-m", "repro_templates.harness.warm", key.warmth, *caps]
-        with self.pool.using(key, lambda: WarmProcess(self.sandbox, command, contents, self.limits)) as warm:
+        command = [environment.python, "-m", "repro_templates.harness.warm", warmth, *caps]
+        # By inode: a process that has outlived a folder would not see the one made in its place.
+        mounts = [(inside, path.stat().st_ino) for inside, path in contents.read_only.items()]
+        facts = (
+            command,
+            mounts,
+            contents.variables,
+            self.limits.memory_bytes,
+            self.sandbox.user,
+            harness_digest(),
+        )
+        key = WarmKey(str(environment.folder), hashlib.sha256(repr(facts).encode()).hexdigest()[:32])
+        with self.pool.using(
+            key, lambda: WarmProcess.start(self.sandbox, command, contents, self.limits)
+        ) as warm:
             return warm.run(request, self.limits, self._watch)
 
     def _request(self, experiment: Experiment, *, share_imports: bool) -> bytes:

@@ -1,13 +1,16 @@
-"""Trials of a library's commits, each laid over an environment that is there already."""
+"""Trials of a package's commits, each laid over an environment that is there already."""
 
+import hashlib
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from workers.environments.mirror import Mirror
 from workers.investigation.confirm import are_confirmed
 from workers.investigation.resume import ResumedInvestigation
+from workers.investigation.trials import VariantTrials
 from workers.schema.channels import commit_version, release_under
-from workers.schema.follow_up import Commit
+from workers.schema.follow_up import PATCHED, Commit
 from workers.schema.observation import Observation
 from workers.schema.triage import Cell, Outcome
 
@@ -17,10 +20,13 @@ PULL_REQUEST = re.compile(
     r"\A[^\n]*\(#(\d{1,9})\)|\AMerge pull request #(\d{1,9})|^Pull Request resolved: \S+/pull/(\d{1,9})",
     re.MULTILINE | re.ASCII,
 )
+Sources = Mapping[str, str]  # files' texts, by their paths from site-packages
 
 
 @dataclass(frozen=True)
 class Overlay:
+    """A library's whole source takes the place of its release."""
+
     repro: ResumedInvestigation
     package: str
     under: Cell
@@ -29,18 +35,42 @@ class Overlay:
         release = release_under(self.under.packages[self.package])
         return self.under.with_release(self.package, commit_version(release, commit))
 
+    def trials(self, commit: str) -> VariantTrials:
+        return self.repro.trials
+
     def observe(self, commit: str) -> Observation:
-        return self.repro.trials.observe(self.cell(commit))
+        return self.trials(commit).observe(self.cell(commit))
 
     def outcome(self, commit: str) -> Outcome:
-        return self.repro.trials.outcome(self.cell(commit))
+        return self.trials(commit).outcome(self.cell(commit))
 
     def start(self, *commits: str) -> None:
         for commit in commits:
-            self.repro.trials.start(self.cell(commit))
+            self.trials(commit).start(self.cell(commit))
 
     def are_confirmed(self, *commits: str) -> bool:
-        return are_confirmed(self.repro.trials, *map(self.cell, commits))
+        return all(are_confirmed(self.trials(commit), self.cell(commit)) for commit in commits)
+
+
+@dataclass(frozen=True)
+class WheelOverlay(Overlay):
+    """torch can't run from its source, so a commit stands for some of the wheel's files, changed."""
+
+    sources: Mapping[str, Sources]  # by commit
+
+    def cell(self, commit: str) -> Cell:
+        return self.under
+
+    def trials(self, commit: str) -> VariantTrials:
+        return with_sources(self.repro.trials, self.sources[commit])
+
+
+def with_sources(trials: VariantTrials, sources: Sources) -> VariantTrials:
+    """Trials in fresh processes, in which these files take the place of the release's."""
+    if not sources:
+        return trials
+    digest = hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()[:10]
+    return replace(trials, form=replace(trials.form, name=f"{PATCHED} {digest}", sources=sources))
 
 
 def describe(mirror: Mirror, commit: str) -> Commit:

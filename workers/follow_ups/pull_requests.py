@@ -1,11 +1,11 @@
 """Runs the repro on a pull request's head and on its base. Its code is only ever laid into a sandbox."""
 
 from collections.abc import Iterator, Mapping
-from datetime import UTC, datetime
 
 from workers.environments.mirror import MAIN, GitError, Mirror
 from workers.environments.packages import HOMES, LIBRARIES
 from workers.failure import Failure, is_runner_trouble
+from workers.follow_ups.hotpatch import Hotpatch, wheels_near
 from workers.follow_ups.overlays import Overlay
 from workers.investigation.boundaries import cannot_start
 from workers.investigation.imports import missing_package
@@ -30,18 +30,28 @@ def try_pull_request(
     try:
         mirror = _mirror_for(asked, repro, mirrors)
         home = asked.repository if "/" in (asked.repository or "") else mirror.home
-        head, base = _head_and_base(mirror, asked.number)
+        head, base = head_and_base(mirror, asked.number)
         answer = answer.model_copy(update={"repository": home, "head": head, "base": base})
-        for overlay in _overlays(repro, mirror, base):
-            overlay.start(base, head)
-            if not cannot_start(overlay.observe(base)):
-                break
-        return answer.model_copy(update={"cell": overlay.under, **_effect(overlay, base, head)})
+        overlay = overlay_for(repro, mirror, base, head)
+        answer = answer.model_copy(update={"cell": overlay.under})
+        return answer.model_copy(update=effect_of(overlay, base, head))
     except (GitError, EmptyStepError) as error:
         return answer.model_copy(update={"reason": str(error)})
 
 
-def _effect(overlay: Overlay, base: str, head: str) -> dict[str, str | None]:
+def overlay_for(repro: ResumedInvestigation, mirror: Mirror, base: str, head: str) -> Overlay:
+    """The first environment in which the base runs, or else the last. Raises EmptyStepError."""
+    is_torch, tried = mirror.package == "torch", None
+    for tried in _wheel_overlays(repro, mirror, base, head) if is_torch else _overlays(repro, mirror, base):
+        tried.start(base, head)
+        if not cannot_start(tried.observe(base)):
+            break
+    if not tried:
+        raise EmptyStepError("its changes conflict with each wheel of torch that is near its base")
+    return tried
+
+
+def effect_of(overlay: Overlay, base: str, head: str) -> dict[str, str | None]:
     outcomes = overlay.outcome(base), overlay.outcome(head)
     if outcomes[0] == "other":
         raise EmptyStepError("on its base the script neither passes nor shows this bug")
@@ -73,31 +83,31 @@ def _headline(failure: Failure) -> str:
 def _mirror_for(asked: PullRequest, repro: ResumedInvestigation, mirrors: Mapping[str, Mirror]) -> Mirror:
     name = (asked.repository or "").lower()
     used = [package for package in LIBRARIES if package in repro.baseline.packages]
-    if name.rpartition("/")[2] in ("torch", "pytorch") or not (name or used):
-        raise EmptyStepError("a pull request of torch needs a build, which the runner doesn't make")
     if name:
-        fitting = [mirror for mirror in mirrors.values() if _is_named(mirror, name)]
+        fitting = [mirror for mirror in mirrors.values() if is_named(mirror, name)]
     else:
         fitting = [mirrors[package] for package in used if package in mirrors]
+        fitting = fitting or [mirror for mirror in mirrors.values() if mirror.package == "torch"]
     if not fitting:
-        raise EmptyStepError("the runner was not given that repository as a library's")
+        raise EmptyStepError("the runner was not given that repository")
     if len(fitting) > 1:
         raise EmptyStepError(
             f"it could be of several repositories: write {fitting[0].package}#{asked.number}"
         )
-    if fitting[0].package not in used:
+    if fitting[0].package not in repro.baseline.packages:
         raise EmptyStepError(f"the script doesn't use {fitting[0].package}")
     return fitting[0]
 
 
-def _is_named(mirror: Mirror, name: str) -> bool:
+def is_named(mirror: Mirror, name: str) -> bool:
     """A fork numbers its own pull requests. Only a copy that isn't on GitHub may be anyone's."""
+    short_names = mirror.package, HOMES[mirror.package].partition("/")[2]
     if mirror.github_name:
-        return name in (mirror.package, mirror.github_name.lower())
-    return name.rpartition("/")[2] == HOMES[mirror.package].partition("/")[2]
+        return name in (*short_names, mirror.github_name.lower())
+    return name.rpartition("/")[2] in short_names
 
 
-def _head_and_base(mirror: Mirror, number: int) -> tuple[str, str]:
+def head_and_base(mirror: Mirror, number: int) -> tuple[str, str]:
     """The base is where it branched off, so that the two differ by the pull request alone."""
     mirror.fetch(f"refs/pull/{number}/")
     head = mirror.resolve(f"refs/pull/{number}/head")
@@ -139,8 +149,13 @@ def _overlays(repro: ResumedInvestigation, mirror: Mirror, base: str) -> Iterato
     package, baseline = mirror.package, repro.baseline
     yield Overlay(repro, package, baseline)
     plan = repro.plan.varying(package, baseline)
-    date = datetime.fromtimestamp(int(mirror.git("log", "-1", "--format=%ct", base)), UTC)
+    date = mirror.date_of(base)
     release = next(
         (release for release in plan.releases if release.date and release.date >= date), plan.releases[-1]
     )
     yield Overlay(repro, package, plan.dated_cell(release.version, baseline.python))
+
+
+def _wheel_overlays(repro: ResumedInvestigation, mirror: Mirror, base: str, head: str) -> Iterator[Overlay]:
+    patch = Hotpatch.between(mirror, base, head)
+    return filter(None, (patch.laid_over(cell, repro) for cell in wheels_near(base, mirror, repro)))

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, get_args
 
 from workers.environments.mirror import GitError, Mirror
-from workers.environments.packages import LIBRARIES
 from workers.follow_ups.bisection import bisect_commits
 from workers.follow_ups.cause.finding import CauseFinder
 from workers.follow_ups.crossings import Crossing, crossings
@@ -15,18 +14,20 @@ from workers.follow_ups.duplicates import try_candidate
 from workers.follow_ups.minimise.as_test import verified_test
 from workers.follow_ups.minimise.search import minimise
 from workers.follow_ups.pull_requests import try_pull_request
-from workers.follow_ups.suspects import find_suspects, regression_frames
+from workers.follow_ups.torch_commits import TorchCommitSearch
 from workers.investigation.resume import ResumedInvestigation, resume
 from workers.investigation.trials import TrialPool
 from workers.schema.follow_up import (
     DRAFT,
     MOST_PULL_REQUESTS,
+    Bisection,
     EmptyStepError,
     FollowUp,
     FollowUpRequest,
     FollowUpResult,
     PullRequestAnswer,
     Step,
+    Suspect,
 )
 from workers.schema.triage import Findings, Job
 
@@ -55,8 +56,8 @@ def could_find_something(step: Step, findings: Findings) -> bool:
     """As far as the verdict tells. Whether a runner has the repository, it doesn't."""
     checks = {
         "cause": _own_crossings,
-        "commit": _library_crossings,
-        "suspects": regression_frames,
+        "commit": _crossings,
+        "suspects": _torch_crossings,
         "upstream": _check_torchs_regression,
     }
     try:
@@ -112,6 +113,7 @@ class _Steps:
     mirrors: Mapping[str, Mirror]
     budgets: Budgets
     sequel: FollowUpResult
+    in_torch: list[tuple[Bisection, list[Suspect]]] | None = None
 
     def take(self, step: Step) -> None:
         empty = {name: reason for name, reason in self.sequel.empty_steps.items() if name != step}
@@ -145,27 +147,43 @@ class _Steps:
         return found
 
     def _suspects(self) -> Found:
-        versions, frames = regression_frames(self.repro.findings)
-        if suspects := find_suspects(self._mirror("torch"), versions, frames):
-            return {"suspects": suspects}
-        raise EmptyStepError(f"no commit between {' and '.join(versions)} touches the traceback's files")
+        mirror, spans = self._mirror("torch"), _torch_crossings(self.repro.findings)
+        if self.in_torch is None:  # `commit` asks for the same
+            if not self.sequel.cause_searches and self.repro.findings.package == "torch":
+                self.take("cause")
+            causes = {"broke": self.sequel.cause, "fixed": self.sequel.fix}
+            causes = {change: cause for change, cause in causes.items() if cause and cause.package == "torch"}
+            self.in_torch = [
+                TorchCommitSearch(span, self.repro, mirror, self.budgets.cause).find(causes.get(span.change))
+                for span in spans
+            ]
+        suspects = [suspect for _, suspects in self.in_torch for suspect in suspects]
+        return self._with_bisections([bisection for bisection, _ in self.in_torch]) | {"suspects": suspects}
 
     def _commit(self) -> Found:
-        findings = self.repro.findings
-        spans = _library_crossings(findings)
+        spans = _crossings(self.repro.findings)
+        spans = [span for span in spans if span.package in self.mirrors] or spans
+        if any(span.package == "torch" for span in spans):
+            self.sequel = self.sequel.model_copy(update=self._suspects())
         searches = {
             f"the commit of {crossing.package} that {crossing.change} it": partial(
                 bisect_commits, crossing, self.repro, self._mirror(crossing.package)
             )
-            for crossing in [span for span in spans if span.package in self.mirrors] or spans
+            for crossing in spans
+            if crossing.package != "torch"
         }
-        bisections = [*self.repro.trials.pool.side_by_side(searches).values()]
-        named = {b.change: b.commit.hash for b in bisections if b.commit and b.package == findings.package}
-        is_told = "commit" in self.wishes.asked
+        return self._with_bisections([*self.repro.trials.pool.side_by_side(searches).values()])
+
+    def _with_bisections(self, new: list[Bisection]) -> Found:
+        is_told = bool({"commit", "suspects"} & {*self.wishes.asked})
+        latest = {(each.package, each.change): each for each in [*self.sequel.bisections, *new]}
+        bisections = [each for each in latest.values() if is_told or each.commit or each.among]
+        package = self.repro.findings.package
+        named = {
+            each.change: each.commit.hash for each in bisections if each.commit and each.package == package
+        }
         return {
-            "bisections": [
-                bisection for bisection in bisections if is_told or bisection.commit or bisection.among
-            ],
+            "bisections": bisections,
             "first_bad_commit": named.get("broke"),
             "fixed_by_commit": named.get("fixed"),
         }
@@ -187,20 +205,20 @@ class _Steps:
         return self.mirrors[package]
 
 
+def _crossings(findings: Findings, package: str | None = None) -> list[Crossing]:
+    if found := [crossing for crossing in crossings(findings) if package in (None, crossing.package)]:
+        return found
+    which = f"release of {package}" if package else "release"
+    raise EmptyStepError(f"no {which} was seen to pass, so there is nothing to search between")
+
+
 def _own_crossings(findings: Findings) -> list[Crossing]:
     """Those of the package that the verdict names."""
-    if own := [crossing for crossing in crossings(findings) if crossing.package == findings.package]:
-        return own
-    raise EmptyStepError("no release was seen to pass, so there is nothing to search between")
+    return _crossings(findings, findings.package)
 
 
-def _library_crossings(findings: Findings) -> list[Crossing]:
-    found = crossings(findings)
-    if not found:
-        raise EmptyStepError("no release was seen to pass, so there is nothing to search between")
-    if libraries := [crossing for crossing in found if crossing.package in LIBRARIES]:
-        return libraries
-    raise EmptyStepError("the boundary is torch's, whose commits need a build, so only `suspects` can be had")
+def _torch_crossings(findings: Findings) -> list[Crossing]:
+    return _crossings(findings, "torch")
 
 
 def _check_torchs_regression(findings: Findings) -> None:

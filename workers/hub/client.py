@@ -26,7 +26,7 @@ CONFIG_BYTES = 10**6
 CONFIG = re.compile(r"(.+/)?(model_index|config|(scheduler|preprocessor|processor|generation)_config)\.json")
 VOCABULARY = re.compile(
     r"(.+/)?((tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|normalizer)\.json"
-    r"|(vocab|merges)\.txt)"
+    r"|(vocab|merges)\.txt|chat_template\.(jinja|json))"
 )
 # Without variants such as model.fp16.safetensors, and without checkpoints of a whole pipeline.
 WEIGHTS = re.compile(r"(.+/)?(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")

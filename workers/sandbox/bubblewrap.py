@@ -19,7 +19,7 @@ from workers.errors import InfrastructureError
 from workers.sandbox.cgroups import Cgroup, sandbox_cgroup
 from workers.sandbox.supervision import Limits, ProcessResult, supervise
 
-SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
+SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"  # Triton 2.1 runs a bare `ldconfig`
 # The loader's and the compiler's files, and the CPU's description, from which torch picks kernels.
 SYSTEM_FILES = ["/etc/ld.so.cache", "/etc/alternatives", "/sys/devices/system/cpu"]
 FIXED_VARIABLES = {"PATH": SYSTEM_PATH, "HOME": "/tmp", "USER": "sandbox", "LANG": "C.UTF-8"}

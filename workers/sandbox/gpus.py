@@ -1,9 +1,12 @@
-"""This machine's GPUs: one for each trial, and none that has stopped answering."""
+"""This machine's GPUs: one for each trial, and none that an earlier trial has left wedged or full."""
 
 import logging
+import os
 import re
+import shutil
 import subprocess
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,6 +17,9 @@ from workers.errors import InfrastructureError
 from workers.sandbox.bubblewrap import SandboxSpec
 
 ANSWER_SECONDS = 20
+RECOVERY_SECONDS = 60  # for a GPU to give back an ended trial's memory
+SLACK_MIB = 512
+UVM = Path("/dev/nvidia-uvm")
 SHARED_DEVICES = [Path("/dev", name) for name in ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")]
 
 log = logging.getLogger(__name__)
@@ -24,6 +30,7 @@ class Gpu:
     name: str
     uuid: str
     minor: int
+    capability: float  # 7.0 for Volta, 9.0 for Hopper
 
     def added_to(self, contents: SandboxSpec) -> SandboxSpec:
         """With this GPU's device and no other's."""
@@ -35,45 +42,116 @@ class Gpu:
         )
 
 
+@dataclass(frozen=True)
+class GpuSupport:
+    """What a build of torch must fit."""
+
+    cuda: int  # the driver's major version
+    capabilities: frozenset[float]
+
+
 class Gpus:
     def __init__(self) -> None:
         listing = _ask_driver("-q", "-x")
-        machine = ElementTree.fromstring(listing or "<none/>")
-        self.in_service = [
-            Gpu(
-                gpu.findtext("product_name", ""),
-                gpu.findtext("uuid", ""),
-                int(gpu.findtext("minor_number", "")),
-            )
-            for gpu in machine.findall("gpu")
-            if gpu.findtext("minor_number", "").isdigit()
+        found = [
+            Gpu(gpu.findtext("product_name", ""), uuid, int(minor), _query(uuid, "compute_cap") or 0)
+            for gpu in ElementTree.fromstring(listing or "<none/>").findall("gpu")
+            if (minor := gpu.findtext("minor_number", "")).isdigit() and (uuid := gpu.findtext("uuid"))
         ]
         cuda = re.search(r"<cuda\w*_version>(\d+)", listing or "")
-        if not self.in_service or not cuda:
+        if not found or not cuda:
             raise InfrastructureError(
                 "nvidia-smi finds no GPU: install NVIDIA's driver, or use the device cpu"
             )
-        self.cuda = int(cuda[1])  # a driver runs every build up to its own major version of CUDA
+        self.in_service = _visible(found)
+        _provide_uvm()
+        # A driver before 510 doesn't tell the capability.
+        self.support = GpuSupport(
+            int(cuda[1]), frozenset(filter(None, (gpu.capability for gpu in self.in_service)))
+        )
+        self.usual_memory = {gpu: _query(gpu.uuid, "memory.used") for gpu in self.in_service}
         self.idle = list(self.in_service)
         self.changed = threading.Condition()
 
     @contextmanager
     def borrow(self) -> Iterator[Gpu]:
-        with self.changed:
-            self.changed.wait_for(lambda: self.idle or not self.in_service)
-            if not self.in_service:
-                raise InfrastructureError("no GPU answers any more: reset them, and start the runner again")
-            gpu = self.idle.pop(0)
+        gpu = self._take()
         try:
             yield gpu
         finally:
-            if not _ask_driver("-i", gpu.uuid, "--query-gpu=uuid", "--format=csv,noheader"):
-                log.error("%s (%s) no longer answers, and is out of service", gpu.name, gpu.uuid)
-                with self.changed:
-                    self.in_service.remove(gpu)
             with self.changed:
-                self.idle += [gpu] if gpu in self.in_service else []
+                self.idle.append(gpu)
                 self.changed.notify_all()
+
+    def _take(self) -> Gpu:
+        """Raises InfrastructureError if no trial is running, and still no GPU recovers."""
+        with self.changed:
+            deadline = time.monotonic() + RECOVERY_SECONDS
+            while not (gpu := next(filter(self._is_sound, self.idle), None)):
+                if len(self.idle) < len(self.in_service):
+                    deadline = time.monotonic() + RECOVERY_SECONDS
+                elif time.monotonic() > deadline:
+                    raise InfrastructureError(
+                        "each GPU has stopped answering, or holds more memory than when the runner started: "
+                        "reset them, or give the runner its own with CUDA_VISIBLE_DEVICES"
+                    )
+                self.changed.wait(1)
+            self.idle.remove(gpu)
+            return gpu
+
+    def _is_sound(self, gpu: Gpu) -> bool:
+        """A kernel that never ends keeps its process's memory, so that shows a wedged GPU too."""
+        used, usual = _query(gpu.uuid, "memory.used"), self.usual_memory[gpu]
+        if usual is None:  # one that shares the machine's memory reports none
+            return _ask_driver("-i", gpu.uuid, "--query-gpu=uuid", "--format=csv") is not None
+        if used is None or used > usual + SLACK_MIB:
+            log.warning(
+                "%s (%s) is passed over: %s",
+                gpu.name,
+                gpu.uuid,
+                f"{used:.0f} MiB are held" if used else "no answer",
+            )
+            return False
+        return True
+
+
+def _visible(gpus: list[Gpu]) -> list[Gpu]:
+    """As CUDA reads CUDA_VISIBLE_DEVICES: indexes or the starts of UUIDs, up to the first that names no GPU."""
+    wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if wanted is None:
+        return gpus
+    # nvidia-smi counts by the bus, and CUDA by default from the fastest.
+    is_ambiguous = len({gpu.name for gpu in gpus}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+    visible: list[Gpu] = []
+    for entry in map(str.strip, wanted.split(",")):
+        if entry.isdigit() and is_ambiguous:
+            raise InfrastructureError(
+                "with unlike GPUs, CUDA_VISIBLE_DEVICES needs UUIDs, or CUDA_DEVICE_ORDER=PCI_BUS_ID"
+            )
+        by_uuid = [gpu for gpu in gpus if entry.startswith("GPU-") and gpu.uuid.startswith(entry)]
+        named = gpus[int(entry) :][:1] if entry.isdigit() else by_uuid
+        if len(named) != 1:
+            break
+        visible += named
+    if not visible:
+        raise InfrastructureError(f"CUDA_VISIBLE_DEVICES={wanted} names no whole GPU of this machine")
+    return list(dict.fromkeys(visible))
+
+
+def _provide_uvm() -> None:
+    """CUDA makes this device on its first use after a boot, which it can't do from a sandbox."""
+    if not UVM.exists() and shutil.which("nvidia-modprobe"):
+        subprocess.run(["nvidia-modprobe", "-u", "-c=0"], capture_output=True)
+    if not UVM.exists():
+        raise InfrastructureError(
+            f"{UVM} is missing: install nvidia-modprobe, or run `nvidia-modprobe -u -c=0` as root"
+        )
+
+
+def _query(uuid: str, field: str) -> float | None:
+    """None also for words such as [N/A] or [GPU requires reset]."""
+    answer = (_ask_driver("-i", uuid, f"--query-gpu={field}", "--format=csv,noheader,nounits") or "").strip()
+    return float(answer) if re.fullmatch(r"\d+(\.\d+)?", answer) else None
 
 
 def _ask_driver(*arguments: str) -> str | None:

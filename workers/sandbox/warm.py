@@ -2,14 +2,22 @@
 
 import logging
 import os
+import select
 import socket
 import struct
+import subprocess
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
 
 import psutil
+from pydantic import BaseModel, ValidationError
 
+from repro_templates.harness.request import NOTE_BYTES
 from workers.sandbox.bubblewrap import Sandbox, SandboxSpec
 from workers.sandbox.cgroups import Cgroup, sandbox_cgroup
 from workers.sandbox.supervision import Limits, ProcessResult, memory_of, supervise
@@ -23,17 +31,41 @@ HEADROOM_BYTES = 10**9
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class WarmKey:
+    folder: str  # its environment's
+    digest: str  # of all else that it was started with
+
+
+class ParkingNote(BaseModel):
+    key: WarmKey
+    memory: int
+    last_use: float
+    until: float
+
+
 class WarmProcess:
-    def __init__(
-        self, sandbox: Sandbox, command: Sequence[str], contents: SandboxSpec, limits: Limits
-    ) -> None:
-        self.control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
-            self.process = sandbox.start_forking(command, contents, limits, theirs.fileno())
+    def __init__(self, control: socket.socket, child: subprocess.Popen[bytes] | None = None) -> None:
+        """`child` is None for one that another runner started."""
+        self.control, self.child = control, child
         self.lock = threading.Lock()
         self.works: bool | None = None
         self.users = 0
         self.memory = 0
+        self.last_use = time.time()
+
+    @classmethod
+    def start(cls, sandbox: Sandbox, command: Sequence[str], contents: SandboxSpec, limits: Limits) -> Self:
+        control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            return cls(control, sandbox.start_forking(command, contents, limits, theirs.fileno()))
+
+    @property
+    def has_died(self) -> bool:
+        """Once it is ready, it sends nothing but its end."""
+        poller = select.poll()
+        poller.register(self.control, select.POLLIN)
+        return self.memory > 0 and bool(poller.poll(0))
 
     def run(self, request: bytes, limits: Limits, on_memory: Callable[[int], None]) -> ProcessResult | None:
         """None if no fork could be made. Then the request has not been read."""
@@ -53,14 +85,29 @@ class WarmProcess:
 
     def close(self) -> None:
         self.control.close()
-        self.process.kill()
-        self.process.wait()
+        if self.child:
+            self.child.kill()
+            self.child.wait()
+
+    def park(self, address: str, note: ParkingNote) -> None:
+        """Leaves it waiting at that address. It ends instead if another is there, or it has not proved to work."""
+        if not self.works:
+            return self.close()
+        try:
+            with socket.socket(type=socket.SOCK_SEQPACKET) as listener:
+                listener.bind(address)
+                listener.listen()
+                socket.send_fds(self.control, [note.model_dump_json().encode()], [listener.fileno()])
+        except OSError as error:
+            log.info("A warm process ends, as it can't be parked: %s", error)
+            return self.close()
+        self.control.close()
 
     def _becomes_ready(self) -> bool:
         self.control.settimeout(START_SECONDS)
         try:
-            if self.control.recv(16) == b"ready":
-                self.memory = memory_of(psutil.Process(self.process.pid))
+            if self.control.recv(16) == b"ready" and self.child:
+                self.memory = memory_of(psutil.Process(self.child.pid))
                 return True
             self._give_up("it ended before it was ready")
         except OSError as error:
@@ -99,11 +146,11 @@ class WarmPool:
     def __init__(self, budget: float) -> None:
         self.budget = budget
         self.lock = threading.Lock()
-        self.processes: dict[Hashable, WarmProcess] = {}  # least recently used first
+        self.processes: dict[WarmKey, WarmProcess] = {}  # least recently used first
         self.trials: dict[int, int] = {}
 
     @contextmanager
-    def using(self, key: Hashable, start: Callable[[], WarmProcess]) -> Iterator[WarmProcess]:
+    def using(self, key: WarmKey, start: Callable[[], WarmProcess]) -> Iterator[WarmProcess]:
         with self.lock:
             process = self.processes[key] = self.processes.pop(key) if key in self.processes else start()
             process.users += 1
@@ -112,10 +159,9 @@ class WarmPool:
         finally:
             with self.lock:
                 process.users -= 1
+                process.last_use = time.time()
             # One that was killed is started anew. One that never worked stays, so as not to be tried again.
-            self.drop(
-                lambda key: self.processes[key].memory > 0 and self.processes[key].process.poll() is not None
-            )
+            self.drop(lambda key: self.processes[key].has_died)
 
     def note_memory(self, memory: int) -> None:
         """What this thread's trial holds now."""
@@ -125,11 +171,59 @@ class WarmPool:
                 del self.trials[threading.get_ident()]
         self.drop(lambda key: self._held() + HEADROOM_BYTES > self.budget)
 
-    def drop(self, unwanted: Callable[[Hashable], bool]) -> None:
+    def drop(self, unwanted: Callable[[WarmKey], bool]) -> None:
         with self.lock:
             for key, process in list(self.processes.items()):
                 if not process.users and unwanted(key):
                     self.processes.pop(key).close()
 
+    def park_all(self, folder: Path, seconds: float) -> None:
+        """Each waits for another runner, until so long after its last trial."""
+        with self.lock, _short_path(folder) as place:
+            for key, process in list(self.processes.items()):
+                if not process.users:
+                    note = ParkingNote(
+                        key=key,
+                        memory=process.memory,
+                        last_use=process.last_use,
+                        until=process.last_use + seconds,
+                    )
+                    self.processes.pop(key).park(str(place / key.digest), note)
+
+    def adopt_all(self, folder: Path) -> None:
+        """Takes over those that earlier runners have parked, so that they count against this one's budget."""
+        with self.lock, _short_path(folder) as place:
+            parked = list(filter(None, map(_take_over, list(place.iterdir()))))
+            for note, process in sorted(parked, key=lambda each: each[0].last_use):
+                if self.processes.setdefault(note.key, process) is not process:
+                    process.close()
+
     def _held(self) -> int:
         return sum(self.trials.values()) + sum(process.memory for process in self.processes.values())
+
+
+@contextmanager
+def _short_path(folder: Path) -> Iterator[Path]:
+    """A socket's address may have only 107 bytes."""
+    folder.mkdir(mode=0o700, exist_ok=True)
+    descriptor = os.open(folder, os.O_DIRECTORY)
+    try:
+        yield Path(f"/proc/self/fd/{descriptor}")
+    finally:
+        os.close(descriptor)
+
+
+def _take_over(address: Path) -> tuple[ParkingNote, WarmProcess] | None:
+    control = socket.socket(type=socket.SOCK_SEQPACKET)
+    control.settimeout(FORK_SECONDS)
+    try:
+        control.connect(str(address))
+        note = ParkingNote.model_validate_json(control.recv(NOTE_BYTES))
+    except (OSError, ValidationError):  # its time was up, or another runner was quicker
+        control.close()
+        return None
+    finally:
+        address.unlink(missing_ok=True)
+    process = WarmProcess(control)
+    process.works, process.memory, process.last_use = True, note.memory, note.last_use
+    return note, process

@@ -53,7 +53,7 @@ class Commit(Message):
 
 
 class Bisection(Message):
-    """The search between two releases of a library."""
+    """The search for a commit between two releases."""
 
     package: str
     repository: Repository
@@ -61,6 +61,7 @@ class Bisection(Message):
     older: str
     newer: str
     commit: Commit | None = None  # confirmed against its parent
+    laid_over: str | None = None  # the wheel of torch on which that was done
     among: list[Commit] = []  # the first few, where commits that give no answer hide the one
     among_count: int = 0
     reason: str | None = None  # in our own words, why no commit is named
@@ -98,7 +99,8 @@ class CauseSearch(Message):
 
 class Suspect(Commit):
     repository: Repository
-    touches: list[str]  # functions and files of the traceback
+    change: Change = "broke"
+    touches: list[str]  # definitions of the cause, or else of the traceback
     tested: Literal[False] = False
 
 
@@ -151,6 +153,10 @@ class FollowUpResult(Message):
     wants_upstream: bool = False
     empty_steps: dict[Step, str] = {}  # in our own words, why one that was asked for gave nothing
     further_trials: list[Trial] = []
+
+    @property
+    def causes(self) -> list[Cause]:
+        return [cause for cause in (self.cause, self.fix) if cause]
 
 
 class FollowUp(Message):

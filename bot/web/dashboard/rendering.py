@@ -17,6 +17,7 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
 from bot.web.dashboard.views.stats import ReleaseRegressions
+from bot.writing.cause import patch_title
 from bot.writing.reasons import reason_text
 from bot.writing.verdict import LAYERS
 from bot.writing.workarounds import workaround_heading
@@ -156,7 +157,11 @@ POLICY = (
     "connect-src 'self'; form-action 'self'; base-uri 'none'"
 )
 
-TEMPLATES.filters |= BY_NAME | {"reason_text": reason_text, "workaround_heading": workaround_heading}
+TEMPLATES.filters |= BY_NAME | {
+    "reason_text": reason_text,
+    "workaround_heading": workaround_heading,
+    "patch_title": patch_title,
+}
 TEMPLATES.globals |= {
     "STYLE": Markup(STYLE),
     "SCRIPT": Markup(SCRIPT),

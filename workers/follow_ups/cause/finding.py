@@ -1,8 +1,6 @@
 """The cause at one boundary: searched for in forks, then confirmed from the patched files themselves."""
 
-import hashlib
 import time
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
@@ -14,13 +12,13 @@ from workers.follow_ups.cause.ranking import Ranking, Runs
 from workers.follow_ups.cause.renames import translation
 from workers.follow_ups.cause.search import PatchSearch, Verdict
 from workers.follow_ups.crossings import Crossing, failure_in
+from workers.follow_ups.overlays import with_sources
 from workers.investigation.executor import TrialExecutor, TrialResult
 from workers.investigation.failure_rate import FRESH_SEED
 from workers.investigation.resume import ResumedInvestigation
 from workers.investigation.trials import VariantTrials
 from workers.schema.follow_up import (
     MOST_RULED_OUT,
-    PATCHED,
     Cause,
     CauseSearch,
     DefinitionName,
@@ -39,12 +37,6 @@ BACKENDS = {"dynamo": "eager", "aot_autograd": "aot_eager"}
 PATIENCE, LEAST_SECONDS = 4, 15
 # After a patch that only compiles less, a real cure is looked for so much longer.
 SECONDS_FOR_A_BETTER = 45
-
-
-def with_sources(trials: VariantTrials, sources: Mapping[str, str]) -> VariantTrials:
-    """Trials in fresh processes, in which these files take the place of the release's."""
-    digest = hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()[:10]
-    return replace(trials, form=replace(trials.form, name=f"{PATCHED} {digest}", sources=sources))
 
 
 def confirmed_outcome(trials: VariantTrials, cell: Cell) -> Outcome:

@@ -71,11 +71,15 @@ PUBLIC: AllowList = {
         fallback_random""",
     observation.SideEffect: "aspect script_line printed_line detail",
     observation.BrokenContract: "operator detail",
-    follow_ups.FollowUpResult: """first_bad_commit fixed_by_commit bisections suspects pull_requests minimal
+    follow_ups.FollowUpResult: """cause fix cause_searches first_bad_commit fixed_by_commit
+        bisections suspects pull_requests minimal
         minimal_test shrinking duplicates wants_upstream empty_steps further_trials""",
+    follow_ups.Cause: "package good bad verified definitions patch compiles_less both_ways",
+    follow_ups.CauseSearch: "package change good bad candidates trials ruled_out ruled_out_count is_complete",
+    follow_ups.DefinitionName: "file name",
     follow_ups.Commit: COMMIT,
-    follow_ups.Suspect: f"{COMMIT} repository touches tested",
-    follow_ups.Bisection: "package repository change older newer commit among among_count reason",
+    follow_ups.Suspect: f"{COMMIT} repository change touches tested",
+    follow_ups.Bisection: "package repository change older newer commit laid_over among among_count reason",
     follow_ups.PullRequest: "repository number",
     follow_ups.PullRequestAnswer: "asked effect repository head base cell reason error",
     follow_ups.MinimisedScript: "lines_before lines_after is_complete evidence fails_on passes_on",

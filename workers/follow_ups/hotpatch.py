@@ -1,0 +1,106 @@
+"""The Python changes between two commits of torch, merged into the files of a wheel."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+
+from workers.environments.mirror import Mirror
+from workers.environments.releases import Release
+from workers.follow_ups.overlays import WheelOverlay
+from workers.investigation.resume import ResumedInvestigation
+from workers.schema.follow_up import EmptyStepError
+from workers.schema.triage import Cell
+
+PYTHON_FILE = re.compile(r"(torch|functorch)(/\w+)+\.py", re.ASCII)
+# What a wheel is made from. Of its Python, torchgen and tools/autograd generate C++.
+GOES_INTO_THE_WHEEL = re.compile(
+    r"(aten|c10|caffe2|cmake|functorch|third_party|tools/autograd|torch|torchgen)/|CMakeLists\.txt|setup\.py"
+)
+IS_NEVER_RUN = re.compile(r".*\.(md|rst|pyi|pyi\.in)")
+MOST_FILES = 200
+# A nightly that is further than this from a commit is no nearer than a release.
+NEAR = timedelta(days=45)
+
+
+@dataclass(frozen=True)
+class Hotpatch:
+    mirror: Mirror
+    base: str
+    head: str
+    files: list[str]
+
+    @classmethod
+    def between(cls, mirror: Mirror, base: str, head: str) -> "Hotpatch":
+        """Raises EmptyStepError if Python alone doesn't make the change."""
+        changed = mirror.changed_files(base, head)
+        if built := [file for file in changed if _needs_a_build(file)]:
+            folder = GOES_INTO_THE_WHEEL.match(built[0])  # the rest of the name is a stranger's text
+            where = folder[0].rstrip("/") if folder else ""
+            raise EmptyStepError(
+                f"it changes compiled code, or other files than Python, in {where}: that needs a build"
+            )
+        files = list(filter(PYTHON_FILE.fullmatch, changed))
+        if not files or len(files) > MOST_FILES:
+            raise EmptyStepError(
+                f"it changes {f'over {MOST_FILES}' if files else 'none'} of torch's Python files"
+            )
+        return cls(mirror, base, head, files)
+
+    def laid_over(
+        self, cell: Cell, repro: ResumedInvestigation, *, forced: bool = False
+    ) -> WheelOverlay | None:
+        """The wheel with and without the change, whether or not it has it already. None at a conflict.
+
+        `forced` takes the commits' own lines at a conflict. The two sides still differ by the change alone.
+        """
+        wheel = dict(zip(self.files, wheel_files(cell, repro, self.files), strict=True))
+        sides: dict[str, dict[str, str]] = {self.base: {}, self.head: {}}
+        for file, ours in wheel.items():
+            base, head = (self.mirror.file_at(commit, file) for commit in (self.base, self.head))
+            if not head:  # a deleted module may stay, as nothing imports it any more
+                continue
+            texts = self._merged(ours, base, head, forced=False)
+            if not (texts := texts or (self._merged(ours, base, head, forced=True) if forced else None)):
+                return None
+            for commit, text in zip(sides, texts, strict=True):
+                sides[commit] |= {file: text} if text != ours else {}
+        return WheelOverlay(repro, "torch", cell, sides)
+
+    def _merged(self, ours: str, base: str, head: str, *, forced: bool) -> tuple[str, str] | None:
+        with_it = self.mirror.merged(ours, base, head, forced=forced)
+        without = None if with_it is None else self.mirror.merged(with_it, head, base, forced=forced)
+        return None if with_it is None or without is None else (without, with_it)
+
+
+def wheel_files(cell: Cell, repro: ResumedInvestigation, files: Iterable[str]) -> list[str]:
+    """A file that the wheel lacks is empty."""
+    executor, version = repro.trials.pool.executor, cell.packages["torch"]
+    if not executor.source_of("torch", version, "torch/__init__.py"):
+        executor.observe(repro.trials.experiment(cell, None, 0), lambda activity: None)  # which installs it
+        if not executor.source_of("torch", version, "torch/__init__.py"):
+            raise EmptyStepError(f"torch {version} could not be installed")
+    return [executor.source_of("torch", version, file) or "" for file in files]
+
+
+def wheels_near(commit: str, mirror: Mirror, repro: ResumedInvestigation) -> Iterator[Cell]:
+    """The nightly nearest in time, the release nearest in history, then the report's own."""
+    plan, python = repro.plan.varying("torch", repro.baseline), repro.baseline.python
+    date = mirror.date_of(commit)
+
+    def age(nightly: Release) -> timedelta:
+        return abs(nightly.date - date) if nightly.date else timedelta.max
+
+    nightlies = [each for each in repro.trials.pool.executor.nightlies() if python in each.pythons]
+    versions = [nightly.version for nightly in sorted(nightlies, key=age)[:1] if age(nightly) <= NEAR]
+    tags = mirror.tagged([each.version for each in plan.releases if python in each.pythons])
+    distances = {version: mirror.distance(tag, commit) for version, tag in tags.items()}
+    versions += sorted(distances, key=distances.__getitem__)[:1]
+    for version in dict.fromkeys([*versions, repro.baseline.packages["torch"]]):
+        yield repro.baseline.with_release("torch", version)
+
+
+def _needs_a_build(file: str) -> bool:
+    return bool(GOES_INTO_THE_WHEEL.match(file)) and not (
+        PYTHON_FILE.fullmatch(file) or IS_NEVER_RUN.fullmatch(file)
+    )

@@ -1,0 +1,188 @@
+"""The commit of torch that broke or fixed a script: those that change the cause are each tried on a wheel."""
+
+import difflib
+import re
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+
+from workers.environments.mirror import GitError, Mirror
+from workers.follow_ups.cause.definitions import SourceFile, behaviour_of
+from workers.follow_ups.crossings import Crossing, failure_in
+from workers.follow_ups.hotpatch import MOST_FILES, PYTHON_FILE, Hotpatch, wheel_files
+from workers.follow_ups.overlays import WheelOverlay, describe
+from workers.investigation.resume import ResumedInvestigation
+from workers.schema.follow_up import Bisection, Cause, DefinitionName, EmptyStepError, Suspect
+from workers.schema.triage import Findings
+
+MOST_SUSPECTS = 5
+MOST_FRAMES = 4
+# Every error passes through these, whatever its cause.
+RAISING = re.compile(r"torch/(_dynamo|_inductor)/exc\.py")
+NIGHTLY = re.compile(r".*\.dev(\d{4})(\d\d)(\d\d)")
+NIGHTLY_BRANCH = "refs/heads/nightly"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    commit: str
+    touches: list[DefinitionName]
+    lines: frozenset[str]  # that it adds to those definitions, or removes
+
+
+class TorchCommitSearch:
+    def __init__(
+        self, crossing: Crossing, repro: ResumedInvestigation, mirror: Mirror, seconds: float
+    ) -> None:
+        self.crossing, self.repro, self.mirror = _to_the_day(crossing, repro.findings), repro, mirror
+        self.deadline = time.monotonic() + seconds
+        self.file_at = cache(lambda commit, file: SourceFile(mirror.file_at(commit, file)))
+
+    def find(self, cause: Cause | None) -> tuple[Bisection, list[Suspect]]:
+        """Without a cause, the traceback's innermost functions are taken for it."""
+        older, newer = self.crossing.versions
+        change, home = self.crossing.change, self.mirror.home
+        result = Bisection(package="torch", repository=home, change=change, older=older, newer=newer)
+        try:
+            candidates = self._candidates(cause.definitions if cause else self._in_the_traceback())
+            cure = _changed_lines(cause.patch.splitlines()) if cause else frozenset()
+            untested = sorted(candidates, key=lambda candidate: -len(candidate.lines & cure))
+            for candidate in list(untested):
+                if time.monotonic() > self.deadline:
+                    break
+                is_the_one, overlay = self._test(candidate)
+                if is_the_one and overlay:
+                    commit = describe(self.mirror, candidate.commit)
+                    return result.model_copy(
+                        update={"commit": commit, "laid_over": overlay.under.packages["torch"]}
+                    ), []
+                if overlay:
+                    untested.remove(candidate)
+            suspects = [
+                Suspect(
+                    **dict(describe(self.mirror, each.commit)),
+                    repository=home,
+                    change=change,
+                    touches=[f"{name.file}:{name.name}" for name in each.touches],
+                )
+                for each in untested[:MOST_SUSPECTS]
+            ]
+        except (GitError, EmptyStepError) as error:
+            return result.model_copy(update={"reason": str(error)}), []
+        reason = (
+            f"of {len(candidates)} that change the suspected functions, "
+            f"{len(candidates) - len(untested)} could be tried on a wheel, and made no difference"
+        )
+        return result.model_copy(update={"reason": reason}), suspects
+
+    def _in_the_traceback(self) -> list[DefinitionName]:
+        failure = failure_in(self.crossing.bad, self.repro.findings)
+        frames = failure.error.frames if failure and failure.error and failure.kind == "error" else []
+        # They come out of the sandbox, and go into git's arguments.
+        frames = [
+            each for each in frames if PYTHON_FILE.fullmatch(each.file) and not RAISING.match(each.file)
+        ]
+        frames = frames[:MOST_FRAMES]
+        texts = wheel_files(self.crossing.bad, self.repro, [frame.file for frame in frames])
+        names = [
+            DefinitionName(file=frame.file, name=definition.name)
+            for frame, text in zip(frames, texts, strict=True)
+            for definition in SourceFile(text).definitions.values()
+            if definition.kind == "function" and frame.line in definition.body_lines
+        ]
+        if not names:
+            raise EmptyStepError("no cause was found, and the failure has no traceback through torch")
+        return list(dict.fromkeys(names))
+
+    def _candidates(self, definitions: Sequence[DefinitionName]) -> list[Candidate]:
+        """Newest first. Without what the older release's branch has too, and what was reverted."""
+        old, new = (_commit_of(self.mirror, version) for version in self.crossing.versions)
+        found: dict[str, Candidate] = {}
+        files = sorted({definition.file for definition in definitions})
+        self.mirror.prefetch(f"{old}...{new}", files)
+        own = ("--no-merges", "--cherry-pick", "--right-only", f"{old}...{new}")
+        for commit in self.mirror.hashes(*own, "--", *files):
+            changed = self.mirror.changed_files(f"{commit}^", commit)
+            diffs = {name: self._diff(commit, name) for name in definitions if name.file in changed}
+            if touches := [name for name, lines in diffs.items() if lines]:
+                found[commit] = Candidate(commit, touches, frozenset().union(*diffs.values()))
+        for commit in list(found):  # newest first, so the revert of a revert leaves the original in
+            named = re.search(
+                r"This reverts commit (\w+)", self.mirror.git("log", "-1", "--format=%B", commit)
+            )
+            if named and {commit, named[1]} <= found.keys():
+                del found[commit], found[named[1]]
+        return list(found.values())
+
+    def _diff(self, commit: str, name: DefinitionName) -> frozenset[str]:
+        """Empty unless the commit changes what the definition does."""
+        before, after = (
+            [
+                line
+                for key, each in file.definitions.items()
+                if key[0] == name.name
+                for line in file.lines_of(each)
+            ]
+            for file in (
+                self.file_at(self.mirror.resolve(f"{commit}^"), name.file),
+                self.file_at(commit, name.file),
+            )
+        )
+        if behaviour_of(before) == behaviour_of(after):
+            return frozenset()
+        return _changed_lines(difflib.unified_diff(before, after))
+
+    def _test(self, candidate: Candidate) -> tuple[bool, WheelOverlay | None]:
+        """Whether the commit alone turns the outcome, and an overlay on which it got an answer."""
+        parent, answered = f"{candidate.commit}^", None
+        wanted = ("good", "bad") if self.crossing.change == "broke" else ("bad", "good")
+        for overlay in self._overlays(parent, candidate):
+            overlay.start(parent, candidate.commit)
+            outcomes = overlay.outcome(parent), overlay.outcome(candidate.commit)
+            if outcomes == wanted and overlay.are_confirmed(parent, candidate.commit):
+                return True, overlay
+            answered = overlay if outcomes[0] == outcomes[1] != "other" else answered
+        return False, answered
+
+    def _overlays(self, parent: str, candidate: Candidate) -> Iterator[WheelOverlay]:
+        """The whole commit, on the bad wheel first. Then only its changes to the cause's files."""
+        whole = list(filter(PYTHON_FILE.fullmatch, self.mirror.changed_files(parent, candidate.commit)))
+        narrow = sorted({name.file for name in candidate.touches})
+        for files in [narrow] if whole == narrow or len(whole) > MOST_FILES else [whole, narrow]:
+            for cell in (self.crossing.bad, self.crossing.good):
+                patch = Hotpatch(self.mirror, parent, candidate.commit, files)
+                if overlay := patch.laid_over(cell, self.repro, forced=True):
+                    yield overlay
+
+
+def _changed_lines(diff: Iterable[str]) -> frozenset[str]:
+    return frozenset(line[1:].strip() for line in diff if re.match(r"[-+](?![-+]{2} )", line)) - {""}
+
+
+def _to_the_day(crossing: Crossing, findings: Findings) -> Crossing:
+    """The same boundary between two nightlies, where the verdict has them."""
+    history = next(history for history in [findings, *findings.others] if history.package == "torch")
+    days, cells = history.nightlies, {cell.packages["torch"]: cell for cell in history.cells}
+    if crossing.change == "broke":
+        good, bad = days.get("last_good"), days.get("first_bad")
+    else:
+        good, bad = days.get("fixed_in"), days.get("last_bad")
+    return replace(crossing, good=cells[good], bad=cells[bad]) if good in cells and bad in cells else crossing
+
+
+def _commit_of(mirror: Mirror, version: str) -> str:
+    """Each night has a commit on the branch `nightly`, whose subject names the main branch's."""
+    night = NIGHTLY.fullmatch(version)
+    if not night:
+        return mirror.release_commits(version)[0]
+    mirror.fetch(NIGHTLY_BRANCH)
+    subject = f"^{'-'.join(night.groups())} nightly release"
+    with suppress(GitError):
+        named = re.search(
+            r"\b[0-9a-f]{40}\b", mirror.git("log", "-1", "--format=%s", f"--grep={subject}", NIGHTLY_BRANCH)
+        )
+        if named and (commit := mirror.resolve(named[0])):
+            return commit
+    raise GitError(f"torch's repository has no commit for {version}")
