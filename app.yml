@@ -10,6 +10,7 @@ default_events:
   - issue_comment # slash commands, and the author's answers
   - repository # renamed, or made private
 default_permissions:
-  issues: write # the comment, reactions and labels
+  issues: write # the comment, reactions and labels, and closing where a repository asks for it
+  pull_requests: write # the answer to /triage check
   contents: read # .github/compile-triage.yml; a manifest can't ask for a single file
   metadata: read # a commenter's role; GitHub gives this to every App

@@ -72,6 +72,7 @@ class RepositoryConfig(BaseModel):
     device: Annotated[Device | None, Lowered] = None
     unasked: Annotated[Literal["everyone", "maintainers", "nobody"], Lowered] = "everyone"
     shadow: bool = False
+    close_fixed_after_days: Annotated[int, Field(ge=1, le=3650)] | None = None
     follow_ups: Annotated[list[FollowUpStep], BeforeValidator(_listed)] = USUAL_STEPS
 
     @property

@@ -36,6 +36,7 @@ ROUTES = {
     "list_issues": ("GET", f"{REPO}/issues"),
     "create_issue": ("POST", f"{REPO}/issues"),
     "get_issue": ("GET", ISSUE),
+    "edit_issue": ("PATCH", ISSUE),
     "list_events": ("GET", f"{ISSUE}/events"),
     "list_comments": ("GET", f"{ISSUE}/comments"),
     "create_comment": ("POST", f"{ISSUE}/comments"),
@@ -156,7 +157,15 @@ class GitHub(World):
         ), 201
 
     def get_issue(self, issue):
-        return shapes.issue(self.address, issue)
+        return shapes.issue(self.address, issue) | {
+            "closed_by": issue.closed_by and shapes.user(issue.closed_by)
+        }
+
+    def edit_issue(self, issue):
+        is_closed = request.json["state"] == "closed"
+        vars(issue).update(state=request.json["state"], closed_by=APP_LOGIN if is_closed else None)
+        self._tell("closed" if is_closed else "reopened", issue, APP_LOGIN)
+        return self.get_issue(issue)
 
     def list_events(self, issue):
         return paged(issue.history, lambda entry: shapes.label_event(*entry))
@@ -166,6 +175,9 @@ class GitHub(World):
         return paged(listed, lambda comment: shapes.comment(self.address, issue, comment))
 
     def create_comment(self, issue):
+        credential = request.headers["Authorization"].partition(" ")[2]
+        if issue.is_pull_request and self.tokens[credential].get("pull_requests") != "write":
+            refuse(403, "Resource not accessible by integration")
         marker = self._body().splitlines()[-1]
         self.doubled += any(
             post.author == APP_LOGIN and post.body.endswith(marker) for post in issue.comments

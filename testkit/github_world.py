@@ -37,6 +37,7 @@ class Issue(Post):
     number: int
     title: str
     state: str = "open"
+    closed_by: str | None = None
     locked: bool = False
     deleted: bool = False
     is_pull_request: bool = False
@@ -120,7 +121,7 @@ class World:
         self._tell("edited", issue, issue.author, changes={"body": {"from": before}})
 
     def change(self, issue, action, **values):
-        vars(issue).update(values)
+        vars(issue).update(values, **({"closed_by": "maintainer"} if action == "closed" else {}))
         self._tell(action, issue, "maintainer")
 
     def transfer(self, issue, repository):

@@ -35,6 +35,8 @@ def pytest_collection_modifyitems(items):
 def no_matrix_from_the_shell(monkeypatch):
     for name in ("DEVICE", "PYTHON", "VERSIONS", "LABELS"):
         monkeypatch.delenv(f"COMPILE_TRIAGE_{name}", raising=False)
+    for name in ("GH_TOKEN", "GITHUB_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture

@@ -6,8 +6,10 @@ from typing import Annotated
 import typer
 
 from bot.cli.admin import backfill, backup, erase, pause, restore, resume, retry, status, sweep
+from bot.cli.check import check
 from bot.cli.machine import doctor, environments
 from bot.cli.read import read
+from bot.cli.scrub import scrub
 from bot.cli.serve import clock, control, serve, web, worker
 from bot.cli.setup import check_config, setup
 from bot.cli.tokens import tokens
@@ -22,11 +24,12 @@ app = typer.Typer(
 )
 app.command()(read)
 app.command()(triage)
+app.command()(scrub)
 app.command()(doctor)
 app.add_typer(environments, name="environments")
 for command in (setup, serve, worker, web, control, clock):
     app.command(rich_help_panel="Running the App")(command)
-for operation in (status, sweep, retry, pause, resume, backfill, check_config, erase, backup, restore):
+for operation in (status, sweep, check, retry, pause, resume, backfill, check_config, erase, backup, restore):
     app.command(rich_help_panel="Operating it")(operation)
 app.add_typer(tokens, name="tokens", rich_help_panel="Operating it")
 

@@ -2,16 +2,13 @@
 
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from bot.writing.labels import PROFILES, ProfileName
+from bot.cli import flags
+from bot.writing.labels import PROFILES
 from workers.errors import UnusableInputError
-
-
-def _after(meaning: str, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=meaning, metavar=metavar, rich_help_panel="After the verdict")
 
 
 def triage(
@@ -27,56 +24,23 @@ def triage(
         Path | None,
         typer.Option(metavar="FILE", help="Also write the TORCH_TRACE log and tlparse's report, zipped."),
     ] = None,
-    device: Annotated[str | None, typer.Option(metavar="cpu|cuda", help="Default: cpu.")] = None,
-    python: Annotated[
-        str | None,
-        typer.Option(
-            metavar="3.X", help="Default: the reporter's, unless another supports more of the releases."
-        ),
-    ] = None,
-    versions: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="PACKAGE=V,V", help="Limit a package to these releases; one pins it. May be repeated."
-        ),
-    ] = None,
-    labels: Annotated[
-        ProfileName | None, typer.Option(help="Whose names the labels have. Default: neutral.")
-    ] = None,
-    interpreter: Annotated[
-        str | None, typer.Option(metavar="PYTHON", help="Try this Python's own torch, beside any --versions.")
-    ] = None,
+    device: flags.Device = None,
+    python: flags.Python = None,
+    versions: flags.Versions = None,
+    labels: flags.Labels = None,
+    interpreter: flags.Interpreter = None,
     no_sandbox: Annotated[
         bool, typer.Option("--no-sandbox", help="Run a local file that you trust with no protection at all.")
     ] = False,
-    repository: Annotated[
-        list[str] | None,
-        _after(
-            "A package's git repository. Without --try it implies --commit, or for torch --suspects.",
-            metavar="PACKAGE=URL",
-        ),
-    ] = None,
-    cause: Annotated[
-        bool, _after("Find the functions whose change broke it or fixed it, and give a patch.", "--cause")
-    ] = False,
-    commit: Annotated[bool, _after("Find the commits that broke it and fixed it.", "--commit")] = False,
-    suspects: Annotated[
-        bool, _after("Test the commits of torch that change the cause, and list the rest.", "--suspects")
-    ] = False,
-    pull_requests: Annotated[
-        list[str] | None,
-        _after("Run the script on a pull request's head and base. Up to five.", "--try", metavar="NUMBER"),
-    ] = None,
-    minimise: Annotated[
-        bool, _after("Shrink the script, and offer it as a test.", "--minimise", "--minimize")
-    ] = False,
-    duplicates: Annotated[
-        bool, _after("Look for the same bug in the App's database.", "--duplicates")
-    ] = False,
-    duplicates_in: Annotated[
-        Path | None, _after("Look for it among saved outputs of --json.", metavar="FOLDER")
-    ] = None,
-    upstream: Annotated[bool, _after("Draft a report for PyTorch's tracker.", "--upstream")] = False,
+    repository: flags.Repository = None,
+    cause: flags.Cause = False,
+    commit: flags.Commit = False,
+    suspects: flags.Suspects = False,
+    pull_requests: flags.PullRequests = None,
+    minimise: flags.Minimise = False,
+    duplicates: flags.Duplicates = False,
+    duplicates_in: flags.DuplicatesIn = None,
+    upstream: flags.Upstream = False,
 ) -> None:
     """Investigate an issue on this machine. Posts nothing."""
     from bot.cli.triage_io import (
@@ -94,14 +58,14 @@ def triage(
     from workers.environments.interpreters import inspect_interpreter
     from workers.execution.runner import Runner
     from workers.follow_ups.steps import skip_reason, unanswered
-    from workers.schema.follow_up import FollowUp, FollowUpRequest, FollowUpResult, Step
+    from workers.schema.follow_up import FollowUp, FollowUpRequest, FollowUpResult
     from workers.schema.triage import Findings
     from workers.settings import RunnerSettings
 
     if no_sandbox and not Path(source).is_file():
         raise UnusableInputError(f"--no-sandbox is for a local file alone, and {source} is none")
     # A cut could turn a script that was trusted into one that does harm.
-    if no_sandbox and (pull_requests or repository or cause or commit or minimise or upstream):
+    if no_sandbox and (pull_requests or repository or cause or commit or suspects or minimise or upstream):
         raise UnusableInputError(
             "commits, patches and cut scripts run in the sandbox only: leave out --no-sandbox"
         )
@@ -112,17 +76,17 @@ def triage(
     archive = EarlierVerdicts(duplicates_in, use_database=duplicates)
     profile = PROFILES[labels or LabelSettings.load().labels]
     issue = load_issue(source)
-    implied = set() if pull_requests else set(repositories)
-    flags: dict[Step, object] = {
-        "duplicates": duplicates or duplicates_in,
-        "cause": cause,
-        "suspects": suspects or "torch" in implied,
-        "commit": commit or implied - {"torch"},
-        "minimise": minimise,
-        "upstream": upstream,
-    }
     requested = FollowUpRequest(
-        asked=[step for step, given in flags.items() if given],
+        asked=flags.steps_in(
+            repositories,
+            pull_requests,
+            duplicates=duplicates or duplicates_in,
+            cause=cause,
+            suspects=suspects,
+            commit=commit,
+            minimise=minimise,
+            upstream=upstream,
+        ),
         pull_requests=pull_requests_in(pull_requests or (), issue.name),
     )
     report = read_issue(issue)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from rich.console import Console
 from rich.progress import Progress as Display
@@ -134,6 +134,25 @@ def showing_progress() -> Iterator[Callable[[Progress], None]]:
         yield show
 
 
+def json_result(
+    issue: Issue,
+    source: str,
+    report: Report,
+    findings: Findings,
+    followed: FollowUpResult,
+    profile: Mapping[str, str],
+) -> dict[str, Any]:
+    draft = upstream_draft(report, findings, followed, issue.public_name)
+    result = to_json(findings) | to_json(followed)
+    del result["wants_upstream"]
+    return result | {
+        "upstream": draft and draft.model_dump(),
+        "issue": issue.name,
+        "labels": labels_for(report, findings, profile),
+        "comment": write_comment(report, findings, source, followed, issue.public_name),
+    }
+
+
 @dataclass(frozen=True)
 class Output:
     issue: Issue
@@ -151,17 +170,13 @@ class Output:
             Console(stderr=self.form != "table").print(summary(self.report, findings, labels))
 
     def finish(self, findings: Findings, followed: FollowUpResult) -> None:
-        report, name = self.report, self.issue.name
-        labels = labels_for(report, findings, self.profile)
-        comment = write_comment(report, findings, self.source, followed, name)
-        draft = upstream_draft(report, findings, followed, name)
+        report, name = self.report, self.issue.public_name
+        result = json_result(self.issue, self.source, report, findings, followed, self.profile)
+        labels, draft = result["labels"], upstream_draft(report, findings, followed, name)
         if self.form == "json":
-            result = to_json(findings) | to_json(followed)
-            del result["wants_upstream"]
-            result |= {"upstream": draft and draft.model_dump(), "issue": name}
-            print(json.dumps(result | {"labels": labels, "comment": comment}, indent=2))
+            print(json.dumps(result, indent=2))
         elif self.form == "comment":
-            print(comment, end="")
+            print(result["comment"], end="")
         elif followed != FollowUpResult():
             # Code must come out as it is, however narrow the terminal.
             Console(soft_wrap=True).print(follow_up_summary(followed, self.source, draft))

@@ -137,6 +137,11 @@ TABLE = (
     ),
     Verb("upstream", help={"upstream": "draft a report for PyTorch's tracker"}, model=FollowUpCommand),
     Verb(
+        "check",
+        help={"check": "on a pull request: say which issues it fixes or brings back"},
+        starts_job=False,
+    ),
+    Verb(
         "cancel",
         help={"cancel": "stop the queued or running job"},
         synonyms=("stop", "abort"),

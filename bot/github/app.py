@@ -67,12 +67,15 @@ class GitHubApp:
             seconds_between_requests=None,
             seconds_between_writes=None,
         )
-        self._installations: dict[int, Github] = {}  # each keeps its token for the hour
+        self._installations: dict[tuple[int, bool], Github] = {}  # each keeps its token for the hour
         self.deliveries = DeliveryLog(self._integration.requester)
 
     @contextmanager
-    def repository(self, installation_id: int, name: str) -> Iterator[RemoteRepository]:
-        with self._client(installation_id) as client:
+    def repository(
+        self, installation_id: int, name: str, *, pull_requests: bool = False
+    ) -> Iterator[RemoteRepository]:
+        """`pull_requests` gets a token of its own, as an installation may lack that permission."""
+        with self._client(installation_id, pull_requests=pull_requests) as client:
             yield RemoteRepository(client, name, lambda: self._login)
 
     def repository_by_id(self, installation_id: int, github_id: int) -> Repository | None:
@@ -89,17 +92,19 @@ class GitHubApp:
             )
 
     @contextmanager
-    def _client(self, installation_id: int) -> Iterator[Github]:
-        client = self._installations.get(installation_id)
+    def _client(self, installation_id: int, *, pull_requests: bool = False) -> Iterator[Github]:
+        key = installation_id, pull_requests
+        client = self._installations.get(key)
         if client is None:
-            client = self._integration.get_github_for_installation(installation_id, TOKEN_PERMISSIONS)
-            self._installations[installation_id] = client
+            permissions = TOKEN_PERMISSIONS | ({"pull_requests": "write"} if pull_requests else {})
+            client = self._integration.get_github_for_installation(installation_id, permissions)
+            self._installations[key] = client
         try:
             with as_github_error():
                 yield client
         except GitHubError as error:
             if error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
-                self._installations.pop(installation_id, None)  # its token may be what was refused
+                self._installations.pop(key, None)  # its token may be what was refused
             raise
 
     def installation_of(self, repository: str) -> int:

@@ -73,6 +73,7 @@ class EventIssue(Post):
     labels: list[Label] = []
     repository_url: str | None = None
     pull_request: object = None
+    closed_by: Account | None = None  # given only where the one issue is asked for
 
     @property
     def repository_name(self) -> str | None:

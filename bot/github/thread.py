@@ -58,6 +58,17 @@ class IssueThread:
                 ours.setdefault(key, []).append(comment)
         return ours
 
+    def is_ours(self, account: Account | None) -> bool:
+        return account is not None and account.login == self._our_login()
+
+    def close(self) -> None:
+        self._before_write()
+        self._issue.edit(state="closed", state_reason="completed")
+
+    def reopen(self) -> None:
+        self._before_write()
+        self._issue.edit(state="open", state_reason="reopened")
+
     def labels_that_people_removed(self) -> set[str]:
         with unless_missing():
             history = map(

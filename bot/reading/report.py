@@ -45,6 +45,14 @@ class Issue(BaseModel):
     author: str | None = None
     comments: list[Comment] = []
     created_at: datetime | None = None
-    name: str | None = None  # owner/repo#123, if it was fetched, and so is public
+    name: str | None = None  # owner/repo#123, if it was fetched
+    is_private: bool = False
+    number: int | None = None
+    state: str | None = None  # open or closed, where a file says so
+    labels: list[str] = []  # likewise
     is_script: bool = False  # the body is a Python file, and nothing else
     report: Report | None = None  # in place of its text, if it has been read before
+
+    @property
+    def public_name(self) -> str | None:
+        return None if self.is_private else self.name

@@ -2,14 +2,33 @@
 
 import json
 from datetime import datetime
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError, field_validator
+from pydantic import (
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+)
 
 from bot.reading.report import Comment, Issue
 from bot.reading.text import MAX_COMMENTS
 from bot.sources.saved_report import issue_from_report
 from workers.errors import UnusableInputError
+
+
+def _or_none(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return validate(value)
+    except ValidationError:
+        return None
+
+
+OR_NONE = WrapValidator(_or_none)
 
 
 class _Post(BaseModel):
@@ -19,10 +38,18 @@ class _Post(BaseModel):
     )
 
 
+class _Label(BaseModel):
+    name: str
+
+
 class _Issue(_Post):
     title: str | None = None
     created_at: datetime | None = Field(None, validation_alias=AliasChoices("created_at", "createdAt"))
     comments: list[_Post] = []
+    # These only name and select issues, so another form of them is no reason to refuse one.
+    number: Annotated[int | None, OR_NONE] = None
+    state: Annotated[str | None, OR_NONE] = None
+    labels: Annotated[list[str | _Label] | None, OR_NONE] = None
 
     @field_validator("comments", mode="before")
     @classmethod
@@ -58,5 +85,8 @@ def issue_from_json(text: str) -> Issue:
         body=issue.body or "",
         author=issue.login,
         created_at=issue.created_at,
+        number=issue.number,
+        state=issue.state and issue.state.lower(),
+        labels=[label if isinstance(label, str) else label.name for label in issue.labels or []],
         comments=[Comment(body=post.body or "", author=post.login) for post in issue.comments],
     )

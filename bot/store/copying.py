@@ -34,6 +34,7 @@ from bot.store.database import (
     revision_of,
     sqlite_url,
 )
+from bot.store.full_text import INDEX
 from bot.store.operating_tables import SignInRow
 from bot.store.work import BATCH
 
@@ -67,7 +68,7 @@ def copy_to_file(database: Database, path: Path) -> None:
         migrate(engine, revision_of(source) or "base")
         tables = MetaData()
         event.listen(tables, "column_reflect", _use_portable_type)
-        tables.reflect(engine)
+        tables.reflect(engine, only=lambda name, _: not name.startswith(INDEX))  # which triggers fill
         with engine.begin() as target:
             copy_rows(source, target, tables.sorted_tables)
     engine.dispose()  # the last connection folds the write-ahead log into the file

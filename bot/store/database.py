@@ -16,6 +16,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.orm import Session, sessionmaker
 
 from bot.settings import StoreSettings
+from bot.store.summaries import summarise_all
 from workers.errors import InfrastructureError, UnusableInputError
 from workers.settings import PREFIX
 
@@ -91,6 +92,8 @@ def migrate(engine: Engine, revision: str) -> None:
         connection.exec_driver_sql(MIGRATION_LOCKS[engine.name])
         config.attributes["connection"] = connection
         command.upgrade(config, revision)
+        if revision == "head":  # summaries follow from other tables, so no migration converts them
+            summarise_all(Session(connection))
 
 
 def write_refusal(database: Database) -> str | None:

@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 from bot.settings import ServerSettings
 from bot.store.issues import is_withheld, request_publishing
 from bot.store.jobs import verdict_job
+from bot.store.pull_request_tables import PullCheckRow, PullRequestRow, request_comments
 from bot.store.repositories import find_repository, is_public, is_quiet, names_of
 from bot.store.tables import IssueRow, JobRow, RepositoryRow, SummaryRow
 from workers.schema.triage import Findings
@@ -17,7 +18,9 @@ from workers.schema.triage import Findings
 MOST_CANDIDATES = 200
 
 
-def nameable_on(issue: IssueRow | None, settings: ServerSettings | None) -> ColumnElement[bool]:
+def nameable_on(
+    issue: IssueRow | PullRequestRow | None, settings: ServerSettings | None
+) -> ColumnElement[bool]:
     """Those of its own repository, and the public ones. Two private repositories have different readers."""
     # A mention shows on the other issue, which shadow mode is to leave untouched.
     public = (is_public(settings) if settings else ~RepositoryRow.private & ~is_quiet()) & ~is_withheld()
@@ -68,3 +71,5 @@ def withdraw_mentions(session: Session, repository: RepositoryRow) -> None:
     query = query.where(JobRow.follows.is_not(None), IssueRow.state != "shadow", naming)
     for issue_id in session.scalars(query).all():
         request_publishing(session, issue_id)
+    theirs = select(PullCheckRow.pull_request_id).join(JobRow).join(IssueRow)
+    request_comments(session, PullRequestRow.id.in_(theirs.where(IssueRow.repository_id == repository.id)))

@@ -13,11 +13,12 @@ from sqlalchemy.orm import Session
 
 from bot.settings import ServerSettings
 from bot.store.columns import after, now
+from bot.store.pull_request_tables import PullCheckRow
 from bot.store.tables import CheckRow, JobRow
 from workers.schema.protocol import AttemptFailure, ClaimRequest
 from workers.schema.triage import Device, Message, Trial
 
-R = TypeVar("R", bound=JobRow | CheckRow)
+R = TypeVar("R", bound=JobRow | CheckRow | PullCheckRow)
 BEATS_PER_LEASE = 10
 
 log = logging.getLogger(__name__)

@@ -11,10 +11,12 @@ from sqlalchemy.orm import Session
 from bot.github.events import IssueEvent, parse_event
 from bot.store.columns import DAY_SECONDS, after, now
 from bot.store.database import Database, engine_of
+from bot.store.full_text import forget_deleted_words
 from bot.store.issues import find_issue, request_publishing
 from bot.store.job_leases import requeue
 from bot.store.operating_tables import ErasedIssueRow
 from bot.store.overview import failed_jobs
+from bot.store.pull_request_tables import PullRequestRow, drop_pull_checks, request_comments
 from bot.store.tables import (
     NAMELESS,
     CommandRow,
@@ -71,12 +73,15 @@ def erase_issues(session: Session, which: ColumnElement[bool]) -> None:
     """The database deletes all that hangs on them."""
     theirs = DeliveryRow.issue_id.in_(select(IssueRow.id).where(which))
     session.execute(update(DeliveryRow).where(theirs).values(ERASED))
+    drop_pull_checks(session, JobRow.issue_id.in_(select(IssueRow.id).where(which)))
     session.execute(delete(IssueRow).where(which))
 
 
 def flush_log(database: Database) -> None:
     """SQLite's write-ahead log holds the pages as they were before a deletion."""
     if (engine := engine_of(database)).name == "sqlite":
+        with engine.begin() as connection:
+            forget_deleted_words(connection)
         with engine.connect() as connection:
             connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
 
@@ -149,6 +154,7 @@ def revive(session: Session) -> dict[str, int]:
     deliveries = session.scalars(again.returning(DeliveryRow.id)).all()
     unfiled = update(RegressionRow).filter_by(state="failed")
     session.execute(unfiled.values(state="pending", due_at=now(), failures=0, unfinished=0, note=None))
+    request_comments(session, PullRequestRow.note.is_not(None))
     issue_ids = session.scalars(select(IssueRow.id).where(IssueRow.state.in_(["failed", "locked"]))).all()
     for issue_id in issue_ids:
         request_publishing(session, issue_id)

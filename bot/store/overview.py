@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from bot.settings import StoreSettings
+from bot.settings import ServerSettings, StoreSettings
 from bot.store.columns import now
 from bot.store.comment_context import verdict_of
 from bot.store.marks import RECOVERED, is_paused, read_mark
+from bot.store.pull_request_tables import PullRequestRow
 from bot.store.runners import live_runners, runner_failures, stand_in_for
 from bot.store.sweeps.problems import sweep_problems
 from bot.store.tables import DeliveryRow, IssueRow, JobRow, RepositoryRow
@@ -17,6 +18,7 @@ from bot.writing.verdict import verdict
 from workers.schema.triage import Device
 
 MOST_SHADOWS = 50
+MISSED_TICKS = 3
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,11 @@ def overview(session: Session, settings: StoreSettings) -> Overview:
         queued=queued,
         longest_wait_seconds=(moment - oldest).total_seconds(),
     )
+
+
+def is_control_alive(seconds_since_recovery: float | None, settings: ServerSettings) -> bool:
+    patience = MISSED_TICKS * settings.retry_seconds + settings.lease_seconds
+    return seconds_since_recovery is not None and seconds_since_recovery < patience
 
 
 def count_states(session: Session, table: type[DeliveryRow | IssueRow | JobRow]) -> dict[str, int]:
@@ -76,6 +83,7 @@ def failures(session: Session) -> list[tuple[str, str]]:
             RepositoryRow.config_mistake.is_not(None), RepositoryRow.missing_since.is_(None)
         )
     )
+    unanswered = session.scalars(select(PullRequestRow).where(PullRequestRow.note.is_not(None)))
     return [
         *((f"delivery {row.guid}, {row.state}", str(row.note)) for row in deliveries),
         *(
@@ -87,6 +95,7 @@ def failures(session: Session) -> list[tuple[str, str]]:
             (f"{row.name}, configuration", f"{row.config_mistake}; the bot is quiet there")
             for row in repositories
         ),
+        *((f"{row.source}, its check", str(row.note)) for row in unanswered),
         *sweep_problems(session),
         *runner_failures(session),
     ]

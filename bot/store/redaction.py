@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
@@ -13,6 +14,7 @@ from bot.store.columns import now
 from bot.store.commands import mistake_key
 from bot.store.duplicates import withdraw_mentions
 from bot.store.jobs import cancel_jobs
+from bot.store.pull_request_tables import drop_pull_checks
 from bot.store.tables import (
     ChangeRow,
     CheckRow,
@@ -61,13 +63,23 @@ LONG_AGO = "1970-01-01T00:00:00Z"
 
 def keep_allowed(model: M, allowed: AllowList) -> M:
     """At every depth, a field that isn't listed gets its default, or else None."""
-    names = allowed.get(type(model), "").split()
-    blank = {name: None for name, field in type(model).model_fields.items() if field.is_required()}
-    kept: dict[str, Any] = {name: _within(value, allowed) for name, value in model if name in names}
+    names, blank = _plan(type(model), allowed.get(type(model), ""))
+    kept: dict[str, Any] = {
+        name: _within(value, allowed) for name, value in vars(model).items() if name in names
+    }
     return model.model_construct(**blank | kept)
 
 
+@cache
+def _plan(model: type[BaseModel], allowed: str) -> tuple[frozenset[str], dict[str, None]]:
+    return frozenset(allowed.split()), {
+        name: None for name, field in model.model_fields.items() if field.is_required()
+    }
+
+
 def _within(value: object, allowed: AllowList) -> object:
+    if value is None or isinstance(value, str | int):  # most are, and the next test is slow
+        return value
     if isinstance(value, BaseModel):
         return keep_allowed(value, allowed)
     if isinstance(value, list | tuple):
@@ -106,6 +118,7 @@ def strip_job(session: Session, issue: IssueRow, job_id: int) -> None:
     )
     row.job, row.text_state, issue.quotes_removed_text = None, "removed", True
     session.execute(delete(TrialRow).filter_by(job_id=job_id))
+    drop_pull_checks(session, JobRow.id == job_id)
     session.execute(delete(JobRow).filter_by(issue_id=issue.id, follows=job_id))
     # A check that was busy when a newer verdict came keeps the older one's trials, so any check goes.
     session.execute(delete(CheckRow).filter_by(issue_id=issue.id))
@@ -141,6 +154,7 @@ def mark_gone(session: Session, issue: IssueRow, reason: str, moved_to: str | No
     issue.state, issue.note, issue.due_at, issue.moved_to = "gone", reason, None, moved_to
     issue.title, issue.body, issue.author, issue.comment_digests = "", "", None, None
     issue.missing_since = issue.missing_since or now()
+    drop_pull_checks(session, JobRow.issue_id == issue.id)
     for table in (JobRow, CommandRow, NoticeRow, LabelRow, CheckRow, ChangeRow, SummaryRow):
         session.execute(delete(table).filter_by(issue_id=issue.id))
     failed = update(DeliveryRow).filter_by(issue_id=issue.id, state="failed")

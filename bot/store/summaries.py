@@ -1,25 +1,51 @@
 """Keeping each issue's summary, so that a page of many issues never opens their findings."""
 
-from sqlalchemy import exists, select
+import re
+from collections.abc import Callable
+
+from sqlalchemy import delete, exists, select
 from sqlalchemy.orm import Session
 
 from bot.reading.report import Report
-from bot.store.tables import IssueRow, JobRow, SummaryRow
+from bot.store.full_text import words_of
+from bot.store.tables import BoundaryRow, IssueRow, JobRow, SummaryRow
 from bot.store.work import insert
 from bot.writing.grids import results_of
-from bot.writing.labels import labels_for
+from bot.writing.releases import (
+    boundaries_of,
+    is_fixed_in_a_release,
+    is_regression,
+    newest_passing,
+    released_turns,
+)
+from bot.writing.transitions import is_back, is_fixed_ahead
 from workers.schema.triage import Findings
 
-MESSAGE_CHARACTERS = 160
-# PostgreSQL refuses an index entry over 2,704 bytes.
-WORDS_BYTES, NAME_BYTES = 1600, 100
-FACTS = {"fixed": "is_fixed", "workaround": "has_workaround"}  # the columns that agree with labels
+LINE_CHARACTERS, WORDS_CHARACTERS, NAME_BYTES = 1000, 10_000, 100
+# As Python prints an exception, perhaps after a log's own prefix.
+ERROR_LINE = re.compile(r"(?:\w\.[A-Z]\w{1,80}|[a-z](?:Error|Exception|Warning)|Unsupported|Failed)(?::|$)")
+FACTS: dict[str, Callable[[Findings], bool]] = {
+    "is_fixed": is_fixed_in_a_release,
+    "is_fixed_ahead": lambda findings: is_fixed_ahead(findings) and not is_back(findings),
+    "is_regression": is_regression,
+    "passes_on_newest": lambda findings: bool(newest_passing(findings)),
+    "has_workaround": lambda findings: any(
+        w.verified and not w.disables_compile for w in findings.workarounds
+    ),
+}
 VERDICT_COLUMNS = {"status", "kind", "layer", "package", "last_good", "first_bad", "fixed_in"}
 
 
 def summarise(session: Session, issue_id: int) -> None:
     """Call it with the issue locked, after any change to its title, state or verdict."""
-    shown = (IssueRow.repository_id, IssueRow.opened_at, IssueRow.is_open, IssueRow.title, IssueRow.author)
+    shown = (
+        IssueRow.repository_id,
+        IssueRow.opened_at,
+        IssueRow.is_open,
+        IssueRow.title,
+        IssueRow.author,
+        IssueRow.body,
+    )
     issue = session.execute(select(*shown).filter_by(id=issue_id)).one_or_none()
     jobs = (
         select(JobRow.report, JobRow.findings)
@@ -38,11 +64,27 @@ def summarise(session: Session, issue_id: int) -> None:
         "opened_at": issue.opened_at,
         "is_open": issue.is_open,
         "was_retracted": retracted,
-        "words": _words([issue.title, issue.author], report, findings),
-        **(_verdict(report, findings) if findings else _no_verdict("retracted" if retracted else "pending")),
+        "words": _words([issue.title, issue.author], issue.body, report, findings),
+        **(_verdict(findings) if findings else _no_verdict("retracted" if retracted else "pending")),
     }
     new = insert(session, SummaryRow).values(issue_id=issue_id, **values)
     session.execute(new.on_conflict_do_update(index_elements=["issue_id"], set_=values))
+    session.execute(delete(BoundaryRow).filter_by(issue_id=issue_id))
+    about = {
+        "issue_id": issue_id,
+        "repository_id": issue.repository_id,
+        "is_regression": values["is_regression"],
+    }
+    for package, version, passes in boundaries_of(findings) if findings else ():
+        names = {"package": _cut(package, NAME_BYTES), "version": _cut(version, NAME_BYTES)}
+        session.execute(
+            insert(session, BoundaryRow).values(passes=passes, **names, **about).on_conflict_do_nothing()
+        )
+
+
+def summarise_all(session: Session) -> None:
+    for issue_id in session.scalars(select(SummaryRow.issue_id)).all():
+        summarise(session, issue_id)
 
 
 def searchable(text: str) -> str:
@@ -50,12 +92,12 @@ def searchable(text: str) -> str:
     return text.casefold().replace("\0", " ").encode(errors="replace").decode()
 
 
-def _verdict(report: Report, findings: Findings) -> dict[str, object]:
-    labels = labels_for(report, findings, FACTS)
+def _verdict(findings: Findings) -> dict[str, object]:
     named = findings.model_dump(include=VERDICT_COLUMNS)
     return {
         **{column: text and _cut(text, NAME_BYTES) for column, text in named.items()},
-        **{column: column in labels for column in FACTS.values()},
+        **{column: holds(findings) for column, holds in FACTS.items()},
+        "turns": [turn.model_dump() for turn in released_turns(findings)] or None,
         "results": results_of(findings),
     }
 
@@ -63,20 +105,20 @@ def _verdict(report: Report, findings: Findings) -> dict[str, object]:
 def _no_verdict(status: str) -> dict[str, object]:
     return (
         dict.fromkeys(VERDICT_COLUMNS)
-        | dict.fromkeys(FACTS.values(), False)
-        | {"status": status, "results": {}}
+        | dict.fromkeys(FACTS, False)
+        | {"status": status, "results": {}, "turns": None}
     )
 
 
-def _words(known: list[str | None], report: Report, findings: Findings | None) -> str:
-    if failure := report.failure:
-        known += [
-            *dict.fromkeys([failure.type, *failure.chain]),
-            (failure.message or "")[:MESSAGE_CHARACTERS],
-        ]
+def _words(known: list[str | None], body: str, report: Report, findings: Findings | None) -> str:
+    for failure in filter(None, [report.failure, *report.further_errors]):
+        known += [*failure.chain, f"{failure.type or ''}: {failure.message or ''}"]
     if findings:
         known += [findings.culprit, findings.known.title if findings.known else None]
-    return _cut(searchable(" ".join(filter(None, known))), WORDS_BYTES)
+    lines = [*body.splitlines(), *((findings and findings.evidence) or "").splitlines()]
+    known += [line for line in lines if ERROR_LINE.search(line[:LINE_CHARACTERS].rstrip())]
+    texts = (text[:LINE_CHARACTERS] for text in dict.fromkeys(known) if text)
+    return " ".join(words_of(" ".join(texts)))[:WORDS_CHARACTERS]
 
 
 def _cut(text: str, limit: int) -> str:

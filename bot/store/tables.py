@@ -20,6 +20,8 @@ LabelState = Literal["adding", "ours", "removing", "refused"]
 CheckState = Literal["idle", "queued", "running", "done", "failed"]
 # The last two are notices to the operator, about a version and no issue.
 ChangeKind = Literal["fixed", "back", "withdrawn", "regression", "broken", "uninstallable"]
+# Of a fixed issue. `closing` is noted before the request. `kept`: someone has objected, or reopened it.
+ClosingState = Literal["announced", "closing", "closed", "kept"]
 FilingState = Literal["pending", "filed", "failed"]
 
 NAMELESS = "~"  # no name on GitHub has it
@@ -162,6 +164,8 @@ class IssueRow(ControlWork):
     quotes_removed_text: Mapped[bool] = mapped_column(
         default=False, server_default=false()
     )  # our comment may
+    closing: Mapped[ClosingState | None] = mapped_column(String(20))
+    closes_at: Mapped[datetime | None] = mapped_column(UtcDateTime)  # as announced
 
     @property
     def source(self) -> str:
@@ -271,18 +275,9 @@ class SummaryRow(Row):
         Index(
             "ix_summaries_search",
             *("opened_at", "issue_id", "repository_id", "status", "is_open", "kind", "layer", "package"),
-            *("last_good", "first_bad", "fixed_in", "is_fixed", "words"),
+            *("is_regression", "is_fixed"),
         ),
         Index("ix_summaries_status", "was_retracted", "status", "repository_id", "issue_id"),
-        Index(
-            "ix_summaries_releases",
-            "fixed_in",
-            "first_bad",
-            "package",
-            "last_good",
-            "repository_id",
-            "issue_id",
-        ),
     )
 
     issue_id: Mapped[int] = _of_issue(primary_key=True)
@@ -299,8 +294,27 @@ class SummaryRow(Row):
     fixed_in: Mapped[str | None] = mapped_column(TruncatedText)
     is_fixed: Mapped[bool]  # a later release passes, of this package or another
     has_workaround: Mapped[bool]
-    words: Mapped[str] = mapped_column(Text)  # what a search looks through
+    is_regression: Mapped[bool] = mapped_column(server_default=false())  # it broke, or came back
+    is_fixed_ahead: Mapped[bool] = mapped_column(server_default=false())  # in a nightly, or on a main branch
+    passes_on_newest: Mapped[bool] = mapped_column(server_default=false())
+    turns: Mapped[Any | None] = mapped_column(OptionalJSON)  # in releases, after the first fix
+    words: Mapped[str] = mapped_column(Text)  # what full_text.py searches
     results: Mapped[Any] = mapped_column(StorableJSON)  # by package and release
+
+
+class BoundaryRow(Row):
+    """A release in which an issue's bug appeared or went. It is a part of the issue's summary."""
+
+    __tablename__ = "boundaries"
+
+    package: Mapped[str] = mapped_column(String(100), primary_key=True)
+    version: Mapped[str] = mapped_column(String(100), primary_key=True)
+    passes: Mapped[bool] = mapped_column(primary_key=True)
+    is_regression: Mapped[bool] = mapped_column(primary_key=True)
+    repository_id: Mapped[int] = mapped_column(primary_key=True)
+    issue_id: Mapped[int] = mapped_column(
+        ForeignKey("summaries.issue_id", ondelete="CASCADE"), primary_key=True, index=True
+    )
 
 
 class SweepRow(Numbered):

@@ -21,6 +21,8 @@ REREAD = "reread"
 TIDY = "tidy"
 SWEEP = "sweep"
 FILE = "file"
+ANSWER = "answer"  # a check of a pull request
+CLOSE = "close"
 
 BACKLOG = 1000
 

@@ -44,13 +44,15 @@ def out_of_reach() -> GitHubError:
 
 
 @contextmanager
-def visit(context: GitHubContext, repository: RepositoryRow) -> Iterator[RemoteRepository]:
+def visit(
+    context: GitHubContext, repository: RepositoryRow, *, pull_requests: bool = False
+) -> Iterator[RemoteRepository]:
     if repository.is_nameless:
         raise out_of_reach()
     installation_id = repository.installation_id
     with (
         within_limits(context, installation_id),
-        context.github.repository(installation_id, repository.name) as remote,
+        context.github.repository(installation_id, repository.name, pull_requests=pull_requests) as remote,
     ):
         yield remote
 

@@ -20,6 +20,7 @@ from bot.store.jobs import latest_job
 from bot.store.marks import is_paused
 from bot.store.tables import IssueRow, IssueState, NoticeRow
 from bot.store.work import acquire, update_if, update_if_held
+from bot.tasks.closing import Closing
 from bot.tasks.context import Context
 from bot.tasks.dispatch import PUBLISH, TaskCall
 from bot.tasks.follow_ups import follow_up
@@ -153,9 +154,14 @@ class Publication:
         if shown.state != "open" and not (issue.commented_at or VERDICT in ours or issue.wanted_while_closed):
             self._settle(*notices)
             return "quiet", "the issue was closed before its verdict"
-        return self._speak(
+        self._speak(
             comment_context, config, shown, ours, [notice for notice in notices if not notice.addressee]
         )
+        closing = Closing(self._context, current, self._thread, comments, self._post)
+        closing.advance(comment_context, shown, config.close_fixed_after_days)
+        # An earlier attempt may have posted too, and GitHub been slow to list it. So look once more.
+        unsure = self._has_posted and (issue.failures > 0 or issue.unfinished > 1)
+        return "publishing" if unsure else "published", None
 
     def _speak(
         self,
@@ -164,7 +170,7 @@ class Publication:
         shown: EventIssue,
         ours: dict[str, list[EventComment]],
         news: list[NoticeRow],
-    ) -> tuple[IssueState, str | None]:
+    ) -> None:
         issue = self._issue
         if comment_context.has_anything_to_say:
             self._put_verdict(comment_context, ours[VERDICT][0] if VERDICT in ours else None)
@@ -176,9 +182,6 @@ class Publication:
             self._settle(*news)
         else:
             self._send(news, ours)
-        # An earlier attempt may have posted too, and GitHub been slow to list it. So look once more.
-        unsure = self._has_posted and (issue.failures > 0 or issue.unfinished > 1)
-        return "publishing" if unsure else "published", None
 
     def _has_missed_an_event(self, shown: EventIssue, comments: list[EventComment]) -> bool:
         """It may be lost or still on its way, and what it took back must not be posted meanwhile."""

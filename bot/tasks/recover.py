@@ -5,15 +5,29 @@ from bot.store.database import Database
 from bot.store.job_leases import JobLeases
 from bot.store.maintenance import drop_old_logs, flush_log
 from bot.store.marks import RECOVERED, is_paused, set_mark, take_turn
+from bot.store.pull_request_tables import PullRequestRow
+from bot.store.pull_requests import PullCheckLeases
 from bot.store.repositories import CONFIRM_TICKS
 from bot.store.sweeps.schedule import is_sweep_owed
-from bot.store.tables import DeliveryRow, IssueRow, JobRow, RegressionRow
+from bot.store.tables import DeliveryRow, IssueRow, RegressionRow
 from bot.store.work import BATCH, due_ids
 from bot.tasks.context import Context
-from bot.tasks.dispatch import CATCH_UP, CONFIRM, FILE, INGEST, PUBLISH, REREAD, SWEEP, TIDY, TaskCall
+from bot.tasks.dispatch import (
+    ANSWER,
+    CATCH_UP,
+    CLOSE,
+    CONFIRM,
+    FILE,
+    INGEST,
+    PUBLISH,
+    REREAD,
+    SWEEP,
+    TIDY,
+    TaskCall,
+)
 
 # By default, every five minutes and every hour.
-CHORE_TICKS = {CATCH_UP: 30, CONFIRM: CONFIRM_TICKS, REREAD: 30, TIDY: 360}
+CHORE_TICKS = {CATCH_UP: 30, CONFIRM: CONFIRM_TICKS, REREAD: 30, TIDY: 360, CLOSE: 360}
 
 
 def recover(context: Context) -> None:
@@ -22,10 +36,14 @@ def recover(context: Context) -> None:
     if not _is_turn(database, RECOVERED, tick / 2):
         return
     with database() as session:
-        lapsed = due_ids(session, JobRow)
-    for job_id in lapsed:
+        lapsed = [
+            (leases, row_id)
+            for leases in (JobLeases, PullCheckLeases)
+            for row_id in due_ids(session, leases.table)
+        ]
+    for leases, row_id in lapsed:
         with database.begin() as session:
-            JobLeases(session, context.settings).expire(job_id)
+            leases(session, context.settings).expire(row_id)
     calls = _owed_calls(database)
     # Behind a long queue, due rows are mostly waiting their turn, and copies would only lengthen it.
     if calls and context.queue_length() >= BATCH:
@@ -57,6 +75,7 @@ def _owed_calls(database: Database) -> list[TaskCall]:
         if not is_paused(session):
             calls += [TaskCall(PUBLISH, row_id) for row_id in due_ids(session, IssueRow)]
             calls += [TaskCall(FILE, row_id) for row_id in due_ids(session, RegressionRow)]
+            calls += [TaskCall(ANSWER, row_id) for row_id in due_ids(session, PullRequestRow)]
     return calls
 
 

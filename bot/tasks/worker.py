@@ -12,9 +12,12 @@ from bot.jobs import default_matrix
 from bot.settings import ServerSettings
 from bot.store.database import cause_of, open_database
 from bot.tasks.catch_up import catch_up
+from bot.tasks.closing import find_closable
 from bot.tasks.context import Context
 from bot.tasks.dispatch import (
+    ANSWER,
     CATCH_UP,
+    CLOSE,
     CONFIRM,
     FILE,
     INGEST,
@@ -28,6 +31,7 @@ from bot.tasks.dispatch import (
 from bot.tasks.ingest import ingest
 from bot.tasks.issue_sync import reread
 from bot.tasks.publish import publish
+from bot.tasks.pull_requests import answer
 from bot.tasks.recover import recover, tidy
 from bot.tasks.repository_sync import confirm_task
 from bot.tasks.sweep.filing import file_regression
@@ -44,6 +48,8 @@ TASKS: dict[str, Callable[..., None]] = {
     TIDY: tidy,
     SWEEP: sweep,
     FILE: file_regression,
+    ANSWER: answer,
+    CLOSE: find_closable,
 }
 
 log = logging.getLogger(__name__)

@@ -20,12 +20,10 @@ from sqlalchemy.exc import DBAPIError
 
 from bot.settings import ServerSettings
 from bot.store.database import Database, cause_of, write_refusal
-from bot.store.overview import Overview, count_states, count_verdicts, failures, overview
+from bot.store.overview import Overview, count_states, count_verdicts, failures, is_control_alive, overview
 from bot.store.tables import DeliveryRow, DeliveryState, IssueRow, IssueState, JobRow, JobState
 from workers.broker import broker_answers
 from workers.schema.triage import Device, Status
-
-MISSED_TICKS = 3
 
 log = logging.getLogger(__name__)
 PREFIX = "compile_triage_"
@@ -68,8 +66,7 @@ def working_parts(settings: ServerSettings, state: Overview | None) -> dict[str,
     return {
         "database": state is not None,
         "broker": broker_answers(settings),
-        "control": silence is not None
-        and silence < MISSED_TICKS * settings.retry_seconds + settings.lease_seconds,
+        "control": is_control_alive(silence, settings),
         "runners": bool(state and state.runners and set(state.queued) <= set(state.runners)),
     }
 

@@ -17,12 +17,14 @@ from bot.settings import ServerSettings
 from bot.store.database import Database
 from bot.store.job_leases import JobLeases
 from bot.store.leases import Leases, R, beat_seconds
+from bot.store.pull_request_tables import PullCheckRow
+from bot.store.pull_requests import PullCheckLeases, has_queued_pull_checks
 from bot.store.queue import jobs_in_turn
 from bot.store.runners import LOCAL, name_of_token, note_presence, note_refusal, version_mismatch
 from bot.store.sweeps.rounds import RoundLeases, has_queued_checks
 from bot.store.sweeps.schedule import running_sweep
 from bot.store.tables import CheckRow, JobRow
-from bot.tasks.dispatch import PUBLISH, SWEEP, Send, TaskCall, wake
+from bot.tasks.dispatch import ANSWER, PUBLISH, SWEEP, Send, TaskCall, wake
 from bot.web.request import NO_CONTENT, NUMBER, read_message
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.protocol import AttemptFailure, ClaimRequest, Heartbeat, Presence, PresenceReply
@@ -32,7 +34,12 @@ from workers.schema.version import HEADER, our_version
 
 NOT_HELD = "this runner no longer holds the work"
 # A runner of another version gets no work, but may still report on what it held when the bot was upgraded.
-ASKING_FOR_WORK = {"runners.presence", "runners.jobs.claim", "runners.checks.claim"}
+ASKING_FOR_WORK = {
+    "runners.presence",
+    "runners.jobs.claim",
+    "runners.checks.claim",
+    "runners.pull_checks.claim",
+}
 log = logging.getLogger(__name__)
 
 
@@ -167,6 +174,18 @@ class RoundRoutes(LeaseRoutes[CheckRow]):
             self._send(TaskCall(SWEEP))  # it may be over
 
 
+class PullRoundRoutes(LeaseRoutes[PullCheckRow]):
+    leases = PullCheckLeases
+    claim_path = "/pull-rounds"
+    lease_path = "/pull-rounds/<claim_key>"
+    row_path = RoundRoutes.row_path
+    results = RoundRoutes.results
+
+    def on_reported(self, row: PullCheckRow) -> None:
+        if row.state in ("done", "failed"):
+            self._send(TaskCall(ANSWER, row.pull_request_id))
+
+
 class RunnerRoutes:
     def __init__(self, settings: ServerSettings, local_token: str, database: Database, send: Send) -> None:
         self._settings = settings
@@ -180,7 +199,7 @@ class RunnerRoutes:
         routes.before_request(self.check_version)
         routes.after_request(_name_our_version)
         routes.post("/presence")(self.presence)
-        for kind in (JobRoutes, RoundRoutes):
+        for kind in (JobRoutes, RoundRoutes, PullRoundRoutes):
             routes.register_blueprint(kind(self._settings, self._database, self._send).blueprint())
         return routes
 
@@ -213,6 +232,7 @@ class RunnerRoutes:
             if presence.idle and (
                 jobs_in_turn(session, presence.device, self._settings)
                 or has_queued_checks(session, presence.device)
+                or has_queued_pull_checks(session, presence.device)
             ):
                 self._send(wake(presence.device))
         return PresenceReply(beat_seconds=beat_seconds(self._settings)).model_dump()

@@ -60,7 +60,8 @@ def compose_comment(context: CommentContext, page: str | None = None) -> str:
         opening, _, rest = comment.partition("\n\n")
     else:
         opening, rest = news.pop(0) if news else "**No verdict**: nothing has been run on this issue.", ""
-    link = f"[All trials and their logs]({page})" if page and context.job else ""
+    has_trials = context.is_running or (verdict and verdict.findings.trials)
+    link = f"[All trials and their logs]({page})" if page and has_trials else ""
     parts = [opening, *(f"> {line}" for line in news), rest, link, _answers(context), _usage(context)]
     return "\n\n".join(part.strip("\n") for part in parts if part)
 

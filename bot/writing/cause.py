@@ -6,6 +6,7 @@ from bot.writing.markdown import block, folded, span
 from workers.schema.follow_up import Cause, CauseSearch, DefinitionName, FollowUpResult
 
 MOST_NAMED = 4
+HOW_TO_APPLY = "The script passes with it. Save it, and run `patch -p1 < FILE` in site-packages."
 FOLD_LENGTH = 400  # of all but its patch
 
 
@@ -26,12 +27,11 @@ def patch_folds(followed: FollowUpResult, room: int) -> list[str]:
     folds = []
     for cause in followed.causes:
         if len(cause.patch) + FOLD_LENGTH <= room:
-            how = "Save it as `fix.patch`, and run `patch -p1 < fix.patch` in site-packages. With it the script passes."
-            folds.append(folded(patch_title(cause), how, block(cause.patch, room, "diff")))
+            folds.append(folded(patch_title(cause), HOW_TO_APPLY, block(cause.patch, room, "diff")))
             room -= len(folds[-1])
         else:
             folds.append(
-                f"{patch_title(cause)}, is too long for a comment: it is on the issue's page, and in the JSON."
+                f"{patch_title(cause)}, is too long for a comment. The issue's page and the JSON have it."
             )
     return folds
 

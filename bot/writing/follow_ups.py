@@ -70,7 +70,7 @@ def minimal_folds(findings: Findings, followed: FollowUpResult) -> list[str]:
 
 
 def _duplicates(duplicates: list[Duplicate], source: str) -> str:
-    names = " and ".join(_issue(duplicate.source, source) for duplicate in duplicates)
+    names = " and ".join(issue_reference(duplicate.source, source) for duplicate in duplicates)
     workarounds = dict.fromkeys(
         workaround for duplicate in duplicates for workaround in duplicate.workarounds
     )
@@ -82,7 +82,7 @@ def _duplicates(duplicates: list[Duplicate], source: str) -> str:
     return f"**Likely the same as** {names}: the same failure, and the same boundary.{fixes}"
 
 
-def _issue(name: str, seen_from: str) -> str:
+def issue_reference(name: str, seen_from: str) -> str:
     theirs, ours = ISSUE.fullmatch(name), ISSUE.fullmatch(seen_from)
     if theirs and ours and theirs["repository"].lower() == ours["repository"].lower():
         return name.removeprefix(theirs["repository"])
@@ -100,7 +100,8 @@ def _bisection(search: Bisection) -> str:
             proof = (
                 f"Laid over torch {search.laid_over}, the script {parent} only without its Python changes."
             )
-        return f"**{opening} by {package} commit** {_link(repository, commit.hash)}{origin}: {span(commit.subject)}. {proof}"
+        named = f"{_link(repository, commit.hash)}{origin}: {span(commit.subject)}"
+        return f"**{opening} by {package} commit** {named}. {proof}"
     subject = f"The commit that {search.change} it between {package} {search.older} and {search.newer}"
     if not search.among:
         return f"{subject} was not found: {search.reason}."

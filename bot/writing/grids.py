@@ -5,7 +5,8 @@ from typing import Literal
 from packaging.version import InvalidVersion, Version
 from pydantic import BaseModel
 
-from bot.writing.history import ReleaseTrials, entries_of, trials_in, untested, word_for
+from bot.writing.history import ReleaseTrials, entries_of, is_unedited, trials_in, untested, word_for
+from bot.writing.reasons import reason_text
 from workers.schema.triage import Cell, Findings, History, Outcome, Trial
 
 Result = Literal["good", "bad", "other", "flaky"]
@@ -14,7 +15,8 @@ Result = Literal["good", "bad", "other", "flaky"]
 class GridCell(BaseModel):
     result: Result | None  # None where nothing was tried
     word: str
-    trial: int | None  # the first one's place among all trials
+    note: str = ""  # on a pass, as in the comment: "with a graph break"
+    trial: int | None  # the place among all trials of the first that fails, or else of the first
 
 
 class GridRow(BaseModel):
@@ -66,8 +68,8 @@ def grids_of(findings: Findings) -> list[Grid]:
     return [grid for grid in grids if grid.versions]
 
 
-def grids_so_far(trials: list[Trial]) -> list[Grid]:
-    """Round the first failure, or the first trial while there is none."""
+def grids_so_far(trials: list[Trial], every: list[Trial]) -> list[Grid]:
+    """Round the first failure, or the first trial while there is none. `every` is the page's list."""
     plain = [trial for trial in trials if not trial.override]
     if not plain:
         return []
@@ -79,7 +81,7 @@ def grids_so_far(trials: list[Trial]) -> list[Grid]:
             if trial.form == centre.form and trial.packages | {package: release} == centre.packages:
                 by_version.setdefault(trial.packages.get(package, release), []).append(trial)
         if package == "torch" or len(by_version) > 1:
-            grids.append(_strip(package, by_version, trials))
+            grids.append(_strip(package, by_version, every))
     return grids
 
 
@@ -93,12 +95,14 @@ def _entries(history: History, findings: Findings) -> list[ReleaseTrials]:
 def _releases(history: History, findings: Findings) -> Grid:
     by_version: dict[str, list[Trial]] = {version: [] for version in untested(history, findings)}
     by_version |= {entry.version: entry.trials for entry in _entries(history, findings)}
-    return _strip(history.package or "", by_version, findings.trials)
+    return _strip(history.package or "", by_version, findings.trials, is_unedited=is_unedited(findings))
 
 
-def _strip(package: str, by_version: dict[str, list[Trial]], every: list[Trial]) -> Grid:
+def _strip(
+    package: str, by_version: dict[str, list[Trial]], every: list[Trial], *, is_unedited: bool = False
+) -> Grid:
     versions = sorted(by_version, key=in_order)
-    squares = [_square(by_version[version], every) for version in versions]
+    squares = [_square(by_version[version], every, is_unedited=is_unedited) for version in versions]
     return Grid(package=package, versions=versions, rows=[GridRow(label="", squares=squares)])
 
 
@@ -118,9 +122,11 @@ def _crossing(across: History, down: History, findings: Findings, baseline: Cell
     return Grid(package=across.package or "", versions=columns, rows=rows)
 
 
-def _square(trials: list[Trial], every: list[Trial]) -> GridCell:
+def _square(trials: list[Trial], every: list[Trial], *, is_unedited: bool = False) -> GridCell:
+    telling = next((trial for trial in trials if trial.outcome == "bad"), trials[0]) if trials else None
     return GridCell(
         result=result_of({trial.outcome for trial in trials}),
-        word=word_for(trials) or "not tried",
-        trial=every.index(trials[0]) if trials else None,
+        word=word_for(trials, is_unedited=is_unedited) or "not tried",
+        note=reason_text(telling.why) if telling and telling.outcome == "good" else "",
+        trial=every.index(telling) if telling else None,
     )

@@ -35,7 +35,7 @@ def word_for(trials: list[Trial], *, is_unedited: bool = False) -> str:
     return "fails in eager" if is_unedited and error_in_eager(trials[0].observation) else "no answer"
 
 
-def _is_unedited(findings: Findings) -> bool:
+def is_unedited(findings: Findings) -> bool:
     return not (findings.changes or findings.moved_to_cpu or findings.status == "known-failure")
 
 
@@ -51,7 +51,7 @@ def entries_of(history: History, findings: Findings) -> list[ReleaseTrials]:
         ReleaseTrials(
             version,
             [trial for trial in trials if trial.packages.get(history.package or "") == version],
-            _is_unedited(findings),
+            is_unedited(findings),
         )
         for version in history.releases
     ]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 from bot.reading.report import Report
+from bot.writing.releases import is_fixed_in_a_release
 from bot.writing.transitions import is_back, is_fixed_ahead
 from workers.schema.kinds import KINDS
 from workers.schema.triage import Findings, Override
@@ -73,13 +74,10 @@ def _facts(report: Report, findings: Findings) -> list[str]:
         if workaround.verified and not workaround.disables_compile
     ]
     on_cpu = findings.baseline is not None and findings.baseline.device == "cpu" and not findings.moved_to_cpu
-    has_fixed_release = any(
-        history.next_good and not history.fails_again for history in [findings, *findings.others]
-    )
     holds = {
         "needs-versions": findings.status in ("inconclusive", "needs-repro") and not report.environment.torch,
         "regression": findings.last_good or is_back(findings),
-        "fixed": (has_fixed_release or is_fixed_ahead(findings)) and not is_back(findings),
+        "fixed": is_fixed_in_a_release(findings) or (is_fixed_ahead(findings) and not is_back(findings)),
         "back": is_back(findings),
         # With no GPU trial, only a failure in the C++ code generator is known to be the CPU's alone.
         "cpu-inductor": findings.layer == "inductor" and on_cpu and _blames_cpp(findings),

@@ -35,11 +35,11 @@ def summary(report: Report, findings: Findings, labels: list[str]) -> Group:
             grid.add_row(entry.version, result, str(len(entry.trials)), Text(_note(trial)))
         parts.append(grid)
     if findings.evidence:
-        parts.append(Text(f"\n{_harmless(findings.evidence)}\n", "dim"))
+        parts.append(Text(f"\n{harmless(findings.evidence)}\n", "dim"))
     parts += [
-        Text(f"Changed in the script: {_harmless(change)}") for change in [*findings.changes, *report.repairs]
+        Text(f"Changed in the script: {harmless(change)}") for change in [*findings.changes, *report.repairs]
     ]
-    parts += [Markdown(_harmless(line)) for line in [*verdict(report, findings), diagnosis(findings)] if line]
+    parts += [Markdown(harmless(line)) for line in [*verdict(report, findings), diagnosis(findings)] if line]
     if labels:
         parts.append(Text(f"Labels: {', '.join(labels)}"))
     return Group(*parts)
@@ -48,7 +48,7 @@ def summary(report: Report, findings: Findings, labels: list[str]) -> Group:
 def follow_up_summary(followed: FollowUpResult, source: str, draft: UpstreamDraft | None) -> Group:
     paragraphs = follow_up_paragraphs(followed, source)
     parts: list[Markdown | Text] = [
-        Markdown(_harmless(paragraph), hyperlinks=False) for paragraph in paragraphs
+        Markdown(harmless(paragraph), hyperlinks=False) for paragraph in paragraphs
     ]
     texts = {
         **{patch_title(cause): cause.patch for cause in followed.causes},
@@ -57,14 +57,14 @@ def follow_up_summary(followed: FollowUpResult, source: str, draft: UpstreamDraf
         "A draft for PyTorch's tracker": draft and f"{draft.title}\n\n{draft.body}",
     }
     for title, text in texts.items():
-        parts += [Text(f"\n{title}:\n", "bold"), Text(_harmless(text))] if text else []
+        parts += [Text(f"\n{title}:\n", "bold"), Text(harmless(text))] if text else []
     return Group(*parts)
 
 
 def _note(trial: Trial) -> str:
-    return _harmless(": ".join(filter(None, [reason_text(trial.why), trial.observation.problem])))
+    return harmless(": ".join(filter(None, [reason_text(trial.why), trial.observation.problem])))
 
 
-def _harmless(text: str) -> str:
+def harmless(text: str) -> str:
     """Without the control characters by which a script could steer the terminal."""
     return "".join(character if character.isprintable() or character == "\n" else " " for character in text)

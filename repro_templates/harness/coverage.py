@@ -51,5 +51,11 @@ class Coverage:
 
     def join(self, files: dict[str, dict[int, int]]) -> None:
         """Adds a rank's."""
-        for file, lines in files.items():
-            self.lines.setdefault(file, {}).update(lines)
+        joined(self.lines, files)
+
+
+def joined(files: dict[str, dict[int, int]], more: dict[str, dict[int, int]]) -> dict[str, dict[int, int]]:
+    """Changes the first."""
+    for file, lines in more.items():
+        files.setdefault(file, {}).update(lines)
+    return files

@@ -76,6 +76,7 @@ def _be_the_child(work: Callable[[], Json], folder: Path) -> NoReturn:
 
 
 def _wait(pid: int, folder: Path, deadline: float, output_bytes: int) -> int | None:
+    pause = 0.002  # most runs are short
     while time.monotonic() < deadline:
         ended, status = os.waitpid(pid, os.WNOHANG)
         if sum((folder / name).stat().st_size for name in STREAMS) > output_bytes:
@@ -84,7 +85,7 @@ def _wait(pid: int, folder: Path, deadline: float, output_bytes: int) -> int | N
             raise LimitError("disk")
         if ended:
             return status
-        time.sleep(0.01)
+        time.sleep(pause := min(pause * 1.05, 0.02))
     return None
 
 

@@ -24,6 +24,7 @@ EXPORTS_OWN = ("strict",)  # arguments of torch.export.export
 WHEELS_FOLDER = "/wheels"  # holds a folder for each package outside the allow-list
 TRACE_FOLDER, TRACE_LOG, TLPARSE = "/tmp/trace", "trace.log", "/tools/tlparse"
 TRACE_BYTES = 600_000  # packed
+LOAD_INDUCTOR = b"inductor"  # a message to a warm process
 NOTE_BYTES = 8192  # of what a parked warm process keeps for the next runner
 # Where a name that a script lacks is looked for, the likeliest first.
 HOMES_OF_NAMES = """

@@ -62,7 +62,9 @@ class ScriptRun:
         self.interceptor = Interceptor(
             request, None if mode == "plain" else self.recorder, fallback_random=mode == "fallback-random"
         )
-        self.coverage = Coverage(request.covers) if request.covers and mode == "compiled" else None
+        # Dynamo traces a library's functions without running them, so those are seen in eager.
+        is_covered = mode == "compiled" or (mode == "eager" and request.covers != "torch")
+        self.coverage = Coverage(request.covers) if request.covers and is_covered else None
         self.ranks = Ranks(
             self.interceptor, self.recorder, folder, self.coverage, supported=mode in WITH_RANKS
         )

@@ -14,6 +14,7 @@ from typing import Callable, NoReturn
 
 from repro_templates.harness import prints
 from repro_templates.harness.caches import copy_seed
+from repro_templates.harness.coverage import joined
 from repro_templates.harness.errors import HARNESS, printable
 from repro_templates.harness.names import MISSING_NAME, find_name
 from repro_templates.harness.overrides import what_is_missing
@@ -81,7 +82,10 @@ class _Trial:
         compiled = self._run("compiled", extra_seconds=eager["seconds"])
         observation: Json = {"eager": eager, "compiled": compiled}
         if request.covers:
-            return {**observation, "coverage": compiled.pop("coverage", {})}
+            return {
+                **observation,
+                "coverage": joined(eager.pop("coverage", {}), compiled.pop("coverage", {})),
+            }
         if request.trace:
             observation["trace"] = self._fork("trace", lambda: packed_trace(self.folder)).get("trace", "")
         if eager["ended"] == "raised" or (request.side_effects and self._printed("eager")):

@@ -21,7 +21,7 @@ from typing import NoReturn
 
 from repro_templates.harness.caches import copy_seed
 from repro_templates.harness.isolation import isolate
-from repro_templates.harness.request import NOTE_BYTES
+from repro_templates.harness.request import LOAD_INDUCTOR, NOTE_BYTES
 from repro_templates.harness.trial import answer_request
 from repro_templates.harness.warming import compile_once, import_torch, import_up_to_cuda
 
@@ -32,17 +32,19 @@ def serve(warmth: str, scratch_bytes: int, processes: int) -> None:
     elif warmth != "bare":
         import_torch()
     if warmth == "compiled":
-        copy_seed()
-        compile_once("inductor")
-    if " rw-s " in Path("/proc/self/maps").read_text():
-        sys.exit("a fork could write to this process's shared memory")
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        compile_once("aot_eager")
     runner = socket.socket(fileno=os.dup(0))
-    runner.send(b"ready")
+    _say_ready(runner)
     while True:
         message, attached, _, _ = runner.recvmsg(NOTE_BYTES, socket.CMSG_SPACE(3 * array.array("i").itemsize))
         if not message:
             os._exit(0)
+        if message == LOAD_INDUCTOR:
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Inductor waits for its compilers
+            copy_seed()
+            compile_once("inductor")
+            _say_ready(runner)
+            continue
         streams = array.array("i", attached[0][2])
         if len(streams) == 1:
             runner.close()
@@ -53,6 +55,18 @@ def serve(warmth: str, scratch_bytes: int, processes: int) -> None:
             _be_the_fork(list(streams), scratch_bytes, processes)
         for stream in streams:
             os.close(stream)
+
+
+def _say_ready(runner: socket.socket) -> None:
+    """By telling how many bytes it holds."""
+    if " rw-s " in Path("/proc/self/maps").read_text():
+        sys.exit("a fork could write to this process's shared memory")
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:  # the trials that ended meanwhile
+            pass
+    kilobytes = Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]
+    runner.send(str(int(kilobytes) << 10).encode())
 
 
 def _wait_parked(listener: socket.socket, note: bytes) -> socket.socket:

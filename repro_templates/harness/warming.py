@@ -20,12 +20,15 @@ def import_torch() -> None:
         answer_probes_by_forking()
         keep_built_probes()
     importlib.import_module("torch._dynamo")
+    # These need torch, and have no bytecode: each run would compile them anew.
+    for name in ("snapshots", "comparison"):
+        importlib.import_module(f"repro_templates.harness.{name}")
     gc.freeze()
     gc.enable()
 
 
 def can_fork_for_cuda(prepare: Callable[[], object] = import_torch) -> bool:
-    """Whether, after `prepare`, a fork can use CUDA. None can once CUDA has started, as some imports make it."""
+    """Whether, after `prepare`, a fork can use CUDA. Some imports start it, and then none can."""
     ours, theirs = os.pipe()
     pid = os.fork()
     if pid == 0:

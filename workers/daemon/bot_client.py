@@ -56,7 +56,7 @@ class BotClient:
         return Claim.model_validate_json(content) if content else None
 
     def claim_round(self, presence: Presence) -> Round | None:
-        content = self._claim("rounds", presence)
+        content = self._claim("pull-rounds", presence) or self._claim("rounds", presence)
         return Round.model_validate_json(content) if content else None
 
     def beat(self, held: Held, step: str | None) -> None:
@@ -110,5 +110,5 @@ class BotClient:
 
 def _path_of(held: Held) -> str:
     if isinstance(held, Round):
-        return f"rounds/{held.key}"
+        return f"{'pull-rounds' if held.pull_request else 'rounds'}/{held.key}"
     return f"jobs/{held.job_id}/attempts/{held.attempt}"

@@ -6,9 +6,11 @@ from functools import partial
 
 from workers.daemon.attempt import Attempt, OnProgress
 from workers.daemon.bot_client import BotClient
+from workers.investigation.resume import resume
 from workers.investigation.trials import TrialPool
 from workers.schema.sweep import Check, CheckResult, Round
 from workers.schema.triage import Matrix
+from workers.sweep.changes import PullRequestCheck
 from workers.sweep.executor import SweepExecutor, SweepRunner
 from workers.sweep.probe_history import ProbeRecheck
 from workers.sweep.recheck import recheck
@@ -28,6 +30,8 @@ class Sweeper:
         baseline = first.findings.baseline if first.findings else None
         matrix = Matrix(device=baseline.device, python=baseline.python) if baseline else first.job.matrix
         self.runner.prepare_for(matrix)
+        if held.pull_request:
+            return SweepExecutor(self.runner)
         if held.sweep_id not in self._latest:
             self._latest = {held.sweep_id: SweepExecutor(self.runner, held.broken)}
         return self._latest[held.sweep_id]
@@ -41,9 +45,19 @@ def run_check(check: Check, executor: SweepExecutor, on_progress: OnProgress) ->
         return ProbeRecheck(check.job, check.watch, pool, executor).run()
 
 
+def run_pull_check(
+    check: Check, executor: SweepExecutor, change: PullRequestCheck, on_progress: OnProgress
+) -> CheckResult:
+    assert check.findings
+    with TrialPool(executor, on_progress, check.findings.trials) as pool:
+        return CheckResult(answer=change.answer_for(resume(check.job, check.findings, pool, executor)))
+
+
 class RoundAttempt(Attempt):
     def __init__(self, bot: BotClient, held: Round, sweeper: Sweeper) -> None:
-        super().__init__(bot, held, f"sweep {held.sweep_id}", sweeper.runner.interrupt)
+        super().__init__(
+            bot, held, str(held.pull_request or f"sweep {held.sweep_id}"), sweeper.runner.interrupt
+        )
         self._round = held
         self._sweeper = sweeper
 
@@ -60,6 +74,11 @@ class RoundAttempt(Attempt):
             # One more than the executor's width, so that no core waits for a report to be sent.
             threads = ThreadPoolExecutor(executor.width + 1)
             tasks = [(partial(run_check, check, executor), _path_of(check)) for check in checks]
+            if asked := self._round.pull_request:
+                change = PullRequestCheck(asked, self._sweeper.runner.mirrors)
+                tasks = [
+                    (partial(run_pull_check, check, executor, change), _path_of(check)) for check in checks
+                ]
             for future in [threads.submit(self.run_and_report, *task) for task in tasks]:
                 future.result()
             threads.shutdown()

@@ -8,7 +8,7 @@ import re
 import threading
 import tomllib
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from operator import itemgetter
 from pathlib import Path
@@ -22,7 +22,7 @@ from packaging.version import Version
 from pypi_simple import PYPI_SIMPLE_ENDPOINT, DistributionPackage, NoSuchProjectError, PyPISimple
 
 from workers.environments.packages import OLDEST_TORCH, can_compile
-from workers.errors import InfrastructureError
+from workers.errors import InfrastructureError, UnusableInputError
 from workers.sandbox.gpus import GpuSupport
 from workers.settings import RunnerSettings
 
@@ -45,6 +45,8 @@ class Release:
     own: bool = False  # not to be installed: an interpreter that we were given has it
     wheels: frozenset[str] = frozenset()  # the Pythons that it has a wheel for, even in vain
     uploads: tuple[tuple[str, datetime], ...] = ()  # when each of those got its first one
+    checksums: tuple[str, ...] = field(default=(), compare=False, repr=False)  # of its wheels
+    is_candidate: bool = False  # its wheels may be replaced, and need not be those of the release
 
     def date_for(self, python: str) -> datetime | None:
         """A wheel for a new Python may come months after the release."""
@@ -78,7 +80,7 @@ class Index:
     def __init__(self, url: str) -> None:
         self.url = url
 
-    def releases(self, package: str) -> list[Release]:
+    def releases(self, package: str, *, with_candidates: bool = False) -> list[Release]:
         """Releases and nightlies with a wheel for this machine, oldest first, once for each build."""
         wheels: dict[Version, list[tuple[DistributionPackage, set[str]]]] = defaultdict(list)
         tags = {python: _tags(python) for python in PYTHONS}
@@ -88,7 +90,7 @@ class Index:
                 wanted = SpecifierSet(file.requires_python or "")
             except (InvalidWheelFilename, InvalidSpecifier):
                 continue
-            if version.pre or (package == "torch" and version < OLDEST_TORCH):
+            if (version.pre and not with_candidates) or (package == "torch" and version < OLDEST_TORCH):
                 continue
             pythons = {p for p in PYTHONS if not tags[p].isdisjoint(wheel_tags) and f"{p}.99" in wanted}
             if pythons:
@@ -117,9 +119,9 @@ class PyTorchIndex(Index):
 
     timeout = 10
 
-    def releases(self, package: str) -> list[Release]:
+    def releases(self, package: str, *, with_candidates: bool = False) -> list[Release]:
         try:
-            offered = super().releases(package)
+            offered = super().releases(package, with_candidates=with_candidates)
         except InfrastructureError:
             log.info("%s can't be reached, so torch comes from the general index", self.url)
             return []
@@ -154,6 +156,7 @@ def _release(
         build=version.local,
         index_url=url,
         wheels=frozenset(pythons),
+        checksums=tuple(sorted(file.digests.get("sha256", file.url) for file, _ in wheels)),
     )
 
 
@@ -193,6 +196,30 @@ class AvailableReleases:
                 self.listed[package] = self._with_builds(releases) if package == "torch" else releases
             return self.listed[package]
 
+    def add_candidate(self, package: str, version: str, index_url: str | None) -> Release:
+        """Lists it until the next `refresh`, and gives the release before it. Raises UnusableInputError."""
+        if index_url and package != "torch":
+            raise UnusableInputError("only torch's candidates have an index of their own")
+        indexes = [Index(index_url)] if index_url else [self.index]
+        if package == "torch" and not index_url:
+            has_defaults = any(isinstance(index, PyTorchIndex) for index in self.torch_indexes)
+            indexes += [PyTorchIndex(f"{PYTORCH_INDEX}/test")] if has_defaults else self.torch_indexes
+        offered = (each for index in indexes for each in index.releases(package, with_candidates=True))
+        builds = [each for each in offered if Version(each.version) == Version(version)]
+        earlier = [each for each in self.releases(package) if Version(each.version) < Version(version)]
+        released = [each for each in self.releases(package) if Version(each.version) == Version(version)]
+        best = self._best_builds(builds) if package == "torch" else builds
+        candidates = (
+            released if released and not index_url else [replace(each, is_candidate=True) for each in best]
+        )
+        before = [each for each in earlier if not each.yanked]
+        if not (candidates and before):
+            lacking = "no release before" if candidates else "no wheel of"
+            raise UnusableInputError(f"the index has {lacking} {package} {version} for this machine")
+        later = [each for each in self.releases(package) if Version(each.version) > Version(version)]
+        self.listed[package] = [*earlier, candidates[-1], *later]
+        return before[-1]
+
     def nightlies(self) -> list[Release]:
         with self.lock:
             if "nightlies" not in self.listed:
@@ -222,7 +249,7 @@ class AvailableReleases:
         return sorted(merged.values(), key=lambda release: Version(release.version))
 
     def _best_builds(self, releases: list[Release]) -> list[Release]:
-        """Of each version: for a CPU the smallest build, for a GPU the newest that it and its driver can run."""
+        """Of each version: for a CPU the smallest build, for a GPU the newest that it can run."""
         if self.gpus is None:
             ranked = sorted(releases, key=lambda release: release.build == "cpu")
         else:

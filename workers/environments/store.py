@@ -44,6 +44,8 @@ class EnvironmentStore:
         """The environment, safe from eviction meanwhile. Raises InstallError."""
         torch = releases["torch"]
         family = f"torch-{torch.version}-py{cell.python}-{_digest(torch.build, cell.device, interpreter)}"
+        if torch.is_candidate:  # it has the release's number, and must never be taken for it
+            family = f"candidate-{_digest(torch.checksums)}-{family}"
         extras = [EXTRAS[name] for name in cell.packages if name in EXTRAS]
         name = f"{family}-{_digest(sorted(cell.packages.items()), sorted([*cell.companions, *extras]))}"
         with self.disk.using(name) as folder:

@@ -133,7 +133,10 @@ class Runner:
         self, job: Job, on_progress: Callable[[Progress], None], known: Sequence[Trial] = ()
     ) -> Findings:
         self.prepare_for(job.matrix, continues=bool(known))
-        findings = investigate(job, self, on_progress, known)
+        return self.signed(investigate(job, self, on_progress, known))
+
+    def signed(self, findings: Findings) -> Findings:
+        """With the interpreter that was given, if any."""
         return findings.model_copy(update={"interpreter": self.own.program}) if self.own else findings
 
     def follow_up(

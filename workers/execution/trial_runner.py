@@ -61,10 +61,9 @@ def warmth_for(experiment: Experiment) -> Warmth | None:
         return None
     if experiment.cell.device == "cuda":
         return "cuda"
-    if experiment.fresh:
-        return "imported"
-    compiled = uses_inductor(experiment) and not REACHES_INSIDE.search(experiment.script)
-    return "compiled" if compiled else "imported"
+    # Coverage would miss what a first compilation computes and keeps.
+    is_sensitive = experiment.fresh or experiment.covers or REACHES_INSIDE.search(experiment.script)
+    return "imported" if is_sensitive else "compiled"
 
 
 class TrialRunner:
@@ -105,14 +104,16 @@ class TrialRunner:
                 and environment.folder
                 and (environment.has_torch or not experiment.fresh)
             ):
-                forked = self._fork(warmth, environment, contents, request)
+                forked = self._fork(
+                    warmth, environment, contents, request, inductor=uses_inductor(experiment)
+                )
             command = [environment.python, "-m", "repro_templates.harness"]
-            finished = forked or self.sandbox.run(command, contents, self.limits, request, self._watch)
+            seen = forked or _observation(
+                self.sandbox.run(command, contents, self.limits, request, self._watch)
+            )
         finally:
             self.pool.note_memory(0)
-        return TrialResult(
-            _observation(finished), time.monotonic() - started, fresh=experiment.fresh or not forked
-        )
+        return TrialResult(seen, time.monotonic() - started, fresh=experiment.fresh or not forked)
 
     def close(self) -> None:
         self.pool.drop(lambda key: True)
@@ -123,8 +124,14 @@ class TrialRunner:
         self.pool.note_memory(memory)
 
     def _fork(
-        self, warmth: Warmth, environment: Environment, contents: SandboxSpec, request: bytes
-    ) -> ProcessResult | None:
+        self,
+        warmth: Warmth,
+        environment: Environment,
+        contents: SandboxSpec,
+        request: bytes,
+        *,
+        inductor: bool,
+    ) -> Observation | None:
         # An evicted environment's disk is free only once its warm process has gone.
         self.pool.drop(lambda key: not Path(key.folder).exists())
         caps = [str(self.limits.scratch_bytes), str(self.limits.processes)]
@@ -143,7 +150,14 @@ class TrialRunner:
         with self.pool.using(
             key, lambda: WarmProcess.start(self.sandbox, command, contents, self.limits)
         ) as warm:
-            return warm.run(request, self.limits, self._watch)
+            can_load_it = warmth == "compiled" and "/seed" in environment.mounts
+            warm.wants_inductor |= can_load_it and inductor
+            if not (finished := warm.run(request, self.limits, self._watch)):
+                return None
+            # Whatever was guessed, a trial that got to Inductor is likely to be repeated.
+            run = (seen := _observation(finished)).compiled
+            warm.wants_inductor |= can_load_it and bool(run and run.graphs and "inductor" in run.backends)
+            return seen
 
     def _request(self, experiment: Experiment, *, share_imports: bool) -> bytes:
         request = {

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import lru_cache
 
 from workers.environments.mirror import Mirror
 from workers.environments.releases import Release
@@ -93,11 +94,16 @@ def wheels_near(commit: str, mirror: Mirror, repro: ResumedInvestigation) -> Ite
 
     nightlies = [each for each in repro.trials.pool.executor.nightlies() if python in each.pythons]
     versions = [nightly.version for nightly in sorted(nightlies, key=age)[:1] if age(nightly) <= NEAR]
-    tags = mirror.tagged([each.version for each in plan.releases if python in each.pythons])
-    distances = {version: mirror.distance(tag, commit) for version, tag in tags.items()}
-    versions += sorted(distances, key=distances.__getitem__)[:1]
+    releases = tuple(each.version for each in plan.releases if python in each.pythons)
+    versions += _by_distance(mirror, commit, releases)[:1]
     for version in dict.fromkeys([*versions, repro.baseline.packages["torch"]]):
         yield repro.baseline.with_release("torch", version)
+
+
+@lru_cache(maxsize=16)  # a check asks for each script
+def _by_distance(mirror: Mirror, commit: str, releases: tuple[str, ...]) -> list[str]:
+    tags = mirror.tagged(releases)
+    return sorted(tags, key=lambda version: mirror.distance(tags[version], commit))
 
 
 def _needs_a_build(file: str) -> bool:

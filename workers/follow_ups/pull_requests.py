@@ -1,6 +1,6 @@
 """Runs the repro on a pull request's head and on its base. Its code is only ever laid into a sandbox."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from workers.environments.mirror import MAIN, GitError, Mirror
 from workers.environments.packages import HOMES, LIBRARIES
@@ -32,23 +32,33 @@ def try_pull_request(
         home = asked.repository if "/" in (asked.repository or "") else mirror.home
         head, base = head_and_base(mirror, asked.number)
         answer = answer.model_copy(update={"repository": home, "head": head, "base": base})
-        overlay = overlay_for(repro, mirror, base, head)
+        overlay = first_that_starts(overlays_for(repro, mirror, base, head), base, head)
         answer = answer.model_copy(update={"cell": overlay.under})
         return answer.model_copy(update=effect_of(overlay, base, head))
     except (GitError, EmptyStepError) as error:
         return answer.model_copy(update={"reason": str(error)})
 
 
-def overlay_for(repro: ResumedInvestigation, mirror: Mirror, base: str, head: str) -> Overlay:
-    """The first environment in which the base runs, or else the last. Raises EmptyStepError."""
-    is_torch, tried = mirror.package == "torch", None
-    for tried in _wheel_overlays(repro, mirror, base, head) if is_torch else _overlays(repro, mirror, base):
-        tried.start(base, head)
-        if not cannot_start(tried.observe(base)):
-            break
-    if not tried:
+def overlays_for(repro: ResumedInvestigation, mirror: Mirror, base: str, head: str) -> Iterator[Overlay]:
+    """At least one, the best first. Raises EmptyStepError."""
+    if mirror.package != "torch":
+        yield from _overlays(repro, mirror, base)
+        return
+    patch = Hotpatch.between(mirror, base, head)
+    overlays = filter(None, (patch.laid_over(cell, repro) for cell in wheels_near(base, mirror, repro)))
+    if not (first := next(overlays, None)):
         raise EmptyStepError("its changes conflict with each wheel of torch that is near its base")
-    return tried
+    yield first
+    yield from overlays
+
+
+def first_that_starts(overlays: Iterable[Overlay], base: str, head: str) -> Overlay:
+    """Or else the last."""
+    for overlay in overlays:
+        overlay.start(base, head)
+        if not cannot_start(overlay.observe(base)):
+            break
+    return overlay
 
 
 def effect_of(overlay: Overlay, base: str, head: str) -> dict[str, str | None]:
@@ -154,8 +164,3 @@ def _overlays(repro: ResumedInvestigation, mirror: Mirror, base: str) -> Iterato
         (release for release in plan.releases if release.date and release.date >= date), plan.releases[-1]
     )
     yield Overlay(repro, package, plan.dated_cell(release.version, baseline.python))
-
-
-def _wheel_overlays(repro: ResumedInvestigation, mirror: Mirror, base: str, head: str) -> Iterator[Overlay]:
-    patch = Hotpatch.between(mirror, base, head)
-    return filter(None, (patch.laid_over(cell, repro) for cell in wheels_near(base, mirror, repro)))

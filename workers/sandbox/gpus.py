@@ -92,7 +92,7 @@ class Gpus:
                     deadline = time.monotonic() + RECOVERY_SECONDS
                 elif time.monotonic() > deadline:
                     raise InfrastructureError(
-                        "each GPU has stopped answering, or holds more memory than when the runner started: "
+                        "each GPU has stopped answering, or holds more memory than it did at the start: "
                         "reset them, or give the runner its own with CUDA_VISIBLE_DEVICES"
                     )
                 self.changed.wait(1)
@@ -116,7 +116,7 @@ class Gpus:
 
 
 def _visible(gpus: list[Gpu]) -> list[Gpu]:
-    """As CUDA reads CUDA_VISIBLE_DEVICES: indexes or the starts of UUIDs, up to the first that names no GPU."""
+    """As CUDA reads its variable: indexes or the starts of UUIDs, up to the first that names no GPU."""
     wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
     if wanted is None:
         return gpus

@@ -17,10 +17,10 @@ from typing import Self
 import psutil
 from pydantic import BaseModel, ValidationError
 
-from repro_templates.harness.request import NOTE_BYTES
+from repro_templates.harness.request import LOAD_INDUCTOR, NOTE_BYTES
 from workers.sandbox.bubblewrap import Sandbox, SandboxSpec
 from workers.sandbox.cgroups import Cgroup, sandbox_cgroup
-from workers.sandbox.supervision import Limits, ProcessResult, memory_of, supervise
+from workers.sandbox.supervision import Limits, ProcessResult, supervise
 
 START_SECONDS = 300
 FORK_SECONDS = 30
@@ -40,6 +40,7 @@ class WarmKey:
 class ParkingNote(BaseModel):
     key: WarmKey
     memory: int
+    has_inductor: bool
     last_use: float
     until: float
 
@@ -53,6 +54,7 @@ class WarmProcess:
         self.users = 0
         self.memory = 0
         self.last_use = time.time()
+        self.wants_inductor = self.has_inductor = False
 
     @classmethod
     def start(cls, sandbox: Sandbox, command: Sequence[str], contents: SandboxSpec, limits: Limits) -> Self:
@@ -62,9 +64,8 @@ class WarmProcess:
 
     @property
     def has_died(self) -> bool:
-        """Once it is ready, it sends nothing but its end."""
         poller = select.poll()
-        poller.register(self.control, select.POLLIN)
+        poller.register(self.control, select.POLLHUP)
         return self.memory > 0 and bool(poller.poll(0))
 
     def run(self, request: bytes, limits: Limits, on_memory: Callable[[int], None]) -> ProcessResult | None:
@@ -72,6 +73,9 @@ class WarmProcess:
         with self.lock:
             if self.works is None:
                 self.works = self._becomes_ready()
+            if self.works and self.wants_inductor and not self.has_inductor:
+                self.has_inductor = True
+                self.works = self._becomes_ready(after=LOAD_INDUCTOR)
         if not self.works:
             return None
         (stdout, their_stdout), (stderr, their_stderr) = os.pipe(), os.pipe()
@@ -90,24 +94,27 @@ class WarmProcess:
             self.child.wait()
 
     def park(self, address: str, note: ParkingNote) -> None:
-        """Leaves it waiting at that address. It ends instead if another is there, or it has not proved to work."""
+        """Leaves it waiting at that address, unless another is there or it has not proved to work."""
         if not self.works:
-            return self.close()
+            self.close()
+            return
         try:
-            with socket.socket(type=socket.SOCK_SEQPACKET) as listener:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
                 listener.bind(address)
                 listener.listen()
                 socket.send_fds(self.control, [note.model_dump_json().encode()], [listener.fileno()])
         except OSError as error:
             log.info("A warm process ends, as it can't be parked: %s", error)
-            return self.close()
+            self.close()
         self.control.close()
 
-    def _becomes_ready(self) -> bool:
+    def _becomes_ready(self, after: bytes = b"") -> bool:
         self.control.settimeout(START_SECONDS)
         try:
-            if self.control.recv(16) == b"ready" and self.child:
-                self.memory = memory_of(psutil.Process(self.child.pid))
+            if after:
+                self.control.send(after)
+            if memory := self.control.recv(32):
+                self.memory = int(memory)
                 return True
             self._give_up("it ended before it was ready")
         except OSError as error:
@@ -185,6 +192,7 @@ class WarmPool:
                     note = ParkingNote(
                         key=key,
                         memory=process.memory,
+                        has_inductor=process.has_inductor,
                         last_use=process.last_use,
                         until=process.last_use + seconds,
                     )
@@ -214,7 +222,7 @@ def _short_path(folder: Path) -> Iterator[Path]:
 
 
 def _take_over(address: Path) -> tuple[ParkingNote, WarmProcess] | None:
-    control = socket.socket(type=socket.SOCK_SEQPACKET)
+    control = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     control.settimeout(FORK_SECONDS)
     try:
         control.connect(str(address))
@@ -226,4 +234,5 @@ def _take_over(address: Path) -> tuple[ParkingNote, WarmProcess] | None:
         address.unlink(missing_ok=True)
     process = WarmProcess(control)
     process.works, process.memory, process.last_use = True, note.memory, note.last_use
+    process.has_inductor = note.has_inductor
     return note, process

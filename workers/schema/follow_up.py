@@ -8,6 +8,10 @@ from workers.schema.triage import Cell, Findings, Message, Override, Trial
 
 Step = Literal["duplicates", "cause", "suspects", "commit", "minimise", "upstream"]
 Change = Literal["broke", "fixed"]
+# `breaks` and `untouched` come only of a check against every script.
+Effect = Literal[
+    "fixes", "changes-error", "nothing", "brings", "base-passes", "breaks", "untouched", "no-answer"
+]
 DRAFT, MINIMAL, TEST = "draft", "minimal script", "pytest test"  # how the forms of their trials begin
 PATCHED = "with patch"
 MOST_PULL_REQUESTS = 5
@@ -106,7 +110,7 @@ class Suspect(Commit):
 
 class PullRequestAnswer(Message):
     asked: PullRequest
-    effect: Literal["fixes", "changes-error", "nothing", "brings", "base-passes", "no-answer"]
+    effect: Effect
     repository: Repository | None = None
     head: Hash | None = None
     base: Hash | None = None

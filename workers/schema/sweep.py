@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from workers.schema.follow_up import PullRequest, PullRequestAnswer
 from workers.schema.triage import Cell, Findings, Job, Message, Outcome, Transition, Trial, Workaround
 
 
@@ -26,12 +27,13 @@ class Check(Message):
 
 
 class Round(Message):
-    """Checks that share an environment."""
+    """Checks of a sweep that share an environment, or checks of one pull request."""
 
     key: str
-    sweep_id: int
+    sweep_id: int = 0
+    pull_request: PullRequest | None = None
     checks: list[Check]
-    broken: list[tuple[str, str]]  # packages and versions that are not to be tried
+    broken: list[tuple[str, str]] = []  # packages and versions that are not to be tried
     beat_seconds: float
 
 
@@ -73,3 +75,4 @@ class CheckResult(Message):
     withdrawals: list[WithdrawnWorkaround] = []
     watch: ProbeState | None = None
     regressions: list[Regression] = []
+    answer: PullRequestAnswer | None = None  # all that a check of a pull request gives

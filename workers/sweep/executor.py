@@ -1,13 +1,14 @@
 """The runner as all the checks of one sweep share it: what is new, and which versions are of no use."""
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Protocol
 
 from packaging.version import Version
 
+from workers.environments.mirror import Mirror
 from workers.environments.releases import Release
 from workers.investigation.executor import Experiment, TrialExecutor, TrialResult
 from workers.investigation.judge import Judge
@@ -30,6 +31,9 @@ class Uninstallable(TrialResult):
 
 
 class SweepRunner(TrialExecutor, Protocol):
+    @property
+    def mirrors(self) -> Mapping[str, Mirror]: ...
+
     def prepare_for(self, matrix: Matrix) -> None: ...
 
     def commits(self, package: str, release: Release) -> list[Release]:

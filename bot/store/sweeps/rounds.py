@@ -10,6 +10,7 @@ from bot.repository_config import RepositoryConfig
 from bot.store.columns import now
 from bot.store.commands import accepted_commands_in, commands_of
 from bot.store.leases import Leases, beat_seconds, reusable
+from bot.store.pull_request_tables import PullCheckRow
 from bot.store.queue import NEVER, Priority, jobs_in_turn
 from bot.store.sweeps.problems import broken_versions
 from bot.store.sweeps.schedule import running_sweep
@@ -60,7 +61,8 @@ class RoundLeases(Leases[CheckRow]):
         )
 
     def must_yield(self, row: CheckRow) -> bool:
-        return self._an_issue_waits(row.device)
+        waiting = exists().where(PullCheckRow.state == "queued", PullCheckRow.device == row.device)
+        return self._an_issue_waits(row.device) or bool(self.session.scalar(select(waiting)))
 
     def add_trial(self, row: CheckRow, position: int, trial: Trial) -> None:
         row.trials = row.trials | {f"{row.attempt} {position}": trial.model_dump(mode="json")}
@@ -86,11 +88,17 @@ def _as_check(session: Session, row: CheckRow, matrix: Matrix) -> Check:
     if row.probe:
         job = Job(snippet=probes(row.device).get(row.probe), matrix=matrix)
         return Check(id=row.id, job=job, watch=ProbeState.model_validate(row.watch or {}), known=known)
-    verdict, issue = session.get_one(JobRow, row.job_id), session.get_one(IssueRow, row.issue_id)
+    assert row.job_id
+    check = issue_check(session, row.id, row.job_id, matrix.model_copy(update={"device": row.device}))
+    return check.model_copy(update={"known": known})
+
+
+def issue_check(session: Session, check_id: int, job_id: int, matrix: Matrix) -> Check:
+    """On the matrix's device. Its releases are as the repository and the issue's commands have them now."""
+    verdict = session.get_one(JobRow, job_id)
+    issue = session.get_one(IssueRow, verdict.issue_id)
     config = RepositoryConfig.model_validate(issue.repository.config or {})
-    matrix = apply_commands(accepted_commands_in(commands_of(session, issue.id))).matrix(
-        config.matrix(matrix)
-    )
+    own = apply_commands(accepted_commands_in(commands_of(session, issue.id))).matrix(config.matrix(matrix))
     job = Job.model_validate(verdict.job)
-    job = job.model_copy(update={"matrix": matrix.model_copy(update={"device": row.device})})
-    return Check(id=row.id, job=job, findings=Findings.model_validate(verdict.findings), known=known)
+    job = job.model_copy(update={"matrix": own.model_copy(update={"device": matrix.device})})
+    return Check(id=check_id, job=job, findings=Findings.model_validate(verdict.findings))

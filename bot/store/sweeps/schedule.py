@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from datetime import datetime, time, timedelta
+from typing import Any
 
-from sqlalchemy import ColumnElement, Select, exists, select, update
+from sqlalchemy import ColumnElement, Row, Select, exists, select, true, update
 from sqlalchemy.orm import Session, aliased
 
 from bot.settings import ServerSettings
@@ -19,7 +20,7 @@ from workers.schema.triage import Cell, Matrix
 from workers.sweep.probes import probes
 
 
-def standing_repros(settings: ServerSettings) -> Select[int]:
+def standing_repros(settings: ServerSettings | None) -> Select[int]:
     """The jobs' ids. An issue that is being triaged again is about to get the new versions anyway."""
     later = aliased(JobRow)
     superseded = select(later.id).where(
@@ -32,7 +33,8 @@ def standing_repros(settings: ServerSettings) -> Select[int]:
         select(JobRow.id)
         .join(IssueRow)
         .join(RepositoryRow)
-        .where(JobRow.status == "reproduced", ~JobRow.retracted, ~superseded.exists(), is_served(settings))
+        .where(JobRow.status == "reproduced", ~JobRow.retracted, ~superseded.exists())
+        .where(is_served(settings) if settings else true())
         .where(~IssueRow.muted, ~IssueRow.retracted, IssueRow.state != "gone")
         .where(
             JobRow.text_state != "removed",
@@ -69,23 +71,28 @@ def _probes(matrix: Matrix, settings: ServerSettings) -> dict[str, str]:
     return probes(matrix.device) if settings.sweep_tracker else {}
 
 
+def steady_baselines(session: Session, jobs: ColumnElement[bool]) -> list[tuple[Row[*tuple[Any, ...]], Cell]]:
+    """Each job's id, issue and end, with the cell in which it failed."""
+    parts = [JobRow.findings[key].label(key) for key in ("baseline", "failure_rate", "measurement")]
+    query = select(JobRow.id, JobRow.issue_id, JobRow.finished_at, *parts).where(jobs).order_by(JobRow.id)
+    # Where repeats disagree, or a cost was measured on another day, a pass proves nothing.
+    return [
+        (job, Cell.model_validate(job.baseline))
+        for job in session.execute(query)
+        if job.baseline and not (job.failure_rate or job.measurement)
+    ]
+
+
 def _enrol_verdicts(session: Session, job_ids: Sequence[int]) -> None:
-    parts = (JobRow.findings["baseline"], JobRow.findings["failure_rate"], JobRow.findings["measurement"])
-    query = select(JobRow.id, JobRow.issue_id, JobRow.finished_at, *parts).where(JobRow.id.in_(job_ids))
-    query = query.order_by(JobRow.id)
-    for job_id, issue_id, finished_at, baseline, failure_rate, measurement in session.execute(query).all():
-        # Where repeats disagree, or a cost was measured on another day, a pass proves nothing.
-        if failure_rate or measurement or not baseline:
-            continue
-        cell = Cell.model_validate(baseline)
+    for job, cell in steady_baselines(session, JobRow.id.in_(job_ids)):
         values: dict[str, object] = {
-            "job_id": job_id,
+            "job_id": job.id,
             "device": cell.device,
             "environment": _environment(cell),
-            "checked_at": finished_at,
+            "checked_at": job.finished_at,
             "trials": {},
         }
-        new = insert(session, CheckRow).values(issue_id=issue_id, **values)
+        new = insert(session, CheckRow).values(issue_id=job.issue_id, **values)
         is_free = CheckRow.state.in_(["idle", "failed"])
         session.execute(new.on_conflict_do_update(index_elements=["issue_id"], set_=values, where=is_free))
 

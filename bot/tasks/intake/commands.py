@@ -17,6 +17,7 @@ from bot.tasks.intake.context import EventContext
 from bot.writing.app_comment import mistake_reply, refusal_reply
 
 STOPS = ("mute", "retract")
+CHECK_IS_FOR_PULL_REQUESTS = ParseMistake(problem="`check` is for pull requests", nearest="run")
 # Or a stranger could spend the writes that GitHub allows us.
 MOST_NOTICES_A_DAY = 20
 
@@ -114,10 +115,8 @@ def _new_commands(incoming: EventContext) -> dict[str, Command | ParseMistake]:
 
 
 def commands_by_digest(body: str) -> dict[str, Command | ParseMistake]:
-    return {
-        _digest(parsed.model_dump_json(exclude_defaults=True) + parsed.verb): parsed
-        for parsed in parse_comment(body)
-    }
+    said = (CHECK_IS_FOR_PULL_REQUESTS if each.verb == "check" else each for each in parse_comment(body))
+    return {_digest(parsed.model_dump_json(exclude_defaults=True) + parsed.verb): parsed for parsed in said}
 
 
 def _digest(text: str) -> str:

@@ -239,6 +239,11 @@ def _changes_the_comment(
     if current.state == "quiet":  # an answer may have been kept back while it was closed
         last = latest_job(session, current.id) if incoming.is_open else None
         return bool(reviewed.stale_typos or (last and last.state in ("done", "failed")))
+    is_answer = event.action == "created" and event.comment is not None
+    if (current.closing == "announced" and is_answer) or (
+        current.closing == "closed" and event.action == "reopened"
+    ):
+        return True
     if current.state == "shadow" and not current.commented_at:
         return False
     is_fixed = current.state == "held" and not current.repository.config_mistake

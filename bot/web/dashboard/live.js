@@ -1,6 +1,8 @@
 // While <main> has data-live, its parts follow the server's. What the reader has opened stays open.
 const SECONDS = 2;
+const STALE_MINUTES = 5; // of a page that doesn't follow
 const sources = new WeakMap();
+let fetchedAt = Date.now();
 
 function remember(parent) {
   for (const part of parent.children) {
@@ -10,34 +12,47 @@ function remember(parent) {
 }
 
 function follow(parent, fresh) {
-  const parts = [...fresh.children];
-  for (const part of [...parent.children]) {
-    if (!parts.some((each) => each.id === part.id)) part.remove();
-  }
-  parts.forEach((part, place) => {
-    const old = parent.children[place];
-    if (old?.id !== part.id) parent.insertBefore(part, old ?? null);
-    else if (part.hasAttribute("data-parts")) follow(old, part);
-    else if (sources.get(old) !== sources.get(part)) {
-      if (old.open) part.open = true;
-      old.replaceWith(part);
+  const old = new Map([...parent.children].map((part) => [part.id, part]));
+  const parts = [...fresh.children].map((part) => {
+    const kept = old.get(part.id);
+    if (kept && part.hasAttribute("data-parts")) follow(kept, part);
+    else if (!kept || sources.get(kept) !== sources.get(part)) {
+      if (kept?.open) part.open = true;
+      return part;
     }
+    return kept;
   });
+  for (const part of [...parent.children]) if (!parts.includes(part)) part.remove();
+  parts.forEach((part, place) => {
+    if (parent.children[place] === part) return;
+    parent.insertBefore(part, parent.children[place] ?? null);
+    showFailures(part);
+  });
+}
+
+async function refresh(main) {
+  try {
+    const answer = await fetch(location.href, { signal: AbortSignal.timeout(15000) });
+    const fresh = new DOMParser().parseFromString(await answer.text(), "text/html").querySelector("main");
+    if (answer.status >= 500 || !fresh) return false;
+    main.toggleAttribute("data-live", fresh.hasAttribute("data-live"));
+    remember(fresh);
+    follow(main, fresh);
+    fetchedAt = Date.now();
+    return true;
+  } catch {
+    return false; // the bot may be restarting
+  }
 }
 
 async function poll() {
   const main = document.querySelector("main");
-  if (!main.hasAttribute("data-live")) return;
-  try {
-    const answer = document.hidden ? null : await fetch(location.href);
-    if (answer && answer.status < 500) {
-      const fresh = new DOMParser().parseFromString(await answer.text(), "text/html").querySelector("main");
-      main.toggleAttribute("data-live", fresh.hasAttribute("data-live"));
-      remember(fresh);
-      follow(main, fresh);
-    }
-  } catch {
-    // The bot may be restarting.
+  const notice = document.getElementById("stale");
+  if (notice && !document.hidden) {
+    const isLive = main.hasAttribute("data-live");
+    notice.hidden = isLive ? await refresh(main) : Date.now() - fetchedAt < STALE_MINUTES * 60000;
+    const since = `This page is as of ${new Date(fetchedAt).toISOString().slice(0, 16).replace("T", " ")} UTC.`;
+    notice.firstElementChild.textContent = isLive ? `The bot doesn't answer. ${since}` : since;
   }
   setTimeout(poll, SECONDS * 1000);
 }
@@ -47,10 +62,37 @@ function openTarget() {
   if (target instanceof HTMLDetailsElement) target.open = true;
 }
 
+// A narrow screen has room for few releases, and the first that fails matters most.
+function showFailures(within) {
+  for (const grid of within.querySelectorAll(".grid")) {
+    const failure = grid.querySelector(".bad, .flaky")?.getBoundingClientRect();
+    const frame = grid.parentElement.getBoundingClientRect();
+    if (failure && failure.right > frame.right) {
+      grid.parentElement.scrollLeft += failure.left - frame.left - (frame.width - failure.width) / 2;
+    }
+  }
+}
+
+async function copy(button) {
+  const code = button.nextElementSibling;
+  try {
+    await navigator.clipboard.writeText(code.textContent);
+    button.textContent = "Copied";
+  } catch {
+    getSelection().selectAllChildren(code); // a page that isn't on https has no clipboard
+    button.textContent = document.execCommand("copy") ? "Copied" : "Selected";
+  }
+  setTimeout(() => (button.textContent = "Copy"), 2000);
+}
+
 remember(document.querySelector("main"));
 setTimeout(poll, SECONDS * 1000);
 addEventListener("hashchange", openTarget);
+addEventListener("click", ({ target }) => target.matches("button.copy") && copy(target));
+// Back would bring the form as it was left, which is as it is for the next page.
+addEventListener("pageshow", () => document.querySelector("form.filters")?.reset());
 openTarget();
+showFailures(document);
 for (const choice of document.querySelectorAll("form select")) {
   choice.addEventListener("change", () => choice.form.requestSubmit());
 }

@@ -5,9 +5,11 @@ from base64 import b64encode
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import lru_cache
 from hashlib import sha256
 from importlib.resources import files
-from itertools import pairwise
+from itertools import starmap
+from zlib import crc32
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markdown_it import MarkdownIt
@@ -16,19 +18,29 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
+from bot.web.dashboard.views.issues import across
 from bot.web.dashboard.views.stats import ReleaseRegressions
 from bot.writing.cause import patch_title
 from bot.writing.reasons import reason_text
+from bot.writing.transitions import transition_words
 from bot.writing.verdict import LAYERS
 from bot.writing.workarounds import workaround_heading
 from workers.schema.channels import commit_of
 from workers.schema.kinds import KINDS
+from workers.schema.triage import Trial
 
 STEP = 56  # wide enough for a version's name
 PLOT_HEIGHT = 220
 MARGIN = 24  # holds a bar's number
 # Some of the lexer's patterns take quadratic time, and a stranger writes the script.
 MOST_COLOURED = 8_000
+MARKS = {
+    "bad": ("✕", "fails"),
+    "good": ("✓", "passes"),
+    "flaky": ("~", "fails at times"),
+    "other": ("?", "no answer"),
+    "between": ("", "not tried, between two failures"),
+}
 UNITS = (("d", 86_400), ("h", 3_600), ("min", 60))
 TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # Controls, and the characters that make a script read in another order than it runs.
@@ -107,14 +119,29 @@ def python(script: str) -> Markup | str:
     return Markup(highlight(plain(script), PythonLexer(stripnl=False), HtmlFormatter(nowrap=True)))
 
 
-def across(results: dict[str, str], versions: list[str]) -> list[tuple[str, str | None]]:
-    """A row of the heat map. What wasn't tried is marked where its neighbours on both sides fail."""
-    row: list[tuple[str, str | None]] = [(version, results.get(version)) for version in versions]
-    tried = [place for place, (_, result) in enumerate(row) if result]
-    for left, right in pairwise(tried):
-        if row[left][1] == row[right][1] == "bad":
-            row[left + 1 : right] = [(version, "between") for version in versions[left + 1 : right]]
-    return row
+def heat_cells(results: dict[str, str], versions: list[str]) -> Markup:
+    return Markup("".join(starmap(_heat_cell, across(results, versions))))
+
+
+@lru_cache(maxsize=4096)  # a page has a thousand, of few kinds
+def _heat_cell(version: str, result: str | None) -> str:
+    if not result:
+        return "<td></td>"
+    return Markup('<td class="{0}" title="{1}: {3}">{2}</td>').format(result, version, *MARKS[result])
+
+
+def trial_anchor(trial: Trial) -> str:
+    """It stays the same wherever the trial moves in the list, and however it is judged."""
+    identity = (
+        trial.form,
+        trial.python,
+        trial.packages,
+        trial.companions,
+        trial.override,
+        trial.seed,
+        trial.seconds,
+    )
+    return f"trial-{crc32(repr(identity).encode(errors='replace'))}"
 
 
 def version_label(version: str) -> str:
@@ -144,7 +171,18 @@ def counted(number: int, noun: str) -> str:
 
 BY_NAME: dict[str, Callable[..., object]] = {
     function.__name__: function
-    for function in (markdown, plain, python, across, version_label, duration, since, share, counted)
+    for function in (
+        markdown,
+        plain,
+        python,
+        heat_cells,
+        trial_anchor,
+        version_label,
+        duration,
+        since,
+        share,
+        counted,
+    )
 }
 
 
@@ -161,11 +199,13 @@ TEMPLATES.filters |= BY_NAME | {
     "reason_text": reason_text,
     "workaround_heading": workaround_heading,
     "patch_title": patch_title,
+    "transition_words": transition_words,
 }
 TEMPLATES.globals |= {
     "STYLE": Markup(STYLE),
     "SCRIPT": Markup(SCRIPT),
     "POLICY": POLICY,
+    "MARKS": MARKS,
     "LAYERS": LAYERS | {"user": "the script"},
     "KINDS": {name: kind.title for name, kind in KINDS.items()},
     "chart_of": chart_of,

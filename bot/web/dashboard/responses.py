@@ -4,6 +4,7 @@ import json
 
 from flask import Response, g, request, url_for
 from pydantic import BaseModel
+from werkzeug.exceptions import HTTPException
 
 from bot.web.dashboard.rendering import POLICY, render
 from bot.writing.json_output import to_json
@@ -19,6 +20,10 @@ HEADERS = {
 def page(template: str, **values: object) -> Response:
     text = render(template, url_for=url_for, request=request, is_operator=g.get("is_operator"), **values)
     return Response(text, headers=HEADERS, mimetype="text/html")
+
+
+def error_page(error: HTTPException) -> tuple[Response, int]:
+    return page("error", error=error), error.code or 500
 
 
 def hostile_file(name: str, content: bytes) -> Response:

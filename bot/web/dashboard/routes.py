@@ -12,16 +12,17 @@ from bot.github.app import GitHubApp
 from bot.settings import ServerSettings
 from bot.store.database import Database
 from bot.store.redaction import keep_allowed
+from bot.store.tables import SweepRow
 from bot.tasks.context import GitHubContext
 from bot.web.dashboard.auth import access_routes, is_operator
-from bot.web.dashboard.responses import HEADERS, as_json, hostile_file, page
+from bot.web.dashboard.responses import HEADERS, as_json, error_page, hostile_file, page
 from bot.web.dashboard.views.issue import IssueView, issue_view, visible_issue
 from bot.web.dashboard.views.issues import heat_map, listing
 from bot.web.dashboard.views.public import PUBLIC
 from bot.web.dashboard.views.runners import runners
 from bot.web.dashboard.views.search import Search
 from bot.web.dashboard.views.stats import record, regressions
-from bot.web.dashboard.views.sweeps import sweeps
+from bot.web.dashboard.views.sweeps import SweepChanges, sweep_changes, sweeps
 from bot.web.dashboard.views.viewer import Viewer
 from bot.web.dashboard.visibility import VisibilityChecker
 from bot.web.request import NUMBER
@@ -57,6 +58,7 @@ def dashboard_routes(settings: ServerSettings, database: Database) -> list[Bluep
     add("heatmap", "/heatmap", lambda viewer: heat_map(viewer, _search()))
     add("regressions", "/regressions", regressions)
     add("sweeps", "/sweeps", lambda viewer: sweeps(viewer, _search().page))
+    add("sweep", f"/sweeps/<{NUMBER}:sweep>", _sweep)
     add("runners", "/runners", runners)
     add("record", "/record", record)
 
@@ -69,10 +71,7 @@ def dashboard_routes(settings: ServerSettings, database: Database) -> list[Bluep
     # For whoever shortens an issue's address.
     pages.add_url_rule("/issues", "all_issues", lambda: redirect(url_for(".issues")), strict_slashes=False)
 
-    @pages.errorhandler(HTTPException)
-    def explain(error: HTTPException) -> ResponseReturnValue:
-        return page("error", error=error), error.code or 500
-
+    pages.register_error_handler(HTTPException, error_page)
     return [pages, api, access_routes(settings, database)]
 
 
@@ -83,6 +82,11 @@ def _search() -> Search:
         first = error.errors()[0]
         abort(400, f"{first['loc'][0]}: {first['msg']}")
     return search
+
+
+def _sweep(viewer: Viewer, sweep: int) -> SweepChanges:
+    row = viewer.session.get(SweepRow, sweep) or abort(404, "There is no such sweep.")
+    return sweep_changes(viewer, row, _search().page)
 
 
 def _issue(viewer: Viewer, owner: str, repository: str, number: int) -> IssueView:

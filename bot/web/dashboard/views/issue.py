@@ -14,8 +14,9 @@ from bot.store.tables import ChangeRow, CheckRow, IssueRow, JobRow, JobState
 from bot.web.dashboard.views.sweeps import Change, changes
 from bot.web.dashboard.views.viewer import Viewer
 from bot.writing.comment_context import CommentContext, TextState
-from bot.writing.grids import grids_so_far
+from bot.writing.grids import Grid, grids_so_far
 from bot.writing.issue_page import IssuePage, issue_page_of
+from workers.schema.follow_up import DRAFT
 
 MOST_TRANSFERS = 5
 
@@ -35,13 +36,16 @@ class IssueView(IssuePage):
     is_muted: bool
     is_shadow: bool  # its verdict was kept from GitHub
     job: JobView
+    follow_up: JobView | None  # one that waits or runs
+    is_publishing: bool  # after which a follow-up may be queued
+    run_grids: list[Grid]  # of a rerun, beside the standing verdict's
     text_state: TextState  # of the text that the verdict is on
     checked_at: datetime | None  # by a sweep
     news: list[Change]  # what sweeps found
 
     @property
     def is_live(self) -> bool:
-        return self.job.state in ("queued", "running")
+        return self.job.state in ("queued", "running") or self.follow_up is not None or self.is_publishing
 
 
 def visible_issue(viewer: Viewer, repository: str, number: int) -> IssueRow | None:
@@ -59,15 +63,28 @@ def visible_issue(viewer: Viewer, repository: str, number: int) -> IssueRow | No
 
 def issue_view(viewer: Viewer, issue: IssueRow) -> IssueView | None:
     # The job is read first: if it ends in between, the page is live once more, and doesn't stop too soon.
-    job = latest_job(viewer.session, issue.id)
+    is_shown = JobRow.follows.is_(None) | JobRow.state.in_(["queued", "running"])
+    newest = select(JobRow).filter_by(issue_id=issue.id).where(is_shown).order_by(JobRow.id.desc())
+    job = viewer.session.scalar(newest.limit(1))
+    follow_up = job if job and job.follows else None
+    job = latest_job(viewer.session, issue.id) if follow_up else job
     if job is None:
         return None
     # Any other reason may hold a runner's paths.
     note = job.note if viewer.is_operator or job.unusable else None
     latest = JobView(state=job.state, step=job.step, note=note, has_logs=job.has_logs)
     comment_context = load_comment_context(viewer.session, issue, viewer.settings)
+    account, run_grids = _with_the_run(viewer, _account(viewer, issue, comment_context), job)
+    if follow_up:
+        trials = [
+            trial for trial in trials_of(viewer.session, follow_up.id) if not trial.form.startswith(DRAFT)
+        ]
+        account.trials += [trial for trial in trials if trial not in account.trials]
     return IssueView(
-        **dict(_account(viewer, issue, job, comment_context)),
+        **dict(account),
+        run_grids=run_grids,
+        follow_up=follow_up and JobView(state=follow_up.state, step=follow_up.step, note=None, has_logs=True),
+        is_publishing=issue.state == "publishing",
         url=f"{viewer.settings.github_site}/{issue.repository.name}/issues/{issue.number}",
         author=issue.author,
         opened_at=issue.opened_at,
@@ -81,7 +98,7 @@ def issue_view(viewer: Viewer, issue: IssueRow) -> IssueView | None:
     )
 
 
-def _account(viewer: Viewer, issue: IssueRow, job: JobRow, comment_context: CommentContext) -> IssuePage:
+def _account(viewer: Viewer, issue: IssueRow, comment_context: CommentContext) -> IssuePage:
     if verdict := comment_context.shown_verdict:
         config = RepositoryConfig.model_validate(issue.repository.config or {})
         labels = comment_context.labels(config.label_names(viewer.settings.labels))
@@ -93,10 +110,20 @@ def _account(viewer: Viewer, issue: IssueRow, job: JobRow, comment_context: Comm
     else:
         status = "retracted" if issue.retracted else "pending"
         account = IssuePage(title=issue.title, source=issue.source, status=status)
-    if job.state == "done" or (verdict and not job.is_active):
-        return account
+    return account
+
+
+def _with_the_run(viewer: Viewer, account: IssuePage, job: JobRow) -> tuple[IssuePage, list[Grid]]:
+    """Adds the trials of a job that has no verdict. Its grids go beside a standing verdict's."""
+    if job.state == "done" or (account.findings and not job.is_active):
+        return account, []
+    trials = list(account.trials)
+    for trial in (of_the_run := trials_of(viewer.session, job.id)):
+        trials += [] if trial in trials else [trial]
+    grids = grids_so_far(of_the_run, trials)
+    if account.findings and account.trials:
+        return account.model_copy(update={"trials": trials}), grids
     report = Report.model_validate(job.report)
-    trials = trials_of(viewer.session, job.id)
-    so_far = {"trials": trials, "grids": grids_so_far(trials), "reported": report.environment}
+    so_far = {"trials": trials, "grids": grids, "reported": report.environment}
     given = {"script": report.snippet, "changes": report.repairs, "variables": report.variables}
-    return account.model_copy(update=so_far | given)
+    return account.model_copy(update=so_far | given), []

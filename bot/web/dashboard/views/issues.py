@@ -1,9 +1,13 @@
 """Many issues at once: the list with their verdicts, and the heat map of their releases."""
 
+import json
+from collections import Counter
+from collections.abc import Mapping
 from datetime import datetime
+from itertools import pairwise
 
 from pydantic import BaseModel
-from sqlalchemy import select
+from sqlalchemy import Text, cast, func, select
 
 from bot.store.tables import IssueRow, JobRow, JobState, SummaryRow
 from bot.web.dashboard.views.search import Paged, Search, ShownStatus, find
@@ -11,7 +15,7 @@ from bot.web.dashboard.views.viewer import Viewer
 from bot.writing.grids import Result, in_order, torch_first
 from workers.schema.channels import channel_of
 from workers.schema.kinds import Kind
-from workers.schema.triage import Layer
+from workers.schema.triage import Layer, Transition
 
 REPRODUCED = SummaryRow.status.in_(["reproduced", "known-failure"])
 MOST_UNRELEASED = 10  # each night brings another
@@ -31,7 +35,9 @@ class ListedIssue(BaseModel):
     last_good: str | None
     first_bad: str | None
     fixed_in: str | None
-    is_fixed: bool
+    is_fixed: bool  # in a release
+    is_fixed_ahead: bool  # in a nightly, or on a main branch
+    turns: list[Transition] | None  # in releases, after the first fix
     has_workaround: bool
 
 
@@ -70,13 +76,21 @@ class HeatMapRow(BaseModel):
     results: dict[str, Result]  # by version, of those tried
 
 
+class ReleaseTotal(BaseModel):
+    failing: int = 0
+    between: int = 0  # not tried, but between two failures
+    passing: int = 0
+
+
 class PackageHeatMap(BaseModel):
     versions: list[str]  # the oldest first
     repros: list[HeatMapRow]
+    totals: dict[str, ReleaseTotal]  # by version, of all pages
 
 
 class HeatMap(Paged):
     packages: dict[str, PackageHeatMap]
+    totalled: int  # the newest repros that match, which is all of them unless `total` is more
     repositories: list[str]
 
 
@@ -92,14 +106,47 @@ def heat_map(audience: Viewer, search: Search) -> HeatMap:
         for package, results in row.results.items():
             repro = HeatMapRow(repository=repository, number=row.number, title=row.title, results=results)
             by_package.setdefault(package, []).append(repro)
+    newest = found if search.page == 1 else find(audience, search.model_copy(update={"page": 1}), REPRODUCED)
+    alike = select(text := cast(SummaryRow.results, Text), func.count()).group_by(text)
+    counts = audience.session.execute(alike.where(SummaryRow.issue_id.in_(newest.counted_ids)))
+    patterns = [(json.loads(results), count) for results, count in counts]
     return HeatMap(
+        totalled=len(newest.counted_ids),
         **dict(found.paging),
-        packages={name: _map(by_package[name]) for name in sorted(by_package, key=torch_first)},
+        packages={
+            name: _map(by_package[name], [(results.get(name, {}), count) for results, count in patterns])
+            for name in sorted(by_package, key=torch_first)
+        },
         repositories=list(audience.repositories.values()),
     )
 
 
-def _map(repros: list[HeatMapRow]) -> PackageHeatMap:
-    tried = sorted({version for repro in repros for version in repro.results}, key=in_order)
+def _map(repros: list[HeatMapRow], patterns: list[tuple[dict[str, Result], int]]) -> PackageHeatMap:
+    """`patterns` are the results of all pages, each with how many repros have it."""
+    every = [*(repro.results for repro in repros), *(results for results, _ in patterns)]
+    tried = sorted(set().union(*every), key=in_order)
     old = [version for version in tried if channel_of(version) != "release"][:-MOST_UNRELEASED]
-    return PackageHeatMap(versions=[version for version in tried if version not in old], repros=repros)
+    versions = [version for version in tried if version not in old]
+    counts: Counter[tuple[str, str | None]] = Counter()
+    for results, count in patterns:
+        for cell in across(results, versions):
+            counts[cell] += count
+    totals = {
+        version: ReleaseTotal(
+            failing=counts[version, "bad"] + counts[version, "flaky"],
+            between=counts[version, "between"],
+            passing=counts[version, "good"],
+        )
+        for version in versions
+    }
+    return PackageHeatMap(versions=versions, repros=repros, totals=totals)
+
+
+def across(results: Mapping[str, str], versions: list[str]) -> list[tuple[str, str | None]]:
+    """A row of the heat map. What wasn't tried is marked where its neighbours on both sides fail."""
+    row: list[tuple[str, str | None]] = [(version, results.get(version)) for version in versions]
+    tried = [place for place, (_, result) in enumerate(row) if result]
+    for left, right in pairwise(tried):
+        if right - left > 1 and row[left][1] == row[right][1] == "bad":
+            row[left + 1 : right] = [(version, "between") for version in versions[left + 1 : right]]
+    return row

@@ -1,7 +1,7 @@
 """All that the pages may show without the operator's token. A field is private until it is listed here."""
 
 from bot.store.redaction import MEASUREMENT, AllowList
-from bot.web.dashboard.views import issue, issues, runners, stats, sweeps
+from bot.web.dashboard.views import delays, issue, issues, runners, stats, sweeps
 from bot.writing.grids import Grid, GridCell, GridRow
 from bot.writing.upstream import UpstreamDraft
 from workers.schema import follow_up as follow_ups
@@ -15,28 +15,31 @@ COMMIT = "hash subject pull_request"
 PUBLIC: AllowList = {
     issues.Listing: f"{PAGED} issues repositories",
     issues.ListedIssue: """repository number title is_open opened_at status job kind layer package last_good
-        first_bad fixed_in is_fixed has_workaround""",
-    issues.HeatMap: f"{PAGED} packages repositories",
-    issues.PackageHeatMap: "versions repros",
+        first_bad fixed_in is_fixed is_fixed_ahead turns has_workaround""",
+    issues.HeatMap: f"{PAGED} packages totalled repositories",
+    issues.PackageHeatMap: "versions repros totals",
+    issues.ReleaseTotal: "failing between passing",
     issues.HeatMapRow: "repository number title results",
     stats.Regressions: "packages",
     stats.ReleaseRegressions: "version opened fixed",
-    stats.TrackRecord: "issues statuses scripts_run reproduced answered retracted time_to_comment",
+    stats.TrackRecord: "issues statuses scripts_run reproduced answered unposted retracted time_to_comment",
     stats.Waits: "comments median_seconds ninth_decile_seconds",
-    runners.Runners: "paused runners running queued queue_length",
+    runners.Runners: "paused delays runners running queued queue_length",
+    delays.Delays: "control_is_down events_refused paced refused given_up misconfigured",
     runners.RunnerView: "name device seen_at is_busy",
-    runners.QueuedJob: "repository number title state device asked_by since runner step",
+    runners.QueuedJob: "repository number title state device asked_by since runner step is_over_quota",
     sweeps.Sweeps: "page has_next sweeps",
     sweeps.Sweep: """id nightly is_running started_at finished_at repros checked trials versions change_count
-        changes""",
+        back_count changes""",
+    sweeps.SweepChanges: "page has_next sweep",
     sweeps.Change: "kind package version summary created_at repository number title",
     issue.IssueView: """title source status verdict labels reported findings grids trials script variables
         changes command sequel upstream url author opened_at is_open is_muted is_shadow job checked_at news
-        text_state""",
+        text_state follow_up is_publishing run_grids""",
     issue.JobView: "state step note has_logs",
     Grid: "package versions rows",
     GridRow: "label squares",
-    GridCell: "result word trial",
+    GridCell: "result word note trial",
     UpstreamDraft: "title body",
     triage.ReportedEnvironment: "torch python packages cuda gpu has_gpu os works_on date traceback",
     triage.TracebackLine: "file line code",

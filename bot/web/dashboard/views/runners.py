@@ -3,16 +3,20 @@
 from datetime import datetime
 
 from pydantic import BaseModel
-from sqlalchemy import func, select
+from sqlalchemy import func, select, union
 
-from bot.store.marks import is_paused
-from bot.store.queue import Priority
+from bot.store.pull_request_tables import PullCheckRow
+from bot.store.queue import FairShare, Priority, WaitingJob
 from bot.store.runners import live_runners
 from bot.store.tables import CheckRow, IssueRow, JobRow, JobState
+from bot.web.dashboard.views.delays import Delays, pause_and_delays
 from bot.web.dashboard.views.viewer import Viewer
 from workers.schema.triage import Device
 
 MOST_JOBS = 50
+IN_ROUNDS = union(
+    *(select(table.token, table.device).filter_by(state="running") for table in (CheckRow, PullCheckRow))
+)
 
 
 class RunnerView(BaseModel):
@@ -32,10 +36,12 @@ class QueuedJob(BaseModel):
     since: datetime
     runner: str | None
     step: str | None
+    is_over_quota: bool = False  # it waits, even beside an idle runner
 
 
 class Runners(BaseModel):
     paused: bool
+    delays: Delays
     runners: list[RunnerView]
     running: list[QueuedJob]
     queued: list[QueuedJob]  # the first of them
@@ -53,11 +59,12 @@ def runners(viewer: Viewer) -> Runners:
         tuple(row) for row in session.execute(select(JobRow.token, JobRow.runner).filter_by(state="running"))
     }
     # A sweep's round names no runner, so those that share a token look alike.
-    rounds = select(CheckRow.token, CheckRow.device).filter_by(state="running").distinct()
-    sweeping = {tuple(row) for row in session.execute(rounds)}
+    sweeping = {tuple(row) for row in session.execute(IN_ROUNDS)}
     waiting = select(func.count()).join_from(JobRow, IssueRow).where(JobRow.state == "queued", viewer.issues)
+    paused, delays = pause_and_delays(viewer)
     return Runners(
-        paused=is_paused(session),
+        paused=paused,
+        delays=delays,
         runners=[
             RunnerView(
                 name=names[row.token, row.name],
@@ -77,16 +84,32 @@ def _jobs(viewer: Viewer, state: JobState, names: dict[tuple[str, str], str]) ->
     since = func.coalesce(JobRow.started_at, JobRow.created_at).label("since")
     job = (JobRow.state, JobRow.device, JobRow.priority, JobRow.step, JobRow.token, JobRow.runner, since)
     query = (
-        select(IssueRow.repository_id, IssueRow.number, IssueRow.title, JobRow.follows, *job)
+        select(
+            IssueRow.repository_id,
+            IssueRow.number,
+            IssueRow.title,
+            JobRow.follows,
+            JobRow.id,
+            JobRow.requester,
+            JobRow.started_at,
+            *job,
+        )
         .join_from(JobRow, IssueRow)
         .where(JobRow.state == state, viewer.issues)
         .order_by(JobRow.priority, JobRow.id)
     )
+    rows = viewer.session.execute(query.limit(MOST_JOBS)).all()
+    share = FairShare(viewer.session) if rows and state == "queued" else None
     return [
         QueuedJob(
             **row._asdict() | {"runner": names.get((row.token, row.runner))},
             asked_by="follow-up" if row.follows else Priority(row.priority).name.lower(),
             repository=viewer.repositories[row.repository_id],
+            is_over_quota=share is not None
+            and not share.allows(
+                WaitingJob(row.id, row.priority, row.requester, row.repository_id, bool(row.started_at)),
+                viewer.settings,
+            ),
         )
-        for row in viewer.session.execute(query.limit(MOST_JOBS))
+        for row in rows
     ]

@@ -7,7 +7,7 @@ from statistics import median
 from pydantic import BaseModel
 from sqlalchemy import func, select
 
-from bot.store.tables import IssueRow, SummaryRow
+from bot.store.tables import BoundaryRow, IssueRow, SummaryRow
 from bot.web.dashboard.views.viewer import Viewer
 from bot.writing.grids import in_order, torch_first
 
@@ -28,7 +28,8 @@ class TrackRecord(BaseModel):
     statuses: dict[str, int]  # the commonest first
     scripts_run: int
     reproduced: int
-    answered: int  # those that have a verdict, or had one
+    answered: int  # those whose verdict was posted
+    unposted: int
     retracted: int
     time_to_comment: Waits | None
 
@@ -42,12 +43,16 @@ def record(audience: Viewer) -> TrackRecord:
     ):
         statuses[status] += count
         retracted += count * was_retracted
+    silent = select(IssueRow.id).where(IssueRow.commented_at.is_(None), IssueRow.taken_up_at.is_not(None))
+    owed = select(func.count()).where(SummaryRow.issue_id.in_(silent), SummaryRow.status != "pending")
+    unposted = audience.session.execute(owed.where(audience.summaries)).scalar_one()
     return TrackRecord(
         issues=statuses.total(),
         statuses=dict(statuses.most_common()),
         scripts_run=sum(statuses[status] for status in RAN_A_SCRIPT),
         reproduced=statuses["reproduced"],
-        answered=statuses.total() - statuses["pending"],
+        answered=statuses.total() - statuses["pending"] - unposted,
+        unposted=unposted,
         retracted=retracted,
         time_to_comment=_waits(audience),
     )
@@ -80,19 +85,17 @@ class Regressions(BaseModel):
 
 
 def regressions(audience: Viewer) -> Regressions:
-    """A boundary that is known only as a range is not counted."""
-    keys = (SummaryRow.fixed_in, SummaryRow.first_bad, SummaryRow.package)
-    query = select(*keys, func.count()).where(SummaryRow.last_good.is_not(None), audience.summaries)
+    """A bug that comes back opens one more. A boundary that is known only as a range is not counted."""
+    keys = (BoundaryRow.package, BoundaryRow.version, BoundaryRow.passes)
+    is_seen = audience.shows(BoundaryRow.repository_id, BoundaryRow.issue_id)
+    query = select(*keys, func.count()).where(BoundaryRow.is_regression.is_(True), is_seen).group_by(*keys)
     found: dict[str, dict[str, ReleaseRegressions]] = {}
-
-    def release(package: str | None, version: str) -> ReleaseRegressions:
-        return found.setdefault(package or "", {}).setdefault(version, ReleaseRegressions(version=version))
-
-    for fixed_in, first_bad, package, count in audience.session.execute(query.group_by(*keys)):
-        if first_bad:
-            release(package, first_bad).opened += count
-        if fixed_in:
-            release(package, fixed_in).fixed += count
+    for package, version, passes, count in audience.session.execute(query):
+        release = found.setdefault(package, {}).setdefault(version, ReleaseRegressions(version=version))
+        if passes:
+            release.fixed = count
+        else:
+            release.opened = count
     return Regressions(
         packages={
             name: [found[name][version] for version in sorted(found[name], key=in_order)]

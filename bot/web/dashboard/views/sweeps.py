@@ -1,15 +1,20 @@
 """The sweeps, and what each found."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from datetime import datetime
+from typing import Any
 
 from pydantic import BaseModel
-from sqlalchemy import ColumnElement, exists, func, select
+from sqlalchemy import ColumnElement, Row, Select, case, exists, func, select
 
 from bot.store.tables import ChangeKind, ChangeRow, IssueRow, RegressionRow, SweepRow
 from bot.web.dashboard.views.viewer import Viewer
 
 SWEEPS_A_PAGE = 20
-MOST_CHANGES = 100  # of one sweep
+MOST_CHANGES = 100  # of one sweep, on one page
+GRAVEST_FIRST = ("broken", "uninstallable", "regression", "back", "withdrawn", "fixed")
+GRAVITY = case({kind: place for place, kind in enumerate(GRAVEST_FIRST)}, value=ChangeRow.kind)
 
 
 class Change(BaseModel):
@@ -35,7 +40,8 @@ class Sweep(BaseModel):
     trials: int
     versions: list[str]
     change_count: int
-    changes: list[Change]  # the first of them
+    back_count: int  # of those, the bugs that came back
+    changes: list[Change]  # the gravest of them
 
 
 class Sweeps(BaseModel):
@@ -44,40 +50,63 @@ class Sweeps(BaseModel):
     sweeps: list[Sweep]  # the newest first
 
 
+class SweepChanges(BaseModel):
+    page: int
+    has_next: bool
+    sweep: Sweep  # with this page of its changes
+
+
 def sweeps(viewer: Viewer, page: int) -> Sweeps:
     newest = select(SweepRow).order_by(SweepRow.id.desc()).offset((page - 1) * SWEEPS_A_PAGE)
     rows = viewer.session.scalars(newest.limit(SWEEPS_A_PAGE + 1)).all()
-    counting = (
-        select(ChangeRow.sweep_id, func.count())
-        .outerjoin(IssueRow)
-        .where(ChangeRow.sweep_id.in_([row.id for row in rows]), _is_seen(viewer))
+    return Sweeps(
+        page=page, has_next=len(rows) > SWEEPS_A_PAGE, sweeps=_described(viewer, rows[:SWEEPS_A_PAGE])
     )
-    counts = dict(viewer.session.execute(counting.group_by(ChangeRow.sweep_id)).all())
-    listed = [
+
+
+def sweep_changes(viewer: Viewer, row: SweepRow, page: int) -> SweepChanges:
+    [sweep] = _described(viewer, [row], skipped=(page - 1) * MOST_CHANGES)
+    return SweepChanges(page=page, has_next=sweep.change_count > page * MOST_CHANGES, sweep=sweep)
+
+
+def _described(viewer: Viewer, rows: Sequence[SweepRow], skipped: int = 0) -> list[Sweep]:
+    place = func.row_number().over(partition_by=ChangeRow.sweep_id, order_by=(GRAVITY, ChangeRow.id))
+    counts = [
+        func.count(counted).over(partition_by=ChangeRow.sweep_id)
+        for counted in (ChangeRow.id, case((ChangeRow.kind == "back", 1)))
+    ]
+    more = ChangeRow.sweep_id, place.label("place"), counts[0].label("total"), counts[1].label("back")
+    ranked = _changes(viewer, ChangeRow.sweep_id.in_([row.id for row in rows])).add_columns(*more).subquery()
+    is_wanted = (ranked.c.place == 1) | ranked.c.place.between(skipped + 1, skipped + MOST_CHANGES)
+    found = defaultdict(list)
+    for change in viewer.session.execute(select(ranked).where(is_wanted).order_by(ranked.c.place)):
+        found[change.sweep_id].append(change)
+    return [
         Sweep(
             **{name: getattr(row, name) for name in Sweep.model_fields if hasattr(row, name)},
             is_running=bool(row.running),
             started_at=row.created_at,
-            change_count=counts.get(row.id, 0),
-            changes=changes(viewer, ChangeRow.sweep_id == row.id) if row.id in counts else [],
+            change_count=found[row.id][0].total if found[row.id] else 0,
+            back_count=found[row.id][0].back if found[row.id] else 0,
+            changes=[_change(viewer, change) for change in found[row.id] if change.place > skipped],
         )
-        for row in rows[:SWEEPS_A_PAGE]
+        for row in rows
     ]
-    return Sweeps(page=page, has_next=len(rows) > SWEEPS_A_PAGE, sweeps=listed)
 
 
 def changes(viewer: Viewer, condition: ColumnElement[bool]) -> list[Change]:
+    query = _changes(viewer, condition).order_by(ChangeRow.id).limit(MOST_CHANGES)
+    return [_change(viewer, row) for row in viewer.session.execute(query)]
+
+
+def _changes(viewer: Viewer, condition: ColumnElement[bool]) -> Select[*tuple[Any, ...]]:
     change = (ChangeRow.kind, ChangeRow.package, ChangeRow.version, ChangeRow.summary, ChangeRow.created_at)
-    query = (
-        select(*change, IssueRow.repository_id, IssueRow.number, IssueRow.title)
-        .outerjoin_from(ChangeRow, IssueRow)
-        .where(condition, _is_seen(viewer))
-        .order_by(ChangeRow.issue_id.is_not(None), ChangeRow.id)
-    )
-    return [
-        Change(**row._asdict(), repository=viewer.repositories.get(row.repository_id))
-        for row in viewer.session.execute(query.limit(MOST_CHANGES))
-    ]
+    columns = select(*change, IssueRow.repository_id, IssueRow.number, IssueRow.title)
+    return columns.outerjoin_from(ChangeRow, IssueRow).where(condition, _is_seen(viewer))
+
+
+def _change(viewer: Viewer, row: Row[*tuple[Any, ...]]) -> Change:
+    return Change(**row._asdict(), repository=viewer.repositories.get(row.repository_id))
 
 
 def _is_seen(viewer: Viewer) -> ColumnElement[bool]:

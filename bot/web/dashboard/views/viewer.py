@@ -1,8 +1,9 @@
 """Who is looking, and so which issues there are. Every view reads through it."""
 
 from datetime import datetime
+from functools import cache
 
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import ColumnElement, Select, select
 from sqlalchemy.orm import QueryableAttribute, Session
 
 from bot.settings import ServerSettings
@@ -10,6 +11,13 @@ from bot.store.deliveries import awaits_an_edit
 from bot.store.issues import is_withheld
 from bot.store.repositories import is_public
 from bot.store.tables import IssueRow, RepositoryRow, SummaryRow
+
+
+@cache
+def _unseen(*, is_operator: bool) -> tuple[ColumnElement[bool], Select[int]]:
+    """Built once, as that takes longer than SQLite does to run it."""
+    unseen = IssueRow.state == "gone" if is_operator else is_withheld() | awaits_an_edit()
+    return unseen, select(IssueRow.id).where(unseen).correlate(None)
 
 
 class Viewer:
@@ -23,7 +31,7 @@ class Viewer:
         if not is_operator:  # before we listened, an event may have been missed
             known = known.where(is_public(settings), RepositoryRow.confirmed_at >= listening_since)
         self.repositories: dict[int, str] = dict(session.execute(known).all())
-        self._unseen = IssueRow.state == "gone" if is_operator else is_withheld() | awaits_an_edit()
+        self._unseen, self._unseen_ids = _unseen(is_operator=is_operator)
 
     def sees(self, issue: IssueRow) -> bool:
         return self.session.scalar(select(IssueRow.id).filter_by(id=issue.id).where(self.issues)) is not None
@@ -34,8 +42,12 @@ class Viewer:
 
     @property
     def summaries(self) -> ColumnElement[bool]:
-        unseen = select(IssueRow.id).where(self._unseen).correlate(None)
-        return self._has(SummaryRow.repository_id) & SummaryRow.issue_id.not_in(unseen)
+        return self.shows(SummaryRow.repository_id, SummaryRow.issue_id)
+
+    def shows(
+        self, repository: QueryableAttribute[int], issue: QueryableAttribute[int]
+    ) -> ColumnElement[bool]:
+        return self._has(repository) & issue.not_in(self._unseen_ids)
 
     def _has(self, repository: QueryableAttribute[int]) -> ColumnElement[bool]:
         # IS TRUE, or SQLite takes this for a narrow search, and goes through every issue by its repository.

@@ -1,0 +1,99 @@
+"""compile-triage scrub"""
+
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from bot.cli import flags
+
+
+def scrub(
+    source: Annotated[str, typer.Argument(help="owner/repo, a repository's URL, or a .jsonl file.")],
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only issues with this label. May be repeated.")
+    ] = None,
+    state: Annotated[
+        Literal["open", "closed", "all"] | None, typer.Option(help="Default: open, and all of a file.")
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help="Only so many: the newest, or a file's first.")
+    ] = None,
+    again: Annotated[bool, typer.Option("--again", help="Don't resume: run everything anew.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each issue.")] = False,
+    as_comment: Annotated[bool, typer.Option("--comment", help="Print each comment, as Markdown.")] = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the result as one page.")
+    ] = None,
+    device: flags.Device = None,
+    python: flags.Python = None,
+    versions: flags.Versions = None,
+    labels: flags.Labels = None,
+    interpreter: flags.Interpreter = None,
+    repository: flags.Repository = None,
+    cause: flags.Cause = False,
+    commit: flags.Commit = False,
+    suspects: flags.Suspects = False,
+    pull_requests: flags.PullRequests = None,
+    minimise: flags.Minimise = False,
+    duplicates: flags.Duplicates = False,
+    duplicates_in: flags.DuplicatesIn = None,
+    upstream: flags.Upstream = False,
+) -> None:
+    """Triage a whole backlog on this machine. Posts nothing. Run it again to resume."""
+    from bot.cli.scrub_io import load_backlog, print_backlog, showing_progress, write_backlog_page
+    from bot.cli.scrub_state import ScrubState
+    from bot.cli.scrubbing import Scrub, follow_up_all
+    from bot.cli.triage_io import EarlierVerdicts, check_place, pull_requests_in, repositories_in
+    from bot.jobs import default_matrix
+    from bot.settings import LabelSettings
+    from bot.writing.backlog import BacklogEntry
+    from bot.writing.labels import PROFILES
+    from workers.environments.interpreters import inspect_interpreter
+    from workers.execution.runner import Runner
+    from workers.link import LinkSettings
+    from workers.schema.follow_up import FollowUpRequest
+    from workers.settings import RunnerSettings
+
+    check_place("--html", html, source)
+    matrix, repositories = default_matrix(device, python, versions or ()), repositories_in(repository or ())
+    archive = EarlierVerdicts(duplicates_in, use_database=duplicates)
+    profile = PROFILES[labels or LabelSettings.load().labels]
+    pull_requests_in(pull_requests or (), None)  # a mistake in them is told before the work
+    asked = flags.steps_in(
+        repositories,
+        pull_requests,
+        duplicates=duplicates or duplicates_in,
+        cause=cause,
+        suspects=suspects,
+        commit=commit,
+        minimise=minimise,
+        upstream=upstream,
+    )
+
+    def request_for(entry: BacklogEntry) -> FollowUpRequest:
+        assert entry.issue and entry.findings
+        return FollowUpRequest(
+            asked=asked,
+            pull_requests=pull_requests_in(pull_requests or (), entry.issue.name),
+            relatives=archive.relatives(entry.findings, entry.issue.name),
+        )
+
+    kept = ScrubState(LinkSettings.load().private_folder("scrub"), is_fresh=again)
+    with ExitStack() as stack:
+        display = stack.enter_context(showing_progress())
+        entries = load_backlog(source, label or [], state, limit, matrix, kept, display.on_step)
+        work = None
+        if runnable := [entry for entry in entries if entry.job]:
+            own = inspect_interpreter(interpreter) if interpreter else None
+            runner = Runner(RunnerSettings.load(), own=own, repositories=repositories, parks=True)
+            stack.enter_context(closing(runner)).prepare_for(matrix, continues=not again)
+            display.begin(len(runnable), len(entries))
+            work = Scrub(runner, kept, display.on_step, display.on_done)
+            work.investigate(runnable)
+        follow_up_all(entries, request_for, work)
+    print_backlog(entries, source, profile, "json" if as_json else "comment" if as_comment else "table")
+    if html:
+        write_backlog_page(entries, source, html)
+    raise typer.Exit(any(entry.has_crashed for entry in entries))

@@ -1,0 +1,135 @@
+"""Checking a pull request against the stored scripts: queueing them, leasing them, and their answers."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import delete, exists, select
+from sqlalchemy.orm import Session
+
+from bot.jobs import default_matrix
+from bot.settings import ServerSettings
+from bot.store.duplicates import nameable_on
+from bot.store.leases import Leases, beat_seconds
+from bot.store.pull_request_tables import PullCheckRow, PullRequestRow, request_comments
+from bot.store.queue import Priority, jobs_in_turn
+from bot.store.runners import live_runners
+from bot.store.sweeps.rounds import ROUND_SIZE, issue_check
+from bot.store.sweeps.schedule import standing_repros, steady_baselines
+from bot.store.tables import IssueRow, JobRow, RepositoryRow
+from bot.store.work import insert, update_if
+from bot.writing.checks import CheckedIssue
+from workers.schema.follow_up import PullRequest, PullRequestAnswer
+from workers.schema.protocol import AttemptFailure, ClaimRequest
+from workers.schema.sweep import CheckResult, Round
+from workers.schema.triage import Device, Trial
+
+IS_OWED = PullCheckRow.state.in_(["queued", "running"])
+
+
+def note_command(
+    session: Session, repository: RepositoryRow, number: int, comment_id: int
+) -> PullRequestRow | None:
+    """Its row, locked. None if this comment, or a later one, has been heard already."""
+    place = {"repository_id": repository.id, "number": number}
+    session.execute(insert(session, PullRequestRow).values(asked_in=0, **place).on_conflict_do_nothing())
+    row_id = session.scalars(select(PullRequestRow.id).filter_by(**place)).one()
+    return update_if(
+        session, PullRequestRow, row_id, PullRequestRow.asked_in < comment_id, asked_in=comment_id
+    )
+
+
+def queue_checks(session: Session, row: PullRequestRow, settings: ServerSettings) -> set[Device]:
+    """Of each script whose issue may be named there. A device that has no runner is not waited for."""
+    session.execute(delete(PullCheckRow).filter_by(pull_request_id=row.id))
+    live = {runner.device for runner in live_runners(session, settings)}
+    repros = standing_repros(settings).where(nameable_on(row, settings))
+    baselines = steady_baselines(session, JobRow.id.in_(repros.correlate(None)))
+    for job, cell in sorted(baselines, key=lambda each: each[1].model_dump_json()):
+        state = "failed" if live and cell.device not in live else "queued"
+        session.add(PullCheckRow(pull_request_id=row.id, job_id=job.id, device=cell.device, state=state))
+    row.is_cancelled = False
+    request_comments(session, PullRequestRow.id == row.id)
+    return {cell.device for _, cell in baselines}
+
+
+def cancel_checks(session: Session, row: PullRequestRow) -> None:
+    owed = delete(PullCheckRow).filter_by(pull_request_id=row.id).where(IS_OWED)
+    if session.scalars(owed.returning(PullCheckRow.id)).all():
+        row.is_cancelled = True
+        request_comments(session, PullRequestRow.id == row.id)
+
+
+def has_queued_pull_checks(session: Session, device: Device) -> bool:
+    return bool(
+        session.scalar(select(exists().where(PullCheckRow.state == "queued", PullCheckRow.device == device)))
+    )
+
+
+def checked_issues(
+    session: Session, row: PullRequestRow, settings: ServerSettings
+) -> tuple[list[CheckedIssue], int]:
+    """Those that may be named there now, and how many more are still to come."""
+    columns = RepositoryRow.name, IssueRow.number, IssueRow.is_open, PullCheckRow.state, PullCheckRow.answer
+    query = select(*columns).select_from(PullCheckRow).join(JobRow).join(IssueRow).join(RepositoryRow)
+    query = query.where(PullCheckRow.pull_request_id == row.id, nameable_on(row, settings))
+    rows = session.execute(query.order_by(RepositoryRow.key, IssueRow.number)).all()
+    ended = [
+        CheckedIssue.of(f"{name}#{number}", is_open, answer and PullRequestAnswer.model_validate(answer))
+        for name, number, is_open, state, answer in rows
+        if state in ("done", "failed")
+    ]
+    return ended, len(rows) - len(ended)
+
+
+class PullCheckLeases(Leases[PullCheckRow]):
+    """They go after issues' jobs, and before a sweep's checks."""
+
+    table = PullCheckRow
+
+    def next_in_turn(self, request: ClaimRequest) -> list[int]:
+        queued = (
+            select(PullCheckRow).filter_by(state="queued", device=request.device).order_by(PullCheckRow.id)
+        )
+        first = self.session.scalar(queued.limit(1))
+        if first is None or self.must_yield(first):
+            return []
+        if first.failures:  # it may have killed a runner, so it goes alone
+            return [first.id]
+        alike = queued.filter_by(pull_request_id=first.pull_request_id, failures=0).limit(ROUND_SIZE)
+        return [row.id for row in self.session.scalars(alike)]
+
+    def assignment(self, request: ClaimRequest, rows: Sequence[PullCheckRow]) -> Round:
+        asked = self.session.get_one(PullRequestRow, rows[0].pull_request_id)
+        matrix = default_matrix(request.device)
+        return Round(
+            key=request.key,
+            pull_request=PullRequest(repository=asked.repository.name, number=asked.number),
+            checks=[issue_check(self.session, row.id, row.job_id, matrix) for row in rows],
+            beat_seconds=beat_seconds(self.settings),
+        )
+
+    def must_yield(self, row: PullCheckRow) -> bool:
+        return bool(jobs_in_turn(self.session, row.device, self.settings, Priority.BACKFILL))
+
+    def add_trial(self, row: PullCheckRow, position: int, trial: Trial) -> None:
+        """None is kept: a later attempt may meet another head."""
+
+    def finish(self, row: PullCheckRow, result: CheckResult) -> None:
+        row.state, row.due_at = "done", None
+        row.answer = result.answer and result.answer.model_dump(mode="json")
+        self._tell_if_last(row)
+
+    def requeue(self, row: PullCheckRow, *, after_failure: bool = False) -> None:
+        row.state, row.due_at = "queued", None
+
+    def on_given_up(self, row: PullCheckRow, failure: AttemptFailure) -> None:
+        self._tell_if_last(row)
+
+    def lock_first(self, row_id: int) -> None:
+        """The pull request's, so that of two checks that end together, one sees that it is the last."""
+        its = select(PullCheckRow.pull_request_id).filter_by(id=row_id).scalar_subquery()
+        self.session.execute(select(PullRequestRow.id).filter_by(id=its).with_for_update(key_share=True))
+
+    def _tell_if_last(self, row: PullCheckRow) -> None:
+        self.session.flush()
+        is_the_last = ~exists().where(PullCheckRow.pull_request_id == row.pull_request_id, IS_OWED)
+        request_comments(self.session, (PullRequestRow.id == row.pull_request_id) & is_the_last)

@@ -1,0 +1,89 @@
+"""What a pull request or a release candidate does to the stored scripts."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Self
+
+from pydantic import BaseModel
+
+from bot.writing.follow_ups import issue_reference
+from workers.schema.follow_up import Effect, PullRequestAnswer
+
+MOST_NAMED = 100
+MOST_REASONS = 5
+
+
+class CheckedIssue(BaseModel):
+    issue: str  # owner/repo#123
+    is_open: bool
+    effect: Effect
+    reason: str | None = None
+    head: str | None = None
+    laid_over: str | None = None
+
+    @classmethod
+    def of(cls, issue: str, is_open: bool, answer: PullRequestAnswer | None) -> Self:
+        if not answer:
+            return cls(issue=issue, is_open=is_open, effect="no-answer", reason="no runner could run it")
+        torch = answer.cell and f"torch {answer.cell.packages['torch']}"
+        return cls(
+            issue=issue,
+            is_open=is_open,
+            effect=answer.effect,
+            reason=answer.reason,
+            head=answer.head,
+            laid_over=torch,
+        )
+
+
+def check_lines(checked: Sequence[CheckedIssue], seen_from: str = "") -> list[str]:
+    def having(*effects: Effect) -> list[CheckedIssue]:
+        return [each for each in checked if each.effect in effects]
+
+    def named(issues: list[CheckedIssue]) -> str:
+        more = f" and {len(issues) - MOST_NAMED} more" if len(issues) > MOST_NAMED else ""
+        return ", ".join(issue_reference(each.issue, seen_from) for each in issues[:MOST_NAMED]) + more
+
+    found = {
+        "**Brings back** {}: passing before, and failing with it as reported.": having("brings"),
+        "**Fixes** {}: failing before, and passing with it.": [
+            each for each in having("fixes") if each.is_open
+        ],
+        "Also fixes {}, closed already.": [each for each in having("fixes") if not each.is_open],
+        "Changes the error of {}.": having("changes-error"),
+        "Stops {} from passing, though not with the reported failure.": having("breaks"),
+    }
+    lines = [words.format(named(issues)) for words, issues in found.items() if issues]
+    unanswered, untouched, same = having("no-answer"), having("untouched"), having("nothing", "base-passes")
+    if not checked:
+        return ["**Nothing to check**: no reproduced issue is stored."]
+    if len(unanswered) == len(checked) - len(untouched) > 0:
+        lines.append("**No answer**.")
+    elif not lines:
+        lines.append("**No change**: it fixes no issue that was checked, and brings none back.")
+    counts = {
+        "behave as before": len(same),
+        "don't execute what it changes": len(untouched),
+        "gave no answer": len(unanswered),
+    }
+    summary = ", ".join(f"{count} {words}" for words, count in counts.items() if count)
+    lines += [f"Of {len(checked)} stored script{'s' if checked[1:] else ''}, {summary}."] if summary else []
+    reasons = Counter(each.reason for each in unanswered).most_common(MOST_REASONS)
+    # Without their numbers: each would leave a mention on an issue that learns nothing from it.
+    return lines + [f"No answer from {count}: {reason}." for reason, count in reasons]
+
+
+def check_comment(checked: Sequence[CheckedIssue], owed: int, source: str, *, is_cancelled: bool) -> str:
+    if owed:
+        return f"**Checking** the stored scripts: {owed + len(checked)} in all. This comment will be updated."
+    lines = ["**Cancelled**."] if is_cancelled else []
+    lines += check_lines(checked, source) if checked or not is_cancelled else []
+    heads = list(dict.fromkeys(each.head for each in checked if each.head))
+    if heads:
+        wheels = sorted({each.laid_over for each in checked if each.laid_over})[:MOST_REASONS]
+        where = f", with {' or '.join(wheels)}" if wheels else ""
+        moved = " It was pushed to meanwhile." if heads[1:] else ""
+        lines.append(
+            f"Checked at {' and '.join(heads[:MOST_REASONS])}{where}.{moved} `/triage check` checks it again."
+        )
+    return "  \n".join(lines)
