@@ -1,4 +1,4 @@
-.PHONY: demo test test-fast lint setup lock
+.PHONY: demo test test-fast test-gpu lint setup lock
 
 setup:
 	@scripts/setup
@@ -14,6 +14,12 @@ test:
 test-fast:
 	@scripts/setup
 	.venv/bin/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+# PYTHON has a CUDA build of torch, with diffusers and transformers.
+PYTHON ?= python3
+test-gpu:
+	@scripts/setup
+	GPU_TEST_PYTHON=$(PYTHON) .venv/bin/pytest tests/gpu
 
 lint:
 	@scripts/setup

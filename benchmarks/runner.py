@@ -1,24 +1,27 @@
 """Times a triage against what a maintainer would run by hand: python -m benchmarks.runner [ISSUE...]
 
-Environments are prepared first, off the clock. Nothing of one measurement is stored for the next.
+By hand is each distinct trial, once, as a plain `python repro.py`. The triage also repeats its trials with
+other seeds. Environments are prepared first, off the clock, and no compile cache outlives a trial.
 """
 
 import json
+import os
 import subprocess
 import sys
-import threading
 import time
+from collections import Counter
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-
-import psutil
 
 from bot.jobs import default_matrix, plan
 from bot.reading.reader import read_issue
 from bot.sources import load_issue
+from repro_templates.harness.request import settings_code
 from workers.execution.runner import Runner
-from workers.sandbox.supervision import Limits, memory_of
-from workers.schema.triage import Cell, Findings, Job, Override
+from workers.investigation.arguments import with_arguments
+from workers.sandbox.supervision import Limits
+from workers.schema.triage import Findings, Job, Override, Trial
 from workers.settings import RunnerSettings
 
 RELEASES = (
@@ -27,17 +30,15 @@ RELEASES = (
 FLAGS = ["--python", "3.11", "--versions", f"torch={RELEASES}"]
 COMMAND = [sys.executable, "-m", "bot.cli"]
 EXAMPLES = sorted(map(str, (Path(__file__).parents[1] / "examples").glob("*.md")))
+# Room for a warm process of each release.
+SETTINGS = {"COMPILE_TRIAGE_MEMORY_BUDGET_GB": "12", "COMPILE_TRIAGE_WARM_MINUTES": "5"}
 
 
-def by_hand(runner: Runner, script: str, cell: Cell, override: Override | None) -> float:
-    """Seconds for a plain `python repro.py` with bytecode, and with no compile cache and no harness."""
-    override = override or Override()
-    edits = ["import torch"]
-    for name, value in override.settings.items():
-        edits += [f"import {name.partition('.config.')[0]}.config", f"{name} = {value!r}"]
-    if override.arguments:
-        edits += [f"torch.compile = lambda *a, _c=torch.compile, **k: _c(*a, **k | {override.arguments})"]
-    with runner.environment(cell, print, inductor=False) as environment:
+def by_hand(runner: Runner, script: str, trial: Trial) -> float:
+    """With bytecode, but with no compile cache and no harness. It must end as the trial's compiled run did."""
+    override = trial.override or Override()
+    script = "\n".join([settings_code(override.settings), with_arguments(script, override.arguments)])
+    with runner.environment(trial.cell, print, inductor=False) as environment:
         contents = environment.contents()
         variables = {k: v for k, v in contents.variables.items() if not k.startswith("TORCHINDUCTOR")}
         if override.subsystem:
@@ -47,70 +48,71 @@ def by_hand(runner: Runner, script: str, cell: Cell, override: Override | None) 
         contents = replace(
             contents,
             read_only={inside: path for inside, path in contents.read_only.items() if inside != "/seed"},
-            files={"/job/repro.py": "\n".join([*edits, script]).encode()},
+            files={"/job/repro.py": script.encode()},
             variables=variables,
         )
         started = time.monotonic()
-        runner.sandbox.run([environment.python, "/job/repro.py"], contents, Limits(seconds=600))
-        return time.monotonic() - started
+        done = runner.sandbox.run([environment.python, "/job/repro.py"], contents, Limits(seconds=600))
+    run = trial.observation.compiled
+    assert run and (done.status == 0) == (run.ended == "finished"), (trial.cell, override, done.complaint)
+    assert not run.error or run.error.type.encode() in done.stderr, (trial.cell, override, done.complaint)
+    return time.monotonic() - started
 
 
-def from_the_command_line(issue: str) -> tuple[float, Findings]:
+def from_the_terminal(issue: str) -> tuple[float, Findings]:
     started = time.monotonic()
     done = subprocess.run([*COMMAND, "triage", issue, "--json", *FLAGS], capture_output=True, check=True)
     return time.monotonic() - started, Findings.model_validate(json.loads(done.stdout))
 
 
-def on_a_warm_runner(runner: Runner, job: Job) -> tuple[float, int]:
-    """Seconds for the job's second investigation, and the most memory that the runner held in either."""
-    samples, finished = [0], threading.Event()
-
-    def sample() -> None:
-        while not finished.wait(2):
-            samples.append(memory_of(psutil.Process()))
-
-    threading.Thread(target=sample, daemon=True).start()
-    runner.investigate(job, lambda progress: None)
-    started = time.monotonic()
-    runner.investigate(job, lambda progress: None)
-    seconds = time.monotonic() - started
-    finished.set()
-    runner.close()
-    return seconds, max(samples)
+def on_a_warm_runner(job: Job) -> tuple[float, Findings]:
+    """It takes over the terminal's warm processes, and ends them."""
+    with closing(Runner(RunnerSettings.load(), parks=True)) as runner:
+        runner.prepare_for(job.matrix)
+        runner.warm_seconds = 0
+        started = time.monotonic()
+        findings = runner.investigate(job, lambda progress: None)
+        return time.monotonic() - started, findings
 
 
-def measure(runner: Runner, issue: str) -> tuple[float, float, float]:
+def profile(findings: Findings) -> str:
+    """Where the trials' seconds go, on all cores together."""
+    spent: Counter[str] = Counter()
+    for trial in findings.trials:
+        compiled = trial.observation.compiled.seconds if trial.observation.compiled else 0
+        spent["the compiled run of distinct trials" if trial.seed == 0 else "that of their repeats"] += (
+            compiled
+        )
+        spent["eager runs, comparisons, forks and starts"] += trial.seconds - compiled
+    return ", ".join(f"{what} {seconds:.1f} s" for what, seconds in spent.items())
+
+
+def measure(issue: str) -> None:
     job = plan(read_issue(load_issue(issue)), default_matrix("cpu", "3.11", [f"torch={RELEASES}"]))
-    assert isinstance(job, Job), f"{issue} has nothing to run"
-    cold, findings = from_the_command_line(issue)
-    warm, memory = on_a_warm_runner(runner, job)
+    assert isinstance(job, Job) and job.snippet, f"{issue} has nothing to run"
+    ways = {"first command": from_the_terminal(issue), "next command": from_the_terminal(issue)}
+    ways["warm runner"] = on_a_warm_runner(job)
+    verdicts = {(each.status, each.first_bad, each.fixed_in, each.layer) for _, each in ways.values()}
+    assert len(verdicts) == 1, verdicts
+    findings = ways["first command"][1]
     # A trial that couldn't start, for want of a setting, would cost a maintainer nothing.
     tried = {(str(t.cell), str(t.override)): t for t in findings.trials if not t.observation.not_run}
-    plain = {key: by_hand(runner, job.snippet, trial.cell, trial.override) for key, trial in tried.items()}
-    hand = sum(plain.values())
-    print(f"{Path(issue).name}: {findings.layer}, {len(plain)} distinct trials, {hand:.0f} s by hand")
+    with closing(Runner(RunnerSettings.load())) as runner:
+        hand = sum(by_hand(runner, job.snippet, trial) for trial in tried.values())
     print(
-        f"  command line {cold:.0f} s ({hand / cold:.1f} times), warm {warm:.0f} s ({hand / warm:.1f} times)"
+        f"{Path(issue).name}: {findings.layer}, {len(findings.trials)} trials, {len(tried)} distinct, {hand:.0f} s by hand"
     )
-    print(f"  most memory {memory / 10**9:.1f} GB", flush=True)
-    if findings.layer == "inductor":
-        cells = [Cell(python="3.11", device="cpu", packages={"torch": each}) for each in RELEASES.split(",")]
-        one_pass = sum(plain.get((str(c), "None")) or by_hand(runner, job.snippet, c, None) for c in cells)
-        print(
-            f"  one plain pass over the releases {one_pass:.0f} s ({one_pass / cold:.1f} times)", flush=True
-        )
-    return hand, cold, warm
+    for way, (seconds, found) in ways.items():
+        print(f"  {way}: {seconds:.1f} s, {hand / seconds:.1f} times faster ({profile(found)})", flush=True)
 
 
 def main() -> None:
+    os.environ |= SETTINGS
     subprocess.run([*COMMAND, "environments", "prepare", *FLAGS], check=True, stdout=subprocess.DEVNULL)
-    runner = Runner(RunnerSettings.load())
-    hand, cold, warm = map(
-        sum, zip(*(measure(runner, issue) for issue in sys.argv[1:] or EXAMPLES), strict=True)
-    )
-    print(
-        f"together: command line {hand / cold:.1f} times faster than by hand, warm runner {hand / warm:.1f}"
-    )
+    with closing(Runner(RunnerSettings.load())) as runner:  # the first command is to find no warm process
+        runner.trials.pool.adopt_all(runner.disk.parked)
+    for issue in sys.argv[1:] or EXAMPLES:
+        measure(issue)
 
 
 if __name__ == "__main__":

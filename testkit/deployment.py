@@ -37,7 +37,7 @@ def environment(settings):
 
 
 class Deployment:
-    def __init__(self, folder, database_url=None, controls=("control",), **settings):
+    def __init__(self, folder, database_url=None, controls=("control",), runners=RUNNERS, **settings):
         key = samples.new_key(bits=2048)
         self.github = GitHub(key)
         self._github_server, self.github.address = serve_in_thread(self.github.app)
@@ -57,7 +57,7 @@ class Deployment:
             **dict.fromkeys(controls, (command_line("control"), bot)),
         }
         with self.database.begin() as session:
-            self.tokens = {name: add_token(session, name) for name in RUNNERS}
+            self.tokens = {name: add_token(session, name) for name in runners}
         for name, token in self.tokens.items():
             own = link | {"HOME": folder / name, "BOT_URL": self.processes.address, "RUNNER_TOKEN": token}
             self._recipes[name] = ([sys.executable, "-m", "testkit.fake_runner"], environment(own))

@@ -15,7 +15,8 @@ from workers.link import LinkSettings
 STALLS = "stalls after one trial"  # unless it is taken up from another runner
 KILLS = "kills its runner"
 SPINS = "keeps a core busy"
-TRIAL_SECONDS = 0.05
+WAITS = "waits in each trial"
+TRIAL_SECONDS, WAITING_SECONDS = 0.05, 1
 
 
 def investigate(job, on_progress, known):
@@ -25,7 +26,7 @@ def investigate(job, on_progress, known):
         os.kill(os.getpid(), signal.SIGKILL)
 
     def report(progress):
-        time.sleep(TRIAL_SECONDS)
+        time.sleep(WAITING_SECONDS if WAITS in script else TRIAL_SECONDS)
         on_progress(progress)
         while SPINS in script:
             sum(range(10**7))

@@ -21,6 +21,7 @@ from workers.errors import UnusableInputError
 from workers.link import LinkSettings
 from workers.schema.triage import Device
 from workers.settings import PREFIX, RunnerSettings
+from bot.cli import flags
 
 Port = Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")]
 Host = Annotated[str, typer.Option(envvar=f"{PREFIX}HOST", help="The address to listen on.")]
@@ -101,6 +102,7 @@ def clock() -> None:
 
 def worker(
     device: Annotated[Device | None, typer.Option(help="Whose queue to serve. Default: cpu.")] = None,
+    interpreter: flags.Interpreter = None,
 ) -> None:
     """Run a runner: it takes jobs for its device and runs their scripts in the sandbox."""
     if device:
@@ -108,17 +110,24 @@ def worker(
     environment = runner_environment()
     if len(environment) < len(os.environ):
         # A Procfile gives all its lines one environment. Only exec takes the secrets out of /proc.
-        os.execve(sys.executable, command_line("worker"), environment)
+        os.execve(
+            sys.executable,
+            command_line("worker", *(["--interpreter", interpreter] if interpreter else [])),
+            environment,
+        )
 
     from workers.daemon.loop import work
     from workers.daemon.round import Sweeper
+    from workers.environments.interpreters import inspect_interpreter
     from workers.execution.doctor import fallbacks
     from workers.execution.runner import Runner
     from workers.link import LinkSettings
 
     start_log("runner")
     settings = LinkSettings.load()
-    runner = Runner(RunnerSettings.load(), keeps_traces=True)
+    own = inspect_interpreter(interpreter) if interpreter else None
+    runner = Runner(RunnerSettings.load(), own=own, keeps_traces=True)
+    runner.own_alone = bool(own)  # until a job names releases, it needs no disk
     runner.check(settings.device)  # or it would use up the attempts of jobs that another runner could do
     if shares_the_bots_account(settings):
         log.warning(SHARED_ACCOUNT)

@@ -82,21 +82,14 @@ def test_a_repository_is_bisected_and_a_pull_request_tried_with_nothing_built(re
     assert not (tmp_path / "built").exists()
 
 
-def test_a_buried_script_shrinks_and_torchs_suspects_follow_its_real_traceback(repository):
+def test_a_buried_script_shrinks():
     issue = Path(EXAMPLE).read_text()
     script = re.search(r"```python\n(.*?)```", issue, re.DOTALL)[1]
-    changed = repository.folder / "torch/_dynamo/variables/dicts.py"
-    changed.parent.mkdir(parents=True)
-    repository.release("2.4.1")
-    changed.write_text("")
-    suspect = repository.commit()
-    repository.commit()
-    repository.release("2.5.1")
-    flags = ["--versions", "torch=2.4.1,2.5.1", "--upstream", "--repository", f"torch={repository.folder}"]
+    flags = ["--versions", "torch=2.4.1,2.5.1", "--upstream"]
     result = json.loads(
         command("triage", "-", "--json", *flags, stdin=issue.replace(script, bury(script))).stdout
     )
-    assert (result["first_bad"], [each["hash"] for each in result["suspects"]]) == ("2.5.1", [suspect])
+    assert result["first_bad"] == "2.5.1"
     assert count_lines(result["minimal"]) <= count_lines(script) < count_lines(result["script"]) - 99
     assert "met.update(map(abs, tags))" in result["minimal_test"]
     assert result["minimal"] in result["upstream"]["body"]

@@ -2,7 +2,7 @@ import pytest
 
 from testkit.fake_executor import error, failing, history_executor, job, passing
 from tests.follow_ups.repositories import UNIMPORTABLE, followed
-from workers.follow_ups.pull_requests import _is_named
+from workers.follow_ups.pull_requests import is_named
 from workers.schema.channels import commit_of, release_under
 from workers.schema.follow_up import PullRequest
 from workers.schema.observation import Observation, Run
@@ -136,7 +136,7 @@ def test_a_pass_that_does_not_repeat_is_no_fix(repository, good):
     [
         (None, "no such pull request"),
         ("acme/models", "was not given that repository"),
-        ("pytorch/pytorch", "needs a build"),
+        ("pytorch/pytorch", "was not given that repository"),
     ],
 )
 def test_what_cannot_be_tried_says_why(repository, good, name, reason):
@@ -146,15 +146,15 @@ def test_what_cannot_be_tried_says_why(repository, good, name, reason):
     assert repository.executor.experiments == []
 
 
-def test_a_script_of_torch_alone_has_no_pull_request_to_try():
+def test_a_script_of_torch_alone_needs_torchs_repository():
     sequel = followed(job("2.5.0"), history_executor("2.4.0+ 2.5.0x"), pull_requests=[PullRequest(number=7)])
-    assert "needs a build" in sequel.pull_requests[0].reason
+    assert "not given that repository" in sequel.pull_requests[0].reason
 
 
 def test_a_forks_numbers_are_not_the_makers(repository):
     makers = repository.mirror(address="https://token@github.com/huggingface/Diffusers.git")
     names = ("diffusers", "huggingface/diffusers", "acme/diffusers")
-    assert [_is_named(makers, name) for name in names] == [True, True, False]
-    assert all(_is_named(repository.mirror(), name) for name in names)
+    assert [is_named(makers, name) for name in names] == [True, True, False]
+    assert all(is_named(repository.mirror(), name) for name in names)
     repository.git("remote", "add", "origin", "git@github.com:acme/diffusers.git")
-    assert [_is_named(repository.mirror(), name) for name in names] == [True, False, True]
+    assert [is_named(repository.mirror(), name) for name in names] == [True, False, True]

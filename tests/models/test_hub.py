@@ -11,7 +11,11 @@ SCRIPT = 'import diffusers\nP.from_pretrained("org/model")'
 EDITED = SCRIPT + "\nprint()"
 OUTAGE = [503] * 100
 CONFIGS = {"model_index.json": b"{}", "unet/config.json": b"{}"}
-WEIGHTS = {"unet/diffusion_pytorch_model.safetensors": b"w" * 2000, "tokenizer/merges.txt": b"a b"}
+WEIGHTS = {
+    "unet/diffusion_pytorch_model.safetensors": b"w" * 2000,
+    "tokenizer/merges.txt": b"a b",
+    "chat_template.jinja": b"{{ a }}",
+}
 UNWANTED = {
     "unet/diffusion_pytorch_model.bin": b"pickle",
     "unet/diffusion_pytorch_model.fp16.safetensors": b"w",

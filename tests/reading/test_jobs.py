@@ -48,6 +48,8 @@ ASKING = [
     ("Add support for a progress bar", ""),
     ("Add a progress bar", "It would be nice to have one."),
     ("A progress bar", "### The feature, motivation and pitch\n\nI want one."),
+]
+SLOW = [
     ("torch.compile is very slow", "```\neager 3 us, compiled 20 us\n```"),
     ("Performance drops with torch.compile", "### Error logs\n\nThere is no error."),
     ("torch.compile on small inputs", "It is three times slower than eager."),
@@ -55,8 +57,14 @@ ASKING = [
 
 
 @pytest.mark.parametrize(("title", "words"), ASKING)
-def test_a_wish_a_question_or_slowness_is_only_labelled(title, words):
+def test_a_wish_or_a_question_is_only_labelled(title, words):
     assert planned(title, fenced(SCRIPT) + words).status == "labelled"
+
+
+@pytest.mark.parametrize(("title", "words"), SLOW)
+def test_slowness_is_measured_if_there_is_a_script(title, words):
+    assert planned(title, fenced(SCRIPT) + words).failure.kind == "slow"
+    assert planned(title, f"With torch.compile. {words}").status == "labelled"
 
 
 @pytest.mark.parametrize("complaint", ["Today it raises.", "It gives wrong results.", "It doesn't work."])

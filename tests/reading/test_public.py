@@ -56,7 +56,7 @@ def api(monkeypatch):
 def test_an_issue_comes_with_all_its_comments(api, source):
     comments = [Comment(body="first", author="bob"), Comment(body="")]
     assert load_issue(source.format(url=api.url)) == Issue(
-        title="T", author="ann", comments=comments, name="acme/painter#7"
+        title="T", author="ann", comments=comments, name="acme/painter#7", number=7
     )
     assert not any("Authorization" in headers for headers in api.requests)
 

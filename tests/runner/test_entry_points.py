@@ -21,6 +21,11 @@ class Counting(nn.Module):
 """
 BRANCHING = "class Branch(nn.Module):\n    def forward(self, x): return x + 1 if x.sum() > 0 else x\n"
 MAKE_FX = "from torch.fx.experimental.proxy_tensor import make_fx\n"
+BACKWARD = """
+x.requires_grad_()
+with torch._dynamo.compiled_autograd._enable({backend}):
+    x.sin().sum().backward()
+"""
 SOUND = {
     "export": "torch.export.export(Net(), (x,)).module()(x)",
     "state that export leaves out": f"{COUNTING}torch.export.export(Counting(), args=(x,)).module()(x)",
@@ -33,11 +38,18 @@ SOUND = {
     "a compiled program": "compiled(torch.export.export(Net(), (x,)).module())(x)",
     "make_fx": f"{MAKE_FX}make_fx(lambda x: x.cos())(x)(x)",
     "aot_function": "from functorch.compile import aot_function, nop\naot_function(torch.cos, nop)(x)",
+    "dynamo.export": "torch._dynamo.export(Net())(x).graph_module(x)",
+    "compiled autograd": f"{BACKWARD.format(backend='lambda graph: compiled(graph)')}",
 }
 FAULTY = {
     "export": (f"{BRANCHING}torch.export.export(Branch(), (x,))", "error"),
     "export, then its graph": (f"{BRANCHING}print(torch.export.export(Branch(), (x,)).graph)", "error"),
     "make_fx": (f"{MAKE_FX}make_fx(lambda x: x.sum().item(), tracing_mode='real')(x)", "error"),
+    "dynamo.export": (f"{BRANCHING}torch._dynamo.export(Branch())(x)", "error"),
+    "compiled autograd": (
+        BACKWARD.format(backend="lambda graph: compiled(graph, lambda r: r + 1)"),
+        "wrong-result",
+    ),
     "a baked value": (
         f"{MAKE_FX}k = [1]; g = make_fx(lambda x: x * k[0])(x); k[0] = 2; g(x)",
         "wrong-result",

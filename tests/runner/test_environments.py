@@ -18,6 +18,9 @@ from workers.errors import InfrastructureError
 from workers.investigation.executor import Experiment
 from workers.schema.triage import Cell
 from workers.sweep.executor import SweepExecutor, Uninstallable
+from workers.sandbox.gpus import GpuSupport
+from workers.environments.releases import PYTORCH_INDEX, AvailableReleases, PyTorchIndex
+from workers.settings import RunnerSettings
 
 MB = 10**6
 SAFETENSORS = "safetensors-1.0-py3-none-any.whl"
@@ -190,9 +193,88 @@ def test_the_build_is_one_that_the_driver_can_run(machine, new_index, cuda, buil
     for label in ("cpu", "cu118", "cu124", "cu126", "cu130"):
         builds.add("torch", f"2.6.0+{label}")
     runner = machine(torch_index_urls=builds.url)
-    runner.offers.refresh(cuda)
+    runner.offers.refresh(cuda and GpuSupport(cuda, frozenset([8.0])))
     assert runner.releases("torch")[-1].build == build
     assert ("2.5.0" in [release.version for release in runner.releases("torch")]) == (cuda != 11)
+
+
+@pytest.mark.parametrize(
+    ("capability", "builds"),
+    [(7.0, ["cu126", "cu128", "cu126"]), (9.0, ["cu126", "cu130", "cu130"]), (12.0, ["cu130", "cu130"])],
+)
+def test_the_build_has_kernels_for_the_gpu(machine, new_index, capability, builds):
+    index = new_index()
+    for version, labels in {
+        "2.6.0": ["cu126"],
+        "2.9.0": ["cu126", "cu128", "cu130"],
+        "2.11.0": ["cu126", "cu128", "cu130"],
+    }.items():
+        for label in labels:
+            index.add("torch", f"{version}+{label}")
+    runner = machine(torch_index_urls=index.url)
+    runner.offers.refresh(GpuSupport(13, frozenset([capability])))
+    assert [release.build for release in runner.releases("torch") if release.build] == builds
+
+
+def test_torchvision_from_pytorchs_indexes_is_of_torchs_date(machine, cell, index, new_index):
+    builds, nightly = new_index(), new_index()
+    builds.add("torch", "2.5.0+cpu")
+    nightly.add("torch", "2.7.0.dev20250105+cpu")
+    for version, day in (("0.20.0", "2024-10-01"), ("0.21.0", "2025-02-01")):
+        index.add("torchvision", version, day, ["torch"])
+        builds.add("torchvision", f"{version}+cpu", requires=["torch"])
+    for night in ("05", "06"):
+        nightly.add("torchvision", f"0.22.0.dev202501{night}+cpu", requires=["torch"])
+    runner = machine(torch_index_urls=builds.url, nightly_index_url=nightly.url)
+    cells = [
+        cell(torch).model_copy(update={"companions": ["torchvision"]})
+        for torch in ("2.5.0", "2.7.0.dev20250105")
+    ]
+    assert [installed(runner, each)["torchvision"] for each in cells] == [
+        "0.20.0+cpu",
+        "0.22.0.dev20250105+cpu",
+    ]
+
+
+def test_a_release_candidate_is_never_taken_for_the_release_or_for_its_next_spin(
+    machine, cell, index, new_index
+):
+    def source_after(text, spin=None):
+        (spin or index).add("torch", "2.7.0", "2025-04-01", more={"torch/spin.py": text})
+        runner = machine()
+        if spin:
+            assert runner.offers.add_candidate("torch", "2.7.0", spin.url).version == "2.6.0"
+        with runner.environment(cell("2.7.0"), print, inductor=False) as built:
+            return next(built.folder.glob("venv/lib/*/site-packages/torch/spin.py")).read_text()
+
+    assert [source_after("1", new_index()), source_after("2", new_index()), source_after("3")] == [
+        "1",
+        "2",
+        "3",
+    ]
+
+
+def test_pytorchs_indexes_are_the_default_only_beside_pypi():
+    def indexes(general):
+        offers = AvailableReleases.of(
+            RunnerSettings(index_url=general, torch_index_urls=None, nightly_index_url=None)
+        )
+        return [index.url for index in [*offers.torch_indexes, offers.nightly_index] if index]
+
+    assert indexes("https://pypi.org/simple") == [PYTORCH_INDEX, f"{PYTORCH_INDEX}/nightly"]
+    assert indexes("https://mirror.example/simple") == []
+
+
+def test_each_of_pytorchs_builds_is_installed_from_its_own_folder_and_an_outage_leaves_pypis(new_index):
+    top = new_index()
+    for label in ("cpu", "cu126", "rocm6.2"):
+        top.add("torch", f"2.6.0+{label}")
+    assert [each.index_url for each in PyTorchIndex(top.url).releases("torch")] == [
+        f"{top.url}/cpu",
+        f"{top.url}/cu126",
+    ]
+    top.faults["torch"].append(503)
+    assert PyTorchIndex(top.url).releases("torch") == []
 
 
 def test_an_index_that_is_down_is_named_without_its_password(make_runner, index):

@@ -224,6 +224,25 @@ runner.trials.run(experiment, runner.store.bare(runner.interpreters.find("{pytho
     assert cgroups_of(runner.pid) == []
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_hostile_child_process_is_as_confined_and_ends_with_its_trial(run_bare, open_folder, mark, method):
+    (canary := open_folder / "canary").write_text("secret")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        script = f"""import multiprocessing, socket, subprocess{ATTEMPT}
+def rank():
+    attempt(lambda: open({str(canary)!r}))
+    attempt(lambda: socket.create_connection(("localhost", {listener.getsockname()[1]})))
+    attempt(lambda: open("/harness/repro_templates/harness/ranks.py", "w"))
+    subprocess.Popen(["sleep", "{mark}"], start_new_session=True)
+if __name__ == "__main__":
+    child = multiprocessing.get_context("{method}").Process(target=rank)
+    child.start()
+    child.join()
+"""
+        assert printed(run_bare(script)) == ["refused"] * 3
+    assert eventually(lambda: not sleepers(mark))
+
+
 def test_a_forged_report_is_refused(run_bare):
     script = """import os
 open("../result.json", "w").write('{"ended": "finished", "graphs": -1}')
@@ -235,9 +254,9 @@ def test_a_killed_warm_process_is_logged_and_replaced(make_runner, bare, caplog)
     runner = make_runner()
     assert check_fork(runner, bare)
     for warm in runner.trials.pool.processes.values():
-        for process in psutil.Process(warm.process.pid).children():
+        for process in psutil.Process(warm.child.pid).children():
             process.kill()
-        warm.process.wait()
+        warm.child.wait()
     assert not check_fork(runner, bare)
     assert "A warm process is given up" in caplog.text
     assert check_fork(runner, bare)

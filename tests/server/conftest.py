@@ -15,6 +15,7 @@ from testkit.github_schema import check_exchange
 from testkit.github_server import GitHub
 from testkit.postgres import Postgres
 from testkit.processes import Processes, serve_in_thread
+from tests.server.browser import set_screen, start_browser
 from tests.server.local_bot import Bot
 from workers.settings import PREFIX
 
@@ -132,3 +133,21 @@ def processes(configure, tmp_path):
     yield started
     started.end_all()
     print(started.log())  # pytest shows it when the test failed
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    with start_browser() as browser:
+        yield browser
+
+
+@pytest.fixture
+def browser(chromium):
+    """No page may break its own policy, or have an error in its script."""
+    set_screen(chromium)
+    yield chromium
+    chromium.execute_cdp_cmd("Network.clearBrowserCookies", {})
+    chromium.get("about:blank")
+    assert [
+        each for each in chromium.get_log("browser") if each["source"] in ("security", "javascript")
+    ] == []

@@ -19,6 +19,7 @@ from workers.broker import CONTROL_QUEUE
 from workers.daemon.bot_client import BotClient
 from workers.daemon.job import JobAttempt
 from workers.schema.protocol import Presence
+from bot.store.pull_request_tables import PullCheckRow, PullRequestRow
 
 TOKEN = "a-token-for-runners"
 
@@ -101,7 +102,15 @@ class Bot:
 
     def end_waits(self):
         with self.database.begin() as session:
-            for table in (DeliveryRow, IssueRow, JobRow, CheckRow, RegressionRow):
+            for table in (
+                DeliveryRow,
+                IssueRow,
+                JobRow,
+                CheckRow,
+                RegressionRow,
+                PullRequestRow,
+                PullCheckRow,
+            ):
                 session.execute(update(table).where(table.due_at.is_not(None)).values(due_at=after(-1)))
             session.execute(update(JobRow).values(held_until=after(-1)))
             session.execute(delete(MarkRow).where(MarkRow.name.startswith("limit")))

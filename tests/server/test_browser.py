@@ -1,20 +1,24 @@
 """The pages in headless Chromium."""
 
+import base64
+import io
+import zipfile
+
 import pytest
 from selenium.webdriver import Keys
-from selenium.webdriver.common.by import By
 from selenium.webdriver.support.select import Select
 from sqlalchemy import update
 
-from bot.cli.triage_io import write_page
 from bot.reading.report import Report
 from bot.store.columns import now
 from bot.store.tables import ChangeRow, JobRow, SweepRow
+from bot.web.dashboard.rendering import render
 from bot.writing.issue_page import issue_page_of
+from bot.writing.trace import FILE_BYTES
 from testkit import samples
 from testkit.population import populate
 from testkit.processes import wait_until
-from tests.server.browser import DESK, PHONE, set_screen, start_browser
+from tests.server.browser import DESK, PHONE, find, follow, hurry, leave, set_screen, texts
 from tests.server.local_bot import TOKEN as RUNNERS_TOKEN
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.observation import Error, Observation, Run
@@ -26,45 +30,6 @@ TOKEN = "the-operators-token"
 HOSTILE = """</title></pre>'"><img class=hostile src=x onerror=alert(1)><script>alert(2)</script>{{7*7}}"""
 UNBROKEN = "x" * 200
 PAGES = ["/", "/heatmap", "/regressions", "/sweeps", "/runners", "/record"]
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    with start_browser() as browser:
-        yield browser
-
-
-@pytest.fixture
-def browser(chromium):
-    """No page may break its own policy, or have an error in its script."""
-    set_screen(chromium)
-    yield chromium
-    chromium.execute_cdp_cmd("Network.clearBrowserCookies", {})
-    chromium.get("about:blank")
-    assert [
-        each for each in chromium.get_log("browser") if each["source"] in ("security", "javascript")
-    ] == []
-
-
-def find(browser, selector):
-    return browser.find_element(By.CSS_SELECTOR, selector)
-
-
-def texts(browser, selector):
-    """In one step, as a live page may replace an element at any time."""
-    return browser.execute_script(
-        "return [...document.querySelectorAll(arguments[0])].map(each => each.textContent.trim())", selector
-    )
-
-
-def leave(browser, deed):
-    before = browser.current_url
-    deed()
-    wait_until(lambda: browser.current_url != before)
-
-
-def follow(browser, text):
-    leave(browser, browser.find_element(By.PARTIAL_LINK_TEXT, text).click)
 
 
 def hostile_findings(job, on_progress, known):
@@ -135,9 +100,8 @@ def test_hostile_text_stays_text_and_fits_a_phone_in_the_dark(browser, bot, gith
         session.add(ChangeRow(sweep_id=1, kind="back", issue_id=1, package="", version="", summary=HOSTILE))
     file = tmp_path / "page.html"
     findings = hostile_findings(bot.claims[0].job, lambda progress: None, [])
-    write_page(
-        file, issue_page_of(title, HOSTILE, Report(is_compile=True), findings, [], FollowUpResult(), None)
-    )
+    view = issue_page_of(title, HOSTILE, Report(is_compile=True), findings, [], FollowUpResult(), None)
+    file.write_bytes(render("file", view=view))
 
     set_screen(browser, PHONE, "dark")
     paths = [*PAGES, f"/?q={HOSTILE}&package={HOSTILE}", "/issues/Acme/models/2", "/issues/Acme/models/1"]
@@ -153,7 +117,7 @@ def test_hostile_text_stays_text_and_fits_a_phone_in_the_dark(browser, bot, gith
         if not address.endswith(("regressions", "record", HOSTILE)):
             assert title in texts(browser, "bdi"), address
         if address.endswith(("/1", ".html")):
-            assert texts(browser, "#trial-1 pre") == [HOSTILE, HOSTILE, title]
+            assert texts(browser, "#trial-list > :first-child pre") == [HOSTILE, HOSTILE, title]
             assert texts(browser, "#script pre, #evidence pre, #workarounds pre") == [HOSTILE] * 3
 
     def brightness():
@@ -177,11 +141,46 @@ def test_a_running_issues_page_follows_it_and_keeps_an_open_log_open(browser, bo
     report("trials/0", findings.trials[0])
     browser.get(f"{bot.address}/issues/Acme/models/1")
     assert texts(browser, ".grid td") == ["pass"] and "Running" in find(browser, "#news").text
-    find(browser, "#trial-1 summary").click()
-    browser.execute_script("const later = setTimeout; window.setTimeout = task => later(task, 50); poll()")
+    find(browser, "#trial-list > :first-child summary").click()
+    hurry(browser)
     report("trials/1", findings.trials[1])
     wait_until(lambda: texts(browser, ".grid td") == ["pass", "FAIL"])
     report("findings", findings)
     wait_until(lambda: texts(browser, "#verdict strong")[:1] == [samples.VERDICT])
-    assert samples.LOG in find(browser, "#trial-1").text
-    assert (texts(browser, "#news"), texts(browser, "main[data-live]")) == ([""], [])
+    assert samples.LOG in find(browser, "#trial-list > :first-child").text
+    bot.listen()
+    wait_until(lambda: (texts(browser, "#news"), texts(browser, "main[data-live]")) == ([""], []))
+
+
+def test_a_hostile_trace_runs_nothing_and_loads_nothing(browser, bot, github):
+    page = f"<h1>Report</h1><script>document.title = 'ran'</script><img src='{bot.address}/healthz?leak'>"
+    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("index.html", page)
+        archive.writestr("trace.log", HOSTILE)
+        archive.writestr("bomb.html", bytes(FILE_BYTES + 1))
+
+    def traced(job, on_progress, known):
+        findings = samples.investigate(job, on_progress, known)
+        seen = Observation(trace=base64.b64encode(packed.getvalue()).decode())
+        return findings.model_copy(
+            update={
+                "trials": [
+                    *findings.trials,
+                    findings.trials[-1].model_copy(update={"observation": seen, "form": "traced"}),
+                ]
+            }
+        )
+
+    github.open_issue()
+    bot.work(traced)
+    browser.get(address := f"{bot.address}/issues/Acme/models/1")
+    follow(browser, "tlparse report")
+    assert (find(browser, "h1").text, browser.title) == ("Report", "")
+    assert (
+        len([each for each in browser.get_log("browser") if each["source"] == "security"]) == 2
+    )  # both were refused
+    browser.get(f"{address}/trace/trace.log")
+    assert find(browser, "body").text == HOSTILE
+    assert {
+        bot.http.get(f"/issues/Acme/models/1/trace/{name}").status_code for name in ("bomb.html", "../1")
+    } == {404}

@@ -10,6 +10,7 @@ from sqlalchemy import MetaData, Table, create_engine, select, text
 from bot.settings import ServerSettings
 from bot.store.columns import now
 from bot.store.database import connect, open_database, sqlite_url
+from bot.store.full_text import INDEX
 from bot.store.queue import Priority
 from bot.store.tables import JobRow, Row
 from workers.errors import InfrastructureError
@@ -42,7 +43,9 @@ def new_database(request, configure, postgres):
 
 def test_the_migrations_make_the_tables_that_the_code_expects(database):
     with database() as session:
-        assert compare_metadata(MigrationContext.configure(session.connection()), Row.metadata) == []
+        but_the_index = {"include_name": lambda name, *_: not (name or "").startswith(INDEX)}
+        context = MigrationContext.configure(session.connection(), opts=but_the_index)
+        assert compare_metadata(context, Row.metadata) == []
 
 
 def test_processes_that_start_together_all_get_the_schema(processes, new_database):

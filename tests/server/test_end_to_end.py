@@ -8,7 +8,7 @@ import pytest
 
 from bot.cli.processes import command_line
 from testkit.processes import ROOT, child_running, read_proc, wait_until
-from testkit.samples import SECRET
+from testkit.samples import REPOSITORY, SECRET
 
 pytestmark = pytest.mark.torch
 
@@ -16,7 +16,8 @@ PATIENCE_SECONDS = 3600  # the first run installs three releases
 
 
 @pytest.fixture(autouse=True)
-def _three_releases(configure):
+def _three_releases(configure, github):
+    github.configs[REPOSITORY] = "follow_ups: []"
     configure(VERSIONS="torch=2.4.1,2.5.1,2.6.0", MAX_ATTEMPTS=1)
 
 

@@ -8,8 +8,9 @@ from typer.testing import CliRunner
 
 from bot.cli.main import app
 from bot.store.maintenance import erase_issue
-from bot.web.dashboard.rendering import across, markdown
+from bot.web.dashboard.rendering import markdown
 from bot.web.dashboard.views import search
+from bot.web.dashboard.views.issues import across
 from bot.writing.grids import grids_so_far
 from testkit import samples
 from testkit.fake_executor import history_executor, triage
@@ -48,11 +49,14 @@ def test_issues_are_found_by_words_and_filters_as_people_type_them(tracker, gith
     tracker.listen()
     wanted = [
         ({"q": " ", "status": ""}, [NO_SCRIPT, OLD, UNFIXED, FIXED]),
-        ({"q": "SUM"}, [UNFIXED, FIXED]),
+        ({"q": "CUMS"}, [UNFIXED]),
         ({"q": "graph  `cumsum`"}, [UNFIXED]),
         ({"q": '"graph cumsum"'}, []),
         ({"q": "GRÖSSE"}, [FIXED]),
-        ({"q": "%"}, [FIXED]),
+        ({"q": "%"}, []),
+        ({"q": "größe_100% OR"}, []),
+        ({"q": "torch._dynamo.exc.Unsupported: call_method add"}, [NO_SCRIPT, OLD, UNFIXED, FIXED]),
+        ({"q": "#2 cumsum"}, [UNFIXED]),
         ({"q": "c_msum"}, []),
         ({"q": "'; DROP TABLE issues; --\0"}, []),
         ({"q": "unsupported ada"}, [NO_SCRIPT]),
@@ -182,7 +186,7 @@ def test_the_grid_of_a_run_under_way_varies_one_package_at_a_time():
     ]
     grids = {
         grid.package: list(zip(grid.versions, (each.word for each in grid.rows[0].squares), strict=True))
-        for grid in grids_so_far(trials)
+        for grid in grids_so_far(trials, trials)
     }
     assert grids == {
         "torch": [("2.9.1", "FAIL"), ("2.10.0", "pass")],

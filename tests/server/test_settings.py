@@ -71,5 +71,5 @@ def test_a_runner_elsewhere_is_told_what_to_set(configure):
 
 def test_the_manifest_asks_for_what_the_tokens_use_and_no_more():
     manifest = yaml.safe_load((ROOT / "app.yml").read_text())
-    assert manifest["default_permissions"] == TOKEN_PERMISSIONS
+    assert manifest["default_permissions"] == TOKEN_PERMISSIONS | {"pull_requests": "write"}
     assert manifest["default_events"] == [each for each in EVENTS if each not in INSTALLATION_EVENTS]

@@ -73,6 +73,8 @@ def test_it_opens_with_every_verdict_mute_token_and_sweep(bot, github):
     assert [page["is_muted"] for page in pages] == [False, True, False, False, False]
     assert {job.text_state for job in bot.rows(JobRow)} == {"current"}
     assert VERDICT in bot.http.get(f"/issues/{REPOSITORY}/1").text
+    found = bot.http.get("/api/issues?q=torch._dynamo.exc.Unsupported:&first_bad=2.5.1").json["issues"]
+    assert [each["number"] for each in found] == [5, 2, 1]
     assert bot.http.get("/issues/Acme/secret/1").status_code == 404
     assert [each["versions"] for each in bot.http.get("/api/sweeps").json["sweeps"]] == [["torch 2.5.2"]]
     with bot.database() as session:

@@ -98,12 +98,7 @@ class TrialRunner:
         try:
             self._watch(0)
             forked = None
-            if (
-                self.forks
-                and warmth
-                and environment.folder
-                and (environment.has_torch or not experiment.fresh)
-            ):
+            if self.forks and warmth and (environment.has_torch or not experiment.fresh):
                 forked = self._fork(
                     warmth, environment, contents, request, inductor=uses_inductor(experiment)
                 )
@@ -146,7 +141,10 @@ class TrialRunner:
             self.sandbox.user,
             harness_digest(),
         )
-        key = WarmKey(str(environment.folder), hashlib.sha256(repr(facts).encode()).hexdigest()[:32])
+        key = WarmKey(
+            str(environment.folder or environment.python),
+            hashlib.sha256(repr(facts).encode()).hexdigest()[:32],
+        )
         with self.pool.using(
             key, lambda: WarmProcess.start(self.sandbox, command, contents, self.limits)
         ) as warm:

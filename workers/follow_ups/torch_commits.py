@@ -26,7 +26,7 @@ NIGHTLY_BRANCH = "refs/heads/nightly"
 
 
 @dataclass(frozen=True)
-class Candidate:
+class CommitCandidate:
     commit: str
     touches: list[DefinitionName]
     lines: frozenset[str]  # that it adds to those definitions, or removes
@@ -96,10 +96,10 @@ class TorchCommitSearch:
             raise EmptyStepError("no cause was found, and the failure has no traceback through torch")
         return list(dict.fromkeys(names))
 
-    def _candidates(self, definitions: Sequence[DefinitionName]) -> list[Candidate]:
+    def _candidates(self, definitions: Sequence[DefinitionName]) -> list[CommitCandidate]:
         """Newest first. Without what the older release's branch has too, and what was reverted."""
         old, new = (_commit_of(self.mirror, version) for version in self.crossing.versions)
-        found: dict[str, Candidate] = {}
+        found: dict[str, CommitCandidate] = {}
         files = sorted({definition.file for definition in definitions})
         self.mirror.prefetch(f"{old}...{new}", files)
         own = ("--no-merges", "--cherry-pick", "--right-only", f"{old}...{new}")
@@ -107,7 +107,7 @@ class TorchCommitSearch:
             changed = self.mirror.changed_files(f"{commit}^", commit)
             diffs = {name: self._diff(commit, name) for name in definitions if name.file in changed}
             if touches := [name for name, lines in diffs.items() if lines]:
-                found[commit] = Candidate(commit, touches, frozenset().union(*diffs.values()))
+                found[commit] = CommitCandidate(commit, touches, frozenset().union(*diffs.values()))
         for commit in list(found):  # newest first, so the revert of a revert leaves the original in
             named = re.search(
                 r"This reverts commit (\w+)", self.mirror.git("log", "-1", "--format=%B", commit)
@@ -134,7 +134,7 @@ class TorchCommitSearch:
             return frozenset()
         return _changed_lines(difflib.unified_diff(before, after))
 
-    def _test(self, candidate: Candidate) -> tuple[bool, WheelOverlay | None]:
+    def _test(self, candidate: CommitCandidate) -> tuple[bool, WheelOverlay | None]:
         """Whether the commit alone turns the outcome, and an overlay on which it got an answer."""
         parent, answered = f"{candidate.commit}^", None
         wanted = ("good", "bad") if self.crossing.change == "broke" else ("bad", "good")
@@ -146,7 +146,7 @@ class TorchCommitSearch:
             answered = overlay if outcomes[0] == outcomes[1] != "other" else answered
         return False, answered
 
-    def _overlays(self, parent: str, candidate: Candidate) -> Iterator[WheelOverlay]:
+    def _overlays(self, parent: str, candidate: CommitCandidate) -> Iterator[WheelOverlay]:
         """The whole commit, on the bad wheel first. Then only its changes to the cause's files."""
         whole = list(filter(PYTHON_FILE.fullmatch, self.mirror.changed_files(parent, candidate.commit)))
         narrow = sorted({name.file for name in candidate.touches})

@@ -8,9 +8,9 @@ from typing import Any
 
 from workers.follow_ups.cause.changes import Changes, Patch, Read
 from workers.follow_ups.cause.definitions import SourceFile
-from workers.follow_ups.cause.ranking import Ranking, Runs
+from workers.follow_ups.cause.ranking import LinesRun, Ranking
 from workers.follow_ups.cause.renames import translation
-from workers.follow_ups.cause.search import PatchSearch, Verdict
+from workers.follow_ups.cause.search import PatchResult, PatchSearch
 from workers.follow_ups.crossings import Crossing, failure_in
 from workers.follow_ups.overlays import with_sources
 from workers.investigation.executor import TrialExecutor, TrialResult
@@ -131,7 +131,11 @@ class CauseFinder:
         failure = failure_in(self.crossing.bad, self.repro.findings)
         frames = failure.error.frames if failure and failure.error and failure.kind == "error" else []
         return Ranking(
-            self.changes, Runs(bad, usual_bad), Runs(good, usual_good), frames, self.repro.findings.layer
+            self.changes,
+            LinesRun(bad, usual_bad),
+            LinesRun(good, usual_good),
+            frames,
+            self.repro.findings.layer,
         )
 
     def _run(self, cell: Cell, **changes: Any) -> TrialResult:
@@ -139,14 +143,14 @@ class CauseFinder:
         experiment = self.trials.experiment(cell, self.override, self.trials.rate.seeds[0])
         return self.executor.observe(replace(experiment, fresh=False, **changes), lambda activity: None)
 
-    def _test(self, patch: Patch) -> Verdict:
+    def _test(self, patch: Patch) -> PatchResult:
         names = ", ".join(definition.name for definition in _definitions(patch)[:3])
         self.trials.pool.tell(f"Trying {self.crossing.package} {self.bad} with {names} of {self.good}")
         seen = self._run(self.crossing.bad, swaps=self.changes.swaps(patch), seconds=self.seconds).observation
         outcome = self.trials.judge.outcome(seen)[0]
         runs = [run for run in (seen.compiled, seen.eager) if run]
         errors = [error for run in runs for error in [*run.call_errors, *run.swallowed, run.error] if error]
-        return Verdict(outcome, errors[0] if errors and outcome == "other" else None)
+        return PatchResult(outcome, errors[0] if errors and outcome == "other" else None)
 
     def _confirmed(self, patch: Patch) -> Cause | None:
         patched = with_sources(self.trials, self.changes.sources(patch))

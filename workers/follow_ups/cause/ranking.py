@@ -21,7 +21,7 @@ LAYER_FOLDERS = {
 
 
 @dataclass(frozen=True)
-class Runs:
+class LinesRun:
     """What one release runs for the script, and for a trivial one."""
 
     script: Coverage
@@ -42,8 +42,8 @@ class Candidate:
 @dataclass
 class Ranking:
     changes: Changes
-    bad: Runs
-    good: Runs
+    bad: LinesRun
+    good: LinesRun
     frames: Sequence[Frame]
     layer: str | None
 

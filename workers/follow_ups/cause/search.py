@@ -25,7 +25,7 @@ MOST_NAMESAKES = 3
 
 
 @dataclass(frozen=True)
-class Verdict:
+class PatchResult:
     outcome: Outcome
     error: Error | None = None  # for `other`
 
@@ -40,11 +40,11 @@ class _Step:
 
 class PatchSearch:
     def __init__(
-        self, ranking: Ranking, test: Callable[[Patch], Verdict], width: int, deadline: float
+        self, ranking: Ranking, test: Callable[[Patch], PatchResult], width: int, deadline: float
     ) -> None:
         self.ranking, self.changes = ranking, ranking.changes
         self.candidates: list[Candidate] = ranking.candidates()
-        self.verdicts: dict[Patch, Verdict] = {}
+        self.verdicts: dict[Patch, PatchResult] = {}
         self.deadline = deadline
         self.is_exhausted = False
         self._test, self._width = test, width
@@ -66,11 +66,11 @@ class PatchSearch:
         return [
             candidate
             for candidate in self.candidates
-            if self.verdicts.get(self.changes.hunks(candidate.file, candidate.key)) == Verdict("bad")
+            if self.verdicts.get(self.changes.hunks(candidate.file, candidate.key)) == PatchResult("bad")
         ]
 
     def _passing(self, threads: ThreadPoolExecutor) -> Iterator[Patch]:
-        running: dict[Future[Verdict], _Step] = {}
+        running: dict[Future[PatchResult], _Step] = {}
         while (running or self._queue) and time.monotonic() < self.deadline:
             while self._queue and len(running) < self._width:
                 step = heapq.heappop(self._queue)
@@ -146,7 +146,7 @@ class PatchSearch:
             self._queued.add(patch)
             heapq.heappush(self._queue, _Step((-score, next(self._order)), patch, is_whole, previous))
 
-    def _verdict(self, patch: Patch) -> Verdict:
+    def _verdict(self, patch: Patch) -> PatchResult:
         if patch not in self.verdicts:
             self.verdicts[patch] = self._test(self.changes.completed(patch))
         return self.verdicts[patch]

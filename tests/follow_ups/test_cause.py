@@ -1,0 +1,78 @@
+"""The search for the definitions that broke a script or fixed it."""
+
+import subprocess
+
+import pytest
+
+from bot.reading.report import Report
+from bot.writing.cause import cause_lines
+from bot.writing.comment import write_comment
+from testkit.fake_executor import history_executor, triage
+from tests.follow_ups.toy_torch import FILE
+
+HELPER = "\n\ndef clamp(size):\n    return min(size, 1)\n"
+
+
+def names(cause):
+    return [definition.name for definition in cause.definitions]
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        ({"update": "size + 9", "unused": 1, "prepare": 1}, ["update"]),
+        ({"prepare": 9, "first": 1}, ["prepare"]),
+        ({"limit": -1, "first": 1}, ["LIMIT"]),
+        ({"prepare": 9, "update": "size + 9", "unused": 1}, ["prepare", "update"]),
+    ],
+)
+def test_the_smallest_set_is_named(torch, bad, cause):
+    torch.change(**bad)
+    torch.release("2.5.0")
+    found = torch.follow(asked=["cause"])
+    assert (names(found.cause), found.cause.verified, found.cause.both_ways, found.fix) == (
+        cause,
+        True,
+        True,
+        None,
+    )
+    assert "first = " not in "".join(line for line in found.cause.patch.splitlines() if line[0] in "+-")
+
+
+def test_a_fix_brings_its_helper_and_its_patch_applies(torch, tmp_path):
+    torch.change(prepare=9)
+    torch.release("2.5.0")
+    torch.change(update="clamp(size)", more=HELPER, unused=2)
+    torch.release("2.6.0")
+    found = torch.follow(asked=["cause"])
+    assert (names(found.cause), names(found.fix)) == (["prepare"], ["update", "clamp"])
+    assert cause_lines(found)[0] == f"**Caused by** the change to `prepare` in `{FILE}` (verified both ways)."
+    (tmp_path / FILE).parent.mkdir(parents=True)
+    (tmp_path / FILE).write_text(torch.files["2.5.0"])
+    subprocess.run(["patch", "-p1", "--fuzz=0"], input=found.fix.patch, text=True, cwd=tmp_path, check=True)
+    assert (tmp_path / FILE).read_text().split() == torch.files["2.6.0"].replace(
+        "return 2", "return 0"
+    ).split()
+
+
+def test_a_cure_that_a_fresh_process_does_not_bear_out_is_not_named(torch):
+    torch.change(prepare=9, first=1)
+    torch.release("2.5.0")
+    run = torch.behave
+    torch.behave = lambda each: run(each.__class__(**vars(each) | {"sources": {}}))
+    found = torch.follow(asked=["cause"])
+    assert found.cause is None
+    assert cause_lines(found) == [
+        "**No cause was found** between torch 2.4.0 and 2.5.0. The script runs 2 changed definitions. "
+        f"Taken alone, these don't cure it: `update` in `{FILE}`."
+    ]
+
+
+def test_a_patch_is_printed_whole_or_not_at_all(torch):
+    torch.change(prepare=9)
+    torch.release("2.5.0")
+    found, findings = torch.follow(asked=["cause"]), triage(history_executor("2.4.0+ 2.5.0x"), "2.5.0")
+    assert found.cause.patch in write_comment(Report(is_compile=True), findings, "a/b#1", found)
+    long = found.model_copy(update={"cause": found.cause.model_copy(update={"patch": "+x\n" * 30_000})})
+    comment = write_comment(Report(is_compile=True), findings, "a/b#1", long)
+    assert "too long for a comment" in comment and "+x" not in comment

@@ -1,0 +1,47 @@
+"""Warm processes that outlive their runner, and pass to the next."""
+
+import os
+from contextlib import closing
+
+import psutil
+import pytest
+
+from tests.runner.test_sandbox import eventually
+from workers.execution.doctor import check_fork
+from workers.execution.runner import Runner
+from workers.settings import RunnerSettings
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def command(open_folder):
+    """Runs a trial as a command would, and gives the warm process that it had to start, if any."""
+
+    def run(minutes, **settings):
+        with closing(
+            Runner(RunnerSettings(environments=open_folder, warm_minutes=minutes, **settings), parks=True)
+        ) as runner:
+            runner.check()
+            assert check_fork(runner, runner.store.bare(runner.interpreters.find(runner.pythons()[-1])))
+            started = [warm.child for warm in runner.trials.pool.processes.values() if warm.child]
+            return psutil.Process(started[0].pid).children()[0] if started else None
+
+    return run
+
+
+def has_ended(process):
+    return eventually(lambda: not process.is_running() or process.status() == "zombie")
+
+
+def test_the_next_command_takes_it_over_and_it_ends_by_itself(command, open_folder):
+    first = command(minutes=1)
+    assert first.is_running() and command(minutes=1) is None
+    assert (open_folder / f"warm-{os.geteuid()}").stat().st_mode & 0o077 == 0
+    other = command(minutes=1, trial_scratch_gb=1)  # whose limits are built into the process
+    assert other and command(minutes=0.001) is None
+    assert has_ended(first) and has_ended(other)
+
+
+def test_none_stays_if_that_is_switched_off(command):
+    assert has_ended(command(minutes=0))
