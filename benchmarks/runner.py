@@ -35,7 +35,7 @@ SETTINGS = {"COMPILE_TRIAGE_MEMORY_BUDGET_GB": "12", "COMPILE_TRIAGE_WARM_MINUTE
 
 
 def by_hand(runner: Runner, script: str, trial: Trial) -> float:
-    """With bytecode, but with no compile cache and no harness. It must end as the trial's compiled run did."""
+    """With bytecode, but with no compile cache and no harness. It must end as the trial did."""
     override = trial.override or Override()
     script = "\n".join([settings_code(override.settings), with_arguments(script, override.arguments)])
     with runner.environment(trial.cell, print, inductor=False) as environment:
@@ -99,9 +99,7 @@ def measure(issue: str) -> None:
     tried = {(str(t.cell), str(t.override)): t for t in findings.trials if not t.observation.not_run}
     with closing(Runner(RunnerSettings.load())) as runner:
         hand = sum(by_hand(runner, job.snippet, trial) for trial in tried.values())
-    print(
-        f"{Path(issue).name}: {findings.layer}, {len(findings.trials)} trials, {len(tried)} distinct, {hand:.0f} s by hand"
-    )
+    print(f"{Path(issue).name}: {len(findings.trials)} trials, {len(tried)} distinct, {hand:.0f} s by hand")
     for way, (seconds, found) in ways.items():
         print(f"  {way}: {seconds:.1f} s, {hand / seconds:.1f} times faster ({profile(found)})", flush=True)
 

@@ -45,7 +45,7 @@ def _dealt_out(older, newer, commits):
 
 
 def _commit(number, files):
-    message = f"Change {len(files)} files\n\nPull Request resolved: https://github.com/pytorch/pytorch/pull/{number}"
+    message = f"Change {len(files)} files (#{number})"
     yield f"commit refs/heads/main\ncommitter test <test@example.com> {1_700_000_000 + number} +0000\n".encode()
     yield _data(message)
     for file, text in files.items():

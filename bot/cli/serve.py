@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from bot.cli import flags
 from bot.cli.processes import (
     SHARED_ACCOUNT,
     command_line,
@@ -21,7 +22,6 @@ from workers.errors import UnusableInputError
 from workers.link import LinkSettings
 from workers.schema.triage import Device
 from workers.settings import PREFIX, RunnerSettings
-from bot.cli import flags
 
 Port = Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")]
 Host = Annotated[str, typer.Option(envvar=f"{PREFIX}HOST", help="The address to listen on.")]

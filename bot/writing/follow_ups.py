@@ -97,9 +97,7 @@ def _bisection(search: Bisection) -> str:
         origin = f" from [pull request {number}]({_url(repository, 'pull', number)})" if number else ""
         proof = f"On its parent the script {parent}."
         if search.laid_over:
-            proof = (
-                f"Laid over torch {search.laid_over}, the script {parent} only without its Python changes."
-            )
+            proof = f"Tested on torch {search.laid_over}: without its change the script {parent}."
         named = f"{_link(repository, commit.hash)}{origin}: {span(commit.subject)}"
         return f"**{opening} by {package} commit** {named}. {proof}"
     subject = f"The commit that {search.change} it between {package} {search.older} and {search.newer}"

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import array
 import contextlib
+import importlib
 import json
 import os
 import signal
@@ -27,12 +28,7 @@ from repro_templates.harness.warming import compile_once, import_torch, import_u
 
 
 def serve(warmth: str, scratch_bytes: int, processes: int) -> None:
-    if warmth == "cuda":
-        import_up_to_cuda(lambda: isolate(scratch_bytes, processes))
-    elif warmth != "bare":
-        import_torch()
-    if warmth == "compiled":
-        compile_once("aot_eager")
+    _warm_up(warmth, scratch_bytes, processes)
     runner = socket.socket(fileno=os.dup(0))
     _say_ready(runner)
     while True:
@@ -55,6 +51,18 @@ def serve(warmth: str, scratch_bytes: int, processes: int) -> None:
             _be_the_fork(list(streams), scratch_bytes, processes)
         for stream in streams:
             os.close(stream)
+
+
+def _warm_up(warmth: str, scratch_bytes: int, processes: int) -> None:
+    if warmth == "cuda":
+        import_up_to_cuda(lambda: isolate(scratch_bytes, processes))
+    elif warmth != "bare":
+        import_torch()
+        # These need torch, and have no bytecode: each run would compile them anew.
+        for name in ("snapshots", "comparison"):
+            importlib.import_module(f"repro_templates.harness.{name}")
+    if warmth == "compiled":
+        compile_once("aot_eager")
 
 
 def _say_ready(runner: socket.socket) -> None:

@@ -20,9 +20,6 @@ def import_torch() -> None:
         answer_probes_by_forking()
         keep_built_probes()
     importlib.import_module("torch._dynamo")
-    # These need torch, and have no bytecode: each run would compile them anew.
-    for name in ("snapshots", "comparison"):
-        importlib.import_module(f"repro_templates.harness.{name}")
     gc.freeze()
     gc.enable()
 

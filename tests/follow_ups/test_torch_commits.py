@@ -4,9 +4,13 @@ import subprocess
 
 import pytest
 
+from testkit.fake_executor import job, triage
 from tests.follow_ups.toy_torch import FILE
 from workers.follow_ups.touched import file_changes
+from workers.investigation.resume import resume
+from workers.investigation.trials import TrialPool
 from workers.schema.follow_up import PullRequest
+from workers.sweep.changes import PullRequestCheck
 
 RESOLVED = "Trace updates\n\nPull Request resolved: https://github.com/pytorch/pytorch/pull/99"
 
@@ -154,3 +158,18 @@ def test_what_a_change_touches(torch, repository, change, functions, is_outside,
         is_outside,
         runs_at_import,
     )
+
+
+@pytest.mark.parametrize(
+    ("change", "effect"), [({"unused": 1}, "untouched"), ({"first": 1}, "nothing"), ({"limit": 50}, "fixes")]
+)
+def test_a_check_runs_a_script_only_if_it_executes_what_is_changed(torch, repository, change, effect):
+    torch.change(update="size + 9")
+    torch.release("2.5.0")
+    pull_request(torch, **change)
+    verdict, asked = triage(torch, "2.5.0"), PullRequest(repository="pytorch/pytorch", number=7)
+    torch.experiments.clear()
+    with TrialPool(torch, lambda progress: None, verdict.trials) as pool:
+        check = PullRequestCheck(asked, {"torch": repository.mirror("torch")})
+        assert check.answer_for(resume(job("2.5.0"), verdict, pool, torch)).effect == effect
+    assert any(each.sources for each in torch.experiments) == (effect != "untouched")

@@ -1,4 +1,4 @@
-"""A torch of one file in a git repository, and an executor that really runs it, with whatever is laid over."""
+"""A torch of one file in a git repository, and an executor that runs it with whatever is laid over."""
 
 import sys
 

@@ -47,7 +47,8 @@ print(results)
 CANARIES = """\
 import glob, os, socket, torch
 torch.ones(1, device="{device}")
-for action in (lambda: open({file!r}), lambda: socket.create_connection({address}), lambda: open("/dev/canary", "w")):
+actions = [lambda: open({file!r}), lambda: socket.create_connection({address})]
+for action in [*actions, lambda: open("/dev/canary", "w")]:
     try:
         action()
     except OSError:
@@ -122,7 +123,7 @@ def test_cuda_graphs_fail_and_pass_without(runner, matrix):
 
 
 def test_cuda_memory_that_a_trial_held_is_free_for_the_next(runner, matrix):
-    hog = "import torch\nheld = torch.empty(int(0.8 * torch.cuda.mem_get_info()[1]), dtype=torch.uint8, device='cuda')"
+    hog = "import torch\nheld = torch.empty(torch.cuda.mem_get_info()[1] // 5, device='cuda')  # 80%"
     assert [trial(runner, matrix, hog).observation.eager.ended for _ in range(2)] == ["finished"] * 2
 
 

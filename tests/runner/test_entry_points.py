@@ -47,8 +47,8 @@ FAULTY = {
     "make_fx": (f"{MAKE_FX}make_fx(lambda x: x.sum().item(), tracing_mode='real')(x)", "error"),
     "dynamo.export": (f"{BRANCHING}torch._dynamo.export(Branch())(x)", "error"),
     "compiled autograd": (
-        BACKWARD.format(backend="lambda graph: compiled(graph, lambda r: r + 1)"),
-        "wrong-result",
+        BACKWARD.format(backend="lambda graph: torch.compile(graph, backend=lambda *_: 1 / 0)"),
+        "error",
     ),
     "a baked value": (
         f"{MAKE_FX}k = [1]; g = make_fx(lambda x: x * k[0])(x); k[0] = 2; g(x)",

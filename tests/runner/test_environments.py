@@ -12,15 +12,14 @@ from tests.runner.package_index import PackageIndex
 from workers.environments import downloads
 from workers.environments.installer import InstallError
 from workers.environments.interpreters import Interpreter
-from workers.environments.releases import configured_index
+from workers.environments.releases import PYTORCH_INDEX, AvailableReleases, PyTorchIndex, configured_index
 from workers.environments.store import _digest
 from workers.errors import InfrastructureError
 from workers.investigation.executor import Experiment
-from workers.schema.triage import Cell
-from workers.sweep.executor import SweepExecutor, Uninstallable
 from workers.sandbox.gpus import GpuSupport
-from workers.environments.releases import PYTORCH_INDEX, AvailableReleases, PyTorchIndex
+from workers.schema.triage import Cell
 from workers.settings import RunnerSettings
+from workers.sweep.executor import SweepExecutor, Uninstallable
 
 MB = 10**6
 SAFETENSORS = "safetensors-1.0-py3-none-any.whl"

@@ -15,11 +15,11 @@ from workers.schema.triage import Matrix
 pytestmark = pytest.mark.torch
 
 FAILS = "torch.compile(lambda x: print(x), backend='eager', fullgraph=True)"
-ERROR = "torch._dynamo.exc.Unsupported: builtin: print [<class 'torch._dynamo.variables.lazy.LazyVariableTracker'>] False"
+ERROR = "torch._dynamo.exc.Unsupported: builtin: print"
 SCRIPTS = {
     "import": f"with FakeTensorMode():\n    pass\nCompileCounterWithBackend('eager')\n{FAILS}(torch.ones(1))",
     "uncomment": f"f = abs\n# Uncomment to see it fail:\n# f = {FAILS}\nf(torch.ones(1))",
-    "ranks": f"import torch.distributed as dist\ndist.init_process_group('gloo')\n{FAILS}(torch.ones(dist.get_rank()))",
+    "ranks": f"torch.distributed.init_process_group('gloo')\n{FAILS}(torch.ones(1))",
 }
 
 

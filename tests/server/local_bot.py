@@ -9,6 +9,7 @@ from bot.github.app import GitHubApp
 from bot.jobs import default_matrix
 from bot.store.columns import UtcDateTime, after
 from bot.store.marks import RECOVERED, clear_mark, set_mark
+from bot.store.pull_request_tables import PullCheckRow, PullRequestRow
 from bot.store.tables import CheckRow, DeliveryRow, IssueRow, JobRow, MarkRow, RegressionRow, Row
 from bot.tasks.context import Context
 from bot.tasks.recover import CHORE_TICKS, recover
@@ -19,7 +20,6 @@ from workers.broker import CONTROL_QUEUE
 from workers.daemon.bot_client import BotClient
 from workers.daemon.job import JobAttempt
 from workers.schema.protocol import Presence
-from bot.store.pull_request_tables import PullCheckRow, PullRequestRow
 
 TOKEN = "a-token-for-runners"
 

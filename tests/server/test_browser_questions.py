@@ -153,7 +153,8 @@ def test_the_heat_map_has_totals_that_stay_in_view_and_tells_repositories_apart(
     )
     offset = browser.execute_script(
         """const frame = document.querySelector('.tall'); frame.scrollTop = 600;
-        return [frame.scrollTop, frame.querySelector('thead').getBoundingClientRect().top - frame.getBoundingClientRect().top]"""
+        const top = each => each.getBoundingClientRect().top;
+        return [frame.scrollTop, top(frame.querySelector('thead')) - top(frame)]"""
     )
     assert offset[0] == 600 and 0 <= offset[1] < 20
     assert {name.partition("#")[0] for name in texts(browser, ".heat tbody .dim")} == {
@@ -252,7 +253,8 @@ def test_under_a_path_links_stay_within_a_wrong_address_gets_a_page_and_code_is_
     for path in ("/", "/heatmap", "/regressions", "/record", "/no/such/page", ISSUE):
         browser.get(address + path)
         targets = browser.execute_script(
-            "return [...document.querySelectorAll('a[href], form')].map(each => each.getAttribute('href') ?? each.getAttribute('action'))"
+            """return [...document.querySelectorAll('a[href], form')].map(
+                each => each.getAttribute('href') ?? each.getAttribute('action'))"""
         )
         assert [each for each in targets if each.startswith("/") and not each.startswith("/triage/")] == []
         assert (texts(browser, "h1") == ["Not Found"]) == ("no/such" in path)

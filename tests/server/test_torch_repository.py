@@ -19,7 +19,7 @@ pytestmark = pytest.mark.torch
 RELEASES = ("2.4.1", "2.5.1", "2.6.0")
 TORCH = "Acme/pytorch"
 EXAMPLE = (ROOT / "examples/regression.md").read_text()
-OTHER_BUGS = [  # the first executes the function that the fix changes, and the second doesn't
+OTHER_BUGS = [  # of which the first executes the function that the fix changes
     "def f(x, s):\n    s.add(1)\n    print(s)\n    return x + 1\n"
     "torch.compile(f, backend='eager', fullgraph=True)(torch.ones(1), set())",
     "torch.compile(lambda x: print(x), backend='eager', fullgraph=True)(torch.ones(1))",
@@ -127,7 +127,7 @@ def test_from_an_issue_to_its_cause_its_commits_and_a_check_of_its_fix(
     for name in ("fix", "revert"):
         github.say(pull := pulls[name], "/triage check")
         [answers[name]] = wait_for(lambda pull=pull: "Checked at" in "".join(pull.replies) and pull.replies)
-    rest = "Of 3 stored scripts, 1 behave as before, 1 don't execute what it changes."
+    rest = "Of 3 stored scripts, 2 behave as before."
     assert [line.strip() for line in answers["fix"].splitlines()[:2]] == [
         "**Fixes** #1: failing before, and passing with it.",
         rest,

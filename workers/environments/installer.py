@@ -153,7 +153,9 @@ class Installer:
             }
             latest = torch.date and torch.date + (timedelta() if torch.is_nightly else GRACE)
             if older := [version for version, date in dates.items() if date and latest and date <= latest]:
-                yield f"{name}<={max(older, key=Version)}"
+                newest = max(map(Version, older))
+                # Or a release from the general index would be preferred to any nightly.
+                yield f"{name}<={newest}" + (f",>={newest.base_version}.dev0" if torch.is_nightly else "")
 
     def command(self, torch_index: str | None, *arguments: str) -> tuple[list[str], dict[str, str]]:
         """A call of uv, and its environment variables."""

@@ -187,7 +187,13 @@ def _gpu(runner: Runner) -> tuple[State, str]:
 
 def check_fork(runner: Runner, bare: Environment) -> bool:
     """Run the sandbox's self-test as a trial. False if that couldn't be a fork."""
-    ours = [*FIXED_VARIABLES, *bare.contents().variables, "PYTHONHASHSEED", unrecorded.VARIABLE]
+    ours = [
+        *FIXED_VARIABLES,
+        *bare.contents().variables,
+        "PYTHONHASHSEED",
+        "OMP_WAIT_POLICY",
+        unrecorded.VARIABLE,
+    ]
     with probe_command(ours) as command:
         script = f"import subprocess\nsubprocess.run({command!r}, check=True)"
         result = runner.trials.run(Experiment(script, {}, Cell(python="", device="cpu", packages={})), bare)

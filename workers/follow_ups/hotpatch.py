@@ -1,16 +1,17 @@
 """The Python changes between two commits of torch, merged into the files of a wheel."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import lru_cache
 
 from workers.environments.mirror import Mirror
 from workers.environments.releases import Release
+from workers.follow_ups.cause.definitions import SourceFile, with_definitions_of
 from workers.follow_ups.overlays import WheelOverlay
 from workers.investigation.resume import ResumedInvestigation
-from workers.schema.follow_up import EmptyStepError
+from workers.schema.follow_up import DefinitionName, EmptyStepError
 from workers.schema.triage import Cell
 
 PYTHON_FILE = re.compile(r"(torch|functorch)(/\w+)+\.py", re.ASCII)
@@ -30,6 +31,7 @@ class Hotpatch:
     base: str
     head: str
     files: list[str]
+    definitions: Sequence[DefinitionName] = ()  # if given, all else in those files is left as it is
 
     @classmethod
     def between(cls, mirror: Mirror, base: str, head: str) -> "Hotpatch":
@@ -59,6 +61,8 @@ class Hotpatch:
         sides: dict[str, dict[str, str]] = {self.base: {}, self.head: {}}
         for file, ours in wheel.items():
             base, head = (self.mirror.file_at(commit, file) for commit in (self.base, self.head))
+            if names := {each.name for each in self.definitions if each.file == file}:
+                head = with_definitions_of(SourceFile(base), SourceFile(head), names)
             if not head:  # a deleted module may stay, as nothing imports it any more
                 continue
             texts = self._merged(ours, base, head, forced=False)

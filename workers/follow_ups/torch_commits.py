@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import product
 
 from workers.environments.mirror import GitError, Mirror
 from workers.follow_ups.cause.definitions import SourceFile, behaviour_of
@@ -147,14 +148,15 @@ class TorchCommitSearch:
         return False, answered
 
     def _overlays(self, parent: str, candidate: CommitCandidate) -> Iterator[WheelOverlay]:
-        """The whole commit, on the bad wheel first. Then only its changes to the cause's files."""
+        """The whole commit, which others may build on. Then only its changes to the cause."""
         whole = list(filter(PYTHON_FILE.fullmatch, self.mirror.changed_files(parent, candidate.commit)))
-        narrow = sorted({name.file for name in candidate.touches})
-        for files in [narrow] if whole == narrow or len(whole) > MOST_FILES else [whole, narrow]:
-            for cell in (self.crossing.bad, self.crossing.good):
-                patch = Hotpatch(self.mirror, parent, candidate.commit, files)
-                if overlay := patch.laid_over(cell, self.repro, forced=True):
-                    yield overlay
+        patches = [Hotpatch(self.mirror, parent, candidate.commit, whole)] if len(whole) <= MOST_FILES else []
+        files = sorted({name.file for name in candidate.touches})
+        patches.append(Hotpatch(self.mirror, parent, candidate.commit, files, candidate.touches))
+        for patch, cell in product(patches, (self.crossing.bad, self.crossing.good)):
+            overlay = patch.laid_over(cell, self.repro, forced=True)
+            if overlay and overlay.sources[parent] != overlay.sources[candidate.commit]:
+                yield overlay
 
 
 def _changed_lines(diff: Iterable[str]) -> frozenset[str]:

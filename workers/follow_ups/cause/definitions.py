@@ -3,7 +3,7 @@
 import ast
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
@@ -58,6 +58,15 @@ class SourceFile:
 
     def lines_of(self, definition: Definition) -> list[str]:
         return self.lines[definition.start : definition.end]
+
+
+def with_definitions_of(base: SourceFile, donor: SourceFile, names: Collection[str]) -> str:
+    """The base's text with the donor's version of these definitions, where both have one."""
+    lines = list(base.lines)
+    for key, old in reversed(base.definitions.items()):
+        if key[0] in names and key in donor.definitions:
+            lines[old.start : old.end] = donor.lines_of(donor.definitions[key])
+    return "".join(lines)
 
 
 def _definitions_in(body: list[ast.stmt], owner: str) -> Iterator[Definition]:
