@@ -5,7 +5,7 @@ setup:
 
 demo:
 	@scripts/setup
-	.venv/bin/compile-triage triage examples/regression.md --versions torch=2.4.1,2.5.1,2.6.0 --comment
+	.venv/bin/compile-triage triage examples/regression.md --versions torch=2.4.1,2.5.1,2.6.0 --cause --comment
 
 test:
 	@scripts/setup --tests

@@ -46,7 +46,8 @@ def _dealt_out(older, newer, commits):
 
 def _commit(number, files):
     message = f"Change {len(files)} files (#{number})"
-    yield f"commit refs/heads/main\ncommitter test <test@example.com> {1_700_000_000 + number} +0000\n".encode()
+    moment = 1_700_000_000 + number
+    yield f"commit refs/heads/main\ncommitter test <test@example.com> {moment} +0000\n".encode()
     yield _data(message)
     for file, text in files.items():
         yield f"M 100644 inline {file}\n".encode() + _data(text) if text else f"D {file}\n".encode()
