@@ -7,6 +7,7 @@ import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 from billiard.util import set_pdeathsig
 
@@ -15,6 +16,12 @@ GRACE_SECONDS = 8
 LONGEST_PAUSE_SECONDS = 60
 
 log = logging.getLogger(__name__)
+
+
+def _end_with(parent: int) -> None:
+    set_pdeathsig(signal.SIGKILL)
+    if os.getppid() != parent:  # it was killed just after the fork
+        os._exit(1)
 
 
 class Child:
@@ -36,7 +43,7 @@ class Child:
             stdin=subprocess.DEVNULL,
             stdout=2,  # all that a child says is log
             start_new_session=True,  # Ctrl-C reaches us alone, and we end the children in order
-            preexec_fn=lambda: set_pdeathsig(signal.SIGKILL),
+            preexec_fn=partial(_end_with, os.getpid()),
         )
 
     @property

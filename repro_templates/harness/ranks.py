@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable
 
 from repro_templates.harness.errors import describe_error
-from repro_templates.harness.unrecorded import note_unrecorded
+from repro_templates.harness.importing import when_imported
+from repro_templates.harness.unrecorded import before_calls, note_unrecorded
 
 if TYPE_CHECKING:
     from repro_templates.harness.coverage import Coverage
@@ -44,6 +45,12 @@ class RankResult:
     recorded: Json  # the summaries of its recorder and its interceptor
     asked: set[str]
     lines: dict[str, dict[int, int]]  # that it ran, if they are recorded
+
+
+def _let_gloo_finish(distributed: Any) -> None:
+    """Destroying a group holds the GIL and joins its threads: a deadlock, if one has a tensor to free."""
+    if distributed.is_available():
+        before_calls(distributed, "destroy_process_group", lambda: time.sleep(0.1))
 
 
 class Ranks:
@@ -133,6 +140,7 @@ class Ranks:
         recorder, account = self.recorder, None
         if "torch" in sys.modules:
             sys.modules["torch"].set_num_threads(1)  # OpenMP's threads don't survive a fork
+        when_imported("torch.distributed", _let_gloo_finish)
         recorder.start_over(lambda: self._begin(path))
         try:
             run()

@@ -20,6 +20,7 @@ def import_torch() -> None:
         answer_probes_by_forking()
         keep_built_probes()
     importlib.import_module("torch._dynamo")
+    _hide_vendored_packages()
     gc.freeze()
     gc.enable()
 
@@ -69,8 +70,24 @@ def compile_once(backend: str, device: str = "cpu") -> None:
     importlib.import_module("sympy.physics.units")
     torch._dynamo.reset()
     counters.clear()
+    _hide_vendored_packages()
     gc.freeze()
     gc.enable()
+
+
+def _hide_vendored_packages() -> None:
+    """setuptools puts its copies of other packages on the path, where a new process would find none."""
+    vendored = tuple(folder for folder in sys.path if Path(folder).name == "_vendor")
+    for name in [name for name, module in list(sys.modules.items()) if _lies_in(vendored, module)]:
+        del sys.modules[name]
+    sys.path[:] = [folder for folder in sys.path if folder not in vendored]
+
+
+def _lies_in(folders: tuple[str, ...], module: object) -> bool:
+    spec = getattr(module, "__dict__", {}).get("__spec__")  # a lazy module would load for its attributes
+    return bool(spec) and any(
+        place.startswith(folders) for place in (spec.origin or "", *(spec.submodule_search_locations or ()))
+    )
 
 
 def _calm_tqdm() -> None:

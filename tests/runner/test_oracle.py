@@ -213,6 +213,12 @@ def test_a_fork_and_a_fresh_process_see_the_same(observe):
     assert forked.compiled.output.split()[0] == fresh.compiled.output.split()[0]
 
 
+def test_a_fork_finds_no_package_that_a_new_process_lacks(observe):
+    observe("torch.compile(lambda x: x + 1)(x)")  # Inductor imports setuptools, which has copies of others
+    script = "import importlib.util as u; print(u.find_spec('more_itertools'), u.find_spec('jaraco'))"
+    assert observe(script).eager.output.split() == ["None", "None"]
+
+
 def test_the_environment_and_its_caches_are_read_only(observe):
     script = (
         "import os; print([os.access(p, os.W_OK) for p in ('/env', '/bytecode', '/seed', torch.__file__)])"

@@ -52,29 +52,25 @@ torch.compile(lookup, backend="eager")(torch.ones(2{device}))
 """
 REFUSAL = "ValueError: the input is not where it must be"
 IN_A_CHILD = """\
-import multiprocessing
+import subprocess
+import sys
 import torch
 
 def work():
     torch.compile(lambda x: print(x), backend="eager", fullgraph=True)(torch.ones(1))
 
-if __name__ == "__main__":
-    child = multiprocessing.get_context("spawn").Process(target=work)
-    child.start()
-    child.join()
-    if child.exitcode:
-        raise RuntimeError("the worker has died")
+if sys.argv[1:]:
+    work()
+elif subprocess.run([sys.executable, __file__, "child"]).returncode:
+    raise RuntimeError("the worker has died")
 """
-EXPORTED = """\
-import torch._dynamo
+FAKED = """\
+import torch
+from torch._subclasses import FakeTensorMode
 
-calls = []
-def count(x):
-    calls.append(1)
-    return x + len(calls)
-
-exported, _ = torch._dynamo.export(count)(torch.ones(1))
-assert torch.allclose(exported(torch.ones(1)), exported(torch.ones(1)) + 1)
+with FakeTensorMode():
+    assert torch.ones(2).sum().dim() == 1
+torch.compile(torch.sin, backend="eager")(torch.ones(1))
 """
 
 
@@ -131,13 +127,18 @@ def test_only_an_error_that_is_none_of_our_making_is_blamed(triage, condition, d
 
 @pytest.mark.parametrize(
     ("script", "said"),
-    [(IN_A_CHILD, "RuntimeError: the worker has died"), (EXPORTED, "AssertionError")],
+    [(IN_A_CHILD, "RuntimeError: the worker has died"), (FAKED, "AssertionError")],
     ids=["a child that is no rank", "an entry point without an adapter"],
 )
 def test_what_was_compiled_out_of_sight_is_not_blamed_on_the_reporter(triage, script, said):
     found, comment = triage(script, f"```\n{said}\n```")
     assert (found.status, "fails in eager" in comment) == ("inconclusive", False)
     assert found.why.code == "unrecorded"
+
+
+def test_a_name_that_torch_lacks_too_is_asked_for(triage):
+    found, comment = triage("import torch\ntorch.compile(my_model)(torch.ones(2))\n")
+    assert found.status == "needs-repro" and "`my_model`" in comment
 
 
 def test_a_script_that_takes_a_gpu_if_there_is_one_runs_as_written_for_a_reporter_without(triage):

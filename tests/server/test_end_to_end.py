@@ -9,6 +9,7 @@ import pytest
 from bot.cli.processes import command_line
 from testkit.processes import ROOT, child_running, read_proc, wait_until
 from testkit.samples import REPOSITORY, SECRET
+from tests.server.browser import texts
 
 pytestmark = pytest.mark.torch
 
@@ -62,7 +63,7 @@ def test_the_procfile_with_redis(configure, processes, github, tmp_path):
     assert_holds_no_secret(started["runner"].pid)
 
 
-def test_serve_alone_and_a_sweep_with_it_and_without(configure, processes, github):
+def test_serve_alone_and_a_sweep_with_it_and_without(configure, processes, github, browser):
     configure(VERSIONS="torch=2.4.1,2.5.1", SWEEP_HOUR="off")
     serve = processes.start_serve()
     issue = triage_the_example(processes, github)
@@ -74,6 +75,10 @@ def test_serve_alone_and_a_sweep_with_it_and_without(configure, processes, githu
     wait_until(lambda: issue.replies)
     assert "fixed in 2.6.0" in issue.verdict and "fixed in 2.6.0" in issue.replies[0]
     assert "fixed in newer release" in issue.labels
+    browser.get(f"{processes.address}/?fixed_in=2.6.0")
+    assert texts(browser, "td.version") == ["torch 2.5.1", "2.6.0"]
+    browser.get(f"{processes.address}/sweeps")
+    assert texts(browser, "#sweep-1 .change .badge") == ["Fixed"]
 
     serve.terminate()
     serve.wait()

@@ -44,9 +44,9 @@ def test_talk_starts_nothing_but_a_script_that_cannot_run_is_answered(bot, githu
     github.say(issue, "Thanks, I will look.", "reporter")
     bot.work()
     assert len(bot.rows(JobRow)) == 1
-    github.say(issue, fenced("import torch\ntorch.compile(my_model)(torch.ones(2))\n"), "reporter")
+    github.say(issue, fenced("import torch\ntorch.compile(model)(torch.ones(2))\n"), "reporter")
     bot.work()
-    assert "`my_model`" in issue.verdict
+    assert "`model`" in issue.verdict
 
 
 def test_a_known_failure_gives_way_to_the_authors_script(bot, github):
