@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from repro_templates.harness.request import COUNT_OF_GRAPHS
+from repro_templates.harness.request import COUNT_OF_GRAPHS, COUNT_OF_OPS
 from workers.schema.kinds import KINDS, RECOMPILE_ERRORS, Kind
 from workers.schema.observation import Comparison, Error, Observation, Run
 
@@ -149,6 +149,11 @@ def is_own_check(error: Error | None) -> bool:
     return error.type in ("AssertionError", "SystemExit") or (error.user_code or "").startswith("raise ")
 
 
+def counts_ops(error: Error | None) -> bool:
+    """How many ops a graph ought to have is nothing that eager can tell."""
+    return bool(error and is_own_check(error) and COUNT_OF_OPS.search(error.user_code or ""))
+
+
 def _ending_error(eager: Run, compiled: Run) -> Error | None:
     """The error that ended the compiled run outside any compiled call, at a line that eager got past."""
     error = compiled.error
@@ -196,6 +201,8 @@ def _differences(observation: Observation, eager: Run, compiled: Run) -> list[Fa
     if ending and is_own_check(ending) and COUNT_OF_GRAPHS.search(ending.user_code or ""):
         kind: Kind = "graph-break" if compiled.graph_breaks else "recompile"
         return [Failure(kind, ending.traceback, ending, ending.user_line, COUNT)]
+    if counts_ops(ending):
+        return []
     # The script checks something beside the values, such as a global or a stride.
     exact = comparison and comparison.result == "identical" and not compiled.call_errors
     if (

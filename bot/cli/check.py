@@ -41,7 +41,8 @@ def check(
     from workers.sweep.changes import candidate_effect
     from workers.sweep.executor import SweepExecutor
 
-    named = [(name, version) for name, versions in parse_versions(candidate).items() for version in versions]
+    given = parse_versions(candidate) if "=" in candidate else {}
+    named = [(name, version) for name, versions in given.items() for version in versions]
     if len(named) != 1 or named[0][0] not in HOMES:
         raise UnusableInputError(f"name one version of one of {', '.join(HOMES)}, such as torch=2.9.0")
     [(package, version)] = named

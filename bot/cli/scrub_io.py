@@ -25,6 +25,8 @@ from bot.writing.terminal import harmless
 from workers.errors import UnusableInputError
 from workers.schema.triage import Findings, Matrix
 
+ONE_A_LINE = "`gh issue list --json number,title,body,labels,state --jq '.[]'` writes an issue on each line"
+
 
 def load_backlog(
     source: str,
@@ -50,6 +52,10 @@ def load_backlog(
             continue
         planned = plan(entry.report, matrix)
         entry.findings, entry.job = (planned, None) if isinstance(planned, Findings) else (None, planned)
+    if entries and not any(entry.issue for entry in entries):
+        raise UnusableInputError(
+            f"{source}: no line is an issue; the first: {entries[0].error}. {ONE_A_LINE}"
+        )
     return entries
 
 
@@ -58,11 +64,16 @@ def _issues_in(
 ) -> Iterator[tuple[int, Issue | UnusableInputError]]:
     if source == "-" or source.lower().endswith(".jsonl"):
         wanted = {label.strip().lower() for label in labels}
+        seen = set()
         for line, issue in load_issue_lines(source):
-            if isinstance(issue, UnusableInputError) or (
+            if isinstance(issue, UnusableInputError):
+                yield line, issue
+            elif (
                 wanted <= {label.lower() for label in issue.labels}
-                and state in (None, "all", issue.state or state)
+                and state in (None, "all", issue.state or "open")
+                and (text := issue.model_dump_json()) not in seen
             ):
+                seen.add(text)
                 yield line, issue
     elif repository_named(source) and not Path(source).is_file():
         from bot.github.public import fetch_backlog
@@ -70,7 +81,7 @@ def _issues_in(
         yield from enumerate(fetch_backlog(source, labels, state or "open", kept.remembered), start=1)
     else:
         raise UnusableInputError(
-            f"{source}: neither owner/repo nor a .jsonl file; `triage` takes a single issue"
+            f"{source}: neither owner/repo nor a .jsonl file; `triage` takes a single issue. {ONE_A_LINE}"
         )
 
 

@@ -9,6 +9,7 @@ from bot.reading.posts import ParsedPost, parse_post, take_script, without_idle_
 from bot.reading.report import Issue, Report
 from bot.reading.snippets.choose import choose_script, find_repro, has_other_code
 from bot.reading.snippets.complete import Script, complete
+from bot.reading.snippets.invocation import as_invoked, invocations
 from bot.reading.text import MAX_COMMENTS, clean, refuse_oversize
 from bot.reading.tracebacks import NAMED, lines_in_torch
 from bot.reading.variables import read_ranks, read_variables
@@ -61,6 +62,14 @@ def read_issue(issue: Issue) -> Report:
         failure = _quoted_exception(title, written, script) or failure
     told = "\n".join([title, *(post.text for post in posts)])
     evidence = find_evidence(title, written)
+    other_code = bool(
+        script and not issue.is_script and has_other_code(source, script, source is not opening)
+    )
+    commands = (
+        invocations(posts[written.index(source)].text, script) if script and not issue.is_script else []
+    )
+    if script and any(commands):
+        script = as_invoked(script, next(filter(None, commands)))
     return Report(
         is_compile=bool(evidence),
         evidence=evidence,
@@ -70,9 +79,7 @@ def read_issue(issue: Issue) -> Report:
         repairs=script.repairs if script else [],
         undefined_names=script.undefined_names if script else [],
         syntax_error=script.syntax_error if script else None,
-        other_code=bool(
-            script and not issue.is_script and has_other_code(source, script, source is not opening)
-        ),
+        other_code=other_code or len(commands) > 1,
         script_link=not (script and script.is_runnable)
         and any(SCRIPT_LINK.search(post.text) for post in posts),
         variables=read_variables(posts[written.index(source)].text),

@@ -40,7 +40,7 @@ def read_variables(text: str) -> dict[str, str]:
             continue
         command = COMMAND.search(line)
         settings = ASSIGNMENT.findall(line[: command.start()] if command else _without_a_command(line))
-        if not settings or _is_cure(lines, position):
+        if not settings or is_cure(lines, position):
             continue
         for name, quoted in settings:
             value = quoted.strip("\"'")
@@ -67,7 +67,7 @@ def _without_a_command(line: str) -> str:
     return said[1] if said else ""
 
 
-def _is_cure(lines: list[str], position: int) -> bool:
+def is_cure(lines: list[str], position: int) -> bool:
     lead = lead_of(lines, position)
     is_another_run = COMMAND.search(lead) and "#" in lead  # its comment is about itself
     line = lines[position]

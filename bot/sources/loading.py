@@ -25,7 +25,7 @@ def load_issue(source: str) -> Issue:
 
         return fetch_issue(source.strip())
     suffix = Path(source).suffix.lower()
-    with _opened(source) as file:
+    with _opened(source, ", and neither a URL nor owner/repo#123") as file:
         if suffix == ".jsonl":
             raise UnusableInputError("a .jsonl file holds many issues, and one is wanted here")
         text = _decode(file.read(JSON_LIMIT_BYTES + 1))
@@ -63,7 +63,7 @@ def _is_file(source: str) -> bool:
 
 
 @contextmanager
-def _opened(source: str) -> Iterator[BinaryIO]:
+def _opened(source: str, if_missing: str = "") -> Iterator[BinaryIO]:
     """The source as a stream. Whatever goes wrong with it is told under its name."""
     name = "standard input" if source == "-" else source
     try:
@@ -73,7 +73,7 @@ def _opened(source: str) -> Iterator[BinaryIO]:
             with Path(source).open("rb") as file:
                 yield file
     except FileNotFoundError:
-        raise UnusableInputError(f"{name}: no such file, and neither a URL nor owner/repo#123") from None
+        raise UnusableInputError(f"{name}: no such file{if_missing}") from None
     except IsADirectoryError:
         raise UnusableInputError(f"{name}: it is a folder; name a file in it") from None
     except OSError as error:

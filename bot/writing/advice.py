@@ -5,7 +5,7 @@ from bot.writing.history import trials_in
 from workers.schema.observation import Observation
 from workers.schema.triage import Findings
 
-AGREEMENTS = {"identical": "results are eager's", "rounding": "results are eager's, but for rounding"}
+AGREEMENTS = {"identical": "the results match eager", "rounding": "the results match eager, but for rounding"}
 
 
 def errors_against_float64(seen: Observation) -> str:

@@ -50,8 +50,9 @@ def _found(cause: Cause, search: CauseSearch) -> str:
 def _not_found(search: CauseSearch) -> str:
     sought = "cause" if search.change == "broke" else "fix"
     ending = "" if search.is_complete else " in the time allowed"
+    older, newer = (search.good, search.bad) if search.change == "broke" else (search.bad, search.good)
     text = (
-        f"**No {sought} was found** between {search.package} {search.good} and {search.bad}{ending}. "
+        f"**The {sought} was not found** in the code between {search.package} {older} and {newer}{ending}. "
         f"The script runs {search.candidates} changed definitions"
     )
     if not search.ruled_out:

@@ -70,7 +70,8 @@ def minimal_folds(findings: Findings, followed: FollowUpResult) -> list[str]:
 
 
 def _duplicates(duplicates: list[Duplicate], source: str) -> str:
-    names = " and ".join(issue_reference(duplicate.source, source) for duplicate in duplicates)
+    *others, last = (issue_reference(duplicate.source, source) for duplicate in duplicates)
+    names = f"{', '.join(others)} and {last}" if others else last
     workarounds = dict.fromkeys(
         workaround for duplicate in duplicates for workaround in duplicate.workarounds
     )

@@ -37,6 +37,7 @@ WORDS: dict[ReasonCode, str] = {
         "the script's own check fails with Inductor's random numbers; with eager's the results agree"
     ),
     "check-incomparable": "the script's own check fails, on values that can't be compared with eager's",
+    "check-on-ops": "the script's own check of a graph's ops fails, which eager can't judge",
     "never-called": "the script calls no compiled function",
     "unrecorded": ("the script compiles in a way that the bot can't follow, such as in a child process"),
     "no-graph": "no graph was compiled",
@@ -62,6 +63,8 @@ WORDS: dict[ReasonCode, str] = {
     "passes-elsewhere": "the script passes here, but in no environment that is known to be the reporter's",
     "passes-lacking-package": "the script passes, but it looks for a package that the runner doesn't install",
     "other-code": "the script passes here, but the issue may mean other code to be run",
+    "line-not-reached": "the script passes here, but never runs the line of the traceback, {name}",
+    "test-skipped": "the script passes here, but skips one of its tests",
     "missing-package": "the script imports {name}, which the runner doesn't install",
     "not-as-reported": "the script fails under torch.compile, but not in the way reported",
     "fails-by-itself": "the script fails in the same way in some runs without torch.compile",
@@ -80,7 +83,11 @@ NEXT_STEPS: dict[tuple[ReasonCode, ...], str] = {
     ("arguments-refused",): "Please check them against the error below.",
     ("fails-in-eager",): "Please add a script that runs uncompiled, and needs no file of its own.",
     ("missing-package", "passes-lacking-package"): "A script without that package can be run.",
-    ("other-code",): "Please put all that it takes to fail into one script.",
+    (
+        "other-code",
+        "line-not-reached",
+        "test-skipped",
+    ): "Please put all that it takes to fail into one script.",
     ("time-limit", "memory-limit", "output-limit", "disk-limit", "eager-timed-out", "compile-timed-out"): (
         "A script with smaller tensors or fewer steps may fit."
     ),

@@ -10,11 +10,14 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from repro_templates.harness.request import OWN_CODE
+
 
 class Coverage:
-    def __init__(self, package: str) -> None:
-        spec = importlib.util.find_spec(package)
-        self.folder = f"{Path(spec.origin or '').parent}/" if spec else "//"
+    def __init__(self, package: str, script: str) -> None:
+        spec = None if package == OWN_CODE else importlib.util.find_spec(package)
+        origin = script if package == OWN_CODE else spec and spec.origin
+        self.folder = f"{Path(origin).parent}/" if origin else "//"
         self.package = package
         self.lines: dict[str, dict[int, int]] = {}
 
@@ -22,11 +25,13 @@ class Coverage:
         import torch._dynamo
 
         folder, files, clock = self.folder, self.lines, itertools.count()
+        is_own = self.package == OWN_CODE
 
         def on_call(frame: FrameType, event: str, argument: Any) -> Any:
             code = frame.f_code
             # The bodies of modules and classes run wherever they are first imported.
-            if not (code.co_flags & inspect.CO_NEWLOCALS and code.co_filename.startswith(folder)):
+            counts = is_own or code.co_flags & inspect.CO_NEWLOCALS
+            if not (counts and code.co_filename.startswith(folder)):
                 return None
             if code.co_filename not in files:
                 files[code.co_filename] = {}

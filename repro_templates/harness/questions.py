@@ -10,7 +10,7 @@ import traceback
 from types import FunctionType, ModuleType
 from typing import Any
 
-from repro_templates.harness.request import COUNT_OF_GRAPHS
+from repro_templates.harness.request import COUNT_OF_GRAPHS, COUNT_OF_OPS
 
 NOTE = "__note_question__"
 MEMORY = [f"{peak}memory_{what}" for peak in ("", "max_") for what in ("allocated", "reserved", "summary")]
@@ -74,9 +74,12 @@ class _Instrumenter(ast.NodeTransformer):
 
 
 def _counts_graphs(check: ast.AST) -> bool:
-    """An assertion on the number of graphs can't hold where nothing is compiled."""
+    """An assertion on the number of graphs, or of their ops, can't hold where nothing is compiled."""
     names = [_name(inner) or getattr(inner, "value", None) for inner in ast.walk(check)]
-    return any(isinstance(name, str) and COUNT_OF_GRAPHS.fullmatch(name) for name in names)
+    return any(
+        isinstance(name, str) and (COUNT_OF_GRAPHS.fullmatch(name) or COUNT_OF_OPS.fullmatch(name))
+        for name in names
+    )
 
 
 def _name(node: ast.AST) -> str | None:

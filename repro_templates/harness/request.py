@@ -26,6 +26,8 @@ TRACE_FOLDER, TRACE_LOG, TLPARSE = "/tmp/trace", "trace.log", "/tools/tlparse"
 TRACE_BYTES = 600_000  # packed
 LOAD_INDUCTOR = b"inductor"  # a message to a warm process
 NOTE_BYTES = 8192  # of what a parked warm process keeps for the next runner
+COUNT_OF_OPS = re.compile(r"\bop_count\b")
+OWN_CODE = "__main__"  # as the package whose lines are recorded: the script itself
 # Where a name that a script lacks is looked for, the likeliest first.
 HOMES_OF_NAMES = """
     typing collections functools contextlib dataclasses itertools enum torch.nn torch.func torch.export

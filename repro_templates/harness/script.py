@@ -64,7 +64,7 @@ class ScriptRun:
         )
         # Dynamo traces a library's functions without running them, so those are seen in eager.
         is_covered = mode == "compiled" or (mode == "eager" and request.covers != "torch")
-        self.coverage = Coverage(request.covers) if request.covers and is_covered else None
+        self.coverage = Coverage(request.covers, request.script) if request.covers and is_covered else None
         self.ranks = Ranks(
             self.interceptor, self.recorder, folder, self.coverage, supported=mode in WITH_RANKS
         )
@@ -119,6 +119,7 @@ class ScriptRun:
         self.ranks.install()
         if self.mode not in COMPILING:
             when_imported("torch", self._watch_uncompiled)
+            when_imported("unittest", self._watch_skips)
             sys.meta_path.append(questions.MissingPackageWatcher(self.request.script, self.asked))
         if self.mode == "twin":
             # Fills new memory with a pattern, so that a result made of torch.empty differs between runs.
@@ -139,6 +140,9 @@ class ScriptRun:
             self.dispatch_mode = Float64Mode(lambda: recorder.in_call, JITTER_SEEDS[self.mode])
         if self.dispatch_mode is not None:
             self.dispatch_mode.__enter__()
+
+    def _watch_skips(self, unittest: Any) -> None:
+        unrecorded.before_calls(unittest.TestResult, "addSkip", lambda: self.asked.add("skip"))
 
     def _snapshotter(self) -> Snapshotter:
         from repro_templates.harness.replay import Replayer

@@ -21,7 +21,7 @@ from repro_templates.harness.overrides import what_is_missing
 from repro_templates.harness.patching import lay_over, swap_definitions
 from repro_templates.harness.processes import LimitError, run_forked
 from repro_templates.harness.recording import load_calls
-from repro_templates.harness.request import LIMITS_IN_A_TRIAL, TEXT_LENGTH, Json, Request
+from repro_templates.harness.request import LIMITS_IN_A_TRIAL, OWN_CODE, TEXT_LENGTH, Json, Request
 from repro_templates.harness.script import Mode, ScriptRun
 from repro_templates.harness.trace import packed_trace
 from repro_templates.harness.unrecorded import MARKER
@@ -73,8 +73,8 @@ class _Trial:
             if missing:
                 return {"not_run": "missing-setting", "missing_setting": missing}
         eager = self._first_run()
-        if eager["ended"] in ("timed-out", "crashed"):
-            return {"eager": eager}
+        if eager["ended"] in ("timed-out", "crashed") or request.covers == OWN_CODE:
+            return {"coverage": eager.pop("coverage", {}), "eager": eager}
         message = eager.get("error", {}).get("message", "")
         if MISSING_NAME.match(message):
             eager["missing_name"] = self._fork("names", lambda: {"found": find_name(message)}).get("found")

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from pathlib import Path
-from typing import Callable
+from typing import Any, Callable
 
 from repro_templates.harness.probes import answer_probes_by_forking, keep_built_probes
 
@@ -84,7 +84,7 @@ def _hide_vendored_packages() -> None:
 
 
 def _lies_in(folders: tuple[str, ...], module: object) -> bool:
-    spec = getattr(module, "__dict__", {}).get("__spec__")  # a lazy module would load for its attributes
+    spec: Any = getattr(module, "__dict__", {}).get("__spec__")  # a lazy module would load for its attributes
     return bool(spec) and any(
         place.startswith(folders) for place in (spec.origin or "", *(spec.submodule_search_locations or ()))
     )

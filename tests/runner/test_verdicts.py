@@ -136,6 +136,66 @@ def test_what_was_compiled_out_of_sight_is_not_blamed_on_the_reporter(triage, sc
     assert found.why.code == "unrecorded"
 
 
+IN_TAGS = (
+    'NotImplementedError\n\nfrom user code:\n   File "a.py", line 3, in score\n    met.update(map(abs, tags))'
+)
+TWO_WAYS = """\
+import sys, unittest
+import torch
+
+def score(x, met, tags):
+    met.update(map(abs, tags))
+    return x + 1
+
+def fails():
+    torch.compile(score, backend="eager")(torch.ones(2), set(), [-1])
+
+torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))
+"""
+SKIPPED = """\
+class Tests(unittest.TestCase):
+    def test_nothing(self):
+        pass
+
+    @unittest.skip("broken")
+    def test_tags(self):
+        fails()
+
+unittest.main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "said", "torch", "verdict"),
+    [
+        ("", f"```\n{IN_TAGS}\n```", "2.5.1", "line-not-reached"),
+        (SKIPPED, "The results are wrong.", "2.5.1", "test-skipped"),
+        ("if sys.argv[1:]: fails()\n", "Run `python a.py --tags`.", "2.5.1", "reproduced"),
+        ("fails()\n", f"```\n{IN_TAGS}\n```", "2.6.0", "not-reproduced"),
+    ],
+    ids=["never called", "skipped", "with its arguments", "reached"],
+)
+def test_code_that_did_not_run_is_not_cleared(triage, ending, said, torch, verdict):
+    found, _ = triage(TWO_WAYS + ending, said, torch=torch)
+    assert (found.why.code if found.why else found.status) == verdict
+
+
+@pytest.mark.parametrize(("count", "verdict"), [(2, "not-reproduced"), (1, "check-on-ops")])
+def test_a_count_of_ops_is_no_failure_of_eager_and_no_wrong_result(triage, count, verdict):
+    found, _ = triage(
+        "import torch\nfrom torch._dynamo.testing import CompileCounter\ncounter = CompileCounter()\n"
+        "torch.compile(lambda x: (x + 1) * 2, backend=counter)(torch.ones(2))\n"
+        f"assert counter.op_count == {count}\n"
+    )
+    assert (found.why.code if found.why else found.status) == verdict
+
+
+def test_a_submodule_that_only_lacks_its_import_gets_it(triage):
+    script = TAGS.replace("import torch\n", "import torch\nprint(torch.utils.file_baton)\n", 1)
+    found, _ = triage(script, f"```\n{IN_TAGS}\n```", torch="2.5.1")
+    assert found.status == "reproduced" and "import torch.utils.file_baton" in found.script
+
+
 def test_a_name_that_torch_lacks_too_is_asked_for(triage):
     found, comment = triage("import torch\ntorch.compile(my_model)(torch.ones(2))\n")
     assert found.status == "needs-repro" and "`my_model`" in comment

@@ -129,6 +129,16 @@ def test_a_files_bad_line_costs_no_other_its_verdict_and_its_text_stays_text(mac
     assert "[red]" in table and "\x1b" not in table and "failing" not in table
 
 
+def test_a_repeated_line_counts_once_and_a_file_with_no_issue_is_refused(machine, tmp_path):
+    line = json.dumps({"title": "torch.compile", "body": body("sin"), "number": 9})
+    (source := tmp_path / "issues.jsonl").write_text(f"{line}\n{line}\n")
+    assert [each["number"] for each in scrub(source=source)] == [9]
+    assert scrub("--state", "closed", source=source) == []
+    source.write_text(line, encoding="utf-16")
+    with pytest.raises(UnusableInputError, match=r"no line is an issue.*UTF-16"):
+        scrub(source=source)
+
+
 def test_a_private_issue_takes_a_token_and_is_not_named_in_a_draft(machine, github, monkeypatch):
     from bot.sources import load_issue
 

@@ -80,7 +80,7 @@ def test_a_difference_that_is_printed_uncompiled_too_is_explained(prints, advice
     report = REPORT.model_copy(update={"failure": ReportedFailure(kind="wrong-result")})
     found = triage(FakeExecutor(lambda e: seen, torch=releases(["2.5.0"])), "2.5.0", failure=report.failure)
     first, second = write_comment(report, found, "issue.md").splitlines()[:2]
-    assert first.rstrip().endswith("results are eager's.")
+    assert first.rstrip().endswith("the results match eager.")
     assert advice in second
 
 

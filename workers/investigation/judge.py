@@ -8,6 +8,7 @@ from typing import Self
 from workers.failure import (
     NUMERIC_CHECK,
     Failure,
+    counts_ops,
     failures_in,
     is_explained_check,
     is_runner_trouble,
@@ -132,7 +133,7 @@ def _unfinished(observation: Observation, compiled: Run) -> ReasonCode | None:
         return "killed"
     if compiled.call_errors:
         return "raises-where-eager-survives"
-    return _why_the_check_is_unjudged(observation)
+    return "check-on-ops" if counts_ops(compiled.error) else _why_the_check_is_unjudged(observation)
 
 
 def _why_the_check_is_unjudged(observation: Observation) -> ReasonCode:

@@ -128,7 +128,9 @@ def _import_for(script: str, run: Run, find_packages: Callable[[str], list[str]]
     found, error = run.missing_name, run.error
     if not (error and error.script_line and _parses(script)):
         return None
-    if found and found.wanted_in:
+    if found and found.is_a_module:
+        code = f"import {found.module}.{found.found}"
+    elif found and found.wanted_in:
         modules = ", ".join(dict.fromkeys([found.wanted_in, found.module]))
         code = f"import {modules}; {found.wanted_in}.{found.name} = {found.module}.{found.found}"
     elif found:

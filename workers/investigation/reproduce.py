@@ -1,7 +1,8 @@
 """Looks for the reported failure, and says what it means when it isn't there."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from repro_templates.harness.request import OWN_CODE
 from workers.failure import Failure, account_of, failures_in
 from workers.investigation.confirm import batches
 from workers.investigation.devices import missed_a_gpu
@@ -197,11 +198,25 @@ def _without_failure(job: Job, plan: Plan, trials: VariantTrials, cells: list[Ce
             return in_doubt(cell, *doubts[0], trials)
         if passes < (HUNT_IF_INTERMITTENT if job.intermittent else USUAL_HUNT).fewest:
             return in_doubt(cell, first, Reason("too-few-runs", str(passes)), trials)
+    if own and (line := _unreached_line(job, own[0], trials)):
+        return Findings(status="inconclusive", why=Reason("line-not-reached", line), baseline=own[0])
     if own and not job.other_code:
         evidence = _evidence(trials.observe(own[0]), trials)
         return Findings(status="not-reproduced", baseline=own[0], passes_as_written=True, evidence=evidence)
     code: ReasonCode = "other-code" if own else "passes-elsewhere"
     return Findings(status="inconclusive", why=Reason(code), baseline=cells[0], passes_as_written=True)
+
+
+def _unreached_line(job: Job, cell: Cell, trials: VariantTrials) -> str | None:
+    """The reported failing line, if the script has it and an eager run doesn't come to it."""
+    reported = (job.failure.line or "").strip() if job.failure else ""
+    lines = enumerate(trials.form.script.split("\n"), start=1)
+    places = {number for number, line in lines if reported and line.strip() == reported}
+    if not places:
+        return None
+    experiment = replace(trials.experiment(cell, None, 0), covers=OWN_CODE)
+    coverage = trials.pool.executor.observe(experiment, lambda activity: None).observation.coverage
+    return None if any(places & ran.keys() for ran in coverage.values()) else reported
 
 
 def _doubt(observation: Observation, trials: VariantTrials) -> Reason | None:
@@ -213,6 +228,8 @@ def _doubt(observation: Observation, trials: VariantTrials) -> Reason | None:
         return Reason("unrecorded")
     if observation.eager and "missing package" in observation.eager.asked:
         return Reason("passes-lacking-package")
+    if observation.eager and "skip" in observation.eager.asked:
+        return Reason("test-skipped")
     compiled = observation.compiled or Run(ended="finished")
     if compiled.traces == compiled.calls > 0 and trials.judge.looking_for not in ("error", "crash", "hang"):
         return Reason("incomparable")  # it traces, and never calls the result

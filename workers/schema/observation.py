@@ -72,6 +72,7 @@ class MissingName(Observed):
     wanted_in: TorchModule | None = None  # the module that the script expects it in
     module: Annotated[str, Field(max_length=100, pattern=r"^[A-Za-z_][A-Za-z0-9_.]*$")]
     found: Identifier
+    is_a_module: bool = False  # that only lacks its import
 
 
 class Cost(Observed):
@@ -114,9 +115,10 @@ class Run(Observed):
     forced: bool = False  # whether a call of torch.compile had to be given the override's arguments
     unrecorded: bool = False  # whether it compiled beyond `calls`, as in a child process that is no rank
     used_gpu: bool = False  # or tried to
-    asked: list[Literal["compiling", "counters", "gpu", "missing package"]] = Field(
-        default=[], max_length=4
-    )  # by the script
+    # By the script. `skip` is of one of its tests.
+    asked: list[Literal["compiling", "counters", "gpu", "missing package", "skip"]] = Field(
+        default=[], max_length=5
+    )
     applications: list[Name] = Field(default=[], max_length=2000)  # of the override's subsystem, in order
     stand_ins: list[Name] = Field(default=[], max_length=20)  # what was replaced or shrunk
     output: Text = ""

@@ -63,7 +63,7 @@ def complete(code: str, repairs: list[str]) -> Script:
     imports |= {name: f"import {name}" for name in sorted(submodules) if not _is_imported(name, tree)}
     lines = code.split("\n")
     if imports:
-        position = _first_free_line(tree)
+        position = first_free_line(tree)
         lines[position:position] = [*sorted(imports.values(), key=lambda line: (line[0] == "f", line)), ""]
     added = [f"Added the missing import: {line}" for line in imports.values()]
     added += [f"Added a call, since nothing made it: {call.splitlines()[-1].strip()}" for call in calls]
@@ -97,7 +97,7 @@ def _is_imported(module: str, tree: ast.Module) -> bool:
     )
 
 
-def _first_free_line(tree: ast.Module) -> int:
+def first_free_line(tree: ast.Module) -> int:
     """Imports go after `from __future__`, and after the settings that torch reads as it loads."""
     position = 0
     for node in tree.body:
