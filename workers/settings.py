@@ -21,9 +21,13 @@ class Settings(BaseSettings):
         try:
             return cls()
         except ValidationError as error:
-            first = error.errors()[0]
-            cause = "it is not set" if first["type"] == "missing" else first["msg"]
-            raise UnusableInputError(f"{PREFIX}{str(first['loc'][0]).upper()}: {cause}") from None
+            causes = {
+                str(each["loc"][0]).upper(): "it is not set" if each["type"] == "missing" else each["msg"]
+                for each in error.errors()
+            }
+            raise UnusableInputError(
+                "; ".join(f"{PREFIX}{n}: {cause}" for n, cause in causes.items())
+            ) from None
 
 
 def default_environments() -> Path:

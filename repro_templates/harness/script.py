@@ -23,6 +23,7 @@ from repro_templates.harness.ranks import Ranks
 from repro_templates.harness.recorder import Recorder
 from repro_templates.harness.recording import load_calls, save_calls
 from repro_templates.harness.request import NAME_LENGTH, TEXT_LENGTH, WHEELS_FOLDER, Json, Request
+from repro_templates.harness.unittests import ResultWatcher
 
 if TYPE_CHECKING:
     from repro_templates.harness.snapshots import Snapshotter
@@ -50,6 +51,7 @@ class ScriptRun:
         self.request, self.mode, self.folder = request, mode, folder
         self.same_random_stream = same_random_stream
         self.asked: set[str] = set()
+        self.tests = ResultWatcher(request.script, self.asked)
         self.meter = Meter(request.measure) if request.measure and mode in ("eager", "compiled") else None
         self.recorder = Recorder(
             request.script,
@@ -92,6 +94,7 @@ class ScriptRun:
         except BaseException as error:
             if not (isinstance(error, SystemExit) and not error.code):
                 cause = blamed(error) if blamed and self.mode not in COMPILING else error
+                cause = self.tests.cause_of(cause)
                 described = self.recorder.account_of(cause) or describe_error(cause, self.request.script)
                 ending = {"ended": "raised", "error": described, "refused": error is self.interceptor.refusal}
         if (of_a_rank := self.ranks.join()) and "error" in ending:
@@ -117,9 +120,9 @@ class ScriptRun:
         if self.mode != "plain":
             Exporters(self.interceptor, recorder).install()
         self.ranks.install()
+        when_imported("unittest", self.tests.watch)
         if self.mode not in COMPILING:
             when_imported("torch", self._watch_uncompiled)
-            when_imported("unittest", self._watch_skips)
             sys.meta_path.append(questions.MissingPackageWatcher(self.request.script, self.asked))
         if self.mode == "twin":
             # Fills new memory with a pattern, so that a result made of torch.empty differs between runs.
@@ -140,9 +143,6 @@ class ScriptRun:
             self.dispatch_mode = Float64Mode(lambda: recorder.in_call, JITTER_SEEDS[self.mode])
         if self.dispatch_mode is not None:
             self.dispatch_mode.__enter__()
-
-    def _watch_skips(self, unittest: Any) -> None:
-        unrecorded.before_calls(unittest.TestResult, "addSkip", lambda: self.asked.add("skip"))
 
     def _snapshotter(self) -> Snapshotter:
         from repro_templates.harness.replay import Replayer

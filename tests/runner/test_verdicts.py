@@ -190,6 +190,30 @@ def test_a_count_of_ops_is_no_failure_of_eager_and_no_wrong_result(triage, count
     assert (found.why.code if found.why else found.status) == verdict
 
 
+IN_A_TEST_CASE = """\
+import torch
+from torch._dynamo.test_case import TestCase, run_tests
+from torch._dynamo.testing import CompileCounter
+
+class Tests(TestCase):
+    def test_counts(self):
+        counter = CompileCounter()
+        double = torch.compile(lambda x, n: (x + 1) * n, backend=counter, dynamic=False)
+        with self.subTest("it runs"):
+            double(torch.ones(2), 2), double(torch.ones(2), 3)
+        self.assertEqual(counter.{count}, 1)
+
+run_tests()
+"""
+
+
+@pytest.mark.parametrize(("count", "verdict"), [("op_count", "check-on-ops"), ("frame_count", "recompile")])
+def test_a_test_runners_exit_stands_for_the_check_that_failed(triage, count, verdict):
+    found, comment = triage(IN_A_TEST_CASE.format(count=count))
+    assert (found.why.code if found.why else found.kind) == verdict
+    assert "SystemExit" not in comment
+
+
 def test_a_submodule_that_only_lacks_its_import_gets_it(triage):
     script = TAGS.replace("import torch\n", "import torch\nprint(torch.utils.file_baton)\n", 1)
     found, _ = triage(script, f"```\n{IN_TAGS}\n```", torch="2.5.1")

@@ -29,10 +29,12 @@ def no_sandbox(configure):
         yield {"env": {**os.environ, "PATH": folder}}
 
 
-def test_serve_refuses_to_start_without_a_webhook_secret(configure, processes):
-    configure(WEBHOOK_SECRET="")
+def test_serve_refuses_to_start_and_names_each_missing_setting(configure, processes):
+    configure(WEBHOOK_SECRET="", APP_ID="")
     assert processes.start_command("serve", "--port", str(processes.port)).wait(120) == 2
-    assert processes.log() == "compile-triage: COMPILE_TRIAGE_WEBHOOK_SECRET: it is not set\n"
+    assert processes.log() == (
+        "compile-triage: COMPILE_TRIAGE_WEBHOOK_SECRET: it is not set; COMPILE_TRIAGE_APP_ID: it is not set\n"
+    )
 
 
 def test_serve_ends_when_its_port_is_taken(processes, no_sandbox):
