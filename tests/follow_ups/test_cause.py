@@ -63,7 +63,8 @@ def test_a_cure_that_a_fresh_process_does_not_bear_out_is_not_named(torch):
     found = torch.follow(asked=["cause"])
     assert found.cause is None
     assert cause_lines(found) == [
-        "**The cause was not found** in the code between torch 2.4.0 and 2.5.0. The script runs 2 changed definitions. "
+        "**The cause was not found** in the code between torch 2.4.0 and 2.5.0. "
+        "The script runs 2 changed definitions. "
         f"Taken alone, these don't cure it: `update` in `{FILE}`."
     ]
 
