@@ -93,8 +93,8 @@ class ScriptRun:
                 self._run_as_main()
         except BaseException as error:
             if not (isinstance(error, SystemExit) and not error.code):
-                cause = blamed(error) if blamed and self.mode not in COMPILING else error
-                cause = self.tests.cause_of(cause)
+                cause = self.tests.cause_of(error)
+                cause = blamed(cause) if blamed and self.mode not in COMPILING else cause
                 described = self.recorder.account_of(cause) or describe_error(cause, self.request.script)
                 ending = {"ended": "raised", "error": described, "refused": error is self.interceptor.refusal}
         if (of_a_rank := self.ranks.join()) and "error" in ending:
