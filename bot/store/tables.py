@@ -121,7 +121,12 @@ class IssueRow(ControlWork):
     """An issue that an event showed us. Its work is to bring its comment and labels up to date."""
 
     __tablename__ = "issues"
-    __table_args__ = (UniqueConstraint("repository_id", "number"), FRESH_IDS)
+    __table_args__ = (
+        UniqueConstraint("repository_id", "number"),
+        # Every page asks which issues are withheld. Without this, SQLite reads past each one's body.
+        Index("ix_issues_withheld", "shadowed", "state", "missing_since", "github_id"),
+        FRESH_IDS,
+    )
 
     repository_id: Mapped[int] = mapped_column(ForeignKey("repositories.id"))
     repository: Mapped[RepositoryRow] = relationship(lazy="selectin")

@@ -33,6 +33,7 @@ def upgrade() -> None:
     _pull_requests()
     op.add_column("issues", sa.Column("closing", sa.String(20)))
     op.add_column("issues", sa.Column("closes_at", sa.DateTime(timezone=True)))
+    op.create_index("ix_issues_withheld", "issues", ["shadowed", "state", "missing_since", "github_id"])
 
 
 def _summaries() -> None:
