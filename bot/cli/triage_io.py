@@ -23,15 +23,13 @@ from bot.writing.issue_page import issue_page_of
 from bot.writing.json_output import to_json
 from bot.writing.labels import labels_for
 from bot.writing.terminal import follow_up_summary, summary, trial_line
-from bot.writing.trace import trace_archive
+from bot.writing.trace import trace_archive, why_no_trace
 from bot.writing.upstream import upstream_draft
 from workers.environments.mirror import parse_repositories
 from workers.errors import UnusableInputError
 from workers.follow_ups.duplicates import duplicates_among
 from workers.schema.follow_up import MOST_PULL_REQUESTS, DuplicateCandidate, FollowUpResult, PullRequest
 from workers.schema.triage import Findings, Progress
-
-NO_TRACE = "a trace takes a reproduced failure, torch 2.3 or later, and a log of under 600 kB zipped"
 
 
 class EarlierResult(Findings):
@@ -188,4 +186,4 @@ class Output:
         if self.trace and (archive := trace_archive(findings.trials)):
             write_file("--trace", self.trace, archive)
         elif self.trace:
-            print(f"compile-triage: {self.trace} is not written: {NO_TRACE}", file=sys.stderr)
+            print(f"compile-triage: {self.trace} is not written: {why_no_trace(findings)}", file=sys.stderr)

@@ -6,7 +6,10 @@ import logging
 import zipfile
 import zlib
 
-from workers.schema.triage import Trial
+from packaging.version import Version
+
+from repro_templates.harness.request import TRACE_BYTES
+from workers.schema.triage import Findings, Trial
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +20,16 @@ def trace_archive(trials: list[Trial]) -> bytes | None:
     """A zip file."""
     packed = next((trial.observation.trace for trial in trials if trial.observation.trace), None)
     return base64.b64decode(packed) if packed else None
+
+
+def why_no_trace(findings: Findings) -> str:
+    if findings.status != "reproduced" or not findings.baseline:
+        return "the issue's script reproduced no failure"
+    if findings.kind == "hang":
+        return "a hang isn't run again for its trace"
+    if Version(torch := findings.baseline.packages["torch"]).release < (2, 3):
+        return f"torch {torch} has no TORCH_TRACE"
+    return f"torch wrote no log, or one of over {TRACE_BYTES // 1000} kB zipped"
 
 
 def trace_file(archive: bytes, name: str) -> bytes | None:
