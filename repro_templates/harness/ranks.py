@@ -50,7 +50,7 @@ class RankResult:
 def _let_gloo_finish(distributed: Any) -> None:
     """Destroying a group holds the GIL and joins its threads: a deadlock, if one has a tensor to free."""
     if distributed.is_available():
-        before_calls(distributed, "destroy_process_group", lambda: time.sleep(0.1))
+        before_calls(distributed, "destroy_process_group", lambda *_: time.sleep(0.1))
 
 
 class Ranks:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import traceback
 from typing import Any
 
@@ -15,23 +14,16 @@ class ResultWatcher:
         self.failures: dict[int, BaseException] = {}  # by the line of the test
 
     def watch(self, unittest: Any) -> None:
-        before_calls(unittest.TestResult, "addSkip", lambda: self.asked.add("skip"))
+        before_calls(unittest.TestResult, "addSkip", lambda *_: self.asked.add("skip"))
         for name in ("addError", "addFailure", "addSubTest"):
-            self._keep_failures(unittest.TestResult, name)
+            before_calls(unittest.TestResult, name, self._keep_failure)
 
     def cause_of(self, error: BaseException) -> BaseException:
         """The topmost failure, not the first: two runs are compared by the lines that they got past."""
         return self.failures[min(self.failures)] if self.failures and isinstance(error, SystemExit) else error
 
-    def _keep_failures(self, results: Any, name: str) -> None:
-        original = getattr(results, name)
-
-        @functools.wraps(original)
-        def keeping(*arguments: Any) -> Any:
-            _, error, frames = arguments[-1] or (None, None, None)  # a subtest may have passed
-            lines = [n for frame, n in traceback.walk_tb(frames) if frame.f_code.co_filename == self.script]
-            if error is not None and lines:
-                self.failures.setdefault(lines[0], error)
-            return original(*arguments)
-
-        setattr(results, name, keeping)
+    def _keep_failure(self, *arguments: Any) -> None:
+        _, error, frames = arguments[-1] or (None, None, None)  # a subtest may have passed
+        lines = [n for frame, n in traceback.walk_tb(frames) if frame.f_code.co_filename == self.script]
+        if error is not None and lines:
+            self.failures.setdefault(lines[0], error)

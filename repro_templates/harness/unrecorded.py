@@ -25,7 +25,7 @@ def watch_run(folder: Path, is_recorded: Callable[[], bool]) -> None:
     paths = [str(Path(__file__).with_name("child")), os.environ.get("PYTHONPATH", "")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
-    def note() -> None:
+    def note(*_: object) -> None:
         if not is_recorded():
             marker.touch()
 
@@ -44,16 +44,17 @@ def watch_child() -> None:
         when_imported("torch._dynamo", lambda dynamo: marker.touch())
 
 
-def _watch_mode(name: str, note: Callable[[], None], module: Any) -> None:
+def _watch_mode(name: str, note: Callable[..., None], module: Any) -> None:
     before_calls(getattr(module, name), "__init__", note)
 
 
-def before_calls(holder: Any, name: str, action: Callable[[], None]) -> None:
+def before_calls(holder: Any, name: str, action: Callable[..., None]) -> None:
+    """`action` gets the call's positional arguments."""
     original = getattr(holder, name)
 
     @functools.wraps(original)
     def noting(*args: Any, **kwargs: Any) -> Any:
-        action()
+        action(*args)
         return original(*args, **kwargs)
 
     setattr(holder, name, noting)

@@ -82,6 +82,21 @@ def test_a_class_without_an_entry_takes_the_scripts_own_inputs(observe, models, 
     assert (compiled.ended, compiled.graphs, compiled.graph_breaks) == ("finished", 1, [])
 
 
+def test_a_stand_ins_misfit_inside_a_test_case_is_not_the_scripts(observe):
+    script = """
+        import unittest, torch
+        from diffusers import AutoencoderKL
+
+        class Decoding(unittest.TestCase):
+            def test_width(self):
+                vae = AutoencoderKL.from_pretrained("someone/vae")
+                torch.ones(1, 512) @ vae.decoder.conv_in.weight.flatten(1)
+
+        unittest.main()
+    """
+    assert observe(script).eager.error.type == "NoStandInError"
+
+
 def test_a_pipeline_of_no_family_is_guessed_from_its_name_and_signature(observe):
     observation = observe("""
         import torch
