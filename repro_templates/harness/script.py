@@ -33,7 +33,8 @@ Mode = Literal[
     "eager",  # calls are recorded but not compiled
     "compiled",
     "fallback-random",  # compiled, with eager's random numbers
-    "twin",  # eager again, slower and with other garbage in new memory
+    "twin",  # eager again, with other garbage in new memory
+    "slow-twin",  # and with calls that take their time, as compiling does
     "float64",
     "jitter-1",
     "jitter-2",
@@ -41,7 +42,8 @@ Mode = Literal[
     "contracts",
 ]
 COMPILING = ("compiled", "fallback-random")
-WITH_RANKS = ("plain", "eager", "twin", *COMPILING)
+TWINS = ("twin", "slow-twin")
+WITH_RANKS = ("plain", "eager", *TWINS, *COMPILING)
 JITTER_SEEDS: dict[Mode, int | None] = {"float64": None, "jitter-1": 1, "jitter-2": 2}
 M_PERTURB = -6
 
@@ -58,7 +60,7 @@ class ScriptRun:
             self._snapshotter,
             self.asked,
             compiling=mode in COMPILING,
-            slowly=mode == "twin",
+            slowly=mode == "slow-twin",
             meter=self.meter,
         )
         self.interceptor = Interceptor(
@@ -124,7 +126,7 @@ class ScriptRun:
         if self.mode not in COMPILING:
             when_imported("torch", self._watch_uncompiled)
             sys.meta_path.append(questions.MissingPackageWatcher(self.request.script, self.asked))
-        if self.mode == "twin":
+        if self.mode in TWINS:
             # Fills new memory with a pattern, so that a result made of torch.empty differs between runs.
             ctypes.CDLL(None).mallopt(M_PERTURB, 0xB5)
 
@@ -132,7 +134,7 @@ class ScriptRun:
         recorder = self.recorder
         contracts.watch_definitions(torch.library, self.request.script, self.custom_ops)
         for device in filter(None, [torch.cuda, getattr(torch, "xpu", None)]):
-            unrecorded.before_calls(device, "_lazy_init", lambda: setattr(self, "used_gpu", True))
+            unrecorded.before_calls(device, "_lazy_init", lambda *_: setattr(self, "used_gpu", True))
         if self.mode == "contracts":
             self.dispatch_mode = contracts.collect_samples(
                 self.custom_ops, lambda: recorder.in_call, self.samples

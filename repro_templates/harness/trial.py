@@ -31,6 +31,7 @@ NO_MORE_PROCESSES = re.compile(r"Resource temporarily unavailable|can't start ne
 WITH_EAGERS_RANDOM_NUMBERS = {"eager", "aot_eager", "export", "make_fx", "aot_function", "onnx"}
 JITTERED: tuple[Mode, ...] = ("jitter-1", "jitter-2")
 STACK_FRAMES = 12
+MAY_READ_A_CLOCK = re.compile("time|clock|bench", re.IGNORECASE)
 
 
 def answer_request() -> NoReturn:
@@ -58,6 +59,8 @@ class _Trial:
         self.runs: dict[Mode, Json] = {}
         self.same_random_stream = True
         self.comparisons = 0
+        # Slowing costs a second. A library may print a duration, but only the script computes with one.
+        self.twin: Mode = "slow-twin" if MAY_READ_A_CLOCK.search(request.source) else "twin"
 
     def observe(self) -> Json:
         request = self.request
@@ -127,7 +130,7 @@ class _Trial:
         if "comparison" in found and (
             found["comparison"]["result"] in ("different", "unclear") or found["side_effects"]
         ):
-            self._run("twin")
+            self._run(self.twin)
             for mode in JITTERED if found["inexact"] else ():
                 self._run(mode)
             found = self._compare(judged)
@@ -166,14 +169,14 @@ class _Trial:
     def _why_the_check_fails(self) -> str:
         if "compiling" in self.runs["eager"]["asked"]:
             return "unknown"
-        if self._stops_alike("twin"):
+        if self._stops_alike("slow-twin"):
             return "unsteady"
         if self._stops_alike("replay"):
             return "rounding" if self.same_random_stream else "random"
         is_proved = self.same_random_stream and self.runs["replay"].get("is_whole")
         return (
             "compiler"
-            if is_proved and self._gets_further("replay") and self._gets_further("twin")
+            if is_proved and self._gets_further("replay") and self._gets_further("slow-twin")
             else "unknown"
         )
 
@@ -190,7 +193,9 @@ class _Trial:
 
     def _why_prints_differ(self, side_effects: list[Json]) -> Json:
         eager, compiled = self.runs["eager"], self.runs["compiled"]
-        others: list[Mode] = ["eager", "twin", "replay"] if compiled.get("calls") else ["eager", "twin"]
+        others: list[Mode] = (
+            ["eager", "slow-twin", "replay"] if compiled.get("calls") else ["eager", "slow-twin"]
+        )
         if any(self._run(mode)["ended"] != "finished" for mode in ("plain", "compiled", *others)):
             return {}
         plain, printed = self._printed("plain"), self._printed("compiled")
@@ -246,7 +251,7 @@ class _Trial:
             from repro_templates.harness.comparison import Runs, compare_runs
 
             calls = [
-                load_calls(self.folder / mode) for mode in ("eager", judged, "twin", "float64", *JITTERED)
+                load_calls(self.folder / mode) for mode in ("eager", judged, self.twin, "float64", *JITTERED)
             ]
             same_stream = self.same_random_stream or judged == "fallback-random"
             return compare_runs(

@@ -84,3 +84,12 @@ def test_a_check_of_the_clock_is_no_wrong_result(observe):
         "t = time.time(); f(x); assert time.time() - t < 0.9"
     )
     assert (observation.check, outcome(observation)[0]) == ("unsteady", "other")
+
+
+def test_a_result_that_depends_on_the_time_taken_is_no_wrong_result(observe):
+    observation = observe(
+        "import time; pause = compiled(lambda x: x + 1, lambda r: time.sleep(1) or r)\n"
+        "t = time.time(); pause(x); late = time.time() - t > 0.9\n"
+        "compiled(lambda x: x + late)(x)"
+    )
+    assert failures_in(observation, "wrong-result") == []
