@@ -35,8 +35,9 @@ SETS_VARIABLES = re.compile(
 )
 # A process that has compiled once has acted on the settings and the tables that such a script may change.
 REACHES_INSIDE = re.compile(
-    r"torch\._(?!dynamo\.reset\()|from torch import .*\b_|\bconfig\.|set_default|set_num"
-    r"|torch\.backends|mock|patch|multiprocessing|distributed|set_float32|deterministic|register_"
+    r"torch\._(?!check|dynamo\.(?:reset|graph_break|mark_\w+|exc)\b)|from torch import .*\b_|\bconfig\."
+    r"|set_default|set_num|torch\.backends|mock|patch|multiprocessing|distributed"
+    r"|set_float32|deterministic|register_"
 )
 WITHOUT_INDUCTOR = re.compile(r"""backend\s*=\s*["'](aot_)?eager["']""")
 Warmth = Literal["bare", "imported", "compiled", "cuda"]
