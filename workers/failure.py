@@ -176,7 +176,16 @@ def _errors_of_compiling(observation: Observation, eager: Run, compiled: Run) ->
     is_the_scripts = is_own_check(ending) or observation.check in ("rounding", "random", "unsteady")
     if ending and not is_the_scripts and ending.type != "SystemExit":
         errors.append(ending)
+    elif last and _is_the_wrappers(last, observation):
+        errors.append(last)
     return errors + (compiled.swallowed if eager.ended == "finished" else [])
+
+
+def _is_the_wrappers(error: Error, observation: Observation) -> bool:
+    """The eager run has torch's wrapper too. An error that doesn't name it may come from our own."""
+    passes_without = observation.plain is not None and observation.plain.ended == "finished"
+    is_named = "OptimizedModule" in error.message and not is_own_check(error)
+    return passes_without and is_named and error.call is None
 
 
 def _is_refused_before_the_gpu(error: Error, eager: Run) -> bool:

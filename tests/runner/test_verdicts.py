@@ -246,6 +246,16 @@ def test_a_fault_of_the_wrapper_needs_no_compiled_call(triage):
     assert (found.status, found.kind, found.fixed_in) == ("reproduced", "wrong-result", "2.6.0")
 
 
+def test_an_error_of_the_wrapper_is_reproduced(triage):
+    script = (
+        "import torch\nnet = torch.compile(torch.nn.Sequential(torch.nn.ReLU()), backend='eager')\n"
+        "net(torch.ones(2))\nfirst = net[0]\n"
+    )
+    found, _ = triage(script, torch="2.6.0", title="A compiled Sequential can't be indexed", matrix=["2.6.0"])
+    assert (found.status, found.kind, found.layer) == ("reproduced", "error", "dynamo")
+    assert "'OptimizedModule' object is not subscriptable" in found.evidence
+
+
 REWORDINGS = {
     "renamed": lambda script: script.replace("tally", "rotate_half_cuda"),
     "commented": lambda script: script.replace(":\n", ':  # works on "cuda" in bfloat16, if is_compiling\n'),
