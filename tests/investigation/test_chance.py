@@ -92,6 +92,13 @@ def test_more_seeds_are_tried_where_the_reporter_calls_it_intermittent(intermitt
     assert (found.status, found.fixed_in, found.workarounds) == (status, None, [])
 
 
+def test_a_changed_script_that_is_called_flaky_is_not_hunted_for_long():
+    executor = FakeExecutor(lambda each: GOOD, torch=releases(["2.5.0"]))  # a second a trial
+    on_a_gpu = job("2.5.0", 'import torch\ntorch.compile(abs)(torch.ones(2, device="cuda"))', REPORTED)
+    found = investigate(on_a_gpu.model_copy(update={"intermittent": True}), executor, lambda progress: None)
+    assert (found.status, max(each.seed for each in executor.experiments)) == ("needs-gpu", 59)
+
+
 def test_a_release_that_passes_only_at_times_is_no_good_one():
     def behave(experiment):
         version = experiment.cell.packages["torch"]

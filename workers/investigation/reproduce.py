@@ -110,10 +110,12 @@ def _unproved(cell: Cell, trials: VariantTrials) -> Findings:
 
 def _hunt(cell: Cell, job: Job, trials: VariantTrials) -> Baseline | Findings | None:
     hunt = HUNT_IF_INTERMITTENT if job.intermittent else USUAL_HUNT
+    # No number of passes of a changed script clears the report, and each form of it is hunted in turn.
+    seconds = hunt.seconds if trials.form.is_the_original else USUAL_HUNT.seconds
     eager = trials.observe(cell).eager
     if not eager or not (eager.calls or eager.ended == "finished"):
         return None
-    for seeds in batches(trials, cell, range(hunt.seeds), max(2, trials.pool.executor.width), hunt.seconds):
+    for seeds in batches(trials, cell, range(hunt.seeds), max(2, trials.pool.executor.width), seconds):
         if found := next(filter(None, (_failure_in(cell, seed, job, trials) for seed in seeds)), None):
             return found
     return None
