@@ -24,6 +24,7 @@ NO_GPU = re.compile(r"NVIDIA driver|CUDA driver|re-initialize CUDA|not compiled 
 # Inductor picks layouts, and numpy's generator is traced as torch's: those count once a script shows them.
 FIRM_ASPECTS = ("aliasing", "requires_grad", "state")
 COUNT = "count of graphs"
+WRAPPER = "OptimizedModule"  # what torch.compile makes of a module
 NUMERIC_CHECK = re.compile(r"allclose|assert_close|\bequal\(|-likes are not|Not equal to tolerance")
 
 
@@ -184,7 +185,7 @@ def _errors_of_compiling(observation: Observation, eager: Run, compiled: Run) ->
 def _is_the_wrappers(error: Error, observation: Observation) -> bool:
     """The eager run has torch's wrapper too. An error that doesn't name it may come from our own."""
     passes_without = observation.plain is not None and observation.plain.ended == "finished"
-    is_named = "OptimizedModule" in error.message and not is_own_check(error)
+    is_named = WRAPPER in error.message and not is_own_check(error)
     return passes_without and is_named and error.call is None
 
 

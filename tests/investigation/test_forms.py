@@ -153,3 +153,10 @@ def test_a_stand_in_on_a_cpu_is_spared_inductor_where_tracing_failed(chain, devi
     found = triage(made, "2.6.0", LOADS, REPORTED.model_copy(update={"chain": chain}), device=device)
     assert {each.backend for each in made.experiments} == {backend}
     assert any("Dynamo alone" in change for change in found.changes) == bool(backend)
+
+
+def test_a_stand_in_is_spared_inductor_where_the_wrapper_failed():
+    made = executor(lambda each: failing())
+    lacking = {"chain": ["AttributeError"], "type": "AttributeError", "message": "'OptimizedModule' has no x"}
+    triage(made, "2.6.0", LOADS, REPORTED.model_copy(update=lacking))
+    assert {each.backend for each in made.experiments} == {"eager"}

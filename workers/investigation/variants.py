@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from workers.failure import WRAPPER
 from workers.hub import loads_models
 from workers.investigation.devices import is_a_gpus, move_to_cpu, to_bfloat16, wants_gpu, with_fake_tensors
 from workers.investigation.executor import TrialExecutor
@@ -129,5 +130,5 @@ def _models_and_backends(
 def _is_in_tracing(failure: ReportedFailure | None) -> bool:
     if failure is None or {"BackendCompilerFailed", "InductorError"} & set(failure.chain):
         return False
-    named = bool(DYNAMOS_OWN & {*failure.chain, failure.type})
+    named = bool(DYNAMOS_OWN & {*failure.chain, failure.type}) or WRAPPER in (failure.message or "")
     return named or failure.library_function is not None or failure.kind in ("graph-break", "recompile")
