@@ -138,6 +138,8 @@ class Interceptor:
 
         def decorate(target: Any) -> Any:
             if self.recorder is None:
+                if "_orig_mod" in self.request.source and isinstance(target, sys.modules["torch"].nn.Module):
+                    vars(target)["_orig_mod"] = target  # not by setattr, which would make it its own child
                 return target
             self.begin(name)
             compiled = compile_(target) if self.recorder.compiling else _uncompiled(target)

@@ -241,7 +241,8 @@ def test_a_failure_that_the_first_seed_misses_is_found(triage):
 
 
 def test_a_fault_of_the_wrapper_needs_no_compiled_call(triage):
-    script = "import torch\nnet = torch.compile(torch.nn.Linear(2, 2))\nnet.eval()\nprint(net.training)\n"
+    script = "import torch\nnet = torch.compile(torch.nn.Linear(2, 2))\nnet.eval()\n"
+    script += "print(net.training, net._orig_mod.training)\n"
     found, _ = triage(script, torch="2.4.1", title="torch.compile gives the wrong value", matrix=["2.6.0"])
     assert (found.status, found.kind, found.fixed_in) == ("reproduced", "wrong-result", "2.6.0")
 
