@@ -227,3 +227,18 @@ def test_an_issue_without_a_version_is_tried_on_the_release_of_its_date():
     found = investigate(job().model_copy(update={"environment": filed}), executor, lambda progress: None)
     assert (found.first_bad, found.fixed_in) == ("2.5.0", "2.6.0")
     assert found.trials[0].packages["torch"] == "2.5.0"
+
+
+@pytest.mark.parametrize(
+    ("torch", "status"), [(None, "inconclusive"), ("2.5.0", "not-reproduced"), ("2.6.0", "reproduced")]
+)
+@pytest.mark.parametrize("failure", [None, ReportedFailure(kind="wrong-result")])
+def test_a_side_effect_that_nobody_noticed_counts_only_in_the_reporters_release(torch, status, failure):
+    aliased = Observation.model_validate(
+        passing().model_dump() | {"side_effects": [{"aspect": "aliasing", "detail": "shares memory"}]}
+    )
+    executor = FakeExecutor(
+        lambda each: aliased if each.cell.packages["torch"] == "2.6.0" else passing(),
+        torch=releases(["2.5.0", "2.6.0"]),
+    )
+    assert triage(executor, torch, failure=failure).status == status

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from repro_templates.harness.request import OWN_CODE
-from workers.failure import Failure, account_of, failures_in
+from workers.failure import FIRM_ASPECTS, Failure, account_of, failures_in
 from workers.investigation.confirm import batches
 from workers.investigation.devices import missed_a_gpu
 from workers.investigation.imports import missing_package
@@ -83,12 +83,19 @@ def reproduce(job: Job, plan: Plan, trials: VariantTrials) -> Baseline | Finding
         # Once the likeliest have passed, the search may be long: keep the other cores busy.
         for coming in cells[place : place + trials.pool.executor.width] if place > 1 else []:
             trials.start(coming)
-        if found := _answer_from(cell, job, trials):
+        found = _answer_from(cell, job, trials)
+        is_near_theirs = bool(job.environment.torch) and (place == 0 or not plan.reporters)
+        if found and (is_near_theirs or not _is_unnoticed(found)):
             return found
         # Before any other release, where a failure would look like a regression.
         if job.intermittent and place == 0 and (found := _hunt(cell, job, trials)):
             return found
     return _without_failure(job, plan, trials, cells) if form.is_the_original else _unproved(cells[0], trials)
+
+
+def _is_unnoticed(found: Baseline | Findings) -> bool:
+    """A side effect that the script doesn't show. Some release may have one that the issue isn't about."""
+    return isinstance(found, Baseline) and found.failure.incidental and found.failure.aspect in FIRM_ASPECTS
 
 
 def _unproved(cell: Cell, trials: VariantTrials) -> Findings:
