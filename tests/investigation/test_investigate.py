@@ -242,3 +242,16 @@ def test_a_side_effect_that_nobody_noticed_counts_only_in_the_reporters_release(
         torch=releases(["2.5.0", "2.6.0"]),
     )
     assert triage(executor, torch, failure=failure).status == status
+
+
+@pytest.mark.parametrize(("torch", "intermittent"), [(None, True), ("2.4.0.dev20240501", False)])
+def test_nor_does_it_count_in_a_hunt_or_far_from_a_reported_nightly(torch, intermittent):
+    aliased = Observation.model_validate(
+        passing().model_dump() | {"side_effects": [{"aspect": "aliasing", "detail": "shares memory"}]}
+    )
+    executor = FakeExecutor(
+        lambda each: aliased if each.cell.packages["torch"] == "2.6.0" else passing(),
+        torch=releases(["2.3.0", "2.4.0", "2.5.0", "2.6.0"]),
+    )
+    asked = job(torch).model_copy(update={"intermittent": intermittent})
+    assert investigate(asked, executor, lambda progress: None).status == "inconclusive"

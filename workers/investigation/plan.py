@@ -28,6 +28,7 @@ class Plan:
     asked_for: str | None  # the one package that a maintainer wants searched
     starts: list[str]  # where to look for the failure, nearest to the reporter's first
     reporters: list[str]  # those of them that are the reporter's own; a pass elsewhere says little
+    neighbours: list[str]  # those of them on either side of the version that the issue gives, or at it
     pins: dict[str, Release]
     companions: list[str]
     device: Device
@@ -114,7 +115,7 @@ def make_plan(
         starts = reporters or [theirs[0].version, *starts]
     others = [name for name in used if name != package]
     guesses = [] if starts else _guesses(job, package, allowed[package], others, executor)
-    starts = starts or guesses
+    neighbours, starts = starts, starts or guesses
     starts = [*starts, *(release.version for release in allowed[package] if release.own)]
     newest = [] if nearest_only and starts else [allowed[package][-1].version]
     plan = Plan(
@@ -125,6 +126,7 @@ def make_plan(
         asked_for=job.matrix.vary,
         starts=list(dict.fromkeys([*starts, *newest])),
         reporters=reporters,
+        neighbours=neighbours,
         pins={},
         companions=[name for name in [*needs.companions, *added] if name not in used],
         device=job.matrix.device,

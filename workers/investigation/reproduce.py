@@ -83,19 +83,20 @@ def reproduce(job: Job, plan: Plan, trials: VariantTrials) -> Baseline | Finding
         # Once the likeliest have passed, the search may be long: keep the other cores busy.
         for coming in cells[place : place + trials.pool.executor.width] if place > 1 else []:
             trials.start(coming)
-        found = _answer_from(cell, job, trials)
-        is_near_theirs = bool(job.environment.torch) and (place == 0 or not plan.reporters)
-        if found and (is_near_theirs or not _is_unnoticed(found)):
+        if found := _answer_from(cell, job, plan, trials):
             return found
         # Before any other release, where a failure would look like a regression.
-        if job.intermittent and place == 0 and (found := _hunt(cell, job, trials)):
+        if job.intermittent and place == 0 and (found := _hunt(cell, job, plan, trials)):
             return found
     return _without_failure(job, plan, trials, cells) if form.is_the_original else _unproved(cells[0], trials)
 
 
-def _is_unnoticed(found: Baseline | Findings) -> bool:
-    """A side effect that the script doesn't show. Some release may have one that the issue isn't about."""
-    return isinstance(found, Baseline) and found.failure.incidental and found.failure.aspect in FIRM_ASPECTS
+def _is_unnoticed(failure: Failure, cell: Cell, job: Job, plan: Plan) -> bool:
+    """A side effect that the script doesn't show, in a torch that the reporter can't have seen it in."""
+    is_near_theirs = job.environment.torch and (
+        plan.package != "torch" or cell.packages["torch"] in plan.neighbours
+    )
+    return failure.incidental and failure.aspect in FIRM_ASPECTS and not is_near_theirs
 
 
 def _unproved(cell: Cell, trials: VariantTrials) -> Findings:
@@ -115,7 +116,7 @@ def _unproved(cell: Cell, trials: VariantTrials) -> Findings:
     return in_doubt(cell, observation, why, trials)
 
 
-def _hunt(cell: Cell, job: Job, trials: VariantTrials) -> Baseline | Findings | None:
+def _hunt(cell: Cell, job: Job, plan: Plan, trials: VariantTrials) -> Baseline | Findings | None:
     hunt = HUNT_IF_INTERMITTENT if job.intermittent else USUAL_HUNT
     # No number of passes of a changed script clears the report, and each form of it is hunted in turn.
     seconds = hunt.seconds if trials.form.is_the_original else USUAL_HUNT.seconds
@@ -123,15 +124,19 @@ def _hunt(cell: Cell, job: Job, trials: VariantTrials) -> Baseline | Findings | 
     if not eager or not (eager.calls or eager.ended == "finished"):
         return None
     for seeds in batches(trials, cell, range(hunt.seeds), max(2, trials.pool.executor.width), seconds):
-        if found := next(filter(None, (_failure_in(cell, seed, job, trials) for seed in seeds)), None):
+        if found := next(filter(None, (_failure_in(cell, seed, job, plan, trials) for seed in seeds)), None):
             return found
     return None
 
 
-def _failure_in(cell: Cell, seed: int, job: Job, trials: VariantTrials) -> Baseline | Findings | None:
+def _failure_in(
+    cell: Cell, seed: int, job: Job, plan: Plan, trials: VariantTrials
+) -> Baseline | Findings | None:
     """The compiler's failure, or the reporter's own."""
     observation = trials.observe(cell, seed=seed)
     failure = trials.judge.bug_in(observation)
+    if failure and _is_unnoticed(failure, cell, job, plan):
+        return None
     blame = Findings(status="not-a-compile-bug", kind="error", layer="user", baseline=cell)
     error = own_mistake(observation, job.failure, failure)
     if error and _may_be_blamed(cell, job, trials):
@@ -165,8 +170,8 @@ def _may_follow_from(operator: str, failure: Failure) -> bool:
     return failure.kind in ("error", "wrong-result", "crash")
 
 
-def _answer_from(cell: Cell, job: Job, trials: VariantTrials) -> Baseline | Findings | None:
-    if found := _failure_in(cell, 0, job, trials):
+def _answer_from(cell: Cell, job: Job, plan: Plan, trials: VariantTrials) -> Baseline | Findings | None:
+    if found := _failure_in(cell, 0, job, plan, trials):
         return found
     observation = trials.observe(cell)
     if (
@@ -193,7 +198,7 @@ def _without_failure(job: Job, plan: Plan, trials: VariantTrials, cells: list[Ce
             return Findings(
                 status="needs-gpu", why=Reason("uses-gpu"), baseline=cell, evidence=_evidence(first, trials)
             )
-        if (job.intermittent or not _doubt(first, trials)) and (found := _hunt(cell, job, trials)):
+        if (job.intermittent or not _doubt(first, trials)) and (found := _hunt(cell, job, plan, trials)):
             return found
         seen = trials.observed(cell)
         doubts = [(observation, doubt) for observation in seen if (doubt := _doubt(observation, trials))]
