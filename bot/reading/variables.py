@@ -4,17 +4,8 @@ import re
 
 from bot.reading.blocks import lead_of
 from bot.reading.version_claims import VersionClaim, judgement
+from workers.variables import is_allowed
 
-ALLOWED = re.compile(
-    r"TORCH(?:DYNAMO|INDUCTOR)_[A-Z0-9_]+|ACCELERATE_(?:DYNAMO_[A-Z_]+|MIXED_PRECISION)|TORCH_LOGS"
-    r"|ATEN_CPU_CAPABILITY|(?:OMP|MKL)_NUM_THREADS|CUDA_LAUNCH_BLOCKING|CUBLAS_WORKSPACE_CONFIG"
-    r"|PYTORCH_(?:CUDA_)?ALLOC_CONF|NVIDIA_TF32_OVERRIDE|PYTHONHASHSEED"
-)
-# These name a place or a program, hide the failure, or put the minifier's failure in its stead.
-REFUSED = re.compile(
-    r"_(?:DIR|PATH|FILE|ROOT|OUTPUT|CXX|CC|URL|HOST)\b|REMOTE|REPRO_|SUPPRESS_ERRORS|TORCHDYNAMO_DISABLE$"
-)
-VALUE = re.compile(r"[\w+,:.-]{1,100}", re.ASCII)
 ASSIGNMENT = re.compile(r"""\b([A-Z][A-Z0-9_]{2,80})=("[^"\n]{0,200}"|'[^'\n]{0,200}'|[^\s`]{0,200})""")
 COMMAND = re.compile(r"(?:^|\s)(?:python[\d.]{0,5}|pytest|torchrun|accelerate launch)\s")
 EXPORT = re.compile(r"[\s$!]*+(?:(?:export|%env|set) |env:)")
@@ -54,10 +45,6 @@ def read_variables(text: str) -> dict[str, str]:
 def read_ranks(text: str) -> int | None:
     given = RANKS.search(text)
     return min(int(given[1]), MOST_RANKS) if given else None
-
-
-def is_allowed(name: str, value: str) -> bool:
-    return bool(ALLOWED.fullmatch(name) and not REFUSED.search(name) and VALUE.fullmatch(value))
 
 
 def _without_a_command(line: str) -> str:

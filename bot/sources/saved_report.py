@@ -7,8 +7,8 @@ from pydantic import ValidationError
 from bot.reading.report import Issue, Report
 from bot.reading.snippets.syntax import parse
 from bot.reading.text import refuse_oversize
-from bot.reading.variables import is_allowed
 from workers.errors import UnusableInputError
+from workers.variables import is_allowed
 
 
 def issue_from_report(document: Any) -> Issue:

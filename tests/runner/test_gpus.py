@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from workers.errors import InfrastructureError
-from workers.execution.trial_runner import warmth_for
 from workers.investigation.executor import Experiment
 from workers.sandbox import gpus as module
 from workers.sandbox.bubblewrap import SandboxSpec
@@ -136,21 +135,3 @@ def test_where_a_fork_cannot_use_cuda_the_trial_gets_a_new_process(make_runner, 
         result = runner.trials.run(experiment, environment)  # with no GPU in its sandbox
     assert (result.fresh, result.observation.eager.output.split()[0]) == (True, "1.0")
     assert "A warm process is given up" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("script", "more", "warmth"),
-    [
-        ("torch.compile(f)", {}, "compiled"),
-        ("torch.compile(f)", {"device": "cuda"}, "cuda"),
-        ("os.environ['A'] = '1'; torch.compile(f)", {}, None),
-        ("torch._inductor.config.freezing = True; torch.compile(f)", {}, "imported"),
-        ("torch._dynamo.mark_dynamic(x, 0); torch._check(n > 0); torch.compile(f)", {}, "compiled"),
-        ("torch.compile(f)", {"fresh": True, "seed": 1}, "imported"),
-        ("torch.compile(f)", {"fresh": True, "seed": 9}, None),
-        ("torch.compile(f)", {"fresh": True, "seed": 1, "sources": {"torch/a.py": ""}}, None),
-    ],
-)
-def test_a_fork_serves_only_what_it_can_serve_faithfully(script, more, warmth):
-    cell = Cell(python="3.11", device=more.pop("device", "cpu"), packages={})
-    assert warmth_for(Experiment(script, {}, cell, **more)) == warmth

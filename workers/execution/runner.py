@@ -28,8 +28,9 @@ from workers.environments.releases import AvailableReleases, Index, Release
 from workers.environments.store import EnvironmentStore
 from workers.environments.wheels import PublicWheels
 from workers.errors import InfrastructureError
-from workers.execution.trial_runner import TrialRunner, uses_inductor
+from workers.execution.trial_runner import TrialRunner
 from workers.execution.turns import turn
+from workers.execution.warmth import uses_inductor
 from workers.follow_ups.steps import Budgets, follow_up
 from workers.hub import Hub, LostFilesError
 from workers.investigation.executor import Experiment, TrialResult

@@ -3,22 +3,21 @@
 import hashlib
 import json
 import math
-import re
 import sysconfig
 import threading
 import time
 from concurrent.futures import CancelledError
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Literal
 
 from pydantic import ValidationError
 
 from repro_templates.harness.request import LIMITS_IN_A_TRIAL, TLPARSE, TRACE_FOLDER
 from workers.environments.cache_dir import GB
 from workers.environments.environment import Environment, harness_digest
+from workers.execution.warmth import Warmth, start_of, uses_inductor, warmth_for
 from workers.investigation.executor import Experiment, TrialResult
-from workers.investigation.failure_rate import FRESH_SEED, is_fresh
+from workers.investigation.failure_rate import is_fresh
 from workers.sandbox.bubblewrap import Sandbox, SandboxSpec
 from workers.sandbox.gpus import Gpu
 from workers.sandbox.supervision import Limits, ProcessResult
@@ -29,42 +28,6 @@ from workers.settings import RunnerSettings
 
 # The harness keeps the time limit itself, and needs a moment to report. Then the sandbox is ended.
 GRACE_SECONDS = 15
-# torch reads its variables when it is imported, but for those that tell ranks where to meet.
-SETS_VARIABLES = re.compile(
-    r"environ(?!\W{1,3}(?:update\W{1,3})?(?:MASTER_|(?:LOCAL_)?RANK|WORLD_SIZE))|putenv"
-)
-# A process that has compiled once has acted on the settings and the tables that such a script may change.
-REACHES_INSIDE = re.compile(
-    r"torch\._(?!check|dynamo\.(?:reset|graph_break|mark_\w+|exc)\b)|from torch import .*\b_|\bconfig\."
-    r"|set_default|set_num|torch\.backends|mock|patch|multiprocessing|distributed"
-    r"|set_float32|deterministic|register_"
-)
-WITHOUT_INDUCTOR = re.compile(r"""backend\s*=\s*["'](aot_)?eager["']""")
-Warmth = Literal["bare", "imported", "compiled", "cuda"]
-
-
-def uses_inductor(experiment: Experiment) -> bool:
-    """A guess, on which only speed depends."""
-    compiles = max(1, len(re.findall(r"\.compile\b", experiment.script)))
-    return len(WITHOUT_INDUCTOR.findall(experiment.script)) < compiles and not (
-        experiment.ends_in_dynamo or experiment.backend
-    )
-
-
-def warmth_for(experiment: Experiment) -> Warmth | None:
-    """How far along a process may be and still serve this script as a new one would."""
-    # Other files in place of torch's, and TORCH_TRACE, take effect at its import.
-    if SETS_VARIABLES.search(experiment.script) or experiment.sources or experiment.trace:
-        return None
-    # The first fresh run gets a second warm process, with addresses and a hash seed of its own, which has
-    # done no more than a new one would. Further ones look for what differs between processes.
-    if experiment.fresh and experiment.seed != FRESH_SEED:
-        return None
-    if experiment.cell.device == "cuda":
-        return "cuda"
-    # Coverage would miss what a first compilation computes and keeps.
-    is_sensitive = experiment.fresh or experiment.covers or REACHES_INSIDE.search(experiment.script)
-    return "imported" if is_sensitive else "compiled"
 
 
 class TrialRunner:
@@ -93,16 +56,14 @@ class TrialRunner:
         )
         contents = _with_tracing(contents) if experiment.trace else contents
         contents = gpu.added_to(contents) if gpu else contents
-        request = self._request(
-            experiment, share_imports=environment.has_torch and not SETS_VARIABLES.search(experiment.script)
-        )
+        start = start_of(experiment.script)
+        request = self._request(experiment, share_imports=environment.has_torch and not start.sets_variables)
         try:
             self._watch(0)
             forked = None
             if self.forks and warmth and (environment.has_torch or not experiment.fresh):
-                forked = self._fork(
-                    warmth, environment, contents, request, inductor=uses_inductor(experiment)
-                )
+                early = replace(contents, variables={**contents.variables, **start.variables})
+                forked = self._fork(warmth, environment, early, request, inductor=uses_inductor(experiment))
             command = [environment.python, "-m", "repro_templates.harness"]
             seen = forked or _observation(
                 self.sandbox.run(command, contents, self.limits, request, self._watch)

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from bot.reading.snippets.complete import Script, first_free_line
 from bot.reading.snippets.syntax import parse
-from bot.reading.variables import ASSIGNMENT, LONGEST_COMMAND, REFUSED, is_allowed, is_cure
+from bot.reading.variables import ASSIGNMENT, LONGEST_COMMAND, is_cure
+from workers.variables import REFUSED, is_allowed
 
 RUNS_A_FILE = re.compile(r"(?:^|[\s`])(?:python[\d.]{0,5}|torchrun)\s[^`#|;&<>]{0,200}?\.py\b([^`#|;&<>]*)")
 REDIRECTED_STREAM = re.compile(r"\s\d$")
