@@ -54,7 +54,7 @@ OTHER_DYNAMO = re.compile(r"ai-dynamo|nvidia dynamo|dynamo planner|dynamo ?db")
 COMPILER_PATH = re.compile(r"torch[/\\](_dynamo|_inductor|_functorch[/\\]_?aot_autograd)|(torchinductor)_")
 COMPILER_OUTPUT = re.compile(
     r"torch\._(?:dynamo|inductor)\.exc\.\w{1,60}|BackendCompilerFailed|\"_orig_mod\.|'OptimizedModule' object"
-    r"|\[__(?:graph_breaks|recompiles)\]"
+    r"|\[__(?:graph_breaks|recompiles)\]|torch[./\\]onnx[./\\]_internal[./\\]exporter"
 )
 COMPILER_WARNING = re.compile(r"torch\._dynamo hit config|WON'T CONVERT")
 # These compile as a matter of course, so their reports show the compiler whatever they are about.

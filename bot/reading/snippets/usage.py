@@ -24,7 +24,11 @@ COMPILES = re.compile(
     r"|\b_inductor\.(?:\w+\.)?(?:standalone_)?compile(?:_fx\w*)?\b(?!\.)"
 )
 # The other ways into the compiler.
-TRACES = re.compile(r"\btorch\.export\.export|\bmake_fx$|\.(?:aoti?_\w+|run_repro)$|^aot_\w+$")
+TRACES = re.compile(
+    r"\btorch\.export\.export|\bmake_fx$|\.(?:aoti?_\w+|run_repro|dynamo_export)$|^aot_\w+$|^dynamo=True$"
+)
+# It traces by default from torch 2.9 on, so it doesn't tell what an issue is about.
+MAY_TRACE = "torch.onnx.export"
 TEST_RUNNERS = ("unittest.main", "pytest.main", "run_tests")
 # A decorator with one of these in its name hands the function to a library, which calls it.
 REGISTERING = ("register", "impl", "_op", "fixture")
@@ -286,4 +290,4 @@ def has_entry_point(references: Iterable[str]) -> bool:
 
 @lru_cache(maxsize=1024)
 def _is_entry_point(reference: str) -> bool:
-    return bool(COMPILES.search(reference) or TRACES.search(reference))
+    return bool(COMPILES.search(reference) or TRACES.search(reference) or reference == MAY_TRACE)
