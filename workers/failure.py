@@ -51,6 +51,8 @@ def failures_in(observation: Observation, looking_for: Kind | None) -> list[Fail
         for error in _errors_of_compiling(observation, eager, compiled)
         if not is_runner_trouble(error)
     ]
+    if (last := eager.other_shapes_call) is not None:  # from that call on, the program promises nothing
+        return [each for each in found if each.error and each.error.call in range(last)]
     found += _differences(observation, eager, compiled)
     # "Killed" is the kernel's doing when memory runs out.
     if compiled.ended == "crashed" and compiled.signal not in (None, "Killed"):
@@ -184,9 +186,8 @@ def _errors_of_compiling(observation: Observation, eager: Run, compiled: Run) ->
 
 def _is_the_wrappers(error: Error, observation: Observation) -> bool:
     """The eager run has torch's wrapper too. An error that doesn't name it may come from our own."""
-    passes_without = observation.plain is not None and observation.plain.ended == "finished"
     is_named = WRAPPER in error.message and not is_own_check(error)
-    return passes_without and is_named and error.call is None
+    return observation.passes_unwrapped and is_named and error.call is None
 
 
 def _is_refused_before_the_gpu(error: Error, eager: Run) -> bool:
@@ -223,9 +224,9 @@ def _differences(observation: Observation, eager: Run, compiled: Run) -> list[Fa
         evidence = _with_side_effects(ending.traceback, observation)
         return [Failure("wrong-result", evidence, ending, ending.user_line, "check")]
     # Or something of the wrapper that torch.compile returns, which the eager run has too.
-    error, plain = compiled.error, observation.plain
+    error = compiled.error
     is_shared = error and eager.error and is_own_check(error) and eager.error.user_line == error.user_line
-    if error and is_shared and plain and plain.ended == "finished":
+    if error and is_shared and observation.passes_unwrapped:
         return [
             Failure("wrong-result", error.traceback, error, error.user_line, "check", on_the_wrapper=True)
         ]

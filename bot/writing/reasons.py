@@ -31,6 +31,7 @@ WORDS: dict[ReasonCode, str] = {
     "killed": "the compiled run was killed, as happens when memory runs out",
     "ended-early": "the compiled run ended early",
     "raises-where-eager-survives": "the compiled run stops at an exception that the script survives in eager",
+    "other-shapes": "the script traces a program for static shapes, and calls it with other shapes",
     "check-unsteady": "the script's own check also fails in some eager runs, or in slower ones",
     "check-borderline": f"the script's own check fails, and {BORDERLINE}",
     "check-on-random-numbers": (

@@ -27,6 +27,7 @@ MODELS: dict[Models | None, str] = {
     "tiny": "with tiny stand-ins for the models",
     "meta": "with models that have shapes but no weights",
 }
+ENTRY_POINTS = {"onnx": "torch.onnx.export", "make_fx": "make_fx", "aot_function": "aot_function"}
 CUSTOM_BACKEND = "only with the script's own backend, so torch may not be at fault"
 ASK_FOR_SCRIPT = (
     "Please add a complete script, with its imports and inputs, that calls the compiled function."
@@ -119,8 +120,16 @@ def symptom_of(findings: Findings) -> str:
     return KINDS[findings.kind or "error"].verb
 
 
+def _entry_point(findings: Findings) -> str:
+    runs = [trial.observation.compiled for trial in findings.trials if trial.outcome == "bad"]
+    used = (backend for run in runs if run for backend in run.backends)
+    return next(filter(None, map(ENTRY_POINTS.get, used)), "torch.compile")
+
+
 def _reproduced(findings: Findings) -> str:
-    layer = f" in {LAYERS[findings.layer]}" if findings.layer in LAYERS else " under torch.compile"
+    layer = (
+        f" in {LAYERS[findings.layer]}" if findings.layer in LAYERS else f" under {_entry_point(findings)}"
+    )
     stage = CUSTOM_BACKEND if findings.place == "custom backend" else findings.place
     place = " ".join(filter(None, [stage, span(findings.culprit or "", 80)]))
     symptom = f"{symptom_of(findings)}{layer}" + (f" ({place})." if place else ".")

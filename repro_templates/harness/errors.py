@@ -21,6 +21,7 @@ BACKEND_WRAPPERS = {
 WRAPPERS = {*BACKEND_WRAPPERS, "InternalTorchDynamoError"}
 TRACING = re.compile(r"/torch/(_dynamo/(convert_frame|symbolic_convert)|_?export/|onnx/_internal/)")
 GENERATED = re.compile(r"/torch/(_inductor/|_functorch/_?aot_autograd)|/torchinductor_")
+COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 HARNESS = str(Path(__file__).parent)
 
 
@@ -87,7 +88,7 @@ def printable(text: str) -> str:
     # The interpreter's folder may lie in the operator's home, and this text is published.
     if not f"{sys.base_prefix}/".startswith("/usr/"):
         text = text.replace(f"{sys.base_prefix}/", "/python/")
-    return text.encode(errors="replace").decode()
+    return COLOUR_CODE.sub("", text).encode(errors="replace").decode()
 
 
 def _unwrap(error: BaseException) -> list[BaseException]:

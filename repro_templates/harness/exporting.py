@@ -11,7 +11,7 @@ import copy
 import functools
 import inspect
 import sys
-from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable, Iterator, List, NamedTuple
 
 from repro_templates.harness.importing import when_imported
 from repro_templates.harness.unrecorded import note_unrecorded
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from repro_templates.harness.recorder import Recorder
 
 Function = Callable[..., Any]
+Shapes = List[str]
 MEANT_BY = {
     "torch._dynamo": "dynamo",
     "torch.onnx": "onnx",
@@ -80,15 +81,17 @@ class Exporters:
         setattr(holder, name, replaced)
 
     def export(self, original: Function, *given: Any, **options: Any) -> Any:
-        return self._trace(
-            "export", functools.partial(original, *given, **options), *_example(given, options)
-        )
+        export = functools.partial(original, *given, **options)
+        return self._trace("export", export, *_example(given, options), static=_is_static(given, options))
 
     def make_fx(self, original: Function, function: Any, *given: Any, **options: Any) -> Any:
         tracer = original(function, *given, **options)
+        static = "symbolic" not in (*given, options.get("tracing_mode"))
 
         def trace(*args: Any) -> Any:
-            traced = self._trace("make_fx", functools.partial(tracer, *args), function, args, {})
+            traced = self._trace(
+                "make_fx", functools.partial(tracer, *args), function, args, {}, static=static
+            )
             return traced if isinstance(traced, EagerProgram) else self.watched(traced)
 
         return trace
@@ -172,8 +175,10 @@ class Exporters:
         return self._package(functools.partial(original, program, *given, **options), lambda: program, path)
 
     def export_and_package(self, original: Function, *given: Any, **options: Any) -> Any:
-        export = functools.partial(sys.modules["torch"].export.export, *_example(given, options))
-        program = export if self.recorder.compiling else lambda: self._twin(export, *_example(given, options))
+        example, shapes = _example(given, options), options.get("dynamic_shapes")
+        export = functools.partial(sys.modules["torch"].export.export, *example, dynamic_shapes=shapes)
+        twin = functools.partial(self._twin, export, *example, static=_is_static(given, options))
+        program = export if self.recorder.compiling else twin
         path = f"package-{len(self.packages)}.so"
         return self._package(functools.partial(original, *given, **options), program, path)
 
@@ -182,27 +187,38 @@ class Exporters:
             return self.watched(self.packages[str(path)].__call__)
         return self.watched(original(path, *given, **options))
 
-    def watched(self, runnable: Any) -> Any:
+    def watched(self, runnable: Any, shapes: Shapes | None = None) -> Any:
         """By design a traced program keeps no Python state, aliasing or requires_grad: only values count."""
-        if not isinstance(runnable, sys.modules["torch"].nn.Module):
-            return self.recorder.watch(runnable, None, values_only=True)
+        is_a_module = isinstance(runnable, sys.modules["torch"].nn.Module)
+        call = runnable._call_impl if is_a_module else runnable
+
+        def noting_shapes(*args: Any, **kwargs: Any) -> Any:
+            if self.recorder.other_shapes_call is None and _shapes_of(args, kwargs) != shapes:
+                self.recorder.other_shapes_call = self.recorder.calls - 1
+            return call(*args, **kwargs)
+
+        watched = self.recorder.watch(call if shapes is None else noting_shapes, None, values_only=True)
+        if not is_a_module:
+            return watched
         # Module.compile's own hook, which copies and pickles leave out.
-        runnable._compiled_call_impl = self.recorder.watch(runnable._call_impl, None, values_only=True)
+        runnable._compiled_call_impl = watched
         return runnable
 
-    def _trace(self, name: str, trace: Function, model: Any, args: Any, kwargs: Any) -> Any:
+    def _trace(
+        self, name: str, trace: Function, model: Any, args: Any, kwargs: Any, *, static: bool = False
+    ) -> Any:
         self.interceptor.begin(name)
-        eagerly = functools.partial(self._twin, trace, model, args, kwargs)
+        eagerly = functools.partial(self._twin, trace, model, args, kwargs, static=static)
         return self.recorder.trace(trace if self.recorder.compiling else eagerly)
 
-    def _twin(self, trace: Function, model: Any, args: Any, kwargs: Any) -> EagerProgram:
+    def _twin(self, trace: Function, model: Any, args: Any, kwargs: Any, *, static: bool) -> EagerProgram:
         import torch
         from torch.utils._pytree import tree_map_only
 
         args, kwargs = tree_map_only(torch.Tensor, _copied, (args, kwargs or {}))
         with torch.random.fork_rng(devices=[]):
             copy.deepcopy(model)(*args, **kwargs)
-        return EagerProgram(self, copy.deepcopy(model), trace)
+        return EagerProgram(self, copy.deepcopy(model), trace, _shapes_of(args, kwargs) if static else None)
 
     def _package(self, compile_: Function, program: Function, path: Any) -> Any:
         """Under another backend the exported program runs as it is, which tells the layer at fault."""
@@ -221,27 +237,31 @@ class Exporters:
 class EagerProgram:
     """Stands for what was traced. Asked about its graph, it traces after all, and the run proves less."""
 
-    def __init__(self, exporters: Exporters, model: Any, trace: Function) -> None:
-        self._exporters, self._model, self._trace = exporters, model, trace
+    def __init__(
+        self, exporters: Exporters, model: Any, trace: Function, shapes: Shapes | None = None
+    ) -> None:
+        """`shapes` are those of the example inputs, if the program is traced for them alone."""
+        self._exporters, self._model, self._trace, self._shapes = exporters, model, trace, shapes
         self._traced: Any = None
 
     def module(self, *given: Any, **options: Any) -> Any:
         # The script may have edited the graph.
         is_traced = self._traced is not None
         module = self._traced.module(*given, **options) if is_traced else copy.deepcopy(self._model)
-        return self._exporters.watched(module)
+        return self._exporters.watched(module, self._shapes)
 
     def run_decompositions(self, *given: Any, **options: Any) -> EagerProgram:
         def decompose() -> Any:
             return self._real().run_decompositions(*given, **options)
 
-        decomposed = EagerProgram(self._exporters, self._model, decompose)
+        decomposed = EagerProgram(self._exporters, self._model, decompose, self._shapes)
         if self._traced is not None:
             decomposed._real()
         return self._exporters.recorder.trace(lambda: decomposed)  # type: ignore[no-any-return]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._exporters.watched(self._model if self._traced is None else self._traced)(*args, **kwargs)
+        runnable = self._model if self._traced is None else self._traced
+        return self._exporters.watched(runnable, self._shapes)(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # copy and pickle ask for these
@@ -258,6 +278,22 @@ def _example(given: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Any,
     """The model, `args` and `kwargs` in a call of export."""
     named = {**dict(zip(("mod", "args", "kwargs"), given)), **options}
     return named.get("mod", named.get("f")), named.get("args", ()), named.get("kwargs")
+
+
+def _is_static(given: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    """Whether a call of export asks for no dynamic shapes."""
+    return not (given[3:] or options.get("dynamic_shapes") or options.get("constraints"))
+
+
+def _shapes_of(args: Any, kwargs: Any) -> Shapes:
+    from torch.utils._pytree import tree_flatten
+
+    leaves = tree_flatten((args, kwargs))[0]
+    return sorted(str(leaf.size()) for leaf in leaves if _is_dense(leaf))
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, sys.modules["torch"].Tensor) and not value.is_nested
 
 
 def _copied(tensor: Any) -> Any:

@@ -2,10 +2,11 @@
 
 import pytest
 
-from tests.runner.scripts import outcome
+from tests.runner.scripts import PRELUDE, outcome
 from workers.failure import failures_in
+from workers.investigation.executor import Experiment
 from workers.schema.reasons import Reason
-from workers.schema.triage import Override
+from workers.schema.triage import Cell, Override
 
 pytestmark = pytest.mark.torch
 
@@ -89,6 +90,26 @@ def test_a_model_that_fails_in_eager_is_no_failure_of_export(observe):
     assert outcome(observe("torch.export.export(nn.Linear(3, 3), (x,))"))[0] == "other"
 
 
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("torch.export.export(nn.ReLU(), (x,)).module()(x[:5])", ("other", Reason("other-shapes"))),
+        (f"{MAKE_FX}make_fx(lambda x: x * len(x))(x)(x[:5])", ("other", Reason("other-shapes"))),
+        (
+            "n = torch.export.Dim('n', min=10)\n"
+            "torch.export.export(nn.ReLU(), (x,), dynamic_shapes=[{0: n}]).module()(x[:50])",
+            ("good", None),
+        ),
+        (
+            f"{BRANCHING}torch.export.export(Branch(), (x,)).module()(x[:5])",
+            ("bad", Reason("the-bug", "error")),
+        ),
+    ],
+)
+def test_a_static_program_is_not_faulted_for_other_shapes(observe, script, expected):
+    assert outcome(observe(script)) == expected
+
+
 def test_a_script_that_needs_the_real_program_in_eager_gets_no_verdict(observe):
     seen = observe("torch.export.save(torch.export.export(Net(), (x,)), 'net.pt2')")
     assert outcome(seen) == ("other", Reason("unrecorded"))
@@ -118,3 +139,16 @@ def test_each_rank_is_recorded(observe, change, kinds):
     assert (seen.eager.ended, seen.eager.calls, seen.eager.unrecorded) == ("finished", 2, False)
     assert [failure.kind for failure in failures_in(seen, None)] == kinds
     assert outcome(seen)[0] == ("bad" if kinds else "good")
+
+
+def test_the_onnx_exporter_is_judged(runner, python):
+    cell = Cell(python=python, device="cpu", packages={"torch": "2.6.0"}, companions=["onnxscript==0.1.0"])
+    script = f"""{PRELUDE}
+class Running(nn.Module):
+    def forward(self, x): return x.cummax(0).values
+for model in (nn.ReLU(), Running()):
+    torch.onnx.export(model, (x,), dynamo=True)
+"""
+    [failure] = failures_in(runner.observe(Experiment(script, {}, cell), lambda work: None).observation, None)
+    assert (failure.error.call, failure.error.type) == (1, "ConversionError")
+    assert "This is step 3/3 of exporting" in failure.evidence  # without the exporter's colours

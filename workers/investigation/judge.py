@@ -66,7 +66,8 @@ class Judge:
             return None
         if eager.ended != "finished" or not compiled:
             return _no_reference(observation, eager)
-        return _unfinished(observation, compiled) or self._unproved(observation, compiled)
+        doubt = _unfinished(observation, compiled) or self._unproved(observation, compiled)
+        return "other-shapes" if doubt and eager.other_shapes_call is not None else doubt
 
     def _unproved(self, observation: Observation, compiled: Run) -> ReasonCode | None:
         result = observation.comparison.result if observation.comparison else None
@@ -113,7 +114,7 @@ def _no_reference(observation: Observation, eager: Run) -> ReasonCode:
         return "no-stand-in"
     if eager.error and eager.error.stage != "script":
         return "compiles-in-eager"
-    if observation.plain and observation.plain.ended == "finished":
+    if observation.passes_unwrapped:
         return "fails-on-wrapper"
     return "fails-in-eager"
 

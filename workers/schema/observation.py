@@ -114,6 +114,7 @@ class Run(Observed):
     autotunes: bool = False
     forced: bool = False  # whether a call of torch.compile had to be given the override's arguments
     unrecorded: bool = False  # whether it compiled beyond `calls`, as in a child process that is no rank
+    other_shapes_call: int | None = None  # the first with shapes that its program wasn't traced for
     used_gpu: bool = False  # or tried to
     # By the script. `skip` is of one of its tests.
     asked: list[Literal["compiling", "counters", "gpu", "missing package", "skip"]] = Field(
@@ -193,3 +194,8 @@ class Observation(Observed):
     @classmethod
     def _trace_from_users_json(cls, trace: object) -> object:
         return "" if isinstance(trace, bool) else trace
+
+    @property
+    def passes_unwrapped(self) -> bool:
+        """Whether the script finishes where torch.compile returns what it is given."""
+        return self.plain is not None and self.plain.ended == "finished"

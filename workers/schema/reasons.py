@@ -21,6 +21,7 @@ TrialCode = Literal[
     "killed",
     "ended-early",
     "raises-where-eager-survives",
+    "other-shapes",
     "check-unsteady",
     "check-borderline",
     "check-on-random-numbers",
