@@ -9,11 +9,11 @@ demo:
 
 test:
 	@scripts/setup --tests
-	.venv/bin/pytest --numprocesses 2 --dist loadfile
+	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-fast:
 	@scripts/setup
-	.venv/bin/pytest --numprocesses 2 --dist loadfile -m "not slow"
+	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not slow"
 
 # PYTHON has a CUDA build of torch, with diffusers and transformers.
 PYTHON ?= python3

@@ -25,7 +25,7 @@ from bot.store.tables import ChangeRow, IssueRow, JobRow, SweepRow
 from testkit import samples
 from testkit.deployment import environment, least_settings
 from testkit.github_server import GitHub
-from testkit.processes import serve_in_thread, with_bytecode
+from testkit.processes import for_this_checkout, serve_in_thread
 from workers.execution.runner import Runner
 from workers.investigation.trials import TrialPool, VariantTrials
 from workers.investigation.variants import ScriptVariant
@@ -108,7 +108,7 @@ def timed_sweep(folder: Path, verdicts: list[Findings]) -> float:
     for findings in verdicts:
         store(database, github, findings)
     of_the_runner = {name: value for name, value in os.environ.items() if name.startswith(PREFIX)}
-    variables = with_bytecode(of_the_runner | environment(settings))
+    variables = for_this_checkout(of_the_runner | environment(settings))
     started = time.monotonic()
     subprocess.run([*COMMAND, "sweep"], env=variables, check=True, capture_output=True)
     seconds = time.monotonic() - started

@@ -64,10 +64,8 @@ def serve_in_thread(app):
     return server, f"http://127.0.0.1:{server.port}"
 
 
-def with_bytecode(environment):
-    """Where bytecode is off, each of these many processes would compile every library again."""
-    kept = {name: value for name, value in environment.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    return kept | {"PYTHONPYCACHEPREFIX": str(ROOT / ".venv/bytecode"), "PYTHONPATH": str(ROOT)}
+def for_this_checkout(environment):
+    return {**environment, "PYTHONPATH": str(ROOT)}
 
 
 class Processes:
@@ -84,7 +82,7 @@ class Processes:
             process = subprocess.Popen(
                 command,
                 cwd=self._folder,
-                env=with_bytecode(env),
+                env=for_this_checkout(env),
                 stdout=log,
                 stderr=log,
                 start_new_session=True,

@@ -22,6 +22,7 @@ SLOW_FIXTURES = {
     "processes",
     "runner",
 }
+LAST_TURN = 3
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
@@ -29,6 +30,21 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("torch") or SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker("slow")
+    turns = {}
+    for item in items:
+        turns[item.path] = min(turns.get(item.path, LAST_TURN), turn_of(item))
+    items.sort(key=lambda item: (turns[item.path], item.path))
+
+
+def turn_of(item):
+    """One process installs torch while the other tests the server. Quick tests fill the gaps at the end."""
+    if item.path.name == "test_torch_repository.py":
+        return 0
+    if item.get_closest_marker("torch"):
+        return 2
+    if item.get_closest_marker("slow"):
+        return 1 if item.path.parent.name == "server" else 2
+    return LAST_TURN
 
 
 @pytest.fixture(autouse=True)

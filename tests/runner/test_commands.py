@@ -86,9 +86,12 @@ def test_the_example_gets_its_verdict():
 
 
 @pytest.mark.torch
-def test_without_the_sandbox_a_local_file_still_gets_its_verdict():
-    done = command("triage", EXAMPLE, "--versions", "torch=2.5.1,2.6.0", "--no-sandbox")
-    assert "fixed in 2.6.0" in done.stdout, done.stderr
+def test_without_the_sandbox_a_local_file_still_gets_its_verdict(tmp_path):
+    (script := tmp_path / "repro.py").write_text(
+        "import torch\ntorch.compile(lambda x: x.view(7), backend='eager')(torch.ones(2))\n"
+    )
+    done = command("triage", script, "--json", "--versions", "torch=2.6.0", "--no-sandbox")
+    assert json.loads(done.stdout)["status"] == "not-a-compile-bug", done.stderr
 
 
 @pytest.mark.torch

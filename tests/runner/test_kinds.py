@@ -65,9 +65,9 @@ def test_kind(runner, python, kind):
 def test_hang(make_runner, python):
     script = WITH_BACKEND.format(fault="time.sleep(3600)")
     work = job("2.6.0", script, ReportedFailure(kind="hang"), python, versions={"torch": ["2.6.0"]})
-    found = make_runner(trial_seconds=15).investigate(work, lambda progress: None)
+    found = make_runner(trial_seconds=7).investigate(work, lambda progress: None)
     assert (found.status, found.kind) == ("reproduced", "hang")
-    assert "stopped at the limit, 15 s later" in found.evidence
+    assert "stopped at the limit, 7 s later" in found.evidence
     assert found.evidence.endswith("line 7 in run")
 
 
