@@ -24,13 +24,17 @@ from repro_templates.harness.caches import copy_seed
 from repro_templates.harness.isolation import isolate
 from repro_templates.harness.request import LOAD_INDUCTOR, NOTE_BYTES
 from repro_templates.harness.trial import answer_request
-from repro_templates.harness.warming import compile_once, import_torch, import_up_to_cuda
+from repro_templates.harness.warming import compile_once, import_torch, import_up_to_cuda, use_huge_pages
+
+# Huge pages take up to 0.6 s to make, and save a trial 0.05 s.
+TRIALS_BEFORE_HUGE_PAGES = 8
 
 
 def serve(warmth: str, scratch_bytes: int, processes: int) -> None:
     _warm_up(warmth, scratch_bytes, processes)
     runner = socket.socket(fileno=os.dup(0))
     _say_ready(runner)
+    trials = 0
     while True:
         message, attached, _, _ = runner.recvmsg(NOTE_BYTES, socket.CMSG_SPACE(3 * array.array("i").itemsize))
         if not message:
@@ -51,6 +55,9 @@ def serve(warmth: str, scratch_bytes: int, processes: int) -> None:
             _be_the_fork(list(streams), scratch_bytes, processes)
         for stream in streams:
             os.close(stream)
+        trials += 1
+        if trials == TRIALS_BEFORE_HUGE_PAGES:
+            use_huge_pages()
 
 
 def _warm_up(warmth: str, scratch_bytes: int, processes: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import importlib
 import os
@@ -11,6 +12,9 @@ from pathlib import Path
 from typing import Any, Callable
 
 from repro_templates.harness.probes import answer_probes_by_forking, keep_built_probes
+
+HUGE_PAGE = 2 << 20
+MADV_COLLAPSE = 25
 
 
 def import_torch() -> None:
@@ -75,9 +79,23 @@ def compile_once(backend: str, device: str = "cpu") -> None:
     gc.enable()
 
 
+def use_huge_pages() -> None:
+    """A trial forks five times, and a fork's cost is its page tables. Linux before 6.1 does nothing."""
+    libc = ctypes.CDLL(None)
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, access, _, _, _, *name = line.split()
+        if access == "rw-p" and name in ([], ["[heap]"]):
+            start, end = (int(address, 16) for address in span.split("-"))
+            # One at a time: the kernel stops at the first that it can't collapse.
+            for page in range(start + -start % HUGE_PAGE, end - HUGE_PAGE + 1, HUGE_PAGE):
+                libc.madvise(ctypes.c_void_p(page), ctypes.c_size_t(HUGE_PAGE), MADV_COLLAPSE)
+
+
 def _hide_vendored_packages() -> None:
     """setuptools puts its copies of other packages on the path, where a new process would find none."""
     vendored = tuple(folder for folder in sys.path if Path(folder).name == "_vendor")
+    if not vendored:
+        return
     for name in [name for name, module in list(sys.modules.items()) if _lies_in(vendored, module)]:
         del sys.modules[name]
     sys.path[:] = [folder for folder in sys.path if folder not in vendored]
