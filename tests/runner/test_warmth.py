@@ -21,6 +21,7 @@ from workers.schema.triage import Cell
         ("import os; os.environ['TORCH_LOGS'] = level", {}, None),
         ("import os, torch; os.environ['TOKENIZERS_PARALLELISM'] = 'false'", {}, "compiled"),
         ("import os, torch; os.environ.setdefault('MASTER_PORT', '1'); os.environ.get('A')", {}, "compiled"),
+        ("import os, torch; print('A' in os.environ)", {}, "compiled"),
         ("# os.environ['A'] = '1'\n# torch._dynamo.config.verbose = True\ntorch.compile(f)", {}, "compiled"),
         ("os.environ['TORCH_LOGS'] = 'guards'\nno Python", {}, None),
         ("torch._inductor.config.freezing = True; torch.compile(f)", {}, "imported"),

@@ -22,7 +22,7 @@ REACHES_INSIDE = re.compile(
 )
 # Of the code as `ast.unparse` spells it.
 USES_VARIABLES = re.compile(
-    r"putenv|unsetenv|environb?\b"
+    r"putenv|unsetenv|(?<! in os\.)environb?\b"
     rf"(?!\.get\(|\W{{1,3}}(?:(?:update|setdefault)\W{{1,3}})?(?:{READ_LATE})\b)"
 )
 WITHOUT_INDUCTOR = re.compile(r"""backend\s*=\s*["'](aot_)?eager["']""")
