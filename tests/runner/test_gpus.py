@@ -75,6 +75,7 @@ def test_each_trial_gets_one_gpu_of_its_own(driver):
         ("", []),
         ("GPU-", []),
         ("MIG-5a", []),
+        ("\N{SUPERSCRIPT TWO}", []),
     ],
 )
 def test_only_the_visible_gpus_are_used(driver, monkeypatch, visible, minors):
@@ -84,6 +85,12 @@ def test_only_the_visible_gpus_are_used(driver, monkeypatch, visible, minors):
     else:
         with pytest.raises(InfrastructureError, match="names no whole GPU"):
             Gpus()
+
+
+def test_a_broken_driver_is_told_in_its_own_words(driver):
+    (driver / "nvidia-smi").write_text("#!/bin/sh\necho Driver/library version mismatch\nexit 18\n")
+    with pytest.raises(InfrastructureError, match="nvidia-smi fails: Driver/library version mismatch"):
+        Gpus()
 
 
 def test_an_index_among_unlike_gpus_needs_the_order_of_the_bus(driver, monkeypatch):

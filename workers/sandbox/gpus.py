@@ -52,13 +52,13 @@ class GpuSupport:
 
 class Gpus:
     def __init__(self) -> None:
-        listing = _ask_driver("-q", "-x")
+        listing = _list_gpus()
         found = [
             Gpu(gpu.findtext("product_name", ""), uuid, int(minor), _query(uuid, "compute_cap") or 0)
             for gpu in ElementTree.fromstring(listing or "<none/>").findall("gpu")
             if (minor := gpu.findtext("minor_number", "")).isdigit() and (uuid := gpu.findtext("uuid"))
         ]
-        cuda = re.search(r"<cuda\w*_version>(\d+)", listing or "")
+        cuda = re.search(r"<cuda\w*_version>(\d+)", listing)
         if not found or not cuda:
             raise InfrastructureError(
                 "nvidia-smi finds no GPU: install NVIDIA's driver, or use the device cpu"
@@ -124,17 +124,19 @@ def _visible(gpus: list[Gpu]) -> list[Gpu]:
     is_ambiguous = len({gpu.name for gpu in gpus}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
     visible: list[Gpu] = []
     for entry in map(str.strip, wanted.split(",")):
-        if entry.isdigit() and is_ambiguous:
+        if entry.isdecimal() and is_ambiguous:
             raise InfrastructureError(
                 "with unlike GPUs, CUDA_VISIBLE_DEVICES needs UUIDs, or CUDA_DEVICE_ORDER=PCI_BUS_ID"
             )
         by_uuid = [gpu for gpu in gpus if entry.startswith("GPU-") and gpu.uuid.startswith(entry)]
-        named = gpus[int(entry) :][:1] if entry.isdigit() else by_uuid
+        named = gpus[int(entry) :][:1] if entry.isdecimal() else by_uuid
         if len(named) != 1:
             break
         visible += named
     if not visible:
-        raise InfrastructureError(f"CUDA_VISIBLE_DEVICES={wanted} names no whole GPU of this machine")
+        raise InfrastructureError(
+            f"CUDA_VISIBLE_DEVICES={wanted} names no whole GPU of this machine, and MIG isn't supported"
+        )
     return list(dict.fromkeys(visible))
 
 
@@ -154,12 +156,26 @@ def _query(uuid: str, field: str) -> float | None:
     return float(answer) if re.fullmatch(r"\d+(\.\d+)?", answer) else None
 
 
+def _list_gpus() -> str:
+    try:
+        return _nvidia_smi("-q", "-x")
+    except FileNotFoundError:
+        return ""
+    except subprocess.CalledProcessError as error:
+        said = " ".join(f"{error.stdout} {error.stderr}".split())
+        raise InfrastructureError(f"nvidia-smi fails: {said[:300]}") from None
+    except subprocess.TimeoutExpired:
+        raise InfrastructureError(f"nvidia-smi doesn't answer within {ANSWER_SECONDS} s") from None
+
+
+def _nvidia_smi(*arguments: str) -> str:
+    command = ["nvidia-smi", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=ANSWER_SECONDS, check=True).stdout
+
+
 def _ask_driver(*arguments: str) -> str | None:
     try:
-        command = ["nvidia-smi", *arguments]
-        return subprocess.run(
-            command, capture_output=True, text=True, timeout=ANSWER_SECONDS, check=True
-        ).stdout
+        return _nvidia_smi(*arguments)
     except (OSError, subprocess.SubprocessError):
         return None
 
