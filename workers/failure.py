@@ -20,6 +20,11 @@ MISSING = re.compile(
     r"|^(SystemExit|LocalEntryNotFoundError|OfflineModeIsEnabled)|unexpected keyword|not implemented for"
     r"|CUDA|NVIDIA|\b(cuda|mps|xpu|XPU|MPS|NCCL)\b|environment variable|process group"
 )
+# An exported program checks its inputs, and some uses of it are forbidden.
+EXPORT_REFUSES = re.compile(
+    r"Expected input at |Guard failed: |Ran into a kwarg keyword mismatch|Trying to flatten user inputs"
+    r"|Expecting `args` to be a tuple|Unable to call ExportedProgram directly|Calling (train|eval)\(\) is not"
+)
 NO_GPU = re.compile(r"NVIDIA driver|CUDA driver|re-initialize CUDA|not compiled with CUDA|No CUDA GPUs")
 # Inductor picks layouts, and numpy's generator is traced as torch's: those count once a script shows them.
 FIRM_ASPECTS = ("aliasing", "requires_grad", "state")
@@ -49,9 +54,9 @@ def failures_in(observation: Observation, looking_for: Kind | None) -> list[Fail
     found = [
         _failure_of(error, compiled)
         for error in _errors_of_compiling(observation, eager, compiled)
-        if not is_runner_trouble(error)
+        if not (is_runner_trouble(error) or is_refused_by_export(error, compiled))
     ]
-    if (last := eager.other_shapes_call) is not None:  # from that call on, the program promises nothing
+    if (last := eager.uncovered_call) is not None:  # from that call on, the program promises nothing
         return [each for each in found if each.error and each.error.call in range(last)]
     found += _differences(observation, eager, compiled)
     # "Killed" is the kernel's doing when memory runs out.
@@ -126,6 +131,10 @@ def is_runner_trouble(error: Error) -> bool:
     return bool(RUNNER_TROUBLE.search(" ".join([*error.chain, error.message])))
 
 
+def is_refused_by_export(error: Error | None, compiled: Run) -> bool:
+    return bool(error and "export" in compiled.backends and EXPORT_REFUSES.match(error.message))
+
+
 def is_something_missing(error: Error) -> bool:
     return bool(MISSING.search(f"{error.type}: {error.message}")) or is_runner_trouble(error)
 
@@ -152,9 +161,10 @@ def is_own_check(error: Error | None) -> bool:
     return error.type in ("AssertionError", "SystemExit") or (error.user_code or "").startswith("raise ")
 
 
-def counts_ops(error: Error | None) -> bool:
-    """How many ops a graph ought to have is nothing that eager can tell."""
-    return bool(error and is_own_check(error) and COUNT_OF_OPS.search(error.user_code or ""))
+def checks_a_count(error: Error | None) -> bool:
+    """How many graphs or ops there ought to be is nothing that eager can tell."""
+    code = (error.user_code or "") if error and is_own_check(error) else ""
+    return bool(COUNT_OF_OPS.search(code) or COUNT_OF_GRAPHS.search(code))
 
 
 def _ending_error(eager: Run, compiled: Run) -> Error | None:
@@ -209,10 +219,11 @@ def _differences(observation: Observation, eager: Run, compiled: Run) -> list[Fa
         return [
             Failure("wrong-result", account_of(comparison), ending, comparison.script_line, comparison.aspect)
         ]
-    if ending and is_own_check(ending) and COUNT_OF_GRAPHS.search(ending.user_code or ""):
-        kind: Kind = "graph-break" if compiled.graph_breaks else "recompile"
+    is_split = compiled.graph_breaks or compiled.graphs != 1
+    if ending and is_split and is_own_check(ending) and COUNT_OF_GRAPHS.search(ending.user_code or ""):
+        kind: Kind = "graph-break" if compiled.graph_breaks or not compiled.graphs else "recompile"
         return [Failure(kind, ending.traceback, ending, ending.user_line, COUNT)]
-    if counts_ops(ending):
+    if checks_a_count(ending):
         return []
     # The script checks something beside the values, such as a global or a stride.
     exact = comparison and comparison.result == "identical" and not compiled.call_errors

@@ -38,7 +38,8 @@ def _after_a_pass(report: Report, seen: Observation) -> str:
             f"{what} because the two round differently, and neither is exact. "
             "Hold each against a float64 run, or allow for the dtype's rounding."
         )
-    prints_alike = seen.plain and seen.plain.ended == "finished" and not seen.prints_differ
+    traces = seen.compiled and seen.compiled.traces  # the plain run takes out torch.compile alone
+    prints_alike = seen.passes_unwrapped and not (seen.prints_differ or traces)
     if prints_alike and report.failure and report.failure.kind == "wrong-result":
         return (
             "The script prints the same with torch.compile taken out. If that still looks wrong, "

@@ -31,16 +31,20 @@ WORDS: dict[ReasonCode, str] = {
     "killed": "the compiled run was killed, as happens when memory runs out",
     "ended-early": "the compiled run ended early",
     "raises-where-eager-survives": "the compiled run stops at an exception that the script survives in eager",
-    "other-shapes": "the script traces a program for static shapes, and calls it with other shapes",
+    "not-as-traced": (
+        "the script calls a traced program with other shapes, dtypes or constants than it was traced for, "
+        "or after changing the model"
+    ),
+    "export-refuses": "torch.export refuses, by design, the way in which the script uses it",
     "check-unsteady": "the script's own check also fails in some eager runs, or in slower ones",
     "check-borderline": f"the script's own check fails, and {BORDERLINE}",
     "check-on-random-numbers": (
         "the script's own check fails with Inductor's random numbers; with eager's the results agree"
     ),
     "check-incomparable": "the script's own check fails, on values that can't be compared with eager's",
-    "check-on-ops": "the script's own check of a graph's ops fails, which eager can't judge",
+    "check-on-ops": "the script's own check of its graphs or their ops fails, which eager can't judge",
     "never-called": "the script calls no compiled function",
-    "unrecorded": ("the script compiles in a way that the bot can't follow, such as in a child process"),
+    "unrecorded": "the script traces or compiles in a way that the bot can't hold against eager",
     "no-graph": "no graph was compiled",
     "borderline": BORDERLINE,
     "incomparable": "the results can't be compared with eager's",
@@ -82,7 +86,7 @@ WORDS: dict[ReasonCode, str] = {
 }
 NEXT_STEPS: dict[tuple[ReasonCode, ...], str] = {
     ("arguments-refused",): "Please check them against the error below.",
-    ("fails-in-eager",): "Please add a script that runs uncompiled, and needs no file of its own.",
+    ("fails-in-eager",): "Please add a script that runs by itself when nothing is compiled.",
     ("missing-package", "passes-lacking-package"): "A script without that package can be run.",
     (
         "other-code",

@@ -11,8 +11,9 @@ import copy
 import functools
 import inspect
 import sys
-from typing import TYPE_CHECKING, Any, Callable, Iterator, List, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple
 
+from repro_templates.harness.example import Example, weights_of
 from repro_templates.harness.importing import when_imported
 from repro_templates.harness.unrecorded import note_unrecorded
 
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from repro_templates.harness.recorder import Recorder
 
 Function = Callable[..., Any]
-Shapes = List[str]
 MEANT_BY = {
     "torch._dynamo": "dynamo",
     "torch.onnx": "onnx",
@@ -86,12 +86,10 @@ class Exporters:
 
     def make_fx(self, original: Function, function: Any, *given: Any, **options: Any) -> Any:
         tracer = original(function, *given, **options)
-        static = "symbolic" not in (*given, options.get("tracing_mode"))
 
         def trace(*args: Any) -> Any:
-            traced = self._trace(
-                "make_fx", functools.partial(tracer, *args), function, args, {}, static=static
-            )
+            # Even a symbolic trace has assumed things of the shapes, and its graph doesn't check them.
+            traced = self._trace("make_fx", functools.partial(tracer, *args), function, args, {}, static=True)
             return traced if isinstance(traced, EagerProgram) else self.watched(traced)
 
         return trace
@@ -113,7 +111,7 @@ class Exporters:
 
             traced = self._trace("export", export, function, args, kwargs)
             if isinstance(traced, EagerProgram):
-                return ExportResult(EagerProgram(self, function, lambda: export()[0]), set())
+                return ExportResult(EagerProgram(self, function, lambda: export()[0], traced._example), set())
             return ExportResult(self.watched(traced[0]), traced[1])
 
         return trace(*inputs) if inputs else trace
@@ -187,17 +185,20 @@ class Exporters:
             return self.watched(self.packages[str(path)].__call__)
         return self.watched(original(path, *given, **options))
 
-    def watched(self, runnable: Any, shapes: Shapes | None = None) -> Any:
+    def watched(self, runnable: Any, example: Example | None = None) -> Any:
         """By design a traced program keeps no Python state, aliasing or requires_grad: only values count."""
         is_a_module = isinstance(runnable, sys.modules["torch"].nn.Module)
         call = runnable._call_impl if is_a_module else runnable
 
-        def noting_shapes(*args: Any, **kwargs: Any) -> Any:
-            if self.recorder.other_shapes_call is None and _shapes_of(args, kwargs) != shapes:
-                self.recorder.other_shapes_call = self.recorder.calls - 1
-            return call(*args, **kwargs)
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            assert example
+            if self.recorder.uncovered_call is None and not example.covers(args, kwargs):
+                self.recorder.uncovered_call = self.recorder.calls - 1
+            result = call(*args, **kwargs)
+            example.note_state()
+            return result
 
-        watched = self.recorder.watch(call if shapes is None else noting_shapes, None, values_only=True)
+        watched = self.recorder.watch(checked if example else call, None, values_only=True)
         if not is_a_module:
             return watched
         # Module.compile's own hook, which copies and pickles leave out.
@@ -215,10 +216,11 @@ class Exporters:
         import torch
         from torch.utils._pytree import tree_map_only
 
+        example = Example(model, args, kwargs or {}, static=static)
         args, kwargs = tree_map_only(torch.Tensor, _copied, (args, kwargs or {}))
         with torch.random.fork_rng(devices=[]):
             copy.deepcopy(model)(*args, **kwargs)
-        return EagerProgram(self, copy.deepcopy(model), trace, _shapes_of(args, kwargs) if static else None)
+        return EagerProgram(self, _sharing_weights(model), trace, example)
 
     def _package(self, compile_: Function, program: Function, path: Any) -> Any:
         """Under another backend the exported program runs as it is, which tells the layer at fault."""
@@ -237,31 +239,28 @@ class Exporters:
 class EagerProgram:
     """Stands for what was traced. Asked about its graph, it traces after all, and the run proves less."""
 
-    def __init__(
-        self, exporters: Exporters, model: Any, trace: Function, shapes: Shapes | None = None
-    ) -> None:
-        """`shapes` are those of the example inputs, if the program is traced for them alone."""
-        self._exporters, self._model, self._trace, self._shapes = exporters, model, trace, shapes
+    def __init__(self, exporters: Exporters, model: Any, trace: Function, example: Example) -> None:
+        self._exporters, self._model, self._trace, self._example = exporters, model, trace, example
         self._traced: Any = None
 
     def module(self, *given: Any, **options: Any) -> Any:
         # The script may have edited the graph.
         is_traced = self._traced is not None
-        module = self._traced.module(*given, **options) if is_traced else copy.deepcopy(self._model)
-        return self._exporters.watched(module, self._shapes)
+        module = self._traced.module(*given, **options) if is_traced else _sharing_weights(self._model)
+        return self._exporters.watched(module, self._example)
 
     def run_decompositions(self, *given: Any, **options: Any) -> EagerProgram:
         def decompose() -> Any:
             return self._real().run_decompositions(*given, **options)
 
-        decomposed = EagerProgram(self._exporters, self._model, decompose, self._shapes)
+        decomposed = EagerProgram(self._exporters, self._model, decompose, self._example)
         if self._traced is not None:
             decomposed._real()
         return self._exporters.recorder.trace(lambda: decomposed)  # type: ignore[no-any-return]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         runnable = self._model if self._traced is None else self._traced
-        return self._exporters.watched(runnable, self._shapes)(*args, **kwargs)
+        return self._exporters.watched(runnable, self._example)(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # copy and pickle ask for these
@@ -285,15 +284,8 @@ def _is_static(given: tuple[Any, ...], options: dict[str, Any]) -> bool:
     return not (given[3:] or options.get("dynamic_shapes") or options.get("constraints"))
 
 
-def _shapes_of(args: Any, kwargs: Any) -> Shapes:
-    from torch.utils._pytree import tree_flatten
-
-    leaves = tree_flatten((args, kwargs))[0]
-    return sorted(str(leaf.size()) for leaf in leaves if _is_dense(leaf))
-
-
-def _is_dense(value: Any) -> bool:
-    return isinstance(value, sys.modules["torch"].Tensor) and not value.is_nested
+def _sharing_weights(model: Any) -> Any:
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in weights_of(model)})
 
 
 def _copied(tensor: Any) -> Any:

@@ -159,10 +159,12 @@ class Float64Mode(TorchDispatchMode):  # type: ignore[misc]
         shadow = self.shadows.get(_key(tensor))
         if shadow is None:
             return None
-        if shadow.seen.dtype != tensor.dtype or tensor.is_conj() or tensor.is_neg():
+        if shadow.seen.dtype == tensor.dtype and not (tensor.is_conj() or tensor.is_neg()):
+            if len(shadow.seen) == _length(tensor) and _are_equal(_view(shadow.seen, tensor), tensor):
+                return shadow
+        # deepcopy moves a tensor as bytes, of which float64 has nothing else to say.
+        elif shadow.seen.dtype != torch.uint8 or not _are_equal(shadow.seen, shadow.values):
             raise NoFloat64Error("a tensor's bits are read in another way")
-        if len(shadow.seen) == _length(tensor) and _are_equal(_view(shadow.seen, tensor), tensor):
-            return shadow
         del self.shadows[_key(tensor)]
         return None
 

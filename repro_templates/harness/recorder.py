@@ -56,7 +56,7 @@ class Recorder:
         self.process = os.getpid()
         self.calls = 0
         self.traces = 0  # those of the calls that return a program, and so no values
-        self.other_shapes_call: int | None = None
+        self.uncovered_call: int | None = None
         self.graphs = 0
         self.compilations: Counter[object] = Counter()
         self.events.seen.clear()
@@ -120,7 +120,7 @@ class Recorder:
         return {
             "calls": self.calls,
             "traces": self.traces,
-            "other_shapes_call": self.other_shapes_call,
+            "uncovered_call": self.uncovered_call,
             "graphs": self.graphs,
             "recompiles": max(self.compilations.values(), default=1) - 1,
             "graph_breaks": self.events.reasons_for_breaks()[:20],

@@ -90,24 +90,52 @@ def test_a_model_that_fails_in_eager_is_no_failure_of_export(observe):
     assert outcome(observe("torch.export.export(nn.Linear(3, 3), (x,))"))[0] == "other"
 
 
+TIMES = "class Times(nn.Module):\n    def forward(self, x, k=1): return x * k\n"
+LINEAR = "m = nn.Linear(200, 2); p = torch.export.export(m, (x,)).module()\n"
+BOUNDED = "p = torch.export.export(nn.ReLU(), (x,), dynamic_shapes=[{0: torch.export.Dim('n', min=10)}])\n"
+MISUSED = {
+    "other shapes": ("torch.export.export(nn.ReLU(), (x,)).module()(x[:5])", "not-as-traced"),
+    "another constant": (f"{TIMES}torch.export.export(Times(), (x, 2)).module()(x, 3)", "not-as-traced"),
+    "another keyword": (f"{TIMES}torch.export.export(Times(), (x,)).module()(x, k=3)", "not-as-traced"),
+    "another dtype": (f"{MAKE_FX}make_fx(lambda x: x * x.itemsize)(x)(x.double())", "not-as-traced"),
+    "the other branch": (
+        f"{MAKE_FX}make_fx(lambda x: x + (1 if x.shape[0] > 9 else 2), tracing_mode='symbolic')(x)(x[:5])",
+        "not-as-traced",
+    ),
+    "eval() too late": (
+        "m = nn.BatchNorm1d(2); x = x.view(-1, 2); p = torch.export.export(m, (x,)).module()\n"
+        "torch.testing.assert_close(m.eval()(x), p(x))",
+        "not-as-traced",
+    ),
+    "out of a Dim's range": (f"{BOUNDED}p.module()(x[:5])", "export-refuses"),
+    "no tuple": ("torch.export.export(nn.ReLU(), x[:1])", "export-refuses"),
+    "no module()": ("torch.export.export(nn.ReLU(), (x,))(x)", "export-refuses"),
+}
+
+
+@pytest.mark.parametrize("name", MISUSED)
+def test_a_misused_program_is_no_bug(observe, name):
+    script, why = MISUSED[name]
+    assert outcome(observe(script)) == ("other", Reason(why))
+
+
 @pytest.mark.parametrize(
     ("script", "expected"),
     [
-        ("torch.export.export(nn.ReLU(), (x,)).module()(x[:5])", ("other", Reason("other-shapes"))),
-        (f"{MAKE_FX}make_fx(lambda x: x * len(x))(x)(x[:5])", ("other", Reason("other-shapes"))),
-        (
-            "n = torch.export.Dim('n', min=10)\n"
-            "torch.export.export(nn.ReLU(), (x,), dynamic_shapes=[{0: n}]).module()(x[:50])",
-            ("good", None),
-        ),
-        (
-            f"{BRANCHING}torch.export.export(Branch(), (x,)).module()(x[:5])",
-            ("bad", Reason("the-bug", "error")),
-        ),
+        (f"{BOUNDED}p.module()(x[:50])", "good"),
+        (f"{LINEAR}m.weight.data.mul_(2); torch.testing.assert_close(p(x), m(x))", "good"),
+        (f"{LINEAR}p(x).sum().backward(); assert m.weight.grad is not None", "good"),
+        (f"{BRANCHING}torch.export.export(Branch(), (x,)).module()(x[:5])", "bad"),
     ],
+    ids=["within a Dim's range", "shared weights", "shared gradients", "a failure before the misuse"],
 )
-def test_a_static_program_is_not_faulted_for_other_shapes(observe, script, expected):
-    assert outcome(observe(script)) == expected
+def test_what_a_program_does_promise_is_judged(observe, script, expected):
+    assert outcome(observe(script))[0] == expected
+
+
+def test_a_traced_program_gets_a_float64_run(observe):
+    comparison = observe(FAULTY["a baked value"][0]).comparison
+    assert (comparison.result, comparison.no_float64) == ("different", None)
 
 
 def test_a_script_that_needs_the_real_program_in_eager_gets_no_verdict(observe):

@@ -190,6 +190,15 @@ def test_a_count_of_ops_is_no_failure_of_eager_and_no_wrong_result(triage, count
     assert (found.why.code if found.why else found.status) == verdict
 
 
+def test_one_graph_is_no_recompile_whatever_the_script_expects(triage):
+    found, _ = triage(
+        "import torch\nfrom torch._dynamo.testing import CompileCounter\ncounter = CompileCounter()\n"
+        "torch.compile(lambda x: x + 1, backend=counter)(torch.ones(2))\nassert counter.frame_count == 2\n",
+        title="Dynamo recompiles unexpectedly",
+    )
+    assert (found.status, found.why.code) == ("inconclusive", "check-on-ops")
+
+
 IN_A_TEST_CASE = """\
 import torch
 from torch._dynamo.test_case import TestCase, run_tests

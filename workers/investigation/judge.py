@@ -8,9 +8,10 @@ from typing import Self
 from workers.failure import (
     NUMERIC_CHECK,
     Failure,
-    counts_ops,
+    checks_a_count,
     failures_in,
     is_explained_check,
+    is_refused_by_export,
     is_runner_trouble,
     is_something_missing,
     setup_failures,
@@ -64,10 +65,12 @@ class Judge:
             return observation.not_run or "no-report"
         if self.must_raise and compiled and _raises_alike(eager, compiled):
             return None
+        doubt: ReasonCode | None
         if eager.ended != "finished" or not compiled:
-            return _no_reference(observation, eager)
-        doubt = _unfinished(observation, compiled) or self._unproved(observation, compiled)
-        return "other-shapes" if doubt and eager.other_shapes_call is not None else doubt
+            doubt = _no_reference(observation, eager)
+        else:
+            doubt = _unfinished(observation, compiled) or self._unproved(observation, compiled)
+        return "not-as-traced" if doubt and eager.uncovered_call is not None else doubt
 
     def _unproved(self, observation: Observation, compiled: Run) -> ReasonCode | None:
         result = observation.comparison.result if observation.comparison else None
@@ -124,6 +127,8 @@ def _unfinished(observation: Observation, compiled: Run) -> ReasonCode | None:
         return "compile-timed-out"
     if compiled.refused:
         return "arguments-refused"
+    if is_refused_by_export(compiled.error, compiled):
+        return "export-refuses"
     if any(
         map(is_runner_trouble, filter(None, [compiled.error, *compiled.call_errors, *compiled.swallowed]))
     ):
@@ -134,7 +139,7 @@ def _unfinished(observation: Observation, compiled: Run) -> ReasonCode | None:
         return "killed"
     if compiled.call_errors:
         return "raises-where-eager-survives"
-    return "check-on-ops" if counts_ops(compiled.error) else _why_the_check_is_unjudged(observation)
+    return "check-on-ops" if checks_a_count(compiled.error) else _why_the_check_is_unjudged(observation)
 
 
 def _why_the_check_is_unjudged(observation: Observation) -> ReasonCode:

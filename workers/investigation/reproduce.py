@@ -240,10 +240,8 @@ def _doubt(observation: Observation, trials: VariantTrials) -> Reason | None:
         return why
     if compiles_unrecorded(observation):
         return Reason("unrecorded")
-    if observation.eager and "missing package" in observation.eager.asked:
-        return Reason("passes-lacking-package")
-    if observation.eager and "skip" in observation.eager.asked:
-        return Reason("test-skipped")
+    if observation.eager and (gap := _not_put_to_the_test(observation.eager)):
+        return gap
     compiled = observation.compiled or Run(ended="finished")
     if compiled.traces == compiled.calls > 0 and trials.judge.looking_for not in ("error", "crash", "hang"):
         return Reason("incomparable")  # it traces, and never calls the result
@@ -258,6 +256,14 @@ def _doubt(observation: Observation, trials: VariantTrials) -> Reason | None:
     if observation.prints_differ and observation.comparison and observation.comparison.result == "identical":
         return Reason("prints-differ")
     return None
+
+
+def _not_put_to_the_test(eager: Run) -> Reason | None:
+    if "missing package" in eager.asked:
+        return Reason("passes-lacking-package")
+    if eager.uncovered_call is not None:
+        return Reason("not-as-traced")
+    return Reason("test-skipped") if "skip" in eager.asked else None
 
 
 def _evidence(observation: Observation, trials: VariantTrials) -> str | None:

@@ -114,7 +114,7 @@ class Run(Observed):
     autotunes: bool = False
     forced: bool = False  # whether a call of torch.compile had to be given the override's arguments
     unrecorded: bool = False  # whether it compiled beyond `calls`, as in a child process that is no rank
-    other_shapes_call: int | None = None  # the first with shapes that its program wasn't traced for
+    uncovered_call: int | None = None  # the first that its program wasn't traced for
     used_gpu: bool = False  # or tried to
     # By the script. `skip` is of one of its tests.
     asked: list[Literal["compiling", "counters", "gpu", "missing package", "skip"]] = Field(
