@@ -24,6 +24,7 @@ DOTTED_NAME = re.compile(r"(?<![\w./])(?!self\.|__main__\.)[A-Za-z_]\w*(?:\.(?!p
 WRAPPED_CLASS = re.compile(r"(?<=Variable)\([A-Z]\w*\)")
 NO_SUBJECT = {"torch", "aten", "ops", "default", "float", "bfloat", "int", "bool"}
 INNERMOST_FRAMES = 4
+BREAK_ON_PURPOSE = re.compile(r"\bdisable\(\)|\bgraph_break\b")
 
 
 def same_bug(one: Failure, other: Failure) -> bool:
@@ -121,8 +122,10 @@ def is_the_reported(failure: Failure, reported: ReportedFailure | None) -> bool:
         return reported.type == "AssertionError" or reported.kind == failure.kind
     if reported.kind == "graph-break" and failure.error:
         return failure.error.type == "Unsupported"  # a graph break under fullgraph=True
-    if reported.kind == "graph-break" == failure.kind and reported.message:
-        return says_the_same(reported.message, failure.evidence)
+    if reported.kind == "graph-break" == failure.kind:
+        if reported.message:
+            return says_the_same(reported.message, failure.evidence)
+        return not BREAK_ON_PURPOSE.search(failure.aspect or "")
     if reported.kind != "error":
         return failure.kind == reported.kind
     if not (reported.type or reported.message):

@@ -199,6 +199,16 @@ def test_one_graph_is_no_recompile_whatever_the_script_expects(triage):
     assert (found.status, found.why.code) == ("inconclusive", "check-on-ops")
 
 
+@pytest.mark.parametrize("stop", ["torch._dynamo.graph_break", "torch.compiler.disable(lambda: 0)"])
+def test_a_graph_break_that_the_script_asks_for_is_not_its_complaint(triage, stop):
+    found, _ = triage(
+        f"import torch\nstop = {stop}\n@torch.compile(backend='eager')\n"
+        "def f(x):\n    x = x + 1\n    stop()\n    return x * 2\nf(torch.ones(2))\n",
+        title="Eager fallback caused by graph breaks",
+    )
+    assert (found.status, found.why.code) == ("inconclusive", "not-as-reported")
+
+
 IN_A_TEST_CASE = """\
 import torch
 from torch._dynamo.test_case import TestCase, run_tests
