@@ -2,6 +2,7 @@
 
 import json
 import logging
+import subprocess
 from itertools import pairwise
 from pathlib import Path
 
@@ -72,7 +73,8 @@ def test_erasing_leaves_nothing_of_the_issue_and_all_of_the_others(bot, github, 
     assert PRIVATE not in str([list(row) for rows in everything(bot).values() for row in rows])
     url = engine_of(bot.database).url
     files = [] if url.host else Path(url.database).parent.iterdir()
-    assert not any(PRIVATE.encode() in file.read_bytes() for file in files)
+    # In another process: closing a file here would drop this one's SQLite locks on it.
+    assert PRIVATE.encode() not in subprocess.check_output(["cat", "/dev/null", *files])
     assert (bot.row(IssueRow).source, len(bot.rows(JobRow))) == (kept.source, 1)
     with pytest.raises(UnusableInputError, match="nothing is stored"):
         operate("erase", erased.source)
