@@ -29,8 +29,8 @@ def bare(runner, python):
 
 @pytest.fixture
 def observe(runner, python):
-    def run(script, override=None, fresh=False, torch="2.6.0", prelude=PRELUDE):
-        cell = Cell(python=python, device="cpu", packages={"torch": torch})
+    def run(script, override=None, fresh=False, torch="2.6.0", prelude=PRELUDE, companions=()):
+        cell = Cell(python=python, device="cpu", packages={"torch": torch}, companions=list(companions))
         experiment = Experiment(prelude + script, {}, cell, override, fresh)
         return runner.observe(experiment, lambda work: None).observation
 

@@ -2,11 +2,10 @@
 
 import pytest
 
-from tests.runner.scripts import PRELUDE, outcome
+from tests.runner.scripts import outcome
 from workers.failure import failures_in
-from workers.investigation.executor import Experiment
 from workers.schema.reasons import Reason
-from workers.schema.triage import Cell, Override
+from workers.schema.triage import Override
 
 pytestmark = pytest.mark.torch
 
@@ -169,14 +168,13 @@ def test_each_rank_is_recorded(observe, change, kinds):
     assert outcome(seen)[0] == ("bad" if kinds else "good")
 
 
-def test_the_onnx_exporter_is_judged(runner, python):
-    cell = Cell(python=python, device="cpu", packages={"torch": "2.6.0"}, companions=["onnxscript==0.1.0"])
-    script = f"""{PRELUDE}
+def test_the_onnx_exporter_is_judged(observe):
+    script = """
 class Running(nn.Module):
     def forward(self, x): return x.cummax(0).values
 for model in (nn.ReLU(), Running()):
     torch.onnx.export(model, (x,), dynamo=True)
 """
-    [failure] = failures_in(runner.observe(Experiment(script, {}, cell), lambda work: None).observation, None)
+    [failure] = failures_in(observe(script, companions=["onnxscript==0.1.0"]), None)
     assert (failure.error.call, failure.error.type) == (1, "ConversionError")
     assert "This is step 3/3 of exporting" in failure.evidence  # without the exporter's colours

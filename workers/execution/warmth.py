@@ -1,15 +1,19 @@
 """How far along a warm process may be, and still serve a script as a new process would."""
 
 import ast
+import logging
 import re
 import sys
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
+from workers.investigation.editing import PARSE_ERRORS
 from workers.investigation.executor import Experiment
 from workers.investigation.failure_rate import FRESH_SEED
 from workers.variables import is_allowed
+
+log = logging.getLogger(__name__)
 
 # These are read when they are needed. torch reads its own when it is imported.
 READ_LATE = r"MASTER_\w+|(?:LOCAL_)?RANK|WORLD_SIZE|TOKENIZERS_PARALLELISM"
@@ -48,7 +52,8 @@ def start_of(script: str) -> Start:
         statements = ast.parse(script).body
         variables, rest = _early_variables(statements)
         code = "\n".join(map(ast.unparse, rest))
-    except (SyntaxError, RecursionError):  # such as the syntax of a newer Python than the runner's
+    except PARSE_ERRORS as error:  # such as the syntax of a newer Python than the runner's
+        log.warning("a script's warm process is chosen by its text: %s", error)
         variables, code = {}, script
     reaches_inside = bool(REACHES_INSIDE.search(code) or variables.keys() - ONLY_LOG)
     return Start(variables, bool(USES_VARIABLES.search(code)), reaches_inside)

@@ -159,7 +159,7 @@ def _query(uuid: str, field: str) -> float | None:
 def _list_gpus() -> str:
     try:
         return _nvidia_smi("-q", "-x")
-    except FileNotFoundError:
+    except OSError:
         return ""
     except subprocess.CalledProcessError as error:
         said = " ".join(f"{error.stdout} {error.stderr}".split())
