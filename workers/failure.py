@@ -57,7 +57,7 @@ def failures_in(observation: Observation, looking_for: Kind | None) -> list[Fail
         if not (is_runner_trouble(error) or is_refused_by_export(error, compiled))
     ]
     if (last := eager.uncovered_call) is not None:  # from that call on, the program promises nothing
-        return [each for each in found if each.error and each.error.call in range(last)]
+        return [each for each in found if each.error and _is_before(each.error.call, last)]
     found += _differences(observation, eager, compiled)
     # "Killed" is the kernel's doing when memory runs out.
     if compiled.ended == "crashed" and compiled.signal not in (None, "Killed"):
@@ -71,6 +71,10 @@ def failures_in(observation: Observation, looking_for: Kind | None) -> list[Fail
             for symptom in detect(eager, compiled)
         ]
     return found
+
+
+def _is_before(call: int | None, other: int) -> bool:
+    return call is not None and 0 <= call < other
 
 
 def _failure_of(error: Error, compiled: Run) -> Failure:

@@ -198,3 +198,11 @@ def test_a_slip_later_in_the_compiled_call_does_not_excuse_the_compiler(compiled
 def test_a_refusal_at_the_reported_line_must_be_about_the_same_thing(theirs, ours, same):
     reported = ReportedFailure(type="Unsupported", message=theirs, line="y = f(x)")
     assert is_the_reported_error(error(message=ours, user_code="y = f(x)"), reported) == same
+
+
+def test_a_forged_number_of_a_call_is_not_counted_up_to():
+    swallowed = {"stage": "dynamo", "chain": ["KeyError"], "message": "", "traceback": ""}
+    seen = passing(swallowed=[swallowed]).model_dump()
+    assert failures_in(Observation.model_validate(seen), None)
+    seen["eager"]["uncovered_call"] = 10**18
+    assert failures_in(Observation.model_validate(seen), None) == []
