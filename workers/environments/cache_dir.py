@@ -3,10 +3,9 @@
 import fcntl
 import os
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from workers.errors import InfrastructureError
@@ -36,8 +35,14 @@ def remove_unless_held(folder: Path, lock: Path, aside: Path) -> bool:
 
 
 def size_of(folder: Path) -> int:
-    # du counts a file once, however many environments link to it.
-    return int(subprocess.run(["du", "-sB1", folder], capture_output=True).stdout.split()[0])
+    """Bytes on disk, with hard links counted once. du gives up on a folder that uv is still changing."""
+    blocks = {}
+    for parent, folders, files in os.walk(folder):
+        for name in folders + files:
+            with suppress(FileNotFoundError):
+                status = os.lstat(f"{parent}/{name}")
+                blocks[status.st_ino] = status.st_blocks
+    return sum(blocks.values()) * 512
 
 
 def make_folders(*folders: Path) -> None:
