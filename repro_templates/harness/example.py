@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dis
+import functools
 import sys
-from typing import Any
+from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from typing import Any, Iterable, Iterator
 
 CONSTANTS = (bool, int, float, str, type(None))
 
@@ -12,14 +15,20 @@ class Example:
     def __init__(self, model: Any, args: Any, kwargs: Any, *, static: bool) -> None:
         self.model, self.static = model, static
         self.inputs = self._described(args, kwargs)
-        self.note_state()
+        self.constants, self.tensors = _state_of(model)
+        self.is_outdated = False
 
-    def note_state(self) -> None:
-        """After each call of the program, whose own changes to the model are meant."""
-        self.state = _state_of(self.model)
+    def note_call(self, called: Any) -> None:
+        """A program repeats its model's changes to tensors, but none to Python values."""
+        self.is_outdated |= _state_of(called)[0] != self.constants
+        self.note_tensors()
+
+    def note_tensors(self) -> None:
+        self.tensors = _state_of(self.model)[1]
 
     def covers(self, args: Any, kwargs: Any) -> bool:
-        return self._described(args, kwargs) == self.inputs and _state_of(self.model) == self.state
+        is_unchanged = not self.is_outdated and _state_of(self.model) == (self.constants, self.tensors)
+        return is_unchanged and self._described(args, kwargs) == self.inputs
 
     def _described(self, args: Any, kwargs: Any) -> list[object]:
         from torch.utils._pytree import tree_flatten
@@ -40,9 +49,57 @@ def weights_of(model: Any) -> list[Any]:
     return [*model.parameters(), *model.buffers()] if is_a_module else []
 
 
-def _state_of(model: Any) -> list[object]:
-    modules = model.modules() if isinstance(model, sys.modules["torch"].nn.Module) else ()
-    settings = [
-        repr(value) for each in modules for value in vars(each).values() if isinstance(value, CONSTANTS)
-    ]
-    return [*settings, *((id(each), each.is_inference() or each._version) for each in weights_of(model))]
+def _state_of(model: Any) -> tuple[list[str], list[object]]:
+    """The Python values that a model can read, and the versions of such tensors."""
+    torch = sys.modules["torch"]
+    constants: list[str] = []
+    tensors: list[object] = []
+    waiting, seen = [model], set()
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, (*CONSTANTS, torch.dtype)):
+            constants.append(repr(value))
+        elif isinstance(value, torch.Tensor):
+            tensors.append((id(value), value.is_inference() or value._version))
+        elif id(value) not in seen:
+            seen.add(id(value))
+            waiting += _parts_of(value)
+    return constants, tensors
+
+
+def _parts_of(value: Any) -> Iterable[Any]:
+    if isinstance(value, (list, tuple)):
+        return value
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, MethodType):
+        return value.__self__, value.__func__
+    if isinstance(value, functools.partial):
+        return value.func, *value.args, *value.keywords.values()
+    if isinstance(value, FunctionType):
+        return _read_by(value) if value.__globals__.get("__name__") == "__main__" else ()
+    if isinstance(value, type):
+        is_the_scripts = value.__module__ == "__main__"
+        # Copying an instance adds __slotnames__ to its class.
+        parts = [part for name, part in vars(value).items() if name != "__slotnames__"]
+        return [*parts, *value.__bases__] if is_the_scripts else ()
+    has_state = isinstance(value, (sys.modules["torch"].nn.Module, SimpleNamespace))
+    if has_state or type(value).__module__ == "__main__":
+        return [type(value), *getattr(value, "__dict__", {}).values()]
+    return ()
+
+
+def _read_by(function: FunctionType) -> list[Any]:
+    cells = [cell.cell_contents for cell in function.__closure__ or () if not _is_empty(cell)]
+    return [*cells, *map(function.__globals__.get, _global_names(function.__code__))]
+
+
+def _is_empty(cell: CellType) -> bool:
+    return cell == CellType()
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _global_names(constant)

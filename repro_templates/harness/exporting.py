@@ -190,15 +190,18 @@ class Exporters:
         is_a_module = isinstance(runnable, sys.modules["torch"].nn.Module)
         call = runnable._call_impl if is_a_module else runnable
 
+        recorded = self.recorder.watch(call, None, values_only=True)
+
+        # Round the recorded call, and not inside it, where it would be timed.
         def checked(*args: Any, **kwargs: Any) -> Any:
             assert example
             if self.recorder.uncovered_call is None and not example.covers(args, kwargs):
-                self.recorder.uncovered_call = self.recorder.calls - 1
-            result = call(*args, **kwargs)
-            example.note_state()
+                self.recorder.uncovered_call = self.recorder.calls - self.recorder.in_call
+            result = recorded(*args, **kwargs)
+            example.note_call(runnable)
             return result
 
-        watched = self.recorder.watch(checked if example else call, None, values_only=True)
+        watched = checked if example else recorded
         if not is_a_module:
             return watched
         # Module.compile's own hook, which copies and pickles leave out.
@@ -220,6 +223,7 @@ class Exporters:
         args, kwargs = tree_map_only(torch.Tensor, _copied, (args, kwargs or {}))
         with torch.random.fork_rng(devices=[]):
             copy.deepcopy(model)(*args, **kwargs)
+        example.note_tensors()
         return EagerProgram(self, _sharing_weights(model), trace, example)
 
     def _package(self, compile_: Function, program: Function, path: Any) -> Any:

@@ -76,6 +76,8 @@ class Recorder:
         self.call_errors += [(None, renumbered(account)) for account in summary["call_errors"]]
         del self.call_errors[MOST_ERRORS:]
         error = error and renumbered(error)
+        if self.uncovered_call is None and summary["uncovered_call"] is not None:
+            self.uncovered_call = self.calls + summary["uncovered_call"]
         self.swallowed += summary["swallowed"]
         self.events.join(summary["events"])
         self.compilations[0] = max(self.compilations[0], summary["recompiles"] + 1)

@@ -50,8 +50,8 @@ FAULTY = {
         BACKWARD.format(backend="lambda graph: torch.compile(graph, backend=lambda *_: 1 / 0)"),
         "error",
     ),
-    "a baked value": (
-        f"{MAKE_FX}k = [1]; g = make_fx(lambda x: x * k[0])(x); k[0] = 2; g(x)",
+    "a wrong decomposition": (
+        f"{MAKE_FX}make_fx(lambda x: x.cos(), {{torch.ops.aten.cos.default: torch.sin}})(x)(x)",
         "wrong-result",
     ),
     "aot_function": (
@@ -92,7 +92,41 @@ def test_a_model_that_fails_in_eager_is_no_failure_of_export(observe):
 TIMES = "class Times(nn.Module):\n    def forward(self, x, k=1): return x * k\n"
 LINEAR = "m = nn.Linear(200, 2); p = torch.export.export(m, (x,)).module()\n"
 BOUNDED = "p = torch.export.export(nn.ReLU(), (x,), dynamic_shapes=[{0: torch.export.Dim('n', min=10)}])\n"
+STEPPING = """
+class Stepping(nn.Module):
+    step = 0
+    def forward(self, x):
+        self.step += 1
+        return x * self.step
+"""
+SCALED = """
+class Settings: scale = 1
+def scaled(x): return x * Settings.scale
+class Scaled(nn.Module):
+    def forward(self, x): return [scaled(part) for part in x.chunk(2)]
+"""
 MISUSED = {
+    "a changed global": (
+        f"{MAKE_FX}k = [1]; g = make_fx(lambda x: x * k[0])(x); k[0] = 2; g(x)",
+        "not-as-traced",
+    ),
+    "a closure's other tensor": (
+        f"{MAKE_FX}def main():\n    k = x + 1; g = make_fx(lambda x: x * k)(x); k = x + 2; g(x)\nmain()",
+        "not-as-traced",
+    ),
+    "a setting that a helper reads": (
+        f"{SCALED}p = torch.export.export(Scaled(), (x,)).module(); Settings.scale = 2; p(x)",
+        "not-as-traced",
+    ),
+    "a model that counts in Python": (
+        f"{MAKE_FX}{STEPPING}p = make_fx(Stepping())(x); p(x); p(x)",
+        "not-as-traced",
+    ),
+    "in a rank": (
+        f"{MAKE_FX}def worker(rank): make_fx(lambda x: x * x.itemsize)(x)(x.double())\n"
+        "torch.multiprocessing.spawn(worker, nprocs=1)",
+        "not-as-traced",
+    ),
     "other shapes": ("torch.export.export(nn.ReLU(), (x,)).module()(x[:5])", "not-as-traced"),
     "another constant": (f"{TIMES}torch.export.export(Times(), (x, 2)).module()(x, 3)", "not-as-traced"),
     "another keyword": (f"{TIMES}torch.export.export(Times(), (x,)).module()(x, k=3)", "not-as-traced"),
@@ -132,8 +166,14 @@ def test_what_a_program_does_promise_is_judged(observe, script, expected):
     assert outcome(observe(script))[0] == expected
 
 
+def test_a_program_is_judged_while_its_model_changes_only_tensors(observe):
+    script = f"{SCALED}m = nn.Sequential(nn.BatchNorm1d(2), Scaled()); x = x.view(-1, 2)\n"
+    seen = observe(f"{script}p = torch.export.export(m, (x,)).module(); p(x); y = p(x); p(x + 1)")
+    assert (seen.eager.uncovered_call, outcome(seen)[0]) == (None, "good")
+
+
 def test_a_traced_program_gets_a_float64_run(observe):
-    comparison = observe(FAULTY["a baked value"][0]).comparison
+    comparison = observe(FAULTY["a wrong decomposition"][0]).comparison
     assert (comparison.result, comparison.no_float64) == ("different", None)
 
 
