@@ -3,7 +3,7 @@
 import pytest
 
 from bot.writing.reasons import reason_text
-from testkit.fake_executor import FakeExecutor, error, failing, job, passing, releases, triage
+from testkit.fake_executor import WITHOUT_GPU, FakeExecutor, error, failing, job, passing, releases, triage
 from workers.investigation.devices import move_to_cpu, wants_gpu
 from workers.investigation.investigate import investigate
 from workers.schema.observation import Observation, Run
@@ -54,6 +54,32 @@ def test_a_check_for_a_gpu_lets_the_moved_script_through(guard):
     moved, changes = move_to_cpu(guard)
     exec(moved, {})
     assert changes == ["took out the check for a GPU"]
+
+
+def test_work_on_streams_and_in_cuda_graphs_runs_in_order_on_a_cpu():
+    script = """
+side, start = torch.cuda.Stream(device="cuda"), torch.cuda.Event()
+side.wait_stream(torch.cuda.current_stream())
+with torch.cuda.device(0), torch.cuda.stream(side):
+    done = ["warmed up"]
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    done += ["captured"]
+graph.replay()
+done += [start.elapsed_time(start)]
+"""
+    names = {}
+    exec(move_to_cpu(script)[0], names)
+    assert names["done"] == ["warmed up", "captured", 1.0]
+
+
+@pytest.mark.parametrize(
+    ("reason", "status"), [("builtin: __import__", "needs-gpu"), ("Tensor.item", "reproduced")]
+)
+def test_a_graph_break_on_a_replaced_stream_is_not_the_reporters(reason, status):
+    script = "import torch\ntorch.compile(lambda: torch.cuda.current_stream())()"
+    made = executor(lambda each: passing(graph_breaks=[reason]) if "Mock" in each.script else WITHOUT_GPU)
+    assert triage(made, "2.6.0", script, ReportedFailure(kind="graph-break")).status == status
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,8 @@ HOUSEKEEPING = re.compile(
     r"torch\.cuda\.(synchronize|empty_cache|set_device|ipc_collect|reset_(peak|max)_memory_\w+)"
 )
 MEMORY_QUERY = re.compile(r"torch\.cuda\.(max_)?memory_(allocated|reserved)")
+STREAMS = re.compile(r"torch\.cuda\.(Stream|(current_|default_|set_)?stream|CUDAGraph|graph|device)")
+MOCK = '__import__("unittest.mock").mock.MagicMock'
 GPU_STRING = re.compile(r"(cuda|mps|xpu)(:\S*)?|nccl|triton(\.\w+)*")
 GPU_NAME = re.compile(r"torch\.cuda\.(?!manual_seed|is_available)|\btriton\b")
 NO_SUCH_DEVICE = re.compile(r"\b(CUDA|NVIDIA|MPS|XPU|NCCL|GPUs?)\b|\b(cuda|mps|xpu) device")
@@ -45,6 +47,7 @@ class DeviceChange(StrEnum):
     DEVICE_IDS = "changed device_ids and output_device to None"
     COUNT = "took the number of GPUs to be 1"
     EVENTS = "replaced CUDA's events, which now time nothing"
+    STREAMS = "replaced CUDA's streams, graphs and device guards, which now do nothing"
     PINNING = "changed pin_memory to False"
     PRECISION = "changed float16 to bfloat16"
 
@@ -54,11 +57,8 @@ STAND_INS = (
     (HOUSEKEEPING, "None", DeviceChange.HOUSEKEEPING),
     (MEMORY_QUERY, "0", DeviceChange.MEMORY),
     (re.compile(r"torch\.cuda\.device_count"), "1", DeviceChange.COUNT),
-    (
-        re.compile(r"torch\.cuda\.Event"),
-        '__import__("unittest.mock").mock.Mock(elapsed_time=lambda end: 1.0)',
-        DeviceChange.EVENTS,
-    ),
+    (re.compile(r"torch\.cuda\.Event"), f"{MOCK}(elapsed_time=lambda end: 1.0)", DeviceChange.EVENTS),
+    (STREAMS, f"{MOCK}()", DeviceChange.STREAMS),
 )
 Replacement = tuple[cst.CSTNode, DeviceChange] | None
 
@@ -93,6 +93,11 @@ def is_a_gpus(failure: ReportedFailure | None) -> bool:
 def move_to_cpu(script: str) -> tuple[str, list[str]]:
     """Return the moved script, and each change made to it."""
     return _changed(script, lambda node: _call_on_cpu(node) or _value_on_cpu(node) or _argument_on_cpu(node))
+
+
+def is_about_a_mock(evidence: str, moved: str) -> bool:
+    """Whether the compiler stumbled on what the move put in place of an event or a stream."""
+    return MOCK in moved and bool(re.search("__import__|[Mm]ock", evidence))
 
 
 def to_bfloat16(script: str) -> tuple[str, list[str]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from repro_templates.harness.request import OWN_CODE
 from workers.failure import FIRM_ASPECTS, Failure, account_of, failures_in
 from workers.investigation.confirm import batches
-from workers.investigation.devices import missed_a_gpu
+from workers.investigation.devices import is_about_a_mock, missed_a_gpu
 from workers.investigation.imports import missing_package
 from workers.investigation.judge import (
     Judge,
@@ -55,6 +55,8 @@ def judge_for(job: Job, form: ScriptVariant) -> Judge:
             )
         if form.is_the_original:
             return any(is_the_reported(failure, one) for one in [reported, *job.further_errors])
+        if is_about_a_mock(failure.evidence, form.script):
+            return False
         if (
             failure.kind == "wrong-result"
             and failure.incidental
