@@ -22,6 +22,7 @@ from repro_templates.harness.patching import lay_over, swap_definitions
 from repro_templates.harness.processes import LimitError, run_forked
 from repro_templates.harness.recording import load_calls
 from repro_templates.harness.request import LIMITS_IN_A_TRIAL, OWN_CODE, TEXT_LENGTH, Json, Request
+from repro_templates.harness.scratch import removing_new_files
 from repro_templates.harness.script import Mode, ScriptRun
 from repro_templates.harness.trace import packed_trace
 from repro_templates.harness.unrecorded import MARKER
@@ -220,9 +221,12 @@ class _Trial:
         if mode in self.runs:
             return self.runs[mode]
         folder, same = self.folder / mode, self.same_random_stream
-        run = self.runs[mode] = self._fork(
-            mode, lambda: ScriptRun(self.request, mode, folder, same_random_stream=same).run(), extra_seconds
-        )
+        with removing_new_files(Path(self.request.script)):
+            run = self.runs[mode] = self._fork(
+                mode,
+                lambda: ScriptRun(self.request, mode, folder, same_random_stream=same).run(),
+                extra_seconds,
+            )
         if NO_MORE_PROCESSES.search(run.get("error", {}).get("message", "")):
             raise LimitError("process")
         run["unrecorded"] = (folder / MARKER).exists()
