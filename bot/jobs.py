@@ -98,5 +98,6 @@ def plan(report: Report, matrix: Matrix) -> Job | Findings:
         lacks_names=bool(report.undefined_names),
         ranks=report.ranks,
         other_code=report.other_code,
+        uncomment=report.uncomment,
         matrix=matrix,
     )

@@ -17,6 +17,7 @@ SCRIPT_FIELDS = (
     "syntax_error",
     "script_link",
     "other_code",
+    "uncomment",
     "variables",
     "ranks",
 )

@@ -9,6 +9,7 @@ from bot.reading.posts import ParsedPost, parse_post, take_script, without_idle_
 from bot.reading.report import Issue, Report
 from bot.reading.snippets.choose import choose_script, find_repro, has_other_code
 from bot.reading.snippets.complete import Script, complete
+from bot.reading.snippets.edits import says_to_set, says_to_uncomment
 from bot.reading.snippets.invocation import as_invoked, invocations
 from bot.reading.text import MAX_COMMENTS, clean, refuse_oversize
 from bot.reading.tracebacks import NAMED, lines_in_torch
@@ -62,8 +63,16 @@ def read_issue(issue: Issue) -> Report:
         failure = _quoted_exception(title, written, script) or failure
     told = "\n".join([title, *(post.text for post in posts)])
     evidence = find_evidence(title, written)
-    other_code = bool(
-        script and not issue.is_script and has_other_code(source, script, source is not opening)
+    uncomment = bool(
+        script and not issue.is_script and "#" in script.code and says_to_uncomment(source.words)
+    )
+    other_code = uncomment or bool(
+        script
+        and not issue.is_script
+        and (
+            has_other_code(source, script, source is not opening)
+            or says_to_set(source.words, script.effective_code)
+        )
     )
     commands = (
         invocations(posts[written.index(source)].text, script) if script and not issue.is_script else []
@@ -80,6 +89,7 @@ def read_issue(issue: Issue) -> Report:
         undefined_names=script.undefined_names if script else [],
         syntax_error=script.syntax_error if script else None,
         other_code=other_code or len(commands) > 1,
+        uncomment=uncomment,
         script_link=not (script and script.is_runnable)
         and any(SCRIPT_LINK.search(post.text) for post in posts),
         variables=read_variables(posts[written.index(source)].text),

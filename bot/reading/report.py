@@ -26,6 +26,7 @@ class Report(BaseModel):
     undefined_names: list[str] = []
     syntax_error: str | None = None  # why the snippet doesn't parse, even repaired
     other_code: bool = False  # the failing code may be other than the snippet
+    uncomment: bool = False  # the text says that it fails once a line is uncommented
     script_link: bool = False  # the script is behind a link, which we never fetch
     variables: dict[str, str] = {}
     ranks: int | None = None  # that torchrun is told to start

@@ -145,6 +145,16 @@ def test_a_script_moved_to_the_cpu_counts_only_with_the_reported_failure(history
     assert "device='cpu'" in found.script
 
 
+@pytest.mark.parametrize(("uncomment", "status"), [(True, "reproduced"), (False, "not-reproduced")])
+def test_a_commented_line_is_tried_only_where_the_issue_says_so(uncomment, status):
+    asked = job("2.6.0", f"{SCRIPT}\n# shared = True\n", ReportedFailure())
+    executor = FakeExecutor(
+        lambda each: failing() if "\nshared" in each.script else passing(), torch=releases(["2.6.0"])
+    )
+    found = investigate(asked.model_copy(update={"uncomment": uncomment}), executor, lambda progress: None)
+    assert found.status == status
+
+
 def test_a_pass_clears_nothing_where_the_issue_may_mean_other_code():
     asked = job("2.6.0").model_copy(update={"other_code": True})
     assert investigate(asked, history_executor("2.6.0+"), lambda progress: None).status == "inconclusive"

@@ -284,3 +284,19 @@ def test_torchvision_and_torchaudio(words):
 def test_a_report_stored_without_the_newer_fields_loads():
     report = Report.model_validate_json('{"is_compile": true, "environment": {"torch": "2.5.1"}}')
     assert (report.intermittent, report.environment.has_gpu) == (False, None)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "called"),
+    [
+        ('"a,b", [pytest.param(1, 2, id="first"), (3, 4)]', [(1, 2), (3, 4)]),
+        ('("a", "b"), [(1, 2)], ids=["first"]', [(1, 2)]),
+        ('["a", "b"], [subtest((1, 2), name="first")]', [(1, 2)]),
+    ],
+)
+def test_a_parametrized_test_is_called_with_each_of_its_values(arguments, called):
+    test = f"import pytest, torch\n@pytest.mark.parametrize({arguments})\n"
+    test += "def test_it(a, b):\n    torch.compile(torch.add)(a, b)\n"
+    loop, calls = "\n".join(read_script(test).snippet.strip().split("\n")[-2:]), []
+    exec(loop, {"test_it": lambda *values: calls.append(values)})
+    assert calls == called

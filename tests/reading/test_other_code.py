@@ -23,3 +23,21 @@ SETTING = "```python\ntorch._dynamo.config.specialize_int = True\n```\n"
 def test_other_code(body, reply, other_code):
     report = read_issue(Issue(title="torch.compile fails", body=body, comments=[Comment(body=reply)]))
     assert (bool(report.snippet), report.other_code) == (True, other_code)
+
+
+@pytest.mark.parametrize(
+    ("sentence", "other_code", "uncomment"),
+    [
+        ("This passes. Set `SHARED = True` and it fails with the error below.", True, False),
+        ("Changing `SHARED` to `True` gives a wrong result.", True, False),
+        ("If you uncomment the second line, the result is wrong.", True, True),
+        ("It fails when I set `SHARED=False`.", False, False),
+        ("Setting `SHARED = True` fixes the error.", False, False),
+        ("It also fails if I set `SHARED = True`.", False, False),
+        ("Uncommenting the second line makes it work.", False, False),
+    ],
+)
+def test_an_edit_that_the_failure_needs(sentence, other_code, uncomment):
+    script = SCRIPT.format(1).replace("import torch\n", "import torch\nSHARED = False\n# SHARED = True\n")
+    report = read_issue(Issue(title="torch.compile fails", body=f"{sentence}\n\n{script}"))
+    assert (report.other_code, report.uncomment) == (other_code, uncomment)

@@ -114,7 +114,7 @@ def _follow_the_snippet(script: str, job: Job, pool: TrialPool) -> Findings:
     is_never_called = findings.why == Reason("never-called")
     # A comment counts only where the script shows nothing without it, and the failure with it.
     if job.failure and (is_never_called or findings.passes_as_written):
-        for repair in lines_to_uncomment(script, is_never_called=is_never_called):
+        for repair in lines_to_uncomment(script, is_never_called=is_never_called, is_told=job.uncomment):
             if (further := _follow(script, job, pool, repairs=[repair])).status == "reproduced":
                 return further
     return Findings(status="needs-repro") if job.lacks_names and findings.status != "reproduced" else findings

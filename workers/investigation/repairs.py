@@ -91,13 +91,15 @@ def stops_everywhere(run: Run | None) -> bool:
     )
 
 
-def lines_to_uncomment(script: str, *, is_never_called: bool) -> list[Repair]:
-    """Those that the script tells to uncomment; or those that compile, if nothing else does."""
+def lines_to_uncomment(script: str, *, is_never_called: bool, is_told: bool) -> list[Repair]:
+    """Those that the script or the issue tells to uncomment; or those that compile, if nothing else does."""
     lines, found = script.split("\n"), []
     for index, line in enumerate(lines):
         commented = COMMENTED.fullmatch(line)
         remarks = [line, *(above for above in lines[max(0, index - 1) : index] if COMMENTED.fullmatch(above))]
-        is_meant = any(map(TO_UNCOMMENT.search, remarks)) or (is_never_called and COMPILES.search(line))
+        is_meant = (
+            is_told or any(map(TO_UNCOMMENT.search, remarks)) or (is_never_called and COMPILES.search(line))
+        )
         repair = Repair(kind="uncomment", subject="", line=index + 1)
         if (
             commented

@@ -163,6 +163,7 @@ class Job(Message):
     lacks_names: bool = False  # it uses names that it doesn't define, so it can only reproduce
     ranks: int | None = None  # from `torchrun --nproc-per-node`
     other_code: bool = False  # the failing code may be other than the snippet, so a pass clears nothing
+    uncomment: bool = False  # the issue says that it fails once a line is uncommented
     matrix: Matrix = Matrix()
     attempts: list[TryRequest] = []
 

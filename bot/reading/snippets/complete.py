@@ -173,10 +173,23 @@ def _parametrized(decorator: ast.expr) -> tuple[list[str], str] | None:
     match decorator:
         case ast.Call(
             func=ast.Name(id="parametrize") | ast.Attribute(attr="parametrize"),
-            args=[ast.Constant(value=str(names)), values],
-        ) if "param(" not in ast.unparse(values):
-            return names.replace(",", " ").split(), ast.unparse(values)
+            args=[ast.Constant() | ast.List() | ast.Tuple() as names, values, *_],
+        ):
+            if isinstance(values, ast.List | ast.Tuple):
+                values = ast.List(list(map(_without_marks, values.elts)))
+            if "param(" not in ast.unparse(values):
+                return re.findall(r"\w+", ast.unparse(names)), ast.unparse(values)
     return None
+
+
+def _without_marks(value: ast.expr) -> ast.expr:
+    """What pytest's `param`, or PyTorch's `subtest`, holds."""
+    match value:
+        case ast.Call(
+            func=ast.Name(id="param" | "subtest") | ast.Attribute(attr="param" | "subtest"), args=held
+        ):
+            return held[0] if len(held) == 1 else ast.Tuple(held)
+    return value
 
 
 def _test_case_calls(case: ast.ClassDef) -> list[str]:
