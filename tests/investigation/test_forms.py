@@ -35,6 +35,10 @@ def raising(**fields):
     [
         ("x.to(f'cuda:{rank}')", "x.to(f'cpu')"),
         ('torch.device("cuda", 0)', 'torch.device("cpu")'),
+        ("(x + 1).pin_memory().cuda()", "(x + 1).cpu().cpu()"),
+        ("x.to(torch.cuda.current_device())", 'x.to("cpu")'),
+        ("print(torch.cuda.get_device_name(0))", 'print("cpu")'),
+        ("init_process_group('nccl', device_id=device)", "init_process_group('gloo', device_id=None)"),
         ("x.to(0)", 'x.to("cpu")'),
         ("pipeline(task, device=0)", 'pipeline(task, device="cpu")'),
         ("torch.cuda.synchronize(x.to('cuda').device)", "None"),
@@ -124,6 +128,11 @@ def test_a_bare_assertion_is_known_by_its_function(raised_in, status):
     reported = ReportedFailure(type="AssertionError", raised_in="run")
     made = executor(lambda each: failing(error(chain=["AssertionError"], message="", raised_in=raised_in)))
     assert triage(made, "2.6.0", ON_A_GPU, reported).status == status
+
+
+def test_a_script_that_never_reaches_the_compiler_on_a_cpu_is_said_to():
+    found = triage(executor(lambda each: raising(chain=["ValueError"])), "2.6.0", ON_A_GPU, REPORTED)
+    assert (found.status, found.why.code) == ("needs-gpu", "stops-on-cpu")
 
 
 def test_a_missing_stand_in_is_not_put_down_to_the_gpu():

@@ -44,11 +44,11 @@ class DeviceChange(StrEnum):
     AUTOCAST = "changed CUDA's autocast to the CPU's"
     HOUSEKEEPING = "took out calls that only manage the GPU"
     MEMORY = "replaced queries of GPU memory with 0"
-    DEVICE_IDS = "changed device_ids and output_device to None"
+    DEVICE_IDS = "changed device_id, device_ids and output_device to None"
     COUNT = "took the number of GPUs to be 1"
     EVENTS = "replaced CUDA's events, which now time nothing"
     STREAMS = "replaced CUDA's streams, graphs and device guards, which now do nothing"
-    PINNING = "changed pin_memory to False"
+    PINNING = "took out the pinning of memory"
     PRECISION = "changed float16 to bfloat16"
 
 
@@ -56,6 +56,7 @@ class DeviceChange(StrEnum):
 STAND_INS = (
     (HOUSEKEEPING, "None", DeviceChange.HOUSEKEEPING),
     (MEMORY_QUERY, "0", DeviceChange.MEMORY),
+    (re.compile(r"torch\.cuda\.(current_device|get_device_name)"), '"cpu"', DeviceChange.DEVICE_NAME),
     (re.compile(r"torch\.cuda\.device_count"), "1", DeviceChange.COUNT),
     (re.compile(r"torch\.cuda\.Event"), f"{MOCK}(elapsed_time=lambda end: 1.0)", DeviceChange.EVENTS),
     (STREAMS, f"{MOCK}()", DeviceChange.STREAMS),
@@ -164,6 +165,8 @@ def _call_on_cpu(node: cst.CSTNode) -> Replacement:
         ):
             moved = node.with_changes(func=method.with_changes(attr=cst.Name("cpu")), args=[])
             return replace_expression(node, moved), DeviceChange.METHOD
+        case cst.Call(func=cst.Attribute(attr=cst.Name("pin_memory")) as method, args=[]):
+            return node.with_changes(func=method.with_changes(attr=cst.Name("cpu"))), DeviceChange.PINNING
         case cst.Call(
             func=cst.Attribute(attr=cst.Name("to")),
             args=[
@@ -214,7 +217,7 @@ def _value_on_cpu(node: cst.CSTNode) -> Replacement:
 
 
 def _argument_on_cpu(node: cst.CSTNode) -> Replacement:
-    for name in ("device_ids", "output_device"):
+    for name in ("device_id", "device_ids", "output_device"):
         if isinstance(node, cst.Arg) and (value := _value_given_to(name, node)):
             return _replace_in(node, value, "None"), DeviceChange.DEVICE_IDS
     match _value_given_to("pin_memory", node):

@@ -106,7 +106,11 @@ def _unproved(cell: Cell, trials: VariantTrials) -> Findings:
     observation = trials.observe(cell)
     outcome, why = trials.judge.outcome(observation)
     if trials.form.lacks_gpu and why not in (Reason("no-stand-in"), Reason("arguments-refused")):
-        why = Reason("passes-on-cpu" if outcome == "good" else "differs-on-cpu")
+        eager = observation.eager
+        stops_early = eager and eager.ended != "finished" and not eager.calls
+        why = Reason(
+            "passes-on-cpu" if outcome == "good" else "stops-on-cpu" if stops_early else "differs-on-cpu"
+        )
         return Findings(status="needs-gpu", why=why, baseline=cell, evidence=_evidence(observation, trials))
     repairs = trials.form.repairs
     if outcome == "good" and (added := subjects(repairs, "added")):

@@ -43,6 +43,7 @@ VerdictCode = Literal[
     "known-gpu-failure",
     "passes-on-cpu",
     "differs-on-cpu",
+    "stops-on-cpu",
     "passes-without-import",
     "passes-with-added",
     "passes-repaired",
