@@ -32,8 +32,8 @@ WORDS: dict[ReasonCode, str] = {
     "ended-early": "the compiled run ended early",
     "raises-where-eager-survives": "the compiled run stops at an exception that the script survives in eager",
     "not-as-traced": (
-        "the script calls a traced program with other shapes, dtypes or constants than it was traced for, "
-        "or after changing the model"
+        "the script calls traced code with other shapes, strides, dtypes or constants than it was traced "
+        "for, or after changing something that the trace took as fixed"
     ),
     "export-refuses": "torch.export refuses, by design, the way in which the script uses it",
     "check-unsteady": "the script's own check also fails in some eager runs, or in slower ones",
@@ -59,6 +59,7 @@ WORDS: dict[ReasonCode, str] = {
     "known-gpu-failure": "the traceback is that of a known failure which only a GPU shows",
     "passes-on-cpu": f"{ON_CPU} passes, which proves nothing",
     "differs-on-cpu": f"{ON_CPU} doesn't fail as reported",
+    "stops-on-cpu": f"{ON_CPU} stops before it compiles anything",
     "passes-without-import": "the script passes without an import, which proves nothing of the original",
     "passes-repaired": "the script passes once it is repaired, which proves nothing of the original",
     "passes-with-added": "the script passes with {name}, which may not be what the reporter has",

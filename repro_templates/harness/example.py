@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dis
 import functools
+import os
 import sys
 from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, Iterable, Iterator
 
 CONSTANTS = (bool, int, float, str, type(None))
+LEAVES_TORCH = ("numpy", "__array__", "tolist")
 
 
 class Example:
@@ -26,6 +28,19 @@ class Example:
     def note_tensors(self) -> None:
         self.tensors = _state_of(self.model)[1]
 
+    def noting_escapes(self) -> Any:
+        """A mode for the traced call. make_fx takes a value that leaves torch for a constant."""
+        example = self
+
+        class Escapes(sys.modules["torch"].overrides.TorchFunctionMode):  # type: ignore[misc]
+            def __torch_function__(
+                self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+            ) -> Any:
+                example.is_outdated |= getattr(function, "__name__", "") in LEAVES_TORCH
+                return function(*args, **(kwargs or {}))
+
+        return Escapes()
+
     def covers(self, args: Any, kwargs: Any) -> bool:
         is_unchanged = not self.is_outdated and _state_of(self.model) == (self.constants, self.tensors)
         return is_unchanged and self._described(args, kwargs) == self.inputs
@@ -34,13 +49,36 @@ class Example:
         from torch.utils._pytree import tree_flatten
 
         leaves = tree_flatten((args, [kwargs[name] for name in sorted(kwargs)]))[0]
-        return [*sorted(kwargs), *map(self._fixed_part, leaves)]
+        # A tensor that is given twice is traced as one input.
+        tensors = [id(leaf) for leaf in leaves if isinstance(leaf, sys.modules["torch"].Tensor)]
+        return [*sorted(kwargs), *map(self._fixed_part, leaves), *map(tensors.index, tensors)]
 
     def _fixed_part(self, leaf: Any) -> object:
         if isinstance(leaf, sys.modules["torch"].Tensor):
-            return leaf.dtype, str(leaf.size()) if self.static and not leaf.is_nested else leaf.dim()
+            is_dense = leaf.layout == sys.modules["torch"].strided and not leaf.is_nested
+            shape = str(leaf.size()) if self.static and not leaf.is_nested else leaf.dim()
+            return leaf.dtype, shape, is_dense and leaf.is_contiguous()
         may_vary = type(leaf) is int and not self.static
         return repr(leaf) if isinstance(leaf, CONSTANTS) and not may_vary else type(leaf)
+
+
+class Promises:
+    """Functions that the script tells Dynamo not to look into. It guards nothing that they read."""
+
+    DECORATORS = ("allow_in_graph", "assume_constant_result")
+
+    def __init__(self) -> None:
+        self.functions: list[Any] = []
+        self.first_states: list[list[str]] = []
+
+    def add(self, *functions: Any) -> None:
+        self.functions += functions
+
+    def are_kept(self) -> bool:
+        """Whether all that they read is as at the first compiled call after their marking."""
+        states = [_state_of(function)[0] for function in self.functions]
+        self.first_states += states[len(self.first_states) :]
+        return states == self.first_states
 
 
 def weights_of(model: Any) -> list[Any]:
@@ -72,6 +110,8 @@ def _parts_of(value: Any) -> Iterable[Any]:
         return value
     if isinstance(value, dict):
         return value.values()
+    if value is os or value is os.environ:
+        return os.environ.values()
     if isinstance(value, MethodType):
         return value.__self__, value.__func__
     if isinstance(value, functools.partial):

@@ -221,7 +221,11 @@ class Exporters:
 
         example = Example(model, args, kwargs or {}, static=static)
         args, kwargs = tree_map_only(torch.Tensor, _copied, (args, kwargs or {}))
-        with torch.random.fork_rng(devices=[]):
+        # Export traces with fake tensors, which have no values to give away.
+        escapes = (
+            example.noting_escapes() if "make_fx" in self.interceptor.backends else contextlib.nullcontext()
+        )
+        with torch.random.fork_rng(devices=[]), escapes:
             copy.deepcopy(model)(*args, **kwargs)
         example.note_tensors()
         return EagerProgram(self, _sharing_weights(model), trace, example)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Callable
 
 from repro_templates.harness.errors import describe_error
 from repro_templates.harness.events import CompileEvents
+from repro_templates.harness.example import Promises
 from repro_templates.harness.meter import Meter
 from repro_templates.harness.request import Json
 
@@ -40,6 +41,7 @@ class Recorder:
     ) -> None:
         self.meter = meter
         self.events = CompileEvents(script)
+        self.promises = Promises()
         self.script = script
         self.make_snapshotter = make_snapshotter
         self.asked = asked
@@ -145,6 +147,8 @@ class Recorder:
         return self.snapshotter
 
     def _record(self, snapshotter: Snapshotter, function: Callable[..., Any], invocation: Invocation) -> Any:
+        if self.uncovered_call is None and not self.promises.are_kept():
+            self.uncovered_call = self.calls
         work = functools.partial(function, *invocation.args, **invocation.kwargs)
         if self.slowly and self.calls < SLOWED_CALLS:
             time.sleep(LATER_CALL_SECONDS if self.calls else FIRST_CALL_SECONDS)

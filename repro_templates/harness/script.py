@@ -122,6 +122,8 @@ class ScriptRun:
         if self.mode != "plain":
             Exporters(self.interceptor, recorder).install()
         self.ranks.install()
+        if self.mode == "eager":
+            when_imported("torch._dynamo", self._watch_promises)
         when_imported("unittest", self.tests.watch)
         if self.mode not in COMPILING:
             when_imported("torch", self._watch_uncompiled)
@@ -129,6 +131,12 @@ class ScriptRun:
         if self.mode in TWINS:
             # Fills new memory with a pattern, so that a result made of torch.empty differs between runs.
             ctypes.CDLL(None).mallopt(M_PERTURB, 0xB5)
+
+    def _watch_promises(self, dynamo: Any) -> None:
+        promises = self.recorder.promises
+        for name in promises.DECORATORS:
+            if name in self.request.source:
+                unrecorded.before_calls(dynamo, name, promises.add)
 
     def _watch_uncompiled(self, torch: Any) -> None:
         recorder = self.recorder

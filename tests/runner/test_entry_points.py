@@ -122,6 +122,28 @@ MISUSED = {
         f"{MAKE_FX}{STEPPING}p = make_fx(Stepping())(x); p(x); p(x)",
         "not-as-traced",
     ),
+    "one tensor for two inputs": (f"{MAKE_FX}make_fx(torch.sub)(x, x)(x + 1, x)", "not-as-traced"),
+    "through NumPy": (f"{MAKE_FX}make_fx(lambda x: x + torch.tensor(x.numpy()))(x)(x + 1)", "not-as-traced"),
+    "other strides": (
+        f"{MAKE_FX}y = torch.ones(4, 4); make_fx(lambda y: y.reshape(-1))(y)(y.t())",
+        "not-as-traced",
+    ),
+    "a changed variable": (
+        f"{MAKE_FX}import os; g = make_fx(lambda x: x + len(os.getenv('K', '')))(x)\n"
+        "os.environ['K'] = '1'; g(x)",
+        "not-as-traced",
+    ),
+    **{
+        promise: (
+            f"k = 1\n@torch.compiler.{promise}\ndef scale(*_): return {result}\n"
+            f"f = torch.compile(lambda x: x * scale({given}), backend='aot_eager'); f(x); k = 2; f(x)",
+            "not-as-traced",
+        )
+        for promise, given, result in [
+            ("allow_in_graph", "x", "_[0] * k"),
+            ("assume_constant_result", "", "k"),
+        ]
+    },
     "in a rank": (
         f"{MAKE_FX}def worker(rank): make_fx(lambda x: x * x.itemsize)(x)(x.double())\n"
         "torch.multiprocessing.spawn(worker, nprocs=1)",
@@ -218,3 +240,8 @@ for model in (nn.ReLU(), Running()):
     [failure] = failures_in(observe(script, companions=["onnxscript==0.1.0"]), None)
     assert (failure.error.call, failure.error.type) == (1, "ConversionError")
     assert "This is step 3/3 of exporting" in failure.evidence  # without the exporter's colours
+
+
+def test_ranks_can_meet_through_a_file_in_each_run(observe):
+    script = RANKS.format(change="None").replace('"gloo",', '"gloo", init_method="file:///tmp/store",')
+    assert outcome(observe(script))[0] == "good"
