@@ -110,19 +110,17 @@ for folder in ("/", "/usr", "/dev", "/harness/repro_templates", sys.prefix):
 
 
 def test_a_trial_leaves_nothing_for_the_next(run_bare):
-    run_bare("import json\njson.canary = 1\nfor p in ('/tmp/canary', '/dev/shm/canary'): open(p, 'w')")
-    script = (
-        "import json, glob\nprint(hasattr(json, 'canary'), glob.glob('/tmp/canary'), glob.glob('/dev/shm/*'))"
-    )
-    assert printed(run_bare(script)) == ["False", "[]", "[]"]
+    # The harness itself removes files of other names.
+    run_bare("import json\njson.canary = 1\nfor p in ('/tmp/.cache', '/dev/shm/.cache'): open(p, 'w')")
+    script = "import json, os\n"
+    script += "print(hasattr(json, 'canary'), os.path.exists('/tmp/.cache'), os.listdir('/dev/shm'))"
+    assert printed(run_bare(script)) == ["False", "False", "[]"]
 
 
 def test_trials_side_by_side_do_not_see_each_other(run_bare, mark):
     run_bare("")
     with ThreadPoolExecutor() as threads:
-        threads.submit(
-            run_bare, f"import os\nos.system('[ -e /tmp/once ] || (touch /tmp/once; sleep {mark})')"
-        )
+        threads.submit(run_bare, f"import os\nos.system('mkdir ~/.cache && sleep {mark}')")
         try:
             assert eventually(lambda: sleepers(mark))
             script = "import os\nprint(os.system('grep -qs ^sleep /proc/*/comm') == 0)"
@@ -295,9 +293,7 @@ def test_an_unconfined_command_that_closes_its_streams_early_keeps_its_status():
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can run a script as another user")
 def test_on_the_host_a_script_is_not_the_runners_user(run_bare, mark):
     with ThreadPoolExecutor() as threads:
-        threads.submit(
-            run_bare, f"import os\nos.system('[ -e /tmp/once ] || (touch /tmp/once; sleep {mark})')"
-        )
+        threads.submit(run_bare, f"import os\nos.system('mkdir ~/.cache && sleep {mark}')")
         try:
             assert eventually(lambda: sleepers(mark))
             assert {sleeper.username() for sleeper in sleepers(mark)} == {"nobody"}
