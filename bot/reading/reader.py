@@ -63,20 +63,15 @@ def read_issue(issue: Issue) -> Report:
         failure = _quoted_exception(title, written, script) or failure
     told = "\n".join([title, *(post.text for post in posts)])
     evidence = find_evidence(title, written)
-    uncomment = bool(
-        script and not issue.is_script and "#" in script.code and says_to_uncomment(source.words)
-    )
-    other_code = uncomment or bool(
-        script
-        and not issue.is_script
-        and (
-            has_other_code(source, script, source is not opening)
+    uncomment, other_code, commands = False, False, []
+    if script and not issue.is_script:
+        uncomment = "#" in script.code and says_to_uncomment(source.words)
+        other_code = (
+            uncomment
+            or has_other_code(source, script, source is not opening)
             or says_to_set(source.words, script.effective_code)
         )
-    )
-    commands = (
-        invocations(posts[written.index(source)].text, script) if script and not issue.is_script else []
-    )
+        commands = invocations(posts[written.index(source)].text, script)
     if script and any(commands):
         script = as_invoked(script, next(filter(None, commands)))
     return Report(

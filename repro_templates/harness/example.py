@@ -119,10 +119,11 @@ def _parts_of(value: Any) -> Iterable[Any]:
     if isinstance(value, FunctionType):
         return _read_by(value) if value.__globals__.get("__name__") == "__main__" else ()
     if isinstance(value, type):
-        is_the_scripts = value.__module__ == "__main__"
+        if value.__module__ != "__main__":
+            return ()
         # Copying an instance adds __slotnames__ to its class.
         parts = [part for name, part in vars(value).items() if name != "__slotnames__"]
-        return [*parts, *value.__bases__] if is_the_scripts else ()
+        return [*parts, *value.__bases__]
     has_state = isinstance(value, (sys.modules["torch"].nn.Module, SimpleNamespace))
     if has_state or type(value).__module__ == "__main__":
         return [type(value), *getattr(value, "__dict__", {}).values()]
