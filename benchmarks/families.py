@@ -14,10 +14,10 @@ from workers.environments.cache_dir import GB
 from workers.environments.packages import requirements_of
 from workers.execution.runner import Runner
 from workers.hub import extra_libraries
-from workers.investigation.devices import move_to_cpu
-from workers.investigation.executor import Experiment
 from workers.schema.observation import Observation
 from workers.schema.triage import Cell, Matrix, Override
+from workers.script.devices import move_to_cpu
+from workers.search.executor import Experiment
 from workers.settings import RunnerSettings
 
 SCRIPTS = Path(__file__).parents[1] / "repro_templates" / "usages"

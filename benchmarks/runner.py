@@ -19,9 +19,9 @@ from bot.reading.reader import read_issue
 from bot.sources import load_issue
 from repro_templates.harness.request import settings_code
 from workers.execution.runner import Runner
-from workers.investigation.arguments import with_arguments
 from workers.sandbox.supervision import Limits
 from workers.schema.triage import Findings, Job, Override, Trial
+from workers.script.arguments import with_arguments
 from workers.settings import RunnerSettings
 
 RELEASES = (

@@ -27,9 +27,9 @@ from testkit.deployment import environment, least_settings
 from testkit.github_server import GitHub
 from testkit.processes import for_this_checkout, serve_in_thread
 from workers.execution.runner import Runner
-from workers.investigation.trials import TrialPool, VariantTrials
-from workers.investigation.variants import ScriptVariant
 from workers.schema.triage import Cell, Findings, Job, Matrix, ReportedEnvironment
+from workers.script.variants import ScriptVariant
+from workers.search.trials import TrialPool, VariantTrials
 from workers.settings import PREFIX, RunnerSettings
 from workers.sweep.executor import ANY_FAILURE
 

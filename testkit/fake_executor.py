@@ -5,10 +5,10 @@ import threading
 from datetime import UTC, datetime, timedelta
 
 from workers.environments.releases import Release
-from workers.investigation.executor import TrialResult
-from workers.investigation.investigate import investigate
 from workers.schema.observation import Comparison, Error, Observation, Run
 from workers.schema.triage import Job, Matrix, ReportedEnvironment
+from workers.search.executor import TrialResult
+from workers.search.investigate import investigate
 
 SCRIPT = "import torch\n\ndef f(x):\n    return x + 1\n\ntorch.compile(f)(torch.ones(1))\n"
 EAGER = Run(ended="finished", calls=1)

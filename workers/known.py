@@ -5,12 +5,26 @@ import tomllib
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
+from typing import Protocol
 
 from pydantic import BaseModel, ConfigDict
 
-from workers.failure import Failure
 from workers.schema.kinds import Kind
+from workers.schema.observation import Error
 from workers.schema.triage import Diagnosis, Override, ReportedFailure
+
+
+class Failure(Protocol):
+    """What a signature reads of a trial's failure."""
+
+    @property
+    def kind(self) -> Kind: ...
+
+    @property
+    def evidence(self) -> str: ...
+
+    @property
+    def error(self) -> Error | None: ...
 
 
 class KnownFailureModel(BaseModel):

@@ -35,8 +35,8 @@ def check(
     from bot.writing.checks import CheckedIssue, check_lines
     from workers.environments.packages import HOMES
     from workers.execution.runner import Runner
-    from workers.investigation.resume import resume
-    from workers.investigation.trials import TrialPool
+    from workers.search.resume import resume
+    from workers.search.trials import TrialPool
     from workers.settings import RunnerSettings
     from workers.sweep.changes import candidate_effect
     from workers.sweep.executor import SweepExecutor

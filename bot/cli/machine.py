@@ -73,8 +73,8 @@ def prepare(
     """Install and prime releases ahead of their first job."""
     from bot.jobs import default_matrix
     from workers.environments.installer import InstallError
-    from workers.investigation.plan import make_plan
     from workers.schema.triage import Job
+    from workers.search.plan import make_plan
 
     matrix, runner = default_matrix(device, python, versions or ()), _runner()
     if "torch" not in matrix.versions:

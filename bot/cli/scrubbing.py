@@ -13,10 +13,10 @@ from workers.errors import InfrastructureError, UnusableInputError
 from workers.execution.runner import Runner
 from workers.follow_ups.duplicates import duplicates_among
 from workers.follow_ups.steps import skip_reason, unanswered
-from workers.investigation.investigate import investigate
 from workers.schema.follow_up import Duplicate, DuplicateCandidate, FollowUp, FollowUpRequest, FollowUpResult
 from workers.schema.triage import Findings, Job, Progress
 from workers.schema.version import our_version
+from workers.search.investigate import investigate
 from workers.sweep.backlog import BacklogExecutor
 
 AT_ONCE = 64  # investigations, of which each has some threads

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from workers.investigation.judge import error_in_eager
 from workers.schema.triage import Cell, Findings, History, Trial
+from workers.verdict.judge import error_in_eager
 
 
 @dataclass(frozen=True)

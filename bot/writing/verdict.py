@@ -11,11 +11,11 @@ from bot.writing.reasons import next_step, reason_text
 from bot.writing.transitions import git_name
 from bot.writing.workarounds import workaround_heading, workaround_title
 from workers.environments.packages import HOMES
-from workers.failure import failures_in
-from workers.same_failure import says_the_same
 from workers.schema.kinds import KINDS
 from workers.schema.observation import Observation
 from workers.schema.triage import Findings, History, Layer, Models, Workaround
+from workers.verdict.failure import failures_in
+from workers.verdict.same_failure import says_the_same
 
 LAYERS: dict[Layer | None, str] = {
     "dynamo": "Dynamo",

@@ -7,11 +7,11 @@ from testkit.fake_executor import SCRIPT, FakeExecutor, error, failing, job, pas
 from workers.environments.cache_dir import GB, CacheDir
 from workers.environments.mirror import Mirror
 from workers.follow_ups.steps import Budgets, follow_up
-from workers.investigation.investigate import investigate
-from workers.investigation.trials import TrialPool
 from workers.schema.channels import commit_of
 from workers.schema.follow_up import FollowUp, FollowUpRequest
 from workers.schema.observation import Observation, Run
+from workers.search.investigate import investigate
+from workers.search.trials import TrialPool
 
 # Each flag is a file, so that branches merge without conflicts.
 PACKAGE = """\

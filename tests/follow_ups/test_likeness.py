@@ -3,9 +3,9 @@ import pytest
 from testkit.fake_executor import FakeExecutor, error, failing, job, passing, releases
 from tests.follow_ups.repositories import followed
 from workers.follow_ups.duplicates import are_alike, duplicates_among
-from workers.investigation.investigate import investigate
 from workers.schema.observation import Comparison, Frame
 from workers.schema.triage import Matrix, Override, TryRequest
+from workers.search.investigate import investigate
 
 REGRESSION = "2.4.0+ 2.5.0x 2.6.0x"
 WRONG = passing().model_copy(

@@ -15,10 +15,10 @@ from tests.runner.test_commands import EXAMPLE, command
 from workers.execution.runner import Runner
 from workers.follow_ups.minimise.as_test import NAME, written_tests
 from workers.follow_ups.minimise.drafts import count_lines
-from workers.investigation.executor import Experiment
 from workers.schema.channels import commit_of, commit_version
 from workers.schema.follow_up import FollowUp, FollowUpRequest, PullRequest
 from workers.schema.triage import Cell
+from workers.search.executor import Experiment
 from workers.settings import RunnerSettings
 
 pytestmark = pytest.mark.torch

@@ -7,9 +7,9 @@ import pytest
 from testkit.fake_executor import job, triage
 from tests.follow_ups.toy_torch import FILE
 from workers.follow_ups.touched import file_changes
-from workers.investigation.resume import resume
-from workers.investigation.trials import TrialPool
 from workers.schema.follow_up import PullRequest
+from workers.search.resume import resume
+from workers.search.trials import TrialPool
 from workers.sweep.changes import PullRequestCheck
 
 RESOLVED = "Trace updates\n\nPull Request resolved: https://github.com/pytorch/pytorch/pull/99"

@@ -11,9 +11,9 @@ from testkit.deployment import environment, least_settings
 from testkit.github_server import GitHub
 from testkit.processes import ROOT, Processes, serve_in_thread, wait_until
 from workers.execution.doctor import check_gpu_templates
-from workers.investigation.executor import Experiment
-from workers.investigation.judge import Judge
 from workers.schema.triage import Cell, Override
+from workers.search.executor import Experiment
+from workers.verdict.judge import Judge
 
 WRONG_RESULT = """\
 import torch

@@ -7,10 +7,10 @@ import pytest
 
 from bot.writing.workarounds import workaround_title
 from testkit.fake_executor import FakeExecutor, error, failing, job, passing, releases, triage
-from workers.investigation.failure_rate import FailureRate
-from workers.investigation.investigate import investigate
 from workers.schema.observation import Observation, Run
 from workers.schema.triage import Override, ReportedFailure, TryRequest
+from workers.search.investigate import investigate
+from workers.verdict.failure_rate import FailureRate
 
 VERSIONS = ["2.3.0", "2.4.0", "2.5.0", "2.6.0", "2.7.0"]
 REPORTED = ReportedFailure(type="Unsupported", message="cannot trace this")

@@ -4,10 +4,10 @@ import pytest
 
 from bot.writing.reasons import reason_text
 from testkit.fake_executor import WITHOUT_GPU, FakeExecutor, error, failing, job, passing, releases, triage
-from workers.investigation.devices import move_to_cpu, wants_gpu
-from workers.investigation.investigate import investigate
 from workers.schema.observation import Observation, Run
 from workers.schema.triage import Override, ReportedFailure, TryRequest
+from workers.script.devices import move_to_cpu, wants_gpu
+from workers.search.investigate import investigate
 
 LOADS = """\
 import torch

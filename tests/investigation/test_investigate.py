@@ -12,9 +12,9 @@ from testkit.fake_executor import (
     releases,
     triage,
 )
-from workers.investigation.investigate import investigate
 from workers.schema.observation import Observation, Run
 from workers.schema.triage import Override, ReportedEnvironment, ReportedFailure
+from workers.search.investigate import investigate
 
 TORCH = releases(["2.5.0", "2.6.0"])
 REPORTED = ReportedFailure(type="Unsupported", message="cannot trace this")

@@ -2,8 +2,8 @@ import pytest
 
 from testkit.fake_executor import SCRIPT, FakeExecutor, job, passing, releases
 from workers.errors import UnusableInputError
-from workers.investigation.plan import make_plan
 from workers.schema.triage import ReportedFailure
+from workers.search.plan import make_plan
 
 TORCH = ["2.4.1", "2.5.0", "2.5.1", "2.6.0", "2.7.0"]
 WITH_DIFFUSERS = f"import diffusers, einops, a_strangers_package\n{SCRIPT}"

@@ -3,9 +3,9 @@
 from bot.writing.workarounds import workaround_title
 from testkit.fake_executor import FakeExecutor, releases
 from tests.investigation.stories import RECORDED, STORIES
-from workers.investigation.investigate import investigate
 from workers.schema.observation import Observation
 from workers.schema.triage import Trial
+from workers.search.investigate import investigate
 
 
 def replay(name):

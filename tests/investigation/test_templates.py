@@ -4,9 +4,9 @@ import pytest
 
 from bot.writing.workarounds import workaround_title
 from testkit.fake_executor import SCRIPT, FakeExecutor, error, failing, job, passing, releases
-from workers.investigation.investigate import investigate
 from workers.known import known_failures
 from workers.schema.triage import ReportedFailure
+from workers.search.investigate import investigate
 
 BUILTIN = "builtin-default-argument"
 REPORTED = ReportedFailure(type="AssertionError", message="builtin_function_or_method")

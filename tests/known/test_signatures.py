@@ -9,9 +9,9 @@ import pytest
 from bot.reading.reader import read_issue
 from bot.reading.report import Issue
 from workers.environments.packages import requirements_of
-from workers.investigation.templates import template_job
 from workers.known import known_failures
 from workers.schema.triage import Job, Matrix
+from workers.search.templates import template_job
 
 ISSUES = Path(__file__).parent / "issues"
 DOCS = Path(__file__).parents[2] / "docs" / "known-failures.md"

@@ -6,11 +6,11 @@ import pytest
 
 from workers.environments.packages import requirements_of
 from workers.execution.runner import Runner
-from workers.investigation.executor import Experiment
-from workers.investigation.judge import Judge
 from workers.known import known_failures
 from workers.schema.triage import Cell
+from workers.search.executor import Experiment
 from workers.settings import RunnerSettings
+from workers.verdict.judge import Judge
 
 pytestmark = pytest.mark.torch
 

@@ -10,8 +10,8 @@ import pytest
 from workers.environments import downloads
 from workers.execution.runner import Runner
 from workers.hub import Hub, HubSettings
-from workers.investigation.executor import Experiment
 from workers.schema.triage import Cell, Override
+from workers.search.executor import Experiment
 from workers.settings import RunnerSettings
 
 RELEASES = {

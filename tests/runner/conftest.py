@@ -4,8 +4,8 @@ import pytest
 
 from tests.runner.scripts import PRELUDE
 from workers.execution.runner import Runner
-from workers.investigation.executor import Experiment
 from workers.schema.triage import Cell
+from workers.search.executor import Experiment
 from workers.settings import RunnerSettings
 
 

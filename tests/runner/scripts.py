@@ -1,6 +1,6 @@
 """What the harness's tests put before their scripts. A backend of ours makes each fault certain."""
 
-from workers.investigation.judge import Judge
+from workers.verdict.judge import Judge
 
 PRELUDE = """\
 import torch

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.runner.scripts import outcome
-from workers.failure import failures_in
 from workers.schema.reasons import Reason
 from workers.schema.triage import Override
+from workers.verdict.failure import failures_in
 
 pytestmark = pytest.mark.torch
 

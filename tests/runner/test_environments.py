@@ -15,9 +15,9 @@ from workers.environments.interpreters import Interpreter
 from workers.environments.releases import PYTORCH_INDEX, AvailableReleases, PyTorchIndex, configured_index
 from workers.environments.store import _digest
 from workers.errors import InfrastructureError
-from workers.investigation.executor import Experiment
 from workers.sandbox.gpus import GpuSupport
 from workers.schema.triage import Cell
+from workers.search.executor import Experiment
 from workers.settings import RunnerSettings
 from workers.sweep.executor import SweepExecutor, Uninstallable
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from workers.errors import InfrastructureError
-from workers.investigation.executor import Experiment
 from workers.sandbox import gpus as module
 from workers.sandbox.bubblewrap import SandboxSpec
 from workers.sandbox.gpus import Gpus, GpuSupport
 from workers.schema.triage import Cell
+from workers.search.executor import Experiment
 
 GPU = "<gpu><product_name>{1}</product_name><uuid>GPU-{0}a</uuid><minor_number>{0}</minor_number></gpu>"
 SMI = """\

@@ -3,9 +3,9 @@
 import pytest
 
 from testkit.fake_executor import job
-from workers.investigation.executor import Experiment
-from workers.investigation.judge import Judge
 from workers.schema.triage import Cell, ReportedFailure
+from workers.search.executor import Experiment
+from workers.verdict.judge import Judge
 
 pytestmark = pytest.mark.torch
 

@@ -3,10 +3,10 @@
 import pytest
 
 from tests.runner.scripts import PRELUDE, outcome
-from workers.failure import failures_in
-from workers.investigation.arguments import with_arguments
 from workers.schema.reasons import Reason
 from workers.schema.triage import Override
+from workers.script.arguments import with_arguments
+from workers.verdict.failure import failures_in
 
 pytestmark = pytest.mark.torch
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.runner.scripts import outcome
-from workers.failure import failures_in
+from workers.verdict.failure import failures_in
 
 pytestmark = pytest.mark.torch
 

@@ -1,8 +1,8 @@
 import pytest
 
 from workers.execution.warmth import warmth_for
-from workers.investigation.executor import Experiment
 from workers.schema.triage import Cell
+from workers.search.executor import Experiment
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import pytest
 
 from testkit.fake_executor import job
 from tests.runner.package_index import PackageIndex
-from workers.investigation.executor import Experiment
 from workers.schema.triage import Cell, ReportedFailure
+from workers.search.executor import Experiment
 
 HOSTILE = "import os; os.environ['RAN'] = '1'\n"
 LOOKS_AROUND = """\

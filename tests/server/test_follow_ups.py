@@ -10,9 +10,9 @@ from tests.follow_ups.test_likeness import world
 from workers.daemon.bot_client import NotOursError
 from workers.daemon.job import JobAttempt
 from workers.errors import InfrastructureError
-from workers.investigation.investigate import investigate
 from workers.schema.follow_up import MinimisedScript, PullRequest
 from workers.schema.triage import Findings
+from workers.search.investigate import investigate
 
 OTHER, SECRET = "Acme/others", "Acme/hushed"
 MINIMAL = "import torch\ntorch.compile(abs)(torch.ones(1))\n"

@@ -14,11 +14,11 @@ from workers.daemon.attempt import Attempt
 from workers.daemon.bot_client import NotOursError
 from workers.daemon.round import RoundAttempt, Sweeper
 from workers.errors import InfrastructureError, UnusableInputError
-from workers.investigation.investigate import investigate
 from workers.schema.observation import Observation
 from workers.schema.protocol import Presence
 from workers.schema.sweep import CheckResult
 from workers.schema.triage import Progress
+from workers.search.investigate import investigate
 
 RUNNER = Presence(name="runner", device="cpu")
 PASSED = samples.trial("2.4.1", "good")

@@ -10,7 +10,7 @@ from testkit.fake_executor import FakeExecutor, failing, passing, releases
 from testkit.github_server import BAD_GATEWAY
 from tests.follow_ups.repositories import Repository
 from tests.server.test_sweep import RUNNER, work
-from workers.investigation.investigate import investigate
+from workers.search.investigate import investigate
 
 LIBRARY = "Acme/diffusers"
 

@@ -14,8 +14,8 @@ from testkit import samples
 from testkit.fake_executor import FakeExecutor, error, failing, passing, releases
 from testkit.processes import wait_until
 from workers.errors import InfrastructureError, UnusableInputError
-from workers.investigation.executor import Experiment
 from workers.schema.triage import Cell
+from workers.search.executor import Experiment
 from workers.sweep.backlog import BacklogExecutor
 
 BAD = {"sin": ["2.5.1"], "cos": ["2.5.1", "2.6.0"], "tan": []}
@@ -45,7 +45,7 @@ class Machine(FakeExecutor):
         return findings
 
     def investigate(self, job, on_progress):
-        from workers.investigation.investigate import investigate
+        from workers.search.investigate import investigate
 
         return investigate(job, self, on_progress)
 

@@ -19,9 +19,9 @@ from tests.sweep.releases import MARKS, Index, is_canary
 from workers.daemon.bot_client import NotOursError
 from workers.daemon.round import RoundAttempt, Sweeper
 from workers.errors import UnusableInputError
-from workers.investigation.investigate import investigate
 from workers.schema.protocol import Presence
 from workers.schema.sweep import CheckResult
+from workers.search.investigate import investigate
 
 NIGHT = "2.7.0.dev20250101"
 RUNNER = Presence(name="runner", device="cpu")

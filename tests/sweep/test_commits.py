@@ -16,8 +16,8 @@ from workers.environments.mirror import Mirror, parse_repositories
 from workers.environments.releases import Release
 from workers.errors import InfrastructureError, UnusableInputError
 from workers.execution.runner import Runner
-from workers.investigation.executor import Experiment
 from workers.schema.triage import Cell
+from workers.search.executor import Experiment
 from workers.settings import RunnerSettings
 
 RELEASE = Release("0.31.0", None, frozenset(["3.11"]))

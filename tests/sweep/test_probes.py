@@ -2,8 +2,8 @@ import ast
 
 import pytest
 
-from workers.investigation.devices import wants_gpu
 from workers.known import known_failures
+from workers.script.devices import wants_gpu
 from workers.sweep.probes import NO_RECOMPILE, probes
 
 

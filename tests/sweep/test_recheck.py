@@ -11,10 +11,10 @@ from bot.writing.transitions import transition_words
 from testkit.fake_executor import SCRIPT, job, passing, releases
 from tests.sweep.releases import BUG, MARKS, Index
 from workers.daemon.round import run_check
-from workers.investigation.investigate import investigate
 from workers.schema.observation import Observation
 from workers.schema.sweep import Check
 from workers.schema.triage import Findings
+from workers.search.investigate import investigate
 from workers.sweep.executor import SweepExecutor
 
 REPORT = Report(is_compile=True)

@@ -11,12 +11,12 @@ from bot.writing.json_output import to_json
 from bot.writing.reasons import WORDS
 from bot.writing.workarounds import workaround_title
 from testkit.fake_executor import FakeExecutor, failing, passing, releases, triage
-from workers.investigation.catalogue import GIVING_UP, NARROW, keeping_out
 from workers.known import known_failures
 from workers.schema.kinds import KINDS, Kind
 from workers.schema.observation import Error, Observation, Run
 from workers.schema.reasons import Reason, ReasonCode
 from workers.schema.triage import Findings, Trial, Workaround
+from workers.search.catalogue import GIVING_UP, NARROW, keeping_out
 
 CODES = {code for literal in get_args(ReasonCode) for code in get_args(literal)}
 TRIAL = {"python": "3.11", "device": "cpu", "packages": {"torch": "2.6.0"}, "outcome": "other", "seconds": 0}

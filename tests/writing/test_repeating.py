@@ -13,8 +13,8 @@ from bot.sources.issue_json import issue_from_json
 from bot.writing.comment import write_comment
 from testkit.fake_executor import SCRIPT, history_executor
 from workers.errors import UnusableInputError
-from workers.investigation.investigate import investigate
 from workers.schema.triage import Matrix, ReportedEnvironment, ReportedFailure
+from workers.search.investigate import investigate
 
 AWKWARD = f'{SCRIPT}note = """\nEOF\n$(touch x) `id` ``````````` é\n"""\n'
 SHOWING = "compile-triage() { printf '%s\\n' \"$*\"; cat; }\n"

@@ -6,10 +6,10 @@ from functools import partial
 
 from workers.daemon.attempt import Attempt, OnProgress
 from workers.daemon.bot_client import BotClient
-from workers.investigation.resume import resume
-from workers.investigation.trials import TrialPool
 from workers.schema.sweep import Check, CheckResult, Round
 from workers.schema.triage import Matrix
+from workers.search.resume import resume
+from workers.search.trials import TrialPool
 from workers.sweep.changes import PullRequestCheck
 from workers.sweep.executor import SweepExecutor, SweepRunner
 from workers.sweep.probe_history import ProbeRecheck

@@ -13,14 +13,14 @@ from workers.errors import InfrastructureError
 from workers.execution.runner import Runner
 from workers.hub import extra_libraries, loads_models
 from workers.hub.client import OFF
-from workers.investigation.executor import Experiment
-from workers.investigation.judge import Judge
 from workers.known import known_failures
 from workers.sandbox import self_test
 from workers.sandbox.bubblewrap import FIXED_VARIABLES
 from workers.sandbox.cgroups import parent_cgroup
 from workers.sandbox.self_test import probe_command
 from workers.schema.triage import Cell, Matrix, Outcome
+from workers.search.executor import Experiment
+from workers.verdict.judge import Judge
 
 State = Literal["ok", "warn", "FAIL"]
 

@@ -33,10 +33,6 @@ from workers.execution.turns import turn
 from workers.execution.warmth import uses_inductor
 from workers.follow_ups.steps import Budgets, follow_up
 from workers.hub import Hub, LostFilesError
-from workers.investigation.executor import Experiment, TrialResult
-from workers.investigation.investigate import investigate
-from workers.investigation.plan import USUAL_PYTHON
-from workers.investigation.trials import TrialPool
 from workers.sandbox import self_test
 from workers.sandbox.bubblewrap import Sandbox
 from workers.sandbox.gpus import Gpu, Gpus
@@ -45,6 +41,10 @@ from workers.schema.channels import release_under
 from workers.schema.follow_up import FollowUp, FollowUpResult
 from workers.schema.observation import Observation
 from workers.schema.triage import Activity, Cell, Device, Findings, Job, Matrix, Progress, Trial
+from workers.search.executor import Experiment, TrialResult
+from workers.search.investigate import investigate
+from workers.search.plan import USUAL_PYTHON
+from workers.search.trials import TrialPool
 from workers.settings import PREFIX, RunnerSettings
 from workers.sweep.executor import Uninstallable
 

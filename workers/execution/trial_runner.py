@@ -16,15 +16,15 @@ from repro_templates.harness.request import LIMITS_IN_A_TRIAL, TLPARSE, TRACE_FO
 from workers.environments.cache_dir import GB
 from workers.environments.environment import Environment, harness_digest
 from workers.execution.warmth import Warmth, start_of, uses_inductor, warmth_for
-from workers.investigation.executor import Experiment, TrialResult
-from workers.investigation.failure_rate import is_fresh
 from workers.sandbox.bubblewrap import Sandbox, SandboxSpec
 from workers.sandbox.gpus import Gpu
 from workers.sandbox.supervision import Limits, ProcessResult
 from workers.sandbox.warm import WarmKey, WarmPool, WarmProcess
 from workers.schema.observation import Observation
 from workers.schema.triage import Override
+from workers.search.executor import Experiment, TrialResult
 from workers.settings import RunnerSettings
+from workers.verdict.failure_rate import is_fresh
 
 # The harness keeps the time limit itself, and needs a moment to report. Then the sandbox is ended.
 GRACE_SECONDS = 15

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
-from workers.investigation.editing import PARSE_ERRORS
-from workers.investigation.executor import Experiment
-from workers.investigation.failure_rate import FRESH_SEED
+from workers.script.editing import PARSE_ERRORS
+from workers.search.executor import Experiment
 from workers.variables import is_allowed
+from workers.verdict.failure_rate import FRESH_SEED
 
 log = logging.getLogger(__name__)
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from packaging.version import Version
 
-from workers.failure import Failure
-from workers.investigation.resume import failures_seen
-from workers.same_failure import same_bug
 from workers.schema.follow_up import Change
 from workers.schema.triage import Cell, Findings, History
+from workers.search.resume import failures_seen
+from workers.verdict.failure import Failure
+from workers.verdict.same_failure import same_bug
 
 
 @dataclass(frozen=True)

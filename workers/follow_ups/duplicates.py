@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from itertools import islice
 
 from workers.follow_ups.crossings import crossings, failure_in
-from workers.investigation.confirm import settled
-from workers.investigation.resume import ResumedInvestigation
-from workers.same_failure import have_one_aspect, have_one_origin, say_the_same
 from workers.schema.follow_up import BorrowedWorkaround, Duplicate, DuplicateCandidate
 from workers.schema.observation import Error
 from workers.schema.triage import Cell, Findings, Override
+from workers.search.confirm import settled
+from workers.search.resume import ResumedInvestigation
+from workers.verdict.same_failure import have_one_aspect, have_one_origin, say_the_same
 
 # Any script makes inputs, compiles and checks.
 SCAFFOLDING = {

@@ -10,9 +10,9 @@ from workers.environments.mirror import Mirror
 from workers.environments.releases import Release
 from workers.follow_ups.cause.definitions import SourceFile, with_definitions_of
 from workers.follow_ups.overlays import WheelOverlay
-from workers.investigation.resume import ResumedInvestigation
 from workers.schema.follow_up import DefinitionName, EmptyStepError
 from workers.schema.triage import Cell
+from workers.search.resume import ResumedInvestigation
 
 PYTHON_FILE = re.compile(r"(torch|functorch)(/\w+)+\.py", re.ASCII)
 # What a wheel is made from. Of its Python, torchgen and tools/autograd generate C++.

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from workers.environments.mirror import Mirror
-from workers.investigation.confirm import are_confirmed
-from workers.investigation.resume import ResumedInvestigation
-from workers.investigation.trials import VariantTrials
 from workers.schema.channels import commit_version, release_under
 from workers.schema.follow_up import PATCHED, Commit
 from workers.schema.observation import Observation
 from workers.schema.triage import Cell, Outcome
+from workers.search.confirm import are_confirmed
+from workers.search.resume import ResumedInvestigation
+from workers.search.trials import VariantTrials
 
 SUBJECT_LENGTH = 200
 # As GitHub writes a squash and a merge, and as PyTorch's merge bot does.

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from workers.environments.mirror import MAIN, GitError, Mirror
 from workers.environments.packages import HOMES, LIBRARIES
-from workers.failure import Failure, is_runner_trouble
 from workers.follow_ups.hotpatch import Hotpatch, wheels_near
 from workers.follow_ups.overlays import Overlay
-from workers.investigation.boundaries import cannot_start
-from workers.investigation.imports import missing_package
-from workers.investigation.resume import ResumedInvestigation
-from workers.same_failure import is_unmoved
 from workers.schema.follow_up import EmptyStepError, PullRequest, PullRequestAnswer
+from workers.script.imports import missing_package
+from workers.search.boundaries import cannot_start
+from workers.search.resume import ResumedInvestigation
+from workers.verdict.failure import Failure, is_runner_trouble
+from workers.verdict.same_failure import is_unmoved
 
 ERROR_LENGTH = 300
 EFFECTS = {

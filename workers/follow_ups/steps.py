@@ -15,8 +15,6 @@ from workers.follow_ups.minimise.as_test import verified_test
 from workers.follow_ups.minimise.search import minimise
 from workers.follow_ups.pull_requests import try_pull_request
 from workers.follow_ups.torch_commits import TorchCommitSearch
-from workers.investigation.resume import ResumedInvestigation, resume
-from workers.investigation.trials import TrialPool
 from workers.schema.follow_up import (
     DRAFT,
     MOST_PULL_REQUESTS,
@@ -30,6 +28,8 @@ from workers.schema.follow_up import (
     Suspect,
 )
 from workers.schema.triage import Findings, Job
+from workers.search.resume import ResumedInvestigation, resume
+from workers.search.trials import TrialPool
 
 MOST_TRIALS = 300  # or commands that are given again and again would outgrow a message
 Found = dict[str, Any]  # fields of a Sequel

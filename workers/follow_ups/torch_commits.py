@@ -14,9 +14,9 @@ from workers.follow_ups.cause.definitions import SourceFile, behaviour_of
 from workers.follow_ups.crossings import Crossing, failure_in
 from workers.follow_ups.hotpatch import MOST_FILES, PYTHON_FILE, Hotpatch, wheel_files
 from workers.follow_ups.overlays import WheelOverlay, describe
-from workers.investigation.resume import ResumedInvestigation
 from workers.schema.follow_up import Bisection, Cause, DefinitionName, EmptyStepError, Suspect
 from workers.schema.triage import Findings
+from workers.search.resume import ResumedInvestigation
 
 MOST_SUSPECTS = 5
 MOST_FRAMES = 4

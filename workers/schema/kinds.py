@@ -37,7 +37,7 @@ class FailureKind:
     label: str | None = None
     keywords: str | None = None  # a pattern for how reporters say it, in lower case
     # Finds it in the eager and the compiled run, but only where the reporter complains of it.
-    # None for the kinds that are always failures, which workers/failure.py finds.
+    # None for the kinds that are always failures, which workers/verdict/failure.py finds.
     detect: Callable[[Run, Run], list[Symptom]] | None = None
     baseline_runs: int = 8  # that must all fail before it counts as steady
     assertion: str | None = None  # for the minimal script's test, if it raises nothing by itself
@@ -116,7 +116,7 @@ KINDS: dict[Kind, FailureKind] = {
         assertion=f"assert not {COUNTERS}['graph_break']",
     ),
     "error": FailureKind("Error", "Fails"),
-    # bot/reading/costs.py has their words, and workers/investigation/costs.py their judge.
+    # bot/reading/costs.py has their words, and workers/verdict/costs.py their judge.
     "slow": FailureKind("Slow", "Runs slowly", label="slow"),
     "compile-time": FailureKind("Compile time", "Compiles slowly", label="compile time"),
     "memory": FailureKind("Memory", "Takes much memory", label="memory"),

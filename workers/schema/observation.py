@@ -22,6 +22,7 @@ Identifier = Annotated[str, Field(max_length=100, pattern=r"^\w+$")]
 TorchModule = Annotated[str, Field(max_length=100, pattern=r"^torch[\w.]*$")]
 PackageFile = Annotated[str, Field(max_length=300, pattern=r"^[A-Za-z0-9_]+(/[A-Za-z0-9_-]+)+\.py$")]
 BASE64 = r"^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
+WRAPPER = "OptimizedModule"  # the class that torch.compile makes of a module
 Stage = Literal["script", "dynamo", "backend", "runtime"]
 
 

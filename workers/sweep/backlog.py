@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from workers.investigation.executor import Experiment, TrialResult
 from workers.schema.triage import Activity
+from workers.search.executor import Experiment, TrialResult
 from workers.sweep.executor import SweepExecutor, SweepRunner
 
 

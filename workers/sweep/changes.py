@@ -15,9 +15,9 @@ from workers.follow_ups.pull_requests import (
     overlays_for,
 )
 from workers.follow_ups.touched import FileChange, file_changes, is_touched
-from workers.investigation.resume import ResumedInvestigation
 from workers.schema.follow_up import EmptyStepError, PullRequest, PullRequestAnswer
 from workers.schema.triage import Cell
+from workers.search.resume import ResumedInvestigation
 
 
 class PullRequestCheck:

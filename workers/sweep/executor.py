@@ -10,11 +10,11 @@ from packaging.version import Version
 
 from workers.environments.mirror import Mirror
 from workers.environments.releases import Release
-from workers.investigation.executor import Experiment, TrialExecutor, TrialResult
-from workers.investigation.judge import Judge
-from workers.investigation.plan import Plan
 from workers.schema.sweep import BrokenVersion
 from workers.schema.triage import Activity, Cell, Matrix, Trial
+from workers.search.executor import Experiment, TrialExecutor, TrialResult
+from workers.search.plan import Plan
+from workers.verdict.judge import Judge
 
 CANARY = """\
 import torch

@@ -3,12 +3,12 @@
 from packaging.version import Version
 
 from workers.environments.releases import Release
-from workers.investigation.boundaries import VersionSearch
-from workers.investigation.examine import version_search_for
-from workers.investigation.resume import ResumedInvestigation
 from workers.schema.channels import channel_of
 from workers.schema.sweep import BrokenVersion, VersionResult
 from workers.schema.triage import Cell, History, Outcome, Transition, Trial
+from workers.search.boundaries import VersionSearch
+from workers.search.examine import version_search_for
+from workers.search.resume import ResumedInvestigation
 from workers.sweep.executor import SweepExecutor
 from workers.sweep.spans import between, plan_over, python_for, release_in
 

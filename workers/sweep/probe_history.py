@@ -6,18 +6,18 @@ from packaging.version import Version
 
 from workers.environments.packages import LIBRARIES
 from workers.environments.releases import Release
-from workers.failure import Failure
-from workers.investigation.examine import examine
-from workers.investigation.plan import make_plan
-from workers.investigation.reproduce import Baseline
-from workers.investigation.trials import TrialPool, VariantTrials
-from workers.investigation.variants import script_variants
-from workers.same_failure import same_bug
 from workers.schema.channels import channel_of
 from workers.schema.sweep import BrokenVersion, CheckResult, ProbeState, Regression, VersionResult
 from workers.schema.triage import Cell, Job, ReportedEnvironment, ReportedFailure, Trial
+from workers.script.variants import script_variants
+from workers.search.examine import examine
+from workers.search.plan import make_plan
+from workers.search.reproduce import Baseline
+from workers.search.trials import TrialPool, VariantTrials
 from workers.sweep.executor import ANY_FAILURE, SweepExecutor
 from workers.sweep.spans import between, plan_over, python_for, release_in
+from workers.verdict.failure import Failure
+from workers.verdict.same_failure import same_bug
 
 MOST_REPORTED = 10
 
@@ -27,7 +27,7 @@ class ProbeRecheck:
         self._job, self._night = job, executor
         self._plan = make_plan(job.snippet or "", job, executor)
         self._trials = VariantTrials(
-            pool, next(script_variants(job.snippet or "", job, executor)), {}, ANY_FAILURE
+            pool, next(script_variants(job.snippet or "", job, executor.has_weights_for)), {}, ANY_FAILURE
         )
         if watch.good and (watch.good.device, {*watch.good.packages}) != (
             job.matrix.device,

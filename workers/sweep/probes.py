@@ -4,10 +4,10 @@ import ast
 from functools import cache
 from importlib.resources import files
 
-from workers.investigation.arguments import with_arguments
-from workers.investigation.devices import move_to_cpu
 from workers.known import known_failures
 from workers.schema.triage import Device
+from workers.script.arguments import with_arguments
+from workers.script.devices import move_to_cpu
 
 NO_RECOMPILE = "torch._dynamo.config.error_on_recompile = True  # a second call must reuse the first's code"
 REMEDIED = ", remedied"

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from workers.investigation import workarounds
-from workers.investigation.confirm import has_stopped_working
-from workers.investigation.resume import ResumedInvestigation, resume
-from workers.investigation.trials import TrialPool
 from workers.known import known_failures
 from workers.schema.sweep import CheckResult, WithdrawnWorkaround
 from workers.schema.triage import Cell, Findings, History, Job, Workaround
+from workers.search import workarounds
+from workers.search.confirm import has_stopped_working
+from workers.search.resume import ResumedInvestigation, resume
+from workers.search.trials import TrialPool
 from workers.sweep.executor import SweepExecutor
 from workers.sweep.issues import IssueRecheck
 

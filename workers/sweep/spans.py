@@ -6,9 +6,9 @@ from dataclasses import replace
 from packaging.version import Version
 
 from workers.environments.releases import Release
-from workers.investigation.executor import TrialExecutor
-from workers.investigation.plan import Plan
 from workers.schema.triage import Cell
+from workers.search.executor import TrialExecutor
+from workers.search.plan import Plan
 
 
 def release_in(cell: Cell, package: str, executor: TrialExecutor) -> Release:

@@ -15,8 +15,8 @@ from bot.store.work import update_if
 from bot.writing.regression import first_failing, regression_title
 from bot.writing.transitions import news_comment, transition_words
 from bot.writing.workarounds import workaround_title
-from workers.same_failure import are_reported_alike
 from workers.schema.sweep import CheckResult, Regression
+from workers.verdict.same_failure import are_reported_alike
 
 
 def take_result(session: Session, check_id: int, sweep_id: int, settings: ServerSettings) -> None:

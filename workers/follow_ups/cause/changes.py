@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import PurePosixPath
 
 from workers.follow_ups.cause.definitions import Definition, Key, SourceFile, behaviour_of
-from workers.investigation.executor import Swap
+from workers.search.executor import Swap
 
 NAME = re.compile(r"(\.?)\b([A-Za-z_]\w*)")
 COMMENTS_AND_STRINGS = re.compile(r'"""[\s\S]*?"""|#.*')

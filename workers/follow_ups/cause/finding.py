@@ -13,10 +13,6 @@ from workers.follow_ups.cause.renames import translation
 from workers.follow_ups.cause.search import PatchResult, PatchSearch
 from workers.follow_ups.crossings import Crossing, failure_in
 from workers.follow_ups.overlays import with_sources
-from workers.investigation.executor import TrialExecutor, TrialResult
-from workers.investigation.failure_rate import FRESH_SEED
-from workers.investigation.resume import ResumedInvestigation
-from workers.investigation.trials import VariantTrials
 from workers.schema.follow_up import (
     MOST_RULED_OUT,
     Cause,
@@ -26,6 +22,10 @@ from workers.schema.follow_up import (
 )
 from workers.schema.observation import Observation
 from workers.schema.triage import Cell, Outcome, Override
+from workers.search.executor import TrialExecutor, TrialResult
+from workers.search.resume import ResumedInvestigation
+from workers.search.trials import VariantTrials
+from workers.verdict.failure_rate import FRESH_SEED
 
 TRIVIAL = """\
 import torch

@@ -10,12 +10,12 @@ import libcst as cst
 from workers.follow_ups.minimise.check import named
 from workers.follow_ups.minimise.drafts import rebuilt
 from workers.follow_ups.minimise.names import NameBindings
-from workers.investigation.editing import Position, dotted, edit_script, replace_expression
-from workers.investigation.resume import ResumedInvestigation
-from workers.same_failure import is_alike
 from workers.schema.follow_up import TEST, MinimisedScript
 from workers.schema.kinds import COUNTERS, KINDS, Kind
 from workers.schema.observation import Observation
+from workers.script.editing import Position, dotted, edit_script, replace_expression
+from workers.search.resume import ResumedInvestigation
+from workers.verdict.same_failure import is_alike
 
 NAME = "test_under_torch_compile"
 # As pytest calls it: with arguments of its own, and taking any exit for a failure.

@@ -4,13 +4,13 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from workers.failure import Failure
 from workers.follow_ups.minimise.drafts import Draft, count_lines
-from workers.investigation.resume import ResumedInvestigation
-from workers.investigation.trials import VariantTrials
-from workers.same_failure import is_unchanged
 from workers.schema.observation import Observation
 from workers.schema.triage import Cell
+from workers.search.resume import ResumedInvestigation
+from workers.search.trials import VariantTrials
+from workers.verdict.failure import Failure
+from workers.verdict.same_failure import is_unchanged
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from typing import Any
 from pyflakes.checker import Checker
 from pyflakes.messages import UndefinedLocal, UndefinedName
 
-from workers.failure import Failure
 from workers.follow_ups.minimise.names import NameBindings, statements
+from workers.verdict.failure import Failure
 
 # What stands in place of a node: another, several statements, or nothing.
 Swaps = Mapping[ast.AST, ast.AST | list[ast.stmt] | None]

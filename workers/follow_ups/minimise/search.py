@@ -11,10 +11,10 @@ from workers.follow_ups.minimise import constants, expression_cuts, statement_cu
 from workers.follow_ups.minimise.check import DraftCheck
 from workers.follow_ups.minimise.drafts import Draft, by_statement, count_lines, statement_at
 from workers.follow_ups.minimise.names import children, statements
-from workers.investigation.failure_rate import FRESH_SEED
-from workers.investigation.resume import ResumedInvestigation
 from workers.schema.follow_up import DRAFT, MINIMAL, EmptyStepError, MinimisedScript
 from workers.schema.triage import Cell
+from workers.search.resume import ResumedInvestigation
+from workers.verdict.failure_rate import FRESH_SEED
 
 KEPT_PRINTS = 3
 Cuts = Callable[[Draft], Iterator[Draft]]

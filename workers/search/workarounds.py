@@ -9,14 +9,14 @@ from functools import partial
 from repro_templates.harness.request import settings_code
 from repro_templates.models.live_code import LiveCode
 from workers import known
-from workers.failure import Failure
-from workers.investigation.arguments import with_arguments
-from workers.investigation.catalogue import GIVING_UP, NARROW, CatalogueEntry, keeping_out
-from workers.investigation.confirm import settled
-from workers.investigation.executor import TrialExecutor
-from workers.investigation.trials import VariantTrials
 from workers.schema.observation import Observation
 from workers.schema.triage import Cell, History, Job, Layer, NamedRemedy, Override, Workaround
+from workers.script.arguments import with_arguments
+from workers.search.catalogue import GIVING_UP, NARROW, CatalogueEntry, keeping_out
+from workers.search.confirm import settled
+from workers.search.executor import TrialExecutor
+from workers.search.trials import VariantTrials
+from workers.verdict.failure import Failure
 
 MOST_FUNCTIONS = 3
 # Each is built for one release of torch, and no longer imports beside another.

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from workers.failure import Failure, failures_in, is_own_check
-from workers.investigation.judge import Judge
 from workers.schema.kinds import CostKind, Kind
 from workers.schema.observation import Cost, Observation, Run
 from workers.schema.reasons import Reason, ReasonCode
 from workers.schema.triage import Outcome
+from workers.verdict.failure import Failure, failures_in, is_own_check
+from workers.verdict.judge import Judge
 
 # One cost is clearly more than another from the first ratio on, and no more up to the second.
 CLEARLY_MORE, NO_MORE = 1.5, 1.2

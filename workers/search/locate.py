@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from workers.investigation.bisect import GOOD_IS_LOW, bisect
-from workers.investigation.confirm import settled
-from workers.investigation.trials import VariantTrials
 from workers.schema.observation import Run
 from workers.schema.triage import Cell, Layer, Override, Place
+from workers.search.bisect import GOOD_IS_LOW, bisect
+from workers.search.confirm import settled
+from workers.search.trials import VariantTrials
 
 # Each backend adds one layer to the one before.
 LADDER: dict[str, Layer] = {"eager": "dynamo", "aot_eager": "aot_autograd", "inductor": "inductor"}

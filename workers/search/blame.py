@@ -4,12 +4,12 @@ from datetime import UTC, datetime
 
 from packaging.version import Version
 
-from workers.failure import Failure
-from workers.investigation.boundaries import VersionSearch
-from workers.investigation.confirm import settle
-from workers.investigation.plan import Plan
-from workers.investigation.trials import VariantTrials
 from workers.schema.triage import Cell, History
+from workers.search.boundaries import VersionSearch
+from workers.search.confirm import settle
+from workers.search.plan import Plan
+from workers.search.trials import VariantTrials
+from workers.verdict.failure import Failure
 
 
 def suspects(plan: Plan, failure: Failure, trials: VariantTrials) -> tuple[list[str], list[str]]:

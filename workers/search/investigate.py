@@ -7,21 +7,21 @@ from functools import partial
 from typing import Literal
 
 from workers.environments.packages import COMPANIONS, project_of
-from workers.investigation import templates, tries
-from workers.investigation.cost_search import examine_cost
-from workers.investigation.devices import missed_a_gpu, wants_gpu
-from workers.investigation.examine import examine
-from workers.investigation.executor import TrialExecutor
-from workers.investigation.plan import Plan, make_plan
-from workers.investigation.repairs import lines_to_uncomment, next_repairs, repaired, subjects
-from workers.investigation.reproduce import Baseline, judge_for, reproduce
-from workers.investigation.trials import TrialPool, VariantTrials
-from workers.investigation.variants import script_variants
 from workers.known import KnownFailure, known_failures
 from workers.schema.kinds import COSTS
 from workers.schema.observation import Observation
 from workers.schema.reasons import Reason
 from workers.schema.triage import Findings, Job, Progress, Repair, Trial
+from workers.script.devices import missed_a_gpu, wants_gpu
+from workers.script.repairs import lines_to_uncomment, next_repairs, repaired, subjects
+from workers.script.variants import script_variants
+from workers.search import templates, tries
+from workers.search.cost_search import examine_cost
+from workers.search.examine import examine
+from workers.search.executor import TrialExecutor
+from workers.search.plan import Plan, make_plan
+from workers.search.reproduce import Baseline, judge_for, reproduce
+from workers.search.trials import TrialPool, VariantTrials
 
 VERDICTS = ("reproduced", "known-failure", "not-a-compile-bug")
 SETTLED = ("not-a-compile-bug", "not-reproduced", "needs-repro")  # no other form of the script is tried
@@ -69,7 +69,7 @@ def _follow(
     code, added = repaired(script, repairs), subjects(repairs, "added")
     plan = make_plan(code, job, pool.executor, nearest_only=template is not None, added=added)
     misses, fit = [], None
-    for form in script_variants(script, job, pool.executor, template, repairs):
+    for form in script_variants(script, job, pool.executor.has_weights_for, template, repairs):
         trials = VariantTrials(pool, form, job.variables, judge_for(job, form))
         fit = _device_fit(job, plan, trials) if form.names_a_gpu else fit
         if (form.names_a_gpu and fit == "other") or (form.lacks_gpu and fit == "same"):

@@ -3,17 +3,17 @@
 from dataclasses import dataclass
 
 from workers.errors import UnusableInputError
-from workers.failure import Failure, failures_in
-from workers.investigation.confirm import rate_of
-from workers.investigation.executor import TrialExecutor
-from workers.investigation.failure_rate import FailureRate
-from workers.investigation.judge import Judge
-from workers.investigation.plan import Plan, make_plan
-from workers.investigation.repairs import repaired
-from workers.investigation.reproduce import judge_for
-from workers.investigation.trials import TrialPool, VariantTrials
-from workers.investigation.variants import ScriptVariant, script_variants
 from workers.schema.triage import Cell, Findings, Job, Repair
+from workers.script.repairs import repaired
+from workers.script.variants import ScriptVariant, script_variants
+from workers.search.confirm import rate_of
+from workers.search.executor import TrialExecutor
+from workers.search.plan import Plan, make_plan
+from workers.search.reproduce import judge_for
+from workers.search.trials import TrialPool, VariantTrials
+from workers.verdict.failure import Failure, failures_in
+from workers.verdict.failure_rate import FailureRate
+from workers.verdict.judge import Judge
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def resume(job: Job, findings: Findings, pool: TrialPool, executor: TrialExecuto
         *(Repair(kind="added", subject=package) for package in findings.added),
         *findings.repairs,
     ]
-    forms = script_variants(script, job, executor, repairs=repairs)
+    forms = script_variants(script, job, executor.has_weights_for, repairs=repairs)
     form = next((form for form in forms if form.name == findings.form), None)
     if not (baseline and form):
         raise UnusableInputError("this runner can't run the script as it was run for the verdict")

@@ -5,8 +5,8 @@ from datetime import date
 from packaging.version import Version
 
 from workers.environments.releases import Release
-from workers.investigation.executor import TrialExecutor
 from workers.schema.triage import Job, ReportedFailure, TracebackLine
+from workers.search.executor import TrialExecutor
 
 # A failure that the issue doesn't name could be any old gap, so the search stays near the issue's date.
 OLDER_IF_UNNAMED = 2

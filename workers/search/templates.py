@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from packaging.version import Version
 
 from workers.environments.packages import FIRST_TORCH_FOR_PYTHON
-from workers.investigation.workarounds import untested
 from workers.known import KnownFailure
 from workers.schema.triage import Findings, Job
+from workers.search.workarounds import untested
 
 
 def template_job(job: Job, template: KnownFailure, pythons: Sequence[str] = ()) -> Job:

@@ -6,8 +6,8 @@ import re
 
 import libcst as cst
 
-from workers.investigation.editing import PARSE_ERRORS, Position, by_end, edit_script, line_breaks
 from workers.schema.observation import Run
+from workers.script.editing import PARSE_ERRORS, Position, by_end, edit_script, line_breaks
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ import ast
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from workers.investigation.editing import PARSE_ERRORS
-from workers.investigation.imports import missing_package, without_import
 from workers.schema.observation import Observation, Run
 from workers.schema.triage import Repair
+from workers.script.editing import PARSE_ERRORS
+from workers.script.imports import missing_package, without_import
 
 MOST_REPAIRS = 8
 MOST_ADDED = 4  # packages, for one script

@@ -1,16 +1,15 @@
 """The versions of a script that a runner can try, the nearest to the reporter's first."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from workers.failure import WRAPPER
 from workers.hub import loads_models
-from workers.investigation.devices import is_a_gpus, move_to_cpu, to_bfloat16, wants_gpu, with_fake_tensors
-from workers.investigation.executor import TrialExecutor
-from workers.investigation.repairs import name_and_change, repaired, subjects
 from workers.known import KnownFailure
+from workers.schema.observation import WRAPPER
 from workers.schema.triage import Job, Models, Repair, ReportedFailure
+from workers.script.devices import is_a_gpus, move_to_cpu, to_bfloat16, wants_gpu, with_fake_tensors
+from workers.script.repairs import name_and_change, repaired, subjects
 
 DYNAMO_ALONE = 'compiled with backend="eager", which is Dynamo alone'
 WITHOUT_INDUCTOR = 'compiled with backend="aot_eager", which leaves out the code for the device'
@@ -52,7 +51,7 @@ class ScriptVariant:
 def script_variants(
     script: str,
     job: Job,
-    executor: TrialExecutor,
+    has_weights_for: Callable[[str], bool],
     template: KnownFailure | None = None,
     repairs: Sequence[Repair] = (),
 ) -> Iterator[ScriptVariant]:
@@ -66,7 +65,7 @@ def script_variants(
         for repair in sorted(repairs, key=lambda repair: REPAIR_ORDER.get(repair.kind, 2))
     ]
     widened, more = to_bfloat16(moved)
-    for models, usual in _models_and_backends(script, job, executor):
+    for models, usual in _models_and_backends(script, job, has_weights_for):
         backend = next(iter(subjects(repairs, "backend")), usual)
         names = [name for name in (template.name if template else None, models, backend) if name]
         names += [name for name, _ in told]
@@ -113,7 +112,7 @@ def _is_a_named_error(failure: ReportedFailure | None) -> bool:
 
 
 def _models_and_backends(
-    script: str, job: Job, executor: TrialExecutor
+    script: str, job: Job, has_weights_for: Callable[[str], bool]
 ) -> Iterator[tuple[Models | None, str | None]]:
     if not loads_models(script):
         yield None, None
@@ -122,7 +121,7 @@ def _models_and_backends(
     backend = "eager" if job.matrix.device == "cpu" and _is_in_tracing(job.failure) else None
     yield "tiny", backend
     # Asked only now, since the answer takes a download.
-    if executor.has_weights_for(script):
+    if has_weights_for(script):
         yield "real", None
     yield "meta", "eager"
 

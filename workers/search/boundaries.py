@@ -4,12 +4,12 @@ from dataclasses import dataclass, field, replace
 
 from packaging.version import Version
 
-from workers.investigation.bisect import Boundary, bisect_versions, find_boundary
-from workers.investigation.confirm import are_confirmed, settled
-from workers.investigation.plan import Plan
-from workers.investigation.trials import VariantTrials
 from workers.schema.observation import Observation
 from workers.schema.triage import Cell, History, Outcome
+from workers.search.bisect import Boundary, bisect_versions, find_boundary
+from workers.search.confirm import are_confirmed, settled
+from workers.search.plan import Plan
+from workers.search.trials import VariantTrials
 
 # A library has dozens of minors, and a script that runs on none of so many won't on those beyond.
 PATIENCE = 4

@@ -3,24 +3,24 @@
 from dataclasses import dataclass, replace
 
 from repro_templates.harness.request import OWN_CODE
-from workers.failure import FIRM_ASPECTS, Failure, account_of, failures_in
-from workers.investigation.confirm import batches
-from workers.investigation.devices import is_about_a_mock, missed_a_gpu
-from workers.investigation.imports import missing_package
-from workers.investigation.judge import (
-    Judge,
-    compiles_unrecorded,
-    own_mistake,
-)
-from workers.investigation.plan import Plan
-from workers.investigation.repairs import stops_everywhere, subjects
-from workers.investigation.trials import VariantTrials
-from workers.investigation.variants import ScriptVariant
-from workers.same_failure import is_in_the_reported_place, is_the_reported
 from workers.schema.kinds import EXPECTED_RECOMPILES
 from workers.schema.observation import Observation, Run
 from workers.schema.reasons import Reason, ReasonCode
 from workers.schema.triage import Cell, Findings, Job
+from workers.script.devices import is_about_a_mock, missed_a_gpu
+from workers.script.imports import missing_package
+from workers.script.repairs import stops_everywhere, subjects
+from workers.script.variants import ScriptVariant
+from workers.search.confirm import batches
+from workers.search.plan import Plan
+from workers.search.trials import VariantTrials
+from workers.verdict.failure import FIRM_ASPECTS, Failure, account_of, failures_in
+from workers.verdict.judge import (
+    Judge,
+    compiles_unrecorded,
+    own_mistake,
+)
+from workers.verdict.same_failure import is_in_the_reported_place, is_the_reported
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,19 @@
 
 from dataclasses import dataclass, replace
 
-from workers.failure import Failure
-from workers.investigation import workarounds
-from workers.investigation.bisect import Boundary
-from workers.investigation.boundaries import VersionSearch
-from workers.investigation.costs import LONG_COMPILE_SECONDS, NO_MORE, CostJudge, amount_in
-from workers.investigation.failure_rate import ASSUMED_RATE
-from workers.investigation.plan import Plan
-from workers.investigation.reproduce import in_doubt
-from workers.investigation.trials import VariantTrials
 from workers.schema.kinds import CostKind
 from workers.schema.observation import Observation
 from workers.schema.reasons import Reason
 from workers.schema.triage import Cell, Findings, History, Job, Measurement, Outcome
+from workers.search import workarounds
+from workers.search.bisect import Boundary
+from workers.search.boundaries import VersionSearch
+from workers.search.plan import Plan
+from workers.search.reproduce import in_doubt
+from workers.search.trials import VariantTrials
+from workers.verdict.costs import LONG_COMPILE_SECONDS, NO_MORE, CostJudge, amount_in
+from workers.verdict.failure import Failure
+from workers.verdict.failure_rate import ASSUMED_RATE
 
 ROUNDS = 5
 # Trials that take longer than this get fewer rounds: they are also the least noisy.

@@ -7,14 +7,14 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from workers.investigation.arguments import with_arguments
-from workers.investigation.executor import Experiment, TrialExecutor, TrialResult
-from workers.investigation.failure_rate import ASSUMED_RATE, FailureRate, is_fresh
-from workers.investigation.judge import Judge
-from workers.investigation.variants import ScriptVariant
 from workers.schema.kinds import COSTS
 from workers.schema.observation import Observation
 from workers.schema.triage import Activity, Cell, Outcome, Override, Progress, Trial
+from workers.script.arguments import with_arguments
+from workers.script.variants import ScriptVariant
+from workers.search.executor import Experiment, TrialExecutor, TrialResult
+from workers.verdict.failure_rate import ASSUMED_RATE, FailureRate, is_fresh
+from workers.verdict.judge import Judge
 
 Key = tuple[str, Cell, Override | None]
 

@@ -12,9 +12,9 @@ is_the_reported     a trial and the issue's traceback
 
 import re
 
-from workers.failure import COUNT, Failure, is_own_check
 from workers.schema.observation import Error
 from workers.schema.triage import ReportedFailure
+from workers.verdict.failure import COUNT, Failure, is_own_check
 
 # Releases have moved the same refusals from one to the other.
 SAME_TYPES = {"UserError": "Unsupported"}

@@ -5,7 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
-from workers.failure import (
+from workers.schema.kinds import Kind
+from workers.schema.observation import Error, Observation, Run
+from workers.schema.reasons import Reason, ReasonCode
+from workers.schema.triage import Outcome, ReportedFailure
+from workers.verdict.failure import (
     NUMERIC_CHECK,
     Failure,
     checks_a_count,
@@ -16,11 +20,7 @@ from workers.failure import (
     is_something_missing,
     setup_failures,
 )
-from workers.same_failure import is_another_error, is_the_reported_error, same_bug, says_the_same
-from workers.schema.kinds import Kind
-from workers.schema.observation import Error, Observation, Run
-from workers.schema.reasons import Reason, ReasonCode
-from workers.schema.triage import Outcome, ReportedFailure
+from workers.verdict.same_failure import is_another_error, is_the_reported_error, same_bug, says_the_same
 
 
 @dataclass(frozen=True)

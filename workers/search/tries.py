@@ -4,13 +4,13 @@ from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 
-from workers.failure import Failure
-from workers.investigation.confirm import settle
-from workers.investigation.devices import move_to_cpu
-from workers.investigation.trials import VariantTrials
-from workers.same_failure import is_alike
 from workers.schema.reasons import Reason
 from workers.schema.triage import Cell, Override, TryRequest, TryResult
+from workers.script.devices import move_to_cpu
+from workers.search.confirm import settle
+from workers.search.trials import VariantTrials
+from workers.verdict.failure import Failure
+from workers.verdict.same_failure import is_alike
 
 
 def answer(

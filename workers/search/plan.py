@@ -11,9 +11,9 @@ from workers.environments.packages import LIBRARIES, NEIGHBOURS, check_allowed, 
 from workers.environments.releases import Release
 from workers.errors import InfrastructureError, UnusableInputError
 from workers.hub import extra_libraries
-from workers.investigation.executor import TrialExecutor
-from workers.investigation.guesses import likely_releases
 from workers.schema.triage import Cell, Device, Job
+from workers.search.executor import TrialExecutor
+from workers.search.guesses import likely_releases
 
 # Of the Pythons that serve equally well, the one that the most releases of torch run on.
 USUAL_PYTHON = "3.11"

@@ -6,19 +6,20 @@ from functools import partial
 from typing import Any
 
 from workers import known
-from workers.failure import Failure
-from workers.investigation import blame, failure_rate, workarounds
-from workers.investigation.bisect import Boundary
-from workers.investigation.boundaries import VersionSearch
-from workers.investigation.confirm import measure_rate
-from workers.investigation.failure_rate import FailureRate
-from workers.investigation.judge import Judge
-from workers.investigation.locate import CompilerLocation, locate
-from workers.investigation.plan import Plan
-from workers.investigation.reproduce import Baseline
-from workers.investigation.trials import VariantTrials
 from workers.schema.reasons import Reason
 from workers.schema.triage import Cell, Findings, History, Job, Workaround
+from workers.search import blame, workarounds
+from workers.search.bisect import Boundary
+from workers.search.boundaries import VersionSearch
+from workers.search.confirm import measure_rate
+from workers.search.locate import CompilerLocation, locate
+from workers.search.plan import Plan
+from workers.search.reproduce import Baseline
+from workers.search.trials import VariantTrials
+from workers.verdict import failure_rate
+from workers.verdict.failure import Failure
+from workers.verdict.failure_rate import FailureRate
+from workers.verdict.judge import Judge
 
 FIXES = "layer and workarounds"
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from repro_templates.harness.request import COUNT_OF_GRAPHS, COUNT_OF_OPS
 from workers.schema.kinds import KINDS, RECOMPILE_ERRORS, Kind
-from workers.schema.observation import Comparison, Error, Observation, Run
+from workers.schema.observation import WRAPPER, Comparison, Error, Observation, Run
 
 # What a runner lacks, under any compiler.
 RUNNER_TROUBLE = re.compile(
@@ -29,7 +29,6 @@ NO_GPU = re.compile(r"NVIDIA driver|CUDA driver|re-initialize CUDA|not compiled 
 # Inductor picks layouts, and numpy's generator is traced as torch's: those count once a script shows them.
 FIRM_ASPECTS = ("aliasing", "requires_grad", "state")
 COUNT = "count of graphs"
-WRAPPER = "OptimizedModule"  # what torch.compile makes of a module
 NUMERIC_CHECK = re.compile(r"allclose|assert_close|\bequal\(|-likes are not|Not equal to tolerance")
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from workers.investigation import failure_rate
-from workers.investigation.failure_rate import FailureRate
-from workers.investigation.trials import VariantTrials
 from workers.schema.kinds import KINDS
 from workers.schema.reasons import Reason
 from workers.schema.triage import Cell, Outcome, Override
+from workers.search.trials import VariantTrials
+from workers.verdict import failure_rate
+from workers.verdict.failure_rate import FailureRate
 
 
 def settle(

@@ -10,7 +10,7 @@ import libcst as cst
 
 from repro_templates.harness.request import EXPORTS_OWN, INDUCTORS_OWN, OPTIMIZE_NAMES
 from repro_templates.models.live_code import LiveCode
-from workers.investigation import editing
+from workers.script import editing
 
 log = logging.getLogger(__name__)
 

@@ -1,1 +1,0 @@
-"""From a job to findings: pure logic over an executor that runs trials."""

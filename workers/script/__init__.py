@@ -1,0 +1,1 @@
+"""What text is run, and how it differs from the issue's script."""

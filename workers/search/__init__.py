@@ -1,0 +1,1 @@
+"""Which trial comes next. The search proposes claims, and never makes a status."""
