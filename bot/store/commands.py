@@ -1,32 +1,16 @@
 """An issue's commands, and the reactions and replies that they are owed."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from bot.commands.state import AcceptedCommand
 from bot.commands.table import load_command
+from bot.policy.commands import Notice
 from bot.store.columns import DAY_SECONDS, after
 from bot.store.tables import CommandRow, NoticeRow
 from bot.store.work import insert
-
-
-@dataclass(frozen=True)
-class Notice:
-    key: str  # an issue gets each key once
-    content: str
-    addressee: str | None = None
-    reacts_to: int | None = None
-
-
-def reaction_to(comment_id: int, reaction: str, writer: str) -> Notice:
-    return Notice(f"{reaction} {comment_id}", reaction, writer, reacts_to=comment_id)
-
-
-def mistake_key(comment_id: int, digest: str) -> str:
-    return f"slip {comment_id} {digest[:8]}"
 
 
 def commands_of(session: Session, issue_id: int) -> list[CommandRow]:

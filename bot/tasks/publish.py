@@ -1,8 +1,8 @@
 """Brings an issue's comment, labels and replies on GitHub up to date with the database."""
 
-import hashlib
 import logging
 from collections.abc import Sequence
+from datetime import datetime
 
 from sqlalchemy import func, update
 
@@ -10,6 +10,9 @@ from bot.github.api import GitHubError
 from bot.github.events import EventComment, EventIssue, Label
 from bot.github.repository import RemoteRepository
 from bot.github.thread import VERDICT, IssueThread, marked
+from bot.policy.closing import Closing, ClosingState
+from bot.policy.commands import config_notice
+from bot.policy.labels import label_changes
 from bot.repository_config import RepositoryConfig
 from bot.store.columns import after, now
 from bot.store.commands import commands_of, owed_notices
@@ -20,7 +23,6 @@ from bot.store.jobs import latest_job
 from bot.store.marks import is_paused
 from bot.store.tables import IssueRow, IssueState, NoticeRow
 from bot.store.work import acquire, update_if, update_if_held
-from bot.tasks.closing import Closing
 from bot.tasks.context import Context
 from bot.tasks.dispatch import PUBLISH, TaskCall
 from bot.tasks.follow_ups import follow_up
@@ -30,7 +32,7 @@ from bot.tasks.intake.edits import digests_of
 from bot.tasks.intake.issue_event import end_issue, resync_issue
 from bot.tasks.issue_lookup import IssueGoneError, fetch_current_issue
 from bot.tasks.repository_sync import try_to_confirm
-from bot.writing.app_comment import WITHDRAWN, compose_comment, config_reply
+from bot.writing.app_comment import WITHDRAWN, compose_comment
 from bot.writing.comment_context import CommentContext
 
 log = logging.getLogger(__name__)
@@ -157,7 +159,9 @@ class Publication:
         self._speak(
             comment_context, config, shown, ours, [notice for notice in notices if not notice.addressee]
         )
-        closing = Closing(self._context, current, self._thread, comments, self._post)
+        closing = Closing(
+            current.closing, current.closes_at, now(), self._thread, comments, self._post, self._save_closing
+        )
         closing.advance(comment_context, shown, config.close_fixed_after_days)
         # An earlier attempt may have posted too, and GitHub been slow to list it. So look once more.
         unsure = self._has_posted and (issue.failures > 0 or issue.unfinished > 1)
@@ -220,9 +224,9 @@ class Publication:
     ) -> None:
         """In place of the answers to commands, once for each person and mistake."""
         for person in dict.fromkeys(str(notice.addressee) for notice in notices):
-            key = f"config {hashlib.sha256(f'{person} {mistake}'.encode()).hexdigest()[:16]}"
-            if key not in ours and not shown.locked:
-                self._post(marked(config_reply(person, mistake), key))
+            reply = config_notice(person, mistake)
+            if reply.key not in ours and not shown.locked:
+                self._post(marked(reply.content, reply.key))
         self._settle(*notices)
 
     def _send(self, notices: list[NoticeRow], ours: dict[str, list[EventComment]]) -> None:
@@ -246,6 +250,10 @@ class Publication:
             with self._database.begin() as session:
                 first = func.coalesce(IssueRow.commented_at, now())
                 update_if(session, IssueRow, self._issue.id, comment_id=comment_id, commented_at=first)
+
+    def _save_closing(self, state: ClosingState | None, closes_at: datetime | None) -> None:
+        with self._database.begin() as session:
+            update_if(session, IssueRow, self._issue.id, closing=state, closes_at=closes_at)
 
     def _post(self, body: str) -> int:
         self._has_posted = True
@@ -272,7 +280,6 @@ def put_labels(
     database: Database, thread: IssueThread, issue_id: int, shown: Sequence[Label], wanted: Sequence[str]
 ) -> None:
     present = {label.name.lower(): label.name for label in shown}
-    wanted_by_key = {name.lower(): name for name in wanted}
     with database.begin() as session:
         for key, state in label_states(session, issue_id).items():
             if key in present:
@@ -281,9 +288,7 @@ def put_labels(
                 note_labels(session, issue_id, [key], "refused")
             else:
                 forget_label(session, issue_id, key)
-        states = label_states(session, issue_id)
-        stale = [key for key, state in states.items() if state == "ours" and key not in wanted_by_key]
-        missing = [name for key, name in wanted_by_key.items() if key not in present and key not in states]
+        stale, missing = label_changes(present, wanted, label_states(session, issue_id))
         note_labels(session, issue_id, stale, "removing")
         note_labels(session, issue_id, missing, "adding")
     for key in stale:

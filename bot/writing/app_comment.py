@@ -34,6 +34,10 @@ OLDER_TEXT = {
 }
 # For a comment that must lose what it quotes, where the bot is otherwise to keep quiet.
 WITHDRAWN = "**Withdrawn**: this comment quoted an older text, of which some has been removed."
+ABRIDGED = (
+    "**Abridged**: the script, the logs and the workarounds were too long to keep in this comment. "
+    "The workflow run that made the verdict has them as an artifact."
+)
 BARE_ANSWERS = {
     "cancel": "nothing waits or runs any more",
     "retract": "the verdict and the bot's labels are withdrawn",
@@ -51,7 +55,7 @@ REFUSALS = {
 def compose_comment(context: CommentContext, page: str | None = None) -> str:
     news, following = _news(context), context.following
     verdict = context.shown_verdict
-    if verdict and verdict.text_state == "removed":
+    if verdict and (verdict.text_state == "removed" or verdict.is_abridged):
         opening, rest = verdict_lines(verdict.report, verdict.findings)[0], _releases(verdict)
     elif verdict:
         comment = write_comment(
@@ -80,6 +84,7 @@ def _news(context: CommentContext) -> list[str]:
     told = {
         "**Retracted**: a maintainer has withdrawn the bot's verdict and labels.": command_state.retracted,
         OLDER_TEXT.get(verdict.text_state, "") if verdict else "": True,
+        ABRIDGED: verdict and verdict.is_abridged,
         _job_news(context): not command_state.retracted,
         "**Muted**: the bot does nothing here until a maintainer writes `/triage run`.": command_state.muted,
         f"**Still to come**: {_commands(following.awaited)}.": following.awaited
@@ -107,6 +112,11 @@ def _job_news(context: CommentContext) -> str:
     if job is None or job.state == "done":
         return ""
     earlier = " The verdict shown is from the run before." if context.shown_verdict else ""
+    if job.awaited_label:
+        return (
+            "**Waiting for a maintainer**: the script runs once a maintainer has read it, and writes "
+            f"`/triage run` or adds the label {span(job.awaited_label)}.{earlier}"
+        )
     if context.is_running:
         return f"**Triage is under way**, and this comment will be updated.{earlier}"
     if job.state == "cancelled":

@@ -24,6 +24,7 @@ class Verdict:
     findings: Findings
     moved_to_cpu: bool = False  # for want of a CUDA runner
     text_state: TextState = "current"
+    is_abridged: bool = False  # only the headline and the releases could be kept
 
     @property
     def awaits_author(self) -> bool:
@@ -43,6 +44,7 @@ class LatestJob:
     objection: str | None  # the runner's, to what the job asked for
     has_script: bool
     has_version: bool
+    awaited_label: str | None = None  # the job starts once a maintainer adds this label or asks for a run
 
     @property
     def failed_without_script(self) -> bool:

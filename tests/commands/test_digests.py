@@ -5,7 +5,7 @@ If a digest changed, old comments would be run or answered again. These are from
 
 import pytest
 
-from bot.tasks.intake.commands import commands_by_digest
+from bot.policy.commands import commands_by_digest
 
 SCRIPT = "import torch\n\nprint(torch.compile(lambda x: x * 3)(torch.ones(2)))\n"
 

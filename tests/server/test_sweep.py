@@ -5,12 +5,12 @@ from datetime import time
 
 import pytest
 
+from bot.policy.sweeps import LEAST_VICTIMS
 from bot.settings import ServerSettings
 from bot.store.maintenance import erase_issue
 from bot.store.overview import failures
 from bot.store.sweeps import rounds, schedule
 from bot.store.tables import ChangeRow, CheckRow, SweepRow
-from bot.tasks.sweep.breakage import LEAST_VICTIMS
 from bot.tasks.sweep.steps import begin, sweep
 from testkit import samples
 from testkit.fake_executor import error, failing, passing

@@ -1,6 +1,6 @@
 import pytest
 
-from bot.tasks.sweep.breakage import faults_among
+from bot.policy.sweeps import faults_among
 from workers.schema.sweep import CheckResult, VersionResult
 
 NIGHTLY = "2.7.0.dev20250101"

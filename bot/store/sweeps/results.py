@@ -3,9 +3,10 @@
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from bot.policy.sweeps import news_notice, rests_on
 from bot.settings import ServerSettings
 from bot.store.columns import now
-from bot.store.commands import Notice, add_notice
+from bot.store.commands import add_notice
 from bot.store.issues import lock_issue, request_publishing
 from bot.store.summaries import summarise
 from bot.store.sweeps.problems import broken_versions
@@ -13,7 +14,7 @@ from bot.store.sweeps.schedule import standing_repros
 from bot.store.tables import ChangeRow, CheckRow, IssueRow, JobRow, RegressionRow
 from bot.store.work import update_if
 from bot.writing.regression import first_failing, regression_title
-from bot.writing.transitions import news_comment, transition_words
+from bot.writing.transitions import transition_words
 from bot.writing.workarounds import workaround_title
 from workers.schema.sweep import CheckResult, Regression
 from workers.verdict.same_failure import are_reported_alike
@@ -29,7 +30,7 @@ def take_result(session: Session, check_id: int, sweep_id: int, settings: Server
     checked = CheckResult.model_validate(row.result)
     row.result, row.trials = None, {}
     # What rests on a broken version is forgotten. The next sweep does the rest again, without that version.
-    if _rests_on(checked, broken_versions(session)):
+    if rests_on(checked, broken_versions(session)):
         return
     row.checked_at = now()
     if row.probe and checked.watch and settings.sweep_tracker:
@@ -40,13 +41,6 @@ def take_result(session: Session, check_id: int, sweep_id: int, settings: Server
         job = session.get_one(JobRow, row.job_id)
         job.findings, job.has_logs = checked.findings.model_dump(mode="json"), True
         _tell(session, sweep_id, session.get_one(IssueRow, job.issue_id), checked)
-
-
-def _rests_on(checked: CheckResult, broken: list[tuple[str, str]]) -> bool:
-    return any(
-        (sighting.package, sighting.version) in broken and sighting.outcome not in (sighting.before, "other")
-        for sighting in checked.sightings
-    )
 
 
 def _tell(session: Session, sweep_id: int, issue: IssueRow, checked: CheckResult) -> None:
@@ -70,11 +64,8 @@ def _tell(session: Session, sweep_id: int, issue: IssueRow, checked: CheckResult
                 summary=summary,
             )
         )
-    # Whoever closed an issue knows that it is fixed.
-    if news := [turn for turn in checked.turns if issue.is_open or not turn.passes]:
-        last = news[-1]
-        key = f"{'fixed' if last.passes else 'back'} {last.package} {last.version.replace('+', '-')}"
-        add_notice(session, issue.id, Notice(key, news_comment(news)))
+    if notice := news_notice(checked.turns, is_open=issue.is_open):
+        add_notice(session, issue.id, notice)
     if checked.turns or checked.withdrawals:
         request_publishing(session, issue.id)
     else:

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from bot.github.events import EventComment, IssueEvent
-from bot.reading.reader import read_issue
-from bot.reading.report import Comment, Issue, Report
-from bot.reading.text import LIMIT_BYTES
+from bot.policy.text import read_thread
+from bot.reading.report import Report
 from bot.repository_config import RepositoryConfig
 from bot.store.deliveries import BACKFILL
 from bot.store.tables import CommandRow, DeliveryRow, IssueRow
@@ -88,23 +87,7 @@ class EventContext:
 
     @cached_property
     def report(self) -> Report:
-        title, body = self.text
-        room = LIMIT_BYTES - len(f"{title}{body}".encode())
-        comments = []
-        for comment in self.comments:
-            size = len((comment.body or "").encode())
-            if size <= room:  # or anyone could spoil an issue by posting enough
-                room -= size
-                comments.append(Comment(body=comment.body or "", author=comment.author))
-        return read_issue(
-            Issue(
-                title=title,
-                body=body,
-                author=self.issue.author,
-                comments=comments,
-                created_at=self.issue.opened_at,
-            )
-        )
+        return read_thread(self.text, self.issue.author, self.issue.opened_at, self.comments)
 
     def is_maintainer(self, login: str) -> bool:
         with visit(self.context, self.issue.repository) as remote:

@@ -1,76 +1,22 @@
 """Finds what people have edited or deleted on an issue, and which of our copies it was in."""
 
 import hashlib
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from sqlalchemy import select
 
-from bot.commands.command import Command, RunCommand, own_text, text_of_try, without_script
-from bot.commands.state import apply_commands
+from bot.commands.command import own_text, without_script
 from bot.commands.table import load_command
 from bot.github.events import EventComment
+from bot.policy.commands import commands_by_digest
+from bot.policy.text import current_text
 from bot.reading.report import Report
 from bot.store.commands import accepted_commands_in
 from bot.store.tables import CommandRow, JobRow
-from bot.tasks.intake.commands import commands_by_digest
 from bot.tasks.intake.context import EventContext
 from bot.writing.comment_context import TextState
 from workers.schema.triage import Job
-
-OUR_WORDS = {"evidence", "known_failures"}  # of a report: they come from our own lists
-LONG_WORD = re.compile(r"\w{8,}")
-
-
-@dataclass(frozen=True)
-class CurrentText:
-    report: Report  # as a job would get it now
-    texts: Sequence[str]  # the author's own, and the scripts of commands
-    other_reports: Sequence[Report]
-
-    def state_of(self, report: Report, job: Job | None) -> TextState:
-        """By lines, as a password may be made of common words."""
-        quoted = [*_lines(report), *(text_of_try(attempt) or "" for attempt in (job.attempts if job else []))]
-        lines = {line.strip() for text in quoted for line in text.splitlines()}
-        if any(line not in self._all for line in lines):
-            return "removed"
-        return "current" if _what_runs(report) == _what_runs(self.report) else "changed"
-
-    def lacks_a_word_of(self, report: Report) -> bool:
-        """For when no edit is known of. Another release's reader may differ, but coins no names."""
-        words = set(LONG_WORD.findall(report.snippet or "")) - set(
-            LONG_WORD.findall(" ".join(report.repairs))
-        )
-        return any(word not in self._all for word in words)
-
-    @cached_property
-    def _all(self) -> str:
-        reports = [self.report, *self.other_reports]
-        return "\n".join([*self.texts, *(line for report in reports for line in _lines(report))])
-
-
-def _what_runs(report: Report) -> tuple[object, ...]:
-    return report.snippet, report.variables, report.failure, report.environment
-
-
-def _lines(report: Report) -> Iterator[str]:
-    return _strings(report.model_dump(mode="json", exclude=OUR_WORDS, exclude_defaults=True))
-
-
-def _strings(value: object, *, with_keys: bool = False) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list):
-        for item in value:
-            yield from _strings(item)
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            yield from [key] if with_keys else []
-            yield from _strings(
-                item, with_keys=key in ("variables", "packages")
-            )  # those keys are the author's
 
 
 @dataclass(frozen=True)
@@ -139,7 +85,13 @@ def _review_jobs(
     jobs = select(JobRow).filter_by(issue_id=incoming.issue.id, follows=None)
     with incoming.context.database() as session:
         rows = session.scalars(jobs.where(JobRow.text_state != "removed")).all()
-    current = _current_text(incoming, commands)
+    current = current_text(
+        incoming.text,
+        incoming.issue.author,
+        incoming.comments,
+        incoming.report,
+        accepted_commands_in(commands),
+    )
     states: dict[int, TextState] = {}
     for row in rows:
         report = Report.model_validate(row.report)
@@ -148,18 +100,3 @@ def _review_jobs(
             if state != row.text_state:
                 states[row.id] = state
     return states, next((row for row in rows if row.is_active and states.get(row.id) == "removed"), None)
-
-
-def _current_text(incoming: EventContext, rows: Sequence[CommandRow]) -> CurrentText:
-    accepted_commands = accepted_commands_in(rows)
-    commands: list[Command] = [accepted.command for accepted in accepted_commands]
-    # Not other people's comments: that someone has quoted a password is no reason to keep it.
-    own = [comment.body or "" for comment in incoming.comments if comment.author == incoming.issue.author]
-    return CurrentText(
-        report=apply_commands(accepted_commands).report(incoming.report),
-        texts=[*incoming.text, *own, *filter(None, map(own_text, commands))],
-        other_reports=[
-            incoming.report,
-            *(command.own for command in commands if isinstance(command, RunCommand) and command.own),
-        ],
-    )

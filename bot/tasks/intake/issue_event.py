@@ -11,7 +11,8 @@ from bot.commands.state import CommandState, apply_commands
 from bot.commands.table import starts_job
 from bot.github.events import EventIssue, Installation, IssueEvent, Repository
 from bot.github.thread import VERDICT, key_of
-from bot.store.commands import accepted_commands_in, add_notice, commands_of, reaction_to
+from bot.policy.commands import reaction_to
+from bot.store.commands import accepted_commands_in, add_notice, commands_of
 from bot.store.issues import as_shown, note_issue, note_labels, request_publishing
 from bot.store.jobs import cancel_jobs, latest_job, retract_verdicts
 from bot.store.maintenance import flush_log

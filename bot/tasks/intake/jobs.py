@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 from bot.commands.command import RunCommand, is_follow_up
 from bot.commands.state import AcceptedCommand, CommandState
 from bot.commands.table import starts_job
-from bot.jobs import plan
+from bot.policy.jobs import plan_with_commands, runs_unasked
 from bot.reading.report import Report
 from bot.store.columns import now
 from bot.store.comment_context import verdict_of
@@ -93,7 +93,11 @@ def _check_unasked(incoming: EventContext, command_state: CommandState, review: 
     unasked = incoming.config.unasked
     if issue.repository.config_mistake:
         raise DeferredError("the repository's configuration has a mistake")
-    if not (issue.taken_up_at or incoming.is_backfill or _runs_unasked(incoming, unasked)):
+    if not (
+        issue.taken_up_at
+        or incoming.is_backfill
+        or runs_unasked(unasked, issue.author, incoming.is_maintainer)
+    ):
         raise NoJobError("the repository runs this author's issues only when asked")
 
 
@@ -104,19 +108,8 @@ def _has_news(incoming: EventContext) -> bool:
     return issue.deferred or incoming.has_new_text or (incoming.is_open and not issue.is_open)
 
 
-def _runs_unasked(incoming: EventContext, unasked: str) -> bool:
-    author = incoming.issue.author
-    return unasked == "everyone" or (
-        unasked == "maintainers" and author is not None and incoming.is_maintainer(author)
-    )
-
-
 def _plan(incoming: EventContext, command_state: CommandState) -> tuple[Report, Job | Findings]:
-    report = command_state.report(incoming.report)
-    planned = plan(report, command_state.matrix(incoming.config.matrix(incoming.context.matrix)))
-    if isinstance(planned, Job):
-        planned = planned.model_copy(update={"attempts": list(command_state.attempts)})
-    return report, planned
+    return plan_with_commands(incoming.report, command_state, incoming.config.matrix(incoming.context.matrix))
 
 
 def queue_job(session: Session, issue: IssueRow, proposal: JobProposal, delivery: str | None) -> JobRow:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import select, update
 
+from bot.policy.sweeps import faults_among
 from bot.store.columns import now
 from bot.store.marks import is_paused
 from bot.store.sweeps.problems import notify
@@ -22,7 +23,6 @@ from bot.store.tables import ChangeRow, CheckRow, IssueRow, RegressionRow, Sweep
 from bot.store.work import due_ids, update_if
 from bot.tasks.context import Context
 from bot.tasks.dispatch import FILE, PUBLISH, TaskCall, wake
-from bot.tasks.sweep.breakage import faults_among
 from workers.schema.sweep import CheckResult
 
 log = logging.getLogger(__name__)

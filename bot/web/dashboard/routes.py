@@ -9,9 +9,9 @@ from pydantic import BaseModel, ValidationError
 from werkzeug.exceptions import HTTPException
 
 from bot.github.app import GitHubApp
+from bot.policy.removal import keep_allowed
 from bot.settings import ServerSettings
 from bot.store.database import Database
-from bot.store.redaction import keep_allowed
 from bot.store.tables import SweepRow
 from bot.tasks.context import GitHubContext
 from bot.web.dashboard.auth import access_routes, is_operator

@@ -1,6 +1,6 @@
 """All that the pages may show without the operator's token. A field is private until it is listed here."""
 
-from bot.store.redaction import MEASUREMENT, AllowList
+from bot.policy.removal import MEASUREMENT, AllowList
 from bot.web.dashboard.views import delays, issue, issues, runners, stats, sweeps
 from bot.writing.grids import Grid, GridCell, GridRow
 from bot.writing.upstream import UpstreamDraft

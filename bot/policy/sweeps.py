@@ -1,10 +1,13 @@
-"""Which of a sweep's new versions were of no use. Pure."""
+"""Decides which of a sweep's new versions were of no use, and what an issue is told of the others."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
+from bot.policy.commands import Notice
+from bot.writing.transitions import news_comment
 from workers.schema.channels import channel_of
 from workers.schema.sweep import BrokenVersion, CheckResult, VersionResult
+from workers.schema.triage import Transition
 
 # Fewer repros than this may well share one real regression.
 LEAST_VICTIMS = 5
@@ -39,3 +42,21 @@ def _victims(sightings: list[VersionResult]) -> int:
         if count >= LEAST_VICTIMS and 2 * count > len(group):
             return sum(sighting in worse for sighting in sightings)
     return 0
+
+
+def rests_on(checked: CheckResult, broken: list[tuple[str, str]]) -> bool:
+    """Return whether a change that the check found was seen on one of these broken versions."""
+    return any(
+        (sighting.package, sighting.version) in broken and sighting.outcome not in (sighting.before, "other")
+        for sighting in checked.sightings
+    )
+
+
+def news_notice(turns: Sequence[Transition], *, is_open: bool) -> Notice | None:
+    """Return the comment that tells of a fix or a relapse. Whoever closed an issue knows that it is fixed."""
+    news = [turn for turn in turns if is_open or not turn.passes]
+    if not news:
+        return None
+    last = news[-1]
+    key = f"{'fixed' if last.passes else 'back'} {last.package} {last.version.replace('+', '-')}"
+    return Notice(key, news_comment(news))

@@ -1,0 +1,1 @@
+"""The bot as a GitHub Action, with no server and no database."""

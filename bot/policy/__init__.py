@@ -1,0 +1,1 @@
+"""The rules that the App and the Action share. None of them touches the database."""

@@ -1,0 +1,103 @@
+"""Reads an issue with its comments, and tells whether a job's text is still among what they say."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+
+from bot.commands.command import RunCommand, own_text, text_of_try
+from bot.commands.state import AcceptedCommand, apply_commands
+from bot.github.events import EventComment
+from bot.reading.reader import read_issue
+from bot.reading.report import Comment, Issue, Report
+from bot.reading.text import LIMIT_BYTES
+from bot.writing.comment_context import TextState
+from workers.schema.triage import Job
+
+OUR_WORDS = {"evidence", "known_failures"}  # of a report: they come from our own lists
+LONG_WORD = re.compile(r"\w{8,}")
+
+
+@dataclass(frozen=True)
+class CurrentText:
+    report: Report  # as a job would get it now
+    texts: Sequence[str]  # the author's own, and the scripts of commands
+    other_reports: Sequence[Report]
+
+    def state_of(self, report: Report, job: Job | None) -> TextState:
+        """By lines, as a password may be made of common words."""
+        quoted = [*_lines(report), *(text_of_try(attempt) or "" for attempt in (job.attempts if job else []))]
+        lines = {line.strip() for text in quoted for line in text.splitlines()}
+        if any(line not in self._all for line in lines):
+            return "removed"
+        return "current" if _what_runs(report) == _what_runs(self.report) else "changed"
+
+    def lacks_a_word_of(self, report: Report) -> bool:
+        """For when no edit is known of. Another release's reader may differ, but coins no names."""
+        words = set(LONG_WORD.findall(report.snippet or "")) - set(
+            LONG_WORD.findall(" ".join(report.repairs))
+        )
+        return any(word not in self._all for word in words)
+
+    @cached_property
+    def _all(self) -> str:
+        reports = [self.report, *self.other_reports]
+        return "\n".join([*self.texts, *(line for report in reports for line in _lines(report))])
+
+
+def _what_runs(report: Report) -> tuple[object, ...]:
+    return report.snippet, report.variables, report.failure, report.environment
+
+
+def _lines(report: Report) -> Iterator[str]:
+    return _strings(report.model_dump(mode="json", exclude=OUR_WORDS, exclude_defaults=True))
+
+
+def _strings(value: object, *, with_keys: bool = False) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _strings(item)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from [key] if with_keys else []
+            yield from _strings(
+                item, with_keys=key in ("variables", "packages")
+            )  # those keys are the author's
+
+
+def read_thread(
+    text: tuple[str, str], author: str | None, opened_at: datetime | None, comments: Sequence[EventComment]
+) -> Report:
+    """Read the title and the body, with as many of the comments as fit within the reader's limit."""
+    title, body = text
+    room = LIMIT_BYTES - len(f"{title}{body}".encode())
+    fitting = []
+    for comment in comments:
+        size = len((comment.body or "").encode())
+        if size <= room:  # or anyone could spoil an issue by posting enough
+            room -= size
+            fitting.append(Comment(body=comment.body or "", author=comment.author))
+    return read_issue(Issue(title=title, body=body, author=author, comments=fitting, created_at=opened_at))
+
+
+def current_text(
+    text: tuple[str, str],
+    author: str | None,
+    comments: Sequence[EventComment],
+    report: Report,
+    accepted_commands: Sequence[AcceptedCommand],
+) -> CurrentText:
+    commands = [accepted.command for accepted in accepted_commands]
+    # Not other people's comments: that someone has quoted a password is no reason to keep it.
+    own = [comment.body or "" for comment in comments if comment.author == author]
+    return CurrentText(
+        report=apply_commands(accepted_commands).report(report),
+        texts=[*text, *own, *filter(None, map(own_text, commands))],
+        other_reports=[
+            report,
+            *(command.own for command in commands if isinstance(command, RunCommand) and command.own),
+        ],
+    )
