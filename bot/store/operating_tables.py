@@ -7,6 +7,7 @@ from sqlalchemy.orm import Mapped, mapped_column
 
 from bot.store.columns import TruncatedText, UtcDateTime
 from bot.store.tables import Row
+from workers.schema.triage import Device
 
 
 class SignInRow(Row):
@@ -26,6 +27,7 @@ class RefusedRunnerRow(Row):
     token: Mapped[str] = mapped_column(String(100), primary_key=True)
     name: Mapped[str] = mapped_column(String(200), primary_key=True)
     version: Mapped[str | None] = mapped_column(TruncatedText)  # None if it is too old to name one
+    device: Mapped[Device] = mapped_column(String(20), server_default="cpu")
     shown_until: Mapped[datetime] = mapped_column(UtcDateTime)
 
 

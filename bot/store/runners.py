@@ -76,7 +76,7 @@ def note_refusal(
     session.execute(delete(RefusedRunnerRow).where(RefusedRunnerRow.shown_until < now()))
     session.execute(delete(RunnerRow).filter_by(token=token, name=presence.name))
     is_new = session.get(RefusedRunnerRow, (token, presence.name)) is None
-    values = {"version": version, "shown_until": after(settings.lease_seconds)}
+    values = {"version": version, "device": presence.device, "shown_until": after(settings.lease_seconds)}
     new = insert(session, RefusedRunnerRow).values(token=token, name=presence.name, **values)
     session.execute(new.on_conflict_do_update(index_elements=["token", "name"], set_=values))
     return is_new
@@ -84,12 +84,15 @@ def note_refusal(
 
 def runner_failures(session: Session) -> list[tuple[str, str]]:
     """The runners and tokens that are refused: which, and why."""
-    refused = session.scalars(select(RefusedRunnerRow).where(RefusedRunnerRow.shown_until > now())).all()
     suspended = "it may have been revoked since the backup: `tokens confirm` or `tokens revoke` it"
     return [
-        *((f"runner {row.name}, refused", version_mismatch(row.version)) for row in refused),
+        *((f"runner {row.name}, refused", version_mismatch(row.version)) for row in refused_runners(session)),
         *((f"token {name}, suspended", suspended) for name in suspended_tokens(session)),
     ]
+
+
+def refused_runners(session: Session) -> list[RefusedRunnerRow]:
+    return list(session.scalars(select(RefusedRunnerRow).where(RefusedRunnerRow.shown_until > now())))
 
 
 def version_mismatch(version: str | None) -> str:

@@ -16,7 +16,7 @@ from bot.writing.releases import (
     is_fixed_in_a_release,
     is_regression,
     newest_passing,
-    released_turns,
+    turns_of,
 )
 from bot.writing.transitions import is_back, is_fixed_ahead
 from workers.schema.triage import Findings
@@ -75,11 +75,10 @@ def summarise(session: Session, issue_id: int) -> None:
         "repository_id": issue.repository_id,
         "is_regression": values["is_regression"],
     }
-    for package, version, passes in boundaries_of(findings) if findings else ():
-        names = {"package": _cut(package, NAME_BYTES), "version": _cut(version, NAME_BYTES)}
-        session.execute(
-            insert(session, BoundaryRow).values(passes=passes, **names, **about).on_conflict_do_nothing()
-        )
+    for turn in boundaries_of(findings) if findings else ():
+        names = {"package": _cut(turn.package, NAME_BYTES), "version": _cut(turn.version, NAME_BYTES)}
+        boundary = insert(session, BoundaryRow).values(passes=turn.passes, sharp=turn.sharp, **names, **about)
+        session.execute(boundary.on_conflict_do_nothing())
 
 
 def summarise_all(session: Session) -> None:
@@ -97,7 +96,7 @@ def _verdict(findings: Findings) -> dict[str, object]:
     return {
         **{column: text and _cut(text, NAME_BYTES) for column, text in named.items()},
         **{column: holds(findings) for column, holds in FACTS.items()},
-        "turns": [turn.model_dump() for turn in released_turns(findings)] or None,
+        "history": [turn.model_dump() for turn in turns_of(findings)],
         "results": results_of(findings),
     }
 
@@ -106,7 +105,7 @@ def _no_verdict(status: str) -> dict[str, object]:
     return (
         dict.fromkeys(VERDICT_COLUMNS)
         | dict.fromkeys(FACTS, False)
-        | {"status": status, "results": {}, "turns": None}
+        | {"status": status, "results": {}, "history": []}
     )
 
 

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from sqlalchemy import BigInteger, ForeignKey, Index, MetaData, String, Text, UniqueConstraint, false
+from sqlalchemy import BigInteger, ForeignKey, Index, MetaData, String, Text, UniqueConstraint, false, true
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from bot.store.columns import StorableJSON, StorableText, TruncatedText, UtcDateTime, now
@@ -302,7 +302,7 @@ class SummaryRow(Row):
     is_regression: Mapped[bool] = mapped_column(server_default=false())  # it broke, or came back
     is_fixed_ahead: Mapped[bool] = mapped_column(server_default=false())  # in a nightly, or on a main branch
     passes_on_newest: Mapped[bool] = mapped_column(server_default=false())
-    turns: Mapped[Any | None] = mapped_column(OptionalJSON)  # in releases, after the first fix
+    history: Mapped[Any | None] = mapped_column(OptionalJSON)  # each version at which the outcome changed
     words: Mapped[str] = mapped_column(Text)  # what full_text.py searches
     results: Mapped[Any] = mapped_column(StorableJSON)  # by package and release
 
@@ -320,6 +320,8 @@ class BoundaryRow(Row):
     issue_id: Mapped[int] = mapped_column(
         ForeignKey("summaries.issue_id", ondelete="CASCADE"), primary_key=True, index=True
     )
+    # False where the boundary is a range of releases that ends with `version`.
+    sharp: Mapped[bool] = mapped_column(server_default=true())
 
 
 class SweepRow(Numbered):

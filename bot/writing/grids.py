@@ -1,15 +1,14 @@
 """Trials laid out by release, for the pages: of finished findings, or of an investigation under way."""
 
-from typing import Literal
-
 from packaging.version import InvalidVersion, Version
 from pydantic import BaseModel
 
 from bot.writing.history import ReleaseTrials, entries_of, is_unedited, trials_in, untested, word_for
 from bot.writing.reasons import reason_text
-from workers.schema.triage import Cell, Findings, History, Outcome, Trial
+from workers.schema.channels import channel_of
+from workers.schema.triage import Cell, Findings, History, Outcome, Result, Trial
 
-Result = Literal["good", "bad", "other", "flaky"]
+MOST_UNRELEASED = 10  # of the nightlies and commits in the heat map, as each night brings another
 
 
 class GridCell(BaseModel):
@@ -48,16 +47,25 @@ def torch_first(package: str) -> tuple[bool, str]:
     return package != "torch", package
 
 
-def results_of(findings: Findings) -> dict[str, dict[str, Result | None]]:
-    """By package and release."""
-    return {
-        history.package: {
-            entry.version: result_of({trial.outcome for trial in entry.trials})
-            for entry in _entries(history, findings)
-        }
-        for history in [findings, *findings.others]
-        if history.package
-    }
+def results_of(findings: Findings) -> dict[str, dict[str, Result]]:
+    """Return the result on each version that was tried, by package, the oldest version first."""
+    found = {}
+    for history in [findings, *findings.others]:
+        if history.package:
+            results = dict(findings.earlier_nights.get(history.package, {}))
+            for entry in _entries(history, findings):
+                results[entry.version] = result_of({trial.outcome for trial in entry.trials}) or "other"
+            found[history.package] = {version: results[version] for version in sorted(results, key=in_order)}
+    return found
+
+
+def with_earlier_nights(findings: Findings, before: Findings) -> Findings:
+    """A sweep drops the trials of older nightlies. Keep the results of as many as the heat map shows."""
+    nights = {}
+    for package, results in results_of(before).items():
+        unreleased = [version for version in results if channel_of(version) != "release"]
+        nights[package] = {version: results[version] for version in unreleased[-MOST_UNRELEASED:]}
+    return findings.model_copy(update={"earlier_nights": nights})
 
 
 def grids_of(findings: Findings) -> list[Grid]:

@@ -1,34 +1,36 @@
-"""A bug's course through the releases, from its verdict and from what sweeps have added."""
+"""One history of a bug, from its verdict and from sweeps, for the comment, the list and the charts."""
 
-from packaging.version import Version
+from collections.abc import Iterator
 
-from bot.writing.history import entries_of
+from bot.writing.grids import in_order
+from bot.writing.history import ReleaseTrials, entries_of
 from bot.writing.transitions import is_back
 from workers.schema.channels import channel_of
-from workers.schema.triage import Findings, Transition
+from workers.schema.triage import Findings, History, Transition
 
 
-def released_turns(findings: Findings) -> list[Transition]:
-    """Those in releases of the verdict's package, oldest first, but for the fix that the headline has."""
-    turns = [turn for turn in findings.turns if turn.package == findings.package]
-    later = [
-        turn for turn in turns if channel_of(turn.version) == "release" and turn.version != findings.next_good
-    ]
-    return sorted(later, key=lambda turn: Version(turn.version))
+def turns_of(findings: Findings) -> list[Transition]:
+    """Return each version at which the outcome changed: package by package, and the oldest first."""
+    return [turn for history in [findings, *findings.others] for turn in _turns_in(history, findings)]
 
 
-def boundaries_of(findings: Findings) -> set[tuple[str, str, bool]]:
-    """Each release in which it is known to have broken or been fixed: its package, and whether it passes."""
-    own = [(findings.first_bad, False), (findings.fixed_in, True)]
-    later = [turn for turn in findings.turns if turn.sharp and channel_of(turn.version) == "release"]
-    return {
-        *((findings.package or "", version, passes) for version, passes in own if version),
-        *((turn.package, turn.version, turn.passes) for turn in later),
-    }
+def boundaries_of(findings: Findings) -> list[Transition]:
+    """Return the turns that the pages count. A sweep's turn in a nightly is counted once a release has it."""
+    return [turn for turn in turns_of(findings) if is_released(turn) or turn not in findings.turns]
+
+
+def relapse_of(history: History, findings: Findings) -> str:
+    """Return the release since which a history with `fails_again` has been failing."""
+    failures = [turn for turn in _turns_in(history, findings) if is_released(turn) and not turn.passes]
+    return failures[-1].version if failures else history.releases[-1]
+
+
+def is_released(turn: Transition) -> bool:
+    return channel_of(turn.version) == "release"
 
 
 def is_regression(findings: Findings) -> bool:
-    return bool(findings.last_good or findings.fails_again or any(not turn.passes for turn in findings.turns))
+    return any(not turn.passes for turn in turns_of(findings))
 
 
 def is_fixed_in_a_release(findings: Findings) -> bool:
@@ -47,3 +49,52 @@ def newest_passing(findings: Findings) -> str | None:
     newest = [entry for entry in entries_of(findings, findings) if entry.version == findings.releases[-1]]
     passes = newest and all(trial.outcome == "good" for trial in newest[0].trials)
     return newest[0].version if passes and channel_of(newest[0].version) == "release" else None
+
+
+def _turns_in(history: History, findings: Findings) -> list[Transition]:
+    entries = entries_of(history, findings)
+    swept = [turn for turn in findings.turns if turn.package == history.package]
+    # A sweep that finds the first fix also writes it into the history, so keep each turn once.
+    once = {(turn.version, turn.passes): turn for turn in [*_ends_of_the_bad_run(history, entries), *swept]}
+    turns = _sorted(list(once.values()))
+    return _sorted([*turns, *_relapse_at_triage(history, entries, turns)])
+
+
+def _ends_of_the_bad_run(history: History, entries: list[ReleaseTrials]) -> Iterator[Transition]:
+    package, failing = history.package or "", [entry.version for entry in entries if entry.fails]
+    if good := history.last_good:
+        later = (version for version in failing if in_order(version) > in_order(good))
+        if bad := history.first_bad or next(later, None):
+            sharp = history.first_bad is not None
+            yield Transition(package=package, version=bad, passes=False, after=good, sharp=sharp)
+    if good := history.fixed_in or history.next_good:
+        earlier = [version for version in failing if in_order(version) < in_order(good)]
+        bad, sharp = max(earlier, key=in_order, default=""), history.fixed_in is not None
+        yield Transition(package=package, version=good, passes=True, after=bad, sharp=sharp)
+
+
+def _relapse_at_triage(
+    history: History, entries: list[ReleaseTrials], turns: list[Transition]
+) -> list[Transition]:
+    """Triage records only that the newest release fails again, so read from its trials where that began."""
+    if not (fix := history.next_good):
+        return []
+    later = [turn for turn in turns if is_released(turn) and in_order(turn.version) > in_order(fix)]
+    # Failures after the fix count only if the verdict rests on them, or a sweep has seen them end.
+    if not (later[0].passes if later else history.fails_again):
+        return []
+    tried = [entry for entry in entries if in_order(entry.version) >= in_order(fix)]
+    if later:
+        tried = [entry for entry in tried if in_order(entry.version) < in_order(later[0].version)]
+    good = max((entry.version for entry in tried if entry.word == "pass"), key=in_order, default=fix)
+    bad = next(
+        (each.version for each in tried if each.fails and in_order(each.version) > in_order(good)), None
+    )
+    if bad is None:
+        return []
+    sharp = not any(in_order(good) < in_order(version) < in_order(bad) for version in history.releases)
+    return [Transition(package=history.package or "", version=bad, passes=False, after=good, sharp=sharp)]
+
+
+def _sorted(turns: list[Transition]) -> list[Transition]:
+    return sorted(turns, key=lambda turn: in_order(turn.version))

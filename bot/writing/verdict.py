@@ -8,6 +8,7 @@ from bot.writing.costs import cost_account
 from bot.writing.history import entries_of, trials_in
 from bot.writing.markdown import span
 from bot.writing.reasons import next_step, reason_text
+from bot.writing.releases import relapse_of
 from bot.writing.transitions import git_name
 from bot.writing.workarounds import workaround_heading, workaround_title
 from workers.environments.packages import HOMES
@@ -191,7 +192,7 @@ def _bad_versions(history: History, findings: Findings) -> list[str]:
 
 def _other_package(history: History, findings: Findings) -> str:
     fix = f"{history.package} {history.next_good} fixes it{' too' if findings.next_good else ''}"
-    again = f", but {_bad_versions(history, findings)[-1]} fails again" if history.fails_again else ""
+    again = f", but {relapse_of(history, findings)} fails again" if history.fails_again else ""
     since = f"It also takes {history.package} after {history.last_good}. " if history.last_good else ""
     return since + (f"{fix}{again}. " if history.next_good else "")
 
@@ -241,7 +242,9 @@ def _end(findings: Findings, bad_versions: list[str]) -> str:
     fixed = f"fixed in {good}" if findings.fixed_in else f"passing again by {good}"
     if "fixed_in" in findings.nightlies:
         fixed += f" (nightly {findings.nightlies['fixed_in']})"
-    return f"{fixed}, but failing again in {bad_versions[-1]}" if findings.fails_again else fixed
+    return (
+        f"{fixed}, but failing again in {relapse_of(findings, findings)}" if findings.fails_again else fixed
+    )
 
 
 def _what_to_do(findings: Findings) -> str:

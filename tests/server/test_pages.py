@@ -94,10 +94,8 @@ def test_the_map_the_chart_and_the_record_follow_the_verdicts(tracker, github, m
         "2.6.0": "good",
         "2.10.0": "good",
     }
-    opened, fixed = (
-        {"version": "2.5.1", "opened": 2, "fixed": 0},
-        {"version": "2.6.0", "opened": 0, "fixed": 1},
-    )
+    nothing = dict.fromkeys(("opened", "fixed", "opened_by", "fixed_by"), 0)
+    opened, fixed = nothing | {"version": "2.5.1", "opened": 2}, nothing | {"version": "2.6.0", "fixed": 1}
     assert get("regressions") == {"packages": {"torch": [opened, fixed]}}
 
     github.say(github.issues[samples.REPOSITORY, 1], "/triage retract")

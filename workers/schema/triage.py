@@ -21,6 +21,7 @@ Device = Literal["cpu", "cuda"]
 Layer = Literal["dynamo", "export", "aot_autograd", "inductor", "user"]
 Models = Literal["tiny", "meta", "real"]  # what `from_pretrained` gives
 Outcome = Literal["good", "bad", "other"]
+Result = Literal["good", "bad", "other", "flaky"]  # of all the trials on one version
 # Inside Inductor; or outside torch, where only the script's own backend shows the failure.
 Place = Literal[
     "pre-grad pass",
@@ -295,6 +296,7 @@ class Findings(History, Worded):
     interpreter: str | None = None  # whose own torch was tried: the release with a local label
     answers: list[TryResult] = []  # to the job's attempts
     turns: list[Transition] = []  # in the order seen
+    earlier_nights: dict[str, dict[str, Result]] = {}  # by package and nightly, once their trials are dropped
     trials: list[Trial] = []
 
     @property

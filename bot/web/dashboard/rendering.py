@@ -3,7 +3,6 @@
 import re
 from base64 import b64encode
 from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
 from hashlib import sha256
@@ -18,20 +17,17 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
+from bot.web.dashboard.chart import chart_of
+from bot.web.dashboard.history_words import broke_in_words, fixed_in_words, version_label
 from bot.web.dashboard.views.issues import across
-from bot.web.dashboard.views.stats import ReleaseRegressions
-from bot.writing.cause import patch_title
+from bot.writing.cause import HOW_TO_APPLY, patch_title
 from bot.writing.reasons import reason_text
-from bot.writing.transitions import transition_words
 from bot.writing.verdict import LAYERS
 from bot.writing.workarounds import workaround_heading
-from workers.schema.channels import commit_of
+from workers.schema.channels import channel_of
 from workers.schema.kinds import KINDS
 from workers.schema.triage import Trial
 
-STEP = 56  # wide enough for a version's name
-PLOT_HEIGHT = 220
-MARGIN = 24  # holds a bar's number
 # Some of the lexer's patterns take quadratic time, and a stranger writes the script.
 MOST_COLOURED = 8_000
 MARKS = {
@@ -54,41 +50,6 @@ TEMPLATES = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-
-
-@dataclass(frozen=True)
-class Bar:
-    release: ReleaseRegressions
-    x: int  # of its middle
-    up: float
-    down: float
-
-
-@dataclass(frozen=True)
-class Chart:
-    width: int
-    height: int
-    axis: float
-    bars: list[Bar]
-
-
-def chart_of(releases: list[ReleaseRegressions]) -> Chart:
-    most_opened, most_fixed = (
-        max(release.opened for release in releases),
-        max(release.fixed for release in releases),
-    )
-    scale = PLOT_HEIGHT / max(most_opened + most_fixed, 4)
-    bars = [
-        Bar(
-            release,
-            STEP * place + STEP // 2,
-            round(release.opened * scale, 1),
-            round(release.fixed * scale, 1),
-        )
-        for place, release in enumerate(releases)
-    ]
-    height = round((most_opened + most_fixed) * scale) + 3 * MARGIN
-    return Chart(STEP * len(releases), height, round(MARGIN + most_opened * scale, 1), bars)
 
 
 class OwnMarkdown(MarkdownIt):
@@ -144,11 +105,6 @@ def trial_anchor(trial: Trial) -> str:
     return f"trial-{crc32(repr(identity).encode(errors='replace'))}"
 
 
-def version_label(version: str) -> str:
-    commit = commit_of(version)
-    return f"main {commit[:7]}" if commit else version
-
-
 def duration(seconds: float) -> str:
     for unit, length in UNITS:
         if seconds >= 1.5 * length:
@@ -199,13 +155,16 @@ TEMPLATES.filters |= BY_NAME | {
     "reason_text": reason_text,
     "workaround_heading": workaround_heading,
     "patch_title": patch_title,
-    "transition_words": transition_words,
+    "broke_in_words": broke_in_words,
+    "fixed_in_words": fixed_in_words,
+    "channel_of": channel_of,
 }
 TEMPLATES.globals |= {
     "STYLE": Markup(STYLE),
     "SCRIPT": Markup(SCRIPT),
     "POLICY": POLICY,
     "MARKS": MARKS,
+    "HOW_TO_APPLY": HOW_TO_APPLY,
     "LAYERS": LAYERS | {"user": "the script"},
     "KINDS": {name: kind.title for name, kind in KINDS.items()},
     "chart_of": chart_of,

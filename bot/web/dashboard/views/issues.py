@@ -3,22 +3,24 @@
 import json
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import datetime
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 from sqlalchemy import Text, cast, func, select
 
 from bot.store.tables import IssueRow, JobRow, JobState, SummaryRow
 from bot.web.dashboard.views.search import Paged, Search, ShownStatus, find
 from bot.web.dashboard.views.viewer import Viewer
-from bot.writing.grids import Result, in_order, torch_first
+from bot.writing.grids import MOST_UNRELEASED, in_order, torch_first
+from bot.writing.releases import is_released
 from workers.schema.channels import channel_of
 from workers.schema.kinds import Kind
-from workers.schema.triage import Layer, Transition
+from workers.schema.triage import Layer, Result, Transition
 
 REPRODUCED = SummaryRow.status.in_(["reproduced", "known-failure"])
-MOST_UNRELEASED = 10  # each night brings another
+HISTORY = TypeAdapter(list[Transition])
 
 
 class ListedIssue(BaseModel):
@@ -37,7 +39,8 @@ class ListedIssue(BaseModel):
     fixed_in: str | None
     is_fixed: bool  # in a release
     is_fixed_ahead: bool  # in a nightly, or on a main branch
-    turns: list[Transition] | None  # in releases, after the first fix
+    history: list[Transition]  # each version at which the outcome changed
+    turns: list[Transition] | None = None  # of those, the ones in releases after the first fix
     has_workaround: bool
 
 
@@ -62,11 +65,18 @@ def listing(audience: Viewer, search: Search) -> Listing:
         row.id: ListedIssue(repository=audience.repositories[row.repository_id], **row._asdict())
         for row in audience.session.execute(query)
     }
+    for issue in rows.values():
+        issue.turns = _after_the_first_fix(issue) or None
     return Listing(
         **dict(found.paging),
         issues=[rows[issue_id] for issue_id in found.ids if issue_id in rows],
         repositories=list(audience.repositories.values()),
     )
+
+
+def _after_the_first_fix(issue: ListedIssue) -> list[Transition]:
+    released = [turn for turn in issue.history if turn.package == issue.package and is_released(turn)]
+    return list(dropwhile(lambda turn: not turn.passes, released))[1:]
 
 
 class HeatMapRow(BaseModel):
@@ -80,6 +90,17 @@ class ReleaseTotal(BaseModel):
     failing: int = 0
     between: int = 0  # not tried, but between two failures
     passing: int = 0
+    broke: int = 0  # they pass on the version before
+    broke_by: int = 0  # they broke in a range of versions that ends here
+
+
+@dataclass(frozen=True)
+class AlikeRepros:
+    """So many repros have the same results and the same history."""
+
+    results: dict[str, dict[str, Result]]
+    history: list[Transition]
+    count: int
 
 
 class PackageHeatMap(BaseModel):
@@ -107,35 +128,40 @@ def heat_map(audience: Viewer, search: Search) -> HeatMap:
             repro = HeatMapRow(repository=repository, number=row.number, title=row.title, results=results)
             by_package.setdefault(package, []).append(repro)
     newest = found if search.page == 1 else find(audience, search.model_copy(update={"page": 1}), REPRODUCED)
-    alike = select(text := cast(SummaryRow.results, Text), func.count()).group_by(text)
-    counts = audience.session.execute(alike.where(SummaryRow.issue_id.in_(newest.counted_ids)))
-    patterns = [(json.loads(results), count) for results, count in counts]
+    texts = cast(SummaryRow.results, Text), cast(SummaryRow.history, Text)
+    counts = select(*texts, func.count()).where(SummaryRow.issue_id.in_(newest.counted_ids)).group_by(*texts)
+    groups = [
+        AlikeRepros(json.loads(results), HISTORY.validate_json(history), count)
+        for results, history, count in audience.session.execute(counts)
+    ]
     return HeatMap(
         totalled=len(newest.counted_ids),
         **dict(found.paging),
-        packages={
-            name: _map(by_package[name], [(results.get(name, {}), count) for results, count in patterns])
-            for name in sorted(by_package, key=torch_first)
-        },
+        packages={name: _map(name, by_package[name], groups) for name in sorted(by_package, key=torch_first)},
         repositories=list(audience.repositories.values()),
     )
 
 
-def _map(repros: list[HeatMapRow], patterns: list[tuple[dict[str, Result], int]]) -> PackageHeatMap:
-    """`patterns` are the results of all pages, each with how many repros have it."""
-    every = [*(repro.results for repro in repros), *(results for results, _ in patterns)]
+def _map(package: str, repros: list[HeatMapRow], groups: list[AlikeRepros]) -> PackageHeatMap:
+    """`repros` are this page's, and `groups` those of all pages."""
+    every = [*(repro.results for repro in repros), *(group.results.get(package, {}) for group in groups)]
     tried = sorted(set().union(*every), key=in_order)
     old = [version for version in tried if channel_of(version) != "release"][:-MOST_UNRELEASED]
     versions = [version for version in tried if version not in old]
     counts: Counter[tuple[str, str | None]] = Counter()
-    for results, count in patterns:
-        for cell in across(results, versions):
-            counts[cell] += count
+    for group in groups:
+        for cell in across(group.results.get(package, {}), versions):
+            counts[cell] += group.count
+        for turn in group.history:
+            if turn.package == package and not turn.passes:
+                counts[turn.version, "broke" if turn.sharp else "broke_by"] += group.count
     totals = {
         version: ReleaseTotal(
             failing=counts[version, "bad"] + counts[version, "flaky"],
             between=counts[version, "between"],
             passing=counts[version, "good"],
+            broke=counts[version, "broke"],
+            broke_by=counts[version, "broke_by"],
         )
         for version in versions
     }

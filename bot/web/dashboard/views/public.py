@@ -15,13 +15,13 @@ COMMIT = "hash subject pull_request"
 PUBLIC: AllowList = {
     issues.Listing: f"{PAGED} issues repositories",
     issues.ListedIssue: """repository number title is_open opened_at status job kind layer package last_good
-        first_bad fixed_in is_fixed is_fixed_ahead turns has_workaround""",
+        first_bad fixed_in is_fixed is_fixed_ahead history turns has_workaround""",
     issues.HeatMap: f"{PAGED} packages totalled repositories",
     issues.PackageHeatMap: "versions repros totals",
-    issues.ReleaseTotal: "failing between passing",
+    issues.ReleaseTotal: "failing between passing broke broke_by",
     issues.HeatMapRow: "repository number title results",
     stats.Regressions: "packages",
-    stats.ReleaseRegressions: "version opened fixed",
+    stats.ReleaseRegressions: "version opened fixed opened_by fixed_by",
     stats.TrackRecord: "issues statuses scripts_run reproduced answered unposted retracted time_to_comment",
     stats.Waits: "comments median_seconds ninth_decile_seconds",
     runners.Runners: "paused delays runners running queued queue_length",
@@ -56,7 +56,7 @@ PUBLIC: AllowList = {
     triage.Diagnosis: "name title cause remedies",
     triage.Findings: f"""{HISTORY} format status why kind others known layer place culprit workarounds
         baseline evidence failure_rate custom_op script form passes_as_written moved_to_cpu models changes
-        left_out added interpreter answers turns trials measurement repairs""",
+        left_out added interpreter answers turns trials measurement repairs earlier_nights""",
     triage.Repair: "kind subject line",
     triage.Measurement: MEASUREMENT,
     observation.Observation: """not_run missing_setting eager plain compiled comparison side_effects

@@ -12,6 +12,13 @@ from bot.web.dashboard.views.viewer import Viewer
 from bot.writing.grids import in_order, torch_first
 
 TIMED = 200
+# By whether the script passes after the boundary, and whether that is known to the release.
+COUNTED_AS = {
+    (False, True): "opened",
+    (False, False): "opened_by",
+    (True, True): "fixed",
+    (True, False): "fixed_by",
+}
 RAN_A_SCRIPT = ("reproduced", "not-reproduced", "not-a-compile-bug", "inconclusive")
 
 
@@ -78,6 +85,9 @@ class ReleaseRegressions(BaseModel):
     version: str
     opened: int = 0
     fixed: int = 0
+    # In a range of releases that ends with this one: those between were not tried, or gave no answer.
+    opened_by: int = 0
+    fixed_by: int = 0
 
 
 class Regressions(BaseModel):
@@ -85,17 +95,14 @@ class Regressions(BaseModel):
 
 
 def regressions(audience: Viewer) -> Regressions:
-    """A bug that comes back opens one more. A boundary that is known only as a range is not counted."""
-    keys = (BoundaryRow.package, BoundaryRow.version, BoundaryRow.passes)
+    """Count the regressions that each release opened and fixed. A bug that comes back opens one more."""
+    keys = (BoundaryRow.package, BoundaryRow.version, BoundaryRow.passes, BoundaryRow.sharp)
     is_seen = audience.shows(BoundaryRow.repository_id, BoundaryRow.issue_id)
     query = select(*keys, func.count()).where(BoundaryRow.is_regression.is_(True), is_seen).group_by(*keys)
     found: dict[str, dict[str, ReleaseRegressions]] = {}
-    for package, version, passes, count in audience.session.execute(query):
+    for package, version, passes, sharp, count in audience.session.execute(query):
         release = found.setdefault(package, {}).setdefault(version, ReleaseRegressions(version=version))
-        if passes:
-            release.fixed = count
-        else:
-            release.opened = count
+        setattr(release, COUNTED_AS[passes, sharp], count)
     return Regressions(
         packages={
             name: [found[name][version] for version in sorted(found[name], key=in_order)]
