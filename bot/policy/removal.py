@@ -28,7 +28,7 @@ HISTORY = "package releases cells last_good first_bad fixed_in next_good nightli
 MEASUREMENT = "kind release amounts against other_amounts is_at_least counts"
 KEPT: AllowList = {
     Findings: f"""{HISTORY} format status kind others known layer place baseline failure_rate form
-        passes_as_written moved_to_cpu models turns trials measurement""",
+        passes_as_written moved_to_cpu models turns earlier_nights trials measurement""",
     Measurement: MEASUREMENT,
     History: HISTORY,
     Cell: CELL,

@@ -92,6 +92,7 @@ def test_a_phone_shows_the_heat_maps_titles_beside_its_newest_releases(browser, 
     browser.get(f"{bot.address}/heatmap")
     is_shown = browser.execute_script(
         """const title = document.querySelector('.heat bdi'), end = new Range();
+        title.closest('.card').scrollIntoView();
         end.setStart(title.firstChild, title.textContent.length - 1);
         end.setEnd(title.firstChild, title.textContent.length);
         const newest = title.closest('tr').lastElementChild;

@@ -13,10 +13,12 @@ from bot.store.sweeps.problems import broken_versions
 from bot.store.sweeps.schedule import standing_repros
 from bot.store.tables import ChangeRow, CheckRow, IssueRow, JobRow, RegressionRow
 from bot.store.work import update_if
+from bot.writing.grids import with_earlier_nights
 from bot.writing.regression import first_failing, regression_title
 from bot.writing.transitions import transition_words
 from bot.writing.workarounds import workaround_title
 from workers.schema.sweep import CheckResult, Regression
+from workers.schema.triage import Findings
 from workers.verdict.same_failure import are_reported_alike
 
 
@@ -39,7 +41,8 @@ def take_result(session: Session, check_id: int, sweep_id: int, settings: Server
             _note_regression(session, sweep_id, row.probe, regression, settings.sweep_tracker)
     elif checked.findings and session.scalar(standing_repros(settings).where(JobRow.id == row.job_id)):
         job = session.get_one(JobRow, row.job_id)
-        job.findings, job.has_logs = checked.findings.model_dump(mode="json"), True
+        findings = with_earlier_nights(checked.findings, Findings.model_validate(job.findings))
+        job.findings, job.has_logs = findings.model_dump(mode="json"), True
         _tell(session, sweep_id, session.get_one(IssueRow, job.issue_id), checked)
 
 
