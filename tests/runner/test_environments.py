@@ -264,7 +264,7 @@ def test_pytorchs_indexes_are_the_default_only_beside_pypi():
     assert indexes("https://mirror.example/simple") == []
 
 
-def test_each_of_pytorchs_builds_is_installed_from_its_own_folder_and_an_outage_leaves_pypis(new_index):
+def test_each_of_pytorchs_builds_is_installed_from_its_own_folder(new_index):
     top = new_index()
     for label in ("cpu", "cu126", "rocm6.2"):
         top.add("torch", f"2.6.0+{label}")
@@ -272,8 +272,25 @@ def test_each_of_pytorchs_builds_is_installed_from_its_own_folder_and_an_outage_
         f"{top.url}/cpu",
         f"{top.url}/cu126",
     ]
-    top.faults["torch"].append(503)
-    assert PyTorchIndex(top.url).releases("torch") == []
+
+
+def test_pytorchs_index_is_done_without_only_where_the_machine_never_reached_it(index):
+    reached = PyTorchIndex(index.url)
+    index.add("torch", "2.6.0+cpu")
+    index.faults["torch"] = [503] * 5
+    with pytest.raises(InfrastructureError, match="HTTP 503"):
+        reached.releases("torch")
+    assert [release.build for release in reached.releases("torch")] == ["cpu"]
+    index.server.shutdown()
+    index.server.server_close()
+    assert PyTorchIndex(index.url).releases("torch") == []
+    with pytest.raises(InfrastructureError, match="ConnectionError"):
+        reached.releases("torch")
+
+
+def test_a_list_of_releases_is_asked_for_again(machine, index):
+    index.faults["torch"] = [503, 429]
+    assert len(machine().releases("torch")) == 3
 
 
 def test_an_index_that_is_down_is_named_without_its_password(make_runner, index):

@@ -7,6 +7,8 @@ import pytest
 
 from testkit.fake_executor import job
 from tests.runner.package_index import PackageIndex
+from workers.environments import downloads
+from workers.errors import InfrastructureError
 from workers.schema.triage import Cell, ReportedFailure
 from workers.search.executor import Experiment
 
@@ -62,6 +64,26 @@ def run(runner, python, pin, script="import gadget"):
 def test_which_release_is_taken(make_runner, index, python, name, version, year, patterns, pin):
     runner = make_runner(public_index_url=index.url, wheels=patterns)
     assert runner.find_wheel(name, version, datetime(year, 1, 1, tzinfo=UTC), python) == pin
+
+
+@pytest.mark.parametrize("name", ["gadget", "bolt", "gadget-1.0-py3-none-any.whl"])
+def test_an_outage_is_retried_and_never_means_that_a_package_cannot_be_had(
+    machine, index, python, bare, monkeypatch, name
+):
+    monkeypatch.setattr(downloads, "PAUSES", (0, 0))
+    monkeypatch.setenv("UV_HTTP_RETRIES", "0")
+    runner = machine()
+
+    def install():
+        pin = runner.wheels.find("gadget", "1.0", None, python)
+        with runner.wheels.added_to(bare, [pin], python, runner.interpreters.find(python)) as extended:
+            return sorted(path.name for path in extended.mounts["/wheels/0"].glob("*.dist-info"))
+
+    index.faults[name] = [503] * 100
+    with pytest.raises(InfrastructureError):
+        install()
+    index.faults[name] = [503] * 2
+    assert install() == ["bolt-1.0.dist-info", "gadget-1.0.dist-info"]
 
 
 def test_the_operators_own_index_is_not_asked(make_runner, index, python):

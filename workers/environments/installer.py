@@ -176,25 +176,26 @@ class Installer:
             )
         except subprocess.TimeoutExpired:
             raise InfrastructureError(f"uv took over {SECONDS} seconds: check the network") from None
-        output = " ".join(done.stderr.split())
-        if "No space left" in output:
-            raise InfrastructureError(f"the disk under {self.cache.parent} is full")
-        if DAMAGED_WHEEL.search(output):
-            raise DownloadError(output[:1000])
-        if done.returncode < 0:
-            raise InfrastructureError(
-                f"uv was ended by signal {-done.returncode}: check the machine's memory"
-            )
-        if done.returncode:
-            raise error_in(output)
+        check_uv(done.returncode, done.stderr, self.cache.parent)
 
 
-def error_in(output: str) -> Exception:
-    """What uv's complaint amounts to."""
+def check_uv(status: int, stderr: str, disk: Path) -> None:
+    """Raise the error that a run of uv amounts to, if any. Only UninstallableError is about the packages."""
+    output = " ".join(stderr.split())
     reason = output[:1000]
-    # Before the others: uv also finds 'no solution' when the index refuses to list a package.
+    if "No space left" in output:
+        raise InfrastructureError(f"the disk under {disk} is full")
+    if DAMAGED_WHEEL.search(output):
+        raise DownloadError(reason)
+    if status < 0:
+        raise InfrastructureError(f"uv was ended by signal {-status}: check the machine's memory and network")
+    if status == 0:
+        return
+    # Look for a refusal first: uv also finds 'no solution' when the index refuses to list a package.
     if REFUSED.search(output):
-        return UninstallableError(reason)
+        raise UninstallableError(reason)
     if FETCH_FAILED.search(output):
-        return DownloadError(reason)
-    return ResolutionError(reason) if NO_SOLUTION.search(output) else UninstallableError(reason)
+        raise DownloadError(reason)
+    if NO_SOLUTION.search(output):
+        raise ResolutionError(reason)
+    raise UninstallableError(reason)

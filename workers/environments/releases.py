@@ -10,6 +10,7 @@ import tomllib
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from http import HTTPStatus
 from operator import itemgetter
 from pathlib import Path
 from typing import Self
@@ -19,8 +20,15 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.tags import compatible_tags, cpython_tags
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
-from pypi_simple import PYPI_SIMPLE_ENDPOINT, DistributionPackage, NoSuchProjectError, PyPISimple
+from pypi_simple import (
+    PYPI_SIMPLE_ENDPOINT,
+    DistributionPackage,
+    NoSuchProjectError,
+    PyPISimple,
+    UnsupportedContentTypeError,
+)
 
+from workers.environments.downloads import DownloadError, retried
 from workers.environments.packages import OLDEST_TORCH, can_compile
 from workers.errors import InfrastructureError, UnusableInputError
 from workers.sandbox.gpus import GpuSupport
@@ -79,6 +87,7 @@ class Index:
 
     def __init__(self, url: str) -> None:
         self.url = url
+        self.has_answered = False
 
     def releases(self, package: str, *, with_candidates: bool = False) -> list[Release]:
         """Releases and nightlies with a wheel for this machine, oldest first, once for each build."""
@@ -99,20 +108,32 @@ class Index:
 
     def _files(self, package: str) -> list[DistributionPackage]:
         try:
-            with PyPISimple(self.url) as client:
-                return client.get_project_page(package, timeout=self.timeout).packages
-        except NoSuchProjectError:
-            return []
-        except (requests.RequestException, ValueError) as error:
-            # The error's own text would show the address, with any password in it.
+            return retried(f"the list of {package}'s releases", lambda: self._files_once(package))
+        except DownloadError as error:
             raise InfrastructureError(
-                f"the package index gave no list of {package}'s releases ({type(error).__name__}): "
+                f"the package index gave no list of {package}'s releases ({error}): "
                 "check the network, or set COMPILE_TRIAGE_INDEX_URL"
             ) from None
 
+    def _files_once(self, package: str) -> list[DistributionPackage]:
+        try:
+            with PyPISimple(self.url) as client:
+                files = client.get_project_page(package, timeout=self.timeout).packages
+        except NoSuchProjectError:
+            return []
+        except (requests.RequestException, UnsupportedContentTypeError, ValueError) as error:
+            return self._after_failure(error)
+        self.has_answered = True
+        return files
+
+    def _after_failure(self, error: Exception) -> list[DistributionPackage]:
+        # The error's own text would show the address, with any password in it.
+        status = _status_of(error)
+        raise DownloadError(f"HTTP {status}" if status else type(error).__name__) from None
+
 
 class PyTorchIndex(Index):
-    """PyTorch's own, which nobody has asked for: where it can't be reached, PyPI's builds will do.
+    """PyTorch's own index, which is a default. A machine that has no way to it uses PyPI's builds.
 
     Its top lists every build. Each is installed from its own folder, which has the torchvision that fits.
     """
@@ -120,16 +141,26 @@ class PyTorchIndex(Index):
     timeout = 10
 
     def releases(self, package: str, *, with_candidates: bool = False) -> list[Release]:
-        try:
-            offered = super().releases(package, with_candidates=with_candidates)
-        except InfrastructureError:
-            log.info("%s can't be reached, so torch comes from the general index", self.url)
-            return []
         return [
             replace(release, index_url=f"{self.url}/{release.build}")
-            for release in offered
+            for release in super().releases(package, with_candidates=with_candidates)
             if re.fullmatch(r"cpu|cu\d+", release.build or "")
         ]
+
+    def _after_failure(self, error: Exception) -> list[DistributionPackage]:
+        # An outage must not look like an index without nightlies, so it is retried like any other.
+        status = _status_of(error)
+        if self.has_answered or status >= 500 or status == HTTPStatus.TOO_MANY_REQUESTS:
+            return super()._after_failure(error)
+        log.info("%s can't be reached, so torch comes from the general index", self.url)
+        return []
+
+
+def _status_of(error: Exception) -> int:
+    """Return the HTTP status that the index answered with, or 0 if no answer came."""
+    if isinstance(error, requests.HTTPError) and error.response is not None:
+        return error.response.status_code
+    return 0
 
 
 def _tags(python: str) -> frozenset[object]:

@@ -4,7 +4,6 @@ No code of theirs runs before the script imports it, and uv keeps nothing of the
 """
 
 import hashlib
-import logging
 import re
 import subprocess
 import time
@@ -26,13 +25,11 @@ from workers.environments.installer import (
     TRITONS,
     Installer,
     InstallError,
-    error_in,
+    check_uv,
 )
 from workers.environments.interpreters import Interpreter
 from workers.environments.releases import Index
 from workers.errors import InfrastructureError
-
-log = logging.getLogger(__name__)
 
 # The environment has these, in the releases that go with its torch.
 PROVIDED = (*TORCH_FAMILY, *TRITONS, "numpy", "setuptools")
@@ -47,14 +44,13 @@ class PublicWheels:
     max_bytes: float
 
     def find(self, name: str, version: str | None, date: datetime | None, python: str) -> str | None:
-        """As `name==version`: the reporter's release if it has a wheel, or else that of the date."""
+        """As `name==version`: the reporter's release if it has a wheel, or else that of the date.
+
+        Raises InfrastructureError if the index stays down: that says nothing of the package.
+        """
         if not self._allows(name):
             return None
-        try:
-            releases = [release for release in self.index.releases(name) if python in release.pythons]
-        except InfrastructureError as error:
-            log.warning("Going on without %s: %s", name, error)
-            return None
+        releases = [release for release in self.index.releases(name) if python in release.pythons]
         theirs = [release for release in releases if release.version == (version or "").partition("+")[0]]
         usable = [release for release in releases if not (release.yanked or release.is_nightly)]
         dated = [release for release in usable if not (date and release.date and release.date > date)]
@@ -118,5 +114,4 @@ class PublicWheels:
             uv.kill()
         if size_of(workshop) > self.max_bytes:
             raise InstallError(f"with its dependencies it takes over {self.max_bytes / GB:g} GB")
-        if uv.returncode:
-            raise error_in(" ".join(errors.read_text(errors="replace").split()) or "uv was ended")
+        check_uv(uv.returncode, errors.read_text(errors="replace"), self.disk.root)
