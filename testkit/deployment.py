@@ -28,6 +28,7 @@ def least_settings(folder, key, github):
         "PRIVATE_KEY": samples.pem(key),
         "GITHUB_URL": github.address,
         "OWNERS": "someone, acme",
+        "TRUST_SCRIPTS": os.geteuid() != 0,  # only root has a second account to run the tests' scripts under
     }
 
 

@@ -27,6 +27,7 @@ class LinkSettings(Settings):
     bot_url: HttpUrl | None = None
     runner_token: Token | None = Field(default=None, repr=False)
     device: Annotated[Device, BeforeValidator(str.lower)] = "cpu"
+    trust_scripts: bool = False  # whether they may run under the account that can read the App's key
 
     def private_folder(self, name: str) -> Path:
         """The home itself stays open, as the sandbox's user may need to reach environments in it."""

@@ -37,8 +37,12 @@ def doctor(
     runner = Runner(RunnerSettings.load(), own=inspect_interpreter(interpreter) if interpreter else None)
     matrix = default_matrix(device)
     account = DoctorCheck("account", "ok", "scripts run under an account that is not the bot's")
-    if shares_the_bots_account(LinkSettings.load()):
-        account = DoctorCheck("account", "warn", f"with `serve`, {SHARED_ACCOUNT}")
+    link = LinkSettings.load()
+    if shares_the_bots_account(link):
+        detail = f"`serve` and `worker` won't start: {SHARED_ACCOUNT}"
+        if link.trust_scripts:
+            detail = "COMPILE_TRIAGE_TRUST_SCRIPTS lets scripts run under the bot's own account"
+        account = DoctorCheck("account", "warn", detail)
     failed = False
     for check in chain([account], run_checks(runner, matrix)):
         line = Text.assemble((f"{check.state:6}", styles[check.state]), f"{check.name:10}{check.detail}")

@@ -2,10 +2,12 @@
 
 import logging
 import os
+import pwd
 import sys
 
+from workers.errors import UnusableInputError
 from workers.link import LinkSettings
-from workers.settings import PREFIX
+from workers.settings import PREFIX, RunnerSettings
 
 KEPT_FROM_RUNNERS = {
     *(PREFIX + name for name in ("WEBHOOK_SECRET", "APP_ID", "PRIVATE_KEY", "DATABASE_URL", "GITHUB_TOKEN")),
@@ -13,8 +15,10 @@ KEPT_FROM_RUNNERS = {
     *("DATABASE_URL", "PGPASSWORD", "GITHUB_TOKEN", "GH_TOKEN"),
 }
 SHARED_ACCOUNT = (
-    "scripts run under the bot's own account, so one that broke out of the sandbox could read the App's key: "
-    "start it as root, which runs them as another user, or give the runner its own account (docs/security.md)"
+    "strangers' scripts would run under an account that can read the App's key. The ways out: start the bot "
+    f"as root, which runs them as {PREFIX}SANDBOX_USER; or set {PREFIX}BROKER_URL, and start `worker` under "
+    "another account, without the bot's settings; or, if you trust everyone who can open an issue, set "
+    f"{PREFIX}TRUST_SCRIPTS=true (docs/security.md)"
 )
 
 
@@ -35,12 +39,18 @@ def runner_environment() -> dict[str, str]:
 
 
 def shares_the_bots_account(settings: LinkSettings) -> bool:
-    """Root runs scripts as SANDBOX_USER. Any other account can only run them as itself."""
+    """Return whether scripts would run as the bot. Only root can run them as another user than itself."""
+    store = settings.home.expanduser() / "store"
     if os.geteuid() == 0:
-        return False
+        user = RunnerSettings.load().sandbox_user
+        accounts = [entry.pw_uid for entry in pwd.getpwall() if entry.pw_name == user]
+        return store.exists() and store.stat().st_uid in accounts
     # Without an address a runner finds the bot through its home, which only the bot's account can read.
-    return (
-        not settings.bot_url
-        or os.access(settings.home.expanduser() / "store", os.R_OK)
-        or len(runner_environment()) < len(os.environ)
-    )
+    has_the_home = not settings.bot_url or os.access(store, os.R_OK)
+    return has_the_home or any(name.upper() == f"{PREFIX}PRIVATE_KEY" for name in os.environ)
+
+
+def require_a_separate_account(settings: LinkSettings) -> None:
+    """Raise UnusableInputError if a script that broke out of the sandbox could read the App's key."""
+    if shares_the_bots_account(settings) and not settings.trust_scripts:
+        raise UnusableInputError(SHARED_ACCOUNT)

@@ -12,10 +12,9 @@ import typer
 
 from bot.cli import flags
 from bot.cli.processes import (
-    SHARED_ACCOUNT,
     command_line,
+    require_a_separate_account,
     runner_environment,
-    shares_the_bots_account,
     start_log,
 )
 from workers.errors import UnusableInputError
@@ -42,14 +41,14 @@ def serve(port: Port = 8000, host: Host = "127.0.0.1") -> None:
     # What would stop a child is found here, and said once.
     settings = ServerSettings.load()
     default_matrix()
+    if not settings.broker_url:
+        RunnerSettings.load()
+        require_a_separate_account(settings)
     listen(host, port).close()
     with _alone_in_home(settings):
         open_database(settings)
         others = [Child(name, command_line(name)) for name in ("control", "clock")]
         if not settings.broker_url:
-            RunnerSettings.load()
-            if shares_the_bots_account(settings):
-                log.warning(SHARED_ACCOUNT)
             parent_cgroup()  # under cgroup v2 it can be had only while this process has no children
             # If its sandbox is broken we serve on, as GitHub sends no event twice. Jobs wait for the mending.
             others.append(Child("the runner", command_line("worker"), runner_environment()))
@@ -107,6 +106,8 @@ def worker(
     """Run a runner: it takes jobs for its device and runs their scripts in the sandbox."""
     if device:
         os.environ[f"{PREFIX}DEVICE"] = device
+    settings = LinkSettings.load()
+    require_a_separate_account(settings)  # before the exec below hides that we were given the key
     environment = runner_environment()
     if len(environment) < len(os.environ):
         # A Procfile gives all its lines one environment. Only exec takes the secrets out of /proc.
@@ -121,16 +122,12 @@ def worker(
     from workers.environments.interpreters import inspect_interpreter
     from workers.execution.doctor import fallbacks
     from workers.execution.runner import Runner
-    from workers.link import LinkSettings
 
     start_log("runner")
-    settings = LinkSettings.load()
     own = inspect_interpreter(interpreter) if interpreter else None
     runner = Runner(RunnerSettings.load(), own=own, keeps_traces=True)
     runner.own_alone = bool(own)  # until a job names releases, it needs no disk
     runner.check(settings.device)  # or it would use up the attempts of jobs that another runner could do
-    if shares_the_bots_account(settings):
-        log.warning(SHARED_ACCOUNT)
     for fallback in fallbacks(runner):
         log.warning(fallback)
     raise typer.Exit(work(settings, runner.investigate, runner.follow_up, runner.interrupt, Sweeper(runner)))

@@ -11,7 +11,7 @@ from contextlib import closing
 from sqlalchemy import delete, exists, select
 from werkzeug.serving import BaseWSGIServer, make_server
 
-from bot.cli.processes import SHARED_ACCOUNT, command_line, runner_environment, shares_the_bots_account
+from bot.cli.processes import command_line, require_a_separate_account, runner_environment
 from bot.cli.supervisor import Child
 from bot.github.app import GitHubApp
 from bot.settings import ServerSettings
@@ -35,7 +35,6 @@ from workers.settings import PREFIX, RunnerSettings
 
 MISSED_BEATS = 2.5
 
-log = logging.getLogger(__name__)
 POLL_SECONDS = 0.2
 # Of GitHub's refusals, the command sits out so many. After them a write is left to the bot.
 PATIENCE = 3
@@ -80,8 +79,7 @@ class SpareRunner:
 
     def _start(self) -> None:
         RunnerSettings.load()
-        if shares_the_bots_account(self._settings):
-            log.warning(SHARED_ACCOUNT)
+        require_a_separate_account(self._settings)
         token, send = secrets.token_urlsafe(), send_now(create_celery(self._settings))
 
         def wake_only(call: TaskCall) -> None:  # the command looks for its own work

@@ -91,16 +91,49 @@ def test_a_runner_logs_what_it_does_without(configure, processes):
     wait_until(lambda: "taking cpu jobs" in processes.log())
     assert "WARNING the hub is switched off" in processes.log()
     assert "WARNING warm processes are switched off" in processes.log()
-    assert (SHARED_ACCOUNT in processes.log()) == (os.geteuid() != 0)
 
 
-def test_serve_and_doctor_say_first_that_scripts_would_share_the_keys_account(processes, no_sandbox):
-    # In a user namespace root is an ordinary user, who can still read this checkout.
+def as_ordinary_user(*arguments):
+    """In a user namespace root is an ordinary user, who can still read this checkout."""
     as_user = [shutil.which("unshare"), "--map-user=1000", "--map-group=1000"] if os.geteuid() == 0 else []
-    serve = processes.start([*as_user, *command_line("serve", "--port", "0")], **no_sandbox)
-    assert SHARED_ACCOUNT in wait_until(processes.log).splitlines()[0]
-    serve.kill()
-    doctor = processes.start([*as_user, *command_line("doctor")], **no_sandbox)
+    return [*as_user, *command_line(*arguments)]
+
+
+@pytest.mark.parametrize(
+    ("command", "settings"),
+    [
+        (["serve", "--port", "0"], {}),
+        (["worker"], {"PRIVATE_KEY": ""}),  # it would find the bot through the bot's home
+        (["worker"], {"BOT_URL": "http://127.0.0.1:1"}),  # as under a Procfile, it was given the key
+    ],
+)
+def test_scripts_are_not_run_under_the_account_that_can_read_the_key(configure, processes, command, settings):
+    configure(TRUST_SCRIPTS="", **settings)
+    assert processes.start(as_ordinary_user(*command)).wait(120) == 2
+    assert processes.log() == f"compile-triage: {SHARED_ACCOUNT}\n"
+    assert not (LinkSettings.load().home / "store").exists()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root runs scripts as another user")
+def test_root_does_not_run_scripts_as_the_owner_of_the_bots_home(configure, processes):
+    shutil.chown(LinkSettings.load().private_folder("store"), "nobody")
+    assert processes.start_command("worker").wait(120) == 2
+    assert SHARED_ACCOUNT in processes.log()
+
+
+@pytest.mark.parametrize("way_out", ["broker", "trust"])
+def test_an_ordinary_user_can_serve_by_a_way_out(configure, processes, way_out):
+    if way_out == "broker":
+        configure(TRUST_SCRIPTS="", BROKER_URL=processes.start_redis()[1])
+    else:
+        configure(TRUST_SCRIPTS="true")
+    serve = processes.start(as_ordinary_user("serve", "--port", str(processes.port)))
+    processes.wait_for_web()
+    assert bool(child_running(serve, "worker")) == (way_out == "trust")
+
+
+def test_doctor_says_that_serve_would_refuse_an_ordinary_user(processes, no_sandbox):
+    no_sandbox["env"].pop("COMPILE_TRIAGE_TRUST_SCRIPTS", None)
+    processes.start(as_ordinary_user("doctor"), **no_sandbox)
     wait_until(lambda: "FAIL  sandbox" in processes.log())
-    doctor.kill()
-    assert f"warn  account   with `serve`, {SHARED_ACCOUNT}\nFAIL  sandbox" in processes.log()
+    assert f"warn  account   `serve` and `worker` won't start: {SHARED_ACCOUNT}\nFAIL" in processes.log()
