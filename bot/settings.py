@@ -66,6 +66,7 @@ class StoreSettings(LinkSettings):
 
     database_url: str | None = Field(default=None, repr=False)
     lease_seconds: PositiveFloat = 60
+    retry_seconds: PositiveFloat = 10
     author_quota: PositiveInt = 20
     repository_quota: PositiveInt = 200
 
@@ -75,7 +76,6 @@ class ServerSettings(StoreSettings, GitHubSettings, LabelSettings):
     app_id: str = Field(pattern=r"^([0-9]+|Iv[0-9A-Za-z.]+)$")  # GitHub takes the client id too
     private_key: str = Field(repr=False)
     owners: str = ""
-    retry_seconds: PositiveFloat = 10
     max_attempts: PositiveInt = 5
     # GitHub allows 80 and 500.
     writes_per_minute: PositiveInt = 70

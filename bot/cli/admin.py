@@ -1,6 +1,5 @@
 """The operator's commands: status, retry, pause, resume, erase, backup, restore, backfill and sweep."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -58,41 +57,12 @@ def repository_in(text: str) -> str:
 
 
 def status(as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False) -> None:
-    """Show the runners, the queue, and all that has failed."""
+    """Show the runners, why each job waits, and all that has failed."""
+    from bot.cli.status import print_status
     from bot.settings import StoreSettings
-    from bot.store.database import write_refusal
-    from bot.store.overview import count_states, failures, overview, shadow_verdicts
-    from bot.store.runners import live_runners
-    from bot.store.tables import DeliveryRow, IssueRow, JobRow
 
-    settings = StoreSettings.load()
-    with open_for_reading() as database, database() as session:
-        refusal = write_refusal(database)
-        paused = overview(session, settings).paused
-        counts = {
-            table.__tablename__: count_states(session, table) for table in (DeliveryRow, JobRow, IssueRow)
-        }
-        lists = {
-            "runners": {
-                row.name: f"{row.device}, token {row.token}" for row in live_runners(session, settings)
-            },
-            "shadow": dict(shadow_verdicts(session)),
-            "failures": dict(failures(session))
-            | ({"the database takes no writes": refusal} if refusal else {}),
-        }
-    if as_json:
-        print(json.dumps({"paused": paused, **counts, **lists}, indent=2))
-        return
-    print(f"posting: {'paused' if paused else 'on'}")
-    for name, states in counts.items():
-        print(f"{name}: {', '.join(f'{count} {state}' for state, count in sorted(states.items())) or 'none'}")
-    for name, entries in lists.items():
-        print(f"{name}:{'' if entries else ' none'}")
-        for what, detail in entries.items():
-            # A reason may quote a stranger, whose escape codes must not reach the terminal.
-            print(
-                f"  {what}: {''.join(character if character.isprintable() else ' ' for character in detail)}"
-            )
+    with open_for_reading() as database:
+        print_status(database, StoreSettings.load(), as_json=as_json)
 
 
 def retry() -> None:

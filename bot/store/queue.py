@@ -3,7 +3,7 @@
 from collections import Counter
 from datetime import UTC, datetime
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
@@ -50,15 +50,17 @@ class FairShare:
                 self.counted[served] += priority == Priority.AUTHOR
                 self.last_at[served] = started_at or NEVER
 
-    def allows(self, job: WaitingJob, settings: StoreSettings) -> bool:
-        return (
-            job.resumes
-            or job.priority != Priority.AUTHOR
-            or (
-                self.counted[job.requester] < settings.author_quota
-                and self.counted[job.repository_id] < settings.repository_quota
-            )
-        )
+    def used_up_quota(
+        self, job: WaitingJob, settings: StoreSettings
+    ) -> Literal["author-quota", "repository-quota"] | None:
+        """Return the quota that keeps this job from starting, if one does."""
+        if job.resumes or job.priority != Priority.AUTHOR:
+            return None
+        if self.counted[job.requester] >= settings.author_quota:
+            return "author-quota"
+        if self.counted[job.repository_id] >= settings.repository_quota:
+            return "repository-quota"
+        return None
 
     def rank(self, job: WaitingJob) -> tuple[int, bool, datetime, datetime, int]:
         """Repositories take turns, and within each the people."""
@@ -83,8 +85,8 @@ def jobs_in_turn(
     waiting = [WaitingJob(*row) for row in session.execute(query)]
     if not waiting:
         return []
-    service = FairShare(session)
-    return [job.id for job in sorted(waiting, key=service.rank) if service.allows(job, settings)]
+    share = FairShare(session)
+    return [job.id for job in sorted(waiting, key=share.rank) if not share.used_up_quota(job, settings)]
 
 
 def keeps_a_verdict_waiting(session: Session, running: JobRow, settings: StoreSettings, grace: float) -> bool:

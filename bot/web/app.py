@@ -10,9 +10,10 @@ from werkzeug.exceptions import HTTPException
 from bot.settings import ServerSettings
 from bot.store.database import Database, cause_of
 from bot.tasks.dispatch import Send
+from bot.web.dashboard.access import Access
 from bot.web.dashboard.responses import error_page
 from bot.web.dashboard.routes import dashboard_routes
-from bot.web.health import health_routes, metrics_routes
+from bot.web.health import monitoring_routes
 from bot.web.prefix import under_path_of
 from bot.web.runner_api import RunnerRoutes
 from bot.web.webhook import webhook_routes
@@ -26,9 +27,9 @@ def create_app(settings: ServerSettings, runner_token: str, database: Database, 
     app = Flask(__name__, static_folder=None)
     app.register_blueprint(webhook_routes(settings.webhook_secret, database, send))
     app.register_blueprint(RunnerRoutes(settings, runner_token, database, send).blueprint())
-    app.register_blueprint(health_routes(settings, database))
-    app.register_blueprint(metrics_routes(settings, database))
-    for routes in dashboard_routes(settings, database):
+    access = Access(settings, database)
+    app.register_blueprint(monitoring_routes(settings, database, access))
+    for routes in dashboard_routes(settings, database, access):
         app.register_blueprint(routes)
 
     @app.errorhandler(HTTPException)

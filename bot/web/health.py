@@ -1,9 +1,9 @@
-"""GET /healthz and GET /metrics. Neither names a repository or a person."""
+"""GET /healthz and GET /metrics. Without the operator's token, they count only what the pages show."""
 
 import logging
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any, get_args
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar, get_args
 
 from flask import Blueprint, Response, g, request
 from flask.typing import ResponseReturnValue
@@ -20,90 +20,93 @@ from sqlalchemy.exc import DBAPIError
 
 from bot.settings import ServerSettings
 from bot.store.database import Database, cause_of, write_refusal
-from bot.store.overview import Overview, count_states, count_verdicts, failures, is_control_alive, overview
-from bot.store.tables import DeliveryRow, DeliveryState, IssueRow, IssueState, JobRow, JobState
+from bot.store.overview import Overview, overview
+from bot.store.tables import DeliveryState, IssueState, JobState
+from bot.web.dashboard.access import Access
+from bot.web.dashboard.views.monitoring import Workload, totals, workload
+from bot.web.dashboard.views.viewer import Viewer
+from bot.writing.waits import Why
 from workers.broker import broker_answers
 from workers.schema.triage import Device, Status
 
-log = logging.getLogger(__name__)
+W = TypeVar("W", bound=Workload)
 PREFIX = "compile_triage_"
+STATES = {"deliveries": DeliveryState, "issues": IssueState, "jobs": JobState}
+GITHUB_SECONDS = 0.5  # a slow GitHub must not make a balancer's probe time out
+
+log = logging.getLogger(__name__)
 
 
-def health_routes(settings: ServerSettings, database: Database) -> Blueprint:
-    routes = Blueprint("health", __name__)
+class Monitor(Collector):
+    """Reads the database at each request, so that all web processes agree, and a restart loses nothing."""
 
-    @routes.get("/healthz")
-    def health() -> ResponseReturnValue:
-        state = read_overview(settings, database)
-        parts = working_parts(settings, state)
-        # Without a runner or a control worker, events are still stored; a balancer must not take us out.
-        is_down = not (parts["database"] and parts["broker"])
-        answer: dict[str, object] = {name: "ok" if works else "down" for name, works in parts.items()}
-        answer["status"] = "down" if is_down else "ok" if all(parts.values()) else "degraded"
-        if state:
-            answer |= {"live_runners": state.runners, "queued_jobs": state.queued, "paused": state.paused}
-        return answer, 503 if is_down else 200
-
-    return routes
-
-
-def read_overview(settings: ServerSettings, database: Database) -> Overview | None:
-    """None if the database can't be read, or could not store a delivery."""
-    if refusal := write_refusal(database):
-        log.error("the database takes no writes: %s", refusal)
-        return None
-    try:
-        with database() as session:
-            return overview(session, settings)
-    except DBAPIError as error:
-        log.error("the database failed: %s", cause_of(error))
-        return None
-
-
-def working_parts(settings: ServerSettings, state: Overview | None) -> dict[str, bool]:
-    """Without the database, neither control nor a runner can work."""
-    silence = state.seconds_since_recovery if state else None
-    return {
-        "database": state is not None,
-        "broker": broker_answers(settings),
-        "control": is_control_alive(silence, settings),
-        "runners": bool(state and state.runners and set(state.queued) <= set(state.runners)),
-    }
-
-
-class DatabaseCollector(Collector):
-    """Read from the database at each scrape, so all web processes agree, and a restart loses none."""
-
-    def __init__(self, settings: ServerSettings, database: Database) -> None:
+    def __init__(self, settings: ServerSettings, database: Database, access: Access) -> None:
         self._settings = settings
         self._database = database
+        self._access = access
+
+    def health(self) -> ResponseReturnValue:
+        state, work = self._read(workload) or (None, None)
+        parts = self._working_parts(state)
+        answer: dict[str, object] = {name: "ok" if works else "down" for name, works in parts.items()}
+        if state and work:
+            answer |= work.model_dump(mode="json")
+            answer |= {"live_runners": state.runners, "paused": state.paused, "stuck_on": state.stuck_on}
+        # Without a runner or a control worker, events are still stored; a balancer must not take us out.
+        if not (parts["database"] and parts["broker"]):
+            return answer | {"status": "down"}, 503
+        return answer | {"status": "ok" if all(parts.values()) else "degraded"}
 
     def collect(self) -> Iterator[Metric]:
-        state = read_overview(self._settings, self._database)
-        parts = working_parts(self._settings, state)
+        state, work = self._read(totals) or (None, None)
+        parts = self._working_parts(state)
         yield _gauges("up", "Whether a part works.", "part", tuple(parts), parts)
-        if state is None:
+        if not (state and work):
             return
+        devices = get_args(Device)
         yield _gauge("paused", "Whether posting is paused.", state.paused)
-        yield _gauge("longest_wait_seconds", "The age of the oldest queued job.", state.longest_wait_seconds)
-        yield _gauges("runners", "Live runners.", "device", get_args(Device), state.runners)
-        yield _gauges("queued_jobs", "Jobs that wait for a runner.", "device", get_args(Device), state.queued)
-        with self._database() as session:
-            yield _gauge("failures", "What `compile-triage status` lists as failed.", len(failures(session)))
-            yield _gauges("verdicts", "Finished jobs.", "status", get_args(Status), count_verdicts(session))
-            for table, states in ((DeliveryRow, DeliveryState), (IssueRow, IssueState), (JobRow, JobState)):
-                name = table.__tablename__
-                yield _gauges(
-                    name, f"Stored {name}.", "state", get_args(states), count_states(session, table)
-                )
+        yield _gauge("longest_wait_seconds", "The age of the oldest queued job.", work.longest_wait_seconds)
+        yield _gauges("runners", "Live runners.", "device", devices, state.runners)
+        yield _gauges("queued_jobs", "Jobs that wait for a runner.", "device", devices, work.queued_jobs)
+        yield _gauges("waiting", "Work that waits.", "why", get_args(Why), work.waiting)
+        yield _gauge("failures", "What `compile-triage status` lists as failed.", work.failures)
+        yield _gauges("verdicts", "Finished jobs.", "status", get_args(Status), work.verdicts)
+        for name, states in STATES.items():
+            yield _gauges(name, f"Stored {name}.", "state", get_args(states), work.states[name])
+
+    def _read(self, view: Callable[[Viewer], W]) -> tuple[Overview, W] | None:
+        """Return None if the database can't be read, or could not store a delivery."""
+        if refusal := write_refusal(self._database):
+            log.error("the database takes no writes: %s", refusal)
+            return None
+        try:
+            work = self._access.read(view, GITHUB_SECONDS)
+            with self._database() as session:
+                return overview(session, self._settings), work
+        except DBAPIError as error:
+            log.error("the database failed: %s", cause_of(error))
+            return None
+
+    def _working_parts(self, state: Overview | None) -> dict[str, bool]:
+        """Without the database, neither control nor a runner can work."""
+        return {
+            "database": state is not None,
+            "broker": broker_answers(self._settings),
+            "control": state is not None and state.is_control_alive,
+            "runners": state is not None and state.has_its_runners,
+        }
 
 
-def metrics_routes(settings: ServerSettings, database: Database) -> Blueprint:
-    routes = Blueprint("metrics", __name__)
-    registry = CollectorRegistry()
-    registry.register(DatabaseCollector(settings, database))
-    ProcessCollector(registry=registry)
-    webhooks = Histogram(f"{PREFIX}webhook_seconds", "Time to answer a webhook.", ["code"], registry=registry)
+def monitoring_routes(settings: ServerSettings, database: Database, access: Access) -> Blueprint:
+    routes, monitor = Blueprint("monitoring", __name__), Monitor(settings, database, access)
+    for_anyone, for_the_operator = CollectorRegistry(), CollectorRegistry()
+    for_anyone.register(monitor)
+    ProcessCollector(registry=for_anyone)
+    # It counts the events of private repositories too.
+    webhooks = Histogram(
+        f"{PREFIX}webhook_seconds", "Time to answer a webhook.", ["code"], registry=for_the_operator
+    )
+    routes.get("/healthz")(monitor.health)
 
     @routes.before_app_request
     def start_timer() -> None:
@@ -117,7 +120,10 @@ def metrics_routes(settings: ServerSettings, database: Database) -> Blueprint:
 
     @routes.get("/metrics")
     def metrics() -> Response:
-        return Response(generate_latest(registry), content_type=CONTENT_TYPE_PLAIN_0_0_4)
+        text = generate_latest(for_anyone)
+        if g.get("is_operator"):
+            text += generate_latest(for_the_operator)
+        return Response(text, content_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return routes
 

@@ -8,7 +8,7 @@ import zlib
 
 from packaging.version import Version
 
-from repro_templates.harness.request import TRACE_BYTES
+from repro_templates.harness.request import TRACE_BYTES, TRACE_LOG
 from workers.schema.triage import Findings, Trial
 
 log = logging.getLogger(__name__)
@@ -32,14 +32,16 @@ def why_no_trace(findings: Findings) -> str:
     return f"torch wrote no log, or one of over {TRACE_BYTES // 1000} kB zipped"
 
 
-def trace_file(archive: bytes, name: str) -> bytes | None:
-    """None if it isn't there, or can't be read within the limit."""
+def trace_log(trials: list[Trial]) -> bytes | None:
+    """Return None if there is none, or it can't be read within the limit."""
     try:
+        if not (archive := trace_archive(trials)):
+            return None
         with zipfile.ZipFile(io.BytesIO(archive)) as files:
             # Only this method is unpacked bit by bit. The others could fill the memory in one step.
-            if files.getinfo(name).compress_type != zipfile.ZIP_DEFLATED:
+            if files.getinfo(TRACE_LOG).compress_type != zipfile.ZIP_DEFLATED:
                 return None
-            content = files.open(name).read(FILE_BYTES + 1)
+            content = files.open(TRACE_LOG).read(FILE_BYTES + 1)
     except KeyError:
         return None
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:

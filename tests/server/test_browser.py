@@ -1,9 +1,5 @@
 """The pages in headless Chromium."""
 
-import base64
-import io
-import zipfile
-
 import pytest
 from selenium.webdriver import Keys
 from selenium.webdriver.support.select import Select
@@ -14,7 +10,6 @@ from bot.store.columns import now
 from bot.store.tables import ChangeRow, JobRow, SweepRow
 from bot.web.dashboard.rendering import render
 from bot.writing.issue_page import issue_page_of
-from bot.writing.trace import FILE_BYTES
 from testkit import samples
 from testkit.population import populate
 from testkit.processes import wait_until
@@ -150,37 +145,3 @@ def test_a_running_issues_page_follows_it_and_keeps_an_open_log_open(browser, bo
     assert samples.LOG in find(browser, "#trial-list > :first-child").text
     bot.listen()
     wait_until(lambda: (texts(browser, "#news"), texts(browser, "main[data-live]")) == ([""], []))
-
-
-def test_a_hostile_trace_runs_nothing_and_loads_nothing(browser, bot, github):
-    page = f"<h1>Report</h1><script>document.title = 'ran'</script><img src='{bot.address}/healthz?leak'>"
-    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("index.html", page)
-        archive.writestr("trace.log", HOSTILE)
-        archive.writestr("bomb.html", bytes(FILE_BYTES + 1))
-
-    def traced(job, on_progress, known):
-        findings = samples.investigate(job, on_progress, known)
-        seen = Observation(trace=base64.b64encode(packed.getvalue()).decode())
-        return findings.model_copy(
-            update={
-                "trials": [
-                    *findings.trials,
-                    findings.trials[-1].model_copy(update={"observation": seen, "form": "traced"}),
-                ]
-            }
-        )
-
-    github.open_issue()
-    bot.work(traced)
-    browser.get(address := f"{bot.address}/issues/Acme/models/1")
-    follow(browser, "tlparse report")
-    assert (find(browser, "h1").text, browser.title) == ("Report", "")
-    assert (
-        len([each for each in browser.get_log("browser") if each["source"] == "security"]) == 2
-    )  # both were refused
-    browser.get(f"{address}/trace/trace.log")
-    assert find(browser, "body").text == HOSTILE
-    assert {
-        bot.http.get(f"/issues/Acme/models/1/trace/{name}").status_code for name in ("bomb.html", "../1")
-    } == {404}

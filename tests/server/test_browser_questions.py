@@ -198,7 +198,7 @@ def test_a_rerun_or_a_follow_up_leaves_the_verdicts_evidence_and_is_followed(bro
     github.say(issue, "/triage minimise")
     bot.listen()
     browser.get(bot.address + ISSUE)
-    assert "A follow-up is waiting" in find(browser, "#news").text
+    assert "The follow-up is waiting" in find(browser, "#news").text
     hurry(browser)
     claim = bot.claim()
     bot.client.report_trial(claim, 0, samples.trial("2.3.0", "good"))

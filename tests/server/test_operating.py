@@ -36,8 +36,8 @@ def everything(bot):
         }
 
 
-def metrics(bot):
-    families = text_string_to_metric_families(bot.http.get("/metrics").text)
+def metrics(bot, **request):
+    families = text_string_to_metric_families(bot.http.get("/metrics", **request).text)
     samples = (sample for family in families for sample in family.samples)
     return {
         (each.name.removeprefix("compile_triage_"), *each.labels.values()): each.value for each in samples
@@ -200,12 +200,13 @@ def test_health_tells_of_each_part(bot):
             session.execute(text("ALTER TABLE elsewhere RENAME TO deliveries"))
 
 
-def test_metrics_count_the_record_and_name_nobody(bot):
+def test_metrics_count_the_record_and_name_nobody(make_bot):
+    bot = make_bot(OPERATOR_TOKEN=(token := "the-operators-token"))
     bot.triaged(ERROR)
     bot.queued()
     bot.deliver({"action": "opened"})
     bot.http.post("/webhook", data="unsigned")
-    found = metrics(bot)
+    found = metrics(bot, headers={"Authorization": f"Bearer {token}"})
     keys = [("verdicts", "needs-repro"), ("queued_jobs", "cpu"), ("issues", "published"), ("failures",)]
     assert [found[key] for key in [*keys, ("webhook_seconds_count", "401"), ("up", "broker")]] == [1] * 6
     assert found["webhook_seconds_count", "202"] == len(bot.rows(DeliveryRow))

@@ -30,18 +30,25 @@ function follow(parent, fresh) {
   });
 }
 
+// Gives what the reader must be told if the page could not be brought up to date.
 async function refresh(main) {
+  const unanswered = "The bot doesn't answer.";
   try {
     const answer = await fetch(location.href, { signal: AbortSignal.timeout(15000) });
-    const fresh = new DOMParser().parseFromString(await answer.text(), "text/html").querySelector("main");
-    if (answer.status >= 500 || !fresh) return false;
+    const page = new DOMParser().parseFromString(await answer.text(), "text/html");
+    const fresh = page.querySelector("main");
+    if (answer.status >= 500 || !fresh) return unanswered;
+    if (fresh.hasAttribute("data-brief")) {
+      return main.querySelector("#error") ? "" : "The bot is reading an edit of the issue.";
+    }
     main.toggleAttribute("data-live", fresh.hasAttribute("data-live"));
+    document.title = page.title;
     remember(fresh);
     follow(main, fresh);
     fetchedAt = Date.now();
-    return true;
+    return "";
   } catch {
-    return false; // the bot may be restarting
+    return unanswered; // the bot may be restarting
   }
 }
 
@@ -49,10 +56,11 @@ async function poll() {
   const main = document.querySelector("main");
   const notice = document.getElementById("stale");
   if (notice && !document.hidden) {
-    const isLive = main.hasAttribute("data-live");
-    notice.hidden = isLive ? await refresh(main) : Date.now() - fetchedAt < STALE_MINUTES * 60000;
-    const since = `This page is as of ${new Date(fetchedAt).toISOString().slice(0, 16).replace("T", " ")} UTC.`;
-    notice.firstElementChild.textContent = isLive ? `The bot doesn't answer. ${since}` : since;
+    const trouble = main.hasAttribute("data-live") ? await refresh(main) : "";
+    const isOld = !main.hasAttribute("data-live") && Date.now() - fetchedAt > STALE_MINUTES * 60000;
+    const since = new Date(fetchedAt).toISOString().slice(0, 16).replace("T", " ");
+    notice.hidden = !trouble && !isOld;
+    notice.firstElementChild.textContent = `${trouble} This page is as of ${since} UTC.`;
   }
   setTimeout(poll, SECONDS * 1000);
 }

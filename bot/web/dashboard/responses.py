@@ -22,18 +22,17 @@ def page(template: str, **values: object) -> Response:
     return Response(text, headers=HEADERS, mimetype="text/html")
 
 
-def error_page(error: HTTPException) -> tuple[Response, int]:
-    return page("error", error=error), error.code or 500
+def error_page(
+    error: HTTPException, *, is_live: bool = False, is_brief: bool = False
+) -> tuple[Response, int]:
+    """A live one goes on asking. While a brief one lasts, a page that is already open keeps what it shows."""
+    return page("error", error=error, is_live=is_live, is_brief=is_brief), error.code or 500
 
 
-def hostile_file(name: str, content: bytes) -> Response:
-    """It may be styled and link to its neighbours, but runs nothing, loads nothing and sends no form."""
-    # The origin is kept so that links carry the operator's cookie. With no script, nothing can read it.
-    policy = "sandbox allow-same-origin; default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'"
-    headers = HEADERS | {"Content-Security-Policy": f"{policy}; form-action 'none'; frame-ancestors 'none'"}
-    return Response(
-        content, headers=headers, mimetype="text/html" if name.endswith(".html") else "text/plain"
-    )
+def plain_text(content: bytes) -> Response:
+    """For what a script could have written. No browser takes it for a page."""
+    policy = "sandbox; default-src 'none'; frame-ancestors 'none'"
+    return Response(content, headers=HEADERS | {"Content-Security-Policy": policy}, mimetype="text/plain")
 
 
 def as_json(view: BaseModel) -> Response:

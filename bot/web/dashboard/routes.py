@@ -6,45 +6,47 @@ from typing import TypeVar
 from flask import Blueprint, abort, g, redirect, request, url_for
 from flask.typing import ResponseReturnValue
 from pydantic import BaseModel, ValidationError
-from werkzeug.exceptions import HTTPException
+from werkzeug.exceptions import HTTPException, NotFound
 
-from bot.github.app import GitHubApp
-from bot.policy.removal import keep_allowed
 from bot.settings import ServerSettings
 from bot.store.database import Database
 from bot.store.tables import SweepRow
-from bot.tasks.context import GitHubContext
-from bot.web.dashboard.auth import access_routes, is_operator
-from bot.web.dashboard.responses import HEADERS, as_json, error_page, hostile_file, page
-from bot.web.dashboard.views.issue import IssueView, issue_view, visible_issue
+from bot.web.dashboard.access import Access
+from bot.web.dashboard.auth import access_routes
+from bot.web.dashboard.responses import HEADERS, as_json, error_page, page, plain_text
+from bot.web.dashboard.views.issue import IssueView, issue_at, issue_view
 from bot.web.dashboard.views.issues import heat_map, listing
-from bot.web.dashboard.views.public import PUBLIC
 from bot.web.dashboard.views.runners import runners
 from bot.web.dashboard.views.search import Search
 from bot.web.dashboard.views.stats import record, regressions
 from bot.web.dashboard.views.sweeps import SweepChanges, sweep_changes, sweeps
 from bot.web.dashboard.views.viewer import Viewer
-from bot.web.dashboard.visibility import VisibilityChecker
 from bot.web.request import NUMBER
-from bot.writing.trace import trace_archive, trace_file
+from bot.writing.trace import trace_log
+from bot.writing.trace_index import artifact_in, compilations_in
+from repro_templates.harness.request import TRACE_LOG
 
 View = Callable[..., BaseModel]
 M = TypeVar("M", bound=BaseModel)
 ISSUE = f"/issues/<owner>/<repository>/<{NUMBER}:number>"
 
 
-def dashboard_routes(settings: ServerSettings, database: Database) -> list[Blueprint]:
+class NoIssueYet(NotFound):
+    """The issue may come, or come back, so an open page goes on asking for it."""
+
+    description = "The bot has no such issue, or it is private."  # one answer, which tells neither
+
+
+class EditUnread(NoIssueYet):
+    name = "Just edited"
+    description = "The issue or a comment has been edited. This page is back once the bot has read the edit."
+
+
+def dashboard_routes(settings: ServerSettings, database: Database, access: Access) -> list[Blueprint]:
     pages, api = Blueprint("pages", __name__), Blueprint("api", __name__, url_prefix="/api")
-    confirmer = VisibilityChecker(GitHubContext(settings, database, GitHubApp(settings)))
 
     def read(view: Callable[..., M], **place: object) -> M:
-        g.is_operator = is_operator(settings, database)
-        if not g.is_operator:
-            confirmer.confirm_stale()
-        with database() as session:
-            since = confirmer.listening_since
-            shown = view(Viewer(session, settings, is_operator=g.is_operator, listening_since=since), **place)
-        return shown if g.is_operator else keep_allowed(shown, PUBLIC)
+        return access.read(lambda viewer: view(viewer, **place))
 
     def add(name: str, path: str, view: View) -> None:
         def show(**place: object) -> ResponseReturnValue:
@@ -62,14 +64,21 @@ def dashboard_routes(settings: ServerSettings, database: Database) -> list[Bluep
     add("runners", "/runners", runners)
     add("record", "/record", record)
 
-    @pages.get(f"{ISSUE}/trace/<path:name>")
+    @pages.get(f"{ISSUE}/trace/<name>")
     def trace(name: str, **place: object) -> ResponseReturnValue:
-        archive = trace_archive(read(_issue, **place).trials)
-        content = archive and trace_file(archive, name)
-        return hostile_file(name, content) if content else abort(404, "The issue's trace has no such file.")
+        issue = read(_issue, **place)
+        log = trace_log(issue.trials) or abort(404, "The issue has no trace.")
+        if name == "index.html":
+            return page("trace", issue=issue, compilations=compilations_in(log))
+        text = log if name == TRACE_LOG else artifact_in(log, name)
+        return plain_text(text) if text else abort(404, "The issue's trace has no such file.")
 
     # For whoever shortens an issue's address.
     pages.add_url_rule("/issues", "all_issues", lambda: redirect(url_for(".issues")), strict_slashes=False)
+
+    @pages.errorhandler(NoIssueYet)
+    def await_issue(error: NoIssueYet) -> ResponseReturnValue:
+        return error_page(error, is_live=True, is_brief=isinstance(error, EditUnread))
 
     pages.register_error_handler(HTTPException, error_page)
     return [pages, api, access_routes(settings, database)]
@@ -91,10 +100,13 @@ def _sweep(viewer: Viewer, sweep: int) -> SweepChanges:
 
 def _issue(viewer: Viewer, owner: str, repository: str, number: int) -> IssueView:
     name = f"{owner}/{repository}"
-    issue = visible_issue(viewer, name, number)
-    view = issue and issue_view(viewer, issue)
-    if not (issue and view):  # one answer for what is private and what isn't there
-        abort(404, "The bot has no such issue, or it is private.")
+    issue = issue_at(viewer, name, number)
+    visibility = viewer.visibility_of(issue) if issue else "hidden"
+    if visibility == "edit-unread":
+        raise EditUnread
+    view = issue_view(viewer, issue) if issue and visibility == "shown" else None
+    if not (issue and view):
+        raise NoIssueYet
     if (issue.repository.key, issue.number) != (name.lower(), number):
         new_owner, _, new_name = issue.repository.name.partition("/")
         moved = redirect(url_for(".issue", owner=new_owner, repository=new_name, number=issue.number), 301)

@@ -30,10 +30,10 @@ class VisibilityChecker:
         self._lock = threading.Lock()
         self._asked: dict[int, tuple[float, Future[None]]] = {}
 
-    def confirm_stale(self) -> None:
+    def confirm_stale(self, patience_seconds: float) -> None:
         asked = [self._ask(row_id) for row_id in self._stale_ids()]
         if asked:
-            deadline = max(started for started, _ in asked) + PATIENCE_SECONDS
+            deadline = max(started for started, _ in asked) + patience_seconds
             wait([answer for _, answer in asked], timeout=max(0, deadline - time.monotonic()))
 
     def _stale_ids(self) -> list[int]:

@@ -1,5 +1,6 @@
 """One issue: its verdict, and the trials behind it or those of the run under way."""
 
+from dataclasses import replace
 from datetime import datetime
 
 from pydantic import BaseModel
@@ -11,11 +12,13 @@ from bot.store.comment_context import load_comment_context
 from bot.store.issues import find_issue
 from bot.store.jobs import latest_job, trials_of
 from bot.store.tables import ChangeRow, CheckRow, IssueRow, JobRow, JobState
+from bot.store.waits import waits_in
 from bot.web.dashboard.views.sweeps import Change, changes
 from bot.web.dashboard.views.viewer import Viewer
 from bot.writing.comment_context import CommentContext, TextState
 from bot.writing.grids import Grid, grids_so_far
 from bot.writing.issue_page import IssuePage, issue_page_of
+from bot.writing.waits import Wait
 from workers.schema.follow_up import DRAFT
 
 MOST_TRANSFERS = 5
@@ -35,7 +38,8 @@ class IssueView(IssuePage):
     is_open: bool
     is_muted: bool
     is_shadow: bool  # its verdict was kept from GitHub
-    job: JobView
+    job: JobView | None  # None while an invalid configuration keeps it from having one
+    waits: list[Wait]
     follow_up: JobView | None  # one that waits or runs
     is_publishing: bool  # after which a follow-up may be queued
     run_grids: list[Grid]  # of a rerun, beside the standing verdict's
@@ -45,10 +49,12 @@ class IssueView(IssuePage):
 
     @property
     def is_live(self) -> bool:
-        return self.job.state in ("queued", "running") or self.follow_up is not None or self.is_publishing
+        is_running = self.job is not None and self.job.state in ("queued", "running")
+        is_waiting = any(wait.why != "given-up" for wait in self.waits)
+        return is_running or is_waiting or self.follow_up is not None or self.is_publishing
 
 
-def visible_issue(viewer: Viewer, repository: str, number: int) -> IssueRow | None:
+def issue_at(viewer: Viewer, repository: str, number: int) -> IssueRow | None:
     """The issue at this address, or the one that has moved from it."""
     issue = find_issue(viewer.session, repository, number)
     for _hop in range(MOST_TRANSFERS):
@@ -58,7 +64,7 @@ def visible_issue(viewer: Viewer, repository: str, number: int) -> IssueRow | No
             return None
         name, _, moved = issue.moved_to.rpartition("#")
         issue = find_issue(viewer.session, name, int(moved))
-    return issue if issue and viewer.sees(issue) else None
+    return issue
 
 
 def issue_view(viewer: Viewer, issue: IssueRow) -> IssueView | None:
@@ -68,13 +74,13 @@ def issue_view(viewer: Viewer, issue: IssueRow) -> IssueView | None:
     job = viewer.session.scalar(newest.limit(1))
     follow_up = job if job and job.follows else None
     job = latest_job(viewer.session, issue.id) if follow_up else job
-    if job is None:
+    scope = replace(viewer.scope, issues=IssueRow.id == issue.id)
+    waits = waits_in(viewer.session, viewer.settings, scope)
+    if job is None and not issue.deferred:
         return None
-    # Any other reason may hold a runner's paths.
-    note = job.note if viewer.is_operator or job.unusable else None
-    latest = JobView(state=job.state, step=job.step, note=note, has_logs=job.has_logs)
     comment_context = load_comment_context(viewer.session, issue, viewer.settings)
-    account, run_grids = _with_the_run(viewer, _account(viewer, issue, comment_context), job)
+    account = _account(viewer, issue, comment_context)
+    account, run_grids = _with_the_run(viewer, account, job) if job else (account, [])
     if follow_up:
         trials = [
             trial for trial in trials_of(viewer.session, follow_up.id) if not trial.form.startswith(DRAFT)
@@ -83,7 +89,7 @@ def issue_view(viewer: Viewer, issue: IssueRow) -> IssueView | None:
     return IssueView(
         **dict(account),
         run_grids=run_grids,
-        follow_up=follow_up and JobView(state=follow_up.state, step=follow_up.step, note=None, has_logs=True),
+        follow_up=follow_up and _job_view(viewer, follow_up),
         is_publishing=issue.state == "publishing",
         url=f"{viewer.settings.github_site}/{issue.repository.name}/issues/{issue.number}",
         author=issue.author,
@@ -91,11 +97,18 @@ def issue_view(viewer: Viewer, issue: IssueRow) -> IssueView | None:
         is_open=issue.is_open,
         is_muted=issue.muted,
         is_shadow=issue.state == "shadow",
-        job=latest,
+        job=job and _job_view(viewer, job),
+        waits=waits,
         text_state=comment_context.shown_verdict.text_state if comment_context.shown_verdict else "current",
         checked_at=viewer.session.scalar(select(CheckRow.checked_at).filter_by(issue_id=issue.id)),
         news=changes(viewer, ChangeRow.issue_id == issue.id),
     )
+
+
+def _job_view(viewer: Viewer, job: JobRow) -> JobView:
+    # Any other reason may hold a runner's paths.
+    note = job.note if viewer.is_operator or job.unusable else None
+    return JobView(state=job.state, step=job.step, note=note, has_logs=job.has_logs)
 
 
 def _account(viewer: Viewer, issue: IssueRow, comment_context: CommentContext) -> IssuePage:

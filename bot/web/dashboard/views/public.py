@@ -1,15 +1,17 @@
 """All that the pages may show without the operator's token. A field is private until it is listed here."""
 
 from bot.policy.removal import MEASUREMENT, AllowList
-from bot.web.dashboard.views import delays, issue, issues, runners, stats, sweeps
+from bot.web.dashboard.views import issue, issues, monitoring, runners, stats, sweeps
 from bot.writing.grids import Grid, GridCell, GridRow
 from bot.writing.upstream import UpstreamDraft
+from bot.writing.waits import Wait
 from workers.schema import follow_up as follow_ups
 from workers.schema import observation, triage
 
 PAGED = "page has_next total"
 CELL = "python device packages companions"
 HISTORY = "package releases cells last_good first_bad fixed_in next_good nightlies fails_again"
+WORKLOAD = "queued_jobs longest_wait_seconds waiting waits"
 COMMIT = "hash subject pull_request"
 
 PUBLIC: AllowList = {
@@ -24,10 +26,13 @@ PUBLIC: AllowList = {
     stats.ReleaseRegressions: "version opened fixed opened_by fixed_by",
     stats.TrackRecord: "issues statuses scripts_run reproduced answered unposted retracted time_to_comment",
     stats.Waits: "comments median_seconds ninth_decile_seconds",
-    runners.Runners: "paused delays runners running queued queue_length",
-    delays.Delays: "control_is_down events_refused paced refused given_up misconfigured",
+    runners.Runners: "paused delays runners running queued queue_length waiting totals waits",
+    runners.Delays: "control_is_down events_refused paced refused given_up misconfigured",
     runners.RunnerView: "name device seen_at is_busy",
-    runners.QueuedJob: "repository number title state device asked_by since runner step is_over_quota",
+    runners.QueuedJob: "repository number title state device asked_by since runner step wait is_over_quota",
+    Wait: "repository number work why device queued_at",
+    monitoring.Workload: WORKLOAD,
+    monitoring.Totals: f"{WORKLOAD} failures verdicts states",
     sweeps.Sweeps: "page has_next sweeps",
     sweeps.Sweep: """id nightly is_running started_at finished_at repros checked trials versions change_count
         back_count changes""",
@@ -35,7 +40,7 @@ PUBLIC: AllowList = {
     sweeps.Change: "kind package version summary created_at repository number title",
     issue.IssueView: """title source status verdict labels reported findings grids trials script variables
         changes command sequel upstream url author opened_at is_open is_muted is_shadow job checked_at news
-        text_state follow_up is_publishing run_grids""",
+        text_state follow_up is_publishing run_grids waits""",
     issue.JobView: "state step note has_logs",
     Grid: "package versions rows",
     GridRow: "label squares",

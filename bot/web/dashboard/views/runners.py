@@ -1,16 +1,19 @@
 """The live runners, and the jobs that run or wait."""
 
+from collections import Counter
 from datetime import datetime
 
 from pydantic import BaseModel
-from sqlalchemy import func, select, union
+from sqlalchemy import exists, func, select, union
 
+from bot.store.marks import is_paused
 from bot.store.pull_request_tables import PullCheckRow
-from bot.store.queue import FairShare, Priority, WaitingJob
+from bot.store.queue import Priority
 from bot.store.runners import live_runners
-from bot.store.tables import CheckRow, IssueRow, JobRow, JobState
-from bot.web.dashboard.views.delays import Delays, pause_and_delays
+from bot.store.tables import CheckRow, DeliveryRow, IssueRow, JobRow, JobState
+from bot.store.waits import is_control_alive, waits_in
 from bot.web.dashboard.views.viewer import Viewer
+from bot.writing.waits import OVER_QUOTA, Wait, Why, count_by_reason, wait_totals
 from workers.schema.triage import Device
 
 MOST_JOBS = 50
@@ -36,7 +39,18 @@ class QueuedJob(BaseModel):
     since: datetime
     runner: str | None
     step: str | None
-    is_over_quota: bool = False  # it waits, even beside an idle runner
+    wait: Wait | None = None
+    is_over_quota: bool = False
+
+
+class Delays(BaseModel):
+    control_is_down: bool
+    events_refused: bool  # GitHub's errors keep events from being read
+    # Comments that are owed, by why they wait.
+    paced: int
+    refused: int
+    given_up: int
+    misconfigured: int
 
 
 class Runners(BaseModel):
@@ -46,6 +60,9 @@ class Runners(BaseModel):
     running: list[QueuedJob]
     queued: list[QueuedJob]  # the first of them
     queue_length: int
+    waiting: dict[Why, int]
+    totals: list[str]  # the same, in sentences
+    waits: list[Wait]  # the first of them
 
 
 def runners(viewer: Viewer) -> Runners:
@@ -60,11 +77,15 @@ def runners(viewer: Viewer) -> Runners:
     }
     # A sweep's round names no runner, so those that share a token look alike.
     sweeping = {tuple(row) for row in session.execute(IN_ROUNDS)}
-    waiting = select(func.count()).join_from(JobRow, IssueRow).where(JobRow.state == "queued", viewer.issues)
-    paused, delays = pause_and_delays(viewer)
+    waits = waits_in(session, viewer.settings, viewer.scope)
+    in_queue = {(wait.repository, wait.number): wait for wait in waits if wait.is_queued_job}
+    queued = _jobs(viewer, "queued", {})
+    for job in queued:
+        job.wait = in_queue.get((job.repository, job.number))
+        job.is_over_quota = job.wait is not None and job.wait.why in OVER_QUOTA
     return Runners(
-        paused=paused,
-        delays=delays,
+        paused=is_paused(session),
+        delays=_delays(viewer, waits),
         runners=[
             RunnerView(
                 name=names[row.token, row.name],
@@ -75,8 +96,24 @@ def runners(viewer: Viewer) -> Runners:
             for row in live
         ],
         running=_jobs(viewer, "running", names),
-        queued=_jobs(viewer, "queued", {}),
-        queue_length=session.execute(waiting).scalar_one(),
+        queued=queued,
+        queue_length=sum(wait.is_queued_job for wait in waits),
+        waiting=count_by_reason(waits),
+        totals=wait_totals(waits),
+        waits=waits[:MOST_JOBS],
+    )
+
+
+def _delays(viewer: Viewer, waits: list[Wait]) -> Delays:
+    comments = Counter(wait.why for wait in waits if wait.work == "comment")
+    is_refused = exists().where(DeliveryRow.state == "pending", DeliveryRow.failures > 0)
+    return Delays(
+        control_is_down=not is_control_alive(viewer.session, viewer.settings),
+        events_refused=viewer.session.execute(select(is_refused)).scalar_one(),
+        paced=comments["pace"],
+        refused=comments["github-errors"],
+        given_up=comments["given-up"],
+        misconfigured=comments["invalid-config"],
     )
 
 
@@ -84,32 +121,17 @@ def _jobs(viewer: Viewer, state: JobState, names: dict[tuple[str, str], str]) ->
     since = func.coalesce(JobRow.started_at, JobRow.created_at).label("since")
     job = (JobRow.state, JobRow.device, JobRow.priority, JobRow.step, JobRow.token, JobRow.runner, since)
     query = (
-        select(
-            IssueRow.repository_id,
-            IssueRow.number,
-            IssueRow.title,
-            JobRow.follows,
-            JobRow.id,
-            JobRow.requester,
-            JobRow.started_at,
-            *job,
-        )
+        select(IssueRow.repository_id, IssueRow.number, IssueRow.title, JobRow.follows, *job)
         .join_from(JobRow, IssueRow)
         .where(JobRow.state == state, viewer.issues)
         .order_by(JobRow.priority, JobRow.id)
     )
     rows = viewer.session.execute(query.limit(MOST_JOBS)).all()
-    share = FairShare(viewer.session) if rows and state == "queued" else None
     return [
         QueuedJob(
             **row._asdict() | {"runner": names.get((row.token, row.runner))},
             asked_by="follow-up" if row.follows else Priority(row.priority).name.lower(),
             repository=viewer.repositories[row.repository_id],
-            is_over_quota=share is not None
-            and not share.allows(
-                WaitingJob(row.id, row.priority, row.requester, row.repository_id, bool(row.started_at)),
-                viewer.settings,
-            ),
         )
         for row in rows
     ]

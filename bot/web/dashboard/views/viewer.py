@@ -2,6 +2,7 @@
 
 from datetime import datetime
 from functools import cache
+from typing import Literal
 
 from sqlalchemy import ColumnElement, Select, select
 from sqlalchemy.orm import QueryableAttribute, Session
@@ -9,8 +10,10 @@ from sqlalchemy.orm import QueryableAttribute, Session
 from bot.settings import ServerSettings
 from bot.store.deliveries import awaits_an_edit
 from bot.store.issues import is_withheld
+from bot.store.pull_request_tables import PullRequestRow
 from bot.store.repositories import is_public
 from bot.store.tables import IssueRow, RepositoryRow, SummaryRow
+from bot.store.waits import Scope
 
 
 @cache
@@ -33,8 +36,18 @@ class Viewer:
         self.repositories: dict[int, str] = dict(session.execute(known).all())
         self._unseen, self._unseen_ids = _unseen(is_operator=is_operator)
 
-    def sees(self, issue: IssueRow) -> bool:
-        return self.session.scalar(select(IssueRow.id).filter_by(id=issue.id).where(self.issues)) is not None
+    def visibility_of(self, issue: IssueRow) -> Literal["shown", "edit-unread", "hidden"]:
+        # One statement, as the edit may be read between two.
+        query = select(self.issues, self._has(IssueRow.repository_id) & ~is_withheld())
+        row = self.session.execute(query.where(IssueRow.id == issue.id)).first()
+        is_shown, is_public_once_read = row or (False, False)
+        if is_shown:
+            return "shown"
+        return "edit-unread" if is_public_once_read else "hidden"
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.issues, self._has(PullRequestRow.repository_id))
 
     @property
     def issues(self) -> ColumnElement[bool]:
