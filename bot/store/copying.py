@@ -12,6 +12,7 @@ from sqlalchemy import (
     Connection,
     DateTime,
     Engine,
+    LargeBinary,
     MetaData,
     Table,
     Text,
@@ -52,6 +53,16 @@ class JsonText(TypeDecorator[str]):
 
     def column_expression(self, column: ColumnElement[str]) -> ColumnElement[str]:
         return cast(column, Text)
+
+
+class Bytes(TypeDecorator[bytes]):
+    """SQLite lets a binary column hold text, and an earlier release's database has some."""
+
+    impl = LargeBinary
+    cache_ok = True
+
+    def column_expression(self, column: ColumnElement[bytes]) -> ColumnElement[bytes]:
+        return cast(column, LargeBinary)
 
 
 @contextmanager
@@ -102,3 +113,5 @@ def _use_portable_type(_inspector: Any, _table: Table, column: ReflectedColumn) 
         column["type"] = JsonText()
     elif isinstance(column["type"], DateTime):
         column["type"] = UtcDateTime()
+    elif isinstance(column["type"], LargeBinary):
+        column["type"] = Bytes()

@@ -15,8 +15,17 @@ from sqlalchemy import (
 )
 from sqlalchemy.orm import Mapped, Session, mapped_column, relationship
 
-from bot.store.columns import now
-from bot.store.tables import FRESH_IDS, CheckState, ControlWork, JobRow, OptionalJSON, RepositoryRow, Work
+from bot.store.columns import StorableText, now
+from bot.store.tables import (
+    FRESH_IDS,
+    CheckState,
+    ControlWork,
+    JobRow,
+    Numbered,
+    OptionalJSON,
+    RepositoryRow,
+    Work,
+)
 from workers.schema.triage import Device
 
 
@@ -29,7 +38,7 @@ class PullRequestRow(ControlWork):
     repository_id: Mapped[int] = mapped_column(ForeignKey("repositories.id", ondelete="CASCADE"))
     repository: Mapped[RepositoryRow] = relationship(lazy="selectin")
     number: Mapped[int]
-    asked_in: Mapped[int] = mapped_column(BigInteger)  # the comment with the last command
+    asked_in: Mapped[int] = mapped_column(BigInteger)  # the comment with the last command; 0 before the first
     is_cancelled: Mapped[bool] = mapped_column(default=False)
     requests: Mapped[int] = mapped_column(default=0)  # to publish; one that comes mid-task calls for another
     comment_id: Mapped[int | None] = mapped_column(BigInteger)
@@ -37,6 +46,20 @@ class PullRequestRow(ControlWork):
     @property
     def source(self) -> str:
         return f"{self.repository.name}#{self.number}"
+
+
+class PullNoticeRow(Numbered):
+    """A reaction or a reply that a pull request is owed. It never quotes the comment that it answers."""
+
+    __tablename__ = "pull_notices"
+    __table_args__ = (UniqueConstraint("pull_request_id", "key"),)
+
+    pull_request_id: Mapped[int] = mapped_column(ForeignKey("pull_requests.id", ondelete="CASCADE"))
+    key: Mapped[str] = mapped_column(String(200))  # in a reply's marker
+    addressee: Mapped[str | None] = mapped_column(String(100), index=True)
+    reacts_to: Mapped[int | None] = mapped_column(BigInteger)  # a comment's id; None for a reply
+    content: Mapped[str] = mapped_column(StorableText)
+    owed: Mapped[bool] = mapped_column(default=True)
 
 
 class PullCheckRow(Work):

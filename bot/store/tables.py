@@ -159,6 +159,8 @@ class IssueRow(ControlWork):
     wanted_while_closed: Mapped[bool] = mapped_column(default=False, server_default=false())
     # Its verdict was made in shadow mode, and stays private when that ends.
     shadowed: Mapped[bool] = mapped_column(default=False, server_default=false())
+    # The journal has yet to be told of its shadow verdict.
+    owes_journal: Mapped[bool] = mapped_column(default=False, server_default=false(), index=True)
     muted: Mapped[bool] = mapped_column(default=False)
     retracted: Mapped[bool] = mapped_column(default=False)
 
@@ -171,6 +173,9 @@ class IssueRow(ControlWork):
     )  # our comment may
     closing: Mapped[ClosingState | None] = mapped_column(String(20))
     closes_at: Mapped[datetime | None] = mapped_column(UtcDateTime)  # as announced
+    announcement_id: Mapped[int | None] = mapped_column(BigInteger)  # the comment that `closes_at` is for
+    # The digests of the issue's text and of people's comments, when its verdict was made.
+    verdict_digests: Mapped[dict[str, str] | None] = mapped_column(OptionalJSON)
 
     @property
     def source(self) -> str:
