@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from urllib.parse import quote
 
 from github.Issue import Issue
@@ -9,8 +10,10 @@ from pydantic import BaseModel
 
 from bot.github.api import pages, unless_missing
 from bot.github.events import Account, EventComment, EventIssue, Label, Post
+from bot.writing.markdown import shortened
 
 VERDICT = "verdict"
+MOST_CHARACTERS = 65_536  # GitHub refuses a longer body
 # At the very end, as a comment of ours may quote a script that holds a copy.
 MARKER = re.compile(r"<!-- compile-triage: ([\w .-]{1,200}) -->\s*\Z")
 
@@ -22,7 +25,9 @@ class HistoryEntry(BaseModel):
 
 
 def marked(text: str, key: str) -> str:
-    return f"{text.rstrip()}\n\n<!-- compile-triage: {key} -->"
+    """Return the body to post: the text, shortened if GitHub would refuse it, and our marker."""
+    marker = f"\n\n<!-- compile-triage: {key} -->"
+    return shortened(text.rstrip(), MOST_CHARACTERS - len(marker)) + marker
 
 
 def key_of(post: Post) -> str | None:
@@ -69,18 +74,29 @@ class IssueThread:
         self._before_write()
         self._issue.edit(state="open", state_reason="reopened")
 
+    @cached_property
+    def history(self) -> list[HistoryEntry]:
+        """Who closed, reopened or labelled the issue, oldest first. It is read once."""
+        events = pages(self._issue.requester, f"{self._issue.url}/events")
+        return [HistoryEntry.model_validate(event) for event in events]
+
     def labels_that_people_removed(self) -> set[str]:
         with unless_missing():
-            history = map(
-                HistoryEntry.model_validate, pages(self._issue.requester, f"{self._issue.url}/events")
-            )
-            removals = (entry for entry in history if entry.event == "unlabeled")
+            removals = (entry for entry in self.history if entry.event == "unlabeled")
             return {
                 removal.label.name
                 for removal in removals
                 if removal.label and not (removal.actor and removal.actor.is_bot)
             }
         return set()
+
+    def labels_that_we_added(self) -> set[str]:
+        """Return, in lower case, the labels that the App was the last to add or remove."""
+        changes = (entry for entry in self.history if entry.event in ("labeled", "unlabeled"))
+        last = {change.label.name.lower(): change for change in changes if change.label}
+        return {
+            key for key, change in last.items() if change.event == "labeled" and self.is_ours(change.actor)
+        }
 
     def post(self, body: str) -> int:
         self._before_write()
