@@ -162,13 +162,12 @@ class GitHub(World):
         }
 
     def edit_issue(self, issue):
-        is_closed = request.json["state"] == "closed"
-        vars(issue).update(state=request.json["state"], closed_by=APP_LOGIN if is_closed else None)
-        self._tell("closed" if is_closed else "reopened", issue, APP_LOGIN)
+        if (state := request.json["state"]) != issue.state:
+            self.change(issue, "closed" if state == "closed" else "reopened", APP_LOGIN, state=state)
         return self.get_issue(issue)
 
     def list_events(self, issue):
-        return paged(issue.history, lambda entry: shapes.label_event(*entry))
+        return paged(issue.history, lambda entry: shapes.issue_event(*entry))
 
     def list_comments(self, issue):
         listed = [comment for comment in issue.comments if comment.id not in self.unlisted]

@@ -135,9 +135,11 @@ def reaction(content):
     return identity(4) | {"user": user(APP_LOGIN), "content": content, "created_at": LONG_AGO}
 
 
-def label_event(action, actor, name):
+def issue_event(action, actor, name):
     nothing = dict.fromkeys(["commit_id", "commit_url", "performed_via_github_app"])
-    about = {"event": action, "actor": user(actor), "label": {"name": name, "color": "ededed"}}
+    about = {"event": action, "actor": user(actor)}
+    if name:
+        about["label"] = {"name": name, "color": "ededed"}
     return identity(5) | nothing | about | {"url": SITE, "created_at": LONG_AGO}
 
 

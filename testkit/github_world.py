@@ -44,7 +44,7 @@ class Issue(Post):
     moved_to: "Issue | None" = None
     comments: list[Post] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)
-    history: list[tuple[str, str, str]] = field(default_factory=list)
+    history: list[tuple[str, str, str | None]] = field(default_factory=list)  # event, actor and label
 
     @property
     def source(self):
@@ -120,9 +120,12 @@ class World:
         before, issue.body = issue.body, body
         self._tell("edited", issue, issue.author, changes={"body": {"from": before}})
 
-    def change(self, issue, action, **values):
-        vars(issue).update(values, **({"closed_by": "maintainer"} if action == "closed" else {}))
-        self._tell(action, issue, "maintainer")
+    def change(self, issue, action, by="maintainer", **values):
+        vars(issue).update(values)
+        if action in ("closed", "reopened"):
+            issue.closed_by = by if action == "closed" else None
+            issue.history.append((action, by, None))
+        self._tell(action, issue, by)
 
     def transfer(self, issue, repository):
         comments, issue.comments = issue.comments, []

@@ -1,20 +1,44 @@
-"""Closes a fixed issue, where its repository asks for that, and reopens it if the bug comes back."""
+"""Closes a fixed issue, where its repository asks for that, and reopens it if the bug comes back.
 
-from collections.abc import Callable, Sequence
+Who closed, reopened or objected is read from the issue on GitHub, because our own record may have missed an
+event or come from a backup. The record only times the notice, and remembers objections that left no trace.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import cached_property
 from typing import Literal
 
+from packaging.version import Version
+
 from bot.github.events import EventComment, EventIssue
-from bot.github.thread import IssueThread, marked
+from bot.github.thread import HistoryEntry, IssueThread, key_of, marked
+from bot.policy.text import ISSUE, digests_of, issue_digest
 from bot.writing.closing import announcement, closing_comment, withdrawn_announcement
-from bot.writing.comment_context import CommentContext
+from bot.writing.comment_context import CommentContext, Verdict
+from bot.writing.history import entries_of
 from bot.writing.releases import newest_passing
 from bot.writing.transitions import is_back
 from workers.schema.triage import Findings
 
 ClosingState = Literal["announced", "closing", "closed", "kept"]
-ANNOUNCED, CLOSED = "closing", "closed"  # how the keys of our two comments begin
+# The first words of our comments' keys. A withdrawn announcement gets one of the last two.
+ANNOUNCED, CLOSED, OBJECTED, CALLED_OFF = "closing", "closed", "objected", "kept"
+
+
+@dataclass(frozen=True)
+class ClosingPost:
+    """A comment of ours about closing. Its key is `KIND ROUND DETAILS`, or else `KIND NUMBER`."""
+
+    comment: EventComment
+    kind: str
+    round: int  # how often we had closed the issue before
+    details: Sequence[str]  # the digest of the issue's text, or the package and release that passed
+
+
+def is_announcement(comment: EventComment) -> bool:
+    return comment.is_by_bot and (key_of(comment) or "").startswith(f"{ANNOUNCED} ")
 
 
 @dataclass
@@ -28,70 +52,178 @@ class Closing:
     comments: Sequence[EventComment]
     post: Callable[[str], int]
     save: Callable[[ClosingState | None, datetime | None], None]  # takes the new `state` and `closes_at`
+    announcement_id: int | None = None  # the comment that `closes_at` is for; it is set before `save`
+    verdict_digests: Mapping[str, str] | None = None  # of the issue's texts when the verdict was made
 
     def advance(self, standing: CommentContext, shown: EventIssue, days: int | None) -> None:
-        verdict, state, is_open = standing.verdict, self.state, shown.state == "open"
-        if state is None and not days:
-            return
-        if verdict and (verdict.findings.fails_again or is_back(verdict.findings)):
-            is_our_doing = state in ("closing", "closed") and self.thread.is_ours(shown.closed_by)
-            if is_our_doing and not (is_open or standing.command_state.muted):
-                self.thread.reopen()
-            self._call_off("the bug is back", None)
-        elif not is_open:
-            if state in ("announced", "closing"):
-                self._note("closed" if state == "closing" else "kept")  # or else someone was quicker
-        elif state in ("closed", "kept"):
+        if shown.state == "open":
+            self._advance_open(standing, shown, days)
+        elif self.thread.is_ours(shown.closed_by):
+            self._advance_our_closure(standing)
+        elif self.state is not None:
             self._note("kept")
-        elif state in ("announced", "closing") and self._has_objection():
-            self._call_off("someone has answered", "kept")
-        elif days and verdict and _stands(standing) and (release := newest_passing(verdict.findings)):
-            self._proceed(verdict.findings, release, days)
-        else:
-            self._call_off("the verdict or the repository's configuration has changed", None)
 
-    def _proceed(self, findings: Findings, release: str, days: int) -> None:
-        fixes = len(findings.turns)  # a bug may be fixed more than once
-        if self.state is None:
-            self._say(f"{ANNOUNCED} {fixes}", announcement(findings, release, days))
-            self._note("announced", self.now + timedelta(days=days))
+    def _advance_our_closure(self, standing: CommentContext) -> None:
+        verdict = None if standing.command_state.muted else standing.verdict
+        if verdict and self._fails_since_closure(verdict.findings) and self._was_last_closed_by_us():
+            self.thread.reopen()
+            self._note(None)
+        else:
+            self._note("closed")
+
+    def _advance_open(self, standing: CommentContext, shown: EventIssue, days: int | None) -> None:
+        verdict = standing.verdict
+        release = self._fixed_release(standing, shown) if days and self.state != "kept" else None
+        if not (release or self._posts(ANNOUNCED) or self.state not in (None, "kept")):
+            return
+        if self._state_changes and self._state_changes[-1].event == "closed":
+            return  # the timeline lags, so it doesn't say yet who reopened the issue
+        if objection := self._objection(shown):
+            self._call_off(objection, OBJECTED)
+            self._note("kept")
+        elif verdict and release and days:
+            self._proceed(verdict.findings, release, shown, days)
+        else:
+            is_relapse = verdict and _has_relapsed(verdict.findings)
+            changed = "the verdict or the repository's configuration has changed"
+            self._call_off("the bug is back" if is_relapse else changed, CALLED_OFF)
+            self._note(None)
+
+    def _proceed(self, findings: Findings, release: str, shown: EventIssue, days: int) -> None:
+        announced = self._of_this_round(ANNOUNCED)
+        if announced is None:
+            if not self._awaits_listing():
+                key = f"{ANNOUNCED} {self._round} {issue_digest(shown.title, shown.body)}"
+                self._start_notice(self.post(marked(announcement(findings, release, days), key)), days)
+        elif not self._is_timed(announced):
+            self._start_notice(announced.comment.id, days)
         elif self.closes_at and self.closes_at <= self.now:
             self._note("closing")
-            self._say(f"{CLOSED} {fixes}", closing_comment(findings, release))
+            if self._of_this_round(CLOSED) is None:
+                key = f"{CLOSED} {self._round} {findings.package} {Version(release).public}"
+                self.post(marked(closing_comment(findings, release), key))
             self.thread.close()
             self._note("closed")
 
-    def _has_objection(self) -> bool:
-        """Any person's comment since the announcement is one, and so is deleting that."""
-        if announced := self._announcements():
-            return any(each.id > announced[-1].id and not each.is_by_bot for each in self.comments)
-        return bool(self.closes_at and self.closes_at <= self.now)  # until then the list may lag
+    def _fixed_release(self, standing: CommentContext, shown: EventIssue) -> str | None:
+        """Return the release that passes, if the verdict is one to close the issue on."""
+        verdict, commands = standing.verdict, standing.command_state
+        if verdict is None or standing.is_running or commands.muted or commands.retracted:
+            return None
+        if verdict.text_state != "current" or self._was_edited_since_verdict(shown):
+            return None
+        return None if _lacked_the_gpu(verdict) else newest_passing(verdict.findings)
 
-    def _announcements(self) -> list[EventComment]:
-        ours = self.thread.ours_among(self.comments)
-        return sorted(
-            (posts[0] for key, posts in ours.items() if key.startswith(f"{ANNOUNCED} ")),
-            key=lambda each: each.id,
-        )
+    def _was_edited_since_verdict(self, shown: EventIssue) -> bool:
+        own = digests_of(comment for comment in self.comments if comment.author == shown.author)
+        current = own | {ISSUE: issue_digest(shown.title, shown.body)}
+        return any(current.get(key, digest) != digest for key, digest in (self.verdict_digests or {}).items())
 
-    def _call_off(self, why: str, state: ClosingState | None) -> None:
-        if self.state == "announced":
-            for comment in self._announcements()[-1:]:
-                self.thread.edit(comment.id, marked(withdrawn_announcement(why), f"kept {comment.id}"))
-        if self.state != state:
-            self._note(state)
+    def _objection(self, shown: EventIssue) -> str | None:
+        """Return why the issue is never to be closed, if a person has given a reason."""
+        if any(
+            each.event == "reopened" and not self.thread.is_ours(each.actor) for each in self._state_changes
+        ):
+            return "someone has reopened it"
+        announcements = self._posts(ANNOUNCED, OBJECTED, CALLED_OFF)
+        if announcements and any(_answers(each, announcements[0].comment) for each in self.comments):
+            return "someone has answered"
+        announced = self._of_this_round(ANNOUNCED)
+        if announced and announced.details and announced.details[0] != issue_digest(shown.title, shown.body):
+            return "the issue has been edited"
+        if self.state == "kept" or self._posts(OBJECTED) or self._was_announcement_deleted():
+            return "someone has objected"
+        return None
 
-    def _say(self, key: str, text: str) -> None:
-        if key not in self.thread.ours_among(self.comments):
-            self.post(marked(text, key))
+    def _was_announcement_deleted(self) -> bool:
+        if self.state not in ("announced", "closing") or self._of_this_round(ANNOUNCED):
+            return False
+        if self.announcement_id:
+            return self.thread.comment(self.announcement_id) is None
+        is_due = self.closes_at is not None and self.closes_at <= self.now  # until then the list may lag
+        return is_due and not self._posts(ANNOUNCED, CALLED_OFF)
 
-    def _note(self, state: ClosingState | None, closes_at: datetime | None = None) -> None:
-        self.save(state, closes_at or self.closes_at)
+    def _awaits_listing(self) -> bool:
+        """Return whether we have posted an announcement that GitHub doesn't list yet."""
+        listed = {post.comment.id for post in self._posts(ANNOUNCED, CALLED_OFF)}
+        if self.announcement_id:
+            return self.state == "announced" and self.announcement_id not in listed
+        return self.state == "announced" and not listed
+
+    def _is_timed(self, announced: ClosingPost) -> bool:
+        """Return whether `closes_at` is for this announcement. A backup may hold an earlier one's."""
+        return self.state in ("announced", "closing") and self.announcement_id in (None, announced.comment.id)
+
+    def _fails_since_closure(self, findings: Findings) -> bool:
+        """A restored verdict may hold a relapse that was fixed before we closed, or lack the fix itself."""
+        closures = self._posts(CLOSED)
+        details = closures[-1].details if closures else ()
+        others_fail = any(not turn.passes and turn.package != findings.package for turn in findings.turns)
+        if others_fail or len(details) != 2 or details[0] != findings.package:
+            return _has_relapsed(findings)
+        failing = [entry.version for entry in entries_of(findings, findings) if entry.fails]
+        failing += [turn.version for turn in findings.turns if not turn.passes]
+        is_unfixed = _has_relapsed(findings) or not findings.next_good
+        return is_unfixed and any(Version(version) >= Version(details[1]) for version in failing)
+
+    def _was_last_closed_by_us(self) -> bool:
+        return bool(self._state_changes) and self.thread.is_ours(self._state_changes[-1].actor)
+
+    def _call_off(self, why: str, kind: str) -> None:
+        if premature := self._of_this_round(CLOSED):  # the request to close failed after it was posted
+            self.thread.delete(premature.comment.id)
+        if announced := self._of_this_round(ANNOUNCED):
+            comment_id = announced.comment.id
+            self.thread.edit(comment_id, marked(withdrawn_announcement(why), f"{kind} {comment_id}"))
+
+    def _start_notice(self, comment_id: int, days: int) -> None:
+        self.announcement_id = comment_id
+        self.save("announced", self.now + timedelta(days=days))
+
+    def _note(self, state: ClosingState | None) -> None:
+        """Nothing undoes an objection."""
+        if self.state not in (state, "kept"):
+            self.save(state, self.closes_at)
+
+    def _of_this_round(self, kind: str) -> ClosingPost | None:
+        return next((post for post in self._posts(kind) if post.round == self._round), None)
+
+    def _posts(self, *kinds: str) -> list[ClosingPost]:
+        """Return our comments of these kinds, oldest first."""
+        posts = []
+        for key, comments in self.thread.ours_among(self.comments).items():
+            kind, *words = key.split(" ")
+            if kind in kinds:
+                details = words[1:]
+                posts.append(ClosingPost(comments[0], kind, int(words[0]) if details else 0, details))
+        return sorted(posts, key=lambda post: post.comment.id)
+
+    @cached_property
+    def _state_changes(self) -> list[HistoryEntry]:
+        return [entry for entry in self.thread.history if entry.event in ("closed", "reopened")]
+
+    @cached_property
+    def _round(self) -> int:
+        return sum(each.event == "closed" and self.thread.is_ours(each.actor) for each in self._state_changes)
 
 
-def _stands(standing: CommentContext) -> bool:
-    """The verdict is on the issue as it is, and nobody has stopped the bot or asked it to look again."""
-    is_current = standing.verdict is not None and standing.verdict.text_state == "current"
-    return is_current and not (
-        standing.is_running or standing.command_state.muted or standing.command_state.retracted
-    )
+def _has_relapsed(findings: Findings) -> bool:
+    return findings.fails_again or is_back(findings)
+
+
+def _answers(comment: EventComment, announced: EventComment) -> bool:
+    """Return whether a person wrote or edited this comment after the announcement."""
+    if comment.is_by_bot:
+        return False
+    is_edited = comment.updated_at and announced.created_at and comment.updated_at > announced.created_at
+    return comment.id > announced.id or bool(is_edited)
+
+
+def _lacked_the_gpu(verdict: Verdict) -> bool:
+    """Return whether the script ran on a CPU where the reporter's ran on a GPU. That pass proves nothing."""
+    findings = verdict.findings
+    if verdict.moved_to_cpu or findings.moved_to_cpu:
+        return True
+    runs = (trial.observation.eager for trial in findings.trials if trial.device == "cpu")
+    chose_its_device = any(run and "gpu" in run.asked for run in runs)
+    return chose_its_device and verdict.report.environment.has_gpu is not False

@@ -13,6 +13,7 @@ from bot.writing.app_comment import config_reply, mistake_reply, refusal_reply
 CHECK_IS_FOR_PULL_REQUESTS = ParseMistake(problem="`check` is for pull requests", nearest="run")
 # Or a stranger could spend the writes that GitHub allows us.
 MOST_NOTICES_A_DAY = 20
+MISTAKE = "slip"  # how the key of a reply to a typo begins
 
 ParsedCommands = Mapping[str, Command | ParseMistake]  # by digest
 
@@ -30,7 +31,7 @@ def reaction_to(comment_id: int, reaction: str, writer: str) -> Notice:
 
 
 def mistake_key(comment_id: int, digest: str) -> str:
-    return f"slip {comment_id} {digest[:8]}"
+    return f"{MISTAKE} {comment_id} {digest[:8]}"
 
 
 def config_notice(person: str, mistake: str) -> Notice:

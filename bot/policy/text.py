@@ -1,7 +1,8 @@
 """Reads an issue with its comments, and tells whether a job's text is still among what they say."""
 
+import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -17,6 +18,20 @@ from workers.schema.triage import Job
 
 OUR_WORDS = {"evidence", "known_failures"}  # of a report: they come from our own lists
 LONG_WORD = re.compile(r"\w{8,}")
+ISSUE = "issue"  # the key of the title and the body, among the digests of comments
+
+
+def issue_digest(title: str, body: str | None) -> str:
+    return _digest(f"{title}\n{body or ''}")
+
+
+def digests_of(comments: Iterable[EventComment]) -> dict[str, str]:
+    """Return the digests of people's comments, by id."""
+    return {str(comment.id): _digest(comment.body or "") for comment in comments if not comment.is_by_bot}
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -27,9 +42,7 @@ class CurrentText:
 
     def state_of(self, report: Report, job: Job | None) -> TextState:
         """By lines, as a password may be made of common words."""
-        quoted = [*_lines(report), *(text_of_try(attempt) or "" for attempt in (job.attempts if job else []))]
-        lines = {line.strip() for text in quoted for line in text.splitlines()}
-        if any(line not in self._all for line in lines):
+        if any(line not in self._all for line in quoted_lines(report, job) - self.lines):
             return "removed"
         return "current" if _what_runs(report) == _what_runs(self.report) else "changed"
 
@@ -41,9 +54,19 @@ class CurrentText:
         return any(word not in self._all for word in words)
 
     @cached_property
+    def lines(self) -> set[str]:
+        return {line.strip() for line in self._all.splitlines()}
+
+    @cached_property
     def _all(self) -> str:
         reports = [self.report, *self.other_reports]
         return "\n".join([*self.texts, *(line for report in reports for line in _lines(report))])
+
+
+def quoted_lines(report: Report, job: Job | None) -> set[str]:
+    """Return the lines that a job holds of people's text."""
+    quoted = [*_lines(report), *(text_of_try(attempt) or "" for attempt in (job.attempts if job else []))]
+    return {line.strip() for text in quoted for line in text.splitlines()}
 
 
 def _what_runs(report: Report) -> tuple[object, ...]:

@@ -19,11 +19,12 @@ from bot.store import journal
 from bot.store.columns import now
 from bot.store.copying import copy_rows, copy_to_file, snapshot
 from bot.store.database import Database, cause_of, connect, engine_of, lock_promptly, revision_of, sqlite_url
-from bot.store.journal import IssueErased, PauseChanged, TokenRevoked
+from bot.store.journal import IssueErased, PauseChanged, TokenRevoked, VerdictShadowed
 from bot.store.journal_replay import erase_again, revoke_again
 from bot.store.marks import PAUSED, set_mark
-from bot.store.operating_tables import JournalRow
+from bot.store.operating_tables import JournalRow, ShadowHoldRow
 from bot.store.runners import suspend_all_tokens
+from bot.store.shadow import hide_held_jobs, hold_issue, hold_repositories_in_shadow
 from bot.store.tables import DeliveryRow, IssueRow, Row
 from workers.errors import InfrastructureError, UnusableInputError
 
@@ -84,7 +85,7 @@ def restore(database: Database, settings: StoreSettings, path: Path) -> Restored
             backup = connect(sqlite_url(Path(shutil.copyfile(path, Path(folder, "backup")))))
         except InfrastructureError as error:
             raise UnusableInputError(f"{path}: {error}") from None
-        restored = _take_back(backup, settings, journal.journal_beside(path))
+        restored = _take_back(backup, settings, journal.journal_beside(path), _journals_shadow_verdicts(path))
         for table in reversed(Row.metadata.sorted_tables):
             target.execute(delete(table))
         with snapshot(engine_of(backup)) as source:
@@ -93,8 +94,17 @@ def restore(database: Database, settings: StoreSettings, path: Path) -> Restored
     return restored
 
 
-def _take_back(backup: Database, settings: StoreSettings, beside: Path) -> Restored:
-    """Does on the backup each revoke, erase and pause that any journal has from after it was made."""
+def _journals_shadow_verdicts(path: Path) -> bool:
+    """Return whether the release that ran on the backup's database wrote them to the journal."""
+    with closing(sqlite3.connect(f"{path.resolve().as_uri()}?immutable=1", uri=True)) as file:
+        holds = file.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [ShadowHoldRow.__tablename__])
+        return holds.fetchone() is not None
+
+
+def _take_back(
+    backup: Database, settings: StoreSettings, beside: Path, hears_shadow_verdicts: bool
+) -> Restored:
+    """Apply to the backup all that any journal has from after it was made."""
     origin, ours = _origin_of(backup), journal.home_journal(settings)
     journals = {ours, beside, *journal.registered_journals(backup), *([origin.journal] if origin else [])}
     entries = {entry for path in journals for entry in journal.read(path) if entry.kind != "backup"}
@@ -109,6 +119,12 @@ def _take_back(backup: Database, settings: StoreSettings, beside: Path) -> Resto
     with backup.begin() as session:
         journal.register_journals(session, beside, *followed)  # the same backup may be restored once more
         _withhold_until_reread(session)
+        for entry in entries:
+            if isinstance(entry, VerdictShadowed) and (origin is None or entry.at >= origin.made_at):
+                hold_issue(session, entry.github_id, entry.issue_updated_at)
+        if not (followed and hears_shadow_verdicts):
+            hold_repositories_in_shadow(session)
+        hide_held_jobs(session)
         pauses = [entry for entry in entries if isinstance(entry, PauseChanged)]
         if pauses and max(pauses, key=lambda entry: entry.at).paused:
             set_mark(session, PAUSED, now())

@@ -25,6 +25,8 @@ def nameable_on(
     # A mention shows on the other issue, which shadow mode is to leave untouched.
     public = (is_public(settings) if settings else ~RepositoryRow.private & ~is_quiet()) & ~is_withheld()
     own = IssueRow.repository_id == issue.repository_id if issue else false()
+    if not (isinstance(issue, IssueRow) and issue.shadowed):  # only the operator reads a shadow verdict
+        own &= ~IssueRow.shadowed
     return (IssueRow.state != "gone") & ~IssueRow.retracted & (public | own)
 
 

@@ -5,9 +5,11 @@ import logging
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
+from bot.policy.text import ISSUE, issue_digest
 from bot.store.columns import now
 from bot.store.issues import request_publishing
-from bot.store.tables import IssueRow, JobRow, RepositoryRow, TrialRow
+from bot.store.shadow import is_held_in_shadow, note_shadow_verdict
+from bot.store.tables import IssueRow, JobRow, TrialRow
 from bot.store.work import update_if
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.triage import Findings, Job, Trial
@@ -30,6 +32,8 @@ def verdict_job(session: Session, issue_id: int) -> JobRow | None:
 def add_job(session: Session, row: JobRow, plan: Job | Findings) -> None:
     if isinstance(plan, Job):
         row.job, row.device = plan.model_dump(mode="json"), plan.matrix.device
+    if is_held_in_shadow(session, session.get_one(IssueRow, row.issue_id)):
+        update_if(session, IssueRow, row.issue_id, shadowed=True)  # or its page would show the trials
     session.add(row)
     session.flush()
     if isinstance(plan, Findings):
@@ -40,11 +44,16 @@ def finish(session: Session, row: JobRow, found: Findings | FollowUpResult) -> N
     row.findings, row.status = found.model_dump(mode="json"), getattr(found, "status", None)
     row.state, row.due_at, row.finished_at, row.step, row.note = "done", None, now(), None, None
     if isinstance(found, Findings):
-        config = session.scalar(
-            select(RepositoryRow.config).join(IssueRow).where(IssueRow.id == row.issue_id)
-        )
-        update_if(session, IssueRow, row.issue_id, shadowed=bool((config or {}).get("shadow")))
+        _note_verdict(session, session.get_one(IssueRow, row.issue_id))
     request_publishing(session, row.issue_id)
+
+
+def _note_verdict(session: Session, issue: IssueRow) -> None:
+    issue.verdict_digests = {**(issue.comment_digests or {}), ISSUE: issue_digest(issue.title, issue.body)}
+    if (issue.repository.config or {}).get("shadow") or is_held_in_shadow(session, issue):
+        note_shadow_verdict(session, issue.id)
+    else:
+        update_if(session, IssueRow, issue.id, shadowed=False)
 
 
 def cancel_jobs(session: Session, issue_id: int, reason: str) -> None:

@@ -1,4 +1,4 @@
-"""What the operator has taken back, in files that outlast the database, so that a restore undoes none of it.
+"""What was taken back or kept private, in files that outlast the database, so that no restore undoes it.
 
 There is one journal in the home, and one in each folder that a backup went to. They hold ids and digests.
 """
@@ -12,13 +12,15 @@ from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
-from sqlalchemy import select
+from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
+from bot.policy.quotes import Quotes
 from bot.settings import StoreSettings
 from bot.store.columns import now
 from bot.store.database import Database
 from bot.store.operating_tables import JournalRow
+from bot.store.tables import IssueRow
 from bot.store.work import insert
 
 FILE_NAME = "compile-triage.journal"
@@ -42,11 +44,27 @@ class TokenRevoked(Dated, frozen=True):
     digest: str
 
 
+class Orphan(BaseModel, frozen=True):
+    """An erased issue on which our comments remain."""
+
+    repository_github_id: int | None
+    number: int
+    github_id: int | None
+    quotes: Quotes
+
+
 class IssueErased(Dated, frozen=True):
     kind: Literal["erase"] = "erase"
     github_ids: frozenset[int]  # a deleted repository's issue and its successor's can share a name
     source_digest: str  # finds an issue that is stored without GitHub's id
     deliveries: tuple[tuple[str, str], ...]  # each one's guid and event
+    orphans: tuple[Orphan, ...] = ()
+
+
+class VerdictShadowed(Dated, frozen=True):
+    kind: Literal["shadow"] = "shadow"
+    github_id: int
+    issue_updated_at: datetime  # by GitHub's clock, like the times of the commands that it is held against
 
 
 class PauseChanged(Dated, frozen=True):
@@ -54,7 +72,7 @@ class PauseChanged(Dated, frozen=True):
     paused: bool
 
 
-Entry = BackupMade | TokenRevoked | IssueErased | PauseChanged
+Entry = BackupMade | TokenRevoked | IssueErased | VerdictShadowed | PauseChanged
 ENTRY: TypeAdapter[Entry] = TypeAdapter(Entry)
 
 
@@ -84,6 +102,19 @@ def record(database: Database, settings: StoreSettings, entry: Entry) -> None:
             append(journal, [entry])
         except OSError as error:
             log.warning("can't note this in %s (%s), which a restore would read", journal, error.strerror)
+
+
+def record_shadow_verdicts(database: Database, settings: StoreSettings) -> None:
+    """Write those that the journals have not been told of."""
+    with database() as session:
+        query = select(IssueRow.id, IssueRow.github_id, IssueRow.updated_at).where(IssueRow.owes_journal)
+        owed = session.execute(query).all()
+    for issue_id, github_id, updated_at in owed:
+        if github_id:
+            record(database, settings, VerdictShadowed(github_id=github_id, issue_updated_at=updated_at))
+        with database.begin() as session:
+            same = update(IssueRow).filter_by(id=issue_id, updated_at=updated_at)
+            session.execute(same.values(owes_journal=False))
 
 
 def note_backup(journal: Path, made_at: datetime) -> None:

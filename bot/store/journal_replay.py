@@ -1,12 +1,17 @@
 """`erase` as an entry of the journal, and doing again on a backup what the journal holds."""
 
+from collections.abc import Sequence
+
 from sqlalchemy import select
+from sqlalchemy.orm import Session
 
 from bot.store.database import Database
-from bot.store.journal import IssueErased, TokenRevoked
+from bot.store.journal import IssueErased, Orphan, TokenRevoked
 from bot.store.maintenance import ERASED, erase_issue, erase_issues, keep_erased
+from bot.store.orphans import add_orphan, find_orphan, orphan_issue
+from bot.store.repositories import find_repository
 from bot.store.runners import digest_of, revoke_token
-from bot.store.tables import DeliveryRow, IssueRow, TokenRow
+from bot.store.tables import DeliveryRow, IssueRow, RepositoryRow, TokenRow
 from bot.store.work import insert
 
 
@@ -19,6 +24,7 @@ def erase(database: Database, repository: str, number: int) -> IssueErased | Non
         github_ids=issues_before - _github_ids(database, number),
         source_digest=digest_of(f"{repository}#{number}".lower()),
         deliveries=tuple(_erased_deliveries(database) - erased_before),
+        orphans=_orphans_at(database, repository, number),
     )
 
 
@@ -27,7 +33,11 @@ def erase_again(database: Database, entry: IssueErased) -> None:
         # By id where there is one: since the backup, the name may have changed or gone to another repository.
         without_id = session.scalars(select(IssueRow).filter_by(github_id=None))
         by_name = [issue.id for issue in without_id if digest_of(issue.source.lower()) == entry.source_digest]
-        erase_issues(session, IssueRow.github_id.in_(entry.github_ids) | IssueRow.id.in_(by_name))
+        erased = IssueRow.github_id.in_(entry.github_ids) | IssueRow.id.in_(by_name)
+        if not _add_orphans(session, entry.orphans):
+            for issue in session.scalars(select(IssueRow).where(erased)).all():
+                orphan_issue(session, issue)
+        erase_issues(session, erased)
         keep_erased(session, entry.github_ids)
         # Those that came after the backup too, or catching up would fetch them from GitHub.
         for guid, event in entry.deliveries:
@@ -41,6 +51,31 @@ def revoke_again(database: Database, entry: TokenRevoked) -> None:
     with database.begin() as session:
         if name := session.scalar(select(TokenRow.name).filter_by(digest=entry.digest)):
             revoke_token(session, name)
+
+
+def _orphans_at(database: Database, name: str, number: int) -> tuple[Orphan, ...]:
+    with database() as session:
+        repository = find_repository(session, name)
+        row = find_orphan(session, repository.id, number) if repository else None
+        if row is None:
+            return ()
+        place = {
+            "repository_github_id": row.repository.github_id,
+            "number": number,
+            "github_id": row.github_id,
+        }
+        return (Orphan.model_validate({**place, "quotes": row.quotes}),)
+
+
+def _add_orphans(session: Session, orphans: Sequence[Orphan]) -> bool:
+    """Return whether any was added. The backup may not know its repository by GitHub's id."""
+    is_added = False
+    for orphan in orphans:
+        known = select(RepositoryRow.id).filter_by(github_id=orphan.repository_github_id)
+        if orphan.repository_github_id and (repository_id := session.scalar(known)):
+            add_orphan(session, repository_id, orphan.number, orphan.github_id, orphan.quotes)
+            is_added = True
+    return is_added
 
 
 def _github_ids(database: Database, number: int) -> frozenset[int]:

@@ -9,14 +9,17 @@ from sqlalchemy import ColumnElement, delete, exists, select, update
 from sqlalchemy.orm import Session
 
 from bot.github.events import IssueEvent, parse_event
+from bot.policy.quotes import Quotes
 from bot.store.columns import DAY_SECONDS, after, now
 from bot.store.database import Database, engine_of
 from bot.store.full_text import forget_deleted_words
-from bot.store.issues import find_issue, request_publishing
+from bot.store.issues import find_issue, lock_issue, request_publishing
 from bot.store.job_leases import requeue
-from bot.store.operating_tables import ErasedIssueRow
+from bot.store.operating_tables import ErasedIssueRow, OrphanRow
+from bot.store.orphans import add_orphan, find_orphan, orphan_issue
 from bot.store.overview import failed_jobs
 from bot.store.pull_request_tables import PullRequestRow, drop_pull_checks, request_comments
+from bot.store.repositories import find_repository
 from bot.store.tables import (
     NAMELESS,
     CommandRow,
@@ -45,12 +48,12 @@ def erase_issue(database: Database, repository: str, number: int) -> bool:
     """False if nothing of it was stored."""
     with database() as session:
         # Those that wait, failed or were not ours are not tied to their issue.
-        loose = select(DeliveryRow.id, DeliveryRow.payload).filter_by(issue_id=None)
+        loose = select(DeliveryRow.id, DeliveryRow.payload, DeliveryRow.edits_issue).filter_by(issue_id=None)
         source = f"{repository}#{number}".lower()
         rows = session.execute(loose.execution_options(yield_per=BATCH))
-        ids = [row_id for row_id, payload in rows if _source_of(payload) == source]
+        deliveries = {row_id: edited for row_id, payload, edited in rows if _source_of(payload) == source}
     with database.begin() as session:
-        session.execute(update(DeliveryRow).where(DeliveryRow.id.in_(ids)).values(ERASED))
+        session.execute(update(DeliveryRow).where(DeliveryRow.id.in_(deliveries)).values(ERASED))
         named = find_issue(session, repository, number)
         # A repository that has lost its name can be asked for by no other.
         nameless = RepositoryRow.key.startswith(repository.lower() + NAMELESS, autoescape=True)
@@ -59,9 +62,26 @@ def erase_issue(database: Database, repository: str, number: int) -> bool:
         keep_erased(
             session, session.scalars(select(IssueRow.github_id).where(IssueRow.id.in_(issue_ids))).all()
         )
+        if named:
+            lock_issue(session, named.id)
+            session.refresh(named)
+            orphan_issue(session, named)
+        if deliveries:
+            _orphan_deliveries(session, repository, number, next(filter(None, deliveries.values()), None))
         erase_issues(session, IssueRow.id.in_(issue_ids))
     flush_log(database)
-    return bool(ids or issue_ids)
+    return bool(deliveries or issue_ids)
+
+
+def _orphan_deliveries(session: Session, name: str, number: int, edited_issue_id: int | None) -> None:
+    """An unread edit is about to be erased. Without quotes to check, assume that it removed one."""
+    repository = find_repository(session, name)
+    if repository is None:
+        return
+    if find_orphan(session, repository.id, number):
+        add_orphan(session, repository.id, number, None, Quotes())
+    elif edited_issue_id:
+        add_orphan(session, repository.id, number, edited_issue_id, Quotes(is_removed=True))
 
 
 def keep_erased(session: Session, github_ids: Iterable[int | None]) -> None:
@@ -154,6 +174,7 @@ def revive(session: Session) -> dict[str, int]:
     deliveries = session.scalars(again.returning(DeliveryRow.id)).all()
     unfiled = update(RegressionRow).filter_by(state="failed")
     session.execute(unfiled.values(state="pending", due_at=now(), failures=0, unfinished=0, note=None))
+    session.execute(update(OrphanRow).filter_by(state="failed").values(state="owed", due_at=now(), note=None))
     request_comments(session, PullRequestRow.note.is_not(None))
     issue_ids = session.scalars(select(IssueRow.id).where(IssueRow.state.in_(["failed", "locked"]))).all()
     for issue_id in issue_ids:

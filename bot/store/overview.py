@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 from bot.settings import StoreSettings
 from bot.store.comment_context import verdict_of
 from bot.store.marks import is_paused
+from bot.store.orphans import owed_removals
 from bot.store.pull_request_tables import PullRequestRow
 from bot.store.runners import live_runners, runner_failures
 from bot.store.sweeps.problems import sweep_problems
@@ -82,6 +83,7 @@ def failures(session: Session) -> list[tuple[str, str]]:
             for row in repositories
         ),
         *((f"{row.source}, its check", str(row.note)) for row in unanswered),
+        *owed_removals(session),
         *sweep_problems(session),
         *runner_failures(session),
     ]

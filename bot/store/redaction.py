@@ -11,6 +11,7 @@ from bot.reading.report import Report
 from bot.store.columns import now
 from bot.store.duplicates import withdraw_mentions
 from bot.store.jobs import cancel_jobs
+from bot.store.orphans import orphan_issue
 from bot.store.pull_request_tables import drop_pull_checks
 from bot.store.tables import (
     ChangeRow,
@@ -76,6 +77,8 @@ def strip_failed_deliveries(session: Session, issue_id: int, comment_id: int | N
 
 def mark_gone(session: Session, issue: IssueRow, reason: str, moved_to: str | None = None) -> None:
     """The row stays, empty, so that a late event doesn't bring the text back."""
+    if moved_to:  # our comments have moved with it
+        orphan_issue(session, issue)
     # The new attempt number fences a task that is publishing, and the revision one that is taking in.
     issue.attempt, issue.revision = issue.attempt + 1, issue.revision + 1
     issue.state, issue.note, issue.due_at, issue.moved_to = "gone", reason, None, moved_to

@@ -22,10 +22,9 @@ def insert(session: Session, table: type[Row]) -> postgresql.Insert | sqlite.Ins
     return sqlite.insert(table) if session.get_bind().dialect.name == "sqlite" else postgresql.insert(table)
 
 
-def due_ids(session: Session, table: type[Work]) -> list[int]:
-    return list(
-        session.scalars(select(table.id).where(table.due_at <= now()).order_by(table.due_at).limit(BATCH))
-    )
+def due_ids(session: Session, table: type[Work], *conditions: ColumnElement[bool]) -> list[int]:
+    due = select(table.id).where(table.due_at <= now(), *conditions)
+    return list(session.scalars(due.order_by(table.due_at).limit(BATCH)))
 
 
 def update_if(
@@ -36,13 +35,16 @@ def update_if(
     return session.scalar(statement.execution_options(synchronize_session=False, populate_existing=True))
 
 
-def acquire(session: Session, table: type[C], row_id: int, lease_seconds: float) -> C | None:
+def acquire(
+    session: Session, table: type[C], row_id: int, lease_seconds: float, *conditions: ColumnElement[bool]
+) -> C | None:
     """Of all who try to take a due row, one gets it."""
     return update_if(
         session,
         table,
         row_id,
         table.due_at <= now(),
+        *conditions,
         attempt=table.attempt + 1,
         unfinished=table.unfinished + 1,
         due_at=after(lease_seconds),

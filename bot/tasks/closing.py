@@ -13,7 +13,8 @@ from bot.tasks.dispatch import PUBLISH, TaskCall
 def find_closable(context: Context) -> None:
     """The chore. Publishing does the rest, with the issue and the configuration as they are by then."""
     asks_for_it = RepositoryRow.config["close_fixed_after_days"].as_integer().is_not(None)
-    is_new = IssueRow.closing.is_(None) & SummaryRow.passes_on_newest & asks_for_it
+    is_undecided = IssueRow.closing.is_(None) | IssueRow.closing.in_(["closing", "closed"])
+    is_new = is_undecided & SummaryRow.passes_on_newest & asks_for_it
     is_due = (IssueRow.closing == "announced") & (IssueRow.closes_at <= now())
     query = select(IssueRow.id).join(RepositoryRow).join(SummaryRow, SummaryRow.issue_id == IssueRow.id)
     query = query.where(IssueRow.is_open, IssueRow.state == "published", ~IssueRow.muted, is_new | is_due)

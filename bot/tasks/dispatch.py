@@ -23,6 +23,7 @@ SWEEP = "sweep"
 FILE = "file"
 ANSWER = "answer"  # a check of a pull request
 CLOSE = "close"
+TEND = "tend"  # our comments on an issue whose record is gone
 
 BACKLOG = 1000
 

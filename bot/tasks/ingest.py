@@ -21,7 +21,7 @@ from bot.store.work import acquire, update_if_held
 from bot.tasks.context import Context
 from bot.tasks.dispatch import INGEST, TaskCall
 from bot.tasks.github_calls import NotYetError, put_off, try_again
-from bot.tasks.intake.erased import stays_erased, withdraw_if_quoted
+from bot.tasks.intake.erased import stays_erased, tend_if_orphaned, withdraw_if_quoted
 from bot.tasks.intake.issue_event import handle_issue_event
 from bot.tasks.issue_lookup import IssueGoneError
 from bot.tasks.pull_requests import hear_command, verb_in
@@ -92,6 +92,7 @@ def _handle_issue_event(context: Context, delivery: DeliveryRow, event: IssueEve
     if verb:
         _close(context, delivery, "done", hear_command(context, repository, event, verb))
         return
+    tend_if_orphaned(context, repository, event)
     withdraw_if_quoted(context, repository, event)
     if stays_erased(context, repository, event):
         raise IgnoredError("the operator has erased the issue")

@@ -7,11 +7,12 @@ from sqlalchemy import func, select, update
 
 from bot.github.api import GitHubError
 from bot.store.columns import now
+from bot.store.orphans import take_turns
 from bot.store.repositories import is_served
 from bot.store.tables import IssueRow, RepositoryRow
 from bot.store.work import update_if
 from bot.tasks.context import Context
-from bot.tasks.dispatch import REREAD, TaskCall
+from bot.tasks.dispatch import REREAD, TEND, TaskCall
 from bot.tasks.github_calls import NotYetError
 from bot.tasks.intake.issue_event import end_issue, resync_issue
 from bot.tasks.issue_lookup import IssueGoneError, fetch_current_issue
@@ -63,3 +64,7 @@ def _send_turns(context: Context) -> None:
         with context.database.begin() as session:
             session.execute(update(IssueRow).filter_by(id=issue_id).values(reread_at=now()))
         context.send(TaskCall(REREAD, issue_id))
+    with context.database.begin() as session:
+        orphan_ids = take_turns(session, ISSUES_AT_ONCE)
+    for orphan_id in orphan_ids:
+        context.send(TaskCall(TEND, orphan_id))

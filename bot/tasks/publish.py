@@ -13,6 +13,7 @@ from bot.github.thread import VERDICT, IssueThread, marked
 from bot.policy.closing import Closing, ClosingState
 from bot.policy.commands import config_notice
 from bot.policy.labels import label_changes
+from bot.policy.text import digests_of
 from bot.repository_config import RepositoryConfig
 from bot.store.columns import after, now
 from bot.store.commands import commands_of, owed_notices
@@ -20,7 +21,10 @@ from bot.store.comment_context import load_comment_context
 from bot.store.database import Database
 from bot.store.issues import forget_label, label_states, note_labels, request_publishing
 from bot.store.jobs import latest_job
+from bot.store.journal import record_shadow_verdicts
 from bot.store.marks import is_paused
+from bot.store.orphans import forget_quotes, owes_removal
+from bot.store.shadow import note_shadow_verdict
 from bot.store.tables import IssueRow, IssueState, NoticeRow
 from bot.store.work import acquire, update_if, update_if_held
 from bot.tasks.context import Context
@@ -28,7 +32,6 @@ from bot.tasks.dispatch import PUBLISH, TaskCall
 from bot.tasks.follow_ups import follow_up
 from bot.tasks.github_calls import NotYetError, put_off, refresh_config, reserve_write, try_again, visit
 from bot.tasks.intake.commands import STOPS, unheard_commands
-from bot.tasks.intake.edits import digests_of
 from bot.tasks.intake.issue_event import end_issue, resync_issue
 from bot.tasks.issue_lookup import IssueGoneError, fetch_current_issue
 from bot.tasks.repository_sync import try_to_confirm
@@ -40,18 +43,17 @@ LOCKED = "the issue is locked"
 
 
 def publish(context: Context, issue_id: int) -> None:
+    record_shadow_verdicts(context.database, context.settings)
     with context.database.begin() as session:
-        issue = (
-            None
-            if is_paused(session)
-            else acquire(session, IssueRow, issue_id, context.settings.task_lease_seconds)
-        )
+        paused = is_paused(session)
+        conditions = [owes_removal()] if paused else []
+        issue = acquire(session, IssueRow, issue_id, context.settings.task_lease_seconds, *conditions)
         if issue is None:
             return
         job = latest_job(session, issue_id)
     name = f"{job}: {issue.source}" if job else issue.source
     try:
-        state, note = _attempt(context, issue)
+        state, note = _attempt(context, issue, paused=paused)
     except LostLeaseError:
         _ask_again(context, issue)
         return
@@ -77,14 +79,18 @@ def publish(context: Context, issue_id: int) -> None:
         try_to_confirm(context, issue.repository_id)  # so that other repositories' comments may name it
 
 
-def _attempt(context: Context, issue: IssueRow) -> tuple[IssueState, str | None]:
+def _attempt(context: Context, issue: IssueRow, *, paused: bool) -> tuple[IssueState, str | None]:
     if issue.unfinished > context.settings.max_attempts:
         return "failed", "each attempt to publish broke"
     if not context.settings.serves(issue.repository.name):
         return "failed", "its owner is no longer among those served"
     shown = fetch_current_issue(context, issue)
     with visit(context, issue.repository) as remote:
-        return Publication(context, issue, remote).run(shown)
+        publication = Publication(context, issue, remote)
+        if paused:
+            publication.remove_quotes()
+            raise NotYetError(0)  # the rest waits for the end of the pause
+        return publication.run(shown)
 
 
 def _settle(context: Context, issue: IssueRow, state: IssueState, note: str | None) -> None:
@@ -117,6 +123,18 @@ class Publication:
         self._remote = remote
         self._has_posted = False
         self._thread: IssueThread = remote.thread(issue.number, self._before_write)
+        self._remover: IssueThread = remote.thread(issue.number, self._before_removal)
+
+    def remove_quotes(self) -> None:
+        """Make the only writes that pass a pause: those that take removed text out of our comments."""
+        issue, ours = self._issue, self._thread.ours_among(self._thread.comments())
+        with self._database() as session:
+            notices = owed_notices(session, issue.id)
+        self._delete_replies([notice for notice in notices if not notice.content], ours)
+        if issue.quotes_removed_text:
+            self._withdraw_quotes(ours)
+            with self._database.begin() as session:  # once withdrawn, the comment has nothing more to lose
+                update_if_held(session, issue, quotes_removed_text=False)
 
     def run(self, shown: EventIssue) -> tuple[IssueState, str | None]:
         """The state that the issue is left in, and why."""
@@ -126,11 +144,12 @@ class Publication:
         if self._has_missed_an_event(shown, comments):
             resync_issue(self._context, issue, shown)
         with self._database.begin() as session:
-            if config.shadow and not issue.commented_at:
-                update_if(session, IssueRow, issue.id, shadowed=True)
+            if config.shadow and not (issue.commented_at or issue.shadowed):
+                note_shadow_verdict(session, issue.id)
             current = session.get_one(IssueRow, issue.id)
             comment_context = load_comment_context(session, issue, self._context.settings)
             notices = owed_notices(session, issue.id)
+        record_shadow_verdicts(self._database, self._context.settings)
         ours = self._thread.ours_among(comments)
         self._delete_replies([notice for notice in notices if not notice.content], ours)
         notices = [notice for notice in notices if notice.content]
@@ -159,10 +178,7 @@ class Publication:
         self._speak(
             comment_context, config, shown, ours, [notice for notice in notices if not notice.addressee]
         )
-        closing = Closing(
-            current.closing, current.closes_at, now(), self._thread, comments, self._post, self._save_closing
-        )
-        closing.advance(comment_context, shown, config.close_fixed_after_days)
+        self._closing(current, comments).advance(comment_context, shown, config.close_fixed_after_days)
         # An earlier attempt may have posted too, and GitHub been slow to list it. So look once more.
         unsure = self._has_posted and (issue.failures > 0 or issue.unfinished > 1)
         return "publishing" if unsure else "published", None
@@ -179,13 +195,25 @@ class Publication:
         if comment_context.has_anything_to_say:
             self._put_verdict(comment_context, ours[VERDICT][0] if VERDICT in ours else None)
         if comment_context.command_state.retracted or not comment_context.command_state.muted:
-            wanted = comment_context.labels(config.label_names(self._context.settings.labels))
+            names = config.label_names(self._context.settings.labels)
+            wanted = comment_context.labels(names)
+            self._adopt_labels(shown.labels, {*names.values()} - {*wanted})
             put_labels(self._database, self._thread, issue.id, shown.labels, wanted)
         # A sweep's news is addressed to nobody. It points to the verdict, so it comes after it.
         if comment_context.command_state.muted or comment_context.command_state.retracted:
             self._settle(*news)
         else:
             self._send(news, ours)
+
+    def _adopt_labels(self, shown: Sequence[Label], unwanted: set[str]) -> None:
+        """An erasure, a transfer or a restore loses the record of which labels we added. GitHub has it."""
+        with self._database() as session:
+            recorded = label_states(session, self._issue.id)
+        unknown = {label.name.lower() for label in shown} - recorded.keys()
+        if doubtful := unknown & {name.lower() for name in unwanted}:
+            ours = doubtful & self._thread.labels_that_we_added()
+            with self._database.begin() as session:
+                note_labels(session, self._issue.id, ours, "ours")
 
     def _has_missed_an_event(self, shown: EventIssue, comments: list[EventComment]) -> bool:
         """It may be lost or still on its way, and what it took back must not be posted meanwhile."""
@@ -209,7 +237,7 @@ class Publication:
     def _delete_replies(self, notices: list[NoticeRow], ours: dict[str, list[EventComment]]) -> None:
         for notice in notices:
             for reply in ours.pop(notice.key, []):
-                self._thread.delete(reply.id)
+                self._remover.delete(reply.id)
             self._settle(notice)
 
     def _withdraw_quotes(self, ours: dict[str, list[EventComment]]) -> None:
@@ -217,7 +245,9 @@ class Publication:
         body = marked(WITHDRAWN, VERDICT)
         for comment in ours.get(VERDICT, []):
             if comment.body != body:
-                self._thread.edit(comment.id, body)
+                self._remover.edit(comment.id, body)
+        if VERDICT not in ours and self._issue.comment_id:  # GitHub may not list it yet
+            self._remover.edit(self._issue.comment_id, body)
 
     def _tell_of_mistake(
         self, mistake: str, notices: list[NoticeRow], ours: dict[str, list[EventComment]], shown: EventIssue
@@ -246,14 +276,30 @@ class Publication:
         is_current = listed is not None and listed.body == body
         if not is_current and not (comment_id and self._thread.edit(comment_id, body)):
             comment_id = self._post(body) if comment_context.deserves_new_comment else None
-        if comment_id != self._issue.comment_id:
-            with self._database.begin() as session:
+        with self._database.begin() as session:
+            forget_quotes(session, self._issue)
+            if comment_id != self._issue.comment_id:
                 first = func.coalesce(IssueRow.commented_at, now())
                 update_if(session, IssueRow, self._issue.id, comment_id=comment_id, commented_at=first)
 
-    def _save_closing(self, state: ClosingState | None, closes_at: datetime | None) -> None:
-        with self._database.begin() as session:
-            update_if(session, IssueRow, self._issue.id, closing=state, closes_at=closes_at)
+    def _closing(self, issue: IssueRow, comments: list[EventComment]) -> Closing:
+        def save(state: ClosingState | None, closes_at: datetime | None) -> None:
+            values = {"closing": state, "closes_at": closes_at, "announcement_id": closing.announcement_id}
+            with self._database.begin() as session:  # an event may have brought an objection meanwhile
+                update_if(session, IssueRow, issue.id, IssueRow.closing.is_distinct_from("kept"), **values)
+
+        closing = Closing(
+            state=issue.closing,
+            closes_at=issue.closes_at,
+            now=now(),
+            thread=self._thread,
+            comments=comments,
+            post=self._post,
+            save=save,
+            announcement_id=issue.announcement_id,
+            verdict_digests=issue.verdict_digests,
+        )
+        return closing
 
     def _post(self, body: str) -> int:
         self._has_posted = True
@@ -266,13 +312,17 @@ class Publication:
                 session.execute(same.values(owed=False))
 
     def _before_write(self) -> None:
+        with self._database() as session:
+            if is_paused(session):
+                raise NotYetError(0)
+        self._before_removal()
+
+    def _before_removal(self) -> None:
         settings = self._context.settings
         with self._database.begin() as session:
             # Long reading may have outlasted the lease, and then another task is about to write.
             if not update_if_held(session, self._issue, due_at=after(settings.task_lease_seconds)):
                 raise LostLeaseError
-            if is_paused(session):
-                raise NotYetError(0)
             reserve_write(session, self._issue.repository.installation_id, settings)
 
 

@@ -3,8 +3,11 @@
 from bot.store.columns import now
 from bot.store.database import Database
 from bot.store.job_leases import JobLeases
+from bot.store.journal import record_shadow_verdicts
 from bot.store.maintenance import drop_old_logs, flush_log
 from bot.store.marks import RECOVERED, is_paused, set_mark, take_turn
+from bot.store.operating_tables import OrphanRow
+from bot.store.orphans import owes_removal
 from bot.store.pull_request_tables import PullRequestRow
 from bot.store.pull_requests import PullCheckLeases
 from bot.store.repositories import CONFIRM_TICKS
@@ -22,6 +25,7 @@ from bot.tasks.dispatch import (
     PUBLISH,
     REREAD,
     SWEEP,
+    TEND,
     TIDY,
     TaskCall,
 )
@@ -44,6 +48,7 @@ def recover(context: Context) -> None:
     for leases, row_id in lapsed:
         with database.begin() as session:
             leases(session, context.settings).expire(row_id)
+    record_shadow_verdicts(database, context.settings)
     calls = _owed_calls(database)
     # Behind a long queue, due rows are mostly waiting their turn, and copies would only lengthen it.
     if calls and context.queue_length() >= BATCH:
@@ -72,7 +77,13 @@ def tidy(context: Context) -> None:
 def _owed_calls(database: Database) -> list[TaskCall]:
     with database() as session:
         calls = [TaskCall(INGEST, row_id) for row_id in due_ids(session, DeliveryRow)]
-        if not is_paused(session):
+        if is_paused(session):  # removals pass a pause
+            calls += [TaskCall(PUBLISH, row_id) for row_id in due_ids(session, IssueRow, owes_removal())]
+            calls += [
+                TaskCall(TEND, row_id) for row_id in due_ids(session, OrphanRow, OrphanRow.state != "held")
+            ]
+        else:
+            calls += [TaskCall(TEND, row_id) for row_id in due_ids(session, OrphanRow)]
             calls += [TaskCall(PUBLISH, row_id) for row_id in due_ids(session, IssueRow)]
             calls += [TaskCall(FILE, row_id) for row_id in due_ids(session, RegressionRow)]
             calls += [TaskCall(ANSWER, row_id) for row_id in due_ids(session, PullRequestRow)]

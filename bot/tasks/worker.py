@@ -25,11 +25,13 @@ from bot.tasks.dispatch import (
     RECOVER,
     REREAD,
     SWEEP,
+    TEND,
     TIDY,
     send_now,
 )
 from bot.tasks.ingest import ingest
 from bot.tasks.issue_sync import reread
+from bot.tasks.orphans import tend_orphan
 from bot.tasks.publish import publish
 from bot.tasks.pull_requests import answer
 from bot.tasks.recover import recover, tidy
@@ -50,6 +52,7 @@ TASKS: dict[str, Callable[..., None]] = {
     FILE: file_regression,
     ANSWER: answer,
     CLOSE: find_closable,
+    TEND: tend_orphan,
 }
 
 log = logging.getLogger(__name__)

@@ -32,6 +32,7 @@ OLDER_TEXT = {
     "removed": "**On an older text**: some of it has since been removed, and with it the bot's copy of the "
     "script, the logs and the workarounds. `/triage run` triages the issue as it is.",
 }
+RETRACTED = "**Retracted**: a maintainer has withdrawn the bot's verdict and labels."
 # For a comment that must lose what it quotes, where the bot is otherwise to keep quiet.
 WITHDRAWN = "**Withdrawn**: this comment quoted an older text, of which some has been removed."
 ABRIDGED = (
@@ -82,7 +83,7 @@ def _releases(verdict: Verdict) -> str:
 def _news(context: CommentContext) -> list[str]:
     command_state, verdict, following = context.command_state, context.shown_verdict, context.following
     told = {
-        "**Retracted**: a maintainer has withdrawn the bot's verdict and labels.": command_state.retracted,
+        RETRACTED: command_state.retracted,
         OLDER_TEXT.get(verdict.text_state, "") if verdict else "": True,
         ABRIDGED: verdict and verdict.is_abridged,
         _job_news(context): not command_state.retracted,

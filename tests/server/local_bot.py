@@ -9,6 +9,7 @@ from bot.github.app import GitHubApp
 from bot.jobs import default_matrix
 from bot.store.columns import UtcDateTime, after
 from bot.store.marks import RECOVERED, clear_mark, set_mark
+from bot.store.operating_tables import OrphanRow
 from bot.store.pull_request_tables import PullCheckRow, PullRequestRow
 from bot.store.tables import CheckRow, DeliveryRow, IssueRow, JobRow, MarkRow, RegressionRow, Row
 from bot.tasks.context import Context
@@ -110,6 +111,7 @@ class Bot:
                 RegressionRow,
                 PullRequestRow,
                 PullCheckRow,
+                OrphanRow,
             ):
                 session.execute(update(table).where(table.due_at.is_not(None)).values(due_at=after(-1)))
             session.execute(update(JobRow).values(held_until=after(-1)))

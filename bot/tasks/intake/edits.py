@@ -1,7 +1,6 @@
 """Finds what people have edited or deleted on an issue, and which of our copies it was in."""
 
-import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sqlalchemy import select
@@ -10,7 +9,7 @@ from bot.commands.command import own_text, without_script
 from bot.commands.table import load_command
 from bot.github.events import EventComment
 from bot.policy.commands import commands_by_digest
-from bot.policy.text import current_text
+from bot.policy.text import current_text, digests_of
 from bot.reading.report import Report
 from bot.store.commands import accepted_commands_in
 from bot.store.tables import CommandRow, JobRow
@@ -32,15 +31,6 @@ class EditReview:
     @property
     def removes_text(self) -> bool:
         return bool(self.stripped_commands or self.stale_typos or "removed" in self.text_states.values())
-
-
-def digests_of(comments: Iterable[EventComment]) -> dict[str, str]:
-    """Of people's comments, by id."""
-    return {
-        str(comment.id): hashlib.sha256((comment.body or "").encode()).hexdigest()[:16]
-        for comment in comments
-        if not comment.is_by_bot
-    }
 
 
 def review_edits(incoming: EventContext, new_commands: Sequence[CommandRow]) -> EditReview:

@@ -7,13 +7,15 @@ from bot.commands.parser import parse_comment
 from bot.commands.table import starts_job
 from bot.github.events import IssueEvent
 from bot.github.thread import VERDICT, marked
+from bot.policy.quotes import Quotes
 from bot.store.issues import find_issue
 from bot.store.maintenance import erase_issues, keep_erased
-from bot.store.marks import is_paused
 from bot.store.operating_tables import ErasedIssueRow
+from bot.store.orphans import add_orphan, find_orphan
 from bot.store.tables import IssueRow, RepositoryRow
 from bot.tasks.context import Context
-from bot.tasks.github_calls import NotYetError, reserve_write, visit
+from bot.tasks.dispatch import TEND, TaskCall
+from bot.tasks.github_calls import reserve_write, visit
 from bot.writing.app_comment import WITHDRAWN
 
 SHORTEST_QUOTE = 8  # characters of a line; any comment may hold a shorter one by chance
@@ -40,7 +42,7 @@ def _asks_for_a_run(context: Context, repository: RepositoryRow, event: IssueEve
     if not (comment and comment.author and event.action == "created"):
         return False
     commands = [said for said in parse_comment(comment.body or "") if isinstance(said, Command)]
-    if not any(starts_job(command) or command.verb == "retract" for command in commands):
+    if not any(map(starts_job, commands)):
         return False
     if comment.author == event.issue.author and any(isinstance(said, RunCommand) for said in commands):
         return True
@@ -48,8 +50,22 @@ def _asks_for_a_run(context: Context, repository: RepositoryRow, event: IssueEve
         return remote.is_maintainer(comment.author)
 
 
+def tend_if_orphaned(context: Context, repository: RepositoryRow, event: IssueEvent) -> None:
+    """Have our comments looked after, if the event may take something back and their record is gone."""
+    said = parse_comment(event.comment.body or "") if event.comment and not event.comment.is_by_bot else []
+    retracts = any(each.verb == "retract" for each in said)
+    if not (retracts or event.action in ("edited", "deleted", "transferred")):
+        return
+    with context.database.begin() as session:
+        is_erased = event.issue.id and session.get(ErasedIssueRow, event.issue.id)
+        if not ((retracts and is_erased) or find_orphan(session, repository.id, event.issue.number)):
+            return
+        row = add_orphan(session, repository.id, event.issue.number, event.issue.id, Quotes())
+    context.send(TaskCall(TEND, row.id))
+
+
 def withdraw_if_quoted(context: Context, repository: RepositoryRow, event: IssueEvent) -> None:
-    """An erasure, a transfer or a restore can leave our comment without a job to tell what it quotes."""
+    """Compare our comment with the edit itself, where no job tells what it quotes, as after a restore."""
     if not event.issue.comments or event.ends_issue or (event.comment and event.comment.is_by_bot):
         return
     body = (event.comment or event.issue).body or ""
@@ -65,8 +81,6 @@ def withdraw_if_quoted(context: Context, repository: RepositoryRow, event: Issue
 
     def before_write() -> None:
         with context.database.begin() as session:
-            if is_paused(session):
-                raise NotYetError(context.settings.retry_seconds)
             reserve_write(session, repository.installation_id, context.settings)
 
     with visit(context, repository) as remote:

@@ -11,7 +11,9 @@ from bot.commands.state import CommandState, apply_commands
 from bot.commands.table import starts_job
 from bot.github.events import EventIssue, Installation, IssueEvent, Repository
 from bot.github.thread import VERDICT, key_of
+from bot.policy.closing import is_announcement
 from bot.policy.commands import reaction_to
+from bot.policy.text import digests_of
 from bot.store.commands import accepted_commands_in, add_notice, commands_of
 from bot.store.issues import as_shown, note_issue, note_labels, request_publishing
 from bot.store.jobs import cancel_jobs, latest_job, retract_verdicts
@@ -26,7 +28,7 @@ from bot.tasks.dispatch import PUBLISH, TaskCall, wake
 from bot.tasks.github_calls import NotYetError
 from bot.tasks.intake.commands import CommandAuthorizer, authorize_commands, missed_commands
 from bot.tasks.intake.context import EventContext
-from bot.tasks.intake.edits import EditReview, digests_of, review_edits
+from bot.tasks.intake.edits import EditReview, review_edits
 from bot.tasks.intake.jobs import DeferredError, JobProposal, NoJobError, propose_job, queue_job
 from bot.tasks.issue_lookup import IssueGoneError, fetch_current_issue, transferred
 
@@ -169,6 +171,8 @@ def _record(session: Session, issue: IssueRow, incoming: EventContext, decision:
     is_asked = incoming.is_backfill or bool(accepted_commands_in(decision.authorized.rows))
     issue.wanted_while_closed = not incoming.is_open and (issue.wanted_while_closed or is_asked)
     issue.muted, issue.retracted = command_state.muted, command_state.retracted
+    if _objects_to_closing(incoming.event):
+        issue.closing = "kept"
     note_labels(session, issue.id, decision.refused_labels, "refused")
     session.add_all([*decision.missed, *decision.authorized.rows])
     for row in decision.missed:
@@ -191,6 +195,13 @@ def _record(session: Session, issue: IssueRow, incoming: EventContext, decision:
         return None
     decision.note = f"it is job {job.id}"
     return job
+
+
+def _objects_to_closing(event: IssueEvent) -> bool:
+    """Return whether a person has deleted our announcement, which leaves no trace in the thread."""
+    if event.is_from_bot or event.action != "deleted":
+        return False
+    return event.comment is not None and is_announcement(event.comment)
 
 
 def _record_text(session: Session, issue: IssueRow, incoming: EventContext, reviewed: EditReview) -> None:
@@ -240,10 +251,8 @@ def _changes_the_comment(
     if current.state == "quiet":  # an answer may have been kept back while it was closed
         last = latest_job(session, current.id) if incoming.is_open else None
         return bool(reviewed.stale_typos or (last and last.state in ("done", "failed")))
-    is_answer = event.action == "created" and event.comment is not None
-    if (current.closing == "announced" and is_answer) or (
-        current.closing == "closed" and event.action == "reopened"
-    ):
+    may_object = incoming.written or incoming.has_new_text or event.action == "reopened"
+    if current.closing in ("announced", "closed") and may_object:
         return True
     if current.state == "shadow" and not current.commented_at:
         return False

@@ -1,0 +1,184 @@
+"""Looks after our comments and labels on an issue whose record is gone. It stores none of its text."""
+
+import logging
+from collections.abc import Sequence
+from functools import cache
+from http import HTTPStatus
+
+from sqlalchemy import delete
+
+from bot.commands.table import starts_job
+from bot.github.api import GitHubError
+from bot.github.events import EventComment, EventIssue
+from bot.github.repository import RemoteRepository
+from bot.github.thread import VERDICT, marked
+from bot.policy.quotes import Quotes, is_reply_stale, mistake_replies
+from bot.store.columns import after, now
+from bot.store.issues import find_issue, request_publishing
+from bot.store.marks import is_paused
+from bot.store.operating_tables import OrphanRow, OrphanState
+from bot.store.orphans import add_orphan
+from bot.store.repositories import find_repository
+from bot.store.work import acquire, update_if_held
+from bot.tasks.context import Context
+from bot.tasks.dispatch import TEND, TaskCall
+from bot.tasks.github_calls import NotYetError, put_off, refresh_config, reserve_write, try_again, visit
+from bot.tasks.intake.commands import unheard_commands
+from bot.writing.app_comment import RETRACTED, WITHDRAWN
+
+# A comment that was on its way at the erasure is listed by then.
+SETTLED_SECONDS = 3600
+
+log = logging.getLogger(__name__)
+
+
+def tend_orphan(context: Context, orphan_id: int) -> None:
+    """The task. It also runs during a pause, which holds back a retraction and no removal."""
+    with context.database.begin() as session:
+        row = acquire(session, OrphanRow, orphan_id, context.settings.task_lease_seconds)
+    if row is None:
+        return
+    if row.unfinished > context.settings.max_attempts:
+        _end(context, row, "failed", note="each attempt to check our comment broke")
+        return
+    try:
+        with visit(context, row.repository) as remote:
+            Tending(context, row, remote).run()
+    except NotYetError as wait:
+        put_off(context, row, wait.seconds)
+    except GitHubError as error:
+        if error.is_gone:
+            _drop(context, row)
+        elif not try_again(context, row, row.source, error):
+            _give_up(context, row, error)
+
+
+class Tending:
+    def __init__(self, context: Context, row: OrphanRow, remote: RemoteRepository) -> None:
+        self._context = context
+        self._row = row
+        self._remote = remote
+        self._quotes = Quotes.model_validate(row.quotes)
+        self._thread = remote.thread(row.number, self._before_write)
+
+    def run(self) -> None:
+        context, row = self._context, self._row
+        shown = self._thread.look()
+        if shown.id != (row.github_id or shown.id):
+            self._follow(shown)
+            return
+        comments = list(self._thread.comments())
+        ours = self._thread.ours_among(comments)
+        verdicts = [each for each in ours.get(VERDICT, []) if not _is_bare(each)]
+        if verdicts and self._quotes.lost_text(shown, comments):
+            self._rewrite(verdicts, WITHDRAWN)
+            verdicts = []
+        replies = mistake_replies(ours)
+        for key, reply in list(replies.items()):
+            if is_reply_stale(key, reply, comments):
+                self._thread.delete(replies.pop(key).id)
+        if retraction := self._owed_retraction(comments):
+            with context.database() as session:
+                paused = is_paused(session)
+            if paused or self._must_keep_quiet():
+                _end(context, row, "held" if paused else "idle")
+                return
+            self._retract(retraction, shown, ours.get(VERDICT, []))
+        if verdicts or replies or row.created_at > after(-SETTLED_SECONDS):
+            _end(context, row, "idle")
+        else:
+            _drop(context, row)
+
+    def _follow(self, shown: EventIssue) -> None:
+        """GitHub has led us to another issue: ours has been transferred, or its repository's name reused."""
+        context, row = self._context, self._row
+        is_elsewhere = f"{shown.repository_name}#{shown.number}".lower() != row.source.lower()
+        with context.database.begin() as session:
+            repository = find_repository(session, shown.repository_name or "") if is_elsewhere else None
+            moved = None
+            if repository:
+                moved = add_orphan(session, repository.id, shown.number, shown.id, self._quotes)
+        if moved is None:  # an event may yet tell us of that repository, or of this one's new name
+            _end(context, row, "idle")
+            return
+        _drop(context, row)
+        context.send(TaskCall(TEND, moved.id))
+
+    def _owed_retraction(self, comments: Sequence[EventComment]) -> EventComment | None:
+        """Return the comment with a maintainer's `retract`, unless a later command has lifted it."""
+        commands = unheard_commands(comments, [])
+        if not any(command.verb == "retract" for _, _, command in commands) or self._recorded_id():
+            return None
+        is_maintainer = cache(self._remote.is_maintainer)
+        for comment, _, command in reversed(commands):
+            if (command.verb == "retract" or starts_job(command)) and is_maintainer(str(comment.author)):
+                return comment if command.verb == "retract" else None
+        return None
+
+    def _must_keep_quiet(self) -> bool:
+        repository = self._row.repository
+        return refresh_config(self._context, repository, self._remote).shadow or bool(
+            repository.config_mistake
+        )
+
+    def _retract(self, asked_in: EventComment, shown: EventIssue, verdicts: list[EventComment]) -> None:
+        added = self._thread.labels_that_we_added() if shown.labels else set()
+        labels = [label.name for label in shown.labels if label.name.lower() in added]
+        standing = [each for each in verdicts if each.body != marked(RETRACTED, VERDICT)]
+        if labels or standing:
+            self._thread.react(asked_in.id, "+1")
+        for name in labels:
+            self._thread.remove_label(name)
+        self._rewrite(standing, RETRACTED)
+
+    def _rewrite(self, verdicts: list[EventComment], text: str) -> None:
+        for comment in verdicts:
+            self._thread.edit(comment.id, marked(text, VERDICT))
+        if issue_id := self._recorded_id():  # we may just have overwritten its new verdict
+            with self._context.database.begin() as session:
+                request_publishing(session, issue_id)
+
+    def _recorded_id(self) -> int | None:
+        """Return the id of the issue's row, if it has been taken up again."""
+        with self._context.database() as session:
+            issue = find_issue(session, self._row.repository.name, self._row.number)
+        return issue.id if issue and issue.taken_up_at else None
+
+    def _before_write(self) -> None:
+        settings = self._context.settings
+        with self._context.database.begin() as session:
+            if not update_if_held(session, self._row, due_at=after(settings.task_lease_seconds)):
+                raise NotYetError(0)  # it is another task's now, and putting it off changes nothing
+            reserve_write(session, self._row.repository.installation_id, settings)
+
+
+def _is_bare(comment: EventComment) -> bool:
+    return comment.body in (marked(WITHDRAWN, VERDICT), marked(RETRACTED, VERDICT))
+
+
+def _give_up(context: Context, row: OrphanRow, error: GitHubError) -> None:
+    """A row that has failed is still read again in its turn."""
+    if error.status == HTTPStatus.NOT_FOUND and not Quotes.model_validate(row.quotes).is_removed:
+        _end(context, row, "idle")  # it is out of the App's sight, which is no fault
+        return
+    log.error("%s: can't check our comment for removed text: %s", row.source, error)
+    _end(context, row, "failed", note=str(error))
+
+
+def _end(context: Context, row: OrphanRow, state: OrphanState, note: str | None = None) -> None:
+    ended = {"note": note, "failures": 0, "unfinished": 0}
+    due_at = now() if state == "held" else None  # `recover` sends it once the pause is over
+    with context.database.begin() as session:
+        if update_if_held(
+            session, row, OrphanRow.requests == row.requests, state=state, due_at=due_at, **ended
+        ):
+            return
+        is_asked_again = update_if_held(session, row, due_at=now(), **ended) is not None
+    if is_asked_again:
+        context.send(TaskCall(TEND, row.id))
+
+
+def _drop(context: Context, row: OrphanRow) -> None:
+    with context.database.begin() as session:
+        session.execute(delete(OrphanRow).filter_by(id=row.id, attempt=row.attempt, requests=row.requests))
+    _end(context, row, "idle")  # a request that came meanwhile has kept it
