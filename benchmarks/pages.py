@@ -29,6 +29,8 @@ PAGES = {
     "search, a common word": "/?q=compile",
     "search, one issue's number": "/?q=%231",
     "search, no hit": "/?q=flex_attention",
+    "search, a pasted error": "/?q=[rank0]:+Unsupported:+cannot+trace+this+from+user+code+at+0x7f00",
+    "search, the nearest": "/?q=Unsupported:+cannot+trace+this+cumsum+under+autocast+in+my_function",
     "one issue": "/issues/Acme/models/1",
     "heat map": "/heatmap",
     "regressions": "/regressions",

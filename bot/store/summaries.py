@@ -6,7 +6,9 @@ from collections.abc import Callable
 from sqlalchemy import delete, exists, select
 from sqlalchemy.orm import Session
 
+from bot.reading.logs import without_prefix
 from bot.reading.report import Report
+from bot.reading.text import clean
 from bot.store.full_text import words_of
 from bot.store.tables import BoundaryRow, IssueRow, JobRow, SummaryRow
 from bot.store.work import insert
@@ -21,9 +23,12 @@ from bot.writing.releases import (
 from bot.writing.transitions import is_back, is_fixed_ahead
 from workers.schema.triage import Findings
 
-LINE_CHARACTERS, WORDS_CHARACTERS, NAME_BYTES = 1000, 10_000, 100
+LINE_CHARACTERS, WORDS_CHARACTERS, NAME_BYTES = 2000, 20_000, 100
+ERROR_LINES = 8  # a message, and torch's explanation and hints
 # As Python prints an exception, perhaps after a log's own prefix.
 ERROR_LINE = re.compile(r"(?:\w\.[A-Z]\w{1,80}|[a-z](?:Error|Exception|Warning)|Unsupported|Failed)(?::|$)")
+# What `torch.utils.collect_env` prints. Its words, such as cuda and triton, are in nearly every issue.
+ENVIRONMENT = re.compile(r"Is debug build:.*?(?=```|</details>|\n#|Traceback \(most|\Z)", re.DOTALL)
 FACTS: dict[str, Callable[[Findings], bool]] = {
     "is_fixed": is_fixed_in_a_release,
     "is_fixed_ahead": lambda findings: is_fixed_ahead(findings) and not is_back(findings),
@@ -110,14 +115,23 @@ def _no_verdict(status: str) -> dict[str, object]:
 
 
 def _words(known: list[str | None], body: str, report: Report, findings: Findings | None) -> str:
+    """Return the words to search, with the most telling first, as a long issue's last ones are cut."""
     for failure in filter(None, [report.failure, *report.further_errors]):
         known += [*failure.chain, f"{failure.type or ''}: {failure.message or ''}"]
     if findings:
         known += [findings.culprit, findings.known.title if findings.known else None]
-    lines = [*body.splitlines(), *((findings and findings.evidence) or "").splitlines()]
-    known += [line for line in lines if ERROR_LINE.search(line[:LINE_CHARACTERS].rstrip())]
-    texts = (text[:LINE_CHARACTERS] for text in dict.fromkeys(known) if text)
-    return " ".join(words_of(" ".join(texts)))[:WORDS_CHARACTERS]
+    evidence = ((findings and findings.evidence) or "").splitlines()
+    for lines in (body.splitlines(), evidence):
+        known += _errors_in(lines)
+    known += [*(report.snippet or "").splitlines(), *ENVIRONMENT.sub("", body).splitlines(), *evidence]
+    texts = dict.fromkeys(without_prefix(text[:LINE_CHARACTERS]).strip() for text in known if text)
+    return " ".join(words_of(clean(" ".join(texts))[: 4 * WORDS_CHARACTERS]))[:WORDS_CHARACTERS]
+
+
+def _errors_in(lines: list[str]) -> list[str]:
+    """Return each line that names an exception, with those after it that may explain it."""
+    named = [place for place, line in enumerate(lines) if ERROR_LINE.search(line[:LINE_CHARACTERS].rstrip())]
+    return [line for place in named for line in lines[place : place + ERROR_LINES]]
 
 
 def _cut(text: str, limit: int) -> str:

@@ -19,6 +19,7 @@ OPTIONS = {
     "worker_class": "gthread",
     "threads": 16,
     "graceful_timeout": 5,
+    "limit_request_line": 8190,  # the most that it allows, for a search for a pasted error
     "control_socket_disable": True,
 }
 LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}

@@ -75,7 +75,7 @@ def test_issues_are_found_by_words_and_filters_as_people_type_them(tracker, gith
         ({"package": "torch", "first_bad": "2.5.1", "fixed_in": "2.6.0"}, [FIXED]),
     ]
     assert [(query, titles(tracker, **query)) for query, _ in wanted] == wanted
-    for query in ("status=broken", "page=0", "page=x", f"page={10**30}", f"q={'x' * 501}"):
+    for query in ("status=broken", "page=0", "page=x", f"page={10**30}", f"q={'x' * 2001}"):
         answer = tracker.http.get(f"/api/issues?{query}")
         assert (answer.status_code, answer.json["error"].split(":")[0]) == (400, query.split("=")[0])
         assert tracker.http.get(f"/?{query}").status_code == 400

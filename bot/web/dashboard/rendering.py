@@ -20,6 +20,7 @@ from pygments.lexers import PythonLexer
 from bot.web.dashboard.chart import chart_of
 from bot.web.dashboard.history_words import broke_in_words, fixed_in_words, version_label
 from bot.web.dashboard.views.issues import across
+from bot.web.dashboard.views.search import QUERY_LENGTH
 from bot.writing.cause import HOW_TO_APPLY, patch_title
 from bot.writing.reasons import reason_text
 from bot.writing.verdict import LAYERS
@@ -164,6 +165,7 @@ TEMPLATES.globals |= {
     "SCRIPT": Markup(SCRIPT),
     "POLICY": POLICY,
     "MARKS": MARKS,
+    "QUERY_LENGTH": QUERY_LENGTH,
     "HOW_TO_APPLY": HOW_TO_APPLY,
     "LAYERS": LAYERS | {"user": "the script"},
     "KINDS": {name: kind.title for name, kind in KINDS.items()},

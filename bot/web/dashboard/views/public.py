@@ -8,7 +8,7 @@ from bot.writing.waits import Wait
 from workers.schema import follow_up as follow_ups
 from workers.schema import observation, triage
 
-PAGED = "page has_next total"
+PAGED = "page has_next total is_approximate"
 CELL = "python device packages companions"
 HISTORY = "package releases cells last_good first_bad fixed_in next_good nightlies fails_again"
 WORKLOAD = "queued_jobs longest_wait_seconds waiting waits"

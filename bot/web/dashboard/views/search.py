@@ -6,25 +6,31 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
-from sqlalchemy import ColumnElement, false, select
+from sqlalchemy import ColumnElement, Select, false, func, select
 
 from bot.github.events import REPOSITORY_NAME
+from bot.reading.logs import LOG_PREFIX
 from bot.store.full_text import has_phrases, words_of
 from bot.store.repositories import find_repository
 from bot.store.summaries import searchable
 from bot.store.tables import BoundaryRow, IssueRow, SummaryRow
+from bot.web.dashboard.views.ranking import nearest_issues
 from bot.web.dashboard.views.viewer import Viewer
 from workers.schema.kinds import Kind
 from workers.schema.triage import Layer, Status
 
 PAGE = 50
 COUNTED_AHEAD = 500  # to count on would make a page slower with each issue
-MOST_WORDS = 20
+MOST_TERMS = 60
+QUERY_LENGTH = 2000
 REFERENCE = re.compile(rf"(?:(?:\S*/)?({REPOSITORY_NAME})(?:#|/issues/)|#)([0-9]{{1,9}})(?:[/?#]\S*)?")
 # With its package, in the ways that pip and people write it.
 RELEASE = re.compile(r"(?:(?:py)?([a-z]{2,}?)[ =-]*)??v?(\d[\w.]*).*")
 # The bot may know an exception only by its class's own name.
 MODULE_OF_EXCEPTION = re.compile(r"^(?:[a-z_]\w*\.)+(?=\w+:$|[A-Z]\w*$)")
+# torch prints one operator as aten.cumsum.default, aten::cumsum and torch.ops.aten.cumsum.
+OPERATOR = re.compile(r"(?:torch\.ops\.)?\b(?:aten|prims)(?:\.|::)(\w+)(?:\.\w+)?")
+ADDRESS = re.compile(r"\b0x[0-9a-fA-F]+\b")
 # A quoted phrase, or a word.
 TERM = re.compile(r'"([^"]+)"|([^\s"]+)')
 
@@ -37,7 +43,7 @@ class Search(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    q: str = Field(default="", max_length=500)
+    q: str = Field(default="", max_length=QUERY_LENGTH)
     repository: Name | None = None
     status: ShownStatus | None = None
     state: Literal["open", "closed"] | None = None
@@ -65,6 +71,7 @@ class Paged(BaseModel):
     page: int
     has_next: bool
     total: int | None  # None where too many follow to count them
+    is_approximate: bool  # no issue has every word, and these are the nearest
 
 
 @dataclass(frozen=True)
@@ -74,17 +81,48 @@ class SearchResult:
     paging: Paged
 
 
+@dataclass(frozen=True)
+class Query:
+    """What was typed into the search box."""
+
+    text: str  # without what differs between two logs of one error
+    phrases: list[list[str]]  # an issue must have each
+    numbers: list[ColumnElement[bool]]  # and meet each of these, for the terms that may name an issue
+    repositories: list[ColumnElement[bool]]  # or a repository
+
+
 def find(viewer: Viewer, search: Search, *further: ColumnElement[bool]) -> SearchResult:
-    """The newest issues first."""
-    skipped = (search.page - 1) * PAGE
-    query = select(SummaryRow.issue_id).where(*_conditions(viewer, search), *further, viewer.summaries)
-    newest = query.order_by(SummaryRow.opened_at.desc(), SummaryRow.issue_id.desc())
-    ids = viewer.session.scalars(newest.offset(skipped).limit(COUNTED_AHEAD + 1)).all()
-    is_counted = len(ids) <= COUNTED_AHEAD and (ids or not skipped)
-    total = skipped + len(ids) if is_counted else None
-    return SearchResult(
-        list(ids[:PAGE]), ids[:COUNTED_AHEAD], Paged(page=search.page, has_next=len(ids) > PAGE, total=total)
+    """Find the issues with every word, or else the nearest. The best match is first, and then the newest."""
+    session, query, skipped = viewer.session, _parse(viewer, search.q), (search.page - 1) * PAGE
+    filtered = select(SummaryRow.issue_id).where(
+        *_conditions(viewer, search), *query.repositories, *further, viewer.summaries
     )
+    newest = SummaryRow.opened_at.desc(), SummaryRow.issue_id.desc()
+    exact = _with_every_word(viewer, filtered, query)
+    ids = session.scalars(exact.order_by(*newest).offset(skipped).limit(COUNTED_AHEAD + 1)).all()
+    is_approximate = not ids and bool(query.phrases) and session.scalar(exact.limit(1)) is None
+    if is_approximate:
+        candidates = session.scalars(filtered.order_by(*newest)).all()
+        ids = nearest_issues(session, query.text, candidates)[skipped : skipped + COUNTED_AHEAD + 1]
+    is_counted = len(ids) <= COUNTED_AHEAD and (ids or not skipped)
+    paging = Paged(
+        page=search.page,
+        has_next=len(ids) > PAGE,
+        total=skipped + len(ids) if is_counted else None,
+        is_approximate=is_approximate and bool(ids),
+    )
+    return SearchResult(list(ids[:PAGE]), ids[:COUNTED_AHEAD], paging)
+
+
+def _with_every_word(viewer: Viewer, filtered: Select[int], query: Query) -> Select[int]:
+    """Those come first that have the text in their titles, and then those that have its words in a row."""
+    found = filtered.where(*query.numbers)
+    if not query.phrases:
+        return found
+    found = found.join(IssueRow).where(has_phrases(viewer.session, query.phrases))
+    found = found.order_by(func.lower(IssueRow.title).contains(query.text.lower(), autoescape=True).desc())
+    in_a_row = [word for phrase in query.phrases for word in phrase]
+    return found.order_by(has_phrases(viewer.session, [in_a_row]).desc()) if query.phrases[1:] else found
 
 
 def _conditions(viewer: Viewer, search: Search) -> list[ColumnElement[bool]]:
@@ -102,7 +140,7 @@ def _conditions(viewer: Viewer, search: Search) -> list[ColumnElement[bool]]:
         conditions.append(SummaryRow.is_regression.is_(True))
     if search.regression in ("fixed", "unfixed"):
         conditions.append(SummaryRow.is_fixed == (search.regression == "fixed"))
-    return conditions + _having(viewer, search.q)
+    return conditions
 
 
 def _changed_in(typed: str, package: str | None, *, passes: bool) -> ColumnElement[bool]:
@@ -114,25 +152,27 @@ def _changed_in(typed: str, package: str | None, *, passes: bool) -> ColumnEleme
     return SummaryRow.issue_id.in_(ids.where(is_it))
 
 
-def _having(viewer: Viewer, query: str) -> list[ColumnElement[bool]]:
+def _parse(viewer: Viewer, typed: str) -> Query:
     """Each term is words of the issue, or else its number or repository. A lone #1 is only a number."""
-    terms = list(
-        dict.fromkeys(phrase or MODULE_OF_EXCEPTION.sub("", word) for phrase, word in TERM.findall(query))
-    )
-    conditions, phrases = [], []
-    for term in map(searchable, terms[:MOST_WORDS]):
+    # A browser joins pasted lines with spaces, so a log's prefix may be anywhere.
+    text = OPERATOR.sub(r" \1 ", ADDRESS.sub(" ", LOG_PREFIX.sub(" ", typed))).strip() or typed
+    terms = [phrase or MODULE_OF_EXCEPTION.sub("", word) for phrase, word in TERM.findall(text)]
+    terms = list(dict.fromkeys(map(searchable, terms)))[:MOST_TERMS]
+    query = Query(searchable(text), [], [], [])
+    for term in terms:
         words, reference = words_of(term), REFERENCE.fullmatch(f"#{term}" if term.isdigit() else term)
         if reference:
-            named = _numbered(_repositories(viewer, reference[1]), reference[2])
+            conditions, named = query.numbers, _numbered(_repositories(viewer, reference[1]), reference[2])
         elif "/" in term and (repositories := _repositories(viewer, term)):
-            named = SummaryRow.repository_id.in_(repositories)
+            conditions, named = query.repositories, SummaryRow.repository_id.in_(repositories)
         else:
-            phrases += [words] if words else []
+            query.phrases.extend([words] if words else [])
             continue
         is_alone = len(terms) == 1 and not term.isdigit()
         conditions.append(named if is_alone else named | has_phrases(viewer.session, [words]))
-    conditions += [has_phrases(viewer.session, phrases)] if phrases else []
-    return [false()] if terms and not conditions else conditions
+    if terms and not (query.phrases or query.numbers or query.repositories):  # only punctuation
+        query.numbers.append(false())
+    return query
 
 
 def _numbered(repositories: list[int], number: str) -> ColumnElement[bool]:
