@@ -7,3 +7,7 @@ class UnusableInputError(Exception):
 
 class InfrastructureError(Exception):
     """This machine can't do the work: exit status 1. The message says how to fix it."""
+
+
+class DiskFullError(InfrastructureError):
+    """No other work would fare better until there is room."""

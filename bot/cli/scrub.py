@@ -42,7 +42,14 @@ def scrub(
     upstream: flags.Upstream = False,
 ) -> None:
     """Triage a whole backlog on this machine. Posts nothing. Run it again to resume."""
-    from bot.cli.scrub_io import load_backlog, print_backlog, showing_progress, write_backlog_page
+    from bot.cli.scrub_failures import drop_unwritable, has_failed, stopping_at_a_full_disk
+    from bot.cli.scrub_io import (
+        load_backlog,
+        print_backlog,
+        print_table,
+        showing_progress,
+        write_backlog_page,
+    )
     from bot.cli.scrub_state import ScrubState
     from bot.cli.scrubbing import Scrub, follow_up_all
     from bot.cli.triage_io import EarlierVerdicts, check_place, pull_requests_in, repositories_in
@@ -80,8 +87,8 @@ def scrub(
             relatives=archive.relatives(entry.findings, entry.issue.name),
         )
 
-    kept = ScrubState(LinkSettings.load().private_folder("scrub"), is_fresh=again)
-    with ExitStack() as stack:
+    with stopping_at_a_full_disk(), ExitStack() as stack:
+        kept = ScrubState(LinkSettings.load().private_folder("scrub"), is_fresh=again)
         display = stack.enter_context(showing_progress())
         entries = load_backlog(source, label or [], state, limit, matrix, kept, display.on_step)
         work = None
@@ -93,7 +100,12 @@ def scrub(
             work = Scrub(runner, kept, display.on_step, display.on_done)
             work.investigate(runnable)
         follow_up_all(entries, request_for, work)
-    print_backlog(entries, source, profile, "json" if as_json else "comment" if as_comment else "table")
-    if html:
-        write_backlog_page(entries, source, html)
-    raise typer.Exit(any(entry.has_crashed for entry in entries))
+    drop_unwritable(entries)
+    with stopping_at_a_full_disk():
+        if as_json or as_comment:
+            print_backlog(entries, source, profile, "json" if as_json else "comment")
+        else:
+            print_table(entries)
+        if html:
+            write_backlog_page(entries, source, html)
+    raise typer.Exit(has_failed(entries))

@@ -1,6 +1,7 @@
 """The input and output of `scrub`: its issues, its progress, and what it prints and writes."""
 
 import json
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -13,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from bot.cli.scrub_failures import failing_alone
 from bot.cli.scrub_state import ScrubState
 from bot.cli.triage_io import json_result, write_file
 from bot.jobs import plan
@@ -25,7 +27,10 @@ from bot.writing.terminal import harmless
 from workers.errors import UnusableInputError
 from workers.schema.triage import Findings, Matrix
 
-ONE_A_LINE = "`gh issue list --json number,title,body,labels,state --jq '.[]'` writes an issue on each line"
+ONE_A_LINE = (
+    "`gh issue list --limit 1000 --json number,title,body,labels,state --jq '.[]'` "
+    "writes an issue on each line"
+)
 
 
 def load_backlog(
@@ -41,17 +46,14 @@ def load_backlog(
     entries = []
     for line, issue in islice(_issues_in(source, labels, state, kept), limit):
         entries.append(entry := BacklogEntry(line))
-        try:
+        with failing_alone(entry):
             if isinstance(issue, UnusableInputError):
                 raise issue
             entry.issue = issue
             on_step(f"Reading {entry.name}")
             entry.report = read_issue(issue)
-        except UnusableInputError as error:
-            entry.error = str(error)
-            continue
-        planned = plan(entry.report, matrix)
-        entry.findings, entry.job = (planned, None) if isinstance(planned, Findings) else (None, planned)
+            planned = plan(entry.report, matrix)
+            entry.findings, entry.job = (planned, None) if isinstance(planned, Findings) else (None, planned)
     if entries and not any(entry.issue for entry in entries):
         raise UnusableInputError(
             f"{source}: no line is an issue; the first: {entries[0].error}. {ONE_A_LINE}"
@@ -69,7 +71,8 @@ def _issues_in(
             if isinstance(issue, UnusableInputError):
                 yield line, issue
             elif (
-                wanted <= {label.lower() for label in issue.labels}
+                not issue.is_pull_request
+                and wanted <= {label.lower() for label in issue.labels}
                 and state in (None, "all", issue.state or "open")
                 and (text := issue.model_dump_json()) not in seen
             ):
@@ -127,23 +130,26 @@ def print_backlog(
     entries: Sequence[BacklogEntry],
     source: str,
     profile: Mapping[str, str],
-    form: Literal["table", "comment", "json"],
+    form: Literal["comment", "json"],
 ) -> None:
-    if form == "table":
-        _print_table(entries)
-        return
     for entry in entries:
-        result: dict[str, object] = {"error": entry.error, "line": entry.line}
+        result: dict[str, object] = {}
         if entry.issue and entry.report and entry.findings:
             found_by = entry.issue.name or source
-            result = json_result(entry.issue, found_by, entry.report, entry.findings, entry.followed, profile)
+            with failing_alone(entry):
+                told = entry.issue, found_by, entry.report, entry.findings, entry.followed
+                result = json_result(*told, profile)
+        if entry.error:
+            result |= {"error": entry.error, "line": entry.line}
         if form == "json":
             print(json.dumps({"number": entry.number, "group": entry.group, **result}))
         elif comment := result.get("comment"):
             print(f"## {entry.name}\n\n{comment}")
+        if form == "comment" and entry.error:
+            print(harmless(f"{entry.name}: {entry.error}"), file=sys.stderr)
 
 
-def _print_table(entries: Sequence[BacklogEntry]) -> None:
+def print_table(entries: Sequence[BacklogEntry]) -> None:
     console, groups = Console(), grouped(entries)
     for title, members in groups.items():
         if title != GROUP_TITLES["ignored"]:

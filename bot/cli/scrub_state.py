@@ -33,13 +33,19 @@ class ScrubState:
 
     def kept(self, key: object, model: type[M]) -> M | None:
         path = self._path(key, model.__name__)
-        return model.model_validate_json(path.read_bytes()) if path.exists() else None
+        try:
+            return model.model_validate_json(path.read_bytes())
+        except FileNotFoundError:
+            return None
+        except ValidationError:  # a power cut can leave a file empty
+            log.warning("%s is damaged, so its work is done again", path)
+            return None
 
     def remembered(self, key: object, model: type[M], make: Callable[[], M]) -> M:
         if (value := self.kept(key, model)) is None:
             value, path = make(), self._path(key, model.__name__)
             draft = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
-            draft.write_text(value.model_dump_json(), encoding="utf-8")
+            self._write(draft, "w", value.model_dump_json())
             draft.replace(path)
             self._path(key, "trials").unlink(missing_ok=True)
         return value
@@ -54,8 +60,15 @@ class ScrubState:
         return [trial for trial in found if not trial.observation.not_run]
 
     def add_trial(self, key: object, trial: Trial) -> None:
-        with self._path(key, "trials").open("a", encoding="utf-8") as file:
-            file.write(f"\n{trial.model_dump_json()}")
+        self._write(self._path(key, "trials"), "a", f"\n{trial.model_dump_json()}")
+
+    def _write(self, path: Path, mode: str, text: str) -> None:
+        try:
+            with path.open(mode, encoding="utf-8") as file:
+                file.write(text)
+        except OSError as error:
+            error.filename = self._folder  # a failed write names no file
+            raise
 
     def _path(self, key: object, kind: str) -> Path:
         path = self._folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.{kind}"

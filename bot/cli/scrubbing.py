@@ -1,15 +1,14 @@
 """The work of `scrub`: many investigations side by side on one runner, then their follow-ups."""
 
-import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 
+from bot.cli.scrub_failures import failing_alone
 from bot.cli.scrub_state import ScrubState
 from bot.writing.backlog import BacklogEntry
 from workers.environments.environment import harness_digest
 from workers.environments.packages import requirements_of
-from workers.errors import InfrastructureError, UnusableInputError
 from workers.execution.runner import Runner
 from workers.follow_ups.duplicates import duplicates_among
 from workers.follow_ups.steps import skip_reason, unanswered
@@ -21,8 +20,6 @@ from workers.sweep.backlog import BacklogExecutor
 
 AT_ONCE = 64  # investigations, of which each has some threads
 
-log = logging.getLogger(__name__)
-
 
 @dataclass
 class Scrub:
@@ -32,21 +29,26 @@ class Scrub:
     on_done: Callable[[BacklogEntry], None]
 
     def investigate(self, entries: Sequence[BacklogEntry]) -> None:
-        """Gives each its findings, or its error. Raises InfrastructureError."""
-        executor, by_key = BacklogExecutor(self.runner), {}
+        """Give each entry its findings, or its error. Only a full disk stops the others."""
+        executor = BacklogExecutor(self.runner)
+        by_job: dict[str, tuple[Job, list[BacklogEntry]]] = {}  # two issues may be the same job
+        for entry in entries:
+            assert entry.job
+            with failing_alone(entry):
+                by_job.setdefault(self._key(entry.job), (entry.job, []))[1].append(entry)
+            if entry.error:
+                self.on_done(entry)
         with ThreadPoolExecutor(AT_ONCE) as threads:
             try:
-                for entry in entries:  # two issues may be the same job
-                    assert entry.job
-                    key = self._key(entry.job)
-                    if key not in by_key:
-                        by_key[key] = threads.submit(self._findings, key, entry.job, executor), [entry]
-                    else:
-                        by_key[key][1].append(entry)
-                waiting = dict(by_key.values())
+                waiting = {
+                    threads.submit(self._findings, key, job, executor): alike
+                    for key, (job, alike) in by_job.items()
+                }
                 for future in as_completed(waiting):
                     for entry in waiting[future]:
-                        self._take(entry, future.result)
+                        with failing_alone(entry):
+                            entry.findings = future.result()
+                        self.on_done(entry)
             except BaseException:
                 self.runner.interrupt()
                 threads.shutdown(cancel_futures=True)
@@ -64,18 +66,6 @@ class Scrub:
                 asked, job, lambda progress: self.on_step(f"{entry.name}: {progress.step}")
             ),
         )
-
-    def _take(self, entry: BacklogEntry, result: Callable[[], Findings]) -> None:
-        try:
-            entry.findings = result()
-        except UnusableInputError as error:
-            entry.error = str(error)
-        except InfrastructureError:
-            raise
-        except Exception as error:  # a fault of ours with one issue must not cost the others their verdicts
-            log.exception("%s could not be triaged", entry.name)
-            entry.error, entry.has_crashed = f"compile-triage failed on it with {type(error).__name__}", True
-        self.on_done(entry)
 
     def _findings(self, key: str, job: Job, executor: BacklogExecutor) -> Findings:
         def on_progress(progress: Progress) -> None:
@@ -124,7 +114,8 @@ def follow_up_all(
         if reason := skip_reason(entry.findings):
             entry.followed = unanswered(requested, entry.followed, reason)
         elif requested and scrub:
-            scrub.follow_up(entry, requested)
+            with failing_alone(entry):
+                scrub.follow_up(entry, requested)
         if relatives and not entry.followed.duplicates:
             named = [Duplicate(source=relative.source) for relative in relatives]
             entry.followed = entry.followed.model_copy(update={"duplicates": named})

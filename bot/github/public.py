@@ -22,6 +22,7 @@ REPOSITORY = r"([A-Za-z0-9][\w-]*/(?!\.\.?[/#])[\w.-]+)"
 SHORT_REFERENCE = re.compile(rf"{REPOSITORY}#(\d{{1,10}})", re.ASCII)
 ISSUE_PATH = re.compile(rf"(?:/api/v3)?(?:/repos)?/{REPOSITORY}/(?:issues|pull)/(\d{{1,10}})/?", re.ASCII)
 TIMEOUT_SECONDS = 20
+REFUSED_TO_ALL = (401, 403, 429)  # the token, or the rate limit: the next issue would be refused too
 TOKEN_VARIABLES = ("GH_TOKEN", "GITHUB_TOKEN")  # in the order of GitHub's own command line
 Remember = Callable[[object, type[Issue], Callable[[], Issue]], Issue]
 
@@ -56,6 +57,12 @@ def fetch_backlog(
                     yield remember((base_url, repository, is_private, shown), Issue, download)
                 except TooLargeError as error:
                     yield UnusableInputError(f"{repository}#{shown.number}: {error}")
+                except GithubException as error:
+                    if error.status in REFUSED_TO_ALL:
+                        raise
+                    yield UnusableInputError(
+                        f"{repository}#{shown.number}: GitHub answered {error.status} for its comments"
+                    )
 
 
 def parse_reference(reference: str, base_url: str) -> tuple[str, int]:

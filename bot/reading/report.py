@@ -51,6 +51,7 @@ class Issue(BaseModel):
     number: int | None = None
     state: str | None = None  # open or closed, where a file says so
     labels: list[str] = []  # likewise
+    is_pull_request: bool = False  # likewise
     is_script: bool = False  # the body is a Python file, and nothing else
     report: Report | None = None  # in place of its text, if it has been read before
 

@@ -1,6 +1,7 @@
 """An issue as JSON: the REST API's, `gh issue view --json`'s, or a webhook's payload."""
 
 import json
+import re
 from datetime import datetime
 from typing import Annotated, Any
 
@@ -19,6 +20,9 @@ from bot.reading.report import Comment, Issue
 from bot.reading.text import MAX_COMMENTS
 from bot.sources.saved_report import issue_from_report
 from workers.errors import UnusableInputError
+
+SURROGATE = re.compile("[\ud800-\udfff]")
+PULL_REQUEST_URL = re.compile(r"/pulls?/\d+/?$")
 
 
 def _or_none(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
@@ -60,7 +64,8 @@ class _Issue(_Post):
 
 def issue_from_json(text: str) -> Issue:
     try:
-        document = json.loads(text)
+        # JSON can spell half of a surrogate pair, which can't be printed or stored.
+        document = json.loads(SURROGATE.sub("\ufffd", json.dumps(json.loads(text), ensure_ascii=False)))
     except (ValueError, RecursionError) as error:
         raise UnusableInputError(f"broken JSON: {error}") from None
     if isinstance(document, list) and len(document) == 1:
@@ -70,8 +75,9 @@ def issue_from_json(text: str) -> Issue:
     if document.keys() == {"report"}:
         return issue_from_report(document["report"])
     is_payload = isinstance(document.get("issue"), dict)
+    fields = document["issue"] if is_payload else document
     try:
-        issue = _Issue.model_validate(document["issue"] if is_payload else document)
+        issue = _Issue.model_validate(fields)
         if is_payload and document.get("comment"):
             issue.comments.append(_Post.model_validate(document["comment"]))
     except ValidationError as error:
@@ -88,5 +94,12 @@ def issue_from_json(text: str) -> Issue:
         number=issue.number,
         state=issue.state and issue.state.lower(),
         labels=[label if isinstance(label, str) else label.name for label in issue.labels or []],
+        is_pull_request=_is_pull_request(fields),
         comments=[Comment(body=post.body or "", author=post.login) for post in issue.comments],
     )
+
+
+def _is_pull_request(fields: dict[str, Any]) -> bool:
+    """The REST API lists pull requests among the issues, and `gh search issues` can."""
+    is_marked = fields.get("pull_request") is not None or fields.get("isPullRequest") is True
+    return is_marked or any(PULL_REQUEST_URL.search(str(fields.get(key))) for key in ("html_url", "url"))

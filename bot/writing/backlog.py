@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import UTC
 from typing import Literal, get_args
 
 from bot.reading.report import Issue, Report
@@ -33,8 +34,8 @@ class BacklogEntry:
     job: Job | None = None
     findings: Findings | None = None
     followed: FollowUpResult = field(default_factory=FollowUpResult)
-    error: str | None = None
-    has_crashed: bool = False
+    error: str | None = None  # beside findings, it is a follow-up's
+    failed_by: Literal["machine", "crash"] | None = None  # None if the error is the issue's own
 
     @property
     def number(self) -> int | None:
@@ -48,7 +49,8 @@ class BacklogEntry:
     def age(self) -> tuple[float, int]:
         """A sort key, the oldest first."""
         opened = self.issue and self.issue.created_at
-        return opened.timestamp() if opened else float("inf"), self.number or self.line
+        seconds = opened.replace(tzinfo=opened.tzinfo or UTC).timestamp() if opened else float("inf")
+        return seconds, self.number or self.line
 
     @property
     def group(self) -> Group:
@@ -69,6 +71,7 @@ class BacklogEntry:
         return [
             verdict(self.report, self.findings)[0],
             *(line for each in paragraphs for line in each.split("  \n")),
+            *([f"Its follow-ups failed: {span(self.error, 300)}"] if self.error else []),
         ]
 
 

@@ -1,6 +1,8 @@
 """`compile-triage scrub`, on a local GitHub and on files."""
 
+import errno
 import json
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -10,10 +12,12 @@ import pytest
 from typer.testing import CliRunner
 
 from bot.cli.main import app
+from bot.cli.processes import command_line
 from testkit import samples
 from testkit.fake_executor import FakeExecutor, error, failing, passing, releases
+from testkit.github_server import BAD_GATEWAY
 from testkit.processes import wait_until
-from workers.errors import InfrastructureError, UnusableInputError
+from workers.errors import DiskFullError, InfrastructureError, UnusableInputError
 from workers.schema.triage import Cell
 from workers.search.executor import Experiment
 from workers.sweep.backlog import BacklogExecutor
@@ -33,11 +37,14 @@ class Machine(FakeExecutor):
     def __init__(self):
         super().__init__(self._run, torch=releases(["2.4.1", "2.5.1", "2.6.0"]))
         self.trials, self.mirrors, self.breaks_after = SimpleNamespace(limits=None), {}, None
+        self.faults = {}  # by function: what each trial of a script with it raises
 
     def _run(self, experiment):
         if self.breaks_after is not None and len(self.experiments) > self.breaks_after:
-            raise InfrastructureError("the disk is full")
+            raise DiskFullError("the disk is full")
         [function] = [name for name in BAD if f"x.{name}" in experiment.script]
+        if function in self.faults:
+            raise self.faults[function]
         is_bad = experiment.cell.packages["torch"] in BAD[function]
         return failing(error(message=f"cannot trace {function}")) if is_bad else passing()
 
@@ -48,6 +55,9 @@ class Machine(FakeExecutor):
         from workers.search.investigate import investigate
 
         return investigate(job, self, on_progress)
+
+    def follow_up(self, asked, job, on_progress):
+        raise InfrastructureError("the mirror can't be fetched")
 
     def prepare_for(self, matrix, continues):
         pass
@@ -137,6 +147,78 @@ def test_a_repeated_line_counts_once_and_a_file_with_no_issue_is_refused(machine
     source.write_text(line, encoding="utf-16")
     with pytest.raises(UnusableInputError, match=r"no line is an issue.*UTF-16"):
         scrub(source=source)
+
+
+def outcomes(lines):
+    return {line["number"]: line.get("status") or line["error"] for line in lines}
+
+
+def test_a_wheel_that_cannot_be_downloaded_costs_one_issue_its_verdict_until_it_can(machine):
+    whole = outcomes(scrub())
+    machine.faults["tan"] = InfrastructureError("the download of helper==1.0 keeps failing")
+    assert outcomes(scrub("--again")) == whole | {4: "the download of helper==1.0 keeps failing"}
+    assert "helper==1.0" in run("scrub", samples.REPOSITORY)
+    machine.faults.clear()
+    machine.experiments.clear()
+    assert outcomes(scrub()) == whole
+    assert all("x.tan" in experiment.script for experiment in machine.experiments)
+
+
+def test_a_machine_that_can_run_nothing_ends_with_status_1(machine):
+    machine.faults = dict.fromkeys(BAD, InfrastructureError("the package index is down"))
+    result = CliRunner().invoke(app, ["scrub", samples.REPOSITORY, "--json"], catch_exceptions=False)
+    assert (result.exit_code, result.stdout.count("index is down")) == (1, 5)
+
+
+def test_a_failed_follow_up_or_list_of_comments_costs_no_other_verdict(machine, github):
+    github.say(github.issues[samples.REPOSITORY, 4], "Same here.")
+    github.faults_before["list_comments"].append(BAD_GATEWAY)
+    lines = {line["number"]: line for line in scrub("--cause")}
+    assert "#4: GitHub answered 502" in lines[None]["error"]
+    assert (lines[1]["status"], lines[1]["error"]) == ("reproduced", "the mirror can't be fetched")
+
+
+@pytest.mark.parametrize("damage", [b"", b'{"status": "repro', bytes(64)], ids=["emptied", "cut", "zeros"])
+def test_work_whose_file_is_damaged_is_done_again(machine, tmp_path, damage):
+    whole = outcomes(scrub())
+    files = list((tmp_path / "home/scrub").iterdir())
+    assert {file.suffix for file in files} == {".Issue", ".Findings"}
+    for file in files:
+        file.write_bytes(damage)
+    assert outcomes(scrub()) == whole
+    machine.experiments.clear()
+    assert (outcomes(scrub()), machine.experiments) == (whole, [])
+
+
+def test_a_files_pull_requests_are_left_out_and_half_a_surrogate_pair_is_only_a_character(machine, tmp_path):
+    issue = {"title": "torch.compile", "body": body("sin")}
+    lines = [
+        issue | {"number": 1, "title": "torch.compile \ud83d", "body": body("sin", "# \udc00\n")},
+        issue | {"number": 2, "pull_request": {"url": "https://api.github.com/repos/a/b/pulls/2"}},
+        issue | {"number": 3, "url": "https://github.com/a/b/pull/3"},
+        issue | {"number": 4, "isPullRequest": True},
+        {"issue": issue | {"number": 5, "pull_request": {}}},
+        issue | {"number": 6, "pull_request": None, "url": "https://github.com/a/pull/issues/6"},
+        issue | {"number": 7, "created_at": "0001-01-01T00:00:00", "labels": ["\ud83d"]},
+    ]
+    (source := tmp_path / "issues.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    assert outcomes(scrub(source=source)) == dict.fromkeys([1, 6, 7], "reproduced")
+    assert "torch.compile \ufffd" in run("scrub", source, "--html", tmp_path / "page.html")
+
+
+def test_a_disk_that_fills_up_during_the_trials_stops_it_without_a_traceback(machine, caplog):
+    machine.faults = dict.fromkeys(BAD, OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), "/cache"))
+    with pytest.raises(DiskFullError, match=r"^the disk under /cache is full: make room"):
+        scrub()
+    assert not any(record.exc_info for record in caplog.records)
+
+
+def test_a_full_disk_is_told_once_as_that(machine, processes, tmp_path):
+    (home := tmp_path / "home").mkdir(exist_ok=True)
+    in_a_small_home = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=4k none "$0" && exec "$@"', home]
+    assert processes.start([*in_a_small_home, *command_line("scrub", samples.REPOSITORY)]).wait(120) == 1
+    [line] = processes.log().splitlines()
+    assert line.startswith(f"compile-triage: the disk under {home}/scrub is full")
 
 
 def test_a_private_issue_takes_a_token_and_is_not_named_in_a_draft(machine, github, monkeypatch):

@@ -16,7 +16,7 @@ from uv import find_uv_bin
 from workers.environments.downloads import DownloadError, retried
 from workers.environments.packages import EXTRAS, LIBRARIES
 from workers.environments.releases import Index, Release, night_of
-from workers.errors import InfrastructureError
+from workers.errors import DiskFullError, InfrastructureError
 from workers.schema.triage import Cell
 
 log = logging.getLogger(__name__)
@@ -184,7 +184,7 @@ def check_uv(status: int, stderr: str, disk: Path) -> None:
     output = " ".join(stderr.split())
     reason = output[:1000]
     if "No space left" in output:
-        raise InfrastructureError(f"the disk under {disk} is full")
+        raise DiskFullError(f"the disk under {disk} is full")
     if DAMAGED_WHEEL.search(output):
         raise DownloadError(reason)
     if status < 0:
