@@ -1,23 +1,20 @@
 """The long-running commands: `serve`, and `web`, `control`, `clock` and `worker`, which it runs together."""
 
-import fcntl
 import logging
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
 from bot.cli import flags
+from bot.cli.home import alone_in_home, require_shared
 from bot.cli.processes import (
     command_line,
     require_a_separate_account,
     runner_environment,
     start_log,
 )
-from workers.errors import UnusableInputError
 from workers.link import LinkSettings
 from workers.schema.triage import Device
 from workers.settings import PREFIX, RunnerSettings
@@ -45,7 +42,7 @@ def serve(port: Port = 8000, host: Host = "127.0.0.1") -> None:
         RunnerSettings.load()
         require_a_separate_account(settings)
     listen(host, port).close()
-    with _alone_in_home(settings):
+    with alone_in_home(settings):
         open_database(settings)
         others = [Child(name, command_line(name)) for name in ("control", "clock")]
         if not settings.broker_url:
@@ -56,26 +53,15 @@ def serve(port: Port = 8000, host: Host = "127.0.0.1") -> None:
         raise typer.Exit(supervise(leader, others))
 
 
-@contextmanager
-def _alone_in_home(settings: LinkSettings) -> Iterator[None]:
-    """A second `serve` would take the first one's messages, with settings and perhaps a schema of its own."""
-    with (settings.private_folder("link") / "serve.lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UnusableInputError(
-                f"another `serve` is running in {settings.home}: stop it, or set another {PREFIX}HOME"
-            ) from None
-        yield
-
-
 def web(port: Port = 8000, host: Host = "127.0.0.1") -> None:
     """Run the bot's web process alone."""
     from bot.settings import ServerSettings
     from bot.web.server import run_web
 
     start_log("web")
-    run_web(ServerSettings.load(), host, port)
+    settings = ServerSettings.load()
+    require_shared(settings, "broker_url", "database_url")
+    run_web(settings, host, port)
 
 
 def control() -> None:
@@ -85,6 +71,7 @@ def control() -> None:
 
     start_log("control")
     settings = ServerSettings.load()
+    require_shared(settings, "broker_url", "database_url")
     if not settings.served_owners:
         log.warning("%sOWNERS is not set, so every issue is ignored", PREFIX)
     raise typer.Exit(run_control(settings))
@@ -96,7 +83,9 @@ def clock() -> None:
     from bot.tasks.worker import run_clock
 
     start_log("clock")
-    run_clock(ServerSettings.load())
+    settings = ServerSettings.load()
+    require_shared(settings, "broker_url")
+    run_clock(settings)
 
 
 def worker(
@@ -128,6 +117,7 @@ def worker(
     runner = Runner(RunnerSettings.load(), own=own, keeps_traces=True)
     runner.own_alone = bool(own)  # until a job names releases, it needs no disk
     runner.check(settings.device)  # or it would use up the attempts of jobs that another runner could do
+    require_shared(settings, "broker_url")
     for fallback in fallbacks(runner):
         log.warning(fallback)
     raise typer.Exit(work(settings, runner.investigate, runner.follow_up, runner.interrupt, Sweeper(runner)))
