@@ -6,7 +6,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-SEED = Path("/seed")
+from repro_templates.harness.request import ROOT
+
+SEED = Path(f"{ROOT}/seed")
 # Precompiled headers are large and only ever read.
 LINKED_FROM_BYTES = 1 << 20
 

@@ -10,10 +10,14 @@ import socket
 import struct
 from pathlib import Path
 
+from repro_templates.harness.request import SECCOMP_FILTER
+
 NEW_NAMESPACES = 0x10000000 | 0x20000000 | 0x00020000 | 0x08000000 | 0x40000000 | 0x04000000  # see `isolate`
 NO_SUID_OR_DEVICES = 2 | 4
 NO_EXECUTION = 8
 PR_CAPBSET_DROP = 24
+PR_SET_SECCOMP, SECCOMP_MODE_FILTER = 22, 2
+BPF_INSTRUCTION_BYTES = 8
 CAPABILITY_VERSION = 0x20080522
 SET_INTERFACE_FLAGS = 0x8914
 
@@ -40,6 +44,14 @@ def isolate(scratch_bytes: int, processes: int) -> None:
     Path("/proc/sys/user/max_user_namespaces").write_text("0")
     resource.setrlimit(resource.RLIMIT_NPROC, (processes, processes))
     _drop_capabilities()
+    load_seccomp_filter(Path(SECCOMP_FILTER).read_bytes())
+
+
+def load_seccomp_filter(program: bytes) -> None:
+    """Put a compiled filter on this process and all that it starts, for good."""
+    instructions = ctypes.create_string_buffer(program, len(program))
+    header = struct.pack("HP", len(program) // BPF_INSTRUCTION_BYTES, ctypes.addressof(instructions))
+    _check(libc.prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, header, 0, 0), "prctl")
 
 
 def _drop_capabilities() -> None:

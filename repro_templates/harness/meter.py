@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import re
+import resource
 import sys
 import time
 from collections import defaultdict
@@ -101,7 +102,12 @@ def _wait_for_gpu(torch: Any) -> None:
 
 
 def _status(field: str) -> int:
-    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    try:
+        status = Path("/proc/self/status").read_text()
+    except OSError:
+        # This sandbox has no /proc. The growth of the peak must do, though it counts libraries' pages too.
+        return 0 if field == "RssFile" else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+    found = re.search(rf"{field}:\s+(\d+) kB", status)
     return int(found[1]) << 10 if found else 0
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import tempfile
 from dataclasses import dataclass, field
@@ -21,8 +22,12 @@ OPTIMIZE_NAMES = {"fullgraph": "nopython"}
 # Arguments of torch.compile that other backends refuse.
 INDUCTORS_OWN = ("mode", "options")
 EXPORTS_OWN = ("strict",)  # arguments of torch.export.export
-WHEELS_FOLDER = "/wheels"  # holds a folder for each package outside the allow-list
-TRACE_FOLDER, TRACE_LOG, TLPARSE = "/tmp/trace", "trace.log", "/tools/tlparse"
+# A sandbox that can't mount anything has its contents in a folder, which this variable names.
+ROOT_VARIABLE = "COMPILE_TRIAGE_SANDBOX_ROOT"
+ROOT = os.environ.get(ROOT_VARIABLE, "")
+SECCOMP_FILTER = "/harness/seccomp.bpf"  # for the forks of a warm process
+WHEELS_FOLDER = f"{ROOT}/wheels"  # holds a folder for each package outside the allow-list
+TRACE_FOLDER, TRACE_LOG, TLPARSE = f"{ROOT}/tmp/trace", "trace.log", f"{ROOT}/tools/tlparse"
 TRACE_BYTES = 600_000  # packed
 LOAD_INDUCTOR = b"inductor"  # a message to a warm process
 NOTE_BYTES = 8192  # of what a parked warm process keeps for the next runner

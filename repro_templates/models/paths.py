@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from repro_templates.harness.request import Json
+from repro_templates.harness.request import ROOT, Json
 
-CONFIGS = Path("/hub/configs")
-WEIGHTS = Path("/hub/weights")
+CONFIGS = Path(f"{ROOT}/hub/configs")
+WEIGHTS = Path(f"{ROOT}/hub/weights")
 
 
 def folder_name(model: str) -> str:

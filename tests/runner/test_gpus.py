@@ -7,8 +7,8 @@ import pytest
 
 from workers.errors import InfrastructureError
 from workers.sandbox import gpus as module
-from workers.sandbox.bubblewrap import SandboxSpec
 from workers.sandbox.gpus import Gpus, GpuSupport
+from workers.sandbox.spec import SandboxSpec
 from workers.schema.triage import Cell
 from workers.search.executor import Experiment
 

@@ -11,13 +11,15 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pyseccomp
 import pytest
 
 from workers.errors import InfrastructureError
 from workers.execution.doctor import check_fork
-from workers.sandbox.bubblewrap import Sandbox, SandboxSpec
+from workers.sandbox.bubblewrap import Bubblewrap
 from workers.sandbox.cgroups import SANDBOX_PREFIX, parent_cgroup
 from workers.sandbox.self_test import check_confinement
+from workers.sandbox.spec import SandboxSpec
 from workers.sandbox.supervision import Limits
 from workers.sandbox.unconfined import Unconfined
 
@@ -99,6 +101,24 @@ capabilities = next(line.split()[1] for line in open("/proc/self/status") if lin
 print(os.getuid() != 0, int(capabilities, 16), libc.unshare(0x10000000), libc.umount2(b"/tmp", 2))
 """
     assert printed(run_bare(script)) == ["True", "0", "-1", "-1"]
+
+
+def test_the_filter_leaves_only_the_system_calls_that_a_script_needs(run_bare):
+    """An ordinary process gets success, or another error than ENOSYS, from each."""
+    names = ["ptrace", "bpf", "io_uring_setup", "userfaultfd", "keyctl", "perf_event_open", "mount", "clone3"]
+    calls = [[pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name), -1, 0, 0] for name in names]
+    clone, new_socket = (pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, n) for n in ("clone", "socket"))
+    calls += [
+        [clone, 0x10000000 | 0x200, 0, 0],  # a user namespace, with a flag that the kernel refuses beside it
+        [new_socket, int(socket.AF_PACKET), int(socket.SOCK_RAW), 0],
+        [new_socket, int(socket.AF_NETLINK), int(socket.SOCK_RAW), 12],  # netfilter
+    ]
+    script = f"""import ctypes, errno
+libc = ctypes.CDLL(None, use_errno=True)
+for call in {calls}:
+    print(libc.syscall(*call, 0, 0), errno.errorcode[ctypes.get_errno()])
+"""
+    assert printed(run_bare(script)) == ["-1", "ENOSYS"] * len(calls)
 
 
 def test_nothing_that_another_trial_uses_can_be_written(run_bare):
@@ -183,7 +203,7 @@ exec {shutil.which("bwrap")} "$@"
 """)
     (open_folder / "bwrap").chmod(0o755)
     monkeypatch.setenv("PATH", f"{open_folder}:{os.environ['PATH']}")
-    assert Sandbox("nobody").is_old
+    assert Bubblewrap("nobody").is_old
     test_it_has_no_privilege_and_can_get_none(run_bare)
     test_nothing_that_another_trial_uses_can_be_written(run_bare)
     script = (
@@ -218,7 +238,7 @@ runner.trials.run(experiment, runner.store.bare(runner.interpreters.find("{pytho
     assert started
     assert eventually(lambda: not sleepers(mark))
     assert eventually(lambda: not [p for p in descendants if p.is_running() and p.status() != "zombie"])
-    check_confinement(Sandbox("nobody"))  # the next sandbox clears up
+    check_confinement(Bubblewrap("nobody"))  # the next sandbox clears up
     assert cgroups_of(runner.pid) == []
 
 
@@ -273,16 +293,8 @@ def test_the_self_test_passes_here_and_fails_without_a_sandbox(runner):
 
 
 def test_the_sandbox_starts_where_the_runner_may_have_few_processes():
-    program = "from workers.sandbox.self_test import *; check_confinement(Sandbox('nobody'))"
+    program = "from workers.execution.runner import *; self_test.check_confinement(choose_sandbox('nobody'))"
     assert subprocess.run(["prlimit", "--nproc=4000", sys.executable, "-c", program]).returncode == 0
-
-
-def test_a_sandbox_that_cannot_start_says_how_to_mend_it(open_folder, monkeypatch):
-    (open_folder / "bwrap").write_text("#!/bin/sh\necho 'No permissions to create a namespace' >&2\nexit 1\n")
-    (open_folder / "bwrap").chmod(0o755)
-    monkeypatch.setenv("PATH", str(open_folder))
-    with pytest.raises(InfrastructureError, match=r"No permissions to create a namespace.*AppArmor"):
-        check_confinement(Sandbox("nobody"))
 
 
 def test_an_unconfined_command_that_closes_its_streams_early_keeps_its_status():

@@ -6,7 +6,7 @@ from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
-from workers.sandbox.bubblewrap import SYSTEM_PATH, SandboxSpec
+from workers.sandbox.spec import SYSTEM_PATH, SandboxSpec
 
 # So that ranks can find each other on the sandbox's own loopback.
 NAMES = {"/etc/hosts": b"127.0.0.1 localhost sandbox\n", "/etc/nsswitch.conf": b"hosts: files\n"}

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import stat
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -40,6 +41,10 @@ class Interpreter:
         """Whether every sandbox sees it anyway."""
         return self.prefix.is_relative_to("/usr")
 
+    @property
+    def is_open_to_all(self) -> bool:
+        return all(folder.stat().st_mode & stat.S_IXOTH for folder in self.executable.parents)
+
     def copy_to(self, target: Path) -> None:
         """pyenv's and uv's Pythons lie in a home, which the sandbox's user may be unable to enter."""
         unwanted = shutil.ignore_patterns("site-packages", "__pycache__", "test", "*.a")
@@ -52,8 +57,10 @@ class Interpreter:
 
 
 class Pythons:
-    def __init__(self, downloads: Path) -> None:
+    def __init__(self, downloads: Path, *, in_place: bool = False) -> None:
+        """`in_place`: the sandbox's user must be able to run an interpreter where it lies."""
         self.downloads = downloads
+        self.in_place = in_place
         self.found: dict[str, Interpreter | None] = {}
 
     def available(self) -> list[str]:
@@ -62,7 +69,9 @@ class Pythons:
     def find(self, python: str) -> Interpreter | None:
         """The newest build of that minor version that has the headers which Inductor compiles against."""
         if python not in self.found:
-            probed = filter(None, map(_probe, self._candidates(python)))
+            probed = list(filter(None, map(_probe, self._candidates(python))))
+            if self.in_place:
+                probed = [interpreter for interpreter in probed if interpreter.is_open_to_all]
             matching = [
                 interpreter for interpreter in probed if "{}.{}".format(*interpreter.version) == python
             ]

@@ -1,7 +1,6 @@
 """Fills an environment's bytecode and Inductor's seed, by running our own code in it once."""
 
 import fcntl
-import os
 import shutil
 import subprocess
 from collections.abc import Sequence
@@ -12,8 +11,8 @@ from repro_templates.harness.request import INDUCTOR_FAILED
 from workers.environments.cache_dir import locked
 from workers.environments.environment import Environment
 from workers.environments.installer import InstallError
-from workers.sandbox.bubblewrap import Sandbox
 from workers.sandbox.gpus import Gpu
+from workers.sandbox.spec import Sandbox
 from workers.sandbox.supervision import Limits, ProcessResult
 
 LIMITS = Limits(seconds=900)
@@ -68,12 +67,5 @@ def _run(
     gpu: Gpu | None = None,
 ) -> ProcessResult:
     command = [environment.python, "-m", "repro_templates.harness.priming", *arguments]
-    folders = list(writable.values())
-    owner = str(sandbox.identity.get("user", os.geteuid()))
-    subprocess.run(["find", *folders, "-type", "d", "-exec", "chown", owner, "{}", "+"], check=True)
     contents = replace(environment.contents(), writable=writable)
-    try:
-        return sandbox.run(command, gpu.added_to(contents) if gpu else contents, LIMITS)
-    finally:
-        subprocess.run(["chown", "-hR", str(os.geteuid()), *folders], check=True)
-        subprocess.run(["chmod", "-R", "a+rX,go-w", *folders], check=True)
+    return sandbox.run(command, gpu.added_to(contents) if gpu else contents, LIMITS)

@@ -13,8 +13,8 @@ from workers.environments.installer import Installer
 from workers.environments.interpreters import Interpreter
 from workers.environments.packages import EXTRAS
 from workers.environments.releases import Release
-from workers.sandbox.bubblewrap import Sandbox
 from workers.sandbox.gpus import Gpu
+from workers.sandbox.spec import Sandbox
 from workers.schema.triage import Activity, Cell
 
 # A release of torch with its CUDA libraries, and some to spare.
@@ -105,12 +105,12 @@ class EnvironmentStore:
                 (workshop / "python").rename(copy)
 
     def _mounts_of(self, interpreter: Interpreter) -> dict[str, Path]:
-        # At its own path, where its libraries and headers are looked for.
-        return (
-            {}
-            if interpreter.is_system
-            else {str(interpreter.prefix): self.disk.pythons / _digest(interpreter)}
-        )
+        """An interpreter is shown at its own path, where its libraries and headers are looked for."""
+        if interpreter.is_system:
+            return {}
+        if not self.sandbox.can_mount:
+            return {str(interpreter.prefix): interpreter.prefix}
+        return {str(interpreter.prefix): self.disk.pythons / _digest(interpreter)}
 
     def _environment(self, folder: Path, interpreter: Interpreter) -> Environment:
         mounts = {"/env": folder / "venv", "/bytecode": folder / "bytecode"}

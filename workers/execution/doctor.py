@@ -15,18 +15,15 @@ from workers.hub import extra_libraries, loads_models
 from workers.hub.client import OFF
 from workers.known import known_failures
 from workers.sandbox import self_test
-from workers.sandbox.bubblewrap import FIXED_VARIABLES
 from workers.sandbox.cgroups import parent_cgroup
 from workers.sandbox.self_test import probe_command
+from workers.sandbox.spec import FIXED_VARIABLES
 from workers.schema.triage import Cell, Matrix, Outcome
 from workers.search.executor import Experiment
 from workers.verdict.judge import Judge
 
 State = Literal["ok", "warn", "FAIL"]
 
-OLD_BUBBLEWRAP = (
-    "this bubblewrap is older than 0.8, so mount and unshare cap the scratch disk and forbid user namespaces"
-)
 NO_CGROUP = (
     "no cgroup is delegated, so a trial's memory is only measured, twice a second: start the runner with "
     "its systemd unit, or under `systemd-run --scope -p Delegate=yes`"
@@ -87,11 +84,10 @@ def run_checks(runner: Runner, matrix: Matrix) -> Iterator[DoctorCheck]:
 
 def fallbacks(runner: Runner) -> Iterator[str]:
     """What this runner does without from its start, for its log."""
-    if runner.sandbox.is_old:
-        yield OLD_BUBBLEWRAP
+    yield from runner.sandbox.shortcomings()
     if not parent_cgroup():
         yield NO_CGROUP
-    if not runner.trials.forks:
+    if runner.sandbox.can_fork and not runner.trials.forks:
         yield "warm processes are switched off, so each trial imports torch anew"
     if runner.hub.settings.hub_url == OFF:
         yield "the hub is switched off, so stand-ins are built without their models' configs"
@@ -106,8 +102,8 @@ def _check(name: str, probe: Callable[[], tuple[State, str]]) -> DoctorCheck:
 
 def _sandbox(runner: Runner) -> tuple[State, str]:
     self_test.check_confinement(runner.sandbox)
-    detail = "bubblewrap confines a script: not root, and no file, socket, process or variable of the host"
-    return "ok", f"{detail}; {OLD_BUBBLEWRAP}" if runner.sandbox.is_old else detail
+    confines = "and seccomp confine a script: not root, and no file, socket, process or variable of the host"
+    return "ok", "; ".join([f"{runner.sandbox.name} {confines}", *runner.sandbox.shortcomings()])
 
 
 def _memory() -> tuple[State, str]:
@@ -150,7 +146,10 @@ def _forks(runner: Runner) -> tuple[State, str]:
     assert interpreter
     if check_fork(runner, runner.store.bare(interpreter)):
         return "ok", "a fork of a warm process gets a sandbox of its own, which passes the same test"
-    return "warn", "not in use, so each trial imports torch anew: they need nested user namespaces"
+    return (
+        "warn",
+        "not in use, so each trial imports torch anew: they need nested user namespaces and /proc",
+    )
 
 
 def _triage(runner: Runner, matrix: Matrix) -> tuple[State, str]:

@@ -34,7 +34,7 @@ from workers.execution.warmth import uses_inductor
 from workers.follow_ups.steps import Budgets, follow_up
 from workers.hub import Hub, LostFilesError
 from workers.sandbox import self_test
-from workers.sandbox.bubblewrap import Sandbox
+from workers.sandbox.choice import choose_sandbox
 from workers.sandbox.gpus import Gpu, Gpus
 from workers.sandbox.unconfined import Unconfined
 from workers.schema.channels import release_under
@@ -71,10 +71,10 @@ class Runner:
         self.keeps_traces = keeps_traces and confined
         self.own = own
         self.confined = confined
-        self.sandbox = Sandbox(settings.sandbox_user) if confined else Unconfined()
+        self.sandbox = choose_sandbox(settings.sandbox_user) if confined else Unconfined()
         self.disk = CacheDir(settings.environments.expanduser(), settings.disk_budget_gb * GB)
         self.offers = AvailableReleases.of(settings)
-        self.interpreters = Pythons(self.disk.downloads)
+        self.interpreters = Pythons(self.disk.downloads, in_place=not self.sandbox.can_mount)
         self.store = EnvironmentStore(
             self.disk, Installer(self.offers.index.url, self.disk.cache), self.sandbox
         )
@@ -85,7 +85,9 @@ class Runner:
             settings.wheel_gb * GB,
         )
         self.hub = Hub(self.disk.root / "hub")
-        self.trials = TrialRunner(settings, self.sandbox, forks=confined and settings.warm_processes)
+        self.trials = TrialRunner(
+            settings, self.sandbox, forks=self.sandbox.can_fork and settings.warm_processes
+        )
         addresses = parse_repositories(settings.repository_entries, f"{PREFIX}REPOSITORIES")
         self.mirrors = {
             package: Mirror(self.disk, package, address, self.trials.interrupted)

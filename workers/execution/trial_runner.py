@@ -16,8 +16,8 @@ from repro_templates.harness.request import LIMITS_IN_A_TRIAL, TLPARSE, TRACE_FO
 from workers.environments.cache_dir import GB
 from workers.environments.environment import Environment, harness_digest
 from workers.execution.warmth import Warmth, start_of, uses_inductor, warmth_for
-from workers.sandbox.bubblewrap import Sandbox, SandboxSpec
 from workers.sandbox.gpus import Gpu
+from workers.sandbox.spec import Sandbox, SandboxSpec
 from workers.sandbox.supervision import Limits, ProcessResult
 from workers.sandbox.warm import WarmKey, WarmPool, WarmProcess
 from workers.schema.observation import Observation

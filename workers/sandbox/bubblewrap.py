@@ -1,58 +1,73 @@
-"""Starts a command under bubblewrap: unprivileged, offline and read-only."""
+"""Starts a command under bubblewrap: unprivileged, offline, read-only and behind a seccomp filter."""
 
 import os
 import pwd
-import resource
 import shutil
 import subprocess
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
-from typing import IO, Any
+from typing import Any
 
 import psutil
 
+from repro_templates.harness.request import SECCOMP_FILTER
 from workers.errors import InfrastructureError
 from workers.sandbox.cgroups import Cgroup, sandbox_cgroup
+from workers.sandbox.seccomp import Profile, compiled_filter
+from workers.sandbox.spec import (
+    FIXED_VARIABLES,
+    MACHINE_FILES,
+    SYSTEM_FILES,
+    SYSTEM_FOLDERS,
+    SYSTEM_PATH,
+    Sandbox,
+    SandboxSpec,
+    in_memory,
+    lent_to,
+    with_rlimits,
+)
 from workers.sandbox.supervision import Limits, ProcessResult, supervise
 
-SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"  # Triton 2.1 runs a bare `ldconfig`
-# The loader's and the compiler's files, and the CPU's description, from which torch picks kernels.
-SYSTEM_FILES = ["/etc/ld.so.cache", "/etc/alternatives", "/sys/devices/system/cpu"]
-FIXED_VARIABLES = {"PATH": SYSTEM_PATH, "HOME": "/tmp", "USER": "sandbox", "LANG": "C.UTF-8"}
-
-# What --size and --disable-userns do, for a bubblewrap without them. The prelude is root of the sandbox's
-# user namespace. It allows one more, and the command runs in that one, with no capability in either.
-PRELUDE_FLAGS = [
-    *("--uid", "0", "--gid", "0"),
-    *("--cap-add", "CAP_SYS_ADMIN", "--cap-add", "CAP_SYS_RESOURCE", "--cap-add", "CAP_SETFCAP"),
-]
-PRELUDE = """set -e
-/bin/mount -n -o remount,nosuid,nodev,size={size} tmpfs /tmp
-/bin/mount -n -o remount,nosuid,nodev,size={size} tmpfs /dev/shm
-echo 1 >/proc/sys/user/max_user_namespaces
-exec /usr/bin/unshare --map-user={user} --map-group={group} -- "$@"
+UNSHARE = "/usr/bin/unshare"
+# An old bubblewrap has no --size. So this mounts the scratch disks first, in namespaces of its own, over a
+# folder that every system has and bubblewrap doesn't need.
+OLD_SCRATCH = {"/tmp": "/dev/pts/tmp", "/dev/shm": "/dev/pts/shm"}
+OLD_PRELUDE = """set -e
+/bin/mount -n -t tmpfs tmpfs /dev/pts
+for disk in {disks}; do /bin/mkdir $disk; /bin/mount -n -t tmpfs -o size={size} tmpfs $disk; done
+unset PWD
+exec {unshare} --map-user={user} --map-group={group} -- "$@"
 """
+IS_OLD = "this bubblewrap is older than 0.8, so mount and unshare cap the scratch disk"
+HAS_NO_PROC = (
+    "part of /proc is covered here, so a script gets no /proc, no GPU and no warm process: "
+    "start the runner as root to have a GPU, and with CAP_SYS_ADMIN to have all three"
+)
 
 
-@dataclass(frozen=True)
-class SandboxSpec:
-    """What a sandbox holds beside the system, each by its path inside."""
+class Proc(Enum):
+    """How the sandbox gets its /proc.
 
-    read_only: Mapping[str, Path] = field(default_factory=dict)
-    writable: Mapping[str, Path] = field(default_factory=dict)  # never for a stranger's code
-    files: Mapping[str, bytes] = field(default_factory=dict)
-    programs: Mapping[str, bytes] = field(default_factory=dict)  # files that may be executed
-    variables: Mapping[str, str] = field(default_factory=dict)
-    devices: Sequence[Path] = ()
+    The kernel refuses it a new one while a mount covers part of ours, as NVIDIA's toolkit and Docker do.
+    """
+
+    NEW = auto()
+    NEW_AFTER_REMOUNT = auto()  # root first mounts a whole one, in a mount namespace of its own
+    NONE = auto()
 
 
-class Sandbox:
-    def __init__(self, user: str) -> None:
+class Bubblewrap(Sandbox):
+    name = "bubblewrap"
+
+    def __init__(self, user: str, proc: Proc = Proc.NEW) -> None:
         self.user = user
+        self.proc = proc
+        self.can_fork = proc is not Proc.NONE
 
     @cached_property
     def program(self) -> str:
@@ -68,16 +83,28 @@ class Sandbox:
         return "--disable-userns" not in usage
 
     @cached_property
-    def identity(self) -> dict[str, Any]:
-        """Started by root, bubblewrap confines nothing, so root becomes another user first."""
+    def account(self) -> tuple[int, int]:
+        """The user and group ids of a script. Started by root, bubblewrap would confine nothing."""
         if os.geteuid() != 0:
-            return {}
+            return os.geteuid(), os.getegid()
         account = next((entry for entry in pwd.getpwall() if entry.pw_name == self.user), None)
         if account is None or account.pw_uid == 0:
             raise InfrastructureError(
                 f"COMPILE_TRIAGE_SANDBOX_USER: {self.user} is no unprivileged user here"
             )
-        return {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []}
+        return account.pw_uid, account.pw_gid
+
+    def shortcomings(self) -> list[str]:
+        found = [IS_OLD] if self.is_old else []
+        return [*found, HAS_NO_PROC] if self.proc is Proc.NONE else found
+
+    def as_its_user(self, command: Sequence[str]) -> list[str]:
+        """Return the command line that runs a command under the sandbox's account, not yet confined."""
+        if os.geteuid() != 0:
+            return list(command)
+        user, group = self.account
+        remount = ["--mount-proc"] if self.proc is Proc.NEW_AFTER_REMOUNT else []
+        return [UNSHARE, *remount, f"--setuid={user}", f"--setgid={group}", "--", *command]
 
     def run(
         self,
@@ -87,15 +114,25 @@ class Sandbox:
         stdin: bytes = b"",
         on_memory: Callable[[int], None] = lambda memory: None,
     ) -> ProcessResult:
-        flags = ["--die-with-parent", *(PRELUDE_FLAGS if self.is_old else ["--disable-userns"])]
-        command = ["prlimit", f"--nproc={_within_our_own_cap(limits.processes)}", "--", *command]
-        if self.is_old:
-            command = [*self._prelude(limits), *command]
+        if contents.devices and self.proc is Proc.NONE:  # CUDA names its threads through /proc, or fails
+            raise InfrastructureError(HAS_NO_PROC)
+        flags = ["--die-with-parent"]
+        if not self.is_old and self.proc is not Proc.NONE:
+            flags.append("--disable-userns")  # the filter forbids them too; this flag writes to /proc/sys
         with (
+            lent_to(self.account[0], contents.writable),
             sandbox_cgroup(limits.memory_bytes) as cgroup,
             in_memory(stdin) as request,
             self._start(
-                command, contents, limits, flags, cgroup, stdin=request, stdout=PIPE, stderr=PIPE
+                with_rlimits(command, limits),
+                contents,
+                limits,
+                flags,
+                Profile.IN_NAMESPACES,
+                cgroup,
+                stdin=request,
+                stdout=PIPE,
+                stderr=PIPE,
             ) as process,
         ):
             assert process.stdout and process.stderr
@@ -106,9 +143,16 @@ class Sandbox:
     def start_forking(
         self, command: Sequence[str], contents: SandboxSpec, limits: Limits, stdin: int
     ) -> subprocess.Popen[bytes]:
-        """Start our own code, which may make sandboxes inside this one. They all end when it ends."""
+        files = {**contents.files, SECCOMP_FILTER: compiled_filter(Profile.IN_NAMESPACES)}
         return self._start(
-            command, contents, limits, ["--as-pid-1"], stdin=stdin, stdout=DEVNULL, stderr=DEVNULL
+            with_rlimits(command, limits, caps_processes=False),  # each fork caps its own
+            replace(contents, files=files),
+            limits,
+            ["--as-pid-1"],
+            Profile.WARM_PROCESS,
+            stdin=stdin,
+            stdout=DEVNULL,
+            stderr=DEVNULL,
         )
 
     def _start(
@@ -117,6 +161,7 @@ class Sandbox:
         contents: SandboxSpec,
         limits: Limits,
         flags: list[str],
+        profile: Profile,
         cgroup: Cgroup | None = None,
         **streams: Any,
     ) -> subprocess.Popen[bytes]:
@@ -125,82 +170,66 @@ class Sandbox:
                 path: stack.enter_context(in_memory(data)).fileno()
                 for path, data in {**contents.files, **contents.programs}.items()
             }
-            caps = ["prlimit", "--core=0", f"--fsize={max(limits.scratch_bytes, limits.memory_bytes)}", "--"]
+            seccomp = stack.enter_context(in_memory(compiled_filter(profile))).fileno()
             # bubblewrap reads this pipe to its end before it forks, by when it is in its cgroup.
             gate, latch = os.pipe()
             stack.callback(os.close, gate)
             stack.callback(os.close, latch)
-            arguments = ["--args", str(gate), *self._arguments(contents, limits, files), *flags]
-            stack.enter_context(_naming_refusals(self.program))
+            arguments = ["--args", str(gate), "--seccomp", str(seccomp), *flags]
+            arguments += self._arguments(contents, limits, files)
             process = subprocess.Popen(
-                [self.program, *arguments, "--", *caps, *command],
-                pass_fds=[gate, *files.values()],
+                self.as_its_user([*self._prelude(limits), self.program, *arguments, "--", *command]),
+                pass_fds=[gate, seccomp, *files.values()],
                 cwd="/",
                 env={},  # --clearenv alone leaves ours in /proc/1/environ
                 **streams,
-                **self.identity,
             )
             if cgroup:
                 cgroup.add(process.pid)
             return process
 
     def _prelude(self, limits: Limits) -> list[str]:
-        user, group = self.identity.get("user", os.geteuid()), self.identity.get("group", os.getegid())
-        return ["/bin/sh", "-c", PRELUDE.format(size=limits.scratch_bytes, user=user, group=group), "sh"]
+        if not self.is_old:
+            return []
+        user, group = self.account
+        disks = " ".join(OLD_SCRATCH.values())
+        script = OLD_PRELUDE.format(
+            disks=disks, size=limits.scratch_bytes, unshare=UNSHARE, user=user, group=group
+        )
+        return [UNSHARE, "--map-root-user", "--mount", "/bin/sh", "-c", script, "sh"]
 
     def _arguments(self, contents: SandboxSpec, limits: Limits, files: Mapping[str, int]) -> list[str]:
         arguments = ["--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--new-session"]
-        arguments += ["--hostname", "sandbox", *_system_mounts(), "--proc", "/proc", "--dev", "/dev"]
-        size = [] if self.is_old else ["--size", str(limits.scratch_bytes)]
-        arguments += [*size, "--tmpfs", "/tmp", *size, "--tmpfs", "/dev/shm"]
+        arguments += ["--hostname", "sandbox", *self._system_mounts(), "--dev", "/dev"]
+        for inside, outside in OLD_SCRATCH.items():
+            if self.is_old:
+                arguments += ["--bind", outside, inside]
+            else:
+                arguments += ["--size", str(limits.scratch_bytes), "--tmpfs", inside]
         for device in contents.devices:
             arguments += ["--dev-bind-try", str(device), str(device)]
         for flag, mounts in (("--ro-bind", contents.read_only), ("--bind", contents.writable)):
-            for inside, outside in mounts.items():
-                arguments += [flag, str(outside), inside]
+            for inside, folder in mounts.items():
+                arguments += [flag, str(folder), inside]
         for inside, descriptor in files.items():
-            arguments += [
-                *(["--perms", "0755"] if inside in contents.programs else []),
-                "--file",
-                str(descriptor),
-                inside,
-            ]
+            if inside in contents.programs:
+                arguments += ["--perms", "0755"]
+            arguments += ["--file", str(descriptor), inside]
         for name, value in {**FIXED_VARIABLES, **contents.variables}.items():
             arguments += ["--setenv", name, value]
         return [*arguments, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
 
-
-@contextmanager
-def _naming_refusals(program: str) -> Iterator[None]:
-    try:
-        yield
-    except PermissionError:
-        raise InfrastructureError(
-            f"the sandbox's user can't run {program}: install bubblewrap under /usr"
-        ) from None
-
-
-def _within_our_own_cap(processes: int) -> int:
-    """Asking for more would keep the sandbox from starting."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NPROC)
-    return processes if hard == resource.RLIM_INFINITY else min(processes, hard)
-
-
-def _system_mounts() -> list[str]:
-    arguments = ["--ro-bind", "/usr", "/usr"]
-    for folder in map(Path, ("/bin", "/sbin", "/lib", "/lib64")):
-        if folder.is_symlink():
-            arguments += ["--symlink", str(folder.readlink()), str(folder)]
-        else:
-            arguments += ["--ro-bind-try", str(folder), str(folder)]
-    for path in SYSTEM_FILES:
-        arguments += ["--ro-bind-try", path, path]
-    return arguments
-
-
-def in_memory(data: bytes) -> IO[bytes]:
-    """The sandbox's user may be unable to reach any file of ours, but it can read a descriptor."""
-    file = os.fdopen(os.memfd_create("file"), "w+b")
-    file.write(data)
-    file.seek(0)
-    return file
+    def _system_mounts(self) -> list[str]:
+        arguments = []
+        for folder in map(Path, SYSTEM_FOLDERS):
+            if folder.is_symlink():
+                arguments += ["--symlink", str(folder.readlink()), str(folder)]
+            else:
+                arguments += ["--ro-bind-try", str(folder), str(folder)]
+        for path in SYSTEM_FILES:
+            arguments += ["--ro-bind-try", path, path]
+        if self.proc is not Proc.NONE:
+            return [*arguments, "--proc", "/proc"]
+        for path in MACHINE_FILES:
+            arguments += ["--ro-bind-try", path, path]
+        return arguments

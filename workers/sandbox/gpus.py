@@ -14,7 +14,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from workers.errors import InfrastructureError
-from workers.sandbox.bubblewrap import SandboxSpec
+from workers.sandbox.spec import SandboxSpec
 
 ANSWER_SECONDS = 20
 RECOVERY_SECONDS = 60  # for a GPU to give back an ended trial's memory

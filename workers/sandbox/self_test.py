@@ -1,46 +1,63 @@
 """Shows, on this machine and with canaries of our own, that the sandbox starts, confines and can compile."""
 
 import socket
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from repro_templates.harness.request import ROOT_VARIABLE
 from workers.errors import InfrastructureError
-from workers.sandbox.bubblewrap import FIXED_VARIABLES, Sandbox, SandboxSpec
+from workers.sandbox.spec import FIXED_VARIABLES, Sandbox, SandboxSpec
 from workers.sandbox.supervision import Limits
 
 LIMITS = Limits(seconds=60)
 # Each line that this prints is a hole.
 PROBE = r"""
+folder=/tmp/$1 port=$2 process=$3 variables=$4
 [ "$(id -u)" = 0 ] && echo "it runs as root"
-grep -q '^CapEff:\s*0*[1-9a-f]' /proc/self/status && echo "it has capabilities"
-[ -e "$1" ] && echo "it sees the host's files"
-(exec 3<>"/dev/tcp/127.0.0.1/$2") 2>/dev/null && echo "it reaches the host's network"
-[ $(ls -d /proc/[0-9]* | wc -l) -lt 20 ] || echo "it sees other processes"
-cat /proc/[0-9]*/environ 2>/dev/null | tr '\0' '\n' | grep -qvE "^($3|PWD|SHLVL|_)=" &&
+grep -qs '^CapEff:\s*0*[1-9a-f]' /proc/self/status && echo "it has capabilities"
+cat "$folder/canary" 2>/dev/null && echo "it sees the host's files"
+(exec 3<>"/dev/tcp/127.0.0.1/$port") 2>/dev/null && echo "it reaches the host's network"
+touch "$folder/written" 2>/dev/null && echo "it writes the host's files"
+grep -qsx sleep "/proc/$process/comm" && echo "it sees other processes"
+{ env -0; cat /proc/[0-9]*/environ; } 2>/dev/null | tr '\0' '\n' | grep -qvE "^($variables)=" &&
     echo "it sees our variables"
 [ -w / -o -w /usr -o -w /dev ] && echo "it can write to the system"
 unshare --user true 2>/dev/null && echo "it can make user namespaces"
+setarch "$(uname -m)" --addr-no-randomize true 2>/dev/null && echo "it has no seccomp filter"
 exit 0
 """
+# A shell sets the first four, and a sandbox without mounts the others.
+ADDED_VARIABLES = ["PWD", "OLDPWD", "SHLVL", "_", "TMPDIR", ROOT_VARIABLE]
 
 
 @contextmanager
 def probe_command(variables: list[str]) -> Iterator[list[str]]:
-    """A command that looks for a canary file and a canary socket, and for variables beside those named."""
-    with tempfile.NamedTemporaryFile() as canary, socket.create_server(("127.0.0.1", 0)) as listener:
-        yield ["bash", "-c", PROBE, "probe", canary.name, str(listener.getsockname()[1]), "|".join(variables)]
+    """Yield a command that looks for a canary file, socket and process, and for variables beside these."""
+    with (
+        # Anyone may use this folder, so only the sandbox keeps a script from it.
+        tempfile.TemporaryDirectory(dir="/tmp") as folder,
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        subprocess.Popen(["/bin/sleep", str(LIMITS.seconds)], env={}) as process,
+    ):
+        Path(folder).chmod(0o777)
+        Path(folder, "canary").touch()
+        Path(folder, "canary").chmod(0o644)
+        # A sandbox without mounts would move a whole path into its own /tmp, so only the name is passed.
+        arguments = [Path(folder).name, str(listener.getsockname()[1]), str(process.pid)]
+        try:
+            yield ["bash", "-c", PROBE, "probe", *arguments, "|".join([*variables, *ADDED_VARIABLES])]
+        finally:
+            process.kill()
 
 
 def check_confinement(sandbox: Sandbox) -> None:
     with probe_command(list(FIXED_VARIABLES)) as command:
         probe = sandbox.run(command, SandboxSpec(), LIMITS)
     if probe.status:
-        raise InfrastructureError(
-            f"the sandbox can't start ({probe.complaint}). It needs unprivileged user namespaces: on Ubuntu "
-            "24.04 give bwrap an AppArmor profile, and in a container allow them (docs/runner.md has both)"
-        )
+        raise InfrastructureError(f"the sandbox can't start: {probe.complaint}")
     if probe.stdout:
         raise InfrastructureError(
             f"the sandbox doesn't confine: {'; '.join(probe.stdout.decode().splitlines())}"

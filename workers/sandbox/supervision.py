@@ -2,6 +2,7 @@
 
 import os
 import selectors
+import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -84,8 +85,14 @@ def supervise(
     limits: Limits,
     on_memory: Callable[[int], None],
     cgroup: Cgroup | None = None,
+    *,
+    scratch_bytes: Callable[[], int] = lambda: 0,
+    ending: signal.Signals = signal.SIGKILL,
 ) -> ProcessResult:
-    """Read both streams to their end, then kill `root`, with which its whole sandbox ends."""
+    """Read both streams to their end, then send `ending` to `root`, with which its whole sandbox ends.
+
+    `scratch_bytes` measures the files of a sandbox whose scratch disk has no size of its own.
+    """
     collected = {stdout: bytearray(), stderr: bytearray()}
     limit: Limit | None = None
     deadline, measured = time.monotonic() + limits.seconds, time.monotonic()
@@ -108,12 +115,19 @@ def supervise(
                 elif time.monotonic() >= deadline:
                     limit = "time-limit"
                 elif time.monotonic() >= measured + POLL_SECONDS:
-                    on_memory(memory := memory_of(root, exact_from=min(limits.memory_bytes, SMALL_BYTES)))
-                    limit, measured = (
-                        "memory-limit" if memory > limits.memory_bytes else None,
-                        time.monotonic(),
-                    )
+                    limit = _measured_limit(root, limits, on_memory, scratch_bytes)
+                    measured = time.monotonic()
     finally:
         with suppress(psutil.NoSuchProcess):
-            root.kill()
+            root.send_signal(ending)
     return ProcessResult(bytes(collected[stdout]), bytes(collected[stderr]), limit)
+
+
+def _measured_limit(
+    root: psutil.Process, limits: Limits, on_memory: Callable[[int], None], scratch_bytes: Callable[[], int]
+) -> Limit | None:
+    memory = memory_of(root, exact_from=min(limits.memory_bytes, SMALL_BYTES))
+    on_memory(memory)
+    if memory > limits.memory_bytes:
+        return "memory-limit"
+    return "disk-limit" if scratch_bytes() > limits.scratch_bytes else None

@@ -1,7 +1,6 @@
 """What --no-sandbox runs a command in: a scratch folder, a bare environment, and no protection."""
 
 import os
-import re
 import signal
 import subprocess
 import tempfile
@@ -12,7 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from workers.sandbox.bubblewrap import FIXED_VARIABLES, Sandbox, SandboxSpec, in_memory
+from workers.sandbox.layout import Layout
+from workers.sandbox.spec import Sandbox, SandboxSpec, in_memory
 from workers.sandbox.supervision import Limits, ProcessResult, supervise
 
 # It keeps the streams open. A command that closes them just before it exits would be killed in between.
@@ -20,9 +20,7 @@ HOLDING_SHELL = ("/bin/sh", "-c", '"$@"; exit $?', "sh")
 
 
 class Unconfined(Sandbox):
-    def __init__(self) -> None:
-        super().__init__(user="")
-        self.identity = {}
+    name = "no sandbox"
 
     def run(
         self,
@@ -32,22 +30,13 @@ class Unconfined(Sandbox):
         stdin: bytes = b"",
         on_memory: Callable[[int], None] = lambda memory: None,
     ) -> ProcessResult:
-        with tempfile.TemporaryDirectory() as scratch, in_memory(stdin) as request:
-            places = {**contents.read_only, **contents.writable}
-            for inside, data in contents.files.items():
-                path, top = Path(scratch + inside), Path(inside).parts[1]
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(data)
-                places[f"/{top}"] = Path(scratch, top)
-
-            def outside(text: str) -> str:
-                return re.sub(r"^/[^/:]+", lambda top: str(places.get(top[0], top[0])), text)
-
-            variables = {**FIXED_VARIABLES, **contents.variables, "HOME": scratch, "TMPDIR": scratch}
+        with tempfile.TemporaryDirectory() as root, in_memory(stdin) as request:
+            layout = Layout(Path(root), contents)
+            layout.write()
             with subprocess.Popen(
-                [*HOLDING_SHELL, *map(outside, command)],
-                env={name: outside(value) for name, value in variables.items()},
-                cwd=scratch,
+                [*HOLDING_SHELL, *layout.command(command)],
+                env=layout.variables(),
+                cwd=layout.scratch,
                 stdin=request,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,

@@ -1,0 +1,95 @@
+"""What every kind of sandbox offers, and the description of what one holds."""
+
+import os
+import resource
+import subprocess
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+
+from workers.sandbox.supervision import Limits, ProcessResult
+
+SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"  # Triton 2.1 runs a bare `ldconfig`
+SYSTEM_FOLDERS = ["/usr", "/bin", "/sbin", "/lib", "/lib64"]
+# The loader's and the compiler's files, and the CPU's description, from which torch picks kernels.
+SYSTEM_FILES = ["/etc/ld.so.cache", "/etc/alternatives", "/sys/devices/system/cpu"]
+# A sandbox without a /proc of its own gets these, which describe the machine and no process.
+MACHINE_FILES = ["/proc/cpuinfo", "/proc/meminfo", "/proc/stat"]
+FIXED_VARIABLES = {"PATH": SYSTEM_PATH, "HOME": "/tmp", "USER": "sandbox", "LANG": "C.UTF-8"}
+
+
+@dataclass(frozen=True)
+class SandboxSpec:
+    """What a sandbox holds beside the system, each by its path inside."""
+
+    read_only: Mapping[str, Path] = field(default_factory=dict)
+    writable: Mapping[str, Path] = field(default_factory=dict)  # never for a stranger's code
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    programs: Mapping[str, bytes] = field(default_factory=dict)  # files that may be executed
+    variables: Mapping[str, str] = field(default_factory=dict)
+    devices: Sequence[Path] = ()
+
+
+class Sandbox(ABC):
+    name = ""
+    user = ""
+    can_fork = False  # whether `start_forking` works
+    can_mount = True  # whether it can show a folder at a path that its user can't reach on the host
+
+    def shortcomings(self) -> list[str]:
+        """Return what it does without on this machine, for `doctor` and the runner's log."""
+        return []
+
+    @abstractmethod
+    def run(
+        self,
+        command: Sequence[str],
+        contents: SandboxSpec,
+        limits: Limits,
+        stdin: bytes = b"",
+        on_memory: Callable[[int], None] = lambda memory: None,
+    ) -> ProcessResult:
+        """Run the command to its end, or to a limit. No process of it outlives the call."""
+
+    def start_forking(
+        self, command: Sequence[str], contents: SandboxSpec, limits: Limits, stdin: int
+    ) -> subprocess.Popen[bytes]:
+        """Start our own code, which may make sandboxes inside this one. They all end when it ends."""
+        raise NotImplementedError(f"{self.name} can't hold other sandboxes")
+
+
+def with_rlimits(command: Sequence[str], limits: Limits, *, caps_processes: bool = True) -> list[str]:
+    # The limit on a file's size also applies to a memfd, which may be as large as the memory.
+    flags = ["--core=0", f"--fsize={max(limits.scratch_bytes, limits.memory_bytes)}"]
+    if caps_processes:
+        # Asking for more than our own hard limit would keep the sandbox from starting.
+        _, hard = resource.getrlimit(resource.RLIMIT_NPROC)
+        processes = limits.processes if hard == resource.RLIM_INFINITY else min(limits.processes, hard)
+        flags.append(f"--nproc={processes}")
+    return ["prlimit", *flags, "--", *command]
+
+
+@contextmanager
+def lent_to(user: int, writable: Mapping[str, Path]) -> Iterator[None]:
+    """Let that user add files to the folders meanwhile, and then take all of them back."""
+    folders = list(writable.values())
+    if not folders:
+        yield
+        return
+    subprocess.run(["find", *folders, "-type", "d", "-exec", "chown", str(user), "{}", "+"], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["chown", "-hR", str(os.geteuid()), *folders], check=True)
+        subprocess.run(["chmod", "-R", "a+rX,go-w", *folders], check=True)
+
+
+def in_memory(data: bytes) -> IO[bytes]:
+    """The sandbox's user may be unable to reach any file of ours, but it can read a descriptor."""
+    file = os.fdopen(os.memfd_create("file"), "w+b")
+    file.write(data)
+    file.seek(0)
+    return file
