@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from bot.cli.action import action
 from bot.cli.admin import backfill, backup, erase, pause, restore, resume, retry, status, sweep
 from bot.cli.check import check
 from bot.cli.machine import doctor, environments
@@ -27,6 +28,7 @@ app.command()(triage)
 app.command()(scrub)
 app.command()(doctor)
 app.add_typer(environments, name="environments")
+app.add_typer(action, name="action")
 for command in (setup, serve, worker, web, control, clock):
     app.command(rich_help_panel="Running the App")(command)
 for operation in (status, sweep, check, retry, pause, resume, backfill, check_config, erase, backup, restore):

@@ -1,0 +1,133 @@
+"""Writes to GitHub whatever differs from an issue's record. Every write is safe to repeat."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from bot.action.case import IssueCase
+from bot.action.comment import comment_body, comment_context
+from bot.action.record import with_record
+from bot.action.vetting import vet
+from bot.github.thread import marked
+from bot.policy.closing import Closing, ClosingState
+from bot.policy.commands import Notice, config_notice
+from bot.policy.labels import label_changes
+from bot.writing.app_comment import WITHDRAWN
+from bot.writing.comment_context import CommentContext
+
+
+class IssuePublisher:
+    def __init__(self, case: IssueCase, added_labels: set[str]) -> None:
+        """`added_labels` gains those that we add, so that another attempt knows them for ours."""
+        self._case, self._discussion, self._record = case, case.discussion, case.record
+        self._thread = case.discussion.thread
+        self._added_labels = added_labels
+        self._has_posted = False
+
+    def publish(self, news: Sequence[Notice]) -> None:
+        case, discussion = self._case, self._discussion
+        self._delete_stale_replies()
+        mistake, is_shadowed = case.tracker.config_mistake, case.tracker.config.shadow
+        if mistake or is_shadowed or discussion.issue.locked:
+            self._withdraw_quotes()
+            if mistake and not discussion.issue.locked:
+                people = dict.fromkeys(str(notice.addressee) for notice in case.hearing.notices)
+                self._send([config_notice(person, mistake) for person in people])
+            return
+        self._send(case.hearing.notices)
+        context = comment_context(case, self._record.verdict)
+        is_unwanted = discussion.issue.state != "open" and not (discussion.stored or case.accepted)
+        if context.has_anything_to_say and not is_unwanted:
+            self._speak(context, news)
+        self._delete_doubles()
+
+    def _speak(self, context: CommentContext, news: Sequence[Notice]) -> None:
+        case, listed, state = self._case, self._discussion.verdict_comment, self._case.command_state
+        # Commands and approvals are kept in the comment, so it can't wait for the verdict that they ask for.
+        is_asked = context.is_running and bool(case.accepted or self._discussion.stored) and not state.muted
+        if not (listed or context.deserves_new_comment or is_asked):
+            return
+        if state.retracted or not state.muted:
+            self._put_labels(context.labels(case.tracker.label_names))
+        if listed:  # the news goes first, as the record that it has been found would keep it from being told
+            self._send(news)
+            self._advance_closing(context)
+        body, _ = comment_body(case)
+        if not (listed and (listed.body == body or self._thread.edit(listed.id, body))):
+            self._post(body)
+
+    def _put_labels(self, wanted: list[str]) -> None:
+        present = {label.name.lower(): label.name for label in self._discussion.issue.labels}
+        states = self._record.labels
+        states |= dict.fromkeys(self._added_labels & present.keys(), "ours")
+        for key, state in states.items():
+            if state == "ours" and key not in present:  # someone took it off
+                states[key] = "refused"
+        stale, missing = label_changes(present, wanted, states)
+        if missing:
+            states |= {name.lower(): "refused" for name in self._thread.labels_that_people_removed()}
+            stale, missing = label_changes(present, wanted, states)
+        for key in stale:
+            self._thread.remove_label(present[key])
+            del states[key]
+        if missing:
+            self._added_labels.update(name.lower() for name in missing)
+            self._thread.add_labels(missing)
+            states |= {name.lower(): "ours" for name in missing}
+
+    def _advance_closing(self, context: CommentContext) -> None:
+        record, discussion = self._record, self._discussion
+        days = self._case.tracker.config.close_fixed_after_days
+        # Other workflows close issues under our account too, and those must stay closed.
+        if record.closing is None and not (days and discussion.issue.state == "open"):
+            return
+
+        def save(state: ClosingState | None, closes_at: datetime | None) -> None:
+            record.closing, record.closes_at = state, closes_at
+            record.announcement_id = closing.announcement_id
+
+        def post(body: str) -> int:
+            vet(body.rpartition("\n")[0], self._case.tracker.name)  # without our marker
+            return self._post(body)
+
+        closing = Closing(
+            state=record.closing,
+            closes_at=record.closes_at,
+            now=datetime.now(UTC),
+            thread=self._thread,
+            comments=discussion.all_comments,
+            post=post,
+            save=save,
+            announcement_id=record.announcement_id,
+            verdict_digests=record.verdict.author_digests if record.verdict else None,
+        )
+        closing.advance(context, discussion.issue, days)
+
+    def _withdraw_quotes(self) -> None:
+        """Make the one write that is owed even where the bot keeps quiet."""
+        listed, stored = self._discussion.verdict_comment, self._discussion.stored
+        if listed and stored and stored.verdict and self._case.has_lost_text:
+            record = stored.model_copy(update={"verdict": stored.verdict.bare(text_state="removed")})
+            self._thread.edit(listed.id, with_record(WITHDRAWN, record))
+
+    def _send(self, notices: Sequence[Notice]) -> None:
+        for notice in notices:
+            if notice.reacts_to:
+                self._thread.react(notice.reacts_to, notice.content)
+            elif notice.key not in self._discussion.ours:
+                self._post(marked(notice.content, notice.key))
+
+    def _post(self, body: str) -> int:
+        self._has_posted = True
+        return self._thread.post(body)
+
+    def _delete_stale_replies(self) -> None:
+        for key in self._discussion.stale_replies:
+            for reply in self._discussion.ours.pop(key):
+                self._thread.delete(reply.id)
+
+    def _delete_doubles(self) -> None:
+        """Two runs that post at the same moment both keep the older comment."""
+        ours = self._thread.ours_among(self._thread.comments()) if self._has_posted else self._discussion.ours
+        for comments in ours.values():
+            for extra in comments[1:]:
+                self._thread.delete(extra.id)

@@ -1,0 +1,82 @@
+"""compile-triage action: the steps of the GitHub Actions workflow."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bot.cli import machine
+
+action = typer.Typer(help="The steps of the GitHub Actions workflow.", no_args_is_help=True)
+Folder = Annotated[Path, typer.Argument(metavar="FOLDER", help="Where the steps keep their files.")]
+
+CACHED_MINORS = 4
+
+
+@action.command("read")
+def read_step(folder: Folder) -> None:
+    """Read the event, and write down what there is to run."""
+    from bot.action.folder import WorkFolder
+    from bot.action.read import read_event
+    from bot.action.workflow import load_event
+
+    read_event(load_event(), WorkFolder(folder))
+
+
+@action.command("run")
+def run_step(folder: Folder) -> None:
+    """Run the scripts in the sandbox. Needs no token."""
+    from bot.action.folder import WorkFolder
+
+    files = WorkFolder(folder)
+    work = files.work()
+    if not work.assignments:
+        print("There is nothing to run.")
+        return
+
+    from bot.cli.action_run import AssignmentRunner, log_progress, without_workflow_commands
+    from workers.execution.runner import Runner
+    from workers.settings import RunnerSettings
+
+    with closing(Runner(RunnerSettings.load(), keeps_traces=True)) as runner, without_workflow_commands():
+        AssignmentRunner(runner, files, log_progress).run_all(work)
+
+
+@action.command("post")
+def post_step(
+    folder: Folder,
+    under_way: Annotated[
+        bool, typer.Option("--under-way", help="Answer commands and edits while `run` is still busy.")
+    ] = False,
+) -> None:
+    """Post the comment and the labels, and write the summary and the artifacts."""
+    from bot.action.folder import WorkFolder
+    from bot.action.post import post_results
+    from bot.action.workflow import load_event
+    from bot.writing.issue_page import IssuePage
+
+    def render_page(page: IssuePage) -> bytes:
+        from bot.web.dashboard.rendering import render
+
+        return render("file", view=page)
+
+    post_results(load_event(), WorkFolder(folder), render_page, is_under_way=under_way)
+
+
+@action.command("prepare")
+def prepare_step(folder: Folder) -> None:
+    """Install the newest releases of torch, for the workflow's cache. Runs no script."""
+    from packaging.version import Version
+
+    from bot.action.folder import WorkFolder
+    from workers.execution.runner import Runner
+    from workers.settings import RunnerSettings
+
+    matrix = WorkFolder(folder).work().matrix.model_copy(update={"device": "cpu"})
+    with closing(Runner(RunnerSettings.load())) as runner:
+        runner.prepare_for(matrix)
+        releases = matrix.versions.get("torch") or [release.version for release in runner.releases("torch")]
+    last_patches = {Version(release).release[:2]: release for release in sorted(releases, key=Version)}
+    newest = list(last_patches.values())[-CACHED_MINORS:]
+    machine.prepare([f"torch={','.join(newest)}"], matrix.python, "cpu")

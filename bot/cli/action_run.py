@@ -1,0 +1,120 @@
+"""The step `run`: runs the scripts in the sandbox. It needs no token, and never calls GitHub."""
+
+import logging
+import secrets
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from bot.action.folder import ActionWork, Assignment, RunResult, WorkFolder
+from bot.action.workflow import is_on_self_hosted_runner
+from bot.masking import storable
+from bot.writing.terminal import trial_line
+from workers.daemon.round import Sweeper, run_check
+from workers.errors import InfrastructureError, UnusableInputError
+from workers.execution.runner import Runner
+from workers.follow_ups.steps import could_find_something, unanswered
+from workers.schema.follow_up import FollowUp, FollowUpRequest, FollowUpResult
+from workers.schema.sweep import Check, Round
+from workers.schema.triage import Findings, Job, Progress
+
+log = logging.getLogger(__name__)
+
+NO_DUPLICATES = "the Action keeps no index of other issues to search"
+
+
+class AssignmentRunner:
+    def __init__(self, runner: Runner, folder: WorkFolder, show: Callable[[Progress], None]) -> None:
+        self._runner, self._folder, self._show = runner, folder, show
+        self._sweepers = {"cpu": Sweeper(runner), "cuda": Sweeper(runner)}
+
+    def run_all(self, work: ActionWork) -> None:
+        """Raises InfrastructureError if any assignment broke, once the others are done."""
+        broken = []
+        for assignment in work.assignments:
+            try:
+                self._run(assignment)
+            except Exception as error:  # one issue must not end the night for the others
+                expected = isinstance(error, InfrastructureError)
+                log.error("#%d: %s", assignment.number, storable(str(error)), exc_info=not expected)
+                broken.append(f"#{assignment.number}")
+        if broken:
+            raise InfrastructureError(f"the work on {', '.join(broken)} broke off: the log above says why")
+
+    def _run(self, assignment: Assignment) -> None:
+        if assignment.waits or (is_on_self_hosted_runner() and not assignment.is_cleared):
+            self._save(assignment, RunResult(waits=True))
+            return
+        try:
+            if assignment.findings is None:
+                self._triage(assignment)
+            elif assignment.kind == "recheck":
+                self._recheck(assignment)
+            else:
+                followed = self._follow_up(assignment, assignment.job, assignment.findings)
+                self._save(assignment, RunResult(followed=followed))
+        except UnusableInputError as error:
+            log.error("#%d: %s", assignment.number, storable(str(error)))
+            if self._folder.result(assignment.number) is None:
+                self._save(assignment, RunResult(objection=str(error)[:1000]))
+
+    def _triage(self, assignment: Assignment) -> None:
+        job = assignment.job
+        moved_to_cpu = job.matrix.device == "cuda" and not self._has_gpu()
+        if moved_to_cpu:
+            job = job.model_copy(update={"matrix": job.matrix.model_copy(update={"device": "cpu"})})
+        findings = self._runner.investigate(job, self._show)
+        result = RunResult(findings=findings, moved_to_cpu=moved_to_cpu)
+        self._save(assignment, result)  # whatever becomes of a follow-up, the verdict is not lost
+        result.followed = self._follow_up(assignment, job, findings)
+        self._save(assignment, result)
+
+    def _follow_up(self, assignment: Assignment, job: Job, findings: Findings) -> FollowUpResult:
+        wishes, so_far = assignment.wishes, assignment.so_far
+        if "duplicates" in wishes.asked:
+            so_far = unanswered(FollowUpRequest(asked=["duplicates"]), so_far, NO_DUPLICATES)
+        request = FollowUpRequest(
+            asked=[step for step in wishes.asked if step != "duplicates"],
+            unasked=[step for step in wishes.unasked if could_find_something(step, findings)],
+            pull_requests=wishes.pull_requests,
+        )
+        if not request:
+            return so_far
+        return self._runner.follow_up(
+            FollowUp(wishes=request, verdict=findings, so_far=so_far), job, self._show
+        )
+
+    def _recheck(self, assignment: Assignment) -> None:
+        check = Check(id=assignment.number, job=assignment.job, findings=assignment.findings)
+        alone = Round(key="", checks=[check], broken=[], beat_seconds=0)
+        executor = self._sweepers[check.job.matrix.device].executor_for(alone)
+        self._save(assignment, RunResult(checked=run_check(check, executor, self._show)))
+
+    def _has_gpu(self) -> bool:
+        try:
+            return bool(self._runner.gpus)
+        except InfrastructureError as error:
+            log.warning("The script is tried on the CPU: %s", error)
+            return False
+
+    def _save(self, assignment: Assignment, result: RunResult) -> None:
+        """The result becomes an artifact, which others can download, so it is masked here already."""
+        self._folder.save_result(assignment.number, result.masked())
+
+
+def log_progress(progress: Progress) -> None:
+    if trial := progress.trial:
+        print(storable(trial_line(trial).plain), file=sys.stderr)
+    elif progress.is_building:
+        print(progress.step, file=sys.stderr)
+
+
+@contextmanager
+def without_workflow_commands() -> Iterator[None]:
+    """The log quotes scripts, and GitHub's runner would obey a line such as `::add-mask::` in it."""
+    token = secrets.token_hex()
+    print(f"::stop-commands::{token}", file=sys.stderr, flush=True)
+    try:
+        yield
+    finally:
+        print(f"::{token}::", file=sys.stderr, flush=True)

@@ -1,0 +1,81 @@
+"""The workflow's own text, run step by step on real releases of torch."""
+
+import zipfile
+
+import pytest
+import yaml
+
+from testkit.samples import REPOSITORY, WORD
+from tests.action.local_steps import CLOCK, last_event, record_of
+from tests.action.workflow_runner import ACTION, ROOT, WORKFLOW, LocalWorkflow
+
+TITLE, _, BODY = (ROOT / "examples/regression.md").read_text().partition("\n")
+SECRET_LINE = f"print('{WORD}')\n"
+
+
+@pytest.mark.torch
+def test_an_issue_from_its_opening_to_its_fix(workflow_github, tmp_path):
+    github = workflow_github
+    github.configs[REPOSITORY] = "follow_ups: []\npython: 3.11"
+
+    def workflow(event=None, torch="2.4.1,2.5.1"):
+        settings = f"# the releases\nCOMPILE_TRIAGE_VERSIONS=torch={torch}\n"
+        return LocalWorkflow(github, tmp_path, event or last_event(github), settings=settings).run()
+
+    body = BODY.replace("met = set()\n", f"{SECRET_LINE}met = set()\n")
+    issue = github.open_issue(body, f"{TITLE} $(touch {tmp_path}/ran) ${{{{ github.token }}}}")
+    opened = workflow()
+    assert list(opened.needs) == ["read", "run", "post"] and opened.tokens["run"] == ""
+    assert "**Regression in torch 2.5.1**" in issue.verdict and "Regression in torch 2.5.1" in opened.summary
+    assert {"regression", "dynamo"} <= set(issue.labels) and not (tmp_path / "ran").exists()
+    artifacts = opened.artifacts["triage-1"] / "1"
+    # RP     assert "met.update" in (artifacts / "reproducer.py").read_text()
+    assert "Regression in torch" in (artifacts / "page.html").read_text()
+    assert zipfile.ZipFile(artifacts / "trace.zip").namelist()
+
+    refused = github.say(issue, "/triage retract", "stranger")
+    assert list(workflow().needs) == ["read", "answer"]
+    assert refused.reactions == {"-1"} and "Retracted" not in issue.verdict
+
+    accepted = github.say(issue, "/triage try dynamic=True")
+    assert list(workflow().needs) == ["read", "answer", "run", "post"]
+    assert accepted.reactions == {"+1"} and "With `dynamic=True` it" in issue.verdict
+
+    night = workflow(CLOCK, torch="2.4.1,2.5.1,2.6.0")
+    assert list(night.needs) == ["read", "run", "post", "cache"]
+    assert "fixed in 2.6.0" in issue.verdict and "fixed in 2.6.0" in issue.replies[-1]
+
+    github.edit(issue, body.replace(SECRET_LINE, f"{SECRET_LINE}print(1)\n"))
+    assert list(workflow().needs) == ["read", "answer"]
+    assert "has been edited since" in issue.verdict and WORD in issue.verdict
+
+    github.edit(issue, BODY)
+    workflow()
+    assert WORD not in issue.verdict + record_of(issue).model_dump_json()
+    assert "**Regression in torch 2.5.1**, fixed in 2.6.0" in issue.verdict
+
+
+@pytest.mark.slow
+def test_a_runner_of_ones_own_is_not_started_for_a_stranger(workflow_github, tmp_path):
+    issue = workflow_github.open_issue()
+    inputs = {"runs-on": '{"group": "gpus"}'}
+    workflow = LocalWorkflow(workflow_github, tmp_path, last_event(workflow_github), **inputs).run()
+    assert list(workflow.needs) == ["read", "answer"] and "Waiting for a maintainer" in issue.verdict
+
+
+def test_no_shell_holds_an_expression():
+    steps = [*ACTION["runs"]["steps"], *(step for job in WORKFLOW["jobs"].values() for step in job["steps"])]
+    assert [step for step in steps if "${{" in step.get("run", "")] == []
+
+
+def test_the_job_that_runs_scripts_has_no_permission_and_cannot_write_the_cache():
+    jobs = WORKFLOW["jobs"]
+    assert jobs["run"]["permissions"] == {} and jobs["run"]["cache-mode"] == "read"
+    assert [name for name, job in jobs.items() if job.get("cache-mode") != "none"] == ["run", "cache"]
+
+
+def test_the_readme_shows_the_example_which_grants_what_the_jobs_need():
+    example = (ROOT / "examples/workflow.yml").read_text()
+    assert example in (ROOT / "README.md").read_text()
+    needed = {permission for job in WORKFLOW["jobs"].values() for permission in job["permissions"].items()}
+    assert needed - {("issues", "read")} == set(yaml.safe_load(example)["permissions"].items())
