@@ -9,7 +9,8 @@ from functools import lru_cache
 from workers.environments.mirror import Mirror
 from workers.environments.releases import Release
 from workers.follow_ups.cause.definitions import SourceFile, with_definitions_of
-from workers.follow_ups.overlays import WheelOverlay
+from workers.follow_ups.git_history import changes_beneath
+from workers.follow_ups.overlays import Sources, WheelOverlay
 from workers.schema.follow_up import DefinitionName, EmptyStepError
 from workers.schema.triage import Cell
 from workers.search.resume import ResumedInvestigation
@@ -32,23 +33,19 @@ class Hotpatch:
     head: str
     files: list[str]
     definitions: Sequence[DefinitionName] = ()  # if given, all else in those files is left as it is
+    beneath: Sequence["Hotpatch"] = ()  # what it is stacked on, which both of its sides get
 
     @classmethod
-    def between(cls, mirror: Mirror, base: str, head: str) -> "Hotpatch":
-        """Raises EmptyStepError if Python alone doesn't make the change."""
-        changed = mirror.changed_files(base, head)
-        if built := [file for file in changed if _needs_a_build(file)]:
-            folder = GOES_INTO_THE_WHEEL.match(built[0])  # the rest of the name is a stranger's text
-            where = folder[0].rstrip("/") if folder else ""
-            raise EmptyStepError(
-                f"it changes compiled code, or other files than Python, in {where}: that needs a build"
-            )
-        files = list(filter(PYTHON_FILE.fullmatch, changed))
-        if not files or len(files) > MOST_FILES:
-            raise EmptyStepError(
-                f"it changes {f'over {MOST_FILES}' if files else 'none'} of torch's Python files"
-            )
-        return cls(mirror, base, head, files)
+    def of_pull_request(cls, mirror: Mirror, base: str, head: str) -> "Hotpatch":
+        """Raises EmptyStepError if Python alone doesn't make the change, and those beneath it."""
+        files = _python_files(mirror, base, head, "it")
+        if not files:
+            raise EmptyStepError("it changes none of torch's Python files")
+        beneath = [
+            cls(mirror, before, after, _python_files(mirror, before, after, "the stack beneath it"))
+            for before, after in changes_beneath(mirror, base, head)
+        ]
+        return cls(mirror, base, head, files, beneath=beneath)
 
     def laid_over(
         self, cell: Cell, repro: ResumedInvestigation, *, forced: bool = False
@@ -57,20 +54,36 @@ class Hotpatch:
 
         `forced` takes the commits' own lines at a conflict. The two sides still differ by the change alone.
         """
-        wheel = dict(zip(self.files, wheel_files(cell, repro, self.files), strict=True))
-        sides: dict[str, dict[str, str]] = {self.base: {}, self.head: {}}
-        for file, ours in wheel.items():
+        files = sorted({file for patch in (*self.beneath, self) for file in patch.files})
+        wheel = dict(zip(files, wheel_files(cell, repro, files), strict=True))
+        sides = wheel, wheel
+        for patch in (*self.beneath, self):
+            applied = patch._applied_to(sides[1], forced=forced)
+            if applied is None:
+                return None
+            sides = applied
+        sources = {
+            commit: {file: text for file, text in side.items() if text != wheel[file]}
+            for commit, side in zip((self.base, self.head), sides, strict=True)
+        }
+        return WheelOverlay(repro, "torch", cell, sources)
+
+    def _applied_to(self, texts: Sources, *, forced: bool) -> tuple[dict[str, str], dict[str, str]] | None:
+        """Return the files without this change and with it, or None at a conflict."""
+        without, with_it = dict(texts), dict(texts)
+        for file in self.files:
             base, head = (self.mirror.file_at(commit, file) for commit in (self.base, self.head))
             if names := {each.name for each in self.definitions if each.file == file}:
                 head = with_definitions_of(SourceFile(base), SourceFile(head), names)
             if not head:  # a deleted module may stay, as nothing imports it any more
                 continue
-            texts = self._merged(ours, base, head, forced=False)
-            if not (texts := texts or (self._merged(ours, base, head, forced=True) if forced else None)):
+            merged = self._merged(texts[file], base, head, forced=False)
+            if merged is None and forced:
+                merged = self._merged(texts[file], base, head, forced=True)
+            if merged is None:
                 return None
-            for commit, text in zip(sides, texts, strict=True):
-                sides[commit] |= {file: text} if text != ours else {}
-        return WheelOverlay(repro, "torch", cell, sides)
+            without[file], with_it[file] = merged
+        return without, with_it
 
     def _merged(self, ours: str, base: str, head: str, *, forced: bool) -> tuple[str, str] | None:
         with_it = self.mirror.merged(ours, base, head, forced=forced)
@@ -108,6 +121,21 @@ def wheels_near(commit: str, mirror: Mirror, repro: ResumedInvestigation) -> Ite
 def _by_distance(mirror: Mirror, commit: str, releases: tuple[str, ...]) -> list[str]:
     tags = mirror.tagged(releases)
     return sorted(tags, key=lambda version: mirror.distance(tags[version], commit))
+
+
+def _python_files(mirror: Mirror, base: str, head: str, subject: str) -> list[str]:
+    """Return the changed files that a wheel has. Raises EmptyStepError if the change needs a build."""
+    changed = mirror.changed_files(base, head)
+    if built := [file for file in changed if _needs_a_build(file)]:
+        folder = GOES_INTO_THE_WHEEL.match(built[0])  # the rest of the name is a stranger's text
+        where = folder[0].rstrip("/") if folder else ""
+        raise EmptyStepError(
+            f"{subject} changes compiled code, or other files than Python, in {where}: that needs a build"
+        )
+    files = list(filter(PYTHON_FILE.fullmatch, changed))
+    if len(files) > MOST_FILES:
+        raise EmptyStepError(f"{subject} changes over {MOST_FILES} of torch's Python files")
+    return files
 
 
 def _needs_a_build(file: str) -> bool:

@@ -1,11 +1,11 @@
 """Trials of a package's commits, each laid over an environment that is there already."""
 
 import hashlib
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from workers.environments.mirror import Mirror
+from workers.follow_ups.git_history import message_of, pull_request_of
 from workers.schema.channels import commit_version, release_under
 from workers.schema.follow_up import PATCHED, Commit
 from workers.schema.observation import Observation
@@ -15,11 +15,6 @@ from workers.search.resume import ResumedInvestigation
 from workers.search.trials import VariantTrials
 
 SUBJECT_LENGTH = 200
-# As GitHub writes a squash and a merge, and as PyTorch's merge bot does.
-PULL_REQUEST = re.compile(
-    r"\A[^\n]*\(#(\d{1,9})\)|\AMerge pull request #(\d{1,9})|^Pull Request resolved: \S+/pull/(\d{1,9})",
-    re.MULTILINE | re.ASCII,
-)
 Sources = Mapping[str, str]  # files' texts, by their paths from site-packages
 
 
@@ -74,10 +69,5 @@ def with_sources(trials: VariantTrials, sources: Sources) -> VariantTrials:
 
 
 def describe(mirror: Mirror, commit: str) -> Commit:
-    message = mirror.git("log", "-1", "--format=%B", commit)
-    named = PULL_REQUEST.search(message)
-    return Commit(
-        hash=commit,
-        subject=message.strip().partition("\n")[0][:SUBJECT_LENGTH],
-        pull_request=int(next(filter(None, named.groups()))) if named else None,
-    )
+    subject = message_of(mirror, commit).strip().partition("\n")[0]
+    return Commit(hash=commit, subject=subject[:SUBJECT_LENGTH], pull_request=pull_request_of(mirror, commit))

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from workers.environments.mirror import MAIN, GitError, Mirror
+from workers.environments.mirror import GitError, Mirror
 from workers.environments.packages import HOMES, LIBRARIES
+from workers.follow_ups.git_history import head_and_base
 from workers.follow_ups.hotpatch import Hotpatch, wheels_near
 from workers.follow_ups.overlays import Overlay
 from workers.schema.follow_up import EmptyStepError, PullRequest, PullRequestAnswer
@@ -44,7 +45,7 @@ def overlays_for(repro: ResumedInvestigation, mirror: Mirror, base: str, head: s
     if mirror.package != "torch":
         yield from _overlays(repro, mirror, base)
         return
-    patch = Hotpatch.between(mirror, base, head)
+    patch = Hotpatch.of_pull_request(mirror, base, head)
     overlays = filter(None, (patch.laid_over(cell, repro) for cell in wheels_near(base, mirror, repro)))
     if not (first := next(overlays, None)):
         raise EmptyStepError("its changes conflict with each wheel of torch that is near its base")
@@ -115,43 +116,6 @@ def is_named(mirror: Mirror, name: str) -> bool:
     if mirror.github_name:
         return name in (*short_names, mirror.github_name.lower())
     return name.rpartition("/")[2] in short_names
-
-
-def head_and_base(mirror: Mirror, number: int) -> tuple[str, str]:
-    """The base is where it branched off, so that the two differ by the pull request alone."""
-    mirror.fetch(f"refs/pull/{number}/")
-    head = mirror.resolve(f"refs/pull/{number}/head")
-    if not head:
-        raise EmptyStepError(f"{mirror.package}'s repository has no such pull request")
-    # While it is open, GitHub keeps a trial merge into the branch that it is for.
-    trial_merge = f"refs/pull/{number}/merge"
-    if mirror.resolve(f"{trial_merge}^2") == head:
-        target = f"{trial_merge}^"
-    elif mirror.hashes("-1", head, f"^{MAIN}"):
-        target = _only_possible_target(mirror, head)
-    else:
-        target = _before_its_merge(mirror, head)
-    return head, mirror.git("merge-base", target, head).strip()
-
-
-def _only_possible_target(mirror: Mirror, head: str) -> str:
-    """If it began on another branch, that branch's commits would be taken for its own."""
-    mirror.fetch("refs/heads/", "refs/tags/")
-    refs = map(str.split, mirror.git("for-each-ref", "refs/heads", "refs/tags").splitlines())
-    others = [name for commit, _, name in refs if commit != head or name.startswith("refs/tags/")]
-    if mirror.hashes(head, "--not", MAIN) != mirror.hashes(head, "--not", MAIN, *others):
-        raise EmptyStepError(
-            "it shares commits with another branch, and which one it was for is not on record"
-        )
-    return MAIN
-
-
-def _before_its_merge(mirror: Mirror, head: str) -> str:
-    since = set(mirror.hashes("--ancestry-path", f"{head}..{MAIN}"))
-    merge = [commit for commit in mirror.hashes("--first-parent", MAIN) if commit in since][-1:]
-    if not merge or mirror.resolve(f"{merge[0]}^") == head:
-        raise EmptyStepError("it was merged by a fast-forward, which leaves no trace of its base")
-    return f"{merge[0]}^"
 
 
 def _overlays(repro: ResumedInvestigation, mirror: Mirror, base: str) -> Iterator[Overlay]:

@@ -12,6 +12,7 @@ from itertools import product
 from workers.environments.mirror import GitError, Mirror
 from workers.follow_ups.cause.definitions import SourceFile, behaviour_of
 from workers.follow_ups.crossings import Crossing, failure_in
+from workers.follow_ups.git_history import REVERTED_COMMIT, message_of
 from workers.follow_ups.hotpatch import MOST_FILES, PYTHON_FILE, Hotpatch, wheel_files
 from workers.follow_ups.overlays import WheelOverlay, describe
 from workers.schema.follow_up import Bisection, Cause, DefinitionName, EmptyStepError, Suspect
@@ -110,9 +111,7 @@ class TorchCommitSearch:
             if touches := [name for name, lines in diffs.items() if lines]:
                 found[commit] = CommitCandidate(commit, touches, frozenset().union(*diffs.values()))
         for commit in list(found):  # newest first, so the revert of a revert leaves the original in
-            named = re.search(
-                r"This reverts commit (\w+)", self.mirror.git("log", "-1", "--format=%B", commit)
-            )
+            named = REVERTED_COMMIT.search(message_of(self.mirror, commit))
             if named and {commit, named[1]} <= found.keys():
                 del found[commit], found[named[1]]
         return list(found.values())

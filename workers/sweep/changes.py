@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 from workers.environments.mirror import GitError, Mirror
+from workers.follow_ups.git_history import head_and_base
 from workers.follow_ups.overlays import Overlay
 from workers.follow_ups.pull_requests import (
     effect_of,
     first_that_starts,
-    head_and_base,
     is_named,
     overlays_for,
 )
