@@ -7,7 +7,7 @@ import yaml
 
 from testkit.samples import REPOSITORY, WORD
 from tests.action.local_steps import CLOCK, last_event, record_of
-from tests.action.workflow_runner import ACTION, ROOT, WORKFLOW, LocalWorkflow
+from tests.action.workflow_runner import ACTION, ROOT, WORKFLOW, LocalWorkflow, evaluate, filled
 
 TITLE, _, BODY = (ROOT / "examples/regression.md").read_text().partition("\n")
 SECRET_LINE = f"print('{WORD}')\n"
@@ -37,10 +37,6 @@ def test_an_issue_from_its_opening_to_its_fix(workflow_github, tmp_path):
     assert list(workflow().needs) == ["read", "answer"]
     assert refused.reactions == {"-1"} and "Retracted" not in issue.verdict
 
-    accepted = github.say(issue, "/triage try dynamic=True")
-    assert list(workflow().needs) == ["read", "answer", "run", "post"]
-    assert accepted.reactions == {"+1"} and "With `dynamic=True` it" in issue.verdict
-
     night = workflow(CLOCK, torch="2.4.1,2.5.1,2.6.0")
     assert list(night.needs) == ["read", "run", "post", "cache"]
     assert "fixed in 2.6.0" in issue.verdict and "fixed in 2.6.0" in issue.replies[-1]
@@ -54,13 +50,24 @@ def test_an_issue_from_its_opening_to_its_fix(workflow_github, tmp_path):
     assert WORD not in issue.verdict + record_of(issue).model_dump_json()
     assert "**Regression in torch 2.5.1**, fixed in 2.6.0" in issue.verdict
 
+    accepted = github.say(issue, "/triage versions torch=2.5.1")
+    assert list(workflow().needs) == ["read", "answer", "run", "post"]
+    assert accepted.reactions == {"+1"} and "**Reproduced on torch 2.5.1**" in issue.verdict
 
-@pytest.mark.slow
-def test_a_runner_of_ones_own_is_not_started_for_a_stranger(workflow_github, tmp_path):
-    issue = workflow_github.open_issue()
-    inputs = {"runs-on": '{"group": "gpus"}'}
-    workflow = LocalWorkflow(workflow_github, tmp_path, last_event(workflow_github), **inputs).run()
-    assert list(workflow.needs) == ["read", "answer"] and "Waiting for a maintainer" in issue.verdict
+
+@pytest.mark.parametrize(
+    ("given", "runner", "is_own"),
+    [
+        ("ubuntu-24.04", "ubuntu-24.04", "false"),
+        ("gpu", "gpu", "true"),
+        ('["self-hosted", "gpu"]', ["self-hosted", "gpu"], "true"),
+        ('{"group": "gpus"}', {"group": "gpus"}, "true"),
+    ],
+)
+def test_the_input_names_the_runner_and_tells_read_whose_it_is(given, runner, is_own):
+    contexts = {"inputs": {"runs-on": given}}
+    assert evaluate(WORKFLOW["jobs"]["run"]["runs-on"][3:-2], contexts) == runner
+    assert filled(WORKFLOW["env"], contexts) == {"COMPILE_TRIAGE_SELF_HOSTED": is_own}
 
 
 def test_no_shell_holds_an_expression():
