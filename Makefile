@@ -27,6 +27,8 @@ lint:
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+	.venv/bin/actionlint .github/workflows/*.yml examples/workflow.yml
+	.venv/bin/zizmor --offline --quiet --strict-collection --config .github/zizmor.yml action.yml .github/workflows examples/workflow.yml
 
 lock:
 	@scripts/setup

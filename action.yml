@@ -57,7 +57,7 @@ runs:
         [ "$(id -u)" = 0 ] || root=(sudo)
         if ! command -v bwrap >/dev/null || ! command -v g++ >/dev/null; then
           "${root[@]}" apt-get update -qq
-          "${root[@]}" apt-get install -qq --no-install-recommends bubblewrap g++ >/dev/null
+          "${root[@]}" apt-get install -qq --no-install-recommends bubblewrap g++ libseccomp2 >/dev/null
         fi
         # Ubuntu 24.04 lets a program use user namespaces only if AppArmor has a profile for it.
         if command -v apparmor_parser >/dev/null && [ -e /proc/sys/kernel/apparmor_restrict_unprivileged_userns ]; then
