@@ -34,7 +34,7 @@ class Scope:
 def waits_in(session: Session, settings: StoreSettings, scope: Scope) -> list[Wait]:
     """Return all that is owed and isn't being worked on. The runners' queue comes last, as it may be long."""
     finder = WaitFinder(session, settings, scope)
-    return [*finder.given_up(), *finder.deferred(), *finder.comments(), *finder.checks(), *finder.queued()]
+    return [*finder.checks(), *finder.deferred(), *finder.comments(), *finder.given_up(), *finder.queued()]
 
 
 def is_control_alive(session: Session, settings: StoreSettings) -> bool:
@@ -64,7 +64,8 @@ class WaitFinder:
             *(JobRow.id, JobRow.priority, JobRow.requester, IssueRow.repository_id),
             *(JobRow.device, JobRow.created_at, JobRow.started_at, JobRow.held_until),
         )
-        for row in self._session.execute(query.where(JobRow.state == "queued")).all():
+        in_order = query.where(JobRow.state == "queued").order_by(JobRow.priority, JobRow.id)
+        for row in self._session.execute(in_order).all():
             # A follow-up needs the verdict's own device, so no other stands in for it.
             why, device = self._for_a_runner(row.device or "cpu", may_move=not row.follows)
             job = WaitingJob(row.id, row.priority, row.requester, row.repository_id, bool(row.started_at))
@@ -81,7 +82,8 @@ class WaitFinder:
             )
 
     def given_up(self) -> Iterator[Wait]:
-        for row in self._session.execute(self._jobs().where(is_last_failure())).all():
+        newest_first = self._jobs().where(is_last_failure()).order_by(JobRow.id.desc())
+        for row in self._session.execute(newest_first).all():
             yield Wait(
                 repository=row.name,
                 number=row.number,
@@ -142,10 +144,9 @@ class WaitFinder:
         return query.where(self._scope.issues)
 
     def _jobs(self, *columns: QueryableAttribute[Any]) -> Select[*tuple[Any, ...]]:
-        query = self._issues(JobRow.follows, JobRow.note, *columns).join(
+        return self._issues(JobRow.follows, JobRow.note, *columns).join(
             JobRow, JobRow.issue_id == IssueRow.id
         )
-        return query.order_by(JobRow.priority, JobRow.id)
 
     def _for_a_runner(self, asked: Device, *, may_move: bool) -> tuple[Why, Device]:
         """Return why work of this device waits, and the device whose runner it waits for."""

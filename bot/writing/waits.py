@@ -77,8 +77,8 @@ class Wait(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def reason(self) -> str:
-        subject = f"The check of {self.source}" if self.work == "pull-request-check" else f"The {self.work}"
-        return f"{subject} {'was' if self.why == 'given-up' else 'is'} {self.phrase}."
+        subject = f"check of pull request {self.source}" if self.work == "pull-request-check" else self.work
+        return f"The {subject} {'was' if self.why == 'given-up' else 'is'} {self.phrase}."
 
 
 def count_by_reason(waits: Iterable[Wait]) -> dict[Why, int]:

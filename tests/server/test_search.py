@@ -106,6 +106,20 @@ def test_a_title_ranks_first_and_then_the_words_in_a_row(bot):
     assert search(bot, "reduction dim")[0] == ["A reduction dim is wrong", "in a row", "apart"]
 
 
+def test_the_pages_of_a_search_hold_each_match_once_however_it_is_ranked(tracker, monkeypatch):
+    def paged(text):
+        pages = (
+            tracker.http.get("/api/issues", query_string={"q": text, "page": page}) for page in range(1, 6)
+        )
+        return [issue["title"] for page in pages for issue in page.json["issues"]]
+
+    queries = ["shape", "from user code", f"{BRANCH} {samples.WORD}"]
+    whole = [search(tracker, text)[0] for text in queries]
+    monkeypatch.setattr("bot.web.dashboard.views.search.PAGE", 1)
+    monkeypatch.setattr("bot.web.dashboard.views.search.COUNTED_AHEAD", 3)
+    assert list(map(paged, queries)) == whole and list(map(len, whole)) == [1, 4, 2]
+
+
 def test_a_private_issue_neither_matches_nor_hides_the_nearest_public_one(bot, github):
     github.private.add("Acme/secret")
     reported(bot, "shape", SHAPE)

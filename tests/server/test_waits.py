@@ -155,7 +155,7 @@ def test_a_pull_requests_check_waits_for_a_runner(bot, github, waits):
     assert bot.http.get("/healthz").json["runners"] == "down"
     show_up(bot, "cpu")
     assert waits(issue) == [("pull-request-check", "turn", "cpu")]
-    assert "The check of Acme/models#2" in bot.http.get("/runners").text
+    assert "The check of pull request Acme/models#2" in bot.http.get("/runners").text
 
 
 def test_a_comment_waits_for_github_for_a_pause_and_for_control(bot, github, waits, operate):

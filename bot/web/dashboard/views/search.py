@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
-from sqlalchemy import ColumnElement, Select, false, func, select
+from sqlalchemy import ColumnElement, false, func, select
 
 from bot.github.events import REPOSITORY_NAME
 from bot.reading.logs import LOG_PREFIX
@@ -21,6 +21,7 @@ from workers.schema.triage import Layer, Status
 
 PAGE = 50
 COUNTED_AHEAD = 500  # to count on would make a page slower with each issue
+NEWEST_FIRST = SummaryRow.opened_at.desc(), SummaryRow.issue_id.desc()
 MOST_TERMS = 60
 QUERY_LENGTH = 2000
 REFERENCE = re.compile(rf"(?:(?:\S*/)?({REPOSITORY_NAME})(?:#|/issues/)|#)([0-9]{{1,9}})(?:[/?#]\S*)?")
@@ -94,35 +95,37 @@ class Query:
 def find(viewer: Viewer, search: Search, *further: ColumnElement[bool]) -> SearchResult:
     """Find the issues with every word, or else the nearest. The best match is first, and then the newest."""
     session, query, skipped = viewer.session, _parse(viewer, search.q), (search.page - 1) * PAGE
-    filtered = select(SummaryRow.issue_id).where(
-        *_conditions(viewer, search), *query.repositories, *further, viewer.summaries
-    )
-    newest = SummaryRow.opened_at.desc(), SummaryRow.issue_id.desc()
-    exact = _with_every_word(viewer, filtered, query)
-    ids = session.scalars(exact.order_by(*newest).offset(skipped).limit(COUNTED_AHEAD + 1)).all()
-    is_approximate = not ids and bool(query.phrases) and session.scalar(exact.limit(1)) is None
-    if is_approximate:
-        candidates = session.scalars(filtered.order_by(*newest)).all()
-        ids = nearest_issues(session, query.text, candidates)[skipped : skipped + COUNTED_AHEAD + 1]
+    conditions = [*_conditions(viewer, search), *query.repositories, *further, viewer.summaries]
+    filtered = select(SummaryRow.issue_id).where(*conditions).order_by(*NEWEST_FIRST)
+    words = [has_phrases(session, query.phrases)] if query.phrases else []
+    exact = filtered.where(*query.numbers, *words).limit(COUNTED_AHEAD + 1)
+    ids, is_approximate = session.scalars(exact).all(), False
+    if len(ids) > COUNTED_AHEAD:  # too many to rank at a cost that doesn't grow with the tracker
+        ids = session.scalars(exact.offset(skipped)).all() if skipped else ids
+    elif not query.phrases:
+        ids = ids[skipped:]
+    elif ids:
+        ids = _best_first(viewer, ids, query)[skipped:]
+    else:
+        nearest = nearest_issues(session, query.text, session.scalars(filtered).all())
+        ids, is_approximate = nearest[skipped : skipped + COUNTED_AHEAD + 1], bool(nearest)
     is_counted = len(ids) <= COUNTED_AHEAD and (ids or not skipped)
     paging = Paged(
         page=search.page,
         has_next=len(ids) > PAGE,
         total=skipped + len(ids) if is_counted else None,
-        is_approximate=is_approximate and bool(ids),
+        is_approximate=is_approximate,
     )
     return SearchResult(list(ids[:PAGE]), ids[:COUNTED_AHEAD], paging)
 
 
-def _with_every_word(viewer: Viewer, filtered: Select[int], query: Query) -> Select[int]:
-    """Those come first that have the text in their titles, and then those that have its words in a row."""
-    found = filtered.where(*query.numbers)
-    if not query.phrases:
-        return found
-    found = found.join(IssueRow).where(has_phrases(viewer.session, query.phrases))
-    found = found.order_by(func.lower(IssueRow.title).contains(query.text.lower(), autoescape=True).desc())
-    in_a_row = [word for phrase in query.phrases for word in phrase]
-    return found.order_by(has_phrases(viewer.session, [in_a_row]).desc()) if query.phrases[1:] else found
+def _best_first(viewer: Viewer, ids: Sequence[int], query: Query) -> Sequence[int]:
+    """Put those first that have the text in their titles, and then those that have its words in a row."""
+    ranks: list[ColumnElement[bool]] = [func.lower(IssueRow.title).contains(query.text, autoescape=True)]
+    if query.phrases[1:]:
+        ranks.append(has_phrases(viewer.session, [[word for phrase in query.phrases for word in phrase]]))
+    found = select(SummaryRow.issue_id).join(IssueRow).where(SummaryRow.issue_id.in_(ids))
+    return viewer.session.scalars(found.order_by(*(rank.desc() for rank in ranks), *NEWEST_FIRST)).all()
 
 
 def _conditions(viewer: Viewer, search: Search) -> list[ColumnElement[bool]]:
