@@ -131,6 +131,6 @@ def test_a_private_issue_neither_matches_nor_hides_the_nearest_public_one(bot, g
 def test_a_long_error_is_pasted_whole_and_the_page_says_when_it_is_only_near(browser, tracker):
     browser.get(tracker.address)
     find(browser, "[name=q]").click()
-    browser.execute_cdp_cmd("Input.insertText", {"text": on_rank(0, SHAPE + ENDING + "Aborted")})
+    browser.execute_cdp_cmd("Input.insertText", {"text": on_rank(0, f"Aborted\n{SHAPE}{ENDING}")})
     leave(browser, lambda: find(browser, "[name=q]").send_keys(Keys.ENTER))
     assert texts(browser, ".title") == ["shape"] and "nearest" in find(browser, "#approximate").text
