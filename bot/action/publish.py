@@ -8,11 +8,11 @@ from bot.action.comment import comment_body, comment_context
 from bot.action.record import with_record
 from bot.action.vetting import vet
 from bot.github.thread import marked
-from bot.policy.closing import Closing, ClosingState
+from bot.policy.closing import Closing
 from bot.policy.commands import Notice, config_notice
 from bot.policy.labels import label_changes
 from bot.writing.app_comment import WITHDRAWN
-from bot.writing.comment_context import CommentContext
+from bot.writing.comment_context import ClosingState, CommentContext
 
 
 class IssuePublisher:

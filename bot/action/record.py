@@ -14,10 +14,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, JsonValue
 
 from bot.github.thread import MOST_CHARACTERS, VERDICT, marked
-from bot.policy.closing import ClosingState
 from bot.policy.removal import bare_findings, bare_report
 from bot.reading.report import Report
-from bot.writing.comment_context import LatestJob, TextState, Verdict
+from bot.writing.comment_context import ClosingState, LatestJob, TextState, Verdict
 from workers.schema.follow_up import FollowUpRequest, FollowUpResult
 from workers.schema.triage import Findings, Job
 

@@ -28,8 +28,8 @@ LONGEST_WAIT_SECONDS = 120
 class Tracker:
     def __init__(self, event: WorkflowEvent) -> None:
         self.settings = ActionSettings.load()
-        named = event.repository.full_name if event.repository else None
-        self.name = named or required_variable("GITHUB_REPOSITORY")
+        in_event = event.repository.full_name if event.repository else None
+        self.name = os.environ.get("GITHUB_REPOSITORY") or in_event or required_variable("GITHUB_REPOSITORY")
         if not re.fullmatch(REPOSITORY_NAME, self.name):
             raise UnusableInputError("GITHUB_REPOSITORY: it is not owner/repo")
         self.is_public = event.repository is not None and not event.repository.private

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
-from typing import Literal
 
 from packaging.version import Version
 
@@ -16,13 +15,12 @@ from bot.github.events import EventComment, EventIssue
 from bot.github.thread import HistoryEntry, IssueThread, key_of, marked
 from bot.policy.text import ISSUE, digests_of, issue_digest
 from bot.writing.closing import announcement, closing_comment, withdrawn_announcement
-from bot.writing.comment_context import CommentContext, Verdict
+from bot.writing.comment_context import ClosingState, CommentContext, Verdict
 from bot.writing.history import entries_of
 from bot.writing.releases import newest_passing
 from bot.writing.transitions import is_back
 from workers.schema.triage import Findings
 
-ClosingState = Literal["announced", "closing", "closed", "kept"]
 # The first words of our comments' keys. A withdrawn announcement gets one of the last two.
 ANNOUNCED, CLOSED, OBJECTED, CALLED_OFF = "closing", "closed", "objected", "kept"
 

@@ -7,7 +7,7 @@ from sqlalchemy import BigInteger, ForeignKey, Index, MetaData, String, Text, Un
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from bot.store.columns import StorableJSON, StorableText, TruncatedText, UtcDateTime, now
-from bot.writing.comment_context import TextState
+from bot.writing.comment_context import ClosingState, TextState
 from workers.schema.triage import Device, Status
 
 DeliveryState = Literal["pending", "done", "ignored", "failed"]
@@ -20,8 +20,6 @@ LabelState = Literal["adding", "ours", "removing", "refused"]
 CheckState = Literal["idle", "queued", "running", "done", "failed"]
 # The last two are notices to the operator, about a version and no issue.
 ChangeKind = Literal["fixed", "back", "withdrawn", "regression", "broken", "uninstallable"]
-# Of a fixed issue. `closing` is noted before the request. `kept`: someone has objected, or reopened it.
-ClosingState = Literal["announced", "closing", "closed", "kept"]
 FilingState = Literal["pending", "filed", "failed"]
 
 NAMELESS = "~"  # no name on GitHub has it

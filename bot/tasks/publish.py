@@ -10,7 +10,7 @@ from bot.github.api import GitHubError
 from bot.github.events import EventComment, EventIssue, Label
 from bot.github.repository import RemoteRepository
 from bot.github.thread import VERDICT, IssueThread, marked
-from bot.policy.closing import Closing, ClosingState
+from bot.policy.closing import Closing
 from bot.policy.commands import config_notice
 from bot.policy.labels import label_changes
 from bot.policy.text import digests_of
@@ -36,7 +36,7 @@ from bot.tasks.intake.issue_event import end_issue, resync_issue
 from bot.tasks.issue_lookup import IssueGoneError, fetch_current_issue
 from bot.tasks.repository_sync import try_to_confirm
 from bot.writing.app_comment import WITHDRAWN, compose_comment
-from bot.writing.comment_context import CommentContext
+from bot.writing.comment_context import ClosingState, CommentContext
 
 log = logging.getLogger(__name__)
 LOCKED = "the issue is locked"

@@ -12,6 +12,8 @@ from workers.schema.triage import Findings
 
 # What has become of the text that a job was read from. `removed`: the job quoted something that is gone.
 TextState = Literal["current", "changed", "removed"]
+# Of a fixed issue. `closing` is noted before the request. `kept`: someone has objected, or reopened it.
+ClosingState = Literal["announced", "closing", "closed", "kept"]
 
 ASKING_FACTS = ("needs-repro", "needs-versions")
 # Their comments ask for nothing, but the answer would be a better one with more from the author.
