@@ -14,7 +14,7 @@ from bot.store.pull_request_tables import PullRequestRow
 from bot.store.runners import live_runners, runner_failures
 from bot.store.sweeps.problems import sweep_problems
 from bot.store.tables import DeliveryRow, IssueRow, JobRow, RepositoryRow
-from bot.store.waits import Scope, is_control_alive, is_last_failure, waits_in
+from bot.store.waits import WaitScope, is_control_alive, is_last_failure, waits_in
 from bot.writing.verdict import verdict
 from bot.writing.waits import LACKS_A_RUNNER, NEEDS_ATTENTION, Wait, Why
 from workers.schema.triage import Device
@@ -45,7 +45,7 @@ def overview(session: Session, settings: StoreSettings) -> Overview:
         paused=is_paused(session),
         is_control_alive=is_control_alive(session, settings),
         runners=Counter(runner.device for runner in live_runners(session, settings)),
-        waits=waits_in(session, settings, Scope()),
+        waits=waits_in(session, settings, WaitScope()),
     )
 
 

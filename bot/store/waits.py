@@ -24,14 +24,14 @@ FAILED_CHECK_SECONDS = 7 * DAY_SECONDS
 
 
 @dataclass(frozen=True)
-class Scope:
+class WaitScope:
     """The issues and pull requests to tell of. By default, all."""
 
     issues: ColumnElement[bool] = field(default_factory=true)
     pull_requests: ColumnElement[bool] = field(default_factory=true)
 
 
-def waits_in(session: Session, settings: StoreSettings, scope: Scope) -> list[Wait]:
+def waits_in(session: Session, settings: StoreSettings, scope: WaitScope) -> list[Wait]:
     """Return all that is owed and isn't being worked on. The runners' queue comes last, as it may be long."""
     finder = WaitFinder(session, settings, scope)
     return [*finder.checks(), *finder.deferred(), *finder.comments(), *finder.given_up(), *finder.queued()]
@@ -54,7 +54,7 @@ def is_last_failure() -> ColumnElement[bool]:
 class WaitFinder:
     """Asks the database about runners, quotas and posting only if some work waits for them."""
 
-    def __init__(self, session: Session, settings: StoreSettings, scope: Scope) -> None:
+    def __init__(self, session: Session, settings: StoreSettings, scope: WaitScope) -> None:
         self._session = session
         self._settings = settings
         self._scope = scope

@@ -10,7 +10,7 @@ from werkzeug.exceptions import HTTPException
 from bot.settings import ServerSettings
 from bot.store.database import Database, cause_of
 from bot.tasks.dispatch import Send
-from bot.web.dashboard.access import Access
+from bot.web.dashboard.access import ViewAccess
 from bot.web.dashboard.responses import error_page
 from bot.web.dashboard.routes import dashboard_routes
 from bot.web.health import monitoring_routes
@@ -27,7 +27,7 @@ def create_app(settings: ServerSettings, runner_token: str, database: Database, 
     app = Flask(__name__, static_folder=None)
     app.register_blueprint(webhook_routes(settings.webhook_secret, database, send))
     app.register_blueprint(RunnerRoutes(settings, runner_token, database, send).blueprint())
-    access = Access(settings, database)
+    access = ViewAccess(settings, database)
     app.register_blueprint(monitoring_routes(settings, database, access))
     for routes in dashboard_routes(settings, database, access):
         app.register_blueprint(routes)

@@ -22,7 +22,7 @@ from bot.settings import ServerSettings
 from bot.store.database import Database, cause_of, write_refusal
 from bot.store.overview import Overview, overview
 from bot.store.tables import DeliveryState, IssueState, JobState
-from bot.web.dashboard.access import Access
+from bot.web.dashboard.access import ViewAccess
 from bot.web.dashboard.views.monitoring import Workload, totals, workload
 from bot.web.dashboard.views.viewer import Viewer
 from bot.writing.waits import Why
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 class Monitor(Collector):
     """Reads the database at each request, so that all web processes agree, and a restart loses nothing."""
 
-    def __init__(self, settings: ServerSettings, database: Database, access: Access) -> None:
+    def __init__(self, settings: ServerSettings, database: Database, access: ViewAccess) -> None:
         self._settings = settings
         self._database = database
         self._access = access
@@ -97,7 +97,7 @@ class Monitor(Collector):
         }
 
 
-def monitoring_routes(settings: ServerSettings, database: Database, access: Access) -> Blueprint:
+def monitoring_routes(settings: ServerSettings, database: Database, access: ViewAccess) -> Blueprint:
     routes, monitor = Blueprint("monitoring", __name__), Monitor(settings, database, access)
     for_anyone, for_the_operator = CollectorRegistry(), CollectorRegistry()
     for_anyone.register(monitor)

@@ -19,7 +19,7 @@ from bot.web.dashboard.visibility import PATIENCE_SECONDS, VisibilityChecker
 M = TypeVar("M", bound=BaseModel)
 
 
-class Access:
+class ViewAccess:
     def __init__(self, settings: ServerSettings, database: Database) -> None:
         self._settings = settings
         self._database = database

@@ -11,7 +11,7 @@ from werkzeug.exceptions import HTTPException, NotFound
 from bot.settings import ServerSettings
 from bot.store.database import Database
 from bot.store.tables import SweepRow
-from bot.web.dashboard.access import Access
+from bot.web.dashboard.access import ViewAccess
 from bot.web.dashboard.auth import access_routes
 from bot.web.dashboard.responses import HEADERS, as_json, error_page, page, plain_text
 from bot.web.dashboard.views.issue import IssueView, issue_at, issue_view
@@ -42,7 +42,7 @@ class EditUnread(NoIssueYet):
     description = "The issue or a comment has been edited. This page is back once the bot has read the edit."
 
 
-def dashboard_routes(settings: ServerSettings, database: Database, access: Access) -> list[Blueprint]:
+def dashboard_routes(settings: ServerSettings, database: Database, access: ViewAccess) -> list[Blueprint]:
     pages, api = Blueprint("pages", __name__), Blueprint("api", __name__, url_prefix="/api")
 
     def read(view: Callable[..., M], **place: object) -> M:

@@ -13,7 +13,7 @@ from bot.store.issues import is_withheld
 from bot.store.pull_request_tables import PullRequestRow
 from bot.store.repositories import is_public
 from bot.store.tables import IssueRow, RepositoryRow, SummaryRow
-from bot.store.waits import Scope
+from bot.store.waits import WaitScope
 
 
 @cache
@@ -46,8 +46,8 @@ class Viewer:
         return "edit-unread" if is_public_once_read else "hidden"
 
     @property
-    def scope(self) -> Scope:
-        return Scope(self.issues, self._has(PullRequestRow.repository_id))
+    def scope(self) -> WaitScope:
+        return WaitScope(self.issues, self._has(PullRequestRow.repository_id))
 
     @property
     def issues(self) -> ColumnElement[bool]:
