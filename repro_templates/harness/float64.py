@@ -14,6 +14,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map
 
+from repro_templates.harness.cuda import is_capturing
+
 # Half a gigabyte in float64, of which an operator makes a few copies.
 MOST_ELEMENTS = 1 << 26
 # A kernel that sums in another order errs as if its inputs were off by their last five bits.
@@ -68,6 +70,9 @@ class Float64Mode(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if is_capturing():  # no value can be read meanwhile, and a replay passes us by
+            self.lost = self.lost or "the script captures a CUDA graph"
+            return operator(*args, **kwargs)
         if self.is_paused or not self._follows(operator, _tensors((args, kwargs))):
             return operator(*args, **kwargs)
         arguments = []
@@ -198,15 +203,30 @@ class Float64Mode(TorchDispatchMode):  # type: ignore[misc]
 def _input_error(operator: str, tensor: Any) -> float:
     if tensor.dtype in (torch.float64, torch.complex128):
         return float(REORDERING_ULPS * torch.finfo(torch.float64).eps)
-    if operator.startswith("conv") and tensor.is_cuda and torch.backends.cudnn.allow_tf32:
-        return TF32_EPS
-    precision = torch.get_float32_matmul_precision() if operator in MATMULS else "highest"
-    if precision == "medium":
+    precision = _float32_precision(operator, tensor)
+    if precision == "bf16":
         return BFLOAT16_EPS
-    if precision == "high" and tensor.is_cuda:
+    if precision == "tf32" and tensor.is_cuda:
         return TF32_EPS
     # Kernels for 16 bits accumulate in float32 too.
     return float(REORDERING_ULPS * torch.finfo(torch.float32).eps)
+
+
+def _float32_precision(operator: str, tensor: Any) -> str:
+    """Return what the operator may round float32 inputs to: "tf32", "bf16", or another word for nothing."""
+    is_conv, backends = operator.startswith("conv"), torch.backends
+    if not is_conv and operator not in MATMULS:
+        return "ieee"
+    # From torch 2.9. The old setters change these too, but the old getters raise once one of these is set.
+    if hasattr(backends, "fp32_precision"):
+        if tensor.is_cuda:
+            settings = backends.cudnn.conv if is_conv else backends.cuda.matmul
+        else:
+            settings = backends.mkldnn.conv if is_conv else backends.mkldnn.matmul
+        return str(settings.fp32_precision)
+    if is_conv:
+        return "tf32" if backends.cudnn.allow_tf32 else "ieee"
+    return {"medium": "bf16", "high": "tf32"}.get(torch.get_float32_matmul_precision(), "ieee")
 
 
 def _outputs(operator: Any, given: Any, result: Any) -> list[Any]:

@@ -15,6 +15,7 @@ from multiprocessing import context, process
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable
 
+from repro_templates.harness.cuda import has_driver_started
 from repro_templates.harness.errors import describe_error
 from repro_templates.harness.importing import when_imported
 from repro_templates.harness.unrecorded import before_calls, note_unrecorded
@@ -73,13 +74,8 @@ class Ranks:
         start, process_id = process.BaseProcess.start, os.getpid()
 
         def start_as_a_rank(child: Any) -> None:
-            torch = sys.modules.get("torch")
-            # A fork can't follow CUDA's start. And Inductor's own workers are no ranks.
-            if (
-                os.getpid() == process_id
-                and not self.recorder.in_call
-                and not (torch and torch.cuda.is_initialized())
-            ):
+            # Inductor's own workers are no ranks. And a fork can't use CUDA once the driver has started.
+            if os.getpid() == process_id and not self.recorder.in_call and not has_driver_started():
                 self._adopt(child)
             start(child)
 
@@ -129,8 +125,9 @@ class Ranks:
         )
         if self.interceptor.recorder is None and not is_a_fork:
             note_unrecorded()  # a fork is not quite what the script asked for, so its errors blame nobody
-        if "torch" in sys.modules:
-            importlib.import_module("torch._dynamo")  # once, and not in each rank
+        # Import it once, and not in each rank. But with a GPU, this import may start the driver.
+        if "torch" in sys.modules and "CUDA_VISIBLE_DEVICES" not in os.environ:
+            importlib.import_module("torch._dynamo")
         run, path = child.run, self._path(len(self.started))
         child._Popen = context.ForkProcess._Popen
         child.run = lambda: self._be_a_rank(run, path)

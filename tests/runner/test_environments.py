@@ -186,8 +186,8 @@ def test_pytorchs_own_builds_and_nightlies_come_from_their_indexes(machine, cell
     assert (found["torch"], found["sympy"]) == ("2.7.0.dev20250105+cpu", "2.0")
 
 
-@pytest.mark.parametrize(("cuda", "build"), [(None, "cpu"), (11, "cu118"), (12, "cu126"), (13, "cu130")])
-def test_the_build_is_one_that_the_driver_can_run(machine, new_index, cuda, build):
+@pytest.mark.parametrize(("cuda", "build"), [(None, "cpu"), (11, "cu118"), (12, "cu124"), (13, "cu124")])
+def test_the_build_is_the_stable_one_if_the_driver_can_run_it(machine, new_index, cuda, build):
     builds = new_index()
     for label in ("cpu", "cu118", "cu124", "cu126", "cu130"):
         builds.add("torch", f"2.6.0+{label}")
@@ -199,14 +199,14 @@ def test_the_build_is_one_that_the_driver_can_run(machine, new_index, cuda, buil
 
 @pytest.mark.parametrize(
     ("capability", "builds"),
-    [(7.0, ["cu126", "cu128", "cu126"]), (9.0, ["cu126", "cu130", "cu130"]), (12.0, ["cu130", "cu130"])],
+    [(7.0, ["cu126", "cu128", "cu126"]), (9.0, ["cu126", "cu128", "cu130"]), (12.0, ["cu128", "cu130"])],
 )
 def test_the_build_has_kernels_for_the_gpu(machine, new_index, capability, builds):
     index = new_index()
     for version, labels in {
         "2.6.0": ["cu126"],
         "2.9.0": ["cu126", "cu128", "cu130"],
-        "2.11.0": ["cu126", "cu128", "cu130"],
+        "2.11.0": ["cu126", "cu128", "cu130", "cu132"],
     }.items():
         for label in labels:
             index.add("torch", f"{version}+{label}")

@@ -1,22 +1,26 @@
 """The handling of GPUs, against stand-ins for NVIDIA's tools. No CUDA code runs here."""
 
-import os
+import ctypes.util
+import subprocess
 from pathlib import Path
 
 import pytest
 
+from testkit.processes import ROOT
 from workers.errors import InfrastructureError
+from workers.execution.doctor import run_checks
 from workers.sandbox import gpus as module
+from workers.sandbox import nvidia
 from workers.sandbox.gpus import Gpus, GpuSupport
 from workers.sandbox.spec import SandboxSpec
-from workers.schema.triage import Cell
+from workers.schema.triage import Cell, Matrix
 from workers.search.executor import Experiment
 
 GPU = "<gpu><product_name>{1}</product_name><uuid>GPU-{0}a</uuid><minor_number>{0}</minor_number></gpu>"
 SMI = """\
 #!/bin/sh
 cd "$(dirname "$0")"
-case "$1 $3" in -q*) cat listing ;; *compute_cap) echo 7.0 ;; *) cat "$2" ;; esac
+case "$1 $3" in -q*) cat listing ;; *compute_cap) cat "$2.capability" ;; *) cat "$2" ;; esac
 """
 
 
@@ -39,8 +43,9 @@ def driver(tmp_path, monkeypatch):
     list_gpus(tmp_path)
     for uuid in ("GPU-3a", "GPU-5a"):
         (tmp_path / uuid).write_text("400")
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
+        (tmp_path / f"{uuid}.capability").write_text("7.0")
+    monkeypatch.setenv("PATH", f"{tmp_path}:/usr/bin:/bin")
+    for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "CUDA_HOME", "CUDA_PATH", "LD_LIBRARY_PATH"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(module, "UVM", tmp_path / "uvm")
     monkeypatch.setattr(module, "RECOVERY_SECONDS", 0)
@@ -60,7 +65,7 @@ def test_each_trial_gets_one_gpu_of_its_own(driver):
     with gpus.borrow() as first, gpus.borrow() as second:
         contents = second.added_to(SandboxSpec())
     assert gpus.support == GpuSupport(12, frozenset([7.0]))
-    assert (first.uuid, contents.variables) == ("GPU-3a", {"CUDA_VISIBLE_DEVICES": "GPU-5a"})
+    assert (first.uuid, contents.variables["CUDA_VISIBLE_DEVICES"]) == ("GPU-3a", "GPU-5a")
     assert [path for path in contents.devices if path.name[-1].isdigit()] == [Path("/dev/nvidia5")]
 
 
@@ -120,6 +125,114 @@ def test_the_device_of_unified_memory_is_made_outside_the_sandbox(driver):
     (driver / "nvidia-modprobe").write_text("#!/bin/sh\nexit 1\n")
     with pytest.raises(InfrastructureError, match="nvidia-modprobe -u -c=0"):
         Gpus()
+
+
+def test_the_runners_unit_makes_the_devices_before_it_gives_up_privileges():
+    unit = (ROOT / "deploy/compile-triage-runner@.service").read_text().splitlines()
+    assert "NoNewPrivileges=yes" in unit
+    assert "ExecStartPre=-+/usr/bin/nvidia-modprobe -u -c=0" in unit  # + lifts that for this line
+
+
+def test_trials_keep_to_one_model(driver):
+    list_gpus(driver, "A newer card")
+    (driver / "GPU-5a.capability").write_text("9.0")
+    gpus = Gpus()
+    assert next_gpus(gpus, 3) == [5, 5, 5]
+    assert (gpus.keep_to("Card"), next_gpus(gpus, 3)) == ("Card", [3, 3, 3])
+    assert gpus.keep_to("A card elsewhere") == "A newer card"
+
+
+# Like the real one, it counts devices only once it has been started.
+LIBCUDA = """
+static int started;
+extern "C" int cuInit(unsigned) { started = 1; return %d; }
+extern "C" int cuDeviceGetCount(int *count) { *count = 1; return started ? 0 : 3; }
+"""
+
+
+def build_libcuda(folder, error=0):
+    command = ["g++", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc++", "-", "-o", "libcuda.so.1"]
+    subprocess.run(command, input=LIBCUDA % error, text=True, cwd=folder, check=True)
+
+
+@pytest.fixture
+def gke(driver, open_folder, monkeypatch):
+    """A driver in a folder that neither ld.so.cache nor the PATH knows. Gives that of its libraries."""
+    if ctypes.util.find_library("cuda"):
+        pytest.skip("this machine has a real driver")
+    for name in ("bin", "lib64"):
+        (open_folder / "nvidia" / name).mkdir(parents=True)
+    (driver / "nvidia-smi").rename(driver / "smi")
+    smi = open_folder / "nvidia/bin/nvidia-smi"
+    smi.write_text(f'#!/bin/sh\n[ -e "$LD_LIBRARY_PATH/libcuda.so.1" ] && exec {driver}/smi "$@"\n')
+    smi.chmod(0o755)
+    build_libcuda(open_folder / "nvidia/lib64")
+    monkeypatch.setattr(nvidia, "GKE_DRIVER", open_folder / "nvidia")
+    monkeypatch.setattr(nvidia, "USUAL_TOOLKIT", open_folder / "cuda")
+    return open_folder / "nvidia/lib64"
+
+
+def doctors(runner, name):
+    check = next(check for check in run_checks(runner, Matrix(device="cuda")) if check.name == name)
+    return f"{check.state} {check.detail}"
+
+
+def test_doctor_starts_gkes_driver_in_the_sandbox_and_names_what_building_lacks(
+    gke, make_runner, open_folder
+):
+    said = doctors(make_runner(), "cuda")
+    assert said.startswith("warn the driver starts") and "set CUDA_HOME" in said and "libcuda.so:" in said
+
+    (gke / "libcuda.so").symlink_to("libcuda.so.1")
+    (open_folder / "cuda/include").mkdir(parents=True)
+    (open_folder / "cuda/include/cuda_runtime.h").touch()
+    assert doctors(make_runner(), "cuda").startswith("ok ")
+
+    build_libcuda(gke, error=304)
+    assert doctors(make_runner(), "cuda").startswith("FAIL CUDA doesn't start inside the sandbox: cuInit")
+
+
+def test_of_the_library_path_a_script_gets_only_the_drivers_folder(gke, open_folder, monkeypatch):
+    moved = gke.rename(open_folder / "elsewhere")
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{open_folder}::{moved}")
+    monkeypatch.setenv("CUDA_HOME", str(open_folder))  # no toolkit
+    with Gpus().borrow() as gpu:
+        contents = gpu.added_to(SandboxSpec())
+    assert [path for path in contents.read_only.values() if path.is_relative_to(open_folder)] == [moved]
+    assert contents.variables["LD_LIBRARY_PATH"] == contents.variables["TRITON_LIBCUDA_PATH"] == str(moved)
+
+
+def test_doctor_says_when_a_gpu_is_too_old_for_triton(driver, make_runner):
+    for uuid in ("GPU-3a", "GPU-5a"):
+        (driver / f"{uuid}.capability").write_text("6.1")
+    assert doctors(make_runner(), "gpu").startswith(
+        "warn Card, Card; the driver runs builds up to CUDA 12; it is"
+    )
+
+
+RANK = """\
+import ctypes, multiprocessing, os
+driver = ctypes.CDLL("libcuda.so.1")
+def rank():
+    print("started:", driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0, "in", __name__)
+if __name__ == "__main__":
+    print(os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"])
+    {before}
+    child = multiprocessing.get_context("spawn").Process(target=rank)
+    child.start()
+    child.join()
+"""
+
+
+@pytest.mark.parametrize(("before", "module"), [("pass", "__main__"), ("driver.cuInit(0)", "__mp_main__")])
+def test_a_rank_is_a_fork_only_until_the_driver_has_started(gke, make_runner, bare, before, module):
+    cell = Cell(python="", device="cuda", packages={})
+    experiment = Experiment(
+        RANK.format(before=before), {}, cell, fresh=True
+    )  # a fork's /tmp hides the driver
+    with Gpus().borrow() as gpu:
+        seen = make_runner().trials.run(experiment, bare, gpu).observation
+    assert seen.eager.output.split() == ["1", "started:", "False", "in", module]
 
 
 def test_a_machine_without_a_driver_is_refused(tmp_path, monkeypatch):

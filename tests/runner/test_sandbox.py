@@ -65,6 +65,12 @@ def test_a_file_of_the_host_is_not_there(run_bare, open_folder):
     assert printed(run_bare(f"{ATTEMPT}\nattempt(lambda: open({str(canary)!r}))")) == ["refused"]
 
 
+def test_of_usr_only_the_software_is_there(run_bare):
+    folders = ["/usr/include", "/usr/src", "/usr/local/etc", "/usr/local/src"]
+    script = f"import os\nprint(*filter(os.path.exists, {folders}))"
+    assert printed(run_bare(script)) == ["/usr/include"]
+
+
 def test_a_loopback_service_of_the_host_is_out_of_reach(run_bare):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         script = (

@@ -16,6 +16,7 @@ from workers.environments.environment import Environment
 from workers.environments.packages import ALLOWED
 from workers.environments.releases import PYTHONS, Release
 from workers.errors import UnusableInputError
+from workers.sandbox.spec import is_system_path
 
 PROBE = (
     "import json, os, sys, sysconfig; print(json.dumps([sys.version_info[:3],"
@@ -39,7 +40,7 @@ class Interpreter:
     @property
     def is_system(self) -> bool:
         """Whether every sandbox sees it anyway."""
-        return self.prefix.is_relative_to("/usr")
+        return is_system_path(self.prefix)
 
     @property
     def is_open_to_all(self) -> bool:
@@ -143,7 +144,7 @@ def inspect_interpreter(program: str) -> LocalTorch:
         for name in ALLOWED
         if name in versions
     }
-    folders = {Path(path) for path in paths if not Path(path).is_relative_to("/usr")}
+    folders = {Path(path) for path in paths if not is_system_path(Path(path))}
     outermost = [folder for folder in folders if not folders & set(folder.parents)]
     environment = Environment(executable, {str(folder): folder for folder in sorted(outermost)})
     return LocalTorch(program, python, releases, environment)

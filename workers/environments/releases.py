@@ -37,8 +37,8 @@ from workers.settings import RunnerSettings
 log = logging.getLogger(__name__)
 
 PYTORCH_INDEX = "https://download.pytorch.org/whl"
-# The CUDA version of PyPI's builds, from each release on.
-UNLABELLED_CUDA = {(2, 11): 130, (2, 8): 128, (2, 7): 126, (2, 5): 124, (2, 1): 121, (2, 0): 117}
+# The CUDA version of PyTorch's stable build, which is also PyPI's, from each release on.
+STABLE_CUDA = {(2, 11): 130, (2, 8): 128, (2, 7): 126, (2, 5): 124, (2, 1): 121, (2, 0): 117}
 PYTHONS = tuple(f"3.{minor}" for minor in range(8, 16))
 
 
@@ -280,14 +280,14 @@ class AvailableReleases:
         return sorted(merged.values(), key=lambda release: Version(release.version))
 
     def _best_builds(self, releases: list[Release]) -> list[Release]:
-        """Of each version: for a CPU the smallest build, for a GPU the newest that it can run."""
+        """Return one build of each version: the smallest for a CPU, the most stable that a GPU can run."""
         if self.gpus is None:
             ranked = sorted(releases, key=lambda release: release.build == "cpu")
         else:
             usable = [
                 release for release in releases if release.build != "cpu" and _runs_on(release, self.gpus)
             ]
-            ranked = sorted(usable, key=_cuda)
+            ranked = sorted(usable, key=_nearness_to_stable)
         best = {release.version: release for release in ranked}
         return sorted(best.values(), key=lambda release: Version(release.version))
 
@@ -296,8 +296,21 @@ def _cuda(release: Release) -> int:
     """126 for CUDA 12.6."""
     if labelled := re.match(r"cu(\d+)", release.build or ""):
         return int(labelled[1])
+    return _stable_cuda(release)
+
+
+def _stable_cuda(release: Release) -> int:
     version = Version(release.version)
-    return next(cuda for since, cuda in UNLABELLED_CUDA.items() if version.release >= since)
+    return next(cuda for since, cuda in STABLE_CUDA.items() if version.release >= since)
+
+
+def _nearness_to_stable(release: Release) -> tuple[bool, int]:
+    """Rank the stable build first, then older ones, then newer ones.
+
+    A newer build is experimental. Its index may lack torchaudio, and PyPI's fails at import beside it.
+    """
+    ahead = _cuda(release) - _stable_cuda(release)
+    return ahead <= 0, -abs(ahead)
 
 
 def _runs_on(release: Release, gpus: GpuSupport) -> bool:

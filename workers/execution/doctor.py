@@ -24,6 +24,7 @@ from workers.verdict.judge import Judge
 
 State = Literal["ok", "warn", "FAIL"]
 
+OLDEST_FOR_TRITON = 7.0  # a compute capability
 NO_CGROUP = (
     "no cgroup is delegated, so a trial's memory is only measured, twice a second: start the runner with "
     "its systemd unit, or under `systemd-run --scope -p Delegate=yes`"
@@ -67,7 +68,9 @@ def run_checks(runner: Runner, matrix: Matrix) -> Iterator[DoctorCheck]:
     yield _check("memory", _memory)
     yield _check("compiler", lambda: _compiler(runner, confined))
     if matrix.device == "cuda":
-        yield _check("gpu", lambda: _gpu(runner))
+        yield (gpu := _check("gpu", lambda: _gpu(runner)))
+        if confined and gpu.state != "FAIL":
+            yield _check("cuda", lambda: _cuda(runner))
     if runner.own:  # which needs no index and no disk
         yield (triage := _check("triage", lambda: _triage(runner, matrix)))
         if triage.state != "FAIL":
@@ -181,7 +184,25 @@ def _index(runner: Runner) -> tuple[State, str]:
 
 def _gpu(runner: Runner) -> tuple[State, str]:
     names = ", ".join(gpu.name for gpu in runner.gpus.in_service)
-    return "ok", f"{names}; the driver runs builds up to CUDA {runner.gpus.support.cuda}"
+    detail = f"{names}; the driver runs builds up to CUDA {runner.gpus.support.cuda}"
+    if len({gpu.name for gpu in runner.gpus.in_service}) > 1:
+        detail += f"; new jobs keep to the {runner.gpus.model}"
+    capability = next(gpu.capability for gpu in runner.gpus.in_service if gpu.name == runner.gpus.model)
+    if 0 < capability < OLDEST_FOR_TRITON:
+        return "warn", f"{detail}; it is too old for Triton, so Inductor's trials get no answer"
+    return "ok", detail
+
+
+def _cuda(runner: Runner) -> tuple[State, str]:
+    with runner.gpus.borrow() as gpu:
+        self_test.check_driver(runner.sandbox, gpu)
+        lacks = self_test.lacks_for_building(runner.sandbox, gpu)
+    if lacks:
+        return "warn", "; ".join(["the driver starts inside the sandbox", *lacks])
+    return (
+        "ok",
+        f"the driver starts inside the sandbox, and AOTInductor has the toolkit in {gpu.files.toolkit}",
+    )
 
 
 def check_fork(runner: Runner, bare: Environment) -> bool:

@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from enum import Enum, auto
 from functools import cached_property
-from pathlib import Path
 from subprocess import DEVNULL, PIPE
 from typing import Any
 
@@ -23,12 +22,12 @@ from workers.sandbox.spec import (
     FIXED_VARIABLES,
     MACHINE_FILES,
     SYSTEM_FILES,
-    SYSTEM_FOLDERS,
     SYSTEM_PATH,
     Sandbox,
     SandboxSpec,
     in_memory,
     lent_to,
+    system_folders,
     with_rlimits,
 )
 from workers.sandbox.supervision import Limits, ProcessResult, supervise
@@ -221,7 +220,7 @@ class Bubblewrap(Sandbox):
 
     def _system_mounts(self) -> list[str]:
         arguments = []
-        for folder in map(Path, SYSTEM_FOLDERS):
+        for folder in system_folders():
             if folder.is_symlink():
                 arguments += ["--symlink", str(folder.readlink()), str(folder)]
             else:

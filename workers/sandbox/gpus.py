@@ -3,17 +3,17 @@
 import logging
 import os
 import re
-import shutil
 import subprocess
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from xml.etree import ElementTree
 
 from workers.errors import InfrastructureError
+from workers.sandbox.nvidia import NvidiaFiles, program
 from workers.sandbox.spec import SandboxSpec
 
 ANSWER_SECONDS = 20
@@ -31,14 +31,20 @@ class Gpu:
     uuid: str
     minor: int
     capability: float  # 7.0 for Volta, 9.0 for Hopper
+    files: NvidiaFiles
 
     def added_to(self, contents: SandboxSpec) -> SandboxSpec:
         """With this GPU's device and no other's."""
+        variables = {
+            "CUDA_VISIBLE_DEVICES": self.uuid,
+            # Otherwise `is_available()` starts the driver, and the script's ranks can't be forked after it.
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+        }
         return replace(
             contents,
             devices=[*SHARED_DEVICES, Path(f"/dev/nvidia{self.minor}")],
-            read_only={**contents.read_only, **{str(path): path for path in _driver_files()}},
-            variables={**contents.variables, "CUDA_VISIBLE_DEVICES": self.uuid},
+            read_only={**contents.read_only, **self.files.mounts()},
+            variables={**contents.variables, **self.files.variables(), **variables},
         )
 
 
@@ -52,9 +58,15 @@ class GpuSupport:
 
 class Gpus:
     def __init__(self) -> None:
-        listing = _list_gpus()
+        listing, self.files = _list_gpus(), NvidiaFiles.find()
         found = [
-            Gpu(gpu.findtext("product_name", ""), uuid, int(minor), _query(uuid, "compute_cap") or 0)
+            Gpu(
+                gpu.findtext("product_name", ""),
+                uuid,
+                int(minor),
+                _query(uuid, "compute_cap") or 0,
+                self.files,
+            )
             for gpu in ElementTree.fromstring(listing or "<none/>").findall("gpu")
             if (minor := gpu.findtext("minor_number", "")).isdigit() and (uuid := gpu.findtext("uuid"))
         ]
@@ -72,6 +84,16 @@ class Gpus:
         self.usual_memory = {gpu: _query(gpu.uuid, "memory.used") for gpu in self.in_service}
         self.idle = list(self.in_service)
         self.changed = threading.Condition()
+        self.model = self.keep_to(None)
+
+    def keep_to(self, model: str | None) -> str:
+        """Lend only GPUs of that model from now on, or of the most capable one if it isn't here.
+
+        Kernels and rounding differ between models, so trials that are compared must share one.
+        """
+        fitting = [gpu for gpu in self.in_service if gpu.name == model] or self.in_service
+        self.model = max(fitting, key=lambda gpu: gpu.capability).name
+        return self.model
 
     @contextmanager
     def borrow(self) -> Iterator[Gpu]:
@@ -87,7 +109,7 @@ class Gpus:
         """Raises InfrastructureError if no trial is running, and still no GPU recovers."""
         with self.changed:
             deadline = time.monotonic() + RECOVERY_SECONDS
-            while not (gpu := next(filter(self._is_sound, self.idle), None)):
+            while not (gpu := next(filter(self._is_usable, self.idle), None)):
                 if len(self.idle) < len(self.in_service):
                     deadline = time.monotonic() + RECOVERY_SECONDS
                 elif time.monotonic() > deadline:
@@ -98,6 +120,9 @@ class Gpus:
                 self.changed.wait(1)
             self.idle.remove(gpu)
             return gpu
+
+    def _is_usable(self, gpu: Gpu) -> bool:
+        return gpu.name == self.model and self._is_sound(gpu)
 
     def _is_sound(self, gpu: Gpu) -> bool:
         """A kernel that never ends keeps its process's memory, so that shows a wedged GPU too."""
@@ -142,11 +167,14 @@ def _visible(gpus: list[Gpu]) -> list[Gpu]:
 
 def _provide_uvm() -> None:
     """CUDA makes this device on its first use after a boot, which it can't do from a sandbox."""
-    if not UVM.exists() and shutil.which("nvidia-modprobe"):
-        subprocess.run(["nvidia-modprobe", "-u", "-c=0"], capture_output=True)
+    if UVM.exists():
+        return
+    with suppress(FileNotFoundError):
+        subprocess.run([program("nvidia-modprobe"), "-u", "-c=0"], capture_output=True)
     if not UVM.exists():
         raise InfrastructureError(
-            f"{UVM} is missing: install nvidia-modprobe, or run `nvidia-modprobe -u -c=0` as root"
+            f"{UVM} is missing: run `nvidia-modprobe -u -c=0` as root, as the runner's systemd unit does. "
+            "The runner can't do that itself without the program, or under NoNewPrivileges"
         )
 
 
@@ -169,8 +197,11 @@ def _list_gpus() -> str:
 
 
 def _nvidia_smi(*arguments: str) -> str:
-    command = ["nvidia-smi", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=ANSWER_SECONDS, check=True).stdout
+    command = [program("nvidia-smi"), *arguments]
+    variables = {**os.environ, **NvidiaFiles.find().variables()}
+    return subprocess.run(
+        command, env=variables, capture_output=True, text=True, timeout=ANSWER_SECONDS, check=True
+    ).stdout
 
 
 def _ask_driver(*arguments: str) -> str | None:
@@ -178,11 +209,3 @@ def _ask_driver(*arguments: str) -> str | None:
         return _nvidia_smi(*arguments)
     except (OSError, subprocess.SubprocessError):
         return None
-
-
-def _driver_files() -> set[Path]:
-    """The driver's libraries may lie outside /usr, and CUDA looks for its modules under /sys."""
-    cache = subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True, text=True).stdout
-    folders = {Path(path).parent for path in re.findall(r"lib(?:cuda|nvidia)\S* .* => (.+)", cache)}
-    outside = {folder for folder in folders if not folder.resolve().is_relative_to("/usr")}
-    return outside | set(Path("/sys/module").glob("nvidia*"))

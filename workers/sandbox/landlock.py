@@ -28,11 +28,11 @@ from workers.sandbox.seccomp import Profile, compiled_filter
 from workers.sandbox.spec import (
     MACHINE_FILES,
     SYSTEM_FILES,
-    SYSTEM_FOLDERS,
     Sandbox,
     SandboxSpec,
     in_memory,
     lent_to,
+    system_folders,
     with_rlimits,
 )
 from workers.sandbox.supervision import Limits, ProcessResult, supervise
@@ -133,7 +133,7 @@ def _laid_out_for(user: int, contents: SandboxSpec) -> Layout:
 
 
 def _access(layout: Layout, contents: SandboxSpec) -> dict[str, int]:
-    readable = [*SYSTEM_FOLDERS, *SYSTEM_FILES, *MACHINE_FILES, layout.root, *contents.read_only.values()]
+    readable = [*system_folders(), *SYSTEM_FILES, *MACHINE_FILES, layout.root, *contents.read_only.values()]
     access = dict.fromkeys(map(str, readable), READ)
     access |= dict.fromkeys(map(str, [*PLAIN_DEVICES, *contents.devices]), USE | AccessFS.IOCTL_DEV)
     access |= dict.fromkeys(map(str, [layout.scratch, *contents.writable.values()]), WRITE)

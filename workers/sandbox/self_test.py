@@ -9,6 +9,7 @@ from pathlib import Path
 
 from repro_templates.harness.request import ROOT_VARIABLE
 from workers.errors import InfrastructureError
+from workers.sandbox.gpus import Gpu
 from workers.sandbox.spec import FIXED_VARIABLES, Sandbox, SandboxSpec
 from workers.sandbox.supervision import Limits
 
@@ -28,6 +29,17 @@ grep -qsx sleep "/proc/$process/comm" && echo "it sees other processes"
 unshare --user true 2>/dev/null && echo "it can make user namespaces"
 setarch "$(uname -m)" --addr-no-randomize true 2>/dev/null && echo "it has no seccomp filter"
 exit 0
+"""
+START_CUDA = r"""
+#include <dlfcn.h>
+#include <cstdio>
+int main() {
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW);
+    if (!driver) return std::fprintf(stderr, "%s\n", dlerror()), 1;
+    int error = reinterpret_cast<int (*)(unsigned)>(dlsym(driver, "cuInit"))(0);
+    if (error) std::fprintf(stderr, "cuInit gives error %d\n", error);
+    return error != 0;
+}
 """
 # A shell sets the first four, and a sandbox without mounts the others.
 ADDED_VARIABLES = ["PWD", "OLDPWD", "SHLVL", "_", "TMPDIR", ROOT_VARIABLE]
@@ -74,3 +86,32 @@ def check_compiler(sandbox: Sandbox) -> None:
 def check_readable(sandbox: Sandbox, folder: Path, remedy: str) -> None:
     if sandbox.run(["ls", "/folder"], SandboxSpec(read_only={"/folder": folder}), LIMITS).status:
         raise InfrastructureError(f"the sandbox's user can't read {folder}: {remedy}")
+
+
+def check_driver(sandbox: Sandbox, gpu: Gpu) -> None:
+    """Start CUDA inside the sandbox. That nvidia-smi works outside it shows little."""
+    if complaint := _build_and_run(sandbox, gpu, START_CUDA, "-ldl"):
+        raise InfrastructureError(f"CUDA doesn't start inside the sandbox: {complaint}")
+
+
+def lacks_for_building(sandbox: Sandbox, gpu: Gpu) -> list[str]:
+    """Return what keeps AOTInductor, or an old Triton, from building inside the sandbox."""
+    lacks = []
+    uses_the_toolkit = "#include <cuda_runtime.h>\nint main() {}\n"
+    if not gpu.files.toolkit:
+        lacks.append("AOTInductor needs the CUDA toolkit: install it, or set CUDA_HOME")
+    elif complaint := _build_and_run(sandbox, gpu, uses_the_toolkit, f"-I{gpu.files.toolkit}/include"):
+        lacks.append(f"AOTInductor can't use the toolkit in {gpu.files.toolkit}: {complaint}")
+    if _build_and_run(sandbox, gpu, "int main() {}\n", "-lcuda"):
+        lacks.append("Triton before 3.0 needs libcuda.so: link that name to libcuda.so.1, in its folder")
+    return lacks
+
+
+def _build_and_run(sandbox: Sandbox, gpu: Gpu, source: str, *flags: str) -> str | None:
+    """Return the complaint, or None if the program builds and succeeds."""
+    contents = gpu.added_to(SandboxSpec(files={"/probe/main.cpp": source.encode()}))
+    command = ["sh", "-c", 'g++ "$@" -o program && ./program', "sh", "/probe/main.cpp", *flags]
+    probe = sandbox.run(command, contents, LIMITS)
+    if probe.status == 0:
+        return None
+    return probe.complaint or f"status {probe.status}"

@@ -7,13 +7,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import IO
 
 from workers.sandbox.supervision import Limits, ProcessResult
 
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"  # Triton 2.1 runs a bare `ldconfig`
-SYSTEM_FOLDERS = ["/usr", "/bin", "/sbin", "/lib", "/lib64"]
+PREFIXES = (Path("/usr"), Path("/usr/local"))
+SOFTWARE_FOLDERS = {"bin", "sbin", "include", "lib", "lib32", "lib64", "libexec", "share"}
 # The loader's and the compiler's files, and the CPU's description, from which torch picks kernels.
 SYSTEM_FILES = ["/etc/ld.so.cache", "/etc/alternatives", "/sys/devices/system/cpu"]
 # A sandbox without a /proc of its own gets these, which describe the machine and no process.
@@ -59,6 +61,26 @@ class Sandbox(ABC):
     ) -> subprocess.Popen[bytes]:
         """Start our own code, which may make sandboxes inside this one. They all end when it ends."""
         raise NotImplementedError(f"{self.name} can't hold other sandboxes")
+
+
+@cache
+def system_folders() -> list[Path]:
+    """Return the installed software, which every sandbox may read.
+
+    That is not all of /usr: people keep settings in /usr/local/etc, and checkouts with keys in /usr/src.
+    """
+    folders = [Path(name) for name in ("/bin", "/sbin", "/lib", "/lib64")]
+    for prefix in filter(Path.is_dir, PREFIXES):
+        for folder in sorted(prefix.iterdir()):
+            is_a_package = any(os.access(folder / name, os.X_OK) for name in ("lib", "lib64"))  # as CUDA is
+            if folder.name in SOFTWARE_FOLDERS or (is_a_package and folder not in PREFIXES):
+                folders.append(folder)
+    return [folder for folder in folders if folder.exists()]
+
+
+def is_system_path(path: Path) -> bool:
+    """Return whether every sandbox has the software at this path anyway."""
+    return path in PREFIXES or any(map(path.is_relative_to, system_folders()))
 
 
 def with_rlimits(command: Sequence[str], limits: Limits, *, caps_processes: bool = True) -> list[str]:
