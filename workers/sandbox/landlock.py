@@ -23,7 +23,7 @@ from landlockpy import AccessFS, abi_version
 from workers.errors import InfrastructureError
 from workers.sandbox import keeper
 from workers.sandbox.cgroups import sandbox_cgroup
-from workers.sandbox.layout import Layout
+from workers.sandbox.plain_root import PlainRoot
 from workers.sandbox.seccomp import Profile, compiled_filter
 from workers.sandbox.spec import (
     MACHINE_FILES,
@@ -114,12 +114,12 @@ def _free_account() -> Iterator[tuple[int, socket.socket]]:
     raise InfrastructureError(f"the user ids {ACCOUNTS[0]} to {ACCOUNTS[-1] + 1} are all in use")
 
 
-def _laid_out_for(user: int, contents: SandboxSpec) -> Layout:
+def _laid_out_for(user: int, contents: SandboxSpec) -> PlainRoot:
     # The same path each time, because Inductor's caches hold the paths of their own files.
     root = Path(f"/tmp/compile-triage-sandbox-{user}")
     if root.exists():  # its keeper was killed together with its runner
         keeper.clean_up(user, str(root))
-    layout = Layout(root, contents)
+    layout = PlainRoot(root, contents)
     try:
         root.mkdir(mode=0o700)
         layout.write()
@@ -132,7 +132,7 @@ def _laid_out_for(user: int, contents: SandboxSpec) -> Layout:
     return layout
 
 
-def _access(layout: Layout, contents: SandboxSpec) -> dict[str, int]:
+def _access(layout: PlainRoot, contents: SandboxSpec) -> dict[str, int]:
     readable = [*system_folders(), *SYSTEM_FILES, *MACHINE_FILES, layout.root, *contents.read_only.values()]
     access = dict.fromkeys(map(str, readable), READ)
     access |= dict.fromkeys(map(str, [*PLAIN_DEVICES, *contents.devices]), USE | AccessFS.IOCTL_DEV)

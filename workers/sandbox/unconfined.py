@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from workers.sandbox.layout import Layout
+from workers.sandbox.plain_root import PlainRoot
 from workers.sandbox.spec import Sandbox, SandboxSpec, in_memory
 from workers.sandbox.supervision import Limits, ProcessResult, supervise
 
@@ -31,7 +31,7 @@ class Unconfined(Sandbox):
         on_memory: Callable[[int], None] = lambda memory: None,
     ) -> ProcessResult:
         with tempfile.TemporaryDirectory() as root, in_memory(stdin) as request:
-            layout = Layout(Path(root), contents)
+            layout = PlainRoot(Path(root), contents)
             layout.write()
             with subprocess.Popen(
                 [*HOLDING_SHELL, *layout.command(command)],

@@ -7,7 +7,7 @@ from repro_templates.harness.request import ROOT_VARIABLE
 from workers.sandbox.spec import FIXED_VARIABLES, SandboxSpec
 
 
-class Layout:
+class PlainRoot:
     """`root` stands for the sandbox's `/`. It holds the files, `tmp`, and a link for each mount."""
 
     def __init__(self, root: Path, contents: SandboxSpec) -> None:
