@@ -35,11 +35,19 @@ FURTHER_PATTERNS = (
     r"[?&](?:sig|Signature|X-Amz-Signature|X-Goog-Signature|token|access_token)=(?P<secret>[\w%+/=.~-]{16,})",
 )
 REST_OF_TOKEN = r"[\w-]*"
+# Fields that hold a file in base64. Whatever looks like a credential in one does so by chance.
+BINARY_FIELDS = {"trace"}
+BASE64 = re.compile(r"[A-Za-z0-9+/]*+={0,2}")
+
+
+def encodable(text: str) -> str:
+    """Return the text without the characters that a database refuses. This is quick, as it masks nothing."""
+    return UNSTORABLE.sub("\ufffd", text)
 
 
 def storable(text: str) -> str:
     """The result is never longer, so it keeps within the caps that the text was checked against."""
-    text = UNSTORABLE.sub("\ufffd", text)
+    text = encodable(text)
     if len(text) < SHORTEST_CREDENTIAL:
         return text
     text = PRIVATE_KEY.sub(lambda key: KEY_LINE.sub(MASK, key[0]), text)
@@ -47,17 +55,21 @@ def storable(text: str) -> str:
 
 
 def storable_json(value: Any) -> Any:
-    """The same for every string in a JSON value."""
+    """Do the same for every text in a JSON value."""
     clean = cache(storable)  # trials repeat each other's logs
 
     def walk(part: Any) -> Any:
         if isinstance(part, dict):
-            return {walk(key): walk(item) for key, item in part.items()}
+            return {walk(key): item if _is_binary(key, item) else walk(item) for key, item in part.items()}
         if isinstance(part, list | tuple):
             return [walk(item) for item in part]
         return clean(part) if isinstance(part, str) else part
 
     return walk(value)
+
+
+def _is_binary(key: object, value: object) -> bool:
+    return key in BINARY_FIELDS and isinstance(value, str) and BASE64.fullmatch(value) is not None
 
 
 def _mask_chunk(text: str) -> str:
