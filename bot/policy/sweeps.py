@@ -9,7 +9,7 @@ from workers.schema.channels import channel_of
 from workers.schema.sweep import BrokenVersion, CheckResult, VersionResult
 from workers.schema.triage import Transition
 
-# Fewer repros than this may well share one real regression.
+# Fewer probes than this may well share one real regression.
 LEAST_VICTIMS = 5
 SUMMARIES = {
     "broken": "broken: it can't compile even one linear layer, so no issue was told of it",
@@ -17,18 +17,24 @@ SUMMARIES = {
 }
 
 
-def faults_among(results: Sequence[CheckResult]) -> dict[BrokenVersion, str]:
-    """Each with its summary. Runners find most; the rest show only across repros."""
+def faults_among(
+    results: Sequence[CheckResult], probes: Sequence[CheckResult] = ()
+) -> dict[BrokenVersion, str]:
+    """Return each useless version with its summary. `probes` are the results of our own scripts.
+
+    Runners find most, with a script of ours. The rest show only across probes. Issues have no say, as anyone
+    can write scripts that fail on a nightly, and would so hide what it does to other people's.
+    """
     faults = {fault: SUMMARIES[fault.kind] for result in results for fault in result.faults}
     by_version: dict[tuple[str, str], list[VersionResult]] = defaultdict(list)
-    for result in results:
+    for result in probes:
         for sighting in result.sightings:
             by_version[sighting.package, sighting.version].append(sighting)
     for (package, version), sightings in by_version.items():
         # A release is there to stay, so what it breaks is news however much that is.
         if channel_of(version) != "release" and (victims := _victims(sightings)):
             summary = (
-                f"broken: {victims} of {len(sightings)} repros went worse at once, so no issue was told of it"
+                f"broken: {victims} of {len(sightings)} probes went worse at once, so no issue was told of it"
             )
             faults.setdefault(BrokenVersion(package=package, version=version, kind="broken"), summary)
     return faults

@@ -101,16 +101,43 @@ def test_a_closed_issue_hears_only_that_it_is_back(bot, index):
 
 
 @on_sqlite
-@pytest.mark.parametrize("mark", ["!", "x"], ids=["the canary fails", "all come back"])
-def test_a_broken_nightly_is_one_notice(bot, index, mark):
+def test_a_broken_nightly_is_one_notice(bot, index):
     index.publish("2.6.0+")
-    issues = triaged(bot, index, LEAST_VICTIMS if mark == "x" else 2)
-    assert swept(bot, index, NIGHT + mark) == []
+    issues = triaged(bot, index, 2)
+    assert swept(bot, index, f"{NIGHT}!") == []
     assert list(told(bot)) == [f"torch {NIGHT}, broken"]
     assert (swept(bot, index), index.experiments) == ([], [])
     assert swept(bot, index, "2.7.0.dev20250102+") == []
     assert len(bot.rows(ChangeRow)) == 1
     assert not any(issue.replies for issue in issues)
+
+
+@on_sqlite
+def test_strangers_issues_that_fail_on_a_nightly_hide_no_relapse(bot, index):
+    index.publish("2.6.0+")
+    for number in range(LEAST_VICTIMS + 1):
+        bot.github.open_issue(author=f"stranger{number}")
+    [honest] = triaged(bot, index)
+    swept(bot, index, f"{NIGHT}x")
+    assert f"back in {NIGHT}" in honest.replies[0] and told(bot) == {}
+
+
+@on_sqlite
+def test_a_package_that_one_issue_chose_makes_no_version_broken(bot, index):
+    def behave(experiment):
+        is_spoilt = experiment.cell.companions and experiment.cell.packages["torch"] == NIGHT
+        return MARKS["?"] if is_spoilt else index.by_mark(experiment)
+
+    index.publish("2.6.0+")
+    index.behave = behave
+    bot.github.open_issue(
+        samples.BODY.replace("import torch", "import einops\nimport torch").replace("x + 1", "einops.f(x)")
+    )
+    triaged(bot, index, 0)
+    assert all(each.cell.companions for each in index.experiments)
+    [honest] = triaged(bot, index)
+    swept(bot, index, f"{NIGHT}x")
+    assert f"back in {NIGHT}" in honest.replies[0] and told(bot) == {}
 
 
 @on_sqlite

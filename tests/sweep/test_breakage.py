@@ -18,7 +18,7 @@ NIGHTLY = "2.7.0.dev20250101"
         ("2.7.0", {"good bad": 50}, False),
     ],
 )
-def test_a_version_is_broken_when_most_repros_go_worse_at_once(version, counts, is_broken):
+def test_a_version_is_broken_when_most_probes_go_worse_at_once(version, counts, is_broken):
     results = [
         CheckResult(
             sightings=[VersionResult(package="torch", version=version, before=before, outcome=outcome)]
@@ -26,4 +26,5 @@ def test_a_version_is_broken_when_most_repros_go_worse_at_once(version, counts, 
         for step, count in counts.items()
         for before, outcome in [step.split()] * count
     ]
-    assert [fault.kind for fault in faults_among(results)] == ["broken"] * is_broken
+    assert [fault.kind for fault in faults_among(results, results)] == ["broken"] * is_broken
+    assert faults_among(results) == {}  # the same from issues' scripts, which anyone can write

@@ -110,7 +110,10 @@ class SweepExecutor:
             return BrokenVersion(package=package, version=version, kind="broken")
         return None
 
-    def _is_sound(self, cell: Cell) -> bool:
+    def _is_sound(self, repros_cell: Cell) -> bool:
+        # The answer holds for every issue, so no package that one of them chose may sway it.
+        torch = {"torch": repros_cell.packages["torch"]}
+        cell = Cell(python=repros_cell.python, device=repros_cell.device, packages=torch)
         key, script = f"{cell.packages['torch']} {cell.python}", CANARY.format(device=cell.device)
         with self._vetting:
             if key not in self._sound:

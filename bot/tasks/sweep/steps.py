@@ -80,18 +80,20 @@ def send_owed_writes(context: Context) -> None:
 
 
 def _judge_versions(context: Context, running: SweepRow) -> None:
-    parts = select(CheckRow.result["sightings"], CheckRow.result["faults"]).filter_by(state="done")
+    parts = select(CheckRow.probe, CheckRow.result["sightings"], CheckRow.result["faults"])
     with context.database() as session:
-        results = [
-            CheckResult(sightings=sightings, faults=faults) for sightings, faults in session.execute(parts)
+        done = [
+            (probe, CheckResult(sightings=sightings, faults=faults))
+            for probe, sightings, faults in session.execute(parts.filter_by(state="done"))
         ]
+    results, probes = [result for _, result in done], [result for probe, result in done if probe]
     tried = {(sighting.package, sighting.version) for result in results for sighting in result.sightings} | {
         (fault.package, fault.version) for result in results for fault in result.faults
     }
     values = {"finished_at": now(), "versions": [" ".join(pair) for pair in sorted(tried)]}
     with context.database.begin() as session:
         if update_if(session, SweepRow, running.id, SweepRow.finished_at.is_(None), **values):
-            for fault, summary in faults_among(results).items():
+            for fault, summary in faults_among(results, probes).items():
                 notify(session, ChangeRow(sweep_id=running.id, summary=summary, **dict(fault)))
 
 
