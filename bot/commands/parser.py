@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
@@ -30,8 +30,11 @@ JOINED = re.compile(rf"^/triage[-_](?=(?:{'|'.join(EXAMPLES)})\b)")
 
 
 def parse_comment(body: str) -> list[Command | ParseMistake]:
-    if "/" not in body:
-        return []
+    return list(_parse_comment(body)) if "/" in body else []
+
+
+@lru_cache(maxsize=8)  # several steps of one event ask, and a long comment takes a while
+def _parse_comment(body: str) -> list[Command | ParseMistake]:
     unquoted = _unquoted_text(body)
 
     @cache

@@ -3,11 +3,20 @@
 import hmac
 import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AliasPath, AwareDatetime, BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import (
+    AliasPath,
+    AwareDatetime,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    computed_field,
+)
 
-from bot.masking import storable
+from bot.masking import encodable, storable
 
 E = TypeVar("E", bound=BaseModel)
 
@@ -17,6 +26,7 @@ REPOSITORY_NAME = r"[A-Za-z0-9_-]+/\.*[A-Za-z0-9_-][A-Za-z0-9._-]*"  # it become
 
 Id = Annotated[int, Field(gt=0, lt=2**63)]
 Words = Annotated[str, BeforeValidator(lambda text: storable(text) if isinstance(text, str) else text)]
+Unmasked = Annotated[str, BeforeValidator(lambda text: encodable(text) if isinstance(text, str) else text)]
 Name = Annotated[Words, Field(max_length=100)]
 
 
@@ -45,10 +55,17 @@ class Label(BaseModel):
 
 
 class Post(BaseModel):
-    body: Words | None = None
+    # It may hold a credential, so it is only measured, searched and hashed. `body` is the text to use.
+    unmasked: Unmasked | None = Field(None, alias="body", exclude=True, repr=False)
     user: Account | None = None  # None for a deleted account
     created_at: AwareDatetime | None = None
     updated_at: AwareDatetime | None = None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @cached_property
+    def body(self) -> str | None:
+        """It is masked when first used, as that takes time and most comments of a thread are never read."""
+        return self.unmasked and storable(self.unmasked)
 
     @property
     def author(self) -> str | None:

@@ -31,7 +31,7 @@ def marked(text: str, key: str) -> str:
 
 
 def key_of(post: Post) -> str | None:
-    match = MARKER.search((post.body or "")[-300:])
+    match = MARKER.search((post.unmasked or "")[-300:])
     return match[1] if match else None
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -12,12 +13,13 @@ from bot.commands.state import AcceptedCommand, apply_commands
 from bot.github.events import EventComment
 from bot.reading.reader import read_issue
 from bot.reading.report import Comment, Issue, Report
-from bot.reading.text import LIMIT_BYTES
 from bot.writing.comment_context import TextState
 from workers.schema.triage import Job
 
 OUR_WORDS = {"evidence", "known_failures"}  # of a report: they come from our own lists
 LONG_WORD = re.compile(r"\w{8,}")
+# How many characters of comments are read. Reading is slow, and every other issue waits for it.
+AUTHORS_SHARE, ONE_OTHERS_SHARE, ALL_OTHERS_SHARE = 200_000, 66_000, 132_000
 ISSUE = "issue"  # the key of the title and the body, among the digests of comments
 
 
@@ -27,7 +29,7 @@ def issue_digest(title: str, body: str | None) -> str:
 
 def digests_of(comments: Iterable[EventComment]) -> dict[str, str]:
     """Return the digests of people's comments, by id."""
-    return {str(comment.id): _digest(comment.body or "") for comment in comments if not comment.is_by_bot}
+    return {str(comment.id): _digest(comment.unmasked or "") for comment in comments if not comment.is_by_bot}
 
 
 def _digest(text: str) -> str:
@@ -94,16 +96,26 @@ def _strings(value: object, *, with_keys: bool = False) -> Iterator[str]:
 def read_thread(
     text: tuple[str, str], author: str | None, opened_at: datetime | None, comments: Sequence[EventComment]
 ) -> Report:
-    """Read the title and the body, with as many of the comments as fit within the reader's limit."""
+    """Read the title and the body, with the comments that fit into their writers' shares."""
     title, body = text
-    room = LIMIT_BYTES - len(f"{title}{body}".encode())
-    fitting = []
-    for comment in comments:
-        size = len((comment.body or "").encode())
-        if size <= room:  # or anyone could spoil an issue by posting enough
-            room -= size
-            fitting.append(Comment(body=comment.body or "", author=comment.author))
+    fitting = [Comment(body=each.body or "", author=each.author) for each in _within_shares(comments, author)]
     return read_issue(Issue(title=title, body=body, author=author, comments=fitting, created_at=opened_at))
+
+
+def _within_shares(comments: Sequence[EventComment], author: str | None) -> Iterator[EventComment]:
+    """Each person has a share, so that nobody can crowd out the author, or one stranger all the others."""
+    used: Counter[str | None] = Counter()
+    used_by_others = 0
+    for comment in comments:
+        size, is_own = len(comment.unmasked or ""), comment.author == author
+        if used[comment.author] + size > (AUTHORS_SHARE if is_own else ONE_OTHERS_SHARE):
+            continue
+        if not is_own:
+            if used_by_others + size > ALL_OTHERS_SHARE:
+                continue
+            used_by_others += size
+        used[comment.author] += size
+        yield comment
 
 
 def current_text(
@@ -115,7 +127,12 @@ def current_text(
 ) -> CurrentText:
     commands = [accepted.command for accepted in accepted_commands]
     # Not other people's comments: that someone has quoted a password is no reason to keep it.
-    own = [comment.body or "" for comment in comments if comment.author == author]
+    read = {comment.id for comment in _within_shares(comments, author)}
+    own = [
+        (comment.body if comment.id in read else comment.unmasked) or ""
+        for comment in comments
+        if comment.author == author
+    ]
     return CurrentText(
         report=apply_commands(accepted_commands).report(report),
         texts=[*text, *own, *filter(None, map(own_text, commands))],

@@ -9,6 +9,7 @@ from bot.commands.state import AcceptedCommand
 from bot.commands.table import load_command
 from bot.policy.commands import Notice
 from bot.store.columns import DAY_SECONDS, after
+from bot.store.pull_request_tables import PullNoticeRow
 from bot.store.tables import CommandRow, NoticeRow
 from bot.store.work import insert
 
@@ -38,5 +39,8 @@ def owed_notices(session: Session, issue_id: int) -> list[NoticeRow]:
 
 
 def notices_today(session: Session, addressee: str) -> int:
-    recent = NoticeRow.created_at > after(-DAY_SECONDS)
-    return session.execute(select(func.count()).where(NoticeRow.addressee == addressee, recent)).scalar_one()
+    counts = (
+        select(func.count()).where(table.addressee == addressee, table.created_at > after(-DAY_SECONDS))
+        for table in (NoticeRow, PullNoticeRow)
+    )
+    return sum(session.execute(count).scalar_one() for count in counts)

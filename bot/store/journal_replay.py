@@ -8,6 +8,7 @@ from sqlalchemy.orm import Session
 from bot.store.database import Database
 from bot.store.journal import IssueErased, Orphan, TokenRevoked
 from bot.store.maintenance import ERASED, erase_issue, erase_issues, keep_erased
+from bot.store.operating_tables import ErasedIssueRow
 from bot.store.orphans import add_orphan, find_orphan, orphan_issue
 from bot.store.repositories import find_repository
 from bot.store.runners import digest_of, revoke_token
@@ -18,10 +19,12 @@ from bot.store.work import insert
 def erase(database: Database, repository: str, number: int) -> IssueErased | None:
     """None if nothing of the issue was stored."""
     issues_before, erased_before = _github_ids(database, number), _erased_deliveries(database)
+    kept_erased_before = _erased_ids(database)
     if not erase_issue(database, repository, number):
         return None
     return IssueErased(
-        github_ids=issues_before - _github_ids(database, number),
+        github_ids=(issues_before - _github_ids(database, number))
+        | (_erased_ids(database) - kept_erased_before),
         source_digest=digest_of(f"{repository}#{number}".lower()),
         deliveries=tuple(_erased_deliveries(database) - erased_before),
         orphans=_orphans_at(database, repository, number),
@@ -81,6 +84,11 @@ def _add_orphans(session: Session, orphans: Sequence[Orphan]) -> bool:
 def _github_ids(database: Database, number: int) -> frozenset[int]:
     with database() as session:
         return frozenset(filter(None, session.scalars(select(IssueRow.github_id).filter_by(number=number))))
+
+
+def _erased_ids(database: Database) -> frozenset[int]:
+    with database() as session:
+        return frozenset(session.scalars(select(ErasedIssueRow.github_id)))
 
 
 def _erased_deliveries(database: Database) -> set[tuple[str, str]]:

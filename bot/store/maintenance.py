@@ -1,7 +1,7 @@
 """The operator's upkeep: erasing an issue, dropping old logs, retrying what was given up."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -48,10 +48,11 @@ def erase_issue(database: Database, repository: str, number: int) -> bool:
     """False if nothing of it was stored."""
     with database() as session:
         # Those that wait, failed or were not ours are not tied to their issue.
-        loose = select(DeliveryRow.id, DeliveryRow.payload, DeliveryRow.edits_issue).filter_by(issue_id=None)
+        loose = select(DeliveryRow.id, DeliveryRow.payload).filter_by(issue_id=None)
         source = f"{repository}#{number}".lower()
         rows = session.execute(loose.execution_options(yield_per=BATCH))
-        deliveries = {row_id: edited for row_id, payload, edited in rows if _source_of(payload) == source}
+        parsed = ((row_id, _event_in(payload)) for row_id, payload in rows)
+        deliveries = {row_id: event for row_id, event in parsed if event and event.source.lower() == source}
     with database.begin() as session:
         session.execute(update(DeliveryRow).where(DeliveryRow.id.in_(deliveries)).values(ERASED))
         named = find_issue(session, repository, number)
@@ -59,29 +60,29 @@ def erase_issue(database: Database, repository: str, number: int) -> bool:
         nameless = RepositoryRow.key.startswith(repository.lower() + NAMELESS, autoescape=True)
         former = select(IssueRow.id).join(RepositoryRow).where(nameless, IssueRow.number == number)
         issue_ids = [*session.scalars(former), *([named.id] if named else [])]
-        keep_erased(
-            session, session.scalars(select(IssueRow.github_id).where(IssueRow.id.in_(issue_ids))).all()
-        )
+        github_ids = {*session.scalars(select(IssueRow.github_id).where(IssueRow.id.in_(issue_ids)))}
+        github_ids |= {event.issue.id for event in deliveries.values()}
+        keep_erased(session, github_ids)
         if named:
             lock_issue(session, named.id)
             session.refresh(named)
             orphan_issue(session, named)
         if deliveries:
-            _orphan_deliveries(session, repository, number, next(filter(None, deliveries.values()), None))
+            _orphan_deliveries(session, repository, number, [*deliveries.values()])
         erase_issues(session, IssueRow.id.in_(issue_ids))
     flush_log(database)
     return bool(deliveries or issue_ids)
 
 
-def _orphan_deliveries(session: Session, name: str, number: int, edited_issue_id: int | None) -> None:
+def _orphan_deliveries(session: Session, name: str, number: int, events: Sequence[IssueEvent]) -> None:
     """An unread edit is about to be erased. Without quotes to check, assume that it removed one."""
     repository = find_repository(session, name)
     if repository is None:
         return
     if find_orphan(session, repository.id, number):
         add_orphan(session, repository.id, number, None, Quotes())
-    elif edited_issue_id:
-        add_orphan(session, repository.id, number, edited_issue_id, Quotes(is_removed=True))
+    elif edit := next((event for event in events if event.action in ("edited", "deleted")), None):
+        add_orphan(session, repository.id, number, edit.issue.id, Quotes(is_removed=True))
 
 
 def keep_erased(session: Session, github_ids: Iterable[int | None]) -> None:
@@ -106,9 +107,9 @@ def flush_log(database: Database) -> None:
             connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
-def _source_of(payload: bytes) -> str | None:
+def _event_in(payload: bytes) -> IssueEvent | None:
     try:
-        return parse_event(IssueEvent, payload).source.lower()
+        return parse_event(IssueEvent, payload)
     except ValueError:
         return None
 

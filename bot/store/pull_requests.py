@@ -6,10 +6,11 @@ from sqlalchemy import delete, exists, select
 from sqlalchemy.orm import Session
 
 from bot.jobs import default_matrix
+from bot.policy.commands import Notice
 from bot.settings import ServerSettings
 from bot.store.duplicates import nameable_on
 from bot.store.leases import Leases, beat_seconds
-from bot.store.pull_request_tables import PullCheckRow, PullRequestRow, request_comments
+from bot.store.pull_request_tables import PullCheckRow, PullNoticeRow, PullRequestRow, request_comments
 from bot.store.queue import Priority, jobs_in_turn
 from bot.store.runners import live_runners
 from bot.store.sweeps.rounds import ROUND_SIZE, issue_check
@@ -25,13 +26,27 @@ from workers.schema.triage import Device, Trial
 IS_OWED = PullCheckRow.state.in_(["queued", "running"])
 
 
-def note_command(
-    session: Session, repository: RepositoryRow, number: int, comment_id: int
-) -> PullRequestRow | None:
-    """Its row, locked. None if this comment, or a later one, has been heard already."""
+def note_pull_request(session: Session, repository: RepositoryRow, number: int) -> int:
+    """Return the id of its row, which may be new."""
     place = {"repository_id": repository.id, "number": number}
     session.execute(insert(session, PullRequestRow).values(asked_in=0, **place).on_conflict_do_nothing())
-    row_id = session.scalars(select(PullRequestRow.id).filter_by(**place)).one()
+    return session.scalars(select(PullRequestRow.id).filter_by(**place)).one()
+
+
+def add_pull_notices(session: Session, row_id: int, notices: Sequence[Notice]) -> None:
+    for notice in notices:
+        new = insert(session, PullNoticeRow).values(pull_request_id=row_id, **vars(notice))
+        session.execute(new.on_conflict_do_nothing())
+    request_comments(session, PullRequestRow.id == row_id)
+
+
+def owed_pull_notices(session: Session, row_id: int) -> Sequence[PullNoticeRow]:
+    owed = select(PullNoticeRow).filter_by(pull_request_id=row_id, owed=True)
+    return session.scalars(owed.order_by(PullNoticeRow.id)).all()
+
+
+def note_command(session: Session, row_id: int, comment_id: int) -> PullRequestRow | None:
+    """Return the row, locked, or None if this comment or a later one has been heard already."""
     return update_if(
         session, PullRequestRow, row_id, PullRequestRow.asked_in < comment_id, asked_in=comment_id
     )

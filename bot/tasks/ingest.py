@@ -15,6 +15,7 @@ from bot.github.events import (
     RepositoryEvent,
     parse_event,
 )
+from bot.policy.pull_requests import added_on_pull_request
 from bot.store.deliveries import BACKFILL
 from bot.store.tables import DeliveryRow, DeliveryState
 from bot.store.work import acquire, update_if_held
@@ -24,7 +25,7 @@ from bot.tasks.github_calls import NotYetError, put_off, try_again
 from bot.tasks.intake.erased import stays_erased, tend_if_orphaned, withdraw_if_quoted
 from bot.tasks.intake.issue_event import handle_issue_event
 from bot.tasks.issue_lookup import IssueGoneError
-from bot.tasks.pull_requests import hear_command, verb_in
+from bot.tasks.pull_requests import hear_commands
 from bot.tasks.repository_events import follow_installation, follow_repository, repository_of
 from workers.errors import UnusableInputError
 
@@ -80,8 +81,8 @@ def _handle(context: Context, delivery: DeliveryRow, payload: bytes) -> None:
 
 def _handle_issue_event(context: Context, delivery: DeliveryRow, event: IssueEvent) -> None:
     _check_served(context, event.repository.full_name)
-    verb = None
-    if event.issue.pull_request is not None and not (verb := verb_in(event)):
+    said = []
+    if event.issue.pull_request is not None and not (said := added_on_pull_request(event)):
         raise IgnoredError("a pull request")
     if event.is_bots_talk:
         raise IgnoredError("a bot's comment or label")
@@ -89,8 +90,8 @@ def _handle_issue_event(context: Context, delivery: DeliveryRow, event: IssueEve
     if repository.is_nameless:
         raise IgnoredError("its repository is deleted, or has the App no longer")
     _check_served(context, repository.name)  # it may have been transferred since
-    if verb:
-        _close(context, delivery, "done", hear_command(context, repository, event, verb))
+    if said:
+        _close(context, delivery, "done", hear_commands(context, repository, event, said))
         return
     tend_if_orphaned(context, repository, event)
     withdraw_if_quoted(context, repository, event)

@@ -84,7 +84,8 @@ class Tending:
                 _end(context, row, "held" if paused else "idle")
                 return
             self._retract(retraction, shown, ours.get(VERDICT, []))
-        if verdicts or replies or row.created_at > after(-SETTLED_SECONDS):
+        may_quote = verdicts and (self._quotes.lines or self._quotes.is_removed)
+        if may_quote or replies or row.created_at > after(-SETTLED_SECONDS):
             _end(context, row, "idle")
         else:
             _drop(context, row)
@@ -106,12 +107,11 @@ class Tending:
 
     def _owed_retraction(self, comments: Sequence[EventComment]) -> EventComment | None:
         """Return the comment with a maintainer's `retract`, unless a later command has lifted it."""
-        commands = unheard_commands(comments, [])
-        if not any(command.verb == "retract" for _, _, command in commands) or self._recorded_id():
+        if self._recorded_id():
             return None
-        is_maintainer = cache(self._remote.is_maintainer)
+        commands = unheard_commands(comments, [], cache(self._remote.is_maintainer))
         for comment, _, command in reversed(commands):
-            if (command.verb == "retract" or starts_job(command)) and is_maintainer(str(comment.author)):
+            if command.verb == "retract" or starts_job(command):
                 return comment if command.verb == "retract" else None
         return None
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from datetime import datetime
+from functools import cache
 
 from sqlalchemy import func, update
 
@@ -219,7 +220,8 @@ class Publication:
         """It may be lost or still on its way, and what it took back must not be posted meanwhile."""
         issue = self._issue
         with self._database() as session:
-            unheard = unheard_commands(comments, commands_of(session, issue.id))
+            earlier = commands_of(session, issue.id)
+        unheard = unheard_commands(comments, earlier, cache(self._remote.is_maintainer))
         if any(command.verb in STOPS for _, _, command in unheard):
             return True
         if (shown.title, shown.body or "") != (issue.title, issue.body):

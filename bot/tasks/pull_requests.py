@@ -1,70 +1,79 @@
-"""`/triage check` on a pull request: hearing it, and keeping the one comment that answers it."""
+"""Commands on a pull request: hearing them, answering them, and keeping the one comment of its check."""
 
 import logging
+from collections.abc import Sequence
 
 from sqlalchemy import select
+from sqlalchemy.orm import Session
 
-from bot.commands.command import Command
-from bot.commands.parser import parse_comment
+from bot.commands.command import Command, ParseMistake
 from bot.github.api import GitHubError
-from bot.github.events import IssueEvent
-from bot.github.thread import marked
+from bot.github.events import EventComment, IssueEvent
+from bot.github.thread import IssueThread, marked
+from bot.policy.commands import MOST_NOTICES_A_DAY, config_notice
+from bot.policy.pull_requests import last_verb, pull_request_notices
 from bot.store.columns import after, now
+from bot.store.commands import notices_today
 from bot.store.marks import is_paused
-from bot.store.pull_request_tables import PullRequestRow
-from bot.store.pull_requests import cancel_checks, checked_issues, note_command, queue_checks
+from bot.store.pull_request_tables import PullNoticeRow, PullRequestRow
+from bot.store.pull_requests import (
+    add_pull_notices,
+    cancel_checks,
+    checked_issues,
+    note_command,
+    note_pull_request,
+    owed_pull_notices,
+    queue_checks,
+)
 from bot.store.tables import RepositoryRow
 from bot.store.work import acquire, update_if, update_if_held
 from bot.tasks.context import Context
 from bot.tasks.dispatch import ANSWER, TaskCall, wake
 from bot.tasks.github_calls import NotYetError, put_off, refresh_config, reserve_write, try_again, visit
 from bot.writing.checks import check_comment
+from workers.schema.triage import Device
 
 KEY = "check"
-VERBS = ("check", "cancel")
 
 log = logging.getLogger(__name__)
 
 
-def verb_in(event: IssueEvent) -> str | None:
-    """The last command for a pull request that a person has just written, or has added by an edit."""
-    if not event.comment or event.comment.is_by_bot or event.is_from_bot or event.action == "deleted":
-        return None
-    before = parse_comment(event.former_body or "")
-    new = [each for each in parse_comment(event.comment.body or "") if each not in before]
-    return next(
-        (each.verb for each in reversed(new) if isinstance(each, Command) and each.verb in VERBS), None
-    )
-
-
-def hear_command(context: Context, repository: RepositoryRow, event: IssueEvent, verb: str) -> str:
-    """Gives what came of it, for the log."""
+def hear_commands(
+    context: Context, repository: RepositoryRow, event: IssueEvent, said: Sequence[Command | ParseMistake]
+) -> str:
+    """Return what came of them, for the log."""
     assert event.comment
     # Whoever edits a comment answers for what the edit adds.
     writer = event.sender.login if event.sender and event.action == "edited" else event.comment.author
     with visit(context, repository) as remote:
-        config = refresh_config(context, repository, remote)
-        if config.shadow or repository.config_mistake:
-            return "the bot is quiet in this repository"
-        if not (writer and remote.is_maintainer(writer)):
-            return "only a maintainer may check a pull request"
+        if refresh_config(context, repository, remote).shadow or writer is None:
+            return "the bot is quiet here"
+        by_maintainer = remote.is_maintainer(writer)
+    if mistake := repository.config_mistake:
+        verb, notices = None, [config_notice(writer, mistake)]
+    else:
+        verb = last_verb(said) if by_maintainer else None
+        notices = pull_request_notices(event.comment.id, writer, said, by_maintainer=by_maintainer)
     with context.database.begin() as session:
-        is_known = session.scalar(
-            select(PullRequestRow.id).filter_by(repository_id=repository.id, number=event.issue.number)
-        )
-        row = (
-            note_command(session, repository, event.issue.number, event.comment.id)
-            if is_known or verb == "check"
-            else None
-        )
-        if row is None:
-            return "there is nothing new to do"
-        devices = queue_checks(session, row, context.settings) if verb == "check" else set()
-        if verb == "cancel":
-            cancel_checks(session, row)
-    for call in (TaskCall(ANSWER, row.id), *map(wake, devices)):
+        if not by_maintainer and notices_today(session, writer) >= MOST_NOTICES_A_DAY:
+            return "its writer has had enough replies for the day"
+        row_id = note_pull_request(session, repository, event.issue.number)
+        devices = _carry_out(context, session, row_id, verb, event.comment.id) if verb else set()
+        add_pull_notices(session, row_id, notices)
+    for call in (TaskCall(ANSWER, row_id), *map(wake, devices)):
         context.send(call)
-    return f"{row.source}: {verb}"
+    return f"{event.source}: {verb or 'it is only answered'}"
+
+
+def _carry_out(context: Context, session: Session, row_id: int, verb: str, comment_id: int) -> set[Device]:
+    """Return the devices whose runners have work now."""
+    was_checked = session.scalar(select(PullRequestRow.asked_in).filter_by(id=row_id))
+    row = note_command(session, row_id, comment_id) if was_checked or verb == "check" else None
+    if row and verb == "check":
+        return queue_checks(session, row, context.settings)
+    if row:
+        cancel_checks(session, row)
+    return set()
 
 
 def answer(context: Context, row_id: int) -> None:
@@ -101,22 +110,43 @@ def _write(context: Context, row: PullRequestRow) -> None:
         with context.database.begin() as session:
             if not update_if_held(session, row, due_at=after(context.settings.task_lease_seconds)):
                 raise NotYetError(0)  # it is another task's now, and putting it off changes nothing
+            if is_paused(session):
+                raise NotYetError(0)
             reserve_write(session, row.repository.installation_id, context.settings)
 
     with visit(context, row.repository, pull_requests=True) as remote:
-        if refresh_config(context, row.repository, remote).shadow and not row.comment_id:
-            return
+        is_shadowed = refresh_config(context, row.repository, remote).shadow
         thread = remote.thread(row.number, before_write)
-        ours = thread.ours_among(thread.comments()).get(KEY, [])
+        ours = thread.ours_among(thread.comments())
+        for comments in ours.values():  # a second one is possible only if GitHub was slow to list the first
+            for extra in comments[1:]:
+                thread.delete(extra.id)
+        if row.asked_in and (row.comment_id or not is_shadowed):
+            _put_check(context, row, thread, ours[KEY][0] if KEY in ours else None)
         with context.database() as session:
-            checked, owed = checked_issues(session, row, context.settings)
-        body = marked(check_comment(checked, owed, row.source, is_cancelled=row.is_cancelled), KEY)
-        for extra in ours[1:]:  # possible only if GitHub was slow to list the first
-            thread.delete(extra.id)
-        comment_id = ours[0].id if ours else row.comment_id
-        if not (ours and ours[0].body == body) and not (comment_id and thread.edit(comment_id, body)):
-            comment_id = thread.post(body)
-        with context.database.begin() as session:
-            update_if(session, PullRequestRow, row.id, comment_id=comment_id)
-        if owed:
-            thread.react(row.asked_in, "+1")
+            notices = owed_pull_notices(session, row.id)
+        for notice in notices:
+            if not is_shadowed and notice.key not in ours:
+                _send(thread, notice)
+            with context.database.begin() as session:
+                update_if(session, PullNoticeRow, notice.id, owed=False)
+
+
+def _put_check(
+    context: Context, row: PullRequestRow, thread: IssueThread, listed: EventComment | None
+) -> None:
+    with context.database() as session:
+        checked, owed = checked_issues(session, row, context.settings)
+    body = marked(check_comment(checked, owed, row.source, is_cancelled=row.is_cancelled), KEY)
+    comment_id = listed.id if listed else row.comment_id
+    if not (listed and listed.body == body) and not (comment_id and thread.edit(comment_id, body)):
+        comment_id = thread.post(body)
+    with context.database.begin() as session:
+        update_if(session, PullRequestRow, row.id, comment_id=comment_id)
+
+
+def _send(thread: IssueThread, notice: PullNoticeRow) -> None:
+    if notice.reacts_to:
+        thread.react(notice.reacts_to, notice.content)
+    else:
+        thread.post(marked(notice.content, notice.key))

@@ -6,11 +6,14 @@ from typing import Self
 
 from pydantic import BaseModel
 
+from bot.commands.command import Command, ParseMistake
 from bot.writing.follow_ups import issue_reference
+from bot.writing.markdown import span
 from workers.schema.follow_up import Effect, PullRequestAnswer
 
 MOST_NAMED = 100
 MOST_REASONS = 5
+USAGE = "On a pull request, `/triage check` runs the stored scripts, and `/triage cancel` stops that."
 
 
 class CheckedIssue(BaseModel):
@@ -87,3 +90,18 @@ def check_comment(checked: Sequence[CheckedIssue], owed: int, source: str, *, is
             f"Checked at {' and '.join(heads[:MOST_REASONS])}{where}.{moved} `/triage check` checks it again."
         )
     return "  \n".join(lines)
+
+
+def pull_request_refusal(author: str) -> str:
+    return f"{span(author)}: Commands on a pull request need the triage role or higher."
+
+
+def pull_request_usage(author: str, said: Command | ParseMistake, verbs: Sequence[str]) -> str:
+    """Return the reply to a typo, to `help`, or to a command that is for issues."""
+    if isinstance(said, Command):
+        problem = "" if said.verb == "help" else "That command is for issues. "
+    elif (meant := said.nearest.partition(" ")[0]) in verbs:
+        problem = f"That is not a command. Did you mean `/triage {meant}`? "
+    else:
+        problem = "That is not a command here. "
+    return f"{span(author)}: {problem}{USAGE}"

@@ -2,6 +2,7 @@
 
 import pytest
 
+from bot.policy.commands import MOST_NOTICES_A_DAY
 from bot.store.maintenance import erase_issue
 from bot.store.overview import failures
 from bot.tasks.dispatch import CONFIRM
@@ -9,7 +10,7 @@ from testkit import samples
 from testkit.fake_executor import FakeExecutor, failing, passing, releases
 from testkit.github_server import BAD_GATEWAY
 from tests.follow_ups.repositories import Repository
-from tests.server.test_sweep import RUNNER, work
+from tests.server.test_sweep import RUNNER, on_sqlite, work
 from workers.search.investigate import investigate
 
 LIBRARY = "Acme/diffusers"
@@ -96,7 +97,7 @@ def test_only_a_maintainers_command_on_a_pull_request_counts_and_only_once(bot, 
     github.say(pull, "> /triage check\n\n/triage run")
     github.say(issue := github.issues[LIBRARY, 1], "/triage check")
     bot.listen()
-    assert (pull.replies, bot.client.claim_round(RUNNER)) == ([], None)
+    assert bot.client.claim_round(RUNNER) is None
     assert "is for pull requests" in issue.replies[0]
     github.say(pull, "/triage check")
     event = github.log[-1]
@@ -137,3 +138,51 @@ def test_what_keeps_it_from_an_answer_is_told(bot, github, library):
         assert "write to pull requests" in dict(failures(session))[f"{pull.source}, its check"]
     work(bot, library)
     assert "**No answer**" in pull.replies[0] and "was not given this repository" in pull.replies[0]
+
+
+@pytest.mark.parametrize(
+    ("writer", "text", "reaction", "reply"),
+    [
+        ("maintainer", "/triage chekc", "confused", "Did you mean `/triage check`?"),
+        ("maintainer", f"/triage try {samples.WORD}", "confused", "not a command here"),
+        ("maintainer", "/triage run", "confused", "is for issues"),
+        ("stranger", "/triage help", "+1", "`/triage check` runs the stored scripts"),
+        ("stranger", "/triage check", "-1", "need the triage role"),
+    ],
+)
+@on_sqlite
+def test_a_typo_or_a_refusal_gets_its_one_reply(bot, github, writer, text, reaction, reply):
+    pull = github.open_issue("", "A change", is_pull_request=True)
+    github.faults_after["create_comment"].append(BAD_GATEWAY)
+    comment = github.say(pull, text, writer)
+    event = github.log[-1]
+    bot.listen()
+    bot.deliver(event.payload, event.name)
+    bot.tick_later()
+    assert [reply in each for each in pull.replies] == [True] and comment.reactions == {reaction}
+    assert samples.WORD not in pull.replies[0] + bot.stored_text()
+
+
+def test_replies_on_a_pull_request_are_rationed_and_keep_to_the_configuration(bot, github):
+    github.configs |= {"Acme/shadowy": "shadow: true", "Acme/broken": "shadow: ture"}
+    places = [samples.REPOSITORY, *github.configs]
+    pulls = [github.open_issue("", "A change", repository=each, is_pull_request=True) for each in places]
+    for _ in range(MOST_NOTICES_A_DAY):
+        github.say(pulls[0], "/triage chekc", "stranger")
+    for pull in pulls[1:]:
+        github.say(pull, "/triage check")
+    bot.listen()
+    assert [len(pull.replies) for pull in pulls] == [MOST_NOTICES_A_DAY // 2, 0, 1]  # reactions count too
+    assert "has a mistake" in pulls[2].replies[0]
+
+
+@on_sqlite
+def test_a_shadow_verdict_is_neither_run_nor_named(bot, github, library):
+    github.configs[LIBRARY] = "shadow: true"
+    script = samples.SCRIPT.replace("print(", "print('open', ") + "import diffusers\n"
+    github.open_issue(f"{samples.fenced(script)}\n\nPyTorch version: 2.5.1", repository=LIBRARY)
+    bot.work(lambda job, on_progress, known: investigate(job, library, lambda progress: None))
+    github.configs[LIBRARY] = "shadow: false"
+    github.say(pull := pull_request(github, library, "-open"), "/triage check")
+    work(bot, library)
+    assert "**Fixes** #1:" in pull.replies[0] and "Of 4 stored" in pull.replies[0]

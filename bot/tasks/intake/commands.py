@@ -1,6 +1,7 @@
 """Hearing a comment's commands: which are new, whether their writer may, and what they are owed."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from bot.commands.command import Command, ParseMistake
@@ -24,6 +25,7 @@ from bot.store.tables import CommandRow
 from bot.tasks.intake.context import EventContext
 
 STOPS = ("mute", "retract")
+PREFIX = re.compile(r"/\s*triage", re.IGNORECASE)  # no comment holds a command without it
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,8 @@ def missed_commands(incoming: EventContext) -> list[CommandRow]:
     if not (incoming.is_rereading or is_new_to_us):
         return []
     rows: list[CommandRow] = []
-    for comment, digest, command in unheard_commands(incoming.comments, incoming.earlier_commands):
+    unheard = unheard_commands(incoming.comments, incoming.earlier_commands, incoming.is_maintainer)
+    for comment, digest, command in unheard:
         matters = command.verb in STOPS or (rows and starts_job(command))
         is_this_events = incoming.written and incoming.written.id == comment.id
         if matters and not is_this_events and incoming.is_maintainer(str(comment.author)):
@@ -92,13 +95,26 @@ def missed_commands(incoming: EventContext) -> list[CommandRow]:
 
 
 def unheard_commands(
-    comments: Iterable[EventComment], earlier: Iterable[CommandRow]
+    comments: Iterable[EventComment], earlier: Sequence[CommandRow], is_maintainer: Callable[[str], bool]
 ) -> list[tuple[EventComment, str, Command]]:
+    """Return the commands of maintainers, present or former, that are not on record.
+
+    Only their comments are parsed, or a stranger's long ones would hold up the control worker each time.
+    """
     heard = {(row.comment_id, row.digest) for row in earlier}
+    maintainers = {row.author for row in earlier if row.by_maintainer}
+    by_strangers = {(row.comment_id, row.author, row.written_at) for row in earlier if not row.by_maintainer}
+
+    def is_a_maintainers(comment: EventComment) -> bool:
+        if comment.author is None or comment.is_by_bot or not PREFIX.search(comment.unmasked or ""):
+            return False
+        if (comment.id, comment.author, comment.updated_at) in by_strangers:
+            return False
+        return comment.author in maintainers or is_maintainer(comment.author)
+
     return [
         (comment, digest, command)
-        for comment in comments
-        if comment.author and not comment.is_by_bot
+        for comment in filter(is_a_maintainers, comments)
         for digest, command in commands_by_digest(comment.body or "").items()
         if isinstance(command, Command) and (comment.id, digest) not in heard
     ]

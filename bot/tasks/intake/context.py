@@ -1,6 +1,6 @@
 """An event, beside all that we knew of its issue."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from bot.github.events import EventComment, IssueEvent
@@ -23,6 +23,7 @@ class EventContext:
     event: IssueEvent
     issue: IssueRow
     earlier_commands: list[CommandRow]
+    _maintainers: dict[str, bool] = field(default_factory=dict, init=False)
 
     @property
     def is_backfill(self) -> bool:
@@ -90,8 +91,10 @@ class EventContext:
         return read_thread(self.text, self.issue.author, self.issue.opened_at, self.comments)
 
     def is_maintainer(self, login: str) -> bool:
-        with visit(self.context, self.issue.repository) as remote:
-            return remote.is_maintainer(login)
+        if login not in self._maintainers:
+            with visit(self.context, self.issue.repository) as remote:
+                self._maintainers[login] = remote.is_maintainer(login)
+        return self._maintainers[login]
 
     def labels_removed_before_us(self) -> set[str]:
         with visit(self.context, self.issue.repository) as remote:

@@ -53,7 +53,8 @@ def handle_issue_event(
     """Raises IssueGoneError, once the record says so."""
     with context.database.begin() as session:
         issue = note_issue(session, repository, event)
-        update_if_held(session, delivery, issue_id=issue.id)
+        if not update_if_held(session, delivery, issue_id=issue.id):
+            raise NotYetError(0)  # the delivery has been erased, or is another task's; this only rolls back
         incoming = EventContext(context, delivery, event, issue, commands_of(session, issue.id))
     if issue.state == "gone":
         raise IssueGoneError(str(issue.note))
