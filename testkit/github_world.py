@@ -88,6 +88,10 @@ class World:
         self._ids = itertools.count(2**34)
         self._seconds = itertools.count(max(second + 1, int(time.time())))
 
+    def set_clock(self, second):
+        """Each deed takes a second, so without this the times here run ahead of the bot's."""
+        self._seconds = itertools.count(int(second))
+
     def id_of(self, repository):
         """A name that is new makes a repository, and ends a redirect."""
         if repository not in self.repository_ids:

@@ -6,8 +6,8 @@ from sqlalchemy import delete, text
 from typer.testing import CliRunner
 
 from bot.cli.main import app
-from bot.settings import ServerSettings
-from bot.store.database import connect, engine_of, sqlite_url
+from bot.settings import ServerSettings, StoreSettings
+from bot.store.database import connect, engine_of, open_database, sqlite_url
 from bot.store.tables import Row
 from testkit import samples
 from testkit.deployment import least_settings
@@ -123,6 +123,25 @@ def operate(configure):
         result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return result.stdout
+
+    return run
+
+
+@pytest.fixture
+def backup(tmp_path):
+    (tmp_path / "backups").mkdir()
+    return tmp_path / "backups/backup.db"
+
+
+@pytest.fixture
+def restore(make_bot, operate, configure, database, postgres, tmp_path):
+    """Restores into a new database of the same kind, and gives the bot that runs on it."""
+
+    def run(file, home="new"):
+        url = postgres.new_database() if engine_of(database).name == "postgresql" else ""
+        configure(HOME=tmp_path / home, DATABASE_URL=url)
+        operate("restore", file)
+        return make_bot(open_database(StoreSettings.load()))
 
     return run
 

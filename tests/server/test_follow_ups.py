@@ -180,6 +180,15 @@ def test_an_issue_in_shadow_mode_gets_no_mention_from_elsewhere(github, reported
     assert f"{REPOSITORY}#1" in reported("Acme/third").verdict
 
 
+def test_a_shadow_verdict_is_not_named_in_its_own_repository_once_shadow_mode_ends(bot, github, reported):
+    github.configs[REPOSITORY] = "shadow: true"
+    reported()
+    github.configs[REPOSITORY] = "shadow: false"
+    second, third = reported(), reported()
+    assert "Likely the same" not in second.verdict
+    assert "**Likely the same as** #2: " in third.verdict
+
+
 def test_a_repository_that_turns_private_is_no_longer_named(bot, github, reported):
     reported(SECRET)
     issue = reported()

@@ -8,9 +8,8 @@ from contextlib import closing
 import pytest
 from sqlalchemy import MetaData, select
 
-from bot.settings import StoreSettings
 from bot.store.columns import now
-from bot.store.database import engine_of, migrate, new_engine, open_database, revision_of, sqlite_url
+from bot.store.database import engine_of, migrate, new_engine, revision_of, sqlite_url
 from bot.store.tables import IssueRow, JobRow, Row
 from bot.tasks.dispatch import CATCH_UP, REREAD
 from testkit.samples import BODY, REPOSITORY, VERDICT
@@ -31,25 +30,6 @@ def all_rows(bot):
         return str(
             [list(row) for table in Row.metadata.sorted_tables for row in session.execute(select(table))]
         )
-
-
-@pytest.fixture
-def backup(tmp_path):
-    (tmp_path / "backups").mkdir()
-    return tmp_path / "backups/backup.db"
-
-
-@pytest.fixture
-def restore(make_bot, operate, configure, database, postgres, tmp_path):
-    """Restores into a new database of the same kind, and gives the bot that runs on it."""
-
-    def run(file, home="new"):
-        url = postgres.new_database() if engine_of(database).name == "postgresql" else ""
-        configure(HOME=tmp_path / home, DATABASE_URL=url)
-        operate("restore", file)
-        return make_bot(open_database(StoreSettings.load()))
-
-    return run
 
 
 @pytest.mark.parametrize("lost", ["home", "backups", "the home of the commands"])
