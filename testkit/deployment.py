@@ -1,6 +1,7 @@
 """The bot as an operator runs it, in real processes: Redis, web, control workers, a clock and two runners."""
 
 import os
+import subprocess
 import sys
 from contextlib import suppress
 
@@ -9,12 +10,13 @@ from sqlalchemy import func, select
 
 from bot.cli.processes import command_line
 from bot.store.database import connect, engine_of
+from bot.store.operating_tables import OrphanRow
 from bot.store.runners import add_token
 from bot.store.tables import DeliveryRow, IssueRow, JobRow
 from testkit import samples
 from testkit.github_server import GitHub
 from testkit.github_shapes import APP_ID
-from testkit.processes import Processes, free_port, kill, serve_in_thread, wait_until
+from testkit.processes import Processes, for_this_checkout, free_port, kill, serve_in_thread, wait_until
 from workers.settings import PREFIX
 
 RUNNERS = ("runner-1", "runner-2")
@@ -52,6 +54,7 @@ class Deployment:
         bot = environment(
             least_settings(folder, key, self.github) | link | {"DATABASE_URL": database_url} | settings
         )
+        self._bot, self._bot_names = bot, ("web", "clock", *controls)
         self._recipes = {
             "web": (command_line("web", "--port", str(self.processes.port)), bot),
             "clock": (command_line("clock"), bot),
@@ -85,6 +88,16 @@ class Deployment:
     def kill(self, name):
         kill(self.running[name])
 
+    def kill_bot(self):
+        for name in self._bot_names:
+            self.kill(name)
+
+    def operate(self, *arguments):
+        """Runs a command of the operator's."""
+        command = command_line(*map(str, arguments))
+        done = subprocess.run(command, env=for_this_checkout(self._bot), capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+
     def health(self):
         return requests.get(f"{self.processes.address}/healthz", timeout=60)
 
@@ -99,7 +112,12 @@ class Deployment:
                 self.processes.deliver(self.github.outbox.popleft())
 
     def is_idle(self):
-        owed = {DeliveryRow: ["pending"], JobRow: ["queued", "running"], IssueRow: ["publishing"]}
+        owed = {
+            DeliveryRow: ["pending"],
+            JobRow: ["queued", "running"],
+            IssueRow: ["publishing"],
+            OrphanRow: ["owed", "held"],
+        }
         # One statement, or work could slip from a table not yet counted into one counted already.
         counts = [
             select(func.count()).where(table.state.in_(states)).scalar_subquery()

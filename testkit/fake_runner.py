@@ -16,6 +16,7 @@ STALLS = "stalls after one trial"  # unless it is taken up from another runner
 KILLS = "kills its runner"
 SPINS = "keeps a core busy"
 WAITS = "waits in each trial"
+FIXED = "passes on the newest release"
 TRIAL_SECONDS, WAITING_SECONDS = 0.05, 1
 
 
@@ -37,7 +38,13 @@ def investigate(job, on_progress, known):
                 print(f"{os.getpid()} stalled", flush=True)
                 endless.result()
 
-    return samples.investigate(job, report, known)
+    found = samples.investigate(job, report, known)
+    return _fixed_in("2.6.0", found) if FIXED in script else found
+
+
+def _fixed_in(release, found):
+    more = {"releases": [*found.releases, release], "trials": [*found.trials, samples.trial(release, "good")]}
+    return found.model_copy(update={"fixed_in": release, "next_good": release, **more})
 
 
 def body_that(misbehaves):

@@ -21,6 +21,7 @@ def leaks(deployment: Deployment, people: People) -> dict[str, str]:
     gone = [story for story in stories if story.issue.deleted and not story.issue.moved_to]
     deleted = {marker for story in gone for marker in story.markers}
     hidden = {marker for story in stories if _is_hidden(story, people) for marker in story.markers}
+    erased_by_operator = {marker for story in stories if story.is_erased for marker in story.markers}
     found = {}
 
     def search(place: str, text: str, forbidden: set[str]) -> None:
@@ -28,7 +29,7 @@ def leaks(deployment: Deployment, people: People) -> dict[str, str]:
 
     unwanted = removed | deleted | hidden
     for path, text in _public_pages(deployment, people):
-        search(path, text, unwanted)
+        search(path, text, unwanted | erased_by_operator)
     for issue in github.issues.values():
         if not issue.deleted and issue.repository not in github.without_app:
             ours = "\n".join([*(each.body for each in issue.verdicts), *issue.replies])
@@ -39,7 +40,7 @@ def leaks(deployment: Deployment, people: People) -> dict[str, str]:
     with deployment.database() as session:
         for table in Row.metadata.sorted_tables:
             for row in session.execute(select(table)):
-                search(f"table {table.name}", str(list(row)), erased)
+                search(f"table {table.name}", str(list(row)), erased | erased_by_operator)
     search("the log", deployment.processes.log(), unwanted)
     return found
 

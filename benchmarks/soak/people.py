@@ -22,6 +22,7 @@ class Story:
     is_ours: bool = True
     retracted: bool = False
     poisoned: bool = False
+    is_erased: bool = False
     typos: int = 0
     commands: list[Post] = field(default_factory=list)
     holder: Post | None = None  # the issue or comment that has the script
@@ -33,7 +34,7 @@ class Story:
     def goes_on(self) -> bool:
         issue = self.issue
         return self.is_ours and not (
-            self.poisoned or self.removed or issue.deleted or issue.locked or issue.moved_to
+            self.poisoned or self.is_erased or self.removed or issue.deleted or issue.locked or issue.moved_to
         )
 
     def expected_words(self) -> list[str]:
@@ -62,8 +63,10 @@ class People:
             self._count(f"repository {self.owners.act()}")
             for each in self.stories:
                 each.sources.add(each.issue.source)
+        elif luck < 0.06 and (erased := self._erased_story()):
+            self._take_back_erased(erased)
         elif story and story.script and luck < 0.1:
-            self._take_back(story)
+            self.take_back(story)
         elif story is None or luck < 0.45:
             self.open_issue()
         elif story.script is None:
@@ -109,7 +112,7 @@ class People:
             answer = self.github.say(story.issue, fenced(SCRIPT.replace("x + 1", word)), story.issue.author)
             self._give(story, word, answer)
 
-    def _take_back(self, story: Story) -> None:
+    def take_back(self, story: Story) -> None:
         issue, holder = story.issue, story.holder
         story.removed.append(story.markers[-1])
         if holder is issue:
@@ -122,6 +125,18 @@ class People:
             self.github.unsay(issue, holder, holder.author)
             self._count("comment deleted")
         story.commands = [each for each in story.commands if each is not holder]
+
+    def _erased_story(self) -> Story | None:
+        erased = [story for story in self.stories if story.is_erased and self.can_reach(story.issue)]
+        return next((story for story in erased if not (story.removed or story.retracted)), None)
+
+    def _take_back_erased(self, story: Story) -> None:
+        if self.chance.random() < 0.5:
+            self.take_back(story)
+        else:
+            self.github.say(story.issue, "/triage retract")
+            story.retracted = True
+            self._count("verdict retracted after an erasure")
 
     def _count(self, kind: str) -> None:
         """One in four of these is never delivered, and is not in GitHub's log either."""
