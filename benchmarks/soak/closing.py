@@ -36,7 +36,7 @@ class FixedIssues:
             self.github.configs[name] = CONFIG
 
     def act(self) -> None:
-        undisputed = [each for each in self.issues[-6:] if each.objected_at is None]
+        undisputed = [each for each in self.issues if each.objected_at is None]
         ready = [each for each in undisputed if each.issue.state == "closed" or _can_be_answered(each)]
         if not ready or self.chance.random() < 0.3:
             repository = self.chance.choice(self.owners.in_use[:LASTING])
