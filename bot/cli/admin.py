@@ -75,7 +75,7 @@ def retry() -> None:
 
 
 def pause() -> None:
-    """Stop all writing to GitHub. Events are still stored, and jobs still run."""
+    """Stop writing to GitHub, except to withdraw removed text. Events are stored, and jobs still run."""
     _set_paused(True)
     print("Posting is paused.")
 
@@ -102,7 +102,7 @@ def _set_paused(paused: bool) -> None:
 
 
 def erase(issue: Annotated[str, typer.Argument(help="The issue's URL, or owner/repo#123.")]) -> None:
-    """Erase all that is stored of an issue. Its comment on GitHub stays."""
+    """Erase all that is stored of an issue. Its comment stays, until text that it quotes is removed."""
     from bot.github.public import parse_reference
     from bot.settings import GitHubSettings, StoreSettings
     from bot.store import journal, journal_replay

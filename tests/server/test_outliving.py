@@ -99,6 +99,19 @@ def test_a_removal_outlives_an_erasure_and_then_a_restore(bot, github, operate, 
     assert WORD not in ours(issue)
 
 
+@on_sqlite
+def test_a_removal_reaches_a_comment_that_a_restore_has_forgotten(bot, github, operate, restore, backup):
+    operate("backup", backup)
+    issue = bot.triaged(WORDY_BODY)
+    github.change(issue, "edited", title="Never mind")
+    github.edit(issue, "Gone.")
+    github.outbox.clear()
+    restored = restore(backup)
+    operate("pause")
+    restored.tick(CATCH_UP)
+    assert WORD not in ours(issue)
+
+
 def test_an_issue_that_is_erased_before_it_is_read_stays_erased(bot, github, operate):
     issue = github.open_issue(WORDY_BODY)
     bot.http.post("/webhook", **signed(github.outbox.pop().payload))

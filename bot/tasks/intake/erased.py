@@ -76,7 +76,7 @@ def withdraw_if_quoted(context: Context, repository: RepositoryRow, event: Issue
         return
     with context.database() as session:
         issue = find_issue(session, repository.name, event.issue.number)
-    if issue and issue.taken_up_at:
+    if issue and issue.commented_at:
         return
 
     def before_write() -> None:
