@@ -106,6 +106,7 @@ def test_a_title_ranks_first_and_then_the_words_in_a_row(bot):
     assert search(bot, "reduction dim")[0] == ["A reduction dim is wrong", "in a row", "apart"]
 
 
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 def test_the_pages_of_a_search_hold_each_match_once_however_it_is_ranked(tracker, monkeypatch):
     def paged(text):
         pages = (

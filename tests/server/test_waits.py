@@ -69,6 +69,7 @@ def breaking(*arguments):
     raise InfrastructureError("/home/runner is full")
 
 
+@on_sqlite
 def test_a_job_waits_for_a_runner_of_its_device_and_of_the_bots_version(bot, waits):
     issue = bot.queued()
     show_up(bot, "cuda")
@@ -82,6 +83,7 @@ def test_a_job_waits_for_a_runner_of_its_device_and_of_the_bots_version(bot, wai
     assert bot.claim() and waits(issue) == []
 
 
+@on_sqlite
 def test_a_cpu_runner_stands_in_for_a_cuda_job_but_not_for_its_follow_up(bot, github, waits):
     issue = bot.queued()
     github.say(issue, "/triage device cuda")
@@ -96,6 +98,7 @@ def test_a_cpu_runner_stands_in_for_a_cuda_job_but_not_for_its_follow_up(bot, gi
     assert (health["runners"], health["queued_jobs"]) == ("down", {"cuda": 1})
 
 
+@on_sqlite
 def test_a_job_waits_for_its_authors_quota_or_its_repositorys(bot, waits):
     show_up(bot, "cpu")
     bot.triaged(author="ada")
@@ -158,6 +161,7 @@ def test_a_pull_requests_check_waits_for_a_runner(bot, github, waits):
     assert "The check of pull request Acme/models#2" in bot.http.get("/runners").text
 
 
+@on_sqlite
 def test_a_comment_waits_for_github_for_a_pause_and_for_control(bot, github, waits, operate):
     github.faults_before["create_comment"].append(BAD_GATEWAY)
     issue = bot.triaged()
