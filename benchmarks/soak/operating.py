@@ -9,6 +9,7 @@ from sqlalchemy import text
 from benchmarks.soak.people import People, Story
 from bot.store.database import engine_of
 from bot.store.deliveries import stored_guids
+from bot.store.issues import find_issue
 from testkit.deployment import Deployment
 
 PAUSED_DEEDS = 15
@@ -81,6 +82,7 @@ class Operator:
                 events = list(self.deployment.github.log)
                 guids = [each.guid for each in events if each.payload.get("issue", {}).get("id") == issue.id]
                 with self.deployment.database() as session:
-                    if len(stored_guids(session, guids)) == len(guids):
+                    row = find_issue(session, issue.repository, issue.number)  # a new name may be unknown yet
+                    if row and row.github_id == issue.id and len(stored_guids(session, guids)) == len(guids):
                         return story
         return None
