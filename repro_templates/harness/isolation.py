@@ -31,12 +31,13 @@ def isolate(scratch_bytes: int, processes: int) -> None:
     Path("/proc/self/setgroups").write_text("deny")
     Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
     Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
-    if os.fork():
-        os._exit(0)
-    os.setsid()
+    # Before the fork: LLVM's OpenMP then registers its process id in /dev/shm, and aborts if that is taken.
     for target, size in (("/tmp", scratch_bytes), ("/dev/shm", scratch_bytes), ("/dev/pts", 4096)):
         options = f"size={size}".encode()
         _check(libc.mount(b"tmpfs", target.encode(), b"tmpfs", NO_SUID_OR_DEVICES, options), "mount")
+    if os.fork():
+        os._exit(0)
+    os.setsid()
     _check(libc.mount(b"proc", b"/proc", b"proc", NO_SUID_OR_DEVICES | NO_EXECUTION, None), "mount")
     os.chdir("/tmp")
     with socket.socket() as any_socket:
