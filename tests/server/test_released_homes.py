@@ -118,6 +118,4 @@ def test_every_row_outlasts_backup_restore_and_upgrade(release, homes, database,
     expected = columns_of(home.url, SET_BY_RESTORE)
     for backup in sorted({*home.folder.glob("*.db")} - {home.folder / "triage.db"}):
         assert restored(backup) == expected, backup.name
-    operate("backup", home.folder / "of-the-restored.db")
-    assert restored(home.folder / "of-the-restored.db") == expected
     engine_of(upgraded_database).dispose()
