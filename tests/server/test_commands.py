@@ -164,9 +164,11 @@ def test_only_a_maintainer_can_run_what_seems_off_our_subject(bot, github):
 
 def test_bots_quotes_and_pull_requests_command_nothing(bot, github, issue, command):
     github.roles["helper[bot]"] = "admin"
-    github.say(github.open_issue(is_pull_request=True), "/triage run")
     assert command("/triage run", "helper[bot]") == command("> /triage run") == set()
-    assert (len(bot.claims), github.requests.count("get_permission")) == (1, 0)
+    assert "get_permission" not in github.requests
+    github.say(github.open_issue(is_pull_request=True), "/triage run")
+    bot.work()
+    assert len(bot.claims) == 1
 
 
 def test_an_edit_runs_only_its_new_commands_and_in_the_editors_name(bot, github, issue):
