@@ -7,10 +7,12 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from bot.reading.report import Report
+from bot.reading.snippets.repair import RESTORATIONS
 from workers.environments.packages import check_allowed
 from workers.errors import UnusableInputError
 from workers.schema.triage import Device, Findings, Job, Matrix
 from workers.settings import Settings
+from workers.verdict import gate
 
 LIBRARY_NAME = re.compile(r"[A-Z][a-z]\w+|\w+_\w{3,}")
 MOST_LACKING = 3
@@ -74,10 +76,8 @@ def parse_versions(text: str) -> dict[str, list[str]]:
 
 
 def plan(report: Report, matrix: Matrix) -> Job | Findings:
-    if not report.is_compile:
-        return Findings(status="ignored")
-    if not report.is_defect:
-        return Findings(status="labelled")
+    if not (report.is_compile and report.is_defect):
+        return gate.without_a_failure(is_compile=report.is_compile)
     # A run may find such a name in torch, or fail before it gets there.
     may_run = (
         all(map(LIBRARY_NAME.fullmatch, report.undefined_names))
@@ -85,16 +85,21 @@ def plan(report: Report, matrix: Matrix) -> Job | Findings:
     )
     snippet = report.snippet if may_run and not report.syntax_error else None
     if not (snippet or report.known_failures):
-        return Findings(status="needs-repro")
+        return gate.without_trials(None)
     return Job(
         snippet=snippet,
+        earlier_snippets=report.earlier_snippets,
+        is_script=report.is_script,
+        output=report.output,
+        named_packages=report.named_packages,
+        installed=report.installed,
         known_failures=report.known_failures,
         variables=report.variables,
         environment=report.environment,
         failure=report.failure,
         further_errors=report.further_errors,
         intermittent=report.intermittent,
-        repaired=bool(report.repairs),
+        repaired=not set(report.repairs) <= RESTORATIONS,
         lacks_names=bool(report.undefined_names),
         ranks=report.ranks,
         other_code=report.other_code,

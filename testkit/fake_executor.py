@@ -1,14 +1,18 @@
 """An executor whose releases behave as a test says, and the observations that it hands out."""
 
+import json
 import re
 import threading
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from workers.environments.releases import Release
-from workers.schema.observation import Comparison, Error, Observation, Run
+from workers.schema.observation import Comparison, Error, Observation, ReproducerRun, Run
 from workers.schema.triage import Job, Matrix, ReportedEnvironment
 from workers.search.executor import TrialResult
 from workers.search.investigate import investigate
+from workers.verdict.costs import amount_in
+from workers.verdict.failure import failures_in, setup_failures
 
 SCRIPT = "import torch\n\ndef f(x):\n    return x + 1\n\ntorch.compile(f)(torch.ones(1))\n"
 EAGER = Run(ended="finished", calls=1)
@@ -80,7 +84,38 @@ class FakeExecutor:
         with self.lock:
             self.experiments.append(experiment)
             is_stranded = experiment.cell.device == "cpu" and re.search("['\"]cuda", experiment.script)
+            if experiment.is_reproducer:
+                return TrialResult(
+                    Observation(reproducer=ReproducerRun(exit_status=self.plainly(experiment))), 1.0, True
+                )
             return TrialResult(WITHOUT_GPU if is_stranded else self.behave(experiment), 1.0, experiment.fresh)
+
+    def plainly(self, experiment):
+        """The exit status of a reproducer, which here sees what the harness sees with each of its seeds."""
+        listed = re.search(r"for seed in (\[[\d, ]+\])", experiment.script)
+        for seed in json.loads(listed[1]) if listed else [experiment.seed]:
+            seen = self.behave(replace(experiment, script=self.script_in(experiment.script), seed=seed))
+            if seen.compiled and seen.compiled.cost:
+                return int(
+                    self.cost_of(experiment, seen) > float(re.search(r"cost <= (\S+)", experiment.script)[1])
+                )
+            kind = {"graph_breaks": "graph-break", "recompiles": "recompile", "Timeout (": "hang"}
+            looking_for = next((kind[word] for word in kind if word in experiment.script), None)
+            if failures_in(seen, looking_for) or setup_failures(seen):
+                return 1
+            if not seen.compiled or seen.compiled.ended != "finished":
+                return 125
+        return 0
+
+    def script_in(self, reproducer):
+        scripts = {each.script for each in self.experiments if not each.is_reproducer}
+        held = [each for each in scripts if all(line in reproducer for line in each.splitlines())]
+        return max(held, key=len, default=reproducer)
+
+    @staticmethod
+    def cost_of(experiment, seen):
+        eager, compiled = (amount_in(run, experiment.measure) for run in (seen.eager, seen.compiled))
+        return compiled / eager if experiment.measure == "slow" else compiled
 
 
 def history_executor(history, **more):

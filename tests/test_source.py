@@ -24,3 +24,29 @@ def test_a_repeated_class_name_is_found_across_packages_and_inside_functions(tmp
         (tmp_path / package).mkdir()
         (tmp_path / package / "jobs.py").write_text(text)
     assert repeated_class_names(tmp_path) == {"Job": ["bot/jobs.py:1", "workers/jobs.py:2"]}
+
+
+# The fields of the findings, of a workaround and of a cause that make a claim.
+CLAIMS = {"status", "layer", "place", "culprit"}
+
+
+def claims_made_in(path):
+    """The lines that build findings, overwrite a claim in a copy, or mark something as verified."""
+    lines = []
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        match node:
+            case ast.Call(func=ast.Name("Findings")) | ast.keyword("verified", ast.Constant(True)):
+                lines.append(node.lineno)
+            case ast.keyword("update", ast.Dict(keys, values)):
+                given = {getattr(key, "value", None): value for key, value in zip(keys, values, strict=True)}
+                if CLAIMS & given.keys() or getattr(given.get("verified"), "value", False):
+                    lines.append(node.lineno)
+    return lines
+
+
+def test_only_the_gate_makes_a_claim(pytestconfig):
+    root = pytestconfig.rootpath
+    paths = [path for package in PACKAGES for path in (root / package).rglob("*.py")]
+    makers = {str(path.relative_to(root)) for path in paths if claims_made_in(path)}
+    # releases.py words the gate's own boundaries as upgrades and downgrades.
+    assert makers == {"workers/verdict/gate.py", "workers/verdict/releases.py"}

@@ -14,7 +14,7 @@ from workers.schema.observation import Error
 from workers.schema.triage import Diagnosis, Override, ReportedFailure
 
 
-class Failure(Protocol):
+class SeenFailure(Protocol):
     """What a signature reads of a trial's failure."""
 
     @property
@@ -48,7 +48,7 @@ class Signature(KnownFailureModel):
             and (self.line is None or bool(self.line.search(line or "")))
         )
 
-    def describes(self, failure: Failure) -> bool:
+    def describes(self, failure: SeenFailure) -> bool:
         if error := failure.error:
             return self.names(failure.kind, error.type, error.message, error.user_code)
         return self.names(failure.kind, None, failure.evidence)
@@ -123,7 +123,7 @@ def fitting(reported: ReportedFailure | None, text: str) -> list[KnownFailure]:
     ]
 
 
-def behind(failure: Failure, script: str, suspected: Sequence[str] = ()) -> KnownFailure | None:
+def behind(failure: SeenFailure, script: str, suspected: Sequence[str] = ()) -> KnownFailure | None:
     """The one whose signature a trial's failure has. The issue's text has shown the `suspected`."""
     return next(
         (

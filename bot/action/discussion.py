@@ -26,6 +26,7 @@ class Discussion:
     all_comments: list[EventComment]
     ours: dict[str, list[EventComment]]  # by their markers' keys
     stored: IssueRecord | None
+    is_private: bool
 
     @property
     def text(self) -> tuple[str, str]:
@@ -51,7 +52,9 @@ class Discussion:
         return self.read(self.text, self.comments)
 
     def read(self, text: tuple[str, str], comments: list[EventComment]) -> Report:
-        return read_thread(text, self.issue.author, self.issue.created_at, comments)
+        return read_thread(
+            text, self.issue.author, self.issue.created_at, comments, is_private=self.is_private
+        )
 
     def body_of(self, comment_id: int) -> str:
         """Return the comment's text, or nothing if it has been deleted."""
@@ -84,7 +87,9 @@ def load_discussion(tracker: Tracker, number: int, event: WorkflowEvent) -> Disc
     deleted = thread.ours_among([event.comment] if event.comment and event.action == "deleted" else [])
     holders = ours.get(VERDICT) or deleted.get(VERDICT)
     stored = record_in(holders[0].body or "") if holders else None
-    return Discussion(f"{tracker.name}#{number}", thread, issue, comments, ours, stored)
+    return Discussion(
+        f"{tracker.name}#{number}", thread, issue, comments, ours, stored, not tracker.is_public
+    )
 
 
 def _comments(thread: IssueThread, event: WorkflowEvent) -> list[EventComment]:

@@ -112,7 +112,7 @@ def _report(intake: Intake, folder: WorkFolder, render: RenderPage) -> None:
     page = issue_page_of(issue.title, source, report, findings, labels, verdict.followed, public_name)
     files = {
         "page.html": render(page),
-        "reproducer.py": None,
+        "reproducer.py": findings.reproducer and findings.reproducer.encode(),
         "trace.zip": trace_archive(findings.trials),
     }
     place = folder.artifacts / str(issue.number)

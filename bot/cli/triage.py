@@ -24,6 +24,12 @@ def triage(
         Path | None,
         typer.Option(metavar="FILE", help="Also write the TORCH_TRACE log and tlparse's report, zipped."),
     ] = None,
+    reproducer: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Also write the reproducer: a script that exits 1 while the bug is there."
+        ),
+    ] = None,
     device: flags.Device = None,
     python: flags.Python = None,
     versions: flags.Versions = None,
@@ -71,6 +77,7 @@ def triage(
         )
     check_place("--html", html, source)
     check_place("--trace", trace, source)
+    check_place("--reproducer", reproducer, source)
     matrix = default_matrix(device, python, versions or ())
     repositories = repositories_in(repository or ())
     archive = EarlierVerdicts(duplicates_in, use_database=duplicates)
@@ -98,6 +105,7 @@ def triage(
         "json" if as_json else "comment" if as_comment else "table",
         html,
         trace,
+        reproducer,
     )
     job = plan(report, matrix)
     if isinstance(job, Findings):

@@ -160,6 +160,7 @@ class Output:
     form: Literal["table", "comment", "json"]
     page: Path | None
     trace: Path | None
+    reproducer: Path | None
 
     def verdict(self, findings: Findings, *, is_last: bool) -> None:
         """At once. JSON and a comment are printed whole at the end, so meanwhile standard error has it."""
@@ -183,6 +184,12 @@ class Output:
 
             account = issue_page_of(self.issue.title, self.source, report, findings, labels, followed, name)
             write_file("--html", self.page, render("file", view=account))
+        if self.reproducer and findings.reproducer:
+            write_file("--reproducer", self.reproducer, findings.reproducer.encode())
+        elif self.reproducer:
+            print(
+                f"compile-triage: {self.reproducer} is not written: nothing was reproduced", file=sys.stderr
+            )
         if self.trace and (archive := trace_archive(findings.trials)):
             write_file("--trace", self.trace, archive)
         elif self.trace:

@@ -94,12 +94,20 @@ def _strings(value: object, *, with_keys: bool = False) -> Iterator[str]:
 
 
 def read_thread(
-    text: tuple[str, str], author: str | None, opened_at: datetime | None, comments: Sequence[EventComment]
+    text: tuple[str, str],
+    author: str | None,
+    opened_at: datetime | None,
+    comments: Sequence[EventComment],
+    *,
+    is_private: bool = False,
 ) -> Report:
     """Read the title and the body, with the comments that fit into their writers' shares."""
     title, body = text
     fitting = [Comment(body=each.body or "", author=each.author) for each in _within_shares(comments, author)]
-    return read_issue(Issue(title=title, body=body, author=author, comments=fitting, created_at=opened_at))
+    issue = Issue(
+        title=title, body=body, author=author, comments=fitting, created_at=opened_at, is_private=is_private
+    )
+    return read_issue(issue)
 
 
 def _within_shares(comments: Sequence[EventComment], author: str | None) -> Iterator[EventComment]:

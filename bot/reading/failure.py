@@ -147,17 +147,18 @@ def read_failure(title: str, post: ParsedPost, script: str | None) -> ReportedFa
     return _without_exception(kind, post, script) if kind else None
 
 
-def read_further_errors(post: ParsedPost, failure: ReportedFailure | None) -> list[ReportedFailure]:
-    """The post's other tracebacks. Releases, and small changes to a script, turn one into another."""
+def read_further_errors(posts: list[ParsedPost], failure: ReportedFailure | None) -> list[ReportedFailure]:
+    """The posts' other tracebacks. Releases, and small changes to a script, turn one into another."""
     if not (failure and failure.kind == "error" and failure.type):
         return []
     others = {
         (raised.chain[-1], raised.message): raised
+        for post in posts
         for raised in find_exceptions(post.text)
         if raised.setting is ExceptionContext.AFTER_FRAMES and raised.message not in (None, failure.message)
     }
     return [
-        ReportedFailure(type=name, message=message, chain=raised.chain)
+        ReportedFailure(type=name, message=message, chain=raised.chain, line=raised.line)
         for (name, message), raised in others.items()
     ][:MOST_FURTHER_ERRORS]
 
@@ -233,6 +234,7 @@ def _with_exception(
         line=raised.line,
         raised_in=raised.raised_in,
         library_function=raised.library_function,
+        traced_packages=list(raised.traced_packages),
     )
 
 

@@ -3,8 +3,11 @@
 import re
 
 from bot.reading.classify import find_evidence, is_defect, third_party_backend
+from bot.reading.corrections import with_corrections
+from bot.reading.devices import device_it_takes
 from bot.reading.environment import merge, read_commit, read_environment
 from bot.reading.failure import is_intermittent, read_failure, read_further_errors
+from bot.reading.mentions import installed_packages, named_packages, shown_output
 from bot.reading.posts import ParsedPost, parse_post, take_script, without_idle_code
 from bot.reading.report import Issue, Report
 from bot.reading.snippets.choose import choose_script, find_repro, has_other_code
@@ -14,10 +17,12 @@ from bot.reading.snippets.invocation import as_invoked, invocations
 from bot.reading.text import MAX_COMMENTS, clean, refuse_oversize
 from bot.reading.tracebacks import NAMED, lines_in_torch
 from bot.reading.variables import read_ranks, read_variables
+from workers.environments.packages import ALLOWED
 from workers.known import fitting
 from workers.schema.triage import ReportedEnvironment, ReportedFailure
 
 LONGEST_TITLE = 2000  # GitHub allows 256; a text file's first line may be a whole log
+MOST_EARLIER_SCRIPTS = 2
 SCRIPT_LINK = re.compile(
     r"https?://(?:gist\.github(?:usercontent)?\.com|colab\.research\.google\.com|(?:www\.)?kaggle\.com/code"
     r"|pastebin\.com|[^\s)]{1,300}\.ipynb|github\.com/[^\s)]{0,200}files/[^\s)]{1,200}\.(?:py|zip)\b)"
@@ -43,6 +48,8 @@ def read_issue(issue: Issue) -> Report:
             if not _is_bot(comment.author)
         ]
         script, source = _best_script(opening, comments)
+    thread = with_corrections(script, comments[[opening, *comments].index(source) :], issue.author)
+    script, earlier = thread.script, thread.earlier
 
     # The reporter speaks first. Of the others, only who gave the script adds to what the reporter left out.
     own = [post for post in comments if post.author is not None and post.author == issue.author]
@@ -58,6 +65,8 @@ def read_issue(issue: Issue) -> Report:
             "traceback": lines_in_torch(opening.text),
         }
         environment = environment.model_copy(update=hints)
+    words = "\n".join(post.words for post in [opening, *own])
+    environment = environment.model_copy(update={"only_on": device_it_takes(title, words)})
     failure = None if issue.is_script else _failure(title, posts, script)  # a file's only words are comments
     if failure is None or (failure.kind == "error" and not failure.type):
         failure = _quoted_exception(title, written, script) or failure
@@ -74,23 +83,31 @@ def read_issue(issue: Issue) -> Report:
         commands = invocations(posts[written.index(source)].text, script)
     if script and any(commands):
         script = as_invoked(script, next(filter(None, commands)))
+    installed = installed_packages(told, environment.packages)
+    may_be_silent = script and not issue.is_script and (failure is None or not failure.type)
     return Report(
         is_compile=bool(evidence),
         evidence=evidence,
         environment=environment,
         torch_commit=read_commit(environment.torch, opening),
         snippet=script.code if script else None,
+        earlier_snippets=[each.code for each in earlier if each.is_repro][:MOST_EARLIER_SCRIPTS],
+        is_script=issue.is_script,
         repairs=script.repairs if script else [],
         undefined_names=script.undefined_names if script else [],
         syntax_error=script.syntax_error if script else None,
-        other_code=other_code or len(commands) > 1,
+        other_code=other_code or thread.has_further_code or len(commands) > 1,
         uncomment=uncomment,
         script_link=not (script and script.is_runnable)
         and any(SCRIPT_LINK.search(post.text) for post in posts),
         variables=read_variables(posts[written.index(source)].text),
         ranks=read_ranks(told),
         failure=failure,
-        further_errors=read_further_errors(posts[0], failure),
+        further_errors=read_further_errors(posts if earlier else posts[:1], failure),
+        output=shown_output(source, script.code) if script and may_be_silent else [],
+        # Looking a name up would tell it to the public index.
+        installed=[name for name in installed if name in ALLOWED or not issue.is_private],
+        named_packages=named_packages(f"{title}\n{words}", script.effective_code) if script else [],
         intermittent=not issue.is_script and is_intermittent(title, posts),
         known_failures=[known.name for known in fitting(failure, told)],
         backend=third_party_backend(title, told),

@@ -22,6 +22,8 @@ class Report(BaseModel):
     environment: ReportedEnvironment = ReportedEnvironment()
     torch_commit: str | None = None  # where torch was built from source
     snippet: str | None = None  # repaired
+    earlier_snippets: list[str] = []  # that a reply has corrected, the latest first
+    is_script: bool = False  # it was given as a file, with no words
     repairs: list[str] = []  # each change to the snippet, as plain text
     undefined_names: list[str] = []
     syntax_error: str | None = None  # why the snippet doesn't parse, even repaired
@@ -32,6 +34,9 @@ class Report(BaseModel):
     ranks: int | None = None  # that torchrun is told to start
     failure: ReportedFailure | None = None
     further_errors: list[ReportedFailure] = []
+    output: list[str] = []  # the lines that may be what the script printed
+    installed: list[str] = []  # the projects that the issue shows to be packages
+    named_packages: list[str] = []  # those that it speaks of, and that may change what the script does
     intermittent: bool = False  # the reporter says that it fails only now and then
     known_failures: list[str] = []  # those whose signature it has
     backend: str | None = None  # another project's compiler, where it is in use

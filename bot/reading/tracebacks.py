@@ -45,6 +45,7 @@ NOT_A_MESSAGE = re.compile(
     r"```|~~~|#|from user code|Set TORCH|You can suppress|While executing|The above|During handling"
     r'|target: |File "|Traceback'
 )
+PACKAGE = re.compile(r'File "[^"\n]{0,300}-packages[/\\](\w{1,50})[/\\]')
 MARKED_LINE = re.compile(r"(?:-{1,6}>|\u2502 \u2771) {0,4}\d{1,6} (.*)")
 TRACED_STACK_END = re.compile(r"```|Set (?:TORCH|torch)|You can suppress|Traceback \(most")
 LONGEST_MESSAGE = 1000
@@ -75,6 +76,7 @@ class ParsedException:
     in_library: bool = False  # the last frame is not the user's
     raised_in: str | None = None
     library_function: str | None = None
+    traced_packages: tuple[str, ...] = ()  # of each library frame that Dynamo was tracing, innermost first
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,8 +135,12 @@ def _read_chain(heads: list[_Head], index: int, lines: list[str]) -> tuple[Parse
     chain = list(dict.fromkeys(reversed(chain)))[::-1]
     raised_in = _library_function(lines[max(start, group[0].position - 4) : group[0].position])
     traced = "\n".join(lines[group[-1].position : end]).partition("from user code")[2]
-    traced_in = _library_function(TRACED_STACK_END.split(traced, maxsplit=1)[0].split("\n"), "/torch/")
-    return ParsedException(chain, message, group[0].setting, line, in_library, raised_in, traced_in), after
+    traced = TRACED_STACK_END.split(traced, maxsplit=1)[0]
+    traced_in = _library_function(traced.split("\n"), "/torch/")
+    packages = tuple(name for name in reversed(PACKAGE.findall(traced)) if name != "torch")[:10]
+    return ParsedException(
+        chain, message, group[0].setting, line, in_library, raised_in, traced_in, packages
+    ), after
 
 
 def _library_function(lines: list[str], *apart_from: str) -> str | None:

@@ -8,7 +8,7 @@ from bot.reading.text import MAX_COMMENTS, clean, refuse_oversize
 
 LOGIN = r"@?([A-Za-z0-9][\w-]{0,38}(?:\[bot\])?)"
 WHEN = r"(?:on )?(?:[A-Z][a-z]{2,8} \d.{0,30}|.{1,20} ago.{0,15}|yesterday|last \w{1,9})"
-SAID = re.compile(rf"^{LOGIN} (?:commented|opened(?: this issue)?) {WHEN}$", re.MULTILINE)
+SAID = re.compile(rf"^{LOGIN} (?:commented|opened(?: this issue)?)(?: {WHEN})?:?$", re.MULTILINE)
 NAMED = re.compile(rf"(?<=\n\n)\[{LOGIN}\](?=\n\n)")
 NUMBERED_TITLE = re.compile(r"^(\S.{0,300}) #\d{1,9}$", re.MULTILINE)
 PAGE_FOOT = re.compile(r"^Sign up for free to join this conversation on GitHub", re.MULTILINE)

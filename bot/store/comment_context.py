@@ -11,6 +11,7 @@ from bot.store.jobs import latest_job, verdict_job
 from bot.store.tables import IssueRow, JobRow
 from bot.writing.comment_context import CommentContext, LatestJob, Verdict
 from workers.schema.triage import Findings, Job
+from workers.verdict import gate
 
 
 def verdict_of(session: Session, issue_id: int) -> Verdict | None:
@@ -34,7 +35,7 @@ def load_comment_context(session: Session, issue: IssueRow, settings: ServerSett
         _as_told(job) if job else None,
     )
     if job and told and told.failed_without_script and not (verdict or command_state.retracted):
-        verdict = Verdict(Report.model_validate(job.report), Findings(status="needs-repro"))
+        verdict = Verdict(Report.model_validate(job.report), gate.without_trials(None))
     return CommentContext(
         source=issue.source,
         verdict=verdict,

@@ -128,12 +128,31 @@ def _script(report: Report, findings: Findings, room: int) -> str:
     lines = [f"- {span(change)}" for change in changes[:MOST_LINES]]
     if len(changes) > MOST_LINES:
         lines.append(f"- and {len(changes) - MOST_LINES} more")
+    if findings.reproducer and len(findings.reproducer) <= room:
+        return folded(
+            "The reproducer" + (", and what was changed in the script" if changes else ""),
+            "\n".join(lines),
+            _how_to_run(findings),
+            block(findings.reproducer, room, "python"),
+        )
     variables = " ".join(f"{name}={value}" for name, value in report.variables.items())
     return folded(
         "The script as run" + (", and what was changed" if changes else ""),
         "\n".join(lines),
         f"With {span(variables, 1000)}:" if variables else "",
         block(findings.script or "", room, "python"),
+    )
+
+
+def _how_to_run(findings: Findings) -> str:
+    launcher = "PYTHONPATH=path/to/compile-triage " if findings.models else ""
+    cell = findings.baseline
+    pins = (
+        [*(f"{name}=={version}" for name, version in cell.packages.items()), *cell.companions] if cell else []
+    )
+    return (
+        f"Save it as `repro.py`. With {span(' '.join(pins), 400)}, `{launcher}python repro.py` exits 1. "
+        "It exits 0 once the bug is gone, so `git bisect run` takes it."
     )
 
 
@@ -146,8 +165,11 @@ def _environment(report: Report, findings: Findings, cell: Cell, source: str) ->
     ours = {**dict(sorted(cell.packages.items())), "Python": cell.python, "device": cell.device}
     rows = [[name, span(theirs.get(name) or "", 80) or "not given", value] for name, value in ours.items()]
     rows.append(["system", span(report.environment.os or "", 80) or "not given", "Linux"])
+    environments = table(["", "reporter", "runner"], *rows)
+    if findings.reproducer:
+        return folded("The two environments", environments)
     return folded(
         "The two environments, and how to repeat this",
-        table(["", "reporter", "runner"], *rows),
+        environments,
         block(repeating_command(report, findings, cell, source), COMMAND_LENGTH, "shell"),
     )

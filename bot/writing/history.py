@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from workers.schema.triage import Cell, Findings, History, Trial
+from workers.schema.triage import Cell, Findings, History, Trial, form_of_reproducer
 from workers.verdict.judge import error_in_eager
 
 
@@ -11,6 +11,7 @@ class ReleaseTrials:
     version: str
     trials: list[Trial]
     is_unedited: bool
+    plain_run: Trial | None = None  # of the reproducer
 
     @property
     def fails(self) -> bool:
@@ -18,7 +19,13 @@ class ReleaseTrials:
 
     @property
     def word(self) -> str:
-        return word_for(self.trials, is_unedited=self.is_unedited)
+        word = word_for(self.trials, is_unedited=self.is_unedited)
+        return "no answer" if word == "pass" and self.fails_by_itself else word
+
+    @property
+    def fails_by_itself(self) -> bool:
+        """Whether the reproducer was run in this release, and didn't pass."""
+        return self.plain_run is not None and self.plain_run.outcome != "good"
 
 
 def word_for(trials: list[Trial], *, is_unedited: bool = False) -> str:
@@ -47,11 +54,18 @@ def entries_of(history: History, findings: Findings) -> list[ReleaseTrials]:
     """The releases that were tried, oldest first; in the search's own cells where a bug was followed."""
     cells = history.cells or ([findings.baseline] if findings.failure_rate and findings.baseline else [])
     trials = [trial for trial in _unchanged(findings) if not cells or trial.cell in cells]
+    form = form_of_reproducer(findings.reproducer or "")
+    plain_runs = {
+        trial.packages.get(history.package or ""): trial
+        for trial in findings.trials
+        if trial.form == form and trial.cell in cells
+    }
     entries = [
         ReleaseTrials(
             version,
             [trial for trial in trials if trial.packages.get(history.package or "") == version],
             is_unedited(findings),
+            plain_runs.get(version),
         )
         for version in history.releases
     ]

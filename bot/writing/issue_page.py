@@ -25,6 +25,7 @@ class IssuePage(BaseModel):
     grids: list[Grid] = []
     trials: list[Trial] = []
     script: str | None = None
+    reproducer: str | None = None
     variables: dict[str, str] = {}
     changes: list[str] = []
     command: str | None = None  # repeats the result
@@ -59,6 +60,7 @@ def issue_page_of(
         grids=grids_of(findings),
         trials=[*findings.trials, *followed.further_trials],
         script=findings.script or report.snippet,
+        reproducer=findings.reproducer,
         variables={} if is_template else report.variables,
         changes=[*findings.changes, *([] if is_template else report.repairs)],
         command=findings.baseline and repeating_command(report, findings, findings.baseline, source),

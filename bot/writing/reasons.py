@@ -19,6 +19,8 @@ WORDS: dict[ReasonCode, str] = {
     "no-report": "the trial gave no usable report",
     "the-bug": "{subject}",
     "graph-break": "with a graph break",
+    "fails-later": "the reported call passes, and a later one fails in another way",
+    "plain-run": "the reproducer, by itself, exits {subject}",
     "another-failure": "another failure ({subject})",
     "fails-in-eager": "the script fails without torch.compile",
     "eager-timed-out": "the script meets the time limit without torch.compile",
@@ -60,6 +62,14 @@ WORDS: dict[ReasonCode, str] = {
     "passes-on-cpu": f"{ON_CPU} passes, which proves nothing",
     "differs-on-cpu": f"{ON_CPU} doesn't fail as reported",
     "stops-on-cpu": f"{ON_CPU} stops before it compiles anything",
+    "needs-other-device": "the issue says that it takes {subject} to fail, which this runner doesn't have",
+    "no-tie": "it fails under torch.compile here, but perhaps not as you saw",
+    "seen-once": "it failed as reported in one run, and in none of the repeats",
+    "not-in-plain-run": "it fails as reported under the bot's harness, but not when it runs by itself",
+    "differs-in-plain-run": "it passes under the bot's harness, but not when it runs by itself",
+    "perhaps-own-mistake": (
+        "it fails under torch.compile, but the script or its custom op also shows a fault without it"
+    ),
     "passes-without-import": "the script passes without an import, which proves nothing of the original",
     "passes-repaired": "the script passes once it is repaired, which proves nothing of the original",
     "passes-with-added": "the script passes with {name}, which may not be what the reporter has",
@@ -86,6 +96,7 @@ WORDS: dict[ReasonCode, str] = {
     "as-stored": "{subject}",  # an earlier release's sentence that has no code
 }
 NEXT_STEPS: dict[tuple[ReasonCode, ...], str] = {
+    ("no-tie",): "Please add the error or the output that you get, or an assertion that fails.",
     ("arguments-refused",): "Please check them against the error below.",
     ("fails-in-eager",): "Please add a script that runs by itself when nothing is compiled.",
     ("missing-package", "passes-lacking-package"): "A script without that package can be run.",

@@ -8,6 +8,7 @@ from bot.reading.report import Report
 from bot.writing.history import entries_of, trials_in, untested, word_for
 from bot.writing.markdown import folded, span, table
 from bot.writing.reasons import reason_text
+from workers.schema.reasons import Reason
 from workers.schema.triage import Cell, Findings, History, Trial
 
 MOST_NOTES = 12
@@ -38,7 +39,9 @@ def _releases(report: Report, history: History, findings: Findings) -> str:
     obstacles: dict[str, list[str]] = {}
     for entry in entries:
         trial = next((trial for trial in entry.trials if trial.outcome == "bad"), entry.trials[0])
-        if trial.outcome == "good" and trial.why:
+        if trial.outcome == "good" and entry.fails_by_itself:
+            obstacles.setdefault(reason_text(Reason("differs-in-plain-run")), []).append(entry.version)
+        elif trial.outcome == "good" and trial.why:
             notes.setdefault(f"passes, {reason_text(trial.why)}", []).append(entry.version)
         if trial.outcome == "other":
             obstacles.setdefault(_obstacle(trial) or reason_text(trial.why), []).append(entry.version)

@@ -15,8 +15,6 @@ from workers.environments.packages import HOMES
 from workers.schema.kinds import KINDS
 from workers.schema.observation import Observation
 from workers.schema.triage import Findings, History, Layer, Models, Workaround
-from workers.verdict.failure import failures_in
-from workers.verdict.same_failure import says_the_same
 
 LAYERS: dict[Layer | None, str] = {
     "dynamo": "Dynamo",
@@ -30,6 +28,7 @@ MODELS: dict[Models | None, str] = {
 }
 ENTRY_POINTS = {"onnx": "torch.onnx.export", "make_fx": "make_fx", "aot_function": "aot_function"}
 CUSTOM_BACKEND = "only with the script's own backend, so torch may not be at fault"
+TIES: dict[str | None, str] = {"quoted line": " Its message here is not the issue's."}
 ASK_FOR_SCRIPT = (
     "Please add a complete script, with its imports and inputs, that calls the compiled function."
 )
@@ -40,9 +39,7 @@ def verdict(report: Report, findings: Findings) -> tuple[str, str]:
     device = findings.baseline.device.upper() if findings.baseline else ""
     match findings.status:
         case "reproduced":
-            return _reproduced(findings) + _other_words(report, findings) + _guess(
-                report, findings
-            ), _what_to_do(findings)
+            return _reproduced(findings) + TIES.get(findings.tie, ""), _what_to_do(findings)
         case "known-failure":
             title = findings.known.title if findings.known else ""
             return f"**Known failure**: {title}. {_reproduced(findings)}", _what_to_do(findings)
@@ -160,30 +157,6 @@ def _measurements(findings: Findings) -> str:
         return f" Eager takes {seconds:.1f} s; compiled, it was stopped at the limit, {limit:.0f} s later."
     is_numeric = findings.kind == "wrong-result" and seen.comparison and seen.comparison.result == "different"
     return errors_against_float64(seen) if is_numeric else ""
-
-
-def _other_words(report: Report, findings: Findings) -> str:
-    """An error may count as the reported one for its type and line alone."""
-    reported = report.failure.message if report.failure and findings.kind == "error" else None
-    trials = trials_in(findings.baseline, findings) if findings.baseline else []
-    seen = [
-        failure.error for trial in trials for failure in failures_in(trial.observation, None) if failure.error
-    ]
-    # A message without words says the same as an empty one.
-    same = any(says_the_same(reported or "", message) for message in ["", *(error.message for error in seen)])
-    first = " first one" if report.further_errors else ""
-    return f" Its message here is not the issue's{first}." if seen and not same else ""
-
-
-def _guess(report: Report, findings: Findings) -> str:
-    """Nothing ties an old release's failure to an issue that names neither."""
-    is_named = report.environment.torch or (report.failure and report.failure.message)
-    is_older = findings.package == "torch" and findings.next_good
-    return (
-        " The issue gives no version and no message, so its failure may be another."
-        if is_older and not is_named
-        else ""
-    )
 
 
 def _bad_versions(history: History, findings: Findings) -> list[str]:

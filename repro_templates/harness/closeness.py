@@ -40,6 +40,7 @@ class Difference:
     aspect: str | None = None
     detail: str = ""
     errors: tuple[float, float] | None = None  # eager's and compiled's largest, against float64
+    subject: str | None = None  # the path of the value, such as `result[0]`
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any, Iterator
 
 from repro_templates.harness.closeness import Difference, Reference, difference, show
 from repro_templates.harness.recording import Call, TensorCopy, Values
-from repro_templates.harness.request import TEXT_LENGTH, Json
+from repro_templates.harness.request import NAME_LENGTH, TEXT_LENGTH, Json
 
 RANKS = ["identical", "rounding", "shapes-only", "unclear", "different"]
 CLOSE = RANKS[:2]
@@ -30,7 +30,7 @@ class Runs:
 
 def compare_runs(runs: Runs) -> Json:
     """The comparison of values, the differing side effects, and whether a float64 run would tell more."""
-    worst, line = Difference("identical"), None
+    worst, worst_call = Difference("identical"), Call(None)
     side_effects: dict[str, Json] = {}
     comparable, inexact = True, False
     changing: set[str] = set()
@@ -42,20 +42,26 @@ def compare_runs(runs: Runs) -> Json:
         comparable = in_step and _draws_the_same(expected, got, runs.same_random_stream)
         pair = _Pair(runs, place, comparable, changing)
         found = max(pair.differences(), key=_gravity, default=worst)
-        for aspect, detail in pair.side_effects() if in_step and runs.side_effects else ():
-            effect = {"aspect": aspect, "script_line": got.line, "detail": detail[:TEXT_LENGTH]}
-            side_effects.setdefault(aspect, effect)
+        for aspect, subject, detail in pair.side_effects() if in_step and runs.side_effects else ():
+            effect = {"aspect": aspect, "subject": subject[:NAME_LENGTH], "detail": detail[:TEXT_LENGTH]}
+            side_effects.setdefault(aspect, {**effect, "script_line": got.line, "call": got.number})
         inexact |= pair.inexact
         if found.result == "unclear" and not found.errors and worst.result == "rounding":
             break  # rounding that grows from step to step
         if _gravity(found) > _gravity(worst):
-            worst, line = found, got.line
+            worst, worst_call = found, got
         if found.result == "different":
             break
-    comparison = {"result": worst.result, "aspect": worst.aspect, "script_line": line}
-    comparison["detail"] = worst.detail[:TEXT_LENGTH]
+    comparison: Json = {
+        "result": worst.result,
+        "aspect": worst.aspect,
+        "script_line": worst_call.line,
+        "call": worst_call.number,
+        "subject": worst.subject and worst.subject[:NAME_LENGTH],
+        "detail": worst.detail[:TEXT_LENGTH],
+    }
     for name, error in zip(("eager_error", "compiled_error"), worst.errors or ()):
-        comparison[name] = error if math.isfinite(error) else None  # type: ignore[assignment]
+        comparison[name] = error if math.isfinite(error) else None
     return {"comparison": comparison, "side_effects": list(side_effects.values()), "inexact": inexact}
 
 
@@ -111,7 +117,7 @@ class _Pair:
             side = "eager" if name in expected.results else "compiled"
             is_steady = self.comparable and expected.results.keys() == again.results.keys()
             detail = f"{name}: only the {side} run has it"
-            yield Difference("different" if is_steady else "unclear", "structure", detail)
+            yield Difference("different" if is_steady else "unclear", "structure", detail, subject=name)
         elif (
             expected.line
             and not expected.raised
@@ -123,8 +129,8 @@ class _Pair:
                 self._steady_difference("results", name) for name in expected.results if name in got.results
             )
 
-    def side_effects(self) -> Iterator[tuple[str, str]]:
-        """Each aspect in which the call did something else, and how."""
+    def side_effects(self) -> Iterator[tuple[str, str, str]]:
+        """Yield each aspect in which the call did something else, the value's path, and what differs."""
         expected, got = self.expected, self.got
         if not self.same_inputs or expected.raised:
             return
@@ -134,15 +140,17 @@ class _Pair:
                 if theirs != value and self.again.metadata.get(aspect, {}).get(name) == value:
                     yield (
                         aspect,
+                        name,
                         f"{name}: {_metadata(aspect, value)} in eager, {_metadata(aspect, theirs)} compiled",
                     )
         for name, found in self._state_changes():
             if found.result == "different":
-                yield "state", f"{name}, after the call: {found.detail}"
+                yield "state", name, f"{name}, after the call: {found.detail}"
         for name in sorted((expected.drew_from | got.drew_from) - {"torch"}):
             before, after = expected.generators_before.get(name), expected.generators_after.get(name)
             if before == got.generators_before.get(name) and after != got.generators_after.get(name):
-                yield "generator", f"the call leaves {name}'s random generator in another state than in eager"
+                detail = f"the call leaves {name}'s random generator in another state than in eager"
+                yield "generator", name, detail
 
     def _missing_result(self) -> str | None:
         """A compiled backward pass gives zeros where eager leaves no gradient."""
@@ -166,7 +174,8 @@ class _Pair:
     def _steady_difference(self, part: str, name: str) -> Difference:
         """Only what two eager runs agree on can be held against the compiled one."""
         found = self._difference(part, name)
-        found = replace(found, detail=f"{name}: {found.detail}" if part == "results" else found.detail)
+        detail = f"{name}: {found.detail}" if part == "results" else found.detail
+        found = replace(found, detail=detail, subject=name)
         if found.result == "identical" or found.aspect == "dtype":
             return found
         if self.comparable and self._is_like_eager(self.again, part, name):

@@ -7,9 +7,9 @@ import re
 import sys
 import traceback
 from pathlib import Path
-from typing import Sequence
+from typing import Iterable, Sequence
 
-from repro_templates.harness.request import NAME_LENGTH, TEXT_LENGTH, Json
+from repro_templates.harness.request import NAME_LENGTH, TEXT_LENGTH, WHEELS_FOLDER, Json
 
 # Which of these a release wraps round an error changes from one release to the next.
 BACKEND_WRAPPERS = {
@@ -20,8 +20,10 @@ BACKEND_WRAPPERS = {
 }
 WRAPPERS = {*BACKEND_WRAPPERS, "InternalTorchDynamoError"}
 TRACING = re.compile(r"/torch/(_dynamo/(convert_frame|symbolic_convert)|_?export/|onnx/_internal/)")
+CHECKING_INPUTS = "/torch/export/_unlift.py"  # of an exported program, each time that it is called
 GENERATED = re.compile(r"/torch/(_inductor/|_functorch/_?aot_autograd)|/torchinductor_")
 COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
+PACKAGE = re.compile(rf"(?:-packages|{WHEELS_FOLDER}/\d+)/(\w{{1,50}})/")
 HARNESS = str(Path(__file__).parent)
 
 
@@ -43,6 +45,7 @@ def describe_error(
     traced = _traced_frames(chain) if stage == "dynamo" else []
     own = [frame for frame in [*callers, *frames, *traced] if frame.filename == script]
     lines = [frame.lineno for frame in own]
+    calling = callers or [frame for frame in frames if frame.filename == script]
     library = [frame for frame in traced if frame.filename != script and "/torch/" not in frame.filename]
     return {
         "stage": stage,
@@ -50,16 +53,40 @@ def describe_error(
         "message": printable(str(chain[-1]))[:TEXT_LENGTH],
         "script_line": lines[0] if lines else None,
         "user_line": lines[-1] if lines else None,
+        "calling_line": calling[-1].lineno if calling else None,
+        "script_lines": list(dict.fromkeys(lines))[-20:],
+        "causes": _causes(chain[-1]),
         "user_code": linecache.getline(script, lines[-1] or 0).strip()[:NAME_LENGTH] if lines else None,
         "user_function": own[-1].name[:NAME_LENGTH] if own else None,
         "library_function": library[-1].name[:NAME_LENGTH] if library else None,
         "library_code": (library[-1].line or "")[:NAME_LENGTH] if library else None,
         "library_callers": [frame.name[:NAME_LENGTH] for frame in library[-11:-1]],
-        "libraries": _packages([*frames, *traced][::-1]),
+        "libraries": list(dict.fromkeys(_packages([*frames, *traced][::-1])))[:10],
+        "traced_packages": _packages(library[::-1])[:10],
+        "place": traced_line(traced, script),
         "raised_in": root_frames[-1].name[:NAME_LENGTH] if root_frames else None,
         "frames": _torchs_frames([*frames, *root_frames][::-1]),
         "traceback": _format(error, [*callers, *frames]),
     }
+
+
+def traced_line(frames: Iterable[traceback.FrameSummary], script: str) -> Json | None:
+    """Describe the innermost frame that is the script's or a library's."""
+    for frame in reversed(list(frames)):
+        package = "".join(PACKAGE.findall(frame.filename)[-1:]) or None
+        if frame.filename == script or package not in (None, "torch"):
+            code = (frame.line or "")[:NAME_LENGTH]
+            return {"package": package, "function": _qualified_name(frame)[:NAME_LENGTH], "code": code}
+    return None
+
+
+def _qualified_name(frame: traceback.FrameSummary) -> str:
+    """Return the function's name, after that of the class whose body holds it."""
+    above = linecache.getlines(frame.filename)[: frame.lineno]
+    outermost = next((line for line in reversed(above) if line.startswith(("class ", "def "))), "")
+    owner = re.match(r"class (\w+)", outermost)
+    name = re.sub(r"^torch_dynamo_resume_in_|_at_\d+$", "", frame.name)
+    return f"{owner[1]}.{name}" if owner and frame.name != "<module>" else name
 
 
 def headline(text: str) -> str:
@@ -67,8 +94,16 @@ def headline(text: str) -> str:
 
 
 def _packages(frames: list[traceback.FrameSummary]) -> list[str]:
-    names = (name for frame in frames for name in re.findall(r"-packages/(\w{1,50})/", frame.filename))
-    return list(dict.fromkeys(names))[:10]
+    return [name for frame in frames for name in PACKAGE.findall(frame.filename)]
+
+
+def _causes(error: BaseException) -> list[str]:
+    """Return the classes of the exceptions that Python prints above this one."""
+    names: list[str] = []
+    while (cause := error.__cause__ or error.__context__) and len(names) < 10:
+        names.append(type(cause).__name__[:NAME_LENGTH])
+        error = cause
+    return names
 
 
 def _torchs_frames(frames: list[traceback.FrameSummary]) -> list[Json]:
@@ -104,7 +139,9 @@ def _unwrap(error: BaseException) -> list[BaseException]:
 def _stage(chain: list[BaseException], files: list[str], compiled: bool) -> str:
     if any(type(link).__name__ in BACKEND_WRAPPERS for link in chain):
         return "backend"
-    if type(chain[0]).__module__.startswith("torch._dynamo") or any(map(TRACING.search, files)):
+    outermost = next(filter(TRACING.search, files), None)
+    is_tracing = outermost and not outermost.endswith(CHECKING_INPUTS)
+    if type(chain[0]).__module__.startswith("torch._dynamo") or is_tracing:
         return "dynamo"
     return "runtime" if compiled or any(map(GENERATED.search, files)) else "script"
 

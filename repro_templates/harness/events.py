@@ -5,15 +5,18 @@ from __future__ import annotations
 import functools
 from typing import Any, Iterable
 
-from repro_templates.harness.errors import headline
+from repro_templates.harness.errors import headline, traced_line
 from repro_templates.harness.request import MOST_EVENTS, Json
+
+RETURNS = ("RETURN_VALUE", "RETURN_CONST")
 
 
 class CompileEvents:
     def __init__(self, script: str) -> None:
         self.script = script
         self.guard_failures: dict[Any, list[Any]] = {}
-        self.seen: dict[tuple[str, int | None, str], None] = {}
+        self.seen: dict[tuple[str, int | None, str], Json | None] = {}  # with the place of each
+        self.frames_ended: set[bool] = set()  # whether Dynamo got to the `return` of each frame
 
     def install(self) -> None:
         from torch._dynamo import exc, output_graph, utils
@@ -36,6 +39,21 @@ class CompileEvents:
         exc.Unsupported.add_to_stats = add_to_stats
         output_graph.GraphCompileReason.__init__ = __init__
         self.guard_failures = utils.guard_failures
+        self._watch_frames()
+
+    def _watch_frames(self) -> None:
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        trace = InstructionTranslator.run
+
+        @functools.wraps(trace)
+        def run(translator: Any) -> Any:
+            try:
+                return trace(translator)
+            finally:
+                self.frames_ended.add(translator.current_instruction.opname in RETURNS)
+
+        InstructionTranslator.run = run
 
     def note_skipped_frame(self, error: Any) -> None:
         """Where Dynamo can't resume after a break, it leaves the whole function uncompiled."""
@@ -52,7 +70,9 @@ class CompileEvents:
         return list(dict.fromkeys(reason for kind, _, reason in self.seen if kind == "graph-break"))
 
     def summary(self) -> list[Json]:
-        return [dict(zip(("kind", "line", "reason"), event)) for event in self.seen]
+        return [
+            dict(zip(("kind", "line", "reason"), event), place=place) for event, place in self.seen.items()
+        ]
 
     def join(self, events: list[Json]) -> None:
         for event in events:
@@ -60,8 +80,9 @@ class CompileEvents:
 
     def _add_break(self, reason: object, stack: Iterable[Any]) -> None:
         lines = [frame.lineno for frame in stack if frame.filename == self.script]
-        self._add("graph-break", lines[-1] if lines else None, str(reason))
+        self._add("graph-break", lines[-1] if lines else None, str(reason), traced_line(stack, self.script))
 
-    def _add(self, kind: str, line: int | None, reason: str) -> None:
+    def _add(self, kind: str, line: int | None, reason: str, place: Json | None = None) -> None:
         if len(self.seen) < MOST_EVENTS:
-            self.seen[kind, line, headline(reason)] = None
+            key = kind, line, headline(reason)
+            self.seen[key] = self.seen.get(key) or place

@@ -13,8 +13,8 @@ import inspect
 import sys
 from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple
 
-from repro_templates.harness.example import Example, weights_of
 from repro_templates.harness.importing import when_imported
+from repro_templates.harness.retracing import Retrace, copy_of_inputs, differ_in_shapes_only
 from repro_templates.harness.unrecorded import note_unrecorded
 
 if TYPE_CHECKING:
@@ -81,15 +81,15 @@ class Exporters:
         setattr(holder, name, replaced)
 
     def export(self, original: Function, *given: Any, **options: Any) -> Any:
-        export = functools.partial(original, *given, **options)
-        return self._trace("export", export, *_example(given, options), static=_is_static(given, options))
+        export, retrace = functools.partial(original, *given, **options), _retracer(original, given, options)
+        return self._trace("export", export, *_example(given, options), retrace)
 
     def make_fx(self, original: Function, function: Any, *given: Any, **options: Any) -> Any:
         tracer = original(function, *given, **options)
 
         def trace(*args: Any) -> Any:
-            # Even a symbolic trace has assumed things of the shapes, and its graph doesn't check them.
-            traced = self._trace("make_fx", functools.partial(tracer, *args), function, args, {}, static=True)
+            first_trace = functools.partial(tracer, *args)
+            traced = self._trace("make_fx", first_trace, function, args, {}, lambda args, _: tracer(*args))
             return traced if isinstance(traced, EagerProgram) else self.watched(traced)
 
         return trace
@@ -105,14 +105,19 @@ class Exporters:
         """Older releases take the inputs in the same call."""
 
         def trace(*args: Any, **kwargs: Any) -> Any:
-            def export() -> Any:
-                exported = original(function, *inputs, **options)
-                return exported if inputs else exported(*args, **kwargs)
-
-            traced = self._trace("export", export, function, args, kwargs)
+            traced = self._trace("export", lambda: export(args, kwargs), function, args, kwargs)
             if isinstance(traced, EagerProgram):
-                return ExportResult(EagerProgram(self, function, lambda: export()[0], traced._example), set())
+                program = EagerProgram(self, function, lambda: graph_for(args, kwargs), graph_for)
+                return ExportResult(program, set())
             return ExportResult(self.watched(traced[0]), traced[1])
+
+        def export(args: Any, kwargs: Any) -> Any:
+            if inputs:
+                return original(function, *args, **options)
+            return original(function, **options)(*args, **kwargs)
+
+        def graph_for(args: Any, kwargs: Any) -> Any:
+            return export(args, kwargs)[0]
 
         return trace(*inputs) if inputs else trace
 
@@ -170,67 +175,69 @@ class Exporters:
 
     def package(self, original: Function, program: Any, *given: Any, **options: Any) -> Any:
         path = options.get("package_path") or f"package-{len(self.packages)}.pt2"
-        return self._package(functools.partial(original, program, *given, **options), lambda: program, path)
+
+        def retrace(args: Any, kwargs: Any) -> Any:
+            return original(program._retrace(args, kwargs), *given, **options)
+
+        compile_ = functools.partial(original, program, *given, **options)
+        return self._package(compile_, lambda: program, path, retrace)
 
     def export_and_package(self, original: Function, *given: Any, **options: Any) -> Any:
         example, shapes = _example(given, options), options.get("dynamic_shapes")
         export = functools.partial(sys.modules["torch"].export.export, *example, dynamic_shapes=shapes)
-        twin = functools.partial(self._twin, export, *example, static=_is_static(given, options))
-        program = export if self.recorder.compiling else twin
-        path = f"package-{len(self.packages)}.so"
-        return self._package(functools.partial(original, *given, **options), program, path)
+        program = export if self.recorder.compiling else functools.partial(self._twin, export, *example)
+        path, compile_ = f"package-{len(self.packages)}.so", functools.partial(original, *given, **options)
+        return self._package(compile_, program, path, _retracer(original, given, options))
 
     def load(self, original: Function, path: Any, *given: Any, **options: Any) -> Any:
-        if str(path) in self.packages:
-            return self.watched(self.packages[str(path)].__call__)
-        return self.watched(original(path, *given, **options))
+        if str(path) not in self.packages:
+            return self.watched(original(path, *given, **options))
+        module, package = self.packages[str(path)]
+        return self.watched(module.__call__, lambda *inputs: original(package(*inputs), *given, **options))
 
-    def watched(self, runnable: Any, example: Example | None = None) -> Any:
+    def watched(self, runnable: Any, retrace: Retrace | None = None) -> Any:
         """By design a traced program keeps no Python state, aliasing or requires_grad: only values count."""
         is_a_module = isinstance(runnable, sys.modules["torch"].nn.Module)
         call = runnable._call_impl if is_a_module else runnable
-
-        recorded = self.recorder.watch(call, None, values_only=True)
-
-        # Round the recorded call, and not inside it, where it would be timed.
-        def checked(*args: Any, **kwargs: Any) -> Any:
-            assert example
-            if self.recorder.uncovered_call is None and not example.covers(args, kwargs):
-                self.recorder.uncovered_call = self.recorder.calls - self.recorder.in_call
-            result = recorded(*args, **kwargs)
-            example.note_call(runnable)
-            return result
-
-        watched = checked if example else recorded
+        if retrace and not self.recorder.compiling:
+            call = self._in_eager(call, retrace)
+        watched = self.recorder.watch(call, None, values_only=True)
         if not is_a_module:
             return watched
         # Module.compile's own hook, which copies and pickles leave out.
         runnable._compiled_call_impl = watched
         return runnable
 
+    def _in_eager(self, model: Function, retrace: Retrace) -> Function:
+        """Call the model where a compiled run calls the program. The `retraced` run traces for one call."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            number = self.recorder.current_call
+            self.recorder.unguarded_calls.append(number)
+            if number != self.interceptor.request.retraced_call:
+                return model(*args, **kwargs)
+            with sys.modules["torch"].random.fork_rng(devices=[]):
+                program = retrace(*copy_of_inputs(args, kwargs))
+            return program(*args, **kwargs)
+
+        return call
+
     def _trace(
-        self, name: str, trace: Function, model: Any, args: Any, kwargs: Any, *, static: bool = False
+        self, name: str, trace: Function, model: Any, args: Any, kwargs: Any, retrace: Retrace | None = None
     ) -> Any:
         self.interceptor.begin(name)
-        eagerly = functools.partial(self._twin, trace, model, args, kwargs, static=static)
+        eagerly = functools.partial(self._twin, trace, model, args, kwargs, retrace)
         return self.recorder.trace(trace if self.recorder.compiling else eagerly)
 
-    def _twin(self, trace: Function, model: Any, args: Any, kwargs: Any, *, static: bool) -> EagerProgram:
-        import torch
-        from torch.utils._pytree import tree_map_only
-
-        example = Example(model, args, kwargs or {}, static=static)
-        args, kwargs = tree_map_only(torch.Tensor, _copied, (args, kwargs or {}))
-        # Export traces with fake tensors, which have no values to give away.
-        escapes = (
-            example.noting_escapes() if "make_fx" in self.interceptor.backends else contextlib.nullcontext()
-        )
-        with torch.random.fork_rng(devices=[]), escapes:
+    def _twin(
+        self, trace: Function, model: Any, args: Any, kwargs: Any, retrace: Retrace | None = None
+    ) -> EagerProgram:
+        args, kwargs = copy_of_inputs(args, kwargs)
+        with sys.modules["torch"].random.fork_rng(devices=[]):
             copy.deepcopy(model)(*args, **kwargs)
-        example.note_tensors()
-        return EagerProgram(self, _sharing_weights(model), trace, example)
+        return EagerProgram(self, model, trace, retrace or (lambda args, kwargs: trace()))
 
-    def _package(self, compile_: Function, program: Function, path: Any) -> Any:
+    def _package(self, compile_: Function, program: Function, path: Any, retrace: Retrace) -> Any:
         """Under another backend the exported program runs as it is, which tells the layer at fault."""
         self.interceptor.begin("aoti")
         if self.recorder.compiling and self.backend == "inductor":
@@ -238,7 +245,8 @@ class Exporters:
 
         def keep() -> Any:
             exported = program() if self.backend == "eager" else program().run_decompositions()
-            self.packages[str(path)] = exported.module()
+            is_eager = isinstance(exported, EagerProgram)
+            self.packages[str(path)] = exported._runnable() if is_eager else exported.module(), retrace
             return path
 
         return self.recorder.trace(keep)
@@ -247,28 +255,37 @@ class Exporters:
 class EagerProgram:
     """Stands for what was traced. Asked about its graph, it traces after all, and the run proves less."""
 
-    def __init__(self, exporters: Exporters, model: Any, trace: Function, example: Example) -> None:
-        self._exporters, self._model, self._trace, self._example = exporters, model, trace, example
+    def __init__(self, exporters: Exporters, model: Any, trace: Function, retrace: Retrace) -> None:
+        self._exporters, self._trace, self._retrace = exporters, trace, retrace
+        self._model = model
         self._traced: Any = None
 
     def module(self, *given: Any, **options: Any) -> Any:
-        # The script may have edited the graph.
-        is_traced = self._traced is not None
-        module = self._traced.module(*given, **options) if is_traced else _sharing_weights(self._model)
-        return self._exporters.watched(module, self._example)
+        def retrace(args: Any, kwargs: Any) -> Any:
+            return self._retrace(args, kwargs).module(*given, **options)
+
+        return self._exporters.watched(self._runnable(*given, **options), retrace)
 
     def run_decompositions(self, *given: Any, **options: Any) -> EagerProgram:
         def decompose() -> Any:
             return self._real().run_decompositions(*given, **options)
 
-        decomposed = EagerProgram(self._exporters, self._model, decompose, self._example)
+        def retrace(args: Any, kwargs: Any) -> Any:
+            return self._retrace(args, kwargs).run_decompositions(*given, **options)
+
+        decomposed = EagerProgram(self._exporters, self._model, decompose, retrace)
         if self._traced is not None:
             decomposed._real()
         return self._exporters.recorder.trace(lambda: decomposed)  # type: ignore[no-any-return]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         runnable = self._model if self._traced is None else self._traced
-        return self._exporters.watched(runnable, self._example)(*args, **kwargs)
+        return self._exporters.watched(runnable.__call__, self._retrace)(*args, **kwargs)
+
+    def _runnable(self, *given: Any, **options: Any) -> Any:
+        if self._traced is not None:  # the script may have edited the graph
+            return self._traced.module(*given, **options)
+        return _view_of(self._model)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # copy and pickle ask for these
@@ -287,14 +304,25 @@ def _example(given: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Any,
     return named.get("mod", named.get("f")), named.get("args", ()), named.get("kwargs")
 
 
-def _is_static(given: tuple[Any, ...], options: dict[str, Any]) -> bool:
-    """Whether a call of export asks for no dynamic shapes."""
-    return not (given[3:] or options.get("dynamic_shapes") or options.get("constraints"))
+def _retracer(export: Function, given: tuple[Any, ...], options: dict[str, Any]) -> Retrace:
+    """Return a function that repeats this call of export with other inputs."""
+    model, *example = _example(given, options)
+    others = {name: value for name, value in options.items() if name not in ("mod", "f", "args", "kwargs")}
+    is_dynamic = bool(given[3:] or options.get("dynamic_shapes") or options.get("constraints"))
+
+    def retrace(args: Any, kwargs: Any) -> Any:
+        # A program with dynamic shapes must hold for other sizes, so those are not traced again.
+        if is_dynamic and differ_in_shapes_only((tuple(example[0]), example[1] or {}), (args, kwargs)):
+            args, kwargs = example
+        return export(model, args, kwargs, *given[3:], **others)
+
+    return retrace
 
 
-def _sharing_weights(model: Any) -> Any:
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in weights_of(model)})
-
-
-def _copied(tensor: Any) -> Any:
-    return copy.deepcopy(tensor) if tensor.is_leaf else tensor.detach().clone().requires_grad_().clone()
+def _view_of(model: Any) -> Any:
+    """Return a second module that runs the model as it is at each call, so that it alone can be watched."""
+    if not isinstance(model, sys.modules["torch"].nn.Module):
+        return model
+    view = copy.copy(model)
+    vars(view)["forward"] = model.forward
+    return view

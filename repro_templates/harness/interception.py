@@ -142,10 +142,23 @@ class Interceptor:
                     vars(target)["_orig_mod"] = target  # not by setattr, which would make it its own child
                 return target
             self.begin(name)
-            compiled = compile_(target) if self.recorder.compiling else _uncompiled(target)
-            return _recorded(self.recorder, target, compiled)
+            if self.recorder.compiling:
+                return _recorded(self.recorder, target, compile_(target))
+            return _recorded(self.recorder, target, _uncompiled(target, self._in_eager(target, compile_)))
 
         return decorate
+
+    def _in_eager(self, target: Any, compile_: Callable[[Any], Any]) -> Any:
+        """Return what an uncompiled run calls. The `retraced` run compiles it anew for one call."""
+        recorder, retraced = self.recorder, self.request.retraced_call
+        if not recorder or retraced is None or isinstance(target, type):
+            return target
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            is_retraced = recorder.current_call == retraced and recorder.has_unguarded_functions
+            return (compile_(target) if is_retraced else target)(*args, **kwargs)
+
+        return call
 
 
 def _accepts(compile_: Callable[..., Any], options: Json) -> bool:
@@ -162,14 +175,14 @@ def _called_by_torch() -> bool:
     return caller.partition(".")[0] == "torch" and caller not in PASSING_ON
 
 
-def _uncompiled(target: Any) -> Any:
+def _uncompiled(target: Any, call: Any) -> Any:
     """What torch.compile would return, in shape, so that `_orig_mod` and the like still work."""
     import torch._dynamo
 
     if not isinstance(target, torch.nn.Module):
-        return target
+        return call
     shell = torch._dynamo.eval_frame.optimize("eager")(target)
-    vars(shell)["forward"] = target.__call__
+    vars(shell)["forward"] = call.__call__
     return shell
 
 

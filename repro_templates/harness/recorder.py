@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Callable
 
 from repro_templates.harness.errors import describe_error
 from repro_templates.harness.events import CompileEvents
-from repro_templates.harness.example import Promises
 from repro_templates.harness.meter import Meter
 from repro_templates.harness.request import Json
 
@@ -41,7 +40,6 @@ class Recorder:
     ) -> None:
         self.meter = meter
         self.events = CompileEvents(script)
-        self.promises = Promises()
         self.script = script
         self.make_snapshotter = make_snapshotter
         self.asked = asked
@@ -50,6 +48,7 @@ class Recorder:
         self.snapshotter: Snapshotter | None = None
         self.in_call = False
         self.compiles_backward = False  # under compiled autograd, where a backward pass is a call too
+        self.has_unguarded_functions = False  # such as one marked `allow_in_graph`
         self.start_over()
 
     def start_over(self, on_first_call: Callable[[], None] = lambda: None) -> None:
@@ -58,10 +57,11 @@ class Recorder:
         self.process = os.getpid()
         self.calls = 0
         self.traces = 0  # those of the calls that return a program, and so no values
-        self.uncovered_call: int | None = None
+        self.unguarded_calls: list[int] = []  # those of traced code that may have gone stale
         self.graphs = 0
         self.compilations: Counter[object] = Counter()
         self.events.seen.clear()
+        self.events.frames_ended.clear()
         self.call_errors: list[tuple[BaseException | None, Json]] = []
         self.swallowed: list[Json] = []
         if self.snapshotter:
@@ -73,13 +73,13 @@ class Recorder:
         def renumbered(account: Json) -> Json:
             return {**account, "call": self.calls + account["call"]} if "call" in account else account
 
-        if calls:
-            self.ensure_started().calls += calls
+        for call in calls:
+            call.number = None if call.number is None else self.calls + call.number
+            self.ensure_started().calls.append(call)
         self.call_errors += [(None, renumbered(account)) for account in summary["call_errors"]]
         del self.call_errors[MOST_ERRORS:]
         error = error and renumbered(error)
-        if self.uncovered_call is None and summary["uncovered_call"] is not None:
-            self.uncovered_call = self.calls + summary["uncovered_call"]
+        self.unguarded_calls += [self.calls + number for number in summary["unguarded_calls"]]
         self.swallowed += summary["swallowed"]
         self.events.join(summary["events"])
         self.compilations[0] = max(self.compilations[0], summary["recompiles"] + 1)
@@ -117,6 +117,11 @@ class Recorder:
         torch._dynamo.eval_frame.skip_code(watched.__code__)
         return functools.update_wrapper(watched, function)
 
+    @property
+    def current_call(self) -> int:
+        """The number of the call that is running, or else of the next one."""
+        return self.calls - 1 if self.in_call else self.calls
+
     def account_of(self, error: BaseException) -> Json | None:
         return next((account for raised, account in self.call_errors if raised is error), None)
 
@@ -124,7 +129,8 @@ class Recorder:
         return {
             "calls": self.calls,
             "traces": self.traces,
-            "uncovered_call": self.uncovered_call,
+            "unguarded_calls": self.unguarded_calls,
+            "traced_whole": self.events.frames_ended == {True},
             "graphs": self.graphs,
             "recompiles": max(self.compilations.values(), default=1) - 1,
             "graph_breaks": self.events.reasons_for_breaks()[:20],
@@ -147,8 +153,8 @@ class Recorder:
         return self.snapshotter
 
     def _record(self, snapshotter: Snapshotter, function: Callable[..., Any], invocation: Invocation) -> Any:
-        if self.uncovered_call is None and not self.promises.are_kept():
-            self.uncovered_call = self.calls
+        if self.has_unguarded_functions:
+            self.unguarded_calls.append(self.calls)
         work = functools.partial(function, *invocation.args, **invocation.kwargs)
         if self.slowly and self.calls < SLOWED_CALLS:
             time.sleep(LATER_CALL_SECONDS if self.calls else FIRST_CALL_SECONDS)
@@ -175,7 +181,7 @@ class Recorder:
         self, snapshotter: Snapshotter, work: Callable[[], Any], function: int, invocation: Invocation
     ) -> Any:
         callers = self.callers()
-        snapshotter.before(callers[0].lineno if callers else None, invocation)
+        snapshotter.before(callers[0].lineno if callers else None, self.calls, invocation)
         try:
             result = self._call(work, function)
         except BaseException as error:

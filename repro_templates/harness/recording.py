@@ -37,6 +37,7 @@ class Call:
     metadata: dict[str, Values] = field(default_factory=dict)  # by aspect, of each tensor returned
     dtypes: set[str] = field(default_factory=set)  # those known to have flowed by its end
     asks_if_compiling: bool = False
+    number: int | None = None  # as errors count calls; for gradients, that of the last call before them
 
     @property
     def drew_from(self) -> set[str]:

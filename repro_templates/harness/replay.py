@@ -25,8 +25,8 @@ class Replayer(Snapshotter):
         learns = any(True in call.metadata.get("requires_grad", {}).values() for call in eager)
         self.is_whole = hasattr(torch.autograd, "_engine_run_backward") or not learns
 
-    def before(self, line: int | None, invocation: Invocation) -> None:
-        super().before(line, invocation)
+    def before(self, line: int | None, number: int, invocation: Invocation) -> None:
+        super().before(line, number, invocation)
         pair = self._pair()
         if pair and "torch" in pair[0].drew_from and not self.same_random_stream:
             self.has_other_numbers = True

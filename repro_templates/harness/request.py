@@ -68,6 +68,8 @@ class Request:
     trace: bool = False  # whether TORCH_TRACE is set, and its log wanted
     ranks: int = 0  # processes that each run the whole script, as under torchrun
     measure: str | None = None  # the kind of cost that the trial is for
+    is_reproducer: bool = False  # whether the script is run once, by itself
+    retraced_call: int | None = None  # the call at which the `retraced` run traces again
 
     @property
     def script(self) -> str:

@@ -23,6 +23,7 @@ from repro_templates.harness.ranks import Ranks
 from repro_templates.harness.recorder import Recorder
 from repro_templates.harness.recording import load_calls, save_calls
 from repro_templates.harness.request import NAME_LENGTH, TEXT_LENGTH, WHEELS_FOLDER, Json, Request
+from repro_templates.harness.retracing import UNGUARDED_DECORATORS
 from repro_templates.harness.unittests import ResultWatcher
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ Mode = Literal[
     "jitter-2",
     "replay",
     "contracts",
+    "retraced",  # eager up to one call, for which the program is traced again
 ]
 COMPILING = ("compiled", "fallback-random")
 TWINS = ("twin", "slow-twin")
@@ -122,8 +124,8 @@ class ScriptRun:
         if self.mode != "plain":
             Exporters(self.interceptor, recorder).install()
         self.ranks.install()
-        if self.mode == "eager":
-            when_imported("torch._dynamo", self._watch_promises)
+        if self.mode in ("eager", "retraced"):
+            when_imported("torch._dynamo", self._watch_unguarded_functions)
         when_imported("unittest", self.tests.watch)
         if self.mode not in COMPILING:
             when_imported("torch", self._watch_uncompiled)
@@ -132,11 +134,13 @@ class ScriptRun:
             # Fills new memory with a pattern, so that a result made of torch.empty differs between runs.
             ctypes.CDLL(None).mallopt(M_PERTURB, 0xB5)
 
-    def _watch_promises(self, dynamo: Any) -> None:
-        promises = self.recorder.promises
-        for name in promises.DECORATORS:
+    def _watch_unguarded_functions(self, dynamo: Any) -> None:
+        def note(*_: object) -> None:
+            self.recorder.has_unguarded_functions = True
+
+        for name in UNGUARDED_DECORATORS:
             if name in self.request.source:
-                unrecorded.before_calls(dynamo, name, promises.add)
+                unrecorded.before_calls(dynamo, name, note)
 
     def _watch_uncompiled(self, torch: Any) -> None:
         recorder = self.recorder

@@ -37,8 +37,10 @@ class Snapshotter:
         self.current: Call | None = None
         self.parameters: dict[int, tuple[str, Any]] = {}
         self.elements = 0
+        self.number: int | None = None  # of the latest call
 
-    def before(self, line: int | None, invocation: Invocation) -> None:
+    def before(self, line: int | None, number: int, invocation: Invocation) -> None:
+        self.number = number
         if self._begin(line) and (call := self.current):
             inputs = list(invocation.inputs())
             call.inputs = self._copy(iter(inputs))
@@ -71,10 +73,11 @@ class Snapshotter:
         return (pair for pair in itertools.chain(stored, leaves("gradient", returned)) if pair[1] is not None)
 
     def finish(self) -> list[Call]:
-        return [*self.calls, Call(None, results=self._copy(self.gradients(None)), dtypes=self._dtypes())]
+        gradients = self._copy(self.gradients(None))
+        return [*self.calls, Call(None, results=gradients, dtypes=self._dtypes(), number=self.number)]
 
     def _begin(self, line: int | None) -> bool:
-        self.current = Call(line) if len(self.calls) < MOST_CALLS else None
+        self.current = Call(line, number=self.number) if len(self.calls) < MOST_CALLS else None
         if self.current:
             self.calls.append(self.current)
         return self.current is not None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 import sys
@@ -21,7 +22,9 @@ from repro_templates.harness.overrides import what_is_missing
 from repro_templates.harness.patching import lay_over, swap_definitions
 from repro_templates.harness.processes import LimitError, run_forked
 from repro_templates.harness.recording import load_calls
+from repro_templates.harness.reproducer import run_reproducer
 from repro_templates.harness.request import LIMITS_IN_A_TRIAL, OWN_CODE, TEXT_LENGTH, Json, Request
+from repro_templates.harness.retracing import suspect_call
 from repro_templates.harness.scratch import removing_new_files
 from repro_templates.harness.script import Mode, ScriptRun
 from repro_templates.harness.trace import packed_trace
@@ -69,6 +72,13 @@ class _Trial:
         Path(request.script).write_text(request.source, encoding="utf-8")
         lay_over(request.sources)
         copy_seed(with_our_headers=request.measure != "compile-time")
+        if request.is_reproducer:
+            run = self._fork("reproducer", lambda: run_reproducer(request), extra_seconds=math.inf)
+            return {"reproducer": {"exit_status": run.get("exit_status"), "output": printable(run["output"])}}
+        return self._compare_runs()
+
+    def _compare_runs(self) -> Json:
+        request = self.request
         if request.share_imports and (not request.cuda or self._may_import_before_cuda()):
             import_torch()
         swap_definitions(request.swaps)
@@ -99,6 +109,7 @@ class _Trial:
             )
         if compiled.get("calls"):
             observation.update(self._comparison())
+            eager["uncovered_call"] = self._stale_call(observation)
         return observation if request.measure else {**observation, **self._explanations(observation)}
 
     def _may_import_before_cuda(self) -> bool:
@@ -143,6 +154,22 @@ class _Trial:
             stopped = None if wide["ended"] == eager["ended"] else f"the run {wide['ended']}"
             found["comparison"]["no_float64"] = wide.get("no_float64") or stopped
         return {"comparison": found["comparison"], "side_effects": found["side_effects"]}
+
+    def _stale_call(self, observation: Json) -> int | None:
+        """Return the failing call of unguarded code, unless it fails with a new trace too."""
+        call = suspect_call(self.runs["compiled"], observation.get("comparison", {}))
+        if call not in self.runs["eager"]["unguarded_calls"]:
+            return None
+        self.request = replace(self.request, retraced_call=call)
+        retraced = self._run("retraced", self.runs["compiled"]["seconds"])
+        self.request = replace(self.request, retraced_call=None)
+        raised = [
+            [error["chain"][-1] for error in run.get("call_errors", ()) if error["call"] == call]
+            for run in (self.runs["compiled"], retraced)
+        ]
+        if raised[0]:
+            return None if raised[0] == raised[1] else call
+        return None if suspect_call({}, self._compare("retraced").get("comparison", {})) == call else call
 
     def _explanations(self, observation: Json) -> Json:
         """Why the script's own check fails, why its prints differ, and whether its custom ops are sound."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import gc
 import importlib
@@ -9,7 +10,7 @@ import os
 import sys
 import threading
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 from repro_templates.harness.probes import answer_probes_by_forking, keep_built_probes
 
@@ -23,10 +24,29 @@ def import_torch() -> None:
     if "torch._dynamo" not in sys.modules:
         answer_probes_by_forking()
         keep_built_probes()
-    importlib.import_module("torch._dynamo")
+    with _without_asking_cuda():
+        importlib.import_module("torch._dynamo")
     _hide_vendored_packages()
     gc.freeze()
     gc.enable()
+
+
+@contextlib.contextmanager
+def _without_asking_cuda() -> Iterator[None]:
+    """Where there is no GPU, say so without asking CUDA.
+
+    Once it has been asked, a fork gets "Cannot re-initialize CUDA" in place of the error of a new process.
+    """
+    bindings = importlib.import_module("torch")._C
+    count = getattr(bindings, "_cuda_getDeviceCount", None)
+    if count is None or Path("/dev/nvidiactl").exists():
+        yield
+        return
+    bindings._cuda_getDeviceCount = lambda: 0
+    try:
+        yield
+    finally:
+        bindings._cuda_getDeviceCount = count
 
 
 def can_fork_for_cuda(prepare: Callable[[], object] = import_torch) -> bool:
@@ -69,7 +89,8 @@ def compile_once(backend: str, device: str = "cpu") -> None:
     gc.disable()
     _calm_tqdm()
     # Too small to start OpenMP's threads, which a fork would wait for in vain.
-    torch.compile(lambda x: (x + 1).relu(), backend=backend)(torch.ones(32, device=device))
+    with _without_asking_cuda():
+        torch.compile(lambda x: (x + 1).relu(), backend=backend)(torch.ones(32, device=device))
     # sympy imports this when Inductor first simplifies an index, which takes longer than most codegen.
     importlib.import_module("sympy.physics.units")
     torch._dynamo.reset()

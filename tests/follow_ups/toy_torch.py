@@ -74,7 +74,7 @@ class ToyTorch(FakeExecutor):
             for swap in experiment.swaps:
                 exec(compile(swap.source, FILE, "exec", LAZY_ANNOTATIONS), names)
             sys.settrace(on_line)
-            names["trace" if "def f" in experiment.script else "prepare"]()
+            names["trace" if "def f(" in experiment.script else "prepare"]()
             seen = passing()
         except Exception as raised:
             is_the_bug = isinstance(raised, NotImplementedError)
@@ -90,4 +90,4 @@ class ToyTorch(FakeExecutor):
             )
         finally:
             sys.settrace(None)
-        return seen.model_copy(update={"coverage": {FILE: lines} if experiment.covers else {}})
+        return seen.model_copy(update={"coverage": {FILE: lines} if experiment.covers == "torch" else {}})

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from testkit.fake_executor import history_executor, triage
-from workers.search.bisect import MOST_SKIPPED, bisect, bisect_versions, find_boundary
+from workers.verdict.bisect import MOST_SKIPPED, bisect, bisect_versions, find_boundary
 
 # name: (history, reported, last_good, first_bad, fixed_in, next_good)
 HISTORIES = {

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from bot.writing.history import trials_in
 from bot.writing.workarounds import workaround_title
 from testkit.fake_executor import FakeExecutor, error, failing, job, passing, releases, triage
 from workers.schema.observation import Observation, Run
@@ -27,11 +28,19 @@ class History:
         self.rate = rate or dice.choice([0.05, 0.1, 0.2, 0.35, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1])
         self.bad = bad or VERSIONS[dice.randint(0, 2) : dice.randint(3, 5)]
         self.layer = layer or dice.choice(list(LAYERS))
+        # In some histories the failure is none: our forks cause it, or one run is a fluke.
+        self.illusion = None if rate else dice.choice([None] * 6 + ["forks", "fluke"])
 
     def behave(self, experiment):
         version, override = experiment.cell.packages["torch"], experiment.override or Override()
         has_bug = version in self.bad and override.arguments.get("backend") not in LAYERS[self.layer]
         luck = random.Random(f"{self.number} {version} {override} {experiment.seed}").random()
+        if self.illusion == "fluke":
+            return (
+                BAD if (version, experiment.seed, experiment.is_reproducer) == ("2.5.0", 3, False) else GOOD
+            )
+        if self.illusion == "forks" and experiment.fresh:
+            return GOOD
         return BAD if has_bug and luck < self.rate else GOOD
 
     def triage(self, **fields):
@@ -41,7 +50,7 @@ class History:
     def false_claims(self, found):
         cures = {f'pass `backend="{backend}"`' for backend in LAYERS[self.layer]}
         claims = {
-            "status": found.status == "not-reproduced",
+            "status": found.status == ("reproduced" if self.illusion else "not-reproduced"),
             "good release": {found.last_good, found.next_good} & set(self.bad),
             "first bad": found.first_bad not in (None, self.bad[0]),
             "layer": found.layer not in (None, self.layer),
@@ -54,16 +63,18 @@ class History:
 
 
 @pytest.mark.slow
-def test_under_one_triage_in_a_hundred_claims_what_a_flaky_history_lacks():
+def test_no_triage_claims_what_a_flaky_history_lacks():
     tally = Counter()
     for number in range(400):
         history = History(number)
         found = history.triage()
+        tally[history.illusion] += 1
         tally["false"] += bool(history.false_claims(found))
-        if history.rate >= 0.35:
+        if history.rate >= 0.35 and not history.illusion:
             tally["frequent"] += 1
             tally["placed"] += found.layer == history.layer
-    assert tally["false"] < 4
+    assert tally["false"] == 0
+    assert min(tally["forks"], tally["fluke"]) > 20
     assert tally["placed"] > 0.9 * tally["frequent"]
 
 
@@ -75,7 +86,7 @@ def test_a_bug_of_nine_runs_in_ten_that_no_setting_affects_gets_no_workaround():
 def test_a_bug_of_one_run_in_three_gets_its_boundary_and_its_rate():
     found = History(1, 1 / 3, ["2.4.0", "2.5.0"]).triage()
     assert (found.last_good, found.first_bad, found.fixed_in) == ("2.3.0", "2.4.0", "2.6.0")
-    baseline = [each.outcome for each in found.trials if (each.cell, each.override) == (found.baseline, None)]
+    baseline = [each.outcome for each in trials_in(found.baseline, found)]
     assert found.failure_rate == (baseline.count("bad"), len(baseline))
 
 
@@ -85,7 +96,8 @@ def test_a_bug_of_one_run_in_three_gets_its_boundary_and_its_rate():
 )
 def test_more_seeds_are_tried_where_the_reporter_calls_it_intermittent(intermittent, failing_seed, status):
     executor = FakeExecutor(
-        lambda each: BAD if each.seed == failing_seed else GOOD, torch=releases(["2.5.0", "2.6.0"])
+        lambda each: BAD if each.seed in (failing_seed, failing_seed + 30) else GOOD,
+        torch=releases(["2.5.0", "2.6.0"]),
     )
     asked = job("2.5.0").model_copy(update={"intermittent": intermittent})
     found = investigate(asked, executor, lambda progress: None)

@@ -78,12 +78,17 @@ done += [start.elapsed_time(start)]
 
 
 @pytest.mark.parametrize(
-    ("reason", "status"), [("builtin: __import__", "needs-gpu"), ("Tensor.item", "reproduced")]
+    ("reason", "quoted", "status"),
+    [
+        ("builtin: __import__", None, "needs-gpu"),
+        ("builtin: __import__", "Tensor.item", "needs-gpu"),
+        ("Tensor.item", "Tensor.item", "reproduced"),
+    ],
 )
-def test_a_graph_break_on_a_replaced_stream_is_not_the_reporters(reason, status):
+def test_a_graph_break_on_a_replaced_stream_is_not_the_reporters(reason, quoted, status):
     script = "import torch\ntorch.compile(lambda: torch.cuda.current_stream())()"
     made = executor(lambda each: passing(graph_breaks=[reason]) if "Mock" in each.script else WITHOUT_GPU)
-    assert triage(made, "2.6.0", script, ReportedFailure(kind="graph-break")).status == status
+    assert triage(made, "2.6.0", script, ReportedFailure(kind="graph-break", message=quoted)).status == status
 
 
 @pytest.mark.parametrize(

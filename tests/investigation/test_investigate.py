@@ -122,7 +122,7 @@ def test_an_exception_from_the_watcher_ends_the_investigation():
         ("2.5.0+ 2.6.0+", "2.5.0", "not-reproduced"),
         ("2.5.0+ 2.6.0+", "2.6.0.dev20241101", "inconclusive"),
         ("2.5.0+ 2.6.0+", None, "inconclusive"),
-        ("2.5.0+ 2.6.0x", "2.5.0", "reproduced"),
+        ("2.5.0+ 2.6.0x", "2.5.0", "not-reproduced"),
     ],
 )
 def test_a_pass_clears_only_the_reporters_own_release(history, reported, status):
@@ -190,9 +190,14 @@ def test_a_script_about_the_wrapper_needs_no_compiled_call(printed, status):
     assert found.evidence == ("Uncompiled:\nFalse\nCompiled:\nTrue" if printed == "True" else None)
 
 
-@pytest.mark.parametrize("failure", [REPORTED, None])
-def test_without_a_version_older_releases_are_searched(failure):
-    assert triage(history_executor("2.3.0+ 2.4.0x 2.5.0+ 2.6.0+"), failure=failure).fixed_in == "2.5.0"
+@pytest.mark.parametrize(
+    ("failure", "is_script", "fixed_in"),
+    [(REPORTED, False, "2.5.0"), (None, True, "2.5.0"), (None, False, None)],
+)
+def test_without_a_version_an_older_release_counts_with_a_tie(failure, is_script, fixed_in):
+    asked = job(failure=failure).model_copy(update={"is_script": is_script})
+    found = investigate(asked, history_executor("2.3.0+ 2.4.0x 2.5.0+ 2.6.0+"), lambda progress: None)
+    assert (found.fixed_in, found.why and found.why.code) == (fixed_in, None if fixed_in else "no-tie")
 
 
 def test_a_package_that_is_not_installed_ends_the_search_and_is_named():

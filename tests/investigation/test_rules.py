@@ -1,9 +1,9 @@
 """The rules of the verdict, on trials recorded from real releases."""
 
+from bot.writing.history import trials_in
 from bot.writing.workarounds import workaround_title
 from testkit.fake_executor import FakeExecutor, releases
 from tests.investigation.stories import RECORDED, STORIES
-from workers.schema.observation import Observation
 from workers.schema.triage import Trial
 from workers.search.investigate import investigate
 
@@ -13,11 +13,17 @@ def replay(name):
     recorded = [Trial.model_validate_json(line) for line in lines]
 
     def behave(experiment):
-        wanted = experiment.cell, experiment.override, experiment.seed
-        same = [trial.observation for trial in recorded if (trial.cell, trial.override, trial.seed) == wanted]
-        return same[-1] if same else Observation(not_run="no-report")
+        wanted = experiment.cell, experiment.override, experiment.seed, experiment.is_reproducer
+        same = [
+            trial.observation
+            for trial in recorded
+            if (trial.cell, trial.override, trial.seed, bool(trial.observation.reproducer)) == wanted
+        ]
+        assert same, f"{name} has no recording of {experiment}: record it anew"
+        return same[-1]
 
     executor = FakeExecutor(behave, torch=releases(STORIES[name].matrix.versions["torch"]))
+    executor.plainly = lambda experiment: behave(experiment).reproducer.exit_status
     return investigate(STORIES[name], executor, lambda progress: None)
 
 
@@ -26,7 +32,11 @@ def boundary(found):
 
 
 def outcomes(found):
-    return {trial.packages["torch"]: trial.outcome for trial in found.trials if not trial.override}
+    return {
+        trial.packages["torch"]: trial.outcome
+        for trial in found.trials
+        if not trial.override and trial.form == found.form
+    }
 
 
 def test_1_a_nightly_is_looked_for_in_its_neighbours():
@@ -41,7 +51,9 @@ def test_1_a_nightly_that_passes_on_releases_is_inconclusive():
 
 def test_2_a_reworded_message_is_the_same_bug():
     found = replay("reworded")
-    plain_and_bad = [t for t in found.trials if t.outcome == "bad" and not t.override]
+    plain_and_bad = [
+        t for t in found.trials if t.outcome == "bad" and not t.override and t.form == found.form
+    ]
     assert len({t.observation.compiled.error.message[:20] for t in plain_and_bad}) == 2
     assert outcomes(found) == {"2.5.1": "good", "2.6.0": "bad", "2.9.1": "bad"}
 
@@ -53,7 +65,7 @@ def test_3_another_bug_on_the_boundary_gives_a_range():
 
 def test_4_a_swallowed_error_is_no_pass():
     found = replay("swallowed")
-    assert {trial.observation.compiled.ended for trial in found.trials if not trial.override} == {"finished"}
+    assert {trial.observation.compiled.ended for trial in trials_in(found.baseline, found)} == {"finished"}
     assert boundary(found) == ("2.4.1", "2.5.1", "2.6.0")
 
 

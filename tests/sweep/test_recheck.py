@@ -97,7 +97,7 @@ def test_a_pass_that_a_fresh_process_does_not_repeat_is_no_fix(repro):
     repro.index.behave = lambda each: BUG if each.fresh else passing()
     assert repro.sweep("2.6.0+") == []
     assert "fixed in" not in repro.comment
-    assert "FAIL 1 of 5" in repro.comment
+    assert "2.6.0: it passes under the bot's harness, but not when it runs by itself" in repro.comment
 
 
 def test_a_pass_that_compiled_nothing_is_no_fix(repro):

@@ -40,7 +40,7 @@ def test_the_command_repeats_a_search_that_moved_a_neighbour_along():
             lambda each: each["diffusers"] < "0.32.0", test_blame.needs_its_own_transformers
         )
 
-    text = comment(test_blame.blamed(executor()))
+    text = comment(test_blame.blamed(executor()).model_copy(update={"reproducer": None}))
     words = shlex.split(next(line for line in text.splitlines() if line.startswith("compile-triage")))
     versions = parse_versions(" ".join(word for word in words if "=" in word))
     assert "- 0.32.0: with the libraries of its own date" in text

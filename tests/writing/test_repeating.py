@@ -30,9 +30,9 @@ def report_on(torch, script=AWKWARD):
 
 
 def comment_on(report, history, matrix):
-    return write_comment(
-        report, investigate(plan(report, matrix), history_executor(history), print), "acme/private#7"
-    )
+    found = investigate(plan(report, matrix), history_executor(history), print)
+    # The command stands wherever there is no reproducer, as for a known failure.
+    return write_comment(report, found.model_copy(update={"reproducer": None}), "acme/private#7")
 
 
 def command_in(comment):

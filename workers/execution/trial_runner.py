@@ -57,7 +57,8 @@ class TrialRunner:
         contents = _with_tracing(contents) if experiment.trace else contents
         contents = gpu.added_to(contents) if gpu else contents
         start = start_of(experiment.script)
-        request = self._request(experiment, share_imports=environment.has_torch and not start.sets_variables)
+        may_share = environment.has_torch and experiment.shares_imports and not start.sets_variables
+        request = self._request(experiment, share_imports=may_share)
         try:
             self._watch(0)
             forked = None
@@ -135,6 +136,7 @@ class TrialRunner:
             "trace": experiment.trace,
             "ranks": experiment.ranks,
             "measure": experiment.measure,
+            "is_reproducer": experiment.is_reproducer,
         }
         override = (experiment.override or Override()).model_dump(exclude={"edit"})
         if experiment.backend:

@@ -72,6 +72,8 @@ def warmth_for(experiment: Experiment) -> Warmth | None:
     # Other files in place of torch's, and TORCH_TRACE, take effect at its import.
     if start.sets_others or experiment.sources or experiment.trace:
         return None
+    if experiment.is_reproducer or not experiment.shares_imports:
+        return None
     # The first fresh run gets a second warm process, with addresses and a hash seed of its own, which has
     # done no more than a new one would. Further ones look for what differs between processes.
     if experiment.fresh and experiment.seed != FRESH_SEED:

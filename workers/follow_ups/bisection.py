@@ -6,9 +6,9 @@ from workers.environments.mirror import GitError, Mirror
 from workers.follow_ups.crossings import Crossing
 from workers.follow_ups.overlays import Overlay, describe
 from workers.schema.follow_up import Bisection, Commit, EmptyStepError
-from workers.search.bisect import BAD_IS_LOW, GOOD_IS_LOW, Side, bisect
 from workers.search.boundaries import cannot_start
 from workers.search.resume import ResumedInvestigation
+from workers.verdict.bisect import BAD_IS_LOW, GOOD_IS_LOW, Side, bisect
 
 # A line of commits runs from the newest back. Each behaves as the newer release does, or as the older.
 NEW: Side = "low"

@@ -11,7 +11,7 @@ from workers.schema.observation import Error
 from workers.schema.triage import Cell, Findings, Override
 from workers.search.confirm import settled
 from workers.search.resume import ResumedInvestigation
-from workers.verdict.same_failure import have_one_aspect, have_one_origin, say_the_same
+from workers.verdict.same_failure import have_one_aspect, have_one_origin, messages_match
 
 # Any script makes inputs, compiles and checks.
 SCAFFOLDING = {
@@ -88,7 +88,7 @@ def _is_one_error(
         return False
     if ours.library_function:
         return True
-    if not say_the_same(ours.message, theirs.message):
+    if not messages_match(ours.message, theirs.message):
         return False
     # Dynamo names the line that it was tracing. A backend fails on the whole graph.
     on_the_line = [

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
-from workers.schema.observation import Run
+from workers.schema.observation import Run, TracedLine
 
 CostKind = Literal["slow", "compile-time", "memory"]
 Kind = Literal["crash", "hang", "wrong-result", "recompile", "graph-break", "error", CostKind]
@@ -28,6 +28,7 @@ class Symptom(NamedTuple):
     evidence: str
     aspect: str | None = None  # what tells two failures of one kind apart
     incidental: bool = False  # it spoils no pass, unless it is the bug
+    place: TracedLine | None = None
 
 
 @dataclass(frozen=True)
@@ -55,15 +56,22 @@ def _hang(eager: Run, compiled: Run) -> list[Symptom]:
 
 def _recompile(eager: Run, compiled: Run) -> list[Symptom]:
     evidence = f"One function was compiled {compiled.recompiles + 1} times in {compiled.calls} calls."
+    last = [event for event in compiled.events if event.kind == "recompile"][-1:]
+    evidence += "".join(f" The last guard to fail: {event.reason}" for event in last)
+    place = last[0].place if last else None
     if compiled.recompiles > EXPECTED_RECOMPILES:
-        return [Symptom(evidence)]
+        return [Symptom(evidence, place=place)]
     # With dynamic=True there is nothing to learn, and two calls can show no more.
     is_all_it_can_show = compiled.recompiles and (compiled.dynamic or compiled.calls == 2)
-    return [Symptom(evidence, "once", incidental=True)] if is_all_it_can_show else []
+    return [Symptom(evidence, "once", incidental=True, place=place)] if is_all_it_can_show else []
 
 
 def _graph_breaks(eager: Run, compiled: Run) -> list[Symptom]:
-    return [Symptom(f"Graph break: {reason}", reason) for reason in compiled.graph_breaks]
+    places = {event.reason: event.place for event in reversed(compiled.events)}
+    return [
+        Symptom(f"Graph break: {reason}", reason, place=places.get(reason))
+        for reason in compiled.graph_breaks
+    ]
 
 
 # In the order that keywords count: "wrong results after a graph break" is about the results.

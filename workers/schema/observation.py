@@ -36,6 +36,14 @@ class Frame(Observed):
     function: Name
 
 
+class TracedLine(Observed):
+    """The innermost line outside torch that Dynamo was tracing, or that a guard comes from."""
+
+    package: Identifier | None = None  # None for the script's own
+    function: Name  # with its class, where the source shows one
+    code: Name
+
+
 class Error(Observed):
     """An exception. `chain` runs from the one raised to the one that the compiler wrapped."""
 
@@ -44,12 +52,17 @@ class Error(Observed):
     message: Text = ""
     script_line: int | None = None  # the script's outermost line on the stack
     user_line: int | None = None  # its innermost line, counting what Dynamo was tracing
+    calling_line: int | None = None  # its innermost line outside the compiled call
+    script_lines: list[int] = Field(default=[], max_length=20)  # all its lines on the stack, outermost first
+    causes: list[Name] = Field(default=[], max_length=10)  # the classes that Python prints above it
     user_code: Name | None = None  # the text of that line
     user_function: Name | None = None
     library_function: Name | None = None  # the innermost traced function outside the script
     library_code: Name | None = None  # the text of its line
     library_callers: list[Name] = Field(default=[], max_length=10)  # the traced functions above it
     libraries: list[Name] = Field(default=[], max_length=10)  # on the stack, innermost first
+    traced_packages: list[Name] = Field(default=[], max_length=10)  # of each traced frame, innermost first
+    place: TracedLine | None = None
     raised_in: Name | None = None
     frames: list[Frame] = Field(default=[], max_length=20)  # torch's own, innermost first
     call: NonNegativeInt | None = None  # the compiled call that it came from, counted from 0
@@ -59,11 +72,18 @@ class Error(Observed):
     def type(self) -> str:
         return self.chain[-1]
 
+    @property
+    def has_traced_line(self) -> bool:
+        """Whether Dynamo names a line that it was tracing, and not only the call that it was given."""
+        calling_line = self.calling_line or self.script_line
+        return self.stage == "dynamo" and (self.place is not None or self.user_line != calling_line)
+
 
 class CompileEvent(Observed):
     kind: Literal["graph-break", "recompile"]
     line: int | None = None  # the script's
     reason: Name
+    place: TracedLine | None = None
 
 
 class MissingName(Observed):
@@ -115,7 +135,8 @@ class Run(Observed):
     autotunes: bool = False
     forced: bool = False  # whether a call of torch.compile had to be given the override's arguments
     unrecorded: bool = False  # whether it compiled beyond `calls`, as in a child process that is no rank
-    uncovered_call: int | None = None  # the first that its program wasn't traced for
+    uncovered_call: int | None = None  # the call that fails only because its trace was stale
+    traced_whole: bool = False  # whether Dynamo traced each frame to its `return`
     used_gpu: bool = False  # or tried to
     # By the script. `skip` is of one of its tests.
     asked: list[Literal["compiling", "counters", "gpu", "missing package", "skip"]] = Field(
@@ -140,6 +161,8 @@ class Comparison(Observed):
 
     result: Literal["identical", "rounding", "shapes-only", "unclear", "different"]
     script_line: int | None = None
+    call: NonNegativeInt | None = None
+    subject: Name | None = None  # the path of the value that differs, such as `result[0]`
     aspect: Literal["value", "shape", "dtype", "structure", "exception"] | None = None
     detail: Text = ""
     # The largest, against the float64 run.
@@ -154,6 +177,8 @@ class SideEffect(Observed):
 
     aspect: Literal["aliasing", "requires_grad", "strides", "state", "generator", "prints"]
     script_line: int | None = None
+    call: NonNegativeInt | None = None
+    subject: Name | None = None  # the path of the value that differs
     printed_line: int | None = None
     detail: Text = ""
 
@@ -165,6 +190,13 @@ class BrokenContract(Observed):
     detail: Text
 
 
+class ReproducerRun(Observed):
+    """A run of the reproducer in a new process, with nothing of ours loaded."""
+
+    exit_status: int | None = Field(default=None, ge=-64, le=255)  # None if it met the time limit
+    output: Text = ""
+
+
 class Observation(Observed):
     not_run: NotRun | None = None
     problem: Text | None = (
@@ -174,6 +206,7 @@ class Observation(Observed):
     eager: Run | None = None
     plain: Run | None = None  # with torch.compile taken out whole; made if `eager` raised or printed
     compiled: Run | None = None
+    reproducer: ReproducerRun | None = None  # a trial that has this has no other run
     comparison: Comparison | None = None
     side_effects: list[SideEffect] = Field(default=[], max_length=20)
     prints_differ: bool = False  # between `plain` and `compiled`

@@ -1,6 +1,7 @@
 """What passes between the bot and a runner, as JSON: a Job in, Trials and Findings out."""
 
 import datetime
+import hashlib
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
@@ -18,6 +19,7 @@ from workers.schema.observation import Observation
 from workers.schema.reasons import Reason
 
 Device = Literal["cpu", "cuda"]
+OtherDevice = Literal["cuda", "rocm", "mps", "xpu"]
 Layer = Literal["dynamo", "export", "aot_autograd", "inductor", "user"]
 Models = Literal["tiny", "meta", "real"]  # what `from_pretrained` gives
 Outcome = Literal["good", "bad", "other"]
@@ -70,6 +72,7 @@ class ReportedFailure(Message):
     line: str | None = None  # the text of the failing line of the user's code
     raised_in: str | None = None  # the innermost function, if it is a library's
     library_function: str | None = None  # the innermost function that Dynamo was tracing, likewise
+    traced_packages: list[str] = []  # of each library frame that Dynamo was tracing, innermost first
 
 
 class TracebackLine(Message):
@@ -87,6 +90,7 @@ class ReportedEnvironment(Message):
     cuda: str | None = None
     gpu: str | None = None
     has_gpu: bool | None = None  # whether their torch could use one; None if the issue doesn't say
+    only_on: OtherDevice | None = None  # the device that the issue says it takes to fail
     os: str | None = None
     date: datetime.date | None = None  # of the issue, where it names no torch
     traceback: list[TracebackLine] = []  # likewise: its lines in torch, which tell the release
@@ -154,6 +158,11 @@ class TryResult(Worded):
 class Job(Message):
     format: Literal[1] = 1
     snippet: str | None
+    earlier_snippets: list[str] = []  # that the author has since corrected, the latest first
+    is_script: bool = False  # it was given as a file, so there is no report to tie its failure to
+    output: list[str] = []  # the lines of the issue that may be what the script printed
+    named_packages: list[str] = []  # the libraries that the issue speaks of, with or without a version
+    installed: list[str] = []  # the projects that the issue shows to be packages
     known_failures: list[str] = []  # those whose signature the issue has
     variables: dict[str, str] = {}  # from `VAR=1 python x.py`
     environment: ReportedEnvironment = ReportedEnvironment()
@@ -184,6 +193,11 @@ class Trial(Cell, Worded):
         return Cell(
             python=self.python, device=self.device, packages=self.packages, companions=self.companions
         )
+
+
+def form_of_reproducer(text: str) -> str:
+    """Return the `form` of the trials that ran this reproducer."""
+    return f"reproducer {hashlib.sha256(text.encode()).hexdigest()[:10]}"
 
 
 class NamedRemedy(Message):
@@ -251,8 +265,8 @@ class Diagnosis(Message):
 class Repair(Message):
     """A change to the script, or to how it is run, that a trial showed the need of."""
 
-    kind: Literal["left-out", "added", "import", "uncomment", "ranks", "backend"]
-    subject: str  # a package, a line of code, a number of ranks or a backend
+    kind: Literal["earlier", "left-out", "added", "import", "uncomment", "ranks", "backend"]
+    subject: str  # a script, a package, a line of code, a number of ranks or a backend
     line: int = 0
 
 
@@ -285,6 +299,8 @@ class Findings(History, Worded):
     measurement: Measurement | None = None
     custom_op: str | None = None  # the script's own, whose broken contract is the cause
     script: str | None = None  # as run
+    reproducer: str | None = None  # that script, under a head that turns the failure into an exit status
+    tie: Literal["quoted error", "quoted line", "quoted output", "own check", "their release"] | None = None
     form: str = ""  # the name that its trials have for it
     passes_as_written: bool = False  # in each release that it was looked for in
     moved_to_cpu: bool = False

@@ -96,11 +96,6 @@ def move_to_cpu(script: str) -> tuple[str, list[str]]:
     return _changed(script, lambda node: _call_on_cpu(node) or _value_on_cpu(node) or _argument_on_cpu(node))
 
 
-def is_about_a_mock(evidence: str, moved: str) -> bool:
-    """Whether the compiler stumbled on what the move put in place of an event or a stream."""
-    return MOCK in moved and bool(re.search("__import__|[Mm]ock", evidence))
-
-
 def to_bfloat16(script: str) -> tuple[str, list[str]]:
     """Replace float16: a CPU lacks many kernels for it, and libraries skip their mixed precision there."""
     return _changed(script, _in_bfloat16)

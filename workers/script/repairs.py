@@ -2,6 +2,7 @@
 
 import ast
 import re
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 
 from workers.schema.observation import Observation, Run
@@ -27,6 +28,8 @@ def repaired(script: str, repairs: Sequence[Repair]) -> str:
     for repair in repairs:
         lines = script.split("\n")
         match repair.kind:
+            case "earlier":
+                script = repair.subject
             case "left-out":
                 script = without_import(script, repair.subject) or script
             case "import":
@@ -41,8 +44,12 @@ def name_and_change(repair: Repair) -> tuple[str, str]:
     """Its part of a form's name, and what the comment says of it."""
     subject = repair.subject
     return {
+        "earlier": (
+            f"as first posted {zlib.crc32(subject.encode()):x}",
+            "ran the script as it was before a reply changed it",
+        ),
         "left-out": (f"without {subject}", f"left out the import of {subject}, which it doesn't use"),
-        "added": (f"with {subject}", f"installed {subject} for its import"),
+        "added": (f"with {subject}", f"installed {subject}"),
         "import": (f"with line {repair.line} added", f"added the line: {subject}"),
         "uncomment": (f"with line {repair.line}", f"uncommented line {repair.line}"),
         "ranks": (f"with ranks: {subject}", f"ran it as torchrun --nproc-per-node={subject} would"),

@@ -1,6 +1,5 @@
 """The versions of a script that a runner can try, the nearest to the reporter's first."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -12,11 +11,9 @@ from workers.script.devices import is_a_gpus, move_to_cpu, to_bfloat16, wants_gp
 from workers.script.repairs import name_and_change, repaired, subjects
 
 DYNAMO_ALONE = 'compiled with backend="eager", which is Dynamo alone'
-WITHOUT_INDUCTOR = 'compiled with backend="aot_eager", which leaves out the code for the device'
-USES_INDUCTOR = re.compile(r"\A(?!.*backend ?=)|inductor", re.DOTALL)
 FAKE_CUDA = "made its CUDA tensors fake, with a device and a shape but no values"
-EAGER_BACKEND = re.compile(r"""backend ?= ?["']eager["']""")
-REPAIR_ORDER = {"left-out": 0, "added": 1}
+WITHOUT_FORKS = "in new processes"
+REPAIR_ORDER = {"earlier": -1, "left-out": 0, "added": 1}
 DYNAMOS_OWN = {"Unsupported", "UserError", "TorchRuntimeError", "InternalTorchDynamoError"}
 
 
@@ -32,7 +29,12 @@ class ScriptVariant:
     repairs: Sequence[Repair] = ()
     sources: Mapping[str, str] = field(default_factory=dict)  # files in place of a release's own
     trace: bool = False
+    shares_imports: bool = True  # False where a fork of a process that has torch changes the error
+    is_reproducer: bool = False  # it is run once, with no harness
     template: KnownFailure | None = None  # if the script is ours, and not the issue's
+
+    def without_forks(self) -> "ScriptVariant":
+        return replace(self, name=f"{self.name} {WITHOUT_FORKS}".strip(), shares_imports=False)
 
     @property
     def has_stand_ins(self) -> bool:
@@ -46,6 +48,14 @@ class ScriptVariant:
     def is_the_original(self) -> bool:
         """Only then does a pass say anything of the report."""
         return not (self.lacks_gpu or self.has_stand_ins or self.repairs or self.template)
+
+    @property
+    def runs_as_posted(self) -> bool:
+        """Whether it differs from a script of the issue at most in imports, which can't cause a failure."""
+        only_imports = all(
+            repair.kind in ("earlier", "uncomment", "import", "left-out") for repair in self.repairs
+        )
+        return only_imports and not (self.lacks_gpu or self.has_stand_ins or self.backend or self.template)
 
 
 def script_variants(
@@ -65,12 +75,14 @@ def script_variants(
         for repair in sorted(repairs, key=lambda repair: REPAIR_ORDER.get(repair.kind, 2))
     ]
     widened, more = to_bfloat16(moved)
-    for models, usual in _models_and_backends(script, job, has_weights_for):
+    # Where the issue says that a CPU is right, a CPU's failure is another one.
+    is_bound = job.environment.only_on not in (None, job.matrix.device)
+    for models, usual in [] if is_bound else _models_and_backends(script, job, has_weights_for):
         backend = next(iter(subjects(repairs, "backend")), usual)
         names = [name for name in (template.name if template else None, models, backend) if name]
         names += [name for name, _ in told]
         changes = [change for _, change in told]
-        changes += [DYNAMO_ALONE] if backend and not EAGER_BACKEND.search(script) else []
+        changes += [DYNAMO_ALONE] if backend else []
         form = ScriptVariant(
             script,
             " ".join(names),
@@ -83,9 +95,6 @@ def script_variants(
         if lacks_gpu and not (fails_on_a_gpu or template or form.ranks):
             yield replace(form, name=" ".join([*names, "as written"]), names_a_gpu=True)
         form = replace(form, script=moved, changes=moves + changes, lacks_gpu=lacks_gpu)
-        if lacks_gpu and not (job.failure or backend) and USES_INDUCTOR.search(script):
-            # With no failure to compare, only one that doesn't depend on the device is the reporter's.
-            form = replace(form, backend="aot_eager", changes=[*form.changes, WITHOUT_INDUCTOR])
         yield form
         # A hub's model in float16 was meant for a GPU too. The meta device has every kernel.
         is_on_the_cpu = lacks_gpu or (models == "tiny" and job.matrix.device == "cpu")
@@ -97,6 +106,7 @@ def script_variants(
     if (
         wants_gpu(script)
         and lacks_gpu
+        and job.environment.only_on in (None, "cuda")
         and not (template or loads_models(script))
         and _is_a_named_error(job.failure)
     ):

@@ -6,10 +6,10 @@ from packaging.version import Version
 
 from workers.schema.observation import Observation
 from workers.schema.triage import Cell, History, Outcome
-from workers.search.bisect import Boundary, bisect_versions, find_boundary
 from workers.search.confirm import are_confirmed, settled
 from workers.search.plan import Plan
 from workers.search.trials import VariantTrials
+from workers.verdict.bisect import Boundary, bisect_versions, find_boundary
 
 # A library has dozens of minors, and a script that runs on none of so many won't on those beyond.
 PATIENCE = 4

@@ -1,4 +1,4 @@
-"""The one rule of confirmation: every claim that something passes, or fails, is settled here."""
+"""Runs the repeats and the plain runs that the gate asks for before it admits a claim."""
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -7,8 +7,9 @@ from workers.schema.kinds import KINDS
 from workers.schema.reasons import Reason
 from workers.schema.triage import Cell, Outcome, Override
 from workers.search.trials import VariantTrials
-from workers.verdict import failure_rate
-from workers.verdict.failure_rate import FailureRate
+from workers.verdict import failure_rate, gate
+from workers.verdict.failure import Failure
+from workers.verdict.failure_rate import ASSUMED_RATE, FailureRate
 
 
 def settle(
@@ -36,17 +37,35 @@ def settled(trials: VariantTrials, cell: Cell, override: Override | None = None)
     return settle(trials, cell, override)[0]
 
 
+def prove(trials: VariantTrials, cell: Cell, failure: Failure) -> None:
+    """Give the trials the first reproducer that fails in this cell, or else the last that was tried."""
+    for text in trials.reproducers.for_failure(failure, trials.observe(cell), trials.rate):
+        trials.reproducer = text
+        trials.start_plain_run(cell)
+        if gate.is_proved_bad(trials.evidence([cell]), cell):
+            return
+
+
 def are_confirmed(trials: VariantTrials, *cells: Cell) -> bool:
-    """Whether each cell's first outcome is also its settled one, and holds in a fresh process."""
+    """Tell whether each cell's first outcome is also its settled one, and holds in a new process."""
+    if trials.form.sources or not trials.reproducer:
+        return all(_holds_in_a_fresh_trial(trials, cell) for cell in cells)
     for cell in cells:
-        trials.start(cell, seed=failure_rate.FRESH_SEED)
-    results = [
-        (trials.outcome(cell), settled(trials, cell), trials.outcome(cell, seed=failure_rate.FRESH_SEED))
-        for cell in cells
-    ]
-    if trials.rate.is_steady:
-        return all(first == outcome and fresh in (outcome, "other") for first, outcome, fresh in results)
-    return all(outcome == "bad" or fresh != "bad" for _, outcome, fresh in results)
+        trials.start_plain_run(cell)
+    outcomes = [(trials.outcome(cell), settled(trials, cell)) for cell in cells]
+    if trials.rate.is_steady and any(first != outcome for first, outcome in outcomes):
+        return False
+    evidence = trials.evidence(cells)
+    return all(
+        outcome == "other" or gate.is_confirmed(evidence, cell)
+        for cell, (_, outcome) in zip(cells, outcomes, strict=True)
+    )
+
+
+def _holds_in_a_fresh_trial(trials: VariantTrials, cell: Cell) -> bool:
+    """Only the harness can lay a commit's files over a wheel, so it stands in for the plain run."""
+    fresh = trials.outcome(cell, seed=failure_rate.FRESH_SEED)
+    return trials.outcome(cell) == settled(trials, cell) and fresh in (trials.outcome(cell), "other")
 
 
 def has_stopped_working(trials: VariantTrials, cell: Cell, override: Override) -> bool:
@@ -67,7 +86,10 @@ def measure_rate(
     """Runs a cell that has shown the bug with more seeds. `in_doubt`: some trial's repeats have disagreed."""
     fewest = KINDS[trials.judge.looking_for or "error"].baseline_runs
     outcomes = {failing_seed: trials.outcome(cell, seed=failing_seed)}
-    for seeds in batches(trials, cell, range(failure_rate.MOST_RUNS), fewest, failure_rate.SECONDS):
+    # The plain run is the repeat in a new process, so a failure that looks steady is spared another.
+    first = ASSUMED_RATE.seeds_to_try(fewest)
+    all_seeds = list(dict.fromkeys([*first, *range(failure_rate.MOST_RUNS)]))
+    for seeds in batches(trials, cell, all_seeds, fewest, failure_rate.SECONDS):
         outcomes |= {seed: trials.outcome(cell, seed=seed) for seed in seeds}
         rate = rate_of(outcomes)
         is_measured = len(outcomes) >= failure_rate.FEWEST_RUNS and rate.bad >= failure_rate.FEWEST_FAILURES

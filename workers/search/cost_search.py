@@ -1,20 +1,24 @@
 """Investigates a complaint of cost. Trials run alone and in turns, and one that is noisy proves nothing."""
 
+import math
 from dataclasses import dataclass, replace
 
 from workers.schema.kinds import CostKind
 from workers.schema.observation import Observation
 from workers.schema.reasons import Reason
-from workers.schema.triage import Cell, Findings, History, Job, Measurement, Outcome
+from workers.schema.triage import Cell, Findings, Job, Measurement, Outcome
 from workers.search import workarounds
-from workers.search.bisect import Boundary
 from workers.search.boundaries import VersionSearch
 from workers.search.plan import Plan
-from workers.search.reproduce import in_doubt
+from workers.search.reproduce import scope_of
 from workers.search.trials import VariantTrials
-from workers.verdict.costs import LONG_COMPILE_SECONDS, NO_MORE, CostJudge, amount_in
+from workers.verdict import gate, observations
+from workers.verdict.bisect import Boundary
+from workers.verdict.costs import CLEARLY_MORE, LONG_COMPILE_SECONDS, NO_MORE, CostJudge, amount_in
+from workers.verdict.evidence import CandidateFailure, Proposal
 from workers.verdict.failure import Failure
 from workers.verdict.failure_rate import ASSUMED_RATE
+from workers.verdict.witness import NoVerdict
 
 ROUNDS = 5
 # Trials that take longer than this get fewer rounds: they are also the least noisy.
@@ -63,22 +67,26 @@ def examine_cost(kind: CostKind, job: Job, plan: Plan, trials: VariantTrials) ->
     trials.judge = against_eager = CostJudge.of_kind(kind)
     cell = plan.start(plan.starts[0])
     first = trials.observe(cell)
+
+    def without_a_verdict(why: Reason, measured: Measurement | None = None) -> Findings:
+        evidence = trials.evidence()
+        seen = observations.observed(why, cell, first, evidence)
+        verdict = seen if against_eager.why_unmeasured(first) else NoVerdict(why, cell)
+        return gate.findings_of(verdict, evidence).model_copy(update={"measurement": measured})
+
     if why := against_eager.why_unmeasured(first):
-        return in_doubt(cell, first, why, trials)
-    if trials.form.lacks_gpu:
-        return Findings(status="needs-gpu", why=Reason("cost-on-cpu"), baseline=cell)
-    if trials.form.has_stand_ins:
-        return Findings(status="inconclusive", why=Reason("cost-of-stand-ins"), baseline=cell)
+        return without_a_verdict(why)
+    if trials.form.lacks_gpu or trials.form.has_stand_ins:
+        return without_a_verdict(Reason("cost-on-cpu" if trials.form.lacks_gpu else "cost-of-stand-ins"))
     seen = [trials.observe(cell, seed=seed) for seed in SEEDS[: _rounds(trials, cell)]]
     if why := next(filter(None, map(against_eager.why_unmeasured, seen)), None):
-        return Findings(status="inconclusive", why=why, baseline=cell)
+        return without_a_verdict(why)
     amounts = [amount_in(observation.compiled, kind) or 0 for observation in seen]
     if kind == "compile-time":
         measured, is_costly = _measurement(kind, seen), min(amounts) >= LONG_COMPILE_SECONDS
     else:
         measured = _measurement(kind, seen, seen, "eager")
         is_costly = all(against_eager.outcome(observation)[0] == "bad" for observation in seen)
-    found = Findings(status="reproduced", kind=kind, baseline=cell, measurement=measured)
     search = CostSearch(plan.varying(plan.package, cell), cell, trials)
     # Whoever compares with eager alone isn't helped by a release that is merely less bad.
     if kind == "compile-time" or not is_costly or plan.package in job.environment.works_on:
@@ -87,29 +95,38 @@ def examine_cost(kind: CostKind, job: Job, plan: Plan, trials: VariantTrials) ->
         if before.good:
             bad, good = zip(*search.in_turns(before.bad, before.good), strict=True)
             measured = _measurement(kind, list(bad), list(good), before.good, before.bad)
-            found = found.model_copy(update={"measurement": measured})
         if before.good or (is_costly and kind == "compile-time"):
-            return _with_history(found, kind, search, before, job)
+            return _through_the_gate(measured, seen, search, before, job, plan)
     if not is_costly:
         # Their machine isn't ours, so this clears nothing.
         trials.judge = replace(against_eager, is_a_yardstick=False)
-        return Findings(
-            status="inconclusive", why=Reason("cost-not-seen"), baseline=cell, measurement=measured
-        )
+        return without_a_verdict(Reason("cost-not-seen"), measured)
     trials.judge = against_eager
-    return _with_history(found, kind, search, search.earlier(), job)
+    return _through_the_gate(measured, seen, search, search.earlier(), job, plan)
 
 
-def _with_history(
-    found: Findings, kind: CostKind, search: CostSearch, before: Boundary, job: Job
+def _through_the_gate(
+    measured: Measurement, seen: list[Observation], search: CostSearch, before: Boundary, job: Job, plan: Plan
 ) -> Findings:
-    history: History = search.history(before, search.later())
-    cell, trials = search.baseline, search.trials
-    fixes = workarounds.in_place(cell, Failure(kind, ""), None, trials)
-    ranked = workarounds.ranked([history], cell, fixes, job, trials.pool.executor)
-    run = trials.observe(cell).compiled
-    layer = "dynamo" if history.last_good and run and run.backends == ["eager"] else None
-    return found.model_copy(update={**dict(history), "workarounds": ranked, "layer": layer})
+    cell, trials, failure = search.baseline, search.trials, Failure(measured.kind, "")
+    history = search.history(before, search.later())
+    fixes = workarounds.in_place(cell, failure, None, trials)
+    assert seen[0].compiled
+    trials.reproducer = trials.reproducers.for_cost(measured.kind, _limit(measured, seen), seen[0].compiled)
+    for release in (search.origin, *history.good_releases):
+        trials.start_plain_run(search.cell(release)).result()
+    evidence, candidate = trials.evidence(), CandidateFailure(cell, 0, failure, seen[0], cell, measured)
+    verdict = gate.decide(job, evidence, scope_of(plan, [cell]), candidate)
+    tied_to = workarounds.tied_releases(job, cell, trials.pool.executor)
+    return gate.findings_of(verdict, evidence, Proposal([history], fixes), tied_to)
+
+
+def _limit(measured: Measurement, seen: list[Observation]) -> float:
+    """Return a cost midway between the bad one and a good one. For `slow`, it is in times eager's."""
+    bad = min(measured.amounts)
+    good = max(min(measured.other_amounts, default=bad / CLEARLY_MORE**2), bad / 10)
+    eager = min(amount_in(each.eager, measured.kind) or 1 for each in seen) if measured.kind == "slow" else 1
+    return math.sqrt(bad * good) / eager
 
 
 def _rounds(trials: VariantTrials, cell: Cell) -> int:

@@ -1,70 +1,47 @@
 """All that follows once the failure has been seen: its releases, its place and its fixes."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from workers import known
-from workers.schema.reasons import Reason
-from workers.schema.triage import Cell, Findings, History, Job, Workaround
+from workers.schema.observation import Run
+from workers.schema.triage import Cell, Findings, History, Job, Outcome, Override
 from workers.search import blame, workarounds
-from workers.search.bisect import Boundary
 from workers.search.boundaries import VersionSearch
-from workers.search.confirm import measure_rate
-from workers.search.locate import CompilerLocation, locate
+from workers.search.confirm import measure_rate, prove, settled
 from workers.search.plan import Plan
-from workers.search.reproduce import Baseline
+from workers.search.reproduce import Reproduction
 from workers.search.trials import VariantTrials
-from workers.verdict import failure_rate
+from workers.verdict import failure_rate, gate
+from workers.verdict.bisect import Boundary
+from workers.verdict.evidence import Fix, Proposal
 from workers.verdict.failure import Failure
 from workers.verdict.failure_rate import FailureRate
-from workers.verdict.judge import Judge
+from workers.verdict.layers import locate
+from workers.verdict.witness import Reproduced, Verdict
 
 FIXES = "layer and workarounds"
 
 
-def examine(baseline: Baseline, plan: Plan, trials: VariantTrials, job: Job) -> Findings:
-    failure, template = baseline.failure, trials.form.template
-    if not trials.judge.of_setup:
-        trials.judge = Judge.of(failure)
-    trials.rate = replace(trials.rate, seeds=(baseline.seed,))
-    cell = _with_widest_python(baseline.cell, blame.suspects(plan, failure, trials)[0], plan, trials)
-    trials.failed_in_dynamo = cell if failure.error and failure.error.stage == "dynamo" else None
-    findings = Findings(
-        status="known-failure" if template else "reproduced",
-        kind=failure.kind,
-        baseline=cell,
-        evidence=failure.evidence,
-        known=template.diagnosis if template else None,
-    )
-    own = trials.rate = measure_rate(trials, cell, baseline.seed)
-    if _fails_by_itself(failure, cell, trials):
-        return Findings(
-            status="inconclusive", why=Reason("fails-by-itself"), baseline=cell, evidence=failure.evidence
-        )
-    claims = _claims(cell, failure, plan, trials, job)
-    if own.is_steady and (disagreeing := trials.disagreeing()):
+def examine(search: Reproduction, verdict: Verdict) -> Findings:
+    """Search on from a reproduced failure, and return what the gate makes of it all."""
+    job, plan, trials = search.job, search.plan, search.trials
+    if not isinstance(verdict, Reproduced):
+        return gate.findings_of(verdict, trials.evidence(search.scope.cells))
+    cell, failure, seed = verdict.candidate.baseline, verdict.candidate.failure, verdict.candidate.seed
+    proposal = _propose(cell, failure, plan, trials, job)
+    if trials.rate.is_steady and (disagreeing := trials.disagreeing()):
         # It is intermittent after all, so the passes so far may have been luck.
-        own = measure_rate(trials, cell, baseline.seed, in_doubt=True)
-        unchanged = [(other_cell, seed) for other_cell, override, seed in disagreeing if not override]
-        others = [measure_rate(trials, other_cell, seed) for other_cell, seed in unchanged]
-        rarest = min([own, *others], key=lambda rate: rate.share)
-        trials.rate = replace(rarest, seeds=own.seeds)
-        claims = _claims(cell, failure, plan, trials, job)
-    return findings.model_copy(
-        update=claims | {"failure_rate": None if trials.rate.is_steady else (own.bad, own.runs)}
-    )
-
-
-def _fails_by_itself(failure: Failure, cell: Cell, trials: VariantTrials) -> bool:
-    """Chance that no seed reaches can make a script fail compiled and pass in eager."""
-    runs = [seen.plain or seen.eager for seen in trials.observed(cell)]
-    errors = [(run.error.type, run.error.user_line) for run in runs if run and run.error]
-    is_steady_error = len(errors) == len(runs)  # a typo further on, which hides nothing
-    return bool(
-        failure.error and (failure.error.type, failure.error.user_line) in errors and not is_steady_error
-    )
+        own = measure_rate(trials, cell, seed, in_doubt=True)
+        others = [measure_rate(trials, other, seed) for other, override, seed in disagreeing if not override]
+        trials.rate = replace(min([own, *others], key=lambda rate: rate.share), seeds=own.seeds)
+        prove(trials, cell, failure)
+        verdict = search.verdict()
+        proposal = _propose(cell, failure, plan, trials, job)
+    tied_to = workarounds.tied_releases(job, cell, trials.pool.executor)
+    return gate.findings_of(verdict, trials.evidence(), proposal, tied_to)
 
 
 def _is_affordable(rate: FailureRate, cell: Cell, trials: VariantTrials) -> bool:
@@ -74,10 +51,10 @@ def _is_affordable(rate: FailureRate, cell: Cell, trials: VariantTrials) -> bool
     )
 
 
-def _claims(cell: Cell, failure: Failure, plan: Plan, trials: VariantTrials, job: Job) -> dict[str, Any]:
-    """Fields of the findings. None where the failure is so rare that no pass would be evidence."""
+def _propose(cell: Cell, failure: Failure, plan: Plan, trials: VariantTrials, job: Job) -> Proposal:
+    """Propose nothing where the failure is so rare that no pass would be evidence."""
     if not _is_affordable(trials.rate, cell, trials):
-        return {}
+        return Proposal()
     suspects, bystanders = blame.suspects(plan, failure, trials)
     line_of = partial(version_search_for, plan, cell, failure, trials)
     diagnosed = trials.form.template or known.behind(failure, trials.form.script, job.known_failures)
@@ -87,25 +64,16 @@ def _claims(cell: Cell, failure: Failure, plan: Plan, trials: VariantTrials, job
         {FIXES: partial(_find_workarounds, cell, failure, diagnosed, trials)},
         trials,
     )
-    place, fixes = searched.pop(FIXES)
+    fixes = searched.pop(FIXES)
     if not any(boundary.good for boundary in searched.values()):
         more = list(filter(blame.makes_a_difference, map(line_of, bystanders)))
         lines += more
         searched |= _search(more, {}, trials)
     histories = blame.by_blame([_history(line, searched) for line in lines], plan)
     blame.fill_grid(histories, cell, trials)
-    claims = {
-        **dict(histories[0]),
-        "others": histories[1:],
-        "layer": place.layer,
-        "place": place.part,
-        "culprit": place.culprit,
-        "workarounds": workarounds.ranked(histories, cell, fixes, job, trials.pool.executor),
-    }
     # If a known failure's remedies were all in vain, its cause is not this one's.
-    if diagnosed and any(fix.remedy for fix in fixes):
-        claims["known"] = diagnosed.diagnosis
-    return claims
+    diagnosis = diagnosed.diagnosis if diagnosed and any(fix.workaround.remedy for fix in fixes) else None
+    return Proposal(histories, fixes, diagnosis, is_located=not trials.judge.of_setup)
 
 
 def version_search_for(
@@ -137,26 +105,32 @@ def _history(line: VersionSearch, searched: dict[str, Boundary]) -> History:
 
 def _find_workarounds(
     cell: Cell, failure: Failure, diagnosed: known.KnownFailure | None, trials: VariantTrials
-) -> tuple[CompilerLocation, list[Workaround]]:
+) -> list[Fix]:
     remedies = workarounds.of_known_failure(diagnosed, cell, trials) if diagnosed else []
     if trials.judge.of_setup:
-        return CompilerLocation(None), remedies
-    place = locate(cell, trials)
+        return remedies
+    place = locate(_Experimenter(trials, cell), on_gpu=cell.device == "cuda")
     # No setting of torch's fixes a script's own backend, and a template's functions aren't the reporter's.
     if place.part == "custom backend" or trials.form.template:
-        return place, remedies
+        return remedies
     # A known failure's remedy may make the same change as an entry of the catalogue.
-    code = " ".join(remedy.code for remedy in remedies).replace(" = ", "=")
+    code = " ".join(remedy.workaround.code for remedy in remedies).replace(" = ", "=")
     overrides = workarounds.in_place(cell, failure, place.layer, trials)
-    return place, remedies + [workaround for workaround in overrides if str(workaround.override) not in code]
+    return remedies + [fix for fix in overrides if str(fix.tried_as) not in code]
 
 
-def _with_widest_python(cell: Cell, packages: list[str], plan: Plan, trials: VariantTrials) -> Cell:
-    """One Python serves the whole search. The reporter's gives way to one that runs more of the matrix."""
-    plans = [plan.varying(package, cell) for package in packages]
-    python = max(
-        plan.pythons_for(cell.packages[plan.package]),
-        key=lambda python: sorted(p.reach(python) for p in plans),
-    )
-    wider = cell.model_copy(update={"python": python})
-    return wider if trials.outcome(wider) == "bad" else cell
+@dataclass(frozen=True)
+class _Experimenter:
+    """Runs the trials that `locate` asks for."""
+
+    trials: VariantTrials
+    cell: Cell
+
+    def settled(self, override: Override | None) -> Outcome:
+        return settled(self.trials, self.cell, override)
+
+    def first_outcome(self, override: Override) -> Outcome:
+        return self.trials.outcome(self.cell, override)
+
+    def compiled_run(self, override: Override | None) -> Run | None:
+        return self.trials.observe(self.cell, override).compiled

@@ -42,6 +42,8 @@ class Experiment:
     trace: bool = False  # with TORCH_TRACE
     ranks: int = 0  # that each run the whole script
     measure: CostKind | None = None  # it is timed, with the machine to itself
+    is_reproducer: bool = False  # the script is run once, as `python repro.py`
+    shares_imports: bool = True  # False if each run must import torch itself
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,10 @@ OLDER_IF_UNNAMED = 2
 LOST_LINE = 1000
 
 
-def likely_releases(job: Job, package: str, releases: list[Release], executor: TrialExecutor) -> list[str]:
-    """The likeliest first: by the traceback's lines, then by the issue's date, then the newest."""
+def likely_releases(
+    job: Job, package: str, releases: list[Release], executor: TrialExecutor
+) -> tuple[list[str], list[str]]:
+    """Return the releases to try, the likeliest first, and those of them that the reporter may have had."""
     newest_of_minor = {Version(release.version).release[:2]: release.version for release in releases}
     filed = job.environment.date or date.max
     current = [release.version for release in releases if release.date and release.date.date() <= filed][-1:]
@@ -25,11 +27,20 @@ def likely_releases(job: Job, package: str, releases: list[Release], executor: T
     later = [version for version in minors if version not in (*older, *current)]
     if package == "torch" and (traced := _by_traceback(job.environment.traceback, releases, executor)):
         current = [traced, *current]
+    of_its_date = [*current, *(version for version in later[-1:] if _follows(version, current))]
     if _is_named(job.failure):
-        return [*current, *later[-1:], *older, *later]
-    if package != "torch":
-        return current
-    return [*current, *later[-1:], *(older[:OLDER_IF_UNNAMED] if job.environment.date else older)]
+        likely = [*current, *later[-1:], *older, *later]
+    elif package != "torch":
+        likely = current
+    else:
+        likely = [*current, *later[-1:], *(older[:OLDER_IF_UNNAMED] if job.environment.date else older)]
+    likely = list(dict.fromkeys(likely))
+    # A script that is given by itself reports nothing, so whatever it shows is what was asked for.
+    return likely, likely if job.is_script else [version for version in likely if version in of_its_date]
+
+
+def _follows(version: str, current: list[str]) -> bool:
+    return not current or Version(version).minor == Version(current[-1]).minor + 1
 
 
 def _by_traceback(lines: list[TracebackLine], releases: list[Release], executor: TrialExecutor) -> str | None:

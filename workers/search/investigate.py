@@ -1,12 +1,12 @@
 """The steps of an investigation: the issue's own script first, then the templates of known failures."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime, time
 from functools import partial
 from typing import Literal
 
-from workers.environments.packages import COMPANIONS, project_of
+from workers.environments.packages import COMPANIONS, WELL_KNOWN, project_of
 from workers.known import KnownFailure, known_failures
 from workers.schema.kinds import COSTS
 from workers.schema.observation import Observation
@@ -20,11 +20,14 @@ from workers.search.cost_search import examine_cost
 from workers.search.examine import examine
 from workers.search.executor import TrialExecutor
 from workers.search.plan import Plan, make_plan
-from workers.search.reproduce import Baseline, judge_for, reproduce
+from workers.search.reproduce import Reproduction, judge_for
 from workers.search.trials import TrialPool, VariantTrials
+from workers.verdict import gate
 
-VERDICTS = ("reproduced", "known-failure", "not-a-compile-bug")
-SETTLED = ("not-a-compile-bug", "not-reproduced", "needs-repro")  # no other form of the script is tried
+FOUND = ("reproduced", "known-failure")
+SETTLED = ("not-a-compile-bug", "not-reproduced", "needs-repro")  # no other variant of the script is tried
+# The script fails as reported, and no other variant would bring the witness that is lacking.
+UNPROVED = (Reason("fails-by-itself"), Reason("perhaps-own-mistake"), Reason("seen-once"))
 
 
 def investigate(
@@ -41,11 +44,9 @@ def investigate(
 def _conclude(job: Job, suspected: list[KnownFailure], pool: TrialPool) -> Findings:
     for template in suspected:
         if templates.lacks_gpu_for(template, job):
-            return templates.with_advice(
-                Findings(status="needs-gpu", why=Reason("known-gpu-failure")), template
-            )
-    findings = _follow_the_snippet(job.snippet, job, pool) if job.snippet else Findings(status="needs-repro")
-    if findings.status in VERDICTS:
+            return templates.with_advice(gate.without_trials(Reason("known-gpu-failure")), template)
+    findings = _follow_the_snippet(job.snippet, job, pool) if job.snippet else gate.without_trials(None)
+    if findings.status in (*FOUND, "not-a-compile-bug"):
         return findings
     for template in suspected:
         # If the issue's own script runs and passes, only the reporter's machine can explain the failure.
@@ -58,6 +59,28 @@ def _conclude(job: Job, suspected: list[KnownFailure], pool: TrialPool) -> Findi
     return templates.with_advice(findings, untried[0]) if untried else findings
 
 
+def _follow_the_snippet(script: str, job: Job, pool: TrialPool) -> Findings:
+    findings = _follow(script, job, pool)
+    if findings.status == "reproduced":
+        return findings
+    for repair in _what_the_thread_suggests(script, job, findings):
+        further = _follow(script, job, pool, repairs=[repair])
+        if further.status == "reproduced":
+            return further
+    return gate.without_trials(None) if job.lacks_names else findings
+
+
+def _what_the_thread_suggests(script: str, job: Job, findings: Findings) -> Iterator[Repair]:
+    """Yield the other ways to read the issue. Each counts only if it gives the reported failure."""
+    yield from (Repair(kind="earlier", subject=earlier) for earlier in job.earlier_snippets)
+    if findings.baseline and findings.status != "not-a-compile-bug":
+        present = {*findings.baseline.packages, *findings.baseline.companions}
+        yield from (Repair(kind="added", subject=name) for name in job.named_packages if name not in present)
+    is_never_called = findings.why == Reason("never-called")
+    if job.failure and (is_never_called or findings.passes_as_written):
+        yield from lines_to_uncomment(script, is_never_called=is_never_called, is_told=job.uncomment)
+
+
 def _follow(
     script: str,
     job: Job,
@@ -65,7 +88,7 @@ def _follow(
     template: KnownFailure | None = None,
     repairs: Sequence[Repair] = (),
 ) -> Findings:
-    """Looks for the failure in each form of the script, and examines the first that has it."""
+    """Look for the failure in each variant of the script, and examine the first that has it."""
     code, added = repaired(script, repairs), subjects(repairs, "added")
     plan = make_plan(code, job, pool.executor, nearest_only=template is not None, added=added)
     misses, fit = [], None
@@ -74,16 +97,18 @@ def _follow(
         fit = _device_fit(job, plan, trials) if form.names_a_gpu else fit
         if (form.names_a_gpu and fit == "other") or (form.lacks_gpu and fit == "same"):
             continue
-        found = _described(_look(job, plan, trials), script, plan, trials)
-        if found.status in ("reproduced", "known-failure") or found.why == Reason("fails-by-itself"):
+        found = _look(script, job, plan, trials)
+        if found.status in FOUND or found.why in UNPROVED:
             return found
+        if unforked := _look_without_forks(found, script, job, plan, trials):
+            return unforked
         if form.names_a_gpu and fit == "perhaps":
             continue  # only a failure says anything of a reporter who may have had a GPU
         seen = trials.observe(found.baseline) if found.baseline else Observation()
         find_packages = partial(_packages_for, job=job, plan=plan, executor=pool.executor)
         for repair in next_repairs(code, repairs, seen, job.ranks, find_packages):
             further = _follow(script, job, pool, template, [*repairs, repair])
-            # A project of that name may be anyone's, and then the script still lacks its own.
+            # A project of that name may not be the one that the script means.
             if repair.kind != "added" or further.why not in (
                 Reason("fails-in-eager"),
                 Reason("not-installed"),
@@ -93,40 +118,47 @@ def _follow(
         if found.status in SETTLED or found.passes_as_written or found.measurement:
             return found
         plan = plan.narrowed()
+    if job.environment.only_on not in (None, job.matrix.device):
+        return gate.without_trials(Reason("needs-other-device", job.environment.only_on or ""))
     return misses[0]
 
 
-def _look(job: Job, plan: Plan, trials: VariantTrials) -> Findings:
-    cost = None if trials.form.template else COSTS.get(trials.judge.looking_for)
-    found = examine_cost(cost, job, plan, trials) if cost else reproduce(job, plan, trials)
-    if not isinstance(found, Baseline):
-        return found.model_copy(update={"answers": tries.unanswered(job.attempts)})
-    findings = examine(found, plan, trials, job)
-    if trials.pool.executor.keeps_traces and findings.status == "reproduced" and findings.kind != "hang":
-        traced = replace(trials.form, name=f"{trials.form.name} with TORCH_TRACE".strip(), trace=True)
-        replace(trials, form=traced).observe(findings.baseline or found.cell)
-    asked = tries.answer(job.attempts, findings.baseline or found.cell, found.failure, trials)
-    return findings.model_copy(update={"answers": asked})
+def _look(script: str, job: Job, plan: Plan, trials: VariantTrials) -> Findings:
+    if cost := None if trials.form.template else COSTS.get(trials.judge.looking_for):
+        findings, candidate = examine_cost(cost, job, plan, trials), None
+    else:
+        search = Reproduction(job, plan, trials)
+        findings, candidate = examine(search, search.run()), search.candidate
+    answers = tries.unanswered(job.attempts)
+    if candidate and findings.status in FOUND:
+        if trials.pool.executor.keeps_traces and findings.status == "reproduced" and findings.kind != "hang":
+            traced = replace(trials.form, name=f"{trials.form.name} with TORCH_TRACE".strip(), trace=True)
+            replace(trials, form=traced).observe(candidate.baseline)
+        answers = tries.answer(job.attempts, candidate.baseline, candidate.failure, trials)
+    return _described(findings.model_copy(update={"answers": answers}), script, plan, trials)
 
 
-def _follow_the_snippet(script: str, job: Job, pool: TrialPool) -> Findings:
-    findings = _follow(script, job, pool)
-    is_never_called = findings.why == Reason("never-called")
-    # A comment counts only where the script shows nothing without it, and the issue's failure with it.
-    if job.failure and (is_never_called or findings.passes_as_written):
-        for repair in lines_to_uncomment(script, is_never_called=is_never_called, is_told=job.uncomment):
-            if (further := _follow(script, job, pool, repairs=[repair])).status == "reproduced":
-                return further
-    return Findings(status="needs-repro") if job.lacks_names and findings.status != "reproduced" else findings
+def _look_without_forks(
+    found: Findings, script: str, job: Job, plan: Plan, trials: VariantTrials
+) -> Findings | None:
+    """A fork of a process that has imported torch can fail in another way than a new process does."""
+    cell = found.baseline
+    if not (found.why == Reason("not-as-reported") and cell and job.failure and job.failure.message):
+        return None
+    unforked = replace(trials, form=trials.form.without_forks())
+    return _look(script, job, plan, unforked) if unforked.outcome(cell) == "bad" else None
 
 
 def _packages_for(module: str, job: Job, plan: Plan, executor: TrialExecutor) -> list[str]:
-    """The release of the issue's date; then the newest, as the other may need a package with no wheel."""
+    """Return the release of the issue's date, then the newest, as the first may lack a wheel."""
     name = project_of(module)
     if name in [companion.partition("==")[0] for companion in plan.companions]:
         return []
     if name in COMPANIONS.values():  # a package that we added imports it
         return [name]
+    # Anyone may own the name of a reporter's own module on the public index.
+    if name not in WELL_KNOWN and name not in job.installed:
+        return []
     python, date = plan.start(plan.starts[0]).python, plan.release(plan.starts[0]).date
     if job.environment.date:
         date = datetime.combine(job.environment.date, time.max, UTC)

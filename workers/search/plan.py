@@ -28,7 +28,7 @@ class Plan:
     asked_for: str | None  # the one package that a maintainer wants searched
     starts: list[str]  # where to look for the failure, nearest to the reporter's first
     reporters: list[str]  # those of them that are the reporter's own; a pass elsewhere says little
-    neighbours: list[str]  # those of them on either side of the version that the issue gives, or at it
+    near: list[str]  # those in which a failure counts with no other tie: theirs, or of the issue's date
     pins: dict[str, Release]
     companions: list[str]
     device: Device
@@ -99,7 +99,7 @@ def make_plan(
     """`added` are the companions that a run has shown to be missing."""
     needs, listed = requirements_of(script), job.matrix.versions
     reported = {**job.environment.packages, "torch": job.environment.torch}
-    libraries = _libraries(script, needs.libraries, job, executor)
+    libraries = _libraries(script, needs.libraries, job, executor, added)
     used = list(dict.fromkeys(["torch", *libraries, *(name for name in listed if len(listed[name]) == 1)]))
     allowed = {name: _allowed(name, listed.get(name), executor) for name in dict.fromkeys([*used, *listed])}
     several = [name for name in used if len(listed.get(name, [])) > 1]
@@ -114,8 +114,12 @@ def make_plan(
         reporters = [theirs[0].version] if is_the_same else []
         starts = reporters or [theirs[0].version, *starts]
     others = [name for name in used if name != package]
-    guesses = [] if starts else _guesses(job, package, allowed[package], others, executor)
-    neighbours, starts = starts, starts or guesses
+    near = [version for version in starts if _is_near(version, reported.get(package))]
+    guesses = []
+    if not starts:
+        starts, near = _guesses(job, package, allowed[package], others, executor)
+        guesses = starts
+    near = [*near, *(release.version for release in allowed[package] if release.own)]
     starts = [*starts, *(release.version for release in allowed[package] if release.own)]
     newest = [] if nearest_only and starts else [allowed[package][-1].version]
     plan = Plan(
@@ -126,7 +130,7 @@ def make_plan(
         asked_for=job.matrix.vary,
         starts=list(dict.fromkeys([*starts, *newest])),
         reporters=reporters,
-        neighbours=neighbours,
+        near=near,
         pins={},
         companions=[name for name in [*needs.companions, *added] if name not in used],
         device=job.matrix.device,
@@ -157,21 +161,36 @@ def _day(night: int) -> int:
 
 def _guesses(
     job: Job, package: str, releases: list[Release], others: list[str], executor: TrialExecutor
-) -> list[str]:
-    """Where to look when the issue gives no version: at the date of one that it gives, or else its own."""
+) -> tuple[list[str], list[str]]:
+    """Return where to look when the issue gives no version, and those of them that are of its date."""
     reported = {**job.environment.packages, "torch": job.environment.torch}
     for name in others:
         offered = {release.version: release for release in executor.releases(name)}
         if near := _nearest(reported.get(name), [*offered.values()], [*offered.values()])[0]:
-            return [_of_date(releases, offered[near[0]]).version]
-    return list(dict.fromkeys(likely_releases(job, package, releases, executor)))
+            dated = [_of_date(releases, offered[near[0]]).version]
+            return dated, dated
+    return likely_releases(job, package, releases, executor)
 
 
-def _libraries(script: str, imported: list[str], job: Job, executor: TrialExecutor) -> list[str]:
+def _is_near(version: str, reported: str | None) -> bool:
+    """Tell whether a release is of the reported minor, or is one that a reported nightly lies beside."""
+    ours, theirs = Version(version), Version(reported or version)
+    is_unreleased = theirs.is_prerelease or "git" in (theirs.local or "")
+    minors = (theirs.minor - 1, theirs.minor) if is_unreleased else (theirs.minor,)
+    return ours.major == theirs.major and ours.minor in minors
+
+
+def _libraries(
+    script: str, imported: list[str], job: Job, executor: TrialExecutor, added: Sequence[str]
+) -> list[str]:
     """What the script can't do without, and those of their optional neighbours that the reporter has."""
-    needed = [*imported, *extra_libraries(script)]
+    needed = [*imported, *extra_libraries(script), *added]
     beside = {name for library in needed for name in NEIGHBOURS.get(library, ())}
-    theirs = {name for name in beside if name in job.environment.packages and executor.releases(name)}
+    theirs = {
+        name
+        for name in beside
+        if name in (*job.environment.packages, *job.installed) and executor.releases(name)
+    }
     return [name for name in LIBRARIES if name in needed or name in theirs]
 
 
@@ -192,7 +211,7 @@ def _pinned(
     plan: Plan, reported: dict[str, str | None], mattering: list[str], executor: TrialExecutor
 ) -> Plan:
     """Each other package is held at the reporter's release, or else at one of the same date."""
-    pins, reporters = {}, plan.reporters
+    pins, reporters, is_near = {}, plan.reporters, True
     for name in (name for name in plan.allowed if name != plan.package):
         near, own = _nearest(reported.get(name), plan.allowed[name], executor.releases(name))
         if near:
@@ -204,7 +223,9 @@ def _pinned(
             pins[name] = _of_date(plan.allowed[name], next(iter(peers), start))
         if reported.get(name) and name in mattering and own != [pins[name].version]:
             reporters = []
-    return replace(plan, pins=pins, reporters=reporters)
+        if near and name in mattering and not _is_near(pins[name].version, reported.get(name)):
+            is_near = False
+    return replace(plan, pins=pins, reporters=reporters, near=plan.near if is_near else [])
 
 
 def _allowed(package: str, listed: list[str] | None, executor: TrialExecutor) -> list[Release]:

@@ -30,17 +30,20 @@ def resume(job: Job, findings: Findings, pool: TrialPool, executor: TrialExecuto
     """The pool must know the findings' trials."""
     baseline, script = findings.baseline, job.snippet or ""
     repairs = [
+        *(repair for repair in findings.repairs if repair.kind == "earlier"),
         *(Repair(kind="left-out", subject=package) for package in findings.left_out),
         *(Repair(kind="added", subject=package) for package in findings.added),
-        *findings.repairs,
+        *(repair for repair in findings.repairs if repair.kind != "earlier"),
     ]
     forms = script_variants(script, job, executor.has_weights_for, repairs=repairs)
-    form = next((form for form in forms if form.name == findings.form), None)
+    with_and_without_forks = (each for form in forms for each in (form, form.without_forks()))
+    form = next((form for form in with_and_without_forks if form.name == findings.form), None)
     if not (baseline and form):
         raise UnusableInputError("this runner can't run the script as it was run for the verdict")
     failure = _failure(job, findings, form, baseline)
     trials = VariantTrials(pool, form, job.variables, Judge.of(failure))
     trials.rate = _rate(findings, baseline)
+    trials.reproducer = findings.reproducer
     trials.failed_in_dynamo = baseline if failure.error and failure.error.stage == "dynamo" else None
     return ResumedInvestigation(
         job,

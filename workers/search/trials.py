@@ -9,12 +9,14 @@ from typing import Any, Self
 
 from workers.schema.kinds import COSTS
 from workers.schema.observation import Observation
-from workers.schema.triage import Activity, Cell, Outcome, Override, Progress, Trial
+from workers.schema.triage import Activity, Cell, Outcome, Override, Progress, Trial, form_of_reproducer
 from workers.script.arguments import with_arguments
 from workers.script.variants import ScriptVariant
 from workers.search.executor import Experiment, TrialExecutor, TrialResult
+from workers.verdict.evidence import Evidence
 from workers.verdict.failure_rate import ASSUMED_RATE, FailureRate, is_fresh
-from workers.verdict.judge import Judge
+from workers.verdict.judge import Judge, PlainJudge
+from workers.verdict.reproducer import Reproducers
 
 Key = tuple[str, Cell, Override | None]
 
@@ -127,6 +129,33 @@ class VariantTrials:
     judge: Judge  # the report's at first, then that of the failure reproduced
     failed_in_dynamo: Cell | None = None
     rate: FailureRate = ASSUMED_RATE
+    reproducer: str | None = None
+
+    @property
+    def reproducers(self) -> Reproducers:
+        return Reproducers(self.form, self.variables)
+
+    def start_plain_run(self, cell: Cell) -> Future[TrialResult]:
+        """Run the reproducer in a new process, with no harness."""
+        judge = PlainJudge(self.judge.looking_for, lambda failure: False, self.judge.of_setup)
+        form = replace(self.form, script=self.reproducer or "", name=self._plain_name, is_reproducer=True)
+        return replace(self, form=form, judge=judge).start(cell)
+
+    def evidence(self, cells: Sequence[Cell] | None = None) -> Evidence:
+        """Return the trials that have been asked for, in these cells or in all. It waits for them."""
+        trials: dict[str, list[Trial]] = {self.form.name: [], self._plain_name: []}
+        for record in list(self.pool.records):
+            name, cell, override = record.key
+            if record.wanted_by and name in trials and (cells is None or cell in cells):
+                trials[name].append(
+                    record.wanted_by.trial(cell, override, record.result.result(), record.seed)
+                )
+        own, plain = trials.values()
+        return Evidence(self.form, self.judge, own, self.rate, self.reproducer, plain)
+
+    @property
+    def _plain_name(self) -> str:
+        return form_of_reproducer(self.reproducer or "")
 
     def edited(self, script: str) -> Self:
         """For trials whose override names the edit."""
@@ -144,12 +173,6 @@ class VariantTrials:
 
     def observe(self, cell: Cell, override: Override | None = None, seed: int | None = None) -> Observation:
         return self.start(cell, override, seed).result().observation
-
-    def observed(self, cell: Cell) -> list[Observation]:
-        """The runs of the unchanged script that have been asked for, by seed."""
-        key = self.form.name, cell, None
-        seeds = [record.seed for record in self.pool.records if record.key == key and record.wanted_by]
-        return self.observe_all(cell, None, sorted(seeds))
 
     def observe_all(self, cell: Cell, override: Override | None, seeds: Sequence[int]) -> list[Observation]:
         return [
@@ -177,7 +200,7 @@ class VariantTrials:
             self.variables,
             cell,
             override,
-            fresh=is_fresh(seed) or self.form.trace or bool(self.form.sources),
+            fresh=is_fresh(seed) or self.form.trace or bool(self.form.sources) or self.form.is_reproducer,
             ends_in_dynamo=self.failed_in_dynamo not in (None, cell),
             models=self.form.models,
             backend=self.form.backend,
@@ -188,6 +211,8 @@ class VariantTrials:
             trace=self.form.trace,
             ranks=self.form.ranks,
             measure=COSTS.get(self.judge.looking_for),
+            is_reproducer=self.form.is_reproducer,
+            shares_imports=self.form.shares_imports,
         )
 
     def trial(self, cell: Cell, override: Override | None, result: TrialResult, seed: int = 0) -> Trial:

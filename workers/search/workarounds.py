@@ -3,85 +3,44 @@
 import ast
 import difflib
 import textwrap
-from collections.abc import Callable
 from functools import partial
 
 from repro_templates.harness.request import settings_code
 from repro_templates.models.live_code import LiveCode
 from workers import known
 from workers.schema.observation import Observation
-from workers.schema.triage import Cell, History, Job, Layer, NamedRemedy, Override, Workaround
+from workers.schema.triage import Cell, Job, Layer, NamedRemedy, Override, Workaround
 from workers.script.arguments import with_arguments
 from workers.search.catalogue import GIVING_UP, NARROW, CatalogueEntry, keeping_out
 from workers.search.confirm import settled
 from workers.search.executor import TrialExecutor
 from workers.search.trials import VariantTrials
+from workers.verdict.evidence import Fix
 from workers.verdict.failure import Failure
+from workers.verdict.releases import TiedReleases
 
 MOST_FUNCTIONS = 3
 # Each is built for one release of torch, and no longer imports beside another.
 TIED_TO_TORCH = ("torchvision", "torchaudio")
 
 
-def ranked(
-    histories: list[History],
-    baseline: Cell,
-    on_the_baseline: list[Workaround],
-    job: Job,
-    executor: TrialExecutor,
-) -> list[Workaround]:
-    """By what they cost the user: the nearest good release, then those on the bad one in their order."""
-    package = histories[0].package or ""
-    stays = {"package": package, "verified_on": baseline.packages[package]}
-    in_place = [
-        workaround.model_copy(update=stays) if workaround.verified else workaround
-        for workaround in on_the_baseline
-    ]
-    moves = [(history, history.next_good) for history in histories]
-    moves += [(history, history.last_good) for history in histories]
+def tied_releases(job: Job, baseline: Cell, executor: TrialExecutor) -> TiedReleases:
     tied = [name for name in TIED_TO_TORCH if name in (*job.environment.packages, *baseline.companions)]
-    releases = [
-        _move(history, version, baseline, partial(executor.matching_releases, packages=tied))
-        for history, version in moves
-        if version and "+" not in version  # a local build is on no index
-    ]
-    return sorted(
-        [*releases[:1], *in_place, *releases[1:]],
-        key=lambda workaround: (not workaround.verified, workaround.disables_compile),
-    )
+    return partial(executor.matching_releases, packages=tied)
 
 
-def _move(
-    history: History, version: str, baseline: Cell, tied_to: Callable[[Cell], dict[str, str]]
-) -> Workaround:
-    package = history.package or ""
-    cell = next(cell for cell in history.cells if cell.packages[package] == version)
-    along = {name: release for name, release in cell.packages.items() if release != baseline.packages[name]}
-    pins = {package: version} | along
-    with_libraries = len(pins) > 1
-    pins |= tied_to(cell) if "torch" in pins else {}
-    return Workaround(
-        kind="upgrade" if version == history.next_good else "downgrade",
-        with_libraries=with_libraries,
-        code=f"pip install {' '.join(f'{name}=={release}' for name, release in pins.items())}",
-        verified=True,
-        package=package,
-        verified_on=version,
-    )
-
-
-def of_known_failure(failure: known.KnownFailure, cell: Cell, trials: VariantTrials) -> list[Workaround]:
+def of_known_failure(failure: known.KnownFailure, cell: Cell, trials: VariantTrials) -> list[Fix]:
     """Its remedies, without those that were tried in vain. One that doesn't fit the script is untested."""
     found = []
     for remedy in failure.remedies:
         edited = remedy.applied_to(trials.form.script)
         if edited is None:
-            found.append(untested(remedy))
+            found.append(Fix(untested(remedy)))
         elif settled(trials.edited(edited), cell, remedy.override) == "good":
             change = _change(trials.form.script, edited)
             # A template's lines are of no use to the reporter.
             code = {"code": remedy.code.strip()} if trials.form.template else {}
-            found.append(untested(remedy).model_copy(update={"verified": True, **change, **code}))
+            found.append(Fix(untested(remedy).model_copy(update=change | code), remedy.override))
     return found
 
 
@@ -95,7 +54,7 @@ def untested(remedy: known.Remedy) -> Workaround:
     )
 
 
-def in_place(cell: Cell, failure: Failure, layer: Layer | None, trials: VariantTrials) -> list[Workaround]:
+def in_place(cell: Cell, failure: Failure, layer: Layer | None, trials: VariantTrials) -> list[Fix]:
     """The cheapest remedy that keeps compiling, then the cheapest that gives it up."""
     facts = _facts(cell, trials.observe(cell))
     run = trials.observe(cell).compiled
@@ -114,16 +73,15 @@ def in_place(cell: Cell, failure: Failure, layer: Layer | None, trials: VariantT
         )
         if fix := next((entry for entry in fitting if _works_as_written(entry, cell, trials)), None):
             printed = _printed(fix.override, trials.form.script)
-            found.append(
-                Workaround(
-                    kind="override",
-                    override=fix.override,
-                    verified=True,
-                    disables_compile=fix.disables_compile,
-                    code=printed["code"],
-                    diff=printed.get("diff"),
-                )
+            workaround = Workaround(
+                kind="override",
+                override=fix.override,
+                verified=False,  # that is for the gate to say
+                disables_compile=fix.disables_compile,
+                code=printed["code"],
+                diff=printed.get("diff"),
             )
+            found.append(Fix(workaround, fix.override))
     return found
 
 

@@ -12,10 +12,11 @@ from workers.schema.triage import Cell, Job, ReportedEnvironment, ReportedFailur
 from workers.script.variants import script_variants
 from workers.search.examine import examine
 from workers.search.plan import make_plan
-from workers.search.reproduce import Baseline
+from workers.search.reproduce import Reproduction
 from workers.search.trials import TrialPool, VariantTrials
 from workers.sweep.executor import ANY_FAILURE, SweepExecutor
 from workers.sweep.spans import between, plan_over, python_for, release_in
+from workers.verdict.evidence import CandidateFailure
 from workers.verdict.failure import Failure
 from workers.verdict.same_failure import same_bug
 
@@ -130,9 +131,18 @@ class ProbeRecheck:
         return any(same_bug(failure, earlier) for earlier in reported)
 
     def _bisect(self, package: str, span: list[Release], trial: Trial, failure: Failure) -> None:
-        plan = replace(plan_over(span, package, trial.cell, self._plan, self._night), pythons=[trial.python])
+        new = [trial.packages[package]]
+        plan = plan_over(span, package, trial.cell, self._plan, self._night)
+        plan = replace(plan, pythons=[trial.python], starts=new, reporters=new, near=new, pins_by_start={})
+        # The probe's own trial is the report.
+        job = self._job.model_copy(
+            update={"environment": _environment(trial), "failure": _as_reported(failure)}
+        )
         trials, form = replace(self._trials), self._trials.form
-        findings = examine(Baseline(trial.cell, failure), plan, trials, self._job)
+        search = Reproduction(job, plan, trials)
+        findings = examine(
+            search, search.run_from(CandidateFailure(trial.cell, 0, failure, trial.observation, trial.cell))
+        )
         if not findings.last_good:  # the rules of the verdict didn't bear it out
             return
         self._reported.append(trial)
@@ -145,9 +155,6 @@ class ProbeRecheck:
             "changes": trial.observation.eager.stand_ins if trial.observation.eager else [],
             "trials": trials.pool.judged(),
         }
-        job = self._job.model_copy(
-            update={"environment": _environment(trial), "failure": _as_reported(failure)}
-        )
         self._regressions.append(Regression(job=job, findings=findings.model_copy(update=described)))
 
 

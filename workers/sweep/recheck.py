@@ -11,6 +11,7 @@ from workers.search.resume import ResumedInvestigation, resume
 from workers.search.trials import TrialPool
 from workers.sweep.executor import SweepExecutor
 from workers.sweep.issues import IssueRecheck
+from workers.verdict.releases import ranked_workarounds
 
 
 def recheck(job: Job, findings: Findings, pool: TrialPool, executor: SweepExecutor) -> CheckResult:
@@ -40,7 +41,9 @@ def recheck(job: Job, findings: Findings, pool: TrialPool, executor: SweepExecut
     update = {
         **dict(histories[0]),
         "others": histories[1:],
-        "workarounds": workarounds.ranked(histories, repro.baseline, in_place, job, executor),
+        "workarounds": ranked_workarounds(
+            histories, repro.baseline, in_place, workarounds.tied_releases(job, repro.baseline, executor)
+        ),
         "turns": [*findings.turns, *checked.turns],
         "trials": [trial for trial in pool.judged() if all(series.keeps(trial) for series in followed)],
     }

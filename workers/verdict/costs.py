@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 from workers.schema.kinds import CostKind, Kind
 from workers.schema.observation import Cost, Observation, Run
@@ -42,6 +43,7 @@ class CostJudge(Judge):
     """Holds compiled code against the baseline's cost, or without that against eager in the same trial."""
 
     baseline: float | None = None
+    is_noisy: ClassVar[bool] = True
     is_a_yardstick: bool = True  # False once nothing has been found to hold a trial against
 
     @classmethod

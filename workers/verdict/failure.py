@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from repro_templates.harness.request import COUNT_OF_GRAPHS, COUNT_OF_OPS
 from workers.schema.kinds import KINDS, RECOMPILE_ERRORS, Kind
-from workers.schema.observation import WRAPPER, Comparison, Error, Observation, Run
+from workers.schema.observation import WRAPPER, Comparison, Error, Observation, Run, TracedLine
 
 # What a runner lacks, under any compiler.
 RUNNER_TROUBLE = re.compile(
@@ -20,10 +20,10 @@ MISSING = re.compile(
     r"|^(SystemExit|LocalEntryNotFoundError|OfflineModeIsEnabled)|unexpected keyword|not implemented for"
     r"|CUDA|NVIDIA|\b(cuda|mps|xpu|XPU|MPS|NCCL)\b|environment variable|process group"
 )
-# An exported program checks its inputs, and some uses of it are forbidden.
+# Export forbids some uses, and a program refuses sizes beyond the bounds that it was given.
 EXPORT_REFUSES = re.compile(
-    r"Expected input at |Guard failed: |Ran into a kwarg keyword mismatch|Trying to flatten user inputs"
-    r"|Expecting `args` to be a tuple|Unable to call ExportedProgram directly|Calling (train|eval)\(\) is not"
+    r"Expected input at |Guard failed: |Expecting `args` to be a tuple"
+    r"|Unable to call ExportedProgram directly|Calling (train|eval)\(\) is not"
 )
 NO_GPU = re.compile(r"NVIDIA driver|CUDA driver|re-initialize CUDA|not compiled with CUDA|No CUDA GPUs")
 # Inductor picks layouts, and numpy's generator is traced as torch's: those count once a script shows them.
@@ -43,6 +43,7 @@ class Failure:
     # A side effect that the script doesn't stop at. It spoils no pass unless it is the bug.
     incidental: bool = False
     on_the_wrapper: bool = False  # it shows with no compiled call
+    place: TracedLine | None = None  # of a graph break or a failed guard
 
 
 def failures_in(observation: Observation, looking_for: Kind | None) -> list[Failure]:
@@ -66,8 +67,10 @@ def failures_in(observation: Observation, looking_for: Kind | None) -> list[Fail
         found += _side_effects(observation, compiled)
     if looking_for and (detect := KINDS[looking_for].detect):
         found += [
-            Failure(looking_for, symptom.evidence, aspect=symptom.aspect, incidental=symptom.incidental)
-            for symptom in detect(eager, compiled)
+            Failure(
+                looking_for, each.evidence, aspect=each.aspect, incidental=each.incidental, place=each.place
+            )
+            for each in detect(eager, compiled)
         ]
     return found
 

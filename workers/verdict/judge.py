@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import ClassVar, Self
 
 from workers.schema.kinds import Kind
 from workers.schema.observation import Error, Observation, Run
 from workers.schema.reasons import Reason, ReasonCode
-from workers.schema.triage import Outcome, ReportedFailure
+from workers.schema.triage import Outcome
 from workers.verdict.failure import (
-    NUMERIC_CHECK,
     Failure,
     checks_a_count,
     failures_in,
@@ -20,7 +19,9 @@ from workers.verdict.failure import (
     is_something_missing,
     setup_failures,
 )
-from workers.verdict.same_failure import is_another_error, is_the_reported_error, same_bug, says_the_same
+from workers.verdict.same_failure import is_alike, same_bug
+
+OUTCOME_OF_STATUS: dict[int, Outcome] = {0: "good", 1: "bad"}
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,9 @@ class Judge:
     of_setup: bool = False  # the bug may be one that is otherwise set aside
     must_raise: bool = False  # True for an exception that compiling loses
     needs_calls: bool = True  # False for a bug in the wrapper that torch.compile returns
+    reported_call: int | None = None  # the call that raises the bug; a release is judged there
+    is_alike: Callable[[Failure], bool] = lambda failure: False  # the bug, moved to another call
+    is_noisy: ClassVar[bool] = False  # whether a single trial may be wrong
 
     @classmethod
     def of(cls, failure: Failure) -> Self:
@@ -38,6 +42,8 @@ class Judge:
             partial(same_bug, failure),
             must_raise=failure.aspect == "exception",
             needs_calls=not failure.on_the_wrapper,
+            reported_call=failure.error.call if failure.kind == "error" and failure.error else None,
+            is_alike=partial(is_alike, failure),
         )
 
     def failures(self, observation: Observation) -> list[Failure]:
@@ -52,12 +58,30 @@ class Judge:
         failures = self.failures(observation)
         if bug := next(filter(self.is_the_bug, failures), None):
             return "bad", Reason("the-bug", bug.kind)
+        if self._fails_only_later(observation, failures):
+            return "good", Reason("fails-later")
         if others := [failure for failure in failures if not failure.incidental]:
             return "other", Reason("another-failure", others[0].kind)
         if doubt := self._doubt(observation):
             return "other", Reason(doubt, observation.missing_setting or "")
         has_graph_break = observation.compiled and observation.compiled.graph_breaks
         return "good", Reason("graph-break") if has_graph_break else None
+
+    def _fails_only_later(self, observation: Observation, failures: list[Failure]) -> bool:
+        """Tell whether the reported call runs and matches eager, and a later call raises another error."""
+        eager, compiled, comparison = observation.eager, observation.compiled, observation.comparison
+        call = self.reported_call
+        if call is None or not (eager and compiled and comparison and compiled.error):
+            return False
+        errors = [*eager.call_errors, *compiled.call_errors, compiled.error]
+        return (
+            all(error.call is not None and error.call > call for error in errors)
+            and eager.calls > call
+            and not any(map(self.is_alike, failures))
+            and not compiled.swallowed
+            and compiled.graphs > 0
+            and comparison.result in ("identical", "rounding", "shapes-only")
+        )
 
     def _doubt(self, observation: Observation) -> ReasonCode | None:
         eager, compiled = observation.eager, observation.compiled
@@ -78,7 +102,7 @@ class Judge:
             return "unrecorded"
         if not compiled.calls:
             return "never-called" if self.needs_calls else None
-        if not compiled.graphs:
+        if not (compiled.graphs or (compiled.traced_whole and not compiled.graph_breaks)):
             return "no-graph"
         if result in ("unclear", "different"):
             return "borderline"
@@ -152,29 +176,14 @@ def _why_the_check_is_unjudged(observation: Observation) -> ReasonCode:
     return "check-incomparable"
 
 
-def own_mistake(
-    observation: Observation, reported: ReportedFailure | None, bug: Failure | None = None
-) -> Error | None:
-    """The script's error without torch.compile, if that is what the reporter ran into.
+@dataclass(frozen=True)
+class PlainJudge(Judge):
+    """Reads a reproducer's exit status."""
 
-    `bug` is a failure of a compiled call that eager got through.
-    """
-    plain = error_in_eager(observation)
-    compiled = observation.compiled.error if observation.compiled else None
-    if not plain or not compiled:
-        return None
-    if bug:
-        # The compiler traces the backward pass early, and so meets an error that eager meets later.
-        early = bug.error and bug.kind == "error" and plain.message
-        return plain if early and says_the_same(plain.message, compiled.message) else None
-    if plain.script_line != compiled.script_line or is_another_error(plain, compiled):
-        return None
-    if plain.type == "AssertionError" and compiled.call is None:
-        # Any assertion but one on numbers may need the compiler in order to hold.
-        complained = reported and (reported.kind == "wrong-result" or reported.type == "AssertionError")
-        same = plain.user_line == compiled.user_line and NUMERIC_CHECK.search(plain.traceback)
-        return plain if complained and same else None
-    if reported is None:
-        return plain if compiled.call is not None else None
-    named = reported.kind == "error" and (reported.type or reported.message)
-    return plain if named and any(is_the_reported_error(e, reported) for e in (plain, compiled)) else None
+    def outcome(self, observation: Observation) -> tuple[Outcome, Reason | None]:
+        if not observation.reproducer:
+            return "other", Reason(observation.not_run or "no-report")
+        status = observation.reproducer.exit_status
+        if status is None:
+            return "other", Reason("time-limit")
+        return OUTCOME_OF_STATUS.get(status, "other"), Reason("plain-run", str(status))

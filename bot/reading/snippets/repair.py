@@ -80,7 +80,7 @@ def typed_lines(lines: list[str]) -> tuple[list[str], list[str]]:
     typos = {
         index for index in typos & {*range(len(entries) - 1)} if "compile" not in "".join(entries[index])
     }
-    repairs = ["Removed the prompts and the output of an interactive session."]
+    repairs = [WITHOUT_PROMPTS]
     if typos:
         repairs.append("Left out the session's mistyped statements.")
     kept = [entry for index, entry in enumerate(entries) if index not in typos and entry not in LEAVING]
@@ -101,7 +101,7 @@ def undo_pasting(code: str) -> tuple[str, list[str]]:
     # `a &lt; b` is Python too, of another meaning.
     if ENTITY.search(code) and (not parses(code) or {"lt", "gt", "amp"} & set(analyse(code).undefined)):
         code = ENTITY.sub(lambda entity: html.unescape(entity[0]), code)
-        repairs.append("Replaced HTML entities with their characters.")
+        repairs.append(WITHOUT_ENTITIES)
     is_sound = parses(code)
     for repair, sentence in STEPS:
         if is_sound:
@@ -115,7 +115,7 @@ def undo_pasting(code: str) -> tuple[str, list[str]]:
             repairs.append(sentence)
     if (restored := with_underscores(code)) != code:
         code = restored
-        repairs.append("Restored the double underscores that Markdown took.")
+        repairs.append(WITH_UNDERSCORES)
     return code, repairs
 
 
@@ -164,6 +164,9 @@ def _reindent(code: str) -> str:
     return "\n".join(repaired)
 
 
+WITHOUT_PROMPTS = "Removed the prompts and the output of an interactive session."
+WITHOUT_ENTITIES = "Replaced HTML entities with their characters."
+WITH_UNDERSCORES = "Restored the double underscores that Markdown took."
 STEPS: list[tuple[Callable[[str], str], str]] = [
     (lambda code: code.translate(PLAIN_SPACES), "Replaced no-break and invisible spaces."),
     (_without_line_numbers, "Removed line numbers."),
@@ -172,3 +175,10 @@ STEPS: list[tuple[Callable[[str], str], str]] = [
     (without_markup, "Removed Markdown's escapes and bold marks."),
     (_reindent, "Fixed the indentation."),
 ]
+# These only undo what pasting did, so the script still counts as the one that was posted.
+RESTORATIONS = {
+    WITHOUT_PROMPTS,
+    WITHOUT_ENTITIES,
+    WITH_UNDERSCORES,
+    *(sentence for step, sentence in STEPS if step not in (_without_magics, _reindent)),
+}

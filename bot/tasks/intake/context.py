@@ -88,7 +88,13 @@ class EventContext:
 
     @cached_property
     def report(self) -> Report:
-        return read_thread(self.text, self.issue.author, self.issue.opened_at, self.comments)
+        return read_thread(
+            self.text,
+            self.issue.author,
+            self.issue.opened_at,
+            self.comments,
+            is_private=self.issue.repository.private,
+        )
 
     def is_maintainer(self, login: str) -> bool:
         if login not in self._maintainers:

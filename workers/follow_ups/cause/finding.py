@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from repro_templates.harness.request import OWN_CODE
 from workers.follow_ups.cause.changes import Changes, Patch, Read
 from workers.follow_ups.cause.definitions import SourceFile
 from workers.follow_ups.cause.ranking import LinesRun, Ranking
@@ -20,12 +21,12 @@ from workers.schema.follow_up import (
     DefinitionName,
     EmptyStepError,
 )
-from workers.schema.observation import Observation
-from workers.schema.triage import Cell, Outcome, Override
+from workers.schema.triage import Cell, Override
 from workers.search.executor import TrialExecutor, TrialResult
 from workers.search.resume import ResumedInvestigation
-from workers.search.trials import VariantTrials
+from workers.verdict import gate
 from workers.verdict.failure_rate import FRESH_SEED
+from workers.verdict.patches import CONTROLS, Patched, PatchEvidence, compiles_as_much
 
 TRIVIAL = """\
 import torch
@@ -35,14 +36,6 @@ torch.compile(lambda x: (x * 2).sum(0), backend="{backend}")(torch.ones(4, 4, de
 BACKENDS = {"dynamo": "eager", "aot_autograd": "aot_eager"}
 # A patched release may well loop for ever. It gets so many times the good release's time.
 PATIENCE, LEAST_SECONDS = 4, 15
-# After a patch that only compiles less, a real cure is looked for so much longer.
-SECONDS_FOR_A_BETTER = 45
-
-
-def confirmed_outcome(trials: VariantTrials, cell: Cell) -> Outcome:
-    seeds = list(dict.fromkeys([trials.rate.seeds[0], FRESH_SEED, FRESH_SEED + 1]))[:2]
-    outcomes = {trials.judge.outcome(seen)[0] for seen in trials.observe_all(cell, None, seeds)}
-    return outcomes.pop() if len(outcomes) == 1 else "other"
 
 
 def source_files(executor: TrialExecutor, package: str, version: str) -> Read:
@@ -91,15 +84,7 @@ class CauseFinder:
         )
 
     def _best_of(self, search: PatchSearch) -> Cause | None:
-        found = None
-        for patch in search.cures():
-            cause = self._confirmed(patch)
-            if cause and not cause.compiles_less:
-                return cause
-            if cause and not found:
-                found = cause
-                search.deadline = min(search.deadline, time.monotonic() + SECONDS_FOR_A_BETTER)
-        return found
+        return next(filter(None, map(self._confirmed, search.cures())), None)
 
     def _cheapest_backend(self) -> Override | None:
         backend = BACKENDS.get(self.repro.findings.layer or "")
@@ -116,8 +101,7 @@ class CauseFinder:
 
     def _ranking(self) -> Ranking:
         package, cells = self.crossing.package, (self.crossing.bad, self.crossing.good)
-        backend = BACKENDS.get(self.repro.findings.layer or "", "inductor")
-        trivial = TRIVIAL.format(backend=backend, device=self.crossing.bad.device)
+        trivial = TRIVIAL.format(backend=self._backend, device=self.crossing.bad.device)
         with ThreadPoolExecutor(self.executor.width) as threads:
             runs = [
                 threads.submit(self._run, cell, covers=package, **changes)
@@ -148,27 +132,45 @@ class CauseFinder:
         self.trials.pool.tell(f"Trying {self.crossing.package} {self.bad} with {names} of {self.good}")
         seen = self._run(self.crossing.bad, swaps=self.changes.swaps(patch), seconds=self.seconds).observation
         outcome = self.trials.judge.outcome(seen)[0]
+        if outcome == "good" and not compiles_as_much(seen, self.trials.observe(self.crossing.good)):
+            return PatchResult("other")  # it only makes Dynamo give up, so that the code runs in eager
         runs = [run for run in (seen.compiled, seen.eager) if run]
         errors = [error for run in runs for error in [*run.call_errors, *run.swallowed, run.error] if error]
         return PatchResult(outcome, errors[0] if errors and outcome == "other" else None)
 
     def _confirmed(self, patch: Patch) -> Cause | None:
-        patched = with_sources(self.trials, self.changes.sources(patch))
-        if confirmed_outcome(patched, self.crossing.bad) != "good":
-            return None
-        compiles_less = _compiles_less(
-            patched.observe(self.crossing.bad), self.trials.observe(self.crossing.good)
+        sources, bad = self.changes.sources(patch), self.crossing.bad
+        patched = with_sources(self.trials, sources)
+        seeds = list(dict.fromkeys([patched.rate.seeds[0], FRESH_SEED, FRESH_SEED + 1]))[:2]
+        seen = patched.observe_all(bad, None, seeds)
+        swaps = self.changes.swaps(patch)
+        controls = CONTROLS.format(backend=self._backend, device=bad.device)
+
+        def without_and_with(**changes: Any) -> Patched:
+            before, after = (self._run(bad, swaps=each, **changes).observation for each in ((), swaps))
+            return Patched(before, after)
+
+        evidence = PatchEvidence(
+            outcomes=[patched.judge.outcome(observation)[0] for observation in seen],
+            script=Patched(self.trials.observe(bad), seen[0]),
+            on_the_good=self.trials.observe(self.crossing.good),
+            lines=without_and_with(covers=OWN_CODE),
+            controls=without_and_with(script=controls, models=None, ranks=0),
         )
-        return Cause(
+        proposed = Cause(
             package=self.crossing.package,
             good=self.good,
             bad=self.bad,
-            verified=True,
+            verified=False,
             definitions=_definitions(patch),
             patch=self.changes.diff(patch),
-            compiles_less=compiles_less,
-            both_ways=not compiles_less and self._breaks_the_good(patch),
         )
+        cause = gate.cause_of(proposed, evidence)
+        return cause and cause.model_copy(update={"both_ways": self._breaks_the_good(patch)})
+
+    @property
+    def _backend(self) -> str:
+        return BACKENDS.get(self.repro.findings.layer or "", "inductor")
 
     def _breaks_the_good(self, patch: Patch) -> bool:
         other_way = Changes(self.plain.donor, self.plain.base)
@@ -183,8 +185,3 @@ def _definitions(patch: Patch) -> list[DefinitionName]:
         (hunk for hunk in patch if not hunk.is_an_import), key=lambda hunk: (hunk.is_an_addition, hunk)
     )
     return list(dict.fromkeys(DefinitionName(file=hunk.file, name=hunk.key[0]) for hunk in hunks))
-
-
-def _compiles_less(patched: Observation, good: Observation) -> bool:
-    ours, theirs = patched.compiled, good.compiled
-    return bool(ours and theirs and len(ours.graph_breaks) > len(theirs.graph_breaks))

@@ -39,6 +39,7 @@ PUBLIC: AllowList = {
     sweeps.SweepChanges: "page has_next sweep",
     sweeps.Change: "kind package version summary created_at repository number title",
     issue.IssueView: """title source status verdict labels reported findings grids trials script variables
+        reproducer
         changes command sequel upstream url author opened_at is_open is_muted is_shadow job checked_at news
         text_state follow_up is_publishing run_grids waits""",
     issue.JobView: "state step note has_logs",
@@ -61,19 +62,22 @@ PUBLIC: AllowList = {
     triage.Diagnosis: "name title cause remedies",
     triage.Findings: f"""{HISTORY} format status why kind others known layer place culprit workarounds
         baseline evidence failure_rate custom_op script form passes_as_written moved_to_cpu models changes
+        reproducer tie
         left_out added interpreter answers turns trials measurement repairs earlier_nights""",
     triage.Repair: "kind subject line",
     triage.Measurement: MEASUREMENT,
     observation.Observation: """not_run missing_setting eager plain compiled comparison side_effects
-        prints_differ prints_show_rounding check broken_contract trace""",
+        reproducer prints_differ prints_show_rounding check broken_contract trace""",
     observation.Run: """ended error refused seconds limit stack signal crash_line calls call_errors swallowed
         traces graphs recompiles graph_breaks backends fullgraph cudagraphs autotunes forced unrecorded
         used_gpu asked applications stand_ins output events cost dynamic missing_name""",
+    observation.ReproducerRun: "exit_status output",
+    observation.TracedLine: "package function code",
     observation.MissingName: "name wanted_in module found",
-    observation.CompileEvent: "kind line reason",
+    observation.CompileEvent: "kind line reason place",
     observation.Cost: "call_seconds compile_seconds peak_bytes nodes kernels guards",
     observation.Error: """stage chain message script_line user_line user_code user_function library_function
-        library_code library_callers libraries raised_in frames call traceback""",
+        library_code library_callers libraries place raised_in frames call traceback""",
     observation.Frame: "file line function",
     observation.Comparison: """result script_line aspect detail eager_error compiled_error no_float64
         fallback_random""",

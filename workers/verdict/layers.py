@@ -1,12 +1,14 @@
-"""Where in the compiler a bug lies: the layer by the ladder of backends, then Inductor's pass or operator."""
+"""Where in the compiler a bug lies: the layer by the ladder of backends, then Inductor's pass or operator.
+
+The search calls `locate` to have the trials run, and the gate calls it again on what they recorded.
+"""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from workers.schema.observation import Run
-from workers.schema.triage import Cell, Layer, Override, Place
-from workers.search.bisect import GOOD_IS_LOW, bisect
-from workers.search.confirm import settled
-from workers.search.trials import VariantTrials
+from workers.schema.triage import Layer, Outcome, Override, Place
+from workers.verdict.bisect import GOOD_IS_LOW, bisect
 
 # Each backend adds one layer to the one before.
 LADDER: dict[str, Layer] = {"eager": "dynamo", "aot_eager": "aot_autograd", "inductor": "inductor"}
@@ -38,83 +40,88 @@ class CompilerLocation:
     culprit: str | None = None
 
 
-def locate(cell: Cell, trials: VariantTrials) -> CompilerLocation:
-    run = trials.observe(cell).compiled
+class Experimenter(Protocol):
+    """The trials of the baseline."""
+
+    def settled(self, override: Override | None) -> Outcome: ...
+
+    def first_outcome(self, override: Override) -> Outcome: ...
+
+    def compiled_run(self, override: Override | None) -> Run | None: ...
+
+
+def locate(trials: Experimenter, *, on_gpu: bool) -> CompilerLocation:
+    run = trials.compiled_run(None)
     used = run.backends if run else []
-    layer = _exported_layer(cell, used, trials) if TRACERS & set(used) else _layer(cell, used, trials)
-    if not layer and used == ["custom"] and _passes_below_inductor(cell, trials):
+    layer = _exported_layer(used, trials) if TRACERS & set(used) else _layer(used, trials)
+    if not layer and used == ["custom"] and _passes_below_inductor(trials):
         return CompilerLocation(None, "custom backend")
     if layer != "inductor":
         return CompilerLocation(layer)
-    on_gpu = cell.device == "cuda"
-    if part := run and _part_of_mode(cell, run, trials):
+    if part := run and _part_of_mode(run, trials, on_gpu=on_gpu):
         return CompilerLocation(layer, part)
-    if found := _subsystem(cell, trials):
+    if found := _subsystem(trials):
         return found
-    if on_gpu and settled(trials, cell, WITHOUT_CODE_GENERATION) == "good":
+    if on_gpu and trials.settled(WITHOUT_CODE_GENERATION) == "good":
         return CompilerLocation(layer, "passes or Triton kernels")
     return CompilerLocation(layer)
 
 
-def _part_of_mode(cell: Cell, run: Run, trials: VariantTrials) -> Place | None:
+def _part_of_mode(run: Run, trials: Experimenter, *, on_gpu: bool) -> Place | None:
     """`max-autotune` turns on two things, which are taken away one after the other."""
-    if run.cudagraphs and cell.device == "cuda":
-        outcome = settled(trials, cell, AUTOTUNING_ALONE if run.autotunes else DEFAULT_MODE)
+    if run.cudagraphs and on_gpu:
+        outcome = trials.settled(AUTOTUNING_ALONE if run.autotunes else DEFAULT_MODE)
         if outcome != "bad":
             return "CUDA graphs" if outcome == "good" else None
-    return "max-autotune" if run.autotunes and settled(trials, cell, DEFAULT_MODE) == "good" else None
+    return "max-autotune" if run.autotunes and trials.settled(DEFAULT_MODE) == "good" else None
 
 
-def _passes_below_inductor(cell: Cell, trials: VariantTrials) -> bool:
+def _passes_below_inductor(trials: Experimenter) -> bool:
     rungs = [Override(arguments={"backend": backend}) for backend in ("eager", "aot_eager")]
-    return all(settled(trials, cell, rung) == "good" for rung in rungs)
+    return all(trials.settled(rung) == "good" for rung in rungs)
 
 
-def _layer(cell: Cell, used: list[str], trials: VariantTrials) -> Layer | None:
+def _layer(used: list[str], trials: Experimenter) -> Layer | None:
     """The lowest rung that is bad, if all below it are good. `used` are the script's own backends."""
     for backend, layer in LADDER.items():
         # A crash leaves no record of its backend, so then Inductor is tried by name.
         if backend == "inductor" and used:
             return layer if backend in used and set(used) <= LADDER.keys() else None
-        outcome = settled(
-            trials, cell, None if used == [backend] else Override(arguments={"backend": backend})
-        )
+        outcome = trials.settled(None if used == [backend] else Override(arguments={"backend": backend}))
         if outcome != "good":
             return layer if outcome == "bad" else None
     return None
 
 
-def _exported_layer(cell: Cell, used: list[str], trials: VariantTrials) -> Layer | None:
+def _exported_layer(used: list[str], trials: Experimenter) -> Layer | None:
     """The harness runs AOTInductor's input under the ladder's backends. Nothing else takes a backend."""
     if set(used) == {"export"}:
         return "export"
     if not set(used) <= {"export", "aoti"}:
         return None
-    layer = _layer(cell, ["inductor"], trials)
+    layer = _layer(["inductor"], trials)
     return "export" if layer == "dynamo" else layer
 
 
-def _subsystem(cell: Cell, trials: VariantTrials) -> CompilerLocation | None:
+def _subsystem(trials: Experimenter) -> CompilerLocation | None:
     for subsystem, part in SUBSYSTEMS.items():
         without = Override(subsystem=subsystem)
-        run = trials.observe(cell, without).compiled
+        run = trials.compiled_run(without)
         if not run:
             return None
-        if run.applications and settled(trials, cell, without) == "good":
-            return CompilerLocation(
-                "inductor", part, _application(cell, subsystem, len(run.applications), trials)
-            )
+        if run.applications and trials.settled(without) == "good":
+            return CompilerLocation("inductor", part, _application(subsystem, len(run.applications), trials))
     return None
 
 
-def _application(cell: Cell, subsystem: str, count: int, trials: VariantTrials) -> str | None:
+def _application(subsystem: str, count: int, trials: Experimenter) -> str | None:
     """The application with which the bug appears, all later ones being off."""
     good, bad = bisect(
-        0, count, lambda keep: GOOD_IS_LOW[trials.outcome(cell, Override(subsystem=subsystem, keep=keep))]
+        0, count, lambda keep: GOOD_IS_LOW[trials.first_outcome(Override(subsystem=subsystem, keep=keep))]
     )
-    if bad - good > 1 or settled(trials, cell, Override(subsystem=subsystem, keep=good)) != "good":
+    if bad - good > 1 or trials.settled(Override(subsystem=subsystem, keep=good)) != "good":
         return None
     guilty = Override(subsystem=subsystem, keep=bad)
-    run = trials.observe(cell, guilty).compiled
-    named = run and len(run.applications) >= bad and settled(trials, cell, guilty) == "bad"
+    run = trials.compiled_run(guilty)
+    named = run and len(run.applications) >= bad and trials.settled(guilty) == "bad"
     return run.applications[bad - 1] if run and named else None

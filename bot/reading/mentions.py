@@ -1,0 +1,68 @@
+"""What an issue shows beside its script: the packages that the reporter has, and the script's output."""
+
+import re
+from collections.abc import Iterable
+from itertools import islice
+
+from packaging.utils import canonicalize_name
+
+from bot.reading.posts import ParsedPost
+from workers.environments.packages import ALLOWED, NEIGHBOURS, project_of
+
+MOST_PACKAGES, MOST_LINES, LONGEST_LINE = 500, 40, 300
+IN_A_PATH = re.compile(r"-packages[/\\]([A-Za-z]\w{0,60})[/\\]")
+INSTALL = re.compile(r"\b(?:pip3? install|uv add|poetry add|conda install)((?: +[^\s`;&|#]{1,100}){1,30})")
+REQUIREMENT = re.compile(r"""["']?([A-Za-z][\w.-]{0,60})(?:[\[=<>~].*)?["']?""")
+# What follows these is a file, a folder or an index, and no project.
+TAKES_A_VALUE = re.compile(r" (?:-[rcefi]|--[\w-]*(?:url|links|requirement|constraint|editable|target)) +\S+")
+OF_INSTALLING = re.compile(r"install|is present")
+SHOWS_VALUES = re.compile(r"(?:tensor\(|torch\.Size\(|\[-?\d).*")
+LOOKS_PRINTED = re.compile(r"\d|True|False|nan|inf|None|torch\.")
+ENVIRONMENT = re.compile(
+    r"^(?:#+ *(?:Versions|System Info)|Collecting environment|PyTorch version)", re.MULTILINE
+)
+
+
+def installed_packages(text: str, with_versions: Iterable[str]) -> list[str]:
+    """Return the projects that the issue shows to be packages: by a version, a `pip install` or a path."""
+    commands = (TAKES_A_VALUE.sub("", words) for words in INSTALL.findall(text))
+    requirements = (REQUIREMENT.fullmatch(word) for words in commands for word in words.split())
+    names = [
+        *with_versions,
+        *map(project_of, dict.fromkeys(IN_A_PATH.findall(text))),
+        *(canonicalize_name(found[1]) for found in requirements if found),
+    ]
+    return list(dict.fromkeys(names))[:MOST_PACKAGES]
+
+
+def named_packages(words: str, script: str) -> list[str]:
+    """Return the allowed packages that may change what the script does, and that the author speaks of."""
+    beside = {name for library, names in NEIGHBOURS.items() if library in script for name in names}
+    sentences = re.split(r"[.!?]\s|\n", words.lower())
+    return [
+        name
+        for name in ALLOWED
+        if name not in ("torch", "numpy")
+        and any(
+            re.search(rf"(?<![\w/.-]){name}(?![\w/-])", sentence)
+            and (name in beside or OF_INSTALLING.search(sentence))
+            for sentence in sentences
+            if name in sentence
+        )
+    ]
+
+
+def shown_output(post: ParsedPost, script: str) -> list[str]:
+    """Return what may be the script's output: lines beside it, values in its comments, and code within a sentence."""
+    text = ENVIRONMENT.split(post.text, maxsplit=1)[0]
+    code, words = set(map(str.strip, script.split("\n"))), set(map(str.strip, post.words.split("\n")))
+    lines = []
+    for line in map(str.strip, text.split("\n")):
+        if line in code:
+            lines += SHOWS_VALUES.findall(line.partition("#")[2])
+        elif line in words:
+            lines += re.findall(r"`([^`]{1,300})`", line)
+        elif not line.startswith(("```", "File ", ">>>")):
+            lines.append(line)
+    printed = (line[:LONGEST_LINE] for line in dict.fromkeys(lines) if LOOKS_PRINTED.search(line))
+    return list(islice(printed, MOST_LINES))

@@ -1,0 +1,272 @@
+"""No claim without a witness."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from bot.writing.history import trials_in
+from testkit.fake_executor import SCRIPT, FakeExecutor, error, failing, job, passing, releases
+from workers.schema.observation import BrokenContract, Comparison, Observation, Run
+from workers.schema.triage import ReportedFailure, form_of_reproducer
+from workers.search.investigate import investigate
+from workers.verdict.tie import is_the_reported_error
+
+VERSIONS = ["2.4.0", "2.5.0", "2.6.0"]
+REPORTED = ReportedFailure(type="Unsupported", message="cannot trace this")
+WRONG = ReportedFailure(kind="wrong-result")
+ON_A_GPU = SCRIPT.replace("(1)", '(1, device="cuda")')
+SLIP = error(stage="script", chain=["ValueError"], message="the shapes do not fit")
+SLIPS = Run(ended="raised", calls=1, error=SLIP, call_errors=[SLIP])
+IN_EAGER_TOO = Observation(eager=SLIPS, plain=SLIPS, compiled=SLIPS)
+SLIP_REPORTED = ReportedFailure(type="ValueError", message=SLIP.message)
+
+
+def differing(printed="", **run):
+    return passing(output=printed, **run).model_copy(update={"comparison": Comparison(result="different")})
+
+
+def answer(behave, torch="2.5.0", script=SCRIPT, failure=REPORTED, environment=(), **fields):
+    asked = job(torch, script, failure)
+    fields["environment"] = asked.environment.model_copy(update=dict(environment))
+    executor = FakeExecutor(behave, torch=releases(VERSIONS), diffusers=releases(["0.31.0"]))
+    executor.offered["accelerate"] = releases(["1.0.0"])
+    executor.find_wheel = lambda name, *_: f"{name}==1.0"
+    return investigate(asked.model_copy(update=fields), executor, lambda progress: None)
+
+
+def verdict(found):
+    return found.why.code if found.why else found.status
+
+
+def on(version, seen):
+    return lambda each: seen if each.cell.packages["torch"] == version else passing()
+
+
+def test_a_failure_that_only_the_harness_sees_is_no_verdict():
+    assert verdict(answer(lambda each: passing() if each.is_reproducer else failing())) == "not-in-plain-run"
+
+
+def test_nor_is_one_that_came_once():
+    assert verdict(answer(lambda each: failing() if each.seed == 0 else passing())) == "seen-once"
+
+
+def test_a_pass_that_only_the_harness_sees_clears_nothing():
+    assert (
+        verdict(answer(lambda each: failing() if each.is_reproducer else passing())) == "differs-in-plain-run"
+    )
+
+
+def test_a_release_on_which_the_reproducer_fails_is_not_named_as_good():
+    found = answer(lambda each: failing() if each.is_reproducer else on("2.5.0", failing())(each))
+    assert (found.status, found.last_good, found.fixed_in, found.workarounds) == (
+        "reproduced",
+        None,
+        None,
+        [],
+    )
+
+
+def test_an_error_that_a_fork_changes_is_looked_for_in_new_processes():
+    forked = failing(error(chain=["RuntimeError"], message="cannot start twice in a fork"))
+    found = answer(lambda each: forked if each.shares_imports and not each.is_reproducer else failing())
+    assert (found.status, found.form) == ("reproduced", "in new processes")
+
+
+@pytest.mark.parametrize(
+    ("seen", "script", "version", "fields", "tie"),
+    [
+        (differing(), SCRIPT, "2.5.0", {}, "their release"),
+        (differing(), SCRIPT, "2.6.0", {}, None),
+        (differing(), ON_A_GPU, "2.5.0", {}, None),
+        (
+            differing("tensor([0., 7.])"),
+            ON_A_GPU,
+            "2.5.0",
+            {"output": ["tensor([0., 7.], device='cuda:0')"]},
+            "quoted output",
+        ),
+        (differing("tensor([0., 7.])"), ON_A_GPU, "2.5.0", {"output": ["tensor([0., 8.])"]}, None),
+        (differing("False"), ON_A_GPU, "2.5.0", {"output": ["is_available: False"]}, None),
+        (differing("False"), SCRIPT, "2.6.0", {"output": ["False"]}, None),
+        (
+            differing(ended="raised", error=error(stage="script", chain=["AssertionError"], call=None)),
+            ON_A_GPU,
+            "2.5.0",
+            {},
+            "own check",
+        ),
+    ],
+)
+def test_a_wrong_result_needs_a_tie(seen, script, version, fields, tie):
+    found = answer(on(version, seen), script=script, failure=WRONG, **fields)
+    assert (found.status == "reproduced", found.tie) == (tie is not None, tie)
+
+
+def test_where_the_issue_says_that_a_cpu_is_right_a_cpu_proves_nothing():
+    for behave in (lambda each: failing(), lambda each: passing()):
+        found = answer(behave, environment={"only_on": "rocm"})
+        assert (found.status, found.trials) == ("needs-gpu", [])
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "same"),
+    [
+        ({"type": "AttributeError", "message": "'int' object has no attribute 'shape'"}, {}, True),
+        ({"type": "AttributeError", "message": "'int' object has no attribute 'dtype'"}, {}, False),
+        ({"type": "RuntimeError", "message": "'int' object has no attribute 'shape'"}, {}, False),
+        ({"type": "KeyError"}, {"causes": ["KeyError"]}, True),
+        (
+            {"message": "'BigModel' object has no attribute 'shape'"},
+            {"message": "'f' object has no attribute 'shape'"},
+            True,
+        ),
+        (
+            {"type": "AttributeError", "traced_packages": ["diffusers", "accelerate"]},
+            {"traced_packages": ["diffusers"] * 2},
+            False,
+        ),
+        ({"type": "AttributeError", "line": "return x + 1"}, {"script_lines": [6, 4]}, True),
+        ({"type": "AttributeError", "line": "return x + 1"}, {"script_lines": [6]}, False),
+    ],
+)
+def test_a_quoted_error_is_its_class_its_names_and_its_place(theirs, ours, same):
+    seen = error(**{"chain": ["AttributeError"], "message": "'int' object has no attribute 'shape'"} | ours)
+    assert is_the_reported_error(seen, ReportedFailure(**theirs), SCRIPT) == same
+
+
+@pytest.mark.parametrize(
+    ("behave", "fields", "status"),
+    [
+        (lambda each: IN_EAGER_TOO, {}, "not-a-compile-bug"),
+        (lambda each: IN_EAGER_TOO if each.seed == 0 else passing(), {}, "inconclusive"),
+        (lambda each: IN_EAGER_TOO, {"repaired": True}, "inconclusive"),
+        (on("2.6.0", IN_EAGER_TOO), {}, "not-reproduced"),
+        (lambda each: passing(), {"repaired": True}, "inconclusive"),
+        (lambda each: passing(), {"environment": {"python": "3.12.1"}}, "inconclusive"),
+        (lambda each: passing(), {"environment": {"os": "Windows 11"}}, "inconclusive"),
+    ],
+)
+def test_to_blame_or_clear_takes_the_script_as_posted_on_their_release(behave, fields, status):
+    assert answer(behave, failure=SLIP_REPORTED, **fields).status == status
+
+
+def needing(module, seen):
+    lacking = error(
+        stage="script", chain=["ModuleNotFoundError"], message=f"No module named '{module}'", call=None
+    )
+    stops = Run(ended="raised", error=lacking)
+    return lambda each: seen if each.cell.companions else Observation(eager=stops, compiled=stops)
+
+
+@pytest.mark.parametrize(
+    ("module", "installed", "added"),
+    [
+        ("helpers", [], []),
+        ("helpers", ["helpers"], ["helpers==1.0"]),
+        ("tensordict", [], ["tensordict==1.0"]),
+    ],
+)
+def test_only_what_is_known_to_be_a_package_is_installed(module, installed, added):
+    found = answer(
+        needing(module, failing()), script=f"import {module}\n{module}.go()\n{SCRIPT}", installed=installed
+    )
+    assert (found.added, found.status == "reproduced") == (added, bool(added))
+
+
+def test_a_faulty_op_beside_a_wheel_that_we_chose_blames_nobody():
+    faulty = differing().model_copy(update={"broken_contract": BrokenContract(operator="a::b", detail="")})
+    found = answer(
+        needing("tensordict", faulty), script=f"import tensordict\ntensordict.go()\n{SCRIPT}", failure=WRONG
+    )
+    assert found.status == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("fields", "status"),
+    [
+        ({}, "not-reproduced"),
+        ({"named_packages": ["accelerate"]}, "reproduced"),
+        ({"installed": ["accelerate"]}, "reproduced"),
+    ],
+)
+def test_a_library_that_the_issue_names_is_installed(fields, status):
+    def behave(experiment):
+        return failing() if "accelerate" in experiment.cell.packages else passing()
+
+    assert answer(behave, script=f"import diffusers\n{SCRIPT}", **fields).status == status
+
+
+def test_a_script_that_a_reply_replaced_is_tried_if_the_reply_passes():
+    found = answer(
+        lambda each: failing() if "# first" in each.script else passing(),
+        earlier_snippets=[f"{SCRIPT}# first\n"],
+    )
+    assert (found.status, found.script) == ("reproduced", f"{SCRIPT}# first\n")
+
+
+OBSERVATIONS = [
+    passing(),
+    failing(),
+    failing(error(user_line=3)),
+    differing(),
+    IN_EAGER_TOO,
+    passing(graphs=0),
+]
+
+
+def generated(number):
+    """Each cell and override has a usual observation, from which single runs and plain runs may stray."""
+    dice = random.Random(number)
+    strays, weights = dice.choice([0, 0, 0.05, 0.3]), [4, dice.choice([1, 6]), 1, 1, dice.choice([0, 4]), 1]
+
+    def behave(experiment):
+        experiment_name = f"{number} {experiment.cell} {experiment.override}"
+        own = random.Random(f"{experiment_name} {experiment.seed} {experiment.is_reproducer}")
+        chooser = (
+            own if own.random() < strays + 0.2 * experiment.is_reproducer else random.Random(experiment_name)
+        )
+        return chooser.choices(OBSERVATIONS, weights)[0]
+
+    script = dice.choice([SCRIPT, SCRIPT, ON_A_GPU])
+    failure = dice.choice([REPORTED, REPORTED, WRONG, SLIP_REPORTED, None])
+    torch, repaired = dice.choice(["2.5.0", "2.5.0", "2.6.0.dev20241101", None]), dice.random() < 0.2
+    return answer(behave, torch, script, failure, repaired=repaired), torch, failure, repaired
+
+
+def test_every_claim_has_its_witness():
+    claims = Counter()
+    for number in range(250):
+        found, torch, failure, repaired = generated(number)
+        claims[found.status] += 1
+        outcomes = [trial.outcome for trial in trials_in(found.baseline, found)] if found.baseline else []
+        form = form_of_reproducer(found.reproducer or "")
+        plainly = {trial.packages["torch"]: trial.outcome for trial in found.trials if trial.form == form}
+        if found.status == "reproduced":
+            assert outcomes.count("bad") >= 2 and plainly[found.baseline.packages["torch"]] == "bad", number
+            is_quoted = failure is not None and failure.message is not None
+            assert is_quoted or not found.moved_to_cpu, number
+            assert is_quoted or torch != "2.5.0" or found.baseline.packages["torch"] == torch, number
+        else:
+            assert not (found.good_releases or found.workarounds or found.reproducer), number
+        if found.status in ("not-reproduced", "not-a-compile-bug"):
+            assert len(outcomes) >= 2 and "bad" not in outcomes and not (repaired or found.changes), number
+        if found.status == "not-reproduced":
+            assert found.baseline.packages["torch"] == torch, number
+        for version in found.good_releases:
+            claims["boundary"] += 1
+            seen = [
+                trial.outcome for trial in trials_in(found.baseline.with_release("torch", version), found)
+            ]
+            assert plainly[version] == "good" and seen.count("good") >= 2 and "bad" not in seen, number
+        for workaround in found.workarounds:
+            if workaround.override:
+                claims["workaround"] += 1
+                seen = [trial.outcome for trial in found.trials if trial.override == workaround.override]
+                assert seen.count("good") >= 2 and "bad" not in seen, number
+        if found.status == "reproduced" and found.layer:
+            claims["layer"] += 1
+            eager = [trial.outcome for trial in found.trials if str(trial.override) == 'backend="eager"']
+            assert ("bad" in eager) == (found.layer == "dynamo"), number
+    made = ("reproduced", "not-reproduced", "not-a-compile-bug", "boundary", "workaround", "layer")
+    assert all(claims[claim] for claim in made), claims

@@ -1,0 +1,303 @@
+"""The gate: the one place that makes a status, a boundary, a layer, a workaround or a cause.
+
+Each claim needs its witness, and the default is no verdict. Mend a false verdict by tightening a witness.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from packaging.version import Version
+
+from workers.schema.follow_up import Cause
+from workers.schema.observation import BrokenContract, Run
+from workers.schema.reasons import Reason, ReasonCode
+from workers.schema.triage import Cell, Findings, History, Job, Outcome, Override, Status, Workaround
+from workers.verdict import blaming, clearing, observations
+from workers.verdict.evidence import CandidateFailure, Evidence, Proposal, SearchScope
+from workers.verdict.layers import CompilerLocation, locate
+from workers.verdict.patches import PatchEvidence
+from workers.verdict.releases import TiedReleases, ranked_workarounds
+from workers.verdict.tie import Tie, tie_of
+from workers.verdict.witness import (
+    NoVerdict,
+    Passed,
+    Repeated,
+    Reproduced,
+    UserError,
+    Verdict,
+    is_proved_good,
+    is_still_bad,
+    plain_run,
+    repeated,
+    settled_outcome,
+)
+
+# Where there is no verdict, the reason tells whether a GPU or a script would bring one.
+STATUS_OF: dict[ReasonCode, Status] = {
+    "never-called": "needs-repro",
+    **dict.fromkeys(("uses-gpu", "known-gpu-failure", "needs-other-device", "cost-on-cpu"), "needs-gpu"),
+    **dict.fromkeys(("passes-on-cpu", "differs-on-cpu", "stops-on-cpu"), "needs-gpu"),
+}
+PASSING_REASONS = (Reason("passes-elsewhere"), Reason("other-code"), Reason("passes-repaired"))
+
+
+def decide(
+    job: Job, evidence: Evidence, scope: SearchScope, candidate: CandidateFailure | None = None
+) -> Verdict:
+    """Return the claim that the evidence proves of the report, or else what was seen."""
+    if blamed := _user_error(job, evidence, scope):
+        return blamed
+    if candidate:
+        return _reproduced(job, evidence, scope, candidate)
+    if obstacle := observations.obstacle_in(scope.cells[-1], job, evidence):
+        return obstacle
+    if not evidence.variant.is_the_original:
+        return observations.of_a_changed_script(scope.cells[0], evidence)
+    return _passed(job, evidence, scope)
+
+
+def tie_for(job: Job, evidence: Evidence, scope: SearchScope, candidate: CandidateFailure) -> Tie | None:
+    passes_near = any(trial.outcome == "good" for cell in scope.near for trial in evidence.trials_in(cell))
+    is_near = candidate.cell in scope.near
+    seen, variant = candidate.observation, evidence.variant
+    return tie_of(candidate.failure, seen, job, variant, is_near=is_near, passes_near=passes_near)
+
+
+def _reproduced(
+    job: Job, evidence: Evidence, scope: SearchScope, candidate: CandidateFailure
+) -> Reproduced | NoVerdict:
+    cell, failure, seen = candidate.baseline, candidate.failure, candidate.observation
+    trials = evidence.trials_in(cell)
+    tie = tie_for(job, evidence, scope, candidate)
+    bad, plain = repeated(trials, "bad"), plain_run(evidence, cell, "bad")
+    uncompiled = [trial.observation.plain or trial.observation.eager for trial in trials]
+    errors = [(run.error.type, run.error.user_line) for run in uncompiled if run and run.error]
+    # An error in every eager run is a typo further on, which hides nothing.
+    is_chance = failure.error and (failure.error.type, failure.error.user_line) in errors
+    lacking: ReasonCode
+    if blaming.own_mistake(seen, job.failure, failure) or blaming.broken_contract(seen, failure):
+        lacking = "perhaps-own-mistake"
+    elif is_chance and len(errors) < len(trials):
+        lacking = "fails-by-itself"
+    elif not tie:
+        lacking = "no-tie"
+    elif not bad:
+        lacking = "seen-once"
+    elif not plain:
+        return NoVerdict(Reason("not-in-plain-run"), cell, failure.evidence)
+    else:
+        return Reproduced(candidate, tie, bad, plain)
+    return NoVerdict(Reason(lacking), cell, failure.evidence)
+
+
+def _user_error(job: Job, evidence: Evidence, scope: SearchScope) -> UserError | None:
+    """It takes the script as posted, on the reporter's release, failing in every one of several runs."""
+    if not evidence.variant.is_the_original or job.repaired:
+        return None
+    # Without a version, only the error that they quote shows that our release is like theirs.
+    is_told = job.failure is not None or job.is_script
+    for cell in scope.own or (scope.near if is_told else []):
+        trials = evidence.trials_in(cell)
+        seen = [(trial.observation, evidence.judge.bug_in(trial.observation)) for trial in trials]
+        errors = [blaming.own_mistake(observation, job.failure, bug) for observation, bug in seen]
+        contracts = [blaming.broken_contract(observation, bug) for observation, bug in seen]
+        runs = repeated(trials, trials[0].outcome, len(trials)) if trials else None
+        if runs and errors[0] and all(errors):
+            return UserError(errors[0], runs)
+        if runs and contracts[0] and all(contracts) and (failure := seen[0][1]):
+            return UserError(
+                contracts[0], runs, CandidateFailure(cell, trials[0].seed, failure, seen[0][0], cell)
+            )
+    return None
+
+
+def _passed(job: Job, evidence: Evidence, scope: SearchScope) -> Passed | NoVerdict:
+    """It takes the script as posted, passing on each release that the reporter may have."""
+    runs = []
+    for cell in scope.own or scope.cells[:1]:
+        passes = _passes_in(cell, job, evidence)
+        if isinstance(passes, NoVerdict):
+            return passes
+        runs.append(passes)
+    if not scope.own:
+        for cell in scope.cells:
+            if any(trial.outcome == "bad" for trial in evidence.trials_in(cell)):
+                return observations.observed(None, cell, evidence.first_in(cell), evidence)
+        return NoVerdict(Reason("passes-elsewhere"), scope.cells[0])
+    cell = scope.own[0]
+    # A check that rounding or other random numbers must fail also fails the script when it runs by itself.
+    compiled = evidence.first_in(cell).compiled
+    is_explained = compiled and compiled.ended != "finished"
+    requirements: list[tuple[object, Reason]] = [
+        (not scope.unreached_line, Reason("line-not-reached", scope.unreached_line or "")),
+        (not job.other_code, Reason("other-code")),
+        (not job.repaired, Reason("passes-repaired")),
+        (clearing.is_their_platform(job, cell), Reason("passes-elsewhere")),
+        (is_explained or plain_run(evidence, cell, "good"), Reason("differs-in-plain-run")),
+    ]
+    lacking = next((reason for is_met, reason in requirements if not is_met), None)
+    return NoVerdict(lacking, cell) if lacking else Passed(runs)
+
+
+def _passes_in(cell: Cell, job: Job, evidence: Evidence) -> Repeated | NoVerdict:
+    if no_gpu := observations.lacks_a_gpu(cell, evidence):
+        return no_gpu
+    trials = evidence.trials_in(cell)
+    doubts = [(trial, clearing.doubt_about(trial.observation, evidence.judge)) for trial in trials]
+    clear = [trial for trial, doubt in doubts if not doubt]
+    doubted = [(trial.observation, doubt) for trial, doubt in doubts if doubt]
+    # Another seed may upset the script itself, which says nothing of the compiler.
+    failing = [(seen, doubt) for seen, doubt in doubted if evidence.judge.failures(seen)]
+    if doubted and (failing or trials[0] not in clear[:1] or len(doubted) > len(clear)):
+        seen, doubt = (failing or doubted)[0]
+        return observations.observed(doubt, cell, seen, evidence)
+    fewest = clearing.FEWEST_PASSES_IF_INTERMITTENT if job.intermittent else clearing.FEWEST_PASSES
+    return repeated(clear, "good", fewest) or NoVerdict(Reason("too-few-runs", str(len(clear))), cell)
+
+
+def findings_of(
+    verdict: Verdict,
+    evidence: Evidence,
+    proposal: Proposal | None = None,
+    tied_to: TiedReleases = lambda cell: {},
+) -> Findings:
+    """Put a verdict into findings, with those parts of the proposal that have their witnesses."""
+    match verdict:
+        case Reproduced():
+            return _with_claims(verdict, evidence, proposal or Proposal(), tied_to)
+        case UserError(cause=BrokenContract() as contract, candidate=CandidateFailure(failure=failure)):
+            return Findings(
+                status="not-a-compile-bug",
+                kind=failure.kind,
+                layer="user",
+                baseline=verdict.runs.trials[0].cell,
+                custom_op=contract.operator,
+                evidence=f"{contract.operator}: {contract.detail}\n\n{failure.evidence}",
+            )
+        case UserError():
+            cell, account = verdict.runs.trials[0].cell, getattr(verdict.cause, "traceback", None)
+            return Findings(
+                status="not-a-compile-bug", kind="error", layer="user", baseline=cell, evidence=account
+            )
+        case Passed():
+            first = verdict.runs[0].trials[0]
+            account = observations.account(first.observation, evidence)
+            return Findings(
+                status="not-reproduced", baseline=first.cell, passes_as_written=True, evidence=account
+            )
+        case NoVerdict():
+            passes = evidence.variant.is_the_original and verdict.why in PASSING_REASONS
+            found = without_trials(verdict.why or Reason("no-report"))
+            return found.model_copy(
+                update={"baseline": verdict.cell, "evidence": verdict.account, "passes_as_written": passes}
+            )
+
+
+def without_trials(why: Reason | None) -> Findings:
+    """Return the findings that claim nothing. With no reason, there was no script to run."""
+    return Findings(status=STATUS_OF.get(why.code, "inconclusive") if why else "needs-repro", why=why)
+
+
+def without_a_failure(*, is_compile: bool) -> Findings:
+    """Return the findings for a question or a wish, or for an issue about something else."""
+    return Findings(status="labelled" if is_compile else "ignored")
+
+
+def _with_claims(
+    verdict: Reproduced, evidence: Evidence, proposal: Proposal, tied_to: TiedReleases
+) -> Findings:
+    candidate, template, rate = verdict.candidate, evidence.variant.template, evidence.rate
+    cell = candidate.baseline
+    histories = [_proved(history, evidence) for history in proposal.histories]
+    location = CompilerLocation(None)
+    if proposal.is_located:
+        location = locate(_Recorded(evidence, cell), on_gpu=cell.device == "cuda")
+    elif candidate.measurement and histories[0].last_good and _backends(candidate) == ["eager"]:
+        location = CompilerLocation("dynamo")  # nothing else ran
+    package = (histories[0].package if histories else None) or "torch"
+    stays = {"verified": True, "package": package, "verified_on": cell.packages[package]}
+    in_place: list[Workaround] = [
+        fix.workaround.model_copy(update=stays) if fix.tried_as else fix.workaround
+        for fix in proposal.fixes
+        if not fix.tried_as or settled_outcome(evidence, cell, fix.tried_as) == "good"
+    ]
+    answered = [trial for trial in evidence.trials_in(cell) if trial.outcome != "other"]
+    return Findings(
+        **dict(histories[0]) if histories else {},
+        status="known-failure" if template else "reproduced",
+        kind=candidate.failure.kind,
+        baseline=cell,
+        evidence=candidate.failure.evidence or None,
+        reproducer=None if template else verdict.plain.reproducer,
+        tie=verdict.tie.value,
+        failure_rate=None if rate.is_steady else (len(verdict.bad.trials), len(answered)),
+        measurement=candidate.measurement,
+        others=histories[1:],
+        known=template.diagnosis if template else proposal.known,
+        layer=location.layer,
+        place=location.part,
+        culprit=location.culprit,
+        workarounds=ranked_workarounds(histories, cell, in_place, tied_to),
+    )
+
+
+def _backends(candidate: CandidateFailure) -> list[str]:
+    return candidate.observation.compiled.backends if candidate.observation.compiled else []
+
+
+def _proved(history: History, evidence: Evidence) -> History:
+    """Take back each boundary that doesn't lie between a release that is proved good and one that is bad."""
+    cells = {cell.packages[history.package or ""]: cell for cell in history.cells}
+    bad = [Version(version) for version, cell in cells.items() if is_still_bad(evidence, cell)]
+
+    def is_good(version: str | None) -> bool:
+        return version in cells and is_proved_good(evidence, cells[version or ""])
+
+    nightlies: dict[str, str] = {str(name): day for name, day in history.nightlies.items()}
+    lacking: dict[str, Any] = {}
+    if not (is_good(history.last_good) and any(each > Version(history.last_good or "") for each in bad)):
+        lacking |= {"last_good": None, "first_bad": None}
+    if history.first_bad and Version(history.first_bad) not in bad:
+        lacking["first_bad"] = None
+    if not (is_good(history.next_good) and any(each < Version(history.next_good or "") for each in bad)):
+        lacking |= {"next_good": None, "fixed_in": None, "fails_again": False}
+    for release, good, other in (
+        ("last_good", "last_good", "first_bad"),
+        ("next_good", "fixed_in", "last_bad"),
+    ):
+        if release in lacking or not is_good(nightlies.get(good)):
+            nightlies = {name: day for name, day in nightlies.items() if name not in (good, other)}
+    return history.model_copy(update=lacking | {"nightlies": nightlies})
+
+
+def is_proved_bad(evidence: Evidence, cell: Cell) -> bool:
+    return plain_run(evidence, cell, "bad") is not None
+
+
+def is_confirmed(evidence: Evidence, cell: Cell) -> bool:
+    """Tell whether a cell may stand at a boundary, for a sweep, a check or a follow-up as for a triage."""
+    return is_proved_good(evidence, cell) or is_still_bad(evidence, cell)
+
+
+def cause_of(proposed: Cause, evidence: PatchEvidence) -> Cause | None:
+    """Return the cause as verified, if its patch cures the script and leaves the compiler whole."""
+    return proposed.model_copy(update={"verified": True}) if evidence.is_a_cure else None
+
+
+@dataclass(frozen=True)
+class _Recorded:
+    """Answers `locate` from the trials that the search has made."""
+
+    evidence: Evidence
+    cell: Cell
+
+    def settled(self, override: Override | None) -> Outcome:
+        return settled_outcome(self.evidence, self.cell, override)
+
+    def first_outcome(self, override: Override) -> Outcome:
+        return next((trial.outcome for trial in self.evidence.trials_in(self.cell, override)), "other")
+
+    def compiled_run(self, override: Override | None) -> Run | None:
+        trials = self.evidence.trials_in(self.cell, override)
+        failing = [trial for trial in trials if trial.seed == self.evidence.rate.seeds[0]]
+        return failing[0].observation.compiled if failing else None

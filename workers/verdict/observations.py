@@ -1,0 +1,79 @@
+"""Says what was seen where there is no verdict. Nothing here makes a claim."""
+
+from workers.schema.observation import Observation
+from workers.schema.reasons import Reason
+from workers.schema.triage import Cell, Job
+from workers.script.devices import missed_a_gpu
+from workers.script.imports import missing_package
+from workers.script.repairs import stops_everywhere, subjects
+from workers.verdict.evidence import Evidence
+from workers.verdict.failure import account_of, failures_in
+from workers.verdict.witness import NoVerdict
+
+
+def obstacle_in(cell: Cell, job: Job, evidence: Evidence) -> NoVerdict | None:
+    """Return what stops the script in this cell and would in any other."""
+    seen = evidence.first_in(cell)
+    package = missing_package(seen.eager) or missing_package(seen.compiled)
+    if package and package != "triton":  # a GPU runner has that
+        return observed(Reason("missing-package", package), cell, seen, evidence)
+    if stops_everywhere(seen.eager):
+        return observed(Reason("fails-in-eager"), cell, seen, evidence)
+    if seen.not_run == "not-installed" and subjects(evidence.variant.repairs, "added"):
+        return observed(Reason("not-installed"), cell, seen, evidence)
+    why = evidence.judge.outcome(seen)[1]
+    if why != Reason("never-called") or job.intermittent:
+        return None
+    if seen.prints_differ and evidence.judge.looking_for == "wrong-result":
+        return observed(Reason("prints-without-calls"), cell, seen, evidence)
+    return NoVerdict(why, cell)
+
+
+def of_a_changed_script(cell: Cell, evidence: Evidence) -> NoVerdict:
+    """A changed script that doesn't show the failure says nothing of the original."""
+    seen, variant = evidence.first_in(cell), evidence.variant
+    outcome, why = evidence.judge.outcome(seen)
+    if variant.lacks_gpu and why not in (Reason("no-stand-in"), Reason("arguments-refused")):
+        if outcome == "good":
+            why = Reason("passes-on-cpu")
+        elif seen.eager and seen.eager.ended != "finished" and not seen.eager.calls:
+            why = Reason("stops-on-cpu")
+        else:
+            why = Reason("differs-on-cpu")
+        return NoVerdict(why, cell, account(seen, evidence))
+    if outcome == "good" and (added := subjects(variant.repairs, "added")):
+        why = Reason("passes-with-added", ", ".join(added))
+    elif outcome == "good":
+        why = Reason("passes-with-stand-ins" if variant.has_stand_ins else "passes-repaired")
+    return observed(why, cell, seen, evidence)
+
+
+def lacks_a_gpu(cell: Cell, evidence: Evidence) -> NoVerdict | None:
+    seen = evidence.first_in(cell)
+    if cell.device == "cpu" and seen.eager and missed_a_gpu(seen.eager):
+        return NoVerdict(Reason("uses-gpu"), cell, account(seen, evidence))
+    return None
+
+
+def observed(why: Reason | None, cell: Cell, seen: Observation, evidence: Evidence) -> NoVerdict:
+    """A failure under the compiler is the first thing to tell, whatever else kept the verdict back."""
+    failures = failures_in(seen, evidence.judge.looking_for)
+    if any(map(evidence.judge.is_the_bug, failures)):
+        why = Reason("no-tie")
+    elif any(not failure.incidental for failure in failures):
+        why = Reason("not-as-reported")
+    return NoVerdict(why, cell, account(seen, evidence))
+
+
+def account(seen: Observation, evidence: Evidence) -> str | None:
+    """Return the most telling text of a trial."""
+    runs = [run for run in (seen.eager, seen.compiled) if run]
+    accounts = [failure.evidence for failure in failures_in(seen, evidence.judge.looking_for)]
+    accounts += [run.error.traceback for run in runs if run.error]
+    if seen.comparison and seen.comparison.detail:
+        accounts = ["\n\n".join([*accounts[:1], account_of(seen.comparison)])]
+    accounts += [effect.detail for effect in seen.side_effects]
+    accounts += [f"It stood here at the limit:\n{run.stack}" for run in runs if run.stack]
+    if seen.prints_differ and seen.plain and seen.compiled:
+        accounts.append(f"Uncompiled:\n{seen.plain.output[:1500]}\nCompiled:\n{seen.compiled.output[:1500]}")
+    return next(iter(accounts), None)

@@ -1,0 +1,206 @@
+"""What ties a failure to the one that the issue reports. The less it says, the less is accepted."""
+
+import re
+from enum import StrEnum
+
+from workers.schema.observation import Error, Observation
+from workers.schema.triage import Job, ReportedFailure
+from workers.script.variants import ScriptVariant
+from workers.verdict.failure import COUNT, FIRM_ASPECTS, Failure, is_own_check
+from workers.verdict.same_failure import REFUSALS, message_contains, messages_match, words_of
+
+# The reporter's own names may not be the script's, and a path is no name.
+DOTTED_NAME = re.compile(r"(?<![\w./])(?!self\.|__main__\.)[A-Za-z_]\w*(?:\.(?!py\b)[A-Za-z_]\w+)+")
+# What a message quotes, and its words that can only be names in code.
+NAME = re.compile(r"""(?<=['"`.])[A-Za-z_]+\b|\b[A-Za-z]*(?:_|[a-z][A-Z])[A-Za-z_]*\b""")
+WRAPPED_CLASS = re.compile(r"(?<=Variable)\([A-Z]\w*\)")
+NO_SUBJECT = {"torch", "aten", "ops", "default", "float", "bfloat", "int", "bool"}
+BREAK_ON_PURPOSE = re.compile(r"\bdisable\(\)|\bgraph_break\b")
+# A message of so many words tells an error by itself, also where a release has changed its class.
+TELLING_WORDS = 6
+# A printed line of this length is taken for the issue's also inside a longer one.
+TELLING_LENGTH = 12
+
+
+class Tie(StrEnum):
+    QUOTED_ERROR = "quoted error"  # its class, names and place
+    QUOTED_LINE = "quoted line"  # its class and place, in other words
+    QUOTED_OUTPUT = "quoted output"
+    OWN_CHECK = "own check"
+    THEIR_RELEASE = "their release"  # the script as posted fails there, on their device
+
+
+def tie_of(
+    failure: Failure, seen: Observation, job: Job, variant: ScriptVariant, *, is_near: bool, passes_near: bool
+) -> Tie | None:
+    """`is_near`: it was seen on the reporter's release. `passes_near`: the script passes there."""
+    fitting = [reported for reported in reported_failures(job) if fits(failure, reported, variant)]
+    if not fitting:
+        return None
+    if variant.template:
+        return Tie.QUOTED_ERROR  # the signature is in the issue
+    if failure.error and not is_own_check(failure.error) and any(map(_has_details, fitting)):
+        messages = [reported.message or "" for reported in fitting if reported]
+        is_reworded = all(
+            words_of(each) and not message_contains(failure.error.message, each) for each in messages
+        )
+        return Tie.QUOTED_LINE if is_reworded else Tie.QUOTED_ERROR
+    if failure.kind == "graph-break" and any(reported and reported.message for reported in fitting):
+        return Tie.QUOTED_OUTPUT
+    # Many bugs fail the same check or print the same `False`. One that their own release lacks is another.
+    is_possibly_theirs = is_near or not (passes_near and job.environment.torch)
+    if is_possibly_theirs and is_own_check(failure.error):
+        return Tie.OWN_CHECK
+    if is_possibly_theirs and failure.kind == "wrong-result" and _prints_the_quoted(seen, job.output):
+        return Tie.QUOTED_OUTPUT
+    if not is_near:
+        return None
+    if any(_names_only_the_class(reported) for reported in fitting) and failure.kind != "wrong-result":
+        return Tie.QUOTED_ERROR
+    # A side effect that the script never shows can't have been seen on a release that is only a guess.
+    is_unnoticed = failure.incidental and failure.aspect in FIRM_ASPECTS and not job.environment.torch
+    return Tie.THEIR_RELEASE if variant.runs_as_posted and not is_unnoticed else None
+
+
+def reported_failures(job: Job) -> list[ReportedFailure | None]:
+    return [job.failure, *job.further_errors]
+
+
+def fits(failure: Failure, reported: ReportedFailure | None, variant: ScriptVariant) -> bool:
+    """Tell whether nothing in the report speaks against this failure. That alone is no tie."""
+    if template := variant.template:
+        if not template.signature.describes(failure):
+            return False
+        # Releases word a complaint about the set-up as they like, and the signature knows their ways.
+        return template.of_setup or is_the_reported(failure, reported)
+    return is_the_reported(failure, reported, variant.script)
+
+
+def is_the_reported(failure: Failure, reported: ReportedFailure | None, script: str = "") -> bool:
+    if reported is None:
+        return True
+    if failure.aspect == COUNT:
+        return reported.type == "AssertionError" or reported.kind == failure.kind
+    if reported.kind == "graph-break" and failure.error:  # a graph break under fullgraph=True
+        return failure.error.type in REFUSALS and _has_the_reason(failure.error.message, reported)
+    if reported.kind == "graph-break" == failure.kind:
+        if reported.message:
+            return _has_the_reason(failure.evidence, reported)
+        return not BREAK_ON_PURPOSE.search(failure.aspect or "")
+    if reported.kind != "error":
+        return failure.kind == reported.kind
+    if not (reported.type or reported.message):
+        return failure.kind in ("error", "crash", "wrong-result")
+    return failure.error is not None and is_the_reported_error(failure.error, reported, script)
+
+
+def is_the_reported_error(error: Error, reported: ReportedFailure, script: str = "") -> bool:
+    """Tell whether the class, the names and the place of an error are those of the issue's traceback."""
+    if not _is_in_the_place(error, reported, script):
+        return False
+    message, has_the_class = WRAPPED_CLASS.sub("", reported.message or ""), _has_the_class(error, reported)
+    if not words_of(message):
+        return has_the_class
+    if reported.type in REFUSALS and not _refuses_the_same(message, error):
+        return False
+    if message_contains(error.message, message):
+        is_telling = len(words_of(message)) >= TELLING_WORDS and messages_match(message, error.message)
+        return (has_the_class or is_telling) and not _names_other_things(message, error.message, script)
+    # Releases reword a message, but Dynamo names the very line that it was tracing.
+    is_at_a_named_line = error.has_traced_line or is_own_check(error)
+    return (
+        has_the_class
+        and is_at_a_named_line
+        and reported.line is not None
+        and reported.line == error.user_code
+    )
+
+
+def _has_the_class(error: Error, reported: ReportedFailure) -> bool:
+    """Dynamo wraps, chains and quotes an exception in other ways from release to release."""
+    if reported.type is None or {reported.type, error.type} <= REFUSALS:
+        return True
+    return (
+        reported.type in (*error.chain, *error.causes)
+        or error.type in reported.chain
+        or reported.type in error.message
+    )
+
+
+def _is_in_the_place(error: Error, reported: ReportedFailure, script: str) -> bool:
+    """Compare what both tracebacks give: the traced library frames, the script's line and the raiser."""
+    if any(
+        ours != theirs
+        for ours, theirs in zip(error.traced_packages[:2], reported.traced_packages, strict=False)
+    ):
+        return False
+    functions = [(reported.library_function, error.library_function)]
+    if not words_of(reported.message or "") and not (reported.line and reported.line == error.user_code):
+        functions.append((reported.raised_in, error.raised_in))
+    if any(theirs != ours for theirs, ours in functions if theirs and ours):
+        return False
+    lines = script.split("\n")
+    quoted = [number for number, line in enumerate(lines, start=1) if line.strip() == reported.line]
+    return not (quoted and error.script_lines) or any(
+        _are_in_one_statement(lines, theirs, ours) for theirs in quoted for ours in error.script_lines
+    )
+
+
+def _are_in_one_statement(lines: list[str], one: int, other: int) -> bool:
+    """Python's versions name different lines of a call that spans several."""
+    between = lines[min(one, other) - 1 : max(one, other) - 1]
+    return all(line.rstrip().endswith(("(", ",", "[", "{", "\\")) for line in between)
+
+
+def _names_other_things(theirs: str, ours: str, script: str) -> bool:
+    """Tell whether two messages of one pattern have different names in it, such as 'shape' and 'dtype'."""
+    their_names, our_names = (
+        set(NAME.findall(text.strip().partition("\n")[0][:300])) for text in (theirs, ours)
+    )
+    # The traceback may be of the reporter's real code, and the script of a small copy with other names.
+    own_names = set(re.findall(r"(?:class|def) (\w+)|(\w+) ?[=,:)]", script))
+    own = {name for pair in own_names for name in pair}
+    return bool(their_names - set(re.findall(r"\w+", ours))) and bool(our_names - their_names - own)
+
+
+def _refuses_the_same(message: str, error: Error) -> bool:
+    """Dynamo's refusals share their boilerplate, and often a line. A dotted name in one is its subject."""
+    sentence = re.split(r"\. |\n", message.strip()[:300])[0]
+    subjects = words_of(" ".join(DOTTED_NAME.findall(sentence))) - NO_SUBJECT
+    return not subjects or bool(subjects & words_of(f"{error.message} {error.library_code}"))
+
+
+def _has_the_reason(text: str, reported: ReportedFailure) -> bool:
+    return not reported.message or message_contains(text, reported.message)
+
+
+def _has_details(reported: ReportedFailure | None) -> bool:
+    """Tell whether the issue gives more of its error than the class."""
+    if reported is None or reported.kind == "wrong-result":
+        return False
+    return bool(words_of(reported.message or "") or reported.line or reported.raised_in)
+
+
+def _names_only_the_class(reported: ReportedFailure | None) -> bool:
+    """Tell whether the issue names an exception's class or a signal. Many bugs share one."""
+    return reported is not None and bool(reported.type or (reported.kind == "crash" and reported.message))
+
+
+def _prints_the_quoted(seen: Observation, quoted: list[str]) -> bool:
+    """Tell whether the issue shows a line that the script prints only when it is compiled."""
+    uncompiled = seen.plain or seen.eager
+    if not (seen.compiled and uncompiled):
+        return False
+    only_compiled = _printed_lines(seen.compiled.output) - _printed_lines(uncompiled.output)
+    shown = _printed_lines("\n".join(quoted))
+    return any(
+        ours == theirs or (len(ours) >= TELLING_LENGTH and ours in theirs)
+        for ours in only_compiled
+        for theirs in shown
+    )
+
+
+def _printed_lines(text: str) -> set[str]:
+    """Return the lines without what differs between devices and layouts."""
+    bare = re.sub(r", ?(?:device='[^']*'|grad_fn=<[^>]*>)| ", "", text)
+    return set(bare.split())
