@@ -38,15 +38,19 @@ def _without_asking_cuda() -> Iterator[None]:
     Once it has been asked, a fork gets "Cannot re-initialize CUDA" in place of the error of a new process.
     """
     bindings = importlib.import_module("torch")._C
-    count = getattr(bindings, "_cuda_getDeviceCount", None)
-    if count is None or Path("/dev/nvidiactl").exists():
+    if not hasattr(bindings, "_cuda_init") or Path("/dev/nvidiactl").exists():
         yield
         return
-    bindings._cuda_getDeviceCount = lambda: 0
+
+    def refuse() -> None:
+        raise RuntimeError("Found no NVIDIA driver on your system.")
+
+    real = bindings._cuda_getDeviceCount, bindings._cuda_init
+    bindings._cuda_getDeviceCount, bindings._cuda_init = lambda: 0, refuse
     try:
         yield
     finally:
-        bindings._cuda_getDeviceCount = count
+        bindings._cuda_getDeviceCount, bindings._cuda_init = real
 
 
 def can_fork_for_cuda(prepare: Callable[[], object] = import_torch) -> bool:
