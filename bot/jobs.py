@@ -89,6 +89,7 @@ def plan(report: Report, matrix: Matrix) -> Job | Findings:
     return Job(
         snippet=snippet,
         earlier_snippets=report.earlier_snippets,
+        title=report.title,
         is_script=report.is_script,
         output=report.output,
         named_packages=report.named_packages,

@@ -22,7 +22,7 @@ from bot.writing.comment import write_comment
 from bot.writing.issue_page import issue_page_of
 from bot.writing.json_output import to_json
 from bot.writing.labels import labels_for
-from bot.writing.terminal import follow_up_summary, summary, trial_line
+from bot.writing.terminal import TrialLines, follow_up_summary, summary
 from bot.writing.trace import trace_archive, why_no_trace
 from bot.writing.upstream import upstream_draft
 from workers.environments.mirror import parse_repositories
@@ -121,15 +121,24 @@ def showing_progress() -> Iterator[Callable[[Progress], None]]:
     with Display(*columns, console=console, transient=True, disable=not console.is_terminal) as display:
         task = display.add_task("Checking the sandbox and listing releases")
 
+        lines = TrialLines()
+
+        def print_all(texts: list[Text]) -> None:
+            for text in texts:
+                console.print(text, soft_wrap=True)
+
         def show(progress: Progress) -> None:
             left = f"; left: {', '.join(progress.remaining)}" if progress.remaining else ""
             display.update(task, description=progress.step + left)
             if progress.trial:
-                console.print(trial_line(progress.trial), soft_wrap=True)
+                print_all(lines.add(progress.trial))
             elif progress.is_building and not console.is_terminal:
                 console.print(Text(progress.step))
 
-        yield show
+        try:
+            yield show
+        finally:
+            print_all(lines.flush())
 
 
 def json_result(

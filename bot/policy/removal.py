@@ -11,6 +11,7 @@ from workers.schema.observation import Observation
 from workers.schema.reasons import Reason
 from workers.schema.triage import (
     Cell,
+    Design,
     Diagnosis,
     Findings,
     History,
@@ -24,12 +25,13 @@ M = TypeVar("M", bound=BaseModel)
 
 AllowList = Mapping[type[BaseModel], str]  # the names of each model's fields, with spaces between
 CELL = "python device packages companions"
-HISTORY = "package releases cells last_good first_bad fixed_in next_good nightlies fails_again"
+HISTORY = "package releases unlisted cells last_good first_bad fixed_in next_good nightlies fails_again"
 MEASUREMENT = "kind release amounts against other_amounts is_at_least counts"
 KEPT: AllowList = {
     Findings: f"""{HISTORY} format status kind others known layer place baseline failure_rate form
-        passes_as_written moved_to_cpu models turns earlier_nights trials measurement""",
+        passes_as_written moved_to_cpu models turns earlier_nights trials measurement design""",
     Measurement: MEASUREMENT,
+    Design: "kind",
     History: HISTORY,
     Cell: CELL,
     Diagnosis: "name title cause",

@@ -38,7 +38,7 @@ def installed_packages(text: str, with_versions: Iterable[str]) -> list[str]:
 def named_packages(words: str, script: str) -> list[str]:
     """Return the allowed packages that may change what the script does, and that the author speaks of."""
     beside = {name for library, names in NEIGHBOURS.items() if library in script for name in names}
-    sentences = re.split(r"[.!?]\s|\n", words.lower())
+    sentences = re.split(r"[.!?]\s|\n", INSTALL.sub("", words).lower())
     return [
         name
         for name in ALLOWED
@@ -53,7 +53,7 @@ def named_packages(words: str, script: str) -> list[str]:
 
 
 def shown_output(post: ParsedPost, script: str) -> list[str]:
-    """Return what may be the script's output: lines beside it, values in its comments, and code within a sentence."""
+    """Return what may be the script's output: lines beside it, values in comments, and inline code."""
     text = ENVIRONMENT.split(post.text, maxsplit=1)[0]
     code, words = set(map(str.strip, script.split("\n"))), set(map(str.strip, post.words.split("\n")))
     lines = []

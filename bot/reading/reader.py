@@ -93,6 +93,7 @@ def read_issue(issue: Issue) -> Report:
         snippet=script.code if script else None,
         earlier_snippets=[each.code for each in earlier if each.is_repro][:MOST_EARLIER_SCRIPTS],
         is_script=issue.is_script,
+        title="" if environment.torch or environment.date else title,
         repairs=script.repairs if script else [],
         undefined_names=script.undefined_names if script else [],
         syntax_error=script.syntax_error if script else None,

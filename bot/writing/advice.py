@@ -26,18 +26,6 @@ def passing_account(report: Report, findings: Findings) -> tuple[str, str]:
 
 
 def _after_a_pass(report: Report, seen: Observation) -> str:
-    fails_its_check = seen.compiled is not None and seen.compiled.ended == "raised"
-    what = "The script's own check fails" if fails_its_check else "The script prints otherwise"
-    if seen.comparison and seen.comparison.fallback_random and (fails_its_check or seen.prints_differ):
-        return (
-            f"{what} because Inductor draws other random numbers than eager. "
-            "With `torch._inductor.config.fallback_random = True` it draws the same, and the results agree."
-        )
-    if fails_its_check or seen.prints_show_rounding:
-        return (
-            f"{what} because the two round differently, and neither is exact. "
-            "Hold each against a float64 run, or allow for the dtype's rounding."
-        )
     traces = seen.compiled and seen.compiled.traces  # the plain run takes out torch.compile alone
     prints_alike = seen.passes_unwrapped and not (seen.prints_differ or traces)
     if prints_alike and report.failure and report.failure.kind == "wrong-result":
@@ -45,4 +33,6 @@ def _after_a_pass(report: Report, seen: Observation) -> str:
             "The script prints the same with torch.compile taken out. If that still looks wrong, "
             "look for random numbers, or for state that changes between calls."
         )
+    if report.environment.python and report.environment.os:
+        return "If it still fails for you, please add what differs from this script, and the whole output."
     return "If it still fails for you, please add the output of `python -m torch.utils.collect_env`."

@@ -1,19 +1,24 @@
 """The one comment of an issue: the verdict, the table, and the evidence folded away."""
 
+import re
+
 from bot.reading.report import Report
 from bot.writing.cause import patch_folds
 from bot.writing.follow_ups import CODE_LENGTH, follow_up_paragraphs, minimal_folds
+from bot.writing.grids import in_order
 from bot.writing.history import trials_in
 from bot.writing.markdown import block, folded, span, table
 from bot.writing.reasons import reason_text
 from bot.writing.repeat_command import COMMAND_LENGTH, repeating_command
-from bot.writing.tables import release_tables, reported_versions
+from bot.writing.tables import gist, release_tables, reported_versions
 from bot.writing.transitions import transition_lines
 from bot.writing.upstream import draft_fold, upstream_draft
 from bot.writing.verdict import diagnosis, verdict
 from bot.writing.workarounds import workaround_heading, workaround_status
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.kinds import KINDS
+from workers.schema.observation import CompileEvent
+from workers.schema.reasons import Reason
 from workers.schema.triage import Cell, Findings
 
 # With these, a comment stays well under GitHub's 65,536 characters.
@@ -21,7 +26,11 @@ COMMENT_LENGTH = 58_000
 SCRIPT_LENGTH = 20_000
 EVIDENCE_LENGTH = 6_000
 MOST_LINES = 20
-EVIDENCE_TITLES = {"not-reproduced": "What was seen"}
+FAILURES = ("reproduced", "known-failure", "not-a-compile-bug")
+# torch adds this to every error. It hides the failure, so the bot doesn't pass it on.
+SUPPRESS_ERRORS = re.compile(
+    r"\n*You can suppress this exception and fall back to eager.*\n.*\n.*suppress_errors.*"
+)
 ANSWERS = {"good": "**passes**", "bad": "**still fails**"}
 
 
@@ -42,6 +51,7 @@ def write_comment(
     parts = [
         "  \n".join([*verdict(report, findings), *transition_lines(findings)]),
         *follow_up_paragraphs(followed, source),
+        _later_failure(findings),
         diagnosis(findings),
         answers(findings),
     ]
@@ -56,8 +66,8 @@ def write_comment(
     if findings.baseline:
         parts += [
             folded(
-                EVIDENCE_TITLES.get(findings.status, "What went wrong"),
-                block(findings.evidence, EVIDENCE_LENGTH),
+                "What went wrong" if findings.status in FAILURES else "What was seen",
+                block(SUPPRESS_ERRORS.sub("", findings.evidence), EVIDENCE_LENGTH),
             )
             if findings.evidence
             else "",
@@ -67,6 +77,33 @@ def write_comment(
         ]
     parts[before_patches:before_patches] = patch_folds(followed, COMMENT_LENGTH - sum(map(len, parts)))
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _later_failure(findings: Findings) -> str:
+    """Tell of a second failure, which shows in the releases that get past the reported call."""
+    later = [
+        trial
+        for trial in findings.trials
+        if trial.why == Reason("fails-later") and trial.form == findings.form
+    ]
+    errors = [
+        (trial, run.error)
+        for trial in later
+        if not trial.override and (run := trial.observation.compiled) and run.error
+    ]
+    if not errors:
+        return ""
+    error = errors[-1][1]
+    releases = {
+        trial.packages.get(findings.package or "", "")
+        for trial, each in errors
+        if each.user_line == error.user_line
+    }
+    listed = ", ".join(sorted(releases, key=in_order))
+    return (
+        f"**A second failure**: where the reported call passes ({listed}), "
+        f"the script stops later, at {span(error.user_code or '', 100)}, with {gist(error)}."
+    )
 
 
 def answers(findings: Findings) -> str:
@@ -107,14 +144,17 @@ def _workarounds(findings: Findings) -> str:
 def _events(findings: Findings, baseline: Cell) -> str:
     runs = [trial.observation.compiled for trial in trials_in(baseline, findings)]
     events = runs[0].events if runs and runs[0] else []
-    lines = [
-        f"- {KINDS[event.kind].title}{f' at line {event.line}' if event.line else ''}: "
-        + span(event.reason, 160)
-        for event in events[:MOST_LINES]
-    ]
+    lines = [_event_line(event) for event in events[:MOST_LINES]]
     if len(events) > MOST_LINES:
         lines.append(f"- and {len(events) - MOST_LINES} more, which the issue's page and the JSON list")
     return folded("Graph breaks and recompiles", "\n".join(lines)) if lines else ""
+
+
+def _event_line(event: CompileEvent) -> str:
+    where = f" at line {event.line}" if event.line else ""
+    where = f" at {span(event.place.code, 100)}" if event.place else where
+    reason = (event.advice and event.advice.explanation) or event.reason
+    return f"- {KINDS[event.kind].title}{where}: {span(reason, 300)}"
 
 
 def _script(report: Report, findings: Findings, room: int) -> str:

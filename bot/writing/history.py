@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
-from workers.schema.triage import Cell, Findings, History, Trial, form_of_reproducer
+from workers.schema.triage import Cell, Findings, History, Outcome, Trial, form_of_reproducer
 from workers.verdict.judge import error_in_eager
+
+JUDGED = ("reproduced", "known-failure", "not-reproduced")
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,19 @@ def entries_of(history: History, findings: Findings) -> list[ReleaseTrials]:
         for version in history.releases
     ]
     return [entry for entry in entries if entry.trials]
+
+
+def outcome_on_the_newest(findings: Findings) -> Outcome | None:
+    """Return what the table shows for the matrix's newest release, or None if nothing was run."""
+    entries = entries_of(findings, findings)
+    if not entries:
+        return None
+    newest = entries[-1]
+    if newest.version != findings.releases[-1] or findings.status not in JUDGED:
+        return "other"
+    if newest.fails:
+        return "bad"
+    return "good" if newest.word == "pass" else "other"
 
 
 def untested(history: History, findings: Findings) -> list[str]:

@@ -17,6 +17,7 @@ NEUTRAL: dict[str, str] = {
     "known-failure": "known failure",
     "not-reproduced": "not reproduced",
     "not-a-compile-bug": "fails in eager",
+    "by-design": "expected behaviour",
     "custom-op": "faulty custom op",
     "needs-repro": "needs repro",
     "needs-gpu": "needs gpu",
@@ -54,7 +55,11 @@ PYTORCH = {
 # PyTorch's own labeller skips an issue that has this, so a bare classification must not give it.
 ONLY_WITH_A_VERDICT = (PYTORCH["compile"],)
 VERDICTS = ("reproduced", "known-failure")
-DIFFUSERS = {"compile": "compile", "needs-repro": "needs-code-example", "needs-versions": "needs-env-info"}
+DIFFUSERS = {
+    "compile": "torch.compile",
+    "needs-repro": "needs-code-example",
+    "needs-versions": "needs-env-info",
+}
 PROFILES: dict[ProfileName, dict[str, str]] = {"neutral": NEUTRAL, "pytorch": PYTORCH, "diffusers": DIFFUSERS}
 
 
@@ -62,7 +67,7 @@ def labels_for(report: Report, findings: Findings | None, profile: Mapping[str, 
     if not report.is_compile:
         return []
     facts = ["compile", *(_facts(report, findings) if findings else [])]
-    if not (findings and findings.status in VERDICTS):
+    if not (findings and findings.status in VERDICTS and not findings.by_design):
         facts = [fact for fact in facts if profile.get(fact) not in ONLY_WITH_A_VERDICT]
     return [profile[fact] for fact in facts if fact in profile]
 
@@ -85,6 +90,8 @@ def _facts(report: Report, findings: Findings) -> list[str]:
         "cuda-graphs": findings.place == "CUDA graphs",
         "workaround": fixes,
     }
+    if findings.by_design:  # nobody on call need look at it
+        return ["by-design", *(["workaround"] if fixes else [])]
     named = ["custom-op"] if findings.custom_op else [findings.status, findings.kind, findings.layer]
     return [*(fact for fact in named if fact), *(fact for fact, true in holds.items() if true)]
 

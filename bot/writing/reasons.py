@@ -63,7 +63,10 @@ WORDS: dict[ReasonCode, str] = {
     "differs-on-cpu": f"{ON_CPU} doesn't fail as reported",
     "stops-on-cpu": f"{ON_CPU} stops before it compiles anything",
     "needs-other-device": "the issue says that it takes {subject} to fail, which this runner doesn't have",
+    "missing-file": "the script reads {name}, which the bot's sandbox doesn't have",
+    "no-network": "the script downloads something, and the bot's sandbox has no network",
     "no-tie": "it fails under torch.compile here, but perhaps not as you saw",
+    "no-tie-on-cpu": f"{ON_CPU} fails under torch.compile, but perhaps not as you saw",
     "seen-once": "it failed as reported in one run, and in none of the repeats",
     "not-in-plain-run": "it fails as reported under the bot's harness, but not when it runs by itself",
     "differs-in-plain-run": "it passes under the bot's harness, but not when it runs by itself",
@@ -96,7 +99,11 @@ WORDS: dict[ReasonCode, str] = {
     "as-stored": "{subject}",  # an earlier release's sentence that has no code
 }
 NEXT_STEPS: dict[tuple[ReasonCode, ...], str] = {
-    ("no-tie",): "Please add the error or the output that you get, or an assertion that fails.",
+    ("missing-file", "no-network"): "A script that makes up its data can be run.",
+    (
+        "no-tie",
+        "no-tie-on-cpu",
+    ): "Please add the error or the output that you get, or an assertion that fails.",
     ("arguments-refused",): "Please check them against the error below.",
     ("fails-in-eager",): "Please add a script that runs by itself when nothing is compiled.",
     ("missing-package", "passes-lacking-package"): "A script without that package can be run.",

@@ -6,6 +6,7 @@ from bot.writing.grids import in_order
 from bot.writing.history import ReleaseTrials, entries_of
 from bot.writing.transitions import is_back
 from workers.schema.channels import channel_of
+from workers.schema.reasons import Reason
 from workers.schema.triage import Findings, History, Transition
 
 
@@ -47,7 +48,10 @@ def newest_passing(findings: Findings) -> str | None:
     if not findings.next_good or findings.fails_again or is_back(findings):
         return None
     newest = [entry for entry in entries_of(findings, findings) if entry.version == findings.releases[-1]]
-    passes = newest and all(trial.outcome == "good" for trial in newest[0].trials)
+    # An issue whose script goes on to a second failure is not done with.
+    passes = newest and all(
+        trial.outcome == "good" and trial.why != Reason("fails-later") for trial in newest[0].trials
+    )
     return newest[0].version if passes and channel_of(newest[0].version) == "release" else None
 
 

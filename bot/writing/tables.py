@@ -8,6 +8,7 @@ from bot.reading.report import Report
 from bot.writing.history import entries_of, trials_in, untested, word_for
 from bot.writing.markdown import folded, span, table
 from bot.writing.reasons import reason_text
+from workers.schema.observation import Error
 from workers.schema.reasons import Reason
 from workers.schema.triage import Cell, Findings, History, Trial
 
@@ -74,9 +75,14 @@ def _obstacle(trial: Trial) -> str:
     uncompiled = plain if plain and not plain.unrecorded else None
     for run, how in ((uncompiled, "without torch.compile it stops with"), (compiled, "stops with")):
         if run and run.error and (run is compiled or run.error.stage == "script"):
-            headline = FOLDERS.sub("", run.error.message.strip().partition("\n")[0][:500])
-            return f"{how} {span(f'{run.error.type}: {headline}', 120)}"
+            return f"{how} {gist(run.error)}"
     return ""
+
+
+def gist(error: Error) -> str:
+    """Return the class and the most useful line of an error. torch's first line is often only a category."""
+    line = (error.advice and error.advice.explanation) or error.message.strip().partition("\n")[0][:500]
+    return span(f"{error.type}: {FOLDERS.sub('', line)}", 300)
 
 
 def _grid(across: History, down: History, findings: Findings, baseline: Cell) -> str:

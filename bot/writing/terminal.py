@@ -15,13 +15,38 @@ from bot.writing.verdict import diagnosis, verdict
 from workers.schema.follow_up import DRAFT, MINIMAL, PATCHED, TEST, FollowUpResult
 from workers.schema.triage import Findings, Trial
 
+EXPERIMENTS_AT_ONCE = 3  # earlier releases, later releases, and workarounds
 STYLES = {"good": "green", "bad": "bold red", "other": "yellow"}
 
 
-def trial_line(trial: Trial) -> Text:
+class TrialLines:
+    """One line for each experiment and outcome, with a count. It is held back while its seeds come in."""
+
+    def __init__(self) -> None:
+        self._waiting: list[list[Trial]] = []  # the one that grew last is last
+
+    def add(self, trial: Trial) -> list[Text]:
+        """Return the lines that are now complete."""
+        same = next((group for group in self._waiting if _experiment(group[0]) == _experiment(trial)), [])
+        self._waiting = [*(group for group in self._waiting if group is not same), [*same, trial]]
+        return self.flush(keep=EXPERIMENTS_AT_ONCE)
+
+    def flush(self, keep: int = 0) -> list[Text]:
+        complete = max(0, len(self._waiting) - keep)
+        groups, self._waiting = self._waiting[:complete], self._waiting[complete:]
+        return [trial_line(group[0], len(group)) for group in groups]
+
+
+def _experiment(trial: Trial) -> tuple[object, ...]:
+    return trial.cell, trial.override, trial.form, trial.outcome
+
+
+def trial_line(trial: Trial, runs: int = 1) -> Text:
     what = f"{trial.cell} with {trial.override}" if trial.override else str(trial.cell)
     what += f", {trial.form}" if trial.form.startswith((DRAFT, MINIMAL, TEST, PATCHED)) else ""
-    note = f"{trial.seconds:.0f} s" + (f"; {_note(trial)}" if trial.why else "")
+    note = (f"{runs} runs" if runs > 1 else f"{trial.seconds:.0f} s") + (
+        f"; {_note(trial)}" if trial.why else ""
+    )
     return Text.assemble((f"{trial.outcome:6}", STYLES[trial.outcome]), what, (f"  ({note})", "dim"))
 
 

@@ -5,6 +5,7 @@ from packaging.version import Version
 from bot.reading.report import Report
 from bot.writing.advice import errors_against_float64, passing_account
 from bot.writing.costs import cost_account
+from bot.writing.design import design_headline, explained_pass, whose_code
 from bot.writing.history import entries_of, trials_in
 from bot.writing.markdown import span
 from bot.writing.reasons import next_step, reason_text
@@ -35,6 +36,14 @@ ASK_FOR_SCRIPT = (
 
 
 def verdict(report: Report, findings: Findings) -> tuple[str, str]:
+    if findings.design and findings.status == "not-reproduced":
+        return explained_pass(findings)
+    if findings.design and findings.status == "reproduced" and findings.by_design is not False:
+        return f"{design_headline(findings)} {_seen_in(findings)}{_how_seen(findings)}", _what_to_do(findings)
+    return _by_status(report, findings)
+
+
+def _by_status(report: Report, findings: Findings) -> tuple[str, str]:
     where = f" on {findings.baseline}" if findings.baseline else ""
     device = findings.baseline.device.upper() if findings.baseline else ""
     match findings.status:
@@ -54,7 +63,12 @@ def verdict(report: Report, findings: Findings) -> tuple[str, str]:
                 ASK_FOR_SCRIPT + _further_questions(report),
             )
         case "needs-gpu":
-            return f"**Needs a GPU**: {reason_text(findings.why)}.", "No version is known to be good or bad."
+            is_a_guess = findings.why is not None and findings.why.code.endswith("-on-cpu")
+            headline = "May need a GPU" if is_a_guess else "Needs a GPU"
+            return (
+                f"**{headline}**: {reason_text(findings.why)}.",
+                f"No version is known to be good or bad. {next_step(findings.why)}".strip(),
+            )
         case "inconclusive":
             return (
                 f"**No verdict**: {reason_text(findings.why)}.{_measurements(findings)}",
@@ -92,7 +106,7 @@ def diagnosis(findings: Findings) -> str:
     remedies = [
         f"- {workaround_heading(workaround)} ({'verified' if workaround.verified else 'untested'})"
         for workaround in findings.workarounds
-        if workaround.remedy and not workaround.withdrawn_in
+        if workaround.remedy and workaround.remedy.title in known.remedies and not workaround.withdrawn_in
     ]
     return "\n\n".join([f"{opening} {' '.join(known.cause.split())}", "\n".join(remedies)]).strip()
 
@@ -131,7 +145,7 @@ def _reproduced(findings: Findings) -> str:
     stage = CUSTOM_BACKEND if findings.place == "custom backend" else findings.place
     place = " ".join(filter(None, [stage, span(findings.culprit or "", 80)]))
     symptom = f"{symptom_of(findings)}{layer}" + (f" ({place})." if place else ".")
-    symptom += _measurements(findings)
+    symptom = whose_code(findings, symptom) + _measurements(findings)
     if findings.failure_rate:
         bad, runs = findings.failure_rate
         if not findings.cells:
@@ -145,6 +159,13 @@ def _reproduced(findings: Findings) -> str:
     return (
         f"**{headline}**, {_end(findings, bad_versions)}. {beginning}{others}{symptom}{_how_seen(findings)}"
     )
+
+
+def _seen_in(findings: Findings) -> str:
+    bad = _bad_versions(findings, findings)
+    if len(bad) < 2:
+        return f"Seen on {findings.baseline}."
+    return f"It is so in each {findings.package} that gave an answer, from {bad[0]} to {bad[-1]}."
 
 
 def _measurements(findings: Findings) -> str:
@@ -194,6 +215,9 @@ def _beginning(findings: Findings, bad_versions: list[str]) -> tuple[str, str]:
         else ""
     )
     last_good = f"Last good: {good}" + (f" ([compare]({url})). " if url else ". ")
+    last_good += (
+        f"Not tried between them: {between}. " if (between := _unlisted_between(findings, good, bad)) else ""
+    )
     if "first_bad" in findings.nightlies:
         last_good += f"First bad nightly: {findings.nightlies['first_bad']}. "
     if findings.first_bad:
@@ -204,17 +228,36 @@ def _beginning(findings: Findings, bad_versions: list[str]) -> tuple[str, str]:
     )
 
 
+def _is_a_range(findings: Findings, bad_versions: list[str]) -> bool:
+    """Tell whether the headline names an earlier bad release than the baseline."""
+    good = findings.last_good
+    return bool(good) and any(
+        Version(good or "") < Version(each) < Version(findings.releases[-1]) for each in bad_versions
+    )
+
+
+def _unlisted_between(findings: Findings, older: str, newer: str) -> str:
+    """Name the releases that the matrix leaves out between two of its own."""
+    between = [each for each in findings.unlisted if Version(older) < Version(each) < Version(newer)]
+    return f"{between[0]} to {between[-1]}" if len(between) > 2 else " and ".join(between)
+
+
 def _end(findings: Findings, bad_versions: list[str]) -> str:
     newest, good = findings.releases[-1], findings.next_good
     if not good:
-        if findings.baseline_release == newest:
+        if findings.baseline_release == newest and not _is_a_range(findings, bad_versions):
             return "the newest release tried"
         if bad_versions[-1] == newest:
             return f"still failing in {newest}, the newest tried"
         return f"not known to be fixed: releases after {bad_versions[-1]} give no answer"
     fixed = f"fixed in {good}" if findings.fixed_in else f"passing again by {good}"
+    last_bad = max(
+        (each for each in bad_versions if Version(each) < Version(good)), key=Version, default=good
+    )
     if "fixed_in" in findings.nightlies:
         fixed += f" (nightly {findings.nightlies['fixed_in']})"
+    elif findings.fixed_in and (between := _unlisted_between(findings, last_bad, good)):
+        fixed += f" or before ({between} not tried)"
     return (
         f"{fixed}, but failing again in {relapse_of(findings, findings)}" if findings.fails_again else fixed
     )
@@ -226,10 +269,20 @@ def _what_to_do(findings: Findings) -> str:
     offered = [workaround for workaround in findings.workarounds if workaround.verified][:2]
     if not offered:
         return "**No workaround found** among those tried."
-    stays = [workaround for workaround in offered if not workaround.changes_release]
-    on = f" on {findings.package} {findings.baseline_release}" if stays else ""
-    on = " on the template" if findings.status == "known-failure" else on
-    return f"**Workaround** (verified{on}): {', or '.join(_offer(workaround) for workaround in offered)}."
+    label = "**What to write instead**" if findings.by_design else "**Workaround**"
+    offers = [_offer(workaround) for workaround in offered]
+    if findings.status == "known-failure":
+        return f"{label} (verified on the template): {', or '.join(offers)}."
+    stays = [not workaround.changes_release for workaround in offered]
+    if all(stays):
+        return (
+            f"{label} (verified on {findings.package} {findings.baseline_release}): {', or '.join(offers)}."
+        )
+    offers = [
+        f"stay on {findings.baseline_release} and {offer}" if stay else offer
+        for offer, stay in zip(offers, stays, strict=True)
+    ]
+    return f"{label} (verified): {', or '.join(offers)}."
 
 
 def _offer(workaround: Workaround) -> str:

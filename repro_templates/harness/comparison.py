@@ -57,6 +57,7 @@ def compare_runs(runs: Runs) -> Json:
         "aspect": worst.aspect,
         "script_line": worst_call.line,
         "call": worst_call.number,
+        "is_pure": not changing and not any(call.drew_from for call in runs.eager),
         "subject": worst.subject and worst.subject[:NAME_LENGTH],
         "detail": worst.detail[:TEXT_LENGTH],
     }

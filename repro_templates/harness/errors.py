@@ -9,6 +9,7 @@ import traceback
 from pathlib import Path
 from typing import Iterable, Sequence
 
+from repro_templates.harness.advice import advice_in
 from repro_templates.harness.request import NAME_LENGTH, TEXT_LENGTH, WHEELS_FOLDER, Json
 
 # Which of these a release wraps round an error changes from one release to the next.
@@ -64,6 +65,7 @@ def describe_error(
         "libraries": list(dict.fromkeys(_packages([*frames, *traced][::-1])))[:10],
         "traced_packages": _packages(library[::-1])[:10],
         "place": traced_line(traced, script),
+        "advice": advice_in(printable(str(chain[-1]))),
         "raised_in": root_frames[-1].name[:NAME_LENGTH] if root_frames else None,
         "frames": _torchs_frames([*frames, *root_frames][::-1]),
         "traceback": _format(error, [*callers, *frames]),

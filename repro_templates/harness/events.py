@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import re
 from typing import Any, Iterable
 
-from repro_templates.harness.errors import headline, traced_line
+from repro_templates.harness.advice import advice_in
+from repro_templates.harness.errors import headline, printable, traced_line
 from repro_templates.harness.request import MOST_EVENTS, Json
 
 RETURNS = ("RETURN_VALUE", "RETURN_CONST")
@@ -15,7 +17,8 @@ class CompileEvents:
     def __init__(self, script: str) -> None:
         self.script = script
         self.guard_failures: dict[Any, list[Any]] = {}
-        self.seen: dict[tuple[str, int | None, str], Json | None] = {}  # with the place of each
+        self.seen: dict[tuple[str, int | None, str], Json] = {}  # with the place of each, and torch's advice
+        self.guard_sets: list[Any] = []  # of each compiled frame
         self.frames_ended: set[bool] = set()  # whether Dynamo got to the `return` of each frame
 
     def install(self) -> None:
@@ -52,6 +55,7 @@ class CompileEvents:
                 return trace(translator)
             finally:
                 self.frames_ended.add(translator.current_instruction.opname in RETURNS)
+                self.guard_sets.append(translator.output.guards)
 
         InstructionTranslator.run = run
 
@@ -64,25 +68,43 @@ class CompileEvents:
         for code, failures in list(self.guard_failures.items()):
             line = code.co_firstlineno if code.co_filename == self.script else None
             for failure in failures[:MOST_EVENTS]:
-                self._add("recompile", line, f"{code.co_name}: {getattr(failure, 'reason', failure)}")
+                reason = _shortened(str(getattr(failure, "reason", failure)))
+                event = "recompile", line, headline(f"{code.co_name}: {reason}")
+                if event not in self.seen:
+                    self._add(*event, place=self._origin_of(headline(reason)))
 
     def reasons_for_breaks(self) -> list[str]:
         return list(dict.fromkeys(reason for kind, _, reason in self.seen if kind == "graph-break"))
 
     def summary(self) -> list[Json]:
         return [
-            dict(zip(("kind", "line", "reason"), event), place=place) for event, place in self.seen.items()
+            dict(zip(("kind", "line", "reason"), event), **details) for event, details in self.seen.items()
         ]
 
     def join(self, events: list[Json]) -> None:
         for event in events:
             self._add(**event)
 
+    def _origin_of(self, reason: str) -> Json | None:
+        """Return the line that read the value of a failed guard."""
+        named = [(_shortened(str(guard.name)), guard) for guards in self.guard_sets for guard in guards]
+        fitting = [
+            (name, guard) for name, guard in named if name in reason and getattr(guard, "user_stack", None)
+        ]
+        guard = max(fitting, key=lambda pair: len(pair[0]), default=("", None))[1]
+        return traced_line(guard.user_stack, self.script) if guard else None
+
     def _add_break(self, reason: object, stack: Iterable[Any]) -> None:
         lines = [frame.lineno for frame in stack if frame.filename == self.script]
-        self._add("graph-break", lines[-1] if lines else None, str(reason), traced_line(stack, self.script))
+        details = {"place": traced_line(stack, self.script), "advice": advice_in(printable(str(reason)))}
+        self._add("graph-break", lines[-1] if lines else None, str(reason), **details)
 
-    def _add(self, kind: str, line: int | None, reason: str, place: Json | None = None) -> None:
-        if len(self.seen) < MOST_EVENTS:
-            key = kind, line, headline(reason)
-            self.seen[key] = self.seen.get(key) or place
+    def _add(self, kind: str, line: int | None, reason: str, **details: Json | None) -> None:
+        event = kind, line, headline(reason)
+        if len(self.seen) < MOST_EVENTS and not self.seen.get(event, {}).get("place"):
+            self.seen[event] = details
+
+
+def _shortened(guard: str) -> str:
+    """Write a guard's source as the script would: `self.blocks.0` for `L['self']._modules['blocks']...`."""
+    return re.sub(r"\b[LG]\['(\w+)'\]", r"\1", re.sub(r"\._modules\['(\w+)'\]", r".\1", guard))

@@ -214,7 +214,7 @@ class Exporters:
         def call(*args: Any, **kwargs: Any) -> Any:
             number = self.recorder.current_call
             self.recorder.unguarded_calls.append(number)
-            if number != self.interceptor.request.retraced_call:
+            if number != self.interceptor.request.control_call:
                 return model(*args, **kwargs)
             with sys.modules["torch"].random.fork_rng(devices=[]):
                 program = retrace(*copy_of_inputs(args, kwargs))

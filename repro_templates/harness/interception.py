@@ -17,6 +17,7 @@ from repro_templates.harness.request import (
     Request,
     settings_code,
 )
+from repro_templates.harness.resizing import has_a_fixed_dimension
 
 FALLBACK_RANDOM = "torch._inductor.config.fallback_random"
 OPERATORS = "an operator's own"
@@ -35,6 +36,8 @@ class Interceptor:
         self.cudagraphs = False
         self.autotunes = False
         self.forced = False
+        self.resizes = False  # in the `resized` run
+        self.has_a_fixed_dimension = False
         self.operators = False
         self.applications: list[str] = []
         self.refusal: Exception | None = None
@@ -47,6 +50,7 @@ class Interceptor:
             "cudagraphs": self.cudagraphs,
             "autotunes": self.autotunes,
             "forced": self.forced,
+            "has_a_fixed_dimension": self.has_a_fixed_dimension,
             "operators": self.operators,
             "applications": self.applications,
         }
@@ -149,12 +153,15 @@ class Interceptor:
         return decorate
 
     def _in_eager(self, target: Any, compile_: Callable[[Any], Any]) -> Any:
-        """Return what an uncompiled run calls. The `retraced` run compiles it anew for one call."""
-        recorder, retraced = self.recorder, self.request.retraced_call
+        """Return what an uncompiled run calls. A control run does something else at one call."""
+        recorder, retraced = self.recorder, self.request.control_call
         if not recorder or retraced is None or isinstance(target, type):
             return target
 
         def call(*args: Any, **kwargs: Any) -> Any:
+            if recorder.current_call == retraced and self.resizes:
+                self.has_a_fixed_dimension = has_a_fixed_dimension(target, args, kwargs)
+                raise SystemExit
             is_retraced = recorder.current_call == retraced and recorder.has_unguarded_functions
             return (compile_(target) if is_retraced else target)(*args, **kwargs)
 

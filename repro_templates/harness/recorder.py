@@ -206,6 +206,7 @@ class Recorder:
                 return self.meter.time(function, work, repeatable=isinstance(function, int))
             return work()
         except BaseException as error:
+            self.events.note_recompiles()  # the script may have made a recompile an error
             if len(self.call_errors) < MOST_ERRORS:
                 account = describe_error(error, self.script, self.callers(), compiled=self.compiling)
                 self.call_errors.append((error, {**account, "call": number}))

@@ -69,7 +69,7 @@ class Request:
     ranks: int = 0  # processes that each run the whole script, as under torchrun
     measure: str | None = None  # the kind of cost that the trial is for
     is_reproducer: bool = False  # whether the script is run once, by itself
-    retraced_call: int | None = None  # the call at which the `retraced` run traces again
+    control_call: int | None = None  # the call at which the `retraced` or the `resized` run makes its control
 
     @property
     def script(self) -> str:

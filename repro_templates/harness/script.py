@@ -42,6 +42,7 @@ Mode = Literal[
     "replay",
     "contracts",
     "retraced",  # eager up to one call, for which the program is traced again
+    "resized",  # eager up to one call, which gets other sizes in its marked dimensions
 ]
 COMPILING = ("compiled", "fallback-random")
 TWINS = ("twin", "slow-twin")
@@ -68,6 +69,7 @@ class ScriptRun:
         self.interceptor = Interceptor(
             request, None if mode == "plain" else self.recorder, fallback_random=mode == "fallback-random"
         )
+        self.interceptor.resizes = mode == "resized"
         # Dynamo traces a library's functions without running them, so those are seen in eager.
         is_covered = mode == "compiled" or (mode == "eager" and request.covers != "torch")
         self.coverage = Coverage(request.covers, request.script) if request.covers and is_covered else None

@@ -160,9 +160,7 @@ class _Trial:
         call = suspect_call(self.runs["compiled"], observation.get("comparison", {}))
         if call not in self.runs["eager"]["unguarded_calls"]:
             return None
-        self.request = replace(self.request, retraced_call=call)
-        retraced = self._run("retraced", self.runs["compiled"]["seconds"])
-        self.request = replace(self.request, retraced_call=None)
+        retraced = self._control("retraced", call)
         raised = [
             [error["chain"][-1] for error in run.get("call_errors", ()) if error["call"] == call]
             for run in (self.runs["compiled"], retraced)
@@ -170,6 +168,12 @@ class _Trial:
         if raised[0]:
             return None if raised[0] == raised[1] else call
         return None if suspect_call({}, self._compare("retraced").get("comparison", {})) == call else call
+
+    def _control(self, mode: Mode, call: int | None) -> Json:
+        self.request = replace(self.request, control_call=call)
+        run = self._run(mode, self.runs["compiled"]["seconds"])
+        self.request = replace(self.request, control_call=None)
+        return run
 
     def _explanations(self, observation: Json) -> Json:
         """Why the script's own check fails, why its prints differ, and whether its custom ops are sound."""
@@ -181,6 +185,11 @@ class _Trial:
                 found["check"] = self._why_the_check_fails()
             if observation.get("prints_differ") and self.request.side_effects:
                 found.update(self._why_prints_differ(observation.get("side_effects", [])))
+        for error in compiled.get("call_errors", [])[:1]:
+            if "ConstraintViolationError" in error["chain"]:
+                found["has_a_fixed_dimension"] = self._control("resized", error["call"]).get(
+                    "has_a_fixed_dimension", False
+                )
         has_failed = compiled["ended"] != "finished" or compiled["call_errors"]
         differs = result in ("different", "unclear") or any(
             map(observation.get, ("side_effects", "prints_differ"))

@@ -103,6 +103,14 @@ def test_a_wrong_result_needs_a_tie(seen, script, version, fields, tie):
     assert (found.status == "reproduced", found.tie) == (tie is not None, tie)
 
 
+@pytest.mark.parametrize(
+    ("title", "status"), [("No set.union in Dynamo", "reproduced"), ("It fails", "inconclusive")]
+)
+def test_with_no_version_and_no_date_the_title_must_name_what_fails(title, status):
+    refused = failing(error(message="call_method SetVariable union", user_code="return a.union(b)"))
+    assert answer(on("2.4.0", refused), torch=None, failure=None, title=title).status == status
+
+
 def test_where_the_issue_says_that_a_cpu_is_right_a_cpu_proves_nothing():
     for behave in (lambda each: failing(), lambda each: passing()):
         found = answer(behave, environment={"only_on": "rocm"})

@@ -169,7 +169,7 @@ def test_a_script_cannot_steer_the_terminal():
             ["oncall: pt2", "module: dynamo", "module: regression", "has workaround"],
             [],
         ),
-        ("diffusers", ["compile"], ["compile", "needs-code-example"]),
+        ("diffusers", ["torch.compile"], ["torch.compile", "needs-code-example"]),
     ],
 )
 def test_labels_by_profile(profile, fixed, unscripted):

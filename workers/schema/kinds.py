@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
-from workers.schema.observation import Run, TracedLine
+from workers.schema.observation import CompileEvent, Run
 
 CostKind = Literal["slow", "compile-time", "memory"]
 Kind = Literal["crash", "hang", "wrong-result", "recompile", "graph-break", "error", CostKind]
@@ -28,7 +28,7 @@ class Symptom(NamedTuple):
     evidence: str
     aspect: str | None = None  # what tells two failures of one kind apart
     incidental: bool = False  # it spoils no pass, unless it is the bug
-    place: TracedLine | None = None
+    event: CompileEvent | None = None
 
 
 @dataclass(frozen=True)
@@ -54,22 +54,25 @@ def _hang(eager: Run, compiled: Run) -> list[Symptom]:
     return [Symptom(evidence)]
 
 
+def last_recompile(run: Run) -> CompileEvent | None:
+    return next((event for event in reversed(run.events) if event.kind == "recompile"), None)
+
+
 def _recompile(eager: Run, compiled: Run) -> list[Symptom]:
     evidence = f"One function was compiled {compiled.recompiles + 1} times in {compiled.calls} calls."
-    last = [event for event in compiled.events if event.kind == "recompile"][-1:]
-    evidence += "".join(f" The last guard to fail: {event.reason}" for event in last)
-    place = last[0].place if last else None
+    event = last_recompile(compiled)
+    evidence += f" The last guard to fail: {event.reason}" if event else ""
     if compiled.recompiles > EXPECTED_RECOMPILES:
-        return [Symptom(evidence, place=place)]
+        return [Symptom(evidence, event=event)]
     # With dynamic=True there is nothing to learn, and two calls can show no more.
     is_all_it_can_show = compiled.recompiles and (compiled.dynamic or compiled.calls == 2)
-    return [Symptom(evidence, "once", incidental=True, place=place)] if is_all_it_can_show else []
+    return [Symptom(evidence, "once", incidental=True, event=event)] if is_all_it_can_show else []
 
 
 def _graph_breaks(eager: Run, compiled: Run) -> list[Symptom]:
-    places = {event.reason: event.place for event in reversed(compiled.events)}
+    events = {event.reason: event for event in reversed(compiled.events)}
     return [
-        Symptom(f"Graph break: {reason}", reason, place=places.get(reason))
+        Symptom(f"Graph break: {reason}", reason, event=events.get(reason))
         for reason in compiled.graph_breaks
     ]
 

@@ -20,6 +20,13 @@ Name = Annotated[str, Field(max_length=300)]
 Text = Annotated[str, Field(max_length=8000)]
 Identifier = Annotated[str, Field(max_length=100, pattern=r"^\w+$")]
 TorchModule = Annotated[str, Field(max_length=100, pattern=r"^torch[\w.]*$")]
+# A line of code is made of it, so it is names alone.
+ConfigName = Annotated[
+    str,
+    Field(
+        pattern=r"^torch\.(_dynamo\.|_inductor\.|_functorch\.|fx\.experimental\._)config(\.[a-z_][a-z_0-9]{0,50}){1,2}$"
+    ),
+]
 PackageFile = Annotated[str, Field(max_length=300, pattern=r"^[A-Za-z0-9_]+(/[A-Za-z0-9_-]+)+\.py$")]
 BASE64 = r"^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
 WRAPPER = "OptimizedModule"  # the class that torch.compile makes of a module
@@ -44,6 +51,14 @@ class TracedLine(Observed):
     code: Name
 
 
+class TorchAdvice(Observed):
+    """What torch's own message says of a refusal or a graph break."""
+
+    explanation: Name | None = None
+    hint: Literal["bug", "supportable", "fundamental"] | None = None
+    settings: dict[ConfigName, bool | None] = Field(default={}, max_length=3)  # with the value that it names
+
+
 class Error(Observed):
     """An exception. `chain` runs from the one raised to the one that the compiler wrapped."""
 
@@ -63,6 +78,7 @@ class Error(Observed):
     libraries: list[Name] = Field(default=[], max_length=10)  # on the stack, innermost first
     traced_packages: list[Name] = Field(default=[], max_length=10)  # of each traced frame, innermost first
     place: TracedLine | None = None
+    advice: TorchAdvice | None = None
     raised_in: Name | None = None
     frames: list[Frame] = Field(default=[], max_length=20)  # torch's own, innermost first
     call: NonNegativeInt | None = None  # the compiled call that it came from, counted from 0
@@ -84,6 +100,7 @@ class CompileEvent(Observed):
     line: int | None = None  # the script's
     reason: Name
     place: TracedLine | None = None
+    advice: TorchAdvice | None = None
 
 
 class MissingName(Observed):
@@ -162,6 +179,7 @@ class Comparison(Observed):
     result: Literal["identical", "rounding", "shapes-only", "unclear", "different"]
     script_line: int | None = None
     call: NonNegativeInt | None = None
+    is_pure: bool = False  # whether no call up to there changes state or draws random numbers
     subject: Name | None = None  # the path of the value that differs, such as `result[0]`
     aspect: Literal["value", "shape", "dtype", "structure", "exception"] | None = None
     detail: Text = ""
@@ -213,6 +231,7 @@ class Observation(Observed):
     prints_show_rounding: bool = False  # eager prints the same, once it is handed the compiled numbers
     # What makes the script stop, outside its compiled calls, where eager gets past.
     check: Literal["rounding", "random", "unsteady", "compiler", "unknown"] | None = None
+    has_a_fixed_dimension: bool = False  # eager refuses another size of a dimension that is marked dynamic
     broken_contract: BrokenContract | None = None
     # By file and line, when each last ran. It serves one search, and is never passed on.
     coverage: dict[PackageFile, dict[int, int]] = Field(default={}, exclude=True)

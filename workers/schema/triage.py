@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from workers.schema.kinds import CostKind, Kind
-from workers.schema.observation import Observation
+from workers.schema.observation import Observation, TracedLine
 from workers.schema.reasons import Reason
 
 Device = Literal["cpu", "cuda"]
@@ -125,7 +125,7 @@ class Override(Message):
     """What a trial changes: arguments of torch.compile, and torch's settings by dotted name."""
 
     arguments: dict[str, bool | str] = {}
-    settings: dict[str, bool | int] = {}
+    settings: dict[str, bool | int | str] = {}
     uncompiled: str | None = None  # a function of the script, kept out of the graph
     subsystem: str | None = None  # of torch's compiler bisector, switched off after `keep` applications
     keep: int = 0
@@ -158,6 +158,7 @@ class TryResult(Worded):
 class Job(Message):
     format: Literal[1] = 1
     snippet: str | None
+    title: str = ""  # only where the issue gives no version and no date
     earlier_snippets: list[str] = []  # that the author has since corrected, the latest first
     is_script: bool = False  # it was given as a file, so there is no report to tie its failure to
     output: list[str] = []  # the lines of the issue that may be what the script printed
@@ -240,6 +241,7 @@ class History(Message):
 
     package: str | None = None
     releases: list[str] = []  # its matrix, oldest first
+    unlisted: list[str] = []  # the index's releases between those, which the matrix leaves out
     cells: list[Cell] = []  # those that the search took for them
     last_good: str | None = None
     first_bad: str | None = None
@@ -282,6 +284,23 @@ class Measurement(Message):
     counts: list[dict[str, int]] = []  # of graphs, nodes, kernels and guards; then the other release's
 
 
+class Design(Message):
+    """What torch itself shows of whether it means to behave so."""
+
+    kind: Literal[
+        "bug",
+        "not supported yet",
+        "refusal",
+        "limit",
+        "fixed dimension",
+        "guarded float",
+        "guard",
+        "random numbers",
+        "rounding",
+    ]
+    words: str | None = None  # torch's own: its explanation, or the guard that failed
+
+
 class Findings(History, Worded):
     format: Literal[1] = 1
     status: Status
@@ -297,6 +316,9 @@ class Findings(History, Worded):
     evidence: str | None = None  # the sandbox's account of that failure
     failure_rate: tuple[int, int] | None = None  # bad trials, of so many, where repeats disagreed
     measurement: Measurement | None = None
+    design: Design | None = None
+    traced: TracedLine | None = None  # the innermost line that was being traced or guarded
+    torch_says: str | None = None  # the reason that it gives there
     custom_op: str | None = None  # the script's own, whose broken contract is the cause
     script: str | None = None  # as run
     reproducer: str | None = None  # that script, under a head that turns the failure into an exit status
@@ -318,6 +340,21 @@ class Findings(History, Worded):
     @property
     def baseline_release(self) -> str | None:
         return self.baseline.packages.get(self.package or "") if self.baseline else None
+
+    @property
+    def by_design(self) -> bool | None:
+        """A failure that some release lacks is a bug, also where a sweep has only just found that release."""
+        if any(history.good_releases for history in [self, *self.others]) or any(
+            turn.passes for turn in self.turns
+        ):
+            return False
+        if self.design is None or self.design.kind == "not supported yet":
+            return None
+        return self.design.kind != "bug"
+
+    @property
+    def traced_package(self) -> str | None:
+        return (self.traced.package or "user") if self.traced else None
 
 
 class Activity(StrEnum):

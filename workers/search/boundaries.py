@@ -69,6 +69,7 @@ class VersionSearch:
             {
                 "package": self.plan.package,
                 "releases": self.plan.versions,
+                "unlisted": self._unlisted(),
                 "cells": [self.cells[version] for version in sorted(self.cells, key=Version)],
                 "last_good": before.good,
                 "first_bad": before.bad if before.sharp else None,
@@ -78,6 +79,19 @@ class VersionSearch:
                 "fails_again": newest_fails and bool(after.good),
             }
         )
+
+    def _unlisted(self) -> list[str]:
+        first, last = (Version(self.plan.versions[index]) for index in (0, -1))
+        offered = (
+            release.version
+            for release in self.trials.pool.executor.releases(self.plan.package)
+            if not release.yanked
+        )
+        return [
+            version
+            for version in offered
+            if first < Version(version) < last and version not in self.plan.versions
+        ]
 
     def _held(self, version: str) -> Cell:
         return self.plan.cell(version, self.baseline.python)

@@ -9,6 +9,20 @@ from workers.schema.triage import Layer, Override
 FAILURES: tuple[Kind, ...] = ("error", "wrong-result", "crash")
 # Each remedy that fails to fix a hang costs the whole time limit, so only the likeliest are tried.
 WITH_HANGS: tuple[Kind, ...] = (*FAILURES, "hang")
+# What must hold of the script or its run before a change can matter.
+Fact = Literal[
+    "cpu",
+    "cuda",
+    "fullgraph",
+    "cudagraphs and autotuning",
+    "mode",
+    "numpy",
+    "data-dependent",
+    "symbolic shapes",
+    "modules",
+    "low precision",
+    "autocast",
+]
 
 
 @dataclass(frozen=True)
@@ -16,14 +30,14 @@ class CatalogueEntry:
     override: Override
     layers: tuple[Layer, ...]  # where the bug must lie for this to be worth a trial
     kinds: tuple[Kind, ...] = FAILURES
-    needs: Literal["cpu", "cuda", "fullgraph", "cudagraphs and autotuning", "mode", "numpy"] | None = None
+    needs: Fact | None = None
 
     @property
     def disables_compile(self) -> bool:
         return "backend" in self.override.arguments
 
 
-def setting(name: str, value: bool | int) -> Override:
+def setting(name: str, value: bool | int | str) -> Override:
     return Override(settings={f"torch.{name}": value})
 
 
@@ -48,15 +62,40 @@ NARROW = [
     CatalogueEntry(
         setting("_dynamo.config.use_numpy_random_stream", True), DYNAMO, ("wrong-result",), needs="numpy"
     ),
+    CatalogueEntry(
+        setting("_inductor.config.emulate_precision_casts", True),
+        INDUCTOR,
+        ("wrong-result",),
+        "low precision",
+    ),
+    CatalogueEntry(
+        setting("_functorch.config.backward_pass_autocast", "off"), AOT_AUTOGRAD, needs="autocast"
+    ),
     CatalogueEntry(setting("_inductor.config.pattern_matcher", False), INDUCTOR),
     CatalogueEntry(
         setting("_functorch.config.view_replay_for_aliased_outputs", False), AOT_AUTOGRAD, (*FAILURES, "slow")
     ),
-    CatalogueEntry(setting("_dynamo.config.capture_scalar_outputs", True), DYNAMO, ("error", "graph-break")),
     CatalogueEntry(
-        setting("_dynamo.config.capture_dynamic_output_shape_ops", True), DYNAMO, ("error", "graph-break")
+        setting("_dynamo.config.capture_scalar_outputs", True),
+        DYNAMO,
+        ("error", "graph-break"),
+        "data-dependent",
     ),
-    CatalogueEntry(argument("dynamic", False), DYNAMO + AOT_AUTOGRAD + INDUCTOR, (*WITH_HANGS, "slow")),
+    CatalogueEntry(
+        setting("_dynamo.config.capture_dynamic_output_shape_ops", True),
+        DYNAMO,
+        ("error", "graph-break"),
+        "data-dependent",
+    ),
+    CatalogueEntry(
+        argument("dynamic", False), DYNAMO + AOT_AUTOGRAD + INDUCTOR, (*WITH_HANGS, "slow"), "symbolic shapes"
+    ),
+    CatalogueEntry(
+        setting("fx.experimental._config.backed_size_oblivious", True),
+        DYNAMO + EXPORT + AOT_AUTOGRAD,
+        ("error", "recompile"),
+        "symbolic shapes",
+    ),
     CatalogueEntry(setting("_inductor.config.layout_optimization", False), INDUCTOR),
     CatalogueEntry(setting("_inductor.config.joint_graph_constant_folding", False), INDUCTOR),
     CatalogueEntry(setting("_inductor.config.inplace_buffers", False), INDUCTOR),
@@ -70,6 +109,7 @@ NARROW = [
         setting("_dynamo.config.inline_inbuilt_nn_modules", False),
         DYNAMO,
         (*FAILURES, "slow", "compile-time"),
+        "modules",
     ),
     CatalogueEntry(
         argument("dynamic", True), DYNAMO + AOT_AUTOGRAD + INDUCTOR, (*FAILURES, "recompile", "compile-time")

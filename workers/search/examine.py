@@ -72,8 +72,13 @@ def _propose(cell: Cell, failure: Failure, plan: Plan, trials: VariantTrials, jo
     histories = blame.by_blame([_history(line, searched) for line in lines], plan)
     blame.fill_grid(histories, cell, trials)
     # If a known failure's remedies were all in vain, its cause is not this one's.
-    diagnosis = diagnosed.diagnosis if diagnosed and any(fix.workaround.remedy for fix in fixes) else None
+    diagnosis = diagnosed.diagnosis if diagnosed and _has_a_remedy_of(diagnosed, fixes) else None
     return Proposal(histories, fixes, diagnosis, is_located=not trials.judge.of_setup)
+
+
+def _has_a_remedy_of(diagnosed: known.KnownFailure, fixes: list[Fix]) -> bool:
+    titles = {remedy.title for remedy in diagnosed.remedies}
+    return any(fix.workaround.remedy and fix.workaround.remedy.title in titles for fix in fixes)
 
 
 def version_search_for(
@@ -116,7 +121,14 @@ def _find_workarounds(
     # A known failure's remedy may make the same change as an entry of the catalogue.
     code = " ".join(remedy.workaround.code for remedy in remedies).replace(" = ", "=")
     overrides = workarounds.in_place(cell, failure, place.layer, trials)
-    return remedies + [fix for fix in overrides if str(fix.tried_as) not in code]
+    return remedies + [
+        fix for fix in overrides if str(fix.tried_as) not in code and not _repeats(fix, remedies)
+    ]
+
+
+def _repeats(fix: Fix, remedies: list[Fix]) -> bool:
+    names = {each.workaround.remedy.name for each in remedies if each.workaround.remedy and each.tried_as}
+    return fix.workaround.remedy is not None and fix.workaround.remedy.name in names
 
 
 @dataclass(frozen=True)

@@ -114,13 +114,23 @@ def _follow(
                 Reason("not-installed"),
             ):
                 return further
-        misses.append(found)
+        misses.append((_progress(seen), found))
         if found.status in SETTLED or found.passes_as_written or found.measurement:
             return found
         plan = plan.narrowed()
     if job.environment.only_on not in (None, job.matrix.device):
         return gate.without_trials(Reason("needs-other-device", job.environment.only_on or ""))
-    return misses[0]
+    return max(misses, key=lambda miss: miss[0])[1]
+
+
+def _progress(seen: Observation) -> tuple[bool, bool, bool]:
+    """Rank a variant by how far its script got. The reason of the furthest says most."""
+    eager, compiled = seen.eager, seen.compiled
+    return (
+        bool(eager and eager.calls),
+        bool(compiled and compiled.graphs),
+        bool(eager and eager.ended == "finished"),
+    )
 
 
 def _look(script: str, job: Job, plan: Plan, trials: VariantTrials) -> Findings:
@@ -143,7 +153,8 @@ def _look_without_forks(
 ) -> Findings | None:
     """A fork of a process that has imported torch can fail in another way than a new process does."""
     cell = found.baseline
-    if not (found.why == Reason("not-as-reported") and cell and job.failure and job.failure.message):
+    is_quoted = job.failure and job.failure.message
+    if not (found.why == Reason("not-as-reported") and cell and is_quoted) or trials.form.has_stand_ins:
         return None
     unforked = replace(trials, form=trials.form.without_forks())
     return _look(script, job, plan, unforked) if unforked.outcome(cell) == "bad" else None

@@ -2,24 +2,38 @@
 
 import ast
 import difflib
+import re
 import textwrap
+from collections.abc import Iterator
 from functools import partial
+from itertools import chain
+from typing import get_args
 
 from repro_templates.harness.request import settings_code
 from repro_templates.models.live_code import LiveCode
 from workers import known
-from workers.schema.observation import Observation
+from workers.schema.observation import Run
 from workers.schema.triage import Cell, Job, Layer, NamedRemedy, Override, Workaround
+from workers.script import remedies
 from workers.script.arguments import with_arguments
+from workers.script.remedies import LineEdit
 from workers.search.catalogue import GIVING_UP, NARROW, CatalogueEntry, keeping_out
 from workers.search.confirm import settled
 from workers.search.executor import TrialExecutor
 from workers.search.trials import VariantTrials
+from workers.verdict.design import GUARDS_A_FLOAT
 from workers.verdict.evidence import Fix
 from workers.verdict.failure import Failure
 from workers.verdict.releases import TiedReleases
 
 MOST_FUNCTIONS = 3
+# What shows, in the script or its error, that a setting has something to act on.
+SIGNS = {
+    "data-dependent": r"(?i)item|tolist|scalar|data.?dependent|dynamic.?shape|nonzero|unique|masked_select",
+    "modules": r"\bnn\b|Module",
+    "low precision": r"half|float16|float8|autocast",
+    "autocast": r"autocast",
+}
 # Each is built for one release of torch, and no longer imports beside another.
 TIED_TO_TORCH = ("torchvision", "torchaudio")
 
@@ -55,45 +69,99 @@ def untested(remedy: known.Remedy) -> Workaround:
 
 
 def in_place(cell: Cell, failure: Failure, layer: Layer | None, trials: VariantTrials) -> list[Fix]:
-    """The cheapest remedy that keeps compiling, then the cheapest that gives it up."""
-    facts = _facts(cell, trials.observe(cell))
-    run = trials.observe(cell).compiled
+    """Return the cheapest change that keeps compiling, then the cheapest that gives it up."""
+    facts, run = _facts(cell, failure, trials), trials.observe(cell).compiled
     functions = [] if "fullgraph" in facts else _functions(trials.form.script, failure)
     # With no layer known, any may be at fault, but not one that never runs.
     layers: set[str] = {layer} if layer else {"dynamo", "aot_autograd"}
-    layers |= (
-        {"inductor"} if not layer and (not run or not run.backends or "inductor" in run.backends) else set()
+    if not layer and (not run or not run.backends or "inductor" in run.backends):
+        layers.add("inductor")
+
+    def tried(entries: list[CatalogueEntry]) -> Iterator[Fix]:
+        for entry in entries:
+            can_matter = failure.kind in entry.kinds and entry.needs in facts and layers & set(entry.layers)
+            if can_matter and _works_as_written(entry, cell, trials):
+                yield _fix_for(entry, trials.form.script)
+
+    at_the_line, last_resorts = _line_edits(failure, trials.form.script, facts)
+    keeping = chain(
+        _tried_edits(at_the_line, cell, trials),
+        tried([*_named_by_torch(failure), *NARROW]),
+        tried(list(map(keeping_out, functions))),
+        _tried_edits(last_resorts, cell, trials),
     )
-    found = []
-    for remedies in ([*NARROW, *map(keeping_out, functions)], GIVING_UP):
-        fitting = (
-            remedy
-            for remedy in remedies
-            if failure.kind in remedy.kinds and remedy.needs in facts and layers & set(remedy.layers)
-        )
-        if fix := next((entry for entry in fitting if _works_as_written(entry, cell, trials)), None):
-            printed = _printed(fix.override, trials.form.script)
+    return [fix for fixes in (keeping, tried(GIVING_UP)) if (fix := next(fixes, None))]
+
+
+def _fix_for(entry: CatalogueEntry, script: str) -> Fix:
+    printed = _printed(entry.override, script)
+    workaround = Workaround(
+        kind="override",
+        override=entry.override,
+        verified=False,  # that is for the gate to say
+        disables_compile=entry.disables_compile,
+        code=printed["code"],
+        diff=printed.get("diff"),
+    )
+    return Fix(workaround, entry.override)
+
+
+def _named_by_torch(failure: Failure) -> list[CatalogueEntry]:
+    named = failure.advice.settings if failure.advice else {}
+    return [
+        CatalogueEntry(Override(settings={name: value}), get_args(Layer), (failure.kind,))
+        for name, value in named.items()
+        if value is not None
+    ]
+
+
+def _line_edits(
+    failure: Failure, script: str, facts: set[str | None]
+) -> tuple[list[LineEdit], list[LineEdit]]:
+    """Return the edits that deal with the failure's reason, and those that only skip its line."""
+    error, event = failure.error, failure.event
+    edits: list[LineEdit] = []
+    if error and "ConstraintViolationError" in (*error.chain, *error.causes):
+        edits += remedies.for_marked_dimensions(script)
+    if event and event.kind == "recompile" and GUARDS_A_FLOAT.search(event.reason):
+        edits += remedies.for_a_guarded_float(script, event.reason)
+    is_traced = failure.kind in ("error", "graph-break") and failure.place and not failure.place.package
+    line = error.user_line if error else event and event.line
+    if not (is_traced and line):
+        return edits, []
+    may_break_the_graph = failure.kind == "error" and "fullgraph" not in facts
+    return [*edits, *remedies.for_logging(script, line)], remedies.for_any_line(
+        script, line
+    ) if may_break_the_graph else []
+
+
+def _tried_edits(edits: list[LineEdit], cell: Cell, trials: VariantTrials) -> Iterator[Fix]:
+    script = trials.form.script
+    for number, edit in enumerate(edits, start=1):
+        is_ambiguous = sum(each.name == edit.name for each in edits) > 1
+        override = Override(edit=edit.title.replace("`", "") + (f" ({number})" if is_ambiguous else ""))
+        if edit.script != script and settled(trials.edited(edit.script), cell, override) == "good":
+            remedy, change = NamedRemedy(name=edit.name, title=edit.title), _change(script, edit.script)
             workaround = Workaround(
-                kind="override",
-                override=fix.override,
-                verified=False,  # that is for the gate to say
-                disables_compile=fix.disables_compile,
-                code=printed["code"],
-                diff=printed.get("diff"),
+                kind="remedy", remedy=remedy, verified=False, code=change["code"], diff=change["diff"]
             )
-            found.append(Fix(workaround, fix.override))
-    return found
+            yield Fix(workaround, override)
 
 
-def _facts(cell: Cell, observation: Observation) -> set[str | None]:
-    """What a remedy may need."""
-    run = observation.compiled
-    cudagraphs = run and run.cudagraphs and cell.device == "cuda"
+def _facts(cell: Cell, failure: Failure, trials: VariantTrials) -> set[str | None]:
+    """Return what a change may need in order to matter. After a crash, little is known of the run."""
+    observation = trials.observe(cell)
+    run = observation.compiled or Run(ended="crashed")
+    text = f"{trials.form.script}\n{failure.evidence}"
+    is_opaque = run.ended == "crashed" or len(cell.packages) > 1 or bool(cell.companions)
+    cudagraphs = run.cudagraphs and cell.device == "cuda"
     holding = {
-        "fullgraph": run and run.fullgraph,
-        "mode": cudagraphs or (run and run.autotunes),
-        "cudagraphs and autotuning": cudagraphs and run and run.autotunes,
+        "fullgraph": run.fullgraph,
+        "mode": cudagraphs or run.autotunes,
+        "cudagraphs and autotuning": cudagraphs and run.autotunes,
         "numpy": any(effect.aspect == "generator" for effect in observation.side_effects),
+        "symbolic shapes": is_opaque or run.calls != 1 or run.graphs > 1 or run.dynamic or "dynamic" in text,
+        **{fact: is_opaque or re.search(pattern, text) for fact, pattern in SIGNS.items()},
     }
     return {None, cell.device, *(fact for fact, holds in holding.items() if holds)}
 
@@ -159,4 +227,11 @@ def _functions(script: str, failure: Failure) -> list[str]:
     }
     failing = failure.error.user_function if failure.error else None
     inner = [name for name in names if name in called and names.count(name) == 1 and name.isascii()]
+    if failure.error and failure.error.has_traced_line and failure.error.script_lines:
+        lines = failure.error.script_lines
+        on_the_stack = [
+            each for each in defined if any(each.lineno <= line <= (each.end_lineno or 0) for line in lines)
+        ]
+        inner = [name for name in inner if name in {each.name for each in on_the_stack}]
+    inner = [name for name in inner if name == failing or not name.startswith("__")]
     return sorted(inner, key=lambda name: name != failing)[:MOST_FUNCTIONS]

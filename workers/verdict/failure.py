@@ -4,8 +4,17 @@ import re
 from dataclasses import dataclass
 
 from repro_templates.harness.request import COUNT_OF_GRAPHS, COUNT_OF_OPS
-from workers.schema.kinds import KINDS, RECOMPILE_ERRORS, Kind
-from workers.schema.observation import WRAPPER, Comparison, Error, Observation, Run, TracedLine
+from workers.schema.kinds import KINDS, RECOMPILE_ERRORS, Kind, last_recompile
+from workers.schema.observation import (
+    WRAPPER,
+    Comparison,
+    CompileEvent,
+    Error,
+    Observation,
+    Run,
+    TorchAdvice,
+    TracedLine,
+)
 
 # What a runner lacks, under any compiler.
 RUNNER_TROUBLE = re.compile(
@@ -43,7 +52,17 @@ class Failure:
     # A side effect that the script doesn't stop at. It spoils no pass unless it is the bug.
     incidental: bool = False
     on_the_wrapper: bool = False  # it shows with no compiled call
-    place: TracedLine | None = None  # of a graph break or a failed guard
+    event: CompileEvent | None = None  # the graph break or the failed guard
+
+    @property
+    def place(self) -> TracedLine | None:
+        source = self.event or self.error
+        return source.place if source else None
+
+    @property
+    def advice(self) -> TorchAdvice | None:
+        source = self.event or self.error
+        return source.advice if source else None
 
 
 def failures_in(observation: Observation, looking_for: Kind | None) -> list[Failure]:
@@ -68,7 +87,7 @@ def failures_in(observation: Observation, looking_for: Kind | None) -> list[Fail
     if looking_for and (detect := KINDS[looking_for].detect):
         found += [
             Failure(
-                looking_for, each.evidence, aspect=each.aspect, incidental=each.incidental, place=each.place
+                looking_for, each.evidence, aspect=each.aspect, incidental=each.incidental, event=each.event
             )
             for each in detect(eager, compiled)
         ]
@@ -81,7 +100,7 @@ def _is_before(call: int | None, other: int) -> bool:
 
 def _failure_of(error: Error, compiled: Run) -> Failure:
     if error.type in RECOMPILE_ERRORS:
-        return Failure("recompile", error.traceback, error, aspect="refused")
+        return Failure("recompile", error.traceback, error, aspect="refused", event=last_recompile(compiled))
     return Failure("error", error.traceback, error, on_the_wrapper=not compiled.calls)
 
 

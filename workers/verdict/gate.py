@@ -11,9 +11,11 @@ from packaging.version import Version
 from workers.schema.follow_up import Cause
 from workers.schema.observation import BrokenContract, Run
 from workers.schema.reasons import Reason, ReasonCode
-from workers.schema.triage import Cell, Findings, History, Job, Outcome, Override, Status, Workaround
+from workers.schema.triage import Cell, Design, Findings, History, Job, Outcome, Override, Status, Workaround
 from workers.verdict import blaming, clearing, observations
+from workers.verdict.design import design_of, design_of_a_pass
 from workers.verdict.evidence import CandidateFailure, Evidence, Proposal, SearchScope
+from workers.verdict.failure import Failure
 from workers.verdict.layers import CompilerLocation, locate
 from workers.verdict.patches import PatchEvidence
 from workers.verdict.releases import TiedReleases, ranked_workarounds
@@ -36,7 +38,7 @@ from workers.verdict.witness import (
 STATUS_OF: dict[ReasonCode, Status] = {
     "never-called": "needs-repro",
     **dict.fromkeys(("uses-gpu", "known-gpu-failure", "needs-other-device", "cost-on-cpu"), "needs-gpu"),
-    **dict.fromkeys(("passes-on-cpu", "differs-on-cpu", "stops-on-cpu"), "needs-gpu"),
+    **dict.fromkeys(("passes-on-cpu", "differs-on-cpu", "stops-on-cpu", "no-tie-on-cpu"), "needs-gpu"),
 }
 PASSING_REASONS = (Reason("passes-elsewhere"), Reason("other-code"), Reason("passes-repaired"))
 
@@ -52,7 +54,8 @@ def decide(
     if obstacle := observations.obstacle_in(scope.cells[-1], job, evidence):
         return obstacle
     if not evidence.variant.is_the_original:
-        return observations.of_a_changed_script(scope.cells[0], evidence)
+        untied = observations.without_a_tie(scope.cells, evidence)
+        return untied or observations.of_a_changed_script(scope.cells[0], evidence)
     return _passed(job, evidence, scope)
 
 
@@ -120,10 +123,8 @@ def _passed(job: Job, evidence: Evidence, scope: SearchScope) -> Passed | NoVerd
             return passes
         runs.append(passes)
     if not scope.own:
-        for cell in scope.cells:
-            if any(trial.outcome == "bad" for trial in evidence.trials_in(cell)):
-                return observations.observed(None, cell, evidence.first_in(cell), evidence)
-        return NoVerdict(Reason("passes-elsewhere"), scope.cells[0])
+        untied = observations.without_a_tie(scope.cells, evidence)
+        return untied or NoVerdict(Reason("passes-elsewhere"), scope.cells[0])
     cell = scope.own[0]
     # A check that rounding or other random numbers must fail also fails the script when it runs by itself.
     compiled = evidence.first_in(cell).compiled
@@ -183,7 +184,11 @@ def findings_of(
             first = verdict.runs[0].trials[0]
             account = observations.account(first.observation, evidence)
             return Findings(
-                status="not-reproduced", baseline=first.cell, passes_as_written=True, evidence=account
+                status="not-reproduced",
+                baseline=first.cell,
+                passes_as_written=True,
+                evidence=account,
+                design=design_of_a_pass(first.observation),
             )
         case NoVerdict():
             passes = evidence.variant.is_the_original and verdict.why in PASSING_REASONS
@@ -232,6 +237,9 @@ def _with_claims(
         tie=verdict.tie.value,
         failure_rate=None if rate.is_steady else (len(verdict.bad.trials), len(answered)),
         measurement=candidate.measurement,
+        design=_design(verdict, evidence, histories),
+        traced=None if template else candidate.failure.place,
+        torch_says=_reason_given(candidate.failure),
         others=histories[1:],
         known=template.diagnosis if template else proposal.known,
         layer=location.layer,
@@ -239,6 +247,28 @@ def _with_claims(
         culprit=location.culprit,
         workarounds=ranked_workarounds(histories, cell, in_place, tied_to),
     )
+
+
+def _design(verdict: Reproduced, evidence: Evidence, histories: list[History]) -> Design | None:
+    """Only a failure that the newest release has too may be meant."""
+    for history in histories[:1]:
+        newest = [
+            cell for cell in history.cells if cell.packages[history.package or ""] == history.releases[-1]
+        ]
+        for trial in (trial for cell in newest for trial in evidence.trials_in(cell)):
+            if failure := evidence.judge.bug_in(trial.observation):
+                return design_of(verdict.candidate.failure, failure, trial.observation)
+    return None
+
+
+def _reason_given(failure: Failure) -> str | None:
+    if failure.advice and failure.advice.explanation:
+        return failure.advice.explanation
+    if failure.event:
+        return failure.event.reason
+    if not (failure.error and failure.kind == "error"):
+        return None
+    return f"{failure.error.type}: {failure.error.message}".strip().partition("\n")[0].rstrip(": ")[:300]
 
 
 def _backends(candidate: CandidateFailure) -> list[str]:

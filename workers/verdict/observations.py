@@ -1,6 +1,8 @@
 """Says what was seen where there is no verdict. Nothing here makes a claim."""
 
-from workers.schema.observation import Observation
+import re
+
+from workers.schema.observation import Error, Observation
 from workers.schema.reasons import Reason
 from workers.schema.triage import Cell, Job
 from workers.script.devices import missed_a_gpu
@@ -9,6 +11,16 @@ from workers.script.repairs import stops_everywhere, subjects
 from workers.verdict.evidence import Evidence
 from workers.verdict.failure import account_of, failures_in
 from workers.verdict.witness import NoVerdict
+
+NO_NETWORK = {
+    "gaierror",
+    "URLError",
+    "ConnectionError",
+    "ConnectError",
+    "OfflineModeIsEnabled",
+    "LocalEntryNotFoundError",
+}
+MISSING_PATH = re.compile(r"No such file or directory: ['\"]?([^'\"\n]{1,200})")
 
 
 def obstacle_in(cell: Cell, job: Job, evidence: Evidence) -> NoVerdict | None:
@@ -27,6 +39,15 @@ def obstacle_in(cell: Cell, job: Job, evidence: Evidence) -> NoVerdict | None:
     if seen.prints_differ and evidence.judge.looking_for == "wrong-result":
         return observed(Reason("prints-without-calls"), cell, seen, evidence)
     return NoVerdict(why, cell)
+
+
+def without_a_tie(cells: list[Cell], evidence: Evidence) -> NoVerdict | None:
+    """Return the first failure that the report doesn't speak against, but that nothing ties to it."""
+    bad = [trial for cell in cells for trial in evidence.trials_in(cell) if trial.outcome == "bad"]
+    if not bad:
+        return None
+    why = Reason("no-tie-on-cpu" if evidence.variant.lacks_gpu else "no-tie")
+    return NoVerdict(why, bad[0].cell, account(bad[0].observation, evidence))
 
 
 def of_a_changed_script(cell: Cell, evidence: Evidence) -> NoVerdict:
@@ -62,7 +83,17 @@ def observed(why: Reason | None, cell: Cell, seen: Observation, evidence: Eviden
         why = Reason("no-tie")
     elif any(not failure.incidental for failure in failures):
         why = Reason("not-as-reported")
+    elif why == Reason("fails-in-eager") and seen.eager and seen.eager.error:
+        why = _what_the_sandbox_lacks(seen.eager.error) or why
     return NoVerdict(why, cell, account(seen, evidence))
+
+
+def _what_the_sandbox_lacks(error: Error) -> Reason | None:
+    classes = {*error.chain, *error.causes}
+    if classes & NO_NETWORK:
+        return Reason("no-network")
+    path = MISSING_PATH.search(error.message)
+    return Reason("missing-file", path[1]) if path else None
 
 
 def account(seen: Observation, evidence: Evidence) -> str | None:

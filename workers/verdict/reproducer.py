@@ -22,6 +22,7 @@ from workers.script.editing import PARSE_ERRORS, Position, by_end, edit_script
 from workers.script.variants import ScriptVariant
 from workers.verdict.failure import Failure, is_own_check
 from workers.verdict.failure_rate import FailureRate
+from workers.verdict.layers import TRACERS
 from workers.verdict.same_failure import GENERIC_TYPES, REFUSALS
 
 # In a template, this parts the head from what runs just before the script imports torch.
@@ -120,6 +121,12 @@ class Reproducers:
         comparison = seen.comparison or Comparison(result="identical")
         differences: list[Comparison | SideEffect] = [comparison] if comparison.result == "different" else []
         differences += [effect for effect in seen.side_effects if effect.aspect == failure.aspect]
+        backends = seen.compiled.backends if seen.compiled else []
+        atol = f"{_tolerance(comparison):.3g}"
+        is_of_a_result = comparison.result == "different" and (comparison.subject or "").startswith("result")
+        if is_of_a_result and comparison.is_pure and not TRACERS & set(backends):
+            shows_it = _all_of([["AssertionError"], ["assert_close(actual, expected"]])
+            yield self._render("result", seeds, atol=atol, shows_it=shows_it, is_swallowed=False)
         for difference in differences[:2]:
             if isinstance(difference, SideEffect) and difference.printed_line:
                 uses_orig_mod = "_orig_mod" in self.variant.script
@@ -134,10 +141,10 @@ class Reproducers:
                     seeds,
                     aspect="gradients" if is_of_gradients else difference.aspect,
                     compared=compared,
-                    atol=f"{_tolerance(comparison):.3g}",
+                    atol=atol,
                     last_check=None if is_in_ranks or difference.call is None else difference.call + 1,
-                    process=_process_name(is_in_ranks=bool(is_in_ranks)),
-                    backends=seen.compiled.backends if seen.compiled else [],
+                    is_in_ranks=is_in_ranks,
+                    backends=backends,
                     fallback_random=comparison.fallback_random,
                 )
 
@@ -182,7 +189,10 @@ def _condition(error: Error, *, is_swallowed: bool) -> str:
         places += [f"in {error.raised_in}"] if error.raised_in and error.type not in GENERIC_TYPES else []
     if error.type == "SystemExit":  # Python prints no traceback for it
         return "True"
-    groups = [classes, [place for place in places if place]]
+    return _all_of([classes, [place for place in places if place]])
+
+
+def _all_of(groups: list[list[str]]) -> str:
     return " and ".join(
         _any_of(group) if len(group) == 1 else f"({_any_of(group)})" for group in groups if group
     )
@@ -219,12 +229,6 @@ def _tolerance(comparison: Comparison) -> float:
     if comparison.eager_error is None or comparison.compiled_error is None:
         return 1e-3
     return max(0.0, comparison.compiled_error - comparison.eager_error) / 2
-
-
-def _process_name(*, is_in_ranks: bool) -> str:
-    if is_in_ranks:
-        return "os.environ.get('RANK', __import__('multiprocessing').current_process().name)"
-    return "'call'"
 
 
 def _line_of(script: str, number: int) -> str:

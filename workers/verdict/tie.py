@@ -3,6 +3,7 @@
 import re
 from enum import StrEnum
 
+from workers.schema.kinds import KINDS
 from workers.schema.observation import Error, Observation
 from workers.schema.triage import Job, ReportedFailure
 from workers.script.variants import ScriptVariant
@@ -15,6 +16,7 @@ DOTTED_NAME = re.compile(r"(?<![\w./])(?!self\.|__main__\.)[A-Za-z_]\w*(?:\.(?!p
 NAME = re.compile(r"""(?<=['"`.])[A-Za-z_]+\b|\b[A-Za-z]*(?:_|[a-z][A-Z])[A-Za-z_]*\b""")
 WRAPPED_CLASS = re.compile(r"(?<=Variable)\([A-Z]\w*\)")
 NO_SUBJECT = {"torch", "aten", "ops", "default", "float", "bfloat", "int", "bool"}
+IN_ANY_TITLE = {"compile", "dynamo", "tensor", "self", "return", "for", "with", "not", "and", "the"}
 BREAK_ON_PURPOSE = re.compile(r"\bdisable\(\)|\bgraph_break\b")
 # A message of so many words tells an error by itself, also where a release has changed its class.
 TELLING_WORDS = 6
@@ -53,7 +55,9 @@ def tie_of(
         return Tie.OWN_CHECK
     if is_possibly_theirs and failure.kind == "wrong-result" and _prints_the_quoted(seen, job.output):
         return Tie.QUOTED_OUTPUT
-    if not is_near:
+    # With no version and no date, any release may be theirs, but only for a failure that the title names.
+    is_undated = not (job.environment.torch or job.environment.date)
+    if not (is_near or (is_undated and _is_named_in_the_title(failure, job))):
         return None
     if any(_names_only_the_class(reported) for reported in fitting) and failure.kind != "wrong-result":
         return Tie.QUOTED_ERROR
@@ -184,6 +188,16 @@ def _has_details(reported: ReportedFailure | None) -> bool:
 def _names_only_the_class(reported: ReportedFailure | None) -> bool:
     """Tell whether the issue names an exception's class or a signal. Many bugs share one."""
     return reported is not None and bool(reported.type or (reported.kind == "crash" and reported.message))
+
+
+def _is_named_in_the_title(failure: Failure, job: Job) -> bool:
+    """Tell whether the title has the kind of failure, or a name that both the error and its line have."""
+    if failure.error and failure.error.has_traced_line:
+        message = failure.error.message.partition("from user code")[0]
+        names = words_of(message) & words_of(failure.error.user_code or "") & words_of(job.title)
+        return bool(names - NO_SUBJECT - IN_ANY_TITLE)
+    keywords = KINDS[failure.kind].keywords
+    return failure.kind != "wrong-result" and bool(keywords and re.search(keywords, job.title.lower()))
 
 
 def _prints_the_quoted(seen: Observation, quoted: list[str]) -> bool:

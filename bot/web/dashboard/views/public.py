@@ -10,7 +10,7 @@ from workers.schema import observation, triage
 
 PAGED = "page has_next total is_approximate"
 CELL = "python device packages companions"
-HISTORY = "package releases cells last_good first_bad fixed_in next_good nightlies fails_again"
+HISTORY = "package releases unlisted cells last_good first_bad fixed_in next_good nightlies fails_again"
 WORKLOAD = "queued_jobs longest_wait_seconds waiting waits"
 COMMIT = "hash subject pull_request"
 
@@ -62,8 +62,10 @@ PUBLIC: AllowList = {
     triage.Diagnosis: "name title cause remedies",
     triage.Findings: f"""{HISTORY} format status why kind others known layer place culprit workarounds
         baseline evidence failure_rate custom_op script form passes_as_written moved_to_cpu models changes
-        reproducer tie
+        reproducer tie design traced torch_says
         left_out added interpreter answers turns trials measurement repairs earlier_nights""",
+    triage.Design: "kind words",
+    observation.TorchAdvice: "explanation hint settings",
     triage.Repair: "kind subject line",
     triage.Measurement: MEASUREMENT,
     observation.Observation: """not_run missing_setting eager plain compiled comparison side_effects
@@ -74,10 +76,10 @@ PUBLIC: AllowList = {
     observation.ReproducerRun: "exit_status output",
     observation.TracedLine: "package function code",
     observation.MissingName: "name wanted_in module found",
-    observation.CompileEvent: "kind line reason place",
+    observation.CompileEvent: "kind line reason place advice",
     observation.Cost: "call_seconds compile_seconds peak_bytes nodes kernels guards",
     observation.Error: """stage chain message script_line user_line user_code user_function library_function
-        library_code library_callers libraries place raised_in frames call traceback""",
+        library_code library_callers libraries place advice raised_in frames call traceback""",
     observation.Frame: "file line function",
     observation.Comparison: """result script_line aspect detail eager_error compiled_error no_float64
         fallback_random""",

@@ -1,0 +1,223 @@
+"""Is it a bug, whose is it, is it fixed, and what should be changed?"""
+
+import pytest
+
+from bot.reading.report import Report
+from bot.writing.comment import write_comment
+from bot.writing.json_output import to_json
+from bot.writing.labels import PROFILES, labels_for
+from bot.writing.terminal import TrialLines
+from testkit.fake_executor import (
+    SCRIPT,
+    FakeExecutor,
+    error,
+    failing,
+    history_executor,
+    passing,
+    releases,
+    triage,
+)
+from workers.schema.observation import CompileEvent, Observation, Run, TracedLine
+from workers.schema.triage import ReportedFailure
+from workers.script import remedies
+
+REPORT = Report(is_compile=True)
+OWN_LINE = TracedLine(function="f", code="return x + 1")
+IN_PEFT = TracedLine(package="peft", function="LoraLayer.forward", code="return x * self.scaling")
+RECOMPILE = ReportedFailure(kind="recompile")
+
+
+def always(seen, versions=("2.6.0", "2.9.0")):
+    return FakeExecutor(lambda each: seen, torch=releases(versions))
+
+
+def refused(**advice):
+    return failing(error(place=OWN_LINE, advice=advice))
+
+
+def recompiling(guard, place=OWN_LINE):
+    return passing(calls=4, recompiles=3, events=[CompileEvent(kind="recompile", reason=guard, place=place)])
+
+
+def lines(found):
+    return write_comment(REPORT, found, "issue.md").splitlines()
+
+
+CONSTRAINT = failing(error(chain=["ConstraintViolationError"]))
+LIMIT = error(
+    stage="runtime", chain=["RuntimeError"], message="torch.compile does not currently support that"
+)
+
+
+@pytest.mark.parametrize(
+    ("seen", "by_design", "headline"),
+    [
+        (refused(hint="fundamental"), True, "Expected behaviour"),
+        (refused(settings={"torch._dynamo.config.allow_it": None}), True, "Expected behaviour"),
+        (
+            refused(hint="supportable", settings={"torch._dynamo.config.allow_it": True}),
+            None,
+            "Not supported yet",
+        ),
+        (refused(hint="bug"), False, "Reproduced"),
+        (refused(), None, "Reproduced"),
+        (failing(error(chain=["InternalTorchDynamoError", "KeyError"])), False, "Reproduced"),
+        (failing(LIMIT), True, "Expected behaviour"),
+        (CONSTRAINT.model_copy(update={"has_a_fixed_dimension": True}), True, "Expected behaviour"),
+        (CONSTRAINT, None, "Reproduced"),
+        (recompiling("f: rate == 0.01"), True, "Expected behaviour"),
+        (
+            recompiling("f: tensor 'x' dtype mismatch. expected Float, actual Half"),
+            True,
+            "Expected behaviour",
+        ),
+        (recompiling("f: tensor 'x' size mismatch at index 0. expected 2, actual 3"), None, "Reproduced"),
+    ],
+)
+def test_torch_says_whether_it_is_meant(seen, by_design, headline):
+    found = triage(always(seen), "2.6.0", failure=RECOMPILE if seen.compiled.recompiles else None)
+    assert (to_json(found)["by_design"], lines(found)[0].startswith(f"**{headline}")) == (by_design, True)
+    assert ("oncall: pt2" in labels_for(REPORT, found, PROFILES["pytorch"])) == (not by_design)
+    assert not (by_design and "module: dynamo" in labels_for(REPORT, found, PROFILES["pytorch"]))
+
+
+@pytest.mark.parametrize(
+    ("older", "newest", "by_design"),
+    [
+        (passing(), refused(hint="fundamental"), False),
+        (refused(), refused(hint="fundamental"), True),
+        (refused(hint="fundamental"), passing(), False),
+        (refused(hint="fundamental"), passing(graphs=0), None),
+    ],
+)
+def test_only_what_every_release_does_is_by_design(older, newest, by_design):
+    seen = {"2.5.0": older, "2.6.0": refused(hint="fundamental"), "2.9.0": newest}
+    executor = FakeExecutor(lambda each: seen[each.cell.packages["torch"]], torch=releases(seen))
+    assert triage(executor, "2.6.0").by_design == by_design
+
+
+def test_a_librarys_line_is_named_with_its_package():
+    found = triage(always(recompiling("forward: self.scaling == 2.0", IN_PEFT)), "2.6.0", failure=RECOMPILE)
+    assert "peft's `LoraLayer.forward` reads a Python float, so each new value recompiles" in lines(found)[0]
+    assert to_json(found)["traced_package"] == "peft"
+
+
+@pytest.mark.parametrize(
+    ("history", "newest"), [("2.5.0x 2.6.0+", "good"), ("2.5.0x 2.6.0x", "bad"), ("2.5.0x 2.6.0?", "other")]
+)
+def test_the_outcome_on_the_newest_release(history, newest):
+    assert to_json(triage(history_executor(history), "2.5.0"))["newest"] == newest
+
+
+def failing_later(**fields):
+    later = error(**{"call": 1, "script_line": 9, "user_line": 8, "user_code": "print(y)"} | fields)
+    seen = passing(ended="raised", calls=2, error=later, call_errors=[later])
+    return seen.model_copy(update={"eager": Run(ended="finished", calls=2)})
+
+
+@pytest.mark.parametrize(
+    ("message", "fixed_in"), [("no printing here", "2.6.0"), ("cannot trace this", None)]
+)
+def test_a_separate_failure_does_not_hide_the_fix_but_the_same_one_does(message, fixed_in):
+    seen = {"2.5.0": failing(), "2.6.0": failing_later(message=message)}
+    executor = FakeExecutor(lambda each: seen[each.cell.packages["torch"]], torch=releases(seen))
+    executor.plainly = lambda each: int(each.cell.packages["torch"] == "2.5.0")
+    found = triage(executor, "2.5.0")
+    assert (found.fixed_in, "`print(y)`" in lines(found)[3]) == (fixed_in, bool(fixed_in))
+
+
+def test_a_function_that_is_traced_to_its_end_with_nothing_to_compile_passes():
+    assert triage(always(passing(graphs=0, traced_whole=True)), "2.6.0").status == "not-reproduced"
+
+
+def test_a_report_on_the_newest_release_does_not_call_an_earlier_one_the_newest():
+    found = triage(history_executor("2.6.0+ 2.7.0x 2.8.0x"), "2.8.0")
+    assert lines(found)[0].startswith("**Regression in torch 2.7.0**, still failing in 2.8.0")
+
+
+def test_releases_that_the_matrix_leaves_out_are_named_at_the_boundary():
+    executor = history_executor("2.1.0+ 2.2.0+ 2.3.0x 2.4.0x 2.5.0+ 2.6.0+ 2.7.0+")
+    first = lines(triage(executor, "2.3.0", versions={"torch": ["2.1.0", "2.3.0", "2.7.0"]}))[0]
+    assert "fixed in 2.7.0 or before (2.4.0 to 2.6.0 not tried)" in first
+    assert "Not tried between them: 2.2.0." in first
+
+
+def test_a_setting_that_torch_names_is_tried_first_and_is_told_from_a_downgrade():
+    def behave(experiment):
+        is_cured = experiment.override and "torch._dynamo.config.allow_it" in experiment.override.settings
+        is_old = experiment.cell.packages["torch"] == "2.5.0"
+        return passing() if is_cured or is_old else refused(settings={"torch._dynamo.config.allow_it": True})
+
+    found = triage(FakeExecutor(behave, torch=releases(["2.5.0", "2.6.0"])), "2.6.0")
+    assert lines(found)[1] == (
+        "**Workaround** (verified): downgrade to torch 2.5.0, "
+        "or stay on 2.6.0 and set `torch._dynamo.config.allow_it = True`."
+    )
+
+
+def test_a_change_that_cannot_matter_is_not_tried():
+    script = "class Net:\n    def __init__(self):\n        super().__init__()\n" + SCRIPT + "Net()\n"
+    tried = {str(trial.override) for trial in triage(always(failing()), "2.6.0", script).trials}
+    assert not [
+        each for each in tried if "__init__" in each or "capture_scalar" in each or "dynamic=False" in each
+    ]
+
+
+@pytest.mark.parametrize(
+    ("chain", "message", "says"),
+    [
+        (
+            ["FileNotFoundError"],
+            "[Errno 2] No such file or directory: 'best.pt'",
+            "reads `best.pt`, which the bot's",
+        ),
+        (["URLError"], "name resolution failed", "has no network"),
+    ],
+)
+def test_what_the_sandbox_lacks_is_named(chain, message, says):
+    stops = Run(ended="raised", error=error(stage="script", chain=chain, message=message, call=None))
+    assert says in lines(triage(always(Observation(eager=stops, plain=stops, compiled=stops)), "2.6.0"))[0]
+
+
+def test_torchs_advice_to_hide_the_error_is_not_passed_on():
+    advice = (
+        "You can suppress this exception and fall back to eager by setting:\n"
+        "    import torch._dynamo\n    torch._dynamo.config.suppress_errors = True"
+    )
+    comment = "\n".join(lines(triage(always(failing(error(traceback=f"It broke.\n\n{advice}"))), "2.6.0")))
+    assert ("It broke." in comment, "suppress_errors" in comment) == (True, False)
+
+
+def test_a_terminal_gets_one_line_for_all_the_seeds():
+    shown, trials = TrialLines(), triage(history_executor("2.5.0x"), "2.5.0").trials
+    printed = [
+        str(line) for line in [*(line for trial in trials for line in shown.add(trial)), *shown.flush()]
+    ]
+    assert printed[0] == "bad   torch 2.5.0  (8 runs; error)"
+    assert len(printed) == len(set(printed)) < len(trials)
+
+
+@pytest.mark.parametrize(
+    ("script", "guard", "edited"),
+    [
+        ("opt = Adam(weights, lr=1e-2)", "step: self.param_groups[0]['lr'] == 0.01", "lr=torch.tensor(1e-2)"),
+        (
+            "def f(x, rate): ...\ng = torch.compile(f)\ng(x, 0.9**n)",
+            "f: rate == 0.9",
+            "g(x, torch.tensor(0.9**n))",
+        ),
+        ("net.scale = 1 / step", "forward: self.scale == 0.5", "net.scale = torch.tensor(1 / step)"),
+    ],
+)
+def test_a_guarded_float_becomes_a_tensor(script, guard, edited):
+    assert edited in next(remedies.for_a_guarded_float(script, guard)).script
+
+
+def test_each_mark_is_softened_by_itself_and_then_all():
+    script = "torch._dynamo.mark_dynamic(x, 0)\ntorch._dynamo.mark_dynamic(x, 1, min=2)\n"
+    edits = [edit.script.replace("torch._dynamo.", "") for edit in remedies.for_marked_dimensions(script)]
+    assert edits == [
+        "mark_dynamic(x, 0)\nmaybe_mark_dynamic(x, 1)\n",
+        "maybe_mark_dynamic(x, 0)\nmark_dynamic(x, 1, min=2)\n",
+        "maybe_mark_dynamic(x, 0)\nmaybe_mark_dynamic(x, 1)\n",
+    ]

@@ -1,0 +1,66 @@
+"""Whether torch means to behave so. It is taken from what torch says on the newest release."""
+
+import re
+
+from workers.schema.observation import Observation, TorchAdvice
+from workers.schema.triage import Design
+from workers.verdict.failure import Failure, is_explained_check
+from workers.verdict.same_failure import REFUSALS
+
+# The guards that keep a graph from running on another kind of input than it was compiled for.
+GUARDS_A_FLOAT = re.compile(r"== -?\d+(?:\.\d+(?:e-?\d+)?|e-\d+)\b")
+GUARDS_A_KIND = re.compile(
+    r"(?:dtype|rank|requires_grad) mismatch|GLOBAL_STATE changed|== (?:'|True\b|False\b)"
+)
+STATES_A_LIMIT = re.compile(
+    r"(?:torch\.compile|aot_autograd|export)\b.{0,40} (?:does not|doesn't) (?:\w+ )?support"
+)
+# torch raises these for a script's mistake, but also where its own reasoning about shapes falls short.
+ABOUT_SHAPES = {"ConstraintViolationError", "GuardOnDataDependentSymNode"}
+
+
+def design_of(on_the_baseline: Failure, failure: Failure, seen: Observation) -> Design | None:
+    """Judge a failure that every release has. `failure` and `seen` are the newest release's."""
+    error, advice = failure.error, failure.advice or TorchAdvice()
+    is_internal = any(
+        each.error and "InternalTorchDynamoError" in each.error.chain for each in (on_the_baseline, failure)
+    )
+    if advice.hint == "bug" or is_internal or failure.kind == "crash":
+        return Design(kind="bug")
+    if failure.kind == "recompile":
+        return _of_guards(seen)
+    words = advice.explanation or (
+        error.message.strip().partition("\n")[0][:300] if error else failure.aspect
+    )
+    if advice.hint == "supportable":
+        return Design(kind="not supported yet", words=words)
+    if error and ABOUT_SHAPES & {*error.chain, *error.causes}:
+        return Design(kind="fixed dimension") if seen.has_a_fixed_dimension else None
+    is_refusal = failure.kind == "graph-break" or (error is not None and error.type in REFUSALS)
+    # Where torch names a setting for it, it knows the case and leaves the choice to the user.
+    if is_refusal and (
+        advice.hint == "fundamental" or advice.settings or (error and error.type == "UserError")
+    ):
+        return Design(kind="refusal", words=words)
+    if error and not is_refusal and STATES_A_LIMIT.search(words or ""):
+        return Design(kind="limit", words=words)
+    return None
+
+
+def _of_guards(seen: Observation) -> Design | None:
+    guards = (
+        [event.reason for event in seen.compiled.events if event.kind == "recompile"] if seen.compiled else []
+    )
+    if guards and all(map(GUARDS_A_FLOAT.search, guards)):
+        return Design(kind="guarded float", words=guards[-1])
+    if guards and all(GUARDS_A_FLOAT.search(guard) or GUARDS_A_KIND.search(guard) for guard in guards):
+        return Design(kind="guard", words=guards[-1])
+    return None
+
+
+def design_of_a_pass(seen: Observation) -> Design | None:
+    """Explain a script whose own check fails, or whose output differs, although the results are right."""
+    fails_its_check = is_explained_check(seen)
+    if seen.comparison and seen.comparison.fallback_random and (fails_its_check or seen.prints_differ):
+        return Design(kind="random numbers")
+    return Design(kind="rounding") if fails_its_check or seen.prints_show_rounding else None
