@@ -30,6 +30,7 @@ def test_an_issue_from_its_opening_to_its_fix(workflow_github, tmp_path):
     assert {"regression", "dynamo"} <= set(issue.labels) and not (tmp_path / "ran").exists()
     artifacts = opened.artifacts["triage-1"] / "1"
     # RP     assert "met.update" in (artifacts / "reproducer.py").read_text()
+    assert "met.update" in (artifacts / "reproducer.py").read_text()
     assert "Regression in torch" in (artifacts / "page.html").read_text()
     assert zipfile.ZipFile(artifacts / "trace.zip").namelist()
 
