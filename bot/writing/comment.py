@@ -203,6 +203,8 @@ def _environment(report: Report, findings: Findings, cell: Cell, source: str) ->
         "device": report.environment.gpu,
     }
     ours = {**dict(sorted(cell.packages.items())), "Python": cell.python, "device": cell.device}
+    if findings.gpu:
+        ours["device"] += f", {span(findings.gpu, 80)}"
     rows = [[name, span(theirs.get(name) or "", 80) or "not given", value] for name, value in ours.items()]
     rows.append(["system", span(report.environment.os or "", 80) or "not given", "Linux"])
     environments = table(["", "reporter", "runner"], *rows)

@@ -45,7 +45,6 @@ def verdict(report: Report, findings: Findings) -> tuple[str, str]:
 
 def _by_status(report: Report, findings: Findings) -> tuple[str, str]:
     where = f" on {findings.baseline}" if findings.baseline else ""
-    device = findings.baseline.device.upper() if findings.baseline else ""
     match findings.status:
         case "reproduced":
             return _reproduced(findings) + TIES.get(findings.tie, ""), _what_to_do(findings)
@@ -54,7 +53,7 @@ def _by_status(report: Report, findings: Findings) -> tuple[str, str]:
             return f"**Known failure**: {title}. {_reproduced(findings)}", _what_to_do(findings)
         case "not-reproduced":
             agreement, advice = passing_account(report, findings)
-            return f"**Not reproduced**{where} (Linux, {device}){agreement}", advice
+            return f"**Not reproduced**{where} (Linux, {_device(findings)}){agreement}", advice
         case "not-a-compile-bug":
             return _not_a_compile_bug(findings, where)
         case "needs-repro":
@@ -78,6 +77,11 @@ def _by_status(report: Report, findings: Findings) -> tuple[str, str]:
             return "**About torch.compile**, but no failure is reported.", "Nothing was run."
         case "ignored":
             return "Not about torch.compile.", "Nothing was run, and the bot would post nothing."
+
+
+def _device(findings: Findings) -> str:
+    device = findings.baseline.device.upper() if findings.baseline else ""
+    return f"{device}, {span(findings.gpu, 80)}" if findings.gpu else device
 
 
 def _not_a_compile_bug(findings: Findings, where: str) -> tuple[str, str]:

@@ -13,6 +13,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, Callable
 
+from repro_templates.harness.cuda import is_capturing
 from repro_templates.harness.request import Json
 
 # Of calls that compile nothing; the meter adds those that the script lacks. A neighbour on the same core
@@ -61,7 +62,7 @@ class Meter:
 
         def backward(*args: Any, **kwargs: Any) -> Any:
             work = functools.partial(original, *args, **kwargs)
-            return self.time("backward", work) if is_outside_a_call() else work()
+            return self.time("backward", work) if is_outside_a_call() and not is_capturing() else work()
 
         torch._dynamo.eval_frame.skip_code(backward.__code__)
         torch.Tensor.backward = backward

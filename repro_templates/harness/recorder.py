@@ -9,10 +9,12 @@ import traceback
 from collections import Counter
 from typing import TYPE_CHECKING, Any, Callable
 
+from repro_templates.harness.cuda import is_capturing, watch_what_is_skipped
 from repro_templates.harness.errors import describe_error
 from repro_templates.harness.events import CompileEvents
 from repro_templates.harness.meter import Meter
 from repro_templates.harness.request import Json
+from repro_templates.harness.unrecorded import note_unrecorded
 
 if TYPE_CHECKING:
     from repro_templates.harness.leaves import Invocation
@@ -49,6 +51,7 @@ class Recorder:
         self.in_call = False
         self.compiles_backward = False  # under compiled autograd, where a backward pass is a call too
         self.has_unguarded_functions = False  # such as one marked `allow_in_graph`
+        self.skipped_for_gpu: set[str] = set()
         self.start_over()
 
     def start_over(self, on_first_call: Callable[[], None] = lambda: None) -> None:
@@ -81,6 +84,7 @@ class Recorder:
         error = error and renumbered(error)
         self.unguarded_calls += [self.calls + number for number in summary["unguarded_calls"]]
         self.swallowed += summary["swallowed"]
+        self.skipped_for_gpu.update(summary["skipped_for_gpu"])
         self.events.join(summary["events"])
         self.compilations[0] = max(self.compilations[0], summary["recompiles"] + 1)
         self.calls += summary["calls"]
@@ -137,6 +141,7 @@ class Recorder:
             "events": self.events.summary(),
             "call_errors": [account for _, account in self.call_errors],
             "swallowed": self.swallowed[:MOST_ERRORS],
+            "skipped_for_gpu": sorted(self.skipped_for_gpu),
         }
 
     def ensure_started(self) -> Snapshotter:
@@ -145,6 +150,7 @@ class Recorder:
         if self.compiling:
             self._watch_for_swallowed_errors()
             self.events.install()
+            watch_what_is_skipped(self.skipped_for_gpu)
         self.snapshotter = self.make_snapshotter()
         if self.meter:
             self.meter.watch_backward_passes(lambda: bool(self.calls) and not self.in_call)
@@ -158,6 +164,9 @@ class Recorder:
         work = functools.partial(function, *invocation.args, **invocation.kwargs)
         if self.slowly and self.calls < SLOWED_CALLS:
             time.sleep(LATER_CALL_SECONDS if self.calls else FIRST_CALL_SECONDS)
+        if is_capturing():
+            note_unrecorded()  # its values come only with each replay, which we don't see
+            return self._counted(lambda: self._call(work, id(function)), id(function))
         if self.meter and self.calls >= COMPARED_IF_TIMED:
             return self._counted(lambda: self._call(work, id(function)), id(function))
         return self._counted(
@@ -202,7 +211,7 @@ class Recorder:
             self.on_first_call()
         number, self.calls, self.in_call = self.calls, self.calls + 1, True
         try:
-            if self.meter:
+            if self.meter and not is_capturing():  # the meter waits for the GPU, which ends a capture
                 return self.meter.time(function, work, repeatable=isinstance(function, int))
             return work()
         except BaseException as error:
@@ -225,7 +234,8 @@ class Recorder:
         def run_backward(*args: Any, **kwargs: Any) -> Any:
             # AOTAutograd traces a backward pass of its own, and checkpoints run one inside another.
             is_on_trial = self.calls or self.compiles_backward
-            if self.in_call or not is_on_trial or torch._C._current_graph_task_id() >= 0:
+            is_nested = self.in_call or torch._C._current_graph_task_id() >= 0
+            if is_nested or not is_on_trial or is_capturing():
                 return original(*args, **kwargs)
             work = functools.partial(original, *args, **kwargs)
             gradients = (

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from repro_templates.harness import contracts, questions, unrecorded
 from repro_templates.harness.coverage import Coverage
+from repro_templates.harness.cuda import fill_new_tensors
 from repro_templates.harness.errors import describe_error, headline, printable
 from repro_templates.harness.exporting import Exporters
 from repro_templates.harness.importing import when_imported
@@ -135,6 +136,8 @@ class ScriptRun:
         if self.mode in TWINS:
             # Fills new memory with a pattern, so that a result made of torch.empty differs between runs.
             ctypes.CDLL(None).mallopt(M_PERTURB, 0xB5)
+            if self.request.cuda:
+                when_imported("torch", fill_new_tensors)
 
     def _watch_unguarded_functions(self, dynamo: Any) -> None:
         def note(*_: object) -> None:

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from workers.sandbox.spec import SandboxSpec
 from workers.schema.triage import Cell
 from workers.search.executor import Experiment
 from workers.settings import RunnerSettings
+from workers.verdict.judge import error_in_eager
 
 pytestmark = pytest.mark.slow
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root has other accounts")
@@ -137,12 +139,13 @@ def under_landlock(make_runner, monkeypatch):
 
 
 @pytest.fixture
-def run_bare(under_landlock):
+def run_bare(under_landlock, monkeypatch):
     def run(script, **settings):
         runner = under_landlock(**settings)
         bare = runner.store.bare(runner.interpreters.find(runner.pythons()[-1]))
         experiment = Experiment(script, {}, Cell(python="", device="cpu", packages={}))
-        return runner.trials.run(experiment, bare).observation
+        monkeypatch.setattr(runner, "environment", lambda *_, **__: nullcontext(bare))
+        return runner.observe(experiment, lambda work: None).observation
 
     return run
 
@@ -153,6 +156,13 @@ def test_the_canaries_of_bubblewrap_hold_under_landlock(run_bare, open_folder, m
     canaries.test_the_filter_leaves_only_the_system_calls_that_a_script_needs(run_bare)
     canaries.test_no_process_outlives_its_trial(run_bare, mark)
     canaries.test_a_forged_report_is_refused(run_bare)
+
+
+def test_what_landlock_refuses_is_not_the_reporters_mistake(run_bare):
+    # As torch.save does, it tells of the refusal in words of its own.
+    seen = run_bare("import os\nif os.system('touch /tmp/model.pt'): raise RuntimeError('cannot be opened')")
+    assert error_in_eager(seen) is None
+    assert error_in_eager(seen.model_copy(update={"is_restricted": False})).type == "RuntimeError"
 
 
 def test_under_landlock_the_hosts_sockets_and_processes_are_out_of_reach(run_bare, open_folder):

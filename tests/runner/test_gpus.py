@@ -2,6 +2,7 @@
 
 import ctypes.util
 import subprocess
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,8 @@ from workers.sandbox import gpus as module
 from workers.sandbox import nvidia
 from workers.sandbox.gpus import Gpus, GpuSupport
 from workers.sandbox.spec import SandboxSpec
-from workers.schema.triage import Cell, Matrix
+from workers.schema.observation import Observation
+from workers.schema.triage import Cell, Job, Matrix, Trial
 from workers.search.executor import Experiment
 
 GPU = "<gpu><product_name>{1}</product_name><uuid>GPU-{0}a</uuid><minor_number>{0}</minor_number></gpu>"
@@ -140,6 +142,30 @@ def test_trials_keep_to_one_model(driver):
     assert next_gpus(gpus, 3) == [5, 5, 5]
     assert (gpus.keep_to("Card"), next_gpus(gpus, 3)) == ("Card", [3, 3, 3])
     assert gpus.keep_to("A card elsewhere") == "A newer card"
+
+
+def test_a_trial_records_its_gpu_and_a_job_keeps_to_that_of_its_earlier_trials(
+    driver, make_runner, bare, monkeypatch
+):
+    list_gpus(driver, "A newer card")
+    (driver / "GPU-5a.capability").write_text("9.0")
+    runner, cell = make_runner(), Cell(python="", device="cuda", packages={})
+    monkeypatch.setattr(runner, "environment", lambda *_, **__: nullcontext(bare))
+
+    def investigate(job, executor, on_progress, known):
+        seen = executor.observe(Experiment("", {}, cell), lambda work: None).observation
+        return [trial.observation.gpu for trial in known], seen.gpu
+
+    def after(*models):
+        known = [
+            Trial(**dict(cell), outcome="bad", seconds=1, observation=Observation(gpu=m)) for m in models
+        ]
+        return runner.investigate(Job(snippet="", matrix=Matrix(device="cuda")), print, known)
+
+    monkeypatch.setattr("workers.execution.runner.investigate", investigate)
+    assert after("Card") == (["Card"], "Card")
+    assert after() == ([], "A newer card")
+    assert after("A card elsewhere") == ([], "A newer card")
 
 
 # Like the real one, it counts devices only once it has been started.

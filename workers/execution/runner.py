@@ -129,6 +129,8 @@ class Runner:
         self.trials.interrupted.clear()
         self.own_alone = bool(self.own) and not matrix.versions
         self.check(matrix.device)
+        if matrix.device == "cuda":
+            self.gpus.keep_to(None)
         if not self.own_alone:
             self._provide_python(self.own.python if self.own else matrix.python)
 
@@ -136,7 +138,15 @@ class Runner:
         self, job: Job, on_progress: Callable[[Progress], None], known: Sequence[Trial] = ()
     ) -> Findings:
         self.prepare_for(job.matrix, continues=bool(known))
-        return self.signed(investigate(job, self, on_progress, known))
+        return self.signed(investigate(job, self, on_progress, self._on_one_gpu(job, known)))
+
+    def _on_one_gpu(self, job: Job, known: Sequence[Trial]) -> Sequence[Trial]:
+        """Keep to the GPU model of the job's earlier trials. If it isn't here, they have to run again."""
+        if job.matrix.device != "cuda":
+            return known
+        earlier = [trial.observation.gpu for trial in known if trial.observation.gpu]
+        model = self.gpus.keep_to(earlier[-1] if earlier else None)
+        return [trial for trial in known if trial.observation.gpu in (None, model)]
 
     def signed(self, findings: Findings) -> Findings:
         """With the interpreter that was given, if any."""
@@ -148,7 +158,8 @@ class Runner:
         self.prepare_for(job.matrix)
         if self.mirrors:
             self.disk.create()
-        with TrialPool(self, on_progress, [*asked.verdict.trials, *known]) as pool:
+        known = self._on_one_gpu(job, [*asked.verdict.trials, *known])
+        with TrialPool(self, on_progress, known) as pool:
             return follow_up(asked, job, pool, self.mirrors, self.budgets)
 
     def find_wheel(self, name: str, version: str | None, date: datetime | None, python: str) -> str | None:
@@ -211,7 +222,9 @@ class Runner:
             ):
                 environment = self._with_models(built, experiment)
                 on_work(Activity.RUNNING)
-                return self.trials.run(experiment, environment, gpu)
+                result = self.trials.run(experiment, environment, gpu)
+                ours = {"gpu": gpu.name if gpu else None, "is_restricted": self.sandbox.is_restricted}
+                return replace(result, observation=result.observation.model_copy(update=ours))
         except UninstallableError as error:
             return Uninstallable(Observation(not_run="not-installed", problem=str(error)), 0)
         except UnsupportedPythonError as error:

@@ -67,6 +67,7 @@ class Bubblewrap(Sandbox):
         self.user = user
         self.proc = proc
         self.can_fork = proc is not Proc.NONE
+        self.is_restricted = proc is Proc.NONE
 
     @cached_property
     def program(self) -> str:

@@ -64,6 +64,7 @@ def why_unavailable() -> str | None:
 class Landlock(Sandbox):
     name = "Landlock"
     can_mount = False
+    is_restricted = True
 
     def __init__(self, cause: str) -> None:
         """`cause` says why bubblewrap can't be used."""

@@ -39,6 +39,7 @@ class Sandbox(ABC):
     name = ""
     user = ""
     can_fork = False  # whether `start_forking` works
+    is_restricted = False  # whether a script lacks something usual in it: /tmp, a loopback or /proc
     can_mount = True  # whether it can show a folder at a path that its user can't reach on the host
 
     def shortcomings(self) -> list[str]:

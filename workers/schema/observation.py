@@ -155,6 +155,8 @@ class Run(Observed):
     uncovered_call: int | None = None  # the call that fails only because its trace was stale
     traced_whole: bool = False  # whether Dynamo traced each frame to its `return`
     used_gpu: bool = False  # or tried to
+    # What Inductor left out on this model: max-autotune's templates, or a frame with bfloat16.
+    skipped_for_gpu: list[Literal["templates", "frame"]] = Field(default=[], max_length=2)
     # By the script. `skip` is of one of its tests.
     asked: list[Literal["compiling", "counters", "gpu", "missing package", "skip"]] = Field(
         default=[], max_length=5
@@ -221,6 +223,9 @@ class Observation(Observed):
         None  # the installer's or the sandbox's words on that; may hold an index's password
     )
     missing_setting: Name | None = None  # of the override, where that is why it didn't run
+    # The runner sets these two, whatever the sandbox says.
+    gpu: Name | None = None  # its model
+    is_restricted: bool = False  # whether the sandbox lacked something usual: /tmp, a loopback or /proc
     eager: Run | None = None
     plain: Run | None = None  # with torch.compile taken out whole; made if `eager` raised or printed
     compiled: Run | None = None

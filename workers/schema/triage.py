@@ -356,6 +356,11 @@ class Findings(History, Worded):
     def traced_package(self) -> str | None:
         return (self.traced.package or "user") if self.traced else None
 
+    @property
+    def gpu(self) -> str | None:
+        """The model of the GPU that the trials ran on."""
+        return next((trial.observation.gpu for trial in self.trials if trial.observation.gpu), None)
+
 
 class Activity(StrEnum):
     """What a runner is doing for a trial. The value goes before the environment's name."""

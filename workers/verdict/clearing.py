@@ -25,6 +25,8 @@ def doubt_about(observation: Observation, judge: Judge) -> Reason | None:
         return Reason("unrecorded")
     if "missing package" in eager.asked:
         return Reason("passes-lacking-package")
+    if "templates" in compiled.skipped_for_gpu:
+        return Reason("gpu-skips-templates")
     if "skip" in eager.asked:
         return Reason("test-skipped")
     if compiled.traces == compiled.calls > 0 and judge.looking_for not in ("error", "crash", "hang"):
@@ -33,6 +35,10 @@ def doubt_about(observation: Observation, judge: Judge) -> Reason | None:
         return Reason("many-graphs", str(compiled.graphs))
     if judge.looking_for not in (None, "wrong-result") or observation.prints_show_rounding:
         return None
+    return _unexplained_difference(observation)
+
+
+def _unexplained_difference(observation: Observation) -> Reason | None:
     if observation.side_effects and not observation.check:
         return Reason("side-effect")
     # Prints that differ beside rounding are most often timings.

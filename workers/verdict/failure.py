@@ -20,7 +20,9 @@ from workers.schema.observation import (
 RUNNER_TROUBLE = re.compile(
     r"InvalidCxxCompiler|InvalidBackend|TritonMissing|Python\.h|No space left|[Oo]ut ?[Oo]f ?[Mm]emory"
     r"|MemoryError|[Cc]an(?:no|')t allocate memory"
-    r"|Resource temporarily unavailable|start new thread|Read-only file system"
+    r"|Resource temporarily unavailable|start new thread|Read-only file system|Permission denied"
+    r"|CUDA_HOME|libcuda\.so|cannot find -lcuda|\bcuda(_runtime)?\.h: No such file|GPUTooOldForTriton"
+    r"|too old to be supported by the triton|compiled with different CUDA (major )?versions"
     r"|NoStandInError|No module named 'onnx"
 )
 # The script meets something missing here or in this release. That is not the reporter's mistake.

@@ -79,6 +79,7 @@ class Judge:
             and eager.calls > call
             and not any(map(self.is_alike, failures))
             and not compiled.swallowed
+            and "frame" not in compiled.skipped_for_gpu
             and compiled.graphs > 0
             and comparison.result in ("identical", "rounding", "shapes-only")
         )
@@ -102,6 +103,8 @@ class Judge:
             return "unrecorded"
         if not compiled.calls:
             return "never-called" if self.needs_calls else None
+        if "frame" in compiled.skipped_for_gpu:
+            return "gpu-skips-frame"
         if not (compiled.graphs or (compiled.traced_whole and not compiled.graph_breaks)):
             return "no-graph"
         if result in ("unclear", "different"):
@@ -124,6 +127,8 @@ def compiles_unrecorded(observation: Observation) -> bool:
 
 def error_in_eager(observation: Observation) -> Error | None:
     """The script's error with nothing compiled in any process, unless it is for want of something here."""
+    if observation.is_restricted:  # torch tells of a refused file or socket in too many ways to list
+        return None
     plain = observation.plain
     # A script that asks whether it is compiled may fail on purpose.
     is_proof = plain and not plain.unrecorded and not {"compiling", "missing package"} & set(plain.asked)

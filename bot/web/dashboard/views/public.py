@@ -68,11 +68,11 @@ PUBLIC: AllowList = {
     observation.TorchAdvice: "explanation hint settings",
     triage.Repair: "kind subject line",
     triage.Measurement: MEASUREMENT,
-    observation.Observation: """not_run missing_setting eager plain compiled comparison side_effects
+    observation.Observation: """not_run missing_setting gpu eager plain compiled comparison side_effects
         reproducer prints_differ prints_show_rounding check broken_contract trace""",
     observation.Run: """ended error refused seconds limit stack signal crash_line calls call_errors swallowed
         traces graphs recompiles graph_breaks backends fullgraph cudagraphs autotunes forced unrecorded
-        used_gpu asked applications stand_ins output events cost dynamic missing_name""",
+        used_gpu skipped_for_gpu asked applications stand_ins output events cost dynamic missing_name""",
     observation.ReproducerRun: "exit_status output",
     observation.TracedLine: "package function code",
     observation.MissingName: "name wanted_in module found",
