@@ -29,7 +29,7 @@ MOST_LINES = 20
 FAILURES = ("reproduced", "known-failure", "not-a-compile-bug")
 # torch adds this to every error. It hides the failure, so the bot doesn't pass it on.
 SUPPRESS_ERRORS = re.compile(
-    r"\n*You can suppress this exception and fall back to eager.*\n.*\n.*suppress_errors.*"
+    r"(?<!\n)\n*You can suppress this exception and fall back to eager.*\n.*\n.*suppress_errors.*"
 )
 ANSWERS = {"good": "**passes**", "bad": "**still fails**"}
 
