@@ -69,6 +69,9 @@ class StoreSettings(LinkSettings):
     retry_seconds: PositiveFloat = 10
     author_quota: PositiveInt = 20
     repository_quota: PositiveInt = 200
+    # GitHub allows 80 and 500.
+    writes_per_minute: PositiveInt = 70
+    writes_per_hour: PositiveInt = 450
 
 
 class ServerSettings(StoreSettings, GitHubSettings, LabelSettings):
@@ -77,9 +80,6 @@ class ServerSettings(StoreSettings, GitHubSettings, LabelSettings):
     private_key: str = Field(repr=False)
     owners: str = ""
     max_attempts: PositiveInt = 5
-    # GitHub allows 80 and 500.
-    writes_per_minute: PositiveInt = 70
-    writes_per_hour: PositiveInt = 450
     keep_logs_days: float = Field(default=30, gt=0, le=36500)
     sweep_hour: time | None = time(3)  # in UTC
     sweep_minutes: float = Field(default=240, gt=0, le=7 * 24 * 60)

@@ -18,7 +18,7 @@ from bot.store.job_leases import requeue
 from bot.store.operating_tables import ErasedIssueRow, OrphanRow
 from bot.store.orphans import add_orphan, find_orphan, orphan_issue
 from bot.store.overview import failed_jobs
-from bot.store.pull_request_tables import PullRequestRow, drop_pull_checks, request_comments
+from bot.store.pull_request_tables import PullCheckRow, PullRequestRow, drop_pull_checks, request_comments
 from bot.store.repositories import find_repository
 from bot.store.tables import (
     NAMELESS,
@@ -31,6 +31,7 @@ from bot.store.tables import (
     RunnerRow,
     TrialRow,
 )
+from bot.store.waits import is_check_given_up
 from bot.store.work import BATCH, insert
 
 LOG_FIELDS = ("output", "traceback", "trace")
@@ -180,14 +181,22 @@ def revive(session: Session) -> dict[str, int]:
     issue_ids = session.scalars(select(IssueRow.id).where(IssueRow.state.in_(["failed", "locked"]))).all()
     for issue_id in issue_ids:
         request_publishing(session, issue_id)
-    jobs = [job for job in failed_jobs(session) if not job.unusable and _is_wanted(session, job.issue_id)]
+    jobs = [job for job in failed_jobs(session) if not job.unusable]
     for job in jobs:
         requeue(job)
         job.failures, job.finished_at = 0, None
         request_publishing(session, job.issue_id)  # its comment says that it was given up
-    return {"deliveries": len(deliveries), "jobs": len(jobs), "comments": len(issue_ids)}
+    checks = _revive_checks(session)
+    return {"deliveries": len(deliveries), "jobs": len(jobs) + checks, "comments": len(issue_ids)}
 
 
-def _is_wanted(session: Session, issue_id: int) -> bool:
-    issue = session.get_one(IssueRow, issue_id)
-    return not (issue.muted or issue.retracted or issue.state == "gone")
+def _revive_checks(session: Session) -> int:
+    """Queue again the pull requests' checks that runners failed on, unless they were cancelled since."""
+    wanted = select(PullRequestRow.id).where(~PullRequestRow.is_cancelled)
+    failed = update(PullCheckRow).where(
+        is_check_given_up(), PullCheckRow.failures > 0, PullCheckRow.pull_request_id.in_(wanted)
+    )
+    again = failed.values(state="queued", failures=0, note=None)
+    pull_request_ids = session.scalars(again.returning(PullCheckRow.pull_request_id)).all()
+    request_comments(session, PullRequestRow.id.in_(set(pull_request_ids)))
+    return len(pull_request_ids)

@@ -5,7 +5,7 @@ from datetime import datetime
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
-from bot.settings import ServerSettings
+from bot.settings import StoreSettings
 from bot.store.columns import after, now
 from bot.store.tables import MarkRow, WriteRow
 from bot.store.work import insert
@@ -51,9 +51,8 @@ def seconds_held_off(session: Session, installation_id: int) -> float:
     return max(0, (until - now()).total_seconds()) if until else 0
 
 
-def count_write(session: Session, installation_id: int, settings: ServerSettings) -> float:
-    """Counts a write and gives 0, or else gives the seconds until there is room for one."""
-    session.execute(delete(WriteRow).where(WriteRow.created_at < after(-3600)))
+def seconds_until_room(session: Session, installation_id: int, settings: StoreSettings) -> float:
+    """Return 0 if the pace allows a write now."""
     newest_first = (
         select(WriteRow.created_at).filter_by(installation_id=installation_id).order_by(WriteRow.id.desc())
     )
@@ -61,6 +60,13 @@ def count_write(session: Session, installation_id: int, settings: ServerSettings
     for allowed, seconds in ((settings.writes_per_minute, 60), (settings.writes_per_hour, 3600)):
         if oldest := session.scalar(newest_first.offset(allowed - 1).limit(1)):
             wait = max(wait, seconds - (now() - oldest).total_seconds())
+    return wait
+
+
+def count_write(session: Session, installation_id: int, settings: StoreSettings) -> float:
+    """Counts a write and gives 0, or else gives the seconds until there is room for one."""
+    session.execute(delete(WriteRow).where(WriteRow.created_at < after(-3600)))
+    wait = seconds_until_room(session, installation_id, settings)
     if not wait:
         session.add(WriteRow(installation_id=installation_id))
     return wait

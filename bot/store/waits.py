@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
-from sqlalchemy import ColumnElement, Select, exists, func, select, true
+from sqlalchemy import ColumnElement, Row, Select, exists, func, select, true
 from sqlalchemy.orm import QueryableAttribute, Session, aliased
 
 from bot.settings import StoreSettings
 from bot.store.columns import DAY_SECONDS, after, now
-from bot.store.marks import RECOVERED, is_paused, read_mark
+from bot.store.marks import RECOVERED, is_paused, read_mark, seconds_held_off, seconds_until_room
 from bot.store.pull_request_tables import PullCheckRow, PullRequestRow
 from bot.store.queue import FairShare, WaitingJob
 from bot.store.runners import live_runners, refused_runners, stand_in_for
@@ -29,12 +29,14 @@ class WaitScope:
 
     issues: ColumnElement[bool] = field(default_factory=true)
     pull_requests: ColumnElement[bool] = field(default_factory=true)
+    has_pull_request_comments: bool = True  # they belong to no issue
 
 
 def waits_in(session: Session, settings: StoreSettings, scope: WaitScope) -> list[Wait]:
     """Return all that is owed and isn't being worked on. The runners' queue comes last, as it may be long."""
     finder = WaitFinder(session, settings, scope)
-    return [*finder.checks(), *finder.deferred(), *finder.comments(), *finder.given_up(), *finder.queued()]
+    comments = [*finder.comments(), *finder.pull_request_comments()]
+    return [*finder.checks(), *finder.deferred(), *comments, *finder.given_up(), *finder.queued()]
 
 
 def is_control_alive(session: Session, settings: StoreSettings) -> bool:
@@ -44,11 +46,20 @@ def is_control_alive(session: Session, settings: StoreSettings) -> bool:
 
 
 def is_last_failure() -> ColumnElement[bool]:
-    """Whether a job was given up, and no later one has taken its place."""
-    later = aliased(JobRow)
-    return (JobRow.state == "failed") & ~exists().where(
-        later.issue_id == JobRow.issue_id, later.id > JobRow.id
+    """Whether a job was given up, no later one has taken its place, and its issue still wants it."""
+    later, issue = aliased(JobRow), aliased(IssueRow)
+    is_replaced = exists().where(later.issue_id == JobRow.issue_id, later.id > JobRow.id)
+    # `retry` can't help a job that asks for what can't be had, so closing its issue ends the matter.
+    is_dropped = issue.muted | issue.retracted | (JobRow.unusable & ~issue.is_open)
+    return (
+        (JobRow.state == "failed") & ~is_replaced & ~exists().where(issue.id == JobRow.issue_id, is_dropped)
     )
+
+
+def is_check_given_up() -> ColumnElement[bool]:
+    """Whether a runner failed on a pull request's check. One whose device had no runner has no note."""
+    is_recent = PullCheckRow.created_at > after(-FAILED_CHECK_SECONDS)
+    return (PullCheckRow.state == "failed") & PullCheckRow.note.is_not(None) & is_recent
 
 
 class WaitFinder:
@@ -58,6 +69,8 @@ class WaitFinder:
         self._session = session
         self._settings = settings
         self._scope = scope
+        self._seconds_held_off = cache(partial(seconds_held_off, session))
+        self._seconds_until_room = cache(partial(seconds_until_room, session, settings=settings))
 
     def queued(self) -> Iterator[Wait]:
         query = self._jobs(
@@ -102,27 +115,40 @@ class WaitFinder:
     def comments(self) -> Iterator[Wait]:
         query = self._issues(
             *(IssueRow.state, IssueRow.failures, IssueRow.unfinished, IssueRow.due_at, IssueRow.note),
-            RepositoryRow.config_mistake,
+            *(RepositoryRow.config_mistake, RepositoryRow.installation_id),
         )
         owed = query.where(IssueRow.state.in_(["publishing", "held", "locked", "failed"]))
         stopped: dict[str, Why] = {"held": "invalid-config", "locked": "locked", "failed": "given-up"}
         for row in self._session.execute(owed.order_by(IssueRow.id)).all():
-            is_put_off = not row.unfinished and row.due_at is not None and row.due_at > now()
-            if why := stopped.get(row.state) or self._for_github(row.failures, is_put_off=is_put_off):
+            if why := stopped.get(row.state) or self._for_github(row):
                 detail = row.config_mistake if why == "invalid-config" else row.note
                 yield Wait(repository=row.name, number=row.number, work="comment", why=why, detail=detail)
+
+    def pull_request_comments(self) -> Iterator[Wait]:
+        """The comment of a check, and the replies to commands."""
+        if not self._scope.has_pull_request_comments:
+            return
+        query = select(
+            *(RepositoryRow.name, RepositoryRow.installation_id, PullRequestRow.number, PullRequestRow.note),
+            *(PullRequestRow.failures, PullRequestRow.unfinished, PullRequestRow.due_at),
+        ).join_from(PullRequestRow, RepositoryRow)
+        is_owed = PullRequestRow.due_at.is_not(None) | PullRequestRow.note.is_not(None)
+        owed = query.where(is_owed, self._scope.pull_requests).order_by(PullRequestRow.id)
+        for row in self._session.execute(owed).all():
+            why: Why | None = self._for_github(row) if row.due_at else "given-up"
+            if why:
+                yield Wait(repository=row.name, number=row.number, work="comment", why=why, detail=row.note)
 
     def checks(self) -> Iterator[Wait]:
         """A pull request's scripts wait together, so those of one device and state are one wait."""
         keys = (RepositoryRow.name, PullRequestRow.number, PullCheckRow.device, PullCheckRow.state)
-        has_failed = PullCheckRow.note.is_not(None) & (PullCheckRow.created_at > after(-FAILED_CHECK_SECONDS))
         query = (
             select(*keys, func.min(PullCheckRow.created_at), func.min(PullCheckRow.note))
             .join_from(PullCheckRow, PullRequestRow)
             .join(RepositoryRow)
             .join(JobRow, JobRow.id == PullCheckRow.job_id)
             .join(IssueRow, IssueRow.id == JobRow.issue_id)
-            .where((PullCheckRow.state == "queued") | ((PullCheckRow.state == "failed") & has_failed))
+            .where((PullCheckRow.state == "queued") | is_check_given_up())
             .where(self._scope.issues, self._scope.pull_requests)
         )
         for name, number, device, state, queued_at, note in self._session.execute(
@@ -158,13 +184,17 @@ class WaitFinder:
                 return "runner-version", device
         return "no-runner", asked
 
-    def _for_github(self, failures: int, *, is_put_off: bool) -> Why | None:
+    def _for_github(self, row: Row[*tuple[Any, ...]]) -> Why | None:
         """Return None for a comment that a task is writing, or is about to."""
         if self._posting_stopped_by:
             return self._posting_stopped_by
-        if failures:
+        is_put_off = not row.unfinished and row.due_at is not None and row.due_at > now()
+        if is_put_off and self._seconds_held_off(row.installation_id):
+            return "pace"
+        if row.failures:
             return "github-errors"
-        return "pace" if is_put_off else None
+        # Without a limit, it was put off only to see whether a failed attempt had posted after all.
+        return "pace" if is_put_off and self._seconds_until_room(row.installation_id) else None
 
     @cached_property
     def _posting_stopped_by(self) -> Why | None:

@@ -55,7 +55,7 @@ NEEDS_ATTENTION: tuple[Why, ...] = (*LACKS_A_RUNNER, "invalid-config", "control-
 
 class Wait(BaseModel):
     repository: str
-    number: int  # of the issue, or for a check of the pull request
+    number: int  # of the issue or the pull request
     work: WorkKind
     why: Why
     device: Device | None = None  # whose runners would take it

@@ -72,10 +72,11 @@ def columns_of(url, without=frozenset()):
     schema.reflect(engine, only=lambda name, _: not name.startswith((INDEX, "alembic")))
     with engine.connect() as connection:
         for table in schema.tables.values():
+            rows = connection.execute(select(table).order_by(*table.primary_key)).mappings().all()
             for column in table.columns:
                 name = f"{table.name}.{column.name}"
                 if not (column.name == INDEX or {table.name, name} & without):
-                    columns[name] = connection.scalars(select(column).order_by(*table.primary_key)).all()
+                    columns[name] = [row[column] for row in rows]
     engine.dispose()
     return columns
 

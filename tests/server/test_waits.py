@@ -6,6 +6,7 @@ import json
 import pytest
 from sqlalchemy import update
 
+from bot.store.pull_requests import PullCheckLeases
 from bot.store.tables import JobRow
 from bot.tasks.dispatch import CONFIRM
 from bot.web.dashboard.views import runners
@@ -16,8 +17,8 @@ from tests.server.local_bot import TOKEN as RUNNERS_TOKEN
 from tests.server.test_operating import metrics
 from tests.server.test_sweep import triaged
 from tests.sweep.releases import Index
-from workers.errors import InfrastructureError
-from workers.schema.protocol import Presence
+from workers.errors import InfrastructureError, UnusableInputError
+from workers.schema.protocol import AttemptFailure, Presence
 from workers.schema.version import HEADER
 
 TOKEN = "the-operators-token"
@@ -174,6 +175,63 @@ def test_a_comment_waits_for_github_for_a_pause_and_for_control(bot, github, wai
     bot.tick()
     bot.tick_later()
     assert waits(issue) == []
+
+
+@on_sqlite
+def test_a_comment_waits_for_the_pace_only_while_a_limit_holds(bot, github, waits):
+    github.faults_before["create_comment"].append(BAD_GATEWAY)
+    issue = bot.triaged(author="ada")
+    bot.tick_later()
+    assert issue.verdicts and waits(issue) == []
+    github.faults_before["create_comment"].append(({"message": "Slow down"}, 429, {"Retry-After": "60"}))
+    assert waits(bot.triaged(author="bob")) == [("comment", "pace", None)]
+
+
+def listed(bot):
+    return [(each["number"], each["work"], each["why"]) for each in bot.http.get("/healthz").json["waits"]]
+
+
+def test_a_pull_requests_comment_waits_and_its_check_is_retried(bot, github, waits, operate):
+    [issue] = triaged(bot, Index("2.4.1+ 2.5.1x"))
+    operate("pause")
+    github.say(pull := github.open_issue(is_pull_request=True), "/triage check")
+    bot.listen()
+    assert (2, "comment", "paused") in listed(bot)
+    assert waits(issue) == [("pull-request-check", "no-runner", "cpu")]
+    operate("resume")
+    github.faults_before["create_comment"] += [BAD_GATEWAY, ({"message": "Nope"}, 400)]
+    bot.tick()
+    assert (2, "comment", "github-errors") in listed(bot)
+    for _ in range(2):
+        held = bot.client.claim_round(Presence(name="cpu", device="cpu"))
+        with bot.database.begin() as session:
+            leases = PullCheckLeases(session, bot.context.settings)
+            leases.fail(*leases.held(claim_key=held.key), AttemptFailure(reason="no room", retry=True))
+    bot.tick_later()
+    assert listed(bot) == [(2, "pull-request-check", "given-up"), (2, "comment", "given-up")]
+    operate("retry")
+    bot.tick()
+    show_up(bot, "cpu")
+    assert listed(bot) == [(2, "pull-request-check", "turn")] and pull.replies
+
+
+@pytest.mark.parametrize(
+    ("database", "how"), [("sqlite", "mute"), ("postgresql", "close")], indirect=["database"]
+)
+def test_a_job_that_was_given_up_is_no_failure_once_nobody_wants_it(bot, github, operate, how):
+    def impossible(*arguments):
+        raise UnusableInputError("there is no such release")
+
+    issue = github.open_issue()
+    bot.work(impossible)
+    assert bot.http.get("/healthz").json["stuck_on"] == ["given-up"]
+    if how == "mute":
+        github.say(issue, "/triage mute")
+    else:
+        github.change(issue, "closed", state="closed")
+    bot.listen()
+    assert bot.http.get("/healthz").json["stuck_on"] == []
+    assert json.loads(operate("status", "--json"))["failures"] == {}
 
 
 def test_without_a_token_nothing_private_is_counted(bot, github):

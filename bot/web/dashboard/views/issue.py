@@ -74,7 +74,7 @@ def issue_view(viewer: Viewer, issue: IssueRow) -> IssueView | None:
     job = viewer.session.scalar(newest.limit(1))
     follow_up = job if job and job.follows else None
     job = latest_job(viewer.session, issue.id) if follow_up else job
-    scope = replace(viewer.scope, issues=IssueRow.id == issue.id)
+    scope = replace(viewer.scope, issues=IssueRow.id == issue.id, has_pull_request_comments=False)
     waits = waits_in(viewer.session, viewer.settings, scope)
     if job is None and not issue.deferred:
         return None
