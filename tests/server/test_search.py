@@ -35,6 +35,11 @@ torch._dynamo.exc.TorchRuntimeError: Failed running call_function <built-in meth
 0x7f3a5c8d61c0>(*(FakeTensor(..., size=(2, 2)), FakeTensor(..., size=(3, 4))), **{}):
 a and b must have same reduction dim, but got [2, 2] X [3, 4].
 """
+PASTE = """
+const clipboardData = new DataTransfer();
+clipboardData.setData("text/plain", arguments[0]);
+document.querySelector("[name=q]").dispatchEvent(new ClipboardEvent("paste", {clipboardData}));
+"""
 ENVIRONMENT = "```\nPyTorch version: 2.5.1\nIs debug build: False\n[pip3] triton==3.1.0\n```"
 
 
@@ -135,3 +140,10 @@ def test_a_long_error_is_pasted_whole_and_the_page_says_when_it_is_only_near(bro
     browser.execute_cdp_cmd("Input.insertText", {"text": on_rank(0, f"Aborted\n{SHAPE}{ENDING}")})
     leave(browser, lambda: find(browser, "[name=q]").send_keys(Keys.ENTER))
     assert texts(browser, ".title") == ["shape"] and "nearest" in find(browser, "#approximate").text
+
+    frames = (
+        40 * '  File "/env/torch/_dynamo/symbolic_convert.py", line 983, in run\n    while self.step():\n'
+    )
+    browser.execute_script(PASTE, on_rank(0, f"Traceback (most recent call last):\n{frames}{MATMUL}{ENDING}"))
+    leave(browser, lambda: find(browser, "[name=q]").send_keys(Keys.ENTER))
+    assert texts(browser, ".title") == ["matmul"]

@@ -93,7 +93,20 @@ async function copy(button) {
   setTimeout(() => (button.textContent = "Copy"), 2000);
 }
 
+// The box would keep the start of a long log, which is torch's own frames. The error comes after them.
+function pasteError(event) {
+  const box = event.target;
+  const log = event.clipboardData.getData("text");
+  if (log.length <= box.maxLength) return;
+  const traceback = log.slice(Math.max(0, log.lastIndexOf("Traceback (most recent call last)")));
+  const start = traceback.search(/(?<=^|\]: ?|\) |^E {3})(\w+\.)*[A-Z]\w+: /m);
+  if (start < 0) return;
+  event.preventDefault();
+  box.value = traceback.slice(start).replace(/\s+/g, " ").slice(0, box.maxLength);
+}
+
 remember(document.querySelector("main"));
+document.querySelector("[name=q]")?.addEventListener("paste", pasteError);
 setTimeout(poll, SECONDS * 1000);
 addEventListener("hashchange", openTarget);
 addEventListener("click", ({ target }) => target.matches("button.copy") && copy(target));
