@@ -3,6 +3,7 @@
 import sqlite3
 import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from alembic import command
@@ -80,10 +81,9 @@ def revision_of(connection: Connection) -> str | None:
 
 def is_current(engine: Engine) -> bool:
     """Raises CommandError for a revision that this release doesn't know."""
-    scripts = ScriptDirectory.from_config(_alembic_config())
     with engine.connect() as connection:
         revision = revision_of(connection)
-    return revision is not None and scripts.get_revision(revision).is_head
+    return revision is not None and _migrations().get_revision(revision).is_head
 
 
 def migrate(engine: Engine, revision: str) -> None:
@@ -158,6 +158,11 @@ def new_engine(address: str | URL) -> Engine:
 
 def _prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:
     connection.executescript(PRAGMAS)
+
+
+@cache
+def _migrations() -> ScriptDirectory:
+    return ScriptDirectory.from_config(_alembic_config())
 
 
 def _alembic_config() -> Config:
