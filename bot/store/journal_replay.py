@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from bot.store.columns import now
 from bot.store.database import Database
 from bot.store.journal import IssueErased, Orphan, TokenRevoked
-from bot.store.maintenance import ERASED, erase_issue, erase_issues, keep_erased
+from bot.store.maintenance import ERASED, erase_issue, erase_issues, keep_erased, mark_of_erasure
+from bot.store.marks import is_paused, set_mark
 from bot.store.operating_tables import ErasedIssueRow
 from bot.store.orphans import add_orphan, find_orphan, orphan_issue
 from bot.store.repositories import find_repository
@@ -17,18 +19,28 @@ from bot.store.work import insert
 
 
 def erase(database: Database, repository: str, number: int) -> IssueErased | None:
-    """None if nothing of the issue was stored."""
+    """Return None if nothing of the issue was stored, and posting is on."""
+    source_digest = digest_of(f"{repository}#{number}".lower())
     issues_before, erased_before = _github_ids(database, number), _erased_deliveries(database)
     kept_erased_before = _erased_ids(database)
     if not erase_issue(database, repository, number):
-        return None
+        return _erase_in_advance(database, source_digest)
     return IssueErased(
         github_ids=(issues_before - _github_ids(database, number))
         | (_erased_ids(database) - kept_erased_before),
-        source_digest=digest_of(f"{repository}#{number}".lower()),
+        source_digest=source_digest,
         deliveries=tuple(_erased_deliveries(database) - erased_before),
         orphans=_orphans_at(database, repository, number),
     )
+
+
+def _erase_in_advance(database: Database, source_digest: str) -> IssueErased | None:
+    """After a restore without its journal, posting is paused, and newer issues are yet to be fetched."""
+    with database.begin() as session:
+        if not is_paused(session):
+            return None
+        set_mark(session, mark_of_erasure(source_digest), now())
+    return IssueErased(github_ids=frozenset(), source_digest=source_digest, deliveries=())
 
 
 def erase_again(database: Database, entry: IssueErased) -> None:
@@ -42,6 +54,8 @@ def erase_again(database: Database, entry: IssueErased) -> None:
                 orphan_issue(session, issue)
         erase_issues(session, erased)
         keep_erased(session, entry.github_ids)
+        if not entry.github_ids:
+            set_mark(session, mark_of_erasure(entry.source_digest), entry.at)
         # Those that came after the backup too, or catching up would fetch them from GitHub.
         for guid, event in entry.deliveries:
             blank = insert(session, DeliveryRow).values(

@@ -15,11 +15,13 @@ from bot.store.database import Database, engine_of
 from bot.store.full_text import forget_deleted_words
 from bot.store.issues import find_issue, lock_issue, request_publishing
 from bot.store.job_leases import requeue
+from bot.store.marks import clear_mark, read_mark
 from bot.store.operating_tables import ErasedIssueRow, OrphanRow
 from bot.store.orphans import add_orphan, find_orphan, orphan_issue
 from bot.store.overview import failed_jobs
 from bot.store.pull_request_tables import PullCheckRow, PullRequestRow, drop_pull_checks, request_comments
 from bot.store.repositories import find_repository
+from bot.store.runners import digest_of
 from bot.store.tables import (
     NAMELESS,
     CommandRow,
@@ -89,6 +91,22 @@ def _orphan_deliveries(session: Session, name: str, number: int, events: Sequenc
 def keep_erased(session: Session, github_ids: Iterable[int | None]) -> None:
     for github_id in filter(None, github_ids):
         session.execute(insert(session, ErasedIssueRow).values(github_id=github_id).on_conflict_do_nothing())
+
+
+def mark_of_erasure(source_digest: str) -> str:
+    """Return the name of the mark that an erasure leaves where GitHub's id of the issue is not known."""
+    return f"erased {source_digest}"
+
+
+def is_erased(session: Session, event: IssueEvent) -> bool:
+    """Return whether the operator has erased the issue. An erasure by its name is tied to its id here."""
+    mark = mark_of_erasure(digest_of(event.source.lower()))
+    if erased_at := read_mark(session, mark):
+        clear_mark(session, mark)
+        # The operator can't have meant an issue that was opened later, so the number was a typo.
+        if event.issue.created_at is None or event.issue.created_at <= erased_at:
+            keep_erased(session, [event.issue.id])
+    return bool(event.issue.id and session.get(ErasedIssueRow, event.issue.id))
 
 
 def erase_issues(session: Session, which: ColumnElement[bool]) -> None:

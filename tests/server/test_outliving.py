@@ -112,6 +112,29 @@ def test_a_removal_reaches_a_comment_that_a_restore_has_forgotten(bot, github, o
     assert WORD not in ours(issue)
 
 
+@on_sqlite
+def test_an_erasure_can_be_repeated_before_a_restored_bot_has_fetched_the_issue(
+    bot, github, operate, restore, backup, tmp_path
+):
+    github.set_clock(time.time() - 600)
+    bot.triaged()
+    operate("backup", backup)
+    issue = bot.triaged(WORDY_BODY)
+    operate("erase", issue.source)
+    for journal in list(tmp_path.rglob("*.journal")):
+        journal.unlink()
+    restore(backup)
+    operate("erase", issue.source)
+    operate("erase", f"{REPOSITORY}#3")  # a typo, as there is no such issue yet
+    restored = restore(backup, home="newer")
+    operate("resume")
+    restored.tick(CATCH_UP, CONFIRM, REREAD)
+    restored.work()
+    assert WORD not in restored.stored_text()
+    github.set_clock(time.time() + 5)
+    assert VERDICT in restored.triaged().verdict
+
+
 def test_an_issue_that_is_erased_before_it_is_read_stays_erased(bot, github, operate):
     issue = github.open_issue(WORDY_BODY)
     bot.http.post("/webhook", **signed(github.outbox.pop().payload))

@@ -9,7 +9,7 @@ from bot.github.events import IssueEvent
 from bot.github.thread import VERDICT, marked
 from bot.policy.quotes import Quotes
 from bot.store.issues import find_issue
-from bot.store.maintenance import erase_issues, keep_erased
+from bot.store.maintenance import erase_issues, is_erased, keep_erased
 from bot.store.operating_tables import ErasedIssueRow
 from bot.store.orphans import add_orphan, find_orphan
 from bot.store.tables import IssueRow, RepositoryRow
@@ -23,8 +23,8 @@ SHORTEST_QUOTE = 8  # characters of a line; any comment may hold a shorter one b
 
 def stays_erased(context: Context, repository: RepositoryRow, event: IssueEvent) -> bool:
     """Nothing is stored of an erased issue, until someone asks for a run."""
-    with context.database() as session:
-        if not (event.issue.id and session.get(ErasedIssueRow, event.issue.id)):
+    with context.database.begin() as session:
+        if not is_erased(session, event):
             return False
     if event.new_issue and event.new_issue.id:  # its `opened` may have come first
         with context.database.begin() as session:
@@ -57,8 +57,8 @@ def tend_if_orphaned(context: Context, repository: RepositoryRow, event: IssueEv
     if not (retracts or event.action in ("edited", "deleted", "transferred")):
         return
     with context.database.begin() as session:
-        is_erased = event.issue.id and session.get(ErasedIssueRow, event.issue.id)
-        if not ((retracts and is_erased) or find_orphan(session, repository.id, event.issue.number)):
+        retracts_erased = retracts and is_erased(session, event)
+        if not (retracts_erased or find_orphan(session, repository.id, event.issue.number)):
             return
         row = add_orphan(session, repository.id, event.issue.number, event.issue.id, Quotes())
     context.send(TaskCall(TEND, row.id))
