@@ -72,7 +72,10 @@ class WorkFolder:
     def work(self) -> ActionWork:
         if not self._work.exists():
             raise UnusableInputError(f"{self._work} is missing: `compile-triage action read` writes it")
-        return _read(self._work, ActionWork) or ActionWork()
+        work = _read(self._work, ActionWork)
+        if work is None:
+            raise UnusableInputError(f"{self._work} is damaged: `compile-triage action read` writes it again")
+        return work
 
     def save_result(self, number: int, result: RunResult) -> None:
         _write(self._results / f"{number}.json", result)

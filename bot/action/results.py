@@ -17,8 +17,8 @@ from workers.schema.triage import Findings
 
 log = logging.getLogger(__name__)
 
-NO_RESULT = "the workflow's job `run` gave no result, and its log says why"
-REFUSED = "the result of the workflow's job `run` was refused, and the log of `post` says why"
+NO_RESULT = "the workflow's run job gave no usable result: see its log, and try again with /triage run"
+REFUSED = "the result of the workflow's run job was refused, and the log of the post job says why"
 
 
 @dataclass(frozen=True)

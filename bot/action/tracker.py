@@ -1,14 +1,21 @@
 """The repository that the workflow runs in, with its configuration and its people's roles."""
 
 import logging
-import os
 import re
 import time
 from collections.abc import Callable
 from functools import cache, cached_property
 from typing import TypeVar
 
-from bot.action.workflow import ActionSettings, WorkflowEvent, is_on_self_hosted_runner, required_variable
+from bot.action.workflow import (
+    ActionSettings,
+    WorkflowEvent,
+    api_url,
+    is_on_self_hosted_runner,
+    job_token,
+    required_variable,
+    variable,
+)
 from bot.github.api import GitHubError, as_github_error
 from bot.github.events import REPOSITORY_NAME
 from bot.github.workflow_token import workflow_repository
@@ -29,13 +36,17 @@ class Tracker:
     def __init__(self, event: WorkflowEvent) -> None:
         self.settings = ActionSettings.load()
         in_event = event.repository.full_name if event.repository else None
-        self.name = os.environ.get("GITHUB_REPOSITORY") or in_event or required_variable("GITHUB_REPOSITORY")
+        self.name = variable("GITHUB_REPOSITORY") or in_event or required_variable("GITHUB_REPOSITORY")
         if not re.fullmatch(REPOSITORY_NAME, self.name):
             raise UnusableInputError("GITHUB_REPOSITORY: it is not owner/repo")
-        self.is_public = event.repository is not None and not event.repository.private
-        api_url = os.environ.get("GITHUB_API_URL") or self.settings.github_url
-        self.remote = workflow_repository(api_url, required_variable("GITHUB_TOKEN"), self.name)
+        self._in_event = event.repository
+        self.remote = workflow_repository(api_url(self.settings.github_url), job_token(), self.name)
         self.is_maintainer = cache(self.remote.is_maintainer)
+
+    @cached_property
+    def is_public(self) -> bool:
+        """GitHub is asked if the event doesn't describe the repository, as the clock's need not."""
+        return not (self._in_event or self.remote.describe()).private
 
     @cached_property
     def _configuration(self) -> tuple[RepositoryConfig, str | None]:

@@ -1,9 +1,10 @@
 """What a step gets from GitHub Actions, and what it hands back: the event, outputs and the summary."""
 
 import os
+import re
 from pathlib import Path
 
-from pydantic import AliasPath, BaseModel, Field, PositiveInt
+from pydantic import AliasPath, BaseModel, Field, HttpUrl, PositiveInt
 
 from bot.github.events import Account, EventComment, EventIssue, Label, Repository, Words, parse_event
 from bot.settings import GitHubSettings, LabelSettings
@@ -62,7 +63,7 @@ class WorkflowEvent(BaseModel):
 
 
 def load_event() -> WorkflowEvent:
-    name, path = required_variable("GITHUB_EVENT_NAME"), os.environ.get("GITHUB_EVENT_PATH")
+    name, path = required_variable("GITHUB_EVENT_NAME"), variable("GITHUB_EVENT_PATH")
     if name not in (*ISSUE_EVENTS, *CLOCK_EVENTS) or (name in CLOCK_EVENTS and not path):
         return WorkflowEvent(name=name)
     try:
@@ -76,15 +77,35 @@ def load_event() -> WorkflowEvent:
     return event.model_copy(update={"name": name})
 
 
+def variable(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
 def required_variable(name: str) -> str:
-    value = os.environ.get(name, "").strip()
+    value = variable(name)
     if not value:
         raise UnusableInputError(f"{name} is not set: this step of a workflow needs it (see docs/action.md)")
     return value
 
 
+def job_token() -> str:
+    token = required_variable("GITHUB_TOKEN")
+    if not re.fullmatch(r"[!-~]+", token):  # the HTTP library's complaint would quote it
+        raise UnusableInputError("GITHUB_TOKEN: it holds a space or a character that no token has")
+    return token
+
+
+def api_url(default: str) -> str:
+    url = variable("GITHUB_API_URL") or default
+    try:
+        HttpUrl(url)
+    except ValueError:
+        raise UnusableInputError("GITHUB_API_URL: it is not an http or https address") from None
+    return url
+
+
 def is_on_self_hosted_runner() -> bool:
-    return os.environ.get("RUNNER_ENVIRONMENT") == "self-hosted"
+    return variable("RUNNER_ENVIRONMENT") == "self-hosted"
 
 
 def set_outputs(**flags: bool) -> None:
@@ -96,7 +117,11 @@ def add_to_summary(markdown: str) -> None:
     _append("GITHUB_STEP_SUMMARY", f"{markdown}\n\n")
 
 
-def _append(variable: str, text: str) -> None:
-    if path := os.environ.get(variable):
+def _append(name: str, text: str) -> None:
+    if not (path := variable(name)):
+        return
+    try:
         with Path(path).open("a", encoding="utf-8") as file:
             file.write(text)
+    except OSError as error:
+        raise UnusableInputError(f"{name}: can't write to {path}: {error.strerror}") from None

@@ -8,7 +8,7 @@ import pytest
 from bot.action.record import IssueRecord, with_record
 from bot.writing.app_comment import WITHDRAWN
 from testkit.github_server import BAD_GATEWAY
-from testkit.samples import BODY, SCRIPT, VERDICT, WORD, WORDY_BODY, WORDY_SCRIPT, fenced
+from testkit.samples import BODY, REPOSITORY, SCRIPT, VERDICT, WORD, WORDY_BODY, WORDY_SCRIPT, fenced
 from tests.action.local_steps import last_event, record_of
 from workers.errors import InfrastructureError, UnusableInputError
 
@@ -328,6 +328,10 @@ def test_a_deleted_or_transferred_issue_gets_nothing(steps):
         ("read", {}, "GITHUB_TOKEN is not set"),
         ("read", {"GITHUB_EVENT_NAME": None}, "GITHUB_EVENT_NAME is not set"),
         ("read", {"GITHUB_EVENT_PATH": __file__}, "is not the JSON"),
+        ("read", {"GITHUB_TOKEN": "rea\nds"}, "GITHUB_TOKEN: it holds a space"),
+        ("read", {"GITHUB_TOKEN": "“reads”"}, "GITHUB_TOKEN: it holds a space"),
+        ("read", {"GITHUB_TOKEN": "reads", "GITHUB_API_URL": "127.0.0.1:1"}, "GITHUB_API_URL: it is not"),
+        ("read", {"GITHUB_TOKEN": "reads", "GITHUB_OUTPUT": f"{__file__}/x"}, "GITHUB_OUTPUT: can't write"),
         ("run", {}, "action read"),
     ],
 )
@@ -335,6 +339,21 @@ def test_a_step_names_what_it_lacks(steps, step, variables, cause):
     steps.github.open_issue()
     with pytest.raises(UnusableInputError, match=cause):
         steps.start().command(step, **variables)
+
+
+@pytest.mark.parametrize("step", ["run", "post"])
+def test_damaged_work_is_not_taken_for_no_work(steps, step):
+    steps.github.open_issue()
+    run = steps.start().read()
+    (run.folder / "work.json").write_text("{")
+    with pytest.raises(UnusableInputError, match="is damaged"):
+        run.command(step, GITHUB_TOKEN="writes")
+
+
+def test_spaces_around_a_variable_do_no_harm(steps):
+    steps.github.open_issue()
+    padded = {"GITHUB_API_URL": f"{steps.github.address} ", "GITHUB_REPOSITORY": f"{REPOSITORY}\n"}
+    assert "a triage will run" in steps.start().command("read", GITHUB_TOKEN="reads\n", **padded).output
 
 
 def test_the_optional_variables_may_be_missing(steps):
