@@ -75,9 +75,13 @@ runs:
         UNDER_WAY: ${{ inputs.under-way }}
         GITHUB_TOKEN: ${{ inputs.token }}
       run: |
+        # People write these lines as in a shell or in YAML, with quotes, spaces and comments.
+        name='^(export +)?(COMPILE_TRIAGE_[A-Z_]+)[[:space:]]*[=:][[:space:]]*'
+        value="(\"([^\"]*)\"|'([^']*)'|([^\"'#[:space:]]([[:space:]]*[^#[:space:]]|#)*))?"
+        setting="$name$value([[:space:]]+(#.*)?)?\$"
         while read -r line; do
-          if [[ "$line" =~ ^(COMPILE_TRIAGE_[A-Z_]+)[[:space:]]*[=:](.*)$ ]]; then
-            export "${BASH_REMATCH[1]}=${BASH_REMATCH[2]}"
+          if [[ "$line" =~ $setting ]]; then
+            export "${BASH_REMATCH[2]}=${BASH_REMATCH[4]}${BASH_REMATCH[5]}${BASH_REMATCH[6]}"
           elif [[ "$line" =~ ^[^#[:space:]] ]]; then
             echo "::error::Each line of the input 'settings' must be COMPILE_TRIAGE_NAME=value."
             exit 2

@@ -1,5 +1,7 @@
 """The workflow's own text, run step by step on real releases of torch."""
 
+import os
+import subprocess
 import zipfile
 
 import pytest
@@ -69,6 +71,40 @@ def test_the_input_names_the_runner_and_tells_read_whose_it_is(given, runner, is
     contexts = {"inputs": {"runs-on": given}}
     assert evaluate(WORKFLOW["jobs"]["run"]["runs-on"][3:-2], contexts) == runner
     assert filled(WORKFLOW["env"], contexts) == {"COMPILE_TRIAGE_SELF_HOSTED": is_own}
+
+
+def take_the_step(place, settings):
+    """Run action.yml's last step, with a command that prints the one setting that it was given."""
+    command = place / "compile-triage-venv/bin/compile-triage"
+    command.parent.mkdir(parents=True)
+    command.write_text('#!/bin/sh\nprintf %s "${COMPILE_TRIAGE_X-unset}"')
+    command.chmod(0o755)
+    shell = ["bash", "-eo", "pipefail", "-c", ACTION["runs"]["steps"][-1]["run"]]
+    variables = {"PATH": os.environ["PATH"], "RUNNER_TEMP": str(place), "SETTINGS": settings}
+    return subprocess.run(shell, env=variables, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("line", "value"),
+    [
+        ("COMPILE_TRIAGE_X=torch=2.5.1,2.6.0 peft=0.14.0", "torch=2.5.1,2.6.0 peft=0.14.0"),
+        ('COMPILE_TRIAGE_X="torch=2.5.1,2.6.0"', "torch=2.5.1,2.6.0"),
+        ("export COMPILE_TRIAGE_X='triage: #1'  # ours", "triage: #1"),
+        ("  COMPILE_TRIAGE_X: /mnt/cache \r", "/mnt/cache"),
+        ("COMPILE_TRIAGE_X = a#b # why", "a#b"),
+        ("COMPILE_TRIAGE_X=$(echo ran)", "$(echo ran)"),
+        ("COMPILE_TRIAGE_X=", ""),
+        ("# COMPILE_TRIAGE_X=1\n\r\n", "unset"),
+    ],
+)
+def test_a_setting_may_be_written_as_in_a_shell_or_in_yaml(tmp_path, line, value):
+    assert take_the_step(tmp_path, line).stdout == value
+
+
+@pytest.mark.parametrize("line", ["DEVICE=cuda", 'COMPILE_TRIAGE_X="cuda'])
+def test_a_line_that_is_no_setting_fails_the_step(tmp_path, line):
+    done = take_the_step(tmp_path, line)
+    assert done.returncode == 2 and "must be COMPILE_TRIAGE_NAME=value" in done.stdout
 
 
 def test_no_shell_holds_an_expression():
