@@ -1,6 +1,7 @@
 """The step `read`: decides what there is to do. It writes nothing to GitHub, and runs no script."""
 
 import random
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import partial
 
@@ -11,6 +12,7 @@ from bot.action.record import IssueRecord, RecordedVerdict
 from bot.action.tracker import Tracker, with_retries
 from bot.action.workflow import WorkflowEvent, add_to_summary, set_outputs
 from bot.commands.state import apply_commands, requested_follow_ups
+from bot.github.events import EventIssue
 from bot.github.thread import VERDICT
 from bot.repository_config import PATH
 from bot.writing.markdown import span
@@ -135,14 +137,21 @@ def _read_clock(event: WorkflowEvent, tracker: Tracker) -> ActionWork:
 
 def _tonights_issues(tracker: Tracker) -> list[int]:
     """Return the issues that may have been reproduced. If they are too many, the nights take turns."""
-    label = tracker.label_names.get("reproduced") or tracker.label_names.get("compile")
-    listed = tracker.remote.issues("all", [label] if label else [])
-    numbers = sorted(issue.number for issue in listed if issue.comments)
+    numbers = sorted({issue.number for issue in _labelled_issues(tracker) if issue.comments})
     most, day = tracker.settings.recheck_issues, datetime.now(UTC).toordinal()
     start = day * most % len(numbers) if numbers else 0
     chosen = [*numbers[start:], *numbers[:start]][:most]
     random.Random(day).shuffle(chosen)  # or the same issues would always be cut off by the time limit
     return chosen
+
+
+def _labelled_issues(tracker: Tracker) -> Iterator[EventIssue]:
+    names = tracker.label_names
+    label = names.get("reproduced") or names.get("compile")
+    yield from tracker.remote.issues("all", [label] if label else [])
+    # Expected behaviour has its own label in place of that one, and a later torch may lift the limit.
+    if label and names.get("by-design"):
+        yield from tracker.remote.issues("all", [names["by-design"]])
 
 
 def _recorded_case(number: int, event: WorkflowEvent, tracker: Tracker) -> IssueCase | None:

@@ -5,13 +5,16 @@ from datetime import UTC, datetime
 import pytest
 
 from bot.action.record import with_record
+from bot.action.tracker import Tracker
+from bot.action.workflow import WorkflowEvent
 from bot.cli import machine
 from bot.github.workflow_token import WORKFLOW_LOGIN
 from testkit.fake_executor import SCRIPT, history_executor, passing
 from testkit.samples import REPOSITORY, fenced
-from tests.action.local_steps import CLOCK, record_of
+from tests.action.local_steps import CLOCK, READ_TOKEN, record_of
 from workers.execution.runner import investigate
 from workers.schema.follow_up import FollowUpResult
+from workers.schema.triage import Design
 
 pytestmark = pytest.mark.slow
 BODY = (
@@ -81,6 +84,25 @@ def test_an_issue_that_another_workflow_closed_is_told_of_a_relapse_but_stays_cl
         release(steps, history)
         steps.handle(CLOCK)
     assert issue.state == "closed" and ["back in 2.7.0" in reply for reply in issue.replies] == [True]
+
+
+def test_expected_behaviour_is_rechecked_too(steps):
+    expected = {"design": Design(kind="limit"), "last_good": None, "first_bad": None}
+    usual = steps.runner.findings_for
+    steps.runner.findings_for = lambda job: usual(job).model_copy(update=expected)
+    issue = steps.triaged()
+    assert issue.labels == ["compile", "expected behaviour"]
+    assert steps.start(CLOCK).read().outputs["run"]
+
+
+@pytest.mark.parametrize("is_private", [False, True])
+def test_the_clock_asks_whether_the_repository_is_public(steps, is_private, monkeypatch):
+    steps.github.open_issue()
+    steps.github.set_private(REPOSITORY, is_private)
+    monkeypatch.setenv("GITHUB_API_URL", steps.github.address)
+    monkeypatch.setenv("GITHUB_REPOSITORY", REPOSITORY)
+    monkeypatch.setenv("GITHUB_TOKEN", READ_TOKEN)
+    assert Tracker(WorkflowEvent(name="schedule")).is_public != is_private
 
 
 def test_a_muted_issue_is_not_rechecked(steps, issue):
