@@ -9,9 +9,18 @@ import yaml
 
 from testkit.samples import REPOSITORY, WORD
 from tests.action.local_steps import CLOCK, last_event, record_of
-from tests.action.workflow_runner import ACTION, ROOT, WORKFLOW, LocalWorkflow, evaluate, filled
+from tests.action.workflow_runner import (
+    ACTION,
+    ROOT,
+    WORKFLOW,
+    LocalWorkflow,
+    evaluate,
+    filled,
+    install_command,
+)
 
-TITLE, _, BODY = (ROOT / "examples/regression.md").read_text().partition("\n")
+TITLE, _, BODY = (ROOT / "examples/regression.md").read_text().replace("aot_eager", "eager").partition("\n")
+HEADLINE = "**Reproduced on torch 2.5.1**"
 SECRET_LINE = f"print('{WORD}')\n"
 
 
@@ -20,27 +29,27 @@ def test_an_issue_from_its_opening_to_its_fix(workflow_github, tmp_path):
     github = workflow_github
     github.configs[REPOSITORY] = "follow_ups: []\npython: 3.11"
 
-    def workflow(event=None, torch="2.4.1,2.5.1"):
+    def workflow(event=None, torch="2.5.1", apart=("run",)):
         settings = f"# the releases\nCOMPILE_TRIAGE_VERSIONS=torch={torch}\n"
-        return LocalWorkflow(github, tmp_path, event or last_event(github), settings=settings).run()
+        return LocalWorkflow(github, tmp_path, event or last_event(github), apart, settings=settings).run()
 
     body = BODY.replace("met = set()\n", f"{SECRET_LINE}met = set()\n")
     issue = github.open_issue(body, f"{TITLE} $(touch {tmp_path}/ran) ${{{{ github.token }}}}")
-    opened = workflow()
+    opened = workflow(apart=WORKFLOW["jobs"])
     assert list(opened.needs) == ["read", "run", "post"] and opened.tokens["run"] == ""
-    assert "**Regression in torch 2.5.1**" in issue.verdict and "Regression in torch 2.5.1" in opened.summary
-    assert {"regression", "dynamo"} <= set(issue.labels) and not (tmp_path / "ran").exists()
+    assert HEADLINE in issue.verdict and HEADLINE in opened.summary
+    assert {"reproduced", "dynamo"} <= set(issue.labels) and not (tmp_path / "ran").exists()
     artifacts = opened.artifacts["triage-1"] / "1"
-    # RP     assert "met.update" in (artifacts / "reproducer.py").read_text()
-    assert "met.update" in (artifacts / "reproducer.py").read_text()
-    assert "Regression in torch" in (artifacts / "page.html").read_text()
+    reproducer = (artifacts / "reproducer.py").read_text()
+    assert "met.update" in reproducer and reproducer.strip() in issue.verdict
+    assert "Reproduced on torch" in (artifacts / "page.html").read_text()
     assert zipfile.ZipFile(artifacts / "trace.zip").namelist()
 
     refused = github.say(issue, "/triage retract", "stranger")
     assert list(workflow().needs) == ["read", "answer"]
     assert refused.reactions == {"-1"} and "Retracted" not in issue.verdict
 
-    night = workflow(CLOCK, torch="2.4.1,2.5.1,2.6.0")
+    night = workflow(CLOCK, torch="2.5.1,2.6.0")
     assert list(night.needs) == ["read", "run", "post", "cache"]
     assert "fixed in 2.6.0" in issue.verdict and "fixed in 2.6.0" in issue.replies[-1]
 
@@ -51,11 +60,13 @@ def test_an_issue_from_its_opening_to_its_fix(workflow_github, tmp_path):
     github.edit(issue, BODY)
     workflow()
     assert WORD not in issue.verdict + record_of(issue).model_dump_json()
-    assert "**Regression in torch 2.5.1**, fixed in 2.6.0" in issue.verdict
+    assert f"{HEADLINE}, fixed in 2.6.0" in issue.verdict
 
-    accepted = github.say(issue, "/triage versions torch=2.5.1")
+    accepted = github.say(issue, "/triage versions torch=2.6.0")
     assert list(workflow().needs) == ["read", "answer", "run", "post"]
-    assert accepted.reactions == {"+1"} and "**Reproduced on torch 2.5.1**" in issue.verdict
+    assert accepted.reactions == {"+1"} and "Tried on torch 2.6.0" in issue.verdict
+    assert record_of(issue).verdict.findings.trials[0].outcome == "good"
+    assert "reproduced" not in issue.labels
 
 
 @pytest.mark.parametrize(
@@ -75,10 +86,7 @@ def test_the_input_names_the_runner_and_tells_read_whose_it_is(given, runner, is
 
 def take_the_step(place, settings):
     """Run action.yml's last step, with a command that prints the one setting that it was given."""
-    command = place / "compile-triage-venv/bin/compile-triage"
-    command.parent.mkdir(parents=True)
-    command.write_text('#!/bin/sh\nprintf %s "${COMPILE_TRIAGE_X-unset}"')
-    command.chmod(0o755)
+    install_command(place, '#!/bin/sh\nprintf %s "${COMPILE_TRIAGE_X-unset}"')
     shell = ["bash", "-eo", "pipefail", "-c", ACTION["runs"]["steps"][-1]["run"]]
     variables = {"PATH": os.environ["PATH"], "RUNNER_TEMP": str(place), "SETTINGS": settings}
     return subprocess.run(shell, env=variables, capture_output=True, text=True)

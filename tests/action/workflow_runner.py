@@ -2,6 +2,9 @@
 
 Each job gets a new folder, a token with its own permissions, and nothing else. The steps that install
 software are left out, and the cache always has its key, so that the job `cache` installs nothing.
+
+The command takes seconds to import. So, but in the jobs that are named as `apart`, the shell calls a stand-in
+that notes its arguments and variables, and this process then runs the command with those.
 """
 
 import json
@@ -14,7 +17,9 @@ import tempfile
 from pathlib import Path
 
 import yaml
+from typer.testing import CliRunner
 
+from bot.cli.main import app
 from testkit.samples import REPOSITORY
 from tests.action.local_steps import READ_TOKEN, WRITE_TOKEN
 
@@ -26,6 +31,21 @@ EXPRESSION = re.compile(r"\$\{\{(.*?)\}\}", re.DOTALL)
 TOKEN = re.compile(r"'[^']*'|!=|&&|\|\||!|\w+\(|[a-z][\w.-]*")
 OPERATORS = {"&&": " and ", "||": " or ", "!": " not ", "!=": "!="}
 FUNCTIONS = {"startsWith": str.startswith, "fromJSON": json.loads, "always": lambda: True, "cancelled": bool}
+STAND_IN = '#!/bin/sh\nprintf "%s\\n" "$@" >"$RUNNER_TEMP/arguments"\nenv -0 >"$RUNNER_TEMP/variables"\n'
+
+
+def install_command(temp, text):
+    command = temp / "compile-triage-venv/bin/compile-triage"
+    command.parent.mkdir(parents=True)
+    command.write_text(text)
+    command.chmod(0o755)
+
+
+def run_noted_command(temp):
+    arguments = (temp / "arguments").read_text().splitlines()
+    variables = dict(each.split("=", 1) for each in (temp / "variables").read_text().split("\0") if each)
+    done = CliRunner().invoke(app, arguments, env=variables, catch_exceptions=False)
+    assert done.exit_code == 0, done.output
 
 
 def evaluate(expression, contexts):
@@ -57,7 +77,8 @@ def is_due(holder, contexts):
 
 
 class LocalWorkflow:
-    def __init__(self, github, place, event, **inputs):
+    def __init__(self, github, place, event, apart, **inputs):
+        self.apart = apart
         self.github, self.place = github, Path(tempfile.mkdtemp(dir=place))
         self.name, self.payload = event
         declared = WORKFLOW[True]["workflow_call"]["inputs"]  # YAML reads the key `on` as true
@@ -83,7 +104,10 @@ class LocalWorkflow:
             }
             if is_due(job, contexts):
                 temp.mkdir()
-                (temp / "compile-triage-venv").symlink_to(sys.prefix)
+                if name in self.apart:
+                    (temp / "compile-triage-venv").symlink_to(sys.prefix)
+                else:
+                    install_command(temp, STAND_IN)
                 self._steps(name, job["steps"], contexts, filled(WORKFLOW["env"], contexts))
                 self.needs[name] = {"outputs": filled(job.get("outputs", {}), contexts)}
         return self
@@ -135,6 +159,8 @@ class LocalWorkflow:
         command = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", step["run"]]
         done = subprocess.run(command, env=os.environ | usual | variables, capture_output=True, text=True)
         assert done.returncode == 0, f"{job}: {done.stdout}{done.stderr}"
+        if (output.parent / "arguments").exists():
+            run_noted_command(output.parent)
         return dict(line.split("=", 1) for line in output.read_text().splitlines())
 
 
