@@ -4,12 +4,13 @@ import json
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import pytest
 from sqlalchemy import MetaData, delete, select
 
-from bot.store.database import connect, engine_of, new_engine, sqlite_url
+from bot.store.database import connect, engine_of, new_engine, revision_of, sqlite_url
 from bot.store.full_text import INDEX
 from bot.store.jobs import trials_of
 from bot.store.tables import JobRow, Row
@@ -66,12 +67,20 @@ def homes(postgres, tmp_path_factory):
     return made
 
 
+@cache
+def schema_of(url, revision):
+    """Reading a schema takes longer than reading its rows, and only a migration changes it."""
+    engine, schema = new_engine(url), MetaData()
+    schema.reflect(engine, only=lambda name, _: not name.startswith((INDEX, "alembic")))
+    engine.dispose()
+    return schema
+
+
 def columns_of(url, without=frozenset()):
     """Every stored value, by table and column, in the order of the rows' keys."""
-    engine, schema, columns = new_engine(url), MetaData(), {}
-    schema.reflect(engine, only=lambda name, _: not name.startswith((INDEX, "alembic")))
+    engine, columns = new_engine(url), {}
     with engine.connect() as connection:
-        for table in schema.tables.values():
+        for table in schema_of(url, revision_of(connection)).tables.values():
             rows = connection.execute(select(table).order_by(*table.primary_key)).mappings().all()
             for column in table.columns:
                 name = f"{table.name}.{column.name}"

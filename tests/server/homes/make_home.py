@@ -3,6 +3,7 @@
 Its one argument is a JSON list of steps. Each has a home, a database's URL, and what to do there.
 """
 
+import gc
 import json
 import os
 import sys
@@ -49,6 +50,7 @@ def fill(github, url):
 
 
 def main():
+    gc.disable()  # the process is short, and each collection would walk all that it has imported
     assert Path(sys.modules["bot"].__file__).is_relative_to(Path.cwd()), "this is not the release's code"
     for step in json.loads(sys.argv[1]):
         github = kit.GitHub(KEY)
@@ -59,6 +61,7 @@ def main():
             fill(github, step["url"])
         else:
             operate(*step["command"])
+    gc.freeze()  # as would those at its exit
 
 
 if __name__ == "__main__":
