@@ -78,10 +78,9 @@ def parse_versions(text: str) -> dict[str, list[str]]:
 def plan(report: Report, matrix: Matrix) -> Job | Findings:
     if not (report.is_compile and report.is_defect):
         return gate.without_a_failure(is_compile=report.is_compile)
-    # A run may find such a name in torch, or fail before it gets there.
-    may_run = (
-        all(map(LIBRARY_NAME.fullmatch, report.undefined_names))
-        and len(report.undefined_names) <= MOST_LACKING
+    # A run may find a library's name in torch, or fail before it gets there. Any other may be a tensor's.
+    may_run = len(report.undefined_names) <= MOST_LACKING and (
+        report.tensors or all(map(LIBRARY_NAME.fullmatch, report.undefined_names))
     )
     snippet = report.snippet if may_run and not report.syntax_error else None
     if not (snippet or report.known_failures):
@@ -94,6 +93,7 @@ def plan(report: Report, matrix: Matrix) -> Job | Findings:
         output=report.output,
         named_packages=report.named_packages,
         installed=report.installed,
+        tensors=report.tensors,
         known_failures=report.known_failures,
         variables=report.variables,
         environment=report.environment,

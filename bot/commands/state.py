@@ -14,6 +14,7 @@ SCRIPT_FIELDS = (
     "snippet",
     "repairs",
     "undefined_names",
+    "tensors",
     "syntax_error",
     "script_link",
     "other_code",

@@ -124,6 +124,8 @@ def find_evidence(title: str, posts: list[ParsedPost]) -> list[str]:
     is_serving = _names_an_engine(context.lower())
     if name := _name_in(title, context):
         evidence.append(f"the title says {name}")
+    elif "[export]" in title.lower() and "torch" in context:
+        evidence.append("the title says [export]")
     for post in posts:
         evidence += filter(None, (_evidence_in_code(piece, is_serving) for piece in post.pieces))
         evidence += _evidence_in_output(post.text, is_serving)

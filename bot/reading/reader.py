@@ -10,6 +10,7 @@ from bot.reading.failure import is_intermittent, read_failure, read_further_erro
 from bot.reading.mentions import installed_packages, named_packages, shown_output
 from bot.reading.posts import ParsedPost, parse_post, take_script, without_idle_code
 from bot.reading.report import Issue, Report
+from bot.reading.shapes import described_tensors
 from bot.reading.snippets.choose import choose_script, find_repro, has_other_code
 from bot.reading.snippets.complete import Script, complete
 from bot.reading.snippets.edits import says_to_set, says_to_uncomment
@@ -96,6 +97,11 @@ def read_issue(issue: Issue) -> Report:
         title="" if environment.torch or environment.date else title,
         repairs=script.repairs if script else [],
         undefined_names=script.undefined_names if script else [],
+        tensors=described_tensors(
+            "\n".join([title, *(post.text for post in written)]), script.undefined_names
+        )
+        if script and (script.undefined_names or "load(" in script.code)
+        else [],
         syntax_error=script.syntax_error if script else None,
         other_code=other_code or thread.has_further_code or len(commands) > 1,
         uncomment=uncomment,

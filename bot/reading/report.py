@@ -4,7 +4,7 @@ from datetime import datetime
 
 from pydantic import BaseModel, ConfigDict
 
-from workers.schema.triage import ReportedEnvironment, ReportedFailure
+from workers.schema.triage import DescribedTensor, ReportedEnvironment, ReportedFailure
 
 
 class Comment(BaseModel):
@@ -27,6 +27,7 @@ class Report(BaseModel):
     is_script: bool = False  # it was given as a file, with no words
     repairs: list[str] = []  # each change to the snippet, as plain text
     undefined_names: list[str] = []
+    tensors: list[DescribedTensor] = []  # that may stand for those names, or for a file that it reads
     syntax_error: str | None = None  # why the snippet doesn't parse, even repaired
     other_code: bool = False  # the failing code may be other than the snippet
     uncomment: bool = False  # the text says that it fails once a line is uncommented

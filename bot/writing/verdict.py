@@ -169,7 +169,7 @@ def _seen_in(findings: Findings) -> str:
     bad = _bad_versions(findings, findings)
     if len(bad) < 2:
         return f"Seen on {findings.baseline}."
-    return f"It is so in each {findings.package} that gave an answer, from {bad[0]} to {bad[-1]}."
+    return f"Seen from {findings.package} {bad[0]} to {bad[-1]}."
 
 
 def _measurements(findings: Findings) -> str:

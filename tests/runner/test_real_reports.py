@@ -19,6 +19,12 @@ ERROR = "torch._dynamo.exc.Unsupported: builtin: print"
 SCRIPTS = {
     "import": f"with FakeTensorMode():\n    pass\nCompileCounterWithBackend('eager')\n{FAILS}(torch.ones(1))",
     "uncomment": f"f = abs\n# Uncomment to see it fail:\n# f = {FAILS}\nf(torch.ones(1))",
+    "input": f"{FAILS}(batch)  # batch has shape (2, 3)",
+    "no-checkpoint": f"torch.nn.ReLU().load_state_dict(torch.load('best.pt'))\n{FAILS}(torch.ones(1))",
+    "random-weights": (
+        "def build(pretrained):\n    return pretrained and torch.hub.load_state_dict_from_url('http://w.invalid/w')\n"
+        f"build(pretrained=True)\n{FAILS}(torch.ones(1))"
+    ),
     "ranks": f"torch.distributed.init_process_group('gloo')\n{FAILS}(torch.ones(1))",
 }
 

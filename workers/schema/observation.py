@@ -30,6 +30,14 @@ ConfigName = Annotated[
 PackageFile = Annotated[str, Field(max_length=300, pattern=r"^[A-Za-z0-9_]+(/[A-Za-z0-9_-]+)+\.py$")]
 BASE64 = r"^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
 WRAPPER = "OptimizedModule"  # the class that torch.compile makes of a module
+NO_NETWORK = {
+    "gaierror",
+    "URLError",
+    "ConnectionError",
+    "ConnectError",
+    "OfflineModeIsEnabled",
+    "LocalEntryNotFoundError",
+}
 Stage = Literal["script", "dynamo", "backend", "runtime"]
 
 
@@ -87,6 +95,10 @@ class Error(Observed):
     @property
     def type(self) -> str:
         return self.chain[-1]
+
+    @property
+    def lacks_the_network(self) -> bool:
+        return bool(NO_NETWORK & {*self.chain, *self.causes})
 
     @property
     def has_traced_line(self) -> bool:

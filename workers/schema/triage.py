@@ -75,6 +75,14 @@ class ReportedFailure(Message):
     traced_packages: list[str] = []  # of each library frame that Dynamo was tracing, innermost first
 
 
+class DescribedTensor(Message):
+    """A tensor whose shape the issue gives. Code is made of it, so it is names and numbers alone."""
+
+    name: str | None = None  # the script's name for it, where the issue says so
+    shape: tuple[int, ...]
+    dtype: Annotated[str, StringConstraints(pattern=r"^[a-z0-9]+$")] = "float32"
+
+
 class TracebackLine(Message):
     file: Annotated[str, StringConstraints(pattern=r"^torch(/[A-Za-z0-9_]+)+\.py$")]
     line: int
@@ -164,6 +172,7 @@ class Job(Message):
     output: list[str] = []  # the lines of the issue that may be what the script printed
     named_packages: list[str] = []  # the libraries that the issue speaks of, with or without a version
     installed: list[str] = []  # the projects that the issue shows to be packages
+    tensors: list[DescribedTensor] = []  # that may stand for an input or a file that the script lacks
     known_failures: list[str] = []  # those whose signature the issue has
     variables: dict[str, str] = {}  # from `VAR=1 python x.py`
     environment: ReportedEnvironment = ReportedEnvironment()
@@ -267,8 +276,22 @@ class Diagnosis(Message):
 class Repair(Message):
     """A change to the script, or to how it is run, that a trial showed the need of."""
 
-    kind: Literal["earlier", "left-out", "added", "import", "uncomment", "ranks", "backend"]
-    subject: str  # a script, a package, a line of code, a number of ranks or a backend
+    kind: Literal[
+        "earlier",
+        "left-out",
+        "added",
+        "import",
+        "uncomment",
+        "ranks",
+        "backend",
+        "export",
+        "input",
+        "random-weights",
+        "no-checkpoint",
+        "made-up-file",
+        "small-config",
+    ]
+    subject: str = ""  # a script, a package, code, a number of ranks or a backend
     line: int = 0
 
 

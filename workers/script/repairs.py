@@ -4,16 +4,24 @@ import ast
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from itertools import islice
 
 from workers.schema.observation import Observation, Run
-from workers.schema.triage import Repair
+from workers.schema.triage import DescribedTensor, Job, Repair
+from workers.script import substitutes
 from workers.script.editing import PARSE_ERRORS
 from workers.script.imports import missing_package, without_import
 
 MOST_REPAIRS = 8
 MOST_ADDED = 4  # packages, for one script
 MOST_UNCOMMENTED = 3  # lines that are tried, each by itself
+MOST_GUESSES = 2  # for one thing that the script lacks
 USUAL_RANKS = 2
+# These may be wrong, and are then no better than the script without them.
+GUESSES = {"added", "input", "made-up-file", "no-checkpoint", "small-config"}
+UNDEFINED = re.compile(r"name '([A-Za-z_]\w{0,60})' is not defined", re.ASCII)
+NO_MEMORY = re.compile(r"MemoryError|can't allocate memory")
 NO_LAUNCHER = re.compile(r"environment variable (RANK|WORLD_SIZE) expected|^'(LOCAL_)?(RANK|WORLD_SIZE)'$")
 # A package is often named after its main class: TensorDict, OmegaConf.
 MAIN_CLASS = re.compile(r"name '((?:[A-Z][a-z]{1,20}){2,3})' is not defined")
@@ -25,19 +33,35 @@ TO_UNCOMMENT = re.compile(
 
 
 def repaired(script: str, repairs: Sequence[Repair]) -> str:
-    for repair in repairs:
-        lines = script.split("\n")
-        match repair.kind:
-            case "earlier":
-                script = repair.subject
-            case "left-out":
-                script = without_import(script, repair.subject) or script
-            case "import":
-                script = "\n".join([*lines[: repair.line - 1], repair.subject, *lines[repair.line - 1 :]])
-            case "uncomment":
-                lines[repair.line - 1] = COMMENTED.sub(r"\g<margin>\g<code>", lines[repair.line - 1], count=1)
-                script = "\n".join(_without_the_replaced(lines, repair.line - 1))
-    return script
+    return reduce(_with_repair, repairs, script)
+
+
+def _with_repair(script: str, repair: Repair) -> str:
+    subject, line = repair.subject, repair.line
+    edits: dict[str, Callable[[], str]] = {
+        "earlier": lambda: subject,
+        "left-out": lambda: without_import(script, subject) or script,
+        "import": lambda: _with_line(script, line, subject),
+        "input": lambda: _with_line(script, line, subject),
+        "uncomment": lambda: _uncommented(script, line),
+        "export": lambda: substitutes.with_export_as_a_module(script),
+        "random-weights": lambda: substitutes.with_random_weights(script),
+        "no-checkpoint": lambda: substitutes.without_the_checkpoint(script, line),
+        "made-up-file": lambda: substitutes.with_made_up_file(script, line, subject),
+        "small-config": lambda: substitutes.with_small_configs(script),
+    }
+    return edits[repair.kind]() if repair.kind in edits else script  # the others change how it is run
+
+
+def _with_line(script: str, line: int, code: str) -> str:
+    lines = script.split("\n")
+    return "\n".join([*lines[: line - 1], code, *lines[line - 1 :]])
+
+
+def _uncommented(script: str, line: int) -> str:
+    lines = script.split("\n")
+    lines[line - 1] = COMMENTED.sub(r"\g<margin>\g<code>", lines[line - 1], count=1)
+    return "\n".join(_without_the_replaced(lines, line - 1))
 
 
 def name_and_change(repair: Repair) -> tuple[str, str]:
@@ -54,6 +78,15 @@ def name_and_change(repair: Repair) -> tuple[str, str]:
         "uncomment": (f"with line {repair.line}", f"uncommented line {repair.line}"),
         "ranks": (f"with ranks: {subject}", f"ran it as torchrun --nproc-per-node={subject} would"),
         "backend": ("without its backend", "took out its backend, which is not installed"),
+        "export": ("with export.export", "called torch.export.export in place of torch.export"),
+        "input": (f"with {subject}", f"made up an input: {subject}"),
+        "random-weights": ("with random weights", "used random weights in place of downloaded ones"),
+        "no-checkpoint": (f"without line {repair.line}", f"skipped the checkpoint on line {repair.line}"),
+        "made-up-file": (
+            f"with line {repair.line} made up {subject}".strip(),
+            f"made up the contents of the file on line {repair.line}",
+        ),
+        "small-config": ("with a small config", "shrank the model's config, as it passed the memory limit"),
     }[repair.kind]
 
 
@@ -65,7 +98,7 @@ def next_repairs(
     script: str,
     done: Sequence[Repair],
     seen: Observation,
-    ranks: int | None,
+    job: Job,
     find_packages: Callable[[str], list[str]],
 ) -> Iterator[Repair]:
     """For a script that doesn't get as far as the compiler. `script` has the repairs that are `done`."""
@@ -78,7 +111,7 @@ def next_repairs(
         elif len(subjects(done, "added")) < MOST_ADDED:
             yield from (Repair(kind="added", subject=package) for package in find_packages(missing))
     elif eager and eager.error and NO_LAUNCHER.search(eager.error.message) and not subjects(done, "ranks"):
-        yield Repair(kind="ranks", subject=str(ranks or USUAL_RANKS))
+        yield Repair(kind="ranks", subject=str(job.ranks or USUAL_RANKS))
     elif eager and (found := _import_for(script, eager, find_packages)):
         yield from [found] if found.subject not in subjects(done, "import") else []
     elif (
@@ -88,14 +121,42 @@ def next_repairs(
         and not subjects(done, "backend")
     ):
         yield Repair(kind="backend", subject="eager")
+    elif _parses(script):
+        offered = (repair for repair in _substitutes(script, seen, job.tensors) if repair not in done)
+        yield from islice(
+            (repair for repair in offered if repaired(script, [repair]) != script), MOST_GUESSES
+        )
+
+
+def _substitutes(script: str, seen: Observation, tensors: Sequence[DescribedTensor]) -> Iterator[Repair]:
+    """Yield what may stand for the thing that the eager run lacked, the smallest change first."""
+    error = seen.eager.error if seen.eager else None
+    if seen.not_run == "memory-limit" or (error and NO_MEMORY.search(f"{error.type} {error.message}")):
+        yield Repair(kind="small-config")
+    if not (error and error.script_line):
+        return
+    if error.message == "'module' object is not callable":
+        yield Repair(kind="export")
+    elif undefined := UNDEFINED.match(error.message):
+        name, line = undefined[1], _start_of_statement(script, error.script_line)
+        its_own = [tensor for tensor in tensors if tensor.name == name]
+        for tensor in its_own or [tensor for tensor in tensors if not tensor.name]:
+            yield Repair(kind="input", subject=f"{name} = {substitutes.code_for(tensor)}", line=line)
+    elif error.lacks_the_network or "FileNotFoundError" in error.chain:
+        line = error.user_line or error.script_line
+        if error.lacks_the_network:
+            yield Repair(kind="random-weights")
+        yield Repair(kind="no-checkpoint", line=line)
+        for code in [*map(substitutes.code_for, tensors)] or [""]:
+            yield Repair(kind="made-up-file", subject=code, line=line)
 
 
 def stops_everywhere(run: Run | None) -> bool:
     """Whether no other release is worth a try before the script is repaired."""
-    error = run.error if run else None
-    return bool(
-        error and (error.type == "NameError" or NO_LAUNCHER.search(error.message)) and run and not run.calls
-    )
+    if not (run and run.error) or run.calls:
+        return False
+    error = run.error
+    return error.type in ("NameError", "FileNotFoundError") or bool(NO_LAUNCHER.search(error.message))
 
 
 def lines_to_uncomment(script: str, *, is_never_called: bool, is_told: bool) -> list[Repair]:
@@ -107,7 +168,7 @@ def lines_to_uncomment(script: str, *, is_never_called: bool, is_told: bool) -> 
         is_meant = (
             is_told or any(map(TO_UNCOMMENT.search, remarks)) or (is_never_called and COMPILES.search(line))
         )
-        repair = Repair(kind="uncomment", subject="", line=index + 1)
+        repair = Repair(kind="uncomment", line=index + 1)
         if (
             commented
             and is_meant
@@ -148,14 +209,16 @@ def _import_for(script: str, run: Run, find_packages: Callable[[str], list[str]]
         code = f"from {named[1].lower()} import {named[1]}"
     else:
         return None
+    return Repair(kind="import", subject=code, line=_start_of_statement(script, error.script_line))
+
+
+def _start_of_statement(script: str, line: int) -> int:
+    """Return the first line of the top-level statement that holds this one."""
     statements = ast.parse(script).body
     starts = [
         min(part.lineno for part in [node, *getattr(node, "decorator_list", ())]) for node in statements
     ]
-    line = error.script_line
-    return Repair(
-        kind="import", subject=code, line=max((start for start in starts if start <= line), default=1)
-    )
+    return max((start for start in starts if start <= line), default=1)
 
 
 def _parses(code: str) -> bool:

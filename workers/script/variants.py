@@ -53,7 +53,7 @@ class ScriptVariant:
     def runs_as_posted(self) -> bool:
         """Whether it differs from a script of the issue at most in imports, which can't cause a failure."""
         only_imports = all(
-            repair.kind in ("earlier", "uncomment", "import", "left-out") for repair in self.repairs
+            repair.kind in ("earlier", "uncomment", "import", "left-out", "export") for repair in self.repairs
         )
         return only_imports and not (self.lacks_gpu or self.has_stand_ins or self.backend or self.template)
 

@@ -1,6 +1,6 @@
 """Where to look for a failure when the issue names no version."""
 
-from datetime import date
+from datetime import date, timedelta
 
 from packaging.version import Version
 
@@ -12,6 +12,8 @@ from workers.search.executor import TrialExecutor
 OLDER_IF_UNNAMED = 2
 # A line that a release lacks counts as one that has moved so far.
 LOST_LINE = 1000
+# A nightly is at most so much older than the release that it leads to.
+BETWEEN_RELEASES = timedelta(days=120)
 
 
 def likely_releases(
@@ -23,6 +25,9 @@ def likely_releases(
     current = [release.version for release in releases if release.date and release.date.date() <= filed][-1:]
     minors = [*reversed(newest_of_minor.values())]
     older = [version for version in minors if not current or Version(version) < Version(current[0])]
+    if not current and (first := releases[0].date):  # the issue is older than every release
+        oldest = minors[::-1][: None if _is_named(job.failure) else 1 + OLDER_IF_UNNAMED]
+        return oldest, oldest[:1] if first.date() - filed <= BETWEEN_RELEASES else []
     # Whoever had a nightly had part of the next release.
     later = [version for version in minors if version not in (*older, *current)]
     if package == "torch" and (traced := _by_traceback(job.environment.traceback, releases, executor)):

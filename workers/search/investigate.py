@@ -13,7 +13,7 @@ from workers.schema.observation import Observation
 from workers.schema.reasons import Reason
 from workers.schema.triage import Findings, Job, Progress, Repair, Trial
 from workers.script.devices import missed_a_gpu, wants_gpu
-from workers.script.repairs import lines_to_uncomment, next_repairs, repaired, subjects
+from workers.script.repairs import GUESSES, lines_to_uncomment, next_repairs, repaired, subjects
 from workers.script.variants import script_variants
 from workers.search import templates, tries
 from workers.search.cost_search import examine_cost
@@ -28,6 +28,7 @@ FOUND = ("reproduced", "known-failure")
 SETTLED = ("not-a-compile-bug", "not-reproduced", "needs-repro")  # no other variant of the script is tried
 # The script fails as reported, and no other variant would bring the witness that is lacking.
 UNPROVED = (Reason("fails-by-itself"), Reason("perhaps-own-mistake"), Reason("seen-once"))
+NO_FURTHER = (Reason("fails-in-eager"), Reason("not-installed"), Reason("stops-on-cpu"))
 
 
 def investigate(
@@ -106,13 +107,9 @@ def _follow(
             continue  # only a failure says anything of a reporter who may have had a GPU
         seen = trials.observe(found.baseline) if found.baseline else Observation()
         find_packages = partial(_packages_for, job=job, plan=plan, executor=pool.executor)
-        for repair in next_repairs(code, repairs, seen, job.ranks, find_packages):
+        for repair in next_repairs(code, repairs, seen, job, find_packages):
             further = _follow(script, job, pool, template, [*repairs, repair])
-            # A project of that name may not be the one that the script means.
-            if repair.kind != "added" or further.why not in (
-                Reason("fails-in-eager"),
-                Reason("not-installed"),
-            ):
+            if repair.kind not in GUESSES or further.why not in NO_FURTHER:
                 return further
         misses.append((_progress(seen), found))
         if found.status in SETTLED or found.passes_as_written or found.measurement:

@@ -44,13 +44,14 @@ def tied_releases(job: Job, baseline: Cell, executor: TrialExecutor) -> TiedRele
 
 
 def of_known_failure(failure: known.KnownFailure, cell: Cell, trials: VariantTrials) -> list[Fix]:
-    """Its remedies, without those that were tried in vain. One that doesn't fit the script is untested."""
+    """Return its remedies, without those that leave the bug. One whose trial says nothing is untested."""
     found = []
     for remedy in failure.remedies:
         edited = remedy.applied_to(trials.form.script)
-        if edited is None:
+        outcome = "other" if edited is None else settled(trials.edited(edited), cell, remedy.override)
+        if edited is None or outcome == "other":
             found.append(Fix(untested(remedy)))
-        elif settled(trials.edited(edited), cell, remedy.override) == "good":
+        elif outcome == "good":
             change = _change(trials.form.script, edited)
             # A template's lines are of no use to the reporter.
             code = {"code": remedy.code.strip()} if trials.form.template else {}

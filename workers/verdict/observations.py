@@ -12,14 +12,6 @@ from workers.verdict.evidence import Evidence
 from workers.verdict.failure import account_of, failures_in
 from workers.verdict.witness import NoVerdict
 
-NO_NETWORK = {
-    "gaierror",
-    "URLError",
-    "ConnectionError",
-    "ConnectError",
-    "OfflineModeIsEnabled",
-    "LocalEntryNotFoundError",
-}
 MISSING_PATH = re.compile(r"No such file or directory: ['\"]?([^'\"\n]{1,200})")
 
 
@@ -89,8 +81,7 @@ def observed(why: Reason | None, cell: Cell, seen: Observation, evidence: Eviden
 
 
 def _what_the_sandbox_lacks(error: Error) -> Reason | None:
-    classes = {*error.chain, *error.causes}
-    if classes & NO_NETWORK:
+    if error.lacks_the_network:
         return Reason("no-network")
     path = MISSING_PATH.search(error.message)
     return Reason("missing-file", path[1]) if path else None

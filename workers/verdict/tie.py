@@ -49,6 +49,8 @@ def tie_of(
         return Tie.QUOTED_LINE if is_reworded else Tie.QUOTED_ERROR
     if failure.kind == "graph-break" and any(reported and reported.message for reported in fitting):
         return Tie.QUOTED_OUTPUT
+    if failure.kind == "recompile" and _quotes_the_guard(seen, job.output):
+        return Tie.QUOTED_OUTPUT
     # Many bugs fail the same check or print the same `False`. One that their own release lacks is another.
     is_possibly_theirs = is_near or not (passes_near and job.environment.torch)
     if is_possibly_theirs and is_own_check(failure.error):
@@ -198,6 +200,13 @@ def _is_named_in_the_title(failure: Failure, job: Job) -> bool:
         return bool(names - NO_SUBJECT - IN_ANY_TITLE)
     keywords = KINDS[failure.kind].keywords
     return failure.kind != "wrong-result" and bool(keywords and re.search(keywords, job.title.lower()))
+
+
+def _quotes_the_guard(seen: Observation, quoted: list[str]) -> bool:
+    """Tell whether the issue's log has the guard that failed here."""
+    events = seen.compiled.events if seen.compiled else []
+    guards = [event.reason.partition("  #")[0].strip() for event in events if event.kind == "recompile"]
+    return any(len(guard) >= TELLING_LENGTH and guard in line for guard in guards for line in quoted)
 
 
 def _prints_the_quoted(seen: Observation, quoted: list[str]) -> bool:

@@ -1,0 +1,161 @@
+"""Edits that get a script past what only the reporter has: files, downloads, inputs and memory.
+
+Each keeps every line in its place, and returns the script unchanged where it doesn't apply.
+"""
+
+import ast
+import re
+from collections.abc import Callable, Iterator
+
+import libcst as cst
+
+from workers.schema.triage import DescribedTensor
+from workers.script.editing import Position, dotted, edit_script, replace_expression
+
+NO_DOWNLOAD = {"weights": "None", "weights_backbone": "None", "pretrained": "False"}
+PICTURE = DescribedTensor(shape=(3, 224, 224), dtype="uint8")
+# What stands for a function's result, by the end of the function's name.
+READERS = {
+    "Image.open": '{module}.linear_gradient("L").convert("RGB")',
+    "read_image": "{picture}",
+    "decode_image": "{picture}",
+    "imread": "{picture}.permute(1, 2, 0).contiguous().numpy()",
+    "np.load": "{tensor}.numpy()",
+    "numpy.load": "{tensor}.numpy()",
+    "torch.load": "{tensor}",
+}
+# transformers maps these names to each model's own.
+SMALL_CONFIG = {
+    "num_hidden_layers": 2,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+}
+CONFIG = re.compile(r"(?:^|\.)(?!Auto|Generation|Compile|Lora|BitsAndBytes|TorchAo)[A-Z]\w*Config$")
+NO_SPACE = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
+
+
+def code_for(tensor: DescribedTensor) -> str:
+    """Return an expression for such a tensor. Its integers are 0 and 1, which index almost anything."""
+    if "float" not in tensor.dtype:
+        return f"torch.randint(0, 2, {tensor.shape}, dtype=torch.{tensor.dtype})"
+    return (
+        f"torch.randn({tensor.shape}{'' if tensor.dtype == 'float32' else f', dtype=torch.{tensor.dtype}'})"
+    )
+
+
+def with_random_weights(script: str) -> str:
+    """Turn off `weights=` and `pretrained=` in each call of a model's builder."""
+
+    def edit(call: cst.Call, _: Position) -> cst.BaseExpression:
+        def turned_off(argument: cst.Arg) -> cst.Arg:
+            name, value = argument.keyword.value if argument.keyword else "", argument.value
+            is_a_choice = isinstance(value, cst.SimpleString) or re.search(
+                r"^True$|_Weights\.", dotted(value)
+            )
+            if name in NO_DOWNLOAD and is_a_choice:
+                return argument.with_changes(value=replace_expression(value, NO_DOWNLOAD[name]))
+            return argument
+
+        return call.with_changes(args=list(map(turned_off, call.args)))
+
+    return _edit_calls(script, edit)
+
+
+def without_the_checkpoint(script: str, line: int) -> str:
+    """Skip the statement on this line and all that use what it made, if they lead to `load_state_dict`."""
+    for block in _blocks_around(ast.parse(script), line):
+        made: set[str] = set()
+        skipped = []
+        for statement in block:
+            names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+            if _has(statement, line) or made & {name.id for name in names}:
+                skipped.append(statement)
+                made |= {name.id for name in names if isinstance(name.ctx, ast.Store)}
+        if any("load_state_dict" in ast.unparse(statement) for statement in skipped):
+            return _commented_out(script, skipped)
+    return script
+
+
+def with_made_up_file(script: str, line: int, tensor: str) -> str:
+    """Replace the reading of a picture, an array or a tensor on this line. `tensor` is code, or empty."""
+    statement = next(
+        (node for block in _blocks_around(ast.parse(script), line) for node in block if _has(node, line)),
+        None,
+    )
+
+    def edit(call: cst.Call, end: Position) -> cst.BaseExpression:
+        name = dotted(call.func)
+        code = next((code for ending, code in READERS.items() if name.endswith(ending)), None)
+        if not (code and statement and _has(statement, end[0])) or ("{tensor}" in code and not tensor):
+            return call
+        module = name.rpartition(".")[0]
+        return replace_expression(call, code.format(module=module, picture=code_for(PICTURE), tensor=tensor))
+
+    return _edit_calls(script, edit)
+
+
+def with_small_configs(script: str) -> str:
+    """Give each model's config of transformers the sizes of a tiny model."""
+
+    def edit(call: cst.Call, _: Position) -> cst.BaseExpression:
+        if not CONFIG.search(dotted(call.func)) or any(each.star for each in call.args):
+            return call
+        sizes = dict(SMALL_CONFIG)
+        given = [
+            each.with_changes(value=replace_expression(each.value, str(sizes.pop(each.keyword.value))))
+            if each.keyword and each.keyword.value in sizes
+            else each
+            for each in call.args
+        ]
+        added = [cst.Arg(cst.Integer(str(size)), cst.Name(name), NO_SPACE) for name, size in sizes.items()]
+        return call.with_changes(args=[*given, *added])
+
+    return _edit_calls(script, edit) if "transformers" in script else script
+
+
+def with_export_as_a_module(script: str) -> str:
+    """Call `torch.export.export`, where the script was written when `torch.export` was the function."""
+    names = {"torch.export", *(["export"] if re.search(r"from torch import .*\bexport\b", script) else [])}
+
+    def edit(call: cst.Call, _: Position) -> cst.BaseExpression:
+        if dotted(call.func) not in names:
+            return call
+        return call.with_changes(func=cst.Attribute(call.func, cst.Name("export")))
+
+    return _edit_calls(script, edit)
+
+
+def _edit_calls(script: str, edit: Callable[[cst.Call, Position], cst.BaseExpression]) -> str:
+    return edit_script(script, lambda node, end: edit(node, end) if isinstance(node, cst.Call) else node)
+
+
+def _blocks_around(tree: ast.Module, line: int) -> Iterator[list[ast.stmt]]:
+    """Yield the lists of statements that hold this line, from the innermost to its function's own."""
+    nodes = [tree, *(node for node in ast.walk(tree) if isinstance(node, ast.stmt) and _has(node, line))]
+    for node in reversed(nodes):
+        blocks = (getattr(node, field, []) for field in ("body", "orelse", "finalbody"))
+        yield from (block for block in blocks if any(_has(statement, line) for statement in block))
+        if isinstance(node, ast.FunctionDef):
+            return
+
+
+def _commented_out(script: str, statements: list[ast.stmt]) -> str:
+    lines = script.split("\n")
+    for statement in statements:
+        margin = lines[statement.lineno - 1][: statement.col_offset]
+        if margin.strip():  # it shares its line with another statement
+            return script
+        for index in range(statement.lineno - 1, _last_line(statement)):
+            start = "pass  " if index == statement.lineno - 1 else ""
+            lines[index] = f"{margin}{start}# {lines[index].removeprefix(margin)}"
+    return "\n".join(lines)
+
+
+def _has(statement: ast.stmt, line: int) -> bool:
+    return statement.lineno <= line <= _last_line(statement)
+
+
+def _last_line(statement: ast.stmt) -> int:
+    return statement.end_lineno or statement.lineno
