@@ -192,7 +192,7 @@ def _how_to_run(findings: Findings) -> str:
     )
     return (
         f"Save it as `repro.py`. With {span(' '.join(pins), 400)}, `{launcher}python repro.py` exits 1. "
-        "It exits 0 once the bug is gone, so `git bisect run` takes it."
+        "It exits 0 where this does not happen, so `git bisect run` takes it."
     )
 
 
