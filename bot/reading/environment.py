@@ -10,6 +10,7 @@ from bot.reading.version_claims import UNCOMPILED, VersionClaim, judgement
 from bot.reading.versions import VersionMention, VersionSource, find_mentions
 from workers.schema.triage import ReportedEnvironment
 
+MOST_ALSO_NAMED = 2
 MAX_MENTIONS = 3000  # the longest lists of packages have a tenth of that
 PYTHON_IN_PATH = re.compile(
     r"(?:[/\\]python(3)\.(\d\d?)|\\Python(3)(\d\d))[/\\](?:site-packages|dist-packages|[lL]ib)"
@@ -103,7 +104,17 @@ def _described(title: str, text: str, words: str) -> ReportedEnvironment:
         has_gpu=_has_gpu(title, text, torch, gpu),
         os=_first(OS[:1], text) or _first(OS[1:], words),
         works_on=works_on,
+        also_named=_also_named(by_package.get("torch", []), torch),
     )
+
+
+def _also_named(mentions: list[VersionMention], installed: str | None) -> list[str]:
+    """Return the other releases in the sentences. The pasted environment may be of another machine."""
+    fine = {_release(mention.version) for mention in mentions if mention.opinion is VersionClaim.FINE}
+    named = (_release(mention.version) for mention in mentions if mention.form >= VersionSource.SENTENCE)
+    own = f"{_release(installed or '')}."
+    others = [each for each in dict.fromkeys(named) if each not in fine and not own.startswith(f"{each}.")]
+    return others[:MOST_ALSO_NAMED]
 
 
 def _has_gpu(title: str, text: str, torch: str | None, gpu: str | None) -> bool | None:
@@ -137,7 +148,7 @@ def merge(environments: list[ReportedEnvironment]) -> ReportedEnvironment:
     packages: dict[str, str] = {}
     works_on: dict[str, str] = {}
     for environment in reversed(environments):
-        values |= environment.model_dump(exclude={"packages", "works_on"}, exclude_none=True)
+        values |= environment.model_dump(exclude={"packages", "works_on"}, exclude_defaults=True)
         packages |= environment.packages
         works_on |= environment.works_on
     return ReportedEnvironment(**values, packages=packages, works_on=works_on)

@@ -13,7 +13,7 @@ from bot.reading.report import Issue, Report
 from bot.reading.shapes import described_tensors
 from bot.reading.snippets.choose import choose_script, find_repro, has_other_code
 from bot.reading.snippets.complete import Script, complete
-from bot.reading.snippets.edits import says_to_set, says_to_uncomment
+from bot.reading.snippets.edits import names_its_variable, says_to_set, says_to_uncomment
 from bot.reading.snippets.invocation import as_invoked, invocations
 from bot.reading.text import MAX_COMMENTS, clean, refuse_oversize
 from bot.reading.tracebacks import NAMED, lines_in_torch
@@ -82,6 +82,7 @@ def read_issue(issue: Issue) -> Report:
             or says_to_set(source.words, script.effective_code)
         )
         commands = invocations(posts[written.index(source)].text, script)
+        other_code |= not any(commands) and names_its_variable(source.words, script.effective_code)
     if script and any(commands):
         script = as_invoked(script, next(filter(None, commands)))
     installed = installed_packages(told, environment.packages)

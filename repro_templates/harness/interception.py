@@ -146,6 +146,7 @@ class Interceptor:
                     vars(target)["_orig_mod"] = target  # not by setattr, which would make it its own child
                 return target
             self.begin(name)
+            self.recorder.has_unguarded_functions |= "guard_filter_fn" in (options.get("options") or ())
             if self.recorder.compiling:
                 return _recorded(self.recorder, target, compile_(target))
             return _recorded(self.recorder, target, _uncompiled(target, self._in_eager(target, compile_)))

@@ -66,6 +66,7 @@ LIMIT = error(
         (CONSTRAINT.model_copy(update={"has_a_fixed_dimension": True}), True, "Expected behaviour"),
         (CONSTRAINT, None, "Reproduced"),
         (recompiling("f: rate == 0.01"), True, "Expected behaviour"),
+        (recompiling("f: ___check_obj_id(step.__code__, 1400)"), True, "Expected behaviour"),
         (
             recompiling("f: tensor 'x' dtype mismatch. expected Float, actual Half"),
             True,

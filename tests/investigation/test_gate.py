@@ -5,6 +5,8 @@ from collections import Counter
 
 import pytest
 
+from bot.reading.reader import read_issue
+from bot.reading.report import Issue
 from bot.writing.history import trials_in
 from testkit.fake_executor import SCRIPT, FakeExecutor, error, failing, job, passing, releases
 from workers.schema.observation import BrokenContract, Comparison, Observation, Run
@@ -278,3 +280,25 @@ def test_every_claim_has_its_witness():
             assert ("bad" in eager) == (found.layer == "dynamo"), number
     made = ("reproduced", "not-reproduced", "not-a-compile-bug", "boundary", "workaround", "layer")
     assert all(claims[claim] for claim in made), claims
+
+
+def test_a_report_is_not_cleared_while_another_release_that_it_names_fails():
+    report = read_issue(
+        Issue(
+            title="Wrong result with torch.compile",
+            body=f"Our servers are on 2.4.0.\n```python\n{SCRIPT}\n```\nPyTorch version: 2.6.0",
+        )
+    )
+    assert (report.environment.torch, report.environment.also_named) == ("2.6.0", ["2.4.0"])
+    behave = on("2.4.0", differing())
+    assert answer(behave, "2.6.0", failure=WRONG).status == "not-reproduced"
+    named = answer(behave, "2.6.0", failure=WRONG, environment={"also_named": ["2.4.0"]})
+    assert named.status == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("words", "is_in_doubt"), [("Put SLOW=1 in your shell.", True), ("It is slow.", False)]
+)
+def test_nor_if_its_words_name_a_variable_that_the_script_reads(words, is_in_doubt):
+    body = f"{words}\n```python\nimport os\nmode = os.getenv('SLOW')\n{SCRIPT}\n```"
+    assert read_issue(Issue(title="torch.compile fails", body=body)).other_code is is_in_doubt

@@ -29,7 +29,7 @@ class PackageIndex:
         folder = f"{name}-{version}.dist-info"
         needs = "".join(f"Requires-Dist: {each}\n" for each in requires)
         files = {
-            f"{name}/__init__.py": f"__version__ = {version!r}\n",
+            f"{name}/__init__.py": f"__version__ = {version!r}\n_C = None\n",
             f"{name}/_dynamo.py": "",
             f"{name}/weight": os.urandom(size),
             f"{folder}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}",

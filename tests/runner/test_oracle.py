@@ -119,8 +119,14 @@ def test_a_wrong_result_is_seen(observe, name):
     assert [(each.kind, each.aspect) for each in failures] == [("wrong-result", aspect)]
 
 
-def test_a_function_with_nothing_to_compile_proves_nothing(observe):
-    assert outcome(observe("compiled(lambda n: n + 1)(1)")) == ("other", Reason("no-graph"))
+def test_a_caught_error_that_eager_has_too_is_the_reason_for_no_answer(observe):
+    script = "try:\n    compiled(lambda x: x @ x[:3])(x)\nexcept RuntimeError:\n    pass"
+    assert outcome(observe(script)) == ("other", Reason("fails-in-eager"))
+
+
+def test_a_function_with_no_graph_passes_only_if_dynamo_traced_it_to_its_end(observe):
+    assert outcome(observe("compiled(lambda n: n + 1)(1)")) == ("good", None)
+    assert outcome(observe("compiled(lambda n: print(n))(1)")) == ("other", Reason("no-graph"))
 
 
 @pytest.mark.parametrize(("shown", "differ"), [("m(x)", False), ("list(m.state_dict())", True)])

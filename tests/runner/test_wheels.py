@@ -122,5 +122,6 @@ def test_a_missing_import_is_installed_and_can_only_reproduce(machine, python, f
         f"torch.compile({function}, backend='eager', fullgraph=True)(torch.ones(1))\n"
     )
     work = job("2.6.0", script, ReportedFailure(type="Unsupported"), python, versions={"torch": ["2.6.0"]})
+    work = work.model_copy(update={"installed": ["gadget"]})
     found = machine().investigate(work, lambda progress: None)
     assert (found.status, found.why and found.why.code, found.added) == (status, why, ["gadget==1.0"])

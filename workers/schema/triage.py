@@ -103,6 +103,7 @@ class ReportedEnvironment(Message):
     date: datetime.date | None = None  # of the issue, where it names no torch
     traceback: list[TracebackLine] = []  # likewise: its lines in torch, which tell the release
     works_on: dict[str, str] = {}  # a release of each package that the reporter says was fine
+    also_named: list[str] = []  # other releases of torch that they speak of, and don't say were fine
 
 
 class Matrix(Message):

@@ -20,6 +20,7 @@ Fact = Literal[
     "data-dependent",
     "symbolic shapes",
     "modules",
+    "hooks",
     "low precision",
     "autocast",
 ]
@@ -105,6 +106,9 @@ NARROW = [
     CatalogueEntry(setting("_inductor.config.cpp.simdlen", 1), INDUCTOR, needs="cpu"),
     CatalogueEntry(setting("_inductor.config.max_fusion_size", 1), INDUCTOR),
     CatalogueEntry(setting("_functorch.config.cse", False), AOT_AUTOGRAD),
+    CatalogueEntry(
+        setting("_dynamo.config.skip_nnmodule_hook_guards", False), DYNAMO, ("wrong-result",), "hooks"
+    ),
     CatalogueEntry(
         setting("_dynamo.config.inline_inbuilt_nn_modules", False),
         DYNAMO,

@@ -115,6 +115,10 @@ def make_plan(
         starts = reporters or [theirs[0].version, *starts]
     others = [name for name in used if name != package]
     near = [version for version in starts if _is_near(version, reported.get(package))]
+    for named in job.environment.also_named if reporters and package == "torch" else ():
+        # They may have had that one, so it must pass too before the report is cleared.
+        also = _nearest(named, allowed[package], executor.releases(package))[1][-1:]
+        starts, reporters = [*starts, *also], list(dict.fromkeys([*reporters, *also]))
     guesses = []
     if not starts:
         starts, near = _guesses(job, package, allowed[package], others, executor)

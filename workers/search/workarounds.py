@@ -31,6 +31,7 @@ MOST_FUNCTIONS = 3
 SIGNS = {
     "data-dependent": r"(?i)item|tolist|scalar|data.?dependent|dynamic.?shape|nonzero|unique|masked_select",
     "modules": r"\bnn\b|Module",
+    "hooks": r"register_\w+_hook",
     "low precision": r"half|float16|float8|autocast",
     "autocast": r"autocast",
 }

@@ -11,6 +11,7 @@ from workers.verdict.same_failure import REFUSALS
 GUARDS_A_FLOAT = re.compile(r"== -?\d+(?:\.\d+(?:e-?\d+)?|e-\d+)\b")
 GUARDS_A_KIND = re.compile(
     r"(?:dtype|rank|requires_grad) mismatch|GLOBAL_STATE changed|== (?:'|True\b|False\b)"
+    r"|check_obj_id\(.*\.__code__,"
 )
 STATES_A_LIMIT = re.compile(
     r"(?:torch\.compile|aot_autograd|export)\b.{0,40} (?:does not|doesn't) (?:\w+ )?support"

@@ -106,7 +106,7 @@ class Judge:
         if "frame" in compiled.skipped_for_gpu:
             return "gpu-skips-frame"
         if not (compiled.graphs or (compiled.traced_whole and not compiled.graph_breaks)):
-            return "no-graph"
+            return "fails-in-eager" if observation.eager and observation.eager.call_errors else "no-graph"
         if result in ("unclear", "different"):
             return "borderline"
         if result is None or (result == "shapes-only" and self.looking_for == "wrong-result"):
