@@ -170,7 +170,7 @@ def test_a_workaround_that_stops_working_is_withdrawn(with_it, is_withdrawn):
 
     index = Index("2.5.1x")
     index.behave = behave
-    repro = Repro(index)
+    repro = Repro(index, script=f"{SCRIPT}torch._dynamo.config.automatic_dynamic_shapes = True\n")
     assert "pass `dynamic=False`" in repro.comment.splitlines()[1]
     repro.sweep("2.6.0x")
     assert bool(repro.checked.withdrawals) == is_withdrawn
