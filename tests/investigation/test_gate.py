@@ -302,3 +302,13 @@ def test_a_report_is_not_cleared_while_another_release_that_it_names_fails():
 def test_nor_if_its_words_name_a_variable_that_the_script_reads(words, is_in_doubt):
     body = f"{words}\n```python\nimport os\nmode = os.getenv('SLOW')\n{SCRIPT}\n```"
     assert read_issue(Issue(title="torch.compile fails", body=body)).other_code is is_in_doubt
+
+
+@pytest.mark.parametrize(("traced", "is_tied"), [("names.add(tag)", True), ("names.pop()", False)])
+def test_the_quoted_line_may_be_in_a_file_that_the_script_writes(traced, is_tied):
+    script = "write('lib.py', '''\nnames.add(tag)\n''')\nimport lib\ncompiled(lib.note)()"
+    seen = error(chain=["KeyError"], message="", script_lines=[5], library_code=traced)
+    assert (
+        is_the_reported_error(seen, ReportedFailure(type="KeyError", line="names.add(tag)"), script)
+        is is_tied
+    )

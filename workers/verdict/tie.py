@@ -145,6 +145,8 @@ def _is_in_the_place(error: Error, reported: ReportedFailure, script: str) -> bo
         functions.append((reported.raised_in, error.raised_in))
     if any(theirs != ours for theirs, ours in functions if theirs and ours):
         return False
+    if reported.line and reported.line == error.library_code:
+        return True  # it is in another file of the reporter's, which the script writes
     lines = script.split("\n")
     quoted = [number for number, line in enumerate(lines, start=1) if line.strip() == reported.line]
     return not (quoted and error.script_lines) or any(
