@@ -5,7 +5,7 @@ from bot.writing.history import trials_in
 from bot.writing.markdown import span
 from workers.schema.observation import TracedLine
 from workers.schema.triage import Findings
-from workers.verdict.design import GUARDS_A_FLOAT
+from workers.verdict.design import GUARDS_A_FLOAT, TRADE_OFFS
 
 CODE_LENGTH, REASON_LENGTH = 100, 300
 EXPECTED = "**Expected behaviour**"
@@ -29,6 +29,8 @@ def design_headline(findings: Findings) -> str:
             return f"{EXPECTED}: {_reads_a_float(findings.traced)}{guard}."
         case "guard":
             return f"{EXPECTED}: a graph holds for one kind of input, and the script changes that{guard}."
+        case "default":
+            return f"{EXPECTED}: by default torch.compile {TRADE_OFFS[findings.design.words or '']}."
         case _:
             return f"{EXPECTED}: this is a stated limit of torch.compile.{says}"
 

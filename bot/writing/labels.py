@@ -67,7 +67,12 @@ def labels_for(report: Report, findings: Findings | None, profile: Mapping[str, 
     if not report.is_compile:
         return []
     facts = ["compile", *(_facts(report, findings) if findings else [])]
-    if not (findings and findings.status in VERDICTS and not findings.by_design):
+    if (
+        not findings
+        or findings.status not in VERDICTS
+        or findings.by_design
+        or findings.is_only_with_own_backend
+    ):
         facts = [fact for fact in facts if profile.get(fact) not in ONLY_WITH_A_VERDICT]
     return [profile[fact] for fact in facts if fact in profile]
 
@@ -92,6 +97,8 @@ def _facts(report: Report, findings: Findings) -> list[str]:
     }
     if findings.by_design:  # nobody on call need look at it
         return ["by-design", *(["workaround"] if fixes else [])]
+    if findings.is_only_with_own_backend:
+        return []
     named = ["custom-op"] if findings.custom_op else [findings.status, findings.kind, findings.layer]
     return [*(fact for fact in named if fact), *(fact for fact, true in holds.items() if true)]
 

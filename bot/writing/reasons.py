@@ -19,7 +19,7 @@ WORDS: dict[ReasonCode, str] = {
     "no-report": "the trial gave no usable report",
     "the-bug": "{subject}",
     "graph-break": "with a graph break",
-    "fails-later": "the reported call passes, and a later one fails in another way",
+    "fails-later": "the reported call passes, and another one fails in another way",
     "plain-run": "the reproducer, by itself, exits {subject}",
     "another-failure": "another failure ({subject})",
     "fails-in-eager": "the script fails without torch.compile",

@@ -40,6 +40,12 @@ def verdict(report: Report, findings: Findings) -> tuple[str, str]:
         return explained_pass(findings)
     if findings.design and findings.status == "reproduced" and findings.by_design is not False:
         return f"{design_headline(findings)} {_seen_in(findings)}{_how_seen(findings)}", _what_to_do(findings)
+    if findings.is_only_with_own_backend:
+        return (
+            "**Fails only with the script's own backend**, so torch may not be at fault: it passes with "
+            f"`eager` and `aot_eager`. {_seen_in(findings)}{_rate(findings)}{_measurements(findings)}",
+            "Please look at what that backend does with the graph and with the example inputs.",
+        )
     return _by_status(report, findings)
 
 
@@ -150,11 +156,10 @@ def _reproduced(findings: Findings) -> str:
     place = " ".join(filter(None, [stage, span(findings.culprit or "", 80)]))
     symptom = f"{symptom_of(findings)}{layer}" + (f" ({place})." if place else ".")
     symptom = whose_code(findings, symptom) + _measurements(findings)
-    if findings.failure_rate:
+    if findings.failure_rate and not findings.cells:
         bad, runs = findings.failure_rate
-        if not findings.cells:
-            return f"**Reproduced on {findings.baseline}**, in {bad} of {runs} runs. {symptom}"
-        symptom += f" It is intermittent: {bad} of {runs} runs fail on {findings.baseline_release}."
+        return f"**Reproduced on {findings.baseline}**, in {bad} of {runs} runs. {symptom}"
+    symptom += _rate(findings)
     if findings.status == "known-failure" and len(findings.releases) == 1:
         return f"Seen on {findings.baseline}."
     bad_versions = _bad_versions(findings, findings)
@@ -163,6 +168,13 @@ def _reproduced(findings: Findings) -> str:
     return (
         f"**{headline}**, {_end(findings, bad_versions)}. {beginning}{others}{symptom}{_how_seen(findings)}"
     )
+
+
+def _rate(findings: Findings) -> str:
+    if not findings.failure_rate:
+        return ""
+    bad, runs = findings.failure_rate
+    return f" It is intermittent: {bad} of {runs} runs fail on {findings.baseline_release}."
 
 
 def _seen_in(findings: Findings) -> str:

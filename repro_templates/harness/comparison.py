@@ -36,7 +36,7 @@ def compare_runs(runs: Runs) -> Json:
     changing: set[str] = set()
     for place, (expected, got) in enumerate(zip(runs.eager, runs.compiled)):
         if got.raised and not expected.raised:
-            break
+            continue  # the script has caught it, and later calls count as far as their inputs are eager's
         # A script that asks whether it is being compiled differs on purpose.
         in_step = comparable and not expected.asks_if_compiling and expected.line == got.line
         comparable = in_step and _draws_the_same(expected, got, runs.same_random_stream)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-import re
 from typing import Any, Iterable
 
 from repro_templates.harness.advice import advice_in
 from repro_templates.harness.errors import headline, printable, traced_line
-from repro_templates.harness.request import MOST_EVENTS, Json
+from repro_templates.harness.request import MOST_EVENTS, Json, short_guard
 
 RETURNS = ("RETURN_VALUE", "RETURN_CONST")
 
@@ -68,7 +67,7 @@ class CompileEvents:
         for code, failures in list(self.guard_failures.items()):
             line = code.co_firstlineno if code.co_filename == self.script else None
             for failure in failures[:MOST_EVENTS]:
-                reason = _shortened(str(getattr(failure, "reason", failure)))
+                reason = short_guard(str(getattr(failure, "reason", failure)))
                 event = "recompile", line, headline(f"{code.co_name}: {reason}")
                 if event not in self.seen:
                     self._add(*event, place=self._origin_of(headline(reason)))
@@ -87,7 +86,7 @@ class CompileEvents:
 
     def _origin_of(self, reason: str) -> Json | None:
         """Return the line that read the value of a failed guard."""
-        named = [(_shortened(str(guard.name)), guard) for guards in self.guard_sets for guard in guards]
+        named = [(short_guard(str(guard.name)), guard) for guards in self.guard_sets for guard in guards]
         fitting = [
             (name, guard) for name, guard in named if name in reason and getattr(guard, "user_stack", None)
         ]
@@ -103,8 +102,3 @@ class CompileEvents:
         event = kind, line, headline(reason)
         if len(self.seen) < MOST_EVENTS and not self.seen.get(event, {}).get("place"):
             self.seen[event] = details
-
-
-def _shortened(guard: str) -> str:
-    """Write a guard's source as the script would: `self.blocks.0` for `L['self']._modules['blocks']...`."""
-    return re.sub(r"\b[LG]\['(\w+)'\]", r"\1", re.sub(r"\._modules\['(\w+)'\]", r".\1", guard))

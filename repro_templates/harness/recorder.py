@@ -13,7 +13,7 @@ from repro_templates.harness.cuda import is_capturing, watch_what_is_skipped
 from repro_templates.harness.errors import describe_error
 from repro_templates.harness.events import CompileEvents
 from repro_templates.harness.meter import Meter
-from repro_templates.harness.request import Json
+from repro_templates.harness.request import MOST_ERRORS, Json
 from repro_templates.harness.unrecorded import note_unrecorded
 
 if TYPE_CHECKING:
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from repro_templates.harness.recording import Call
     from repro_templates.harness.snapshots import Snapshotter
 
-MOST_ERRORS = 10
 COMPARED_IF_TIMED = 2  # calls; copying their values would disturb the timing of the others
 # Compiling takes time. A run that is slowed likewise shows which prints and checks are about the clock.
 FIRST_CALL_SECONDS, LATER_CALL_SECONDS, SLOWED_CALLS = 1.0, 0.01, 100

@@ -15,6 +15,7 @@ Json = Dict[str, Any]
 NAME_LENGTH = 300
 TEXT_LENGTH = 4000
 MOST_EVENTS = 100
+MOST_ERRORS = 10
 # Priming's exit status where Inductor itself doesn't work.
 INDUCTOR_FAILED = 3
 COUNT_OF_GRAPHS = re.compile(r"\b(frame_count|unique_graphs|graph_break)\b")
@@ -87,3 +88,8 @@ def module_of(setting: str) -> str:
     """A setting lives in a module, or in a group of a config module."""
     package, config, _ = setting.partition(".config.")
     return f"{package}.config" if config else setting.rpartition(".")[0]
+
+
+def short_guard(guard: str) -> str:
+    """Write a guard's source as the script would: `self.blocks.0` for `L['self']._modules['blocks']...`."""
+    return re.sub(r"\b[LG]\['(\w+)'\]", r"\1", re.sub(r"\._modules\['(\w+)'\]", r".\1", guard))

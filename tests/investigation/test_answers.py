@@ -127,6 +127,43 @@ def test_a_separate_failure_does_not_hide_the_fix_but_the_same_one_does(message,
     assert (found.fixed_in, "`print(y)`" in lines(found)[3]) == (fixed_in, bool(fixed_in))
 
 
+@pytest.mark.parametrize(("line", "fixed_in"), [(5, "2.6.0"), (9, None)])
+def test_nor_does_an_earlier_one_that_the_script_catches_on_another_line(line, fixed_in):
+    caught = error(call=0, calling_line=line, user_line=2, message="that is meant to fail")
+    bug = error(call=1, calling_line=9, script_line=9)
+    seen = {
+        "2.5.0": failing(bug, calls=2, call_errors=[caught, bug]),
+        "2.6.0": passing(calls=2, call_errors=[caught]),
+    }
+    eager = {"eager": Run(ended="finished", calls=2)}
+    executor = FakeExecutor(
+        lambda each: seen[each.cell.packages["torch"]].model_copy(update=eager), torch=releases(seen)
+    )
+    executor.plainly = lambda each: int(each.cell.packages["torch"] == "2.5.0")
+    reported = ReportedFailure(type="Unsupported", message=bug.message)
+    assert triage(executor, "2.5.0", failure=reported).fixed_in == fixed_in
+
+
+def test_a_default_with_which_torch_departs_from_eager_is_expected():
+    def behave(experiment):
+        is_cured = "skip_nnmodule_hook_guards" in str(experiment.override)
+        return passing("identical" if is_cured else "different")
+
+    script = SCRIPT + "net.register_forward_hook(print)\n"
+    found = triage(FakeExecutor(behave, torch=releases(["2.5.0", "2.6.0"])), "2.6.0", script)
+    assert lines(found)[0].startswith("**Expected behaviour**: by default torch.compile misses a hook")
+    assert "skip_nnmodule_hook_guards = False" in lines(found)[1]
+
+
+def test_a_fault_of_the_scripts_own_backend_goes_to_nobody_on_call():
+    executor = FakeExecutor(
+        lambda each: passing() if each.override else failing(backends=["custom"]), torch=releases(["2.6.0"])
+    )
+    found = triage(executor, "2.6.0")
+    assert lines(found)[0].startswith("**Fails only with the script's own backend**")
+    assert labels_for(REPORT, found, PROFILES["pytorch"]) == []
+
+
 def test_a_function_that_is_traced_to_its_end_with_nothing_to_compile_passes():
     assert triage(always(passing(graphs=0, traced_whole=True)), "2.6.0").status == "not-reproduced"
 

@@ -9,7 +9,7 @@ from bot.reading.reader import read_issue
 from bot.reading.report import Issue
 from bot.writing.history import trials_in
 from testkit.fake_executor import SCRIPT, FakeExecutor, error, failing, job, passing, releases
-from workers.schema.observation import BrokenContract, Comparison, Observation, Run
+from workers.schema.observation import BrokenContract, Comparison, CompileEvent, Observation, Run
 from workers.schema.triage import ReportedFailure, form_of_reproducer
 from workers.search.investigate import investigate
 from workers.verdict.tie import is_the_reported_error
@@ -106,11 +106,37 @@ def test_a_wrong_result_needs_a_tie(seen, script, version, fields, tie):
 
 
 @pytest.mark.parametrize(
-    ("title", "status"), [("No set.union in Dynamo", "reproduced"), ("It fails", "inconclusive")]
+    ("title", "status"),
+    [
+        ("No set.union in Dynamo", "reproduced"),
+        ("`merge_keys` breaks", "reproduced"),
+        ("It fails", "inconclusive"),
+    ],
 )
 def test_with_no_version_and_no_date_the_title_must_name_what_fails(title, status):
-    refused = failing(error(message="call_method SetVariable union", user_code="return a.union(b)"))
+    refused = failing(
+        error(
+            message="call_method SetVariable union",
+            user_code="return a.union(b)",
+            library_function="merge_keys",
+        )
+    )
     assert answer(on("2.4.0", refused), torch=None, failure=None, title=title).status == status
+
+
+@pytest.mark.parametrize(
+    ("quoted", "tie"),
+    [
+        ("V0101 guards.py:1] [__recompiles]  - 6/0: L['rate'] == 1.5", "quoted output"),
+        ("- 0/1: rate == 1.5  # f.py:3", "quoted output"),
+        ("- 0/1: L['drop_rate'] == 1.5", None),
+        ("- 0/1: L['rate'] == 1.55", None),
+    ],
+)
+def test_a_recompile_is_tied_by_its_guard(quoted, tie):
+    event = CompileEvent(kind="recompile", reason="f: 0/0: rate == 1.5  # repro.py:4")
+    seen, reported = passing(calls=4, recompiles=3, events=[event]), ReportedFailure(kind="recompile")
+    assert answer(lambda each: seen, script=ON_A_GPU, failure=reported, output=[quoted]).tie == tie
 
 
 def test_where_the_issue_says_that_a_cpu_is_right_a_cpu_proves_nothing():

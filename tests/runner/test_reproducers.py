@@ -60,6 +60,19 @@ def test_it_fails_with_the_fault_and_passes_without(runner, python, name):
     assert [run.exit_status for run in runs] == [1, 0], runs
 
 
+def test_recompiles_are_counted_where_torch_logs_none(runner, python):
+    script = (
+        PRELUDE
+        + "f = torch.compile(lambda m: m(x), backend='eager')\nfor _ in range(4):\n    f(nn.Linear(200, 2))"
+    )
+    old, new = (Cell(python=python, device="cpu", packages={"torch": each}) for each in ("2.4.1", "2.6.0"))
+    seen = runner.observe(Experiment(script, {}, old), print).observation
+    failure = failures_in(seen, "recompile")[0]
+    *_, text = Reproducers(ScriptVariant(script), {}).for_failure(failure, seen, ASSUMED_RATE)
+    runs = [runner.observe(Experiment(text, {}, cell, is_reproducer=True), print) for cell in (old, new)]
+    assert [run.observation.reproducer.exit_status for run in runs] == [1, 0]
+
+
 def test_nothing_of_ours_is_loaded_or_can_be(runner, python):
     cell = Cell(python=python, device="cpu", packages={"torch": "2.6.0"})
     looks = "import importlib.util as u, sys\nprint(u.find_spec('repro_templates'), 'torch' in sys.modules)"

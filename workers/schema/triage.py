@@ -319,10 +319,11 @@ class Design(Message):
         "fixed dimension",
         "guarded float",
         "guard",
+        "default",
         "random numbers",
         "rounding",
     ]
-    words: str | None = None  # torch's own: its explanation, or the guard that failed
+    words: str | None = None  # torch's own: its explanation, the guard that failed, or a setting
 
 
 class Findings(History, Worded):
@@ -375,6 +376,11 @@ class Findings(History, Worded):
         if self.design is None or self.design.kind == "not supported yet":
             return None
         return self.design.kind != "bug"
+
+    @property
+    def is_only_with_own_backend(self) -> bool:
+        """Tell whether nothing shows that torch has a part in the failure."""
+        return self.place == "custom backend" and self.by_design is not False
 
     @property
     def traced_package(self) -> str | None:

@@ -27,7 +27,11 @@ from workers.verdict import gate
 FOUND = ("reproduced", "known-failure")
 SETTLED = ("not-a-compile-bug", "not-reproduced", "needs-repro")  # no other variant of the script is tried
 # The script fails as reported, and no other variant would bring the witness that is lacking.
-UNPROVED = (Reason("fails-by-itself"), Reason("perhaps-own-mistake"), Reason("seen-once"))
+UNPROVED = (
+    Reason("fails-by-itself"),
+    Reason("perhaps-own-mistake"),
+    Reason("seen-once"),
+)
 NO_FURTHER = (Reason("fails-in-eager"), Reason("not-installed"), Reason("stops-on-cpu"))
 
 
@@ -111,7 +115,7 @@ def _follow(
             further = _follow(script, job, pool, template, [*repairs, repair])
             if repair.kind not in GUESSES or further.why not in NO_FURTHER:
                 return further
-        misses.append((_progress(seen), found))
+        misses.append((_progress(seen, found), found))
         if found.status in SETTLED or found.passes_as_written or found.measurement:
             return found
         plan = plan.narrowed()
@@ -120,10 +124,11 @@ def _follow(
     return max(misses, key=lambda miss: miss[0])[1]
 
 
-def _progress(seen: Observation) -> tuple[bool, bool, bool]:
+def _progress(seen: Observation, found: Findings) -> tuple[bool, ...]:
     """Rank a variant by how far its script got. The reason of the furthest says most."""
     eager, compiled = seen.eager, seen.compiled
     return (
+        found.why in (Reason("no-tie"), Reason("no-tie-on-cpu")),
         bool(eager and eager.calls),
         bool(compiled and compiled.graphs),
         bool(eager and eager.ended == "finished"),

@@ -3,7 +3,7 @@
 import re
 
 from workers.schema.observation import Observation, TorchAdvice
-from workers.schema.triage import Design
+from workers.schema.triage import Design, Workaround
 from workers.verdict.failure import Failure, is_explained_check
 from workers.verdict.same_failure import REFUSALS
 
@@ -18,6 +18,12 @@ STATES_A_LIMIT = re.compile(
 )
 # torch raises these for a script's mistake, but also where its own reasoning about shapes falls short.
 ABOUT_SHAPES = {"ConstraintViolationError", "GuardOnDataDependentSymNode"}
+# With the defaults of these settings torch knowingly departs from eager, and it offers each as the way back.
+TRADE_OFFS = {
+    "torch._dynamo.config.skip_nnmodule_hook_guards": "misses a hook that is added or removed later",
+    "torch._dynamo.config.use_numpy_random_stream": "draws numpy's random numbers from torch's generator",
+    "torch._functorch.config.backward_pass_autocast": "keeps autocast on for the backward pass",
+}
 
 
 def design_of(on_the_baseline: Failure, failure: Failure, seen: Observation) -> Design | None:
@@ -46,6 +52,12 @@ def design_of(on_the_baseline: Failure, failure: Failure, seen: Observation) -> 
     if error and not is_refusal and STATES_A_LIMIT.search(words or ""):
         return Design(kind="limit", words=words)
     return None
+
+
+def design_of_a_default(fixes: list[Workaround]) -> Design | None:
+    """Explain a failure that goes away with one of the settings that exist for it."""
+    settings = [name for fix in fixes if fix.verified and fix.override for name in fix.override.settings]
+    return next((Design(kind="default", words=name) for name in settings if name in TRADE_OFFS), None)
 
 
 def _of_guards(seen: Observation) -> Design | None:

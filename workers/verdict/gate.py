@@ -13,7 +13,7 @@ from workers.schema.observation import BrokenContract, Run
 from workers.schema.reasons import Reason, ReasonCode
 from workers.schema.triage import Cell, Design, Findings, History, Job, Outcome, Override, Status, Workaround
 from workers.verdict import blaming, clearing, observations
-from workers.verdict.design import design_of, design_of_a_pass
+from workers.verdict.design import design_of, design_of_a_default, design_of_a_pass
 from workers.verdict.evidence import CandidateFailure, Evidence, Proposal, SearchScope
 from workers.verdict.failure import Failure
 from workers.verdict.layers import CompilerLocation, locate
@@ -237,7 +237,7 @@ def _with_claims(
         tie=verdict.tie.value,
         failure_rate=None if rate.is_steady else (len(verdict.bad.trials), len(answered)),
         measurement=candidate.measurement,
-        design=_design(verdict, evidence, histories),
+        design=_design(verdict, evidence, histories, in_place),
         traced=None if template else candidate.failure.place,
         torch_says=_reason_given(candidate.failure),
         others=histories[1:],
@@ -249,7 +249,9 @@ def _with_claims(
     )
 
 
-def _design(verdict: Reproduced, evidence: Evidence, histories: list[History]) -> Design | None:
+def _design(
+    verdict: Reproduced, evidence: Evidence, histories: list[History], fixes: list[Workaround]
+) -> Design | None:
     """Only a failure that the newest release has too may be meant."""
     for history in histories[:1]:
         newest = [
@@ -257,7 +259,9 @@ def _design(verdict: Reproduced, evidence: Evidence, histories: list[History]) -
         ]
         for trial in (trial for cell in newest for trial in evidence.trials_in(cell)):
             if failure := evidence.judge.bug_in(trial.observation):
-                return design_of(verdict.candidate.failure, failure, trial.observation)
+                return design_of(
+                    verdict.candidate.failure, failure, trial.observation
+                ) or design_of_a_default(fixes)
     return None
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, Self
 
+from repro_templates.harness.request import MOST_ERRORS
 from workers.schema.kinds import Kind
 from workers.schema.observation import Error, Observation, Run
 from workers.schema.reasons import Reason, ReasonCode
@@ -31,7 +32,7 @@ class Judge:
     of_setup: bool = False  # the bug may be one that is otherwise set aside
     must_raise: bool = False  # True for an exception that compiling loses
     needs_calls: bool = True  # False for a bug in the wrapper that torch.compile returns
-    reported_call: int | None = None  # the call that raises the bug; a release is judged there
+    reported: Error | None = None  # the bug, if a call raises it; a release is judged at that call
     is_alike: Callable[[Failure], bool] = lambda failure: False  # the bug, moved to another call
     is_noisy: ClassVar[bool] = False  # whether a single trial may be wrong
 
@@ -42,7 +43,7 @@ class Judge:
             partial(same_bug, failure),
             must_raise=failure.aspect == "exception",
             needs_calls=not failure.on_the_wrapper,
-            reported_call=failure.error.call if failure.kind == "error" and failure.error else None,
+            reported=failure.error if failure.kind == "error" else None,
             is_alike=partial(is_alike, failure),
         )
 
@@ -58,7 +59,7 @@ class Judge:
         failures = self.failures(observation)
         if bug := next(filter(self.is_the_bug, failures), None):
             return "bad", Reason("the-bug", bug.kind)
-        if self._fails_only_later(observation, failures):
+        if self._fails_only_elsewhere(observation, failures):
             return "good", Reason("fails-later")
         if others := [failure for failure in failures if not failure.incidental]:
             return "other", Reason("another-failure", others[0].kind)
@@ -67,16 +68,25 @@ class Judge:
         has_graph_break = observation.compiled and observation.compiled.graph_breaks
         return "good", Reason("graph-break") if has_graph_break else None
 
-    def _fails_only_later(self, observation: Observation, failures: list[Failure]) -> bool:
-        """Tell whether the reported call runs and matches eager, and a later call raises another error."""
+    def _fails_only_elsewhere(self, observation: Observation, failures: list[Failure]) -> bool:
+        """Tell whether the reported call runs and matches eager, and other calls raise other errors."""
         eager, compiled, comparison = observation.eager, observation.compiled, observation.comparison
-        call = self.reported_call
-        if call is None or not (eager and compiled and comparison and compiled.error):
+        if not (self.reported and self.reported.call is not None and eager and compiled and comparison):
             return False
-        errors = [*eager.call_errors, *compiled.call_errors, compiled.error]
+        call, line = self.reported.call, self.reported.calling_line
+
+        def is_elsewhere(error: Error) -> bool:
+            if error.call is None or error.call == call:
+                return False
+            # A release that gets further in an earlier `try` gives the reported call another number.
+            return error.call > call or error.calling_line != line
+
+        errors = [*compiled.call_errors, *filter(None, [compiled.error])]
         return (
-            all(error.call is not None and error.call > call for error in errors)
-            and eager.calls > call
+            any(failure.kind == "error" for failure in failures)
+            and 0 < len(compiled.call_errors) < MOST_ERRORS
+            and all(map(is_elsewhere, [*eager.call_errors, *errors]))
+            and min(eager.calls, compiled.calls) > call
             and not any(map(self.is_alike, failures))
             and not compiled.swallowed
             and "frame" not in compiled.skipped_for_gpu

@@ -76,6 +76,8 @@ class Reproducers:
         elif failure.kind == "recompile":
             recompiles = min(compiled.recompiles, EXPECTED_RECOMPILES + 1)
             yield self._render("recompile", [], logs="recompiles", recompiles=recompiles)
+            # torch logs no recompile where it has dropped the old graph, as when a guarded object has died.
+            yield self._render("graphs", [], graphs=compiled.graphs - compiled.recompiles + recompiles)
         if failure.kind == "wrong-result":
             yield from self._for_difference(failure, seen, seeds)
 

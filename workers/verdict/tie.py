@@ -3,12 +3,13 @@
 import re
 from enum import StrEnum
 
+from repro_templates.harness.request import short_guard
 from workers.schema.kinds import KINDS
 from workers.schema.observation import Error, Observation
 from workers.schema.triage import Job, ReportedFailure
 from workers.script.variants import ScriptVariant
 from workers.verdict.failure import COUNT, FIRM_ASPECTS, Failure, is_own_check
-from workers.verdict.same_failure import REFUSALS, message_contains, messages_match, words_of
+from workers.verdict.same_failure import ON_EVERY_STACK, REFUSALS, message_contains, messages_match, words_of
 
 # The reporter's own names may not be the script's, and a path is no name.
 DOTTED_NAME = re.compile(r"(?<![\w./])(?!self\.|__main__\.)[A-Za-z_]\w*(?:\.(?!py\b)[A-Za-z_]\w+)+")
@@ -22,6 +23,9 @@ BREAK_ON_PURPOSE = re.compile(r"\bdisable\(\)|\bgraph_break\b")
 TELLING_WORDS = 6
 # A printed line of this length is taken for the issue's also inside a longer one.
 TELLING_LENGTH = 12
+# The function and the number of its compilation come before a guard, and its origin after it.
+AROUND_A_GUARD = re.compile(r"^\S+: (?:\d+/\d+: )?|  #.*")
+OBJECT_ID = re.compile(r"\d{7,}")
 
 
 class Tie(StrEnum):
@@ -195,11 +199,14 @@ def _names_only_the_class(reported: ReportedFailure | None) -> bool:
 
 
 def _is_named_in_the_title(failure: Failure, job: Job) -> bool:
-    """Tell whether the title has the kind of failure, or a name that both the error and its line have."""
-    if failure.error and failure.error.has_traced_line:
-        message = failure.error.message.partition("from user code")[0]
-        names = words_of(message) & words_of(failure.error.user_code or "") & words_of(job.title)
-        return bool(names - NO_SUBJECT - IN_ANY_TITLE)
+    """Tell whether the title has the kind of failure, or names what Dynamo was tracing when it failed."""
+    if (error := failure.error) and error.has_traced_line:
+        message = error.message.partition("from user code")[0]
+        names = words_of(message) & words_of(error.user_code or "")
+        names |= words_of(error.library_function or "") - ON_EVERY_STACK
+        return bool((names & words_of(job.title)) - NO_SUBJECT - IN_ANY_TITLE)
+    if failure.kind == "recompile" and re.search(r"(?i)\bguard|speciali[sz]", job.title):
+        return True
     keywords = KINDS[failure.kind].keywords
     return failure.kind != "wrong-result" and bool(keywords and re.search(keywords, job.title.lower()))
 
@@ -207,8 +214,13 @@ def _is_named_in_the_title(failure: Failure, job: Job) -> bool:
 def _quotes_the_guard(seen: Observation, quoted: list[str]) -> bool:
     """Tell whether the issue's log has the guard that failed here."""
     events = seen.compiled.events if seen.compiled else []
-    guards = [event.reason.partition("  #")[0].strip() for event in events if event.kind == "recompile"]
-    return any(len(guard) >= TELLING_LENGTH and guard in line for guard in guards for line in quoted)
+    guards = [AROUND_A_GUARD.sub("", event.reason).strip() for event in events if event.kind == "recompile"]
+    log = OBJECT_ID.sub("", short_guard("\n".join(quoted)))
+    return any(
+        re.search(rf"(?<![\w.]){re.escape(OBJECT_ID.sub('', guard))}(?![\w.])", log)
+        for guard in guards
+        if guard
+    )
 
 
 def _prints_the_quoted(seen: Observation, quoted: list[str]) -> bool:
