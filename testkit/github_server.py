@@ -1,7 +1,9 @@
 """A local GitHub for PyGithub to talk to. It checks the App's JWT, its tokens and their permissions."""
 
 import base64
+import os
 import secrets
+import subprocess
 import time
 from collections import defaultdict
 from dataclasses import dataclass
@@ -26,6 +28,7 @@ ROUTES = {
     "get_app": ("GET", "/app"),
     "convert_manifest": ("POST", "/app-manifests/<code>/conversions"),
     "create_token": ("POST", f"/app/installations/{INSTALLATION_ID}/access_tokens"),
+    "list_installations": ("GET", "/app/installations"),
     "list_deliveries": ("GET", "/app/hook/deliveries"),
     "get_delivery": ("GET", "/app/hook/deliveries/<int:delivery_id>"),
     "get_installation": ("GET", f"{REPO}/installation"),
@@ -94,6 +97,7 @@ class GitHub(World):
         self.app.register_error_handler(HTTPException, lambda error: ({"message": error.name}, error.code))
         for name, (method, path) in ROUTES.items():
             self.app.add_url_rule(path, name, self._resolving(getattr(self, name)), methods=[method])
+        self.app.add_url_rule("/git/<owner>/<name>/<path:path>", "git", self.git, methods=["GET", "POST"])
 
     @property
     def writes(self):
@@ -112,6 +116,9 @@ class GitHub(World):
         token = secrets.token_hex()
         self.tokens[token] = request.json["permissions"]
         return {"token": token, "expires_at": shapes.stamp(time.time() + self.token_seconds)}, 201
+
+    def list_installations(self):
+        return paged([INSTALLATION_ID], shapes.installation)
 
     def list_deliveries(self):
         return paged(self.log[::-1], shapes.delivery, by="cursor")
@@ -137,6 +144,25 @@ class GitHub(World):
             abort(404)
         content = self.configs[repository].encode()
         return shapes.file(path, base64.encodebytes(content).decode(), len(content))
+
+    def git(self, owner, name, path):
+        """git's smart HTTP, served by git itself. As on GitHub, a token is the password."""
+        if not (request.authorization and request.authorization.password in self.tokens):
+            abort(401)
+        folder = self.clones.get(f"{owner}/{name}") or abort(404)
+        variables = {
+            "GIT_PROJECT_ROOT": str(folder),
+            "GIT_HTTP_EXPORT_ALL": "1",
+            "GIT_PROTOCOL": request.headers.get("Git-Protocol", ""),
+            "PATH_INFO": f"/.git/{path}",
+        }
+        for key in ("REQUEST_METHOD", "QUERY_STRING", "CONTENT_TYPE", "HTTP_CONTENT_ENCODING"):
+            variables[key] = request.environ.get(key, "")
+        served = subprocess.run(
+            ["git", "http-backend"], input=request.get_data(), env=os.environ | variables, capture_output=True
+        )
+        headers, _, body = served.stdout.partition(b"\r\n\r\n")
+        return body, dict(line.split(": ", 1) for line in headers.decode().splitlines())
 
     def get_permission(self, repository, login):
         return shapes.permission(login, self.roles.get(login, "read"))
@@ -259,7 +285,7 @@ class GitHub(World):
         self.requests.append(request.endpoint)
         credential = request.headers.get("Authorization", "").partition(" ")[2]
         needs = {"contents": "read"} if request.endpoint == "get_file" else {"issues": "write"}
-        if request.endpoint == "convert_manifest":
+        if request.endpoint in ("convert_manifest", "git"):
             pass
         elif request.path.startswith("/app") or request.endpoint == "get_installation":
             self._check_jwt(credential)
@@ -271,6 +297,8 @@ class GitHub(World):
         return faults.pop(0) if faults else None
 
     def _after(self, response):
+        if request.endpoint == "git":  # it is no part of the REST API
+            return response
         path, body = request.environ["RAW_URI"].partition("?")[0], request.get_json(silent=True)
         reply = response.get_json(silent=True)
         self.exchanges.append(

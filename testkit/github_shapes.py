@@ -73,6 +73,7 @@ def repository(api, name, private, github_id):
         **dict.fromkeys(flags.split(), False),
         **dict.fromkeys(["description", "homepage", "language", "license", "mirror_url"]),
         **dict.fromkeys(["created_at", "pushed_at", "updated_at"], LONG_AGO),
+        "clone_url": f"{api}/git/{name}",
         "topics": [],
         "visibility": "private" if private else "public",
         "name": short,

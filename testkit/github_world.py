@@ -74,6 +74,7 @@ class World:
         self.issues = {}  # by repository and number
         self.roles = {"maintainer": "write"}  # anyone else may read
         self.configs = {}  # by repository
+        self.clones = {}  # by repository: the folder of a git checkout that holds its commits
         self.private = set()
         self.renamed = {}
         self.repository_ids = {}  # by name

@@ -15,7 +15,7 @@ from github.Requester import Requester
 from pydantic import AliasPath, AwareDatetime, BaseModel, Field
 
 from bot.github.api import GitHubError, as_github_error, pages
-from bot.github.events import Name, Repository
+from bot.github.events import Installation, Name, Repository
 from bot.github.repository import RemoteRepository
 from bot.settings import ServerSettings
 
@@ -78,18 +78,19 @@ class GitHubApp:
         with self._client(installation_id, pull_requests=pull_requests) as client:
             yield RemoteRepository(client, name, lambda: self._login)
 
-    def repository_by_id(self, installation_id: int, github_id: int) -> Repository | None:
-        """GitHub documents no address by id, so this goes through all that the installation has."""
+    def installations(self) -> list[int]:
+        with as_github_error():
+            listed = pages(self._integration.requester, "/app/installations")
+            return [Installation.model_validate(each).id for each in listed]
+
+    def repositories(self, installation_id: int) -> list[Repository]:
         with self._client(installation_id) as client:
             listed = pages(client.requester, "/installation/repositories", within="repositories")
-            return next(
-                (
-                    repository
-                    for repository in map(Repository.model_validate, listed)
-                    if repository.id == github_id
-                ),
-                None,
-            )
+            return [Repository.model_validate(each) for each in listed]
+
+    def repository_by_id(self, installation_id: int, github_id: int) -> Repository | None:
+        """GitHub documents no address by id, so this goes through all that the installation has."""
+        return next((each for each in self.repositories(installation_id) if each.id == github_id), None)
 
     @contextmanager
     def _client(self, installation_id: int, *, pull_requests: bool = False) -> Iterator[Github]:

@@ -1,6 +1,6 @@
 """A repository on GitHub, as the App's installation sees it."""
 
-from base64 import b64decode
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from urllib.parse import quote
@@ -26,6 +26,10 @@ class RepositoryFile(BaseModel):
     size: int = 0
 
 
+class CloneAddress(BaseModel):
+    clone_url: str
+
+
 class RemoteRepository:
     def __init__(self, client: Github, name: str, our_login: Callable[[], str]) -> None:
         self._requester = client.requester
@@ -35,6 +39,13 @@ class RemoteRepository:
 
     def describe(self) -> Repository:
         return Repository.model_validate(self._get(""))
+
+    def git_access(self) -> tuple[str, str]:
+        """Return the address that git fetches from, and the `Authorization` header for it."""
+        address = CloneAddress.model_validate(self._get("")).clone_url
+        assert self._requester.auth
+        credentials = f"x-access-token:{self._requester.auth.token}"
+        return address, f"Basic {b64encode(credentials.encode()).decode()}"
 
     def is_maintainer(self, login: str) -> bool:
         """Whether they have the triage role or higher. PyGithub's own call drops `user`, for custom roles."""

@@ -6,8 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from workers.environments import commits as checkouts
-from workers.environments import downloads
+from workers.environments import checkouts, downloads
 from workers.environments.cache_dir import GB, CacheDir
 from workers.environments.commits import Commits
 from workers.environments.environment import Environment

@@ -1,15 +1,14 @@
 """Commits of a pure-Python library as cells: its source is laid over a release, and nothing is built."""
 
-import subprocess
-import tarfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
-from typing import IO
 
-from workers.environments.cache_dir import CacheDir, make_folders, remove_unless_held
+from workers.environments.cache_dir import CacheDir
+from workers.environments.checkouts import kept_checkout, write_files
 from workers.environments.downloads import DownloadError, retried
 from workers.environments.environment import Environment
 from workers.environments.installer import UninstallableError
@@ -20,10 +19,6 @@ from workers.errors import InfrastructureError
 from workers.schema.channels import commit_of, commit_version
 from workers.schema.triage import Cell
 from workers.settings import PREFIX
-
-KEPT_CHECKOUTS = 8
-# Several times what transformers has.
-MOST_FILES, MOST_BYTES = 20_000, 300 * 10**6
 
 
 @dataclass(frozen=True)
@@ -70,20 +65,8 @@ class Commits:
             }
             yield replace(environment, mounts=environment.mounts | mounts, sources=tuple(mounts))
 
-    @property
-    def _checkouts(self) -> Path:
-        return self.disk.root / "checkouts"
-
-    @contextmanager
-    def _checkout(self, package: str, commit: str) -> Iterator[Path]:
-        folder = self._checkouts / f"{package}-{commit}"
-        with self.disk.using(folder.name):
-            if not folder.exists():
-                try:
-                    self._unpack(package, commit, folder)
-                except (GitError, tarfile.TarError, OSError) as error:
-                    raise UninstallableError(error) from None
-            yield folder
+    def _checkout(self, package: str, commit: str) -> AbstractContextManager[Path]:
+        return kept_checkout(self.disk, f"{package}-{commit}", partial(self._unpack, package, commit))
 
     def _unpack(self, package: str, commit: str, folder: Path) -> None:
         if package not in self.mirrors:
@@ -94,19 +77,10 @@ class Commits:
         found = mirror.git("ls-tree", "--name-only", commit, f"src/{package}", package).split()
         if not found:
             raise UninstallableError(f"the commit has neither src/{package} nor {package}")
-        with self.disk.building() as workshop:
-            if folder.exists():
-                return
-            source = workshop / "source"
-            with mirror.archive(f"{commit}:{found[-1]}") as archive:
-                _write_files(archive, source / package)
-            if not (source / package / "__init__.py").exists():  # Python would take the release's instead
-                raise UninstallableError(f"the commit's {package} is no package")
-            subprocess.run(["chmod", "-R", "a+rX", source], check=True)
-            make_folders(self._checkouts)
-            for old in sorted(self._checkouts.iterdir(), key=self.disk.last_use)[:-KEPT_CHECKOUTS]:
-                remove_unless_held(old, self.disk.locks / old.name, workshop / "evicted")
-            source.rename(folder)
+        with mirror.archive(f"{commit}:{found[-1]}") as archive:
+            write_files(archive, folder / package)
+        if not (folder / package / "__init__.py").exists():  # Python would take the release's instead
+            raise UninstallableError(f"the commit's {package} is no package")
 
 
 def _fetch(mirror: Mirror) -> None:
@@ -122,18 +96,3 @@ def _fetch(mirror: Mirror) -> None:
         retried(f"{mirror.package}'s repository", fetch)
     except DownloadError as error:
         raise InfrastructureError(f"{error}: check {PREFIX}REPOSITORIES and the network") from None
-
-
-def _write_files(archive: IO[bytes], folder: Path) -> None:
-    """Plain files alone: a link could lead out of the folder."""
-    folder.mkdir(parents=True)
-    size = 0
-    with tarfile.open(fileobj=archive, mode="r|") as tar:
-        for count, member in enumerate(tar):
-            size += member.size
-            if count > MOST_FILES or size > MOST_BYTES:
-                raise UninstallableError("the commit's package is too large")
-            path, content = folder / member.name, member.isfile() and tar.extractfile(member)
-            if content and path.resolve().is_relative_to(folder):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(content.read())

@@ -58,6 +58,7 @@ class Mirror:
     package: str
     address: str = field(repr=False)
     interrupted: threading.Event = field(default_factory=threading.Event)
+    settings: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # of git's configuration
 
     @property
     def github_name(self) -> str | None:
@@ -210,6 +211,7 @@ class Mirror:
         """The remotes are given anew each time, so that no file holds a password."""
         remotes = {"origin": self.address} | ({"upstream": self._upstream} if self._upstream else {})
         settings = [(f"remote.{name}.url", address) for name, address in remotes.items()]
+        settings += self.settings
         if self._filter:
             settings += [(f"remote.{name}.promisor", "true") for name in reversed(remotes)]
         first = int(os.environ.get("GIT_CONFIG_COUNT") or 0)

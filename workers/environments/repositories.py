@@ -1,0 +1,108 @@
+"""The repositories whose own tests a runner runs. It has no GitHub key, so the bot lends it each one."""
+
+import fcntl
+import hashlib
+import shutil
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from workers.environments.cache_dir import CacheDir, locked, size_of
+from workers.environments.checkouts import kept_checkout, write_files
+from workers.environments.downloads import DownloadError, retried
+from workers.environments.mirror import MAIN, GitError, Mirror
+from workers.errors import InfrastructureError, UnusableInputError
+
+DEPTH = 256  # commits of the default branch, which is as far back as a bisection goes
+MOST_BYTES = 10**9
+
+
+@dataclass(frozen=True)
+class GitSource:
+    """Where a repository is fetched from, and the git settings that it takes, such as a header."""
+
+    address: str
+    settings: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
+class ProjectMirror(Mirror):
+    """The recent history of one repository. `package` is its `owner/repo`."""
+
+    def head(self) -> str:
+        """Fetch the default branch, and return its newest commit."""
+        self._fetch(f"--depth={DEPTH}", "origin", f"+HEAD:{MAIN}")
+        return self.git("rev-parse", MAIN).strip()
+
+    def provide(self, commit: str) -> None:
+        if not self.resolve(commit):
+            self._fetch("--depth=1", "origin", f"{commit}:refs/kept/{commit}")
+
+    def line_from(self, commit: str) -> list[str]:
+        """Return the commit and its first parents, newest first."""
+        return self.hashes("--first-parent", commit)
+
+    def save_as(self, folder: Path) -> None:
+        """Move the repository to where another machine's git can fetch from it."""
+        self.git("symbolic-ref", "HEAD", MAIN)
+        shutil.move(self._folder, folder)
+
+    @contextmanager
+    def checkout(self, commit: str) -> Iterator[Path]:
+        """Yield a folder with the commit's files. Raises UninstallableError."""
+
+        def fill(folder: Path) -> None:
+            with self.archive(commit) as archive:
+                write_files(archive, folder)
+
+        self.provide(commit)
+        with kept_checkout(self.disk, f"{self._folder.stem}-{commit}", fill) as folder:
+            yield folder
+
+    def _fetch(self, *arguments: str) -> None:
+        """Raises InfrastructureError, or UnusableInputError if the repository is too large."""
+
+        def fetch() -> None:
+            try:
+                self._prepare()
+                self.git("fetch", "--no-tags", *arguments)
+            except GitError as error:
+                raise DownloadError(error) from None
+
+        self._folder.parent.mkdir(mode=0o700, exist_ok=True)
+        with locked(self.disk.locks / self._folder.name, fcntl.LOCK_EX):
+            try:
+                retried(f"{self.package}'s repository", fetch)
+            except DownloadError as error:
+                raise InfrastructureError(str(error)) from None
+            if size_of(self._folder) > MOST_BYTES:
+                shutil.rmtree(self._folder)
+                raise UnusableInputError(
+                    f"the last {DEPTH} commits of {self.package} take over {MOST_BYTES // 10**6} MB"
+                )
+
+    @property
+    def _local(self) -> list[Path]:
+        return []  # a shallow repository can't lend its objects
+
+    @property
+    def _folder(self) -> Path:
+        # By its name, as the bot's address may change.
+        digest = hashlib.sha256(self.package.lower().encode()).hexdigest()[:16]
+        return self.disk.root / "repositories" / f"project-{digest}.git"
+
+
+@dataclass(frozen=True)
+class Repositories:
+    disk: CacheDir
+    source_of: Callable[[str], GitSource] | None  # None where no bot lends any
+    interrupted: threading.Event = field(default_factory=threading.Event)
+
+    def mirror(self, name: str) -> ProjectMirror:
+        if self.source_of is None:
+            raise UnusableInputError(f"this needs a checkout of {name}: give its folder as --project")
+        source = self.source_of(name)
+        self.disk.create()
+        return ProjectMirror(self.disk, name, source.address, self.interrupted, source.settings)
