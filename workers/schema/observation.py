@@ -229,6 +229,31 @@ class ReproducerRun(Observed):
     output: Text = ""
 
 
+class ResultOfTest(Observed):
+    """What plain pytest says of one test. A file that can't be collected fails under its own id."""
+
+    id: Annotated[str, Field(max_length=2000)]  # from the checkout's root; "." if pytest itself can't start
+    outcome: Literal["passed", "failed", "skipped", "timed-out"]  # an expected failure counts as skipped
+    compiles: bool = False  # whether it traced anything, or ran a compiled graph
+    type: Name | None = None  # the class of the innermost exception, or the signal that killed it
+    message: Name = ""  # its first line, or the reason for the skip
+    seconds: NonNegativeFloat = 0
+
+
+class Survey(Observed):
+    """One plain run of many tests."""
+
+    results: list[ResultOfTest] = []
+    is_complete: bool = True  # False if the time or the room for results ran out first
+
+
+class RunOfTest(Observed):
+    """Marks the trial of a project's test. It has only a compiled run, which the test itself judges."""
+
+    skipped: Name | None = None  # the reason, if no selected test ran
+    is_changed: bool = False  # whether an override, an edit or a patch was applied
+
+
 class Observation(Observed):
     not_run: NotRun | None = None
     problem: Text | None = (
@@ -242,6 +267,8 @@ class Observation(Observed):
     plain: Run | None = None  # with torch.compile taken out whole; made if `eager` raised or printed
     compiled: Run | None = None
     reproducer: ReproducerRun | None = None  # a trial that has this has no other run
+    survey: Survey | None = None  # likewise
+    test: RunOfTest | None = None
     comparison: Comparison | None = None
     side_effects: list[SideEffect] = Field(default=[], max_length=20)
     prints_differ: bool = False  # between `plain` and `compiled`

@@ -8,6 +8,7 @@ from typing import Protocol
 from workers.environments.releases import Release
 from workers.schema.kinds import CostKind
 from workers.schema.observation import Observation
+from workers.schema.project import ProjectTest, SurveyScope
 from workers.schema.triage import Activity, Cell, Models, Override
 
 
@@ -44,6 +45,9 @@ class Experiment:
     measure: CostKind | None = None  # it is timed, with the machine to itself
     is_reproducer: bool = False  # the script is run once, as `python repro.py`
     shares_imports: bool = True  # False if each run must import torch itself
+    test: ProjectTest | None = None  # the script is then its file's text, or its reproducer
+    survey: SurveyScope | None = None  # all the tests that `test` selects are run once, under plain pytest
+    setup: Mapping[str, object] = field(default_factory=dict)  # of the test's project; the runner fills it in
 
 
 @dataclass(frozen=True)
