@@ -12,6 +12,7 @@ from repro_templates.models.context import StandInContext
 from repro_templates.models.patching import dynamo_probe
 
 ENTRANCES = ("forward", "encode", "decode")
+VAE_MODULES = ("diffusers.models.autoencoders.vae", "diffusers.models.vae")
 
 
 def full_size(session: StandInContext, name: str, build: Callable[[], Any], options: Json) -> Any:
@@ -52,12 +53,15 @@ def _with_real_tensors(method: Callable[..., Any]) -> Callable[..., Any]:
 
     is_compiling = dynamo_probe()
     enter, leave = torch._dynamo.disable(_to_meta), torch._dynamo.disable(_to_zeros)
+    found = (getattr(sys.modules.get(name), "DiagonalGaussianDistribution", None) for name in VAE_MODULES)
+    distributions, device = tuple(filter(None, found)), _real_device()
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        # Only from within a compiled function of the script's own.
+        # A compiled function of the script's own has called it. A graph break here would be ours, so the
+        # moves go into its graph, by code that every release of Dynamo can follow.
         if is_compiling():
-            return _to_zeros(method(*_to_meta(args), **_to_meta(kwargs)))
-        return leave(method(*enter(args), **enter(kwargs)))
+            return _to_zeros(method(*_to_meta(args), **_to_meta(kwargs)), device, distributions)
+        return leave(method(*enter(args), **enter(kwargs)), device, distributions)
 
     torch._dynamo.eval_frame.skip_code(call.__code__)
     return functools.update_wrapper(call, method)
@@ -70,22 +74,23 @@ def _real_device() -> Any:
 
 
 def _to_meta(value: Any) -> Any:
-    return _map(value, lambda tensor: tensor.to("meta"))
+    return _map(value, lambda tensor: tensor.to("meta"), ())
 
 
-def _to_zeros(value: Any) -> Any:
-    return _map(value, lambda tensor: tensor.new_zeros(tensor.shape, device=_real_device()))
+def _to_zeros(value: Any, device: Any, distributions: tuple[type, ...]) -> Any:
+    return _map(value, lambda tensor: tensor.new_zeros(tensor.shape, device=device), distributions)
 
 
-def _map(value: Any, change: Callable[[Any], Any]) -> Any:
+def _map(value: Any, change: Callable[[Any], Any], distributions: tuple[type, ...]) -> Any:
     import torch
 
     if isinstance(value, torch.Tensor):
         return change(value)
-    if type(value) in (list, tuple):
-        return type(value)([_map(item, change) for item in value])
-    if type(value).__name__ == "DiagonalGaussianDistribution":
-        return type(value)(change(value.parameters))
     if isinstance(value, dict):
-        return type(value)(**{name: _map(item, change) for name, item in value.items()})
+        return type(value)(**{name: _map(item, change, distributions) for name, item in value.items()})
+    if isinstance(value, (list, tuple)) and type(value) in (list, tuple):
+        return type(value)([_map(item, change, distributions) for item in value])
+    for distribution in distributions:
+        if isinstance(value, distribution):
+            return distribution(change(value.parameters))  # type: ignore[attr-defined]
     return value

@@ -50,7 +50,10 @@ def replace_loader(session: StandInContext, module: str, owner: str, method: str
                 return _load_real(session, load_from, cls, str(args[0]), options)
             return loader(load_from, cls, str(args[0]), options)
 
-        setattr(base, method, classmethod(load))
+        import torch._dynamo
+
+        # A script may load its model inside a compiled function.
+        setattr(base, method, classmethod(torch._dynamo.disable(load)))
 
     when_imported(module, replace)
 
