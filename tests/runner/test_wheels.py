@@ -125,3 +125,12 @@ def test_a_missing_import_is_installed_and_can_only_reproduce(machine, python, f
     work = work.model_copy(update={"installed": ["gadget"]})
     found = machine().investigate(work, lambda progress: None)
     assert (found.status, found.why and found.why.code, found.added) == (status, why, ["gadget==1.0"])
+
+
+@pytest.mark.torch
+def test_another_release_of_an_installed_project_takes_its_place(machine, index, python):
+    index.add("networkx", "0.1", "2025-07-01", ["bolt"])
+    script = "import importlib.util, networkx\nprint(networkx.__version__, importlib.util.find_spec('bolt'))"
+    cell = Cell(python=python, device="cpu", packages={"torch": "2.6.0"}, companions=["networkx==0.1"])
+    seen = machine().observe(Experiment(script, {}, cell, is_reproducer=True), lambda work: None).observation
+    assert seen.reproducer.output.split() == ["0.1", "None"]

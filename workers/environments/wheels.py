@@ -1,6 +1,6 @@
 """Packages outside the allow-list, from the public index alone. Each has a folder of its own.
 
-No code of theirs runs before the script imports it, and uv keeps nothing of them in its shared cache.
+No code of a new project runs before the script imports it, and uv keeps nothing of them in its shared cache.
 """
 
 import hashlib
@@ -13,6 +13,8 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
+
+from packaging.utils import canonicalize_name
 
 from repro_templates.harness.request import WHEELS_FOLDER
 from workers.environments.cache_dir import GB, CacheDir, size_of
@@ -61,14 +63,23 @@ class PublicWheels:
     def added_to(
         self, environment: Environment, pins: Sequence[str], python: str, interpreter: Interpreter
     ) -> Iterator[Environment]:
-        """Raises InstallError."""
+        """Raises InstallError.
+
+        Another release of a project that the environment has takes its place, without dependencies.
+        Any other project goes last on the path, so that it can hide nothing.
+        """
         with ExitStack() as stack:
-            mounts = {}
+            mounts, sources = {}, list(environment.sources)
             for position, pin in enumerate(pins):
-                name = f"wheel-{hashlib.sha256(repr((pin, interpreter)).encode()).hexdigest()[:16]}"
-                folder = mounts[f"{WHEELS_FOLDER}/{position}"] = stack.enter_context(self.disk.using(name))
-                self._provide(pin, python, interpreter, folder)
-            yield replace(environment, mounts=environment.mounts | mounts)
+                replaces = _is_installed(pin.partition("==")[0], environment)
+                digest = hashlib.sha256(repr((pin, interpreter)).encode()).hexdigest()[:16]
+                name = f"wheel-{digest}-alone" if replaces else f"wheel-{digest}"
+                inside = f"{WHEELS_FOLDER}/{position}"
+                mounts[inside] = stack.enter_context(self.disk.using(name))
+                self._provide(pin, python, interpreter, mounts[inside], is_alone=replaces)
+                if replaces:
+                    sources.append(inside)
+            yield replace(environment, mounts=environment.mounts | mounts, sources=tuple(sources))
 
     def _allows(self, name: str) -> bool:
         is_project = PROJECT_NAME.fullmatch(name) and name not in {*PROVIDED} - {
@@ -76,7 +87,9 @@ class PublicWheels:
         }  # a CPU's torch has none
         return bool(is_project) and any(fnmatchcase(name, pattern) for pattern in self.patterns)
 
-    def _provide(self, pin: str, python: str, interpreter: Interpreter, folder: Path) -> None:
+    def _provide(
+        self, pin: str, python: str, interpreter: Interpreter, folder: Path, *, is_alone: bool
+    ) -> None:
         name, _, version = pin.partition("==")
         if not self._allows(name):
             raise InstallError(f"{name} is not among the wheels that this runner installs")
@@ -92,6 +105,7 @@ class PublicWheels:
             (workshop / "provided.txt").write_text("\n".join({*PROVIDED} - {name}))
             options = ["--only-binary", ":all:", "--excludes", str(workshop / "provided.txt")]
             options += ["--python", str(interpreter.executable), "--target", str(workshop / "packages")]
+            options += ["--no-deps"] if is_alone else []
             date = release.date_for(python)
             options += ["--exclude-newer", (date + GRACE).isoformat()] if date else []
             try:
@@ -115,3 +129,8 @@ class PublicWheels:
         if size_of(workshop) > self.max_bytes:
             raise InstallError(f"with its dependencies it takes over {self.max_bytes / GB:g} GB")
         check_uv(uv.returncode, errors.read_text(errors="replace"), self.disk.root)
+
+
+def _is_installed(project: str, environment: Environment) -> bool:
+    records = environment.folder.glob("venv/lib/*/site-packages/*.dist-info") if environment.folder else ()
+    return any(canonicalize_name(record.name.partition("-")[0]) == project for record in records)
