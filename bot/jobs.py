@@ -13,6 +13,7 @@ from workers.errors import UnusableInputError
 from workers.schema.triage import Device, Findings, Job, Matrix
 from workers.settings import Settings
 from workers.verdict import gate
+from workers.verdict.rewritten import quotes_an_error
 
 LIBRARY_NAME = re.compile(r"[A-Z][a-z]\w+|\w+_\w{3,}")
 MOST_LACKING = 3
@@ -76,23 +77,23 @@ def parse_versions(text: str) -> dict[str, list[str]]:
 
 
 def plan(report: Report, matrix: Matrix) -> Job | Findings:
-    if not (report.is_compile and report.is_defect):
+    if not ((report.is_compile and report.is_defect) or report.given_script):
         return gate.without_a_failure(is_compile=report.is_compile)
-    # A run may find a library's name in torch, or fail before it gets there. Any other may be a tensor's.
-    may_run = len(report.undefined_names) <= MOST_LACKING and (
-        report.tensors or all(map(LIBRARY_NAME.fullmatch, report.undefined_names))
-    )
-    snippet = report.snippet if may_run and not report.syntax_error else None
-    if not (snippet or report.known_failures):
+    snippet = report.snippet if _may_run(report) else None
+    if not (snippet or report.known_failures or report.links or report.issue_text or report.given_script):
         return gate.without_trials(None)
     return Job(
         snippet=snippet,
         earlier_snippets=report.earlier_snippets,
+        links=report.links,
+        given_script=report.given_script,
+        issue_text=report.issue_text,
         title=report.title,
         is_script=report.is_script,
         output=report.output,
         named_packages=report.named_packages,
         installed=report.installed,
+        passes_through=[name for name in report.passes_through if name in report.installed],
         tensors=report.tensors,
         known_failures=report.known_failures,
         variables=report.variables,
@@ -107,3 +108,12 @@ def plan(report: Report, matrix: Matrix) -> Job | Findings:
         uncomment=report.uncomment,
         matrix=matrix,
     )
+
+
+def _may_run(report: Report) -> bool:
+    """Tell whether a run could get past the script's undefined names, or fail as quoted before them."""
+    names = report.undefined_names
+    if report.syntax_error or len(names) > MOST_LACKING:
+        return False
+    may_be_in_torch = all(map(LIBRARY_NAME.fullmatch, names))
+    return may_be_in_torch or bool(report.tensors) or quotes_an_error(report.failure)

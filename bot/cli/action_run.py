@@ -1,4 +1,4 @@
-"""The step `run`: runs the scripts in the sandbox. It needs no token, and never calls GitHub."""
+"""The step `run`: runs the scripts in the sandbox. It needs no token, and writes nothing to GitHub."""
 
 import logging
 import secrets
@@ -60,6 +60,8 @@ class AssignmentRunner:
 
     def _triage(self, assignment: Assignment) -> None:
         job = assignment.job
+        if is_on_self_hosted_runner():  # a maintainer's approval covers only the scripts in the issue
+            job = job.without_unseen_scripts()
         moved_to_cpu = job.matrix.device == "cuda" and not self._has_gpu()
         if moved_to_cpu:
             job = job.model_copy(update={"matrix": job.matrix.model_copy(update={"device": "cpu"})})

@@ -79,8 +79,7 @@ def _summary(report: "Report") -> str:
         "undefined": ", ".join(report.undefined_names),
         "syntax error": report.syntax_error,
         "labels": ", ".join(_labels(report)),
-        "script": report.snippet
-        or ("behind a link, which is never fetched" if report.script_link else "none"),
+        "script": report.snippet or ("behind a link" if report.script_link else "none"),
     }
     lines = (
         f"{name:15}{value}".rstrip().replace("\n", "\n" + " " * 15) for name, value in rows.items() if value

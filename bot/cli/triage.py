@@ -30,6 +30,12 @@ def triage(
             metavar="FILE", help="Also write the reproducer: a script that exits 1 while the bug is there."
         ),
     ] = None,
+    script: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE", help="Run this script in place of the issue's, against its quoted error."
+        ),
+    ] = None,
     device: flags.Device = None,
     python: flags.Python = None,
     versions: flags.Versions = None,
@@ -60,7 +66,7 @@ def triage(
     from bot.jobs import default_matrix, plan
     from bot.reading.reader import read_issue
     from bot.settings import LabelSettings
-    from bot.sources import load_issue
+    from bot.sources import load_issue, load_script
     from workers.environments.interpreters import inspect_interpreter
     from workers.execution.runner import Runner
     from workers.follow_ups.steps import skip_reason, unanswered
@@ -97,6 +103,8 @@ def triage(
         pull_requests=pull_requests_in(pull_requests or (), issue.name),
     )
     report = read_issue(issue)
+    if script:
+        report = report.model_copy(update={"given_script": load_script(script)})
     output = Output(
         issue,
         source,
@@ -113,6 +121,8 @@ def triage(
         output.finish(job, unanswered(requested, FollowUpResult(), skip_reason(job) or ""))
         return
 
+    if no_sandbox:
+        job = job.without_unseen_scripts()
     own = inspect_interpreter(interpreter) if interpreter else None
     settings, followed = RunnerSettings.load(), FollowUpResult()
     with closing(

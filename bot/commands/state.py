@@ -17,6 +17,7 @@ SCRIPT_FIELDS = (
     "tensors",
     "syntax_error",
     "script_link",
+    "links",
     "other_code",
     "uncomment",
     "variables",

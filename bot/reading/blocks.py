@@ -23,6 +23,11 @@ HTML_CODE_START = re.compile(
 )
 HTML_CODE_END = re.compile(r"(?:</code>\s{0,9})?</pre>|^</code>$", re.MULTILINE)
 LEAD_CHARACTERS = 200
+FILE_NAME = re.compile(
+    r"(?<![\w.-])(\w[\w-]{0,60}\.(?:py|jsonl?|ya?ml|toml|txt|csv|tsv|ini|cfg))\b(?![.(]\w)"
+)
+FILE_COMMENT = re.compile(r"(?:#|//) ?(?:(?i:file)(?:name)?: ?)?[\w./-]{1,200}:?")
+OUTPUT_OF = re.compile(r"\b(?:output|prints|logs?|python3?) (?!title|filename)", re.IGNORECASE)
 CAPTION = re.compile(
     r"(?:<details> ?)?<summary>(.*)</summary>|#{1,6} (.*)|\*\*(.*)\*\*:?|[-=]{2,}+(.*?)[-=]{2,}|(.*):"
 )
@@ -37,6 +42,17 @@ class Block:
     language: str = ""
     heading: str = ""  # of the section that it stands in
     lead: str = ""  # the words just before it
+    info: str = ""  # what follows the opening fence, such as `json title="config.json"`
+
+    @property
+    def file_name(self) -> str | None:
+        """The file that the fence's title, a comment on its first line, or the words before it name."""
+        first_line = self.lines[0] if self.lines and FILE_COMMENT.fullmatch(self.lines[0]) else ""
+        for caption in (self.info, first_line, self.lead):
+            names = set(FILE_NAME.findall(caption))
+            if len(names) == 1 and not OUTPUT_OF.search(caption):
+                return str(names.pop())
+        return None
 
 
 def split_blocks(text: str) -> list[Block]:
@@ -44,9 +60,10 @@ def split_blocks(text: str) -> list[Block]:
         text = HTML_CODE_END.sub("\n```\n", HTML_CODE_START.sub("\n```\n", text))
     blocks: list[Block] = []
     heading = lead = ""
-    for lines, language in _stretches(text.split("\n")):
-        if language is not None:
-            blocks.append(Block(lines, True, language, heading, lead))
+    for lines, named in _stretches(text.split("\n")):
+        if named is not None:
+            language = "".join(LANGUAGE.findall(named)[:1]).lower()
+            blocks.append(Block(lines, True, language, heading, lead, named[:LEAD_CHARACTERS]))
             lead = ""
         elif any(lines):
             blocks.append(Block(lines, heading=heading))
@@ -65,7 +82,7 @@ def lead_of(lines: list[str], position: int) -> str:
 
 
 def _stretches(lines: list[str]) -> Iterator[tuple[list[str], str | None]]:
-    """Runs of lines, each with its fence's language, or with None outside of fences."""
+    """Runs of lines, each with what follows its opening fence, or with None outside of fences."""
     position = 0
     prose: list[str] = []
     while position < len(lines):
@@ -80,7 +97,7 @@ def _stretches(lines: list[str]) -> Iterator[tuple[list[str], str | None]]:
         prose = []
         named = LANGUAGE.fullmatch(rest)
         content, position = _fenced_lines(lines, position, fence, quote_depth)
-        yield (content, named[1].lower()) if named else ([rest, *content], "")
+        yield (content, rest) if named else ([rest, *content], "")
     yield prose, None
 
 

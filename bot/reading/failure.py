@@ -235,6 +235,7 @@ def _with_exception(
         raised_in=raised.raised_in,
         library_function=raised.library_function,
         traced_packages=list(raised.traced_packages),
+        explanation=raised.explanation,
     )
 
 

@@ -7,14 +7,15 @@ from itertools import islice
 from packaging.utils import canonicalize_name
 
 from bot.reading.posts import ParsedPost
-from workers.environments.packages import ALLOWED, NEIGHBOURS, project_of
+from bot.reading.versions import packages_in_paths
+from workers.environments.packages import ALLOWED, NEIGHBOURS
 
 MOST_PACKAGES, MOST_LINES, LONGEST_LINE = 500, 40, 300
-IN_A_PATH = re.compile(r"-packages[/\\]([A-Za-z]\w{0,60})[/\\]")
 INSTALL = re.compile(r"\b(?:pip3? install|uv add|poetry add|conda install)((?: +[^\s`;&|#]{1,100}){1,30})")
 REQUIREMENT = re.compile(r"""["']?([A-Za-z][\w.-]{0,60})(?:[\[=<>~].*)?["']?""")
 # What follows these is a file, a folder or an index, and no project.
 TAKES_A_VALUE = re.compile(r" (?:-[rcefi]|--[\w-]*(?:url|links|requirement|constraint|editable|target)) +\S+")
+INTO_THE_COMPILER = re.compile(r"torch[/\\]_(?:dynamo|inductor|functorch|export)|from user code")
 OF_INSTALLING = re.compile(r"install|is present")
 SHOWS_VALUES = re.compile(r"(?:tensor\(|torch\.Size\(|\[-?\d).*")
 LOOKS_PRINTED = re.compile(r"\d|True|False|nan|inf|None|torch\.")
@@ -29,10 +30,17 @@ def installed_packages(text: str, with_versions: Iterable[str]) -> list[str]:
     requirements = (REQUIREMENT.fullmatch(word) for words in commands for word in words.split())
     names = [
         *with_versions,
-        *map(project_of, dict.fromkeys(IN_A_PATH.findall(text))),
+        *packages_in_paths(text),
         *(canonicalize_name(found[1]) for found in requirements if found),
     ]
     return list(dict.fromkeys(names))[:MOST_PACKAGES]
+
+
+def packages_under_the_compiler(text: str) -> list[str]:
+    """Return the projects that a traceback passes through once it is in the compiler, the innermost first."""
+    entry = INTO_THE_COMPILER.search(text)
+    names = packages_in_paths(text[entry.start() :]) if entry else []
+    return [name for name in reversed(names) if name != "torch"][:MOST_PACKAGES]
 
 
 def named_packages(words: str, script: str) -> list[str]:

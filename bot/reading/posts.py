@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Container
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from bot.reading.blocks import Block, split_blocks
@@ -28,12 +28,14 @@ class ParsedPost:
     words: str  # what its author wrote, without code, logs and tracebacks
     pieces: list[CodeFragment]
     shows_output: bool  # something that is not code stands in a fence, or a session was pasted
+    files: dict[str, str] = field(default_factory=dict)  # the blocks whose captions name a file
 
 
 def parse_post(body: str, author: str | None) -> ParsedPost:
     text = _without_comments(clean(body))
     words: list[str] = []
     pieces: list[CodeFragment] = []
+    files: dict[str, str] = {}
     shows_output = False
     fenced = ONE_LINE_SCRIPT.sub(r"```\n\1\n```", BACKTICKED_CODE.sub(r"```\n\1\n```", text))
     for block in split_blocks(fenced):
@@ -42,12 +44,15 @@ def parse_post(body: str, author: str | None) -> ParsedPost:
         found = list(islice(find_pieces(block, is_output, runs), MAX_PIECES - len(pieces)))
         pieces += found
         if block.is_fenced:
+            if block.file_name and len(files) < MAX_PIECES and not any(is_output):
+                files.setdefault(block.file_name, "\n".join(block.lines))
             opening = "\n".join([block.heading, *block.lines[:3]])
             is_environment = re.search("version|environment|system", opening, re.IGNORECASE)
             shows_output |= bool(pieces) and not found and not is_environment and not _only_warns(block)
         else:
             words += _own_lines(block, is_output, runs)
-    return ParsedPost(author, _unescaped(text), "\n".join(words), pieces, shows_output or ">>> " in text)
+    shows_output |= ">>> " in text
+    return ParsedPost(author, _unescaped(text), "\n".join(words), pieces, shows_output, files)
 
 
 def take_script(body: str) -> ParsedPost:

@@ -1,13 +1,12 @@
 """Issue in, Report out."""
 
-import re
-
 from bot.reading.classify import find_evidence, is_defect, third_party_backend
 from bot.reading.corrections import with_corrections
 from bot.reading.devices import device_it_takes
 from bot.reading.environment import merge, read_commit, read_environment
 from bot.reading.failure import is_intermittent, read_failure, read_further_errors
-from bot.reading.mentions import installed_packages, named_packages, shown_output
+from bot.reading.links import ANY_SCRIPT_LINK, links_to_fetch
+from bot.reading.mentions import installed_packages, named_packages, packages_under_the_compiler, shown_output
 from bot.reading.posts import ParsedPost, parse_post, take_script, without_idle_code
 from bot.reading.report import Issue, Report
 from bot.reading.shapes import described_tensors
@@ -21,14 +20,11 @@ from bot.reading.variables import read_ranks, read_variables
 from workers.environments.packages import ALLOWED
 from workers.known import fitting
 from workers.schema.triage import ReportedEnvironment, ReportedFailure
+from workers.script.language_model import LONGEST_ISSUE, ModelSettings, excerpt
+from workers.verdict.rewritten import quotes_an_error
 
 LONGEST_TITLE = 2000  # GitHub allows 256; a text file's first line may be a whole log
 MOST_EARLIER_SCRIPTS = 2
-SCRIPT_LINK = re.compile(
-    r"https?://(?:gist\.github(?:usercontent)?\.com|colab\.research\.google\.com|(?:www\.)?kaggle\.com/code"
-    r"|pastebin\.com|[^\s)]{1,300}\.ipynb|github\.com/[^\s)]{0,200}files/[^\s)]{1,200}\.(?:py|zip)\b)"
-    r"|(?i:repro|script|example)[^\n]{0,60}https?://[^\s)]{1,300}\.py\b"
-)
 
 
 def read_issue(issue: Issue) -> Report:
@@ -107,7 +103,9 @@ def read_issue(issue: Issue) -> Report:
         other_code=other_code or thread.has_further_code or len(commands) > 1,
         uncomment=uncomment,
         script_link=not (script and script.is_runnable)
-        and any(SCRIPT_LINK.search(post.text) for post in posts),
+        and any(ANY_SCRIPT_LINK.search(post.text) for post in posts),
+        links=[] if issue.is_script or (script and script.is_repro) else links_to_fetch(told),
+        issue_text=_text_for_the_model(issue, title, written, failure),
         variables=read_variables(posts[written.index(source)].text),
         ranks=read_ranks(told),
         failure=failure,
@@ -115,12 +113,22 @@ def read_issue(issue: Issue) -> Report:
         output=shown_output(source, script.code) if script and may_be_silent else [],
         # Looking a name up would tell it to the public index.
         installed=[name for name in installed if name in ALLOWED or not issue.is_private],
+        passes_through=[name for name in packages_under_the_compiler(told) if name in environment.packages],
         named_packages=named_packages(f"{title}\n{words}", script.effective_code) if script else [],
         intermittent=not issue.is_script and is_intermittent(title, posts),
         known_failures=[known.name for known in fitting(failure, told)],
         backend=third_party_backend(title, told),
         is_defect=issue.is_script or is_defect(title, opening, failure, script),
     )
+
+
+def _text_for_the_model(
+    issue: Issue, title: str, posts: list[ParsedPost], failure: ReportedFailure | None
+) -> str | None:
+    """Return the issue's words, if the operator's language model may see them and has an error to aim at."""
+    if not (quotes_an_error(failure) and ModelSettings.load().may_see(is_private=issue.is_private)):
+        return None
+    return excerpt("\n\n".join([title, *(post.text for post in posts)]), LONGEST_ISSUE)
 
 
 def _is_bot(author: str | None) -> bool:

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from pydantic import BaseModel, ConfigDict
 
-from workers.schema.triage import DescribedTensor, ReportedEnvironment, ReportedFailure
+from workers.schema.triage import DescribedTensor, ReportedEnvironment, ReportedFailure, ScriptLink
 
 
 class Comment(BaseModel):
@@ -31,13 +31,17 @@ class Report(BaseModel):
     syntax_error: str | None = None  # why the snippet doesn't parse, even repaired
     other_code: bool = False  # the failing code may be other than the snippet
     uncomment: bool = False  # the text says that it fails once a line is uncommented
-    script_link: bool = False  # the script is behind a link, which we never fetch
+    script_link: bool = False  # the script is behind a link
+    links: list[ScriptLink] = []  # those that a runner may fetch it from
+    given_script: str | None = None  # from --script, in place of the issue's
+    issue_text: str | None = None  # only if the operator's language model may see it
     variables: dict[str, str] = {}
     ranks: int | None = None  # that torchrun is told to start
     failure: ReportedFailure | None = None
     further_errors: list[ReportedFailure] = []
     output: list[str] = []  # the lines that may be what the script printed
     installed: list[str] = []  # the projects that the issue shows to be packages
+    passes_through: list[str] = []  # those of them that the traceback reaches from the compiler
     named_packages: list[str] = []  # those that it speaks of, and that may change what the script does
     intermittent: bool = False  # the reporter says that it fails only now and then
     known_failures: list[str] = []  # those whose signature it has

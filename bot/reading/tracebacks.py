@@ -19,6 +19,20 @@ NAMED = re.compile(rf"\b{CLASS}")
 HEAD = re.compile(
     rf"(?<![\w.])((?:[a-z_]\w{{0,40}}\.){{1,8}}[A-Z]\w{{1,60}}|(?:\w{{1,40}}\.){{0,8}}{CLASS})(:(?!:)|$)"
 )
+# Other ways to write `Class: message`: with markup, as a repr, or as a script prints what it has caught.
+DOTTED_CLASS = rf"(?P<name>(?:[a-z_]\w{{0,40}}\.){{0,8}}{CLASS})"
+QUOTATION = r"""(?P<quote>["'`])(?P<message>.{1,1000}?)(?P=quote)"""
+SPELLINGS = [
+    re.compile(rf"(?:\*\*|<b>){DOTTED_CLASS}: (?P<message>[^*<]{{1,1000}})(?:\*\*|</b>)"),
+    re.compile(rf"(?:\*\*|<b>|`){DOTTED_CLASS}(?::\*\*|:</b>|\*\*:|</b>:|`:) (?P<message>.+)"),
+    re.compile(rf"(?:^|(?<=`)|(?<=: )|(?<=with )|(?<=raised )|(?<=raises )){DOTTED_CLASS}\({QUOTATION}\)"),
+    re.compile(rf"`?\b{DOTTED_CLASS}`?,? (?:saying|that says|with (?:the )?message):? {QUOTATION}"),
+    re.compile(rf"<class '{DOTTED_CLASS}'>:? (?P<message>.+)"),
+    re.compile(rf"(?<=[A-Z]{{2}} )[(\[]{DOTTED_CLASS}[)\]]:? (?P<message>.+)"),
+    re.compile(rf"(?:^|(?<=: )){DOTTED_CLASS}(?: : | - | ?\uff1a ?)(?P<message>.+)"),
+]
+# A class of the script's own has no module, and may have any name.
+OWN_CLASS = re.compile(rf"(?!{CLASS}|\w*Warning\b)((?:[A-Z][a-z]{{1,20}}){{2,6}}): (.+)")
 HINT = re.compile(rf"{ENDINGS}|{ODD_NAMES}")
 # These only carry another exception out of the compiler.
 WRAPPERS = frozenset(
@@ -48,6 +62,7 @@ NOT_A_MESSAGE = re.compile(
 PACKAGE = re.compile(r'File "[^"\n]{0,300}-packages[/\\](\w{1,50})[/\\]')
 MARKED_LINE = re.compile(r"(?:-{1,6}>|\u2502 \u2771) {0,4}\d{1,6} (.*)")
 TRACED_STACK_END = re.compile(r"```|Set (?:TORCH|torch)|You can suppress|Traceback \(most")
+EXPLANATION = re.compile(r"^\W*Explanation: (.{1,500})", re.MULTILINE)
 LONGEST_MESSAGE = 1000
 TYPOS = (["NameError"], ["SyntaxError"], ["IndentationError"])
 MAX_EXCEPTIONS = 40
@@ -77,6 +92,7 @@ class ParsedException:
     raised_in: str | None = None
     library_function: str | None = None
     traced_packages: tuple[str, ...] = ()  # of each library frame that Dynamo was tracing, innermost first
+    explanation: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +107,7 @@ def find_exceptions(text: str) -> list[ParsedException]:
     if not HINT.search(text) and 'File "' not in text:
         return []
     # The log of a graph break quotes an exception that Dynamo caught.
-    lines = [without_prefix(line) for line in text.split("\n") if "[__graph_breaks]" not in line]
+    lines = [_respelt(without_prefix(line)) for line in text.split("\n") if "[__graph_breaks]" not in line]
     heads = list(islice(_heads(lines), MAX_EXCEPTIONS))
     found = []
     index = 0
@@ -99,6 +115,16 @@ def find_exceptions(text: str) -> list[ParsedException]:
         raised, index = _read_chain(heads, index, lines)
         found.append(raised)
     return found
+
+
+def _respelt(line: str) -> str:
+    """Return the line with its exception written as Python prints one."""
+    if len(line) > 2 * LONGEST_MESSAGE or not HINT.search(line):
+        return line
+    found = next(filter(None, (spelling.search(line) for spelling in SPELLINGS)), None)
+    if not found or HEAD.search(line[: found.start()] + " "):  # it is part of another one's message
+        return line
+    return f"{line[: found.start()]}{found['name']}: {found['message']}"
 
 
 def find_exception(text: str, title: str = "") -> ParsedException | None:
@@ -138,8 +164,10 @@ def _read_chain(heads: list[_Head], index: int, lines: list[str]) -> tuple[Parse
     traced = TRACED_STACK_END.split(traced, maxsplit=1)[0]
     traced_in = _library_function(traced.split("\n"), "/torch/")
     packages = tuple(name for name in reversed(PACKAGE.findall(traced)) if name != "torch")[:10]
+    below = "\n".join(lines[group[-1].position : min(end, group[-1].position + 4)])
+    explanation = found[1] if (found := EXPLANATION.search(below)) else None
     return ParsedException(
-        chain, message, group[0].setting, line, in_library, raised_in, traced_in, packages
+        chain, message, group[0].setting, line, in_library, raised_in, traced_in, packages, explanation
     ), after
 
 
@@ -159,6 +187,14 @@ def _heads(lines: list[str]) -> Iterator[_Head]:
         if frames or SHORT_FRAME.match(line) or line.startswith("Traceback (most") or MARKED_LINE.match(line):
             last_frame = position
         is_near = position - last_frame <= 12
+        if (
+            last_frame >= position - 3
+            and (own := OWN_CLASS.fullmatch(line))
+            and _ends_frames(lines, position)
+        ):
+            yield _Head(position, own[1], own[2][:LONGEST_MESSAGE], ExceptionContext.AFTER_FRAMES)
+            last_frame = -100
+            continue
         if not HINT.search(line) and not (is_near and line[:1].islower()):
             continue
         # In a flattened traceback the exception follows the last frame.
@@ -169,6 +205,12 @@ def _heads(lines: list[str]) -> Iterator[_Head]:
             yield head
             if head.setting is ExceptionContext.AFTER_FRAMES:
                 last_frame = -100
+
+
+def _ends_frames(lines: list[str], position: int) -> bool:
+    """Tell whether this line is the first that isn't indented under a traceback's heading."""
+    above = (line for line in reversed(lines[max(0, position - 200) : position]) if not line.startswith(" "))
+    return next(above, "").startswith("Traceback (most")
 
 
 def _head(found: re.Match[str], position: int, is_near: bool, is_flat: bool) -> _Head | None:
@@ -188,6 +230,8 @@ def _head(found: re.Match[str], position: int, is_near: bool, is_flat: bool) -> 
     rest = line[found.end() : found.end() + LONGEST_MESSAGE]
     if before.count("`") % 2 or before.endswith("```"):
         rest = rest.rpartition("`")[0].rstrip("`") if starts_line else rest.partition("`")[0]
+    elif line.startswith("|"):  # a cell of a table
+        rest = rest.partition(" |")[0]
     if setting is ExceptionContext.QUOTED and not rest.strip() and "." not in found[1]:
         return None
     return _Head(position, name, rest.strip() if found[2] else None, setting)

@@ -8,8 +8,9 @@ from enum import IntEnum
 from packaging.utils import canonicalize_name
 
 from bot.reading.version_claims import VersionClaim, opinion_of
+from workers.environments.packages import project_of
 
-# Only these are recognised in prose and in tables. Any package is in a pin: `name==1.0`.
+# These, and those in a traceback's paths, are recognised in prose and in tables. Any is in `name==1.0`.
 KNOWN_NAMES = """
     accelerate bitsandbytes compel datasets deepspeed diffusers einops flash-attn huggingface-hub lightning
     nexfort numpy onediff onnx onnxscript optimum peft python pytorch-lightning safetensors scipy sglang
@@ -24,6 +25,8 @@ OTHER_NAMES = {
     "py": "python",
     "triton-windows": "triton",
 }
+IN_A_PATH = re.compile(r"-packages[/\\]([A-Za-z]\w{0,60})[/\\]")
+MOST_IN_PATHS = 30
 VERSION = re.compile(
     r"\d(?<![\d.]\d)\d{0,3}\.\d{1,3}(?:\.\d{1,4})?(?:(?:a|b|rc)\d{1,3})?(?:\.?(?:post|dev)\d{0,14}){0,2}"
     r"(?:\+[a-zA-Z0-9]{1,40}(?:[._][a-zA-Z0-9]{1,40}){0,6})?"
@@ -80,15 +83,21 @@ class VersionMention:
 
 def find_mentions(text: str, words: str) -> Iterator[VersionMention]:
     """Names with versions are looked for in the whole `text`, bare numbers only in the author's `words`."""
-    yield from filter(None, map(_named_mention, VERSION.finditer(text)))
+    in_paths = set(packages_in_paths(text)[:MOST_IN_PATHS])
+    yield from filter(None, (_named_mention(found, in_paths) for found in VERSION.finditer(text)))
     if "orch" not in text and re.search("[tT]ensor[fF]low|[kK]eras", text):
         return  # their releases are numbered as torch's are
     for found in VERSION.finditer(words):
-        if (mention := _bare_mention(found)) and not _named_mention(found):
+        if (mention := _bare_mention(found)) and not _named_mention(found, in_paths):
             yield mention
 
 
-def _named_mention(found: re.Match[str]) -> VersionMention | None:
+def packages_in_paths(text: str) -> list[str]:
+    """Return the projects whose installed files the text names, as a traceback does."""
+    return [project_of(module) for module in dict.fromkeys(IN_A_PATH.findall(text))]
+
+
+def _named_mention(found: re.Match[str], in_paths: set[str]) -> VersionMention | None:
     text, start = found.string, found.start()
     if NOT_A_VERSION_AFTER.match(text, found.end()):
         return None
@@ -97,18 +106,19 @@ def _named_mention(found: re.Match[str]) -> VersionMention | None:
     if shown := PIP_SHOW.search(window):
         return _checked(VersionMention(canonicalize_name(shown[1]), found[0], VersionSource.LISTING))
     if line.strip("'\"v "):
-        return _after_its_name(found, line)
+        return _after_its_name(found, line, in_paths)
     # A session has the question on the line before, and a form has it as a heading.
     if printed := PRINTED_VERSION.search(window):
         return _checked(VersionMention(printed[1], found[0], VersionSource.LISTING))
     heading = window.rstrip("v \n").rpartition("\n")[2]
-    return _after_its_name(found, heading) if heading.endswith(("version", "version:")) else None
+    return _after_its_name(found, heading, in_paths) if heading.endswith(("version", "version:")) else None
 
 
-def _after_its_name(found: re.Match[str], line: str) -> VersionMention | None:
+def _after_its_name(found: re.Match[str], line: str, in_paths: set[str]) -> VersionMention | None:
     """`line` is what stands before the version, in lower case."""
     is_pinned = line.endswith("==")
-    if not is_pinned and not KNOWN_NAME.search(line):
+    may_be_in_a_path = any(name in line.replace("_", "-") for name in in_paths)
+    if not (is_pinned or may_be_in_a_path or KNOWN_NAME.search(line)):
         return None
     line = re.sub(r"\s+", " ", line).replace("pytorch/pytorch:", "pytorch ")
     named = NAME_BEFORE.search(line)
@@ -119,7 +129,7 @@ def _after_its_name(found: re.Match[str], line: str) -> VersionMention | None:
     before = line[: named.start()]
     is_packaged = before.startswith("[pip") or " install " in before
     is_listed = not before.strip(" -*|`#>+\u2022\U0001f917")
-    if package not in KNOWN and not (is_pinned and (is_listed or is_packaged)):
+    if package not in KNOWN | in_paths and not (is_pinned and (is_listed or is_packaged)):
         return None
     if before.startswith(("[conda]", "[pip")):
         return _checked(

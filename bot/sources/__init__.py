@@ -1,5 +1,5 @@
 """Every SOURCE of the command line: a file, `-`, an issue's URL or `owner/repo#123`."""
 
-from bot.sources.loading import load_issue, load_issue_lines
+from bot.sources.loading import load_issue, load_issue_lines, load_script
 
-__all__ = ["load_issue", "load_issue_lines"]
+__all__ = ["load_issue", "load_issue_lines", "load_script"]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from bot.reading.report import Issue
+from bot.reading.snippets.syntax import parse
 from bot.reading.text import LIMIT_BYTES, TOO_LARGE
 from bot.sources.issue_json import issue_from_json
 from bot.sources.plain_text import issue_from_text
@@ -36,6 +37,17 @@ def load_issue(source: str) -> Issue:
         if suffix == ".json" or JSON_START.match(text):
             return issue_from_json(text)
         return issue_from_text(text)
+
+
+def load_script(source: str) -> str:
+    """Return the text of a Python file that is to run in place of an issue's script."""
+    with _opened(source) as file:
+        text = _decode(file.read(JSON_LIMIT_BYTES + 1)).replace("\r\n", "\n")
+        if not text.strip():
+            raise UnusableInputError("it is empty")
+        if isinstance(complaint := parse(text), str):
+            raise UnusableInputError(f"it can't be run: {complaint}")
+        return text
 
 
 def load_issue_lines(source: str) -> Iterator[tuple[int, Issue | UnusableInputError]]:

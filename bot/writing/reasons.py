@@ -68,6 +68,7 @@ WORDS: dict[ReasonCode, str] = {
     "no-network": "the script downloads something, and the bot's sandbox has no network",
     "no-tie": "it fails under torch.compile here, but perhaps not as you saw",
     "no-tie-on-cpu": f"{ON_CPU} fails under torch.compile, but perhaps not as you saw",
+    "no-quoted-error": "the issue quotes no error, and nothing else can tie another script to it",
     "seen-once": "it failed as reported in one run, and in none of the repeats",
     "not-in-plain-run": "it fails as reported under the bot's harness, but not when it runs by itself",
     "differs-in-plain-run": "it passes under the bot's harness, but not when it runs by itself",

@@ -15,9 +15,8 @@ COMMAND_LENGTH = REPORT_LENGTH + 3000
 
 
 def repeating_command(report: Report, findings: Findings, cell: Cell, source: str) -> str:
-    saved = json.dumps({"report": report.model_dump(mode="json", exclude_defaults=True)}).replace(
-        "`", r"\u0060"
-    )
+    fields = report.model_dump(mode="json", exclude={"issue_text"}, exclude_defaults=True)
+    saved = json.dumps({"report": fields}).replace("`", r"\u0060")
     fits = len(saved) <= REPORT_LENGTH
     command = [
         "compile-triage",

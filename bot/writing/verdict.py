@@ -135,7 +135,7 @@ def _lack(report: Report) -> str:
         return f"it is not valid Python: {span(report.syntax_error)}"
     if report.undefined_names:
         return f"it doesn't define {', '.join(span(name, 80) for name in report.undefined_names[:20])}"
-    return "it is behind a link, and the bot follows none" if report.script_link else "the issue has none"
+    return "it is behind a link that the bot got none from" if report.script_link else "the issue has none"
 
 
 def symptom_of(findings: Findings) -> str:
@@ -212,9 +212,12 @@ def _how_seen(findings: Findings) -> str:
         "on a CPU, not on the script's GPU" if findings.moved_to_cpu else None,
         MODELS.get(findings.models),
     ]
-    return (
-        f" Seen {', and '.join(filter(None, ways))}." if any(ways) and findings.status == "reproduced" else ""
-    )
+    if findings.status != "reproduced":
+        return ""
+    seen = f" Seen {', and '.join(filter(None, ways))}." if any(ways) else ""
+    if author := findings.script_author:
+        seen += f" The script is not the reporter's: it was written by {span(author, 140)}."
+    return seen
 
 
 def _beginning(findings: Findings, bad_versions: list[str]) -> tuple[str, str]:

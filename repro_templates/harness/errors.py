@@ -26,6 +26,7 @@ GENERATED = re.compile(r"/torch/(_inductor/|_functorch/_?aot_autograd)|/torchind
 COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 PACKAGE = re.compile(rf"(?:-packages|{WHEELS_FOLDER}/\d+)/(\w{{1,50}})/")
 HARNESS = str(Path(__file__).parent)
+STAND_INS = str(Path(__file__).parents[1] / "models")
 
 
 def describe_error(
@@ -50,7 +51,8 @@ def describe_error(
     library = [frame for frame in traced if frame.filename != script and "/torch/" not in frame.filename]
     return {
         "stage": stage,
-        "chain": [type(link).__name__[:NAME_LENGTH] for link in chain],
+        "chain": [type(link).__name__[:NAME_LENGTH] for link in chain] + _fault_of_a_stand_in(traced),
+        "is_the_compilers": _is_the_compilers(error, chain, script),
         "message": printable(str(chain[-1]))[:TEXT_LENGTH],
         "script_line": lines[0] if lines else None,
         "user_line": lines[-1] if lines else None,
@@ -70,6 +72,28 @@ def describe_error(
         "frames": _torchs_frames([*frames, *root_frames][::-1]),
         "traceback": _format(error, [*callers, *frames]),
     }
+
+
+def _fault_of_a_stand_in(traced: list[traceback.FrameSummary]) -> list[str]:
+    """Where Dynamo fails on a line of ours, the run tells nothing about the issue."""
+    outside_torch = [frame.filename for frame in traced if "/torch/" not in frame.filename]
+    return ["NoStandInError"] if outside_torch and outside_torch[-1].startswith(STAND_INS) else []
+
+
+def _is_the_compilers(error: BaseException, chain: list[BaseException], script: str) -> bool:
+    """Tell whether the script called the compiler, which failed with no code of the script's running."""
+    causes = _earlier_errors(error)
+    inner = [
+        frame.filename for link in [*chain[1:], *causes] for frame in traceback.extract_tb(link.__traceback__)
+    ]
+    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    entry = next(
+        (place for place, file in enumerate(files) if TRACING.search(file) or GENERATED.search(file)), None
+    )
+    if entry is not None:
+        return script not in [*files[entry:], *inner]
+    # Newer releases cut the compiler's own frames out of a traceback.
+    return bool(files) and files[-1].endswith("/torch/_dynamo/eval_frame.py") and script not in inner
 
 
 def traced_line(frames: Iterable[traceback.FrameSummary], script: str) -> Json | None:
@@ -101,11 +125,15 @@ def _packages(frames: list[traceback.FrameSummary]) -> list[str]:
 
 def _causes(error: BaseException) -> list[str]:
     """Return the classes of the exceptions that Python prints above this one."""
-    names: list[str] = []
-    while (cause := error.__cause__ or error.__context__) and len(names) < 10:
-        names.append(type(cause).__name__[:NAME_LENGTH])
+    return [type(cause).__name__[:NAME_LENGTH] for cause in _earlier_errors(error)]
+
+
+def _earlier_errors(error: BaseException) -> list[BaseException]:
+    causes: list[BaseException] = []
+    while (cause := error.__cause__ or error.__context__) and len(causes) < 10:
+        causes.append(cause)
         error = cause
-    return names
+    return causes
 
 
 def _torchs_frames(frames: list[traceback.FrameSummary]) -> list[Json]:

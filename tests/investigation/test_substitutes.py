@@ -1,6 +1,7 @@
 """What stands for a file, a download, an input or memory that only the reporter has."""
 
 from datetime import UTC, date, datetime
+from typing import get_args
 
 import pytest
 
@@ -8,11 +9,15 @@ from bot.jobs import plan
 from bot.reading.reader import read_issue
 from bot.reading.report import Issue
 from bot.reading.shapes import described_tensors
+from testkit.fake_executor import FakeExecutor, failing, passing, releases
 from workers.environments.releases import Release
 from workers.schema.observation import Error, Observation, Run
-from workers.schema.triage import DescribedTensor, Job, Matrix, ReportedEnvironment
+from workers.schema.triage import DescribedTensor, Job, Matrix, Repair, RepairName, ReportedEnvironment
+from workers.script.devices import move_to_cpu, wants_gpu
+from workers.script.repair_kinds import name_and_change
 from workers.script.repairs import next_repairs, repaired
 from workers.search.guesses import likely_releases
+from workers.search.investigate import investigate
 
 
 def stopped(kind, line, message=""):
@@ -46,11 +51,12 @@ def test_shapes_are_read_as_people_write_them(text, expected):
     assert [(tensor.name, tensor.shape, tensor.dtype) for tensor in found] == expected
 
 
-@pytest.mark.parametrize(("words", "is_run"), [("Any input of shape (2, 5) does it.", True), ("", False)])
-def test_a_script_without_its_input_runs_only_if_the_issue_describes_one(words, is_run):
-    body = (
-        f"{words}\n```python\nimport torch\ntorch.compile(torch.sin)(batch)\n```\n```\nKeyError: 'sin'\n```"
-    )
+@pytest.mark.parametrize(
+    ("words", "is_run"),
+    [("Any input of shape (2, 5) does it.", True), ("`KeyError: 'sin'`", True), ("It is wrong.", False)],
+)
+def test_a_script_without_its_input_runs_if_the_issue_describes_one_or_quotes_an_error(words, is_run):
+    body = f"{words}\n```python\nimport torch\ntorch.compile(torch.sin)(batch)\n```"
     report = read_issue(Issue(title="torch.compile fails", body=body))
     assert isinstance(plan(report, Matrix()), Job) is is_run
 
@@ -121,3 +127,79 @@ def test_an_issue_older_than_every_release_starts_at_the_oldest(filed, near):
     ]
     job = Job(snippet="", environment=ReportedEnvironment(date=filed))
     assert likely_releases(job, "torch", releases, None) == (["2.2.0", "2.3.0", "2.4.0"], near)
+
+
+@pytest.mark.parametrize(
+    ("line", "made_up"),
+    [
+        (
+            "d = datasets.MNIST('.', download=True, transform=T)",
+            'd = __import__("torchvision").datasets.FakeData(256, (1, 28, 28), transform=T)',
+        ),
+        (
+            "m = torch.hub.load('pytorch/vision:v0.10.0', 'resnet18', pretrained=True)",
+            """m = __import__("torchvision").models.get_model('resnet18', pretrained=False)""",
+        ),
+    ],
+)
+def test_torchvision_makes_what_it_would_download(line, made_up):
+    assert tries(line, stopped("URLError", 1)) == [made_up]
+
+
+def test_only_the_outer_loops_of_a_slow_script_are_cut():
+    script = """\
+class Net:
+    def forward(self):
+        for layer in range(12): ...
+for epoch in tqdm(range(1, EPOCHS)):
+    for row in range(64): ..."""
+    timed_out = Observation(eager=Run(ended="timed-out"))
+    assert tries(script, timed_out) == [script.replace("EPOCHS)", "EPOCHS)[:3]")]
+
+
+def test_a_process_group_is_started_for_a_script_that_has_none():
+    seen = stopped("ValueError", 2, "Default process group has not been initialized, please make sure")
+    [edited] = tries("import torch\nnet = DDP(net)", seen)
+    assert edited.split("\n")[1].endswith('init_process_group("gloo")')
+    assert tries(edited, seen) == []
+
+
+def test_every_kind_of_repair_is_in_the_table_and_can_be_worded():
+    for kind in get_args(RepairName):
+        name, change = name_and_change(Repair(kind=kind, subject="{x}", line=3, source="here"))
+        assert name and change
+
+
+@pytest.mark.parametrize("device", ["mps", "xpu:0", "hpu"])
+def test_another_vendors_device_is_moved_to_the_cpu(device):
+    script = f"torch.ones(1, device='{device}')"
+    assert (wants_gpu(script), move_to_cpu(script)[0]) == (True, "torch.ones(1, device='cpu')")
+
+
+TRACED_DEPENDENCY = """\
+pip list says `packaging 26.4`, and I use pluggy==1.5.0. torch 2.6.0.
+```python
+import torch
+torch.compile(torch.sin)(torch.ones(1))
+```
+```
+Traceback (most recent call last):
+  File "/v/site-packages/pluggy/_hooks.py", line 1, in call
+  File "/v/site-packages/torch/_dynamo/exc.py", line 3, in unimplemented
+torch._dynamo.exc.Unsupported: cannot trace this
+
+from user code:
+   File "/v/site-packages/packaging/version.py", line 4, in parse
+```"""
+
+
+@pytest.mark.parametrize(("offered", "added"), [("26.4", ["packaging==26.4"]), ("27.0", [])])
+def test_the_reporters_release_of_a_traced_package_is_tried(offered, added):
+    def behave(experiment):
+        return failing() if any("packaging" in each for each in experiment.cell.companions) else passing()
+
+    executor = FakeExecutor(behave, torch=releases(["2.6.0"]))
+    executor.find_wheel = lambda name, version, date, python: f"{name}=={offered}"
+    work = plan(read_issue(Issue(title="torch.compile fails", body=TRACED_DEPENDENCY)), Matrix())
+    found = investigate(work, executor, lambda progress: None)
+    assert (found.status == "reproduced", found.added) == (bool(added), added)

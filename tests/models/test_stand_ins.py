@@ -2,8 +2,11 @@
 
 import json
 import struct
+from textwrap import dedent
 
 import pytest
+
+from workers.script.substitutes import with_generate_compiling
 
 pytestmark = pytest.mark.torch
 
@@ -205,3 +208,14 @@ raise ValueError(words.input_ids, model(**words).last_hidden_state.sum().item())
     )
     assert plain.type == "ValueError", plain.traceback
     assert plain.message == reworded.message
+
+
+def test_generate_compiles_for_a_static_cache_once_it_is_repaired(observe):
+    script = """
+        import torch, transformers
+
+        sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8, **sizes))
+        model.generate(torch.ones(1, 2).long(), min_length=5, max_length=5, cache_implementation="static")
+    """
+    assert observe(with_generate_compiling(dedent(script))).compiled.graphs == 1

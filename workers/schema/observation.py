@@ -88,6 +88,7 @@ class Error(Observed):
     place: TracedLine | None = None
     advice: TorchAdvice | None = None
     raised_in: Name | None = None
+    is_the_compilers: bool = False  # the compiler raised it, with no code of the script's running
     frames: list[Frame] = Field(default=[], max_length=20)  # torch's own, innermost first
     call: NonNegativeInt | None = None  # the compiled call that it came from, counted from 0
     traceback: Text = ""

@@ -50,6 +50,7 @@ VerdictCode = Literal[
     "needs-other-device",
     "no-tie",
     "no-tie-on-cpu",
+    "no-quoted-error",
     "missing-file",
     "no-network",
     "seen-once",

@@ -47,6 +47,35 @@ Status = Literal[
     "labelled",
     "ignored",
 ]
+RepairName = Literal[
+    "earlier",
+    "linked",
+    "written",
+    "left-out",
+    "added",
+    "import",
+    "uncomment",
+    "ranks",
+    "process-group",
+    "backend",
+    "export",
+    "input",
+    "random-weights",
+    "no-checkpoint",
+    "made-up-file",
+    "small-config",
+    "fewer-steps",
+    "compiled-generate",
+]
+ATTACHMENT = (
+    r"github\.com/(?:user-attachments|[A-Za-z0-9][A-Za-z0-9-]{0,40}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,100})"
+    r"/files/[0-9]{1,12}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}\.(?:py|txt|zip)"
+)
+# A runner makes a request of it, so it is a gist or an attachment, and nothing else.
+ScriptLink = Annotated[
+    str,
+    StringConstraints(pattern=rf"^(?:gist\.github\.com/[0-9a-f]{{8,32}}(?:/[0-9a-f]{{40}})?|{ATTACHMENT})$"),
+]
 
 
 class Message(BaseModel):
@@ -73,6 +102,7 @@ class ReportedFailure(Message):
     raised_in: str | None = None  # the innermost function, if it is a library's
     library_function: str | None = None  # the innermost function that Dynamo was tracing, likewise
     traced_packages: list[str] = []  # of each library frame that Dynamo was tracing, innermost first
+    explanation: str | None = None  # the line under a refusal that names its subject
 
 
 class DescribedTensor(Message):
@@ -169,10 +199,14 @@ class Job(Message):
     snippet: str | None
     title: str = ""  # only where the issue gives no version and no date
     earlier_snippets: list[str] = []  # that the author has since corrected, the latest first
+    links: list[ScriptLink] = []  # behind which the script may be
+    given_script: str | None = None  # someone else's, in place of all those
+    issue_text: str | None = None  # only if the operator's language model may see it
     is_script: bool = False  # it was given as a file, so there is no report to tie its failure to
     output: list[str] = []  # the lines of the issue that may be what the script printed
     named_packages: list[str] = []  # the libraries that the issue speaks of, with or without a version
     installed: list[str] = []  # the projects that the issue shows to be packages
+    passes_through: list[str] = []  # those of them that the traceback reaches from the compiler
     tensors: list[DescribedTensor] = []  # that may stand for an input or a file that the script lacks
     known_failures: list[str] = []  # those whose signature the issue has
     variables: dict[str, str] = {}  # from `VAR=1 python x.py`
@@ -187,6 +221,10 @@ class Job(Message):
     uncomment: bool = False  # the issue says that it fails once a line is uncommented
     matrix: Matrix = Matrix()
     attempts: list[TryRequest] = []
+
+    def without_unseen_scripts(self) -> "Job":
+        """Return the job for a machine that may run only what a person has read."""
+        return self.model_copy(update={"links": [], "issue_text": None})
 
 
 class Trial(Cell, Worded):
@@ -277,23 +315,10 @@ class Diagnosis(Message):
 class Repair(Message):
     """A change to the script, or to how it is run, that a trial showed the need of."""
 
-    kind: Literal[
-        "earlier",
-        "left-out",
-        "added",
-        "import",
-        "uncomment",
-        "ranks",
-        "backend",
-        "export",
-        "input",
-        "random-weights",
-        "no-checkpoint",
-        "made-up-file",
-        "small-config",
-    ]
+    kind: RepairName
     subject: str = ""  # a script, a package, code, a number of ranks or a backend
     line: int = 0
+    source: str = ""  # of a whole script that isn't in the issue: its link, or who wrote it
 
 
 class Measurement(Message):
@@ -361,6 +386,11 @@ class Findings(History, Worded):
     turns: list[Transition] = []  # in the order seen
     earlier_nights: dict[str, dict[str, Result]] = {}  # by package and nightly, once their trials are dropped
     trials: list[Trial] = []
+
+    @property
+    def script_author(self) -> str | None:
+        """Who wrote the script, if the reporter didn't."""
+        return next((repair.source for repair in self.repairs if repair.kind == "written"), None)
 
     @property
     def baseline_release(self) -> str | None:

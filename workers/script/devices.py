@@ -17,15 +17,18 @@ from workers.script.imports import missing_package
 log = logging.getLogger(__name__)
 
 CUDA_DEVICE = re.compile(r"cuda(:\d+)?")
+OTHER_DEVICE = re.compile(r"(mps|xpu|hpu|npu)(:\d+)?")
 HOUSEKEEPING = re.compile(
     r"torch\.cuda\.(synchronize|empty_cache|set_device|ipc_collect|reset_(peak|max)_memory_\w+)"
 )
 MEMORY_QUERY = re.compile(r"torch\.cuda\.(max_)?memory_(allocated|reserved)")
 STREAMS = re.compile(r"torch\.cuda\.(Stream|(current_|default_|set_)?stream|CUDAGraph|graph|device)")
 MOCK = '__import__("unittest.mock").mock.MagicMock'
-GPU_STRING = re.compile(r"(cuda|mps|xpu)(:\S*)?|nccl|triton(\.\w+)*")
+GPU_STRING = re.compile(r"(cuda|mps|xpu|hpu|npu)(:\S*)?|nccl|triton(\.\w+)*")
 GPU_NAME = re.compile(r"torch\.cuda\.(?!manual_seed|is_available)|\btriton\b")
-NO_SUCH_DEVICE = re.compile(r"\b(CUDA|NVIDIA|MPS|XPU|NCCL|GPUs?)\b|\b(cuda|mps|xpu) device")
+NO_SUCH_DEVICE = re.compile(
+    r"\b(CUDA|NVIDIA|MPS|XPU|NCCL|GPUs?)\b|\b(cuda|mps|xpu|hpu) device|'torch\.hpu'|string: npu"
+)
 FAKE_MODE = (
     "from torch._subclasses.fake_tensor import FakeTensorMode",
     "FakeTensorMode(allow_non_fake_inputs=True).__enter__()",
@@ -37,6 +40,7 @@ class DeviceChange(StrEnum):
     """In the order in which the comment lists them."""
 
     DEVICE_NAME = 'changed the device "cuda" to "cpu"'
+    OTHER_DEVICE = 'changed another vendor\'s device to "cpu"'
     DEVICE_INDEX = 'changed a GPU\'s number to "cpu"'
     BACKEND = 'changed the backend "nccl" to "gloo"'
     METHOD = "changed .cuda() to .cpu()"
@@ -191,6 +195,8 @@ def _value_on_cpu(node: cst.CSTNode) -> Replacement:
             return node.with_changes(
                 value=f"{node.prefix}{node.quote}cpu{node.quote}"
             ), DeviceChange.DEVICE_NAME
+        case cst.SimpleString() if OTHER_DEVICE.fullmatch(node.raw_value):
+            return node.with_changes(value=f"{node.quote}cpu{node.quote}"), DeviceChange.OTHER_DEVICE
         case cst.SimpleString(raw_value="nccl"):
             return node.with_changes(value=node.value.replace("nccl", "gloo")), DeviceChange.BACKEND
         case cst.FormattedString(

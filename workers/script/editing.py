@@ -38,6 +38,14 @@ def edit_script(script: str, edit: Edit) -> str:
     return edited if editor.has_edited else script
 
 
+def parses(code: str) -> bool:
+    try:
+        ast.parse(code)
+    except PARSE_ERRORS:
+        return False
+    return True
+
+
 def by_end(script: str, nodes: Iterable[AstNode]) -> dict[Position, AstNode]:
     """Index the nodes of `ast` by the position that an `Edit` is given. `ast` counts columns in bytes."""
     lines = script.encode().splitlines()

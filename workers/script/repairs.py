@@ -2,30 +2,29 @@
 
 import ast
 import re
-import zlib
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
 from itertools import islice
 
-from workers.schema.observation import Observation, Run
+from workers.schema.observation import Error, Observation, Run
 from workers.schema.triage import DescribedTensor, Job, Repair
 from workers.script import substitutes
-from workers.script.editing import PARSE_ERRORS
+from workers.script.editing import parses
 from workers.script.imports import missing_package, without_import
+from workers.script.repair_kinds import kind_of
+from workers.script.substitutes import COMMENTED
 
 MOST_REPAIRS = 8
 MOST_ADDED = 4  # packages, for one script
 MOST_UNCOMMENTED = 3  # lines that are tried, each by itself
 MOST_GUESSES = 2  # for one thing that the script lacks
 USUAL_RANKS = 2
-# These may be wrong, and are then no better than the script without them.
-GUESSES = {"added", "input", "made-up-file", "no-checkpoint", "small-config"}
 UNDEFINED = re.compile(r"name '([A-Za-z_]\w{0,60})' is not defined", re.ASCII)
 NO_MEMORY = re.compile(r"MemoryError|can't allocate memory")
 NO_LAUNCHER = re.compile(r"environment variable (RANK|WORLD_SIZE) expected|^'(LOCAL_)?(RANK|WORLD_SIZE)'$")
+NO_PROCESS_GROUP = re.compile(r"Default process group has not been initialized|ProcessGroupNCCL is only")
+START_GROUP = 'import torch.distributed; torch.distributed.init_process_group("gloo")'
 # A package is often named after its main class: TensorDict, OmegaConf.
 MAIN_CLASS = re.compile(r"name '((?:[A-Z][a-z]{1,20}){2,3})' is not defined")
-COMMENTED = re.compile(r"(?P<margin>\s*)# ?(?P<code>\S.*)")
 COMPILES = re.compile(r"\bcompile\b|_dynamo\.optimize")
 TO_UNCOMMENT = re.compile(
     r"un-?comment(?!.*\b(?:fix|work|pass|avoid))|#.*#.*\b(?:fails|breaks|crashes)\b", re.IGNORECASE
@@ -33,61 +32,9 @@ TO_UNCOMMENT = re.compile(
 
 
 def repaired(script: str, repairs: Sequence[Repair]) -> str:
-    return reduce(_with_repair, repairs, script)
-
-
-def _with_repair(script: str, repair: Repair) -> str:
-    subject, line = repair.subject, repair.line
-    edits: dict[str, Callable[[], str]] = {
-        "earlier": lambda: subject,
-        "left-out": lambda: without_import(script, subject) or script,
-        "import": lambda: _with_line(script, line, subject),
-        "input": lambda: _with_line(script, line, subject),
-        "uncomment": lambda: _uncommented(script, line),
-        "export": lambda: substitutes.with_export_as_a_module(script),
-        "random-weights": lambda: substitutes.with_random_weights(script),
-        "no-checkpoint": lambda: substitutes.without_the_checkpoint(script, line),
-        "made-up-file": lambda: substitutes.with_made_up_file(script, line, subject),
-        "small-config": lambda: substitutes.with_small_configs(script),
-    }
-    return edits[repair.kind]() if repair.kind in edits else script  # the others change how it is run
-
-
-def _with_line(script: str, line: int, code: str) -> str:
-    lines = script.split("\n")
-    return "\n".join([*lines[: line - 1], code, *lines[line - 1 :]])
-
-
-def _uncommented(script: str, line: int) -> str:
-    lines = script.split("\n")
-    lines[line - 1] = COMMENTED.sub(r"\g<margin>\g<code>", lines[line - 1], count=1)
-    return "\n".join(_without_the_replaced(lines, line - 1))
-
-
-def name_and_change(repair: Repair) -> tuple[str, str]:
-    """Its part of a form's name, and what the comment says of it."""
-    subject = repair.subject
-    return {
-        "earlier": (
-            f"as first posted {zlib.crc32(subject.encode()):x}",
-            "ran the script as it was before a reply changed it",
-        ),
-        "left-out": (f"without {subject}", f"left out the import of {subject}, which it doesn't use"),
-        "added": (f"with {subject}", f"installed {subject}"),
-        "import": (f"with line {repair.line} added", f"added the line: {subject}"),
-        "uncomment": (f"with line {repair.line}", f"uncommented line {repair.line}"),
-        "ranks": (f"with ranks: {subject}", f"ran it as torchrun --nproc-per-node={subject} would"),
-        "backend": ("without its backend", "took out its backend, which is not installed"),
-        "export": ("with export.export", "called torch.export.export in place of torch.export"),
-        "input": (f"with {subject}", f"made up an input: {subject}"),
-        "random-weights": ("with random weights", "used random weights in place of downloaded ones"),
-        "no-checkpoint": (f"without line {repair.line}", f"skipped the checkpoint on line {repair.line}"),
-        "made-up-file": (
-            f"with line {repair.line} made up {subject}".strip(),
-            f"made up the contents of the file on line {repair.line}",
-        ),
-        "small-config": ("with a small config", "shrank the model's config, as it passed the memory limit"),
-    }[repair.kind]
+    for repair in repairs:
+        script = kind_of(repair).edit(script, repair)
+    return script
 
 
 def subjects(repairs: Sequence[Repair], kind: str) -> list[str]:
@@ -121,7 +68,7 @@ def next_repairs(
         and not subjects(done, "backend")
     ):
         yield Repair(kind="backend", subject="eager")
-    elif _parses(script):
+    elif parses(script):
         offered = (repair for repair in _substitutes(script, seen, job.tensors) if repair not in done)
         yield from islice(
             (repair for repair in offered if repaired(script, [repair]) != script), MOST_GUESSES
@@ -133,17 +80,29 @@ def _substitutes(script: str, seen: Observation, tensors: Sequence[DescribedTens
     error = seen.eager.error if seen.eager else None
     if seen.not_run == "memory-limit" or (error and NO_MEMORY.search(f"{error.type} {error.message}")):
         yield Repair(kind="small-config")
-    if not (error and error.script_line):
-        return
-    if error.message == "'module' object is not callable":
+    if seen.eager and seen.eager.ended == "timed-out":
+        yield Repair(kind="fewer-steps")
+    if seen.eager and seen.eager.ended == "finished" and not seen.eager.calls:
+        yield Repair(kind="compiled-generate")
+    if error and error.script_line:
+        yield from _for_an_error(script, error, _start_of_statement(script, error.script_line), tensors)
+
+
+def _for_an_error(
+    script: str, error: Error, start: int, tensors: Sequence[DescribedTensor]
+) -> Iterator[Repair]:
+    """`start` is the first line of the top-level statement that failed."""
+    if NO_PROCESS_GROUP.search(error.message) and "init_process_group" not in script:
+        yield Repair(kind="process-group", subject=START_GROUP, line=start)
+    elif error.message == "'module' object is not callable":
         yield Repair(kind="export")
     elif undefined := UNDEFINED.match(error.message):
-        name, line = undefined[1], _start_of_statement(script, error.script_line)
+        name = undefined[1]
         its_own = [tensor for tensor in tensors if tensor.name == name]
         for tensor in its_own or [tensor for tensor in tensors if not tensor.name]:
-            yield Repair(kind="input", subject=f"{name} = {substitutes.code_for(tensor)}", line=line)
+            yield Repair(kind="input", subject=f"{name} = {substitutes.code_for(tensor)}", line=start)
     elif error.lacks_the_network or "FileNotFoundError" in error.chain:
-        line = error.user_line or error.script_line
+        line = error.user_line or error.script_line or start
         if error.lacks_the_network:
             yield Repair(kind="random-weights")
         yield Repair(kind="no-checkpoint", line=line)
@@ -173,7 +132,7 @@ def lines_to_uncomment(script: str, *, is_never_called: bool, is_told: bool) -> 
             commented
             and is_meant
             and re.search("[=(]", commented["code"])
-            and _parses(repaired(script, [repair]))
+            and parses(repaired(script, [repair]))
         ):
             found.append(repair)
         if len(found) == MOST_UNCOMMENTED:
@@ -181,22 +140,10 @@ def lines_to_uncomment(script: str, *, is_never_called: bool, is_told: bool) -> 
     return found
 
 
-def _without_the_replaced(lines: list[str], index: int) -> list[str]:
-    """Of two neighbours that assign one name, the comment was the other's alternative."""
-    target, equals, _ = lines[index].partition(" = ")
-    for neighbour in (index - 1, index + 1):
-        other = lines[neighbour] if 0 <= neighbour < len(lines) else ""
-        is_a_wrapper = re.search(rf"compile\({re.escape(target.strip())}[,)]", lines[index])
-        if equals and not is_a_wrapper and other.startswith(f"{target} = ") and _parses(other.strip()):
-            margin = other[: len(other) - len(other.lstrip())]
-            return [*lines[:neighbour], f"{margin}# {other.strip()}", *lines[neighbour + 1 :]]
-    return lines
-
-
 def _import_for(script: str, run: Run, find_packages: Callable[[str], list[str]]) -> Repair | None:
     """It goes before the statement that failed."""
     found, error = run.missing_name, run.error
-    if not (error and error.script_line and _parses(script)):
+    if not (error and error.script_line and parses(script)):
         return None
     if found and found.is_a_module:
         code = f"import {found.module}.{found.found}"
@@ -219,11 +166,3 @@ def _start_of_statement(script: str, line: int) -> int:
         min(part.lineno for part in [node, *getattr(node, "decorator_list", ())]) for node in statements
     ]
     return max((start for start in starts if start <= line), default=1)
-
-
-def _parses(code: str) -> bool:
-    try:
-        ast.parse(code)
-    except PARSE_ERRORS:
-        return False
-    return True

@@ -1,6 +1,6 @@
-"""Edits that get a script past what only the reporter has: files, downloads, inputs and memory.
+"""Edits that get a script past what only the reporter has: files, downloads, inputs, memory and time.
 
-Each keeps every line in its place, and returns the script unchanged where it doesn't apply.
+But for `with_line`, each keeps every line in its place, and changes nothing where it doesn't apply.
 """
 
 import ast
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import libcst as cst
 
 from workers.schema.triage import DescribedTensor
-from workers.script.editing import Position, dotted, edit_script, replace_expression
+from workers.script.editing import Position, by_end, dotted, edit_script, parses, replace_expression
 
 NO_DOWNLOAD = {"weights": "None", "weights_backbone": "None", "pretrained": "False"}
 PICTURE = DescribedTensor(shape=(3, 224, 224), dtype="uint8")
@@ -33,6 +33,22 @@ SMALL_CONFIG = {
     "num_key_value_heads": 4,
 }
 CONFIG = re.compile(r"(?:^|\.)(?!Auto|Generation|Compile|Lora|BitsAndBytes|TorchAo)[A-Z]\w*Config$")
+# torchvision's data sets of labelled pictures, each with the size of a picture.
+DATA_SETS = {
+    "MNIST": (1, 28, 28),
+    "FashionMNIST": (1, 28, 28),
+    "CIFAR10": (3, 32, 32),
+    "CIFAR100": (3, 32, 32),
+    "ImageFolder": (3, 224, 224),
+    "ImageNet": (3, 224, 224),
+}
+MADE_UP_PICTURES = 256
+# Dynamo makes a size dynamic at its second value, and the third step runs what it has compiled then.
+FEW_STEPS = 3
+# transformers compiles `generate` by itself only on a GPU, unless this attribute is set.
+COMPILE_CONFIG = '(lambda c: setattr(c, "_compile_all_devices", True) or c)({config})'
+NEW_COMPILE_CONFIG = '__import__("transformers").CompileConfig()'
+COMMENTED = re.compile(r"(?P<margin>\s*)# ?(?P<code>\S.*)")
 NO_SPACE = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
 
 
@@ -43,6 +59,29 @@ def code_for(tensor: DescribedTensor) -> str:
     return (
         f"torch.randn({tensor.shape}{'' if tensor.dtype == 'float32' else f', dtype=torch.{tensor.dtype}'})"
     )
+
+
+def with_line(script: str, line: int, code: str) -> str:
+    lines = script.split("\n")
+    return "\n".join([*lines[: line - 1], code, *lines[line - 1 :]])
+
+
+def with_line_uncommented(script: str, line: int) -> str:
+    lines = script.split("\n")
+    lines[line - 1] = COMMENTED.sub(r"\g<margin>\g<code>", lines[line - 1], count=1)
+    return "\n".join(_without_the_replaced(lines, line - 1))
+
+
+def _without_the_replaced(lines: list[str], index: int) -> list[str]:
+    """Of two neighbours that assign one name, the comment was the other's alternative."""
+    target, equals, _ = lines[index].partition(" = ")
+    for neighbour in (index - 1, index + 1):
+        other = lines[neighbour] if 0 <= neighbour < len(lines) else ""
+        is_a_wrapper = re.search(rf"compile\({re.escape(target.strip())}[,)]", lines[index])
+        if equals and not is_a_wrapper and other.startswith(f"{target} = ") and parses(other.strip()):
+            margin = other[: len(other) - len(other.lstrip())]
+            return [*lines[:neighbour], f"{margin}# {other.strip()}", *lines[neighbour + 1 :]]
+    return lines
 
 
 def with_random_weights(script: str) -> str:
@@ -58,9 +97,23 @@ def with_random_weights(script: str) -> str:
                 return argument.with_changes(value=replace_expression(value, NO_DOWNLOAD[name]))
             return argument
 
-        return call.with_changes(args=list(map(turned_off, call.args)))
+        call = call.with_changes(args=list(map(turned_off, call.args)))
+        return _without_torch_hub(call)
 
     return _edit_calls(script, edit)
+
+
+def _without_torch_hub(call: cst.Call) -> cst.Call:
+    """Build a model of pytorch/vision with the installed torchvision, which needs no download."""
+    if not (dotted(call.func).endswith("hub.load") and len(call.args) > 1):
+        return call
+    repository = call.args[0].value
+    if not (isinstance(repository, cst.SimpleString) and repository.raw_value.startswith("pytorch/vision")):
+        return call
+    builder = cst.parse_expression('__import__("torchvision").models.get_model')
+    edited = replace_expression(call, call.with_changes(func=builder, args=call.args[1:]))
+    assert isinstance(edited, cst.Call)
+    return edited
 
 
 def without_the_checkpoint(script: str, line: int) -> str:
@@ -79,7 +132,7 @@ def without_the_checkpoint(script: str, line: int) -> str:
 
 
 def with_made_up_file(script: str, line: int, tensor: str) -> str:
-    """Replace the reading of a picture, an array or a tensor on this line. `tensor` is code, or empty."""
+    """Replace the reading of a picture, a data set, an array or a tensor. `tensor` is code, or empty."""
     statement = next(
         (node for block in _blocks_around(ast.parse(script), line) for node in block if _has(node, line)),
         None,
@@ -87,6 +140,8 @@ def with_made_up_file(script: str, line: int, tensor: str) -> str:
 
     def edit(call: cst.Call, end: Position) -> cst.BaseExpression:
         name = dotted(call.func)
+        if size := DATA_SETS.get(name.rpartition(".")[2]):
+            return _as_fake_data(call, size)  # its other splits are missing too
         code = next((code for ending, code in READERS.items() if name.endswith(ending)), None)
         if not (code and statement and _has(statement, end[0])) or ("{tensor}" in code and not tensor):
             return call
@@ -94,6 +149,51 @@ def with_made_up_file(script: str, line: int, tensor: str) -> str:
         return replace_expression(call, code.format(module=module, picture=code_for(PICTURE), tensor=tensor))
 
     return _edit_calls(script, edit)
+
+
+def _as_fake_data(call: cst.Call, size: tuple[int, int, int]) -> cst.BaseExpression:
+    kept = [each for each in call.args if each.keyword and each.keyword.value.endswith("transform")]
+    fake = cst.parse_expression(f'__import__("torchvision").datasets.FakeData({MADE_UP_PICTURES}, {size})')
+    assert isinstance(fake, cst.Call)
+    transforms = [cst.Arg(each.value, each.keyword, NO_SPACE) for each in kept]
+    return replace_expression(call, fake.with_changes(args=[*fake.args, *transforms]))
+
+
+def with_fewer_steps(script: str) -> str:
+    """Cut short each outer loop over a `range`, but for those of a class, which build or run a model."""
+    pending: list[ast.AST] = [ast.parse(script)]
+    ranges = []
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.For):
+            ranges += [each for each in ast.walk(node.iter) if isinstance(each, ast.Call)]
+        elif not isinstance(node, ast.ClassDef):
+            pending += ast.iter_child_nodes(node)
+    ends = by_end(script, ranges)
+
+    def edit(call: cst.Call, end: Position) -> cst.BaseExpression:
+        if end not in ends or dotted(call.func) != "range":
+            return call
+        first_steps = cst.Slice(None, cst.Integer(str(FEW_STEPS)))
+        return cst.Subscript(call, [cst.SubscriptElement(first_steps)])
+
+    return _edit_calls(script, edit)
+
+
+def with_generate_compiling(script: str) -> str:
+    """Let each `generate` of transformers compile its model on any device, if its cache allows that."""
+
+    def edit(call: cst.Call, _: Position) -> cst.BaseExpression:
+        if not dotted(call.func).endswith(".generate"):
+            return call
+        given = [each for each in call.args if each.keyword and each.keyword.value == "compile_config"]
+        config = cst.Module([]).code_for_node(given[0].value) if given else NEW_COMPILE_CONFIG
+        value = cst.parse_expression(COMPILE_CONFIG.format(config=config))
+        if given:
+            return call.with_deep_changes(given[0], value=value)
+        return call.with_changes(args=[*call.args, cst.Arg(value, cst.Name("compile_config"), NO_SPACE)])
+
+    return _edit_calls(script, edit) if "transformers" in script else script
 
 
 def with_small_configs(script: str) -> str:

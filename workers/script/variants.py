@@ -8,12 +8,12 @@ from workers.known import KnownFailure
 from workers.schema.observation import WRAPPER
 from workers.schema.triage import Job, Models, Repair, ReportedFailure
 from workers.script.devices import is_a_gpus, move_to_cpu, to_bfloat16, wants_gpu, with_fake_tensors
-from workers.script.repairs import name_and_change, repaired, subjects
+from workers.script.repair_kinds import in_order, kind_of, name_and_change
+from workers.script.repairs import repaired, subjects
 
 DYNAMO_ALONE = 'compiled with backend="eager", which is Dynamo alone'
 FAKE_CUDA = "made its CUDA tensors fake, with a device and a shape but no values"
 WITHOUT_FORKS = "in new processes"
-REPAIR_ORDER = {"earlier": -1, "left-out": 0, "added": 1}
 DYNAMOS_OWN = {"Unsupported", "UserError", "TorchRuntimeError", "InternalTorchDynamoError"}
 
 
@@ -50,11 +50,14 @@ class ScriptVariant:
         return not (self.lacks_gpu or self.has_stand_ins or self.repairs or self.template)
 
     @property
+    def is_rewritten(self) -> bool:
+        """Whether a language model, or anyone else but the reporter, wrote the script."""
+        return bool(subjects(self.repairs, "written"))
+
+    @property
     def runs_as_posted(self) -> bool:
         """Whether it differs from a script of the issue at most in imports, which can't cause a failure."""
-        only_imports = all(
-            repair.kind in ("earlier", "uncomment", "import", "left-out", "export") for repair in self.repairs
-        )
+        only_imports = all(kind_of(repair).is_as_posted for repair in self.repairs)
         return only_imports and not (self.lacks_gpu or self.has_stand_ins or self.backend or self.template)
 
 
@@ -69,11 +72,7 @@ def script_variants(
     fails_on_a_gpu = not template and is_a_gpus(job.failure) and job.environment.has_gpu is not False
     lacks_gpu = (fails_on_a_gpu or wants_gpu(script)) and job.matrix.device == "cpu"
     moved, moves = move_to_cpu(script) if lacks_gpu else (script, [])
-    # In one order, however they were found.
-    told = [
-        name_and_change(repair)
-        for repair in sorted(repairs, key=lambda repair: REPAIR_ORDER.get(repair.kind, 2))
-    ]
+    told = [name_and_change(repair) for repair in in_order(list(repairs))]
     widened, more = to_bfloat16(moved)
     # Where the issue says that a CPU is right, a CPU's failure is another one.
     is_bound = job.environment.only_on not in (None, job.matrix.device)

@@ -11,11 +11,13 @@ from workers.known import KnownFailure, known_failures
 from workers.schema.kinds import COSTS
 from workers.schema.observation import Observation
 from workers.schema.reasons import Reason
-from workers.schema.triage import Findings, Job, Progress, Repair, Trial
+from workers.schema.triage import Cell, Findings, Job, Progress, Repair, Trial
 from workers.script.devices import missed_a_gpu, wants_gpu
-from workers.script.repairs import GUESSES, lines_to_uncomment, next_repairs, repaired, subjects
+from workers.script.links import LinkedScriptSettings, linked_scripts
+from workers.script.repair_kinds import kind_of
+from workers.script.repairs import MOST_ADDED, lines_to_uncomment, next_repairs, repaired, subjects
 from workers.script.variants import script_variants
-from workers.search import templates, tries
+from workers.search import rewriting, templates, tries
 from workers.search.cost_search import examine_cost
 from workers.search.examine import examine
 from workers.search.executor import TrialExecutor
@@ -25,6 +27,7 @@ from workers.search.trials import TrialPool, VariantTrials
 from workers.verdict import gate
 
 FOUND = ("reproduced", "known-failure")
+NO_VERDICT = ("needs-repro", "needs-gpu", "inconclusive")
 SETTLED = ("not-a-compile-bug", "not-reproduced", "needs-repro")  # no other variant of the script is tried
 # The script fails as reported, and no other variant would bring the witness that is lacking.
 UNPROVED = (
@@ -42,8 +45,20 @@ def investigate(
     suspected = [known_failures()[name] for name in job.known_failures if name in known_failures()]
     with TrialPool(executor, on_progress, known) as pool:
         pool.remaining = ["other releases", "layer and workarounds"]
-        findings = _conclude(job, suspected, pool)
+        findings = _with_any_script(job, suspected, pool)
     return findings.model_copy(update={"trials": pool.judged()})
+
+
+def _with_any_script(job: Job, suspected: list[KnownFailure], pool: TrialPool) -> Findings:
+    def follow(written: Repair) -> Findings:
+        return _follow("", job, pool, repairs=[written])
+
+    if job.given_script:
+        return rewriting.follow_the_given_script(job.given_script, job, follow)
+    findings = _conclude(job, suspected, pool)
+    if findings.status not in NO_VERDICT:
+        return findings
+    return rewriting.follow_the_models_scripts(job, findings, follow) or findings
 
 
 def _conclude(job: Job, suspected: list[KnownFailure], pool: TrialPool) -> Findings:
@@ -51,6 +66,8 @@ def _conclude(job: Job, suspected: list[KnownFailure], pool: TrialPool) -> Findi
         if templates.lacks_gpu_for(template, job):
             return templates.with_advice(gate.without_trials(Reason("known-gpu-failure")), template)
     findings = _follow_the_snippet(job.snippet, job, pool) if job.snippet else gate.without_trials(None)
+    if findings.status in NO_VERDICT:
+        findings = _follow_the_links(job, findings, pool)
     if findings.status in (*FOUND, "not-a-compile-bug"):
         return findings
     for template in suspected:
@@ -68,22 +85,53 @@ def _follow_the_snippet(script: str, job: Job, pool: TrialPool) -> Findings:
     findings = _follow(script, job, pool)
     if findings.status == "reproduced":
         return findings
-    for repair in _what_the_thread_suggests(script, job, findings):
-        further = _follow(script, job, pool, repairs=[repair])
+    for repairs in _what_the_thread_suggests(script, job, findings, pool.executor):
+        further = _follow(script, job, pool, repairs=repairs)
         if further.status == "reproduced":
             return further
     return gate.without_trials(None) if job.lacks_names else findings
 
 
-def _what_the_thread_suggests(script: str, job: Job, findings: Findings) -> Iterator[Repair]:
+def _follow_the_links(job: Job, so_far: Findings, pool: TrialPool) -> Findings:
+    """A linked script may have changed since the report, so it can reproduce, but never clear or blame."""
+    for link in job.links:
+        for script in linked_scripts(link, LinkedScriptSettings.load()):
+            linked = Repair(kind="linked", subject=script, source=f"https://{link}")
+            found = _follow("", job, pool, repairs=[linked])
+            if found.status == "reproduced":
+                return found
+            if so_far.status == "needs-repro":
+                so_far = found
+    return so_far
+
+
+def _what_the_thread_suggests(
+    script: str, job: Job, findings: Findings, executor: TrialExecutor
+) -> Iterator[list[Repair]]:
     """Yield the other ways to read the issue. Each counts only if it gives the reported failure."""
-    yield from (Repair(kind="earlier", subject=earlier) for earlier in job.earlier_snippets)
+    yield from ([Repair(kind="earlier", subject=earlier)] for earlier in job.earlier_snippets)
     if findings.baseline and findings.status != "not-a-compile-bug":
+        if pins := _their_releases(job, findings.baseline, executor):
+            yield [Repair(kind="added", subject=pin) for pin in pins]
         present = {*findings.baseline.packages, *findings.baseline.companions}
-        yield from (Repair(kind="added", subject=name) for name in job.named_packages if name not in present)
+        yield from (
+            [Repair(kind="added", subject=name)] for name in job.named_packages if name not in present
+        )
     is_never_called = findings.why == Reason("never-called")
     if job.failure and (is_never_called or findings.passes_as_written):
-        yield from lines_to_uncomment(script, is_never_called=is_never_called, is_told=job.uncomment)
+        lines = lines_to_uncomment(script, is_never_called=is_never_called, is_told=job.uncomment)
+        yield from ([repair] for repair in lines)
+
+
+def _their_releases(job: Job, cell: Cell, executor: TrialExecutor) -> list[str]:
+    """Return the reporter's own release of each further package that the traceback passes through."""
+    pins = []
+    for name in [name for name in job.passes_through if name not in cell.packages][:MOST_ADDED]:
+        version = job.environment.packages.get(name, "").partition("+")[0]
+        pin = executor.find_wheel(name, version, None, cell.python)
+        if pin == f"{name}=={version}" and pin not in cell.companions:
+            pins.append(pin)
+    return pins
 
 
 def _follow(
@@ -110,11 +158,8 @@ def _follow(
         if form.names_a_gpu and fit == "perhaps":
             continue  # only a failure says anything of a reporter who may have had a GPU
         seen = trials.observe(found.baseline) if found.baseline else Observation()
-        find_packages = partial(_packages_for, job=job, plan=plan, executor=pool.executor)
-        for repair in next_repairs(code, repairs, seen, job, find_packages):
-            further = _follow(script, job, pool, template, [*repairs, repair])
-            if repair.kind not in GUESSES or further.why not in NO_FURTHER:
-                return further
+        if further := _follow_repairs(script, job, plan, trials, seen):
+            return further
         misses.append((_progress(seen, found), found))
         if found.status in SETTLED or found.passes_as_written or found.measurement:
             return found
@@ -122,6 +167,27 @@ def _follow(
     if job.environment.only_on not in (None, job.matrix.device):
         return gate.without_trials(Reason("needs-other-device", job.environment.only_on or ""))
     return max(misses, key=lambda miss: miss[0])[1]
+
+
+def _follow_repairs(
+    script: str, job: Job, plan: Plan, trials: VariantTrials, seen: Observation
+) -> Findings | None:
+    """Return the findings with the repair that this variant's run calls for, if that gets any further."""
+    pool, template, repairs = trials.pool, trials.form.template, trials.form.repairs
+    find_packages = partial(_packages_for, job=job, plan=plan, executor=pool.executor)
+    needs = partial(next_repairs, repaired(script, repairs), repairs, job=job, find_packages=find_packages)
+    needed = list(needs(seen))
+    for repair in needed:
+        further = _follow(script, job, pool, template, [*repairs, repair])
+        if not kind_of(repair).is_a_guess or further.why not in NO_FURTHER:
+            return further
+    # A nightly lies between two releases, and only the second may need a repair.
+    for cell in [] if needed else filter(trials.has_run, map(plan.start, plan.near[1:2])):
+        for repair in needs(trials.observe(cell)):
+            further = _follow(script, job, pool, template, [*repairs, repair])
+            if further.status in FOUND:
+                return further
+    return None
 
 
 def _progress(seen: Observation, found: Findings) -> tuple[bool, ...]:
@@ -200,7 +266,7 @@ def _described(findings: Findings, script: str, plan: Plan, trials: VariantTrial
             **({} if findings.package else {"package": plan.package, "releases": plan.versions}),
             "script": form.script,
             "form": form.name,
-            "moved_to_cpu": form.lacks_gpu and wants_gpu(script),
+            "moved_to_cpu": form.lacks_gpu and wants_gpu(repaired(script, form.repairs)),
             "models": form.models,
             "left_out": subjects(form.repairs, "left-out"),
             "added": subjects(form.repairs, "added"),

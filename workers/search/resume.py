@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from workers.errors import UnusableInputError
 from workers.schema.triage import Cell, Findings, Job, Repair
+from workers.script.repair_kinds import in_order
 from workers.script.repairs import repaired
 from workers.script.variants import ScriptVariant, script_variants
 from workers.search.confirm import rate_of
@@ -29,12 +30,9 @@ class ResumedInvestigation:
 def resume(job: Job, findings: Findings, pool: TrialPool, executor: TrialExecutor) -> ResumedInvestigation:
     """The pool must know the findings' trials."""
     baseline, script = findings.baseline, job.snippet or ""
-    repairs = [
-        *(repair for repair in findings.repairs if repair.kind == "earlier"),
-        *(Repair(kind="left-out", subject=package) for package in findings.left_out),
-        *(Repair(kind="added", subject=package) for package in findings.added),
-        *(repair for repair in findings.repairs if repair.kind != "earlier"),
-    ]
+    unused = [Repair(kind="left-out", subject=package) for package in findings.left_out]
+    added = [Repair(kind="added", subject=package) for package in findings.added]
+    repairs = in_order([*findings.repairs, *unused, *added])
     forms = script_variants(script, job, executor.has_weights_for, repairs=repairs)
     with_and_without_forks = (each for form in forms for each in (form, form.without_forks()))
     form = next((form for form in with_and_without_forks if form.name == findings.form), None)

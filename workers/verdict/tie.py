@@ -9,6 +9,7 @@ from workers.schema.observation import Error, Observation
 from workers.schema.triage import Job, ReportedFailure
 from workers.script.variants import ScriptVariant
 from workers.verdict.failure import COUNT, FIRM_ASPECTS, Failure, is_own_check
+from workers.verdict.rewritten import is_the_quoted_error
 from workers.verdict.same_failure import ON_EVERY_STACK, REFUSALS, message_contains, messages_match, words_of
 
 # The reporter's own names may not be the script's, and a path is no name.
@@ -40,11 +41,11 @@ def tie_of(
     failure: Failure, seen: Observation, job: Job, variant: ScriptVariant, *, is_near: bool, passes_near: bool
 ) -> Tie | None:
     """`is_near`: it was seen on the reporter's release. `passes_near`: the script passes there."""
-    fitting = [reported for reported in reported_failures(job) if fits(failure, reported, variant)]
+    fitting = _fitting(failure, seen, job, variant)
     if not fitting:
         return None
-    if variant.template:
-        return Tie.QUOTED_ERROR  # the signature is in the issue
+    if variant.template or variant.is_rewritten:
+        return Tie.QUOTED_ERROR  # a template's signature is in the issue
     if failure.error and not is_own_check(failure.error) and any(map(_has_details, fitting)):
         messages = [reported.message or "" for reported in fitting if reported]
         is_reworded = all(
@@ -70,6 +71,16 @@ def tie_of(
     # A side effect that the script never shows can't have been seen on a release that is only a guess.
     is_unnoticed = failure.incidental and failure.aspect in FIRM_ASPECTS and not job.environment.torch
     return Tie.THEIR_RELEASE if variant.runs_as_posted and not is_unnoticed else None
+
+
+def _fitting(
+    failure: Failure, seen: Observation, job: Job, variant: ScriptVariant
+) -> list[ReportedFailure | None]:
+    """Return the issue's failures that this may be. Someone else's script must give the very error."""
+    fitting = [reported for reported in reported_failures(job) if fits(failure, reported, variant)]
+    if not variant.is_rewritten:
+        return fitting
+    return [each for each in fitting if is_the_quoted_error(failure.error, each, seen, variant.script)]
 
 
 def reported_failures(job: Job) -> list[ReportedFailure | None]:

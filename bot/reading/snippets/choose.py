@@ -1,6 +1,7 @@
 """Chooses which of a post's fragments are its script, and joins them into one file."""
 
 import re
+from collections.abc import Mapping
 from itertools import pairwise
 
 from bot.reading.logs import FRAME
@@ -9,6 +10,7 @@ from bot.reading.snippets.complete import Script, complete
 from bot.reading.snippets.fragments import CodeFragment
 from bot.reading.snippets.imports import import_for
 from bot.reading.snippets.usage import effective_lines, usage_of
+from workers.script.files import with_files, writing_a_module
 
 CALLED_A_REPRO = re.compile(
     r"repro|\bMRE\b|\bMWE\b|minimal|minified|script|snippet|(?<!for )example|test ?case|following code"
@@ -46,7 +48,7 @@ def choose_script(post: ParsedPost, is_reply: bool) -> Script | None:
     """The script that a post offers, going by its code and by what is said of it."""
     pieces = [piece for piece in post.pieces if not (is_reply and _is_advice(piece))]
     candidates = [index for index, piece in enumerate(pieces) if _could_be_script(piece, pieces[:index])]
-    return _assemble(pieces, _ranked(candidates, pieces, post.text)[0]) if candidates else None
+    return _assemble(pieces, _ranked(candidates, pieces, post.text)[0], post.files) if candidates else None
 
 
 def find_repro(post: ParsedPost, is_reply: bool, allow_fixes: bool) -> Script | None:
@@ -59,7 +61,7 @@ def find_repro(post: ParsedPost, is_reply: bool, allow_fixes: bool) -> Script | 
         and (allow_fixes or not is_fix(piece))
         and any(definition.compiles for definition in _with_definitions(piece, pieces[:index]))
     ]
-    scripts = (_assemble(pieces, index) for index in _ranked(candidates, pieces, post.text))
+    scripts = (_assemble(pieces, index, post.files) for index in _ranked(candidates, pieces, post.text))
     return next((script for script in scripts if script.is_repro), None)
 
 
@@ -103,7 +105,7 @@ def _ranked(candidates: list[int], pieces: list[CodeFragment], text: str) -> lis
     return sorted(candidates, key=rank, reverse=True)
 
 
-def _assemble(pieces: list[CodeFragment], best: int) -> Script:
+def _assemble(pieces: list[CodeFragment], best: int, files: Mapping[str, str]) -> Script:
     """The piece at `best`, joined to those that belong to it."""
     chosen = _with_definitions(pieces[best], pieces[:best])
     joined = [*chosen, *_cells_before(pieces[: best + 1])]
@@ -115,7 +117,14 @@ def _assemble(pieces: list[CodeFragment], best: int) -> Script:
         repairs.insert(0, f"Joined {len(chosen)} blocks of code.")
     others = [piece for piece in pieces if piece not in chosen]
     code, inlined = inline_modules("\n\n".join(piece.code for piece in chosen), others)
-    return complete(code, repairs + inlined)
+    code, written = with_files(code, _still_missing(files, code))
+    repairs += [*inlined, *(f"Made the script write {name}, as the issue gives it." for name in written)]
+    return complete(code, repairs)
+
+
+def _still_missing(files: Mapping[str, str], code: str) -> dict[str, str]:
+    """Return the files whose text is no part of the code."""
+    return {name: text for name, text in files.items() if text.strip() not in code}
 
 
 def _lacks(pieces: list[CodeFragment]) -> set[str]:
@@ -268,16 +277,6 @@ def inline_modules(code: str, others: list[CodeFragment]) -> tuple[str, list[str
         elif used := re.search(
             rf"^(?:import {named[1]}(?: as \w+)?$|from {named[1]} import )", code, re.MULTILINE
         ):
-            code = f"{code[: used.start()]}{_writing(named[0], piece.code)}\n{code[used.start() :]}"
+            code = f"{code[: used.start()]}{writing_a_module(named[0], piece.code)}\n{code[used.start() :]}"
             repairs.append(f"Made the script write {named[0]} before it imports it.")
     return code, repairs
-
-
-def _writing(name: str, module: str) -> str:
-    """Statements that put the module where an import finds it."""
-    text = repr(module) if "'''" in module else f"r'''\n{module}\n'''"
-    return (
-        "import pathlib, sys, tempfile\n"
-        "sys.path.insert(0, tempfile.mkdtemp())\n"
-        f'pathlib.Path(sys.path[0], "{name}").write_text({text})'
-    )

@@ -21,6 +21,7 @@ WRAPS = re.compile(WRAPPER)  # nothing is compiled until the result is called
 COMPILES = re.compile(
     rf"{WRAPPER}|dynamo\.(?:export|explain)\b|\baot_export_module\b|\bdynamo_backend ?=(?! ?[\"']no)"
     r"|\bTorchDynamoPlugin\b|\btorch_compile(?:_backend|_mode)? ?= ?(?!False|None)|\bCompileConfig\b"
+    r"|\bcache_implementation ?= ?[\"']static\W|\btransformers\.(?:\w+\.)?StaticCache\b"  # generate compiles
     r"|\b_inductor\.(?:\w+\.)?(?:standalone_)?compile(?:_fx\w*)?\b(?!\.)"
 )
 # The other ways into the compiler.
@@ -222,9 +223,9 @@ class Usage:
         if isinstance(node, ast.Attribute | ast.Name):
             return self._dotted(node)
         if isinstance(node, ast.keyword) and node.arg:
-            value = getattr(node.value, "value", ...)
-            # Only the values that switch something on or off: any other string could say anything.
-            return f"{node.arg}={value if value in (True, False, None, 'no') else ...!r}"
+            return _setting(node.arg, node.value)
+        if isinstance(node, ast.Assign) and getattr(node.targets[0], "attr", "") == "cache_implementation":
+            return _setting("cache_implementation", node.value)
         if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "compile" and not node.args:
             if WRAPS.search(self._dotted(node.func)):
                 return ""  # torch's function, which is a reference already
@@ -238,6 +239,12 @@ class Usage:
             node = node.value
         root = self._imports.get(node.id, node.id) if isinstance(node, ast.Name) else ""
         return ".".join([root, *parts])
+
+
+def _setting(name: str, node: ast.expr) -> str:
+    """Return `name=value`. Only a value that switches something is kept, as any other could say anything."""
+    value = getattr(node, "value", ...)
+    return f"{name}={value if value in (True, False, None, 'no', 'static') else ...!r}"
 
 
 @lru_cache(maxsize=4)  # several steps ask about the same code in a row

@@ -66,7 +66,7 @@ PUBLIC: AllowList = {
         left_out added interpreter answers turns trials measurement repairs earlier_nights""",
     triage.Design: "kind words",
     observation.TorchAdvice: "explanation hint settings",
-    triage.Repair: "kind subject line",
+    triage.Repair: "kind subject line source",
     triage.Measurement: MEASUREMENT,
     observation.Observation: """not_run missing_setting gpu eager plain compiled comparison side_effects
         reproducer prints_differ prints_show_rounding check broken_contract trace""",
