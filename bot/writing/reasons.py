@@ -98,6 +98,10 @@ WORDS: dict[ReasonCode, str] = {
         "the script prints something else with torch.compile, but has no compiled call to compare"
     ),
     "nothing-to-compare": "the failure was not seen here, so there is nothing to compare with",
+    "skipped": "the test is skipped, or expected to fail ({name})",
+    "no-such-test": "pytest finds nothing to run ({name})",
+    "needs-build": "the project's compiled extension {name} needs a build, and only wheels are installed",
+    "only-with-other-tests": "the test failed in a run with the project's other tests, but passes by itself",
     "text-removed": "the reason was removed with the text that it quoted",
     "as-stored": "{subject}",  # an earlier release's sentence that has no code
 }

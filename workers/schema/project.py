@@ -22,13 +22,15 @@ class Launch(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     # One of these three is given.
-    pytest: list[str] = []  # the tests that are selected, and pytest's options
+    pytest: list[str] = []  # the tests that are selected: ids, files and folders
     script: list[str] = []  # a Python file and its arguments
     command: list[str] = []  # a launcher such as torchrun, and its arguments
 
+    options: list[str] = []  # of pytest
     variables: dict[str, str] = {}  # from `NAME=VALUE` before the command
     file: str | None = None  # the test's own, whose text is the job's snippet
     digest: str = ""  # of that text, by which a trial tells whether it was edited
+    package_folders: list[str] = []  # from which its modules are imported
     libraries: list[str] = []  # those of its requirements whose releases can be searched
     oldest_torch: str | None = None  # the lower bound in its requirements
     pythons: str = ""  # its `requires-python`

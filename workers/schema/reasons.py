@@ -40,6 +40,9 @@ TrialCode = Literal[
     "untimed",
     "cost-between",
     "cost-measured",
+    "skipped",
+    "no-such-test",
+    "needs-build",
 ]
 VerdictCode = Literal[
     "uses-gpu",
@@ -79,6 +82,7 @@ VerdictCode = Literal[
     "cost-of-stand-ins",
     "cost-not-seen",
     "nothing-to-compare",
+    "only-with-other-tests",
     "text-removed",
     "as-stored",
 ]

@@ -16,6 +16,7 @@ from pydantic import (
 
 from workers.schema.kinds import CostKind, Kind
 from workers.schema.observation import Observation, TracedLine
+from workers.schema.project import ProjectTest
 from workers.schema.reasons import Reason
 
 Device = Literal["cpu", "cuda"]
@@ -197,6 +198,7 @@ class TryResult(Worded):
 class Job(Message):
     format: Literal[1] = 1
     snippet: str | None
+    test: ProjectTest | None = None  # in place of a lone script; the runner fills in the snippet
     title: str = ""  # only where the issue gives no version and no date
     earlier_snippets: list[str] = []  # that the author has since corrected, the latest first
     links: list[ScriptLink] = []  # behind which the script may be
@@ -370,6 +372,7 @@ class Findings(History, Worded):
     traced: TracedLine | None = None  # the innermost line that was being traced or guarded
     torch_says: str | None = None  # the reason that it gives there
     custom_op: str | None = None  # the script's own, whose broken contract is the cause
+    test: ProjectTest | None = None  # if a project's test was run; `script` is then the text of its file
     script: str | None = None  # as run
     reproducer: str | None = None  # that script, under a head that turns the failure into an exit status
     tie: Literal["quoted error", "quoted line", "quoted output", "own check", "their release"] | None = None

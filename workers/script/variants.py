@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from workers.hub import loads_models
 from workers.known import KnownFailure
 from workers.schema.observation import WRAPPER
+from workers.schema.project import ProjectTest, SurveyScope
 from workers.schema.triage import Job, Models, Repair, ReportedFailure
 from workers.script.devices import is_a_gpus, move_to_cpu, to_bfloat16, wants_gpu, with_fake_tensors
 from workers.script.repair_kinds import in_order, kind_of, name_and_change
@@ -32,6 +33,8 @@ class ScriptVariant:
     shares_imports: bool = True  # False where a fork of a process that has torch changes the error
     is_reproducer: bool = False  # it is run once, with no harness
     template: KnownFailure | None = None  # if the script is ours, and not the issue's
+    test: ProjectTest | None = None  # if the script is the file of a project's test
+    survey: SurveyScope | None = None  # for one plain run of all the tests that `test` selects
 
     def without_forks(self) -> "ScriptVariant":
         return replace(self, name=f"{self.name} {WITHOUT_FORKS}".strip(), shares_imports=False)
@@ -61,6 +64,13 @@ class ScriptVariant:
         return only_imports and not (self.lacks_gpu or self.has_stand_ins or self.backend or self.template)
 
 
+def variant_of_test(job: Job) -> ScriptVariant:
+    """A project's files run as they are. The name keeps the trials of two commits apart."""
+    assert job.test
+    commit = job.test.project.commit
+    return ScriptVariant(job.snippet or "", f"at {commit}" if commit else "", test=job.test)
+
+
 def script_variants(
     script: str,
     job: Job,
@@ -68,6 +78,9 @@ def script_variants(
     template: KnownFailure | None = None,
     repairs: Sequence[Repair] = (),
 ) -> Iterator[ScriptVariant]:
+    if job.test:
+        yield variant_of_test(job)
+        return
     script = repaired(script, repairs)
     fails_on_a_gpu = not template and is_a_gpus(job.failure) and job.environment.has_gpu is not False
     lacks_gpu = (fails_on_a_gpu or wants_gpu(script)) and job.matrix.device == "cpu"
