@@ -30,6 +30,7 @@ SECCOMP_FILTER = "/harness/seccomp.bpf"  # for the forks of a warm process
 WHEELS_FOLDER = f"{ROOT}/wheels"  # holds a folder for each package outside the allow-list
 TRACE_FOLDER, TRACE_LOG, TLPARSE = f"{ROOT}/tmp/trace", "trace.log", f"{ROOT}/tools/tlparse"
 TRACE_BYTES = 600_000  # packed
+SHARED_BYTES = 16 << 20  # of the kernels and runs that one trial passes on
 LOAD_INDUCTOR = b"inductor"  # a message to a warm process
 NOTE_BYTES = 8192  # of what a parked warm process keeps for the next runner
 COUNT_OF_OPS = re.compile(r"\bop_count\b")
@@ -71,6 +72,9 @@ class Request:
     measure: str | None = None  # the kind of cost that the trial is for
     is_reproducer: bool = False  # whether the script is run once, by itself
     control_call: int | None = None  # the call at which the `retraced` or the `resized` run makes its control
+    # What the job's earlier trials have left, by name. None if this trial shares nothing of that kind.
+    kernels: dict[str, str] | None = None
+    runs: dict[str, str] | None = None
 
     @property
     def script(self) -> str:

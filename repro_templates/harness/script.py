@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import ctypes
 import os
-import random
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -20,6 +19,7 @@ from repro_templates.harness.importing import when_imported
 from repro_templates.harness.interception import Interceptor
 from repro_templates.harness.meter import Meter
 from repro_templates.harness.overrides import keep_out_of_graph
+from repro_templates.harness.randomness import RandomnessWatcher, seed_generators
 from repro_templates.harness.ranks import Ranks
 from repro_templates.harness.recorder import Recorder
 from repro_templates.harness.recording import load_calls, save_calls
@@ -81,6 +81,7 @@ class ScriptRun:
         self.samples: list[Any] = []
         self.dispatch_mode: Any = None
         self.used_gpu = False
+        self.randomness = RandomnessWatcher() if mode == "eager" else None
 
     def run(self) -> Json:
         self._prepare()
@@ -112,14 +113,14 @@ class ScriptRun:
         return {**ending, **self.recorder.summary(), **self.interceptor.summary(), **self._finish()}
 
     def _prepare(self) -> None:
-        seed, recorder = self.request.seed, self.recorder
+        recorder = self.recorder
         # Only now, and last: a warm process never loads them, and they hide nothing that is installed.
         sys.path += sorted(map(str, Path(WHEELS_FOLDER).glob("*")))
         when_imported("torch", self.interceptor.intercept_compile)
         when_imported("torch._dynamo", self.interceptor.intercept_optimize)
-        when_imported("torch", lambda torch: torch.manual_seed(seed))
-        when_imported("numpy.random", lambda numpy_random: numpy_random.seed(seed))
-        random.seed(seed)
+        seed_generators(self.request.seed)
+        if self.randomness:
+            self.randomness.install()
         # A backward pass is compiled when it first runs, outside any call.
         unrecorded.watch_run(
             self.folder, lambda: recorder.process == os.getpid() and (recorder.in_call or recorder.compiling)
@@ -197,6 +198,7 @@ class ScriptRun:
         return {
             "cost": cost,
             "used_gpu": self.used_gpu,
+            "is_deterministic": self.randomness is not None and self.randomness.is_deterministic(),
             "asked": sorted(self.asked),
             "custom_ops": bool(self.custom_ops),
             "draws_in_calls": any("torch" in call.drew_from for call in calls),

@@ -27,6 +27,7 @@ from repro_templates.harness.request import LIMITS_IN_A_TRIAL, OWN_CODE, TEXT_LE
 from repro_templates.harness.retracing import suspect_call
 from repro_templates.harness.scratch import removing_new_files
 from repro_templates.harness.script import Mode, ScriptRun
+from repro_templates.harness.sharing import SharedWork
 from repro_templates.harness.trace import packed_trace
 from repro_templates.harness.unrecorded import MARKER
 from repro_templates.harness.warming import can_fork_for_cuda, import_torch
@@ -34,30 +35,38 @@ from repro_templates.harness.warming import can_fork_for_cuda, import_torch
 NO_MORE_PROCESSES = re.compile(r"Resource temporarily unavailable|can't start new thread")
 WITH_EAGERS_RANDOM_NUMBERS = {"eager", "aot_eager", "export", "make_fx", "aot_function", "onnx"}
 JITTERED: tuple[Mode, ...] = ("jitter-1", "jitter-2")
+# No override of the compiler changes these. A twin is not among them: it is there to show what varies.
+SHARED_RUNS: tuple[Mode, ...] = ("eager", "plain", "float64", *JITTERED)
 STACK_FRAMES = 12
 MAY_READ_A_CLOCK = re.compile("time|clock|bench", re.IGNORECASE)
 
 
 def answer_request() -> NoReturn:
-    """Read a request from standard input, and write the observation to standard output."""
+    """Read a request from standard input, and write the observation and then the work to pass on."""
     with os.fdopen(0, "rb", closefd=False) as stdin:
         request = Request(**json.load(stdin))
+    shared = SharedWork(request.kernels, request.runs)
     try:
-        observation = _Trial(request).observe()
+        observation = _Trial(request, shared).observe()
     except LimitError as limit:
         observation = {"not_run": f"{limit}-limit"}
     except BlockingIOError:
         observation = {"not_run": "process-limit"}
     with os.fdopen(1, "w") as stdout:
-        json.dump(observation, stdout)
+        stdout.write(f"{json.dumps(observation)}\n{json.dumps(shared.new)}")
     os._exit(0)  # torch takes a second to tear down
+
+
+def _leaves_sound_kernels(run: Json) -> bool:
+    """A run that was ended may have left half a library, and AOTInductor links the weights into its own."""
+    return run["ended"] != "timed-out" and "aoti" not in run.get("backends", ())
 
 
 class _Trial:
     """The eager and the compiled run come first. Each further one is made only to explain a difference."""
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, request: Request, shared: SharedWork) -> None:
+        self.request, self.shared = request, shared
         self.folder = Path(tempfile.mkdtemp())
         self.end = time.monotonic() + LIMITS_IN_A_TRIAL * request.seconds
         self.runs: dict[Mode, Json] = {}
@@ -75,7 +84,11 @@ class _Trial:
         if request.is_reproducer:
             run = self._fork("reproducer", lambda: run_reproducer(request), extra_seconds=math.inf)
             return {"reproducer": {"exit_status": run.get("exit_status"), "output": printable(run["output"])}}
-        return self._compare_runs()
+        self.shared.lay_out_kernels()
+        observation = self._compare_runs()
+        if all(map(_leaves_sound_kernels, self.runs.values())):
+            self.shared.keep_new_kernels()
+        return observation
 
     def _compare_runs(self) -> Json:
         request = self.request
@@ -125,7 +138,10 @@ class _Trial:
             (self.folder / "eager").rename(self.folder / "first")
             self.request = replace(self.request, operators_on_trial=True)
             del self.runs["eager"]
-        return self._run("eager")
+            eager = self._run("eager")
+        if self.request.cuda or MAY_READ_A_CLOCK.search(self.request.source):  # a GPU's threads race
+            eager["is_deterministic"] = False
+        return eager
 
     def _comparison(self) -> Json:
         eager, compiled = self.runs["eager"], self.runs["compiled"]
@@ -253,12 +269,21 @@ class _Trial:
         return run_forked(work, self.folder / name, seconds, self.request.output_bytes)
 
     def _run(self, mode: Mode, extra_seconds: float = 0) -> Json:
-        """Each mode is run once."""
-        if mode in self.runs:
-            return self.runs[mode]
+        """Return the run of this mode. It is made once, in this trial or in an earlier one of the job."""
+        if mode not in self.runs:
+            name = f"{mode} with operators on trial" if self.request.operators_on_trial else mode
+            run = self.shared.earlier_run(name, self.folder / mode)
+            if run is None:
+                run = self._new_run(mode, extra_seconds)
+                if mode in SHARED_RUNS and run["ended"] in ("finished", "raised"):
+                    self.shared.keep_run(name, self.folder / mode, run)
+            self.runs[mode] = run
+        return self.runs[mode]
+
+    def _new_run(self, mode: Mode, extra_seconds: float) -> Json:
         folder, same = self.folder / mode, self.same_random_stream
         with removing_new_files(Path(self.request.script)):
-            run = self.runs[mode] = self._fork(
+            run = self._fork(
                 mode,
                 lambda: ScriptRun(self.request, mode, folder, same_random_stream=same).run(),
                 extra_seconds,

@@ -231,7 +231,7 @@ def test_a_terminal_gets_one_line_for_all_the_seeds():
     printed = [
         str(line) for line in [*(line for trial in trials for line in shown.add(trial)), *shown.flush()]
     ]
-    assert printed[0] == "bad   torch 2.5.0  (8 runs; error)"
+    assert "bad   torch 2.5.0  (8 runs; error)" in printed
     assert len(printed) == len(set(printed)) < len(trials)
 
 

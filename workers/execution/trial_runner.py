@@ -9,16 +9,18 @@ import time
 from concurrent.futures import CancelledError
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
-from repro_templates.harness.request import LIMITS_IN_A_TRIAL, TLPARSE, TRACE_FOLDER
+from repro_templates.harness.request import LIMITS_IN_A_TRIAL, SHARED_BYTES, TLPARSE, TRACE_FOLDER
 from workers.environments.cache_dir import GB
 from workers.environments.environment import Environment, harness_digest
+from workers.execution.sharing import Sharing
 from workers.execution.warmth import Warmth, start_of, uses_inductor, warmth_for
 from workers.sandbox.gpus import Gpu
 from workers.sandbox.spec import Sandbox, SandboxSpec
-from workers.sandbox.supervision import Limits, ProcessResult
+from workers.sandbox.supervision import REPORT_BYTES, Limits, ProcessResult
 from workers.sandbox.warm import WarmKey, WarmPool, WarmProcess
 from workers.schema.observation import Observation
 from workers.schema.triage import Override
@@ -42,6 +44,7 @@ class TrialRunner:
             memory_bytes=int(settings.trial_memory_gb * GB),
             scratch_bytes=int(settings.trial_scratch_gb * GB),
             processes=settings.trial_processes,
+            output_bytes=REPORT_BYTES + SHARED_BYTES,
         )
 
     def run(self, experiment: Experiment, environment: Environment, gpu: Gpu | None = None) -> TrialResult:
@@ -58,16 +61,20 @@ class TrialRunner:
         contents = gpu.added_to(contents) if gpu else contents
         start = start_of(experiment.script)
         may_share = environment.has_torch and experiment.shares_imports and not start.sets_variables
-        request = self._request(experiment, share_imports=may_share)
+        fields = self._request(experiment, share_imports=may_share)
+        sharing = Sharing.of(experiment, fields)
+        request = json.dumps(fields | sharing.earlier_work()).encode()
         try:
             self._watch(0)
             forked = None
             if self.forks and warmth and (environment.has_torch or not experiment.fresh):
                 early = replace(contents, variables={**contents.variables, **start.variables})
-                forked = self._fork(warmth, environment, early, request, inductor=uses_inductor(experiment))
+                forked = self._fork(
+                    warmth, environment, early, request, sharing, inductor=uses_inductor(experiment)
+                )
             command = [environment.python, "-m", "repro_templates.harness"]
             seen = forked or _observation(
-                self.sandbox.run(command, contents, self.limits, request, self._watch)
+                self.sandbox.run(command, contents, self.limits, request, self._watch), sharing
             )
         finally:
             self.pool.note_memory(0)
@@ -87,6 +94,7 @@ class TrialRunner:
         environment: Environment,
         contents: SandboxSpec,
         request: bytes,
+        sharing: Sharing,
         *,
         inductor: bool,
     ) -> Observation | None:
@@ -116,11 +124,11 @@ class TrialRunner:
             if not (finished := warm.run(request, self.limits, self._watch)):
                 return None
             # Whatever was guessed, a trial that got to Inductor is likely to be repeated.
-            run = (seen := _observation(finished)).compiled
+            run = (seen := _observation(finished, sharing)).compiled
             warm.wants_inductor |= can_load_it and bool(run and run.graphs and "inductor" in run.backends)
             return seen
 
-    def _request(self, experiment: Experiment, *, share_imports: bool) -> bytes:
+    def _request(self, experiment: Experiment, *, share_imports: bool) -> dict[str, Any]:
         request = {
             "source": experiment.script,
             "seconds": min(self.settings.trial_seconds, experiment.seconds or math.inf),
@@ -141,7 +149,7 @@ class TrialRunner:
         override = (experiment.override or Override()).model_dump(exclude={"edit"})
         if experiment.backend:
             override["arguments"].setdefault("backend", experiment.backend)
-        return json.dumps(request | override).encode()
+        return request | override
 
 
 def _with_tracing(contents: SandboxSpec) -> SandboxSpec:
@@ -151,10 +159,15 @@ def _with_tracing(contents: SandboxSpec) -> SandboxSpec:
     return replace(contents, variables={**contents.variables, "TORCH_TRACE": TRACE_FOLDER}, programs=tools)
 
 
-def _observation(finished: ProcessResult) -> Observation:
+def _observation(finished: ProcessResult, sharing: Sharing) -> Observation:
+    """Read the trial's report, and keep the work that it passes on."""
     if finished.limit:
         return Observation(not_run=finished.limit)
+    report, _, work = finished.stdout.partition(b"\n")
+    if len(report) > REPORT_BYTES:
+        return Observation(not_run="output-limit")
+    sharing.keep(work)
     try:
-        return Observation.model_validate_json(finished.stdout)
+        return Observation.model_validate_json(report)
     except ValidationError:
         return Observation(not_run="no-report", problem=finished.complaint)

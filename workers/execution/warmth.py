@@ -20,9 +20,9 @@ READ_LATE = r"MASTER_\w+|(?:LOCAL_)?RANK|WORLD_SIZE|TOKENIZERS_PARALLELISM"
 ONLY_LOG = {"TORCH_LOGS", "TORCHDYNAMO_VERBOSE"}
 # A process that has compiled once has acted on the settings and the tables that such a script may change.
 REACHES_INSIDE = re.compile(
-    r"torch\._(?!check|dynamo\.(?:reset|graph_break|mark_\w+|exc)\b)|from torch import .*\b_|\bconfig\."
-    r"|set_default|set_num|torch\.backends|mock|patch|multiprocessing|distributed"
-    r"|set_float32|deterministic|register_"
+    r"torch\._(?!check|dynamo\.(?:reset|disable|graph_break|mark_\w+|exc)\b)"
+    r"|from torch import .*\b_|\bconfig\.|set_default|set_num|torch\.backends|mock|patch"
+    r"|multiprocessing|distributed|set_float32|deterministic|register_"
 )
 # Of the code as `ast.unparse` spells it.
 USES_VARIABLES = re.compile(

@@ -14,7 +14,7 @@ import psutil
 from workers.sandbox.cgroups import Cgroup
 from workers.schema.reasons import Limit
 
-# The largest report that the harness can write is well under this.
+# The largest observation that the harness can write is well under this.
 REPORT_BYTES = 4 << 20
 POLL_SECONDS = 0.5
 # Below this a trial's memory is estimated: measuring it would take a tenth of a core.
@@ -64,6 +64,7 @@ class Limits:
     memory_bytes: int = 8 * 10**9
     scratch_bytes: int = 2 * 10**9
     processes: int = 4096
+    output_bytes: int = REPORT_BYTES
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ def supervise(
                 # The kernel kills one process, which the rest would report as the script's own crash.
                 if cgroup and cgroup.ran_out_of_memory():
                     limit = "memory-limit"
-                elif sum(map(len, collected.values())) > REPORT_BYTES:
+                elif sum(map(len, collected.values())) > limits.output_bytes:
                     limit = "output-limit"
                 elif time.monotonic() >= deadline:
                     limit = "time-limit"

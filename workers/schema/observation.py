@@ -168,6 +168,8 @@ class Run(Observed):
     uncovered_call: int | None = None  # the call that fails only because its trace was stale
     traced_whole: bool = False  # whether Dynamo traced each frame to its `return`
     used_gpu: bool = False  # or tried to
+    # Only for the eager run: it drew no random numbers but from its own seed, and started no thread or fork.
+    is_deterministic: bool = False
     # What Inductor left out on this model: max-autotune's templates, or a frame with bfloat16.
     skipped_for_gpu: list[Literal["templates", "frame"]] = Field(default=[], max_length=2)
     # By the script. `skip` is of one of its tests.

@@ -1,6 +1,7 @@
 """Runs the repeats and the plain runs that the gate asks for before it admits a claim."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 
 from workers.schema.kinds import KINDS
@@ -9,7 +10,7 @@ from workers.schema.triage import Cell, Outcome, Override
 from workers.search.trials import VariantTrials
 from workers.verdict import failure_rate, gate
 from workers.verdict.failure import Failure
-from workers.verdict.failure_rate import ASSUMED_RATE, FailureRate
+from workers.verdict.failure_rate import ASSUMED_RATE, FailureRate, are_deterministic
 
 
 def settle(
@@ -35,6 +36,12 @@ def settle(
 
 def settled(trials: VariantTrials, cell: Cell, override: Override | None = None) -> Outcome:
     return settle(trials, cell, override)[0]
+
+
+def start_proving(trials: VariantTrials, cell: Cell, failure: Failure) -> None:
+    """Start the plain run that `prove` will ask for first if the failure turns out to be steady."""
+    for text in islice(trials.reproducers.for_failure(failure, trials.observe(cell), trials.rate), 1):
+        replace(trials, reproducer=text).start_plain_run(cell)
 
 
 def prove(trials: VariantTrials, cell: Cell, failure: Failure) -> None:
@@ -78,6 +85,18 @@ def has_stopped_working(trials: VariantTrials, cell: Cell, override: Override) -
 
     outcome = settled(trials, cell, override)
     return outcome == "bad" or (outcome == "other" and fails(None) and fails(failure_rate.FRESH_SEED))
+
+
+def deterministic_rate(trials: VariantTrials, cell: Cell) -> FailureRate | None:
+    """Return the rate of a failure that leaves nothing to chance, after only a few runs. Else None."""
+    kind = trials.judge.looking_for
+    if not are_deterministic([trials.observe(cell)], kind):
+        return None
+    seeds = trials.rate.seeds_to_try(failure_rate.DETERMINISTIC_RUNS)
+    if not are_deterministic(trials.observe_all(cell, None, seeds), kind):
+        return None
+    rate = rate_of({seed: trials.outcome(cell, seed=seed) for seed in seeds})
+    return replace(rate, is_deterministic=True) if rate.bad == len(seeds) else None
 
 
 def measure_rate(

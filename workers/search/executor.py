@@ -10,6 +10,7 @@ from workers.schema.kinds import CostKind
 from workers.schema.observation import Observation
 from workers.schema.project import ProjectTest, SurveyScope
 from workers.schema.triage import Activity, Cell, Models, Override
+from workers.search.job_cache import JobCache
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Experiment:
     test: ProjectTest | None = None  # the script is then its file's text, or its reproducer
     survey: SurveyScope | None = None  # all the tests that `test` selects are run once, under plain pytest
     setup: Mapping[str, object] = field(default_factory=dict)  # of the test's project; the runner fills it in
+    cache: JobCache | None = field(default=None, compare=False)  # through which the job's trials share work
 
 
 @dataclass(frozen=True)

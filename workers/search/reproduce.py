@@ -1,5 +1,6 @@
 """Looks for the reported failure, and runs the trials that the gate needs to decide on it."""
 
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -7,12 +8,14 @@ from repro_templates.harness.request import OWN_CODE
 from workers.schema.triage import Cell, Job
 from workers.script.variants import ScriptVariant
 from workers.search import blame
-from workers.search.confirm import batches, measure_rate, prove
+from workers.search.confirm import batches, deterministic_rate, measure_rate, prove, start_proving
+from workers.search.executor import TrialResult
 from workers.search.plan import Plan
 from workers.search.trials import VariantTrials
 from workers.verdict import blaming, clearing, gate, observations
 from workers.verdict.evidence import CandidateFailure, SearchScope
 from workers.verdict.failure import Failure
+from workers.verdict.failure_rate import DETERMINISTIC_RUNS, FRESH_SEED, are_deterministic, is_fresh
 from workers.verdict.judge import Judge
 from workers.verdict.tie import fits, reported_failures
 from workers.verdict.witness import NoVerdict, Verdict
@@ -109,7 +112,7 @@ class Reproduction:
         eager = trials.observe(cell).eager
         if not eager or not (eager.calls or eager.ended == "finished"):
             return False
-        seeds = range(clearing.SEEDS_IF_INTERMITTENT if is_intermittent else clearing.SEEDS)
+        seeds = range(clearing.SEEDS_IF_INTERMITTENT) if is_intermittent else self._seeds_to_clear(cell)
         # No number of passes of a changed script clears the report, and each variant is hunted in turn.
         seconds = (
             HUNT_SECONDS_IF_INTERMITTENT if is_intermittent and trials.form.is_the_original else HUNT_SECONDS
@@ -117,18 +120,46 @@ class Reproduction:
         runs = batches(trials, cell, seeds, max(2, trials.pool.executor.width), seconds)
         return any(self._finds_it(cell, seed) for batch in runs for seed in batch)
 
+    def _seeds_to_clear(self, cell: Cell) -> list[int]:
+        """Return the seeds for a report that doesn't call its failure intermittent."""
+        trials, kind = self.trials, self.trials.judge.looking_for
+        seeds = trials.rate.seeds_to_try(clearing.SEEDS)
+        few = seeds[:DETERMINISTIC_RUNS]
+        if are_deterministic([trials.observe(cell)], kind) and are_deterministic(
+            trials.observe_all(cell, None, few), kind
+        ):
+            seeds = few
+        # The plain run repeats the script in a new process, but it sees only how the script ends.
+        has_a_plain_repeat = kind in ("error", "crash") and cell in self.scope.own[:1]
+        return seeds if has_a_plain_repeat else [seeds[0], FRESH_SEED, *seeds[1 : clearing.SEEDS - 1]]
+
     def _try_to_clear(self) -> None:
         trials = self.trials
         for cell in self.scope.own or self.scope.cells[:1]:
             is_clear = not clearing.doubt_about(trials.observe(cell), trials.judge)
+            if is_clear and self.scope.own == [cell] and not self.job.intermittent:
+                self._start_as_posted(cell)  # now, so that it runs beside the other seeds
             if (is_clear or self.job.intermittent) and self._hunt(cell):
                 return
             if not is_clear:
                 return
         for cell in self.scope.own[:1]:
-            trials.reproducer = trials.reproducers.as_posted()
-            trials.start_plain_run(cell)
+            plain = self._start_as_posted(cell)
             self.scope = replace(self.scope, unreached_line=self._unreached_line(cell))
+            ending = plain.result().observation.reproducer
+            if ending and ending.exit_status == 1:
+                self._hunt_in_new_processes(cell)
+
+    def _hunt_in_new_processes(self, cell: Cell) -> None:
+        """Look for a failure that the plain run had, and that no fork has shown."""
+        for seed in filter(is_fresh, range(clearing.SEEDS)):
+            if self._finds_it(cell, seed):
+                return
+
+    def _start_as_posted(self, cell: Cell) -> Future[TrialResult]:
+        """Start the plain run of a script that passes, with another hash seed than the forks have."""
+        self.trials.reproducer = self.trials.reproducers.as_posted()
+        return self.trials.start_plain_run(cell, FRESH_SEED)
 
     def _unreached_line(self, cell: Cell) -> str | None:
         """Return the traceback's failing line, if the script has it and an eager run doesn't come to it."""
@@ -144,10 +175,18 @@ class Reproduction:
         trials, failure = self.trials, candidate.failure
         if not trials.judge.of_setup:
             trials.judge = Judge.of(failure)
+        trials.reproducer = None  # it may be that of a script that seemed to pass
         trials.rate = replace(trials.rate, seeds=(candidate.seed,))
         baseline = self._with_widest_python(candidate.cell, blame.suspects(self.plan, failure, trials)[0])
         self.candidate = replace(candidate, baseline=baseline)
         trials.failed_in_dynamo = baseline if failure.error and failure.error.stage == "dynamo" else None
+        if not self.job.intermittent:
+            start_proving(trials, baseline, failure)
+            if rate := deterministic_rate(trials, baseline):
+                trials.rate = rate
+                prove(trials, baseline, failure)
+                if gate.is_proved_bad(trials.evidence([baseline]), baseline):
+                    return
         trials.rate = measure_rate(trials, baseline, candidate.seed)
         prove(trials, baseline, failure)
 

@@ -1,6 +1,6 @@
 """Takes up an investigation again from its findings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from workers.errors import UnusableInputError
 from workers.schema.triage import Cell, Findings, Job, Repair
@@ -13,7 +13,7 @@ from workers.search.plan import Plan, make_plan
 from workers.search.reproduce import judge_for
 from workers.search.trials import TrialPool, VariantTrials
 from workers.verdict.failure import Failure, failures_in
-from workers.verdict.failure_rate import FailureRate
+from workers.verdict.failure_rate import DETERMINISTIC_RUNS, FailureRate, are_deterministic
 from workers.verdict.judge import Judge
 
 
@@ -40,7 +40,7 @@ def resume(job: Job, findings: Findings, pool: TrialPool, executor: TrialExecuto
         raise UnusableInputError("this runner can't run the script as it was run for the verdict")
     failure = _failure(job, findings, form, baseline)
     trials = VariantTrials(pool, form, job.variables, Judge.of(failure))
-    trials.rate = _rate(findings, baseline)
+    trials.rate = _rate(job, findings, baseline)
     trials.reproducer = findings.reproducer
     trials.failed_in_dynamo = baseline if failure.error and failure.error.stage == "dynamo" else None
     return ResumedInvestigation(
@@ -64,14 +64,13 @@ def failures_seen(findings: Findings, cell: Cell) -> list[Failure]:
     ]
 
 
-def _rate(findings: Findings, baseline: Cell) -> FailureRate:
+def _rate(job: Job, findings: Findings, baseline: Cell) -> FailureRate:
     key = findings.form, baseline, None
-    outcomes = {
-        trial.seed: trial.outcome
-        for trial in findings.trials
-        if (trial.form, trial.cell, trial.override) == key
-    }
-    return rate_of(dict(sorted(outcomes.items())))
+    trials = [trial for trial in findings.trials if (trial.form, trial.cell, trial.override) == key]
+    rate = rate_of(dict(sorted((trial.seed, trial.outcome) for trial in trials)))
+    is_steady = rate.is_steady and rate.bad >= DETERMINISTIC_RUNS and not job.intermittent
+    observations = [trial.observation for trial in trials]
+    return replace(rate, is_deterministic=is_steady and are_deterministic(observations, findings.kind))
 
 
 def _failure(job: Job, findings: Findings, form: ScriptVariant, baseline: Cell) -> Failure:

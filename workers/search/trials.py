@@ -13,6 +13,7 @@ from workers.schema.triage import Activity, Cell, Outcome, Override, Progress, T
 from workers.script.arguments import with_arguments
 from workers.script.variants import ScriptVariant
 from workers.search.executor import Experiment, TrialExecutor, TrialResult
+from workers.search.job_cache import JobCache
 from workers.verdict.evidence import Evidence
 from workers.verdict.failure_rate import ASSUMED_RATE, FailureRate, is_fresh
 from workers.verdict.judge import Judge, PlainJudge
@@ -39,6 +40,7 @@ class TrialPool:
         self.executor = executor
         self.on_progress = on_progress
         self.remaining: list[str] = []
+        self.cache = JobCache()
         self.lock, self.telling = threading.Lock(), threading.Lock()
         # One more than the executor's width, so that an install goes on while trials run.
         self.threads = ThreadPoolExecutor(executor.width + 1)
@@ -135,11 +137,11 @@ class VariantTrials:
     def reproducers(self) -> Reproducers:
         return Reproducers(self.form, self.variables)
 
-    def start_plain_run(self, cell: Cell) -> Future[TrialResult]:
+    def start_plain_run(self, cell: Cell, seed: int | None = None) -> Future[TrialResult]:
         """Run the reproducer in a new process, with no harness."""
         judge = PlainJudge(self.judge.looking_for, lambda failure: False, self.judge.of_setup)
         form = replace(self.form, script=self.reproducer or "", name=self._plain_name, is_reproducer=True)
-        return replace(self, form=form, judge=judge).start(cell)
+        return replace(self, form=form, judge=judge).start(cell, seed=seed)
 
     def evidence(self, cells: Sequence[Cell] | None = None) -> Evidence:
         """Return the trials that have been asked for, in these cells or in all. It waits for them."""
@@ -213,6 +215,8 @@ class VariantTrials:
             measure=COSTS.get(self.judge.looking_for),
             is_reproducer=self.form.is_reproducer,
             shares_imports=self.form.shares_imports,
+            # Building kernels may be what takes too long.
+            cache=None if self.judge.looking_for == "hang" else self.pool.cache,
         )
 
     def trial(self, cell: Cell, override: Override | None, result: TrialResult, seed: int = 0) -> Trial:

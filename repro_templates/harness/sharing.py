@@ -1,0 +1,73 @@
+"""What the trials of one job and cell pass on to each other: built kernels, and finished uncompiled runs.
+
+Both travel through the runner as base64 text, which it keeps in memory and never decodes.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import tempfile
+from pathlib import Path
+
+from repro_templates.harness.processes import STREAMS
+from repro_templates.harness.recording import RECORDING
+from repro_templates.harness.request import SHARED_BYTES, Json
+
+# Inductor names a C++ kernel's library by its source and its build command. Its caches of graphs lie deeper.
+KERNELS = "torchinductor_*/??/c*.so"
+RUN_FILES = (*STREAMS, RECORDING)
+
+
+class SharedWork:
+    def __init__(self, kernels: dict[str, str] | None, runs: dict[str, str] | None) -> None:
+        """Take what earlier trials have left. None means that this trial doesn't share that kind of work."""
+        self.scratch = Path(tempfile.gettempdir())
+        self.kernels, self.runs = kernels, runs
+        self.old_kernels: set[Path] = set()
+        self.new: dict[str, dict[str, str]] = {"kernels": {}, "runs": {}}
+        self.room = SHARED_BYTES
+
+    def lay_out_kernels(self) -> None:
+        """Put the earlier trials' kernels where Inductor looks before it builds one."""
+        for name, content in (self.kernels or {}).items():
+            path = self.scratch / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(base64.b64decode(content))
+        self.old_kernels = set(self.scratch.glob(KERNELS))
+
+    def keep_new_kernels(self) -> None:
+        if self.kernels is None:
+            return
+        for path in sorted(set(self.scratch.glob(KERNELS)) - self.old_kernels):
+            if self._has_room_for([path]):
+                self._keep("kernels", str(path.relative_to(self.scratch)), _encoded(path))
+
+    def earlier_run(self, name: str, folder: Path) -> Json | None:
+        """Return the result of a run that an earlier trial has made, and put its files into the folder."""
+        if not self.runs or name not in self.runs:
+            return None
+        saved = json.loads(self.runs[name])
+        folder.mkdir()
+        for file in RUN_FILES:
+            (folder / file).write_bytes(base64.b64decode(saved[file]))
+        result: Json = saved["result"]
+        return result
+
+    def keep_run(self, name: str, folder: Path, result: Json) -> None:
+        if self.runs is not None and self._has_room_for([folder / file for file in RUN_FILES]):
+            files = {file: _encoded(folder / file) for file in RUN_FILES}
+            self._keep("runs", name, json.dumps({"result": result, **files}))
+
+    def _has_room_for(self, files: list[Path]) -> bool:
+        return all(map(Path.is_file, files)) and sum(file.stat().st_size for file in files) <= self.room
+
+    def _keep(self, kind: str, name: str, content: str) -> None:
+        size = len(json.dumps({name: content}))
+        if size <= self.room:
+            self.new[kind][name] = content
+            self.room -= size
+
+
+def _encoded(path: Path) -> str:
+    return base64.b64encode(path.read_bytes()).decode()
