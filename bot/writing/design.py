@@ -24,7 +24,7 @@ def design_headline(findings: Findings) -> str:
         case "refusal":
             return f"{EXPECTED}: {place} can't be part of one whole graph.{says}"
         case "fixed dimension":
-            return f"{EXPECTED}: a dimension is marked dynamic, but with another size even eager fails."
+            return f"{EXPECTED}: a dimension is declared dynamic, but at another size even eager fails."
         case "guarded float":
             return f"{EXPECTED}: {_reads_a_float(findings.traced)}{guard}."
         case "guard":
@@ -59,7 +59,7 @@ def whose_code(findings: Findings, symptom: str) -> str:
     """Add the innermost traced line and torch's reason to a symptom such as "Fails in Dynamo."."""
     traced, says = findings.traced, span(findings.torch_says or "", REASON_LENGTH)
     if not traced:
-        return symptom
+        return f"{symptom} torch says: {says}." if says and findings.kind == "error" else symptom
     if findings.kind == "recompile" and GUARDS_A_FLOAT.search(findings.torch_says or ""):
         sentence = _reads_a_float(traced)
         return f"{sentence if traced.package else sentence[0].upper() + sentence[1:]} ({says})."

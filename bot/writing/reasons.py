@@ -34,8 +34,8 @@ WORDS: dict[ReasonCode, str] = {
     "ended-early": "the compiled run ended early",
     "raises-where-eager-survives": "the compiled run stops at an exception that the script survives in eager",
     "not-as-traced": (
-        "the script calls traced code with other shapes, strides, dtypes or constants than it was traced "
-        "for, or after changing something that the trace took as fixed"
+        "the script calls traced code with other shapes, strides, dtypes, keywords or constants than it "
+        "was traced for, or after changing something that the trace took as fixed"
     ),
     "export-refuses": "torch.export refuses, by design, the way in which the script uses it",
     "check-unsteady": "the script's own check also fails in some eager runs, or in slower ones",
@@ -111,6 +111,10 @@ NEXT_STEPS: dict[tuple[ReasonCode, ...], str] = {
         "no-tie",
         "no-tie-on-cpu",
     ): "Please add the error or the output that you get, or an assertion that fails.",
+    ("not-as-traced",): (
+        "Call it as it was traced, or trace it again. Give `dynamic_shapes` for a size that varies, "
+        "and pass a number that varies as a tensor."
+    ),
     ("arguments-refused",): "Please check them against the error below.",
     ("fails-in-eager",): "Please add a script that runs by itself when nothing is compiled.",
     ("missing-package", "passes-lacking-package"): "A script without that package can be run.",

@@ -95,8 +95,8 @@ def _not_a_compile_bug(findings: Findings, where: str) -> tuple[str, str]:
         return (
             f"**Not a torch.compile bug**: the custom op {span(findings.custom_op, 80)} doesn't do what "
             "it declares, and the compiler relies on that.",
-            f"What the checks of `torch.library.opcheck` found{where} is below. "
-            "Fix the op's schema or its fake kernel, then compile again.",
+            f"What checks like those of `torch.library.opcheck` found{where} is below. "
+            "Fix the op, its schema or its fake kernel, then compile again.",
         )
     return (
         f"**Not a torch.compile bug**: it fails in the same way without torch.compile{where}.",
@@ -286,6 +286,10 @@ def _what_to_do(findings: Findings) -> str:
     if findings.failure_rate and not findings.cells:
         return "It is too rare to tell a pass from luck, so no release is blamed and no workaround offered."
     offered = [workaround for workaround in findings.workarounds if workaround.verified][:2]
+    if not offered and findings.by_design:
+        return (
+            "**The script has to change**, though no edit that was tried is enough. torch's message is below."
+        )
     if not offered:
         return "**No workaround found** among those tried."
     label = "**What to write instead**" if findings.by_design else "**Workaround**"

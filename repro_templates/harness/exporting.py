@@ -11,6 +11,7 @@ import copy
 import functools
 import inspect
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple
 
 from repro_templates.harness.importing import when_imported
@@ -39,11 +40,14 @@ class Exporters:
         self.interceptor, self.recorder = interceptor, recorder
         self.backend = interceptor.request.arguments.get("backend", "inductor")
         self.packages: dict[str, Any] = {}  # by path: what runs in place of AOTInductor's output
+        self.saved: dict[bytes, EagerProgram] = {}
 
     def install(self) -> None:
         for module, name, adapter in (
             ("torch.export", "export", self.export),
             ("torch.export", "export_for_training", self.export),
+            ("torch.export", "save", self.save),
+            ("torch.export", "load", self.load_saved),
             ("torch.export.exported_program", "ExportedProgram.module", self.module),
             ("torch.export.exported_program", "ExportedProgram.run_decompositions", self.decompose),
             ("torch._inductor", "aoti_compile_and_package", self.package),
@@ -82,7 +86,24 @@ class Exporters:
 
     def export(self, original: Function, *given: Any, **options: Any) -> Any:
         export, retrace = functools.partial(original, *given, **options), _retracer(original, given, options)
-        return self._trace("export", export, *_example(given, options), retrace)
+        model, args, kwargs = _example(given, options)
+        self.interceptor.resize_if_asked(model, args, kwargs or {}, options.get("dynamic_shapes"))
+        return self._trace("export", export, model, args, kwargs, retrace)
+
+    def save(self, original: Function, program: Any, file: Any, *given: Any, **options: Any) -> Any:
+        """An eager run has no program to write, so its file only says which one was meant."""
+        if not isinstance(program, EagerProgram):
+            return original(program, file, *given, **options)
+        note = f"eager program {len(self.saved)}".encode()
+        self.saved[note] = program
+        return file.write(note) if hasattr(file, "write") else Path(file).write_bytes(note)
+
+    def load_saved(self, original: Function, file: Any, *given: Any, **options: Any) -> Any:
+        if not self.saved:
+            return original(file, *given, **options)
+        if hasattr(file, "seek"):
+            file.seek(0)  # torch reads an archive from its end, wherever the position is
+        return self.saved[file.read() if hasattr(file, "read") else Path(file).read_bytes()]
 
     def make_fx(self, original: Function, function: Any, *given: Any, **options: Any) -> Any:
         tracer = original(function, *given, **options)

@@ -153,6 +153,12 @@ class Interceptor:
 
         return decorate
 
+    def resize_if_asked(self, function: Any, args: Any, kwargs: Any, dynamic_shapes: Any = None) -> None:
+        """In the `resized` run, make the control at its call, and end the script there."""
+        if self.resizes and self.recorder and self.recorder.current_call == self.request.control_call:
+            self.has_a_fixed_dimension = has_a_fixed_dimension(function, args, kwargs, dynamic_shapes)
+            raise SystemExit
+
     def _in_eager(self, target: Any, compile_: Callable[[Any], Any]) -> Any:
         """Return what an uncompiled run calls. A control run does something else at one call."""
         recorder, retraced = self.recorder, self.request.control_call
@@ -160,9 +166,7 @@ class Interceptor:
             return target
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if recorder.current_call == retraced and self.resizes:
-                self.has_a_fixed_dimension = has_a_fixed_dimension(target, args, kwargs)
-                raise SystemExit
+            self.resize_if_asked(target, args, kwargs)
             is_retraced = recorder.current_call == retraced and recorder.has_unguarded_functions
             return (compile_(target) if is_retraced else target)(*args, **kwargs)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import ctypes
 import os
+import re
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -79,6 +80,7 @@ class ScriptRun:
         )
         self.custom_ops: set[str] = set()
         self.samples: list[Any] = []
+        self.changed_by_ops: dict[str, str] = {}
         self.dispatch_mode: Any = None
         self.used_gpu = False
         self.randomness = RandomnessWatcher() if mode == "eager" else None
@@ -155,7 +157,7 @@ class ScriptRun:
             unrecorded.before_calls(device, "_lazy_init", lambda *_: setattr(self, "used_gpu", True))
         if self.mode == "contracts":
             self.dispatch_mode = contracts.collect_samples(
-                self.custom_ops, lambda: recorder.in_call, self.samples
+                self.custom_ops, lambda: recorder.in_call, self.samples, self.changed_by_ops
             )
         elif self.mode in JITTER_SEEDS:
             from repro_templates.harness.float64 import Float64Mode
@@ -204,6 +206,10 @@ class ScriptRun:
             "draws_in_calls": any("torch" in call.drew_from for call in calls),
             "is_whole": getattr(snapshotter, "is_whole", False),
             "no_float64": headline(getattr(self.dispatch_mode, "lost", None) or ""),
+            # An op for which the script registers an effect must not be dropped.
+            "changed_by_ops": {}
+            if re.search(r"register_effect|has_side_effect", self.request.source)
+            else self.changed_by_ops,
             "contract": broken
             and {"operator": broken[0][:NAME_LENGTH], "detail": printable(broken[1])[:TEXT_LENGTH]},
         }

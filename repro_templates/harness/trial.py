@@ -15,6 +15,7 @@ from typing import Callable, NoReturn
 
 from repro_templates.harness import prints
 from repro_templates.harness.caches import copy_seed
+from repro_templates.harness.contracts import undeclared_effect
 from repro_templates.harness.coverage import joined
 from repro_templates.harness.errors import HARNESS, printable
 from repro_templates.harness.names import MISSING_NAME, find_name
@@ -202,7 +203,7 @@ class _Trial:
             if observation.get("prints_differ") and self.request.side_effects:
                 found.update(self._why_prints_differ(observation.get("side_effects", [])))
         for error in compiled.get("call_errors", [])[:1]:
-            if "ConstraintViolationError" in error["chain"]:
+            if "ConstraintViolationError" in (*error["chain"], *error.get("causes", ())):
                 found["has_a_fixed_dimension"] = self._control("resized", error["call"]).get(
                     "has_a_fixed_dimension", False
                 )
@@ -211,7 +212,11 @@ class _Trial:
             map(observation.get, ("side_effects", "prints_differ"))
         )
         if eager["custom_ops"] and (has_failed or differs):
-            found["broken_contract"] = self._run("contracts").get("contract")
+            checked = self._run("contracts")
+            found["broken_contract"] = checked.get("contract")
+            if result in ("identical", "rounding") and not found["broken_contract"]:
+                effects = observation["side_effects"]
+                found["broken_contract"] = undeclared_effect(checked.get("changed_by_ops", {}), effects)
         return found
 
     def _fails_a_check(self) -> bool:

@@ -338,3 +338,13 @@ def test_the_quoted_line_may_be_in_a_file_that_the_script_writes(traced, is_tied
         is_the_reported_error(seen, ReportedFailure(type="KeyError", line="names.add(tag)"), script)
         is is_tied
     )
+
+
+def test_their_output_is_tied_on_another_release_that_they_name():
+    found = answer(
+        on("2.4.0", differing("tensor([0., 7.])")),
+        failure=WRONG,
+        environment={"also_named": ["2.4.0"]},
+        output=["tensor([0., 7.])"],
+    )
+    assert (found.tie, found.fixed_in) == ("quoted output", "2.5.0")

@@ -36,6 +36,10 @@ SOUND = {
     "    if node.op == 'call_function': node.target = torch.ops.aten.sin.default\n"
     "p.graph_module.recompile(); p.module()(x)",
     "a compiled program": "compiled(torch.export.export(Net(), (x,)).module())(x)",
+    "a saved program": "torch.export.save(torch.export.export(Net(), (x,)), 'net.pt2')\n"
+    "torch.export.load('net.pt2').module()(x)",
+    "one saved in memory": "import io; file = io.BytesIO()\n"
+    "torch.export.save(torch.export.export(Net(), (x,)), file); torch.export.load(file).module()(x)",
     "make_fx": f"{MAKE_FX}make_fx(lambda x: x.cos())(x)(x)",
     "aot_function": "from functorch.compile import aot_function, nop\naot_function(torch.cos, nop)(x)",
     "dynamo.export": "torch._dynamo.export(Net())(x).graph_module(x)",
@@ -44,6 +48,11 @@ SOUND = {
 FAULTY = {
     "export": (f"{BRANCHING}torch.export.export(Branch(), (x,))", "error"),
     "export, then its graph": (f"{BRANCHING}print(torch.export.export(Branch(), (x,)).graph)", "error"),
+    "saving": (
+        "class Turn(nn.Module):\n    def forward(self, x): return x * 1j\n"
+        "torch.export.save(torch.export.export(Turn(), (x,)), 'turn.pt2')",
+        "error",
+    ),
     "make_fx": (f"{MAKE_FX}make_fx(lambda x: x.sum().item(), tracing_mode='real')(x)", "error"),
     "dynamo.export": (f"{BRANCHING}torch._dynamo.export(Branch())(x)", "error"),
     "compiled autograd": (
@@ -200,8 +209,19 @@ def test_a_traced_program_gets_a_float64_run(observe):
 
 
 def test_a_script_that_needs_the_real_program_in_eager_gets_no_verdict(observe):
-    seen = observe("torch.export.save(torch.export.export(Net(), (x,)), 'net.pt2')")
+    seen = observe("assert isinstance(torch.export.export(Net(), (x,)), torch.export.ExportedProgram)")
     assert outcome(seen) == ("other", Reason("unrecorded"))
+
+
+@pytest.mark.parametrize(
+    ("body", "is_fixed"), [("x + torch.ones(500)[: len(x)]", True), ("x if len(x) < 500 else -x", False)]
+)
+def test_a_declared_bound_that_eager_refuses_is_the_scripts_mistake(observe, body, is_fixed):
+    seen = observe(
+        f"class Bounded(nn.Module):\n    def forward(self, x): return {body}\n"
+        "torch.export.export(Bounded(), (x,), dynamic_shapes={'x': {0: torch.export.Dim('n', max=900)}})"
+    )
+    assert (outcome(seen)[0], seen.has_a_fixed_dimension) == ("bad", is_fixed)
 
 
 def test_aotinductor_is_compared_with_the_model_and_can_be_taken_out(observe):

@@ -35,6 +35,10 @@ SCRIPTS = {
     "a gradient": (
         "y = compiled(torch.sin, fault(lambda r: 2 * r - r.detach()))(x.requires_grad_())\ny.sum().backward()"
     ),
+    "a gradient, after one of eager's": (
+        "f = compiled(torch.sin, fault(lambda r: 2 * r - r.detach())); y = f(x.requires_grad_())\n"
+        "torch.autograd.grad(x.sin().sum(), x); torch.autograd.grad(y.sum(), x)"
+    ),
     "a global": COUNTING,
     "an exported program": (
         "from torch.fx.experimental.proxy_tensor import make_fx\n"

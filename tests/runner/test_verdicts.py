@@ -102,6 +102,16 @@ def test_an_op_with_a_faulty_fake_kernel_is_the_reporters(triage, fake):
     assert (found.status, found.custom_op) == ("not-a-compile-bug", "demo::pad")
 
 
+def test_an_op_that_hides_a_side_effect_may_be_dropped(triage):
+    found, comment = triage(
+        'import torch\nlog = []\n@torch.library.custom_op("demo::note", mutates_args=())\n'
+        "def note(x: torch.Tensor) -> None:\n    log.append(len(x))\n\nnote.register_fake(lambda x: None)\n"
+        'torch.compile(lambda x: (note(x), x + 1)[1], backend="aot_eager")(torch.ones(3))\nprint(log)\n'
+    )
+    assert (found.status, found.custom_op) == ("not-a-compile-bug", "demo::note")
+    assert "declares no effect" in comment
+
+
 def test_an_honest_op_does_not_take_the_blame(triage):
     assert triage(OP.format(declared='"x",', backend=DROPS_THE_OP))[0].status == "reproduced"
 

@@ -61,6 +61,7 @@ def decide(
 
 def tie_for(job: Job, evidence: Evidence, scope: SearchScope, candidate: CandidateFailure) -> Tie | None:
     passes_near = any(trial.outcome == "good" for cell in scope.near for trial in evidence.trials_in(cell))
+    passes_near &= candidate.cell not in scope.own  # they name this release too
     is_near = candidate.cell in scope.near
     seen, variant = candidate.observation, evidence.variant
     return tie_of(candidate.failure, seen, job, variant, is_near=is_near, passes_near=passes_near)
@@ -272,7 +273,9 @@ def _reason_given(failure: Failure) -> str | None:
         return failure.event.reason
     if not (failure.error and failure.kind == "error"):
         return None
-    return f"{failure.error.type}: {failure.error.message}".strip().partition("\n")[0].rstrip(": ")[:300]
+    line = f"{failure.error.type}: {failure.error.message}".strip().partition("\n")[0].rstrip(": ")
+    # torch puts the arguments in the middle of a long message, and the reason at its end.
+    return line if len(line) <= 300 else f"{line[:110]} ... {line[-180:]}"
 
 
 def _backends(candidate: CandidateFailure) -> list[str]:

@@ -138,13 +138,16 @@ class Reproducers:
             elif compared := _compared(difference):
                 is_of_gradients = (difference.subject or "").startswith("gradient")
                 is_in_ranks = self.variant.ranks or re.search("multiprocessing", self.variant.script)
+                checks_each_call = not (is_in_ranks or is_of_gradients)
                 yield self._render(
                     "difference",
                     seeds,
                     aspect="gradients" if is_of_gradients else difference.aspect,
                     compared=compared,
                     atol=atol,
-                    last_check=None if is_in_ranks or difference.call is None else difference.call + 1,
+                    last_check=difference.call + 1
+                    if checks_each_call and difference.call is not None
+                    else None,
                     is_in_ranks=is_in_ranks,
                     backends=backends,
                     fallback_random=comparison.fallback_random,

@@ -41,6 +41,7 @@ OTHER_SECTION = re.compile(
 ADVICE = re.compile(r"\b(?:you (?:can|could|should|need)|(?:can|could) you|try)\b", re.IGNORECASE)
 SETTINGS_ONLY = re.compile(r"(?:(?:import |from |[\w.]*config\.|os\.environ)[^;\n]*+\n|#.*\n|\n)*+")
 USES_A_FRAMEWORK = re.compile(r"\b(?:torch|nn|F)\.\w|\.from_pretrained\(")
+OPS_NAMESPACE = re.compile(r"\btorch\.ops\.(\w{1,60})\.")
 FILE_NAME = re.compile(r"(?<![\w/.])(\w{1,60})\.py\b")
 
 
@@ -199,12 +200,24 @@ def _with_definitions(piece: CodeFragment, earlier: list[CodeFragment]) -> list[
     lacking = _lacks(chosen)
     for other in reversed(earlier):
         is_preamble = other.has_imports and not piece.has_imports and not other.defines
-        if other.binds & lacking or (
-            is_preamble and SETTINGS_ONLY.fullmatch(other.code + "\n") and not _is_cure(other)
+        namespaces = OPS_NAMESPACE.findall("\n".join(each.code for each in chosen))
+        registers_an_op = _registered([other], namespaces) - _registered(chosen, namespaces)
+        if (
+            other.binds & lacking
+            or registers_an_op
+            or (is_preamble and SETTINGS_ONLY.fullmatch(other.code + "\n") and not _is_cure(other))
         ):
             chosen.insert(0, other)
             lacking = _lacks(chosen)
     return chosen
+
+
+def _registered(pieces: list[CodeFragment], namespaces: list[str]) -> set[str]:
+    """Return those namespaces of `torch.ops` in which the pieces define an op."""
+    code = "\n".join(piece.code for piece in pieces)
+    return {
+        name for name in namespaces if re.search(rf"""(?:Library|custom_op|define)\(\s*["']{name}\b""", code)
+    }
 
 
 def _cells_before(pieces: list[CodeFragment]) -> list[CodeFragment]:
