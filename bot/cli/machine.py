@@ -115,7 +115,7 @@ def prune(
         disk.budget = keep_gb * GB
     with disk.building():
         disk.drop_unused_wheels()
-        disk.tally.unlink(missing_ok=True)
+        disk.sizes.unlink(missing_ok=True)
         disk.make_room(free=0)
     print(disk.account())
 

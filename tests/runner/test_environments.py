@@ -10,6 +10,7 @@ import pytest
 
 from tests.runner.package_index import PackageIndex
 from workers.environments import downloads
+from workers.environments.disk_usage import size_of
 from workers.environments.installer import InstallError
 from workers.environments.interpreters import Interpreter
 from workers.environments.releases import PYTORCH_INDEX, AvailableReleases, PyTorchIndex, configured_index
@@ -324,16 +325,31 @@ def test_the_command_prepares_lists_and_prunes(index, open_folder):
     assert "torch" not in command("list")
 
 
-def test_the_folder_is_measured_only_when_the_budget_may_be_near(machine, cell):
+def test_an_install_into_a_full_cache_walks_no_environment_that_stays(machine, cell, monkeypatch):
     runner = machine()
-    installed(runner, cell("2.4.0"))
-    measured, measure = [], runner.disk.used
-    runner.disk.used = lambda: measured.append(1) or measure()
-    installed(runner, cell("2.5.0"))
-    assert not measured
-    runner.disk.budget = measure() + 10 * MB
+    for version in ("2.4.0", "2.5.0"):
+        installed(runner, cell(version))
+    runner.disk.budget = runner.disk.used() + 10 * MB
+    staying, seen, lstat = runner.disk.by_last_use()[-1], [], os.lstat
+    monkeypatch.setattr(os, "lstat", lambda path, **options: seen.append(str(path)) or lstat(path, **options))
     installed(runner, cell("2.6.0"))
-    assert measured
+    assert on_disk(runner) == ["2.5.0", "2.6.0"]
+    assert any("torch-2.6.0" in path and "site-packages" in path for path in seen)
+    assert not any(path.startswith(f"{staying}/") for path in seen)
+
+
+def test_the_recorded_sizes_add_up_to_what_a_walk_finds(machine, cell):
+    runner = machine()
+    for each in (cell("2.4.0"), cell("2.5.0"), cell("2.5.0", diffusers="0.25.0")):
+        installed(runner, each)
+    with runner.disk.building():
+        runner.disk.evict(runner.disk.by_last_use()[0])
+    (runner.disk.root / "anything else").write_bytes(os.urandom(5 * MB))
+    # Bytecode that two environments share may count twice.
+    bytecode = size_of(runner.disk.by_last_use()[0] / "bytecode")
+    assert -MB / 10 < runner.disk.used() - size_of(runner.disk.root) < bytecode + MB / 10
+    runner.disk.sizes.write_text("half a rec")
+    assert runner.disk.used() == pytest.approx(size_of(runner.disk.root), rel=0.02)
 
 
 def test_a_library_older_than_any_wheel_of_what_it_needs_gets_those_of_torchs_date(

@@ -5,9 +5,10 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
+from workers.environments.disk_usage import total_size
 from workers.errors import InfrastructureError
 
 GB = 10**9
@@ -34,17 +35,6 @@ def remove_unless_held(folder: Path, lock: Path, aside: Path) -> bool:
     return True
 
 
-def size_of(folder: Path) -> int:
-    """Bytes on disk, with hard links counted once. du gives up on a folder that uv is still changing."""
-    blocks = {}
-    for parent, folders, files in os.walk(folder):
-        for name in folders + files:
-            with suppress(FileNotFoundError):
-                status = os.lstat(f"{parent}/{name}")
-                blocks[status.st_ino] = status.st_blocks
-    return sum(blocks.values()) * 512
-
-
 def make_folders(*folders: Path) -> None:
     for folder in folders:
         if not folder.is_dir():
@@ -65,8 +55,8 @@ class CacheDir:
         self.unfinished = self.root / "unfinished"
         self.locks = self.root / "locks"
         self.parked = self.root / f"warm-{os.geteuid()}"  # the sockets of warm processes between commands
-        # Measuring walks a million files, so between measurements the growth is added up here.
-        self.tally = self.locks / "tally"
+        self.checkouts = self.root / "checkouts"
+        self.sizes = self.locks / "sizes.json"  # of the folders that have been measured
 
     def create(self) -> None:
         try:
@@ -95,7 +85,10 @@ class CacheDir:
             yield self.ready / name
 
     def used(self) -> int:
-        return size_of(self.root)
+        # Each of these is complete before it is renamed into its place.
+        places = [self.pythons, self.checkouts, *self.cache.glob("archive-*")]
+        finished = [folder for place in places for folder in place.glob("*")]
+        return total_size(self.root, list(self.ready.glob("*")), finished, self.sizes)
 
     def free(self) -> int:
         return shutil.disk_usage(self.root).free
@@ -107,23 +100,9 @@ class CacheDir:
     def make_room(self, free: float) -> None:
         """Evict until the budget holds and `free` bytes are left, or only environments in use remain."""
         for environment in self.by_last_use():
-            if self.free() >= free and self._is_within_budget():
+            if self.free() >= free and self.used() <= self.budget:
                 return
             self.evict(environment)
-
-    def note_growth(self, size: float) -> None:
-        if self.tally.exists():
-            self._set_tally(float(self.tally.read_text()) + size)
-
-    def _is_within_budget(self) -> bool:
-        if not self.tally.exists() or float(self.tally.read_text()) > self.budget:
-            self._set_tally(self.used())
-        return float(self.tally.read_text()) <= self.budget
-
-    def _set_tally(self, size: float) -> None:
-        draft = self.unfinished / "tally"
-        draft.write_text(str(size))
-        draft.replace(self.tally)
 
     def evict(self, environment: Path) -> bool:
         """False if it is in use."""

@@ -19,7 +19,7 @@ MOST_FILES, MOST_BYTES = 20_000, 300 * 10**6
 @contextmanager
 def kept_checkout(disk: CacheDir, name: str, fill: Callable[[Path], None]) -> Iterator[Path]:
     """Yield the checkout of this name, which `fill` writes if it is missing. Raises UninstallableError."""
-    folder = disk.root / "checkouts" / name
+    folder = disk.checkouts / name
     with disk.using(name):
         if not folder.exists():
             try:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from repro_templates.harness.request import INDUCTOR_FAILED
 from workers.environments.cache_dir import locked
+from workers.environments.disk_usage import family_of
 from workers.environments.environment import Environment
 from workers.environments.installer import InstallError
 from workers.sandbox.gpus import Gpu
@@ -51,8 +52,7 @@ def prime_inductor(sandbox: Sandbox, environment: Environment, folder: Path, gpu
 
 def _sibling_with(folder: Path, name: str) -> Path | None:
     """An environment with the same torch and Python, whose files can be shared."""
-    family = folder.name.rpartition("-")[0]
-    return next((path.parent for path in folder.parent.glob(f"{family}-*/{name}")), None)
+    return next((path.parent for path in folder.parent.glob(f"{family_of(folder)}-*/{name}")), None)
 
 
 def _link(source: Path, target: Path) -> None:

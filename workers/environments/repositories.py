@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from workers.environments.cache_dir import CacheDir, locked, size_of
+from workers.environments.cache_dir import CacheDir, locked
 from workers.environments.checkouts import kept_checkout, write_files
+from workers.environments.disk_usage import size_of
 from workers.environments.downloads import DownloadError, retried
 from workers.environments.mirror import MAIN, GitError, Mirror
 from workers.errors import InfrastructureError, UnusableInputError

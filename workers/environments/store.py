@@ -19,8 +19,6 @@ from workers.schema.triage import Activity, Cell
 
 # A release of torch with its CUDA libraries, and some to spare.
 INSTALL_ROOM = 7 * GB
-# More than bytecode and precompiled headers take.
-PRIMING_ROOM = GB / 2
 DESCRIPTION = "cell.json"
 
 
@@ -91,11 +89,10 @@ class EnvironmentStore:
                 return
             self.disk.make_room(free=INSTALL_ROOM)
             self._copy(interpreter, workshop)
-            built, free = workshop / "environment", self.disk.free()
+            built = workshop / "environment"
             self.installer.install(cell, interpreter.executable, built / "venv", releases)
             (built / DESCRIPTION).write_text(cell.model_dump_json())
             built.rename(folder)
-            self.disk.note_growth(max(0, free - self.disk.free()) + PRIMING_ROOM)
             self.disk.make_room(free=0)
 
     def _copy(self, interpreter: Interpreter, workshop: Path) -> None:

@@ -17,7 +17,8 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from repro_templates.harness.request import WHEELS_FOLDER
-from workers.environments.cache_dir import GB, CacheDir, size_of
+from workers.environments.cache_dir import GB, CacheDir
+from workers.environments.disk_usage import size_of
 from workers.environments.downloads import DownloadError, retried
 from workers.environments.environment import Environment
 from workers.environments.installer import (
@@ -112,7 +113,6 @@ class PublicWheels:
                 retried(pin, lambda: self._install(workshop, "pip", "install", *options, pin))
             except DownloadError as error:
                 raise InfrastructureError(f"the download of {pin} keeps failing: {error}") from None
-            self.disk.note_growth(size_of(workshop / "packages"))
             (workshop / "packages").rename(folder)
 
     def _install(self, workshop: Path, *arguments: str) -> None:
