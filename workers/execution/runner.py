@@ -111,7 +111,7 @@ class Runner:
         if not self.own_alone:
             self.check_disk()
         if self.warm_seconds:
-            self.trials.pool.adopt_all(self.disk.parked)
+            self.trials.pool.parked = self.disk.parked
         for folder in self.own.environment.mounts.values() if self.own else []:
             self_test.check_readable(
                 self.sandbox, folder, "move it where all may enter, or don't run as root"

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import select
 import socket
 import struct
@@ -27,6 +28,8 @@ FORK_SECONDS = 30
 CREDENTIALS = struct.Struct("iII")
 # Room for the runner itself, and for a trial to grow in before the next look at it.
 HEADROOM_BYTES = 10**9
+# A parked process tells its size only to the runner that takes it over. Few are larger than this.
+PARKED_BYTES = 6 * 10**8
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +97,7 @@ class WarmProcess:
             self.child.wait()
 
     def park(self, address: str, note: ParkingNote) -> None:
-        """Leaves it waiting at that address, unless another is there or it has not proved to work."""
+        """Leaves it waiting at that address, unless it has not proved to work."""
         if not self.works:
             self.close()
             return
@@ -152,6 +155,7 @@ class WarmPool:
 
     def __init__(self, budget: float) -> None:
         self.budget = budget
+        self.parked: Path | None = None  # the folder in which earlier runners have parked theirs
         self.lock = threading.Lock()
         self.processes: dict[WarmKey, WarmProcess] = {}  # least recently used first
         self.trials: dict[int, int] = {}
@@ -159,7 +163,8 @@ class WarmPool:
     @contextmanager
     def using(self, key: WarmKey, start: Callable[[], WarmProcess]) -> Iterator[WarmProcess]:
         with self.lock:
-            process = self.processes[key] = self.processes.pop(key) if key in self.processes else start()
+            process = self.processes.pop(key, None) or self._adopt(key) or start()
+            self.processes[key] = process
             process.users += 1
         try:
             yield process
@@ -176,6 +181,10 @@ class WarmPool:
             self.trials[threading.get_ident()] = memory
             if not memory:
                 del self.trials[threading.get_ident()]
+            parked = PARKED_BYTES * len(list(self.parked.glob("*"))) if self.parked else 0
+            is_tight = self._held() + parked + HEADROOM_BYTES > self.budget
+        if self.parked and parked and is_tight:
+            self.adopt_all(self.parked)
         self.drop(lambda key: self._held() + HEADROOM_BYTES > self.budget)
 
     def drop(self, unwanted: Callable[[WarmKey], bool]) -> None:
@@ -196,15 +205,24 @@ class WarmPool:
                         last_use=process.last_use,
                         until=process.last_use + seconds,
                     )
-                    self.processes.pop(key).park(str(place / key.digest), note)
+                    # Two commands that ran side by side may each leave one of a kind.
+                    self.processes.pop(key).park(str(place / f"{key.digest}-{secrets.token_hex(4)}"), note)
 
     def adopt_all(self, folder: Path) -> None:
         """Takes over those that earlier runners have parked, so that they count against this one's budget."""
         with self.lock, _short_path(folder) as place:
-            parked = list(filter(None, map(_take_over, list(place.iterdir()))))
-            for note, process in sorted(parked, key=lambda each: each[0].last_use):
+            for note, process in filter(None, map(_take_over, list(place.iterdir()))):
                 if self.processes.setdefault(note.key, process) is not process:
                     process.close()
+            self.processes = dict(sorted(self.processes.items(), key=lambda item: item[1].last_use))
+
+    def _adopt(self, key: WarmKey) -> WarmProcess | None:
+        """Take over one parked process of this kind. The others stay for commands that run meanwhile."""
+        if not self.parked:
+            return None
+        with _short_path(self.parked) as place:
+            adopted = next(filter(None, map(_take_over, place.glob(f"{key.digest}-*"))), None)
+        return adopted[1] if adopted else None
 
     def _held(self) -> int:
         return sum(self.trials.values()) + sum(process.memory for process in self.processes.values())
