@@ -71,7 +71,7 @@ def labels_for(report: Report, findings: Findings | None, profile: Mapping[str, 
         not findings
         or findings.status not in VERDICTS
         or findings.by_design
-        or findings.is_only_with_own_backend
+        or findings.is_outside_the_compiler
     ):
         facts = [fact for fact in facts if profile.get(fact) not in ONLY_WITH_A_VERDICT]
     return [profile[fact] for fact in facts if fact in profile]
@@ -97,7 +97,7 @@ def _facts(report: Report, findings: Findings) -> list[str]:
     }
     if findings.by_design:  # nobody on call need look at it
         return ["by-design", *(["workaround"] if fixes else [])]
-    if findings.is_only_with_own_backend:
+    if findings.is_outside_the_compiler:
         return []
     named = ["custom-op"] if findings.custom_op else [findings.status, findings.kind, findings.layer]
     return [*(fact for fact in named if fact), *(fact for fact, true in holds.items() if true)]

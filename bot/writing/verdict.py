@@ -28,7 +28,10 @@ MODELS: dict[Models | None, str] = {
     "meta": "with models that have shapes but no weights",
 }
 ENTRY_POINTS = {"onnx": "torch.onnx.export", "make_fx": "make_fx", "aot_function": "aot_function"}
-CUSTOM_BACKEND = "only with the script's own backend, so torch may not be at fault"
+PLACES: dict[str | None, str] = {
+    "custom backend": "only with the script's own backend, so torch may not be at fault",
+    "wrapper": "in the wrapper that torch.compile returns",
+}
 TIES: dict[str | None, str] = {"quoted line": " Its message here is not the issue's."}
 ASK_FOR_SCRIPT = (
     "Please add a complete script, with its imports and inputs, that calls the compiled function."
@@ -40,7 +43,13 @@ def verdict(report: Report, findings: Findings) -> tuple[str, str]:
         return explained_pass(findings)
     if findings.design and findings.status == "reproduced" and findings.by_design is not False:
         return f"{design_headline(findings)} {_seen_in(findings)}{_how_seen(findings)}", _what_to_do(findings)
-    if findings.is_only_with_own_backend:
+    if findings.is_outside_the_compiler and findings.place == "wrapper":
+        return (
+            "**Comes from the wrapper, not from compiling**: it also happens when nothing is compiled, as "
+            f"torch.compile returns a new object, whose module is under `_orig_mod`. {_seen_in(findings)}",
+            _what_to_do(findings),
+        )
+    if findings.is_outside_the_compiler:
         return (
             "**Fails only with the script's own backend**, so torch may not be at fault: it passes with "
             f"`eager` and `aot_eager`. {_seen_in(findings)}{_rate(findings)}{_measurements(findings)}",
@@ -152,7 +161,7 @@ def _reproduced(findings: Findings) -> str:
     layer = (
         f" in {LAYERS[findings.layer]}" if findings.layer in LAYERS else f" under {_entry_point(findings)}"
     )
-    stage = CUSTOM_BACKEND if findings.place == "custom backend" else findings.place
+    stage = PLACES.get(findings.place, findings.place)
     place = " ".join(filter(None, [stage, span(findings.culprit or "", 80)]))
     symptom = f"{symptom_of(findings)}{layer}" + (f" ({place})." if place else ".")
     symptom = whose_code(findings, symptom) + _measurements(findings)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
 from typing import Any, Callable
 
@@ -22,6 +23,8 @@ from repro_templates.harness.resizing import has_a_fixed_dimension
 FALLBACK_RANDOM = "torch._inductor.config.fallback_random"
 OPERATORS = "an operator's own"
 # These hand the script's own request on to torch.compile.
+# A script that first asks whether there is an `_orig_mod` needs none when nothing is compiled.
+USES_THE_WRAPPED = re.compile(r"""(?s)\A(?!.*attr\([^()]*["']_orig_mod["']).*_orig_mod""")
 PASSING_ON = ("torch.nn.modules.module", "torch.compiler")
 
 
@@ -142,7 +145,9 @@ class Interceptor:
 
         def decorate(target: Any) -> Any:
             if self.recorder is None:
-                if "_orig_mod" in self.request.source and isinstance(target, sys.modules["torch"].nn.Module):
+                if USES_THE_WRAPPED.search(self.request.source) and isinstance(
+                    target, sys.modules["torch"].nn.Module
+                ):
                     vars(target)["_orig_mod"] = target  # not by setattr, which would make it its own child
                 return target
             self.begin(name)

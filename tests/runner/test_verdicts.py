@@ -276,6 +276,15 @@ def test_a_fault_of_the_wrapper_needs_no_compiled_call(triage):
     assert (found.status, found.kind, found.fixed_in) == ("reproduced", "wrong-result", "2.6.0")
 
 
+def test_what_the_wrapper_changes_is_no_wrong_result_of_dynamos(triage):
+    found, comment = triage(
+        "import torch\nnet = torch.nn.Linear(2, 2)\nnet = torch.compile(net, backend='eager')\n"
+        "net(torch.ones(2))\nassert 'bias' in net.state_dict()\n"
+    )
+    assert comment.startswith("**Comes from the wrapper, not from compiling**")
+    assert [each.code for each in found.workarounds] == ["net.compile(backend='eager')"]
+
+
 def test_an_error_of_the_wrapper_is_reproduced(triage):
     script = (
         "import torch\nnet = torch.compile(torch.nn.Sequential(torch.nn.ReLU()), backend='eager')\n"

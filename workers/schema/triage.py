@@ -25,7 +25,7 @@ Layer = Literal["dynamo", "export", "aot_autograd", "inductor", "user"]
 Models = Literal["tiny", "meta", "real"]  # what `from_pretrained` gives
 Outcome = Literal["good", "bad", "other"]
 Result = Literal["good", "bad", "other", "flaky"]  # of all the trials on one version
-# Inside Inductor; or outside torch, where only the script's own backend shows the failure.
+# Inside Inductor; or outside the compiler, in the script's own backend or in what torch.compile returns.
 Place = Literal[
     "pre-grad pass",
     "joint-graph pass",
@@ -36,6 +36,7 @@ Place = Literal[
     "max-autotune",
     "passes or Triton kernels",
     "custom backend",
+    "wrapper",
 ]
 Status = Literal[
     "reproduced",
@@ -411,9 +412,9 @@ class Findings(History, Worded):
         return self.design.kind != "bug"
 
     @property
-    def is_only_with_own_backend(self) -> bool:
-        """Tell whether nothing shows that torch has a part in the failure."""
-        return self.place == "custom backend" and self.by_design is not False
+    def is_outside_the_compiler(self) -> bool:
+        """Tell whether nothing shows that the compiler has a part in the failure."""
+        return self.place in ("custom backend", "wrapper") and self.by_design is not False
 
     @property
     def traced_package(self) -> str | None:

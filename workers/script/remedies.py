@@ -84,6 +84,23 @@ def for_logging(script: str, line: int) -> Iterator[LineEdit]:
         yield LineEdit("log-in-eager", "print or log only when not compiling", edited)
 
 
+def for_the_wrapper(script: str) -> Iterator[LineEdit]:
+    """Compile each module in place, so that the script keeps the object that it had."""
+
+    def edit(node: cst.CSTNode, end: Position) -> cst.CSTNode:
+        match node:
+            case cst.Assign(targets=[target], value=cst.Call(func=function, args=[compiled, *options])) if (
+                dotted(function) == "torch.compile" and compiled.value.deep_equals(target.target)
+            ):
+                module = compiled.value
+                if isinstance(module, cst.Attribute) and module.attr.value == "forward":
+                    module = module.value
+                return cst.Expr(cst.Call(cst.Attribute(module, cst.Name("compile")), options))
+        return node
+
+    yield LineEdit("compile-in-place", "call the module's own `compile()`", edit_script(script, edit))
+
+
 def for_any_line(script: str, line: int) -> list[LineEdit]:
     edited = _with_value(script, _statement_at(script, line), "torch._dynamo.disable(lambda: {})()")
     return [LineEdit("line-in-eager", "run the failing line outside the graph", edited)]

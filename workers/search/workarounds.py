@@ -122,7 +122,7 @@ def _line_edits(
 ) -> tuple[list[LineEdit], list[LineEdit]]:
     """Return the edits that deal with the failure's reason, and those that only skip its line."""
     error, event = failure.error, failure.event
-    edits: list[LineEdit] = []
+    edits: list[LineEdit] = list(remedies.for_the_wrapper(script)) if failure.on_the_wrapper else []
     if error and "ConstraintViolationError" in (*error.chain, *error.causes):
         edits += remedies.for_marked_dimensions(script)
     if event and event.kind == "recompile" and GUARDS_A_FLOAT.search(event.reason):

@@ -220,6 +220,8 @@ def _with_claims(
         location = locate(_Recorded(evidence, cell), on_gpu=cell.device == "cuda")
     elif candidate.measurement and histories[0].last_good and _backends(candidate) == ["eager"]:
         location = CompilerLocation("dynamo")  # nothing else ran
+    if candidate.failure.on_the_wrapper and candidate.failure.kind == "wrong-result":
+        location = CompilerLocation(location.layer, "wrapper")
     package = (histories[0].package if histories else None) or "torch"
     stays = {"verified": True, "package": package, "verified_on": cell.packages[package]}
     in_place: list[Workaround] = [
