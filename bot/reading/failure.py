@@ -35,6 +35,7 @@ INTERMITTENT = re.compile(
     r"|\d\d?% of (?:the )?(?:time|runs)|(?:once|one|two|\d{1,3}) (?:(?:run|time)s? (?:in|of)|in|out of) "
     r"(?:every |about )?(?:\d{1,4}(?!\.\d)|a few|two|three|four|five|ten)\b)"
 )
+ONLY_VALUES_VARY = re.compile(r"(?:non-?deterministic|random)\w{0,4},? but (?:(?!not\b)\w{1,20} ){0,5}always")
 EAGER = re.compile(
     r"(?:(?:in|with|the|output|error|result|of|from) ){0,4}\(?"
     r"(?:eager|uncompiled|without (?:`?torch\.)?compil\w{1,5})`?\)?"
@@ -188,7 +189,8 @@ def _cost(title: str, post: ParsedPost, guessed: Kind | None) -> Kind | None:
 
 def is_intermittent(title: str, posts: list[ParsedPost]) -> bool:
     """Whether the failure is said to come only now and then."""
-    return any(INTERMITTENT.search(words.lower()) for words in [title, *(post.words for post in posts)])
+    texts = (ONLY_VALUES_VARY.sub("", words.lower()) for words in [title, *(post.words for post in posts)])
+    return any(map(INTERMITTENT.search, texts))
 
 
 def _is_only_talked_of(post: ParsedPost) -> bool:

@@ -1,7 +1,7 @@
 """What an issue shows beside its script: the packages that the reporter has, and the script's output."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from packaging.utils import canonicalize_name
@@ -18,6 +18,10 @@ TAKES_A_VALUE = re.compile(r" (?:-[rcefi]|--[\w-]*(?:url|links|requirement|const
 INTO_THE_COMPILER = re.compile(r"torch[/\\]_(?:dynamo|inductor|functorch|export)|from user code")
 OF_INSTALLING = re.compile(r"install|is present")
 SHOWS_VALUES = re.compile(r"(?:tensor\(|torch\.Size\(|\[-?\d).*")
+PRINT = re.compile(
+    r"""print\((?:["'](?P<label>[^"'{}]{1,100})["'], ?)?[^#]*\) *(?:# *(?:=>|->)? *(?P<note>.+))?"""
+)
+A_VALUE = re.compile(r"-?\d[\d.e+-]*|True|False|nan|inf|None|\([-\d, ]*\)|\[[-\d.,e \[\]]*\]")
 LOOKS_PRINTED = re.compile(r"\d|True|False|nan|inf|None|torch\.")
 ENVIRONMENT = re.compile(
     r"^(?:#+ *(?:Versions|System Info)|Collecting environment|PyTorch version)", re.MULTILINE
@@ -64,7 +68,7 @@ def shown_output(post: ParsedPost, script: str) -> list[str]:
     """Return what may be the script's output: lines beside it, values in comments, and inline code."""
     text = ENVIRONMENT.split(post.text, maxsplit=1)[0]
     code, words = set(map(str.strip, script.split("\n"))), set(map(str.strip, post.words.split("\n")))
-    lines = []
+    lines = list(_printed_in_comments(script))
     for line in map(str.strip, text.split("\n")):
         if line in code:
             lines += SHOWS_VALUES.findall(line.partition("#")[2])
@@ -74,3 +78,20 @@ def shown_output(post: ParsedPost, script: str) -> list[str]:
             lines.append(line)
     printed = (line[:LONGEST_LINE] for line in dict.fromkeys(lines) if LOOKS_PRINTED.search(line))
     return list(islice(printed, MOST_LINES))
+
+
+def _printed_in_comments(script: str) -> Iterator[str]:
+    """Yield the lines that comments say a `print` gives: beside it, or in the comments right below it."""
+    label: str | None = None  # while the lines follow a print
+    for line in (line.strip()[:LONGEST_LINE] for line in script.split("\n")):
+        if printed := PRINT.fullmatch(line):
+            label, note = printed["label"] or "", printed["note"] or ""
+        elif line.startswith("#") and label is not None:
+            note = line.lstrip("#=-> ")
+        else:
+            label = None
+            continue
+        if value := A_VALUE.match(note):
+            yield f"{label} {value[0]}".strip()
+        elif note and line.startswith("#"):
+            yield note

@@ -82,7 +82,9 @@ def read_issue(issue: Issue) -> Report:
     if script and any(commands):
         script = as_invoked(script, next(filter(None, commands)))
     installed = installed_packages(told, environment.packages)
-    may_be_silent = script and not issue.is_script and (failure is None or not failure.type)
+    may_be_silent = (
+        script and not issue.is_script and (not (failure and failure.type) or failure.kind == "wrong-result")
+    )
     return Report(
         is_compile=bool(evidence),
         evidence=evidence,

@@ -219,6 +219,8 @@ def _head(found: re.Match[str], position: int, is_near: bool, is_flat: bool) -> 
     starts_line = not before.strip(" \t>`*\"'|")
     if NOT_THE_FAILURE.search(before[-80:]):
         return None
+    if name == "Exception" and re.search(r"\b[A-Z]\w+ $", before):  # as a debugger's "CUDA Exception: ..."
+        return None
     if not NAMED.fullmatch(name) and (name.endswith("Warning") or before or not is_near):
         return None
     if not found[2] and not (is_flat or (starts_line and (is_near or "." in found[1] or not before))):

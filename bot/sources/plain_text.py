@@ -1,6 +1,8 @@
 """An issue as Markdown or plain text, perhaps a whole thread copied from its web page."""
 
 import re
+from contextlib import suppress
+from datetime import UTC, datetime
 from itertools import islice
 
 from bot.reading.report import Comment, Issue
@@ -11,12 +13,34 @@ WHEN = r"(?:on )?(?:[A-Z][a-z]{2,8} \d.{0,30}|.{1,20} ago.{0,15}|yesterday|last 
 SAID = re.compile(rf"^{LOGIN} (?:commented|opened(?: this issue)?)(?: {WHEN})?:?$", re.MULTILINE)
 NAMED = re.compile(rf"(?<=\n\n)\[{LOGIN}\](?=\n\n)")
 NUMBERED_TITLE = re.compile(r"^(\S.{0,300}) #\d{1,9}$", re.MULTILINE)
+OPENED = re.compile(
+    r"^(?:[-* ]{0,4}(?:Opened|Created)(?: at| on)?\**:\** |\S{1,40} opened(?: this issue)? (?:on )?)"
+    r"(\d{4}-\d\d-\d\d|[A-Z][a-z]{2,8} \d\d?, \d{4})",
+    re.MULTILINE,
+)
+DATE_FORMS = ("%Y-%m-%d", "%b %d, %Y", "%B %d, %Y")
+HEAD_CHARACTERS = 2000
 PAGE_FOOT = re.compile(r"^Sign up for free to join this conversation on GitHub", re.MULTILINE)
 
 
 def issue_from_text(text: str) -> Issue:
     refuse_oversize([text])
     text = clean(text).lstrip()
+    return _split(text).model_copy(update={"created_at": _date_of_opening(text)})
+
+
+def _date_of_opening(text: str) -> datetime | None:
+    """Return the day that an export or a copied page gives at its top. It tells which releases there were."""
+    found = OPENED.search(text[:HEAD_CHARACTERS])
+    if not found:
+        return None
+    for form in DATE_FORMS:
+        with suppress(ValueError):
+            return datetime.strptime(found[1], form).replace(tzinfo=UTC)
+    return None
+
+
+def _split(text: str) -> Issue:
     headers = _post_headers(text)
     if not headers:
         first_line, _, body = text.partition("\n")

@@ -44,3 +44,7 @@ def test_a_class_with_any_name_is_read_only_at_the_end_of_a_traceback():
     frames = 'Traceback (most recent call last):\n  File "a.py", line 1, in <module>\n    f()\n'
     assert failure_in(f"```\n{frames}BadPlan: no steps\n```") == ("BadPlan", "no steps")
     assert failure_in("```\nBadPlan: no steps\n```") == (None, None)
+
+
+def test_a_debuggers_exception_is_none_of_pythons():
+    assert failure_in("```\nCUDA Exception: Warp Illegal Address\n```") == (None, None)

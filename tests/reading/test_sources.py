@@ -114,3 +114,18 @@ def test_lines_go_on_after_a_bad_one(tmp_path):
     assert (lines[1].title, lines[5].title) == ("a", "b\u2028")
     assert "broken JSON" in str(lines[3])
     assert "2 MB" in str(lines[4])
+
+
+@pytest.mark.parametrize(
+    ("line", "day"),
+    [
+        ("- Opened: 2025-01-13T18:54:30Z", "2025-01-13"),
+        ("someone opened this issue on Jan 13, 2025", "2025-01-13"),
+        ("- Opened: 2025-13-45", None),
+        ("I opened the file on 2025-01-13", None),
+    ],
+)
+def test_a_text_gives_the_day_on_which_it_was_opened(tmp_path, line, day):
+    (tmp_path / "issue.md").write_text(f"# It fails\n\n{line}\n\nWords.\n")
+    opened = load_issue(str(tmp_path / "issue.md")).created_at
+    assert (opened and str(opened.date())) == day

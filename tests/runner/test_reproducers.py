@@ -39,6 +39,11 @@ SCRIPTS = {
         "f = compiled(torch.sin, fault(lambda r: 2 * r - r.detach())); y = f(x.requires_grad_())\n"
         "torch.autograd.grad(x.sin().sum(), x); torch.autograd.grad(y.sum(), x)"
     ),
+    "a gradient where eager refuses to give one": (
+        "w = torch.ones(200, requires_grad=True)\n"
+        "y = compiled(torch.mul, fault(lambda r: r.detach() + (w - w.detach())))(x, w); x.add_(1)\n"
+        "try:\n    y.sum().backward()\nexcept RuntimeError:\n    pass"
+    ),
     "a global": COUNTING,
     "an exported program": (
         "from torch.fx.experimental.proxy_tensor import make_fx\n"

@@ -16,6 +16,15 @@ from bot.reading.snippets.usage import (
 )
 
 ANY_DEVICE = '"cuda" if torch.cuda.is_available() else "cpu"'
+# What Inductor's test classes add to TestCase.
+TEST_CASE_MEMBERS = {
+    "device": ANY_DEVICE,
+    "common": (
+        "lambda self, f, inputs, **options: self.assertEqual("
+        "*(g(*copy.deepcopy(inputs)) for g in (torch.compile(f), f)), "
+        'atol=options.get("atol"), rtol=options.get("rtol"))'
+    ),
+}
 SKIPS = re.compile(r"\s*@(?:\w+\.)*(?:skip|requires|only)\w*(?:\(.*\))?\s*")
 
 
@@ -152,13 +161,9 @@ def _call_of(test: ast.FunctionDef) -> str | None:
     given = {name: name for names, _ in loops for name in names}
     inner = {node for part in ast.walk(test) if isinstance(part, ast.ClassDef) for node in ast.walk(part)}
     uses = [node for node in ast.walk(test) if getattr(node, "id", None) == "self" and node not in inner]
-    assertions = [
-        node
-        for node in ast.walk(test)
-        if isinstance(node, ast.Attribute) and node.value in uses and node.attr.startswith("assert")
-    ]
-    if len(uses) == len(assertions):
-        given["self"] = "TestCase()" if uses else "None"
+    members = [node.attr for node in ast.walk(test) if isinstance(node, ast.Attribute) and node.value in uses]
+    if len(uses) == len(members) and (case := _test_case_with(members)):
+        given["self"] = case
     given["device"] = given.get("device", ANY_DEVICE)  # as PyTorch's tests for each device get it
     required = _required(test)
     if not set(required) <= given.keys():
@@ -166,6 +171,19 @@ def _call_of(test: ast.FunctionDef) -> str | None:
     lines = [f"for {', '.join(names)} in {values}:" for names, values in loops]
     lines.append(f"{test.name}({', '.join(given[name] for name in required)})")
     return "\n".join("    " * depth + line for depth, line in enumerate(lines))
+
+
+def _test_case_with(members: list[str]) -> str | None:
+    """Return code for a `self` that has these attributes, if they are those that PyTorch's tests have."""
+    further = [name for name in dict.fromkeys(members) if not name.startswith("assert")]
+    if not members:
+        return "None"
+    if not further:
+        return "TestCase()"
+    if not set(further) <= TEST_CASE_MEMBERS.keys():
+        return None
+    definitions = ", ".join(f'"{name}": {TEST_CASE_MEMBERS[name]}' for name in further)
+    return f'type("Case", (TestCase,), {{{definitions}}})()'
 
 
 def _parametrized(decorator: ast.expr) -> tuple[list[str], str] | None:

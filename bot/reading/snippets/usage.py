@@ -28,8 +28,9 @@ COMPILES = re.compile(
 TRACES = re.compile(
     r"\btorch\.export\.export|\bmake_fx$|\.(?:aoti?_\w+|run_repro|dynamo_export)$|^aot_\w+$|^dynamo=True$"
 )
-# It traces by default from torch 2.9 on, so it doesn't tell what an issue is about.
-MAY_TRACE = "torch.onnx.export"
+# These don't tell what an issue is about: ONNX export traces only from torch 2.9 on, and only in
+# Inductor's own tests does `self.common` compile its argument.
+MAY_TRACE = ("torch.onnx.export", "self.common")
 TEST_RUNNERS = ("unittest.main", "pytest.main", "run_tests")
 # A decorator with one of these in its name hands the function to a library, which calls it.
 REGISTERING = ("register", "impl", "_op", "fixture")
@@ -297,4 +298,4 @@ def has_entry_point(references: Iterable[str]) -> bool:
 
 @lru_cache(maxsize=1024)
 def _is_entry_point(reference: str) -> bool:
-    return bool(COMPILES.search(reference) or TRACES.search(reference) or reference == MAY_TRACE)
+    return bool(COMPILES.search(reference) or TRACES.search(reference) or reference in MAY_TRACE)
