@@ -1,12 +1,13 @@
 """The flags that `triage` and `scrub` share."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
 from bot.writing.labels import ProfileName
+from workers.errors import UnusableInputError
 
 if TYPE_CHECKING:
     from workers.schema.follow_up import Step
@@ -16,6 +17,19 @@ def _after(meaning: str, *names: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=meaning, metavar=metavar, rich_help_panel="After the verdict")
 
 
+def _of_project(meaning: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=meaning, metavar=metavar, rich_help_panel="A project's tests")
+
+
+ExitCode = Annotated[
+    bool, _of_project("Exit with status 3 if the newest release breaks a test.", "--exit-code")
+]
+JUnit = Annotated[
+    Path | None,
+    _of_project(
+        "Also write the result as JUnit XML.", "--junit", "--junit-xml", "--junitxml", metavar="FILE"
+    ),
+]
 Device = Annotated[str | None, typer.Option(metavar="cpu|cuda", help="Default: cpu.")]
 Python = Annotated[
     str | None,
@@ -32,6 +46,26 @@ Versions = Annotated[
 Labels = Annotated[ProfileName | None, typer.Option(help="Whose names the labels have. Default: neutral.")]
 Interpreter = Annotated[
     str | None, typer.Option(metavar="PYTHON", help="Try this Python's own torch, beside any --versions.")
+]
+Project = Annotated[str | None, _of_project("The checkout in which SOURCE is a test.", metavar="DIR")]
+Extras = Annotated[
+    list[str] | None,
+    _of_project(
+        "An extra, dependency group or requirements file to install. May be repeated.",
+        "--extra",
+        metavar="NAME",
+    ),
+]
+Requirements = Annotated[
+    list[str] | None,
+    _of_project("A further package to install. May be repeated.", "--with", metavar="REQUIREMENT"),
+]
+Variables = Annotated[
+    list[str] | None, _of_project("A variable for the tests. May be repeated.", "--env", metavar="NAME=VALUE")
+]
+Arguments = Annotated[
+    list[str] | None,
+    typer.Argument(help="With --project: more tests, or after -- a script's or pytest's arguments."),
 ]
 Repository = Annotated[
     list[str] | None,
@@ -67,3 +101,9 @@ def steps_in(
     flags["suspects"] = flags["suspects"] or "torch" in implied
     flags["commit"] = flags["commit"] or implied - {"torch"}
     return [step for step in get_args(Step) if flags[step]]
+
+
+def refuse_given(flags: Mapping[str, object], why: str) -> None:
+    """`flags` are the values by name."""
+    if given := [name for name, value in flags.items() if value]:
+        raise UnusableInputError(f"{given[0]} {why}")

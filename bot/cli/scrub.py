@@ -10,7 +10,10 @@ from bot.cli import flags
 
 
 def scrub(
-    source: Annotated[str, typer.Argument(help="owner/repo, a repository's URL, or a .jsonl file.")],
+    source: Annotated[
+        str, typer.Argument(help="owner/repo, a repository's URL, or a .jsonl file. With --project: tests.")
+    ],
+    arguments: flags.Arguments = None,
     label: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Only issues with this label. May be repeated.")
     ] = None,
@@ -26,6 +29,12 @@ def scrub(
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write the result as one page.")
     ] = None,
+    project: flags.Project = None,
+    extras: flags.Extras = None,
+    requirements: flags.Requirements = None,
+    variables: flags.Variables = None,
+    exit_code: flags.ExitCode = False,
+    junit: flags.JUnit = None,
     device: flags.Device = None,
     python: flags.Python = None,
     versions: flags.Versions = None,
@@ -41,7 +50,8 @@ def scrub(
     duplicates_in: flags.DuplicatesIn = None,
     upstream: flags.Upstream = False,
 ) -> None:
-    """Triage a whole backlog on this machine. Posts nothing. Run it again to resume."""
+    """Triage a whole backlog, or a project's tests, on this machine. Posts nothing."""
+    from bot.cli import project as in_project
     from bot.cli.scrub_failures import drop_unwritable, has_failed, stopping_at_a_full_disk
     from bot.cli.scrub_io import (
         load_backlog,
@@ -78,6 +88,24 @@ def scrub(
         minimise=minimise,
         upstream=upstream,
     )
+
+    if test := in_project.named_test(source, arguments, project, extras, requirements, variables):
+        for_issues = {
+            "--label": label,
+            "--state": state,
+            "--limit": limit,
+            "--html": html,
+            "--try": pull_requests,
+        }
+        flags.refuse_given(for_issues, "can't go with --project")
+        check_place("--junit", junit, source)
+        own = inspect_interpreter(interpreter) if interpreter else None
+        with closing(Runner(RunnerSettings.load(), own=own, repositories=repositories)) as runner:
+            suite = in_project.scrub_project(in_project.job_for(test, matrix), runner)
+            output = in_project.SuiteOutput(profile, as_json, as_comment, junit)
+            in_project.finish(suite, FollowUpRequest(asked=asked), runner, output)
+        raise typer.Exit(in_project.BREAKS if exit_code and suite.with_standing("breaks") else 0)
+    flags.refuse_given({"--exit-code": exit_code, "--junit": junit}, "needs --project")
 
     def request_for(entry: BacklogEntry) -> FollowUpRequest:
         assert entry.issue and entry.findings

@@ -13,8 +13,12 @@ from workers.errors import UnusableInputError
 
 def triage(
     source: Annotated[
-        str, typer.Argument(help="A file, - for standard input, an issue's URL or owner/repo#123.")
+        str,
+        typer.Argument(
+            help="A file, - for standard input, an issue's URL or owner/repo#123. With --project: a test."
+        ),
     ],
+    arguments: flags.Arguments = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
     as_comment: Annotated[bool, typer.Option("--comment", help="Print the comment, as Markdown.")] = False,
     html: Annotated[
@@ -36,6 +40,10 @@ def triage(
             metavar="FILE", help="Run this script in place of the issue's, against its quoted error."
         ),
     ] = None,
+    project: flags.Project = None,
+    extras: flags.Extras = None,
+    requirements: flags.Requirements = None,
+    variables: flags.Variables = None,
     device: flags.Device = None,
     python: flags.Python = None,
     versions: flags.Versions = None,
@@ -55,6 +63,7 @@ def triage(
     upstream: flags.Upstream = False,
 ) -> None:
     """Investigate an issue on this machine. Posts nothing."""
+    from bot.cli import project as in_project
     from bot.cli.triage_io import (
         EarlierVerdicts,
         Output,
@@ -65,8 +74,10 @@ def triage(
     )
     from bot.jobs import default_matrix, plan
     from bot.reading.reader import read_issue
+    from bot.reading.report import Issue
     from bot.settings import LabelSettings
     from bot.sources import load_issue, load_script
+    from bot.writing.suite import REPORT
     from workers.environments.interpreters import inspect_interpreter
     from workers.execution.runner import Runner
     from workers.follow_ups.steps import skip_reason, unanswered
@@ -74,6 +85,9 @@ def triage(
     from workers.schema.triage import Findings
     from workers.settings import RunnerSettings
 
+    test = in_project.named_test(source, arguments, project, extras, requirements, variables)
+    if test:
+        flags.refuse_given({"--no-sandbox": no_sandbox, "--script": script}, "can't go with --project")
     if no_sandbox and not Path(source).is_file():
         raise UnusableInputError(f"--no-sandbox is for a local file alone, and {source} is none")
     # A cut could turn a script that was trusted into one that does harm.
@@ -88,7 +102,7 @@ def triage(
     repositories = repositories_in(repository or ())
     archive = EarlierVerdicts(duplicates_in, use_database=duplicates)
     profile = PROFILES[labels or LabelSettings.load().labels]
-    issue = load_issue(source)
+    issue = Issue(title=source, report=REPORT) if project else load_issue(source)
     requested = FollowUpRequest(
         asked=flags.steps_in(
             repositories,
@@ -115,7 +129,7 @@ def triage(
         trace,
         reproducer,
     )
-    job = plan(report, matrix)
+    job = in_project.job_for(test, matrix) if test else plan(report, matrix)
     if isinstance(job, Findings):
         output.verdict(job, is_last=not requested)
         output.finish(job, unanswered(requested, FollowUpResult(), skip_reason(job) or ""))
@@ -132,11 +146,13 @@ def triage(
             confined=not no_sandbox,
             repositories=repositories,
             keeps_traces=bool(trace),
-            parks=True,
+            parks=not project,
         )
     ) as runner:
+        job = in_project.completed(job, runner) if project else job
         with showing_progress() as show:
             findings = runner.investigate(job, show)
+        in_project.refuse_what_cannot_run(findings)
         output.verdict(findings, is_last=not requested)
         try:
             if requested:

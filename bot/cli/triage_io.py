@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import Field
 from rich.console import Console
 from rich.progress import Progress as Display
 from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -36,6 +37,7 @@ class EarlierResult(Findings):
     """What `triage --json` printed."""
 
     issue: str | None = None
+    test: None = Field(default=None, validation_alias="-")  # the JSON has only its id
 
 
 def repositories_in(flags: Sequence[str]) -> dict[str, str]:

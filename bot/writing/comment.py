@@ -8,6 +8,7 @@ from bot.writing.follow_ups import CODE_LENGTH, follow_up_paragraphs, minimal_fo
 from bot.writing.grids import in_order
 from bot.writing.history import trials_in
 from bot.writing.markdown import block, folded, span, table
+from bot.writing.project import fold_for_test, other_failure
 from bot.writing.reasons import reason_text
 from bot.writing.repeat_command import COMMAND_LENGTH, repeating_command
 from bot.writing.tables import gist, release_tables, reported_versions
@@ -52,6 +53,7 @@ def write_comment(
         "  \n".join([*verdict(report, findings), *transition_lines(findings)]),
         *follow_up_paragraphs(followed, source),
         _later_failure(findings),
+        other_failure(findings),
         diagnosis(findings),
         answers(findings),
     ]
@@ -158,6 +160,8 @@ def _event_line(event: CompileEvent) -> str:
 
 
 def _script(report: Report, findings: Findings, room: int) -> str:
+    if findings.test:
+        return fold_for_test(findings.test, findings)
     if findings.status == "known-failure":
         return folded(
             "The template as run",

@@ -80,7 +80,7 @@ def outcome_on_the_newest(findings: Findings) -> Outcome | None:
     if not entries:
         return None
     newest = entries[-1]
-    if newest.version != findings.releases[-1] or findings.status not in JUDGED:
+    if newest.version != findings.releases[-1] or not (findings.status in JUDGED or findings.reproducer):
         return "other"
     if newest.fails:
         return "bad"

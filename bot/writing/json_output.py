@@ -21,6 +21,7 @@ def _words(model: BaseModel) -> dict[str, str | bool | None]:
         case Findings():
             return {
                 "reason": reason_text(model.why) or None,
+                "test": model.test.id if model.test else None,
                 "newest": outcome_on_the_newest(model),
                 "by_design": model.by_design,
                 "traced_package": model.traced_package,

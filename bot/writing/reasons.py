@@ -98,6 +98,7 @@ WORDS: dict[ReasonCode, str] = {
         "the script prints something else with torch.compile, but has no compiled call to compare"
     ),
     "nothing-to-compare": "the failure was not seen here, so there is nothing to compare with",
+    "many-tests": "plain pytest: {subject}",
     "skipped": "the test is skipped, or expected to fail ({name})",
     "no-such-test": "pytest finds nothing to run ({name})",
     "needs-build": "the project's compiled extension {name} needs a build, and only wheels are installed",

@@ -7,6 +7,7 @@ from packaging.version import Version
 
 from bot.reading.report import Report
 from bot.writing.history import entries_of, trials_in, untested
+from bot.writing.project import repeating_test_command
 from workers.schema.triage import Cell, Findings
 
 # A longer report would crowd the script and the evidence out of the comment.
@@ -15,6 +16,8 @@ COMMAND_LENGTH = REPORT_LENGTH + 3000
 
 
 def repeating_command(report: Report, findings: Findings, cell: Cell, source: str) -> str:
+    if findings.test:
+        return repeating_test_command(findings.test, cell, _versions(findings, cell))
     fields = report.model_dump(mode="json", exclude={"issue_text"}, exclude_defaults=True)
     saved = json.dumps({"report": fields}).replace("`", r"\u0060")
     fits = len(saved) <= REPORT_LENGTH

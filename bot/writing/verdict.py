@@ -8,6 +8,7 @@ from bot.writing.costs import cost_account
 from bot.writing.design import design_headline, explained_pass, whose_code
 from bot.writing.history import entries_of, trials_in
 from bot.writing.markdown import span
+from bot.writing.project import lines_without_a_verdict, passing_lines
 from bot.writing.reasons import next_step, reason_text
 from bot.writing.releases import relapse_of
 from bot.writing.transitions import git_name
@@ -39,6 +40,10 @@ ASK_FOR_SCRIPT = (
 
 
 def verdict(report: Report, findings: Findings) -> tuple[str, str]:
+    if findings.test and findings.status == "not-reproduced":
+        return passing_lines(findings)
+    if findings.test and findings.status in ("inconclusive", "needs-repro"):
+        return lines_without_a_verdict(findings)
     if findings.design and findings.status == "not-reproduced":
         return explained_pass(findings)
     if findings.design and findings.status == "reproduced" and findings.by_design is not False:
@@ -100,6 +105,14 @@ def _device(findings: Findings) -> str:
 
 
 def _not_a_compile_bug(findings: Findings, where: str) -> tuple[str, str]:
+    if findings.good_releases:  # a project's test, which a release breaks outside the compiler
+        bad_versions = _bad_versions(findings, findings)
+        headline, beginning = _beginning(findings, bad_versions)
+        return (
+            f"**{headline}**, {_end(findings, bad_versions)}. {beginning}"
+            "**Not a torch.compile bug**: it fails in the same way without torch.compile.",
+            _what_to_do(findings),
+        )
     if findings.custom_op:
         return (
             f"**Not a torch.compile bug**: the custom op {span(findings.custom_op, 80)} doesn't do what "

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Iterable, Sequence
 
 from repro_templates.harness.advice import advice_in
-from repro_templates.harness.request import NAME_LENGTH, TEXT_LENGTH, WHEELS_FOLDER, Json
+from repro_templates.harness.request import NAME_LENGTH, TEXT_LENGTH, WHEELS_FOLDER, Json, project_root
 
 # Which of these a release wraps round an error changes from one release to the next.
 BACKEND_WRAPPERS = {
@@ -24,7 +24,8 @@ TRACING = re.compile(r"/torch/(_dynamo/(convert_frame|symbolic_convert)|_?export
 CHECKING_INPUTS = "/torch/export/_unlift.py"  # of an exported program, each time that it is called
 GENERATED = re.compile(r"/torch/(_inductor/|_functorch/_?aot_autograd)|/torchinductor_")
 COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
-PACKAGE = re.compile(rf"(?:-packages|{WHEELS_FOLDER}/\d+)/(\w{{1,50}})/")
+# A project's module counts as a package too.
+PACKAGE = re.compile(rf"(?:-packages|{WHEELS_FOLDER}/\d+|^{project_root()}(?:/src)?)/(\w{{1,50}})(?:/|\.py$)")
 HARNESS = str(Path(__file__).parent)
 STAND_INS = str(Path(__file__).parents[1] / "models")
 
@@ -37,7 +38,7 @@ def describe_error(
     compiled: bool = False,
 ) -> Json:
     """`callers` are the script's frames above the traceback, outermost first."""
-    chain = _unwrap(error)
+    chain = unwrap(error)
     frames = traceback.extract_tb(error.__traceback__)
     root_frames = traceback.extract_tb(chain[-1].__traceback__) or frames
     stage = _stage(chain, [frame.filename for frame in [*frames, *root_frames]], compiled)
@@ -100,6 +101,7 @@ def traced_line(frames: Iterable[traceback.FrameSummary], script: str) -> Json |
     """Describe the innermost frame that is the script's or a library's."""
     for frame in reversed(list(frames)):
         package = "".join(PACKAGE.findall(frame.filename)[-1:]) or None
+        package = None if frame.filename == script else package
         if frame.filename == script or package not in (None, "torch"):
             code = (frame.line or "")[:NAME_LENGTH]
             return {"package": package, "function": _qualified_name(frame)[:NAME_LENGTH], "code": code}
@@ -156,7 +158,7 @@ def printable(text: str) -> str:
     return COLOUR_CODE.sub("", text).encode(errors="replace").decode()
 
 
-def _unwrap(error: BaseException) -> list[BaseException]:
+def unwrap(error: BaseException) -> list[BaseException]:
     chain = [error]
     while type(chain[-1]).__name__ in WRAPPERS and len(chain) < 10:
         inner = getattr(chain[-1], "inner_exception", None) or chain[-1].__cause__ or chain[-1].__context__

@@ -8,7 +8,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from repro_templates.harness.request import WHEELS_FOLDER, Json, Request
+from repro_templates.harness.request import WHEELS_FOLDER, Json, Request, project_root
 
 OUR_FOLDER = str(Path(__file__).parents[2])
 
@@ -20,4 +20,5 @@ def run_reproducer(request: Request) -> Json:
     if wheels := sorted(map(str, Path(WHEELS_FOLDER).glob("*"))):
         folders += [sysconfig.get_path("purelib"), *wheels]  # a wheel hides nothing that is installed
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
-    return {"exit_status": subprocess.call([sys.executable, request.script], env=variables)}
+    folder = project_root() if request.project else None
+    return {"exit_status": subprocess.call([sys.executable, request.script], env=variables, cwd=folder)}

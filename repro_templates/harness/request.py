@@ -27,7 +27,12 @@ EXPORTS_OWN = ("strict",)  # arguments of torch.export.export
 ROOT_VARIABLE = "COMPILE_TRIAGE_SANDBOX_ROOT"
 ROOT = os.environ.get(ROOT_VARIABLE, "")
 SECCOMP_FILTER = "/harness/seccomp.bpf"  # for the forks of a warm process
-WHEELS_FOLDER = f"{ROOT}/wheels"  # holds a folder for each package outside the allow-list
+WHEELS = "/wheels"  # holds a folder for each package outside the allow-list
+WHEELS_FOLDER = f"{ROOT}{WHEELS}"
+CHECKOUT = "/checkout"  # of a project, read-only
+FOLLOWED_RUN = (
+    "COMPILE_TRIAGE_FOLLOWED_RUN"  # names the folder of a test's run to the processes that it starts
+)
 TRACE_FOLDER, TRACE_LOG, TLPARSE = f"{ROOT}/tmp/trace", "trace.log", f"{ROOT}/tools/tlparse"
 TRACE_BYTES = 600_000  # packed
 SHARED_BYTES = 16 << 20  # of the kernels and runs that one trial passes on
@@ -71,6 +76,7 @@ class Request:
     ranks: int = 0  # processes that each run the whole script, as under torchrun
     measure: str | None = None  # the kind of cost that the trial is for
     is_reproducer: bool = False  # whether the script is run once, by itself
+    project: Json = field(default_factory=dict)  # how to run a project's test, whose file `source` is
     control_call: int | None = None  # the call at which the `retraced` or the `resized` run makes its control
     # What the job's earlier trials have left, by name. None if this trial shares nothing of that kind.
     kernels: dict[str, str] | None = None
@@ -78,7 +84,14 @@ class Request:
 
     @property
     def script(self) -> str:
+        if self.project.get("file") and not self.is_reproducer:
+            return str(project_root() / self.project["file"])
         return str(Path(tempfile.gettempdir(), "job", "repro.py"))
+
+
+def project_root() -> Path:
+    """Return where the writable copy of a project's checkout is. A test may move the temporary folder."""
+    return Path(f"{ROOT}/tmp/project")
 
 
 def settings_code(settings: Json) -> str:

@@ -22,6 +22,9 @@ from repro_templates.harness.names import MISSING_NAME, find_name
 from repro_templates.harness.overrides import what_is_missing
 from repro_templates.harness.patching import lay_over, swap_definitions
 from repro_templates.harness.processes import LimitError, run_forked
+from repro_templates.harness.project.checkout import lay_out
+from repro_templates.harness.project.run import ProjectRun, observation_of
+from repro_templates.harness.project.survey import survey
 from repro_templates.harness.recording import load_calls
 from repro_templates.harness.reproducer import run_reproducer
 from repro_templates.harness.request import LIMITS_IN_A_TRIAL, OWN_CODE, TEXT_LENGTH, Json, Request
@@ -78,10 +81,15 @@ class _Trial:
 
     def observe(self) -> Json:
         request = self.request
-        Path(request.script).parent.mkdir()
-        Path(request.script).write_text(request.source, encoding="utf-8")
+        if request.project:
+            lay_out(request)
+        if not Path(request.script).exists():  # a test's file is in its project
+            Path(request.script).parent.mkdir(parents=True, exist_ok=True)
+            Path(request.script).write_text(request.source, encoding="utf-8")
         lay_over(request.sources)
         copy_seed(with_our_headers=request.measure != "compile-time")
+        if request.project.get("survey"):
+            return {"survey": survey(request, self.folder, self.end)}
         if request.is_reproducer:
             run = self._fork("reproducer", lambda: run_reproducer(request), extra_seconds=math.inf)
             return {"reproducer": {"exit_status": run.get("exit_status"), "output": printable(run["output"])}}
@@ -100,7 +108,10 @@ class _Trial:
             missing = self._fork("override", lambda: {"name": what_is_missing(request)}).get("name")
             if missing:
                 return {"not_run": "missing-setting", "missing_setting": missing}
-        eager = self._first_run()
+        return observation_of(self._run("compiled"), request) if request.project else self._against_eager()
+
+    def _against_eager(self) -> Json:
+        request, eager = self.request, self._first_run()
         if eager["ended"] in ("timed-out", "crashed") or request.covers == OWN_CODE:
             return {"coverage": eager.pop("coverage", {}), "eager": eager}
         message = eager.get("error", {}).get("message", "")
@@ -287,10 +298,11 @@ class _Trial:
 
     def _new_run(self, mode: Mode, extra_seconds: float) -> Json:
         folder, same = self.folder / mode, self.same_random_stream
+        kind = ProjectRun if self.request.project else ScriptRun
         with removing_new_files(Path(self.request.script)):
             run = self._fork(
                 mode,
-                lambda: ScriptRun(self.request, mode, folder, same_random_stream=same).run(),
+                lambda: kind(self.request, mode, folder, same_random_stream=same).run(),
                 extra_seconds,
             )
         if NO_MORE_PROCESSES.search(run.get("error", {}).get("message", "")):

@@ -28,6 +28,7 @@ from workers.environments.installer import (
     TRITONS,
     Installer,
     InstallError,
+    UninstallableError,
     check_uv,
 )
 from workers.environments.interpreters import Interpreter
@@ -81,6 +82,46 @@ class PublicWheels:
                 if replaces:
                     sources.append(inside)
             yield replace(environment, mounts=environment.mounts | mounts, sources=tuple(sources))
+
+    def check_allowed(self, name: str) -> None:
+        if not (name in PROVIDED or self._allows(name)):
+            raise UninstallableError(f"{name} is not among the wheels that this runner installs")
+
+    def resolve(self, requirements: Sequence[str], provided: Sequence[str], interpreter: Interpreter) -> None:
+        """Raise InstallError unless these can be installed together."""
+        with self.disk.building() as workshop:
+            self._pip("compile", requirements, provided, interpreter, workshop, "-o", f"{workshop}/pins.txt")
+
+    def install(
+        self, requirements: Sequence[str], provided: Sequence[str], interpreter: Interpreter, folder: Path
+    ) -> None:
+        """Install today's releases, and all that they need but `provided`. Raises InstallError."""
+        with self.disk.building() as workshop:
+            if folder.exists():  # another trial built it while we waited
+                return
+            self.disk.make_room(free=2 * self.max_bytes)
+            packages = workshop / "packages"
+            self._pip("install", requirements, provided, interpreter, workshop, "--target", str(packages))
+            packages.rename(folder)
+
+    def _pip(
+        self,
+        command: str,
+        requirements: Sequence[str],
+        provided: Sequence[str],
+        interpreter: Interpreter,
+        workshop: Path,
+        *options: str,
+    ) -> None:
+        (workshop / "wanted.txt").write_text("\n".join(requirements))
+        (workshop / "provided.txt").write_text("\n".join(provided))
+        arguments = ["pip", command, *options, "--python", str(interpreter.executable)]
+        arguments += ["--only-binary", ":all:"]
+        arguments += ["--excludes", f"{workshop}/provided.txt", *(["-r"] if command == "install" else [])]
+        try:
+            retried("requirements", lambda: self._install(workshop, *arguments, f"{workshop}/wanted.txt"))
+        except DownloadError as error:
+            raise InfrastructureError(f"the download of the requirements keeps failing: {error}") from None
 
     def _allows(self, name: str) -> bool:
         is_project = PROJECT_NAME.fullmatch(name) and name not in {*PROVIDED} - {

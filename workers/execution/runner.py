@@ -24,6 +24,7 @@ from workers.environments.installer import (
 from workers.environments.interpreters import LocalTorch, Pythons
 from workers.environments.mirror import Mirror, parse_repositories
 from workers.environments.packages import is_pinned_wheel
+from workers.environments.projects import Projects
 from workers.environments.releases import AvailableReleases, Index, Release
 from workers.environments.store import EnvironmentStore
 from workers.environments.wheels import PublicWheels
@@ -84,6 +85,7 @@ class Runner:
             settings.wheels.lower().replace(",", " ").split(),
             settings.wheel_gb * GB,
         )
+        self.projects = Projects(self.disk, self.wheels)
         self.hub = Hub(self.disk.root / "hub")
         self.trials = TrialRunner(
             settings, self.sandbox, forks=self.sandbox.can_fork and settings.warm_processes
@@ -138,6 +140,7 @@ class Runner:
         self, job: Job, on_progress: Callable[[Progress], None], known: Sequence[Trial] = ()
     ) -> Findings:
         self.prepare_for(job.matrix, continues=bool(known))
+        job = self.projects.completed(job)
         return self.signed(investigate(job, self, on_progress, self._on_one_gpu(job, known)))
 
     def _on_one_gpu(self, job: Job, known: Sequence[Trial]) -> Sequence[Trial]:
@@ -160,7 +163,7 @@ class Runner:
             self.disk.create()
         known = self._on_one_gpu(job, [*asked.verdict.trials, *known])
         with TrialPool(self, on_progress, known) as pool:
-            return follow_up(asked, job, pool, self.mirrors, self.budgets)
+            return follow_up(asked, self.projects.completed(job), pool, self.mirrors, self.budgets)
 
     def find_wheel(self, name: str, version: str | None, date: datetime | None, python: str) -> str | None:
         """None without the sandbox, and beside a local torch, which is tried with what it has."""
@@ -175,6 +178,7 @@ class Runner:
             self.trials.pool.park_all(self.disk.parked, self.warm_seconds)
         self.trials.close()
         self.hub.close()
+        self.projects.close()
 
     def releases(self, package: str) -> list[Release]:
         offered = [] if self.own_alone else self.offers.releases(package)
@@ -212,10 +216,10 @@ class Runner:
         return found
 
     def observe(self, experiment: Experiment, on_work: Callable[[Activity], None]) -> TrialResult:
-        cell, inductor = experiment.cell, uses_inductor(experiment)
+        cell = experiment.cell
         try:
             with (
-                self.environment(cell, on_work, inductor=inductor, any_python=experiment.any_python) as built,
+                self._set_up(experiment, on_work) as (experiment, built),
                 self.cores,
                 turn(self.disk.locks, alone=bool(experiment.measure)),
                 self._gpu_for(cell) as gpu,
@@ -233,6 +237,34 @@ class Runner:
             return TrialResult(Observation(not_run="not-installed", problem=str(error)), 0)
         except LostFilesError as error:
             return TrialResult(Observation(not_run="models-lost", problem=str(error)), 0)
+
+    @contextmanager
+    def _set_up(
+        self, experiment: Experiment, on_work: Callable[[Activity], None]
+    ) -> Iterator[tuple[Experiment, Environment]]:
+        """Yield the experiment's environment, with its project if it has one. Raises InstallError."""
+        cell, test = experiment.cell, experiment.test
+        environment = partial(
+            self.environment,
+            on_work=on_work,
+            inductor=uses_inductor(experiment),
+            any_python=experiment.any_python,
+        )
+        if test is None:
+            with environment(cell) as built:
+                yield experiment, built
+            return
+        is_own = self._release("torch", cell.packages["torch"]).own  # it is tried with what it has
+        interpreter = None if is_own else self.interpreters.find(cell.python)
+        with (
+            self.projects.open(test, cell.python, interpreter, on_work) as project,
+            environment(project.cell_for(cell)) as built,
+        ):
+            setup = project.setup(test, experiment.script, cell, built)
+            setup["survey"] = experiment.survey and experiment.survey.model_dump()
+            # A warm process has imported torch's own copies of the modules that the project hides.
+            shares_imports = experiment.shares_imports and not setup["ahead"]
+            yield replace(experiment, setup=setup, shares_imports=shares_imports), project.added_to(built)
 
     @contextmanager
     def environment(

@@ -145,6 +145,7 @@ class TrialRunner:
             "ranks": experiment.ranks,
             "measure": experiment.measure,
             "is_reproducer": experiment.is_reproducer,
+            "project": experiment.setup,
         }
         override = (experiment.override or Override()).model_dump(exclude={"edit"})
         if experiment.backend:

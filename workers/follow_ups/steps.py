@@ -189,6 +189,8 @@ class _Steps:
         }
 
     def _minimise(self) -> Found:
+        if self.repro.job.test:
+            raise EmptyStepError("a project's test can't be shrunk, as it is more than one file")
         script, shrinking = minimise(self.repro, time.monotonic() + self.budgets.minimise)
         test = verified_test(script, self.repro, shrinking)
         return {"minimal": script, "shrinking": shrinking, "minimal_test": test}

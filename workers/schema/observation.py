@@ -254,6 +254,8 @@ class RunOfTest(Observed):
     """Marks the trial of a project's test. It has only a compiled run, which the test itself judges."""
 
     skipped: Name | None = None  # the reason, if no selected test ran
+    not_found: Name | None = None  # pytest's words, if it found no such test or refused its options
+    unbuilt: Name | None = None  # the project's compiled extension that could not be imported
     is_changed: bool = False  # whether an override, an edit or a patch was applied
 
 

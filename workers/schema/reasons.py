@@ -40,6 +40,7 @@ TrialCode = Literal[
     "untimed",
     "cost-between",
     "cost-measured",
+    "many-tests",
     "skipped",
     "no-such-test",
     "needs-build",

@@ -14,13 +14,13 @@ from workers.search.confirm import measure_rate, prove, settled
 from workers.search.plan import Plan
 from workers.search.reproduce import Reproduction
 from workers.search.trials import VariantTrials
-from workers.verdict import failure_rate, gate
+from workers.verdict import failure_rate, gate, own_result
 from workers.verdict.bisect import Boundary
 from workers.verdict.evidence import Fix, Proposal
 from workers.verdict.failure import Failure
 from workers.verdict.failure_rate import FailureRate
 from workers.verdict.layers import locate
-from workers.verdict.witness import Reproduced, Verdict
+from workers.verdict.witness import FEWEST_REPEATS, Reproduced, Verdict
 
 FIXES = "layer and workarounds"
 
@@ -111,6 +111,10 @@ def _history(line: VersionSearch, searched: dict[str, Boundary]) -> History:
 def _find_workarounds(
     cell: Cell, failure: Failure, diagnosed: known.KnownFailure | None, trials: VariantTrials
 ) -> list[Fix]:
+    if trials.form.test and (
+        fails_uncompiled(trials, cell) or not own_result.takes_overrides(trials.observe(cell))
+    ):
+        return []
     remedies = workarounds.of_known_failure(diagnosed, cell, trials) if diagnosed else []
     if trials.judge.of_setup:
         return remedies
@@ -124,6 +128,14 @@ def _find_workarounds(
     return remedies + [
         fix for fix in overrides if str(fix.tried_as) not in code and not _repeats(fix, remedies)
     ]
+
+
+def fails_uncompiled(trials: VariantTrials, cell: Cell) -> bool:
+    """Run a project's test with torch.compile switched off, twice if it then fails in the same way."""
+    return all(
+        own_result.fails_uncompiled(trials.observe(cell), trials.observe(cell, own_result.UNCOMPILED, seed))
+        for seed in trials.rate.seeds_to_try(FEWEST_REPEATS)
+    )
 
 
 def _repeats(fix: Fix, remedies: list[Fix]) -> bool:

@@ -16,7 +16,7 @@ from workers.script.devices import missed_a_gpu, wants_gpu
 from workers.script.links import LinkedScriptSettings, linked_scripts
 from workers.script.repair_kinds import kind_of
 from workers.script.repairs import MOST_ADDED, lines_to_uncomment, next_repairs, repaired, subjects
-from workers.script.variants import script_variants
+from workers.script.variants import script_variants, variant_of_test
 from workers.search import rewriting, templates, tries
 from workers.search.cost_search import examine_cost
 from workers.search.examine import examine
@@ -45,7 +45,7 @@ def investigate(
     suspected = [known_failures()[name] for name in job.known_failures if name in known_failures()]
     with TrialPool(executor, on_progress, known) as pool:
         pool.remaining = ["other releases", "layer and workarounds"]
-        findings = _with_any_script(job, suspected, pool)
+        findings = _follow_the_test(job, pool) if job.test else _with_any_script(job, suspected, pool)
     return findings.model_copy(update={"trials": pool.judged()})
 
 
@@ -79,6 +79,20 @@ def _conclude(job: Job, suspected: list[KnownFailure], pool: TrialPool) -> Findi
                 return found
     untried = [template for template in suspected if not template.script]
     return templates.with_advice(findings, untried[0]) if untried else findings
+
+
+def _follow_the_test(job: Job, pool: TrialPool) -> Findings:
+    """A project's test is never repaired. It passes or fails, so of a report only an error counts."""
+    if job.failure and job.failure.kind != "error":
+        job = job.model_copy(update={"failure": None})
+    script, variant = job.snippet or "", variant_of_test(job)
+    plan = make_plan(script, job, pool.executor)
+    for form in variant, variant.without_forks():
+        findings = _look(script, job, plan, VariantTrials(pool, form, job.variables, judge_for(job, form)))
+        # A fork misses what a conftest.py sets before it imports torch.
+        if findings.why not in (Reason("not-in-plain-run"), Reason("differs-in-plain-run")):
+            break
+    return findings.model_copy(update={"test": job.test})
 
 
 def _follow_the_snippet(script: str, job: Job, pool: TrialPool) -> Findings:

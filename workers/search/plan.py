@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from workers.environments.packages import LIBRARIES, NEIGHBOURS, check_allowed, requirements_of
@@ -97,11 +98,19 @@ def make_plan(
     script: str, job: Job, executor: TrialExecutor, *, nearest_only: bool = False, added: Sequence[str] = ()
 ) -> Plan:
     """`added` are the companions that a run has shown to be missing."""
-    needs, listed = requirements_of(script), job.matrix.versions
+    listed = job.matrix.versions
+    if job.test:
+        # The project's requirements are installed apart. Only a library that is listed joins the cell.
+        script = "\n".join(f"import {name}" for name in job.test.launch.libraries if name in listed)
+    needs = requirements_of(script)
     reported = {**job.environment.packages, "torch": job.environment.torch}
     libraries = _libraries(script, needs.libraries, job, executor, added)
     used = list(dict.fromkeys(["torch", *libraries, *(name for name in listed if len(listed[name]) == 1)]))
     allowed = {name: _allowed(name, listed.get(name), executor) for name in dict.fromkeys([*used, *listed])}
+    if job.test and job.test.launch.oldest_torch and "torch" not in listed:
+        oldest = Version(job.test.launch.oldest_torch)
+        supported = [release for release in allowed["torch"] if Version(release.version) >= oldest]
+        allowed["torch"] = supported or allowed["torch"][-1:]
     several = [name for name in used if len(listed.get(name, [])) > 1]
     package = _first_package(job, used, several, needs.libraries)
 
@@ -120,6 +129,11 @@ def make_plan(
         also = _nearest(named, allowed[package], executor.releases(package))[1][-1:]
         starts, reporters = [*starts, *also], list(dict.fromkeys([*reporters, *also]))
     guesses = []
+    if (
+        job.test and not starts
+    ):  # the question is whether it passes on the listed releases, or else the newest
+        versions = [release.version for release in allowed[package]][::-1]
+        starts = near = reporters = versions if package in listed else versions[:1]
     if not starts:
         starts, near = _guesses(job, package, allowed[package], others, executor)
         guesses = starts
@@ -283,6 +297,8 @@ def _pythons(job: Job, executor: TrialExecutor) -> list[str]:
     if job.matrix.python:
         return [job.matrix.python]
     reporters = ".".join((job.environment.python or "").split(".")[:2])
-    return sorted(
-        executor.pythons(), key=lambda p: (p == reporters, p == USUAL_PYTHON, Version(p)), reverse=True
-    )
+    pythons = executor.pythons()
+    if job.test:
+        wanted = SpecifierSet(job.test.launch.pythons)
+        pythons = [python for python in pythons if f"{python}.99" in wanted] or pythons
+    return sorted(pythons, key=lambda p: (p == reporters, p == USUAL_PYTHON, Version(p)), reverse=True)

@@ -109,7 +109,8 @@ class Reproduction:
     def _hunt(self, cell: Cell) -> bool:
         """Try other seeds."""
         trials, is_intermittent = self.trials, self.job.intermittent
-        eager = trials.observe(cell).eager
+        seen = trials.observe(cell)
+        eager = seen.compiled if seen.test else seen.eager
         if not eager or not (eager.calls or eager.ended == "finished"):
             return False
         seeds = range(clearing.SEEDS_IF_INTERMITTENT) if is_intermittent else self._seeds_to_clear(cell)

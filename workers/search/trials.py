@@ -17,7 +17,7 @@ from workers.search.job_cache import JobCache
 from workers.verdict.evidence import Evidence
 from workers.verdict.failure_rate import ASSUMED_RATE, FailureRate, is_fresh
 from workers.verdict.judge import Judge, PlainJudge
-from workers.verdict.reproducer import Reproducers
+from workers.verdict.reproducer import Reproducers, ReproducersOfTest
 
 Key = tuple[str, Cell, Override | None]
 
@@ -135,7 +135,7 @@ class VariantTrials:
 
     @property
     def reproducers(self) -> Reproducers:
-        return Reproducers(self.form, self.variables)
+        return (ReproducersOfTest if self.form.test else Reproducers)(self.form, self.variables)
 
     def start_plain_run(self, cell: Cell, seed: int | None = None) -> Future[TrialResult]:
         """Run the reproducer in a new process, with no harness."""
@@ -198,7 +198,8 @@ class VariantTrials:
 
     def experiment(self, cell: Cell, override: Override | None, seed: int) -> Experiment:
         return Experiment(
-            with_arguments(self.form.script, override.arguments if override else {}),
+            # A project may compile anywhere in its files, so the harness forces the arguments.
+            with_arguments(self.form.script, override.arguments if override and not self.form.test else {}),
             self.variables,
             cell,
             override,
@@ -215,6 +216,8 @@ class VariantTrials:
             measure=COSTS.get(self.judge.looking_for),
             is_reproducer=self.form.is_reproducer,
             shares_imports=self.form.shares_imports,
+            test=self.form.test,
+            survey=self.form.survey,
             # Building kernels may be what takes too long.
             cache=None if self.judge.looking_for == "hang" else self.pool.cache,
         )

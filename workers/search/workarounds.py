@@ -27,6 +27,8 @@ from workers.verdict.failure import Failure
 from workers.verdict.releases import TiedReleases
 
 MOST_FUNCTIONS = 3
+# An argument is shown on this line for a project, where it was given to each call that the test makes.
+ANY_CALL = "import torch\ncompiled = torch.compile(model)\n"
 # What shows, in the script or its error, that a setting has something to act on.
 SIGNS = {
     "data-dependent": r"(?i)item|tolist|scalar|data.?dependent|dynamic.?shape|nonzero|unique|masked_select",
@@ -73,7 +75,7 @@ def untested(remedy: known.Remedy) -> Workaround:
 def in_place(cell: Cell, failure: Failure, layer: Layer | None, trials: VariantTrials) -> list[Fix]:
     """Return the cheapest change that keeps compiling, then the cheapest that gives it up."""
     facts, run = _facts(cell, failure, trials), trials.observe(cell).compiled
-    functions = [] if "fullgraph" in facts else _functions(trials.form.script, failure)
+    functions = [] if "fullgraph" in facts or trials.form.test else _functions(trials.form.script, failure)
     # With no layer known, any may be at fault, but not one that never runs.
     layers: set[str] = {layer} if layer else {"dynamo", "aot_autograd"}
     if not layer and (not run or not run.backends or "inductor" in run.backends):
@@ -83,7 +85,7 @@ def in_place(cell: Cell, failure: Failure, layer: Layer | None, trials: VariantT
         for entry in entries:
             can_matter = failure.kind in entry.kinds and entry.needs in facts and layers & set(entry.layers)
             if can_matter and _works_as_written(entry, cell, trials):
-                yield _fix_for(entry, trials.form.script)
+                yield _fix_for(entry, ANY_CALL if trials.form.test else trials.form.script)
 
     at_the_line, last_resorts = _line_edits(failure, trials.form.script, facts)
     keeping = chain(
@@ -103,7 +105,7 @@ def _fix_for(entry: CatalogueEntry, script: str) -> Fix:
         verified=False,  # that is for the gate to say
         disables_compile=entry.disables_compile,
         code=printed["code"],
-        diff=printed.get("diff"),
+        diff=None if script == ANY_CALL else printed.get("diff"),
     )
     return Fix(workaround, entry.override)
 
@@ -155,7 +157,7 @@ def _facts(cell: Cell, failure: Failure, trials: VariantTrials) -> set[str | Non
     observation = trials.observe(cell)
     run = observation.compiled or Run(ended="crashed")
     text = f"{trials.form.script}\n{failure.evidence}"
-    is_opaque = run.ended == "crashed" or len(cell.packages) > 1 or bool(cell.companions)
+    is_opaque = run.ended == "crashed" or len(cell.packages) > 1 or bool(cell.companions or observation.test)
     cudagraphs = run.cudagraphs and cell.device == "cuda"
     holding = {
         "fullgraph": run.fullgraph,
@@ -170,6 +172,8 @@ def _facts(cell: Cell, failure: Failure, trials: VariantTrials) -> set[str | Non
 
 def _works_as_written(remedy: CatalogueEntry, cell: Cell, trials: VariantTrials) -> bool:
     """An argument is no fix where a library makes the call, and the harness had to force it."""
+    if trials.form.test:  # the project's files are its own to change
+        return settled(trials, cell, remedy.override) == "good"
     script, arguments = trials.form.script, remedy.override.arguments
     if arguments and with_arguments(script, arguments) == script:
         return False

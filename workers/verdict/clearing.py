@@ -4,6 +4,7 @@ from workers.schema.kinds import EXPECTED_RECOMPILES
 from workers.schema.observation import Observation, Run
 from workers.schema.reasons import Reason
 from workers.schema.triage import Cell, Job
+from workers.verdict import own_result
 from workers.verdict.judge import Judge, compiles_unrecorded
 
 # These miss a failure of one run in three, and one of one in twenty, once in a hundred times.
@@ -17,6 +18,8 @@ def doubt_about(observation: Observation, judge: Judge) -> Reason | None:
     outcome, why = judge.outcome(observation)
     if outcome != "good":
         return why
+    if observation.test:
+        return None if own_result.compiles(observation.compiled) else Reason("never-called")
     eager, compiled = (
         observation.eager or Run(ended="finished"),
         observation.compiled or Run(ended="finished"),

@@ -15,6 +15,8 @@ from workers.schema.observation import (
     TorchAdvice,
     TracedLine,
 )
+from workers.schema.reasons import Reason
+from workers.script.imports import missing_package
 
 # What a runner lacks, under any compiler.
 RUNNER_TROUBLE = re.compile(
@@ -70,6 +72,8 @@ class Failure:
 def failures_in(observation: Observation, looking_for: Kind | None) -> list[Failure]:
     """What goes wrong compiled and not in eager. Breaks, recompiles and hangs count only when looked for."""
     eager, compiled = observation.eager, observation.compiled
+    if compiled and observation.test:
+        return [] if obstacle_to_test(observation) else _failures_of_a_test(compiled)
     if not eager or not compiled:
         return []
     found = [
@@ -269,3 +273,37 @@ def _differences(observation: Observation, eager: Run, compiled: Run) -> list[Fa
             Failure("wrong-result", error.traceback, error, error.user_line, "check", on_the_wrapper=True)
         ]
     return []
+
+
+def _failures_of_a_test(run: Run) -> list[Failure]:
+    """A project's test judges itself, so whatever ends it is a failure."""
+    if run.ended == "crashed":
+        evidence = f"{run.output[-1000:]}\n{run.signal or ''}".strip()
+        return [Failure("crash", evidence, line=run.crash_line, aspect=run.signal)]
+    if run.error and checks_numbers(run.error):
+        return [Failure("wrong-result", run.error.traceback, run.error, run.error.user_line, "check")]
+    return [Failure("error", run.error.traceback, run.error)] if run.error else []
+
+
+def checks_numbers(error: Error) -> bool:
+    return error.type == "AssertionError" and bool(NUMERIC_CHECK.search(error.traceback))
+
+
+def obstacle_to_test(observation: Observation) -> Reason | None:
+    """Return why this run of a project's test is neither a pass nor a failure."""
+    run, test = observation.compiled, observation.test
+    assert run and test
+    error = run.error
+    obstacles: list[tuple[object, Reason]] = [
+        (test.unbuilt, Reason("needs-build", test.unbuilt or "")),
+        (test.not_found, Reason("no-such-test", test.not_found or "")),
+        (test.skipped, Reason("skipped", test.skipped or "")),
+        (run.ended == "timed-out", Reason("time-limit")),
+        (run.signal == "Killed", Reason("killed")),
+        (run.refused and test.is_changed, Reason("arguments-refused")),
+        (missing_package(run), Reason("missing-package", missing_package(run) or "")),
+        (error and error.lacks_the_network, Reason("no-network")),
+        (error and NO_GPU.search(error.message), Reason("uses-gpu")),
+        (error and is_runner_trouble(error), Reason("runner-lacks-backend")),
+    ]
+    return next((reason for holds, reason in obstacles if holds), None)

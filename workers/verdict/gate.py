@@ -9,10 +9,10 @@ from typing import Any
 from packaging.version import Version
 
 from workers.schema.follow_up import Cause
-from workers.schema.observation import BrokenContract, Run
+from workers.schema.observation import BrokenContract, ResultOfTest, Run
 from workers.schema.reasons import Reason, ReasonCode
 from workers.schema.triage import Cell, Design, Findings, History, Job, Outcome, Override, Status, Workaround
-from workers.verdict import blaming, clearing, observations
+from workers.verdict import blaming, clearing, observations, own_result
 from workers.verdict.design import design_of, design_of_a_default, design_of_a_pass
 from workers.verdict.evidence import CandidateFailure, Evidence, Proposal, SearchScope
 from workers.verdict.failure import Failure
@@ -166,7 +166,14 @@ def findings_of(
     """Put a verdict into findings, with those parts of the proposal that have their witnesses."""
     match verdict:
         case Reproduced():
-            return _with_claims(verdict, evidence, proposal or Proposal(), tied_to)
+            findings = _with_claims(verdict, evidence, proposal or Proposal(), tied_to)
+            uncompiled = evidence.trials_in(verdict.candidate.baseline, own_result.UNCOMPILED)
+            if own_result.always_fails_uncompiled(verdict.candidate.observation, uncompiled):
+                # The release that broke such a test is still what its project wants to know.
+                return findings.model_copy(
+                    update={"status": "not-a-compile-bug", "layer": "user", "design": None}
+                )
+            return findings
         case UserError(cause=BrokenContract() as contract, candidate=CandidateFailure(failure=failure)):
             return Findings(
                 status="not-a-compile-bug",
@@ -202,6 +209,28 @@ def findings_of(
 def without_trials(why: Reason | None) -> Findings:
     """Return the findings that claim nothing. With no reason, there was no script to run."""
     return Findings(status=STATUS_OF.get(why.code, "inconclusive") if why else "needs-repro", why=why)
+
+
+def of_a_plain_run(result: ResultOfTest, cell: Cell | None) -> Findings:
+    """Return the findings on a project's test that only its run among the others speaks of.
+
+    Nobody has reported that it fails, so one pass is enough. A failure is one that it lacks by itself.
+    """
+    if result.outcome == "passed":
+        return Findings(status="not-reproduced", baseline=cell, passes_as_written=True)
+    reasons = {"skipped": Reason("skipped", result.message), "timed-out": Reason("time-limit")}
+    findings = without_trials(reasons.get(result.outcome, Reason("only-with-other-tests")))
+    evidence = ": ".join(filter(None, [result.type, result.message])) if result.outcome == "failed" else None
+    return findings.model_copy(update={"baseline": cell, "evidence": evidence})
+
+
+def located_like(leader: Findings, findings: Findings) -> Findings:
+    """Give a test the layer of another that has the same failure, the same releases and the same cure."""
+    cures = [[fix.override for fix in each.workarounds if fix.override] for each in (leader, findings)]
+    is_alike = (leader.status, leader.good_releases) == (findings.status, findings.good_releases)
+    if not (is_alike and cures[0] == cures[1]):
+        return findings
+    return findings.model_copy(update={name: getattr(leader, name) for name in ("layer", "place", "culprit")})
 
 
 def without_a_failure(*, is_compile: bool) -> Findings:

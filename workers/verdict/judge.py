@@ -1,5 +1,6 @@
 """The outcome of a trial. `good` needs proof; whatever is neither proved nor the bug is `other`."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,7 @@ from workers.schema.kinds import Kind
 from workers.schema.observation import Error, Observation, Run
 from workers.schema.reasons import Reason, ReasonCode
 from workers.schema.triage import Outcome
+from workers.verdict import own_result
 from workers.verdict.failure import (
     Failure,
     checks_a_count,
@@ -59,6 +61,8 @@ class Judge:
         failures = self.failures(observation)
         if bug := next(filter(self.is_the_bug, failures), None):
             return "bad", Reason("the-bug", bug.kind)
+        if observation.test:
+            return own_result.outcome_of(observation, failures)
         if self._fails_only_elsewhere(observation, failures):
             return "good", Reason("fails-later")
         if others := [failure for failure in failures if not failure.incidental]:
@@ -193,9 +197,13 @@ def _why_the_check_is_unjudged(observation: Observation) -> ReasonCode:
 
 @dataclass(frozen=True)
 class PlainJudge(Judge):
-    """Reads a reproducer's exit status."""
+    """Reads a reproducer's exit status, or the results of a plain run of many tests."""
 
     def outcome(self, observation: Observation) -> tuple[Outcome, Reason | None]:
+        if observation.survey:
+            counts = Counter(result.outcome for result in observation.survey.results)
+            summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
+            return "bad" if counts["failed"] else "good", Reason("many-tests", summary or "no tests")
         if not observation.reproducer:
             return "other", Reason(observation.not_run or "no-report")
         status = observation.reproducer.exit_status

@@ -175,6 +175,32 @@ class Reproducers:
         return f"{future}{head}{opening}{setup}{chr(10) if setup else ''}{rest}"
 
 
+@dataclass(frozen=True)
+class ReproducersOfTest(Reproducers):
+    """A project's test is its own reproducer. This text only turns its result into the usual exit status."""
+
+    def for_failure(self, failure: Failure, seen: Observation, rate: FailureRate) -> Iterator[str]:
+        yield self._for_runs(len(_seeds(rate)))
+
+    def as_posted(self) -> str:
+        return self._for_runs(1)
+
+    def _for_runs(self, runs: int) -> str:
+        assert self.variant.test
+        project, launch = self.variant.test.project, self.variant.test.launch
+        words = launch.script or launch.command
+        if launch.pytest:
+            words = ["-m", "pytest", *launch.pytest, *launch.options, "-rpfE", "--color=no"]
+        return TEMPLATES.get_template("test.jinja").render(
+            variables={**self.variables, **project.variables, **launch.variables},
+            folders=launch.package_folders,
+            words=words,
+            is_python=not launch.command,
+            is_pytest=bool(launch.pytest),
+            runs=runs,
+        )
+
+
 def _seeds(rate: FailureRate) -> list[int]:
     if rate.is_steady:
         return [rate.seeds[0]]

@@ -26,6 +26,7 @@ from workers.search.executor import TrialExecutor, TrialResult
 from workers.search.resume import ResumedInvestigation
 from workers.verdict import gate
 from workers.verdict.failure_rate import FRESH_SEED
+from workers.verdict.own_result import UNCOMPILED
 from workers.verdict.patches import CONTROLS, Patched, PatchEvidence, compiles_as_much
 
 TRIVIAL = """\
@@ -105,7 +106,7 @@ class CauseFinder:
         with ThreadPoolExecutor(self.executor.width) as threads:
             runs = [
                 threads.submit(self._run, cell, covers=package, **changes)
-                for changes in ({}, {"script": trivial, "models": None, "ranks": 0})
+                for changes in ({}, {"script": trivial, "models": None, "ranks": 0, "test": None})
                 for cell in cells
             ]
         bad, good, usual_bad, usual_good = (run.result().observation.coverage for run in runs)
@@ -154,8 +155,10 @@ class CauseFinder:
             outcomes=[patched.judge.outcome(observation)[0] for observation in seen],
             script=Patched(self.trials.observe(bad), seen[0]),
             on_the_good=self.trials.observe(self.crossing.good),
-            lines=without_and_with(covers=OWN_CODE),
-            controls=without_and_with(script=controls, models=None, ranks=0),
+            lines=without_and_with(
+                covers=OWN_CODE, **({"override": UNCOMPILED} if self.repro.job.test else {})
+            ),
+            controls=without_and_with(script=controls, models=None, ranks=0, test=None),
         )
         proposed = Cause(
             package=self.crossing.package,

@@ -1,0 +1,81 @@
+"""The words for the verdict on a project's test, where they differ from those for a lone script."""
+
+import shlex
+
+from bot.writing.history import entries_of
+from bot.writing.markdown import block, folded, span
+from bot.writing.reasons import reason_text
+from bot.writing.tables import gist
+from workers.schema.project import ProjectTest
+from workers.schema.triage import Cell, Findings
+
+COMMAND_LENGTH, REPRODUCER_LENGTH = 3000, 6000
+
+
+def command_of(test: ProjectTest) -> str:
+    """Return the command that runs the test in the checkout's root, with nothing of ours."""
+    launch = test.launch
+    if launch.pytest:
+        words = ["pytest", *launch.pytest, *launch.options]
+    else:
+        words = launch.command or ["python", *launch.script]
+    variables = {**test.project.variables, **launch.variables}
+    return " ".join(
+        [*(f"{name}={shlex.quote(value)}" for name, value in variables.items()), shlex.join(words)]
+    )
+
+
+def repeating_test_command(test: ProjectTest, cell: Cell, versions: dict[str, str]) -> str:
+    project, launch = test.project, test.launch
+    has_more = launch.pytest and (launch.options or launch.variables)
+    bare = test.model_copy(update={"project": project.model_copy(update={"variables": {}})})
+    command = ["compile-triage", "triage", command_of(bare) if has_more else test.id]
+    command += ["--project", project.folder or ".", "--device", cell.device, "--python", cell.python]
+    command += [word for name in project.extras for word in ("--extra", name)]
+    command += [word for line in project.requirements for word in ("--with", line)]
+    command += [word for name, value in project.variables.items() for word in ("--env", f"{name}={value}")]
+    command += [word for name, listed in versions.items() for word in ("--versions", f"{name}={listed}")]
+    where = f"# In a checkout of {project.commit}:\n" if project.commit else ""
+    return where + shlex.join(command)
+
+
+def passing_lines(findings: Findings) -> tuple[str, str]:
+    passed = [entry.version for entry in entries_of(findings, findings) if entry.word == "pass"]
+    return f"**The test passes** on {findings.package} {', '.join(passed)}.", "Its own checks are the judge."
+
+
+def lines_without_a_verdict(findings: Findings) -> tuple[str, str]:
+    why = findings.why
+    words = "it passes, but compiles nothing" if findings.status == "needs-repro" else reason_text(why)
+    advice = f"Tried on {findings.baseline}." if findings.baseline else ""
+    if why and why.code == "missing-package":
+        words = f"the test imports {span(why.subject, 80)}, which is not among the project's requirements"
+        advice += " Add it to them, or in a terminal name it with `--with` or `--extra`."
+    return f"**No verdict**: {words}.", advice
+
+
+def other_failure(findings: Findings) -> str:
+    """Any failure of a test counts against a release, so say where it is not the one that is shown."""
+    if not findings.test:
+        return ""
+    errors = {
+        entry.version: run.error
+        for entry in entries_of(findings, findings)
+        for trial in entry.trials[:1]
+        if trial.outcome == "bad" and (run := trial.observation.compiled) and run.error
+    }
+    first, shown = errors.get(findings.first_bad or ""), errors.get(findings.baseline_release or "")
+    if not (first and shown) or (first.type, first.user_line) == (shown.type, shown.user_line):
+        return ""
+    return f"On {findings.package} {findings.first_bad} the test fails in another way, with {gist(first)}."
+
+
+def fold_for_test(test: ProjectTest, findings: Findings) -> str:
+    commit = f" at {span(test.project.commit)}" if test.project.commit else ""
+    paragraphs = [f"In the project's root{commit}:", block(command_of(test), COMMAND_LENGTH, "shell")]
+    if findings.reproducer:
+        paragraphs += [
+            "This script runs it for `git bisect run`:",
+            block(findings.reproducer, REPRODUCER_LENGTH, "python"),
+        ]
+    return folded("The test as run", *paragraphs)

@@ -1,0 +1,93 @@
+"""Lays out a writable copy of the checkout, and makes it look installed without building it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+import sysconfig
+import tempfile
+from importlib import metadata
+from pathlib import Path
+from types import ModuleType
+
+from repro_templates.harness.request import CHECKOUT, ROOT, WHEELS_FOLDER, Json, Request, project_root
+
+# Weights and data sets are only read, and the copy is in memory.
+LINKED_FROM_BYTES = 8 << 20
+PROGRAM = """\
+#!{python}
+import functools, importlib, sys
+if __name__ == "__main__":
+    sys.exit(functools.reduce(getattr, {names!r}, importlib.import_module({module!r}))())
+"""
+
+
+def lay_out(request: Request) -> None:
+    """Copy the files, and set the variables by which each process of the test finds them."""
+    project, root = request.project, project_root()
+    shutil.copytree(f"{ROOT}{CHECKOUT}", root, symlinks=True, copy_function=_copy_or_link)
+    for name, text in project["made_by_a_build"].items():
+        if (root / name).parent.is_dir() and not (root / name).exists():
+            (root / name).write_text(text)
+    if project["is_edited"] and not request.is_reproducer:
+        (root / project["file"]).write_text(request.source, encoding="utf-8")
+    _install(project)
+    # A wheel hides nothing that is installed, but for those that `_install` has linked.
+    path = [*_folders(project), os.environ["PYTHONPATH"], sysconfig.get_path("purelib"), *_wheels()]
+    os.environ["PYTHONPATH"] = os.pathsep.join(path)
+    os.environ["PATH"] = os.pathsep.join([str(_installed() / "bin"), os.environ["PATH"]])
+    for name, value in project["variables"].items():
+        is_a_path = name in ("PATH", "PYTHONPATH")
+        os.environ[name] = os.pathsep.join([value, os.environ[name]]) if is_a_path else value
+
+
+def enter(project: Json) -> None:
+    """Give this fork the folder and the path that a new process would have."""
+    os.chdir(project_root())
+    given = project["variables"].get("PYTHONPATH", "").split(os.pathsep)
+    sys.path[:0] = [*(str(Path(folder).absolute()) for folder in given if folder), *_folders(project)]
+    sys.path += [folder for folder in _wheels() if folder not in sys.path]
+    sys.modules["__main__"] = ModuleType("__main__")
+
+
+def _installed() -> Path:
+    return Path(tempfile.gettempdir(), "installed")
+
+
+def _folders(project: Json) -> list[str]:
+    return [*(str(project_root() / name) for name in project["package_folders"]), str(_installed())]
+
+
+def _wheels() -> list[str]:
+    return sorted(map(str, Path(WHEELS_FOLDER).glob("*")))
+
+
+def _install(project: Json) -> None:
+    """Write what an installer would: the project's metadata, and the programs of all packages."""
+    folder = _installed()
+    (folder / "bin").mkdir(parents=True)
+    for name in project["ahead"]:
+        (folder / name).symlink_to(Path(_wheels()[0], name))
+    if project["name"]:
+        information = folder / f"{project['name'].replace('-', '_').replace('/', '_')}-0.dist-info"
+        information.mkdir()
+        (information / "METADATA").write_text(project["metadata"], encoding="utf-8")
+        (information / "entry_points.txt").write_text(project["entry_points"], encoding="utf-8")
+    # The programs that uv wrote name an interpreter that lacks torch, or a folder outside the sandbox.
+    for distribution in metadata.distributions(path=[*_wheels(), sysconfig.get_path("purelib"), str(folder)]):
+        for point in distribution.entry_points:
+            module, _, names = point.value.partition("[")[0].strip().partition(":")
+            if point.group == "console_scripts" and "/" not in point.name:
+                program = folder / "bin" / point.name
+                program.write_text(
+                    PROGRAM.format(python=sys.executable, module=module, names=names.split("."))
+                )
+                program.chmod(0o755)
+
+
+def _copy_or_link(source: str, target: str) -> None:
+    if Path(source).stat().st_size >= LINKED_FROM_BYTES:
+        Path(target).symlink_to(source)
+    else:
+        shutil.copy(source, target)

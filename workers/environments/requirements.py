@@ -1,0 +1,157 @@
+"""The packages that a project's tests need. A project names packages, but never an index, a URL or a path."""
+
+import logging
+import posixpath
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from workers.environments.declarations import Declarations
+from workers.environments.project_files import path_in, read_text
+from workers.errors import UnusableInputError
+from workers.schema.project import Project
+
+log = logging.getLogger(__name__)
+
+MOST_REQUIREMENTS = 1000
+# The usual names of the extra, group or requirements file for tests. `dev` serves only if there is no other.
+FOR_TESTS = (("test", "tests", "testing"), ("dev", "develop", "development"))
+BASE_FILES = ("requirements.txt", "requirements/base.txt", "requirements/common.txt")
+FILES_FOR = ("requirements-{}.txt", "requirements_{}.txt", "{}-requirements.txt", "{}_requirements.txt")
+FOLDERS_FOR = ("requirements/{}.txt", "{}/requirements.txt")
+INCLUDE = re.compile(r"(?:-r|--requirement)[ =]*(\S.*)")
+ITSELF = re.compile(r"(?:(?:-e|--editable)[ =]*)?\./?(?:\[(.*)\])?")
+COMMENT_OR_OPTION = re.compile(r"(?:^|\s)#.*|\s--\w.*")
+
+
+@dataclass(frozen=True)
+class Needs:
+    required: list[Requirement]
+    optional: list[Requirement]  # for the tests of the whole project, so the chosen ones may do without
+    left_out: list[str]  # lines that name no package of an index
+
+    @property
+    def all(self) -> list[Requirement]:
+        return [*self.required, *self.optional]
+
+    @property
+    def oldest_torch(self) -> str | None:
+        """Return torch's lower bound. A pin is what the user is thinking of leaving, so it is one too."""
+        bounds: list[Version] = []
+        for requirement in self.required:
+            for each in (
+                requirement.specifier if requirement.name == "torch" and not requirement.marker else ()
+            ):
+                if each.operator in (">=", ">", "~=", "=="):
+                    bounds += filter(None, [version_or_none(each.version.removesuffix(".*"))])
+        return max(bounds).base_version if bounds else None
+
+
+def version_or_none(text: str) -> Version | None:
+    try:
+        return Version(text)
+    except InvalidVersion:
+        return None
+
+
+def needs_of(root: Path, declared: Declarations, project: Project) -> Needs:
+    reader = _Reader(root, declared)
+    base = [f"-r {name}" for name in BASE_FILES if path_in(root, name)]
+    for line in project.requirements:
+        if not parse_requirement(line):
+            raise UnusableInputError(f"{line!r} is no requirement such as einops or scipy>=1.12")
+    asked = [line for name in project.extras for line in _named(name, root, declared)]
+    required = [*reader.read([*(declared.requirements or base), *project.requirements, *asked])]
+    usual = [] if project.extras else _for_tests(root, declared)
+    optional = [*reader.read([*base, *usual])]
+    if len(required) + len(optional) > MOST_REQUIREMENTS:
+        raise UnusableInputError(f"the project has over {MOST_REQUIREMENTS} requirements")
+    # What the user names replaces the project's own line, so that it can lift a pin.
+    given = {each.name: each for each in reader.read(project.requirements)}
+    return Needs(
+        [*(each for each in required if each.name not in given), *given.values(), Requirement("pytest")],
+        [each for each in optional if each.name not in given],
+        reader.left_out,
+    )
+
+
+def _named(name: str, root: Path, declared: Declarations) -> list[str]:
+    """Return the lines of an extra, a dependency group or a requirements file that the user names."""
+    if canonicalize_name(name) in declared.extras:
+        return [f".[{name}]"]
+    if read_text(root, name) is not None:
+        return [f"-r {name}"]
+    known = f"; it has {', '.join(sorted(declared.extras))}" if declared.extras else ""
+    raise UnusableInputError(f"the project has no extra, dependency group or file named {name!r}{known}")
+
+
+def _for_tests(root: Path, declared: Declarations) -> list[str]:
+    for names in FOR_TESTS:
+        files = [pattern.format(name) for name in names for pattern in (*FILES_FOR, *FOLDERS_FOR)]
+        lines = [f".[{name}]" for name in names if name in declared.extras]
+        lines += [f"-r {file}" for file in files if path_in(root, file)]
+        if lines:
+            return lines
+    return []
+
+
+def parse_requirement(line: str) -> Requirement | None:
+    try:
+        requirement = Requirement(line)
+    except InvalidRequirement:
+        return None
+    # uv would take a name such as `x.whl` for a file.
+    if requirement.url or requirement.name.lower().endswith((".whl", ".zip", ".gz")):
+        return None
+    requirement.name = canonicalize_name(requirement.name)
+    return requirement
+
+
+@dataclass
+class _Reader:
+    """Follows files and extras, each only once."""
+
+    root: Path
+    declared: Declarations
+    seen: set[tuple[str, str]] = field(default_factory=set)
+    left_out: list[str] = field(default_factory=list)
+
+    def read(self, lines: Sequence[str]) -> Iterator[Requirement]:
+        pending = [(line, "") for line in reversed(lines)]  # each with the folder of its file
+        while pending:
+            line, folder = pending.pop()
+            line = COMMENT_OR_OPTION.sub("", line).strip()
+            requirement = parse_requirement(line)
+            if include := INCLUDE.fullmatch(line):
+                pending += self._file(posixpath.normpath(posixpath.join(folder, include[1])))
+            elif itself := ITSELF.fullmatch(line):
+                pending += self._extras((itself[1] or "").split(","))
+            elif requirement and requirement.name == canonicalize_name(self.declared.name):
+                pending += self._extras(sorted(requirement.extras))
+            elif requirement:
+                yield requirement
+            elif line:
+                self.left_out.append(line)
+
+    def _file(self, name: str) -> list[tuple[str, str]]:
+        if not self._is_new("file", name):
+            return []
+        text = read_text(self.root, name)
+        if text is None:
+            self.left_out.append(f"-r {name}")
+        lines = (text or "").replace("\\\n", " ").splitlines()
+        return [(line, posixpath.dirname(name)) for line in reversed(lines)]
+
+    def _extras(self, names: Iterable[str]) -> list[tuple[str, str]]:
+        new = [name for each in names if self._is_new("extra", name := canonicalize_name(each.strip()))]
+        return [(line, "") for name in new for line in reversed(self.declared.extras.get(name, []))]
+
+    def _is_new(self, kind: str, name: str) -> bool:
+        is_new = (kind, name) not in self.seen
+        self.seen.add((kind, name))
+        return is_new

@@ -1,0 +1,69 @@
+"""Runs all the tests that a job selects, once, under plain pytest."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from hashlib import sha256
+
+from workers.schema.observation import ResultOfTest
+from workers.schema.project import SurveyScope
+from workers.schema.reasons import Reason
+from workers.schema.triage import Cell, Job, Trial
+from workers.script.variants import variant_of_test
+from workers.search.executor import TrialExecutor
+from workers.search.plan import make_plan
+from workers.search.trials import TrialPool, VariantTrials
+from workers.verdict.judge import PlainJudge
+
+WHOLE = "."  # the id of what keeps pytest from starting, such as an error in a conftest.py
+
+
+@dataclass
+class SurveyResult:
+    cell: Cell
+    results: dict[str, ResultOfTest] = field(default_factory=dict)
+    trials: list[Trial] = field(default_factory=list)
+    problem: Reason | None = None  # why some or all of the tests were not run
+
+    def result_for(self, test: str) -> ResultOfTest | None:
+        """A test whose file, folder or conftest.py can't be loaded has the result of that."""
+        if test in self.results:
+            return self.results[test]
+        holders = (result for name, result in self.results.items() if lies_in(test, name))
+        return next((each.model_copy(update={"id": test}) for each in holders), None)
+
+
+def lies_in(test: str, holder: str) -> bool:
+    return test != holder and (holder == WHOLE or test.startswith((f"{holder}::", f"{holder}/")))
+
+
+def cell_for(job: Job, executor: TrialExecutor, torch: str) -> Cell:
+    """Return the cell in which the search would try this release or nightly."""
+    reported = job.environment.model_copy(update={"torch": torch})
+    plan = make_plan(job.snippet or "", job.model_copy(update={"environment": reported}), executor)
+    return plan.start(plan.starts[0]).with_release("torch", torch)
+
+
+def survey(job: Job, cell: Cell, pool: TrialPool, only: Collection[str] | None = None) -> SurveyResult:
+    """`only` narrows the job's selection to these ids and files. A script has one result, under its id."""
+    assert job.test
+    found, variant = SurveyResult(cell), variant_of_test(job)
+    while True:
+        scope = SurveyScope(only=None if only is None else sorted(only), done=list(found.results))
+        digest = sha256(f"{job.test.id} {scope.model_dump_json()}".encode()).hexdigest()[:10]
+        form = replace(
+            variant, name=f"{variant.name} pytest {digest}".strip(), survey=scope, is_reproducer=True
+        )
+        trials = VariantTrials(pool, form, job.variables, PlainJudge(None, lambda failure: False))
+        found.trials.append(trial := trials.trial(cell, None, trials.start(cell).result()))
+        run = trial.observation.survey
+        if run is None:
+            return replace(found, problem=Reason(trial.observation.not_run or "no-report"))
+        results = run.results
+        if not job.test.launch.pytest:
+            results = [result.model_copy(update={"id": job.test.id}) for result in results]
+        new = {result.id: result for result in results if result.id not in found.results}
+        found.results |= new
+        if run.is_complete:
+            return found
+        if not new:
+            return replace(found, problem=Reason("time-limit"))
