@@ -32,17 +32,21 @@ def compare_runs(runs: Runs) -> Json:
     """The comparison of values, the differing side effects, and whether a float64 run would tell more."""
     worst, worst_call = Difference("identical"), Call(None)
     side_effects: dict[str, Json] = {}
-    comparable, inexact = True, False
+    comparable, inexact, has_raised = True, False, False
     changing: set[str] = set()
     for place, (expected, got) in enumerate(zip(runs.eager, runs.compiled)):
-        if got.raised and not expected.raised:
-            continue  # the script has caught it, and later calls count as far as their inputs are eager's
+        has_raised |= bool(got.raised and not expected.raised)
+        if has_raised and (got.raised or not got.line):  # the gradients lack what the failed call would add
+            continue
         # A script that asks whether it is being compiled differs on purpose.
         in_step = comparable and not expected.asks_if_compiling and expected.line == got.line
         comparable = in_step and _draws_the_same(expected, got, runs.same_random_stream)
         pair = _Pair(runs, place, comparable, changing)
         found = max(pair.differences(), key=_gravity, default=worst)
-        for aspect, subject, detail in pair.side_effects() if in_step and runs.side_effects else ():
+        if has_raised and found.result == "different":  # that may only follow from the error
+            found = replace(found, result="unclear")
+        has_side_effects = in_step and runs.side_effects and not has_raised
+        for aspect, subject, detail in pair.side_effects() if has_side_effects else ():
             effect = {"aspect": aspect, "subject": subject[:NAME_LENGTH], "detail": detail[:TEXT_LENGTH]}
             side_effects.setdefault(aspect, {**effect, "script_line": got.line, "call": got.number})
         inexact |= pair.inexact

@@ -348,3 +348,11 @@ def test_their_output_is_tied_on_another_release_that_they_name():
         output=["tensor([0., 7.])"],
     )
     assert (found.tie, found.fixed_in) == ("quoted output", "2.5.0")
+
+
+def test_a_backends_error_is_in_the_place_that_its_message_quotes():
+    theirs = ReportedFailure(type="RuntimeError", message="a view is modified", line="return x + 1")
+    message = "a view is modified\nOriginal traceback:\n    return x + 1"
+    ours = error(stage="backend", chain=["RuntimeError"], message=message, script_lines=[6])
+    assert is_the_reported_error(ours, theirs, SCRIPT)
+    assert not is_the_reported_error(ours.model_copy(update={"message": theirs.message}), theirs, SCRIPT)

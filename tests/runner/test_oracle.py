@@ -124,6 +124,16 @@ def test_a_caught_error_that_eager_has_too_is_the_reason_for_no_answer(observe):
     assert outcome(observe(script)) == ("other", Reason("fails-in-eager"))
 
 
+@pytest.mark.parametrize("ending", ["raise", "x.grad = None"])
+def test_what_follows_from_a_failed_call_is_no_wrong_result(observe, ending):
+    seen = observe(
+        "x.requires_grad_(); total = torch.zeros(200); add = compiled(lambda x: x + total)\n"
+        "try:\n    compiled(lambda x: (total.add_(1), print(x), x.sum())[2], fullgraph=True)(x).backward()\n"
+        f"except Exception:\n    {ending}\nadd(x)"
+    )
+    assert [failure.kind for failure in failures_in(seen, None)] == ["error"]
+
+
 def test_a_function_with_no_graph_passes_only_if_dynamo_traced_it_to_its_end(observe):
     assert outcome(observe("compiled(lambda n: n + 1)(1)")) == ("good", None)
     assert outcome(observe("compiled(lambda n: print(n))(1)")) == ("other", Reason("no-graph"))

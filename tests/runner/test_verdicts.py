@@ -278,7 +278,8 @@ def test_a_fault_of_the_wrapper_needs_no_compiled_call(triage):
 
 def test_what_the_wrapper_changes_is_no_wrong_result_of_dynamos(triage):
     found, comment = triage(
-        "import torch\nnet = torch.nn.Linear(2, 2)\nnet = torch.compile(net, backend='eager')\n"
+        "import torch\nclass Net(torch.nn.Linear):\n    def forward(self, x): return x + self.bias\n"
+        "net = Net(2, 2)\nnet = torch.compile(net, backend='eager')\n"
         "net(torch.ones(2))\nassert 'bias' in net.state_dict()\n"
     )
     assert comment.startswith("**Comes from the wrapper, not from compiling**")
