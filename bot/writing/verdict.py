@@ -176,6 +176,7 @@ def _reproduced(findings: Findings) -> str:
     )
     stage = PLACES.get(findings.place, findings.place)
     place = " ".join(filter(None, [stage, span(findings.culprit or "", 80)]))
+    place += f", as seen in torch {findings.place_seen_in}" if findings.place_seen_in else ""
     symptom = f"{symptom_of(findings)}{layer}" + (f" ({place})." if place else ".")
     symptom = whose_code(findings, symptom) + _measurements(findings)
     if findings.failure_rate and not findings.cells:

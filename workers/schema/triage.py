@@ -364,6 +364,7 @@ class Findings(History, Worded):
     layer: Layer | None = None
     place: Place | None = None
     culprit: str | None = None  # the pass or operator there, as torch names it
+    place_seen_in: str | None = None  # the later torch that showed those two, if the baseline has no bisector
     workarounds: list[Workaround] = []
     baseline: Cell | None = None  # where the failure was seen, or else first looked for
     evidence: str | None = None  # the sandbox's account of that failure

@@ -19,7 +19,7 @@ from workers.verdict.bisect import Boundary
 from workers.verdict.evidence import Fix, Proposal
 from workers.verdict.failure import Failure
 from workers.verdict.failure_rate import FailureRate
-from workers.verdict.layers import locate
+from workers.verdict.layers import CompilerLocation, locate, locate_in_later_releases
 from workers.verdict.witness import FEWEST_REPEATS, Reproduced, Verdict
 
 FIXES = "layer and workarounds"
@@ -61,16 +61,17 @@ def _propose(cell: Cell, failure: Failure, plan: Plan, trials: VariantTrials, jo
     lines = [line_of(package) for package in suspects or [plan.package]]
     searched = _search(
         lines if suspects else [],
-        {FIXES: partial(_find_workarounds, cell, failure, diagnosed, trials)},
+        {FIXES: partial(_find_place_and_fixes, cell, failure, diagnosed, trials)},
         trials,
     )
-    fixes = searched.pop(FIXES)
+    location, fixes = searched.pop(FIXES)
     if not any(boundary.good for boundary in searched.values()):
         more = list(filter(blame.makes_a_difference, map(line_of, bystanders)))
         lines += more
         searched |= _search(more, {}, trials)
     histories = blame.by_blame([_history(line, searched) for line in lines], plan)
     blame.fill_grid(histories, cell, trials)
+    locate_in_later_releases(location, cell, histories, partial(_Experimenter, trials))
     # If a known failure's remedies were all in vain, its cause is not this one's.
     diagnosis = diagnosed.diagnosis if diagnosed and _has_a_remedy_of(diagnosed, fixes) else None
     return Proposal(histories, fixes, diagnosis, is_located=not trials.judge.of_setup)
@@ -108,24 +109,24 @@ def _history(line: VersionSearch, searched: dict[str, Boundary]) -> History:
     return History(package=line.plan.package, releases=[line.origin], cells=[line.baseline])
 
 
-def _find_workarounds(
+def _find_place_and_fixes(
     cell: Cell, failure: Failure, diagnosed: known.KnownFailure | None, trials: VariantTrials
-) -> list[Fix]:
+) -> tuple[CompilerLocation, list[Fix]]:
     if trials.form.test and (
         fails_uncompiled(trials, cell) or not own_result.takes_overrides(trials.observe(cell))
     ):
-        return []
+        return CompilerLocation(None), []
     remedies = workarounds.of_known_failure(diagnosed, cell, trials) if diagnosed else []
     if trials.judge.of_setup:
-        return remedies
+        return CompilerLocation(None), remedies
     place = locate(_Experimenter(trials, cell), on_gpu=cell.device == "cuda")
     # No setting of torch's fixes a script's own backend, and a template's functions aren't the reporter's.
     if place.part == "custom backend" or trials.form.template:
-        return remedies
+        return place, remedies
     # A known failure's remedy may make the same change as an entry of the catalogue.
     code = " ".join(remedy.workaround.code for remedy in remedies).replace(" = ", "=")
     overrides = workarounds.in_place(cell, failure, place.layer, trials)
-    return remedies + [
+    return place, remedies + [
         fix for fix in overrides if str(fix.tried_as) not in code and not _repeats(fix, remedies)
     ]
 

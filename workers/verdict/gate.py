@@ -4,6 +4,7 @@ Each claim needs its witness, and the default is no verdict. Mend a false verdic
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from packaging.version import Version
@@ -16,7 +17,7 @@ from workers.verdict import blaming, clearing, observations, own_result
 from workers.verdict.design import design_of, design_of_a_default, design_of_a_pass
 from workers.verdict.evidence import CandidateFailure, Evidence, Proposal, SearchScope
 from workers.verdict.failure import Failure
-from workers.verdict.layers import CompilerLocation, locate
+from workers.verdict.layers import CompilerLocation, locate, locate_in_later_releases
 from workers.verdict.patches import PatchEvidence
 from workers.verdict.releases import TiedReleases, ranked_workarounds
 from workers.verdict.tie import Tie, tie_of
@@ -247,6 +248,7 @@ def _with_claims(
     location = CompilerLocation(None)
     if proposal.is_located:
         location = locate(_Recorded(evidence, cell), on_gpu=cell.device == "cuda")
+        location = locate_in_later_releases(location, cell, histories, partial(_Recorded, evidence))
     elif candidate.measurement and histories[0].last_good and _backends(candidate) == ["eager"]:
         location = CompilerLocation("dynamo")  # nothing else ran
     if candidate.failure.on_the_wrapper and candidate.failure.kind == "wrong-result":
@@ -277,6 +279,7 @@ def _with_claims(
         layer=location.layer,
         place=location.part,
         culprit=location.culprit,
+        place_seen_in=location.seen_in,
         workarounds=ranked_workarounds(histories, cell, in_place, tied_to),
     )
 

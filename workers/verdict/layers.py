@@ -3,11 +3,14 @@
 The search calls `locate` to have the trials run, and the gate calls it again on what they recorded.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
+from packaging.version import Version
+
 from workers.schema.observation import Run
-from workers.schema.triage import Layer, Outcome, Override, Place
+from workers.schema.triage import Cell, History, Layer, Outcome, Override, Place
 from workers.verdict.bisect import GOOD_IS_LOW, bisect
 
 # Each backend adds one layer to the one before.
@@ -38,6 +41,8 @@ class CompilerLocation:
     layer: Layer | None
     part: Place | None = None
     culprit: str | None = None
+    lacks_bisector: bool = False  # the release can't switch off Inductor's parts
+    seen_in: str | None = None  # the later release of torch that showed the part, if the baseline couldn't
 
 
 class Experimenter(Protocol):
@@ -62,9 +67,42 @@ def locate(trials: Experimenter, *, on_gpu: bool) -> CompilerLocation:
         return CompilerLocation(layer, part)
     if found := _subsystem(trials):
         return found
+    lacks_bisector = not _has_bisector(trials)
     if on_gpu and trials.settled(WITHOUT_CODE_GENERATION) == "good":
-        return CompilerLocation(layer, "passes or Triton kernels")
-    return CompilerLocation(layer)
+        return CompilerLocation(layer, "passes or Triton kernels", lacks_bisector=lacks_bisector)
+    return CompilerLocation(layer, lacks_bisector=lacks_bisector)
+
+
+def locate_in_later_releases(
+    location: CompilerLocation,
+    baseline: Cell,
+    histories: Sequence[History],
+    trials_in: Callable[[Cell], Experimenter],
+) -> CompilerLocation:
+    """Where the baseline has no bisector, ask that of the nearest later release with the same bug."""
+    for cell in _later_in_the_bad_run(baseline, histories) if location.lacks_bisector else ():
+        trials = trials_in(cell)
+        if trials.settled(None) == "bad" and _has_bisector(trials):
+            found = _subsystem(trials)
+            return replace(found, seen_in=cell.packages["torch"]) if found else location
+    return location
+
+
+def _later_in_the_bad_run(baseline: Cell, histories: Sequence[History]) -> list[Cell]:
+    """Return the cells with a later torch, up to the first good one. A relapse may have another cause."""
+    start = Version(baseline.packages["torch"])
+    return [
+        cell
+        for history in histories
+        if history.package == "torch"
+        for cell in history.cells
+        if start < (version := Version(cell.packages["torch"]))
+        if not history.next_good or version < Version(history.next_good)
+    ]
+
+
+def _has_bisector(trials: Experimenter) -> bool:
+    return trials.compiled_run(Override(subsystem=next(iter(SUBSYSTEMS)))) is not None
 
 
 def _part_of_mode(run: Run, trials: Experimenter, *, on_gpu: bool) -> Place | None:

@@ -62,7 +62,7 @@ PUBLIC: AllowList = {
     triage.Diagnosis: "name title cause remedies",
     triage.Findings: f"""{HISTORY} format status why kind others known layer place culprit workarounds
         baseline evidence failure_rate custom_op script form passes_as_written moved_to_cpu models changes
-        reproducer tie design traced torch_says
+        reproducer tie design traced torch_says place_seen_in
         left_out added interpreter answers turns trials measurement repairs earlier_nights""",
     triage.Design: "kind words",
     observation.TorchAdvice: "explanation hint settings",
