@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import pickle
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Dict
@@ -44,6 +46,20 @@ class Call:
         return {
             name for name, state in self.generators_after.items() if self.generators_before.get(name) != state
         }
+
+
+def checksum_of(calls: list[Call]) -> int:
+    """Return a number that is the same for two runs whose calls gave the same values, bit for bit."""
+    checksum = 0
+    for result in (result for call in calls for result in call.results.values()):
+        if not isinstance(result, TensorCopy):
+            checksum = zlib.crc32(ascii(result).encode(), checksum)
+        elif result.values is not None:
+            flat = result.values.contiguous()
+            checksum = zlib.crc32(
+                ctypes.string_at(flat.data_ptr(), flat.numel() * flat.element_size()), checksum
+            )
+    return checksum
 
 
 def save_calls(calls: list[Call], folder: Path) -> None:

@@ -23,7 +23,7 @@ from repro_templates.harness.overrides import keep_out_of_graph
 from repro_templates.harness.randomness import RandomnessWatcher, seed_generators
 from repro_templates.harness.ranks import Ranks
 from repro_templates.harness.recorder import Recorder
-from repro_templates.harness.recording import load_calls, save_calls
+from repro_templates.harness.recording import checksum_of, load_calls, save_calls
 from repro_templates.harness.request import NAME_LENGTH, TEXT_LENGTH, WHEELS_FOLDER, Json, Request
 from repro_templates.harness.retracing import UNGUARDED_DECORATORS
 from repro_templates.harness.unittests import ResultWatcher
@@ -200,6 +200,7 @@ class ScriptRun:
         return {
             "cost": cost,
             "used_gpu": self.used_gpu,
+            "checksum": checksum_of(calls) if self.mode == "eager" else None,
             "is_deterministic": self.randomness is not None and self.randomness.is_deterministic(),
             "asked": sorted(self.asked),
             "custom_ops": bool(self.custom_ops),

@@ -170,6 +170,7 @@ class Run(Observed):
     used_gpu: bool = False  # or tried to
     # Only for the eager run: it drew no random numbers but from its own seed, and started no thread or fork.
     is_deterministic: bool = False
+    checksum: NonNegativeInt | None = None  # likewise: of what its calls returned
     # What Inductor left out on this model: max-autotune's templates, or a frame with bfloat16.
     skipped_for_gpu: list[Literal["templates", "frame"]] = Field(default=[], max_length=2)
     # By the script. `skip` is of one of its tests.

@@ -31,6 +31,7 @@ class Hunk:
     lines: tuple[str, ...]
     is_an_import: bool = False
     is_an_addition: bool = False  # of a whole definition
+    is_a_piece: bool = False  # one statement of a larger change, so the result is code that no release has
 
 
 Patch = frozenset[Hunk]

@@ -1,7 +1,10 @@
 """The cause at one boundary: searched for in forks, then confirmed from the patched files themselves."""
 
+import gc
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -9,7 +12,7 @@ from typing import Any
 from repro_templates.harness.request import OWN_CODE
 from workers.follow_ups.cause.changes import Changes, Patch, Read
 from workers.follow_ups.cause.definitions import SourceFile
-from workers.follow_ups.cause.ranking import LinesRun, Ranking
+from workers.follow_ups.cause.ranking import LinesRun, Ranking, TracedStack
 from workers.follow_ups.cause.renames import translation
 from workers.follow_ups.cause.search import PatchResult, PatchSearch
 from workers.follow_ups.crossings import Crossing, failure_in
@@ -25,6 +28,7 @@ from workers.schema.triage import Cell, Override
 from workers.search.executor import TrialExecutor, TrialResult
 from workers.search.resume import ResumedInvestigation
 from workers.verdict import gate
+from workers.verdict.failure import Failure
 from workers.verdict.failure_rate import FRESH_SEED
 from workers.verdict.own_result import UNCOMPILED
 from workers.verdict.patches import CONTROLS, Patched, PatchEvidence, compiles_as_much
@@ -54,18 +58,21 @@ class CauseFinder:
         )
         self.plain = self.changes = Changes(bad, good)
         self.override = self._cheapest_backend()
+        self.checksums: set[int | None] = set()  # of the script's eager run, on the two releases
 
     def find(self) -> tuple[Cause | None, CauseSearch]:
         """Raises EmptyStepError."""
         ranking = self._ranking()
-        translate = translation(self.plain, {*ranking.bad.script, *ranking.good.script})
+        with _collector_paused():
+            translate = translation(self.plain, {*ranking.bad.script, *ranking.good.script})
         found, trials = None, 0
         # What looks like a rename may be the cause, so the search ends with the good release as it is.
         for changes in [*([self.plain.translated(translate)] if translate else []), self.plain]:
             self.changes = changes
-            search = PatchSearch(
-                replace(ranking, changes=self.changes), self._test, self.executor.width, self.deadline
-            )
+            with _collector_paused():
+                search = PatchSearch(
+                    replace(ranking, changes=self.changes), self._test, self.executor.width, self.deadline
+                )
             found, trials = self._best_of(search), trials + len(search.verdicts)
             if found or not search.is_exhausted:
                 break
@@ -113,6 +120,7 @@ class CauseFinder:
         if not (good and self.changes.base(f"{package}/__init__.py").text):
             raise EmptyStepError(f"what the script runs of {package} {self.good} could not be recorded")
         self.seconds = max(LEAST_SECONDS, PATIENCE * runs[1].result().seconds)
+        self.checksums = {eager.checksum for run in runs[:2] if (eager := run.result().observation.eager)}
         failure = failure_in(self.crossing.bad, self.repro.findings)
         frames = failure.error.frames if failure and failure.error and failure.kind == "error" else []
         return Ranking(
@@ -121,6 +129,7 @@ class CauseFinder:
             LinesRun(good, usual_good),
             frames,
             self.repro.findings.layer,
+            _traced_stack(failure, package),
         )
 
     def _run(self, cell: Cell, **changes: Any) -> TrialResult:
@@ -135,6 +144,10 @@ class CauseFinder:
         outcome = self.trials.judge.outcome(seen)[0]
         if outcome == "good" and not compiles_as_much(seen, self.trials.observe(self.crossing.good)):
             return PatchResult("other")  # it only makes Dynamo give up, so that the code runs in eager
+        # Part of a change is code that no release has, and may pass by leaving out some of the computation.
+        is_partial = any(hunk.is_a_piece for hunk in patch)
+        if is_partial and seen.eager and seen.eager.checksum not in self.checksums:
+            return PatchResult("other")
         runs = [run for run in (seen.compiled, seen.eager) if run]
         errors = [error for run in runs for error in [*run.call_errors, *run.swallowed, run.error] if error]
         return PatchResult(outcome, errors[0] if errors and outcome == "other" else None)
@@ -180,6 +193,26 @@ class CauseFinder:
         sources = other_way.sources(other_way.completed(self.changes.reversed(patch, other_way)))
         broken = with_sources(self.trials, sources)
         return bool(sources) and broken.outcome(self.crossing.good) == "bad"
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Hundreds of files are parsed and kept. The collector would take twice as long again over them."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def _traced_stack(failure: Failure | None, package: str) -> TracedStack:
+    """Return where Dynamo was tracing or guarding the package, if the failure's innermost line is its own."""
+    if not (failure and failure.place and failure.place.package == package):
+        return TracedStack()
+    callers = failure.error.library_callers if failure.error else []
+    return TracedStack(
+        [failure.place.function.rpartition(".")[2], *callers[::-1]], failure.place.code.strip()
+    )
 
 
 def _definitions(patch: Patch) -> list[DefinitionName]:

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 from workers.follow_ups.cause.changes import Changes, Hunk, Patch
 from workers.follow_ups.cause.definitions import Definition, Key
+from workers.follow_ups.cause.statements import removals
 from workers.schema.observation import Frame
 
 Coverage = Mapping[str, Mapping[int, int]]  # by file and line: when it last ran, as a count of lines
 # Weights, as found on known regressions.
 OWN_LINES, OWN_FUNCTION, IN_TRACEBACK, LATE, IN_LAYER, SETTING = 3.0, 1.0, 3.0, 2.0, 1.5, 2.0
+HOLDS_THE_TRACED_LINE = 6.0  # a change to the very line that fails goes before all else
 OUTWARD_DECAY = 0.85
 LAYER_FOLDERS = {
     "dynamo": "torch/_dynamo/",
@@ -39,6 +41,14 @@ class Candidate:
     score: float
 
 
+@dataclass(frozen=True)
+class TracedStack:
+    """Where in a library Dynamo was tracing when the script failed."""
+
+    functions: Sequence[str] = ()  # by their short names, innermost first
+    code: str = ""  # the innermost one's line
+
+
 @dataclass
 class Ranking:
     changes: Changes
@@ -46,6 +56,7 @@ class Ranking:
     good: LinesRun
     frames: Sequence[Frame]
     layer: str | None
+    traced: TracedStack = TracedStack()
 
     def __post_init__(self) -> None:
         self.by_short_name: dict[str, list[tuple[str, Key]]] = {}  # all that changed and ran on either side
@@ -71,6 +82,19 @@ class Ranking:
 
     def that_ran(self, patch: Patch) -> Patch:
         return frozenset(filter(self.has_run, patch))
+
+    def removals_at_the_traced_line(self, candidate: Candidate) -> Iterator[Patch]:
+        """Yield the removal of the new statement that Dynamo failed at, and then of all new ones."""
+        base = self.changes.base(candidate.file)
+        ours = base.definitions.get(candidate.key)
+        if not (ours and ours.short_name in self.traced.functions[:1]):
+            return
+        hunks = self.changes.hunks(candidate.file, candidate.key)
+        added = self.that_ran(frozenset(each for hunk in hunks for each in removals(hunk, self.changes)))
+        if failing := {
+            each for each in added if self.traced.code in map(str.strip, base.lines[each.start : each.end])
+        }:
+            yield from (frozenset(failing), added)
 
     def _functions(self, file: str) -> Iterator[Candidate]:
         base, donor = self.changes.base(file), self.changes.donor(file)
@@ -99,6 +123,9 @@ class Ranking:
             for depth, frame in enumerate(self.frames)
             if ours and frame.file == file and frame.line in ours.body_lines
         ]
+        depths += [
+            depth for depth, name in enumerate(self.traced.functions) if ours and name == ours.short_name
+        ]
         is_its_own = all(
             not runs.ran(file, side.body_lines)
             or not any(line in runs.trivial.get(file, {}) for line in side.body_lines)
@@ -108,12 +135,18 @@ class Ranking:
         evidence = [
             (OWN_LINES, any(self.has_run(hunk, beyond_trivial=True) for hunk in hunks)),
             (OWN_FUNCTION, is_its_own),
+            (HOLDS_THE_TRACED_LINE, any(map(self._has_the_traced_line, hunks))),
             (IN_TRACEBACK, OUTWARD_DECAY ** depths[0] if depths else 0),
             (LATE, last / self._end if self.frames else bool(ours) / 2),
             (IN_LAYER, file.startswith(LAYER_FOLDERS.get(self.layer or "", "/"))),
             (-OWN_LINES, not self.that_ran(hunks)),
         ]
         return sum(weight * amount for weight, amount in evidence)
+
+    def _has_the_traced_line(self, hunk: Hunk) -> bool:
+        is_innermost = hunk.key[0].rpartition(".")[2] in self.traced.functions[:1]
+        lines = self.changes.base(hunk.file).lines[hunk.start : hunk.end]
+        return is_innermost and self.traced.code in map(str.strip, lines) and self.has_run(hunk)
 
     def _constants(self) -> Iterator[Candidate]:
         """Settings whose default has changed, and tables, where a line that ran names them."""

@@ -1,7 +1,8 @@
 """The search for a smallest patch that turns the bad release good.
 
 Whole definitions are tried first, the likeliest first. One that makes the script fail in another way is
-either split into its hunks, or joined by the definitions that the new error points at.
+either split into its hunks, or joined by the definitions that the new error points at. Where a library's new
+statement is what Dynamo fails at, that statement alone is removed. A cure is then cut down to its statements.
 """
 
 import heapq
@@ -14,6 +15,7 @@ from dataclasses import dataclass, field
 
 from workers.follow_ups.cause.changes import Patch
 from workers.follow_ups.cause.ranking import Candidate, Ranking
+from workers.follow_ups.cause.statements import by_statement, is_sound
 from workers.schema.observation import Error
 from workers.schema.triage import Outcome
 
@@ -22,6 +24,8 @@ MOST_DEFINITIONS = 10
 SPLIT_COST, GROWTH_COST = 0.7, 1.2
 INNERMOST_FRAMES = 3
 MOST_NAMESAKES = 3
+# A cure that is found late is still cut down, with so many trials after the deadline.
+LATE_TRIALS = 16
 
 
 @dataclass(frozen=True)
@@ -51,14 +55,20 @@ class PatchSearch:
         self._queue: list[_Step] = []
         self._queued: set[Patch] = set()
         self._order = itertools.count()
+        self._late_trials = 0
 
     def cures(self) -> Iterator[Patch]:
         """Each is as small as single cuts can make it, and has the helpers that it needs."""
         for candidate in self.candidates:
             self._add(self.changes.hunks(candidate.file, candidate.key), candidate.score, is_whole=True)
+            for patch in self.ranking.removals_at_the_traced_line(candidate):
+                self._add(patch, candidate.score - SPLIT_COST / 4)
         with ThreadPoolExecutor(self._width) as threads:
             for patch in itertools.chain(self._passing(threads), self._passing_together()):
-                yield self.changes.completed(self._smallest(patch, threads))
+                hunks = self._smallest(patch, threads)
+                # The gate may refuse the pieces and still accept the hunks that they came from.
+                for cure in dict.fromkeys([self._fewest_statements(hunks, threads), hunks]):
+                    yield self.changes.completed(cure)
         self.is_exhausted = time.monotonic() < self.deadline
 
     def ruled_out(self) -> list[Candidate]:
@@ -79,12 +89,17 @@ class PatchSearch:
                 step, verdict = running.pop(future), future.result()
                 if verdict.outcome == "good":
                     yield step.patch
-                elif verdict.outcome == "other":
+                elif verdict.outcome == "other" and not any(hunk.is_a_piece for hunk in step.patch):
                     self._follow(step, verdict.error)
 
     def _passing_together(self) -> Iterator[Patch]:
         """Two changes may each be useless alone. All such are tried at once, then file by file."""
-        harmless = [patch for patch, verdict in self.verdicts.items() if verdict.outcome == "bad"]
+        # A piece overlaps the hunk that it was cut from.
+        harmless = [
+            patch
+            for patch, verdict in self.verdicts.items()
+            if verdict.outcome == "bad" and not any(hunk.is_a_piece for hunk in patch)
+        ]
         hunks = frozenset().union(*harmless)
         files = dict.fromkeys(hunk.file for patch in harmless for hunk in patch)
         for patch in [hunks, *(frozenset(hunk for hunk in hunks if hunk.file == file) for file in files)]:
@@ -148,13 +163,30 @@ class PatchSearch:
 
     def _verdict(self, patch: Patch) -> PatchResult:
         if patch not in self.verdicts:
-            self.verdicts[patch] = self._test(self.changes.completed(patch))
+            if time.monotonic() >= self.deadline:
+                self._late_trials += 1
+            if is_sound(patch, self.changes):
+                self.verdicts[patch] = self._test(self.changes.completed(patch))
+            else:
+                self.verdicts[patch] = PatchResult("other")
         return self.verdicts[patch]
+
+    def _fewest_statements(self, patch: Patch, threads: ThreadPoolExecutor) -> Patch:
+        """Return the patch without the statements that it doesn't need."""
+        pieces = frozenset(
+            piece
+            for hunk in patch
+            for piece in ([hunk] if hunk.is_a_piece else by_statement(hunk, self.changes))
+        )
+        if pieces == patch:
+            return patch
+        needed = self._smallest(pieces, threads)
+        return patch if needed == pieces else needed
 
     def _smallest(self, patch: Patch, threads: ThreadPoolExecutor) -> Patch:
         """Delta debugging. The hunks are in the order of their files, so whole files go first."""
         hunks, parts = sorted(patch), 2
-        while len(hunks) > 1 and time.monotonic() < self.deadline:
+        while len(hunks) > 1 and self._late_trials < LATE_TRIALS:
             size = -(-len(hunks) // parts)
             pieces = [frozenset(hunks[start : start + size]) for start in range(0, len(hunks), size)]
             tries = list(dict.fromkeys([*pieces, *(frozenset(hunks) - piece for piece in pieces)]))
@@ -168,6 +200,8 @@ class PatchSearch:
 
     def _first_good(self, patches: list[Patch], threads: ThreadPoolExecutor) -> Patch | None:
         for start in range(0, len(patches), self._width):
+            if self._late_trials >= LATE_TRIALS:
+                break
             batch = patches[start : start + self._width]
             for patch, verdict in zip(batch, list(threads.map(self._verdict, batch)), strict=True):
                 if verdict.outcome == "good":
