@@ -88,9 +88,9 @@ def test_statements_layers_and_sizes_are_cut():
     sequel, _ = minimise(MODEL)
     assert sequel.minimal == (
         "import torch\n\nclass Model:\n\n    def __call__(self, x):\n        h3 = torch.odd(x)\n"
-        "model = torch.compile(Model())\nmodel(2)\n"
+        "torch.compile(Model())(2)\n"
     )
-    assert (sequel.shrinking.lines_before, sequel.shrinking.lines_after) == (count_lines(MODEL), 6)
+    assert (sequel.shrinking.lines_before, sequel.shrinking.lines_after) == (count_lines(MODEL), 5)
     assert sequel.shrinking.is_complete
 
 

@@ -4,8 +4,10 @@ import argparse
 import builtins
 import sys
 import traceback
+from itertools import takewhile
 from types import SimpleNamespace
 
+from repro_templates.harness import literals
 from testkit.fake_executor import FakeExecutor, error, failing, passing, releases
 from workers.schema.observation import Observation, Run
 
@@ -22,15 +24,20 @@ def executor(**refusals):
 
     def behave(experiment):
         script = experiment.script
-        if raised := _run(script, lambda x: False)[0]:
+        printed = []
+        raised, in_eager = _run(script, lambda x: False, printed)
+        if raised:
             return Observation(eager=Run(ended="raised", error=_described(raised, "script")))
-        raised, calls = _run(script, versions[experiment.cell.packages["torch"]])
-        return failing(_described(raised, "dynamo")) if raised else passing(calls=calls)
+        if experiment.covers:
+            return Observation(eager=Run(ended="finished", output="\n".join(map(str, printed))))
+        raised, calls = _run(script, versions[experiment.cell.packages["torch"]], [])
+        seen = failing(_described(raised, "dynamo", call=calls - 1)) if raised else passing(calls=calls)
+        return seen.model_copy(update={"eager": Run(ended="finished", calls=in_eager)})
 
     return FakeExecutor(behave, torch=releases(list(versions)))
 
 
-def _run(script, refuses):
+def _run(script, refuses, printed):
     state = SimpleNamespace(calls=0, depth=0)
 
     def compile_(function, **options):
@@ -60,9 +67,10 @@ def _run(script, refuses):
             return super().parse_args(system.argv[1:] if args is None else args)
 
     def imported(name, *details):
-        return {"sys": system, "argparse": SimpleNamespace(ArgumentParser=Parser)}.get(name, torch)
+        modules = {"sys": system, "argparse": SimpleNamespace(ArgumentParser=Parser)}
+        return (modules | {literals.__name__: literals}).get(name, torch)
 
-    names = vars(builtins) | {"__import__": imported, "print": lambda *words: None}
+    names = vars(builtins) | {"__import__": imported, "print": lambda *words: printed.extend(words)}
     try:
         exec(compile(script, FILE, "exec"), {"__builtins__": names, "__name__": "__main__"})
     except SystemExit:
@@ -72,7 +80,10 @@ def _run(script, refuses):
     return None, state.calls
 
 
-def _described(raised, stage):
+def _described(raised, stage, **more):
     lines = [frame.lineno for frame in traceback.extract_tb(raised.__traceback__) if frame.filename == FILE]
-    place = {"script_line": lines[0], "user_line": lines[-1]}
-    return error(stage=stage, chain=[type(raised).__name__], message=str(raised), **place)
+    frames = traceback.extract_tb(raised.__traceback__)
+    outside = takewhile(lambda frame: frame.name != "call", frames)
+    calling = [frame.lineno for frame in outside if frame.filename == FILE]
+    place = {"script_line": lines[0], "user_line": lines[-1], "calling_line": calling[-1]}
+    return error(stage=stage, chain=[type(raised).__name__], message=str(raised), **place, **more)

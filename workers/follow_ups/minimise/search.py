@@ -2,15 +2,19 @@
 
 import ast
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
+from repro_templates.harness.request import OWN_CODE
 from workers.follow_ups.crossings import crossings, failure_in
-from workers.follow_ups.minimise import constants, expression_cuts, statement_cuts
+from workers.follow_ups.minimise import constants, expression_cuts, modules, statement_cuts
 from workers.follow_ups.minimise.check import DraftCheck
 from workers.follow_ups.minimise.drafts import Draft, by_statement, count_lines, statement_at
 from workers.follow_ups.minimise.names import children, statements
+from workers.follow_ups.minimise.recording import Site, Values, record
+from workers.follow_ups.minimise.shortcuts import Shortcuts
 from workers.schema.follow_up import DRAFT, MINIMAL, EmptyStepError, MinimisedScript
 from workers.schema.triage import Cell
 from workers.search.resume import ResumedInvestigation
@@ -65,6 +69,7 @@ class _Minimiser:
         prints = statement_cuts.related_prints(original, failure.line or 0) if failure and only_prints else []
         self._prints = {node.lineno: original.calls_in(node.lineno) for node in prints[:KEPT_PRINTS]}
         self._lines |= self._prints.keys()
+        self._shortcuts = self._shortcuts_in(original)
 
     def run(self) -> Draft:
         while True:
@@ -89,6 +94,39 @@ class _Minimiser:
         seen = self._repro.trials.observe(cell)
         return DraftCheck(cell, failure and by_statement(failure, self._accepted[0].tree), seen)
 
+    def _shortcuts_in(self, original: Draft) -> Shortcuts:
+        failure = self._repro.failure
+        calling, failing = failure.line, None
+        if failure.error:
+            calling, failing = (
+                failure.error.calling_line or failure.error.script_line,
+                failure.error.user_line,
+            )
+
+        def first_line(line: int | None) -> int | None:
+            statement = statement_at(original.tree, line)
+            return statement.lineno if statement else None
+
+        return Shortcuts(first_line(calling), first_line(failing), self._lines, self._record)
+
+    def _record(self, draft: Draft, sites: Sequence[Site]) -> dict[Site, list[Values]]:
+        trials, failure, comparison = (
+            self._repro.trials,
+            self._repro.failure,
+            self.checks[0].original.comparison,
+        )
+        # A loop most often makes one compiled call in each turn.
+        turn = failure.error.call if failure.error else comparison and comparison.call
+
+        def run_in_eager(script: str) -> str:
+            experiment = trials.experiment(self._repro.baseline, None, trials.rate.seeds[0])
+            # A trial that covers the script's own lines ends after its eager run.
+            probe = replace(experiment, script=script, covers=OWN_CODE)
+            eager = trials.pool.executor.observe(probe, lambda activity: None).observation.eager
+            return eager.output if eager else ""
+
+        return record(draft, sites, turn or 0, run_in_eager)
+
     def _shrink(self) -> None:
         before = 0
         while before != len(self._accepted) and not self.is_late:
@@ -99,12 +137,14 @@ class _Minimiser:
     def _passes(self) -> Iterator[Cuts]:
         slices = partial(statement_cuts.slices, lines=self._lines)
         yield from (slices, statement_cuts.unwrappings, constants.inlinings, slices)
+        yield self._shortcuts.cuts
         tree = self._accepted[-1].tree
         size = max(len(children(node)) for node in [tree, *statements(tree)])
         while size > 1:
             size //= 2
             yield from (partial(statement_cuts.deletions, size=size), statement_cuts.leftovers)
         yield from (expression_cuts.shorter_lists, expression_cuts.bypasses, expression_cuts.smaller_sizes)
+        yield modules.forwards
 
     def _go_through(self, cuts: Cuts) -> None:
         """After a cut that holds, it goes on from the same place in the new draft."""

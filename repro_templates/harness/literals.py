@@ -1,0 +1,92 @@
+"""Writes the values that a script passes round as code that makes their like. The minimiser asks for this."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections import Counter
+from typing import Any, Callable
+
+from repro_templates.harness.request import TEXT_LENGTH, Json
+
+RECORDED_VALUES = "Recorded values: "  # the line that holds them begins with this
+MOST_ITEMS, MOST_TURNS, LONGEST_TEXT = 8, 3, 60
+BRACKETS = {"list": "[%s]", "tuple": "(%s)", "set": "{%s}", "dict": "{%s}"}
+
+
+class ValueRecorder:
+    """Keeps the first few distinct sets of values at each site, and before them those of the failing turn."""
+
+    def __init__(self, failing_turn: int) -> None:
+        self.failing_turn = failing_turn
+        self.turns: Counter[int] = Counter()
+        self.sites: dict[int, list[Json]] = {}
+
+    def note(self, site: int, /, *args: Any, **kwargs: Any) -> None:
+        seen, turn = self.sites.setdefault(site, []), self.turns[site]
+        self.turns[site] += 1
+        if turn != self.failing_turn and len(seen) >= MOST_TURNS:
+            return
+        values = {"args": list(map(literal, args)), "keywords": {k: literal(v) for k, v in kwargs.items()}}
+        if turn == self.failing_turn:
+            seen[:] = [values, *(other for other in seen if other != values)]
+        elif values not in seen:
+            seen.append(values)
+
+    def noting(self, site: int, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self.note(site, *args, **kwargs)
+            return function(*args, **kwargs)
+
+        return call
+
+    def report(self) -> str:
+        """Return one line. Only the end of a run's output leaves the sandbox, so later turns may not fit."""
+        for turns in range(MOST_TURNS, 0, -1):
+            line = RECORDED_VALUES + json.dumps({site: seen[:turns] for site, seen in self.sites.items()})
+            if len(line) < TEXT_LENGTH - 2:
+                return line
+        return ""
+
+
+def literal(value: Any, depth: int = 3) -> str | None:
+    """Return code for an equal value, or for a tensor of the same shape and type. None for anything else."""
+    torch = sys.modules.get("torch")
+    if value is None or type(value) in (bool, int, float, str) or (torch and type(value) is torch.dtype):
+        return repr(value) if len(repr(value)) <= LONGEST_TEXT else None
+    if torch and type(value) in (torch.Tensor, torch.nn.Parameter):
+        return _tensor(value, torch)
+    if type(value) in (list, tuple, set, dict) and depth and len(value) <= MOST_ITEMS:
+        return _container(value, depth - 1)
+    return None
+
+
+def _container(value: Any, depth: int) -> str | None:
+    is_a_dict = isinstance(value, dict)
+    rows = [[literal(part, depth) for part in row] for row in (value.items() if is_a_dict else zip(value))]
+    if any(None in row for row in rows):
+        return None
+    items = "".join(f"{': '.join(map(str, row))}, " for row in rows)
+    if isinstance(value, set) and not value:
+        return "set()"
+    return BRACKETS[type(value).__name__] % items
+
+
+def _tensor(tensor: Any, torch: Any) -> str | None:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+        return None
+    shape, usual = tuple(tensor.shape), torch.int64
+    if tensor.is_floating_point() or tensor.is_complex():
+        function, arguments, usual = "randn", [*map(str, shape)] or ["()"], torch.float32
+    elif 0 < tensor.numel() <= MOST_ITEMS:
+        function, arguments = "tensor", [str(tensor.tolist())]
+    else:
+        low, high = (int(tensor.min()), int(tensor.max())) if tensor.numel() else (0, 0)
+        function, arguments = "randint", [str(low), str(high + 1), str(shape)]
+    if tensor.dtype != usual:
+        arguments.append(f"dtype={tensor.dtype}")
+    if tensor.device.type != "cpu":
+        arguments.append(f"device={tensor.device.type!r}")
+    if tensor.requires_grad:
+        arguments.append("requires_grad=True")
+    return f"torch.{function}({', '.join(arguments)})"
