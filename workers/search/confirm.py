@@ -24,7 +24,10 @@ def settle(
     if needed is None:
         return "other", Reason("too-rare")
     # A seed with which the script gives no answer is made up for by another.
-    seeds, passes, doubt = iter(trials.rate.seeds_to_try(2 * needed)[1:]), 1, first
+    first_seed, *others = trials.rate.seeds_to_try(2 * needed)
+    if trials.form.sources:  # every trial takes a new process, so the seed that confirms it serves twice
+        others = list(dict.fromkeys([first_seed, failure_rate.FRESH_SEED, *others]))[1:]
+    seeds, passes, doubt = iter(others), 1, first
     while batch := list(islice(seeds, min(needed - passes, 2 * trials.pool.executor.width))):
         outcomes = [trials.judge.outcome(seen) for seen in trials.observe_all(cell, override, batch)]
         if bad := next((outcome for outcome in outcomes if outcome[0] == "bad"), None):
