@@ -25,6 +25,8 @@ def design_headline(findings: Findings) -> str:
             return f"{EXPECTED}: {place} can't be part of one whole graph.{says}"
         case "fixed dimension":
             return f"{EXPECTED}: a dimension is declared dynamic, but at another size even eager fails."
+        case "faulty backward":
+            return f"{EXPECTED}: the script's own `backward` is traced early, and {place} fails in eager too."
         case "guarded float":
             return f"{EXPECTED}: {_reads_a_float(findings.traced)}{guard}."
         case "guard":

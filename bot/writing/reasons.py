@@ -19,6 +19,7 @@ WORDS: dict[ReasonCode, str] = {
     "no-report": "the trial gave no usable report",
     "the-bug": "{subject}",
     "graph-break": "with a graph break",
+    "falls-back": "though Dynamo leaves the call uncompiled at a graph break",
     "fails-later": "the reported call passes, and another one fails in another way",
     "plain-run": "the reproducer, by itself, exits {subject}",
     "another-failure": "another failure ({subject})",
@@ -114,8 +115,10 @@ NEXT_STEPS: dict[tuple[ReasonCode, ...], str] = {
     ): "Please add the error or the output that you get, or an assertion that fails.",
     ("not-as-traced",): (
         "Call it as it was traced, or trace it again. Give `dynamic_shapes` for a size that varies, "
-        "and pass a number that varies as a tensor."
+        "and pass a number that varies as a tensor. A function that is marked `allow_in_graph` or "
+        "`assume_constant_result` is traced only once."
     ),
+    ("fails-on-wrapper",): "It holds the module as `_orig_mod`. `module.compile()` compiles with no wrapper.",
     ("arguments-refused",): "Please check them against the error below.",
     ("fails-in-eager",): "Please add a script that runs by itself when nothing is compiled.",
     ("missing-package", "passes-lacking-package"): "A script without that package can be run.",

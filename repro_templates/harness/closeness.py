@@ -12,6 +12,8 @@ from repro_templates.harness.recording import TensorCopy
 # Compiled may be this many times further from float64 than rounding takes eager, as in torch's `same`.
 ROUNDING_FACTOR = 3
 WRONG_FACTOR = 5
+# Rounding that always goes one way adds up to more than jitter does, but not to this many times as much.
+MOST_PAST_JITTER = 1000
 # Without float64: a result that should be zero is all noise, so tiny values are neither wrong nor right.
 SMALLEST_SIZE = 0.1
 # Without float64: rounding flips an argmax or a floor here and there, but not one element in a hundred.
@@ -105,9 +107,19 @@ def _between_copies(
     found = _by_float64(ours, theirs, unequal, _in_range(reference, eager), floor)
     if reference.has_drifted and guessed.result != "different":
         return replace(found, result="rounding")
+    if found.result == "rounding" and guessed.result == "different" and not _is_sensitive(ours, reference):
+        return replace(found, result="unclear")
     if found.result == "different" and not reference.jittered and guessed.result != "different":
         return Difference("unclear", "value", found.detail, found.errors)
     return found
+
+
+def _is_sensitive(eager: Any, reference: Reference) -> bool:
+    """Tell whether rounding could take eager as far from float64 as it is, going by what jitter does."""
+    if not _is_inexact(eager) or not eager.isfinite().all():  # a tie or an overflow is no matter of degree
+        return True
+    spreads = [float(_distance(values, reference.exact).max()) for values in reference.jittered]
+    return float(_distance(eager, reference.exact).max()) <= MOST_PAST_JITTER * max(spreads, default=0)
 
 
 def _in_range(reference: Reference, eager: TensorCopy) -> Reference:

@@ -98,13 +98,17 @@ def _is_the_compilers(error: BaseException, chain: list[BaseException], script: 
 
 
 def traced_line(frames: Iterable[traceback.FrameSummary], script: str) -> Json | None:
-    """Describe the innermost frame that is the script's or a library's."""
-    for frame in reversed(list(frames)):
-        package = "".join(PACKAGE.findall(frame.filename)[-1:]) or None
-        package = None if frame.filename == script else package
-        if frame.filename == script or package not in (None, "torch"):
-            code = (frame.line or "")[:NAME_LENGTH]
-            return {"package": package, "function": _qualified_name(frame)[:NAME_LENGTH], "code": code}
+    """Describe the innermost frame that is the script's or a library's, or else one in torch.nn."""
+    named = [("".join(PACKAGE.findall(frame.filename)[-1:]) or None, frame) for frame in frames]
+    outside = [
+        (package, frame)
+        for package, frame in named
+        if frame.filename == script or package not in (None, "torch")
+    ]
+    in_a_module = [(package, frame) for package, frame in named if "/torch/nn/" in frame.filename]
+    for package, frame in (outside or in_a_module)[-1:]:
+        code = (frame.line or "")[:NAME_LENGTH]
+        return {"package": package, "function": _qualified_name(frame)[:NAME_LENGTH], "code": code}
     return None
 
 

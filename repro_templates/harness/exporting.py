@@ -87,7 +87,7 @@ class Exporters:
     def export(self, original: Function, *given: Any, **options: Any) -> Any:
         export, retrace = functools.partial(original, *given, **options), _retracer(original, given, options)
         model, args, kwargs = _example(given, options)
-        self.interceptor.resize_if_asked(model, args, kwargs or {}, options.get("dynamic_shapes"))
+        self.interceptor.control_if_asked(model, args, kwargs or {}, options.get("dynamic_shapes"))
         return self._trace("export", export, model, args, kwargs, retrace)
 
     def save(self, original: Function, program: Any, file: Any, *given: Any, **options: Any) -> Any:

@@ -7,6 +7,7 @@ import re
 import sys
 from typing import Any, Callable
 
+from repro_templates.harness.controls import backward_fails, has_a_fixed_dimension
 from repro_templates.harness.overrides import limit_subsystem
 from repro_templates.harness.recorder import Recorder
 from repro_templates.harness.request import (
@@ -18,7 +19,6 @@ from repro_templates.harness.request import (
     Request,
     settings_code,
 )
-from repro_templates.harness.resizing import has_a_fixed_dimension
 
 FALLBACK_RANDOM = "torch._inductor.config.fallback_random"
 OPERATORS = "an operator's own"
@@ -39,8 +39,8 @@ class Interceptor:
         self.cudagraphs = False
         self.autotunes = False
         self.forced = False
-        self.resizes = False  # in the `resized` run
-        self.has_a_fixed_dimension = False
+        self.mode = ""
+        self.fails_in_control = False
         self.operators = False
         self.applications: list[str] = []
         self.refusal: Exception | None = None
@@ -53,7 +53,7 @@ class Interceptor:
             "cudagraphs": self.cudagraphs,
             "autotunes": self.autotunes,
             "forced": self.forced,
-            "has_a_fixed_dimension": self.has_a_fixed_dimension,
+            "fails_in_control": self.fails_in_control,
             "operators": self.operators,
             "applications": self.applications,
         }
@@ -158,10 +158,15 @@ class Interceptor:
 
         return decorate
 
-    def resize_if_asked(self, function: Any, args: Any, kwargs: Any, dynamic_shapes: Any = None) -> None:
-        """In the `resized` run, make the control at its call, and end the script there."""
-        if self.resizes and self.recorder and self.recorder.current_call == self.request.control_call:
-            self.has_a_fixed_dimension = has_a_fixed_dimension(function, args, kwargs, dynamic_shapes)
+    def control_if_asked(self, function: Any, args: Any, kwargs: Any, dynamic_shapes: Any = None) -> None:
+        """In the `resized` or the `differentiated` run, make the control at its call, and end the script."""
+        if not self.recorder or self.recorder.current_call != self.request.control_call:
+            return
+        if self.mode == "resized":
+            self.fails_in_control = has_a_fixed_dimension(function, args, kwargs, dynamic_shapes)
+            raise SystemExit
+        if self.mode == "differentiated":
+            self.fails_in_control = backward_fails(function, args, kwargs, self.request.script)
             raise SystemExit
 
     def _in_eager(self, target: Any, compile_: Callable[[Any], Any]) -> Any:
@@ -171,7 +176,7 @@ class Interceptor:
             return target
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            self.resize_if_asked(target, args, kwargs)
+            self.control_if_asked(target, args, kwargs)
             is_retraced = recorder.current_call == retraced and recorder.has_unguarded_functions
             return (compile_(target) if is_retraced else target)(*args, **kwargs)
 

@@ -40,7 +40,14 @@ def unexplained_lines(plain: list[str], compiled: list[str], uncompiled: list[li
         if got != expected and is_steady and not NAMES_THE_WRAPPER.search(got or ""):
             shown = repr(got[:NAME_LENGTH]) if got else "nothing there"
             detail = f"Without torch.compile the script prints {expected[:NAME_LENGTH]!r}; with it, {shown}"
-            found.append({"aspect": "prints", "printed_line": number, "detail": detail})
+            found.append(
+                {
+                    "aspect": "prints",
+                    "printed_line": number,
+                    "detail": detail,
+                    "is_the_wrappers": got in others,
+                }
+            )
     return found[:MOST_DIFFERENCES]
 
 

@@ -77,7 +77,7 @@ class Request:
     measure: str | None = None  # the kind of cost that the trial is for
     is_reproducer: bool = False  # whether the script is run once, by itself
     project: Json = field(default_factory=dict)  # how to run a project's test, whose file `source` is
-    control_call: int | None = None  # the call at which the `retraced` or the `resized` run makes its control
+    control_call: int | None = None  # the call at which a control run departs from eager
     # What the job's earlier trials have left, by name. None if this trial shares nothing of that kind.
     kernels: dict[str, str] | None = None
     runs: dict[str, str] | None = None

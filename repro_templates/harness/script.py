@@ -44,7 +44,8 @@ Mode = Literal[
     "replay",
     "contracts",
     "retraced",  # eager up to one call, for which the program is traced again
-    "resized",  # eager up to one call, which gets other sizes in its marked dimensions
+    "resized",  # eager up to one call, which gets other sizes in its dynamic dimensions
+    "differentiated",  # eager up to one call, which gets a backward pass
 ]
 COMPILING = ("compiled", "fallback-random")
 TWINS = ("twin", "slow-twin")
@@ -71,7 +72,7 @@ class ScriptRun:
         self.interceptor = Interceptor(
             request, None if mode == "plain" else self.recorder, fallback_random=mode == "fallback-random"
         )
-        self.interceptor.resizes = mode == "resized"
+        self.interceptor.mode = mode
         # Dynamo traces a library's functions without running them, so those are seen in eager.
         is_covered = mode == "compiled" or (mode == "eager" and request.covers != "torch")
         self.coverage = Coverage(request.covers, request.script) if request.covers and is_covered else None

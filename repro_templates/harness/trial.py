@@ -203,6 +203,9 @@ class _Trial:
         self.request = replace(self.request, control_call=None)
         return run
 
+    def _fails_in_control(self, mode: Mode, call: int) -> bool:
+        return bool(self._control(mode, call).get("fails_in_control"))
+
     def _explanations(self, observation: Json) -> Json:
         """Why the script's own check fails, why its prints differ, and whether its custom ops are sound."""
         eager, compiled = self.runs["eager"], self.runs["compiled"]
@@ -215,9 +218,9 @@ class _Trial:
                 found.update(self._why_prints_differ(observation.get("side_effects", [])))
         for error in compiled.get("call_errors", [])[:1]:
             if "ConstraintViolationError" in (*error["chain"], *error.get("causes", ())):
-                found["has_a_fixed_dimension"] = self._control("resized", error["call"]).get(
-                    "has_a_fixed_dimension", False
-                )
+                found["has_a_fixed_dimension"] = self._fails_in_control("resized", error["call"])
+            elif error["user_function"] == "backward":
+                found["backward_fails"] = self._fails_in_control("differentiated", error["call"])
         has_failed = compiled["ended"] != "finished" or compiled["call_errors"]
         differs = result in ("different", "unclear") or any(
             map(observation.get, ("side_effects", "prints_differ"))

@@ -24,6 +24,7 @@ from workers.script import remedies
 REPORT = Report(is_compile=True)
 OWN_LINE = TracedLine(function="f", code="return x + 1")
 IN_PEFT = TracedLine(package="peft", function="LoraLayer.forward", code="return x * self.scaling")
+IN_TORCH = TracedLine(package="torch", function="_BatchNorm.forward", code="float(self.count)")
 RECOMPILE = ReportedFailure(kind="recompile")
 
 
@@ -64,6 +65,8 @@ LIMIT = error(
         (failing(error(chain=["InternalTorchDynamoError", "KeyError"])), False, "Reproduced"),
         (failing(LIMIT), True, "Expected behaviour"),
         (CONSTRAINT.model_copy(update={"has_a_fixed_dimension": True}), True, "Expected behaviour"),
+        (refused().model_copy(update={"backward_fails": True}), True, "Expected behaviour"),
+        (failing(error(place=IN_TORCH, advice={"hint": "fundamental"})), None, "Reproduced"),
         (CONSTRAINT, None, "Reproduced"),
         (recompiling("f: rate == 0.01"), True, "Expected behaviour"),
         (recompiling("f: ___check_obj_id(step.__code__, 1400)"), True, "Expected behaviour"),
@@ -162,6 +165,20 @@ def test_a_fault_of_the_scripts_own_backend_goes_to_nobody_on_call():
     found = triage(executor, "2.6.0")
     assert lines(found)[0].startswith("**Fails only with the script's own backend**")
     assert labels_for(REPORT, found, PROFILES["pytorch"]) == []
+
+
+def test_a_fall_back_to_eager_ends_a_crash_but_is_no_workaround():
+    falls_back = passing(graphs=0, graph_breaks=["unsupported"])
+
+    def behave(experiment):
+        return (
+            falls_back if experiment.override or experiment.cell.packages["torch"] == "2.6.0" else failing()
+        )
+
+    found = triage(FakeExecutor(behave, torch=releases(["2.5.0", "2.6.0"])), "2.5.0")
+    assert (found.fixed_in, [each.kind for each in found.workarounds]) == ("2.6.0", ["upgrade"])
+    assert "- 2.6.0: passes, though Dynamo leaves the call uncompiled at a graph break" in lines(found)
+    assert triage(always(falls_back), "2.6.0").status == "inconclusive"
 
 
 def test_a_function_that_is_traced_to_its_end_with_nothing_to_compile_passes():

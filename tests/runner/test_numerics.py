@@ -62,6 +62,11 @@ def test_a_check_that_rounding_fails_is_explained(observe, name):
     assert observation.comparison.eager_error > 0
 
 
+def test_a_gross_difference_that_jitter_cannot_explain_is_no_rounding(observe):
+    seen = observe("torch.compile(lambda x: x[:, 1:].add_(x[:, :-1]), backend='aot_eager')(torch.ones(2, 5))")
+    assert outcome(seen) == ("other", Reason("borderline"))
+
+
 def test_inductors_random_numbers_are_compared_under_fallback_random(observe):
     observation = observe(
         "f = lambda x: nn.functional.dropout(x + 1)\n"

@@ -134,6 +134,21 @@ def test_what_follows_from_a_failed_call_is_no_wrong_result(observe, ending):
     assert [failure.kind for failure in failures_in(seen, None)] == ["error"]
 
 
+@pytest.mark.parametrize(("gradient", "fails"), [("g @ g.new_ones(3, 3)", True), ("print(g) or g", False)])
+def test_a_backward_that_the_script_never_runs_is_tried_in_eager(observe, gradient, fails):
+    seen = observe(
+        "class Twice(torch.autograd.Function):\n    forward = staticmethod(lambda ctx, x: x * 2)\n"
+        f"    @staticmethod\n    def backward(ctx, g):\n        return {gradient}\n"
+        "compiled(lambda x: Twice.apply(x), fullgraph=True)(x.requires_grad_())"
+    )
+    assert (outcome(seen)[0], seen.backward_fails) == ("bad", fails)
+
+
+def test_a_line_of_torchs_own_module_is_named_where_no_other_is_traced(observe):
+    seen = observe("compiled(nn.BatchNorm1d(2, momentum=None), fullgraph=True)(x.view(-1, 2))")
+    assert (seen.compiled.error.place.package, seen.compiled.error.has_traced_line) == ("torch", False)
+
+
 def test_a_function_with_no_graph_passes_only_if_dynamo_traced_it_to_its_end(observe):
     assert outcome(observe("compiled(lambda n: n + 1)(1)")) == ("good", None)
     assert outcome(observe("compiled(lambda n: print(n))(1)")) == ("other", Reason("no-graph"))

@@ -52,7 +52,7 @@ class Frame(Observed):
 
 
 class TracedLine(Observed):
-    """The innermost line outside torch that Dynamo was tracing, or that a guard comes from."""
+    """The innermost line that Dynamo was tracing, or that a guard comes from: torch's only if no other is."""
 
     package: Identifier | None = None  # None for the script's own
     function: Name  # with its class, where the source shows one
@@ -105,7 +105,8 @@ class Error(Observed):
     def has_traced_line(self) -> bool:
         """Whether Dynamo names a line that it was tracing, and not only the call that it was given."""
         calling_line = self.calling_line or self.script_line
-        return self.stage == "dynamo" and (self.place is not None or self.user_line != calling_line)
+        is_outside_torch = self.place is not None and self.place.package != "torch"
+        return self.stage == "dynamo" and (is_outside_torch or self.user_line != calling_line)
 
 
 class CompileEvent(Observed):
@@ -216,6 +217,7 @@ class SideEffect(Observed):
     call: NonNegativeInt | None = None
     subject: Name | None = None  # the path of the value that differs
     printed_line: int | None = None
+    is_the_wrappers: bool = False  # the eager run, which has torch.compile's wrapper too, prints the same
     detail: Text = ""
 
 
@@ -282,6 +284,9 @@ class Observation(Observed):
     # What makes the script stop, outside its compiled calls, where eager gets past.
     check: Literal["rounding", "random", "unsteady", "compiler", "unknown"] | None = None
     has_a_fixed_dimension: bool = False  # eager refuses another size of a dimension that is marked dynamic
+    backward_fails: bool = (
+        False  # the script's own `backward`, which the compiler traces early, fails in eager
+    )
     broken_contract: BrokenContract | None = None
     # By file and line, when each last ran. It serves one search, and is never passed on.
     coverage: dict[PackageFile, dict[int, int]] = Field(default={}, exclude=True)

@@ -9,6 +9,7 @@ NotRun = Limit | Literal["not-installed", "unsupported-python", "models-lost", "
 TrialCode = Literal[
     "the-bug",
     "graph-break",
+    "falls-back",
     "fails-later",
     "plain-run",
     "another-failure",

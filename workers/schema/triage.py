@@ -345,6 +345,7 @@ class Design(Message):
         "refusal",
         "limit",
         "fixed dimension",
+        "faulty backward",
         "guarded float",
         "guard",
         "default",

@@ -18,12 +18,13 @@ from workers.script import remedies
 from workers.script.arguments import with_arguments
 from workers.script.remedies import LineEdit
 from workers.search.catalogue import GIVING_UP, NARROW, CatalogueEntry, keeping_out
-from workers.search.confirm import settled
+from workers.search.confirm import settle, settled
 from workers.search.executor import TrialExecutor
 from workers.search.trials import VariantTrials
 from workers.verdict.design import GUARDS_A_FLOAT
 from workers.verdict.evidence import Fix
 from workers.verdict.failure import Failure
+from workers.verdict.judge import FALLS_BACK
 from workers.verdict.releases import TiedReleases
 
 MOST_FUNCTIONS = 3
@@ -74,6 +75,8 @@ def untested(remedy: known.Remedy) -> Workaround:
 
 def in_place(cell: Cell, failure: Failure, layer: Layer | None, trials: VariantTrials) -> list[Fix]:
     """Return the cheapest change that keeps compiling, then the cheapest that gives it up."""
+    if trials.observe(cell).backward_fails:  # a change could only put the error off
+        return []
     facts, run = _facts(cell, failure, trials), trials.observe(cell).compiled
     functions = [] if "fullgraph" in facts or trials.form.test else _functions(trials.form.script, failure)
     # With no layer known, any may be at fault, but not one that never runs.
@@ -129,7 +132,9 @@ def _line_edits(
         edits += remedies.for_marked_dimensions(script)
     if event and event.kind == "recompile" and GUARDS_A_FLOAT.search(event.reason):
         edits += remedies.for_a_guarded_float(script, event.reason)
-    is_traced = failure.kind in ("error", "graph-break") and failure.place and not failure.place.package
+    is_traced = (
+        failure.kind in ("error", "graph-break") and failure.place and failure.place.package != "torch"
+    )
     line = error.user_line if error else event and event.line
     if not (is_traced and line):
         return edits, []
@@ -144,7 +149,7 @@ def _tried_edits(edits: list[LineEdit], cell: Cell, trials: VariantTrials) -> It
     for number, edit in enumerate(edits, start=1):
         is_ambiguous = sum(each.name == edit.name for each in edits) > 1
         override = Override(edit=edit.title.replace("`", "") + (f" ({number})" if is_ambiguous else ""))
-        if edit.script != script and settled(trials.edited(edit.script), cell, override) == "good":
+        if edit.script != script and _cures(trials.edited(edit.script), cell, override):
             remedy, change = NamedRemedy(name=edit.name, title=edit.title), _change(script, edit.script)
             workaround = Workaround(
                 kind="remedy", remedy=remedy, verified=False, code=change["code"], diff=change["diff"]
@@ -180,7 +185,12 @@ def _works_as_written(remedy: CatalogueEntry, cell: Cell, trials: VariantTrials)
     run = trials.observe(cell, remedy.override).compiled
     # A stand-in's own backend is forced too, and the comment says so.
     is_forced = run and run.forced and not (trials.form.backend and "backend" not in arguments)
-    return not is_forced and settled(trials, cell, remedy.override) == "good"
+    return not is_forced and _cures(trials, cell, remedy.override)
+
+
+def _cures(trials: VariantTrials, cell: Cell, override: Override) -> bool:
+    outcome, why = settle(trials, cell, override)
+    return outcome == "good" and why != FALLS_BACK
 
 
 def _printed(override: Override, script: str) -> dict[str, str]:

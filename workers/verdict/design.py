@@ -15,6 +15,7 @@ GUARDS_A_KIND = re.compile(
 )
 STATES_A_LIMIT = re.compile(
     r"(?:torch\.compile|aot_autograd|export)\b.{0,40} (?:does not|doesn't) (?:\w+ )?support"
+    r"|trace forbidden callable"
 )
 # torch raises these for a script's mistake, but also where its own reasoning about shapes falls short.
 ABOUT_SHAPES = {"ConstraintViolationError", "GuardOnDataDependentSymNode"}
@@ -36,6 +37,10 @@ def design_of(on_the_baseline: Failure, failure: Failure, seen: Observation) -> 
         return Design(kind="bug")
     if failure.kind == "recompile":
         return _of_guards(seen)
+    if seen.backward_fails:
+        return Design(kind="faulty backward")
+    if failure.place and failure.place.package == "torch" and advice.hint != "supportable":
+        return None  # the user can't change that line
     words = advice.explanation or (
         error.message.strip().partition("\n")[0][:300] if error else failure.aspect
     )

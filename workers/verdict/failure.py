@@ -121,7 +121,7 @@ def _side_effects(observation: Observation, compiled: Run) -> list[Failure]:
             line=effect.printed_line,
             aspect=effect.aspect,
             incidental=True,
-            on_the_wrapper=not compiled.calls,
+            on_the_wrapper=effect.is_the_wrappers or not compiled.calls,
         )
         for effect in observation.side_effects
         if effect.aspect == "prints"

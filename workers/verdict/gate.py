@@ -28,6 +28,7 @@ from workers.verdict.witness import (
     Reproduced,
     UserError,
     Verdict,
+    is_a_cure,
     is_proved_good,
     is_still_bad,
     plain_run,
@@ -258,7 +259,7 @@ def _with_claims(
     in_place: list[Workaround] = [
         fix.workaround.model_copy(update=stays) if fix.tried_as else fix.workaround
         for fix in proposal.fixes
-        if not fix.tried_as or settled_outcome(evidence, cell, fix.tried_as) == "good"
+        if not fix.tried_as or is_a_cure(evidence, cell, fix.tried_as)
     ]
     answered = [trial for trial in evidence.trials_in(cell) if trial.outcome != "other"]
     return Findings(

@@ -25,6 +25,8 @@ from workers.verdict.failure import (
 from workers.verdict.same_failure import is_alike, same_bug
 
 OUTCOME_OF_STATUS: dict[int, Outcome] = {0: "good", 1: "bad"}
+# The bug is gone from a release that passes so, but a change that leads to this is no workaround.
+FALLS_BACK = Reason("falls-back")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Judge:
     needs_calls: bool = True  # False for a bug in the wrapper that torch.compile returns
     reported: Error | None = None  # the bug, if a call raises it; a release is judged at that call
     is_alike: Callable[[Failure], bool] = lambda failure: False  # the bug, moved to another call
+    may_fall_back: bool = False  # whether a release passes where Dynamo gives the call up at a graph break
     is_noisy: ClassVar[bool] = False  # whether a single trial may be wrong
 
     @classmethod
@@ -47,6 +50,7 @@ class Judge:
             needs_calls=not failure.on_the_wrapper,
             reported=failure.error if failure.kind == "error" else None,
             is_alike=partial(is_alike, failure),
+            may_fall_back=failure.kind in ("error", "crash", "wrong-result"),
         )
 
     def failures(self, observation: Observation) -> list[Failure]:
@@ -69,8 +73,9 @@ class Judge:
             return "other", Reason("another-failure", others[0].kind)
         if doubt := self._doubt(observation):
             return "other", Reason(doubt, observation.missing_setting or "")
-        has_graph_break = observation.compiled and observation.compiled.graph_breaks
-        return "good", Reason("graph-break") if has_graph_break else None
+        if not (observation.compiled and observation.compiled.graph_breaks):
+            return "good", None
+        return "good", Reason("graph-break") if observation.compiled.graphs else FALLS_BACK
 
     def _fails_only_elsewhere(self, observation: Observation, failures: list[Failure]) -> bool:
         """Tell whether the reported call runs and matches eager, and other calls raise other errors."""
@@ -119,7 +124,8 @@ class Judge:
             return "never-called" if self.needs_calls else None
         if "frame" in compiled.skipped_for_gpu:
             return "gpu-skips-frame"
-        if not (compiled.graphs or (compiled.traced_whole and not compiled.graph_breaks)):
+        needs_no_graph = self.may_fall_back if compiled.graph_breaks else compiled.traced_whole
+        if not (compiled.graphs or needs_no_graph):
             return "fails-in-eager" if observation.eager and observation.eager.call_errors else "no-graph"
         if result in ("unclear", "different"):
             return "borderline"

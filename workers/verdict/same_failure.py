@@ -40,7 +40,7 @@ def _same_error(one: Error, other: Error) -> bool:
         return False
     if one.library_function != other.library_function:
         return _has_moved(one, other) and message_contains(other.message, one.message)
-    if one.has_traced_line:
+    if one.has_traced_line or (one.place and one.place == other.place):
         return True
     # With no traced line, every failure of a whole graph has this place. Something more must agree.
     return message_contains(other.message, one.message) or (

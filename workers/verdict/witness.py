@@ -6,6 +6,7 @@ from workers.schema.observation import BrokenContract, Error
 from workers.schema.reasons import Reason
 from workers.schema.triage import Cell, Outcome, Override, Trial
 from workers.verdict.evidence import CandidateFailure, Evidence
+from workers.verdict.judge import FALLS_BACK
 from workers.verdict.tie import Tie
 
 FEWEST_REPEATS = 2
@@ -85,6 +86,12 @@ def settled_outcome(evidence: Evidence, cell: Cell, override: Override | None = 
         return "bad"
     needed = evidence.rate.passes_needed
     return "good" if needed and repeated(trials, "good", needed) else "other"
+
+
+def is_a_cure(evidence: Evidence, cell: Cell, override: Override) -> bool:
+    """Tell whether a change may be offered as a workaround: it passes, and something is still compiled."""
+    falls_back = any(trial.why == FALLS_BACK for trial in evidence.trials_in(cell, override))
+    return settled_outcome(evidence, cell, override) == "good" and not falls_back
 
 
 def is_proved_good(evidence: Evidence, cell: Cell) -> bool:

@@ -1,9 +1,13 @@
-"""The control for a dimension that is declared dynamic: does the uncompiled function take its other sizes?"""
+"""The compiler looks further than one eager call does: at other sizes, and at the backward pass.
+
+These controls take the uncompiled function as far, to see whether it fails there too.
+"""
 
 from __future__ import annotations
 
 import inspect
 import sys
+import traceback
 from typing import Any, Callable, Iterator, NamedTuple
 
 # A declared bound is tried if it is at most so many times the example's size.
@@ -15,6 +19,23 @@ class Declared(NamedTuple):
     dim: int
     name: object  # dimensions of one name grow together
     most: Any  # the largest size that is promised, if any is
+
+
+def backward_fails(function: Callable[..., Any], args: Any, kwargs: Any, script: str) -> bool:
+    """Tell whether a backward pass through the call's results fails in the script's own code."""
+    from torch.utils._pytree import tree_flatten
+
+    torch = sys.modules["torch"]
+    results = [
+        each
+        for each in tree_flatten(function(*args, **kwargs))[0]
+        if torch.is_tensor(each) and each.requires_grad
+    ]
+    try:
+        torch.autograd.backward(results, [torch.ones_like(each) for each in results])
+    except Exception as error:  # whatever the script's `backward` raises
+        return any(frame.filename == script for frame in traceback.extract_tb(error.__traceback__))
+    return False
 
 
 def has_a_fixed_dimension(
