@@ -139,3 +139,12 @@ def test_a_rarer_failure_takes_more_passes():
     needed = [FailureRate(bad, 40).passes_needed for bad in (40, 36, 20, 12)]
     assert needed == sorted(set(needed))
     assert FailureRate(1, 96).passes_needed is None
+
+
+def test_no_further_seed_is_tried_where_the_script_fails_to_compile_in_another_way():
+    executor = FakeExecutor(lambda each: failing(error(chain=["KeyError"])), torch=releases(["2.5.0"]))
+    flaky = job("2.5.0", failure=ReportedFailure(kind="wrong-result")).model_copy(
+        update={"intermittent": True}
+    )
+    assert investigate(flaky, executor, lambda progress: None).status == "inconclusive"
+    assert {each.seed for each in executor.experiments} == {0}

@@ -6,12 +6,12 @@ from datetime import UTC, datetime, time
 from functools import partial
 from typing import Literal
 
-from workers.environments.packages import COMPANIONS, WELL_KNOWN, project_of
+from workers.environments.packages import COMPANIONS, LIBRARIES, WELL_KNOWN, project_of
 from workers.known import KnownFailure, known_failures
 from workers.schema.kinds import COSTS
 from workers.schema.observation import Observation
 from workers.schema.reasons import Reason
-from workers.schema.triage import Cell, Findings, Job, Progress, Repair, Trial
+from workers.schema.triage import Findings, Job, Progress, Repair, Trial
 from workers.script.devices import missed_a_gpu, wants_gpu
 from workers.script.links import LinkedScriptSettings, linked_scripts
 from workers.script.repair_kinds import kind_of
@@ -96,6 +96,12 @@ def _follow_the_test(job: Job, pool: TrialPool) -> Findings:
 
 
 def _follow_the_snippet(script: str, job: Job, pool: TrialPool) -> Findings:
+    # Where Dynamo was tracing another package, the reporter's release of it is the nearest to theirs.
+    traced = [name for name in job.passes_through if name in _traced_projects(job)]
+    if pinned := _their_releases(traced, script, job, pool.executor):
+        findings = _follow(script, job, pool, repairs=pinned)
+        if findings.status == "reproduced":
+            return findings
     findings = _follow(script, job, pool)
     if findings.status == "reproduced":
         return findings
@@ -125,8 +131,9 @@ def _what_the_thread_suggests(
     """Yield the other ways to read the issue. Each counts only if it gives the reported failure."""
     yield from ([Repair(kind="earlier", subject=earlier)] for earlier in job.earlier_snippets)
     if findings.baseline and findings.status != "not-a-compile-bug":
-        if pins := _their_releases(job, findings.baseline, executor):
-            yield [Repair(kind="added", subject=pin) for pin in pins]
+        pinned = _their_releases(job.passes_through, script, job, executor)
+        if any(repair.subject not in findings.baseline.companions for repair in pinned):
+            yield pinned
         present = {*findings.baseline.packages, *findings.baseline.companions}
         yield from (
             [Repair(kind="added", subject=name)] for name in job.named_packages if name not in present
@@ -137,15 +144,20 @@ def _what_the_thread_suggests(
         yield from ([repair] for repair in lines)
 
 
-def _their_releases(job: Job, cell: Cell, executor: TrialExecutor) -> list[str]:
-    """Return the reporter's own release of each further package that the traceback passes through."""
-    pins = []
-    for name in [name for name in job.passes_through if name not in cell.packages][:MOST_ADDED]:
+def _traced_projects(job: Job) -> list[str]:
+    return [project_of(module) for module in job.failure.traced_packages] if job.failure else []
+
+
+def _their_releases(names: Sequence[str], script: str, job: Job, executor: TrialExecutor) -> list[Repair]:
+    """Return the repairs that install the reporter's own release of each, if the plan doesn't pin it."""
+    pinned = []
+    for name in [name for name in names if name not in LIBRARIES][:MOST_ADDED]:
+        plan = make_plan(script, job, executor)
         version = job.environment.packages.get(name, "").partition("+")[0]
-        pin = executor.find_wheel(name, version, None, cell.python)
-        if pin == f"{name}=={version}" and pin not in cell.companions:
-            pins.append(pin)
-    return pins
+        pin = executor.find_wheel(name, version, None, plan.start(plan.starts[0]).python)
+        if pin == f"{name}=={version}":
+            pinned.append(Repair(kind="added", subject=pin))
+    return pinned
 
 
 def _follow(

@@ -113,6 +113,9 @@ class Reproduction:
         eager = seen.compiled if seen.test else seen.eager
         if not eager or not (eager.calls or eager.ended == "finished"):
             return False
+        compiled = trials.observe(cell).compiled
+        if compiled and compiled.error and compiled.error.stage in ("dynamo", "backend"):
+            return False  # it fails to compile in another way, which no seed changes
         seeds = range(clearing.SEEDS_IF_INTERMITTENT) if is_intermittent else self._seeds_to_clear(cell)
         # No number of passes of a changed script clears the report, and each variant is hunted in turn.
         seconds = (
