@@ -1,13 +1,15 @@
 """Fills an environment's bytecode and Inductor's seed, by running our own code in it once."""
 
 import fcntl
+import os
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from repro_templates.harness.request import INDUCTOR_FAILED
+from repro_templates.harness.request import BYTECODE, INDUCTOR_FAILED
 from workers.environments.cache_dir import locked
 from workers.environments.disk_usage import family_of
 from workers.environments.environment import Environment
@@ -17,6 +19,7 @@ from workers.sandbox.spec import Sandbox
 from workers.sandbox.supervision import Limits, ProcessResult
 
 LIMITS = Limits(seconds=900)
+BYTECODE_SECONDS = 60  # for one folder of a project
 
 
 def prime_imports(sandbox: Sandbox, environment: Environment, folder: Path, modules: Sequence[str]) -> None:
@@ -48,6 +51,23 @@ def prime_inductor(sandbox: Sandbox, environment: Environment, folder: Path, gpu
             if _run(sandbox, environment, writable, ["inductor"], gpu).status not in (0, INDUCTOR_FAILED):
                 return  # it was cut short, and the next job tries again
         unfinished.rename(folder / "seed")
+
+
+def compile_bytecode(sandbox: Sandbox, environment: Environment, folder: Path, python: str) -> None:
+    """Give a project's files or wheels their bytecode, once. None of their code runs for that."""
+    bytecode = folder / BYTECODE.format(python)
+    with locked(folder, fcntl.LOCK_EX):
+        if os.path.lexists(bytecode):
+            return
+        draft = Path(tempfile.mkdtemp(prefix=bytecode.name, dir=folder))
+        draft.chmod(0o755)
+        contents = environment.contents()
+        contents = replace(
+            contents, read_only={**contents.read_only, "/source": folder}, writable={"/target": draft}
+        )
+        program = [environment.python, "-m", "repro_templates.harness.project.bytecode"]
+        sandbox.run([*program, "/source", "/target", str(BYTECODE_SECONDS)], contents, LIMITS)
+        draft.rename(bytecode)
 
 
 def _sibling_with(folder: Path, name: str) -> Path | None:

@@ -42,6 +42,10 @@ class OpenProject:
     declared: Declarations
     wheels: ProjectWheels | None
 
+    @property
+    def wheel_folders(self) -> list[Path]:
+        return [self.wheels.folder] if self.wheels else []
+
     def cell_for(self, cell: Cell) -> Cell:
         """Return the cell with torchvision and torchaudio, if they are needed: each torch has its own."""
         tied = self.wheels.tied_to_torch if self.wheels else set()

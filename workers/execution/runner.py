@@ -24,6 +24,7 @@ from workers.environments.installer import (
 from workers.environments.interpreters import LocalTorch, Pythons
 from workers.environments.mirror import Mirror, parse_repositories
 from workers.environments.packages import is_pinned_wheel
+from workers.environments.priming import compile_bytecode
 from workers.environments.projects import Projects
 from workers.environments.releases import AvailableReleases, Index, Release
 from workers.environments.store import EnvironmentStore
@@ -260,6 +261,10 @@ class Runner:
             self.projects.open(test, cell.python, interpreter, on_work) as project,
             environment(project.cell_for(cell)) as built,
         ):
+            # A plain run imports the project once, which is quicker than compiling all of it.
+            folders = [*project.wheel_folders, *([] if experiment.is_reproducer else [project.root])]
+            for folder in [] if is_own else folders:
+                compile_bytecode(self.sandbox, built, folder, cell.python)
             setup = project.setup(test, experiment.script, cell, built)
             setup["survey"] = experiment.survey and experiment.survey.model_dump()
             # A warm process has imported torch's own copies of the modules that the project hides.

@@ -11,7 +11,16 @@ from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 
-from repro_templates.harness.request import CHECKOUT, ROOT, WHEELS_FOLDER, Json, Request, project_root
+from repro_templates.harness.project.bytecode import use_bytecode
+from repro_templates.harness.request import (
+    BYTECODE,
+    CHECKOUT,
+    ROOT,
+    WHEELS_FOLDER,
+    Json,
+    Request,
+    project_root,
+)
 
 # Weights and data sets are only read, and the copy is in memory.
 LINKED_FROM_BYTES = 8 << 20
@@ -26,7 +35,9 @@ if __name__ == "__main__":
 def lay_out(request: Request) -> None:
     """Copy the files, and set the variables by which each process of the test finds them."""
     project, root = request.project, project_root()
-    shutil.copytree(f"{ROOT}{CHECKOUT}", root, symlinks=True, copy_function=_copy_or_link)
+    checkout, ours = Path(f"{ROOT}{CHECKOUT}"), shutil.ignore_patterns(BYTECODE.format("*"))
+    shutil.copytree(checkout, root, symlinks=True, ignore=ours, copy_function=_copy_or_link)
+    use_bytecode({root: checkout, **{Path(folder): Path(folder) for folder in _wheels()}})
     for name, text in project["made_by_a_build"].items():
         if (root / name).parent.is_dir() and not (root / name).exists():
             (root / name).write_text(text)
@@ -90,4 +101,4 @@ def _copy_or_link(source: str, target: str) -> None:
     if Path(source).stat().st_size >= LINKED_FROM_BYTES:
         Path(target).symlink_to(source)
     else:
-        shutil.copy(source, target)
+        shutil.copy2(source, target)  # bytecode is checked against the time of its source
