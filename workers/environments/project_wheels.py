@@ -12,10 +12,11 @@ from pathlib import Path
 from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion
 
 from repro_templates.harness.request import WHEELS
 from workers.environments.environment import Environment
-from workers.environments.installer import OLDEST, TORCH_FAMILY, TRITONS, InstallError, UninstallableError
+from workers.environments.installer import OLDEST, TORCH_FAMILY, TRITONS, InstallError
 from workers.environments.interpreters import Interpreter
 from workers.environments.requirements import Needs, parse_requirement
 from workers.environments.wheels import PublicWheels
@@ -112,12 +113,7 @@ def _install(
                 chosen.append(line)
             else:
                 log.warning("The project's tests go without %r, which can't be installed as a wheel", line)
-    try:
-        wheels.install(chosen, provided, interpreter, folder)
-    except UninstallableError:
-        raise
-    except InstallError as error:
-        raise UninstallableError(f"the project's requirements: {error}") from None
+    wheels.install(chosen, provided, interpreter, folder)
 
 
 @dataclass(frozen=True)
@@ -147,6 +143,6 @@ def _applies(requirement: Requirement, python: str) -> bool:
     facts = {"python_version": python, "python_full_version": f"{python}.99", "extra": ""}
     try:
         return requirement.marker is None or requirement.marker.evaluate(facts)
-    except (UndefinedComparison, UndefinedEnvironmentName):
+    except (UndefinedComparison, UndefinedEnvironmentName, InvalidVersion):
         log.warning("The requirement %r is left out, as its marker means nothing", str(requirement))
         return False

@@ -105,8 +105,8 @@ def parse_requirement(line: str) -> Requirement | None:
         requirement = Requirement(line)
     except InvalidRequirement:
         return None
-    # uv would take a name such as `x.whl` for a file.
-    if requirement.url or requirement.name.lower().endswith((".whl", ".zip", ".gz")):
+    # uv would put one of the runner's variables in the place of `${NAME}`, and show it in an error.
+    if requirement.url or "$" in line or requirement.name.lower().endswith((".whl", ".zip", ".gz")):
         return None
     requirement.name = canonicalize_name(requirement.name)
     return requirement

@@ -52,8 +52,8 @@ class SuiteCheck:
                 entry = self._with_verdict(member.job, member.findings, number)
                 entries[entry.id] = entry
         newest = self.surveys[0]
-        expanded = {name for name in newest.results if any(lies_in(test, name) for test in tests)}
-        others = (each.outcome for name, each in newest.results.items() if name not in {*entries, *expanded})
+        listed = {*entries, *_holders(list(newest.results), tests)}
+        others = (each.outcome for name, each in newest.results.items() if name not in listed)
         return Suite(torch=newest.cell.packages["torch"], entries=[*entries.values()], others=Counter(others))
 
     def _survey(self) -> None:
@@ -82,7 +82,7 @@ class SuiteCheck:
     def _tests(self) -> list[str]:
         """Return the tests that compile or break, and the files that no release can load."""
         ids = list(dict.fromkeys(test for each in self.surveys for test in each.results))
-        holders = {name for name in ids if "::" not in name and any(lies_in(test, name) for test in ids)}
+        holders = _holders(ids, ids)
 
         def matters(test: str) -> bool:
             results = [result for each in self.surveys if (result := each.result_for(test))]
@@ -155,6 +155,11 @@ class SuiteCheck:
         releases = [each.cell.packages["torch"] for each in self.surveys[::-1]]
         described = {"test": job.test, "package": "torch", "releases": releases, "trials": trials}
         return findings.model_copy(update=described)
+
+
+def _holders(names: list[str], tests: list[str]) -> set[str]:
+    """Return the files and folders among the names whose tests are known, from a release that loads them."""
+    return {name for name in names if "::" not in name and any(lies_in(test, name) for test in tests)}
 
 
 def _check_ran(surveyed: SurveyResult) -> None:
