@@ -309,6 +309,8 @@ def _what_to_do(findings: Findings) -> str:
     if findings.failure_rate and not findings.cells:
         return "It is too rare to tell a pass from luck, so no release is blamed and no workaround offered."
     offered = [workaround for workaround in findings.workarounds if workaround.verified][:2]
+    if not offered and findings.place == "wrapper":
+        return "**What to write instead** (untested): keep the original module for all but the calls."
     if not offered and findings.by_design:
         return (
             "**The script has to change**, though no edit that was tried is enough. torch's message is below."
