@@ -162,8 +162,8 @@ def _is_in_the_place(error: Error, reported: ReportedFailure, script: str) -> bo
         return False
     if reported.line and reported.line == error.library_code:
         return True  # it is in another file of the reporter's, which the script writes
-    if reported.line and error.stage == "backend" and reported.line in error.message:
-        return True  # a backend's message quotes the line that its node came from
+    if reported.line and reported.line in map(str.strip, error.message.split("\n")):
+        return True  # our message quotes it too, as where a backend names the line that its node came from
     lines = script.split("\n")
     quoted = [number for number, line in enumerate(lines, start=1) if line.strip() == reported.line]
     return not (quoted and error.script_lines) or any(
