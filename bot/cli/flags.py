@@ -22,7 +22,7 @@ def _of_project(meaning: str, *names: str, metavar: str | None = None) -> Any:
 
 
 ExitCode = Annotated[
-    bool, _of_project("Exit with status 3 if the newest release breaks a test.", "--exit-code")
+    bool, _of_project("Exit with status 3 if a test does not pass on the newest release.", "--exit-code")
 ]
 JUnit = Annotated[
     Path | None,

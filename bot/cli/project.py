@@ -29,7 +29,7 @@ from workers.sweep.backlog import BacklogExecutor
 
 REFUSALS = ("needs-build", "no-such-test", "not-installed", "unsupported-python")
 VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)", re.ASCII | re.DOTALL)
-BREAKS = 3  # the exit status; 1 is for a broken runner, and 2 for unusable input
+TESTS_FAIL = 3  # the exit status; 1 is for a broken runner, and 2 for unusable input
 SHOWN_TESTS = 20  # of one cause
 
 

@@ -96,6 +96,7 @@ def scrub(
             "--limit": limit,
             "--html": html,
             "--try": pull_requests,
+            "--duplicates": duplicates or duplicates_in,
         }
         flags.refuse_given(for_issues, "can't go with --project")
         check_place("--junit", junit, source)
@@ -104,7 +105,7 @@ def scrub(
             suite = in_project.scrub_project(in_project.job_for(test, matrix), runner)
             output = in_project.SuiteOutput(profile, as_json, as_comment, junit)
             in_project.finish(suite, FollowUpRequest(asked=asked), runner, output)
-        raise typer.Exit(in_project.BREAKS if exit_code and suite.with_standing("breaks") else 0)
+        raise typer.Exit(in_project.TESTS_FAIL if exit_code and suite.not_passing else 0)
     flags.refuse_given({"--exit-code": exit_code, "--junit": junit}, "needs --project")
 
     def request_for(entry: BacklogEntry) -> FollowUpRequest:

@@ -43,7 +43,9 @@ class Section:
         if not findings.reproducer:
             return [verdict(REPORT, findings)[0]]
         headline, advice = verdict(REPORT, findings)
-        says = findings.torch_says if not findings.traced else None
+        says = None if findings.traced and findings.status == "reproduced" else findings.torch_says
+        if findings.status == "not-a-compile-bug" and not findings.good_releases:
+            advice = ""  # it points to a traceback, which is not printed here
         told = follow_up_paragraphs(self.followed, self.entries[0].id)
         lines = [headline, f"The error: {span(says, 300)}" if says else "", other_failure(findings), advice]
         return [*filter(None, lines), *(line for each in told for line in each.split("  \n"))]
@@ -52,8 +54,8 @@ class Section:
 def sections_of(suite: Suite, followed: dict[str, FollowUpResult]) -> list[Section]:
     """The tests that break come first. Those that pass have no section."""
     alike: dict[object, list[SuiteEntry]] = {}
-    for standing in TITLES.keys() - {"passes"}:
-        for entry in sorted(suite.with_standing(standing), key=lambda entry: entry.findings.layer is None):
+    for standing in (each for each in TITLES if each != "passes"):
+        for entry in suite.with_standing(standing):
             alike.setdefault((standing, entry.cause or entry.findings.why), []).append(entry)
     sections = [
         Section(
@@ -66,19 +68,21 @@ def sections_of(suite: Suite, followed: dict[str, FollowUpResult]) -> list[Secti
 
 def answer(suite: Suite) -> str:
     """Return the one sentence that says whether the project can move, and the counts behind it."""
-    broken, total = suite.with_standing("breaks"), len(suite.entries)
-    causes = {entry.cause or entry.id for entry in broken}
+    broken, total = suite.with_standing("breaks"), _counted(len(suite.entries), "test")
+    failing = len(suite.not_passing) - len(broken)
     if broken:
+        reasons = _counted(len({entry.cause or entry.id for entry in broken}), "reason")
+        opening = f"**torch {suite.torch} breaks {len(broken)} of {total}**, for {reasons}."
+        opening += f" It doesn't pass {failing} more, and nor did an earlier release." if failing else ""
+    elif failing:
         opening = (
-            f"**torch {suite.torch} breaks {len(broken)} of {_counted(total, 'test')}**, "
-            f"for {_counted(len(causes), 'reason')}."
+            f"**torch {suite.torch} doesn't pass {failing} of {total}**, "
+            "but no earlier release was seen to do better."
         )
-    elif not total:
-        opening = f"**No test compiled anything** on torch {suite.torch}."
-    elif len(suite.with_standing("passes")) + len(suite.with_standing("fixed")) == total:
-        opening = f"**torch {suite.torch} passes every test that compiles something**: {total} of {total}."
+    elif passing := len(suite.entries) - len(suite.with_standing("skipped")):
+        opening = f"**torch {suite.torch} breaks no test**: it passes {passing} of {total} that compile."
     else:
-        opening = f"**No test was seen to break** with torch {suite.torch}, but not all {total} pass."
+        opening = f"**No test compiled anything and passed** on torch {suite.torch}."
     others = ", ".join(f"{count} {outcome.replace('-', ' ')}" for outcome, count in suite.others.items())
     return f"{opening} Of the tests that compiled nothing, {others}." if others else opening
 

@@ -108,7 +108,14 @@ class _Trial:
             missing = self._fork("override", lambda: {"name": what_is_missing(request)}).get("name")
             if missing:
                 return {"not_run": "missing-setting", "missing_setting": missing}
-        return observation_of(self._run("compiled"), request) if request.project else self._against_eager()
+        if request.project:
+            return {**observation_of(self._run("compiled"), request), **self._trace()}
+        return self._against_eager()
+
+    def _trace(self) -> Json:
+        if not self.request.trace:
+            return {}
+        return {"trace": self._fork("trace", lambda: packed_trace(self.folder)).get("trace", "")}
 
     def _against_eager(self) -> Json:
         request, eager = self.request, self._first_run()
@@ -125,8 +132,7 @@ class _Trial:
                 **observation,
                 "coverage": joined(eager.pop("coverage", {}), compiled.pop("coverage", {})),
             }
-        if request.trace:
-            observation["trace"] = self._fork("trace", lambda: packed_trace(self.folder)).get("trace", "")
+        observation.update(self._trace())
         if eager["ended"] == "raised" or (request.side_effects and self._printed("eager")):
             observation["plain"] = self._run("plain")
             observation["prints_differ"] = not prints.is_the_same_text(

@@ -194,7 +194,8 @@ def _entry_points(declared: Declarations) -> str:
 
 
 def _package_folders(root: Path, declared: Declarations) -> list[str]:
-    folders = [name for name in [*declared.package_folders, "src"] if name and path_in(root, name)]
+    usual = [] if path_in(root, "src/__init__.py") else ["src"]  # some projects import it as a package
+    folders = [name for name in [*declared.package_folders, *usual] if name and path_in(root, name)]
     return list(dict.fromkeys([*folders, "."]))
 
 

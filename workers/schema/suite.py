@@ -25,3 +25,8 @@ class Suite(Message):
 
     def with_standing(self, standing: Standing) -> list[SuiteEntry]:
         return [entry for entry in self.entries if entry.standing == standing]
+
+    @property
+    def not_passing(self) -> list[SuiteEntry]:
+        """Return the tests that fail on the newest release or can't run there, for whatever reason."""
+        return [entry for entry in self.entries if entry.standing in ("breaks", "fails", "no-answer")]

@@ -125,7 +125,8 @@ class _Survey:
         return {"status": 0, "is_cut_short": False}
 
     def _is_wanted(self, test: str) -> bool:
-        is_chosen = self.only is None or bool({test, test.partition("::")[0]} & self.only)
+        file = Path(test.partition("::")[0])
+        is_chosen = self.only is None or bool({test, str(file), *map(str, file.parents)} & self.only)
         return is_chosen and test not in self.done
 
     def _start(self, test: str) -> None:
