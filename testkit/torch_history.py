@@ -10,8 +10,8 @@ from collections import defaultdict
 BLOCK = re.compile(r"(?<=\n\n)(?=(?:    )?(?:def |class |@))")
 
 
-def python_files(site_packages):
-    paths = sorted((site_packages / "torch").rglob("*.py"))
+def python_files(site_packages, folder="torch"):
+    paths = sorted((site_packages / folder).rglob("*.py"))
     return {str(path.relative_to(site_packages)): path.read_text(encoding="utf-8") for path in paths}
 
 

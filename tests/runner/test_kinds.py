@@ -65,17 +65,17 @@ def test_kind(runner, python, kind):
 def test_hang(make_runner, python):
     script = WITH_BACKEND.format(fault="time.sleep(3600)")
     work = job("2.6.0", script, ReportedFailure(kind="hang"), python, versions={"torch": ["2.6.0"]})
-    found = make_runner(trial_seconds=7).investigate(work, lambda progress: None)
+    found = make_runner(trial_seconds=4).investigate(work, lambda progress: None)
     assert (found.status, found.kind) == ("reproduced", "hang")
-    assert "stopped at the limit, 7 s later" in found.evidence
+    assert "stopped at the limit, 4 s later" in found.evidence
     assert found.evidence.endswith("line 7 in run")
 
 
 def test_a_start_that_takes_most_of_the_limit_is_no_hang(make_runner, python):
-    script = f"import time\ntime.sleep(5)\n{WITH_BACKEND.format(fault='time.sleep(3)')}"
+    script = f"import time\ntime.sleep(3)\n{WITH_BACKEND.format(fault='time.sleep(2)')}"
     cell = Cell(python=python, device="cpu", packages={"torch": "2.6.0"})
     seen = (
-        make_runner(trial_seconds=8)
+        make_runner(trial_seconds=5)
         .observe(Experiment(script, {}, cell, side_effects=False), print)
         .observation
     )

@@ -2,6 +2,8 @@
 
 import re
 import subprocess
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from testkit.torch_history import make_history, python_files
 from tests.runner.test_commands import command
 from tests.server.test_end_to_end import PATIENCE_SECONDS, has_failed
 from workers.execution.runner import Runner
+from workers.sandbox.supervision import Limits
 from workers.settings import RunnerSettings
 
 pytestmark = pytest.mark.torch
@@ -31,36 +34,44 @@ def git(folder, *arguments, **options):
     return subprocess.run(line, check=True, capture_output=True, text=True, **options).stdout.strip()
 
 
+def plain_cells():
+    cells = Runner(RunnerSettings.load()).store.cells()
+    return {folder: cell for folder, cell in cells.items() if not cell.companions and len(cell.packages) == 1}
+
+
 @pytest.fixture(scope="module")
 def installs():
     """Each release's site-packages."""
     assert not command("environments", "prepare", "--versions", f"torch={','.join(RELEASES)}").returncode
-    cells = Runner(RunnerSettings.load()).store.cells()
-    folders = {
-        cell.packages["torch"]: folder
-        for folder, cell in cells.items()
-        if not cell.companions and len(cell.packages) == 1
-    }
+    folders = {cell.packages["torch"]: folder for folder, cell in plain_cells().items()}
     return {version: next(folders[version].glob("venv/lib/*/site-packages")) for version in RELEASES}
 
 
-def passes_when_patched(site_packages, patch, folder):
-    """In a plain Python, with a copy of the install."""
-    folder.mkdir()
-    subprocess.run(["cp", "-rs", site_packages / "torch", folder], check=True)
-    for file in re.findall(r"^\+\+\+ b/(.+)", patch, re.MULTILINE):
-        (folder / file).unlink()
-        (folder / file).write_bytes((site_packages / file).read_bytes())
-    subprocess.run(["patch", "-p1", "--fuzz=0"], input=patch, text=True, cwd=folder, check=True)
-    (folder / "repro.py").write_text(re.search(r"```python\n(.*?)```", EXAMPLE, re.DOTALL)[1])
-    return not subprocess.run([site_packages.parents[2] / "bin/python", folder / "repro.py"]).returncode
+def passes_when_patched(patch, folder, cell):
+    """In a plain Python, with the files that `patch` has changed mounted over the install's."""
+    with (
+        closing(Runner(RunnerSettings.load())) as runner,
+        runner.environment(cell, print, inductor=False) as built,
+    ):
+        [site_packages] = built.folder.glob("venv/lib/*/site-packages")
+        inside = Path("/env", site_packages.relative_to(built.folder / "venv"))
+        files = re.findall(r"^\+\+\+ b/(.+)", patch, re.MULTILINE)
+        for file in files:
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file).write_bytes((site_packages / file).read_bytes())
+        subprocess.run(["patch", "-p1", "--fuzz=0"], input=patch, text=True, cwd=folder, check=True)
+        subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
+        patched = replace(built, mounts=built.mounts | {str(inside / file): folder / file for file in files})
+        script = re.search(r"```python\n(.*?)```", EXAMPLE, re.DOTALL)[1]
+        return not runner.sandbox.run([built.python, "-c", script], patched.contents(), Limits(300)).status
 
 
 def test_from_an_issue_to_its_cause_its_commits_and_a_check_of_its_fix(
-    installs, configure, processes, github, tmp_path
+    installs, configure, processes, github, tmp_path, open_folder
 ):
     repository = tmp_path / "pytorch"
-    make_history(repository, {version: python_files(installs[version]) for version in RELEASES})
+    # Dynamo's files alone: git takes most of a minute to store every state of all the others.
+    make_history(repository, {each: python_files(installs[each], "torch/_dynamo") for each in RELEASES})
     configure(
         VERSIONS=f"torch={','.join(RELEASES)}",
         REPOSITORIES=f"torch=file://localhost{repository}",
@@ -81,13 +92,14 @@ def test_from_an_issue_to_its_cause_its_commits_and_a_check_of_its_fix(
     issue = github.open_issue(body, title.removeprefix("# "), repository=TORCH)
     wait_for(lambda: issue.verdicts and "Caused by" in issue.verdict)
     found = requests.get(f"{processes.address}/api/issues/{TORCH}/1", timeout=60).json()["sequel"]
+    [*_, bad] = (cell for cell in plain_cells().values() if cell.packages["torch"] == "2.5.1")
     for key, commit_key, (older, newer) in (
         ("cause", "first_bad_commit", RELEASES[:2]),
         ("fix", "fixed_by_commit", RELEASES[1:]),
     ):
         cause, commit = found[key], found[commit_key]
         assert cause["verified"] and len(cause["definitions"]) <= 10 and cause["patch"] in issue.verdict
-        assert passes_when_patched(installs["2.5.1"], cause["patch"], tmp_path / key)
+        assert passes_when_patched(cause["patch"], open_folder / key, bad)
         assert commit in git(
             repository, "rev-list", f"v{older}..v{newer}", "--", cause["definitions"][0]["file"]
         )
