@@ -1,15 +1,17 @@
 """Times a triage against what a maintainer would run by hand: python -m benchmarks.runner [ISSUE...]
 
-By hand is each distinct trial, once, as a plain `python repro.py`. The triage also repeats its trials with
-other seeds. Environments are prepared first, off the clock, and no compile cache outlives a trial.
+By hand is each distinct trial, once, as a plain `python repro.py` with no compile cache. The triage also
+repeats its trials, and runs its reproducer. Environments are prepared first, off the clock.
 """
 
+import argparse
 import json
 import os
 import subprocess
 import sys
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +29,7 @@ from workers.settings import RunnerSettings
 RELEASES = (
     "2.1.2,2.2.2,2.3.1,2.4.1,2.5.1,2.6.0,2.7.1,2.8.0,2.9.1,2.10.0,2.11.0,2.12.1,2.13.0,2.14.1,2.15.0,2.16.0"
 )
-FLAGS = ["--python", "3.11", "--versions", f"torch={RELEASES}"]
+PYTHON = "3.11"
 COMMAND = [sys.executable, "-m", "bot.cli"]
 EXAMPLES = sorted(map(str, (Path(__file__).parents[1] / "examples").glob("*.md")))
 # Room for a warm process of each release.
@@ -59,19 +61,24 @@ def by_hand(runner: Runner, script: str, trial: Trial) -> float:
     return time.monotonic() - started
 
 
-def from_the_terminal(issue: str) -> tuple[float, Findings]:
+def flags(releases: str) -> list[str]:
+    return ["--python", PYTHON, "--versions", f"torch={releases}"]
+
+
+def from_the_terminal(issue: str, releases: str) -> tuple[float, Findings]:
     started = time.monotonic()
-    done = subprocess.run([*COMMAND, "triage", issue, "--json", *FLAGS], capture_output=True, check=True)
+    done = subprocess.run(
+        [*COMMAND, "triage", issue, "--json", *flags(releases)], capture_output=True, check=True
+    )
     return time.monotonic() - started, Findings.model_validate(json.loads(done.stdout))
 
 
-def on_a_warm_runner(job: Job) -> tuple[float, Findings]:
-    """It takes over the terminal's warm processes, and ends them."""
+def on_a_warm_runner(job: Job, known: Sequence[Trial] = ()) -> tuple[float, Findings]:
+    """It takes over the terminal's warm processes. The `known` trials are not run again."""
     with closing(Runner(RunnerSettings.load(), parks=True)) as runner:
         runner.prepare_for(job.matrix)
-        runner.warm_seconds = 0
         started = time.monotonic()
-        findings = runner.investigate(job, lambda progress: None)
+        findings = runner.investigate(job, lambda progress: None, known)
         return time.monotonic() - started, findings
 
 
@@ -79,6 +86,9 @@ def profile(findings: Findings) -> str:
     """Where the trials' seconds go, on all cores together."""
     spent: Counter[str] = Counter()
     for trial in findings.trials:
+        if trial.observation.reproducer:
+            spent["the reproducer's runs"] += trial.seconds
+            continue
         compiled = trial.observation.compiled.seconds if trial.observation.compiled else 0
         spent["the compiled run of distinct trials" if trial.seed == 0 else "that of their repeats"] += (
             compiled
@@ -87,16 +97,23 @@ def profile(findings: Findings) -> str:
     return ", ".join(f"{what} {seconds:.1f} s" for what, seconds in spent.items())
 
 
-def measure(issue: str) -> None:
-    job = plan(read_issue(load_issue(issue)), default_matrix("cpu", "3.11", [f"torch={RELEASES}"]))
+def measure(issue: str, releases: str) -> None:
+    job = plan(read_issue(load_issue(issue)), default_matrix("cpu", PYTHON, [f"torch={releases}"]))
     assert isinstance(job, Job) and job.snippet, f"{issue} has nothing to run"
-    ways = {"first command": from_the_terminal(issue), "next command": from_the_terminal(issue)}
+    ways = {way: from_the_terminal(issue, releases) for way in ("first command", "next command")}
+    findings = ways["first command"][1]
     ways["warm runner"] = on_a_warm_runner(job)
+    plain_runs = [trial for trial in findings.trials if trial.observation.reproducer]
+    ways["its search alone"] = on_a_warm_runner(job, plain_runs)
     verdicts = {(each.status, each.first_bad, each.fixed_in, each.layer) for _, each in ways.values()}
     assert len(verdicts) == 1, verdicts
-    findings = ways["first command"][1]
-    # A trial that couldn't start, for want of a setting, would cost a maintainer nothing.
-    tried = {(str(t.cell), str(t.override)): t for t in findings.trials if not t.observation.not_run}
+    # A trial that couldn't start, for want of a setting, would cost a maintainer nothing. One of an edited
+    # script is left out too, as the findings don't keep its text.
+    tried = {
+        (str(trial.cell), str(trial.override)): trial
+        for trial in findings.trials
+        if trial.observation.compiled and not (trial.override and trial.override.edit)
+    }
     with closing(Runner(RunnerSettings.load())) as runner:
         hand = sum(by_hand(runner, job.snippet, trial) for trial in tried.values())
     print(f"{Path(issue).name}: {len(findings.trials)} trials, {len(tried)} distinct, {hand:.0f} s by hand")
@@ -105,12 +122,20 @@ def measure(issue: str) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("issues", nargs="*", default=EXAMPLES)
+    parser.add_argument("--releases", default=RELEASES, help="of torch, with commas; all 16 take 50 GB")
+    arguments = parser.parse_args()
     os.environ |= SETTINGS
-    subprocess.run([*COMMAND, "environments", "prepare", *FLAGS], check=True, stdout=subprocess.DEVNULL)
-    with closing(Runner(RunnerSettings.load())) as runner:  # the first command is to find no warm process
-        runner.trials.pool.adopt_all(runner.disk.parked)
-    for issue in sys.argv[1:] or EXAMPLES:
-        measure(issue)
+    subprocess.run(
+        [*COMMAND, "environments", "prepare", *flags(arguments.releases)],
+        check=True,
+        stdout=subprocess.DEVNULL,
+    )
+    for issue in arguments.issues:
+        with closing(Runner(RunnerSettings.load())) as runner:  # the first command is to find no warm process
+            runner.trials.pool.adopt_all(runner.disk.parked)
+        measure(issue, arguments.releases)
 
 
 if __name__ == "__main__":
