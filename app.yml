@@ -12,5 +12,5 @@ default_events:
 default_permissions:
   issues: write # the comment, reactions and labels, and closing where a repository asks for it
   pull_requests: write # the answer to /triage check
-  contents: read # .github/compile-triage.yml; a manifest can't ask for a single file
+  contents: read # .github/compile-triage.yml, and the commits whose tests are run
   metadata: read # a commenter's role; GitHub gives this to every App

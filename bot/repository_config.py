@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal, get_args
 
 import yaml
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -12,6 +13,7 @@ from bot.commands.spelling import nearest
 from bot.writing.labels import PROFILES, ProfileName
 from workers.environments.packages import ALLOWED
 from workers.schema.follow_up import Step
+from workers.schema.project import Project
 from workers.schema.triage import Device, Matrix
 
 PATH = ".github/compile-triage.yml"
@@ -46,6 +48,21 @@ def _listed(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
+def _lines(value: object) -> object:
+    """An entry may have spaces and commas of its own, so only lines part them."""
+    return [line for line in value.splitlines() if line.strip()] if isinstance(value, str) else value
+
+
+def _requirement(text: str) -> str:
+    try:
+        requirement = Requirement(text)
+    except InvalidRequirement:
+        raise ValueError("not a requirement, such as numpy<2") from None
+    if requirement.url:
+        raise ValueError("packages come from the index, and not from an address")
+    return text
+
+
 def _step(name: object) -> str:
     return _one_of(str(name).lower().replace("minimize", "minimise"), get_args(Step))
 
@@ -57,6 +74,8 @@ Package = Annotated[str, AfterValidator(lambda name: _one_of(canonicalize_name(n
 Release = Annotated[str, AfterValidator(lambda version: Version(version).public)]
 Releases = Annotated[list[Release], Field(min_length=1), BeforeValidator(_listed)]
 FollowUpStep = Annotated[Step, BeforeValidator(_step)]
+Entry = Annotated[str, Field(min_length=1, max_length=1000)]
+VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 Python = Literal["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.15"]
 
 
@@ -74,6 +93,12 @@ class RepositoryConfig(BaseModel):
     shadow: bool = False
     close_fixed_after_days: Annotated[int, Field(ge=1, le=3650)] | None = None
     follow_ups: Annotated[list[FollowUpStep], BeforeValidator(_listed)] = USUAL_STEPS
+    watch: Annotated[list[Entry], BeforeValidator(_lines)] = []
+    test_extras: Annotated[list[str], BeforeValidator(_listed)] = []
+    test_requirements: Annotated[
+        list[Annotated[str, AfterValidator(_requirement)]], BeforeValidator(_lines)
+    ] = []
+    test_variables: dict[VariableName, str] = {}
 
     @property
     def holds_back(self) -> bool:
@@ -85,6 +110,15 @@ class RepositoryConfig(BaseModel):
             device=self.device or base.device,
             python=self.python or base.python,
             versions=base.versions | self.versions,
+        )
+
+    def project(self, repository: str) -> Project:
+        """Return the repository's default branch, with what its tests need."""
+        return Project(
+            repository=repository,
+            extras=self.test_extras,
+            requirements=self.test_requirements,
+            variables=self.test_variables,
         )
 
     def label_names(self, default: ProfileName) -> dict[str, str]:

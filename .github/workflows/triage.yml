@@ -38,7 +38,7 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 15
     permissions:
-      contents: read # the configuration file
+      contents: read # the configuration file, and the commits whose tests are run
       issues: read # the issue and its comments
     cache-mode: none
     outputs:
@@ -64,7 +64,7 @@ jobs:
         uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         with:
           name: triage-work-${{ github.run_attempt }}
-          path: ${{ runner.temp }}/triage/work.json
+          path: ${{ runner.temp }}/triage # work.json, and the repository if its tests are to run
           retention-days: 1
 
   # Answers commands and withdraws removed text at once, without waiting for a script.

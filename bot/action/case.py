@@ -17,6 +17,7 @@ from bot.policy.jobs import plan_with_commands, runs_unasked
 from bot.policy.text import ISSUE, current_text, digests_of, issue_digest
 from bot.reading.report import Report
 from workers.schema.follow_up import FollowUpRequest
+from workers.schema.project import Project
 from workers.schema.triage import Findings, Job, Matrix
 
 UNDER_WAY = ("waiting", "queued")
@@ -44,7 +45,8 @@ class IssueCase:
 
     @cached_property
     def planned(self) -> tuple[Report, Job | Findings]:
-        return plan_with_commands(self.discussion.report, self.command_state, self.tracker.matrix)
+        project = self.tracker.config.project(self.tracker.name)
+        return plan_with_commands(self.discussion.report, self.command_state, self.tracker.matrix, project)
 
     @cached_property
     def key(self) -> str:
@@ -99,7 +101,7 @@ class IssueCase:
 
     def note_job(self, job: RecordedJob) -> None:
         report, planned = self.planned
-        job.has_script = isinstance(planned, Job) and bool(planned.snippet)
+        job.has_script = isinstance(planned, Job) and bool(planned.snippet or planned.test)
         job.has_version = bool(report.environment.torch)
         self.record.job = job
         if isinstance(planned, Job) and self.is_approved:
@@ -206,13 +208,20 @@ class IssueCase:
         ]
         return self._scripts_in(self.discussion.read((seen.title, seen.body or ""), comments), commands)
 
+    @property
+    def _bare_project(self) -> Project:
+        """It has none of the settings, as they must change no digest."""
+        return Project(repository=self.tracker.name)
+
     def _scripts_in(self, read: Report, commands: list[AcceptedCommand]) -> str:
-        return _scripts_of(plan_with_commands(read, apply_commands(commands), Matrix())[1])
+        return _scripts_of(
+            plan_with_commands(read, apply_commands(commands), Matrix(), self._bare_project)[1]
+        )
 
     def _key_of(self, read: Report) -> str:
-        report, planned = plan_with_commands(read, self.command_state, Matrix())
+        report, planned = plan_with_commands(read, self.command_state, Matrix(), self._bare_project)
         # Without a script, the comment tells what the report lacks, and so changes with it.
-        has_script = isinstance(planned, Job) and planned.snippet
+        has_script = isinstance(planned, Job) and (planned.snippet or planned.test)
         told = [planned] if has_script or not report.is_compile else [planned, report]
         return digest_of(*(each.model_dump_json(exclude_defaults=True) for each in told))
 
@@ -221,4 +230,5 @@ def _scripts_of(planned: Job | Findings) -> str:
     """Return a digest of the code that a job runs. Only maintainers can add the scripts of `try`."""
     if isinstance(planned, Findings):
         return ""
-    return digest_of(planned.snippet, planned.variables, planned.uncomment, planned.known_failures)
+    code = planned.test.id if planned.test else planned.snippet
+    return digest_of(code, planned.variables, planned.uncomment, planned.known_failures)

@@ -53,6 +53,11 @@ def _ever_shorter(verdict: RecordedVerdict | None) -> Iterator[RecordedVerdict |
     followed = verdict.followed.model_copy(update={"further_trials": []})
     verdict = _without(verdict.model_copy(update={"followed": followed}), "trace")
     yield verdict
+    if verdict.findings.test:  # the test's file is in the repository
+        verdict = verdict.model_copy(
+            update={"findings": verdict.findings.model_copy(update={"script": None})}
+        )
+        yield verdict
     yield _without(verdict, "output")
     yield verdict.bare(is_abridged=True)
 

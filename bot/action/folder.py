@@ -10,30 +10,36 @@ from typing import Literal, TypeVar
 from pydantic import BaseModel, Field
 
 from bot.masking import storable_json
+from workers.environments.repositories import GitSource
 from workers.errors import UnusableInputError
 from workers.schema.follow_up import FollowUpRequest, FollowUpResult
-from workers.schema.sweep import CheckResult
+from workers.schema.sweep import CheckResult, Watch
 from workers.schema.triage import Findings, Job, Matrix
 
 log = logging.getLogger(__name__)
 M = TypeVar("M", bound=BaseModel)
 
 MOST_BYTES = 64 * 2**20  # of one file
+WATCH = 0  # the watched tests' assignment has this number, which no issue has
 
 
 class Assignment(BaseModel):
-    """What `run` is to do for one issue."""
+    """What `run` is to do for one issue, or for the watched tests."""
 
-    kind: Literal["triage", "follow-up", "recheck"]
+    kind: Literal["triage", "follow-up", "recheck", "watch"]
     number: int
     key: str  # `post` drops the result unless the issue still has this key
     job: Job
     findings: Findings | None = None  # the standing verdict, unless this is a triage
+    watch: Watch | None = None
     wishes: FollowUpRequest = FollowUpRequest()
     so_far: FollowUpResult = FollowUpResult()
     heard: int = 0  # how many commands had been heard
     is_cleared: bool = False  # to run on a self-hosted runner
     waits: bool = False  # it isn't cleared, and the runner is known to be self-hosted
+
+    def __str__(self) -> str:
+        return "the watched tests" if self.watch else f"#{self.number}"
 
 
 class ActionWork(BaseModel):
@@ -49,6 +55,7 @@ class RunResult(BaseModel):
     findings: Findings | None = None
     followed: FollowUpResult | None = None
     checked: CheckResult | None = None
+    followed_regressions: dict[int, FollowUpResult] = {}  # by their places in `checked`
     moved_to_cpu: bool = False
     objection: str | None = Field(None, max_length=1000)  # to what the job asked for
     waits: bool = False
@@ -62,10 +69,11 @@ class WorkFolder:
         self._work = path / "work.json"
         self._results = path / "results"
         self.artifacts = path / "artifacts"
+        self.repository = path / "repository.git"
 
     def begin(self, work: ActionWork) -> None:
         """Write the work, and remove what an earlier run left: a self-hosted runner may keep its folders."""
-        for folder in (self._results, self.artifacts):
+        for folder in (self._results, self.artifacts, self.repository):
             remove(folder)
         _write(self._work, work)
 
@@ -76,6 +84,12 @@ class WorkFolder:
         if work is None:
             raise UnusableInputError(f"{self._work} is damaged: `compile-triage action read` writes it again")
         return work
+
+    def git_source(self, name: str) -> GitSource:
+        """Return where `read` has left the repository."""
+        if not self.repository.is_dir():
+            raise UnusableInputError(f"the step `read` left no copy of {name} in its folder: see its log")
+        return GitSource(str(self.repository.absolute()))
 
     def save_result(self, number: int, result: RunResult) -> None:
         _write(self._results / f"{number}.json", result)

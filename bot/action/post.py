@@ -6,11 +6,12 @@ from functools import partial
 
 from bot.action.case import IssueCase
 from bot.action.discussion import load_discussion
-from bot.action.folder import ActionWork, RunResult, WorkFolder, remove
+from bot.action.folder import WATCH, ActionWork, RunResult, WorkFolder, remove
 from bot.action.publish import IssuePublisher
 from bot.action.results import Handover, Intake
 from bot.action.tracker import Tracker, with_retries
 from bot.action.vetting import UnsafeTextError
+from bot.action.watch import Filing
 from bot.action.workflow import WorkflowEvent, add_to_summary
 from bot.policy.sweeps import faults_among, rests_on
 from bot.writing.issue_page import IssuePage, issue_page_of
@@ -30,12 +31,13 @@ def post_results(event: WorkflowEvent, folder: WorkFolder, render: RenderPage, *
     work = folder.work()
     # Which issue is written to is the event's to say. The clock writes only where we have a record.
     numbers = list(dict.fromkeys(work.visits)) if event.is_clock else list(filter(None, [event.number]))
-    if not numbers:
+    is_watching = event.is_clock and not is_under_way and any(each.watch for each in work.assignments)
+    if not (numbers or is_watching):
         print("There is nothing to post.")
         return
     tracker = Tracker(event)
     numbers = numbers[: tracker.settings.recheck_issues]
-    results = {} if is_under_way else _results(folder, numbers)
+    results = {} if is_under_way else _results(folder, [*numbers, WATCH] if is_watching else numbers)
     remove(folder.artifacts)
     failed = []
     for number in numbers:
@@ -47,6 +49,11 @@ def post_results(event: WorkflowEvent, folder: WorkFolder, render: RenderPage, *
             continue
         if intake:
             _report(intake, folder, render)
+    try:
+        if is_watching and WATCH in results:
+            Filing(event, tracker).post(results[WATCH])
+    except (InfrastructureError, UnsafeTextError) as error:
+        failed.append(f"the watched tests: {error}")
     if failed:
         raise InfrastructureError(f"could not post on {'; '.join(failed)}")
 

@@ -9,7 +9,9 @@ from bot.action.case import IssueCase
 from bot.action.discussion import load_discussion
 from bot.action.folder import ActionWork, Assignment, WorkFolder
 from bot.action.record import IssueRecord, RecordedVerdict
+from bot.action.repository import hand_over_repository
 from bot.action.tracker import Tracker, with_retries
+from bot.action.watch import filed_numbers, watch_assignment
 from bot.action.workflow import WorkflowEvent, add_to_summary, set_outputs
 from bot.commands.state import apply_commands, requested_follow_ups
 from bot.github.events import EventIssue
@@ -23,17 +25,21 @@ from workers.schema.triage import Job
 
 def read_event(event: WorkflowEvent, folder: WorkFolder) -> None:
     work, has_answer, stops = ActionWork(), False, False
-    if event.is_clock:
-        work = _read_clock(event, Tracker(event))
+    tracker = Tracker(event) if event.is_clock or event.number else None
+    if tracker and event.is_clock:
+        work = _read_clock(event, tracker)
         has_answer = bool(work.visits) and not work.assignments
-    elif event.number:
-        work, has_answer, stops = with_retries(partial(_read_issue, event.number, event, Tracker(event)))
+    elif tracker and event.number:
+        work, has_answer, stops = with_retries(partial(_read_issue, event.number, event, tracker))
     folder.begin(work)
+    if tracker:
+        hand_over_repository(tracker, work, folder)
     runs = [assignment for assignment in work.assignments if not assignment.waits]
     set_outputs(run=bool(runs), answer=has_answer, stop=stops and not runs)
     for assignment in work.assignments:
         told = "waits for a maintainer" if assignment.waits else "will run"
-        print(f"#{assignment.number}: a {assignment.kind} {told}.")
+        subject = "The watched tests" if assignment.watch else f"#{assignment.number}: a {assignment.kind}"
+        print(f"{subject} {told}.")
     if not work.assignments:
         print("There is nothing to run.")
 
@@ -124,20 +130,26 @@ def _read_clock(event: WorkflowEvent, tracker: Tracker) -> ActionWork:
     _tell_of_mistake(tracker)
     if tracker.config_mistake:
         return work
-    for number in with_retries(partial(_tonights_issues, tracker)):
-        case = with_retries(partial(_recorded_case, number, event, tracker))
-        if case is None:
-            continue
-        if assignment := _recheck(case):
+    filed = with_retries(partial(filed_numbers, tracker)) if tracker.config.watch else []
+    tonight = with_retries(partial(_tonights_issues, tracker, filed))
+    cases = {
+        number: case
+        for number in dict.fromkeys([*tonight, *filed])
+        if (case := with_retries(partial(_recorded_case, number, event, tracker)))
+    }
+    if tracker.config.watch:
+        work.assignments.append(watch_assignment(tracker, [cases[each] for each in filed if each in cases]))
+    for number in (number for number in tonight if number in cases):
+        if assignment := _recheck(cases[number]):
             work.assignments.append(assignment)
-        if assignment or _has_news(case):
+        if assignment or _has_news(cases[number]):
             work.visits.append(number)
     return work
 
 
-def _tonights_issues(tracker: Tracker) -> list[int]:
+def _tonights_issues(tracker: Tracker, filed: list[int]) -> list[int]:
     """Return the issues that may have been reproduced. If they are too many, the nights take turns."""
-    numbers = sorted({issue.number for issue in _labelled_issues(tracker) if issue.comments})
+    numbers = sorted({issue.number for issue in _labelled_issues(tracker) if issue.comments} | {*filed})
     most, day = tracker.settings.recheck_issues, datetime.now(UTC).toordinal()
     start = day * most % len(numbers) if numbers else 0
     chosen = [*numbers[start:], *numbers[:start]][:most]

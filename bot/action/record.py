@@ -18,7 +18,8 @@ from bot.policy.removal import bare_findings, bare_report
 from bot.reading.report import Report
 from bot.writing.comment_context import ClosingState, LatestJob, TextState, Verdict
 from workers.schema.follow_up import FollowUpRequest, FollowUpResult
-from workers.schema.triage import Findings, Job
+from workers.schema.sweep import CommitBoundary
+from workers.schema.triage import Findings, Job, ReportedFailure
 
 log = logging.getLogger(__name__)
 
@@ -96,6 +97,13 @@ class RecordedVerdict(BaseModel):
         return self.model_copy(update=kept | dropped | changes)
 
 
+class FiledFor(BaseModel):
+    """The watched tests whose regression the issue stands for."""
+
+    failures: dict[str, ReportedFailure]  # by test
+    commit: CommitBoundary | None = None
+
+
 class IssueRecord(BaseModel):
     format: Literal[1] = 1
     commands: list[RecordedCommand] = []  # in the order heard
@@ -106,6 +114,7 @@ class IssueRecord(BaseModel):
     closing: ClosingState | None = None
     closes_at: datetime | None = None
     announcement_id: int | None = None
+    filed_for: FiledFor | None = None
 
 
 def with_record(text: str, record: IssueRecord, spare: int = 0) -> str:

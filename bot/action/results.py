@@ -13,6 +13,7 @@ from bot.policy.commands import Notice
 from bot.policy.sweeps import news_notice
 from bot.writing.comment import write_comment
 from workers.follow_ups.steps import skip_reason, unanswered
+from workers.schema.sweep import has_a_repro
 from workers.schema.triage import Findings
 
 log = logging.getLogger(__name__)
@@ -106,7 +107,7 @@ class Intake:
             return
         if verdict.findings_key != assignment.key or case.command_state.muted:
             return
-        if checked.findings.status != "reproduced" or verdict.findings.status != "reproduced":
+        if checked.findings.status != verdict.findings.status or not has_a_repro(verdict.findings):
             log.warning("%s: the recheck is refused, as it would change the status.", case.discussion.source)
             return
         turns = [turn for turn in checked.findings.turns if turn not in verdict.findings.turns]

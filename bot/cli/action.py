@@ -39,7 +39,8 @@ def run_step(folder: Folder) -> None:
     from workers.execution.runner import Runner
     from workers.settings import RunnerSettings
 
-    with closing(Runner(RunnerSettings.load(), keeps_traces=True)) as runner, without_workflow_commands():
+    runner = Runner(RunnerSettings.load(), keeps_traces=True, git_source=files.git_source)
+    with closing(runner), without_workflow_commands():
         AssignmentRunner(runner, files, log_progress).run_all(work)
 
 

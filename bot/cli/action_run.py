@@ -15,7 +15,7 @@ from workers.errors import InfrastructureError, UnusableInputError
 from workers.execution.runner import Runner
 from workers.follow_ups.steps import could_find_something, unanswered
 from workers.schema.follow_up import FollowUp, FollowUpRequest, FollowUpResult
-from workers.schema.sweep import Check, Round
+from workers.schema.sweep import Check, CheckResult, Round
 from workers.schema.triage import Findings, Job, Progress
 
 log = logging.getLogger(__name__)
@@ -36,8 +36,8 @@ class AssignmentRunner:
                 self._run(assignment)
             except Exception as error:  # one issue must not end the night for the others
                 expected = isinstance(error, InfrastructureError)
-                log.error("#%d: %s", assignment.number, storable(str(error)), exc_info=not expected)
-                broken.append(f"#{assignment.number}")
+                log.error("%s: %s", assignment, storable(str(error)), exc_info=not expected)
+                broken.append(str(assignment))
         if broken:
             raise InfrastructureError(f"the work on {', '.join(broken)} broke off: the log above says why")
 
@@ -46,15 +46,17 @@ class AssignmentRunner:
             self._save(assignment, RunResult(waits=True))
             return
         try:
-            if assignment.findings is None:
+            if assignment.watch:
+                self._watch(assignment)
+            elif assignment.findings is None:
                 self._triage(assignment)
             elif assignment.kind == "recheck":
-                self._recheck(assignment)
+                self._save(assignment, RunResult(checked=self._check(assignment)))
             else:
                 followed = self._follow_up(assignment, assignment.job, assignment.findings)
                 self._save(assignment, RunResult(followed=followed))
         except UnusableInputError as error:
-            log.error("#%d: %s", assignment.number, storable(str(error)))
+            log.error("%s: %s", assignment, storable(str(error)))
             if self._folder.result(assignment.number) is None:
                 self._save(assignment, RunResult(objection=str(error)[:1000]))
 
@@ -86,11 +88,20 @@ class AssignmentRunner:
             FollowUp(wishes=request, verdict=findings, so_far=so_far), job, self._show
         )
 
-    def _recheck(self, assignment: Assignment) -> None:
-        check = Check(id=assignment.number, job=assignment.job, findings=assignment.findings)
+    def _watch(self, assignment: Assignment) -> None:
+        checked = self._check(assignment)
+        result = RunResult(checked=checked)
+        self._save(assignment, result)
+        for place, found in enumerate(checked.regressions):
+            result.followed_regressions[place] = self._follow_up(assignment, found.job, found.findings)
+            self._save(assignment, result)
+
+    def _check(self, assignment: Assignment) -> CheckResult:
+        check = Check(
+            id=assignment.number, job=assignment.job, findings=assignment.findings, watch=assignment.watch
+        )
         alone = Round(key="", checks=[check], broken=[], beat_seconds=0)
-        executor = self._sweepers[check.job.matrix.device].executor_for(alone)
-        self._save(assignment, RunResult(checked=run_check(check, executor, self._show)))
+        return run_check(check, self._sweepers[check.job.matrix.device].executor_for(alone), self._show)
 
     def _has_gpu(self) -> bool:
         try:

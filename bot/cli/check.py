@@ -81,13 +81,14 @@ def check(
 
 def _stored_repros(device: str) -> list[tuple[str, bool, "Job", "Findings"]]:
     from bot.cli.admin import open_for_reading
-    from bot.store.sweeps.schedule import standing_repros, steady_baselines
+    from bot.store.sweeps.schedule import is_of_a_test, standing_repros, steady_baselines
     from bot.store.tables import IssueRow, JobRow
     from workers.schema.triage import Findings, Job
 
     stored = []
     with open_for_reading() as database, database() as session:
-        for head, cell in steady_baselines(session, JobRow.id.in_(standing_repros(None).correlate(None))):
+        scripts = standing_repros(None).where(~is_of_a_test())
+        for head, cell in steady_baselines(session, JobRow.id.in_(scripts.correlate(None))):
             if cell.device == device:
                 row, issue = session.get_one(JobRow, head.id), session.get_one(IssueRow, head.issue_id)
                 job = Job.model_validate(row.job)

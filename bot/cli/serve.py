@@ -15,7 +15,7 @@ from bot.cli.processes import (
     runner_environment,
     start_log,
 )
-from workers.link import LinkSettings
+from workers.link import LinkSettings, find_link
 from workers.schema.triage import Device
 from workers.settings import PREFIX, RunnerSettings
 
@@ -106,6 +106,7 @@ def worker(
             environment,
         )
 
+    from workers.daemon.bot_client import BotClient
     from workers.daemon.loop import work
     from workers.daemon.round import Sweeper
     from workers.environments.interpreters import inspect_interpreter
@@ -114,7 +115,12 @@ def worker(
 
     start_log("runner")
     own = inspect_interpreter(interpreter) if interpreter else None
-    runner = Runner(RunnerSettings.load(), own=own, keeps_traces=True)
+    runner = Runner(
+        RunnerSettings.load(),
+        own=own,
+        keeps_traces=True,
+        git_source=lambda name: BotClient(*find_link(settings)).git_source(name),
+    )
     runner.own_alone = bool(own)  # until a job names releases, it needs no disk
     runner.check(settings.device)  # or it would use up the attempts of jobs that another runner could do
     require_shared(settings, "broker_url")

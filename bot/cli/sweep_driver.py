@@ -20,7 +20,7 @@ from bot.store.database import Database
 from bot.store.leases import BEATS_PER_LEASE
 from bot.store.marks import is_paused
 from bot.store.runners import LOCAL
-from bot.store.sweeps.problems import blind_probes, failed_checks
+from bot.store.sweeps.problems import failed_checks, unwatched_tests
 from bot.store.sweeps.schedule import running_sweep
 from bot.store.tables import ChangeRow, IssueRow, RegressionRow, RunnerRow, SweepRow
 from bot.tasks.context import Context
@@ -157,7 +157,7 @@ def _print_account(database: Database, sweep_id: int, unwritten: int) -> None:
                 else f"{row.package} {row.version}"
             )
             lines.append(f"{about}: {row.summary}")
-        lines += [f"{name}: {why}" for name, why in blind_probes(session)]
+        lines += [f"{name}: {why}" for name, why in unwatched_tests(session)]
     lines += [f"{name}: not swept: {row.note}" for name, row in failed]
     if unwritten:
         lines.append(

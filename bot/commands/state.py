@@ -12,6 +12,7 @@ from workers.schema.triage import Device, Matrix, TryRequest
 # All that a report says of its script.
 SCRIPT_FIELDS = (
     "snippet",
+    "test",
     "repairs",
     "undefined_names",
     "tensors",

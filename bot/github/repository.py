@@ -77,13 +77,15 @@ class RemoteRepository:
             self._requester.requestJsonAndCheck("POST", f"{self._path}/issues", input=fields)[1]
         )
 
-    def our_issue(self, key: str) -> EventIssue | None:
-        """The one that the App filed with this marker."""
+    def our_issues(self) -> Iterator[EventIssue]:
+        """Return those that we filed, newest first."""
         query = {"state": "all", "creator": self._our_login()}
         listed = map(EventIssue.model_validate, pages(self._requester, f"{self._path}/issues", query))
-        return next(
-            (issue for issue in listed if key_of(issue) == key and issue.author == query["creator"]), None
-        )
+        return (issue for issue in listed if issue.author == query["creator"] and issue.pull_request is None)
+
+    def our_issue(self, key: str) -> EventIssue | None:
+        """Return the one that we filed with this marker."""
+        return next((issue for issue in self.our_issues() if key_of(issue) == key), None)
 
     def thread(self, number: int, before_write: Callable[[], None] = lambda: None) -> IssueThread:
         return IssueThread(self._repository.get_issue(number), self._our_login, before_write)

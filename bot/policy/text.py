@@ -72,7 +72,7 @@ def quoted_lines(report: Report, job: Job | None) -> set[str]:
 
 
 def _what_runs(report: Report) -> tuple[object, ...]:
-    return report.snippet, report.variables, report.failure, report.environment
+    return report.snippet, report.test, report.variables, report.failure, report.environment
 
 
 def _lines(report: Report) -> Iterator[str]:

@@ -7,6 +7,7 @@ from bot.reading.environment import merge, read_commit, read_environment
 from bot.reading.failure import is_intermittent, read_failure, read_further_errors
 from bot.reading.links import ANY_SCRIPT_LINK, links_to_fetch
 from bot.reading.mentions import installed_packages, named_packages, packages_under_the_compiler, shown_output
+from bot.reading.named_test import named_test
 from bot.reading.posts import ParsedPost, parse_post, take_script, without_idle_code
 from bot.reading.report import Issue, Report
 from bot.reading.shapes import described_tensors
@@ -93,6 +94,7 @@ def read_issue(issue: Issue) -> Report:
         snippet=script.code if script else None,
         earlier_snippets=[each.code for each in earlier if each.is_repro][:MOST_EARLIER_SCRIPTS],
         is_script=issue.is_script,
+        test=None if issue.is_script else named_test("\n".join([title, *(post.text for post in written)])),
         title="" if environment.torch or environment.date else title,
         repairs=script.repairs if script else [],
         undefined_names=script.undefined_names if script else [],

@@ -22,6 +22,7 @@ class Report(BaseModel):
     environment: ReportedEnvironment = ReportedEnvironment()
     torch_commit: str | None = None  # where torch was built from source
     snippet: str | None = None  # repaired
+    test: str | None = None  # the pytest id that it names
     title: str = ""  # only where the issue gives no version and no date, as it may then name the failure
     earlier_snippets: list[str] = []  # that a reply has corrected, the latest first
     is_script: bool = False  # it was given as a file, with no words

@@ -10,7 +10,7 @@ from bot.store.follow_ups import follow_up_state_of
 from bot.store.jobs import latest_job, verdict_job
 from bot.store.tables import IssueRow, JobRow
 from bot.writing.comment_context import CommentContext, LatestJob, Verdict
-from workers.schema.triage import Findings, Job
+from workers.schema.triage import Findings
 from workers.verdict import gate
 
 
@@ -53,6 +53,6 @@ def _as_told(row: JobRow) -> LatestJob:
         state=row.state,
         failures=row.failures,
         objection=row.note if row.unusable else None,
-        has_script=bool(row.job and Job.model_validate(row.job).snippet),
+        has_script=bool(row.job and (row.job.get("snippet") or row.job.get("test"))),
         has_version=bool(Report.model_validate(row.report).environment.torch),
     )

@@ -22,6 +22,7 @@ from bot.store.overview import failed_jobs
 from bot.store.pull_request_tables import PullCheckRow, PullRequestRow, drop_pull_checks, request_comments
 from bot.store.repositories import find_repository
 from bot.store.runners import digest_of
+from bot.store.sweeps.watching import forget_watched_tests
 from bot.store.tables import (
     NAMELESS,
     CommandRow,
@@ -184,6 +185,7 @@ def _drop_missing(session: Session, before: datetime) -> int:
     missing = (IssueRow.missing_since < before) | (RepositoryRow.missing_since < before)
     ids = session.scalars(select(IssueRow.id).join(RepositoryRow).where(missing).limit(BATCH)).all()
     erase_issues(session, IssueRow.id.in_(ids))
+    forget_watched_tests(session, RepositoryRow.missing_since < before)
     return len(ids)
 
 

@@ -14,7 +14,7 @@ from bot.store.pull_request_tables import PullCheckRow, PullNoticeRow, PullReque
 from bot.store.queue import Priority, jobs_in_turn
 from bot.store.runners import live_runners
 from bot.store.sweeps.rounds import ROUND_SIZE, issue_check
-from bot.store.sweeps.schedule import standing_repros, steady_baselines
+from bot.store.sweeps.schedule import is_of_a_test, standing_repros, steady_baselines
 from bot.store.tables import IssueRow, JobRow, RepositoryRow
 from bot.store.work import insert, update_if
 from bot.writing.checks import CheckedIssue
@@ -56,7 +56,7 @@ def queue_checks(session: Session, row: PullRequestRow, settings: ServerSettings
     """Of each script whose issue may be named there. A device that has no runner is not waited for."""
     session.execute(delete(PullCheckRow).filter_by(pull_request_id=row.id))
     live = {runner.device for runner in live_runners(session, settings)}
-    repros = standing_repros(settings).where(nameable_on(row, settings))
+    repros = standing_repros(settings).where(nameable_on(row, settings), ~is_of_a_test())
     baselines = steady_baselines(session, JobRow.id.in_(repros.correlate(None)))
     for job, cell in sorted(baselines, key=lambda each: each[1].model_dump_json()):
         state = "failed" if live and cell.device not in live else "queued"

@@ -10,7 +10,7 @@ from bot.store.columns import after, now
 from bot.store.commands import accepted_commands_in, commands_of
 from bot.store.queue import NEVER
 from bot.store.summaries import summarise
-from bot.store.tables import NAMELESS, FormerNameRow, IssueRow, RepositoryRow
+from bot.store.tables import NAMELESS, CheckRow, FormerNameRow, IssueRow, RegressionRow, RepositoryRow
 from bot.store.work import insert
 
 CONFIRM_TICKS = 30  # five minutes, by default
@@ -73,6 +73,11 @@ def is_served(settings: ServerSettings) -> ColumnElement[bool]:
     return or_(false(), *owned)
 
 
+def has_watch_list() -> ColumnElement[bool]:
+    first: ColumnElement[str] = RepositoryRow.config["watch"][0].as_string()
+    return first.is_not(None)
+
+
 def is_public(settings: ServerSettings) -> ColumnElement[bool]:
     """GitHub has lately said that it is public and has the App, and the bot isn't to keep quiet there."""
     lasts = MISSED_CONFIRMATIONS * CONFIRM_TICKS * settings.retry_seconds + settings.task_lease_seconds
@@ -94,7 +99,9 @@ def merge_repositories(session: Session, kept: RepositoryRow, other: RepositoryR
         survivor.repository = kept
         session.flush()
         summarise(session, survivor.id)
-    session.execute(update(FormerNameRow).filter_by(repository_id=other.id).values(repository_id=kept.id))
+    for table in (FormerNameRow, RegressionRow):
+        session.execute(update(table).filter_by(repository_id=other.id).values(repository_id=kept.id))
+    session.execute(delete(CheckRow).filter_by(repository_id=other.id))
     session.merge(FormerNameRow(key=other.key, repository_id=kept.id))
     session.delete(other)
     session.flush()

@@ -338,7 +338,7 @@ class SweepRow(Numbered):
     matrix: Mapped[Any] = mapped_column(StorableJSON)  # of whoever began it
     deadline: Mapped[datetime] = mapped_column(UtcDateTime)
     finished_at: Mapped[datetime | None] = mapped_column(UtcDateTime)
-    repros: Mapped[int] = mapped_column(default=0)  # issues and probes that it set out to check
+    repros: Mapped[int] = mapped_column(default=0)  # the checks that it set out to make
     checked: Mapped[int] = mapped_column(default=0)  # so far; the rest go first next time
     trials: Mapped[int] = mapped_column(default=0)
     versions: Mapped[list[str]] = mapped_column(
@@ -347,12 +347,13 @@ class SweepRow(Numbered):
 
 
 class CheckRow(Work):
-    """A repro that sweeps look after: an issue's, or a probe of our own. Each sweep queues it anew."""
+    """What each sweep queues anew: an issue's repro, a repository's watched tests, or a probe of our own."""
 
     __tablename__ = "checks"
     __table_args__ = (FRESH_IDS,)
 
     issue_id: Mapped[int | None] = mapped_column(ForeignKey("issues.id", ondelete="CASCADE"), unique=True)
+    repository_id: Mapped[int | None] = mapped_column(ForeignKey("repositories.id"), index=True, unique=True)
     probe: Mapped[str | None] = mapped_column(String(200), unique=True)
     job_id: Mapped[int | None]  # whose findings are being brought up to date
     device: Mapped[Device] = mapped_column(String(20))
@@ -362,7 +363,7 @@ class CheckRow(Work):
     state: Mapped[CheckState] = mapped_column(String(20), default="idle", index=True)
     claim_key: Mapped[str | None] = mapped_column(String(100))
     token: Mapped[str | None] = mapped_column(String(100))
-    watch: Mapped[Any | None] = mapped_column(OptionalJSON, deferred=True)  # what is known of a probe
+    watch: Mapped[Any | None] = mapped_column(OptionalJSON, deferred=True)  # a WatchState
     trials: Mapped[Any] = mapped_column(
         StorableJSON, default=dict, deferred=True
     )  # of a check that hasn't ended
@@ -387,16 +388,16 @@ class ChangeRow(Numbered):
 
 
 class RegressionRow(ControlWork):
-    """One cause for which probes began to fail. Its work is to file the issue."""
+    """One cause for which watched tests began to fail. Its work is to file the issue."""
 
     __tablename__ = "regressions"
     __table_args__ = (FRESH_IDS,)
 
     change_id: Mapped[int | None] = mapped_column(ForeignKey("changes.id", ondelete="SET NULL"))
-    repository: Mapped[str] = mapped_column(String(200))
+    repository: Mapped[str] = mapped_column(String(200))  # where it is filed
+    repository_id: Mapped[int | None] = mapped_column(ForeignKey("repositories.id"))  # None for the probes'
     state: Mapped[FilingState] = mapped_column(String(20), default="pending", index=True)
-    probes: Mapped[list[str]] = mapped_column(StorableJSON)
-    regression: Mapped[Any] = mapped_column(StorableJSON)  # the first probe's job and findings
+    regression: Mapped[Any] = mapped_column(StorableJSON)
 
 
 class TokenRow(Row):

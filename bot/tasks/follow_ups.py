@@ -6,6 +6,7 @@ from sqlalchemy import exists, select
 from sqlalchemy.orm import Session
 
 from bot.commands.state import apply_commands, requested_follow_ups
+from bot.policy.watch import follow_ups_of_a_filed_issue
 from bot.repository_config import RepositoryConfig
 from bot.settings import ServerSettings
 from bot.store.commands import accepted_commands_in, commands_of
@@ -14,7 +15,7 @@ from bot.store.follow_ups import follow_up_result_of, last_follow_up, last_heard
 from bot.store.issues import request_publishing
 from bot.store.jobs import finish, verdict_job
 from bot.store.queue import Priority
-from bot.store.tables import IssueRow, JobRow
+from bot.store.tables import ChangeRow, IssueRow, JobRow
 from bot.store.work import update_if
 from bot.tasks.context import Context
 from bot.tasks.dispatch import wake
@@ -68,6 +69,8 @@ def _owed(session: Session, issue_id: int, settings: ServerSettings) -> PendingF
         return None
     asked = requested_follow_ups(accepted_commands, last_heard(session, verdict))
     usual = RepositoryConfig.model_validate(issue.repository.config or {}).follow_ups
+    if session.scalar(select(exists().where(ChangeRow.issue_id == issue_id, ChangeRow.kind == "regression"))):
+        usual = follow_ups_of_a_filed_issue(usual)
     unasked = [] if last_follow_up(session, verdict) else usual
     findings = Findings.model_validate(verdict.findings)
     relatives = []

@@ -6,6 +6,7 @@ from bot.github.events import InstallationEvent, RepositoryEvent
 from bot.store.duplicates import withdraw_mentions
 from bot.store.maintenance import erase_issues, flush_log
 from bot.store.repositories import add_repository, holder_of, known_repository, release_name
+from bot.store.sweeps.watching import forget_watched_tests
 from bot.store.tables import NAMELESS, IssueRow, RepositoryRow
 from bot.store.work import update_if
 from bot.tasks.context import Context
@@ -95,6 +96,7 @@ def _erase(context: Context, row: RepositoryRow) -> None:
             withdraw_mentions(session, current)
             release_name(session, current)
             erase_issues(session, IssueRow.repository_id == row.id)
+            forget_watched_tests(session, RepositoryRow.id == row.id)
     flush_log(context.database)
 
 

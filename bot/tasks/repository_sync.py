@@ -15,7 +15,14 @@ from bot.settings import ServerSettings
 from bot.store.columns import after, now
 from bot.store.duplicates import withdraw_mentions
 from bot.store.issues import request_publishing
-from bot.store.repositories import holder_of, known_repository, merge_repositories, release_name, rename
+from bot.store.repositories import (
+    has_watch_list,
+    holder_of,
+    known_repository,
+    merge_repositories,
+    release_name,
+    rename,
+)
 from bot.store.tables import IssueRow, RepositoryRow
 from bot.store.work import update_if
 from bot.tasks.context import Context, GitHubContext
@@ -129,7 +136,7 @@ def _is_refusal(error: GitHubError) -> bool:
 def is_in_use() -> ColumnElement[bool]:
     ours = IssueRow.taken_up_at.is_not(None) | IssueRow.deferred
     has_issues = exists().where(IssueRow.repository_id == RepositoryRow.id, ours)
-    return has_issues | RepositoryRow.config_mistake.is_not(None)
+    return has_issues | has_watch_list() | RepositoryRow.config_mistake.is_not(None)
 
 
 def confirm_task(context: Context, repository_id: int | None = None) -> None:

@@ -25,6 +25,7 @@ from bot.store.sweeps.rounds import RoundLeases, has_queued_checks
 from bot.store.sweeps.schedule import running_sweep
 from bot.store.tables import CheckRow, JobRow
 from bot.tasks.dispatch import ANSWER, PUBLISH, SWEEP, Send, TaskCall, wake
+from bot.web.git_relay import git_routes
 from bot.web.request import NO_CONTENT, NUMBER, read_message
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.protocol import AttemptFailure, ClaimRequest, Heartbeat, Presence, PresenceReply
@@ -201,6 +202,7 @@ class RunnerRoutes:
         routes.post("/presence")(self.presence)
         for kind in (JobRoutes, RoundRoutes, PullRoundRoutes):
             routes.register_blueprint(kind(self._settings, self._database, self._send).blueprint())
+        routes.register_blueprint(git_routes(self._settings, self._database))
         return routes
 
     def check_token(self) -> None:

@@ -6,6 +6,7 @@ from bot.reading.report import Report
 from bot.writing.cause import cause_lines
 from bot.writing.follow_ups import CODE_LENGTH
 from bot.writing.markdown import block, folded, span
+from bot.writing.project import command_of
 from bot.writing.tables import release_tables
 from bot.writing.verdict import LAYERS, symptom_of, verdict
 from bot.writing.workarounds import workaround_title
@@ -48,7 +49,7 @@ def upstream_draft(
         ),
         f"First reported in {public_name}." if public_name else "",
         f"With {span(variables, 1000)}:" if variables else "",
-        block(followed.minimal or findings.script or "", CODE_LENGTH, "python"),
+        _repro(findings, followed),
         "The tables are of the reported script, of which this is the minimal form."
         if followed.minimal
         else "",
@@ -63,6 +64,17 @@ def upstream_draft(
         block(_versions(cell), 1000),
     ]
     return UpstreamDraft(title=_title(findings, cell), body="\n\n".join(filter(None, parts)) + "\n")
+
+
+def _repro(findings: Findings, followed: FollowUpResult) -> str:
+    test = findings.test
+    if test is None:
+        return block(followed.minimal or findings.script or "", CODE_LENGTH, "python")
+    project = test.project
+    where = (
+        f"{span(project.repository)} at {span(project.commit or '')}" if project.repository else "the project"
+    )
+    return f"In a checkout of {where}:\n\n{block(command_of(test), CODE_LENGTH, 'shell')}"
 
 
 def draft_fold(draft: UpstreamDraft, findings: Findings, *, is_public: bool) -> str:

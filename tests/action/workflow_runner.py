@@ -137,9 +137,10 @@ class LocalWorkflow:
                 return {"cache-hit": "true"}
             case "actions/download-artifact":
                 source, target = self.artifacts[given["artifact-ids"]], Path(given["path"])
-                target.mkdir(exist_ok=True)
-                for path in source.iterdir() if source.is_dir() else [source]:
-                    shutil.copy(path, target)
+                # An artifact holds files alone, without empty folders or permissions.
+                for path in filter(Path.is_file, source.rglob("*")):
+                    (target / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(path, target / path.relative_to(source))
         return {}
 
     def _shell(self, job, step, contexts, variables):

@@ -1,6 +1,7 @@
 import pytest
 
 from bot.repository_config import MAX_BYTES, ConfigError, RepositoryConfig, parse_config
+from workers.schema.project import Project
 from workers.schema.triage import Matrix
 
 FULL = b"""\xef\xbb\xbf# Ours\r
@@ -15,6 +16,13 @@ python: 3.10
 device: CUDA
 unasked: maintainers
 shadow: yes
+watch: |
+  tests/test_a.py::test_b[1, 2]
+
+  train.py --steps 2
+test_extras: test, docs
+test_requirements: numpy>=1.20,<2
+test_variables: {RUN_SLOW: 1}
 """
 
 
@@ -27,6 +35,13 @@ def test_every_key_as_people_write_it():
     assert (names["compile"], names["regression"]) == ("oncall: pt2", "kind: regression")
     assert "workaround" not in names
     assert (config.unasked, config.shadow) == ("maintainers", True)
+    assert config.watch == ["tests/test_a.py::test_b[1, 2]", "train.py --steps 2"]
+    assert config.project("Acme/models") == Project(
+        repository="Acme/models",
+        extras=["test", "docs"],
+        requirements=["numpy>=1.20,<2"],
+        variables={"RUN_SLOW": "1"},
+    )
     assert RepositoryConfig.model_validate(config.model_dump(mode="json", exclude_defaults=True)) == config
 
 
@@ -48,6 +63,9 @@ def test_an_empty_file_changes_nothing(content):
         (b"labels: pytorch", "line 1: labels: Input should be a valid dictionary"),
         (b"versions:\n  torch:\n    - 2.5.1\n    - latest\n", "line 4: versions.torch: Invalid version"),
         (b"versions:\n  leftpad: [1.0]\n", "line 2: versions.leftpad: not one of torch"),
+        (b"watch:\n- tests\n- {a: b}\n", "line 3: watch: Input should be a valid string"),
+        (b"test_requirements: [-r dev.txt]\n", "line 1: test_requirements: not a requirement"),
+        (b"test_requirements: [a @ https://example.com/a.whl]", "line 1: test_requirements: packages come"),
         (b"shadow: perhaps\ndevice: tpu\n", "line 1: shadow: "),
         (b"device: cpu\ndevice: cuda\n", "line 2: device is given twice"),
         (b"device: cpu\nversions:\n\ttorch: 2.5.1\n", "line 3: not valid YAML"),

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from bot.cli.processes import command_line
+from testkit.git_repository import GitRepository
 from testkit.processes import ROOT, child_running, read_proc, wait_until
 from testkit.samples import REPOSITORY, SECRET
 from tests.server.browser import texts
@@ -87,3 +88,17 @@ def test_serve_alone_and_a_sweep_with_it_and_without(configure, processes, githu
     assert processes.start_command("sweep").wait(PATIENCE_SECONDS) == 0
     assert "Sweep 2: 1 of 1 repros checked, in 0 trials." in processes.log()
     assert github.writes == []
+
+
+def test_a_night_on_which_a_private_repositorys_tests_pass(configure, processes, github, tmp_path):
+    origin = GitRepository(tmp_path / "origin")
+    check = "assert torch.compile(torch.sum, backend='eager')(torch.ones(2))"
+    test = f"import torch\n\ndef test_sum():\n    {check}\n"
+    origin.commit({"tests/test_sum.py": f"{test}\ndef test_old():\n    raise KeyError\n"})
+    github.id_of(REPOSITORY)
+    github.private.add(REPOSITORY)
+    github.clones[REPOSITORY], github.configs[REPOSITORY] = origin.folder, "watch: tests"
+    configure(VERSIONS="torch=2.6.0")
+    assert processes.start_command("sweep").wait(PATIENCE_SECONDS) == 0
+    assert "1 of 1 repros checked, in 1 trials" in processes.log() and github.writes == []
+    assert "test_old, not watched" in processes.log() and "test_sum, not" not in processes.log()

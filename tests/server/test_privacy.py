@@ -42,7 +42,7 @@ def fill(bot, github):
         session.add(ChangeRow(id=1, kind="fixed", issue_id=1, summary="fixed in 2.6.0", **place))
         session.add(ChangeRow(id=2, kind="regression", summary="launch fails", **place))
         session.flush()
-        session.add(RegressionRow(change_id=2, repository=SECRET, probes=[], regression={}))
+        session.add(RegressionRow(change_id=2, repository=SECRET, regression={}))
 
 
 @pytest.fixture

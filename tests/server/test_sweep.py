@@ -302,7 +302,7 @@ def test_the_operator_hears_of_a_probe_that_has_never_passed(make_bot, index, mo
     for _ in range(2):
         assert swept(bot, index) == []
         assert told(bot) == {
-            f"{name}, has never passed": "torch 2.5.1: Unsupported"
+            f"probe: {name}, not watched": "torch 2.5.1: Unsupported, also on all that came before"
             for name in ("family a", "template b, remedied")
         }
     assert (swept(bot, index, "2.6.0+"), told(bot)) == ([], {})

@@ -12,16 +12,31 @@ from sqlalchemy import MetaData, create_engine, func, select
 
 from bot.store.database import connect, sqlite_url
 from bot.store.runners import name_of_token
-from bot.store.tables import IssueRow, JobRow
+from bot.store.sweeps import rounds, schedule
+from bot.store.tables import CheckRow, IssueRow, JobRow, RegressionRow
 from bot.tasks.dispatch import CONFIRM, REREAD
+from testkit.fake_executor import error, failing, passing
 from testkit.github_world import Issue, Post
-from testkit.samples import REPOSITORY, VERDICT
-from tests.server.test_sweep import swept
+from testkit.samples import REPOSITORY, SCRIPT, VERDICT
+from tests.server.test_sweep import swept, told
 from tests.sweep.releases import Index
 
 HOME = Path(__file__).parent / "homes" / "0.1.0"
 HELD = json.loads(Path(f"{HOME}.json").read_text())
 STATUSES = ["reproduced", "reproduced", "retracted", "needs-repro", "reproduced"]
+# As that release wrote them: a probe that has passed, one that never has, and a regression that waits.
+PROBE_ROWS = """
+INSERT INTO checks (created_at, state, attempt, failures, probe, device, environment, checked_at, watch,
+    trials)
+SELECT datetime('now'), 'idle', 1, 0, column1, 'cpu', 'probes', datetime('now'), column2, '{}' FROM (VALUES
+    ('family a', '{"good": {"python": "3.11", "device": "cpu", "packages": {"torch": "2.4.1"}}, "start": null,
+        "hindrance": null, "seen": {"torch": ["2.5.1"]}, "reported": []}'),
+    ('family c', '{"good": null, "start": null, "hindrance": "torch 2.4.1: KeyError"}'));
+INSERT INTO regressions (created_at, state, due_at, attempt, failures, unfinished, repository, probes,
+    regression)
+SELECT datetime('now'), 'pending', datetime('now'), 0, 0, 0, 'Acme/models', '["family a", "family b"]',
+    json_object('job', json(job), 'findings', json(findings)) FROM jobs WHERE id = 1;
+"""
 
 
 def copy_to_postgres(source_url, url):
@@ -44,8 +59,13 @@ def copy_to_postgres(source_url, url):
                 )
 
 
+@pytest.fixture
+def more_rows():
+    return ""
+
+
 @pytest.fixture(params=["sqlite", "postgresql"])
-def database(request, tmp_path, postgres, github):
+def database(request, tmp_path, postgres, github, more_rows):
     for fields in HELD["issues"]:
         issue = Issue(**fields | {"comments": [Post(**each) for each in fields["comments"]]})
         issue.labels = list(issue.labels)
@@ -58,6 +78,7 @@ def database(request, tmp_path, postgres, github):
         old.executescript(Path(f"{HOME}.sql").read_text().replace('"output": "', '"output": "\\u0000'))
         with old:  # or a night has been missed since the home was made, and a sweep begins
             old.execute("UPDATE marks SET at = datetime('now') WHERE name = 'swept'")
+        old.executescript(more_rows)
     url = sqlite_url(tmp_path / "old.db")
     if request.param == "postgresql":
         copy_to_postgres(url, url := postgres.new_database())
@@ -83,6 +104,27 @@ def test_it_opens_with_every_verdict_mute_token_and_sweep(bot, github):
     swept(bot, Index("2.4.1+ 2.5.1x 2.5.2x"), "2.6.0+")
     fixed = [issue.source for issue in github.issues.values() if "fixed in 2.6.0" in issue.verdict]
     assert fixed == [f"{REPOSITORY}#1", f"{REPOSITORY}#5", "Acme/secret#1"]
+
+
+@pytest.mark.parametrize("more_rows", [PROBE_ROWS], ids=["probes"])
+def test_its_probes_keep_their_state_and_their_regression_is_filed_once(make_bot, github, monkeypatch):
+    for module in (schedule, rounds):
+        monkeypatch.setattr(module, "probes", lambda device: dict.fromkeys(["family a", "family b"], SCRIPT))
+    bot = make_bot(SWEEP_TRACKER=REPOSITORY)
+    assert told(bot)["probe: family c, not watched"] == "torch 2.4.1: KeyError"
+    bot.tick_later()
+    issue = github.issues[REPOSITORY, 6]
+    assert "`family a`\n- `family b`" in issue.body and VERDICT in issue.verdict
+
+    index = Index("2.4.1+ 2.5.1x 2.5.2x")
+    failure = bot.row(RegressionRow).regression["failures"]["family a"]
+    known = failing(error(chain=[failure["type"]], message=failure["message"]))
+    index.behave = lambda each: known if index.by_mark(each).compiled.error else passing()
+    swept(bot, index)
+    assert len(bot.rows(RegressionRow)) == 1
+    with bot.database() as session:
+        state = session.scalar(select(CheckRow.watch).filter_by(probe="family a"))
+    assert state["good"]["packages"] == {"torch": "2.4.1"}
 
 
 def test_its_private_repository_is_not_taken_for_a_new_one_of_that_name(bot, github):

@@ -6,6 +6,7 @@ from http import HTTPStatus
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
+from workers.environments.repositories import GitSource
 from workers.errors import InfrastructureError
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.protocol import AttemptFailure, Claim, ClaimRequest, Heartbeat, Presence, PresenceReply
@@ -58,6 +59,12 @@ class BotClient:
     def claim_round(self, presence: Presence) -> Round | None:
         content = self._claim("pull-rounds", presence) or self._claim("rounds", presence)
         return Round.model_validate_json(content) if content else None
+
+    def git_source(self, name: str) -> GitSource:
+        """Return where to fetch a repository. The bot relays it while we hold work that needs it."""
+        # As for our own requests, a proxy that is meant for the package index must not see the token.
+        settings = ("http.extraHeader", f"Authorization: Bearer {self._token}"), ("http.proxy", "")
+        return GitSource(f"{self._address}/runner/git/{name}", settings)
 
     def beat(self, held: Held, step: str | None) -> None:
         self._report(held, "beat", Heartbeat(step=step))

@@ -12,8 +12,9 @@ from workers.search.resume import resume
 from workers.search.trials import TrialPool
 from workers.sweep.changes import PullRequestCheck
 from workers.sweep.executor import SweepExecutor, SweepRunner
-from workers.sweep.probe_history import ProbeRecheck
-from workers.sweep.recheck import recheck
+from workers.sweep.recheck import recheck, with_fix_in_the_repository
+from workers.sweep.suites import CheckTrials
+from workers.sweep.watch import Night
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +39,14 @@ class Sweeper:
 
 
 def run_check(check: Check, executor: SweepExecutor, on_progress: OnProgress) -> CheckResult:
-    known = [*(check.findings.trials if check.findings else []), *check.known]
-    with TrialPool(executor, on_progress, known) as pool:
-        if check.findings:
-            return recheck(check.job, check.findings, pool, executor)
-        return ProbeRecheck(check.job, check.watch, pool, executor).run()
+    trials = CheckTrials(executor, on_progress, check.known)
+    if check.watch:
+        return Night(check.job, check.watch, trials).run()
+    assert check.findings
+    own = [trial for trial in check.known if not CheckTrials.has_label(trial)]
+    with TrialPool(executor, on_progress, [*check.findings.trials, *own]) as pool:
+        checked = recheck(check.job, check.findings, pool, executor)
+    return with_fix_in_the_repository(checked, check.job, check.findings, trials)
 
 
 def run_pull_check(

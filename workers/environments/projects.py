@@ -23,11 +23,12 @@ from workers.environments.launching import digest_of, launch_of, with_file
 from workers.environments.packages import LIBRARIES
 from workers.environments.project_files import copy_checkout, path_in
 from workers.environments.project_wheels import ProjectWheels, installed_for
+from workers.environments.repositories import Repositories
 from workers.environments.requirements import needs_of, version_or_none
 from workers.environments.wheels import PublicWheels
 from workers.errors import UnusableInputError
 from workers.schema.project import Project, ProjectTest
-from workers.schema.triage import Activity, Cell, Job
+from workers.schema.triage import Activity, Cell, Findings, Job
 
 log = logging.getLogger(__name__)
 
@@ -79,8 +80,8 @@ class OpenProject:
 
 
 class Projects:
-    def __init__(self, disk: CacheDir, wheels: PublicWheels) -> None:
-        self._disk, self._wheels = disk, wheels
+    def __init__(self, disk: CacheDir, wheels: PublicWheels, repositories: Repositories) -> None:
+        self._disk, self._wheels, self.repositories = disk, wheels, repositories
         self._copies: dict[str, Path] = {}
         self._kept = ExitStack()
         self._told: set[str] = set()
@@ -117,10 +118,15 @@ class Projects:
         """Return the job with what its test's files say. Raises UnusableInputError."""
         if job.test is None or job.snippet is not None:
             return job
-        with self._folder_of(job.test.project) as root:
+        project = job.test.project
+        if project.repository and not project.commit:
+            project = project.model_copy(
+                update={"commit": self.repositories.mirror(project.repository).head()}
+            )
+        with self._folder_of(project) as root:
             launch, text = launch_of(job.test.id, root)
             declared = read_declarations(root)
-            needs = needs_of(root, declared, job.test.project)
+            needs = needs_of(root, declared, project)
             package_folders = _package_folders(root, declared)
         self._tell_once(needs.left_out)
         required = {requirement.name for requirement in needs.all}
@@ -130,8 +136,16 @@ class Projects:
             "pythons": _specifiers(declared.pythons),
             "package_folders": package_folders,
         }
-        test = job.test.model_copy(update={"launch": launch.model_copy(update=facts)})
+        test = job.test.model_copy(update={"project": project, "launch": launch.model_copy(update=facts)})
         return job.model_copy(update={"snippet": text, "test": test})
+
+    def as_run_for(self, job: Job, findings: Findings) -> Job:
+        """Return the job with its test as the verdict had it, however far the repository has moved since."""
+        if findings.test is None:
+            return job
+        with self._folder_of(findings.test.project) as root:
+            text = with_file(findings.test.launch, root)[1]
+        return job.model_copy(update={"snippet": text, "test": findings.test})
 
     def narrowed(self, job: Job, test_id: str) -> Job:
         """Return the job for one of the tests that a completed job selects, with the same options."""
@@ -165,9 +179,13 @@ class Projects:
 
     @contextmanager
     def _folder_of(self, project: Project) -> Iterator[Path]:
-        if project.folder not in self._copies:
+        if project.repository and project.commit:
+            with self.repositories.mirror(project.repository).checkout(project.commit) as folder:
+                yield folder
+        elif project.folder in self._copies:
+            yield self._copies[project.folder]
+        else:
             raise UnusableInputError("this runner was not given the project's checkout")
-        yield self._copies[project.folder]
 
     def _tell_once(self, left_out: list[str]) -> None:
         with self._lock:

@@ -5,7 +5,7 @@ import hashlib
 import shutil
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from workers.environments.cache_dir import CacheDir, locked
 from workers.environments.checkouts import kept_checkout, write_files
 from workers.environments.disk_usage import size_of
 from workers.environments.downloads import DownloadError, retried
+from workers.environments.installer import UninstallableError
 from workers.environments.mirror import MAIN, GitError, Mirror
 from workers.errors import InfrastructureError, UnusableInputError
 
@@ -52,14 +53,20 @@ class ProjectMirror(Mirror):
 
     @contextmanager
     def checkout(self, commit: str) -> Iterator[Path]:
-        """Yield a folder with the commit's files. Raises UninstallableError."""
+        """Yield a folder with the commit's files. Raises UnusableInputError if they are too many."""
 
         def fill(folder: Path) -> None:
+            self.provide(commit)
             with self.archive(commit) as archive:
                 write_files(archive, folder)
 
-        self.provide(commit)
-        with kept_checkout(self.disk, f"{self._folder.stem}-{commit}", fill) as folder:
+        with ExitStack() as held:
+            try:
+                folder = held.enter_context(kept_checkout(self.disk, f"{self._folder.stem}-{commit}", fill))
+            except UninstallableError as error:
+                raise UnusableInputError(
+                    f"{self.package} can't be checked out at {commit}: {error}"
+                ) from None
             yield folder
 
     def _fetch(self, *arguments: str) -> None:

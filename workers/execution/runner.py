@@ -27,9 +27,10 @@ from workers.environments.packages import is_pinned_wheel
 from workers.environments.priming import compile_bytecode
 from workers.environments.projects import Projects
 from workers.environments.releases import AvailableReleases, Index, Release
+from workers.environments.repositories import GitSource, Repositories
 from workers.environments.store import EnvironmentStore
 from workers.environments.wheels import PublicWheels
-from workers.errors import InfrastructureError
+from workers.errors import InfrastructureError, UnusableInputError
 from workers.execution.trial_runner import TrialRunner
 from workers.execution.turns import turn
 from workers.execution.warmth import uses_inductor
@@ -66,8 +67,12 @@ class Runner:
         repositories: Mapping[str, str] | None = None,
         keeps_traces: bool = False,
         parks: bool = False,
+        git_source: Callable[[str], GitSource] | None = None,
     ) -> None:
-        """`repositories` go before those of the settings. `parks`: warm processes pass to the next runner."""
+        """`repositories` go before those of the settings. `parks`: warm processes pass to the next runner.
+
+        `git_source` tells where to fetch a repository whose own tests a job names.
+        """
         self.warm_seconds = settings.warm_minutes * 60 if parks and confined and not own else 0
         self.budgets = Budgets(settings.minimise_seconds, settings.cause_seconds)
         self.keeps_traces = keeps_traces and confined
@@ -86,11 +91,12 @@ class Runner:
             settings.wheels.lower().replace(",", " ").split(),
             settings.wheel_gb * GB,
         )
-        self.projects = Projects(self.disk, self.wheels)
         self.hub = Hub(self.disk.root / "hub")
         self.trials = TrialRunner(
             settings, self.sandbox, forks=self.sandbox.can_fork and settings.warm_processes
         )
+        lent = Repositories(self.disk, git_source, self.trials.interrupted)
+        self.projects = Projects(self.disk, self.wheels, lent)
         addresses = parse_repositories(settings.repository_entries, f"{PREFIX}REPOSITORIES")
         self.mirrors = {
             package: Mirror(self.disk, package, address, self.trials.interrupted)
@@ -141,8 +147,18 @@ class Runner:
         self, job: Job, on_progress: Callable[[Progress], None], known: Sequence[Trial] = ()
     ) -> Findings:
         self.prepare_for(job.matrix, continues=bool(known))
-        job = self.projects.completed(job)
+        job = self._with_its_test(job)
         return self.signed(investigate(job, self, on_progress, self._on_one_gpu(job, known)))
+
+    def _with_its_test(self, job: Job) -> Job:
+        """An issue may name another project's test. It is then triaged as one that has no script."""
+        try:
+            return self.projects.completed(job)
+        except UnusableInputError as error:
+            if not (job.test and job.test.project.repository):
+                raise
+            log.warning("The test that the issue names is not run: %s", error)
+            return job.model_copy(update={"test": None})
 
     def _on_one_gpu(self, job: Job, known: Sequence[Trial]) -> Sequence[Trial]:
         """Keep to the GPU model of the job's earlier trials. If it isn't here, they have to run again."""
@@ -164,7 +180,9 @@ class Runner:
             self.disk.create()
         known = self._on_one_gpu(job, [*asked.verdict.trials, *known])
         with TrialPool(self, on_progress, known) as pool:
-            return follow_up(asked, self.projects.completed(job), pool, self.mirrors, self.budgets)
+            return follow_up(
+                asked, self.projects.as_run_for(job, asked.verdict), pool, self.mirrors, self.budgets
+            )
 
     def find_wheel(self, name: str, version: str | None, date: datetime | None, python: str) -> str | None:
         """None without the sandbox, and beside a local torch, which is tried with what it has."""

@@ -27,6 +27,7 @@ from workers.schema.follow_up import (
     Step,
     Suspect,
 )
+from workers.schema.sweep import has_a_repro
 from workers.schema.triage import Findings, Job
 from workers.search.resume import ResumedInvestigation, resume
 from workers.search.trials import TrialPool
@@ -45,7 +46,7 @@ class Budgets:
 
 def skip_reason(findings: Findings) -> str | None:
     """Why this verdict can have no follow-up at all."""
-    if findings.status != "reproduced":
+    if not has_a_repro(findings):
         return "the issue's own script has not shown the failure"
     if findings.measurement:
         return "a cost is judged against other trials on one machine, so no single trial is evidence"
@@ -224,5 +225,5 @@ def _torch_crossings(findings: Findings) -> list[Crossing]:
 
 
 def _check_torchs_regression(findings: Findings) -> None:
-    if findings.package != "torch" or not findings.last_good:
+    if findings.status != "reproduced" or findings.package != "torch" or not findings.last_good:
         raise EmptyStepError("the verdict is not that torch has regressed")

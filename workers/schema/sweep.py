@@ -2,27 +2,61 @@
 
 from typing import Literal
 
-from workers.schema.follow_up import PullRequest, PullRequestAnswer
-from workers.schema.triage import Cell, Findings, Job, Message, Outcome, Transition, Trial, Workaround
+from workers.schema.follow_up import Commit, Hash, PullRequest, PullRequestAnswer
+from workers.schema.project import Project
+from workers.schema.triage import (
+    Cell,
+    Findings,
+    Job,
+    Message,
+    Outcome,
+    ReportedFailure,
+    Transition,
+    Trial,
+    Workaround,
+)
+
+OWN_REPOSITORY = "this repository"  # stands for the package in a turn that one of its commits brought
 
 
-class ProbeState(Message):
-    """What is known of a probe."""
+def has_a_repro(findings: Findings) -> bool:
+    """Tell whether later work can run the failure again. A test counts even if it fails uncompiled."""
+    is_a_failing_test = findings.status == "not-a-compile-bug" and bool(findings.test and findings.reproducer)
+    return findings.status == "reproduced" or is_a_failing_test
 
-    good: Cell | None = None  # the newest releases that it has passed on
-    start: Cell | None = None  # where it last failed to give a first pass
-    hindrance: str | None = None  # why it has never passed
-    seen: dict[str, list[str]] = {}  # by package: the newest version of each track that was tried
-    reported: list[Trial] = []  # one of each regression; from then on its own issue follows it
+
+class WatchState(Message):
+    """What the last night of some watched tests left for the next."""
+
+    commit: str | None = None
+    tried: list[Cell] = []  # at that commit
+    good: Cell | None = None  # the newest releases that a probe has passed on
+    problems: dict[str, str] = {}  # by test: why it can't run, or fails without an issue
+
+
+class KnownFailures(Message):
+    """The failures that one filed issue stands for, and its fixes and relapses so far."""
+
+    failures: dict[str, ReportedFailure]  # by test
+    turns: list[Transition] = []
+
+
+class Watch(Message):
+    """Tests to run on what is newest: a repository's `watch` list, or one of our probes."""
+
+    tests: list[str]
+    project: Project | None = None  # None for a probe, whose script is the job's
+    known: list[KnownFailures] = []
+    state: WatchState = WatchState()
 
 
 class Check(Message):
-    """An issue's repro with its findings, or else a probe with its watch."""
+    """An issue's repro with its findings, or else watched tests."""
 
     id: int
     job: Job
     findings: Findings | None = None
-    watch: ProbeState = ProbeState()
+    watch: Watch | None = None
     known: list[Trial] = []  # from an attempt that was cut short
 
 
@@ -60,11 +94,29 @@ class WithdrawnWorkaround(Message):
     workaround: Workaround
 
 
+class CommitBoundary(Message):
+    """Two commits of a repository, between which its tests began to fail."""
+
+    good: Hash
+    bad: Commit
+    unanswered: int = 0  # the commits between them, on which the test can't run
+
+
 class Regression(Message):
-    """A probe's, as if someone had reported it and it had been triaged."""
+    """One cause for which watched tests began to fail, as if its first test had been reported and triaged."""
 
     job: Job
     findings: Findings
+    failures: dict[str, ReportedFailure]  # by test
+    commit: CommitBoundary | None = None  # if the repository moved, and not a package
+
+    @property
+    def is_steady(self) -> bool:
+        return has_a_repro(self.findings) and not self.findings.failure_rate
+
+    @property
+    def known(self) -> KnownFailures:
+        return KnownFailures(failures=self.failures, turns=self.findings.turns)
 
 
 class CheckResult(Message):
@@ -73,6 +125,6 @@ class CheckResult(Message):
     findings: Findings | None = None  # None if nothing was added to them
     turns: list[Transition] = []  # the new ones
     withdrawals: list[WithdrawnWorkaround] = []
-    watch: ProbeState | None = None
+    watch: WatchState | None = None
     regressions: list[Regression] = []
     answer: PullRequestAnswer | None = None  # all that a check of a pull request gives

@@ -12,6 +12,7 @@ from workers.environments.packages import LIBRARIES, NEIGHBOURS, check_allowed, 
 from workers.environments.releases import Release
 from workers.errors import InfrastructureError, UnusableInputError
 from workers.hub import extra_libraries
+from workers.schema.channels import channel_of, commit_of
 from workers.schema.triage import Cell, Device, Job
 from workers.search.executor import TrialExecutor
 from workers.search.guesses import likely_releases
@@ -254,7 +255,8 @@ def _allowed(package: str, listed: list[str] | None, executor: TrialExecutor) ->
     own = {version for version, release in offered.items() if release.own}
     if listed is None:
         return [offered[version] for version in own or offered if not offered[version].yanked]
-    wanted = sorted({Version(Version(version).public) for version in listed} | own)
+    # A sweep offers commits as versions. Any other local label, such as +cu121, only names a build.
+    wanted = sorted({Version(each if commit_of(each) else Version(each).public) for each in listed} | own)
     for version in wanted:
         if version not in offered:
             near = [v for v in offered if v < version][-1:] + [v for v in offered if v > version][:1]
@@ -273,6 +275,8 @@ def _nearest(
     except InvalidVersion:
         return [], []
     versions = [Version(release.version) for release in allowed]
+    if reported and channel_of(reported) != "release" and version in versions:
+        return [reported], [reported]
     public = Version(version.public)
     if not version.is_prerelease and "git" not in (version.local or ""):
         # "2.9" may be any of its patches, and is only covered when all of them are.

@@ -1,5 +1,6 @@
 """The runner as all the checks of one sweep share it: what is new, and which versions are of no use."""
 
+import copy
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,11 +10,13 @@ from typing import Protocol
 from packaging.version import Version
 
 from workers.environments.mirror import Mirror
+from workers.environments.projects import Projects
 from workers.environments.releases import Release
 from workers.schema.sweep import BrokenVersion
-from workers.schema.triage import Activity, Cell, Matrix, Trial
+from workers.schema.triage import Activity, Cell, Matrix
 from workers.search.executor import Experiment, TrialExecutor, TrialResult
 from workers.search.plan import Plan
+from workers.sweep.spans import in_order
 from workers.verdict.judge import Judge
 
 CANARY = """\
@@ -34,6 +37,9 @@ class SweepRunner(TrialExecutor, Protocol):
     @property
     def mirrors(self) -> Mapping[str, Mirror]: ...
 
+    @property
+    def projects(self) -> Projects: ...
+
     def prepare_for(self, matrix: Matrix) -> None: ...
 
     def commits(self, package: str, release: Release) -> list[Release]:
@@ -52,12 +58,25 @@ class SweepExecutor:
         self._commits: dict[tuple[str, str], list[Release]] = {}
         self._uninstallable: dict[str, TrialResult] = {}
         self._sound: dict[str, bool] = {}
+        self._as_releases: dict[str, Sequence[Release]] = {}
+
+    def offering(self, package: str, versions: Sequence[Release]) -> "SweepExecutor":
+        """Return a view in which these versions are releases, so that nightlies and commits are searched."""
+        view = copy.copy(self)
+        view._as_releases = {package: versions}
+        return view
 
     def releases(self, package: str) -> list[Release]:
-        return self._executor.releases(package)
+        offered = self._executor.releases(package)
+        more = self._as_releases.get(package)
+        return in_order([*more, *offered]) if more else offered
 
     def nightlies(self) -> list[Release]:
-        return self._executor.nightlies()
+        return [] if self._as_releases else self._executor.nightlies()
+
+    @property
+    def projects(self) -> Projects:
+        return self._executor.projects
 
     def pythons(self) -> list[str]:
         return self._executor.pythons()
@@ -81,7 +100,8 @@ class SweepExecutor:
         """An install that has failed is not tried again for each repro."""
         cell = experiment.cell.model_dump_json()
         result = self._uninstallable.get(cell) or self._executor.observe(experiment, on_work)
-        if isinstance(result, Uninstallable):
+        # One project's requirements say nothing of what others can install.
+        if isinstance(result, Uninstallable) and not experiment.test:
             self._uninstallable[cell] = result
         return result
 
@@ -99,13 +119,13 @@ class SweepExecutor:
                 self._commits[package, newest.version] = self._executor.commits(package, newest)
             return self._commits[package, newest.version]
 
-    def fault_in(self, package: str, trial: Trial, before: Cell) -> BrokenVersion | None:
-        """Whether a trial that went worse than in `before` is the fault of the new version as a whole."""
-        version = trial.packages[package]
-        if trial.cell.model_dump_json() in self._uninstallable:
+    def fault_in(self, package: str, cell: Cell, before: Cell) -> BrokenVersion | None:
+        """Tell whether the new version as a whole is why a trial went worse than in `before`."""
+        version = cell.packages[package]
+        if cell.model_dump_json() in self._uninstallable:
             return BrokenVersion(package=package, version=version, kind="uninstallable")
         # If the canary fails on both, the trouble is this machine's.
-        if package == "torch" and not self._is_sound(trial.cell) and self._is_sound(before):
+        if package == "torch" and not self._is_sound(cell) and self._is_sound(before):
             self.broken.add((package, version))
             return BrokenVersion(package=package, version=version, kind="broken")
         return None

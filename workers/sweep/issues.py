@@ -124,7 +124,7 @@ class IssueRecheck:
         cell = line.cell(version)
         trial = trials.trial(cell, None, trials.start(cell).result())
         is_worse = python and trial.outcome not in (before, "good")
-        if fault := is_worse and self._night.fault_in(self.package, trial, self._cells[last]):
+        if fault := is_worse and self._night.fault_in(self.package, cell, self._cells[last]):
             self.faults.append(fault)
             return False
         self.sightings.append(

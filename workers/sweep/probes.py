@@ -1,4 +1,4 @@
-"""Scripts of our own that ought to compile: the stand-in families' usages, and the known templates."""
+"""Our own watched project, whose tests are scripts: the stand-ins' usages, and the known templates."""
 
 import ast
 from functools import cache

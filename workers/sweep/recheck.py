@@ -11,11 +11,27 @@ from workers.search.resume import ResumedInvestigation, resume
 from workers.search.trials import TrialPool
 from workers.sweep.executor import SweepExecutor
 from workers.sweep.issues import IssueRecheck
+from workers.sweep.project_commits import fix_in_the_repository
+from workers.sweep.suites import CheckTrials
 from workers.verdict.releases import ranked_workarounds
+
+
+def with_fix_in_the_repository(
+    checked: CheckResult, job: Job, findings: Findings, trials: CheckTrials
+) -> CheckResult:
+    """Add the commit that fixed the test, if the issue is about a test of its repository."""
+    findings = checked.findings or findings
+    turn = fix_in_the_repository(job, findings, trials)
+    if turn is None:
+        return checked
+    findings = findings.model_copy(update={"turns": [*findings.turns, turn]})
+    return checked.model_copy(update={"findings": findings, "turns": [*checked.turns, turn]})
 
 
 def recheck(job: Job, findings: Findings, pool: TrialPool, executor: SweepExecutor) -> CheckResult:
     """The pool must know the findings' trials."""
+    if findings.test:
+        job = executor.projects.as_run_for(job, findings)
     repro = resume(job, findings, pool, executor)
     followed = [IssueRecheck(history, repro, executor) for history in _histories(repro)]
     for package in followed:

@@ -21,10 +21,10 @@ def release_in(cell: Cell, package: str, executor: TrialExecutor) -> Release:
 def plan_over(span: Iterable[Release], package: str, held: Cell, plan: Plan, executor: TrialExecutor) -> Plan:
     """The package takes the versions of the span alone, and all else is as in `held`."""
     allowed = {
-        name: _in_order([*plan.allowed.get(name, []), release_in(held, name, executor)])
+        name: in_order([*plan.allowed.get(name, []), release_in(held, name, executor)])
         for name in held.packages
     }
-    allowed[package] = _in_order(span)
+    allowed[package] = in_order(span)
     narrowed = replace(
         plan, allowed=allowed, companions=held.companions, torch_nightlies=[], asked_for=package
     )
@@ -42,7 +42,7 @@ def python_for(releases: list[Release], usual: str, plan: Plan) -> str | None:
     )
 
 
-def _in_order(releases: Iterable[Release]) -> list[Release]:
+def in_order(releases: Iterable[Release]) -> list[Release]:
     return sorted(
         {release.version: release for release in releases}.values(),
         key=lambda release: Version(release.version),

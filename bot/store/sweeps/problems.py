@@ -6,7 +6,8 @@ from sqlalchemy import Select, select
 from sqlalchemy.orm import Session
 
 from bot.store.columns import DAY_SECONDS, after
-from bot.store.tables import ChangeKind, ChangeRow, CheckRow, IssueRow, RegressionRow
+from bot.store.tables import ChangeKind, ChangeRow, CheckRow, IssueRow, RegressionRow, RepositoryRow
+from workers.schema.sweep import WatchState
 from workers.sweep.probes import fails_by_design
 
 # After this a broken version is tried again, in case the trouble was ours.
@@ -30,19 +31,27 @@ def notify(session: Session, notice: ChangeRow) -> None:
 
 def failed_checks(session: Session) -> list[tuple[str, CheckRow]]:
     rows = session.scalars(select(CheckRow).filter_by(state="failed")).all()
-    return [(row.probe or session.get_one(IssueRow, row.issue_id).source, row) for row in rows]
+    return [(_name_of(session, row), row) for row in rows]
 
 
-def blind_probes(session: Session) -> list[tuple[str, str]]:
-    """Those that ought to pass and never have, and so can find no regression. Each with its reason."""
-    hindrance = CheckRow.watch["hindrance"].as_string()
-    is_in_use = CheckRow.checked_at > after(-NOTICE_DAYS * DAY_SECONDS)
-    query = select(CheckRow.probe, hindrance).where(CheckRow.probe.is_not(None), is_in_use)
-    return [
-        (f"{name}, has never passed", why)
-        for name, why in session.execute(query.order_by(CheckRow.probe))
-        if name and why and not fails_by_design(name)
-    ]
+def _name_of(session: Session, row: CheckRow) -> str:
+    if row.repository_id:
+        return f"{session.get_one(RepositoryRow, row.repository_id).name}, its watched tests"
+    return row.probe or session.get_one(IssueRow, row.issue_id).source
+
+
+def unwatched_tests(session: Session) -> list[tuple[str, str]]:
+    """Return the tests that can't run, or fail without an issue, and so can show no regression. With why."""
+    is_in_use = CheckRow.watch.is_not(None) & (CheckRow.checked_at > after(-NOTICE_DAYS * DAY_SECONDS))
+    states = (
+        select(RepositoryRow.name, CheckRow.watch).outerjoin_from(CheckRow, RepositoryRow).where(is_in_use)
+    )
+    return sorted(
+        (f"{repository or 'probe'}: {test}, not watched", why)
+        for repository, state in session.execute(states)
+        for test, why in WatchState.model_validate(state).problems.items()
+        if repository or not fails_by_design(test)
+    )
 
 
 def sweep_problems(session: Session) -> list[tuple[str, str]]:
@@ -55,7 +64,7 @@ def sweep_problems(session: Session) -> list[tuple[str, str]]:
             for row in session.scalars(_recent_notices())
         ),
         *((f"{name}, not swept", str(row.note)) for name, row in failed_checks(session)),
-        *blind_probes(session),
+        *unwatched_tests(session),
         *(
             (f"regression {row.id}, not filed in {row.repository}", str(row.note))
             for row in session.scalars(select(RegressionRow).where(refused))

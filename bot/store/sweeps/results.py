@@ -11,15 +11,14 @@ from bot.store.issues import lock_issue, request_publishing
 from bot.store.summaries import summarise
 from bot.store.sweeps.problems import broken_versions
 from bot.store.sweeps.schedule import standing_repros
-from bot.store.tables import ChangeRow, CheckRow, IssueRow, JobRow, RegressionRow
+from bot.store.sweeps.watching import note_regression
+from bot.store.tables import ChangeRow, CheckRow, IssueRow, JobRow, RepositoryRow
 from bot.store.work import update_if
 from bot.writing.grids import with_earlier_nights
-from bot.writing.regression import first_failing, regression_title
 from bot.writing.transitions import transition_words
 from bot.writing.workarounds import workaround_title
-from workers.schema.sweep import CheckResult, Regression
+from workers.schema.sweep import CheckResult
 from workers.schema.triage import Findings
-from workers.verdict.same_failure import are_reported_alike
 
 
 def take_result(session: Session, check_id: int, sweep_id: int, settings: ServerSettings) -> None:
@@ -35,10 +34,13 @@ def take_result(session: Session, check_id: int, sweep_id: int, settings: Server
     if rests_on(checked, broken_versions(session)):
         return
     row.checked_at = now()
-    if row.probe and checked.watch and settings.sweep_tracker:
+    tracker = settings.sweep_tracker if row.probe else None
+    if row.repository_id:
+        tracker = session.get_one(RepositoryRow, row.repository_id).name
+    if tracker and checked.watch:
         row.watch = checked.watch.model_dump(mode="json")
         for regression in checked.regressions:
-            _note_regression(session, sweep_id, row.probe, regression, settings.sweep_tracker)
+            note_regression(session, sweep_id, row, regression, tracker)
     elif checked.findings and session.scalar(standing_repros(settings).where(JobRow.id == row.job_id)):
         job = session.get_one(JobRow, row.job_id)
         findings = with_earlier_nights(checked.findings, Findings.model_validate(job.findings))
@@ -73,44 +75,3 @@ def _tell(session: Session, sweep_id: int, issue: IssueRow, checked: CheckResult
         request_publishing(session, issue.id)
     else:
         summarise(session, issue.id)
-
-
-def _note_regression(session: Session, sweep_id: int, probe: str, found: Regression, tracker: str) -> None:
-    findings = found.findings
-    same_boundary = select(RegressionRow, ChangeRow).join(ChangeRow)
-    same_boundary = same_boundary.filter_by(package=findings.package, version=first_failing(findings))
-    for row, noted in session.execute(same_boundary).all():
-        if _have_one_cause(found, Regression.model_validate(row.regression)):
-            row.probes = list(dict.fromkeys([*row.probes, probe]))
-            noted.summary = regression_title(findings, row.probes)
-            return
-    noted = ChangeRow(
-        sweep_id=sweep_id,
-        kind="regression",
-        package=findings.package,
-        version=first_failing(findings),
-        summary=regression_title(findings, [probe]),
-    )
-    session.add(noted)
-    session.flush()
-    # It comes due when the sweep ends, and all its probes are known.
-    session.add(
-        RegressionRow(
-            change_id=noted.id, repository=tracker, probes=[probe], regression=found.model_dump(mode="json")
-        )
-    )
-
-
-def _have_one_cause(one: Regression, other: Regression) -> bool:
-    """Of two that came with the same version. Their scripts differ, so their lines can't be compared."""
-    if (
-        len(
-            {
-                (regression.findings.kind, regression.findings.layer, regression.findings.culprit)
-                for regression in (one, other)
-            }
-        )
-        > 1
-    ):
-        return False
-    return are_reported_alike(one.job.failure, other.job.failure)

@@ -14,9 +14,10 @@ from bot.store.pull_request_tables import PullCheckRow
 from bot.store.queue import NEVER, Priority, jobs_in_turn
 from bot.store.sweeps.problems import broken_versions
 from bot.store.sweeps.schedule import running_sweep
-from bot.store.tables import CheckRow, IssueRow, JobRow, SweepRow
+from bot.store.sweeps.watching import filed_regressions
+from bot.store.tables import CheckRow, IssueRow, JobRow, RepositoryRow, SweepRow
 from workers.schema.protocol import AttemptFailure, ClaimRequest
-from workers.schema.sweep import Check, CheckResult, ProbeState, Round
+from workers.schema.sweep import Check, CheckResult, Round, Watch, WatchState
 from workers.schema.triage import Device, Findings, Job, Matrix, Trial
 from workers.sweep.probes import probes
 
@@ -85,12 +86,26 @@ class RoundLeases(Leases[CheckRow]):
 
 def _as_check(session: Session, row: CheckRow, matrix: Matrix) -> Check:
     known = reusable(map(Trial.model_validate, row.trials.values()))
-    if row.probe:
-        job = Job(snippet=probes(row.device).get(row.probe), matrix=matrix)
-        return Check(id=row.id, job=job, watch=ProbeState.model_validate(row.watch or {}), known=known)
-    assert row.job_id
-    check = issue_check(session, row.id, row.job_id, matrix.model_copy(update={"device": row.device}))
+    matrix = matrix.model_copy(update={"device": row.device})
+    check = (
+        issue_check(session, row.id, row.job_id, matrix) if row.job_id else _watch_check(session, row, matrix)
+    )
     return check.model_copy(update={"known": known})
+
+
+def _watch_check(session: Session, row: CheckRow, matrix: Matrix) -> Check:
+    if row.probe:
+        job, watch = Job(snippet=probes(row.device).get(row.probe), matrix=matrix), Watch(tests=[row.probe])
+    else:
+        repository = session.get_one(RepositoryRow, row.repository_id)
+        config = RepositoryConfig.model_validate(repository.config or {})
+        job = Job(snippet=None, matrix=config.matrix(matrix).model_copy(update={"device": row.device}))
+        watch = Watch(tests=config.watch, project=config.project(repository.name))
+    so_far = {
+        "known": [filed.known for _, filed in filed_regressions(session, row.repository_id)],
+        "state": WatchState.model_validate(row.watch or {}),
+    }
+    return Check(id=row.id, job=job, watch=watch.model_copy(update=so_far))
 
 
 def issue_check(session: Session, check_id: int, job_id: int, matrix: Matrix) -> Check:

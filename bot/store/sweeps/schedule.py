@@ -1,23 +1,30 @@
-"""When a sweep is due and when it is over, and which repros and probes it checks."""
+"""When a sweep is due and when it is over, and what it checks."""
 
 from collections.abc import Sequence
 from datetime import datetime, time, timedelta
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, Select, exists, select, true, update
+from sqlalchemy import ColumnElement, Row, Select, exists, or_, select, true, update
 from sqlalchemy.orm import Session, aliased
 
+from bot.repository_config import RepositoryConfig
 from bot.settings import ServerSettings
 from bot.store.columns import after, now
 from bot.store.database import Database
 from bot.store.marks import SWEPT, read_mark, set_mark
 from bot.store.repositories import is_served
 from bot.store.runners import live_runners
+from bot.store.sweeps.watching import watched_repositories
 from bot.store.tables import CheckRow, IssueRow, JobRow, MarkRow, RepositoryRow, SweepRow
 from bot.store.work import BATCH, insert
 from workers.environments.packages import requirements_of
-from workers.schema.triage import Cell, Matrix
+from workers.schema.triage import Cell, Device, Matrix
 from workers.sweep.probes import probes
+
+
+def is_of_a_test() -> ColumnElement[bool]:
+    test: ColumnElement[str] = JobRow.findings["test"]["id"].as_string()
+    return test.is_not(None)
 
 
 def standing_repros(settings: ServerSettings | None) -> Select[int]:
@@ -29,11 +36,16 @@ def standing_repros(settings: ServerSettings | None) -> Select[int]:
         later.follows.is_(None),
         later.state.in_(["queued", "running", "done"]),
     )
+    # This is `has_a_repro` of the schema, in SQL.
+    is_a_failing_test = is_of_a_test() & JobRow.findings["reproducer"].as_string().is_not(None)
+    has_a_repro = (JobRow.status == "reproduced") | (
+        (JobRow.status == "not-a-compile-bug") & is_a_failing_test
+    )
     return (
         select(JobRow.id)
         .join(IssueRow)
         .join(RepositoryRow)
-        .where(JobRow.status == "reproduced", ~JobRow.retracted, ~superseded.exists())
+        .where(has_a_repro, ~JobRow.retracted, ~superseded.exists())
         .where(is_served(settings) if settings else true())
         .where(~IssueRow.muted, ~IssueRow.retracted, IssueRow.state != "gone")
         .where(
@@ -45,7 +57,11 @@ def standing_repros(settings: ServerSettings | None) -> Select[int]:
 
 
 def wanted_checks(matrix: Matrix, settings: ServerSettings) -> ColumnElement[bool]:
-    return CheckRow.job_id.in_(standing_repros(settings)) | CheckRow.probe.in_(_probes(matrix, settings))
+    return or_(
+        CheckRow.job_id.in_(standing_repros(settings)),
+        CheckRow.repository_id.in_(watched_repositories(settings)),
+        CheckRow.probe.in_(_probes(matrix, settings)),
+    )
 
 
 def enrol(database: Database, matrix: Matrix, settings: ServerSettings) -> None:
@@ -58,12 +74,18 @@ def enrol(database: Database, matrix: Matrix, settings: ServerSettings) -> None:
             _enrol_verdicts(session, job_ids[start : start + BATCH])
     with database.begin() as session:
         for name, script in _probes(matrix, settings).items():
-            values = {
-                "device": matrix.device,
-                "environment": " ".join(["probes", *requirements_of(script).libraries]),
-            }
-            new = insert(session, CheckRow).values(probe=name, checked_at=now(), **values)
-            session.execute(new.on_conflict_do_update(index_elements=["probe"], set_=values))
+            environment = " ".join(["probes", *requirements_of(script).libraries])
+            _enrol_watch(session, {"probe": name}, matrix.device, environment)
+        watched = select(RepositoryRow).where(RepositoryRow.id.in_(watched_repositories(settings)))
+        for row in session.scalars(watched).all():
+            device = RepositoryConfig.model_validate(row.config).matrix(matrix).device
+            _enrol_watch(session, {"repository_id": row.id}, device, f"repository {row.id}")
+
+
+def _enrol_watch(session: Session, key: dict[str, object], device: Device, environment: str) -> None:
+    values = {"device": device, "environment": environment}
+    new = insert(session, CheckRow).values(checked_at=now(), **key, **values)
+    session.execute(new.on_conflict_do_update(index_elements=list(key), set_=values))
 
 
 def _probes(matrix: Matrix, settings: ServerSettings) -> dict[str, str]:

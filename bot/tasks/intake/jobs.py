@@ -109,7 +109,9 @@ def _has_news(incoming: EventContext) -> bool:
 
 
 def _plan(incoming: EventContext, command_state: CommandState) -> tuple[Report, Job | Findings]:
-    return plan_with_commands(incoming.report, command_state, incoming.config.matrix(incoming.context.matrix))
+    config, name = incoming.config, incoming.issue.repository.name
+    matrix = config.matrix(incoming.context.matrix)
+    return plan_with_commands(incoming.report, command_state, matrix, config.project(name))
 
 
 def queue_job(session: Session, issue: IssueRow, proposal: JobProposal, delivery: str | None) -> JobRow:

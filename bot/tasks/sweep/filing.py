@@ -1,6 +1,5 @@
-"""Filing a probe's regression. The new issue gets its verdict, and is swept, like any other."""
+"""Files a regression of watched tests. The new issue gets its verdict, and is swept, like any other."""
 
-import hashlib
 import logging
 
 from sqlalchemy import update
@@ -8,8 +7,8 @@ from sqlalchemy.orm import Session
 
 from bot.github.api import GitHubError
 from bot.github.events import Installation, IssueEvent, RepositoryEvent
-from bot.github.thread import marked
-from bot.reading.report import Report
+from bot.policy.text import read_thread
+from bot.policy.watch import issue_text, key_of_issue
 from bot.store.columns import after, now
 from bot.store.issues import note_issue
 from bot.store.jobs import add_job
@@ -21,7 +20,6 @@ from bot.tasks.context import Context
 from bot.tasks.dispatch import PUBLISH, TaskCall
 from bot.tasks.github_calls import NotYetError, put_off, refresh_config, reserve_write, try_again, visit
 from bot.tasks.repository_events import repository_of
-from bot.writing.regression import regression_body, regression_title
 from workers.schema.sweep import Regression
 
 log = logging.getLogger(__name__)
@@ -66,20 +64,19 @@ def _file(context: Context, row: RegressionRow, found: Regression) -> tuple[Repo
         raise NotFiledError("each attempt to file it broke")
     tracker = _look_up(context, row.repository)
     repository = repository_of(context, tracker)
-    # A restored database may give the same id to another regression, but not the same time.
-    key = f"regression {hashlib.sha256(f'{row.id} {row.created_at}'.encode()).hexdigest()[:16]}"
+    if row.repository_id not in (None, repository.id):
+        raise NotFiledError("another repository has this name by now")
     with visit(context, repository) as remote:
         config = refresh_config(context, repository, remote)
         if repository.config_mistake:
             raise NotFiledError("the repository's configuration has a mistake")
         if config.shadow:
             raise NotFiledError("the repository is in shadow mode")
-        # GitHub may have taken an earlier attempt's, whatever it answered.
-        issue = remote.our_issue(key) if row.attempt > 1 else None
+        # GitHub may have taken an earlier attempt's, whatever it answered, or one from after a backup.
+        issue = remote.our_issue(key_of_issue(found))
         if issue is None:
             _before_write(context, row, repository.installation_id)
-            body = marked(regression_body(found.findings, row.probes), key)
-            issue = remote.file_issue(regression_title(found.findings, row.probes), body)
+            issue = remote.file_issue(*issue_text(found))
     return repository, IssueEvent(**dict(tracker), issue=issue)
 
 
@@ -99,7 +96,8 @@ def _before_write(context: Context, row: RegressionRow, installation_id: int) ->
 def _adopt(session: Session, repository: RepositoryRow, event: IssueEvent, found: Regression) -> int:
     issue, job = note_issue(session, repository, event), found.job
     issue.watched, issue.taken_up_at = True, now()
-    report = Report(is_compile=True, environment=job.environment, snippet=job.snippet, failure=job.failure)
+    # It is read from the text, as later edits of the issue are compared with it.
+    report = read_thread((issue.title, issue.body), issue.author, issue.opened_at, [])
     row = JobRow(
         issue_id=issue.id,
         requester=issue.author or "",

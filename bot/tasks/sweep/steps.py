@@ -23,6 +23,7 @@ from bot.store.tables import ChangeRow, CheckRow, IssueRow, RegressionRow, Sweep
 from bot.store.work import due_ids, update_if
 from bot.tasks.context import Context
 from bot.tasks.dispatch import FILE, PUBLISH, TaskCall, wake
+from bot.tasks.sweep.discovery import read_watch_lists
 from workers.schema.sweep import CheckResult
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ def sweep(context: Context) -> None:
 
 def begin(context: Context, *, nightly: bool) -> SweepRow | None:
     """None if another has just begun."""
+    read_watch_lists(context)
     enrol(context.database, context.matrix, context.settings)
     with context.database.begin() as session:
         begun = begin_sweep(session, context.matrix, context.settings, nightly=nightly)
@@ -61,7 +63,9 @@ def advance(context: Context) -> None:
         if not update_if(session, SweepRow, running.id, SweepRow.running.is_not(None), running=True):
             return
         drop_unfinished_checks(session)
-        check_ids = session.scalars(select(CheckRow.id).filter_by(state="done").order_by(CheckRow.id)).all()
+        # The issues go first, so that a bug that one of them has back is not filed again.
+        done = select(CheckRow.id).filter_by(state="done").order_by(CheckRow.issue_id.is_(None), CheckRow.id)
+        check_ids = session.scalars(done).all()
     if not running.finished_at:
         _judge_versions(context, running)
     _take_results(context, running, check_ids)

@@ -115,5 +115,8 @@ def _is_seen(viewer: Viewer) -> ColumnElement[bool]:
     if viewer.is_operator:
         return of_no_issue | viewer.issues
     names = [name.lower() for name in viewer.repositories.values()]
-    elsewhere = (RegressionRow.change_id == ChangeRow.id, func.lower(RegressionRow.repository).not_in(names))
+    is_hidden = func.lower(RegressionRow.repository).not_in(names) | (
+        RegressionRow.repository_id.is_not(None) & RegressionRow.repository_id.not_in(viewer.repositories)
+    )
+    elsewhere = (RegressionRow.change_id == ChangeRow.id, is_hidden)
     return (of_no_issue & ~exists().where(*elsewhere)) | viewer.issues

@@ -1,0 +1,134 @@
+"""Watched tests in the Action. The issues that it has filed are its only record of them."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+
+from bot.action.case import IssueCase
+from bot.action.comment import SPARE, comment_body
+from bot.action.discussion import load_discussion
+from bot.action.folder import WATCH, Assignment, RunResult
+from bot.action.publish import IssuePublisher
+from bot.action.record import FiledFor, RecordedJob
+from bot.action.tracker import Tracker, with_retries
+from bot.action.vetting import UnsafeTextError, vet
+from bot.action.workflow import WorkflowEvent, add_to_summary
+from bot.github.thread import key_of
+from bot.policy.watch import (
+    FILED,
+    belongs_to,
+    follow_ups_of_a_filed_issue,
+    issue_text,
+    joined,
+    key_of_issue,
+)
+from bot.reading.report import Report
+from bot.writing.comment import write_comment
+from bot.writing.markdown import span
+from bot.writing.regression import regression_body, regression_title
+from workers.schema.follow_up import FollowUpRequest, FollowUpResult
+from workers.schema.sweep import Regression, Watch
+from workers.schema.triage import Job
+
+MOST_REMEMBERED = 100  # of the filed issues, the newest; each takes two requests
+MOST_A_NIGHT = 20  # the result comes from a machine that runs strangers' scripts
+
+
+def filed_numbers(tracker: Tracker) -> list[int]:
+    filed = (issue for issue in tracker.remote.our_issues() if (key_of(issue) or "").startswith(FILED))
+    return [issue.number for issue in islice(filed, MOST_REMEMBERED)]
+
+
+def regression_of(case: IssueCase) -> Regression | None:
+    """Return what the issue was filed for, with its latest findings."""
+    filed, verdict = case.record.filed_for, case.record.verdict
+    if not (filed and verdict):
+        return None
+    job = verdict.job or Job(snippet=None)
+    return Regression(job=job, findings=verdict.findings, failures=filed.failures, commit=filed.commit)
+
+
+def watch_assignment(tracker: Tracker, filed: list[IssueCase]) -> Assignment:
+    config = tracker.config
+    known = [regression.known for regression in map(regression_of, filed) if regression]
+    steps = [step for step in follow_ups_of_a_filed_issue(config.follow_ups) if step != "duplicates"]
+    return Assignment(
+        kind="watch",
+        number=WATCH,
+        key="",
+        job=Job(snippet=None, matrix=tracker.matrix),
+        watch=Watch(tests=config.watch, project=config.project(tracker.name), known=known),
+        wishes=FollowUpRequest(unasked=steps),
+        is_cleared=True,  # the default branch is the maintainers' own code
+    )
+
+
+class Filing:
+    """Files the night's regressions. It comes after the rechecks, whose news may make one needless."""
+
+    def __init__(self, event: WorkflowEvent, tracker: Tracker) -> None:
+        self._event, self._tracker = event, tracker
+
+    def post(self, result: RunResult) -> None:
+        """Raises InfrastructureError, or UnsafeTextError once all that is safe has been filed."""
+        if result.objection:
+            add_to_summary(f"The watched tests could not be run: {span(result.objection, 400)}.")
+        checked = result.checked
+        for test, why in checked.watch.problems.items() if checked and checked.watch else []:
+            add_to_summary(f"Not filed: {span(test)}: {span(why, 400)}.")
+        refused = None
+        for place, found in enumerate(checked.regressions[:MOST_A_NIGHT] if checked else []):
+            try:
+                followed = result.followed_regressions.get(place, FollowUpResult())
+                self._vet(found, followed)
+                add_to_summary(with_retries(partial(self._take, found, followed)))
+            except UnsafeTextError as error:
+                refused = error
+        if refused:
+            raise refused
+
+    def _vet(self, found: Regression, followed: FollowUpResult) -> None:
+        """An issue can't be taken back, so its verdict is checked before it is filed."""
+        name, test = self._tracker.name, found.findings.test
+        if not (found.is_steady and test and test.project.repository == name and found.failures):
+            raise UnsafeTextError("a regression that no watched test of this repository has")
+        try:
+            comment = write_comment(Report(is_compile=True), found.findings, name, followed)
+            texts = [regression_title(found), regression_body(found), comment]
+        except Exception as error:  # findings that contradict themselves can break the writing anywhere
+            raise UnsafeTextError(f"findings that can't be put into words ({type(error).__name__})") from None
+        for text in texts:
+            vet(text, name)
+
+    def _take(self, found: Regression, followed: FollowUpResult) -> str:
+        """Return a line for the job's summary."""
+        tracker, title = self._tracker, span(regression_title(found), 300)
+        if tracker.config.shadow or tracker.config_mistake:
+            return f"Not filed, as the bot keeps quiet here: {title}."
+        for case in self._filed_cases():
+            filed = regression_of(case)
+            if filed and belongs_to(found, filed):
+                case.record.filed_for = FiledFor(failures=joined(filed, found).failures, commit=filed.commit)
+                IssuePublisher(case, set()).publish([])
+                return f"{title} has the cause of {case.discussion.source}."
+        # GitHub may have taken an earlier attempt's, whatever it answered.
+        issue = tracker.remote.our_issue(key_of_issue(found)) or tracker.remote.file_issue(*issue_text(found))
+        # As for a new issue's event: GitHub's replicas may not know of it yet, which is worth a retry.
+        discussion = load_discussion(tracker, issue.number, WorkflowEvent(action="opened"))
+        if discussion:
+            self._give_verdict(IssueCase(discussion, self._event, tracker), found, followed)
+        return f"Filed {tracker.name}#{issue.number}: {title}."
+
+    def _filed_cases(self) -> Iterator[IssueCase]:
+        for number in filed_numbers(self._tracker):
+            if discussion := load_discussion(self._tracker, number, self._event):
+                yield IssueCase(discussion, self._event, self._tracker)
+
+    def _give_verdict(self, case: IssueCase, found: Regression, followed: FollowUpResult) -> None:
+        record = case.record
+        case.note_job(RecordedJob(state="done", key=case.key))
+        record.filed_for = FiledFor(failures=found.failures, commit=found.commit)
+        changes = {"job": found.job, "followed": followed, "is_approved": True}
+        record.verdict = case.verdict_from(found.findings).model_copy(update=changes)
+        record.verdict = comment_body(case, SPARE)[1].verdict
+        IssuePublisher(case, set()).publish([])
