@@ -99,7 +99,7 @@ def _is_the_compilers(error: BaseException, chain: list[BaseException], script: 
 
 def traced_line(frames: Iterable[traceback.FrameSummary], script: str) -> Json | None:
     """Describe the innermost frame that is the script's or a library's, or else one in torch.nn."""
-    named = [("".join(PACKAGE.findall(frame.filename)[-1:]) or None, frame) for frame in frames]
+    named = [(_package_of(frame.filename, script), frame) for frame in frames]
     outside = [
         (package, frame)
         for package, frame in named
@@ -110,6 +110,11 @@ def traced_line(frames: Iterable[traceback.FrameSummary], script: str) -> Json |
         code = (frame.line or "")[:NAME_LENGTH]
         return {"package": package, "function": _qualified_name(frame)[:NAME_LENGTH], "code": code}
     return None
+
+
+def _package_of(file: str, script: str) -> str | None:
+    """A test's file lies in a folder of its project, but is the user's own code like any script."""
+    return None if file == script else "".join(PACKAGE.findall(file)[-1:]) or None
 
 
 def _qualified_name(frame: traceback.FrameSummary) -> str:
