@@ -25,6 +25,7 @@ KINDS = ("sqlite", "postgresql")
 SET_BY_RESTORE = {"issues.missing_since", "issues.reread_at", "journals", "marks", "suspended_tokens"}
 # What an upgrade converts, empties or makes anew.
 SET_BY_UPGRADE = {"deliveries.payload", "jobs.findings", "trials.trial", "summaries", "boundaries"}
+SET_BY_UPGRADE |= {"regressions.probes"}  # test_upgrade.py follows these names into their new place
 
 
 @dataclass
