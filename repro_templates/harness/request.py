@@ -30,6 +30,8 @@ SECCOMP_FILTER = "/harness/seccomp.bpf"  # for the forks of a warm process
 WHEELS = "/wheels"  # holds a folder for each package outside the allow-list
 WHEELS_FOLDER = f"{ROOT}{WHEELS}"
 BYTECODE = ".compile-triage-bytecode-{}"  # by Python, in a project's checkout and in the folder of its wheels
+# Most projects need a later one than an old torch has. Two copies of it can live in one process.
+IMPORTED_ANEW = "typing_extensions"
 CHECKOUT = "/checkout"  # of a project, read-only
 FOLLOWED_RUN = (
     "COMPILE_TRIAGE_FOLLOWED_RUN"  # names the folder of a test's run to the processes that it starts

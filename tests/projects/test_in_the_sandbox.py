@@ -54,9 +54,9 @@ def runner():
         yield runner
 
 
-def job_in(runner, root, files, test):
+def job_in(runner, root, files, test, **project):
     runner.projects.add_folder(str(write_checkout(root, files)))
-    named = ProjectTest(project=Project(folder=str(root), variables={"GIVEN": "yes"}), id=test)
+    named = ProjectTest(project=Project(folder=str(root), variables={"GIVEN": "yes"}, **project), id=test)
     return runner.projects.completed(Job(snippet=None, test=named, matrix=MATRIX))
 
 
@@ -184,6 +184,22 @@ def test_what_cannot_run_is_no_failure(runner, tmp_path, test, line, obstacle):
     files = {"setup.py": "setup(ext_modules=found())", "test_it.py": f"{line}\ndef test_it(): pass"}
     seen = trial(runner, job_in(runner, tmp_path, SHELF | files, test))
     assert str(obstacle_to_test(seen)).startswith(obstacle)
+
+
+def test_a_fork_gets_the_later_dependency_that_the_project_needs(runner, tmp_path):
+    script = """
+        import torch
+        from typing_extensions import Sentinel
+
+        torch.compile(lambda x: print(x), fullgraph=True, backend="eager")(torch.ones(1))
+    """
+    job = job_in(
+        runner, tmp_path, {"run/it.py": script}, "run/it.py", requirements=["typing-extensions>=4.14"]
+    )
+    experiment = Experiment(job.snippet, {}, cell_for(job, runner, "2.6.0"), test=job.test)
+    result = runner.observe(experiment, lambda work: None)
+    error = result.observation.compiled.error
+    assert (result.fresh, error.type, error.place.package) == (False, "Unsupported", None)
 
 
 def test_a_child_process_gives_the_failure_and_takes_the_override(runner, tmp_path):

@@ -10,6 +10,7 @@ from functools import cached_property, partial
 
 from packaging.version import Version
 
+from repro_templates.harness.request import IMPORTED_ANEW
 from workers.environments.cache_dir import GB, CacheDir
 from workers.environments.commits import Commits
 from workers.environments.downloads import DownloadError
@@ -286,7 +287,8 @@ class Runner:
             setup = project.setup(test, experiment.script, cell, built)
             setup["survey"] = experiment.survey and experiment.survey.model_dump()
             # A warm process has imported torch's own copies of the modules that the project hides.
-            shares_imports = experiment.shares_imports and not setup["ahead"]
+            hides_others = any(not name.startswith(IMPORTED_ANEW) for name in setup["ahead"])
+            shares_imports = experiment.shares_imports and not hides_others
             yield replace(experiment, setup=setup, shares_imports=shares_imports), project.added_to(built)
 
     @contextmanager

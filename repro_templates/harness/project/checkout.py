@@ -15,6 +15,7 @@ from repro_templates.harness.project.bytecode import use_bytecode
 from repro_templates.harness.request import (
     BYTECODE,
     CHECKOUT,
+    IMPORTED_ANEW,
     ROOT,
     WHEELS_FOLDER,
     Json,
@@ -59,6 +60,8 @@ def enter(project: Json) -> None:
     given = project["variables"].get("PYTHONPATH", "").split(os.pathsep)
     sys.path[:0] = [*(str(Path(folder).absolute()) for folder in given if folder), *_folders(project)]
     sys.path += [folder for folder in _wheels() if folder not in sys.path]
+    if f"{IMPORTED_ANEW}.py" in project["ahead"]:
+        sys.modules.pop(IMPORTED_ANEW, None)
     sys.modules["__main__"] = ModuleType("__main__")
 
 
