@@ -94,10 +94,13 @@ def refuse_what_cannot_run(findings: Findings) -> None:
     """A test that no release can run is unusable input, where for an issue it is only no verdict."""
     if findings.test and findings.why and findings.why.code in REFUSALS:
         problems = (trial.observation.problem for trial in findings.trials)
-        raise _refusal(findings.why, next(filter(None, problems), None))
+        raise _refusal(findings.test, findings.why, next(filter(None, problems), None))
 
 
-def _refusal(why: Reason, details: str | None) -> Exception:
+def _refusal(test: ProjectTest | None, why: Reason, details: str | None) -> Exception:
+    if test and why.code == "no-such-test":
+        advice = "`pytest --collect-only -q` lists the ids"
+        return UnusableInputError(harmless(f"{test.id}: {reason_text(why)}. {advice}"))
     text = harmless(": ".join(filter(None, [reason_text(why), details])))
     if why.code == "needs-build":
         return UnusableInputError(f"{text}. Build it in place in the checkout, and it is used as it is")
@@ -113,13 +116,13 @@ def scrub_project(job: Job, runner: Runner) -> Suite:
         try:
             suite = SuiteCheck(job, BacklogExecutor(runner), runner.projects.narrowed, show).run()
         except NotRunError as error:
-            raise _refusal(error.why, error.details) from None
+            raise _refusal(job.test, error.why, error.details) from None
         except BaseException:
             runner.interrupt()
             raise
     reasons = [entry.findings.why for entry in suite.entries]
     if reasons and reasons[0] and all(why and why.code == "needs-build" for why in reasons):
-        raise _refusal(reasons[0], None)
+        raise _refusal(job.test, reasons[0], None)
     return suite
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from bot.cli import flags
+from workers.errors import UnusableInputError
 
 
 def scrub(
@@ -106,6 +107,10 @@ def scrub(
             output = in_project.SuiteOutput(profile, as_json, as_comment, junit)
             in_project.finish(suite, FollowUpRequest(asked=asked), runner, output)
         raise typer.Exit(in_project.TESTS_FAIL if exit_code and suite.not_passing else 0)
+    if Path(source).is_dir() and any(Path(source).glob("*.py")):
+        raise UnusableInputError(
+            f"{source} is a folder: to scrub its tests, name their checkout with --project"
+        )
     flags.refuse_given({"--exit-code": exit_code, "--junit": junit}, "needs --project")
 
     def request_for(entry: BacklogEntry) -> FollowUpRequest:

@@ -43,7 +43,7 @@ class Section:
         if not findings.reproducer:
             return [verdict(REPORT, findings)[0]]
         headline, advice = verdict(REPORT, findings)
-        says = None if findings.traced and findings.status == "reproduced" else findings.torch_says
+        says = None if span(findings.torch_says or "", 300) in headline else findings.torch_says
         if findings.status == "not-a-compile-bug" and not findings.good_releases:
             advice = ""  # it points to a traceback, which is not printed here
         told = follow_up_paragraphs(self.followed, self.entries[0].id)

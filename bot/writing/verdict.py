@@ -108,9 +108,10 @@ def _not_a_compile_bug(findings: Findings, where: str) -> tuple[str, str]:
     if findings.good_releases:  # a project's test, which a release breaks outside the compiler
         bad_versions = _bad_versions(findings, findings)
         headline, beginning = _beginning(findings, bad_versions)
+        error = f", with {span(findings.torch_says, 300)}" if findings.torch_says else ""
         return (
             f"**{headline}**, {_end(findings, bad_versions)}. {beginning}"
-            "**Not a torch.compile bug**: it fails in the same way without torch.compile.",
+            f"**Not a torch.compile bug**: it fails in the same way without torch.compile{error}.",
             _what_to_do(findings),
         )
     if findings.custom_op:
@@ -239,7 +240,7 @@ def _how_seen(findings: Findings) -> str:
         return ""
     seen = f" Seen {', and '.join(filter(None, ways))}." if any(ways) else ""
     if author := findings.script_author:
-        seen += f" The script is not the reporter's: it was written by {span(author, 140)}."
+        seen += f" The script is not the reporter's: it came from {span(author, 140)}."
     return seen
 
 

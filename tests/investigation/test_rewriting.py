@@ -70,7 +70,7 @@ def test_the_model_is_shown_what_happened_and_the_comment_names_it(model, monkey
     model.replies += [fenced("def f(:\n"), fenced(PASSES), fenced(SCRIPT)]
     found, comment = triaged()
     assert (found.status, found.tie, found.script) == ("reproduced", "quoted error", SCRIPT)
-    assert "written by `the language model small-1`" in comment.split("\n")[0]
+    assert "came from `the language model small-1`" in comment.split("\n")[0]
     first, second, third = model.prompts
     assert "My model adds one" in first and "not valid Python" in second and "No error was raised" in third
     assert not [sent for sent in model.headers if "secret" in sent or "tools" in sent]
@@ -102,7 +102,7 @@ def test_no_model_is_asked_where_there_is_a_verdict_or_no_error(model, body):
 
 def test_a_given_script_gets_the_same_proof():
     found, comment = triaged(given=SCRIPT)
-    assert found.status == "reproduced" and "written by `the user of --script`" in comment
+    assert found.status == "reproduced" and "came from `--script`" in comment
     assert triaged(given=PASSES)[0].status == "inconclusive"
     assert triaged(given=SCRIPT, body="On torch 2.6.0 it is wrong.")[0].why.code == "no-quoted-error"
 

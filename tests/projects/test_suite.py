@@ -139,6 +139,18 @@ def test_a_test_that_compiles_nothing_is_listed_only_if_it_breaks():
     assert (list(entries), suite.others) == (["plain_breaks"], {"passed": 1, "failed": 1})
 
 
+def test_a_skipped_test_is_listed_beside_those_that_compile():
+    entries = scrub({"test_sum": "+++", "plain_for_a_gpu": "sss"})[1]
+    assert entries["plain_for_a_gpu"].standing == "skipped"
+    assert not scrub({"plain_passes": "+++", "plain_for_a_gpu": "sss"})[1]
+
+
+def test_a_break_outside_the_compiler_names_its_error_and_may_be_meant():
+    suite, entries, _ = scrub({"plain_breaks": "++e"})
+    assert entries["plain_breaks"].findings.by_design is None
+    assert "UnpicklingError: Weights only" in sections_of(suite, {})[0].lines[0]
+
+
 def test_a_file_that_stops_importing_breaks_each_of_its_tests():
     suite, entries, _ = scrub({"one": "++e", "two": "++e"}, listed=False)
     assert {name: (each.cause, each.findings.first_bad) for name, each in entries.items()} == {

@@ -83,11 +83,20 @@ class SuiteCheck:
         """Return the tests that compile or break, and the files that no release can load."""
         ids = list(dict.fromkeys(test for each in self.surveys for test in each.results))
         holders = _holders(ids, ids)
+        compiling = {
+            name.partition("::")[0]
+            for each in self.surveys
+            for name, result in each.results.items()
+            if result.compiles
+        }
 
         def matters(test: str) -> bool:
             results = [result for each in self.surveys if (result := each.result_for(test))]
             is_unloadable = "::" not in test and results[0].outcome in FAILING
-            return is_unloadable or self._has_broken(test) or any(result.compiles for result in results)
+            # A skipped test has had no chance to compile, so its neighbours speak for it.
+            may_compile = results[0].outcome == "skipped" and test.partition("::")[0] in compiling
+            compiles = may_compile or any(result.compiles for result in results)
+            return is_unloadable or self._has_broken(test) or compiles
 
         return [test for test in ids if test not in holders and matters(test)]
 

@@ -405,6 +405,8 @@ class Findings(History, Worded):
     @property
     def by_design(self) -> bool | None:
         """A failure that some release lacks is a bug, also where a sweep has only just found that release."""
+        if self.status == "not-a-compile-bug":  # a test may break on a change that torch made on purpose
+            return None
         if any(history.good_releases for history in [self, *self.others]) or any(
             turn.passes for turn in self.turns
         ):

@@ -56,7 +56,7 @@ REPAIR_KINDS: dict[RepairName, RepairKind] = {
     ),
     "written": RepairKind(
         "as rewritten {digest}",
-        "ran a script by {source}, not the reporter's",
+        "ran a script from {source}, not the reporter's",
         _replace_script,
         RepairStage.WHOLE_SCRIPT,
     ),

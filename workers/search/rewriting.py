@@ -20,7 +20,7 @@ Follow = Callable[[Repair], Findings]
 def follow_the_given_script(script: str, job: Job, follow: Follow) -> Findings:
     if not quotes_an_error(job.failure):
         return gate.without_trials(Reason("no-quoted-error"))
-    return follow(Repair(kind="written", subject=script, source="the user of --script"))
+    return follow(Repair(kind="written", subject=script, source="--script"))
 
 
 def follow_the_models_scripts(job: Job, so_far: Findings, follow: Follow) -> Findings | None:
