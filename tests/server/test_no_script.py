@@ -44,7 +44,7 @@ def test_talk_starts_nothing_but_a_script_that_cannot_run_is_answered(bot, githu
     github.say(issue, "Thanks, I will look.", "reporter")
     bot.work()
     assert len(bot.rows(JobRow)) == 1
-    github.say(issue, fenced("import torch\ntorch.compile(model)(torch.ones(2))\n"), "reporter")
+    github.say(issue, fenced("import torch\ntorch.compile(model)(ids, mask, cache)\n"), "reporter")
     bot.work()
     assert "`model`" in issue.verdict
 
