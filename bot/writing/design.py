@@ -61,7 +61,7 @@ def whose_code(findings: Findings, symptom: str) -> str:
     """Add the innermost traced line and torch's reason to a symptom such as "Fails in Dynamo."."""
     traced, says = findings.traced, span(findings.torch_says or "", REASON_LENGTH)
     if not traced:
-        return f"{symptom} torch says: {says}." if says and findings.kind == "error" else symptom
+        return f"{symptom} The error: {says}." if says and findings.kind == "error" else symptom
     if findings.kind == "recompile" and GUARDS_A_FLOAT.search(findings.torch_says or ""):
         sentence = _reads_a_float(traced)
         return f"{sentence if traced.package else sentence[0].upper() + sentence[1:]} ({says})."

@@ -10,6 +10,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import io
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple
@@ -94,8 +95,17 @@ class Exporters:
         """An eager run has no program to write, so its file only says which one was meant."""
         if not isinstance(program, EagerProgram):
             return original(program, file, *given, **options)
+
+        def retrace(args: Any, kwargs: Any) -> Any:
+            # Through a file again, or a fault of saving would look like a stale trace.
+            buffer = io.BytesIO()
+            original(program._retrace(args, kwargs), buffer)
+            buffer.seek(0)
+            return sys.modules["torch"].export.load(buffer)
+
         note = f"eager program {len(self.saved)}".encode()
-        self.saved[note] = program
+        self.saved[note] = copy.copy(program)
+        self.saved[note]._retrace = retrace
         return file.write(note) if hasattr(file, "write") else Path(file).write_bytes(note)
 
     def load_saved(self, original: Function, file: Any, *given: Any, **options: Any) -> Any:

@@ -48,6 +48,12 @@ SOUND = {
 FAULTY = {
     "export": (f"{BRANCHING}torch.export.export(Branch(), (x,))", "error"),
     "export, then its graph": (f"{BRANCHING}print(torch.export.export(Branch(), (x,)).graph)", "error"),
+    "loading": (
+        "class Pairs(nn.Module):\n    def forward(self, x): return {(0, 1): x + 1}\n"
+        "torch.export.save(torch.export.export(Pairs(), (x,)), 'pairs.pt2')\n"
+        "torch.export.load('pairs.pt2').module()(x)",
+        "error",
+    ),
     "saving": (
         "class Turn(nn.Module):\n    def forward(self, x): return x * 1j\n"
         "torch.export.save(torch.export.export(Turn(), (x,)), 'turn.pt2')",
