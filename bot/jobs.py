@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
@@ -82,7 +83,9 @@ def plan(report: Report, matrix: Matrix) -> Job | Findings:
     snippet = report.snippet if _may_run(report) else None
     if not (snippet or report.known_failures or report.links or report.issue_text or report.given_script):
         return gate.without_trials(None)
-    return Job(
+    return job_for_report(
+        report,
+        matrix,
         snippet=snippet,
         earlier_snippets=report.earlier_snippets,
         links=report.links,
@@ -95,18 +98,25 @@ def plan(report: Report, matrix: Matrix) -> Job | Findings:
         installed=report.installed,
         passes_through=[name for name in report.passes_through if name in report.installed],
         tensors=report.tensors,
+        repaired=not set(report.repairs) <= RESTORATIONS,
+        lacks_names=bool(report.undefined_names),
+        ranks=report.ranks,
+        other_code=report.other_code,
+        uncomment=report.uncomment,
+    )
+
+
+def job_for_report(report: Report, matrix: Matrix, **what_to_run: Any) -> Job:
+    """Return a job with the report's failure and environment, for a script or for a test."""
+    return Job(
         known_failures=report.known_failures,
         variables=report.variables,
         environment=report.environment,
         failure=report.failure,
         further_errors=report.further_errors,
         intermittent=report.intermittent,
-        repaired=not set(report.repairs) <= RESTORATIONS,
-        lacks_names=bool(report.undefined_names),
-        ranks=report.ranks,
-        other_code=report.other_code,
-        uncomment=report.uncomment,
         matrix=matrix,
+        **what_to_run,
     )
 
 

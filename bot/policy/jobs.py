@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from bot.commands.state import CommandState
-from bot.jobs import plan
+from bot.jobs import job_for_report, plan
 from bot.reading.report import Report
 from workers.environments.packages import HOMES
 from workers.schema.project import Project, ProjectTest
@@ -22,19 +22,13 @@ def plan_with_commands(
 ) -> tuple[Report, Job | Findings]:
     """Return the report as the commands have changed it, and its job, or its verdict if nothing need run."""
     report = command_state.report(read)
-    planned = plan(report, command_state.matrix(matrix))
+    matrix = command_state.matrix(matrix)
+    planned: Job | Findings
     if report.test and _is_for_its_test(report, project):
-        planned = Job(
-            snippet=None,
-            test=ProjectTest(project=project, id=report.test),
-            known_failures=report.known_failures,
-            variables=report.variables,
-            environment=report.environment,
-            failure=report.failure,
-            further_errors=report.further_errors,
-            intermittent=report.intermittent,
-            matrix=command_state.matrix(matrix),
-        )
+        test = ProjectTest(project=project, id=report.test)
+        planned = job_for_report(report, matrix, snippet=None, test=test)
+    else:
+        planned = plan(report, matrix)
     if isinstance(planned, Job):
         planned = planned.model_copy(update={"attempts": list(command_state.attempts)})
     return report, planned

@@ -30,11 +30,7 @@ FOUND = ("reproduced", "known-failure")
 NO_VERDICT = ("needs-repro", "needs-gpu", "inconclusive")
 SETTLED = ("not-a-compile-bug", "not-reproduced", "needs-repro")  # no other variant of the script is tried
 # The script fails as reported, and no other variant would bring the witness that is lacking.
-UNPROVED = (
-    Reason("fails-by-itself"),
-    Reason("perhaps-own-mistake"),
-    Reason("seen-once"),
-)
+UNPROVED = (Reason("fails-by-itself"), Reason("perhaps-own-mistake"), Reason("seen-once"))
 NO_FURTHER = (Reason("fails-in-eager"), Reason("not-installed"), Reason("stops-on-cpu"))
 
 
@@ -150,11 +146,15 @@ def _traced_projects(job: Job) -> list[str]:
 
 def _their_releases(names: Sequence[str], script: str, job: Job, executor: TrialExecutor) -> list[Repair]:
     """Return the repairs that install the reporter's own release of each, if the plan doesn't pin it."""
+    unpinned = [name for name in names if name not in LIBRARIES][:MOST_ADDED]
+    if not unpinned:
+        return []
+    plan = make_plan(script, job, executor)
+    python = plan.start(plan.starts[0]).python
     pinned = []
-    for name in [name for name in names if name not in LIBRARIES][:MOST_ADDED]:
-        plan = make_plan(script, job, executor)
+    for name in unpinned:
         version = job.environment.packages.get(name, "").partition("+")[0]
-        pin = executor.find_wheel(name, version, None, plan.start(plan.starts[0]).python)
+        pin = executor.find_wheel(name, version, None, python)
         if pin == f"{name}=={version}":
             pinned.append(Repair(kind="added", subject=pin))
     return pinned
