@@ -8,8 +8,8 @@ from contextlib import nullcontext
 import psycopg
 from flask import Flask, request
 
+from bot.web.app import Gunicorn
 from bot.web.listening import listen
-from bot.web.server import Gunicorn
 
 
 def create_app(database: str) -> Flask:

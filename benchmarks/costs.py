@@ -7,7 +7,7 @@ from contextlib import closing
 from bot.jobs import default_matrix, plan
 from bot.reading.reader import read_issue
 from bot.reading.report import Issue
-from bot.writing.costs import cost_account
+from bot.writing.verdict import cost_account
 from workers.execution.runner import Runner
 from workers.schema.triage import Job
 from workers.settings import RunnerSettings

@@ -15,11 +15,10 @@ from pathlib import Path
 
 from benchmarks.runner import COMMAND
 from repro_templates.harness.request import BYTECODE
-from workers.environments.priming import compile_bytecode
+from workers.environments.store import compile_bytecode
 from workers.execution.runner import Runner
 from workers.sandbox.supervision import Limits
-from workers.schema.project import Project, ProjectTest
-from workers.schema.triage import Cell, Matrix
+from workers.schema.triage import Cell, Matrix, Project, ProjectTest
 from workers.settings import RunnerSettings
 
 COUNT = 200

@@ -23,7 +23,7 @@ from repro_templates.harness.request import settings_code
 from workers.execution.runner import Runner
 from workers.sandbox.supervision import Limits
 from workers.schema.triage import Findings, Job, Override, Trial
-from workers.script.arguments import with_arguments
+from workers.script.editing import with_arguments
 from workers.settings import RunnerSettings
 
 RELEASES = (

@@ -14,7 +14,7 @@ from workers.errors import UnusableInputError
 from workers.schema.triage import Device, Findings, Job, Matrix
 from workers.settings import Settings
 from workers.verdict import gate
-from workers.verdict.rewritten import quotes_an_error
+from workers.verdict.tie import quotes_an_error
 
 LIBRARY_NAME = re.compile(r"[A-Z][a-z]\w+|\w+_\w{3,}")
 MOST_LACKING = 3

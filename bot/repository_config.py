@@ -9,12 +9,11 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from bot.commands.spelling import nearest
+from bot.commands.arguments import nearest
 from bot.writing.labels import PROFILES, ProfileName
 from workers.environments.packages import ALLOWED
 from workers.schema.follow_up import Step
-from workers.schema.project import Project
-from workers.schema.triage import Device, Matrix
+from workers.schema.triage import Device, Matrix, Project
 
 PATH = ".github/compile-triage.yml"
 MAX_BYTES = 16 * 1024

@@ -10,9 +10,8 @@ from sqlalchemy import func, select
 
 from bot.cli.processes import command_line
 from bot.store.database import connect, engine_of
-from bot.store.operating_tables import OrphanRow
 from bot.store.runners import add_token
-from bot.store.tables import DeliveryRow, IssueRow, JobRow
+from bot.store.tables import DeliveryRow, IssueRow, JobRow, OrphanRow
 from testkit import samples
 from testkit.github_server import GitHub
 from testkit.github_shapes import APP_ID

@@ -49,4 +49,4 @@ def test_only_the_gate_makes_a_claim(pytestconfig):
     paths = [path for package in PACKAGES for path in (root / package).rglob("*.py")]
     makers = {str(path.relative_to(root)) for path in paths if claims_made_in(path)}
     # releases.py words the gate's own boundaries as upgrades and downgrades.
-    assert makers == {"workers/verdict/gate.py", "workers/verdict/releases.py"}
+    assert makers == {"workers/verdict/gate.py"}

@@ -1,18 +1,29 @@
-"""Celery as the bot and its runners both use it: it carries ids, and remembers nothing."""
+"""Celery as the bot and its runners both use it: it carries ids, and remembers nothing.
+
+The broker when there is no Redis: kombu's folder of messages, made safe for several processes.
+"""
 
 import logging
 import os
+import time
+import uuid
 import warnings
+from pathlib import Path
+from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
 from celery import Celery
 from celery.exceptions import SecurityWarning
 from kombu import Connection
 from kombu.exceptions import OperationalError
+from kombu.transport import filesystem
+from kombu.utils.json import dumps
 from pydantic import RedisDsn
 from redis import RedisError
 
 from workers.link import LinkSettings
+
+log = logging.getLogger(__name__)
 
 WAKE = "wake"  # a runner, which then asks the bot for a job
 CONTROL_QUEUE = "control"
@@ -26,8 +37,6 @@ REDIS_OPTIONS = {
 PROBE_SECONDS = 2
 # Left to itself, kombu checks no certificate, and redis before 6 no host name.
 TLS_CHECKS = {"ssl_cert_reqs": "required", "ssl_check_hostname": "true"}
-
-log = logging.getLogger(__name__)
 
 
 def runner_queue(device: str) -> str:
@@ -57,7 +66,7 @@ def create_celery(settings: LinkSettings) -> Celery:
         spool = str(settings.private_folder("spool"))
         celery.conf.update(
             broker_url="filesystem://localhost",
-            broker_transport="workers.spool:Transport",
+            broker_transport="workers.broker:Transport",
             broker_transport_options={"data_folder_in": spool, "data_folder_out": spool},
         )
     return celery
@@ -109,3 +118,19 @@ def _with_tls_checks(url: RedisDsn) -> str:
         return str(url)
     options = TLS_CHECKS | dict(parse_qsl(url.query or ""))
     return f"{str(url).partition('?')[0]}?{urlencode(options)}"
+
+
+class SpoolChannel(filesystem.Channel):  # type: ignore[misc]
+    # Fanout keeps a table in a file, which a second process can find empty. Our queues need none.
+    supports_fanout = False
+
+    def _put(self, queue: str, payload: object, **_: Any) -> None:
+        # kombu writes in place, and a worker that takes the file before it is whole dies of it.
+        draft = Path(self.data_folder_out) / f"{time.time_ns()}_{uuid.uuid4()}"
+        draft.write_text(dumps(payload))
+        draft.rename(f"{draft}.{queue}.msg")
+
+
+class Transport(filesystem.Transport):  # type: ignore[misc]
+    Channel = SpoolChannel
+    polling_interval = 0.2

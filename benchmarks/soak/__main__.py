@@ -24,10 +24,9 @@ from benchmarks.soak.operating import Operator
 from benchmarks.soak.people import People, Story
 from bot.store.columns import now
 from bot.store.deliveries import stored_guids
-from bot.store.operating_tables import OrphanRow
 from bot.store.orphans import reachable_orphans
 from bot.store.overview import failures
-from bot.store.tables import IssueRow, RepositoryRow
+from bot.store.tables import IssueRow, OrphanRow, RepositoryRow
 from testkit.deployment import Deployment
 from testkit.postgres import Postgres
 from workers.broker import CONTROL_QUEUE

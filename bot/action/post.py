@@ -1,28 +1,177 @@
-"""The step `post`: writes the comment, the labels, the job's summary and the artifacts."""
+"""The step `post`: writes the comment, the labels, the job's summary and the artifacts.
+
+Takes what `run` made into an issue's record, if the issue still wants it and it is safe to show.
+"""
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 
-from bot.action.case import IssueCase
-from bot.action.discussion import load_discussion
-from bot.action.folder import WATCH, ActionWork, RunResult, WorkFolder, remove
-from bot.action.publish import IssuePublisher
-from bot.action.results import Handover, Intake
-from bot.action.tracker import Tracker, with_retries
-from bot.action.vetting import UnsafeTextError
+from bot.action.case import UNDER_WAY, IssueCase
+from bot.action.publish import SPARE, IssuePublisher, comment_body
+from bot.action.record import RecordedJob, RecordedVerdict, UnsafeTextError, vet
+from bot.action.tracker import Tracker, load_discussion, with_retries
 from bot.action.watch import Filing
-from bot.action.workflow import WorkflowEvent, add_to_summary
-from bot.policy.sweeps import faults_among, rests_on
+from bot.action.workflow import (
+    WATCH,
+    ActionWork,
+    Assignment,
+    RunResult,
+    WorkflowEvent,
+    WorkFolder,
+    add_to_summary,
+    remove,
+)
+from bot.commands.state import requested_follow_ups
+from bot.policy.commands import Notice
+from bot.policy.sweeps import faults_among, news_notice, rests_on
+from bot.writing.comment import write_comment
 from bot.writing.issue_page import IssuePage, issue_page_of
 from bot.writing.labels import labels_for
 from bot.writing.markdown import span
+from bot.writing.releases import transition_lines
 from bot.writing.trace import trace_archive
-from bot.writing.transitions import transition_lines
 from bot.writing.verdict import verdict as verdict_lines
 from workers.errors import InfrastructureError
+from workers.follow_ups.steps import skip_reason, unanswered
+from workers.schema.sweep import has_a_repro
+from workers.schema.triage import Findings
 
 log = logging.getLogger(__name__)
+
+NO_RESULT = "the workflow's run job gave no usable result: see its log, and try again with /triage run"
+REFUSED = "the result of the workflow's run job was refused, and the log of the post job says why"
+
+
+@dataclass(frozen=True)
+class Handover:
+    """What the other steps left for one issue."""
+
+    ticket: str
+    assignment: Assignment | None
+    result: RunResult | None
+    is_under_way: bool  # `run` has yet to end, so no result is no failure
+
+
+@dataclass
+class Intake:
+    case: IssueCase
+    handover: Handover
+    verdict: RecordedVerdict | None = None  # whole, if it is new or has changed
+    news: list[Notice] = field(default_factory=list)
+
+    def take(self) -> None:
+        case, assignment = self.case, self.handover.assignment
+        wants_triage = case.wants_triage()
+        if wants_triage and isinstance(findings := case.planned[1], Findings):
+            case.note_job(RecordedJob(state="done", key=case.key))
+            case.record.verdict = self.verdict = case.verdict_from(findings)
+        elif assignment and assignment.kind == "triage" and self._is_awaited(assignment, wants_triage):
+            self._take_triage(assignment, is_new=wants_triage)
+        elif wants_triage:
+            # The issue changed after `read`. Its own event will see that no run has this job, and start one.
+            case.note_job(RecordedJob(state="queued", key=""))
+        elif assignment and assignment.kind == "follow-up":
+            self._take_follow_up(assignment)
+        elif assignment and assignment.kind == "recheck":
+            self._take_recheck(assignment)
+        self._answer_what_needs_no_run()
+
+    def _is_awaited(self, assignment: Assignment, wants_triage: bool) -> bool:
+        job = self.case.record.job
+        is_open = job is not None and job.key == assignment.key and job.state in (*UNDER_WAY, "failed")
+        return (wants_triage or is_open) and assignment.key == self.case.key and not self.case.is_stopped
+
+    def _take_triage(self, assignment: Assignment, *, is_new: bool) -> None:
+        case, result = self.case, self.handover.result or RunResult()
+        job = RecordedJob(state="queued", key=case.key, ticket=self.handover.ticket)
+        if result.findings is None and not (is_new or (case.record.job or job).ticket == job.ticket):
+            return  # a later run has taken this job over, and cancelled ours
+        case.note_job(job)
+        if assignment.waits or result.waits:
+            job.state = "waiting"
+        elif result.findings:
+            verdict = case.verdict_from(result.findings)
+            verdict.moved_to_cpu = result.moved_to_cpu
+            job.state = "done"
+            if not self._adopt(self._followed(verdict, assignment, result)):
+                job.state, job.objection = "failed", REFUSED
+        elif not self.handover.is_under_way:
+            job.state, job.objection = "failed", result.objection or NO_RESULT
+
+    def _take_follow_up(self, assignment: Assignment) -> None:
+        verdict = self.case.record.verdict
+        if self.handover.is_under_way or self.case.is_stopped or not (verdict and verdict.is_whole):
+            return
+        if verdict.key == assignment.key and verdict.heard < assignment.heard:
+            given_up = self._followed(verdict, assignment, RunResult())
+            if not self._adopt(self._followed(verdict, assignment, self.handover.result or RunResult())):
+                self.case.record.verdict = given_up
+
+    def _followed(
+        self, verdict: RecordedVerdict, assignment: Assignment, result: RunResult
+    ) -> RecordedVerdict:
+        heard = max(0, min(assignment.heard, len(self.case.accepted)))
+        commands = [each for each in self.case.accepted if (each.id or 0) <= heard]
+        unanswered_commands = commands if result.followed is None else []
+        changes = {
+            "heard": heard,
+            "followed": result.followed or verdict.followed,
+            "given_up": requested_follow_ups(unanswered_commands, verdict.heard),
+        }
+        return verdict.model_copy(update=changes)
+
+    def _take_recheck(self, assignment: Assignment) -> None:
+        case, result = self.case, self.handover.result
+        verdict, checked = case.record.verdict, result.checked if result else None
+        if not (verdict and verdict.is_whole and checked and checked.findings):
+            return
+        if verdict.findings_key != assignment.key or case.command_state.muted:
+            return
+        if checked.findings.status != verdict.findings.status or not has_a_repro(verdict.findings):
+            log.warning("%s: the recheck is refused, as it would change the status.", case.discussion.source)
+            return
+        turns = [turn for turn in checked.findings.turns if turn not in verdict.findings.turns]
+        if self._adopt(verdict.model_copy(update={"findings": checked.findings})):
+            notice = news_notice(turns, is_open=case.discussion.issue.state == "open")
+            self.news = [notice] if notice and self._is_safe(notice) else []
+
+    def _answer_what_needs_no_run(self) -> None:
+        case, verdict = self.case, self.case.record.verdict
+        is_idle = case.record.job is None or case.record.job.state not in UNDER_WAY
+        if verdict and is_idle and case.awaited and (reason := skip_reason(verdict.findings)):
+            verdict.followed = unanswered(case.awaited, verdict.followed, reason)
+            verdict.heard = len(case.accepted)
+
+    def _adopt(self, verdict: RecordedVerdict) -> bool:
+        """Make it the issue's verdict, unless it is unsafe to show, now or once its text is removed."""
+        case, before = self.case, self.case.record.verdict
+        try:
+            if verdict.findings.status in ("ignored", "labelled"):
+                raise UnsafeTextError("a status that no run gives")
+            whole = write_comment(verdict.report, verdict.findings, case.discussion.source, verdict.followed)
+            vet(whole, case.tracker.name)
+            case.record.verdict = verdict.bare(text_state="removed")
+            comment_body(case)
+            case.record.verdict = verdict
+            case.record.verdict = comment_body(case, SPARE)[1].verdict
+        except Exception as error:  # findings that contradict themselves can break the writing anywhere
+            why = f"it holds {error}" if isinstance(error, UnsafeTextError) else type(error).__name__
+            log.warning("%s: the result is refused: %s", case.discussion.source, why)
+            case.record.verdict = before
+            return False
+        self.verdict = verdict
+        return True
+
+    def _is_safe(self, notice: Notice) -> bool:
+        try:
+            vet(f"{notice.content}\n\n{notice.key}", self.case.tracker.name)
+        except UnsafeTextError as error:
+            log.warning("%s: the news is refused: it holds %s", self.case.discussion.source, error)
+            return False
+        return True
+
 
 RenderPage = Callable[[IssuePage], bytes]
 

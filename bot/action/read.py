@@ -1,26 +1,59 @@
-"""The step `read`: decides what there is to do. It writes nothing to GitHub, and runs no script."""
+"""The step `read`: decides what there is to do. It writes nothing to GitHub, and runs no script.
 
+Hands the repository to `run`, which has no token to fetch it with.
+"""
+
+import logging
 import random
+import tempfile
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import partial
+from pathlib import Path
 
 from bot.action.case import IssueCase
-from bot.action.discussion import load_discussion
-from bot.action.folder import ActionWork, Assignment, WorkFolder
 from bot.action.record import IssueRecord, RecordedVerdict
-from bot.action.repository import hand_over_repository
-from bot.action.tracker import Tracker, with_retries
+from bot.action.tracker import Tracker, load_discussion, with_retries
 from bot.action.watch import filed_numbers, watch_assignment
-from bot.action.workflow import WorkflowEvent, add_to_summary, set_outputs
+from bot.action.workflow import ActionWork, Assignment, WorkflowEvent, WorkFolder, add_to_summary, set_outputs
 from bot.commands.state import apply_commands, requested_follow_ups
 from bot.github.events import EventIssue
 from bot.github.thread import VERDICT
 from bot.repository_config import PATH
 from bot.writing.markdown import span
+from workers.environments.cache_dir import CacheDir
+from workers.environments.repositories import MOST_BYTES, GitSource, Repositories
+from workers.errors import InfrastructureError, UnusableInputError
 from workers.follow_ups.steps import skip_reason
 from workers.schema.follow_up import FollowUpRequest
 from workers.schema.triage import Job
+
+log = logging.getLogger(__name__)
+
+
+def hand_over_repository(tracker: Tracker, work: ActionWork, folder: WorkFolder) -> None:
+    """Put the recent commits into the folder, and those of standing verdicts, if a test is to be run."""
+    runs = [each for each in work.assignments if (each.watch or each.job.test) and not each.waits]
+    if not runs:
+        return
+    tests = [each.findings.test for each in runs if each.findings and each.findings.test]
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            address, authorization = with_retries(tracker.remote.git_access)
+            source = GitSource(address, (("http.extraHeader", f"Authorization: {authorization}"),))
+            mirror = Repositories(CacheDir(Path(scratch), MOST_BYTES), lambda name: source).mirror(
+                tracker.name
+            )
+            mirror.head()
+        except (InfrastructureError, UnusableInputError) as error:
+            log.error("No test of the repository will run: %s", error)  # the other work needs none of it
+            return
+        for commit in filter(None, {test.project.commit for test in tests}):
+            try:
+                mirror.provide(commit)
+            except InfrastructureError as error:  # the branch was rewritten
+                log.warning("The verdict at commit %s will not be rechecked: %s", commit, error)
+        mirror.save_as(folder.repository)
 
 
 def read_event(event: WorkflowEvent, folder: WorkFolder) -> None:

@@ -1,6 +1,11 @@
 """All that the Action remembers of an issue. It is kept, compressed, in the verdict comment.
 
 Comments outlast releases, so a new field needs a default, and no field may be renamed.
+
+Checks Markdown that was written from a result of `run`, whose every field may be a stranger's.
+
+The comment sets a script's output as code, but takes other fields for the runner's own words. So the
+finished text is parsed, and refused if anything outside code could notify someone, lead away or hide.
 """
 
 import base64
@@ -11,12 +16,15 @@ import re
 from datetime import datetime
 from typing import Any, Literal
 
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
 from pydantic import BaseModel, JsonValue
 
 from bot.github.thread import MOST_CHARACTERS, VERDICT, marked
-from bot.policy.removal import bare_findings, bare_report
+from bot.policy.text import bare_findings, bare_report
 from bot.reading.report import Report
 from bot.writing.comment_context import ClosingState, LatestJob, TextState, Verdict
+from workers.environments.packages import HOMES
 from workers.schema.follow_up import FollowUpRequest, FollowUpResult
 from workers.schema.sweep import CommitBoundary
 from workers.schema.triage import Findings, Job, ReportedFailure
@@ -140,3 +148,43 @@ def record_in(body: str) -> IssueRecord | None:
             "The comment's record can't be read (%s), so the bot starts afresh.", type(error).__name__
         )
         return None
+
+
+MARKDOWN = MarkdownIt("commonmark").enable("table")
+DEEPEST = 10  # the parser drops what is nested much deeper, and GitHub doesn't
+FOLDS = re.compile(r"</?details( open)?>|</?summary>")
+# What GitHub turns into a mention, a reference to an issue, or a link.
+ACTIVE = re.compile(r"@|#\d|\bGH-\d|://|\bwww\.", re.IGNORECASE)
+GITHUB_PAGE = re.compile(
+    r"https://github\.com/(?P<repository>[\w.-]+/[\w.-]+)/"
+    r"(commit/[0-9a-f]+|pull/\d+|compare/\w[\w.+-]*|issues/new\?template=[\w.-]+)",
+    re.ASCII,
+)
+
+
+class UnsafeTextError(Exception):
+    """The message names the kind of thing that was found, and never quotes it."""
+
+
+def vet(markdown: str, repository: str) -> None:
+    """Raises UnsafeTextError. A link may lead into this repository, torch's or a library's."""
+    linkable = {name.lower() for name in (repository, *HOMES.values())}
+    for block in MARKDOWN.parse(markdown):
+        for token in (block, *(block.children or [])):
+            _vet_token(token, linkable)
+
+
+def _vet_token(token: Token, linkable: set[str]) -> None:
+    if token.level > DEEPEST:
+        raise UnsafeTextError("deeply nested text")
+    if token.type == "image":
+        raise UnsafeTextError("an image")
+    if token.type == "link_open":
+        page = GITHUB_PAGE.fullmatch(str(token.attrGet("href")))
+        if not (page and page["repository"].lower() in linkable):
+            raise UnsafeTextError("a link that leads elsewhere")
+    is_html = token.type in ("html_block", "html_inline")
+    if is_html and re.search("[<&]", FOLDS.sub("", token.content)):
+        raise UnsafeTextError("HTML")
+    if (is_html or token.type == "text") and ACTIVE.search(token.content):
+        raise UnsafeTextError("a mention, a reference or an address")

@@ -5,23 +5,12 @@ from functools import partial
 from itertools import islice
 
 from bot.action.case import IssueCase
-from bot.action.comment import SPARE, comment_body
-from bot.action.discussion import load_discussion
-from bot.action.folder import WATCH, Assignment, RunResult
-from bot.action.publish import IssuePublisher
-from bot.action.record import FiledFor, RecordedJob
-from bot.action.tracker import Tracker, with_retries
-from bot.action.vetting import UnsafeTextError, vet
-from bot.action.workflow import WorkflowEvent, add_to_summary
+from bot.action.publish import SPARE, IssuePublisher, comment_body
+from bot.action.record import FiledFor, RecordedJob, UnsafeTextError, vet
+from bot.action.tracker import Tracker, load_discussion, with_retries
+from bot.action.workflow import WATCH, Assignment, RunResult, WorkflowEvent, add_to_summary
 from bot.github.thread import key_of
-from bot.policy.watch import (
-    FILED,
-    belongs_to,
-    follow_ups_of_a_filed_issue,
-    issue_text,
-    joined,
-    key_of_issue,
-)
+from bot.policy.sweeps import FILED, belongs_to, follow_ups_of_a_filed_issue, issue_text, joined, key_of_issue
 from bot.reading.report import Report
 from bot.writing.comment import write_comment
 from bot.writing.markdown import span

@@ -17,9 +17,8 @@ CACHED_MINORS = 4
 @action.command("read")
 def read_step(folder: Folder) -> None:
     """Read the event, and write down what there is to run."""
-    from bot.action.folder import WorkFolder
     from bot.action.read import read_event
-    from bot.action.workflow import load_event
+    from bot.action.workflow import WorkFolder, load_event
 
     read_event(load_event(), WorkFolder(folder))
 
@@ -27,7 +26,7 @@ def read_step(folder: Folder) -> None:
 @action.command("run")
 def run_step(folder: Folder) -> None:
     """Run the scripts in the sandbox. Needs no token."""
-    from bot.action.folder import WorkFolder
+    from bot.action.workflow import WorkFolder
 
     files = WorkFolder(folder)
     work = files.work()
@@ -52,9 +51,8 @@ def post_step(
     ] = False,
 ) -> None:
     """Post the comment and the labels, and write the summary and the artifacts."""
-    from bot.action.folder import WorkFolder
     from bot.action.post import post_results
-    from bot.action.workflow import load_event
+    from bot.action.workflow import WorkFolder, load_event
     from bot.writing.issue_page import IssuePage
 
     def render_page(page: IssuePage) -> bytes:
@@ -70,7 +68,7 @@ def prepare_step(folder: Folder) -> None:
     """Install the newest releases of torch, for the workflow's cache. Runs no script."""
     from packaging.version import Version
 
-    from bot.action.folder import WorkFolder
+    from bot.action.workflow import WorkFolder
     from workers.execution.runner import Runner
     from workers.settings import RunnerSettings
 

@@ -6,11 +6,10 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from bot.action.folder import ActionWork, Assignment, RunResult, WorkFolder
-from bot.action.workflow import is_on_self_hosted_runner
+from bot.action.workflow import ActionWork, Assignment, RunResult, WorkFolder, is_on_self_hosted_runner
 from bot.masking import storable
 from bot.writing.terminal import trial_line
-from workers.daemon.round import Sweeper, run_check
+from workers.daemon.attempt import Sweeper, run_check
 from workers.errors import InfrastructureError, UnusableInputError
 from workers.execution.runner import Runner
 from workers.follow_ups.steps import could_find_something, unanswered

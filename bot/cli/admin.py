@@ -1,7 +1,15 @@
-"""The operator's commands: status, retry, pause, resume, erase, backup, restore, backfill and sweep."""
+"""The operator's commands: status, retry, pause, resume, erase, backup, restore, backfill and sweep.
 
+`tokens`: what runners sign in with.
+
+`compile-triage check`: a release candidate against every stored script.
+"""
+
+import json
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -13,6 +21,7 @@ from workers.settings import PREFIX
 
 if TYPE_CHECKING:
     from bot.store.database import Database
+    from workers.schema.triage import Findings, Job
 
 
 @contextmanager
@@ -41,7 +50,7 @@ def open_for_writing(*, may_be_new: bool = False, upgrade: bool = True) -> Itera
 @contextmanager
 def open_for_reading() -> Iterator["Database"]:
     """For a command that only looks. It never migrates, as an earlier release may still be at work."""
-    from bot.store.copying import readable
+    from bot.store.backup import readable
 
     with open_for_writing(upgrade=False) as database, readable(database) as current:
         yield current
@@ -105,11 +114,11 @@ def erase(issue: Annotated[str, typer.Argument(help="The issue's URL, or owner/r
     """Erase all that is stored of an issue. Its comment stays, until text that it quotes is removed."""
     from bot.github.public import parse_reference
     from bot.settings import GitHubSettings, StoreSettings
-    from bot.store import journal, journal_replay
+    from bot.store import journal
 
     repository, number = parse_reference(issue.strip(), GitHubSettings.load().github_url)
     with open_for_writing() as database:
-        erased = journal_replay.erase(database, repository, number) if number < 2**31 else None
+        erased = journal.erase(database, repository, number) if number < 2**31 else None
         if erased is None:
             raise UnusableInputError(f"nothing is stored of {repository}#{number}")
         journal.record(database, StoreSettings.load(), erased)
@@ -158,7 +167,7 @@ def backfill(
     from bot.github.api import GitHubError
     from bot.github.app import GitHubApp
     from bot.settings import ServerSettings
-    from bot.tasks.backfill import Backfill
+    from bot.tasks.catch_up import Backfill
 
     name, settings = repository_in(repository), ServerSettings.load()
     if not settings.serves(name):
@@ -193,3 +202,152 @@ def sweep() -> None:
     settings, matrix = ServerSettings.load(), default_matrix()
     with open_for_writing(may_be_new=True) as database:
         sweep_now(settings, matrix, database)
+
+
+tokens = typer.Typer(help="Add, list and revoke the runners' tokens.", no_args_is_help=True)
+Name = Annotated[str, typer.Argument(help="Whose it is, such as the runner's host name.")]
+
+
+@tokens.command()
+def add(name: Name) -> None:
+    """Print a new token, for a runner's COMPILE_TRIAGE_RUNNER_TOKEN. It can't be shown again."""
+    from bot.store.runners import add_token
+
+    with open_for_writing(may_be_new=True) as database, database.begin() as session:
+        token = add_token(session, _checked(name))
+    if token is None:
+        raise UnusableInputError(f"the name {name} is taken")
+    print(token)
+
+
+@tokens.command("list")
+def list_all() -> None:
+    """List the tokens' names."""
+    from bot.store.runners import all_tokens, suspended_tokens
+
+    with open_for_reading() as database, database() as session:
+        suspended = suspended_tokens(session)
+        for token in all_tokens(session):
+            state = "\tsuspended" if token.name in suspended else ""
+            print(f"{token.name}\tadded {token.created_at:%Y-%m-%d}{state}")
+
+
+@tokens.command()
+def confirm(name: Name) -> None:
+    """Accept again a token that `restore` has suspended."""
+    from bot.store.runners import confirm_token
+
+    with open_for_writing() as database, database.begin() as session:
+        if not confirm_token(session, _checked(name)):
+            raise UnusableInputError(f"no suspended token is named {name}")
+    print(f"Confirmed {name}.")
+
+
+@tokens.command()
+def revoke(name: Name) -> None:
+    """Refuse a token from now on. Its job goes to another runner when the lease ends."""
+    from bot.settings import StoreSettings
+    from bot.store import journal
+    from bot.store.runners import LOCAL, revoke_token
+
+    if _checked(name) == LOCAL:
+        raise UnusableInputError(
+            "that is the bot's own: delete HOME/link/token or change RUNNER_TOKEN, and restart"
+        )
+    with open_for_writing() as database:
+        with database.begin() as session:
+            digest = revoke_token(session, _checked(name))
+        if digest is None:
+            raise UnusableInputError(f"no token is named {name}; `compile-triage tokens list` names them")
+        journal.record(database, StoreSettings.load(), journal.TokenRevoked(digest=digest))
+    print(f"Revoked {name}.")
+
+
+def _checked(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]{1,100}", name.strip(), re.ASCII):
+        raise UnusableInputError("a token's name is up to 100 letters, digits, dots, dashes and underscores")
+    return name.strip().lower()
+
+
+def check(
+    candidate: Annotated[
+        str, typer.Argument(metavar="PACKAGE=VERSION", help="Such as torch=2.9.0 or diffusers=0.36.0rc1.")
+    ],
+    index_url: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Where torch's candidate is. Default: PyTorch's test index."),
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="cpu|cuda", help="Whose scripts to run. Default: cpu.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each issue.")] = False,
+) -> None:
+    """Say which stored issues a release candidate fixes, and which it brings back. Posts nothing."""
+    from rich.console import Console
+    from rich.markdown import Markdown
+    from rich.progress import track
+
+    from bot.jobs import default_matrix, parse_versions
+    from bot.writing.checks import CheckedIssue, check_lines
+    from workers.environments.packages import HOMES
+    from workers.execution.runner import Runner
+    from workers.search.resume import resume
+    from workers.search.trials import TrialPool
+    from workers.settings import RunnerSettings
+    from workers.sweep.changes import candidate_effect
+    from workers.sweep.executor import SweepExecutor
+
+    given = parse_versions(candidate) if "=" in candidate else {}
+    named = [(name, version) for name, versions in given.items() for version in versions]
+    if len(named) != 1 or named[0][0] not in HOMES:
+        raise UnusableInputError(f"name one version of one of {', '.join(HOMES)}, such as torch=2.9.0")
+    [(package, version)] = named
+    matrix = default_matrix(device).model_copy(update={"versions": {}})
+    stored = _stored_repros(matrix.device)
+    with closing(Runner(RunnerSettings.load(), parks=True)) as runner:
+        runner.prepare_for(matrix)
+        release = runner.offers.add_candidate(package, version, index_url).version
+        executor, progress = SweepExecutor(runner), Console(stderr=True)
+        progress.print(f"{package} {version} against {release}, for {len(stored)} scripts", highlight=False)
+
+        def run(issue: str, is_open: bool, job: "Job", findings: "Findings") -> CheckedIssue:
+            with TrialPool(executor, lambda step: None) as pool:
+                try:
+                    effect = candidate_effect(
+                        resume(job, findings, pool, executor), package, release, version
+                    )
+                except UnusableInputError as error:
+                    effect = {"effect": "no-answer", "reason": str(error)}
+            return CheckedIssue.model_validate({"issue": issue, "is_open": is_open, **effect})
+
+        with ThreadPoolExecutor(runner.width) as threads:
+            try:
+                answers = threads.map(lambda repro: run(*repro), stored)
+                checked = list(
+                    track(answers, "Checking", total=len(stored), console=progress, transient=True)
+                )
+            finally:
+                runner.interrupt()
+    if as_json:
+        for each in checked:
+            print(json.dumps(each.model_dump(exclude={"head", "laid_over"})))
+    else:
+        Console().print(Markdown("  \n".join(check_lines(checked))))
+
+
+def _stored_repros(device: str) -> list[tuple[str, bool, "Job", "Findings"]]:
+
+    from bot.store.sweeps.schedule import is_of_a_test, standing_repros, steady_baselines
+    from bot.store.tables import IssueRow, JobRow
+    from workers.schema.triage import Findings, Job
+
+    stored = []
+    with open_for_reading() as database, database() as session:
+        scripts = standing_repros(None).where(~is_of_a_test())
+        for head, cell in steady_baselines(session, JobRow.id.in_(scripts.correlate(None))):
+            if cell.device == device:
+                row, issue = session.get_one(JobRow, head.id), session.get_one(IssueRow, head.issue_id)
+                job = Job.model_validate(row.job)
+                job = job.model_copy(update={"matrix": job.matrix.model_copy(update={"device": device})})
+                stored.append((issue.source, issue.is_open, job, Findings.model_validate(row.findings)))
+    return stored

@@ -6,14 +6,12 @@ from typing import Annotated
 import typer
 
 from bot.cli.action import action
-from bot.cli.admin import backfill, backup, erase, pause, restore, resume, retry, status, sweep
-from bot.cli.check import check
+from bot.cli.admin import backfill, backup, check, erase, pause, restore, resume, retry, status, sweep, tokens
 from bot.cli.machine import doctor, environments
 from bot.cli.read import read
 from bot.cli.scrub import scrub
 from bot.cli.serve import clock, control, serve, web, worker
 from bot.cli.setup import check_config, setup
-from bot.cli.tokens import tokens
 from bot.cli.triage import triage
 from workers.errors import InfrastructureError, UnusableInputError
 

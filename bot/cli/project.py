@@ -11,21 +11,20 @@ from rich.console import Console
 from rich.markdown import Markdown
 from rich.text import Text
 
-from bot.cli.flags import refuse_given
+from bot.cli.triage import refuse_given
 from bot.cli.triage_io import json_result, showing_progress, write_file
 from bot.reading.report import Issue
+from bot.writing.backlog import REPORT, Section, answer, as_junit, as_markdown, heading, sections_of
 from bot.writing.reasons import reason_text
-from bot.writing.suite import REPORT, Section, answer, as_junit, as_markdown, heading, sections_of
 from bot.writing.terminal import follow_up_summary, harmless
 from workers.errors import InfrastructureError, UnusableInputError
 from workers.execution.runner import Runner
 from workers.projects.suite import NotRunError, SuiteCheck
 from workers.schema.follow_up import FollowUp, FollowUpRequest, FollowUpResult
-from workers.schema.project import Project, ProjectTest
 from workers.schema.reasons import Reason
 from workers.schema.suite import Suite, SuiteEntry
-from workers.schema.triage import Findings, Job, Matrix
-from workers.sweep.backlog import BacklogExecutor
+from workers.schema.triage import Findings, Job, Matrix, Project, ProjectTest
+from workers.sweep.executor import BacklogExecutor
 
 REFUSALS = ("needs-build", "no-such-test", "not-installed", "unsupported-python")
 VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)", re.ASCII | re.DOTALL)

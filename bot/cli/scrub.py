@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from bot.cli import flags
+from bot.cli import triage
 from workers.errors import UnusableInputError
 
 
@@ -14,7 +14,7 @@ def scrub(
     source: Annotated[
         str, typer.Argument(help="owner/repo, a repository's URL, or a .jsonl file. With --project: tests.")
     ],
-    arguments: flags.Arguments = None,
+    arguments: triage.Arguments = None,
     label: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Only issues with this label. May be repeated.")
     ] = None,
@@ -30,30 +30,29 @@ def scrub(
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write the result as one page.")
     ] = None,
-    project: flags.Project = None,
-    extras: flags.Extras = None,
-    requirements: flags.Requirements = None,
-    variables: flags.Variables = None,
-    exit_code: flags.ExitCode = False,
-    junit: flags.JUnit = None,
-    device: flags.Device = None,
-    python: flags.Python = None,
-    versions: flags.Versions = None,
-    labels: flags.Labels = None,
-    interpreter: flags.Interpreter = None,
-    repository: flags.Repository = None,
-    cause: flags.Cause = False,
-    commit: flags.Commit = False,
-    suspects: flags.Suspects = False,
-    pull_requests: flags.PullRequests = None,
-    minimise: flags.Minimise = False,
-    duplicates: flags.Duplicates = False,
-    duplicates_in: flags.DuplicatesIn = None,
-    upstream: flags.Upstream = False,
+    project: triage.Project = None,
+    extras: triage.Extras = None,
+    requirements: triage.Requirements = None,
+    variables: triage.Variables = None,
+    exit_code: triage.ExitCode = False,
+    junit: triage.JUnit = None,
+    device: triage.Device = None,
+    python: triage.Python = None,
+    versions: triage.Versions = None,
+    labels: triage.Labels = None,
+    interpreter: triage.Interpreter = None,
+    repository: triage.Repository = None,
+    cause: triage.Cause = False,
+    commit: triage.Commit = False,
+    suspects: triage.Suspects = False,
+    pull_requests: triage.PullRequests = None,
+    minimise: triage.Minimise = False,
+    duplicates: triage.Duplicates = False,
+    duplicates_in: triage.DuplicatesIn = None,
+    upstream: triage.Upstream = False,
 ) -> None:
     """Triage a whole backlog, or a project's tests, on this machine. Posts nothing."""
     from bot.cli import project as in_project
-    from bot.cli.scrub_failures import drop_unwritable, has_failed, stopping_at_a_full_disk
     from bot.cli.scrub_io import (
         load_backlog,
         print_backlog,
@@ -61,8 +60,14 @@ def scrub(
         showing_progress,
         write_backlog_page,
     )
-    from bot.cli.scrub_state import ScrubState
-    from bot.cli.scrubbing import Scrub, follow_up_all
+    from bot.cli.scrubbing import (
+        Scrub,
+        ScrubState,
+        drop_unwritable,
+        follow_up_all,
+        has_failed,
+        stopping_at_a_full_disk,
+    )
     from bot.cli.triage_io import EarlierVerdicts, check_place, pull_requests_in, repositories_in
     from bot.jobs import default_matrix
     from bot.settings import LabelSettings
@@ -79,7 +84,7 @@ def scrub(
     archive = EarlierVerdicts(duplicates_in, use_database=duplicates)
     profile = PROFILES[labels or LabelSettings.load().labels]
     pull_requests_in(pull_requests or (), None)  # a mistake in them is told before the work
-    asked = flags.steps_in(
+    asked = triage.steps_in(
         repositories,
         pull_requests,
         duplicates=duplicates or duplicates_in,
@@ -99,7 +104,7 @@ def scrub(
             "--try": pull_requests,
             "--duplicates": duplicates or duplicates_in,
         }
-        flags.refuse_given(for_issues, "can't go with --project")
+        triage.refuse_given(for_issues, "can't go with --project")
         check_place("--junit", junit, source)
         own = inspect_interpreter(interpreter) if interpreter else None
         with closing(Runner(RunnerSettings.load(), own=own, repositories=repositories)) as runner:
@@ -111,7 +116,7 @@ def scrub(
         raise UnusableInputError(
             f"{source} is a folder: to scrub its tests, name their checkout with --project"
         )
-    flags.refuse_given({"--exit-code": exit_code, "--junit": junit}, "needs --project")
+    triage.refuse_given({"--exit-code": exit_code, "--junit": junit}, "needs --project")
 
     def request_for(entry: BacklogEntry) -> FollowUpRequest:
         assert entry.issue and entry.findings

@@ -14,8 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from bot.cli.scrub_failures import failing_alone
-from bot.cli.scrub_state import ScrubState
+from bot.cli.scrubbing import ScrubState, failing_alone
 from bot.cli.triage_io import json_result, write_file
 from bot.jobs import plan
 from bot.reading.reader import read_issue

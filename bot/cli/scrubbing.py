@@ -1,22 +1,161 @@
-"""The work of `scrub`: many investigations side by side on one runner, then their follow-ups."""
+"""The work of `scrub`: many investigations side by side on one runner, then their follow-ups.
 
-from collections.abc import Callable, Sequence
+What `scrub` does about a failure: it costs one issue its verdict, unless the disk is full.
+
+What `scrub` keeps on disk, so that it can be stopped and resumed.
+"""
+
+import errno
+import hashlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
 
-from bot.cli.scrub_failures import failing_alone
-from bot.cli.scrub_state import ScrubState
+from pydantic import BaseModel, ValidationError
+
+from bot.store.columns import DAY_SECONDS
 from bot.writing.backlog import BacklogEntry
-from workers.environments.environment import harness_digest
-from workers.environments.packages import requirements_of
+from workers.environments.packages import harness_digest, requirements_of
+from workers.errors import DiskFullError, InfrastructureError, UnusableInputError
 from workers.execution.runner import Runner
 from workers.follow_ups.duplicates import duplicates_among
 from workers.follow_ups.steps import skip_reason, unanswered
 from workers.schema.follow_up import Duplicate, DuplicateCandidate, FollowUp, FollowUpRequest, FollowUpResult
-from workers.schema.triage import Findings, Job, Progress
-from workers.schema.version import our_version
+from workers.schema.protocol import our_version
+from workers.schema.triage import Findings, Job, Progress, Trial
 from workers.search.investigate import investigate
-from workers.sweep.backlog import BacklogExecutor
+from workers.sweep.executor import BacklogExecutor
+
+log = logging.getLogger(__name__)
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+
+
+@contextmanager
+def failing_alone(entry: BacklogEntry) -> Iterator[None]:
+    """Record a failure as this issue's error. It is not kept on disk, so the next run tries again."""
+    try:
+        yield
+    except Exception as error:
+        if _full_disk_behind(error):
+            raise
+        if isinstance(error, UnusableInputError):
+            entry.error = str(error)
+        elif isinstance(error, InfrastructureError):
+            entry.error, entry.failed_by = str(error), "machine"
+        else:
+            log.exception("%s could not be triaged", entry.name)
+            entry.error, entry.failed_by = f"compile-triage failed on it with {type(error).__name__}", "crash"
+
+
+@contextmanager
+def stopping_at_a_full_disk() -> Iterator[None]:
+    """Every issue would meet it, so it is told once, in one line."""
+    try:
+        yield
+    except Exception as error:
+        if full := _full_disk_behind(error):
+            raise DiskFullError(f"{full}: make room, and the same command goes on from here") from None
+        raise
+
+
+def drop_unwritable(entries: Sequence[BacklogEntry]) -> None:
+    """A verdict that can't be put into words would stop the table and the page, on every run."""
+    for entry in entries:
+        lines = None
+        with failing_alone(entry):
+            lines = entry.lines
+        if lines is None:
+            entry.findings = None
+
+
+def has_failed(entries: Sequence[BacklogEntry]) -> bool:
+    """Whether compile-triage crashed, or this machine could run none of the issues."""
+    runnable = [entry for entry in entries if entry.job]
+    unrun = [entry for entry in runnable if entry.failed_by == "machine" and not entry.findings]
+    ran_nothing = bool(unrun) and len(unrun) == len(runnable)
+    return ran_nothing or any(entry.failed_by == "crash" for entry in entries)
+
+
+def _full_disk_behind(error: BaseException | None) -> str | None:
+    """Return which disk is full, if that is the error or led to it."""
+    while error:
+        if isinstance(error, DiskFullError):
+            return str(error)
+        if isinstance(error, OSError) and error.errno in NO_ROOM:
+            return f"the disk under {error.filename} is full" if error.filename else "the disk is full"
+        error = error.__context__
+    return None
+
+
+M = TypeVar("M", bound=BaseModel)
+KEPT_DAYS = 30
+
+
+class ScrubState:
+    """Each file is named after all that its content depends on, so a stale one is never found."""
+
+    def __init__(self, folder: Path, *, is_fresh: bool) -> None:
+        self._folder = folder
+        self._is_fresh = is_fresh
+        self._seen: set[Path] = set()
+        for path in folder.iterdir():
+            if path.stat().st_mtime < time.time() - KEPT_DAYS * DAY_SECONDS:
+                path.unlink(missing_ok=True)
+
+    def kept(self, key: object, model: type[M]) -> M | None:
+        path = self._path(key, model.__name__)
+        try:
+            return model.model_validate_json(path.read_bytes())
+        except FileNotFoundError:
+            return None
+        except ValidationError:  # a power cut can leave a file empty
+            log.warning("%s is damaged, so its work is done again", path)
+            return None
+
+    def remembered(self, key: object, model: type[M], make: Callable[[], M]) -> M:
+        if (value := self.kept(key, model)) is None:
+            value, path = make(), self._path(key, model.__name__)
+            draft = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
+            self._write(draft, "w", value.model_dump_json())
+            draft.replace(path)
+            self._path(key, "trials").unlink(missing_ok=True)
+        return value
+
+    def trials(self, key: object) -> list[Trial]:
+        path, found = self._path(key, "trials"), []
+        for line in path.read_bytes().splitlines() if path.exists() else []:
+            try:
+                found += [Trial.model_validate_json(line)] if line else []
+            except ValidationError:
+                log.info("A trial that was being written when the scrub was stopped is run again")
+        return [trial for trial in found if not trial.observation.not_run]
+
+    def add_trial(self, key: object, trial: Trial) -> None:
+        self._write(self._path(key, "trials"), "a", f"\n{trial.model_dump_json()}")
+
+    def _write(self, path: Path, mode: str, text: str) -> None:
+        try:
+            with path.open(mode, encoding="utf-8") as file:
+                file.write(text)
+        except OSError as error:
+            error.filename = self._folder  # a failed write names no file
+            raise
+
+    def _path(self, key: object, kind: str) -> Path:
+        path = self._folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.{kind}"
+        if self._is_fresh and path not in self._seen:
+            self._seen.add(path)
+            path.unlink(missing_ok=True)
+        return path
+
 
 AT_ONCE = 64  # investigations, of which each has some threads
 

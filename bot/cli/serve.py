@@ -7,11 +7,12 @@ from typing import Annotated
 
 import typer
 
-from bot.cli import flags
-from bot.cli.home import alone_in_home, require_shared
+from bot.cli import triage
 from bot.cli.processes import (
+    alone_in_home,
     command_line,
     require_a_separate_account,
+    require_shared,
     runner_environment,
     start_log,
 )
@@ -27,12 +28,12 @@ log = logging.getLogger(__name__)
 
 def serve(port: Port = 8000, host: Host = "127.0.0.1") -> None:
     """Run the bot: web, control and clock, and a runner too unless a broker is set."""
-    from bot.cli.supervisor import Child, supervise
+    from bot.cli.processes import Child, supervise
     from bot.jobs import default_matrix
     from bot.settings import ServerSettings
     from bot.store.database import open_database
     from bot.web.listening import listen
-    from workers.sandbox.cgroups import parent_cgroup
+    from workers.sandbox.supervision import parent_cgroup
 
     start_log("serve")
     # What would stop a child is found here, and said once.
@@ -56,7 +57,7 @@ def serve(port: Port = 8000, host: Host = "127.0.0.1") -> None:
 def web(port: Port = 8000, host: Host = "127.0.0.1") -> None:
     """Run the bot's web process alone."""
     from bot.settings import ServerSettings
-    from bot.web.server import run_web
+    from bot.web.app import run_web
 
     start_log("web")
     settings = ServerSettings.load()
@@ -90,7 +91,7 @@ def clock() -> None:
 
 def worker(
     device: Annotated[Device | None, typer.Option(help="Whose queue to serve. Default: cpu.")] = None,
-    interpreter: flags.Interpreter = None,
+    interpreter: triage.Interpreter = None,
 ) -> None:
     """Run a runner: it takes jobs for its device and runs their scripts in the sandbox."""
     if device:
@@ -106,9 +107,9 @@ def worker(
             environment,
         )
 
+    from workers.daemon.attempt import Sweeper
     from workers.daemon.bot_client import BotClient
     from workers.daemon.loop import work
-    from workers.daemon.round import Sweeper
     from workers.environments.interpreters import inspect_interpreter
     from workers.execution.doctor import fallbacks
     from workers.execution.runner import Runner

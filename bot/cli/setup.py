@@ -15,7 +15,7 @@ from workers.errors import UnusableInputError
 from workers.settings import PREFIX
 
 if TYPE_CHECKING:
-    from bot.github.manifest import NewApp
+    from bot.github.app import NewApp
 
 SETTINGS_BYTES = 4096  # more than a key and the rest take
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from bot.store.database import Database, write_refusal
 from bot.store.overview import count_states, failures, overview, shadow_verdicts
 from bot.store.runners import live_runners
 from bot.store.tables import DeliveryRow, IssueRow, JobRow
-from bot.writing.waits import count_by_reason, wait_totals
+from bot.writing.reasons import count_by_reason, wait_totals
 
 
 def print_status(database: Database, settings: StoreSettings, *, as_json: bool) -> None:

@@ -11,8 +11,7 @@ from contextlib import closing
 from sqlalchemy import delete, exists, select
 from werkzeug.serving import BaseWSGIServer, make_server
 
-from bot.cli.processes import command_line, require_a_separate_account, runner_environment
-from bot.cli.supervisor import Child
+from bot.cli.processes import Child, command_line, require_a_separate_account, runner_environment
 from bot.github.app import GitHubApp
 from bot.settings import ServerSettings
 from bot.store.columns import after
@@ -20,12 +19,11 @@ from bot.store.database import Database
 from bot.store.leases import BEATS_PER_LEASE
 from bot.store.marks import is_paused
 from bot.store.runners import LOCAL
-from bot.store.sweeps.problems import failed_checks, unwatched_tests
+from bot.store.sweeps.results import failed_checks, unwatched_tests
 from bot.store.sweeps.schedule import running_sweep
 from bot.store.tables import ChangeRow, IssueRow, RegressionRow, RunnerRow, SweepRow
-from bot.tasks.context import Context
-from bot.tasks.dispatch import TaskCall, send_now
-from bot.tasks.sweep.steps import advance, begin, send_owed_writes
+from bot.tasks.dispatch import Context, TaskCall, send_now
+from bot.tasks.sweep import advance, begin, send_owed_writes
 from bot.tasks.worker import TASKS
 from bot.web.app import create_app
 from workers.broker import CONTROL_QUEUE, create_celery

@@ -1,14 +1,116 @@
-"""compile-triage triage"""
+"""compile-triage triage
 
+The flags that `triage` and `scrub` share.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
-from bot.cli import flags
-from bot.writing.labels import PROFILES
+from bot.writing.labels import PROFILES, ProfileName
 from workers.errors import UnusableInputError
+
+if TYPE_CHECKING:
+    from workers.schema.follow_up import Step
+
+
+def _after(meaning: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=meaning, metavar=metavar, rich_help_panel="After the verdict")
+
+
+def _of_project(meaning: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=meaning, metavar=metavar, rich_help_panel="A project's tests")
+
+
+ExitCode = Annotated[
+    bool, _of_project("Exit with status 3 if a test does not pass on the newest release.", "--exit-code")
+]
+JUnit = Annotated[
+    Path | None,
+    _of_project(
+        "Also write the result as JUnit XML.", "--junit", "--junit-xml", "--junitxml", metavar="FILE"
+    ),
+]
+Device = Annotated[str | None, typer.Option(metavar="cpu|cuda", help="Default: cpu.")]
+Python = Annotated[
+    str | None,
+    typer.Option(
+        metavar="3.X", help="Default: the reporter's, unless another supports more of the releases."
+    ),
+]
+Versions = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="PACKAGE=V,V", help="Limit a package to these releases; one pins it. May be repeated."
+    ),
+]
+Labels = Annotated[ProfileName | None, typer.Option(help="Whose names the labels have. Default: neutral.")]
+Interpreter = Annotated[
+    str | None, typer.Option(metavar="PYTHON", help="Try this Python's own torch, beside any --versions.")
+]
+Project = Annotated[str | None, _of_project("The checkout in which SOURCE is a test.", metavar="DIR")]
+Extras = Annotated[
+    list[str] | None,
+    _of_project(
+        "An extra, dependency group or requirements file to install. May be repeated.",
+        "--extra",
+        metavar="NAME",
+    ),
+]
+Requirements = Annotated[
+    list[str] | None,
+    _of_project("A further package to install. May be repeated.", "--with", metavar="REQUIREMENT"),
+]
+Variables = Annotated[
+    list[str] | None, _of_project("A variable for the tests. May be repeated.", "--env", metavar="NAME=VALUE")
+]
+Arguments = Annotated[
+    list[str] | None,
+    typer.Argument(help="With --project: more tests, or after -- a script's or pytest's arguments."),
+]
+Repository = Annotated[
+    list[str] | None,
+    _after(
+        "A package's git repository. Without --try it implies --commit, or for torch --suspects.",
+        metavar="PACKAGE=URL",
+    ),
+]
+Cause = Annotated[
+    bool, _after("Find the functions whose change broke it or fixed it, and give a patch.", "--cause")
+]
+Commit = Annotated[bool, _after("Find the commits that broke it and fixed it.", "--commit")]
+Suspects = Annotated[
+    bool, _after("Test the commits of torch that change the cause, and list the rest.", "--suspects")
+]
+PullRequests = Annotated[
+    list[str] | None,
+    _after("Run the script on a pull request's head and base. Up to five.", "--try", metavar="NUMBER"),
+]
+Minimise = Annotated[bool, _after("Shrink the script, and offer it as a test.", "--minimise", "--minimize")]
+Duplicates = Annotated[bool, _after("Look for the same bug in the App's database.", "--duplicates")]
+DuplicatesIn = Annotated[Path | None, _after("Look for it among saved outputs of --json.", metavar="FOLDER")]
+Upstream = Annotated[bool, _after("Draft a report for PyTorch's tracker.", "--upstream")]
+
+
+def steps_in(
+    repositories: Collection[str], pull_requests: Sequence[str] | None, **flags: object
+) -> list["Step"]:
+    """`flags` are by the names of their steps."""
+    from workers.schema.follow_up import Step
+
+    implied = set() if pull_requests else set(repositories)
+    flags["suspects"] = flags["suspects"] or "torch" in implied
+    flags["commit"] = flags["commit"] or implied - {"torch"}
+    return [step for step in get_args(Step) if flags[step]]
+
+
+def refuse_given(flags: Mapping[str, object], why: str) -> None:
+    """`flags` are the values by name."""
+    if given := [name for name, value in flags.items() if value]:
+        raise UnusableInputError(f"{given[0]} {why}")
 
 
 def triage(
@@ -18,7 +120,7 @@ def triage(
             help="A file, - for standard input, an issue's URL or owner/repo#123. With --project: a test."
         ),
     ],
-    arguments: flags.Arguments = None,
+    arguments: Arguments = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
     as_comment: Annotated[bool, typer.Option("--comment", help="Print the comment, as Markdown.")] = False,
     html: Annotated[
@@ -40,27 +142,27 @@ def triage(
             metavar="FILE", help="Run this script in place of the issue's, against its quoted error."
         ),
     ] = None,
-    project: flags.Project = None,
-    extras: flags.Extras = None,
-    requirements: flags.Requirements = None,
-    variables: flags.Variables = None,
-    device: flags.Device = None,
-    python: flags.Python = None,
-    versions: flags.Versions = None,
-    labels: flags.Labels = None,
-    interpreter: flags.Interpreter = None,
+    project: Project = None,
+    extras: Extras = None,
+    requirements: Requirements = None,
+    variables: Variables = None,
+    device: Device = None,
+    python: Python = None,
+    versions: Versions = None,
+    labels: Labels = None,
+    interpreter: Interpreter = None,
     no_sandbox: Annotated[
         bool, typer.Option("--no-sandbox", help="Run a local file that you trust with no protection at all.")
     ] = False,
-    repository: flags.Repository = None,
-    cause: flags.Cause = False,
-    commit: flags.Commit = False,
-    suspects: flags.Suspects = False,
-    pull_requests: flags.PullRequests = None,
-    minimise: flags.Minimise = False,
-    duplicates: flags.Duplicates = False,
-    duplicates_in: flags.DuplicatesIn = None,
-    upstream: flags.Upstream = False,
+    repository: Repository = None,
+    cause: Cause = False,
+    commit: Commit = False,
+    suspects: Suspects = False,
+    pull_requests: PullRequests = None,
+    minimise: Minimise = False,
+    duplicates: Duplicates = False,
+    duplicates_in: DuplicatesIn = None,
+    upstream: Upstream = False,
 ) -> None:
     """Investigate an issue on this machine. Posts nothing."""
     from bot.cli import project as in_project
@@ -77,7 +179,7 @@ def triage(
     from bot.reading.report import Issue
     from bot.settings import LabelSettings
     from bot.sources import load_issue, load_script
-    from bot.writing.suite import REPORT
+    from bot.writing.backlog import REPORT
     from workers.environments.interpreters import inspect_interpreter
     from workers.execution.runner import Runner
     from workers.follow_ups.steps import skip_reason, unanswered
@@ -87,7 +189,7 @@ def triage(
 
     test = in_project.named_test(source, arguments, project, extras, requirements, variables)
     if test:
-        flags.refuse_given({"--no-sandbox": no_sandbox, "--script": script}, "can't go with --project")
+        refuse_given({"--no-sandbox": no_sandbox, "--script": script}, "can't go with --project")
     if no_sandbox and not Path(source).is_file():
         raise UnusableInputError(f"--no-sandbox is for a local file alone, and {source} is none")
     # A cut could turn a script that was trusted into one that does harm.
@@ -104,7 +206,7 @@ def triage(
     profile = PROFILES[labels or LabelSettings.load().labels]
     issue = Issue(title=source, report=REPORT) if project else load_issue(source)
     requested = FollowUpRequest(
-        asked=flags.steps_in(
+        asked=steps_in(
             repositories,
             pull_requests,
             duplicates=duplicates or duplicates_in,

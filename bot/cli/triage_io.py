@@ -16,7 +16,7 @@ from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from bot.cli.admin import open_for_writing
-from bot.commands.pull_requests import parse_pull_request
+from bot.commands.arguments import parse_pull_request
 from bot.reading.report import Issue, Report
 from bot.store.migrations.codes import with_codes
 from bot.writing.comment import write_comment
@@ -72,7 +72,10 @@ class EarlierVerdicts:
     def relatives(self, findings: Findings, issue: str | None) -> list[DuplicateCandidate]:
         earlier = list(self._results)
         if self._use_database:
-            from bot.store.duplicates import candidates, nameable_on  # slow to import
+            from bot.store.follow_ups import (
+                candidates,
+                nameable_on,  # slow to import
+            )
 
             with open_for_writing() as database, database() as session:
                 earlier += candidates(session, findings, nameable_on(None, None))

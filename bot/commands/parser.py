@@ -8,9 +8,8 @@ from functools import cache, lru_cache
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
-from bot.commands.arguments import Arguments
+from bot.commands.arguments import Arguments, nearest
 from bot.commands.command import Command, ParseError, ParseMistake
-from bot.commands.spelling import nearest
 from bot.commands.table import ALIASES, EXAMPLES, SYNONYMS, VERBS
 from bot.reading.reader import read_issue
 from bot.reading.report import Issue, Report

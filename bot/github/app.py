@@ -1,14 +1,22 @@
-"""Signing in as the GitHub App, and its log of the last three days' webhooks, which PyGithub doesn't wrap."""
+"""Signing in as the GitHub App, and its log of the last three days' webhooks, which PyGithub doesn't wrap.
+
+GitHub's manifest flow, which creates an App from `app.yml`.
+
+Signs in with the token that GitHub Actions gives to a workflow.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from functools import cached_property
 from http import HTTPStatus
+from importlib.resources import files
 from itertools import takewhile
 from typing import Any
+from urllib.parse import quote
 
 import jwt
+import yaml
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from github import Auth, Github, GithubIntegration
 from github.Requester import Requester
@@ -123,3 +131,50 @@ class GitHubApp:
     @cached_property
     def _login(self) -> str:
         return f"{self._integration.get_app().slug}[bot]"
+
+
+class Owner(BaseModel):
+    login: str = ""  # an enterprise has none
+
+
+class NewApp(BaseModel):
+    """All that GitHub may leave out is optional: an answer that we refused would take the key with it."""
+
+    id: int
+    html_url: str
+    owner: Owner | None = None
+    webhook_secret: str | None = Field(default=None, repr=False)
+    pem: str = Field(repr=False)
+
+
+def build_manifest(public_url: str, redirect_url: str, name: str | None) -> dict[str, Any]:
+    manifest: dict[str, Any] = yaml.safe_load(files("bot").joinpath("app.yml").read_text())
+    addresses = {"url": public_url, "hook_attributes": {"url": f"{public_url}/webhook"}}
+    return manifest | addresses | {"redirect_url": redirect_url, "name": name or manifest["name"]}
+
+
+def form_address(site: str, organisation: str | None, state: str) -> str:
+    account = f"/organizations/{quote(organisation, safe='')}" if organisation else ""
+    return f"{site}{account}/settings/apps/new?state={state}"
+
+
+def exchange_code(api_url: str, code: str) -> NewApp:
+    """Raises GitHubError. A code is good once, and for an hour."""
+    with as_github_error(), Github(base_url=api_url, retry=None) as client:
+        path = f"/app-manifests/{quote(code, safe='')}/conversions"
+        return NewApp.model_validate(client.requester.requestJsonAndCheck("POST", path)[1])
+
+
+WORKFLOW_LOGIN = "github-actions[bot]"
+
+
+def workflow_repository(api_url: str, token: str, name: str) -> RemoteRepository:
+    client = Github(
+        auth=Auth.Token(token),
+        base_url=api_url.rstrip("/"),
+        retry=None,  # PyGithub's retry repeats a POST that GitHub may have carried out
+        lazy=True,
+        seconds_between_requests=None,
+        seconds_between_writes=None,
+    )
+    return RemoteRepository(client, name, lambda: WORKFLOW_LOGIN)

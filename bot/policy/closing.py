@@ -14,11 +14,10 @@ from packaging.version import Version
 from bot.github.events import EventComment, EventIssue
 from bot.github.thread import HistoryEntry, IssueThread, key_of, marked
 from bot.policy.text import ISSUE, digests_of, issue_digest
-from bot.writing.closing import announcement, closing_comment, withdrawn_announcement
+from bot.writing.app_comment import announcement, closing_comment, withdrawn_announcement
 from bot.writing.comment_context import ClosingState, CommentContext, Verdict
 from bot.writing.history import entries_of
-from bot.writing.releases import newest_passing
-from bot.writing.transitions import is_back
+from bot.writing.releases import is_back, newest_passing
 from workers.schema.triage import Findings
 
 # The first words of our comments' keys. A withdrawn announcement gets one of the last two.

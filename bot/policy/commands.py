@@ -1,14 +1,24 @@
-"""Decides which of a comment's commands are new and allowed, and which reactions and replies they get."""
+"""Decides which of a comment's commands are new and allowed, and which reactions and replies they get.
+
+Decides which commands count on a pull request, and which reactions and replies a comment there gets.
+
+Decides whose issues run without a command, and what job an issue and its commands make.
+"""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from bot.commands.command import Command, ParseMistake, RunCommand
 from bot.commands.parser import parse_comment
 from bot.commands.state import CommandState
+from bot.github.events import IssueEvent
+from bot.jobs import job_for_report, plan
 from bot.reading.report import Report
 from bot.writing.app_comment import config_reply, mistake_reply, refusal_reply
+from bot.writing.checks import pull_request_refusal, pull_request_usage
+from workers.environments.packages import HOMES
+from workers.schema.triage import Findings, Job, Matrix, Project, ProjectTest
 
 CHECK_IS_FOR_PULL_REQUESTS = ParseMistake(problem="`check` is for pull requests", nearest="run")
 # Or a stranger could spend the writes that GitHub allows us.
@@ -105,3 +115,67 @@ def notices_for(
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+VERBS = ("check", "cancel")
+
+
+def added_on_pull_request(event: IssueEvent) -> list[Command | ParseMistake]:
+    """Return the commands and typos that a person has just written, or has added by an edit."""
+    if not event.comment or event.comment.is_by_bot or event.is_from_bot or event.action == "deleted":
+        return []
+    before = parse_comment(event.former_body or "")
+    return [each for each in parse_comment(event.comment.body or "") if each not in before]
+
+
+def last_verb(said: Sequence[Command | ParseMistake]) -> str | None:
+    return next((each.verb for each in reversed(said) if each.verb in VERBS), None)
+
+
+def pull_request_notices(
+    comment_id: int, writer: str, said: Sequence[Command | ParseMistake], *, by_maintainer: bool
+) -> list[Notice]:
+    """Return the reaction and the replies. They quote nothing, so no edit of the comment concerns them."""
+    notices = []
+    if last_verb(said) and not by_maintainer:
+        key = f"role {hashlib.sha256(writer.encode()).hexdigest()[:16]}"  # once for each person
+        notices += [reaction_to(comment_id, "-1", writer), Notice(key, pull_request_refusal(writer), writer)]
+    elif last_verb(said) or any(each.verb == "help" for each in said):
+        notices.append(reaction_to(comment_id, "+1", writer))
+    else:
+        notices.append(reaction_to(comment_id, "confused", writer))
+    if other := next((each for each in said if each.verb not in VERBS), None):
+        reply = pull_request_usage(writer, other, VERBS)
+        notices.append(Notice(mistake_key(comment_id, "usage"), reply, writer))
+    return notices
+
+
+def runs_unasked(unasked: str, author: str | None, is_maintainer: Callable[[str], bool]) -> bool:
+    """`unasked` is the repository's setting of that name."""
+    return unasked == "everyone" or (
+        unasked == "maintainers" and author is not None and is_maintainer(author)
+    )
+
+
+def plan_with_commands(
+    read: Report, command_state: CommandState, matrix: Matrix, project: Project
+) -> tuple[Report, Job | Findings]:
+    """Return the report as the commands have changed it, and its job, or its verdict if nothing need run."""
+    report = command_state.report(read)
+    matrix = command_state.matrix(matrix)
+    planned: Job | Findings
+    if report.test and _is_for_its_test(report, project):
+        test = ProjectTest(project=project, id=report.test)
+        planned = job_for_report(report, matrix, snippet=None, test=test)
+    else:
+        planned = plan(report, matrix)
+    if isinstance(planned, Job):
+        planned = planned.model_copy(update={"attempts": list(command_state.attempts)})
+    return report, planned
+
+
+def _is_for_its_test(report: Report, project: Project) -> bool:
+    """A test in torch's own repository goes with a build of its commit, and with no release."""
+    has_script = report.snippet and not (report.undefined_names or report.syntax_error)
+    is_torchs = (project.repository or "").lower() == HOMES["torch"]
+    return report.is_compile and report.is_defect and not has_script and not is_torchs

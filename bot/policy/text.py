@@ -1,20 +1,43 @@
-"""Reads an issue with its comments, and tells whether a job's text is still among what they say."""
+"""Reads an issue with its comments, and tells whether a job's text is still among what they say.
+
+Tells whether our comments quote removed text, on an issue of which only digests are left.
+
+Reduces a verdict to the fields that quote no text of the issue. A field that isn't listed here goes.
+"""
 
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
+from functools import cache, cached_property
+from typing import Any, TypeVar
 
-from bot.commands.command import RunCommand, own_text, text_of_try
+from pydantic import BaseModel
+
+from bot.commands.command import Command, RunCommand, own_text, text_of_try
+from bot.commands.parser import parse_comment
 from bot.commands.state import AcceptedCommand, apply_commands
-from bot.github.events import EventComment
+from bot.github.events import EventComment, EventIssue
+from bot.policy.commands import MISTAKE, commands_by_digest, mistake_key
 from bot.reading.reader import read_issue
 from bot.reading.report import Comment, Issue, Report
 from bot.writing.comment_context import TextState
-from workers.schema.triage import Job
+from workers.schema.observation import Observation
+from workers.schema.reasons import Reason
+from workers.schema.triage import (
+    Cell,
+    Design,
+    Diagnosis,
+    Findings,
+    History,
+    Job,
+    Measurement,
+    ReportedEnvironment,
+    Transition,
+    Trial,
+)
 
 OUR_WORDS = {"evidence", "known_failures"}  # of a report: they come from our own lists
 LONG_WORD = re.compile(r"\w{8,}")
@@ -149,3 +172,125 @@ def current_text(
             *(command.own for command in commands if isinstance(command, RunCommand) and command.own),
         ],
     )
+
+
+# Enough to notice that a line is gone, and too short to confirm a guess at a long password.
+LINE_DIGEST_CHARACTERS = 8
+
+
+class Quotes(BaseModel, frozen=True):
+    """What the verdict comment may quote."""
+
+    is_removed: bool = False  # some of it is known to be gone
+    lines: frozenset[str] = frozenset()  # the digests of the lines that its jobs took from the issue
+    texts: frozenset[tuple[str, str]] = frozenset()  # the digests of the issue and its comments, as last read
+    command_comments: frozenset[int] = frozenset()  # the comments whose commands were accepted
+
+    def merged(self, other: "Quotes") -> "Quotes":
+        return Quotes(
+            is_removed=self.is_removed or other.is_removed,
+            lines=self.lines | other.lines,
+            texts=self.texts | other.texts,
+            command_comments=self.command_comments | other.command_comments,
+        )
+
+    def lost_text(self, shown: EventIssue, comments: Sequence[EventComment]) -> bool:
+        if self.is_removed:
+            return True
+        digests = digests_of(comments) | {ISSUE: issue_digest(shown.title, shown.body)}
+        if not self.lines or self.texts <= digests.items():
+            return False
+        text, by_people = (shown.title, shown.body or ""), [each for each in comments if not each.is_by_bot]
+        commands = [
+            AcceptedCommand(command, str(comment.author), by_maintainer=True)
+            for comment in by_people
+            if comment.id in self.command_comments
+            for command in parse_comment(comment.body or "")
+            if isinstance(command, Command)
+        ]
+        report = read_thread(text, shown.author, shown.created_at, by_people)
+        current = current_text(text, shown.author, by_people, report, commands)
+        return not self.lines <= line_digests(current.lines)
+
+
+def line_digests(lines: Iterable[str]) -> frozenset[str]:
+    return frozenset(
+        hashlib.sha256(line.encode()).hexdigest()[:LINE_DIGEST_CHARACTERS] for line in lines if line
+    )
+
+
+def mistake_replies(ours: Mapping[str, list[EventComment]]) -> dict[str, EventComment]:
+    """Return our replies to typos, which quote them, by key."""
+    return {key: replies[0] for key, replies in ours.items() if key.startswith(f"{MISTAKE} ")}
+
+
+def is_reply_stale(key: str, reply: EventComment, comments: Sequence[EventComment]) -> bool:
+    """Return whether the comment with the typo has been deleted or edited since we read it."""
+    answered = next((each for each in comments if key.startswith(mistake_key(each.id, ""))), None)
+    if answered is None:
+        return True
+    if answered.updated_at and reply.created_at and answered.updated_at > reply.created_at:
+        return True
+    return key not in {mistake_key(answered.id, digest) for digest in commands_by_digest(answered.body or "")}
+
+
+M = TypeVar("M", bound=BaseModel)
+
+AllowList = Mapping[type[BaseModel], str]  # the names of each model's fields, with spaces between
+CELL = "python device packages companions"
+HISTORY = "package releases unlisted cells last_good first_bad fixed_in next_good nightlies fails_again"
+MEASUREMENT = "kind release amounts against other_amounts is_at_least counts"
+KEPT: AllowList = {
+    Findings: f"""{HISTORY} format status kind others known layer place baseline failure_rate form
+        passes_as_written moved_to_cpu models turns earlier_nights trials measurement design""",
+    Measurement: MEASUREMENT,
+    Design: "kind",
+    History: HISTORY,
+    Cell: CELL,
+    Diagnosis: "name title cause",
+    Transition: "package version passes after sharp",
+    Trial: f"{CELL} form outcome seconds seed fresh observation",
+    Observation: "",
+}
+
+
+def keep_allowed(model: M, allowed: AllowList) -> M:
+    """At every depth, a field that isn't listed gets its default, or else None."""
+    names, blank = _plan(type(model), allowed.get(type(model), ""))
+    kept: dict[str, Any] = {
+        name: _within(value, allowed) for name, value in vars(model).items() if name in names
+    }
+    return model.model_construct(**blank | kept)
+
+
+@cache
+def _plan(model: type[BaseModel], allowed: str) -> tuple[frozenset[str], dict[str, None]]:
+    return frozenset(allowed.split()), {
+        name: None for name, field in model.model_fields.items() if field.is_required()
+    }
+
+
+def _within(value: object, allowed: AllowList) -> object:
+    if value is None or isinstance(value, str | int):  # most are, and the next test is slow
+        return value
+    if isinstance(value, BaseModel):
+        return keep_allowed(value, allowed)
+    if isinstance(value, list | tuple):
+        return type(value)(_within(item, allowed) for item in value)
+    if isinstance(value, dict):
+        return {key: _within(item, allowed) for key, item in value.items()}
+    return value
+
+
+def bare_findings(findings: Findings) -> Findings:
+    """The verdict and its releases. An override may name the script's functions, so its trials go whole."""
+    trials = [trial for trial in findings.trials if not trial.override]
+    kept = keep_allowed(findings.model_copy(update={"trials": trials}), KEPT)
+    # Without the op, the verdict would read as an error in eager.
+    custom_op = findings.custom_op and "(removed)"
+    return kept.model_copy(update={"why": findings.why and Reason("text-removed"), "custom_op": custom_op})
+
+
+def bare_report(report: Report) -> Report:
+    release = report.environment.torch and report.environment.torch.partition("+")[0]
+    return Report(is_compile=report.is_compile, environment=ReportedEnvironment(torch=release))

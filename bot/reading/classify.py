@@ -2,13 +2,12 @@
 
 import re
 
-from bot.reading.costs import SPEED
-from bot.reading.failure import states_a_failure
-from bot.reading.logs import FRAME, SHORT_FRAME, mark_output
+from bot.reading.failure import SPEED, states_a_failure
 from bot.reading.posts import ParsedPost
 from bot.reading.snippets.complete import Script
 from bot.reading.snippets.fragments import CodeFragment
 from bot.reading.snippets.usage import COMPILES, TRACES
+from bot.reading.text import FRAME, SHORT_FRAME, mark_output
 from workers.schema.kinds import COSTS
 from workers.schema.triage import ReportedFailure
 

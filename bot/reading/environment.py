@@ -1,14 +1,26 @@
-"""The environment that one post describes."""
+"""The environment that one post describes.
+
+What the author says of the device that it takes to fail.
+
+The environment variables that a post runs its script with.
+"""
 
 import re
 from itertools import islice
 from typing import Any
 
-from bot.reading.blocks import set_apart
+from bot.reading.blocks import lead_of, set_apart
 from bot.reading.posts import ParsedPost
-from bot.reading.version_claims import UNCOMPILED, VersionClaim, judgement
-from bot.reading.versions import VersionMention, VersionSource, find_mentions
-from workers.schema.triage import ReportedEnvironment
+from bot.reading.versions import (
+    UNCOMPILED,
+    VersionClaim,
+    VersionMention,
+    VersionSource,
+    find_mentions,
+    judgement,
+)
+from workers.schema.triage import OtherDevice, ReportedEnvironment
+from workers.settings import is_allowed
 
 MOST_ALSO_NAMED = 2
 MAX_MENTIONS = 3000  # the longest lists of packages have a tenth of that
@@ -203,3 +215,102 @@ def _cuda_of_build(torch: str | None) -> str | None:
 
 def _first(patterns: list[re.Pattern[str]], text: str) -> str | None:
     return next((found[1].strip(" *`") for pattern in patterns if (found := pattern.search(text))), None)
+
+
+GPU_WORDS = r"(?:cuda|gpus?|nvidia|rocm|amd|mps|xpu)"
+CPU = r"(?:on|with|for|using) (?:the |an? )?`?cpus?\b(?! (?:offload|tensor|input|scalar|backend))"
+IS_RIGHT = (
+    r"(?:works?|worked|fine|right|correct(?:ly)?|pass(?:es)?|ok(?:ay)?|no (?:issue|problem|error|bug)s?)"
+)
+FAILS = r"(?:happen|occur|repro|fail|crash|show|appear|break|trigger)\w*"
+BOUND = re.compile(
+    rf"\b{IS_RIGHT}\b(?:(?!\bbut\b|\bfail|\bwrong|\bcrash|\bnot\b|n't)[^,;]){{0,50}} {CPU}"
+    rf"|\bcpus? (?:is|are|works?|gives?) (?:the )?{IS_RIGHT}\b"
+    rf"|{CPU},? (?:it|this|everything|the \w{{1,12}}) (?:is |are )?{IS_RIGHT}\b"
+    rf"|(?:\bnot|n't|\bnever) (?:\w{{1,12}} )?{FAILS} (?:it |this )?{CPU}"
+    rf"|(?<!not )\bonly (?:{FAILS} )?(?:on|with) (?:an? |the )?{GPU_WORDS}\b"
+    rf"|\b(?:on (?:\w{{1,10}} )?{GPU_WORDS}) only\b|\b(?:cuda|gpu|rocm|mps|xpu)[- ](?:only|specific)\b"
+)
+# Such a sentence is about the uncompiled script, or about what the author has got round to.
+OTHER_SUBJECT = re.compile(
+    r"\beager|uncompiled|without (?:`?torch\.)?compil"
+    r"|\b(?:tested|tried|checked|should|expect|would|whether|if)\b|\?"
+    rf"|(?:\bnot|n't|no longer) (?:\w{{1,12}} )?{IS_RIGHT}\b"
+)
+FAILS_ON_CPU = re.compile(
+    rf"(?<!not )(?<!n't )\b(?:fails?|crash(?:es)?|wrong|incorrect|errors?) (?:\w{{1,12}} )?{CPU}"
+)
+VENDORS: dict[OtherDevice, str] = {"rocm": r"\b(?:rocm|amd gpus?)\b", "mps": r"\bmps\b", "xpu": r"\bxpu\b"}
+SENTENCE_END = re.compile(r"[.!]\s|\n")
+LONGEST_SENTENCE = 500
+
+
+def device_it_takes(title: str, words: str) -> OtherDevice | None:
+    """Return the device, if the author says that only it fails, or that a CPU is right."""
+    text = f"{title}\n{words}".lower()
+    if not re.search(r"cpu|only|specific", text):
+        return None
+    sentences = [sentence[:LONGEST_SENTENCE] for sentence in SENTENCE_END.split(text)]
+    binding = [each for each in sentences if BOUND.search(each) and not OTHER_SUBJECT.search(each)]
+    if not binding or any(map(FAILS_ON_CPU.search, sentences)):
+        return None
+    said = " ".join([title.lower(), *binding])
+    return next((vendor for vendor, pattern in VENDORS.items() if re.search(pattern, said)), "cuda")
+
+
+ASSIGNMENT = re.compile(r"""\b([A-Z][A-Z0-9_]{2,80})=("[^"\n]{0,200}"|'[^'\n]{0,200}'|[^\s`]{0,200})""")
+COMMAND = re.compile(r"(?:^|\s)(?:python[\d.]{0,5}|pytest|torchrun|accelerate launch)\s")
+EXPORT = re.compile(r"[\s$!]*+(?:(?:export|%env|set) |env:)")
+IN_A_SENTENCE = re.compile(
+    r"\b(?:[Rr]un|[Rr]epro\w{0,6}|fails|happens|occurs|crashes)\b[\w ]{0,40} (?:with|under|set|setting)"
+    r" `([^`]{1,200})`"
+)
+FIXES = re.compile(
+    r"work-?around|\bworks\b|\bpasses\b|\bfix(?:es|ed)\b|goes away|disappears|avoids?\b|\balso tried",
+    re.IGNORECASE,
+)
+RANKS = re.compile(r"--nproc[-_]per[-_]node[ =]([1-9]\d?)\b")
+MOST_RANKS = 4
+LONGEST_COMMAND = 2000
+
+
+def read_variables(text: str) -> dict[str, str]:
+    """Those that are exported, and those before the first command that isn't given as a fix."""
+    variables: dict[str, str] = {}
+    lines = [line for line in text.replace("\\\n", " ").split("\n") if not line.startswith(("```", "~~~"))]
+    for position, line in enumerate(lines):
+        if "=" not in line or len(line) > LONGEST_COMMAND:
+            continue
+        command = COMMAND.search(line)
+        settings = ASSIGNMENT.findall(line[: command.start()] if command else _without_a_command(line))
+        if not settings or is_cure(lines, position):
+            continue
+        for name, quoted in settings:
+            value = quoted.strip("\"'")
+            if is_allowed(name, value):
+                variables.setdefault(name, value)
+        if command:
+            break
+    return variables
+
+
+def read_ranks(text: str) -> int | None:
+    given = RANKS.search(text)
+    return min(int(given[1]), MOST_RANKS) if given else None
+
+
+def _without_a_command(line: str) -> str:
+    if EXPORT.match(line):
+        return line
+    said = IN_A_SENTENCE.search(line)
+    return said[1] if said else ""
+
+
+def is_cure(lines: list[str], position: int) -> bool:
+    lead = lead_of(lines, position)
+    is_another_run = COMMAND.search(lead) and "#" in lead  # its comment is about itself
+    line = lines[position]
+    remark = line if "`" in line else line.partition("#")[2]
+    return judgement(remark.lower()) is VersionClaim.FINE or bool(
+        FIXES.search(line) or (FIXES.search(lead) and not is_another_run)
+    )

@@ -1,14 +1,24 @@
-"""What an issue shows beside its script: the packages that the reporter has, and the script's output."""
+"""What an issue shows beside its script: the packages that the reporter has, and the script's output.
+
+The links behind which an issue may keep its script.
+
+Finds the test that an issue names, as a pytest id.
+
+The shapes and dtypes that an issue gives for tensors that its script lacks.
+"""
 
 import re
-from collections.abc import Iterable, Iterator
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
+from math import prod
 
 from packaging.utils import canonicalize_name
 
 from bot.reading.posts import ParsedPost
 from bot.reading.versions import packages_in_paths
 from workers.environments.packages import ALLOWED, NEIGHBOURS
+from workers.schema.triage import ATTACHMENT, DescribedTensor
 
 MOST_PACKAGES, MOST_LINES, LONGEST_LINE = 500, 40, 300
 INSTALL = re.compile(r"\b(?:pip3? install|uv add|poetry add|conda install)((?: +[^\s`;&|#]{1,100}){1,30})")
@@ -95,3 +105,92 @@ def _printed_in_comments(script: str) -> Iterator[str]:
             yield f"{label} {value[0]}".strip()
         elif note and line.startswith("#"):
             yield note
+
+
+MOST_LINKS = 3
+ANY_SCRIPT_LINK = re.compile(
+    r"https?://(?:gist\.github(?:usercontent)?\.com|colab\.research\.google\.com|(?:www\.)?kaggle\.com/code"
+    r"|pastebin\.com|[^\s)]{1,300}\.ipynb|github\.com/[^\s)]{0,200}files/[^\s)]{1,200}\.(?:py|zip)\b)"
+    r"|(?i:repro|script|example)[^\n]{0,60}https?://[^\s)]{1,300}\.py\b"
+)
+ON_GITHUB = re.compile(
+    r"https?://(?:gist\.github(?:usercontent)?\.com/(?:[\w-]{1,40}/)?(?P<gist>[0-9a-f]{8,32})"
+    rf"(?:/(?:raw/)?(?P<revision>[0-9a-f]{{40}})(?!/))?|(?:www\.)?(?P<attachment>{ATTACHMENT}))(?![\w-]|\.\w)",
+    re.ASCII,
+)
+
+
+def links_to_fetch(text: str) -> list[str]:
+    """Return the gists and the attachments that may hold a script, each as a `ScriptLink`."""
+    links = (
+        found["attachment"] or "/".join(filter(None, ["gist.github.com", found["gist"], found["revision"]]))
+        for found in ON_GITHUB.finditer(text)
+    )
+    return list(dict.fromkeys(links))[:MOST_LINKS]
+
+
+MOST_FILES = 2000  # that are looked at; a log may name any number
+NEARBY = 400  # characters on each side of a file's name
+# A relative path alone, as any other is on the reporter's machine.
+FILE = re.compile(r"(?<![\w./\\:~-])(?:\.[/\\])?(\w[\w./\\-]{0,300}\.py)(?![\w/])")
+NAMES = re.compile(r"(?:::\w++){1,3}(?:\[(?:[^\[\]`]|\[[^\[\]`]*+\])++\])?")
+METHOD = re.compile(r" +([A-Z]\w*)\.(test\w*)")
+KEYWORD = re.compile(r" -k[ =]?['\"]?(\w+)(?=['\"`]| -| *$)")
+PYTHON = re.compile(r"\bpython[\d.]* +$")
+PYTEST = re.compile(r"(?:^ *|[`$>] ?|-m |=\S* )py\.?test(?: +-[\w=-]++)* +['\"]?$")
+
+
+def named_test(text: str) -> str | None:
+    """A command says what the reporter ran, so it goes before a log, which lists all that failed."""
+    found = filter(None, (_test_at(match, text) for match in islice(FILE.finditer(text), MOST_FILES)))
+    return min(found, key=lambda each: each[0], default=(0, None))[1]
+
+
+def _test_at(match: re.Match[str], text: str) -> tuple[int, str] | None:
+    """Return the test that is named at this file, after a rank that is lower for a more exact form."""
+    file = match[1].replace("\\", "/")
+    before = text[max(0, match.start() - NEARBY) : match.start()].rpartition("\n")[2]
+    after = text[match.end() : match.end() + NEARBY].partition("\n")[0]
+    is_command = "test" in before and PYTEST.search(before) is not None
+    if names := NAMES.match(after):
+        return 0 if is_command else 1, file + names[0]
+    if (method := METHOD.match(after)) and PYTHON.search(before):
+        return 2, f"{file}::{method[1]}::{method[2]}"
+    if not is_command:
+        return None
+    keyword = KEYWORD.search(after)
+    return (3, shlex.join([file, "-k", keyword[1]])) if keyword else (4, file)
+
+
+MOST_TENSORS, MOST_ELEMENTS, MOST_LINES_READ = 12, 50_000_000, 200
+# A symbol or a letter, as in (s0, 16) or (B, 3, 32, 32), stands for any size. Dynamo specialises 0 and 1.
+ANY_SIZE = 4
+SIZE = r"(?:\d{1,7}|s\d{1,3}|[A-Z]|batch(?:_size)?)"
+SHAPE = re.compile(
+    r"(?:\b[Ss](?:hape[ds]?|ize)\b[^(\[\n]{0,20}(?:\(?\[|\()|\b(?:tensor|input)s? (?:of |is )?[(\[])"
+    rf" ?({SIZE}(?: ?, ?{SIZE}){{0,7}}),? ?[)\]]"
+)
+DTYPE = re.compile(r"\b(b?float16|float32|float64|u?int8|int32|int64|bool|half|double|long|int(?:eger)?)\b")
+DTYPES = {"half": "float16", "double": "float64", "long": "int64", "int": "int64", "integer": "int64"}
+# The dtype stands in the same clause as the shape, or in the same FakeTensor.
+CLAUSE_END = re.compile(r"(?=FakeTensor\()|[.;] | and (?=`?\w+`? (?:is|has|an?|of)\b)")
+
+
+def described_tensors(text: str, names: Sequence[str]) -> list[DescribedTensor]:
+    """Return each tensor that the text gives a shape for, with the one of `names` that its clause has."""
+    lines = (line[:2000] for line in text.split("\n") if SHAPE.search(line[:2000]))
+    clauses = (clause for line in islice(lines, MOST_LINES_READ) for clause in CLAUSE_END.split(line))
+    found = dict.fromkeys(tensor for clause in clauses for tensor in _tensors_in(clause, names))
+    return sorted(found, key=lambda tensor: tensor.name is None)[:MOST_TENSORS]
+
+
+def _tensors_in(clause: str, names: Sequence[str]) -> Iterator[DescribedTensor]:
+    dtype = found[1] if (found := DTYPE.search(clause)) else "float32"
+    start = 0
+    for shape in SHAPE.finditer(clause):
+        sizes = [int(size) if size.isdigit() else ANY_SIZE for size in re.findall(SIZE, shape[1])]
+        named = [word for word in re.findall(r"\w+", clause[start : shape.end()]) if word in names]
+        start = shape.end()
+        if prod(sizes) <= MOST_ELEMENTS:
+            name = named[-1] if named else None
+            yield DescribedTensor(name=name, shape=tuple(sizes), dtype=DTYPES.get(dtype, dtype))

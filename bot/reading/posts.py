@@ -6,10 +6,9 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from bot.reading.blocks import Block, split_blocks
-from bot.reading.logs import mark_output
 from bot.reading.snippets.fragments import CodeFragment, find_pieces, find_runs, make_piece
 from bot.reading.snippets.usage import effective_lines
-from bot.reading.text import clean
+from bot.reading.text import clean, mark_output
 
 # Joining pieces compares each with each.
 MAX_PIECES = 24

@@ -1,28 +1,37 @@
 """Issue in, Report out."""
 
 from bot.reading.classify import find_evidence, is_defect, third_party_backend
-from bot.reading.corrections import with_corrections
-from bot.reading.devices import device_it_takes
-from bot.reading.environment import merge, read_commit, read_environment
+from bot.reading.corrections import names_its_variable, says_to_set, says_to_uncomment, with_corrections
+from bot.reading.environment import (
+    device_it_takes,
+    merge,
+    read_commit,
+    read_environment,
+    read_ranks,
+    read_variables,
+)
 from bot.reading.failure import is_intermittent, read_failure, read_further_errors
-from bot.reading.links import ANY_SCRIPT_LINK, links_to_fetch
-from bot.reading.mentions import installed_packages, named_packages, packages_under_the_compiler, shown_output
-from bot.reading.named_test import named_test
+from bot.reading.mentions import (
+    ANY_SCRIPT_LINK,
+    described_tensors,
+    installed_packages,
+    links_to_fetch,
+    named_packages,
+    named_test,
+    packages_under_the_compiler,
+    shown_output,
+)
 from bot.reading.posts import ParsedPost, parse_post, take_script, without_idle_code
 from bot.reading.report import Issue, Report
-from bot.reading.shapes import described_tensors
 from bot.reading.snippets.choose import choose_script, find_repro, has_other_code
-from bot.reading.snippets.complete import Script, complete
-from bot.reading.snippets.edits import names_its_variable, says_to_set, says_to_uncomment
-from bot.reading.snippets.invocation import as_invoked, invocations
+from bot.reading.snippets.complete import Script, as_invoked, complete, invocations
 from bot.reading.text import MAX_COMMENTS, clean, refuse_oversize
 from bot.reading.tracebacks import NAMED, lines_in_torch
-from bot.reading.variables import read_ranks, read_variables
 from workers.environments.packages import ALLOWED
 from workers.known import fitting
 from workers.schema.triage import ReportedEnvironment, ReportedFailure
 from workers.script.language_model import LONGEST_ISSUE, ModelSettings, excerpt
-from workers.verdict.rewritten import quotes_an_error
+from workers.verdict.tie import quotes_an_error
 
 LONGEST_TITLE = 2000  # GitHub allows 256; a text file's first line may be a whole log
 MOST_EARLIER_SCRIPTS = 2

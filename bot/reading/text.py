@@ -1,4 +1,7 @@
-"""The size limit, and one spelling for text however it was saved."""
+"""The size limit, and one spelling for text however it was saved.
+
+Tells a program's output from what a person wrote.
+"""
 
 import re
 from collections.abc import Iterable
@@ -22,3 +25,70 @@ def clean(text: str) -> str:
     text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
     text = UNWRITABLE.sub("\ufffd", COLOUR_CODE.sub("", text))
     return "\n".join(line.rstrip() for line in text.split("\n")).strip("\n")
+
+
+# What launchers and loggers put before each line, several deep: "[rank0]:E0317 07:53:56.0 22 f.py:2] [1/0]".
+LOG_PREFIX = re.compile(
+    r"""(?:(?:
+        \[(?:rank|default)\d{1,5}\]:
+      | \([\w:. ]{1,50}pid=\d{1,9}[^()\n]{0,40}\)
+      | [VIWEF]\d{4}\ \d\d:\d\d:[\d.]{2,12}\ {1,6}\d{1,20}\ \S{1,200}\]
+      | (?:DEBUG|INFO|WARNING|ERROR|CRITICAL)\ \d\d-\d\d\ [\d:.]{8,12}(?:\ \[?[\w./]{1,80}:\d{1,6}\])?
+      | \[(?:\d{4}-\d\d-\d\d[ T])?\d\d:\d\d:\d\d[^\]\n]{0,30}\]
+      | \d{4}-\d\d-\d\d[ T]\d\d:\d\d:[\d.,]{2,14}Z?
+      | torch\.[\w.]{1,80}:\ \[[A-Z]{4,8}\]
+      | \[\d{1,4}/\d{1,4}(?:_\d)?\]
+      | \[__[a-z_]{1,30}\]
+      | E(?=\ \ \ )
+    )\ ?){1,6}""",
+    re.VERBOSE,
+)
+FRAME = re.compile(r'File "([^"\n]{1,400})", line \d{1,7}(?:,? in ([\w<>.]{1,200}))?')
+# A frame as IPython, pytest and rich print it.
+SHORT_FRAME = re.compile(
+    r"(?:File |\u2502 )?\[?((?:[~/.]|[A-Z]:\\)[^\s\]]{1,400}\.py)(?:\]\(\S{1,400}\))?"
+    r"(?::\d{1,7})?[,:]? in ([\w<>.]{1,200})"
+    r"|Cell In ?\[\d{1,6}\], line \d|<ipython-input-[\w-]{1,40}> in "
+)
+LOG_LINE = re.compile(
+    r"\s*+(?:DEBUG\b|INFO\b|WARNING\b|\[(?:pip3?|conda)\]|\d\d/\d\d/\d{4} |[-*] \[[ xX]\] |Traceback \(most"
+    r"|\S{1,300}:\d{1,6}: \w{0,40}Warning: |Set TORCH|Set torch\._dynamo|You can suppress this exception"
+    r"|For more details about this graph break|Hint: |Explanation: |CUDA kernel errors|For debugging consider"
+    r"|Compile with `TORCH_USE|cc:? @|(?:\w{0,20}Args|Namespace)\(|Vulnerability |Flags: )"
+)
+
+
+def without_prefix(line: str) -> str:
+    found = LOG_PREFIX.match(line)
+    return line[found.end() :] if found else line
+
+
+def indentation(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
+def mark_output(lines: list[str]) -> list[bool]:
+    """For each line, whether it is a log's, a diff's or a traceback's, with the source that it quotes."""
+    marks = []
+    quoting = 0  # how many more lines may be quoted source
+    depth = 0
+    in_diff = False
+    for line in lines:
+        in_diff = line.startswith("@@ -") or (in_diff and line[:1] in " +-")
+        if in_diff:
+            marks.append(True)
+        elif not line:
+            marks.append(False)
+            quoting = 0
+        elif ('File "' in line and FRAME.search(line)) or line.endswith("fall back to eager by setting:"):
+            marks.append(True)
+            quoting, depth = 12, indentation(line)
+        elif quoting and (
+            indentation(line) > depth or line.startswith(("import torch._dy", "torch._dynamo.c"))
+        ):
+            marks.append(True)
+            quoting -= 1
+        else:
+            marks.append(bool(LOG_PREFIX.match(line) or LOG_LINE.match(line)))
+            quoting = 0
+    return marks

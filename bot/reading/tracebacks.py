@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from itertools import islice
 
-from bot.reading.logs import FRAME, SHORT_FRAME, without_prefix
+from bot.reading.text import FRAME, SHORT_FRAME, without_prefix
 from workers.schema.triage import TracebackLine
 
 ENDINGS = r"(?:Error|Exception|Failed|Exceeded|NotFound|Interrupt)"

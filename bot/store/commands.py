@@ -9,8 +9,7 @@ from bot.commands.state import AcceptedCommand
 from bot.commands.table import load_command
 from bot.policy.commands import Notice
 from bot.store.columns import DAY_SECONDS, after
-from bot.store.pull_request_tables import PullNoticeRow
-from bot.store.tables import CommandRow, NoticeRow
+from bot.store.tables import CommandRow, NoticeRow, PullNoticeRow
 from bot.store.work import insert
 
 

@@ -1,17 +1,22 @@
-"""An issue's job as leased work."""
+"""An issue's job as leased work.
+
+A runner may fetch a repository only while it holds work that runs one of its tests.
+"""
 
 import logging
 from collections.abc import Sequence
 
 from sqlalchemy import select
+from sqlalchemy.orm import Session
 
+from bot.settings import ServerSettings
 from bot.store import jobs
 from bot.store.columns import after, now
 from bot.store.follow_ups import follow_up_of
 from bot.store.issues import lock_issue, request_publishing
-from bot.store.leases import Leases, beat_seconds, reusable
-from bot.store.queue import jobs_in_turn, keeps_a_verdict_waiting
-from bot.store.tables import JobRow
+from bot.store.leases import Leases, beat_seconds, jobs_in_turn, keeps_a_verdict_waiting, reusable
+from bot.store.repositories import find_repository
+from bot.store.tables import CheckRow, IssueRow, JobRow, RepositoryRow
 from bot.store.work import backoff
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.protocol import AttemptFailure, Claim, ClaimRequest
@@ -78,3 +83,19 @@ class JobLeases(Leases[JobRow]):
 
     def device_of(self, row: JobRow) -> Device:
         return row.ran_on or "cpu"
+
+
+def lent_repository(
+    session: Session, name: str, token: str, settings: ServerSettings
+) -> RepositoryRow | None:
+    repository = find_repository(session, name)
+    if repository is None or repository.is_nameless or not settings.serves(repository.name):
+        return None
+    held = {"state": "running", "token": token}
+    if session.scalar(select(CheckRow.id).filter_by(**held, repository_id=repository.id)):
+        return repository
+    is_held = JobRow.id.in_(select(CheckRow.job_id).filter_by(**held)) | (
+        (JobRow.state == "running") & (JobRow.token == token)
+    )
+    jobs = select(JobRow.job).join(IssueRow).where(IssueRow.repository_id == repository.id, is_held)
+    return repository if any(job and Job.model_validate(job).test for job in session.scalars(jobs)) else None

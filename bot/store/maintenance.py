@@ -1,4 +1,7 @@
-"""The operator's upkeep: erasing an issue, dropping old logs, retrying what was given up."""
+"""The operator's upkeep: erasing an issue, dropping old logs, retrying what was given up.
+
+Removes text that its author has edited out or deleted, from every table that holds it.
+"""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -9,33 +12,46 @@ from sqlalchemy import ColumnElement, delete, exists, select, update
 from sqlalchemy.orm import Session
 
 from bot.github.events import IssueEvent, parse_event
-from bot.policy.quotes import Quotes
+from bot.policy.commands import mistake_key
+from bot.policy.text import Quotes, bare_findings, bare_report
+from bot.reading.report import Report
 from bot.store.columns import DAY_SECONDS, after, now
 from bot.store.database import Database, engine_of
-from bot.store.full_text import forget_deleted_words
+from bot.store.follow_ups import withdraw_mentions
 from bot.store.issues import find_issue, lock_issue, request_publishing
 from bot.store.job_leases import requeue
+from bot.store.jobs import cancel_jobs
 from bot.store.marks import clear_mark, read_mark
-from bot.store.operating_tables import ErasedIssueRow, OrphanRow
 from bot.store.orphans import add_orphan, find_orphan, orphan_issue
-from bot.store.overview import failed_jobs
-from bot.store.pull_request_tables import PullCheckRow, PullRequestRow, drop_pull_checks, request_comments
+from bot.store.overview import failed_jobs, is_check_given_up
 from bot.store.repositories import find_repository
 from bot.store.runners import digest_of
-from bot.store.sweeps.watching import forget_watched_tests
+from bot.store.summaries import forget_deleted_words
+from bot.store.sweeps.schedule import forget_watched_tests
 from bot.store.tables import (
     NAMELESS,
+    ChangeRow,
+    CheckRow,
     CommandRow,
     DeliveryRow,
+    ErasedIssueRow,
     IssueRow,
     JobRow,
+    LabelRow,
+    NoticeRow,
+    OrphanRow,
+    PullCheckRow,
+    PullRequestRow,
     RegressionRow,
     RepositoryRow,
     RunnerRow,
+    SummaryRow,
     TrialRow,
+    drop_pull_checks,
+    request_comments,
 )
-from bot.store.waits import is_check_given_up
 from bot.store.work import BATCH, insert
+from workers.schema.triage import Findings
 
 LOG_FIELDS = ("output", "traceback", "trace")
 # The guid stays, or catching up would fetch the event again.
@@ -220,3 +236,69 @@ def _revive_checks(session: Session) -> int:
     pull_request_ids = session.scalars(again.returning(PullCheckRow.pull_request_id)).all()
     request_comments(session, PullRequestRow.id.in_(set(pull_request_ids)))
     return len(pull_request_ids)
+
+
+TEXT_REMOVED = "text that it quoted was removed from the issue"
+LONG_AGO = "1970-01-01T00:00:00Z"
+
+
+def strip_job(session: Session, issue: IssueRow, job_id: int) -> None:
+    """Leaves its verdict, and nothing that came from the issue's text. Call it with the issue locked."""
+    row = session.get_one(JobRow, job_id, populate_existing=True)
+    if row.is_active:
+        cancel_jobs(session, issue.id, TEXT_REMOVED)
+    elif row.state == "failed":  # or `retry` would queue it
+        row.state, row.note, row.unusable = "cancelled", TEXT_REMOVED, False
+    else:
+        row.note = row.note and TEXT_REMOVED
+    row.report = bare_report(Report.model_validate(row.report)).model_dump(mode="json")
+    row.findings = row.findings and bare_findings(Findings.model_validate(row.findings)).model_dump(
+        mode="json"
+    )
+    row.job, row.text_state, issue.quotes_removed_text = None, "removed", True
+    session.execute(delete(TrialRow).filter_by(job_id=job_id))
+    drop_pull_checks(session, JobRow.id == job_id)
+    session.execute(delete(JobRow).filter_by(issue_id=issue.id, follows=job_id))
+    # A check that was busy when a newer verdict came keeps the older one's trials, so any check goes.
+    session.execute(delete(CheckRow).filter_by(issue_id=issue.id))
+    session.execute(delete(ChangeRow).filter_by(issue_id=issue.id, kind="withdrawn"))  # it names a workaround
+
+
+def withdraw_mistake_reply(session: Session, typo: CommandRow) -> None:
+    """It quotes the comment. A notice that is owed without content is one to delete from GitHub."""
+    # A reply is to all the typos that were heard together, and has the first one's key.
+    together = select(CommandRow.digest).filter_by(
+        issue_id=typo.issue_id, comment_id=typo.comment_id, written_at=typo.written_at
+    )
+    keys = [mistake_key(typo.comment_id, digest) for digest in session.scalars(together)]
+    replies = update(NoticeRow).filter_by(issue_id=typo.issue_id).where(NoticeRow.key.in_(keys))
+    session.execute(replies.where(NoticeRow.content != "").values(content="", owed=True))
+
+
+def strip_failed_deliveries(session: Session, issue_id: int, comment_id: int | None) -> None:
+    """They wait for `retry`, and will then take the text from the record and from GitHub."""
+    for row in session.scalars(select(DeliveryRow).filter_by(issue_id=issue_id, state="failed")).all():
+        payload = json.loads(row.payload)
+        payload.pop("changes", None)
+        payload["issue"] |= {"title": "", "body": "", "updated_at": LONG_AGO}
+        if comment_id and (payload.get("comment") or {}).get("id") == comment_id:
+            payload["comment"] |= {"body": None, "updated_at": LONG_AGO}
+        row.payload = json.dumps(payload).encode()
+
+
+def mark_gone(session: Session, issue: IssueRow, reason: str, moved_to: str | None = None) -> None:
+    """The row stays, empty, so that a late event doesn't bring the text back."""
+    if moved_to:  # our comments have moved with it
+        orphan_issue(session, issue)
+    # The new attempt number fences a task that is publishing, and the revision one that is taking in.
+    issue.attempt, issue.revision = issue.attempt + 1, issue.revision + 1
+    issue.state, issue.note, issue.due_at, issue.moved_to = "gone", reason, None, moved_to
+    issue.title, issue.body, issue.author, issue.comment_digests = "", "", None, None
+    issue.missing_since = issue.missing_since or now()
+    drop_pull_checks(session, JobRow.issue_id == issue.id)
+    for table in (JobRow, CommandRow, NoticeRow, LabelRow, CheckRow, ChangeRow, SummaryRow):
+        session.execute(delete(table).filter_by(issue_id=issue.id))
+    failed = update(DeliveryRow).filter_by(issue_id=issue.id, state="failed")
+    session.execute(failed.values(payload=b"", state="ignored", note=reason))
+    if issue.taken_up_at:
+        withdraw_mentions(session, issue.repository)

@@ -3,13 +3,11 @@
 from sqlalchemy import ColumnElement, Select, exists, func, select, update
 from sqlalchemy.orm import Session
 
-from bot.policy.quotes import Quotes, line_digests
-from bot.policy.text import ISSUE, issue_digest, quoted_lines
+from bot.policy.text import ISSUE, Quotes, issue_digest, line_digests, quoted_lines
 from bot.reading.report import Report
 from bot.store.columns import now
 from bot.store.commands import commands_of
-from bot.store.operating_tables import OrphanRow
-from bot.store.tables import IssueRow, JobRow, NoticeRow, RepositoryRow
+from bot.store.tables import IssueRow, JobRow, NoticeRow, OrphanRow, RepositoryRow
 from bot.store.work import insert
 from workers.schema.triage import Job
 

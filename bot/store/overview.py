@@ -1,23 +1,230 @@
-"""The state of things, for `/healthz`, `/metrics` and `status`."""
+"""The state of things, for `/healthz`, `/metrics` and `status`.
+
+Works out why each piece of work waits. Everything that tells of a wait takes it from here.
+"""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
+from typing import Any
 
-from sqlalchemy import ColumnElement, func, select, true
-from sqlalchemy.orm import Session
+from sqlalchemy import ColumnElement, Row, Select, exists, func, select, true
+from sqlalchemy.orm import QueryableAttribute, Session, aliased
 
 from bot.settings import StoreSettings
+from bot.store.columns import DAY_SECONDS, after, now
 from bot.store.comment_context import verdict_of
-from bot.store.marks import is_paused
+from bot.store.leases import FairShare, WaitingJob
+from bot.store.marks import RECOVERED, is_paused, read_mark, seconds_held_off, seconds_until_room
 from bot.store.orphans import owed_removals
-from bot.store.pull_request_tables import PullRequestRow
-from bot.store.runners import live_runners, runner_failures
-from bot.store.sweeps.problems import sweep_problems
-from bot.store.tables import DeliveryRow, IssueRow, JobRow, RepositoryRow
-from bot.store.waits import WaitScope, is_control_alive, is_last_failure, waits_in
+from bot.store.runners import live_runners, refused_runners, runner_failures, stand_in_for
+from bot.store.sweeps.results import sweep_problems
+from bot.store.tables import DeliveryRow, IssueRow, JobRow, PullCheckRow, PullRequestRow, RepositoryRow
+from bot.writing.reasons import LACKS_A_RUNNER, NEEDS_ATTENTION, Wait, Why
 from bot.writing.verdict import verdict
-from bot.writing.waits import LACKS_A_RUNNER, NEEDS_ATTENTION, Wait, Why
 from workers.schema.triage import Device
+
+MISSED_TICKS = 3
+# Nothing tells us when a pull request has ended, so a check that was given up is shown for so long.
+FAILED_CHECK_SECONDS = 7 * DAY_SECONDS
+
+
+@dataclass(frozen=True)
+class WaitScope:
+    """The issues and pull requests to tell of. By default, all."""
+
+    issues: ColumnElement[bool] = field(default_factory=true)
+    pull_requests: ColumnElement[bool] = field(default_factory=true)
+    has_pull_request_comments: bool = True  # they belong to no issue
+
+
+def waits_in(session: Session, settings: StoreSettings, scope: WaitScope) -> list[Wait]:
+    """Return all that is owed and isn't being worked on. The runners' queue comes last, as it may be long."""
+    finder = WaitFinder(session, settings, scope)
+    comments = [*finder.comments(), *finder.pull_request_comments()]
+    return [*finder.checks(), *finder.deferred(), *comments, *finder.given_up(), *finder.queued()]
+
+
+def is_control_alive(session: Session, settings: StoreSettings) -> bool:
+    recovered = read_mark(session, RECOVERED)
+    patience = MISSED_TICKS * settings.retry_seconds + settings.lease_seconds
+    return recovered is not None and recovered > after(-patience)
+
+
+def is_last_failure() -> ColumnElement[bool]:
+    """Whether a job was given up, no later one has taken its place, and its issue still wants it."""
+    later, issue = aliased(JobRow), aliased(IssueRow)
+    is_replaced = exists().where(later.issue_id == JobRow.issue_id, later.id > JobRow.id)
+    # `retry` can't help a job that asks for what can't be had, so closing its issue ends the matter.
+    is_dropped = issue.muted | issue.retracted | (JobRow.unusable & ~issue.is_open)
+    return (
+        (JobRow.state == "failed") & ~is_replaced & ~exists().where(issue.id == JobRow.issue_id, is_dropped)
+    )
+
+
+def is_check_given_up() -> ColumnElement[bool]:
+    """Whether a runner failed on a pull request's check. One whose device had no runner has no note."""
+    is_recent = PullCheckRow.created_at > after(-FAILED_CHECK_SECONDS)
+    return (PullCheckRow.state == "failed") & PullCheckRow.note.is_not(None) & is_recent
+
+
+class WaitFinder:
+    """Asks the database about runners, quotas and posting only if some work waits for them."""
+
+    def __init__(self, session: Session, settings: StoreSettings, scope: WaitScope) -> None:
+        self._session = session
+        self._settings = settings
+        self._scope = scope
+        self._seconds_held_off = cache(partial(seconds_held_off, session))
+        self._seconds_until_room = cache(partial(seconds_until_room, session, settings=settings))
+
+    def queued(self) -> Iterator[Wait]:
+        query = self._jobs(
+            *(JobRow.id, JobRow.priority, JobRow.requester, IssueRow.repository_id),
+            *(JobRow.device, JobRow.created_at, JobRow.started_at, JobRow.held_until),
+        )
+        in_order = query.where(JobRow.state == "queued").order_by(JobRow.priority, JobRow.id)
+        for row in self._session.execute(in_order).all():
+            # A follow-up needs the verdict's own device, so no other stands in for it.
+            why, device = self._for_a_runner(row.device or "cpu", may_move=not row.follows)
+            job = WaitingJob(row.id, row.priority, row.requester, row.repository_id, bool(row.started_at))
+            if why == "turn" and row.held_until > now():
+                why = "retry"
+            yield Wait(
+                repository=row.name,
+                number=row.number,
+                work="follow-up" if row.follows else "job",
+                why=self._share.used_up_quota(job, self._settings) or why,
+                device=device,
+                queued_at=row.created_at,
+                detail=row.note,
+            )
+
+    def given_up(self) -> Iterator[Wait]:
+        newest_first = self._jobs().where(is_last_failure()).order_by(JobRow.id.desc())
+        for row in self._session.execute(newest_first).all():
+            yield Wait(
+                repository=row.name,
+                number=row.number,
+                work="follow-up" if row.follows else "job",
+                why="given-up",
+                detail=row.note,
+            )
+
+    def deferred(self) -> Iterator[Wait]:
+        """These have no job yet, as only a valid configuration can tell whether they get one."""
+        mistaken = select(RepositoryRow.id).where(RepositoryRow.config_mistake.is_not(None))
+        query = self._issues(RepositoryRow.config_mistake).where(IssueRow.repository_id.in_(mistaken))
+        for name, number, mistake in self._session.execute(query.where(IssueRow.deferred)).all():
+            yield Wait(repository=name, number=number, work="job", why="invalid-config", detail=mistake)
+
+    def comments(self) -> Iterator[Wait]:
+        query = self._issues(
+            *(IssueRow.state, IssueRow.failures, IssueRow.unfinished, IssueRow.due_at, IssueRow.note),
+            *(RepositoryRow.config_mistake, RepositoryRow.installation_id),
+        )
+        owed = query.where(IssueRow.state.in_(["publishing", "held", "locked", "failed"]))
+        stopped: dict[str, Why] = {"held": "invalid-config", "locked": "locked", "failed": "given-up"}
+        for row in self._session.execute(owed.order_by(IssueRow.id)).all():
+            if why := stopped.get(row.state) or self._for_github(row):
+                detail = row.config_mistake if why == "invalid-config" else row.note
+                yield Wait(repository=row.name, number=row.number, work="comment", why=why, detail=detail)
+
+    def pull_request_comments(self) -> Iterator[Wait]:
+        """The comment of a check, and the replies to commands."""
+        if not self._scope.has_pull_request_comments:
+            return
+        query = select(
+            *(RepositoryRow.name, RepositoryRow.installation_id, PullRequestRow.number, PullRequestRow.note),
+            *(PullRequestRow.failures, PullRequestRow.unfinished, PullRequestRow.due_at),
+        ).join_from(PullRequestRow, RepositoryRow)
+        is_owed = PullRequestRow.due_at.is_not(None) | PullRequestRow.note.is_not(None)
+        owed = query.where(is_owed, self._scope.pull_requests).order_by(PullRequestRow.id)
+        for row in self._session.execute(owed).all():
+            why: Why | None = self._for_github(row) if row.due_at else "given-up"
+            if why:
+                yield Wait(repository=row.name, number=row.number, work="comment", why=why, detail=row.note)
+
+    def checks(self) -> Iterator[Wait]:
+        """A pull request's scripts wait together, so those of one device and state are one wait."""
+        keys = (RepositoryRow.name, PullRequestRow.number, PullCheckRow.device, PullCheckRow.state)
+        query = (
+            select(*keys, func.min(PullCheckRow.created_at), func.min(PullCheckRow.note))
+            .join_from(PullCheckRow, PullRequestRow)
+            .join(RepositoryRow)
+            .join(JobRow, JobRow.id == PullCheckRow.job_id)
+            .join(IssueRow, IssueRow.id == JobRow.issue_id)
+            .where((PullCheckRow.state == "queued") | is_check_given_up())
+            .where(self._scope.issues, self._scope.pull_requests)
+        )
+        for name, number, device, state, queued_at, note in self._session.execute(
+            query.group_by(*keys).order_by(*keys)
+        ).all():
+            is_queued = state == "queued"
+            yield Wait(
+                repository=name,
+                number=number,
+                work="pull-request-check",
+                why=self._for_a_runner(device, may_move=False)[0] if is_queued else "given-up",
+                device=device,
+                queued_at=queued_at if is_queued else None,
+                detail=note,
+            )
+
+    def _issues(self, *columns: QueryableAttribute[Any]) -> Select[*tuple[Any, ...]]:
+        query = select(RepositoryRow.name, IssueRow.number, *columns).join_from(IssueRow, RepositoryRow)
+        return query.where(self._scope.issues)
+
+    def _jobs(self, *columns: QueryableAttribute[Any]) -> Select[*tuple[Any, ...]]:
+        return self._issues(JobRow.follows, JobRow.note, *columns).join(
+            JobRow, JobRow.issue_id == IssueRow.id
+        )
+
+    def _for_a_runner(self, asked: Device, *, may_move: bool) -> tuple[Why, Device]:
+        """Return why work of this device waits, and the device whose runner it waits for."""
+        taker = self._takes_cuda if may_move and asked == "cuda" else asked
+        if taker in self._live:
+            return "turn", taker
+        for device in (asked, taker):
+            if device in self._refused:
+                return "runner-version", device
+        return "no-runner", asked
+
+    def _for_github(self, row: Row[*tuple[Any, ...]]) -> Why | None:
+        """Return None for a comment that a task is writing, or is about to."""
+        if self._posting_stopped_by:
+            return self._posting_stopped_by
+        is_put_off = not row.unfinished and row.due_at is not None and row.due_at > now()
+        if is_put_off and self._seconds_held_off(row.installation_id):
+            return "pace"
+        if row.failures:
+            return "github-errors"
+        # Without a limit, it was put off only to see whether a failed attempt had posted after all.
+        return "pace" if is_put_off and self._seconds_until_room(row.installation_id) else None
+
+    @cached_property
+    def _posting_stopped_by(self) -> Why | None:
+        if is_paused(self._session):
+            return "paused"
+        return None if is_control_alive(self._session, self._settings) else "control-down"
+
+    @cached_property
+    def _live(self) -> set[Device]:
+        return {runner.device for runner in live_runners(self._session, self._settings)}
+
+    @cached_property
+    def _refused(self) -> set[Device]:
+        return {runner.device for runner in refused_runners(self._session)}
+
+    @cached_property
+    def _takes_cuda(self) -> Device:
+        return stand_in_for(self._session, "cuda", self._settings)
+
+    @cached_property
+    def _share(self) -> FairShare:
+        return FairShare(self._session)
+
 
 MOST_SHADOWS = 50
 

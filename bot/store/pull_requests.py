@@ -8,14 +8,20 @@ from sqlalchemy.orm import Session
 from bot.jobs import default_matrix
 from bot.policy.commands import Notice
 from bot.settings import ServerSettings
-from bot.store.duplicates import nameable_on
-from bot.store.leases import Leases, beat_seconds
-from bot.store.pull_request_tables import PullCheckRow, PullNoticeRow, PullRequestRow, request_comments
-from bot.store.queue import Priority, jobs_in_turn
+from bot.store.follow_ups import nameable_on
+from bot.store.leases import Leases, Priority, beat_seconds, jobs_in_turn
 from bot.store.runners import live_runners
 from bot.store.sweeps.rounds import ROUND_SIZE, issue_check
 from bot.store.sweeps.schedule import is_of_a_test, standing_repros, steady_baselines
-from bot.store.tables import IssueRow, JobRow, RepositoryRow
+from bot.store.tables import (
+    IssueRow,
+    JobRow,
+    PullCheckRow,
+    PullNoticeRow,
+    PullRequestRow,
+    RepositoryRow,
+    request_comments,
+)
 from bot.store.work import insert, update_if
 from bot.writing.checks import CheckedIssue
 from workers.schema.follow_up import PullRequest, PullRequestAnswer

@@ -8,7 +8,7 @@ from bot.github.events import Repository
 from bot.settings import ServerSettings
 from bot.store.columns import after, now
 from bot.store.commands import accepted_commands_in, commands_of
-from bot.store.queue import NEVER
+from bot.store.leases import NEVER
 from bot.store.summaries import summarise
 from bot.store.tables import NAMELESS, CheckRow, FormerNameRow, IssueRow, RegressionRow, RepositoryRow
 from bot.store.work import insert

@@ -8,12 +8,10 @@ from sqlalchemy.orm import Session
 
 from bot.settings import StoreSettings
 from bot.store.columns import after, now
-from bot.store.operating_tables import RefusedRunnerRow, SuspendedTokenRow
-from bot.store.tables import RunnerRow, TokenRow
+from bot.store.tables import RefusedRunnerRow, RunnerRow, SuspendedTokenRow, TokenRow
 from bot.store.work import insert
-from workers.schema.protocol import Presence
+from workers.schema.protocol import Presence, our_version
 from workers.schema.triage import Device
-from workers.schema.version import our_version
 
 LOCAL = "local"  # the name of the bot's own token, which is in no table
 # A CUDA runner that is only restarting should keep its jobs.

@@ -1,10 +1,30 @@
-"""The tables. A change here needs a migration in migrations/versions."""
+"""The tables. A change here needs a migration in migrations/versions.
+
+The tables of the operator's own affairs. A change here needs a migration in migrations/versions.
+
+The tables of `/triage check`. A change here needs a migration in migrations/versions.
+"""
 
 from datetime import datetime
 from typing import Any, Literal
 
-from sqlalchemy import BigInteger, ForeignKey, Index, MetaData, String, Text, UniqueConstraint, false, true
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    ForeignKey,
+    Index,
+    MetaData,
+    String,
+    Text,
+    UniqueConstraint,
+    delete,
+    false,
+    func,
+    select,
+    true,
+    update,
+)
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, relationship
 
 from bot.store.columns import StorableJSON, StorableText, TruncatedText, UtcDateTime, now
 from bot.writing.comment_context import ClosingState, TextState
@@ -306,7 +326,7 @@ class SummaryRow(Row):
     is_fixed_ahead: Mapped[bool] = mapped_column(server_default=false())  # in a nightly, or on a main branch
     passes_on_newest: Mapped[bool] = mapped_column(server_default=false())
     history: Mapped[Any | None] = mapped_column(OptionalJSON)  # each version at which the outcome changed
-    words: Mapped[str] = mapped_column(Text)  # what full_text.py searches
+    words: Mapped[str] = mapped_column(Text)  # what summaries.py searches
     results: Mapped[Any] = mapped_column(StorableJSON)  # by package and release
 
 
@@ -432,3 +452,150 @@ class WriteRow(Numbered):
     __tablename__ = "writes"
 
     installation_id: Mapped[int] = mapped_column(BigInteger, index=True)
+
+
+# `held`: only a retraction is left to do, and it waits for the end of a pause.
+OrphanState = Literal["idle", "owed", "held", "failed"]
+
+
+class SignInRow(Row):
+    """A browser that has given the operator's token, until it signs out."""
+
+    __tablename__ = "sign_ins"
+
+    digest: Mapped[str] = mapped_column(String(64), primary_key=True)  # of the key in its cookie
+    ends_at: Mapped[datetime] = mapped_column(UtcDateTime)
+
+
+class RefusedRunnerRow(Row):
+    """A runner that gets no work, as its version is not the bot's."""
+
+    __tablename__ = "refused_runners"
+
+    token: Mapped[str] = mapped_column(String(100), primary_key=True)
+    name: Mapped[str] = mapped_column(String(200), primary_key=True)
+    version: Mapped[str | None] = mapped_column(TruncatedText)  # None if it is too old to name one
+    device: Mapped[Device] = mapped_column(String(20), server_default="cpu")
+    shown_until: Mapped[datetime] = mapped_column(UtcDateTime)
+
+
+class SuspendedTokenRow(Row):
+    """A restored token that may have been revoked since its backup. It is refused until it is confirmed."""
+
+    __tablename__ = "suspended_tokens"
+
+    name: Mapped[str] = mapped_column(ForeignKey("tokens.name", ondelete="CASCADE"), primary_key=True)
+
+
+class ErasedIssueRow(Row):
+    """An issue that the operator has erased, and whose events must not bring it back."""
+
+    __tablename__ = "erased_issues"
+
+    github_id: Mapped[int] = mapped_column(BigInteger, primary_key=True, autoincrement=False)
+
+
+class OrphanRow(ControlWork):
+    """An issue on which our comments have outlived its record, as it was erased or transferred.
+
+    Its work is to withdraw what they quote once that is removed, and to carry out a retraction.
+    """
+
+    __tablename__ = "orphans"
+    __table_args__ = (UniqueConstraint("repository_id", "number"), FRESH_IDS)
+
+    repository_id: Mapped[int] = mapped_column(ForeignKey("repositories.id", ondelete="CASCADE"))
+    repository: Mapped[RepositoryRow] = relationship(lazy="selectin")
+    number: Mapped[int]
+    github_id: Mapped[int | None] = mapped_column(BigInteger)
+    quotes: Mapped[Any] = mapped_column(StorableJSON)  # a `Quotes`, which holds digests and no text
+    state: Mapped[OrphanState] = mapped_column(String(20), default="idle")
+    requests: Mapped[int] = mapped_column(default=0)  # one that comes mid-task calls for another
+    reread_at: Mapped[datetime] = mapped_column(UtcDateTime, default=now)
+
+    @property
+    def source(self) -> str:
+        return f"{self.repository.name}#{self.number}"
+
+
+class ShadowHoldRow(Row):
+    """An issue whose shadow verdict a restore has lost. The verdict that replaces it is private too."""
+
+    __tablename__ = "shadow_holds"
+
+    github_id: Mapped[int] = mapped_column(BigInteger, primary_key=True, autoincrement=False)
+    until: Mapped[datetime] = mapped_column(UtcDateTime)  # a run that is asked for after this is public
+
+
+class JournalRow(Row):
+    """A file that some backup's restore will read, and that must so hear of each revoke and erase."""
+
+    __tablename__ = "journals"
+
+    path: Mapped[str] = mapped_column(Text, primary_key=True)
+
+
+class PullRequestRow(ControlWork):
+    """A pull request that a maintainer wants checked. Its work is to bring our comment up to date."""
+
+    __tablename__ = "pull_requests"
+    __table_args__ = (UniqueConstraint("repository_id", "number"), FRESH_IDS)
+
+    repository_id: Mapped[int] = mapped_column(ForeignKey("repositories.id", ondelete="CASCADE"))
+    repository: Mapped[RepositoryRow] = relationship(lazy="selectin")
+    number: Mapped[int]
+    asked_in: Mapped[int] = mapped_column(BigInteger)  # the comment with the last command; 0 before the first
+    is_cancelled: Mapped[bool] = mapped_column(default=False)
+    requests: Mapped[int] = mapped_column(default=0)  # to publish; one that comes mid-task calls for another
+    comment_id: Mapped[int | None] = mapped_column(BigInteger)
+
+    @property
+    def source(self) -> str:
+        return f"{self.repository.name}#{self.number}"
+
+
+class PullNoticeRow(Numbered):
+    """A reaction or a reply that a pull request is owed. It never quotes the comment that it answers."""
+
+    __tablename__ = "pull_notices"
+    __table_args__ = (UniqueConstraint("pull_request_id", "key"),)
+
+    pull_request_id: Mapped[int] = mapped_column(ForeignKey("pull_requests.id", ondelete="CASCADE"))
+    key: Mapped[str] = mapped_column(String(200))  # in a reply's marker
+    addressee: Mapped[str | None] = mapped_column(String(100), index=True)
+    reacts_to: Mapped[int | None] = mapped_column(BigInteger)  # a comment's id; None for a reply
+    content: Mapped[str] = mapped_column(StorableText)
+    owed: Mapped[bool] = mapped_column(default=True)
+
+
+class PullCheckRow(Work):
+    """One stored script on one pull request's base and head."""
+
+    __tablename__ = "pull_checks"
+    __table_args__ = (FRESH_IDS,)
+
+    pull_request_id: Mapped[int] = mapped_column(
+        ForeignKey("pull_requests.id", ondelete="CASCADE"), index=True
+    )
+    job_id: Mapped[int] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), index=True)
+    device: Mapped[Device] = mapped_column(String(20))
+    state: Mapped[CheckState] = mapped_column(String(20), default="queued", index=True)
+    claim_key: Mapped[str | None] = mapped_column(String(100))
+    token: Mapped[str | None] = mapped_column(String(100))
+    answer: Mapped[Any | None] = mapped_column(OptionalJSON)  # which holds nothing of the script
+
+    def __str__(self) -> str:
+        return f"pull request check {self.id}"
+
+
+def request_comments(session: Session, which: ColumnElement[bool]) -> None:
+    """A task under way keeps its lease, and a wait for GitHub its end."""
+    values = {"requests": PullRequestRow.requests + 1, "due_at": func.coalesce(PullRequestRow.due_at, now())}
+    session.execute(update(PullRequestRow).where(which).values(values))
+
+
+def drop_pull_checks(session: Session, jobs: ColumnElement[bool]) -> None:
+    """Before those jobs or their scripts go. A comment may name their issues, or wait for their answers."""
+    theirs = delete(PullCheckRow).where(PullCheckRow.job_id.in_(select(JobRow.id).where(jobs)))
+    if ids := set(session.scalars(theirs.returning(PullCheckRow.pull_request_id))):
+        request_comments(session, PullRequestRow.id.in_(ids))

@@ -1,22 +1,43 @@
-"""Fetching the deliveries that never reached us. GitHub doesn't send one again, but keeps it three days."""
+"""Fetching the deliveries that never reached us. GitHub doesn't send one again, but keeps it three days.
+
+Taking up a repository's existing issues, each as a delivery that comes due in its turn.
+
+Reading issues again in turn, for the edits and deletions whose events never came.
+"""
 
 import logging
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
+from http import HTTPStatus
+
+from sqlalchemy import func, select, update
 
 from bot.github.api import GitHubError
-from bot.github.app import LoggedDelivery
-from bot.github.events import EVENTS
-from bot.store.columns import DAY_SECONDS, after
-from bot.store.deliveries import prepare_delivery, store_delivery, stored_guids
+from bot.github.app import GitHubApp, LoggedDelivery
+from bot.github.events import EVENTS, EventIssue, Installation, IssueEvent, Repository, parse_event
+from bot.reading.reader import read_issue
+from bot.reading.report import Issue
+from bot.store.columns import DAY_SECONDS, after, now
+from bot.store.database import Database
+from bot.store.deliveries import BACKFILL, Delivery, prepare_delivery, store_delivery, stored_guids
+from bot.store.issues import find_issue
 from bot.store.marks import CAUGHT_UP, read_mark, set_mark
-from bot.tasks.context import Context
-from bot.tasks.dispatch import CATCH_UP, INGEST, TaskCall
+from bot.store.orphans import take_turns
+from bot.store.repositories import is_served
+from bot.store.tables import DeliveryRow, IssueRow, RepositoryRow
+from bot.store.work import update_if
+from bot.tasks.dispatch import CATCH_UP, INGEST, REREAD, TEND, Context, TaskCall
+from bot.tasks.github_calls import NotYetError
+from bot.tasks.intake.issue_event import end_issue, resync_issue
+from bot.tasks.repository_sync import IssueGoneError, fetch_current_issue
+
+log = logging.getLogger(__name__)
 
 KEPT_SECONDS = 3 * DAY_SECONDS
 OVERLAP = timedelta(minutes=15)  # GitHub's log lags
 MOST_AT_ONCE = 100  # other tasks wait meanwhile
-
-log = logging.getLogger(__name__)
 
 
 def catch_up(context: Context) -> None:
@@ -45,3 +66,97 @@ def _fetch(context: Context, sent: LoggedDelivery) -> None:
     if delivery_id := store_delivery(context.database, prepare_delivery(sent.guid, sent.event, payload)):
         log.info("delivery %s: it was missed, and is fetched from GitHub's log", sent.guid)
         context.send(TaskCall(INGEST, delivery_id))
+
+
+PENDING = (DeliveryRow.event == BACKFILL, DeliveryRow.state == "pending")
+
+
+@dataclass(frozen=True)
+class Backfill:
+    database: Database
+    github: GitHubApp
+
+    def candidates(self, name: str, state: str, labels: Sequence[str]) -> Iterator[IssueEvent]:
+        """The issues about torch.compile that are neither taken up nor waiting. Raises GitHubError."""
+        installation = Installation(id=self.github.installation_of(name))
+        with self.database() as session:
+            payloads = session.scalars(select(DeliveryRow.payload).where(*PENDING))
+            waiting = {parse_event(IssueEvent, payload).source for payload in payloads}
+        with self.github.repository(installation.id, name) as remote:
+            repository = remote.describe()
+            for issue in remote.issues(state, labels):
+                event = IssueEvent(
+                    action="opened", repository=repository, installation=installation, issue=issue
+                )
+                if event.source not in waiting and self._is_wanted(repository, issue):
+                    waiting.add(event.source)  # a new issue shifts the pages
+                    yield event
+
+    def schedule(self, event: IssueEvent, per_hour: int) -> float:
+        """After all that wait already, from any repository. Gives the seconds until its turn."""
+        with self.database() as session:
+            last = session.scalar(select(func.max(DeliveryRow.due_at)).where(*PENDING))
+        wait = max(0, (last - now()).total_seconds() + 3600 / per_hour) if last else 0
+        delivery = Delivery(f"{BACKFILL}-{uuid.uuid4()}", BACKFILL, event.model_dump_json().encode())
+        store_delivery(self.database, delivery, wait)
+        return wait
+
+    def _is_wanted(self, repository: Repository, issue: EventIssue) -> bool:
+        with self.database() as session:
+            known = find_issue(session, repository.full_name, issue.number)
+        if known and known.repository.github_id not in (None, repository.id):
+            known = None  # it is of an earlier repository with this name
+        if issue.locked or (known and (known.taken_up_at or known.muted)) or issue.is_by_bot:
+            return False
+        return read_issue(Issue(title=issue.title, body=issue.body or "")).is_compile
+
+
+ISSUES_AT_ONCE = 20  # two requests each, of the 5,000 an hour that GitHub allows
+
+
+def reread(context: Context, issue_id: int | None = None) -> None:
+    """The chore. Each issue is a task of its own, so that events get their turn in between."""
+    if issue_id is None:
+        _send_turns(context)
+        return
+    with context.database() as session:
+        issue = session.get(IssueRow, issue_id)
+    if issue is None or issue.state == "gone":
+        return
+    try:
+        resync_issue(context, issue, fetch_current_issue(context, issue))
+    except IssueGoneError as gone:
+        end_issue(context, issue, gone)
+    except NotYetError:
+        log.info("%s: it is read again at its next turn", issue.source)
+        if issue.missing_since:  # its page is closed until then
+            with context.database.begin() as session:
+                update_if(session, IssueRow, issue_id, reread_at=None)
+    except GitHubError as error:
+        log.warning("%s: can't read it again: %s", issue.source, error)
+        if error.status == HTTPStatus.NOT_FOUND:  # also the answer for one transferred out of our sight
+            with context.database.begin() as session:
+                update_if(
+                    session, IssueRow, issue_id, missing_since=func.coalesce(IssueRow.missing_since, now())
+                )
+
+
+def _send_turns(context: Context) -> None:
+    query = (
+        select(IssueRow.id)
+        .join(RepositoryRow)
+        .where(is_served(context.settings), RepositoryRow.missing_since.is_(None), IssueRow.state != "gone")
+        .where(IssueRow.taken_up_at.is_not(None) | IssueRow.deferred)
+    )
+    with context.database() as session:
+        asked_for = session.scalars(query.where(IssueRow.reread_at.is_(None))).all()
+        oldest = query.where(IssueRow.reread_at.is_not(None)).order_by(IssueRow.reread_at)
+        ids = [*asked_for, *session.scalars(oldest.limit(ISSUES_AT_ONCE))]
+    for issue_id in ids:
+        with context.database.begin() as session:
+            session.execute(update(IssueRow).filter_by(id=issue_id).values(reread_at=now()))
+        context.send(TaskCall(REREAD, issue_id))
+    with context.database.begin() as session:
+        orphan_ids = take_turns(session, ISSUES_AT_ONCE)
+    for orphan_id in orphan_ids:
+        context.send(TaskCall(TEND, orphan_id))

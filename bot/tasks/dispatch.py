@@ -1,4 +1,7 @@
-"""Asking for a task to be run. A message may be lost: `recover` sends it again."""
+"""Asking for a task to be run. A message may be lost: `recover` sends it again.
+
+What the control tasks work with.
+"""
 
 import logging
 import threading
@@ -9,8 +12,13 @@ from queue import Full, Queue
 
 from celery import Celery
 
+from bot.github.app import GitHubApp
+from bot.settings import ServerSettings
+from bot.store.database import Database
 from workers.broker import CONTROL_QUEUE, WAKE, runner_queue
-from workers.schema.triage import Device
+from workers.schema.triage import Device, Matrix
+
+log = logging.getLogger(__name__)
 
 INGEST = "ingest"
 PUBLISH = "publish"
@@ -26,8 +34,6 @@ CLOSE = "close"
 TEND = "tend"  # our comments on an issue whose record is gone
 
 BACKLOG = 1000
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -73,3 +79,19 @@ def in_background(send: Send) -> Send:
 
     threading.Thread(target=drain, daemon=True).start()
     return enqueue
+
+
+@dataclass(frozen=True)
+class GitHubContext:
+    """Enough to ask GitHub and to record its answer."""
+
+    settings: ServerSettings
+    database: Database
+    github: GitHubApp
+
+
+@dataclass(frozen=True)
+class Context(GitHubContext):
+    matrix: Matrix
+    send: Send
+    queue_length: Callable[[], int]  # of the control tasks' own queue

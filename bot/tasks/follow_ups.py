@@ -6,19 +6,17 @@ from sqlalchemy import exists, select
 from sqlalchemy.orm import Session
 
 from bot.commands.state import apply_commands, requested_follow_ups
-from bot.policy.watch import follow_ups_of_a_filed_issue
+from bot.policy.sweeps import follow_ups_of_a_filed_issue
 from bot.repository_config import RepositoryConfig
 from bot.settings import ServerSettings
 from bot.store.commands import accepted_commands_in, commands_of
-from bot.store.duplicates import candidates, nameable_on
-from bot.store.follow_ups import follow_up_result_of, last_follow_up, last_heard
+from bot.store.follow_ups import candidates, follow_up_result_of, last_follow_up, last_heard, nameable_on
 from bot.store.issues import request_publishing
 from bot.store.jobs import finish, verdict_job
-from bot.store.queue import Priority
+from bot.store.leases import Priority
 from bot.store.tables import ChangeRow, IssueRow, JobRow
 from bot.store.work import update_if
-from bot.tasks.context import Context
-from bot.tasks.dispatch import wake
+from bot.tasks.dispatch import Context, wake
 from workers.follow_ups.duplicates import duplicates_among
 from workers.follow_ups.steps import could_find_something, skip_reason, unanswered
 from workers.schema.follow_up import FollowUpRequest

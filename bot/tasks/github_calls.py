@@ -13,12 +13,12 @@ from bot.github.repository import RemoteRepository
 from bot.repository_config import PATH, ConfigError, RepositoryConfig, parse_config
 from bot.settings import ServerSettings
 from bot.store.columns import after, now
-from bot.store.duplicates import withdraw_mentions
+from bot.store.follow_ups import withdraw_mentions
 from bot.store.issues import request_publishing
 from bot.store.marks import count_write, hold_off, seconds_held_off
 from bot.store.tables import ControlWork, IssueRow, RepositoryRow
 from bot.store.work import LONGEST_WAIT_SECONDS, backoff, update_if_held
-from bot.tasks.context import Context, GitHubContext
+from bot.tasks.dispatch import Context, GitHubContext
 
 # With waits that double up to an hour, this sits out most of a day of GitHub's being down.
 MAX_REFUSALS = 30

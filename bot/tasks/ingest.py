@@ -15,18 +15,16 @@ from bot.github.events import (
     RepositoryEvent,
     parse_event,
 )
-from bot.policy.pull_requests import added_on_pull_request
+from bot.policy.commands import added_on_pull_request
 from bot.store.deliveries import BACKFILL
 from bot.store.tables import DeliveryRow, DeliveryState
 from bot.store.work import acquire, update_if_held
-from bot.tasks.context import Context
-from bot.tasks.dispatch import INGEST, TaskCall
+from bot.tasks.dispatch import INGEST, Context, TaskCall
 from bot.tasks.github_calls import NotYetError, put_off, try_again
-from bot.tasks.intake.erased import stays_erased, tend_if_orphaned, withdraw_if_quoted
 from bot.tasks.intake.issue_event import handle_issue_event
-from bot.tasks.issue_lookup import IssueGoneError
+from bot.tasks.orphans import stays_erased, tend_if_orphaned, withdraw_if_quoted
 from bot.tasks.pull_requests import hear_commands
-from bot.tasks.repository_events import follow_installation, follow_repository, repository_of
+from bot.tasks.repository_sync import IssueGoneError, follow_installation, follow_repository, repository_of
 from workers.errors import UnusableInputError
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,6 @@ from bot.github.repository import RemoteRepository
 from bot.github.thread import VERDICT, IssueThread, marked
 from bot.policy.closing import Closing
 from bot.policy.commands import config_notice
-from bot.policy.labels import label_changes
 from bot.policy.text import digests_of
 from bot.repository_config import RepositoryConfig
 from bot.store.columns import after, now
@@ -21,23 +20,21 @@ from bot.store.commands import commands_of, owed_notices
 from bot.store.comment_context import load_comment_context
 from bot.store.database import Database
 from bot.store.issues import forget_label, label_states, note_labels, request_publishing
-from bot.store.jobs import latest_job
+from bot.store.jobs import latest_job, note_shadow_verdict
 from bot.store.journal import record_shadow_verdicts
 from bot.store.marks import is_paused
 from bot.store.orphans import forget_quotes, owes_removal
-from bot.store.shadow import note_shadow_verdict
 from bot.store.tables import IssueRow, IssueState, NoticeRow
 from bot.store.work import acquire, update_if, update_if_held
-from bot.tasks.context import Context
-from bot.tasks.dispatch import PUBLISH, TaskCall
+from bot.tasks.dispatch import PUBLISH, Context, TaskCall
 from bot.tasks.follow_ups import follow_up
 from bot.tasks.github_calls import NotYetError, put_off, refresh_config, reserve_write, try_again, visit
 from bot.tasks.intake.commands import STOPS, unheard_commands
 from bot.tasks.intake.issue_event import end_issue, resync_issue
-from bot.tasks.issue_lookup import IssueGoneError, fetch_current_issue
-from bot.tasks.repository_sync import try_to_confirm
+from bot.tasks.repository_sync import IssueGoneError, fetch_current_issue, try_to_confirm
 from bot.writing.app_comment import WITHDRAWN, compose_comment
 from bot.writing.comment_context import ClosingState, CommentContext
+from bot.writing.labels import label_changes
 
 log = logging.getLogger(__name__)
 LOCKED = "the issue is locked"

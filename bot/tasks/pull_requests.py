@@ -10,12 +10,10 @@ from bot.commands.command import Command, ParseMistake
 from bot.github.api import GitHubError
 from bot.github.events import EventComment, IssueEvent
 from bot.github.thread import IssueThread, marked
-from bot.policy.commands import MOST_NOTICES_A_DAY, config_notice
-from bot.policy.pull_requests import last_verb, pull_request_notices
+from bot.policy.commands import MOST_NOTICES_A_DAY, config_notice, last_verb, pull_request_notices
 from bot.store.columns import after, now
 from bot.store.commands import notices_today
 from bot.store.marks import is_paused
-from bot.store.pull_request_tables import PullNoticeRow, PullRequestRow
 from bot.store.pull_requests import (
     add_pull_notices,
     cancel_checks,
@@ -25,10 +23,9 @@ from bot.store.pull_requests import (
     owed_pull_notices,
     queue_checks,
 )
-from bot.store.tables import RepositoryRow
+from bot.store.tables import PullNoticeRow, PullRequestRow, RepositoryRow
 from bot.store.work import acquire, update_if, update_if_held
-from bot.tasks.context import Context
-from bot.tasks.dispatch import ANSWER, TaskCall, wake
+from bot.tasks.dispatch import ANSWER, Context, TaskCall, wake
 from bot.tasks.github_calls import NotYetError, put_off, refresh_config, reserve_write, try_again, visit
 from bot.writing.checks import check_comment
 from workers.schema.triage import Device

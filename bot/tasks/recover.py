@@ -1,20 +1,31 @@
-"""Finding stranded work: a lost message, a dead process, a wait that is over. And starting the chores."""
+"""Finding stranded work: a lost message, a dead process, a wait that is over. And starting the chores.
+
+Finds the issues that are due to be closed as fixed, or to have that announced.
+"""
+
+from sqlalchemy import select
 
 from bot.store.columns import now
 from bot.store.database import Database
+from bot.store.issues import request_publishing
 from bot.store.job_leases import JobLeases
 from bot.store.journal import record_shadow_verdicts
 from bot.store.maintenance import drop_old_logs, flush_log
 from bot.store.marks import RECOVERED, is_paused, set_mark, take_turn
-from bot.store.operating_tables import OrphanRow
 from bot.store.orphans import owes_removal
-from bot.store.pull_request_tables import PullRequestRow
 from bot.store.pull_requests import PullCheckLeases
 from bot.store.repositories import CONFIRM_TICKS
 from bot.store.sweeps.schedule import is_sweep_owed
-from bot.store.tables import DeliveryRow, IssueRow, RegressionRow
+from bot.store.tables import (
+    DeliveryRow,
+    IssueRow,
+    OrphanRow,
+    PullRequestRow,
+    RegressionRow,
+    RepositoryRow,
+    SummaryRow,
+)
 from bot.store.work import BATCH, due_ids
-from bot.tasks.context import Context
 from bot.tasks.dispatch import (
     ANSWER,
     CATCH_UP,
@@ -27,6 +38,7 @@ from bot.tasks.dispatch import (
     SWEEP,
     TEND,
     TIDY,
+    Context,
     TaskCall,
 )
 
@@ -93,3 +105,19 @@ def _owed_calls(database: Database) -> list[TaskCall]:
 def _is_turn(database: Database, name: str, seconds: float) -> bool:
     with database.begin() as session:
         return take_turn(session, name, seconds)
+
+
+def find_closable(context: Context) -> None:
+    """The chore. Publishing does the rest, with the issue and the configuration as they are by then."""
+    asks_for_it = RepositoryRow.config["close_fixed_after_days"].as_integer().is_not(None)
+    is_undecided = IssueRow.closing.is_(None) | IssueRow.closing.in_(["closing", "closed"])
+    is_new = is_undecided & SummaryRow.passes_on_newest & asks_for_it
+    is_due = (IssueRow.closing == "announced") & (IssueRow.closes_at <= now())
+    query = select(IssueRow.id).join(RepositoryRow).join(SummaryRow, SummaryRow.issue_id == IssueRow.id)
+    query = query.where(IssueRow.is_open, IssueRow.state == "published", ~IssueRow.muted, is_new | is_due)
+    with context.database.begin() as session:
+        issue_ids = session.scalars(query.order_by(IssueRow.requests).limit(BATCH)).all()
+        for issue_id in issue_ids:
+            request_publishing(session, issue_id)
+    for issue_id in issue_ids:
+        context.send(TaskCall(PUBLISH, issue_id))

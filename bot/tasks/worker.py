@@ -11,9 +11,7 @@ from bot.github.app import GitHubApp
 from bot.jobs import default_matrix
 from bot.settings import ServerSettings
 from bot.store.database import cause_of, open_database
-from bot.tasks.catch_up import catch_up
-from bot.tasks.closing import find_closable
-from bot.tasks.context import Context
+from bot.tasks.catch_up import catch_up, reread
 from bot.tasks.dispatch import (
     ANSWER,
     CATCH_UP,
@@ -27,17 +25,16 @@ from bot.tasks.dispatch import (
     SWEEP,
     TEND,
     TIDY,
+    Context,
     send_now,
 )
 from bot.tasks.ingest import ingest
-from bot.tasks.issue_sync import reread
 from bot.tasks.orphans import tend_orphan
 from bot.tasks.publish import publish
 from bot.tasks.pull_requests import answer
-from bot.tasks.recover import recover, tidy
+from bot.tasks.recover import find_closable, recover, tidy
 from bot.tasks.repository_sync import confirm_task
-from bot.tasks.sweep.filing import file_regression
-from bot.tasks.sweep.steps import sweep
+from bot.tasks.sweep import file_regression, sweep
 from workers.broker import CONTROL_QUEUE, consume, create_celery, queue_length
 
 TASKS: dict[str, Callable[..., None]] = {

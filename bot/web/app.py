@@ -1,26 +1,101 @@
-"""The Flask application."""
+"""The Flask application.
 
+Serving under a path, such as https://example.com/triage.
+
+POST /webhook: verify, store, commit, answer. GitHub waits 10 s and never tries again.
+
+The web process: the Flask application under gunicorn.
+"""
+
+import json
 import logging
+import re
+import socket
+from collections.abc import Callable, Iterable
+from typing import Any
+from urllib.parse import urlsplit
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from flask import Flask, request
+from flask import Blueprint, Flask, abort, request
 from flask.typing import ResponseReturnValue
+from gunicorn.app.base import BaseApplication
 from sqlalchemy.exc import DBAPIError
 from werkzeug.exceptions import HTTPException
+from werkzeug.middleware.proxy_fix import ProxyFix
 
+from bot.github.events import is_signed
 from bot.settings import ServerSettings
-from bot.store.database import Database, cause_of
-from bot.tasks.dispatch import Send
-from bot.web.dashboard.access import ViewAccess
-from bot.web.dashboard.responses import error_page
+from bot.store.database import Database, cause_of, open_database
+from bot.store.deliveries import prepare_delivery, store_delivery
+from bot.tasks.dispatch import INGEST, Send, TaskCall, in_background, send_now
+from bot.web.dashboard.access import ViewAccess, error_page
 from bot.web.dashboard.routes import dashboard_routes
 from bot.web.health import monitoring_routes
-from bot.web.prefix import under_path_of
+from bot.web.listening import listen
+from bot.web.request import read_body
 from bot.web.runner_api import RunnerRoutes
-from bot.web.webhook import webhook_routes
-
-FOR_PROGRAMS = ("/api/", "/runner/", "/webhook")
+from workers.broker import create_celery
+from workers.link import offer_link
 
 log = logging.getLogger(__name__)
+
+
+def under_path_of(public_url: str | None, app: WSGIApplication) -> WSGIApplication:
+    """Links begin with that address's path, or else the proxy's. A proxy may strip it or pass it on."""
+    prefix = urlsplit(public_url or "").path
+    if not prefix:
+        return ProxyFix(app, x_for=0, x_proto=0, x_prefix=1)
+
+    def mounted(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        path = environ.get("PATH_INFO", "")
+        if f"{path}/".startswith(f"{prefix}/"):
+            path = path.removeprefix(prefix) or "/"
+        return app({**environ, "SCRIPT_NAME": prefix, "PATH_INFO": path}, start_response)
+
+    return mounted
+
+
+# An issue's body has at most 65,536 characters; even all escaped, and twice in an edit, it fits.
+MAX_BYTES = 2 * 2**20
+
+
+def webhook_routes(secret: str, database: Database, send: Send) -> Blueprint:
+    routes = Blueprint("webhook", __name__)
+
+    @routes.post("/webhook")
+    def receive() -> ResponseReturnValue:
+        body = read_body(MAX_BYTES)
+        if not is_signed(secret, body, request.headers.get("X-Hub-Signature-256", "")):
+            abort(401, "X-Hub-Signature-256 is missing, or was not made with the webhook secret")
+        payload = _json_object(body)
+        if payload is None:
+            abort(400, "the body is not a JSON object")
+        guid, event = _header("X-GitHub-Delivery"), _header("X-GitHub-Event")
+        delivery_id = store_delivery(database, prepare_delivery(guid, event, payload))
+        if delivery_id is None:
+            return {"status": "repeated"}, 202
+        send(TaskCall(INGEST, delivery_id))
+        return {"status": "stored"}, 202
+
+    return routes
+
+
+def _header(name: str) -> str:
+    value = request.headers.get(name, "")
+    if not re.fullmatch(r"[!-~]{1,100}", value):
+        abort(400, f"{name} is missing or malformed")
+    return value
+
+
+def _json_object(body: bytes) -> dict[str, Any] | None:
+    try:
+        payload = json.loads(body)
+    except (ValueError, RecursionError):
+        return None
+    return payload if isinstance(payload, dict) else None
+
+
+FOR_PROGRAMS = ("/api/", "/runner/", "/webhook")
 
 
 def create_app(settings: ServerSettings, runner_token: str, database: Database, send: Send) -> Flask:
@@ -45,3 +120,44 @@ def create_app(settings: ServerSettings, runner_token: str, database: Database, 
 
     app.wsgi_app = under_path_of(settings.public_url, app.wsgi_app)  # type: ignore[method-assign, assignment]
     return app
+
+
+OPTIONS = {
+    # A stalled connection holds a whole sync worker, but only one thread of these.
+    "worker_class": "gthread",
+    "threads": 16,
+    "graceful_timeout": 5,
+    "limit_request_line": 8190,  # the most that it allows, for a search for a pasted error
+    "control_socket_disable": True,
+}
+LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class Gunicorn(BaseApplication):  # type: ignore[misc]
+    def __init__(self, listener: socket.socket, create: Callable[[], Flask]) -> None:
+        self._options = {**OPTIONS, "bind": f"fd://{listener.detach()}"}
+        self._create = create
+        super().__init__()
+
+    def load_config(self) -> None:
+        for name, value in self._options.items():
+            self.cfg.set(name, value)
+
+    def load(self) -> Flask:
+        return self._create()
+
+
+def run_web(settings: ServerSettings, host: str, port: int) -> None:
+    database = open_database(settings)
+    # Bound before the link is offered, so that a second bot on a taken port misleads no runner.
+    listener = listen(host, port)
+    token = offer_link(settings, _local_address(listener))
+    send = send_now(create_celery(settings))
+    # The sender's thread must start in gunicorn's worker, after the fork.
+    Gunicorn(listener, lambda: create_app(settings, token, database, in_background(send))).run()
+
+
+def _local_address(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = LOOPBACK_OF.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -23,9 +23,9 @@ from bot.store.database import Database, cause_of, write_refusal
 from bot.store.overview import Overview, overview
 from bot.store.tables import DeliveryState, IssueState, JobState
 from bot.web.dashboard.access import ViewAccess
-from bot.web.dashboard.views.monitoring import Workload, totals, workload
+from bot.web.dashboard.views.runners import Workload, totals, workload
 from bot.web.dashboard.views.viewer import Viewer
-from bot.writing.waits import Why
+from bot.writing.reasons import Why
 from workers.broker import broker_answers
 from workers.schema.triage import Device, Status
 

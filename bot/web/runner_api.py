@@ -1,4 +1,7 @@
-"""The routes by which a runner shows itself, claims work and reports on it. 409 tells it to drop the work."""
+"""The routes by which a runner shows itself, claims work and reports on it. 409 tells it to drop the work.
+
+Relays git's two fetch requests to GitHub, so that a runner gets a repository and never a GitHub token.
+"""
 
 import hmac
 import logging
@@ -9,29 +12,85 @@ from http import HTTPStatus
 from types import MappingProxyType
 from typing import Any, Generic
 
+import requests
 from flask import Blueprint, Response, abort, g, request
 from flask.typing import ResponseReturnValue
 from sqlalchemy.orm import Session
 
+from bot.github.api import GitHubError
+from bot.github.app import GitHubApp
 from bot.settings import ServerSettings
 from bot.store.database import Database
-from bot.store.job_leases import JobLeases
-from bot.store.leases import Leases, R, beat_seconds
-from bot.store.pull_request_tables import PullCheckRow
+from bot.store.job_leases import JobLeases, lent_repository
+from bot.store.leases import Leases, R, beat_seconds, jobs_in_turn
 from bot.store.pull_requests import PullCheckLeases, has_queued_pull_checks
-from bot.store.queue import jobs_in_turn
 from bot.store.runners import LOCAL, name_of_token, note_presence, note_refusal, version_mismatch
 from bot.store.sweeps.rounds import RoundLeases, has_queued_checks
 from bot.store.sweeps.schedule import running_sweep
-from bot.store.tables import CheckRow, JobRow
+from bot.store.tables import CheckRow, JobRow, PullCheckRow
 from bot.tasks.dispatch import ANSWER, PUBLISH, SWEEP, Send, TaskCall, wake
-from bot.web.git_relay import git_routes
-from bot.web.request import NO_CONTENT, NUMBER, read_message
+from bot.web.request import NO_CONTENT, NUMBER, read_body, read_message
 from workers.schema.follow_up import FollowUpResult
-from workers.schema.protocol import AttemptFailure, ClaimRequest, Heartbeat, Presence, PresenceReply
+from workers.schema.protocol import (
+    HEADER,
+    AttemptFailure,
+    ClaimRequest,
+    Heartbeat,
+    Presence,
+    PresenceReply,
+    our_version,
+)
 from workers.schema.sweep import CheckResult
 from workers.schema.triage import Findings, Message, Trial
-from workers.schema.version import HEADER, our_version
+
+log = logging.getLogger(__name__)
+
+MOST_REQUEST_BYTES = 2**20
+CHUNK_BYTES = 2**16
+TIMEOUT_SECONDS = 120
+PASSED_ON = ("Content-Type", "Content-Encoding", "Git-Protocol")
+
+
+def git_routes(settings: ServerSettings, database: Database) -> Blueprint:
+    """The runner's token must be checked before these. There is no route for a push."""
+    routes = Blueprint("git", __name__, url_prefix="/git/<owner>/<name>")
+    github = GitHubApp(settings)
+
+    @routes.get("/info/refs")
+    def list_refs(owner: str, name: str) -> ResponseReturnValue:
+        return relay(f"{owner}/{name}", "info/refs?service=git-upload-pack")
+
+    @routes.post("/git-upload-pack")
+    def upload_pack(owner: str, name: str) -> ResponseReturnValue:
+        return relay(f"{owner}/{name}", "git-upload-pack")
+
+    def relay(name: str, path: str) -> ResponseReturnValue:
+        with database() as session:
+            repository = lent_repository(session, name, g.token, settings) if name.isprintable() else None
+        if repository is None:
+            abort(403, "this runner holds no work that needs this repository")
+        headers = {key: request.headers[key] for key in PASSED_ON if key in request.headers}
+        try:
+            with github.repository(repository.installation_id, repository.name) as remote:
+                address, authorization = remote.git_access()
+            answer = requests.request(
+                request.method,
+                f"{address}/{path}",
+                data=read_body(MOST_REQUEST_BYTES),
+                headers=headers | {"Authorization": authorization},
+                stream=True,
+                timeout=TIMEOUT_SECONDS,
+            )
+            answer.raise_for_status()
+        except (GitHubError, requests.RequestException) as error:
+            log.warning("%s: GitHub did not give it to a runner: %s", repository.name, error)
+            abort(502, "GitHub did not give the repository")
+        relayed = Response(answer.iter_content(CHUNK_BYTES), content_type=answer.headers.get("Content-Type"))
+        relayed.call_on_close(answer.close)
+        return relayed
+
+    return routes
+
 
 NOT_HELD = "this runner no longer holds the work"
 # A runner of another version gets no work, but may still report on what it held when the bot was upgraded.
@@ -41,7 +100,6 @@ ASKING_FOR_WORK = {
     "runners.checks.claim",
     "runners.pull_checks.claim",
 }
-log = logging.getLogger(__name__)
 
 
 class LeaseRoutes(Generic[R]):

@@ -15,7 +15,7 @@ from flask.typing import ResponseReturnValue
 from werkzeug.serving import make_server
 
 from bot.github.api import GitHubError
-from bot.github.manifest import NewApp, build_manifest, exchange_code, form_address
+from bot.github.app import NewApp, build_manifest, exchange_code, form_address
 from bot.web.listening import listen
 
 HEAD = '<!doctype html><meta charset="utf-8"><title>Set up compile-triage</title>'

@@ -1,4 +1,7 @@
-"""The verdict comment as the App posts it, and its short replies to commands that were not carried out."""
+"""The verdict comment as the App posts it, and its short replies to commands that were not carried out.
+
+The comments that announce the closing of a fixed issue, and give its evidence.
+"""
 
 from collections.abc import Sequence
 
@@ -16,10 +19,11 @@ from bot.commands.table import USAGE, help_line
 from bot.repository_config import PATH
 from bot.writing.comment import write_comment
 from bot.writing.comment_context import CommentContext, Verdict
+from bot.writing.history import entries_of, release_tables
 from bot.writing.markdown import folded, span, table
-from bot.writing.tables import release_tables
 from bot.writing.verdict import verdict as verdict_lines
 from workers.schema.follow_up import FollowUpRequest
+from workers.schema.triage import Findings
 
 MOST_ANSWERS = 5
 WHO_MAY = (
@@ -186,4 +190,32 @@ def config_reply(author: str, mistake: str) -> str:
     return (
         f"{span(author)}: `{PATH}` has a mistake, {span(mistake, 400)}. "
         "The bot posts nothing else in this repository until that is fixed."
+    )
+
+
+def announcement(findings: Findings, release: str, days: int) -> str:
+    return (
+        f"**This seems fixed**: the script passes on {findings.package} {release}, the newest release "
+        f"that the bot tries. It will close this issue in {days} day{'s' if days > 1 else ''}. "
+        "To keep it open, write any comment."
+    )
+
+
+def withdrawn_announcement(why: str) -> str:
+    return f"The bot was going to close this issue as fixed, and won't: {why}."
+
+
+def closing_comment(findings: Findings, release: str) -> str:
+    entries = entries_of(findings, findings)
+    runs = sum(len(entry.trials) for entry in entries if entry.version == release)
+    return "\n\n".join(
+        [
+            f"**Closed as fixed**: the script failed on {findings.package} {findings.baseline_release}, "
+            f"and passed on {release} in {runs} of {runs} runs. The bot reopens this issue if the bug "
+            "comes back. If you reopen it, it stays open.",
+            table(
+                [findings.package or "", *(entry.version for entry in entries)],
+                ["", *(entry.word for entry in entries)],
+            ),
+        ]
     )

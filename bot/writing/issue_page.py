@@ -3,11 +3,10 @@
 from pydantic import BaseModel
 
 from bot.reading.report import Report
-from bot.writing.comment import answers
+from bot.writing.comment import answers, repeating_command
 from bot.writing.follow_ups import follow_up_paragraphs
-from bot.writing.grids import Grid, grids_of
-from bot.writing.repeat_command import repeating_command
-from bot.writing.transitions import transition_lines
+from bot.writing.history import Grid, grids_of
+from bot.writing.releases import transition_lines
 from bot.writing.upstream import UpstreamDraft, upstream_draft
 from bot.writing.verdict import diagnosis, verdict
 from workers.schema.follow_up import FollowUpResult

@@ -4,9 +4,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from bot.writing.advice import workaround_title
 from bot.writing.history import outcome_on_the_newest
 from bot.writing.reasons import reason_text
-from bot.writing.workarounds import workaround_title
 from workers.schema.triage import Findings, Trial, TryResult, Workaround
 
 

@@ -1,11 +1,13 @@
-"""The labels of an issue. All are named in a profile: no text of an issue or a script becomes one."""
+"""The labels of an issue. All are named in a profile: no text of an issue or a script becomes one.
 
-from collections.abc import Mapping
+Decides which labels the bot adds to an issue, and which it takes off.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
 from bot.reading.report import Report
-from bot.writing.releases import is_fixed_in_a_release
-from bot.writing.transitions import is_back, is_fixed_ahead
+from bot.writing.releases import is_back, is_fixed_ahead, is_fixed_in_a_release
 from workers.schema.kinds import KINDS
 from workers.schema.triage import Findings, Override
 
@@ -109,3 +111,16 @@ def _blames_cpp(findings: Findings) -> bool:
     return is_avoided or any(
         mark in (findings.evidence or "") for mark in ("CppCompileError", "_inductor/codegen/cpp")
     )
+
+
+def label_changes(
+    present: Collection[str], wanted: Sequence[str], states: Mapping[str, str]
+) -> tuple[list[str], list[str]]:
+    """Return the labels to remove and those to add. The bot removes only its own, and restores none.
+
+    `present` and the keys of `states` are names in lower case. A state is `ours` or `refused`.
+    """
+    wanted_by_key = {name.lower(): name for name in wanted}
+    stale = [key for key, state in states.items() if state == "ours" and key not in wanted_by_key]
+    missing = [name for key, name in wanted_by_key.items() if key not in present and key not in states]
+    return stale, missing

@@ -2,12 +2,10 @@
 
 import shlex
 
-from bot.writing.history import entries_of
+from bot.writing.history import entries_of, gist
 from bot.writing.markdown import block, folded, span
 from bot.writing.reasons import reason_text
-from bot.writing.tables import gist
-from workers.schema.project import ProjectTest
-from workers.schema.triage import Cell, Findings
+from workers.schema.triage import Cell, Findings, ProjectTest
 
 COMMAND_LENGTH, REPRODUCER_LENGTH = 3000, 6000
 

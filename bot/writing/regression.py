@@ -3,9 +3,9 @@
 from bot.writing.comment import EVIDENCE_LENGTH, SCRIPT_LENGTH, SUPPRESS_ERRORS
 from bot.writing.markdown import block, span
 from bot.writing.project import command_of
-from bot.writing.transitions import version_name
+from bot.writing.releases import version_name
 from bot.writing.verdict import symptom_of
-from workers.follow_ups.crossings import crossings
+from workers.follow_ups.overlays import crossings
 from workers.projects.survey import WHOLE
 from workers.schema.channels import SHORT
 from workers.schema.sweep import OWN_REPOSITORY, CommitBoundary, Regression

@@ -6,8 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from bot.reading.report import Report
-from bot.writing.cause import patch_title
-from bot.writing.follow_ups import follow_up_paragraphs
+from bot.writing.follow_ups import follow_up_paragraphs, patch_title
 from bot.writing.history import entries_of
 from bot.writing.reasons import reason_text
 from bot.writing.upstream import UpstreamDraft

@@ -3,14 +3,13 @@
 from pydantic import BaseModel
 
 from bot.reading.report import Report
-from bot.writing.cause import cause_lines
-from bot.writing.follow_ups import CODE_LENGTH
+from bot.writing.advice import workaround_title
+from bot.writing.follow_ups import CODE_LENGTH, cause_lines
+from bot.writing.history import release_tables
 from bot.writing.markdown import block, folded, span
 from bot.writing.project import command_of
-from bot.writing.tables import release_tables
 from bot.writing.verdict import LAYERS, symptom_of, verdict
-from bot.writing.workarounds import workaround_title
-from workers.follow_ups.crossings import crossings, failure_in
+from workers.follow_ups.overlays import crossings, failure_in
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.triage import Cell, Findings
 

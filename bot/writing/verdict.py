@@ -1,22 +1,88 @@
-"""The comment's first two lines: what is so, and what to do."""
+"""The comment's first two lines: what is so, and what to do.
+
+What was measured of run time, compile time or memory.
+"""
+
+from statistics import median
 
 from packaging.version import Version
 
 from bot.reading.report import Report
-from bot.writing.advice import errors_against_float64, passing_account
-from bot.writing.costs import cost_account
-from bot.writing.design import design_headline, explained_pass, whose_code
+from bot.writing.advice import (
+    design_headline,
+    errors_against_float64,
+    explained_pass,
+    passing_account,
+    whose_code,
+    workaround_heading,
+    workaround_title,
+)
 from bot.writing.history import entries_of, trials_in
 from bot.writing.markdown import span
 from bot.writing.project import lines_without_a_verdict, passing_lines
 from bot.writing.reasons import next_step, reason_text
-from bot.writing.releases import relapse_of
-from bot.writing.transitions import git_name
-from bot.writing.workarounds import workaround_heading, workaround_title
+from bot.writing.releases import git_name, relapse_of
 from workers.environments.packages import HOMES
-from workers.schema.kinds import KINDS
+from workers.schema.kinds import KINDS, CostKind
 from workers.schema.observation import Observation
-from workers.schema.triage import Findings, History, Layer, Models, Workaround
+from workers.schema.triage import Findings, History, Layer, Measurement, Models, Workaround
+
+SUBJECTS: dict[CostKind, str] = {
+    "slow": "a call takes",
+    "compile-time": "compiling takes",
+    "memory": "memory peaks at",
+}
+TIMES = ((1, "s"), (1e-3, "ms"), (1e-6, "µs"))
+SIZES = ((1e9, "GB"), (1e6, "MB"))
+# Guards and wrappers take about so long, however little the function does.
+FIXED_COST_SECONDS = 1e-4
+
+
+def cost_account(measured: Measurement) -> str:
+    amounts, others = measured.amounts, measured.other_amounts
+    where = f" on {measured.release}" if measured.release else ""
+    told = f"{SUBJECTS[measured.kind].capitalize()} {'over ' if measured.is_at_least else ''}"
+    told += _amount(median(amounts), measured.kind) + where
+    if others and all(others):
+        ratios = sorted(amount / other for amount, other in zip(amounts, others, strict=True))
+        reference = "in eager" if measured.against == "eager" else f"on {measured.against}"
+        told += f", against {_amount(median(others), measured.kind)} {reference}: {median(ratios):.1f} times"
+        spread = f"{ratios[0]:.1f} to {ratios[-1]:.1f}"
+    else:
+        spread = " to ".join(_amount(end, measured.kind) for end in (min(amounts), max(amounts)))
+    return " ".join(
+        filter(None, [f"{told} ({spread} in {len(amounts)} rounds).", _counts(measured), _why(measured)])
+    )
+
+
+def _amount(amount: float, kind: CostKind) -> str:
+    units = SIZES if kind == "memory" else TIMES
+    size, unit = next((pair for pair in units if amount >= pair[0]), units[-1])
+    return f"{amount / size:.{0 if amount >= 10 * size else 1}f} {unit}"
+
+
+def _counts(measured: Measurement) -> str:
+    if not measured.counts:
+        return ""
+    ours, theirs = measured.counts[0], measured.counts[-1]
+    counts = [
+        f"{name} {count}" + (f" (was {theirs[name]})" if theirs.get(name, count) != count else "")
+        for name, count in ours.items()
+        if count
+    ]
+    return f"Counted: {', '.join(counts)}." if counts else ""
+
+
+def _why(measured: Measurement) -> str:
+    if (measured.kind, measured.against) != ("slow", "eager"):
+        return ""
+    extra = median(measured.amounts) - median(measured.other_amounts)
+    return (
+        "That is about the fixed cost of a compiled call, which pays off only where the call does more work."
+        if median(measured.other_amounts) < 2 * extra < 2 * FIXED_COST_SECONDS
+        else ""
+    )
+
 
 LAYERS: dict[Layer | None, str] = {
     "dynamo": "Dynamo",

@@ -1,13 +1,28 @@
-"""Lists each graph break and recompile, with its line in the script and Dynamo's reason."""
+"""Lists each graph break and recompile, with its line in the script and Dynamo's reason.
+
+Packs the compiled run's TORCH_TRACE log, with tlparse's report on it.
+"""
 
 from __future__ import annotations
 
+import base64
 import functools
+import io
+import subprocess
+import zipfile
+from pathlib import Path
 from typing import Any, Iterable
 
-from repro_templates.harness.advice import advice_in
-from repro_templates.harness.errors import headline, printable, traced_line
-from repro_templates.harness.request import MOST_EVENTS, Json, short_guard
+from repro_templates.harness.errors import advice_in, headline, printable, traced_line
+from repro_templates.harness.request import (
+    MOST_EVENTS,
+    TLPARSE,
+    TRACE_BYTES,
+    TRACE_FOLDER,
+    TRACE_LOG,
+    Json,
+    short_guard,
+)
 
 RETURNS = ("RETURN_VALUE", "RETURN_CONST")
 
@@ -102,3 +117,23 @@ class CompileEvents:
         event = kind, line, headline(reason)
         if len(self.seen) < MOST_EVENTS and not self.seen.get(event, {}).get("place"):
             self.seen[event] = details
+
+
+def packed_trace(folder: Path) -> Json:
+    """Nothing where torch wrote no log, as before 2.3, or where it is too large."""
+    logs = sorted(Path(TRACE_FOLDER).glob("*.log"), key=lambda path: path.stat().st_size)
+    if not logs:
+        return {}
+    report = folder / "report"
+    if Path(TLPARSE).exists():
+        subprocess.run([TLPARSE, logs[-1], "--no-browser", "-o", report], capture_output=True)
+    pages = {str(path.relative_to(report)): path for path in sorted(report.rglob("*")) if path.is_file()}
+    pages = {name: path for name, path in pages.items() if not name.startswith("raw.")}  # the log again
+    for files in ({TRACE_LOG: logs[-1], **pages}, {TRACE_LOG: logs[-1]}):
+        packed = io.BytesIO()
+        with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, path in files.items():
+                archive.write(path, name)
+        if packed.tell() <= TRACE_BYTES:
+            return {"trace": base64.b64encode(packed.getvalue()).decode()}
+    return {}

@@ -15,9 +15,9 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple
 
+from repro_templates.harness.controls import Retrace, copy_of_inputs, differ_in_shapes_only
 from repro_templates.harness.importing import when_imported
-from repro_templates.harness.retracing import Retrace, copy_of_inputs, differ_in_shapes_only
-from repro_templates.harness.unrecorded import note_unrecorded
+from repro_templates.harness.recording import note_unrecorded
 
 if TYPE_CHECKING:
     from repro_templates.harness.interception import Interceptor

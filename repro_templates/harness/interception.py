@@ -8,7 +8,7 @@ import sys
 from typing import Any, Callable
 
 from repro_templates.harness.controls import backward_fails, has_a_fixed_dimension
-from repro_templates.harness.overrides import limit_subsystem
+from repro_templates.harness.patching import limit_subsystem
 from repro_templates.harness.recorder import Recorder
 from repro_templates.harness.request import (
     EXPORTS_OWN,

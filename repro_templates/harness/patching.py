@@ -1,4 +1,7 @@
-"""Lays other Python code over a package, in this process alone: as whole files, or function by function."""
+"""Lays other Python code over a package, in this process alone: as whole files, or function by function.
+
+What a trial changes beside torch.compile's arguments.
+"""
 
 from __future__ import annotations
 import __future__
@@ -6,15 +9,16 @@ import __future__
 import ast
 import functools
 import gc
+import importlib
 import importlib.machinery
 import importlib.util
 import sys
 from pathlib import Path
 from types import CodeType, FunctionType
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 from repro_templates.harness.importing import when_imported
-from repro_templates.harness.request import Json
+from repro_templates.harness.request import NAME_LENGTH, Json, Request, module_of
 
 LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
 
@@ -140,3 +144,50 @@ def _functions(file: str) -> list[FunctionType]:
 def lay_over(sources: dict[str, str]) -> None:
     if sources:
         sys.meta_path.insert(0, SourceFinder(sources))
+
+
+BISECTOR = "torch._inductor.compiler_bisector.CompilerBisector"
+MOST_APPLICATIONS = 2000
+
+
+def what_is_missing(request: Request) -> str | None:
+    """Old releases accept any setting in silence, which would pass for a trial of it."""
+    for name in [*request.settings, *([BISECTOR] if request.subsystem else [])]:
+        try:
+            holder, attribute = _holder(name)
+            getattr(holder, attribute)
+        except (ImportError, AttributeError):
+            return name
+    return None
+
+
+def _holder(name: str) -> tuple[Any, str]:
+    module = module_of(name)
+    holder = importlib.import_module(module)
+    *groups, attribute = name[len(module) + 1 :].split(".")
+    for group in groups:
+        holder = getattr(holder, group)
+    return holder, attribute
+
+
+def keep_out_of_graph(tree: ast.Module, function: str) -> None:
+    """Put torch.compiler.disable on the function, without moving any line."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef) and node.name == function:
+            decorator = ast.parse("__import__('torch._dynamo')._dynamo.disable", mode="eval").body
+            for part in ast.walk(decorator):
+                ast.copy_location(part, node)
+            node.decorator_list.append(decorator)
+
+
+def limit_subsystem(subsystem: str, keep: int, applications: list[str]) -> None:
+    """torch asks its bisector before each pass, decomposition and lowering. We answer in its place."""
+
+    def disable(backend: str, asked: str, describe: Callable[[], str] | None = None) -> bool:
+        if asked != subsystem:
+            return False
+        if len(applications) < MOST_APPLICATIONS:
+            applications.append(str(describe() if describe else asked)[:NAME_LENGTH])
+        return len(applications) > keep
+
+    getattr(*_holder(BISECTOR)).disable_subsystem = staticmethod(disable)

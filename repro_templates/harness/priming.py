@@ -1,9 +1,13 @@
-"""Run once for an environment, never with a script: leaves bytecode, or a seed of Inductor's caches."""
+"""Run once for an environment, never with a script: leaves bytecode, or a seed of Inductor's caches.
+
+The libraries import lazily, so importing them alone leaves no bytecode for what a trial loads.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
+import importlib.util
 import os
 import re
 import subprocess
@@ -11,10 +15,27 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from repro_templates.harness.caches import save_seed
 from repro_templates.harness.request import INDUCTOR_FAILED
+from repro_templates.harness.sharing import save_seed
 from repro_templates.harness.warming import compile_once, import_torch
-from repro_templates.models.priming import import_usual_classes
+from repro_templates.models.diffusion.layouts import library_with
+from repro_templates.models.families import FAMILIES
+
+
+def import_usual_classes() -> None:
+    names = ["AutoModelForCausalLM", "AutoTokenizer"]
+    if importlib.util.find_spec("diffusers"):
+        names += [family.pipeline for family in FAMILIES.values()]
+        names += [
+            name
+            for family in FAMILIES.values()
+            for part in family.parts.values()
+            for name in part.classes.split()
+        ]
+    for name in dict.fromkeys(names):
+        # What fails here fails again in the trial, which reports it.
+        with contextlib.suppress(Exception):
+            library_with(name)
 
 
 def prime_inductor() -> None:

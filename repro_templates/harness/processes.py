@@ -1,4 +1,9 @@
-"""Runs a function in a forked process, so that it leaves no state behind and may crash or hang."""
+"""Runs a function in a forked process, so that it leaves no state behind and may crash or hang.
+
+Keeps the files that one run of a script leaves from the next, whose failure they could cause.
+
+Runs a reproducer as a maintainer would: `python repro.py`, in a process that loads nothing of ours.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +13,23 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
+import sysconfig
+import tempfile
 import time
 import traceback
 from pathlib import Path
-from typing import Callable, NoReturn
+from typing import Callable, Iterator, NoReturn
 
-from repro_templates.harness.request import TEXT_LENGTH, Json
+from repro_templates.harness.request import (
+    TEXT_LENGTH,
+    TRACE_FOLDER,
+    WHEELS_FOLDER,
+    Json,
+    Request,
+    project_root,
+)
 
 STREAMS = ("stdout", "stderr")
 # At this signal a process writes its stack, even while it holds the GIL.
@@ -93,3 +109,40 @@ def _tail(path: Path) -> str:
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - TEXT_LENGTH))
         return file.read(TEXT_LENGTH).decode(errors="replace")
+
+
+# Compile caches, which the runs of a trial share.
+KEPT = (".cache", ".triton", "torchinductor_", Path(TRACE_FOLDER).name)
+
+
+@contextlib.contextmanager
+def removing_new_files(script: Path) -> Iterator[None]:
+    before = _files(script)
+    yield
+    for path in _files(script) - before:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path, ignore_errors=True)  # a script may have locked it, or still write there
+        else:
+            path.unlink(missing_ok=True)
+
+
+def _files(script: Path) -> set[Path]:
+    scratch = Path(tempfile.gettempdir())
+    # Only a sandbox has its home in /tmp. Without one, /tmp and /dev/shm are the machine's.
+    own = [scratch, Path("/dev/shm")] if Path.home() == Path("/tmp") else [scratch]
+    places = [script.parent, *own] if Path.home() == scratch else []
+    return {path for place in places for path in place.glob("*") if not path.name.startswith(KEPT)}
+
+
+OUR_FOLDER = str(Path(__file__).parents[2])
+
+
+def run_reproducer(request: Request) -> Json:
+    folders = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if not request.models:  # only stand-ins need our package
+        folders = [folder for folder in folders if folder != OUR_FOLDER]
+    if wheels := sorted(map(str, Path(WHEELS_FOLDER).glob("*"))):
+        folders += [sysconfig.get_path("purelib"), *wheels]  # a wheel hides nothing that is installed
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
+    folder = project_root() if request.project else None
+    return {"exit_status": subprocess.call([sys.executable, request.script], env=variables, cwd=folder)}

@@ -9,7 +9,7 @@ import threading
 from typing import Any, Callable
 
 from repro_templates.harness.importing import when_imported
-from repro_templates.harness.unrecorded import before_calls
+from repro_templates.harness.recording import before_calls
 
 
 def seed_generators(seed: int) -> None:

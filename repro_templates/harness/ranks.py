@@ -18,11 +18,11 @@ from typing import TYPE_CHECKING, Any, Callable
 from repro_templates.harness.cuda import has_driver_started
 from repro_templates.harness.errors import describe_error
 from repro_templates.harness.importing import when_imported
-from repro_templates.harness.unrecorded import before_calls, note_unrecorded
+from repro_templates.harness.recording import before_calls, note_unrecorded
 
 if TYPE_CHECKING:
-    from repro_templates.harness.coverage import Coverage
     from repro_templates.harness.interception import Interceptor
+    from repro_templates.harness.questions import Coverage
     from repro_templates.harness.recorder import Recorder
     from repro_templates.harness.recording import Call
     from repro_templates.harness.request import Json

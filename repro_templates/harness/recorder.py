@@ -13,13 +13,12 @@ from repro_templates.harness.cuda import is_capturing, watch_what_is_skipped
 from repro_templates.harness.errors import describe_error
 from repro_templates.harness.events import CompileEvents
 from repro_templates.harness.meter import Meter
+from repro_templates.harness.recording import note_unrecorded
 from repro_templates.harness.request import MOST_ERRORS, Json
-from repro_templates.harness.unrecorded import note_unrecorded
 
 if TYPE_CHECKING:
-    from repro_templates.harness.leaves import Invocation
     from repro_templates.harness.recording import Call
-    from repro_templates.harness.snapshots import Snapshotter
+    from repro_templates.harness.snapshots import Invocation, Snapshotter
 
 COMPARED_IF_TIMED = 2  # calls; copying their values would disturb the timing of the others
 # Compiling takes time. A run that is slowed likewise shows which prints and checks are about the clock.
@@ -106,7 +105,7 @@ class Recorder:
     ) -> Callable[..., Any]:
         import torch._dynamo
 
-        from repro_templates.harness.leaves import Invocation
+        from repro_templates.harness.snapshots import Invocation
 
         snapshotter = self.ensure_started()
         is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", torch._dynamo.is_compiling)

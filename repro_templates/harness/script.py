@@ -1,4 +1,7 @@
-"""One seeded run of the script, in this process."""
+"""One seeded run of the script, in this process.
+
+What unittest's runner keeps to itself: it prints each test's result, and ends with a bare SystemExit.
+"""
 
 from __future__ import annotations
 
@@ -7,29 +10,51 @@ import ctypes
 import os
 import re
 import sys
+import traceback
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
-from repro_templates.harness import contracts, questions, unrecorded
-from repro_templates.harness.coverage import Coverage
+from repro_templates.harness import controls, questions, recording
+from repro_templates.harness.controls import UNGUARDED_DECORATORS
 from repro_templates.harness.cuda import fill_new_tensors
 from repro_templates.harness.errors import describe_error, headline, printable
 from repro_templates.harness.exporting import Exporters
 from repro_templates.harness.importing import when_imported
 from repro_templates.harness.interception import Interceptor
 from repro_templates.harness.meter import Meter
-from repro_templates.harness.overrides import keep_out_of_graph
+from repro_templates.harness.patching import keep_out_of_graph
+from repro_templates.harness.questions import Coverage
 from repro_templates.harness.randomness import RandomnessWatcher, seed_generators
 from repro_templates.harness.ranks import Ranks
 from repro_templates.harness.recorder import Recorder
-from repro_templates.harness.recording import checksum_of, load_calls, save_calls
+from repro_templates.harness.recording import before_calls, checksum_of, load_calls, save_calls
 from repro_templates.harness.request import NAME_LENGTH, TEXT_LENGTH, WHEELS_FOLDER, Json, Request
-from repro_templates.harness.retracing import UNGUARDED_DECORATORS
-from repro_templates.harness.unittests import ResultWatcher
 
 if TYPE_CHECKING:
     from repro_templates.harness.snapshots import Snapshotter
+
+
+class ResultWatcher:
+    def __init__(self, script: str, asked: set[str]) -> None:
+        self.script, self.asked = script, asked
+        self.failures: dict[int, BaseException] = {}  # by the line of the test
+
+    def watch(self, unittest: Any) -> None:
+        before_calls(unittest.TestResult, "addSkip", lambda *_: self.asked.add("skip"))
+        for name in ("addError", "addFailure", "addSubTest"):
+            before_calls(unittest.TestResult, name, self._keep_failure)
+
+    def cause_of(self, error: BaseException) -> BaseException:
+        """The topmost failure, not the first: two runs are compared by the lines that they got past."""
+        return self.failures[min(self.failures)] if self.failures and isinstance(error, SystemExit) else error
+
+    def _keep_failure(self, *arguments: Any) -> None:
+        _, error, frames = arguments[-1] or (None, None, None)  # a subtest may have passed
+        lines = [n for frame, n in traceback.walk_tb(frames) if frame.f_code.co_filename == self.script]
+        if error is not None and lines:
+            self.failures.setdefault(lines[0], error)
+
 
 Mode = Literal[
     "plain",  # torch.compile does nothing
@@ -125,7 +150,7 @@ class ScriptRun:
         if self.randomness:
             self.randomness.install()
         # A backward pass is compiled when it first runs, outside any call.
-        unrecorded.watch_run(
+        recording.watch_run(
             self.folder, lambda: recorder.process == os.getpid() and (recorder.in_call or recorder.compiling)
         )
         if self.mode != "plain":
@@ -149,15 +174,15 @@ class ScriptRun:
 
         for name in UNGUARDED_DECORATORS:
             if name in self.request.source:
-                unrecorded.before_calls(dynamo, name, note)
+                recording.before_calls(dynamo, name, note)
 
     def _watch_uncompiled(self, torch: Any) -> None:
         recorder = self.recorder
-        contracts.watch_definitions(torch.library, self.request.script, self.custom_ops)
+        controls.watch_definitions(torch.library, self.request.script, self.custom_ops)
         for device in filter(None, [torch.cuda, getattr(torch, "xpu", None)]):
-            unrecorded.before_calls(device, "_lazy_init", lambda *_: setattr(self, "used_gpu", True))
+            recording.before_calls(device, "_lazy_init", lambda *_: setattr(self, "used_gpu", True))
         if self.mode == "contracts":
-            self.dispatch_mode = contracts.collect_samples(
+            self.dispatch_mode = controls.collect_samples(
                 self.custom_ops, lambda: recorder.in_call, self.samples, self.changed_by_ops
             )
         elif self.mode in JITTER_SEEDS:
@@ -168,7 +193,7 @@ class ScriptRun:
             self.dispatch_mode.__enter__()
 
     def _snapshotter(self) -> Snapshotter:
-        from repro_templates.harness.replay import Replayer
+        from repro_templates.harness.float64 import Replayer
         from repro_templates.harness.snapshots import Snapshotter
 
         if self.mode == "replay":
@@ -197,7 +222,7 @@ class ScriptRun:
         cost = self.meter.summary() if self.meter else None
         calls = snapshotter.finish() if snapshotter else []
         save_calls(calls, self.folder)
-        broken = next(contracts.broken_contracts(self.samples), None)
+        broken = next(controls.broken_contracts(self.samples), None)
         return {
             "cost": cost,
             "used_gpu": self.used_gpu,

@@ -14,26 +14,20 @@ from pathlib import Path
 from typing import Callable, NoReturn
 
 from repro_templates.harness import prints
-from repro_templates.harness.caches import copy_seed
-from repro_templates.harness.contracts import undeclared_effect
-from repro_templates.harness.coverage import joined
+from repro_templates.harness.controls import suspect_call, undeclared_effect
 from repro_templates.harness.errors import HARNESS, printable
+from repro_templates.harness.events import packed_trace
 from repro_templates.harness.names import MISSING_NAME, find_name
-from repro_templates.harness.overrides import what_is_missing
-from repro_templates.harness.patching import lay_over, swap_definitions
-from repro_templates.harness.processes import LimitError, run_forked
+from repro_templates.harness.patching import lay_over, swap_definitions, what_is_missing
+from repro_templates.harness.processes import LimitError, removing_new_files, run_forked, run_reproducer
 from repro_templates.harness.project.checkout import lay_out
 from repro_templates.harness.project.run import ProjectRun, observation_of
 from repro_templates.harness.project.survey import survey
-from repro_templates.harness.recording import load_calls
-from repro_templates.harness.reproducer import run_reproducer
+from repro_templates.harness.questions import joined
+from repro_templates.harness.recording import MARKER, load_calls
 from repro_templates.harness.request import LIMITS_IN_A_TRIAL, OWN_CODE, TEXT_LENGTH, Json, Request
-from repro_templates.harness.retracing import suspect_call
-from repro_templates.harness.scratch import removing_new_files
 from repro_templates.harness.script import Mode, ScriptRun
-from repro_templates.harness.sharing import SharedWork
-from repro_templates.harness.trace import packed_trace
-from repro_templates.harness.unrecorded import MARKER
+from repro_templates.harness.sharing import SharedWork, copy_seed
 from repro_templates.harness.warming import can_fork_for_cuda, import_torch
 
 NO_MORE_PROCESSES = re.compile(r"Resource temporarily unavailable|can't start new thread")

@@ -20,9 +20,9 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from repro_templates.harness.caches import copy_seed
 from repro_templates.harness.isolation import isolate
 from repro_templates.harness.request import LOAD_INDUCTOR, NOTE_BYTES
+from repro_templates.harness.sharing import copy_seed
 from repro_templates.harness.trial import answer_request
 from repro_templates.harness.warming import compile_once, import_torch, import_up_to_cuda, use_huge_pages
 

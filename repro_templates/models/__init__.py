@@ -5,11 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Callable
 
-from repro_templates.models import media
+from repro_templates.models import language, media
 from repro_templates.models.context import NoStandInError, StandInContext, blamed
-from repro_templates.models.diffusion import calls, lora, offloading
-from repro_templates.models.diffusion import loaders as diffusers_loaders
-from repro_templates.models.language import loaders as transformers_loaders
+from repro_templates.models.diffusion import calls, loaders, lora
 
 __all__ = ["NoStandInError", "stand_in"]
 
@@ -20,6 +18,8 @@ def stand_in(mode: str, notes: list[str]) -> Callable[[BaseException], BaseExcep
     Returns what turns the error that ended an uncompiled run into a NoStandInError, where it may be ours.
     """
     session = StandInContext(mode, notes)
-    for part in (diffusers_loaders, transformers_loaders, calls, lora, offloading, media):
+    for part in (loaders, language, calls, lora):
         part.install(session)
+    loaders.install_offloading(session)
+    media.install(session)
     return functools.partial(blamed, session)

@@ -10,8 +10,7 @@ import sys
 from typing import Any, Callable
 
 from repro_templates.harness.importing import when_imported
-from repro_templates.models.context import StandInContext
-from repro_templates.models.diffusion.sizes import FEW_FRAMES
+from repro_templates.models.context import FEW_FRAMES, StandInContext
 from repro_templates.models.patching import is_here
 
 # A pipeline's call shrinks it like any other.

@@ -11,8 +11,7 @@ from typing import Any, Callable
 from repro_templates.harness.importing import when_imported
 from repro_templates.harness.request import Json
 from repro_templates.models.checkpoints import import_safetensors
-from repro_templates.models.context import NoStandInError, StandInContext
-from repro_templates.models.paths import WEIGHTS, folder_name
+from repro_templates.models.context import WEIGHTS, NoStandInError, StandInContext, folder_name
 
 # Given the library's own loader, the class, the model's id, and the other arguments.
 Loader = Callable[[Callable[..., Any], Any, str, Json], Any]

@@ -4,7 +4,7 @@ import pytest
 from flask import request
 
 from bot.action import tracker
-from bot.github.workflow_token import WORKFLOW_LOGIN
+from bot.github.app import WORKFLOW_LOGIN
 from testkit import github_server, github_shapes
 from testkit.github_schema import check_exchange
 from testkit.processes import serve_in_thread

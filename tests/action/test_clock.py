@@ -8,7 +8,7 @@ from bot.action.record import with_record
 from bot.action.tracker import Tracker
 from bot.action.workflow import WorkflowEvent
 from bot.cli import machine
-from bot.github.workflow_token import WORKFLOW_LOGIN
+from bot.github.app import WORKFLOW_LOGIN
 from testkit.fake_executor import SCRIPT, history_executor, passing
 from testkit.samples import REPOSITORY, fenced
 from tests.action.local_steps import CLOCK, READ_TOKEN, record_of

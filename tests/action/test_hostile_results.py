@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from bot.action.vetting import UnsafeTextError, vet
+from bot.action.record import UnsafeTextError, vet
 from bot.reading.report import Report
 from bot.writing.comment import write_comment
 from bot.writing.markdown import block, span

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from bot.action.folder import WorkFolder
+from bot.action.workflow import WorkFolder
 from testkit.git_repository import GitRepository
 from testkit.samples import REPOSITORY
 from tests.action.local_steps import CLOCK, WRITE_TOKEN, record_of

@@ -1,8 +1,7 @@
 import pytest
 
 from bot.repository_config import MAX_BYTES, ConfigError, RepositoryConfig, parse_config
-from workers.schema.project import Project
-from workers.schema.triage import Matrix
+from workers.schema.triage import Matrix, Project
 
 FULL = b"""\xef\xbb\xbf# Ours\r
 profile: PyTorch

@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 from bot.reading.report import Report
-from bot.writing.cause import cause_lines
 from bot.writing.comment import write_comment
+from bot.writing.follow_ups import cause_lines
 from testkit.fake_executor import history_executor, triage
 from tests.follow_ups.toy_torch import FILE
 

@@ -11,8 +11,7 @@ from tests.follow_ups.test_minimising import minimise, never
 from tests.follow_ups.test_on_real_releases import python_of
 from workers.execution.runner import Runner
 from workers.follow_ups.minimise.drafts import Draft, count_lines
-from workers.follow_ups.minimise.modules import forwards
-from workers.follow_ups.minimise.recording import record
+from workers.follow_ups.minimise.shortcuts import forwards, record
 from workers.schema.triage import Cell
 from workers.search.executor import Experiment
 from workers.settings import RunnerSettings

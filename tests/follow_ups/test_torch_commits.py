@@ -6,7 +6,7 @@ import pytest
 
 from testkit.fake_executor import job, triage
 from tests.follow_ups.toy_torch import FILE
-from workers.follow_ups.touched import file_changes
+from workers.follow_ups.pull_requests import file_changes
 from workers.schema.follow_up import PullRequest
 from workers.search.resume import resume
 from workers.search.trials import TrialPool

@@ -14,8 +14,8 @@ from testkit.deployment import environment, least_settings
 from testkit.github_server import GitHub
 from testkit.processes import ROOT, Processes, serve_in_thread, wait_until
 from workers.execution.doctor import check_gpu_templates, run_checks
+from workers.sandbox.choice import check_driver
 from workers.sandbox.landlock import Landlock, why_unavailable
-from workers.sandbox.self_test import check_driver
 from workers.schema.triage import Cell, Override
 from workers.search.executor import Experiment
 from workers.verdict.judge import Judge

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bot.writing.workarounds import workaround_title
+from bot.writing.advice import workaround_title
 from testkit.fake_executor import SCRIPT, FakeExecutor, error, failing, passing, releases, triage
 from workers.errors import UnusableInputError
 from workers.schema.observation import Observation, Run

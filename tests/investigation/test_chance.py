@@ -5,13 +5,13 @@ from collections import Counter
 
 import pytest
 
+from bot.writing.advice import workaround_title
 from bot.writing.history import trials_in
-from bot.writing.workarounds import workaround_title
 from testkit.fake_executor import FakeExecutor, error, failing, job, passing, releases, triage
 from workers.schema.observation import Observation, Run
 from workers.schema.triage import Override, ReportedFailure, TryRequest
 from workers.search.investigate import investigate
-from workers.verdict.failure_rate import FailureRate
+from workers.verdict.witness import FailureRate
 
 VERSIONS = ["2.3.0", "2.4.0", "2.5.0", "2.6.0", "2.7.0"]
 REPORTED = ReportedFailure(type="Unsupported", message="cannot trace this")

@@ -3,7 +3,7 @@ import pytest
 from testkit.fake_executor import SCRIPT, FakeExecutor, error, failing, passing, releases, triage
 from workers.schema.observation import Observation, Run
 from workers.schema.triage import ReportedFailure
-from workers.script.imports import without_import
+from workers.script.substitutes import without_import
 
 
 @pytest.mark.parametrize(

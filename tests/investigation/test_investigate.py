@@ -1,6 +1,6 @@
 import pytest
 
-from bot.writing.workarounds import workaround_title
+from bot.writing.advice import workaround_title
 from testkit.fake_executor import (
     SCRIPT,
     FakeExecutor,

@@ -3,9 +3,9 @@ import pytest
 from testkit.fake_executor import EAGER, error, failing, passing
 from workers.schema.observation import Comparison, Observation, Run
 from workers.schema.triage import ReportedFailure
-from workers.verdict.blaming import own_mistake
 from workers.verdict.failure import Failure, failures_in
 from workers.verdict.judge import Judge
+from workers.verdict.reporter import own_mistake
 from workers.verdict.same_failure import same_bug
 from workers.verdict.tie import is_the_reported, is_the_reported_error
 

@@ -8,7 +8,7 @@ import pytest
 from pydantic import ValidationError
 
 from bot.jobs import plan
-from bot.reading.links import links_to_fetch
+from bot.reading.mentions import links_to_fetch
 from bot.reading.reader import read_issue
 from bot.reading.report import Issue
 from bot.writing.comment import write_comment

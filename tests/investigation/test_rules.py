@@ -1,7 +1,7 @@
 """The rules of the verdict, on trials recorded from real releases."""
 
+from bot.writing.advice import workaround_title
 from bot.writing.history import trials_in
-from bot.writing.workarounds import workaround_title
 from testkit.fake_executor import FakeExecutor, releases
 from tests.investigation.stories import RECORDED, STORIES
 from workers.schema.triage import Trial

@@ -6,18 +6,17 @@ from typing import get_args
 import pytest
 
 from bot.jobs import plan
+from bot.reading.mentions import described_tensors
 from bot.reading.reader import read_issue
 from bot.reading.report import Issue
-from bot.reading.shapes import described_tensors
 from testkit.fake_executor import FakeExecutor, failing, passing, releases
 from workers.environments.releases import Release
 from workers.schema.observation import Error, Observation, Run
 from workers.schema.triage import DescribedTensor, Job, Matrix, Repair, RepairName, ReportedEnvironment
 from workers.script.devices import move_to_cpu, wants_gpu
-from workers.script.repair_kinds import name_and_change
-from workers.script.repairs import next_repairs, repaired
-from workers.search.guesses import likely_releases
+from workers.script.repairs import name_and_change, next_repairs, repaired
 from workers.search.investigate import investigate
+from workers.search.plan import likely_releases
 
 
 def stopped(kind, line, message=""):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bot.writing.workarounds import workaround_title
+from bot.writing.advice import workaround_title
 from testkit.fake_executor import SCRIPT, FakeExecutor, error, failing, job, passing, releases
 from workers.known import known_failures
 from workers.schema.triage import ReportedFailure

@@ -2,9 +2,9 @@
 
 import pytest
 
-from bot.writing.workarounds import workaround_title
+from bot.writing.advice import workaround_title
 from testkit.fake_executor import SCRIPT, FakeExecutor, failing, passing, releases, triage
-from workers.script.arguments import with_arguments
+from workers.script.editing import with_arguments
 
 TORCH = releases(["2.5.0", "2.6.0"])
 BACKEND = {"backend": "aot_eager"}

@@ -11,7 +11,7 @@ from bot.reading.report import Issue
 from workers.environments.packages import requirements_of
 from workers.known import known_failures
 from workers.schema.triage import Job, Matrix
-from workers.search.templates import template_job
+from workers.search.other_scripts import template_job
 
 ISSUES = Path(__file__).parent / "issues"
 DOCS = Path(__file__).parents[2] / "docs" / "known-failures.md"

@@ -7,7 +7,7 @@ from textwrap import dedent
 
 import pytest
 
-from workers.environments import downloads
+from workers.environments import packages
 from workers.execution.runner import Runner
 from workers.hub import Hub, HubSettings
 from workers.schema.triage import Cell, Override
@@ -67,7 +67,7 @@ def served():
 
 @pytest.fixture
 def make_hub(served, open_folder, monkeypatch):
-    monkeypatch.setattr(downloads, "PAUSES", (0, 0))
+    monkeypatch.setattr(packages, "PAUSES", (0, 0))
     return lambda **settings: Hub(open_folder / "hub", HubSettings(**{"hub_url": served.url, **settings}))
 
 

@@ -1,7 +1,6 @@
 import pytest
 
-from repro_templates.models.context import NoStandInError, StandInContext, blamed
-from repro_templates.models.diffusion.sizes import sides_of
+from repro_templates.models.context import NoStandInError, StandInContext, blamed, sides_of
 
 MISFIT = RuntimeError("mat1 and mat2 shapes cannot be multiplied (77x2048 and 128x32)")
 MISTAKE = TypeError("forward() got an unexpected keyword argument 'scale'")

@@ -2,9 +2,9 @@
 
 import pytest
 
+from repro_templates.models import language
 from repro_templates.models.context import StandInContext
-from repro_templates.models.families.lookup import part_for
-from repro_templates.models.language import shrink
+from repro_templates.models.families import part_for
 from repro_templates.models.live_code import LiveCode
 from workers.environments.packages import requirements_of
 from workers.hub import extra_libraries, model_ids
@@ -47,8 +47,8 @@ def decisions(script):
     return {
         "width": session.width(4096),
         "depth": session.depth,
-        "encoder": shrink.shrink(ENCODER, session, component=True),
-        "language model": shrink.shrink(ENCODER, session, component=False),
+        "encoder": language.shrink(ENCODER, session, component=True),
+        "language model": language.shrink(ENCODER, session, component=False),
         "family": part_for("ControlNetModel", "me/mine", "", session.script),
         "imports": requirements_of(script),
         "more libraries": extra_libraries(script),

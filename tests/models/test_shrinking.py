@@ -2,13 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from repro_templates.models.context import StandInContext
-from repro_templates.models.diffusion.shrink import ENTRIES, unet
-from repro_templates.models.diffusion.shrink_by_name import guess
-from repro_templates.models.diffusion.sizes import Sizes
-from repro_templates.models.families.lookup import family_of_pipeline, part_for
-from repro_templates.models.families.table import FAMILIES
-from repro_templates.models.language import shrink
+from repro_templates.models import language
+from repro_templates.models.context import Sizes, StandInContext
+from repro_templates.models.diffusion.shrink import ENTRIES, guess, unet
+from repro_templates.models.families import FAMILIES, family_of_pipeline, part_for
 from repro_templates.models.live_code import LiveCode
 
 
@@ -98,7 +95,7 @@ def test_a_unet_keeps_each_kind_of_block_and_the_width_of_the_scripts_inputs(scr
 def test_a_language_model_keeps_the_options_that_steer_its_code(script, width):
     real = {"hidden_size": 1152, "num_attention_heads": 16, "num_key_value_heads": 8, "num_hidden_layers": 6}
     real |= {"layer_types": ["sliding"] * 5 + ["full"], "sliding_window": 512, "vocab_size": 32000}
-    tiny = shrink.shrink(real, session_of(script), component=False)
+    tiny = language.shrink(real, session_of(script), component=False)
     assert (tiny["hidden_size"], tiny["sliding_window"], tiny["vocab_size"]) == (width, 512, 32000)
     assert tiny["layer_types"] == ["sliding", "full"]
     assert 1 < tiny["num_key_value_heads"] < tiny["num_attention_heads"]

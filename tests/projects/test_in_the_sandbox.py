@@ -12,8 +12,7 @@ import pytest
 from testkit.checkouts import write_checkout
 from workers.execution.runner import Runner
 from workers.projects.survey import cell_for, survey
-from workers.schema.project import Project, ProjectTest
-from workers.schema.triage import Job, Matrix, Override
+from workers.schema.triage import Job, Matrix, Override, Project, ProjectTest
 from workers.search.executor import Experiment
 from workers.search.trials import TrialPool
 from workers.settings import RunnerSettings

@@ -5,13 +5,12 @@ import os
 import pytest
 
 from testkit.checkouts import write_checkout
-from workers.environments import project_files
-from workers.environments.declarations import read_declarations
-from workers.environments.launching import launch_of
-from workers.environments.project_files import copy_checkout
+from workers.environments import declarations
+from workers.environments.declarations import copy_checkout, read_declarations
+from workers.environments.projects import launch_of
 from workers.environments.requirements import needs_of
 from workers.errors import UnusableInputError
-from workers.schema.project import Project
+from workers.schema.triage import Project
 
 PYPROJECT = """
     [project]
@@ -188,6 +187,6 @@ def test_the_copy_has_no_history_no_environment_and_nothing_from_outside(tmp_pat
     assert (copy / "inside").resolve() == copy / "a/b.py"
     assert (copy / "outside").is_symlink()
     assert (copy / "a/b.py").stat().st_mode & 0o777 == 0o644
-    monkeypatch.setattr(project_files, "MOST_FILES", 2)
+    monkeypatch.setattr(declarations, "MOST_FILES", 2)
     with pytest.raises(UnusableInputError, match="over 2 files"):
         copy_checkout(root, tmp_path / "second", without=tmp_path)

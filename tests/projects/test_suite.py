@@ -4,13 +4,12 @@ from xml.etree import ElementTree
 
 import pytest
 
+from bot.writing.backlog import REPORT, answer, as_junit, as_markdown, sections_of
 from bot.writing.comment import write_comment
-from bot.writing.suite import REPORT, answer, as_junit, as_markdown, sections_of
 from testkit.fake_executor import FakeExecutor, error, releases
 from workers.projects.suite import SuiteCheck
 from workers.schema.observation import Observation, ReproducerRun, ResultOfTest, Run, RunOfTest, Survey
-from workers.schema.project import Launch, Project, ProjectTest
-from workers.schema.triage import Job, Matrix
+from workers.schema.triage import Job, Launch, Matrix, Project, ProjectTest
 from workers.search.executor import TrialResult
 
 VERSIONS = ["2.4.1", "2.5.1", "2.6.0"]

@@ -5,7 +5,7 @@ import pytest
 from bot.jobs import plan
 from bot.reading.reader import read_issue
 from bot.reading.report import Comment, Issue
-from bot.sources.plain_text import issue_from_text
+from bot.sources import issue_from_text
 from workers.schema.triage import Matrix
 
 SCRIPT = """\

@@ -1,6 +1,6 @@
 import pytest
 
-from bot.reading.named_test import named_test
+from bot.reading.mentions import named_test
 
 
 @pytest.mark.parametrize(

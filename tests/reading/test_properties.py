@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from bot.reading.reader import read_issue
 from bot.reading.report import Comment, Issue, Report
-from workers.variables import ALLOWED
+from workers.settings import ALLOWED
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 SAMPLE_LINES = sorted(

@@ -3,7 +3,7 @@
 import os
 import shutil
 
-from workers.environments.disk_usage import size_of
+from workers.environments.cache_dir import size_of
 
 MB = 2**20
 

@@ -18,8 +18,7 @@ from tests.runner.test_sandbox import ATTEMPT, eventually, mark, printed, sleepe
 from workers.errors import InfrastructureError
 from workers.sandbox import landlock
 from workers.sandbox.bubblewrap import Bubblewrap, Proc
-from workers.sandbox.choice import choose_sandbox
-from workers.sandbox.self_test import LIMITS, check_confinement
+from workers.sandbox.choice import LIMITS, check_confinement, choose_sandbox
 from workers.sandbox.spec import SandboxSpec
 from workers.schema.triage import Cell
 from workers.search.executor import Experiment

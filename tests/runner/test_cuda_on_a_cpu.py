@@ -8,8 +8,8 @@ from testkit.fake_executor import FakeExecutor, error, failing, passing, release
 from tests.runner.scripts import outcome
 from workers.schema.reasons import Reason
 from workers.schema.triage import ReportedEnvironment
-from workers.verdict.clearing import doubt_about
 from workers.verdict.judge import Judge
+from workers.verdict.reporter import doubt_about
 
 ANY_FAILURE = Judge(None, lambda failure: True)
 # Its backend asks Inductor's own questions, as Inductor does for a graph on a GPU.

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.runner.package_index import PackageIndex
-from workers.environments import downloads
-from workers.environments.disk_usage import size_of
+from workers.environments import packages
+from workers.environments.cache_dir import size_of
 from workers.environments.installer import InstallError
 from workers.environments.interpreters import Interpreter
 from workers.environments.releases import PYTORCH_INDEX, AvailableReleases, PyTorchIndex, configured_index
@@ -28,7 +28,7 @@ SAFETENSORS = "safetensors-1.0-py3-none-any.whl"
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
-    monkeypatch.setattr(downloads, "PAUSES", (0, 0))
+    monkeypatch.setattr(packages, "PAUSES", (0, 0))
     monkeypatch.setenv("UV_HTTP_RETRIES", "0")
 
 

@@ -11,7 +11,6 @@ from testkit.processes import ROOT
 from workers.errors import InfrastructureError
 from workers.execution.doctor import run_checks
 from workers.sandbox import gpus as module
-from workers.sandbox import nvidia
 from workers.sandbox.gpus import Gpus, GpuSupport
 from workers.sandbox.spec import SandboxSpec
 from workers.schema.observation import Observation
@@ -193,8 +192,8 @@ def gke(driver, open_folder, monkeypatch):
     smi.write_text(f'#!/bin/sh\n[ -e "$LD_LIBRARY_PATH/libcuda.so.1" ] && exec {driver}/smi "$@"\n')
     smi.chmod(0o755)
     build_libcuda(open_folder / "nvidia/lib64")
-    monkeypatch.setattr(nvidia, "GKE_DRIVER", open_folder / "nvidia")
-    monkeypatch.setattr(nvidia, "USUAL_TOOLKIT", open_folder / "cuda")
+    monkeypatch.setattr(module, "GKE_DRIVER", open_folder / "nvidia")
+    monkeypatch.setattr(module, "USUAL_TOOLKIT", open_folder / "cuda")
     return open_folder / "nvidia/lib64"
 
 

@@ -5,7 +5,7 @@ import pytest
 from tests.runner.scripts import PRELUDE, outcome
 from workers.schema.reasons import Reason
 from workers.schema.triage import Override
-from workers.script.arguments import with_arguments
+from workers.script.editing import with_arguments
 from workers.verdict.failure import failures_in
 
 pytestmark = pytest.mark.torch

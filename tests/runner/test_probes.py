@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from repro_templates.harness.probes import keep_built_probes
+from repro_templates.harness.warming import keep_built_probes
 
 
 @pytest.fixture

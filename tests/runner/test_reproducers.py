@@ -9,8 +9,8 @@ from workers.schema.triage import Cell
 from workers.script.variants import ScriptVariant
 from workers.search.executor import Experiment
 from workers.verdict.failure import failures_in
-from workers.verdict.failure_rate import ASSUMED_RATE
 from workers.verdict.reproducer import Reproducers
+from workers.verdict.witness import ASSUMED_RATE
 
 pytestmark = pytest.mark.torch
 

@@ -17,11 +17,10 @@ import pytest
 from workers.errors import InfrastructureError
 from workers.execution.doctor import check_fork
 from workers.sandbox.bubblewrap import Bubblewrap
-from workers.sandbox.cgroups import SANDBOX_PREFIX, parent_cgroup
-from workers.sandbox.self_test import check_confinement
+from workers.sandbox.choice import check_confinement
+from workers.sandbox.plain_root import Unconfined
 from workers.sandbox.spec import SandboxSpec
-from workers.sandbox.supervision import Limits
-from workers.sandbox.unconfined import Unconfined
+from workers.sandbox.supervision import SANDBOX_PREFIX, Limits, parent_cgroup
 
 ATTEMPT = """
 def attempt(action):
@@ -299,7 +298,7 @@ def test_the_self_test_passes_here_and_fails_without_a_sandbox(runner):
 
 
 def test_the_sandbox_starts_where_the_runner_may_have_few_processes():
-    program = "from workers.execution.runner import *; self_test.check_confinement(choose_sandbox('nobody'))"
+    program = "from workers.sandbox.choice import *; check_confinement(choose_sandbox('nobody'))"
     assert subprocess.run(["prlimit", "--nproc=4000", sys.executable, "-c", program]).returncode == 0
 
 

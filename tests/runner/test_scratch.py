@@ -2,7 +2,7 @@
 
 import pytest
 
-from repro_templates.harness.scratch import removing_new_files
+from repro_templates.harness.processes import removing_new_files
 
 MAKES_FILES = """
 import os

@@ -2,10 +2,9 @@
 
 import pytest
 
-from workers.execution.sharing import Sharing
+from workers.execution.trial_runner import Sharing
 from workers.schema.triage import Cell, Override
-from workers.search.executor import Experiment
-from workers.search.job_cache import MOST_BYTES, JobCache
+from workers.search.executor import MOST_BYTES, Experiment, JobCache
 
 CELL = Cell(python="", device="cpu", packages={})
 # It prints what it finds in Inductor's folder, and then leaves a kernel and a graph there.

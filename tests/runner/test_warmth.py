@@ -1,6 +1,6 @@
 import pytest
 
-from workers.execution.warmth import warmth_for
+from workers.execution.trial_runner import warmth_for
 from workers.schema.triage import Cell
 from workers.search.executor import Experiment
 

@@ -9,17 +9,26 @@ from bot.github.app import GitHubApp
 from bot.jobs import default_matrix
 from bot.store.columns import UtcDateTime, after
 from bot.store.marks import RECOVERED, clear_mark, set_mark
-from bot.store.operating_tables import OrphanRow
-from bot.store.pull_request_tables import PullCheckRow, PullRequestRow
-from bot.store.tables import CheckRow, DeliveryRow, IssueRow, JobRow, MarkRow, RegressionRow, Row
-from bot.tasks.context import Context
+from bot.store.tables import (
+    CheckRow,
+    DeliveryRow,
+    IssueRow,
+    JobRow,
+    MarkRow,
+    OrphanRow,
+    PullCheckRow,
+    PullRequestRow,
+    RegressionRow,
+    Row,
+)
+from bot.tasks.dispatch import Context
 from bot.tasks.recover import CHORE_TICKS, recover
 from bot.tasks.worker import TASKS
 from bot.web.app import create_app
 from testkit import samples
 from workers.broker import CONTROL_QUEUE
+from workers.daemon.attempt import JobAttempt
 from workers.daemon.bot_client import BotClient
-from workers.daemon.job import JobAttempt
 from workers.schema.protocol import Presence
 
 TOKEN = "a-token-for-runners"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bot.writing.grids import MOST_UNRELEASED
+from bot.writing.history import MOST_UNRELEASED
 from testkit import samples
 from testkit.fake_executor import history_executor, triage
 from tests.server.browser import PHONE, find, follow, leave, set_screen, texts

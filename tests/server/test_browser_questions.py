@@ -7,7 +7,7 @@ from sqlalchemy import update
 
 from bot.store.tables import ChangeRow, SweepRow
 from bot.tasks.dispatch import CONFIRM
-from bot.tasks.sweep.steps import advance, begin
+from bot.tasks.sweep import advance, begin
 from testkit import samples
 from testkit.fake_executor import MARKS, history_executor, passing, triage
 from testkit.github_server import BAD_GATEWAY

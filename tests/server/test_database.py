@@ -10,8 +10,8 @@ from sqlalchemy import MetaData, Table, create_engine, select, text
 from bot.settings import ServerSettings
 from bot.store.columns import now
 from bot.store.database import connect, open_database, sqlite_url
-from bot.store.full_text import INDEX
-from bot.store.queue import Priority
+from bot.store.leases import Priority
+from bot.store.summaries import INDEX
 from bot.store.tables import JobRow, Row
 from workers.errors import InfrastructureError
 

@@ -13,7 +13,7 @@ from bot.store.database import engine_of
 from bot.store.issues import find_issue
 from bot.store.overview import failures
 from bot.store.tables import JobRow
-from bot.web.webhook import MAX_BYTES
+from bot.web.app import MAX_BYTES
 from testkit.deployment import RUNNERS, Deployment
 from testkit.fake_runner import KILLS, STALLS, body_that
 from testkit.github_schema import check_exchange

@@ -7,8 +7,8 @@ from testkit import samples
 from testkit.samples import REPOSITORY, VERDICT
 from tests.follow_ups.repositories import followed
 from tests.follow_ups.test_likeness import world
+from workers.daemon.attempt import JobAttempt
 from workers.daemon.bot_client import NotOursError
-from workers.daemon.job import JobAttempt
 from workers.errors import InfrastructureError
 from workers.schema.follow_up import MinimisedScript, PullRequest
 from workers.schema.triage import Findings

@@ -9,12 +9,11 @@ from requests import HTTPError
 from bot.store.tables import JobRow, TrialRow
 from testkit.samples import VERDICT, investigate, trial
 from tests.server.local_bot import TOKEN
+from workers.daemon.attempt import JobAttempt
 from workers.daemon.bot_client import BotClient, NotOursError
-from workers.daemon.job import JobAttempt
 from workers.errors import InfrastructureError, UnusableInputError
-from workers.schema.protocol import AttemptFailure, Presence
+from workers.schema.protocol import HEADER, AttemptFailure, Presence, our_version
 from workers.schema.triage import Findings
-from workers.schema.version import HEADER, our_version
 
 SIGNED_IN = {"Authorization": f"Bearer {TOKEN}", HEADER: our_version()}
 TRIAL = trial("2.4.1", "good")

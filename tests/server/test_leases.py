@@ -7,12 +7,11 @@ import pytest
 
 from bot.store.tables import CheckRow, JobRow
 from bot.tasks.dispatch import wake
-from bot.tasks.sweep.steps import begin
+from bot.tasks.sweep import begin
 from testkit import samples
 from tests.sweep.releases import Index
-from workers.daemon.attempt import Attempt
+from workers.daemon.attempt import Attempt, RoundAttempt, Sweeper
 from workers.daemon.bot_client import NotOursError
-from workers.daemon.round import RoundAttempt, Sweeper
 from workers.errors import InfrastructureError, UnusableInputError
 from workers.schema.observation import Observation
 from workers.schema.protocol import Presence

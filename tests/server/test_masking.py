@@ -5,7 +5,7 @@ import time
 import pytest
 
 from bot.masking import storable
-from bot.policy.removal import KEPT, keep_allowed
+from bot.policy.text import KEPT, keep_allowed
 from bot.web.dashboard.views.public import PUBLIC
 from testkit.samples import BODY, new_key, pem
 from workers.schema.triage import Cell, Findings

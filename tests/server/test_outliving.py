@@ -5,8 +5,7 @@ import time
 
 import pytest
 
-from bot.store.operating_tables import OrphanRow
-from bot.store.tables import IssueRow
+from bot.store.tables import IssueRow, OrphanRow
 from bot.tasks.dispatch import CATCH_UP, CONFIRM, REREAD
 from testkit.github_server import BAD_GATEWAY
 from testkit.samples import BODY, ERROR, REPOSITORY, VERDICT, WORD, WORDY_BODY, WORDY_SCRIPT, fenced, signed

@@ -11,7 +11,7 @@ from bot.store.maintenance import erase_issue
 from bot.web.dashboard.rendering import markdown
 from bot.web.dashboard.views import search
 from bot.web.dashboard.views.issues import across
-from bot.writing.grids import grids_so_far
+from bot.writing.history import grids_so_far
 from testkit import samples
 from testkit.fake_executor import history_executor, triage
 from tests.server.test_sweep import swept, triaged

@@ -11,8 +11,8 @@ import pytest
 from sqlalchemy import MetaData, delete, select
 
 from bot.store.database import connect, engine_of, new_engine, revision_of, sqlite_url
-from bot.store.full_text import INDEX
 from bot.store.jobs import trials_of
+from bot.store.summaries import INDEX
 from bot.store.tables import JobRow, Row
 from testkit.deployment import environment
 from testkit.processes import ROOT

@@ -13,7 +13,7 @@ from bot.store.database import engine_of, migrate, new_engine, revision_of, sqli
 from bot.store.tables import IssueRow, JobRow, Row
 from bot.tasks.dispatch import CATCH_UP, REREAD
 from testkit.samples import BODY, REPOSITORY, VERDICT
-from workers.schema.version import HEADER, our_version
+from workers.schema.protocol import HEADER, our_version
 
 PRIVATE = "a-private-word"
 PRIVATE_BODY = BODY.replace("print(", f"print('{PRIVATE}', ")

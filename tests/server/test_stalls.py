@@ -13,7 +13,7 @@ from testkit.samples import VERDICT
 from tests.server.local_bot import TOKEN
 from workers.daemon.loop import RunnerLoop
 from workers.link import LinkSettings
-from workers.schema.version import HEADER, our_version
+from workers.schema.protocol import HEADER, our_version
 
 WRITE_LOCKS = {"sqlite": "BEGIN IMMEDIATE", "postgresql": "LOCK TABLE deliveries IN EXCLUSIVE MODE"}
 

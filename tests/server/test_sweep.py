@@ -11,13 +11,13 @@ from bot.store.maintenance import erase_issue
 from bot.store.overview import failures
 from bot.store.sweeps import rounds, schedule
 from bot.store.tables import ChangeRow, CheckRow, SweepRow
-from bot.tasks.sweep.steps import begin, sweep
+from bot.tasks.sweep import begin, sweep
 from testkit import samples
 from testkit.fake_executor import error, failing, passing
 from testkit.github_server import BAD_GATEWAY
 from tests.sweep.releases import MARKS, Index, is_canary
+from workers.daemon.attempt import RoundAttempt, Sweeper
 from workers.daemon.bot_client import NotOursError
-from workers.daemon.round import RoundAttempt, Sweeper
 from workers.errors import UnusableInputError
 from workers.schema.protocol import Presence
 from workers.schema.sweep import CheckResult

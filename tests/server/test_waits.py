@@ -18,8 +18,7 @@ from tests.server.test_operating import metrics
 from tests.server.test_sweep import triaged
 from tests.sweep.releases import Index
 from workers.errors import InfrastructureError, UnusableInputError
-from workers.schema.protocol import AttemptFailure, Presence
-from workers.schema.version import HEADER
+from workers.schema.protocol import HEADER, AttemptFailure, Presence
 
 TOKEN = "the-operators-token"
 OPERATOR = {"headers": {"Authorization": f"Bearer {TOKEN}"}}

@@ -3,7 +3,7 @@
 import pytest
 
 from bot.store.tables import ChangeRow, CheckRow, RegressionRow, RepositoryRow
-from bot.tasks.sweep.steps import begin
+from bot.tasks.sweep import begin
 from testkit.git_repository import GitRepository
 from testkit.samples import REPOSITORY
 from tests.server.local_bot import TOKEN

@@ -12,7 +12,7 @@ from sqlalchemy import event, select
 from bot.store.database import engine_of
 from bot.store.tables import DeliveryRow
 from bot.tasks.dispatch import BACKLOG, INGEST, TaskCall, in_background
-from bot.web.webhook import MAX_BYTES
+from bot.web.app import MAX_BYTES
 from testkit.samples import opened, signed
 
 

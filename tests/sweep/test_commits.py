@@ -6,12 +6,12 @@ from contextlib import closing
 
 import pytest
 
-from workers.environments import checkouts, downloads
+from workers.environments import commits, packages
 from workers.environments.cache_dir import GB, CacheDir
 from workers.environments.commits import Commits
-from workers.environments.environment import Environment
 from workers.environments.installer import InstallError
 from workers.environments.mirror import Mirror, parse_repositories
+from workers.environments.packages import Environment
 from workers.environments.releases import Release
 from workers.errors import InfrastructureError, UnusableInputError
 from workers.execution.runner import Runner
@@ -86,7 +86,7 @@ def test_a_commit_without_the_package_is_not_passed_off_as_the_release(commit, d
 
 
 def test_a_commit_past_the_limit_is_refused(commit, disk, tmp_path, monkeypatch):
-    monkeypatch.setattr(checkouts, "MOST_BYTES", 10**5)
+    monkeypatch.setattr(commits, "MOST_BYTES", 10**5)
     commit("#" * 10**6)
     with pytest.raises(InstallError, match="too large"):
         check_out_head(commits_of(disk, tmp_path))
@@ -134,7 +134,7 @@ def test_repositories_as_people_type_them():
 
 
 def test_a_repository_that_is_away_makes_no_commit_uninstallable(disk, tmp_path, monkeypatch):
-    monkeypatch.setattr(downloads, "PAUSES", (0,))
+    monkeypatch.setattr(packages, "PAUSES", (0,))
     cell = Cell(python="", device="cpu", packages={"diffusers": "0.33.1+git.g0123456789ab"})
     away = commits_of(disk, tmp_path / "away")
     with (

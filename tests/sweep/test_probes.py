@@ -4,7 +4,7 @@ import pytest
 
 from workers.known import known_failures
 from workers.script.devices import wants_gpu
-from workers.sweep.probes import NO_RECOMPILE, probes
+from workers.sweep.suites import NO_RECOMPILE, probes
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

@@ -7,10 +7,10 @@ import pytest
 from bot.reading.report import Report
 from bot.writing.comment import write_comment
 from bot.writing.labels import labels_for
-from bot.writing.transitions import transition_words
+from bot.writing.releases import transition_words
 from testkit.fake_executor import SCRIPT, job, passing, releases
 from tests.sweep.releases import BUG, MARKS, Index
-from workers.daemon.round import run_check
+from workers.daemon.attempt import run_check
 from workers.schema.observation import Observation
 from workers.schema.sweep import Check
 from workers.schema.triage import Findings

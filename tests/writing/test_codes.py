@@ -6,10 +6,10 @@ import pytest
 
 from bot.reading.report import Report
 from bot.store.migrations.codes import TABLES, with_codes
+from bot.writing.advice import workaround_title
 from bot.writing.comment import write_comment
 from bot.writing.json_output import to_json
 from bot.writing.reasons import WORDS
-from bot.writing.workarounds import workaround_title
 from testkit.fake_executor import FakeExecutor, failing, passing, releases, triage
 from workers.known import known_failures
 from workers.schema.kinds import KINDS, Kind

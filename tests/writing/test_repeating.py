@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 from bot.jobs import parse_versions, plan
 from bot.reading.reader import read_issue
 from bot.reading.report import Report
-from bot.sources.issue_json import issue_from_json
+from bot.sources import issue_from_json
 from bot.writing.comment import write_comment
 from testkit.fake_executor import SCRIPT, history_executor
 from workers.errors import UnusableInputError

@@ -9,10 +9,18 @@ from requests.adapters import HTTPAdapter, Retry
 from workers.environments.repositories import GitSource
 from workers.errors import InfrastructureError
 from workers.schema.follow_up import FollowUpResult
-from workers.schema.protocol import AttemptFailure, Claim, ClaimRequest, Heartbeat, Presence, PresenceReply
+from workers.schema.protocol import (
+    HEADER,
+    AttemptFailure,
+    Claim,
+    ClaimRequest,
+    Heartbeat,
+    Presence,
+    PresenceReply,
+    our_version,
+)
 from workers.schema.sweep import CheckResult, Round
 from workers.schema.triage import Findings, Message, Trial
-from workers.schema.version import HEADER, our_version
 
 Held = Claim | Round  # the work that one lease covers
 Result = Findings | FollowUpResult | CheckResult

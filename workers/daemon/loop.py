@@ -14,13 +14,11 @@ from celery.signals import worker_shutting_down
 from requests import RequestException
 
 from workers.broker import WAKE, consume, create_celery, runner_queue
+from workers.daemon.attempt import Follow, Investigate, JobAttempt, RoundAttempt, Sweeper
 from workers.daemon.bot_client import BotClient, OtherVersionError
-from workers.daemon.job import Follow, Investigate, JobAttempt
-from workers.daemon.round import RoundAttempt, Sweeper
 from workers.errors import InfrastructureError
 from workers.link import LinkSettings, find_link
-from workers.schema.protocol import Presence
-from workers.schema.version import our_version
+from workers.schema.protocol import Presence, our_version
 
 # An investigation that is ended waits for its running trials. Past this, they die with the process.
 WIND_UP_SECONDS = 5

@@ -13,8 +13,7 @@ from pathlib import Path
 from packaging.version import Version
 from uv import find_uv_bin
 
-from workers.environments.downloads import DownloadError, retried
-from workers.environments.packages import EXTRAS, LIBRARIES
+from workers.environments.packages import EXTRAS, LIBRARIES, DownloadError, retried
 from workers.environments.releases import Index, Release, night_of
 from workers.errors import DiskFullError, InfrastructureError
 from workers.schema.triage import Cell

@@ -12,8 +12,7 @@ from pathlib import Path
 from packaging.version import Version
 from uv import find_uv_bin
 
-from workers.environments.environment import Environment
-from workers.environments.packages import ALLOWED
+from workers.environments.packages import ALLOWED, Environment
 from workers.environments.releases import PYTHONS, Release
 from workers.errors import UnusableInputError
 from workers.sandbox.spec import is_system_path

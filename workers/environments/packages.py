@@ -1,13 +1,29 @@
-"""The allow-list: what may be installed, and what a script's imports ask for."""
+"""The allow-list: what may be installed, and what a script's imports ask for.
 
+An environment, as a sandbox is given it.
+
+Tries a download again when it fails in a way that may pass.
+"""
+
+import hashlib
+import logging
 import re
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import TypeVar
 
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from repro_templates.models.live_code import LiveCode
 from workers.errors import UnusableInputError
+from workers.sandbox.spec import SYSTEM_PATH, SandboxSpec
+
+log = logging.getLogger(__name__)
 
 # Libraries whose releases can be pinned and searched.
 LIBRARIES = ("diffusers", "transformers", "accelerate", "peft")
@@ -138,3 +154,64 @@ def is_pinned_wheel(companion: str) -> bool:
 
 def can_compile(torch: str, python: str) -> bool:
     return Version(torch) >= Version(FIRST_TORCH_FOR_PYTHON.get(python, "2.0"))
+
+
+# So that ranks can find each other on the sandbox's own loopback.
+NAMES = {"/etc/hosts": b"127.0.0.1 localhost sandbox\n", "/etc/nsswitch.conf": b"hosts: files\n"}
+
+
+@dataclass(frozen=True)
+class Environment:
+    python: str  # its path inside the sandbox
+    mounts: dict[str, Path]
+    folder: Path | None = None  # None for an interpreter that we didn't build
+    has_torch: bool = True
+    sources: tuple[str, ...] = ()  # folders inside the sandbox whose packages go before the installed ones
+
+    def contents(self) -> SandboxSpec:
+        variables = {
+            "PATH": f"{Path(self.python).parent}:{SYSTEM_PATH}",
+            "PYTHONPATH": ":".join(["/harness", *self.sources]),
+            "PYTHONUNBUFFERED": "1",
+            "HF_HUB_OFFLINE": "1",
+            # A pool of compile workers imports torch once more, and no fork could use it.
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        }
+        if "/bytecode" in self.mounts:
+            variables["PYTHONPYCACHEPREFIX"] = "/bytecode"
+        return SandboxSpec(read_only=self.mounts, files=_harness_files() | NAMES, variables=variables)
+
+
+@cache
+def _harness_files() -> dict[str, bytes]:
+    package = Path(str(files("repro_templates")))
+    return {
+        f"/harness/{path.relative_to(package.parent)}": path.read_bytes()
+        for path in package.rglob("*")
+        if path.suffix in (".py", ".json")
+    }
+
+
+@cache
+def harness_digest() -> str:
+    return hashlib.sha256(repr(sorted(_harness_files().items())).encode()).hexdigest()
+
+
+T = TypeVar("T")
+# In seconds, before each further try. Short, since a trial is waiting.
+PAUSES = (1, 4)
+
+
+class DownloadError(Exception):
+    """No whole answer came: a dropped connection, a time-out, a server in trouble."""
+
+
+def retried(what: str, download: Callable[[], T]) -> T:
+    """Raises the DownloadError of the last try."""
+    for pause in PAUSES:
+        try:
+            return download()
+        except DownloadError as error:
+            log.warning("The download of %s failed, and is tried again: %s", what, error)
+            time.sleep(pause)
+    return download()

@@ -28,8 +28,7 @@ from pypi_simple import (
     UnsupportedContentTypeError,
 )
 
-from workers.environments.downloads import DownloadError, retried
-from workers.environments.packages import OLDEST_TORCH, can_compile
+from workers.environments.packages import OLDEST_TORCH, DownloadError, can_compile, retried
 from workers.errors import InfrastructureError, UnusableInputError
 from workers.sandbox.gpus import GpuSupport
 from workers.settings import RunnerSettings

@@ -9,12 +9,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from workers.environments.cache_dir import CacheDir, locked
-from workers.environments.checkouts import kept_checkout, write_files
-from workers.environments.disk_usage import size_of
-from workers.environments.downloads import DownloadError, retried
+from workers.environments.cache_dir import CacheDir, locked, size_of
+from workers.environments.commits import kept_checkout, write_files
 from workers.environments.installer import UninstallableError
 from workers.environments.mirror import MAIN, GitError, Mirror
+from workers.environments.packages import DownloadError, retried
 from workers.errors import InfrastructureError, UnusableInputError
 
 DEPTH = 256  # commits of the default branch, which is as far back as a bisection goes

@@ -1,21 +1,102 @@
-"""Gives a cell its environment, built on first use."""
+"""Gives a cell its environment, built on first use.
 
+Fills an environment's bytecode and Inductor's seed, by running our own code in it once.
+"""
+
+import fcntl
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from workers.environments import priming
-from workers.environments.cache_dir import GB, CacheDir
-from workers.environments.environment import Environment
-from workers.environments.installer import Installer
+from repro_templates.harness.request import BYTECODE, INDUCTOR_FAILED
+from workers.environments.cache_dir import GB, CacheDir, family_of, locked
+from workers.environments.installer import Installer, InstallError
 from workers.environments.interpreters import Interpreter
-from workers.environments.packages import EXTRAS
+from workers.environments.packages import EXTRAS, Environment
 from workers.environments.releases import Release
 from workers.sandbox.gpus import Gpu
 from workers.sandbox.spec import Sandbox
+from workers.sandbox.supervision import Limits, ProcessResult
 from workers.schema.triage import Activity, Cell
+
+LIMITS = Limits(seconds=900)
+BYTECODE_SECONDS = 60  # for one folder of a project
+
+
+def prime_imports(sandbox: Sandbox, environment: Environment, folder: Path, modules: Sequence[str]) -> None:
+    with locked(folder / "priming.lock", fcntl.LOCK_EX):
+        if (folder / "primed").exists():
+            return
+        if sibling := _sibling_with(folder, "primed"):
+            _link(sibling / "bytecode", folder / "bytecode")
+        (folder / "bytecode").mkdir(exist_ok=True)
+        primed = _run(sandbox, environment, {"/bytecode": folder / "bytecode"}, ["imports", *modules])
+        if primed.status:
+            raise InstallError(f"torch can't be imported: {primed.complaint}")
+        (folder / "primed").touch()
+
+
+def prime_inductor(sandbox: Sandbox, environment: Environment, folder: Path, gpu: Gpu | None = None) -> None:
+    """Where Inductor doesn't work the seed stays empty, and trials show why."""
+    with locked(folder / "priming.lock", fcntl.LOCK_EX):
+        if (folder / "seed").exists():
+            return
+        unfinished = folder / "unfinished-seed"
+        shutil.rmtree(unfinished, ignore_errors=True)
+        unfinished.mkdir()
+        if sibling := _sibling_with(folder, "seed"):
+            _link(sibling / "bytecode", folder / "bytecode")
+            _link(sibling / "seed", unfinished)
+        else:
+            writable = {"/bytecode": folder / "bytecode", "/seed": unfinished}
+            if _run(sandbox, environment, writable, ["inductor"], gpu).status not in (0, INDUCTOR_FAILED):
+                return  # it was cut short, and the next job tries again
+        unfinished.rename(folder / "seed")
+
+
+def compile_bytecode(sandbox: Sandbox, environment: Environment, folder: Path, python: str) -> None:
+    """Give a project's files or wheels their bytecode, once. None of their code runs for that."""
+    bytecode = folder / BYTECODE.format(python)
+    with locked(folder, fcntl.LOCK_EX):
+        if os.path.lexists(bytecode):
+            return
+        draft = Path(tempfile.mkdtemp(prefix=bytecode.name, dir=folder))
+        draft.chmod(0o755)
+        contents = environment.contents()
+        contents = replace(
+            contents, read_only={**contents.read_only, "/source": folder}, writable={"/target": draft}
+        )
+        program = [environment.python, "-m", "repro_templates.harness.project.checkout"]
+        sandbox.run([*program, "/source", "/target", str(BYTECODE_SECONDS)], contents, LIMITS)
+        draft.rename(bytecode)
+
+
+def _sibling_with(folder: Path, name: str) -> Path | None:
+    """An environment with the same torch and Python, whose files can be shared."""
+    return next((path.parent for path in folder.parent.glob(f"{family_of(folder)}-*/{name}")), None)
+
+
+def _link(source: Path, target: Path) -> None:
+    subprocess.run(["cp", "-alnT", source, target], capture_output=True)
+
+
+def _run(
+    sandbox: Sandbox,
+    environment: Environment,
+    writable: dict[str, Path],
+    arguments: list[str],
+    gpu: Gpu | None = None,
+) -> ProcessResult:
+    command = [environment.python, "-m", "repro_templates.harness.priming", *arguments]
+    contents = replace(environment.contents(), writable=writable)
+    return sandbox.run(command, gpu.added_to(contents) if gpu else contents, LIMITS)
+
 
 # A release of torch with its CUDA libraries, and some to spare.
 INSTALL_ROOM = 7 * GB
@@ -51,11 +132,11 @@ class EnvironmentStore:
                 on_work(Activity.INSTALLING)
                 self._install(cell, interpreter, releases, folder)
             environment = self._environment(folder, interpreter)
-            priming.prime_imports(self.sandbox, environment, folder, [*cell.packages, *cell.companions])
+            prime_imports(self.sandbox, environment, folder, [*cell.packages, *cell.companions])
             if inductor and not (folder / "seed").exists():
                 on_work(Activity.PRIMING)
                 with borrow_gpu() as gpu:
-                    priming.prime_inductor(self.sandbox, environment, folder, gpu)
+                    prime_inductor(self.sandbox, environment, folder, gpu)
             yield self._environment(folder, interpreter)
 
     def bare(self, interpreter: Interpreter) -> Environment:

@@ -17,10 +17,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from repro_templates.harness.request import WHEELS_FOLDER
-from workers.environments.cache_dir import GB, CacheDir
-from workers.environments.disk_usage import size_of
-from workers.environments.downloads import DownloadError, retried
-from workers.environments.environment import Environment
+from workers.environments.cache_dir import GB, CacheDir, size_of
 from workers.environments.installer import (
     GRACE,
     SECONDS,
@@ -32,6 +29,7 @@ from workers.environments.installer import (
     check_uv,
 )
 from workers.environments.interpreters import Interpreter
+from workers.environments.packages import DownloadError, Environment, retried
 from workers.environments.releases import Index
 from workers.errors import InfrastructureError
 

@@ -4,20 +4,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from repro_templates.harness import unrecorded
+from repro_templates.harness import recording
 from workers.environments.cache_dir import GB
-from workers.environments.environment import Environment
-from workers.environments.packages import requirements_of
+from workers.environments.packages import Environment, requirements_of
 from workers.environments.store import INSTALL_ROOM
 from workers.errors import InfrastructureError
 from workers.execution.runner import Runner
 from workers.hub import extra_libraries, loads_models
-from workers.hub.client import OFF
+from workers.hub.store import OFF
 from workers.known import known_failures
-from workers.sandbox import self_test
-from workers.sandbox.cgroups import parent_cgroup
-from workers.sandbox.self_test import probe_command
+from workers.sandbox import choice
+from workers.sandbox.choice import probe_command
 from workers.sandbox.spec import FIXED_VARIABLES
+from workers.sandbox.supervision import parent_cgroup
 from workers.schema.triage import Cell, Matrix, Outcome
 from workers.search.executor import Experiment
 from workers.verdict.judge import Judge
@@ -104,7 +103,7 @@ def _check(name: str, probe: Callable[[], tuple[State, str]]) -> DoctorCheck:
 
 
 def _sandbox(runner: Runner) -> tuple[State, str]:
-    self_test.check_confinement(runner.sandbox)
+    choice.check_confinement(runner.sandbox)
     confines = "and seccomp confine a script: not root, and no file, socket, process or variable of the host"
     return "ok", "; ".join([f"{runner.sandbox.name} {confines}", *runner.sandbox.shortcomings()])
 
@@ -118,7 +117,7 @@ def _memory() -> tuple[State, str]:
 def _compiler(runner: Runner, confined: bool) -> tuple[State, str]:
     if not confined:
         return "warn", "not checked: it is tried inside the sandbox"
-    self_test.check_compiler(runner.sandbox)
+    choice.check_compiler(runner.sandbox)
     return "ok", "g++ builds a program inside the sandbox"
 
 
@@ -195,8 +194,8 @@ def _gpu(runner: Runner) -> tuple[State, str]:
 
 def _cuda(runner: Runner) -> tuple[State, str]:
     with runner.gpus.borrow() as gpu:
-        self_test.check_driver(runner.sandbox, gpu)
-        lacks = self_test.lacks_for_building(runner.sandbox, gpu)
+        choice.check_driver(runner.sandbox, gpu)
+        lacks = choice.lacks_for_building(runner.sandbox, gpu)
     if lacks:
         return "warn", "; ".join(["the driver starts inside the sandbox", *lacks])
     return (
@@ -212,7 +211,7 @@ def check_fork(runner: Runner, bare: Environment) -> bool:
         *bare.contents().variables,
         "PYTHONHASHSEED",
         "OMP_WAIT_POLICY",
-        unrecorded.VARIABLE,
+        recording.VARIABLE,
     ]
     with probe_command(ours) as command:
         script = f"import subprocess\nsubprocess.run({command!r}, check=True)"

@@ -1,20 +1,23 @@
-"""A runner: this machine as the executor of an investigation."""
+"""A runner: this machine as the executor of an investigation.
 
+Gives a timed trial the machine to itself, among all runners that share an environments folder.
+"""
+
+import fcntl
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property, partial
+from pathlib import Path
 
 from packaging.version import Version
 
 from repro_templates.harness.request import IMPORTED_ANEW
-from workers.environments.cache_dir import GB, CacheDir
+from workers.environments.cache_dir import GB, CacheDir, locked
 from workers.environments.commits import Commits
-from workers.environments.downloads import DownloadError
-from workers.environments.environment import Environment
 from workers.environments.installer import (
     Installer,
     InstallError,
@@ -24,23 +27,20 @@ from workers.environments.installer import (
 )
 from workers.environments.interpreters import LocalTorch, Pythons
 from workers.environments.mirror import Mirror, parse_repositories
-from workers.environments.packages import is_pinned_wheel
-from workers.environments.priming import compile_bytecode
+from workers.environments.packages import DownloadError, Environment, is_pinned_wheel
 from workers.environments.projects import Projects
 from workers.environments.releases import AvailableReleases, Index, Release
 from workers.environments.repositories import GitSource, Repositories
-from workers.environments.store import EnvironmentStore
+from workers.environments.store import EnvironmentStore, compile_bytecode
 from workers.environments.wheels import PublicWheels
 from workers.errors import InfrastructureError, UnusableInputError
-from workers.execution.trial_runner import TrialRunner
-from workers.execution.turns import turn
-from workers.execution.warmth import uses_inductor
+from workers.execution.trial_runner import TrialRunner, uses_inductor
 from workers.follow_ups.steps import Budgets, follow_up
 from workers.hub import Hub, LostFilesError
-from workers.sandbox import self_test
+from workers.sandbox import choice
 from workers.sandbox.choice import choose_sandbox
 from workers.sandbox.gpus import Gpu, Gpus
-from workers.sandbox.unconfined import Unconfined
+from workers.sandbox.plain_root import Unconfined
 from workers.schema.channels import release_under
 from workers.schema.follow_up import FollowUp, FollowUpResult
 from workers.schema.observation import Observation
@@ -53,6 +53,17 @@ from workers.settings import PREFIX, RunnerSettings
 from workers.sweep.executor import Uninstallable
 
 log = logging.getLogger(__name__)
+
+
+@contextmanager
+def turn(locks: Path, *, alone: bool) -> Iterator[None]:
+    with ExitStack() as stack:
+        if locks.is_dir():  # a runner with a local torch alone has no such folder
+            # Whoever waits to be alone holds the gate, or others would pass it for ever.
+            with locked(locks / "gate", fcntl.LOCK_EX):
+                stack.enter_context(locked(locks / "machine", fcntl.LOCK_EX if alone else fcntl.LOCK_SH))
+        yield
+
 
 # What a small trial and its warm process take together.
 TRIAL_GB = 1.5
@@ -116,22 +127,20 @@ class Runner:
     def check(self, device: Device = "cpu") -> None:
         """Raise InfrastructureError unless a script can be run safely and compiled."""
         if self.confined:
-            self_test.check_confinement(self.sandbox)
-        self_test.check_compiler(self.sandbox)
+            choice.check_confinement(self.sandbox)
+        choice.check_compiler(self.sandbox)
         if not self.own_alone:
             self.check_disk()
         if self.warm_seconds:
             self.trials.pool.parked = self.disk.parked
         for folder in self.own.environment.mounts.values() if self.own else []:
-            self_test.check_readable(
-                self.sandbox, folder, "move it where all may enter, or don't run as root"
-            )
+            choice.check_readable(self.sandbox, folder, "move it where all may enter, or don't run as root")
         self.offers.refresh(self.gpus.support if device == "cuda" else None)
 
     def check_disk(self) -> None:
         self.disk.create()
         remedy = "set COMPILE_TRIAGE_ENVIRONMENTS to a folder whose parents every user may enter"
-        self_test.check_readable(self.sandbox, self.disk.ready, remedy)
+        choice.check_readable(self.sandbox, self.disk.ready, remedy)
 
     def prepare_for(self, matrix: Matrix, *, continues: bool = True) -> None:
         """`continues`: the trials to come are compared with earlier ones, and must get the same models."""

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from itertools import islice
 
-from workers.follow_ups.crossings import crossings, failure_in
+from workers.follow_ups.overlays import crossings, failure_in
 from workers.schema.follow_up import BorrowedWorkaround, Duplicate, DuplicateCandidate
 from workers.schema.observation import Error
 from workers.schema.triage import Cell, Findings, Override

@@ -7,14 +7,13 @@ from functools import partial
 from typing import Any, get_args
 
 from workers.environments.mirror import GitError, Mirror
-from workers.follow_ups.bisection import bisect_commits
 from workers.follow_ups.cause.finding import CauseFinder
-from workers.follow_ups.crossings import Crossing, crossings
+from workers.follow_ups.commits import TorchCommitSearch, bisect_commits
 from workers.follow_ups.duplicates import try_candidate
 from workers.follow_ups.minimise.as_test import verified_test
 from workers.follow_ups.minimise.search import minimise
+from workers.follow_ups.overlays import Crossing, crossings
 from workers.follow_ups.pull_requests import try_pull_request
-from workers.follow_ups.torch_commits import TorchCommitSearch
 from workers.schema.follow_up import (
     DRAFT,
     MOST_PULL_REQUESTS,

@@ -1,7 +1,6 @@
 """The models that a script loads, fetched from the operator's hub outside the sandbox."""
 
-from workers.hub.client import HubSettings
 from workers.hub.scripts import extra_libraries, loads_models, model_ids
-from workers.hub.store import Hub, LostFilesError
+from workers.hub.store import Hub, HubSettings, LostFilesError
 
 __all__ = ["Hub", "HubSettings", "LostFilesError", "extra_libraries", "loads_models", "model_ids"]

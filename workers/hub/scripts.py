@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-from repro_templates.models.families.lookup import is_named
-from repro_templates.models.families.table import FAMILIES
+from repro_templates.models.families import FAMILIES, is_named
 from repro_templates.models.live_code import LiveCode
 
 MOST_MODELS = 8

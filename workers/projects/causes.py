@@ -1,17 +1,23 @@
-"""Tells whether two failing tests have one cause."""
+"""Tells whether two failing tests have one cause.
+
+Tells whether a watched test's failure has an issue. A runner asks before a search, the bot after it.
+"""
 
 import ast
 import re
+from collections.abc import Sequence
+
+from packaging.version import Version
 
 from workers.follow_ups.duplicates import MOSTLY, operations_of
 from workers.schema.observation import Error
-from workers.schema.project import ProjectTest
-from workers.schema.triage import Findings
+from workers.schema.sweep import KnownFailures
+from workers.schema.triage import Cell, Findings, ProjectTest, ReportedFailure, Transition
 from workers.script.editing import PARSE_ERRORS
 from workers.search.resume import failures_seen
 from workers.verdict.failure import Failure
 from workers.verdict.own_result import is_a_check
-from workers.verdict.same_failure import INNERMOST_FRAMES, messages_match, words_of
+from workers.verdict.same_failure import INNERMOST_FRAMES, are_reported_alike, messages_match, words_of
 
 
 def look_alike(one: Failure, other: Failure, tests: tuple[ProjectTest, ProjectTest], sources: str) -> bool:
@@ -104,3 +110,21 @@ def _operations(findings: Findings) -> set[str]:
     test.decorator_list = []
     parts = [test, *(defined[name] for name in sorted(names & defined.keys()))]
     return operations_of("\n".join(map(ast.unparse, parts))) | (names & imported)
+
+
+def is_covered(test: str, failure: ReportedFailure, cell: Cell, known: Sequence[KnownFailures]) -> bool:
+    return any(
+        are_reported_alike(each.failures.get(test), failure) and not is_fixed_in(cell, each.turns)
+        for each in known
+    )
+
+
+def is_fixed_in(cell: Cell, turns: Sequence[Transition]) -> bool:
+    """Return whether an issue with these turns says that its failure is gone in this cell."""
+    reached = [
+        turn
+        for turn in turns
+        if turn.package not in cell.packages or Version(turn.version) <= Version(cell.packages[turn.package])
+    ]
+    latest = {turn.package: turn for turn in sorted(reached, key=lambda turn: Version(turn.version))}
+    return any(turn.passes for turn in latest.values())

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field, replace
 from hashlib import sha256
 
 from workers.schema.observation import ResultOfTest
-from workers.schema.project import SurveyScope
 from workers.schema.reasons import Reason
-from workers.schema.triage import Cell, Job, Trial
+from workers.schema.triage import Cell, Job, SurveyScope, Trial
 from workers.script.variants import variant_of_test
 from workers.search.executor import TrialExecutor
 from workers.search.plan import make_plan

@@ -16,7 +16,6 @@ import psutil
 
 from repro_templates.harness.request import SECCOMP_FILTER
 from workers.errors import InfrastructureError
-from workers.sandbox.cgroups import Cgroup, sandbox_cgroup
 from workers.sandbox.seccomp import Profile, compiled_filter
 from workers.sandbox.spec import (
     FIXED_VARIABLES,
@@ -30,7 +29,7 @@ from workers.sandbox.spec import (
     system_folders,
     with_rlimits,
 )
-from workers.sandbox.supervision import Limits, ProcessResult, supervise
+from workers.sandbox.supervision import Cgroup, Limits, ProcessResult, sandbox_cgroup, supervise
 
 UNSHARE = "/usr/bin/unshare"
 # An old bubblewrap has no --size. So this mounts the scratch disks first, in namespaces of its own, over a

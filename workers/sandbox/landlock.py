@@ -22,7 +22,6 @@ from landlockpy import AccessFS, abi_version
 
 from workers.errors import InfrastructureError
 from workers.sandbox import keeper
-from workers.sandbox.cgroups import sandbox_cgroup
 from workers.sandbox.plain_root import PlainRoot
 from workers.sandbox.seccomp import Profile, compiled_filter
 from workers.sandbox.spec import (
@@ -35,7 +34,7 @@ from workers.sandbox.spec import (
     system_folders,
     with_rlimits,
 )
-from workers.sandbox.supervision import Limits, ProcessResult, supervise
+from workers.sandbox.supervision import Limits, ProcessResult, sandbox_cgroup, supervise
 
 # Distributions and systemd give out none of these ids. Each sandbox takes two: see `keeper.clean_up`.
 ACCOUNTS = range(60800, 61056, 2)

@@ -19,9 +19,8 @@ import psutil
 from pydantic import BaseModel, ValidationError
 
 from repro_templates.harness.request import LOAD_INDUCTOR, NOTE_BYTES
-from workers.sandbox.cgroups import Cgroup, sandbox_cgroup
 from workers.sandbox.spec import Sandbox, SandboxSpec
-from workers.sandbox.supervision import Limits, ProcessResult, supervise
+from workers.sandbox.supervision import Cgroup, Limits, ProcessResult, sandbox_cgroup, supervise
 
 START_SECONDS = 300
 FORK_SECONDS = 30

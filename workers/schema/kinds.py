@@ -127,7 +127,7 @@ KINDS: dict[Kind, FailureKind] = {
         assertion=f"assert not {COUNTERS}['graph_break']",
     ),
     "error": FailureKind("Error", "Fails"),
-    # bot/reading/costs.py has their words, and workers/verdict/costs.py their judge.
+    # bot/reading/failure.py has their words, and workers/verdict/costs.py their judge.
     "slow": FailureKind("Slow", "Runs slowly", label="slow"),
     "compile-time": FailureKind("Compile time", "Compiles slowly", label="compile time"),
     "memory": FailureKind("Memory", "Takes much memory", label="memory"),

@@ -1,11 +1,19 @@
-"""What a runner and the bot say to each other about the work, beside the messages proper."""
+"""What a runner and the bot say to each other about the work, beside the messages proper.
 
+The version that a runner and the bot must share: the release, and a digest of their messages' fields.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from functools import cache
+from importlib import metadata
 from typing import Annotated
 
-from pydantic import StringConstraints
+from pydantic import StringConstraints, TypeAdapter
 
-from workers.schema.follow_up import FollowUp
-from workers.schema.triage import Device, Job, Message, Trial
+from workers.schema.follow_up import FollowUp, FollowUpResult
+from workers.schema.sweep import CheckResult, Round
+from workers.schema.triage import Device, Findings, Job, Message, Trial
 
 Word = Annotated[str, StringConstraints(pattern=r"^[!-~]{1,100}$")]
 
@@ -50,3 +58,36 @@ class AttemptFailure(Message):
 
     reason: str
     retry: bool  # False when the job asks for what can't be had; then the issue is told the reason
+
+
+HEADER = "X-Compile-Triage-Version"
+Exchanged = (
+    ClaimRequest
+    | PresenceReply
+    | Claim
+    | Heartbeat
+    | Findings
+    | FollowUpResult
+    | AttemptFailure
+    | Round
+    | CheckResult
+)
+
+
+@cache
+def our_version() -> str:
+    """The digest tells apart the commits between two releases, which people install from a clone."""
+    words = sorted(_words_in(TypeAdapter(Exchanged).json_schema()))
+    return f"{metadata.version('compile-triage')}+{hashlib.sha256(repr(words).encode()).hexdigest()[:8]}"
+
+
+def _words_in(schema: object) -> Iterator[str]:
+    """Fields' names and literal values alone: the rest of a schema varies with pydantic's release."""
+    if isinstance(schema, list):
+        for part in schema:
+            yield from _words_in(part)
+    elif isinstance(schema, dict):
+        yield from schema.get("properties", ())
+        yield from map(str, [schema["const"]] if "const" in schema else schema.get("enum", ()))
+        for part in schema.values():
+            yield from _words_in(part)

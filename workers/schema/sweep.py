@@ -3,13 +3,13 @@
 from typing import Literal
 
 from workers.schema.follow_up import Commit, Hash, PullRequest, PullRequestAnswer
-from workers.schema.project import Project
 from workers.schema.triage import (
     Cell,
     Findings,
     Job,
     Message,
     Outcome,
+    Project,
     ReportedFailure,
     Transition,
     Trial,

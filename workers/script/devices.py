@@ -12,7 +12,7 @@ from repro_templates.models.live_code import LiveCode
 from workers.schema.observation import Run
 from workers.schema.triage import ReportedFailure
 from workers.script.editing import PARSE_ERRORS, Position, dotted, edit_script, replace_expression
-from workers.script.imports import missing_package
+from workers.script.substitutes import missing_package
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ import requests
 from pydantic import BaseModel, Field, ValidationError
 
 from workers.script.editing import MAX_CHARACTERS, parses
-from workers.script.files import with_files
+from workers.script.variants import with_files
 from workers.settings import Settings
 
 log = logging.getLogger(__name__)

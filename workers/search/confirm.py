@@ -8,9 +8,9 @@ from workers.schema.kinds import KINDS
 from workers.schema.reasons import Reason
 from workers.schema.triage import Cell, Outcome, Override
 from workers.search.trials import VariantTrials
-from workers.verdict import failure_rate, gate
+from workers.verdict import gate, witness
 from workers.verdict.failure import Failure
-from workers.verdict.failure_rate import ASSUMED_RATE, FailureRate, are_deterministic
+from workers.verdict.witness import ASSUMED_RATE, FailureRate, are_deterministic
 
 
 def settle(
@@ -26,7 +26,7 @@ def settle(
     # A seed with which the script gives no answer is made up for by another.
     first_seed, *others = trials.rate.seeds_to_try(2 * needed)
     if trials.form.sources:  # every trial takes a new process, so the seed that confirms it serves twice
-        others = list(dict.fromkeys([first_seed, failure_rate.FRESH_SEED, *others]))[1:]
+        others = list(dict.fromkeys([first_seed, witness.FRESH_SEED, *others]))[1:]
     seeds, passes, doubt = iter(others), 1, first
     while batch := list(islice(seeds, min(needed - passes, 2 * trials.pool.executor.width))):
         outcomes = [trials.judge.outcome(seen) for seen in trials.observe_all(cell, override, batch)]
@@ -74,7 +74,7 @@ def are_confirmed(trials: VariantTrials, *cells: Cell) -> bool:
 
 def _holds_in_a_fresh_trial(trials: VariantTrials, cell: Cell) -> bool:
     """Only the harness can lay a commit's files over a wheel, so it stands in for the plain run."""
-    fresh = trials.outcome(cell, seed=failure_rate.FRESH_SEED)
+    fresh = trials.outcome(cell, seed=witness.FRESH_SEED)
     return trials.outcome(cell) == settled(trials, cell) and fresh in (trials.outcome(cell), "other")
 
 
@@ -87,7 +87,7 @@ def has_stopped_working(trials: VariantTrials, cell: Cell, override: Override) -
         return raised or bool(seen.missing_setting or trials.judge.failures(seen))
 
     outcome = settled(trials, cell, override)
-    return outcome == "bad" or (outcome == "other" and fails(None) and fails(failure_rate.FRESH_SEED))
+    return outcome == "bad" or (outcome == "other" and fails(None) and fails(witness.FRESH_SEED))
 
 
 def deterministic_rate(trials: VariantTrials, cell: Cell) -> FailureRate | None:
@@ -95,7 +95,7 @@ def deterministic_rate(trials: VariantTrials, cell: Cell) -> FailureRate | None:
     kind = trials.judge.looking_for
     if not are_deterministic([trials.observe(cell)], kind):
         return None
-    seeds = trials.rate.seeds_to_try(failure_rate.DETERMINISTIC_RUNS)
+    seeds = trials.rate.seeds_to_try(witness.DETERMINISTIC_RUNS)
     if not are_deterministic(trials.observe_all(cell, None, seeds), kind):
         return None
     rate = rate_of({seed: trials.outcome(cell, seed=seed) for seed in seeds})
@@ -110,11 +110,11 @@ def measure_rate(
     outcomes = {failing_seed: trials.outcome(cell, seed=failing_seed)}
     # The plain run is the repeat in a new process, so a failure that looks steady is spared another.
     first = ASSUMED_RATE.seeds_to_try(fewest)
-    all_seeds = list(dict.fromkeys([*first, *range(failure_rate.MOST_RUNS)]))
-    for seeds in batches(trials, cell, all_seeds, fewest, failure_rate.SECONDS):
+    all_seeds = list(dict.fromkeys([*first, *range(witness.MOST_RUNS)]))
+    for seeds in batches(trials, cell, all_seeds, fewest, witness.SECONDS):
         outcomes |= {seed: trials.outcome(cell, seed=seed) for seed in seeds}
         rate = rate_of(outcomes)
-        is_measured = len(outcomes) >= failure_rate.FEWEST_RUNS and rate.bad >= failure_rate.FEWEST_FAILURES
+        is_measured = len(outcomes) >= witness.FEWEST_RUNS and rate.bad >= witness.FEWEST_FAILURES
         if is_measured or (rate.is_steady and rate.runs >= fewest and not in_doubt):
             break
     return rate_of(outcomes)

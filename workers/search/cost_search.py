@@ -15,10 +15,8 @@ from workers.search.trials import VariantTrials
 from workers.verdict import gate, observations
 from workers.verdict.bisect import Boundary
 from workers.verdict.costs import CLEARLY_MORE, LONG_COMPILE_SECONDS, NO_MORE, CostJudge, amount_in
-from workers.verdict.evidence import CandidateFailure, Proposal
 from workers.verdict.failure import Failure
-from workers.verdict.failure_rate import ASSUMED_RATE
-from workers.verdict.witness import NoVerdict
+from workers.verdict.witness import ASSUMED_RATE, CandidateFailure, NoVerdict, Proposal
 
 ROUNDS = 5
 # Trials that take longer than this get fewer rounds: they are also the least noisy.

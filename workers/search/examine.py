@@ -8,19 +8,17 @@ from typing import Any
 from workers import known
 from workers.schema.observation import Run
 from workers.schema.triage import Cell, Findings, History, Job, Outcome, Override
-from workers.search import blame, workarounds
+from workers.search import boundaries, workarounds
 from workers.search.boundaries import VersionSearch
 from workers.search.confirm import measure_rate, prove, settled
 from workers.search.plan import Plan
 from workers.search.reproduce import Reproduction
 from workers.search.trials import VariantTrials
-from workers.verdict import failure_rate, gate, own_result
+from workers.verdict import gate, own_result, witness
 from workers.verdict.bisect import Boundary
-from workers.verdict.evidence import Fix, Proposal
 from workers.verdict.failure import Failure
-from workers.verdict.failure_rate import FailureRate
 from workers.verdict.layers import CompilerLocation, locate, locate_in_later_releases
-from workers.verdict.witness import FEWEST_REPEATS, Reproduced, Verdict
+from workers.verdict.witness import FEWEST_REPEATS, FailureRate, Fix, Proposal, Reproduced, Verdict
 
 FIXES = "layer and workarounds"
 
@@ -47,7 +45,7 @@ def examine(search: Reproduction, verdict: Verdict) -> Findings:
 def _is_affordable(rate: FailureRate, cell: Cell, trials: VariantTrials) -> bool:
     needed = rate.passes_needed
     return needed is not None and (
-        rate.is_steady or needed * trials.start(cell).result().seconds <= failure_rate.SECONDS
+        rate.is_steady or needed * trials.start(cell).result().seconds <= witness.SECONDS
     )
 
 
@@ -55,7 +53,7 @@ def _propose(cell: Cell, failure: Failure, plan: Plan, trials: VariantTrials, jo
     """Propose nothing where the failure is so rare that no pass would be evidence."""
     if not _is_affordable(trials.rate, cell, trials):
         return Proposal()
-    suspects, bystanders = blame.suspects(plan, failure, trials)
+    suspects, bystanders = boundaries.suspects(plan, failure, trials)
     line_of = partial(version_search_for, plan, cell, failure, trials)
     diagnosed = trials.form.template or known.behind(failure, trials.form.script, job.known_failures)
     lines = [line_of(package) for package in suspects or [plan.package]]
@@ -66,11 +64,11 @@ def _propose(cell: Cell, failure: Failure, plan: Plan, trials: VariantTrials, jo
     )
     location, fixes = searched.pop(FIXES)
     if not any(boundary.good for boundary in searched.values()):
-        more = list(filter(blame.makes_a_difference, map(line_of, bystanders)))
+        more = list(filter(boundaries.makes_a_difference, map(line_of, bystanders)))
         lines += more
         searched |= _search(more, {}, trials)
-    histories = blame.by_blame([_history(line, searched) for line in lines], plan)
-    blame.fill_grid(histories, cell, trials)
+    histories = boundaries.by_blame([_history(line, searched) for line in lines], plan)
+    boundaries.fill_grid(histories, cell, trials)
     locate_in_later_releases(location, cell, histories, partial(_Experimenter, trials))
     # If a known failure's remedies were all in vain, its cause is not this one's.
     diagnosis = diagnosed.diagnosis if diagnosed and _has_a_remedy_of(diagnosed, fixes) else None

@@ -1,5 +1,9 @@
-"""All that an investigation asks of the machine."""
+"""All that an investigation asks of the machine.
 
+Holds what the trials of one job pass on to each other, for as long as the job runs.
+"""
+
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -8,9 +12,31 @@ from typing import Protocol
 from workers.environments.releases import Release
 from workers.schema.kinds import CostKind
 from workers.schema.observation import Observation
-from workers.schema.project import ProjectTest, SurveyScope
-from workers.schema.triage import Activity, Cell, Models, Override
-from workers.search.job_cache import JobCache
+from workers.schema.triage import Activity, Cell, Models, Override, ProjectTest, SurveyScope
+
+MOST_BYTES = 128 << 20
+
+
+class JobCache:
+    """Texts by a key and a name. They come from the sandbox, and are only ever handed back to it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._entries: dict[str, dict[str, str]] = {}
+        self._room = MOST_BYTES
+
+    def get(self, key: str) -> dict[str, str]:
+        with self._lock:
+            return dict(self._entries.get(key, {}))
+
+    def add(self, key: str, texts: Mapping[str, str]) -> None:
+        """Keep the texts whose names are new, as far as there is room."""
+        with self._lock:
+            entries = self._entries.setdefault(key, {})
+            for name, text in texts.items():
+                if name not in entries and len(name) + len(text) <= self._room:
+                    entries[name] = text
+                    self._room -= len(name) + len(text)
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,9 @@ from workers.schema.reasons import Reason
 from workers.schema.triage import Findings, Job, Progress, Repair, Trial
 from workers.script.devices import missed_a_gpu, wants_gpu
 from workers.script.links import LinkedScriptSettings, linked_scripts
-from workers.script.repair_kinds import kind_of
-from workers.script.repairs import MOST_ADDED, lines_to_uncomment, next_repairs, repaired, subjects
+from workers.script.repairs import MOST_ADDED, kind_of, lines_to_uncomment, next_repairs, repaired, subjects
 from workers.script.variants import script_variants, variant_of_test
-from workers.search import rewriting, templates, tries
+from workers.search import other_scripts, workarounds
 from workers.search.cost_search import examine_cost
 from workers.search.examine import examine
 from workers.search.executor import TrialExecutor
@@ -50,17 +49,17 @@ def _with_any_script(job: Job, suspected: list[KnownFailure], pool: TrialPool) -
         return _follow("", job, pool, repairs=[written])
 
     if job.given_script:
-        return rewriting.follow_the_given_script(job.given_script, job, follow)
+        return other_scripts.follow_the_given_script(job.given_script, job, follow)
     findings = _conclude(job, suspected, pool)
     if findings.status not in NO_VERDICT:
         return findings
-    return rewriting.follow_the_models_scripts(job, findings, follow) or findings
+    return other_scripts.follow_the_models_scripts(job, findings, follow) or findings
 
 
 def _conclude(job: Job, suspected: list[KnownFailure], pool: TrialPool) -> Findings:
     for template in suspected:
-        if templates.lacks_gpu_for(template, job):
-            return templates.with_advice(gate.without_trials(Reason("known-gpu-failure")), template)
+        if other_scripts.lacks_gpu_for(template, job):
+            return other_scripts.with_advice(gate.without_trials(Reason("known-gpu-failure")), template)
     findings = _follow_the_snippet(job.snippet, job, pool) if job.snippet else gate.without_trials(None)
     if findings.status in NO_VERDICT:
         findings = _follow_the_links(job, findings, pool)
@@ -69,12 +68,12 @@ def _conclude(job: Job, suspected: list[KnownFailure], pool: TrialPool) -> Findi
     for template in suspected:
         # If the issue's own script runs and passes, only the reporter's machine can explain the failure.
         if template.script and (template.of_setup or not findings.passes_as_written):
-            in_its_place = templates.template_job(job, template, pool.executor.pythons())
+            in_its_place = other_scripts.template_job(job, template, pool.executor.pythons())
             found = _follow(template.script, in_its_place, pool, template)
             if found.status == "known-failure":
                 return found
     untried = [template for template in suspected if not template.script]
-    return templates.with_advice(findings, untried[0]) if untried else findings
+    return other_scripts.with_advice(findings, untried[0]) if untried else findings
 
 
 def _follow_the_test(job: Job, pool: TrialPool) -> Findings:
@@ -233,12 +232,12 @@ def _look(script: str, job: Job, plan: Plan, trials: VariantTrials) -> Findings:
     else:
         search = Reproduction(job, plan, trials)
         findings, candidate = examine(search, search.run()), search.candidate
-    answers = tries.unanswered(job.attempts)
+    answers = workarounds.unanswered(job.attempts)
     if candidate and findings.status in FOUND:
         if trials.pool.executor.keeps_traces and findings.status == "reproduced" and findings.kind != "hang":
             traced = replace(trials.form, name=f"{trials.form.name} with TORCH_TRACE".strip(), trace=True)
             replace(trials, form=traced).observe(candidate.baseline)
-        answers = tries.answer(job.attempts, candidate.baseline, candidate.failure, trials)
+        answers = workarounds.answer(job.attempts, candidate.baseline, candidate.failure, trials)
     return _described(findings.model_copy(update={"answers": answers}), script, plan, trials)
 
 

@@ -7,18 +7,25 @@ from functools import partial
 from repro_templates.harness.request import OWN_CODE
 from workers.schema.triage import Cell, Job
 from workers.script.variants import ScriptVariant
-from workers.search import blame
+from workers.search import boundaries
 from workers.search.confirm import batches, deterministic_rate, measure_rate, prove, start_proving
 from workers.search.executor import TrialResult
 from workers.search.plan import Plan
 from workers.search.trials import VariantTrials
-from workers.verdict import blaming, clearing, gate, observations
-from workers.verdict.evidence import CandidateFailure, SearchScope
+from workers.verdict import gate, observations, reporter
 from workers.verdict.failure import Failure
-from workers.verdict.failure_rate import DETERMINISTIC_RUNS, FRESH_SEED, are_deterministic, is_fresh
 from workers.verdict.judge import Judge
 from workers.verdict.tie import fits, reported_failures
-from workers.verdict.witness import NoVerdict, Verdict
+from workers.verdict.witness import (
+    DETERMINISTIC_RUNS,
+    FRESH_SEED,
+    CandidateFailure,
+    NoVerdict,
+    SearchScope,
+    Verdict,
+    are_deterministic,
+    is_fresh,
+)
 
 # Seconds of trials, after which a slow script is spared its further seeds.
 HUNT_SECONDS, HUNT_SECONDS_IF_INTERMITTENT = 60, 900
@@ -100,7 +107,7 @@ class Reproduction:
         """Repeat a trial that looks like the reporter's own mistake."""
         seen = self.trials.observe(cell)
         bug = self.trials.judge.bug_in(seen)
-        if not (blaming.own_mistake(seen, self.job.failure, bug) or blaming.broken_contract(seen, bug)):
+        if not (reporter.own_mistake(seen, self.job.failure, bug) or reporter.broken_contract(seen, bug)):
             return False
         seeds = self.trials.rate.seeds_to_try(RUNS_FOR_BLAME)
         self.trials.observe_all(cell, None, seeds)
@@ -116,7 +123,7 @@ class Reproduction:
         compiled = trials.observe(cell).compiled
         if compiled and compiled.error and compiled.error.stage in ("dynamo", "backend"):
             return False  # it fails to compile in another way, which no seed changes
-        seeds = range(clearing.SEEDS_IF_INTERMITTENT) if is_intermittent else self._seeds_to_clear(cell)
+        seeds = range(reporter.SEEDS_IF_INTERMITTENT) if is_intermittent else self._seeds_to_clear(cell)
         # No number of passes of a changed script clears the report, and each variant is hunted in turn.
         seconds = (
             HUNT_SECONDS_IF_INTERMITTENT if is_intermittent and trials.form.is_the_original else HUNT_SECONDS
@@ -127,7 +134,7 @@ class Reproduction:
     def _seeds_to_clear(self, cell: Cell) -> list[int]:
         """Return the seeds for a report that doesn't call its failure intermittent."""
         trials, kind = self.trials, self.trials.judge.looking_for
-        seeds = trials.rate.seeds_to_try(clearing.SEEDS)
+        seeds = trials.rate.seeds_to_try(reporter.SEEDS)
         few = seeds[:DETERMINISTIC_RUNS]
         if are_deterministic([trials.observe(cell)], kind) and are_deterministic(
             trials.observe_all(cell, None, few), kind
@@ -135,12 +142,12 @@ class Reproduction:
             seeds = few
         # The plain run repeats the script in a new process, but it sees only how the script ends.
         has_a_plain_repeat = kind in ("error", "crash") and cell in self.scope.own[:1]
-        return seeds if has_a_plain_repeat else [seeds[0], FRESH_SEED, *seeds[1 : clearing.SEEDS - 1]]
+        return seeds if has_a_plain_repeat else [seeds[0], FRESH_SEED, *seeds[1 : reporter.SEEDS - 1]]
 
     def _try_to_clear(self) -> None:
         trials = self.trials
         for cell in self.scope.own or self.scope.cells[:1]:
-            is_clear = not clearing.doubt_about(trials.observe(cell), trials.judge)
+            is_clear = not reporter.doubt_about(trials.observe(cell), trials.judge)
             if is_clear and self.scope.own == [cell] and not self.job.intermittent:
                 self._start_as_posted(cell)  # now, so that it runs beside the other seeds
             if (is_clear or self.job.intermittent) and self._hunt(cell):
@@ -156,7 +163,7 @@ class Reproduction:
 
     def _hunt_in_new_processes(self, cell: Cell) -> None:
         """Look for a failure that the plain run had, and that no fork has shown."""
-        for seed in filter(is_fresh, range(clearing.SEEDS)):
+        for seed in filter(is_fresh, range(reporter.SEEDS)):
             if self._finds_it(cell, seed):
                 return
 
@@ -167,7 +174,7 @@ class Reproduction:
 
     def _unreached_line(self, cell: Cell) -> str | None:
         """Return the traceback's failing line, if the script has it and an eager run doesn't come to it."""
-        numbers = clearing.reported_lines(self.job, self.trials.form.script)
+        numbers = reporter.reported_lines(self.job, self.trials.form.script)
         if not (numbers and self.job.failure):
             return None
         experiment = replace(self.trials.experiment(cell, None, 0), covers=OWN_CODE)
@@ -181,7 +188,9 @@ class Reproduction:
             trials.judge = Judge.of(failure)
         trials.reproducer = None  # it may be that of a script that seemed to pass
         trials.rate = replace(trials.rate, seeds=(candidate.seed,))
-        baseline = self._with_widest_python(candidate.cell, blame.suspects(self.plan, failure, trials)[0])
+        baseline = self._with_widest_python(
+            candidate.cell, boundaries.suspects(self.plan, failure, trials)[0]
+        )
         self.candidate = replace(candidate, baseline=baseline)
         trials.failed_in_dynamo = baseline if failure.error and failure.error.stage == "dynamo" else None
         if not self.job.intermittent:

@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 
 from workers.errors import UnusableInputError
 from workers.schema.triage import Cell, Findings, Job, Repair
-from workers.script.repair_kinds import in_order
-from workers.script.repairs import repaired
+from workers.script.repairs import in_order, repaired
 from workers.script.variants import ScriptVariant, script_variants
 from workers.search.confirm import rate_of
 from workers.search.executor import TrialExecutor
@@ -13,8 +12,8 @@ from workers.search.plan import Plan, make_plan
 from workers.search.reproduce import judge_for
 from workers.search.trials import TrialPool, VariantTrials
 from workers.verdict.failure import Failure, failures_in
-from workers.verdict.failure_rate import DETERMINISTIC_RUNS, FailureRate, are_deterministic
 from workers.verdict.judge import Judge
+from workers.verdict.witness import DETERMINISTIC_RUNS, FailureRate, are_deterministic
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,12 @@ from typing import Any, Self
 from workers.schema.kinds import COSTS
 from workers.schema.observation import Observation
 from workers.schema.triage import Activity, Cell, Outcome, Override, Progress, Trial, form_of_reproducer
-from workers.script.arguments import with_arguments
+from workers.script.editing import with_arguments
 from workers.script.variants import ScriptVariant
-from workers.search.executor import Experiment, TrialExecutor, TrialResult
-from workers.search.job_cache import JobCache
-from workers.verdict.evidence import Evidence
-from workers.verdict.failure_rate import ASSUMED_RATE, FailureRate, is_fresh
+from workers.search.executor import Experiment, JobCache, TrialExecutor, TrialResult
 from workers.verdict.judge import Judge, PlainJudge
 from workers.verdict.reproducer import Reproducers, ReproducersOfTest
+from workers.verdict.witness import ASSUMED_RATE, Evidence, FailureRate, is_fresh
 
 Key = tuple[str, Cell, Override | None]
 

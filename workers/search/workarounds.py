@@ -1,11 +1,16 @@
-"""Tries the catalogue on a bad release. Only what passed is offered."""
+"""Tries the catalogue on a bad release. Only what passed is offered.
+
+Tries the changes that maintainers ask for, where the script fails.
+"""
 
 import ast
 import difflib
 import re
 import textwrap
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from hashlib import sha256
 from itertools import chain
 from typing import get_args
 
@@ -13,19 +18,22 @@ from repro_templates.harness.request import settings_code
 from repro_templates.models.live_code import LiveCode
 from workers import known
 from workers.schema.observation import Run
-from workers.schema.triage import Cell, Job, Layer, NamedRemedy, Override, Workaround
+from workers.schema.reasons import Reason
+from workers.schema.triage import Cell, Job, Layer, NamedRemedy, Override, TryRequest, TryResult, Workaround
 from workers.script import remedies
-from workers.script.arguments import with_arguments
+from workers.script.devices import move_to_cpu
+from workers.script.editing import with_arguments
 from workers.script.remedies import LineEdit
 from workers.search.catalogue import GIVING_UP, NARROW, CatalogueEntry, keeping_out
 from workers.search.confirm import settle, settled
 from workers.search.executor import TrialExecutor
 from workers.search.trials import VariantTrials
 from workers.verdict.design import GUARDS_A_FLOAT
-from workers.verdict.evidence import Fix
 from workers.verdict.failure import Failure
+from workers.verdict.gate import TiedReleases
 from workers.verdict.judge import FALLS_BACK
-from workers.verdict.releases import TiedReleases
+from workers.verdict.same_failure import is_alike
+from workers.verdict.witness import Fix
 
 MOST_FUNCTIONS = 3
 # An argument is shown on this line for a project, where it was given to each call that the test makes.
@@ -251,3 +259,34 @@ def _functions(script: str, failure: Failure) -> list[str]:
         inner = [name for name in inner if name in {each.name for each in on_the_stack}]
     inner = [name for name in inner if name == failing or not name.startswith("__")]
     return sorted(inner, key=lambda name: name != failing)[:MOST_FUNCTIONS]
+
+
+def answer(
+    attempts: list[TryRequest], cell: Cell, failure: Failure, trials: VariantTrials
+) -> list[TryResult]:
+    answers = []
+    for attempt in attempts:
+        tried, override = _changed(attempt, failure, trials)
+        outcome, why = settle(tried, cell, override)
+        answers.append(TryResult(attempt=attempt, outcome=outcome, why=why))
+    return answers
+
+
+def unanswered(attempts: list[TryRequest]) -> list[TryResult]:
+    return [
+        TryResult(attempt=attempt, outcome="other", why=Reason("nothing-to-compare")) for attempt in attempts
+    ]
+
+
+def _changed(
+    attempt: TryRequest, failure: Failure, trials: VariantTrials
+) -> tuple[VariantTrials, Override | None]:
+    if attempt.script is None:
+        return trials, attempt.override
+    script = move_to_cpu(attempt.script)[0] if trials.form.lacks_gpu else attempt.script
+    override = attempt.override or Override()
+    name = ", ".join(
+        filter(None, [f"the changed script {sha256(script.encode()).hexdigest()[:7]}", str(override)])
+    )
+    judge = replace(trials.judge, is_the_bug=partial(is_alike, failure))
+    return replace(trials.edited(script), judge=judge), override.model_copy(update={"edit": name})

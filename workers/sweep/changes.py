@@ -9,12 +9,14 @@ from workers.environments.mirror import GitError, Mirror
 from workers.follow_ups.git_history import head_and_base
 from workers.follow_ups.overlays import Overlay
 from workers.follow_ups.pull_requests import (
+    FileChange,
     effect_of,
+    file_changes,
     first_that_starts,
     is_named,
+    is_touched,
     overlays_for,
 )
-from workers.follow_ups.touched import FileChange, file_changes, is_touched
 from workers.schema.follow_up import EmptyStepError, PullRequest, PullRequestAnswer
 from workers.schema.triage import Cell
 from workers.search.resume import ResumedInvestigation

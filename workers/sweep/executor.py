@@ -1,9 +1,16 @@
-"""The runner as all the checks of one sweep share it: what is new, and which versions are of no use."""
+"""The runner as all the checks of one sweep share it: what is new, and which versions are of no use.
+
+Plans for a stretch of versions, in which nightlies and commits count as releases do.
+
+The runner as many investigations share it, keeping to one release for as long as any has a trial there.
+"""
 
 import copy
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Protocol
 
@@ -16,8 +23,46 @@ from workers.schema.sweep import BrokenVersion
 from workers.schema.triage import Activity, Cell, Matrix
 from workers.search.executor import Experiment, TrialExecutor, TrialResult
 from workers.search.plan import Plan
-from workers.sweep.spans import in_order
 from workers.verdict.judge import Judge
+
+
+def release_in(cell: Cell, package: str, executor: TrialExecutor) -> Release:
+    """The cell's own, even if the index has dropped it since: its trials still stand."""
+    version = cell.packages[package]
+    offered = (release for release in executor.releases(package) if release.version == version)
+    return next(offered, Release(version, None, frozenset([cell.python])))
+
+
+def plan_over(span: Iterable[Release], package: str, held: Cell, plan: Plan, executor: TrialExecutor) -> Plan:
+    """The package takes the versions of the span alone, and all else is as in `held`."""
+    allowed = {
+        name: in_order([*plan.allowed.get(name, []), release_in(held, name, executor)])
+        for name in held.packages
+    }
+    allowed[package] = in_order(span)
+    narrowed = replace(
+        plan, allowed=allowed, companions=held.companions, torch_nightlies=[], asked_for=package
+    )
+    return narrowed.varying(package, held)
+
+
+def between(releases: Iterable[Release], first: str, last: str) -> list[Release]:
+    return [release for release in releases if Version(first) < Version(release.version) < Version(last)]
+
+
+def python_for(releases: list[Release], usual: str, plan: Plan) -> str | None:
+    """The usual one if it runs them all, or else another that does."""
+    return next(
+        (p for p in [usual, *plan.pythons] if all(p in release.pythons for release in releases)), None
+    )
+
+
+def in_order(releases: Iterable[Release]) -> list[Release]:
+    return sorted(
+        {release.version: release for release in releases}.values(),
+        key=lambda release: Version(release.version),
+    )
+
 
 CANARY = """\
 import torch
@@ -143,3 +188,38 @@ class SweepExecutor:
                     ANY_FAILURE.outcome(result.observation)[0] == "good" for result in results
                 )
             return self._sound[key]
+
+
+class BacklogExecutor(SweepExecutor):
+    """A release's start, and its install if the disk is small, then serve all issues at once."""
+
+    def __init__(self, runner: SweepRunner) -> None:
+        super().__init__(runner)
+        self.keeps_traces = runner.keeps_traces
+        self._changed = threading.Condition()
+        self._waiting: Counter[str] = Counter()  # by release of torch
+        self._running = 0
+        self._current = ""
+
+    def observe(self, experiment: Experiment, on_work: Callable[[Activity], None]) -> TrialResult:
+        with self._turn_of(experiment.cell.packages["torch"]):
+            return super().observe(experiment, on_work)
+
+    @contextmanager
+    def _turn_of(self, release: str) -> Iterator[None]:
+        with self._changed:
+            self._waiting[release] += 1
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._running < self.width and self._next() == release)
+            self._waiting[release] -= 1
+            self._running, self._current = self._running + 1, release
+            self._changed.notify_all()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._running -= 1
+                self._changed.notify_all()
+
+    def _next(self) -> str:
+        return self._current if self._waiting[self._current] else self._waiting.most_common(1)[0][0]

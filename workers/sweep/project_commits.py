@@ -12,11 +12,9 @@ from workers.environments.repositories import ProjectMirror
 from workers.follow_ups.overlays import describe
 from workers.projects.survey import WHOLE
 from workers.schema.channels import commit_version
-from workers.schema.project import Project, ProjectTest
 from workers.schema.sweep import OWN_REPOSITORY, CommitBoundary, Regression
-from workers.schema.triage import Cell, Findings, Job, ReportedFailure, Transition
-from workers.sweep.executor import SweepExecutor
-from workers.sweep.spans import release_in
+from workers.schema.triage import Cell, Findings, Job, Project, ProjectTest, ReportedFailure, Transition
+from workers.sweep.executor import SweepExecutor, release_in
 from workers.sweep.suites import CheckTrials, Point, ProjectSuite, Span, joined_entries
 from workers.verdict.bisect import BAD_IS_LOW, GOOD_IS_LOW, bisect
 

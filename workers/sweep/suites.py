@@ -1,41 +1,51 @@
-"""What a sweep watches, as suites: each runs its tests at a commit in a cell, and tells how they went."""
+"""What a sweep watches, as suites: each runs its tests at a commit in a cell, and tells how they went.
 
+Our own watched project, whose tests are scripts: the stand-ins' usages, and the known templates.
+"""
+
+import ast
 import hashlib
 import logging
 import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
+from importlib.resources import files
 
 from workers.environments.releases import Release
 from workers.errors import UnusableInputError
+from workers.known import known_failures
 from workers.projects.breakage import FailingTest, investigate_tests
 from workers.projects.survey import WHOLE, lies_in, survey
 from workers.schema.observation import ResultOfTest
-from workers.schema.project import Project, ProjectTest
 from workers.schema.sweep import Regression
 from workers.schema.triage import (
     Cell,
+    Device,
     Findings,
     Job,
     Outcome,
     Progress,
+    Project,
+    ProjectTest,
     ReportedEnvironment,
     ReportedFailure,
     Trial,
 )
+from workers.script.devices import move_to_cpu
+from workers.script.editing import with_arguments
 from workers.script.variants import script_variants
 from workers.search.investigate import investigate
 from workers.search.trials import TrialPool, VariantTrials
 from workers.sweep.executor import ANY_FAILURE, SweepExecutor
 
+log = logging.getLogger(__name__)
+
 # With the gate's own runs, a test that fails at random shows a steady boundary once in some 10,000 nights.
 REPEATS = 3
 LABEL = "watched "
 OUTCOMES: dict[str, Outcome] = {"passed": "good", "failed": "bad"}
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -294,3 +304,53 @@ def _completed(job: Job, project: Project, test: str, executor: SweepExecutor) -
     return executor.projects.completed(
         Job(snippet=None, test=ProjectTest(project=project, id=test), matrix=job.matrix)
     )
+
+
+NO_RECOMPILE = "torch._dynamo.config.error_on_recompile = True  # a second call must reuse the first's code"
+REMEDIED = ", remedied"
+
+
+@cache
+def probes(device: Device) -> dict[str, str]:
+    """The scripts by name. A template fails by design, so it tells nothing until a release fixes it."""
+    scripts = {
+        f"family {path.name.removesuffix('.py')}": with_arguments(
+            path.read_text(encoding="utf-8"), {"fullgraph": True}
+        )
+        for path in (files("repro_templates") / "usages").iterdir()
+        if path.name.endswith(".py")
+    }
+    for name, known in known_failures().items():
+        if not known.script or (known.needs_gpu and device == "cpu"):
+            continue
+        if not known.of_setup:
+            scripts[f"template {name}"] = known.script
+        remedied = (
+            remedy.applied_to(known.script) for remedy in known.remedies if not remedy.disables_compile
+        )
+        if script := next(filter(None, remedied), None):
+            scripts[f"template {name}{REMEDIED}"] = script
+    return {
+        name: _called_twice(move_to_cpu(script)[0] if device == "cpu" else script)
+        for name, script in sorted(scripts.items())
+    }
+
+
+def fails_by_design(name: str) -> bool:
+    return name.startswith("template ") and not name.endswith(REMEDIED)
+
+
+def _called_twice(script: str) -> str:
+    """Repeat what follows the last call of torch.compile, or else the last statement."""
+    statements = ast.parse(script).body
+    compiling = [index for index, statement in enumerate(statements) if _calls_compile(statement)]
+    after = statements[compiling[-1] + 1 :] if compiling else []
+    again = [ast.get_source_segment(script, statement) or "" for statement in after or statements[-1:]]
+    return "\n".join([script.rstrip(), "", NO_RECOMPILE, *again, ""])
+
+
+def _calls_compile(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return False
+    calls = (node for node in ast.walk(statement) if isinstance(node, ast.Call))
+    return any(ast.unparse(call.func).endswith("compile") for call in calls)

@@ -10,6 +10,7 @@ from packaging.version import Version
 
 from workers.environments.packages import LIBRARIES
 from workers.environments.releases import Release
+from workers.projects.causes import is_covered
 from workers.projects.survey import cell_for
 from workers.schema.channels import channel_of
 from workers.schema.sweep import (
@@ -23,9 +24,8 @@ from workers.schema.sweep import (
 )
 from workers.schema.triage import Cell, Job, ReportedFailure
 from workers.search.plan import Plan, make_plan
-from workers.sweep.coverage import is_covered
+from workers.sweep.executor import between, python_for, release_in
 from workers.sweep.project_commits import CommitLine
-from workers.sweep.spans import between, python_for, release_in
 from workers.sweep.suites import (
     CheckTrials,
     Point,

@@ -16,7 +16,7 @@ from workers.schema.observation import (
     TracedLine,
 )
 from workers.schema.reasons import Reason
-from workers.script.imports import missing_package
+from workers.script.substitutes import missing_package
 
 # What a runner lacks, under any compiler.
 RUNNER_TROUBLE = re.compile(

@@ -1,8 +1,11 @@
 """The gate: the one place that makes a status, a boundary, a layer, a workaround or a cause.
 
 Each claim needs its witness, and the default is no verdict. Mend a false verdict by tightening a witness.
+
+The workarounds that move to another release, and the order of all workarounds.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,19 +16,21 @@ from workers.schema.follow_up import Cause
 from workers.schema.observation import BrokenContract, ResultOfTest, Run
 from workers.schema.reasons import Reason, ReasonCode
 from workers.schema.triage import Cell, Design, Findings, History, Job, Outcome, Override, Status, Workaround
-from workers.verdict import blaming, clearing, observations, own_result
+from workers.verdict import observations, own_result, reporter
 from workers.verdict.design import design_of, design_of_a_default, design_of_a_pass
-from workers.verdict.evidence import CandidateFailure, Evidence, Proposal, SearchScope
 from workers.verdict.failure import Failure
 from workers.verdict.layers import CompilerLocation, locate, locate_in_later_releases
 from workers.verdict.patches import PatchEvidence
-from workers.verdict.releases import TiedReleases, ranked_workarounds
 from workers.verdict.tie import Tie, tie_of
 from workers.verdict.witness import (
+    CandidateFailure,
+    Evidence,
     NoVerdict,
     Passed,
+    Proposal,
     Repeated,
     Reproduced,
+    SearchScope,
     UserError,
     Verdict,
     is_a_cure,
@@ -35,6 +40,44 @@ from workers.verdict.witness import (
     repeated,
     settled_outcome,
 )
+
+# Gives the releases of torchvision and torchaudio that must move along with a cell's torch.
+TiedReleases = Callable[[Cell], dict[str, str]]
+
+
+def ranked_workarounds(
+    histories: Sequence[History], baseline: Cell, on_the_baseline: list[Workaround], tied_to: TiedReleases
+) -> list[Workaround]:
+    """Sort them by what they cost the user: the nearest good release, then those on the bad one."""
+    moves = [(history, history.next_good) for history in histories]
+    moves += [(history, history.last_good) for history in histories]
+    releases = [
+        _move(history, version, baseline, tied_to)
+        for history, version in moves
+        if version and "+" not in version  # a local build is on no index
+    ]
+    return sorted(
+        [*releases[:1], *on_the_baseline, *releases[1:]],
+        key=lambda workaround: (not workaround.verified, workaround.disables_compile),
+    )
+
+
+def _move(history: History, version: str, baseline: Cell, tied_to: TiedReleases) -> Workaround:
+    package = history.package or ""
+    cell = next(cell for cell in history.cells if cell.packages[package] == version)
+    along = {name: release for name, release in cell.packages.items() if release != baseline.packages[name]}
+    pins = {package: version} | along
+    with_libraries = len(pins) > 1
+    pins |= tied_to(cell) if "torch" in pins else {}
+    return Workaround(
+        kind="upgrade" if version == history.next_good else "downgrade",
+        with_libraries=with_libraries,
+        code=f"pip install {' '.join(f'{name}=={release}' for name, release in pins.items())}",
+        verified=True,
+        package=package,
+        verified_on=version,
+    )
+
 
 # Where there is no verdict, the reason tells whether a GPU or a script would bring one.
 STATUS_OF: dict[ReasonCode, Status] = {
@@ -81,7 +124,7 @@ def _reproduced(
     # An error in every eager run is a typo further on, which hides nothing.
     is_chance = failure.error and (failure.error.type, failure.error.user_line) in errors
     lacking: ReasonCode
-    if blaming.own_mistake(seen, job.failure, failure) or blaming.broken_contract(seen, failure):
+    if reporter.own_mistake(seen, job.failure, failure) or reporter.broken_contract(seen, failure):
         lacking = "perhaps-own-mistake"
     elif is_chance and len(errors) < len(trials):
         lacking = "fails-by-itself"
@@ -105,8 +148,8 @@ def _user_error(job: Job, evidence: Evidence, scope: SearchScope) -> UserError |
     for cell in scope.own or (scope.near if is_told else []):
         trials = evidence.trials_in(cell)
         seen = [(trial.observation, evidence.judge.bug_in(trial.observation)) for trial in trials]
-        errors = [blaming.own_mistake(observation, job.failure, bug) for observation, bug in seen]
-        contracts = [blaming.broken_contract(observation, bug) for observation, bug in seen]
+        errors = [reporter.own_mistake(observation, job.failure, bug) for observation, bug in seen]
+        contracts = [reporter.broken_contract(observation, bug) for observation, bug in seen]
         runs = repeated(trials, trials[0].outcome, len(trials)) if trials else None
         if runs and errors[0] and all(errors):
             return UserError(errors[0], runs)
@@ -136,7 +179,7 @@ def _passed(job: Job, evidence: Evidence, scope: SearchScope) -> Passed | NoVerd
         (not scope.unreached_line, Reason("line-not-reached", scope.unreached_line or "")),
         (not job.other_code, Reason("other-code")),
         (not job.repaired, Reason("passes-repaired")),
-        (clearing.is_their_platform(job, cell), Reason("passes-elsewhere")),
+        (reporter.is_their_platform(job, cell), Reason("passes-elsewhere")),
         (is_explained or plain_run(evidence, cell, "good"), Reason("differs-in-plain-run")),
     ]
     lacking = next((reason for is_met, reason in requirements if not is_met), None)
@@ -147,7 +190,7 @@ def _passes_in(cell: Cell, job: Job, evidence: Evidence) -> Repeated | NoVerdict
     if no_gpu := observations.lacks_a_gpu(cell, evidence):
         return no_gpu
     trials = evidence.trials_in(cell)
-    doubts = [(trial, clearing.doubt_about(trial.observation, evidence.judge)) for trial in trials]
+    doubts = [(trial, reporter.doubt_about(trial.observation, evidence.judge)) for trial in trials]
     clear = [trial for trial, doubt in doubts if not doubt]
     doubted = [(trial.observation, doubt) for trial, doubt in doubts if doubt]
     # Another seed may upset the script itself, which says nothing of the compiler.
@@ -155,7 +198,7 @@ def _passes_in(cell: Cell, job: Job, evidence: Evidence) -> Repeated | NoVerdict
     if doubted and (failing or trials[0] not in clear[:1] or len(doubted) > len(clear)):
         seen, doubt = (failing or doubted)[0]
         return observations.observed(doubt, cell, seen, evidence)
-    fewest = clearing.FEWEST_PASSES_IF_INTERMITTENT if job.intermittent else clearing.FEWEST_PASSES
+    fewest = reporter.FEWEST_PASSES_IF_INTERMITTENT if job.intermittent else reporter.FEWEST_PASSES
     return repeated(clear, "good", fewest) or NoVerdict(Reason("too-few-runs", str(len(clear))), cell)
 
 

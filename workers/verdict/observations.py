@@ -6,11 +6,10 @@ from workers.schema.observation import Error, Observation
 from workers.schema.reasons import Reason
 from workers.schema.triage import Cell, Job
 from workers.script.devices import missed_a_gpu
-from workers.script.imports import missing_package
 from workers.script.repairs import stops_everywhere, subjects
-from workers.verdict.evidence import Evidence
+from workers.script.substitutes import missing_package
 from workers.verdict.failure import account_of, failures_in
-from workers.verdict.witness import NoVerdict
+from workers.verdict.witness import Evidence, NoVerdict
 
 MISSING_PATH = re.compile(r"No such file or directory: ['\"]?([^'\"\n]{1,200})")
 

@@ -21,9 +21,9 @@ from workers.schema.observation import Comparison, Error, Observation, Run, Side
 from workers.script.editing import PARSE_ERRORS, Position, by_end, edit_script
 from workers.script.variants import ScriptVariant
 from workers.verdict.failure import Failure, is_own_check
-from workers.verdict.failure_rate import FailureRate
 from workers.verdict.layers import TRACERS
 from workers.verdict.same_failure import GENERIC_TYPES, REFUSALS
+from workers.verdict.witness import FailureRate
 
 # In a template, this parts the head from what runs just before the script imports torch.
 BEFORE_TORCH = "# before torch"

@@ -4,13 +4,12 @@ import re
 from collections.abc import Mapping
 from itertools import pairwise
 
-from bot.reading.logs import FRAME
 from bot.reading.posts import ParsedPost
-from bot.reading.snippets.complete import Script, complete
+from bot.reading.snippets.complete import Script, complete, import_for
 from bot.reading.snippets.fragments import CodeFragment
-from bot.reading.snippets.imports import import_for
 from bot.reading.snippets.usage import effective_lines, usage_of
-from workers.script.files import with_files, writing_a_module
+from bot.reading.text import FRAME
+from workers.script.variants import with_files, writing_a_module
 
 CALLED_A_REPRO = re.compile(
     r"repro|\bMRE\b|\bMWE\b|minimal|minified|script|snippet|(?<!for )example|test ?case|following code"

@@ -1,10 +1,16 @@
-"""Adds what a script needs to run, where there is no doubt about it: imports, and the call of its test."""
+"""Adds what a script needs to run, where there is no doubt about it: imports, and the call of its test.
+
+The imports that people leave out because everybody knows them.
+
+Gives a script the arguments, and its own variables, that the post runs it with.
+"""
 
 import ast
 import re
-from dataclasses import dataclass, field
+import shlex
+from dataclasses import dataclass, field, replace
 
-from bot.reading.snippets.imports import SUBMODULES, import_for
+from bot.reading.environment import ASSIGNMENT, LONGEST_COMMAND, is_cure
 from bot.reading.snippets.syntax import analyse, parse, without_comments
 from bot.reading.snippets.usage import (
     Usage,
@@ -14,6 +20,74 @@ from bot.reading.snippets.usage import (
     undefined_in_reach,
     usage_of,
 )
+from workers.settings import REFUSED, is_allowed
+
+MODULES = """
+    accelerate argparse collections contextlib copy dataclasses diffusers einops enum functools gc inspect io
+    itertools json logging math numpy operator os pickle pytest random re sys tempfile threading time torch
+    torchvision traceback transformers triton types typing unittest warnings weakref
+"""
+ALIASES = {
+    "F": "torch.nn.functional",
+    "dist": "torch.distributed",
+    "dynamo": "torch._dynamo",
+    "fwAD": "torch.autograd.forward_ad",
+    "inductor_config": "torch._inductor.config",
+    "np": "numpy",
+    "pytree": "torch.utils._pytree",
+    "tl": "triton.language",
+}
+MEMBERS = {
+    "accelerate": "Accelerator",
+    "collections": "OrderedDict defaultdict deque namedtuple",
+    "contextlib": "contextmanager nullcontext",
+    "copy": "deepcopy",
+    "dataclasses": "dataclass",
+    "diffusers": "AutoencoderKL UNet2DConditionModel UNet2DModel",
+    "einops": "rearrange",
+    "enum": "Enum IntEnum",
+    "functools": "lru_cache partial wraps",
+    "torch": "Tensor nn optim",
+    "torch._dynamo.testing": "CompileCounter CompileCounterWithBackend EagerAndRecordGraphs same",
+    "torch.export": "Dim",
+    "torch.fx.experimental.proxy_tensor": "make_fx",
+    "torch.nn.attention.flex_attention": "create_block_mask flex_attention",
+    "torch.testing": "assert_close",
+    "torch.testing._internal.common_utils": "TestCase parametrize",
+    "torch.utils.checkpoint": "checkpoint",
+    "torch.utils.data": "DataLoader Dataset TensorDataset",
+    "tqdm": "tqdm",
+    "typing": "Any Callable Dict Iterable List NamedTuple Optional Sequence Tuple Union",
+}
+IMPORTS = {
+    **{name: f"import {name}" for name in MODULES.split()},
+    **{alias: f"import {module} as {alias}" for alias, module in ALIASES.items()},
+    **{name: f"from {module} import {name}" for module, names in MEMBERS.items() for name in names.split()},
+}
+FAMILIES = {
+    "diffusers": re.compile(r"(?:AutoPipelineFor\w+|(?:Stable)?Diffusion\w*Pipeline|Flux\w*Pipeline)"),
+    "transformers": re.compile(r"Auto(?:Config|Tokenizer|Processor|Model(?:For\w+)?)"),
+}
+# PyTorch's own tests import these at the top of the file. `import torch` doesn't.
+SUBMODULES = re.compile(r"\btorch\._dynamo\.(?:testing|test_case)(?=\.)")
+# These are also common names for a variable, so they count only in the use that the import allows.
+USES = {
+    "F": r"\bF\.[a-z]",
+    "dist": r"\bdist\.(?:init_|all_|get_|is_)",
+    "same": r"(?<![.\w])same\(",
+    "tqdm": r"(?<![.\w])tqdm\(",
+    "checkpoint": r"(?<![.\w])checkpoint\(",
+}
+
+
+def import_for(name: str, code: str) -> str | None:
+    if name in USES and not re.search(USES[name], code):
+        return None
+    if IMPORTS.get(name) == f"import {name}" and f"{name}." not in code:
+        return None
+    family = next((module for module, pattern in FAMILIES.items() if pattern.fullmatch(name)), None)
+    return f"from {family} import {name}" if family else IMPORTS.get(name)
+
 
 ANY_DEVICE = '"cuda" if torch.cuda.is_available() else "cpu"'
 # What Inductor's test classes add to TestCase.
@@ -220,3 +294,50 @@ def _test_case_calls(case: ast.ClassDef) -> list[str]:
         case [] if len(tests) == len(methods):
             return [f"{case.name}().{name}()" for name in tests]
     return []
+
+
+RUNS_A_FILE = re.compile(r"(?:^|[\s`])(?:python[\d.]{0,5}|torchrun)\s[^`#|;&<>]{0,200}?\.py\b([^`#|;&<>]*)")
+REDIRECTED_STREAM = re.compile(r"\s\d$")
+READS_ARGUMENTS = re.compile(r"\bparse_(?:known_)?args\(\)|\bsys\.argv\b")
+
+
+def invocations(text: str, script: Script) -> list[tuple[str, ...]]:
+    """For each different command that isn't given as a fix, the statements that take its place."""
+    lines = [line for line in text.replace("\\\n", " ").split("\n") if not line.startswith(("```", "~~~"))]
+    found = [
+        _statements(line, command, script.effective_code)
+        for position, line in enumerate(lines)
+        if len(line) <= LONGEST_COMMAND
+        and (command := RUNS_A_FILE.search(line))
+        and not is_cure(lines, position)
+    ]
+    return list(dict.fromkeys(found))
+
+
+def as_invoked(script: Script, statements: tuple[str, ...]) -> Script:
+    tree, lines = parse(script.code), script.code.split("\n")
+    if isinstance(tree, str):
+        return script
+    position = first_free_line(tree)
+    lines[position:position] = statements
+    told = [f"Added, from the issue's command: {statement}" for statement in statements]
+    return replace(script, code="\n".join(lines), repairs=script.repairs + told)
+
+
+def _statements(line: str, command: re.Match[str], code: str) -> tuple[str, ...]:
+    settings = {name: quoted.strip("\"'") for name, quoted in ASSIGNMENT.findall(line[: command.start() + 1])}
+    statements = [
+        f"import os; os.environ[{name!r}] = {value!r}"
+        for name, value in settings.items()
+        if re.search(f"[\"']{name}[\"']", code) and not (is_allowed(name, value) or REFUSED.search(name))
+    ]
+    # In a sentence, only backticks tell where a command ends.
+    is_delimited = "`" in line or not re.search(
+        "[a-z]{2} [a-z]{2}", line[: command.start() + 1].rpartition("$")[2]
+    )
+    given = REDIRECTED_STREAM.sub("", command[1]) if line[command.end() :].startswith(">") else command[1]
+    try:
+        arguments = shlex.split(given) if is_delimited and READS_ARGUMENTS.search(code) else []
+    except ValueError:  # an open quote: these are words
+        arguments = []
+    return (*statements, *[f"import sys; sys.argv[1:] = {arguments!r}"] * bool(arguments))

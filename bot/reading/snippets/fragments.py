@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from bot.reading.blocks import LEAD_CHARACTERS, Block, lead_of
-from bot.reading.logs import FRAME, SHORT_FRAME, indentation
 from bot.reading.snippets.repair import (
     ENTITY,
     MAGIC,
@@ -28,6 +27,7 @@ from bot.reading.snippets.syntax import (
     statement_end,
 )
 from bot.reading.snippets.usage import has_entry_point, references_in, undefined_in_reach, usage_of
+from bot.reading.text import FRAME, SHORT_FRAME, indentation
 
 TARGET = r"[A-Za-z_][\w.]*+(?:\[[^\]]{0,80}\])?"
 STATEMENT = re.compile(

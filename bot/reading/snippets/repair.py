@@ -5,8 +5,8 @@ import re
 import textwrap
 from collections.abc import Callable
 
-from bot.reading.logs import indentation
 from bot.reading.snippets.syntax import MAX_SCRIPT_CHARACTERS, analyse, opens_block, parses, statements
+from bot.reading.text import indentation
 
 ESCAPE = re.compile(r"\\([_*\[\]#<>])")
 BOLD_NAME = re.compile(r"\*\*(init|name|main|call|len|getitem|setitem|getattr|iter|repr|enter|exit)\*\*")

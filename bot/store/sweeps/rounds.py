@@ -9,17 +9,14 @@ from bot.commands.state import apply_commands
 from bot.repository_config import RepositoryConfig
 from bot.store.columns import now
 from bot.store.commands import accepted_commands_in, commands_of
-from bot.store.leases import Leases, beat_seconds, reusable
-from bot.store.pull_request_tables import PullCheckRow
-from bot.store.queue import NEVER, Priority, jobs_in_turn
-from bot.store.sweeps.problems import broken_versions
-from bot.store.sweeps.schedule import running_sweep
-from bot.store.sweeps.watching import filed_regressions
-from bot.store.tables import CheckRow, IssueRow, JobRow, RepositoryRow, SweepRow
+from bot.store.leases import NEVER, Leases, Priority, beat_seconds, jobs_in_turn, reusable
+from bot.store.sweeps.results import broken_versions
+from bot.store.sweeps.schedule import filed_regressions, running_sweep
+from bot.store.tables import CheckRow, IssueRow, JobRow, PullCheckRow, RepositoryRow, SweepRow
 from workers.schema.protocol import AttemptFailure, ClaimRequest
 from workers.schema.sweep import Check, CheckResult, Round, Watch, WatchState
 from workers.schema.triage import Device, Findings, Job, Matrix, Trial
-from workers.sweep.probes import probes
+from workers.sweep.suites import probes
 
 # Each round costs a self-test and a look at the index. Smaller ones spread better over runners.
 ROUND_SIZE = 50

@@ -20,7 +20,7 @@ from bot.policy.commands import (
 )
 from bot.store.columns import now
 from bot.store.commands import accepted_commands_in, notices_today
-from bot.store.queue import has_used_quota
+from bot.store.leases import has_used_quota
 from bot.store.tables import CommandRow
 from bot.tasks.intake.context import EventContext
 

@@ -17,20 +17,23 @@ from bot.policy.text import digests_of
 from bot.store.commands import accepted_commands_in, add_notice, commands_of
 from bot.store.issues import as_shown, note_issue, note_labels, request_publishing
 from bot.store.jobs import cancel_jobs, latest_job, retract_verdicts
-from bot.store.maintenance import flush_log
-from bot.store.redaction import mark_gone, strip_failed_deliveries, strip_job, withdraw_mistake_reply
+from bot.store.maintenance import (
+    flush_log,
+    mark_gone,
+    strip_failed_deliveries,
+    strip_job,
+    withdraw_mistake_reply,
+)
 from bot.store.runners import stand_in_for
 from bot.store.summaries import summarise
 from bot.store.tables import CommandRow, DeliveryRow, IssueRow, JobRow, RepositoryRow
 from bot.store.work import update_if, update_if_held
-from bot.tasks.context import Context
-from bot.tasks.dispatch import PUBLISH, TaskCall, wake
+from bot.tasks.dispatch import PUBLISH, Context, TaskCall, wake
 from bot.tasks.github_calls import NotYetError
 from bot.tasks.intake.commands import CommandAuthorizer, authorize_commands, missed_commands
-from bot.tasks.intake.context import EventContext
-from bot.tasks.intake.edits import EditReview, review_edits
+from bot.tasks.intake.context import EditReview, EventContext, review_edits
 from bot.tasks.intake.jobs import DeferredError, JobProposal, NoJobError, propose_job, queue_job
-from bot.tasks.issue_lookup import IssueGoneError, fetch_current_issue, transferred
+from bot.tasks.repository_sync import IssueGoneError, fetch_current_issue, transferred
 
 log = logging.getLogger(__name__)
 

@@ -8,15 +8,14 @@ from sqlalchemy.orm import Session
 from bot.commands.command import RunCommand, is_follow_up
 from bot.commands.state import AcceptedCommand, CommandState
 from bot.commands.table import starts_job
-from bot.policy.jobs import plan_with_commands, runs_unasked
+from bot.policy.commands import plan_with_commands, runs_unasked
 from bot.reading.report import Report
 from bot.store.columns import now
 from bot.store.comment_context import verdict_of
 from bot.store.jobs import add_job, add_trial, cancel_jobs, latest_job, trials_of
-from bot.store.queue import Priority
+from bot.store.leases import Priority
 from bot.store.tables import IssueRow, JobRow
-from bot.tasks.intake.context import EventContext
-from bot.tasks.intake.edits import EditReview
+from bot.tasks.intake.context import EditReview, EventContext
 from workers.schema.triage import Findings, Job, Trial
 
 NOBODY = "ghost"  # as GitHub shows a deleted account

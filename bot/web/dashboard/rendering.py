@@ -1,4 +1,7 @@
-"""Templates to HTML. Style and script are inline, so that a page is one file, and nothing else may run."""
+"""Templates to HTML. Style and script are inline, so that a page is one file, and nothing else may run.
+
+An issue's history in the few words that the list has room for.
+"""
 
 import re
 from base64 import b64encode
@@ -17,17 +20,67 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
-from bot.web.dashboard.chart import chart_of
-from bot.web.dashboard.history_words import broke_in_words, fixed_in_words, version_label
-from bot.web.dashboard.views.issues import across
+from bot.web.dashboard.views.issues import ListedIssue, across
 from bot.web.dashboard.views.search import QUERY_LENGTH
-from bot.writing.cause import HOW_TO_APPLY, patch_title
+from bot.web.dashboard.views.stats import chart_of
+from bot.writing.advice import workaround_heading
+from bot.writing.follow_ups import HOW_TO_APPLY, patch_title
 from bot.writing.reasons import reason_text
+from bot.writing.releases import is_released, transition_words
 from bot.writing.verdict import LAYERS
-from bot.writing.workarounds import workaround_heading
-from workers.schema.channels import channel_of
+from workers.schema.channels import channel_of, commit_of
 from workers.schema.kinds import KINDS
-from workers.schema.triage import Trial
+from workers.schema.triage import Transition, Trial
+
+
+def version_label(version: str) -> str:
+    commit = commit_of(version)
+    return f"main {commit[:7]}" if commit else version
+
+
+def broke_in_words(issue: ListedIssue) -> str:
+    """Such as 'torch 2.5.1, back in 2.8.0' or 'torch after 2.4.1, by 2.6.0'."""
+    told = []
+    for package, turns in _by_package(issue).items():
+        words = [] if turns[0].passes else [_beginning(turns[0])]
+        words += [transition_words(turn) for turn in turns[1:] if is_released(turn) and not turn.passes]
+        if words:
+            told.append(f"{package} {', '.join(words)}")
+    return "; ".join(told)
+
+
+def fixed_in_words(issue: ListedIssue) -> str:
+    """Such as '2.6.0, but back' or '2.9.0, first in 2.6.0'."""
+    told, by_package = [], _by_package(issue)
+    for package, turns in by_package.items():
+        fixes = [
+            turn for turn in turns if turn.passes and (is_released(turn) or turn.version == issue.fixed_in)
+        ]
+        if not fixes:
+            continue
+        *earlier, last = fixes
+        words = version_label(last.version) if last.sharp else f"by {version_label(last.version)}"
+        if turns[0].passes or len(by_package) > 1:  # or else the column before has named the package
+            words = f"{package} {words}"
+        if earlier:
+            words += f", first {'in' if earlier[0].sharp else 'by'} {earlier[0].version}"
+        told.append(words)
+    if not told:
+        return "no release yet" if issue.is_fixed_ahead else ""
+    return "; ".join(told) + ("" if issue.is_fixed else ", but back")
+
+
+def _by_package(issue: ListedIssue) -> dict[str, list[Transition]]:
+    found: dict[str, list[Transition]] = {}
+    for turn in issue.history:
+        found.setdefault(turn.package, []).append(turn)
+    return found
+
+
+def _beginning(turn: Transition) -> str:
+    version = version_label(turn.version)
+    return version if turn.sharp else f"after {version_label(turn.after)}, by {version}"
+
 
 # Some of the lexer's patterns take quadratic time, and a stranger writes the script.
 MOST_COLOURED = 8_000

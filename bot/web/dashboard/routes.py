@@ -11,9 +11,7 @@ from werkzeug.exceptions import HTTPException, NotFound
 from bot.settings import ServerSettings
 from bot.store.database import Database
 from bot.store.tables import SweepRow
-from bot.web.dashboard.access import ViewAccess
-from bot.web.dashboard.auth import access_routes
-from bot.web.dashboard.responses import HEADERS, as_json, error_page, page, plain_text
+from bot.web.dashboard.access import HEADERS, ViewAccess, access_routes, as_json, error_page, page, plain_text
 from bot.web.dashboard.views.issue import IssueView, issue_at, issue_view
 from bot.web.dashboard.views.issues import heat_map, listing
 from bot.web.dashboard.views.runners import runners
@@ -22,8 +20,7 @@ from bot.web.dashboard.views.stats import record, regressions
 from bot.web.dashboard.views.sweeps import SweepChanges, sweep_changes, sweeps
 from bot.web.dashboard.views.viewer import Viewer
 from bot.web.request import NUMBER
-from bot.writing.trace import trace_log
-from bot.writing.trace_index import artifact_in, compilations_in
+from bot.writing.trace import artifact_in, compilations_in, trace_log
 from repro_templates.harness.request import TRACE_LOG
 
 View = Callable[..., BaseModel]

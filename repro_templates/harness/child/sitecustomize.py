@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
+from repro_templates.harness.recording import watch_child
 from repro_templates.harness.request import FOLLOWED_RUN
-from repro_templates.harness.unrecorded import watch_child
 
 if FOLLOWED_RUN in os.environ:
     from repro_templates.harness.project.run import follow_child

@@ -13,15 +13,15 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from repro_templates.harness import unrecorded
+from repro_templates.harness import recording
 from repro_templates.harness.errors import describe_error, headline
 from repro_templates.harness.importing import when_imported
 from repro_templates.harness.patching import lay_over, swap_definitions
 from repro_templates.harness.project.checkout import enter
 from repro_templates.harness.project.survey import complaint
+from repro_templates.harness.recording import before_calls
 from repro_templates.harness.request import FOLLOWED_RUN, Json, Request, project_root
 from repro_templates.harness.script import Mode, ScriptRun
-from repro_templates.harness.unrecorded import before_calls
 
 if TYPE_CHECKING:
     from repro_templates.harness.project.plugin import Result
@@ -64,7 +64,7 @@ class ProjectRun(ScriptRun):
 
     def _prepare(self) -> None:
         super()._prepare()
-        unrecorded.watch_run(self.folder, is_recorded=lambda: False)  # so the marker tells of any tracing
+        recording.watch_run(self.folder, is_recorded=lambda: False)  # so the marker tells of any tracing
 
         def note_export(*_: object) -> None:
             if not self.recorder.in_call:

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable
 
-from repro_templates.harness import unrecorded
+from repro_templates.harness import recording
 from repro_templates.harness.errors import headline, unwrap
 from repro_templates.harness.importing import when_imported
 from repro_templates.harness.processes import run_forked
@@ -65,7 +65,7 @@ def _died(started: Json, run: Json, folder: Path, limit: float) -> Json:
     return {
         "id": started["id"],
         "outcome": "timed-out" if seconds >= limit else "failed",
-        "compiles": (folder / unrecorded.MARKER).exists(),
+        "compiles": (folder / recording.MARKER).exists(),
         "type": None if seconds >= limit else run.get("signal") or "exit",
         "message": "" if run.get("signal") else complaint(run),
         "seconds": round(seconds, 2),
@@ -95,14 +95,14 @@ class _Survey:
         self.request, self.folder, self.done = request, folder, done
         only = request.project["survey"]["only"]
         self.only = None if only is None else set(only)
-        self.marker = folder / unrecorded.MARKER
+        self.marker = folder / recording.MARKER
         self.ran_a_graph = False
         self.started = time.monotonic()
 
     def run(self) -> Json:
         project = self.request.project
         enter(project)
-        unrecorded.watch_run(self.folder, is_recorded=lambda: False)
+        recording.watch_run(self.folder, is_recorded=lambda: False)
         when_imported("torch._dynamo.output_graph", self._watch_graphs)
         self.nowhere = os.open(os.devnull, os.O_WRONLY)
         if not project["pytest"]:

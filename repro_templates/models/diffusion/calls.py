@@ -9,9 +9,8 @@ import re
 from typing import Any, Mapping
 
 from repro_templates.harness.request import Json
-from repro_templates.models.context import StandInContext
-from repro_templates.models.diffusion.sizes import FEW_FRAMES, is_picture, resampled, sides_of
-from repro_templates.models.families.lookup import families_of, library_name
+from repro_templates.models.context import FEW_FRAMES, StandInContext, is_picture, resampled, sides_of
+from repro_templates.models.families import families_of, library_name
 from repro_templates.models.patching import adjust_arguments, for_each_pipeline_class
 
 # More than the 8 recompiles at which Dynamo gives up.

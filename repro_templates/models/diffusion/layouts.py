@@ -10,19 +10,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from repro_templates.harness.request import Json
-from repro_templates.models.context import NoStandInError, StandInContext
-from repro_templates.models.diffusion.shrink import WIDTHS, full_config
-from repro_templates.models.diffusion.shrink_by_name import is_count
-from repro_templates.models.families.lookup import (
+from repro_templates.models.context import NoStandInError, StandInContext, hub_config
+from repro_templates.models.diffusion.shrink import WIDTHS, full_config, is_count
+from repro_templates.models.families import (
+    Part,
     family_of_pipeline,
     is_named,
     library_name,
     part_for,
     spelling,
 )
-from repro_templates.models.families.table import Part
 from repro_templates.models.live_code import LiveCode
-from repro_templates.models.paths import hub_config
 
 # For a signature that names a base class, or a list of them.
 USUAL = {"scheduler": "DDIMScheduler", "text_encoder": "LlamaModel"}

@@ -1,25 +1,32 @@
-"""Answers diffusers' loaders: pipelines, single models, schedulers and configs."""
+"""Answers diffusers' loaders: pipelines, single models, schedulers and configs.
+
+Ways to save a GPU's memory. Without one, offloading has the same hooks and the CPU on both sides.
+"""
 
 from __future__ import annotations
 
 import functools
 import importlib
+import importlib.util
 import inspect
 from pathlib import Path
 from typing import Any, Callable
 
+from repro_templates.harness.importing import when_imported
 from repro_templates.harness.request import Json
-from repro_templates.models import meta
+from repro_templates.models import language, meta
 from repro_templates.models.checkpoints import checkpoint, new_folder
-from repro_templates.models.context import NoStandInError, StandInContext, making
+from repro_templates.models.context import NoStandInError, StandInContext, hub_config, making
 from repro_templates.models.diffusion.layouts import Layout, class_of, layout_of
 from repro_templates.models.diffusion.shrink import full_config, shrink
-from repro_templates.models.families.lookup import part_for
-from repro_templates.models.families.table import Part
-from repro_templates.models.language import loaders
-from repro_templates.models.language.tokenizer import tokenizer_for
-from repro_templates.models.patching import fit_to_this_machine, replace_loader
-from repro_templates.models.paths import hub_config
+from repro_templates.models.families import Part, part_for
+from repro_templates.models.language import tokenizer_for
+from repro_templates.models.patching import (
+    adjust_arguments,
+    fit_to_this_machine,
+    for_each_pipeline_class,
+    replace_loader,
+)
 
 Load = Callable[..., Any]
 INDEX, SCHEDULER = "model_index.json", "scheduler_config.json"
@@ -137,8 +144,8 @@ def _provide(session: StandInContext, model: str, name: str, part: Part, folder:
     elif not hasattr(cls, "state_dict"):
         options[name] = cls(**part.config)
     elif not issubclass(cls, importlib.import_module("diffusers").ModelMixin):
-        config = loaders.tiny_config(session, cls, part.config, component=True)
-        (folder / name).symlink_to(loaders.tiny_checkpoint(cls, model, config))
+        config = language.tiny_config(session, cls, part.config, component=True)
+        (folder / name).symlink_to(language.tiny_checkpoint(cls, model, config))
     elif session.mode == "meta" and name != "vae":
         options[name] = _on_meta(session, cls, model, part.config, options)
         session.models.add(options[name])
@@ -153,3 +160,55 @@ def _describe(session: StandInContext, layout: Layout, model: str, options: Json
     )
     if "safety_checker" in inspect.signature(layout.pipeline).parameters and "safety_checker" not in options:
         session.note("The safety checker is left out.")
+
+
+METHODS = ("enable_model_cpu_offload", "enable_sequential_cpu_offload")
+XFORMERS_OWNERS = {
+    "diffusers.pipelines.pipeline_utils": "DiffusionPipeline",
+    "diffusers.models.modeling_utils": "ModelMixin",
+}
+NOTE = "Offloading has the CPU in place of the GPU, and no streams."
+
+
+def install_offloading(session: StandInContext) -> None:
+    def hook_pipeline(cls: Any) -> None:
+        for method in METHODS:
+            # The newest releases refuse to look for an accelerator in vain.
+            if hasattr(cls, method) and "device" in inspect.signature(getattr(cls, method)).parameters:
+                _without_a_gpu(session, cls, method, device="cpu")
+
+    def hook_accelerate(accelerate: Any) -> None:
+        # diffusers asks for cpu:0, which Dynamo takes for another device than cpu.
+        for function in ("cpu_offload", "cpu_offload_with_hook"):
+            _without_a_gpu(session, accelerate, function, execution_device="cpu")
+
+    def hook_groups(module: Any) -> None:
+        _without_a_gpu(session, module, "apply_group_offloading", use_stream=False, record_stream=False)
+
+    for_each_pipeline_class(hook_pipeline)
+    for module, owner in XFORMERS_OWNERS.items():
+        when_imported(module, functools.partial(_without_xformers, session, owner))
+    when_imported("accelerate", hook_accelerate)
+    when_imported("diffusers.hooks.group_offloading", hook_groups)
+
+
+def _without_xformers(session: StandInContext, owner: str, module: Any) -> None:
+    def enable(*args: Any, **kwargs: Any) -> None:
+        session.note("Attention is the library's default, as xformers is not installed.")
+
+    if not importlib.util.find_spec("xformers"):
+        getattr(module, owner).enable_xformers_memory_efficient_attention = enable
+
+
+def _without_a_gpu(session: StandInContext, owner: Any, function: str, **forced: Any) -> None:
+    adjust_arguments(owner, function, functools.partial(_force, session, forced))
+
+
+def _force(session: StandInContext, forced: Json, given: Json) -> None:
+    import torch
+
+    if not torch.cuda.is_available():
+        for name, value in forced.items():
+            if value or name in given:
+                given[name] = torch.device(value) if value == "cpu" else value
+        session.note(NOTE)

@@ -10,13 +10,11 @@ from functools import cache
 from typing import Any
 
 from repro_templates.harness.request import OWN_CODE
-from workers.follow_ups.cause.changes import Changes, Patch, Read
+from workers.follow_ups.cause.changes import Changes, Patch, Read, translation
 from workers.follow_ups.cause.definitions import SourceFile
 from workers.follow_ups.cause.ranking import LinesRun, Ranking, TracedStack
-from workers.follow_ups.cause.renames import translation
 from workers.follow_ups.cause.search import PatchResult, PatchSearch
-from workers.follow_ups.crossings import Crossing, failure_in
-from workers.follow_ups.overlays import with_sources
+from workers.follow_ups.overlays import Crossing, failure_in, with_sources
 from workers.schema.follow_up import (
     MOST_RULED_OUT,
     Cause,
@@ -29,9 +27,9 @@ from workers.search.executor import TrialExecutor, TrialResult
 from workers.search.resume import ResumedInvestigation
 from workers.verdict import gate
 from workers.verdict.failure import Failure
-from workers.verdict.failure_rate import FRESH_SEED
 from workers.verdict.own_result import UNCOMPILED
 from workers.verdict.patches import CONTROLS, Patched, PatchEvidence, compiles_as_much
+from workers.verdict.witness import FRESH_SEED
 
 TRIVIAL = """\
 import torch

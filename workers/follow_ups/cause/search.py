@@ -14,8 +14,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
 from workers.follow_ups.cause.changes import Patch
-from workers.follow_ups.cause.ranking import Candidate, Ranking
-from workers.follow_ups.cause.statements import by_statement, is_sound
+from workers.follow_ups.cause.ranking import Candidate, Ranking, by_statement, is_sound
 from workers.schema.observation import Error
 from workers.schema.triage import Outcome
 

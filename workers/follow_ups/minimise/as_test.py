@@ -7,9 +7,8 @@ from functools import partial
 
 import libcst as cst
 
-from workers.follow_ups.minimise.check import named
-from workers.follow_ups.minimise.drafts import rebuilt
-from workers.follow_ups.minimise.names import NameBindings
+from workers.follow_ups.minimise.drafts import NameBindings, rebuilt
+from workers.follow_ups.minimise.search import named
 from workers.schema.follow_up import TEST, MinimisedScript
 from workers.schema.kinds import COUNTERS, KINDS, Kind
 from workers.schema.observation import Observation

@@ -1,24 +1,80 @@
-"""Tries cuts until none is left or the time is up, then confirms the result round each boundary."""
+"""Tries cuts until none is left or the time is up, then confirms the result round each boundary.
+
+Whether a draft is still the verdict's bug, in one of the verdict's cells.
+"""
 
 import ast
+import hashlib
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 
 from repro_templates.harness.request import OWN_CODE
-from workers.follow_ups.crossings import crossings, failure_in
-from workers.follow_ups.minimise import constants, expression_cuts, modules, statement_cuts
-from workers.follow_ups.minimise.check import DraftCheck
-from workers.follow_ups.minimise.drafts import Draft, by_statement, count_lines, statement_at
-from workers.follow_ups.minimise.names import children, statements
-from workers.follow_ups.minimise.recording import Site, Values, record
-from workers.follow_ups.minimise.shortcuts import Shortcuts
+from workers.follow_ups.minimise import expression_cuts, shortcuts, statement_cuts
+from workers.follow_ups.minimise.drafts import (
+    Draft,
+    by_statement,
+    children,
+    count_lines,
+    statement_at,
+    statements,
+)
+from workers.follow_ups.minimise.shortcuts import Shortcuts, Site, Values, record
+from workers.follow_ups.overlays import crossings, failure_in
 from workers.schema.follow_up import DRAFT, MINIMAL, EmptyStepError, MinimisedScript
+from workers.schema.observation import Observation
 from workers.schema.triage import Cell
 from workers.search.resume import ResumedInvestigation
-from workers.verdict.failure_rate import FRESH_SEED
+from workers.search.trials import VariantTrials
+from workers.verdict.failure import Failure
+from workers.verdict.same_failure import is_unchanged
+from workers.verdict.witness import FRESH_SEED
+
+
+@dataclass(frozen=True)
+class DraftCheck:
+    cell: Cell
+    failure: Failure | None  # the original's there, by statement; None where it passes
+    original: Observation
+
+    def trials(self, draft: Draft, repro: ResumedInvestigation, name: str) -> VariantTrials:
+        # Parsed here, as the trials' threads judge: in Python 3.11 two parses at once can raise SystemError.
+        printed = draft.printed
+
+        def is_the_bug(seen: Failure) -> bool:
+            return self.failure is not None and is_unchanged(self.failure, draft.traced_back(seen, printed))
+
+        return named(draft.script, repro, name, is_the_bug)
+
+    def holds(self, trials: VariantTrials, seed: int | None = None) -> bool:
+        seen = trials.observe(self.cell, seed=seed)
+        outcome, _ = trials.judge.outcome(seen)
+        if not self.failure:
+            return outcome == "good"
+        is_sound = _ends_well_in_eager(seen) or not _ends_well_in_eager(self.original)
+        return outcome == "bad" and is_sound and self._plainness(seen) >= self._plainness(self.original)
+
+    def _plainness(self, seen: Observation) -> int:
+        """The harness sees a wrong result without the script's assertion or print. A person doesn't."""
+        if seen.compiled and seen.compiled.ended != "finished":
+            return 2
+        return int(seen.prints_differ and self.failure is not None and self.failure.kind == "wrong-result")
+
+
+def named(
+    script: str, repro: ResumedInvestigation, name: str, is_the_bug: Callable[[Failure], bool]
+) -> VariantTrials:
+    """The trials of another script. Its name is its key in the pool."""
+    digest = hashlib.sha256(script.encode()).hexdigest()[:10]
+    form = replace(repro.trials.form, script=script, name=f"{name} {digest}, {count_lines(script)} lines")
+    return replace(repro.trials, form=form, judge=replace(repro.trials.judge, is_the_bug=is_the_bug))
+
+
+def _ends_well_in_eager(seen: Observation) -> bool:
+    return seen.eager is not None and seen.eager.ended == "finished"
+
 
 KEPT_PRINTS = 3
 Cuts = Callable[[Draft], Iterator[Draft]]
@@ -136,7 +192,7 @@ class _Minimiser:
 
     def _passes(self) -> Iterator[Cuts]:
         slices = partial(statement_cuts.slices, lines=self._lines)
-        yield from (slices, statement_cuts.unwrappings, constants.inlinings, slices)
+        yield from (slices, statement_cuts.unwrappings, expression_cuts.inlinings, slices)
         yield self._shortcuts.cuts
         tree = self._accepted[-1].tree
         size = max(len(children(node)) for node in [tree, *statements(tree)])
@@ -144,7 +200,7 @@ class _Minimiser:
             size //= 2
             yield from (partial(statement_cuts.deletions, size=size), statement_cuts.leftovers)
         yield from (expression_cuts.shorter_lists, expression_cuts.bypasses, expression_cuts.smaller_sizes)
-        yield modules.forwards
+        yield shortcuts.forwards
 
     def _go_through(self, cuts: Cuts) -> None:
         """After a cut that holds, it goes on from the same place in the new draft."""

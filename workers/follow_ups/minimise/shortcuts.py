@@ -1,13 +1,109 @@
-"""The ways to reach the failure directly, with recorded values in place of the code that makes them."""
+"""The ways to reach the failure directly, with recorded values in place of the code that makes them.
+
+Has a draft's eager run record the values at some of its calls, loops and functions.
+
+Turns a module that is made once into a function, with its layers as globals.
+"""
 
 import ast
+import copy
+import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from repro_templates.harness.literals import RECORDED_VALUES, ValueRecorder
 from workers.follow_ups.minimise import statement_cuts
-from workers.follow_ups.minimise.drafts import Draft
-from workers.follow_ups.minimise.names import Scope, own_nodes, statements
-from workers.follow_ups.minimise.recording import Site, Values, parameters_of
+from workers.follow_ups.minimise.drafts import Draft, Scope, own_nodes, rebuilt, statements
+from workers.script.editing import PARSE_ERRORS
+
+log = logging.getLogger(__name__)
+
+RECORDER = "_recorded_values"
+PROBE = f"""\
+from {ValueRecorder.__module__} import {ValueRecorder.__name__}
+{RECORDER} = {ValueRecorder.__name__}({{turn}})
+try:
+    pass
+finally:
+    print({RECORDER}.report())
+"""
+Site = ast.Call | ast.For | ast.FunctionDef
+
+
+class _Texts(BaseModel):
+    args: list[str | None]
+    keywords: dict[str, str | None]
+
+
+REPORT = TypeAdapter(dict[int, list[_Texts]])
+
+
+@dataclass(frozen=True)
+class Values:
+    """The arguments of one call, or a loop's variables in one turn. One with no literal is None."""
+
+    args: list[ast.expr | None]
+    kwargs: dict[str, ast.expr | None]
+
+
+def record(
+    draft: Draft, sites: Sequence[Site], failing_turn: int, run_in_eager: Callable[[str], str]
+) -> dict[Site, list[Values]]:
+    """Return a few sets of values for each site that ran, the likeliest to fail first."""
+    output = run_in_eager(_probe(draft, sites, failing_turn)) if sites else ""
+    try:
+        report = REPORT.validate_json(output.rpartition(RECORDED_VALUES)[2].partition("\n")[0])
+    except ValidationError:
+        log.info("A draft's values were not recorded, so its calls and loops stay")
+        return {}
+    return {site: list(map(_parsed, report.get(number, []))) for number, site in enumerate(sites)}
+
+
+def parameters_of(function: ast.FunctionDef) -> list[str]:
+    """Return the positional ones, without `self`."""
+    names = [each.arg for each in [*function.args.posonlyargs, *function.args.args]]
+    return names[1:] if names[:1] == ["self"] else names
+
+
+def _probe(draft: Draft, sites: Sequence[Site], failing_turn: int) -> str:
+    swaps: dict[ast.AST, ast.AST | list[ast.stmt] | None] = {
+        node: None
+        for node in draft.tree.body
+        if isinstance(node, ast.ImportFrom) and node.module == "__future__"
+    }
+    for number, site in enumerate(sites):
+        if isinstance(site, ast.Call):
+            noting = ast.Attribute(ast.Name(RECORDER), "noting")
+            swaps[site.func] = ast.Call(noting, [ast.Constant(number), copy.copy(site.func)], [])
+            continue
+        if isinstance(site, ast.For):
+            names = [node.id for node in ast.walk(site.target) if isinstance(node, ast.Name)]
+            arguments = [f"{name}={name}" for name in dict.fromkeys(names)]
+        else:
+            arguments = [*parameters_of(site), *(f"{each.arg}={each.arg}" for each in site.args.kwonlyargs)]
+        note = ast.parse(f"{RECORDER}.note({', '.join([str(number), *arguments])})").body
+        swaps[site.body[0]] = [*note, copy.copy(site.body[0])]
+    probe = ast.parse(PROBE.format(turn=failing_turn))
+    guarded = probe.body[-1]
+    assert isinstance(guarded, ast.Try)
+    guarded.body += draft.swapped(swaps).tree.body
+    return ast.unparse(probe)
+
+
+def _parsed(texts: _Texts) -> Values:
+    kwargs = {name: _expression(text) for name, text in texts.keywords.items() if name.isidentifier()}
+    return Values(list(map(_expression, texts.args)), kwargs)
+
+
+def _expression(text: str | None) -> ast.expr | None:
+    """The text is the sandbox's. Like the script that it joins, it is only ever run there."""
+    try:
+        return ast.parse(text, mode="eval").body if text else None
+    except PARSE_ERRORS:
+        return None
+
 
 Record = Callable[[Draft, Sequence[Site]], dict[Site, list[Values]]]
 
@@ -146,3 +242,49 @@ def _may_be_compiled(node: ast.Call, draft: Draft) -> bool:
     binders = [binder for symbol in symbols for binder in draft.names.binders[symbol]]
     is_bound_here = any(not isinstance(binder, statement_cuts.Import) for binder in binders)
     return is_bound_here or isinstance(root, ast.Call)
+
+
+def forwards(draft: Draft) -> Iterator[Draft]:
+    """Yield the draft with a class's `forward` in place of the class, and of its one instance."""
+    for module in (node for node in draft.tree.body if isinstance(node, ast.ClassDef)):
+        methods = {node.name: node for node in module.body if isinstance(node, ast.FunctionDef)}
+        made = calls_of(module.name, draft)
+        if len(made) == 1 and "forward" in methods and methods.keys() <= {"__init__", "forward"}:
+            yield _as_a_function(draft, module, methods, made[0])
+
+
+def _as_a_function(
+    draft: Draft, module: ast.ClassDef, methods: dict[str, ast.FunctionDef], made: ast.Call
+) -> Draft:
+    taken = {node.id for node in ast.walk(draft.tree) if isinstance(node, ast.Name)}
+    taken |= {node.arg for node in ast.walk(draft.tree) if isinstance(node, ast.arg)}
+
+    def free(name: str) -> str:
+        return free(f"{name}_") if name in taken else name
+
+    as_globals: dict[ast.AST, ast.AST] = {
+        node: ast.Name(free(node.attr), node.ctx)
+        for node in ast.walk(module)
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"
+    }
+    function = rebuilt(methods["forward"], as_globals)
+    function.name = free("forward")
+    function.args.args = function.args.args[1:]
+    setup: list[ast.stmt] = []
+    if initialiser := methods.get("__init__"):
+        body = rebuilt(initialiser, as_globals | _arguments_written_in(initialiser, made)).body
+        setup = [node for node in body if not ast.unparse(node).startswith(("super(", "pass"))]
+    return draft.swapped({module: [*setup, function], made: ast.Name(function.name, ast.Load())})
+
+
+def _arguments_written_in(initialiser: ast.FunctionDef, made: ast.Call) -> dict[ast.AST, ast.AST]:
+    """Return, for each use of a parameter, the expression that it was given or that is its default."""
+    names = parameters_of(initialiser)
+    given: dict[str | None, ast.expr] = dict(zip(names[::-1], initialiser.args.defaults[::-1], strict=False))
+    given |= zip(names, made.args, strict=False)
+    given |= {keyword.arg: keyword.value for keyword in made.keywords}
+    return {
+        node: copy.deepcopy(given[node.id])
+        for node in ast.walk(initialiser)
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in given
+    }

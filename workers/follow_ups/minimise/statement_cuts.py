@@ -4,8 +4,7 @@ import ast
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from workers.follow_ups.minimise.drafts import Draft, Swaps
-from workers.follow_ups.minimise.names import Symbol, children, statements
+from workers.follow_ups.minimise.drafts import Draft, Swaps, Symbol, children, statements
 
 Import = ast.Import | ast.ImportFrom
 Declaration = Import | ast.FunctionDef | ast.ClassDef

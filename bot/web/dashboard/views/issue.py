@@ -11,14 +11,14 @@ from bot.repository_config import RepositoryConfig
 from bot.store.comment_context import load_comment_context
 from bot.store.issues import find_issue
 from bot.store.jobs import latest_job, trials_of
+from bot.store.overview import waits_in
 from bot.store.tables import ChangeRow, CheckRow, IssueRow, JobRow, JobState
-from bot.store.waits import waits_in
 from bot.web.dashboard.views.sweeps import Change, changes
 from bot.web.dashboard.views.viewer import Viewer
 from bot.writing.comment_context import CommentContext, TextState
-from bot.writing.grids import Grid, grids_so_far
+from bot.writing.history import Grid, grids_so_far
 from bot.writing.issue_page import IssuePage, issue_page_of
-from bot.writing.waits import Wait
+from bot.writing.reasons import Wait
 from workers.schema.follow_up import DRAFT
 
 MOST_TRANSFERS = 5

@@ -13,7 +13,7 @@ from sqlalchemy import Text, cast, func, select
 from bot.store.tables import IssueRow, JobRow, JobState, SummaryRow
 from bot.web.dashboard.views.search import Paged, Search, ShownStatus, find
 from bot.web.dashboard.views.viewer import Viewer
-from bot.writing.grids import MOST_UNRELEASED, in_order, torch_first
+from bot.writing.history import MOST_UNRELEASED, in_order, torch_first
 from bot.writing.releases import is_released
 from workers.schema.channels import channel_of
 from workers.schema.kinds import Kind

@@ -1,10 +1,10 @@
 """All that the pages may show without the operator's token. A field is private until it is listed here."""
 
-from bot.policy.removal import MEASUREMENT, AllowList
-from bot.web.dashboard.views import issue, issues, monitoring, runners, stats, sweeps
-from bot.writing.grids import Grid, GridCell, GridRow
+from bot.policy.text import MEASUREMENT, AllowList
+from bot.web.dashboard.views import issue, issues, runners, stats, sweeps
+from bot.writing.history import Grid, GridCell, GridRow
+from bot.writing.reasons import Wait
 from bot.writing.upstream import UpstreamDraft
-from bot.writing.waits import Wait
 from workers.schema import follow_up as follow_ups
 from workers.schema import observation, triage
 
@@ -31,8 +31,8 @@ PUBLIC: AllowList = {
     runners.RunnerView: "name device seen_at is_busy",
     runners.QueuedJob: "repository number title state device asked_by since runner step wait is_over_quota",
     Wait: "repository number work why device queued_at",
-    monitoring.Workload: WORKLOAD,
-    monitoring.Totals: f"{WORKLOAD} failures verdicts states",
+    runners.Workload: WORKLOAD,
+    runners.Totals: f"{WORKLOAD} failures verdicts states",
     sweeps.Sweeps: "page has_next sweeps",
     sweeps.Sweep: """id nightly is_running started_at finished_at repros checked trials versions change_count
         back_count changes""",

@@ -1,4 +1,7 @@
-"""The live runners, and the jobs that run or wait."""
+"""The live runners, and the jobs that run or wait.
+
+The figures of `/healthz` and `/metrics`, counted over what the viewer may see.
+"""
 
 from collections import Counter
 from datetime import datetime
@@ -6,14 +9,21 @@ from datetime import datetime
 from pydantic import BaseModel
 from sqlalchemy import exists, func, select, union
 
+from bot.store.columns import now
+from bot.store.leases import Priority
 from bot.store.marks import is_paused
-from bot.store.pull_request_tables import PullCheckRow
-from bot.store.queue import Priority
-from bot.store.runners import live_runners
-from bot.store.tables import CheckRow, DeliveryRow, IssueRow, JobRow, JobState
-from bot.store.waits import is_control_alive, waits_in
+from bot.store.overview import (
+    count_states,
+    count_verdicts,
+    failures,
+    is_control_alive,
+    issue_failures,
+    waits_in,
+)
+from bot.store.runners import live_runners, runner_failures
+from bot.store.tables import CheckRow, DeliveryRow, IssueRow, JobRow, JobState, PullCheckRow
 from bot.web.dashboard.views.viewer import Viewer
-from bot.writing.waits import OVER_QUOTA, Wait, Why, count_by_reason, wait_totals
+from bot.writing.reasons import OVER_QUOTA, Wait, Why, count_by_reason, wait_totals
 from workers.schema.triage import Device
 
 MOST_JOBS = 50
@@ -135,3 +145,52 @@ def _jobs(viewer: Viewer, state: JobState, names: dict[tuple[str, str], str]) ->
         )
         for row in rows
     ]
+
+
+class Workload(BaseModel):
+    queued_jobs: dict[Device, int]  # by the device whose runners they wait for
+    longest_wait_seconds: float
+    waiting: dict[Why, int]
+    waits: list[Wait]  # the first of them
+
+
+class Totals(Workload):
+    failures: int
+    verdicts: dict[str, int]
+    states: dict[str, dict[str, int]]  # by table
+
+
+def workload(viewer: Viewer) -> Workload:
+    waits, moment = waits_in(viewer.session, viewer.settings, viewer.scope), now()
+    queued = [wait for wait in waits if wait.is_queued_job]
+    oldest = min((wait.queued_at or moment for wait in queued), default=moment)
+    return Workload(
+        queued_jobs=Counter(wait.device or "cpu" for wait in queued),
+        longest_wait_seconds=(moment - oldest).total_seconds(),
+        waiting=count_by_reason(waits),
+        waits=waits[:MOST_JOBS],
+    )
+
+
+def totals(viewer: Viewer) -> Totals:
+    session = viewer.session
+    # The operator is also told of events that are about no issue, and of issues that are gone.
+    deliveries, issues, jobs = [], [], []
+    if viewer.is_operator:
+        failed = failures(session)
+    else:
+        seen = select(IssueRow.id).where(viewer.issues).correlate(None)
+        deliveries.append(DeliveryRow.issue_id.in_(seen))
+        issues.append(viewer.issues)
+        jobs.append(JobRow.issue_id.in_(seen))
+        failed = [*issue_failures(session, viewer.issues), *runner_failures(session)]
+    return Totals(
+        **dict(workload(viewer)),
+        failures=len(failed),
+        verdicts=count_verdicts(session, *jobs),
+        states={
+            "deliveries": count_states(session, DeliveryRow, *deliveries),
+            "issues": count_states(session, IssueRow, *issues),
+            "jobs": count_states(session, JobRow, *jobs),
+        },
+    )

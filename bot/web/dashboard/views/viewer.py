@@ -10,10 +10,9 @@ from sqlalchemy.orm import QueryableAttribute, Session
 from bot.settings import ServerSettings
 from bot.store.deliveries import awaits_an_edit
 from bot.store.issues import is_withheld
-from bot.store.pull_request_tables import PullRequestRow
+from bot.store.overview import WaitScope
 from bot.store.repositories import is_public
-from bot.store.tables import IssueRow, RepositoryRow, SummaryRow
-from bot.store.waits import WaitScope
+from bot.store.tables import IssueRow, PullRequestRow, RepositoryRow, SummaryRow
 
 
 @cache

@@ -1,0 +1,153 @@
+"""Tells which family a model belongs to: by its id, else by the rest of the script.
+
+Loads families.json: the options of well-known models, for when the hub gives no config.
+
+A family has the fields of `Family`, or is `like` another and gives what differs. A model's id is tried
+against the families in order, so a variant comes before its plain form.
+
+A part names its `class`, or is `like` one of the shared parts. Its other keys are the real model's options,
+where they differ from the class's defaults and outlive shrinking. In a variant, a part with neither key
+changes the options of the inherited part, and null removes it.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Sequence
+
+from repro_templates.harness.request import Json
+from repro_templates.models.live_code import LiveCode
+
+TABLE = json.loads(Path(__file__).with_name("families.json").read_bytes())
+
+
+@dataclass(frozen=True)
+class Part:
+    """A component of a pipeline."""
+
+    classes: str  # with spaces between: the first that the release has is used
+    config: Json
+
+
+@dataclass(frozen=True)
+class Family:
+    """Diffusion models that share a pipeline and its components' options."""
+
+    ids: str  # a pattern, sought among the words of the model's name
+    pipeline: str
+    parts: dict[str, Part]
+    prefix: str  # of the names of all its pipelines
+    size: Sequence[int] = (1024, 1024)  # the default height and width
+    multiple: int = 16  # of which height and width must be
+    options: Json = field(default_factory=dict)  # of the pipeline
+
+
+def _load_family(name: str) -> Family:
+    entry = dict(TABLE["families"][name])
+    inherited = vars(_load_family(entry.pop("like"))) if "like" in entry else {}
+    parts = dict(inherited.get("parts", {}))
+    for component, change in entry.get("parts", {}).items():
+        if change is None:
+            del parts[component]
+        else:
+            parts[component] = _load_part(change, parts.get(component))
+    return Family(**{**inherited, **entry, "parts": parts})
+
+
+def _load_part(entry: Json, inherited: Part | None) -> Part:
+    config = dict(entry)
+    if "like" in config:
+        config = {**TABLE["shared_parts"][config.pop("like")], **config}
+    if inherited and "class" not in config:
+        return Part(inherited.classes, {**inherited.config, **config})
+    return Part(config.pop("class"), config)
+
+
+FAMILIES = {name: _load_family(name) for name in TABLE["families"]}
+# By a pattern of their names: those whose id doesn't tell their type, or that differ from its defaults.
+LANGUAGE_MODELS: dict[str, Json] = TABLE["language_models"]
+
+
+SCRIPT = ("__main__", "__mp_main__")
+# Of an id, an address, or a path in somebody's home.
+OWNER = re.compile(r"^(https?://[^/]+/|/home/|/Users/)?[^/]*/")
+# Anywhere but inside a word. A capital begins one: SDXL|Turbo, juggernaut|XL.
+EDGE = r"(?-i:(?<![A-Za-z])|(?![A-Za-z])|(?<=[a-z])(?=[A-Z])|(?=[A-Z][a-z]))"
+ID = re.compile(r"[\w.-]+/[\w.-]+(?<!\.png|\.jpg|\.gif|\.mp4)")
+
+
+def is_named(pattern: str, model: str) -> bool:
+    """Whether the pattern matches whole words of the model's name, without its owner's."""
+    words = pattern.replace(".*", f"{EDGE}.*{EDGE}")
+    return bool(re.search(f"{EDGE}(?:{words}){EDGE}", OWNER.sub("", model), re.IGNORECASE))
+
+
+def spelling(name: str) -> str:
+    """A pattern for the name, however it is hyphenated."""
+    return "[-_.]?".join(re.findall("[a-z0-9]", name.lower()))
+
+
+def library_name(cls: Any) -> str:
+    """Of the class, or of the library's that the script has derived it from."""
+    return str(next(base.__name__ for base in cls.__mro__ if base.__module__ not in SCRIPT))
+
+
+def families_of(pipeline: Any) -> list[Family]:
+    """Those with the longest prefix that fits the class, or the library's class that it derives from."""
+    name = library_name(pipeline)
+    # Flux2 and LTX2 are other models than Flux and LTX.
+    fitting = [
+        family
+        for family in FAMILIES.values()
+        if re.match(rf"{family.prefix}\D", name) or family.pipeline == name
+    ]
+    longest = max((len(family.prefix) for family in fitting), default=0)
+    return [family for family in fitting if len(family.prefix) == longest]
+
+
+def family_of_pipeline(pipeline: Any, model: str) -> Family | None:
+    if pipeline is None:
+        return _by_id(list(FAMILIES.values()), model)
+    candidates = families_of(pipeline)
+    named = [
+        candidate
+        for candidate in candidates
+        if candidate.pipeline == library_name(pipeline) and "Inpaint" not in candidate.pipeline
+    ]
+    # A family's plain form comes after its variants.
+    plain = [family for family in named if "Img2Img" not in family.pipeline] or candidates
+    return _by_id(candidates, model) or next(reversed(plain), None)
+
+
+def part_for(class_name: str | None, model: str, subfolder: str, script: LiveCode) -> Part | None:
+    """Without a class, the subfolder alone names the part."""
+
+    def find(family: Family) -> Part | None:
+        fitting = {
+            name: part
+            for name, part in family.parts.items()
+            if (class_name in part.classes.split() if class_name else name == subfolder)
+        }
+        return fitting.get(subfolder) or next(iter(fitting.values()), None)
+
+    candidates = [family for family in FAMILIES.values() if find(family)]
+    family = _by_id(candidates, model) or _by_script(candidates, script)
+    if not family and class_name and candidates:
+        family = candidates[-1]
+    return find(family) if family else None
+
+
+def _by_id(candidates: Sequence[Family], model: str) -> Family | None:
+    return next((candidate for candidate in candidates if is_named(candidate.ids, model)), None)
+
+
+def _by_script(candidates: Sequence[Family], script: LiveCode) -> Family | None:
+    ids = list(filter(ID.fullmatch, script.strings))
+    for family in candidates:
+        if any(_by_id([family], model) for model in ids):
+            return family
+    named = [candidate for candidate in candidates if script.uses(rf"\.{candidate.prefix}\w*Pipeline")]
+    return max(reversed(named), key=lambda family: len(family.prefix), default=None)

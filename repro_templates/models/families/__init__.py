@@ -1,1 +1,0 @@
-"""The families of diffusion models, for when the hub gives no config."""

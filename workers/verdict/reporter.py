@@ -1,0 +1,115 @@
+"""What one trial must show before its failure is put down to the reporter.
+
+What a passing run must show before it clears a report. That takes more than a `good` outcome.
+"""
+
+from workers.schema.kinds import EXPECTED_RECOMPILES
+from workers.schema.observation import BrokenContract, Error, Observation, Run
+from workers.schema.reasons import Reason
+from workers.schema.triage import Cell, Job, ReportedFailure
+from workers.verdict import own_result
+from workers.verdict.failure import NUMERIC_CHECK, Failure
+from workers.verdict.judge import Judge, compiles_unrecorded, error_in_eager
+from workers.verdict.same_failure import is_another_error, message_contains
+from workers.verdict.tie import is_the_reported_error
+
+
+def own_mistake(
+    observation: Observation, reported: ReportedFailure | None, bug: Failure | None = None
+) -> Error | None:
+    """Return the script's error without torch.compile, if that is what the reporter ran into.
+
+    `bug` is a failure of a compiled call that eager got through.
+    """
+    plain = error_in_eager(observation)
+    compiled = observation.compiled.error if observation.compiled else None
+    if not plain or not compiled:
+        return None
+    if bug:
+        # The compiler traces the backward pass early, and so meets an error that eager meets later.
+        early = bug.error and bug.kind == "error" and plain.message
+        return plain if early and message_contains(compiled.message, plain.message) else None
+    if plain.script_line != compiled.script_line or is_another_error(plain, compiled):
+        return None
+    if plain.type == "AssertionError" and compiled.call is None:
+        # Any assertion but one on numbers may need the compiler in order to hold.
+        complained = reported and (reported.kind == "wrong-result" or reported.type == "AssertionError")
+        same = plain.user_line == compiled.user_line and NUMERIC_CHECK.search(plain.traceback)
+        return plain if complained and same else None
+    if reported is None:
+        return plain if compiled.call is not None else None
+    named = reported.kind == "error" and (reported.type or reported.message)
+    return plain if named and any(is_the_reported_error(e, reported) for e in (plain, compiled)) else None
+
+
+def broken_contract(observation: Observation, failure: Failure | None) -> BrokenContract | None:
+    """Return the contract that a custom op of the script breaks, if the failure may follow from that."""
+    contract = observation.broken_contract
+    if not (contract and failure and failure.kind in ("error", "wrong-result", "crash")):
+        return None
+    if failure.kind == "error" and failure.error and failure.error.stage == "dynamo":
+        # Dynamo only calls the op's fake kernel, whose result may upset a later op.
+        is_named = contract.operator.replace("::", ".") in failure.error.message.replace("::", ".")
+        return contract if is_named or "TorchRuntimeError" in failure.error.chain else None
+    return contract  # the later layers rely on all that the op declares
+
+
+# These miss a failure of one run in three, and one of one in twenty, once in a hundred times.
+SEEDS, SEEDS_IF_INTERMITTENT = 12, 90
+# A slow script is spared some seeds, but is not cleared with fewer passes than these.
+FEWEST_PASSES, FEWEST_PASSES_IF_INTERMITTENT = 2, 20
+
+
+def doubt_about(observation: Observation, judge: Judge) -> Reason | None:
+    """Return why this run doesn't show that the reported failure is absent."""
+    outcome, why = judge.outcome(observation)
+    if outcome != "good":
+        return why
+    if observation.test:
+        return None if own_result.compiles(observation.compiled) else Reason("never-called")
+    eager, compiled = (
+        observation.eager or Run(ended="finished"),
+        observation.compiled or Run(ended="finished"),
+    )
+    if compiles_unrecorded(observation):
+        return Reason("unrecorded")
+    if "missing package" in eager.asked:
+        return Reason("passes-lacking-package")
+    if "templates" in compiled.skipped_for_gpu:
+        return Reason("gpu-skips-templates")
+    if "skip" in eager.asked:
+        return Reason("test-skipped")
+    if compiled.traces == compiled.calls > 0 and judge.looking_for not in ("error", "crash", "hang"):
+        return Reason("incomparable")  # it traces, and never calls the result
+    if judge.looking_for == "recompile" and compiled.graphs > 1 + EXPECTED_RECOMPILES:
+        return Reason("many-graphs", str(compiled.graphs))
+    if judge.looking_for not in (None, "wrong-result") or observation.prints_show_rounding:
+        return None
+    return _unexplained_difference(observation)
+
+
+def _unexplained_difference(observation: Observation) -> Reason | None:
+    if observation.side_effects and not observation.check:
+        return Reason("side-effect")
+    # Prints that differ beside rounding are most often timings.
+    if observation.prints_differ and observation.comparison and observation.comparison.result == "identical":
+        return Reason("prints-differ")
+    return None
+
+
+def is_their_platform(job: Job, cell: Cell) -> bool:
+    """An error or a crash may depend on the system or on Python, so a pass needs both to match."""
+    if not (
+        job.failure and (job.failure.kind == "crash" or (job.failure.kind == "error" and job.failure.type))
+    ):
+        return True
+    python, system = job.environment.python or cell.python, (job.environment.os or "").lower()
+    is_linux = not any(name in system for name in ("windows", "macos", "darwin"))
+    return is_linux and python.split(".")[:2] == cell.python.split(".")
+
+
+def reported_lines(job: Job, script: str) -> set[int]:
+    """Return the numbers of the script's lines that are the traceback's failing line."""
+    reported = (job.failure.line or "").strip() if job.failure else ""
+    lines = enumerate(script.split("\n"), start=1)
+    return {number for number, line in lines if reported and line.strip() == reported}
