@@ -1,1 +1,1 @@
-"""What text is run, and how it differs from the issue's script."""
+"""Decides what script is run, and records how it differs from the issue's script."""

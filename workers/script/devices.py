@@ -1,4 +1,4 @@
-"""Moves a GPU script to the CPU, for a runner that has no GPU. Many such bugs show there too."""
+"""Rewrites a GPU script for a runner that has no GPU, because many such bugs also show on a CPU."""
 
 import ast
 import logging
@@ -11,21 +11,37 @@ import libcst as cst
 from repro_templates.models.live_code import LiveCode
 from workers.schema.observation import Run
 from workers.schema.triage import ReportedFailure
-from workers.script.editing import PARSE_ERRORS, Position, dotted, edit_script, replace_expression
+from workers.script.editing import (
+    PARSE_ERRORS,
+    Position,
+    dotted,
+    edit_script,
+    first_line,
+    insert_lines,
+    replace_expression,
+)
 from workers.script.substitutes import missing_package
 
 log = logging.getLogger(__name__)
 
+# A CUDA device: `cuda`, `cuda:1`.
 CUDA_DEVICE = re.compile(r"cuda(:\d+)?")
+# Another vendor's device: `mps`, `xpu:0`.
 OTHER_DEVICE = re.compile(r"(mps|xpu|hpu|npu)(:\d+)?")
+# A function that only manages the GPU: `torch.cuda.synchronize`.
 HOUSEKEEPING = re.compile(
     r"torch\.cuda\.(synchronize|empty_cache|set_device|ipc_collect|reset_(peak|max)_memory_\w+)"
 )
+# A function that reads the GPU's memory use: `torch.cuda.max_memory_allocated`.
 MEMORY_QUERY = re.compile(r"torch\.cuda\.(max_)?memory_(allocated|reserved)")
+# A CUDA stream, graph or device guard: `torch.cuda.Stream`, `torch.cuda.graph`.
 STREAMS = re.compile(r"torch\.cuda\.(Stream|(current_|default_|set_)?stream|CUDAGraph|graph|device)")
 MOCK = '__import__("unittest.mock").mock.MagicMock'
+# A string that asks for a GPU: `"cuda:0"`, `"nccl"`, `"triton.cudagraphs"`.
 GPU_STRING = re.compile(r"(cuda|mps|xpu|hpu|npu)(:\S*)?|nccl|triton(\.\w+)*")
+# A name that needs a GPU: `torch.cuda.Event`, `triton`. `torch.cuda.is_available` needs none.
 GPU_NAME = re.compile(r"torch\.cuda\.(?!manual_seed|is_available)|\btriton\b")
+# An error about a missing device: "Torch not compiled with CUDA enabled".
 NO_SUCH_DEVICE = re.compile(
     r"\b(CUDA|NVIDIA|MPS|XPU|NCCL|GPUs?)\b|\b(cuda|mps|xpu|hpu) device|'torch\.hpu'|string: npu"
 )
@@ -33,11 +49,12 @@ FAKE_MODE = (
     "from torch._subclasses.fake_tensor import FakeTensorMode",
     "FakeTensorMode(allow_non_fake_inputs=True).__enter__()",
 )
+# A word in a reported error that points to a GPU: "CUBLAS_STATUS_NOT_SUPPORTED".
 GPU_FAILURE = re.compile(r"cuda|triton|cublas|cudnn|nccl|\bptx|\bgpu|\bhip\b", re.IGNORECASE)
 
 
 class DeviceChange(StrEnum):
-    """In the order in which the comment lists them."""
+    """A change that moves a script to the CPU. The issue comment lists changes in this order."""
 
     DEVICE_NAME = 'changed the device "cuda" to "cpu"'
     OTHER_DEVICE = 'changed another vendor\'s device to "cpu"'
@@ -56,8 +73,8 @@ class DeviceChange(StrEnum):
     PRECISION = "changed float16 to bfloat16"
 
 
-# The calls that become a value.
-STAND_INS = (
+# Calls that are replaced by a value: the function's name, the value, and the change to report.
+CALL_REPLACEMENTS = (
     (HOUSEKEEPING, "None", DeviceChange.HOUSEKEEPING),
     (MEMORY_QUERY, "0", DeviceChange.MEMORY),
     (re.compile(r"torch\.cuda\.(current_device|get_device_name)"), '"cpu"', DeviceChange.DEVICE_NAME),
@@ -65,11 +82,13 @@ STAND_INS = (
     (re.compile(r"torch\.cuda\.Event"), f"{MOCK}(elapsed_time=lambda end: 1.0)", DeviceChange.EVENTS),
     (STREAMS, f"{MOCK}()", DeviceChange.STREAMS),
 )
+# The usual names of a variable that holds the index of a GPU.
+GPU_INDEX_NAMES = ("rank", "local_rank", "device_id", "gpu_id")
 Replacement = tuple[cst.CSTNode, DeviceChange] | None
 
 
 def wants_gpu(script: str) -> bool:
-    """Whether code that can run names a GPU. Only a run tells whether it needs one."""
+    """Return whether the script's reachable code names a GPU. Only a run shows whether it needs one."""
     try:
         live = LiveCode(script).nodes
     except PARSE_ERRORS as error:
@@ -86,37 +105,42 @@ def wants_gpu(script: str) -> bool:
 
 
 def missed_a_gpu(run: Run) -> bool:
-    """Whether an eager run on a CPU asked for a GPU."""
-    complaint = run.error.message if run.error else ""
-    return run.used_gpu or missing_package(run) == "triton" or bool(NO_SUCH_DEVICE.search(complaint))
+    """Return whether an eager run on a CPU tried to use a GPU or Triton."""
+    message = run.error.message if run.error else ""
+    return run.used_gpu or missing_package(run) == "triton" or bool(NO_SUCH_DEVICE.search(message))
 
 
-def is_a_gpus(failure: ReportedFailure | None) -> bool:
+def mentions_gpu(failure: ReportedFailure | None) -> bool:
+    """Return whether the reported error names CUDA, Triton or another GPU library."""
     return bool(failure and GPU_FAILURE.search(f"{failure.type} {failure.message}"))
 
 
 def move_to_cpu(script: str) -> tuple[str, list[str]]:
-    """Return the moved script, and each change made to it."""
-    return _changed(script, lambda node: _call_on_cpu(node) or _value_on_cpu(node) or _argument_on_cpu(node))
+    """Return the script rewritten for the CPU, and a description of each change."""
+    return _apply_replacements(
+        script, lambda node: _call_on_cpu(node) or _value_on_cpu(node) or _argument_on_cpu(node)
+    )
 
 
 def to_bfloat16(script: str) -> tuple[str, list[str]]:
-    """Replace float16: a CPU lacks many kernels for it, and libraries skip their mixed precision there."""
-    return _changed(script, _in_bfloat16)
+    """Return the script with bfloat16 in place of float16, and a description of the change.
+
+    A CPU lacks many float16 kernels, and libraries skip float16 mixed precision there.
+    """
+    return _apply_replacements(script, _in_bfloat16)
 
 
 def with_fake_tensors(script: str) -> str:
-    """From its first statement that is no import, all tensors are fake, and so may be on any device."""
+    """Enter FakeTensorMode after the script's leading imports, so that CUDA tensors need no GPU."""
     statements = ast.parse(script).body
     first = next(
         (node for node in statements if not isinstance(node, ast.Import | ast.ImportFrom)), statements[-1]
     )
-    line = min(part.lineno for part in [first, *getattr(first, "decorator_list", ())]) - 1
-    lines = script.split("\n")
-    return "\n".join([*lines[:line], *FAKE_MODE, *lines[line:]])
+    return insert_lines(script, first_line(first), *FAKE_MODE)
 
 
-def _changed(script: str, replace: Callable[[cst.CSTNode], Replacement]) -> tuple[str, list[str]]:
+def _apply_replacements(script: str, replace: Callable[[cst.CSTNode], Replacement]) -> tuple[str, list[str]]:
+    """Apply `replace` to every node. Return the new script, and a description of each change."""
     made: set[DeviceChange] = set()
 
     def edit(node: cst.CSTNode, _: Position) -> cst.CSTNode:
@@ -126,7 +150,9 @@ def _changed(script: str, replace: Callable[[cst.CSTNode], Replacement]) -> tupl
         return node
 
     edited = edit_script(script, edit)
-    return edited, [change.value for change in DeviceChange if change in made and edited != script]
+    if edited == script:
+        return script, []
+    return edited, [change.value for change in DeviceChange if change in made]
 
 
 def _names_a_gpu(node: ast.AST) -> bool:
@@ -157,6 +183,7 @@ def _names_a_gpu(node: ast.AST) -> bool:
 
 
 def _call_on_cpu(node: cst.CSTNode) -> Replacement:
+    """Return the CPU version of a call such as `x.cuda()`, or None if it needs no change."""
     match node:
         case cst.Call(
             func=cst.Attribute(attr=cst.Name("cuda")) as method,
@@ -166,35 +193,27 @@ def _call_on_cpu(node: cst.CSTNode) -> Replacement:
             return replace_expression(node, moved), DeviceChange.METHOD
         case cst.Call(func=cst.Attribute(attr=cst.Name("pin_memory")) as method, args=[]):
             return node.with_changes(func=method.with_changes(attr=cst.Name("cpu"))), DeviceChange.PINNING
-        case cst.Call(
-            func=cst.Attribute(attr=cst.Name("to")),
-            args=[
-                cst.Arg(
-                    cst.Integer("0") | cst.Name("rank" | "local_rank" | "device_id" | "gpu_id"), None
-                ) as arg,
-                *_,
-            ],
-        ):
-            return _replace_in(node, arg.value, '"cpu"'), DeviceChange.DEVICE_INDEX
+        case cst.Call(cst.Attribute(attr=cst.Name("to")), [cst.Arg(index, None), *_]) if _is_gpu_index(index):
+            return _replace_in(node, index, '"cpu"'), DeviceChange.DEVICE_INDEX
         case cst.Call(
             args=[cst.Arg(cst.SimpleString(raw_value="cpu")) as kind, cst.Arg(cst.Integer() | cst.Name())]
         ):
-            if dotted(node.func).split(".")[-1] == "device":  # it was `device("cuda", 1)`
+            if dotted(node.func).split(".")[-1] == "device":  # this was `device("cuda", 1)`
                 moved = node.with_changes(args=[cst.Arg(kind.value)])
                 return replace_expression(node, moved), DeviceChange.DEVICE_NAME
         case cst.Call():
-            for pattern, value, change in STAND_INS:
-                if re.fullmatch(pattern, dotted(node.func)):
+            for pattern, value, change in CALL_REPLACEMENTS:
+                if pattern.fullmatch(dotted(node.func)):
                     return replace_expression(node, value), change
     return None
 
 
 def _value_on_cpu(node: cst.CSTNode) -> Replacement:
+    """Return the CPU version of a device string, an autocast or a check for a GPU, or None."""
     match node:
         case cst.SimpleString() if CUDA_DEVICE.fullmatch(node.raw_value):
-            return node.with_changes(
-                value=f"{node.prefix}{node.quote}cpu{node.quote}"
-            ), DeviceChange.DEVICE_NAME
+            moved_name = node.with_changes(value=f"{node.prefix}{node.quote}cpu{node.quote}")
+            return moved_name, DeviceChange.DEVICE_NAME
         case cst.SimpleString() if OTHER_DEVICE.fullmatch(node.raw_value):
             return node.with_changes(value=f"{node.quote}cpu{node.quote}"), DeviceChange.OTHER_DEVICE
         case cst.SimpleString(raw_value="nccl"):
@@ -218,15 +237,16 @@ def _value_on_cpu(node: cst.CSTNode) -> Replacement:
 
 
 def _argument_on_cpu(node: cst.CSTNode) -> Replacement:
+    """Return the CPU version of `device=0`, `device_ids=[0]` or `pin_memory=True`, or None."""
     for name in ("device_id", "device_ids", "output_device"):
         if isinstance(node, cst.Arg) and (value := _value_given_to(name, node)):
             return _replace_in(node, value, "None"), DeviceChange.DEVICE_IDS
     match _value_given_to("pin_memory", node):
         case cst.Name("True") as pinned:
             return _replace_in(node, pinned, "False"), DeviceChange.PINNING
-    match _value_given_to("device", node):
-        case cst.Integer("0") | cst.Name("rank" | "local_rank" | "device_id" | "gpu_id") as index:
-            return _replace_in(node, index, '"cpu"'), DeviceChange.DEVICE_INDEX
+    device = _value_given_to("device", node)
+    if device and _is_gpu_index(device):
+        return _replace_in(node, device, '"cpu"'), DeviceChange.DEVICE_INDEX
     return None
 
 
@@ -235,14 +255,10 @@ def _in_bfloat16(node: cst.CSTNode) -> Replacement:
         case cst.Attribute() if dotted(node) in ("torch.float16", "torch.half"):
             return node.with_changes(attr=cst.Name("bfloat16")), DeviceChange.PRECISION
         case cst.Call(func=cst.Attribute(attr=cst.Name("half")) as method, args=[]):
-            return node.with_changes(
-                func=method.with_changes(attr=cst.Name("bfloat16"))
-            ), DeviceChange.PRECISION
+            return node.with_deep_changes(method, attr=cst.Name("bfloat16")), DeviceChange.PRECISION
     match _value_given_to("mixed_precision", node):
         case cst.SimpleString(raw_value="fp16") as text:
-            return node.with_deep_changes(
-                text, value=text.value.replace("fp16", "bf16")
-            ), DeviceChange.PRECISION
+            return _replace_in(node, text, text.value.replace("fp16", "bf16")), DeviceChange.PRECISION
     return None
 
 
@@ -252,12 +268,16 @@ def _replace_in(node: cst.CSTNode, old: cst.BaseExpression, new: str) -> cst.CST
     return replaced
 
 
+def _is_gpu_index(node: cst.BaseExpression) -> bool:
+    return (isinstance(node, cst.Integer) and node.value == "0") or dotted(node) in GPU_INDEX_NAMES
+
+
 def _is_gpu_check(node: cst.CSTNode) -> bool:
     return isinstance(node, cst.Call) and dotted(node.func) == "torch.cuda.is_available"
 
 
 def _value_given_to(name: str, node: cst.CSTNode) -> cst.BaseExpression | None:
-    """The value in `name=value`, be that an argument, a parameter's default or an assignment."""
+    """Return the value if the node is `name=value`: an argument, a parameter's default or an assignment."""
     match node:
         case (
             cst.Arg(keyword=cst.Name() as target, value=value)

@@ -1,4 +1,4 @@
-"""Asks the operator's language model for a script. It gets text alone: no tools, and no secrets."""
+"""Asks the operator's language model to write a reproducer. The model gets no tools and no secrets."""
 
 import logging
 import re
@@ -13,7 +13,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-LONGEST_ISSUE, LONGEST_SCRIPT, LONGEST_ACCOUNT = 24_000, 20_000, 3000
+# Limits, in characters.
+LONGEST_ISSUE = 24_000
+LONGEST_SCRIPT = 20_000
+LONGEST_ACCOUNT = 3000  # what the model is told about the run of its last script
+# A fenced block of Python in Markdown, from "```python" to "```".
 FENCED_CODE = re.compile(r"^```(?:python3?|py)?[ \t]*\n(.*?)^```", re.MULTILINE | re.DOTALL)
 INSTRUCTIONS = """\
 You write reproducers for bugs in torch.compile. You are given a bug report. Reply with one complete \
@@ -39,26 +43,27 @@ class ModelSettings(Settings):
     model_seconds: PositiveInt = 900
 
     def may_see(self, *, is_private: bool) -> bool:
+        """Return whether a model is configured and the operator lets it read such an issue."""
         return bool(self.model) and (self.model_private_issues or not is_private)
 
 
 def excerpt(text: str, length: int) -> str:
-    """Shorten a text in its middle, as a traceback and a list of versions tell most at their ends."""
+    """Cut out the middle of a long text. Tracebacks and lists of versions say most at their ends."""
     if len(text) <= length:
         return text
     return f"{text[: 2 * length // 3]}\n[...]\n{text[-length // 3 :]}"
 
 
 class Conversation:
-    """One issue's exchange with the model."""
+    """A chat with the language model about one issue."""
 
     def __init__(self, settings: ModelSettings, device: str) -> None:
-        from openai import OpenAI, omit  # it takes half a second, and most runs ask no model
+        from openai import OpenAI, omit  # the import takes half a second, and most runs use no model
 
         self._model = settings.model or ""
         self._client = OpenAI(
             base_url=settings.model_url,
-            # Each is given, or the client would send what OPENAI_* holds for another service.
+            # Set all of these, or the client would send the OPENAI_* credentials of another service.
             api_key=settings.model_key.get_secret_value() if settings.model_key else "none",
             default_headers={"OpenAI-Organization": omit, "OpenAI-Project": omit},  # type: ignore[dict-item]
         )
@@ -71,7 +76,10 @@ class Conversation:
         self._client.close()
 
     def script_after(self, message: str, seconds: float) -> str | None:
-        """Return the script in the model's reply. None if it gives none, or can't be reached."""
+        """Send a message, and return the longest script in the reply.
+
+        Return None if the reply has no script, or the model can't be reached.
+        """
         from openai import OpenAIError
 
         self._messages.append({"role": "user", "content": message})
@@ -80,7 +88,7 @@ class Conversation:
                 model=self._model, messages=self._messages, timeout=seconds
             )
             reply = str(answer.choices[0].message.content or "")
-        # The client passes on whatever a server sends, unchecked.
+        # The client doesn't validate the server's answer, so a malformed one can raise any of these.
         except (OpenAIError, AttributeError, LookupError, TypeError, ValueError) as error:
             log.warning("The model %s gave no answer: %s: %.200s", self._model, type(error).__name__, error)
             return None

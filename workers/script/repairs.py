@@ -1,6 +1,7 @@
-"""What a run shows that a script needs. Each repair is one step, and the next run leads to the next.
+"""Chooses the repairs that a script needs in order to run, from the way its last run failed.
 
-The table of repairs: how each kind edits a script, what it is called, and how far it is trusted.
+Each repair is one step: the repaired script is run, and that run suggests the next. `REPAIR_KINDS` says how
+each kind edits a script, how it is described, and how far it is trusted.
 """
 
 import ast
@@ -14,12 +15,36 @@ from itertools import islice
 from workers.schema.observation import Error, Observation, Run
 from workers.schema.triage import DescribedTensor, Job, Repair, RepairName
 from workers.script import substitutes
-from workers.script.editing import parses
+from workers.script.editing import first_line, insert_lines, parses
 from workers.script.substitutes import COMMENTED, missing_package, without_import
+
+MOST_REPAIRS = 8
+MOST_ADDED = 4  # packages installed for one script
+MOST_UNCOMMENTED = 3  # lines, each tried by itself
+MOST_GUESSES = 2  # repairs tried for one thing that the script lacks
+DEFAULT_RANKS = 2
+# A NameError's message: "name 'x' is not defined".
+UNDEFINED = re.compile(r"name '([A-Za-z_]\w{0,60})' is not defined", re.ASCII)
+# An error for lack of memory: "DefaultCPUAllocator: can't allocate memory".
+NO_MEMORY = re.compile(r"MemoryError|can't allocate memory")
+# An error from a script that needs torchrun: "environment variable RANK expected", or `KeyError: 'RANK'`.
+NO_LAUNCHER = re.compile(r"environment variable (RANK|WORLD_SIZE) expected|^'(LOCAL_)?(RANK|WORLD_SIZE)'$")
+# An error for lack of a usable process group: "Default process group has not been initialized".
+NO_PROCESS_GROUP = re.compile(r"Default process group has not been initialized|ProcessGroupNCCL is only")
+START_GROUP = 'import torch.distributed; torch.distributed.init_process_group("gloo")'
+# A NameError for a class that may be named like its package: "name 'TensorDict' is not defined".
+MAIN_CLASS = re.compile(r"name '((?:[A-Z][a-z]{1,20}){2,3})' is not defined")
+# A line that compiles: `# model = torch.compile(model)`.
+COMPILES = re.compile(r"\bcompile\b|_dynamo\.optimize")
+# A comment that says a line triggers the bug: "# uncomment to see the error", `# f(x)  # fails`. "Uncomment
+# to fix" doesn't match.
+TO_UNCOMMENT = re.compile(
+    r"un-?comment(?!.*\b(?:fix|work|pass|avoid))|#.*#.*\b(?:fails|breaks|crashes)\b", re.IGNORECASE
+)
 
 
 class RepairStage(IntEnum):
-    """Repairs are listed, and applied again, in this order, however they were found."""
+    """The order in which repairs are listed and reapplied, whatever order they were found in."""
 
     WHOLE_SCRIPT = 0
     UNUSED_IMPORTS = 1
@@ -29,14 +54,17 @@ class RepairStage(IntEnum):
 
 @dataclass(frozen=True)
 class RepairKind:
-    """`name` and `change` may use a repair's fields, and {digest} for a short form of its subject."""
+    """How one kind of repair is applied and described.
 
-    name: str  # its part of a variant's name, which is stored
-    change: str  # what the comment says of it
-    edit: Callable[[str, Repair], str] = lambda script, repair: script  # some only change how it is run
+    `name` and `change` are format strings over a Repair's fields, and `{digest}`, a checksum of its subject.
+    """
+
+    name: str  # this repair's part of a variant's name; it is stored, so it must not change
+    change: str  # how the issue comment describes the repair
+    edit: Callable[[str, Repair], str] = lambda script, repair: script  # by default the text stays
     stage: RepairStage = RepairStage.LINES
-    is_a_guess: bool = False  # it may be wrong, and is then no better than the script without it
-    is_as_posted: bool = False  # the script is still one that the reporter ran
+    is_a_guess: bool = False  # the repair may be wrong, so it is dropped unless the run gets further
+    is_as_posted: bool = False  # the repaired script still counts as the one that the reporter ran
 
 
 def _replace_script(script: str, repair: Repair) -> str:
@@ -44,7 +72,7 @@ def _replace_script(script: str, repair: Repair) -> str:
 
 
 def _add_line(script: str, repair: Repair) -> str:
-    return substitutes.with_line(script, repair.line, repair.subject)
+    return insert_lines(script, repair.line, repair.subject)
 
 
 REPAIR_KINDS: dict[RepairName, RepairKind] = {
@@ -140,31 +168,14 @@ def kind_of(repair: Repair) -> RepairKind:
 
 
 def name_and_change(repair: Repair) -> tuple[str, str]:
-    """Return its part of a variant's name, and what the comment says of it."""
-    kind, fields = kind_of(repair), dict(repair, digest=f"{zlib.crc32(repair.subject.encode()):x}")
+    """Return the repair's part of a variant's name, and its description for the issue comment."""
+    kind = kind_of(repair)
+    fields = dict(repair, digest=f"{zlib.crc32(repair.subject.encode()):x}")
     return kind.name.format(**fields).strip(), kind.change.format(**fields)
 
 
 def in_order(repairs: list[Repair]) -> list[Repair]:
     return sorted(repairs, key=lambda repair: kind_of(repair).stage)
-
-
-MOST_REPAIRS = 8
-MOST_ADDED = 4  # packages, for one script
-MOST_UNCOMMENTED = 3  # lines that are tried, each by itself
-MOST_GUESSES = 2  # for one thing that the script lacks
-USUAL_RANKS = 2
-UNDEFINED = re.compile(r"name '([A-Za-z_]\w{0,60})' is not defined", re.ASCII)
-NO_MEMORY = re.compile(r"MemoryError|can't allocate memory")
-NO_LAUNCHER = re.compile(r"environment variable (RANK|WORLD_SIZE) expected|^'(LOCAL_)?(RANK|WORLD_SIZE)'$")
-NO_PROCESS_GROUP = re.compile(r"Default process group has not been initialized|ProcessGroupNCCL is only")
-START_GROUP = 'import torch.distributed; torch.distributed.init_process_group("gloo")'
-# A package is often named after its main class: TensorDict, OmegaConf.
-MAIN_CLASS = re.compile(r"name '((?:[A-Z][a-z]{1,20}){2,3})' is not defined")
-COMPILES = re.compile(r"\bcompile\b|_dynamo\.optimize")
-TO_UNCOMMENT = re.compile(
-    r"un-?comment(?!.*\b(?:fix|work|pass|avoid))|#.*#.*\b(?:fails|breaks|crashes)\b", re.IGNORECASE
-)
 
 
 def repaired(script: str, repairs: Sequence[Repair]) -> str:
@@ -174,6 +185,7 @@ def repaired(script: str, repairs: Sequence[Repair]) -> str:
 
 
 def subjects(repairs: Sequence[Repair], kind: str) -> list[str]:
+    """Return the subject of each repair of this kind, such as the package names for "added"."""
     return [repair.subject for repair in repairs if repair.kind == kind]
 
 
@@ -184,8 +196,12 @@ def next_repairs(
     job: Job,
     find_packages: Callable[[str], list[str]],
 ) -> Iterator[Repair]:
-    """For a script that doesn't get as far as the compiler. `script` has the repairs that are `done`."""
+    """Yield the repairs to try next, each by itself, for a script whose run didn't reach the compiler.
+
+    `script` already has the repairs in `done`, and `seen` is its last run.
+    """
     eager, compiled = seen.eager, seen.compiled
+    lacks_backend = compiled and compiled.error and compiled.error.type == "InvalidBackend"
     if len(done) >= MOST_REPAIRS:
         return
     if missing := missing_package(eager) or missing_package(compiled):
@@ -194,25 +210,20 @@ def next_repairs(
         elif len(subjects(done, "added")) < MOST_ADDED:
             yield from (Repair(kind="added", subject=package) for package in find_packages(missing))
     elif eager and eager.error and NO_LAUNCHER.search(eager.error.message) and not subjects(done, "ranks"):
-        yield Repair(kind="ranks", subject=str(job.ranks or USUAL_RANKS))
+        yield Repair(kind="ranks", subject=str(job.ranks or DEFAULT_RANKS))
     elif eager and (found := _import_for(script, eager, find_packages)):
-        yield from [found] if found.subject not in subjects(done, "import") else []
-    elif (
-        compiled
-        and compiled.error
-        and compiled.error.type == "InvalidBackend"
-        and not subjects(done, "backend")
-    ):
+        if found.subject not in subjects(done, "import"):
+            yield found
+    elif lacks_backend and not subjects(done, "backend"):
         yield Repair(kind="backend", subject="eager")
     elif parses(script):
         offered = (repair for repair in _substitutes(script, seen, job.tensors) if repair not in done)
-        yield from islice(
-            (repair for repair in offered if repaired(script, [repair]) != script), MOST_GUESSES
-        )
+        effective = (repair for repair in offered if repaired(script, [repair]) != script)
+        yield from islice(effective, MOST_GUESSES)
 
 
 def _substitutes(script: str, seen: Observation, tensors: Sequence[DescribedTensor]) -> Iterator[Repair]:
-    """Yield what may stand for the thing that the eager run lacked, the smallest change first."""
+    """Yield repairs that replace what the eager run lacked, such as memory or a file, smallest first."""
     error = seen.eager.error if seen.eager else None
     if seen.not_run == "memory-limit" or (error and NO_MEMORY.search(f"{error.type} {error.message}")):
         yield Repair(kind="small-config")
@@ -221,33 +232,37 @@ def _substitutes(script: str, seen: Observation, tensors: Sequence[DescribedTens
     if seen.eager and seen.eager.ended == "finished" and not seen.eager.calls:
         yield Repair(kind="compiled-generate")
     if error and error.script_line:
-        yield from _for_an_error(script, error, _start_of_statement(script, error.script_line), tensors)
+        yield from _substitutes_for_error(
+            script, error, _start_of_statement(script, error.script_line), tensors
+        )
 
 
-def _for_an_error(
+def _substitutes_for_error(
     script: str, error: Error, start: int, tensors: Sequence[DescribedTensor]
 ) -> Iterator[Repair]:
-    """`start` is the first line of the top-level statement that failed."""
+    """Yield repairs for an eager error. `start` is the first line of the top-level statement that failed."""
     if NO_PROCESS_GROUP.search(error.message) and "init_process_group" not in script:
         yield Repair(kind="process-group", subject=START_GROUP, line=start)
     elif error.message == "'module' object is not callable":
         yield Repair(kind="export")
     elif undefined := UNDEFINED.match(error.message):
         name = undefined[1]
-        its_own = [tensor for tensor in tensors if tensor.name == name]
-        for tensor in its_own or [tensor for tensor in tensors if not tensor.name]:
-            yield Repair(kind="input", subject=f"{name} = {substitutes.code_for(tensor)}", line=start)
+        named = [tensor for tensor in tensors if tensor.name == name]
+        for tensor in named or [tensor for tensor in tensors if not tensor.name]:
+            yield Repair(
+                kind="input", subject=f"{name} = {substitutes.random_tensor_code(tensor)}", line=start
+            )
     elif error.lacks_the_network or "FileNotFoundError" in error.chain:
         line = error.user_line or error.script_line or start
         if error.lacks_the_network:
             yield Repair(kind="random-weights")
         yield Repair(kind="no-checkpoint", line=line)
-        for code in [*map(substitutes.code_for, tensors)] or [""]:
+        for code in [*map(substitutes.random_tensor_code, tensors)] or [""]:
             yield Repair(kind="made-up-file", subject=code, line=line)
 
 
 def stops_everywhere(run: Run | None) -> bool:
-    """Whether no other release is worth a try before the script is repaired."""
+    """Return whether the script itself is broken, so that it would fail the same on every release."""
     if not (run and run.error) or run.calls:
         return False
     error = run.error
@@ -255,21 +270,22 @@ def stops_everywhere(run: Run | None) -> bool:
 
 
 def lines_to_uncomment(script: str, *, is_never_called: bool, is_told: bool) -> list[Repair]:
-    """Those that the script or the issue tells to uncomment; or those that compile, if nothing else does."""
-    lines, found = script.split("\n"), []
+    """Return a repair for each commented-out line of code that may be needed to trigger the bug.
+
+    A line counts if a comment on or above it says to uncomment it. Any line counts if the issue's text says
+    so (`is_told`), and a line that compiles counts if nothing compiled ran (`is_never_called`).
+    """
+    lines = script.split("\n")
+    found: list[Repair] = []
     for index, line in enumerate(lines):
         commented = COMMENTED.fullmatch(line)
-        remarks = [line, *(above for above in lines[max(0, index - 1) : index] if COMMENTED.fullmatch(above))]
-        is_meant = (
-            is_told or any(map(TO_UNCOMMENT.search, remarks)) or (is_never_called and COMPILES.search(line))
-        )
+        if not (commented and re.search("[=(]", commented["code"])):
+            continue
+        above = lines[index - 1] if index else ""
+        is_marked = TO_UNCOMMENT.search(line) or (COMMENTED.fullmatch(above) and TO_UNCOMMENT.search(above))
+        is_wanted = is_told or is_marked or (is_never_called and COMPILES.search(line))
         repair = Repair(kind="uncomment", line=index + 1)
-        if (
-            commented
-            and is_meant
-            and re.search("[=(]", commented["code"])
-            and parses(repaired(script, [repair]))
-        ):
+        if is_wanted and parses(repaired(script, [repair])):
             found.append(repair)
         if len(found) == MOST_UNCOMMENTED:
             break
@@ -277,7 +293,7 @@ def lines_to_uncomment(script: str, *, is_never_called: bool, is_told: bool) -> 
 
 
 def _import_for(script: str, run: Run, find_packages: Callable[[str], list[str]]) -> Repair | None:
-    """It goes before the statement that failed."""
+    """Return a repair that imports the name which the run lacked, just before the statement that failed."""
     found, error = run.missing_name, run.error
     if not (error and error.script_line and parses(script)):
         return None
@@ -296,9 +312,6 @@ def _import_for(script: str, run: Run, find_packages: Callable[[str], list[str]]
 
 
 def _start_of_statement(script: str, line: int) -> int:
-    """Return the first line of the top-level statement that holds this one."""
-    statements = ast.parse(script).body
-    starts = [
-        min(part.lineno for part in [node, *getattr(node, "decorator_list", ())]) for node in statements
-    ]
+    """Return the first line of the top-level statement that holds this line."""
+    starts = map(first_line, ast.parse(script).body)
     return max((start for start in starts if start <= line), default=1)

@@ -1,8 +1,6 @@
-"""Edits that get a script past what only the reporter has: files, downloads, inputs, memory and time.
+"""Edits that get a script past what only the reporter has: files, downloads, packages, memory and time.
 
-But for `with_line`, each keeps every line in its place, and changes nothing where it doesn't apply.
-
-Removes the unused import of a missing package, which a script cut from a larger program often has.
+Each edit keeps every line at its number, and changes nothing where it doesn't apply.
 """
 
 import ast
@@ -20,16 +18,24 @@ from workers.script.editing import (
     by_end,
     dotted,
     edit_script,
+    keyword_argument,
+    keyword_of,
+    last_line,
     line_breaks,
     parses,
     replace_expression,
+    source_of,
+    spans,
+    with_value,
 )
 
 log = logging.getLogger(__name__)
 
 NO_DOWNLOAD = {"weights": "None", "weights_backbone": "None", "pretrained": "False"}
+# A value that asks for pretrained weights: `True`, `ResNet18_Weights.DEFAULT`.
+PRETRAINED = re.compile(r"^True$|_Weights\.")
 PICTURE = DescribedTensor(shape=(3, 224, 224), dtype="uint8")
-# What stands for a function's result, by the end of the function's name.
+# Functions that read a file, by the end of their name, and the code that replaces their call.
 READERS = {
     "Image.open": '{module}.linear_gradient("L").convert("RGB")',
     "read_image": "{picture}",
@@ -39,7 +45,7 @@ READERS = {
     "numpy.load": "{tensor}.numpy()",
     "torch.load": "{tensor}",
 }
-# transformers maps these names to each model's own.
+# The sizes of a tiny model. transformers maps these names to each model's own.
 SMALL_CONFIG = {
     "num_hidden_layers": 2,
     "hidden_size": 64,
@@ -47,8 +53,9 @@ SMALL_CONFIG = {
     "num_attention_heads": 4,
     "num_key_value_heads": 4,
 }
+# A model's config class: `LlamaConfig`, but not `AutoConfig` or `LoraConfig`.
 CONFIG = re.compile(r"(?:^|\.)(?!Auto|Generation|Compile|Lora|BitsAndBytes|TorchAo)[A-Z]\w*Config$")
-# torchvision's data sets of labelled pictures, each with the size of a picture.
+# torchvision's data sets of labelled images, each with the shape of one image.
 DATA_SETS = {
     "MNIST": (1, 28, 28),
     "FashionMNIST": (1, 28, 28),
@@ -57,38 +64,37 @@ DATA_SETS = {
     "ImageFolder": (3, 224, 224),
     "ImageNet": (3, 224, 224),
 }
-MADE_UP_PICTURES = 256
-# Dynamo makes a size dynamic at its second value, and the third step runs what it has compiled then.
+FAKE_DATASET_SIZE = 256
+# Dynamo makes a size dynamic in the second step, and the third step runs that dynamic graph.
 FEW_STEPS = 3
 # transformers compiles `generate` by itself only on a GPU, unless this attribute is set.
 COMPILE_CONFIG = '(lambda c: setattr(c, "_compile_all_devices", True) or c)({config})'
 NEW_COMPILE_CONFIG = '__import__("transformers").CompileConfig()'
+# A line that holds only a comment: `    # x = x.half()`.
 COMMENTED = re.compile(r"(?P<margin>\s*)# ?(?P<code>\S.*)")
-NO_SPACE = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
 
 
-def code_for(tensor: DescribedTensor) -> str:
-    """Return an expression for such a tensor. Its integers are 0 and 1, which index almost anything."""
+def random_tensor_code(tensor: DescribedTensor) -> str:
+    """Return code that makes such a tensor. Integers are 0 or 1, so that they are valid indices."""
     if "float" not in tensor.dtype:
         return f"torch.randint(0, 2, {tensor.shape}, dtype=torch.{tensor.dtype})"
-    return (
-        f"torch.randn({tensor.shape}{'' if tensor.dtype == 'float32' else f', dtype=torch.{tensor.dtype}'})"
-    )
-
-
-def with_line(script: str, line: int, code: str) -> str:
-    lines = script.split("\n")
-    return "\n".join([*lines[: line - 1], code, *lines[line - 1 :]])
+    if tensor.dtype == "float32":
+        return f"torch.randn({tensor.shape})"
+    return f"torch.randn({tensor.shape}, dtype=torch.{tensor.dtype})"
 
 
 def with_line_uncommented(script: str, line: int) -> str:
+    """Uncomment a line, and comment out an adjacent line that it was an alternative to."""
     lines = script.split("\n")
     lines[line - 1] = COMMENTED.sub(r"\g<margin>\g<code>", lines[line - 1], count=1)
-    return "\n".join(_without_the_replaced(lines, line - 1))
+    return "\n".join(_comment_out_alternative(lines, line - 1))
 
 
-def _without_the_replaced(lines: list[str], index: int) -> list[str]:
-    """Of two neighbours that assign one name, the comment was the other's alternative."""
+def _comment_out_alternative(lines: list[str], index: int) -> list[str]:
+    """Comment out an adjacent line that assigns the same name as the line at `index`.
+
+    A line such as `model = torch.compile(model)` needs its neighbour, so then both stay.
+    """
     target, equals, _ = lines[index].partition(" = ")
     for neighbour in (index - 1, index + 1):
         other = lines[neighbour] if 0 <= neighbour < len(lines) else ""
@@ -100,26 +106,22 @@ def _without_the_replaced(lines: list[str], index: int) -> list[str]:
 
 
 def with_random_weights(script: str) -> str:
-    """Turn off `weights=` and `pretrained=` in each call of a model's builder."""
+    """Turn off `weights=` and `pretrained=` in calls that build a model, so that nothing is downloaded."""
+
+    def turned_off(arg: cst.Arg) -> cst.Arg:
+        names_weights = isinstance(arg.value, cst.SimpleString) or PRETRAINED.search(dotted(arg.value))
+        if keyword_of(arg) in NO_DOWNLOAD and names_weights:
+            return with_value(arg, NO_DOWNLOAD[keyword_of(arg)])
+        return arg
 
     def edit(call: cst.Call, _: Position) -> cst.BaseExpression:
-        def turned_off(argument: cst.Arg) -> cst.Arg:
-            name, value = argument.keyword.value if argument.keyword else "", argument.value
-            is_a_choice = isinstance(value, cst.SimpleString) or re.search(
-                r"^True$|_Weights\.", dotted(value)
-            )
-            if name in NO_DOWNLOAD and is_a_choice:
-                return argument.with_changes(value=replace_expression(value, NO_DOWNLOAD[name]))
-            return argument
-
-        call = call.with_changes(args=list(map(turned_off, call.args)))
-        return _without_torch_hub(call)
+        return _without_torch_hub(call.with_changes(args=list(map(turned_off, call.args))))
 
     return _edit_calls(script, edit)
 
 
 def _without_torch_hub(call: cst.Call) -> cst.Call:
-    """Build a model of pytorch/vision with the installed torchvision, which needs no download."""
+    """Replace `torch.hub.load("pytorch/vision", ...)` with the installed torchvision's builder."""
     if not (dotted(call.func).endswith("hub.load") and len(call.args) > 1):
         return call
     repository = call.args[0].value
@@ -132,13 +134,16 @@ def _without_torch_hub(call: cst.Call) -> cst.Call:
 
 
 def without_the_checkpoint(script: str, line: int) -> str:
-    """Skip the statement on this line and all that use what it made, if they lead to `load_state_dict`."""
+    """Comment out the loading of a checkpoint that starts on this line.
+
+    The statement and all that use its result are skipped, provided that one of them calls `load_state_dict`.
+    """
     for block in _blocks_around(ast.parse(script), line):
         made: set[str] = set()
         skipped = []
         for statement in block:
             names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
-            if _has(statement, line) or made & {name.id for name in names}:
+            if spans(statement, line) or made & {name.id for name in names}:
                 skipped.append(statement)
                 made |= {name.id for name in names if isinstance(name.ctx, ast.Store)}
         if any("load_state_dict" in ast.unparse(statement) for statement in skipped):
@@ -147,41 +152,52 @@ def without_the_checkpoint(script: str, line: int) -> str:
 
 
 def with_made_up_file(script: str, line: int, tensor: str) -> str:
-    """Replace the reading of a picture, a data set, an array or a tensor. `tensor` is code, or empty."""
+    """Replace the file that this line reads (an image, a data set, an array or a tensor) with fake data.
+
+    `tensor` is the code that stands in for an array or a tensor, or "" if the issue describes none.
+    """
     statement = next(
-        (node for block in _blocks_around(ast.parse(script), line) for node in block if _has(node, line)),
+        (node for block in _blocks_around(ast.parse(script), line) for node in block if spans(node, line)),
         None,
     )
 
     def edit(call: cst.Call, end: Position) -> cst.BaseExpression:
         name = dotted(call.func)
         if size := DATA_SETS.get(name.rpartition(".")[2]):
-            return _as_fake_data(call, size)  # its other splits are missing too
+            return _as_fake_data(call, size)  # on any line, because the other splits are missing too
         code = next((code for ending, code in READERS.items() if name.endswith(ending)), None)
-        if not (code and statement and _has(statement, end[0])) or ("{tensor}" in code and not tensor):
+        if not (code and statement and spans(statement, end[0])):
+            return call
+        if "{tensor}" in code and not tensor:
             return call
         module = name.rpartition(".")[0]
-        return replace_expression(call, code.format(module=module, picture=code_for(PICTURE), tensor=tensor))
+        return replace_expression(
+            call, code.format(module=module, picture=random_tensor_code(PICTURE), tensor=tensor)
+        )
 
     return _edit_calls(script, edit)
 
 
 def _as_fake_data(call: cst.Call, size: tuple[int, int, int]) -> cst.BaseExpression:
-    kept = [each for each in call.args if each.keyword and each.keyword.value.endswith("transform")]
-    fake = cst.parse_expression(f'__import__("torchvision").datasets.FakeData({MADE_UP_PICTURES}, {size})')
+    """Replace a torchvision data set with `FakeData` that has the same transforms."""
+    kept = [arg for arg in call.args if keyword_of(arg).endswith("transform")]
+    fake = cst.parse_expression(f'__import__("torchvision").datasets.FakeData({FAKE_DATASET_SIZE}, {size})')
     assert isinstance(fake, cst.Call)
-    transforms = [cst.Arg(each.value, each.keyword, NO_SPACE) for each in kept]
+    transforms = [keyword_argument(keyword_of(arg), arg.value) for arg in kept]
     return replace_expression(call, fake.with_changes(args=[*fake.args, *transforms]))
 
 
 def with_fewer_steps(script: str) -> str:
-    """Cut short each outer loop over a `range`, but for those of a class, which build or run a model."""
+    """Cut each outermost loop over a `range` to a few steps.
+
+    Loops in a class are left alone, because they build or run a model's layers.
+    """
     pending: list[ast.AST] = [ast.parse(script)]
     ranges = []
     while pending:
         node = pending.pop()
         if isinstance(node, ast.For):
-            ranges += [each for each in ast.walk(node.iter) if isinstance(each, ast.Call)]
+            ranges += [part for part in ast.walk(node.iter) if isinstance(part, ast.Call)]
         elif not isinstance(node, ast.ClassDef):
             pending += ast.iter_child_nodes(node)
     ends = by_end(script, ranges)
@@ -196,43 +212,43 @@ def with_fewer_steps(script: str) -> str:
 
 
 def with_generate_compiling(script: str) -> str:
-    """Let each `generate` of transformers compile its model on any device, if its cache allows that."""
+    """Make transformers' `generate` compile its model on a CPU too, if its cache allows compiling."""
 
     def edit(call: cst.Call, _: Position) -> cst.BaseExpression:
         if not dotted(call.func).endswith(".generate"):
             return call
-        given = [each for each in call.args if each.keyword and each.keyword.value == "compile_config"]
-        config = cst.Module([]).code_for_node(given[0].value) if given else NEW_COMPILE_CONFIG
+        given = [arg for arg in call.args if keyword_of(arg) == "compile_config"]
+        config = source_of(given[0].value) if given else NEW_COMPILE_CONFIG
         value = cst.parse_expression(COMPILE_CONFIG.format(config=config))
         if given:
             return call.with_deep_changes(given[0], value=value)
-        return call.with_changes(args=[*call.args, cst.Arg(value, cst.Name("compile_config"), NO_SPACE)])
+        return call.with_changes(args=[*call.args, keyword_argument("compile_config", value)])
 
     return _edit_calls(script, edit) if "transformers" in script else script
 
 
 def with_small_configs(script: str) -> str:
-    """Give each model's config of transformers the sizes of a tiny model."""
+    """Give each transformers model config in the script the sizes of a tiny model."""
 
     def edit(call: cst.Call, _: Position) -> cst.BaseExpression:
-        if not CONFIG.search(dotted(call.func)) or any(each.star for each in call.args):
+        if not CONFIG.search(dotted(call.func)) or any(arg.star for arg in call.args):
             return call
         sizes = dict(SMALL_CONFIG)
         given = [
-            each.with_changes(value=replace_expression(each.value, str(sizes.pop(each.keyword.value))))
-            if each.keyword and each.keyword.value in sizes
-            else each
-            for each in call.args
+            with_value(arg, str(sizes.pop(keyword_of(arg)))) if keyword_of(arg) in sizes else arg
+            for arg in call.args
         ]
-        added = [cst.Arg(cst.Integer(str(size)), cst.Name(name), NO_SPACE) for name, size in sizes.items()]
+        added = [keyword_argument(name, str(size)) for name, size in sizes.items()]
         return call.with_changes(args=[*given, *added])
 
     return _edit_calls(script, edit) if "transformers" in script else script
 
 
 def with_export_as_a_module(script: str) -> str:
-    """Call `torch.export.export`, where the script was written when `torch.export` was the function."""
-    names = {"torch.export", *(["export"] if re.search(r"from torch import .*\bexport\b", script) else [])}
+    """Replace calls of `torch.export(...)`, which was once a function, with `torch.export.export(...)`."""
+    names = {"torch.export"}
+    if re.search(r"from torch import .*\bexport\b", script):
+        names.add("export")
 
     def edit(call: cst.Call, _: Position) -> cst.BaseExpression:
         if dotted(call.func) not in names:
@@ -247,11 +263,11 @@ def _edit_calls(script: str, edit: Callable[[cst.Call, Position], cst.BaseExpres
 
 
 def _blocks_around(tree: ast.Module, line: int) -> Iterator[list[ast.stmt]]:
-    """Yield the lists of statements that hold this line, from the innermost to its function's own."""
-    nodes = [tree, *(node for node in ast.walk(tree) if isinstance(node, ast.stmt) and _has(node, line))]
+    """Yield the blocks of statements that hold this line, from the innermost out to its function's body."""
+    nodes = [tree, *(node for node in ast.walk(tree) if isinstance(node, ast.stmt) and spans(node, line))]
     for node in reversed(nodes):
         blocks = (getattr(node, field, []) for field in ("body", "orelse", "finalbody"))
-        yield from (block for block in blocks if any(_has(statement, line) for statement in block))
+        yield from (block for block in blocks if any(spans(statement, line) for statement in block))
         if isinstance(node, ast.FunctionDef):
             return
 
@@ -260,28 +276,20 @@ def _commented_out(script: str, statements: list[ast.stmt]) -> str:
     lines = script.split("\n")
     for statement in statements:
         margin = lines[statement.lineno - 1][: statement.col_offset]
-        if margin.strip():  # it shares its line with another statement
+        if margin.strip():  # the statement shares its line with another
             return script
-        for index in range(statement.lineno - 1, _last_line(statement)):
+        for index in range(statement.lineno - 1, last_line(statement)):
             start = "pass  " if index == statement.lineno - 1 else ""
             lines[index] = f"{margin}{start}# {lines[index].removeprefix(margin)}"
     return "\n".join(lines)
 
 
-def _has(statement: ast.stmt, line: int) -> bool:
-    return statement.lineno <= line <= _last_line(statement)
-
-
-def _last_line(statement: ast.stmt) -> int:
-    return statement.end_lineno or statement.lineno
-
-
 def missing_package(run: Run | None) -> str | None:
-    """The package whose import ended the run. A missing module of a package that is here doesn't count."""
+    """Return the top-level package whose failed import ended the run. A missing submodule doesn't count."""
     error = run.error if run else None
     if not error or error.type != "ModuleNotFoundError":
         return None
-    # Within a compiled call only the ONNX exporter imports a package of its own.
+    # An import that fails inside a compiled call counts only for ONNX export, which imports extra packages.
     if error.call is not None and not (run and "onnx" in run.backends):
         return None
     named = re.fullmatch(r"No module named '(\w{1,60})'", error.message, re.ASCII)
@@ -289,7 +297,10 @@ def missing_package(run: Run | None) -> str | None:
 
 
 def without_import(script: str, package: str) -> str | None:
-    """Replace each import of `package` with `pass`. None if the script needs it, or can't be edited."""
+    """Replace each unused import of `package` with `pass`, as scripts cut from a program often have some.
+
+    Return None if the script uses the package, doesn't import it, or can't be edited.
+    """
     try:
         nodes = list(ast.walk(ast.parse(script)))
     except PARSE_ERRORS as error:

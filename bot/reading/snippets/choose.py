@@ -9,7 +9,7 @@ from bot.reading.snippets.complete import Script, complete, import_for
 from bot.reading.snippets.fragments import CodeFragment
 from bot.reading.snippets.usage import effective_lines, usage_of
 from bot.reading.text import FRAME
-from workers.script.variants import with_files, writing_a_module
+from workers.script.editing import code_to_write_module, with_embedded_files
 
 CALLED_A_REPRO = re.compile(
     r"repro|\bMRE\b|\bMWE\b|minimal|minified|script|snippet|(?<!for )example|test ?case|following code"
@@ -117,7 +117,7 @@ def _assemble(pieces: list[CodeFragment], best: int, files: Mapping[str, str]) -
         repairs.insert(0, f"Joined {len(chosen)} blocks of code.")
     others = [piece for piece in pieces if piece not in chosen]
     code, inlined = inline_modules("\n\n".join(piece.code for piece in chosen), others)
-    code, written = with_files(code, _still_missing(files, code))
+    code, written = with_embedded_files(code, _still_missing(files, code))
     repairs += [*inlined, *(f"Made the script write {name}, as the issue gives it." for name in written)]
     return complete(code, repairs)
 
@@ -289,6 +289,8 @@ def inline_modules(code: str, others: list[CodeFragment]) -> tuple[str, list[str
         elif used := re.search(
             rf"^(?:import {named[1]}(?: as \w+)?$|from {named[1]} import )", code, re.MULTILINE
         ):
-            code = f"{code[: used.start()]}{writing_a_module(named[0], piece.code)}\n{code[used.start() :]}"
+            code = (
+                f"{code[: used.start()]}{code_to_write_module(named[0], piece.code)}\n{code[used.start() :]}"
+            )
             repairs.append(f"Made the script write {named[0]} before it imports it.")
     return code, repairs
