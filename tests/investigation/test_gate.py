@@ -356,3 +356,17 @@ def test_a_backends_error_is_in_the_place_that_its_message_quotes():
     ours = error(stage="backend", chain=["RuntimeError"], message=message, script_lines=[6])
     assert is_the_reported_error(ours, theirs, SCRIPT)
     assert not is_the_reported_error(ours.model_copy(update={"message": theirs.message}), theirs, SCRIPT)
+
+
+def test_a_plain_run_that_hangs_once_is_cut_short_and_run_again():
+    executor = FakeExecutor(on("2.5.0", failing()), torch=releases(VERSIONS))
+    plainly = executor.plainly
+    executor.plainly = lambda experiment: None if experiment.seconds else plainly(experiment)
+    found = investigate(job("2.5.0", failure=REPORTED), executor, lambda progress: None)
+    assert (found.last_good, found.first_bad, found.fixed_in) == ("2.4.0", "2.5.0", "2.6.0")
+    limits = [
+        each.seconds
+        for each in executor.experiments
+        if each.is_reproducer and each.cell.packages["torch"] == "2.5.0"
+    ]
+    assert limits == [17, None]

@@ -22,7 +22,7 @@ def plan(*arguments, **keywords):
 
 
 @pytest.mark.parametrize(
-    ("reported", "starts", "reporters"),
+    ("reported", "starts", "reported_versions"),
     [
         ("2.5.1+cu124", ["2.5.1", "2.7.0"], ["2.5.1"]),
         ("2.5", ["2.5.1", "2.5.0", "2.7.0"], ["2.5.1", "2.5.0"]),
@@ -34,12 +34,12 @@ def plan(*arguments, **keywords):
         (None, ["2.7.0", "2.6.0", "2.5.1", "2.4.1"], []),
     ],
 )
-def test_where_to_begin(reported, starts, reporters):
-    assert (plan(reported).starts, plan(reported).reporters) == (starts, reporters)
+def test_where_to_begin(reported, starts, reported_versions):
+    assert (plan(reported).starts, plan(reported).reported_versions) == (starts, reported_versions)
 
 
 def test_a_minor_is_not_the_reporters_while_a_patch_is_left_out():
-    assert plan("2.5", versions={"torch": ["2.5.1", "2.6.0"]}).reporters == []
+    assert plan("2.5", versions={"torch": ["2.5.1", "2.6.0"]}).reported_versions == []
 
 
 def test_an_unknown_version_names_its_neighbours():
@@ -75,12 +75,12 @@ def test_each_release_that_is_guessed_at_gets_the_libraries_of_its_date():
 
 def test_with_torch_pinned_the_library_varies():
     made = plan("2.6.0", WITH_DIFFUSERS, packages={"diffusers": "0.31.0"}, versions={"torch": ["2.6.0"]})
-    assert (made.package, made.reporters) == ("diffusers", ["0.31.0"])
+    assert (made.package, made.reported_versions) == ("diffusers", ["0.31.0"])
 
 
 def test_a_pin_that_differs_from_the_report_is_not_the_reporters_environment():
     made = plan("2.5.1", WITH_DIFFUSERS, packages={"diffusers": "0.31.0"}, versions={"torch": ["2.6.0"]})
-    assert made.reporters == []
+    assert made.reported_versions == []
 
 
 @pytest.mark.parametrize(("reported", "first"), [("3.9.18", "3.9"), ("3.13.1", "3.11"), (None, "3.11")])

@@ -1,1 +1,1 @@
-"""Which trial comes next. The search proposes claims, and never makes a status."""
+"""Chooses which trial to run next. The search only proposes claims, and the gate accepts or refuses them."""

@@ -1,7 +1,4 @@
-"""The two ends of the bad run, each confirmed, and followed into the nightlies where there are any.
-
-Whose regression it is: which packages are worth varying, and which one's history leads the verdict.
-"""
+"""Finds the first bad and the first fixed release of each package, and which package is to blame."""
 
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -22,7 +19,7 @@ PATIENCE = 4
 
 @dataclass(frozen=True)
 class VersionSearch:
-    """The releases of one package, with all else held still."""
+    """Searches the releases of one package, with all others held at the baseline's versions."""
 
     plan: Plan
     baseline: Cell
@@ -36,7 +33,7 @@ class VersionSearch:
 
     @property
     def newest(self) -> str:
-        """The last release that runs on this search's Python."""
+        """Return the newest release that runs on the baseline's Python."""
         fitting = [
             release.version for release in self.plan.releases if self.baseline.python in release.pythons
         ]
@@ -46,7 +43,7 @@ class VersionSearch:
         self.trials.start(self._held(version))
 
     def cell(self, version: str) -> Cell:
-        """A release that can't start beside the baseline's libraries gets those of its own date."""
+        """Return a release's cell. If it can't start beside the baseline's libraries, use its date's."""
         held = self._held(version)
         dated = self.plan.dated_cell(version, held.python)
         self.cells[version] = dated if dated != held and cannot_start(self.trials.observe(held)) else held
@@ -63,6 +60,7 @@ class VersionSearch:
         return self._boundary(self.plan.versions[self.plan.versions.index(self.origin) + 1 :])
 
     def history(self, before: Boundary, after: Boundary) -> History:
+        """Return the package's history from the boundaries before and after the baseline."""
         newest_fails = self.test(self.newest) == "bad"
         for version in (self.origin, self.plan.versions[-1]):
             self.test(version)
@@ -86,6 +84,7 @@ class VersionSearch:
         )
 
     def _unlisted(self) -> list[str]:
+        """Return the releases on the index that lie inside the matrix's range, but are not in the matrix."""
         first, last = (Version(self.plan.versions[index]) for index in (0, -1))
         offered = (
             release.version
@@ -102,7 +101,7 @@ class VersionSearch:
         return self.plan.cell(version, self.baseline.python)
 
     def _boundary(self, outward: list[str]) -> Boundary:
-        """Has a good side only if that is confirmed, and is this package's doing."""
+        """Find one boundary. It gets a good side only if that is confirmed, and is due to this package."""
         endless = self.plan.package != "torch" and self.plan.package not in self.plan.listed
         found = find_boundary(self.origin, outward, self.test, self.start, PATIENCE if endless else None)
         if not (found.good and self._is_its_doing(found.bad, found.good) and self._is_confirmed(found)):
@@ -114,12 +113,13 @@ class VersionSearch:
         return good is not None and are_confirmed(self.trials, self.cell(boundary.bad), self.cell(good))
 
     def _is_its_doing(self, bad: str, good: str) -> bool:
-        """Where the good release needed other libraries beside it, they might be what fixed it."""
+        """Tell whether the bad release still fails beside the other libraries of the good release's cell."""
         control = self.cell(good).with_release(self.plan.package, bad)
         outcome = settled(self.trials, control)
         return outcome == "bad" or (outcome == "other" and self.is_innermost)
 
     def _in_nightlies(self, bad: str, good: str) -> Boundary | None:
+        """Narrow a boundary between two releases down to two neighbouring nightlies, if it can be."""
         older, newer = sorted([Version(bad), Version(good)])
         # A minor's nightlies sort before it, and after every release of the minor before.
         between = [nightly for nightly in self.plan.nightlies if older < Version(nightly) < newer]
@@ -130,6 +130,7 @@ class VersionSearch:
 
 
 def cannot_start(observation: Observation) -> bool:
+    """Tell whether the trial couldn't be installed, or its script failed before any compiled call."""
     eager = observation.eager
     return eager.ended == "raised" and not eager.calls if eager else observation.not_run == "not-installed"
 
@@ -139,7 +140,7 @@ def _days(boundary: Boundary, bad: str, good: str) -> dict[str, str | None]:
 
 
 def suspects(plan: Plan, failure: Failure, trials: VariantTrials) -> tuple[list[str], list[str]]:
-    """The packages to search, led by the traceback; and those that are merely installed beside them."""
+    """Return the packages to search, the likeliest first, and then those that are merely installed too."""
     if plan.asked_for:
         return [plan.asked_for], []
     free = [name for name, releases in plan.allowed.items() if len(releases) > 1]
@@ -151,15 +152,15 @@ def suspects(plan: Plan, failure: Failure, trials: VariantTrials) -> tuple[list[
     return chosen, [name for name in free if name not in chosen]
 
 
-def makes_a_difference(line: VersionSearch) -> bool:
-    """A cheap look at a bystander: its newest release, and the minor before the baseline's."""
-    minor = Version(line.origin).release[:2]
-    older = [version for version in line.plan.versions if Version(version).release[:2] < minor]
-    return any(line.test(version) == "good" for version in [line.plan.versions[-1], *older[-1:]])
+def makes_a_difference(search: VersionSearch) -> bool:
+    """Tell whether the script passes with this package's newest release, or with its previous minor."""
+    minor = Version(search.origin).release[:2]
+    older = [version for version in search.plan.versions if Version(version).release[:2] < minor]
+    return any(search.test(version) == "good" for version in [search.plan.versions[-1], *older[-1:]])
 
 
 def by_blame(histories: list[History], plan: Plan) -> list[History]:
-    """A failure that takes two releases came with the later of them. One that none brought is its fix's."""
+    """Sort packages by blame: the newest regression first, then those that only have a fix."""
 
     def blame(history: History) -> tuple[bool, bool, bool, datetime]:
         dates = {release.version: release.date for release in plan.allowed[history.package or ""]}
@@ -170,7 +171,7 @@ def by_blame(histories: list[History], plan: Plan) -> list[History]:
 
 
 def fill_grid(histories: list[History], baseline: Cell, trials: VariantTrials) -> None:
-    """Where two packages matter, their good releases are tried together too."""
+    """If two packages each have good releases, try those in combination, for the comment's table."""
     mattering = [history for history in histories if history.good_releases][:2]
     if len(mattering) < 2:
         return

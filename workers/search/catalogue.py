@@ -28,6 +28,8 @@ Fact = Literal[
 
 @dataclass(frozen=True)
 class CatalogueEntry:
+    """One workaround to try, with the conditions under which it is worth a trial."""
+
     override: Override
     layers: tuple[Layer, ...]  # where the bug must lie for this to be worth a trial
     kinds: tuple[Kind, ...] = FAILURES

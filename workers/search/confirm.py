@@ -16,7 +16,10 @@ from workers.verdict.witness import ASSUMED_RATE, FailureRate, are_deterministic
 def settle(
     trials: VariantTrials, cell: Cell, override: Override | None = None
 ) -> tuple[Outcome, Reason | None]:
-    """`bad` if any run shows the bug; `good` takes as many passes, with other seeds, as its rate needs."""
+    """Repeat a passing trial with other seeds, and return the outcome of all its runs, with a reason.
+
+    It is `bad` if any run shows the bug, and `good` after as many passes as the failure's rate calls for.
+    """
     first = trials.judge.outcome(trials.observe(cell, override))
     needed = trials.rate.passes_needed
     if first[0] != "good":
@@ -38,6 +41,7 @@ def settle(
 
 
 def settled(trials: VariantTrials, cell: Cell, override: Override | None = None) -> Outcome:
+    """Return the outcome that `settle` gives, without the reason."""
     return settle(trials, cell, override)[0]
 
 
@@ -48,7 +52,7 @@ def start_proving(trials: VariantTrials, cell: Cell, failure: Failure) -> None:
 
 
 def prove(trials: VariantTrials, cell: Cell, failure: Failure) -> None:
-    """Give the trials the first reproducer that fails in this cell, or else the last that was tried."""
+    """Run each candidate reproducer until one fails in this cell, and leave it in `trials.reproducer`."""
     for text in trials.reproducers.for_failure(failure, trials.observe(cell), trials.rate):
         trials.reproducer = text
         trials.start_plain_run(cell)
@@ -57,7 +61,7 @@ def prove(trials: VariantTrials, cell: Cell, failure: Failure) -> None:
 
 
 def are_confirmed(trials: VariantTrials, *cells: Cell) -> bool:
-    """Tell whether each cell's first outcome is also its settled one, and holds in a new process."""
+    """Tell whether each cell's first outcome holds up in its repeats and in a new process."""
     if trials.form.sources or not trials.reproducer:
         return all(_holds_in_a_fresh_trial(trials, cell) for cell in cells)
     for cell in cells:
@@ -73,13 +77,13 @@ def are_confirmed(trials: VariantTrials, *cells: Cell) -> bool:
 
 
 def _holds_in_a_fresh_trial(trials: VariantTrials, cell: Cell) -> bool:
-    """Only the harness can lay a commit's files over a wheel, so it stands in for the plain run."""
+    """Confirm a commit by a trial in a new process. A plain run can't lay its files over a wheel."""
     fresh = trials.outcome(cell, seed=witness.FRESH_SEED)
     return trials.outcome(cell) == settled(trials, cell) and fresh in (trials.outcome(cell), "other")
 
 
 def has_stopped_working(trials: VariantTrials, cell: Cell, override: Override) -> bool:
-    """For a workaround. Another failure must come twice, once in a fresh process; a limit of ours is none."""
+    """Tell whether a workaround no longer works: the bug is back, or another failure shows twice."""
 
     def fails(seed: int | None) -> bool:
         seen = trials.observe(cell, override, seed)
@@ -91,7 +95,7 @@ def has_stopped_working(trials: VariantTrials, cell: Cell, override: Override) -
 
 
 def deterministic_rate(trials: VariantTrials, cell: Cell) -> FailureRate | None:
-    """Return the rate of a failure that leaves nothing to chance, after only a few runs. Else None."""
+    """Return the failure's rate after only a few runs if nothing in it is random, and else None."""
     kind = trials.judge.looking_for
     if not are_deterministic([trials.observe(cell)], kind):
         return None
@@ -105,7 +109,10 @@ def deterministic_rate(trials: VariantTrials, cell: Cell) -> FailureRate | None:
 def measure_rate(
     trials: VariantTrials, cell: Cell, failing_seed: int, *, in_doubt: bool = False
 ) -> FailureRate:
-    """Runs a cell that has shown the bug with more seeds. `in_doubt`: some trial's repeats have disagreed."""
+    """Run a failing cell with more seeds, and return how often it fails.
+
+    With `in_doubt`, keep going even if the first runs all fail, as some other trial's repeats have disagreed.
+    """
     fewest = KINDS[trials.judge.looking_for or "error"].baseline_runs
     outcomes = {failing_seed: trials.outcome(cell, seed=failing_seed)}
     # The plain run is the repeat in a new process, so a failure that looks steady is spared another.
@@ -121,7 +128,7 @@ def measure_rate(
 
 
 def rate_of(outcomes: dict[int, Outcome]) -> FailureRate:
-    """By seed."""
+    """Return the failure rate of these outcomes, which are keyed by seed."""
     failing = tuple(seed for seed, outcome in outcomes.items() if outcome == "bad")
     return FailureRate(len(failing), sum(outcome != "other" for outcome in outcomes.values()), failing)
 
@@ -129,7 +136,7 @@ def rate_of(outcomes: dict[int, Outcome]) -> FailureRate:
 def batches(
     trials: VariantTrials, cell: Cell, seeds: Sequence[int], size: int, seconds: float
 ) -> Iterator[Sequence[int]]:
-    """Runs the seeds side by side, `size` at a time, until the trials have taken so many seconds."""
+    """Run the seeds `size` at a time and yield each batch, until the trials have taken `seconds` in all."""
     for start in range(0, len(seeds), size):
         batch = seeds[start : start + size]
         seconds -= sum(

@@ -1,4 +1,4 @@
-"""Investigates a complaint of cost. Trials run alone and in turns, and one that is noisy proves nothing."""
+"""Investigates a complaint about run time, compile time or memory. Its trials run one at a time."""
 
 import math
 from dataclasses import dataclass, replace
@@ -26,11 +26,13 @@ SEEDS = ASSUMED_RATE.seeds_to_try(3 * ROUNDS)
 
 @dataclass(frozen=True)
 class CostSearch(VersionSearch):
+    """Searches releases by their measured cost."""
+
     def start(self, version: str) -> None:
-        """Nothing is prepared while a trial is timed."""
+        """Start nothing early, as it would disturb the trial that is being timed."""
 
     def test(self, version: str) -> Outcome:
-        """Noise only adds to a cost, so one good trial counts, and a bad one must come twice."""
+        """Return a release's outcome. Noise only adds time, so one good trial counts, but `bad` takes two."""
         outcomes: list[Outcome] = []
         for seed in SEEDS[:ROUNDS_IF_SLOW]:
             outcomes.append(self.trials.outcome(self.cell(version), seed=seed))
@@ -39,7 +41,7 @@ class CostSearch(VersionSearch):
         return "other"
 
     def in_turns(self, bad: str, good: str) -> list[tuple[Observation, Observation]]:
-        """New trials of both, so that a change in the machine's load hits both alike."""
+        """Time both releases alternately, so that a change in the machine's load hits both alike."""
         seeds = SEEDS[ROUNDS:][: _rounds(self.trials, self.baseline)]
         cells = self.cell(bad), self.cell(good)
         return [
@@ -62,6 +64,7 @@ class CostSearch(VersionSearch):
 
 
 def examine_cost(kind: CostKind, job: Job, plan: Plan, trials: VariantTrials) -> Findings:
+    """Measure the cost against eager and against other releases, and return the gate's findings."""
     trials.judge = against_eager = CostJudge.of_kind(kind)
     cell = plan.start(plan.starts[0])
     first = trials.observe(cell)
@@ -120,7 +123,7 @@ def _through_the_gate(
 
 
 def _limit(measured: Measurement, seen: list[Observation]) -> float:
-    """Return a cost midway between the bad one and a good one. For `slow`, it is in times eager's."""
+    """Return a cost midway between the bad one and a good one. For `slow`, it is a multiple of eager's."""
     bad = min(measured.amounts)
     good = max(min(measured.other_amounts, default=bad / CLEARLY_MORE**2), bad / 10)
     eager = min(amount_in(each.eager, measured.kind) or 1 for each in seen) if measured.kind == "slow" else 1
@@ -128,7 +131,7 @@ def _limit(measured: Measurement, seen: list[Observation]) -> float:
 
 
 def _rounds(trials: VariantTrials, cell: Cell) -> int:
-    """By the second trial, as the first also waits for its warm process."""
+    """Return how often to time a cell. Go by its second trial, as the first waits for a warm process."""
     is_slow = trials.start(cell, seed=SEEDS[1]).result().seconds > SLOW_TRIAL_SECONDS
     return ROUNDS_IF_SLOW if is_slow else ROUNDS
 

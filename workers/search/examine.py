@@ -1,4 +1,4 @@
-"""All that follows once the failure has been seen: its releases, its place and its fixes."""
+"""Examines a reproduced failure: which releases have it, which layer it is in, and what cures it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -24,7 +24,7 @@ FIXES = "layer and workarounds"
 
 
 def examine(search: Reproduction, verdict: Verdict) -> Findings:
-    """Search on from a reproduced failure, and return what the gate makes of it all."""
+    """Search releases, layers and workarounds for a reproduced failure, and return the gate's findings."""
     job, plan, trials = search.job, search.plan, search.trials
     if not isinstance(verdict, Reproduced):
         return gate.findings_of(verdict, trials.evidence(search.scope.cells))
@@ -43,6 +43,7 @@ def examine(search: Reproduction, verdict: Verdict) -> Findings:
 
 
 def _is_affordable(rate: FailureRate, cell: Cell, trials: VariantTrials) -> bool:
+    """Tell whether the failure shows often enough to prove a pass within the time budget."""
     needed = rate.passes_needed
     return needed is not None and (
         rate.is_steady or needed * trials.start(cell).result().seconds <= witness.SECONDS
@@ -50,27 +51,27 @@ def _is_affordable(rate: FailureRate, cell: Cell, trials: VariantTrials) -> bool
 
 
 def _propose(cell: Cell, failure: Failure, plan: Plan, trials: VariantTrials, job: Job) -> Proposal:
-    """Propose nothing where the failure is so rare that no pass would be evidence."""
+    """Search for the boundaries, the layer and the workarounds, and return them for the gate to check."""
     if not _is_affordable(trials.rate, cell, trials):
         return Proposal()
     suspects, bystanders = boundaries.suspects(plan, failure, trials)
-    line_of = partial(version_search_for, plan, cell, failure, trials)
+    search_of = partial(version_search_for, plan, cell, failure, trials)
     diagnosed = trials.form.template or known.behind(failure, trials.form.script, job.known_failures)
-    lines = [line_of(package) for package in suspects or [plan.package]]
+    searches = [search_of(package) for package in suspects or [plan.package]]
     searched = _search(
-        lines if suspects else [],
+        searches if suspects else [],
         {FIXES: partial(_find_place_and_fixes, cell, failure, diagnosed, trials)},
         trials,
     )
     location, fixes = searched.pop(FIXES)
     if not any(boundary.good for boundary in searched.values()):
-        more = list(filter(boundaries.makes_a_difference, map(line_of, bystanders)))
-        lines += more
+        more = list(filter(boundaries.makes_a_difference, map(search_of, bystanders)))
+        searches += more
         searched |= _search(more, {}, trials)
-    histories = boundaries.by_blame([_history(line, searched) for line in lines], plan)
+    histories = boundaries.by_blame([_history(search, searched) for search in searches], plan)
     boundaries.fill_grid(histories, cell, trials)
     locate_in_later_releases(location, cell, histories, partial(_Experimenter, trials))
-    # If a known failure's remedies were all in vain, its cause is not this one's.
+    # If none of a known failure's remedies works, this failure has another cause.
     diagnosis = diagnosed.diagnosis if diagnosed and _has_a_remedy_of(diagnosed, fixes) else None
     return Proposal(histories, fixes, diagnosis, is_located=not trials.judge.of_setup)
 
@@ -87,29 +88,31 @@ def version_search_for(
     return VersionSearch(plan.varying(package, cell), cell, trials, libraries[:1] == [package])
 
 
-def _steps(line: VersionSearch) -> tuple[str, str]:
-    return f"earlier releases of {line.plan.package}", f"later releases of {line.plan.package}"
+def _steps(search: VersionSearch) -> tuple[str, str]:
+    return f"earlier releases of {search.plan.package}", f"later releases of {search.plan.package}"
 
 
 def _search(
-    lines: list[VersionSearch], beside: dict[str, Callable[[], Any]], trials: VariantTrials
+    searches: list[VersionSearch], beside: dict[str, Callable[[], Any]], trials: VariantTrials
 ) -> dict[str, Any]:
+    """Search earlier and later releases of each package, side by side with the steps in `beside`."""
     steps: dict[str, Callable[[], Any]] = {}
-    for line in lines:
-        steps |= zip(_steps(line), (line.earlier, line.later), strict=True)
+    for search in searches:
+        steps |= zip(_steps(search), (search.earlier, search.later), strict=True)
     return trials.pool.side_by_side(steps | beside)
 
 
-def _history(line: VersionSearch, searched: dict[str, Boundary]) -> History:
-    earlier, later = _steps(line)
+def _history(search: VersionSearch, searched: dict[str, Boundary]) -> History:
+    earlier, later = _steps(search)
     if earlier in searched:
-        return line.history(searched[earlier], searched[later])
-    return History(package=line.plan.package, releases=[line.origin], cells=[line.baseline])
+        return search.history(searched[earlier], searched[later])
+    return History(package=search.plan.package, releases=[search.origin], cells=[search.baseline])
 
 
 def _find_place_and_fixes(
     cell: Cell, failure: Failure, diagnosed: known.KnownFailure | None, trials: VariantTrials
 ) -> tuple[CompilerLocation, list[Fix]]:
+    """Return the part of the compiler that has the bug, and the workarounds for the baseline's release."""
     if trials.form.test and (
         fails_uncompiled(trials, cell) or not own_result.takes_overrides(trials.observe(cell))
     ):
@@ -130,7 +133,7 @@ def _find_place_and_fixes(
 
 
 def fails_uncompiled(trials: VariantTrials, cell: Cell) -> bool:
-    """Run a project's test with torch.compile switched off, twice if it then fails in the same way."""
+    """Tell whether a project's test fails in the same way, twice, with torch.compile switched off."""
     return all(
         own_result.fails_uncompiled(trials.observe(cell), trials.observe(cell, own_result.UNCOMPILED, seed))
         for seed in trials.rate.seeds_to_try(FEWEST_REPEATS)

@@ -1,7 +1,4 @@
-"""All that an investigation asks of the machine.
-
-Holds what the trials of one job pass on to each other, for as long as the job runs.
-"""
+"""The interface between the search and the machine that runs its trials."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +15,7 @@ MOST_BYTES = 128 << 20
 
 
 class JobCache:
-    """Texts by a key and a name. They come from the sandbox, and are only ever handed back to it."""
+    """Holds what one job's trials share, such as built kernels. Only the sandbox ever reads it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -41,7 +38,7 @@ class JobCache:
 
 @dataclass(frozen=True)
 class Swap:
-    """A definition that takes the place of one in a module that may be imported already."""
+    """A function or other definition that replaces one in a module, even if that is already imported."""
 
     module: str
     owner: str  # its class, if any
@@ -52,15 +49,17 @@ class Swap:
 
 @dataclass(frozen=True)
 class Experiment:
+    """Everything that the executor needs in order to run one trial."""
+
     script: str
     variables: dict[str, str]
     cell: Cell
     override: Override | None = None
     fresh: bool = False  # in a new process, never a fork of a warm one
-    ends_in_dynamo: bool = False  # a guess, which spares getting Inductor ready
+    ends_in_dynamo: bool = False  # it will probably fail in Dynamo, so Inductor need not be warmed up
     models: Models | None = None
     backend: str | None = None  # in place of the script's, unless the override names one
-    any_python: bool = False  # even one that this torch refuses to compile on
+    any_python: bool = False  # run even on a Python that this torch refuses to compile on
     seed: int = 0
     side_effects: bool = True  # whether more than values is compared: aliasing, state, prints
     sources: Mapping[str, str] = field(default_factory=dict)  # by path from site-packages; needs `fresh`
@@ -68,7 +67,7 @@ class Experiment:
     covers: str | None = None  # the package whose lines are recorded
     seconds: float | None = None  # for each run, if less than the runner's limit
     trace: bool = False  # with TORCH_TRACE
-    ranks: int = 0  # that each run the whole script
+    ranks: int = 0  # how many processes run the whole script, as under torchrun
     measure: CostKind | None = None  # it is timed, with the machine to itself
     is_reproducer: bool = False  # the script is run once, as `python repro.py`
     shares_imports: bool = True  # False if each run must import torch itself
@@ -86,8 +85,10 @@ class TrialResult:
 
 
 class TrialExecutor(Protocol):
+    """Runs trials, and tells the search which releases and Pythons there are."""
+
     width: int  # how many trials it can run side by side
-    keeps_traces: bool  # of each verdict's baseline
+    keeps_traces: bool  # whether to record TORCH_TRACE for each verdict's baseline
 
     def releases(self, package: str) -> list[Release]: ...
 
@@ -96,19 +97,19 @@ class TrialExecutor(Protocol):
     def pythons(self) -> list[str]: ...
 
     def source_of(self, package: str, version: str, file: str) -> str | None:
-        """A file of that release, such as torch/fx/graph.py. None unless it is installed already."""
+        """Return the text of a file such as torch/fx/graph.py, or None if the release isn't installed."""
 
     def has_weights_for(self, script: str) -> bool:
-        """Whether the real weights of the script's models are allowed, and can be had."""
+        """Tell whether the real weights of the script's models are allowed and available."""
 
     def matching_releases(self, cell: Cell, packages: Sequence[str]) -> dict[str, str]:
-        """Those of torchvision or torchaudio that go with the cell's torch, where that is known."""
+        """Return the releases of torchvision or torchaudio that go with the cell's torch, where known."""
 
     def find_wheel(self, name: str, version: str | None, date: datetime | None, python: str) -> str | None:
-        """A public release outside the allow-list, as `name==version`: that version, or else the date's."""
+        """Return `name==version` for a package outside the allow-list: that version, or one of that date."""
 
     def interrupt(self) -> None:
         """End the trials that are running: nobody waits for them any more."""
 
     def observe(self, experiment: Experiment, on_work: Callable[[Activity], None]) -> TrialResult:
-        """Called from several threads. `on_work` is told of each stage."""
+        """Run one trial, and tell `on_work` of each stage. Several threads may call this at once."""

@@ -1,4 +1,4 @@
-"""The steps of an investigation: the issue's own script first, then the templates of known failures."""
+"""Runs an investigation. It tries the issue's script, then repaired and linked ones, then known failures."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -28,91 +28,99 @@ from workers.verdict import gate
 FOUND = ("reproduced", "known-failure")
 NO_VERDICT = ("needs-repro", "needs-gpu", "inconclusive")
 SETTLED = ("not-a-compile-bug", "not-reproduced", "needs-repro")  # no other variant of the script is tried
-# The script fails as reported, and no other variant would bring the witness that is lacking.
+# With these the script fails as reported, and no other variant could supply the missing proof.
 UNPROVED = (Reason("fails-by-itself"), Reason("perhaps-own-mistake"), Reason("seen-once"))
+# With these a repaired script got no further than before.
 NO_FURTHER = (Reason("fails-in-eager"), Reason("not-installed"), Reason("stops-on-cpu"))
 
 
 def investigate(
     job: Job, executor: TrialExecutor, on_progress: Callable[[Progress], None], known: Sequence[Trial] = ()
 ) -> Findings:
-    # The bot may be of a later release than this runner, and know more.
+    """Run the job's trials and return the findings. `known` has an earlier attempt's trials, to reuse."""
+    # A newer bot may name a known failure that this runner lacks.
     suspected = [known_failures()[name] for name in job.known_failures if name in known_failures()]
     with TrialPool(executor, on_progress, known) as pool:
         pool.remaining = ["other releases", "layer and workarounds"]
-        findings = _follow_the_test(job, pool) if job.test else _with_any_script(job, suspected, pool)
+        findings = _investigate_test(job, pool) if job.test else _with_any_script(job, suspected, pool)
     return findings.model_copy(update={"trials": pool.judged()})
 
 
 def _with_any_script(job: Job, suspected: list[KnownFailure], pool: TrialPool) -> Findings:
+    """Investigate a script that was given to us, or else the issue's own and then a language model's."""
+
     def follow(written: Repair) -> Findings:
-        return _follow("", job, pool, repairs=[written])
+        return _investigate_variants("", job, pool, repairs=[written])
 
     if job.given_script:
-        return other_scripts.follow_the_given_script(job.given_script, job, follow)
-    findings = _conclude(job, suspected, pool)
+        return other_scripts.try_given_script(job.given_script, job, follow)
+    findings = _investigate_issue(job, suspected, pool)
     if findings.status not in NO_VERDICT:
         return findings
-    return other_scripts.follow_the_models_scripts(job, findings, follow) or findings
+    return other_scripts.try_model_scripts(job, findings, follow) or findings
 
 
-def _conclude(job: Job, suspected: list[KnownFailure], pool: TrialPool) -> Findings:
+def _investigate_issue(job: Job, suspected: list[KnownFailure], pool: TrialPool) -> Findings:
+    """Investigate the issue's own scripts. If they give no failure, try the suspected known failures."""
     for template in suspected:
         if other_scripts.lacks_gpu_for(template, job):
             return other_scripts.with_advice(gate.without_trials(Reason("known-gpu-failure")), template)
-    findings = _follow_the_snippet(job.snippet, job, pool) if job.snippet else gate.without_trials(None)
+    findings = _investigate_snippet(job.snippet, job, pool) if job.snippet else gate.without_trials(None)
     if findings.status in NO_VERDICT:
-        findings = _follow_the_links(job, findings, pool)
+        findings = _investigate_links(job, findings, pool)
     if findings.status in (*FOUND, "not-a-compile-bug"):
         return findings
     for template in suspected:
         # If the issue's own script runs and passes, only the reporter's machine can explain the failure.
         if template.script and (template.of_setup or not findings.passes_as_written):
             in_its_place = other_scripts.template_job(job, template, pool.executor.pythons())
-            found = _follow(template.script, in_its_place, pool, template)
+            found = _investigate_variants(template.script, in_its_place, pool, template)
             if found.status == "known-failure":
                 return found
     untried = [template for template in suspected if not template.script]
     return other_scripts.with_advice(findings, untried[0]) if untried else findings
 
 
-def _follow_the_test(job: Job, pool: TrialPool) -> Findings:
-    """A project's test is never repaired. It passes or fails, so of a report only an error counts."""
+def _investigate_test(job: Job, pool: TrialPool) -> Findings:
+    """Investigate a project's test. It is never repaired, and only a reported error is matched."""
     if job.failure and job.failure.kind != "error":
         job = job.model_copy(update={"failure": None})
-    script, variant = job.snippet or "", variant_of_test(job)
+    script, forked = job.snippet or "", variant_of_test(job)
     plan = make_plan(script, job, pool.executor)
-    for form in variant, variant.without_forks():
-        findings = _look(script, job, plan, VariantTrials(pool, form, job.variables, judge_for(job, form)))
+    for variant in forked, forked.without_forks():
+        findings = _look(
+            script, job, plan, VariantTrials(pool, variant, job.variables, judge_for(job, variant))
+        )
         # A fork misses what a conftest.py sets before it imports torch.
         if findings.why not in (Reason("not-in-plain-run"), Reason("differs-in-plain-run")):
             break
     return findings.model_copy(update={"test": job.test})
 
 
-def _follow_the_snippet(script: str, job: Job, pool: TrialPool) -> Findings:
+def _investigate_snippet(script: str, job: Job, pool: TrialPool) -> Findings:
+    """Investigate the issue's script. If that reproduces nothing, try other readings of the thread."""
     # Where Dynamo was tracing another package, the reporter's release of it is the nearest to theirs.
     traced = [name for name in job.passes_through if name in _traced_projects(job)]
-    if pinned := _their_releases(traced, script, job, pool.executor):
-        findings = _follow(script, job, pool, repairs=pinned)
+    if pinned := _reported_pins(traced, script, job, pool.executor):
+        findings = _investigate_variants(script, job, pool, repairs=pinned)
         if findings.status == "reproduced":
             return findings
-    findings = _follow(script, job, pool)
+    findings = _investigate_variants(script, job, pool)
     if findings.status == "reproduced":
         return findings
     for repairs in _what_the_thread_suggests(script, job, findings, pool.executor):
-        further = _follow(script, job, pool, repairs=repairs)
+        further = _investigate_variants(script, job, pool, repairs=repairs)
         if further.status == "reproduced":
             return further
     return gate.without_trials(None) if job.lacks_names else findings
 
 
-def _follow_the_links(job: Job, so_far: Findings, pool: TrialPool) -> Findings:
-    """A linked script may have changed since the report, so it can reproduce, but never clear or blame."""
+def _investigate_links(job: Job, so_far: Findings, pool: TrialPool) -> Findings:
+    """Investigate the scripts behind the issue's links. As they may have changed, only a failure counts."""
     for link in job.links:
         for script in linked_scripts(link, LinkedScriptSettings.load()):
             linked = Repair(kind="linked", subject=script, source=f"https://{link}")
-            found = _follow("", job, pool, repairs=[linked])
+            found = _investigate_variants("", job, pool, repairs=[linked])
             if found.status == "reproduced":
                 return found
             if so_far.status == "needs-repro":
@@ -123,10 +131,10 @@ def _follow_the_links(job: Job, so_far: Findings, pool: TrialPool) -> Findings:
 def _what_the_thread_suggests(
     script: str, job: Job, findings: Findings, executor: TrialExecutor
 ) -> Iterator[list[Repair]]:
-    """Yield the other ways to read the issue. Each counts only if it gives the reported failure."""
+    """Yield repairs for other readings of the thread, such as an earlier script or a named package."""
     yield from ([Repair(kind="earlier", subject=earlier)] for earlier in job.earlier_snippets)
     if findings.baseline and findings.status != "not-a-compile-bug":
-        pinned = _their_releases(job.passes_through, script, job, executor)
+        pinned = _reported_pins(job.passes_through, script, job, executor)
         if any(repair.subject not in findings.baseline.companions for repair in pinned):
             yield pinned
         present = {*findings.baseline.packages, *findings.baseline.companions}
@@ -143,8 +151,8 @@ def _traced_projects(job: Job) -> list[str]:
     return [project_of(module) for module in job.failure.traced_packages] if job.failure else []
 
 
-def _their_releases(names: Sequence[str], script: str, job: Job, executor: TrialExecutor) -> list[Repair]:
-    """Return the repairs that install the reporter's own release of each, if the plan doesn't pin it."""
+def _reported_pins(names: Sequence[str], script: str, job: Job, executor: TrialExecutor) -> list[Repair]:
+    """Return repairs that install the reporter's release of each package that the plan doesn't pin."""
     unpinned = [name for name in names if name not in LIBRARIES][:MOST_ADDED]
     if not unpinned:
         return []
@@ -159,7 +167,7 @@ def _their_releases(names: Sequence[str], script: str, job: Job, executor: Trial
     return pinned
 
 
-def _follow(
+def _investigate_variants(
     script: str,
     job: Job,
     pool: TrialPool,
@@ -170,20 +178,20 @@ def _follow(
     code, added = repaired(script, repairs), subjects(repairs, "added")
     plan = make_plan(code, job, pool.executor, nearest_only=template is not None, added=added)
     misses, fit = [], None
-    for form in script_variants(script, job, pool.executor.has_weights_for, template, repairs):
-        trials = VariantTrials(pool, form, job.variables, judge_for(job, form))
-        fit = _device_fit(job, plan, trials) if form.names_a_gpu else fit
-        if (form.names_a_gpu and fit == "other") or (form.lacks_gpu and fit == "same"):
+    for variant in script_variants(script, job, pool.executor.has_weights_for, template, repairs):
+        trials = VariantTrials(pool, variant, job.variables, judge_for(job, variant))
+        fit = _device_fit(job, plan, trials) if variant.names_a_gpu else fit
+        if (variant.names_a_gpu and fit == "other") or (variant.lacks_gpu and fit == "same"):
             continue
         found = _look(script, job, plan, trials)
         if found.status in FOUND or found.why in UNPROVED:
             return found
         if unforked := _look_without_forks(found, script, job, plan, trials):
             return unforked
-        if form.names_a_gpu and fit == "perhaps":
-            continue  # only a failure says anything of a reporter who may have had a GPU
+        if variant.names_a_gpu and fit == "perhaps":
+            continue  # the reporter may have had a GPU, so a pass here proves nothing
         seen = trials.observe(found.baseline) if found.baseline else Observation()
-        if further := _follow_repairs(script, job, plan, trials, seen):
+        if further := _investigate_repaired(script, job, plan, trials, seen):
             return further
         misses.append((_progress(seen, found), found))
         if found.status in SETTLED or found.passes_as_written or found.measurement:
@@ -194,29 +202,29 @@ def _follow(
     return max(misses, key=lambda miss: miss[0])[1]
 
 
-def _follow_repairs(
+def _investigate_repaired(
     script: str, job: Job, plan: Plan, trials: VariantTrials, seen: Observation
 ) -> Findings | None:
-    """Return the findings with the repair that this variant's run calls for, if that gets any further."""
+    """Repair what stopped this run, and investigate again. Return None if no repair gets any further."""
     pool, template, repairs = trials.pool, trials.form.template, trials.form.repairs
     find_packages = partial(_packages_for, job=job, plan=plan, executor=pool.executor)
     needs = partial(next_repairs, repaired(script, repairs), repairs, job=job, find_packages=find_packages)
     needed = list(needs(seen))
     for repair in needed:
-        further = _follow(script, job, pool, template, [*repairs, repair])
+        further = _investigate_variants(script, job, pool, template, [*repairs, repair])
         if not kind_of(repair).is_a_guess or further.why not in NO_FURTHER:
             return further
     # A nightly lies between two releases, and only the second may need a repair.
     for cell in [] if needed else filter(trials.has_run, map(plan.start, plan.near[1:2])):
         for repair in needs(trials.observe(cell)):
-            further = _follow(script, job, pool, template, [*repairs, repair])
+            further = _investigate_variants(script, job, pool, template, [*repairs, repair])
             if further.status in FOUND:
                 return further
     return None
 
 
 def _progress(seen: Observation, found: Findings) -> tuple[bool, ...]:
-    """Rank a variant by how far its script got. The reason of the furthest says most."""
+    """Return a sort key for how far a variant's script got. The furthest gives the most useful reason."""
     eager, compiled = seen.eager, seen.compiled
     return (
         found.why in (Reason("no-tie"), Reason("no-tie-on-cpu")),
@@ -227,7 +235,8 @@ def _progress(seen: Observation, found: Findings) -> tuple[bool, ...]:
 
 
 def _look(script: str, job: Job, plan: Plan, trials: VariantTrials) -> Findings:
-    if cost := None if trials.form.template else COSTS.get(trials.judge.looking_for):
+    """Look for the failure in one variant of the script and, if it is there, examine it."""
+    if not trials.form.template and (cost := COSTS.get(trials.judge.looking_for)):
         findings, candidate = examine_cost(cost, job, plan, trials), None
     else:
         search = Reproduction(job, plan, trials)
@@ -244,7 +253,7 @@ def _look(script: str, job: Job, plan: Plan, trials: VariantTrials) -> Findings:
 def _look_without_forks(
     found: Findings, script: str, job: Job, plan: Plan, trials: VariantTrials
 ) -> Findings | None:
-    """A fork of a process that has imported torch can fail in another way than a new process does."""
+    """Try again in new processes after a mismatch, as a fork of a warm one can fail with another error."""
     cell = found.baseline
     is_quoted = job.failure and job.failure.message
     if not (found.why == Reason("not-as-reported") and cell and is_quoted) or trials.form.has_stand_ins:
@@ -254,7 +263,7 @@ def _look_without_forks(
 
 
 def _packages_for(module: str, job: Job, plan: Plan, executor: TrialExecutor) -> list[str]:
-    """Return the release of the issue's date, then the newest, as the first may lack a wheel."""
+    """Return pins that could provide a missing module: the release of the issue's date, then the newest."""
     name = project_of(module)
     if name in [companion.partition("==")[0] for companion in plan.companions]:
         return []
@@ -267,13 +276,13 @@ def _packages_for(module: str, job: Job, plan: Plan, executor: TrialExecutor) ->
     if job.environment.date:
         date = datetime.combine(job.environment.date, time.max, UTC)
     dated = executor.find_wheel(name, job.environment.packages.get(name), date, python)
-    return (
-        list(dict.fromkeys([dated, executor.find_wheel(name, None, None, python) or dated])) if dated else []
-    )
+    if not dated:
+        return []
+    return list(dict.fromkeys([dated, executor.find_wheel(name, None, None, python) or dated]))
 
 
 def _device_fit(job: Job, plan: Plan, trials: VariantTrials) -> Literal["same", "perhaps", "other"]:
-    """Whether a script that names a GPU takes, as written, the same path on this CPU as for the reporter."""
+    """Tell whether a script that mentions a GPU takes the same path on this CPU as for the reporter."""
     eager, has_gpu = trials.observe(plan.start(plan.starts[0])).eager, job.environment.has_gpu
     if eager is None or missed_a_gpu(eager):
         return "other"
@@ -284,18 +293,19 @@ def _device_fit(job: Job, plan: Plan, trials: VariantTrials) -> Literal["same", 
 
 
 def _described(findings: Findings, script: str, plan: Plan, trials: VariantTrials) -> Findings:
-    form = trials.form
+    """Add to the findings which script was run, and how it differs from the issue's."""
+    variant = trials.form
     run = trials.observe(findings.baseline).eager if findings.baseline else None
     return findings.model_copy(
         update={
             **({} if findings.package else {"package": plan.package, "releases": plan.versions}),
-            "script": form.script,
-            "form": form.name,
-            "moved_to_cpu": form.lacks_gpu and wants_gpu(repaired(script, form.repairs)),
-            "models": form.models,
-            "left_out": subjects(form.repairs, "left-out"),
-            "added": subjects(form.repairs, "added"),
-            "repairs": [repair for repair in form.repairs if repair.kind not in ("left-out", "added")],
-            "changes": form.changes + (run.stand_ins if run else []),
+            "script": variant.script,
+            "form": variant.name,
+            "moved_to_cpu": variant.lacks_gpu and wants_gpu(repaired(script, variant.repairs)),
+            "models": variant.models,
+            "left_out": subjects(variant.repairs, "left-out"),
+            "added": subjects(variant.repairs, "added"),
+            "repairs": [repair for repair in variant.repairs if repair.kind not in ("left-out", "added")],
+            "changes": variant.changes + (run.stand_ins if run else []),
         }
     )

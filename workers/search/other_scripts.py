@@ -1,7 +1,4 @@
-"""A known failure's template in place of a script that the issue lacks.
-
-Tries a script that the reporter didn't write: one that was given to us, or a language model's.
-"""
+"""Tries scripts that the reporter didn't write: a known failure's template, `--script`, or a model's."""
 
 import logging
 import time
@@ -22,17 +19,20 @@ from workers.verdict.tie import quotes_an_error
 
 log = logging.getLogger(__name__)
 
+# Investigates the script that a repair of the kind `written` holds.
+Follow = Callable[[Repair], Findings]
+
 
 def template_job(job: Job, template: KnownFailure, pythons: Sequence[str] = ()) -> Job:
-    """In the reporter's versions, or the template's own where the issue gives none.
+    """Return a job that runs the template on the reporter's versions, or on its own where none is given.
 
-    `pythons` are the runner's.
+    `pythons` lists those that the runner has.
     """
     own, theirs = dict(template.versions), job.environment
     torch, python = own.pop("torch"), own.pop("python", None)
     forced = job.matrix.python
     if refused := template.signature.refused_python(job.failure):
-        # A plan passes over a Python that its torch can't compile on, and here that one is the point.
+        # The reported error is that torch refuses this Python. A plan would avoid it, so force it.
         torch, python = _last_torch_without(refused), refused
         forced = forced or (refused if refused in pythons else None)
     environment = theirs.model_copy(
@@ -59,22 +59,19 @@ def lacks_gpu_for(template: KnownFailure, job: Job) -> bool:
 
 
 def with_advice(findings: Findings, template: KnownFailure) -> Findings:
-    """Where the template couldn't be run, its cause is a likeness, and its remedies are untested."""
+    """Add a known failure's cause and remedies to the findings as untested, as its template wasn't run."""
     advice = [untested(remedy) for remedy in template.remedies]
     return findings.model_copy(update={"known": template.diagnosis, "workarounds": advice})
 
 
-Follow = Callable[[Repair], Findings]
-
-
-def follow_the_given_script(script: str, job: Job, follow: Follow) -> Findings:
+def try_given_script(script: str, job: Job, follow: Follow) -> Findings:
     if not quotes_an_error(job.failure):
         return gate.without_trials(Reason("no-quoted-error"))
     return follow(Repair(kind="written", subject=script, source="--script"))
 
 
-def follow_the_models_scripts(job: Job, so_far: Findings, follow: Follow) -> Findings | None:
-    """Return the findings of the first script that reproduces the report. Any other says nothing of it."""
+def try_model_scripts(job: Job, so_far: Findings, follow: Follow) -> Findings | None:
+    """Ask the language model for scripts, and return the findings of the first that reproduces the error."""
     settings = ModelSettings.load()
     if not (job.issue_text and job.failure and quotes_an_error(job.failure)):
         return None
@@ -106,7 +103,7 @@ def follow_the_models_scripts(job: Job, so_far: Findings, follow: Follow) -> Fin
 
 
 def _account(findings: Findings) -> str:
-    """Tell the model what a script's run showed."""
+    """Describe a script's run for the model."""
     hint = (
         " (it fails, but not with that error as torch itself raises it)"
         if findings.why == Reason("no-tie")

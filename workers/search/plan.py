@@ -1,7 +1,4 @@
-"""Which package to vary, over which releases, with what held still, and where to begin.
-
-Where to look for a failure when the issue names no version.
-"""
+"""Plans a search: which package to vary over which releases, what to pin, and where to look first."""
 
 import re
 from collections.abc import Sequence
@@ -22,10 +19,299 @@ from workers.search.executor import TrialExecutor
 
 # A failure that the issue doesn't name could be any old gap, so the search stays near the issue's date.
 OLDER_IF_UNNAMED = 2
-# A line that a release lacks counts as one that has moved so far.
+# A traceback's line that a release lacks counts as having moved by this many lines.
 LOST_LINE = 1000
 # A nightly is at most so much older than the release that it leads to.
 BETWEEN_RELEASES = timedelta(days=120)
+# This Python is preferred after the reporter's, as the most releases of torch run on it.
+USUAL_PYTHON = "3.11"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The releases that one search may try, and the versions of everything that it holds still."""
+
+    package: str
+    allowed: dict[str, list[Release]]  # the matrix of each package in the cell
+    imported: list[str]  # the libraries that the script itself imports
+    listed: list[str]  # the packages of which the matrix names several releases
+    asked_for: str | None  # the one package that a maintainer wants searched
+    starts: list[str]  # where to look for the failure, nearest to the reporter's first
+    reported_versions: list[str]  # those of `starts` that are exactly what the reporter has
+    near: list[str]  # those that the reporter may have had, where a failure needs no other tie
+    pins: dict[str, Release]
+    companions: list[str]
+    device: Device
+    pythons: list[str]  # the reporter's first
+    torch_nightlies: list[str]
+    pins_by_start: dict[str, dict[str, Release]] = field(default_factory=dict)
+
+    @property
+    def releases(self) -> list[Release]:
+        return self.allowed[self.package]
+
+    @property
+    def nightlies(self) -> list[str]:
+        return self.torch_nightlies if self.package == "torch" else []
+
+    @property
+    def versions(self) -> list[str]:
+        return [release.version for release in self.releases]
+
+    def cell(self, version: str, python: str) -> Cell:
+        packages = {name: release.version for name, release in self.pins.items()} | {self.package: version}
+        return Cell(python=python, device=self.device, packages=packages, companions=self.companions)
+
+    def start(self, version: str) -> Cell:
+        """Return the cell in which to look for the failure on this release, with its best Python."""
+        plan = replace(self, pins=self.pins_by_start.get(version, self.pins))
+        return plan.cell(version, plan.pythons_for(version)[0])
+
+    def dated_cell(self, version: str, python: str) -> Cell:
+        """Return a cell in which the libraries that this package builds on are as old as this release."""
+        cell = self.cell(version, python)
+        for name in self.pins.keys() & NEIGHBOURS.get(self.package, ()):
+            cell = cell.with_release(name, _of_date(self.allowed[name], self.release(version)).version)
+        return cell
+
+    def varying(self, package: str, cell: Cell) -> "Plan":
+        """Return a plan that varies `package`, and pins all others as the cell has them."""
+        held = {
+            name: self.release(version, name) for name, version in cell.packages.items() if name != package
+        }
+        return replace(self, package=package, pins=held)
+
+    def narrowed(self) -> "Plan":
+        """Return a plan that starts in the likeliest releases only, for a further variant of the script."""
+        return replace(self, starts=self.starts[: 1 if self.reported_versions else 2])
+
+    def release(self, version: str, package: str | None = None) -> Release:
+        return next(
+            release for release in self.allowed[package or self.package] if release.version == version
+        )
+
+    def pythons_for(self, version: str) -> list[str]:
+        """Return the Pythons that can run this release. If none can, return one, whose trial will say why."""
+        needed = [*self.pins.values(), self.release(version)]
+        fitting = [python for python in self.pythons if all(python in each.pythons for each in needed)]
+        return fitting or self.pythons[:1]
+
+    def reach(self, python: str) -> tuple[bool, int]:
+        """Return whether this Python can run the newest release, and how many releases it can run."""
+        runnable = [release for release in self.releases if python in release.pythons]
+        return self.releases[-1] in runnable, len(runnable)
+
+
+def make_plan(
+    script: str, job: Job, executor: TrialExecutor, *, nearest_only: bool = False, added: Sequence[str] = ()
+) -> Plan:
+    """Plan the search for a script. `added` names the packages that a run has shown to be missing."""
+    listed = job.matrix.versions
+    if job.test:
+        # The project's requirements are installed apart. Only a library that is listed joins the cell.
+        script = "\n".join(f"import {name}" for name in job.test.launch.libraries if name in listed)
+    needs = requirements_of(script)
+    reported = {**job.environment.packages, "torch": job.environment.torch}
+    libraries = _libraries(script, needs.libraries, job, executor, added)
+    used = list(dict.fromkeys(["torch", *libraries, *(name for name in listed if len(listed[name]) == 1)]))
+    allowed = {name: _allowed(name, listed.get(name), executor) for name in dict.fromkeys([*used, *listed])}
+    if job.test and job.test.launch.oldest_torch and "torch" not in listed:
+        oldest = Version(job.test.launch.oldest_torch)
+        supported = [release for release in allowed["torch"] if Version(release.version) >= oldest]
+        allowed["torch"] = supported or allowed["torch"][-1:]
+    several = [name for name in used if len(listed.get(name, [])) > 1]
+    package = _first_package(job, used, several, needs.libraries)
+
+    nightlies = executor.nightlies()
+    theirs = _nearest_nightly(reported["torch"], nightlies) if package == "torch" else []
+    starts, reported_versions = _nearest(reported.get(package), allowed[package], executor.releases(package))
+    if theirs:  # it joins the matrix
+        allowed["torch"] = sorted([*allowed["torch"], *theirs], key=lambda release: Version(release.version))
+        is_the_same = theirs[0].version == (reported["torch"] or "").partition("+")[0]
+        reported_versions = [theirs[0].version] if is_the_same else []
+        starts = reported_versions or [theirs[0].version, *starts]
+    others = [name for name in used if name != package]
+    near = [version for version in starts if _is_near(version, reported.get(package))]
+    for named in job.environment.also_named if reported_versions and package == "torch" else ():
+        # They may have had that one, so it must pass too before the report is cleared.
+        also = _nearest(named, allowed[package], executor.releases(package))[1][-1:]
+        starts, reported_versions = [*starts, *also], list(dict.fromkeys([*reported_versions, *also]))
+    guesses = []
+    if job.test and not starts:  # a project asks about the listed releases, or else the newest
+        versions = [release.version for release in allowed[package]][::-1]
+        starts = near = reported_versions = versions if package in listed else versions[:1]
+    if not starts:
+        starts, near = _guesses(job, package, allowed[package], others, executor)
+        guesses = starts
+    near = [*near, *(release.version for release in allowed[package] if release.own)]
+    starts = [*starts, *(release.version for release in allowed[package] if release.own)]
+    newest = [] if nearest_only and starts else [allowed[package][-1].version]
+    plan = Plan(
+        package=package,
+        allowed={name: allowed[name] for name in used},
+        imported=needs.libraries,
+        listed=several,
+        asked_for=job.matrix.vary,
+        starts=list(dict.fromkeys([*starts, *newest])),
+        reported_versions=reported_versions,
+        near=near,
+        pins={},
+        companions=[name for name in [*needs.companions, *added] if name not in used],
+        device=job.matrix.device,
+        pythons=_pythons(job, executor),
+        torch_nightlies=[nightly.version for nightly in nightlies],
+    )
+    pinned = partial(_pinned, reported=reported, mattering=["torch", *libraries], executor=executor)
+    # Whoever had an old torch had the libraries of its time, and today's don't start on it.
+    dated = {guess: pinned(replace(plan, starts=[guess])).pins for guess in guesses if package == "torch"}
+    return replace(pinned(plan), pins_by_start=dated)
+
+
+def _nearest_nightly(reported: str | None, nightlies: list[Release]) -> list[Release]:
+    """Return the nightly nearest to the reported one, in a list. A source build gets its version's newest."""
+    built = re.match(r"(\d+\.\d+\.\d+)(?:\.dev(\d{8})|a0)", reported or "")
+    same = [nightly for nightly in nightlies if built and Version(nightly.version).base_version == built[1]]
+    if not (built and built[2]):
+        return same[-1:]
+    day = _day(int(built[2]))
+    return sorted(same, key=lambda nightly: abs(_day(Version(nightly.version).dev or 0) - day))[:1]
+
+
+def _day(stamp: int) -> int:
+    """Turn YYYYMMDD into a rough count of days. A reported date may not exist, so `date` won't do."""
+    return stamp // 10_000 * 372 + stamp // 100 % 100 * 31 + stamp % 100
+
+
+def _guesses(
+    job: Job, package: str, releases: list[Release], others: list[str], executor: TrialExecutor
+) -> tuple[list[str], list[str]]:
+    """Return the releases to try if the issue gives no version, and those that the reporter may have had."""
+    reported = {**job.environment.packages, "torch": job.environment.torch}
+    for name in others:
+        offered = {release.version: release for release in executor.releases(name)}
+        if near := _nearest(reported.get(name), [*offered.values()], [*offered.values()])[0]:
+            dated = [_of_date(releases, offered[near[0]]).version]
+            return dated, dated
+    return likely_releases(job, package, releases, executor)
+
+
+def _is_near(version: str, reported: str | None) -> bool:
+    """Tell whether a release is of the reported minor, or is one that a reported nightly lies beside."""
+    ours, theirs = Version(version), Version(reported or version)
+    is_unreleased = theirs.is_prerelease or "git" in (theirs.local or "")
+    minors = (theirs.minor - 1, theirs.minor) if is_unreleased else (theirs.minor,)
+    return ours.major == theirs.major and ours.minor in minors
+
+
+def _libraries(
+    script: str, imported: list[str], job: Job, executor: TrialExecutor, added: Sequence[str]
+) -> list[str]:
+    """Return the libraries that the script needs, and the optional ones beside them that the reporter has."""
+    needed = [*imported, *extra_libraries(script), *added]
+    beside = {name for library in needed for name in NEIGHBOURS.get(library, ())}
+    theirs = {
+        name
+        for name in beside
+        if name in (*job.environment.packages, *job.installed) and executor.releases(name)
+    }
+    return [name for name in LIBRARIES if name in needed or name in theirs]
+
+
+def _first_package(job: Job, used: list[str], several: list[str], imported: list[str]) -> str:
+    """Return the package whose releases are varied while looking for the failure."""
+    if vary := job.matrix.vary:
+        if vary not in used:
+            raise UnusableInputError(f"the script doesn't use {vary}, so its releases can make no difference")
+        return vary
+    free = [name for name in ("torch", *imported) if name not in job.matrix.versions]
+    reported = {**job.environment.packages, "torch": job.environment.torch}
+    # A nightly or a commit lies between two releases, and both must be tried.
+    unsure = [name for name in free if re.search("dev|git|a0", reported.get(name) or "")]
+    return next(iter([*several, *unsure, *free]), "torch")
+
+
+def _pinned(
+    plan: Plan, reported: dict[str, str | None], mattering: list[str], executor: TrialExecutor
+) -> Plan:
+    """Return the plan with each other package pinned to the reporter's release, or to one of its date."""
+    pins, reported_versions, is_near = {}, plan.reported_versions, True
+    for name in (name for name in plan.allowed if name != plan.package):
+        near, own = _nearest(reported.get(name), plan.allowed[name], executor.releases(name))
+        if near:
+            pins[name] = next(release for release in plan.allowed[name] if release.version == near[0])
+        else:
+            # A library goes with the one that builds on it, rather than with torch.
+            peers = [pins[name] for name in plan.imported if name in pins]
+            start = next(release for release in plan.releases if release.version == plan.starts[0])
+            pins[name] = _of_date(plan.allowed[name], next(iter(peers), start))
+        if reported.get(name) and name in mattering and own != [pins[name].version]:
+            reported_versions = []
+        if near and name in mattering and not _is_near(pins[name].version, reported.get(name)):
+            is_near = False
+    return replace(plan, pins=pins, reported_versions=reported_versions, near=plan.near if is_near else [])
+
+
+def _allowed(package: str, listed: list[str] | None, executor: TrialExecutor) -> list[Release]:
+    """Return the package's releases in the matrix: the listed ones, or else all that the index offers."""
+    check_allowed(package)
+    offered = {Version(release.version): release for release in executor.releases(package)}
+    if not offered:
+        raise InfrastructureError(f"the package index has no release of {package} for this machine")
+    own = {version for version, release in offered.items() if release.own}
+    if listed is None:
+        return [offered[version] for version in own or offered if not offered[version].yanked]
+    # A sweep offers commits as versions. Any other local label, such as +cu121, only names a build.
+    wanted = sorted({Version(each if commit_of(each) else Version(each).public) for each in listed} | own)
+    for version in wanted:
+        if version not in offered:
+            near = [v for v in offered if v < version][-1:] + [v for v in offered if v > version][:1]
+            raise UnusableInputError(
+                f"unknown version {package} {version}: the nearest are {' and '.join(map(str, near))}"
+            )
+    return [offered[version] for version in wanted]
+
+
+def _nearest(
+    reported: str | None, allowed: list[Release], offered: list[Release]
+) -> tuple[list[str], list[str]]:
+    """Return the allowed releases nearest to the reported version, and those that match it exactly."""
+    try:
+        version = Version(reported or "")
+    except InvalidVersion:
+        return [], []
+    versions = [Version(release.version) for release in allowed]
+    if reported and channel_of(reported) != "release" and version in versions:
+        return [reported], [reported]
+    public = Version(version.public)
+    if not version.is_prerelease and "git" not in (version.local or ""):
+        # "2.9" may be any of its patches, and is only covered when all of them are.
+        digits = max(len(version.release), 2)
+        meant = [
+            r.version for r in reversed(offered) if Version(r.version).release[:digits] == version.release
+        ]
+        tried = [version for version in meant if Version(version) in versions]
+        if tried:
+            return tried, tried if tried == meant else []
+    neighbours = [v for v in versions if v >= public][:1] + [v for v in versions if v < public][-1:]
+    return [allowed[versions.index(neighbour)].version for neighbour in neighbours], []
+
+
+def _of_date(releases: list[Release], peer: Release) -> Release:
+    """Return the release that was the newest when `peer` came out."""
+    if not peer.date:
+        return releases[-1]
+    return ([r for r in releases if r.date and r.date <= peer.date] or releases[:1])[-1]
+
+
+def _pythons(job: Job, executor: TrialExecutor) -> list[str]:
+    if job.matrix.python:
+        return [job.matrix.python]
+    reported = ".".join((job.environment.python or "").split(".")[:2])
+    pythons = executor.pythons()
+    if job.test:
+        wanted = SpecifierSet(job.test.launch.pythons)
+        pythons = [python for python in pythons if f"{python}.99" in wanted] or pythons
+    return sorted(pythons, key=lambda p: (p == reported, p == USUAL_PYTHON, Version(p)), reverse=True)
 
 
 def likely_releases(
@@ -61,7 +347,7 @@ def _follows(version: str, current: list[str]) -> bool:
 
 
 def _by_traceback(lines: list[TracebackLine], releases: list[Release], executor: TrialExecutor) -> str | None:
-    """Of the releases on disk, the one in which the traceback's lines have moved least."""
+    """Return the installed release whose source has the traceback's lines nearest to the quoted numbers."""
     drifts = {}
     for release in releases if lines else ():
         sources = {line.file: executor.source_of("torch", release.version, line.file) for line in lines}
@@ -77,299 +363,9 @@ def _drift(quoted: TracebackLine, source: str) -> int:
 
 
 def _is_named(failure: ReportedFailure | None) -> bool:
+    """Tell whether the issue describes its failure well enough to recognise it on any release."""
     return (
         failure is not None
         and failure.kind != "wrong-result"
         and bool(failure.message or failure.kind == "recompile")
     )
-
-
-# Of the Pythons that serve equally well, the one that the most releases of torch run on.
-USUAL_PYTHON = "3.11"
-
-
-@dataclass(frozen=True)
-class Plan:
-    package: str
-    allowed: dict[str, list[Release]]  # the matrix of each package in the cell
-    imported: list[str]  # the libraries that the script itself imports
-    listed: list[str]  # the packages of which the matrix names several releases
-    asked_for: str | None  # the one package that a maintainer wants searched
-    starts: list[str]  # where to look for the failure, nearest to the reporter's first
-    reporters: list[str]  # those of them that are the reporter's own; a pass elsewhere says little
-    near: list[str]  # those in which a failure counts with no other tie: theirs, or of the issue's date
-    pins: dict[str, Release]
-    companions: list[str]
-    device: Device
-    pythons: list[str]  # that may be used, the reporter's first
-    torch_nightlies: list[str]
-    pins_by_start: dict[str, dict[str, Release]] = field(default_factory=dict)
-
-    @property
-    def releases(self) -> list[Release]:
-        return self.allowed[self.package]
-
-    @property
-    def nightlies(self) -> list[str]:
-        return self.torch_nightlies if self.package == "torch" else []
-
-    @property
-    def versions(self) -> list[str]:
-        return [release.version for release in self.releases]
-
-    def cell(self, version: str, python: str) -> Cell:
-        packages = {name: release.version for name, release in self.pins.items()} | {self.package: version}
-        return Cell(python=python, device=self.device, packages=packages, companions=self.companions)
-
-    def start(self, version: str) -> Cell:
-        plan = replace(self, pins=self.pins_by_start.get(version, self.pins))
-        return plan.cell(version, plan.pythons_for(version)[0])
-
-    def dated_cell(self, version: str, python: str) -> Cell:
-        """With the libraries that this one builds on as they were at its release."""
-        cell = self.cell(version, python)
-        for name in self.pins.keys() & NEIGHBOURS.get(self.package, ()):
-            cell = cell.with_release(name, _of_date(self.allowed[name], self.release(version)).version)
-        return cell
-
-    def varying(self, package: str, cell: Cell) -> "Plan":
-        """The same matrix, with all but this package held as the cell has it."""
-        held = {
-            name: self.release(version, name) for name, version in cell.packages.items() if name != package
-        }
-        return replace(self, package=package, pins=held)
-
-    def narrowed(self) -> "Plan":
-        """Each further form of the script is tried in the likeliest releases alone."""
-        return replace(self, starts=self.starts[: 1 if self.reporters else 2])
-
-    def release(self, version: str, package: str | None = None) -> Release:
-        return next(
-            release for release in self.allowed[package or self.package] if release.version == version
-        )
-
-    def pythons_for(self, version: str) -> list[str]:
-        """Those that can run this release; failing that any one, whose trial will say why it can't."""
-        needed = [*self.pins.values(), self.release(version)]
-        return [p for p in self.pythons if all(p in release.pythons for release in needed)] or self.pythons[
-            :1
-        ]
-
-    def reach(self, python: str) -> tuple[bool, int]:
-        """Whether this Python can run the newest release, and how many in all."""
-        return python in self.releases[-1].pythons, sum(
-            python in release.pythons for release in self.releases
-        )
-
-
-def make_plan(
-    script: str, job: Job, executor: TrialExecutor, *, nearest_only: bool = False, added: Sequence[str] = ()
-) -> Plan:
-    """`added` are the companions that a run has shown to be missing."""
-    listed = job.matrix.versions
-    if job.test:
-        # The project's requirements are installed apart. Only a library that is listed joins the cell.
-        script = "\n".join(f"import {name}" for name in job.test.launch.libraries if name in listed)
-    needs = requirements_of(script)
-    reported = {**job.environment.packages, "torch": job.environment.torch}
-    libraries = _libraries(script, needs.libraries, job, executor, added)
-    used = list(dict.fromkeys(["torch", *libraries, *(name for name in listed if len(listed[name]) == 1)]))
-    allowed = {name: _allowed(name, listed.get(name), executor) for name in dict.fromkeys([*used, *listed])}
-    if job.test and job.test.launch.oldest_torch and "torch" not in listed:
-        oldest = Version(job.test.launch.oldest_torch)
-        supported = [release for release in allowed["torch"] if Version(release.version) >= oldest]
-        allowed["torch"] = supported or allowed["torch"][-1:]
-    several = [name for name in used if len(listed.get(name, [])) > 1]
-    package = _first_package(job, used, several, needs.libraries)
-
-    nightlies = executor.nightlies()
-    theirs = _nearest_nightly(reported["torch"], nightlies) if package == "torch" else []
-    starts, reporters = _nearest(reported.get(package), allowed[package], executor.releases(package))
-    if theirs:  # it joins the matrix
-        allowed["torch"] = sorted([*allowed["torch"], *theirs], key=lambda release: Version(release.version))
-        is_the_same = theirs[0].version == (reported["torch"] or "").partition("+")[0]
-        reporters = [theirs[0].version] if is_the_same else []
-        starts = reporters or [theirs[0].version, *starts]
-    others = [name for name in used if name != package]
-    near = [version for version in starts if _is_near(version, reported.get(package))]
-    for named in job.environment.also_named if reporters and package == "torch" else ():
-        # They may have had that one, so it must pass too before the report is cleared.
-        also = _nearest(named, allowed[package], executor.releases(package))[1][-1:]
-        starts, reporters = [*starts, *also], list(dict.fromkeys([*reporters, *also]))
-    guesses = []
-    if (
-        job.test and not starts
-    ):  # the question is whether it passes on the listed releases, or else the newest
-        versions = [release.version for release in allowed[package]][::-1]
-        starts = near = reporters = versions if package in listed else versions[:1]
-    if not starts:
-        starts, near = _guesses(job, package, allowed[package], others, executor)
-        guesses = starts
-    near = [*near, *(release.version for release in allowed[package] if release.own)]
-    starts = [*starts, *(release.version for release in allowed[package] if release.own)]
-    newest = [] if nearest_only and starts else [allowed[package][-1].version]
-    plan = Plan(
-        package=package,
-        allowed={name: allowed[name] for name in used},
-        imported=needs.libraries,
-        listed=several,
-        asked_for=job.matrix.vary,
-        starts=list(dict.fromkeys([*starts, *newest])),
-        reporters=reporters,
-        near=near,
-        pins={},
-        companions=[name for name in [*needs.companions, *added] if name not in used],
-        device=job.matrix.device,
-        pythons=_pythons(job, executor),
-        torch_nightlies=[nightly.version for nightly in nightlies],
-    )
-    pinned = partial(_pinned, reported=reported, mattering=["torch", *libraries], executor=executor)
-    # Whoever had an old torch had the libraries of its time, and today's don't start on it.
-    dated = {guess: pinned(replace(plan, starts=[guess])).pins for guess in guesses if package == "torch"}
-    return replace(pinned(plan), pins_by_start=dated)
-
-
-def _nearest_nightly(reported: str | None, nightlies: list[Release]) -> list[Release]:
-    """Of those that lead to the same release. A source build has no day, and gets the newest."""
-    built = re.match(r"(\d+\.\d+\.\d+)(?:\.dev(\d{8})|a0)", reported or "")
-    same = [nightly for nightly in nightlies if built and Version(nightly.version).base_version == built[1]]
-    if not (built and built[2]):
-        return same[-1:]
-    return sorted(
-        same, key=lambda nightly: abs(_day(Version(nightly.version).dev or 0) - _day(int(built[2])))
-    )[:1]
-
-
-def _day(night: int) -> int:
-    """Near enough to a count of days, also for a date that doesn't exist."""
-    return night // 10_000 * 372 + night // 100 % 100 * 31 + night % 100
-
-
-def _guesses(
-    job: Job, package: str, releases: list[Release], others: list[str], executor: TrialExecutor
-) -> tuple[list[str], list[str]]:
-    """Return where to look when the issue gives no version, and those of them that are of its date."""
-    reported = {**job.environment.packages, "torch": job.environment.torch}
-    for name in others:
-        offered = {release.version: release for release in executor.releases(name)}
-        if near := _nearest(reported.get(name), [*offered.values()], [*offered.values()])[0]:
-            dated = [_of_date(releases, offered[near[0]]).version]
-            return dated, dated
-    return likely_releases(job, package, releases, executor)
-
-
-def _is_near(version: str, reported: str | None) -> bool:
-    """Tell whether a release is of the reported minor, or is one that a reported nightly lies beside."""
-    ours, theirs = Version(version), Version(reported or version)
-    is_unreleased = theirs.is_prerelease or "git" in (theirs.local or "")
-    minors = (theirs.minor - 1, theirs.minor) if is_unreleased else (theirs.minor,)
-    return ours.major == theirs.major and ours.minor in minors
-
-
-def _libraries(
-    script: str, imported: list[str], job: Job, executor: TrialExecutor, added: Sequence[str]
-) -> list[str]:
-    """What the script can't do without, and those of their optional neighbours that the reporter has."""
-    needed = [*imported, *extra_libraries(script), *added]
-    beside = {name for library in needed for name in NEIGHBOURS.get(library, ())}
-    theirs = {
-        name
-        for name in beside
-        if name in (*job.environment.packages, *job.installed) and executor.releases(name)
-    }
-    return [name for name in LIBRARIES if name in needed or name in theirs]
-
-
-def _first_package(job: Job, used: list[str], several: list[str], imported: list[str]) -> str:
-    """The one whose releases are tried in looking for the failure."""
-    if vary := job.matrix.vary:
-        if vary not in used:
-            raise UnusableInputError(f"the script doesn't use {vary}, so its releases can make no difference")
-        return vary
-    free = [name for name in ("torch", *imported) if name not in job.matrix.versions]
-    reported = {**job.environment.packages, "torch": job.environment.torch}
-    # A nightly or a commit lies between two releases, and both must be tried.
-    unsure = [name for name in free if re.search("dev|git|a0", reported.get(name) or "")]
-    return next(iter([*several, *unsure, *free]), "torch")
-
-
-def _pinned(
-    plan: Plan, reported: dict[str, str | None], mattering: list[str], executor: TrialExecutor
-) -> Plan:
-    """Each other package is held at the reporter's release, or else at one of the same date."""
-    pins, reporters, is_near = {}, plan.reporters, True
-    for name in (name for name in plan.allowed if name != plan.package):
-        near, own = _nearest(reported.get(name), plan.allowed[name], executor.releases(name))
-        if near:
-            pins[name] = next(release for release in plan.allowed[name] if release.version == near[0])
-        else:
-            # A library goes with the one that builds on it, rather than with torch.
-            peers = [pins[name] for name in plan.imported if name in pins]
-            start = next(release for release in plan.releases if release.version == plan.starts[0])
-            pins[name] = _of_date(plan.allowed[name], next(iter(peers), start))
-        if reported.get(name) and name in mattering and own != [pins[name].version]:
-            reporters = []
-        if near and name in mattering and not _is_near(pins[name].version, reported.get(name)):
-            is_near = False
-    return replace(plan, pins=pins, reporters=reporters, near=plan.near if is_near else [])
-
-
-def _allowed(package: str, listed: list[str] | None, executor: TrialExecutor) -> list[Release]:
-    check_allowed(package)
-    offered = {Version(release.version): release for release in executor.releases(package)}
-    if not offered:
-        raise InfrastructureError(f"the package index has no release of {package} for this machine")
-    own = {version for version, release in offered.items() if release.own}
-    if listed is None:
-        return [offered[version] for version in own or offered if not offered[version].yanked]
-    # A sweep offers commits as versions. Any other local label, such as +cu121, only names a build.
-    wanted = sorted({Version(each if commit_of(each) else Version(each).public) for each in listed} | own)
-    for version in wanted:
-        if version not in offered:
-            near = [v for v in offered if v < version][-1:] + [v for v in offered if v > version][:1]
-            raise UnusableInputError(
-                f"unknown version {package} {version}: the nearest are {' and '.join(map(str, near))}"
-            )
-    return [offered[version] for version in wanted]
-
-
-def _nearest(
-    reported: str | None, allowed: list[Release], offered: list[Release]
-) -> tuple[list[str], list[str]]:
-    """The releases nearest to what was reported, and those of them that are that very thing."""
-    try:
-        version = Version(reported or "")
-    except InvalidVersion:
-        return [], []
-    versions = [Version(release.version) for release in allowed]
-    if reported and channel_of(reported) != "release" and version in versions:
-        return [reported], [reported]
-    public = Version(version.public)
-    if not version.is_prerelease and "git" not in (version.local or ""):
-        # "2.9" may be any of its patches, and is only covered when all of them are.
-        digits = max(len(version.release), 2)
-        meant = [
-            r.version for r in reversed(offered) if Version(r.version).release[:digits] == version.release
-        ]
-        tried = [version for version in meant if Version(version) in versions]
-        if tried:
-            return tried, tried if tried == meant else []
-    neighbours = [v for v in versions if v >= public][:1] + [v for v in versions if v < public][-1:]
-    return [allowed[versions.index(neighbour)].version for neighbour in neighbours], []
-
-
-def _of_date(releases: list[Release], peer: Release) -> Release:
-    if not peer.date:
-        return releases[-1]
-    return ([r for r in releases if r.date and r.date <= peer.date] or releases[:1])[-1]
-
-
-def _pythons(job: Job, executor: TrialExecutor) -> list[str]:
-    if job.matrix.python:
-        return [job.matrix.python]
-    reporters = ".".join((job.environment.python or "").split(".")[:2])
-    pythons = executor.pythons()
-    if job.test:
-        wanted = SpecifierSet(job.test.launch.pythons)
-        pythons = [python for python in pythons if f"{python}.99" in wanted] or pythons
-    return sorted(pythons, key=lambda p: (p == reporters, p == USUAL_PYTHON, Version(p)), reverse=True)

@@ -27,29 +27,31 @@ from workers.verdict.witness import (
     is_fresh,
 )
 
-# Seconds of trials, after which a slow script is spared its further seeds.
+# No more seeds are tried once their trials have taken this long in all.
 HUNT_SECONDS, HUNT_SECONDS_IF_INTERMITTENT = 60, 900
 RUNS_FOR_BLAME = 4
 
 
-def judge_for(job: Job, form: ScriptVariant) -> Judge:
-    """Return the judge for which any failure is the bug unless the report speaks against it."""
+def judge_for(job: Job, variant: ScriptVariant) -> Judge:
+    """Return a judge that takes any failure for the bug, unless the report contradicts it."""
 
     def is_the_bug(failure: Failure) -> bool:
-        return any(map(partial(fits, failure, variant=form), reported_failures(job)))
+        return any(map(partial(fits, failure, variant=variant), reported_failures(job)))
 
     kind = job.failure.kind if job.failure else None
-    return Judge(kind, is_the_bug, bool(form.template and form.template.of_setup))
+    return Judge(kind, is_the_bug, bool(variant.template and variant.template.of_setup))
 
 
 def scope_of(plan: Plan, cells: list[Cell]) -> SearchScope:
-    own, near = ([plan.start(version) for version in versions] for versions in (plan.reporters, plan.near))
+    own, near = (
+        [plan.start(version) for version in versions] for versions in (plan.reported_versions, plan.near)
+    )
     return SearchScope(cells, own, near)
 
 
 @dataclass
 class Reproduction:
-    """The search for the failure in one variant of the script."""
+    """The search for the reported failure in one variant of the script."""
 
     job: Job
     plan: Plan
@@ -73,9 +75,10 @@ class Reproduction:
         return gate.decide(self.job, self.trials.evidence(cells), self.scope, self.candidate)
 
     def _look(self) -> None:
+        """Try the likeliest releases in turn until one fails. If none does, try to clear the report."""
         job, plan, trials = self.job, self.plan, self.trials
         cells = [plan.start(version) for version in plan.starts]
-        # The newest release is tried whatever comes of the nearest, so it need not wait.
+        # The newest release is always tried, so start it at once.
         for cell in cells:
             if cell is cells[0] or cell == plan.cell(plan.versions[-1], cells[0].python):
                 trials.start(cell)
@@ -88,13 +91,14 @@ class Reproduction:
                 return
             if observations.obstacle_in(cell, job, trials.evidence([cell])):
                 return
-            # Before any other release, where a failure would look like a regression.
+            # Try other seeds before other releases, where a lucky failure would look like a regression.
             if job.intermittent and place == 0 and self._hunt(cell):
                 return
         if trials.form.is_the_original:
             self._try_to_clear()
 
     def _finds_it(self, cell: Cell, seed: int) -> bool:
+        """Tell whether this trial shows a failure with a tie to the report, and keep it as the candidate."""
         seen = self.trials.observe(cell, seed=seed)
         for failure in filter(self.trials.judge.is_the_bug, self.trials.judge.failures(seen)):
             candidate = CandidateFailure(cell, seed, failure, seen, baseline=cell)
@@ -104,7 +108,7 @@ class Reproduction:
         return False
 
     def _is_blamed(self, cell: Cell) -> bool:
-        """Repeat a trial that looks like the reporter's own mistake."""
+        """Repeat a trial that looks like the reporter's mistake, and tell whether the gate agrees."""
         seen = self.trials.observe(cell)
         bug = self.trials.judge.bug_in(seen)
         if not (reporter.own_mistake(seen, self.job.failure, bug) or reporter.broken_contract(seen, bug)):
@@ -114,20 +118,19 @@ class Reproduction:
         return not isinstance(self.verdict(), NoVerdict)
 
     def _hunt(self, cell: Cell) -> bool:
-        """Try other seeds."""
+        """Try other seeds in this cell, and tell whether one of them shows the failure."""
         trials, is_intermittent = self.trials, self.job.intermittent
         seen = trials.observe(cell)
         eager = seen.compiled if seen.test else seen.eager
         if not eager or not (eager.calls or eager.ended == "finished"):
             return False
-        compiled = trials.observe(cell).compiled
+        compiled = seen.compiled
         if compiled and compiled.error and compiled.error.stage in ("dynamo", "backend"):
             return False  # it fails to compile in another way, which no seed changes
         seeds = range(reporter.SEEDS_IF_INTERMITTENT) if is_intermittent else self._seeds_to_clear(cell)
-        # No number of passes of a changed script clears the report, and each variant is hunted in turn.
-        seconds = (
-            HUNT_SECONDS_IF_INTERMITTENT if is_intermittent and trials.form.is_the_original else HUNT_SECONDS
-        )
+        # A changed script can't clear the report, and several may be tried, so each gets the shorter time.
+        is_long = is_intermittent and trials.form.is_the_original
+        seconds = HUNT_SECONDS_IF_INTERMITTENT if is_long else HUNT_SECONDS
         runs = batches(trials, cell, seeds, max(2, trials.pool.executor.width), seconds)
         return any(self._finds_it(cell, seed) for batch in runs for seed in batch)
 
@@ -145,6 +148,7 @@ class Reproduction:
         return seeds if has_a_plain_repeat else [seeds[0], FRESH_SEED, *seeds[1 : reporter.SEEDS - 1]]
 
     def _try_to_clear(self) -> None:
+        """Run the repeats and the plain run that the gate needs in order to say `not-reproduced`."""
         trials = self.trials
         for cell in self.scope.own or self.scope.cells[:1]:
             is_clear = not reporter.doubt_about(trials.observe(cell), trials.judge)
@@ -173,7 +177,7 @@ class Reproduction:
         return self.trials.start_plain_run(cell, FRESH_SEED)
 
     def _unreached_line(self, cell: Cell) -> str | None:
-        """Return the traceback's failing line, if the script has it and an eager run doesn't come to it."""
+        """Return the traceback's failing line, if the script has it but never runs it in eager."""
         numbers = reporter.reported_lines(self.job, self.trials.form.script)
         if not (numbers and self.job.failure):
             return None
@@ -182,15 +186,14 @@ class Reproduction:
         return None if any(numbers & ran.keys() for ran in coverage.values()) else self.job.failure.line
 
     def _repeat(self, candidate: CandidateFailure) -> None:
-        """Measure how often the candidate fails, and have its reproducer run."""
+        """Measure how often the candidate fails, and run its reproducer."""
         trials, failure = self.trials, candidate.failure
         if not trials.judge.of_setup:
             trials.judge = Judge.of(failure)
-        trials.reproducer = None  # it may be that of a script that seemed to pass
+        trials.reproducer = None  # it may be left from the attempt to clear the report
         trials.rate = replace(trials.rate, seeds=(candidate.seed,))
-        baseline = self._with_widest_python(
-            candidate.cell, boundaries.suspects(self.plan, failure, trials)[0]
-        )
+        suspects, _ = boundaries.suspects(self.plan, failure, trials)
+        baseline = self._with_widest_python(candidate.cell, suspects)
         self.candidate = replace(candidate, baseline=baseline)
         trials.failed_in_dynamo = baseline if failure.error and failure.error.stage == "dynamo" else None
         if not self.job.intermittent:
@@ -204,7 +207,7 @@ class Reproduction:
         prove(trials, baseline, failure)
 
     def _with_widest_python(self, cell: Cell, packages: list[str]) -> Cell:
-        """One Python serves the whole search, so the reporter's gives way to one that runs more of it."""
+        """Return the cell with the Python that runs the most releases, if the failure shows there too."""
         plans = [self.plan.varying(package, cell) for package in packages]
         python = max(
             self.plan.pythons_for(cell.packages[self.plan.package]),

@@ -1,4 +1,4 @@
-"""Takes up an investigation again from its findings."""
+"""Rebuilds a finished investigation from its findings, so that a follow-up or a sweep can add trials."""
 
 from dataclasses import dataclass, replace
 
@@ -27,18 +27,18 @@ class ResumedInvestigation:
 
 
 def resume(job: Job, findings: Findings, pool: TrialPool, executor: TrialExecutor) -> ResumedInvestigation:
-    """The pool must know the findings' trials."""
+    """Rebuild the plan, the failure and the trials behind a verdict. The pool must hold those trials."""
     baseline, script = findings.baseline, job.snippet or ""
     unused = [Repair(kind="left-out", subject=package) for package in findings.left_out]
     added = [Repair(kind="added", subject=package) for package in findings.added]
     repairs = in_order([*findings.repairs, *unused, *added])
-    forms = script_variants(script, job, executor.has_weights_for, repairs=repairs)
-    with_and_without_forks = (each for form in forms for each in (form, form.without_forks()))
-    form = next((form for form in with_and_without_forks if form.name == findings.form), None)
-    if not (baseline and form):
+    variants = script_variants(script, job, executor.has_weights_for, repairs=repairs)
+    with_and_without_forks = (each for variant in variants for each in (variant, variant.without_forks()))
+    variant = next((variant for variant in with_and_without_forks if variant.name == findings.form), None)
+    if not (baseline and variant):
         raise UnusableInputError("this runner can't run the script as it was run for the verdict")
-    failure = _failure(job, findings, form, baseline)
-    trials = VariantTrials(pool, form, job.variables, Judge.of(failure))
+    failure = _failure(job, findings, variant, baseline)
+    trials = VariantTrials(pool, variant, job.variables, Judge.of(failure))
     trials.rate = _rate(job, findings, baseline)
     trials.reproducer = findings.reproducer
     trials.failed_in_dynamo = baseline if failure.error and failure.error.stage == "dynamo" else None
@@ -53,7 +53,7 @@ def resume(job: Job, findings: Findings, pool: TrialPool, executor: TrialExecuto
 
 
 def failures_seen(findings: Findings, cell: Cell) -> list[Failure]:
-    """Those of the verdict's kind, in the cell's bad trials."""
+    """Return the failures of the verdict's kind that the cell's bad trials show."""
     return [
         failure
         for trial in findings.trials
@@ -72,8 +72,8 @@ def _rate(job: Job, findings: Findings, baseline: Cell) -> FailureRate:
     return replace(rate, is_deterministic=is_steady and are_deterministic(observations, findings.kind))
 
 
-def _failure(job: Job, findings: Findings, form: ScriptVariant, baseline: Cell) -> Failure:
+def _failure(job: Job, findings: Findings, variant: ScriptVariant, baseline: Cell) -> Failure:
     found = failures_seen(findings, baseline)
     if not found:
         raise UnusableInputError("the verdict's trials don't show its failure: `/triage run` makes new ones")
-    return next(filter(judge_for(job, form).is_the_bug, found), found[0])
+    return next(filter(judge_for(job, variant).is_the_bug, found), found[0])

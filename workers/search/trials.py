@@ -1,6 +1,7 @@
-"""Runs each trial once, side by side with others, and tells whoever is watching."""
+"""Runs a job's trials side by side, each only once, and reports their progress."""
 
 import itertools
+import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
@@ -17,7 +18,12 @@ from workers.verdict.judge import Judge, PlainJudge
 from workers.verdict.reproducer import Reproducers, ReproducersOfTest
 from workers.verdict.witness import ASSUMED_RATE, Evidence, FailureRate, is_fresh
 
+log = logging.getLogger(__name__)
+
 Key = tuple[str, Cell, Override | None]
+# The limit of a plain run's first attempt is this, for its imports, plus twice the cell's longest trial.
+# The runner gives a whole trial several such limits.
+PLAIN_RUN_SECONDS = 15
 
 
 @dataclass
@@ -30,7 +36,7 @@ class PooledTrial:
 
 
 class TrialPool:
-    """All the trials of a job. On leaving it, those that haven't begun are dropped and the others awaited."""
+    """Runs all trials of a job. On exit it drops those that haven't begun, and waits for the others."""
 
     def __init__(
         self, executor: TrialExecutor, on_progress: Callable[[Progress], None], known: Sequence[Trial] = ()
@@ -64,7 +70,7 @@ class TrialPool:
         self.executor.interrupt()
 
     def side_by_side(self, steps: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
-        """Each step's result, by its name."""
+        """Run each step in a thread of its own, and return their results by name."""
         self.remaining = list(steps)
         with ThreadPoolExecutor(max(1, len(steps))) as threads:
             names = {threads.submit(step): name for name, step in steps.items()}
@@ -80,6 +86,7 @@ class TrialPool:
     def start(
         self, trials: "VariantTrials", cell: Cell, override: Override | None, seed: int
     ) -> Future[TrialResult]:
+        """Start a trial unless the same one was started before, and return its future."""
         key = trials.form.name, cell, override
         with self.lock:
             record = next(
@@ -93,6 +100,7 @@ class TrialPool:
             return record.result
 
     def judged(self) -> list[Trial]:
+        """Return all trials, each with its outcome from the judge of whoever last asked for it."""
         trials = [
             record.wanted_by.trial(*record.key[1:], record.result.result(), record.seed)
             if record.wanted_by
@@ -105,10 +113,15 @@ class TrialPool:
     def _run(self, trials: "VariantTrials", experiment: Experiment) -> TrialResult:
         cell, override = experiment.cell, experiment.override
         what = f"{cell} with {override}" if override else str(cell)
-        result = self.executor.observe(
-            experiment,
-            lambda activity: self.tell(f"{activity} {what}", is_building=activity != Activity.RUNNING),
-        )
+
+        def on_work(activity: Activity) -> None:
+            self.tell(f"{activity} {what}", is_building=activity != Activity.RUNNING)
+
+        result = self.executor.observe(experiment, on_work)
+        ending = result.observation.reproducer
+        if experiment.seconds and ending and ending.exit_status is None:
+            log.warning("The reproducer hung on %s, so it is run again with the full time limit.", cell)
+            result = self.executor.observe(replace(experiment, seconds=None), on_work)
         self.tell(f"Ran {what}", trials.trial(cell, override, result, experiment.seed))
         return result
 
@@ -121,12 +134,12 @@ class TrialPool:
 
 @dataclass
 class VariantTrials:
-    """Those of one form of the script."""
+    """Starts and judges the trials of one variant of the script."""
 
     pool: TrialPool
     form: ScriptVariant
     variables: dict[str, str]
-    judge: Judge  # the report's at first, then that of the failure reproduced
+    judge: Judge  # it goes by the report at first, and by the failure once that is reproduced
     failed_in_dynamo: Cell | None = None
     rate: FailureRate = ASSUMED_RATE
     reproducer: str | None = None
@@ -136,13 +149,13 @@ class VariantTrials:
         return (ReproducersOfTest if self.form.test else Reproducers)(self.form, self.variables)
 
     def start_plain_run(self, cell: Cell, seed: int | None = None) -> Future[TrialResult]:
-        """Run the reproducer in a new process, with no harness."""
+        """Start a run of the reproducer in a new process, with no harness."""
         judge = PlainJudge(self.judge.looking_for, lambda failure: False, self.judge.of_setup)
         form = replace(self.form, script=self.reproducer or "", name=self._plain_name, is_reproducer=True)
         return replace(self, form=form, judge=judge).start(cell, seed=seed)
 
     def evidence(self, cells: Sequence[Cell] | None = None) -> Evidence:
-        """Return the trials that have been asked for, in these cells or in all. It waits for them."""
+        """Wait for the trials that were asked for, in these cells or in all, and return them for the gate."""
         trials: dict[str, list[Trial]] = {self.form.name: [], self._plain_name: []}
         for record in list(self.pool.records):
             name, cell, override = record.key
@@ -158,13 +171,13 @@ class VariantTrials:
         return form_of_reproducer(self.reproducer or "")
 
     def edited(self, script: str) -> Self:
-        """For trials whose override names the edit."""
+        """Return a copy that runs another script. Give its trials an override that names the edit."""
         return replace(self, form=replace(self.form, script=script))
 
     def start(
         self, cell: Cell, override: Override | None = None, seed: int | None = None
     ) -> Future[TrialResult]:
-        """By default with the seed that first showed the failure."""
+        """Start a trial, by default with the seed that first showed the failure."""
         return self.pool.start(self, cell, override, self.rate.seeds[0] if seed is None else seed)
 
     def has_run(self, cell: Cell) -> bool:
@@ -180,11 +193,11 @@ class VariantTrials:
         ]
 
     def outcome(self, cell: Cell, override: Override | None = None, seed: int | None = None) -> Outcome:
-        """Of one run. A claim needs more: see confirm.py."""
+        """Return the outcome of one trial. A claim needs repeats: see `confirm.settled`."""
         return self.judge.outcome(self.observe(cell, override, seed))[0]
 
     def disagreeing(self) -> list[tuple[Cell, Override | None, int]]:
-        """The experiments that have both passed and failed, each with a seed that fails."""
+        """Return each cell and override that has both passed and failed, with a seed that failed."""
         seen: list[tuple[Key, int, Outcome]] = [
             (record.key, record.seed, record.wanted_by.judge.outcome(record.result.result().observation)[0])
             for record in list(self.pool.records)
@@ -218,7 +231,17 @@ class VariantTrials:
             survey=self.form.survey,
             # Building kernels may be what takes too long.
             cache=None if self.judge.looking_for == "hang" else self.pool.cache,
+            seconds=self._first_limit_of_plain_run(cell),
         )
+
+    def _first_limit_of_plain_run(self, cell: Cell) -> float | None:
+        """Return a short time limit, so that a rare deadlock, such as gloo's at exit, costs little."""
+        is_long = self.judge.looking_for in ("hang", *COSTS) or not self.rate.is_steady
+        if is_long or not self.form.is_reproducer:
+            return None
+        results = [record.result for record in list(self.pool.records) if record.key[1] == cell]
+        seconds = [result.result().seconds for result in results if result.done()]
+        return PLAIN_RUN_SECONDS + 2 * max(seconds) if seconds else None
 
     def trial(self, cell: Cell, override: Override | None, result: TrialResult, seed: int = 0) -> Trial:
         outcome, why = self.judge.outcome(result.observation)

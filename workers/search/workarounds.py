@@ -1,7 +1,4 @@
-"""Tries the catalogue on a bad release. Only what passed is offered.
-
-Tries the changes that maintainers ask for, where the script fails.
-"""
+"""Tries workarounds on a bad release: edits of the script, the catalogue, and `/triage try`."""
 
 import ast
 import difflib
@@ -36,7 +33,7 @@ from workers.verdict.same_failure import is_alike
 from workers.verdict.witness import Fix
 
 MOST_FUNCTIONS = 3
-# An argument is shown on this line for a project, where it was given to each call that the test makes.
+# For a project's test, an argument is shown on this example, as it was given to every call of torch.compile.
 ANY_CALL = "import torch\ncompiled = torch.compile(model)\n"
 # What shows, in the script or its error, that a setting has something to act on.
 SIGNS = {
@@ -56,7 +53,7 @@ def tied_releases(job: Job, baseline: Cell, executor: TrialExecutor) -> TiedRele
 
 
 def of_known_failure(failure: known.KnownFailure, cell: Cell, trials: VariantTrials) -> list[Fix]:
-    """Return its remedies, without those that leave the bug. One whose trial says nothing is untested."""
+    """Try a known failure's remedies. Drop those that leave the bug, and mark undecided ones as untested."""
     found = []
     for remedy in failure.remedies:
         edited = remedy.applied_to(trials.form.script)
@@ -82,8 +79,10 @@ def untested(remedy: known.Remedy) -> Workaround:
 
 
 def in_place(cell: Cell, failure: Failure, layer: Layer | None, trials: VariantTrials) -> list[Fix]:
-    """Return the cheapest change that keeps compiling, then the cheapest that gives it up."""
-    if trials.observe(cell).backward_fails:  # a change could only put the error off
+    """Return the cheapest cure on this release that keeps compiling, then the cheapest that gives it up."""
+    if trials.observe(
+        cell
+    ).backward_fails:  # eager's backward fails too, so a change could only delay the error
         return []
     facts, run = _facts(cell, failure, trials), trials.observe(cell).compiled
     functions = [] if "fullgraph" in facts or trials.form.test else _functions(trials.form.script, failure)
@@ -122,6 +121,7 @@ def _fix_for(entry: CatalogueEntry, script: str) -> Fix:
 
 
 def _named_by_torch(failure: Failure) -> list[CatalogueEntry]:
+    """Return an entry for each setting that torch's own message suggests."""
     named = failure.advice.settings if failure.advice else {}
     return [
         CatalogueEntry(Override(settings={name: value}), get_args(Layer), (failure.kind,))
@@ -147,9 +147,8 @@ def _line_edits(
     if not (is_traced and line):
         return edits, []
     may_break_the_graph = failure.kind == "error" and "fullgraph" not in facts
-    return [*edits, *remedies.for_logging(script, line)], remedies.for_any_line(
-        script, line
-    ) if may_break_the_graph else []
+    last_resorts = remedies.for_any_line(script, line) if may_break_the_graph else []
+    return [*edits, *remedies.for_logging(script, line)], last_resorts
 
 
 def _tried_edits(edits: list[LineEdit], cell: Cell, trials: VariantTrials) -> Iterator[Fix]:
@@ -166,7 +165,7 @@ def _tried_edits(edits: list[LineEdit], cell: Cell, trials: VariantTrials) -> It
 
 
 def _facts(cell: Cell, failure: Failure, trials: VariantTrials) -> set[str | None]:
-    """Return what a change may need in order to matter. After a crash, little is known of the run."""
+    """Return the facts that hold of this run, such as `fullgraph`. Entries that need others are skipped."""
     observation = trials.observe(cell)
     run = observation.compiled or Run(ended="crashed")
     text = f"{trials.form.script}\n{failure.evidence}"
@@ -184,7 +183,7 @@ def _facts(cell: Cell, failure: Failure, trials: VariantTrials) -> set[str | Non
 
 
 def _works_as_written(remedy: CatalogueEntry, cell: Cell, trials: VariantTrials) -> bool:
-    """An argument is no fix where a library makes the call, and the harness had to force it."""
+    """Tell whether the change cures the script. An argument doesn't count if only a library could pass it."""
     if trials.form.test:  # the project's files are its own to change
         return settled(trials, cell, remedy.override) == "good"
     script, arguments = trials.form.script, remedy.override.arguments
@@ -202,7 +201,7 @@ def _cures(trials: VariantTrials, cell: Cell, override: Override) -> bool:
 
 
 def _printed(override: Override, script: str) -> dict[str, str]:
-    """The lines that its trials ran."""
+    """Return the code, and any diff, with which the comment shows an override."""
     if override.settings:
         return {"code": settings_code(override.settings)}
     if override.arguments:
@@ -215,7 +214,7 @@ def _printed(override: Override, script: str) -> dict[str, str]:
 
 
 def _change(script: str, edited: str) -> dict[str, str]:
-    """The edit as a diff, and the whole statements that it leaves."""
+    """Return an edit as a diff, and as the changed statements in full."""
     old, new = script.split("\n"), edited.split("\n")
     opcodes = difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
     changed = {
@@ -240,7 +239,10 @@ def _definitions(script: str) -> list[ast.FunctionDef]:
 
 
 def _functions(script: str, failure: Failure) -> list[str]:
-    """The script's inner functions, the failing one first. With the outermost out, nothing would compile."""
+    """Return the functions to try under `torch._dynamo.disable`, the failing one first.
+
+    The outermost is left out, as nothing would be compiled without it.
+    """
     defined = sorted(_definitions(script), key=lambda function: function.lineno)
     names = [function.name for function in defined]
     called = {
@@ -264,6 +266,7 @@ def _functions(script: str, failure: Failure) -> list[str]:
 def answer(
     attempts: list[TryRequest], cell: Cell, failure: Failure, trials: VariantTrials
 ) -> list[TryResult]:
+    """Run each `/triage try` in the cell where the script fails, and return the results."""
     answers = []
     for attempt in attempts:
         tried, override = _changed(attempt, failure, trials)
@@ -281,6 +284,7 @@ def unanswered(attempts: list[TryRequest]) -> list[TryResult]:
 def _changed(
     attempt: TryRequest, failure: Failure, trials: VariantTrials
 ) -> tuple[VariantTrials, Override | None]:
+    """Return the trials and the override with which to run a `/triage try`."""
     if attempt.script is None:
         return trials, attempt.override
     script = move_to_cpu(attempt.script)[0] if trials.form.lacks_gpu else attempt.script

@@ -1,1 +1,1 @@
-"""What may be said: the outcome of a trial, the witnesses, and the gate that makes every claim."""
+"""Decides what the bot may claim: each trial's outcome, and the gate that turns trials into a verdict."""

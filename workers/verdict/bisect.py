@@ -1,4 +1,4 @@
-"""Bisection with skips. Releases, nightlies, commits and Inductor's passes are all searched by `bisect`."""
+"""Bisects releases, nightlies, commits or Inductor's passes, and skips those that give no answer."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,18 +9,18 @@ from packaging.version import Version
 
 from workers.schema.triage import Outcome
 
-Side = Literal["low", "high"] | None  # the end whose behaviour an index has; None skips it
+Side = Literal["low", "high"] | None  # which bound an index behaves like; None skips it
 
-# With so many skips between the bounds, they are taken for one run, and its ends are looked for.
+# From this many skips on, we assume that they form one block, and search only for its two ends.
 SKIPPED_RUN = 3
-# Past this, the rest of the run is taken to be skipped too.
+# From this many on, whatever lies between two skips is never tried.
 MOST_SKIPPED = 16
 BAD_IS_LOW: dict[Outcome, Side] = {"bad": "low", "good": "high", "other": None}
 GOOD_IS_LOW: dict[Outcome, Side] = {"good": "low", "bad": "high", "other": None}
 
 
 def bisect(low: int, high: int, side_of: Callable[[int], Side]) -> tuple[int, int]:
-    """Bring two indexes that behave differently as near to each other as the skips allow."""
+    """Narrow the range to the two nearest indexes that behave like `low` and `high`, stepping round skips."""
     skipped: list[int] = []
     while (index := _next_index([low, *sorted(i for i in skipped if low < i < high), high])) is not None:
         match side_of(index):
@@ -34,6 +34,7 @@ def bisect(low: int, high: int, side_of: Callable[[int], Side]) -> tuple[int, in
 
 
 def _next_index(tried: list[int]) -> int | None:
+    """Return the middle of the widest untried gap. `tried` holds both bounds and the skips between them."""
     gaps = [(low, high) for low, high in pairwise(tried) if high - low > 1]
     outer_gaps = [(low, high) for low, high in gaps if low == tried[0] or high == tried[-1]]
     skips = len(tried) - 2
@@ -44,9 +45,9 @@ def _next_index(tried: list[int]) -> int | None:
 
 @dataclass(frozen=True)
 class Boundary:
-    """One end of a run of bad versions."""
+    """One end of an unbroken run of bad versions."""
 
-    bad: str  # the last bad version on the way out
+    bad: str  # the outermost bad version
     good: str | None = None  # the first good one beyond it
     sharp: bool = False  # whether the two are neighbours
     nightlies: "Boundary | None" = None  # the same boundary, to the day
@@ -59,16 +60,17 @@ def find_boundary(
     prefetch: Callable[[str], None] = lambda version: None,
     patience: int | None = None,
 ) -> Boundary:
-    """Search minors, then patches. `start` is bad; `outward` has the releases on one side, nearest first.
+    """Find where the bad run that holds `start` ends. Search the minor releases first, then the patches.
 
-    `prefetch` is told of releases that will be tested, so that they can run side by side.
-    With `patience`, so many releases that give no answer beyond the last bad one end the search.
+    `outward` has the releases on one side of `start`, nearest first. `prefetch` is told early which will be
+    tested, so that they can run side by side. With `patience`, the search ends after that many releases in a
+    row give no answer.
     """
     minors = _one_of_each_minor(start, outward)
     seen = _gallop(minors, test, patience)
     if "good" in seen.values():
         _narrow(minors, seen, test)
-        # A good release in a stride's gap would make this the boundary of some other run.
+        # If a release that we strode over is good, this boundary belongs to another bad run.
         passed_over = [version for version in minors[: _bounds(minors, seen)[1]] if version not in seen]
         for version in passed_over:
             prefetch(version)
@@ -88,7 +90,7 @@ def bisect_versions(start: str, outward: Sequence[str], test: Callable[[str], Ou
 def _gallop(
     versions: Sequence[str], test: Callable[[str], Outcome], patience: int | None
 ) -> dict[str, Outcome]:
-    """Stride outward until a version is good. The stride doubles with each bad one."""
+    """Test versions further and further out until one is good. The stride doubles after each bad one."""
     seen: dict[str, Outcome] = {}
     stride = 1
     while "good" not in seen.values():
@@ -114,7 +116,7 @@ def _narrow(versions: Sequence[str], seen: dict[str, Outcome], test: Callable[[s
 
 
 def _bounds(versions: Sequence[str], seen: dict[str, Outcome]) -> tuple[int, int]:
-    """The indexes of the last bad version and of the nearest good one; -1 and the length where none is."""
+    """Return the indexes of the last bad and the nearest good version. Defaults are -1 and the length."""
     outcomes = [seen.get(version) for version in versions]
     good = outcomes.index("good") if "good" in outcomes else len(versions)
     return max((index for index in range(good) if outcomes[index] == "bad"), default=-1), good

@@ -1,4 +1,4 @@
-"""Complaints of run time, compile time and memory: what a timed trial shows, and when that is too much."""
+"""Judges complaints about run time, compile time and memory, from trials that measure them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from workers.schema.triage import Outcome
 from workers.verdict.failure import Failure, failures_in, is_own_check
 from workers.verdict.judge import Judge
 
-# One cost is clearly more than another from the first ratio on, and no more up to the second.
+# A cost is clearly higher than another from 1.5 times on, and counts as equal up to 1.2 times.
 CLEARLY_MORE, NO_MORE = 1.5, 1.2
 # Compiling for so long is worth a report, whatever earlier releases take.
 LONG_COMPILE_SECONDS = 15
@@ -32,7 +32,7 @@ MEASURES: dict[Kind | None, Measure] = {
 
 
 def amount_in(run: Run | None, kind: Kind | None) -> float | None:
-    """In seconds or bytes. A compile that met the time limit took that long at least."""
+    """Return the run's cost in seconds or bytes. For a compilation that timed out, return the time limit."""
     if run and run.ended == "timed-out" and kind == "compile-time" and "/torch/_" in run.stack:
         return run.limit
     return MEASURES[kind].read(run.cost) if run and run.cost else None
@@ -40,11 +40,11 @@ def amount_in(run: Run | None, kind: Kind | None) -> float | None:
 
 @dataclass(frozen=True, kw_only=True)
 class CostJudge(Judge):
-    """Holds compiled code against the baseline's cost, or without that against eager in the same trial."""
+    """Compares a trial's compiled cost with `baseline`, or with eager's in the same trial if that is None."""
 
     baseline: float | None = None
     is_noisy: ClassVar[bool] = True
-    is_a_yardstick: bool = True  # False once nothing has been found to hold a trial against
+    is_a_yardstick: bool = True  # False if no cost was found to be too high, so no trial is good or bad
 
     @classmethod
     def of_kind(cls, kind: CostKind, baseline: float | None = None) -> "CostJudge":
@@ -70,7 +70,7 @@ class CostJudge(Judge):
         return amount >= ratio * other and amount - other >= MEASURES[self.looking_for].least_difference
 
     def failures(self, observation: Observation) -> list[Failure]:
-        """The script's own checks are about the clock, which we read ourselves."""
+        """Return the trial's failures, without the script's assertions on time: we measure that."""
         found = failures_in(observation, None)
         return [
             failure
@@ -85,6 +85,7 @@ class CostJudge(Judge):
         return Reason(code, observation.missing_setting or "") if code else None
 
     def _lack(self, observation: Observation) -> ReasonCode | None:
+        """Return why the trial gives no usable measurement, or None if it gives one."""
         eager, compiled = observation.eager, observation.compiled
         if not (eager and compiled and _got_through(eager)):
             return self._doubt(observation)
@@ -93,11 +94,8 @@ class CostJudge(Judge):
             return None
         if not (_got_through(compiled) and compiled.calls and compiled.graphs):
             return self._doubt(observation) or "never-called"
-        return (
-            None
-            if amount and (self.baseline or amount_in(eager, self.looking_for) is not None)
-            else "untimed"
-        )
+        has_a_reference = self.baseline or amount_in(eager, self.looking_for) is not None
+        return None if amount and has_a_reference else "untimed"
 
 
 def _got_through(run: Run) -> bool:

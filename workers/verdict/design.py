@@ -1,4 +1,4 @@
-"""Whether torch means to behave so. It is taken from what torch says on the newest release."""
+"""Decides whether torch intends a failure, from what torch itself says about it on the newest release."""
 
 import re
 
@@ -7,7 +7,7 @@ from workers.schema.triage import Design, Workaround
 from workers.verdict.failure import Failure, is_explained_check
 from workers.verdict.same_failure import REFUSALS
 
-# The guards that keep a graph from running on another kind of input than it was compiled for.
+# These guards fail on purpose when an input has another value or kind than the graph was compiled for.
 GUARDS_A_FLOAT = re.compile(r"== -?\d+(?:\.\d+(?:e-?\d+)?|e-\d+)\b")
 GUARDS_A_KIND = re.compile(
     r"(?:dtype|rank|requires_grad) mismatch|GLOBAL_STATE changed|== (?:'|True\b|False\b)"
@@ -19,7 +19,7 @@ STATES_A_LIMIT = re.compile(
 )
 # torch raises these for a script's mistake, but also where its own reasoning about shapes falls short.
 ABOUT_SHAPES = {"ConstraintViolationError", "GuardOnDataDependentSymNode"}
-# With the defaults of these settings torch knowingly departs from eager, and it offers each as the way back.
+# By default torch knowingly differs from eager in these ways. Each setting restores eager's behaviour.
 TRADE_OFFS = {
     "torch._dynamo.config.skip_nnmodule_hook_guards": "misses a hook that is added or removed later",
     "torch._dynamo.config.use_numpy_random_stream": "draws numpy's random numbers from torch's generator",
@@ -28,7 +28,10 @@ TRADE_OFFS = {
 
 
 def design_of(on_the_baseline: Failure, failure: Failure, seen: Observation) -> Design | None:
-    """Judge a failure that every release has. `failure` and `seen` are the newest release's."""
+    """Return whether the failure is a bug, unsupported or intended, or None if torch doesn't say.
+
+    `failure` and `seen` come from the newest release.
+    """
     error, advice = failure.error, failure.advice or TorchAdvice()
     is_internal = any(
         each.error and "InternalTorchDynamoError" in each.error.chain for each in (on_the_baseline, failure)
@@ -41,9 +44,8 @@ def design_of(on_the_baseline: Failure, failure: Failure, seen: Observation) -> 
         return Design(kind="faulty backward")
     if failure.place and failure.place.package == "torch" and advice.hint != "supportable":
         return None  # the user can't change that line
-    words = advice.explanation or (
-        error.message.strip().partition("\n")[0][:300] if error else failure.aspect
-    )
+    message = error.message.strip().partition("\n")[0][:300] if error else failure.aspect
+    words = advice.explanation or message
     if advice.hint == "supportable":
         return Design(kind="not supported yet", words=words)
     if error and ABOUT_SHAPES & {*error.chain, *error.causes}:
@@ -60,15 +62,15 @@ def design_of(on_the_baseline: Failure, failure: Failure, seen: Observation) -> 
 
 
 def design_of_a_default(fixes: list[Workaround]) -> Design | None:
-    """Explain a failure that goes away with one of the settings that exist for it."""
+    """Explain a failure as a default of torch's, if a setting that exists for this very case cures it."""
     settings = [name for fix in fixes if fix.verified and fix.override for name in fix.override.settings]
     return next((Design(kind="default", words=name) for name in settings if name in TRADE_OFFS), None)
 
 
 def _of_guards(seen: Observation) -> Design | None:
-    guards = (
-        [event.reason for event in seen.compiled.events if event.kind == "recompile"] if seen.compiled else []
-    )
+    """Explain recompiles as intended if each guard that failed is on a float, dtype, rank or the like."""
+    events = seen.compiled.events if seen.compiled else []
+    guards = [event.reason for event in events if event.kind == "recompile"]
     if guards and all(map(GUARDS_A_FLOAT.search, guards)):
         return Design(kind="guarded float", words=guards[-1])
     if guards and all(GUARDS_A_FLOAT.search(guard) or GUARDS_A_KIND.search(guard) for guard in guards):

@@ -1,4 +1,4 @@
-"""The failures that an observation shows."""
+"""Finds the failures in a trial's observation: what went wrong compiled, and not in eager."""
 
 import re
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from workers.schema.observation import (
 from workers.schema.reasons import Reason
 from workers.script.substitutes import missing_package
 
-# What a runner lacks, under any compiler.
+# Errors that come from the runner's machine, not from torch or the script.
 RUNNER_TROUBLE = re.compile(
     r"InvalidCxxCompiler|InvalidBackend|TritonMissing|Python\.h|No space left|[Oo]ut ?[Oo]f ?[Mm]emory"
     r"|MemoryError|[Cc]an(?:no|')t allocate memory"
@@ -27,7 +27,7 @@ RUNNER_TROUBLE = re.compile(
     r"|too old to be supported by the triton|compiled with different CUDA (major )?versions"
     r"|NoStandInError|No module named 'onnx"
 )
-# The script meets something missing here or in this release. That is not the reporter's mistake.
+# Errors for something that this machine or release lacks. They are never the reporter's mistake.
 MISSING = re.compile(
     r"^(ModuleNotFound|Import|Name|Attribute|NotImplemented|FileNotFound|OS|Permission|Connection|URL)Error"
     r"|^(SystemExit|LocalEntryNotFoundError|OfflineModeIsEnabled)|unexpected keyword|not implemented for"
@@ -39,7 +39,7 @@ EXPORT_REFUSES = re.compile(
     r"|Unable to call ExportedProgram directly|Calling (train|eval)\(\) is not"
 )
 NO_GPU = re.compile(r"NVIDIA driver|CUDA driver|re-initialize CUDA|not compiled with CUDA|No CUDA GPUs")
-# Inductor picks layouts, and numpy's generator is traced as torch's: those count once a script shows them.
+# These side effects must always match eager's. Strides and numpy's generator may differ by design.
 FIRM_ASPECTS = ("aliasing", "requires_grad", "state")
 COUNT = "count of graphs"
 NUMERIC_CHECK = re.compile(r"allclose|assert_close|\bequal\(|-likes are not|Not equal to tolerance")
@@ -47,15 +47,17 @@ NUMERIC_CHECK = re.compile(r"allclose|assert_close|\bequal\(|-likes are not|Not 
 
 @dataclass(frozen=True)
 class Failure:
+    """One thing that went wrong under the compiler in one trial."""
+
     kind: Kind
     evidence: str
     error: Error | None = None
-    # For the kinds that are no exception: where in the script, and in what way.
+    # For a failure that is not an exception: the script's line, and what differs or which signal came.
     line: int | None = None
     aspect: str | None = None
-    # A side effect that the script doesn't stop at. It spoils no pass unless it is the bug.
+    # True for a side effect that doesn't stop the script. The trial still passes, unless this is the bug.
     incidental: bool = False
-    on_the_wrapper: bool = False  # it shows with no compiled call
+    on_the_wrapper: bool = False  # it comes from the object that torch.compile returns, not from a graph
     event: CompileEvent | None = None  # the graph break or the failed guard
 
     @property
@@ -70,7 +72,10 @@ class Failure:
 
 
 def failures_in(observation: Observation, looking_for: Kind | None) -> list[Failure]:
-    """What goes wrong compiled and not in eager. Breaks, recompiles and hangs count only when looked for."""
+    """Return what went wrong compiled and not in eager.
+
+    Graph breaks, recompiles and hangs count only if they are the kind that is looked for.
+    """
     eager, compiled = observation.eager, observation.compiled
     if compiled and observation.test:
         return [] if obstacle_to_test(observation) else _failures_of_a_test(compiled)
@@ -81,7 +86,9 @@ def failures_in(observation: Observation, looking_for: Kind | None) -> list[Fail
         for error in _errors_of_compiling(observation, eager, compiled)
         if not (is_runner_trouble(error) or is_refused_by_export(error, compiled))
     ]
-    if (last := eager.uncovered_call) is not None:  # from that call on, the program promises nothing
+    if (
+        last := eager.uncovered_call
+    ) is not None:  # from this call on, an exported program's inputs are out of range
         return [each for each in found if each.error and _is_before(each.error.call, last)]
     found += _differences(observation, eager, compiled)
     # "Killed" is the kernel's doing when memory runs out.
@@ -111,7 +118,7 @@ def _failure_of(error: Error, compiled: Run) -> Failure:
 
 
 def _side_effects(observation: Observation, compiled: Run) -> list[Failure]:
-    """None where rounding or random numbers explain what the reporter saw."""
+    """Return differences in prints, aliasing and state, unless rounding or random numbers explain them."""
     if observation.prints_show_rounding or is_explained_check(observation):
         return []
     printed = [
@@ -140,6 +147,7 @@ def _with_side_effects(evidence: str, observation: Observation) -> str:
 
 
 def account_of(comparison: Comparison) -> str:
+    """Describe how the compiled results differ from eager's, and how they were compared."""
     notes = [comparison.detail]
     if comparison.fallback_random:
         notes.append(
@@ -151,7 +159,7 @@ def account_of(comparison: Comparison) -> str:
 
 
 def setup_failures(observation: Observation) -> list[Failure]:
-    """What `failures_in` sets aside: errors of the machine, and of the wrapper that torch.compile returns."""
+    """Return the error that ended the compiled run, even if `failures_in` puts it down to the machine."""
     error = observation.compiled.error if observation.compiled else None
     uncompiled = observation.plain or observation.eager
     sound = uncompiled is not None and uncompiled.ended == "finished"
@@ -159,6 +167,7 @@ def setup_failures(observation: Observation) -> list[Failure]:
 
 
 def is_runner_trouble(error: Error) -> bool:
+    """Tell whether the error comes from our machine, such as a full disk or a missing C++ compiler."""
     return bool(RUNNER_TROUBLE.search(" ".join([*error.chain, error.message])))
 
 
@@ -167,16 +176,17 @@ def is_refused_by_export(error: Error | None, compiled: Run) -> bool:
 
 
 def is_something_missing(error: Error) -> bool:
+    """Tell whether the error may come from a package, file, device or API that this cell lacks."""
     return bool(MISSING.search(f"{error.type}: {error.message}")) or is_runner_trouble(error)
 
 
 def is_explained_check(observation: Observation) -> bool:
-    """Whether the script ended on a check of its own that rounding, or other random numbers, must fail."""
+    """Tell whether the script's own assertion failed only because of rounding or other random numbers."""
     error = observation.compiled.error if observation.compiled else None
     result = observation.comparison.result if observation.comparison else None
     if observation.check == "random":
         return result in ("identical", "rounding")
-    # Not every number can be handed to an eager run. Then torch's own words for a numeric check must do.
+    # Where the harness couldn't replay the check in eager, we go by whether it calls `allclose` or the like.
     is_numeric = (
         observation.check != "compiler"
         and is_own_check(error)
@@ -187,19 +197,20 @@ def is_explained_check(observation: Observation) -> bool:
 
 
 def is_own_check(error: Error | None) -> bool:
+    """Tell whether the script raised the error itself, by `assert`, `raise` or `sys.exit`."""
     if error is None or error.stage != "script":
         return False
     return error.type in ("AssertionError", "SystemExit") or (error.user_code or "").startswith("raise ")
 
 
 def checks_a_count(error: Error | None) -> bool:
-    """How many graphs or ops there ought to be is nothing that eager can tell."""
+    """Tell whether the error is a failed assertion on a number of graphs or ops, which eager can't check."""
     code = (error.user_code or "") if error and is_own_check(error) else ""
     return bool(COUNT_OF_OPS.search(code) or COUNT_OF_GRAPHS.search(code))
 
 
 def _ending_error(eager: Run, compiled: Run) -> Error | None:
-    """The error that ended the compiled run outside any compiled call, at a line that eager got past."""
+    """Return the error that ended the compiled run outside any compiled call, if eager got past that line."""
     error = compiled.error
     if not error or error.call is not None or compiled.refused:
         return None
@@ -209,6 +220,7 @@ def _ending_error(eager: Run, compiled: Run) -> Error | None:
 
 
 def _errors_of_compiling(observation: Observation, eager: Run, compiled: Run) -> list[Error]:
+    """Return the compiled run's errors that the eager run doesn't have, swallowed ones included."""
     in_eager = {error.call: error.type for error in eager.call_errors}
     errors = [e for e in compiled.call_errors if e.call not in in_eager and (e.call or 0) < eager.calls]
     errors += [e for e in compiled.call_errors if _is_refused_before_the_gpu(e, eager)]
@@ -226,13 +238,16 @@ def _errors_of_compiling(observation: Observation, eager: Run, compiled: Run) ->
 
 
 def _is_the_wrappers(error: Error, observation: Observation) -> bool:
-    """The eager run has torch's wrapper too. An error that doesn't name it may come from our own."""
+    """Tell whether the error comes from the object that torch.compile returns.
+
+    The message must name torch's wrapper, or it might come from the harness's own.
+    """
     is_named = WRAPPER in error.message and not is_own_check(error)
     return observation.passes_unwrapped and is_named and error.call is None
 
 
 def _is_refused_before_the_gpu(error: Error, eager: Run) -> bool:
-    """Dynamo fails on a line before that runs, and so before the GPU that it needs is missed."""
+    """Tell whether Dynamo failed to trace a line that eager can't run for lack of a GPU."""
     return error.stage == "dynamo" and any(
         (missed.call, missed.user_line) == (error.call, error.user_line)
         and NO_GPU.search(missed.message)
@@ -242,6 +257,7 @@ def _is_refused_before_the_gpu(error: Error, eager: Run) -> bool:
 
 
 def _differences(observation: Observation, eager: Run, compiled: Run) -> list[Failure]:
+    """Return the wrong result that the comparison with eager shows, or that the script's own check does."""
     comparison, ending = observation.comparison, _ending_error(eager, compiled)
     # Compiled code may well run where eager lacks a kernel for this device.
     if comparison and comparison.aspect == "exception" and any(map(is_something_missing, eager.call_errors)):
@@ -265,7 +281,7 @@ def _differences(observation: Observation, eager: Run, compiled: Run) -> list[Fa
     ):
         evidence = _with_side_effects(ending.traceback, observation)
         return [Failure("wrong-result", evidence, ending, ending.user_line, "check")]
-    # Or something of the wrapper that torch.compile returns, which the eager run has too.
+    # The check may be about the wrapper that torch.compile returns, which the eager run has too.
     error = compiled.error
     is_shared = error and eager.error and is_own_check(error) and eager.error.user_line == error.user_line
     if error and is_shared and observation.passes_unwrapped:
@@ -276,7 +292,7 @@ def _differences(observation: Observation, eager: Run, compiled: Run) -> list[Fa
 
 
 def _failures_of_a_test(run: Run) -> list[Failure]:
-    """A project's test judges itself, so whatever ends it is a failure."""
+    """Return whatever ended a project's test. It has its own assertions, so there is no eager run."""
     if run.ended == "crashed":
         evidence = f"{run.output[-1000:]}\n{run.signal or ''}".strip()
         return [Failure("crash", evidence, line=run.crash_line, aspect=run.signal)]

@@ -1,8 +1,7 @@
-"""The gate: the one place that makes a status, a boundary, a layer, a workaround or a cause.
+"""The gate: the only module that makes a status, a boundary, a layer, a workaround or a cause.
 
-Each claim needs its witness, and the default is no verdict. Mend a false verdict by tightening a witness.
-
-The workarounds that move to another release, and the order of all workarounds.
+Each claim needs a witness, which is a typed record of the trials that prove it. Without one there is no
+verdict. To mend a false verdict, make a witness stricter.
 """
 
 from collections.abc import Callable, Sequence
@@ -41,45 +40,9 @@ from workers.verdict.witness import (
     settled_outcome,
 )
 
-# Gives the releases of torchvision and torchaudio that must move along with a cell's torch.
+# Returns the releases of torchvision and torchaudio that must be installed with a cell's torch.
 TiedReleases = Callable[[Cell], dict[str, str]]
-
-
-def ranked_workarounds(
-    histories: Sequence[History], baseline: Cell, on_the_baseline: list[Workaround], tied_to: TiedReleases
-) -> list[Workaround]:
-    """Sort them by what they cost the user: the nearest good release, then those on the bad one."""
-    moves = [(history, history.next_good) for history in histories]
-    moves += [(history, history.last_good) for history in histories]
-    releases = [
-        _move(history, version, baseline, tied_to)
-        for history, version in moves
-        if version and "+" not in version  # a local build is on no index
-    ]
-    return sorted(
-        [*releases[:1], *on_the_baseline, *releases[1:]],
-        key=lambda workaround: (not workaround.verified, workaround.disables_compile),
-    )
-
-
-def _move(history: History, version: str, baseline: Cell, tied_to: TiedReleases) -> Workaround:
-    package = history.package or ""
-    cell = next(cell for cell in history.cells if cell.packages[package] == version)
-    along = {name: release for name, release in cell.packages.items() if release != baseline.packages[name]}
-    pins = {package: version} | along
-    with_libraries = len(pins) > 1
-    pins |= tied_to(cell) if "torch" in pins else {}
-    return Workaround(
-        kind="upgrade" if version == history.next_good else "downgrade",
-        with_libraries=with_libraries,
-        code=f"pip install {' '.join(f'{name}=={release}' for name, release in pins.items())}",
-        verified=True,
-        package=package,
-        verified_on=version,
-    )
-
-
-# Where there is no verdict, the reason tells whether a GPU or a script would bring one.
+# With no verdict, the status says whether a GPU or a better script would help. The default is `inconclusive`.
 STATUS_OF: dict[ReasonCode, Status] = {
     "never-called": "needs-repro",
     **dict.fromkeys(("uses-gpu", "known-gpu-failure", "needs-other-device", "cost-on-cpu"), "needs-gpu"),
@@ -91,7 +54,7 @@ PASSING_REASONS = (Reason("passes-elsewhere"), Reason("other-code"), Reason("pas
 def decide(
     job: Job, evidence: Evidence, scope: SearchScope, candidate: CandidateFailure | None = None
 ) -> Verdict:
-    """Return the claim that the evidence proves of the report, or else what was seen."""
+    """Return the verdict that the trials prove, or a `NoVerdict` that says what they showed instead."""
     if blamed := _user_error(job, evidence, scope):
         return blamed
     if candidate:
@@ -105,8 +68,9 @@ def decide(
 
 
 def tie_for(job: Job, evidence: Evidence, scope: SearchScope, candidate: CandidateFailure) -> Tie | None:
+    """Return what links the candidate to the failure that the issue reports, or None if nothing does."""
     passes_near = any(trial.outcome == "good" for cell in scope.near for trial in evidence.trials_in(cell))
-    passes_near &= candidate.cell not in scope.own  # they name this release too
+    passes_near &= candidate.cell not in scope.own  # the reporter names the failing release too
     is_near = candidate.cell in scope.near
     seen, variant = candidate.observation, evidence.variant
     return tie_of(candidate.failure, seen, job, variant, is_near=is_near, passes_near=passes_near)
@@ -115,13 +79,14 @@ def tie_for(job: Job, evidence: Evidence, scope: SearchScope, candidate: Candida
 def _reproduced(
     job: Job, evidence: Evidence, scope: SearchScope, candidate: CandidateFailure
 ) -> Reproduced | NoVerdict:
+    """Accept the candidate if it matches the report, fails repeatedly, and fails in a plain run too."""
     cell, failure, seen = candidate.baseline, candidate.failure, candidate.observation
     trials = evidence.trials_in(cell)
     tie = tie_for(job, evidence, scope, candidate)
     bad, plain = repeated(trials, "bad"), plain_run(evidence, cell, "bad")
     uncompiled = [trial.observation.plain or trial.observation.eager for trial in trials]
     errors = [(run.error.type, run.error.user_line) for run in uncompiled if run and run.error]
-    # An error in every eager run is a typo further on, which hides nothing.
+    # If only some eager runs raise this error, the script fails by chance. If all do, it is a later typo.
     is_chance = failure.error and (failure.error.type, failure.error.user_line) in errors
     lacking: ReasonCode
     if reporter.own_mistake(seen, job.failure, failure) or reporter.broken_contract(seen, failure):
@@ -140,12 +105,12 @@ def _reproduced(
 
 
 def _user_error(job: Job, evidence: Evidence, scope: SearchScope) -> UserError | None:
-    """It takes the script as posted, on the reporter's release, failing in every one of several runs."""
+    """Blame the reporter only if the unchanged script, on their release, shows a mistake in every run."""
     if not evidence.variant.is_the_original or job.repaired:
         return None
-    # Without a version, only the error that they quote shows that our release is like theirs.
-    is_told = job.failure is not None or job.is_script
-    for cell in scope.own or (scope.near if is_told else []):
+    # With no version in the issue, only a quoted error can show that our release is like the reporter's.
+    is_comparable = job.failure is not None or job.is_script
+    for cell in scope.own or (scope.near if is_comparable else []):
         trials = evidence.trials_in(cell)
         seen = [(trial.observation, evidence.judge.bug_in(trial.observation)) for trial in trials]
         errors = [reporter.own_mistake(observation, job.failure, bug) for observation, bug in seen]
@@ -161,7 +126,7 @@ def _user_error(job: Job, evidence: Evidence, scope: SearchScope) -> UserError |
 
 
 def _passed(job: Job, evidence: Evidence, scope: SearchScope) -> Passed | NoVerdict:
-    """It takes the script as posted, passing on each release that the reporter may have."""
+    """Clear the report only if the unchanged script passes on each release that the reporter may have."""
     runs = []
     for cell in scope.own or scope.cells[:1]:
         passes = _passes_in(cell, job, evidence)
@@ -172,7 +137,7 @@ def _passed(job: Job, evidence: Evidence, scope: SearchScope) -> Passed | NoVerd
         untied = observations.without_a_tie(scope.cells, evidence)
         return untied or NoVerdict(Reason("passes-elsewhere"), scope.cells[0])
     cell = scope.own[0]
-    # A check that rounding or other random numbers must fail also fails the script when it runs by itself.
+    # If the script's own check fails from mere rounding or random numbers, the plain run can't pass either.
     compiled = evidence.first_in(cell).compiled
     is_explained = compiled and compiled.ended != "finished"
     requirements: list[tuple[object, Reason]] = [
@@ -187,13 +152,14 @@ def _passed(job: Job, evidence: Evidence, scope: SearchScope) -> Passed | NoVerd
 
 
 def _passes_in(cell: Cell, job: Job, evidence: Evidence) -> Repeated | NoVerdict:
+    """Return the cell's passing trials if there are enough to clear the report, or else why not."""
     if no_gpu := observations.lacks_a_gpu(cell, evidence):
         return no_gpu
     trials = evidence.trials_in(cell)
     doubts = [(trial, reporter.doubt_about(trial.observation, evidence.judge)) for trial in trials]
     clear = [trial for trial, doubt in doubts if not doubt]
     doubted = [(trial.observation, doubt) for trial, doubt in doubts if doubt]
-    # Another seed may upset the script itself, which says nothing of the compiler.
+    # A seed may break the script itself. That says nothing about the compiler, so such runs are ignored.
     failing = [(seen, doubt) for seen, doubt in doubted if evidence.judge.failures(seen)]
     if doubted and (failing or trials[0] not in clear[:1] or len(doubted) > len(clear)):
         seen, doubt = (failing or doubted)[0]
@@ -208,13 +174,13 @@ def findings_of(
     proposal: Proposal | None = None,
     tied_to: TiedReleases = lambda cell: {},
 ) -> Findings:
-    """Put a verdict into findings, with those parts of the proposal that have their witnesses."""
+    """Turn a verdict into findings. Keep only those parts of the search's proposal that trials prove."""
     match verdict:
         case Reproduced():
             findings = _with_claims(verdict, evidence, proposal or Proposal(), tied_to)
             uncompiled = evidence.trials_in(verdict.candidate.baseline, own_result.UNCOMPILED)
             if own_result.always_fails_uncompiled(verdict.candidate.observation, uncompiled):
-                # The release that broke such a test is still what its project wants to know.
+                # The test fails without the compiler too, but its project still wants the first bad release.
                 return findings.model_copy(
                     update={"status": "not-a-compile-bug", "layer": "user", "design": None}
                 )
@@ -252,14 +218,15 @@ def findings_of(
 
 
 def without_trials(why: Reason | None) -> Findings:
-    """Return the findings that claim nothing. With no reason, there was no script to run."""
+    """Return findings that claim nothing. If `why` is None, the issue had no script to run."""
     return Findings(status=STATUS_OF.get(why.code, "inconclusive") if why else "needs-repro", why=why)
 
 
 def of_a_plain_run(result: ResultOfTest, cell: Cell | None) -> Findings:
-    """Return the findings on a project's test that only its run among the others speaks of.
+    """Return the findings for a project's test from its result in the pytest run of the whole suite.
 
-    Nobody has reported that it fails, so one pass is enough. A failure is one that it lacks by itself.
+    Nobody has reported that the test fails, so one pass is enough. A test that failed there has since passed
+    when run alone.
     """
     if result.outcome == "passed":
         return Findings(status="not-reproduced", baseline=cell, passes_as_written=True)
@@ -270,7 +237,7 @@ def of_a_plain_run(result: ResultOfTest, cell: Cell | None) -> Findings:
 
 
 def located_like(leader: Findings, findings: Findings) -> Findings:
-    """Give a test the layer of another that has the same failure, the same releases and the same cure."""
+    """Copy the leader's layer to another test's findings, if both have the same releases and cures."""
     cures = [[fix.override for fix in each.workarounds if fix.override] for each in (leader, findings)]
     is_alike = (leader.status, leader.good_releases) == (findings.status, findings.good_releases)
     if not (is_alike and cures[0] == cures[1]):
@@ -279,22 +246,23 @@ def located_like(leader: Findings, findings: Findings) -> Findings:
 
 
 def without_a_failure(*, is_compile: bool) -> Findings:
-    """Return the findings for a question or a wish, or for an issue about something else."""
+    """Return the findings for an issue that reports no compiler bug, such as a question or a request."""
     return Findings(status="labelled" if is_compile else "ignored")
 
 
 def _with_claims(
     verdict: Reproduced, evidence: Evidence, proposal: Proposal, tied_to: TiedReleases
 ) -> Findings:
+    """Return the findings for a reproduced failure, with its proved boundaries, layer and workarounds."""
     candidate, template, rate = verdict.candidate, evidence.variant.template, evidence.rate
-    cell = candidate.baseline
+    cell, compiled = candidate.baseline, candidate.observation.compiled
     histories = [_proved(history, evidence) for history in proposal.histories]
     location = CompilerLocation(None)
     if proposal.is_located:
         location = locate(_Recorded(evidence, cell), on_gpu=cell.device == "cuda")
         location = locate_in_later_releases(location, cell, histories, partial(_Recorded, evidence))
-    elif candidate.measurement and histories[0].last_good and _backends(candidate) == ["eager"]:
-        location = CompilerLocation("dynamo")  # nothing else ran
+    elif candidate.measurement and histories[0].last_good and compiled and compiled.backends == ["eager"]:
+        location = CompilerLocation("dynamo")  # with this backend, only Dynamo runs
     if candidate.failure.on_the_wrapper and candidate.failure.kind == "wrong-result":
         location = CompilerLocation(location.layer, "wrapper")
     package = (histories[0].package if histories else None) or "torch"
@@ -331,20 +299,19 @@ def _with_claims(
 def _design(
     verdict: Reproduced, evidence: Evidence, histories: list[History], fixes: list[Workaround]
 ) -> Design | None:
-    """Only a failure that the newest release has too may be meant."""
-    for history in histories[:1]:
-        newest = [
-            cell for cell in history.cells if cell.packages[history.package or ""] == history.releases[-1]
-        ]
-        for trial in (trial for cell in newest for trial in evidence.trials_in(cell)):
-            if failure := evidence.judge.bug_in(trial.observation):
-                return design_of(
-                    verdict.candidate.failure, failure, trial.observation
-                ) or design_of_a_default(fixes)
+    """Return whether torch intends the failure. It can only do so if the newest release fails too."""
+    if not histories:
+        return None
+    history = histories[0]
+    newest = [cell for cell in history.cells if cell.packages[history.package or ""] == history.releases[-1]]
+    for seen in (trial.observation for cell in newest for trial in evidence.trials_in(cell)):
+        if failure := evidence.judge.bug_in(seen):
+            return design_of(verdict.candidate.failure, failure, seen) or design_of_a_default(fixes)
     return None
 
 
 def _reason_given(failure: Failure) -> str | None:
+    """Return torch's own one-line explanation of the failure."""
     if failure.advice and failure.advice.explanation:
         return failure.advice.explanation
     if failure.event:
@@ -356,12 +323,8 @@ def _reason_given(failure: Failure) -> str | None:
     return line if len(line) <= 300 else f"{line[:110]} ... {line[-180:]}"
 
 
-def _backends(candidate: CandidateFailure) -> list[str]:
-    return candidate.observation.compiled.backends if candidate.observation.compiled else []
-
-
 def _proved(history: History, evidence: Evidence) -> History:
-    """Take back each boundary that doesn't lie between a release that is proved good and one that is bad."""
+    """Return the history without any boundary that lacks a proved good release and a bad one."""
     cells = {cell.packages[history.package or ""]: cell for cell in history.cells}
     bad = [Version(version) for version, cell in cells.items() if is_still_bad(evidence, cell)]
 
@@ -386,11 +349,12 @@ def _proved(history: History, evidence: Evidence) -> History:
 
 
 def is_proved_bad(evidence: Evidence, cell: Cell) -> bool:
+    """Tell whether the reproducer, run with no harness, shows the bug in this cell."""
     return plain_run(evidence, cell, "bad") is not None
 
 
 def is_confirmed(evidence: Evidence, cell: Cell) -> bool:
-    """Tell whether a cell may stand at a boundary, for a sweep, a check or a follow-up as for a triage."""
+    """Tell whether the cell's outcome is certain enough for it to be named as one side of a boundary."""
     return is_proved_good(evidence, cell) or is_still_bad(evidence, cell)
 
 
@@ -401,7 +365,7 @@ def cause_of(proposed: Cause, evidence: PatchEvidence) -> Cause | None:
 
 @dataclass(frozen=True)
 class _Recorded:
-    """Answers `locate` from the trials that the search has made."""
+    """Answers the questions of `locate` from trials that have already run, and starts none."""
 
     evidence: Evidence
     cell: Cell
@@ -416,3 +380,42 @@ class _Recorded:
         trials = self.evidence.trials_in(self.cell, override)
         failing = [trial for trial in trials if trial.seed == self.evidence.rate.seeds[0]]
         return failing[0].observation.compiled if failing else None
+
+
+def ranked_workarounds(
+    histories: Sequence[History], baseline: Cell, on_the_baseline: list[Workaround], tied_to: TiedReleases
+) -> list[Workaround]:
+    """Return all workarounds, the cheapest for the user first.
+
+    The nearest good release leads, then come the changes that work on the bad release. Untested workarounds
+    and those that give up compiling go last.
+    """
+    moves = [(history, history.next_good) for history in histories]
+    moves += [(history, history.last_good) for history in histories]
+    releases = [
+        _move(history, version, baseline, tied_to)
+        for history, version in moves
+        if version and "+" not in version  # pip can't install a local build
+    ]
+    return sorted(
+        [*releases[:1], *on_the_baseline, *releases[1:]],
+        key=lambda workaround: (not workaround.verified, workaround.disables_compile),
+    )
+
+
+def _move(history: History, version: str, baseline: Cell, tied_to: TiedReleases) -> Workaround:
+    """Return the workaround that upgrades or downgrades to a good release."""
+    package = history.package or ""
+    cell = next(cell for cell in history.cells if cell.packages[package] == version)
+    along = {name: release for name, release in cell.packages.items() if release != baseline.packages[name]}
+    pins = {package: version} | along
+    with_libraries = len(pins) > 1
+    pins |= tied_to(cell) if "torch" in pins else {}
+    return Workaround(
+        kind="upgrade" if version == history.next_good else "downgrade",
+        with_libraries=with_libraries,
+        code=f"pip install {' '.join(f'{name}=={release}' for name, release in pins.items())}",
+        verified=True,
+        package=package,
+        verified_on=version,
+    )

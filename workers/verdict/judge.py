@@ -1,4 +1,4 @@
-"""The outcome of a trial. `good` needs proof; whatever is neither proved nor the bug is `other`."""
+"""Gives a trial its outcome: `bad` if it shows the bug, `good` if it proves a pass, and else `other`."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -25,24 +25,27 @@ from workers.verdict.failure import (
 from workers.verdict.same_failure import is_alike, same_bug
 
 OUTCOME_OF_STATUS: dict[int, Outcome] = {0: "good", 1: "bad"}
-# The bug is gone from a release that passes so, but a change that leads to this is no workaround.
+# Dynamo gave up at a graph break and ran the call in eager. That makes a release good, but is no workaround.
 FALLS_BACK = Reason("falls-back")
 
 
 @dataclass(frozen=True)
 class Judge:
+    """Gives trials their outcomes with respect to one bug."""
+
     looking_for: Kind | None
     is_the_bug: Callable[[Failure], bool]
-    of_setup: bool = False  # the bug may be one that is otherwise set aside
-    must_raise: bool = False  # True for an exception that compiling loses
+    of_setup: bool = False  # True if the bug is an error of the machine's set-up, which is otherwise ignored
+    must_raise: bool = False  # True if the bug is that compiled code doesn't raise eager's exception
     needs_calls: bool = True  # False for a bug in the wrapper that torch.compile returns
     reported: Error | None = None  # the bug, if a call raises it; a release is judged at that call
-    is_alike: Callable[[Failure], bool] = lambda failure: False  # the bug, moved to another call
+    is_alike: Callable[[Failure], bool] = lambda failure: False  # whether it is the bug at another call
     may_fall_back: bool = False  # whether a release passes where Dynamo gives the call up at a graph break
     is_noisy: ClassVar[bool] = False  # whether a single trial may be wrong
 
     @classmethod
     def of(cls, failure: Failure) -> Self:
+        """Return the judge for which the bug is this very failure."""
         return cls(
             failure.kind,
             partial(same_bug, failure),
@@ -104,6 +107,7 @@ class Judge:
         )
 
     def _doubt(self, observation: Observation) -> ReasonCode | None:
+        """Return why a trial that shows no failure still doesn't prove a pass."""
         eager, compiled = observation.eager, observation.compiled
         if observation.not_run or not eager:
             return observation.not_run or "no-report"
@@ -117,6 +121,7 @@ class Judge:
         return "not-as-traced" if doubt and eager.uncovered_call is not None else doubt
 
     def _unproved(self, observation: Observation, compiled: Run) -> ReasonCode | None:
+        """Return why a finished run doesn't prove a pass, such as that no graph was compiled."""
         result = observation.comparison.result if observation.comparison else None
         if not compiled.calls and compiles_unrecorded(observation):
             return "unrecorded"
@@ -135,19 +140,20 @@ class Judge:
 
 
 def _raises_alike(eager: Run, compiled: Run) -> bool:
-    """Whether compiled code raises eager's exceptions, in the same calls."""
+    """Tell whether the compiled run raises the same exceptions as eager, in the same calls."""
     raised = [[(error.call, error.type) for error in run.call_errors] for run in (eager, compiled)]
     at_run_time = all(error.stage == "runtime" for error in compiled.call_errors)
     return bool(raised[0]) and raised[0] == raised[1] and at_run_time
 
 
 def compiles_unrecorded(observation: Observation) -> bool:
+    """Tell whether the script compiled something that the harness couldn't record."""
     return any(run and run.unrecorded for run in (observation.eager, observation.compiled))
 
 
 def error_in_eager(observation: Observation) -> Error | None:
-    """The script's error with nothing compiled in any process, unless it is for want of something here."""
-    if observation.is_restricted:  # torch tells of a refused file or socket in too many ways to list
+    """Return the error that the script raises with nothing compiled, unless our sandbox may be its cause."""
+    if observation.is_restricted:  # Landlock's refusals of files and sockets can look like any error
         return None
     plain = observation.plain
     # A script that asks whether it is compiled may fail on purpose.
@@ -157,6 +163,7 @@ def error_in_eager(observation: Observation) -> Error | None:
 
 
 def _no_reference(observation: Observation, eager: Run) -> ReasonCode:
+    """Return why there is no finished eager run to compare with."""
     # With eager.traces, the script may have stopped at our stand-in for the traced program.
     if compiles_unrecorded(observation) or (eager.traces and not eager.call_errors):
         return "unrecorded"
@@ -172,6 +179,7 @@ def _no_reference(observation: Observation, eager: Run) -> ReasonCode:
 
 
 def _unfinished(observation: Observation, compiled: Run) -> ReasonCode | None:
+    """Return why the compiled run stopped early, or None if it finished or only rounding stopped it."""
     if compiled.ended == "timed-out":
         return "compile-timed-out"
     if compiled.refused:
@@ -192,6 +200,7 @@ def _unfinished(observation: Observation, compiled: Run) -> ReasonCode | None:
 
 
 def _why_the_check_is_unjudged(observation: Observation) -> ReasonCode:
+    """Return why we can't tell whether the compiler is at fault for the script's failed assertion."""
     if observation.check == "unsteady":
         return "check-unsteady"
     if observation.comparison and observation.comparison.result in ("unclear", "different"):
@@ -203,7 +212,7 @@ def _why_the_check_is_unjudged(observation: Observation) -> ReasonCode:
 
 @dataclass(frozen=True)
 class PlainJudge(Judge):
-    """Reads a reproducer's exit status, or the results of a plain run of many tests."""
+    """Takes the outcome from a reproducer's exit status, or from a pytest run of many tests."""
 
     def outcome(self, observation: Observation) -> tuple[Outcome, Reason | None]:
         if observation.survey:

@@ -1,6 +1,6 @@
-"""Where in the compiler a bug lies: the layer by the ladder of backends, then Inductor's pass or operator.
+"""Finds the layer of the compiler that has the bug, by trying backends, and then Inductor's pass or operator.
 
-The search calls `locate` to have the trials run, and the gate calls it again on what they recorded.
+The search calls `locate` to run the trials. The gate calls it again on their records to make the claim.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,14 +23,8 @@ SUBSYSTEMS: dict[str, Place] = {
     "decomposition": "decomposition",
     "lowerings": "lowering",
 }
-TRACERS = {
-    "export",
-    "aoti",
-    "make_fx",
-    "aot_function",
-    "onnx",
-    "compiled autograd",
-}  # as the harness names the ways beside torch.compile
+# The harness's names for the entry points to the compiler other than torch.compile.
+TRACERS = {"export", "aoti", "make_fx", "aot_function", "onnx", "compiled autograd"}
 DEFAULT_MODE = Override(arguments={"mode": "default"})
 AUTOTUNING_ALONE = Override(arguments={"mode": "max-autotune-no-cudagraphs"})
 WITHOUT_CODE_GENERATION = Override(arguments={"backend": "aot_eager_decomp_partition"})
@@ -46,7 +40,7 @@ class CompilerLocation:
 
 
 class Experimenter(Protocol):
-    """The trials of the baseline."""
+    """Gives the outcomes of trials in one cell, either by running them or from their records."""
 
     def settled(self, override: Override | None) -> Outcome: ...
 
@@ -56,6 +50,7 @@ class Experimenter(Protocol):
 
 
 def locate(trials: Experimenter, *, on_gpu: bool) -> CompilerLocation:
+    """Return the layer that has the bug and, for Inductor, the part of it that could be singled out."""
     run = trials.compiled_run(None)
     used = run.backends if run else []
     layer = _exported_layer(used, trials) if TRACERS & set(used) else _layer(used, trials)
@@ -79,7 +74,7 @@ def locate_in_later_releases(
     histories: Sequence[History],
     trials_in: Callable[[Cell], Experimenter],
 ) -> CompilerLocation:
-    """Where the baseline has no bisector, ask that of the nearest later release with the same bug."""
+    """If the baseline is too old for torch's compiler bisector, use the nearest later bad release's."""
     for cell in _later_in_the_bad_run(baseline, histories) if location.lacks_bisector else ():
         trials = trials_in(cell)
         if trials.settled(None) == "bad" and _has_bisector(trials):
@@ -106,7 +101,7 @@ def _has_bisector(trials: Experimenter) -> bool:
 
 
 def _part_of_mode(run: Run, trials: Experimenter, *, on_gpu: bool) -> Place | None:
-    """`max-autotune` turns on two things, which are taken away one after the other."""
+    """Tell whether the bug needs CUDA graphs or autotuning, by switching them off one after the other."""
     if run.cudagraphs and on_gpu:
         outcome = trials.settled(AUTOTUNING_ALONE if run.autotunes else DEFAULT_MODE)
         if outcome != "bad":
@@ -120,7 +115,7 @@ def _passes_below_inductor(trials: Experimenter) -> bool:
 
 
 def _layer(used: list[str], trials: Experimenter) -> Layer | None:
-    """The lowest rung that is bad, if all below it are good. `used` are the script's own backends."""
+    """Return the layer of the simplest backend that fails. `used` lists the script's own backends."""
     for backend, layer in LADDER.items():
         # A crash leaves no record of its backend, so then Inductor is tried by name.
         if backend == "inductor" and used:
@@ -132,7 +127,7 @@ def _layer(used: list[str], trials: Experimenter) -> Layer | None:
 
 
 def _exported_layer(used: list[str], trials: Experimenter) -> Layer | None:
-    """The harness runs AOTInductor's input under the ladder's backends. Nothing else takes a backend."""
+    """Return the layer for a script that exports. For AOTInductor, the harness tries simpler backends."""
     if set(used) == {"export"}:
         return "export"
     if not set(used) <= {"export", "aoti"}:
@@ -142,6 +137,7 @@ def _exported_layer(used: list[str], trials: Experimenter) -> Layer | None:
 
 
 def _subsystem(trials: Experimenter) -> CompilerLocation | None:
+    """Return the first part of Inductor whose switching off cures the bug."""
     for subsystem, part in SUBSYSTEMS.items():
         without = Override(subsystem=subsystem)
         run = trials.compiled_run(without)
@@ -153,7 +149,7 @@ def _subsystem(trials: Experimenter) -> CompilerLocation | None:
 
 
 def _application(subsystem: str, count: int, trials: Experimenter) -> str | None:
-    """The application with which the bug appears, all later ones being off."""
+    """Bisect the subsystem's passes or operators, and return the name of the one that brings the bug."""
     good, bad = bisect(
         0, count, lambda keep: GOOD_IS_LOW[trials.first_outcome(Override(subsystem=subsystem, keep=keep))]
     )

@@ -1,4 +1,4 @@
-"""Says what was seen where there is no verdict. Nothing here makes a claim."""
+"""Explains why there is no verdict, and what was seen instead. Nothing here makes a claim."""
 
 import re
 
@@ -15,7 +15,7 @@ MISSING_PATH = re.compile(r"No such file or directory: ['\"]?([^'\"\n]{1,200})")
 
 
 def obstacle_in(cell: Cell, job: Job, evidence: Evidence) -> NoVerdict | None:
-    """Return what stops the script in this cell and would in any other."""
+    """Return what stops the script on every release, such as a missing package, or None if nothing does."""
     seen = evidence.first_in(cell)
     package = missing_package(seen.eager) or missing_package(seen.compiled)
     if package and package != "triton":  # a GPU runner has that
@@ -33,7 +33,7 @@ def obstacle_in(cell: Cell, job: Job, evidence: Evidence) -> NoVerdict | None:
 
 
 def without_a_tie(cells: list[Cell], evidence: Evidence) -> NoVerdict | None:
-    """Return the first failure that the report doesn't speak against, but that nothing ties to it."""
+    """Describe the first failure that may be the reported one, although nothing shows that it is."""
     bad = [trial for cell in cells for trial in evidence.trials_in(cell) if trial.outcome == "bad"]
     if not bad:
         return None
@@ -42,7 +42,7 @@ def without_a_tie(cells: list[Cell], evidence: Evidence) -> NoVerdict | None:
 
 
 def of_a_changed_script(cell: Cell, evidence: Evidence) -> NoVerdict:
-    """A changed script that doesn't show the failure says nothing of the original."""
+    """Explain why a script that we changed gave no verdict. Its passing proves nothing about the original."""
     seen, variant = evidence.first_in(cell), evidence.variant
     outcome, why = evidence.judge.outcome(seen)
     if variant.lacks_gpu and why not in (Reason("no-stand-in"), Reason("arguments-refused")):
@@ -68,7 +68,7 @@ def lacks_a_gpu(cell: Cell, evidence: Evidence) -> NoVerdict | None:
 
 
 def observed(why: Reason | None, cell: Cell, seen: Observation, evidence: Evidence) -> NoVerdict:
-    """A failure under the compiler is the first thing to tell, whatever else kept the verdict back."""
+    """Return a `NoVerdict` for the trial. If it fails under the compiler, that replaces the reason `why`."""
     failures = failures_in(seen, evidence.judge.looking_for)
     if any(map(evidence.judge.is_the_bug, failures)):
         why = Reason("no-tie")
@@ -87,7 +87,7 @@ def _what_the_sandbox_lacks(error: Error) -> Reason | None:
 
 
 def account(seen: Observation, evidence: Evidence) -> str | None:
-    """Return the most telling text of a trial."""
+    """Return the text that best shows what happened in a trial, such as a traceback or a difference."""
     runs = [run for run in (seen.eager, seen.compiled) if run]
     accounts = [failure.evidence for failure in failures_in(seen, evidence.judge.looking_for)]
     accounts += [run.error.traceback for run in runs if run.error]

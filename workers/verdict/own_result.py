@@ -1,4 +1,4 @@
-"""The rules for a project's test, which judges itself: it passes or fails as under plain pytest."""
+"""Judges a project's test. It has its own assertions, so it passes or fails as it does under plain pytest."""
 
 from workers.schema.observation import Error, Observation, Run
 from workers.schema.reasons import Reason
@@ -12,23 +12,23 @@ CHECKS = ("AssertionError", "Failed", "SystemExit", "CommandFailedError", "Calle
 
 
 def outcome_of(observation: Observation, failures: list[Failure]) -> tuple[Outcome, Reason | None]:
-    """Judge a run that doesn't show the very failure that is looked for."""
+    """Return the outcome of a test's trial that doesn't show the exact failure that is looked for."""
     assert observation.test
     if obstacle := obstacle_to_test(observation):
         return "other", obstacle
     if not failures:
         return "good", None
-    # The project asks whether its test passes on a release. But an override may break it in a new way.
+    # Any failure makes a release bad for the project. Under an override, it may be the override's fault.
     return "other" if observation.test.is_changed else "bad", Reason("another-failure", failures[0].kind)
 
 
 def compiles(run: Run | None) -> bool:
-    """For a test, `unrecorded` tells whether anything was traced, in any of its processes."""
+    """Tell whether a test compiled anything. For a test, `unrecorded` covers all its processes."""
     return run is not None and bool(run.unrecorded or run.graphs)
 
 
 def takes_overrides(seen: Observation) -> bool:
-    """Tell whether the test has called the compiler in a way that we can change. A crash leaves no record."""
+    """Tell whether the test calls torch.compile, so that an override can apply. After a crash, assume so."""
     return seen.compiled is not None and (bool(seen.compiled.backends) or seen.compiled.ended == "crashed")
 
 
@@ -37,7 +37,7 @@ def is_a_check(error: Error) -> bool:
 
 
 def fails_uncompiled(seen: Observation, uncompiled: Observation) -> bool:
-    """Tell whether the test fails in the same way where torch.compile does nothing."""
+    """Tell whether the test fails in the same way with torch.compile switched off."""
     if not (seen.compiled and uncompiled.compiled) or compiles(uncompiled.compiled):
         return False
     ours, plain = seen.compiled.error, uncompiled.compiled.error

@@ -1,4 +1,4 @@
-"""What a patch must show before it is named as a cause: it cures the script, and changes nothing else."""
+"""Checks a patch before it is named as a cause: it must cure the script, and change nothing else."""
 
 from dataclasses import dataclass
 
@@ -56,7 +56,7 @@ except Exception as error:
 
 @dataclass(frozen=True)
 class Patched:
-    """One experiment on the bad release, without the patch and with it."""
+    """The observations of one trial on the bad release, before and after the patch."""
 
     before: Observation
     after: Observation
@@ -64,6 +64,8 @@ class Patched:
 
 @dataclass(frozen=True)
 class PatchEvidence:
+    """The trials that show what a patch does to the script and to the control programs."""
+
     outcomes: list[Outcome]  # of the script, from the patched files
     script: Patched
     on_the_good: Observation  # the script on the good release
@@ -86,7 +88,7 @@ class PatchEvidence:
 
 
 def compiles_as_much(patched: Observation, good: Observation) -> bool:
-    """Tell whether each graph break under a patch is one that the good release has too."""
+    """Tell whether the patched release adds no graph break that the good release doesn't have."""
     if not (patched.compiled and good.compiled):
         return False
     ours, theirs = (
@@ -94,11 +96,8 @@ def compiles_as_much(patched: Observation, good: Observation) -> bool:
         for run in (patched.compiled, good.compiled)
     )
     has_more_reasons = len(patched.compiled.graph_breaks) > len(good.compiled.graph_breaks)
-    return (
-        ours <= theirs
-        and not has_more_reasons
-        and bool(patched.compiled.graphs) >= bool(good.compiled.graphs)
-    )
+    stops_compiling = good.compiled.graphs and not patched.compiled.graphs
+    return ours <= theirs and not has_more_reasons and not stops_compiling
 
 
 def _behaviour(run: Run | None) -> object:
@@ -106,7 +105,7 @@ def _behaviour(run: Run | None) -> object:
 
 
 def _printed(run: Run | None) -> str:
-    """Return the first line: warnings, which follow it, hold line numbers that a patch moves."""
+    """Return the output's first line. Later lines may be warnings, whose line numbers a patch moves."""
     return run.output.partition("\n")[0] if run else ""
 
 

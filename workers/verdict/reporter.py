@@ -1,7 +1,4 @@
-"""What one trial must show before its failure is put down to the reporter.
-
-What a passing run must show before it clears a report. That takes more than a `good` outcome.
-"""
+"""What a trial must show before the bot may blame the reporter, or say that their bug isn't there."""
 
 from workers.schema.kinds import EXPECTED_RECOMPILES
 from workers.schema.observation import BrokenContract, Error, Observation, Run
@@ -13,13 +10,18 @@ from workers.verdict.judge import Judge, compiles_unrecorded, error_in_eager
 from workers.verdict.same_failure import is_another_error, message_contains
 from workers.verdict.tie import is_the_reported_error
 
+# With 99% certainty, 12 seeds find a failure of one run in three, and 90 find one of one run in twenty.
+SEEDS, SEEDS_IF_INTERMITTENT = 12, 90
+# A slow script is spared some seeds, but is not cleared with fewer passes than these.
+FEWEST_PASSES, FEWEST_PASSES_IF_INTERMITTENT = 2, 20
+
 
 def own_mistake(
     observation: Observation, reported: ReportedFailure | None, bug: Failure | None = None
 ) -> Error | None:
-    """Return the script's error without torch.compile, if that is what the reporter ran into.
+    """Return the error that the script raises without torch.compile, if that is what the reporter saw.
 
-    `bug` is a failure of a compiled call that eager got through.
+    `bug` is the failure of a compiled call that eager got through, if there is one.
     """
     plain = error_in_eager(observation)
     compiled = observation.compiled.error if observation.compiled else None
@@ -32,7 +34,7 @@ def own_mistake(
     if plain.script_line != compiled.script_line or is_another_error(plain, compiled):
         return None
     if plain.type == "AssertionError" and compiled.call is None:
-        # Any assertion but one on numbers may need the compiler in order to hold.
+        # Only an assertion on numbers counts. Any other, such as on a count of graphs, may need the compiler.
         complained = reported and (reported.kind == "wrong-result" or reported.type == "AssertionError")
         same = plain.user_line == compiled.user_line and NUMERIC_CHECK.search(plain.traceback)
         return plain if complained and same else None
@@ -43,7 +45,7 @@ def own_mistake(
 
 
 def broken_contract(observation: Observation, failure: Failure | None) -> BrokenContract | None:
-    """Return the contract that a custom op of the script breaks, if the failure may follow from that."""
+    """Return how the script's custom op breaks its schema or fake kernel, if that can explain the failure."""
     contract = observation.broken_contract
     if not (contract and failure and failure.kind in ("error", "wrong-result", "crash")):
         return None
@@ -54,23 +56,15 @@ def broken_contract(observation: Observation, failure: Failure | None) -> Broken
     return contract  # the later layers rely on all that the op declares
 
 
-# These miss a failure of one run in three, and one of one in twenty, once in a hundred times.
-SEEDS, SEEDS_IF_INTERMITTENT = 12, 90
-# A slow script is spared some seeds, but is not cleared with fewer passes than these.
-FEWEST_PASSES, FEWEST_PASSES_IF_INTERMITTENT = 2, 20
-
-
 def doubt_about(observation: Observation, judge: Judge) -> Reason | None:
-    """Return why this run doesn't show that the reported failure is absent."""
+    """Return why this trial doesn't show that the reported failure is absent, or None if it does."""
     outcome, why = judge.outcome(observation)
     if outcome != "good":
         return why
     if observation.test:
         return None if own_result.compiles(observation.compiled) else Reason("never-called")
-    eager, compiled = (
-        observation.eager or Run(ended="finished"),
-        observation.compiled or Run(ended="finished"),
-    )
+    eager = observation.eager or Run(ended="finished")
+    compiled = observation.compiled or Run(ended="finished")
     if compiles_unrecorded(observation):
         return Reason("unrecorded")
     if "missing package" in eager.asked:
@@ -91,17 +85,16 @@ def doubt_about(observation: Observation, judge: Judge) -> Reason | None:
 def _unexplained_difference(observation: Observation) -> Reason | None:
     if observation.side_effects and not observation.check:
         return Reason("side-effect")
-    # Prints that differ beside rounding are most often timings.
+    # Prints may differ by rounding, so they raise a doubt only where all results are identical.
     if observation.prints_differ and observation.comparison and observation.comparison.result == "identical":
         return Reason("prints-differ")
     return None
 
 
 def is_their_platform(job: Job, cell: Cell) -> bool:
-    """An error or a crash may depend on the system or on Python, so a pass needs both to match."""
-    if not (
-        job.failure and (job.failure.kind == "crash" or (job.failure.kind == "error" and job.failure.type))
-    ):
+    """Tell whether a pass here speaks for the reporter. For an error or a crash, OS and Python must match."""
+    failure = job.failure
+    if not (failure and (failure.kind == "crash" or (failure.kind == "error" and failure.type))):
         return True
     python, system = job.environment.python or cell.python, (job.environment.os or "").lower()
     is_linux = not any(name in system for name in ("windows", "macos", "darwin"))
@@ -109,7 +102,7 @@ def is_their_platform(job: Job, cell: Cell) -> bool:
 
 
 def reported_lines(job: Job, script: str) -> set[int]:
-    """Return the numbers of the script's lines that are the traceback's failing line."""
+    """Return the numbers of the script's lines that equal the failing line of the issue's traceback."""
     reported = (job.failure.line or "").strip() if job.failure else ""
     lines = enumerate(script.split("\n"), start=1)
     return {number for number, line in lines if reported and line.strip() == reported}

@@ -1,6 +1,6 @@
-"""Writes the reproducer: the script, under a head that turns its failure into an exit status.
+"""Writes the reproducer: the issue's script, with a header that turns its failure into an exit status.
 
-The head needs only Python and torch. Nothing here is trusted: the gate has the text run before it is shown.
+The header needs only Python and torch. A reproducer is shown only after a plain run has proved it.
 """
 
 import ast
@@ -25,12 +25,12 @@ from workers.verdict.layers import TRACERS
 from workers.verdict.same_failure import GENERIC_TYPES, REFUSALS
 from workers.verdict.witness import FailureRate
 
-# In a template, this parts the head from what runs just before the script imports torch.
+# In a template, this line separates the header from the code that runs just before the script imports torch.
 BEFORE_TORCH = "# before torch"
-# An intermittent failure is tried until it would be missed this seldom, but at most so many times.
+# A reproducer repeats an intermittent failure until it would miss it only this often, within a limit of runs.
 MISSED_SHARE, MOST_RUNS = 0.01, 30
 SIGNALS = {signal.strsignal(number): number.name for number in signal.Signals}
-# The longest stretch of a message that holds no number, address or path, which change between runs.
+# A stretch of a message with no number, address or path, as those change between runs.
 STEADY_TEXT = re.compile(r"(?<![\w/.])[A-Za-z'`](?:(?![\w.]*[\d/])[^\d/\n]){3,70}")
 # The harness names a value by its path. These roots stand for the arguments of the templates' `call`.
 ROOTS = (
@@ -59,7 +59,7 @@ class Reproducers:
     variables: Mapping[str, str]
 
     def for_failure(self, failure: Failure, seen: Observation, rate: FailureRate) -> Iterator[str]:
-        """Yield the texts that may show this failure, the plainest first."""
+        """Yield the reproducers that may show this failure, the simplest first."""
         seeds = _seeds(rate)
         eager, compiled = seen.eager or Run(ended="finished"), seen.compiled or Run(ended="finished")
         error = failure.error
@@ -82,11 +82,11 @@ class Reproducers:
             yield from self._for_difference(failure, seen, seeds)
 
     def as_posted(self) -> str:
-        """Return a text that exits 1 if the script ends badly in any way."""
+        """Return a reproducer that exits 1 if the script fails in any way."""
         return self._render("error", [0], shows_it="True", is_swallowed=False)
 
     def for_cost(self, kind: CostKind, limit: float, run: Run) -> str:
-        """`limit` is in times eager's time for `slow`, and else in seconds or bytes."""
+        """Return a reproducer that exits 1 above `limit`, in seconds, bytes or (`slow`) times eager."""
         backend = next((name for name in ("inductor", "aot_eager") if name in run.backends), "eager")
         return self._render(
             "cost",
@@ -113,7 +113,7 @@ class Reproducers:
         yield self._render("error", seeds, shows_it=shows_it, is_swallowed=is_swallowed)
 
     def _for_graph_break(self, failure: Failure, compiled: Run) -> str:
-        """Releases reword the reason, but each logs the line of the script."""
+        """Return a reproducer that looks in torch's log for the break's reason or its line of the script."""
         lines = [event.line for event in compiled.events if event.reason == failure.aspect and event.line]
         code = [_line_of(self.variant.script, line) for line in lines[:1]]
         marks = [mark for mark in [*code, _steady_text(failure.aspect or "")] if mark]
@@ -177,7 +177,7 @@ class Reproducers:
 
 @dataclass(frozen=True)
 class ReproducersOfTest(Reproducers):
-    """A project's test is its own reproducer. This text only turns its result into the usual exit status."""
+    """Writes reproducers that run a project's test, and turn its result into the usual exit status."""
 
     def for_failure(self, failure: Failure, seen: Observation, rate: FailureRate) -> Iterator[str]:
         yield self._for_runs(len(_seeds(rate)))
@@ -202,6 +202,7 @@ class ReproducersOfTest(Reproducers):
 
 
 def _seeds(rate: FailureRate) -> list[int]:
+    """Return the seeds that a reproducer must try in order to see a failure of this rate."""
     if rate.is_steady:
         return [rate.seeds[0]]
     runs = math.ceil(math.log(MISSED_SHARE) / math.log(1 - rate.share))
@@ -209,7 +210,7 @@ def _seeds(rate: FailureRate) -> list[int]:
 
 
 def _condition(error: Error, *, is_swallowed: bool) -> str:
-    """Return code that tells this error in a text named `output`, also as other releases word it."""
+    """Return a Python expression that recognises this error in `output`, even as other releases word it."""
     classes = sorted(REFUSALS) if error.type in REFUSALS else [error.type]
     # Old releases print only this wrapper's name.
     classes += [name for name in error.chain[:-1] if name == "InternalTorchDynamoError"]
@@ -234,12 +235,13 @@ def _any_of(marks: list[str]) -> str:
 
 
 def _steady_text(message: str) -> str:
+    """Return a part of the message's first line that stays the same from run to run."""
     stretches = [found.strip() for found in STEADY_TEXT.findall(message.strip().partition("\n")[0])]
     return next((text for text in stretches if len(text) >= 20), max(stretches, key=len, default=""))
 
 
 def _compared(difference: Comparison | SideEffect) -> str | None:
-    """Return the expression for the value that differs. The path is the sandbox's, so it is checked."""
+    """Return a Python expression for the value that differs. Its path comes from the sandbox, so check it."""
     path = difference.subject or "result"
     if difference.aspect != "state" and path.startswith(("result", "gradient")):
         return "result"
@@ -256,7 +258,7 @@ def _compared(difference: Comparison | SideEffect) -> str | None:
 
 
 def _tolerance(comparison: Comparison) -> float:
-    """Return a difference that lies between eager's own rounding and the bug's error."""
+    """Return an `atol` that lies between eager's own rounding error and the bug's error."""
     if comparison.eager_error is None or comparison.compiled_error is None:
         return 1e-3
     return max(0.0, comparison.compiled_error - comparison.eager_error) / 2
@@ -278,7 +280,7 @@ def _is_in_last_statement(script: str, line: int | None) -> bool:
 
 
 def _with_reported_call(script: str, line: int | None) -> str:
-    """Put the simple statement at this line under `with reported_call()`."""
+    """Return the script with the statement at this line wrapped in `with reported_call()`."""
     statements = (node for top in _statements(script) for node in ast.walk(top) if isinstance(node, ast.stmt))
     at_the_line = by_end(
         script,
@@ -300,7 +302,7 @@ def _with_reported_call(script: str, line: int | None) -> str:
 
 
 def _split(script: str) -> tuple[str, str, str]:
-    """Split the script: its `__future__` imports, what it sets before any package, and the rest."""
+    """Split the script into its `__future__` imports, the code before it imports a package, and the rest."""
     future_end = opening_end = 0
     for statement in _statements(script):
         modules = _imported_by(statement)

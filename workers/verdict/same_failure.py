@@ -1,12 +1,12 @@
-"""Is it the same failure? The comparisons differ in strictness, by what may have changed between the two.
+"""Tells whether two failures are the same. The more may have changed between them, the looser the comparison.
 
-same_bug            one script, two releases
-is_unchanged        a script and a cut of it, one release
-is_unmoved          one script, a pull request's base and head
+same_bug            one script on two releases
+is_unchanged        a script and a shortened copy, on one release
+is_unmoved          one script on a pull request's base and head
 is_alike            a script and a maintainer's rewrite of it
 is_another_error    one script, uncompiled and compiled
-have_one_origin     two issues' errors; have_one_aspect for other kinds
-are_reported_alike  two probes of a sweep
+have_one_origin     the errors of two issues; have_one_aspect for other kinds
+are_reported_alike  two runs of a watched test
 """
 
 import re
@@ -15,7 +15,7 @@ from workers.schema.observation import Error
 from workers.schema.triage import ReportedFailure
 from workers.verdict.failure import COUNT, Failure
 
-# Dynamo's refusals. Releases have moved the same ones from one class to the other.
+# Dynamo raises these for code that it can't trace. Releases have moved errors from one class to the other.
 REFUSALS = {"Unsupported", "UserError"}
 # Many unrelated errors have one of these classes, and are raised in one function.
 GENERIC_TYPES = {"RuntimeError", *REFUSALS}
@@ -24,6 +24,7 @@ INNERMOST_FRAMES = 4
 
 
 def same_bug(one: Failure, other: Failure) -> bool:
+    """Tell whether two releases fail in the same way, and at the same place, on one script."""
     if one.kind != other.kind:
         return False
     if one.kind == "error" and one.error and other.error:
@@ -42,7 +43,7 @@ def _same_error(one: Error, other: Error) -> bool:
         return _has_moved(one, other) and message_contains(other.message, one.message)
     if one.has_traced_line or (one.place and one.place == other.place):
         return True
-    # With no traced line, every failure of a whole graph has this place. Something more must agree.
+    # With no traced line, all failures of one graph have the same place, so the message or raiser must match.
     return message_contains(other.message, one.message) or (
         one.raised_in == other.raised_in and one.type not in GENERIC_TYPES
     )
@@ -53,7 +54,7 @@ def _class_of(error: Error) -> str:
 
 
 def _has_moved(one: Error, other: Error) -> bool:
-    """Whether a library has only renamed the function, or folded it into its caller."""
+    """Tell whether the library has only renamed the failing function, or folded it into its caller."""
     if one.library_code and one.library_code == other.library_code and not one.library_code.endswith("("):
         return True
     return any(
@@ -63,13 +64,14 @@ def _has_moved(one: Error, other: Error) -> bool:
 
 
 def is_unchanged(original: Failure, seen: Failure) -> bool:
-    """In the same release the words must stay too: a cut can leave another error on the same line."""
+    """Tell whether a shortened script has the original's bug. On one release the message must match too."""
     if original.kind == "error" and original.error and seen.error:
         return same_bug(original, seen) and message_contains(seen.error.message, original.error.message)
     return same_bug(original, seen)
 
 
 def is_unmoved(before: Failure, after: Failure) -> bool:
+    """Tell whether the error still has the same line of the library and the same message."""
     if not (before.error and after.error):
         return True
     same_line = before.error.library_code == after.error.library_code
@@ -77,20 +79,21 @@ def is_unmoved(before: Failure, after: Failure) -> bool:
 
 
 def is_alike(one: Failure, other: Failure) -> bool:
-    """Another script has other lines, so only the kind and the words can be compared."""
+    """Tell whether two different scripts fail alike. Their lines differ, so only kind and message count."""
     if one.kind == other.kind == "error" and one.error and other.error:
         return one.error.type == other.error.type and message_contains(other.error.message, one.error.message)
     return (one.kind, one.aspect) == (other.kind, other.aspect)
 
 
 def is_another_error(plain: Error, compiled: Error) -> bool:
-    """Any two errors inside one compiled call share the script's outermost line."""
+    """Tell whether the compiled run's error is the compiler's own, not the script's error from eager."""
     if compiled.stage in ("script", "runtime") or message_contains(compiled.message, plain.message):
         return False
     return compiled.stage == "backend" or compiled.user_line != plain.user_line
 
 
 def have_one_origin(ours: Error, theirs: Error, *, same_torch: bool) -> bool:
+    """Tell whether two issues' errors come from one place. On one torch, their frames must match too."""
     places = {
         (error.stage, _class_of(error), error.library_function, error.library_code)
         for error in (ours, theirs)
@@ -117,11 +120,12 @@ def are_reported_alike(one: ReportedFailure | None, other: ReportedFailure | Non
 
 
 def messages_match(one: str, other: str) -> bool:
+    """Tell whether each message has most words of the other's first line."""
     return message_contains(one, other) and message_contains(other, one)
 
 
 def message_contains(text: str, message: str) -> bool:
-    """Tell whether the text has most words of the message's opening. Numbers and addresses drift."""
+    """Tell whether the text has most words of the message's first line. Numbers and paths are ignored."""
     opening = words_of(message.strip().partition("\n")[0][:300]) or words_of(message)
     if not opening:
         return not words_of(text)

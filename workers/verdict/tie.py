@@ -1,9 +1,6 @@
-"""What ties a failure to the one that the issue reports. The less it says, the less is accepted.
+"""Decides whether a failure that we saw is the one that the issue reports.
 
-What a script must show if the reporter didn't write it: the quoted error, as the compiler raises it.
-
-Its author, often a language model, has read the error and may imitate it. So the less it could have
-done by hand, the more it proves.
+The link between the two is called a tie. The less the issue says, the fewer failures are accepted.
 """
 
 import ast
@@ -19,83 +16,23 @@ from workers.script.variants import ScriptVariant
 from workers.verdict.failure import COUNT, FIRM_ASPECTS, Failure, is_own_check
 from workers.verdict.same_failure import ON_EVERY_STACK, REFUSALS, message_contains, messages_match, words_of
 
-# A string with so many of a message's words is no name that the script and the message merely share.
+# A script that holds this many words of the message has copied it. Fewer may be a name that both use.
 FEWEST_COPIED_WORDS = 3
 # These run hidden code, replace torch's, or make the compiler raise what they are given.
 BUILTINS_THAT_HIDE = {"exec", "eval", "compile", "__builtins__"}
 INTERFERES = re.compile(r"mock|patch|comptime|unimplemented\w*|exc|importlib|repro_templates|__traceback__")
 SETTINGS = re.compile(r"config|backends")
-
-
-def quotes_an_error(reported: ReportedFailure | None) -> bool:
-    if not (reported and reported.type and reported.kind in ("error", "graph-break", "recompile")):
-        return False
-    return bool(words_of(reported.message or "") or reported.raised_in)
-
-
-def is_the_quoted_error(
-    error: Error | None, reported: ReportedFailure | None, seen: Observation, script: str
-) -> bool:
-    if not (error and reported and quotes_an_error(reported) and error.is_the_compilers):
-        return False
-    if seen.eager and "compiling" in seen.eager.asked:
-        return False
-    has_the_class = error.type == reported.type or {error.type, reported.type} <= REFUSALS
-    if words_of(reported.message or ""):
-        has_the_words = messages_match(reported.message or "", error.message.strip().partition("\n")[0])
-    else:
-        has_the_words = error.raised_in == reported.raised_in
-    # Thousands of refusals share a first line, and differ only in their explanation.
-    has_the_subject = words_of(reported.explanation or "") <= words_of(error.message)
-    return (
-        has_the_class and has_the_words and has_the_subject and not _imitates(script, reported.message or "")
-    )
-
-
-def _imitates(script: str, message: str) -> bool:
-    try:
-        nodes = list(ast.walk(ast.parse(script)))
-    except PARSE_ERRORS:
-        return True
-    strings = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
-    if len(words_of(message)) >= FEWEST_COPIED_WORDS and message_contains(" ".join(strings), message):
-        return True
-    imported = {(node.asname or node.name).partition(".")[0] for node in nodes if isinstance(node, ast.alias)}
-    return any(_interferes(node, imported) for node in nodes)
-
-
-def _interferes(node: ast.AST, imported: set[str]) -> bool:
-    match node:
-        case ast.Name(id=name):
-            return name in BUILTINS_THAT_HIDE
-        case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
-            return _changes_a_library(node, imported)
-        case ast.Call(func=ast.Name(id="setattr"), args=[target, *_]):
-            return _changes_a_library(target, imported)
-        case ast.Attribute(value=owner, attr="patch") if SETTINGS.search(ast.unparse(owner)):
-            return False
-        case ast.Attribute(attr=name) | ast.alias(name=name) | ast.ImportFrom(module=str(name)):
-            return any(map(INTERFERES.fullmatch, name.split(".")))
-    return False
-
-
-def _changes_a_library(target: ast.AST, imported: set[str]) -> bool:
-    path = ast.unparse(target)
-    root = re.split(r"[.\[(]", path)[0]
-    return root in imported and not (SETTINGS.search(path) or path.startswith("os.environ"))
-
-
-# The reporter's own names may not be the script's, and a path is no name.
+# Such as `torch.Event`, but not `self.x` or a file name, which may differ in the reporter's real code.
 DOTTED_NAME = re.compile(r"(?<![\w./])(?!self\.|__main__\.)[A-Za-z_]\w*(?:\.(?!py\b)[A-Za-z_]\w+)+")
-# What a message quotes, and its words that can only be names in code.
+# A name in a message: a quoted word, or one in snake_case or camelCase.
 NAME = re.compile(r"""(?<=['"`.])[A-Za-z_]+\b|\b[A-Za-z]*(?:_|[a-z][A-Z])[A-Za-z_]*\b""")
 WRAPPED_CLASS = re.compile(r"(?<=Variable)\([A-Z]\w*\)")
 NO_SUBJECT = {"torch", "aten", "ops", "default", "float", "bfloat", "int", "bool"}
 IN_ANY_TITLE = {"compile", "dynamo", "tensor", "self", "return", "for", "with", "not", "and", "the"}
 BREAK_ON_PURPOSE = re.compile(r"\bdisable\(\)|\bgraph_break\b")
-# A message of so many words tells an error by itself, also where a release has changed its class.
+# A message of this many words identifies an error, even if a release has changed the error's class.
 TELLING_WORDS = 6
-# A printed line of this length is taken for the issue's also inside a longer one.
+# A printed line of this length also counts as quoted when the issue has it inside a longer line.
 TELLING_LENGTH = 12
 # The function and the number of its compilation come before a guard, and its origin after it.
 AROUND_A_GUARD = re.compile(r"^\S+: (?:\d+/\d+: )?|  #.*")
@@ -103,17 +40,22 @@ OBJECT_ID = re.compile(r"\d{7,}")
 
 
 class Tie(StrEnum):
-    QUOTED_ERROR = "quoted error"  # its class, names and place
-    QUOTED_LINE = "quoted line"  # its class and place, in other words
-    QUOTED_OUTPUT = "quoted output"
-    OWN_CHECK = "own check"
-    THEIR_RELEASE = "their release"  # the script as posted fails there, on their device
+    """What shows that a failure is the reported one."""
+
+    QUOTED_ERROR = "quoted error"  # the class, the names in the message and the place all match
+    QUOTED_LINE = "quoted line"  # the class and the place match, but the message is reworded
+    QUOTED_OUTPUT = "quoted output"  # the issue shows what the script prints or logs
+    OWN_CHECK = "own check"  # an assertion of the script fails
+    THEIR_RELEASE = "their release"  # the unchanged script fails on the reporter's release and device
 
 
 def tie_of(
     failure: Failure, seen: Observation, job: Job, variant: ScriptVariant, *, is_near: bool, passes_near: bool
 ) -> Tie | None:
-    """`is_near`: it was seen on the reporter's release. `passes_near`: the script passes there."""
+    """Return what links this failure to the report, or None if nothing does.
+
+    `is_near` says that it was seen on the reporter's release, and `passes_near` that the script passes there.
+    """
     fitting = _fitting(failure, seen, job, variant)
     if not fitting:
         return None
@@ -129,7 +71,7 @@ def tie_of(
         return Tie.QUOTED_OUTPUT
     if failure.kind == "recompile" and _quotes_the_guard(seen, job.output):
         return Tie.QUOTED_OUTPUT
-    # Many bugs fail the same check or print the same `False`. One that their own release lacks is another.
+    # Many bugs fail the same assertion. If the reporter's release passes, a failure elsewhere is another bug.
     is_possibly_theirs = is_near or not (passes_near and job.environment.torch)
     if is_possibly_theirs and is_own_check(failure.error):
         return Tie.OWN_CHECK
@@ -141,7 +83,7 @@ def tie_of(
         return None
     if any(_names_only_the_class(reported) for reported in fitting) and failure.kind != "wrong-result":
         return Tie.QUOTED_ERROR
-    # A side effect that the script never shows can't have been seen on a release that is only a guess.
+    # If the release is only our guess, a side effect that the script never shows is too weak a match.
     is_unnoticed = failure.incidental and failure.aspect in FIRM_ASPECTS and not job.environment.torch
     return Tie.THEIR_RELEASE if variant.runs_as_posted and not is_unnoticed else None
 
@@ -149,7 +91,7 @@ def tie_of(
 def _fitting(
     failure: Failure, seen: Observation, job: Job, variant: ScriptVariant
 ) -> list[ReportedFailure | None]:
-    """Return the issue's failures that this may be. Someone else's script must give the very error."""
+    """Return those of the issue's failures that this one may be."""
     fitting = [reported for reported in reported_failures(job) if fits(failure, reported, variant)]
     if not variant.is_rewritten:
         return fitting
@@ -161,16 +103,17 @@ def reported_failures(job: Job) -> list[ReportedFailure | None]:
 
 
 def fits(failure: Failure, reported: ReportedFailure | None, variant: ScriptVariant) -> bool:
-    """Tell whether nothing in the report speaks against this failure. That alone is no tie."""
+    """Tell whether nothing in the report contradicts this failure. A tie needs that, and more."""
     if template := variant.template:
         if not template.signature.describes(failure):
             return False
-        # Releases word a complaint about the set-up as they like, and the signature knows their ways.
+        # Each release words an error about the set-up differently, and the signature covers them all.
         return template.of_setup or is_the_reported(failure, reported)
     return is_the_reported(failure, reported, variant.script)
 
 
 def is_the_reported(failure: Failure, reported: ReportedFailure | None, script: str = "") -> bool:
+    """Tell whether the failure has the kind that the issue reports and, for an error, its details."""
     if reported is None:
         return True
     if failure.aspect == COUNT:
@@ -211,7 +154,7 @@ def is_the_reported_error(error: Error, reported: ReportedFailure, script: str =
 
 
 def _has_the_class(error: Error, reported: ReportedFailure) -> bool:
-    """Dynamo wraps, chains and quotes an exception in other ways from release to release."""
+    """Tell whether the error has the reported class, also as a cause: releases wrap errors differently."""
     if reported.type is None or {reported.type, error.type} <= REFUSALS:
         return True
     return (
@@ -222,7 +165,7 @@ def _has_the_class(error: Error, reported: ReportedFailure) -> bool:
 
 
 def _is_in_the_place(error: Error, reported: ReportedFailure, script: str) -> bool:
-    """Compare what both tracebacks give: the traced library frames, the script's line and the raiser."""
+    """Tell whether both tracebacks agree on the traced packages, the functions and the script's line."""
     if any(
         ours != theirs
         for ours, theirs in zip(error.traced_packages[:2], reported.traced_packages, strict=False)
@@ -245,7 +188,7 @@ def _is_in_the_place(error: Error, reported: ReportedFailure, script: str) -> bo
 
 
 def _are_in_one_statement(lines: list[str], one: int, other: int) -> bool:
-    """Python's versions name different lines of a call that spans several."""
+    """Tell whether two lines belong to one call. Python's versions name different lines of a long one."""
     between = lines[min(one, other) - 1 : max(one, other) - 1]
     return all(line.rstrip().endswith(("(", ",", "[", "{", "\\")) for line in between)
 
@@ -262,7 +205,10 @@ def _names_other_things(theirs: str, ours: str, script: str) -> bool:
 
 
 def _refuses_the_same(message: str, error: Error) -> bool:
-    """Dynamo's refusals share their boilerplate, and often a line. A dotted name in one is its subject."""
+    """Tell whether Dynamo's refusal names the same thing, such as `torch.Event`, as the quoted one.
+
+    The other words prove little, as most refusals share them.
+    """
     sentence = re.split(r"\. |\n", message.strip()[:300])[0]
     subjects = words_of(" ".join(DOTTED_NAME.findall(sentence))) - NO_SUBJECT
     return not subjects or bool(subjects & words_of(f"{error.message} {error.library_code}"))
@@ -280,7 +226,7 @@ def _has_details(reported: ReportedFailure | None) -> bool:
 
 
 def _names_only_the_class(reported: ReportedFailure | None) -> bool:
-    """Tell whether the issue names an exception's class or a signal. Many bugs share one."""
+    """Tell whether the issue at least names an exception's class or a signal."""
     return reported is not None and bool(reported.type or (reported.kind == "crash" and reported.message))
 
 
@@ -324,6 +270,70 @@ def _prints_the_quoted(seen: Observation, quoted: list[str]) -> bool:
 
 
 def _printed_lines(text: str) -> set[str]:
-    """Return the lines without what differs between devices and layouts."""
+    """Return the output's lines without spaces, devices and `grad_fn`, which differ between machines."""
     bare = re.sub(r", ?(?:device='[^']*'|grad_fn=<[^>]*>)| ", "", text)
     return set(bare.split())
+
+
+def quotes_an_error(reported: ReportedFailure | None) -> bool:
+    """Tell whether the issue quotes enough of an error to check a script that someone else wrote."""
+    if not (reported and reported.type and reported.kind in ("error", "graph-break", "recompile")):
+        return False
+    return bool(words_of(reported.message or "") or reported.raised_in)
+
+
+def is_the_quoted_error(
+    error: Error | None, reported: ReportedFailure | None, seen: Observation, script: str
+) -> bool:
+    """Tell whether a script that the reporter didn't write makes the compiler raise the quoted error.
+
+    Its author, often a language model, has read the error and could fake it, so this is stricter than `fits`.
+    """
+    if not (error and reported and quotes_an_error(reported) and error.is_the_compilers):
+        return False
+    if seen.eager and "compiling" in seen.eager.asked:
+        return False
+    has_the_class = error.type == reported.type or {error.type, reported.type} <= REFUSALS
+    if words_of(reported.message or ""):
+        has_the_words = messages_match(reported.message or "", error.message.strip().partition("\n")[0])
+    else:
+        has_the_words = error.raised_in == reported.raised_in
+    # Thousands of refusals share a first line, and differ only in their explanation.
+    has_the_subject = words_of(reported.explanation or "") <= words_of(error.message)
+    return (
+        has_the_class and has_the_words and has_the_subject and not _imitates(script, reported.message or "")
+    )
+
+
+def _imitates(script: str, message: str) -> bool:
+    """Tell whether the script could have faked the error: it holds the message, or tampers with torch."""
+    try:
+        nodes = list(ast.walk(ast.parse(script)))
+    except PARSE_ERRORS:
+        return True
+    strings = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    if len(words_of(message)) >= FEWEST_COPIED_WORDS and message_contains(" ".join(strings), message):
+        return True
+    imported = {(node.asname or node.name).partition(".")[0] for node in nodes if isinstance(node, ast.alias)}
+    return any(_interferes(node, imported) for node in nodes)
+
+
+def _interferes(node: ast.AST, imported: set[str]) -> bool:
+    match node:
+        case ast.Name(id=name):
+            return name in BUILTINS_THAT_HIDE
+        case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
+            return _changes_a_library(node, imported)
+        case ast.Call(func=ast.Name(id="setattr"), args=[target, *_]):
+            return _changes_a_library(target, imported)
+        case ast.Attribute(value=owner, attr="patch") if SETTINGS.search(ast.unparse(owner)):
+            return False
+        case ast.Attribute(attr=name) | ast.alias(name=name) | ast.ImportFrom(module=str(name)):
+            return any(map(INTERFERES.fullmatch, name.split(".")))
+    return False
+
+
+def _changes_a_library(target: ast.AST, imported: set[str]) -> bool:
+    path = ast.unparse(target)
+    root = re.split(r"[.\[(]", path)[0]
+    return root in imported and not (SETTINGS.search(path) or path.startswith("os.environ"))

@@ -1,8 +1,7 @@
-"""The witnesses that claims rest on. Each refuses to be built from too little.
+"""The evidence that the gate reads, and the witnesses that it builds from that.
 
-What the search hands to the gate: the trials of one variant of the script, and where it looked.
-
-How many passes it takes to believe that a failure is gone, given how often it shows.
+A witness is a typed record of the trials that prove one claim. How many trials that takes depends on how
+often the failure shows: see `FailureRate`.
 """
 
 from collections.abc import Sequence
@@ -17,30 +16,31 @@ from workers.verdict.failure import Failure
 from workers.verdict.judge import FALLS_BACK, Judge
 from workers.verdict.tie import Tie
 
-# The chance that a claim rests on luck. An intermittent failure gives luck many more openings in one job.
+# The accepted chance that all passes were luck. A flaky bug's job makes many such bets, so each is stricter.
 RISK, RISK_IF_INTERMITTENT = 0.001, 0.0002
-MOST_PASSES = 100
+FEWEST_REPEATS, MOST_PASSES = 2, 100
 # Runs of the baseline before a failure is taken to be steady. Each run of a hang costs the whole time limit.
 STEADY_RUNS = KINDS["error"].baseline_runs
 # A script that draws no random numbers needs only so many runs that agree in every respect. The plain run
 # is its repeat in a new process.
 DETERMINISTIC_RUNS, DETERMINISTIC_PASSES = 3, 2
-# These come of corrupted memory or of races so often that no run looks deterministic.
+# These often come from corrupted memory or from races, so they never count as deterministic.
 CHANCY_KINDS: tuple[Kind, ...] = ("crash", "hang")
-# An intermittent failure's rate is measured until it rests on so many runs, and so many failures.
+# An intermittent failure is repeated until both minimums are met, or the maximum is.
 FEWEST_RUNS, FEWEST_FAILURES, MOST_RUNS = 24, 12, 96
-# Of trials, for one measurement or one claim.
+# The most trial time that may be spent on one failure rate or on one claim.
 SECONDS = 900
-# Forks share their addresses, so one seed in so many gets a new process.
+# Forks share their memory addresses, which may hide a bug, so every eighth seed gets a new process.
 FRESH_SEED, FRESH_EVERY = 1, 8
 
 
 def is_fresh(seed: int) -> bool:
+    """Tell whether the trial with this seed runs in a new process, not in a fork of a warm one."""
     return seed % FRESH_EVERY == FRESH_SEED
 
 
 def are_deterministic(observations: Sequence[Observation], kind: Kind | None) -> bool:
-    """Tell whether these trials of one experiment left nothing to chance, and all saw the same."""
+    """Tell whether these repeats of one trial drew no random numbers, and all saw the same."""
     if kind in CHANCY_KINDS or not all(map(_leaves_nothing_to_chance, observations)):
         return False
     return all(_what_it_saw(each) == _what_it_saw(observations[0]) for each in observations[1:])
@@ -62,9 +62,11 @@ def _what_it_saw(seen: Observation) -> list[object]:
 
 @dataclass(frozen=True)
 class FailureRate:
+    """How often the failure showed in the baseline's trials."""
+
     bad: int
-    runs: int  # those that gave an answer
-    seeds: tuple[int, ...] = (0,)  # with which it has failed
+    runs: int  # not counting runs whose outcome was `other`
+    seeds: tuple[int, ...] = (0,)  # the seeds with which it has failed
     is_deterministic: bool = False  # see `are_deterministic`
 
     @property
@@ -77,7 +79,7 @@ class FailureRate:
 
     @property
     def passes_needed(self) -> int | None:
-        """None if the failure is too rare to tell its absence from luck."""
+        """Return how many passes prove that the failure is gone, or None if it is too rare for any proof."""
         if self.is_deterministic:
             return DETERMINISTIC_PASSES
         # Each pass lowers the estimate of the rate. The prior, Beta(1, 1/2), holds that most bugs are steady.
@@ -89,11 +91,13 @@ class FailureRate:
         return None
 
     def seeds_to_try(self, count: int) -> list[int]:
-        """Those that have shown the failure come first. A steady one is spared the cost of a new process."""
+        """Return `count` seeds, beginning with those that have shown the failure.
+
+        For a failure that shows in every run, leave out the seeds that would cost a new process.
+        """
         seeds = dict.fromkeys([*self.seeds, *range(2 * count + 1)])
-        return [seed for seed in seeds if seed == self.seeds[0] or not (self.is_steady and is_fresh(seed))][
-            :count
-        ]
+        wanted = [seed for seed in seeds if seed == self.seeds[0] or not (self.is_steady and is_fresh(seed))]
+        return wanted[:count]
 
 
 ASSUMED_RATE = FailureRate(STEADY_RUNS, STEADY_RUNS)
@@ -101,15 +105,17 @@ ASSUMED_RATE = FailureRate(STEADY_RUNS, STEADY_RUNS)
 
 @dataclass(frozen=True)
 class Evidence:
+    """All trials of one variant of the script, as the search hands them to the gate."""
+
     variant: ScriptVariant
     judge: Judge
     trials: Sequence[Trial]
     rate: FailureRate = ASSUMED_RATE
     reproducer: str | None = None
-    plain_runs: Sequence[Trial] = ()  # of that very text
+    plain_runs: Sequence[Trial] = ()  # runs of `reproducer`
 
     def trials_in(self, cell: Cell, override: Override | None = None) -> list[Trial]:
-        """Return the trials of one experiment, the first that was asked for first."""
+        """Return the trials with this cell and override, in the order in which they were asked for."""
         return [trial for trial in self.trials if trial.override == override and trial.cell == cell]
 
     def first_in(self, cell: Cell) -> Observation:
@@ -121,29 +127,29 @@ class Evidence:
 
 @dataclass(frozen=True)
 class SearchScope:
-    """The cells in which the failure was looked for, and how near each is to the reporter's."""
+    """The cells in which the failure was looked for, and which of them match the reporter's versions."""
 
     cells: list[Cell]  # the likeliest first
     own: list[Cell] = field(default_factory=list)  # exactly the reporter's releases
-    near: list[Cell] = field(default_factory=list)  # theirs, a nightly's neighbours, or those of the date
+    near: list[Cell] = field(default_factory=list)  # also those beside their nightly, or of the issue's date
     unreached_line: str | None = None  # the traceback's line, if the script has it and doesn't run it
 
 
 @dataclass(frozen=True)
 class CandidateFailure:
-    """A failure that the search takes for the reported one."""
+    """A failure that the search believes to be the reported one. The gate has yet to accept it."""
 
     cell: Cell
     seed: int
     failure: Failure
     observation: Observation
     baseline: Cell  # the same releases, perhaps on a Python that runs more of the matrix
-    measurement: Measurement | None = None  # for a cost
+    measurement: Measurement | None = None  # only for a complaint about time or memory
 
 
 @dataclass(frozen=True)
 class Fix:
-    """A workaround that the search proposes. Without `tried_as`, it is advice that wasn't tried."""
+    """A workaround that the search proposes. `tried_as` is its trials' override, or None if untested."""
 
     workaround: Workaround
     tried_as: Override | None = None
@@ -151,7 +157,7 @@ class Fix:
 
 @dataclass(frozen=True)
 class Proposal:
-    """What the search would say of a reproduced failure. The gate drops each part that has no witness."""
+    """What the search wants to claim about a reproduced failure. The gate drops what isn't proved."""
 
     histories: Sequence[History] = ()  # the package to blame first
     fixes: Sequence[Fix] = ()
@@ -159,12 +165,9 @@ class Proposal:
     is_located: bool = False  # whether the layer was looked for
 
 
-FEWEST_REPEATS = 2
-
-
 @dataclass(frozen=True)
 class Repeated:
-    """Trials of one experiment that agree."""
+    """At least two trials with the same cell, override and outcome."""
 
     trials: list[Trial]
 
@@ -175,7 +178,7 @@ class Repeated:
 
 @dataclass(frozen=True)
 class PlainRun:
-    """A run of the reproducer, in a new process with no harness, that ended as the harness's trials did."""
+    """A run of the reproducer, in a new process with no harness, that agrees with the harness's trials."""
 
     reproducer: str
     trial: Trial
@@ -191,7 +194,7 @@ class Reproduced:
 
 @dataclass(frozen=True)
 class UserError:
-    """The script as posted fails without the compiler, or its own custom op breaks its contract."""
+    """The unchanged script fails without the compiler, or its custom op breaks its own schema."""
 
     cause: Error | BrokenContract
     runs: Repeated
@@ -207,7 +210,7 @@ class Passed:
 class NoVerdict:
     why: Reason | None
     cell: Cell
-    account: str | None = None  # of what was seen instead
+    account: str | None = None  # a traceback or other text that shows what was seen instead
 
 
 Verdict = Reproduced | UserError | Passed | NoVerdict
@@ -226,10 +229,10 @@ def plain_run(evidence: Evidence, cell: Cell, outcome: Outcome) -> PlainRun | No
 
 
 def settled_outcome(evidence: Evidence, cell: Cell, override: Override | None = None) -> Outcome:
-    """Return `bad` if any trial shows the bug, and `good` for as many passes as the bug's rate asks for."""
+    """Return the outcome of all repeats: `bad` if any shows the bug, and `good` if enough have passed."""
     trials = evidence.trials_in(cell, override)
     outcomes = [trial.outcome for trial in trials]
-    if evidence.judge.is_noisy:  # noise only adds to a cost, so most trials decide
+    if evidence.judge.is_noisy:  # one timing may be wrong, so the majority decides
         majorities: list[Outcome] = [each for each in outcomes if 2 * outcomes.count(each) > len(outcomes)]
         return majorities[0] if majorities else "other"
     if "bad" in outcomes:
@@ -250,5 +253,8 @@ def is_proved_good(evidence: Evidence, cell: Cell) -> bool:
 
 
 def is_still_bad(evidence: Evidence, cell: Cell) -> bool:
-    """Tell whether a release may be named as bad. Its reproducer may miss a reworded error, but not pass."""
+    """Tell whether a release may be named as bad: a trial shows the bug, and the reproducer doesn't pass.
+
+    The reproducer need not fail there, as it may not recognise an error that the release has reworded.
+    """
     return settled_outcome(evidence, cell) == "bad" and plain_run(evidence, cell, "good") is None
