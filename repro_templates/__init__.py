@@ -1,1 +1,1 @@
-"""All that the sandbox sees of the product. Runs on Python 3.8+ and torch 2.0+."""
+"""The only package of ours that is mounted in the sandbox. It runs on Python 3.8+ and torch 2.0+."""

@@ -1,4 +1,4 @@
-"""A fresh process for one trial."""
+"""Runs one trial in a new process: `python -m repro_templates.harness`."""
 
 from repro_templates.harness.trial import answer_request
 

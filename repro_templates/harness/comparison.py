@@ -1,4 +1,4 @@
-"""Holds a compiled run against an eager one, call by call."""
+"""Compares a compiled run with an eager run, call by call."""
 
 from __future__ import annotations
 
@@ -10,40 +10,40 @@ from repro_templates.harness.closeness import Difference, Reference, difference,
 from repro_templates.harness.recording import Call, TensorCopy, Values
 from repro_templates.harness.request import NAME_LENGTH, TEXT_LENGTH, Json
 
-RANKS = ["identical", "rounding", "shapes-only", "unclear", "different"]
-CLOSE = RANKS[:2]
+CLOSE = ("identical", "rounding")
+BY_SEVERITY = (*CLOSE, "shapes-only", "unclear", "different")
 ABSENT = "nothing"
 
 
 @dataclass(frozen=True)
 class Runs:
-    """The calls of each run. A run that wasn't made has none."""
+    """The recorded calls of each run in a trial. A run that wasn't made has an empty list."""
 
     eager: list[Call]
     compiled: list[Call]
     twin: list[Call]
     float64: list[Call]
     jittered: list[list[Call]]
-    side_effects: bool  # whether they are wanted
-    same_random_stream: bool  # Inductor has its own, unless `fallback_random` is set
+    side_effects: bool  # whether to compare side effects too
+    same_random_stream: bool  # whether the compiled run draws eager's random numbers, which Inductor doesn't
 
 
 def compare_runs(runs: Runs) -> Json:
-    """The comparison of values, the differing side effects, and whether a float64 run would tell more."""
+    """Return the worst difference in values, the side effects that differ, and whether float64 would help."""
     worst, worst_call = Difference("identical"), Call(None)
     side_effects: dict[str, Json] = {}
     comparable, inexact, has_raised = True, False, False
     changing: set[str] = set()
     for place, (expected, got) in enumerate(zip(runs.eager, runs.compiled)):
         has_raised |= bool(got.raised and not expected.raised)
-        if has_raised and (got.raised or not got.line):  # the gradients lack what the failed call would add
+        if has_raised and (got.raised or not got.line):  # after a failed call, the gradients are incomplete
             continue
         # A script that asks whether it is being compiled differs on purpose.
         in_step = comparable and not expected.asks_if_compiling and expected.line == got.line
         comparable = in_step and _draws_the_same(expected, got, runs.same_random_stream)
         pair = _Pair(runs, place, comparable, changing)
-        found = max(pair.differences(), key=_gravity, default=worst)
-        if has_raised and found.result == "different":  # that may only follow from the error
+        found = max(pair.differences(), key=_severity, default=worst)
+        if has_raised and found.result == "different":  # the difference may only follow from the error
             found = replace(found, result="unclear")
         has_side_effects = in_step and runs.side_effects and not has_raised
         for aspect, subject, detail in pair.side_effects() if has_side_effects else ():
@@ -51,8 +51,8 @@ def compare_runs(runs: Runs) -> Json:
             side_effects.setdefault(aspect, {**effect, "script_line": got.line, "call": got.number})
         inexact |= pair.inexact
         if found.result == "unclear" and not found.errors and worst.result == "rounding":
-            break  # rounding that grows from step to step
-        if _gravity(found) > _gravity(worst):
+            break  # an earlier rounding error has probably just grown from step to step
+        if _severity(found) > _severity(worst):
             worst, worst_call = found, got
         if found.result == "different":
             break
@@ -70,8 +70,8 @@ def compare_runs(runs: Runs) -> Json:
     return {"comparison": comparison, "side_effects": list(side_effects.values()), "inexact": inexact}
 
 
-def _gravity(found: Difference) -> tuple[int, float]:
-    return RANKS.index(found.result), max(found.errors or (0,))
+def _severity(found: Difference) -> tuple[int, float]:
+    return BY_SEVERITY.index(found.result), max(found.errors or (0,))
 
 
 def _draws_the_same(expected: Call, got: Call, same_stream: bool) -> bool:
@@ -85,19 +85,19 @@ def _draws_the_same(expected: Call, got: Call, same_stream: bool) -> bool:
 
 
 class _Pair:
-    """One call in the eager and the compiled run, with what the other runs say of it."""
+    """One call as eager (`expected`) and compiled (`got`) made it, with the same call in the other runs."""
 
     def __init__(self, runs: Runs, place: int, comparable: bool, changing: set[str]) -> None:
-        """`changing` gains the names of the state that this call changes in eager."""
+        """Pair the calls at index `place`, and add to `changing` the state that eager changes."""
         self.expected, self.got, self.comparable = runs.eager[place], runs.compiled[place], comparable
-        self.again = self._in(runs.twin, place) or (Call(None) if runs.twin else self.expected)
-        self.float64 = self._in(runs.float64, place)
-        self.jittered = [call for run in runs.jittered if (call := self._in(run, place))]
+        self.twin = self._same_call(runs.twin, place) or (Call(None) if runs.twin else self.expected)
+        self.float64 = self._same_call(runs.float64, place)
+        self.jittered = [call for run in runs.jittered if (call := self._same_call(run, place))]
         copies = [*self.expected.inputs.values(), *self.expected.results.values()]
         self.dtypes = {copy.dtype for copy in copies if isinstance(copy, TensorCopy)}
         self.dtypes |= self.expected.dtypes | (self.float64.dtypes if self.float64 else set())
         self.inexact = False
-        # An optimizer turns the rounding in a gradient near zero into a step of full size.
+        # Inputs can drift apart: an optimizer turns the rounding of a gradient near zero into a full step.
         self.has_drifted = place > 0 and any(
             difference(value, _part(self.got, part).get(name), self.dtypes).result not in CLOSE
             for part in ("inputs", "state_before")
@@ -109,18 +109,18 @@ class _Pair:
             if difference(before.get(name, ABSENT), after.get(name, ABSENT), self.dtypes).aspect:
                 changing.add(name)
         self.changing = sorted(changing & {*before, *after})
-        self.same_inputs = self.expected.line == self.got.line and self._agree("inputs")
+        self.same_inputs = self.expected.line == self.got.line and self._inputs_agree()
 
     def differences(self) -> Iterator[Difference]:
-        expected, got, again = self.expected, self.got, self.again
+        expected, got, twin = self.expected, self.got, self.twin
         if not self.same_inputs:
             yield Difference("shapes-only")
         elif expected.raised and not got.raised:
-            result = "different" if self.comparable and again.raised else "unclear"
+            result = "different" if self.comparable and twin.raised else "unclear"
             yield Difference(result, "exception", f"eager raises {expected.raised}, compiled raises nothing")
         elif name := self._missing_result():
             side = "eager" if name in expected.results else "compiled"
-            is_steady = self.comparable and expected.results.keys() == again.results.keys()
+            is_steady = self.comparable and expected.results.keys() == twin.results.keys()
             detail = f"{name}: only the {side} run has it"
             yield Difference("different" if is_steady else "unclear", "structure", detail, subject=name)
         elif (
@@ -128,26 +128,23 @@ class _Pair:
             and not expected.raised
             and all(result is None for result in expected.results.values())
         ):
-            yield self._by_its_state()
+            yield self._state_difference()
         else:
             yield from (
                 self._steady_difference("results", name) for name in expected.results if name in got.results
             )
 
     def side_effects(self) -> Iterator[tuple[str, str, str]]:
-        """Yield each aspect in which the call did something else, the value's path, and what differs."""
+        """Yield the aspect, value's path and description of each side effect that differs from eager."""
         expected, got = self.expected, self.got
         if not self.same_inputs or expected.raised:
             return
         for aspect, values in expected.metadata.items():
             for name, value in values.items():
-                theirs = got.metadata.get(aspect, {}).get(name, value)
-                if theirs != value and self.again.metadata.get(aspect, {}).get(name) == value:
-                    yield (
-                        aspect,
-                        name,
-                        f"{name}: {_metadata(aspect, value)} in eager, {_metadata(aspect, theirs)} compiled",
-                    )
+                compiled = got.metadata.get(aspect, {}).get(name, value)
+                if compiled != value and self.twin.metadata.get(aspect, {}).get(name) == value:
+                    detail = f"{_metadata(aspect, value)} in eager, {_metadata(aspect, compiled)} compiled"
+                    yield aspect, name, f"{name}: {detail}"
         for name, found in self._state_changes():
             if found.result == "different":
                 yield "state", name, f"{name}, after the call: {found.detail}"
@@ -158,44 +155,42 @@ class _Pair:
                 yield "generator", name, detail
 
     def _missing_result(self) -> str | None:
-        """A compiled backward pass gives zeros where eager leaves no gradient."""
+        """Return the name of a result that only one of the two runs has, if there is any."""
         expected, got = self.expected.results, self.got.results
+        # A compiled backward pass gives zeros where eager leaves no gradient, which is no difference.
         zeros = {name for name, copy in got.items() if not self.got.line and _is_zero(copy)}
         names = (expected.keys() - got.keys()) | (got.keys() - expected.keys() - zeros)
         return min(names, default=None)
 
-    def _by_its_state(self) -> Difference:
-        """For a call that returns nothing, such as an optimizer's step."""
+    def _state_difference(self) -> Difference:
+        """Judge a call that returns nothing, such as an optimizer's step, by the state that it changes."""
         changes = [found for _, found in self._state_changes()]
         close = changes and all(change.result in CLOSE for change in changes)
-        return max(changes, key=_gravity) if close else Difference("shapes-only")
+        return max(changes, key=_severity) if close else Difference("shapes-only")
 
     def _state_changes(self) -> Iterator[tuple[str, Difference]]:
-        """Only what eager changes: a backend or a fake kernel may keep count of its own calls."""
+        """Compare only the state that eager changes, as a backend or fake kernel may count its own calls."""
         for name in self.changing:
             if self._difference("state_before", name).result in CLOSE:
                 yield name, self._steady_difference("state_after", name)
 
     def _steady_difference(self, part: str, name: str) -> Difference:
-        """Only what two eager runs agree on can be held against the compiled one."""
+        """Compare one value, but count a difference only if the two eager runs agree on that value."""
         found = self._difference(part, name)
         detail = f"{name}: {found.detail}" if part == "results" else found.detail
         found = replace(found, detail=detail, subject=name)
         if found.result == "identical" or found.aspect == "dtype":
             return found
-        if self.comparable and self._is_like_eager(self.again, part, name):
+        if self.comparable and self._is_like_eager(self.twin, part, name):
             return found
         return replace(found, result="unclear") if found.aspect == "shape" else Difference("shapes-only")
 
     def _difference(self, part: str, name: str) -> Difference:
-        eager, compiled = (
-            _part(self.expected, part).get(name, ABSENT),
-            _part(self.got, part).get(name, ABSENT),
-        )
+        eager = _part(self.expected, part).get(name, ABSENT)
+        compiled = _part(self.got, part).get(name, ABSENT)
         found = difference(eager, compiled, self.dtypes)
-        if found.aspect != "value" or not (
-            isinstance(eager, TensorCopy) and isinstance(compiled, TensorCopy)
-        ):
+        are_tensors = isinstance(eager, TensorCopy) and isinstance(compiled, TensorCopy)
+        if found.aspect != "value" or not are_tensors:
             return found
         self.inexact |= self.comparable
         exact, *jittered = (self._in_float64(call, part, name) for call in (self.float64, *self.jittered))
@@ -205,7 +200,7 @@ class _Pair:
         return difference(eager, compiled, self.dtypes, reference)
 
     def _in_float64(self, call: Call | None, part: str, name: str) -> Any:
-        """None unless that run had eager's values beside its own."""
+        """Return a value's float64 shadow in a float64 or jitter run, if that run matched eager."""
         if call is None or not self._is_like_eager(call, part, name):
             return None
         return getattr(_part(call, part).get(name), "float64", None)
@@ -214,13 +209,13 @@ class _Pair:
         eager, other = _part(self.expected, part).get(name, ABSENT), _part(call, part).get(name, ABSENT)
         return call is self.expected or difference(eager, other, self.dtypes).result in CLOSE
 
-    def _agree(self, part: str) -> bool:
-        names = _part(self.expected, part).keys()
-        return names == _part(self.got, part).keys() and all(
-            self._difference(part, name).result in RANKS[:3] for name in names
+    def _inputs_agree(self) -> bool:
+        names = self.expected.inputs.keys()
+        return names == self.got.inputs.keys() and all(
+            self._difference("inputs", name).result in (*CLOSE, "shapes-only") for name in names
         )
 
-    def _in(self, calls: list[Call], place: int) -> Call | None:
+    def _same_call(self, calls: list[Call], place: int) -> Call | None:
         return calls[place] if place < len(calls) and calls[place].line == self.expected.line else None
 
 

@@ -1,13 +1,8 @@
-"""The compiler looks further than one eager call does: at other sizes, and at the backward pass.
+"""Control experiments that show whether a failure under the compiler is really the script's own fault.
 
-These controls take the uncompiled function as far, to see whether it fails there too.
-
-The control for traced code that has no guards: trace it again at the call that failed.
-
-An exported program holds only for the inputs and the state that it was traced with, and Dynamo doesn't guard
-what a function marked `allow_in_graph` reads. If a new trace agrees with eager, the old one was only stale.
-
-Checks the script's custom ops as torch.library.opcheck does, on the arguments that they really got.
+The compiler looks further than one eager call does, so eager is tried with other sizes and with a backward
+pass. Code without guards, such as an exported program or a function marked `allow_in_graph`, is traced again
+in case it was only stale. Custom ops are checked as by torch.library.opcheck, on their real arguments.
 """
 
 from __future__ import annotations
@@ -24,19 +19,27 @@ from typing import Any, Callable, Iterator, NamedTuple
 from repro_templates.harness.errors import HARNESS
 from repro_templates.harness.request import NAME_LENGTH, Json
 
-# A declared bound is tried if it is at most so many times the example's size.
+# A dynamic dimension's upper bound is tried only if it is at most this many times the example's size.
 MOST_GROWTH = 256
+UNGUARDED_DECORATORS = ("allow_in_graph", "assume_constant_result")
+MOST_SAMPLES = 8  # how many calls of each custom op are checked
+# These messages mean a broken op. Any other error is the check's own, as for a dtype that it can't compare.
+BROKEN = re.compile(
+    r"is not defined (as mutable|to alias)|alias.* unexpectedly|When comparing the output|no fake impl"
+)
+# A function that takes a call's `args` and `kwargs`, and returns a program that is traced for them.
+Retrace = Callable[[Any, Any], Any]
 
 
 class Declared(NamedTuple):
     tensor: Any
     dim: int
-    name: object  # dimensions of one name grow together
-    most: Any  # the largest size that is promised, if any is
+    name: object  # dimensions with the same name are resized together
+    most: Any  # the declared upper bound, if there is one
 
 
 def backward_fails(function: Callable[..., Any], args: Any, kwargs: Any, script: str) -> bool:
-    """Tell whether a backward pass through the call's results fails in the script's own code."""
+    """Return whether a backward pass through the function's results fails in the script's own code."""
     from torch.utils._pytree import tree_flatten
 
     torch = sys.modules["torch"]
@@ -55,7 +58,7 @@ def backward_fails(function: Callable[..., Any], args: Any, kwargs: Any, script:
 def has_a_fixed_dimension(
     function: Callable[..., Any], args: Any, kwargs: Any, dynamic_shapes: Any = None
 ) -> bool:
-    """Tell whether the call fails in eager with a size that `mark_dynamic` or `dynamic_shapes` promises."""
+    """Return whether eager fails at another size of a dimension that the script declares as dynamic."""
     from torch.utils._pytree import tree_flatten, tree_map_only
 
     tensor = sys.modules["torch"].Tensor
@@ -75,7 +78,7 @@ def has_a_fixed_dimension(
 
 
 def _marked(tensors: list[Any]) -> Iterator[Declared]:
-    """Marked dimensions of one size may have to agree, so the size is their name."""
+    """Yield the dimensions marked with `mark_dynamic`. Those of equal size may have to stay equal."""
     for tensor in tensors:
         bounds = {each.dim: each.max for each in getattr(tensor, "_dynamo_dynamic_range", ())}
         for dim in getattr(tensor, "_dynamo_dynamic_indices", ()):
@@ -83,7 +86,7 @@ def _marked(tensors: list[Any]) -> Iterator[Declared]:
 
 
 def _exported(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> list[Declared]:
-    """Return nothing where the declaration is nested or derives one size from another."""
+    """Return the dimensions that `dynamic_shapes` declares, or none if it is nested or has derived sizes."""
     inputs = inspect.signature(getattr(model, "forward", model)).bind(*args, **kwargs).arguments
     by_input = dynamic_shapes if isinstance(dynamic_shapes, dict) else dict(zip(inputs, dynamic_shapes))
     declared = []
@@ -97,12 +100,12 @@ def _exported(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> list[D
             if hasattr(size, "__name__"):
                 declared.append(Declared(tensor, dim, size.__name__, size.max))
             elif size is not None and not isinstance(size, int) and "STATIC" not in repr(size):
-                return []  # `Dim.AUTO` and its like leave it to torch which sizes must agree
+                return []  # with `Dim.AUTO` and the like, only torch knows which sizes must agree
     return declared
 
 
 def _sizes(declared: Declared) -> list[int]:
-    """Doubling keeps what divides a size."""
+    """Return larger sizes to try. They are multiples of the original, so they keep its divisibility."""
     size, most = declared.tensor.shape[declared.dim], declared.most
     if not isinstance(most, int):
         return [2 * size]
@@ -115,13 +118,8 @@ def _resized(tensor: Any, group: list[Declared], size: int) -> Any:
     return tensor
 
 
-UNGUARDED_DECORATORS = ("allow_in_graph", "assume_constant_result")
-# Takes a call's `args` and `kwargs`, and returns a program that is traced for them.
-Retrace = Callable[[Any, Any], Any]
-
-
-def suspect_call(compiled: Json, comparison: Json) -> int | None:
-    """Return the first call that ran and then raised or gave another result. A failure to compile is none."""
+def first_failing_call(compiled: Json, comparison: Json) -> int | None:
+    """Return the number of the first call that compiled, and then raised or gave a different result."""
     calls = [error["call"] for error in compiled.get("call_errors", ()) if error["stage"] == "runtime"]
     if comparison.get("result") in ("different", "unclear") and comparison.get("call") is not None:
         calls.append(comparison["call"])
@@ -129,7 +127,7 @@ def suspect_call(compiled: Json, comparison: Json) -> int | None:
 
 
 def copy_of_inputs(args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """Copy each tensor by itself, so that tracing neither changes an input nor joins two of them."""
+    """Copy each tensor separately, so that tracing can't change an input or see two inputs as one."""
     from torch.utils._pytree import tree_map_only
 
     copies: tuple[Any, Any] = tree_map_only(sys.modules["torch"].Tensor, _copied, (args, kwargs or {}))
@@ -137,7 +135,7 @@ def copy_of_inputs(args: Any, kwargs: Any) -> tuple[Any, Any]:
 
 
 def differ_in_shapes_only(example: Any, inputs: Any) -> bool:
-    """Tell whether a trace with dynamic shapes is meant to hold for these inputs, if its bounds allow."""
+    """Return whether the two sets of inputs are alike but for their tensors' sizes and values."""
     return _without_sizes(example) == _without_sizes(inputs)
 
 
@@ -157,15 +155,8 @@ def _copied(tensor: Any) -> Any:
     return copy.deepcopy(tensor) if tensor.is_leaf else tensor.detach().clone().requires_grad_().clone()
 
 
-MOST_SAMPLES = 8
-# Any other failure is of the check itself, such as on a dtype that it can't compare.
-BROKEN = re.compile(
-    r"is not defined (as mutable|to alias)|alias.* unexpectedly|When comparing the output|no fake impl"
-)
-
-
 def watch_definitions(library: Any, script: str, defined: set[str]) -> None:
-    """Note each op that the script defines. A library's ops are not the reporter's to get right."""
+    """Add each custom op that the script itself defines, and none of a library's, to `defined`."""
     original = library.Library.define
 
     def define(self: Any, schema: str, *args: Any, **kwargs: Any) -> Any:
@@ -176,9 +167,8 @@ def watch_definitions(library: Any, script: str, defined: set[str]) -> None:
             if "/torch/" not in file and HARNESS not in file and "/functools" not in file
         ]
         if outside[-1:] == [script]:
-            defined.add(
-                f"{self.ns}::{schema.partition('(')[0].rpartition('::')[2].partition('.')[0].strip()}"
-            )
+            name = schema.partition("(")[0].rpartition("::")[2].partition(".")[0].strip()
+            defined.add(f"{self.ns}::{name}")
         return original(self, schema, *args, **kwargs)
 
     library.Library.define = define
@@ -187,9 +177,10 @@ def watch_definitions(library: Any, script: str, defined: set[str]) -> None:
 def collect_samples(
     defined: set[str], in_call: Callable[[], bool], samples: list[Any], changed: dict[str, str]
 ) -> Any:
-    """Return a dispatch mode that copies the arguments of those ops in compiled calls.
+    """Return a dispatch mode that copies into `samples` the arguments of the `defined` ops in compiled calls.
 
-    `changed` gains each variable of the script's that an op changes although its schema calls it pure.
+    If an op changes a Python variable though its schema says it is pure, `changed` maps the variable to the
+    op.
     """
     from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -209,7 +200,7 @@ def collect_samples(
 
 
 def undeclared_effect(changed: dict[str, str], side_effects: list[Json]) -> Json | None:
-    """Return the op that makes the state which differs. The compiler may drop or repeat a pure op."""
+    """Return the supposedly pure op that changes the state in which the two runs differ, if there is one."""
     for name in (effect.get("subject") for effect in side_effects):
         if name in changed:
             detail = (
@@ -227,7 +218,7 @@ def _python_state() -> set[tuple[str, str]]:
 
 
 def broken_contracts(samples: list[Any]) -> Iterator[tuple[str, str]]:
-    """Each op's name, and what the check says of it."""
+    """Check each sample against its op's schema and fake kernel. Yield the op and message of each failure."""
     for operator, arguments in samples:
         for check in _checks():
             args, kwargs = _copied_arguments(arguments)

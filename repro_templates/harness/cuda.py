@@ -1,4 +1,4 @@
-"""What a run must do differently on a GPU. Nothing here starts CUDA."""
+"""The parts of the harness that only a GPU run needs. Nothing here starts CUDA."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def is_capturing() -> bool:
 
 
 def fill_new_tensors(torch: Any, device: str = "cuda") -> None:
-    """Make `torch.empty` and its like return garbage, which M_PERTURB does for the CPU's memory alone.
+    """Make `torch.empty` and its relatives fill GPU tensors with garbage, as M_PERTURB does on the CPU.
 
     A dispatch mode would catch more, but it also changes which kernels eager picks, and so its rounding.
     """
@@ -57,7 +57,7 @@ def fill_new_tensors(torch: Any, device: str = "cuda") -> None:
 
 
 def watch_what_is_skipped(skipped: set[str]) -> None:
-    """Note in `skipped` what Inductor leaves out because of this GPU's model."""
+    """Add to `skipped` what Inductor leaves out on this GPU: autotuning templates or a bfloat16 frame."""
     when_imported("torch._inductor.utils", functools.partial(_watch_templates, skipped))
     when_imported("torch._inductor.compile_fx", functools.partial(_watch_bfloat16, skipped))
 
@@ -71,7 +71,7 @@ def _watch_templates(skipped: set[str], utils: Any) -> None:
     def is_big_gpu(*args: Any, **kwargs: Any) -> Any:
         is_big = original(*args, **kwargs)
         config = sys.modules["torch._inductor.config"]
-        # Inductor also asks where it would not have autotuned anyway.
+        # Inductor also checks the GPU's size when it wouldn't autotune anyway.
         if not is_big and (config.max_autotune or getattr(config, "max_autotune_gemm", False)):
             skipped.add("templates")
         return is_big

@@ -1,7 +1,4 @@
-"""An exception as plain data: the facts by which the runner tells one bug from another.
-
-What torch itself says of a refusal or a graph break: its explanation, hint and settings.
-"""
+"""Turns an exception into plain data: the facts by which the runner tells one bug from another."""
 
 from __future__ import annotations
 
@@ -14,19 +11,36 @@ from typing import Iterable, Sequence
 
 from repro_templates.harness.request import NAME_LENGTH, TEXT_LENGTH, WHEELS_FOLDER, Json, project_root
 
-# From 2.7 on, torch files each refusal under one of these lists of sentences. The first that fits counts.
+# From 2.7 on, torch adds a hint from one of these lists to each graph break. The first match counts.
 HINTS = {"DYNAMO_BUG": "bug", "SUPPORTABLE": "supportable", "FUNDAMENTAL": "fundamental"}
 EXPLANATION = re.compile(r"^\s*Explanation: (.+)", re.MULTILINE)
 SETTING = re.compile(
     r"\b(torch\.(?:_dynamo\.|_inductor\.|_functorch\.|fx\.experimental\._)config(?:\.[a-z_][a-z_0-9]{0,50}){1,2})"
     r"(?:`? ?(?:=|to) ?`?(True|False))?"
 )
-# These come with every error, and only hide it or log more of it.
+# torch suggests these settings with every error, but they only hide it or log more.
 NO_REMEDY = re.compile(r"\.(suppress_errors|verbose|log_level|disable)$")
 MOST_SETTINGS = 3
+# The compiler wraps errors in these classes. Which one it uses changes from release to release.
+BACKEND_WRAPPERS = {
+    "BackendCompilerFailed",
+    "InductorError",
+    "LoweringException",
+    "SubgraphLoweringException",
+}
+WRAPPERS = {*BACKEND_WRAPPERS, "InternalTorchDynamoError"}
+TRACING = re.compile(r"/torch/(_dynamo/(convert_frame|symbolic_convert)|_?export/|onnx/_internal/)")
+CHECKING_INPUTS = "/torch/export/_unlift.py"  # checks an exported program's inputs on each call
+GENERATED = re.compile(r"/torch/(_inductor/|_functorch/_?aot_autograd)|/torchinductor_")
+COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
+# Extracts the package from a file's path. A project's module counts as a package too.
+PACKAGE = re.compile(rf"(?:-packages|{WHEELS_FOLDER}/\d+|^{project_root()}(?:/src)?)/(\w{{1,50}})(?:/|\.py$)")
+HARNESS = str(Path(__file__).parent)
+STAND_INS = str(Path(__file__).parents[1] / "models")
 
 
 def advice_in(text: str) -> Json:
+    """Return the explanation, the hint and the suggested settings in one of torch's error messages."""
     lists = sys.modules.get("torch._dynamo.graph_break_hints")
     hints = [hint for name, hint in HINTS.items() if any(each in text for each in getattr(lists, name, ()))]
     explanation = EXPLANATION.search(text)
@@ -39,24 +53,6 @@ def advice_in(text: str) -> Json:
     }
 
 
-# Which of these a release wraps round an error changes from one release to the next.
-BACKEND_WRAPPERS = {
-    "BackendCompilerFailed",
-    "InductorError",
-    "LoweringException",
-    "SubgraphLoweringException",
-}
-WRAPPERS = {*BACKEND_WRAPPERS, "InternalTorchDynamoError"}
-TRACING = re.compile(r"/torch/(_dynamo/(convert_frame|symbolic_convert)|_?export/|onnx/_internal/)")
-CHECKING_INPUTS = "/torch/export/_unlift.py"  # of an exported program, each time that it is called
-GENERATED = re.compile(r"/torch/(_inductor/|_functorch/_?aot_autograd)|/torchinductor_")
-COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
-# A project's module counts as a package too.
-PACKAGE = re.compile(rf"(?:-packages|{WHEELS_FOLDER}/\d+|^{project_root()}(?:/src)?)/(\w{{1,50}})(?:/|\.py$)")
-HARNESS = str(Path(__file__).parent)
-STAND_INS = str(Path(__file__).parents[1] / "models")
-
-
 def describe_error(
     error: BaseException,
     script: str,
@@ -64,14 +60,14 @@ def describe_error(
     *,
     compiled: bool = False,
 ) -> Json:
-    """`callers` are the script's frames above the traceback, outermost first."""
+    """Return the fields of an `Error`. `callers` are the script's frames above it, outermost first."""
     chain = unwrap(error)
     frames = traceback.extract_tb(error.__traceback__)
     root_frames = traceback.extract_tb(chain[-1].__traceback__) or frames
     stage = _stage(chain, [frame.filename for frame in [*frames, *root_frames]], compiled)
     if any(frame.name == "_noting_refusal" and HARNESS in frame.filename for frame in frames):
         stage = "dynamo"  # torch.compile itself raised, before any call
-    # A backend fails on a whole graph: where tracing stood by then says nothing.
+    # A backend fails on a whole graph, so the line that Dynamo had reached says nothing.
     traced = _traced_frames(chain) if stage == "dynamo" else []
     own = [frame for frame in [*callers, *frames, *traced] if frame.filename == script]
     lines = [frame.lineno for frame in own]
@@ -79,14 +75,14 @@ def describe_error(
     library = [frame for frame in traced if frame.filename != script and "/torch/" not in frame.filename]
     return {
         "stage": stage,
-        "chain": [type(link).__name__[:NAME_LENGTH] for link in chain] + _fault_of_a_stand_in(traced),
-        "is_the_compilers": _is_the_compilers(error, chain, script),
+        "chain": [type(link).__name__[:NAME_LENGTH] for link in chain] + _stand_in_marker(traced),
+        "is_the_compilers": _is_raised_by_compiler(error, chain, script),
         "message": printable(str(chain[-1]))[:TEXT_LENGTH],
         "script_line": lines[0] if lines else None,
         "user_line": lines[-1] if lines else None,
         "calling_line": calling[-1].lineno if calling else None,
         "script_lines": list(dict.fromkeys(lines))[-20:],
-        "causes": _causes(chain[-1]),
+        "causes": [type(cause).__name__[:NAME_LENGTH] for cause in _causes(chain[-1])],
         "user_code": linecache.getline(script, lines[-1] or 0).strip()[:NAME_LENGTH] if lines else None,
         "user_function": own[-1].name[:NAME_LENGTH] if own else None,
         "library_function": library[-1].name[:NAME_LENGTH] if library else None,
@@ -97,35 +93,33 @@ def describe_error(
         "place": traced_line(traced, script),
         "advice": advice_in(printable(str(chain[-1]))),
         "raised_in": root_frames[-1].name[:NAME_LENGTH] if root_frames else None,
-        "frames": _torchs_frames([*frames, *root_frames][::-1]),
+        "frames": _torch_frames([*frames, *root_frames][::-1]),
         "traceback": _format(error, [*callers, *frames]),
     }
 
 
-def _fault_of_a_stand_in(traced: list[traceback.FrameSummary]) -> list[str]:
-    """Where Dynamo fails on a line of ours, the run tells nothing about the issue."""
+def _stand_in_marker(traced: list[traceback.FrameSummary]) -> list[str]:
+    """Return ["NoStandInError"] if Dynamo failed on our stand-in code, which says nothing about the issue."""
     outside_torch = [frame.filename for frame in traced if "/torch/" not in frame.filename]
     return ["NoStandInError"] if outside_torch and outside_torch[-1].startswith(STAND_INS) else []
 
 
-def _is_the_compilers(error: BaseException, chain: list[BaseException], script: str) -> bool:
-    """Tell whether the script called the compiler, which failed with no code of the script's running."""
-    causes = _earlier_errors(error)
+def _is_raised_by_compiler(error: BaseException, chain: list[BaseException], script: str) -> bool:
+    """Return whether the error arose inside the compiler, and not in script code that the compiler called."""
+    causes = _causes(error)
     inner = [
         frame.filename for link in [*chain[1:], *causes] for frame in traceback.extract_tb(link.__traceback__)
     ]
     files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
-    entry = next(
-        (place for place, file in enumerate(files) if TRACING.search(file) or GENERATED.search(file)), None
-    )
-    if entry is not None:
-        return script not in [*files[entry:], *inner]
+    for index, file in enumerate(files):
+        if TRACING.search(file) or GENERATED.search(file):
+            return script not in [*files[index:], *inner]
     # Newer releases cut the compiler's own frames out of a traceback.
     return bool(files) and files[-1].endswith("/torch/_dynamo/eval_frame.py") and script not in inner
 
 
 def traced_line(frames: Iterable[traceback.FrameSummary], script: str) -> Json | None:
-    """Describe the innermost frame that is the script's or a library's, or else one in torch.nn."""
+    """Describe the innermost frame in the script or a library. Failing that, take one in torch.nn."""
     named = [(_package_of(frame.filename, script), frame) for frame in frames]
     outside = [
         (package, frame)
@@ -140,12 +134,13 @@ def traced_line(frames: Iterable[traceback.FrameSummary], script: str) -> Json |
 
 
 def _package_of(file: str, script: str) -> str | None:
-    """A test's file lies in a folder of its project, but is the user's own code like any script."""
-    return None if file == script else "".join(PACKAGE.findall(file)[-1:]) or None
+    """Return the package that holds the file. The script has none, even if it is a project's test."""
+    packages = [] if file == script else PACKAGE.findall(file)
+    return packages[-1] if packages else None
 
 
 def _qualified_name(frame: traceback.FrameSummary) -> str:
-    """Return the function's name, after that of the class whose body holds it."""
+    """Return the name of the frame's function, as `Class.method` if the source shows a class around it."""
     above = linecache.getlines(frame.filename)[: frame.lineno]
     outermost = next((line for line in reversed(above) if line.startswith(("class ", "def "))), "")
     owner = re.match(r"class (\w+)", outermost)
@@ -161,12 +156,8 @@ def _packages(frames: list[traceback.FrameSummary]) -> list[str]:
     return [name for frame in frames for name in PACKAGE.findall(frame.filename)]
 
 
-def _causes(error: BaseException) -> list[str]:
-    """Return the classes of the exceptions that Python prints above this one."""
-    return [type(cause).__name__[:NAME_LENGTH] for cause in _earlier_errors(error)]
-
-
-def _earlier_errors(error: BaseException) -> list[BaseException]:
+def _causes(error: BaseException) -> list[BaseException]:
+    """Return the exceptions that Python would print above this one, nearest first."""
     causes: list[BaseException] = []
     while (cause := error.__cause__ or error.__context__) and len(causes) < 10:
         causes.append(cause)
@@ -174,7 +165,7 @@ def _earlier_errors(error: BaseException) -> list[BaseException]:
     return causes
 
 
-def _torchs_frames(frames: list[traceback.FrameSummary]) -> list[Json]:
+def _torch_frames(frames: list[traceback.FrameSummary]) -> list[Json]:
     folder = str(Path(getattr(sys.modules.get("torch"), "__file__", None) or "/torch/_").parent)
     places = dict.fromkeys(
         ("torch" + frame.filename[len(folder) :], frame.lineno or 0, frame.name)
@@ -195,6 +186,7 @@ def printable(text: str) -> str:
 
 
 def unwrap(error: BaseException) -> list[BaseException]:
+    """Return the error, followed by each exception that the compiler wrapped inside it."""
     chain = [error]
     while type(chain[-1]).__name__ in WRAPPERS and len(chain) < 10:
         inner = getattr(chain[-1], "inner_exception", None) or chain[-1].__cause__ or chain[-1].__context__

@@ -1,7 +1,4 @@
-"""Lists each graph break and recompile, with its line in the script and Dynamo's reason.
-
-Packs the compiled run's TORCH_TRACE log, with tlparse's report on it.
-"""
+"""Collects the compiler's diagnostics: graph breaks, recompiles and the TORCH_TRACE log."""
 
 from __future__ import annotations
 
@@ -28,12 +25,14 @@ RETURNS = ("RETURN_VALUE", "RETURN_CONST")
 
 
 class CompileEvents:
+    """A list of Dynamo's graph breaks and recompiles, each with its reason and its line in the script."""
+
     def __init__(self, script: str) -> None:
         self.script = script
         self.guard_failures: dict[Any, list[Any]] = {}
-        self.seen: dict[tuple[str, int | None, str], Json] = {}  # with the place of each, and torch's advice
-        self.guard_sets: list[Any] = []  # of each compiled frame
-        self.frames_ended: set[bool] = set()  # whether Dynamo got to the `return` of each frame
+        self.seen: dict[tuple[str, int | None, str], Json] = {}  # by kind, line and reason
+        self.guard_sets: list[Any] = []  # the guards of each frame that Dynamo traced
+        self.frames_ended: set[bool] = set()  # holds True if a frame was traced to `return`, False if not
 
     def install(self) -> None:
         from torch._dynamo import exc, output_graph, utils
@@ -46,7 +45,7 @@ class CompileEvents:
                 self._add_break(error.msg, getattr(error, "real_stack", None) or ())
             count(error, category)
 
-        # Some breaks, such as one at a branch on a tensor, are in no counter of older releases.
+        # Older releases don't count some graph breaks, such as a branch on a tensor.
         @functools.wraps(describe)
         def __init__(reason: Any, *args: Any, **kwargs: Any) -> None:  # noqa: N807
             describe(reason, *args, **kwargs)
@@ -61,12 +60,12 @@ class CompileEvents:
     def _watch_frames(self) -> None:
         from torch._dynamo.symbolic_convert import InstructionTranslator
 
-        trace = InstructionTranslator.run
+        original = InstructionTranslator.run
 
-        @functools.wraps(trace)
+        @functools.wraps(original)
         def run(translator: Any) -> Any:
             try:
-                return trace(translator)
+                return original(translator)
             finally:
                 self.frames_ended.add(translator.current_instruction.opname in RETURNS)
                 self.guard_sets.append(translator.output.guards)
@@ -74,11 +73,11 @@ class CompileEvents:
         InstructionTranslator.run = run
 
     def note_skipped_frame(self, error: Any) -> None:
-        """Where Dynamo can't resume after a break, it leaves the whole function uncompiled."""
+        """Record a graph break after which Dynamo can't resume, so that the whole function runs in eager."""
         self._add_break(error.msg, getattr(error, "real_stack", None) or ())
 
     def note_recompiles(self) -> None:
-        """After each call, as the script may reset Dynamo."""
+        """Record the guard failures so far. Do so after each call, because the script may reset Dynamo."""
         for code, failures in list(self.guard_failures.items()):
             line = code.co_firstlineno if code.co_filename == self.script else None
             for failure in failures[:MOST_EVENTS]:
@@ -100,7 +99,7 @@ class CompileEvents:
             self._add(**event)
 
     def _origin_of(self, reason: str) -> Json | None:
-        """Return the line that read the value of a failed guard."""
+        """Return the line that read the value whose guard failed, given the reason for a recompile."""
         named = [(short_guard(str(guard.name)), guard) for guards in self.guard_sets for guard in guards]
         fitting = [
             (name, guard) for name, guard in named if name in reason and getattr(guard, "user_stack", None)
@@ -119,8 +118,11 @@ class CompileEvents:
             self.seen[event] = details
 
 
-def packed_trace(folder: Path) -> Json:
-    """Nothing where torch wrote no log, as before 2.3, or where it is too large."""
+def zip_torch_log(folder: Path) -> Json:
+    """Return the TORCH_TRACE log as a base64 zip file, with tlparse's report if that fits too.
+
+    The result is empty if the log is too large, or if torch wrote none, as before 2.3.
+    """
     logs = sorted(Path(TRACE_FOLDER).glob("*.log"), key=lambda path: path.stat().st_size)
     if not logs:
         return {}
@@ -128,7 +130,7 @@ def packed_trace(folder: Path) -> Json:
     if Path(TLPARSE).exists():
         subprocess.run([TLPARSE, logs[-1], "--no-browser", "-o", report], capture_output=True)
     pages = {str(path.relative_to(report)): path for path in sorted(report.rglob("*")) if path.is_file()}
-    pages = {name: path for name, path in pages.items() if not name.startswith("raw.")}  # the log again
+    pages = {name: path for name, path in pages.items() if not name.startswith("raw.")}  # copies of the log
     for files in ({TRACE_LOG: logs[-1], **pages}, {TRACE_LOG: logs[-1]}):
         packed = io.BytesIO()
         with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:

@@ -1,7 +1,8 @@
-"""The ways into the compiler beside torch.compile: export, AOTInductor, ONNX, make_fx and their like.
+"""Intercepts the compiler's entry points other than torch.compile: export, AOTInductor, ONNX, make_fx and so
+on.
 
-Most have two steps, tracing and then calling what was traced. Where a compiled run traces, an eager run calls
-the model on copies of the inputs, and goes on with an `EagerProgram`. Both runs so make the same calls.
+Most have two steps: they trace a program, and the script then calls it. Where a compiled run traces, an eager
+run calls the model on copies of the inputs and gets an `EagerProgram`. So both runs make the same calls.
 """
 
 from __future__ import annotations
@@ -24,7 +25,8 @@ if TYPE_CHECKING:
     from repro_templates.harness.recorder import Recorder
 
 Function = Callable[..., Any]
-MEANT_BY = {
+# These modules are patched only if the script contains the given word.
+REQUIRED_WORDS = {
     "torch._dynamo": "dynamo",
     "torch.onnx": "onnx",
     "torch._dynamo.compiled_autograd": "compiled_autograd",
@@ -37,10 +39,12 @@ class ExportResult(NamedTuple):
 
 
 class Exporters:
+    """An adapter for each entry point. Each takes torch's original function, then the script's arguments."""
+
     def __init__(self, interceptor: Interceptor, recorder: Recorder) -> None:
         self.interceptor, self.recorder = interceptor, recorder
         self.backend = interceptor.request.arguments.get("backend", "inductor")
-        self.packages: dict[str, Any] = {}  # by path: what runs in place of AOTInductor's output
+        self.packages: dict[str, Any] = {}  # by path: what runs in place of an AOTInductor package
         self.saved: dict[bytes, EagerProgram] = {}
 
     def install(self) -> None:
@@ -65,8 +69,8 @@ class Exporters:
             ("torch._dynamo.compiled_autograd", "enable", self.compiled_autograd),
             ("torch._dynamo.compiled_autograd", "_enable", self.compiled_autograd),
         ):
-            # Dynamo knows some of these by identity, so they are left alone where the script can't mean them.
-            words = name.rpartition(".")[2], MEANT_BY.get(module, "")
+            # Dynamo recognises some of these by identity, so patch only those that the script mentions.
+            words = name.rpartition(".")[2], REQUIRED_WORDS.get(module, "")
             if all(word in self.interceptor.request.source for word in words):
                 when_imported(module, functools.partial(self._replace, name, adapter))
 
@@ -92,21 +96,21 @@ class Exporters:
         return self._trace("export", export, model, args, kwargs, retrace)
 
     def save(self, original: Function, program: Any, file: Any, *given: Any, **options: Any) -> Any:
-        """An eager run has no program to write, so its file only says which one was meant."""
+        """Adapt torch.export.save. An eager run has no real program, so it writes a token that names it."""
         if not isinstance(program, EagerProgram):
             return original(program, file, *given, **options)
 
         def retrace(args: Any, kwargs: Any) -> Any:
-            # Through a file again, or a fault of saving would look like a stale trace.
+            # Save and load again, or a bug in serialization would be mistaken for a stale trace.
             buffer = io.BytesIO()
             original(program._retrace(args, kwargs), buffer)
             buffer.seek(0)
             return sys.modules["torch"].export.load(buffer)
 
-        note = f"eager program {len(self.saved)}".encode()
-        self.saved[note] = copy.copy(program)
-        self.saved[note]._retrace = retrace
-        return file.write(note) if hasattr(file, "write") else Path(file).write_bytes(note)
+        token = f"eager program {len(self.saved)}".encode()
+        self.saved[token] = copy.copy(program)
+        self.saved[token]._retrace = retrace
+        return file.write(token) if hasattr(file, "write") else Path(file).write_bytes(token)
 
     def load_saved(self, original: Function, file: Any, *given: Any, **options: Any) -> Any:
         if not self.saved:
@@ -133,7 +137,7 @@ class Exporters:
         return self.watched(function)
 
     def dynamo_export(self, original: Function, function: Any, *inputs: Any, **options: Any) -> Any:
-        """Older releases take the inputs in the same call."""
+        """Adapt torch._dynamo.export, which in older releases takes the inputs in the same call."""
 
         def trace(*args: Any, **kwargs: Any) -> Any:
             traced = self._trace("export", lambda: export(args, kwargs), function, args, kwargs)
@@ -153,12 +157,10 @@ class Exporters:
         return trace(*inputs) if inputs else trace
 
     def explain(self, original: Function, function: Any, *inputs: Any, **options: Any) -> Any:
-        # It compiles anew what lies under torch.compile, and so under our wrapper.
-        inner = (
-            getattr(function, "__wrapped__", function)
-            if hasattr(function, "get_compiler_config")
-            else function
-        )
+        # `explain` recompiles the function under torch.compile, so take off our recording wrapper.
+        inner = function
+        if hasattr(function, "get_compiler_config"):
+            inner = getattr(function, "__wrapped__", function)
 
         def trace(*args: Any, **kwargs: Any) -> Any:
             def explain() -> Any:
@@ -186,7 +188,7 @@ class Exporters:
 
     @contextlib.contextmanager
     def compiled_autograd(self, original: Function, *given: Any, **options: Any) -> Iterator[None]:
-        """Each backward pass is then a call, whose results are the gradients."""
+        """Adapt compiled autograd: record each backward pass as a call whose results are the gradients."""
         if not hasattr(sys.modules["torch"].autograd, "_engine_run_backward"):  # before 2.3
             note_unrecorded()
         self.interceptor.begin("compiled autograd")
@@ -202,7 +204,7 @@ class Exporters:
         return self.watched(original(*given, **options))
 
     def decompose(self, original: Function, *given: Any, **options: Any) -> Any:
-        return self.recorder.trace(functools.partial(original, *given, **options))
+        return self.recorder.record_export(functools.partial(original, *given, **options))
 
     def package(self, original: Function, program: Any, *given: Any, **options: Any) -> Any:
         path = options.get("package_path") or f"package-{len(self.packages)}.pt2"
@@ -216,7 +218,9 @@ class Exporters:
     def export_and_package(self, original: Function, *given: Any, **options: Any) -> Any:
         example, shapes = _example(given, options), options.get("dynamic_shapes")
         export = functools.partial(sys.modules["torch"].export.export, *example, dynamic_shapes=shapes)
-        program = export if self.recorder.compiling else functools.partial(self._twin, export, *example)
+        program = (
+            export if self.recorder.compiling else functools.partial(self._eager_program, export, *example)
+        )
         path, compile_ = f"package-{len(self.packages)}.so", functools.partial(original, *given, **options)
         return self._package(compile_, program, path, _retracer(original, given, options))
 
@@ -227,7 +231,7 @@ class Exporters:
         return self.watched(module.__call__, lambda *inputs: original(package(*inputs), *given, **options))
 
     def watched(self, runnable: Any, retrace: Retrace | None = None) -> Any:
-        """By design a traced program keeps no Python state, aliasing or requires_grad: only values count."""
+        """Record the values of a traced program's calls. By design it keeps no Python state or aliasing."""
         is_a_module = isinstance(runnable, sys.modules["torch"].nn.Module)
         call = runnable._call_impl if is_a_module else runnable
         if retrace and not self.recorder.compiling:
@@ -235,12 +239,12 @@ class Exporters:
         watched = self.recorder.watch(call, None, values_only=True)
         if not is_a_module:
             return watched
-        # Module.compile's own hook, which copies and pickles leave out.
+        # Use the hook of Module.compile, because copies and pickles of the module leave it out.
         runnable._compiled_call_impl = watched
         return runnable
 
     def _in_eager(self, model: Function, retrace: Retrace) -> Function:
-        """Call the model where a compiled run calls the program. The `retraced` run traces for one call."""
+        """Wrap the model for an eager run. A `retraced` run traces it again for the one call under test."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
             number = self.recorder.current_call
@@ -256,11 +260,12 @@ class Exporters:
     def _trace(
         self, name: str, trace: Function, model: Any, args: Any, kwargs: Any, retrace: Retrace | None = None
     ) -> Any:
+        """Run `trace` in a compiled run. In an eager run, return an `EagerProgram` in its place."""
         self.interceptor.begin(name)
-        eagerly = functools.partial(self._twin, trace, model, args, kwargs, retrace)
-        return self.recorder.trace(trace if self.recorder.compiling else eagerly)
+        eagerly = functools.partial(self._eager_program, trace, model, args, kwargs, retrace)
+        return self.recorder.record_export(trace if self.recorder.compiling else eagerly)
 
-    def _twin(
+    def _eager_program(
         self, trace: Function, model: Any, args: Any, kwargs: Any, retrace: Retrace | None = None
     ) -> EagerProgram:
         args, kwargs = copy_of_inputs(args, kwargs)
@@ -269,10 +274,10 @@ class Exporters:
         return EagerProgram(self, model, trace, retrace or (lambda args, kwargs: trace()))
 
     def _package(self, compile_: Function, program: Function, path: Any, retrace: Retrace) -> Any:
-        """Under another backend the exported program runs as it is, which tells the layer at fault."""
+        """Build an AOTInductor package. Under another backend, keep the exported program instead."""
         self.interceptor.begin("aoti")
         if self.recorder.compiling and self.backend == "inductor":
-            return self.recorder.trace(compile_)
+            return self.recorder.record_export(compile_)
 
         def keep() -> Any:
             exported = program() if self.backend == "eager" else program().run_decompositions()
@@ -280,11 +285,11 @@ class Exporters:
             self.packages[str(path)] = exported._runnable() if is_eager else exported.module(), retrace
             return path
 
-        return self.recorder.trace(keep)
+        return self.recorder.record_export(keep)
 
 
 class EagerProgram:
-    """Stands for what was traced. Asked about its graph, it traces after all, and the run proves less."""
+    """An eager run's stand-in for a traced program. It traces only if the script inspects the graph."""
 
     def __init__(self, exporters: Exporters, model: Any, trace: Function, retrace: Retrace) -> None:
         self._exporters, self._trace, self._retrace = exporters, trace, retrace
@@ -307,7 +312,7 @@ class EagerProgram:
         decomposed = EagerProgram(self._exporters, self._model, decompose, retrace)
         if self._traced is not None:
             decomposed._real()
-        return self._exporters.recorder.trace(lambda: decomposed)  # type: ignore[no-any-return]
+        return self._exporters.recorder.record_export(lambda: decomposed)  # type: ignore[no-any-return]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         runnable = self._model if self._traced is None else self._traced
@@ -330,7 +335,7 @@ class EagerProgram:
 
 
 def _example(given: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Any, Any]:
-    """The model, `args` and `kwargs` in a call of export."""
+    """Return the model, `args` and `kwargs` from the arguments of a call to export."""
     named = {**dict(zip(("mod", "args", "kwargs"), given)), **options}
     return named.get("mod", named.get("f")), named.get("args", ()), named.get("kwargs")
 
@@ -351,7 +356,7 @@ def _retracer(export: Function, given: tuple[Any, ...], options: dict[str, Any])
 
 
 def _view_of(model: Any) -> Any:
-    """Return a second module that runs the model as it is at each call, so that it alone can be watched."""
+    """Return a shallow copy of a module, which can be wrapped for recording without touching the original."""
     if not isinstance(model, sys.modules["torch"].nn.Module):
         return model
     view = copy.copy(model)

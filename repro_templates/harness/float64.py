@@ -1,14 +1,11 @@
-"""The float64 run: the script runs as in eager, and each operator runs a second time on float64 shadows.
+"""The float64 run: the script runs as in eager, and each operator runs again on float64 copies ("shadows").
 
-The script sees only its own dtypes, so it takes the branches and draws the numbers that eager did.
-
-An eager run that is handed the compiled run's numbers, to see what those alone do to the script.
+The script sees only its own dtypes, so it takes the same branches and draws the same numbers as eager.
 """
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 from dataclasses import dataclass
 from typing import Any, Callable, Iterator
 
@@ -17,36 +14,37 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map
 
-from repro_templates.harness.closeness import difference
+from repro_templates.harness.closeness import equal_elements, is_inexact
 from repro_templates.harness.cuda import is_capturing
-from repro_templates.harness.recording import Call, TensorCopy, Values
-from repro_templates.harness.snapshots import MOST_STATE, SUMMED, Invocation, Leaves, Snapshotter, leaves
 
-# Half a gigabyte in float64, of which an operator makes a few copies.
+# The shadows may hold this many elements: half a gigabyte, of which an operator makes a few copies.
 MOST_ELEMENTS = 1 << 26
 # A kernel that sums in another order errs as if its inputs were off by their last five bits.
 REORDERING_ULPS = 32
 TF32_EPS, BFLOAT16_EPS = 2.0**-10, 2.0**-7
-# batch_norm changes them, though its schema doesn't say so.
+# batch_norm writes to these arguments, though its schema doesn't say so.
 RUNNING_STATISTICS = ("running_mean", "running_var")
 MATMULS = {"mm", "addmm", "bmm", "baddbmm", "matmul", "linear"}
 
 
 class NoFloat64Error(Exception):
-    """An operator can't be followed in float64."""
+    """An operator can't be repeated in float64."""
 
 
 @dataclass
 class Shadow:
-    """One storage in float64."""
+    """The float64 copy of one tensor storage."""
 
     storage: Any  # a weak reference
     values: Any
-    seen: Any  # the storage when `values` were written, by which a write past the dispatcher shows
+    seen: Any  # a copy of the storage when `values` were written, to detect writes that bypass dispatch
 
 
 class Float64Mode(TorchDispatchMode):  # type: ignore[misc]
-    """With a `jitter` seed, each inexact operator errs at random by as much as its dtype's rounding may."""
+    """A dispatch mode that repeats each operator on float64 shadows of its tensors.
+
+    With a `jitter` seed, it also adds random errors as large as rounding in the real dtype could cause.
+    """
 
     def __init__(self, in_call: Callable[[], bool], jitter: int | None = None) -> None:
         super().__init__()
@@ -55,8 +53,8 @@ class Float64Mode(TorchDispatchMode):  # type: ignore[misc]
         self.shadows: dict[int, Shadow] = {}
         self.elements = 0
         self.dtypes: set[str] = set()
-        self.scalars: dict[float, float] = {}  # what `.item()` gave, and would have given
-        self.lost: str | None = None  # why there are no shadows any more
+        self.scalars: dict[float, float] = {}  # maps each result of `.item()` to its float64 counterpart
+        self.lost: str | None = None  # the reason why shadowing was given up, if it was
         self.is_paused = False
 
     @contextlib.contextmanager
@@ -68,7 +66,7 @@ class Float64Mode(TorchDispatchMode):  # type: ignore[misc]
             self.is_paused = False
 
     def values_of(self, tensor: Any) -> Any:
-        """The tensor as float64 arithmetic would have it; None if that isn't known."""
+        """Return the tensor's values as float64 arithmetic computed them, or None if they aren't known."""
         try:
             return None if self.lost else self._widen(tensor)
         except (NoFloat64Error, RuntimeError):
@@ -76,7 +74,7 @@ class Float64Mode(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if is_capturing():  # no value can be read meanwhile, and a replay passes us by
+        if is_capturing():  # values can't be read during a capture, and replays bypass this mode
             self.lost = self.lost or "the script captures a CUDA graph"
             return operator(*args, **kwargs)
         if self.is_paused or not self._follows(operator, _tensors((args, kwargs))):
@@ -108,7 +106,11 @@ class Float64Mode(TorchDispatchMode):  # type: ignore[misc]
         return self.in_call() or any(_is_plain(leaf) and _key(leaf) in self.shadows for leaf in inputs)
 
     def _arguments(self, operator: Any, args: Any, kwargs: Any) -> list[Any]:
-        """In float64; for jitter also with errors, and as the script has them. None for random numbers."""
+        """Return the argument sets to repeat the operator with. There are none for a random operator.
+
+        The first set holds the shadows. Jitter adds two more: the shadows with errors, and the real values
+        widened.
+        """
         name = operator.overloadpacket.__name__
         if self.lost:
             return []
@@ -143,16 +145,16 @@ class Float64Mode(TorchDispatchMode):  # type: ignore[misc]
         }
         outputs = [_outputs(operator, *pair) for pair in zip(arguments, results)]
         for native, wide, *jittered in zip(natives, *outputs):
-            if jittered and _is_inexact(native):
+            if jittered and is_inexact(native):
                 disturbed, unrounded = jittered
-                # Where the script's own dtype lost nothing, a compiled kernel loses nothing either.
+                # Add no error where eager's result was exact, since a compiled kernel is exact there too.
                 error = torch.finfo(native.dtype).eps / 2
                 wide = torch.where(unrounded == native.to(wide.dtype), wide, self._jitter(disturbed, error))
             if _key(native) not in passed_on:
                 self._store(native, wide)
 
     def _jitter(self, values: Any, error: float) -> Any:
-        if not _is_inexact(values):
+        if not is_inexact(values):
             return values.clone()
         steps = torch.rand(values.shape, generator=self.generator, dtype=torch.float64, device="cpu") * 2 - 1
         return values * (1 + error * steps.to(values.device))
@@ -173,7 +175,7 @@ class Float64Mode(TorchDispatchMode):  # type: ignore[misc]
         if shadow.seen.dtype == tensor.dtype and not (tensor.is_conj() or tensor.is_neg()):
             if len(shadow.seen) == _length(tensor) and _are_equal(_view(shadow.seen, tensor), tensor):
                 return shadow
-        # deepcopy moves a tensor as bytes, of which float64 has nothing else to say.
+        # Allow bytes that equal their shadow, since deepcopy copies a tensor as bytes.
         elif shadow.seen.dtype != torch.uint8 or not _are_equal(shadow.seen, shadow.values):
             raise NoFloat64Error("a tensor's bits are read in another way")
         del self.shadows[_key(tensor)]
@@ -207,6 +209,7 @@ class Float64Mode(TorchDispatchMode):  # type: ignore[misc]
 
 
 def _input_error(operator: str, tensor: Any) -> float:
+    """Return the relative error that jitter adds to this input of the operator."""
     if tensor.dtype in (torch.float64, torch.complex128):
         return float(REORDERING_ULPS * torch.finfo(torch.float64).eps)
     precision = _float32_precision(operator, tensor)
@@ -214,16 +217,16 @@ def _input_error(operator: str, tensor: Any) -> float:
         return BFLOAT16_EPS
     if precision == "tf32" and tensor.is_cuda:
         return TF32_EPS
-    # Kernels for 16 bits accumulate in float32 too.
+    # 16-bit kernels accumulate in float32 too.
     return float(REORDERING_ULPS * torch.finfo(torch.float32).eps)
 
 
 def _float32_precision(operator: str, tensor: Any) -> str:
-    """Return what the operator may round float32 inputs to: "tf32", "bf16", or another word for nothing."""
+    """Return the precision to which the operator may round float32 inputs, such as "tf32" or "ieee"."""
     is_conv, backends = operator.startswith("conv"), torch.backends
     if not is_conv and operator not in MATMULS:
         return "ieee"
-    # From torch 2.9. The old setters change these too, but the old getters raise once one of these is set.
+    # Prefer torch 2.9's settings. The old setters update them, but once one is set the old getters raise.
     if hasattr(backends, "fp32_precision"):
         if tensor.is_cuda:
             settings = backends.cudnn.conv if is_conv else backends.cuda.matmul
@@ -260,17 +263,13 @@ def _wide_dtype(value: Any) -> Any:
     return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
 
 
-def _is_inexact(tensor: Any) -> bool:
-    return bool(tensor.is_floating_point() or tensor.is_complex())
-
-
 def _is_plain(tensor: Any) -> bool:
     is_odd = tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.layout != torch.strided
     return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not is_odd
 
 
 def _are_equal(one: Any, other: Any) -> bool:
-    return bool(((one == other) | ((one != one) & (other != other))).all())
+    return bool(equal_elements(one, other).all())
 
 
 def _key(tensor: Any) -> int:
@@ -283,67 +282,3 @@ def _length(tensor: Any) -> int:
 
 def _view(storage: Any, tensor: Any) -> Any:
     return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-
-class Replayer(Snapshotter):
-    """Where Inductor drew other random numbers, so does this run, but from torch's own generator."""
-
-    def __init__(self, eager: list[Call], compiled: list[Call], *, same_random_stream: bool) -> None:
-        super().__init__()
-        self.pairs = list(zip(eager, compiled))
-        self.same_random_stream = same_random_stream
-        self.has_other_numbers = False
-        # Before torch 2.3 gradients are seen only at the end, too late to be handed to the script.
-        learns = any(True in call.metadata.get("requires_grad", {}).values() for call in eager)
-        self.is_whole = hasattr(torch.autograd, "_engine_run_backward") or not learns
-
-    def before(self, line: int | None, number: int, invocation: Invocation) -> None:
-        super().before(line, number, invocation)
-        pair = self._pair()
-        if pair and "torch" in pair[0].drew_from and not self.same_random_stream:
-            self.has_other_numbers = True
-            torch.manual_seed(torch.initial_seed() + len(self.calls))
-
-    def after(self, result: Any, invocation: Invocation) -> None:
-        if not (pair := self._pair()):
-            return
-        eager, compiled = pair
-        # Other numbers from Python's or numpy's generator are the compiler's doing, and no rounding.
-        drawn = eager.drew_from - {"torch"}
-        self.has_other_numbers |= any(
-            eager.generators_after[n] != compiled.generators_after.get(n) for n in drawn
-        )
-        self._write(
-            itertools.chain(leaves("result", result), invocation.inputs()), eager.results, compiled.results
-        )
-        rounded = {
-            name: copy
-            for name, copy in compiled.state_after.items()
-            if difference(eager.state_after.get(name), copy, eager.dtypes).result == "rounding"
-        }
-        self._write(itertools.islice(invocation.state(), MOST_STATE), eager.state_after, rounded)
-
-    def after_backward(self, returned: Any) -> None:
-        super().after_backward(returned)
-        if pair := self._pair():
-            self._write(self.gradients(returned), *(call.results for call in pair))
-
-    def _pair(self) -> tuple[Call, Call] | None:
-        return (
-            self.pairs[len(self.calls) - 1] if self.current and len(self.calls) <= len(self.pairs) else None
-        )
-
-    def _write(self, found: Leaves, eager: Values, compiled: Values) -> None:
-        for name, value in () if self.has_other_numbers else found:
-            copy = compiled.get(name)
-            if not isinstance(copy, TensorCopy) or not isinstance(eager.get(name), TensorCopy):
-                continue
-            parts = [part for part in (name, name + SUMMED) if part in eager and part in compiled]
-            if not any(difference(eager[part], compiled[part], ()).aspect == "value" for part in parts):
-                continue
-            self.is_whole &= isinstance(value, torch.Tensor) and copy.step == 1
-            if isinstance(value, torch.Tensor) and tuple(value.shape) == copy.shape:
-                flat = value.detach().reshape(-1).clone()
-                flat[:: copy.step] = copy.values
-                first = tuple(slice(None) if stride else slice(1) for stride in value.stride())
-                value.data[first] = flat.view(value.shape)[first]

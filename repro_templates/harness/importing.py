@@ -1,4 +1,4 @@
-"""Acts on a module once the script has imported it, and not before."""
+"""An import hook, so that the harness can patch a module without importing it before the script does."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any, Callable
 
 
 def when_imported(name: str, action: Callable[[Any], None]) -> None:
+    """Call `action` with the module as soon as it is imported, or right now if it already is."""
     if name in sys.modules:
         action(sys.modules[name])
     else:

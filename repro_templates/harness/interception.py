@@ -1,4 +1,4 @@
-"""Stands between the script and torch.compile: applies the override and hands calls to the recorder."""
+"""Patches torch.compile, so that it applies the trial's override and each compiled call is recorded."""
 
 from __future__ import annotations
 
@@ -21,14 +21,16 @@ from repro_templates.harness.request import (
 )
 
 FALLBACK_RANDOM = "torch._inductor.config.fallback_random"
-OPERATORS = "an operator's own"
-# These hand the script's own request on to torch.compile.
-# A script that first asks whether there is an `_orig_mod` needs none when nothing is compiled.
-USES_THE_WRAPPED = re.compile(r"""(?s)\A(?!.*attr\([^()]*["']_orig_mod["']).*_orig_mod""")
-PASSING_ON = ("torch.nn.modules.module", "torch.compiler")
+OPERATORS = "an operator's own"  # the backend that is reported when torch.cond or the like compiles itself
+# Matches a script that uses `_orig_mod` without first checking for it with hasattr or getattr.
+NEEDS_ORIG_MOD = re.compile(r"""(?s)\A(?!.*attr\([^()]*["']_orig_mod["']).*_orig_mod""")
+# These modules of torch call torch.compile on the script's behalf, as `Module.compile` does.
+FORWARDING_MODULES = ("torch.nn.modules.module", "torch.compiler")
 
 
 class Interceptor:
+    """The replacement for torch.compile and `optimize`. With no recorder, they return their argument."""
+
     def __init__(self, request: Request, recorder: Recorder | None, *, fallback_random: bool) -> None:
         self.request = request
         self.settings = {**request.settings, **({FALLBACK_RANDOM: True} if fallback_random else {})}
@@ -59,14 +61,14 @@ class Interceptor:
         }
 
     def join(self, summary: Json) -> None:
-        """Adds what a rank has compiled."""
+        """Merge in the `summary` of a child process."""
         self.backends.update(summary["backends"])
         for name in ("fullgraph", "dynamic", "cudagraphs", "autotunes", "forced", "operators"):
             setattr(self, name, getattr(self, name) or summary[name])
         self.applications[:] = max(self.applications, summary["applications"], key=len)
 
     def begin(self, backend: str) -> None:
-        """Notes a use of the compiler, and applies the override's settings before it."""
+        """Record that the script is about to use this backend, and apply the override's settings."""
         self.backends.add(backend)
         if self.recorder and self.recorder.compiling:
             exec(settings_code(self.settings), {})
@@ -104,7 +106,7 @@ class Interceptor:
         dynamo.optimize = optimize
 
     def _overridden(self, options: Json, arguments: Json) -> Json:
-        """The runner writes the arguments into the script, which doesn't reach a library's own calls."""
+        """Force the override's arguments on a call. Editing the script can't reach the calls in libraries."""
         changed = {**options, **{name: value for name, value in arguments.items() if name not in EXPORTS_OWN}}
         if arguments.get("backend", "inductor") != "inductor":
             changed = {name: value for name, value in changed.items() if name not in INDUCTORS_OWN}
@@ -112,7 +114,7 @@ class Interceptor:
         return changed
 
     def _for_an_operator(self, compile_: Callable[..., Any], options: Json, target: Any) -> Any:
-        """torch.cond and its like compile unasked. Where nothing else compiles, that is what is on trial."""
+        """Handle a torch.compile call made by torch itself. Record it only if nothing else compiles."""
         in_call = self.recorder is not None and self.recorder.in_call
         self.operators |= not in_call
         if target is None or in_call or not self.request.operators_on_trial or self.backends - {OPERATORS}:
@@ -123,6 +125,7 @@ class Interceptor:
         return self._decorator(lambda target: compile_(target, **options), {"backend": OPERATORS})(target)
 
     def _noting_refusal(self, compile_: Callable[..., Any], options: Json, target: Any) -> Any:
+        """Call torch.compile, and remember its error if that rejects the options themselves."""
         try:
             return compile_(target, **options)
         except Exception as error:
@@ -131,7 +134,7 @@ class Interceptor:
             raise
 
     def _inside_a_call(self) -> bool:
-        # Dynamo may be tracing this very code, and must find torch's own function.
+        # Dynamo may be tracing this very code, and then it must find torch's own function.
         return self.recorder is not None and self.recorder.compiling and self.recorder.in_call
 
     def _decorator(self, compile_: Callable[[Any], Any], options: Json) -> Callable[[Any], Any]:
@@ -145,9 +148,8 @@ class Interceptor:
 
         def decorate(target: Any) -> Any:
             if self.recorder is None:
-                if USES_THE_WRAPPED.search(self.request.source) and isinstance(
-                    target, sys.modules["torch"].nn.Module
-                ):
+                needs_orig_mod = NEEDS_ORIG_MOD.search(self.request.source)
+                if needs_orig_mod and isinstance(target, sys.modules["torch"].nn.Module):
                     vars(target)["_orig_mod"] = target  # not by setattr, which would make it its own child
                 return target
             self.begin(name)
@@ -159,7 +161,7 @@ class Interceptor:
         return decorate
 
     def control_if_asked(self, function: Any, args: Any, kwargs: Any, dynamic_shapes: Any = None) -> None:
-        """In the `resized` or the `differentiated` run, make the control at its call, and end the script."""
+        """In a `resized` or `differentiated` run, do the experiment at the chosen call and end the script."""
         if not self.recorder or self.recorder.current_call != self.request.control_call:
             return
         if self.mode == "resized":
@@ -170,14 +172,14 @@ class Interceptor:
             raise SystemExit
 
     def _in_eager(self, target: Any, compile_: Callable[[Any], Any]) -> Any:
-        """Return what an uncompiled run calls. A control run does something else at one call."""
-        recorder, retraced = self.recorder, self.request.control_call
-        if not recorder or retraced is None or isinstance(target, type):
+        """Return what an uncompiled run calls: the target, or in a control run a wrapper around it."""
+        recorder, control_call = self.recorder, self.request.control_call
+        if not recorder or control_call is None or isinstance(target, type):
             return target
 
         def call(*args: Any, **kwargs: Any) -> Any:
             self.control_if_asked(target, args, kwargs)
-            is_retraced = recorder.current_call == retraced and recorder.has_unguarded_functions
+            is_retraced = recorder.current_call == control_call and recorder.has_unguarded_functions
             return (compile_(target) if is_retraced else target)(*args, **kwargs)
 
         return call
@@ -192,13 +194,13 @@ def _accepts(compile_: Callable[..., Any], options: Json) -> bool:
 
 
 def _called_by_torch() -> bool:
-    # torch.cond, flex_attention and torch.compile itself compile for their own ends.
+    # torch.cond, flex_attention and torch.compile itself call the compiler internally.
     caller = str(sys._getframe(2).f_globals.get("__name__"))
-    return caller.partition(".")[0] == "torch" and caller not in PASSING_ON
+    return caller.partition(".")[0] == "torch" and caller not in FORWARDING_MODULES
 
 
 def _uncompiled(target: Any, call: Any) -> Any:
-    """What torch.compile would return, in shape, so that `_orig_mod` and the like still work."""
+    """Return `call`. For a module, wrap it in an OptimizedModule, so that `_orig_mod` still works."""
     import torch._dynamo
 
     if not isinstance(target, torch.nn.Module):

@@ -25,13 +25,13 @@ libc = ctypes.CDLL(None, use_errno=True)
 
 
 def isolate(scratch_bytes: int, processes: int) -> None:
-    """Returns in a grandchild, the first process of new user, pid, mount, ipc, net and uts namespaces."""
+    """Enter new user, pid, mount, ipc, net and uts namespaces. The caller exits, and its fork returns."""
     user, group = os.getuid(), os.getgid()
     _check(libc.unshare(NEW_NAMESPACES), "unshare")
     Path("/proc/self/setgroups").write_text("deny")
     Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
     Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
-    # Before the fork: LLVM's OpenMP then registers its process id in /dev/shm, and aborts if that is taken.
+    # Mount before forking: in a fork, LLVM's OpenMP registers its pid in /dev/shm, and aborts if it's taken.
     for target, size in (("/tmp", scratch_bytes), ("/dev/shm", scratch_bytes), ("/dev/pts", 4096)):
         options = f"size={size}".encode()
         _check(libc.mount(b"tmpfs", target.encode(), b"tmpfs", NO_SUID_OR_DEVICES, options), "mount")
@@ -49,7 +49,7 @@ def isolate(scratch_bytes: int, processes: int) -> None:
 
 
 def load_seccomp_filter(program: bytes) -> None:
-    """Put a compiled filter on this process and all that it starts, for good."""
+    """Apply a compiled seccomp filter, irrevocably, to this process and all that it starts."""
     instructions = ctypes.create_string_buffer(program, len(program))
     header = struct.pack("HP", len(program) // BPF_INSTRUCTION_BYTES, ctypes.addressof(instructions))
     _check(libc.prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, header, 0, 0), "prctl")

@@ -1,4 +1,4 @@
-"""Writes the values that a script passes round as code that makes their like. The minimiser asks for this."""
+"""Records the values that a script passes around as code that builds similar ones, for the minimiser."""
 
 from __future__ import annotations
 
@@ -9,26 +9,26 @@ from typing import Any, Callable
 
 from repro_templates.harness.request import TEXT_LENGTH, Json
 
-RECORDED_VALUES = "Recorded values: "  # the line that holds them begins with this
-MOST_ITEMS, MOST_TURNS, LONGEST_TEXT = 8, 3, 60
+RECORDED_VALUES = "Recorded values: "  # the prefix of the printed line that holds the values
+MOST_ITEMS, MOST_VISITS, LONGEST_TEXT = 8, 3, 60
 BRACKETS = {"list": "[%s]", "tuple": "(%s)", "set": "{%s}", "dict": "{%s}"}
 
 
 class ValueRecorder:
-    """Keeps the first few distinct sets of values at each site, and before them those of the failing turn."""
+    """The first few distinct sets of values seen at each site in a script, the failing visit's first."""
 
-    def __init__(self, failing_turn: int) -> None:
-        self.failing_turn = failing_turn
-        self.turns: Counter[int] = Counter()
+    def __init__(self, failing_visit: int) -> None:
+        self.failing_visit = failing_visit
+        self.visits: Counter[int] = Counter()
         self.sites: dict[int, list[Json]] = {}
 
     def note(self, site: int, /, *args: Any, **kwargs: Any) -> None:
-        seen, turn = self.sites.setdefault(site, []), self.turns[site]
-        self.turns[site] += 1
-        if turn != self.failing_turn and len(seen) >= MOST_TURNS:
+        seen, visit = self.sites.setdefault(site, []), self.visits[site]
+        self.visits[site] += 1
+        if visit != self.failing_visit and len(seen) >= MOST_VISITS:
             return
         values = {"args": list(map(literal, args)), "keywords": {k: literal(v) for k, v in kwargs.items()}}
-        if turn == self.failing_turn:
+        if visit == self.failing_visit:
             seen[:] = [values, *(other for other in seen if other != values)]
         elif values not in seen:
             seen.append(values)
@@ -41,16 +41,16 @@ class ValueRecorder:
         return call
 
     def report(self) -> str:
-        """Return one line. Only the end of a run's output leaves the sandbox, so later turns may not fit."""
-        for turns in range(MOST_TURNS, 0, -1):
-            line = RECORDED_VALUES + json.dumps({site: seen[:turns] for site, seen in self.sites.items()})
+        """Return the values as one line, with as many visits as fit in the output that leaves the sandbox."""
+        for visits in range(MOST_VISITS, 0, -1):
+            line = RECORDED_VALUES + json.dumps({site: seen[:visits] for site, seen in self.sites.items()})
             if len(line) < TEXT_LENGTH - 2:
                 return line
         return ""
 
 
 def literal(value: Any, depth: int = 3) -> str | None:
-    """Return code for an equal value, or for a tensor of the same shape and type. None for anything else."""
+    """Return code for an equal value, or for a tensor of the same shape and dtype, or else None."""
     torch = sys.modules.get("torch")
     if value is None or type(value) in (bool, int, float, str) or (torch and type(value) is torch.dtype):
         return repr(value) if len(repr(value)) <= LONGEST_TEXT else None

@@ -1,4 +1,4 @@
-"""Measures what a run's compiled calls cost: their time, the time of compiling them, and memory."""
+"""Measures the cost of a run's compiled calls: run time, compile time and memory."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from typing import Any, Callable
 from repro_templates.harness.cuda import is_capturing
 from repro_templates.harness.request import Json
 
-# Of calls that compile nothing; the meter adds those that the script lacks. A neighbour on the same core
-# can halve the speed for most of a second, so the best call of a longer stretch is what counts.
+# The meter repeats a script's call until it has this many timings, over this many seconds. It keeps the best,
+# because another process on the same core can halve the speed for most of a second.
 FEWEST_CALLS, LEAST_SECONDS = 5, 1.0
 M_MMAP_THRESHOLD = -3
 
@@ -25,18 +25,18 @@ M_MMAP_THRESHOLD = -3
 class Meter:
     def __init__(self, measure: str) -> None:
         self.measure = measure
-        self.steady: dict[object, list[float]] = defaultdict(list)  # seconds, by function
+        self.steady: dict[object, list[float]] = defaultdict(list)  # times of calls that didn't compile
         self.compiling: list[tuple[object, float]] = []
-        self.repeats: dict[object, tuple[Callable[[], Any], bool]] = {}  # its last call, and the grad mode
-        self.frames: dict[object, int] = {}  # as many as were compiled after each function's last call
+        self.repeats: dict[object, tuple[Callable[[], Any], bool]] = {}  # the last call and its grad mode
+        self.frames: dict[object, int] = {}  # Dynamo's frame count after each function's last call
         if measure == "memory":
-            # So that a freed tensor leaves the process at once, and isn't kept by malloc.
+            # Make malloc return a freed tensor's memory to the system at once.
             ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)
         self.bytes_at_start = _status("RssAnon")
         self.counts_at_start = _counts()  # a warm process has compiled once
 
     def time(self, function: object, work: Callable[[], Any], *, repeatable: bool = False) -> Any:
-        """A function's first call counts as compiling, as does one in which Dynamo looks at a frame."""
+        """Run and time a call. It counts as compiling if it is the first, or if Dynamo handles a frame."""
         torch = sys.modules["torch"]
         frames = _frames()
         _wait_for_gpu(torch)
@@ -71,7 +71,7 @@ class Meter:
         for function, (work, with_grad) in list(self.repeats.items()):
             times = self.steady[function]
             end = time.perf_counter() + LEAST_SECONDS / len(self.repeats) - sum(times)
-            # A call may use up its arguments. Then the script's own calls must do.
+            # A call may use up its arguments. If repeating it fails, the script's own calls must suffice.
             with contextlib.suppress(Exception), sys.modules["torch"].set_grad_enabled(with_grad):
                 frames = _frames()
                 while (len(times) < FEWEST_CALLS or time.perf_counter() < end) and _frames() == frames:
@@ -106,14 +106,14 @@ def _status(field: str) -> int:
     try:
         status = Path("/proc/self/status").read_text()
     except OSError:
-        # This sandbox has no /proc. The growth of the peak must do, though it counts libraries' pages too.
+        # This sandbox has no /proc. Fall back on the peak RSS, though that counts libraries' pages too.
         return 0 if field == "RssFile" else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
     found = re.search(rf"{field}:\s+(\d+) kB", status)
     return int(found[1]) << 10 if found else 0
 
 
 def _counts() -> dict[str, int]:
-    """These don't jitter. Not every release keeps each."""
+    """Return the counts of nodes, kernels and guards so far. A count that this release lacks is 0."""
     utils, metrics = sys.modules.get("torch._dynamo.utils"), sys.modules.get("torch._inductor.metrics")
     compilations: list[Any] = getattr(utils, "get_compilation_metrics", list)()
     return {

@@ -1,6 +1,7 @@
-"""Lays other Python code over a package, in this process alone: as whole files, or function by function.
+"""Applies the parts of an override that aren't arguments of torch.compile, in this process alone.
 
-What a trial changes beside torch.compile's arguments.
+It can replace a package's files or single definitions, keep a function out of the graph, or switch off one of
+the compiler's subsystems.
 """
 
 from __future__ import annotations
@@ -21,10 +22,18 @@ from repro_templates.harness.importing import when_imported
 from repro_templates.harness.request import NAME_LENGTH, Json, Request, module_of
 
 LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
+BISECTOR = "torch._inductor.compiler_bisector.CompilerBisector"
+MOST_APPLICATIONS = 2000
+
+
+def overlay_sources(sources: dict[str, str]) -> None:
+    """Make later imports load these sources, which may replace a package's files or add new ones."""
+    if sources:
+        sys.meta_path.insert(0, SourceFinder(sources))
 
 
 class SourceFinder:
-    """Before the package is imported. Its files are named from site-packages on, and may be new."""
+    """An import hook that serves the given sources, by path from site-packages, in place of files on disk."""
 
     def __init__(self, sources: dict[str, str]) -> None:
         self.sources = sources
@@ -51,12 +60,12 @@ class _Loader(importlib.machinery.SourceFileLoader):
 
 
 def swap_definitions(swaps: list[Json]) -> None:
-    """Also after the import, where a decorator or a table may hold the old function: its code is replaced."""
+    """Replace, add or delete definitions in modules: now if a module is imported, or else when it is."""
     pending = [swap for swap in swaps if swap["module"] in sys.modules]
     for swap in swaps:
         if swap not in pending:
             when_imported(swap["module"], functools.partial(_swap, swap))
-    while pending:  # one may need another, in any module
+    while pending:  # retry, because one swap may depend on another, in any module
         failed: list[Json] = []
         for swap in pending:
             try:
@@ -87,11 +96,14 @@ def _swap(swap: Json, module: Any) -> None:
 
 
 def _replace_code(node: ast.FunctionDef, lines: list[int], module: Any, owner: Any) -> bool:
-    """False if no function that is alive can take it."""
+    """Give the new code to each live function defined in `lines`, and return whether there was one.
+
+    Rebinding the name isn't enough, because a decorator or a table may still hold the old function.
+    """
     decorators, node.decorator_list = node.decorator_list, []
     new = _evaluate(node, node.name, module, owner)
     node.decorator_list = decorators
-    # Its inner functions may be alive too, as a decorator's wrappers are.
+    # Its inner functions may be alive too, such as a decorator's wrappers.
     codes = {(code.co_name, code.co_freevars): code for code in _within(new.__code__)}
     is_replaced = False
     for function in _functions(module.__file__):
@@ -106,11 +118,11 @@ def _replace_code(node: ast.FunctionDef, lines: list[int], module: Any, owner: A
 
 
 def _evaluate(node: ast.stmt, name: str, module: Any, owner: Any) -> Any:
-    """The value that the statement gives the name. A method's `super()` means its real class."""
+    """Execute a definition, and return the value of `name`. A method's `super()` is bound to `owner`."""
     tree: Any = ast.parse("pass" if owner is module else f"class {owner.__name__}: pass")
     (tree if owner is module else tree.body[0]).body = [node]
     names: Json = {}
-    # Line 1 of its file, so that no later swap takes it for the function that it is after.
+    # Put it on line 1, so that no later swap, which searches by line, mistakes it for its own target.
     for part in ast.walk(tree):
         if hasattr(part, "lineno"):
             part.lineno = part.end_lineno = 1  # type: ignore[attr-defined]
@@ -133,7 +145,7 @@ def _within(code: CodeType) -> Iterator[CodeType]:
 
 
 def _functions(file: str) -> list[FunctionType]:
-    gc.unfreeze()  # a warm process has put its objects out of sight
+    gc.unfreeze()  # a warm process has frozen its objects, which hides them from `get_objects`
     found = [
         each for each in gc.get_objects() if type(each) is FunctionType and each.__code__.co_filename == file
     ]
@@ -141,17 +153,8 @@ def _functions(file: str) -> list[FunctionType]:
     return found
 
 
-def lay_over(sources: dict[str, str]) -> None:
-    if sources:
-        sys.meta_path.insert(0, SourceFinder(sources))
-
-
-BISECTOR = "torch._inductor.compiler_bisector.CompilerBisector"
-MOST_APPLICATIONS = 2000
-
-
-def what_is_missing(request: Request) -> str | None:
-    """Old releases accept any setting in silence, which would pass for a trial of it."""
+def missing_setting(request: Request) -> str | None:
+    """Return a requested setting that this torch lacks. Old releases would silently accept and ignore it."""
     for name in [*request.settings, *([BISECTOR] if request.subsystem else [])]:
         try:
             holder, attribute = _holder(name)
@@ -171,7 +174,7 @@ def _holder(name: str) -> tuple[Any, str]:
 
 
 def keep_out_of_graph(tree: ast.Module, function: str) -> None:
-    """Put torch.compiler.disable on the function, without moving any line."""
+    """Decorate the named function with torch._dynamo.disable, without changing any line number."""
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and node.name == function:
             decorator = ast.parse("__import__('torch._dynamo')._dynamo.disable", mode="eval").body
@@ -181,7 +184,7 @@ def keep_out_of_graph(tree: ast.Module, function: str) -> None:
 
 
 def limit_subsystem(subsystem: str, keep: int, applications: list[str]) -> None:
-    """torch asks its bisector before each pass, decomposition and lowering. We answer in its place."""
+    """Make torch's compiler bisector skip a subsystem after `keep` uses, and list each in `applications`."""
 
     def disable(backend: str, asked: str, describe: Callable[[], str] | None = None) -> bool:
         if asked != subsystem:

@@ -1,6 +1,6 @@
-"""Run once for an environment, never with a script: leaves bytecode, or a seed of Inductor's caches.
+"""Warms an environment's caches, once and without any script: Python's bytecode, or Inductor's cache seed.
 
-The libraries import lazily, so importing them alone leaves no bytecode for what a trial loads.
+The libraries import lazily, so this also loads the classes and compiler code that a trial will need.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def import_usual_classes() -> None:
             for name in part.classes.split()
         ]
     for name in dict.fromkeys(names):
-        # What fails here fails again in the trial, which reports it.
+        # Whatever fails here fails again in the trial, which reports it.
         with contextlib.suppress(Exception):
             library_with(name)
 
@@ -58,7 +58,7 @@ def prime_inductor() -> None:
 
 
 def precompile_header(command: list[str]) -> None:
-    """Old releases parse one large header for each kernel. g++ takes HEADER.gch instead, if its flags fit."""
+    """Precompile the large header that old releases parse for each kernel. g++ finds the .gch by itself."""
     source = next(Path(word) for word in command if word.endswith(".cpp"))
     header = re.search(r'#include "(/.+\.h)"', source.read_text())
     if header and "-include" not in command:
@@ -70,7 +70,7 @@ import_torch()
 if sys.argv[1] == "inductor":
     prime_inductor()
 else:
-    # What fails here fails again in the trial, which reports it.
+    # Whatever fails here fails again in the trial, which reports it.
     for name in sys.argv[2:]:
         with contextlib.suppress(Exception):
             importlib.import_module(name)

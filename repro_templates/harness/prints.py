@@ -1,4 +1,4 @@
-"""Holds what the script prints compiled against what it prints without torch.compile, line by line."""
+"""Compares what a script prints when compiled with what it prints without torch.compile."""
 
 from __future__ import annotations
 
@@ -11,31 +11,31 @@ from repro_templates.harness.request import NAME_LENGTH, Json
 MOST_BYTES = 1 << 16
 MOST_LINES = 500
 MOST_DIFFERENCES = 10
-BOUND_TO_DIFFER = re.compile(r"0x[0-9a-f]+|(?<=grad_fn=)<[^>]*>")
-# What torch.compile returns is meant to be another object.
+ALWAYS_DIFFERS = re.compile(r"0x[0-9a-f]+|(?<=grad_fn=)<[^>]*>")
+# Lines that show torch.compile's wrapper objects differ by design.
 NAMES_THE_WRAPPER = re.compile(r"OptimizedModule|_orig_mod|_dynamo|torch\.compile|CompiledFunction|Backward")
 
 
 def printed_lines(folder: Path) -> list[str]:
     with (folder / "stdout").open(errors="replace") as stdout:
-        lines = BOUND_TO_DIFFER.sub("...", stdout.read(MOST_BYTES)).splitlines()
+        lines = ALWAYS_DIFFERS.sub("...", stdout.read(MOST_BYTES)).splitlines()
     return [" ".join(line.split()) for line in lines if line.strip()][:MOST_LINES]
 
 
 def is_the_same_text(one: list[str], other: list[str]) -> bool:
-    """torch wraps a tensor's lines to fit the name of its grad_fn."""
+    """Compare lines ignoring all whitespace, since torch wraps a tensor's lines to fit its grad_fn."""
     return "".join(one).replace(" ", "") == "".join(other).replace(" ", "")
 
 
 def unexplained_lines(plain: list[str], compiled: list[str], uncompiled: list[list[str]]) -> list[Json]:
-    """The lines that compiling loses or changes, of those on which all the uncompiled runs agree.
+    """Return the lines that compiling loses or changes, among those on which the uncompiled runs agree.
 
-    Lines that only the compiled run has don't count: tracing runs some of the script's code once more.
+    Lines that only the compiled run prints don't count, because tracing runs some of the script's code again.
     """
     found = []
     columns = [_aligned(plain, lines) for lines in (compiled, *uncompiled)]
     for number, (expected, got, *others) in enumerate(zip(plain, *columns), start=1):
-        # A fault of the wrapper shows in every run that has one.
+        # The uncompiled runs agree with `got` if the wrapper is at fault, since they have it too.
         is_steady = set(others) in ({expected}, {got})
         if got != expected and is_steady and not NAMES_THE_WRAPPER.search(got or ""):
             shown = repr(got[:NAME_LENGTH]) if got else "nothing there"
@@ -52,14 +52,13 @@ def unexplained_lines(plain: list[str], compiled: list[str], uncompiled: list[li
 
 
 def _aligned(reference: list[str], lines: list[str]) -> list[str | None]:
-    """For each line of the reference, the one that stands in its place."""
+    """Return, for each line of `reference`, the matching line of `lines`, or None if that is missing."""
     if len(reference) == len(lines):
         return [one if is_the_same_text([one], [other]) else other for one, other in zip(reference, lines)]
     aligned: list[str | None] = []
-    ours, theirs = ([line.replace(" ", "") for line in other] for other in (reference, lines))
-    for change, start, end, first, last in difflib.SequenceMatcher(
-        None, ours, theirs, autojunk=False
-    ).get_opcodes():
+    unspaced = [[line.replace(" ", "") for line in text] for text in (reference, lines)]
+    matcher = difflib.SequenceMatcher(None, unspaced[0], unspaced[1], autojunk=False)
+    for change, start, end, first, last in matcher.get_opcodes():
         if change == "equal" or is_the_same_text(reference[start:end], lines[first:last]):
             aligned += reference[start:end]
         elif end - start == last - first:

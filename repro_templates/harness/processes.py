@@ -1,9 +1,4 @@
-"""Runs a function in a forked process, so that it leaves no state behind and may crash or hang.
-
-Keeps the files that one run of a script leaves from the next, whose failure they could cause.
-
-Runs a reproducer as a maintainer would: `python repro.py`, in a process that loads nothing of ours.
-"""
+"""Starts the processes of a trial and cleans up after them, so that one run can't affect the next."""
 
 from __future__ import annotations
 
@@ -25,39 +20,41 @@ from typing import Callable, Iterator, NoReturn
 from repro_templates.harness.request import (
     TEXT_LENGTH,
     TRACE_FOLDER,
-    WHEELS_FOLDER,
     Json,
     Request,
     project_root,
+    wheel_folders,
 )
 
 STREAMS = ("stdout", "stderr")
-# At this signal a process writes its stack, even while it holds the GIL.
-WHERE_ARE_YOU = signal.SIGUSR2
+STACK_SIGNAL = signal.SIGUSR2  # makes a process write its stack, even while it holds the GIL
 STACK_SECONDS = 0.3
+# The runs of a trial share the compile caches and the TORCH_TRACE log, so these survive the cleanup.
+KEPT = (".cache", ".triton", "torchinductor_", Path(TRACE_FOLDER).name)
+OUR_FOLDER = str(Path(__file__).parents[2])
 
 
 class LimitError(Exception):
-    """The trial met the limit that this names."""
+    """The trial exceeded a limit. The message names it: "output", "disk" or "process"."""
 
 
 def run_forked(work: Callable[[], Json], folder: Path, seconds: float, output_bytes: int) -> Json:
-    """Return what `work` returned, or how its process ended; in both cases with its output and its time."""
+    """Run `work` in a fork. Return its result, or how it crashed or timed out, with its output and time."""
     started = time.monotonic()
     (folder / "cwd").mkdir(parents=True)
     for name in (*STREAMS, "fault"):
         (folder / name).touch()
     pid = os.fork()
     if pid == 0:
-        _be_the_child(work, folder)
+        _run_in_child(work, folder)
     try:
         status = _wait(pid, folder, started + seconds, output_bytes)
         taken = time.monotonic() - started
         if status is None:
-            os.kill(pid, WHERE_ARE_YOU)
+            os.kill(pid, STACK_SIGNAL)
             time.sleep(STACK_SECONDS)
     finally:
-        # Compile workers and the like must not run on beside the next process.
+        # Kill compile workers and other leftovers, which must not keep running beside the next run.
         with contextlib.suppress(ProcessLookupError):
             os.killpg(pid, signal.SIGKILL)
     result: Json
@@ -72,18 +69,18 @@ def run_forked(work: Callable[[], Json], folder: Path, seconds: float, output_by
     return {**result, "seconds": round(taken, 2), "output": "".join(_tail(folder / name) for name in STREAMS)}
 
 
-def _be_the_child(work: Callable[[], Json], folder: Path) -> NoReturn:
+def _run_in_child(work: Callable[[], Json], folder: Path) -> NoReturn:
     try:
         os.setpgid(0, 0)
         for number, name in enumerate(STREAMS, start=1):
             os.dup2(os.open(folder / name, os.O_WRONLY | os.O_APPEND), number)
         fault = os.open(folder / "fault", os.O_WRONLY)
         faulthandler.enable(fault, all_threads=False)
-        faulthandler.register(WHERE_ARE_YOU, fault, all_threads=False)
+        faulthandler.register(STACK_SIGNAL, fault, all_threads=False)
         os.chdir(folder / "cwd")
-        me = os.getpid()
+        pid = os.getpid()
         result = json.dumps(work())
-        if os.getpid() == me:  # the script's own forks end up here too
+        if os.getpid() == pid:  # the script's own forks end up here too
             (folder / "result.json").write_text(result)
     except BaseException:
         traceback.print_exc()
@@ -111,12 +108,9 @@ def _tail(path: Path) -> str:
         return file.read(TEXT_LENGTH).decode(errors="replace")
 
 
-# Compile caches, which the runs of a trial share.
-KEPT = (".cache", ".triton", "torchinductor_", Path(TRACE_FOLDER).name)
-
-
 @contextlib.contextmanager
 def removing_new_files(script: Path) -> Iterator[None]:
+    """Delete the temporary files that the block creates, because they could make the next run fail."""
     before = _files(script)
     yield
     for path in _files(script) - before:
@@ -134,15 +128,13 @@ def _files(script: Path) -> set[Path]:
     return {path for place in places for path in place.glob("*") if not path.name.startswith(KEPT)}
 
 
-OUR_FOLDER = str(Path(__file__).parents[2])
-
-
 def run_reproducer(request: Request) -> Json:
+    """Run `python repro.py` as a maintainer would, without the harness, and return its exit status."""
     folders = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     if not request.models:  # only stand-ins need our package
         folders = [folder for folder in folders if folder != OUR_FOLDER]
-    if wheels := sorted(map(str, Path(WHEELS_FOLDER).glob("*"))):
-        folders += [sysconfig.get_path("purelib"), *wheels]  # a wheel hides nothing that is installed
+    if wheels := wheel_folders():
+        folders += [sysconfig.get_path("purelib"), *wheels]  # a wheel must not hide an installed package
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
     folder = project_root() if request.project else None
     return {"exit_status": subprocess.call([sys.executable, request.script], env=variables, cwd=folder)}

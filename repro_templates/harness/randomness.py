@@ -1,4 +1,4 @@
-"""Seeds a run, and tells whether another seed, or mere chance, could have made it do something else."""
+"""Seeds a run, and detects whether another seed or mere chance could have changed what it did."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def seed_generators(seed: int) -> None:
 
 
 class RandomnessWatcher:
-    """Watches an eager run. Numbers that a script draws after it has set a seed of its own don't count."""
+    """A detector of randomness in an eager run. Numbers drawn from the script's own seed don't count."""
 
     def __init__(self) -> None:
         self.may_vary = False
@@ -27,7 +27,7 @@ class RandomnessWatcher:
         self.has_drawn: dict[str, Callable[[], bool]] = {}
 
     def install(self) -> None:
-        """Call this after `seed_generators`."""
+        """Start watching. Call this after `seed_generators`."""
         self._watch_generator(random, random.getstate, "seed", "setstate")
         when_imported("torch", self._watch_torch)
         when_imported("numpy.random", self._watch_numpy)

@@ -1,4 +1,4 @@
-"""Records the processes that a script starts. Their calls join the run's own, rank after rank."""
+"""Records the compiled calls of the processes ("ranks") that a script starts with multiprocessing."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable
 
 from repro_templates.harness.cuda import has_driver_started
-from repro_templates.harness.errors import describe_error
 from repro_templates.harness.importing import when_imported
+from repro_templates.harness.instrumentation import merge_coverage
 from repro_templates.harness.recording import before_calls, note_unrecorded
 
 if TYPE_CHECKING:
+    from repro_templates.harness.instrumentation import Coverage
     from repro_templates.harness.interception import Interceptor
-    from repro_templates.harness.questions import Coverage
     from repro_templates.harness.recorder import Recorder
     from repro_templates.harness.recording import Call
     from repro_templates.harness.request import Json
@@ -31,11 +31,11 @@ CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.
 
 
 class RanksNotSupportedError(Exception):
-    """This kind of run, such as the one in float64, can't follow values from one process to another."""
+    """This mode of run, such as float64, can't follow values from one process to another."""
 
 
 class RankFailedError(Exception):
-    """A rank of our own launch ended badly."""
+    """One of the ranks that `Ranks.launch` started exited with an error."""
 
 
 @dataclass
@@ -45,17 +45,17 @@ class RankResult:
     calls: list[Call]
     recorded: Json  # the summaries of its recorder and its interceptor
     asked: set[str]
-    lines: dict[str, dict[int, int]]  # that it ran, if they are recorded
+    lines: dict[str, dict[int, int]]  # its line coverage, if that is recorded
 
 
 def _let_gloo_finish(distributed: Any) -> None:
-    """Destroying a group holds the GIL and joins its threads: a deadlock, if one has a tensor to free."""
+    """Pause before `destroy_process_group`, which deadlocks if a Gloo thread still has a tensor to free."""
     if distributed.is_available():
         before_calls(distributed, "destroy_process_group", lambda *_: time.sleep(0.1))
 
 
 class Ranks:
-    """The ranks are forks, so that they inherit the run's seed and interception."""
+    """The child processes of one run. Each is forked, so that it inherits the run's seed and patches."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class Ranks:
         start, process_id = process.BaseProcess.start, os.getpid()
 
         def start_as_a_rank(child: Any) -> None:
-            # Inductor's own workers are no ranks. And a fork can't use CUDA once the driver has started.
+            # Inductor's own workers aren't ranks. And a fork can't use CUDA once the driver has started.
             if os.getpid() == process_id and not self.recorder.in_call and not has_driver_started():
                 self._adopt(child)
             start(child)
@@ -82,7 +82,7 @@ class Ranks:
         process.BaseProcess.start = start_as_a_rank  # type: ignore[method-assign,assignment]
 
     def launch(self, count: int, script: Callable[[], None]) -> None:
-        """As torchrun does: the whole script in each rank, until one fails."""
+        """Run the whole script in each of `count` processes until one fails, as torchrun does."""
 
         def run(rank: int) -> None:
             os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
@@ -101,7 +101,9 @@ class Ranks:
             raise RankFailedError
 
     def join(self) -> Json | None:
-        """Returns the error of the rank that failed first. The others failed only because it did."""
+        """Add the ranks' records to the run's. If any failed, add only the first to fail and return its
+        error.
+        """
         paths = [self._path(place) for place in range(len(self.started))]
         # These pickles are written and read inside the sandbox, and never leave it.
         results: list[RankResult] = [pickle.loads(path.read_bytes()) for path in paths if path.exists()]
@@ -114,7 +116,7 @@ class Ranks:
             first = min(failed, key=lambda result: result.ended_at)
             return self._add(first, [])
         if any(path.with_suffix(".began").exists() and not path.exists() for path in paths):
-            note_unrecorded()  # it was ended before it could report
+            note_unrecorded()  # a rank was killed before it could report
         for result in results:
             self._add(result, result.calls if result.recorded["calls"] else [])
         return None
@@ -124,17 +126,17 @@ class Ranks:
             isinstance(child, context.Process) and multiprocessing.get_start_method(True) in (None, "fork")
         )
         if self.interceptor.recorder is None and not is_a_fork:
-            note_unrecorded()  # a fork is not quite what the script asked for, so its errors blame nobody
-        # Import it once, and not in each rank. But with a GPU, this import may start the driver.
+            note_unrecorded()  # the script didn't ask for a fork, so its errors may be our doing
+        # Import Dynamo once, not in each rank. Don't with a GPU, where the import may start the driver.
         if "torch" in sys.modules and "CUDA_VISIBLE_DEVICES" not in os.environ:
             importlib.import_module("torch._dynamo")
         run, path = child.run, self._path(len(self.started))
         child._Popen = context.ForkProcess._Popen
-        child.run = lambda: self._be_a_rank(run, path)
+        child.run = lambda: self._run_rank(run, path)
         self.started.append(child)
 
-    def _be_a_rank(self, run: Callable[[], None], path: Path) -> None:
-        recorder, account = self.recorder, None
+    def _run_rank(self, run: Callable[[], None], path: Path) -> None:
+        recorder, described = self.recorder, None
         if "torch" in sys.modules:
             sys.modules["torch"].set_num_threads(1)  # OpenMP's threads don't survive a fork
         when_imported("torch.distributed", _let_gloo_finish)
@@ -145,14 +147,14 @@ class Ranks:
             # A launcher's wrapper turns a rank's exception into an exit status.
             cause = error.__context__ if isinstance(error, SystemExit) and error.code else error
             if cause and not isinstance(cause, SystemExit):
-                account = recorder.account_of(cause) or describe_error(cause, recorder.script)
+                described = recorder.describe(cause)
             raise
         finally:
             calls = recorder.snapshotter.finish() if recorder.snapshotter else []
             recorded = {**recorder.summary(), **self.interceptor.summary()}
             sys.settrace(None)
             lines = self.coverage.lines if self.coverage else {}
-            result = RankResult(time.monotonic(), account, calls, recorded, recorder.asked, lines)
+            result = RankResult(time.monotonic(), described, calls, recorded, recorder.asked, lines)
             path.with_suffix(".draft").write_bytes(pickle.dumps(result))
             path.with_suffix(".draft").rename(path)
 
@@ -164,7 +166,7 @@ class Ranks:
     def _add(self, result: RankResult, calls: list[Call]) -> Json | None:
         self.interceptor.join(result.recorded)
         if self.coverage:
-            self.coverage.join(result.lines)
+            merge_coverage(self.coverage.lines, result.lines)
         self.recorder.asked |= result.asked
         return self.recorder.join(result.recorded, calls, result.error)
 

@@ -20,14 +20,16 @@ if TYPE_CHECKING:
     from repro_templates.harness.recording import Call
     from repro_templates.harness.snapshots import Invocation, Snapshotter
 
-COMPARED_IF_TIMED = 2  # calls; copying their values would disturb the timing of the others
-# Compiling takes time. A run that is slowed likewise shows which prints and checks are about the clock.
+COMPARED_IF_TIMED = 2  # a timed run copies the values of only this many calls, as copying disturbs timing
+# The slow twin sleeps as if it compiled, which shows the prints and checks that depend on the clock.
 FIRST_CALL_SECONDS, LATER_CALL_SECONDS, SLOWED_CALLS = 1.0, 0.01, 100
-# What Dynamo raises when it merely declines a frame.
+# Dynamo raises these when it merely declines to compile a frame.
 DECLINED = {"Unsupported", "UserError", "SkipFrame", "SkipCodeRecursiveException"}
 
 
 class Recorder:
+    """The record of one process's compiled calls: their number, their errors and their graphs."""
+
     def __init__(
         self,
         script: str,
@@ -47,18 +49,18 @@ class Recorder:
         self.slowly = slowly
         self.snapshotter: Snapshotter | None = None
         self.in_call = False
-        self.compiles_backward = False  # under compiled autograd, where a backward pass is a call too
+        self.compiles_backward = False  # true under compiled autograd, where a backward pass is a call too
         self.has_unguarded_functions = False  # such as one marked `allow_in_graph`
         self.skipped_for_gpu: set[str] = set()
         self.start_over()
 
     def start_over(self, on_first_call: Callable[[], None] = lambda: None) -> None:
-        """For a new process, which reports only what it does itself."""
+        """Clear the record, so that a forked rank reports only what it does itself."""
         self.on_first_call = on_first_call
         self.process = os.getpid()
         self.calls = 0
-        self.traces = 0  # those of the calls that return a program, and so no values
-        self.unguarded_calls: list[int] = []  # those of traced code that may have gone stale
+        self.exports = 0  # how many of the calls return a program, as export does, instead of values
+        self.unguarded_calls: list[int] = []  # the calls that run code without guards, which can go stale
         self.graphs = 0
         self.compilations: Counter[object] = Counter()
         self.events.seen.clear()
@@ -69,15 +71,15 @@ class Recorder:
             self.snapshotter.calls = []
 
     def join(self, summary: Json, calls: list[Call], error: Json | None) -> Json | None:
-        """Adds what a rank has recorded, as if its calls came next. Returns its error, numbered likewise."""
+        """Append a child process's calls to this record. Return its error, with the call's new number."""
 
-        def renumbered(account: Json) -> Json:
-            return {**account, "call": self.calls + account["call"]} if "call" in account else account
+        def renumbered(described: Json) -> Json:
+            return {**described, "call": self.calls + described["call"]} if "call" in described else described
 
         for call in calls:
             call.number = None if call.number is None else self.calls + call.number
             self.ensure_started().calls.append(call)
-        self.call_errors += [(None, renumbered(account)) for account in summary["call_errors"]]
+        self.call_errors += [(None, renumbered(described)) for described in summary["call_errors"]]
         del self.call_errors[MOST_ERRORS:]
         error = error and renumbered(error)
         self.unguarded_calls += [self.calls + number for number in summary["unguarded_calls"]]
@@ -86,23 +88,25 @@ class Recorder:
         self.events.join(summary["events"])
         self.compilations[0] = max(self.compilations[0], summary["recompiles"] + 1)
         self.calls += summary["calls"]
-        self.traces += summary["traces"]
+        self.exports += summary["traces"]
         self.graphs += summary["graphs"]
         return error
 
-    def trace(self, work: Callable[[], Any]) -> Any:
-        """A call into the compiler that returns a program. Only its errors are kept."""
+    def record_export(self, work: Callable[[], Any]) -> Any:
+        """Run a compiler call that returns a program, such as export. Count it, and keep only its errors."""
         if self.in_call:
             return work()
         self.ensure_started()
-        self.traces += 1
+        self.exports += 1
         program = self._call(work, object())
-        self.graphs += 1 if self.compiling else 0
+        if self.compiling:
+            self.graphs += 1
         return program
 
     def watch(
         self, function: Callable[..., Any], target: Any, *, values_only: bool = False
     ) -> Callable[..., Any]:
+        """Wrap `function` to record each call. `target` is what the script gave to torch.compile."""
         import torch._dynamo
 
         from repro_templates.harness.snapshots import Invocation
@@ -115,29 +119,33 @@ class Recorder:
                 return function(*args, **kwargs)
             return self._record(snapshotter, function, Invocation(target, args, kwargs, values_only))
 
-        # Called from inside another compiled function, this frame must not be compiled as the user's.
+        # When another compiled function calls the wrapper, Dynamo must not compile it as user code.
         torch._dynamo.eval_frame.skip_code(watched.__code__)
         return functools.update_wrapper(watched, function)
 
     @property
     def current_call(self) -> int:
-        """The number of the call that is running, or else of the next one."""
+        """The number of the call that is running, or else of the next call."""
         return self.calls - 1 if self.in_call else self.calls
 
-    def account_of(self, error: BaseException) -> Json | None:
-        return next((account for raised, account in self.call_errors if raised is error), None)
+    def describe(self, error: BaseException) -> Json:
+        """Return the error as plain data. If a compiled call raised it, reuse the description made then."""
+        for raised, described in self.call_errors:
+            if raised is error:
+                return described
+        return describe_error(error, self.script)
 
     def summary(self) -> Json:
         return {
             "calls": self.calls,
-            "traces": self.traces,
+            "traces": self.exports,
             "unguarded_calls": self.unguarded_calls,
             "traced_whole": self.events.frames_ended == {True},
             "graphs": self.graphs,
             "recompiles": max(self.compilations.values(), default=1) - 1,
             "graph_breaks": self.events.reasons_for_breaks()[:20],
             "events": self.events.summary(),
-            "call_errors": [account for _, account in self.call_errors],
+            "call_errors": [described for _, described in self.call_errors],
             "swallowed": self.swallowed[:MOST_ERRORS],
             "skipped_for_gpu": sorted(self.skipped_for_gpu),
         }
@@ -163,18 +171,18 @@ class Recorder:
         if self.slowly and self.calls < SLOWED_CALLS:
             time.sleep(LATER_CALL_SECONDS if self.calls else FIRST_CALL_SECONDS)
         if is_capturing():
-            note_unrecorded()  # its values come only with each replay, which we don't see
-            return self._counted(lambda: self._call(work, id(function)), id(function))
+            note_unrecorded()  # the values exist only when the CUDA graph is replayed, which we don't see
+            return self._count_graphs(lambda: self._call(work, id(function)), id(function))
         if self.meter and self.calls >= COMPARED_IF_TIMED:
-            return self._counted(lambda: self._call(work, id(function)), id(function))
-        return self._counted(
-            lambda: self._compared_call(snapshotter, work, id(function), invocation), id(function)
+            return self._count_graphs(lambda: self._call(work, id(function)), id(function))
+        return self._count_graphs(
+            lambda: self._call_with_snapshots(snapshotter, work, id(function), invocation), id(function)
         )
 
-    def _counted(self, call: Callable[[], Any], function: object) -> Any:
+    def _count_graphs(self, call: Callable[[], Any], function: object) -> Any:
         from torch._dynamo.utils import counters
 
-        # A difference, not the total: scripts clear these counters themselves.
+        # Take a difference, not the total, because scripts clear these counters themselves.
         graphs = counters["stats"]["unique_graphs"]
         result = call()
         new_graphs = counters["stats"]["unique_graphs"] - graphs
@@ -184,7 +192,7 @@ class Recorder:
             self.events.note_recompiles()
         return result
 
-    def _compared_call(
+    def _call_with_snapshots(
         self, snapshotter: Snapshotter, work: Callable[[], Any], function: int, invocation: Invocation
     ) -> Any:
         callers = self.callers()
@@ -204,7 +212,7 @@ class Recorder:
         return [frame for frame in traceback.extract_stack() if frame.filename == self.script]
 
     def _call(self, work: Callable[[], Any], function: object) -> Any:
-        """`function` is the id of what is called; for a trace, any new object."""
+        """Run and count one call, keeping its error. `function` is the callee's id, or else a new object."""
         if not self.calls:
             self.on_first_call()
         number, self.calls, self.in_call = self.calls, self.calls + 1, True
@@ -215,32 +223,32 @@ class Recorder:
         except BaseException as error:
             self.events.note_recompiles()  # the script may have made a recompile an error
             if len(self.call_errors) < MOST_ERRORS:
-                account = describe_error(error, self.script, self.callers(), compiled=self.compiling)
-                self.call_errors.append((error, {**account, "call": number}))
+                described = describe_error(error, self.script, self.callers(), compiled=self.compiling)
+                self.call_errors.append((error, {**described, "call": number}))
             raise
         finally:
             self.in_call = False
 
     def _watch_backward_passes(self, snapshotter: Snapshotter) -> None:
-        """Beneath `backward` and `grad`, which Dynamo knows by their identity. From torch 2.3."""
+        """Record the gradients after each backward pass. This works from torch 2.3 on."""
         import torch._dynamo
 
+        # Patch the function under `backward` and `grad`, because Dynamo recognises those two by identity.
         original = getattr(torch.autograd, "_engine_run_backward", None)
         if original is None:
             return
 
         def run_backward(*args: Any, **kwargs: Any) -> Any:
             # AOTAutograd traces a backward pass of its own, and checkpoints run one inside another.
-            is_on_trial = self.calls or self.compiles_backward
+            follows_compiling = self.calls or self.compiles_backward
             is_nested = self.in_call or torch._C._current_graph_task_id() >= 0
-            if is_nested or not is_on_trial or is_capturing():
+            if is_nested or not follows_compiling or is_capturing():
                 return original(*args, **kwargs)
             work = functools.partial(original, *args, **kwargs)
-            gradients = (
-                self._counted(lambda: self._call(work, object()), object())
-                if self.compiles_backward
-                else work()
-            )
+            if self.compiles_backward:
+                gradients = self._count_graphs(lambda: self._call(work, object()), object())
+            else:
+                gradients = work()
             snapshotter.after_backward(gradients)
             return gradients
 

@@ -1,7 +1,4 @@
-"""What one run keeps of its compiled calls, to be compared with another process's.
-
-Notices compiling that isn't recorded: in a process that is no rank, or by another entry point.
-"""
+"""The record that a run leaves on disk: its compiled calls, and a marker if it compiled anything else."""
 
 from __future__ import annotations
 
@@ -17,23 +14,31 @@ from typing import Any, Callable, Dict
 from repro_templates.harness.importing import when_imported
 
 RECORDING = "calls.pickle"
+# This file marks a run that compiled unrecorded. Any process can create a file, and it survives a kill.
+MARKER = "compiled-unrecorded"
+VARIABLE = "COMPILE_TRIAGE_MARKER"  # gives the marker's path to child processes
+# Every entry point of the compiler traces under one of these modes.
+TRACING_MODES = {
+    "torch._subclasses.fake_tensor": "FakeTensorMode",
+    "torch.fx.experimental.proxy_tensor": "ProxyTorchDispatchMode",
+}
 Values = Dict[str, Any]
 
 
 @dataclass
 class TensorCopy:
-    """A tensor, an array or a Python float."""
+    """A copy of a tensor, a numpy array or a Python float."""
 
     dtype: str
     shape: tuple[int, ...]
-    values: Any  # flat; None for a tensor that has none to read (meta, fake, nested)
-    step: int = 1  # between the elements kept
+    values: Any  # flattened; None for a tensor without data (meta, fake, nested)
+    step: int = 1  # the distance between the sampled elements
     float64: Any = None  # the same elements in the float64 run
 
 
 @dataclass
 class Call:
-    """A compiled call; without a line, the gradients after a backward pass."""
+    """The values of one compiled call. If `line` is None, it holds the gradients after a backward pass."""
 
     line: int | None
     inputs: Values = field(default_factory=dict)
@@ -41,15 +46,16 @@ class Call:
     raised: str | None = None
     state_before: Values = field(default_factory=dict)
     state_after: Values = field(default_factory=dict)
-    generators_before: dict[str, int] = field(default_factory=dict)  # a checksum of each one's state
+    generators_before: dict[str, int] = field(default_factory=dict)  # a checksum of each RNG's state
     generators_after: dict[str, int] = field(default_factory=dict)
-    metadata: dict[str, Values] = field(default_factory=dict)  # by aspect, of each tensor returned
-    dtypes: set[str] = field(default_factory=set)  # those known to have flowed by its end
+    metadata: dict[str, Values] = field(default_factory=dict)  # the results' aliasing, strides and so on
+    dtypes: set[str] = field(default_factory=set)  # the dtypes known to be in use by the end of the call
     asks_if_compiling: bool = False
-    number: int | None = None  # as errors count calls; for gradients, that of the last call before them
+    number: int | None = None  # counted from 0; gradients get the number of the last call before them
 
     @property
     def drew_from(self) -> set[str]:
+        """The names of the random generators whose state the call changed."""
         return {
             name for name, state in self.generators_after.items() if self.generators_before.get(name) != state
         }
@@ -74,23 +80,14 @@ def save_calls(calls: list[Call], folder: Path) -> None:
 
 
 def load_calls(folder: Path) -> list[Call]:
-    """Empty for a run that wasn't made, or didn't get to its end."""
+    """Return the calls that a run saved, or none if it wasn't made or didn't reach its end."""
     # This pickle is written and read inside the sandbox, and never leaves it.
     path = folder / RECORDING
     return pickle.loads(path.read_bytes()) if path.exists() else []
 
 
-# A file, since any process may have to tell of it, and may be killed afterwards.
-MARKER = "compiled-unrecorded"
-VARIABLE = "COMPILE_TRIAGE_MARKER"
-# Every way into the compiler traces under one of these.
-TRACING_MODES = {
-    "torch._subclasses.fake_tensor": "FakeTensorMode",
-    "torch.fx.experimental.proxy_tensor": "ProxyTorchDispatchMode",
-}
-
-
 def watch_run(folder: Path, is_recorded: Callable[[], bool]) -> None:
+    """Create the marker file whenever torch starts tracing while `is_recorded()` is false."""
     marker = folder / MARKER
     os.environ[VARIABLE] = str(marker)
     paths = [str(Path(__file__).with_name("child")), os.environ.get("PYTHONPATH", "")]
@@ -109,7 +106,7 @@ def note_unrecorded() -> None:
 
 
 def watch_child() -> None:
-    """Nothing is taken out of a new interpreter, so one that loads the compiler may have used it."""
+    """In a new interpreter, create the marker file if Dynamo is imported, as its calls aren't recorded."""
     if VARIABLE in os.environ:
         marker = Path(os.environ[VARIABLE])
         when_imported("torch._dynamo", lambda dynamo: marker.touch())
@@ -120,7 +117,7 @@ def _watch_mode(name: str, note: Callable[..., None], module: Any) -> None:
 
 
 def before_calls(holder: Any, name: str, action: Callable[..., None]) -> None:
-    """`action` gets the call's positional arguments."""
+    """Patch `holder.name`, so that `action` first runs with the positional arguments of each call."""
     original = getattr(holder, name)
 
     @functools.wraps(original)

@@ -1,7 +1,4 @@
-"""One seeded run of the script, in this process.
-
-What unittest's runner keeps to itself: it prints each test's result, and ends with a bare SystemExit.
-"""
+"""Runs the script once in this process, seeded, in one of the modes that a trial compares."""
 
 from __future__ import annotations
 
@@ -15,27 +12,51 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
-from repro_templates.harness import controls, questions, recording
+from repro_templates.harness import controls, instrumentation, recording
 from repro_templates.harness.controls import UNGUARDED_DECORATORS
 from repro_templates.harness.cuda import fill_new_tensors
-from repro_templates.harness.errors import describe_error, headline, printable
+from repro_templates.harness.errors import headline, printable
 from repro_templates.harness.exporting import Exporters
 from repro_templates.harness.importing import when_imported
+from repro_templates.harness.instrumentation import Coverage
 from repro_templates.harness.interception import Interceptor
 from repro_templates.harness.meter import Meter
 from repro_templates.harness.patching import keep_out_of_graph
-from repro_templates.harness.questions import Coverage
 from repro_templates.harness.randomness import RandomnessWatcher, seed_generators
 from repro_templates.harness.ranks import Ranks
 from repro_templates.harness.recorder import Recorder
 from repro_templates.harness.recording import before_calls, checksum_of, load_calls, save_calls
-from repro_templates.harness.request import NAME_LENGTH, TEXT_LENGTH, WHEELS_FOLDER, Json, Request
+from repro_templates.harness.request import NAME_LENGTH, TEXT_LENGTH, Json, Request, wheel_folders
 
 if TYPE_CHECKING:
     from repro_templates.harness.snapshots import Snapshotter
 
+Mode = Literal[
+    "plain",  # torch.compile returns its argument unchanged
+    "eager",  # calls are recorded but not compiled
+    "compiled",
+    "fallback-random",  # compiled, with eager's random numbers
+    "twin",  # eager again, with different garbage in uninitialised memory
+    "slow-twin",  # a twin whose calls are delayed, as compiling delays them
+    "float64",  # eager, with each operator repeated in float64
+    "jitter-1",  # float64, with random errors as large as rounding could cause
+    "jitter-2",
+    "replay",  # eager, but each call's results are overwritten with those of the compiled run
+    "contracts",  # eager, checking the script's custom ops against their schemas
+    "retraced",  # eager up to one call, for which the program is traced again
+    "resized",  # eager up to one call, which gets other sizes in its dynamic dimensions
+    "differentiated",  # eager up to one call, which gets a backward pass
+]
+COMPILING = ("compiled", "fallback-random")
+TWINS = ("twin", "slow-twin")
+WITH_RANKS = ("plain", "eager", *TWINS, *COMPILING)
+JITTER_SEEDS: dict[Mode, int | None] = {"float64": None, "jitter-1": 1, "jitter-2": 2}
+M_PERTURB = -6  # an option of glibc's mallopt
 
-class ResultWatcher:
+
+class UnittestWatcher:
+    """A record of the failures and skips that unittest only prints before it raises a bare SystemExit."""
+
     def __init__(self, script: str, asked: set[str]) -> None:
         self.script, self.asked = script, asked
         self.failures: dict[int, BaseException] = {}  # by the line of the test
@@ -46,8 +67,11 @@ class ResultWatcher:
             before_calls(unittest.TestResult, name, self._keep_failure)
 
     def cause_of(self, error: BaseException) -> BaseException:
-        """The topmost failure, not the first: two runs are compared by the lines that they got past."""
-        return self.failures[min(self.failures)] if self.failures and isinstance(error, SystemExit) else error
+        """Return the test failure behind unittest's SystemExit, or else the error itself."""
+        if self.failures and isinstance(error, SystemExit):
+            # Take the topmost test, not the first to run: runs are compared by the lines that they got past.
+            return self.failures[min(self.failures)]
+        return error
 
     def _keep_failure(self, *arguments: Any) -> None:
         _, error, frames = arguments[-1] or (None, None, None)  # a subtest may have passed
@@ -56,35 +80,12 @@ class ResultWatcher:
             self.failures.setdefault(lines[0], error)
 
 
-Mode = Literal[
-    "plain",  # torch.compile does nothing
-    "eager",  # calls are recorded but not compiled
-    "compiled",
-    "fallback-random",  # compiled, with eager's random numbers
-    "twin",  # eager again, with other garbage in new memory
-    "slow-twin",  # and with calls that take their time, as compiling does
-    "float64",
-    "jitter-1",
-    "jitter-2",
-    "replay",
-    "contracts",
-    "retraced",  # eager up to one call, for which the program is traced again
-    "resized",  # eager up to one call, which gets other sizes in its dynamic dimensions
-    "differentiated",  # eager up to one call, which gets a backward pass
-]
-COMPILING = ("compiled", "fallback-random")
-TWINS = ("twin", "slow-twin")
-WITH_RANKS = ("plain", "eager", *TWINS, *COMPILING)
-JITTER_SEEDS: dict[Mode, int | None] = {"float64": None, "jitter-1": 1, "jitter-2": 2}
-M_PERTURB = -6
-
-
 class ScriptRun:
     def __init__(self, request: Request, mode: Mode, folder: Path, *, same_random_stream: bool) -> None:
         self.request, self.mode, self.folder = request, mode, folder
         self.same_random_stream = same_random_stream
-        self.asked: set[str] = set()
-        self.tests = ResultWatcher(request.script, self.asked)
+        self.asked: set[str] = set()  # what the script asked about, such as "gpu" or "compiling"
+        self.tests = UnittestWatcher(request.script, self.asked)
         self.meter = Meter(request.measure) if request.measure and mode in ("eager", "compiled") else None
         self.recorder = Recorder(
             request.script,
@@ -98,7 +99,7 @@ class ScriptRun:
             request, None if mode == "plain" else self.recorder, fallback_random=mode == "fallback-random"
         )
         self.interceptor.mode = mode
-        # Dynamo traces a library's functions without running them, so those are seen in eager.
+        # Dynamo traces a library's functions without running them, so only eager covers their lines.
         is_covered = mode == "compiled" or (mode == "eager" and request.covers != "torch")
         self.coverage = Coverage(request.covers, request.script) if request.covers and is_covered else None
         self.ranks = Ranks(
@@ -112,6 +113,7 @@ class ScriptRun:
         self.randomness = RandomnessWatcher() if mode == "eager" else None
 
     def run(self) -> Json:
+        """Run the script, and return how it ended and what it compiled."""
         self._prepare()
         stand_ins: list[str] = []
         blamed = None
@@ -130,11 +132,13 @@ class ScriptRun:
         except BaseException as error:
             if not (isinstance(error, SystemExit) and not error.code):
                 cause = self.tests.cause_of(error)
-                cause = blamed(cause) if blamed and self.mode not in COMPILING else cause
-                described = self.recorder.account_of(cause) or describe_error(cause, self.request.script)
+                if blamed and self.mode not in COMPILING:
+                    cause = blamed(cause)
+                described = self.recorder.describe(cause)
                 ending = {"ended": "raised", "error": described, "refused": error is self.interceptor.refusal}
-        if (of_a_rank := self.ranks.join()) and "error" in ending:
-            ending["error"] = of_a_rank
+        rank_error = self.ranks.join()
+        if rank_error and "error" in ending:
+            ending["error"] = rank_error
         if self.coverage:
             ending["coverage"] = self.coverage.stop()
         ending["stand_ins"] = [headline(note) for note in dict.fromkeys(stand_ins)][:20]
@@ -142,8 +146,8 @@ class ScriptRun:
 
     def _prepare(self) -> None:
         recorder = self.recorder
-        # Only now, and last: a warm process never loads them, and they hide nothing that is installed.
-        sys.path += sorted(map(str, Path(WHEELS_FOLDER).glob("*")))
+        # Add the wheels only now, so no warm process loads them, and last, so they hide no installed package.
+        sys.path += wheel_folders()
         when_imported("torch", self.interceptor.intercept_compile)
         when_imported("torch._dynamo", self.interceptor.intercept_optimize)
         seed_generators(self.request.seed)
@@ -161,9 +165,9 @@ class ScriptRun:
         when_imported("unittest", self.tests.watch)
         if self.mode not in COMPILING:
             when_imported("torch", self._watch_uncompiled)
-            sys.meta_path.append(questions.MissingPackageWatcher(self.request.script, self.asked))
+            sys.meta_path.append(instrumentation.MissingPackageWatcher(self.request.script, self.asked))
         if self.mode in TWINS:
-            # Fills new memory with a pattern, so that a result made of torch.empty differs between runs.
+            # Fill new memory with a pattern, so that a result read from torch.empty differs between runs.
             ctypes.CDLL(None).mallopt(M_PERTURB, 0xB5)
             if self.request.cuda:
                 when_imported("torch", fill_new_tensors)
@@ -193,8 +197,7 @@ class ScriptRun:
             self.dispatch_mode.__enter__()
 
     def _snapshotter(self) -> Snapshotter:
-        from repro_templates.harness.float64 import Replayer
-        from repro_templates.harness.snapshots import Snapshotter
+        from repro_templates.harness.snapshots import Replayer, Snapshotter
 
         if self.mode == "replay":
             eager, compiled = (load_calls(self.folder.with_name(mode)) for mode in ("eager", "compiled"))
@@ -206,7 +209,7 @@ class ScriptRun:
         request = self.request
         tree = ast.parse(request.source, request.script)
         if self.mode not in COMPILING:
-            questions.instrument(tree, self.asked)
+            instrumentation.instrument(tree, self.asked)
         elif request.uncompiled:
             keep_out_of_graph(tree, request.uncompiled)
         main = sys.modules["__main__"] = ModuleType("__main__")
@@ -215,14 +218,19 @@ class ScriptRun:
         exec(compile(tree, request.script, "exec", dont_inherit=True), vars(main))
 
     def _finish(self) -> Json:
-        """Saves the recording. Some of what it returns is for the trial alone."""
+        """Save the recorded calls, and return the run's remaining facts. The runner ignores some of these."""
         snapshotter = self.recorder.snapshotter
         if self.dispatch_mode is not None:
             self.dispatch_mode.__exit__(None, None, None)
         cost = self.meter.summary() if self.meter else None
         calls = snapshotter.finish() if snapshotter else []
         save_calls(calls, self.folder)
-        broken = next(controls.broken_contracts(self.samples), None)
+        contract = None
+        if broken := next(controls.broken_contracts(self.samples), None):
+            operator, message = broken
+            contract = {"operator": operator[:NAME_LENGTH], "detail": printable(message)[:TEXT_LENGTH]}
+        # If the script registers an op's side effect, dropping the op is the compiler's fault.
+        declares_effects = re.search(r"register_effect|has_side_effect", self.request.source)
         return {
             "cost": cost,
             "used_gpu": self.used_gpu,
@@ -233,10 +241,6 @@ class ScriptRun:
             "draws_in_calls": any("torch" in call.drew_from for call in calls),
             "is_whole": getattr(snapshotter, "is_whole", False),
             "no_float64": headline(getattr(self.dispatch_mode, "lost", None) or ""),
-            # An op for which the script registers an effect must not be dropped.
-            "changed_by_ops": {}
-            if re.search(r"register_effect|has_side_effect", self.request.source)
-            else self.changed_by_ops,
-            "contract": broken
-            and {"operator": broken[0][:NAME_LENGTH], "detail": printable(broken[1])[:TEXT_LENGTH]},
+            "changed_by_ops": {} if declares_effects else self.changed_by_ops,
+            "contract": contract,
         }

@@ -1,13 +1,13 @@
-"""What the trials of one job and cell pass on to each other: built kernels, and finished uncompiled runs.
+"""Lets a trial reuse earlier work: a seed of Inductor's caches, and the job's kernels and uncompiled runs.
 
-Both travel through the runner as base64 text, which it keeps in memory and never decodes.
-
-Inductor's caches. A trial has its own, copied from a seed that no script has touched.
+No script has touched the seed, and each trial gets its own copy. Kernels and runs pass only between the
+trials of one job and cell, as base64 text that the runner keeps in memory and never decodes.
 """
 
 from __future__ import annotations
 
 import base64
+import functools
 import json
 import shutil
 import tempfile
@@ -17,21 +17,23 @@ from repro_templates.harness.processes import STREAMS
 from repro_templates.harness.recording import RECORDING
 from repro_templates.harness.request import ROOT, SHARED_BYTES, Json
 
-# Inductor names a C++ kernel's library by its source and its build command. Its caches of graphs lie deeper.
+# Inductor names a C++ kernel by a hash of its source and build command. This pattern misses its graph caches.
 KERNELS = "torchinductor_*/??/c*.so"
 RUN_FILES = (*STREAMS, RECORDING)
+SEED = Path(f"{ROOT}/seed")
+LINKED_FROM_BYTES = 1 << 20  # larger files in the seed are precompiled headers, which are only read
 
 
 class SharedWork:
     def __init__(self, kernels: dict[str, str] | None, runs: dict[str, str] | None) -> None:
-        """Take what earlier trials have left. None means that this trial doesn't share that kind of work."""
+        """Take the work of earlier trials. None means that this trial doesn't share that kind of work."""
         self.scratch = Path(tempfile.gettempdir())
         self.kernels, self.runs = kernels, runs
         self.old_kernels: set[Path] = set()
         self.new: dict[str, dict[str, str]] = {"kernels": {}, "runs": {}}
         self.room = SHARED_BYTES
 
-    def lay_out_kernels(self) -> None:
+    def restore_kernels(self) -> None:
         """Put the earlier trials' kernels where Inductor looks before it builds one."""
         for name, content in (self.kernels or {}).items():
             path = self.scratch / name
@@ -76,13 +78,11 @@ def _encoded(path: Path) -> str:
     return base64.b64encode(path.read_bytes()).decode()
 
 
-SEED = Path(f"{ROOT}/seed")
-# Precompiled headers are large and only ever read.
-LINKED_FROM_BYTES = 1 << 20
-
-
 def copy_seed(*, with_our_headers: bool = True) -> None:
-    """We precompile a header for the releases that don't, which would flatter their compile times."""
+    """Copy the cache seed into this trial's temporary folder.
+
+    Leave out the headers that we precompiled when timing compilation, as they would flatter old releases.
+    """
 
     def ours(folder: str, names: list[str]) -> list[str]:
         is_kept = with_our_headers or "precompiled_headers" in folder
@@ -90,18 +90,20 @@ def copy_seed(*, with_our_headers: bool = True) -> None:
 
     for folder in SEED.iterdir() if SEED.is_dir() else ():
         target = Path(tempfile.gettempdir(), folder.name)
-        shutil.copytree(folder, target, ignore=ours, copy_function=_copy_or_link, dirs_exist_ok=True)
+        copy = functools.partial(copy_or_link, link_from=LINKED_FROM_BYTES)
+        shutil.copytree(folder, target, ignore=ours, copy_function=copy, dirs_exist_ok=True)
 
 
 def save_seed() -> None:
     scratch = Path(tempfile.gettempdir())  # which is also the home, where Triton may keep its cache
     for folder in [*scratch.glob("torchinductor_*"), *scratch.glob(".triton")]:
-        # Without the graph caches, a warm process does compile, and so loads all that compiling needs.
+        # Leave out the graph caches, so that a warm process really compiles, and loads all that this needs.
         shutil.copytree(folder, SEED / folder.name, ignore=shutil.ignore_patterns("fxgraph", "aotautograd"))
 
 
-def _copy_or_link(source: str, target: str) -> None:
-    if Path(source).stat().st_size >= LINKED_FROM_BYTES:
+def copy_or_link(source: str, target: str, link_from: int) -> None:
+    """Copy a file, or link to it if it has at least `link_from` bytes."""
+    if Path(source).stat().st_size >= link_from:
         Path(target).symlink_to(source)
     else:
-        shutil.copy2(source, target)
+        shutil.copy2(source, target)  # keeps the modification time, which bytecode is checked against

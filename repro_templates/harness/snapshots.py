@@ -1,6 +1,6 @@
-"""Copies what goes into and comes out of each compiled call.
+"""Copies the tensors and plain values that each compiled call takes, returns or may change.
 
-Finds the tensors and plain values that a compiled call takes, returns or may change, each by a path.
+Each value is a "leaf", named by its path, such as `result[0]` or `self.weight`.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, ContextManager, Iterator, Tuple
 import torch
 from torch.autograd import forward_ad
 
+from repro_templates.harness.closeness import difference
 from repro_templates.harness.recording import Call, TensorCopy, Values
 
 if TYPE_CHECKING:
@@ -27,18 +28,28 @@ if TYPE_CHECKING:
 
 MOST_DEPTH = 6
 MOST_ITEMS = 2000
+MOST_CALLS = 200
+MOST_LEAVES = 2000
+MOST_STATE = 300
+MOST_ELEMENTS = 1 << 21  # a larger tensor is sampled at even steps
+STATE_ELEMENTS = 1 << 12  # the same limit, for state
+TOTAL_ELEMENTS = 1 << 24  # after copying this many, keep only FEWEST_ELEMENTS of each tensor
+FEWEST_ELEMENTS = 256
+# A sampled tensor is also summed in this many blocks, so that an error in a skipped element still shows.
+BLOCKS = 1 << 16
+SUMMED = " (summed in blocks)"
 PLAIN = (bool, int, float, complex, type(None))
 Leaves = Iterator[Tuple[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Invocation:
-    """One call of what the script gave to torch.compile."""
+    """One call of a function or module that the script gave to torch.compile."""
 
     target: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    values_only: bool = False  # whether state, aliasing and the like may differ by design
+    values_only: bool = False  # whether to compare only values, as state and aliasing may differ by design
 
     @property
     def owner(self) -> Any:
@@ -64,12 +75,12 @@ class Invocation:
                 yield from ((f"attribute {path}.{name}", value) for name, value in stored)
 
     def state(self) -> Leaves:
-        """What it can reach besides, nearest first: attributes, its closure and the script's globals."""
+        """Yield the other values that the call can reach, nearest first: attributes, closure and globals."""
         if self.values_only:
             return
         roots = {"self": self.owner, **self.arguments, **_closure(self.target)}
         roots.update(vars(sys.modules["__main__"]))
-        # Dynamo keeps its own things among the globals, under such names.
+        # Skip names with two leading underscores, under which Dynamo adds its own globals.
         queue = collections.deque((name, value, 0) for name, value in roots.items() if name[:2] != "__")
         seen: set[int] = set()
         while queue and len(seen) < MOST_ITEMS:
@@ -85,7 +96,7 @@ class Invocation:
 
 
 def leaves(name: str, value: Any, depth: int = 0) -> Leaves:
-    """Other objects, iterators among them, are left untouched."""
+    """Yield each tensor, array and plain value in nested containers, with its path. Ignore other objects."""
     if type(value) is str:
         # Addresses and printed tensors differ between processes without any bug.
         yield name, "" if "0x" in value or "tensor(" in value else value
@@ -110,7 +121,7 @@ def _is_leaf(value: Any) -> bool:
 
 
 def _items(value: Any) -> list[tuple[Any, Any]]:
-    """Read past a subclass's methods, which are the script's and may count their calls."""
+    """Return a container's keys and items, bypassing any methods of a subclass, which may count calls."""
     kind = type(value)
     if issubclass(kind, dict):
         return [(key, item) for key, item in dict.items(value) if type(key) in (str, int)][:MOST_ITEMS]
@@ -123,7 +134,7 @@ def _items(value: Any) -> list[tuple[Any, Any]]:
 
 
 def _attributes(value: Any) -> list[tuple[str, Any]]:
-    """Of the script's own classes and objects, and of modules and optimizers."""
+    """Return the attributes of a module, an optimizer, or a class, function or object of the script's."""
     kind = type(value)
     if issubclass(kind, torch.nn.Module):
         own = _dictionary(value)
@@ -157,27 +168,16 @@ def _closure(target: Any) -> dict[str, Any]:
     return found
 
 
-MOST_CALLS = 200
-MOST_LEAVES = 2000
-MOST_STATE = 300
-# A larger tensor is sampled at even steps; past the total, at wider ones.
-MOST_ELEMENTS = 1 << 21
-STATE_ELEMENTS = 1 << 12
-TOTAL_ELEMENTS = 1 << 24
-FEWEST_ELEMENTS = 256
-# What a sample steps over still shows in the sum of its block.
-BLOCKS = 1 << 16
-SUMMED = " (summed in blocks)"
-
-
 class Snapshotter:
+    """The snapshots of a run: a `Call` with copied values for each compiled call and backward pass."""
+
     def __init__(self, float64: Float64Mode | None = None) -> None:
         self.float64 = float64
         self.calls: list[Call] = []
         self.current: Call | None = None
         self.parameters: dict[int, tuple[str, Any]] = {}
         self.elements = 0
-        self.number: int | None = None  # of the latest call
+        self.number: int | None = None  # the number of the latest call
 
     def before(self, line: int | None, number: int, invocation: Invocation) -> None:
         self.number = number
@@ -204,7 +204,7 @@ class Snapshotter:
             self.current.raised = type(error).__name__
 
     def after_backward(self, returned: Any) -> None:
-        """`returned` is what torch.autograd.grad gives."""
+        """Record the gradients of a backward pass. `returned` is what torch.autograd.grad returns."""
         if self._begin(None):
             self._keep(self.gradients(returned))
 
@@ -228,15 +228,17 @@ class Snapshotter:
         self.current.dtypes = self._dtypes()
 
     def _dtypes(self) -> set[str]:
-        flowed = set(self.float64.dtypes) if self.float64 else set()
-        return flowed | ({"torch.bfloat16"} if torch._C._is_any_autocast_enabled() else set())
+        dtypes = set(self.float64.dtypes) if self.float64 else set()
+        if torch._C._is_any_autocast_enabled():
+            dtypes.add("torch.bfloat16")
+        return dtypes
 
     def _follow_gradients(self, inputs: list[tuple[str, Any]], invocation: Invocation) -> None:
         parameters = (pair for module in invocation.modules for pair in module.named_parameters())
         state = itertools.islice(invocation.state(), MOST_STATE)
         for name, value in itertools.chain(inputs, parameters, state):
-            learns = isinstance(value, torch.Tensor) and value.is_leaf and value.requires_grad
-            if learns and len(self.parameters) < MOST_LEAVES:
+            gets_gradient = isinstance(value, torch.Tensor) and value.is_leaf and value.requires_grad
+            if gets_gradient and len(self.parameters) < MOST_LEAVES:
                 self.parameters.setdefault(id(value), (f"{name} in call {len(self.calls)}", value))
 
     def _copy_state(self, invocation: Invocation) -> Values:
@@ -244,8 +246,8 @@ class Snapshotter:
 
     def _copy(self, found: Leaves, most: int = MOST_ELEMENTS) -> Values:
         copies: Values = {}
-        # A subclass's hooks are the script's, and must not see our copying.
-        with self._unseen(), torch._C.DisableTorchFunctionSubclass():
+        # The script's tensor subclasses must not see our copying in their `__torch_function__`.
+        with self._float64_paused(), torch._C.DisableTorchFunctionSubclass():
             for name, value in itertools.islice(found, MOST_LEAVES):
                 if isinstance(value, torch.Tensor):
                     wide = self.float64.values_of(value) if self.float64 else None
@@ -257,7 +259,7 @@ class Snapshotter:
                     copies[name] = self._copy_number(value) if type(value) in (float, complex) else value
         return copies
 
-    def _unseen(self) -> ContextManager[None]:
+    def _float64_paused(self) -> ContextManager[None]:
         return self.float64.paused() if self.float64 else contextlib.nullcontext()
 
     def _copy_number(self, number: Any) -> TensorCopy:
@@ -270,15 +272,16 @@ class Snapshotter:
         return TensorCopy(type(number).__name__, (), kept[0], float64=kept[1])
 
     def _copy_tensor(self, name: str, tensor: Any, wide: Any, most: int) -> Values:
-        room, dtype = most if self.elements < TOTAL_ELEMENTS else FEWEST_ELEMENTS, str(tensor.dtype)
+        room = most if self.elements < TOTAL_ELEMENTS else FEWEST_ELEMENTS
+        dtype = str(tensor.dtype)
         try:
             shape = tuple(map(int, tensor.shape))
             flats = [part.detach().to_dense().reshape(-1) for part in (tensor, wide) if part is not None]
-            step = -(-len(flats[0]) // room) | 1
+            step = -(-len(flats[0]) // room) | 1  # rounded up to an odd number
             samples = [flat[::step].to("cpu", copy=True).resolve_conj().resolve_neg() for flat in flats]
-            samples[0].data_ptr()
+            samples[0].data_ptr()  # raises for a tensor without real data
             sums = [_block_sums(flat) for flat in flats] if step > 1 and room == MOST_ELEMENTS else []
-        except Exception:  # each kind of tensor without values refuses in its own way
+        except Exception:  # meta, fake and nested tensors each raise a different class
             return {name: TensorCopy(dtype, (), None)}
         if type(samples[0]) is not torch.Tensor:
             return {name: TensorCopy(dtype, shape, None)}
@@ -288,11 +291,12 @@ class Snapshotter:
 
 
 def _block_sums(flat: Any) -> Any:
-    wide = (
-        torch.complex128 if flat.is_complex() else torch.float64 if flat.is_floating_point() else torch.int64
-    )
+    if flat.is_complex():
+        wide = torch.complex128
+    else:
+        wide = torch.float64 if flat.is_floating_point() else torch.int64
     whole = len(flat) // BLOCKS * BLOCKS
-    # In pieces, as a sum in float64 first copies its input.
+    # Sum in pieces, because a sum in float64 first copies its whole input.
     sums = [rows.sum(1, dtype=wide) for rows in flat[:whole].view(BLOCKS, -1).split(BLOCKS // 64)]
     return torch.cat([*sums, flat[whole:].to(wide)]).cpu()
 
@@ -313,7 +317,7 @@ def _metadata(results: Leaves, inputs: Leaves) -> dict[str, Values]:
 
 
 def _memory(value: Any) -> range | None:
-    """The addresses that a plain tensor's elements span."""
+    """Return the range of addresses that a plain tensor's elements span, or None for anything else."""
     if type(value) not in (torch.Tensor, torch.nn.Parameter):
         return None
     try:
@@ -336,3 +340,73 @@ def generator_states() -> dict[str, int]:
         _, keys, *position = sys.modules["numpy.random"].get_state()
         states["numpy"] = [keys.tolist(), *position]
     return {name: zlib.crc32(repr(state).encode()) for name, state in states.items()}
+
+
+class Replayer(Snapshotter):
+    """The snapshotter of the replay run, which overwrites each eager call's results with compiled's.
+
+    This shows whether the compiled numbers alone, such as their rounding, make the script fail or print
+    otherwise. If Inductor drew different random numbers, this run reseeds torch instead.
+    """
+
+    def __init__(self, eager: list[Call], compiled: list[Call], *, same_random_stream: bool) -> None:
+        super().__init__()
+        self.pairs = list(zip(eager, compiled))
+        self.same_random_stream = same_random_stream
+        self.has_other_numbers = False
+        # Before torch 2.3, gradients are recorded only at the end, too late to hand them to the script.
+        has_gradients = any(True in call.metadata.get("requires_grad", {}).values() for call in eager)
+        self.is_whole = hasattr(torch.autograd, "_engine_run_backward") or not has_gradients
+
+    def before(self, line: int | None, number: int, invocation: Invocation) -> None:
+        super().before(line, number, invocation)
+        pair = self._pair()
+        if pair and "torch" in pair[0].drew_from and not self.same_random_stream:
+            self.has_other_numbers = True
+            torch.manual_seed(torch.initial_seed() + len(self.calls))
+
+    def after(self, result: Any, invocation: Invocation) -> None:
+        if not (pair := self._pair()):
+            return
+        eager, compiled = pair
+        # If Python's or numpy's generator ends in another state, that isn't rounding, so don't replay it.
+        drawn = eager.drew_from - {"torch"}
+        self.has_other_numbers |= any(
+            eager.generators_after[n] != compiled.generators_after.get(n) for n in drawn
+        )
+        self._write(
+            itertools.chain(leaves("result", result), invocation.inputs()), eager.results, compiled.results
+        )
+        rounded = {
+            name: copy
+            for name, copy in compiled.state_after.items()
+            if difference(eager.state_after.get(name), copy, eager.dtypes).result == "rounding"
+        }
+        self._write(itertools.islice(invocation.state(), MOST_STATE), eager.state_after, rounded)
+
+    def after_backward(self, returned: Any) -> None:
+        super().after_backward(returned)
+        if pair := self._pair():
+            self._write(self.gradients(returned), *(call.results for call in pair))
+
+    def _pair(self) -> tuple[Call, Call] | None:
+        if self.current and len(self.calls) <= len(self.pairs):
+            return self.pairs[len(self.calls) - 1]
+        return None
+
+    def _write(self, found: Leaves, eager: Values, compiled: Values) -> None:
+        if self.has_other_numbers:
+            return
+        for name, value in found:
+            copy = compiled.get(name)
+            if not isinstance(copy, TensorCopy) or not isinstance(eager.get(name), TensorCopy):
+                continue
+            parts = [part for part in (name, name + SUMMED) if part in eager and part in compiled]
+            if not any(difference(eager[part], compiled[part], ()).aspect == "value" for part in parts):
+                continue
+            self.is_whole &= isinstance(value, torch.Tensor) and copy.step == 1
+            if isinstance(value, torch.Tensor) and tuple(value.shape) == copy.shape:
+                flat = value.detach().reshape(-1).clone()
+                flat[:: copy.step] = copy.values
+                first = tuple(slice(None) if stride else slice(1) for stride in value.stride())
+                value.data[first] = flat.view(value.shape)[first]

@@ -1,4 +1,4 @@
-"""The runs of one trial, each in a process of its own, and their comparison."""
+"""Runs one trial: the script in eager and compiled, then whatever other runs explain a difference."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ from pathlib import Path
 from typing import Callable, NoReturn
 
 from repro_templates.harness import prints
-from repro_templates.harness.controls import suspect_call, undeclared_effect
+from repro_templates.harness.controls import first_failing_call, undeclared_effect
 from repro_templates.harness.errors import HARNESS, printable
-from repro_templates.harness.events import packed_trace
+from repro_templates.harness.events import zip_torch_log
+from repro_templates.harness.instrumentation import merge_coverage
 from repro_templates.harness.names import MISSING_NAME, find_name
-from repro_templates.harness.patching import lay_over, swap_definitions, what_is_missing
+from repro_templates.harness.patching import missing_setting, overlay_sources, swap_definitions
 from repro_templates.harness.processes import LimitError, removing_new_files, run_forked, run_reproducer
-from repro_templates.harness.project.checkout import lay_out
+from repro_templates.harness.project.checkout import copy_checkout
 from repro_templates.harness.project.run import ProjectRun, observation_of
 from repro_templates.harness.project.survey import survey
-from repro_templates.harness.questions import joined
 from repro_templates.harness.recording import MARKER, load_calls
 from repro_templates.harness.request import LIMITS_IN_A_TRIAL, OWN_CODE, TEXT_LENGTH, Json, Request
 from repro_templates.harness.script import Mode, ScriptRun
@@ -31,16 +31,17 @@ from repro_templates.harness.sharing import SharedWork, copy_seed
 from repro_templates.harness.warming import can_fork_for_cuda, import_torch
 
 NO_MORE_PROCESSES = re.compile(r"Resource temporarily unavailable|can't start new thread")
-WITH_EAGERS_RANDOM_NUMBERS = {"eager", "aot_eager", "export", "make_fx", "aot_function", "onnx"}
+# These backends draw the same random numbers as eager. Inductor has a generator of its own.
+BACKENDS_WITH_EAGER_RNG = {"eager", "aot_eager", "export", "make_fx", "aot_function", "onnx"}
 JITTERED: tuple[Mode, ...] = ("jitter-1", "jitter-2")
-# No override of the compiler changes these. A twin is not among them: it is there to show what varies.
+# Trials share these runs, as no override changes them. A twin isn't shared: its job is to show what varies.
 SHARED_RUNS: tuple[Mode, ...] = ("eager", "plain", "float64", *JITTERED)
 STACK_FRAMES = 12
 MAY_READ_A_CLOCK = re.compile("time|clock|bench", re.IGNORECASE)
 
 
 def answer_request() -> NoReturn:
-    """Read a request from standard input, and write the observation and then the work to pass on."""
+    """Run the trial requested on stdin. Print two lines of JSON: the observation, and the work to share."""
     with os.fdopen(0, "rb", closefd=False) as stdin:
         request = Request(**json.load(stdin))
     shared = SharedWork(request.kernels, request.runs)
@@ -55,13 +56,13 @@ def answer_request() -> NoReturn:
     os._exit(0)  # torch takes a second to tear down
 
 
-def _leaves_sound_kernels(run: Json) -> bool:
-    """A run that was ended may have left half a library, and AOTInductor links the weights into its own."""
+def _kernels_can_be_shared(run: Json) -> bool:
+    # A killed run may leave a half-written library, and AOTInductor links the weights into its kernels.
     return run["ended"] != "timed-out" and "aoti" not in run.get("backends", ())
 
 
 class _Trial:
-    """The eager and the compiled run come first. Each further one is made only to explain a difference."""
+    """One trial. It makes each run of the script in a forked process, and only when it needs the result."""
 
     def __init__(self, request: Request, shared: SharedWork) -> None:
         self.request, self.shared = request, shared
@@ -70,26 +71,26 @@ class _Trial:
         self.runs: dict[Mode, Json] = {}
         self.same_random_stream = True
         self.comparisons = 0
-        # Slowing costs a second. A library may print a duration, but only the script computes with one.
+        # The slow twin costs a second, so use it only if the script itself may read a clock.
         self.twin: Mode = "slow-twin" if MAY_READ_A_CLOCK.search(request.source) else "twin"
 
     def observe(self) -> Json:
         request = self.request
         if request.project:
-            lay_out(request)
-        if not Path(request.script).exists():  # a test's file is in its project
+            copy_checkout(request)
+        if not Path(request.script).exists():  # a project's test is already in the checkout
             Path(request.script).parent.mkdir(parents=True, exist_ok=True)
             Path(request.script).write_text(request.source, encoding="utf-8")
-        lay_over(request.sources)
+        overlay_sources(request.sources)
         copy_seed(with_our_headers=request.measure != "compile-time")
         if request.project.get("survey"):
             return {"survey": survey(request, self.folder, self.end)}
         if request.is_reproducer:
             run = self._fork("reproducer", lambda: run_reproducer(request), extra_seconds=math.inf)
             return {"reproducer": {"exit_status": run.get("exit_status"), "output": printable(run["output"])}}
-        self.shared.lay_out_kernels()
+        self.shared.restore_kernels()
         observation = self._compare_runs()
-        if all(map(_leaves_sound_kernels, self.runs.values())):
+        if all(map(_kernels_can_be_shared, self.runs.values())):
             self.shared.keep_new_kernels()
         return observation
 
@@ -99,20 +100,20 @@ class _Trial:
             import_torch()
         swap_definitions(request.swaps)
         if request.settings or request.subsystem:
-            missing = self._fork("override", lambda: {"name": what_is_missing(request)}).get("name")
+            missing = self._fork("override", lambda: {"name": missing_setting(request)}).get("name")
             if missing:
                 return {"not_run": "missing-setting", "missing_setting": missing}
         if request.project:
-            return {**observation_of(self._run("compiled"), request), **self._trace()}
-        return self._against_eager()
+            return {**observation_of(self._run("compiled"), request), **self._torch_log()}
+        return self._compare_with_eager()
 
-    def _trace(self) -> Json:
+    def _torch_log(self) -> Json:
         if not self.request.trace:
             return {}
-        return {"trace": self._fork("trace", lambda: packed_trace(self.folder)).get("trace", "")}
+        return {"trace": self._fork("torch-log", lambda: zip_torch_log(self.folder)).get("trace", "")}
 
-    def _against_eager(self) -> Json:
-        request, eager = self.request, self._first_run()
+    def _compare_with_eager(self) -> Json:
+        request, eager = self.request, self._run_eager()
         if eager["ended"] in ("timed-out", "crashed") or request.covers == OWN_CODE:
             return {"coverage": eager.pop("coverage", {}), "eager": eager}
         message = eager.get("error", {}).get("message", "")
@@ -122,11 +123,10 @@ class _Trial:
         compiled = self._run("compiled", extra_seconds=eager["seconds"])
         observation: Json = {"eager": eager, "compiled": compiled}
         if request.covers:
-            return {
-                **observation,
-                "coverage": joined(eager.pop("coverage", {}), compiled.pop("coverage", {})),
-            }
-        observation.update(self._trace())
+            coverage = eager.pop("coverage", {})
+            merge_coverage(coverage, compiled.pop("coverage", {}))
+            return {**observation, "coverage": coverage}
+        observation.update(self._torch_log())
         if eager["ended"] == "raised" or (request.side_effects and self._printed("eager")):
             observation["plain"] = self._run("plain")
             observation["prints_differ"] = not prints.is_the_same_text(
@@ -138,13 +138,13 @@ class _Trial:
         return observation if request.measure else {**observation, **self._explanations(observation)}
 
     def _may_import_before_cuda(self) -> bool:
-        # A warm process that has torch alone has found out already that it may not have more.
+        # If a warm process imported only torch, it has already found that importing Dynamo starts CUDA.
         return "torch" not in sys.modules and bool(
             self._fork("cuda", lambda: {"works": can_fork_for_cuda()}).get("works")
         )
 
-    def _first_run(self) -> Json:
-        """torch.cond and its like compile unasked. Where nothing else compiles, they are what is on trial."""
+    def _run_eager(self) -> Json:
+        """Make the eager run. If only operators such as torch.cond compile, redo it and record those."""
         eager = self._run("eager")
         if eager.get("operators") and not eager["backends"]:
             (self.folder / "eager").rename(self.folder / "first")
@@ -156,13 +156,16 @@ class _Trial:
         return eager
 
     def _comparison(self) -> Json:
+        """Compare the calls' values and side effects, adding float64, twin and jitter runs where needed."""
         eager, compiled = self.runs["eager"], self.runs["compiled"]
         judged: Mode = "compiled"
-        if eager["draws_in_calls"] and not set(compiled["backends"]) <= WITH_EAGERS_RANDOM_NUMBERS:
+        if eager["draws_in_calls"] and not set(compiled["backends"]) <= BACKENDS_WITH_EAGER_RNG:
             self.same_random_stream = False
-            # Not in the first place: the setting also takes Inductor's own random operators off trial.
-            again = {} if compiled["call_errors"] else self._run("fallback-random", eager["seconds"])
-            judged = "fallback-random" if again.get("calls") and not again["call_errors"] else "compiled"
+            # Set `fallback_random` only in a second run, as it would hide bugs in Inductor's RNG lowerings.
+            if not compiled["call_errors"]:
+                again = self._run("fallback-random", eager["seconds"])
+                if again.get("calls") and not again["call_errors"]:
+                    judged = "fallback-random"
         found = self._compare(judged)
         if found.get("inexact"):
             self._run("float64")
@@ -171,43 +174,46 @@ class _Trial:
             found["comparison"]["result"] in ("different", "unclear") or found["side_effects"]
         ):
             self._run(self.twin)
-            for mode in JITTERED if found["inexact"] else ():
-                self._run(mode)
+            if found["inexact"]:
+                for mode in JITTERED:
+                    self._run(mode)
             found = self._compare(judged)
         if "comparison" not in found:
             return {}
         found["comparison"]["fallback_random"] = judged == "fallback-random"
         if "float64" in self.runs:
-            wide = self.runs["float64"]
-            stopped = None if wide["ended"] == eager["ended"] else f"the run {wide['ended']}"
-            found["comparison"]["no_float64"] = wide.get("no_float64") or stopped
+            float64 = self.runs["float64"]
+            stopped = None if float64["ended"] == eager["ended"] else f"the run {float64['ended']}"
+            found["comparison"]["no_float64"] = float64.get("no_float64") or stopped
         return {"comparison": found["comparison"], "side_effects": found["side_effects"]}
 
     def _stale_call(self, observation: Json) -> int | None:
-        """Return the failing call of unguarded code, unless it fails with a new trace too."""
-        call = suspect_call(self.runs["compiled"], observation.get("comparison", {}))
+        """Return the number of the call that failed only because it ran a stale, unguarded graph, if any."""
+        call = first_failing_call(self.runs["compiled"], observation.get("comparison", {}))
         if call not in self.runs["eager"]["unguarded_calls"]:
             return None
-        retraced = self._control("retraced", call)
-        raised = [
+        retraced = self._run_control("retraced", call)
+        raised, raised_again = (
             [error["chain"][-1] for error in run.get("call_errors", ()) if error["call"] == call]
             for run in (self.runs["compiled"], retraced)
-        ]
-        if raised[0]:
-            return None if raised[0] == raised[1] else call
-        return None if suspect_call({}, self._compare("retraced").get("comparison", {})) == call else call
+        )
+        if raised:
+            fails_again = raised == raised_again
+        else:
+            fails_again = first_failing_call({}, self._compare("retraced").get("comparison", {})) == call
+        return None if fails_again else call
 
-    def _control(self, mode: Mode, call: int | None) -> Json:
+    def _run_control(self, mode: Mode, call: int | None) -> Json:
         self.request = replace(self.request, control_call=call)
         run = self._run(mode, self.runs["compiled"]["seconds"])
         self.request = replace(self.request, control_call=None)
         return run
 
     def _fails_in_control(self, mode: Mode, call: int) -> bool:
-        return bool(self._control(mode, call).get("fails_in_control"))
+        return bool(self._run_control(mode, call).get("fails_in_control"))
 
     def _explanations(self, observation: Json) -> Json:
-        """Why the script's own check fails, why its prints differ, and whether its custom ops are sound."""
+        """Find out why the script's check fails or its prints differ, and whether the script is at fault."""
         eager, compiled = self.runs["eager"], self.runs["compiled"]
         result = observation.get("comparison", {}).get("result")
         found: Json = {}
@@ -234,25 +240,24 @@ class _Trial:
         return found
 
     def _fails_a_check(self) -> bool:
+        """Return whether the compiled run raises in the script's own code, at a place where eager doesn't."""
         error = self.runs["compiled"].get("error")
-        is_its_own = error and error["stage"] == "script" and self.runs["compiled"]["calls"]
-        return bool(is_its_own and not self._stops_alike("eager"))
+        is_in_script = error and error["stage"] == "script" and self.runs["compiled"]["calls"]
+        return bool(is_in_script and not self._fails_like_compiled("eager"))
 
     def _why_the_check_fails(self) -> str:
         if "compiling" in self.runs["eager"]["asked"]:
             return "unknown"
-        if self._stops_alike("slow-twin"):
+        if self._fails_like_compiled("slow-twin"):
             return "unsteady"
-        if self._stops_alike("replay"):
+        if self._fails_like_compiled("replay"):
             return "rounding" if self.same_random_stream else "random"
         is_proved = self.same_random_stream and self.runs["replay"].get("is_whole")
-        return (
-            "compiler"
-            if is_proved and self._gets_further("replay") and self._gets_further("slow-twin")
-            else "unknown"
-        )
+        if is_proved and self._gets_further("replay") and self._gets_further("slow-twin"):
+            return "compiler"
+        return "unknown"
 
-    def _stops_alike(self, mode: Mode) -> bool:
+    def _fails_like_compiled(self, mode: Mode) -> bool:
         errors = [self._run(run).get("error") or {} for run in (mode, "compiled")]
         places = [(error.get("script_line"), error.get("user_line"), error.get("chain")) for error in errors]
         return places[0] == places[1]
@@ -265,17 +270,17 @@ class _Trial:
 
     def _why_prints_differ(self, side_effects: list[Json]) -> Json:
         eager, compiled = self.runs["eager"], self.runs["compiled"]
-        others: list[Mode] = (
-            ["eager", "slow-twin", "replay"] if compiled.get("calls") else ["eager", "slow-twin"]
-        )
+        others: list[Mode] = ["eager", "slow-twin"]
+        if compiled.get("calls"):
+            others.append("replay")
         if any(self._run(mode)["ended"] != "finished" for mode in ("plain", "compiled", *others)):
             return {}
         plain, printed = self._printed("plain"), self._printed("compiled")
         if "replay" in others and prints.is_the_same_text(self._printed("replay"), printed):
-            is_the_wrappers = prints.is_the_same_text(self._printed("eager"), printed)
-            if not is_the_wrappers:
+            is_caused_by_wrapper = prints.is_the_same_text(self._printed("eager"), printed)
+            if not is_caused_by_wrapper:
                 return {"prints_show_rounding": True}
-        # What a backend of the script's, or the compiler's counters, have to say is no result.
+        # Prints differ on purpose if the script has its own backend, or reads the compiler's state.
         on_purpose = {"compiling", "counters"} & set(eager["asked"]) or "custom" in compiled["backends"]
         unrecorded = eager["unrecorded"] or self.runs["plain"]["unrecorded"]  # ranks print in any order
         if on_purpose or unrecorded or not self.runs.get("replay", {"is_whole": True})["is_whole"]:
@@ -288,7 +293,7 @@ class _Trial:
         return run_forked(work, self.folder / name, seconds, self.request.output_bytes)
 
     def _run(self, mode: Mode, extra_seconds: float = 0) -> Json:
-        """Return the run of this mode. It is made once, in this trial or in an earlier one of the job."""
+        """Return the result of the run in this mode, reusing one from this trial or an earlier trial."""
         if mode not in self.runs:
             name = f"{mode} with operators on trial" if self.request.operators_on_trial else mode
             run = self.shared.earlier_run(name, self.folder / mode)
@@ -300,14 +305,14 @@ class _Trial:
         return self.runs[mode]
 
     def _new_run(self, mode: Mode, extra_seconds: float) -> Json:
-        folder, same = self.folder / mode, self.same_random_stream
-        kind = ProjectRun if self.request.project else ScriptRun
+        folder = self.folder / mode
+        run_class = ProjectRun if self.request.project else ScriptRun
+
+        def work() -> Json:
+            return run_class(self.request, mode, folder, same_random_stream=self.same_random_stream).run()
+
         with removing_new_files(Path(self.request.script)):
-            run = self._fork(
-                mode,
-                lambda: kind(self.request, mode, folder, same_random_stream=same).run(),
-                extra_seconds,
-            )
+            run = self._fork(mode, work, extra_seconds)
         if NO_MORE_PROCESSES.search(run.get("error", {}).get("message", "")):
             raise LimitError("process")
         run["unrecorded"] = (folder / MARKER).exists()
@@ -316,34 +321,33 @@ class _Trial:
             lines = re.findall(rf'File "{re.escape(self.request.script)}", line (\d+)', stack)
             run["crash_line"] = int(lines[-1]) if lines else None
         elif run["ended"] == "timed-out":
-            run.update(limit=self.request.seconds, stack=self._shortened(stack))
+            run.update(limit=self.request.seconds, stack=self._shorten_stack(stack))
         return run
 
-    def _shortened(self, stack: str) -> str:
-        """Its innermost frames and the script's, outermost first as in a traceback."""
+    def _shorten_stack(self, stack: str) -> str:
+        """Cut faulthandler's stack down to the innermost frames and the script's, in a traceback's order."""
         frames = [line for line in stack.splitlines() if line.startswith("  File") and HARNESS not in line]
         own = [line for line in frames[STACK_FRAMES:] if self.request.script in line]
-        shown = frames[:STACK_FRAMES] + ["  ..."] * (len(frames) > STACK_FRAMES) + own
+        shown = frames[:STACK_FRAMES]
+        if len(frames) > STACK_FRAMES:
+            shown += ["  ...", *own]
         return printable("\n".join(line for line in shown[::-1] if "<frozen" not in line))[-TEXT_LENGTH:]
 
     def _printed(self, mode: Mode) -> list[str]:
         return prints.printed_lines(self.folder / mode)
 
     def _compare(self, judged: Mode) -> Json:
-        """In a fork, as it loads torch."""
+        """Compare the run `judged` with eager. This happens in a fork, because comparing imports torch."""
 
         def compare() -> Json:
             from repro_templates.harness.comparison import Runs, compare_runs
 
-            calls = [
+            eager, compiled, twin, float64, *jittered = (
                 load_calls(self.folder / mode) for mode in ("eager", judged, self.twin, "float64", *JITTERED)
-            ]
-            same_stream = self.same_random_stream or judged == "fallback-random"
-            return compare_runs(
-                Runs(
-                    calls[0], calls[1], calls[2], calls[3], calls[4:], self.request.side_effects, same_stream
-                )
             )
+            same_stream = self.same_random_stream or judged == "fallback-random"
+            runs = Runs(eager, compiled, twin, float64, jittered, self.request.side_effects, same_stream)
+            return compare_runs(runs)
 
         self.comparisons += 1
         return self._fork(f"comparison-{self.comparisons}", compare)

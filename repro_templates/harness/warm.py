@@ -1,8 +1,9 @@
-"""A warm process: it forks for each trial, and never reads a request itself.
+"""A warm process: it imports torch once and forks for each trial, but never reads a request itself.
 
-Standard input is a socket. The runner sends three descriptors for each trial, which become the fork's
-standard streams. This is the first process of its sandbox, so all forks end when the runner hangs up.
-A runner may instead park it, by sending a listening socket: the next runner to connect takes it over.
+Standard input is a socket. For each trial the runner sends three descriptors, which become the fork's
+standard streams. This is the first process of its sandbox, so all forks end when the runner hangs up. A
+runner may instead park the process by sending a listening socket, and the next runner to connect takes it
+over.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from repro_templates.harness.sharing import copy_seed
 from repro_templates.harness.trial import answer_request
 from repro_templates.harness.warming import compile_once, import_torch, import_up_to_cuda, use_huge_pages
 
-# Huge pages take up to 0.6 s to make, and save a trial 0.05 s.
+# Making huge pages takes up to 0.6 s, and saves each trial 0.05 s.
 TRIALS_BEFORE_HUGE_PAGES = 8
 
 
@@ -52,7 +53,7 @@ def serve(warmth: str, scratch_bytes: int, processes: int) -> None:
             continue
         if os.fork() == 0:
             runner.close()
-            _be_the_fork(list(streams), scratch_bytes, processes)
+            _run_trial(list(streams), scratch_bytes, processes)
         for stream in streams:
             os.close(stream)
         trials += 1
@@ -65,7 +66,7 @@ def _warm_up(warmth: str, scratch_bytes: int, processes: int) -> None:
         import_up_to_cuda(lambda: isolate(scratch_bytes, processes))
     elif warmth != "bare":
         import_torch()
-        # These need torch, and have no bytecode: each run would compile them anew.
+        # These modules have no cached bytecode, so each run would otherwise compile them again.
         for name in ("snapshots", "comparison"):
             importlib.import_module(f"repro_templates.harness.{name}")
     if warmth == "compiled":
@@ -73,7 +74,7 @@ def _warm_up(warmth: str, scratch_bytes: int, processes: int) -> None:
 
 
 def _say_ready(runner: socket.socket) -> None:
-    """By telling how many bytes it holds."""
+    """Tell the runner that this process is ready, by sending how many bytes of memory it holds."""
     if " rw-s " in Path("/proc/self/maps").read_text():
         sys.exit("a fork could write to this process's shared memory")
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -85,9 +86,9 @@ def _say_ready(runner: socket.socket) -> None:
 
 
 def _wait_parked(listener: socket.socket, note: bytes) -> socket.socket:
-    """The note is the runner's own, and goes to the next one."""
+    """Wait for the next runner, and hand it the last runner's note. Exit at the note's deadline."""
     with contextlib.suppress(ProcessLookupError):
-        os.kill(-1, signal.SIGKILL)  # no trial may run on unwatched
+        os.kill(-1, signal.SIGKILL)  # no trial may keep running without a runner
     with listener:
         listener.settimeout(max(0.001, json.loads(note)["until"] - time.time()))
         try:
@@ -98,14 +99,14 @@ def _wait_parked(listener: socket.socket, note: bytes) -> socket.socket:
     return runner
 
 
-def _be_the_fork(streams: list[int], scratch_bytes: int, processes: int) -> NoReturn:
+def _run_trial(streams: list[int], scratch_bytes: int, processes: int) -> NoReturn:
     try:
         for number, stream in enumerate(streams):
             os.dup2(stream, number)
             os.close(stream)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         isolate(scratch_bytes, processes)
-        os.write(0, b".")  # the kernel adds our process id, by which the runner watches and ends us
+        os.write(0, b".")  # the kernel attaches our pid, which the runner needs to watch and kill us
         answer_request()
     except BaseException:
         traceback.print_exc()

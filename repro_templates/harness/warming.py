@@ -1,7 +1,4 @@
-"""The slow start that all trials have in common.
-
-Inductor tries each vector instruction set by building a library and loading it: seconds each.
-"""
+"""Does the slow setup that all trials share, such as importing torch, in a way that is safe to fork."""
 
 from __future__ import annotations
 
@@ -19,11 +16,14 @@ import threading
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
+# Inductor probes each vector instruction set by building a library and loading it, which takes seconds.
 PROBE = re.compile(r'\s*import torch\s+from ctypes import cdll\s+cdll\.LoadLibrary\("[^"]+"\)\s*')
+HUGE_PAGE = 2 << 20
+MADV_COLLAPSE = 25
 
 
 def answer_probes_by_forking() -> None:
-    """Many releases load it in a new interpreter. This is the same test, in a fork that has torch already."""
+    """Make Inductor load its probe libraries in a fork, where many releases start a new interpreter."""
     original = subprocess.check_call
 
     def check_call(*arguments: Any, **options: Any) -> int:
@@ -45,7 +45,7 @@ def answer_probes_by_forking() -> None:
 
 
 def keep_built_probes() -> None:
-    """Before 2.4 each process builds them anew. What the same command built for the seed will do."""
+    """Make Inductor reuse a probe library built by the same command. Before 2.4, each process rebuilds it."""
     original = subprocess.check_output
 
     def check_output(*arguments: Any, **options: Any) -> Any:
@@ -69,12 +69,8 @@ def _builds_a_probe(command: list[str]) -> bool:
     return any(source.is_file() and b"__avx_chk_kernel" in source.read_bytes() for source in sources)
 
 
-HUGE_PAGE = 2 << 20
-MADV_COLLAPSE = 25
-
-
 def import_torch() -> None:
-    # The collector takes a quarter of the import's time, and would copy every page in each fork.
+    # The garbage collector takes a quarter of the import's time, and would copy every page in each fork.
     gc.disable()
     if "torch._dynamo" not in sys.modules:
         answer_probes_by_forking()
@@ -88,9 +84,9 @@ def import_torch() -> None:
 
 @contextlib.contextmanager
 def _without_asking_cuda() -> Iterator[None]:
-    """Where there is no GPU, say so without asking CUDA.
+    """On a machine without a GPU, make torch report none without calling into CUDA.
 
-    Once it has been asked, a fork gets "Cannot re-initialize CUDA" in place of the error of a new process.
+    After such a call, a fork gets "Cannot re-initialize CUDA" instead of the error that a new process gets.
     """
     bindings = importlib.import_module("torch")._C
     if not hasattr(bindings, "_cuda_init") or Path("/dev/nvidiactl").exists():
@@ -109,28 +105,28 @@ def _without_asking_cuda() -> Iterator[None]:
 
 
 def can_fork_for_cuda(prepare: Callable[[], object] = import_torch) -> bool:
-    """Whether, after `prepare`, a fork can use CUDA. Some imports start it, and then none can."""
-    ours, theirs = os.pipe()
+    """Return whether a fork can still use CUDA after `prepare`. It can't if `prepare` starts the driver."""
+    reader, writer = os.pipe()
     pid = os.fork()
     if pid == 0:
         try:
             prepare()
             if os.fork() == 0:
                 sys.modules["torch"].empty(1, device="cuda")
-                os.write(theirs, b".")
+                os.write(writer, b".")
             else:
                 os.wait()
         finally:
             os._exit(0)
-    os.close(theirs)
-    with os.fdopen(ours, "rb") as answer:
+    os.close(writer)
+    with os.fdopen(reader, "rb") as answer:
         works = bool(answer.read())
     os.waitpid(pid, 0)
     return works
 
 
 def import_up_to_cuda(isolate: Callable[[], None]) -> None:
-    """Imports as much as leaves CUDA usable in a fork's own sandbox. Exits if that is nothing."""
+    """Import torch, and Dynamo too if an isolated fork can still use CUDA then. Exit if no fork can."""
     importlib.import_module("torch")
     if can_fork_for_cuda(lambda: [step() for step in (import_torch, isolate)]):
         import_torch()
@@ -141,13 +137,13 @@ def import_up_to_cuda(isolate: Callable[[], None]) -> None:
 
 
 def compile_once(backend: str, device: str = "cpu") -> None:
-    """Load all that compiling loads, then forget what was compiled."""
+    """Compile a tiny function to load all the code that compiling needs, then reset Dynamo."""
     import torch
     from torch._dynamo.utils import counters
 
     gc.disable()
-    _calm_tqdm()
-    # Too small to start OpenMP's threads, which a fork would wait for in vain.
+    _make_tqdm_fork_safe()
+    # The input is too small to start OpenMP's threads, which a fork would wait for forever.
     with _without_asking_cuda():
         torch.compile(lambda x: (x + 1).relu(), backend=backend)(torch.ones(32, device=device))
     # sympy imports this when Inductor first simplifies an index, which takes longer than most codegen.
@@ -160,36 +156,36 @@ def compile_once(backend: str, device: str = "cpu") -> None:
 
 
 def use_huge_pages() -> None:
-    """A trial forks five times, and a fork's cost is its page tables. Linux before 6.1 does nothing."""
+    """Move the heap to huge pages, which makes forks cheaper. Before Linux 6.1, this does nothing."""
     libc = ctypes.CDLL(None)
     for line in Path("/proc/self/maps").read_text().splitlines():
         span, access, _, _, _, *name = line.split()
         if access == "rw-p" and name in ([], ["[heap]"]):
             start, end = (int(address, 16) for address in span.split("-"))
-            # One at a time: the kernel stops at the first that it can't collapse.
+            # Go page by page, because the kernel stops at the first that it can't collapse.
             for page in range(start + -start % HUGE_PAGE, end - HUGE_PAGE + 1, HUGE_PAGE):
                 libc.madvise(ctypes.c_void_p(page), ctypes.c_size_t(HUGE_PAGE), MADV_COLLAPSE)
 
 
 def _hide_vendored_packages() -> None:
-    """setuptools puts its copies of other packages on the path, where a new process would find none."""
+    """Remove setuptools' vendored packages from the path and from sys.modules, as a new process has none."""
     vendored = tuple(folder for folder in sys.path if Path(folder).name == "_vendor")
     if not vendored:
         return
-    for name in [name for name, module in list(sys.modules.items()) if _lies_in(vendored, module)]:
+    for name in [name for name, module in list(sys.modules.items()) if _is_under(vendored, module)]:
         del sys.modules[name]
     sys.path[:] = [folder for folder in sys.path if folder not in vendored]
 
 
-def _lies_in(folders: tuple[str, ...], module: object) -> bool:
-    spec: Any = getattr(module, "__dict__", {}).get("__spec__")  # a lazy module would load for its attributes
+def _is_under(folders: tuple[str, ...], module: object) -> bool:
+    spec: Any = getattr(module, "__dict__", {}).get("__spec__")  # `module.__spec__` would load a lazy module
     return bool(spec) and any(
         place.startswith(folders) for place in (spec.origin or "", *(spec.submodule_search_locations or ()))
     )
 
 
-def _calm_tqdm() -> None:
-    """Inductor makes a progress bar, whose lock in shared memory and whose thread no fork may inherit."""
+def _make_tqdm_fork_safe() -> None:
+    """Keep Inductor's progress bar from making a thread or a lock in shared memory, which forks inherit."""
     if "tqdm" in sys.modules:
         bar = sys.modules["tqdm"].tqdm
         bar.monitor_interval = 0

@@ -1,1 +1,1 @@
-"""On the path of each Python that a script starts."""
+"""This folder is put on PYTHONPATH, so that each Python that a script starts runs our sitecustomize."""

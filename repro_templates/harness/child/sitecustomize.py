@@ -1,4 +1,4 @@
-"""Run by Python itself, as a script's child process starts."""
+"""Python imports this at startup, which lets the harness watch the child processes of a script or test."""
 
 import os
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""Runs the tests of a project, in a copy of its checkout. A test judges itself, so none has an eager run."""
+"""Runs a project's tests in a copy of its checkout. A test checks its own results, so it has no eager run."""

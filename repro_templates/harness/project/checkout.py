@@ -1,13 +1,13 @@
-"""Lays out a writable copy of the checkout, and makes it look installed without building it.
+"""Makes a writable copy of a project's checkout, and makes it look installed without building it.
 
-Bytecode for a project and its wheels, which every trial would otherwise compile anew.
-
-As a program this compiles one folder. It imports nothing from there, as its output outlives the sandbox.
+Run as a program, this compiles one folder to bytecode, so that trials needn't. It imports nothing from that
+folder, because its output outlives the sandbox.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import py_compile
 import shutil
@@ -24,17 +24,25 @@ from repro_templates.harness.request import (
     CHECKOUT,
     IMPORTED_ANEW,
     ROOT,
-    WHEELS_FOLDER,
     Json,
     Request,
     project_root,
+    wheel_folders,
 )
+from repro_templates.harness.sharing import copy_or_link
 
 NEVER_IMPORTED = ("test", "tests", "docs", "examples", "benchmarks")
+LINKED_FROM_BYTES = 8 << 20  # larger files are weights or data that are only read, and the copy is in memory
+PROGRAM = """\
+#!{python}
+import functools, importlib, sys
+if __name__ == "__main__":
+    sys.exit(functools.reduce(getattr, {names!r}, importlib.import_module({module!r}))())
+"""
 
 
 def compile_folder(folder: Path, target: Path, seconds: float) -> None:
-    """Lay the bytecode out as under PYTHONPYCACHEPREFIX. What doesn't fit in the time is left out."""
+    """Write a folder's bytecode to `target`, laid out as for PYTHONPYCACHEPREFIX. Stop after `seconds`."""
     end = time.monotonic() + seconds
     for parent, folders, files in os.walk(folder):
         folders[:] = sorted(name for name in folders if name.isidentifier() and name not in NEVER_IMPORTED)
@@ -47,7 +55,7 @@ def compile_folder(folder: Path, target: Path, seconds: float) -> None:
 
 
 def use_bytecode(places: dict[Path, Path]) -> None:
-    """Add to the environment's bytecode. Each key is where Python imports the files of that folder from."""
+    """Let Python find precompiled bytecode. `places` maps each import path to the folder that holds it."""
     if not sys.pycache_prefix:
         return
     prefix = Path(tempfile.gettempdir(), "bytecode")
@@ -72,34 +80,21 @@ def _make_writable(folder: Path) -> None:
         (folder / entry.name).symlink_to(entry)
 
 
-if __name__ == "__main__":
-    compile_folder(Path(sys.argv[1]), Path(sys.argv[2]), float(sys.argv[3]))
-
-
-# Weights and data sets are only read, and the copy is in memory.
-LINKED_FROM_BYTES = 8 << 20
-PROGRAM = """\
-#!{python}
-import functools, importlib, sys
-if __name__ == "__main__":
-    sys.exit(functools.reduce(getattr, {names!r}, importlib.import_module({module!r}))())
-"""
-
-
-def lay_out(request: Request) -> None:
-    """Copy the files, and set the variables by which each process of the test finds them."""
+def copy_checkout(request: Request) -> None:
+    """Copy the checkout, and set the environment variables by which the test's processes find it."""
     project, root = request.project, project_root()
-    checkout, ours = Path(f"{ROOT}{CHECKOUT}"), shutil.ignore_patterns(BYTECODE.format("*"))
-    shutil.copytree(checkout, root, symlinks=True, ignore=ours, copy_function=_copy_or_link)
-    use_bytecode({root: checkout, **{Path(folder): Path(folder) for folder in _wheels()}})
+    checkout, bytecode = Path(f"{ROOT}{CHECKOUT}"), shutil.ignore_patterns(BYTECODE.format("*"))
+    copy = functools.partial(copy_or_link, link_from=LINKED_FROM_BYTES)
+    shutil.copytree(checkout, root, symlinks=True, ignore=bytecode, copy_function=copy)
+    use_bytecode({root: checkout, **{Path(folder): Path(folder) for folder in wheel_folders()}})
     for name, text in project["made_by_a_build"].items():
         if (root / name).parent.is_dir() and not (root / name).exists():
             (root / name).write_text(text)
     if project["is_edited"] and not request.is_reproducer:
         (root / project["file"]).write_text(request.source, encoding="utf-8")
     _install(project)
-    # A wheel hides nothing that is installed, but for those that `_install` has linked.
-    path = [*_folders(project), os.environ["PYTHONPATH"], sysconfig.get_path("purelib"), *_wheels()]
+    # Wheels come last, so that they hide no installed package. `_install` links those that must come first.
+    path = [*_folders(project), os.environ["PYTHONPATH"], sysconfig.get_path("purelib"), *wheel_folders()]
     os.environ["PYTHONPATH"] = os.pathsep.join(path)
     os.environ["PATH"] = os.pathsep.join([str(_installed() / "bin"), os.environ["PATH"]])
     for name, value in project["variables"].items():
@@ -108,11 +103,11 @@ def lay_out(request: Request) -> None:
 
 
 def enter(project: Json) -> None:
-    """Give this fork the folder and the path that a new process would have."""
+    """Give this fork the working folder and the `sys.path` that a new process in the project would have."""
     os.chdir(project_root())
     given = project["variables"].get("PYTHONPATH", "").split(os.pathsep)
     sys.path[:0] = [*(str(Path(folder).absolute()) for folder in given if folder), *_folders(project)]
-    sys.path += [folder for folder in _wheels() if folder not in sys.path]
+    sys.path += [folder for folder in wheel_folders() if folder not in sys.path]
     if f"{IMPORTED_ANEW}.py" in project["ahead"]:
         sys.modules.pop(IMPORTED_ANEW, None)
     sys.modules["__main__"] = ModuleType("__main__")
@@ -126,23 +121,21 @@ def _folders(project: Json) -> list[str]:
     return [*(str(project_root() / name) for name in project["package_folders"]), str(_installed())]
 
 
-def _wheels() -> list[str]:
-    return sorted(map(str, Path(WHEELS_FOLDER).glob("*")))
-
-
 def _install(project: Json) -> None:
-    """Write what an installer would: the project's metadata, and the programs of all packages."""
+    """Write what an installer would: the project's metadata, and the console scripts of all packages."""
     folder = _installed()
     (folder / "bin").mkdir(parents=True)
     for name in project["ahead"]:
-        (folder / name).symlink_to(Path(_wheels()[0], name))
+        (folder / name).symlink_to(Path(wheel_folders()[0], name))
     if project["name"]:
         information = folder / f"{project['name'].replace('-', '_').replace('/', '_')}-0.dist-info"
         information.mkdir()
         (information / "METADATA").write_text(project["metadata"], encoding="utf-8")
         (information / "entry_points.txt").write_text(project["entry_points"], encoding="utf-8")
-    # The programs that uv wrote name an interpreter that lacks torch, or a folder outside the sandbox.
-    for distribution in metadata.distributions(path=[*_wheels(), sysconfig.get_path("purelib"), str(folder)]):
+    # uv's own scripts name an interpreter that lacks torch, or a folder outside the sandbox.
+    for distribution in metadata.distributions(
+        path=[*wheel_folders(), sysconfig.get_path("purelib"), str(folder)]
+    ):
         for point in distribution.entry_points:
             module, _, names = point.value.partition("[")[0].strip().partition(":")
             if point.group == "console_scripts" and "/" not in point.name:
@@ -153,8 +146,5 @@ def _install(project: Json) -> None:
                 program.chmod(0o755)
 
 
-def _copy_or_link(source: str, target: str) -> None:
-    if Path(source).stat().st_size >= LINKED_FROM_BYTES:
-        Path(target).symlink_to(source)
-    else:
-        shutil.copy2(source, target)  # bytecode is checked against the time of its source
+if __name__ == "__main__":
+    compile_folder(Path(sys.argv[1]), Path(sys.argv[2]), float(sys.argv[3]))

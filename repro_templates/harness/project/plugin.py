@@ -35,7 +35,7 @@ class Watcher:
         self.raised: BaseException | None = None
 
     def run(self, arguments: list[str]) -> int:
-        """Return pytest's exit status. The last options overrule the project's `addopts`."""
+        """Run pytest and return its exit status. Our options come last, to overrule the project's."""
         options = ["--maxfail=0", "--continue-on-collection-errors", "--tb=no", "--color=no"]
         return int(pytest.main([*arguments, *options], plugins=[self]))
 
@@ -50,7 +50,7 @@ class Watcher:
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_cmdline_main(self, config: Any) -> Hook:
-        """Keep the tests in this process, which xdist would not."""
+        """Switch off xdist and coverage, so that the tests run in this process."""
         config.option.numprocesses, config.option.dist, config.option.no_cov = 0, "no", True
         yield
 
@@ -78,7 +78,7 @@ class Watcher:
         self.current = Result(self._id(item.nodeid))
         self.on_start(self.current.id)
         outcome = yield
-        if outcome.excinfo:  # it has called pytest.exit
+        if outcome.excinfo:  # the test called pytest.exit
             self.current = Result(self.current.id, "failed", _trimmed(outcome.excinfo[1]))
         self.on_result(self.current)
 
@@ -88,7 +88,7 @@ class Watcher:
         self.raised = call.excinfo.value if call.excinfo else None
 
     def pytest_runtest_logreport(self, report: Any) -> None:
-        """The first failure stands. A subtest that is skipped doesn't skip its test."""
+        """Keep a test's first failure or its skip. A skipped subtest doesn't count as a skipped test."""
         test = self.current.id
         if self.current.outcome == "failed":
             return
@@ -99,7 +99,7 @@ class Watcher:
             self.current = Result(test, "skipped", reason=_why_skipped(report))
 
     def _id(self, node: str) -> str:
-        """pytest counts from its own root, which is the folder of its configuration."""
+        """Return a test's id relative to the checkout. pytest's own ids are relative to its `rootdir`."""
         path, separator, name = node.partition("::")
         return os.path.relpath(self.config.rootpath / path, project_root()) + separator + name
 
@@ -111,7 +111,7 @@ def _why_skipped(report: Any) -> str:
 
 
 def _trimmed(error: BaseException) -> BaseException:
-    """Return the project's own exception, without pytest's wrapper round it and pytest's frames above it."""
+    """Return the project's own exception, without pytest's wrapper exception and outer frames."""
     if type(error).__name__ in ("CollectError", "ConftestImportFailure") and error.__cause__:
         error = error.__cause__
     frames = error.__traceback__

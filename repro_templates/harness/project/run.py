@@ -1,4 +1,4 @@
-"""The one run of a test's trial. It is compiled, with the override applied in each process that it starts."""
+"""Runs a project's test once, compiled, applying the override in each process that the test starts."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from repro_templates.harness import recording
-from repro_templates.harness.errors import describe_error, headline
+from repro_templates.harness.errors import headline
 from repro_templates.harness.importing import when_imported
-from repro_templates.harness.patching import lay_over, swap_definitions
+from repro_templates.harness.patching import overlay_sources, swap_definitions
 from repro_templates.harness.project.checkout import enter
-from repro_templates.harness.project.survey import complaint
+from repro_templates.harness.project.survey import error_line
 from repro_templates.harness.recording import before_calls
 from repro_templates.harness.request import FOLLOWED_RUN, Json, Request, project_root
 from repro_templates.harness.script import Mode, ScriptRun
@@ -28,11 +28,11 @@ if TYPE_CHECKING:
 
 
 class CommandFailedError(Exception):
-    """The test failed, and no exception of its own tells why."""
+    """The test failed without raising an exception that says why."""
 
 
 class _NoValues:
-    """Stands in for the snapshotter, as a test checks its own values."""
+    """A snapshotter that copies nothing, because a test checks its own values."""
 
     current = None
 
@@ -53,7 +53,7 @@ class ProjectRun(ScriptRun):
         self, request: Request, mode: Mode, folder: Path, *, same_random_stream: bool = True
     ) -> None:
         super().__init__(request, mode, folder, same_random_stream=same_random_stream)
-        self.facts: Json = {}  # of the test as a whole
+        self.facts: Json = {}  # facts about the test as a whole: skipped, not found or unbuilt
 
     def run(self) -> Json:
         enter(self.request.project)
@@ -64,7 +64,7 @@ class ProjectRun(ScriptRun):
 
     def _prepare(self) -> None:
         super()._prepare()
-        recording.watch_run(self.folder, is_recorded=lambda: False)  # so the marker tells of any tracing
+        recording.watch_run(self.folder, is_recorded=lambda: False)  # mark any tracing, recorded or not
 
         def note_export(*_: object) -> None:
             if not self.recorder.in_call:
@@ -93,7 +93,7 @@ class ProjectRun(ScriptRun):
             raise CommandFailedError(f"{project['command'][0]} exits with status {status}")
 
     def _run_script(self, arguments: list[str]) -> None:
-        """The file is read from the copy, as it may be of another commit than the request's source."""
+        """Run the test's file from the checkout, which may be at another commit than the request's source."""
         main = sys.modules["__main__"]
         main.__file__, sys.argv = self.request.script, arguments
         code = compile(Path(self.request.script).read_bytes(), self.request.script, "exec", dont_inherit=True)
@@ -113,26 +113,25 @@ class ProjectRun(ScriptRun):
             self.facts["skipped"] = headline(results[0].reason) or "skipped"
 
     def _with_children(self, own_error: Json | None) -> Json:
-        """Add what the interpreters that the test has started did. The first to fail explains the rest."""
+        """Merge in the reports of the test's child interpreters. Prefer the error of the first to fail."""
         reports = [json.loads(path.read_bytes()) for path in self.folder.glob("*.child")]
         errors: list[Json] = []
         for report in sorted(reports, key=lambda report: report["ended_at"]):
             self.interceptor.join(report)
             errors += filter(None, [self.recorder.join(report, [], report["error"])])
         summary = {**self.recorder.summary(), **self.interceptor.summary()}
-        # A test may expect a child to fail, and then fail in the compiler itself.
+        # Keep the test's own error if it came from the compiler, as a test may expect a child to fail.
         is_explained = own_error and own_error["stage"] == "script" and errors
         return {**summary, "error": errors[0]} if is_explained else summary
 
     def report_at_exit(self) -> None:
-        """Watch this process, which is a child of the run's own."""
+        """Record what this child process compiles, and write its report when it exits or fails."""
         self._prepare()
         failure: Json = {"error": None}
         usual = sys.excepthook
 
         def keep(kind: type[BaseException], error: BaseException, frames: Any) -> None:
-            account = self.recorder.account_of(error) or describe_error(error, self.request.script)
-            failure.update(error=account, ended_at=time.monotonic())
+            failure.update(error=self.recorder.describe(error), ended_at=time.monotonic())
             report()  # a launcher kills the other ranks as soon as one has failed
             usual(kind, error, frames)
 
@@ -150,18 +149,21 @@ def observation_of(run: Json, request: Request) -> Json:
     facts = run.pop("test", {})
     changes = request.arguments, request.settings, request.subsystem, request.swaps, request.sources
     facts["is_changed"] = any(changes) or request.project["is_edited"]
-    facts["not_found"] = complaint(run) or "no tests ran" if facts.get("not_found") else None
+    if facts.get("not_found"):
+        facts["not_found"] = error_line(run) or "no tests ran"
+    else:
+        facts["not_found"] = None
     return {"coverage": run.pop("coverage", {}), "compiled": run, "test": facts}
 
 
 def _unbuilt_extension(error: BaseException, project: Json) -> str | None:
-    """Return the project's own module that could not be imported, if the project has extensions."""
-    cause = error.__cause__ or error.__context__  # many projects say in their own words that it is missing
+    """Return the name of the project's compiled extension whose import caused the error, if there is one."""
+    cause = error.__cause__ or error.__context__  # many projects raise their own error from the ImportError
     failed = next((each for each in (error, cause) if isinstance(each, ImportError) and each.name), None)
     if failed is None or project["extensions"] is None:
         return None
     module, member = failed.name or "", re.match(r"cannot import name '(\w+)'", str(failed))
-    if member and failed.path:  # the package is there, and an extension in it is not
+    if member and failed.path:  # the package exists, but lacks the imported name
         module = f"{module}.{member[1]}"
         if not (member[1].startswith("_") and failed.path.endswith("__init__.py")):
             return module if module in project["extensions"] else None
@@ -171,8 +173,8 @@ def _unbuilt_extension(error: BaseException, project: Json) -> str | None:
 
 
 def follow_child(folder: Path) -> None:
-    """Run as an interpreter starts that a test has launched, such as a rank of torchrun."""
+    """Apply the override and start recording in an interpreter that a test launched, such as a rank."""
     request = Request(**json.loads((folder / "request.json").read_bytes()))
-    lay_over(request.sources)
+    overlay_sources(request.sources)
     swap_definitions(request.swaps)
     ProjectRun(request, "compiled", folder).report_at_exit()

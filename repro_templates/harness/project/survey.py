@@ -1,4 +1,4 @@
-"""One plain pytest process for many tests. After a crash or a hang, another goes on with the rest."""
+"""Runs many tests in one plain pytest process. After a crash or a hang, a new process runs the rest."""
 
 from __future__ import annotations
 
@@ -22,27 +22,27 @@ from repro_templates.harness.request import Json, Request
 if TYPE_CHECKING:
     from repro_templates.harness.project.plugin import Result
 
-# The runner takes a report of 4 MB.
+# The runner accepts a report of up to 4 MB.
 MOST_BYTES = 3 << 20
 ID_LENGTH = 2000
-# pytest's exit status for a wrong option or an id that it can't find, and for a fault of a plugin.
+# pytest's exit statuses for a wrong option or an unknown id, and for an error in a plugin.
 USAGE_ERROR, INTERNAL_ERROR = 4, 3
 
 
 def survey(request: Request, folder: Path, end: float) -> Json:
-    """`end` is when the time for all of it is up. Each test has the time of one run."""
+    """Run the tests until the monotonic time `end`, each with one run's time limit. Return their results."""
     results: dict[str, Json] = {}
     done = set(request.project["survey"]["done"])
     for attempt in range(sys.maxsize):
         place = folder / f"survey-{attempt}"
-        work = functools.partial(_Survey(request, place, done).run)
+        work = _Survey(request, place, done).run
         run = run_forked(work, place, end - time.monotonic(), request.output_bytes)
         events = _events_in(place)
         results.update({event["id"]: event for event in events if "outcome" in event})
         if run.get("ended") == "timed-out":
             return _report(results, is_complete=False)
         if run.get("status") in (USAGE_ERROR, INTERNAL_ERROR) and not results:
-            results["."] = {"id": ".", "outcome": "failed", "type": "UsageError", "message": complaint(run)}
+            results["."] = {"id": ".", "outcome": "failed", "type": "UsageError", "message": error_line(run)}
         if "status" in run and not run["is_cut_short"]:
             break
         last: Json = events[-1] if events else {"id": ".", "started": time.monotonic()}
@@ -67,12 +67,13 @@ def _died(started: Json, run: Json, folder: Path, limit: float) -> Json:
         "outcome": "timed-out" if seconds >= limit else "failed",
         "compiles": (folder / recording.MARKER).exists(),
         "type": None if seconds >= limit else run.get("signal") or "exit",
-        "message": "" if run.get("signal") else complaint(run),
+        "message": "" if run.get("signal") else error_line(run),
         "seconds": round(seconds, 2),
     }
 
 
-def complaint(run: Json) -> str:
+def error_line(run: Json) -> str:
+    """Return the last line of a run's output that mentions an error, or else its last line."""
     lines = [line for line in run["output"].splitlines() if line.strip()]
     return headline(next((line for line in lines[::-1] if "error:" in line.lower()), "".join(lines[-1:])))
 
@@ -89,7 +90,7 @@ def _report(results: dict[str, Json], *, is_complete: bool) -> Json:
 
 
 class _Survey:
-    """It changes nothing that a test could notice: no seed is set, and torch.compile is torch's own."""
+    """One pytest process. It sets no seed and leaves torch.compile alone, so a test notices nothing."""
 
     def __init__(self, request: Request, folder: Path, done: set[str]) -> None:
         self.request, self.folder, self.done = request, folder, done
@@ -109,7 +110,7 @@ class _Survey:
             return self._run_command(project["command"] or [sys.executable, *project["script"]])
         from repro_templates.harness.project.plugin import Watcher
 
-        # A file that has killed the process once, as it was imported, would do so again.
+        # A file whose import killed the last process would kill this one too.
         ignored = [f"--ignore={name}" for name in self.done if name.endswith(".py") and "::" not in name]
         self._start(".")
         status = Watcher(self._finish, self._start, self._is_wanted).run(
@@ -154,7 +155,9 @@ class _Survey:
             events.write(json.dumps(event) + "\n")
 
     def _watch_graphs(self, output_graph: Any) -> None:
-        """A test may run a graph that an earlier one compiled, and so trace nothing itself."""
+        """Note whenever a compiled graph runs, since a test may reuse an earlier test's graph without
+        tracing.
+        """
         original = output_graph.OutputGraph.call_user_compiler
 
         @functools.wraps(original)

@@ -1,7 +1,4 @@
-"""Notes what the script asks about its machine or the compiler. Only a line that runs asks anything.
-
-Records which lines of a package's functions a run executes, and when each last ran.
-"""
+"""Records what a run executes: queries such as `is_compiling()` or `cuda.is_available()`, and lines."""
 
 from __future__ import annotations
 
@@ -29,10 +26,13 @@ SUBJECTS = {
 
 
 def instrument(tree: ast.Module, asked: set[str]) -> None:
-    """For an uncompiled run, which adds each subject to `asked` as it comes up."""
+    """Rewrite the script for an uncompiled run, so that it adds the subject of each query to `asked`.
+
+    Assertions on the number of compiled graphs are removed, because they can't hold in such a run.
+    """
 
     def note(subject: str, value: Any) -> Any:
-        if _is_torchs(value):
+        if _belongs_to_torch(value):
             asked.add(subject)
         return value
 
@@ -42,7 +42,9 @@ def instrument(tree: ast.Module, asked: set[str]) -> None:
 
 
 class MissingPackageWatcher:
-    """The last finder, so it hears only of what no other has. A script may catch the ImportError."""
+    """The last import finder. It records that the script tried a missing package, even if it caught the
+    error.
+    """
 
     def __init__(self, script: str, asked: set[str]) -> None:
         self.script, self.asked = script, asked
@@ -53,8 +55,8 @@ class MissingPackageWatcher:
             self.asked.add("missing package")
 
 
-def _is_torchs(value: Any) -> bool:
-    """A function or a variable of the script's own may have the same name."""
+def _belongs_to_torch(value: Any) -> bool:
+    """Return whether the value is torch's, and not something of the script's with the same name."""
     if isinstance(value, (FunctionType, ModuleType)):
         return str(getattr(value, "__module__", value.__name__)).partition(".")[0] == "torch"
     return value is getattr(sys.modules.get("torch._dynamo.utils"), "counters", NOTE)
@@ -81,7 +83,7 @@ class _Instrumenter(ast.NodeTransformer):
 
 
 def _counts_graphs(check: ast.AST) -> bool:
-    """An assertion on the number of graphs, or of their ops, can't hold where nothing is compiled."""
+    """Return whether an assertion is about the number of compiled graphs or ops."""
     names = [_name(inner) or getattr(inner, "value", None) for inner in ast.walk(check)]
     return any(
         isinstance(name, str) and (COUNT_OF_GRAPHS.fullmatch(name) or COUNT_OF_OPS.fullmatch(name))
@@ -102,6 +104,8 @@ def _noted(node: ast.Attribute | ast.Name) -> ast.expr:
 
 
 class Coverage:
+    """A record of which lines of one package ran, by file, with the order in which each last ran."""
+
     def __init__(self, package: str, script: str) -> None:
         spec = None if package == OWN_CODE else importlib.util.find_spec(package)
         origin = script if package == OWN_CODE else spec and spec.origin
@@ -117,7 +121,7 @@ class Coverage:
 
         def on_call(frame: FrameType, event: str, argument: Any) -> Any:
             code = frame.f_code
-            # The bodies of modules and classes run wherever they are first imported.
+            # Skip a package's module and class bodies, which run wherever they are first imported.
             counts = is_own or code.co_flags & inspect.CO_NEWLOCALS
             if not (counts and code.co_filename.startswith(folder)):
                 return None
@@ -142,13 +146,8 @@ class Coverage:
             if file.endswith(".py")
         }
 
-    def join(self, files: dict[str, dict[int, int]]) -> None:
-        """Adds a rank's."""
-        joined(self.lines, files)
 
-
-def joined(files: dict[str, dict[int, int]], more: dict[str, dict[int, int]]) -> dict[str, dict[int, int]]:
-    """Changes the first."""
+def merge_coverage(files: dict[str, dict[int, int]], more: dict[str, dict[int, int]]) -> None:
+    """Add the lines in `more` to `files`."""
     for file, lines in more.items():
         files.setdefault(file, {}).update(lines)
-    return files
