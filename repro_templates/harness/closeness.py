@@ -120,7 +120,7 @@ def _between_copies(
 
 def _is_sensitive(eager: Any, reference: Reference) -> bool:
     """Return whether the jitter runs show that rounding could explain eager's distance from float64."""
-    if not is_inexact(eager) or not eager.isfinite().all():  # jitter can't size a tie or an overflow
+    if not is_inexact(eager) or not eager.isfinite().all():  # jitter can't measure a tie or an overflow
         return True
     spreads = [float(_distance(values, reference.exact).max()) for values in reference.jittered]
     return float(_distance(eager, reference.exact).max()) <= MOST_PAST_JITTER * max(spreads, default=0)

@@ -281,7 +281,7 @@ class Snapshotter:
             samples = [flat[::step].to("cpu", copy=True).resolve_conj().resolve_neg() for flat in flats]
             samples[0].data_ptr()  # raises for a tensor without real data
             sums = [_block_sums(flat) for flat in flats] if step > 1 and room == MOST_ELEMENTS else []
-        except Exception:  # meta, fake and nested tensors each raise a different class
+        except Exception:  # each kind of tensor without data raises a different class of error
             return {name: TensorCopy(dtype, (), None)}
         if type(samples[0]) is not torch.Tensor:
             return {name: TensorCopy(dtype, shape, None)}

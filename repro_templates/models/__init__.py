@@ -13,13 +13,14 @@ __all__ = ["NoStandInError", "stand_in"]
 
 
 def stand_in(mode: str, notes: list[str]) -> Callable[[BaseException], BaseException]:
-    """Hook the libraries as the script imports them. `mode` is tiny, meta or real.
+    """Patch the libraries' loaders so that they give stand-ins. `mode` is "tiny", "meta" or "real".
 
-    Returns what turns the error that ended an uncompiled run into a NoStandInError, where it may be ours.
+    Each change is described in `notes`. The returned function takes the error that ended an uncompiled run,
+    and replaces it with a NoStandInError if a stand-in may have caused it.
     """
-    session = StandInContext(mode, notes)
-    for part in (loaders, language, calls, lora):
-        part.install(session)
-    loaders.install_offloading(session)
-    media.install(session)
-    return functools.partial(blamed, session)
+    context = StandInContext(mode, notes)
+    for module in (loaders, language, calls, lora):
+        module.install(context)
+    loaders.install_offloading(context)
+    media.install(context)
+    return functools.partial(blamed, context)

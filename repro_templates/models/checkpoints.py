@@ -1,4 +1,4 @@
-"""Writes tiny checkpoints, so that the library's own loader acts on the script's options."""
+"""Writes tiny checkpoints to disk, so that a library's own loader still applies the script's options."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from typing import Any, Callable, Iterator
 from repro_templates.harness.request import Json
 from repro_templates.models.context import NoStandInError
 
-# In float32, on the scratch disk and once more in the process, this is 1 GB.
+# This many take 1 GB in float32: once on the scratch disk, and once more in the process.
 MOST_PARAMETERS = 125 * 10**6
 
 
 @contextlib.contextmanager
 def seeded(name: str) -> Iterator[None]:
-    """The same weights in every process, and the script's random state left as it was."""
+    """Seed torch from `name`, so that every process makes the same weights. Restore its state after."""
     import torch
 
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.inference_mode(False):
@@ -35,15 +35,15 @@ def new_folder(files: dict[str, Json]) -> Path:
 
 
 def checkpoint(model_id: str, description: str, build: Callable[[], Any], dtype: Any = None) -> Path:
-    """The runs of a trial share their scratch disk, so only the first builds it."""
+    """Return a folder with a saved model from `build()`. The later runs of a trial reuse the folder."""
     import torch
 
-    # As on the hub. Without accelerate, diffusers may keep a checkpoint's type in spite of torch_dtype.
+    # Save in the dtype asked for: without accelerate, diffusers may keep a checkpoint's despite torch_dtype.
     dtype = dtype if dtype in (torch.float16, torch.bfloat16) else None
     folder = Path(tempfile.gettempdir(), f"stand-in-{_digest(f'{model_id} {description} {dtype}')}")
     if folder.exists():
         return folder
-    # Not by the description, which differs with the release and with the names of the script's classes.
+    # Don't seed from the description, which varies with the release and the names of the script's classes.
     with seeded(model_id):
         with torch.device("meta"):
             outline = build()
@@ -51,7 +51,7 @@ def checkpoint(model_id: str, description: str, build: Callable[[], Any], dtype:
             raise NoStandInError(f"{type(outline).__name__} is still too large after shrinking")
         model = build()
         for parameter in model.parameters():
-            # Layers that start at zero, as a ControlNet's last do, would hide a wrong result.
+            # Layers that start at zero, such as a ControlNet's last ones, would hide a wrong result.
             if parameter.ndim > 1 and not parameter.any():
                 torch.nn.init.normal_(parameter, std=0.02)
     if dtype:
@@ -62,7 +62,7 @@ def checkpoint(model_id: str, description: str, build: Callable[[], Any], dtype:
 
 
 def import_safetensors() -> bool:
-    """Early releases of diffusers do without it, and later ones count on another library to import it."""
+    """Import safetensors.torch, which some diffusers releases use unimported. Return whether it exists."""
     try:
         importlib.import_module("safetensors.torch")
     except ImportError:

@@ -1,9 +1,4 @@
-"""What the stand-ins of one run share, and how their own errors are told from the script's.
-
-Where the sandbox finds what the runner fetched from the hub.
-
-Shrinks heights, widths and numbers of frames. Equal ones stay equal, and others stay apart.
-"""
+"""What all stand-ins in a run share: the mode, the shrunk image sizes, and the hub's files."""
 
 from __future__ import annotations
 
@@ -20,30 +15,49 @@ from typing import Any, Collection, Iterator
 from repro_templates.harness.request import ROOT, Json
 from repro_templates.models.live_code import MAKES_TENSORS, LiveCode
 
+# The runner mounts the files that it fetched from the hub here.
+CONFIGS = Path(f"{ROOT}/hub/configs")
+WEIGHTS = Path(f"{ROOT}/hub/weights")
 SMALL_SIDE = 128
-# A multiple of 8, and one: every video autoencoder takes that.
-FEW_FRAMES = 9
+FEW_FRAMES = 9  # every video autoencoder accepts a multiple of 8, plus one
+# Matches a name by which a script looks at a model's blocks. torch's own names and keyword arguments don't
+# count, because a workaround may add them.
+LOOKS_AT_BLOCKS = r"(?i)^(?!torch\b).*(block|cache|layer|group_offload)[^=]*$"
+NARROWING = 16  # all widths are divided by the same factor, so that widths which add up still do
+# Matches errors that the real model might not raise, with its full sizes, real values and GPU kernels.
+MISFIT = re.compile(
+    r"shape|\bsizes?\b|dimension|channels|divisible|broadcast|out of (range|bounds)"
+    r"|\bmeta\b|\bHalf\b|stand-in-",
+    re.IGNORECASE,
+)
+OUR_FOLDER = str(Path(__file__).parent)
 
 
 class Sizes:
+    """A map from real heights, widths and frame counts to small ones. Distinct sizes stay distinct."""
+
     def __init__(self, written: Collection[int] = ()) -> None:
-        """No side is shrunk to a number `written` in the script, so a shrunk picture is known as one."""
+        # No side is shrunk to a number that is written in the script, so a shrunk image can be recognised.
         self.written = written
         self.sides: dict[int, int] = {}
         self.lengths: dict[int, int] = {}
 
     def side(self, real: int, multiple: int, *, in_latents: bool, keeps_remainder: bool) -> int:
-        """`keeps_remainder`: a UNet takes another path for latents that it can't halve all the way down."""
+        """Return the small height or width, a multiple of `multiple`, that replaces `real`.
+
+        With `keeps_remainder`, a size that a UNet can't halve all the way down stays so, as it takes another
+        path.
+        """
         small = real
         if real > (SMALL_SIDE if in_latents else SMALL_SIDE // 4):
-            # One step past an eighth, or the latents' side would be a power of two like the numbers of
-            # channels, and dynamic shapes take equal sizes for one symbol.
+            # Go one step past an eighth. Otherwise the latents' side would be a power of two, like the
+            # channel counts, and dynamic shapes would give equal sizes the same symbol.
             small = (round(real / 8 / multiple) + 1) * multiple + (8 if keeps_remainder and real % 64 else 0)
             small = max(small, 2 * multiple)
         return _assign(self.sides, real, small, multiple, {*self.written} - {real})
 
     def is_shrunk(self, side: int) -> bool:
-        """Whether a picture with this side is one that a pipeline has made."""
+        """Return whether this side is a result of shrinking, as in an image that a pipeline made."""
         return side in self.sides.values() and side not in self.written
 
     def frames(self, real: int) -> int:
@@ -61,7 +75,7 @@ def is_picture(value: Any) -> bool:
 
 
 def resampled(value: Any, height: int, width: int) -> Any:
-    """A tensor has its channels first, and an array last."""
+    """Resize a PIL image, a channels-first tensor or a channels-last array."""
     if is_picture(value):
         return value.resize((width, height))
     old_height, old_width = sides_of(value)
@@ -83,26 +97,13 @@ def _channels_last(value: Any) -> bool:
     return value.ndim > 2 and not hasattr(value, "is_cuda")
 
 
-# Neither torch's own names nor options, which a workaround may add.
-LOOKS_AT_BLOCKS = r"(?i)^(?!torch\b).*(block|cache|layer|group_offload)[^=]*$"
-# One factor for all, so that widths which add up still do.
-NARROWING = 16
-# The real model has other sizes, more blocks, its values, and a GPU's kernels.
-MISFIT = re.compile(
-    r"shape|\bsizes?\b|dimension|channels|divisible|broadcast|out of (range|bounds)"
-    r"|\bmeta\b|\bHalf\b|stand-in-",
-    re.IGNORECASE,
-)
-OURS = str(Path(__file__).parent)
-
-
 class NoStandInError(Exception):
-    """This run tells nothing about the issue."""
+    """No stand-in could be made, or it doesn't fit the script, so the run says nothing about the issue."""
 
 
 @contextlib.contextmanager
 def making(what: str) -> Iterator[None]:
-    """An error of ours must not pass for the script's."""
+    """Turn any error in the block into a NoStandInError, so that it isn't taken for the script's own."""
     try:
         yield
     except NoStandInError:
@@ -115,7 +116,7 @@ class StandInContext:
     def __init__(self, mode: str, notes: list[str]) -> None:
         self.mode = mode
         self.notes = notes
-        self.guessed = False  # whether a class's defaults serve as a model's options
+        self.guessed = False  # whether a model's config was guessed from its class's defaults
         self.models: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def note(self, sentence: str) -> None:
@@ -137,7 +138,7 @@ class StandInContext:
 
     @property
     def depth(self) -> int:
-        """A second block shows what recompiles between blocks, but full-sized inputs make it slow."""
+        """How many blocks to keep. Two show recompiles between blocks, but are slow on full-size inputs."""
         return 1 if self.has_own_inputs and not self.script.uses(LOOKS_AT_BLOCKS) else 2
 
     @property
@@ -145,27 +146,22 @@ class StandInContext:
         return self.script.uses(r"^diffusers\.")
 
     def width(self, real: int) -> int:
-        """Of what passes from an encoder to a denoiser, which the script may make itself."""
+        """Return the width for an encoder's output. It stays real if the script makes its own inputs."""
         return real if self.has_own_inputs or real < 512 else real // NARROWING
 
 
-def blamed(session: StandInContext, error: BaseException) -> BaseException:
-    """The error itself, or a NoStandInError in its place."""
+def blamed(context: StandInContext, error: BaseException) -> BaseException:
+    """Return a NoStandInError if a stand-in may have caused the error, or else the error itself."""
     if isinstance(error, (NoStandInError, ImportError)) or not isinstance(error, Exception):
         return error
     raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
-    # A wrapper of ours is the last frame of a call with wrong arguments, too.
-    is_ours = raised_in.startswith(OURS) and not isinstance(error, TypeError)
-    is_suspect = session.mode != "real" and session.notes and (session.guessed or MISFIT.search(str(error)))
+    # A TypeError from our wrapper may only mean that the script called it with wrong arguments.
+    is_ours = raised_in.startswith(OUR_FOLDER) and not isinstance(error, TypeError)
+    is_suspect = context.mode != "real" and context.notes and (context.guessed or MISFIT.search(str(error)))
     if not (is_ours or is_suspect):
         return error
-    return NoStandInError(f"the stand-in may not fit the script: {error!r}").with_traceback(
-        error.__traceback__
-    )
-
-
-CONFIGS = Path(f"{ROOT}/hub/configs")
-WEIGHTS = Path(f"{ROOT}/hub/weights")
+    replacement = NoStandInError(f"the stand-in may not fit the script: {error!r}")
+    return replacement.with_traceback(error.__traceback__)
 
 
 def folder_name(model: str) -> str:

@@ -1,12 +1,10 @@
-"""Tells which family a model belongs to: by its id, else by the rest of the script.
+"""Looks a model up in families.json, which has well-known models' configs for when the hub gives none.
 
-Loads families.json: the options of well-known models, for when the hub gives no config.
+A family has the fields of `Family`, or is `like` another and lists what differs. A model's id is tried
+against the families in order, so a variant comes before its base family.
 
-A family has the fields of `Family`, or is `like` another and gives what differs. A model's id is tried
-against the families in order, so a variant comes before its plain form.
-
-A part names its `class`, or is `like` one of the shared parts. Its other keys are the real model's options,
-where they differ from the class's defaults and outlive shrinking. In a variant, a part with neither key
+A part names its `class`, or is `like` one of the shared parts. Its other keys are those options of the real
+model that differ from the class's defaults and survive shrinking. In a variant, a part with neither key
 changes the options of the inherited part, and null removes it.
 """
 
@@ -22,13 +20,23 @@ from repro_templates.harness.request import Json
 from repro_templates.models.live_code import LiveCode
 
 TABLE = json.loads(Path(__file__).with_name("families.json").read_bytes())
+# Configs by name pattern, for models whose id doesn't give their type or that differ from its defaults.
+LANGUAGE_MODELS: dict[str, Json] = TABLE["language_models"]
+
+
+SCRIPT_MODULES = ("__main__", "__mp_main__")
+# Matches the owner at the start of a model's id, a URL, or a path in somebody's home folder.
+OWNER = re.compile(r"^(https?://[^/]+/|/home/|/Users/)?[^/]*/")
+# Matches anywhere but inside a word. A capital starts a new word: SDXL|Turbo, juggernaut|XL.
+EDGE = r"(?-i:(?<![A-Za-z])|(?![A-Za-z])|(?<=[a-z])(?=[A-Z])|(?=[A-Z][a-z]))"
+ID = re.compile(r"[\w.-]+/[\w.-]+(?<!\.png|\.jpg|\.gif|\.mp4)")
 
 
 @dataclass(frozen=True)
 class Part:
     """A component of a pipeline."""
 
-    classes: str  # with spaces between: the first that the release has is used
+    classes: str  # names separated by spaces; the first that the installed release has is used
     config: Json
 
 
@@ -36,13 +44,13 @@ class Part:
 class Family:
     """Diffusion models that share a pipeline and its components' options."""
 
-    ids: str  # a pattern, sought among the words of the model's name
+    ids: str  # a regular expression, matched against the words of the model's name
     pipeline: str
     parts: dict[str, Part]
-    prefix: str  # of the names of all its pipelines
+    prefix: str  # the start of the names of all its pipeline classes
     size: Sequence[int] = (1024, 1024)  # the default height and width
-    multiple: int = 16  # of which height and width must be
-    options: Json = field(default_factory=dict)  # of the pipeline
+    multiple: int = 16  # height and width must be multiples of this
+    options: Json = field(default_factory=dict)  # the pipeline's own options
 
 
 def _load_family(name: str) -> Family:
@@ -67,38 +75,28 @@ def _load_part(entry: Json, inherited: Part | None) -> Part:
 
 
 FAMILIES = {name: _load_family(name) for name in TABLE["families"]}
-# By a pattern of their names: those whose id doesn't tell their type, or that differ from its defaults.
-LANGUAGE_MODELS: dict[str, Json] = TABLE["language_models"]
-
-
-SCRIPT = ("__main__", "__mp_main__")
-# Of an id, an address, or a path in somebody's home.
-OWNER = re.compile(r"^(https?://[^/]+/|/home/|/Users/)?[^/]*/")
-# Anywhere but inside a word. A capital begins one: SDXL|Turbo, juggernaut|XL.
-EDGE = r"(?-i:(?<![A-Za-z])|(?![A-Za-z])|(?<=[a-z])(?=[A-Z])|(?=[A-Z][a-z]))"
-ID = re.compile(r"[\w.-]+/[\w.-]+(?<!\.png|\.jpg|\.gif|\.mp4)")
 
 
 def is_named(pattern: str, model: str) -> bool:
-    """Whether the pattern matches whole words of the model's name, without its owner's."""
+    """Return whether the pattern matches whole words in the model's name, ignoring its owner."""
     words = pattern.replace(".*", f"{EDGE}.*{EDGE}")
     return bool(re.search(f"{EDGE}(?:{words}){EDGE}", OWNER.sub("", model), re.IGNORECASE))
 
 
-def spelling(name: str) -> str:
-    """A pattern for the name, however it is hyphenated."""
+def name_pattern(name: str) -> str:
+    """Return a pattern that matches the name, with or without separators between its characters."""
     return "[-_.]?".join(re.findall("[a-z0-9]", name.lower()))
 
 
 def library_name(cls: Any) -> str:
-    """Of the class, or of the library's that the script has derived it from."""
-    return str(next(base.__name__ for base in cls.__mro__ if base.__module__ not in SCRIPT))
+    """Return the class's name or, for a class of the script's, that of its library base class."""
+    return str(next(base.__name__ for base in cls.__mro__ if base.__module__ not in SCRIPT_MODULES))
 
 
 def families_of(pipeline: Any) -> list[Family]:
-    """Those with the longest prefix that fits the class, or the library's class that it derives from."""
+    """Return the families that a pipeline class may belong to: those with the longest matching prefix."""
     name = library_name(pipeline)
-    # Flux2 and LTX2 are other models than Flux and LTX.
+    # No digit may follow the prefix, because Flux2 and LTX2 aren't Flux and LTX.
     fitting = [
         family
         for family in FAMILIES.values()
@@ -117,13 +115,13 @@ def family_of_pipeline(pipeline: Any, model: str) -> Family | None:
         for candidate in candidates
         if candidate.pipeline == library_name(pipeline) and "Inpaint" not in candidate.pipeline
     ]
-    # A family's plain form comes after its variants.
+    # A base family comes after its variants in the table, so the last one is the default.
     plain = [family for family in named if "Img2Img" not in family.pipeline] or candidates
     return _by_id(candidates, model) or next(reversed(plain), None)
 
 
 def part_for(class_name: str | None, model: str, subfolder: str, script: LiveCode) -> Part | None:
-    """Without a class, the subfolder alone names the part."""
+    """Return the table's entry for a component, found by its class or, with no class, by its subfolder."""
 
     def find(family: Family) -> Part | None:
         fitting = {

@@ -1,4 +1,4 @@
-"""The part of a script that can run, and what it takes from libraries. The runner reads scripts so too."""
+"""Finds the part of a script that can run, and the library names that it uses. The runner uses this too."""
 
 from __future__ import annotations
 
@@ -8,25 +8,25 @@ from collections import defaultdict
 from typing import Iterator
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-PASSES_ON = (ast.Yield, ast.YieldFrom, ast.Await, ast.NamedExpr)
+ESCAPES = (ast.Yield, ast.YieldFrom, ast.Await, ast.NamedExpr)  # these hand their value to other code
 MAKES_TENSORS = r"(randn?|randn_tensor|zeros|ones|empty|full|normal|from_numpy|Linear)"
 ARRAY_LIBRARIES = ("torch", "numpy")
-# Any other decorator or base class may hand the code to a library, which calls it.
+# These decorators and base classes don't call the code. Any other may hand it to a library that does.
 PASSIVE = re.compile(
     r"\b(compile|disable|no_grad|inference_mode|(static|class)method|property|dataclass|Module|object)$"
 )
-# These find a script's functions by name.
+# These find a script's functions by name, so they can run one that nothing refers to.
 RUNS_TESTS = re.compile(r"\b((unit|py)test\.\w+|run_tests)$")
 RUNS_ANYTHING = re.compile(r"globals|locals|eval|exec|sys\.modules|timeit\..*|fire\.Fire")
 TEST = re.compile(r"test|set_?up|tear_?down", re.IGNORECASE)
 
 
 class LiveCode:
-    """Leaves out comments, docstrings, dead branches, and definitions and values that nothing refers to."""
+    """The nodes of a script that can run: no docstrings, dead branches, or unused definitions and values."""
 
     def __init__(self, source: str) -> None:
         tree = ast.parse(source)
-        # Until it is known which imports run, any of them may explain a name.
+        # Until we know which imports run, any of them may define a name.
         self._origins = dict(pair for node in ast.walk(tree) for pair in _imported_by(node))
         self.nodes = self._reachable(tree)
         self._origins = dict(pair for node in self.nodes for pair in _imported_by(node))
@@ -37,15 +37,19 @@ class LiveCode:
         tests = [node for node in self.nodes if isinstance(node, ast.Compare)]
         compared = {node for test in tests for node in ast.walk(test)}
         given = [node.value for node in self.nodes if isinstance(node, ast.Constant) and node not in compared]
-        self.given_numbers = self.numbers.intersection(given)  # not those that are only compared with
+        self.given_numbers = self.numbers.intersection(given)  # leaves out those only used in comparisons
         self.names = set(self._library_names())
 
     def uses(self, pattern: str) -> bool:
-        """Among names such as `torch.randn`, `.transformer_blocks` and `clip_skip=`, but none of its own."""
+        """Return whether the pattern matches a library name that the live code uses.
+
+        Names look like `torch.randn`, `.transformer_blocks` or `clip_skip=`. The script's own names are left
+        out.
+        """
         return any(re.search(pattern, name) for name in self.names)
 
     def dotted(self, node: ast.AST) -> str:
-        """With an import's own name for its alias. What isn't imported leaves only its attributes."""
+        """Return a node's full name, such as `torch.nn.Linear`, or `.attr` if its root isn't imported."""
         attributes = ""
         while isinstance(node, ast.Attribute):
             attributes = f".{node.attr}{attributes}"
@@ -56,19 +60,19 @@ class LiveCode:
         live: list[ast.AST] = [tree]
         referred: set[str] = set()
         waiting: dict[str, list[ast.AST]] = defaultdict(list)
-        woken: set[ast.AST] = set()
-        for node in live:  # which grows meanwhile
+        added: set[ast.AST] = set()
+        for node in live:  # the list grows during the loop
             references = set(self._references(node))
             referred |= references
             ready = [definition for name in sorted(references) for definition in waiting.pop(name, ())]
             for child in _children(node):
-                needs = self._woken_by(child, node)
+                needs = self._references_needed(child, node)
                 if needs is None or needs & referred:
                     ready.append(child)
                 for name in needs or ():
                     waiting[name].append(child)
-            live += [child for child in dict.fromkeys(ready) if child not in woken]
-            woken.update(ready)
+            live += [child for child in dict.fromkeys(ready) if child not in added]
+            added.update(ready)
         return live
 
     def _references(self, node: ast.AST) -> Iterator[str]:
@@ -82,8 +86,8 @@ class LiveCode:
             if RUNS_TESTS.search(name):
                 yield "<tests>"
 
-    def _woken_by(self, node: ast.AST, parent: ast.AST) -> set[str] | None:
-        """The references of which one must be live for this node to matter. None if it always does."""
+    def _references_needed(self, node: ast.AST, parent: ast.AST) -> set[str] | None:
+        """Return the references of which any one makes this node live, or None if it is always live."""
         if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
             is_method = isinstance(parent, ast.ClassDef)
             wrappers = [*node.decorator_list, *getattr(parent, "bases", ())]
@@ -102,7 +106,7 @@ class LiveCode:
             if node.value and self._has_no_effect(node.value):
                 if all(isinstance(target, ast.Name) for target in targets):
                     return {"<anything>", *(target.id for target in targets if isinstance(target, ast.Name))}
-                # A workaround adds such a line, and must meet the same stand-in.
+                # Ignore torch's settings: a workaround adds such lines, and must get the same stand-in.
                 if isinstance(node.value, ast.Constant) and self.dotted(targets[0]).startswith("torch."):
                     return set()
         return None
@@ -112,11 +116,11 @@ class LiveCode:
         return bool(PASSIVE.search(self.dotted(node) or getattr(node, "id", "")))
 
     def _has_no_effect(self, value: ast.expr) -> bool:
-        """It calls nothing but what makes a tensor, or knows nothing but torch and numpy."""
+        """Return whether an expression only makes tensors, or uses no names but torch's and numpy's."""
         nodes = [] if isinstance(value, ast.Lambda) else list(ast.walk(value))
         calls = [self.dotted(node.func) for node in nodes if isinstance(node, ast.Call)]
         roots = [self.dotted(node).partition(".")[0] for node in nodes if isinstance(node, ast.Name)]
-        if any(isinstance(node, PASSES_ON) for node in nodes) or any(map(RUNS_TESTS.search, calls)):
+        if any(isinstance(node, ESCAPES) for node in nodes) or any(map(RUNS_TESTS.search, calls)):
             return False
         if all(re.search(rf"\.{MAKES_TENSORS}$", call) for call in calls):
             return True
@@ -143,7 +147,7 @@ class LiveCode:
 
 
 def _own_names(nodes: list[ast.AST]) -> Iterator[str]:
-    """Those that the script has chosen: `variable`, `.member` and `function(parameter)`."""
+    """Yield the names that the script defines, as `variable`, `.member` or `function(parameter)`."""
     for node in nodes:
         if isinstance(node, FUNCTIONS):
             yield node.name
@@ -160,7 +164,7 @@ def _own_names(nodes: list[ast.AST]) -> Iterator[str]:
 
 
 def _imported_by(node: ast.AST, *, whole: bool = False) -> Iterator[tuple[str, str]]:
-    """Each name that it binds, with what that stands for or, if `whole`, with all that is imported."""
+    """Yield each name that an import binds, and its origin: for `import a.b`, `a`, or `a.b` if `whole`."""
     if isinstance(node, ast.Import):
         for alias in node.names:
             root = alias.name.partition(".")[0]
@@ -170,11 +174,13 @@ def _imported_by(node: ast.AST, *, whole: bool = False) -> Iterator[tuple[str, s
 
 
 def _children(node: ast.AST) -> Iterator[ast.AST]:
-    """Without a branch that is never taken, and what follows a return."""
+    """Yield a node's children, except for a branch that is never taken and code after a return or raise."""
     truth = _constant_truth(node.test) if isinstance(node, (ast.If, ast.While)) else None
     skipped = {None: "", True: "orelse", False: "body"}[truth]
     for field, value in ast.iter_fields(node):
-        for child in () if field == skipped else value if isinstance(value, list) else [value]:
+        if field == skipped:
+            continue
+        for child in value if isinstance(value, list) else [value]:
             if isinstance(child, ast.AST):
                 yield child
             if isinstance(child, (ast.Return, ast.Raise)):

@@ -1,4 +1,4 @@
-"""Pictures, videos and files that a script would download, and the videos that it would write."""
+"""Replaces the images, videos and files that a script would download, and skips writing its videos."""
 
 from __future__ import annotations
 
@@ -11,14 +11,13 @@ from typing import Any, Callable
 
 from repro_templates.harness.importing import when_imported
 from repro_templates.models.context import FEW_FRAMES, StandInContext
-from repro_templates.models.patching import is_here
+from repro_templates.models.patching import is_local
 
-# A pipeline's call shrinks it like any other.
-SIDE = 512
+SIDE = 512  # a pipeline's call shrinks the image like any other
 PICTURE_URL = re.compile(r"\.(png|jpe?g|webp|bmp)\b", re.IGNORECASE)
 
 
-def install(session: StandInContext) -> None:
+def install(context: StandInContext) -> None:
     for module, hook in (
         ("diffusers.utils", _hook_diffusers),
         ("transformers.image_utils", _hook_load_image),
@@ -26,19 +25,19 @@ def install(session: StandInContext) -> None:
         ("requests", _hook_requests),
         ("huggingface_hub", _hook_downloads),
     ):
-        when_imported(module, functools.partial(hook, session))
+        when_imported(module, functools.partial(hook, context))
 
 
-def _picture(session: StandInContext, source: Any) -> Any:
+def _picture(context: StandInContext, source: Any) -> Any:
     pillow = importlib.import_module("PIL.Image")
-    session.note(f"{source} is replaced by a gradient of {SIDE} x {SIDE} pixels.")
+    context.note(f"{source} is replaced by a gradient of {SIDE} x {SIDE} pixels.")
     ramp = pillow.linear_gradient("L")
     return pillow.merge("RGB", (ramp, ramp.rotate(90), pillow.radial_gradient("L"))).resize((SIDE, SIDE))
 
 
-def _png(session: StandInContext, source: Any) -> io.BytesIO:
+def _png(context: StandInContext, source: Any) -> io.BytesIO:
     file = io.BytesIO()
-    _picture(session, source).save(file, "PNG")
+    _picture(context, source).save(file, "PNG")
     return io.BytesIO(file.getvalue())
 
 
@@ -48,38 +47,38 @@ def _replace_first_argument(module: Any, name: str, replacement: Callable[[Any],
     @functools.wraps(original)
     def replaced(*args: Any, **kwargs: Any) -> Any:
         args = args or tuple(kwargs.pop(key) for key in ("image", "fp") if key in kwargs)
-        if args and not is_here(args[0]):
+        if args and not is_local(args[0]):
             args = (replacement(args[0]), *args[1:])
         return original(*args, **kwargs)
 
     setattr(module, name, replaced)
 
 
-def _hook_load_image(session: StandInContext, module: Any) -> None:
+def _hook_load_image(context: StandInContext, module: Any) -> None:
     if hasattr(module, "load_image"):
-        _replace_first_argument(module, "load_image", functools.partial(_picture, session))
+        _replace_first_argument(module, "load_image", functools.partial(_picture, context))
 
 
-def _hook_pillow(session: StandInContext, module: Any) -> None:
-    _replace_first_argument(module, "open", functools.partial(_png, session))
+def _hook_pillow(context: StandInContext, module: Any) -> None:
+    _replace_first_argument(module, "open", functools.partial(_png, context))
 
 
-def _hook_diffusers(session: StandInContext, utils: Any) -> None:
+def _hook_diffusers(context: StandInContext, utils: Any) -> None:
     def load_video(video: str, convert_method: Any = None) -> Any:
-        frames = [_picture(session, video).rotate(frame) for frame in range(FEW_FRAMES)]
+        frames = [_picture(context, video).rotate(frame) for frame in range(FEW_FRAMES)]
         return convert_method(frames) if convert_method else frames
 
     def export_to_video(video_frames: Any, output_video_path: Any = None, *args: Any, **kwargs: Any) -> Any:
-        session.note("No video file is written.")
+        context.note("No video file is written.")
         return output_video_path
 
-    _hook_load_image(session, utils)
+    _hook_load_image(context, utils)
     for function in (load_video, export_to_video):
         if hasattr(utils, function.__name__):
             setattr(utils, function.__name__, function)
 
 
-def _hook_requests(session: StandInContext, requests: Any) -> None:
+def _hook_requests(context: StandInContext, requests: Any) -> None:
     original = requests.get
 
     @functools.wraps(original)
@@ -87,14 +86,14 @@ def _hook_requests(session: StandInContext, requests: Any) -> None:
         if not PICTURE_URL.search(str(url)):
             return original(url, *args, **kwargs)
         response = requests.Response()
-        response.status_code, response.raw = 200, _png(session, url)
+        response.status_code, response.raw = 200, _png(context, url)
         return response
 
     requests.get = get
 
 
-def _hook_downloads(session: StandInContext, hub: Any) -> None:
-    """The script gets a name that is not on the disk, so the loader that it goes to stands in for it."""
+def _hook_downloads(context: StandInContext, hub: Any) -> None:
+    """Make the hub's downloads return a path that doesn't exist, for which a loader gives a stand-in."""
 
     def replace(name: str) -> None:
         lazily = hub.__getattr__
@@ -103,11 +102,11 @@ def _hook_downloads(session: StandInContext, hub: Any) -> None:
             if sys._getframe(1).f_globals.get("__name__") != "__main__":
                 return lazily(name)(*args, **kwargs)
             path = "/".join([*args[:2], *(kwargs[key] for key in ("repo_id", "filename") if key in kwargs)])
-            session.note(f"{path} is not downloaded.")
+            context.note(f"{path} is not downloaded.")
             return path
 
         setattr(hub, name, download)
 
     replace("hf_hub_download")
     replace("snapshot_download")
-    hub.login = lambda *args, **kwargs: session.note("The script does not log in to the hub.")
+    hub.login = lambda *args, **kwargs: context.note("The script does not log in to the hub.")

@@ -1,4 +1,4 @@
-"""A model at its full size on the meta device: it has shapes and types, but no values."""
+"""Builds a model at full size on the meta device, where it has shapes and dtypes but no values."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from typing import Any, Callable
 from repro_templates.harness.request import Json
 from repro_templates.models.checkpoints import seeded
 from repro_templates.models.context import StandInContext
-from repro_templates.models.patching import dynamo_probe
+from repro_templates.models.patching import is_compiling_function
 
-ENTRANCES = ("forward", "encode", "decode")
+ENTRY_METHODS = ("forward", "encode", "decode")
 VAE_MODULES = ("diffusers.models.autoencoders.vae", "diffusers.models.vae")
 
 
-def full_size(session: StandInContext, name: str, build: Callable[[], Any], options: Json) -> Any:
+def full_size(context: StandInContext, name: str, build: Callable[[], Any], options: Json) -> Any:
     import torch
 
     with seeded(name), torch.device("meta"):
@@ -24,14 +24,14 @@ def full_size(session: StandInContext, name: str, build: Callable[[], Any], opti
     if isinstance(dtype, torch.dtype):
         torch.nn.Module.to(model, dtype)
     _keep_on_meta(model)
-    for method in ENTRANCES:
+    for method in ENTRY_METHODS:
         if hasattr(model, method):
             setattr(model, method, _with_real_tensors(getattr(model, method)))
     pipelines = sys.modules.get("diffusers.pipelines.pipeline_utils")
     if pipelines:
         # Schedulers need values, so the pipeline itself stays on a real device.
         pipelines.DiffusionPipeline.device = property(lambda _: _real_device())
-    session.note(f"{type(model).__name__} of {name} is at full size on the meta device, and gives zeros.")
+    context.note(f"{type(model).__name__} of {name} is at full size on the meta device, and gives zeros.")
     return model
 
 
@@ -48,17 +48,17 @@ def _keep_on_meta(model: Any) -> None:
 
 
 def _with_real_tensors(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Takes a call's tensors to the meta device, and gives zeros in place of its results."""
+    """Wrap a method so that it moves its arguments to the meta device, and returns real zeros."""
     import torch._dynamo
 
-    is_compiling = dynamo_probe()
+    is_compiling = is_compiling_function()
     enter, leave = torch._dynamo.disable(_to_meta), torch._dynamo.disable(_to_zeros)
     found = (getattr(sys.modules.get(name), "DiagonalGaussianDistribution", None) for name in VAE_MODULES)
     distributions, device = tuple(filter(None, found)), _real_device()
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        # A compiled function of the script's own has called it. A graph break here would be ours, so the
-        # moves go into its graph, by code that every release of Dynamo can follow.
+        # The script's own compiled function is calling this. We must not cause a graph break, so the moves
+        # go into its graph, as code that every release of Dynamo can trace.
         if is_compiling():
             return _to_zeros(method(*_to_meta(args), **_to_meta(kwargs)), device, distributions)
         return leave(method(*enter(args), **enter(kwargs)), device, distributions)

@@ -1,4 +1,4 @@
-"""Wraps a library's loaders, where Dynamo doesn't take our code for the script's."""
+"""Helpers that patch a library's loaders and methods without Dynamo tracing our code as the script's."""
 
 from __future__ import annotations
 
@@ -13,20 +13,21 @@ from repro_templates.harness.request import Json
 from repro_templates.models.checkpoints import import_safetensors
 from repro_templates.models.context import WEIGHTS, NoStandInError, StandInContext, folder_name
 
-# Given the library's own loader, the class, the model's id, and the other arguments.
+# A loader takes the library's own load function, the class, the model's id and the other arguments.
 Loader = Callable[[Callable[..., Any], Any, str, Json], Any]
 SOURCE_NAMES = ("pretrained_model_name_or_path", "pretrained_model_or_path")
-# These choose among a hub's files.
+# These options choose among the hub's files, so they mean nothing for a stand-in.
 HUB_OPTIONS = ("variant", "revision", "use_safetensors", "from_tf", "from_flax", "gguf_file", "dduf_file")
 QUANTISATION = ("quantization_config", "load_in_8bit", "load_in_4bit")
 
 
-def is_here(source: Any) -> bool:
+def is_local(source: Any) -> bool:
+    """Return whether a loader's argument needs no download: it is an object, or a path that exists."""
     return not isinstance(source, (str, os.PathLike)) or os.path.exists(source)  # noqa: PTH110
 
 
-def replace_loader(session: StandInContext, module: str, owner: str, method: str, loader: Loader) -> None:
-    """Hand `loader` the calls of a class method whose first argument is not on this disk."""
+def replace_loader(context: StandInContext, module: str, owner: str, method: str, loader: Loader) -> None:
+    """Patch a class method, so that `loader` handles each call whose first argument isn't a local path."""
 
     def replace(imported: Any) -> None:
         base = vars(imported).get(owner)  # getattr would make a lazy module import more
@@ -37,7 +38,7 @@ def replace_loader(session: StandInContext, module: str, owner: str, method: str
         @functools.wraps(original)
         def load(cls: Any, *args: Any, **options: Any) -> Any:
             args = args or tuple(options.pop(name) for name in SOURCE_NAMES if name in options)
-            if not args or is_here(args[0]):
+            if not args or is_local(args[0]):
                 return original(cls, *args, **options)
 
             def load_from(folder: Path, **kept: Any) -> Any:
@@ -45,8 +46,8 @@ def replace_loader(session: StandInContext, module: str, owner: str, method: str
 
             _drop_hub_options(options)
             import_safetensors()
-            if session.mode == "real":
-                return _load_real(session, load_from, cls, str(args[0]), options)
+            if context.mode == "real":
+                return _load_real(context, load_from, cls, str(args[0]), options)
             return loader(load_from, cls, str(args[0]), options)
 
         import torch._dynamo
@@ -64,17 +65,17 @@ def _drop_hub_options(options: Json) -> None:
         options.pop(name, None)
 
 
-def _load_real(session: StandInContext, load: Callable[..., Any], cls: Any, model: str, options: Json) -> Any:
+def _load_real(context: StandInContext, load: Callable[..., Any], cls: Any, model: str, options: Json) -> Any:
     folder = WEIGHTS / folder_name(model)
     if not folder.is_dir():
         raise NoStandInError(f"the real weights of {model} are not here")
     if hasattr(cls, "register_modules") or hasattr(cls, "state_dict") or hasattr(cls, "_model_mapping"):
-        session.note(f"{model} has its real weights, from the main branch and without a variant.")
+        context.note(f"{model} has its real weights, from the main branch and without a variant.")
     return load(folder, **options)
 
 
-def dynamo_probe() -> Any:
-    """The function that tells whether Dynamo is tracing its caller."""
+def is_compiling_function() -> Any:
+    """Return this release's `is_compiling` function."""
     import torch._dynamo
 
     return getattr(getattr(torch, "compiler", None), "is_compiling", None) or torch._dynamo.is_compiling
@@ -89,13 +90,13 @@ def adjust_arguments(owner: Any, method: str, adjust: Callable[[Json], None]) ->
     if not inspect.isfunction(original) or getattr(original, "adjusts_arguments", False):
         return
     signature = inspect.signature(original)
-    is_compiling = dynamo_probe()
+    is_compiling = is_compiling_function()
 
     def rebind(args: Any, kwargs: Any) -> Any:
         try:
             bound = signature.bind(*args, **kwargs)
         except TypeError:
-            return args, kwargs  # the method says so in its own words
+            return args, kwargs  # let the method itself raise the error
         adjust(bound.arguments)
         names = list(signature.parameters)[: len(args)]
         named = {name: value for name, value in bound.arguments.items() if name not in names}
@@ -116,7 +117,7 @@ def adjust_arguments(owner: Any, method: str, adjust: Callable[[Json], None]) ->
 
 
 def for_each_pipeline_class(action: Callable[[Any], None]) -> None:
-    """Pipelines are imported lazily, and not all are made by a loader; but each registers its modules."""
+    """Call `action` with the class of each diffusers pipeline that is created, by a loader or directly."""
 
     def hook(module: Any) -> None:
         original = module.DiffusionPipeline.register_modules
@@ -131,10 +132,10 @@ def for_each_pipeline_class(action: Callable[[Any], None]) -> None:
     when_imported("diffusers.pipelines.pipeline_utils", hook)
 
 
-def fit_to_this_machine(session: StandInContext, options: Json) -> None:
+def fit_to_this_machine(context: StandInContext, options: Json) -> None:
     quantisation = [options.pop(name, None) for name in QUANTISATION]
     if any(quantisation):
-        session.note("The stand-in is not quantised.")
+        context.note("The stand-in is not quantised.")
     if str(options.get("attn_implementation")).startswith("flash"):
-        session.note("Attention is sdpa, as flash-attn is not installed.")
+        context.note("Attention is sdpa, as flash-attn is not installed.")
         options["attn_implementation"] = "sdpa"

@@ -25,11 +25,11 @@ RELEASES = {
 
 class LoopbackHub(ThreadingHTTPServer):
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), Answer)
+        super().__init__(("127.0.0.1", 0), HubHandler)
         self.models = {}
         self.claimed_sizes = {}
         self.requests = []
-        self.faults = []  # what the next requests meet: None, "dropped", "cut short" or a status
+        self.faults = []  # how the next requests fail: None, "dropped", "cut short" or a status
         self.url = f"http://127.0.0.1:{self.server_port}"
 
     def answer(self, path):
@@ -42,7 +42,7 @@ class LoopbackHub(ThreadingHTTPServer):
         return None
 
 
-class Answer(BaseHTTPRequestHandler):
+class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append((self.path, self.headers["Authorization"]))
         body = self.server.answer(self.path)
@@ -58,7 +58,7 @@ class Answer(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def served():
+def hub_server():
     with LoopbackHub() as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -66,14 +66,14 @@ def served():
 
 
 @pytest.fixture
-def make_hub(served, open_folder, monkeypatch):
+def make_hub(hub_server, open_folder, monkeypatch):
     monkeypatch.setattr(packages, "PAUSES", (0, 0))
-    return lambda **settings: Hub(open_folder / "hub", HubSettings(**{"hub_url": served.url, **settings}))
+    return lambda **settings: Hub(open_folder / "hub", HubSettings(**{"hub_url": hub_server.url, **settings}))
 
 
 @pytest.fixture(scope="package")
 def observe():
-    """Runs a script with backend eager, which shows all that a stand-in could do to Dynamo."""
+    """Give a function that runs a script with the eager backend, which is enough to exercise Dynamo."""
     with closing(Runner(RunnerSettings.load())) as runner:
         runner.check()
         python = next(each for each in ("3.11", "3.12", "3.10") if runner.interpreters.find(each))

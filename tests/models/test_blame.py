@@ -18,12 +18,14 @@ MISTAKE = TypeError("forward() got an unexpected keyword argument 'scale'")
         ("real", False, MISFIT, False),
     ],
 )
-def test_what_the_real_model_might_not_raise_is_the_stand_ins(mode, guessed, error, is_ours):
-    session = StandInContext(mode, ["A model is stood in for."])
-    session.guessed = guessed
+def test_an_error_that_the_real_model_might_not_raise_is_blamed_on_the_stand_in(
+    mode, guessed, error, is_ours
+):
+    context = StandInContext(mode, ["A model is stood in for."])
+    context.guessed = guessed
     with pytest.raises(type(error)):
         raise error
-    assert type(blamed(session, error)) is (NoStandInError if is_ours else type(error))
+    assert type(blamed(context, error)) is (NoStandInError if is_ours else type(error))
 
 
 def test_an_error_before_any_stand_in_is_the_scripts():

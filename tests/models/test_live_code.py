@@ -1,4 +1,4 @@
-"""What runs decides a stand-in and its libraries, and how it is spelt does not."""
+"""Only code that runs affects a stand-in and its libraries. Names, comments and dead code don't."""
 
 import pytest
 
@@ -26,8 +26,8 @@ def function(option):
 
 function(option=True)
 """
-# Each line would change something, if it ran.
-POTENT = """\
+# Each of these lines would change the stand-in or its libraries, if it ran.
+LINES = """\
 import peft, scipy, torch._dynamo.test_case
 from diffusers import StableDiffusionXLPipeline
 pipe = StableDiffusionXLPipeline.from_pretrained("stabilityai/sdxl-turbo", device_map="auto")
@@ -42,14 +42,14 @@ def indented(code, depth=1):
 
 
 def decisions(script):
-    session = StandInContext("tiny", [])
-    session.script = LiveCode(script)
+    context = StandInContext("tiny", [])
+    context.script = LiveCode(script)
     return {
-        "width": session.width(4096),
-        "depth": session.depth,
-        "encoder": language.shrink(ENCODER, session, component=True),
-        "language model": language.shrink(ENCODER, session, component=False),
-        "family": part_for("ControlNetModel", "me/mine", "", session.script),
+        "width": context.width(4096),
+        "depth": context.depth,
+        "encoder": language.shrink(ENCODER, context, component=True),
+        "language model": language.shrink(ENCODER, context, component=False),
+        "family": part_for("ControlNetModel", "me/mine", "", context.script),
         "imports": requirements_of(script),
         "more libraries": extra_libraries(script),
         "models": model_ids(script),
@@ -59,18 +59,18 @@ def decisions(script):
 @pytest.mark.parametrize(
     "addition",
     [
-        "".join(f"# {line}\n" for line in POTENT.splitlines()),
-        f'"""{POTENT}"""',
-        f"print({POTENT!r})",
-        f"def unused():\n{indented(POTENT)}",
-        f"def unused():\n    also_unused()\ndef also_unused():\n    unused()\n{indented(POTENT)}",
-        f"@torch.no_grad()\n@torch.compile\ndef test(model):\n{indented(POTENT)}",
-        f"def compile():\n{indented(POTENT)}",
-        f"class Unused(torch.nn.Module):\n    def forward(self):\n{indented(POTENT, 2)}",
-        f"class Used:\n    def unused(self):\n{indented(POTENT, 2)}Used()",
-        f"if False:\n{indented(POTENT)}",
-        f"if typing.TYPE_CHECKING:\n{indented(POTENT)}",
-        f"def used():\n    return\n{indented(POTENT)}used()",
+        "".join(f"# {line}\n" for line in LINES.splitlines()),
+        f'"""{LINES}"""',
+        f"print({LINES!r})",
+        f"def unused():\n{indented(LINES)}",
+        f"def unused():\n    also_unused()\ndef also_unused():\n    unused()\n{indented(LINES)}",
+        f"@torch.no_grad()\n@torch.compile\ndef test(model):\n{indented(LINES)}",
+        f"def compile():\n{indented(LINES)}",
+        f"class Unused(torch.nn.Module):\n    def forward(self):\n{indented(LINES, 2)}",
+        f"class Used:\n    def unused(self):\n{indented(LINES, 2)}Used()",
+        f"if False:\n{indented(LINES)}",
+        f"if typing.TYPE_CHECKING:\n{indented(LINES)}",
+        f"def used():\n    return\n{indented(LINES)}used()",
         "unused = lambda: pipe.load_lora_weights(torch.randn(1))",
         'WIDTH, NAME = 0, ""\nSIZE = 1152\nunused = torch.randn(SIZE)\nBASE = "stabilityai/sdxl-turbo"',
         "unused = torch.randn(1152).sum()",
@@ -91,17 +91,17 @@ def test_the_scripts_own_names_change_nothing(old, new):
 @pytest.mark.parametrize(
     "addition",
     [
-        f"def main():\n{indented(POTENT)}if __name__ == '__main__':\n    main()",
-        f"def work():\n{indented(POTENT)}jobs = [work]\nrun(jobs)",
-        f"def work():\n{indented(POTENT)}globals()['work']()",
-        f"def work():\n{indented(POTENT)}def source():\n    yield work\nrun(source)",
-        f"@torch.library.custom_op('a::b')\ndef work():\n{indented(POTENT)}",
-        f"class Net(torch.nn.Module):\n    def forward(self):\n{indented(POTENT, 2)}Net()()",
-        f"class Net(Trainer):\n    def step(self):\n{indented(POTENT, 2)}Net().fit()",
-        f"class Net:\n    def step(self):\n{indented(POTENT, 2)}getattr(Net(), 'step')()",
-        f"import pytest\ndef test_it():\n{indented(POTENT)}pytest.main()",
-        f"class A(TestCase):\n    def test(self):\n{indented(POTENT, 2)}torch._dynamo.test_case.run_tests()",
-        f"if 0:\n    pass\nelse:\n{indented(POTENT)}",
+        f"def main():\n{indented(LINES)}if __name__ == '__main__':\n    main()",
+        f"def work():\n{indented(LINES)}jobs = [work]\nrun(jobs)",
+        f"def work():\n{indented(LINES)}globals()['work']()",
+        f"def work():\n{indented(LINES)}def source():\n    yield work\nrun(source)",
+        f"@torch.library.custom_op('a::b')\ndef work():\n{indented(LINES)}",
+        f"class Net(torch.nn.Module):\n    def forward(self):\n{indented(LINES, 2)}Net()()",
+        f"class Net(Trainer):\n    def step(self):\n{indented(LINES, 2)}Net().fit()",
+        f"class Net:\n    def step(self):\n{indented(LINES, 2)}getattr(Net(), 'step')()",
+        f"import pytest\ndef test_it():\n{indented(LINES)}pytest.main()",
+        f"class A(TestCase):\n    def test(self):\n{indented(LINES, 2)}torch._dynamo.test_case.run_tests()",
+        f"if 0:\n    pass\nelse:\n{indented(LINES)}",
     ],
 )
 def test_what_can_run_counts(addition):

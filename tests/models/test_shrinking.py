@@ -9,10 +9,10 @@ from repro_templates.models.families import FAMILIES, family_of_pipeline, part_f
 from repro_templates.models.live_code import LiveCode
 
 
-def session_of(script):
-    session = StandInContext("tiny", [])
-    session.script = LiveCode(script)
-    return session
+def context_of(script):
+    context = StandInContext("tiny", [])
+    context.script = LiveCode(script)
+    return context
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_every_model_of_a_common_family_has_an_entry():
     ("script", "width"), [("pipe('a cat')", 128), ("unet(torch.randn(2, 77, 2048))", 2048)]
 )
 def test_a_unet_keeps_each_kind_of_block_and_the_width_of_the_scripts_inputs(script, width):
-    tiny = unet(FAMILIES["sdxl"].parts["unet"].config, session_of(script))
+    tiny = unet(FAMILIES["sdxl"].parts["unet"].config, context_of(script))
     assert tiny["down_block_types"] == ["DownBlock2D", "CrossAttnDownBlock2D"]
     assert tiny["up_block_types"] == ["CrossAttnUpBlock2D", "UpBlock2D"]
     assert tiny["cross_attention_dim"] == width
@@ -95,7 +95,7 @@ def test_a_unet_keeps_each_kind_of_block_and_the_width_of_the_scripts_inputs(scr
 def test_a_language_model_keeps_the_options_that_steer_its_code(script, width):
     real = {"hidden_size": 1152, "num_attention_heads": 16, "num_key_value_heads": 8, "num_hidden_layers": 6}
     real |= {"layer_types": ["sliding"] * 5 + ["full"], "sliding_window": 512, "vocab_size": 32000}
-    tiny = language.shrink(real, session_of(script), component=False)
+    tiny = language.shrink(real, context_of(script), component=False)
     assert (tiny["hidden_size"], tiny["sliding_window"], tiny["vocab_size"]) == (width, 512, 32000)
     assert tiny["layer_types"] == ["sliding", "full"]
     assert 1 < tiny["num_key_value_heads"] < tiny["num_attention_heads"]
@@ -120,7 +120,7 @@ def test_a_language_model_keeps_the_options_that_steer_its_code(script, width):
     ],
 )
 def test_a_guess_keeps_heads_and_inputs_as_wide_as_they_were(real, changed):
-    assert real | guess(real, session_of("model(torch.randn(1))")) == real | changed
+    assert real | guess(real, context_of("model(torch.randn(1))")) == real | changed
 
 
 @given(st.lists(st.integers(1, 64).map(lambda n: 32 * n), max_size=12), st.sampled_from([16, 32]))

@@ -113,9 +113,9 @@ def test_a_pipeline_of_no_family_is_guessed_from_its_name_and_signature(observe)
     assert_clean(observation)
 
 
-def test_the_hubs_config_steers_the_stand_in(observe, served, make_hub):
+def test_the_hubs_config_steers_the_stand_in(observe, hub_server, make_hub):
     config = {"model_type": "llama", "hidden_size": 4096, "hidden_act": "relu", "vocab_size": 1234}
-    served.models["org/model"] = {
+    hub_server.models["org/model"] = {
         "config.json": json.dumps(config | {"auto_map": {"AutoConfig": "a.B"}}).encode()
     }
     script = """
@@ -149,11 +149,11 @@ def test_offloading_and_controlnet_work_without_a_gpu(observe):
     assert_clean(observation)
 
 
-def test_real_weights_are_the_hubs(observe, served, make_hub):
+def test_real_weights_are_the_hubs(observe, hub_server, make_hub):
     config = {"model_type": "gpt2", "vocab_size": 2, "n_embd": 2, "n_head": 1, "n_layer": 1}
     tensor = {"dtype": "F32", "shape": [2, 2], "data_offsets": [0, 16]}
     header = json.dumps({"__metadata__": {"format": "pt"}, "wte.weight": tensor}).encode()
-    served.models["org/model"] = {
+    hub_server.models["org/model"] = {
         "config.json": json.dumps(config).encode(),
         "model.safetensors": struct.pack("<Q", len(header)) + header + struct.pack("<4f", 1, 2, 3, 4),
     }

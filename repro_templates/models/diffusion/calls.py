@@ -1,4 +1,4 @@
-"""Shrinks what a pipeline is asked for: steps, sizes, frames and input pictures."""
+"""Shrinks the arguments of a pipeline's call: its steps, image sizes, frames and input images."""
 
 from __future__ import annotations
 
@@ -13,54 +13,54 @@ from repro_templates.models.context import FEW_FRAMES, StandInContext, is_pictur
 from repro_templates.models.families import families_of, library_name
 from repro_templates.models.patching import adjust_arguments, for_each_pipeline_class
 
-# More than the 8 recompiles at which Dynamo gives up.
+# This is more than the 8 recompiles after which Dynamo gives up.
 MOST_STEPS = 10
 PICTURES = re.compile(r"(^|_)(image|video|mask)$")
-# These would lead the pipeline back to the sizes that it was trained on.
+# These options would resize images back to the sizes that the model was trained on.
 NO_RESIZING = ("use_resolution_binning", "_auto_resize")
 PIXELS_PER_LATENT = 8
 
 
-def install(session: StandInContext) -> None:
-    adjust = functools.partial(_adjust, session)
+def install(context: StandInContext) -> None:
+    adjust = functools.partial(_adjust, context)
     for_each_pipeline_class(lambda cls: adjust_arguments(cls, "__call__", adjust))
 
 
-def _adjust(session: StandInContext, given: Json) -> None:
+def _adjust(context: StandInContext, given: Json) -> None:
     pipeline = next(iter(given.values()))
     defaults = {name: parameter.default for name, parameter in inspect.signature(pipeline).parameters.items()}
     denoisers = (getattr(pipeline, name, None) for name in ("unet", "transformer"))
     stands_in = any(
-        getattr(denoiser, "_orig_mod", denoiser) in session.models
+        getattr(denoiser, "_orig_mod", denoiser) in context.models
         for denoiser in denoisers
         if denoiser is not None
     )
-    if stands_in or session.mode == "real":
-        _cut_steps(session, given, defaults)
-    # Packed latents and those of a video don't say which of their sizes is which.
+    if stands_in or context.mode == "real":
+        _cut_steps(context, given, defaults)
+    # Leave packed and video latents alone, as their shapes don't say which size is which.
     if stands_in and getattr(given.get("latents"), "ndim", 4) == 4:
-        _PipelineCall(session, pipeline, given, defaults).shrink()
+        _PipelineCall(context, pipeline, given, defaults).shrink()
 
 
-def _cut_steps(session: StandInContext, given: Json, defaults: Json) -> None:
+def _cut_steps(context: StandInContext, given: Json, defaults: Json) -> None:
     asked = {**defaults, **given}
     steps = asked.get("num_inference_steps")
     if not isinstance(steps, int) or any(asked.get(name) is not None for name in ("timesteps", "sigmas")):
         return
-    # Starting from a picture, only the last share of the steps is taken.
+    # A pipeline that starts from an image runs only the last share of the steps.
     shares = (asked.get("strength"), 1 - (asked.get("denoising_start") or 0))
     share = min(share for share in shares if isinstance(share, (int, float)))
     most = max(MOST_STEPS, math.ceil(3 / share)) if share > 0 else MOST_STEPS
     if steps > most:
         given["num_inference_steps"] = most
-        session.note(f"{steps} steps are cut to {most}.")
+        context.note(f"{steps} steps are cut to {most}.")
 
 
 class _PipelineCall:
-    def __init__(self, session: StandInContext, pipeline: Any, given: Json, defaults: Mapping[str, Any]):
-        self.session = session
-        self.sizes = session.sizes
-        # Of the pictures and videos that a pipeline has made: the call may ask for the same again.
+    def __init__(self, context: StandInContext, pipeline: Any, given: Json, defaults: Mapping[str, Any]):
+        self.context = context
+        self.sizes = context.sizes
+        # The sizes of inputs that a pipeline has made are already small, so they aren't shrunk again.
         self.kept_sides: set[int] = set()
         self.kept_lengths: set[int] = set()
         self.given = given
@@ -98,7 +98,7 @@ class _PipelineCall:
         for name in NO_RESIZING:
             if name in defaults and given.get(name, True):
                 given[name] = False
-                self.session.note(f"The pipeline is called with {name}=False.")
+                self.context.note(f"The pipeline is called with {name}=False.")
 
     def _keep_if_shrunk(self, value: Any, *, is_video: bool = False, scale: int = 1) -> None:
         if isinstance(value, list):
@@ -118,13 +118,13 @@ class _PipelineCall:
             real, self.multiple, in_latents=self.in_latents, keeps_remainder=self.has_latent_unet
         )
         if small != real:
-            self.session.note(f"A height or width of {real} pixels becomes {small}.")
+            self.context.note(f"A height or width of {real} pixels becomes {small}.")
         return small
 
     def _frames(self, real: int) -> int:
         few = real if real in self.kept_lengths else self.sizes.frames(real)
         if few != real:
-            self.session.note(f"{real} frames become {few}.")
+            self.context.note(f"{real} frames become {few}.")
         return few
 
     def _pictures(self, value: Any, *, is_video: bool = False) -> Any:

@@ -1,4 +1,4 @@
-"""Which components a pipeline has: from the hub's configs, else our table, else its class's signature."""
+"""Finds a pipeline's components: from the hub's configs, else our table, else its class's signature."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ from repro_templates.models.families import (
     family_of_pipeline,
     is_named,
     library_name,
+    name_pattern,
     part_for,
-    spelling,
 )
 from repro_templates.models.live_code import LiveCode
 
-# For a signature that names a base class, or a list of them.
+# The classes to use when a signature names only a base class, or a list of classes.
 USUAL = {"scheduler": "DDIMScheduler", "text_encoder": "LlamaModel"}
 # Latents with this many channels come packed, four pixels to a token.
 PACKED_CHANNELS = 64
-# These judge or mark the finished picture.
+# These only check or mark the finished image.
 LEFT_OUT = ("safety_checker", "watermarker")
 TOKENIZER = "PreTrainedTokenizerFast"
 CLIP_TOKENS, MOST_TOKENS = 77, 512
@@ -52,7 +52,7 @@ def library_with(name: str) -> Any:
 def pipeline_named_in(model: str) -> Any:
     diffusers = importlib.import_module("diffusers")
     stems = [name[: -len("Pipeline")] for name in dir(diffusers) if name.endswith("Pipeline")]
-    named = [stem for stem in stems if stem != "Diffusion" and is_named(f"^{spelling(stem)}", model)]
+    named = [stem for stem in stems if stem != "Diffusion" and is_named(f"^{name_pattern(stem)}", model)]
     if not named:
         raise NoStandInError(f"the hub gave no config for {model}, and its name tells no pipeline")
     return getattr(diffusers, max(named, key=len) + "Pipeline")
@@ -73,6 +73,7 @@ def parts_in_the_signature(pipeline: Any, model: str, script: LiveCode) -> dict[
 
 
 def _fit_to(denoiser: Json, parts: dict[str, Part]) -> None:
+    """Change the text encoder's width and the VAE's channels in `parts` to fit the denoiser's config."""
     names = [name for name in (*WIDTHS, "cross_attention_dim") if not name.startswith("pooled")]
     width = next(filter(is_count, map(denoiser.get, names)), None)
     if width and "text_encoder" in parts and "text_encoder_2" not in parts:
@@ -88,6 +89,8 @@ def _fit_to(denoiser: Json, parts: dict[str, Part]) -> None:
 
 @dataclass(frozen=True)
 class Layout:
+    """A pipeline's class, components and options. `origin` says where they came from."""
+
     pipeline: Any
     parts: dict[str, Part]
     options: Json
@@ -98,6 +101,7 @@ class Layout:
         return [name for name in ("unet", "transformer") if name in self.parts]
 
     def index(self) -> Json:
+        """Return the pipeline's model_index.json."""
         parameters = inspect.signature(self.pipeline).parameters
         index: Json = {
             name: [None, None]
@@ -105,7 +109,7 @@ class Layout:
             if parameter.default is parameter.empty
         }
         for name, part in self.parts.items():
-            # The loader would look for an optional tokenizer's files, although it is handed the object.
+            # Leave out an optional tokenizer, or the loader looks for its files though it has the object.
             if name in index or part.classes != TOKENIZER:
                 index[name] = [class_of(part).__module__.partition(".")[0], exported_name(part)]
         options = {**self.options, "requires_safety_checker": False}
@@ -114,7 +118,7 @@ class Layout:
         return {**index, "_class_name": self.pipeline.__name__, "_diffusers_version": release}
 
 
-def layout_of(session: StandInContext, cls: Any, model: str) -> Layout:
+def layout_of(context: StandInContext, cls: Any, model: str) -> Layout:
     is_general = cls.__name__ == "DiffusionPipeline" or library_name(cls).startswith("Auto")
     pipeline = None if is_general else cls
     index = hub_config(model, "", "model_index.json")
@@ -130,8 +134,8 @@ def layout_of(session: StandInContext, cls: Any, model: str) -> Layout:
         options, origin = family.options, "our table"
     else:
         pipeline = pipeline or pipeline_named_in(model)
-        parts = parts_in_the_signature(pipeline, model, session.script)
-        options, origin, session.guessed = {}, "its classes' defaults", True
+        parts = parts_in_the_signature(pipeline, model, context.script)
+        options, origin, context.guessed = {}, "its classes' defaults", True
     parameters = inspect.signature(pipeline).parameters
     parts = {name: part for name, part in parts.items() if name in parameters and name not in LEFT_OUT}
     for name, encoder in list(parts.items()):

@@ -1,7 +1,4 @@
-"""Answers diffusers' loaders: pipelines, single models, schedulers and configs.
-
-Ways to save a GPU's memory. Without one, offloading has the same hooks and the CPU on both sides.
-"""
+"""Stand-ins for diffusers' loaders, and for its offloading on a machine without a GPU."""
 
 from __future__ import annotations
 
@@ -38,9 +35,14 @@ SINGLE_FILE_LOADERS = [
     ("diffusers.loaders.controlnet", "FromOriginalControlNetMixin", "from_single_file"),
 ]
 SINGLE_FILE_OPTIONS = ("config", "original_config", "original_config_file", "load_safety_checker")
+OFFLOAD_METHODS = ("enable_model_cpu_offload", "enable_sequential_cpu_offload")
+XFORMERS_OWNERS = {
+    "diffusers.pipelines.pipeline_utils": "DiffusionPipeline",
+    "diffusers.models.modeling_utils": "ModelMixin",
+}
 
 
-def install(session: StandInContext) -> None:
+def install(context: StandInContext) -> None:
     hooks = [
         ("diffusers.pipelines.pipeline_utils", "DiffusionPipeline", "from_pretrained", _load_pipeline),
         ("diffusers.models.modeling_utils", "ModelMixin", "from_pretrained", _load_model),
@@ -49,166 +51,160 @@ def install(session: StandInContext) -> None:
         *((*place, _load_single_file) for place in SINGLE_FILE_LOADERS),
     ]
     for module, owner, method, loader in hooks:
-        replace_loader(session, module, owner, method, functools.partial(loader, session))
+        replace_loader(context, module, owner, method, functools.partial(loader, context))
 
 
-def _load_single_file(session: StandInContext, load: Load, cls: Any, model: str, options: Json) -> Any:
-    session.note(f"{model} is loaded with from_pretrained, not from a single file.")
+def _load_single_file(context: StandInContext, load: Load, cls: Any, model: str, options: Json) -> Any:
+    context.note(f"{model} is loaded with from_pretrained, not from a single file.")
     kept = {name: value for name, value in options.items() if name not in SINGLE_FILE_OPTIONS}
     return cls.from_pretrained(model, **kept)
 
 
-def _load_model(session: StandInContext, load: Load, cls: Any, model: str, options: Json) -> Any:
+def _load_model(context: StandInContext, load: Load, cls: Any, model: str, options: Json) -> Any:
     subfolder = options.pop("subfolder", None) or ""
-    fit_to_this_machine(session, options)
-    config, origin = _real_config(session, cls, model, subfolder)
+    fit_to_this_machine(context, options)
+    config, origin = _real_config(context, cls, model, subfolder)
     config = {**config, **{name: options.pop(name) for name in full_config(cls, config) if name in options}}
-    if session.mode == "meta":
-        loaded = _on_meta(session, cls, model, config, options)
+    if context.mode == "meta":
+        loaded = _on_meta(context, cls, model, config, options)
     else:
-        folder = _checkpoint(session, cls, model, config, options)
-        session.note(f"{cls.__name__} of {model} is a tiny model with random weights, from {origin}.")
+        folder = _checkpoint(context, cls, model, config, options)
+        context.note(f"{cls.__name__} of {model} is a tiny model with random weights, from {origin}.")
         loaded = load(folder, **options)
-    session.models.add(loaded[0] if isinstance(loaded, tuple) else loaded)
+    context.models.add(loaded[0] if isinstance(loaded, tuple) else loaded)
     return loaded
 
 
-def _real_config(session: StandInContext, cls: Any, model: str, subfolder: str) -> tuple[Json, str]:
+def _real_config(context: StandInContext, cls: Any, model: str, subfolder: str) -> tuple[Json, str]:
     config = hub_config(model, subfolder, cls.config_name)
     if config:
         return config, "its config"
     names = [base.__name__ for base in cls.__mro__]
-    parts = (part_for(name, model, subfolder, session.script) for name in names)
+    parts = (part_for(name, model, subfolder, context.script) for name in names)
     if cls.config_name == SCHEDULER:
-        # Any scheduler takes the schedule of the model's own.
-        parts = (part_for(name, model, "scheduler", session.script) for name in (None, cls.__name__))
+        # Whatever the scheduler's class, use the config of the model's own scheduler.
+        parts = (part_for(name, model, "scheduler", context.script) for name in (None, cls.__name__))
     part = next(filter(None, parts), None)
-    session.guessed |= not part and cls.config_name != SCHEDULER
+    context.guessed |= not part and cls.config_name != SCHEDULER
     return (part.config, "our table") if part else ({}, "its class's defaults")
 
 
-def _checkpoint(session: StandInContext, cls: Any, model: str, config: Json, options: Json) -> Path:
+def _checkpoint(context: StandInContext, cls: Any, model: str, config: Json, options: Json) -> Path:
     with making(cls.__name__):
-        tiny = shrink(cls, config, session)
+        tiny = shrink(cls, config, context)
         dtype = options.get("torch_dtype") or options.get("dtype")
         return checkpoint(model, f"{cls.__name__} {tiny}", lambda: cls(**tiny), dtype)
 
 
-def _on_meta(session: StandInContext, cls: Any, model: str, config: Json, options: Json) -> Any:
+def _on_meta(context: StandInContext, cls: Any, model: str, config: Json, options: Json) -> Any:
     with making(cls.__name__):
-        return meta.full_size(session, model, lambda: cls(**full_config(cls, config)), options)
+        return meta.full_size(context, model, lambda: cls(**full_config(cls, config)), options)
 
 
-def _load_config(session: StandInContext, load: Load, cls: Any, model: str, options: Json) -> Any:
+def _load_config(context: StandInContext, load: Load, cls: Any, model: str, options: Json) -> Any:
     subfolder = options.pop("subfolder", None) or ""
     if cls.config_name == INDEX:
-        config = layout_of(session, cls, model).index()
+        config = layout_of(context, cls, model).index()
     else:
         if cls.__name__ == "AutoModel":
             named = (hub_config(model, subfolder) or {}).get("_class_name")
-            part = Part(named, {}) if named else part_for(None, model, subfolder, session.script)
+            part = Part(named, {}) if named else part_for(None, model, subfolder, context.script)
             if not part:
                 raise NoStandInError(f"the class of {model} is unknown")
             cls = class_of(part)
-        config, origin = _real_config(session, cls, model, subfolder)
-        if session.mode == "tiny" and hasattr(cls, "state_dict"):
+        config, origin = _real_config(context, cls, model, subfolder)
+        if context.mode == "tiny" and hasattr(cls, "state_dict"):
             with making(cls.__name__):
-                config = shrink(cls, config, session)
+                config = shrink(cls, config, context)
             origin += ", made tiny"
-        session.note(f"The options of {cls.__name__} for {model} come from {origin}.")
+        context.note(f"The options of {cls.__name__} for {model} come from {origin}.")
         config = {**config, "_class_name": cls.__name__}
     return load(new_folder({cls.config_name: config}), **options)
 
 
-def _load_pipeline(session: StandInContext, load: Load, cls: Any, model: str, options: Json) -> Any:
-    fit_to_this_machine(session, options)
+def _load_pipeline(context: StandInContext, load: Load, cls: Any, model: str, options: Json) -> Any:
+    fit_to_this_machine(context, options)
     with making(model):
-        layout = layout_of(session, cls, model)
+        layout = layout_of(context, cls, model)
         folder = new_folder({INDEX: layout.index()})
         for name, part in layout.parts.items():
             if name not in options:
-                _provide(session, model, name, part, folder, options)
-    _describe(session, layout, model, options)
+                _provide(context, model, name, part, folder, options)
+    _describe(context, layout, model, options)
     pipeline = load(folder, **options)
-    session.models.update(getattr(pipeline, name) for name in layout.denoisers if name not in options)
+    context.models.update(getattr(pipeline, name) for name in layout.denoisers if name not in options)
     return pipeline
 
 
-def _provide(session: StandInContext, model: str, name: str, part: Part, folder: Path, options: Json) -> None:
+def _provide(context: StandInContext, model: str, name: str, part: Part, folder: Path, options: Json) -> None:
     """Put a component in the pipeline's folder, or among the objects that its loader is given."""
     cls = class_of(part)
     if name.startswith("tokenizer"):
-        options[name] = tokenizer_for(session, part.config["model_max_length"])
+        options[name] = tokenizer_for(context, part.config["model_max_length"])
     elif getattr(cls, "config_name", None) == SCHEDULER:
         (folder / name).symlink_to(new_folder({SCHEDULER: part.config}))
     elif not hasattr(cls, "state_dict"):
         options[name] = cls(**part.config)
     elif not issubclass(cls, importlib.import_module("diffusers").ModelMixin):
-        config = language.tiny_config(session, cls, part.config, component=True)
+        config = language.tiny_config(context, cls, part.config, component=True)
         (folder / name).symlink_to(language.tiny_checkpoint(cls, model, config))
-    elif session.mode == "meta" and name != "vae":
-        options[name] = _on_meta(session, cls, model, part.config, options)
-        session.models.add(options[name])
+    elif context.mode == "meta" and name != "vae":
+        options[name] = _on_meta(context, cls, model, part.config, options)
+        context.models.add(options[name])
     else:
-        (folder / name).symlink_to(_checkpoint(session, cls, f"{model} {name}", part.config, options))
+        (folder / name).symlink_to(_checkpoint(context, cls, f"{model} {name}", part.config, options))
 
 
-def _describe(session: StandInContext, layout: Layout, model: str, options: Json) -> None:
-    models = "tiny models" if session.mode == "tiny" else "tiny encoders"
-    session.note(
+def _describe(context: StandInContext, layout: Layout, model: str, options: Json) -> None:
+    models = "tiny models" if context.mode == "tiny" else "tiny encoders"
+    context.note(
         f"{layout.pipeline.__name__} of {model} has {models} with random weights, from {layout.origin}."
     )
     if "safety_checker" in inspect.signature(layout.pipeline).parameters and "safety_checker" not in options:
-        session.note("The safety checker is left out.")
+        context.note("The safety checker is left out.")
 
 
-METHODS = ("enable_model_cpu_offload", "enable_sequential_cpu_offload")
-XFORMERS_OWNERS = {
-    "diffusers.pipelines.pipeline_utils": "DiffusionPipeline",
-    "diffusers.models.modeling_utils": "ModelMixin",
-}
-NOTE = "Offloading has the CPU in place of the GPU, and no streams."
+def install_offloading(context: StandInContext) -> None:
+    """Let offloading run without a GPU, with its usual hooks, and ignore requests for a missing xformers."""
 
-
-def install_offloading(session: StandInContext) -> None:
     def hook_pipeline(cls: Any) -> None:
-        for method in METHODS:
-            # The newest releases refuse to look for an accelerator in vain.
+        for method in OFFLOAD_METHODS:
+            # The newest releases raise if they are given no device and find no accelerator.
             if hasattr(cls, method) and "device" in inspect.signature(getattr(cls, method)).parameters:
-                _without_a_gpu(session, cls, method, device="cpu")
+                _without_a_gpu(context, cls, method, device="cpu")
 
     def hook_accelerate(accelerate: Any) -> None:
-        # diffusers asks for cpu:0, which Dynamo takes for another device than cpu.
+        # diffusers asks for cpu:0, which Dynamo treats as a different device from cpu.
         for function in ("cpu_offload", "cpu_offload_with_hook"):
-            _without_a_gpu(session, accelerate, function, execution_device="cpu")
+            _without_a_gpu(context, accelerate, function, execution_device="cpu")
 
     def hook_groups(module: Any) -> None:
-        _without_a_gpu(session, module, "apply_group_offloading", use_stream=False, record_stream=False)
+        _without_a_gpu(context, module, "apply_group_offloading", use_stream=False, record_stream=False)
 
     for_each_pipeline_class(hook_pipeline)
     for module, owner in XFORMERS_OWNERS.items():
-        when_imported(module, functools.partial(_without_xformers, session, owner))
+        when_imported(module, functools.partial(_without_xformers, context, owner))
     when_imported("accelerate", hook_accelerate)
     when_imported("diffusers.hooks.group_offloading", hook_groups)
 
 
-def _without_xformers(session: StandInContext, owner: str, module: Any) -> None:
+def _without_xformers(context: StandInContext, owner: str, module: Any) -> None:
     def enable(*args: Any, **kwargs: Any) -> None:
-        session.note("Attention is the library's default, as xformers is not installed.")
+        context.note("Attention is the library's default, as xformers is not installed.")
 
     if not importlib.util.find_spec("xformers"):
         getattr(module, owner).enable_xformers_memory_efficient_attention = enable
 
 
-def _without_a_gpu(session: StandInContext, owner: Any, function: str, **forced: Any) -> None:
-    adjust_arguments(owner, function, functools.partial(_force, session, forced))
+def _without_a_gpu(context: StandInContext, owner: Any, function: str, **forced: Any) -> None:
+    adjust_arguments(owner, function, functools.partial(_force, context, forced))
 
 
-def _force(session: StandInContext, forced: Json, given: Json) -> None:
+def _force(context: StandInContext, forced: Json, given: Json) -> None:
     import torch
 
     if not torch.cuda.is_available():
         for name, value in forced.items():
             if value or name in given:
                 given[name] = torch.device(value) if value == "cpu" else value
-        session.note(NOTE)
+        context.note("Offloading has the CPU in place of the GPU, and no streams.")

@@ -1,4 +1,4 @@
-"""LoRA adapters with random weights, made to fit the model, and loaded by the library's own code."""
+"""Makes LoRA adapters with random weights that fit the model, for the library's own code to load."""
 
 from __future__ import annotations
 
@@ -14,24 +14,24 @@ from repro_templates.models.context import NoStandInError, StandInContext, makin
 from repro_templates.models.patching import (
     adjust_arguments,
     for_each_pipeline_class,
-    is_here,
+    is_local,
 )
 
-# The same for all: ranks that differ would make a swap recompile.
+# All adapters have this rank, because swapping in one of another rank would cause a recompile.
 RANK = 4
 ATTENTION = re.compile(r"(.*attn\w*)\.(to_[qkv]|to_out\.0)$")
 SOURCE = "pretrained_model_name_or_path_or_dict"
 WITHOUT_STAND_IN = {"load_ip_adapter": "an IP-Adapter", "load_textual_inversion": "a textual inversion"}
 
 
-def install(session: StandInContext) -> None:
+def install(context: StandInContext) -> None:
     def hook_pipeline(cls: Any) -> None:
-        adjust_arguments(cls, "load_lora_weights", functools.partial(_for_pipeline, session))
+        adjust_arguments(cls, "load_lora_weights", functools.partial(_for_pipeline, context))
         for method, what in WITHOUT_STAND_IN.items():
             adjust_arguments(cls, method, functools.partial(_refuse, what))
 
     def hook_models(owner: str, method: str, prefix: str, module: Any) -> None:
-        adjust_arguments(vars(module).get(owner), method, functools.partial(_for_model, session, prefix))
+        adjust_arguments(vars(module).get(owner), method, functools.partial(_for_model, context, prefix))
 
     for_each_pipeline_class(hook_pipeline)
     for module, *place in (
@@ -40,33 +40,33 @@ def install(session: StandInContext) -> None:
         ("diffusers.loaders", "UNet2DConditionLoadersMixin", "load_attn_procs", "unet"),
     ):
         when_imported(module, functools.partial(hook_models, *place))
-    when_imported("peft.peft_model", functools.partial(_hook_peft, session))
+    when_imported("peft.peft_model", functools.partial(_hook_peft, context))
 
 
 def _refuse(what: str, given: Json) -> None:
     _, source, *_ = given.values()
-    if not all(map(is_here, source if isinstance(source, list) else [source])):
+    if not all(map(is_local, source if isinstance(source, list) else [source])):
         raise NoStandInError(f"{what} has no stand-in")
 
 
-def _for_pipeline(session: StandInContext, given: Json) -> None:
+def _for_pipeline(context: StandInContext, given: Json) -> None:
     name = "unet" if hasattr(given["self"], "unet") else "transformer"
-    _replace_source(session, given, getattr(given["self"], name), f"{name}.")
+    _replace_source(context, given, getattr(given["self"], name), f"{name}.")
 
 
-def _for_model(session: StandInContext, usual_prefix: str, given: Json) -> None:
+def _for_model(context: StandInContext, usual_prefix: str, given: Json) -> None:
     prefix = given.get("prefix", usual_prefix)
-    _replace_source(session, given, given["self"], f"{prefix}." if prefix else "")
+    _replace_source(context, given, given["self"], f"{prefix}." if prefix else "")
 
 
-def _replace_source(session: StandInContext, given: Json, model: Any, prefix: str) -> None:
+def _replace_source(context: StandInContext, given: Json, model: Any, prefix: str) -> None:
     source = given[SOURCE]
-    if is_here(source):
+    if is_local(source):
         return
     with making(f"the LoRA {source}"):
         seed = f"{source} {given.get('kwargs', {}).get('weight_name')}"
         given[SOURCE] = _weights(getattr(model, "_orig_mod", model), prefix, seed)
-    session.note(f"The LoRA {source} has random weights of rank {RANK}, on the denoiser's attention.")
+    context.note(f"The LoRA {source} has random weights of rank {RANK}, on the denoiser's attention.")
 
 
 def _weights(model: Any, prefix: str, seed: str) -> Json:
@@ -88,16 +88,16 @@ def _weights(model: Any, prefix: str, seed: str) -> Json:
     return weights
 
 
-def _hook_peft(session: StandInContext, module: Any) -> None:
+def _hook_peft(context: StandInContext, module: Any) -> None:
     def replace_source(given: Json) -> None:
         source = given["model_id"]
-        if is_here(source):
+        if is_local(source):
             return
         model = given["model"] if "model" in given else given["self"].get_base_model()
         with making(f"the adapter {source}"):
             given["model_id"] = _peft_adapter(model, str(source))
         given.get("kwargs", {}).pop("subfolder", None)
-        session.note(f"The adapter {source} is a LoRA with random weights of rank {RANK}.")
+        context.note(f"The adapter {source} is a LoRA with random weights of rank {RANK}.")
 
     adjust_arguments(module.PeftModel, "from_pretrained", replace_source)
     adjust_arguments(module.PeftModel, "load_adapter", replace_source)

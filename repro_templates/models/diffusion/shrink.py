@@ -1,6 +1,6 @@
-"""How each class of diffusers is made tiny. Every option that is not named here is kept.
+"""Makes the config of a diffusers model tiny. Every option that this module doesn't name is kept.
 
-Makes a class of diffusers that has no entry tiny, by the names that its kind gives to its options.
+Well-known classes have an entry in `ENTRIES`. For any other, `guess` goes by the names of its options.
 """
 
 from __future__ import annotations
@@ -12,29 +12,43 @@ from typing import Any, Callable
 from repro_templates.harness.request import Json
 from repro_templates.models.context import StandInContext
 
-# The last block is often unlike the others.
-HEAD_OPTIONS, BLOCKS = 2, 2
-# Many of these classes have 32 groups built in, and the UNets heads of 64 channels.
+# Two blocks are kept, because the last block often differs from the others.
+BLOCKS = 2
+# HEAD is the narrowest head that a GPU's fused kernels and flex_attention accept.
+HEADS, HEAD = 2, 16
+INNER = HEADS * HEAD
+# Many of these classes have 32 norm groups built in, and the UNets have heads of 64 channels.
 AUTOENCODER_CHANNELS, UNET_CHANNELS = 32, 64
 DEPTH = re.compile(r"(layers|depth|blocks)$")
 HEAD_COUNTS = ("num_attention_heads", "num_heads", "n_heads")
 SHARED_HEADS = re.compile(r"(kv|key_value\w*)_heads$")
 INNER_WIDTHS = ("hidden_size", "dim", "embed_dim", "model_dim")
 FEED_FORWARD = re.compile(r"^(ffn?_(inner_|hidden_)?(dim|size)|intermediate_size)$")
+ROPE_AXES = [4, 6, 6]
+POOLED_WIDTH_OF_SDXL = 1280
+DEPTHS = ("num_layers", "num_single_layers", "num_refiner_layers")
+# These options give the width of an encoder's output.
+WIDTHS = (
+    *("joint_attention_dim", "pooled_projection_dim", "text_embed_dim", "text_dim"),
+    *("caption_channels", "cap_feat_dim", "context_in_dim", "text_in_dim"),
+    *("image_dim", "encoder_hid_dim", "cross_attention_dim_t5"),
+)
+Entry = Callable[[Json, StandInContext], Json]
 
 
 def is_count(value: Any) -> bool:
     return type(value) is int and value > 0
 
 
-def guess(real: Json, session: StandInContext) -> Json:
+def guess(real: Json, context: StandInContext) -> Json:
+    """Return the options to change in a class that has no entry, judging its kind by their names."""
     if not any(name.endswith("block_out_channels") for name in real):
-        return _transformer(real, session)
-    return _unet(real, session) if "cross_attention_dim" in real else narrowed(real, AUTOENCODER_CHANNELS)
+        return _transformer(real, context)
+    return _unet(real, context) if "cross_attention_dim" in real else narrowed(real, AUTOENCODER_CHANNELS)
 
 
 def narrowed(real: Json, channels: int) -> Json:
-    """Every level of a convolutional net, with one layer."""
+    """Return options that give each level of a convolutional net this many channels and one layer."""
     shrunk: Json = {}
     for name, value in real.items():
         if name.endswith("block_out_channels") and value:
@@ -45,7 +59,7 @@ def narrowed(real: Json, channels: int) -> Json:
 
 
 def one_level_of_each_kind(real: Json) -> Json:
-    """A UNet's options that have a value for each level."""
+    """Return a UNet's per-level options, keeping one level from each run of the same block type."""
     down = real["down_block_types"]
     levels = [level for level, kind in enumerate(down) if not level or kind != down[level - 1]]
     shrunk: Json = {
@@ -58,18 +72,18 @@ def one_level_of_each_kind(real: Json) -> Json:
     return shrunk
 
 
-def _unet(real: Json, session: StandInContext) -> Json:
+def _unet(real: Json, context: StandInContext) -> Json:
     shrunk = {**real, **one_level_of_each_kind(real)} if "down_block_types" in real else dict(real)
     shrunk.update(narrowed(shrunk, UNET_CHANNELS))
     if real.get("num_attention_heads"):
-        shrunk["num_attention_heads"] = [HEAD_OPTIONS] * len(shrunk["block_out_channels"])
+        shrunk["num_attention_heads"] = [HEADS] * len(shrunk["block_out_channels"])
     if is_count(real["cross_attention_dim"]):
-        shrunk["cross_attention_dim"] = session.width(real["cross_attention_dim"])
+        shrunk["cross_attention_dim"] = context.width(real["cross_attention_dim"])
     return shrunk
 
 
-def _transformer(real: Json, session: StandInContext) -> Json:
-    """A head keeps its width, which rotary axes add up to."""
+def _transformer(real: Json, context: StandInContext) -> Json:
+    """Cut a transformer's blocks and heads. A head keeps its width, as the rotary axes must add up to it."""
     counts = {name: value for name, value in real.items() if is_count(value)}
     shrunk = {name: min(value, BLOCKS) for name, value in counts.items() if DEPTH.search(name)}
     heads = next(filter(None, map(counts.get, HEAD_COUNTS)), None)
@@ -77,72 +91,57 @@ def _transformer(real: Json, session: StandInContext) -> Json:
     head = heads and (counts.get("attention_head_dim") or counts.get("head_dim") or stated // heads)
     if not (heads and head):
         return shrunk
-    inner = HEAD_OPTIONS * head
+    inner = HEADS * head
     for name, value in counts.items():
         if name in (*HEAD_COUNTS, "num_cross_attention_heads"):
-            shrunk[name] = HEAD_OPTIONS
+            shrunk[name] = HEADS
         elif SHARED_HEADS.search(name):
-            shrunk[name] = HEAD_OPTIONS if value == heads else 1
+            shrunk[name] = HEADS if value == heads else 1
         elif name in (*INNER_WIDTHS, "caption_projection_dim", "added_kv_proj_dim"):
             shrunk[name] = inner
         elif FEED_FORWARD.search(name):
             shrunk[name] = 2 * inner
         elif name == "cross_attention_dim":
             # Captions are projected to the inner width first.
-            shrunk[name] = inner if real.get("caption_channels") else session.width(value)
+            shrunk[name] = inner if real.get("caption_channels") else context.width(value)
         elif name == "cross_attention_head_dim":
             shrunk[name] = head
     return shrunk
 
 
-# The narrowest head that a GPU's fused kernels and flex_attention take.
-HEADS, HEAD = 2, 16
-INNER = HEADS * HEAD
-ROPE_AXES = [4, 6, 6]
-POOLED_WIDTH_OF_SDXL = 1280
-DEPTHS = ("num_layers", "num_single_layers", "num_refiner_layers")
-# Of what comes from an encoder.
-WIDTHS = (
-    *("joint_attention_dim", "pooled_projection_dim", "text_embed_dim", "text_dim"),
-    *("caption_channels", "cap_feat_dim", "context_in_dim", "text_in_dim"),
-    *("image_dim", "encoder_hid_dim", "cross_attention_dim_t5"),
-)
-Entry = Callable[[Json, StandInContext], Json]
-
-
 def transformer(**fixed: Any) -> Entry:
-    def shrink(real: Json, session: StandInContext) -> Json:
-        depths = {name: min(real[name], session.depth) for name in DEPTHS if name in real}
+    def shrink(real: Json, context: StandInContext) -> Json:
+        depths = {name: min(real[name], context.depth) for name in DEPTHS if name in real}
         changes = {name: value for name, value in fixed.items() if real.get(name, True) is not None}
         return {"num_attention_heads": HEADS, "attention_head_dim": HEAD, **depths, **changes}
 
     return shrink
 
 
-def sd3(real: Json, session: StandInContext) -> Json:
-    # The last block is unlike the others, so there are always two.
+def sd3(real: Json, context: StandInContext) -> Json:
+    # The last block differs from the others, so always keep two.
     dual = [0] if real.get("dual_attention_layers") else []
-    return transformer(caption_projection_dim=INNER, num_layers=2, dual_attention_layers=dual)(real, session)
+    return transformer(caption_projection_dim=INNER, num_layers=2, dual_attention_layers=dual)(real, context)
 
 
-def pixart(real: Json, session: StandInContext) -> Json:
+def pixart(real: Json, context: StandInContext) -> Json:
     if real.get("norm_type") != "ada_norm_single":
-        return guess(real, session)  # the general class serves other models too
-    # The width is split three ways, among height, width and their ratio.
-    return {**transformer(num_attention_heads=3)(real, session), "cross_attention_dim": 3 * HEAD}
+        return guess(real, context)  # Transformer2DModel serves other models too
+    # Use three heads, because the width is split among the embeddings of height, width and their ratio.
+    return {**transformer(num_attention_heads=3)(real, context), "cross_attention_dim": 3 * HEAD}
 
 
-def cogvideox(real: Json, session: StandInContext) -> Json:
-    shrunk = transformer(time_embed_dim=INNER, ofs_embed_dim=INNER)(real, session)
-    # Learned positions fit one size of video: this is what 49 frames of 480 x 720 shrink to.
+def cogvideox(real: Json, context: StandInContext) -> Json:
+    shrunk = transformer(time_embed_dim=INNER, ofs_embed_dim=INNER)(real, context)
+    # Learned positions fit only one size of video. This is what 49 frames of 480 x 720 shrink to.
     size = {"sample_height": 10, "sample_width": 14, "sample_frames": 9}
-    return shrunk if session.has_own_inputs or real.get("patch_size_t") else {**shrunk, **size}
+    return shrunk if context.has_own_inputs or real.get("patch_size_t") else {**shrunk, **size}
 
 
-def unet(real: Json, session: StandInContext) -> Json:
+def unet(real: Json, context: StandInContext) -> Json:
     shrunk = one_level_of_each_kind(real)
     down = shrunk["down_block_types"]
-    # Blocks that mix the text in by cross-attention take attention_head_dim for the number of heads.
+    # Blocks with cross-attention read attention_head_dim as the number of heads.
     crossing = any(kind.startswith("CrossAttn") for kind in down)
     shrunk.update(
         block_out_channels=[HEAD, *[INNER] * (len(down) - 1)],
@@ -156,22 +155,22 @@ def unet(real: Json, session: StandInContext) -> Json:
     )
     if isinstance(real.get("cross_attention_dim"), int):
         projected = real.get("encoder_hid_dim")
-        shrunk["cross_attention_dim"] = INNER if projected else session.width(real["cross_attention_dim"])
+        shrunk["cross_attention_dim"] = INNER if projected else context.width(real["cross_attention_dim"])
     added = real.get("projection_class_embeddings_input_dim") or 0
     if real.get("addition_embed_type") == "text_time" and added > POOLED_WIDTH_OF_SDXL:
-        added += session.width(POOLED_WIDTH_OF_SDXL) - POOLED_WIDTH_OF_SDXL
+        added += context.width(POOLED_WIDTH_OF_SDXL) - POOLED_WIDTH_OF_SDXL
         shrunk["projection_class_embeddings_input_dim"] = added
     return shrunk
 
 
-def autoencoder(real: Json, session: StandInContext) -> Json:
-    """All levels stay, since they set the size of the latents."""
+def autoencoder(real: Json, context: StandInContext) -> Json:
+    """Narrow an autoencoder but keep all its levels, since they set the size of the latents."""
     fixed = {"norm_num_groups": 4, "num_res_blocks": 1, "base_dim": 4, "decoder_base_dim": 4}
     return {**fixed, **narrowed(real, 8)}
 
 
-def motion_adapter(real: Json, session: StandInContext) -> Json:
-    """As `unet` leaves those of Stable Diffusion."""
+def motion_adapter(real: Json, context: StandInContext) -> Json:
+    """Shrink a motion adapter to fit what `unet` makes of Stable Diffusion's UNet."""
     fitting = {"block_out_channels": [HEAD, INNER], "motion_norm_num_groups": 8}
     return {**fitting, "motion_layers_per_block": 1, "motion_num_attention_heads": HEADS}
 
@@ -201,7 +200,7 @@ def entry_for(cls: Any) -> Entry:
 
 
 def full_config(cls: Any, config: Json) -> Json:
-    """With the class's defaults, and without the options that this release lacks."""
+    """Return the config with the class's defaults filled in, and without options that this release lacks."""
     parameters = inspect.signature(cls.__init__).parameters.values()
     defaults = {
         parameter.name: parameter.default
@@ -212,12 +211,12 @@ def full_config(cls: Any, config: Json) -> Json:
     return {**defaults, **{name: value for name, value in config.items() if name in known}}
 
 
-def shrink(cls: Any, config: Json, session: StandInContext) -> Json:
+def shrink(cls: Any, config: Json, context: StandInContext) -> Json:
     real = full_config(cls, config)
-    widths = {name: session.width(real[name]) for name in WIDTHS if is_count(real.get(name))}
+    widths = {name: context.width(real[name]) for name in WIDTHS if is_count(real.get(name))}
     real.update(widths)
-    shrunk = {**real, **entry_for(cls)(real, session)}
+    shrunk = {**real, **entry_for(cls)(real, context)}
     if "axes_dims_rope" in shrunk and "axes_dims_rope" not in real:
-        # The first Flux had its rotary axes built in.
+        # The first release of Flux had its rotary axes built in, so its heads must keep their width.
         shrunk["attention_head_dim"] = real["attention_head_dim"]
     return full_config(cls, shrunk)
