@@ -1,4 +1,4 @@
-"""From a report to the job for a runner, or to the answer when there is nothing to run."""
+"""Turns an issue's report into a job for a runner, and builds the matrix of versions that the job may try."""
 
 import re
 from collections.abc import Sequence
@@ -16,8 +16,9 @@ from workers.settings import Settings
 from workers.verdict import gate
 from workers.verdict.tie import quotes_an_error
 
+# An undefined name that looks like a class or function of a library, so the runner may find its import.
 LIBRARY_NAME = re.compile(r"[A-Z][a-z]\w+|\w+_\w{3,}")
-MOST_LACKING = 3
+MOST_UNDEFINED_NAMES = 3
 DEVICES: dict[str, Device] = {"cpu": "cpu", "cuda": "cuda"}
 
 
@@ -30,7 +31,7 @@ class MatrixSettings(Settings):
 def default_matrix(
     device: str | None = None, python: str | None = None, versions: Sequence[str] = ()
 ) -> Matrix:
-    """The settings' matrix, with whatever is given here in place of theirs."""
+    """Return the matrix from the settings, overridden by any of the arguments that are given."""
     settings = MatrixSettings.load()
     matrix = Matrix(
         device=_device(device or settings.device),
@@ -58,7 +59,7 @@ def _python(text: str | None) -> str | None:
 
 
 def parse_versions(text: str) -> dict[str, list[str]]:
-    """'torch=2.5.1,2.6.0 diffusers=0.32.2'; pip's `==` and spaces round the signs are fine too."""
+    """Parse `torch=2.5.1,2.6.0 diffusers=0.32.2` into versions by package. `==` is accepted too."""
     versions: dict[str, list[str]] = {}
     for entry in re.sub(r"\s*(,|=)=?\s*", r"\1", text).split():
         package, _, listed = entry.partition("=")
@@ -69,15 +70,18 @@ def parse_versions(text: str) -> dict[str, list[str]]:
         known = versions.setdefault(canonicalize_name(package), [])
         for version in filter(None, listed.split(",")):
             try:
-                known += {Version(version).public} - set(known)
+                public = Version(version).public
             except InvalidVersion:
                 raise UnusableInputError(
                     f"unknown version {package} {version!r}: not a version number"
                 ) from None
+            if public not in known:
+                known.append(public)
     return versions
 
 
 def plan(report: Report, matrix: Matrix) -> Job | Findings:
+    """Return the job that investigates the report, or the final findings if there is nothing to run."""
     if not ((report.is_compile and report.is_defect) or report.given_script):
         return gate.without_a_failure(is_compile=report.is_compile)
     snippet = report.snippet if _may_run(report) else None
@@ -107,7 +111,7 @@ def plan(report: Report, matrix: Matrix) -> Job | Findings:
 
 
 def job_for_report(report: Report, matrix: Matrix, **what_to_run: Any) -> Job:
-    """Return a job with the report's failure and environment, for a script or for a test."""
+    """Return a job with the report's failure and environment. `what_to_run` gives its script or test."""
     return Job(
         known_failures=report.known_failures,
         variables=report.variables,
@@ -121,9 +125,12 @@ def job_for_report(report: Report, matrix: Matrix, **what_to_run: Any) -> Job:
 
 
 def _may_run(report: Report) -> bool:
-    """Tell whether a run could get past the script's undefined names, or fail as quoted before them."""
+    """Return whether the script is worth running although it may have undefined names.
+
+    It is if the runner may be able to supply the names, or if the quoted error may come before their use.
+    """
     names = report.undefined_names
-    if report.syntax_error or len(names) > MOST_LACKING:
+    if report.syntax_error or len(names) > MOST_UNDEFINED_NAMES:
         return False
     may_be_in_torch = all(map(LIBRARY_NAME.fullmatch, names))
     return may_be_in_torch or bool(report.tensors) or quotes_an_error(report.failure)

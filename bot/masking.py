@@ -1,4 +1,4 @@
-"""Making a stranger's text fit to store: without credentials, and without what a database refuses."""
+"""Makes untrusted text safe to store: masks credentials, and replaces characters that a database refuses."""
 
 import re
 from functools import cache
@@ -7,15 +7,16 @@ from typing import Any
 MASK = "REDACTED"  # a word, so that a script still parses
 SHORTEST_CREDENTIAL = 8
 UNSTORABLE = re.compile("[\0\ud800-\udfff]")  # PostgreSQL refuses NUL; both databases refuse surrogates
-# Some of the patterns take quadratic time, so they get a few lines at once.
+# Some patterns take quadratic time, so the text is searched in chunks of a few lines.
 CHUNK = re.compile(r".{1,2000}(?:\n|\Z)|.{1,2000}\s|.{1,2000}", re.DOTALL)
-# detect-secrets finds a key by its first line alone.
+# detect-secrets matches only a private key's first line, so this matches its body.
 PRIVATE_KEY = re.compile(
     r"(?<=PRIVATE KEY-----).{1,8000}?(?=-----(?:END|BEGIN))|(?<=PRIVATE KEY-----)[\w+/=\s\\]+", re.DOTALL
 )
 KEY_LINE = re.compile(r"(?<!\\)[A-Za-z0-9+/=]{16,}")
-# What it lacks, and is common in reports about models. A group named `secret` is masked alone.
 ASSIGNED = r"[\"'\]]{0,2}(?: ?: ?str)?(?: {0,8}[=:,] {0,8}| )"  # also `setdefault("KEY", ...` and `--key ...`
+# Credentials that are common in ML bug reports and that detect-secrets misses.
+# If a pattern has a group named `secret`, only that group is masked.
 FURTHER_PATTERNS = (
     r"(?:hf|api_org)_[A-Za-z0-9]{30,}",
     r"hf_(?:oauth|jwt)_[\w.-]{20,}",
@@ -27,7 +28,7 @@ FURTHER_PATTERNS = (
     rf"(?i:token|secret|password|key|wandb login(?: --relogin)?){ASSIGNED}[\"']?"
     r"(?P<secret>(?=[A-Za-z]{0,99}[0-9])(?=[0-9]{0,99}[A-Za-z])[A-Za-z0-9]{32,}"
     r"|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})(?![\w(.\[])",
-    # A password may look like anything, so its place must tell: in quotes, or after a variable's name.
+    # A password can look like anything, so it is recognised by the name that comes before it.
     rf"(?i:passw(?:or)?d){ASSIGNED}[\"'](?P<secret>[^\"'\s]{{8,200}})[\"']",
     r"(?:PASSWORD|--password)=(?P<secret>[^\"'\s$(\[]{8,200})(?!\S)",
     r"Bearer (?P<secret>[\w.~+/-]{20,})",
@@ -35,18 +36,21 @@ FURTHER_PATTERNS = (
     r"[?&](?:sig|Signature|X-Amz-Signature|X-Goog-Signature|token|access_token)=(?P<secret>[\w%+/=.~-]{16,})",
 )
 REST_OF_TOKEN = r"[\w-]*"
-# Fields that hold a file in base64. Whatever looks like a credential in one does so by chance.
+# These fields hold a file in base64. They are not masked, because any match in them is a coincidence.
 BINARY_FIELDS = {"trace"}
 BASE64 = re.compile(r"[A-Za-z0-9+/]*+={0,2}")
 
 
 def encodable(text: str) -> str:
-    """Return the text without the characters that a database refuses. This is quick, as it masks nothing."""
+    """Replace the characters that a database refuses. This masks no credentials, so it is fast."""
     return UNSTORABLE.sub("\ufffd", text)
 
 
 def storable(text: str) -> str:
-    """The result is never longer, so it keeps within the caps that the text was checked against."""
+    """Return the text with credentials masked, and with characters that a database refuses replaced.
+
+    The result is never longer than the input, so it still meets any length limit that was checked earlier.
+    """
     text = encodable(text)
     if len(text) < SHORTEST_CREDENTIAL:
         return text
@@ -55,7 +59,7 @@ def storable(text: str) -> str:
 
 
 def storable_json(value: Any) -> Any:
-    """Do the same for every text in a JSON value."""
+    """Apply `storable` to every string in a JSON value, including the keys."""
     clean = cache(storable)  # trials repeat each other's logs
 
     def walk(part: Any) -> Any:
@@ -82,7 +86,10 @@ def _mask_chunk(text: str) -> str:
 
 @cache
 def _patterns() -> list[tuple[re.Pattern[str], int | str]]:
-    """Each with the group to mask. Detectors that go by entropy or a short prefix would spoil scripts."""
+    """Return the patterns of credentials, each with the regex group to mask.
+
+    Detectors that rely on entropy or a short prefix are left out, because they would corrupt scripts.
+    """
     from detect_secrets.plugins import (
         aws,
         azure_storage_key,
@@ -123,7 +130,7 @@ def _patterns() -> list[tuple[re.Pattern[str], int | str]]:
     ]
     further = map(re.compile, FURTHER_PATTERNS)
     return [
-        # Enough of a token to detect it is not always all of it.
+        # A detector may match only the start of a token, so mask the rest of it too.
         *((re.compile(token.pattern + REST_OF_TOKEN, token.flags), 0) for token in tokens),
         *((pattern, 1) for pattern in in_context),
         *((pattern, "secret" if pattern.groups else 0) for pattern in further),

@@ -1,4 +1,4 @@
-"""A repository's `.github/compile-triage.yml`."""
+"""Parses and validates a repository's `.github/compile-triage.yml`."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, get_args
@@ -17,9 +17,10 @@ from workers.schema.triage import Device, Matrix, Project
 
 PATH = ".github/compile-triage.yml"
 MAX_BYTES = 16 * 1024
-DEEPEST = 4
-NOTHING = ("", "~", "null")
+DEEPEST = 4  # levels of nesting
+NOTHING = ("", "~", "null")  # the ways to write a null in YAML
 USUAL_STEPS: list[Step] = ["duplicates", "cause", "suspects", "commit"]
+# The keys of `labels`: each fact about an issue that can be given a label.
 FACTS = sorted({fact for profile in PROFILES.values() for fact in profile})
 
 
@@ -43,12 +44,12 @@ def _label(name: str) -> str:
     return "" if name in (*NOTHING, "false") else name
 
 
-def _listed(value: object) -> object:
+def _split_words(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
-def _lines(value: object) -> object:
-    """An entry may have spaces and commas of its own, so only lines part them."""
+def _split_lines(value: object) -> object:
+    """Split a string into one entry per line, since an entry may contain spaces and commas."""
     return [line for line in value.splitlines() if line.strip()] if isinstance(value, str) else value
 
 
@@ -71,7 +72,7 @@ Fact = Annotated[str, AfterValidator(lambda name: _one_of(name.lower(), FACTS))]
 Label = Annotated[str, Field(max_length=50), AfterValidator(_label)]  # GitHub's limit
 Package = Annotated[str, AfterValidator(lambda name: _one_of(canonicalize_name(name), ALLOWED))]
 Release = Annotated[str, AfterValidator(lambda version: Version(version).public)]
-Releases = Annotated[list[Release], Field(min_length=1), BeforeValidator(_listed)]
+Releases = Annotated[list[Release], Field(min_length=1), BeforeValidator(_split_words)]
 FollowUpStep = Annotated[Step, BeforeValidator(_step)]
 Entry = Annotated[str, Field(min_length=1, max_length=1000)]
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
@@ -79,7 +80,7 @@ Python = Literal["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.15"]
 
 
 class RepositoryConfig(BaseModel):
-    """What is left out is the operator's to set."""
+    """A repository's configuration. The operator's settings supply a missing profile or matrix."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
 
@@ -91,17 +92,17 @@ class RepositoryConfig(BaseModel):
     unasked: Annotated[Literal["everyone", "maintainers", "nobody"], Lowered] = "everyone"
     shadow: bool = False
     close_fixed_after_days: Annotated[int, Field(ge=1, le=3650)] | None = None
-    follow_ups: Annotated[list[FollowUpStep], BeforeValidator(_listed)] = USUAL_STEPS
-    watch: Annotated[list[Entry], BeforeValidator(_lines)] = []
-    test_extras: Annotated[list[str], BeforeValidator(_listed)] = []
+    follow_ups: Annotated[list[FollowUpStep], BeforeValidator(_split_words)] = USUAL_STEPS
+    watch: Annotated[list[Entry], BeforeValidator(_split_lines)] = []
+    test_extras: Annotated[list[str], BeforeValidator(_split_words)] = []
     test_requirements: Annotated[
-        list[Annotated[str, AfterValidator(_requirement)]], BeforeValidator(_lines)
+        list[Annotated[str, AfterValidator(_requirement)]], BeforeValidator(_split_lines)
     ] = []
     test_variables: dict[VariableName, str] = {}
 
     @property
     def holds_back(self) -> bool:
-        """Whether the bot would say more without the file."""
+        """Whether this configuration makes the bot post less than it would by default."""
         return self.shadow or self.unasked != "everyone"
 
     def matrix(self, base: Matrix) -> Matrix:
@@ -112,7 +113,9 @@ class RepositoryConfig(BaseModel):
         )
 
     def project(self, repository: str) -> Project:
-        """Return the repository's default branch, with what its tests need."""
+        """Return the project for the repository's default branch, with the packages and variables its tests
+        need.
+        """
         return Project(
             repository=repository,
             extras=self.test_extras,
@@ -121,20 +124,22 @@ class RepositoryConfig(BaseModel):
         )
 
     def label_names(self, default: ProfileName) -> dict[str, str]:
+        """Return the label for each fact: the profile's names, overridden or turned off by `labels`."""
         named = PROFILES[self.profile or default] | self.labels
         return {fact: name for fact, name in named.items() if name}
 
 
 def parse_config(content: bytes) -> RepositoryConfig:
-    """Raises ConfigError."""
-    root = _compose(content)
+    """Parse the configuration file. Raise ConfigError, which names the line, if it is invalid."""
+    root = _parse_yaml(content)
     if root is None or root.value == "":
         return RepositoryConfig()
     if not isinstance(root, yaml.MappingNode):
         raise ConfigError(root.start_mark.line + 1, "the file must be made of `key: value` lines")
     lines: dict[tuple[str | int, ...], int] = {}
-    document = _plain(root, (), lines)
-    # A key with nothing after it is left out, unless it is unknown or was meant to hold the bot back.
+    document = _to_python(root, (), lines)
+    # Treat a key with no value as absent. An empty `shadow` or `unasked` is an error, because its writer
+    # probably meant to restrict the bot. An unknown key is an error too.
     optional = RepositoryConfig.model_fields.keys() - {"shadow", "unasked"}
     given = {key: value for key, value in document.items() if value not in NOTHING or key not in optional}
     try:
@@ -143,25 +148,28 @@ def parse_config(content: bytes) -> RepositoryConfig:
         raise _first_mistake(error, lines) from None
 
 
-def _compose(content: bytes) -> yaml.Node | None:
+def _parse_yaml(content: bytes) -> yaml.Node | None:
     if len(content) > MAX_BYTES:
         raise ConfigError(1, f"the file is over {MAX_BYTES // 1024} KiB")
     try:
         text = content.decode("utf-8-sig")
         depth = 0
         for event in yaml.parse(text, yaml.BaseLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if isinstance(event, yaml.CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, yaml.CollectionEndEvent):
+                depth -= 1
             if depth > DEEPEST or isinstance(event, yaml.AliasEvent):  # either can blow up a small file
                 problem = "it is nested too deeply" if depth > DEEPEST else "aliases are not supported"
                 raise ConfigError(event.start_mark.line + 1 if event.start_mark else 1, problem)
-        # BaseLoader keeps every value text, so that Python 3.10 doesn't become 3.1.
+        # BaseLoader keeps every value as text, so that Python 3.10 doesn't become 3.1.
         root: yaml.Node | None = yaml.compose(text, yaml.BaseLoader)
     except UnicodeDecodeError as error:
         raise ConfigError(content.count(b"\n", 0, error.start) + 1, "it is not UTF-8") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(text.count("\n", 0, error.position) + 1, error.reason) from None
     except yaml.MarkedYAMLError as error:
-        # A bracket or quote that is left open is noticed only at the file's end.
+        # YAML notices an unclosed bracket or quote only later, so report the line where it was opened.
         unclosed = any(word in (error.context or "") for word in ("flow", "quoted", "simple key"))
         mark = error.context_mark if unclosed else error.problem_mark
         line = min(mark.line if mark else 0, text.rstrip().count("\n")) + 1
@@ -169,11 +177,11 @@ def _compose(content: bytes) -> yaml.Node | None:
     return root
 
 
-def _plain(node: yaml.Node, path: tuple[str | int, ...], lines: dict[tuple[str | int, ...], int]) -> Any:
-    """The node as dicts, lists and text. Notes in `lines` where each part stands."""
+def _to_python(node: yaml.Node, path: tuple[str | int, ...], lines: dict[tuple[str | int, ...], int]) -> Any:
+    """Convert a YAML node to dicts, lists and strings, and record each part's line number in `lines`."""
     lines.setdefault(path, node.start_mark.line + 1)
     if isinstance(node, yaml.SequenceNode):
-        return [_plain(item, (*path, index), lines) for index, item in enumerate(node.value)]
+        return [_to_python(item, (*path, index), lines) for index, item in enumerate(node.value)]
     if not isinstance(node, yaml.MappingNode):
         return node.value
     mapping = {}
@@ -184,7 +192,7 @@ def _plain(node: yaml.Node, path: tuple[str | int, ...], lines: dict[tuple[str |
         if key.value in mapping:
             raise ConfigError(line, f"{key.value} is given twice")
         lines[*path, key.value] = line
-        mapping[key.value] = _plain(value, (*path, key.value), lines)
+        mapping[key.value] = _to_python(value, (*path, key.value), lines)
     return mapping
 
 

@@ -1,4 +1,4 @@
-"""The bot's settings."""
+"""The bot's settings, which come from `COMPILE_TRIAGE_*` environment variables."""
 
 import re
 from datetime import time
@@ -14,13 +14,15 @@ from workers.settings import Settings
 
 
 def public_address(text: str) -> str:
-    """From the bot's address as people type it. Raises ValueError."""
+    """Normalise the bot's URL: add a missing `https://`, and drop `/webhook`. Raise ValueError if it is
+    invalid.
+    """
     address = HttpUrl(text.strip() if "://" in text else f"https://{text.strip()}")
     return str(address).rstrip("/").removesuffix("/webhook")
 
 
 def repository_named(text: str) -> str | None:
-    """From `owner/repo`, or its address."""
+    """Return `owner/repo` from that name or from the repository's URL, or None if the text is neither."""
     match = re.fullmatch(
         rf"(?:(?:https?://)?[\w-]+[.:][\w.:-]+/)?({REPOSITORY_NAME})(?:/issues)?/?", text.strip()
     )
@@ -28,7 +30,7 @@ def repository_named(text: str) -> str | None:
 
 
 def account_named(text: str) -> str | None:
-    """From a user's or an organisation's name, or the address of any of its pages."""
+    """Return a user's or organisation's login from `name`, `@name` or one of its pages' URLs, or None."""
     site = r"(?:https?://[^/]+/|[\w-]+[.:][\w.:-]+/)(?:orgs/|organizations/)?"
     match = re.fullmatch(rf"@?([\w-]+)/?|{site}([\w-]+)(?:[/?#].*)?", text.strip(), re.ASCII | re.IGNORECASE)
     return match and (match[1] or match[2])
@@ -52,7 +54,7 @@ class GitHubSettings(Settings):
 
     @property
     def github_site(self) -> str:
-        """Where GitHub's own pages are."""
+        """The base URL of GitHub's website, as opposed to its API."""
         api = urlsplit(self.github_url)
         return f"{api.scheme}://{api.netloc.removeprefix('api.')}"
 
@@ -62,21 +64,23 @@ class LabelSettings(Settings):
 
 
 class StoreSettings(LinkSettings):
-    """All that the operator's commands need."""
+    """The settings that the operator's commands need: the database and the limits, but not the App's key."""
 
     database_url: str | None = Field(default=None, repr=False)
     lease_seconds: PositiveFloat = 60
     retry_seconds: PositiveFloat = 10
     author_quota: PositiveInt = 20
     repository_quota: PositiveInt = 200
-    # GitHub allows 80 and 500.
+    # These stay below GitHub's limits of 80 writes a minute and 500 an hour.
     writes_per_minute: PositiveInt = 70
     writes_per_hour: PositiveInt = 450
 
 
 class ServerSettings(StoreSettings, GitHubSettings, LabelSettings):
+    """All the settings of the running bot, including the App's credentials."""
+
     webhook_secret: str = Field(min_length=1, repr=False)
-    app_id: str = Field(pattern=r"^([0-9]+|Iv[0-9A-Za-z.]+)$")  # GitHub takes the client id too
+    app_id: str = Field(pattern=r"^([0-9]+|Iv[0-9A-Za-z.]+)$")  # GitHub also accepts the App's client id
     private_key: str = Field(repr=False)
     owners: str = ""
     max_attempts: PositiveInt = 5
@@ -125,7 +129,7 @@ class ServerSettings(StoreSettings, GitHubSettings, LabelSettings):
         from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
         from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
-        pem = text.replace("\\n", "\n")  # as it is pasted where a variable takes one line only
+        pem = text.replace("\\n", "\n")  # the key may have been pasted as one line
         try:
             key = load_pem_private_key(pem.encode(), password=None)
         except (ValueError, TypeError, UnsupportedAlgorithm):
@@ -142,10 +146,13 @@ class ServerSettings(StoreSettings, GitHubSettings, LabelSettings):
         return repository.partition("/")[0].lower() in self.served_owners
 
     def page_of(self, source: str) -> str | None:
-        """The address of an issue's page, from `owner/repo#123`."""
+        """Return the dashboard's URL for the issue `owner/repo#123`, or None if the bot has no public URL."""
         return self.public_url and f"{self.public_url}/issues/{source.replace('#', '/')}"
 
     @property
     def task_lease_seconds(self) -> float:
-        """How long a control task that died keeps its row. By default well over a request's 15 s."""
+        """How long a control task holds its row before another may take over.
+
+        The default is well above the 15 s timeout of a request to GitHub.
+        """
         return 2 * self.lease_seconds

@@ -1,10 +1,6 @@
-"""The parsers of the commands' arguments. Each returns a command or raises ParseError.
+"""Parses the arguments of each slash command, and suggests a correction when they are wrong.
 
-The arguments of `/triage try`: `dynamic=False, torch._inductor.config.pattern_matcher = False`.
-
-Parses the ways in which people refer to a pull request.
-
-Finds the word that a typo was meant to be.
+The text of a ParseError is part of a stored digest, so rewording one makes the bot answer old comments again.
 """
 
 import re
@@ -32,15 +28,11 @@ from workers.errors import UnusableInputError
 from workers.schema.follow_up import PullRequest
 from workers.schema.triage import Override, TryRequest
 
-MAX_WORD_LENGTH = 100  # difflib is quadratic
-
-
-def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
-    return next(iter(get_close_matches(word[:MAX_WORD_LENGTH], list(choices), 1, cutoff)), None)
-
-
+MAX_WORD_LENGTH = 100  # longer words are cut, because difflib takes quadratic time
+SEARCHABLE = ("torch", *LIBRARIES)  # the packages that `bisect` takes
 BOOLEANS = {"true": True, "false": False}
-ARGUMENTS = {
+# The arguments of torch.compile that `try` takes. The first value is the one suggested by default.
+COMPILE_ARGUMENTS = {
     "backend": ("aot_eager", "eager", "aot_eager_decomp_partition", "cudagraphs", "inductor"),
     "mode": ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
     "dynamic": ("False", "True"),
@@ -50,75 +42,8 @@ ARGUMENTS = {
 LAYER_SETTING = re.compile(r"(?:torch\.)?_?(dynamo|inductor|functorch)\.(?:config\.)?(?!config$)(.+)")
 OTHER_SETTINGS = ("torch.compiler.config.", "torch.fx.experimental._config.", "torch.backends.")
 DOTTED_NAME = re.compile(r"(?!.*__)[a-z_]\w*(\.[a-z_]\w*)+", re.ASCII)
-
-
-def parse_override(text: str) -> Override:
-    """Parse lower-case `name=value` pairs into arguments of torch.compile and config settings."""
-    arguments: dict[str, bool | str] = {}
-    settings: dict[str, bool | int] = {}
-    unquoted = re.sub("[\"'\u201c\u201d\u2018\u2019]", "", text)
-    for entry in re.sub(r" ?= ?", "=", re.sub("[,; ]+", " ", unquoted)).split():
-        if entry in ("with", "and"):
-            continue
-        name, _, value = entry.partition("=")
-        if "." in name:
-            setting = _setting_name(name)
-            settings[setting] = _setting_value(setting, value)
-        else:
-            arguments[name] = _argument(name, value)
-    if not arguments and not settings:
-        raise ParseError("There is nothing to try")
-    return Override(arguments=arguments, settings=settings)
-
-
-def _argument(name: str, value: str) -> bool | str:
-    if name not in ARGUMENTS:
-        problem = f"{span(name, 80)} is not one of {', '.join(ARGUMENTS)}, nor a dotted setting"
-        for argument in ("backend", "mode"):
-            if name in ARGUMENTS[argument]:  # a value without its name, as in `try eager`
-                raise ParseError(problem, _suggest_argument(argument, name))
-        if meant := nearest(name, ARGUMENTS):
-            raise ParseError(problem, _suggest_argument(meant, value))
-        raise ParseError(problem, _suggest_setting(name, value))
-    if value not in map(str.lower, ARGUMENTS[name]):
-        raise ParseError(f"`{name}` is one of {', '.join(ARGUMENTS[name])}", _suggest_argument(name, value))
-    return BOOLEANS.get(value, value)
-
-
-def _suggest_setting(name: str, value: str) -> str | None:
-    """A bare name such as `capture_scalar_outputs` is most often one of Dynamo's."""
-    setting = f"torch._dynamo.config.{name}"
-    if value in BOOLEANS and DOTTED_NAME.fullmatch(setting):
-        return f"try {setting}={BOOLEANS[value]}"
-    return None
-
-
-def _suggest_argument(name: str, value: str) -> str:
-    return f"try {name}={nearest(value, ARGUMENTS[name]) or ARGUMENTS[name][0]}"
-
-
-def _setting_name(name: str) -> str:
-    if DOTTED_NAME.fullmatch(name):
-        if match := LAYER_SETTING.fullmatch(name):
-            return f"torch._{match[1]}.config.{match[2]}"
-        if name.startswith(OTHER_SETTINGS):
-            return name
-    raise ParseError(
-        f"{span(name, 80)} is not a setting of torch's compiler or backends",
-        "try torch._inductor.config.pattern_matcher=False",
-    )
-
-
-def _setting_value(name: str, value: str) -> bool | int:
-    if value in BOOLEANS:
-        return BOOLEANS[value]
-    if re.fullmatch(r"-?[0-9]{1,18}", value):
-        return int(value)
-    raise ParseError("A setting takes True, False or a whole number", f"try {name}=False")
-
-
 NUMBER = r"(?P<number>[1-9][0-9]{0,8})"
-PATTERNS = (
+PULL_REQUEST_PATTERNS = (
     re.compile(
         rf"(?:(?:pr|pull request|pull) ?)?(?:(?P<repository>[\w.-]+(?:/[\w.-]+)?)?# ?)?{NUMBER}", re.ASCII
     ),
@@ -128,17 +53,15 @@ PATTERNS = (
 )
 
 
-def parse_pull_request(text: str) -> PullRequest | None:
-    """Parse `#123`, `123`, `PR 123`, `diffusers#123`, `owner/repo#123` or a URL."""
-    match = next(filter(None, (pattern.fullmatch(text.strip().lower()) for pattern in PATTERNS)), None)
-    return PullRequest(repository=match["repository"], number=int(match["number"])) if match else None
-
-
-SEARCHABLE = ("torch", *LIBRARIES)
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """Return the choice that `word` is most likely a typo of, or None if no choice is close."""
+    return next(iter(get_close_matches(word[:MAX_WORD_LENGTH], list(choices), 1, cutoff)), None)
 
 
 @dataclass(frozen=True)
 class Arguments:
+    """The input of a command's parser."""
+
     text: str  # what follows the verb on its line, in lower case
     read_script: Callable[[], Report | None]  # reads the comment's own code block, which is slow
 
@@ -152,6 +75,7 @@ def parse_run(arguments: Arguments) -> RunCommand:
 
 
 def _command_that_takes(text: str) -> str | None:
+    """Return the command line that would accept `text` as its arguments, or None."""
     if text in DEVICES:
         return f"device {text}"
     with suppress(ParseError):
@@ -203,7 +127,7 @@ def parse_bisect(arguments: Arguments) -> BisectCommand:
 def parse_device(arguments: Arguments) -> DeviceCommand:
     if arguments.text in DEVICES:
         return DeviceCommand(device=DEVICES[arguments.text])
-    # By its letters, "gpu" is nearer to "cpu".
+    # Left to difflib, "gpu" would be corrected to "cpu".
     meant = "cuda" if arguments.text == "gpu" else nearest(arguments.text, DEVICES)
     raise ParseError("`device` takes cpu or cuda", f"device {meant or 'cuda'}")
 
@@ -224,3 +148,80 @@ def parse_try(arguments: Arguments) -> TryCommand | TryPullRequestCommand:
         raise ParseError(f"`try` needs the whole script, and this one can't run: {span(problem)}", "try")
     override = parse_override(text) if text else None
     return TryCommand(attempt=TryRequest(override=override, script=own.snippet if own else None))
+
+
+def parse_pull_request(text: str) -> PullRequest | None:
+    """Parse `#123`, `123`, `PR 123`, `diffusers#123`, `owner/repo#123` or a URL. Return None for anything
+    else.
+    """
+    match = next(
+        filter(None, (pattern.fullmatch(text.strip().lower()) for pattern in PULL_REQUEST_PATTERNS)), None
+    )
+    return PullRequest(repository=match["repository"], number=int(match["number"])) if match else None
+
+
+def parse_override(text: str) -> Override:
+    """Parse lower-case `name=value` pairs into arguments of torch.compile and config settings."""
+    arguments: dict[str, bool | str] = {}
+    settings: dict[str, bool | int] = {}
+    unquoted = re.sub("[\"'\u201c\u201d\u2018\u2019]", "", text)
+    for entry in re.sub(r" ?= ?", "=", re.sub("[,; ]+", " ", unquoted)).split():
+        if entry in ("with", "and"):
+            continue
+        name, _, value = entry.partition("=")
+        if "." in name:
+            setting = _setting_name(name)
+            settings[setting] = _setting_value(setting, value)
+        else:
+            arguments[name] = _argument(name, value)
+    if not arguments and not settings:
+        raise ParseError("There is nothing to try")
+    return Override(arguments=arguments, settings=settings)
+
+
+def _argument(name: str, value: str) -> bool | str:
+    if name not in COMPILE_ARGUMENTS:
+        problem = f"{span(name, 80)} is not one of {', '.join(COMPILE_ARGUMENTS)}, nor a dotted setting"
+        for argument in ("backend", "mode"):
+            if name in COMPILE_ARGUMENTS[argument]:  # a value without its name, as in `try eager`
+                raise ParseError(problem, _suggest_argument(argument, name))
+        if meant := nearest(name, COMPILE_ARGUMENTS):
+            raise ParseError(problem, _suggest_argument(meant, value))
+        raise ParseError(problem, _suggest_setting(name, value))
+    if value not in map(str.lower, COMPILE_ARGUMENTS[name]):
+        raise ParseError(
+            f"`{name}` is one of {', '.join(COMPILE_ARGUMENTS[name])}", _suggest_argument(name, value)
+        )
+    return BOOLEANS.get(value, value)
+
+
+def _suggest_setting(name: str, value: str) -> str | None:
+    """Suggest a bare name such as `capture_scalar_outputs` as a Dynamo setting, which it most often is."""
+    setting = f"torch._dynamo.config.{name}"
+    if value in BOOLEANS and DOTTED_NAME.fullmatch(setting):
+        return f"try {setting}={BOOLEANS[value]}"
+    return None
+
+
+def _suggest_argument(name: str, value: str) -> str:
+    return f"try {name}={nearest(value, COMPILE_ARGUMENTS[name]) or COMPILE_ARGUMENTS[name][0]}"
+
+
+def _setting_name(name: str) -> str:
+    if DOTTED_NAME.fullmatch(name):
+        if match := LAYER_SETTING.fullmatch(name):
+            return f"torch._{match[1]}.config.{match[2]}"
+        if name.startswith(OTHER_SETTINGS):
+            return name
+    raise ParseError(
+        f"{span(name, 80)} is not a setting of torch's compiler or backends",
+        "try torch._inductor.config.pattern_matcher=False",
+    )
+
+
+def _setting_value(name: str, value: str) -> bool | int:
+    if value in BOOLEANS:
+        return BOOLEANS[value]
+    if re.fullmatch(r"-?[0-9]{1,18}", value):
+        return int(value)
+    raise ParseError("A setting takes True, False or a whole number", f"try {name}=False")

@@ -1,7 +1,7 @@
-"""The commands, as they are parsed and stored.
+"""The slash commands, as they are parsed and stored.
 
-A command is recognised again by a digest of its JSON. So to change a field's name or default, or the text of
-a mistake, makes the bot run or answer old comments a second time.
+The bot recognises a command that it has handled by a digest of its JSON. If you change a field's name or
+default, or the text of a mistake, the bot will run or answer old comments a second time.
 """
 
 from typing import Literal
@@ -19,7 +19,7 @@ class Command(Message):
 
 class RunCommand(Command):
     verb: Literal["run"] = "run"
-    own: Report | None = None  # what was read from the comment, if it holds a script
+    own: Report | None = None  # the report parsed from the comment, if the comment has its own script
     script_removed: bool = False  # the script was later edited out of the comment
 
 
@@ -45,7 +45,7 @@ class TryCommand(Command):
 
 
 class FollowUpCommand(Command):
-    """Asks for a step that runs after the verdict."""
+    """A command that asks for a step after the verdict, such as `cause` or `minimise`."""
 
     verb: Step
 
@@ -64,7 +64,7 @@ class ParseMistake(Message):
 
 
 class ParseError(Exception):
-    """A verb's arguments are wrong. Without a suggestion, the verb's first help line is suggested."""
+    """A command's arguments are wrong. If `suggestion` is None, the command's first example is suggested."""
 
     def __init__(self, problem: str, suggestion: str | None = None) -> None:
         super().__init__(problem)
@@ -77,19 +77,20 @@ def is_follow_up(command: Command) -> bool:
 
 
 def own_text(command: Command) -> str | None:
-    """Return what the command holds of its writer's text: a script, or the names of settings."""
+    """Return the free text that the command's writer supplied (a script, or names of settings), or None."""
     if isinstance(command, RunCommand):
         return command.own.snippet if command.own else None
     return text_of_try(command.attempt) if isinstance(command, TryCommand) else None
 
 
 def text_of_try(attempt: TryRequest) -> str | None:
+    """Return the script and the names of the settings of a `/triage try`, or None if it has neither."""
     settings = attempt.override.settings if attempt.override else {}
     return "\n".join(filter(None, [attempt.script, *settings])) or None
 
 
 def without_script(command: Command) -> Command:
-    """Return the command with its script removed. It still counts as given, so it still lifts a mute."""
+    """Return the command without its writer's text. It keeps its other effects, such as lifting a mute."""
     if isinstance(command, TryCommand):
         return TryCommand(attempt=TryRequest(), script_removed=True)
     return RunCommand(script_removed=True) if isinstance(command, RunCommand) else command

@@ -1,4 +1,4 @@
-"""Parses a comment into commands and mistakes. Quotes, code and hidden HTML hold no command."""
+"""Finds the slash commands in a comment. It ignores quotes, code and hidden HTML."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -15,24 +15,26 @@ from bot.reading.reader import read_issue
 from bot.reading.report import Issue, Report
 from bot.writing.markdown import span
 
-# With emphasis, the underscores of a setting's name could be eaten.
+# Emphasis is off, or the parser could swallow the underscores in a setting's name.
 MARKDOWN = MarkdownIt("commonmark").disable("emphasis")
 QUOTING_TAG = re.compile(r"<(/?)(?:blockquote|code|pre|q|samp|tt)\b", re.IGNORECASE)
 MAX_COMMANDS = 10
 MAX_LINE_LENGTH = 1000
 SLASH_LINE = re.compile(r"/ ?([a-z]+)[:,]?(?: (.*))?")
 EMPHASISED = re.compile(r"(\*{1,3})(/[^*]*)\1")
-# This may be advice to the person mentioned, so it is answered and not carried out.
+# `@someone /triage run` may be advice to that person, so it gets a reply and is not run.
 AFTER_MENTION = re.compile(r"@[\w\[\]-]+[:,]? /triage (.*)")
 MENTION = "@"
+# Matches the prefix of `/triage-run` and `/triage_run`.
 JOINED = re.compile(rf"^/triage[-_](?=(?:{'|'.join(EXAMPLES)})\b)")
 
 
 def parse_comment(body: str) -> list[Command | ParseMistake]:
+    """Return the comment's commands in order, with a ParseMistake for each mistyped one."""
     return list(_parse_comment(body)) if "/" in body else []
 
 
-@lru_cache(maxsize=8)  # several steps of one event ask, and a long comment takes a while
+@lru_cache(maxsize=8)  # one event parses the same comment several times, and a long one is slow
 def _parse_comment(body: str) -> list[Command | ParseMistake]:
     unquoted = _unquoted_text(body)
 
@@ -50,7 +52,7 @@ def _parse_comment(body: str) -> list[Command | ParseMistake]:
 
 @dataclass(frozen=True)
 class UnquotedText:
-    """What the writer of a comment says, without what they quote."""
+    """The lines of a comment that are outside quotes and code, and whether it has an unquoted code block."""
 
     lines: list[str]
     has_code: bool
@@ -62,8 +64,8 @@ def _unquoted_text(body: str) -> UnquotedText:
         if token.type in ("blockquote_open", "blockquote_close"):
             depth = max(0, depth + token.nesting)
         elif token.type in ("html_block", "html_inline"):
-            for closes in QUOTING_TAG.findall(token.content):
-                depth = max(0, depth + (-1 if closes else 1))
+            for is_closing_tag in QUOTING_TAG.findall(token.content):
+                depth = max(0, depth - 1) if is_closing_tag else depth + 1
         if token.block or token.type in ("softbreak", "hardbreak"):
             has_code |= token.type in ("fence", "code_block") and not depth
             lines.append("")
@@ -103,6 +105,9 @@ def _split_prefix(line: str) -> tuple[str, str] | None:
 
 
 def _parse_line(prefix: str, rest: str, read_script: Callable[[], Report | None]) -> Command | ParseMistake:
+    """Parse one command line. Anything but an exact match becomes a mistake that suggests the nearest
+    command.
+    """
     if len(rest) > MAX_LINE_LENGTH:
         return ParseMistake(problem=f"A command may have {MAX_LINE_LENGTH} characters", nearest="help")
     typed, arguments = [*re.split("[ :=]+|(?<=^try)(?=#)", rest or "help", maxsplit=1), ""][:2]

@@ -1,4 +1,4 @@
-"""What an issue's commands add up to, applied in the order written, whatever order they came in."""
+"""Combines an issue's slash commands into one state that says how its triage should run."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -9,7 +9,7 @@ from bot.reading.report import Report
 from workers.schema.follow_up import MOST_PULL_REQUESTS, FollowUpRequest
 from workers.schema.triage import Device, Matrix, TryRequest
 
-# All that a report says of its script.
+# The fields of a report that describe its script. A script in a `/triage run` comment replaces them all.
 SCRIPT_FIELDS = (
     "snippet",
     "test",
@@ -28,23 +28,23 @@ SCRIPT_FIELDS = (
 
 @dataclass(frozen=True)
 class AcceptedCommand:
-    """A command that was allowed."""
+    """A command that its author was allowed to give."""
 
     command: Command
     author: str
     by_maintainer: bool
-    id: int | None = None  # rises in the order that the bot received them
+    id: int | None = None  # increases in the order that the bot received the commands
 
 
 @dataclass(frozen=True)
 class CommandState:
-    """How an issue's commands, taken together, change its triage."""
+    """The combined effect of all of an issue's commands on its triage."""
 
     cancelled: bool = False
     muted: bool = False
     retracted: bool = False
     forced: bool = False  # a maintainer asked for a run, whatever the issue seems to be about
-    own: Report | None = None  # read from the comment of the last `run`, if that held a script
+    own: Report | None = None  # the report parsed from the last `/triage run`, if that had its own script
     versions: dict[str, list[str]] = field(default_factory=dict)
     vary: str | None = None  # the package to bisect
     device: Device | None = None
@@ -55,7 +55,7 @@ class CommandState:
         return self.cancelled or self.muted or self.retracted
 
     def matrix(self, base: Matrix) -> Matrix:
-        """Return `base` as the commands have changed it."""
+        """Return `base` with the versions, device and package to bisect that the commands chose."""
         versions = base.versions | self.versions
         if self.vary and len(versions.get(self.vary, [])) == 1:
             del versions[self.vary]  # a pin would leave nothing to search
@@ -63,7 +63,7 @@ class CommandState:
         return base.model_copy(update=changes)
 
     def report(self, read: Report) -> Report:
-        """Return what was read from the issue, as the commands have changed it."""
+        """Return the issue's report, changed by any `/triage run` that forced it or gave another script."""
         changes: dict[str, object] = {}
         if own := self.own:
             changes = {name: getattr(own, name) for name in SCRIPT_FIELDS}
@@ -78,6 +78,7 @@ class CommandState:
 
 
 def apply_commands(commands: Iterable[AcceptedCommand]) -> CommandState:
+    """Return the state after the commands. Pass them in the order written, not the order received."""
     state = CommandState()
     for accepted in commands:
         verb = VERBS[accepted.command.verb]
@@ -90,7 +91,10 @@ def apply_commands(commands: Iterable[AcceptedCommand]) -> CommandState:
 
 
 def requested_follow_ups(commands: Iterable[AcceptedCommand], after_id: int = 0) -> FollowUpRequest:
-    """Return the follow-ups that commands with an id above `after_id` ask for. Halting the bot drops them."""
+    """Return the follow-ups that commands with an id above `after_id` ask for.
+
+    `cancel`, `mute` and `retract` drop the requests that came before them.
+    """
     pending: list[Command] = []
     for accepted in commands:
         if apply_commands([accepted]).halted:

@@ -25,10 +25,12 @@ MAX_TRIES = 5
 
 @dataclass(frozen=True)
 class Verb:
-    """Everything about one slash command. `parse` and `handle` are pure."""
+    """The definition of one slash command. `parse` builds it, and `handle` applies it; neither has side
+    effects.
+    """
 
     name: str  # stored with the command, so it must never change
-    help: Mapping[str, str]  # an example of its use, and what that does
+    help: Mapping[str, str]  # maps each example to a description of what it does
     aliases: tuple[str, ...] = ()  # accepted in place of the name
     synonyms: tuple[str, ...] = ()  # not accepted, but answered with "Did you mean ...?"
     model: type[Command] = Command
@@ -171,7 +173,7 @@ EXAMPLES = {example.split()[0]: example for example in reversed(USAGE)}
 
 
 def load_command(stored: Any) -> Command:
-    """Return the command whose JSON was stored."""
+    """Rebuild a command from its stored JSON."""
     return VERBS[stored["verb"]].model.model_validate(stored)
 
 
@@ -180,5 +182,5 @@ def starts_job(command: Command) -> bool:
 
 
 def help_line(command: Command) -> str:
-    """Return what the help says that this command does."""
+    """Return the command's description from the help."""
     return next(iter(VERBS[command.verb].help.values()))

@@ -1,9 +1,4 @@
-"""Signing in as the GitHub App, and its log of the last three days' webhooks, which PyGithub doesn't wrap.
-
-GitHub's manifest flow, which creates an App from `app.yml`.
-
-Signs in with the token that GitHub Actions gives to a workflow.
-"""
+"""Signs in to GitHub, as the App or with a workflow's token, and creates the App from `app.yml`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,8 +22,9 @@ from bot.github.events import Installation, Name, Repository
 from bot.github.repository import RemoteRepository
 from bot.settings import ServerSettings
 
-PATH = "/app/hook/deliveries"
+DELIVERIES_PATH = "/app/hook/deliveries"
 TOKEN_PERMISSIONS = {"issues": "write", "contents": "read", "metadata": "read"}
+WORKFLOW_LOGIN = "github-actions[bot]"
 
 
 class LoggedDelivery(BaseModel):
@@ -43,25 +39,27 @@ class DeliveryDetails(BaseModel):
 
 
 class DeliveryLog:
+    """GitHub's log of the App's webhooks in the last three days. PyGithub doesn't wrap it."""
+
     def __init__(self, requester: Requester) -> None:
         self._requester = requester
 
     def since(self, moment: datetime) -> list[LoggedDelivery]:
-        """Oldest first."""
+        """Return the webhooks that were delivered at or after `moment`, oldest first."""
         with as_github_error():
-            newest_first = map(LoggedDelivery.model_validate, pages(self._requester, PATH))
+            newest_first = map(LoggedDelivery.model_validate, pages(self._requester, DELIVERIES_PATH))
             return list(takewhile(lambda sent: sent.delivered_at >= moment, newest_first))[::-1]
 
     def payload(self, sent: LoggedDelivery) -> dict[str, Any]:
         with as_github_error():
             details = DeliveryDetails.model_validate(
-                self._requester.requestJsonAndCheck("GET", f"{PATH}/{sent.id}")[1]
+                self._requester.requestJsonAndCheck("GET", f"{DELIVERIES_PATH}/{sent.id}")[1]
             )
         return details.payload or {}
 
 
 class GitHubApp:
-    """Its methods, and the blocks that they open, raise GitHubError."""
+    """A client signed in as the App. Its methods, and the `with` blocks that they open, raise GitHubError."""
 
     def __init__(self, settings: ServerSettings) -> None:
         self._pem = settings.private_key
@@ -71,18 +69,21 @@ class GitHubApp:
             retry=None,  # PyGithub's retry repeats a POST that GitHub may have carried out
             lazy=True,
             per_page=100,
-            # PyGithub paces by sleeping, and one process only. We keep the pace in the database.
+            # PyGithub throttles only within one process, so we throttle through the database instead.
             seconds_between_requests=None,
             seconds_between_writes=None,
         )
-        self._installations: dict[tuple[int, bool], Github] = {}  # each keeps its token for the hour
+        self._installations: dict[tuple[int, bool], Github] = {}  # a client reuses its token for an hour
         self.deliveries = DeliveryLog(self._integration.requester)
 
     @contextmanager
     def repository(
         self, installation_id: int, name: str, *, pull_requests: bool = False
     ) -> Iterator[RemoteRepository]:
-        """`pull_requests` gets a token of its own, as an installation may lack that permission."""
+        """Open a repository through one of the App's installations.
+
+        With `pull_requests` a separate token is used, because an installation may lack that permission.
+        """
         with self._client(installation_id, pull_requests=pull_requests) as client:
             yield RemoteRepository(client, name, lambda: self._login)
 
@@ -97,7 +98,7 @@ class GitHubApp:
             return [Repository.model_validate(each) for each in listed]
 
     def repository_by_id(self, installation_id: int, github_id: int) -> Repository | None:
-        """GitHub documents no address by id, so this goes through all that the installation has."""
+        """Find a repository by listing all of the installation's, as GitHub documents no lookup by id."""
         return next((each for each in self.repositories(installation_id) if each.id == github_id), None)
 
     @contextmanager
@@ -113,7 +114,7 @@ class GitHubApp:
                 yield client
         except GitHubError as error:
             if error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
-                self._installations.pop(key, None)  # its token may be what was refused
+                self._installations.pop(key, None)  # the token may be stale, so get a new one next time
             raise
 
     def installation_of(self, repository: str) -> int:
@@ -125,7 +126,7 @@ class GitHubApp:
 
     @cached_property
     def _key(self) -> Any:
-        """PyGithub would load it for each request, which takes far longer than signing."""
+        """The parsed private key. PyGithub would parse it for each request, which is slow."""
         return load_pem_private_key(self._pem.encode(), password=None)
 
     @cached_property
@@ -134,11 +135,15 @@ class GitHubApp:
 
 
 class Owner(BaseModel):
-    login: str = ""  # an enterprise has none
+    login: str = ""  # an enterprise account has no login
 
 
 class NewApp(BaseModel):
-    """All that GitHub may leave out is optional: an answer that we refused would take the key with it."""
+    """The credentials of a newly created App.
+
+    GitHub sends the key only once, so every field that it might omit is optional: a validation error would
+    lose the key.
+    """
 
     id: int
     html_url: str
@@ -148,27 +153,30 @@ class NewApp(BaseModel):
 
 
 def build_manifest(public_url: str, redirect_url: str, name: str | None) -> dict[str, Any]:
+    """Return the manifest from which GitHub creates the App: `app.yml`, with this bot's addresses."""
     manifest: dict[str, Any] = yaml.safe_load(files("bot").joinpath("app.yml").read_text())
     addresses = {"url": public_url, "hook_attributes": {"url": f"{public_url}/webhook"}}
     return manifest | addresses | {"redirect_url": redirect_url, "name": name or manifest["name"]}
 
 
 def form_address(site: str, organisation: str | None, state: str) -> str:
+    """Return the URL on GitHub to which the browser posts the manifest."""
     account = f"/organizations/{quote(organisation, safe='')}" if organisation else ""
     return f"{site}{account}/settings/apps/new?state={state}"
 
 
 def exchange_code(api_url: str, code: str) -> NewApp:
-    """Raises GitHubError. A code is good once, and for an hour."""
+    """Exchange the code from GitHub's redirect for the new App's credentials, or raise GitHubError.
+
+    A code works only once, and expires after an hour.
+    """
     with as_github_error(), Github(base_url=api_url, retry=None) as client:
         path = f"/app-manifests/{quote(code, safe='')}/conversions"
         return NewApp.model_validate(client.requester.requestJsonAndCheck("POST", path)[1])
 
 
-WORKFLOW_LOGIN = "github-actions[bot]"
-
-
 def workflow_repository(api_url: str, token: str, name: str) -> RemoteRepository:
+    """Open a repository with the token that GitHub Actions gives to a workflow."""
     client = Github(
         auth=Auth.Token(token),
         base_url=api_url.rstrip("/"),

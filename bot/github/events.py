@@ -1,4 +1,4 @@
-"""GitHub's webhook: its signature, and the parts of its payloads and replies that we use."""
+"""Parses GitHub's webhook payloads and API responses, and checks a webhook's signature."""
 
 import hmac
 import json
@@ -22,7 +22,7 @@ E = TypeVar("E", bound=BaseModel)
 
 INSTALLATION_EVENTS = ("installation", "installation_repositories")  # every App gets these
 EVENTS = ("issues", "issue_comment", "repository", *INSTALLATION_EVENTS)
-REPOSITORY_NAME = r"[A-Za-z0-9_-]+/\.*[A-Za-z0-9_-][A-Za-z0-9._-]*"  # it becomes part of a URL
+REPOSITORY_NAME = r"[A-Za-z0-9_-]+/\.*[A-Za-z0-9_-][A-Za-z0-9._-]*"  # strict, as it goes into URLs
 
 Id = Annotated[int, Field(gt=0, lt=2**63)]
 Words = Annotated[str, BeforeValidator(lambda text: storable(text) if isinstance(text, str) else text)]
@@ -31,7 +31,10 @@ Name = Annotated[Words, Field(max_length=100)]
 
 
 def parse_event(model: type[E], payload: bytes) -> E:
-    """Raises ValueError. Pydantic's own parser refuses a lone surrogate, which GitHub may send."""
+    """Parse a JSON payload into `model`, or raise ValueError.
+
+    It uses `json.loads`, because pydantic's own parser refuses the lone surrogates that GitHub may send.
+    """
     return model.model_validate(json.loads(payload))
 
 
@@ -55,7 +58,9 @@ class Label(BaseModel):
 
 
 class Post(BaseModel):
-    # It may hold a credential, so it is only measured, searched and hashed. `body` is the text to use.
+    """The fields that an issue and a comment have in common."""
+
+    # The raw text may hold a credential, so only measure, search or hash it. Use `body` for anything else.
     unmasked: Unmasked | None = Field(None, alias="body", exclude=True, repr=False)
     user: Account | None = None  # None for a deleted account
     created_at: AwareDatetime | None = None
@@ -64,7 +69,7 @@ class Post(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @cached_property
     def body(self) -> str | None:
-        """It is masked when first used, as that takes time and most comments of a thread are never read."""
+        """The text with credentials masked. It is lazy, as masking is slow and most comments go unread."""
         return self.unmasked and storable(self.unmasked)
 
     @property
@@ -81,7 +86,7 @@ class EventComment(Post):
 
 
 class EventIssue(Post):
-    id: Id | None = None  # it outlasts a renaming of the repository, but not a transfer
+    id: Id | None = None  # stays the same when the repository is renamed, but changes on a transfer
     number: int = Field(gt=0, lt=2**31)
     title: Words
     state: str = "open"
@@ -90,7 +95,7 @@ class EventIssue(Post):
     labels: list[Label] = []
     repository_url: str | None = None
     pull_request: object = None
-    closed_by: Account | None = None  # given only where the one issue is asked for
+    closed_by: Account | None = None  # GitHub sends it for a single issue, but not in listings
 
     @property
     def repository_name(self) -> str | None:
@@ -100,7 +105,7 @@ class EventIssue(Post):
 class Repository(BaseModel):
     id: Id | None = None
     full_name: str = Field(pattern=f"^{REPOSITORY_NAME}$", max_length=200)
-    private: bool = True  # what isn't known to be public is not shown
+    private: bool = True  # assume private unless GitHub says otherwise, so that nothing leaks
 
 
 class Installation(BaseModel):
@@ -125,7 +130,7 @@ class InstallationEvent(BaseModel):
 
 
 class IssueEvent(RepositoryEvent):
-    """An `issues` event, or with a comment an `issue_comment` event. Each shows the whole issue."""
+    """An `issues` event, or an `issue_comment` event if `comment` is set. Both carry the whole issue."""
 
     issue: EventIssue
     comment: EventComment | None = None
@@ -143,12 +148,15 @@ class IssueEvent(RepositoryEvent):
 
     @property
     def is_bots_talk(self) -> bool:
-        """Above all, the echo of our own writes. A bot may also edit a password out of someone's comment."""
+        """Whether this is a bot's own comment or label change, such as the echo of one of our writes.
+
+        A bot's edit of a person's comment doesn't count, because it may have removed a password.
+        """
+        if not self.is_from_bot:
+            return False
         if self.comment:
-            return self.is_from_bot and (
-                self.action == "created" or (self.action == "edited" and self.comment.is_by_bot)
-            )
-        return self.is_from_bot and self.action in ("labeled", "unlabeled")
+            return self.action == "created" or (self.action == "edited" and self.comment.is_by_bot)
+        return self.action in ("labeled", "unlabeled")
 
     @property
     def source(self) -> str:
@@ -157,7 +165,7 @@ class IssueEvent(RepositoryEvent):
 
 @dataclass(frozen=True)
 class VisibilityChange:
-    """What an event says may be public no longer."""
+    """The repositories, installation or issue whose stored text may no longer be public after an event."""
 
     repositories: list[Repository] = field(default_factory=list)
     installation_id: int | None = None
@@ -166,27 +174,23 @@ class VisibilityChange:
 
 
 def visibility_change_in(name: str, payload: dict[str, Any]) -> VisibilityChange | None:
+    """Return what a webhook event may have made private, deleted or edited, or None."""
     try:
         if name in INSTALLATION_EVENTS:
             change = InstallationEvent.model_validate(payload)
-            return VisibilityChange(
-                change.repositories_removed, change.installation.id if change.ends_access else None
-            )
+            ended_installation = change.installation.id if change.ends_access else None
+            return VisibilityChange(change.repositories_removed, ended_installation)
         repository = Repository.model_validate(payload.get("repository"))
         action = payload.get("action")
-        if repository.private or (
-            name == "repository" and action in ("privatized", "deleted", "transferred")
-        ):
+        is_withdrawn = name == "repository" and action in ("privatized", "deleted", "transferred")
+        if repository.private or is_withdrawn:
             return VisibilityChange([repository])
         if name == "issues" and action in ("deleted", "transferred"):
             return VisibilityChange(issue_id=EventIssue.model_validate(payload.get("issue")).id)
         if name in ("issues", "issue_comment") and action in ("edited", "deleted"):
             event = IssueEvent.model_validate(payload)
-            return (
-                None
-                if event.comment and event.comment.is_by_bot
-                else VisibilityChange(edited_issue_id=event.issue.id)
-            )
-    except ValidationError:  # `ingest` records what is wrong with it
+            if not (event.comment and event.comment.is_by_bot):
+                return VisibilityChange(edited_issue_id=event.issue.id)
+    except ValidationError:  # the task `ingest` records what is wrong with the payload
         return None
     return None

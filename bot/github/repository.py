@@ -1,4 +1,4 @@
-"""A repository on GitHub, as the App's installation sees it."""
+"""Reads and writes one GitHub repository, as the App or as a workflow."""
 
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterator, Sequence
@@ -6,17 +6,18 @@ from typing import Any
 from urllib.parse import quote
 
 from github import Github
+from github.Requester import Requester
 from pydantic import AliasPath, BaseModel, Field, TypeAdapter
 
 from bot.github.api import pages, unless_missing
 from bot.github.events import EventIssue, Repository
 from bot.github.thread import IssueThread, key_of
 
-STEERING_ROLES = {"triage", "write", "maintain", "admin"}
+MAINTAINER_ROLES = {"triage", "write", "maintain", "admin"}
 
 
 class Access(BaseModel):
-    permission: str  # `read` for the triage role too
+    permission: str  # GitHub reports the triage role as `read` here
     role_name: str = ""
     may_triage: bool = Field(False, validation_alias=AliasPath("user", "permissions", "triage"))
 
@@ -30,10 +31,22 @@ class CloneAddress(BaseModel):
     clone_url: str
 
 
+def list_issues(
+    requester: Requester, repository: str, state: str, labels: Sequence[str], **filters: str
+) -> Iterator[EventIssue]:
+    """Yield the repository's issues that have all the labels, newest first, without pull requests."""
+    query = {"state": state, **filters}
+    if labels:
+        query["labels"] = ",".join(labels)
+    listed = map(EventIssue.model_validate, pages(requester, f"/repos/{repository}/issues", query))
+    return (issue for issue in listed if issue.pull_request is None)
+
+
 class RemoteRepository:
     def __init__(self, client: Github, name: str, our_login: Callable[[], str]) -> None:
         self._requester = client.requester
         self._repository = client.get_repo(name)
+        self._name = name
         self._path = f"/repos/{name}"
         self._our_login = our_login
 
@@ -48,14 +61,17 @@ class RemoteRepository:
         return address, f"Basic {b64encode(credentials.encode()).decode()}"
 
     def is_maintainer(self, login: str) -> bool:
-        """Whether they have the triage role or higher. PyGithub's own call drops `user`, for custom roles."""
+        """Return whether the user has the triage role or higher.
+
+        It calls the API directly, because PyGithub drops the `user` field that custom roles need.
+        """
         with unless_missing():
             access = Access.model_validate(self._get(f"/collaborators/{quote(login, safe='')}/permission"))
-            return access.may_triage or not STEERING_ROLES.isdisjoint({access.permission, access.role_name})
+            return access.may_triage or not MAINTAINER_ROLES.isdisjoint({access.permission, access.role_name})
         return False
 
     def read_file(self, path: str) -> bytes | None:
-        """From the default branch. None if there is no such file."""
+        """Return a file's content on the default branch, or None if there is no such file."""
         with unless_missing():
             found = TypeAdapter[RepositoryFile | list[Any]](RepositoryFile | list[Any]).validate_python(
                 self._get(f"/contents/{path}")
@@ -66,10 +82,7 @@ class RemoteRepository:
         return None
 
     def issues(self, state: str, labels: Sequence[str]) -> Iterator[EventIssue]:
-        """Newest first, without pull requests."""
-        query = {"state": state} | ({"labels": ",".join(labels)} if labels else {})
-        listed = map(EventIssue.model_validate, pages(self._requester, f"{self._path}/issues", query))
-        return (issue for issue in listed if issue.pull_request is None)
+        return list_issues(self._requester, self._name, state, labels)
 
     def file_issue(self, title: str, body: str) -> EventIssue:
         fields = {"title": title, "body": body}
@@ -78,13 +91,13 @@ class RemoteRepository:
         )
 
     def our_issues(self) -> Iterator[EventIssue]:
-        """Return those that we filed, newest first."""
-        query = {"state": "all", "creator": self._our_login()}
-        listed = map(EventIssue.model_validate, pages(self._requester, f"{self._path}/issues", query))
-        return (issue for issue in listed if issue.author == query["creator"] and issue.pull_request is None)
+        """Yield the issues that the bot filed, newest first."""
+        login = self._our_login()
+        listed = list_issues(self._requester, self._name, "all", [], creator=login)
+        return (issue for issue in listed if issue.author == login)
 
     def our_issue(self, key: str) -> EventIssue | None:
-        """Return the one that we filed with this marker."""
+        """Return the issue that the bot filed with this key in its hidden marker, or None."""
         return next((issue for issue in self.our_issues() if key_of(issue) == key), None)
 
     def thread(self, number: int, before_write: Callable[[], None] = lambda: None) -> IssueThread:

@@ -1,4 +1,4 @@
-"""Reading and writing one issue."""
+"""Reads and writes the comments, labels and state of one GitHub issue."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,51 +12,61 @@ from bot.github.api import pages, unless_missing
 from bot.github.events import Account, EventComment, EventIssue, Label, Post
 from bot.writing.markdown import shortened
 
-VERDICT = "verdict"
+VERDICT = "verdict"  # the key of the verdict comment
 MOST_CHARACTERS = 65_536  # GitHub refuses a longer body
-# At the very end, as a comment of ours may quote a script that holds a copy.
+# Each of our comments ends in a hidden marker, whose key says which comment it is.
+# Match only at the very end, because a quoted script could contain a forged marker.
 MARKER = re.compile(r"<!-- compile-triage: ([\w .-]{1,200}) -->\s*\Z")
 
 
 class HistoryEntry(BaseModel):
+    """An event in an issue's timeline, such as `closed` or `labeled`."""
+
     event: str
     actor: Account | None = None
     label: Label | None = None
 
 
 def marked(text: str, key: str) -> str:
-    """Return the body to post: the text, shortened if GitHub would refuse it, and our marker."""
+    """Return a comment's body: the text, cut to GitHub's limit, and then a hidden marker that holds `key`."""
     marker = f"\n\n<!-- compile-triage: {key} -->"
     return shortened(text.rstrip(), MOST_CHARACTERS - len(marker)) + marker
 
 
 def key_of(post: Post) -> str | None:
+    """Return the key in the hidden marker at the end of an issue or comment, or None."""
     match = MARKER.search((post.unmasked or "")[-300:])
     return match[1] if match else None
 
 
 class IssueThread:
+    """A client for one issue. It calls `before_write` before each write, so the caller can throttle or stop
+    it.
+    """
+
     def __init__(self, issue: Issue, our_login: Callable[[], str], before_write: Callable[[], None]) -> None:
         self._issue = issue
         self._our_login = our_login
         self._before_write = before_write
 
     def look(self) -> EventIssue:
-        """The issue as it is now. PyGithub follows a 301, so it may be another repository's."""
+        """Fetch the issue. PyGithub follows redirects, so a transferred issue is found in its new place."""
         return EventIssue.model_validate(self._issue.requester.requestJsonAndCheck("GET", self._issue.url)[1])
 
     def comments(self) -> Iterator[EventComment]:
         return map(EventComment.model_validate, pages(self._issue.requester, f"{self._issue.url}/comments"))
 
     def comment(self, comment_id: int) -> EventComment | None:
-        """None if it has been deleted. The list may lag, so being left out of that proves nothing."""
+        """Fetch one comment, or return None if it was deleted. Absence from `comments()` may only be lag."""
         with unless_missing():
             url = self._issue.get_comment(comment_id).url
             return EventComment.model_validate(self._issue.requester.requestJsonAndCheck("GET", url)[1])
         return None
 
     def ours_among(self, comments: Iterable[EventComment]) -> dict[str, list[EventComment]]:
-        """By their markers' keys. Anyone can copy a marker, but nobody else can have the App's login."""
+        """Group the bot's own comments by their marker's key. The author is checked, as anyone can copy a
+        marker.
+        """
         ours: dict[str, list[EventComment]] = {}
         for comment in comments:
             if (key := key_of(comment)) and comment.author == self._our_login():
@@ -76,7 +86,7 @@ class IssueThread:
 
     @cached_property
     def history(self) -> list[HistoryEntry]:
-        """Who closed, reopened or labelled the issue, oldest first. It is read once."""
+        """The issue's timeline, oldest first: who closed, reopened or labelled it. It is fetched once."""
         events = pages(self._issue.requester, f"{self._issue.url}/events")
         return [HistoryEntry.model_validate(event) for event in events]
 
@@ -91,7 +101,7 @@ class IssueThread:
         return set()
 
     def labels_that_we_added(self) -> set[str]:
-        """Return, in lower case, the labels that the App was the last to add or remove."""
+        """Return, in lower case, the labels whose latest change was that the bot added them."""
         changes = (entry for entry in self.history if entry.event in ("labeled", "unlabeled"))
         last = {change.label.name.lower(): change for change in changes if change.label}
         return {
@@ -103,7 +113,7 @@ class IssueThread:
         return self._issue.create_comment(body).id
 
     def edit(self, comment_id: int, body: str) -> bool:
-        """False if the comment has been deleted."""
+        """Replace a comment's body. Return False if the comment has been deleted."""
         self._before_write()
         with unless_missing():
             self._issue.get_comment(comment_id).edit(body)
@@ -116,14 +126,14 @@ class IssueThread:
             self._issue.get_comment(comment_id).delete()
 
     def react(self, comment_id: int, reaction: str) -> None:
-        """GitHub keeps one reaction of a kind for each account, so this is safe to repeat."""
+        """Add a reaction to a comment. This is safe to repeat, because GitHub ignores a duplicate."""
         self._before_write()
         with unless_missing():
             self._issue.get_comment(comment_id).create_reaction(reaction)
 
     def add_labels(self, names: Sequence[str]) -> None:
         self._before_write()
-        # PyGithub's own call sends a bare list, where GitHub's schema has only this form.
+        # PyGithub's own call sends a bare list, but GitHub's schema only documents an object.
         self._issue.requester.requestJsonAndCheck(
             "POST", f"{self._issue.url}/labels", input={"labels": names}
         )

@@ -1,7 +1,8 @@
-"""Closes a fixed issue, where its repository asks for that, and reopens it if the bug comes back.
+"""Closes a fixed issue if the repository opts in, and reopens it if the bug comes back.
 
-Who closed, reopened or objected is read from the issue on GitHub, because our own record may have missed an
-event or come from a backup. The record only times the notice, and remembers objections that left no trace.
+The bot first announces that it will close the issue, waits some days, and gives up for good if anyone
+objects. Who closed, reopened or objected is read from GitHub, because our own record may have missed an event
+or come from a backup. The record only holds the deadline, and objections that left no trace on GitHub.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -20,13 +21,13 @@ from bot.writing.history import entries_of
 from bot.writing.releases import is_back, newest_passing
 from workers.schema.triage import Findings
 
-# The first words of our comments' keys. A withdrawn announcement gets one of the last two.
+# How the keys of our comments begin. A withdrawn announcement is OBJECTED or CALLED_OFF.
 ANNOUNCED, CLOSED, OBJECTED, CALLED_OFF = "closing", "closed", "objected", "kept"
 
 
 @dataclass(frozen=True)
 class ClosingPost:
-    """A comment of ours about closing. Its key is `KIND ROUND DETAILS`, or else `KIND NUMBER`."""
+    """One of our comments about closing. Its marker's key is `KIND ROUND DETAILS` or `KIND NUMBER`."""
 
     comment: EventComment
     kind: str
@@ -40,7 +41,7 @@ def is_announcement(comment: EventComment) -> bool:
 
 @dataclass
 class Closing:
-    """One step for one issue, which its publisher holds. Each step is safe to repeat."""
+    """The state machine that closes or reopens one issue. Each step is safe to repeat."""
 
     state: ClosingState | None
     closes_at: datetime | None
@@ -48,92 +49,93 @@ class Closing:
     thread: IssueThread
     comments: Sequence[EventComment]
     post: Callable[[str], int]
-    save: Callable[[ClosingState | None, datetime | None], None]  # takes the new `state` and `closes_at`
+    save: Callable[[ClosingState | None, datetime | None], None]  # stores a new `state` and `closes_at`
     announcement_id: int | None = None  # the comment that `closes_at` is for; it is set before `save`
-    verdict_digests: Mapping[str, str] | None = None  # of the issue's texts when the verdict was made
+    verdict_digests: Mapping[str, str] | None = None  # the digests of the author's text at the verdict
 
-    def advance(self, standing: CommentContext, shown: EventIssue, days: int | None) -> None:
-        if shown.state == "open":
-            self._advance_open(standing, shown, days)
-        elif self.thread.is_ours(shown.closed_by):
-            self._advance_our_closure(standing)
+    def advance(self, context: CommentContext, issue: EventIssue, days: int | None) -> None:
+        """Take the next step, if one is due. `days` is the wait before closing, or None if closing is off."""
+        if issue.state == "open":
+            self._advance_open(context, issue, days)
+        elif self.thread.is_ours(issue.closed_by):
+            self._reopen_if_relapsed(context)
         elif self.state is not None:
-            self._note("kept")
+            self._set_state("kept")
 
-    def _advance_our_closure(self, standing: CommentContext) -> None:
-        verdict = None if standing.command_state.muted else standing.verdict
+    def _reopen_if_relapsed(self, context: CommentContext) -> None:
+        verdict = None if context.command_state.muted else context.verdict
         if verdict and self._fails_since_closure(verdict.findings) and self._was_last_closed_by_us():
             self.thread.reopen()
-            self._note(None)
+            self._set_state(None)
         else:
-            self._note("closed")
+            self._set_state("closed")
 
-    def _advance_open(self, standing: CommentContext, shown: EventIssue, days: int | None) -> None:
-        verdict = standing.verdict
-        release = self._fixed_release(standing, shown) if days and self.state != "kept" else None
+    def _advance_open(self, context: CommentContext, issue: EventIssue, days: int | None) -> None:
+        verdict = context.verdict
+        release = self._fixed_release(context, issue) if days and self.state != "kept" else None
         if not (release or self._posts(ANNOUNCED) or self.state not in (None, "kept")):
             return
         if self._state_changes and self._state_changes[-1].event == "closed":
             return  # the timeline lags, so it doesn't say yet who reopened the issue
-        if objection := self._objection(shown):
+        if objection := self._objection(issue):
             self._call_off(objection, OBJECTED)
-            self._note("kept")
+            self._set_state("kept")
         elif verdict and release and days:
-            self._proceed(verdict.findings, release, shown, days)
+            self._announce_or_close(verdict.findings, release, issue, days)
         else:
             is_relapse = verdict and _has_relapsed(verdict.findings)
             changed = "the verdict or the repository's configuration has changed"
             self._call_off("the bug is back" if is_relapse else changed, CALLED_OFF)
-            self._note(None)
+            self._set_state(None)
 
-    def _proceed(self, findings: Findings, release: str, shown: EventIssue, days: int) -> None:
-        announced = self._of_this_round(ANNOUNCED)
+    def _announce_or_close(self, findings: Findings, release: str, issue: EventIssue, days: int) -> None:
+        announced = self._post_in_this_round(ANNOUNCED)
         if announced is None:
             if not self._awaits_listing():
-                key = f"{ANNOUNCED} {self._round} {issue_digest(shown.title, shown.body)}"
-                self._start_notice(self.post(marked(announcement(findings, release, days), key)), days)
+                key = f"{ANNOUNCED} {self._round} {issue_digest(issue.title, issue.body)}"
+                self._start_countdown(self.post(marked(announcement(findings, release, days), key)), days)
         elif not self._is_timed(announced):
-            self._start_notice(announced.comment.id, days)
+            self._start_countdown(announced.comment.id, days)
         elif self.closes_at and self.closes_at <= self.now:
-            self._note("closing")
-            if self._of_this_round(CLOSED) is None:
+            self._set_state("closing")
+            if self._post_in_this_round(CLOSED) is None:
                 key = f"{CLOSED} {self._round} {findings.package} {Version(release).public}"
                 self.post(marked(closing_comment(findings, release), key))
             self.thread.close()
-            self._note("closed")
+            self._set_state("closed")
 
-    def _fixed_release(self, standing: CommentContext, shown: EventIssue) -> str | None:
-        """Return the release that passes, if the verdict is one to close the issue on."""
-        verdict, commands = standing.verdict, standing.command_state
-        if verdict is None or standing.is_running or commands.muted or commands.retracted:
+    def _fixed_release(self, context: CommentContext, issue: EventIssue) -> str | None:
+        """Return the newest release that passes, or None if the verdict doesn't justify closing the issue."""
+        verdict, commands = context.verdict, context.command_state
+        if verdict is None or context.is_running or commands.muted or commands.retracted:
             return None
-        if verdict.text_state != "current" or self._was_edited_since_verdict(shown):
+        if verdict.text_state != "current" or self._was_edited_since_verdict(issue):
             return None
         return None if _lacked_the_gpu(verdict) else newest_passing(verdict.findings)
 
-    def _was_edited_since_verdict(self, shown: EventIssue) -> bool:
-        own = digests_of(comment for comment in self.comments if comment.author == shown.author)
-        current = own | {ISSUE: issue_digest(shown.title, shown.body)}
+    def _was_edited_since_verdict(self, issue: EventIssue) -> bool:
+        own = digests_of(comment for comment in self.comments if comment.author == issue.author)
+        current = own | {ISSUE: issue_digest(issue.title, issue.body)}
         return any(current.get(key, digest) != digest for key, digest in (self.verdict_digests or {}).items())
 
-    def _objection(self, shown: EventIssue) -> str | None:
-        """Return why the issue is never to be closed, if a person has given a reason."""
+    def _objection(self, issue: EventIssue) -> str | None:
+        """Return how a person has objected to closing the issue, or None if nobody has."""
         if any(
             each.event == "reopened" and not self.thread.is_ours(each.actor) for each in self._state_changes
         ):
             return "someone has reopened it"
         announcements = self._posts(ANNOUNCED, OBJECTED, CALLED_OFF)
-        if announcements and any(_answers(each, announcements[0].comment) for each in self.comments):
+        if announcements and any(_is_reply_to(each, announcements[0].comment) for each in self.comments):
             return "someone has answered"
-        announced = self._of_this_round(ANNOUNCED)
-        if announced and announced.details and announced.details[0] != issue_digest(shown.title, shown.body):
+        announced = self._post_in_this_round(ANNOUNCED)
+        if announced and announced.details and announced.details[0] != issue_digest(issue.title, issue.body):
             return "the issue has been edited"
         if self.state == "kept" or self._posts(OBJECTED) or self._was_announcement_deleted():
             return "someone has objected"
         return None
 
     def _was_announcement_deleted(self) -> bool:
-        if self.state not in ("announced", "closing") or self._of_this_round(ANNOUNCED):
+        if self.state not in ("announced", "closing") or self._post_in_this_round(ANNOUNCED):
             return False
         if self.announcement_id:
             return self.thread.comment(self.announcement_id) is None
@@ -148,18 +150,24 @@ class Closing:
         return self.state == "announced" and not listed
 
     def _is_timed(self, announced: ClosingPost) -> bool:
-        """Return whether `closes_at` is for this announcement. A backup may hold an earlier one's."""
+        """Return whether `closes_at` belongs to this announcement. A restored backup may hold an older
+        deadline.
+        """
         return self.state in ("announced", "closing") and self.announcement_id in (None, announced.comment.id)
 
     def _fails_since_closure(self, findings: Findings) -> bool:
-        """A restored verdict may hold a relapse that was fixed before we closed, or lack the fix itself."""
+        """Return whether the bug has come back since we closed the issue.
+
+        Failures are compared with the release named in our closing comment, because a verdict restored from a
+        backup may hold a relapse that was fixed before we closed, or may lack the fix itself.
+        """
         closures = self._posts(CLOSED)
         details = closures[-1].details if closures else ()
-        others_fail = any(not turn.passes and turn.package != findings.package for turn in findings.turns)
+        others_fail = any(not each.passes and each.package != findings.package for each in findings.turns)
         if others_fail or len(details) != 2 or details[0] != findings.package:
             return _has_relapsed(findings)
         failing = [entry.version for entry in entries_of(findings, findings) if entry.fails]
-        failing += [turn.version for turn in findings.turns if not turn.passes]
+        failing += [each.version for each in findings.turns if not each.passes]
         is_unfixed = _has_relapsed(findings) or not findings.next_good
         return is_unfixed and any(Version(version) >= Version(details[1]) for version in failing)
 
@@ -167,22 +175,23 @@ class Closing:
         return bool(self._state_changes) and self.thread.is_ours(self._state_changes[-1].actor)
 
     def _call_off(self, why: str, kind: str) -> None:
-        if premature := self._of_this_round(CLOSED):  # the request to close failed after it was posted
+        """Edit this round's announcement to say why the issue will stay open."""
+        if premature := self._post_in_this_round(CLOSED):  # we posted the comment, but closing then failed
             self.thread.delete(premature.comment.id)
-        if announced := self._of_this_round(ANNOUNCED):
+        if announced := self._post_in_this_round(ANNOUNCED):
             comment_id = announced.comment.id
             self.thread.edit(comment_id, marked(withdrawn_announcement(why), f"{kind} {comment_id}"))
 
-    def _start_notice(self, comment_id: int, days: int) -> None:
+    def _start_countdown(self, comment_id: int, days: int) -> None:
         self.announcement_id = comment_id
         self.save("announced", self.now + timedelta(days=days))
 
-    def _note(self, state: ClosingState | None) -> None:
-        """Nothing undoes an objection."""
+    def _set_state(self, state: ClosingState | None) -> None:
+        """Save the new state, unless the issue is `kept`: an objection is permanent."""
         if self.state not in (state, "kept"):
             self.save(state, self.closes_at)
 
-    def _of_this_round(self, kind: str) -> ClosingPost | None:
+    def _post_in_this_round(self, kind: str) -> ClosingPost | None:
         return next((post for post in self._posts(kind) if post.round == self._round), None)
 
     def _posts(self, *kinds: str) -> list[ClosingPost]:
@@ -201,6 +210,7 @@ class Closing:
 
     @cached_property
     def _round(self) -> int:
+        """How many times the bot has closed this issue so far."""
         return sum(each.event == "closed" and self.thread.is_ours(each.actor) for each in self._state_changes)
 
 
@@ -208,7 +218,7 @@ def _has_relapsed(findings: Findings) -> bool:
     return findings.fails_again or is_back(findings)
 
 
-def _answers(comment: EventComment, announced: EventComment) -> bool:
+def _is_reply_to(comment: EventComment, announced: EventComment) -> bool:
     """Return whether a person wrote or edited this comment after the announcement."""
     if comment.is_by_bot:
         return False
@@ -217,7 +227,9 @@ def _answers(comment: EventComment, announced: EventComment) -> bool:
 
 
 def _lacked_the_gpu(verdict: Verdict) -> bool:
-    """Return whether the script ran on a CPU where the reporter's ran on a GPU. That pass proves nothing."""
+    """Return whether we ran on a CPU a script that the reporter may have run on a GPU, so a pass proves
+    nothing.
+    """
     findings = verdict.findings
     if verdict.moved_to_cpu or findings.moved_to_cpu:
         return True

@@ -1,8 +1,5 @@
-"""Decides which of a comment's commands are new and allowed, and which reactions and replies they get.
-
-Decides which commands count on a pull request, and which reactions and replies a comment there gets.
-
-Decides whose issues run without a command, and what job an issue and its commands make.
+"""Decides what slash commands do on an issue or pull request: who may give them, how the bot replies, and
+what job results.
 """
 
 import hashlib
@@ -21,19 +18,22 @@ from workers.environments.packages import HOMES
 from workers.schema.triage import Findings, Job, Matrix, Project, ProjectTest
 
 CHECK_IS_FOR_PULL_REQUESTS = ParseMistake(problem="`check` is for pull requests", nearest="run")
-# Or a stranger could spend the writes that GitHub allows us.
+# Replies are capped, so that a stranger can't use up the writes that GitHub allows us.
 MOST_NOTICES_A_DAY = 20
 MISTAKE = "slip"  # how the key of a reply to a typo begins
+PULL_REQUEST_VERBS = ("check", "cancel")
 
 ParsedCommands = Mapping[str, Command | ParseMistake]  # by digest
 
 
 @dataclass(frozen=True)
 class Notice:
-    key: str  # an issue gets each key once
+    """A short reply or an emoji reaction that the bot should post."""
+
+    key: str  # a notice with the same key is never posted twice on an issue
     content: str
     addressee: str | None = None
-    reacts_to: int | None = None
+    reacts_to: int | None = None  # if set, `content` is a reaction to add to the comment with this id
 
 
 def reaction_to(comment_id: int, reaction: str, writer: str) -> Notice:
@@ -41,6 +41,7 @@ def reaction_to(comment_id: int, reaction: str, writer: str) -> Notice:
 
 
 def mistake_key(comment_id: int, digest: str) -> str:
+    """Return the key of the bot's reply to a mistyped command in this comment."""
     return f"{MISTAKE} {comment_id} {digest[:8]}"
 
 
@@ -50,8 +51,11 @@ def config_notice(person: str, mistake: str) -> Notice:
 
 
 def commands_by_digest(body: str) -> dict[str, Command | ParseMistake]:
-    said = (CHECK_IS_FOR_PULL_REQUESTS if each.verb == "check" else each for each in parse_comment(body))
-    return {_digest(parsed.model_dump_json(exclude_defaults=True) + parsed.verb): parsed for parsed in said}
+    """Return the commands and typos in a comment on an issue, each under the digest that identifies it."""
+    commands = (CHECK_IS_FOR_PULL_REQUESTS if each.verb == "check" else each for each in parse_comment(body))
+    return {
+        _digest(parsed.model_dump_json(exclude_defaults=True) + parsed.verb): parsed for parsed in commands
+    }
 
 
 def added_commands(body: str | None, former_body: str | None) -> dict[str, Command | ParseMistake]:
@@ -61,22 +65,22 @@ def added_commands(body: str | None, former_body: str | None) -> dict[str, Comma
 
 
 def refusals_of(
-    said: ParsedCommands, writer: str, author: str | None, against_author: Callable[[], str | None]
+    commands: ParsedCommands, writer: str, author: str | None, why_author_is_refused: Callable[[], str | None]
 ) -> dict[str, str]:
-    """Return why each command is refused to a writer who is no maintainer. An author may use `run`."""
+    """Return, by digest, why each of a non-maintainer's commands is refused. The author may use `run`."""
     is_author = writer.lower() == (author or "").lower()
-    reasons = {
-        digest: against_author() if is_author and isinstance(command, RunCommand) else "role"
-        for digest, command in said.items()
-        if isinstance(command, Command)
-    }
-    return {digest: reason for digest, reason in reasons.items() if reason}
+    refusals = {}
+    for digest, command in allowed_among(commands, {}).items():
+        reason = why_author_is_refused() if is_author and isinstance(command, RunCommand) else "role"
+        if reason:
+            refusals[digest] = reason
+    return refusals
 
 
 def refusal_of_author(
     command_state: CommandState, read: Callable[[], Report], *, is_over_quota: bool
 ) -> str | None:
-    """Return why the issue's author may not run it, if there is a reason."""
+    """Return why the issue's author may not use `/triage run` now, or None if they may."""
     if command_state.retracted:
         return "retracted"
     if command_state.muted:
@@ -86,38 +90,36 @@ def refusal_of_author(
     return None if command_state.report(read()).is_compile else "off-topic"
 
 
-def allowed_among(said: ParsedCommands, refusals: Mapping[str, str]) -> dict[str, Command]:
+def allowed_among(commands: ParsedCommands, refusals: Mapping[str, str]) -> dict[str, Command]:
+    """Return the commands that are neither typos nor refused, by digest."""
     return {
         digest: parsed
-        for digest, parsed in said.items()
+        for digest, parsed in commands.items()
         if isinstance(parsed, Command) and digest not in refusals
     }
 
 
 def notices_for(
-    comment_id: int, writer: str, said: ParsedCommands, refusals: Mapping[str, str]
+    comment_id: int, writer: str, commands: ParsedCommands, refusals: Mapping[str, str]
 ) -> list[Notice]:
     """Return the reaction to a comment, and the replies to its typos and its refused commands."""
-    if allowed_among(said, refusals):
+    if allowed_among(commands, refusals):
         reaction = "+1"
     elif refusals:
         reaction = "-1"
     else:
         reaction = "confused"
     notices = [reaction_to(comment_id, reaction, writer)]
-    if typos := {digest: parsed for digest, parsed in said.items() if isinstance(parsed, ParseMistake)}:
+    if typos := {digest: parsed for digest, parsed in commands.items() if isinstance(parsed, ParseMistake)}:
         key = mistake_key(comment_id, next(iter(typos)))
         notices.append(Notice(key, mistake_reply(writer, list(typos.values())), writer))
-    for reason in dict.fromkeys(refusals.values()):  # the key makes it once for each person
+    for reason in dict.fromkeys(refusals.values()):  # the key limits it to one reply for each person
         notices.append(Notice(f"{reason} {_digest(writer)[:16]}", refusal_reply(writer, reason), writer))
     return notices
 
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
-
-
-VERBS = ("check", "cancel")
 
 
 def added_on_pull_request(event: IssueEvent) -> list[Command | ParseMistake]:
@@ -128,43 +130,49 @@ def added_on_pull_request(event: IssueEvent) -> list[Command | ParseMistake]:
     return [each for each in parse_comment(event.comment.body or "") if each not in before]
 
 
-def last_verb(said: Sequence[Command | ParseMistake]) -> str | None:
-    return next((each.verb for each in reversed(said) if each.verb in VERBS), None)
+def last_verb(commands: Sequence[Command | ParseMistake]) -> str | None:
+    """Return the last `check` or `cancel` among the commands, or None."""
+    return next((each.verb for each in reversed(commands) if each.verb in PULL_REQUEST_VERBS), None)
 
 
 def pull_request_notices(
-    comment_id: int, writer: str, said: Sequence[Command | ParseMistake], *, by_maintainer: bool
+    comment_id: int, writer: str, commands: Sequence[Command | ParseMistake], *, by_maintainer: bool
 ) -> list[Notice]:
-    """Return the reaction and the replies. They quote nothing, so no edit of the comment concerns them."""
+    """Return the reaction and the replies to commands on a pull request.
+
+    The replies quote nothing, so they never have to be withdrawn when the comment is edited.
+    """
     notices = []
-    if last_verb(said) and not by_maintainer:
-        key = f"role {hashlib.sha256(writer.encode()).hexdigest()[:16]}"  # once for each person
+    if last_verb(commands) and not by_maintainer:
+        key = f"role {_digest(writer)[:16]}"  # once for each person
         notices += [reaction_to(comment_id, "-1", writer), Notice(key, pull_request_refusal(writer), writer)]
-    elif last_verb(said) or any(each.verb == "help" for each in said):
+    elif last_verb(commands) or any(each.verb == "help" for each in commands):
         notices.append(reaction_to(comment_id, "+1", writer))
     else:
         notices.append(reaction_to(comment_id, "confused", writer))
-    if other := next((each for each in said if each.verb not in VERBS), None):
-        reply = pull_request_usage(writer, other, VERBS)
+    if other := next((each for each in commands if each.verb not in PULL_REQUEST_VERBS), None):
+        reply = pull_request_usage(writer, other, PULL_REQUEST_VERBS)
         notices.append(Notice(mistake_key(comment_id, "usage"), reply, writer))
     return notices
 
 
 def runs_unasked(unasked: str, author: str | None, is_maintainer: Callable[[str], bool]) -> bool:
-    """`unasked` is the repository's setting of that name."""
-    return unasked == "everyone" or (
-        unasked == "maintainers" and author is not None and is_maintainer(author)
-    )
+    """Return whether this author's issue is triaged without a command, given the repository's `unasked`
+    setting.
+    """
+    if unasked == "maintainers":
+        return author is not None and is_maintainer(author)
+    return unasked == "everyone"
 
 
 def plan_with_commands(
     read: Report, command_state: CommandState, matrix: Matrix, project: Project
 ) -> tuple[Report, Job | Findings]:
-    """Return the report as the commands have changed it, and its job, or its verdict if nothing need run."""
+    """Apply the commands to the report. Return it with its job, or its findings if nothing needs to run."""
     report = command_state.report(read)
     matrix = command_state.matrix(matrix)
     planned: Job | Findings
-    if report.test and _is_for_its_test(report, project):
+    if report.test and _should_run_named_test(report, project):
         test = ProjectTest(project=project, id=report.test)
         planned = job_for_report(report, matrix, snippet=None, test=test)
     else:
@@ -174,8 +182,11 @@ def plan_with_commands(
     return report, planned
 
 
-def _is_for_its_test(report: Report, project: Project) -> bool:
-    """A test in torch's own repository goes with a build of its commit, and with no release."""
+def _should_run_named_test(report: Report, project: Project) -> bool:
+    """Return whether to run the repository's test that the issue names, for lack of a usable script.
+
+    Torch's own tests are never run, because they need a build of their commit and not a release.
+    """
     has_script = report.snippet and not (report.undefined_names or report.syntax_error)
     is_torchs = (project.repository or "").lower() == HOMES["torch"]
     return report.is_compile and report.is_defect and not has_script and not is_torchs

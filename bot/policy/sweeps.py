@@ -1,6 +1,5 @@
-"""Decides which of a sweep's new versions were of no use, and what an issue is told of the others.
-
-Decides which regressions of watched tests get an issue, and what that issue is.
+"""Decides what a sweep reports: which new versions are broken, what issues are told, and which issues are
+filed.
 """
 
 import hashlib
@@ -18,58 +17,61 @@ from workers.schema.sweep import BrokenVersion, CheckResult, Regression, Version
 from workers.schema.triage import Transition
 from workers.verdict.same_failure import are_reported_alike
 
-# Fewer probes than this may well share one real regression.
+# At least this many probes must get worse to call a version broken. Fewer may share one real regression.
 LEAST_VICTIMS = 5
 SUMMARIES = {
     "broken": "broken: it can't compile even one linear layer, so no issue was told of it",
     "uninstallable": "could not be installed for some repros; the next sweep tries again",
 }
+FILED = "regression "  # how the marker's key begins in the body of a filed issue
 
 
 def faults_among(
     results: Sequence[CheckResult], probes: Sequence[CheckResult] = ()
 ) -> dict[BrokenVersion, str]:
-    """Return each useless version with its summary. `probes` are the results of our own scripts.
+    """Return each version that is broken or can't be installed, with a sentence that says so.
 
-    Runners find most, with a script of ours. The rest show only across probes. Issues have no say, as anyone
-    can write scripts that fail on a nightly, and would so hide what it does to other people's.
+    Runners find most of them with a trivial script. The rest show when most `probes` (the results of our own
+    scripts) get worse at once. Issues' scripts don't count, because anyone could write scripts that fail on a
+    nightly, and so hide its effect on other people's issues.
     """
     faults = {fault: SUMMARIES[fault.kind] for result in results for fault in result.faults}
     by_version: dict[tuple[str, str], list[VersionResult]] = defaultdict(list)
     for result in probes:
-        for sighting in result.sightings:
-            by_version[sighting.package, sighting.version].append(sighting)
-    for (package, version), sightings in by_version.items():
-        # A release is there to stay, so what it breaks is news however much that is.
-        if channel_of(version) != "release" and (victims := _victims(sightings)):
+        for each in result.sightings:
+            by_version[each.package, each.version].append(each)
+    for (package, version), outcomes in by_version.items():
+        # Users will install a release, so report what it breaks, however much that is.
+        if channel_of(version) != "release" and (count := _count_mass_failure(outcomes)):
             summary = (
-                f"broken: {victims} of {len(sightings)} probes went worse at once, so no issue was told of it"
+                f"broken: {count} of {len(outcomes)} probes went worse at once, so no issue was told of it"
             )
             faults.setdefault(BrokenVersion(package=package, version=version, kind="broken"), summary)
     return faults
 
 
-def _victims(sightings: list[VersionResult]) -> int:
-    """How many went worse, if that is most of all, or most of those that had passed. Otherwise none."""
-    worse = {sighting for sighting in sightings if sighting.outcome not in (sighting.before, "good")}
-    for group in (sightings, [sighting for sighting in sightings if sighting.before == "good"]):
-        count = sum(check in worse for check in group)
+def _count_mass_failure(results: list[VersionResult]) -> int:
+    """Return how many probes got worse, or 0 unless they are most of all probes or of those that passed."""
+    worse = [each for each in results if each.outcome not in (each.before, "good")]
+    passed_before = [each for each in results if each.before == "good"]
+    for group in (results, passed_before):
+        count = len([each for each in group if each in worse])
         if count >= LEAST_VICTIMS and 2 * count > len(group):
-            return sum(sighting in worse for sighting in sightings)
+            return len(worse)
     return 0
 
 
 def rests_on(checked: CheckResult, broken: list[tuple[str, str]]) -> bool:
-    """Return whether a change that the check found was seen on one of these broken versions."""
+    """Return whether the check saw a changed outcome on one of the `broken` (package, version) pairs."""
     return any(
-        (sighting.package, sighting.version) in broken and sighting.outcome not in (sighting.before, "other")
-        for sighting in checked.sightings
+        (each.package, each.version) in broken and each.outcome not in (each.before, "other")
+        for each in checked.sightings
     )
 
 
-def news_notice(turns: Sequence[Transition], *, is_open: bool) -> Notice | None:
-    """Return the comment that tells of a fix or a relapse. Whoever closed an issue knows that it is fixed."""
-    news = [turn for turn in turns if is_open or not turn.passes]
+def news_notice(transitions: Sequence[Transition], *, is_open: bool) -> Notice | None:
+    """Return the comment that reports a fix or a relapse, or None. A closed issue only gets a relapse."""
+    news = [each for each in transitions if is_open or not each.passes]
     if not news:
         return None
     last = news[-1]
@@ -77,15 +79,15 @@ def news_notice(turns: Sequence[Transition], *, is_open: bool) -> Notice | None:
     return Notice(key, news_comment(news))
 
 
-FILED = "regression "  # how the marker's key begins in the body of a filed issue
-
-
 def belongs_to(found: Regression, filed: Regression) -> bool:
-    """Return whether the issue of `filed` stands for `found` too. `filed` has its latest findings."""
+    """Return whether the regression `found` is covered by the issue that was filed for `filed`.
+
+    `filed` must carry that issue's latest findings.
+    """
     cell = found.findings.baseline
     if cell is None or is_fixed_in(cell, filed.findings.turns):
         return False
-    # The issue was told tonight that its bug is back.
+    # The filed issue already covers all these failures, as when its recheck has just found a relapse.
     if all(is_covered(test, failure, cell, [filed.known]) for test, failure in found.failures.items()):
         return True
     if _boundary(found) != _boundary(filed):
@@ -100,25 +102,29 @@ def _boundary(found: Regression) -> tuple[str | None, ...]:
 
 
 def _fail_alike(one: Regression, other: Regression) -> bool:
-    """Two probes have different scripts, so their lines can't be compared."""
+    """Return whether two probes fail in the same way. Their scripts differ, so lines are not compared."""
     places = {(each.findings.kind, each.findings.layer, each.findings.culprit) for each in (one, other)}
     return len(places) == 1 and are_reported_alike(one.job.failure, other.job.failure)
 
 
 def joined(filed: Regression, found: Regression) -> Regression:
+    """Return the filed regression with the failing tests of `found` added."""
     return filed.model_copy(update={"failures": filed.failures | found.failures})
 
 
 def key_of_issue(found: Regression) -> str:
-    """It follows from the regression alone, so that a second attempt finds the issue of the first."""
+    """Return the marker key for a regression's issue. It is deterministic, so a retry finds the issue."""
     subject = repr((_boundary(found), next(iter(found.failures))))
     return FILED + hashlib.sha256(subject.encode()).hexdigest()[:16]
 
 
 def issue_text(found: Regression) -> tuple[str, str]:
+    """Return the title and the body of the issue to file for a regression."""
     return regression_title(found), marked(regression_body(found), key_of_issue(found))
 
 
 def follow_ups_of_a_filed_issue(usual: Sequence[Step]) -> list[Step]:
-    """Nobody reported it, so it comes with a draft for PyTorch's tracker, unless follow-ups are off."""
+    """Return the follow-ups for an issue that the bot filed: the usual ones and `upstream`, or none if they
+    are off.
+    """
     return [*dict.fromkeys([*usual, "upstream"])] if usual else []

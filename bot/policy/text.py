@@ -1,8 +1,7 @@
-"""Reads an issue with its comments, and tells whether a job's text is still among what they say.
+"""Tracks an issue's text, so that the bot stops quoting whatever its author removes, such as a password.
 
-Tells whether our comments quote removed text, on an issue of which only digests are left.
-
-Reduces a verdict to the fields that quote no text of the issue. A field that isn't listed here goes.
+It reads an issue with its comments, detects that quoted text has changed or gone, and strips a verdict down
+to the fields that quote nothing.
 """
 
 import hashlib
@@ -39,11 +38,34 @@ from workers.schema.triage import (
     Trial,
 )
 
-OUR_WORDS = {"evidence", "known_failures"}  # of a report: they come from our own lists
+UNQUOTED_FIELDS = {"evidence", "known_failures"}  # the fields of a report that don't quote the issue
 LONG_WORD = re.compile(r"\w{8,}")
-# How many characters of comments are read. Reading is slow, and every other issue waits for it.
+# How many characters of comments are read: from the author, from any other person, and from all others.
+# Reading is slow, and every other issue waits for it.
 AUTHORS_SHARE, ONE_OTHERS_SHARE, ALL_OTHERS_SHARE = 200_000, 66_000, 132_000
-ISSUE = "issue"  # the key of the title and the body, among the digests of comments
+ISSUE = "issue"  # in a dict of digests by comment id, the key for the issue's title and body
+# Enough to notice that a line is gone, and too short to confirm a guess at a long password.
+LINE_DIGEST_CHARACTERS = 8
+
+M = TypeVar("M", bound=BaseModel)
+
+AllowList = Mapping[type[BaseModel], str]  # the names of each model's fields, with spaces between
+CELL = "python device packages companions"
+HISTORY = "package releases unlisted cells last_good first_bad fixed_in next_good nightlies fails_again"
+MEASUREMENT = "kind release amounts against other_amounts is_at_least counts"
+# The fields of a verdict that quote nothing from the issue. `bare_findings` drops every other field.
+KEPT: AllowList = {
+    Findings: f"""{HISTORY} format status kind others known layer place baseline failure_rate form
+        passes_as_written moved_to_cpu models turns earlier_nights trials measurement design""",
+    Measurement: MEASUREMENT,
+    Design: "kind",
+    History: HISTORY,
+    Cell: CELL,
+    Diagnosis: "name title cause",
+    Transition: "package version passes after sharp",
+    Trial: f"{CELL} form outcome seconds seed fresh observation",
+    Observation: "",
+}
 
 
 def issue_digest(title: str, body: str | None) -> str:
@@ -61,36 +83,47 @@ def _digest(text: str) -> str:
 
 @dataclass(frozen=True)
 class CurrentText:
-    report: Report  # as a job would get it now
-    texts: Sequence[str]  # the author's own, and the scripts of commands
+    """All the text of an issue that the bot may still quote."""
+
+    report: Report  # the report that a new job would get
+    texts: Sequence[str]  # the issue, its author's comments, and the scripts of commands
     other_reports: Sequence[Report]
 
     def state_of(self, report: Report, job: Job | None) -> TextState:
-        """By lines, as a password may be made of common words."""
-        if any(line not in self._all for line in quoted_lines(report, job) - self.lines):
+        """Return whether the text behind an earlier report and job is current, changed or partly removed.
+
+        Whole lines are compared, not words, because a password may be made of common words.
+        """
+        if any(line not in self._all_text for line in quoted_lines(report, job) - self.lines):
             return "removed"
         return "current" if _what_runs(report) == _what_runs(self.report) else "changed"
 
     def lacks_a_word_of(self, report: Report) -> bool:
-        """For when no edit is known of. Another release's reader may differ, but coins no names."""
-        words = set(LONG_WORD.findall(report.snippet or "")) - set(
-            LONG_WORD.findall(" ".join(report.repairs))
-        )
-        return any(word not in self._all for word in words)
+        """Return whether the report's script has a long word that is no longer in the issue.
+
+        Use it when no edit is known. Another release of compile-triage may extract different lines from the
+        same text, but it never invents a name.
+        """
+        added_by_us = LONG_WORD.findall(" ".join(report.repairs))
+        words = set(LONG_WORD.findall(report.snippet or "")).difference(added_by_us)
+        return any(word not in self._all_text for word in words)
 
     @cached_property
     def lines(self) -> set[str]:
-        return {line.strip() for line in self._all.splitlines()}
+        return {line.strip() for line in self._all_text.splitlines()}
 
     @cached_property
-    def _all(self) -> str:
+    def _all_text(self) -> str:
         reports = [self.report, *self.other_reports]
-        return "\n".join([*self.texts, *(line for report in reports for line in _lines(report))])
+        return "\n".join([*self.texts, *(line for report in reports for line in _strings_of_report(report))])
 
 
 def quoted_lines(report: Report, job: Job | None) -> set[str]:
-    """Return the lines that a job holds of people's text."""
-    quoted = [*_lines(report), *(text_of_try(attempt) or "" for attempt in (job.attempts if job else []))]
+    """Return the lines of the report and the job that came from what people wrote."""
+    quoted = [
+        *_strings_of_report(report),
+        *(text_of_try(attempt) or "" for attempt in (job.attempts if job else [])),
+    ]
     return {line.strip() for text in quoted for line in text.splitlines()}
 
 
@@ -98,8 +131,8 @@ def _what_runs(report: Report) -> tuple[object, ...]:
     return report.snippet, report.test, report.variables, report.failure, report.environment
 
 
-def _lines(report: Report) -> Iterator[str]:
-    return _strings(report.model_dump(mode="json", exclude=OUR_WORDS, exclude_defaults=True))
+def _strings_of_report(report: Report) -> Iterator[str]:
+    return _strings(report.model_dump(mode="json", exclude=UNQUOTED_FIELDS, exclude_defaults=True))
 
 
 def _strings(value: object, *, with_keys: bool = False) -> Iterator[str]:
@@ -110,10 +143,10 @@ def _strings(value: object, *, with_keys: bool = False) -> Iterator[str]:
             yield from _strings(item)
     elif isinstance(value, dict):
         for key, item in value.items():
-            yield from [key] if with_keys else []
-            yield from _strings(
-                item, with_keys=key in ("variables", "packages")
-            )  # those keys are the author's
+            if with_keys:
+                yield key
+            # The names of variables and packages are the author's text too.
+            yield from _strings(item, with_keys=key in ("variables", "packages"))
 
 
 def read_thread(
@@ -124,7 +157,7 @@ def read_thread(
     *,
     is_private: bool = False,
 ) -> Report:
-    """Read the title and the body, with the comments that fit into their writers' shares."""
+    """Parse an issue's title and body (`text`) and its comments into a report, within the size limits."""
     title, body = text
     fitting = [Comment(body=each.body or "", author=each.author) for each in _within_shares(comments, author)]
     issue = Issue(
@@ -134,7 +167,7 @@ def read_thread(
 
 
 def _within_shares(comments: Sequence[EventComment], author: str | None) -> Iterator[EventComment]:
-    """Each person has a share, so that nobody can crowd out the author, or one stranger all the others."""
+    """Yield the comments that fit in their writer's size limit, so that nobody can crowd out the others."""
     used: Counter[str | None] = Counter()
     used_by_others = 0
     for comment in comments:
@@ -156,8 +189,9 @@ def current_text(
     report: Report,
     accepted_commands: Sequence[AcceptedCommand],
 ) -> CurrentText:
+    """Collect the text that the bot may still quote: the author's own, and the commands' scripts."""
     commands = [accepted.command for accepted in accepted_commands]
-    # Not other people's comments: that someone has quoted a password is no reason to keep it.
+    # Other people's comments don't count: if the author removed a password, a quote of it must not keep it.
     read = {comment.id for comment in _within_shares(comments, author)}
     own = [
         (comment.body if comment.id in read else comment.unmasked) or ""
@@ -174,14 +208,10 @@ def current_text(
     )
 
 
-# Enough to notice that a line is gone, and too short to confirm a guess at a long password.
-LINE_DIGEST_CHARACTERS = 8
-
-
 class Quotes(BaseModel, frozen=True):
-    """What the verdict comment may quote."""
+    """Digests of the text that a verdict comment may quote. They can be kept after the text is erased."""
 
-    is_removed: bool = False  # some of it is known to be gone
+    is_removed: bool = False  # some quoted text is already known to be removed
     lines: frozenset[str] = frozenset()  # the digests of the lines that its jobs took from the issue
     texts: frozenset[tuple[str, str]] = frozenset()  # the digests of the issue and its comments, as last read
     command_comments: frozenset[int] = frozenset()  # the comments whose commands were accepted
@@ -195,6 +225,7 @@ class Quotes(BaseModel, frozen=True):
         )
 
     def lost_text(self, shown: EventIssue, comments: Sequence[EventComment]) -> bool:
+        """Return whether a line that the verdict comment may quote has been removed from the issue."""
         if self.is_removed:
             return True
         digests = digests_of(comments) | {ISSUE: issue_digest(shown.title, shown.body)}
@@ -220,7 +251,7 @@ def line_digests(lines: Iterable[str]) -> frozenset[str]:
 
 
 def mistake_replies(ours: Mapping[str, list[EventComment]]) -> dict[str, EventComment]:
-    """Return our replies to typos, which quote them, by key."""
+    """Return our replies to mistyped commands, by key. These replies quote the typo."""
     return {key: replies[0] for key, replies in ours.items() if key.startswith(f"{MISTAKE} ")}
 
 
@@ -234,63 +265,48 @@ def is_reply_stale(key: str, reply: EventComment, comments: Sequence[EventCommen
     return key not in {mistake_key(answered.id, digest) for digest in commands_by_digest(answered.body or "")}
 
 
-M = TypeVar("M", bound=BaseModel)
-
-AllowList = Mapping[type[BaseModel], str]  # the names of each model's fields, with spaces between
-CELL = "python device packages companions"
-HISTORY = "package releases unlisted cells last_good first_bad fixed_in next_good nightlies fails_again"
-MEASUREMENT = "kind release amounts against other_amounts is_at_least counts"
-KEPT: AllowList = {
-    Findings: f"""{HISTORY} format status kind others known layer place baseline failure_rate form
-        passes_as_written moved_to_cpu models turns earlier_nights trials measurement design""",
-    Measurement: MEASUREMENT,
-    Design: "kind",
-    History: HISTORY,
-    Cell: CELL,
-    Diagnosis: "name title cause",
-    Transition: "package version passes after sharp",
-    Trial: f"{CELL} form outcome seconds seed fresh observation",
-    Observation: "",
-}
-
-
 def keep_allowed(model: M, allowed: AllowList) -> M:
-    """At every depth, a field that isn't listed gets its default, or else None."""
-    names, blank = _plan(type(model), allowed.get(type(model), ""))
+    """Return a copy of the model with only the allowed fields, at every depth. The rest get their default or
+    None.
+    """
+    names, blank = _allowed_and_blank_fields(type(model), allowed.get(type(model), ""))
     kept: dict[str, Any] = {
-        name: _within(value, allowed) for name, value in vars(model).items() if name in names
+        name: _keep_allowed_in(value, allowed) for name, value in vars(model).items() if name in names
     }
     return model.model_construct(**blank | kept)
 
 
 @cache
-def _plan(model: type[BaseModel], allowed: str) -> tuple[frozenset[str], dict[str, None]]:
-    return frozenset(allowed.split()), {
-        name: None for name, field in model.model_fields.items() if field.is_required()
-    }
+def _allowed_and_blank_fields(model: type[BaseModel], allowed: str) -> tuple[frozenset[str], dict[str, None]]:
+    required = [name for name, field in model.model_fields.items() if field.is_required()]
+    return frozenset(allowed.split()), dict.fromkeys(required)
 
 
-def _within(value: object, allowed: AllowList) -> object:
-    if value is None or isinstance(value, str | int):  # most are, and the next test is slow
+def _keep_allowed_in(value: object, allowed: AllowList) -> object:
+    if value is None or isinstance(value, str | int):  # a fast path, as the BaseModel check is slow
         return value
     if isinstance(value, BaseModel):
         return keep_allowed(value, allowed)
     if isinstance(value, list | tuple):
-        return type(value)(_within(item, allowed) for item in value)
+        return type(value)(_keep_allowed_in(item, allowed) for item in value)
     if isinstance(value, dict):
-        return {key: _within(item, allowed) for key, item in value.items()}
+        return {key: _keep_allowed_in(item, allowed) for key, item in value.items()}
     return value
 
 
 def bare_findings(findings: Findings) -> Findings:
-    """The verdict and its releases. An override may name the script's functions, so its trials go whole."""
+    """Return the findings without anything that quotes the issue, leaving the verdict and the releases.
+
+    Trials with an override are dropped whole, because an override may name the script's functions.
+    """
     trials = [trial for trial in findings.trials if not trial.override]
     kept = keep_allowed(findings.model_copy(update={"trials": trials}), KEPT)
-    # Without the op, the verdict would read as an error in eager.
+    # Keep a placeholder for the op's name, or the verdict would read as an ordinary error in eager.
     custom_op = findings.custom_op and "(removed)"
     return kept.model_copy(update={"why": findings.why and Reason("text-removed"), "custom_op": custom_op})
 
 
 def bare_report(report: Report) -> Report:
+    """Return a report that keeps only the torch release and whether the issue is about torch.compile."""
     release = report.environment.torch and report.environment.torch.partition("+")[0]
     return Report(is_compile=report.is_compile, environment=ReportedEnvironment(torch=release))
