@@ -1,7 +1,4 @@
-"""The step `post`: writes the comment, the labels, the job's summary and the artifacts.
-
-Takes what `run` made into an issue's record, if the issue still wants it and it is safe to show.
-"""
+"""The Action's step `post`: writes the comment, the labels, the job's summary and the artifacts."""
 
 import logging
 from collections.abc import Callable
@@ -9,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from bot.action.case import UNDER_WAY, IssueCase
-from bot.action.publish import SPARE, IssuePublisher, comment_body
+from bot.action.publish import SPARE_CHARACTERS, IssuePublisher, comment_body
 from bot.action.record import RecordedJob, RecordedVerdict, UnsafeTextError, vet
 from bot.action.tracker import Tracker, load_discussion, with_retries
-from bot.action.watch import Filing
+from bot.action.watch import RegressionFiler
 from bot.action.workflow import (
     WATCH,
     ActionWork,
@@ -43,87 +40,94 @@ log = logging.getLogger(__name__)
 NO_RESULT = "the workflow's run job gave no usable result: see its log, and try again with /triage run"
 REFUSED = "the result of the workflow's run job was refused, and the log of the post job says why"
 
+RenderPage = Callable[[IssuePage], bytes]
+
 
 @dataclass(frozen=True)
-class Handover:
-    """What the other steps left for one issue."""
+class StepOutputs:
+    """What the steps `read` and `run` left for one issue."""
 
     ticket: str
     assignment: Assignment | None
     result: RunResult | None
-    is_under_way: bool  # `run` has yet to end, so no result is no failure
+    is_under_way: bool  # `run` is still busy, so a missing result is not a failure
 
 
 @dataclass
-class Intake:
+class ResultRecorder:
+    """Puts a result of `run` into the issue's record, if the issue still needs it and it is safe to show."""
+
     case: IssueCase
-    handover: Handover
-    verdict: RecordedVerdict | None = None  # whole, if it is new or has changed
+    outputs: StepOutputs
+    verdict: RecordedVerdict | None = None  # the new or changed verdict, before it is shortened to fit
     news: list[Notice] = field(default_factory=list)
 
-    def take(self) -> None:
-        case, assignment = self.case, self.handover.assignment
+    def record(self) -> None:
+        case, assignment = self.case, self.outputs.assignment
         wants_triage = case.wants_triage()
         if wants_triage and isinstance(findings := case.planned[1], Findings):
-            case.note_job(RecordedJob(state="done", key=case.key))
+            case.record_job(RecordedJob(state="done", key=case.key))
             case.record.verdict = self.verdict = case.verdict_from(findings)
         elif assignment and assignment.kind == "triage" and self._is_awaited(assignment, wants_triage):
-            self._take_triage(assignment, is_new=wants_triage)
+            self._record_triage(assignment, is_new=wants_triage)
         elif wants_triage:
-            # The issue changed after `read`. Its own event will see that no run has this job, and start one.
-            case.note_job(RecordedJob(state="queued", key=""))
+            # The issue changed after `read`. The empty key makes that change's own event start a new run.
+            case.record_job(RecordedJob(state="queued", key=""))
         elif assignment and assignment.kind == "follow-up":
-            self._take_follow_up(assignment)
+            self._record_follow_up(assignment)
         elif assignment and assignment.kind == "recheck":
-            self._take_recheck(assignment)
-        self._answer_what_needs_no_run()
+            self._record_recheck(assignment)
+        self._answer_impossible_follow_ups()
 
     def _is_awaited(self, assignment: Assignment, wants_triage: bool) -> bool:
         job = self.case.record.job
         is_open = job is not None and job.key == assignment.key and job.state in (*UNDER_WAY, "failed")
         return (wants_triage or is_open) and assignment.key == self.case.key and not self.case.is_stopped
 
-    def _take_triage(self, assignment: Assignment, *, is_new: bool) -> None:
-        case, result = self.case, self.handover.result or RunResult()
-        job = RecordedJob(state="queued", key=case.key, ticket=self.handover.ticket)
+    def _record_triage(self, assignment: Assignment, *, is_new: bool) -> None:
+        case, result = self.case, self.outputs.result or RunResult()
+        job = RecordedJob(state="queued", key=case.key, ticket=self.outputs.ticket)
         if result.findings is None and not (is_new or (case.record.job or job).ticket == job.ticket):
             return  # a later run has taken this job over, and cancelled ours
-        case.note_job(job)
+        case.record_job(job)
         if assignment.waits or result.waits:
             job.state = "waiting"
         elif result.findings:
             verdict = case.verdict_from(result.findings)
             verdict.moved_to_cpu = result.moved_to_cpu
             job.state = "done"
-            if not self._adopt(self._followed(verdict, assignment, result)):
+            if not self._accept_if_safe(self._with_follow_ups(verdict, assignment, result)):
                 job.state, job.objection = "failed", REFUSED
-        elif not self.handover.is_under_way:
+        elif not self.outputs.is_under_way:
             job.state, job.objection = "failed", result.objection or NO_RESULT
 
-    def _take_follow_up(self, assignment: Assignment) -> None:
+    def _record_follow_up(self, assignment: Assignment) -> None:
         verdict = self.case.record.verdict
-        if self.handover.is_under_way or self.case.is_stopped or not (verdict and verdict.is_whole):
+        if self.outputs.is_under_way or self.case.is_stopped or not (verdict and verdict.is_whole):
             return
-        if verdict.key == assignment.key and verdict.heard < assignment.heard:
-            given_up = self._followed(verdict, assignment, RunResult())
-            if not self._adopt(self._followed(verdict, assignment, self.handover.result or RunResult())):
+        if verdict.key == assignment.key and verdict.heard < assignment.command_count:
+            given_up = self._with_follow_ups(verdict, assignment, RunResult())
+            if not self._accept_if_safe(
+                self._with_follow_ups(verdict, assignment, self.outputs.result or RunResult())
+            ):
                 self.case.record.verdict = given_up
 
-    def _followed(
+    def _with_follow_ups(
         self, verdict: RecordedVerdict, assignment: Assignment, result: RunResult
     ) -> RecordedVerdict:
-        heard = max(0, min(assignment.heard, len(self.case.accepted)))
-        commands = [each for each in self.case.accepted if (each.id or 0) <= heard]
+        """Return the verdict with the follow-ups' results. If the run gave none, mark them as given up."""
+        answered = max(0, min(assignment.command_count, len(self.case.accepted)))
+        commands = [each for each in self.case.accepted if (each.id or 0) <= answered]
         unanswered_commands = commands if result.followed is None else []
         changes = {
-            "heard": heard,
+            "heard": answered,
             "followed": result.followed or verdict.followed,
             "given_up": requested_follow_ups(unanswered_commands, verdict.heard),
         }
         return verdict.model_copy(update=changes)
 
-    def _take_recheck(self, assignment: Assignment) -> None:
-        case, result = self.case, self.handover.result
+    def _record_recheck(self, assignment: Assignment) -> None:
+        case, result = self.case, self.outputs.result
         verdict, checked = case.record.verdict, result.checked if result else None
         if not (verdict and verdict.is_whole and checked and checked.findings):
             return
@@ -132,20 +136,22 @@ class Intake:
         if checked.findings.status != verdict.findings.status or not has_a_repro(verdict.findings):
             log.warning("%s: the recheck is refused, as it would change the status.", case.discussion.source)
             return
-        turns = [turn for turn in checked.findings.turns if turn not in verdict.findings.turns]
-        if self._adopt(verdict.model_copy(update={"findings": checked.findings})):
-            notice = news_notice(turns, is_open=case.discussion.issue.state == "open")
+        transitions = [each for each in checked.findings.turns if each not in verdict.findings.turns]
+        if self._accept_if_safe(verdict.model_copy(update={"findings": checked.findings})):
+            notice = news_notice(transitions, is_open=case.discussion.issue.state == "open")
             self.news = [notice] if notice and self._is_safe(notice) else []
 
-    def _answer_what_needs_no_run(self) -> None:
+    def _answer_impossible_follow_ups(self) -> None:
         case, verdict = self.case, self.case.record.verdict
-        is_idle = case.record.job is None or case.record.job.state not in UNDER_WAY
-        if verdict and is_idle and case.awaited and (reason := skip_reason(verdict.findings)):
+        if verdict and not case.is_under_way and case.awaited and (reason := skip_reason(verdict.findings)):
             verdict.followed = unanswered(case.awaited, verdict.followed, reason)
             verdict.heard = len(case.accepted)
 
-    def _adopt(self, verdict: RecordedVerdict) -> bool:
-        """Make it the issue's verdict, unless it is unsafe to show, now or once its text is removed."""
+    def _accept_if_safe(self, verdict: RecordedVerdict) -> bool:
+        """Record the verdict and return True, unless its comment is unsafe to post.
+
+        The shorter comment that would be left once the issue's text is removed must be safe too.
+        """
         case, before = self.case, self.case.record.verdict
         try:
             if verdict.findings.status in ("ignored", "labelled"):
@@ -155,8 +161,8 @@ class Intake:
             case.record.verdict = verdict.bare(text_state="removed")
             comment_body(case)
             case.record.verdict = verdict
-            case.record.verdict = comment_body(case, SPARE)[1].verdict
-        except Exception as error:  # findings that contradict themselves can break the writing anywhere
+            case.record.verdict = comment_body(case, SPARE_CHARACTERS)[1].verdict
+        except Exception as error:  # forged, inconsistent findings can raise anything while being written up
             why = f"it holds {error}" if isinstance(error, UnsafeTextError) else type(error).__name__
             log.warning("%s: the result is refused: %s", case.discussion.source, why)
             case.record.verdict = before
@@ -173,12 +179,10 @@ class Intake:
         return True
 
 
-RenderPage = Callable[[IssuePage], bytes]
-
-
 def post_results(event: WorkflowEvent, folder: WorkFolder, render: RenderPage, *, is_under_way: bool) -> None:
     work = folder.work()
-    # Which issue is written to is the event's to say. The clock writes only where we have a record.
+    # The event names the issue, as the files could be forged. A scheduled run has to take the numbers from
+    # the files, so `_post_issue` then writes only to issues that already have our record.
     numbers = list(dict.fromkeys(work.visits)) if event.is_clock else list(filter(None, [event.number]))
     is_watching = event.is_clock and not is_under_way and any(each.watch for each in work.assignments)
     if not (numbers or is_watching):
@@ -186,29 +190,29 @@ def post_results(event: WorkflowEvent, folder: WorkFolder, render: RenderPage, *
         return
     tracker = Tracker(event)
     numbers = numbers[: tracker.settings.recheck_issues]
-    results = {} if is_under_way else _results(folder, [*numbers, WATCH] if is_watching else numbers)
+    results = {} if is_under_way else _load_results(folder, [*numbers, WATCH] if is_watching else numbers)
     remove(folder.artifacts)
     failed = []
     for number in numbers:
-        handover = _handover(work, number, results.get(number), event, is_under_way)
+        outputs = _outputs_for(work, number, results.get(number), event, is_under_way)
         try:
-            intake = with_retries(partial(_post_issue, number, event, tracker, handover, set()))
+            recorder = with_retries(partial(_post_issue, number, event, tracker, outputs, set()))
         except (InfrastructureError, UnsafeTextError) as error:
             failed.append(f"#{number}: {error}")
             continue
-        if intake:
-            _report(intake, folder, render)
+        if recorder:
+            _write_summary_and_artifacts(recorder, folder, render)
     try:
         if is_watching and WATCH in results:
-            Filing(event, tracker).post(results[WATCH])
+            RegressionFiler(event, tracker).post(results[WATCH])
     except (InfrastructureError, UnsafeTextError) as error:
         failed.append(f"the watched tests: {error}")
     if failed:
         raise InfrastructureError(f"could not post on {'; '.join(failed)}")
 
 
-def _results(folder: WorkFolder, numbers: list[int]) -> dict[int, RunResult]:
-    """Return them masked, without the rechecks that rest on a version which is broken as a whole."""
+def _load_results(folder: WorkFolder, numbers: list[int]) -> dict[int, RunResult]:
+    """Load the results and mask credentials in them. Drop rechecks that rely on a wholly broken version."""
     results = {}
     for number in numbers:
         try:
@@ -227,37 +231,40 @@ def _results(folder: WorkFolder, numbers: list[int]) -> dict[int, RunResult]:
     }
 
 
-def _handover(
+def _outputs_for(
     work: ActionWork, number: int, result: RunResult | None, event: WorkflowEvent, is_under_way: bool
-) -> Handover:
+) -> StepOutputs:
     fitting = (
         each
         for each in work.assignments
         if each.number == number and (each.kind == "recheck") == event.is_clock
     )
-    return Handover(work.ticket, next(fitting, None), result, is_under_way)
+    return StepOutputs(work.ticket, next(fitting, None), result, is_under_way)
 
 
 def _post_issue(
-    number: int, event: WorkflowEvent, tracker: Tracker, handover: Handover, added_labels: set[str]
-) -> Intake | None:
+    number: int, event: WorkflowEvent, tracker: Tracker, outputs: StepOutputs, added_labels: set[str]
+) -> ResultRecorder | None:
     discussion = load_discussion(tracker, number, event)
     if discussion is None or (event.is_clock and discussion.stored is None):
         return None
-    intake = Intake(IssueCase(discussion, event, tracker), handover)
-    intake.take()
-    IssuePublisher(intake.case, added_labels).publish(intake.news)
-    return intake
+    recorder = ResultRecorder(IssueCase(discussion, event, tracker), outputs)
+    recorder.record()
+    IssuePublisher(recorder.case, added_labels).publish(recorder.news)
+    return recorder
 
 
-def _report(intake: Intake, folder: WorkFolder, render: RenderPage) -> None:
-    """A summary can't be edited when the issue is, so it has the verdict but not the script."""
-    case, job, verdict = intake.case, intake.case.record.job, intake.verdict
+def _write_summary_and_artifacts(recorder: ResultRecorder, folder: WorkFolder, render: RenderPage) -> None:
+    """Add the issue's verdict to the job's summary, and write its page, reproducer and trace as artifacts.
+
+    The summary leaves out the script, because it can't be edited if the author later removes that text.
+    """
+    case, job, verdict = recorder.case, recorder.case.record.job, recorder.verdict
     issue, source = case.discussion.issue, case.discussion.source
     if verdict is None:
-        told = f"the latest job is {job.state}" if job else "no job has run"
-        add_to_summary(f"### {source}\n\nThere is no new verdict: {told}.")
-        print(f"#{issue.number}: {told}.")
+        state = f"the latest job is {job.state}" if job else "no job has run"
+        add_to_summary(f"### {source}\n\nThere is no new verdict: {state}.")
+        print(f"#{issue.number}: {state}.")
         return
     report, findings = verdict.report, verdict.findings
     lines = "  \n".join([*verdict_lines(report, findings), *transition_lines(findings)])
@@ -271,8 +278,8 @@ def _report(intake: Intake, folder: WorkFolder, render: RenderPage) -> None:
         "reproducer.py": findings.reproducer and findings.reproducer.encode(),
         "trace.zip": trace_archive(findings.trials),
     }
-    place = folder.artifacts / str(issue.number)
-    place.mkdir(parents=True)
+    issue_folder = folder.artifacts / str(issue.number)
+    issue_folder.mkdir(parents=True)
     for name, content in files.items():
         if content:
-            (place / name).write_bytes(content)
+            (issue_folder / name).write_bytes(content)

@@ -1,7 +1,4 @@
-"""Writes to GitHub whatever differs from an issue's record. Every write is safe to repeat.
-
-Writes the App's comment from a record, and fits both within GitHub's limit.
-"""
+"""Makes an issue's comments and labels on GitHub match its record. Every write is safe to repeat."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -18,8 +15,8 @@ from bot.writing.comment_context import ClosingState, CommentContext, FollowUpSt
 from bot.writing.labels import label_changes
 from workers.schema.follow_up import FollowUpRequest
 
-# Kept free when a verdict is first stored, for later commands and news.
-SPARE = 3_000
+# The room left in the comment when a verdict is first stored, for later commands and rechecks.
+SPARE_CHARACTERS = 3_000
 
 
 def comment_context(case: IssueCase, verdict: RecordedVerdict | None) -> CommentContext:
@@ -31,7 +28,7 @@ def comment_context(case: IssueCase, verdict: RecordedVerdict | None) -> Comment
     return CommentContext(
         source=source,
         verdict=verdict.shown if verdict else None,
-        job=job.as_told(case.tracker.settings.approval_label) if job else None,
+        job=job.for_comment(case.tracker.settings.approval_label) if job else None,
         accepted_commands=case.accepted,
         command_state=case.command_state,
         has_commented=case.discussion.stored is not None,
@@ -41,8 +38,11 @@ def comment_context(case: IssueCase, verdict: RecordedVerdict | None) -> Comment
 
 
 def comment_body(case: IssueCase, spare: int = 0) -> tuple[str, IssueRecord]:
-    """Return the comment, and as much of the record as fits in it. Raises UnsafeTextError."""
-    for verdict in _ever_shorter(case.record.verdict):
+    """Return the verdict comment's body and the record in it, both shortened until they fit GitHub's limit.
+
+    Raise UnsafeTextError if the text is unsafe or can't be made to fit.
+    """
+    for verdict in _shorter_verdicts(case.record.verdict):
         record = case.record.model_copy(update={"verdict": verdict})
         text = compose_comment(comment_context(case, verdict))
         with suppress(OverflowError):
@@ -52,25 +52,25 @@ def comment_body(case: IssueCase, spare: int = 0) -> tuple[str, IssueRecord]:
     raise UnsafeTextError("more than fits in a comment")
 
 
-def _ever_shorter(verdict: RecordedVerdict | None) -> Iterator[RecordedVerdict | None]:
+def _shorter_verdicts(verdict: RecordedVerdict | None) -> Iterator[RecordedVerdict | None]:
+    """Yield shorter and shorter versions of the verdict, for the caller to take the first that fits."""
     if verdict is None:
         yield None
         return
-    # Nothing that comes later needs these two. They are in the artifacts.
+    # Never store traces or the follow-ups' trials. No later step needs them, and the artifacts have them.
     followed = verdict.followed.model_copy(update={"further_trials": []})
     verdict = _without(verdict.model_copy(update={"followed": followed}), "trace")
     yield verdict
     if verdict.findings.test:  # the test's file is in the repository
-        verdict = verdict.model_copy(
-            update={"findings": verdict.findings.model_copy(update={"script": None})}
-        )
+        findings = verdict.findings.model_copy(update={"script": None})
+        verdict = verdict.model_copy(update={"findings": findings})
         yield verdict
     yield _without(verdict, "output")
     yield verdict.bare(is_abridged=True)
 
 
 def _without(verdict: RecordedVerdict, field: str) -> RecordedVerdict:
-    """Return the verdict with a field of its trials' observations left out, at any depth."""
+    """Return the verdict with `field` removed from its trials' observations, at any depth."""
 
     def cut(value: Any) -> Any:
         if isinstance(value, dict):
@@ -88,7 +88,7 @@ def _without(verdict: RecordedVerdict, field: str) -> RecordedVerdict:
 
 class IssuePublisher:
     def __init__(self, case: IssueCase, added_labels: set[str]) -> None:
-        """`added_labels` gains those that we add, so that another attempt knows them for ours."""
+        """Each label that we add is put into `added_labels`, so that a retry knows that it is ours."""
         self._case, self._discussion, self._record = case, case.discussion, case.record
         self._thread = case.discussion.thread
         self._added_labels = added_labels
@@ -101,32 +101,32 @@ class IssuePublisher:
         if mistake or is_shadowed or discussion.issue.locked:
             self._withdraw_quotes()
             if mistake and not discussion.issue.locked:
-                people = dict.fromkeys(str(notice.addressee) for notice in case.hearing.notices)
+                people = dict.fromkeys(str(notice.addressee) for notice in case.collected.notices)
                 self._send([config_notice(person, mistake) for person in people])
             return
-        self._send(case.hearing.notices)
+        self._send(case.collected.notices)
         context = comment_context(case, self._record.verdict)
         is_unwanted = discussion.issue.state != "open" and not (discussion.stored or case.accepted)
         if context.has_anything_to_say and not is_unwanted:
-            self._speak(context, news)
-        self._delete_doubles()
+            self._update_comment_and_labels(context, news)
+        self._delete_duplicate_comments()
 
-    def _speak(self, context: CommentContext, news: Sequence[Notice]) -> None:
-        case, listed, state = self._case, self._discussion.verdict_comment, self._case.command_state
-        # Commands and approvals are kept in the comment, so it can't wait for the verdict that they ask for.
+    def _update_comment_and_labels(self, context: CommentContext, news: Sequence[Notice]) -> None:
+        case, existing, state = self._case, self._discussion.verdict_comment, self._case.command_state
+        # Commands and approvals are stored in the comment, so post it without waiting for the verdict.
         is_asked = context.is_running and bool(case.accepted or self._discussion.stored) and not state.muted
-        if not (listed or context.deserves_new_comment or is_asked):
+        if not (existing or context.deserves_new_comment or is_asked):
             return
         if state.retracted or not state.muted:
-            self._put_labels(context.labels(case.tracker.label_names))
-        if listed:  # the news goes first, as the record that it has been found would keep it from being told
+            self._update_labels(context.labels(case.tracker.label_names))
+        if existing:  # post the news before saving the record, or a crash between the two would lose it
             self._send(news)
             self._advance_closing(context)
         body, _ = comment_body(case)
-        if not (listed and (listed.body == body or self._thread.edit(listed.id, body))):
+        if not (existing and (existing.body == body or self._thread.edit(existing.id, body))):
             self._post(body)
 
-    def _put_labels(self, wanted: list[str]) -> None:
+    def _update_labels(self, wanted: list[str]) -> None:
         present = {label.name.lower(): label.name for label in self._discussion.issue.labels}
         states = self._record.labels
         states |= dict.fromkeys(self._added_labels & present.keys(), "ours")
@@ -174,11 +174,11 @@ class IssuePublisher:
         closing.advance(context, discussion.issue, days)
 
     def _withdraw_quotes(self) -> None:
-        """Make the one write that is owed even where the bot keeps quiet."""
-        listed, stored = self._discussion.verdict_comment, self._discussion.stored
-        if listed and stored and stored.verdict and self._case.has_lost_text:
+        """Blank the verdict comment if it quotes removed text. This is done even in shadow mode."""
+        existing, stored = self._discussion.verdict_comment, self._discussion.stored
+        if existing and stored and stored.verdict and self._case.has_lost_text:
             record = stored.model_copy(update={"verdict": stored.verdict.bare(text_state="removed")})
-            self._thread.edit(listed.id, with_record(WITHDRAWN, record))
+            self._thread.edit(existing.id, with_record(WITHDRAWN, record))
 
     def _send(self, notices: Sequence[Notice]) -> None:
         for notice in notices:
@@ -196,8 +196,8 @@ class IssuePublisher:
             for reply in self._discussion.ours.pop(key):
                 self._thread.delete(reply.id)
 
-    def _delete_doubles(self) -> None:
-        """Two runs that post at the same moment both keep the older comment."""
+    def _delete_duplicate_comments(self) -> None:
+        """Delete all but the oldest of our comments with the same key, as two runs may post at once."""
         ours = self._thread.ours_among(self._thread.comments()) if self._has_posted else self._discussion.ours
         for comments in ours.values():
             for extra in comments[1:]:

@@ -1,11 +1,11 @@
-"""All that the Action remembers of an issue. It is kept, compressed, in the verdict comment.
+"""Builds the Action's verdict comment safely: packs the issue's record into it, and vets its text.
 
-Comments outlast releases, so a new field needs a default, and no field may be renamed.
+The record is all that the Action remembers about an issue. Comments outlast releases of compile-triage, so a
+new field needs a default, and no field may be renamed.
 
-Checks Markdown that was written from a result of `run`, whose every field may be a stranger's.
-
-The comment sets a script's output as code, but takes other fields for the runner's own words. So the
-finished text is parsed, and refused if anything outside code could notify someone, lead away or hide.
+Every field of a result from `run` could be forged by a stranger's script. The comment shows a script's output
+as code, but prints other fields as prose. So `vet` parses the finished Markdown, and refuses it if anything
+outside code could notify someone, link elsewhere or hide text.
 """
 
 import base64
@@ -31,11 +31,22 @@ from workers.schema.triage import Findings, Job, ReportedFailure
 
 log = logging.getLogger(__name__)
 
-# Directly before the closing marker, as the comment may quote a script that holds a copy.
+# Match only at the comment's very end, because a quoted script could contain a forged record.
 PACKED = re.compile(
     r"<!-- compile-triage-record: ([A-Za-z0-9+/=]+) -->\s+<!-- compile-triage: verdict -->\s*\Z"
 )
-MOST_BYTES = 16 * 2**20  # unpacked
+MOST_BYTES = 16 * 2**20  # the largest size of a record before compression
+
+MARKDOWN = MarkdownIt("commonmark").enable("table")
+DEEPEST = 10  # limit nesting, because our parser skips very deep text that GitHub still renders
+FOLDS = re.compile(r"</?details( open)?>|</?summary>")
+# What GitHub turns into a mention, a reference to an issue, or a link.
+ACTIVE = re.compile(r"@|#\d|\bGH-\d|://|\bwww\.", re.IGNORECASE)
+GITHUB_PAGE = re.compile(
+    r"https://github\.com/(?P<repository>[\w.-]+/[\w.-]+)/"
+    r"(commit/[0-9a-f]+|pull/\d+|compare/\w[\w.+-]*|issues/new\?template=[\w.-]+)",
+    re.ASCII,
+)
 
 
 def digest_of(*parts: object) -> str:
@@ -43,7 +54,7 @@ def digest_of(*parts: object) -> str:
 
 
 class RecordedCommand(BaseModel):
-    """A command that was allowed. Its script isn't kept here, but read from its comment."""
+    """A command that was allowed. Its script is not stored, but read from its comment when needed."""
 
     comment_id: int
     digest: str
@@ -55,35 +66,37 @@ class RecordedCommand(BaseModel):
 
 
 class RecordedJob(BaseModel):
-    """The latest job."""
+    """The state of an issue's latest job."""
 
     state: Literal["waiting", "queued", "done", "failed", "cancelled"]
-    key: str  # of what it runs
-    ticket: str = ""  # of the workflow run that has it
+    key: str  # `IssueCase.key` when the job was planned
+    ticket: str = ""  # identifies the workflow run that is running the job
     objection: str | None = None
     has_script: bool = False
     has_version: bool = False
 
-    def as_told(self, approval_label: str) -> LatestJob:
+    def for_comment(self, approval_label: str) -> LatestJob:
         label = approval_label if self.state == "waiting" else None
         return LatestJob(self.state, 1, self.objection, self.has_script, self.has_version, label)
 
 
 class RecordedVerdict(BaseModel):
-    key: str  # its job's
+    """An issue's current verdict, with all that is needed to rewrite its comment or recheck it."""
+
+    key: str  # the key of the job that gave this verdict
     report: Report
     job: Job | None
     findings: Findings
     followed: FollowUpResult = FollowUpResult()
-    heard: int = 0  # how many commands have had their follow-ups
-    given_up: FollowUpRequest = FollowUpRequest()
+    heard: int = 0  # the follow-ups of the issue's first `heard` commands have been answered
+    given_up: FollowUpRequest = FollowUpRequest()  # the follow-ups that could not be run
     moved_to_cpu: bool = False
     is_approved: bool = False
     text_state: TextState = "current"
     is_abridged: bool = False
-    author_digests: dict[str, str] = {}  # of the issue and its author's comments, at the verdict
+    author_digests: dict[str, str] = {}  # digests of the issue and its author's comments at the verdict
     last_comment_id: int = 0
-    text_digest: str = ""  # of the issue and its comments up to that one, when they were last compared
+    text_digest: str = ""  # covers the issue and its comments up to `last_comment_id`, as last checked
 
     @property
     def shown(self) -> Verdict:
@@ -91,7 +104,7 @@ class RecordedVerdict(BaseModel):
 
     @property
     def is_whole(self) -> bool:
-        """Whether enough is kept to follow it up or recheck it."""
+        """Whether the script and findings are still stored, which a follow-up or a recheck needs."""
         return self.text_state != "removed" and not self.is_abridged
 
     @property
@@ -99,26 +112,28 @@ class RecordedVerdict(BaseModel):
         return digest_of(self.findings.model_dump_json(exclude_defaults=True))
 
     def bare(self, **changes: Any) -> "RecordedVerdict":
-        """Return it without anything that came from the issue's text."""
+        """Return a copy with `changes` applied and without anything that came from the issue's text."""
         kept = {"report": bare_report(self.report), "findings": bare_findings(self.findings)}
         dropped = {"job": None, "followed": FollowUpResult(), "given_up": FollowUpRequest()}
         return self.model_copy(update=kept | dropped | changes)
 
 
 class FiledFor(BaseModel):
-    """The watched tests whose regression the issue stands for."""
+    """The failing watched tests for which the bot filed this issue."""
 
     failures: dict[str, ReportedFailure]  # by test
     commit: CommitBoundary | None = None
 
 
 class IssueRecord(BaseModel):
+    """All that the Action remembers about an issue. It is stored, compressed, in the verdict comment."""
+
     format: Literal[1] = 1
-    commands: list[RecordedCommand] = []  # in the order heard
+    commands: list[RecordedCommand] = []  # in the order they were recorded
     job: RecordedJob | None = None
     verdict: RecordedVerdict | None = None
     approved: str | None = None  # the digest of the scripts that a maintainer last allowed to run
-    labels: dict[str, Literal["ours", "refused"]] = {}  # by name in lower case
+    labels: dict[str, Literal["ours", "refused"]] = {}  # by lower-case name; "refused": a person removed it
     closing: ClosingState | None = None
     closes_at: datetime | None = None
     announcement_id: int | None = None
@@ -126,7 +141,10 @@ class IssueRecord(BaseModel):
 
 
 def with_record(text: str, record: IssueRecord, spare: int = 0) -> str:
-    """Return the body of the verdict comment. Raises OverflowError unless `spare` characters stay free."""
+    """Return a comment body made of `text` and the hidden record.
+
+    Raise OverflowError unless it fits in GitHub's limit with `spare` characters left over.
+    """
     stored = record.model_dump_json(exclude_defaults=True).encode()
     if len(stored) > MOST_BYTES:
         raise OverflowError
@@ -138,7 +156,10 @@ def with_record(text: str, record: IssueRecord, spare: int = 0) -> str:
 
 
 def record_in(body: str) -> IssueRecord | None:
-    """Return the record of a comment that the workflow's own account wrote, unless it is damaged."""
+    """Unpack the record from a verdict comment, or return None if it is damaged.
+
+    The caller must have checked that the workflow's own account wrote the comment.
+    """
     match = PACKED.search(body)
     try:
         stored = lzma.LZMADecompressor().decompress(base64.b64decode(match[1] if match else ""), MOST_BYTES)
@@ -150,24 +171,15 @@ def record_in(body: str) -> IssueRecord | None:
         return None
 
 
-MARKDOWN = MarkdownIt("commonmark").enable("table")
-DEEPEST = 10  # the parser drops what is nested much deeper, and GitHub doesn't
-FOLDS = re.compile(r"</?details( open)?>|</?summary>")
-# What GitHub turns into a mention, a reference to an issue, or a link.
-ACTIVE = re.compile(r"@|#\d|\bGH-\d|://|\bwww\.", re.IGNORECASE)
-GITHUB_PAGE = re.compile(
-    r"https://github\.com/(?P<repository>[\w.-]+/[\w.-]+)/"
-    r"(commit/[0-9a-f]+|pull/\d+|compare/\w[\w.+-]*|issues/new\?template=[\w.-]+)",
-    re.ASCII,
-)
-
-
 class UnsafeTextError(Exception):
-    """The message names the kind of thing that was found, and never quotes it."""
+    """Some text is unsafe to post. The message names the kind of problem, and never quotes the text."""
 
 
 def vet(markdown: str, repository: str) -> None:
-    """Raises UnsafeTextError. A link may lead into this repository, torch's or a library's."""
+    """Raise UnsafeTextError if the Markdown has a mention, a reference, an image, HTML or a foreign link.
+
+    Code is exempt. Links may lead to `repository`, or to the repository of torch or of a known library.
+    """
     linkable = {name.lower() for name in (repository, *HOMES.values())}
     for block in MARKDOWN.parse(markdown):
         for token in (block, *(block.children or [])):

@@ -1,6 +1,5 @@
-"""The repository that the workflow runs in, with its configuration and its people's roles.
-
-One issue as GitHub shows it now, with its comments and the record that ours holds.
+"""Loads what the Action needs from GitHub: the repository with its configuration, and an issue with its
+comments.
 """
 
 import logging
@@ -37,12 +36,14 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Never at once: a comment that GitHub took, then denied with a 502, needs time to be listed.
+# Always wait before a retry: GitHub may save a comment yet answer 502, and list it only later.
 RETRY_SECONDS = (2, 10, 60)
 LONGEST_WAIT_SECONDS = 120
 
 
 class Tracker:
+    """The repository that the workflow runs in: its configuration, its maintainers and its GitHub client."""
+
     def __init__(self, event: WorkflowEvent) -> None:
         self.settings = ActionSettings.load()
         in_event = event.repository.full_name if event.repository else None
@@ -55,7 +56,7 @@ class Tracker:
 
     @cached_property
     def is_public(self) -> bool:
-        """GitHub is asked if the event doesn't describe the repository, as the clock's need not."""
+        """Whether the repository is public. A scheduled event may not say, and then GitHub is asked."""
         return not (self._in_event or self.remote.describe()).private
 
     @cached_property
@@ -87,12 +88,15 @@ class Tracker:
 
     @property
     def trusts_everyone(self) -> bool:
-        """Whether the configuration says in so many words that anyone's script may run."""
+        """Whether the configuration explicitly sets `unasked: everyone`. The default value doesn't count."""
         return "unasked" in self.config.model_fields_set and self.config.unasked == "everyone"
 
 
 def with_retries(call: Callable[[], T]) -> T:
-    """Make a call that is safe to repeat. Raises InfrastructureError if GitHub keeps failing."""
+    """Run `call`, which must be safe to repeat, and retry on GitHub's transient errors.
+
+    Raise InfrastructureError if GitHub refuses it or keeps failing.
+    """
     waits = list(RETRY_SECONDS)
     while True:
         try:
@@ -110,12 +114,14 @@ def with_retries(call: Callable[[], T]) -> T:
 
 @dataclass
 class Discussion:
+    """An issue as GitHub shows it now, with its comments and the bot's stored record."""
+
     source: str  # owner/repo#123
     thread: IssueThread
     issue: EventIssue
     all_comments: list[EventComment]
-    ours: dict[str, list[EventComment]]  # by their markers' keys
-    stored: IssueRecord | None
+    ours: dict[str, list[EventComment]]  # the bot's own comments, by the key in their hidden marker
+    stored: IssueRecord | None  # the record in the verdict comment
     is_private: bool
 
     @property
@@ -124,7 +130,7 @@ class Discussion:
 
     @property
     def comments(self) -> list[EventComment]:
-        """People's comments."""
+        """The comments that people wrote, without those of bots."""
         return [comment for comment in self.all_comments if not comment.is_by_bot]
 
     @property
@@ -133,7 +139,7 @@ class Discussion:
 
     @property
     def stale_replies(self) -> list[str]:
-        """The keys of our replies to typos that have been edited or deleted since."""
+        """The keys of our replies to mistyped commands whose comment has since been edited or deleted."""
         replies = mistake_replies(self.ours)
         return [key for key, reply in replies.items() if is_reply_stale(key, reply, self.comments)]
 
@@ -147,7 +153,7 @@ class Discussion:
         )
 
     def body_of(self, comment_id: int) -> str:
-        """Return the comment's text, or nothing if it has been deleted."""
+        """Return the comment's text, or "" if it has been deleted."""
         return next((comment.body or "" for comment in self.comments if comment.id == comment_id), "")
 
     def digest_up_to(self, comment_id: int) -> str:
@@ -155,14 +161,14 @@ class Discussion:
 
 
 def load_discussion(tracker: Tracker, number: int, event: WorkflowEvent) -> Discussion | None:
-    """Return None if the issue has been deleted or transferred."""
+    """Fetch an issue and its comments. Return None if the issue has been deleted or transferred."""
     thread = tracker.remote.thread(number)
     try:
         with as_github_error():
             issue = thread.look()
     except GitHubError as error:
         if not (error.is_gone or (error.status == HTTPStatus.NOT_FOUND and event.action != "opened")):
-            raise  # a new issue may be unknown to GitHub's replicas for a moment
+            raise  # retry even a 404 for a new issue, which GitHub's replicas may not have yet
         log.warning("#%d is gone: %s", number, error)
         return None
     is_moved = (issue.repository_name or tracker.name).lower() != tracker.name.lower()
@@ -183,13 +189,14 @@ def load_discussion(tracker: Tracker, number: int, event: WorkflowEvent) -> Disc
 
 
 def _comments(thread: IssueThread, event: WorkflowEvent) -> list[EventComment]:
+    """Fetch the issue's comments. The list may lag, so correct it with the event's own comment."""
     found = {comment.id: comment for comment in thread.comments()}
-    if told := event.comment:
-        current = None if event.action == "deleted" else found.get(told.id) or thread.comment(told.id)
+    if in_event := event.comment:
+        current = None if event.action == "deleted" else found.get(in_event.id) or thread.comment(in_event.id)
         if current is None:
-            found.pop(told.id, None)
+            found.pop(in_event.id, None)
         else:
-            found[told.id] = told if _is_newer(told, current) else current
+            found[in_event.id] = in_event if _is_newer(in_event, current) else current
     return list(found.values())
 
 

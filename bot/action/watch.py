@@ -1,11 +1,14 @@
-"""Watched tests in the Action. The issues that it has filed are its only record of them."""
+"""Plans the Action's run of a repository's watched tests, and files issues for their regressions.
+
+The issues that the Action has filed are its only record of which regressions are already known.
+"""
 
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 
 from bot.action.case import IssueCase
-from bot.action.publish import SPARE, IssuePublisher, comment_body
+from bot.action.publish import SPARE_CHARACTERS, IssuePublisher, comment_body
 from bot.action.record import FiledFor, RecordedJob, UnsafeTextError, vet
 from bot.action.tracker import Tracker, load_discussion, with_retries
 from bot.action.workflow import WATCH, Assignment, RunResult, WorkflowEvent, add_to_summary
@@ -19,8 +22,8 @@ from workers.schema.follow_up import FollowUpRequest, FollowUpResult
 from workers.schema.sweep import Regression, Watch
 from workers.schema.triage import Job
 
-MOST_REMEMBERED = 100  # of the filed issues, the newest; each takes two requests
-MOST_A_NIGHT = 20  # the result comes from a machine that runs strangers' scripts
+MOST_REMEMBERED = 100  # only the newest filed issues are loaded, as each costs two requests
+MOST_FILED_PER_RUN = 20  # a cap, because a stranger's script could have forged the result
 
 
 def filed_numbers(tracker: Tracker) -> list[int]:
@@ -29,7 +32,7 @@ def filed_numbers(tracker: Tracker) -> list[int]:
 
 
 def regression_of(case: IssueCase) -> Regression | None:
-    """Return what the issue was filed for, with its latest findings."""
+    """Return the regression that the bot filed this issue for, with its latest findings, or None."""
     filed, verdict = case.record.filed_for, case.record.verdict
     if not (filed and verdict):
         return None
@@ -47,50 +50,61 @@ def watch_assignment(tracker: Tracker, filed: list[IssueCase]) -> Assignment:
         key="",
         job=Job(snippet=None, matrix=tracker.matrix),
         watch=Watch(tests=config.watch, project=config.project(tracker.name), known=known),
-        wishes=FollowUpRequest(unasked=steps),
+        follow_ups=FollowUpRequest(unasked=steps),
         is_cleared=True,  # the default branch is the maintainers' own code
     )
 
 
-class Filing:
-    """Files the night's regressions. It comes after the rechecks, whose news may make one needless."""
+class RegressionFiler:
+    """Files issues for new regressions. Run it after the rechecks, as a relapse of a filed issue needs no new
+    one.
+    """
 
     def __init__(self, event: WorkflowEvent, tracker: Tracker) -> None:
         self._event, self._tracker = event, tracker
 
     def post(self, result: RunResult) -> None:
-        """Raises InfrastructureError, or UnsafeTextError once all that is safe has been filed."""
+        """File each regression in the result. If any is unsafe to post, file the rest, then raise
+        UnsafeTextError.
+        """
         if result.objection:
             add_to_summary(f"The watched tests could not be run: {span(result.objection, 400)}.")
         checked = result.checked
-        for test, why in checked.watch.problems.items() if checked and checked.watch else []:
+        if checked is None:
+            return
+        problems = checked.watch.problems if checked.watch else {}
+        for test, why in problems.items():
             add_to_summary(f"Not filed: {span(test)}: {span(why, 400)}.")
         refused = None
-        for place, found in enumerate(checked.regressions[:MOST_A_NIGHT] if checked else []):
+        for index, found in enumerate(checked.regressions[:MOST_FILED_PER_RUN]):
             try:
-                followed = result.followed_regressions.get(place, FollowUpResult())
+                followed = result.followed_regressions.get(index, FollowUpResult())
                 self._vet(found, followed)
-                add_to_summary(with_retries(partial(self._take, found, followed)))
+                add_to_summary(with_retries(partial(self._file_or_merge, found, followed)))
             except UnsafeTextError as error:
                 refused = error
         if refused:
             raise refused
 
     def _vet(self, found: Regression, followed: FollowUpResult) -> None:
-        """An issue can't be taken back, so its verdict is checked before it is filed."""
+        """Raise UnsafeTextError unless the issue's title, body and verdict are all safe. Filing can't be
+        undone.
+        """
         name, test = self._tracker.name, found.findings.test
         if not (found.is_steady and test and test.project.repository == name and found.failures):
             raise UnsafeTextError("a regression that no watched test of this repository has")
         try:
             comment = write_comment(Report(is_compile=True), found.findings, name, followed)
             texts = [regression_title(found), regression_body(found), comment]
-        except Exception as error:  # findings that contradict themselves can break the writing anywhere
+        except Exception as error:  # forged, inconsistent findings can raise anything while being written up
             raise UnsafeTextError(f"findings that can't be put into words ({type(error).__name__})") from None
         for text in texts:
             vet(text, name)
 
-    def _take(self, found: Regression, followed: FollowUpResult) -> str:
-        """Return a line for the job's summary."""
+    def _file_or_merge(self, found: Regression, followed: FollowUpResult) -> str:
+        """File the regression, or add it to a filed issue with the same cause. Return a line for the job's
+        summary.
+        """
         tracker, title = self._tracker, span(regression_title(found), 300)
         if tracker.config.shadow or tracker.config_mistake:
             return f"Not filed, as the bot keeps quiet here: {title}."
@@ -100,9 +114,9 @@ class Filing:
                 case.record.filed_for = FiledFor(failures=joined(filed, found).failures, commit=filed.commit)
                 IssuePublisher(case, set()).publish([])
                 return f"{title} has the cause of {case.discussion.source}."
-        # GitHub may have taken an earlier attempt's, whatever it answered.
+        # Look for the issue first: an earlier attempt may have created it although GitHub reported an error.
         issue = tracker.remote.our_issue(key_of_issue(found)) or tracker.remote.file_issue(*issue_text(found))
-        # As for a new issue's event: GitHub's replicas may not know of it yet, which is worth a retry.
+        # With "opened", a 404 is retried, because GitHub's replicas may not have the new issue yet.
         discussion = load_discussion(tracker, issue.number, WorkflowEvent(action="opened"))
         if discussion:
             self._give_verdict(IssueCase(discussion, self._event, tracker), found, followed)
@@ -115,9 +129,9 @@ class Filing:
 
     def _give_verdict(self, case: IssueCase, found: Regression, followed: FollowUpResult) -> None:
         record = case.record
-        case.note_job(RecordedJob(state="done", key=case.key))
+        case.record_job(RecordedJob(state="done", key=case.key))
         record.filed_for = FiledFor(failures=found.failures, commit=found.commit)
         changes = {"job": found.job, "followed": followed, "is_approved": True}
         record.verdict = case.verdict_from(found.findings).model_copy(update=changes)
-        record.verdict = comment_body(case, SPARE)[1].verdict
+        record.verdict = comment_body(case, SPARE_CHARACTERS)[1].verdict
         IssuePublisher(case, set()).publish([])

@@ -1,6 +1,7 @@
-"""What a step gets from GitHub Actions, and what it hands back: the event, outputs and the summary.
+"""The inputs and outputs of the Action's steps.
 
-The files that pass between the steps: `read` writes the work, and `run` writes the results.
+GitHub Actions provides the event and the variables, and takes the step outputs and the job summary. The steps
+pass files to each other in a `WorkFolder`: `read` writes the work, and `run` writes the results.
 """
 
 import logging
@@ -26,17 +27,21 @@ log = logging.getLogger(__name__)
 
 ISSUE_EVENTS = ("issues", "issue_comment")
 CLOCK_EVENTS = ("schedule", "workflow_dispatch")
+MOST_BYTES = 64 * 2**20  # the largest work or result file that is read
+WATCH = 0  # stands in for an issue number in the assignment of the watched tests
+
+M = TypeVar("M", bound=BaseModel)
 
 
 class ActionSettings(GitHubSettings, LabelSettings):
-    self_hosted: bool = False  # where `run` will be; `read` can't see that for itself
+    self_hosted: bool = False  # `run` will use a self-hosted runner, which `read` can't detect
     approval_label: str = Field("triage: run", max_length=50)
     author_quota: PositiveInt = 20
-    recheck_issues: PositiveInt = 100  # each takes up to ten of the token's 1,000 requests an hour
+    recheck_issues: PositiveInt = 100  # per night; each costs up to 10 of the token's 1,000 requests an hour
 
 
 class WorkflowEvent(BaseModel):
-    """The event that started the workflow. The clock's has no issue."""
+    """The event that started the workflow. A scheduled or manual run (the "clock") has no issue."""
 
     name: str = ""
     action: str | None = None
@@ -54,7 +59,7 @@ class WorkflowEvent(BaseModel):
 
     @property
     def number(self) -> int | None:
-        """The issue's number, unless the event is none of the bot's business."""
+        """The issue's number, or None for a pull request, a deleted or moved issue, or another event."""
         if self.name not in ISSUE_EVENTS or not self.issue or self.issue.pull_request:
             return None
         is_gone = self.action in ("deleted", "transferred") and not self.comment
@@ -70,7 +75,7 @@ class WorkflowEvent(BaseModel):
 
     @property
     def actor(self) -> str | None:
-        """Who answers for the event. Whoever edits a comment answers for what the edit adds."""
+        """The login responsible for the event. For an edited comment it is the editor, not the author."""
         if self.comment and not (self.sender and self.action == "edited"):
             return self.comment.author
         return self.sender.login if self.sender else None
@@ -104,7 +109,7 @@ def required_variable(name: str) -> str:
 
 def job_token() -> str:
     token = required_variable("GITHUB_TOKEN")
-    if not re.fullmatch(r"[!-~]+", token):  # the HTTP library's complaint would quote it
+    if not re.fullmatch(r"[!-~]+", token):  # the HTTP library's own error would print the token
         raise UnusableInputError("GITHUB_TOKEN: it holds a space or a character that no token has")
     return token
 
@@ -123,7 +128,7 @@ def is_on_self_hosted_runner() -> bool:
 
 
 def set_outputs(**flags: bool) -> None:
-    """Outputs are only ever true or false, so that no text of an issue can reach an expression."""
+    """Set the step's outputs. They are only booleans, so no issue text can reach a workflow expression."""
     _append("GITHUB_OUTPUT", "".join(f"{name}={str(flag).lower()}\n" for name, flag in flags.items()))
 
 
@@ -141,47 +146,43 @@ def _append(name: str, text: str) -> None:
         raise UnusableInputError(f"{name}: can't write to {path}: {error.strerror}") from None
 
 
-M = TypeVar("M", bound=BaseModel)
-
-MOST_BYTES = 64 * 2**20  # of one file
-WATCH = 0  # the watched tests' assignment has this number, which no issue has
-
-
 class Assignment(BaseModel):
-    """What `run` is to do for one issue, or for the watched tests."""
+    """The work that `run` should do for one issue, or for the watched tests."""
 
     kind: Literal["triage", "follow-up", "recheck", "watch"]
     number: int
     key: str  # `post` drops the result unless the issue still has this key
     job: Job
-    findings: Findings | None = None  # the standing verdict, unless this is a triage
+    findings: Findings | None = None  # the issue's current verdict, for a follow-up or a recheck
     watch: Watch | None = None
-    wishes: FollowUpRequest = FollowUpRequest()
-    so_far: FollowUpResult = FollowUpResult()
-    heard: int = 0  # how many commands had been heard
-    is_cleared: bool = False  # to run on a self-hosted runner
-    waits: bool = False  # it isn't cleared, and the runner is known to be self-hosted
+    follow_ups: FollowUpRequest = FollowUpRequest()
+    so_far: FollowUpResult = FollowUpResult()  # the results of earlier follow-ups
+    command_count: int = 0  # how many commands the issue had when `read` ran
+    is_cleared: bool = False  # it may run on a self-hosted runner
+    waits: bool = False  # it needs a maintainer's approval first, because the runner is self-hosted
 
     def __str__(self) -> str:
         return "the watched tests" if self.watch else f"#{self.number}"
 
 
 class ActionWork(BaseModel):
+    """Everything that `read` hands to `run` and `post`. The random `ticket` identifies this workflow run."""
+
     ticket: str = Field(default_factory=lambda: secrets.token_hex(8), pattern=r"^[0-9a-f]{16}$")
     assignments: list[Assignment] = []
-    visits: list[int] = []  # the issues that the clock has something to do for
-    matrix: Matrix = Matrix()  # the repository's, for the cache
+    visits: list[int] = []  # in a scheduled run, the issues that `post` should update
+    matrix: Matrix = Matrix()  # the repository's matrix, whose releases the step `prepare` caches
 
 
 class RunResult(BaseModel):
-    """What came of an assignment. A stranger's script ran on the machine that made it."""
+    """The result of an assignment. It is untrusted, because a stranger's script ran on the same machine."""
 
     findings: Findings | None = None
     followed: FollowUpResult | None = None
     checked: CheckResult | None = None
-    followed_regressions: dict[int, FollowUpResult] = {}  # by their places in `checked`
+    followed_regressions: dict[int, FollowUpResult] = {}  # by index in `checked.regressions`
     moved_to_cpu: bool = False
-    objection: str | None = Field(None, max_length=1000)  # to what the job asked for
+    objection: str | None = Field(None, max_length=1000)  # why the runner refused the job
     waits: bool = False
 
     def masked(self) -> "RunResult":
@@ -189,6 +190,8 @@ class RunResult(BaseModel):
 
 
 class WorkFolder:
+    """The folder in which the steps pass files to each other."""
+
     def __init__(self, path: Path) -> None:
         self._work = path / "work.json"
         self._results = path / "results"
@@ -196,7 +199,7 @@ class WorkFolder:
         self.repository = path / "repository.git"
 
     def begin(self, work: ActionWork) -> None:
-        """Write the work, and remove what an earlier run left: a self-hosted runner may keep its folders."""
+        """Write the work, after deleting any files that an earlier run left on a self-hosted runner."""
         for folder in (self._results, self.artifacts, self.repository):
             remove(folder)
         _write(self._work, work)
@@ -210,7 +213,7 @@ class WorkFolder:
         return work
 
     def git_source(self, name: str) -> GitSource:
-        """Return where `read` has left the repository."""
+        """Return the location of the repository's copy that `read` made."""
         if not self.repository.is_dir():
             raise UnusableInputError(f"the step `read` left no copy of {name} in its folder: see its log")
         return GitSource(str(self.repository.absolute()))
@@ -224,7 +227,7 @@ class WorkFolder:
 
 
 def remove(path: Path) -> None:
-    """Remove a file or a folder, and follow no link."""
+    """Remove a file or a folder without following symlinks."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     elif os.path.lexists(path):
@@ -232,7 +235,7 @@ def remove(path: Path) -> None:
 
 
 def _write(path: Path, model: BaseModel) -> None:
-    """Write aside and rename, as the job may meet its time limit at any moment."""
+    """Write the model as JSON atomically, because the job's time limit can kill us at any moment."""
     draft = path.with_suffix(".draft")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -243,11 +246,12 @@ def _write(path: Path, model: BaseModel) -> None:
 
 
 def _read(path: Path, model: type[M]) -> M | None:
+    """Load a JSON file. Return None if it is a symlink, too large or invalid."""
     if path.is_symlink() or not path.is_file() or path.stat().st_size > MOST_BYTES:
         log.warning("%s is ignored: it is no plain file of at most %d MiB.", path.name, MOST_BYTES >> 20)
         return None
     try:
         return model.model_validate_json(path.read_bytes())
-    except ValueError:  # its message would quote the file
+    except ValueError:  # pydantic's message is not logged, because it quotes the untrusted file
         log.warning("%s is ignored: it is not what this step expects.", path.name)
         return None

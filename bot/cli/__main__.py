@@ -1,4 +1,4 @@
-"""`python -m bot.cli`: how `serve` starts its children, as the script may not be on PATH."""
+"""Supports `python -m bot.cli`, which `serve` uses because `compile-triage` may not be on PATH."""
 
 from bot.cli.main import main
 

@@ -1,4 +1,4 @@
-"""compile-triage action: the steps of the GitHub Actions workflow."""
+"""The `action` commands, one for each step of the GitHub Actions workflow."""
 
 from contextlib import closing
 from pathlib import Path
@@ -8,15 +8,15 @@ import typer
 
 from bot.cli import machine
 
-action = typer.Typer(help="The steps of the GitHub Actions workflow.", no_args_is_help=True)
-Folder = Annotated[Path, typer.Argument(metavar="FOLDER", help="Where the steps keep their files.")]
+action = typer.Typer(help="Run a step of the GitHub Actions workflow.", no_args_is_help=True)
+Folder = Annotated[Path, typer.Argument(metavar="FOLDER", help="The folder that the steps share.")]
 
-CACHED_MINORS = 4
+CACHED_MINORS = 4  # how many minor releases of torch `prepare` installs
 
 
 @action.command("read")
 def read_step(folder: Folder) -> None:
-    """Read the event, and write down what there is to run."""
+    """Read the workflow's event, and save the work that it calls for in FOLDER."""
     from bot.action.read import read_event
     from bot.action.workflow import WorkFolder, load_event
 

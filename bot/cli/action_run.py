@@ -1,4 +1,4 @@
-"""The step `run`: runs the scripts in the sandbox. It needs no token, and writes nothing to GitHub."""
+"""The Action's step `run`: runs the scripts in the sandbox. It needs no token, and posts nothing."""
 
 import logging
 import secrets
@@ -28,17 +28,17 @@ class AssignmentRunner:
         self._sweepers = {"cpu": Sweeper(runner), "cuda": Sweeper(runner)}
 
     def run_all(self, work: ActionWork) -> None:
-        """Raises InfrastructureError if any assignment broke, once the others are done."""
+        """Run every assignment. If any of them fails, finish the rest, then raise InfrastructureError."""
         broken = []
         for assignment in work.assignments:
             try:
                 self._run(assignment)
-            except Exception as error:  # one issue must not end the night for the others
+            except Exception as error:  # one failing issue must not stop the others
                 expected = isinstance(error, InfrastructureError)
                 log.error("%s: %s", assignment, storable(str(error)), exc_info=not expected)
                 broken.append(str(assignment))
         if broken:
-            raise InfrastructureError(f"the work on {', '.join(broken)} broke off: the log above says why")
+            raise InfrastructureError(f"the work on {', '.join(broken)} failed: the log above says why")
 
     def _run(self, assignment: Assignment) -> None:
         if assignment.waits or (is_on_self_hosted_runner() and not assignment.is_cleared):
@@ -68,18 +68,18 @@ class AssignmentRunner:
             job = job.model_copy(update={"matrix": job.matrix.model_copy(update={"device": "cpu"})})
         findings = self._runner.investigate(job, self._show)
         result = RunResult(findings=findings, moved_to_cpu=moved_to_cpu)
-        self._save(assignment, result)  # whatever becomes of a follow-up, the verdict is not lost
+        self._save(assignment, result)  # save the verdict now, in case a follow-up fails or times out
         result.followed = self._follow_up(assignment, job, findings)
         self._save(assignment, result)
 
     def _follow_up(self, assignment: Assignment, job: Job, findings: Findings) -> FollowUpResult:
-        wishes, so_far = assignment.wishes, assignment.so_far
-        if "duplicates" in wishes.asked:
+        requested, so_far = assignment.follow_ups, assignment.so_far
+        if "duplicates" in requested.asked:
             so_far = unanswered(FollowUpRequest(asked=["duplicates"]), so_far, NO_DUPLICATES)
         request = FollowUpRequest(
-            asked=[step for step in wishes.asked if step != "duplicates"],
-            unasked=[step for step in wishes.unasked if could_find_something(step, findings)],
-            pull_requests=wishes.pull_requests,
+            asked=[step for step in requested.asked if step != "duplicates"],
+            unasked=[step for step in requested.unasked if could_find_something(step, findings)],
+            pull_requests=requested.pull_requests,
         )
         if not request:
             return so_far
@@ -91,16 +91,18 @@ class AssignmentRunner:
         checked = self._check(assignment)
         result = RunResult(checked=checked)
         self._save(assignment, result)
-        for place, found in enumerate(checked.regressions):
-            result.followed_regressions[place] = self._follow_up(assignment, found.job, found.findings)
+        for index, found in enumerate(checked.regressions):
+            result.followed_regressions[index] = self._follow_up(assignment, found.job, found.findings)
             self._save(assignment, result)
 
     def _check(self, assignment: Assignment) -> CheckResult:
         check = Check(
             id=assignment.number, job=assignment.job, findings=assignment.findings, watch=assignment.watch
         )
-        alone = Round(key="", checks=[check], broken=[], beat_seconds=0)
-        return run_check(check, self._sweepers[check.job.matrix.device].executor_for(alone), self._show)
+        single_round = Round(key="", checks=[check], broken=[], beat_seconds=0)
+        return run_check(
+            check, self._sweepers[check.job.matrix.device].executor_for(single_round), self._show
+        )
 
     def _has_gpu(self) -> bool:
         try:
@@ -110,7 +112,7 @@ class AssignmentRunner:
             return False
 
     def _save(self, assignment: Assignment, result: RunResult) -> None:
-        """The result becomes an artifact, which others can download, so it is masked here already."""
+        """Save the result with credentials masked, as it becomes an artifact that others can download."""
         self._folder.save_result(assignment.number, result.masked())
 
 
@@ -123,7 +125,7 @@ def log_progress(progress: Progress) -> None:
 
 @contextmanager
 def without_workflow_commands() -> Iterator[None]:
-    """The log quotes scripts, and GitHub's runner would obey a line such as `::add-mask::` in it."""
+    """Make GitHub Actions ignore commands such as `::add-mask::` in the log, which quotes untrusted text."""
     token = secrets.token_hex()
     print(f"::stop-commands::{token}", file=sys.stderr, flush=True)
     try:

@@ -1,9 +1,4 @@
-"""The operator's commands: status, retry, pause, resume, erase, backup, restore, backfill and sweep.
-
-`tokens`: what runners sign in with.
-
-`compile-triage check`: a release candidate against every stored script.
-"""
+"""The operator's commands, which work on the bot's database: `status`, `pause`, `backup` and so on."""
 
 import json
 import re
@@ -26,16 +21,16 @@ if TYPE_CHECKING:
 
 @contextmanager
 def open_for_writing(*, may_be_new: bool = False, upgrade: bool = True) -> Iterator["Database"]:
+    """Open the bot's database and migrate it if `upgrade`. It must already exist unless `may_be_new`."""
     from sqlalchemy.exc import DBAPIError
 
     from bot.settings import StoreSettings
     from bot.store.database import SQLITE_FILE, cause_of, open_database
 
     settings = StoreSettings.load()
-    # In a shell without the bot's settings, `pause` would pause a database that nobody uses.
-    if not (
-        may_be_new or settings.database_url or (settings.home.expanduser() / "store" / SQLITE_FILE).exists()
-    ):
+    sqlite_file = settings.home.expanduser() / "store" / SQLITE_FILE
+    # In a shell without the bot's settings, `pause` would otherwise pause a new database that nobody uses.
+    if not (may_be_new or settings.database_url or sqlite_file.exists()):
         raise UnusableInputError(
             f"no bot has run in {settings.home}: set {PREFIX}HOME or {PREFIX}DATABASE_URL as the bot has them"
         )
@@ -49,29 +44,67 @@ def open_for_writing(*, may_be_new: bool = False, upgrade: bool = True) -> Itera
 
 @contextmanager
 def open_for_reading() -> Iterator["Database"]:
-    """For a command that only looks. It never migrates, as an earlier release may still be at work."""
+    """Open the bot's database without migrating it, because an older release may still be using it."""
     from bot.store.backup import readable
 
     with open_for_writing(upgrade=False) as database, readable(database) as current:
         yield current
 
 
-def repository_in(text: str) -> str:
-    from bot.settings import repository_named
-
-    name = repository_named(text)
-    if not name:
-        raise UnusableInputError(f"{text}: neither a repository's URL nor owner/repo")
-    return name
-
-
-def status(as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False) -> None:
-    """Show the runners, why each job waits, and all that has failed."""
-    from bot.cli.status import print_status
+def status(
+    as_json: Annotated[bool, typer.Option("--json", help="Print the status as JSON.")] = False,
+) -> None:
+    """Show the runners, why each waiting job has not started, and everything that has failed."""
     from bot.settings import StoreSettings
+    from bot.store.database import write_refusal
+    from bot.store.overview import count_states, failures, overview, shadow_verdicts
+    from bot.store.runners import live_runners
+    from bot.store.tables import DeliveryRow, IssueRow, JobRow
+    from bot.writing.reasons import count_by_reason, wait_totals
 
-    with open_for_reading() as database:
-        print_status(database, StoreSettings.load(), as_json=as_json)
+    settings = StoreSettings.load()
+    with open_for_reading() as database, database() as session:
+        refusal, state = write_refusal(database), overview(session, settings)
+        counts = {
+            table.__tablename__: count_states(session, table) for table in (DeliveryRow, JobRow, IssueRow)
+        }
+        lists = {
+            "runners": {
+                row.name: f"{row.device}, token {row.token}" for row in live_runners(session, settings)
+            },
+            "shadow": dict(shadow_verdicts(session)),
+            "failures": dict(failures(session)),
+        }
+    if refusal:
+        lists["failures"]["the database takes no writes"] = refusal
+    control = "ok" if state.is_control_alive else "down"
+    if as_json:
+        waits = {
+            "waiting": count_by_reason(state.waits),
+            "waits": [wait.model_dump(mode="json") for wait in state.waits],
+        }
+        print(json.dumps({"paused": state.paused, "control": control, **counts, **waits, **lists}, indent=2))
+        return
+    print(f"posting: {'paused' if state.paused else 'on'}")
+    print(f"control: {control}")
+    for name, states in counts.items():
+        print(f"{name}: {', '.join(f'{count} {each}' for each, count in sorted(states.items())) or 'none'}")
+    _print_list(
+        "waiting", [*wait_totals(state.waits), *(f"{wait.source}: {wait.reason}" for wait in state.waits)]
+    )
+    for name, entries in lists.items():
+        _print_list(name, [f"{what}: {detail}" for what, detail in entries.items()])
+
+
+def _print_list(name: str, lines: list[str]) -> None:
+    print(f"{name}:" if lines else f"{name}: none")
+    for line in lines:
+        print(f"  {printable(line)}")
+
+
+def printable(line: str) -> str:
+    """Replace control characters, because a line may quote a stranger's terminal escape codes."""
+    return "".join(character if character.isprintable() else " " for character in line)
 
 
 def retry() -> None:
@@ -80,7 +113,7 @@ def retry() -> None:
 
     with open_for_writing() as database, database.begin() as session:
         revived = revive(session)
-    print(f"Owed again: {', '.join(f'{name} {count}' for name, count in revived.items())}.")
+    print(f"Queued again: {', '.join(f'{name} {count}' for name, count in revived.items())}.")
 
 
 def pause() -> None:
@@ -90,7 +123,7 @@ def pause() -> None:
 
 
 def resume() -> None:
-    """Write to GitHub again, beginning with what was held back."""
+    """Resume writing to GitHub, beginning with what was held back during the pause."""
     _set_paused(False)
     print("Posting is on.")
 
@@ -111,7 +144,7 @@ def _set_paused(paused: bool) -> None:
 
 
 def erase(issue: Annotated[str, typer.Argument(help="The issue's URL, or owner/repo#123.")]) -> None:
-    """Erase all that is stored of an issue. Its comment stays, until text that it quotes is removed."""
+    """Erase an issue's stored data. The bot's comment stays until text that it quotes is removed."""
     from bot.github.public import parse_reference
     from bot.settings import GitHubSettings, StoreSettings
     from bot.store import journal
@@ -125,8 +158,8 @@ def erase(issue: Annotated[str, typer.Argument(help="The issue's URL, or owner/r
     print(f"Erased {repository}#{number}.")
 
 
-def backup(file: Annotated[Path, typer.Argument(help="The file to make.")]) -> None:
-    """Copy the database into one file, as it is. The bot may be running, and of an earlier release."""
+def backup(file: Annotated[Path, typer.Argument(help="The backup file to write.")]) -> None:
+    """Copy the database into one file without migrating it. The bot may be running, even an older release."""
     from bot.settings import StoreSettings
     from bot.store.backup import back_up
 
@@ -146,30 +179,33 @@ def restore(file: Annotated[Path, typer.Argument(help="A file made by `backup`."
         restored = backup.restore(database, StoreSettings.load(), file)
     print(f"Restored from {file}.")
     if not restored.has_journal:
-        print("No journal tells what was revoked or erased since the backup, so posting is paused.")
-        print("Repeat each `erase` since then before the bot starts, and run: compile-triage resume")
+        print("The journal of what was revoked or erased since the backup is missing, so posting is paused.")
+        print("Before the bot starts, repeat each `erase` since the backup. Then run: compile-triage resume")
     for name in restored.suspended_tokens:
         print(f"The token {name} is suspended. Unless it was revoked: compile-triage tokens confirm {name}")
 
 
 def backfill(
-    repository: Annotated[str, typer.Argument(help="Its URL, or owner/repo.")],
+    repository: Annotated[str, typer.Argument(help="The repository's URL, or owner/repo.")],
     state: Annotated[Literal["open", "closed", "all"], typer.Option(case_sensitive=False)] = "open",
     label: Annotated[
         list[str] | None, typer.Option(help="Only issues with this label. May be repeated.")
     ] = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="At most so many, newest first.")] = None,
-    # A verdict is two writes, and GitHub allows 500 an hour.
-    per_hour: Annotated[int, typer.Option(min=1, max=200, help="The pace.")] = 60,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="List them, and schedule nothing.")] = False,
+    limit: Annotated[int | None, typer.Option(min=1, help="Only the newest N issues.")] = None,
+    # Each verdict takes two writes, and GitHub allows 500 an hour.
+    per_hour: Annotated[int, typer.Option(min=1, max=200, help="Issues to triage per hour.")] = 60,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the issues.")] = False,
 ) -> None:
-    """Schedule a repository's existing torch.compile issues. The running bot takes them up in turn."""
+    """Schedule a repository's existing torch.compile issues, for the running bot to triage gradually."""
     from bot.github.api import GitHubError
     from bot.github.app import GitHubApp
-    from bot.settings import ServerSettings
+    from bot.settings import ServerSettings, repository_named
     from bot.tasks.catch_up import Backfill
 
-    name, settings = repository_in(repository), ServerSettings.load()
+    name = repository_named(repository)
+    if not name:
+        raise UnusableInputError(f"{repository}: neither a repository's URL nor owner/repo")
+    settings = ServerSettings.load()
     if not settings.serves(name):
         raise UnusableInputError(f"{name}: its owner is not in {PREFIX}OWNERS")
     count, wait = 0, 0.0
@@ -185,16 +221,15 @@ def backfill(
                 raise UnusableInputError(
                     f"{name}: no such repository, or the App is not installed on it"
                 ) from None
-            raise InfrastructureError(f"{error}; run it again later, and it goes on from there") from None
-    print(
-        f"{count} would be scheduled."
-        if dry_run
-        else f"{count} scheduled, the last in {wait / 60:.0f} minutes."
-    )
+            raise InfrastructureError(f"{error}; run the same command later to resume") from None
+    if dry_run:
+        print(f"{count} would be scheduled.")
+    else:
+        print(f"{count} scheduled, the last in {wait / 60:.0f} minutes.")
 
 
 def sweep() -> None:
-    """Try each reproduced issue on the versions that are new, tell what changed, and wait for the end."""
+    """Recheck every reproduced issue on new versions now, post what changed, and wait until that is done."""
     from bot.cli.sweep_driver import sweep_now
     from bot.jobs import default_matrix
     from bot.settings import ServerSettings
@@ -205,7 +240,7 @@ def sweep() -> None:
 
 
 tokens = typer.Typer(help="Add, list and revoke the runners' tokens.", no_args_is_help=True)
-Name = Annotated[str, typer.Argument(help="Whose it is, such as the runner's host name.")]
+Name = Annotated[str, typer.Argument(help="The token's name, such as the runner's host name.")]
 
 
 @tokens.command()
@@ -214,7 +249,7 @@ def add(name: Name) -> None:
     from bot.store.runners import add_token
 
     with open_for_writing(may_be_new=True) as database, database.begin() as session:
-        token = add_token(session, _checked(name))
+        token = add_token(session, _valid_token_name(name))
     if token is None:
         raise UnusableInputError(f"the name {name} is taken")
     print(token)
@@ -234,36 +269,36 @@ def list_all() -> None:
 
 @tokens.command()
 def confirm(name: Name) -> None:
-    """Accept again a token that `restore` has suspended."""
+    """Reactivate a token that `restore` has suspended."""
     from bot.store.runners import confirm_token
 
     with open_for_writing() as database, database.begin() as session:
-        if not confirm_token(session, _checked(name)):
+        if not confirm_token(session, _valid_token_name(name)):
             raise UnusableInputError(f"no suspended token is named {name}")
     print(f"Confirmed {name}.")
 
 
 @tokens.command()
 def revoke(name: Name) -> None:
-    """Refuse a token from now on. Its job goes to another runner when the lease ends."""
+    """Revoke a token. Its runner's job goes to another runner when the lease expires."""
     from bot.settings import StoreSettings
     from bot.store import journal
     from bot.store.runners import LOCAL, revoke_token
 
-    if _checked(name) == LOCAL:
+    if _valid_token_name(name) == LOCAL:
         raise UnusableInputError(
-            "that is the bot's own: delete HOME/link/token or change RUNNER_TOKEN, and restart"
+            "that is the built-in token: delete HOME/link/token or change RUNNER_TOKEN, and restart"
         )
     with open_for_writing() as database:
         with database.begin() as session:
-            digest = revoke_token(session, _checked(name))
+            digest = revoke_token(session, _valid_token_name(name))
         if digest is None:
             raise UnusableInputError(f"no token is named {name}; `compile-triage tokens list` names them")
         journal.record(database, StoreSettings.load(), journal.TokenRevoked(digest=digest))
     print(f"Revoked {name}.")
 
 
-def _checked(name: str) -> str:
+def _valid_token_name(name: str) -> str:
     if not re.fullmatch(r"[\w.-]{1,100}", name.strip(), re.ASCII):
         raise UnusableInputError("a token's name is up to 100 letters, digits, dots, dashes and underscores")
     return name.strip().lower()
@@ -275,14 +310,14 @@ def check(
     ],
     index_url: Annotated[
         str | None,
-        typer.Option(metavar="URL", help="Where torch's candidate is. Default: PyTorch's test index."),
+        typer.Option(metavar="URL", help="The index of a torch candidate. Default: PyTorch's test index."),
     ] = None,
     device: Annotated[
-        str | None, typer.Option(metavar="cpu|cuda", help="Whose scripts to run. Default: cpu.")
+        str | None, typer.Option(metavar="cpu|cuda", help="Run the scripts for this device. Default: cpu.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each issue.")] = False,
 ) -> None:
-    """Say which stored issues a release candidate fixes, and which it brings back. Posts nothing."""
+    """Report which stored issues a release candidate fixes, and which it brings back. Posts nothing."""
     from rich.console import Console
     from rich.markdown import Markdown
     from rich.progress import track
@@ -336,7 +371,7 @@ def check(
 
 
 def _stored_repros(device: str) -> list[tuple[str, bool, "Job", "Findings"]]:
-
+    """Return the name, open state, job and findings of each issue whose script fails reliably on `device`."""
     from bot.store.sweeps.schedule import is_of_a_test, standing_repros, steady_baselines
     from bot.store.tables import IssueRow, JobRow
     from workers.schema.triage import Findings, Job

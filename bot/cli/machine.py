@@ -1,4 +1,4 @@
-"""This machine as a runner: `doctor`, and `environments list`, `prepare` and `prune`."""
+"""The commands that check and prepare this machine as a runner: `doctor` and `environments`."""
 
 from datetime import datetime
 from functools import partial
@@ -9,6 +9,9 @@ import typer
 
 from bot.cli.processes import SHARED_ACCOUNT, shares_the_bots_account
 from workers.errors import UnusableInputError
+
+if TYPE_CHECKING:
+    from workers.execution.runner import Runner
 
 environments = typer.Typer(
     help="List, prepare and prune the environments on this machine.", no_args_is_help=True
@@ -51,13 +54,9 @@ def doctor(
     raise typer.Exit(failed)
 
 
-if TYPE_CHECKING:
-    from workers.execution.runner import Runner
-
-
 @environments.command("list")
 def list_environments() -> None:
-    """List them, least recently used first."""
+    """List the installed environments, least recently used first."""
     runner = _runner()
     for folder, cell in runner.store.cells().items():
         used = datetime.fromtimestamp(runner.disk.last_use(folder))
@@ -69,12 +68,13 @@ def list_environments() -> None:
 @environments.command()
 def prepare(
     versions: Annotated[
-        list[str] | None, typer.Option(metavar="PACKAGE=V,V", help="As for triage. May be repeated.")
+        list[str] | None,
+        typer.Option(metavar="PACKAGE=V,V", help="The releases to install. May be repeated."),
     ] = None,
     python: Annotated[str | None, typer.Option(metavar="3.X")] = None,
     device: Annotated[str | None, typer.Option(metavar="cpu|cuda")] = None,
 ) -> None:
-    """Install and prime releases ahead of their first job."""
+    """Install releases and warm their compile caches, so that their first job starts quickly."""
     from bot.jobs import default_matrix
     from workers.environments.installer import InstallError
     from workers.schema.triage import Job
@@ -82,7 +82,9 @@ def prepare(
 
     matrix, runner = default_matrix(device, python, versions or ()), _runner()
     if "torch" not in matrix.versions:
-        raise UnusableInputError("name the releases, about 4 GB each: --versions torch=2.5.1,2.6.0")
+        raise UnusableInputError(
+            "name the releases to install (about 4 GB each), such as --versions torch=2.5.1,2.6.0"
+        )
     runner.prepare_for(matrix)
     imports = "".join(f"import {name}\n" for name in matrix.versions if name.isidentifier())
     plan, failed = make_plan(imports, Job(snippet=imports, matrix=matrix), runner), False
@@ -104,12 +106,12 @@ def prune(
         typer.Option(min=0, help="Shrink to this size. Default: the disk budget. 0 removes all."),
     ] = None,
 ) -> None:
-    """Remove the least recently used, and wheels that none needs. One that is in use stays."""
+    """Remove the least recently used environments, and wheels that none needs. Those in use are kept."""
     from workers.environments.cache_dir import GB
 
     runner = _runner()
     disk = runner.disk
-    runner.trials.pool.adopt_all(disk.parked)  # they hold their environments' files
+    runner.trials.pool.adopt_all(disk.parked)  # idle warm processes keep environments in use, so end them
     runner.close()
     if keep_gb is not None:
         disk.budget = keep_gb * GB

@@ -1,4 +1,7 @@
-"""The entry point. A command imports what it needs when it runs, so that `read` starts quickly."""
+"""The entry point of `compile-triage`.
+
+Each command imports its heavy dependencies inside its function, so that light commands start quickly.
+"""
 
 import sys
 from typing import Annotated
@@ -30,8 +33,8 @@ app.add_typer(action, name="action")
 for command in (setup, serve, worker, web, control, clock):
     app.command(rich_help_panel="Running the App")(command)
 for operation in (status, sweep, check, retry, pause, resume, backfill, check_config, erase, backup, restore):
-    app.command(rich_help_panel="Operating it")(operation)
-app.add_typer(tokens, name="tokens", rich_help_panel="Operating it")
+    app.command(rich_help_panel="Operating the App")(operation)
+app.add_typer(tokens, name="tokens", rich_help_panel="Operating the App")
 
 
 def _print_version(requested: bool) -> None:

@@ -1,9 +1,4 @@
-"""What the long-running commands share: their log and command line, a runner's environment and account.
-
-Keeping the processes of `serve` running, and ending them with it.
-
-Whether the bot's processes can find each other's queue and database in their home.
-"""
+"""Starts and supervises the bot's long-running processes, and checks that they are set up safely."""
 
 import fcntl
 import logging
@@ -26,17 +21,21 @@ from workers.settings import PREFIX, RunnerSettings
 
 log = logging.getLogger(__name__)
 
-KEPT_FROM_RUNNERS = {
+HIDDEN_FROM_RUNNERS = {
     *(PREFIX + name for name in ("WEBHOOK_SECRET", "APP_ID", "PRIVATE_KEY", "DATABASE_URL", "GITHUB_TOKEN")),
     f"{PREFIX}OPERATOR_TOKEN",
     *("DATABASE_URL", "PGPASSWORD", "GITHUB_TOKEN", "GH_TOKEN"),
 }
 SHARED_ACCOUNT = (
-    "strangers' scripts would run under an account that can read the App's key. The ways out: start the bot "
+    "strangers' scripts would run under an account that can read the App's key. Either start the bot "
     f"as root, which runs them as {PREFIX}SANDBOX_USER; or set {PREFIX}BROKER_URL, and start `worker` under "
     "another account, without the bot's settings; or, if you trust everyone who can open an issue, set "
     f"{PREFIX}TRUST_SCRIPTS=true (docs/security.md)"
 )
+POLL_SECONDS = 0.2
+GRACE_SECONDS = 8  # between SIGTERM and SIGKILL
+LONGEST_PAUSE_SECONDS = 60  # before a child that ended is restarted
+KEPT_IN_HOME = {"broker_url": "queue", "database_url": "database"}  # the home holds it if it is not set
 
 
 def start_log(process: str) -> None:
@@ -46,23 +45,24 @@ def start_log(process: str) -> None:
 
 
 def command_line(*arguments: str) -> list[str]:
-    # -P: a folder named `bot` in the working directory must not stand in for ours.
+    # -P: a folder named `bot` in the working directory must not shadow our package.
     return [sys.executable, "-P", "-m", "bot.cli", *arguments]
 
 
 def runner_environment() -> dict[str, str]:
+    """Return this process's environment variables without the bot's secrets."""
     # Settings are read in any letter case.
-    return {name: value for name, value in os.environ.items() if name.upper() not in KEPT_FROM_RUNNERS}
+    return {name: value for name, value in os.environ.items() if name.upper() not in HIDDEN_FROM_RUNNERS}
 
 
 def shares_the_bots_account(settings: LinkSettings) -> bool:
-    """Return whether scripts would run as the bot. Only root can run them as another user than itself."""
+    """Return whether scripts would run under the bot's Unix account. Only root can switch to another."""
     store = settings.home.expanduser() / "store"
     if os.geteuid() == 0:
         user = RunnerSettings.load().sandbox_user
         accounts = [entry.pw_uid for entry in pwd.getpwall() if entry.pw_name == user]
         return store.exists() and store.stat().st_uid in accounts
-    # Without an address a runner finds the bot through its home, which only the bot's account can read.
+    # Without BOT_URL, a runner finds the bot through its home, which only the bot's account can read.
     has_the_home = not settings.bot_url or os.access(store, os.R_OK)
     return has_the_home or any(name.upper() == f"{PREFIX}PRIVATE_KEY" for name in os.environ)
 
@@ -73,18 +73,15 @@ def require_a_separate_account(settings: LinkSettings) -> None:
         raise UnusableInputError(SHARED_ACCOUNT)
 
 
-POLL_SECONDS = 0.2
-GRACE_SECONDS = 8
-LONGEST_PAUSE_SECONDS = 60
-
-
-def _end_with(parent: int) -> None:
+def _die_with_parent(parent: int) -> None:
     set_pdeathsig(signal.SIGKILL)
-    if os.getppid() != parent:  # it was killed just after the fork
+    if os.getppid() != parent:  # the parent died before the call above took effect
         os._exit(1)
 
 
 class Child:
+    """A child process that can be restarted, and that dies with this process."""
+
     def __init__(
         self, name: str, command: Sequence[str], environment: Mapping[str, str] | None = None
     ) -> None:
@@ -101,9 +98,9 @@ class Child:
             self._command,
             env=self._environment,
             stdin=subprocess.DEVNULL,
-            stdout=2,  # all that a child says is log
-            start_new_session=True,  # Ctrl-C reaches us alone, and we end the children in order
-            preexec_fn=partial(_end_with, os.getpid()),
+            stdout=2,  # a child only writes logs, so send its stdout to stderr
+            start_new_session=True,  # only we get Ctrl-C, so we can stop the children in order
+            preexec_fn=partial(_die_with_parent, os.getpid()),
         )
 
     @property
@@ -111,9 +108,11 @@ class Child:
         return self._process.pid if self._process else None
 
     def status(self) -> int | None:
+        """Return the exit status, or None if the process is running or has not been started."""
         return self._process.poll() if self._process else None
 
     def keep_running(self) -> None:
+        """Start the process if it isn't running. After a crash, wait with exponential backoff first."""
         if self._process is None:
             if time.monotonic() >= self._start_at:
                 self.start()
@@ -129,18 +128,22 @@ class Child:
             self._process.terminate()
 
     def reap(self) -> None:
+        """Wait a few seconds for the process to exit, then kill its whole process group."""
         if self._process is None:
             return
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(GRACE_SECONDS)
         with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)  # with whatever it left behind
+            os.killpg(self._process.pid, signal.SIGKILL)  # also kill any processes that it left behind
         self._process.wait()
         self._process = None
 
 
 def supervise(leader: Child, others: Sequence[Child]) -> int:
-    """Run until a signal, or until the leader ends. The others are started again. Gives the exit status."""
+    """Run the children until a signal arrives or `leader` exits, and return the exit status.
+
+    Any of the `others` that exits is restarted.
+    """
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, _: signals.append(received))
@@ -154,7 +157,7 @@ def supervise(leader: Child, others: Sequence[Child]) -> int:
             time.sleep(POLL_SECONDS)
         return 0
     finally:
-        # The leader last: a runner hands its job back through the web process.
+        # Stop the leader last, because a runner hands its job back through the web process.
         for group in (others, [leader]):
             for child in group:
                 child.ask_to_stop()
@@ -162,12 +165,12 @@ def supervise(leader: Child, others: Sequence[Child]) -> int:
                 child.reap()
 
 
-KEPT_IN_HOME = {"broker_url": "queue", "database_url": "database"}  # where that setting is missing
-
-
 @contextmanager
-def alone_in_home(settings: LinkSettings) -> Iterator[None]:
-    """A second `serve` would take the first one's messages, with settings and perhaps a schema of its own."""
+def lock_home(settings: LinkSettings) -> Iterator[None]:
+    """Hold the home folder's lock, or raise UnusableInputError if another `serve` has it.
+
+    A second `serve` would take the first one's messages, perhaps with other settings or another schema.
+    """
     with _lock_file(settings) as lock:
         if not _try_to_lock(lock, fcntl.LOCK_EX):
             raise UnusableInputError(
@@ -177,13 +180,13 @@ def alone_in_home(settings: LinkSettings) -> Iterator[None]:
 
 
 def require_shared(settings: LinkSettings, *needed: Literal["broker_url", "database_url"]) -> None:
-    """Keep a process that is started by itself, as from a Procfile, from quietly using state of its own.
+    """Refuse to start if this process could end up with a queue or database that the others don't share.
 
-    On a hosting service each process has its own disk. So the home stands in for a missing setting only if
-    `serve` runs there, or if the operator has named it.
+    Without the `needed` settings, both live in the home folder. On a hosting service each process has its own
+    disk, so that is allowed only if `serve` runs in that folder, or the operator has set it explicitly.
     """
     missing = [name for name in needed if not getattr(settings, name)]
-    if not missing or _has_a_serve(settings):
+    if not missing or _is_serve_running(settings):
         return
     names = " and ".join(PREFIX + name.upper() for name in missing)
     kept = " and ".join(KEPT_IN_HOME[name] for name in missing)
@@ -196,7 +199,7 @@ def require_shared(settings: LinkSettings, *needed: Literal["broker_url", "datab
     log.warning("%s: the bot works only if all its processes share that folder", problem)
 
 
-def _has_a_serve(settings: LinkSettings) -> bool:
+def _is_serve_running(settings: LinkSettings) -> bool:
     with _lock_file(settings) as lock:
         return not _try_to_lock(lock, fcntl.LOCK_SH)
 

@@ -1,4 +1,4 @@
-"""`triage` and `scrub` with --project: their flags as a job, and the work and the output of the scrub."""
+"""Implements `--project` for `triage` and `scrub`, which runs the tests of a local checkout."""
 
 import json
 import re
@@ -26,10 +26,11 @@ from workers.schema.suite import Suite, SuiteEntry
 from workers.schema.triage import Findings, Job, Matrix, Project, ProjectTest
 from workers.sweep.executor import BacklogExecutor
 
+# The reasons for which a test can't run that are the user's to fix.
 REFUSALS = ("needs-build", "no-such-test", "not-installed", "unsupported-python")
 VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)", re.ASCII | re.DOTALL)
-TESTS_FAIL = 3  # the exit status; 1 is for a broken runner, and 2 for unusable input
-SHOWN_TESTS = 20  # of one cause
+TESTS_FAIL = 3  # the exit status with --exit-code; 1 is for a broken runner, and 2 for unusable input
+SHOWN_TESTS = 20  # for each cause
 
 
 def named_test(
@@ -40,7 +41,7 @@ def named_test(
     requirements: Sequence[str] | None,
     variables: Sequence[str] | None,
 ) -> ProjectTest | None:
-    """Return the test that the command line names, or None if it names no project."""
+    """Return the test that the command line names, or None without `--project`."""
     if folder is None:
         given = {"--extra": extras, "--with": requirements, "--env": variables}
         refuse_given(
@@ -61,9 +62,9 @@ def named_test(
         requirements=[each.strip() for each in requirements or ()],
         variables={found[1]: found[2] for _, found in assignments if found},
     )
-    test = _from_the_root(source.strip(), root)
+    test = _relative_to_root(source.strip(), root)
     if arguments:
-        # A first word with spaces is a path, or else a command that the other words continue.
+        # A first argument with spaces is a path if that exists, and otherwise a command line to split.
         first = [test] if (root / test.partition("::")[0]).exists() else test.split()
         test = shlex.join([*first, *arguments])
     return ProjectTest(project=project, id=test)
@@ -73,8 +74,8 @@ def job_for(test: ProjectTest, matrix: Matrix) -> Job:
     return Job(snippet=None, test=test, is_script=True, matrix=matrix)
 
 
-def _from_the_root(test: str, root: Path) -> str:
-    """The shell completes a path from the current folder, which need not be the project's."""
+def _relative_to_root(test: str, root: Path) -> str:
+    """Make the test's path relative to the project's root, if it was given from the current folder."""
     for path in (test.partition("::")[0], test.partition(" ")[0].partition("::")[0]):
         here, there = Path(path).expanduser().resolve(), root.resolve()
         is_from_the_root = not Path(path).is_absolute() and (root / path).exists()
@@ -83,45 +84,47 @@ def _from_the_root(test: str, root: Path) -> str:
     return test
 
 
-def completed(job: Job, runner: Runner) -> Job:
+def register_checkout(job: Job, runner: Runner) -> Job:
+    """Register the job's local checkout with the runner, and fill in the job from the test's files."""
     assert job.test and job.test.project.folder
     runner.projects.add_folder(job.test.project.folder)
     return runner.projects.completed(job)
 
 
 def refuse_what_cannot_run(findings: Findings) -> None:
-    """A test that no release can run is unusable input, where for an issue it is only no verdict."""
+    """Raise UnusableInputError if no release could run the test, such as when it doesn't exist."""
     if findings.test and findings.why and findings.why.code in REFUSALS:
         problems = (trial.observation.problem for trial in findings.trials)
-        raise _refusal(findings.test, findings.why, next(filter(None, problems), None))
+        raise _error_for(findings.test, findings.why, next(filter(None, problems), None))
 
 
-def _refusal(test: ProjectTest | None, why: Reason, details: str | None) -> Exception:
+def _error_for(test: ProjectTest | None, why: Reason, details: str | None) -> Exception:
     if test and why.code == "no-such-test":
         advice = "`pytest --collect-only -q` lists the ids"
         return UnusableInputError(harmless(f"{test.id}: {reason_text(why)}. {advice}"))
     text = harmless(": ".join(filter(None, [reason_text(why), details])))
     if why.code == "needs-build":
         return UnusableInputError(f"{text}. Build it in place in the checkout, and it is used as it is")
-    return (
-        UnusableInputError(text) if why.code in REFUSALS else InfrastructureError(f"pytest can't run: {text}")
-    )
+    if why.code in REFUSALS:
+        return UnusableInputError(text)
+    return InfrastructureError(f"pytest can't run: {text}")
 
 
 def scrub_project(job: Job, runner: Runner) -> Suite:
-    job = completed(job, runner)
+    """Run the project's tests across the releases, and return their findings."""
+    job = register_checkout(job, runner)
     runner.prepare_for(job.matrix, continues=False)
     with showing_progress() as show:
         try:
             suite = SuiteCheck(job, BacklogExecutor(runner), runner.projects.narrowed, show).run()
         except NotRunError as error:
-            raise _refusal(job.test, error.why, error.details) from None
+            raise _error_for(job.test, error.why, error.details) from None
         except BaseException:
             runner.interrupt()
             raise
     reasons = [entry.findings.why for entry in suite.entries]
     if reasons and reasons[0] and all(why and why.code == "needs-build" for why in reasons):
-        raise _refusal(job.test, reasons[0], None)
+        raise _error_for(job.test, reasons[0], None)
     return suite
 
 
@@ -152,15 +155,19 @@ class SuiteOutput:
         return {"test": entry.id, "group": entry.standing, "cause_group": entry.cause, **result}
 
 
-def finish(suite: Suite, requested: FollowUpRequest, runner: Runner, output: SuiteOutput) -> None:
-    """Follow up each cause in the first of its tests, and write the result."""
+def follow_up_and_write(
+    suite: Suite, requested: FollowUpRequest, runner: Runner, output: SuiteOutput
+) -> None:
+    """Run the follow-ups on the first test of each cause, then write the result."""
     followed = {}
+    sections = sections_of(suite, {}) if requested else []
     try:
-        for entry in [section.entries[0] for section in sections_of(suite, {})] if requested else []:
+        for section in sections:
+            entry = section.entries[0]
             with showing_progress() as show:
                 asked = FollowUp(wishes=requested, verdict=entry.findings)
                 followed[entry.id] = runner.follow_up(asked, entry.job, show)
-    finally:  # whatever becomes of a follow-up, the verdicts are not lost
+    finally:  # write the verdicts even if a follow-up fails
         output.write(suite, followed)
 
 

@@ -1,4 +1,4 @@
-"""`compile-triage read`: what an issue says. Nothing is run."""
+"""The command `read`, which shows what compile-triage extracts from an issue."""
 
 import json
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,13 +17,13 @@ def read(
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON: a line for each issue.")] = False,
 ) -> None:
-    """Read an issue, or each line of a .jsonl file, and run nothing."""
+    """Show the script, versions and error in an issue, or in each line of a .jsonl file. Runs nothing."""
     from bot.reading.reader import read_issue
     from bot.sources import load_issue, load_issue_lines
 
     if not source.lower().endswith(".jsonl"):
         report = read_issue(load_issue(source))
-        print(json.dumps(_record(report)) if as_json else _summary(report))
+        print(json.dumps(_as_json(report)) if as_json else _summary(report))
         return
     for number, issue in load_issue_lines(source):
         try:
@@ -34,7 +34,7 @@ def read(
             record = {"error": str(error), "line": number}
             print(json.dumps(record) if as_json else f"line {number}: error: {error}")
         else:
-            print(json.dumps(_record(report)) if as_json else f"line {number}: {_headline(report)}")
+            print(json.dumps(_as_json(report)) if as_json else f"line {number}: {_headline(report)}")
 
 
 def _labels(report: "Report") -> list[str]:
@@ -43,7 +43,7 @@ def _labels(report: "Report") -> list[str]:
     return labels_for(report, None)
 
 
-def _record(report: "Report") -> dict[str, Any]:
+def _as_json(report: "Report") -> dict[str, Any]:
     return {**report.model_dump(mode="json"), "labels": _labels(report)}
 
 
@@ -64,7 +64,9 @@ def _summary(report: "Report") -> str:
     environment, failure = report.environment, report.failure
     rows = {
         "torch.compile": "yes: " + "; ".join(report.evidence) if report.is_compile else "no",
-        "defect": None if report.is_defect else "no: a question, a wish or a complaint of speed",
+        "defect": None
+        if report.is_defect
+        else "no: a question, a feature request or a complaint about speed",
         "torch": environment.torch or "not given",
         "python": environment.python,
         "packages": _pairs(environment.packages, " "),
@@ -84,7 +86,7 @@ def _summary(report: "Report") -> str:
     lines = (
         f"{name:15}{value}".rstrip().replace("\n", "\n" + " " * 15) for name, value in rows.items() if value
     )
-    # An issue's control characters must not drive the terminal.
+    # Replace control characters, so that an issue can't send escape codes to the terminal.
     return "".join(char if char.isprintable() or char in "\n\t" else "?" for char in "\n".join(lines))
 
 

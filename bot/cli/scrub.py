@@ -1,4 +1,4 @@
-"""compile-triage scrub"""
+"""The command `scrub` and its flags. `scrubbing` and `project` do the work."""
 
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -19,16 +19,17 @@ def scrub(
         list[str] | None, typer.Option(metavar="NAME", help="Only issues with this label. May be repeated.")
     ] = None,
     state: Annotated[
-        Literal["open", "closed", "all"] | None, typer.Option(help="Default: open, and all of a file.")
+        Literal["open", "closed", "all"] | None,
+        typer.Option(help="Default: open for a repository, all for a file."),
     ] = None,
     limit: Annotated[
-        int | None, typer.Option(min=1, help="Only so many: the newest, or a file's first.")
+        int | None, typer.Option(min=1, help="Only N issues: the newest, or the first in a file.")
     ] = None,
-    again: Annotated[bool, typer.Option("--again", help="Don't resume: run everything anew.")] = False,
+    again: Annotated[bool, typer.Option("--again", help="Don't resume: run everything again.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each issue.")] = False,
     as_comment: Annotated[bool, typer.Option("--comment", help="Print each comment, as Markdown.")] = False,
     html: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write the result as one page.")
+        Path | None, typer.Option(metavar="FILE", help="Also write the result as one HTML page.")
     ] = None,
     project: triage.Project = None,
     extras: triage.Extras = None,
@@ -53,22 +54,8 @@ def scrub(
 ) -> None:
     """Triage a whole backlog, or a project's tests, on this machine. Posts nothing."""
     from bot.cli import project as in_project
-    from bot.cli.scrub_io import (
-        load_backlog,
-        print_backlog,
-        print_table,
-        showing_progress,
-        write_backlog_page,
-    )
-    from bot.cli.scrubbing import (
-        Scrub,
-        ScrubState,
-        drop_unwritable,
-        follow_up_all,
-        has_failed,
-        stopping_at_a_full_disk,
-    )
-    from bot.cli.triage_io import EarlierVerdicts, check_place, pull_requests_in, repositories_in
+    from bot.cli import scrubbing
+    from bot.cli.triage_io import EarlierVerdicts, check_output_path, pull_requests_in, repositories_in
     from bot.jobs import default_matrix
     from bot.settings import LabelSettings
     from bot.writing.backlog import BacklogEntry
@@ -79,12 +66,12 @@ def scrub(
     from workers.schema.follow_up import FollowUpRequest
     from workers.settings import RunnerSettings
 
-    check_place("--html", html, source)
+    check_output_path("--html", html, source)
     matrix, repositories = default_matrix(device, python, versions or ()), repositories_in(repository or ())
-    archive = EarlierVerdicts(duplicates_in, use_database=duplicates)
+    earlier_verdicts = EarlierVerdicts(duplicates_in, use_database=duplicates)
     profile = PROFILES[labels or LabelSettings.load().labels]
-    pull_requests_in(pull_requests or (), None)  # a mistake in them is told before the work
-    asked = triage.steps_in(
+    pull_requests_in(pull_requests or (), None)  # only to report a mistake before the long work starts
+    asked = triage.requested_steps(
         repositories,
         pull_requests,
         duplicates=duplicates or duplicates_in,
@@ -105,12 +92,12 @@ def scrub(
             "--duplicates": duplicates or duplicates_in,
         }
         triage.refuse_given(for_issues, "can't go with --project")
-        check_place("--junit", junit, source)
+        check_output_path("--junit", junit, source)
         own = inspect_interpreter(interpreter) if interpreter else None
         with closing(Runner(RunnerSettings.load(), own=own, repositories=repositories)) as runner:
             suite = in_project.scrub_project(in_project.job_for(test, matrix), runner)
             output = in_project.SuiteOutput(profile, as_json, as_comment, junit)
-            in_project.finish(suite, FollowUpRequest(asked=asked), runner, output)
+            in_project.follow_up_and_write(suite, FollowUpRequest(asked=asked), runner, output)
         raise typer.Exit(in_project.TESTS_FAIL if exit_code and suite.not_passing else 0)
     if Path(source).is_dir() and any(Path(source).glob("*.py")):
         raise UnusableInputError(
@@ -123,28 +110,28 @@ def scrub(
         return FollowUpRequest(
             asked=asked,
             pull_requests=pull_requests_in(pull_requests or (), entry.issue.name),
-            relatives=archive.relatives(entry.findings, entry.issue.name),
+            relatives=earlier_verdicts.relatives(entry.findings, entry.issue.name),
         )
 
-    with stopping_at_a_full_disk(), ExitStack() as stack:
-        kept = ScrubState(LinkSettings.load().private_folder("scrub"), is_fresh=again)
-        display = stack.enter_context(showing_progress())
-        entries = load_backlog(source, label or [], state, limit, matrix, kept, display.on_step)
+    with scrubbing.stopping_at_a_full_disk(), ExitStack() as stack:
+        saved = scrubbing.ScrubState(LinkSettings.load().private_folder("scrub"), is_fresh=again)
+        display = stack.enter_context(scrubbing.showing_progress())
+        entries = scrubbing.load_backlog(source, label or [], state, limit, matrix, saved, display.on_step)
         work = None
         if runnable := [entry for entry in entries if entry.job]:
             own = inspect_interpreter(interpreter) if interpreter else None
             runner = Runner(RunnerSettings.load(), own=own, repositories=repositories, parks=True)
             stack.enter_context(closing(runner)).prepare_for(matrix, continues=not again)
             display.begin(len(runnable), len(entries))
-            work = Scrub(runner, kept, display.on_step, display.on_done)
+            work = scrubbing.Scrub(runner, saved, display.on_step, display.on_done)
             work.investigate(runnable)
-        follow_up_all(entries, request_for, work)
-    drop_unwritable(entries)
-    with stopping_at_a_full_disk():
+        scrubbing.follow_up_all(entries, request_for, work)
+    scrubbing.drop_unwritable(entries)
+    with scrubbing.stopping_at_a_full_disk():
         if as_json or as_comment:
-            print_backlog(entries, source, profile, "json" if as_json else "comment")
+            scrubbing.print_backlog(entries, source, profile, as_json=as_json)
         else:
-            print_table(entries)
+            scrubbing.print_table(entries)
         if html:
-            write_backlog_page(entries, source, html)
-    raise typer.Exit(has_failed(entries))
+            scrubbing.write_backlog_page(entries, source, html)
+    raise typer.Exit(scrubbing.has_failed(entries))

@@ -1,4 +1,4 @@
-"""The long-running commands: `serve`, and `web`, `control`, `clock` and `worker`, which it runs together."""
+"""The long-running commands: `web`, `control`, `clock` and `worker`, and `serve`, which runs them all."""
 
 import logging
 import os
@@ -9,12 +9,14 @@ import typer
 
 from bot.cli import triage
 from bot.cli.processes import (
-    alone_in_home,
+    Child,
     command_line,
+    lock_home,
     require_a_separate_account,
     require_shared,
     runner_environment,
     start_log,
+    supervise,
 )
 from workers.link import LinkSettings, find_link
 from workers.schema.triage import Device
@@ -27,8 +29,7 @@ log = logging.getLogger(__name__)
 
 
 def serve(port: Port = 8000, host: Host = "127.0.0.1") -> None:
-    """Run the bot: web, control and clock, and a runner too unless a broker is set."""
-    from bot.cli.processes import Child, supervise
+    """Run the whole bot: web, control and clock, and also a runner unless a broker is set."""
     from bot.jobs import default_matrix
     from bot.settings import ServerSettings
     from bot.store.database import open_database
@@ -36,26 +37,26 @@ def serve(port: Port = 8000, host: Host = "127.0.0.1") -> None:
     from workers.sandbox.supervision import parent_cgroup
 
     start_log("serve")
-    # What would stop a child is found here, and said once.
+    # Check the settings and the port here, so that a mistake is reported once and not by each child.
     settings = ServerSettings.load()
     default_matrix()
     if not settings.broker_url:
         RunnerSettings.load()
         require_a_separate_account(settings)
     listen(host, port).close()
-    with alone_in_home(settings):
+    with lock_home(settings):
         open_database(settings)
         others = [Child(name, command_line(name)) for name in ("control", "clock")]
         if not settings.broker_url:
-            parent_cgroup()  # under cgroup v2 it can be had only while this process has no children
-            # If its sandbox is broken we serve on, as GitHub sends no event twice. Jobs wait for the mending.
+            parent_cgroup()  # cgroup v2 lets us set this up only while this process has no children
+            # Keep serving even if the runner fails, because GitHub never resends an event. Jobs can wait.
             others.append(Child("the runner", command_line("worker"), runner_environment()))
         leader = Child("web", command_line("web", "--host", host, "--port", str(port)))
         raise typer.Exit(supervise(leader, others))
 
 
 def web(port: Port = 8000, host: Host = "127.0.0.1") -> None:
-    """Run the bot's web process alone."""
+    """Run only the bot's web process, which receives webhooks and serves the dashboard."""
     from bot.settings import ServerSettings
     from bot.web.app import run_web
 
@@ -66,7 +67,7 @@ def web(port: Port = 8000, host: Host = "127.0.0.1") -> None:
 
 
 def control() -> None:
-    """Run the bot's control worker alone: it reads issues, queues jobs and posts verdicts."""
+    """Run only the bot's control worker, which reads issues, queues jobs and posts verdicts."""
     from bot.settings import ServerSettings
     from bot.tasks.worker import run_control
 
@@ -79,7 +80,7 @@ def control() -> None:
 
 
 def clock() -> None:
-    """Run the bot's clock alone: it starts retries and scheduled tasks."""
+    """Run only the bot's clock, which starts retries and scheduled tasks."""
     from bot.settings import ServerSettings
     from bot.tasks.worker import run_clock
 
@@ -90,22 +91,21 @@ def clock() -> None:
 
 
 def worker(
-    device: Annotated[Device | None, typer.Option(help="Whose queue to serve. Default: cpu.")] = None,
+    device: Annotated[
+        Device | None, typer.Option(help="Take the jobs for this device. Default: cpu.")
+    ] = None,
     interpreter: triage.Interpreter = None,
 ) -> None:
-    """Run a runner: it takes jobs for its device and runs their scripts in the sandbox."""
+    """Start a runner, which takes the jobs for its device and runs their scripts in the sandbox."""
     if device:
         os.environ[f"{PREFIX}DEVICE"] = device
     settings = LinkSettings.load()
-    require_a_separate_account(settings)  # before the exec below hides that we were given the key
+    require_a_separate_account(settings)  # check first, as the exec below hides that we had the key
     environment = runner_environment()
     if len(environment) < len(os.environ):
-        # A Procfile gives all its lines one environment. Only exec takes the secrets out of /proc.
-        os.execve(
-            sys.executable,
-            command_line("worker", *(["--interpreter", interpreter] if interpreter else [])),
-            environment,
-        )
+        # A Procfile gives every process the bot's secrets. Only an exec removes them from /proc/PID/environ.
+        flags = ["--interpreter", interpreter] if interpreter else []
+        os.execve(sys.executable, command_line("worker", *flags), environment)
 
     from workers.daemon.attempt import Sweeper
     from workers.daemon.bot_client import BotClient
@@ -122,8 +122,8 @@ def worker(
         keeps_traces=True,
         git_source=lambda name: BotClient(*find_link(settings)).git_source(name),
     )
-    runner.own_alone = bool(own)  # until a job names releases, it needs no disk
-    runner.check(settings.device)  # or it would use up the attempts of jobs that another runner could do
+    runner.own_alone = bool(own)  # use only that interpreter, unless a job names releases
+    runner.check(settings.device)  # fail now, rather than use up the attempts of other runners' jobs
     require_shared(settings, "broker_url")
     for fallback in fallbacks(runner):
         log.warning(fallback)

@@ -1,4 +1,6 @@
-"""`setup` and `check-config`: getting the App and a repository ready."""
+"""The commands `setup`, which creates the GitHub App, and `check-config`, which validates a repository's
+file.
+"""
 
 import logging
 import os
@@ -17,7 +19,7 @@ from workers.settings import PREFIX
 if TYPE_CHECKING:
     from bot.github.app import NewApp
 
-SETTINGS_BYTES = 4096  # more than a key and the rest take
+SETTINGS_BYTES = 4096  # enough for the App's key and the other settings
 log = logging.getLogger(__name__)
 
 
@@ -29,27 +31,29 @@ def setup(
         str | None, typer.Option(help="The name or URL of the organisation that owns the App. Default: you.")
     ] = None,
     name: Annotated[str | None, typer.Option(help="The App's name; GitHub lets you change it.")] = None,
-    output: Annotated[Path, typer.Option(help="The file for the settings.")] = Path("compile-triage.env"),
-    port: Annotated[int, typer.Option(min=0, max=65535, help="The local port of the guide.")] = 8001,
+    output: Annotated[Path, typer.Option(help="The file to save the settings in.")] = Path(
+        "compile-triage.env"
+    ),
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The local port of the setup page.")] = 8001,
 ) -> None:
     """Create the GitHub App in your browser, and save its settings."""
     from bot.settings import GitHubSettings
     from bot.web.setup import SavedSettings, SetupOptions, run_wizard
 
-    _check_output(output)  # first, as GitHub hands the key out only once
+    _check_output(output)  # check first, because GitHub hands the key out only once
     github = GitHubSettings.load()
     options = SetupOptions(
         github.github_url, github.github_site, _public_address(url), _organisation(org) if org else None, name
     )
 
-    def keep(app: "NewApp") -> SavedSettings:
+    def save(app: "NewApp") -> SavedSettings:
         text = _settings_text(app, options.github_url, options.public_url)
         path = save_settings(text, output.absolute())
-        with suppress(OSError):  # our output may go to the full disk too, and the page must still answer
+        with suppress(OSError):  # stdout may be on a full disk too, and the page must still respond
             _print_next_steps(app, path)
         return SavedSettings(text, path)
 
-    run_wizard(options, port, lambda address: print(f"Open {address} in a browser.", flush=True), keep)
+    run_wizard(options, port, lambda address: print(f"Open {address} in a browser.", flush=True), save)
 
 
 def _print_next_steps(app: "NewApp", path: Path | None) -> None:
@@ -122,9 +126,9 @@ def check_config(
 
 
 def save_settings(text: str, wanted: Path) -> Path | None:
-    """Writes to `wanted`, or else to the first spare place that takes it. None if none does."""
+    """Write the settings to `wanted`, or else to a fallback file. Return its path, or None if all fail."""
     spare_name = f"compile-triage-{secrets.token_hex(4)}.env"
-    # Not tempfile's folder: looking for that raises when the disk is full.
+    # Avoid `tempfile.gettempdir()`, which raises when the disk is full.
     spare_folders = [wanted.parent, Path.home(), Path(os.environ.get("TMPDIR") or "/tmp")]
     for path in (wanted, *(folder / spare_name for folder in spare_folders)):
         try:
@@ -137,7 +141,7 @@ def save_settings(text: str, wanted: Path) -> Path | None:
 
 
 def write_new(path: Path, text: str) -> None:
-    """Makes a file that only we can read: whole, or not at all."""
+    """Create a file that only this user can read. If writing fails, delete the file and raise."""
     with open(path, "xb", buffering=0, opener=partial(os.open, mode=0o600)) as file:
         try:
             left = text.encode()

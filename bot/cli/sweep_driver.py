@@ -1,4 +1,4 @@
-"""Sees a sweep through from the command line, with a runner of its own if no `serve` is running."""
+"""Implements the command `sweep`, which runs one sweep to its end whether or not the bot is running."""
 
 import logging
 import secrets
@@ -11,6 +11,7 @@ from contextlib import closing
 from sqlalchemy import delete, exists, select
 from werkzeug.serving import BaseWSGIServer, make_server
 
+from bot.cli.admin import printable
 from bot.cli.processes import Child, command_line, require_a_separate_account, runner_environment
 from bot.github.app import GitHubApp
 from bot.settings import ServerSettings
@@ -31,34 +32,33 @@ from workers.errors import InfrastructureError, UnusableInputError
 from workers.schema.triage import Device, Matrix
 from workers.settings import PREFIX, RunnerSettings
 
-MISSED_BEATS = 2.5
-
+MISSED_BEATS = 2.5  # a local runner counts as gone after this many heartbeat intervals
 POLL_SECONDS = 0.2
-# Of GitHub's refusals, the command sits out so many. After them a write is left to the bot.
-PATIENCE = 3
+# After a write to GitHub has failed this often, the command stops waiting and leaves it to the bot.
+MOST_WRITE_FAILURES = 3
 
 
-class SpareRunner:
+class TemporaryRunner:
+    """A local runner that `sweep` starts for itself if no other runner is alive."""
+
     def __init__(self, settings: ServerSettings, database: Database, device: Device) -> None:
         self._settings, self._database, self._device = settings, database, device
         self._server: BaseWSGIServer | None = None
         self._child: Child | None = None
 
     def start_if_needed(self) -> None:
-        """Raises InfrastructureError if there is no runner to be had."""
+        """Make sure that a runner is alive, starting one if allowed. Raise InfrastructureError otherwise."""
         settings = self._settings
         if self._child:
             if self._child.status() is not None:
-                raise InfrastructureError(
-                    "the runner has ended; fix the cause, and `sweep` goes on from here"
-                )
+                raise InfrastructureError("the runner has ended; fix the cause, then run `sweep` to resume")
         elif not settings.broker_url:
             if not self._has_seen_a_runner(MISSED_BEATS * settings.lease_seconds / BEATS_PER_LEASE):
                 self._start()
         # As with `serve`, a bot that has a broker never runs scripts on its own machine.
         elif not self._has_seen_a_runner(settings.lease_seconds):
             raise InfrastructureError(
-                f"no {self._device} runner is there; start one, and `sweep` goes on from here"
+                f"no {self._device} runner is there; start one, then run `sweep` to resume"
             )
 
     def close(self) -> None:
@@ -80,7 +80,7 @@ class SpareRunner:
         require_a_separate_account(self._settings)
         token, send = secrets.token_urlsafe(), send_now(create_celery(self._settings))
 
-        def wake_only(call: TaskCall) -> None:  # the command looks for its own work
+        def wake_only(call: TaskCall) -> None:  # this command polls for control tasks itself
             if call.queue != CONTROL_QUEUE:
                 send(call)
 
@@ -94,33 +94,38 @@ class SpareRunner:
 
 
 def sweep_now(settings: ServerSettings, matrix: Matrix, database: Database) -> None:
+    """Run a new sweep, post its results to GitHub, and print a summary."""
     calls: deque[TaskCall] = deque()
     context = Context(settings, database, GitHubApp(settings), matrix, calls.append, calls.__len__)
-    with closing(SpareRunner(settings, database, matrix.device)) as runner:
-        # One that is under way, or was cut short, may know nothing of this matrix. So ours follows it.
+    with closing(TemporaryRunner(settings, database, matrix.device)) as runner:
+        # A running or interrupted sweep may use another matrix, so finish it first and then start ours.
         while not (ours := begin(context, nightly=False)):
-            _see_through(context, runner)
-        _see_through(context, runner, ours.id)
-    unwritten = _write(context, calls)
-    _print_account(database, ours.id, unwritten)
+            _run_to_end(context, runner)
+        _run_to_end(context, runner, ours.id)
+    unwritten = _make_pending_writes(context, calls)
+    _print_summary(database, ours.id, unwritten)
 
 
-def _see_through(context: Context, runner: SpareRunner, sweep_id: int | None = None) -> None:
-    told = ""
+def _run_to_end(context: Context, runner: TemporaryRunner, sweep_id: int | None = None) -> None:
+    """Advance the sweep with this id, or else the running one, until it ends."""
+    last_printed = ""
     while True:
         advance(context)
         with context.database() as session:
             running = running_sweep(session)
-        if running is None or running.id != (sweep_id := sweep_id or running.id):
+        if running is None or sweep_id not in (None, running.id):
             return
-        if told != (progress := f"Sweep {running.id}: {running.checked} of {running.repros} checked"):
-            print(told := progress, file=sys.stderr)
+        sweep_id = running.id
+        progress = f"Sweep {running.id}: {running.checked} of {running.repros} checked"
+        if progress != last_printed:
+            print(progress, file=sys.stderr)
+            last_printed = progress
         runner.start_if_needed()
         time.sleep(POLL_SECONDS)
 
 
-def _write(context: Context, calls: deque[TaskCall]) -> int:
-    """Gives the number of issues that are still owed something."""
+def _make_pending_writes(context: Context, calls: deque[TaskCall]) -> int:
+    """Make the pending writes to GitHub, and return how many issues are still waiting for one."""
     soon = 2 * context.settings.task_lease_seconds
     while True:
         send_owed_writes(context)
@@ -136,12 +141,14 @@ def _write(context: Context, calls: deque[TaskCall]) -> int:
                 )
                 if due_at
             ]
-            if is_paused(session) or all(failures >= PATIENCE or due > after(soon) for failures, due in owed):
+            if is_paused(session) or all(
+                failures >= MOST_WRITE_FAILURES or due > after(soon) for failures, due in owed
+            ):
                 return len(owed)
         time.sleep(POLL_SECONDS)
 
 
-def _print_account(database: Database, sweep_id: int, unwritten: int) -> None:
+def _print_summary(database: Database, sweep_id: int, unwritten: int) -> None:
     with database() as session:
         sweep, failed = session.get_one(SweepRow, sweep_id), failed_checks(session)
         lines = [
@@ -149,11 +156,9 @@ def _print_account(database: Database, sweep_id: int, unwritten: int) -> None:
             f"New versions: {', '.join(sweep.versions) or 'none'}.",
         ]
         for row in session.scalars(select(ChangeRow).filter_by(sweep_id=sweep_id).order_by(ChangeRow.id)):
-            about = (
-                session.get_one(IssueRow, row.issue_id).source
-                if row.issue_id
-                else f"{row.package} {row.version}"
-            )
+            about = f"{row.package} {row.version}"
+            if row.issue_id:
+                about = session.get_one(IssueRow, row.issue_id).source
             lines.append(f"{about}: {row.summary}")
         lines += [f"{name}: {why}" for name, why in unwatched_tests(session)]
     lines += [f"{name}: not swept: {row.note}" for name, row in failed]
@@ -161,12 +166,7 @@ def _print_account(database: Database, sweep_id: int, unwritten: int) -> None:
         lines.append(
             f"{unwritten} issues wait for a write to GitHub, which the bot or the next sweep will make."
         )
-    # A reason may quote a stranger, whose escape codes must not reach the terminal.
-    print(
-        "\n".join(
-            "".join(character if character.isprintable() else " " for character in line) for line in lines
-        )
-    )
+    print("\n".join(map(printable, lines)))
     if failed and not sweep.checked:
         error = InfrastructureError if failed[0][1].failures else UnusableInputError
         raise error("no repro could be checked")

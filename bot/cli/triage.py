@@ -1,7 +1,4 @@
-"""compile-triage triage
-
-The flags that `triage` and `scrub` share.
-"""
+"""The command `triage`, and the flags that it shares with `scrub`."""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
@@ -17,20 +14,20 @@ if TYPE_CHECKING:
     from workers.schema.follow_up import Step
 
 
-def _after(meaning: str, *names: str, metavar: str | None = None) -> Any:
+def _follow_up_option(meaning: str, *names: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=meaning, metavar=metavar, rich_help_panel="After the verdict")
 
 
-def _of_project(meaning: str, *names: str, metavar: str | None = None) -> Any:
+def _project_option(meaning: str, *names: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=meaning, metavar=metavar, rich_help_panel="A project's tests")
 
 
 ExitCode = Annotated[
-    bool, _of_project("Exit with status 3 if a test does not pass on the newest release.", "--exit-code")
+    bool, _project_option("Exit with status 3 if a test does not pass on the newest release.", "--exit-code")
 ]
 JUnit = Annotated[
     Path | None,
-    _of_project(
+    _project_option(
         "Also write the result as JUnit XML.", "--junit", "--junit-xml", "--junitxml", metavar="FILE"
     ),
 ]
@@ -38,7 +35,7 @@ Device = Annotated[str | None, typer.Option(metavar="cpu|cuda", help="Default: c
 Python = Annotated[
     str | None,
     typer.Option(
-        metavar="3.X", help="Default: the reporter's, unless another supports more of the releases."
+        metavar="3.X", help="Default: the reporter's Python, unless another supports more releases."
     ),
 ]
 Versions = Annotated[
@@ -47,14 +44,17 @@ Versions = Annotated[
         metavar="PACKAGE=V,V", help="Limit a package to these releases; one pins it. May be repeated."
     ),
 ]
-Labels = Annotated[ProfileName | None, typer.Option(help="Whose names the labels have. Default: neutral.")]
-Interpreter = Annotated[
-    str | None, typer.Option(metavar="PYTHON", help="Try this Python's own torch, beside any --versions.")
+Labels = Annotated[
+    ProfileName | None, typer.Option(help="Which set of label names to use. Default: neutral.")
 ]
-Project = Annotated[str | None, _of_project("The checkout in which SOURCE is a test.", metavar="DIR")]
+Interpreter = Annotated[
+    str | None,
+    typer.Option(metavar="PYTHON", help="Try the torch installed in this Python, and any --versions."),
+]
+Project = Annotated[str | None, _project_option("The checkout in which SOURCE is a test.", metavar="DIR")]
 Extras = Annotated[
     list[str] | None,
-    _of_project(
+    _project_option(
         "An extra, dependency group or requirements file to install. May be repeated.",
         "--extra",
         metavar="NAME",
@@ -62,10 +62,11 @@ Extras = Annotated[
 ]
 Requirements = Annotated[
     list[str] | None,
-    _of_project("A further package to install. May be repeated.", "--with", metavar="REQUIREMENT"),
+    _project_option("Another package to install. May be repeated.", "--with", metavar="REQUIREMENT"),
 ]
 Variables = Annotated[
-    list[str] | None, _of_project("A variable for the tests. May be repeated.", "--env", metavar="NAME=VALUE")
+    list[str] | None,
+    _project_option("An environment variable for the tests. May be repeated.", "--env", metavar="NAME=VALUE"),
 ]
 Arguments = Annotated[
     list[str] | None,
@@ -73,32 +74,47 @@ Arguments = Annotated[
 ]
 Repository = Annotated[
     list[str] | None,
-    _after(
+    _follow_up_option(
         "A package's git repository. Without --try it implies --commit, or for torch --suspects.",
         metavar="PACKAGE=URL",
     ),
 ]
 Cause = Annotated[
-    bool, _after("Find the functions whose change broke it or fixed it, and give a patch.", "--cause")
+    bool,
+    _follow_up_option("Find the functions whose change broke it or fixed it, and give a patch.", "--cause"),
 ]
-Commit = Annotated[bool, _after("Find the commits that broke it and fixed it.", "--commit")]
+Commit = Annotated[bool, _follow_up_option("Find the commits that broke it and fixed it.", "--commit")]
 Suspects = Annotated[
-    bool, _after("Test the commits of torch that change the cause, and list the rest.", "--suspects")
+    bool,
+    _follow_up_option(
+        "Test the torch commits that touch the functions at fault, and list other suspects.", "--suspects"
+    ),
 ]
 PullRequests = Annotated[
     list[str] | None,
-    _after("Run the script on a pull request's head and base. Up to five.", "--try", metavar="NUMBER"),
+    _follow_up_option(
+        "Run the script on a pull request's head and base. Up to five.", "--try", metavar="NUMBER"
+    ),
 ]
-Minimise = Annotated[bool, _after("Shrink the script, and offer it as a test.", "--minimise", "--minimize")]
-Duplicates = Annotated[bool, _after("Look for the same bug in the App's database.", "--duplicates")]
-DuplicatesIn = Annotated[Path | None, _after("Look for it among saved outputs of --json.", metavar="FOLDER")]
-Upstream = Annotated[bool, _after("Draft a report for PyTorch's tracker.", "--upstream")]
+Minimise = Annotated[
+    bool, _follow_up_option("Shrink the script, and offer it as a test.", "--minimise", "--minimize")
+]
+Duplicates = Annotated[
+    bool, _follow_up_option("Look for the same bug in the App's database.", "--duplicates")
+]
+DuplicatesIn = Annotated[
+    Path | None, _follow_up_option("Look for the same bug in saved outputs of --json.", metavar="FOLDER")
+]
+Upstream = Annotated[bool, _follow_up_option("Draft a report for PyTorch's tracker.", "--upstream")]
 
 
-def steps_in(
+def requested_steps(
     repositories: Collection[str], pull_requests: Sequence[str] | None, **flags: object
 ) -> list["Step"]:
-    """`flags` are by the names of their steps."""
+    """Return the follow-up steps to run. `flags` maps each step's name to its flag's value.
+
+    Without `--try`, `--repository` implies `suspects` for torch and `commit` for any other package.
+    """
     from workers.schema.follow_up import Step
 
     implied = set() if pull_requests else set(repositories)
@@ -108,7 +124,7 @@ def steps_in(
 
 
 def refuse_given(flags: Mapping[str, object], why: str) -> None:
-    """`flags` are the values by name."""
+    """Raise UnusableInputError if any of the flags has a value. The message is its name followed by `why`."""
     if given := [name for name, value in flags.items() if value]:
         raise UnusableInputError(f"{given[0]} {why}")
 
@@ -139,7 +155,7 @@ def triage(
     script: Annotated[
         str | None,
         typer.Option(
-            metavar="FILE", help="Run this script in place of the issue's, against its quoted error."
+            metavar="FILE", help="Run this script instead of the issue's, and look for the issue's error."
         ),
     ] = None,
     project: Project = None,
@@ -169,7 +185,7 @@ def triage(
     from bot.cli.triage_io import (
         EarlierVerdicts,
         Output,
-        check_place,
+        check_output_path,
         pull_requests_in,
         repositories_in,
         showing_progress,
@@ -191,22 +207,22 @@ def triage(
     if test:
         refuse_given({"--no-sandbox": no_sandbox, "--script": script}, "can't go with --project")
     if no_sandbox and not Path(source).is_file():
-        raise UnusableInputError(f"--no-sandbox is for a local file alone, and {source} is none")
-    # A cut could turn a script that was trusted into one that does harm.
+        raise UnusableInputError(f"--no-sandbox is for a local file alone, and {source} is not one")
+    # These steps run code that the user has not read: even a shortened script could do harm.
     if no_sandbox and (pull_requests or repository or cause or commit or suspects or minimise or upstream):
         raise UnusableInputError(
-            "commits, patches and cut scripts run in the sandbox only: leave out --no-sandbox"
+            "commits, patches and minimised scripts run in the sandbox only: leave out --no-sandbox"
         )
-    check_place("--html", html, source)
-    check_place("--trace", trace, source)
-    check_place("--reproducer", reproducer, source)
+    check_output_path("--html", html, source)
+    check_output_path("--trace", trace, source)
+    check_output_path("--reproducer", reproducer, source)
     matrix = default_matrix(device, python, versions or ())
     repositories = repositories_in(repository or ())
-    archive = EarlierVerdicts(duplicates_in, use_database=duplicates)
+    earlier_verdicts = EarlierVerdicts(duplicates_in, use_database=duplicates)
     profile = PROFILES[labels or LabelSettings.load().labels]
     issue = Issue(title=source, report=REPORT) if project else load_issue(source)
     requested = FollowUpRequest(
-        asked=steps_in(
+        asked=requested_steps(
             repositories,
             pull_requests,
             duplicates=duplicates or duplicates_in,
@@ -221,47 +237,36 @@ def triage(
     report = read_issue(issue)
     if script:
         report = report.model_copy(update={"given_script": load_script(script)})
-    output = Output(
-        issue,
-        source,
-        report,
-        profile,
-        "json" if as_json else "comment" if as_comment else "table",
-        html,
-        trace,
-        reproducer,
-    )
+    output = Output(issue, source, report, profile, as_json, as_comment, html, trace, reproducer)
     job = in_project.job_for(test, matrix) if test else plan(report, matrix)
     if isinstance(job, Findings):
-        output.verdict(job, is_last=not requested)
+        output.print_verdict(job, is_last=not requested)
         output.finish(job, unanswered(requested, FollowUpResult(), skip_reason(job) or ""))
         return
 
     if no_sandbox:
         job = job.without_unseen_scripts()
     own = inspect_interpreter(interpreter) if interpreter else None
-    settings, followed = RunnerSettings.load(), FollowUpResult()
-    with closing(
-        Runner(
-            settings,
-            own=own,
-            confined=not no_sandbox,
-            repositories=repositories,
-            keeps_traces=bool(trace),
-            parks=not project,
-        )
-    ) as runner:
-        job = in_project.completed(job, runner) if project else job
+    followed = FollowUpResult()
+    runner = Runner(
+        RunnerSettings.load(),
+        own=own,
+        confined=not no_sandbox,
+        repositories=repositories,
+        keeps_traces=bool(trace),
+        parks=not project,
+    )
+    with closing(runner):
+        job = in_project.register_checkout(job, runner) if project else job
         with showing_progress() as show:
             findings = runner.investigate(job, show)
         in_project.refuse_what_cannot_run(findings)
-        output.verdict(findings, is_last=not requested)
+        output.print_verdict(findings, is_last=not requested)
         try:
             if requested:
-                requested = requested.model_copy(
-                    update={"relatives": archive.relatives(findings, issue.name)}
-                )
+                relatives = earlier_verdicts.relatives(findings, issue.name)
+                requested = requested.model_copy(update={"relatives": relatives})
                 with showing_progress() as show:
                     followed = runner.follow_up(FollowUp(wishes=requested, verdict=findings), job, show)
-        finally:  # whatever becomes of a follow-up, the verdict is not lost
+        finally:  # write the verdict even if a follow-up fails
             output.finish(findings, followed)

@@ -1,4 +1,4 @@
-"""The input and output of `triage`: its follow-ups' flags, its progress, and what it prints and writes."""
+"""Validates the flags of `triage`, shows its progress, and prints and writes its results."""
 
 import json
 import os
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import Field
 from rich.console import Console
@@ -34,23 +34,25 @@ from workers.schema.triage import Findings, Progress
 
 
 class EarlierResult(Findings):
-    """What `triage --json` printed."""
+    """A saved output of `triage --json`."""
 
     issue: str | None = None
-    test: None = Field(default=None, validation_alias="-")  # the JSON has only its id
+    test: None = Field(default=None, validation_alias="-")  # ignored, as the JSON has only the test's id
 
 
 def repositories_in(flags: Sequence[str]) -> dict[str, str]:
+    """Parse the values of `--repository` into each package's git URL or folder."""
     repositories = parse_repositories(flags, "--repository")
     for package, address in repositories.items():
         if ":" not in address and not Path(address).exists():
-            raise UnusableInputError(f"--repository {package}: it is no URL, and no such folder is here")
+            raise UnusableInputError(f"--repository {package}: it is not a URL, and there is no such folder")
     return repositories
 
 
 def pull_requests_in(flags: Sequence[str], issue: str | None) -> list[PullRequest]:
+    """Parse the values of `--try`. A bare number refers to the repository of `issue`."""
     if len(flags) > MOST_PULL_REQUESTS:
-        raise UnusableInputError(f"--try may be given {MOST_PULL_REQUESTS} times")
+        raise UnusableInputError(f"--try may be given at most {MOST_PULL_REQUESTS} times")
     found = []
     for flag in flags:
         if not (pull_request := parse_pull_request(flag)):
@@ -60,22 +62,19 @@ def pull_requests_in(flags: Sequence[str], issue: str | None) -> list[PullReques
 
 
 class EarlierVerdicts:
-    """The earlier verdicts among which duplicates are looked for."""
+    """The verdicts to search for duplicates: those saved in a folder, and those in the App's database."""
 
     def __init__(self, folder: Path | None, *, use_database: bool) -> None:
         self._results = list(_results_in(folder.expanduser())) if folder else []
         self._use_database = use_database
         if use_database:
-            with open_for_writing():
+            with open_for_writing():  # fail now if there is no database, not after the investigation
                 pass
 
     def relatives(self, findings: Findings, issue: str | None) -> list[DuplicateCandidate]:
         earlier = list(self._results)
         if self._use_database:
-            from bot.store.follow_ups import (
-                candidates,
-                nameable_on,  # slow to import
-            )
+            from bot.store.follow_ups import candidates, nameable_on  # slow to import
 
             with open_for_writing() as database, database() as session:
                 earlier += candidates(session, findings, nameable_on(None, None))
@@ -88,7 +87,7 @@ def _results_in(folder: Path) -> Iterator[tuple[str, Findings]]:
         raise UnusableInputError(f"--duplicates-in {folder}: no such folder")
     for path in sorted(folder.glob("*.json")):
         try:
-            # An empty one may be where the shell is sending this very run's output.
+            # Skip an empty file: the shell may be redirecting this very run's output to it.
             if text := path.read_text(encoding="utf-8-sig").strip():
                 result = EarlierResult.model_validate(with_codes(json.loads(text)))
                 yield result.issue or path.name, result
@@ -99,8 +98,8 @@ def _results_in(folder: Path) -> Iterator[tuple[str, Findings]]:
             )
 
 
-def check_place(flag: str, path: Path | None, source: str) -> None:
-    """Before the investigation, which may take an hour."""
+def check_output_path(flag: str, path: Path | None, source: str) -> None:
+    """Raise UnusableInputError if an output file can't be written, before the long investigation starts."""
     if path is None:
         return
     path = path.expanduser()
@@ -154,6 +153,7 @@ def json_result(
     followed: FollowUpResult,
     profile: Mapping[str, str],
 ) -> dict[str, Any]:
+    """Return the object that `--json` prints for one issue."""
     draft = upstream_draft(report, findings, followed, issue.public_name)
     result = to_json(findings) | to_json(followed)
     del result["wants_upstream"]
@@ -167,37 +167,45 @@ def json_result(
 
 @dataclass(frozen=True)
 class Output:
+    """Prints and writes the result of `triage` in the formats that the flags ask for."""
+
     issue: Issue
     source: str
     report: Report
     profile: Mapping[str, str]
-    form: Literal["table", "comment", "json"]
+    as_json: bool
+    as_comment: bool
     page: Path | None
     trace: Path | None
     reproducer: Path | None
 
-    def verdict(self, findings: Findings, *, is_last: bool) -> None:
-        """At once. JSON and a comment are printed whole at the end, so meanwhile standard error has it."""
-        if self.form == "table" or not is_last:
+    def print_verdict(self, findings: Findings, *, is_last: bool) -> None:
+        """Print a summary without waiting for the follow-ups.
+
+        With `--json` or `--comment` it goes to standard error, and only if follow-ups are still to come.
+        """
+        is_table = not (self.as_json or self.as_comment)
+        if is_table or not is_last:
             labels = labels_for(self.report, findings, self.profile)
-            Console(stderr=self.form != "table").print(summary(self.report, findings, labels))
+            Console(stderr=not is_table).print(summary(self.report, findings, labels))
 
     def finish(self, findings: Findings, followed: FollowUpResult) -> None:
+        """Print the final result, and write any files that were asked for."""
         report, name = self.report, self.issue.public_name
         result = json_result(self.issue, self.source, report, findings, followed, self.profile)
         labels, draft = result["labels"], upstream_draft(report, findings, followed, name)
-        if self.form == "json":
+        if self.as_json:
             print(json.dumps(result, indent=2))
-        elif self.form == "comment":
+        elif self.as_comment:
             print(result["comment"], end="")
         elif followed != FollowUpResult():
-            # Code must come out as it is, however narrow the terminal.
+            # Don't let Rich insert line breaks into code on a narrow terminal.
             Console(soft_wrap=True).print(follow_up_summary(followed, self.source, draft))
         if self.page:
             from bot.web.dashboard.rendering import render
 
-            account = issue_page_of(self.issue.title, self.source, report, findings, labels, followed, name)
-            write_file("--html", self.page, render("file", view=account))
+            page = issue_page_of(self.issue.title, self.source, report, findings, labels, followed, name)
+            write_file("--html", self.page, render("file", view=page))
         if self.reproducer and findings.reproducer:
             write_file("--reproducer", self.reproducer, findings.reproducer.encode())
         elif self.reproducer:

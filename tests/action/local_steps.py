@@ -1,4 +1,4 @@
-"""The three commands in this process, with an executor in place of the sandbox."""
+"""Runs the Action's steps in this process, with a fake runner in place of the sandbox."""
 
 import itertools
 import json
@@ -19,7 +19,7 @@ CLOCK = "schedule", {"schedule": "17 3 * * *"}
 
 
 def last_event(github):
-    """Return the name and payload of the last deed, as a workflow gets it: without an installation."""
+    """Return the name and payload of GitHub's last event, as a workflow gets it: without an installation."""
     event = github.log[-1]
     check_event(event)
     return event.name, {key: value for key, value in event.payload.items() if key != "installation"}
@@ -125,7 +125,7 @@ class Steps:
         return WorkflowRun(self, place, name)
 
     def handle(self, event=None):
-        """Take the last deed through the whole workflow."""
+        """Run the whole workflow for `event`, or else for GitHub's last event."""
         return self.start(event).read().answer().finish()
 
     def triaged(self, *arguments, **keywords):

@@ -1,4 +1,4 @@
-"""The nightly recheck, from the records in the comments, with releases that behave as the test says."""
+"""Tests the Action's nightly recheck, with fake releases that pass or fail as each test says."""
 
 from datetime import UTC, datetime
 
@@ -23,7 +23,7 @@ BODY = (
 
 
 def release(steps, history):
-    """Make the runner's releases these."""
+    """Give the runner these fake releases, such as "2.4.1+ 2.5.1x" (+ passes, x fails)."""
     executor = history_executor(history)
     with_the_bug = executor.behave
     executor.behave = lambda each: with_the_bug(each) if "x + 1" in each.script else passing()
@@ -112,10 +112,10 @@ def test_a_muted_issue_is_not_rechecked(steps, issue):
 
 def test_a_recheck_does_not_replace_a_newer_verdict(steps, issue):
     release(steps, "2.4.1+ 2.5.1x 2.6.0+")
-    night = steps.start(CLOCK).read().run()
+    scheduled = steps.start(CLOCK).read().run()
     steps.say(issue, "/triage versions torch=2.5.1")
     newer = issue.verdict
-    night.post()
+    scheduled.post()
     assert issue.verdict == newer and issue.replies == []
 
 

@@ -1,4 +1,4 @@
-"""`post` believes nothing that comes from the machine that ran the script."""
+"""The step `post` trusts nothing that comes from the machine that ran the script."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""What the three commands do with issues, commands and edits."""
+"""Tests how the Action's steps `read`, `run` and `post` handle issues, slash commands and edits."""
 
 import base64
 import random
@@ -112,7 +112,7 @@ def test_a_reply_to_a_typo_goes_when_the_typo_does(steps):
     assert issue.replies == []
 
 
-def test_a_command_whose_event_was_lost_is_heard_at_the_next(steps):
+def test_a_command_whose_event_was_lost_is_picked_up_at_the_next(steps):
     issue = steps.triaged()
     steps.github.say(issue, "/triage retract")
     steps.say(issue, "Why?", "reporter")
@@ -141,7 +141,7 @@ def test_a_run_that_a_later_one_cancelled_reports_no_failure(steps):
     assert record_of(issue).job.state == "done"
 
 
-def test_a_command_that_another_runs_post_heard_first_still_runs(steps):
+def test_a_command_that_another_runs_post_recorded_first_still_runs(steps):
     issue = steps.github.open_issue()
     first = steps.start().read().run()
     steps.github.say(issue, "/triage versions torch=2.3.1,2.5.1")

@@ -1,4 +1,4 @@
-"""The workflow's own text, run step by step on real releases of torch."""
+"""Tests the workflow's YAML files, by running them step by step on real releases of torch."""
 
 import os
 import subprocess

@@ -3,8 +3,8 @@
 Each job gets a new folder, a token with its own permissions, and nothing else. The steps that install
 software are left out, and the cache always has its key, so that the job `cache` installs nothing.
 
-The command takes seconds to import. So, but in the jobs that are named as `apart`, the shell calls a stand-in
-that notes its arguments and variables, and this process then runs the command with those.
+`compile-triage` takes seconds to import, so only the jobs named in `apart` start it as a process. In the
+others the shell calls a stub that records its arguments and variables, and this process runs the command.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""A repository's configuration at work."""
+"""Tests how a repository's configuration file changes what the running bot does."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""What counts as a credential, and which fields a list allows."""
+"""Tests the masking of credentials, and the allow-lists of fields that quote no text."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""`serve` and `worker` as commands, without torch."""
+"""Tests `serve` and `worker` as real processes, without torch."""
 
 import os
 import shutil
@@ -21,7 +21,7 @@ from workers.schema.protocol import Presence
 
 @pytest.fixture
 def no_sandbox(configure):
-    """Options for a process whose bubblewrap always fails, and which so never installs a release."""
+    """Return options for a process whose bubblewrap always fails, so that it never installs a release."""
     with TemporaryDirectory() as folder:
         Path(folder).chmod(0o755)  # pytest's own folders are closed to the sandbox's user
         Path(folder, "bwrap").symlink_to(shutil.which("false"))

@@ -1,4 +1,4 @@
-"""`compile-triage scrub`, on a local GitHub and on files."""
+"""Tests `compile-triage scrub` on a local GitHub and on files."""
 
 import errno
 import json
@@ -32,7 +32,7 @@ def body(function, comment=""):
 
 
 class Machine(FakeExecutor):
-    """In the place of a Runner."""
+    """A fake Runner."""
 
     def __init__(self):
         super().__init__(self._run, torch=releases(["2.4.1", "2.5.1", "2.6.0"]))

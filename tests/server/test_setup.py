@@ -1,4 +1,4 @@
-"""The guided set-up, with the test in the place of the browser."""
+"""Tests `compile-triage setup`, with the test acting as the browser."""
 
 import html
 import json
@@ -71,7 +71,7 @@ def test_an_organisation_is_known_by_its_name_or_any_address(text):
 
 
 def start_setup(processes, github, tmp_path):
-    """Gives the process, its output file, and a function that comes back from GitHub with the code."""
+    """Start `setup`. Return the process, its output file, and a function that follows GitHub's redirect."""
     (output := tmp_path / "wanted/settings.env").parent.mkdir()
     variables = environment({"GITHUB_URL": github.address}) | {"HOME": str(tmp_path), "TMPDIR": str(tmp_path)}
     setup = processes.start_command("setup", "example.com", "--port", "0", "--output", output, env=variables)
