@@ -114,7 +114,7 @@ def for_the_wrapper(script: str) -> Iterator[LineEdit]:
                 return cst.Expr(cst.Call(cst.Attribute(module, cst.Name("compile")), options))
         return node
 
-    yield LineEdit("compile-in-position", "call the module's own `compile()`", edit_script(script, edit))
+    yield LineEdit("compile-in-place", "call the module's own `compile()`", edit_script(script, edit))
 
 
 def for_any_line(script: str, line: int) -> list[LineEdit]:
