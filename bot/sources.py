@@ -1,10 +1,7 @@
-"""Finds a source's bytes and hands them to the parser of their format.
+"""Loads an Issue from a command's SOURCE: a file, standard input, a URL or owner/repo#123.
 
-An issue as Markdown or plain text, perhaps a whole thread copied from its web page.
-
-An issue as JSON: the REST API's, `gh issue view --json`'s, or a webhook's payload.
-
-What was read from an issue, as the command in a comment carries it.
+A file may hold Markdown or plain text (even a thread copied from its web page), a Python script, issue JSON
+(from the REST API, `gh issue view --json` or a webhook), or a saved report.
 """
 
 import json
@@ -34,39 +31,162 @@ from bot.reading.text import LIMIT_BYTES, MAX_COMMENTS, TOO_LARGE, clean, refuse
 from workers.errors import UnusableInputError
 from workers.settings import is_allowed
 
+# A GitHub login: `@ann`, `dependabot[bot]`.
 LOGIN = r"@?([A-Za-z0-9][\w-]{0,38}(?:\[bot\])?)"
+# A post's date on GitHub's page: "on Mar 3, 2024", "2 days ago".
 WHEN = r"(?:on )?(?:[A-Z][a-z]{2,8} \d.{0,30}|.{1,20} ago.{0,15}|yesterday|last \w{1,9})"
-SAID = re.compile(rf"^{LOGIN} (?:commented|opened(?: this issue)?)(?: {WHEN})?:?$", re.MULTILINE)
-NAMED = re.compile(rf"(?<=\n\n)\[{LOGIN}\](?=\n\n)")
+# The line above a post on a copied page: "ann commented on Mar 3, 2024".
+POST_HEADER = re.compile(rf"^{LOGIN} (?:commented|opened(?: this issue)?)(?: {WHEN})?:?$", re.MULTILINE)
+# The line above a post in some exports: "[ann]", between blank lines.
+BRACKETED_LOGIN = re.compile(rf"(?<=\n\n)\[{LOGIN}\](?=\n\n)")
+# The title on a copied page: "Compile fails #123".
 NUMBERED_TITLE = re.compile(r"^(\S.{0,300}) #\d{1,9}$", re.MULTILINE)
+# The date on which the issue was opened: "Created: 2024-03-03", "ann opened on Mar 3, 2024".
 OPENED = re.compile(
     r"^(?:[-* ]{0,4}(?:Opened|Created)(?: at| on)?\**:\** |\S{1,40} opened(?: this issue)? (?:on )?)"
     r"(\d{4}-\d\d-\d\d|[A-Z][a-z]{2,8} \d\d?, \d{4})",
     re.MULTILINE,
 )
-DATE_FORMS = ("%Y-%m-%d", "%b %d, %Y", "%B %d, %Y")
+DATE_FORMATS = ("%Y-%m-%d", "%b %d, %Y", "%B %d, %Y")
 HEAD_CHARACTERS = 2000
+# The line that follows the last post on a copied page.
 PAGE_FOOT = re.compile(r"^Sign up for free to join this conversation on GitHub", re.MULTILINE)
+
+# Half of a surrogate pair, such as U+D800.
+SURROGATE = re.compile("[\ud800-\udfff]")
+# The end of a pull request's URL: `/pull/123`.
+PULL_REQUEST_URL = re.compile(r"/pulls?/\d+/?$")
+
+# JSON may spend six bytes on one byte of text, and holds other fields too.
+JSON_LIMIT_BYTES = 8 * LIMIT_BYTES
+# A reference to an issue on GitHub: a URL, or `owner/repo#123`.
+REFERENCE = re.compile(r"(?:https?://|(?:www\.)?github\.com/).*|[\w.-]+/[\w.-]+#\d+", re.IGNORECASE)
+# The start of a JSON object, or of a list of objects: `{"title"`, `[{"title"`.
+JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*["}]')
+
+
+def load_issue(source: str) -> Issue:
+    """Load one issue from a path, "-", a URL or owner/repo#123."""
+    if REFERENCE.fullmatch(source.strip()) and not _is_file(source):
+        from bot.github.public import fetch_issue
+
+        return fetch_issue(source.strip())
+    suffix = Path(source).suffix.lower()
+    with _opened(source, ", and neither a URL nor owner/repo#123") as file:
+        if suffix == ".jsonl":
+            raise UnusableInputError("a .jsonl file holds many issues, and one is wanted here")
+        text = _read_text(file)
+        if suffix == ".py":
+            return Issue(title=Path(source).name, body=text, is_script=True)
+        if suffix == ".json" or JSON_START.match(text):
+            return issue_from_json(text)
+        return issue_from_text(text)
+
+
+def load_script(source: str) -> str:
+    """Return the text of a Python file that is to run in place of an issue's script."""
+    with _opened(source) as file:
+        text = _read_text(file).replace("\r\n", "\n")
+        if isinstance(problem := parse(text), str):
+            raise UnusableInputError(f"it can't be run: {problem}")
+        return text
+
+
+def load_issue_lines(source: str) -> Iterator[tuple[int, Issue | UnusableInputError]]:
+    """Yield the number of each non-blank line of a .jsonl file, with its issue or its error."""
+    with _opened(source) as file:
+        is_empty = True
+        for number, line in enumerate(_capped_lines(file), start=1):
+            try:
+                text = _decode(line)
+                if not text.strip():
+                    continue
+                yield number, issue_from_json(text)
+            except UnusableInputError as error:
+                yield number, error
+            is_empty = False
+        if is_empty:
+            raise UnusableInputError("it is empty")
+
+
+def _is_file(source: str) -> bool:
+    try:
+        return Path(source).is_file()
+    except OSError:
+        return False
+
+
+@contextmanager
+def _opened(source: str, if_missing: str = "") -> Iterator[BinaryIO]:
+    """Open a file or standard input, and prefix any error with its name.
+
+    `if_missing` is appended to the message for a file that doesn't exist.
+    """
+    name = "standard input" if source == "-" else source
+    try:
+        if source == "-":
+            yield sys.stdin.buffer
+        else:
+            with Path(source).open("rb") as file:
+                yield file
+    except FileNotFoundError:
+        raise UnusableInputError(f"{name}: no such file{if_missing}") from None
+    except IsADirectoryError:
+        raise UnusableInputError(f"{name}: it is a folder; name a file in it") from None
+    except OSError as error:
+        raise UnusableInputError(f"{name}: {error.strerror}") from None
+    except UnusableInputError as error:
+        raise UnusableInputError(f"{name}: {error}") from None
+
+
+def _read_text(file: BinaryIO) -> str:
+    text = _decode(file.read(JSON_LIMIT_BYTES + 1))
+    if not text.strip():
+        raise UnusableInputError("it is empty")
+    return text
+
+
+def _capped_lines(file: BinaryIO) -> Iterator[bytes]:
+    """Yield each line, cut just past the size limit so that `_decode` refuses a longer one."""
+    while line := file.readline(JSON_LIMIT_BYTES + 1):
+        yield line
+        while line and not line.endswith(b"\n"):
+            line = file.readline(JSON_LIMIT_BYTES)
+
+
+def _decode(data: bytes) -> str:
+    if len(data) > JSON_LIMIT_BYTES:
+        raise UnusableInputError(TOO_LARGE)
+    if b"\0" in data:
+        raise UnusableInputError("it is not UTF-8 text: NUL bytes mean UTF-16 or binary; save it as UTF-8")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UnusableInputError(
+            f"its encoding is not UTF-8 (byte {data[error.start]:#04x} at {error.start}); save it as UTF-8"
+        ) from None
 
 
 def issue_from_text(text: str) -> Issue:
+    """Parse Markdown or plain text whose first line is the title, or a thread copied from GitHub."""
     refuse_oversize([text])
     text = clean(text).lstrip()
-    return _split(text).model_copy(update={"created_at": _date_of_opening(text)})
+    return _split_into_posts(text).model_copy(update={"created_at": _date_of_opening(text)})
 
 
 def _date_of_opening(text: str) -> datetime | None:
-    """Return the day that an export or a copied page gives at its top. It tells which releases there were."""
+    """Return the date at the top of an export or a copied page. It tells which releases existed then."""
     found = OPENED.search(text[:HEAD_CHARACTERS])
     if not found:
         return None
-    for form in DATE_FORMS:
+    for date_format in DATE_FORMATS:
         with suppress(ValueError):
-            return datetime.strptime(found[1], form).replace(tzinfo=UTC)
+            return datetime.strptime(found[1], date_format).replace(tzinfo=UTC)
     return None
 
 
-def _split(text: str) -> Issue:
+def _split_into_posts(text: str) -> Issue:
+    """Split the text into a title, an opening post and comments."""
     headers = _post_headers(text)
     if not headers:
         first_line, _, body = text.partition("\n")
@@ -93,17 +213,22 @@ def _split(text: str) -> Issue:
 
 
 def _post_headers(text: str) -> list[re.Match[str]]:
-    if said := list(islice(SAID.finditer(text), MAX_COMMENTS)):
+    """Return the line above each post of a copied thread, or [] if the text is a single post."""
+    if headers := list(islice(POST_HEADER.finditer(text), MAX_COMMENTS)):
         # Some pages announce the opening post twice: "opened this issue", then "commented".
-        comments = [header for header in said if " commented " in header[0]]
-        return comments if comments and comments[0][1] == said[0][1] and _is_chrome(text, said) else said
-    named = list(islice(NAMED.finditer(text), MAX_COMMENTS))
+        comments = [header for header in headers if " commented " in header[0]]
+        return (
+            comments
+            if comments and comments[0][1] == headers[0][1] and _is_header_repeated(text, headers)
+            else headers
+        )
+    named = list(islice(BRACKETED_LOGIN.finditer(text), MAX_COMMENTS))
     # A `[name]` is a post's header only where the first one stands right under the title.
     return named if named and "\n" not in text[: named[0].start()].strip() else []
 
 
-def _is_chrome(text: str, headers: list[re.Match[str]]) -> bool:
-    """Whether the text before the first "commented" is the page's, and not an opening post."""
+def _is_header_repeated(text: str, headers: list[re.Match[str]]) -> bool:
+    """Return whether the first "commented" header just repeats the first header, with no post between."""
     first_comment = next(header for header in headers if " commented " in header[0])
     between = text[headers[0].end() : first_comment.start()]
     return not between.strip() or "Copy link" in between
@@ -111,28 +236,6 @@ def _is_chrome(text: str, headers: list[re.Match[str]]) -> bool:
 
 def _plain_title(line: str) -> str:
     return line.lstrip("#").strip()
-
-
-def issue_from_report(document: Any) -> Issue:
-    """Anyone may have written it, so it gets no further than an issue's text could."""
-    try:
-        report = Report.model_validate(document)
-    except ValidationError as error:
-        first = error.errors()[0]
-        field = ".".join(["report", *map(str, first["loc"])])
-        raise UnusableInputError(f"this JSON is not a saved report: {field}: {first['msg']}") from None
-    refuse_oversize([report.snippet or "", report.given_script or "", report.issue_text or ""])
-    if not parses(report.given_script or ""):
-        raise UnusableInputError("this report's given_script is not valid Python")
-    if refused := [name for name, value in report.variables.items() if not is_allowed(name, value)]:
-        raise UnusableInputError(f"a report may not set the variable {refused[0]!r} to that value")
-    if isinstance(parsed := parse(report.snippet or ""), str):
-        report = report.model_copy(update={"syntax_error": parsed})
-    return Issue(title="A saved report", report=report)
-
-
-SURROGATE = re.compile("[\ud800-\udfff]")
-PULL_REQUEST_URL = re.compile(r"/pulls?/\d+/?$")
 
 
 def _or_none(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
@@ -160,7 +263,7 @@ class _Issue(_Post):
     title: str | None = None
     created_at: datetime | None = Field(None, validation_alias=AliasChoices("created_at", "createdAt"))
     comments: list[_Post] = []
-    # These only name and select issues, so another form of them is no reason to refuse one.
+    # These fields only name and select issues, so an unexpected value becomes None instead of an error.
     number: Annotated[int | None, OR_NONE] = None
     state: Annotated[str | None, OR_NONE] = None
     labels: Annotated[list[str | _Label] | None, OR_NONE] = None
@@ -168,11 +271,12 @@ class _Issue(_Post):
     @field_validator("comments", mode="before")
     @classmethod
     def _without_count(cls, comments: Any) -> Any:
-        # The REST API gives their number here, and `gh` the comments themselves.
+        # The REST API gives a count here, and `gh` gives the comments themselves.
         return comments[:MAX_COMMENTS] if isinstance(comments, list) else []
 
 
 def issue_from_json(text: str) -> Issue:
+    """Parse an issue from the REST API, `gh issue view --json`, a webhook payload or a saved report."""
     try:
         # JSON can spell half of a surrogate pair, which can't be printed or stored.
         document = json.loads(SURROGATE.sub("\ufffd", json.dumps(json.loads(text), ensure_ascii=False)))
@@ -183,7 +287,7 @@ def issue_from_json(text: str) -> Issue:
     if not isinstance(document, dict):
         raise UnusableInputError("this JSON is not one issue: an object with a title and a body is wanted")
     if document.keys() == {"report"}:
-        return issue_from_report(document["report"])
+        return _issue_from_report(document["report"])
     is_payload = isinstance(document.get("issue"), dict)
     fields = document["issue"] if is_payload else document
     try:
@@ -210,106 +314,27 @@ def issue_from_json(text: str) -> Issue:
 
 
 def _is_pull_request(fields: dict[str, Any]) -> bool:
-    """The REST API lists pull requests among the issues, and `gh search issues` can."""
+    """Return whether the JSON is a pull request, which the REST API and `gh` list among issues."""
     is_marked = fields.get("pull_request") is not None or fields.get("isPullRequest") is True
     return is_marked or any(PULL_REQUEST_URL.search(str(fields.get(key))) for key in ("html_url", "url"))
 
 
-# JSON spends up to six bytes on one of text, and carries more than the text.
-JSON_LIMIT_BYTES = 8 * LIMIT_BYTES
-REFERENCE = re.compile(r"(?:https?://|(?:www\.)?github\.com/).*|[\w.-]+/[\w.-]+#\d+", re.IGNORECASE)
-JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*["}]')
+def _issue_from_report(document: Any) -> Issue:
+    """Load the saved report that a comment's repeat command carries.
 
-
-def load_issue(source: str) -> Issue:
-    if REFERENCE.fullmatch(source.strip()) and not _is_file(source):
-        from bot.github.public import fetch_issue
-
-        return fetch_issue(source.strip())
-    suffix = Path(source).suffix.lower()
-    with _opened(source, ", and neither a URL nor owner/repo#123") as file:
-        if suffix == ".jsonl":
-            raise UnusableInputError("a .jsonl file holds many issues, and one is wanted here")
-        text = _decode(file.read(JSON_LIMIT_BYTES + 1))
-        if not text.strip():
-            raise UnusableInputError("it is empty")
-        if suffix == ".py":
-            return Issue(title=Path(source).name, body=text, is_script=True)
-        if suffix == ".json" or JSON_START.match(text):
-            return issue_from_json(text)
-        return issue_from_text(text)
-
-
-def load_script(source: str) -> str:
-    """Return the text of a Python file that is to run in place of an issue's script."""
-    with _opened(source) as file:
-        text = _decode(file.read(JSON_LIMIT_BYTES + 1)).replace("\r\n", "\n")
-        if not text.strip():
-            raise UnusableInputError("it is empty")
-        if isinstance(complaint := parse(text), str):
-            raise UnusableInputError(f"it can't be run: {complaint}")
-        return text
-
-
-def load_issue_lines(source: str) -> Iterator[tuple[int, Issue | UnusableInputError]]:
-    """Each line of a .jsonl file that isn't blank: its number, and its issue or what is wrong with it."""
-    with _opened(source) as file:
-        is_empty = True
-        for number, line in enumerate(_capped_lines(file), start=1):
-            try:
-                text = _decode(line)
-                if not text.strip():
-                    continue
-                yield number, issue_from_json(text)
-            except UnusableInputError as error:
-                yield number, error
-            is_empty = False
-        if is_empty:
-            raise UnusableInputError("it is empty")
-
-
-def _is_file(source: str) -> bool:
+    Anyone may have written it, so it gets the same limits as an issue's text.
+    """
     try:
-        return Path(source).is_file()
-    except OSError:
-        return False
-
-
-@contextmanager
-def _opened(source: str, if_missing: str = "") -> Iterator[BinaryIO]:
-    """The source as a stream. Whatever goes wrong with it is told under its name."""
-    name = "standard input" if source == "-" else source
-    try:
-        if source == "-":
-            yield sys.stdin.buffer
-        else:
-            with Path(source).open("rb") as file:
-                yield file
-    except FileNotFoundError:
-        raise UnusableInputError(f"{name}: no such file{if_missing}") from None
-    except IsADirectoryError:
-        raise UnusableInputError(f"{name}: it is a folder; name a file in it") from None
-    except OSError as error:
-        raise UnusableInputError(f"{name}: {error.strerror}") from None
-    except UnusableInputError as error:
-        raise UnusableInputError(f"{name}: {error}") from None
-
-
-def _capped_lines(file: BinaryIO) -> Iterator[bytes]:
-    while line := file.readline(JSON_LIMIT_BYTES + 1):
-        yield line
-        while line and not line.endswith(b"\n"):
-            line = file.readline(JSON_LIMIT_BYTES)
-
-
-def _decode(data: bytes) -> str:
-    if len(data) > JSON_LIMIT_BYTES:
-        raise UnusableInputError(TOO_LARGE)
-    if b"\0" in data:
-        raise UnusableInputError("it is not UTF-8 text: NUL bytes mean UTF-16 or binary; save it as UTF-8")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UnusableInputError(
-            f"its encoding is not UTF-8 (byte {data[error.start]:#04x} at {error.start}); save it as UTF-8"
-        ) from None
+        report = Report.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(["report", *map(str, first["loc"])])
+        raise UnusableInputError(f"this JSON is not a saved report: {field}: {first['msg']}") from None
+    refuse_oversize([report.snippet or "", report.given_script or "", report.issue_text or ""])
+    if not parses(report.given_script or ""):
+        raise UnusableInputError("this report's given_script is not valid Python")
+    if refused := [name for name, value in report.variables.items() if not is_allowed(name, value)]:
+        raise UnusableInputError(f"a report may not set the variable {refused[0]!r} to that value")
+    if isinstance(parsed := parse(report.snippet or ""), str):
+        report = report.model_copy(update={"syntax_error": parsed})
+    return Issue(title="A saved report", report=report)

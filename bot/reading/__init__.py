@@ -1,1 +1,1 @@
-"""Issue text to Report. Pure: nothing here runs code or touches the network."""
+"""Reads an issue's text into a Report. Nothing here runs code or uses the network."""

@@ -1,6 +1,6 @@
-"""The script as the author's replies correct it: a line in place of another, or the whole script again.
+"""Applies the corrections that an issue's author makes to the script in later replies.
 
-Edits that a post's sentences say its script needs in order to fail.
+It also detects sentences that say that the script must be edited in order to fail.
 """
 
 import ast
@@ -14,41 +14,67 @@ from bot.reading.posts import ParsedPost
 from bot.reading.snippets.choose import SETTINGS_ONLY, find_repro
 from bot.reading.snippets.complete import Script, complete
 from bot.reading.snippets.syntax import parse, parses
+from workers.script.editing import first_line, insert_lines, last_line
 
-OWNS_UP = re.compile(
+# Words that admit a mistake in an earlier post: "sorry", "I forgot".
+ADMITS_A_MISTAKE = re.compile(
     r"\b(?:sorry|apolog|oops|whoops|my (?:bad|mistake|fault)|typo|correction"
     r"|i(?:'ve| had| have)? (?:\w{1,12} )?(?:over-?simplified|forgot|meant|pasted"
     r"|posted|left out|missed|trimmed|cut))",
     re.IGNORECASE,
 )
+# Words that announce a correction: "should be", "the full script".
 CORRECTS = re.compile(
     r"\bshould (?:be|read|have been)|\bcorrected\b|\bline \d"
     r"|\b(?:exact|actual|real|full|whole|complete|updated) "
     r"(?:\w{1,12} )?(?:script|code|repro)|\bto repro",
     re.IGNORECASE,
 )
-CURES = re.compile(r"work-? ?around|\bit works|goes away|disappears|\bsolved|no longer fails", re.IGNORECASE)
+# Words that say that the bug is gone: "workaround", "it goes away".
+REPORTS_A_FIX = re.compile(
+    r"work-? ?around|\bit works|goes away|disappears|\bsolved|no longer fails", re.IGNORECASE
+)
 CODE = r"`([^`\n]{1,300})`"
+# A replacement with the old code first: "`x.sum()` should be `x.mean()`", or a two-line diff.
 OLD_THEN_NEW = re.compile(
     rf"{CODE} (?:should (?:be|read|have been)|with|by|to|->|\u2192) {CODE}|^-(.{{1,300}})\n\+(.{{1,300}})$",
     re.MULTILINE,
 )
+# A replacement with the new code first: "`x.mean()` instead of `x.sum()`".
 NEW_THEN_OLD = re.compile(rf"{CODE},? (?:instead of|not|rather than) {CODE}")
+# The new text of a line: "line 3 should be `y = x.mean()`".
 NEW_LINE = re.compile(rf"\b[Ll]ine (?:\d{{1,5}} )?(?:should (?:be|read|have been)|is(?: really)?):? {CODE}")
+# A line's number: "line 3".
 LINE_NUMBER = re.compile(r"\b[Ll]ine (\d{1,5})\b")
-# Comparing takes the square of the length.
+# Comparing two texts takes quadratic time, so both are limited.
 MOST_LINES, MOST_FRAGMENT_LINES = 1000, 30
-ALIKE = 0.6
+MIN_SIMILARITY = 0.6  # difflib's ratio, from which two texts count as versions of each other
+
+# The end of a sentence: a full stop before a space, or a blank line.
+SENTENCE_END = re.compile(r"\.\s|\n\n")
+LONGEST_SENTENCE = 500
+# A word that shows that a sentence doesn't describe the bug's trigger: "fixes", "still", "also".
+NOT_A_TRIGGER = re.compile(r"\b(?:fix|work|pass|avoid|also|too\b|still|same|away|disappear)")
+# An instruction to change a value: "set `dynamic=True`", "changing `n` to `8`".
+SETS = re.compile(r"\b(?:[Ss]et|[Cc]hang|[Ss]witch|[Ff]lip)\w{0,4} [^`]{0,20}`(\w+)(?: ?= ?|` to `)([^`]+)`")
+# Code that reads an environment variable: `os.environ.get("USE_AMP")`.
+READS_A_VARIABLE = re.compile(r"""(?:environ(?:\.get\(|\[)|getenv\()["']([A-Z]\w{1,80})["'](?!\] ?=[^=])""")
+SET_BY_A_LAUNCHER = {"RANK", "LOCAL_RANK", "WORLD_SIZE"}
+# A word for failing: "fails", "triggers".
+FAILS = re.compile(r"\b(?:fail|break|crash|error|rais|trigger|wrong|incorrect|repro)")
 
 
 @dataclass(frozen=True)
 class Corrected:
+    """A script after its author's corrections."""
+
     script: Script | None
-    earlier: list[Script]  # the latest first
+    earlier: list[Script]  # the versions that replies replaced, the latest first
     has_further_code: bool  # a reply may change the script in a way that could not be applied
 
 
 def with_corrections(script: Script | None, replies: list[ParsedPost], author: str | None) -> Corrected:
+    """Apply the author's corrections in order. `author` is None if the thread doesn't say who that is."""
     earlier: list[Script] = []
     has_further_code = False
     for reply in replies:
@@ -61,65 +87,73 @@ def with_corrections(script: Script | None, replies: list[ParsedPost], author: s
 
 
 def _corrected(script: Script, reply: ParsedPost, author: str | None) -> Script | None:
-    """Return the script as this reply gives it, or None if it is no correction by the author."""
+    """Return the script as this reply corrects it, or None if the reply is no correction by the author."""
     if not _is_a_correction(reply, author):
         return _posted_again(script, reply) if author and reply.author == author else None
     if whole := find_repro(reply, is_reply=True, allow_fixes=True):
-        # A copied thread may not say who opened it.
+        # A copied thread may not say who opened it, so the comment must say where the script came from.
         return whole if author else replace(whole, repairs=[*whole.repairs, "Took the script from a reply."])
     code = script.code.rstrip("\n")
     for old, new in _replacements(reply):
         code = code.replace(old, new) if old.strip() else code
-    for fragment in _fragments(reply):
-        code = _with_fragment(code, fragment, reply) or code
+    for new_code in _new_code_in(reply):
+        code = _with_new_code(code, new_code, reply) or code
     if code == script.code.rstrip("\n") or not parses(code):
         return None
     return complete(code, [*script.repairs, "Changed the script as a reply corrects it."])
 
 
 def _has_further_code(reply: ParsedPost, author: str | None) -> bool:
-    is_theirs = _is_a_correction(reply, author) or (author is not None and reply.author == author)
-    has_code = any(piece.is_sound for piece in reply.pieces) or (
-        _is_a_correction(reply, author) and "`" in reply.words
+    """Return whether the author's reply has code that may change the script, and is not a fix."""
+    has_code = any(fragment.is_valid for fragment in reply.fragments)
+    if _is_a_correction(reply, author):
+        return has_code or "`" in reply.words
+    return (
+        has_code and author is not None and reply.author == author and not REPORTS_A_FIX.search(reply.words)
     )
-    return is_theirs and has_code and not CURES.search(reply.words)
 
 
 def _is_a_correction(reply: ParsedPost, author: str | None) -> bool:
-    if (author is not None and reply.author != author) or CURES.search(reply.words):
+    if (author is not None and reply.author != author) or REPORTS_A_FIX.search(reply.words):
         return False
-    return bool(OWNS_UP.search(reply.words) or CORRECTS.search(reply.words))
+    return bool(ADMITS_A_MISTAKE.search(reply.words) or CORRECTS.search(reply.words))
 
 
 def _posted_again(script: Script, reply: ParsedPost) -> Script | None:
-    """Return the reply's script if it is a version of the first one, and so not another failure's."""
-    whole = None if CURES.search(reply.words) else find_repro(reply, is_reply=True, allow_fixes=False)
+    """Return the reply's script if it is similar enough to be a new version of `script`."""
+    whole = None if REPORTS_A_FIX.search(reply.words) else find_repro(reply, is_reply=True, allow_fixes=False)
     if not whole:
         return None
     first, second = (each.code.split("\n")[:MOST_LINES] for each in (script, whole))
-    return whole if SequenceMatcher(None, first, second).ratio() >= ALIKE else None
+    return whole if SequenceMatcher(None, first, second).ratio() >= MIN_SIMILARITY else None
 
 
 def _replacements(reply: ParsedPost) -> Iterator[tuple[str, str]]:
+    """Yield each (old, new) pair of code that the reply asks to replace."""
     for found in OLD_THEN_NEW.finditer(reply.text):
         old, new = filter(None, found.groups())
         yield old.strip(), new.strip()
     yield from ((old, new) for new, old in NEW_THEN_OLD.findall(reply.words))
 
 
-def _fragments(reply: ParsedPost) -> list[str]:
-    fragments = [piece.code for piece in reply.pieces] or NEW_LINE.findall(reply.words)
-    return [fragment for fragment in fragments if fragment.count("\n") < MOST_FRAGMENT_LINES]
+def _new_code_in(reply: ParsedPost) -> list[str]:
+    """Return the reply's short blocks of code, or else the lines that its sentences give."""
+    blocks = [fragment.code for fragment in reply.fragments] or NEW_LINE.findall(reply.words)
+    return [new_code for new_code in blocks if new_code.count("\n") < MOST_FRAGMENT_LINES]
 
 
-def _with_fragment(code: str, fragment: str, reply: ParsedPost) -> str | None:
-    lines, new = code.split("\n"), textwrap.dedent(fragment).strip("\n").split("\n")
-    span = _definition_in(code, fragment) or _most_alike(lines, new, LINE_NUMBER.search(reply.words))
-    if not span and SETTINGS_ONLY.fullmatch(fragment + "\n"):
+def _with_new_code(code: str, new_code: str, reply: ParsedPost) -> str | None:
+    """Put `new_code` in place of the definition or the lines that it corrects. Return None if none fit.
+
+    A setting that replaces nothing is inserted near the imports.
+    """
+    lines, new = code.split("\n"), textwrap.dedent(new_code).strip("\n").split("\n")
+    span = _definition_in(code, new_code) or _most_similar(lines, new, LINE_NUMBER.search(reply.words))
+    if not span and SETTINGS_ONLY.fullmatch(new_code + "\n"):
         imports = [index for index, line in enumerate(lines) if line.startswith(("import ", "from "))]
-        # torch reads its variables when it is imported.
-        start = 0 if "environ" in fragment or not imports else imports[-1] + 1
-        return "\n".join([*lines[:start], *new, *lines[start:]])
+        # torch reads environment variables on import, so they must be set first.
+        start = 0 if "environ" in new_code or not imports else imports[-1] + 1
+        return insert_lines(code, start + 1, *new)
     if not span:
         return None
     first = lines[span.start]
@@ -127,65 +161,62 @@ def _with_fragment(code: str, fragment: str, reply: ParsedPost) -> str | None:
     return "\n".join([*lines[: span.start], *(margin + line for line in new), *lines[span.stop :]])
 
 
-def _definition_in(code: str, fragment: str) -> range | None:
-    """Return the lines of the script's function or class that the fragment defines anew."""
-    trees = [parse(text) for text in (code, textwrap.dedent(fragment))]
-    if isinstance(trees[0], str) or isinstance(trees[1], str) or len(trees[1].body) != 1:
+def _definition_in(code: str, new_code: str) -> range | None:
+    """Return the line indices of the function or class in `code` that `new_code` defines again."""
+    tree, new_tree = parse(code), parse(textwrap.dedent(new_code))
+    if isinstance(tree, str) or isinstance(new_tree, str) or len(new_tree.body) != 1:
         return None
-    new = trees[1].body[0]
-    for node in ast.walk(trees[0]):
+    new = new_tree.body[0]
+    for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == getattr(new, "name", None):
-            decorators = node.decorator_list if getattr(new, "decorator_list", None) else []
-            return range(min(part.lineno for part in [node, *decorators]) - 1, node.end_lineno or node.lineno)
+            # The old decorators stay, unless the new definition brings its own.
+            start = first_line(node) if getattr(new, "decorator_list", None) else node.lineno
+            return range(start - 1, last_line(node))
     return None
 
 
-def _most_alike(lines: list[str], new: list[str], named: re.Match[str] | None) -> range | None:
-    """Return the lines most like the new ones. Our repairs may have moved a line that is named."""
+def _most_similar(lines: list[str], new: list[str], named: re.Match[str] | None) -> range | None:
+    """Return the indices of the lines most similar to `new`, or None if none are similar enough.
+
+    A line number that the reply names is only a hint, because our repairs may have moved lines.
+    """
     wanted = "".join(map(str.strip, new))[:2000]
     starts = range(min(len(lines), MOST_LINES) - len(new) + 1)
 
-    def likeness(start: int) -> float:
+    def similarity(start: int) -> float:
         matcher = SequenceMatcher(
             None, "".join(map(str.strip, lines[start : start + len(new)]))[:2000], wanted
         )
         is_named = named is not None and int(named[1]) == start + 1
-        bonus = ALIKE / 2 if is_named else 0
-        return matcher.ratio() + bonus if matcher.quick_ratio() + bonus >= ALIKE else 0
+        bonus = MIN_SIMILARITY / 2 if is_named else 0
+        return matcher.ratio() + bonus if matcher.quick_ratio() + bonus >= MIN_SIMILARITY else 0
 
-    best = max(starts, key=likeness, default=None)
-    return range(best, best + len(new)) if best is not None and likeness(best) >= ALIKE else None
-
-
-SENTENCE_END = re.compile(r"\.\s|\n\n")
-LONGEST_SENTENCE = 500
-IS_NO_CONDITION = re.compile(r"\b(?:fix|work|pass|avoid|also|too\b|still|same|away|disappear)")
-SETS = re.compile(r"\b(?:[Ss]et|[Cc]hang|[Ss]witch|[Ff]lip)\w{0,4} [^`]{0,20}`(\w+)(?: ?= ?|` to `)([^`]+)`")
-READS_A_VARIABLE = re.compile(r"""(?:environ(?:\.get\(|\[)|getenv\()["']([A-Z]\w{1,80})["'](?!\] ?=[^=])""")
-SET_BY_A_LAUNCHER = {"RANK", "LOCAL_RANK", "WORLD_SIZE"}
-FAILS = re.compile(r"\b(?:fail|break|crash|error|rais|trigger|wrong|incorrect|repro)")
+    best = max(starts, key=similarity, default=None)
+    return range(best, best + len(new)) if best is not None and similarity(best) >= MIN_SIMILARITY else None
 
 
 def says_to_uncomment(words: str) -> bool:
-    return any(re.search("un-?comment", sentence.lower()) for sentence in _conditions(words))
+    """Return whether the prose says to uncomment something in order to trigger the bug."""
+    return any(re.search("un-?comment", sentence.lower()) for sentence in _possible_triggers(words))
 
 
-def names_its_variable(words: str, script: str) -> bool:
-    """Tell whether the words speak of an environment variable that the script reads."""
+def mentions_env_variable(words: str, script: str) -> bool:
+    """Return whether the prose names an environment variable that the script reads."""
     return bool(set(READS_A_VARIABLE.findall(script)) & set(re.findall(r"\w+", words)) - SET_BY_A_LAUNCHER)
 
 
 def says_to_set(words: str, script: str) -> bool:
-    """Whether a name of the script is to get a value that it doesn't have there."""
+    """Return whether the prose says that the script fails with a value that the script doesn't set."""
     code = script.replace(" ", "").replace("'", '"')
     return any(
         f"{name}=" in code and f"{name}={value}".replace(" ", "").replace("'", '"') not in code
-        for sentence in _conditions(words)
+        for sentence in _possible_triggers(words)
         if FAILS.search(sentence.lower())
         for name, value in SETS.findall(sentence)
     )
 
 
-def _conditions(words: str) -> list[str]:
+def _possible_triggers(words: str) -> list[str]:
+    """Return the sentences that may describe what triggers the bug."""
     sentences = (sentence[:LONGEST_SENTENCE] for sentence in SENTENCE_END.split(words))
-    return [sentence for sentence in sentences if not IS_NO_CONDITION.search(sentence.lower())]
+    return [sentence for sentence in sentences if not NOT_A_TRIGGER.search(sentence.lower())]

@@ -1,11 +1,8 @@
-"""What went wrong, by the surest evidence that a post gives.
-
-Which cost an issue complains of: run time, compile time or memory.
-"""
+"""Reads what went wrong from a post: an exception, a crash, a hang, a wrong result, or a cost."""
 
 import re
 
-from bot.reading.blocks import set_apart
+from bot.reading.blocks import split_off_sections
 from bot.reading.posts import ParsedPost
 from bot.reading.tracebacks import (
     NAMED,
@@ -18,7 +15,7 @@ from bot.reading.tracebacks import (
 from workers.schema.kinds import KINDS, RECOMPILE_ERRORS, SEVERAL_GRAPHS, CostKind, Kind
 from workers.schema.triage import ReportedFailure
 
-# "Slow" and "faster" are also in names: a slow tokenizer, Faster R-CNN.
+# Words about speed: "is slow", "latency". Names such as "slow tokenizer" and "faster r-cnn" don't match.
 SPEED = re.compile(
     r"\bslow(?:er|down|ly|ness|s)\b|\b(?:is|are|very|too|so|\w{1,20}ly) slow\b"
     r"|\bslow(?:$|[,.:]| (?:compil|torch|infer|train|start|first|(?:when|with|on|in|for|after)\b))"
@@ -26,8 +23,10 @@ SPEED = re.compile(
     r"|\bperf(?:ormance)?\b|speed-?\s?up|\blatency|throughput|compil(?:e|ation)[ -]time"
     r"|takes? (?:too |very |so )?long|\boverhead\b(?<!reduce-overhead)"
 )
+# Words that say that something got slower: "slower", "perf regression".
 SLOWER = re.compile(r"\bslower\b|\bslow ?down|(?:times|\dx) as long|perf\w{0,7} (?:regress|drop|degrad)")
 COMPILING = r"(?:compil(?:ation|ing|es?)|tracing|warm-?up|cold[ -]start|first (?:call|run|iteration|step))"
+# Words about a long compilation: "compile time", "minutes to compile", "warmup takes".
 LONG_COMPILE = re.compile(
     rf"{COMPILING}[ -](?:times?|latency)\b"
     r"|\b(?:s|seconds|minutes|hours|forever|long|longer|slow|slower) to (?:compile|trace|export)\b"
@@ -37,6 +36,9 @@ LONG_COMPILE = re.compile(
     r"|torch\.compile`? (?:now )?(?:takes|took) (?:\w{1,12} ){0,2}(?:minutes|hours|forever|long\b)"
     r"|compiles (?:\w{1,12} ){0,3}slow"
 )
+# A name in backticks, whose spelling says nothing about cost: "`slow_path`".
+QUOTED_NAME = re.compile(r"`(?!torch\.compile`)[^`\s]*+`")
+# Words about too much memory: "memory leak", "twice the memory".
 MUCH_MEMORY = re.compile(
     r"\b(?:memory|v?ram|rss) (?:leak|usage|use\b|consumption|footprint|regression|overhead|blow|spike"
     r"|(?:\w{1,12} ){0,2}(?:grow|increas|ris|climb|doubl))"
@@ -45,32 +47,19 @@ MUCH_MEMORY = re.compile(
 )
 
 
-def cost_in(title: str, words: str) -> CostKind | None:
-    """The title decides. Where it only says "slow", the text tells whether that is the compiling."""
-    title, words = re.sub(r"`(?!torch\.compile`)[^`\s]*+`", "name", title.lower()), words.lower()
-    for text in (title, words):
-        if MUCH_MEMORY.search(text):
-            return "memory"
-        if LONG_COMPILE.search(text):
-            return "compile-time"
-        if (SPEED if text is title else SLOWER).search(text):
-            is_unsaid = text is title and "eager" not in title + words
-            return "compile-time" if is_unsaid and LONG_COMPILE.search(words) else "slow"
-    return None
-
-
+# A word that may mean a wrong result: "differs", "ignores", "nan".
 VAGUE_WRONGNESS = re.compile(
     r"\b(?:wrong|incorrect|differs?|different(?:ly)?|differences?|mismatch|inconsisten|diverge|discrepan"
-    r"|ignores?\b|"
-    r"nans?\b|no effect|(?:not|n't) (?:match|equal|preserve|respect|update|raise)|drops|loses)"
+    r"|ignores?\b|nans?\b|no effect|(?:not|n't) (?:match|equal|preserve|respect|update|raise)|drops|loses)"
 )
-# These only sound like a failure: "called with different shapes", "I am stuck", "the loss is stuck".
+# Words that only sound like a failure: "called with different shapes", "i am stuck", "the loss is stuck".
 LOOKALIKES = re.compile(
     r"\b(?:with|for|on|across|of|using|over) (?:a |two )?different"
     r"(?= (?:\w{1,20} )?(?:shape|size|dtype|stride|length|input|number|image|batch|resolution))"
     r"|\b(?:i|we|loss|accuracy)(?:'\w\w?)? "
     r"(?:(?:am|are|is|was|have|been|got|gets?|still|now|a bit|\w{1,20}ly) ){0,3}stuck"
 )
+# Words that say that a failure is occasional: "flaky", "sometimes", "1 in 10".
 INTERMITTENT = re.compile(
     r"\b(?:flak(?:y|iness)\b|intermittent|sporadic|sometimes|occasional|non-?deterministic|now and then"
     r"|randomly|(?:at|is|seems) random\b|random (?:fail|crash|error|segf|hang|nan)"
@@ -78,31 +67,44 @@ INTERMITTENT = re.compile(
     r"|\d\d?% of (?:the )?(?:time|runs)|(?:once|one|two|\d{1,3}) (?:(?:run|time)s? (?:in|of)|in|out of) "
     r"(?:every |about )?(?:\d{1,4}(?!\.\d)|a few|two|three|four|five|ten)\b)"
 )
+# Words that say that the values vary but the failure doesn't: "random, but always wrong".
 ONLY_VALUES_VARY = re.compile(r"(?:non-?deterministic|random)\w{0,4},? but (?:(?!not\b)\w{1,20} ){0,5}always")
+# A whole caption that labels eager mode's output: "eager output", "without torch.compile".
 EAGER = re.compile(
     r"(?:(?:in|with|the|output|error|result|of|from) ){0,4}\(?"
     r"(?:eager|uncompiled|without (?:`?torch\.)?compil\w{1,5})`?\)?"
     r"(?: (?:mode|output|error|result|run|raises|gives|behaviou?r|\(?(?:expected|correct)\)?)){0,3}"
 )
+# A caption that labels compiled code's output: "compiled", "actual".
 COMPILED = re.compile(r"compile|inductor|dynamo|actual|\bnow\b")
-FROM_THE_COMPILER = re.compile(r"_dynamo|_inductor|from user code")  # "eager" is a backend too
+# A sign that output labelled "eager" comes from the backend of that name: "from user code".
+FROM_THE_COMPILER = re.compile(r"_dynamo|_inductor|from user code")
+# Output that shows a result instead of an error: `tensor([1.])`, "no error".
 A_VALUE = re.compile(
     r"tensor\(|torch\.size\(|\bno (?:error|exception)|succe|\bok\b|^[\[(]*+-?(?:\d|nan|inf\b)", re.MULTILINE
 )
+# The traceback of an exception that Python ignored, from "Exception ignored in" to its last line.
 IGNORED = re.compile(r"^Exception ignored .*\nTraceback .*\n(?: .*\n)*+.*", re.MULTILINE)
+# A caption for something other than today's failure: "expected behavior", "it used to raise".
 NOT_WHAT_HAPPENS = re.compile(r"^expected(?: \w{1,12})?$|\bused to (?:get|raise|give|fail)|^previously\b")
+# A general complaint: "does not work", "broken".
 DOES_NOT_WORK = re.compile(
     r"(?:\bnot|n't|\bno longer) (?:work|compile|run)|\bbroken?\b|\bwrong|incorrect|mismatch|\bnans?\b"
 )
+# A word for an error that names no class: "fails", "cannot compile".
 VAGUE_ERROR = re.compile(
     r"error|exception|\bfail|crash|\braises?\b|\bthrows?\b|can(?:no|')t (?:be )?(?:compile|trace)"
 )
+# Words that say that an expected exception is missing: "does not raise", "silently".
 SWALLOWED = re.compile(r"(?i:(?:not|n't|fails? to|never|no longer|instead of) (?:rais|throw)|silently)")
+# Words that say that an exception is raised: "throws an error".
 RAISING = re.compile(r"\b(?:rais|throw)\w{0,3} (?:an? )?(?:error|exception)|errors out")
+# Words that deny what follows them, or make it a circumstance: "does not ", "without any ", "after the ".
 DENIAL = re.compile(
     r"(?:\bno|\bnot|n't|\bwithout|\bnever|\bavoids?|\bafter|\bacross"
     r"|\bwith an?) (?:\w{1,12} ){0,2}[`\w.]{0,30}$"
 )
+# What a crashed process prints: "Segmentation fault", "SIGABRT", "exit code -11".
 SIGNAL = re.compile(
     r"Segmentation fault|segmentation fault|core dumped|Fatal Python error|SIG(?:SEGV|ABRT|FPE|ILL|BUS)\b"
     r"|Floating point exception|double free or|Illegal instruction|Bus error"
@@ -112,12 +114,16 @@ SIGNAL = re.compile(
     r"|floating point exception {2}|bus error {2}|abort {2}|illegal hardware instruction"
     r"|Aborted(?<=\nAborted)(?=\n|$)|Abort trap: 6"
 )
+# Dynamo's log of a recompile: "Recompiling function f".
 RECOMPILE_LOG = re.compile(
     r"Recompiling function|hit config\.(?:cache_size|recompile|accumulated_\w{1,20})_limit"
 )
+# Dynamo's log of a graph break: "Graph break in user code".
 GRAPH_BREAK_LOG = re.compile(
     r"\[__graph_breaks\]|Graph break(?: in user code|: | from )|Graph Break (?:Reason|Count: [1-9])"
 )
+# A graph break's reason, as different releases log it: "Reason: Unsupported: call_method", "Graph break:
+# ...".
 BREAK_REASONS = [
     re.compile(r"Reason: (?:Unsupported: )?(.{1,300})"),
     re.compile(r"Unsupported: (.{1,300})"),
@@ -129,6 +135,8 @@ CAUSES = (
     r"(?:caus|trigger|lead|result|produc|hit|get|got|see|introduc|insert|there (?:is|are))"
     r"\w{0,4} (?:\w{1,12} ){0,3}"
 )
+# A complaint about recompiles or graph breaks, beyond the mere word: "keeps recompiling", "causes a graph
+# break".
 COMPLAINTS: dict[Kind, re.Pattern[str]] = {
     "recompile": re.compile(
         rf"(?:{CAUSES}|keeps (?:on )?|still |unnecessar\w{{1,3}} |excessive |it )"
@@ -141,11 +149,15 @@ COMPLAINTS: dict[Kind, re.Pattern[str]] = {
         rf"|{SEVERAL_GRAPHS}"
     ),
 }
-WISHED_FOR = re.compile(
+# Words before an exception's class that show that it wasn't raised: "should raise ", "catching ".
+NOT_RAISED = re.compile(
     r"\b(?:should|not|n't|catch\w*|handl\w+|instead of|except)\b(?: \w+){0,2} `?$", re.IGNORECASE
 )
+# A Markdown heading: `### Error logs`.
 HEADING = re.compile(r"^#.*", re.MULTILINE)
+# An argument that turns a graph break into an error: `fullgraph=True`.
 DEMANDS_ONE_GRAPH = re.compile(r"(?:fullgraph|nopython) ?= ?True")
+# The message of a failed comparison of results: "Tensor-likes are not close!".
 COMPARISON = re.compile(
     r"(?:Tensor-likes|Scalars|Arrays) are not (?:close|equal|almost)|Not equal to tolerance"
     r"|values for attribute"
@@ -153,16 +165,21 @@ COMPARISON = re.compile(
 # A launcher raises these when its worker is gone.
 LOST_WORKER = frozenset({"ProcessExitedException", "ChildFailedError"})
 MOST_FURTHER_ERRORS = 3
+# A word that suggests that graph breaks are errors here: "fullgraph", "export".
 WHOLE_GRAPH = re.compile(r"(?:fullgraph|nopython)(?! ?= ?False)|error_on_graph_break|export")
 
 
 def read_failure(title: str, post: ParsedPost, script: str | None) -> ReportedFailure | None:
+    """Return the failure that a post reports, or None if it reports none.
+
+    A traceback counts most, then the title, then the post's logs and prose.
+    """
     logged = _kind_in_logs(post.text)
     title_kinds = _kinds_in_words(title)
-    if logged == "crash" and title_kinds[:1] == ["wrong-result"] and _is_only_talked_of(post):
+    if logged == "crash" and title_kinds[:1] == ["wrong-result"] and _is_signal_only_in_prose(post):
         logged = None
     title_kind = logged if logged in title_kinds else next(iter(title_kinds), None)
-    happened = set_apart(IGNORED.sub("", post.text), _is_not_the_failure, COMPILED.search)[0]
+    happened = split_off_sections(IGNORED.sub("", post.text), _is_not_the_failure, COMPILED.search)[0]
     raised = find_exception(happened, title)
     if raised is None and happened != post.text:
         raised = find_exception(post.text, title)
@@ -171,9 +188,11 @@ def read_failure(title: str, post: ParsedPost, script: str | None) -> ReportedFa
                 kind="wrong-result", type=raised.chain[-1], message=raised.message, chain=raised.chain
             )
     raised = raised or find_exception(f"title: {title}")
-    is_only_quoted = raised is None or raised.setting is ExceptionContext.QUOTED
-    if is_only_quoted and (logged == "crash" or title_kind in ("crash", "hang", "recompile")):
-        return _without_exception("crash" if logged == "crash" else title_kind or "error", post, script)
+    is_only_quoted = raised is None or raised.context is ExceptionContext.QUOTED
+    if is_only_quoted and logged == "crash":
+        return _without_exception("crash", post, script)
+    if is_only_quoted and title_kind in ("crash", "hang", "recompile"):
+        return _without_exception(title_kind, post, script)
     if raised:
         return _with_exception(raised, title_kind, title, post, script)
     if title_kind:
@@ -182,24 +201,27 @@ def read_failure(title: str, post: ParsedPost, script: str | None) -> ReportedFa
     if (
         named
         and named[0] not in ("Unsupported", "Exception")
-        and not WISHED_FOR.search(title[: named.start()])
+        and not NOT_RAISED.search(title[: named.start()])
     ):
         return ReportedFailure(type=named[0], chain=[named[0]])
-    kind = _kind_without_a_name(title, post, logged)
-    if script and (cost := _cost(title, post, kind)):
+    kind = _guess_kind(title, post, logged)
+    if script and (cost := _reported_cost(title, post, kind)):
         return ReportedFailure(kind=cost)
     return _without_exception(kind, post, script) if kind else None
 
 
 def read_further_errors(posts: list[ParsedPost], failure: ReportedFailure | None) -> list[ReportedFailure]:
-    """The posts' other tracebacks. Releases, and small changes to a script, turn one into another."""
+    """Return the other exceptions that have a traceback in the posts.
+
+    Another release, or a small change to the script, may raise one of them in place of `failure`.
+    """
     if not (failure and failure.kind == "error" and failure.type):
         return []
     others = {
         (raised.chain[-1], raised.message): raised
         for post in posts
         for raised in find_exceptions(post.text)
-        if raised.setting is ExceptionContext.AFTER_FRAMES and raised.message not in (None, failure.message)
+        if raised.context is ExceptionContext.AFTER_FRAMES and raised.message not in (None, failure.message)
     }
     return [
         ReportedFailure(type=name, message=message, chain=raised.chain, line=raised.line)
@@ -208,7 +230,7 @@ def read_further_errors(posts: list[ParsedPost], failure: ReportedFailure | None
 
 
 def states_a_failure(title: str, post: ParsedPost, failure: ReportedFailure | None) -> bool:
-    """Whether the author complains of a failure in so many words, so that it is no guess of ours."""
+    """Return whether the author plainly states a failure, as opposed to our inferring a wrong result."""
     if failure and failure.kind != "wrong-result":
         return True
     words = f"{title}\n{HEADING.sub('', post.words)}".lower()
@@ -220,43 +242,70 @@ def states_a_failure(title: str, post: ParsedPost, failure: ReportedFailure | No
     )
 
 
-def _cost(title: str, post: ParsedPost, guessed: Kind | None) -> Kind | None:
-    """A cost in the title outranks a guess from the text. One in the text yields to any stated failure."""
+def _reported_cost(title: str, post: ParsedPost, guessed: Kind | None) -> Kind | None:
+    """Return the cost that the post complains of, if that and not `guessed` is its failure.
+
+    A cost in the title outranks a guess from the text. A cost in the text yields to any stated failure.
+    """
     if guessed in ("recompile", "graph-break") or VAGUE_ERROR.search(title.lower()):
         return None
     is_stated = states_a_failure(title, post, ReportedFailure(kind=guessed) if guessed else None)
-    if cost_in(title, "") or not (is_stated or VAGUE_WRONGNESS.search(title.lower())):
-        return cost_in(title, post.words)
+    if _cost_in(title, "") or not (is_stated or VAGUE_WRONGNESS.search(title.lower())):
+        return _cost_in(title, post.words)
     return None
 
 
+def _cost_in(title: str, words: str) -> CostKind | None:
+    """Return the cost that is named: run time, compile time or memory.
+
+    The title decides. If it only says "slow", the prose tells whether compiling is what is slow.
+    """
+    title = QUOTED_NAME.sub("name", title.lower())
+    words = words.lower()
+    if MUCH_MEMORY.search(title):
+        return "memory"
+    if LONG_COMPILE.search(title):
+        return "compile-time"
+    if SPEED.search(title):
+        is_about_compiling = "eager" not in title + words and LONG_COMPILE.search(words)
+        return "compile-time" if is_about_compiling else "slow"
+    if MUCH_MEMORY.search(words):
+        return "memory"
+    if LONG_COMPILE.search(words):
+        return "compile-time"
+    return "slow" if SLOWER.search(words) else None
+
+
 def is_intermittent(title: str, posts: list[ParsedPost]) -> bool:
-    """Whether the failure is said to come only now and then."""
+    """Return whether the failure is said to happen only now and then."""
     texts = (ONLY_VALUES_VARY.sub("", words.lower()) for words in [title, *(post.words for post in posts)])
     return any(map(INTERMITTENT.search, texts))
 
 
-def _is_only_talked_of(post: ParsedPost) -> bool:
-    """Whether every signal's name stands inside a sentence, and none in a log."""
+def _is_signal_only_in_prose(post: ParsedPost) -> bool:
+    """Return whether every mention of a crash signal is inside a sentence, and none is in a log."""
     in_sentences = sum(len(SIGNAL.findall(line)) for line in post.words.split("\n") if line.endswith("."))
     return in_sentences == len(SIGNAL.findall(post.text))
 
 
 def _is_not_the_failure(caption: str) -> bool:
+    """Return whether a caption labels eager, expected or earlier output."""
     return bool(EAGER.fullmatch(caption) or NOT_WHAT_HAPPENS.search(caption))
 
 
 def _only_eager_raises(text: str) -> bool:
-    rest, eager = set_apart(text, EAGER.fullmatch, COMPILED.search)
-    compiled = set_apart(rest, COMPILED.search, EAGER.fullmatch)[1].lower()
+    """Return whether the text shows an exception from eager mode, and a result from compiled code."""
+    rest, eager = split_off_sections(text, EAGER.fullmatch, COMPILED.search)
+    compiled = split_off_sections(rest, COMPILED.search, EAGER.fullmatch)[1].lower()
     is_error = _is_affirmed(VAGUE_ERROR, compiled) or SIGNAL.search(text)
-    is_eagers = find_exception(eager) and not FROM_THE_COMPILER.search(eager)
-    return bool(is_eagers and A_VALUE.search(compiled) and not is_error)
+    is_from_eager = find_exception(eager) and not FROM_THE_COMPILER.search(eager)
+    return bool(is_from_eager and A_VALUE.search(compiled) and not is_error)
 
 
 def _with_exception(
     raised: ParsedException, title_kind: Kind | None, title: str, post: ParsedPost, script: str | None
 ) -> ReportedFailure:
+    """Build the failure for an exception, deciding its kind: a failed comparison is a wrong result."""
     name, message = raised.chain[-1], raised.message
     kind: Kind = "error"
     if name == "AssertionError" and not WRAPPERS & set(raised.chain) and _is_own_check(raised, script):
@@ -266,7 +315,7 @@ def _with_exception(
     elif _is_graph_break(raised, title_kind, title, post, script):
         kind = "graph-break"
     elif SWALLOWED.search(title) and not WRAPPERS & set(raised.chain) and "from user code" not in post.text:
-        kind = "wrong-result"  # the exception is eager's
+        kind = "wrong-result"  # eager raises this exception, and compiled code fails to
     elif (title_kind == "crash" or name in LOST_WORKER) and SIGNAL.search(post.text):
         kind = "crash"
     elif name == "KeyboardInterrupt":
@@ -285,7 +334,7 @@ def _with_exception(
 
 
 def _is_own_check(raised: ParsedException, script: str | None) -> bool:
-    """Whether an assertion is the script's comparison of results, and not one inside the compiler."""
+    """Return whether an AssertionError is the script's own check of results, and not the compiler's."""
     if COMPARISON.search(raised.message or ""):
         return True
     is_assert = bool(raised.line and raised.line.startswith("assert") and raised.line in (script or ""))
@@ -295,20 +344,23 @@ def _is_own_check(raised: ParsedException, script: str | None) -> bool:
 def _is_graph_break(
     raised: ParsedException, title_kind: Kind | None, title: str, post: ParsedPost, script: str | None
 ) -> bool:
-    """Dynamo lets `Unsupported` out only where one graph was demanded; elsewhere it is a break's reason."""
+    """Return whether an `Unsupported` exception is only the logged reason of a graph break.
+
+    Dynamo raises it to the user only if a single graph was demanded.
+    """
     if raised.chain != ["Unsupported"] or WHOLE_GRAPH.search(title) or WHOLE_GRAPH.search(post.text):
         return False
-    is_logged = GRAPH_BREAK_LOG.search(post.text) or (
-        script and "compile" in script and "from user code" not in post.text
-    )
-    return bool(is_logged) or (
-        title_kind == "graph-break"
-        and "from user code" not in post.text
-        and raised.setting is not ExceptionContext.AFTER_FRAMES
-    )
+    if GRAPH_BREAK_LOG.search(post.text):
+        return True
+    if "from user code" in post.text:
+        return False
+    if script and "compile" in script:
+        return True
+    return title_kind == "graph-break" and raised.context is not ExceptionContext.AFTER_FRAMES
 
 
-def _kind_without_a_name(title: str, post: ParsedPost, logged: Kind | None) -> Kind | None:
+def _guess_kind(title: str, post: ParsedPost, logged: Kind | None) -> Kind | None:
+    """Guess the kind of failure for a post that names no exception. `logged` is what its logs show."""
     title = LOOKALIKES.sub("", title.lower())
     words = LOOKALIKES.sub("", HEADING.sub("", post.words.lower()))
     if logged in ("recompile", "graph-break") and "wrong-result" not in _kinds_in_words(words):
@@ -319,22 +371,23 @@ def _kind_without_a_name(title: str, post: ParsedPost, logged: Kind | None) -> K
         is_raised = _is_affirmed(RAISING, words) and "wrong-result" not in _kinds_in_words(words)
         return "error" if is_raised else "wrong-result"
     # Recompiles and graph breaks are everyday words: in the body, only a complaint of them counts.
-    worded = [
+    kinds = [
         kind
         for kind in _kinds_in_words(words)
         if kind not in COMPLAINTS or _is_affirmed(COMPLAINTS[kind], words)
     ]
     if VAGUE_ERROR.search(title):
-        return next((kind for kind in worded if kind not in COMPLAINTS), "error")
-    if worded:
-        return worded[0]
+        return next((kind for kind in kinds if kind not in COMPLAINTS), "error")
+    if kinds:
+        return kinds[0]
     if _is_affirmed(VAGUE_ERROR, words):
         return "error"
-    # Output that is shown and is no error is shown because it is wrong.
-    return "wrong-result" if post.pieces and (post.shows_output or VAGUE_WRONGNESS.search(words)) else None
+    # People paste output that is not an error because it is wrong.
+    return "wrong-result" if post.fragments and (post.shows_output or VAGUE_WRONGNESS.search(words)) else None
 
 
 def _kinds_in_words(words: str) -> list[Kind]:
+    """Return the kinds of failure whose keywords the prose uses and doesn't deny."""
     words = LOOKALIKES.sub("", words.lower())
     return [
         name
@@ -344,6 +397,7 @@ def _kinds_in_words(words: str) -> list[Kind]:
 
 
 def _is_affirmed(wording: re.Pattern[str], words: str) -> bool:
+    """Return whether the pattern matches somewhere without a denial such as "no" just before it."""
     return any(
         not DENIAL.search(words[max(0, found.start() - 40) : found.start()].lower())
         for found in wording.finditer(words)
@@ -359,6 +413,7 @@ def _kind_in_logs(text: str) -> Kind | None:
 
 
 def _without_exception(kind: Kind, post: ParsedPost, script: str | None) -> ReportedFailure:
+    """Build a failure that has no exception. Its message is a graph break's reason or a crash's signal."""
     message = None
     if kind == "graph-break":
         reason = next(filter(None, (pattern.search(post.text) for pattern in BREAK_REASONS)), None)

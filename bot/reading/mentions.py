@@ -1,11 +1,4 @@
-"""What an issue shows beside its script: the packages that the reporter has, and the script's output.
-
-The links behind which an issue may keep its script.
-
-Finds the test that an issue names, as a pytest id.
-
-The shapes and dtypes that an issue gives for tensors that its script lacks.
-"""
+"""Finds what an issue mentions beside its script: packages, output, links, a test, and tensor shapes."""
 
 import re
 import shlex
@@ -20,26 +13,83 @@ from bot.reading.versions import packages_in_paths
 from workers.environments.packages import ALLOWED, NEIGHBOURS
 from workers.schema.triage import ATTACHMENT, DescribedTensor
 
-MOST_PACKAGES, MOST_LINES, LONGEST_LINE = 500, 40, 300
+MOST_PACKAGES = 500
+MOST_OUTPUT_LINES = 40
+LONGEST_LINE = 300
+# A command that installs packages, capturing its arguments: `pip install -U peft einops`.
 INSTALL = re.compile(r"\b(?:pip3? install|uv add|poetry add|conda install)((?: +[^\s`;&|#]{1,100}){1,30})")
+# A requirement, capturing the project's name: `"peft>=0.10"`.
 REQUIREMENT = re.compile(r"""["']?([A-Za-z][\w.-]{0,60})(?:[\[=<>~].*)?["']?""")
-# What follows these is a file, a folder or an index, and no project.
+# An option of pip with a value that is no project: ` -r requirements.txt`, ` --index-url URL`.
 TAKES_A_VALUE = re.compile(r" (?:-[rcefi]|--[\w-]*(?:url|links|requirement|constraint|editable|target)) +\S+")
+# The place where a traceback enters the compiler: `torch/_dynamo`, "from user code".
 INTO_THE_COMPILER = re.compile(r"torch[/\\]_(?:dynamo|inductor|functorch|export)|from user code")
-OF_INSTALLING = re.compile(r"install|is present")
+# Words that say that a package is there: "is installed", "is present".
+ABOUT_INSTALLING = re.compile(r"install|is present")
+# Printed values in a comment: `tensor([1., 2.])`, `[0, 1]`.
 SHOWS_VALUES = re.compile(r"(?:tensor\(|torch\.Size\(|\[-?\d).*")
+# A call of print, with its label and its comment: `print("sum", y)  # => 3`.
 PRINT = re.compile(
     r"""print\((?:["'](?P<label>[^"'{}]{1,100})["'], ?)?[^#]*\) *(?:# *(?:=>|->)? *(?P<note>.+))?"""
 )
+# A simple printed value: `-1.5`, `True`, `(2, 3)`.
 A_VALUE = re.compile(r"-?\d[\d.e+-]*|True|False|nan|inf|None|\([-\d, ]*\)|\[[-\d.,e \[\]]*\]")
+# A sign that a line could be a script's output: a digit, `nan`, `torch.float32`.
 LOOKS_PRINTED = re.compile(r"\d|True|False|nan|inf|None|torch\.")
+# The start of the environment dump that ends an issue: `### Versions`.
 ENVIRONMENT = re.compile(
     r"^(?:#+ *(?:Versions|System Info)|Collecting environment|PyTorch version)", re.MULTILINE
 )
 
+MOST_LINKS = 3
+# A link that probably leads to a script, even if we can't fetch it: `https://pastebin.com/abc`.
+ANY_SCRIPT_LINK = re.compile(
+    r"https?://(?:gist\.github(?:usercontent)?\.com|colab\.research\.google\.com|(?:www\.)?kaggle\.com/code"
+    r"|pastebin\.com|[^\s)]{1,300}\.ipynb|github\.com/[^\s)]{0,200}files/[^\s)]{1,200}\.(?:py|zip)\b)"
+    r"|(?i:repro|script|example)[^\n]{0,60}https?://[^\s)]{1,300}\.py\b"
+)
+# A link that the runner can fetch, to an attachment or a gist: `https://gist.github.com/ann/0123abcd`.
+ON_GITHUB = re.compile(
+    r"https?://(?:gist\.github(?:usercontent)?\.com/(?:[\w-]{1,40}/)?(?P<gist>[0-9a-f]{8,32})"
+    rf"(?:/(?:raw/)?(?P<revision>[0-9a-f]{{40}})(?!/))?|(?:www\.)?(?P<attachment>{ATTACHMENT}))(?![\w-]|\.\w)",
+    re.ASCII,
+)
+
+MOST_FILES = 2000  # file names that are examined; a log can hold any number
+NEARBY = 400  # characters on each side of a file's name
+# The relative path of a Python file: `test/test_ops.py`. An absolute path fits only the reporter's machine.
+FILE = re.compile(r"(?<![\w./\\:~-])(?:\.[/\\])?(\w[\w./\\-]{0,300}\.py)(?![\w/])")
+# What follows the file in a pytest id: `::TestOps::test_add[cpu]`.
+TEST_ID = re.compile(r"(?:::\w++){1,3}(?:\[(?:[^\[\]`]|\[[^\[\]`]*+\])++\])?")
+# What follows the file in a unittest command: ` TestOps.test_add`.
+METHOD = re.compile(r" +([A-Z]\w*)\.(test\w*)")
+# pytest's filter with a single word: ` -k test_add`.
+KEYWORD = re.compile(r" -k[ =]?['\"]?(\w+)(?=['\"`]| -| *$)")
+# The start of a command up to its file: `python3 `.
+PYTHON = re.compile(r"\bpython[\d.]* +$")
+# The start of a pytest command up to its file: `python -m pytest -x `.
+PYTEST = re.compile(r"(?:^ *|[`$>] ?|-m |=\S* )py\.?test(?: +-[\w=-]++)* +['\"]?$")
+
+MOST_TENSORS = 12
+MOST_ELEMENTS = 50_000_000  # in one tensor
+MOST_LINES_READ = 200
+# The size used for a symbol, as in (s0, 16) or (B, 3, 32, 32). Dynamo would specialise on 0 and 1.
+ANY_SIZE = 4
+SIZE = r"(?:\d{1,7}|s\d{1,3}|[A-Z]|batch(?:_size)?)"
+# A tensor's shape: "shape (B, 3, 32, 32)", `torch.Size([2, 8])`.
+SHAPE = re.compile(
+    r"(?:\b[Ss](?:hape[ds]?|ize)\b[^(\[\n]{0,20}(?:\(?\[|\()|\b(?:tensor|input)s? (?:of |is )?[(\[])"
+    rf" ?({SIZE}(?: ?, ?{SIZE}){{0,7}}),? ?[)\]]"
+)
+# A dtype's name: "bfloat16", "long".
+DTYPE = re.compile(r"\b(b?float16|float32|float64|u?int8|int32|int64|bool|half|double|long|int(?:eger)?)\b")
+DTYPES = {"half": "float16", "double": "float64", "long": "int64", "int": "int64", "integer": "int64"}
+# The end of one tensor's description, within which its dtype is found: "; ", or the next `FakeTensor(`.
+CLAUSE_END = re.compile(r"(?=FakeTensor\()|[.;] | and (?=`?\w+`? (?:is|has|an?|of)\b)")
+
 
 def installed_packages(text: str, with_versions: Iterable[str]) -> list[str]:
-    """Return the projects that the issue shows to be packages: by a version, a `pip install` or a path."""
+    """Return the packages that the issue shows to be installed: by a version, a `pip install` or a path."""
     commands = (TAKES_A_VALUE.sub("", words) for words in INSTALL.findall(text))
     requirements = (REQUIREMENT.fullmatch(word) for words in commands for word in words.split())
     names = [
@@ -51,15 +101,15 @@ def installed_packages(text: str, with_versions: Iterable[str]) -> list[str]:
 
 
 def packages_under_the_compiler(text: str) -> list[str]:
-    """Return the projects that a traceback passes through once it is in the compiler, the innermost first."""
+    """Return the packages that a traceback passes through after entering the compiler, innermost first."""
     entry = INTO_THE_COMPILER.search(text)
     names = packages_in_paths(text[entry.start() :]) if entry else []
     return [name for name in reversed(names) if name != "torch"][:MOST_PACKAGES]
 
 
 def named_packages(words: str, script: str) -> list[str]:
-    """Return the allowed packages that may change what the script does, and that the author speaks of."""
-    beside = {name for library, names in NEIGHBOURS.items() if library in script for name in names}
+    """Return the allowed packages that the author names and whose presence may change the script's run."""
+    neighbours = {name for library, names in NEIGHBOURS.items() if library in script for name in names}
     sentences = re.split(r"[.!?]\s|\n", INSTALL.sub("", words).lower())
     return [
         name
@@ -67,7 +117,7 @@ def named_packages(words: str, script: str) -> list[str]:
         if name not in ("torch", "numpy")
         and any(
             re.search(rf"(?<![\w/.-]){name}(?![\w/-])", sentence)
-            and (name in beside or OF_INSTALLING.search(sentence))
+            and (name in neighbours or ABOUT_INSTALLING.search(sentence))
             for sentence in sentences
             if name in sentence
         )
@@ -75,7 +125,7 @@ def named_packages(words: str, script: str) -> list[str]:
 
 
 def shown_output(post: ParsedPost, script: str) -> list[str]:
-    """Return what may be the script's output: lines beside it, values in comments, and inline code."""
+    """Return the lines that may be the script's output: pasted lines, values in comments, inline code."""
     text = ENVIRONMENT.split(post.text, maxsplit=1)[0]
     code, words = set(map(str.strip, script.split("\n"))), set(map(str.strip, post.words.split("\n")))
     lines = list(_printed_in_comments(script))
@@ -87,12 +137,12 @@ def shown_output(post: ParsedPost, script: str) -> list[str]:
         elif not line.startswith(("```", "File ", ">>>")):
             lines.append(line)
     printed = (line[:LONGEST_LINE] for line in dict.fromkeys(lines) if LOOKS_PRINTED.search(line))
-    return list(islice(printed, MOST_LINES))
+    return list(islice(printed, MOST_OUTPUT_LINES))
 
 
 def _printed_in_comments(script: str) -> Iterator[str]:
-    """Yield the lines that comments say a `print` gives: beside it, or in the comments right below it."""
-    label: str | None = None  # while the lines follow a print
+    """Yield the output that a comment beside or just below a `print` says it gives."""
+    label: str | None = None  # the label of the last print; None once other code follows it
     for line in (line.strip()[:LONGEST_LINE] for line in script.split("\n")):
         if printed := PRINT.fullmatch(line):
             label, note = printed["label"] or "", printed["note"] or ""
@@ -107,19 +157,6 @@ def _printed_in_comments(script: str) -> Iterator[str]:
             yield note
 
 
-MOST_LINKS = 3
-ANY_SCRIPT_LINK = re.compile(
-    r"https?://(?:gist\.github(?:usercontent)?\.com|colab\.research\.google\.com|(?:www\.)?kaggle\.com/code"
-    r"|pastebin\.com|[^\s)]{1,300}\.ipynb|github\.com/[^\s)]{0,200}files/[^\s)]{1,200}\.(?:py|zip)\b)"
-    r"|(?i:repro|script|example)[^\n]{0,60}https?://[^\s)]{1,300}\.py\b"
-)
-ON_GITHUB = re.compile(
-    r"https?://(?:gist\.github(?:usercontent)?\.com/(?:[\w-]{1,40}/)?(?P<gist>[0-9a-f]{8,32})"
-    rf"(?:/(?:raw/)?(?P<revision>[0-9a-f]{{40}})(?!/))?|(?:www\.)?(?P<attachment>{ATTACHMENT}))(?![\w-]|\.\w)",
-    re.ASCII,
-)
-
-
 def links_to_fetch(text: str) -> list[str]:
     """Return the gists and the attachments that may hold a script, each as a `ScriptLink`."""
     links = (
@@ -129,30 +166,23 @@ def links_to_fetch(text: str) -> list[str]:
     return list(dict.fromkeys(links))[:MOST_LINKS]
 
 
-MOST_FILES = 2000  # that are looked at; a log may name any number
-NEARBY = 400  # characters on each side of a file's name
-# A relative path alone, as any other is on the reporter's machine.
-FILE = re.compile(r"(?<![\w./\\:~-])(?:\.[/\\])?(\w[\w./\\-]{0,300}\.py)(?![\w/])")
-NAMES = re.compile(r"(?:::\w++){1,3}(?:\[(?:[^\[\]`]|\[[^\[\]`]*+\])++\])?")
-METHOD = re.compile(r" +([A-Z]\w*)\.(test\w*)")
-KEYWORD = re.compile(r" -k[ =]?['\"]?(\w+)(?=['\"`]| -| *$)")
-PYTHON = re.compile(r"\bpython[\d.]* +$")
-PYTEST = re.compile(r"(?:^ *|[`$>] ?|-m |=\S* )py\.?test(?: +-[\w=-]++)* +['\"]?$")
-
-
 def named_test(text: str) -> str | None:
-    """A command says what the reporter ran, so it goes before a log, which lists all that failed."""
+    """Return pytest's arguments for the test that the text names, or None.
+
+    A command outranks a log: it says what the reporter ran, while a log lists every test that failed.
+    """
     found = filter(None, (_test_at(match, text) for match in islice(FILE.finditer(text), MOST_FILES)))
-    return min(found, key=lambda each: each[0], default=(0, None))[1]
+    _, test = min(found, key=lambda ranked: ranked[0], default=(0, None))
+    return test
 
 
 def _test_at(match: re.Match[str], text: str) -> tuple[int, str] | None:
-    """Return the test that is named at this file, after a rank that is lower for a more exact form."""
+    """Return a rank and the test that is named at this file name. A lower rank is more exact."""
     file = match[1].replace("\\", "/")
     before = text[max(0, match.start() - NEARBY) : match.start()].rpartition("\n")[2]
     after = text[match.end() : match.end() + NEARBY].partition("\n")[0]
     is_command = "test" in before and PYTEST.search(before) is not None
-    if names := NAMES.match(after):
+    if names := TEST_ID.match(after):
         return 0 if is_command else 1, file + names[0]
     if (method := METHOD.match(after)) and PYTHON.search(before):
         return 2, f"{file}::{method[1]}::{method[2]}"
@@ -162,22 +192,8 @@ def _test_at(match: re.Match[str], text: str) -> tuple[int, str] | None:
     return (3, shlex.join([file, "-k", keyword[1]])) if keyword else (4, file)
 
 
-MOST_TENSORS, MOST_ELEMENTS, MOST_LINES_READ = 12, 50_000_000, 200
-# A symbol or a letter, as in (s0, 16) or (B, 3, 32, 32), stands for any size. Dynamo specialises 0 and 1.
-ANY_SIZE = 4
-SIZE = r"(?:\d{1,7}|s\d{1,3}|[A-Z]|batch(?:_size)?)"
-SHAPE = re.compile(
-    r"(?:\b[Ss](?:hape[ds]?|ize)\b[^(\[\n]{0,20}(?:\(?\[|\()|\b(?:tensor|input)s? (?:of |is )?[(\[])"
-    rf" ?({SIZE}(?: ?, ?{SIZE}){{0,7}}),? ?[)\]]"
-)
-DTYPE = re.compile(r"\b(b?float16|float32|float64|u?int8|int32|int64|bool|half|double|long|int(?:eger)?)\b")
-DTYPES = {"half": "float16", "double": "float64", "long": "int64", "int": "int64", "integer": "int64"}
-# The dtype stands in the same clause as the shape, or in the same FakeTensor.
-CLAUSE_END = re.compile(r"(?=FakeTensor\()|[.;] | and (?=`?\w+`? (?:is|has|an?|of)\b)")
-
-
 def described_tensors(text: str, names: Sequence[str]) -> list[DescribedTensor]:
-    """Return each tensor that the text gives a shape for, with the one of `names` that its clause has."""
+    """Return each tensor whose shape the text gives, named after the one of `names` in its clause."""
     lines = (line[:2000] for line in text.split("\n") if SHAPE.search(line[:2000]))
     clauses = (clause for line in islice(lines, MOST_LINES_READ) for clause in CLAUSE_END.split(line))
     found = dict.fromkeys(tensor for clause in clauses for tensor in _tensors_in(clause, names))

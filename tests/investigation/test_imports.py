@@ -29,7 +29,7 @@ def test_an_unused_import_goes_and_the_lines_keep_their_numbers(imports):
         "import other",
     ],
 )
-def test_any_other_stays(script):
+def test_an_import_that_is_used_or_shares_its_line_stays(script):
     assert without_import(script, "acme") is None
 
 

@@ -1,4 +1,4 @@
-"""What stands for a file, a download, an input or memory that only the reporter has."""
+"""Tests the repairs that replace a file, a download, an input or memory that only the reporter has."""
 
 from datetime import UTC, date, datetime
 from typing import get_args

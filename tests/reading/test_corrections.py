@@ -1,4 +1,4 @@
-"""The thread is the report: its corrections, its device, and the packages that it shows."""
+"""Tests what is read from a whole thread: corrections, the device, packages and output."""
 
 import pytest
 
@@ -85,7 +85,7 @@ def test_a_copied_thread_that_does_not_name_its_author_can_only_reproduce():
         (SCRIPT.replace("import torch", ""), True),
     ],
 )
-def test_undoing_what_pasting_did_is_no_repair(script, repaired):
+def test_undoing_paste_damage_does_not_count_as_a_repair(script, repaired):
     assert plan(read(body=f"It fails:\n\n```python\n{script}```\n"), Matrix()).repaired == repaired
 
 
@@ -107,7 +107,7 @@ def test_undoing_what_pasting_did_is_no_repair(script, repaired):
         ("It happens not only on CUDA.", None),
     ],
 )
-def test_the_device_that_it_takes(said, device):
+def test_the_device_that_the_bug_needs(said, device):
     assert read(body=f"{said}\n\n{BODY}").environment.only_on == device
 
 
@@ -123,7 +123,7 @@ def test_packages_are_known_by_a_version_an_install_or_a_path():
     assert set(read(body=BODY + SHOWN).installed) == {"my-kernels", "ring-tools", "accelerate", "house-style"}
 
 
-def test_a_private_issue_gives_no_name_away():
+def test_a_private_issues_packages_are_not_looked_up():
     assert read(body=BODY + SHOWN, is_private=True).installed == ["accelerate"]
 
 

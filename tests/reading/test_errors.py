@@ -46,5 +46,5 @@ def test_a_class_with_any_name_is_read_only_at_the_end_of_a_traceback():
     assert failure_in("```\nBadPlan: no steps\n```") == (None, None)
 
 
-def test_a_debuggers_exception_is_none_of_pythons():
+def test_a_debuggers_exception_is_not_a_python_exception():
     assert failure_in("```\nCUDA Exception: Warp Illegal Address\n```") == (None, None)

@@ -57,7 +57,7 @@ SLOW = [
 
 
 @pytest.mark.parametrize(("title", "words"), ASKING)
-def test_a_wish_or_a_question_is_only_labelled(title, words):
+def test_a_request_or_a_question_is_only_labelled(title, words):
     assert planned(title, fenced(SCRIPT) + words).status == "labelled"
 
 
@@ -69,7 +69,7 @@ def test_slowness_is_measured_if_there_is_a_script(title, words):
 
 @pytest.mark.parametrize("complaint", ["Today it raises.", "It gives wrong results.", "It doesn't work."])
 @pytest.mark.parametrize(("title", "words"), ASKING)
-def test_they_are_run_if_they_also_complain_of_a_failure(title, words, complaint):
+def test_a_request_is_run_if_it_also_reports_a_failure(title, words, complaint):
     assert isinstance(planned(title, f"{fenced(SCRIPT)}{words}\n\n{complaint}"), Job)
 
 
@@ -133,7 +133,7 @@ def test_the_only_script_is_run_though_a_reply_asks_to_try_it():
     assert planned("torch.compile fails", "Always.", f"Me too, try this:\n{fenced(SCRIPT)}").snippet == SCRIPT
 
 
-def test_a_cure_does_not_stand_in_for_a_script_that_lacks_a_name():
+def test_a_fix_does_not_replace_a_script_that_lacks_a_name():
     own, cure = fenced(SCRIPT.replace("torch.ones(2)", "batch")), f"My workaround:\n{fenced(SCRIPT)}"
     assert planned("It fails", own + cure).status == "needs-repro"
     assert planned("It fails", own, cure).status == "needs-repro"

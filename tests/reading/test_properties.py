@@ -66,7 +66,7 @@ WRAPPINGS = [
 @given(texts, texts, texts, st.booleans())
 @example("", "```\n" + "f(" * 5000 + "\n```", "x = " + "-" * 5000 + "1\ny = f(x)", False)
 @example("", "import torch\nx = f(1" + "+1" * 20_000 + ")", "", True)
-def test_any_text_gives_a_report_that_keeps_its_promises(title, body, comment, is_script):
+def test_any_text_gives_a_consistent_report(title, body, comment, is_script):
     report = read_issue(Issue(title=title, body=body, comments=[Comment(body=comment)], is_script=is_script))
     assert Report.model_validate_json(report.model_dump_json()) == report
     assert report.is_compile == bool(report.evidence)
@@ -77,7 +77,7 @@ def test_any_text_gives_a_report_that_keeps_its_promises(title, body, comment, i
 
 @SEEDED
 @given(st.lists(st.sampled_from(STATEMENTS), max_size=6), st.sampled_from(WRAPPINGS))
-def test_a_sound_script_comes_out_as_it_went_in(statements, wrap):
+def test_a_valid_script_comes_out_as_it_went_in(statements, wrap):
     code = "\n".join(["import torch", "x = torch.ones(2)", *statements, "torch.compile(torch.sin)(x)"])
     report = read_issue(Issue(title="t", body=f"I ran this:\n\n{wrap(code)}\n\nIt goes wrong (always)."))
     assert report.snippet == code + "\n"

@@ -70,7 +70,7 @@ def test_an_issue_comes_with_all_its_comments(api, source):
         (502, "502"),
     ],
 )
-def test_a_refusal_is_told_and_not_retried(api, number, cause):
+def test_a_refusal_is_reported_and_not_retried(api, number, cause):
     with pytest.raises(UnusableInputError, match=cause):
         load_issue(f"acme/painter#{number}")
     assert len(api.requests) == 1
@@ -103,6 +103,6 @@ def test_spellings_of_a_reference(reference, base_url):
 @pytest.mark.parametrize(
     "reference", ["https://github.com/a/b", "a/..#1", "https://github.com@a.test/a/b/issues/1"]
 )
-def test_what_is_no_reference(reference):
+def test_text_that_is_not_a_reference(reference):
     with pytest.raises(UnusableInputError):
         parse_reference(reference, "https://api.github.com")

@@ -1,4 +1,4 @@
-"""A serving engine compiles as a matter of course, so showing the compiler doesn't make it the subject."""
+"""A serving engine always compiles, so the compiler in its logs doesn't make an issue a compile bug."""
 
 import pytest
 
@@ -51,7 +51,7 @@ def test_flags_settings_and_logs_are_no_evidence(body):
         ("No start", "```python\nimport torch\ntorch.compile(torch.sin)(torch.ones(1))\n```"),
     ],
 )
-def test_the_author_or_the_failure_still_makes_it_one(title, body):
+def test_the_authors_words_or_the_failure_still_count_as_evidence(title, body):
     assert is_compile(title, body)
 
 

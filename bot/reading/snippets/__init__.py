@@ -1,1 +1,1 @@
-"""Finds the script in a post, and fixes what pasting did to it. Nothing here runs it."""
+"""Finds the script in a post, and undoes the damage of pasting it. Nothing here runs the script."""

@@ -1,8 +1,8 @@
-"""Adds what a script needs to run, where there is no doubt about it: imports, and the call of its test.
+"""Adds what a script needs to run, where there is no doubt about it.
 
-The imports that people leave out because everybody knows them.
-
-Gives a script the arguments, and its own variables, that the post runs it with.
+That is a well-known import, the call of a function or test that nothing calls, and the arguments and
+environment variables of the post's command. Other missing imports are left to the runner, which can look them
+up in the installed torch.
 """
 
 import ast
@@ -10,7 +10,7 @@ import re
 import shlex
 from dataclasses import dataclass, field, replace
 
-from bot.reading.environment import ASSIGNMENT, LONGEST_COMMAND, is_cure
+from bot.reading.environment import ASSIGNMENT, LONGEST_COMMAND, is_given_as_fix, shell_lines
 from bot.reading.snippets.syntax import analyse, parse, without_comments
 from bot.reading.snippets.usage import (
     Usage,
@@ -20,8 +20,10 @@ from bot.reading.snippets.usage import (
     undefined_in_reach,
     usage_of,
 )
+from workers.script.editing import insert_lines, last_line
 from workers.settings import REFUSED, is_allowed
 
+# The imports that people leave out because everybody knows them.
 MODULES = """
     accelerate argparse collections contextlib copy dataclasses diffusers einops enum functools gc inspect io
     itertools json logging math numpy operator os pickle pytest random re sys tempfile threading time torch
@@ -64,13 +66,15 @@ IMPORTS = {
     **{alias: f"import {module} as {alias}" for alias, module in ALIASES.items()},
     **{name: f"from {module} import {name}" for module, names in MEMBERS.items() for name in names.split()},
 }
+# Classes by the package that they come from: `StableDiffusionXLPipeline`, `AutoModelForCausalLM`.
 FAMILIES = {
     "diffusers": re.compile(r"(?:AutoPipelineFor\w+|(?:Stable)?Diffusion\w*Pipeline|Flux\w*Pipeline)"),
     "transformers": re.compile(r"Auto(?:Config|Tokenizer|Processor|Model(?:For\w+)?)"),
 }
-# PyTorch's own tests import these at the top of the file. `import torch` doesn't.
+# A submodule that needs its own import, as in `torch._dynamo.testing.same`. PyTorch's tests have that import
+# at the top of their file.
 SUBMODULES = re.compile(r"\btorch\._dynamo\.(?:testing|test_case)(?=\.)")
-# These are also common names for a variable, so they count only in the use that the import allows.
+# These names are also common for variables, so each is imported only if it is used like this: `F.relu`.
 USES = {
     "F": r"\bF\.[a-z]",
     "dist": r"\bdist\.(?:init_|all_|get_|is_)",
@@ -78,16 +82,6 @@ USES = {
     "tqdm": r"(?<![.\w])tqdm\(",
     "checkpoint": r"(?<![.\w])checkpoint\(",
 }
-
-
-def import_for(name: str, code: str) -> str | None:
-    if name in USES and not re.search(USES[name], code):
-        return None
-    if IMPORTS.get(name) == f"import {name}" and f"{name}." not in code:
-        return None
-    family = next((module for module, pattern in FAMILIES.items() if pattern.fullmatch(name)), None)
-    return f"from {family} import {name}" if family else IMPORTS.get(name)
-
 
 ANY_DEVICE = '"cuda" if torch.cuda.is_available() else "cpu"'
 # What Inductor's test classes add to TestCase.
@@ -99,19 +93,39 @@ TEST_CASE_MEMBERS = {
         'atol=options.get("atol"), rtol=options.get("rtol"))'
     ),
 }
+# A decorator that skips a test under some condition: `@requires_cuda`, `@unittest.skipIf(...)`.
 SKIPS = re.compile(r"\s*@(?:\w+\.)*(?:skip|requires|only)\w*(?:\(.*\))?\s*")
+
+# A command that runs a Python file, capturing its arguments: `python repro.py --size 8`.
+RUNS_A_FILE = re.compile(r"(?:^|[\s`])(?:python[\d.]{0,5}|torchrun)\s[^`#|;&<>]{0,200}?\.py\b([^`#|;&<>]*)")
+# The stream's number that is left at the end of the arguments before `2>&1`.
+REDIRECTED_STREAM = re.compile(r"\s\d$")
+# Code that reads its command line: `parser.parse_args()`, `sys.argv`.
+READS_ARGUMENTS = re.compile(r"\bparse_(?:known_)?args\(\)|\bsys\.argv\b")
+
+
+def import_for(name: str, code: str) -> str | None:
+    """Return the usual import statement for a name, or None if it has none or the code uses it otherwise."""
+    if name in USES and not re.search(USES[name], code):
+        return None
+    if IMPORTS.get(name) == f"import {name}" and f"{name}." not in code:
+        return None
+    family = next((module for module, pattern in FAMILIES.items() if pattern.fullmatch(name)), None)
+    return f"from {family} import {name}" if family else IMPORTS.get(name)
 
 
 @dataclass(frozen=True)
 class Script:
+    """A script taken from a post, with the repairs made to it and what it still lacks."""
+
     code: str
     repairs: list[str] = field(default_factory=list)
     undefined_names: list[str] = field(default_factory=list)
     syntax_error: str | None = None
-    compiles: bool = False  # somewhere, whether or not that is reached
-    runs_compiler: bool = False
+    compiles: bool = False  # it has a call of the compiler, which may never be reached
+    runs_compiler: bool = False  # running it reaches the compiler
     unused: frozenset[str] = frozenset()  # the top-level definitions that nothing reaches
-    effective_code: str = ""  # without those, comments and docstrings
+    effective_code: str = ""  # the code without unused definitions, comments and docstrings
 
     @property
     def is_runnable(self) -> bool:
@@ -119,11 +133,12 @@ class Script:
 
     @property
     def is_repro(self) -> bool:
-        """Whether it can be run, and compiles something then."""
+        """Whether the script can run, and reaches the compiler when it does."""
         return self.is_runnable and self.runs_compiler
 
 
 def complete(code: str, repairs: list[str]) -> Script:
+    """Add the missing imports and calls to the code, and analyse it. `repairs` lists earlier changes."""
     code, repairs = _without_unknown_skips(code, repairs)
     tree, written = parse(code), usage_of(code)
     compiles = has_entry_point(references_in(code))
@@ -144,14 +159,14 @@ def complete(code: str, repairs: list[str]) -> Script:
     imports = {name: line for name in undefined if (line := import_for(name, bare))}
     submodules = {name for reference in usage.references for name in SUBMODULES.findall(reference)}
     imports |= {name: f"import {name}" for name in sorted(submodules) if not _is_imported(name, tree)}
-    lines = code.split("\n")
+    completed = code
     if imports:
-        position = first_free_line(tree)
-        lines[position:position] = [*sorted(imports.values(), key=lambda line: (line[0] == "f", line)), ""]
+        ordered = sorted(imports.values(), key=lambda line: (line.startswith("from"), line))
+        completed = insert_lines(code, _header_length(tree) + 1, *ordered, "")
     added = [f"Added the missing import: {line}" for line in imports.values()]
     added += [f"Added a call, since nothing made it: {call.splitlines()[-1].strip()}" for call in calls]
     return Script(
-        code="\n".join(lines) + "\n",
+        code=completed + "\n",
         repairs=repairs + added,
         undefined_names=[name for name in undefined if name not in imports] + arguments,
         syntax_error=analyse(code).error,
@@ -163,13 +178,13 @@ def complete(code: str, repairs: list[str]) -> Script:
 
 
 def _without_unknown_skips(code: str, repairs: list[str]) -> tuple[str, list[str]]:
-    """A test's conditions for running are defined at the top of a file that wasn't pasted."""
+    """Remove skip decorators that use undefined names, which came from the top of the test's file."""
     lines = code.split("\n")
     skips = [line for line in lines if SKIPS.fullmatch(line)]
     unknown = {name for name in analyse(code).undefined if not import_for(name, code)} if skips else set()
-    gone = [line for line in skips if unknown & set(re.findall(r"\w+", line))]
-    told = [f"Left out a condition that isn't defined: {line.strip()}" for line in gone]
-    return "\n".join(line for line in lines if line not in gone), repairs + told
+    removed = [line for line in skips if unknown & set(re.findall(r"\w+", line))]
+    notes = [f"Left out a condition that isn't defined: {line.strip()}" for line in removed]
+    return "\n".join(line for line in lines if line not in removed), repairs + notes
 
 
 def _is_imported(module: str, tree: ast.Module) -> bool:
@@ -180,28 +195,35 @@ def _is_imported(module: str, tree: ast.Module) -> bool:
     )
 
 
-def first_free_line(tree: ast.Module) -> int:
-    """Imports go after `from __future__`, and after the settings that torch reads as it loads."""
-    position = 0
+def _header_length(tree: ast.Module) -> int:
+    """Return how many lines must stay above added imports.
+
+    Those are the docstring, `from __future__`, and environment variables, which torch reads on import.
+    """
+    length = 0
     for node in tree.body:
+        imports_so_far = [
+            top for top in tree.body[:3] if isinstance(top, ast.Import) and top.lineno <= length
+        ]
         match node:
-            case ast.ImportFrom(module="__future__") | ast.Import(names=[ast.alias(name="os")]):
-                position = node.end_lineno or position
-            case ast.Expr(value=ast.Constant()):
-                position = node.end_lineno or position
-            case ast.Assign(
-                targets=[ast.Subscript(value=ast.Attribute(attr="environ"))], value=ast.Constant()
-            ) if any(
-                isinstance(earlier, ast.Import) for earlier in tree.body[:3] if earlier.lineno <= position
+            case (
+                ast.ImportFrom(module="__future__")
+                | ast.Import(names=[ast.alias(name="os")])
+                | ast.Expr(value=ast.Constant())
             ):
-                position = node.end_lineno or position
+                length = last_line(node)
+            case ast.Assign([ast.Subscript(ast.Attribute(attr="environ"))], ast.Constant()) if imports_so_far:
+                length = last_line(node)
             case _:
                 break
-    return position
+    return length
 
 
 def _missing_calls(usage: Usage, compiles: bool) -> tuple[list[str], list[str]]:
-    """The calls that make the script compile something, or else the arguments that such a call needs."""
+    """Return the calls to append so that the script's uncalled functions and tests run.
+
+    If no call can be written, the second list names the arguments that one would need.
+    """
     if usage.has_test_runner:
         return [], []
     outermost = [
@@ -217,12 +239,12 @@ def _missing_calls(usage: Usage, compiles: bool) -> tuple[list[str], list[str]]:
         elif isinstance(scope.node, ast.FunctionDef):
             if call := _call_of(scope.node):
                 calls.append(call)
-            elif compiles and not scope.is_compiled:  # a decorator may fail with no call at all
-                arguments = arguments or _required(scope.node)
+            elif compiles and not scope.is_compiled:  # a compile decorator can fail without any call
+                arguments = arguments or _required_parameters(scope.node)
     return (calls, []) if calls else ([], arguments)
 
 
-def _required(function: ast.FunctionDef) -> list[str]:
+def _required_parameters(function: ast.FunctionDef) -> list[str]:
     positional = [*function.args.posonlyargs, *function.args.args]
     keywords = zip(function.args.kwonlyargs, function.args.kw_defaults, strict=True)
     required = positional[: len(positional) - len(function.args.defaults)]
@@ -230,7 +252,10 @@ def _required(function: ast.FunctionDef) -> list[str]:
 
 
 def _call_of(test: ast.FunctionDef) -> str | None:
-    """With each of its parametrized values. A method cut from a test class gets a TestCase as `self`."""
+    """Return code that calls the function with each of its parametrized values, or None if it needs more.
+
+    A method that was cut out of a test class gets a TestCase as `self`.
+    """
     loops = [loop for decorator in test.decorator_list if (loop := _parametrized(decorator))]
     given = {name: name for names, _ in loops for name in names}
     inner = {node for part in ast.walk(test) if isinstance(part, ast.ClassDef) for node in ast.walk(part)}
@@ -238,8 +263,8 @@ def _call_of(test: ast.FunctionDef) -> str | None:
     members = [node.attr for node in ast.walk(test) if isinstance(node, ast.Attribute) and node.value in uses]
     if len(uses) == len(members) and (case := _test_case_with(members)):
         given["self"] = case
-    given["device"] = given.get("device", ANY_DEVICE)  # as PyTorch's tests for each device get it
-    required = _required(test)
+    given.setdefault("device", ANY_DEVICE)  # PyTorch's device-generic tests take this argument
+    required = _required_parameters(test)
     if not set(required) <= given.keys():
         return None
     lines = [f"for {', '.join(names)} in {values}:" for names, values in loops]
@@ -248,20 +273,20 @@ def _call_of(test: ast.FunctionDef) -> str | None:
 
 
 def _test_case_with(members: list[str]) -> str | None:
-    """Return code for a `self` that has these attributes, if they are those that PyTorch's tests have."""
-    further = [name for name in dict.fromkeys(members) if not name.startswith("assert")]
+    """Return code for a `self` with these attributes, or None if PyTorch's test classes lack one."""
+    extra = [name for name in dict.fromkeys(members) if not name.startswith("assert")]
     if not members:
         return "None"
-    if not further:
+    if not extra:
         return "TestCase()"
-    if not set(further) <= TEST_CASE_MEMBERS.keys():
+    if not set(extra) <= TEST_CASE_MEMBERS.keys():
         return None
-    definitions = ", ".join(f'"{name}": {TEST_CASE_MEMBERS[name]}' for name in further)
+    definitions = ", ".join(f'"{name}": {TEST_CASE_MEMBERS[name]}' for name in extra)
     return f'type("Case", (TestCase,), {{{definitions}}})()'
 
 
 def _parametrized(decorator: ast.expr) -> tuple[list[str], str] | None:
-    """The names and the values of pytest's `parametrize`, or of PyTorch's."""
+    """Return the names and the values of a `parametrize` decorator, pytest's or PyTorch's."""
     match decorator:
         case ast.Call(
             func=ast.Name(id="parametrize") | ast.Attribute(attr="parametrize"),
@@ -275,18 +300,23 @@ def _parametrized(decorator: ast.expr) -> tuple[list[str], str] | None:
 
 
 def _without_marks(value: ast.expr) -> ast.expr:
-    """What pytest's `param`, or PyTorch's `subtest`, holds."""
+    """Return the value inside pytest's `param(...)` or PyTorch's `subtest(...)`."""
     match value:
         case ast.Call(
-            func=ast.Name(id="param" | "subtest") | ast.Attribute(attr="param" | "subtest"), args=held
+            func=ast.Name(id="param" | "subtest") | ast.Attribute(attr="param" | "subtest"), args=contents
         ):
-            return held[0] if len(held) == 1 else ast.Tuple(held)
+            return contents[0] if len(contents) == 1 else ast.Tuple(contents)
     return value
 
 
 def _test_case_calls(case: ast.ClassDef) -> list[str]:
+    """Return a call for each test method of a test class."""
     methods = [node for node in case.body if isinstance(node, ast.FunctionDef)]
-    tests = [node.name for node in methods if node.name.startswith("test") and _required(node) == ["self"]]
+    tests = [
+        node.name
+        for node in methods
+        if node.name.startswith("test") and _required_parameters(node) == ["self"]
+    ]
     match case.bases:
         case [ast.Name(id="TestCase") | ast.Attribute(attr="TestCase")]:
             # Unlike unittest.main(), debug() lets the exception out.
@@ -296,48 +326,52 @@ def _test_case_calls(case: ast.ClassDef) -> list[str]:
     return []
 
 
-RUNS_A_FILE = re.compile(r"(?:^|[\s`])(?:python[\d.]{0,5}|torchrun)\s[^`#|;&<>]{0,200}?\.py\b([^`#|;&<>]*)")
-REDIRECTED_STREAM = re.compile(r"\s\d$")
-READS_ARGUMENTS = re.compile(r"\bparse_(?:known_)?args\(\)|\bsys\.argv\b")
-
-
 def invocations(text: str, script: Script) -> list[tuple[str, ...]]:
-    """For each different command that isn't given as a fix, the statements that take its place."""
-    lines = [line for line in text.replace("\\\n", " ").split("\n") if not line.startswith(("```", "~~~"))]
+    """For each distinct command in the text that runs a file, return statements that imitate it.
+
+    The statements set `sys.argv` and `os.environ`. Commands that are given as a fix are skipped.
+    """
+    lines = shell_lines(text)
     found = [
-        _statements(line, command, script.effective_code)
+        _statements_for(line, command, script.effective_code)
         for position, line in enumerate(lines)
         if len(line) <= LONGEST_COMMAND
         and (command := RUNS_A_FILE.search(line))
-        and not is_cure(lines, position)
+        and not is_given_as_fix(lines, position)
     ]
     return list(dict.fromkeys(found))
 
 
 def as_invoked(script: Script, statements: tuple[str, ...]) -> Script:
-    tree, lines = parse(script.code), script.code.split("\n")
+    """Insert the statements from `invocations` at the top of the script."""
+    tree = parse(script.code)
     if isinstance(tree, str):
         return script
-    position = first_free_line(tree)
-    lines[position:position] = statements
-    told = [f"Added, from the issue's command: {statement}" for statement in statements]
-    return replace(script, code="\n".join(lines), repairs=script.repairs + told)
+    code = insert_lines(script.code, _header_length(tree) + 1, *statements)
+    notes = [f"Added, from the issue's command: {statement}" for statement in statements]
+    return replace(script, code=code, repairs=script.repairs + notes)
 
 
-def _statements(line: str, command: re.Match[str], code: str) -> tuple[str, ...]:
-    settings = {name: quoted.strip("\"'") for name, quoted in ASSIGNMENT.findall(line[: command.start() + 1])}
+def _statements_for(line: str, command: re.Match[str], code: str) -> tuple[str, ...]:
+    """Return statements that set the command's arguments and variables, where the code reads them.
+
+    Variables that the runner sets itself, or refuses, are left out.
+    """
+    before = line[: command.start() + 1]
+    settings = {name: quoted.strip("\"'") for name, quoted in ASSIGNMENT.findall(before)}
     statements = [
         f"import os; os.environ[{name!r}] = {value!r}"
         for name, value in settings.items()
         if re.search(f"[\"']{name}[\"']", code) and not (is_allowed(name, value) or REFUSED.search(name))
     ]
     # In a sentence, only backticks tell where a command ends.
-    is_delimited = "`" in line or not re.search(
-        "[a-z]{2} [a-z]{2}", line[: command.start() + 1].rpartition("$")[2]
-    )
+    is_in_a_sentence = re.search("[a-z]{2} [a-z]{2}", before.rpartition("$")[2])
+    is_delimited = "`" in line or not is_in_a_sentence
     given = REDIRECTED_STREAM.sub("", command[1]) if line[command.end() :].startswith(">") else command[1]
     try:
         arguments = shlex.split(given) if is_delimited and READS_ARGUMENTS.search(code) else []
-    except ValueError:  # an open quote: these are words
+    except ValueError:  # an unclosed quote means that this is prose
         arguments = []
-    return (*statements, *[f"import sys; sys.argv[1:] = {arguments!r}"] * bool(arguments))
+    if arguments:
+        statements.append(f"import sys; sys.argv[1:] = {arguments!r}")
+    return tuple(statements)

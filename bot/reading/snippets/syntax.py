@@ -1,4 +1,4 @@
-"""Questions about Python source that may be anything at all."""
+"""Parses and scans text that is meant to be Python, but may be broken, huge or deeply nested."""
 
 import ast
 import re
@@ -19,7 +19,9 @@ MISPLACED = (
     messages.BreakOutsideLoop,
     messages.ContinueOutsideLoop,
 )
+# A token that decides where a statement ends: a comment, a string, triple quotes or a bracket.
 TOKEN = re.compile(r"""\#.*|\"\"\"|'''|"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|[()\[\]{}]""")
+# A string such as `"a # b"`, captured in group 1, or a comment.
 STRING_OR_COMMENT = re.compile(
     r"""((\"\"\"|''')(?:\\.|(?!\2)[^\\])*+\2?|"(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?)|\#[^\n]*+""",
     re.DOTALL,
@@ -28,6 +30,8 @@ STRING_OR_COMMENT = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Names:
+    """The names that a piece of code binds, and those that it uses without defining."""
+
     bound: frozenset[str] = frozenset()  # at the top level
     undefined: tuple[str, ...] = ()  # in order of use
     undefined_at: frozenset[tuple[int, int]] = frozenset()  # the line and column of each such use
@@ -36,7 +40,7 @@ class Names:
 
 @lru_cache(maxsize=2)  # several steps ask about the same code in a row
 def parse(code: str) -> ast.Module | str:
-    """The tree, or why there is none."""
+    """Return the syntax tree, or a message that says why the code doesn't parse."""
     if len(code) > MAX_SCRIPT_CHARACTERS:
         return f"the script is over the limit of {MAX_SCRIPT_CHARACTERS:,} characters"
     try:
@@ -54,6 +58,7 @@ def parses(code: str) -> bool:
 
 @lru_cache(maxsize=2)
 def analyse(code: str) -> Names:
+    """Find the code's bound and undefined names with pyflakes."""
     tree = parse(code)
     if isinstance(tree, str):
         return Names(error=tree)
@@ -79,12 +84,12 @@ def analyse(code: str) -> Names:
 
 
 def without_comments(code: str) -> str:
-    """The code with as many lines as before, and no comments."""
+    """Remove the code's comments, keeping every line at its number."""
     return STRING_OR_COMMENT.sub(lambda found: found[1] or "", code) if "#" in code else code
 
 
 def statement_end(lines: list[str], start: int, longest: int) -> int | None:
-    """The position after the statement that begins at `start`; None if it is never closed."""
+    """Return the index after the statement at `start`, or None if it doesn't end within `longest` lines."""
     depth, quote = 0, ""
     for position in range(start, min(len(lines), start + longest)):
         line = lines[position]
@@ -97,7 +102,7 @@ def statement_end(lines: list[str], start: int, longest: int) -> int | None:
 
 
 def statements(lines: list[str]) -> Iterator[list[str]]:
-    """The lines, grouped where brackets, strings and backslashes join them."""
+    """Group the lines into statements, which brackets, strings and backslashes may extend."""
     start = 0
     while start < len(lines):
         end = statement_end(lines, start, len(lines)) or len(lines)
@@ -106,11 +111,13 @@ def statements(lines: list[str]) -> Iterator[list[str]]:
 
 
 def opens_block(statement: list[str]) -> bool:
+    """Return whether the statement ends in a colon, ignoring a comment."""
     code = TOKEN.sub(lambda token: "" if token[0][0] == "#" else token[0], statement[-1])
     return code.rstrip().endswith(":")
 
 
 def _scan(line: str, depth: int, quote: str) -> tuple[int, str]:
+    """Scan one line. Return the new depth of brackets, and the triple quote that is still open, if any."""
     position = 0
     while True:
         if quote:

@@ -1,4 +1,8 @@
-"""What a script does, read from its syntax tree: which definitions it reaches, and whether it compiles."""
+"""Works out from a script's syntax tree which definitions it reaches, and whether it runs the compiler.
+
+This follows whole functions, and asks what a call that we add would reach. The runner's `LiveCode` answers a
+different question: which single expressions can affect a finished script.
+"""
 
 import ast
 import re
@@ -8,37 +12,40 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 from bot.reading.snippets.syntax import analyse, parse, without_comments
+from workers.script.editing import first_line, last_line
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = Function | ast.ClassDef
 
-# These match a reference: a dotted name with its imports resolved, or a keyword argument.
+# The patterns below match a *reference*: a dotted name with its imports resolved, or a keyword argument.
 WRAPPER = (
     r"\btorch\.(?:compiler\.)?compile\b|dynamo\.(?:eval_frame\.)?optimize\w*|\.compile\((?=\)|fullgraph|dynamic"
     r"|backend|mode|options)|\bcompile_repeated_blocks\b|\baot_(?:function|module)\b"
 )
-WRAPS = re.compile(WRAPPER)  # nothing is compiled until the result is called
+# A reference that wraps a function, and compiles only when the result is called: `torch.compile`.
+WRAPS = re.compile(WRAPPER)
+# A reference that uses torch.compile, directly or through a library: `torch.compile`, `torch_compile=True`.
 COMPILES = re.compile(
     rf"{WRAPPER}|dynamo\.(?:export|explain)\b|\baot_export_module\b|\bdynamo_backend ?=(?! ?[\"']no)"
     r"|\bTorchDynamoPlugin\b|\btorch_compile(?:_backend|_mode)? ?= ?(?!False|None)|\bCompileConfig\b"
     r"|\bcache_implementation ?= ?[\"']static\W|\btransformers\.(?:\w+\.)?StaticCache\b"  # generate compiles
     r"|\b_inductor\.(?:\w+\.)?(?:standalone_)?compile(?:_fx\w*)?\b(?!\.)"
 )
-# The other ways into the compiler.
+# A reference that enters the compiler in another way: `torch.export.export`, `make_fx`.
 TRACES = re.compile(
     r"\btorch\.export\.export|\bmake_fx$|\.(?:aoti?_\w+|run_repro|dynamo_export)$|^aot_\w+$|^dynamo=True$"
 )
-# These don't tell what an issue is about: ONNX export traces only from torch 2.9 on, and only in
-# Inductor's own tests does `self.common` compile its argument.
+# These may run the compiler, but don't show that an issue is about it: ONNX export traces only from torch 2.9
+# on, and `self.common` compiles its argument only in Inductor's own tests.
 MAY_TRACE = ("torch.onnx.export", "self.common")
 TEST_RUNNERS = ("unittest.main", "pytest.main", "run_tests")
 # A decorator with one of these in its name hands the function to a library, which calls it.
 REGISTERING = ("register", "impl", "_op", "fixture")
-# A model is only prepared by these methods, not run.
+# These methods prepare a model without running it.
 PREPARING = frozenset({"eval", "train", "to", "cuda", "half", "parameters"})
-# Each one is followed through the whole script.
+# Each uncalled definition costs one pass over the whole script.
 MAX_UNCALLED = 100
-LONGEST_DOTTED_NAME = 8  # each prefix of a chain is a reference, so a long one costs its square
+LONGEST_DOTTED_NAME = 8  # every prefix of a name is a reference too, so the cost is quadratic
 
 
 @dataclass(eq=False)
@@ -48,17 +55,17 @@ class Scope:
     node: ast.Module | Definition
     key: str = ""  # how other code refers to it: "f", or ".f" for a method
     is_implicit: bool = False  # reached along with its parent, though nothing names it
-    is_compiled: bool = False  # by a decorator
-    compiles: bool = False  # when it runs, by its own code or by its decorator
+    is_compiled: bool = False  # it has a compile decorator
+    compiles: bool = False  # running it runs the compiler, through its code or its decorator
     parameters: set[str] = field(default_factory=set)
     inner: list["Scope"] = field(default_factory=list)
-    names: list[ast.Name] = field(default_factory=list)  # those that are read
-    keys: set[str] = field(default_factory=set)  # those of the scopes that it may call
+    names: list[ast.Name] = field(default_factory=list)  # the variables that it reads
+    keys: set[str] = field(default_factory=set)  # the keys of the scopes that it may call
     references: list[str] = field(default_factory=list)
 
 
 class Usage:
-    """The scopes of a script, and the ones that running it reaches."""
+    """The scopes of a script, and which of them a run of the script reaches."""
 
     def __init__(self, tree: ast.Module) -> None:
         self._imports: dict[str, str] = {}
@@ -66,7 +73,7 @@ class Usage:
         self._prepared: set[ast.expr] = set()
         self.module = Scope(tree)
         self.scopes = [self.module]
-        for scope in self.scopes:  # the list grows as they are found
+        for scope in self.scopes:  # the list grows as inner scopes are found
             self._read(scope)
         self.references = [reference for scope in self.scopes for reference in scope.references]
         self.reached = self.reach()
@@ -81,9 +88,9 @@ class Usage:
 
     @cached_property
     def uncalled(self) -> dict[Scope, set[Scope]]:
-        """The definitions that the script is there for but never calls, each with all that it would reach."""
+        """The definitions that the script is about but never calls, each with the scopes it would reach."""
         compiles = has_entry_point(self.references)
-        if self.runs_compiler or (not compiles and self._acts()):
+        if self.runs_compiler or (not compiles and self._has_top_level_call()):
             return {}
         idle = [scope for scope in self.module.inner if scope not in self.reached][:MAX_UNCALLED]
         reaches = {scope: self.reach(scope) for scope in idle}
@@ -95,6 +102,7 @@ class Usage:
 
     @cached_property
     def needed(self) -> set[Scope]:
+        """The scopes that the script reaches, or would reach if its uncalled definitions were called."""
         return self.reached.union(*self.uncalled.values())
 
     @property
@@ -103,7 +111,7 @@ class Usage:
         return frozenset(scope.key for scope in self.module.inner if scope not in self.needed)
 
     def reach(self, *called: Scope) -> set[Scope]:
-        """The scopes that may run when the module does, and `called` after it."""
+        """Return the scopes that may run if the module runs, and then the scopes in `called` are called."""
         reached: set[Scope] = set()
         keys: set[str] = set()
         waiting: dict[str, list[Scope]] = defaultdict(list)
@@ -114,17 +122,21 @@ class Usage:
                 continue
             reached.add(scope)
             for inner in scope.inner:
-                (pending if inner.is_implicit or inner.key in keys else waiting[inner.key]).append(inner)
+                if inner.is_implicit or inner.key in keys:
+                    pending.append(inner)
+                else:
+                    waiting[inner.key].append(inner)
             for key in scope.keys - keys:
                 pending += waiting.pop(key, [])
             keys |= scope.keys
         return reached
 
-    def _acts(self) -> bool:
+    def _has_top_level_call(self) -> bool:
         statements = (node for node in self.module.node.body if not isinstance(node, Definition))
         return any(isinstance(inner, ast.Call) for node in statements for inner in ast.walk(node))
 
     def _read(self, scope: Scope) -> None:
+        """Record what a scope uses. A top-level `torch.compile` counts only once its result is used."""
         for statement in scope.node.body:
             wrapped = self._wrapped_name(statement) if scope is self.module else None
             compiled_before = scope.compiles
@@ -140,13 +152,14 @@ class Usage:
             if isinstance(node, Definition):
                 self._define(node, scope)
                 continue
-            self._note(node, scope)
+            self._record(node, scope)
             if isinstance(node, ast.Attribute):
                 pending.append(node.value)
             elif not isinstance(node, ast.Name | ast.Constant):
                 pending += reversed(list(ast.iter_child_nodes(node)))
 
-    def _note(self, node: ast.AST, scope: Scope) -> None:
+    def _record(self, node: ast.AST, scope: Scope) -> None:
+        """Add to the scope the variable, attribute or import that this one node uses."""
         if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
             scope.names.append(node.target)
         elif (
@@ -173,6 +186,7 @@ class Usage:
                 self._imports[alias.asname or alias.name] = prefix + alias.name
 
     def _define(self, node: Definition, parent: Scope) -> None:
+        """Add the scope of a function or a class to its parent."""
         decorators = [
             self._dotted(getattr(decorator, "func", decorator)) for decorator in node.decorator_list
         ]
@@ -182,7 +196,7 @@ class Usage:
         scope.is_implicit = any(word in name for name in decorators for word in REGISTERING)
         if isinstance(parent.node, ast.ClassDef):
             scope.key = f".{node.name}"
-            # Any other base class may call any method.
+            # A base class other than nn.Module may call any method.
             is_plain = all(self._dotted(base).endswith("nn.Module") for base in parent.node.bases)
             is_test = node.name.startswith("test") and not parent.node.bases
             scope.is_implicit |= (
@@ -191,17 +205,21 @@ class Usage:
         parent.inner.append(scope)
         self.scopes.append(scope)
 
-        # Decorators, defaults and bases are evaluated where they stand, but call nothing that they compile.
+        # Decorators, defaults and bases run in the parent, but a compile decorator compiles only later.
         compiled_before, parent.compiles = parent.compiles, False
         for child in ast.iter_child_nodes(node):
             if not isinstance(child, ast.stmt):
                 for inner in ast.walk(child):
-                    self._note(inner, parent)
+                    self._record(inner, parent)
         scope.is_compiled = scope.compiles = parent.compiles
         parent.compiles = compiled_before
 
     def _wrapped_name(self, statement: ast.stmt) -> str | None:
-        """`model`, for `model = torch.compile(net)`, `model.unet = torch.compile(net)`, `model.compile()`."""
+        """Return the variable that the statement binds to something compiled, if it does.
+
+        That is `model` for `model = torch.compile(net)`, `model.unet = torch.compile(net)` and
+        `model.compile()`.
+        """
         match statement:
             case ast.Assign(targets=[target], value=value):
                 pass
@@ -221,19 +239,21 @@ class Usage:
         return target.id if is_wrapper and isinstance(target, ast.Name) else None
 
     def _reference(self, node: ast.AST) -> str:
+        """Return the node as a reference, such as `torch.compile` or `fullgraph=True`, or else ""."""
         if isinstance(node, ast.Attribute | ast.Name):
             return self._dotted(node)
         if isinstance(node, ast.keyword) and node.arg:
-            return _setting(node.arg, node.value)
+            return _keyword_reference(node.arg, node.value)
         if isinstance(node, ast.Assign) and getattr(node.targets[0], "attr", "") == "cache_implementation":
-            return _setting("cache_implementation", node.value)
+            return _keyword_reference("cache_implementation", node.value)
         if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "compile" and not node.args:
             if WRAPS.search(self._dotted(node.func)):
-                return ""  # torch's function, which is a reference already
+                return ""  # this is `torch.compile`, whose name is already a reference
             return f".compile({next((keyword.arg for keyword in node.keywords if keyword.arg), '')})"
         return ""
 
     def _dotted(self, node: ast.AST) -> str:
+        """Return the dotted name of an expression, with an import's alias replaced by its full name."""
         parts: list[str] = []
         while isinstance(node, ast.Attribute) and len(parts) < LONGEST_DOTTED_NAME:
             parts.insert(0, node.attr)
@@ -242,27 +262,29 @@ class Usage:
         return ".".join([root, *parts])
 
 
-def _setting(name: str, node: ast.expr) -> str:
-    """Return `name=value`. Only a value that switches something is kept, as any other could say anything."""
+def _keyword_reference(name: str, node: ast.expr) -> str:
+    """Return `name=value`. Only on/off values are kept, since any other text could match a pattern."""
     value = getattr(node, "value", ...)
-    return f"{name}={value if value in (True, False, None, 'no', 'static') else ...!r}"
+    if value not in (True, False, None, "no", "static"):
+        value = ...
+    return f"{name}={value!r}"
 
 
 @lru_cache(maxsize=4)  # several steps ask about the same code in a row
 def usage_of(code: str) -> Usage | None:
-    """None if the code doesn't parse."""
+    """Analyse what the code reaches. Return None if it doesn't parse."""
     tree = parse(code)
     return None if isinstance(tree, str) else Usage(tree)
 
 
 def references_in(code: str) -> list[str]:
-    """The names and keyword arguments that the code uses; if it doesn't parse, its lines."""
+    """Return the dotted names and keyword arguments that the code uses, or its lines if it doesn't parse."""
     usage = usage_of(code)
     return list(dict.fromkeys(usage.references)) if usage else without_comments(code).split("\n")
 
 
 def undefined_in_reach(code: str) -> list[str]:
-    """The undefined names that running the code may come to, in order of use."""
+    """Return the undefined names that a run of the code could hit, in order of use."""
     usage, names = usage_of(code), analyse(code)
     if usage is None or not names.undefined:
         return []
@@ -278,7 +300,7 @@ def undefined_in_reach(code: str) -> list[str]:
 
 
 def effective_lines(code: str, unused: Container[str] = ()) -> list[str]:
-    """The code's lines, with comments, docstrings and the top-level definitions in `unused` blanked."""
+    """Return the code's lines with comments, docstrings and the `unused` top-level definitions blanked."""
     lines = [line.rstrip() for line in without_comments(code).split("\n")]
     usage = usage_of(code)
     for scope in usage.scopes if usage else []:
@@ -286,13 +308,13 @@ def effective_lines(code: str, unused: Container[str] = ()) -> list[str]:
             is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
             is_unused = isinstance(node, Definition) and not scope.key and node.name in unused
             if is_unused or (is_docstring and node.lineno != getattr(scope.node, "lineno", 0)):
-                first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
-                last = node.end_lineno or first
+                first, last = first_line(node), last_line(node)
                 lines[first - 1 : last] = [""] * (last - first + 1)
     return lines
 
 
 def has_entry_point(references: Iterable[str]) -> bool:
+    """Return whether any of the references enters the compiler."""
     return any(map(_is_entry_point, references))
 
 
