@@ -53,11 +53,14 @@ VAGUE_WRONGNESS = re.compile(
     r"|ignores?\b|nans?\b|no effect|(?:not|n't) (?:match|equal|preserve|respect|update|raise)|drops|loses)"
 )
 # Words that only sound like a failure: "called with different shapes", "i am stuck", "the loss is stuck".
+# Whatever is stuck at a value, as in "stuck at the old value", is not hanging.
 LOOKALIKES = re.compile(
     r"\b(?:with|for|on|across|of|using|over) (?:a |two )?different"
     r"(?= (?:\w{1,20} )?(?:shape|size|dtype|stride|length|input|number|image|batch|resolution))"
     r"|\b(?:i|we|loss|accuracy)(?:'\w\w?)? "
     r"(?:(?:am|are|is|was|have|been|got|gets?|still|now|a bit|\w{1,20}ly) ){0,3}stuck"
+    r"|\bstuck(?= (?:at|on|with|to) (?:(?:the|its|their|an?|one) (?:[\w'-]{1,20} ){0,2}|old |stale )?"
+    r"(?:values?|results?|zeros?|nan)\b)"
 )
 # Words that say that a failure is occasional: "flaky", "sometimes", "1 in 10".
 INTERMITTENT = re.compile(
