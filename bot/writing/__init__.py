@@ -1,1 +1,1 @@
-"""Findings to comment, labels and terminal output. Pure."""
+"""Turns findings into words: comments, labels, and output for terminals. Nothing here does any I/O."""

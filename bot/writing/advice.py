@@ -1,21 +1,19 @@
-"""What a reporter can do next, where the bot has found no bug.
-
-The words for whose code fails, and for behaviour that torch intends.
-
-The words for a workaround.
-"""
+"""Words the explanations and the advice in a verdict: for passes, intended behaviour and workarounds."""
 
 from bot.reading.report import Report
-from bot.writing.history import trials_in
+from bot.writing.history import baseline_trials
 from bot.writing.markdown import span
 from workers.schema.observation import Observation, TracedLine
 from workers.schema.triage import Findings, Workaround
 from workers.verdict.design import GUARDS_A_FLOAT, TRADE_OFFS
 
 AGREEMENTS = {"identical": "the results match eager", "rounding": "the results match eager, but for rounding"}
+CODE_LENGTH, REASON_LENGTH = 100, 300
+EXPECTED = "**Expected behaviour**"
 
 
 def errors_against_float64(seen: Observation) -> str:
+    """Say how far the eager and the compiled results are from a float64 run, or '' if there was none."""
     comparison = seen.comparison
     if not comparison or comparison.eager_error is None or comparison.compiled_error is None:
         return ""
@@ -23,17 +21,21 @@ def errors_against_float64(seen: Observation) -> str:
     return f" Against float64, eager is {eager} and compiled is off by up to {comparison.compiled_error:.3g}."
 
 
-def passing_account(report: Report, findings: Findings) -> tuple[str, str]:
-    """How far the passing script agrees with eager, and what to do about it."""
-    trials = trials_in(findings.baseline, findings) if findings.baseline else []
-    seen = trials[0].observation if trials else Observation()
-    runs = sum(trial.outcome == "good" for trial in trials)
+def not_reproduced_details(report: Report, findings: Findings) -> tuple[str, str]:
+    """Return the end of a 'Not reproduced' headline (how well the results match eager), and the advice."""
+    runs = sum(trial.outcome == "good" for trial in baseline_trials(findings))
+    seen = _first_observation(findings)
     agreement = AGREEMENTS.get(seen.comparison.result if seen.comparison else "", "the script passes")
-    return f" in {runs} runs: {agreement}.{errors_against_float64(seen)}", _after_a_pass(report, seen)
+    return f" in {runs} runs: {agreement}.{errors_against_float64(seen)}", _advice_after_pass(report, seen)
 
 
-def _after_a_pass(report: Report, seen: Observation) -> str:
-    traces = seen.compiled and seen.compiled.traces  # the plain run takes out torch.compile alone
+def _first_observation(findings: Findings) -> Observation:
+    return next((trial.observation for trial in baseline_trials(findings)), Observation())
+
+
+def _advice_after_pass(report: Report, seen: Observation) -> str:
+    # The plain run removes only torch.compile, so it shows nothing about a script that also exports.
+    traces = seen.compiled and seen.compiled.traces
     prints_alike = seen.passes_unwrapped and not (seen.prints_differ or traces)
     if prints_alike and report.failure and report.failure.kind == "wrong-result":
         return (
@@ -45,14 +47,12 @@ def _after_a_pass(report: Report, seen: Observation) -> str:
     return "If it still fails for you, please add the output of `python -m torch.utils.collect_env`."
 
 
-CODE_LENGTH, REASON_LENGTH = 100, 300
-EXPECTED = "**Expected behaviour**"
-
-
 def design_headline(findings: Findings) -> str:
+    """Return the headline for a failure that torch intends, or for code that it doesn't support yet."""
     assert findings.design
     words = span(findings.design.words or "", REASON_LENGTH)
-    says, guard = (f" torch says: {words}.", f" ({words})") if words else ("", "")
+    says = f" torch says: {words}." if words else ""
+    guard = f" ({words})" if words else ""
     place = _place(findings.traced) or "this code"
     match findings.design.kind:
         case "not supported yet":
@@ -75,8 +75,8 @@ def design_headline(findings: Findings) -> str:
             return f"{EXPECTED}: this is a stated limit of torch.compile.{says}"
 
 
-def explained_pass(findings: Findings) -> tuple[str, str]:
-    """Return the two lines for a script that complains although its results are right."""
+def harmless_difference_lines(findings: Findings) -> tuple[str, str]:
+    """Return the headline and advice when results differ from eager only by rounding or random numbers."""
     assert findings.design and findings.baseline
     if findings.design.kind == "random numbers":
         return (
@@ -85,51 +85,49 @@ def explained_pass(findings: Findings) -> tuple[str, str]:
             "**What to write instead** (verified): `torch._inductor.config.fallback_random = True`. "
             "It then draws the same, and the results agree.",
         )
-    errors = "".join(
-        errors_against_float64(trial.observation) for trial in trials_in(findings.baseline, findings)[:1]
-    )
     return (
         f"{EXPECTED}: compiled code rounds differently from eager, and the difference is no more than that."
-        f"{errors} Seen on {findings.baseline}.",
+        f"{errors_against_float64(_first_observation(findings))} Seen on {findings.baseline}.",
         "**What to write instead**: hold each against a float64 run, or allow for the dtype's rounding.",
     )
 
 
-def whose_code(findings: Findings, symptom: str) -> str:
-    """Add the innermost traced line and torch's reason to a symptom such as "Fails in Dynamo."."""
+def with_traced_line(findings: Findings, symptom: str) -> str:
+    """Add the line that Dynamo was tracing, and torch's reason, to a symptom such as 'Fails in Dynamo.'"""
     traced, says = findings.traced, span(findings.torch_says or "", REASON_LENGTH)
     if not traced:
         return f"{symptom} The error: {says}." if says and findings.kind == "error" else symptom
     if findings.kind == "recompile" and GUARDS_A_FLOAT.search(findings.torch_says or ""):
-        sentence = _reads_a_float(traced)
-        return f"{sentence if traced.package else sentence[0].upper() + sentence[1:]} ({says})."
+        sentence = f"{_reads_a_float(traced)} ({says})."
+        return sentence if traced.package else _capitalised(sentence)  # a package's name keeps its case
     reason = f": {says}." if says else "."
     if traced.package:
-        return f"The code is {_owner(traced)}, at {span(traced.code, CODE_LENGTH)}{reason} {symptom}"
+        return f"The code is {_function(traced)}, at {span(traced.code, CODE_LENGTH)}{reason} {symptom}"
     return f"{symptom} The line is {span(traced.code, CODE_LENGTH)}{reason}"
 
 
 def _reads_a_float(traced: TracedLine | None) -> str:
-    reader = _owner(traced) if traced and traced.package else "the compiled code"
+    reader = _function(traced) if traced and traced.package else "the compiled code"
     return f"{reader} reads a Python float, so each new value recompiles"
 
 
 def _place(traced: TracedLine | None) -> str:
     if traced is None:
         return ""
-    return span(traced.code, CODE_LENGTH) + (f" in {_owner(traced)}" if traced.package else "")
+    return span(traced.code, CODE_LENGTH) + (f" in {_function(traced)}" if traced.package else "")
 
 
-def _owner(traced: TracedLine) -> str:
-    """A package's name comes from the sandbox, but can hold only letters, digits and underscores."""
+def _function(traced: TracedLine) -> str:
+    """Name the traced function with its package, such as "peft's `Linear.forward`"."""
     name = traced.package or ""
-    named = name if name.isalnum() else span(name)
-    ending = "'" if name.endswith("s") else "'s"
-    return f"{named}{ending} {span(traced.function, CODE_LENGTH)}"
+    # The name comes from the sandbox. Its schema allows only letters, digits and underscores.
+    package = name if name.isalnum() else span(name)
+    possessive = "'" if name.endswith("s") else "'s"
+    return f"{package}{possessive} {span(traced.function, CODE_LENGTH)}"
 
 
 def workaround_title(workaround: Workaround) -> str:
-    """As Markdown, for the middle of a sentence."""
+    """Name a workaround in Markdown that fits in mid-sentence, such as 'upgrade to torch 2.8.0'."""
     if workaround.remedy:
         return workaround.remedy.title
     override = workaround.override
@@ -144,8 +142,7 @@ def workaround_title(workaround: Workaround) -> str:
 
 
 def workaround_heading(workaround: Workaround) -> str:
-    title = workaround_title(workaround)
-    return title[:1].upper() + title[1:]
+    return _capitalised(workaround_title(workaround))
 
 
 def workaround_status(workaround: Workaround) -> str:
@@ -154,3 +151,7 @@ def workaround_status(workaround: Workaround) -> str:
     if workaround.withdrawn_in:
         return f"withdrawn: it no longer works on {workaround.withdrawn_in}"
     return "untested"
+
+
+def _capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]  # str.capitalize would put the rest in lower case

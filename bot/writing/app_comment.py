@@ -1,7 +1,4 @@
-"""The verdict comment as the App posts it, and its short replies to commands that were not carried out.
-
-The comments that announce the closing of a fixed issue, and give its evidence.
-"""
+"""Writes what the bot posts on an issue: the verdict with its status, replies, and closing notices."""
 
 from collections.abc import Sequence
 
@@ -20,13 +17,13 @@ from bot.repository_config import PATH
 from bot.writing.comment import write_comment
 from bot.writing.comment_context import CommentContext, Verdict
 from bot.writing.history import entries_of, release_tables
-from bot.writing.markdown import folded, span, table
+from bot.writing.markdown import counted, folded, paragraphs, span, table
 from bot.writing.verdict import verdict as verdict_lines
 from workers.schema.follow_up import FollowUpRequest
 from workers.schema.triage import Findings
 
-MOST_ANSWERS = 5
-WHO_MAY = (
+MOST_CONFIRMATIONS = 5
+HOW_TO_COMMAND = (
     "Begin a line of a comment with one of these. They need the triage role or higher, "
     "but the issue's author may use `/triage run`."
 )
@@ -37,13 +34,13 @@ OLDER_TEXT = {
     "script, the logs and the workarounds. `/triage run` triages the issue as it is.",
 }
 RETRACTED = "**Retracted**: a maintainer has withdrawn the bot's verdict and labels."
-# For a comment that must lose what it quotes, where the bot is otherwise to keep quiet.
+# This replaces a comment that quotes removed text, on an issue where the bot must otherwise keep quiet.
 WITHDRAWN = "**Withdrawn**: this comment quoted an older text, of which some has been removed."
 ABRIDGED = (
     "**Abridged**: the script, the logs and the workarounds were too long to keep in this comment. "
     "The workflow run that made the verdict has them as an artifact."
 )
-BARE_ANSWERS = {
+CONFIRMATIONS = {
     "cancel": "nothing waits or runs any more",
     "retract": "the verdict and the bot's labels are withdrawn",
     "mute": "the bot leaves this issue alone",
@@ -58,53 +55,62 @@ REFUSALS = {
 
 
 def compose_comment(context: CommentContext, page: str | None = None) -> str:
-    news, following = _news(context), context.following
-    verdict = context.shown_verdict
+    """Return the issue's comment: the verdict, status notices, accepted commands, and the command list.
+
+    `page` is the address of the issue's page on the dashboard.
+    """
+    notices, verdict = _notices(context), context.shown_verdict
     if verdict and (verdict.text_state == "removed" or verdict.is_abridged):
-        opening, rest = verdict_lines(verdict.report, verdict.findings)[0], _releases(verdict)
+        opening, _ = verdict_lines(verdict.report, verdict.findings)
+        rest = release_tables(verdict.report, verdict.findings)
     elif verdict:
         comment = write_comment(
-            verdict.report, verdict.findings, context.source, following.sequel, context.public_name
+            verdict.report, verdict.findings, context.source, context.following.sequel, context.public_name
         )
         opening, _, rest = comment.partition("\n\n")
     else:
-        opening, rest = news.pop(0) if news else "**No verdict**: nothing has been run on this issue.", ""
+        opening = notices.pop(0) if notices else "**No verdict**: nothing has been run on this issue."
+        rest = ""
     has_trials = context.is_running or (verdict and verdict.findings.trials)
     link = f"[All trials and their logs]({page})" if page and has_trials else ""
-    parts = [opening, *(f"> {line}" for line in news), rest, link, _answers(context), _usage(context)]
+    parts = [
+        opening,
+        *(f"> {line}" for line in notices),
+        rest,
+        link,
+        _confirmations(context),
+        _usage(context),
+    ]
     return "\n\n".join(part.strip("\n") for part in parts if part)
 
 
-def _releases(verdict: Verdict) -> str:
-    baseline = verdict.findings.baseline
-    return (
-        "\n\n".join(filter(None, release_tables(verdict.report, verdict.findings, baseline)))
-        if baseline
-        else ""
-    )
+def _notices(context: CommentContext) -> list[str]:
+    """Return the notices that are quoted under the headline, such as 'Muted' or 'Triage is under way'."""
+    command_state, verdict, follow_ups = context.command_state, context.shown_verdict, context.following
+    notices = [RETRACTED] if command_state.retracted else []
+    if verdict and verdict.text_state in OLDER_TEXT:
+        notices.append(OLDER_TEXT[verdict.text_state])
+    if verdict and verdict.is_abridged:
+        notices.append(ABRIDGED)
+    if not command_state.retracted and (job_notice := _job_notice(context)):
+        notices.append(job_notice)
+    if command_state.muted:
+        notices.append("**Muted**: the bot does nothing here until a maintainer writes `/triage run`.")
+    if follow_ups.awaited and (verdict or context.is_running):
+        notices.append(f"**Still to come**: {_commands(follow_ups.awaited)}.")
+    if follow_ups.given_up:
+        commands = _commands(follow_ups.given_up)
+        notices.append(f"**Could not run**: {commands}. The bot has recorded why for its operator.")
+    return notices + (_verdict_notices(context, verdict) if verdict else [])
 
 
-def _news(context: CommentContext) -> list[str]:
-    command_state, verdict, following = context.command_state, context.shown_verdict, context.following
-    told = {
-        RETRACTED: command_state.retracted,
-        OLDER_TEXT.get(verdict.text_state, "") if verdict else "": True,
-        ABRIDGED: verdict and verdict.is_abridged,
-        _job_news(context): not command_state.retracted,
-        "**Muted**: the bot does nothing here until a maintainer writes `/triage run`.": command_state.muted,
-        f"**Still to come**: {_commands(following.awaited)}.": following.awaited
-        and (verdict or context.is_running),
-        f"**Could not run**: {_commands(following.given_up)}. The bot has recorded why for its operator.": (
-            following.given_up
-        ),
-        "CUDA was asked for, but no CUDA runner was there, so this was tried on a CPU.": (
-            verdict and verdict.moved_to_cpu and verdict.findings.trials
-        ),
-        "`/triage try` had nothing to change, as there is no script that runs.": (
-            verdict and command_state.attempts and not context.is_running and not verdict.ran_a_script
-        ),
-    }
-    return [text for text, holds in told.items() if text and holds]
+def _verdict_notices(context: CommentContext, verdict: Verdict) -> list[str]:
+    notices = []
+    if verdict.moved_to_cpu and verdict.findings.trials:
+        notices.append("CUDA was asked for, but no CUDA runner was there, so this was tried on a CPU.")
+    if context.command_state.attempts and not context.is_running and not verdict.ran_a_script:
+        notices.append("`/triage try` had nothing to change, as there is no script that runs.")
+    return notices
 
 
 def _commands(requested: FollowUpRequest) -> str:
@@ -112,7 +118,8 @@ def _commands(requested: FollowUpRequest) -> str:
     return ", ".join(span(f"/triage {command}") for command in [*requested.asked, *pull_requests])
 
 
-def _job_news(context: CommentContext) -> str:
+def _job_notice(context: CommentContext) -> str:
+    """Say why the latest job has no verdict yet, or return '' if it has one."""
     job = context.job
     if job is None or job.state == "done":
         return ""
@@ -131,17 +138,18 @@ def _job_news(context: CommentContext) -> str:
         return f"The error resembles a known failure, but the run to check that was given up: {why}."
     if job.objection:
         return f"**Could not run**: {span(job.objection, 400)}.{earlier}"
-    # Any other reason may hold a runner's paths, and is for the operator.
+    # Any other reason may contain a runner's paths, so only the operator sees it.
     return (
         f"**Could not run**: the bot gave up after {job.failures} failed attempts, "
         f"and has recorded why for its operator. `/triage run` tries again.{earlier}"
     )
 
 
-def _answers(context: CommentContext) -> str:
+def _confirmations(context: CommentContext) -> str:
+    """Return one bullet for each of the latest commands, which confirms what the bot understood."""
     return "\n".join(
-        f"- `/triage {_verb(accepted.command)}` by {span(accepted.author)}: {_answer(accepted.command)}."
-        for accepted in context.accepted_commands[-MOST_ANSWERS:]
+        f"- `/triage {_verb(each.command)}` by {span(each.author)}: {_confirmation(each.command)}."
+        for each in context.accepted_commands[-MOST_CONFIRMATIONS:]
     )
 
 
@@ -149,7 +157,7 @@ def _verb(command: Command) -> str:
     return "try" if isinstance(command, TryPullRequestCommand) else command.verb
 
 
-def _answer(command: Command) -> str:
+def _confirmation(command: Command) -> str:
     match command:
         case RunCommand(script_removed=True) | TryCommand(script_removed=True):
             return "with text that has since been removed"
@@ -168,16 +176,17 @@ def _answer(command: Command) -> str:
         case TryPullRequestCommand():
             return f"on the head and the base of {span(str(command.pull_request))}"
         case _:
-            return BARE_ANSWERS.get(command.verb) or help_line(command)
+            return CONFIRMATIONS.get(command.verb) or help_line(command)
 
 
 def _usage(context: CommentContext) -> str:
-    rows = ([f"`/triage {form}`", meaning] for form, meaning in USAGE.items())
-    usage = folded("Commands", WHO_MAY, table(["command", "does"], *rows))
+    rows = ([f"`/triage {syntax}`", meaning] for syntax, meaning in USAGE.items())
+    usage = folded("Commands", HOW_TO_COMMAND, table(["command", "does"], *rows))
     return usage.replace("<details>", "<details open>") if context.asks_for_help else usage
 
 
 def mistake_reply(author: str, typos: Sequence[ParseMistake]) -> str:
+    """Return the reply to mistyped commands, which suggests the nearest valid one for each."""
     lines = (f"{typo.problem}. Did you mean {span(f'/triage {typo.nearest}', 400)}?" for typo in typos)
     return f"{span(author)}: " + "  \n".join(dict.fromkeys(lines))
 
@@ -194,9 +203,10 @@ def config_reply(author: str, mistake: str) -> str:
 
 
 def announcement(findings: Findings, release: str, days: int) -> str:
+    """Return the comment that warns that a fixed issue will be closed in `days` days."""
     return (
         f"**This seems fixed**: the script passes on {findings.package} {release}, the newest release "
-        f"that the bot tries. It will close this issue in {days} day{'s' if days > 1 else ''}. "
+        f"that the bot tries. It will close this issue in {counted(days, 'day')}. "
         "To keep it open, write any comment."
     )
 
@@ -208,14 +218,12 @@ def withdrawn_announcement(why: str) -> str:
 def closing_comment(findings: Findings, release: str) -> str:
     entries = entries_of(findings, findings)
     runs = sum(len(entry.trials) for entry in entries if entry.version == release)
-    return "\n\n".join(
-        [
-            f"**Closed as fixed**: the script failed on {findings.package} {findings.baseline_release}, "
-            f"and passed on {release} in {runs} of {runs} runs. The bot reopens this issue if the bug "
-            "comes back. If you reopen it, it stays open.",
-            table(
-                [findings.package or "", *(entry.version for entry in entries)],
-                ["", *(entry.word for entry in entries)],
-            ),
-        ]
+    return paragraphs(
+        f"**Closed as fixed**: the script failed on {findings.package} {findings.baseline_release}, "
+        f"and passed on {release} in {runs} of {runs} runs. The bot reopens this issue if the bug "
+        "comes back. If you reopen it, it stays open.",
+        table(
+            [findings.package or "", *(entry.version for entry in entries)],
+            ["", *(entry.word for entry in entries)],
+        ),
     )

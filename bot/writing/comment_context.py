@@ -1,4 +1,4 @@
-"""Where an issue stands, as far as its comment and labels tell of it."""
+"""Holds the state of an issue that decides what its comment says and which labels it gets."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,60 +10,66 @@ from bot.writing.labels import labels_for
 from workers.schema.follow_up import FollowUpRequest, FollowUpResult
 from workers.schema.triage import Findings
 
-# What has become of the text that a job was read from. `removed`: the job quoted something that is gone.
+# Whether the issue was edited after a job read it. `removed` means that text which the job quoted is gone.
 TextState = Literal["current", "changed", "removed"]
-# Of a fixed issue. `closing` is noted before the request. `kept`: someone has objected, or reopened it.
+# How far the bot has got with closing a fixed issue. `closing` is stored just before the request to GitHub.
+# `kept` means that someone objected, or reopened the issue.
 ClosingState = Literal["announced", "closing", "closed", "kept"]
 
 ASKING_FACTS = ("needs-repro", "needs-versions")
-# Their comments ask for nothing, but the answer would be a better one with more from the author.
+# These verdicts get no 'needs ...' label, but more detail from the author could still improve them.
 OPEN_STATUSES = ("not-reproduced", "known-failure", "labelled")
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """A finished triage: the report that was read from the issue, and what running it found."""
+
     report: Report
     findings: Findings
-    moved_to_cpu: bool = False  # for want of a CUDA runner
+    moved_to_cpu: bool = False  # CUDA was asked for, but there was no CUDA runner
     text_state: TextState = "current"
     is_abridged: bool = False  # only the headline and the releases could be kept
 
     @property
     def awaits_author(self) -> bool:
+        """Return whether more detail from the issue's author could improve this verdict."""
         asked = labels_for(self.report, self.findings, {fact: fact for fact in ASKING_FACTS})
         return bool(asked) or self.findings.status in OPEN_STATUSES
 
     @property
     def ran_a_script(self) -> bool:
-        """The trials of a known failure's template don't count."""
+        """Return whether the issue's own script ran. A known failure's template doesn't count."""
         return bool(self.findings.trials) and self.findings.status not in ("needs-repro", "known-failure")
 
 
 @dataclass(frozen=True)
 class LatestJob:
+    """The state of the issue's most recent triage job."""
+
     state: str
     failures: int
-    objection: str | None  # the runner's, to what the job asked for
+    objection: str | None  # why the runner refused the job
     has_script: bool
     has_version: bool
     awaited_label: str | None = None  # the job starts once a maintainer adds this label or asks for a run
 
     @property
     def failed_without_script(self) -> bool:
-        """It was only to check a likeness to a known failure, so the issue still lacks a script."""
+        """Return whether the job failed, and had only a known failure's template to run."""
         return self.state == "failed" and not self.has_script
 
     @property
     def answered_facts(self) -> tuple[str, ...]:
-        """What is no longer asked for, whatever comes of the job. A script may do without a version."""
-        if self.has_script:
+        """Return the keys of the 'needs ...' labels that no longer apply, however this job ends."""
+        if self.has_script:  # a script can be run without a version
             return ASKING_FACTS
         return ("needs-versions",) if self.has_version else ()
 
 
 @dataclass(frozen=True)
 class FollowUpState:
-    """Where the follow-ups of the verdict stand."""
+    """The follow-ups of a verdict: what they found, which are pending, and which were given up."""
 
     sequel: FollowUpResult = field(default_factory=FollowUpResult)
     awaited: FollowUpRequest = field(default_factory=FollowUpRequest)  # asked for, and not yet answered
@@ -72,6 +78,8 @@ class FollowUpState:
 
 @dataclass(frozen=True)
 class CommentContext:
+    """Everything that is needed to write an issue's comment and choose its labels."""
+
     source: str
     verdict: Verdict | None
     job: LatestJob | None
@@ -79,7 +87,7 @@ class CommentContext:
     command_state: CommandState
     has_commented: bool
     following: FollowUpState
-    public_name: str | None  # the source again, unless the repository is private
+    public_name: str | None  # the same as `source`, or None if the repository is private
 
     @property
     def is_running(self) -> bool:
@@ -87,10 +95,10 @@ class CommentContext:
 
     @property
     def shown_verdict(self) -> Verdict | None:
-        """A plea for a script is not repeated to someone who has given one."""
+        """Return the verdict to show. Hide 'needs a script' once a newer job has been given one."""
         verdict, job = self.verdict, self.job
-        asked = verdict and verdict.findings.status == "needs-repro"
-        return None if asked and job and job.state != "done" and job.has_script else verdict
+        needs_script = verdict and verdict.findings.status == "needs-repro"
+        return None if needs_script and job and job.state != "done" and job.has_script else verdict
 
     @property
     def asks_for_help(self) -> bool:
@@ -102,7 +110,7 @@ class CommentContext:
 
     @property
     def deserves_new_comment(self) -> bool:
-        """A new comment notifies everyone, and an edit nobody. So the first one waits for the verdict."""
+        """Return whether to post a first comment now. It notifies everyone, so it waits for the verdict."""
         if self.asks_for_help:
             return True
         if self.command_state.muted or (self.command_state.retracted and self.has_commented):
@@ -111,6 +119,7 @@ class CommentContext:
         return is_current or not self.is_running
 
     def labels(self, names: Mapping[str, str]) -> list[str]:
+        """Return the labels that the issue should have. `names` maps each label's key to its name."""
         if self.verdict is None:
             return []
         if self.job and self.job.state != "done":

@@ -1,18 +1,14 @@
-"""What the trials say of each release.
-
-Trials laid out by release, for the pages: of finished findings, or of an investigation under way.
-
-The comment's tables: the releases of each package that was varied, and a grid where two matter.
-"""
+"""Groups trials by release, and lays them out as the comment's tables and the dashboard's grids."""
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass
 
 from packaging.version import InvalidVersion, Version
 from pydantic import BaseModel
 
 from bot.reading.report import Report
-from bot.writing.markdown import folded, span, table
+from bot.writing.markdown import folded, paragraphs, span, table
 from bot.writing.reasons import reason_text
 from workers.schema.channels import channel_of
 from workers.schema.observation import Error
@@ -20,15 +16,22 @@ from workers.schema.reasons import Reason
 from workers.schema.triage import Cell, Findings, History, Outcome, Result, Trial, form_of_reproducer
 from workers.verdict.judge import error_in_eager
 
-JUDGED = ("reproduced", "known-failure", "not-reproduced")
+CONCLUSIVE_STATUSES = ("reproduced", "known-failure", "not-reproduced")
+MOST_UNRELEASED = 10  # nightlies and commits in the heat map, which would otherwise grow every night
+MOST_NOTES = 12
+MOST_UNTRIED = 12
+# The sandbox's part of an absolute path: everything before the package, or else before the file's name.
+SANDBOX_FOLDERS = re.compile(r"(?<![\w.:/])/(?:(?:[\w.+-]+/)*site-packages/|(?:[\w.+-]+/)+)")
 
 
 @dataclass(frozen=True)
 class ReleaseTrials:
+    """The trials of the verdict's script on one release."""
+
     version: str
     trials: list[Trial]
-    is_unedited: bool
-    plain_run: Trial | None = None  # of the reproducer
+    is_unedited: bool  # the runner ran the reporter's script without changing it
+    plain_run: Trial | None = None  # the run of the reproducer without the harness
 
     @property
     def fails(self) -> bool:
@@ -36,114 +39,37 @@ class ReleaseTrials:
 
     @property
     def word(self) -> str:
-        word = word_for(self.trials, is_unedited=self.is_unedited)
-        return "no answer" if word == "pass" and self.fails_by_itself else word
+        """Return what the table shows for this release, such as 'pass' or 'FAIL'."""
+        word = _result_word(self.trials, is_unedited=self.is_unedited)
+        return "no answer" if word == "pass" and self.plain_run_failed else word
 
     @property
-    def fails_by_itself(self) -> bool:
-        """Whether the reproducer was run in this release, and didn't pass."""
+    def plain_run_failed(self) -> bool:
         return self.plain_run is not None and self.plain_run.outcome != "good"
 
 
-def word_for(trials: list[Trial], *, is_unedited: bool = False) -> str:
-    """`is_unedited`: nothing that the runner changed in the script can have made it fail."""
-    outcomes = [trial.outcome for trial in trials]
-    if not outcomes:
-        return ""
-    if "bad" in outcomes and "good" in outcomes:
-        return f"FAIL {outcomes.count('bad')} of {len(outcomes) - outcomes.count('other')}"
-    if "bad" in outcomes:
-        return "FAIL"
-    if outcomes[0] == "good":
-        return "pass" if outcomes.count("good") >= outcomes.count("other") else "unsteady"
-    return "fails in eager" if is_unedited and error_in_eager(trials[0].observation) else "no answer"
-
-
-def is_unedited(findings: Findings) -> bool:
-    return not (findings.changes or findings.moved_to_cpu or findings.status == "known-failure")
-
-
-def trials_in(cell: Cell, findings: Findings) -> list[Trial]:
-    return [trial for trial in _unchanged(findings) if trial.cell == cell]
-
-
-def entries_of(history: History, findings: Findings) -> list[ReleaseTrials]:
-    """The releases that were tried, oldest first; in the search's own cells where a bug was followed."""
-    cells = history.cells or ([findings.baseline] if findings.failure_rate and findings.baseline else [])
-    trials = [trial for trial in _unchanged(findings) if not cells or trial.cell in cells]
-    form = form_of_reproducer(findings.reproducer or "")
-    plain_runs = {
-        trial.packages.get(history.package or ""): trial
-        for trial in findings.trials
-        if trial.form == form and trial.cell in cells
-    }
-    entries = [
-        ReleaseTrials(
-            version,
-            [trial for trial in trials if trial.packages.get(history.package or "") == version],
-            is_unedited(findings),
-            plain_runs.get(version),
-        )
-        for version in history.releases
-    ]
-    return [entry for entry in entries if entry.trials]
-
-
-def outcome_on_the_newest(findings: Findings) -> Outcome | None:
-    """Return what the table shows for the matrix's newest release, or None if nothing was run."""
-    entries = entries_of(findings, findings)
-    if not entries:
-        return None
-    newest = entries[-1]
-    if newest.version != findings.releases[-1] or not (findings.status in JUDGED or findings.reproducer):
-        return "other"
-    if newest.fails:
-        return "bad"
-    return "good" if newest.word == "pass" else "other"
-
-
-def untested(history: History, findings: Findings) -> list[str]:
-    """The releases that lie between those tried."""
-    tried = [entry.version for entry in entries_of(history, findings)]
-    if not tried:
-        return []
-    between = history.releases[history.releases.index(tried[0]) : history.releases.index(tried[-1])]
-    return [version for version in between if version not in tried]
-
-
-def _unchanged(findings: Findings) -> list[Trial]:
-    return [trial for trial in findings.trials if trial.form == findings.form and not trial.override]
-
-
-MOST_UNRELEASED = 10  # of the nightlies and commits in the heat map, as each night brings another
-
-
 class GridCell(BaseModel):
-    result: Result | None  # None where nothing was tried
+    result: Result | None  # None if nothing was tried
     word: str
-    note: str = ""  # on a pass, as in the comment: "with a graph break"
-    trial: int | None  # the place among all trials of the first that fails, or else of the first
+    note: str = ""  # qualifies a pass, such as "with a graph break"
+    trial: int | None  # the trial that the square links to, as an index into the page's trials
 
 
 class GridRow(BaseModel):
-    label: str  # another package's release, or nothing
+    label: str  # a second package's release; empty in a grid of one package
     squares: list[GridCell]
 
 
 class Grid(BaseModel):
+    """A table of results on an issue's page, with one column for each version of `package`."""
+
     package: str
     versions: list[str]
     rows: list[GridRow]
 
 
-def result_of(outcomes: set[Outcome]) -> Result | None:
-    if len(outcomes) > 1:
-        return "other" if "bad" not in outcomes else "flaky" if "good" in outcomes else "bad"
-    return next(iter(outcomes), None)
-
-
-def in_order(version: str) -> tuple[bool, Version, str]:
-    """A sort key. What is no version comes last."""
+def version_key(version: str) -> tuple[bool, Version, str]:
+    """Return a key that sorts versions oldest first, and invalid ones last."""
     try:
         return False, Version(version), version
     except InvalidVersion:
@@ -154,182 +80,263 @@ def torch_first(package: str) -> tuple[bool, str]:
     return package != "torch", package
 
 
+def trials_in(cell: Cell | None, findings: Findings) -> list[Trial]:
+    """Return the trials that ran the verdict's script in this environment, with no override."""
+    return [trial for trial in _trials_without_override(findings) if trial.cell == cell]
+
+
+def baseline_trials(findings: Findings) -> list[Trial]:
+    return trials_in(findings.baseline, findings)
+
+
+def first_failure_or_first(trials: list[Trial]) -> Trial:
+    return next((trial for trial in trials if trial.outcome == "bad"), trials[0])
+
+
+def entries_of(history: History, findings: Findings) -> list[ReleaseTrials]:
+    """Group the trials by the release of `history.package`, oldest first. Leave out untried releases.
+
+    If the releases were searched, only the trials in that search's own environments count.
+    """
+    package, cells = history.package or "", history.cells
+    if not cells and findings.failure_rate and findings.baseline:  # too rare to search the releases
+        cells = [findings.baseline]
+    trials = [trial for trial in _trials_without_override(findings) if not cells or trial.cell in cells]
+    reproducer = form_of_reproducer(findings.reproducer or "")
+    plain_runs = {
+        trial.packages.get(package): trial
+        for trial in findings.trials
+        if trial.form == reproducer and trial.cell in cells
+    }
+    return [
+        ReleaseTrials(version, of_release, _is_unedited(findings), plain_runs.get(version))
+        for version in history.releases
+        if (of_release := [trial for trial in trials if trial.packages.get(package) == version])
+    ]
+
+
+def untested(history: History, findings: Findings) -> list[str]:
+    """Return the releases that were skipped between the oldest and the newest one tried."""
+    tried = [entry.version for entry in entries_of(history, findings)]
+    if not tried:
+        return []
+    between = history.releases[history.releases.index(tried[0]) : history.releases.index(tried[-1])]
+    return [version for version in between if version not in tried]
+
+
+def outcome_on_the_newest(findings: Findings) -> Outcome | None:
+    """Return the outcome that the table shows for the matrix's newest release, or None if nothing ran."""
+    entries = entries_of(findings, findings)
+    if not entries:
+        return None
+    newest = entries[-1]
+    is_conclusive = findings.status in CONCLUSIVE_STATUSES or findings.reproducer
+    if newest.version != findings.releases[-1] or not is_conclusive:
+        return "other"
+    if newest.fails:
+        return "bad"
+    return "good" if newest.word == "pass" else "other"
+
+
 def results_of(findings: Findings) -> dict[str, dict[str, Result]]:
     """Return the result on each version that was tried, by package, the oldest version first."""
     found = {}
     for history in [findings, *findings.others]:
         if history.package:
             results = dict(findings.earlier_nights.get(history.package, {}))
-            for entry in _entries(history, findings):
-                results[entry.version] = result_of({trial.outcome for trial in entry.trials}) or "other"
-            found[history.package] = {version: results[version] for version in sorted(results, key=in_order)}
+            for entry in _entries_with_unreleased(history, findings):
+                results[entry.version] = _combined_result(entry.trials)
+            found[history.package] = {each: results[each] for each in sorted(results, key=version_key)}
     return found
 
 
 def with_earlier_nights(findings: Findings, before: Findings) -> Findings:
-    """A sweep drops the trials of older nightlies. Keep the results of as many as the heat map shows."""
-    nights = {}
+    """Copy the latest nightlies' results from `before` for the heat map, as a sweep drops their trials."""
+    kept = {}
     for package, results in results_of(before).items():
         unreleased = [version for version in results if channel_of(version) != "release"]
-        nights[package] = {version: results[version] for version in unreleased[-MOST_UNRELEASED:]}
-    return findings.model_copy(update={"earlier_nights": nights})
+        kept[package] = {version: results[version] for version in unreleased[-MOST_UNRELEASED:]}
+    return findings.model_copy(update={"earlier_nights": kept})
 
 
-def grids_of(findings: Findings) -> list[Grid]:
-    grids = [_grid_releases(history, findings) for history in [findings, *findings.others]]
-    second = next((history for history in findings.others if history.good_releases), None)
-    if second and findings.baseline:
-        grids.append(_crossing(findings, second, findings, findings.baseline))
-    return [grid for grid in grids if grid.versions]
+def _trials_without_override(findings: Findings) -> list[Trial]:
+    return [trial for trial in findings.trials if trial.form == findings.form and not trial.override]
 
 
-def grids_so_far(trials: list[Trial], every: list[Trial]) -> list[Grid]:
-    """Round the first failure, or the first trial while there is none. `every` is the page's list."""
-    plain = [trial for trial in trials if not trial.override]
-    if not plain:
-        return []
-    centre = next((trial for trial in plain if trial.outcome == "bad"), plain[0])
-    grids = []
-    for package, release in centre.packages.items():
-        by_version: dict[str, list[Trial]] = {}
-        for trial in plain:
-            if trial.form == centre.form and trial.packages | {package: release} == centre.packages:
-                by_version.setdefault(trial.packages.get(package, release), []).append(trial)
-        if package == "torch" or len(by_version) > 1:
-            grids.append(_strip(package, by_version, every))
-    return grids
+def _is_unedited(findings: Findings) -> bool:
+    return not (findings.changes or findings.moved_to_cpu or findings.status == "known-failure")
 
 
-def _entries(history: History, findings: Findings) -> list[ReleaseTrials]:
-    """With the nightlies and commits that were tried, which the comment's table leaves out."""
+def _entries_with_unreleased(history: History, findings: Findings) -> list[ReleaseTrials]:
+    """Return `entries_of`, plus the nightlies and commits that the comment's table leaves out."""
     tried = (cell.packages.get(history.package or "") for cell in history.cells)
-    versions = sorted({*history.releases, *filter(None, tried)}, key=in_order)
+    versions = sorted({*history.releases, *filter(None, tried)}, key=version_key)
     return entries_of(history.model_copy(update={"releases": versions}), findings)
 
 
-def _grid_releases(history: History, findings: Findings) -> Grid:
+def _combined_result(trials: list[Trial]) -> Result:
+    outcomes = {trial.outcome for trial in trials}
+    if "bad" in outcomes:
+        return "flaky" if "good" in outcomes else "bad"
+    return "good" if outcomes == {"good"} else "other"
+
+
+def _result_word(trials: list[Trial], *, is_unedited: bool) -> str:
+    """Sum up one release's trials. Say 'fails in eager' only if no edit of ours can be the reason."""
+    outcomes = [trial.outcome for trial in trials]
+    if "bad" in outcomes and "good" in outcomes:
+        return f"FAIL {outcomes.count('bad')} of {len(outcomes) - outcomes.count('other')}"
+    if "bad" in outcomes:
+        return "FAIL"
+    if outcomes[0] == "good":
+        return "pass" if outcomes.count("good") >= outcomes.count("other") else "unsteady"
+    return "fails in eager" if is_unedited and error_in_eager(trials[0].observation) else "no answer"
+
+
+def grids_of(findings: Findings) -> list[Grid]:
+    """Return a grid for each package that was varied, and a two-way grid if a second package matters."""
+    grids = [_release_grid(history, findings) for history in [findings, *findings.others]]
+    second = next((history for history in findings.others if history.good_releases), None)
+    if second and findings.baseline:
+        grids.append(_two_package_grid(findings, second, findings.baseline))
+    return [grid for grid in grids if grid.versions]
+
+
+def grids_so_far(trials: list[Trial], page_trials: list[Trial]) -> list[Grid]:
+    """Return the grids of an unfinished job. Each varies one package from the first failing trial.
+
+    Until a trial fails, the first trial takes its place. The squares link into `page_trials`.
+    """
+    plain = [trial for trial in trials if not trial.override]
+    if not plain:
+        return []
+    centre = first_failure_or_first(plain)
+    grids = []
+    for package, release in centre.packages.items():
+        by_version = defaultdict(list)
+        for trial in plain:
+            if trial.form == centre.form and trial.packages | {package: release} == centre.packages:
+                by_version[trial.packages.get(package, release)].append(trial)
+        if package == "torch" or len(by_version) > 1:
+            grids.append(_one_row_grid(package, by_version, page_trials))
+    return grids
+
+
+def _release_grid(history: History, findings: Findings) -> Grid:
     by_version: dict[str, list[Trial]] = {version: [] for version in untested(history, findings)}
-    by_version |= {entry.version: entry.trials for entry in _entries(history, findings)}
-    return _strip(history.package or "", by_version, findings.trials, is_unedited=is_unedited(findings))
+    by_version |= {entry.version: entry.trials for entry in _entries_with_unreleased(history, findings)}
+    package = history.package or ""
+    return _one_row_grid(package, by_version, findings.trials, is_unedited=_is_unedited(findings))
 
 
-def _strip(
-    package: str, by_version: dict[str, list[Trial]], every: list[Trial], *, is_unedited: bool = False
+def _one_row_grid(
+    package: str, by_version: dict[str, list[Trial]], page_trials: list[Trial], *, is_unedited: bool = False
 ) -> Grid:
-    versions = sorted(by_version, key=in_order)
-    squares = [_square(by_version[version], every, is_unedited=is_unedited) for version in versions]
+    versions = sorted(by_version, key=version_key)
+    squares = [_square(by_version[version], page_trials, is_unedited=is_unedited) for version in versions]
     return Grid(package=package, versions=versions, rows=[GridRow(label="", squares=squares)])
 
 
-def _crossing(across: History, down: History, findings: Findings, baseline: Cell) -> Grid:
+def _two_package_grid(findings: Findings, second: History, baseline: Cell) -> Grid:
+    """Cross the baseline's and the good releases of the verdict's package with those of a second one."""
+
     def versions(history: History) -> list[str]:
-        return sorted([baseline.packages[history.package or ""], *history.good_releases], key=in_order)
+        return sorted([baseline.packages[history.package or ""], *history.good_releases], key=version_key)
 
     def square(column: str, row: str) -> GridCell:
-        cell = baseline.with_release(across.package or "", column).with_release(down.package or "", row)
+        cell = baseline.with_release(findings.package or "", column).with_release(second.package or "", row)
         return _square(trials_in(cell, findings), findings.trials)
 
-    columns = versions(across)
+    columns = versions(findings)
     rows = [
-        GridRow(label=f"{down.package} {row}", squares=[square(column, row) for column in columns])
-        for row in versions(down)
+        GridRow(label=f"{second.package} {row}", squares=[square(column, row) for column in columns])
+        for row in versions(second)
     ]
-    return Grid(package=across.package or "", versions=columns, rows=rows)
+    return Grid(package=findings.package or "", versions=columns, rows=rows)
 
 
-def _square(trials: list[Trial], every: list[Trial], *, is_unedited: bool = False) -> GridCell:
-    telling = next((trial for trial in trials if trial.outcome == "bad"), trials[0]) if trials else None
+def _square(trials: list[Trial], page_trials: list[Trial], *, is_unedited: bool = False) -> GridCell:
+    if not trials:
+        return GridCell(result=None, word="not tried", trial=None)
+    linked = first_failure_or_first(trials)
     return GridCell(
-        result=result_of({trial.outcome for trial in trials}),
-        word=word_for(trials, is_unedited=is_unedited) or "not tried",
-        note=reason_text(telling.why) if telling and telling.outcome == "good" else "",
-        trial=every.index(telling) if telling else None,
+        result=_combined_result(trials),
+        word=_result_word(trials, is_unedited=is_unedited),
+        note=reason_text(linked.why) if linked.outcome == "good" else "",
+        trial=page_trials.index(linked),
     )
-
-
-MOST_NOTES = 12
-MOST_UNTRIED = 12
-# An absolute path, up to its package or else its file's name. The rest is the sandbox's own.
-FOLDERS = re.compile(r"(?<![\w.:/])/(?:(?:[\w.+-]+/)*site-packages/|(?:[\w.+-]+/)+)")
 
 
 def reported_versions(report: Report) -> dict[str, str | None]:
     return {**report.environment.packages, "torch": report.environment.torch}
 
 
-def release_tables(report: Report, findings: Findings, baseline: Cell) -> list[str]:
-    mattering = [history for history in findings.others if history.good_releases]
-    rest = [_releases(report, history, findings) for history in findings.others if history not in mattering]
-    return [
-        *(_releases(report, history, findings) for history in [findings, *mattering]),
-        _grid(findings, mattering[0], findings, baseline) if mattering else "",
-        folded("Other packages: no release that was tried passes", *rest) if rest else "",
-    ]
+def release_tables(report: Report, findings: Findings) -> str:
+    """Return the comment's tables as Markdown. Those of other packages that never pass are folded away."""
+    if not findings.baseline:
+        return ""
+    relevant = [history for history in findings.others if history.good_releases]
+    tables = [_release_table(report, history, findings) for history in [findings, *relevant]]
+    if relevant:
+        tables.append(_as_table(_two_package_grid(findings, relevant[0], findings.baseline)))
+    if rest := [_release_table(report, each, findings) for each in findings.others if each not in relevant]:
+        tables.append(folded("Other packages: no release that was tried passes", *rest))
+    return paragraphs(*tables)
 
 
-def _releases(report: Report, history: History, findings: Findings) -> str:
+def _release_table(report: Report, history: History, findings: Findings) -> str:
+    """Return the table of one package's releases, with the notes under it."""
     entries, package = entries_of(history, findings), history.package or ""
     reported = (reported_versions(report).get(package) or "").partition("+")[0]
     versions = [entry.version + (" (reported)" if entry.version == reported else "") for entry in entries]
-    notes: dict[str, list[str]] = {}
-    obstacles: dict[str, list[str]] = {}
+    notes, obstacles, baseline = defaultdict(list), defaultdict(list), findings.baseline
     for entry in entries:
-        trial = next((trial for trial in entry.trials if trial.outcome == "bad"), entry.trials[0])
-        if trial.outcome == "good" and entry.fails_by_itself:
-            obstacles.setdefault(reason_text(Reason("differs-in-plain-run")), []).append(entry.version)
+        trial = first_failure_or_first(entry.trials)
+        if trial.outcome == "good" and entry.plain_run_failed:
+            obstacles[reason_text(Reason("differs-in-plain-run"))].append(entry.version)
         elif trial.outcome == "good" and trial.why:
-            notes.setdefault(f"passes, {reason_text(trial.why)}", []).append(entry.version)
-        if trial.outcome == "other":
-            obstacles.setdefault(_obstacle(trial) or reason_text(trial.why), []).append(entry.version)
-        if (
-            findings.baseline
-            and trial.packages != findings.baseline.with_release(package, entry.version).packages
-        ):
-            notes.setdefault("with the libraries of its own date", []).append(entry.version)
-    lines = _listed(notes)
+            notes[f"passes, {reason_text(trial.why)}"].append(entry.version)
+        elif trial.outcome == "other":
+            obstacles[_obstacle(trial)].append(entry.version)
+        if baseline and trial.packages != baseline.with_release(package, entry.version).packages:
+            notes["with the libraries of its own date"].append(entry.version)
+    lines = _note_lines(notes)
     if history.nightlies:
-        nights = (f"{name.replace('_', ' ')} {version}" for name, version in history.nightlies.items())
-        lines.append(f"- Nightlies: {', '.join(nights)}")
-    if skipped := untested(history, findings):
-        named = (
-            ", ".join(skipped) if len(skipped) <= MOST_UNTRIED else f"{len(skipped)} releases between these"
-        )
-        lines.append(f"- Not tried: {named}")
-    row = table([package, *versions], ["", *(entry.word for entry in entries)])
-    fold = folded("Why some releases gave no answer", "\n".join(_listed(obstacles))) if obstacles else ""
-    return "\n\n".join(filter(None, [row, "\n".join(lines), fold]))
+        nightlies = (f"{name.replace('_', ' ')} {version}" for name, version in history.nightlies.items())
+        lines.append(f"- Nightlies: {', '.join(nightlies)}")
+    skipped = untested(history, findings)
+    if len(skipped) > MOST_UNTRIED:
+        lines.append(f"- Not tried: {len(skipped)} releases between these")
+    elif skipped:
+        lines.append(f"- Not tried: {', '.join(skipped)}")
+    return paragraphs(
+        table([package, *versions], ["", *(entry.word for entry in entries)]),
+        "\n".join(lines),
+        folded("Why some releases gave no answer", "\n".join(_note_lines(obstacles))) if obstacles else "",
+    )
 
 
-def _listed(versions_by_note: dict[str, list[str]]) -> list[str]:
+def _note_lines(versions_by_note: dict[str, list[str]]) -> list[str]:
     return [f"- {', '.join(versions)}: {note}" for note, versions in versions_by_note.items()][:MOST_NOTES]
 
 
 def _obstacle(trial: Trial) -> str:
-    """The error that kept a trial from an answer."""
+    """Say why a trial gave no answer: quote the error that stopped it, or else give the trial's reason."""
     plain, compiled = trial.observation.plain, trial.observation.compiled
-    uncompiled = plain if plain and not plain.unrecorded else None
-    for run, how in ((uncompiled, "without torch.compile it stops with"), (compiled, "stops with")):
-        if run and run.error and (run is compiled or run.error.stage == "script"):
-            return f"{how} {gist(run.error)}"
-    return ""
+    if plain and not plain.unrecorded and plain.error and plain.error.stage == "script":
+        return f"without torch.compile it stops with {error_summary(plain.error)}"
+    if compiled and compiled.error:
+        return f"stops with {error_summary(compiled.error)}"
+    return reason_text(trial.why)
 
 
-def gist(error: Error) -> str:
-    """Return the class and the most useful line of an error. torch's first line is often only a category."""
+def error_summary(error: Error) -> str:
+    """Return an error's class and its most useful line, as inline code without the sandbox's paths."""
+    # The first line of torch's message is often only a category, so prefer its explanation.
     line = (error.advice and error.advice.explanation) or error.message.strip().partition("\n")[0][:500]
-    return span(f"{error.type}: {FOLDERS.sub('', line)}", 300)
+    return span(f"{error.type}: {SANDBOX_FOLDERS.sub('', line)}", 300)
 
 
-def _grid(across: History, down: History, findings: Findings, baseline: Cell) -> str:
-    def versions(history: History) -> list[str]:
-        return sorted([baseline.packages[history.package or ""], *history.good_releases], key=Version)
-
-    def word(column: str, row: str) -> str:
-        cell = baseline.with_release(across.package or "", column).with_release(down.package or "", row)
-        return word_for(trials_in(cell, findings))
-
-    columns = versions(across)
-    return table(
-        ["", *(f"{across.package} {column}" for column in columns)],
-        *([f"{down.package} {row}", *(word(column, row) for column in columns)] for row in versions(down)),
-    )
+def _as_table(grid: Grid) -> str:
+    rows = ([row.label, *(each.word if each.result else "" for each in row.squares)] for row in grid.rows)
+    return table(["", *(f"{grid.package} {version}" for version in grid.versions)], *rows)

@@ -1,9 +1,9 @@
-"""All that one issue's page tells of its investigation."""
+"""Collects what an issue's page shows of its triage, on the dashboard and in an `--html` file."""
 
 from pydantic import BaseModel
 
 from bot.reading.report import Report
-from bot.writing.comment import answers, repeating_command
+from bot.writing.comment import repeating_command, try_results
 from bot.writing.follow_ups import follow_up_paragraphs
 from bot.writing.history import Grid, grids_of
 from bot.writing.releases import transition_lines
@@ -20,15 +20,15 @@ class IssuePage(BaseModel):
     verdict: list[str] = []  # paragraphs of Markdown, as in the comment
     labels: list[str] = []
     reported: ReportedEnvironment = ReportedEnvironment()
-    findings: Findings | None = None  # without their trials
+    findings: Findings | None = None  # with their trials moved to `trials`
     grids: list[Grid] = []
     trials: list[Trial] = []
     script: str | None = None
     reproducer: str | None = None
     variables: dict[str, str] = {}
     changes: list[str] = []
-    command: str | None = None  # repeats the result
-    sequel: FollowUpResult = FollowUpResult()  # without its trials, which follow the verdict's
+    command: str | None = None  # the shell command that repeats the triage
+    sequel: FollowUpResult = FollowUpResult()  # what the follow-ups found; their trials are in `trials`
     upstream: UpstreamDraft | None = None
 
 
@@ -41,13 +41,15 @@ def issue_page_of(
     followed: FollowUpResult,
     public_name: str | None,
 ) -> IssuePage:
+    """Build the page of a finished triage. `write_comment` explains the arguments that the two share."""
     is_template = findings.status == "known-failure"
     paragraphs = [
         *verdict(report, findings),
         *transition_lines(findings),
         *follow_up_paragraphs(followed, source),
+        diagnosis(findings),
+        try_results(findings),
     ]
-    paragraphs += [diagnosis(findings), answers(findings)]
     return IssuePage(
         title=title,
         source=source,
@@ -61,7 +63,7 @@ def issue_page_of(
         script=findings.script or report.snippet,
         reproducer=findings.reproducer,
         variables={} if is_template else report.variables,
-        changes=[*findings.changes, *([] if is_template else report.repairs)],
+        changes=findings.changes if is_template else [*findings.changes, *report.repairs],
         command=findings.baseline and repeating_command(report, findings, findings.baseline, source),
         sequel=followed.model_copy(update={"further_trials": []}),
         upstream=upstream_draft(report, findings, followed, public_name),

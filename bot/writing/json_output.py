@@ -1,4 +1,4 @@
-"""The JSON that users get: a model's fields, and beside each code the words for it."""
+"""Makes the JSON that users get."""
 
 from typing import Any
 
@@ -11,10 +11,11 @@ from workers.schema.triage import Findings, Trial, TryResult, Workaround
 
 
 def to_json(model: BaseModel) -> dict[str, Any]:
-    return model.model_dump(mode="json", context=_words)
+    """Dump a model as JSON data, adding derived keys such as `reason`, the words for a reason code."""
+    return model.model_dump(mode="json", context=_derived_keys)
 
 
-def _words(model: BaseModel) -> dict[str, str | bool | None]:
+def _derived_keys(model: BaseModel) -> dict[str, str | bool | None]:
     match model:
         case Workaround():
             return {"title": workaround_title(model)}

@@ -1,6 +1,6 @@
-"""The labels of an issue. All are named in a profile: no text of an issue or a script becomes one.
+"""Decides which labels an issue gets, and which of its labels the bot adds or removes.
 
-Decides which labels the bot adds to an issue, and which it takes off.
+Every label is named in a profile, so no text from an issue or a script can become one.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -12,7 +12,7 @@ from workers.schema.kinds import KINDS
 from workers.schema.triage import Findings, Override
 
 ProfileName = Literal["neutral", "pytorch", "diffusers"]
-# A profile gives a label to some of these facts.
+# A profile maps facts about an issue to label names. This one names all facts but `cpu-inductor`.
 NEUTRAL: dict[str, str] = {
     "compile": "compile",
     "reproduced": "reproduced",
@@ -54,9 +54,8 @@ PYTORCH = {
     "cuda-graphs": "module: cuda graphs",
     "workaround": "has workaround",
 }
-# PyTorch's own labeller skips an issue that has this, so a bare classification must not give it.
-ONLY_WITH_A_VERDICT = (PYTORCH["compile"],)
-VERDICTS = ("reproduced", "known-failure")
+# PyTorch's own labeller skips issues that have this label, so add it only for a confirmed compiler bug.
+ONLY_FOR_BUGS = PYTORCH["compile"]
 DIFFUSERS = {
     "compile": "torch.compile",
     "needs-repro": "needs-code-example",
@@ -66,41 +65,40 @@ PROFILES: dict[ProfileName, dict[str, str]] = {"neutral": NEUTRAL, "pytorch": PY
 
 
 def labels_for(report: Report, findings: Findings | None, profile: Mapping[str, str] = NEUTRAL) -> list[str]:
+    """Return the labels for an issue, as the profile names them. `findings` is None if nothing has run."""
     if not report.is_compile:
         return []
     facts = ["compile", *(_facts(report, findings) if findings else [])]
-    if (
-        not findings
-        or findings.status not in VERDICTS
-        or findings.by_design
-        or findings.is_outside_the_compiler
-    ):
-        facts = [fact for fact in facts if profile.get(fact) not in ONLY_WITH_A_VERDICT]
-    return [profile[fact] for fact in facts if fact in profile]
+    labels = [profile[fact] for fact in facts if fact in profile]
+    if findings and _is_compiler_bug(findings):
+        return labels
+    return [label for label in labels if label != ONLY_FOR_BUGS]
+
+
+def _is_compiler_bug(findings: Findings) -> bool:
+    is_confirmed = findings.status in ("reproduced", "known-failure")
+    return is_confirmed and not findings.by_design and not findings.is_outside_the_compiler
 
 
 def _facts(report: Report, findings: Findings) -> list[str]:
-    fixes = [
-        workaround
-        for workaround in findings.workarounds
-        if workaround.verified and not workaround.disables_compile
-    ]
+    """Return the profile keys that are true of these findings, such as `regression` or `inductor`."""
+    fixes = [each for each in findings.workarounds if each.verified and not each.disables_compile]
+    if findings.by_design:  # nobody on call needs to look at it
+        return ["by-design", "workaround"] if fixes else ["by-design"]
+    if findings.is_outside_the_compiler:
+        return []
     on_cpu = findings.baseline is not None and findings.baseline.device == "cpu" and not findings.moved_to_cpu
     holds = {
         "needs-versions": findings.status in ("inconclusive", "needs-repro") and not report.environment.torch,
         "regression": findings.last_good or is_back(findings),
         "fixed": is_fixed_in_a_release(findings) or (is_fixed_ahead(findings) and not is_back(findings)),
         "back": is_back(findings),
-        # With no GPU trial, only a failure in the C++ code generator is known to be the CPU's alone.
+        # Without a GPU trial, only a failure in the C++ code generator is known to be specific to CPUs.
         "cpu-inductor": findings.layer == "inductor" and on_cpu and _blames_cpp(findings),
         "dynamic-shapes": any(fix.override == Override(arguments={"dynamic": False}) for fix in fixes),
         "cuda-graphs": findings.place == "CUDA graphs",
         "workaround": fixes,
     }
-    if findings.by_design:  # nobody on call need look at it
-        return ["by-design", *(["workaround"] if fixes else [])]
-    if findings.is_outside_the_compiler:
-        return []
     named = ["custom-op"] if findings.custom_op else [findings.status, findings.kind, findings.layer]
     return [*(fact for fact in named if fact), *(fact for fact, true in holds.items() if true)]
 
@@ -116,9 +114,10 @@ def _blames_cpp(findings: Findings) -> bool:
 def label_changes(
     present: Collection[str], wanted: Sequence[str], states: Mapping[str, str]
 ) -> tuple[list[str], list[str]]:
-    """Return the labels to remove and those to add. The bot removes only its own, and restores none.
+    """Return the labels to remove and those to add.
 
-    `present` and the keys of `states` are names in lower case. A state is `ours` or `refused`.
+    The bot removes only labels that it added, and never puts back one that a person removed. `states` marks
+    those as `ours` and `refused`. Its keys, like `present`, are names in lower case.
     """
     wanted_by_key = {name.lower(): name for name in wanted}
     stale = [key for key, state in states.items() if state == "ours" and key not in wanted_by_key]

@@ -1,8 +1,8 @@
-"""The words for the verdict on a project's test, where they differ from those for a lone script."""
+"""Words the verdict on a project's test, where it differs from the verdict on a standalone script."""
 
 import shlex
 
-from bot.writing.history import entries_of, gist
+from bot.writing.history import entries_of, error_summary
 from bot.writing.markdown import block, folded, span
 from bot.writing.reasons import reason_text
 from workers.schema.triage import Cell, Findings, ProjectTest
@@ -11,7 +11,7 @@ COMMAND_LENGTH, REPRODUCER_LENGTH = 3000, 6000
 
 
 def command_of(test: ProjectTest) -> str:
-    """Return the command that runs the test in the checkout's root, with nothing of ours."""
+    """Return the shell command that runs the test from the checkout's root, without compile-triage."""
     launch = test.launch
     if launch.pytest:
         words = ["pytest", *launch.pytest, *launch.options]
@@ -24,10 +24,11 @@ def command_of(test: ProjectTest) -> str:
 
 
 def repeating_test_command(test: ProjectTest, cell: Cell, versions: dict[str, str]) -> str:
+    """Return the `compile-triage triage` command that repeats the triage of this test."""
     project, launch = test.project, test.launch
-    has_more = launch.pytest and (launch.options or launch.variables)
-    bare = test.model_copy(update={"project": project.model_copy(update={"variables": {}})})
-    command = ["compile-triage", "triage", command_of(bare) if has_more else test.id]
+    needs_whole_command = launch.pytest and (launch.options or launch.variables)
+    without_variables = test.model_copy(update={"project": project.model_copy(update={"variables": {}})})
+    command = ["compile-triage", "triage", command_of(without_variables) if needs_whole_command else test.id]
     command += ["--project", project.folder or ".", "--device", cell.device, "--python", cell.python]
     command += [word for name in project.extras for word in ("--extra", name)]
     command += [word for line in project.requirements for word in ("--with", line)]
@@ -38,6 +39,7 @@ def repeating_test_command(test: ProjectTest, cell: Cell, versions: dict[str, st
 
 
 def passing_lines(findings: Findings) -> tuple[str, str]:
+    """Return the headline and the second line for a test that passes."""
     passed = [entry.version for entry in entries_of(findings, findings) if entry.word == "pass"]
     return f"**The test passes** on {findings.package} {', '.join(passed)}.", "Its own checks are the judge."
 
@@ -53,7 +55,10 @@ def lines_without_a_verdict(findings: Findings) -> tuple[str, str]:
 
 
 def other_failure(findings: Findings) -> str:
-    """Any failure of a test counts against a release, so say where it is not the one that is shown."""
+    """Say so if the test fails differently on the first bad release than in the error that is shown.
+
+    This can happen because any failure of a test makes a release bad.
+    """
     if not findings.test:
         return ""
     errors = {
@@ -65,7 +70,8 @@ def other_failure(findings: Findings) -> str:
     first, shown = errors.get(findings.first_bad or ""), errors.get(findings.baseline_release or "")
     if not (first and shown) or (first.type, first.user_line) == (shown.type, shown.user_line):
         return ""
-    return f"On {findings.package} {findings.first_bad} the test fails in another way, with {gist(first)}."
+    release = f"{findings.package} {findings.first_bad}"
+    return f"On {release} the test fails in another way, with {error_summary(first)}."
 
 
 def fold_for_test(test: ProjectTest, findings: Findings) -> str:

@@ -1,7 +1,4 @@
-"""The words for each reason's code, and what a reporter can do about it.
-
-Why a piece of work waits, in the words that `status`, `/healthz`, `/runners` and an issue's page share.
-"""
+"""Puts reason codes into words: why a trial or an issue has no answer, and why work is waiting."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -10,13 +7,13 @@ from typing import Literal
 
 from pydantic import BaseModel, computed_field
 
-from bot.writing.markdown import span
+from bot.writing.markdown import counted, span
 from workers.schema.reasons import Reason, ReasonCode
 from workers.schema.triage import Device
 
 BORDERLINE = "the results differ from eager's by more than usual rounding, but not clearly wrongly"
 ON_CPU = "the script or its failure needs a GPU, and on this runner's CPU it"
-# {subject} is a word or a number of ours. {name} may come from the script, and is set as code.
+# Both fields take the reason's subject. {name} sets it as code, for text that may come from the script.
 WORDS: dict[ReasonCode, str] = {
     "time-limit": "the trial met its time limit",
     "memory-limit": "the trial met its memory limit",
@@ -116,14 +113,13 @@ WORDS: dict[ReasonCode, str] = {
     "needs-build": "the project's compiled extension {name} needs a build, and only wheels are installed",
     "only-with-other-tests": "the test failed in a run with the project's other tests, but passes by itself",
     "text-removed": "the reason was removed with the text that it quoted",
-    "as-stored": "{subject}",  # an earlier release's sentence that has no code
+    "as-stored": "{subject}",  # a sentence that an older version of the bot stored without a code
 }
 NEXT_STEPS: dict[tuple[ReasonCode, ...], str] = {
     ("missing-file", "no-network"): "A script that makes up its data can be run.",
-    (
-        "no-tie",
-        "no-tie-on-cpu",
-    ): "Please add the error or the output that you get, or an assertion that fails.",
+    ("no-tie", "no-tie-on-cpu"): (
+        "Please add the error or the output that you get, or an assertion that fails."
+    ),
     ("not-as-traced",): (
         "Call it as it was traced, or trace it again. Give `dynamic_shapes` for a size that varies, "
         "and pass a number that varies as a tensor. A function that is marked `allow_in_graph` or "
@@ -133,25 +129,14 @@ NEXT_STEPS: dict[tuple[ReasonCode, ...], str] = {
     ("arguments-refused",): "Please check them against the error below.",
     ("fails-in-eager",): "Please add a script that runs by itself when nothing is compiled.",
     ("missing-package", "passes-lacking-package"): "A script without that package can be run.",
-    (
-        "other-code",
-        "line-not-reached",
-        "test-skipped",
-    ): "Please put all that it takes to fail into one script.",
+    ("other-code", "line-not-reached", "test-skipped"): (
+        "Please put all that it takes to fail into one script."
+    ),
     ("time-limit", "memory-limit", "output-limit", "disk-limit", "eager-timed-out", "compile-timed-out"): (
         "A script with smaller tensors or fewer steps may fit."
     ),
     ("incomparable", "check-incomparable"): "Can the script do without unseeded inputs and `is_compiling()`?",
 }
-
-
-def reason_text(why: Reason | None) -> str:
-    """As Markdown."""
-    return WORDS[why.code].format(subject=why.subject, name=span(why.subject, 120)) if why else ""
-
-
-def next_step(why: Reason | None) -> str:
-    return next((step for codes, step in NEXT_STEPS.items() if why and why.code in codes), "")
 
 
 WorkKind = Literal["job", "follow-up", "pull-request-check", "comment"]
@@ -194,18 +179,30 @@ PHRASES: dict[Why, str] = {
 }
 LACKS_A_RUNNER: tuple[Why, ...] = ("no-runner", "runner-version")
 OVER_QUOTA: tuple[Why, ...] = ("author-quota", "repository-quota")
-# These last until someone acts.
+# These waits last until someone acts.
 NEEDS_ATTENTION: tuple[Why, ...] = (*LACKS_A_RUNNER, "invalid-config", "control-down", "given-up")
 
 
+def reason_text(why: Reason | None) -> str:
+    """Return the words for a reason code as Markdown, or '' for None."""
+    return WORDS[why.code].format(subject=why.subject, name=span(why.subject, 120)) if why else ""
+
+
+def next_step(why: Reason | None) -> str:
+    """Return what the reporter can do about this reason, or '' if there is no advice for it."""
+    return next((step for codes, step in NEXT_STEPS.items() if why and why.code in codes), "")
+
+
 class Wait(BaseModel):
+    """A piece of work that is waiting, and why. `status`, `/healthz` and the dashboard all show these."""
+
     repository: str
     number: int  # of the issue or the pull request
     work: WorkKind
     why: Why
-    device: Device | None = None  # whose runners would take it
+    device: Device | None = None  # the device of the runners that could take it
     queued_at: datetime | None = None  # None unless it is in the runners' queue
-    detail: str | None = None  # for the operator alone, as it may hold a runner's paths
+    detail: str | None = None  # only the operator sees this, as it may contain a runner's paths
 
     @property
     def source(self) -> str:
@@ -231,8 +228,6 @@ def count_by_reason(waits: Iterable[Wait]) -> dict[Why, int]:
 
 
 def wait_totals(waits: Iterable[Wait]) -> list[str]:
-    """Return a sentence for each reason but the ordinary one, such as '63 jobs held back by ...'."""
+    """Return a sentence for each reason to wait, such as '63 jobs held back by ...'. Skip plain queuing."""
     counts = Counter((NOUNS[wait.work], wait.phrase) for wait in waits if wait.why != "turn")
-    return [
-        f"{count:,} {noun}{'s' if count > 1 else ''} {why}." for (noun, why), count in counts.most_common()
-    ]
+    return [f"{counted(count, noun)} {phrase}." for (noun, phrase), count in counts.most_common()]

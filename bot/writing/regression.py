@@ -1,7 +1,8 @@
-"""The issue that the bot files for a regression of watched tests. The verdict follows as a comment."""
+"""Writes the issue that the bot files when watched tests regress. The verdict follows as a comment."""
 
-from bot.writing.comment import EVIDENCE_LENGTH, SCRIPT_LENGTH, SUPPRESS_ERRORS
-from bot.writing.markdown import block, span
+from bot.writing.comment import SCRIPT_LENGTH, evidence_block
+from bot.writing.follow_ups import commit_link, describe_commit
+from bot.writing.markdown import block, bullets, paragraphs, span
 from bot.writing.project import command_of
 from bot.writing.releases import version_name
 from bot.writing.verdict import symptom_of
@@ -11,11 +12,11 @@ from workers.schema.channels import SHORT
 from workers.schema.sweep import OWN_REPOSITORY, CommitBoundary, Regression
 
 MOST_LISTED = 50
-NAME_LENGTH = 100  # in a title, which GitHub limits to 256 characters
+NAME_LENGTH = 100  # of a test's name in the title, which GitHub limits to 256 characters
 
 
 def what_moved(found: Regression) -> tuple[str, str]:
-    """Return the package, and its first version that is known to fail."""
+    """Return the package to blame (or the repository itself), and its first version known to fail."""
     findings = found.findings
     if found.commit:
         return OWN_REPOSITORY, found.commit.bad.hash[:SHORT]
@@ -31,32 +32,28 @@ def regression_title(found: Regression) -> str:
     how = "also fails uncompiled"
     if found.findings.status == "reproduced":
         how = symptom_of(found.findings).lower()
-    name = _named(first, NAME_LENGTH) if found.job.test else first
+    name = _test_name(first, NAME_LENGTH) if found.job.test else first
     return f"Regression in {where} under torch.compile ({how}): {name}{more}"
 
 
-def _named(test: str, limit: int) -> str:
+def _test_name(test: str, limit: int) -> str:
     return "all tests" if test == WHOLE else span(test, limit)
 
 
 def regression_body(found: Regression) -> str:
-    """It has the shape of a report, so that `/triage run` can read it."""
+    """Return the issue's body. It is laid out like a user's report, so that `/triage run` can read it."""
     findings, cell = found.findings, found.findings.baseline
     assert cell
-    names = [f"- {_named(name, 300)}" for name in found.failures]
-    if len(names) > MOST_LISTED:
-        names[MOST_LISTED:] = [f"- and {len(names) - MOST_LISTED} more"]
     versions = [f"PyTorch version: {cell.packages['torch']}", f"Python version: {cell.python}"]
     versions += [f"{name}=={version}" for name, version in cell.packages.items() if name != "torch"]
-    parts = [
+    return paragraphs(
         _opening(found),
-        "\n".join(names),
+        bullets([_test_name(name, 300) for name in found.failures], MOST_LISTED),
         "The first of them:",
         _first_test(found),
-        block(SUPPRESS_ERRORS.sub("", findings.evidence or ""), EVIDENCE_LENGTH),
+        evidence_block(findings),
         block("\n".join(versions), 1000),
-    ]
-    return "\n\n".join(parts)
+    )
 
 
 def _opening(found: Regression) -> str:
@@ -69,23 +66,19 @@ def _opening(found: Regression) -> str:
     repository = test.project.repository or ""
     if found.commit:
         return _commit_opening(found.commit, repository, findings.baseline_release or "")
-    commit = _link(repository, test.project.commit or "")
+    commit = commit_link(repository, test.project.commit or "", SHORT)
     return f"**{package} moved**, and not this repository. At {commit}, these watched tests {sides}:"
 
 
 def _commit_opening(boundary: CommitBoundary, repository: str, torch: str) -> str:
-    bad, number = boundary.bad, boundary.bad.pull_request
-    origin = f" from [pull request {number}](https://github.com/{repository}/pull/{number})" if number else ""
-    gap = (
-        f" Commits between the two on which they can't run: {boundary.unanswered}."
-        if boundary.unanswered
-        else ""
-    )
-    return (
+    text = (
         f"**This repository moved**, and not torch. On torch {version_name(torch)}, these watched tests "
-        f"pass at {_link(repository, boundary.good)}, and fail at {_link(repository, bad.hash)}{origin}: "
-        f"{span(bad.subject)}.{gap}"
+        f"pass at {commit_link(repository, boundary.good, SHORT)}, "
+        f"and fail at {describe_commit(repository, boundary.bad, SHORT)}."
     )
+    if boundary.unanswered:
+        text += f" Commits between the two on which they can't run: {boundary.unanswered}."
+    return text
 
 
 def _first_test(found: Regression) -> str:
@@ -93,7 +86,3 @@ def _first_test(found: Regression) -> str:
     if test is None:
         return block(found.findings.script or "", SCRIPT_LENGTH, "python")
     return block(command_of(test), 2000, "shell")
-
-
-def _link(repository: str, commit: str) -> str:
-    return f"[{commit[:SHORT]}](https://github.com/{repository}/commit/{commit})"

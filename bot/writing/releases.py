@@ -1,13 +1,12 @@
-"""One history of a bug, from its verdict and from sweeps, for the comment, the list and the charts.
+"""Works out and words a bug's transitions: the versions at which it broke, was fixed or came back.
 
-What sweeps have seen change: 'fixed in' and 'back in'.
+The transitions come from the triage and from later sweeps. The comment, the labels and the dashboard all
+take them from here, so that they agree.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from packaging.version import Version
-
-from bot.writing.history import ReleaseTrials, entries_of, in_order
+from bot.writing.history import ReleaseTrials, entries_of, version_key
 from workers.schema.channels import channel_of, commit_of
 from workers.schema.reasons import Reason
 from workers.schema.triage import Findings, History, Transition
@@ -19,148 +18,143 @@ def version_name(version: str) -> str:
     return f"{version} (nightly)" if channel_of(version) == "nightly" else version
 
 
-def git_name(version: str) -> str | None:
-    """What the repository calls it. A nightly has no tag."""
+def git_ref(version: str) -> str | None:
+    """Return a version's git tag or commit hash, or None for a nightly, which has no tag."""
     return commit_of(version) or (f"v{version}" if channel_of(version) == "release" else None)
 
 
-def transition_words(turn: Transition) -> str:
-    # Of a nightly or a commit, "in" only says where it was seen.
-    if turn.sharp or channel_of(turn.version) != "release":
-        return f"{'fixed' if turn.passes else 'back'} in {version_name(turn.version)}"
-    return f"{'passing' if turn.passes else 'failing'} again by {turn.version}"
+def transition_words(change: Transition) -> str:
+    """Return 'fixed in X' or 'back in X'. If releases before X gave no answer, say 'again by X' instead."""
+    # For a nightly or a commit, "in" only says where the change was seen.
+    if change.sharp or not is_released(change):
+        return f"{'fixed' if change.passes else 'back'} in {version_name(change.version)}"
+    return f"{'passing' if change.passes else 'failing'} again by {change.version}"
 
 
 def transition_lines(findings: Findings) -> list[str]:
-    """For the verdict comment, whose headline has the first fix already."""
-    headline = findings.package, findings.next_good
-    return [_line(turn) for turn in _standing(findings) if (turn.package, turn.version) != headline]
+    """Return the comment's lines on what sweeps last saw change: in a release, and in any version."""
+    last_released = {change.package: change for change in findings.turns if is_released(change)}
+    changes = dict.fromkeys([*last_released.values(), *_latest(findings)])
+    in_headline = findings.package, findings.next_good
+    return [_sentence(change) for change in changes if (change.package, change.version) != in_headline]
 
 
-def news_comment(turns: Sequence[Transition]) -> str:
+def news_comment(changes: Sequence[Transition]) -> str:
+    """Return the new comment that tells an issue's subscribers what a sweep has found."""
     ending = "Each side was run again in a fresh process. The bot's verdict above has the details."
-    return "  \n".join([*map(_line, turns), ending])
+    return "  \n".join([*map(_sentence, changes), ending])
+
+
+def is_released(change: Transition) -> bool:
+    return channel_of(change.version) == "release"
 
 
 def is_back(findings: Findings) -> bool:
+    """Return whether a sweep has seen the bug come back, and no newer version has fixed it again."""
     relapsed = {history.package for history in [findings, *findings.others] if history.fails_again}
-    return any(
-        not turn.passes and (turn.package in relapsed or channel_of(turn.version) != "release")
-        for turn in _latest(findings)
-    )
+    failing = [change for change in _latest(findings) if not change.passes]
+    return any(change.package in relapsed or not is_released(change) for change in failing)
 
 
 def is_fixed_ahead(findings: Findings) -> bool:
-    """In a nightly, or on a main branch."""
-    return any(turn.passes and channel_of(turn.version) != "release" for turn in _latest(findings))
+    """Return whether the latest change is a fix in a nightly or on a main branch, and so not released."""
+    return any(change.passes and not is_released(change) for change in _latest(findings))
 
 
-def _line(turn: Transition) -> str:
-    before = "still fails" if turn.passes else "passes"
-    return f"{turn.package}: **{transition_words(turn)}**. On {version_name(turn.after)} the script {before}."
+def is_fixed_in_a_release(findings: Findings) -> bool:
+    has_fix = any(history.next_good and not history.fails_again for history in [findings, *findings.others])
+    return has_fix and not is_back(findings)
 
 
-def _latest(findings: Findings) -> list[Transition]:
-    """Of each package, the turn at its newest version."""
-    in_order = sorted(findings.turns, key=lambda turn: Version(turn.version))
-    return [*{turn.package: turn for turn in in_order}.values()]
-
-
-def _standing(findings: Findings) -> list[Transition]:
-    """The latest, and each package's last turn in a release."""
-    released = {turn.package: turn for turn in findings.turns if channel_of(turn.version) == "release"}
-    return list(dict.fromkeys([*released.values(), *_latest(findings)]))
+def is_regression(findings: Findings) -> bool:
+    return any(not change.passes for change in turns_of(findings))
 
 
 def turns_of(findings: Findings) -> list[Transition]:
     """Return each version at which the outcome changed: package by package, and the oldest first."""
-    return [turn for history in [findings, *findings.others] for turn in _turns_in(history, findings)]
+    return [change for history in [findings, *findings.others] for change in _transitions(history, findings)]
 
 
 def boundaries_of(findings: Findings) -> list[Transition]:
-    """Return the turns that the pages count. A sweep's turn in a nightly is counted once a release has it."""
-    return [turn for turn in turns_of(findings) if is_released(turn) or turn not in findings.turns]
+    """Return the transitions that the dashboard counts: all but those that sweeps saw before a release."""
+    return [change for change in turns_of(findings) if is_released(change) or change not in findings.turns]
 
 
 def relapse_of(history: History, findings: Findings) -> str:
-    """Return the release since which a history with `fails_again` has been failing."""
-    failures = [turn for turn in _turns_in(history, findings) if is_released(turn) and not turn.passes]
+    """Return the release in which a fixed bug last came back. `history.fails_again` must be true."""
+    failures = [each for each in _transitions(history, findings) if is_released(each) and not each.passes]
     return failures[-1].version if failures else history.releases[-1]
 
 
-def is_released(turn: Transition) -> bool:
-    return channel_of(turn.version) == "release"
-
-
-def is_regression(findings: Findings) -> bool:
-    return any(not turn.passes for turn in turns_of(findings))
-
-
-def is_fixed_in_a_release(findings: Findings) -> bool:
-    histories = [findings, *findings.others]
-    return any(history.next_good and not history.fails_again for history in histories) and not is_back(
-        findings
-    )
-
-
 def newest_passing(findings: Findings) -> str | None:
-    """The newest release of the verdict's package, if a fix has been confirmed and every run there passed."""
+    """Return the newest release if the bug has a confirmed fix and every run on that release passed."""
     if findings.status != "reproduced" or findings.failure_rate or findings.measurement:
         return None
     if not findings.next_good or findings.fails_again or is_back(findings):
         return None
     newest = [entry for entry in entries_of(findings, findings) if entry.version == findings.releases[-1]]
-    # An issue whose script goes on to a second failure is not done with.
+    # If the script goes on to a second failure, the issue must stay open.
     passes = newest and all(
         trial.outcome == "good" and trial.why != Reason("fails-later") for trial in newest[0].trials
     )
     return newest[0].version if passes and channel_of(newest[0].version) == "release" else None
 
 
-def _turns_in(history: History, findings: Findings) -> list[Transition]:
+def _sentence(change: Transition) -> str:
+    before = f"On {version_name(change.after)} the script {'still fails' if change.passes else 'passes'}"
+    return f"{change.package}: **{transition_words(change)}**. {before}."
+
+
+def _latest(findings: Findings) -> list[Transition]:
+    """Return, for each package, the transition at the newest version among those that sweeps saw."""
+    return list({change.package: change for change in _oldest_first(findings.turns)}.values())
+
+
+def _transitions(history: History, findings: Findings) -> list[Transition]:
     entries = entries_of(history, findings)
-    swept = [turn for turn in findings.turns if turn.package == history.package]
-    # A sweep that finds the first fix also writes it into the history, so keep each turn once.
-    once = {(turn.version, turn.passes): turn for turn in [*_ends_of_the_bad_run(history, entries), *swept]}
-    turns = _sorted(list(once.values()))
-    return _sorted([*turns, *_relapse_at_triage(history, entries, turns)])
+    swept = [change for change in findings.turns if change.package == history.package]
+    # A sweep that finds the first fix also writes it into the history, so drop the duplicate.
+    unique = {(each.version, each.passes): each for each in [*_break_and_fix(history, entries), *swept]}
+    changes = _oldest_first(unique.values())
+    return _oldest_first([*changes, *_relapse_at_triage(history, entries, changes)])
 
 
-def _ends_of_the_bad_run(history: History, entries: list[ReleaseTrials]) -> Iterator[Transition]:
+def _break_and_fix(history: History, entries: list[ReleaseTrials]) -> Iterator[Transition]:
+    """Yield the transitions at which the bug first broke and was first fixed, as far as they are known."""
     package, failing = history.package or "", [entry.version for entry in entries if entry.fails]
     if good := history.last_good:
-        later = (version for version in failing if in_order(version) > in_order(good))
+        later = (version for version in failing if version_key(version) > version_key(good))
         if bad := history.first_bad or next(later, None):
             sharp = history.first_bad is not None
             yield Transition(package=package, version=bad, passes=False, after=good, sharp=sharp)
     if good := history.fixed_in or history.next_good:
-        earlier = [version for version in failing if in_order(version) < in_order(good)]
-        bad, sharp = max(earlier, key=in_order, default=""), history.fixed_in is not None
+        earlier = [version for version in failing if version_key(version) < version_key(good)]
+        bad, sharp = max(earlier, key=version_key, default=""), history.fixed_in is not None
         yield Transition(package=package, version=good, passes=True, after=bad, sharp=sharp)
 
 
 def _relapse_at_triage(
-    history: History, entries: list[ReleaseTrials], turns: list[Transition]
+    history: History, entries: list[ReleaseTrials], changes: list[Transition]
 ) -> list[Transition]:
-    """Triage records only that the newest release fails again, so read from its trials where that began."""
+    """Find in the trials where a fixed bug came back. A triage records only that the newest release fails."""
     if not (fix := history.next_good):
         return []
-    later = [turn for turn in turns if is_released(turn) and in_order(turn.version) > in_order(fix)]
+    later = [each for each in changes if is_released(each) and version_key(each.version) > version_key(fix)]
     # Failures after the fix count only if the verdict rests on them, or a sweep has seen them end.
-    if not (later[0].passes if later else history.fails_again):
+    has_relapsed = later[0].passes if later else history.fails_again
+    if not has_relapsed:
         return []
-    tried = [entry for entry in entries if in_order(entry.version) >= in_order(fix)]
+    tried = [entry for entry in entries if version_key(entry.version) >= version_key(fix)]
     if later:
-        tried = [entry for entry in tried if in_order(entry.version) < in_order(later[0].version)]
-    good = max((entry.version for entry in tried if entry.word == "pass"), key=in_order, default=fix)
-    bad = next(
-        (each.version for each in tried if each.fails and in_order(each.version) > in_order(good)), None
-    )
-    if bad is None:
+        tried = [entry for entry in tried if version_key(entry.version) < version_key(later[0].version)]
+    good = max((entry.version for entry in tried if entry.word == "pass"), key=version_key, default=fix)
+    failing = [each.version for each in tried if each.fails and version_key(each.version) > version_key(good)]
+    if not failing:
         return []
-    sharp = not any(in_order(good) < in_order(version) < in_order(bad) for version in history.releases)
+    bad = failing[0]
+    sharp = not any(version_key(good) < version_key(each) < version_key(bad) for each in history.releases)
     return [Transition(package=history.package or "", version=bad, passes=False, after=good, sharp=sharp)]
 
 
-def _sorted(turns: list[Transition]) -> list[Transition]:
-    return sorted(turns, key=lambda turn: in_order(turn.version))
+def _oldest_first(changes: Iterable[Transition]) -> list[Transition]:
+    return sorted(changes, key=lambda change: version_key(change.version))

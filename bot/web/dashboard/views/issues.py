@@ -13,7 +13,7 @@ from sqlalchemy import Text, cast, func, select
 from bot.store.tables import IssueRow, JobRow, JobState, SummaryRow
 from bot.web.dashboard.views.search import Paged, Search, ShownStatus, find
 from bot.web.dashboard.views.viewer import Viewer
-from bot.writing.history import MOST_UNRELEASED, in_order, torch_first
+from bot.writing.history import MOST_UNRELEASED, torch_first, version_key
 from bot.writing.releases import is_released
 from workers.schema.channels import channel_of
 from workers.schema.kinds import Kind
@@ -145,7 +145,7 @@ def heat_map(audience: Viewer, search: Search) -> HeatMap:
 def _map(package: str, repros: list[HeatMapRow], groups: list[AlikeRepros]) -> PackageHeatMap:
     """`repros` are this page's, and `groups` those of all pages."""
     every = [*(repro.results for repro in repros), *(group.results.get(package, {}) for group in groups)]
-    tried = sorted(set().union(*every), key=in_order)
+    tried = sorted(set().union(*every), key=version_key)
     old = [version for version in tried if channel_of(version) != "release"][:-MOST_UNRELEASED]
     versions = [version for version in tried if version not in old]
     counts: Counter[tuple[str, str | None]] = Counter()

@@ -13,7 +13,7 @@ from sqlalchemy import func, select
 
 from bot.store.tables import BoundaryRow, IssueRow, SummaryRow
 from bot.web.dashboard.views.viewer import Viewer
-from bot.writing.history import in_order, torch_first
+from bot.writing.history import torch_first, version_key
 
 TIMED = 200
 # By whether the script passes after the boundary, and whether that is known to the release.
@@ -109,7 +109,7 @@ def regressions(audience: Viewer) -> Regressions:
         setattr(release, COUNTED_AS[passes, sharp], count)
     return Regressions(
         packages={
-            name: [found[name][version] for version in sorted(found[name], key=in_order)]
+            name: [found[name][version] for version in sorted(found[name], key=version_key)]
             for name in sorted(found, key=torch_first)
         }
     )
