@@ -167,7 +167,7 @@ def test_a_fault_of_the_scripts_own_backend_goes_to_nobody_on_call():
     assert labels_for(REPORT, found, PROFILES["pytorch"]) == []
 
 
-def test_a_fall_back_to_eager_ends_a_crash_but_is_no_workaround():
+def test_a_fall_back_to_eager_ends_a_crash_but_counts_as_giving_up():
     falls_back = passing(graphs=0, graph_breaks=["unsupported"])
 
     def behave(experiment):
@@ -176,9 +176,31 @@ def test_a_fall_back_to_eager_ends_a_crash_but_is_no_workaround():
         )
 
     found = triage(FakeExecutor(behave, torch=releases(["2.5.0", "2.6.0"])), "2.5.0")
-    assert (found.fixed_in, [each.kind for each in found.workarounds]) == ("2.6.0", ["upgrade"])
+    assert found.fixed_in == "2.6.0"
+    assert [each.disables_compile for each in found.workarounds] == [False, True]
     assert "- 2.6.0: passes, though Dynamo leaves the call uncompiled at a graph break" in lines(found)
     assert triage(always(falls_back), "2.6.0").status == "inconclusive"
+
+
+def test_a_workaround_that_keeps_compiling_is_preferred_to_an_earlier_one_that_falls_back():
+    def behave(experiment):
+        if experiment.override and experiment.override.edit:
+            return passing(graph_breaks=["disabled"])
+        if experiment.override and experiment.override.arguments.get("dynamic"):
+            return passing(graphs=0, graph_breaks=["unsupported"])
+        return failing(error(place=OWN_LINE))
+
+    found = triage(FakeExecutor(behave, torch=releases(["2.6.0"])), "2.6.0")
+    assert [(each.remedy.name, each.disables_compile) for each in found.workarounds] == [
+        ("line-in-eager", False)
+    ]
+
+
+@pytest.mark.parametrize(("graph_breaks", "is_tried"), [([], False), (["Tensor.item"], True)])
+def test_scalars_are_captured_only_where_dynamo_stopped_at_one(graph_breaks, is_tried):
+    script = SCRIPT + "print(torch.ones(1).item())\n"
+    found = triage(always(failing(graph_breaks=graph_breaks)), "2.6.0", script)
+    assert any("capture_scalar" in str(trial.override) for trial in found.trials) == is_tried
 
 
 def test_a_function_that_is_traced_to_its_end_with_nothing_to_compile_passes():

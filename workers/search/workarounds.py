@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from hashlib import sha256
-from itertools import chain
+from itertools import chain, islice
 from typing import get_args
 
 from repro_templates.harness.request import settings_code
@@ -28,16 +28,16 @@ from workers.search.trials import VariantTrials
 from workers.verdict.design import GUARDS_A_FLOAT
 from workers.verdict.failure import Failure
 from workers.verdict.gate import TiedReleases
-from workers.verdict.judge import FALLS_BACK
 from workers.verdict.same_failure import is_alike
-from workers.verdict.witness import Fix
+from workers.verdict.witness import Fix, falls_back
 
 MOST_FUNCTIONS = 3
 # For a project's test, an argument is shown on this example, as it was given to every call of torch.compile.
 ANY_CALL = "import torch\ncompiled = torch.compile(model)\n"
+# The settings that capture data-dependent ops matter only where Dynamo has stopped at one, and said so.
+DATA_DEPENDENT = re.compile(r"(?i)\bitem\b|tolist|scalar|data.?dependent|dynamic.?(?:output.)?shape")
 # What shows, in the script or its error, that a setting has something to act on.
 SIGNS = {
-    "data-dependent": r"(?i)item|tolist|scalar|data.?dependent|dynamic.?shape|nonzero|unique|masked_select",
     "modules": r"\bnn\b|Module",
     "hooks": r"register_\w+_hook",
     "low precision": r"half|float16|float8|autocast",
@@ -104,7 +104,12 @@ def in_place(cell: Cell, failure: Failure, layer: Layer | None, trials: VariantT
         tried(list(map(keeping_out, functions))),
         _tried_edits(last_resorts, cell, trials),
     )
-    return [fix for fixes in (keeping, tried(GIVING_UP)) if (fix := next(fixes, None))]
+    falling_back = []
+    for fix in keeping:
+        if not falls_back(trials.evidence([cell]), cell, fix.tried_as):
+            return [fix, *islice(tried(GIVING_UP), 1)]
+        falling_back.append(fix)
+    return list(islice(chain(tried(GIVING_UP), falling_back), 1))
 
 
 def _fix_for(entry: CatalogueEntry, script: str) -> Fix:
@@ -156,7 +161,7 @@ def _tried_edits(edits: list[LineEdit], cell: Cell, trials: VariantTrials) -> It
     for number, edit in enumerate(edits, start=1):
         is_ambiguous = sum(each.name == edit.name for each in edits) > 1
         override = Override(edit=edit.title.replace("`", "") + (f" ({number})" if is_ambiguous else ""))
-        if edit.script != script and _cures(trials.edited(edit.script), cell, override):
+        if edit.script != script and settled(trials.edited(edit.script), cell, override) == "good":
             remedy, change = NamedRemedy(name=edit.name, title=edit.title), _change(script, edit.script)
             workaround = Workaround(
                 kind="remedy", remedy=remedy, verified=False, code=change["code"], diff=change["diff"]
@@ -169,14 +174,18 @@ def _facts(cell: Cell, failure: Failure, trials: VariantTrials) -> set[str | Non
     observation = trials.observe(cell)
     run = observation.compiled or Run(ended="crashed")
     text = f"{trials.form.script}\n{failure.evidence}"
-    is_opaque = run.ended == "crashed" or len(cell.packages) > 1 or bool(cell.companions or observation.test)
+    is_unrecorded = run.ended == "crashed" or observation.test is not None
+    is_opaque = is_unrecorded or len(cell.packages) > 1 or bool(cell.companions)
+    refusals = "\n".join([*run.graph_breaks, failure.error.message if failure.error else ""])
+    may_be_symbolic = run.calls != 1 or run.graphs > 1 or run.dynamic or "dynamic" in text
     cudagraphs = run.cudagraphs and cell.device == "cuda"
     holding = {
         "fullgraph": run.fullgraph,
         "mode": cudagraphs or run.autotunes,
         "cudagraphs and autotuning": cudagraphs and run.autotunes,
         "numpy": any(effect.aspect == "generator" for effect in observation.side_effects),
-        "symbolic shapes": is_opaque or run.calls != 1 or run.graphs > 1 or run.dynamic or "dynamic" in text,
+        "symbolic shapes": is_unrecorded or may_be_symbolic,
+        "data-dependent": is_unrecorded or DATA_DEPENDENT.search(refusals),
         **{fact: is_opaque or re.search(pattern, text) for fact, pattern in SIGNS.items()},
     }
     return {None, cell.device, *(fact for fact, holds in holding.items() if holds)}
@@ -192,12 +201,7 @@ def _works_as_written(remedy: CatalogueEntry, cell: Cell, trials: VariantTrials)
     run = trials.observe(cell, remedy.override).compiled
     # A stand-in's own backend is forced too, and the comment says so.
     is_forced = run and run.forced and not (trials.form.backend and "backend" not in arguments)
-    return not is_forced and _cures(trials, cell, remedy.override)
-
-
-def _cures(trials: VariantTrials, cell: Cell, override: Override) -> bool:
-    outcome, why = settle(trials, cell, override)
-    return outcome == "good" and why != FALLS_BACK
+    return not is_forced and settled(trials, cell, remedy.override) == "good"
 
 
 def _printed(override: Override, script: str) -> dict[str, str]:

@@ -24,6 +24,7 @@ from workers.verdict.tie import Tie, tie_of
 from workers.verdict.witness import (
     CandidateFailure,
     Evidence,
+    Fix,
     NoVerdict,
     Passed,
     Proposal,
@@ -32,7 +33,7 @@ from workers.verdict.witness import (
     SearchScope,
     UserError,
     Verdict,
-    is_a_cure,
+    falls_back,
     is_proved_good,
     is_still_bad,
     plain_run,
@@ -266,12 +267,7 @@ def _with_claims(
     if candidate.failure.on_the_wrapper and candidate.failure.kind == "wrong-result":
         location = CompilerLocation(location.layer, "wrapper")
     package = (histories[0].package if histories else None) or "torch"
-    stays = {"verified": True, "package": package, "verified_on": cell.packages[package]}
-    in_place: list[Workaround] = [
-        fix.workaround.model_copy(update=stays) if fix.tried_as else fix.workaround
-        for fix in proposal.fixes
-        if not fix.tried_as or is_a_cure(evidence, cell, fix.tried_as)
-    ]
+    in_place = [each for fix in proposal.fixes if (each := _verified(fix, evidence, cell, package))]
     answered = [trial for trial in evidence.trials_in(cell) if trial.outcome != "other"]
     return Findings(
         **dict(histories[0]) if histories else {},
@@ -294,6 +290,18 @@ def _with_claims(
         place_seen_in=location.seen_in,
         workarounds=ranked_workarounds(histories, cell, in_place, tied_to),
     )
+
+
+def _verified(fix: Fix, evidence: Evidence, cell: Cell, package: str) -> Workaround | None:
+    """Return the workaround as verified if its trials pass, else None. Untried advice stays untested."""
+    if not fix.tried_as:
+        return fix.workaround
+    if settled_outcome(evidence, cell, fix.tried_as) != "good":
+        return None
+    proved = {"verified": True, "package": package, "verified_on": cell.packages[package]}
+    if falls_back(evidence, cell, fix.tried_as):
+        proved["disables_compile"] = True
+    return fix.workaround.model_copy(update=proved)
 
 
 def _design(

@@ -25,7 +25,7 @@ from workers.verdict.failure import (
 from workers.verdict.same_failure import is_alike, same_bug
 
 OUTCOME_OF_STATUS: dict[int, Outcome] = {0: "good", 1: "bad"}
-# Dynamo gave up at a graph break and ran the call in eager. That makes a release good, but is no workaround.
+# Dynamo gave up at a graph break and ran the call in eager. That is a pass, but one with nothing compiled.
 FALLS_BACK = Reason("falls-back")
 
 

@@ -241,10 +241,9 @@ def settled_outcome(evidence: Evidence, cell: Cell, override: Override | None = 
     return "good" if needed and repeated(trials, "good", needed) else "other"
 
 
-def is_a_cure(evidence: Evidence, cell: Cell, override: Override) -> bool:
-    """Tell whether a change may be offered as a workaround: it passes, and something is still compiled."""
-    falls_back = any(trial.why == FALLS_BACK for trial in evidence.trials_in(cell, override))
-    return settled_outcome(evidence, cell, override) == "good" and not falls_back
+def falls_back(evidence: Evidence, cell: Cell, override: Override | None) -> bool:
+    """Tell whether, under this change, Dynamo gives up at a graph break and compiles nothing."""
+    return any(trial.why == FALLS_BACK for trial in evidence.trials_in(cell, override))
 
 
 def is_proved_good(evidence: Evidence, cell: Cell) -> bool:
