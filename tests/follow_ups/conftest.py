@@ -11,7 +11,7 @@ def repository(tmp_path):
 
 @pytest.fixture
 def torch(repository):
-    """With a good release, 2.4.0."""
+    """Return a toy torch that has one good release, 2.4.0."""
     toy = ToyTorch(repository)
     toy.release("2.4.0")
     return toy

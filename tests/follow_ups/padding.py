@@ -3,7 +3,7 @@
 import ast
 import random
 
-# Each block needs only those before it. All names begin alike, so that none is the script's.
+# Each block needs only those before it. All names begin with `lab`, to avoid the script's names.
 UNRELATED = """\
 import collections
 import json
@@ -131,7 +131,7 @@ BLOCKS = UNRELATED.split("\n\n")
 
 
 def bury(script: str, seed: int = 0) -> str:
-    """The script's own statements keep their order, and are spread among 100 other lines."""
+    """Spread the script's statements, in their order, among 100 unrelated lines."""
     lines = script.splitlines()
     starts = [
         min(each.lineno for each in [node, *getattr(node, "decorator_list", [])]) - 1

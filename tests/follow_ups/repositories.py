@@ -1,4 +1,4 @@
-"""A library's git history, made by a test, and an executor on which its commits behave as their files say."""
+"""Builds a library's git history, and an executor on which each commit behaves as its flag files say."""
 
 import itertools
 import subprocess
@@ -50,7 +50,7 @@ class Repository:
         ).stdout.strip()
 
     def commit(self, flags="", message="Change something", times=1):
-        """`+bug -broken` adds and removes flags, in the first of so many commits. Gives that one."""
+        """Make `times` commits and return the first, which adds and removes flags such as `+bug -broken`."""
         for flag in flags.split():
             path = self.package / flag[1:]
             path.write_text("") if flag[0] == "+" else path.unlink()
@@ -74,7 +74,7 @@ class Repository:
         return self.git("rev-parse", "HEAD")
 
     def release(self, version, flags=""):
-        """Tagged on a side branch, as diffusers does it."""
+        """Tag a release on a side branch, as diffusers does."""
         self.branch(f"release-{version}")
         made = self.commit(flags, f"Release {version}")
         self.git("tag", "-a", f"v{version}", "-m", version)
@@ -106,23 +106,23 @@ class Repository:
         disk.create()
         return Mirror(disk, package, address or str(self.folder))
 
-    def follow(self, reported, behave=None, versions=None, **wishes):
-        """The sequel to a verdict over the tagged releases."""
+    def follow(self, reported, behave=None, versions=None, **request):
+        """Triage a script over the tagged releases, then run a follow-up and return its result."""
         tags = versions or [tag[1:] for tag in self.git("tag", "--sort=version:refname").split()]
         self.executor = FakeExecutor(
             behave or self.behave, torch=releases(["2.6.0"]), diffusers=releases(tags)
         )
         asked = job("2.6.0", f"import diffusers\n{SCRIPT}", packages={"diffusers": reported})
-        return followed(asked, self.executor, {"diffusers": self.mirror()}, **wishes)
+        return followed(asked, self.executor, {"diffusers": self.mirror()}, **request)
 
 
-def followed(given, executor, mirrors=None, seconds=600, **wishes):
+def followed(given, executor, mirrors=None, seconds=600, **request):
     verdict = investigate(given, executor, lambda progress: None)
     assert verdict.status == "reproduced"
     executor.experiments.clear()
     with TrialPool(executor, lambda progress: None, verdict.trials) as pool:
         return follow_up(
-            FollowUp(wishes=FollowUpRequest(**wishes), verdict=verdict),
+            FollowUp(wishes=FollowUpRequest(**request), verdict=verdict),
             given,
             pool,
             mirrors or {},

@@ -34,16 +34,16 @@ def test_both_commits_are_found_past_broken_commits_a_merge_and_side_branch_tags
     repository.git("tag", "v0.2.1")
     repository.git("checkout", "trunk")
 
-    sequel = bisect(repository)
+    result = bisect(repository)
 
-    assert (sequel.first_bad_commit, sequel.fixed_by_commit) == (culprit, fix)
-    named = [(each.commit.subject, each.commit.pull_request) for each in sequel.bisections]
+    assert (result.first_bad_commit, result.fixed_by_commit) == (culprit, fix)
+    named = [(each.commit.subject, each.commit.pull_request) for each in result.bisections]
     assert named == [("Log each call", 12), ("Stop logging (#34)", 34)]
-    assert "other" in {trial.outcome for trial in sequel.further_trials}
+    assert "other" in {trial.outcome for trial in result.further_trials}
     for commit in (culprit, fix):
         parent = repository.git("rev-parse", f"{commit}^")
         assert {(commit, True), (parent, True)} <= {*tried(repository)}
-    assert {release_under(t.packages["diffusers"]) for t in sequel.further_trials} <= {
+    assert {release_under(t.packages["diffusers"]) for t in result.further_trials} <= {
         "0.1.0",
         "0.2.0",
         "0.2.1",
@@ -85,9 +85,9 @@ def test_no_fix_is_named_for_a_bug_of_one_release_branch(repository):
     culprit = repository.release("0.2.0", "+bug")
     repository.commit(times=2)
     repository.release("0.3.0")
-    sequel = bisect(repository)
-    assert (sequel.first_bad_commit, sequel.fixed_by_commit) == (culprit, None)
-    assert "behaves as 0.2.0 does" in sequel.bisections[1].reason
+    result = bisect(repository)
+    assert (result.first_bad_commit, result.fixed_by_commit) == (culprit, None)
+    assert "behaves as 0.2.0 does" in result.bisections[1].reason
 
 
 def test_a_boundary_among_broken_commits_is_a_range(repository):
@@ -95,9 +95,9 @@ def test_a_boundary_among_broken_commits_is_a_range(repository):
     repository.commit(times=2)
     hidden = [repository.commit(flags) for flags in ("+broken", "+bug", "-broken")]
     repository.release("0.2.0")
-    sequel = bisect(repository)
-    assert sequel.first_bad_commit is None
-    assert [each.hash for each in sequel.bisections[0].among] == hidden
+    result = bisect(repository)
+    assert result.first_bad_commit is None
+    assert [each.hash for each in result.bisections[0].among] == hidden
 
 
 def test_another_failure_is_never_taken_for_the_bug(repository):

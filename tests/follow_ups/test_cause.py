@@ -55,7 +55,7 @@ def test_a_fix_brings_its_helper_and_its_patch_applies(torch, tmp_path):
     ).split()
 
 
-def test_a_cure_that_a_fresh_process_does_not_bear_out_is_not_named(torch):
+def test_a_patch_that_fails_in_a_fresh_process_is_not_named(torch):
     torch.change(prepare=9, first=1)
     torch.release("2.5.0")
     run = torch.behave

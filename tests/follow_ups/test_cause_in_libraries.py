@@ -1,4 +1,4 @@
-"""The cause goes on from a function to its statements, starting at the line that Dynamo was tracing."""
+"""The cause search narrows a library function to statements, starting at the line that Dynamo traced."""
 
 import sys
 

@@ -85,13 +85,13 @@ def minimise(script, seconds=600, **releases):
 
 
 def test_statements_layers_and_sizes_are_cut():
-    sequel, _ = minimise(MODEL)
-    assert sequel.minimal == (
+    result, _ = minimise(MODEL)
+    assert result.minimal == (
         "import torch\n\nclass Model:\n\n    def __call__(self, x):\n        h3 = torch.odd(x)\n"
         "torch.compile(Model())(2)\n"
     )
-    assert (sequel.shrinking.lines_before, sequel.shrinking.lines_after) == (count_lines(MODEL), 5)
-    assert sequel.shrinking.is_complete
+    assert (result.shrinking.lines_before, result.shrinking.lines_after) == (count_lines(MODEL), 5)
+    assert result.shrinking.is_complete
 
 
 def test_only_the_needed_layer_of_a_sequence_stays():
@@ -112,8 +112,8 @@ def test_a_test_takes_no_arguments_from_pytest_and_does_not_exit():
     test = minimise(COMMAND, seconds=0)[0].minimal_test
     assert ("parse_args([])" in test, "sys.exit" in test) == (True, False)
     for ending in ("assert len(sys.argv) == 1", "sys.exit(0)"):
-        sequel, _ = minimise(f"import sys\n{SMALLEST.format(2)}{ending}\n", seconds=0)
-        assert (ending in sequel.minimal, sequel.minimal_test) == (True, None)
+        result, _ = minimise(f"import sys\n{SMALLEST.format(2)}{ending}\n", seconds=0)
+        assert (ending in result.minimal, result.minimal_test) == (True, None)
 
 
 def test_a_wrong_result_that_is_only_printed_keeps_eagers_beside_it():
@@ -133,34 +133,34 @@ def test_a_wrong_result_that_is_only_printed_keeps_eagers_beside_it():
 
 def test_a_hundred_unrelated_lines_cost_a_handful_of_trials():
     noise = "".join(f"def helper{n}(a):\n    return a + {n}\nprint(helper{n}(1))\n" for n in range(34))
-    sequel, executor = minimise(f"{noise}{SMALLEST.format(2)}{noise}")
-    assert sequel.minimal == SMALLEST.format(2)
+    result, executor = minimise(f"{noise}{SMALLEST.format(2)}{noise}")
+    assert result.minimal == SMALLEST.format(2)
     assert len(executor.experiments) < 25
 
 
 def test_the_result_is_confirmed_in_fresh_processes_and_drafts_are_not_kept():
-    sequel, _ = minimise(MODEL)
-    kept = {(t.packages["torch"], t.outcome, t.fresh) for t in sequel.further_trials if "minimal" in t.form}
+    result, _ = minimise(MODEL)
+    kept = {(t.packages["torch"], t.outcome, t.fresh) for t in result.further_trials if "minimal" in t.form}
     assert {("2.4.0", "good", True), ("2.5.0", "bad", True)} <= kept
-    assert len(sequel.further_trials) == 6
+    assert len(result.further_trials) == 6
 
 
 def test_a_cut_that_the_last_good_release_fails_is_refused():
-    sequel, _ = minimise(SMALLEST.format(640), v2_4=lambda x: x < 8, v2_5=always)
-    assert sequel.minimal == SMALLEST.format(8)
+    result, _ = minimise(SMALLEST.format(640), v2_4=lambda x: x < 8, v2_5=always)
+    assert result.minimal == SMALLEST.format(8)
 
 
 def test_a_cut_that_loses_the_fix_is_taken_back():
-    sequel, _ = minimise(SMALLEST.format(640), v2_4=never, v2_5=always, v2_6=lambda x: x < 8)
-    assert sequel.minimal == SMALLEST.format(8)
-    assert [cell.packages["torch"] for cell in sequel.shrinking.passes_on] == ["2.4.0", "2.6.0"]
+    result, _ = minimise(SMALLEST.format(640), v2_4=never, v2_5=always, v2_6=lambda x: x < 8)
+    assert result.minimal == SMALLEST.format(8)
+    assert [cell.packages["torch"] for cell in result.shrinking.passes_on] == ["2.4.0", "2.6.0"]
 
 
 def test_another_error_on_the_same_line_is_not_the_bug():
-    sequel, _ = minimise(
+    result, _ = minimise(
         SMALLEST.format(640), v2_4=never, v2_5=lambda x: x >= 8 or "a quite different complaint"
     )
-    assert sequel.minimal == SMALLEST.format(8)
+    assert result.minimal == SMALLEST.format(8)
 
 
 def test_the_same_error_on_another_line_is_not_the_bug():
@@ -169,18 +169,18 @@ def test_the_same_error_on_another_line_is_not_the_bug():
 
 
 def test_with_no_time_it_says_so_and_cuts_nothing():
-    sequel, _ = minimise(MODEL, seconds=0)
-    assert (ast.dump(ast.parse(sequel.minimal)), sequel.shrinking.is_complete) == (
+    result, _ = minimise(MODEL, seconds=0)
+    assert (ast.dump(ast.parse(result.minimal)), result.shrinking.is_complete) == (
         ast.dump(ast.parse(MODEL)),
         False,
     )
 
 
 def test_the_test_is_offered_once_it_has_failed_and_passed():
-    sequel, _ = minimise(MODEL)
-    assert "def test_under_torch_compile():\n    torch._dynamo.reset()\n" in sequel.minimal_test
+    result, _ = minimise(MODEL)
+    assert "def test_under_torch_compile():\n    torch._dynamo.reset()\n" in result.minimal_test
     ran = [
-        (t.packages["torch"], t.observation.compiled.ended) for t in sequel.further_trials if "test" in t.form
+        (t.packages["torch"], t.observation.compiled.ended) for t in result.further_trials if "test" in t.form
     ]
     assert ran == [("2.5.0", "raised"), ("2.4.0", "finished")]
 
@@ -203,5 +203,5 @@ def test_no_cut_changes_the_draft_that_it_is_made_from(script):
         expression_cuts.shorter_lists(draft),
         expression_cuts.smaller_sizes(draft),
     )
-    assert sum(each.is_python and each.size < draft.size for each in cuts) > 5
+    assert sum(each.compiles and each.size < draft.size for each in cuts) > 5
     assert ast.dump(draft.tree) == ast.dump(ast.parse(script))

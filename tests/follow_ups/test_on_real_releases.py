@@ -73,11 +73,11 @@ def test_a_repository_is_bisected_and_a_pull_request_tried_with_nothing_built(re
             update={"matrix": asked.matrix.model_copy(update={"python": python_of(runner)})}
         )
         verdict = runner.investigate(asked, lambda progress: None)
-        wishes = FollowUpRequest(asked=["commit"], pull_requests=[PullRequest(number=7)])
-        sequel = runner.follow_up(FollowUp(wishes=wishes, verdict=verdict), asked, lambda progress: None)
-    assert (sequel.first_bad_commit, sequel.pull_requests[0].effect) == (culprit, "fixes")
+        request = FollowUpRequest(asked=["commit"], pull_requests=[PullRequest(number=7)])
+        result = runner.follow_up(FollowUp(wishes=request, verdict=verdict), asked, lambda progress: None)
+    assert (result.first_bad_commit, result.pull_requests[0].effect) == (culprit, "fixes")
     assert "half a rename" in [
-        t.observation.eager.error.message for t in sequel.further_trials if t.outcome == "other"
+        t.observation.eager.error.message for t in result.further_trials if t.outcome == "other"
     ]
     assert not (tmp_path / "built").exists()
 

@@ -14,7 +14,7 @@ NEW_DEPENDENCY = error(
 
 @pytest.fixture
 def good(repository):
-    """A commit from before the bug, which the default branch has."""
+    """Return a commit of the default branch from before the bug."""
     repository.release("0.1.0")
     before = repository.git("rev-parse", "HEAD")
     repository.commit("+bug")
@@ -38,7 +38,7 @@ def answer(repository, name=None, **more):
         ("-bug +broken", "changes-error", "ImportError: cannot trace this"),
     ],
 )
-def test_the_head_is_held_against_the_commit_that_it_branched_from(repository, good, flags, effect, words):
+def test_the_head_is_compared_with_the_commit_that_it_branched_from(repository, good, flags, effect, words):
     base = repository.git("rev-parse", "HEAD")
     head = repository.pull_request(7, flags)
     repository.commit("-bug")  # the default branch moves on
@@ -68,7 +68,7 @@ def test_a_merged_pull_request_still_has_its_base(repository, good):
     assert (found.effect, found.base) == ("fixes", base)
 
 
-def test_one_for_a_release_branch_is_held_against_that_branch(repository, good):
+def test_a_pull_request_for_a_release_branch_is_compared_with_that_branch(repository, good):
     base = repository.git("rev-parse", "release-0.2.0")
     repository.pull_request(7, "-bug", start=base)
     merge = repository.git("commit-tree", "pull-7^{tree}", "-p", base, "-p", "pull-7", "-m", "Trial merge")
@@ -77,7 +77,7 @@ def test_one_for_a_release_branch_is_held_against_that_branch(repository, good):
 
 
 @pytest.mark.parametrize("is_released", [False, True])
-def test_a_closed_one_is_not_credited_with_its_branchs_fix(repository, good, is_released):
+def test_a_closed_pull_request_is_not_credited_with_its_branchs_fix(repository, good, is_released):
     repository.branch("patches", "release-0.2.0~")
     repository.commit("-bug")
     repository.pull_request(7, start="patches")
@@ -147,11 +147,11 @@ def test_what_cannot_be_tried_says_why(repository, good, name, reason):
 
 
 def test_a_script_of_torch_alone_needs_torchs_repository():
-    sequel = followed(job("2.5.0"), history_executor("2.4.0+ 2.5.0x"), pull_requests=[PullRequest(number=7)])
-    assert "not given that repository" in sequel.pull_requests[0].reason
+    result = followed(job("2.5.0"), history_executor("2.4.0+ 2.5.0x"), pull_requests=[PullRequest(number=7)])
+    assert "not given that repository" in result.pull_requests[0].reason
 
 
-def test_a_forks_numbers_are_not_the_makers(repository):
+def test_a_forks_pull_request_numbers_are_not_upstreams(repository):
     makers = repository.mirror(address="https://token@github.com/huggingface/Diffusers.git")
     names = ("diffusers", "huggingface/diffusers", "acme/diffusers")
     assert [is_named(makers, name) for name in names] == [True, True, False]

@@ -1,4 +1,4 @@
-"""The minimiser's cuts that use recorded values, and the one that turns a module into a function."""
+"""The minimiser's cuts that use recorded values, and the one that iterations a module into a function."""
 
 import ast
 from contextlib import closing
@@ -11,12 +11,13 @@ from tests.follow_ups.test_minimising import minimise, never
 from tests.follow_ups.test_on_real_releases import python_of
 from workers.execution.runner import Runner
 from workers.follow_ups.minimise.drafts import Draft, count_lines
-from workers.follow_ups.minimise.shortcuts import forwards, record
+from workers.follow_ups.minimise.shortcuts import record
+from workers.follow_ups.minimise.statement_cuts import modules_as_functions
 from workers.schema.triage import Cell
 from workers.search.executor import Experiment
 from workers.settings import RunnerSettings
 
-FAILS_IN_ONE_TURN = """\
+FAILS_IN_ONE_ITERATION = """\
 import torch
 
 def batches(count):
@@ -53,8 +54,8 @@ for x in [weights, torch.arange(40).view(4, 10), torch.tensor([True])]:
 """
 
 
-def test_a_loop_gives_way_to_a_call_with_the_inputs_of_its_failing_turn():
-    minimal = minimise(FAILS_IN_ONE_TURN, v2_4=never, v2_5=lambda x: x == 51)[0].minimal
+def test_a_loop_gives_way_to_a_call_with_the_inputs_of_its_failing_iteration():
+    minimal = minimise(FAILS_IN_ONE_ITERATION, v2_4=never, v2_5=lambda x: x == 51)[0].minimal
     assert minimal == "import torch\n\ndef f(x):\n    return torch.odd(x)\ntorch.compile(f)(51)\n"
 
 
@@ -75,7 +76,7 @@ def test_a_module_becomes_its_forward_with_its_layers_as_globals():
         "torch.compile(M(4))(data)\n"
     )
     draft = Draft(ast.parse(script))
-    assert [each.script for each in forwards(draft)] == [
+    assert [each.script for each in modules_as_functions(draft)] == [
         "x_ = nn.Linear(4, 2, False)\n\ndef forward(x):\n    return x_(x)\ntorch.compile(forward)(data)\n"
     ]
     assert ast.dump(draft.tree) == ast.dump(ast.parse(script))
@@ -98,7 +99,7 @@ def test_a_malformed_recording_gives_no_values(line):
 
 
 @pytest.mark.torch
-def test_tensors_are_recorded_in_the_sandbox_the_failing_turn_first():
+def test_tensors_are_recorded_in_the_sandbox_the_failing_iteration_first():
     draft = Draft(ast.parse(TENSORS))
     with closing(Runner(RunnerSettings.load())) as runner:
         runner.check()
@@ -109,8 +110,8 @@ def test_tensors_are_recorded_in_the_sandbox_the_failing_turn_first():
                 Experiment(script, {}, cell, covers=OWN_CODE), print
             ).observation.eager.output
 
-        [turns] = record(draft, draft.tree.body[-1:], 1, run).values()
-    assert [ast.unparse(turn.kwargs["x"]) for turn in turns] == [
+        [iterations] = record(draft, draft.tree.body[-1:], 1, run).values()
+    assert [ast.unparse(turn.kwargs["x"]) for turn in iterations] == [
         "torch.randint(0, 40, (4, 10))",
         "torch.randn(2, 3, dtype=torch.bfloat16, requires_grad=True)",
         "torch.tensor([True], dtype=torch.bool)",

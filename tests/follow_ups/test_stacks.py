@@ -1,8 +1,8 @@
-"""PyTorch's ways with pull requests: ghstack's branches, the merge bot's commits, CI tags and reverts."""
+"""Pull requests as PyTorch handles them: ghstack's branches, the merge bot, CI tags and reverts."""
 
 import pytest
 
-from workers.follow_ups.overlays import describe
+from workers.follow_ups.git_history import describe_commit
 from workers.schema.follow_up import PullRequest
 
 PULLS = "https://github.com/pytorch/pytorch/pull"
@@ -145,4 +145,4 @@ def test_a_revert_is_not_credited_to_the_pull_request_that_it_undoes(repository,
     revert = repository.commit(message=message.format(undone, PULLS))
     mirror = repository.mirror()
     mirror.fetch()
-    assert describe(mirror, revert).pull_request == number
+    assert describe_commit(mirror, revert).pull_request == number

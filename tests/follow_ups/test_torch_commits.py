@@ -6,16 +6,15 @@ import pytest
 
 from testkit.fake_executor import job, triage
 from tests.follow_ups.toy_torch import FILE
-from workers.follow_ups.pull_requests import file_changes
 from workers.schema.follow_up import PullRequest
 from workers.search.resume import resume
 from workers.search.trials import TrialPool
-from workers.sweep.changes import PullRequestCheck
+from workers.sweep.changes import PullRequestCheck, file_changes
 
 RESOLVED = "Trace updates\n\nPull Request resolved: https://github.com/pytorch/pytorch/pull/99"
 
 
-def test_of_the_commits_that_change_the_cause_the_one_that_turns_the_outcome_is_named(torch):
+def test_of_the_commits_that_change_the_cause_the_one_that_changes_the_outcome_is_named(torch):
     torch.change(first=1)
     culprit = torch.change(RESOLVED, update="size + 9")
     torch.change(first=2)
@@ -41,7 +40,7 @@ def test_a_commit_that_could_not_be_tested_is_only_a_suspect(torch):
 
 
 def test_without_a_cause_the_tracebacks_functions_are_tried(torch, monkeypatch):
-    monkeypatch.setattr("workers.follow_ups.cause.search.PatchSearch.cures", lambda search: iter(()))
+    monkeypatch.setattr("workers.follow_ups.cause.search.PatchSearch.fixes", lambda search: iter(()))
     culprit = torch.change(update="size + 9")
     torch.release("2.5.0")
     found = torch.follow(asked=["suspects"])

@@ -19,7 +19,7 @@ class Unsupported(Exception):  # noqa: N818
 
 
 def executor(**refusals):
-    """`v2_5=lambda x: x > 1`: that release can't compile `torch.odd(x)` for such an x."""
+    """Return an executor. With `v2_5=lambda x: x > 1`, torch 2.5.0 fails on `torch.odd(x)` if x > 1."""
     versions = {f"{name[1:].replace('_', '.')}.0": refuses for name, refuses in refusals.items()}
 
     def behave(experiment):
@@ -59,7 +59,7 @@ def _run(script, refuses, printed):
 
     torch = SimpleNamespace(compile=compile_, odd=odd, Sequential=sequential, manual_seed=lambda seed: None)
     torch._dynamo = SimpleNamespace(reset=lambda: None)
-    # Its own, so that a script's arguments and exit are not the tests'.
+    # The script gets a `sys` of its own, so that it can't read or change pytest's arguments.
     system = SimpleNamespace(argv=["repro.py"], exit=sys.exit)
 
     class Parser(argparse.ArgumentParser):

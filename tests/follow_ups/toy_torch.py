@@ -1,4 +1,4 @@
-"""A torch of one file in a git repository, and an executor that runs it with whatever is laid over."""
+"""A torch of one file in a git repository, and an executor that runs it with any patch applied."""
 
 import sys
 
@@ -54,9 +54,9 @@ class ToyTorch(FakeExecutor):
         if "dev" not in version:
             self.repository.git("tag", f"v{version}")
 
-    def follow(self, reported="2.5.0", address=None, seconds=600, **wishes):
+    def follow(self, reported="2.5.0", address=None, seconds=600, **request):
         mirrors = {"torch": self.repository.mirror("torch", address)}
-        return followed(job(reported), self, mirrors, seconds, **wishes)
+        return followed(job(reported), self, mirrors, seconds, **request)
 
     def source_of(self, package, version, file):
         return {FILE: self.files[version], "torch/__init__.py": "import sys\n"}.get(file)

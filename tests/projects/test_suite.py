@@ -1,4 +1,4 @@
-"""Which tests break and why, on releases that behave as each test says."""
+"""Which of a project's tests break and why, on fake releases whose outcomes each test lists."""
 
 from xml.etree import ElementTree
 

@@ -18,7 +18,10 @@ MARKS = {
 
 
 class Index(FakeExecutor):
-    """'2.5.1x 2.6.0+': + passes, x has the bug, ? has another, ! fails everything, - can't be installed."""
+    """An index of torch's versions, each followed by a mark, as in '2.5.1x 2.6.0+'.
+
+    `+` passes, `x` has the bug, `?` has another bug, `!` fails every script, and `-` can't be installed.
+    """
 
     def __init__(self, history, **offered):
         super().__init__(self.by_mark, **offered)

@@ -1,4 +1,4 @@
-"""What a sweep concludes of one repro, night after night."""
+"""What successive sweeps conclude about one issue, as new versions come out."""
 
 from dataclasses import replace
 
@@ -28,7 +28,7 @@ class Repro:
         assert self.findings.status == "reproduced"
 
     def sweep(self, history=""):
-        """Gives the news."""
+        """Publish the new versions, run one sweep, and return what it would report."""
         self.index.publish(history)
         check = Check(id=1, job=self.job, findings=self.findings)
         self.checked = run_check(check, SweepExecutor(self.index), lambda progress: None)
@@ -70,7 +70,7 @@ def repro():
     ],
     ids=" / ".join,
 )
-def test_each_turn_is_told_once(repro, nights):
+def test_each_fix_and_relapse_is_reported_once(repro, nights):
     for history, news in nights.items():
         assert repro.sweep(history) == news
         assert all(words in repro.comment for words in news[-1:])
@@ -105,7 +105,7 @@ def test_a_pass_that_compiled_nothing_is_no_fix(repro):
     assert repro.sweep("2.6.0+") == []
 
 
-def test_labels_follow_the_latest_turn(repro):
+def test_labels_follow_the_latest_fix_or_relapse(repro):
     def marks():
         return {"fixed in newer release", "failing again"} & {*repro.labels}
 

@@ -1,1 +1,1 @@
-"""What a maintainer would do after the verdict. None of it can change the verdict."""
+"""Does the work after a verdict: finds the cause and the commit, tries pull requests, minimises scripts."""

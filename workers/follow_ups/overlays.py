@@ -1,37 +1,49 @@
-"""Trials of a package's commits, each laid over an environment that is there already.
-
-The places in a verdict where a good and a bad release face each other.
-"""
+"""Runs a script on a package's commits without a build, by laying their Python over an installed release."""
 
 import hashlib
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import lru_cache
+from typing import Any
 
 from packaging.version import Version
 
 from workers.environments.mirror import Mirror
-from workers.follow_ups.git_history import message_of, pull_request_of
+from workers.environments.releases import Release
+from workers.follow_ups.cause.definitions import SourceFile, with_definitions_of
+from workers.follow_ups.git_history import changes_beneath
 from workers.schema.channels import commit_version, release_under
-from workers.schema.follow_up import PATCHED, Change, Commit
-from workers.schema.observation import Observation
-from workers.schema.triage import Cell, Findings, History, Outcome
+from workers.schema.follow_up import PATCHED, Change, DefinitionName, EmptyStepError
+from workers.schema.observation import Frame, Observation
+from workers.schema.triage import Cell, Findings, History, Outcome, Override
 from workers.search.confirm import are_confirmed
+from workers.search.executor import TrialResult
 from workers.search.resume import ResumedInvestigation, failures_seen
 from workers.search.trials import VariantTrials
 from workers.verdict.failure import Failure
 from workers.verdict.same_failure import same_bug
 
-SUBJECT_LENGTH = 200
-Sources = Mapping[str, str]  # files' texts, by their paths from site-packages
+PYTHON_FILE = re.compile(r"(torch|functorch)(/\w+)+\.py", re.ASCII)
+# The paths that a wheel is built from. torchgen and tools/autograd are Python, but they generate C++.
+WHEEL_INPUT = re.compile(
+    r"(aten|c10|caffe2|cmake|functorch|third_party|tools/autograd|torch|torchgen)/|CMakeLists\.txt|setup\.py"
+)
+DOCS_OR_STUB = re.compile(r".*\.(md|rst|pyi|pyi\.in)")
+MOST_FILES = 200
+# If the nearest nightly is further than this from a commit, a release serves as well.
+MAX_NIGHTLY_DISTANCE = timedelta(days=45)
+Sources = Mapping[str, str]  # the text of each file, by its path in site-packages
 
 
 @dataclass(frozen=True)
 class Overlay:
-    """A library's whole source takes the place of its release."""
+    """Runs the script on commits of a pure-Python library, whose source replaces the installed release."""
 
     repro: ResumedInvestigation
     package: str
-    under: Cell
+    under: Cell  # the installed environment that the commits are laid over
 
     def cell(self, commit: str) -> Cell:
         release = release_under(self.under.packages[self.package])
@@ -56,7 +68,7 @@ class Overlay:
 
 @dataclass(frozen=True)
 class WheelOverlay(Overlay):
-    """torch can't run from its source, so a commit stands for some of the wheel's files, changed."""
+    """Runs the script on commits of torch. torch can't run from source, so its wheel's files are patched."""
 
     sources: Mapping[str, Sources]  # by commit
 
@@ -68,20 +80,143 @@ class WheelOverlay(Overlay):
 
 
 def with_sources(trials: VariantTrials, sources: Sources) -> VariantTrials:
-    """Trials in fresh processes, in which these files take the place of the release's."""
+    """Return trials that run in new processes, with these files in place of the installed ones."""
     if not sources:
         return trials
     digest = hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()[:10]
     return replace(trials, form=replace(trials.form, name=f"{PATCHED} {digest}", sources=sources))
 
 
-def describe(mirror: Mirror, commit: str) -> Commit:
-    subject = message_of(mirror, commit).strip().partition("\n")[0]
-    return Commit(hash=commit, subject=subject[:SUBJECT_LENGTH], pull_request=pull_request_of(mirror, commit))
+def run_unrecorded(
+    trials: VariantTrials, cell: Cell, override: Override | None = None, /, **changes: Any
+) -> TrialResult:
+    """Run the script once with these fields of its Experiment changed, and keep no trial in the job."""
+    experiment = trials.experiment(cell, override, trials.rate.seeds[0])
+    return trials.pool.executor.observe(replace(experiment, **changes), lambda activity: None)
+
+
+@dataclass(frozen=True)
+class Hotpatch:
+    """The Python changes between two commits of torch, which can be merged into the files of a wheel."""
+
+    mirror: Mirror
+    base: str
+    head: str
+    files: list[str]
+    definitions: Sequence[DefinitionName] = ()  # if given, only the changes to these are applied
+    beneath: Sequence["Hotpatch"] = ()  # the changes that it is stacked on, applied to both sides
+
+    @classmethod
+    def of_pull_request(cls, mirror: Mirror, base: str, head: str) -> "Hotpatch":
+        """Return a pull request's patch. Raise EmptyStepError if it or its stack needs a build of torch."""
+        files = _python_files(mirror, base, head, "it")
+        if not files:
+            raise EmptyStepError("it changes none of torch's Python files")
+        beneath = [
+            cls(mirror, before, after, _python_files(mirror, before, after, "the stack beneath it"))
+            for before, after in changes_beneath(mirror, base, head)
+        ]
+        return cls(mirror, base, head, files, beneath=beneath)
+
+    def laid_over(
+        self, cell: Cell, repro: ResumedInvestigation, *, forced: bool = False
+    ) -> WheelOverlay | None:
+        """Merge the patch into the cell's wheel, and return an overlay that runs with and without it.
+
+        The wheel may have the change already. A merge conflict gives None, unless `forced` is set: then the
+        commits' lines win, and the two sides still differ only by the change.
+        """
+        files = sorted({file for patch in (*self.beneath, self) for file in patch.files})
+        wheel = dict(zip(files, wheel_files(cell, repro, files), strict=True))
+        sides = wheel, wheel
+        for patch in (*self.beneath, self):
+            applied = patch._applied_to(sides[1], forced=forced)
+            if applied is None:
+                return None
+            sides = applied
+        sources = {
+            commit: {file: text for file, text in side.items() if text != wheel[file]}
+            for commit, side in zip((self.base, self.head), sides, strict=True)
+        }
+        return WheelOverlay(repro, "torch", cell, sources)
+
+    def _applied_to(self, texts: Sources, *, forced: bool) -> tuple[dict[str, str], dict[str, str]] | None:
+        """Return the files without this change and with it, or None at a conflict."""
+        without, with_it = dict(texts), dict(texts)
+        for file in self.files:
+            base, head = (self.mirror.file_at(commit, file) for commit in (self.base, self.head))
+            if names := {each.name for each in self.definitions if each.file == file}:
+                head = with_definitions_of(SourceFile(base), SourceFile(head), names)
+            if not head:  # a deleted module can stay, as nothing imports it any more
+                continue
+            merged = self._merged(texts[file], base, head, forced=False)
+            if merged is None and forced:
+                merged = self._merged(texts[file], base, head, forced=True)
+            if merged is None:
+                return None
+            without[file], with_it[file] = merged
+        return without, with_it
+
+    def _merged(self, text: str, base: str, head: str, *, forced: bool) -> tuple[str, str] | None:
+        with_it = self.mirror.merged(text, base, head, forced=forced)
+        if with_it is None:
+            return None
+        without = self.mirror.merged(with_it, head, base, forced=forced)
+        return None if without is None else (without, with_it)
+
+
+def wheel_files(cell: Cell, repro: ResumedInvestigation, files: Iterable[str]) -> list[str]:
+    """Return the text of these files in the cell's torch wheel, with an empty text for a missing file."""
+    executor, version = repro.trials.pool.executor, cell.packages["torch"]
+    if not executor.source_of("torch", version, "torch/__init__.py"):
+        executor.observe(repro.trials.experiment(cell, None, 0), lambda activity: None)  # this installs it
+        if not executor.source_of("torch", version, "torch/__init__.py"):
+            raise EmptyStepError(f"torch {version} could not be installed")
+    return [executor.source_of("torch", version, file) or "" for file in files]
+
+
+def wheels_near(commit: str, mirror: Mirror, repro: ResumedInvestigation) -> Iterator[Cell]:
+    """Yield environments to try a torch commit in: the nearest nightly, the nearest release, the baseline."""
+    plan, python = repro.plan.varying("torch", repro.baseline), repro.baseline.python
+    date = mirror.date_of(commit)
+
+    def age(nightly: Release) -> timedelta:
+        return abs(nightly.date - date) if nightly.date else timedelta.max
+
+    nightlies = [each for each in repro.trials.pool.executor.nightlies() if python in each.pythons]
+    versions = [each.version for each in sorted(nightlies, key=age)[:1] if age(each) <= MAX_NIGHTLY_DISTANCE]
+    releases = tuple(each.version for each in plan.releases if python in each.pythons)
+    versions += _by_distance(mirror, commit, releases)[:1]
+    for version in dict.fromkeys([*versions, repro.baseline.packages["torch"]]):
+        yield repro.baseline.with_release("torch", version)
+
+
+@lru_cache(maxsize=16)  # a pull request's check calls this once for each script
+def _by_distance(mirror: Mirror, commit: str, releases: tuple[str, ...]) -> list[str]:
+    tags = mirror.tagged(releases)
+    return sorted(tags, key=lambda version: mirror.distance(tags[version], commit))
+
+
+def _python_files(mirror: Mirror, base: str, head: str, subject: str) -> list[str]:
+    """Return the changed Python files of the wheel. Raise EmptyStepError if the change needs a build."""
+    changed = mirror.changed_files(base, head)
+    for file in changed:
+        folder = WHEEL_INPUT.match(file)
+        if folder and not (PYTHON_FILE.fullmatch(file) or DOCS_OR_STUB.fullmatch(file)):
+            where = folder[0].rstrip("/")  # the rest of the path is untrusted text
+            raise EmptyStepError(
+                f"{subject} changes compiled code, or other files than Python, in {where}: that needs a build"
+            )
+    files = list(filter(PYTHON_FILE.fullmatch, changed))
+    if len(files) > MOST_FILES:
+        raise EmptyStepError(f"{subject} changes over {MOST_FILES} of torch's Python files")
+    return files
 
 
 @dataclass(frozen=True)
 class Crossing:
+    """A good and a bad release of one package, between which the script broke or was fixed."""
+
     package: str
     change: Change
     good: Cell
@@ -89,7 +224,7 @@ class Crossing:
 
     @property
     def cells(self) -> tuple[Cell, Cell]:
-        """The older, then the newer."""
+        """The environments of the two releases, the older one first."""
         return (self.good, self.bad) if self.change == "broke" else (self.bad, self.good)
 
     @property
@@ -99,35 +234,40 @@ class Crossing:
 
 
 def crossings(findings: Findings) -> list[Crossing]:
-    """Those of the package that leads the verdict come first."""
-    return [
-        crossing for history in [findings, *findings.others] for crossing in _crossings(history, findings)
-    ]
+    """Return each pair of releases between which the script broke or was fixed, the blamed package first."""
+    found = []
+    for history in [findings, *findings.others]:
+        package = history.package or ""
+        cells = {cell.packages[package]: cell for cell in history.cells}
+        bad = [each for each in history.releases if each in cells and failure_in(cells[each], findings)]
+        last_good, next_good = history.last_good, history.next_good
+        if last_good in cells and (after := [each for each in bad if Version(each) > Version(last_good)]):
+            found.append(Crossing(package, "broke", cells[last_good], cells[min(after, key=Version)]))
+        if next_good in cells and (before := [each for each in bad if Version(each) < Version(next_good)]):
+            found.append(Crossing(package, "fixed", cells[next_good], cells[max(before, key=Version)]))
+    return found
 
 
 def failure_in(cell: Cell, findings: Findings) -> Failure | None:
-    """The verdict's bug as this cell showed it."""
-    first = failures_seen(findings, findings.baseline) if findings.baseline else []
-    bug = next(
-        (failure for failure in first if failure.evidence == findings.evidence), next(iter(first), None)
-    )
-    return next(
-        (failure for failure in failures_seen(findings, cell) if bug and same_bug(bug, failure)), None
-    )
+    """Return the reproduced bug as it appeared in this environment, or None if no trial there showed it."""
+    on_baseline = failures_seen(findings, findings.baseline) if findings.baseline else []
+    if not on_baseline:
+        return None
+    bug = next((each for each in on_baseline if each.evidence == findings.evidence), on_baseline[0])
+    return next((each for each in failures_seen(findings, cell) if same_bug(bug, each)), None)
 
 
-def _crossings(history: History, findings: Findings) -> list[Crossing]:
-    package = history.package or ""
-    cells = {cell.packages[package]: cell for cell in history.cells}
-    bad = [
-        Version(release)
-        for release in history.releases
-        if release in cells and failure_in(cells[release], findings)
-    ]
-    by_version = {Version(version): cell for version, cell in cells.items()}
-    found = []
-    if history.last_good in cells and (after := [v for v in bad if v > Version(history.last_good)]):
-        found.append(Crossing(package, "broke", cells[history.last_good], by_version[min(after)]))
-    if history.next_good in cells and (before := [v for v in bad if v < Version(history.next_good)]):
-        found.append(Crossing(package, "fixed", cells[history.next_good], by_version[max(before)]))
-    return found
+def torch_frames_in(cell: Cell, findings: Findings) -> list[Frame]:
+    """Return torch's frames in the bug's traceback in this environment, innermost first."""
+    failure = failure_in(cell, findings)
+    return failure.error.frames if failure and failure.error and failure.kind == "error" else []
+
+
+def with_inductor_ready(repro: ResumedInvestigation) -> ResumedInvestigation:
+    """Return a copy whose trials always warm up Inductor, because a script that is fixed gets past Dynamo."""
+    return replace(repro, trials=replace(repro.trials, failed_in_dynamo=None))
+
+
+def history_of(findings: Findings) -> History:
+    """Return just the History fields of a verdict, which describe the releases of its blamed package."""
+    return History(**{name: getattr(findings, name) for name in History.model_fields})

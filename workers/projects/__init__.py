@@ -1,1 +1,1 @@
-"""Runs the tests of a project: many in one plain run, and each that fails through the usual search."""
+"""Runs a project's test suite, and investigates the tests that fail."""

@@ -1,21 +1,22 @@
-"""Investigates many failing tests. The first of each cause gets the search, and the rest are checked.
+"""Investigates many failing tests, with one full search for each cause.
 
-Checks whether other tests bear out the verdict on one that fails like them.
-
-Each gets trials of its own, and the gate decides as usual. They are spared the search, and their plain runs
-are one pytest process for each release.
+The first test of a cause, the *leader*, gets the search. Each other test gets a few trials of its own to
+check that it behaves the same, and the gate decides as usual. Their plain runs share one pytest process for
+each release.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from typing import TypeVar
 
+from workers.follow_ups.overlays import history_of
 from workers.projects.causes import have_one_cause, look_alike
-from workers.projects.survey import SurveyResult, survey
+from workers.projects.survey import OUTCOMES, SurveyResult, survey
 from workers.schema.observation import Observation, ReproducerRun
-from workers.schema.triage import Cell, Findings, History, Job, Progress, Trial, form_of_reproducer
+from workers.schema.triage import Cell, Findings, Job, Progress, Trial, form_of_reproducer
 from workers.script.variants import variant_of_test
 from workers.search import workarounds
 from workers.search.confirm import are_confirmed, settled
@@ -38,43 +39,96 @@ from workers.verdict.witness import (
 )
 
 EXIT_STATUS = {"passed": 0, "failed": 1}  # of the reproducer
+AT_ONCE = 8  # how many investigations run side by side, each with several threads
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class FailingTest:
-    job: Job  # completed, and for one test
-    cell: Cell  # where plain pytest has seen it fail
+    job: Job  # the completed job for this one test
+    cell: Cell  # the environment in which it failed under plain pytest
 
 
 @dataclass(frozen=True)
-class FirstRun(FailingTest):
+class _FirstRun(FailingTest):
+    """A failing test with its first trial under the harness."""
+
     trial: Trial
     failure: Failure | None
 
 
-def first_run(
-    test: FailingTest, executor: TrialExecutor, on_progress: Callable[[Progress], None]
-) -> FirstRun:
-    with TrialPool(executor, on_progress) as pool:
-        trials = _trials_of(test.job, pool)
-        failure = trials.judge.bug_in(trials.observe(test.cell))
-    return FirstRun(test.job, test.cell, pool.judged()[0], failure)
+@dataclass(frozen=True)
+class TestVerdict:
+    __test__ = False  # pytest would take this class for a test
+
+    job: Job
+    findings: Findings
 
 
-def verdicts_like(
-    leader: Findings,
-    tests: Sequence[FirstRun],
-    executor: TrialExecutor,
-    on_progress: Callable[[Progress], None],
-) -> list[Findings | None]:
-    """Return the verdict on each test, or None where it needs a search of its own."""
-    if not (tests and leader.reproducer and leader.cells and not leader.failure_rate):
-        return [None] * len(tests)
-    with TrialPool(executor, on_progress) as pool, ThreadPoolExecutor(executor.width) as threads:
+CauseGroup = list[TestVerdict]  # tests that fail for one reason, with the fully investigated one first
+
+
+@dataclass(frozen=True)
+class FailureInvestigator:
+    executor: TrialExecutor
+    investigate_one: Callable[[Job], Findings]
+    on_progress: Callable[[Progress], None]
+
+    def investigate(self, failing: Sequence[FailingTest]) -> list[CauseGroup]:
+        """Return each test's verdict, grouped by cause. A test that isn't reproduced has its own group."""
+        if len(failing) == 1:
+            return [[TestVerdict(failing[0].job, self.investigate_one(failing[0].job))]]
+        threads = ThreadPoolExecutor(AT_ONCE)
+        try:
+            similar = _joined([[run] for run in threads.map(self._first_run, failing)], _failed_alike)
+            groups = chain.from_iterable(threads.map(self._split_by_cause, similar))
+            # Some causes show only in the whole verdict, as when two tests get the same wrong result.
+            return _joined(groups, lambda one, other: have_one_cause(one.findings, other.findings))
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)  # the caller ends the trials that are running
+
+    def _first_run(self, test: FailingTest) -> _FirstRun:
+        with TrialPool(self.executor, self.on_progress) as pool:
+            trials = _trials_of(test.job, pool)
+            failure = trials.judge.bug_in(trials.observe(test.cell))
+        return _FirstRun(test.job, test.cell, pool.judged()[0], failure)
+
+    def _split_by_cause(self, waiting: list[_FirstRun]) -> list[CauseGroup]:
+        """Investigate the first test and check the others against it. Repeat with those that differ."""
+        groups = []
+        while waiting:
+            first, *rest = waiting
+            leader = TestVerdict(first.job, self.investigate_one(first.job))
+            checked = list(zip(rest, self._verdicts_like(leader.findings, rest), strict=True))
+            groups.append([leader, *(TestVerdict(run.job, found) for run, found in checked if found)])
+            waiting = [run for run, found in checked if not found]
+        return groups
+
+    def _verdicts_like(self, leader: Findings, tests: Sequence[_FirstRun]) -> list[Findings | None]:
+        """Return the verdict on each test that behaves as the leader does, and None for each other test."""
+        if not (tests and leader.reproducer and leader.cells) or leader.failure_rate:
+            return [None] * len(tests)
         ids = [test.job.test.id for test in tests if test.job.test]
         together = _as_one_job([test.job for test in tests])
-        surveys = list(threads.map(lambda cell: survey(together, cell, pool, ids), _proved_cells(leader)))
-        return list(threads.map(partial(_verdict_like, leader, surveys, executor, on_progress), tests))
+        with (
+            TrialPool(self.executor, self.on_progress) as pool,
+            ThreadPoolExecutor(self.executor.width) as threads,
+        ):
+            surveys = list(threads.map(lambda cell: survey(together, cell, pool, ids), _proved_cells(leader)))
+            return list(threads.map(partial(self._verdict_like, leader, surveys), tests))
+
+    def _verdict_like(
+        self, leader: Findings, surveys: list[SurveyResult], test: _FirstRun
+    ) -> Findings | None:
+        job = test.job
+        assert job.test and test.failure
+        reproducer = _trials_of(job, TrialPool(self.executor, self.on_progress)).reproducers.as_posted()
+        plain_runs = [_plain_run(each, job.test.id, reproducer) for each in surveys]
+        with TrialPool(self.executor, self.on_progress, [test.trial, *filter(None, plain_runs)]) as pool:
+            trials = replace(_trials_of(job, pool), judge=Judge.of(test.failure), reproducer=reproducer)
+            findings = _check_against(leader, job, test.failure, trials)
+        fields = {"test": job.test, "script": job.snippet, "form": trials.form.name, "trials": pool.judged()}
+        return findings and findings.model_copy(update=fields)
 
 
 def _trials_of(job: Job, pool: TrialPool) -> VariantTrials:
@@ -83,10 +137,10 @@ def _trials_of(job: Job, pool: TrialPool) -> VariantTrials:
 
 
 def _proved_cells(leader: Findings) -> list[Cell]:
-    form = form_of_reproducer(leader.reproducer or "")
-    return [
-        cell for cell in leader.cells if any((each.form, each.cell) == (form, cell) for each in leader.trials)
-    ]
+    """Return the environments in which the leader's reproducer was run without the harness."""
+    name = form_of_reproducer(leader.reproducer or "")
+    proved = [trial.cell for trial in leader.trials if trial.form == name]
+    return [cell for cell in leader.cells if cell in proved]
 
 
 def _as_one_job(jobs: list[Job]) -> Job:
@@ -96,25 +150,8 @@ def _as_one_job(jobs: list[Job]) -> Job:
     return jobs[0].model_copy(update={"test": tests[0].model_copy(update={"launch": launch})})
 
 
-def _verdict_like(
-    leader: Findings,
-    surveys: list[SurveyResult],
-    executor: TrialExecutor,
-    on_progress: Callable[[Progress], None],
-    test: FirstRun,
-) -> Findings | None:
-    job, cell = test.job, leader.baseline
-    assert job.test and cell and test.failure
-    reproducer = _trials_of(job, TrialPool(executor, on_progress)).reproducers.as_posted()
-    plain_runs = [_plain_run(each, job.test.id, reproducer) for each in surveys]
-    with TrialPool(executor, on_progress, [test.trial, *filter(None, plain_runs)]) as pool:
-        trials = replace(_trials_of(job, pool), judge=Judge.of(test.failure), reproducer=reproducer)
-        findings = _checked(leader, job, test.failure, trials)
-    described = {"test": job.test, "script": job.snippet, "form": trials.form.name, "trials": pool.judged()}
-    return findings and findings.model_copy(update=described)
-
-
 def _plain_run(surveyed: SurveyResult, test: str, reproducer: str) -> Trial | None:
+    """Return a test's result in a survey as a trial of its reproducer, if it passed or failed there."""
     result = surveyed.result_for(test)
     if not (result and result.outcome in EXIT_STATUS):
         return None
@@ -122,26 +159,27 @@ def _plain_run(surveyed: SurveyResult, test: str, reproducer: str) -> Trial | No
     return Trial(
         **dict(surveyed.cell),
         form=form_of_reproducer(reproducer),
-        outcome="bad" if run.exit_status else "good",
+        outcome=OUTCOMES[result.outcome],
         seconds=result.seconds,
         fresh=True,
         observation=Observation(reproducer=run),
     )
 
 
-def _checked(leader: Findings, job: Job, failure: Failure, trials: VariantTrials) -> Findings | None:
+def _check_against(leader: Findings, job: Job, failure: Failure, trials: VariantTrials) -> Findings | None:
+    """Return a test's verdict if it matches the leader on each release and workaround, or else None."""
     baseline = leader.baseline
     assert baseline
-    theirs = [trial for trial in leader.trials if trial.form == leader.form and not trial.override]
+    leader_trials = [trial for trial in leader.trials if trial.form == leader.form and not trial.override]
     for cell in leader.cells:
-        expected = next((trial.outcome for trial in theirs if trial.cell == cell), "other")
+        expected = next((trial.outcome for trial in leader_trials if trial.cell == cell), "other")
         if expected != "other" and trials.outcome(cell) != expected:
             return None
     seeds = ASSUMED_RATE.seeds_to_try(FEWEST_REPEATS)
     if any(trials.outcome(baseline, seed=seed) != "bad" for seed in seeds):
         return None
-    # The cause has failed in each of the first test's runs too.
-    runs = len(seeds) + sum(trial.cell == baseline for trial in theirs)
+    # The leader's runs count towards the failure rate too, because the cause is the same.
+    runs = len(seeds) + [trial.cell for trial in leader_trials].count(baseline)
     trials.rate = FailureRate(runs, runs)
     if not are_confirmed(trials, *_proved_cells(leader)):
         return None
@@ -154,93 +192,24 @@ def _checked(leader: Findings, job: Job, failure: Failure, trials: VariantTrials
     fixes = [Fix(each, each.override) for each in leader.workarounds if each.override]
     if any(settled(trials, baseline, fix.tried_as) != "good" for fix in fixes):
         return None
-    history = History(**{name: getattr(leader, name) for name in History.model_fields})
     tied_to = workarounds.tied_releases(job, baseline, trials.pool.executor)
-    findings = gate.findings_of(verdict, trials.evidence(), Proposal([history], fixes), tied_to)
+    findings = gate.findings_of(verdict, trials.evidence(), Proposal([history_of(leader)], fixes), tied_to)
     return gate.located_like(leader, findings)
 
 
-AT_ONCE = 8  # investigations, of which each has some threads
-
-__all__ = ["CauseGroup", "FailingTest", "TestVerdict", "investigate_tests"]
-
-
-@dataclass(frozen=True)
-class TestVerdict:
-    __test__ = False  # pytest would take this class for a test
-
-    job: Job
-    findings: Findings
+def _failed_alike(one: _FirstRun, other: _FirstRun) -> bool:
+    if not (one.failure and other.failure and one.job.test and other.job.test):
+        return False
+    tests, sources = (one.job.test, other.job.test), f"{one.job.snippet}\n{other.job.snippet}"
+    return one.cell == other.cell and look_alike(one.failure, other.failure, tests, sources)
 
 
-@dataclass(frozen=True)
-class CauseGroup:
-    members: list[TestVerdict]
-
-    @property
-    def leader(self) -> TestVerdict:
-        return self.members[0]
-
-
-def investigate_tests(
-    failing: Sequence[FailingTest],
-    executor: TrialExecutor,
-    investigate_one: Callable[[Job], Findings],
-    on_progress: Callable[[Progress], None] = lambda progress: None,
-) -> list[CauseGroup]:
-    """Return a verdict on each test. One that is not reproduced is a group by itself."""
-    if len(failing) == 1:
-        return [CauseGroup([TestVerdict(failing[0].job, investigate_one(failing[0].job))])]
-    threads = ThreadPoolExecutor(AT_ONCE)
-    try:
-        runs = threads.map(partial(first_run, executor=executor, on_progress=on_progress), failing)
-        settle = partial(
-            _settled, executor=executor, investigate_one=investigate_one, on_progress=on_progress
-        )
-        return _merged(list(chain.from_iterable(threads.map(settle, _alike(list(runs))))))
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)  # the caller ends the trials that are running
-
-
-def _alike(runs: list[FirstRun]) -> list[list[FirstRun]]:
-    def are_alike(one: FirstRun, other: FirstRun) -> bool:
-        if not (one.failure and other.failure and one.job.test and other.job.test):
-            return False
-        tests, sources = (one.job.test, other.job.test), f"{one.job.snippet}\n{other.job.snippet}"
-        return one.cell == other.cell and look_alike(one.failure, other.failure, tests, sources)
-
-    sets: list[list[FirstRun]] = []
-    for run in runs:
-        if (fitting := next((each for each in sets if are_alike(each[0], run)), None)) is None:
-            sets.append(fitting := [])
-        fitting.append(run)
-    return sets
-
-
-def _settled(
-    waiting: list[FirstRun],
-    executor: TrialExecutor,
-    investigate_one: Callable[[Job], Findings],
-    on_progress: Callable[[Progress], None],
-) -> list[CauseGroup]:
-    """A test that doesn't bear out the first one's verdict leads a group of its own."""
-    groups = []
-    while waiting:
-        first, *rest = waiting
-        leader = TestVerdict(first.job, investigate_one(first.job))
-        checked = list(zip(rest, verdicts_like(leader.findings, rest, executor, on_progress), strict=True))
-        groups.append(CauseGroup([leader, *(TestVerdict(run.job, found) for run, found in checked if found)]))
-        waiting = [run for run, found in checked if not found]
-    return groups
-
-
-def _merged(groups: list[CauseGroup]) -> list[CauseGroup]:
-    """Some causes show only in the whole verdict, as where two tests get the same wrong result."""
-    merged: list[CauseGroup] = []
+def _joined(groups: Iterable[list[T]], belong_together: Callable[[T, T], bool]) -> list[list[T]]:
+    """Add each group to the first earlier one whose first member belongs with its own."""
+    joined: list[list[T]] = []
     for group in groups:
-        same = (each for each in merged if have_one_cause(each.leader.findings, group.leader.findings))
-        if earlier := next(same, None):
-            earlier.members.extend(group.members)
+        if earlier := next((each for each in joined if belong_together(each[0], group[0])), None):
+            earlier.extend(group)
         else:
-            merged.append(group)
-    return merged
+            joined.append(group)
+    return joined

@@ -1,7 +1,4 @@
-"""Tells whether two failing tests have one cause.
-
-Tells whether a watched test's failure has an issue. A runner asks before a search, the bot after it.
-"""
+"""Decides whether a test's failure has the same cause as another test's, or as an issue that is filed."""
 
 import ast
 import re
@@ -9,7 +6,7 @@ from collections.abc import Sequence
 
 from packaging.version import Version
 
-from workers.follow_ups.duplicates import MOSTLY, operations_of
+from workers.follow_ups.duplicates import operations_of, overlap_enough
 from workers.schema.observation import Error
 from workers.schema.sweep import KnownFailures
 from workers.schema.triage import Cell, Findings, ProjectTest, ReportedFailure, Transition
@@ -21,38 +18,36 @@ from workers.verdict.same_failure import INNERMOST_FRAMES, are_reported_alike, m
 
 
 def look_alike(one: Failure, other: Failure, tests: tuple[ProjectTest, ProjectTest], sources: str) -> bool:
-    """Tell this from one run of each test, in the same release. `sources` is the text of their files."""
+    """Return whether two tests failed alike in one run on one release. `sources` is their files' text."""
     if one.kind != other.kind:
         return False
     if one.error and other.error and not (is_a_check(one.error) or is_a_check(other.error)):
-        return _is_one_error(one.error, other.error, sources)
-    # A failed check or a crash says little of its cause, unless one test has it with other parameters.
+        return _is_same_error(one.error, other.error, sources)
+    # A failed assertion or a crash says little about its cause, so only cases of one parametrised test match.
     places = [(each.error.script_lines if each.error else each.line, each.aspect) for each in (one, other)]
     return _function_of(tests[0]) == _function_of(tests[1]) and places[0] == places[1]
 
 
 def have_one_cause(one: Findings, other: Findings) -> bool:
-    """Tell this from the verdicts on two tests."""
-    ours, theirs = failure_of(one), failure_of(other)
-    if not (ours and theirs and one.test and other.test) or _history(one) != _history(other):
+    """Return whether the verdicts on two tests point to the same cause."""
+    first, second = _baseline_failure(one), _baseline_failure(other)
+    if not (first and second and one.test and other.test) or _history(one) != _history(other):
         return False
-    if ours.error and theirs.error and not (is_a_check(ours.error) or is_a_check(theirs.error)):
+    if first.error and second.error and not (is_a_check(first.error) or is_a_check(second.error)):
         same_torch = one.baseline_release == other.baseline_release
         sources = f"{one.script}\n{other.script}"
-        return _is_one_error(ours.error, theirs.error, sources, compares_stacks=same_torch)
-    if _remedies(one) != _remedies(other):
+        return _is_same_error(first.error, second.error, sources, compares_stacks=same_torch)
+    if _workarounds(one) != _workarounds(other):
         return False
-    if look_alike(ours, theirs, (one.test, other.test), ""):
+    if look_alike(first, second, (one.test, other.test), ""):
         return True
-    # Many unrelated wrong results came with any one release.
+    # One release can bring many unrelated wrong results, so the tests must also compute similar things.
     operations = [_operations(findings) for findings in (one, other)]
-    shared = len(operations[0] & operations[1])
-    fewest = min(map(len, operations)) if one.culprit else len(operations[0] | operations[1])
-    return one.kind == other.kind and bool(one.good_releases) and shared >= MOSTLY * max(1, fewest)
+    total = min(map(len, operations)) if one.culprit else len(operations[0] | operations[1])
+    return one.kind == other.kind and bool(one.good_releases) and overlap_enough(*operations, total=total)
 
 
-def failure_of(findings: Findings) -> Failure | None:
-    """Return the failure that a verdict is about."""
+def _baseline_failure(findings: Findings) -> Failure | None:
     return next(iter(failures_seen(findings, findings.baseline)), None) if findings.baseline else None
 
 
@@ -61,28 +56,29 @@ def _history(findings: Findings) -> object:
     return findings.status, releases, findings.nightlies, findings.layer, findings.place, findings.culprit
 
 
-def _remedies(findings: Findings) -> list[str]:
+def _workarounds(findings: Findings) -> list[str]:
     return [str(each.override) for each in findings.workarounds if each.override]
 
 
-def _is_one_error(one: Error, other: Error, sources: str, *, compares_stacks: bool = True) -> bool:
+def _is_same_error(one: Error, other: Error, sources: str, *, compares_stacks: bool = True) -> bool:
     if (one.stage, one.type) != (other.stage, other.type):
         return False
     if compares_stacks and _stack(one) != _stack(other):
         return False
-    is_at_one_line = one.place is not None and one.place == other.place
-    if is_at_one_line and messages_match(_gist(one), _gist(other)):
+    is_same_line = one.place is not None and one.place == other.place
+    messages = _message_without_values(one), _message_without_values(other)
+    if is_same_line and messages_match(*messages):
         return True
-    # Unrelated refusals share most of their words, so all must agree but the tests' own names.
+    # Unrelated errors of Dynamo share most of their words, so all words but the tests' own names must agree.
     own_names = words_of(" ".join(re.findall(r"(?:class|def) (\w+)", sources)))
-    return words_of(_gist(one)) - own_names == words_of(_gist(other)) - own_names
+    return words_of(messages[0]) - own_names == words_of(messages[1]) - own_names
 
 
 def _stack(error: Error) -> object:
     return error.raised_in, [(frame.file, frame.function) for frame in error.frames[:INNERMOST_FRAMES]]
 
 
-def _gist(error: Error) -> str:
+def _message_without_values(error: Error) -> str:
     """Return the message without the values that Dynamo lists after a call, which differ between tests."""
     headline = error.message.strip().partition("\n")[0]
     explanation = error.advice.explanation if error.advice else None
@@ -98,7 +94,7 @@ def _operations(findings: Findings) -> set[str]:
     assert findings.test
     try:
         nodes = list(ast.walk(ast.parse(findings.script or "")))
-    except PARSE_ERRORS:  # the syntax of a newer Python than ours
+    except PARSE_ERRORS:  # it may use the syntax of a newer Python than ours
         return set()
     defined = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     imports = (node for node in nodes if isinstance(node, ast.ImportFrom))
@@ -113,18 +109,18 @@ def _operations(findings: Findings) -> set[str]:
 
 
 def is_covered(test: str, failure: ReportedFailure, cell: Cell, known: Sequence[KnownFailures]) -> bool:
+    """Return whether a filed issue has this failure of the test, and is not yet fixed in this environment."""
     return any(
         are_reported_alike(each.failures.get(test), failure) and not is_fixed_in(cell, each.turns)
         for each in known
     )
 
 
-def is_fixed_in(cell: Cell, turns: Sequence[Transition]) -> bool:
-    """Return whether an issue with these turns says that its failure is gone in this cell."""
-    reached = [
-        turn
-        for turn in turns
-        if turn.package not in cell.packages or Version(turn.version) <= Version(cell.packages[turn.package])
-    ]
-    latest = {turn.package: turn for turn in sorted(reached, key=lambda turn: Version(turn.version))}
-    return any(turn.passes for turn in latest.values())
+def is_fixed_in(cell: Cell, transitions: Sequence[Transition]) -> bool:
+    """Return whether an issue's fixes and relapses say that its failure is fixed in this environment."""
+    passes = {}  # by package, after the last transition that the environment's version has reached
+    for each in sorted(transitions, key=lambda each: Version(each.version)):
+        installed = cell.packages.get(each.package)
+        if installed is None or Version(each.version) <= Version(installed):
+            passes[each.package] = each.passes
+    return any(passes.values())

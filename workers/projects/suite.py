@@ -1,4 +1,4 @@
-"""Answers whether a project can move to a release of torch: which of its tests break, and why."""
+"""Finds out whether a project can move to a release of torch: which of its tests break, and why."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -6,24 +6,23 @@ from dataclasses import dataclass, field
 
 from packaging.version import Version
 
-from workers.projects.breakage import FailingTest, investigate_tests
-from workers.projects.survey import WHOLE, SurveyResult, cell_for, lies_in, survey
+from workers.projects.breakage import FailingTest, FailureInvestigator
+from workers.projects.survey import OUTCOMES, WHOLE, SurveyResult, cell_for, lies_in, survey
 from workers.schema.observation import Observation, ResultOfTest, Survey
 from workers.schema.reasons import Reason
 from workers.schema.suite import Standing, Suite, SuiteEntry
-from workers.schema.triage import Findings, Job, Outcome, Progress, Trial
+from workers.schema.triage import Findings, Job, Progress, Trial
 from workers.search.executor import TrialExecutor
 from workers.search.investigate import investigate
 from workers.search.plan import make_plan
 from workers.search.trials import TrialPool
 from workers.verdict import gate
 
-OUTCOMES: dict[str, Outcome] = {"passed": "good", "failed": "bad"}
 FAILING = ("failed", "timed-out")
 
 
 class NotRunError(Exception):
-    """The newest release ran none of the tests, or not all of them."""
+    """Raised if the newest release could not run all of the tests."""
 
     def __init__(self, why: Reason, details: str | None) -> None:
         self.why, self.details = why, details
@@ -31,85 +30,74 @@ class NotRunError(Exception):
 
 @dataclass
 class SuiteCheck:
-    job: Job  # completed; its test selects the whole suite
+    job: Job  # a completed job whose test selects the whole suite
     executor: TrialExecutor
-    narrowed: Callable[[Job, str], Job]  # gives the job for one of its tests
+    narrowed: Callable[[Job, str], Job]  # returns the job for one test of the suite
     on_progress: Callable[[Progress], None]
     surveys: list[SurveyResult] = field(default_factory=list)  # the newest release first
 
     def run(self) -> Suite:
-        """Raises NotRunError."""
+        """Run the suite, investigate its failures, and return a report. May raise NotRunError."""
         self._survey()
         tests = self._tests()
         failing = [self._as_failing(test, each) for test in tests if (each := self._newest_failing(test))]
-        groups = (
-            investigate_tests(failing, self.executor, self._investigate, self.on_progress) if failing else []
-        )
+        groups = FailureInvestigator(self.executor, self._investigate, self.on_progress).investigate(failing)
         entries = {test: self._without_a_failure(test) for test in tests}
-        groups.sort(key=lambda group: (not group.leader.findings.reproducer, -len(group.members)))
+        groups.sort(key=lambda group: (not group[0].findings.reproducer, -len(group)))
         for number, group in enumerate(groups, start=1):
-            for member in group.members:
+            for member in group:
                 entry = self._with_verdict(member.job, member.findings, number)
                 entries[entry.id] = entry
         newest = self.surveys[0]
-        listed = {*entries, *_holders(list(newest.results), tests)}
+        listed = {*entries, *_parents_of_tests(list(newest.results), tests)}
         others = (each.outcome for name, each in newest.results.items() if name not in listed)
         return Suite(torch=newest.cell.packages["torch"], entries=[*entries.values()], others=Counter(others))
 
     def _survey(self) -> None:
-        """Run all tests on the newest release, and those that matter on each other one that is listed."""
+        """Run all tests on the newest release, then the relevant ones on the older releases."""
         plan = make_plan(self.job.snippet or "", self.job, self.executor)
-        versions = [release.version for release in plan.allowed["torch"]][::-1]
+        latest, *older = [release.version for release in reversed(plan.allowed["torch"])]
         with TrialPool(self.executor, self.on_progress) as pool:
-            newest = survey(self.job, cell_for(self.job, self.executor, versions[0]), pool)
+            newest = survey(self.job, cell_for(self.job, self.executor, latest), pool)
             self.surveys = [newest]
-            _check_ran(newest)
+            _raise_if_not_run(newest)
             results = newest.results.values()
             if "torch" in self.job.matrix.versions:
                 wanted = [each.id for each in results if each.compiles or each.outcome != "passed"]
             else:
-                # Only a release that gets further can tell whether such a test compiles anything.
+                # A test that fails before it compiles may still be a compile test. An older release can tell.
                 wanted = [each.id for each in results if each.outcome in FAILING and not each.compiles]
-                minor = Version(versions[0]).release[:2]
-                versions = [
-                    versions[0],
-                    *[each for each in versions if Version(each).release[:2] < minor][:1],
-                ]
-            for version in versions[1:] if wanted else []:
+                minor = Version(latest).release[:2]
+                older = [each for each in older if Version(each).release[:2] < minor][:1]
+            if not wanted:
+                return
+            for version in older:
                 cell = cell_for(self.job, self.executor, version)
                 self.surveys.append(survey(self.job, cell, pool, None if WHOLE in wanted else wanted))
 
     def _tests(self) -> list[str]:
-        """Return the tests that compile or break, and the files that no release can load."""
+        """Return the tests that compile something or have broken, and the files that no release can load."""
         ids = list(dict.fromkeys(test for each in self.surveys for test in each.results))
-        holders = _holders(ids, ids)
-        compiling = {
-            name.partition("::")[0]
-            for each in self.surveys
-            for name, result in each.results.items()
-            if result.compiles
-        }
+        parents = _parents_of_tests(ids, ids)
+        every_result = (result for each in self.surveys for result in each.results.values())
+        compiling = {result.id.partition("::")[0] for result in every_result if result.compiles}
 
         def matters(test: str) -> bool:
             results = [result for each in self.surveys if (result := each.result_for(test))]
             is_unloadable = "::" not in test and results[0].outcome in FAILING
-            # A skipped test has had no chance to compile, so its neighbours speak for it.
+            # A skipped test had no chance to compile, so go by the other tests in its file.
             may_compile = results[0].outcome == "skipped" and test.partition("::")[0] in compiling
             compiles = may_compile or any(result.compiles for result in results)
             return is_unloadable or self._has_broken(test) or compiles
 
-        return [test for test in ids if test not in holders and matters(test)]
-
-    def _outcome(self, test: str, surveyed: SurveyResult) -> str | None:
-        result = surveyed.result_for(test)
-        return result.outcome if result else None
+        return [test for test in ids if test not in parents and matters(test)]
 
     def _has_broken(self, test: str) -> bool:
-        newest, *earlier = (self._outcome(test, each) for each in self.surveys)
+        newest, *earlier = (each.outcome_of(test) for each in self.surveys)
         return newest in FAILING and "passed" in earlier
 
     def _newest_failing(self, test: str) -> SurveyResult | None:
-        return next((each for each in self.surveys if self._outcome(test, each) == "failed"), None)
+        return next((each for each in self.surveys if each.outcome_of(test) == "failed"), None)
 
     def _as_failing(self, test: str, surveyed: SurveyResult) -> FailingTest:
         job = self.narrowed(self.job, test)
@@ -135,9 +123,9 @@ class SuiteCheck:
             result = next(result for result in failed if result.outcome == "failed")
             findings = self._with_surveys(gate.of_a_plain_run(result, findings.baseline), job)
         standing: Standing
-        if self._outcome(test, self.surveys[0]) == "passed":
+        if self.surveys[0].outcome_of(test) == "passed":
             standing = "fixed" if findings.reproducer else "passes"
-        elif self._outcome(test, self.surveys[0]) == "skipped":
+        elif self.surveys[0].outcome_of(test) == "skipped":
             standing = "skipped"
         elif findings.last_good or (self._has_broken(test) and not findings.failure_rate):
             standing = "breaks"
@@ -147,7 +135,7 @@ class SuiteCheck:
         return SuiteEntry(id=test, standing=standing, job=job, findings=findings, cause=number)
 
     def _with_surveys(self, findings: Findings, job: Job) -> Findings:
-        """Give findings that rest on the plain runs alone those runs as their trials."""
+        """Return the findings with the test's plain pytest runs as their trials."""
         assert job.test
         trials = [
             Trial(
@@ -162,16 +150,16 @@ class SuiteCheck:
             if (result := each.result_for(job.test.id))
         ]
         releases = [each.cell.packages["torch"] for each in self.surveys[::-1]]
-        described = {"test": job.test, "package": "torch", "releases": releases, "trials": trials}
-        return findings.model_copy(update=described)
+        fields = {"test": job.test, "package": "torch", "releases": releases, "trials": trials}
+        return findings.model_copy(update=fields)
 
 
-def _holders(names: list[str], tests: list[str]) -> set[str]:
-    """Return the files and folders among the names whose tests are known, from a release that loads them."""
+def _parents_of_tests(names: list[str], tests: list[str]) -> set[str]:
+    """Return the names that are a file or a folder with any of these tests in it."""
     return {name for name in names if "::" not in name and any(lies_in(test, name) for test in tests)}
 
 
-def _check_ran(surveyed: SurveyResult) -> None:
+def _raise_if_not_run(surveyed: SurveyResult) -> None:
     if surveyed.problem:
         raise NotRunError(surveyed.problem, surveyed.trials[-1].observation.problem)
     whole = surveyed.results.get(WHOLE)

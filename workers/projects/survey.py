@@ -1,4 +1,4 @@
-"""Runs all the tests that a job selects, once, under plain pytest."""
+"""Runs all the tests that a job selects under plain pytest, without the harness. This is a *survey*."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -6,14 +6,15 @@ from hashlib import sha256
 
 from workers.schema.observation import ResultOfTest
 from workers.schema.reasons import Reason
-from workers.schema.triage import Cell, Job, SurveyScope, Trial
+from workers.schema.triage import Cell, Job, Outcome, SurveyScope, Trial
 from workers.script.variants import variant_of_test
 from workers.search.executor import TrialExecutor
 from workers.search.plan import make_plan
 from workers.search.trials import TrialPool, VariantTrials
 from workers.verdict.judge import PlainJudge
 
-WHOLE = "."  # the id of what keeps pytest from starting, such as an error in a conftest.py
+WHOLE = "."  # stands for all tests, as when an error in a conftest.py keeps pytest from starting
+OUTCOMES: dict[str, Outcome] = {"passed": "good", "failed": "bad"}
 
 
 @dataclass
@@ -24,35 +25,42 @@ class SurveyResult:
     problem: Reason | None = None  # why some or all of the tests were not run
 
     def result_for(self, test: str) -> ResultOfTest | None:
-        """A test whose file, folder or conftest.py can't be loaded has the result of that."""
+        """Return a test's result, or that of its file, folder or conftest.py if that failed to load."""
         if test in self.results:
             return self.results[test]
-        holders = (result for name, result in self.results.items() if lies_in(test, name))
-        return next((each.model_copy(update={"id": test}) for each in holders), None)
+        parents = (result for name, result in self.results.items() if lies_in(test, name))
+        return next((each.model_copy(update={"id": test}) for each in parents), None)
+
+    def outcome_of(self, test: str) -> str | None:
+        result = self.result_for(test)
+        return result.outcome if result else None
 
 
-def lies_in(test: str, holder: str) -> bool:
-    return test != holder and (holder == WHOLE or test.startswith((f"{holder}::", f"{holder}/")))
+def lies_in(test: str, parent: str) -> bool:
+    """Return whether a test id is inside `parent`, which is a class, a file, a folder or WHOLE."""
+    return test != parent and (parent == WHOLE or test.startswith((f"{parent}::", f"{parent}/")))
 
 
 def cell_for(job: Job, executor: TrialExecutor, torch: str) -> Cell:
-    """Return the cell in which the search would try this release or nightly."""
+    """Return the environment in which an investigation would try this release or nightly of torch."""
     reported = job.environment.model_copy(update={"torch": torch})
     plan = make_plan(job.snippet or "", job.model_copy(update={"environment": reported}), executor)
     return plan.start(plan.starts[0]).with_release("torch", torch)
 
 
 def survey(job: Job, cell: Cell, pool: TrialPool, only: Collection[str] | None = None) -> SurveyResult:
-    """`only` narrows the job's selection to these ids and files. A script has one result, under its id."""
+    """Run the job's tests in one environment, and start pytest again for the rest if a run is cut short.
+
+    `only` limits the run to these ids and files. A script counts as one test.
+    """
     assert job.test
     found, variant = SurveyResult(cell), variant_of_test(job)
     while True:
         scope = SurveyScope(only=None if only is None else sorted(only), done=list(found.results))
         digest = sha256(f"{job.test.id} {scope.model_dump_json()}".encode()).hexdigest()[:10]
-        form = replace(
-            variant, name=f"{variant.name} pytest {digest}".strip(), survey=scope, is_reproducer=True
-        )
-        trials = VariantTrials(pool, form, job.variables, PlainJudge(None, lambda failure: False))
+        name = f"{variant.name} pytest {digest}".strip()
+        plain = replace(variant, name=name, survey=scope, is_reproducer=True)
+        trials = VariantTrials(pool, plain, job.variables, PlainJudge(None, lambda failure: False))
         found.trials.append(trial := trials.trial(cell, None, trials.start(cell).result()))
         run = trial.observation.survey
         if run is None:

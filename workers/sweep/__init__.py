@@ -1,1 +1,1 @@
-"""A runner's part in a sweep: trying stored repros, and probes of our own, on the versions that are new."""
+"""Runs many scripts at once: the nightly sweep, a pull request's check and a backlog."""

@@ -1,16 +1,11 @@
-"""The runner as all the checks of one sweep share it: what is new, and which versions are of no use.
-
-Plans for a stretch of versions, in which nightlies and commits count as releases do.
-
-The runner as many investigations share it, keeping to one release for as long as any has a trial there.
-"""
+"""Wraps a runner so that many investigations can share it, with what it learns about new versions."""
 
 import copy
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Protocol
 
@@ -25,45 +20,7 @@ from workers.search.executor import Experiment, TrialExecutor, TrialResult
 from workers.search.plan import Plan
 from workers.verdict.judge import Judge
 
-
-def release_in(cell: Cell, package: str, executor: TrialExecutor) -> Release:
-    """The cell's own, even if the index has dropped it since: its trials still stand."""
-    version = cell.packages[package]
-    offered = (release for release in executor.releases(package) if release.version == version)
-    return next(offered, Release(version, None, frozenset([cell.python])))
-
-
-def plan_over(span: Iterable[Release], package: str, held: Cell, plan: Plan, executor: TrialExecutor) -> Plan:
-    """The package takes the versions of the span alone, and all else is as in `held`."""
-    allowed = {
-        name: in_order([*plan.allowed.get(name, []), release_in(held, name, executor)])
-        for name in held.packages
-    }
-    allowed[package] = in_order(span)
-    narrowed = replace(
-        plan, allowed=allowed, companions=held.companions, torch_nightlies=[], asked_for=package
-    )
-    return narrowed.varying(package, held)
-
-
-def between(releases: Iterable[Release], first: str, last: str) -> list[Release]:
-    return [release for release in releases if Version(first) < Version(release.version) < Version(last)]
-
-
-def python_for(releases: list[Release], usual: str, plan: Plan) -> str | None:
-    """The usual one if it runs them all, or else another that does."""
-    return next(
-        (p for p in [usual, *plan.pythons] if all(p in release.pythons for release in releases)), None
-    )
-
-
-def in_order(releases: Iterable[Release]) -> list[Release]:
-    return sorted(
-        {release.version: release for release in releases}.values(),
-        key=lambda release: Version(release.version),
-    )
-
-
+# If even this script fails, the version of torch is broken as a whole.
 CANARY = """\
 import torch
 
@@ -75,10 +32,12 @@ ANY_FAILURE = Judge(None, lambda failure: not failure.incidental)
 
 @dataclass(frozen=True)
 class Uninstallable(TrialResult):
-    """The result in a cell whose packages can't be had. A failed download is never one."""
+    """The result of a trial whose packages can't be installed. A download that merely failed is not one."""
 
 
 class SweepRunner(TrialExecutor, Protocol):
+    """What a sweep needs of a runner, besides running trials."""
+
     @property
     def mirrors(self) -> Mapping[str, Mirror]: ...
 
@@ -88,25 +47,25 @@ class SweepRunner(TrialExecutor, Protocol):
     def prepare_for(self, matrix: Matrix) -> None: ...
 
     def commits(self, package: str, release: Release) -> list[Release]:
-        """Those of the library's main branch since this release, oldest first, as versions."""
+        """Return the commits of a library's main branch since this release, as versions, oldest first."""
 
 
 class SweepExecutor:
-    """An executor, for checks that run side by side."""
+    """An executor for checks that run side by side. It remembers broken and uninstallable versions."""
 
     def __init__(self, executor: SweepRunner, broken: Iterable[tuple[str, str]] = ()) -> None:
         self.width = executor.width
         self.keeps_traces = False
         self.broken = set(broken)
         self._executor = executor
-        self._listing, self._vetting = threading.Lock(), threading.Lock()
+        self._commits_lock, self._canary_lock = threading.Lock(), threading.Lock()
         self._commits: dict[tuple[str, str], list[Release]] = {}
         self._uninstallable: dict[str, TrialResult] = {}
-        self._sound: dict[str, bool] = {}
+        self._canary: dict[str, bool] = {}
         self._as_releases: dict[str, Sequence[Release]] = {}
 
     def offering(self, package: str, versions: Sequence[Release]) -> "SweepExecutor":
-        """Return a view in which these versions are releases, so that nightlies and commits are searched."""
+        """Return a view that lists these nightlies or commits as releases, so that a search bisects them."""
         view = copy.copy(self)
         view._as_releases = {package: versions}
         return view
@@ -114,7 +73,7 @@ class SweepExecutor:
     def releases(self, package: str) -> list[Release]:
         offered = self._executor.releases(package)
         more = self._as_releases.get(package)
-        return in_order([*more, *offered]) if more else offered
+        return sorted_releases([*more, *offered]) if more else offered
 
     def nightlies(self) -> list[Release]:
         return [] if self._as_releases else self._executor.nightlies()
@@ -139,78 +98,85 @@ class SweepExecutor:
         return self._executor.find_wheel(name, version, date, python)
 
     def interrupt(self) -> None:
-        """A check that breaks must not end the others' trials."""
+        """Do nothing, because one check's failure must not end the trials of the others."""
 
     def observe(self, experiment: Experiment, on_work: Callable[[Activity], None]) -> TrialResult:
-        """An install that has failed is not tried again for each repro."""
+        """Run a trial, unless its environment has already proved to be uninstallable."""
         cell = experiment.cell.model_dump_json()
         result = self._uninstallable.get(cell) or self._executor.observe(experiment, on_work)
-        # One project's requirements say nothing of what others can install.
+        # A project's own requirements may be what failed, and that says nothing about other scripts.
         if isinstance(result, Uninstallable) and not experiment.test:
             self._uninstallable[cell] = result
         return result
 
+    def release_in(self, cell: Cell, package: str) -> Release:
+        """Return the release of a package that the cell has, even if the index no longer offers it."""
+        version = cell.packages[package]
+        offered = (release for release in self.releases(package) if release.version == version)
+        return next(offered, Release(version, None, frozenset([cell.python])))
+
     def unreleased(self, package: str, plan: Plan, matrix: Matrix) -> list[Release]:
-        """torch's nightlies or a library's commits, after the matrix's newest release. A pin has none."""
+        """Return the nightlies or commits after the matrix's newest release, or none if it is pinned."""
         newest = plan.allowed[package][-1]
         if len(matrix.versions.get(package, [])) == 1:
             return []
         if package == "torch":
-            return [
-                nightly for nightly in self.nightlies() if Version(nightly.version) > Version(newest.version)
-            ]
-        with self._listing:
+            return [each for each in self.nightlies() if Version(each.version) > Version(newest.version)]
+        with self._commits_lock:
             if (package, newest.version) not in self._commits:
                 self._commits[package, newest.version] = self._executor.commits(package, newest)
             return self._commits[package, newest.version]
 
     def fault_in(self, package: str, cell: Cell, before: Cell) -> BrokenVersion | None:
-        """Tell whether the new version as a whole is why a trial went worse than in `before`."""
+        """Return a BrokenVersion if `cell` is uninstallable, or fails the canary while `before` passes."""
         version = cell.packages[package]
         if cell.model_dump_json() in self._uninstallable:
             return BrokenVersion(package=package, version=version, kind="uninstallable")
-        # If the canary fails on both, the trouble is this machine's.
-        if package == "torch" and not self._is_sound(cell) and self._is_sound(before):
+        # If the canary fails on both versions, the fault is this machine's.
+        if package == "torch" and not self._passes_canary(cell) and self._passes_canary(before):
             self.broken.add((package, version))
             return BrokenVersion(package=package, version=version, kind="broken")
         return None
 
-    def _is_sound(self, repros_cell: Cell) -> bool:
-        # The answer holds for every issue, so no package that one of them chose may sway it.
-        torch = {"torch": repros_cell.packages["torch"]}
-        cell = Cell(python=repros_cell.python, device=repros_cell.device, packages=torch)
+    def _passes_canary(self, repro_cell: Cell) -> bool:
+        # The answer is used for every issue, so leave out the other packages that this issue chose.
+        torch = {"torch": repro_cell.packages["torch"]}
+        cell = Cell(python=repro_cell.python, device=repro_cell.device, packages=torch)
         key, script = f"{cell.packages['torch']} {cell.python}", CANARY.format(device=cell.device)
-        with self._vetting:
-            if key not in self._sound:
+        with self._canary_lock:
+            if key not in self._canary:
                 tries = (Experiment(script, {}, cell, fresh=fresh) for fresh in (False, True))
                 results = (self.observe(experiment, lambda work: None) for experiment in tries)
-                self._sound[key] = any(
-                    ANY_FAILURE.outcome(result.observation)[0] == "good" for result in results
+                self._canary[key] = any(
+                    ANY_FAILURE.outcome(each.observation)[0] == "good" for each in results
                 )
-            return self._sound[key]
+            return self._canary[key]
 
 
 class BacklogExecutor(SweepExecutor):
-    """A release's start, and its install if the disk is small, then serve all issues at once."""
+    """An executor that runs all waiting trials of one torch release before it moves to another.
+
+    Many issues then share one warm process, and one install if the disk is small.
+    """
 
     def __init__(self, runner: SweepRunner) -> None:
         super().__init__(runner)
         self.keeps_traces = runner.keeps_traces
         self._changed = threading.Condition()
-        self._waiting: Counter[str] = Counter()  # by release of torch
+        self._waiting: Counter[str] = Counter()  # how many trials wait for each release of torch
         self._running = 0
         self._current = ""
 
     def observe(self, experiment: Experiment, on_work: Callable[[Activity], None]) -> TrialResult:
-        with self._turn_of(experiment.cell.packages["torch"]):
+        with self._slot_for(experiment.cell.packages["torch"]):
             return super().observe(experiment, on_work)
 
     @contextmanager
-    def _turn_of(self, release: str) -> Iterator[None]:
+    def _slot_for(self, release: str) -> Iterator[None]:
         with self._changed:
             self._waiting[release] += 1
             self._changed.notify_all()
-            self._changed.wait_for(lambda: self._running < self.width and self._next() == release)
+            self._changed.wait_for(lambda: self._running < self.width and self._next_release() == release)
             self._waiting[release] -= 1
             self._running, self._current = self._running + 1, release
             self._changed.notify_all()
@@ -221,5 +187,22 @@ class BacklogExecutor(SweepExecutor):
                 self._running -= 1
                 self._changed.notify_all()
 
-    def _next(self) -> str:
+    def _next_release(self) -> str:
         return self._current if self._waiting[self._current] else self._waiting.most_common(1)[0][0]
+
+
+def releases_between(releases: Iterable[Release], first: str, last: str) -> list[Release]:
+    """Return the releases that are newer than `first` and older than `last`."""
+    return [release for release in releases if Version(first) < Version(release.version) < Version(last)]
+
+
+def sorted_releases(releases: Iterable[Release]) -> list[Release]:
+    """Return the releases oldest first. Of two with the same version, keep the one that is given last."""
+    by_version = {release.version: release for release in releases}
+    return [by_version[version] for version in sorted(by_version, key=Version)]
+
+
+def common_python(releases: list[Release], preferred: str, plan: Plan) -> str | None:
+    """Return a Python version that all these releases support: `preferred`, or else one of the plan's."""
+    pythons = [preferred, *plan.pythons]
+    return next((python for python in pythons if all(python in each.pythons for each in releases)), None)

@@ -1,4 +1,4 @@
-"""Bisects a repository's own commits: for the one that broke a test, and for the one that fixed it."""
+"""Bisects a watched repository's own commits, to find the one that broke a test or fixed it."""
 
 import shlex
 from collections import defaultdict
@@ -9,29 +9,29 @@ from datetime import UTC, datetime, timedelta
 from packaging.version import Version
 
 from workers.environments.repositories import ProjectMirror
-from workers.follow_ups.overlays import describe
+from workers.follow_ups.git_history import describe_commit
 from workers.projects.survey import WHOLE
 from workers.schema.channels import commit_version
 from workers.schema.sweep import OWN_REPOSITORY, CommitBoundary, Regression
 from workers.schema.triage import Cell, Findings, Job, Project, ProjectTest, ReportedFailure, Transition
-from workers.sweep.executor import SweepExecutor, release_in
+from workers.sweep.executor import SweepExecutor
 from workers.sweep.suites import CheckTrials, Point, ProjectSuite, Span, joined_entries
 from workers.verdict.bisect import BAD_IS_LOW, GOOD_IS_LOW, bisect
 
-# Longer than a day, as a night may begin late, and a commit may be pushed hours after it was made.
-LAST_NIGHT = timedelta(hours=36)
+# This is over a day, because a sweep may start late and a commit may be pushed hours after it was made.
+PREVIOUS_SWEEP_AGE = timedelta(hours=36)
 STRIDES = (1, 4, 16, 64, 256)
 
 
 @dataclass(frozen=True)
-class CommitLine:
-    """The default branch's recent commits, newest first. A merge stands for all that it brought."""
+class DefaultBranch:
+    """The recent first-parent commits of a repository's default branch, newest first."""
 
     mirror: ProjectMirror
     commits: list[str]
 
     @classmethod
-    def of(cls, project: Project, executor: SweepExecutor) -> "CommitLine":
+    def of(cls, project: Project, executor: SweepExecutor) -> "DefaultBranch":
         mirror = executor.projects.repositories.mirror(project.repository or "")
         return cls(mirror, mirror.line_from(mirror.head()))
 
@@ -39,52 +39,51 @@ class CommitLine:
     def head(self) -> str:
         return self.commits[0]
 
-    def of_last_night(self, recorded: str | None) -> str:
-        """Return the commit that the last night ran, or by the dates would have run."""
+    def previously_swept(self, recorded: str | None) -> str:
+        """Return the commit that the previous sweep ran. If none is recorded, estimate it from the dates."""
         if recorded and recorded in self.commits:
             return recorded
-        until = (datetime.now(UTC) - LAST_NIGHT).isoformat()
+        until = (datetime.now(UTC) - PREVIOUS_SWEEP_AGE).isoformat()
         older = self.mirror.hashes("--first-parent", "--max-count=1", f"--until={until}", self.head)
         return next(iter(older), self.commits[-1])
 
     def strides_behind(self, commit: str) -> list[str]:
+        """Return a few commits before this one, at growing distances."""
         older = self.commits[self.commits.index(commit) + 1 :]
         return list(dict.fromkeys(older[:stride][-1] for stride in STRIDES if older))
 
     def regressions(
         self, suite: ProjectSuite, failures: dict[str, ReportedFailure], good: Point, span: Span
     ) -> list[Regression]:
-        """Return one for each commit that broke some of these tests. They all pass at `good`."""
+        """Return a regression for each commit that broke some of these tests, which all pass at `good`."""
         by_boundary: dict[tuple[int, int], dict[str, ReportedFailure]] = defaultdict(dict)
         for test, failure in failures.items():
-            by_boundary[self._narrow(suite, test, list(failures), good, passes_now=False)][test] = failure
+            by_boundary[self._bisect(suite, test, list(failures), good, passes_now=False)][test] = failure
         found = []
         for (bad, parent), broken in by_boundary.items():
             test = next(iter(broken))
             [first] = suite.investigate({test: broken[test]}, Point(good.cell, self.commits[bad]), span)
-            if first.is_steady and suite.passes_by_the_gate(
-                test, Point(good.cell, self.commits[parent]), span
-            ):
+            at_parent = Point(good.cell, self.commits[parent])
+            if first.is_steady and suite.passes_by_the_gate(test, at_parent, span):
                 boundary = CommitBoundary(
                     good=self.commits[parent],
-                    bad=describe(self.mirror, self.commits[bad]),
+                    bad=describe_commit(self.mirror, self.commits[bad]),
                     unanswered=parent - bad - 1,
                 )
                 found.append(first.model_copy(update={"failures": broken, "commit": boundary}))
         return found
 
     def fix(self, suite: ProjectSuite, bad: Point, span: Span) -> Transition | None:
-        """Return the turn at the commit since which the suite passes, if it passes at the head."""
-        test = WHOLE
-        if suite.run(Point(bad.cell, self.head), [test]).outcome_of(test) != "good":
+        """Return the commit that fixed the suite as a Transition, or None if it doesn't pass at the head."""
+        if suite.run(Point(bad.cell, self.head), [WHOLE]).outcome != "good":
             return None
         if bad.commit in self.commits:
-            newer, older = self._narrow(suite, test, [test], bad, passes_now=True)
+            newer, older = self._bisect(suite, WHOLE, [WHOLE], bad, passes_now=True)
             good, bad = Point(bad.cell, self.commits[newer]), Point(bad.cell, self.commits[older])
             is_sharp = older == newer + 1
         else:
             good, is_sharp = Point(bad.cell, self.head), False
-        if not (suite.steady([test], good, bad) and suite.passes_by_the_gate(test, good, span)):
+        if not (suite.steady([WHOLE], good, bad) and suite.passes_by_the_gate(WHOLE, good, span)):
             return None
         return Transition(
             package=OWN_REPOSITORY,
@@ -94,10 +93,10 @@ class CommitLine:
             sharp=is_sharp,
         )
 
-    def _narrow(
+    def _bisect(
         self, suite: ProjectSuite, test: str, tests: Sequence[str], old: Point, *, passes_now: bool
     ) -> tuple[int, int]:
-        """Return the indexes of the commits on both sides of the change. Each run serves all of `tests`."""
+        """Return the indexes of the commits on both sides of a test's change. Each run has all of `tests`."""
         sides = GOOD_IS_LOW if passes_now else BAD_IS_LOW
         return bisect(
             0,
@@ -107,23 +106,24 @@ class CommitLine:
 
 
 def fix_in_the_repository(job: Job, findings: Findings, trials: CheckTrials) -> Transition | None:
-    """An issue's recheck keeps to the verdict's commit. This tries the default branch as it is now."""
+    """Run an issue's test on its repository's newest commit, and return the fix if it passes there now."""
     test, executor = findings.test, trials.executor
-    if not (test and test.project.repository) or any(turn.passes for turn in findings.turns):
+    if not (test and test.project.repository) or any(each.passes for each in findings.turns):
         return None
-    line = CommitLine.of(test.project, executor)
-    if line.head == test.project.commit:
+    branch = DefaultBranch.of(test.project, executor)
+    if branch.head == test.project.commit:
         return None
-    project = test.project.model_copy(update={"commit": line.head})
+    project = test.project.model_copy(update={"commit": branch.head})
     cell = _newest_failing_cell(findings)
-    span = Span("torch", [release_in(cell, "torch", executor)])
-    for at_head, entries in joined_entries(job, project, [_as_entry(test)], executor)[0]:
-        return line.fix(ProjectSuite(at_head, entries, trials), Point(cell, test.project.commit), span)
-    return None  # the test is gone
+    span = Span("torch", [executor.release_in(cell, "torch")])
+    jobs, _ = joined_entries(job, project, [_as_entry(test)], executor)
+    if not jobs:  # the test is gone
+        return None
+    return branch.fix(ProjectSuite(*jobs[0], trials), Point(cell, test.project.commit), span)
 
 
 def _as_entry(test: ProjectTest) -> str:
-    """The id of a test that was picked from a folder lacks the options that the folder was run with."""
+    """Return the test as a `watch` entry, with the variables and pytest options that it was run with."""
     launch = test.launch
     if not launch.pytest:
         return test.id
@@ -132,7 +132,7 @@ def _as_entry(test: ProjectTest) -> str:
 
 
 def _newest_failing_cell(findings: Findings) -> Cell:
-    """An index drops old nightlies, so the verdict's own cell may be out of reach."""
+    """Return the newest environment that failed, as the index may have dropped the verdict's own nightly."""
     failing = [
         trial.cell
         for trial in findings.trials

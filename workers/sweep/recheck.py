@@ -1,13 +1,11 @@
-"""Brings a reproduced issue's findings up to date with the versions that have come out since.
-
-One package's history of a bug, followed into its new releases and its newest nightly or commit.
-"""
+"""Updates a reproduced issue's findings by running its script on the versions that have come out since."""
 
 from dataclasses import replace
 
 from packaging.version import Version
 
 from workers.environments.releases import Release
+from workers.follow_ups.overlays import history_of, with_inductor_ready
 from workers.known import known_failures
 from workers.schema.channels import channel_of
 from workers.schema.sweep import BrokenVersion, CheckResult, VersionResult, WithdrawnWorkaround
@@ -18,133 +16,128 @@ from workers.search.confirm import has_stopped_working
 from workers.search.examine import version_search_for
 from workers.search.resume import ResumedInvestigation, resume
 from workers.search.trials import TrialPool
-from workers.sweep.executor import SweepExecutor, between, plan_over, python_for, release_in
+from workers.sweep.executor import SweepExecutor, common_python, releases_between, sorted_releases
 from workers.sweep.project_commits import fix_in_the_repository
 from workers.sweep.suites import CheckTrials
 from workers.verdict.gate import ranked_workarounds
 
-# Of more new releases than this, the older are tried only in the search for a turn.
+# Only this many of the newest releases are tried. Older new ones run only if a bisection needs them.
 MOST_RELEASES = 3
 
 
-class IssueRecheck:
+class _PackageRecheck:
+    """Runs an issue's script on one package's new releases, and on its newest nightly or commit."""
+
     def __init__(self, history: History, repro: ResumedInvestigation, executor: SweepExecutor) -> None:
         self.package = package = history.package or ""
-        self.sightings: list[VersionResult] = []
+        self.results: list[VersionResult] = []
         self.faults: list[BrokenVersion] = []
-        self.turns: list[Transition] = []
-        self._history, self._repro, self._night = history, repro, executor
-        self._origin = repro.baseline.packages[package]
+        self.transitions: list[Transition] = []
+        self._earlier_transitions = [each for each in repro.findings.turns if each.package == package]
+        self._history, self._repro, self._executor = history, repro, executor
+        self._baseline_version = repro.baseline.packages[package]
         self._releases = set(history.releases)
-        self._cells = {self._origin: repro.baseline} | {
-            cell.packages[package]: cell for cell in history.cells
-        }
+        self._cells = {cell.packages[package]: cell for cell in [repro.baseline, *history.cells]}
         self._outcomes = {version: self._outcome_in(cell) for version, cell in self._cells.items()}
         self._offered = repro.plan.allowed.get(package, [])
 
-    def follow(self) -> None:
-        new = [
-            release
-            for release in self._offered
-            if self._is_new(release) and release.version not in self._releases
-        ]
+    def try_new_versions(self) -> None:
+        new = [each for each in self._offered if self._is_new(each) and each.version not in self._releases]
         self._releases |= {release.version for release in new[:-MOST_RELEASES]}
         for release in new[-MOST_RELEASES:]:
             if self._try(release, self._offered):
                 self._releases.add(release.version)
         if self._offered:
-            unreleased = self._night.unreleased(self.package, self._repro.plan, self._repro.job.matrix)
+            unreleased = self._executor.unreleased(self.package, self._repro.plan, self._repro.job.matrix)
             if unreleased and self._is_new(unreleased[-1]):
                 self._try(unreleased[-1], unreleased)
 
     def history(self) -> History:
+        """Return the package's history, updated with the new versions and any release that fixed the bug."""
         history = self._history
-        update: dict[str, object] = {
-            "releases": sorted(self._releases, key=Version),
-            "cells": [
-                self._cells[version] for version in sorted(self._kept() & self._cells.keys(), key=Version)
-            ],
-        }
+        kept = sorted(self._versions_to_keep() & self._cells.keys(), key=Version)
+        cells = [self._cells[version] for version in kept]
+        update: dict[str, object] = {"releases": sorted(self._releases, key=Version), "cells": cells}
         good = history.next_good
-        for turn in self.turns:
-            is_a_cure = turn.passes and channel_of(turn.version) == "release"
-            if is_a_cure and (not good or Version(turn.version) < Version(good)):
-                good = turn.version
-                update |= {"next_good": good, "fixed_in": good if turn.sharp else None}
-                update["nightlies"] = {
-                    name: day for name, day in history.nightlies.items() if name in ("last_good", "first_bad")
-                }
-        if good and self.turns:
+        for transition in self.transitions:
+            is_a_fix = transition.passes and channel_of(transition.version) == "release"
+            if is_a_fix and (not good or Version(transition.version) < Version(good)):
+                good = transition.version
+                update |= {"next_good": good, "fixed_in": good if transition.sharp else None}
+                days = history.nightlies.items()
+                update["nightlies"] = {name: day for name, day in days if name in ("last_good", "first_bad")}
+        if good and self.transitions:
             latest = max(self._releases & self._answered(), key=Version)
             update["fails_again"] = self._outcomes[latest] == "bad"
         return history.model_copy(update=update)
 
     def newly_failing_cell(self) -> Cell | None:
-        """That of the newest release, if it was first tried just now and has the bug."""
+        """Return the newest release's environment, if this recheck tried it and it has the bug."""
         newest = max(self._releases, key=Version)
-        is_new = any(sighting.version == newest and sighting.outcome == "bad" for sighting in self.sightings)
+        is_new = any(each.version == newest and each.outcome == "bad" for each in self.results)
         return self._cells[newest] if is_new else None
 
     def keeps(self, trial: Trial) -> bool:
-        """Not those of every night, or findings would grow without end."""
-        version = trial.packages.get(self.package, self._origin)
+        """Return whether to store a trial. Most nightlies' trials are dropped, to keep the findings small."""
+        version = trial.packages.get(self.package, self._baseline_version)
         if any(fault.version == version for fault in self.faults):
             return False
-        return channel_of(version) == "release" or version in self._kept()
+        return channel_of(version) == "release" or version in self._versions_to_keep()
 
-    def _kept(self) -> set[str]:
-        turns = [turn for turn in [*self._repro.findings.turns, *self.turns] if turn.package == self.package]
-        unreleased = {cell for cell in self._cells if channel_of(cell) != "release"}
+    def _versions_to_keep(self) -> set[str]:
+        transitions = [*self._earlier_transitions, *self.transitions]
+        unreleased = {version for version in self._cells if channel_of(version) != "release"}
         return {
             *self._releases,
             *(self._cells.keys() - unreleased),
             *self._history.nightlies.values(),
-            *(version for turn in turns for version in (turn.version, turn.after)),
+            *(version for transition in transitions for version in (transition.version, transition.after)),
             *sorted(unreleased, key=Version)[-1:],
             *sorted(unreleased & self._answered(), key=Version)[-1:],
         }
 
     def _is_new(self, release: Release) -> bool:
         return (
-            Version(release.version) > Version(self._origin)
+            Version(release.version) > Version(self._baseline_version)
             and (channel_of(release.version) == "release" or release.version not in self._cells)
-            and (self.package, release.version) not in self._night.broken
+            and (self.package, release.version) not in self._executor.broken
         )
 
     def _answered(self) -> set[str]:
         return {version for version, outcome in self._outcomes.items() if outcome != "other"}
 
     def _outcome_in(self, cell: Cell) -> Outcome:
-        """Repeats that disagree are no answer."""
+        """Return the stored outcome in an environment, or `other` if its repeats disagreed."""
         wanted = self._repro.trials.form.name, cell, None
         trials = self._repro.findings.trials
         outcomes = {trial.outcome for trial in trials if (trial.form, trial.cell, trial.override) == wanted}
         return outcomes.pop() if len(outcomes) == 1 else "other"
 
-    def _try(self, release: Release, its_track: list[Release]) -> bool:
-        """False if the version is at fault, and so is left for another night."""
+    def _try(self, release: Release, track: list[Release]) -> bool:
+        """Run one version, and bisect if the outcome changed. Return False if the version is broken."""
         version, trials = release.version, self._repro.trials
         last = self._last_answered(version)
         before = self._outcomes[last]
-        # Between a release and a nightly lie more nights than any index keeps.
+        # Don't bisect from a release to a nightly: no index keeps that many nightlies.
         is_searched = channel_of(version) in ("release", channel_of(last))
-        skipped = between(its_track, last, version) if is_searched else []
-        ends = [release_in(self._cells[last], self.package, self._night), release]
-        python = self._python(ends)
-        line = self._line([*ends, *skipped], version, python or self._cells[last].python)
-        cell = line.cell(version)
+        skipped = releases_between(track, last, version) if is_searched else []
+        ends = [self._executor.release_in(self._cells[last], self.package), release]
+        python = self._python_for(ends)
+        search = self._search_over([*ends, *skipped], version, python or self._cells[last].python)
+        cell = search.cell(version)
         trial = trials.trial(cell, None, trials.start(cell).result())
         is_worse = python and trial.outcome not in (before, "good")
-        if fault := is_worse and self._night.fault_in(self.package, cell, self._cells[last]):
+        if fault := is_worse and self._executor.fault_in(self.package, cell, self._cells[last]):
             self.faults.append(fault)
             return False
-        self.sightings.append(
+        self.results.append(
             VersionResult(package=self.package, version=version, before=before, outcome=trial.outcome)
         )
         self._cells[version], self._outcomes[version] = cell, trial.outcome
         if trial.outcome not in (before, "other"):
             bad = last if before == "bad" else version
-            if not self._find_turn(self._line([*ends, *skipped], bad, cell.python), last, before):
+            search = self._search_over([*ends, *skipped], bad, cell.python)
+            if not self._find_transition(search, last, before):
                 self._outcomes[version] = "other"
         return True
 
@@ -155,47 +148,58 @@ class IssueRecheck:
             if Version(tried) < Version(version)
             and (tried in self._releases or channel_of(tried) == channel_of(version))
         ]
-        return max(earlier, key=Version, default=self._origin)
+        return max(earlier, key=Version, default=self._baseline_version)
 
-    def _python(self, ends: list[Release]) -> str | None:
+    def _python_for(self, ends: list[Release]) -> str | None:
         baseline = self._repro.baseline
-        held = [release_in(baseline, name, self._night) for name in baseline.packages if name != self.package]
-        return python_for([*ends, *held], self._cells[ends[0].version].python, self._repro.plan)
+        held = [
+            self._executor.release_in(baseline, name) for name in baseline.packages if name != self.package
+        ]
+        return common_python([*ends, *held], self._cells[ends[0].version].python, self._repro.plan)
 
-    def _line(self, span: list[Release], start: str, python: str) -> VersionSearch:
-        repro = self._repro
-        plan = plan_over(span, self.package, repro.baseline, repro.plan, self._night)
+    def _search_over(self, versions: list[Release], start: str, python: str) -> VersionSearch:
+        """Return a search over these versions of the package, with all other packages as in the baseline."""
+        repro, held = self._repro, self._repro.baseline
+        allowed = {
+            name: sorted_releases([*repro.plan.allowed.get(name, []), self._executor.release_in(held, name)])
+            for name in held.packages
+        }
+        allowed[self.package] = sorted_releases(versions)
+        plan = replace(
+            repro.plan,
+            allowed=allowed,
+            companions=held.companions,
+            torch_nightlies=[],
+            asked_for=self.package,
+        ).varying(self.package, held)
         return version_search_for(plan, plan.cell(start, python), repro.failure, repro.trials, self.package)
 
-    def _find_turn(self, line: VersionSearch, last: str, before: Outcome) -> bool:
-        """The line starts at its bad end. False if the rules of the verdict don't bear the change out."""
-        if line.test(last) != before:  # on another Python it needn't be
+    def _find_transition(self, search: VersionSearch, last: str, before: Outcome) -> bool:
+        """Bisect from the bad end to where the outcome changed. Return False if that can't be confirmed."""
+        if search.test(last) != before:  # the outcome may differ on another Python
             return False
         passes = before == "bad"
-        boundary = line.later() if passes else line.earlier()
-        self._cells |= line.cells
+        boundary = search.later() if passes else search.earlier()
+        self._cells |= search.cells
         if not boundary.good:
             return False
-        self._outcomes |= {version: line.test(version) for version in list(line.cells)}
+        self._outcomes |= {version: search.test(version) for version in list(search.cells)}
         after, version = (boundary.bad, boundary.good) if passes else (boundary.good, boundary.bad)
-        if not self._was_told(version, passes):
-            sharp = boundary.sharp and (
-                channel_of(version) == "release" or channel_of(after) == channel_of(version)
-            )
-            self.turns.append(
+        if not self._was_reported(version, passes):
+            sharp = boundary.sharp and channel_of(version) in ("release", channel_of(after))
+            self.transitions.append(
                 Transition(package=self.package, version=version, passes=passes, after=after, sharp=sharp)
             )
         return True
 
-    def _was_told(self, version: str, passes: bool) -> bool:
-        """A release from a side branch makes the main branch differ from the release before it once more."""
+    def _was_reported(self, version: str, passes: bool) -> bool:
+        """Return whether this change is already recorded for the nightlies or commits.
+
+        A patch release lacks what main has fixed, so the same change would be found again after it.
+        """
         track = channel_of(version)
-        told = [
-            turn.passes
-            for turn in self._repro.findings.turns
-            if turn.package == self.package and channel_of(turn.version) == track
-        ]
-        return track != "release" and told[-1:] == [passes]
+        reported = [each.passes for each in self._earlier_transitions if channel_of(each.version) == track]
+        return track != "release" and reported[-1:] == [passes]
 
 
 def with_fix_in_the_repository(
@@ -203,57 +207,53 @@ def with_fix_in_the_repository(
 ) -> CheckResult:
     """Add the commit that fixed the test, if the issue is about a test of its repository."""
     findings = checked.findings or findings
-    turn = fix_in_the_repository(job, findings, trials)
-    if turn is None:
+    transition = fix_in_the_repository(job, findings, trials)
+    if transition is None:
         return checked
-    findings = findings.model_copy(update={"turns": [*findings.turns, turn]})
-    return checked.model_copy(update={"findings": findings, "turns": [*checked.turns, turn]})
+    findings = findings.model_copy(update={"turns": [*findings.turns, transition]})
+    return checked.model_copy(update={"findings": findings, "turns": [*checked.turns, transition]})
 
 
 def recheck(job: Job, findings: Findings, pool: TrialPool, executor: SweepExecutor) -> CheckResult:
-    """The pool must know the findings' trials."""
+    """Run an issue's script on all new versions. The pool must start with the findings' trials."""
     if findings.test:
         job = executor.projects.as_run_for(job, findings)
     repro = resume(job, findings, pool, executor)
-    followed = [IssueRecheck(history, repro, executor) for history in _histories(repro)]
-    for package in followed:
-        package.follow()
+    packages = [_PackageRecheck(history, repro, executor) for history in _histories(repro)]
+    for each in packages:
+        each.try_new_versions()
     checked = CheckResult(
-        sightings=[sighting for series in followed for sighting in series.sightings],
-        faults=[fault for series in followed for fault in series.faults],
-        turns=[turn for series in followed for turn in series.turns],
+        sightings=[result for each in packages for result in each.results],
+        faults=[fault for each in packages for fault in each.faults],
+        turns=[transition for each in packages for transition in each.transitions],
     )
     if not checked.sightings:
         return checked
 
-    in_place = [workaround for workaround in findings.workarounds if not workaround.changes_release]
+    without_upgrade = [workaround for workaround in findings.workarounds if not workaround.changes_release]
     withdrawals = []
-    for series in followed:
-        if cell := series.newly_failing_cell():
-            in_place, more = withdraw(in_place, series.package, cell, repro)
+    for each in packages:
+        if cell := each.newly_failing_cell():
+            without_upgrade, more = _withdraw(without_upgrade, each.package, cell, repro)
             withdrawals += more
     varied = 1 + len(findings.others)
-    histories = [
-        series.history() for place, series in enumerate(followed) if place < varied or series.sightings
-    ]
+    histories = [each.history() for index, each in enumerate(packages) if index < varied or each.results]
+    tied_to = workarounds.tied_releases(job, repro.baseline, executor)
     update = {
         **dict(histories[0]),
         "others": histories[1:],
-        "workarounds": ranked_workarounds(
-            histories, repro.baseline, in_place, workarounds.tied_releases(job, repro.baseline, executor)
-        ),
+        "workarounds": ranked_workarounds(histories, repro.baseline, without_upgrade, tied_to),
         "turns": [*findings.turns, *checked.turns],
-        "trials": [trial for trial in pool.judged() if all(series.keeps(trial) for series in followed)],
+        "trials": [trial for trial in pool.judged() if all(each.keeps(trial) for each in packages)],
     }
-    return checked.model_copy(
-        update={"findings": findings.model_copy(update=update), "withdrawals": withdrawals}
-    )
+    updated = findings.model_copy(update=update)
+    return checked.model_copy(update={"findings": updated, "withdrawals": withdrawals})
 
 
 def _histories(repro: ResumedInvestigation) -> list[History]:
-    """The verdict's, and one for each package of the script that was pinned then."""
+    """Return the verdict's histories, and a new one for each package that was pinned in the verdict."""
     findings, baseline = repro.findings, repro.baseline
-    varied = [History(**{name: getattr(findings, name) for name in History.model_fields}), *findings.others]
+    varied = [history_of(findings), *findings.others]
     pinned = [
         History(package=name, releases=[version], cells=[baseline])
         for name, version in baseline.packages.items()
@@ -262,35 +262,27 @@ def _histories(repro: ResumedInvestigation) -> list[History]:
     return [*varied, *pinned]
 
 
-def withdraw(
+def _withdraw(
     offered: list[Workaround], package: str, cell: Cell, repro: ResumedInvestigation
 ) -> tuple[list[Workaround], list[WithdrawnWorkaround]]:
-    """The workarounds as they stand now, and those of them that have stopped working."""
+    """Try the verified workarounds again. Return all of them, updated, and those that stopped working."""
     version = cell.packages[package]
-    stopped = [
-        workaround for workaround in offered if workaround.verified and _has_stopped(workaround, cell, repro)
-    ]
-    withdrawn = {"verified": False, "withdrawn_in": f"{package} {version}"}
-    return (
-        [
-            workaround.model_copy(update=withdrawn) if workaround in stopped else workaround
-            for workaround in offered
-        ],
-        [
-            WithdrawnWorkaround(package=package, version=version, workaround=workaround)
-            for workaround in stopped
-        ],
-    )
+    stopped = [each for each in offered if each.verified and _has_stopped(each, cell, repro)]
+    update = {"verified": False, "withdrawn_in": f"{package} {version}"}
+    updated = [each.model_copy(update=update) if each in stopped else each for each in offered]
+    withdrawn = [WithdrawnWorkaround(package=package, version=version, workaround=each) for each in stopped]
+    return updated, withdrawn
 
 
 def _has_stopped(workaround: Workaround, cell: Cell, repro: ResumedInvestigation) -> bool:
-    # With a workaround, a script gets past Dynamo, so Inductor should be ready for it.
-    trials = replace(repro.trials, failed_in_dynamo=None)
+    trials = with_inductor_ready(repro).trials
     if workaround.override:
         return has_stopped_working(trials, cell, workaround.override)
     known = known_failures().get(repro.findings.known.name) if repro.findings.known else None
-    for remedy in known.remedies if known else []:
+    if not (known and workaround.remedy):
+        return False
+    for remedy in known.remedies:
         edited = remedy.applied_to(trials.form.script)
-        if edited and workaround.remedy and workaround.remedy.name == remedy.name:
+        if edited and workaround.remedy.name == remedy.name:
             return has_stopped_working(trials.edited(edited), cell, remedy.override)
     return False

@@ -1,6 +1,7 @@
-"""What a sweep watches, as suites: each runs its tests at a commit in a cell, and tells how they went.
+"""Runs the tests that a sweep watches, at any commit and in any environment.
 
-Our own watched project, whose tests are scripts: the stand-ins' usages, and the known templates.
+A ProjectSuite holds a repository's own tests. A ScriptSuite holds one *probe*: a script that we ship, which
+either uses a family of models or is the template of a known failure.
 """
 
 import ast
@@ -16,8 +17,8 @@ from importlib.resources import files
 from workers.environments.releases import Release
 from workers.errors import UnusableInputError
 from workers.known import known_failures
-from workers.projects.breakage import FailingTest, investigate_tests
-from workers.projects.survey import WHOLE, lies_in, survey
+from workers.projects.breakage import FailingTest, FailureInvestigator
+from workers.projects.survey import OUTCOMES, WHOLE, lies_in, survey
 from workers.schema.observation import ResultOfTest
 from workers.schema.sweep import Regression
 from workers.schema.triage import (
@@ -42,16 +43,19 @@ from workers.sweep.executor import ANY_FAILURE, SweepExecutor
 
 log = logging.getLogger(__name__)
 
-# With the gate's own runs, a test that fails at random shows a steady boundary once in some 10,000 nights.
+# With these repeats and the gate's, a flaky test looks like a regression about once in 10,000 nights.
 REPEATS = 3
 LABEL = "watched "
-OUTCOMES: dict[str, Outcome] = {"passed": "good", "failed": "bad"}
+NO_RECOMPILE = "torch._dynamo.config.error_on_recompile = True  # a second call must reuse the first's code"
+REMEDIED = ", remedied"
 
 
 @dataclass(frozen=True)
 class Point:
+    """An environment and a commit at which tests can be run."""
+
     cell: Cell
-    commit: str | None = None  # of the repository; probes have none
+    commit: str | None = None  # of the watched repository, or None for a probe
 
 
 @dataclass(frozen=True)
@@ -71,9 +75,11 @@ class CaseResult:
 
 @dataclass(frozen=True)
 class Results:
+    """The results of one run of a suite."""
+
     by_test: dict[str, CaseResult]
     problem: str | None = None  # why the run gave no answer, or only part of one
-    is_final: bool = True  # False if another night might get further, as after a failed download
+    is_final: bool = True  # False if a later run might get further, as after a failed download
 
     @property
     def outcome(self) -> Outcome:
@@ -83,24 +89,21 @@ class Results:
         return "good" if "good" in outcomes else "other"
 
     def outcome_of(self, test: str) -> Outcome:
-        """A test whose file or conftest.py can't be loaded has the outcome of that."""
+        """Return a test's outcome, or that of its file or conftest.py if that failed to load."""
         if test == WHOLE:
             return self.outcome
         results = (each for name, each in self.by_test.items() if name == test or lies_in(test, name))
         return next((result.outcome for result in results), "other")
 
     def passed_in(self, test: str) -> dict[str, CaseResult]:
-        """Return the test if it passed. For a file that couldn't be loaded elsewhere, those of its tests."""
-        return {
-            name: result
-            for name, result in self.by_test.items()
-            if result.outcome == "good" and (name == test or lies_in(name, test))
-        }
+        """Return the passing results of this test, or of the tests in it if it is a file or a folder."""
+        passed = {name: result for name, result in self.by_test.items() if result.outcome == "good"}
+        return {name: result for name, result in passed.items() if name == test or lies_in(name, test)}
 
 
 @dataclass(frozen=True)
 class CheckTrials:
-    """The trials of one check. They are of many tests and commits, so each is reported under a label."""
+    """Runs the trials of one check, labelled by test and commit so that a retry can reuse them."""
 
     executor: SweepExecutor
     on_progress: Callable[[Progress], None]
@@ -117,7 +120,7 @@ class CheckTrials:
         return investigate(job, executor, *self._labelled((job.test, job.matrix.vary)))
 
     def tell_step(self, progress: Progress) -> None:
-        """Report progress without its trial, where no later attempt could make use of that."""
+        """Report progress without its trial, for trials that a retry could not reuse."""
         self.on_progress(progress.model_copy(update={"trial": None}))
 
     def _labelled(self, subject: object) -> tuple[Callable[[Progress], None], list[Trial]]:
@@ -142,7 +145,7 @@ class WatchedSuite(ABC):
         self._runs: dict[str, Results] = {}
 
     def run(self, point: Point, only: Collection[str] | None = None, repeat: int = 0) -> Results:
-        """Run all its tests, or only these. The same run is made once."""
+        """Run all tests, or only these. The results are cached, so give a new `repeat` to run again."""
         narrowed = None if only is None or WHOLE in only else sorted(only)
         key = repr((point, narrowed, repeat))
         if key not in self._runs:
@@ -150,7 +153,7 @@ class WatchedSuite(ABC):
         return self._runs[key]
 
     def steady(self, tests: Sequence[str], good: Point, bad: Point) -> list[str]:
-        """Return the tests that pass at the one point and fail at the other, each time that they are run."""
+        """Return the tests that pass at `good` and fail at `bad` in every repeat."""
         for repeat in range(1, REPEATS + 1):
             for point, wanted in ((bad, "bad"), (good, "good")):
                 results = self.run(point, tests, repeat) if tests else Results({})
@@ -162,10 +165,10 @@ class WatchedSuite(ABC):
 
     @abstractmethod
     def investigate(self, failures: dict[str, ReportedFailure], point: Point, span: Span) -> list[Regression]:
-        """Return the gate's findings on these failures, one for each cause."""
+        """Investigate these failures over the span's versions, and return one regression for each cause."""
 
     def _as_reported(self, job: Job, cell: Cell, span: Span) -> Job:
-        """Return the job of someone who reports a failure in this cell, and asks for the span's search."""
+        """Return the job as if a user had reported a failure in this cell, with the span as its matrix."""
         libraries = {name: version for name, version in cell.packages.items() if name != "torch"}
         environment = ReportedEnvironment(
             torch=cell.packages["torch"], python=cell.python, packages=libraries
@@ -178,14 +181,13 @@ class WatchedSuite(ABC):
         return job.model_copy(update={"environment": environment, "matrix": matrix})
 
     def _regression(self, job: Job, findings: Findings, failures: dict[str, ReportedFailure]) -> Regression:
-        """The job gets the usual matrix back, as later work on its issue knows nothing of the span."""
-        return Regression(
-            job=job.model_copy(update={"matrix": self.job.matrix}), findings=findings, failures=failures
-        )
+        """Build a Regression whose job has the usual matrix again, as later work on its issue needs that."""
+        job = job.model_copy(update={"matrix": self.job.matrix})
+        return Regression(job=job, findings=findings, failures=failures)
 
 
 class ScriptSuite(WatchedSuite):
-    """A probe. It asserts nothing, so the harness judges it."""
+    """A suite of one probe. A probe asserts nothing, so the harness compares it with eager."""
 
     def _run(self, point: Point, only: list[str] | None, repeat: int) -> Results:
         variant = next(script_variants(self.job.snippet or "", self.job, self._executor.has_weights_for))
@@ -198,9 +200,8 @@ class ScriptSuite(WatchedSuite):
         elif failure:
             reported = ReportedFailure(kind=failure.kind)
         problem = str(why) if outcome == "other" else None
-        return Results(
-            {self.names[0]: CaseResult(outcome, reported, compiles=True)}, problem, not observation.not_run
-        )
+        result = CaseResult(outcome, reported, compiles=True)
+        return Results({self.names[0]: result}, problem, is_final=not observation.not_run)
 
     def investigate(self, failures: dict[str, ReportedFailure], point: Point, span: Span) -> list[Regression]:
         [failure] = failures.values()
@@ -210,7 +211,7 @@ class ScriptSuite(WatchedSuite):
 
 
 class ProjectSuite(WatchedSuite):
-    """Entries of a repository's `watch` list that one process runs. `job` is completed, at the head."""
+    """The entries of a repository's `watch` list that run in one process. `job` is for its head commit."""
 
     def __init__(self, job: Job, names: Sequence[str], trials: CheckTrials) -> None:
         super().__init__(job, names, trials)
@@ -218,6 +219,7 @@ class ProjectSuite(WatchedSuite):
         self._jobs: dict[str | None, Job | None] = {job.test.project.commit: job}
 
     def passes_by_the_gate(self, test: str, point: Point, span: Span) -> bool:
+        """Return whether a full investigation confirms that the test passes at this point."""
         job = self._as_reported(self._job_of(test, point.commit), point.cell, span)
         executor = self._executor.offering(span.package, span.versions)
         return self._trials.investigate(job, executor).passes_as_written
@@ -230,12 +232,14 @@ class ProjectSuite(WatchedSuite):
         ]
         regressions = []
         investigate_one = partial(self._trials.investigate, executor=executor)
-        for group in investigate_tests(failing, executor, investigate_one, self._trials.tell_step):
-            tests = [member.job.test.id for member in group.members if member.job.test]
-            # The test's file is in the repository, and would only fill the record.
-            job = group.leader.job.model_copy(update={"snippet": None})
+        for group in FailureInvestigator(executor, investigate_one, self._trials.tell_step).investigate(
+            failing
+        ):
+            tests = [member.job.test.id for member in group if member.job.test]
+            # The test's file is in the repository, so it need not be stored.
+            job = group[0].job.model_copy(update={"snippet": None})
             regressions.append(
-                self._regression(job, group.leader.findings, {test: failures[test] for test in tests})
+                self._regression(job, group[0].findings, {test: failures[test] for test in tests})
             )
         return regressions
 
@@ -249,9 +253,8 @@ class ProjectSuite(WatchedSuite):
         if found.problem is None:
             return Results(by_test)
         details = found.trials[-1].observation.problem
-        return Results(
-            by_test, f"{found.problem}: {details}" if details else str(found.problem), is_final=False
-        )
+        problem = f"{found.problem}: {details}" if details else str(found.problem)
+        return Results(by_test, problem, is_final=False)
 
     def _job_at(self, commit: str | None) -> Job | None:
         assert self.job.test
@@ -275,9 +278,9 @@ def _result_of(result: ResultOfTest) -> CaseResult:
 def joined_entries(
     job: Job, project: Project, entries: Sequence[str], executor: SweepExecutor
 ) -> tuple[list[tuple[Job, list[str]]], dict[str, str]]:
-    """Return a job for each process that the entries take, with its entries; and why the others can't run.
+    """Return the jobs that run these `watch` entries, each with its entries, and why the others can't run.
 
-    Starting pytest and importing torch take seconds, so all entries that only select tests share a process.
+    Starting pytest and importing torch take seconds, so all entries that only select tests share one job.
     """
     jobs, unusable = [], {}
     selecting: dict[str, list[str]] = {}
@@ -301,33 +304,24 @@ def joined_entries(
 
 
 def _completed(job: Job, project: Project, test: str, executor: SweepExecutor) -> Job:
-    return executor.projects.completed(
-        Job(snippet=None, test=ProjectTest(project=project, id=test), matrix=job.matrix)
-    )
-
-
-NO_RECOMPILE = "torch._dynamo.config.error_on_recompile = True  # a second call must reuse the first's code"
-REMEDIED = ", remedied"
+    selected = ProjectTest(project=project, id=test)
+    return executor.projects.completed(Job(snippet=None, test=selected, matrix=job.matrix))
 
 
 @cache
 def probes(device: Device) -> dict[str, str]:
-    """The scripts by name. A template fails by design, so it tells nothing until a release fixes it."""
-    scripts = {
-        f"family {path.name.removesuffix('.py')}": with_arguments(
-            path.read_text(encoding="utf-8"), {"fullgraph": True}
-        )
-        for path in (files("repro_templates") / "usages").iterdir()
-        if path.name.endswith(".py")
-    }
+    """Return the built-in scripts that a sweep watches, by name."""
+    scripts = {}
+    for path in (files("repro_templates") / "usages").iterdir():
+        if path.name.endswith(".py"):
+            usage = path.read_text(encoding="utf-8")
+            scripts[f"family {path.name.removesuffix('.py')}"] = with_arguments(usage, {"fullgraph": True})
     for name, known in known_failures().items():
         if not known.script or (known.needs_gpu and device == "cpu"):
             continue
         if not known.of_setup:
             scripts[f"template {name}"] = known.script
-        remedied = (
-            remedy.applied_to(known.script) for remedy in known.remedies if not remedy.disables_compile
-        )
+        remedied = (each.applied_to(known.script) for each in known.remedies if not each.disables_compile)
         if script := next(filter(None, remedied), None):
             scripts[f"template {name}{REMEDIED}"] = script
     return {
@@ -337,11 +331,15 @@ def probes(device: Device) -> dict[str, str]:
 
 
 def fails_by_design(name: str) -> bool:
+    """Return whether a probe is a known failure's template, which fails until a release fixes it."""
     return name.startswith("template ") and not name.endswith(REMEDIED)
 
 
 def _called_twice(script: str) -> str:
-    """Repeat what follows the last call of torch.compile, or else the last statement."""
+    """Return the script with its calls repeated at the end, where a recompile is an error.
+
+    The repeated statements are those after the last torch.compile, or else the last statement.
+    """
     statements = ast.parse(script).body
     compiling = [index for index, statement in enumerate(statements) if _calls_compile(statement)]
     after = statements[compiling[-1] + 1 :] if compiling else []

@@ -1,1 +1,1 @@
-"""Finds the definitions whose change broke a script, or fixed it, by moving them between two releases."""
+"""Finds the functions that broke or fixed a script, by patching a good release's code into a bad one."""

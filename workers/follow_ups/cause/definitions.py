@@ -1,4 +1,4 @@
-"""A Python file as its definitions: functions, methods, classes, constants and imports."""
+"""Splits a Python file into its definitions: functions, methods, classes, constants and imports."""
 
 import ast
 import logging
@@ -19,7 +19,7 @@ class Definition:
     kind: DefinitionKind
     owner: str  # its class, if any
     short_name: str
-    start: int  # a slice of the file's lines, with the decorators
+    start: int  # `start` and `end` slice the file's lines, and include the decorators
     end: int
     node: ast.stmt = field(compare=False)
 
@@ -29,7 +29,7 @@ class Definition:
 
     @property
     def body_lines(self) -> range:
-        """As Python numbers them."""
+        """The line numbers of the body, counted from 1 as in tracebacks and coverage."""
         body = getattr(self.node, "body", [self.node])
         return range(body[0].lineno, self.end + 1)
 
@@ -59,9 +59,14 @@ class SourceFile:
     def lines_of(self, definition: Definition) -> list[str]:
         return self.lines[definition.start : definition.end]
 
+    def lines_named(self, name: str) -> list[str]:
+        """Return the lines of all definitions with this qualified name."""
+        named = [each for each in self.definitions.values() if each.name == name]
+        return [line for each in named for line in self.lines_of(each)]
+
 
 def with_definitions_of(base: SourceFile, donor: SourceFile, names: Collection[str]) -> str:
-    """The base's text with the donor's version of these definitions, where both have one."""
+    """Return the text of `base` with the named definitions replaced by those that `donor` has."""
     lines = list(base.lines)
     for key, old in reversed(base.definitions.items()):
         if key[0] in names and key in donor.definitions:
@@ -71,8 +76,7 @@ def with_definitions_of(base: SourceFile, donor: SourceFile, names: Collection[s
 
 def _definitions_in(body: list[ast.stmt], owner: str) -> Iterator[Definition]:
     for node in body:
-        start = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())]) - 1
-        span = start, node.end_lineno or node.lineno, node
+        span = *line_span(node), node
         match node:
             case ast.FunctionDef(name=name):
                 yield Definition("function", owner, name, *span)
@@ -90,21 +94,28 @@ def _definitions_in(body: list[ast.stmt], owner: str) -> Iterator[Definition]:
                 yield from _definitions_in([*node.body, *node.orelse], owner)
 
 
+def line_span(node: ast.stmt) -> tuple[int, int]:
+    """Return the start and end of a statement with its decorators, as a slice of the file's lines."""
+    first = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
+    return first - 1, node.end_lineno or node.lineno
+
+
 def parse_fragment(lines: list[str]) -> ast.Module | None:
-    """Of a definition at any indentation. None if it isn't whole."""
+    """Parse lines of code, under an `if 1:` if they are indented. Return None at a syntax error."""
+    text = "".join(lines)
     try:
-        return ast.parse("".join(["if 1:\n" if lines and lines[0][0].isspace() else "", *lines]))
+        return ast.parse(f"if 1:\n{text}" if text[:1].isspace() else text)
     except SyntaxError:
         return None
 
 
 def behaviour_of(lines: list[str]) -> str | None:
-    """The same for two texts that differ only in layout, comments, docstrings and annotations."""
+    """Dump the code's syntax tree without docstrings and annotations. Return None at a syntax error."""
     tree = parse_fragment(lines)
-    return ast.dump(_WithoutRemarks().visit(tree)) if tree else None
+    return ast.dump(_DropDocsAndAnnotations().visit(tree)) if tree else None
 
 
-class _WithoutRemarks(ast.NodeTransformer):
+class _DropDocsAndAnnotations(ast.NodeTransformer):
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         node.returns = None
         return self.generic_visit(node)

@@ -1,4 +1,4 @@
-"""The cause at one boundary: searched for in forks, then confirmed from the patched files themselves."""
+"""Finds the cause between a good and a bad release: tries patches in warm forks, then confirms one afresh."""
 
 import gc
 import time
@@ -10,20 +10,14 @@ from functools import cache
 from typing import Any
 
 from repro_templates.harness.request import OWN_CODE
-from workers.follow_ups.cause.changes import Changes, Patch, Read, translation
+from workers.follow_ups.cause.changes import Changes, Patch, ReadFile, find_renames, has_pieces
 from workers.follow_ups.cause.definitions import SourceFile
 from workers.follow_ups.cause.ranking import LinesRun, Ranking, TracedStack
 from workers.follow_ups.cause.search import PatchResult, PatchSearch
-from workers.follow_ups.overlays import Crossing, failure_in, with_sources
-from workers.schema.follow_up import (
-    MOST_RULED_OUT,
-    Cause,
-    CauseSearch,
-    DefinitionName,
-    EmptyStepError,
-)
+from workers.follow_ups.overlays import Crossing, failure_in, run_unrecorded, torch_frames_in, with_sources
+from workers.schema.follow_up import MOST_RULED_OUT, Cause, CauseSearch, DefinitionName, EmptyStepError
 from workers.schema.triage import Cell, Override
-from workers.search.executor import TrialExecutor, TrialResult
+from workers.search.executor import TrialResult
 from workers.search.resume import ResumedInvestigation
 from workers.verdict import gate
 from workers.verdict.failure import Failure
@@ -35,14 +29,10 @@ TRIVIAL = """\
 import torch
 torch.compile(lambda x: (x * 2).sum(0), backend="{backend}")(torch.ones(4, 4, device="{device}"))
 """
-# The layers above the faulty one only cost time.
+# The fastest backend that still reaches each layer.
 BACKENDS = {"dynamo": "eager", "aot_autograd": "aot_eager"}
-# A patched release may well loop for ever. It gets so many times the good release's time.
-PATIENCE, LEAST_SECONDS = 4, 15
-
-
-def source_files(executor: TrialExecutor, package: str, version: str) -> Read:
-    return cache(lambda file: SourceFile(executor.source_of(package, version, file) or ""))
+# A patched release may loop for ever, so it gets this multiple of the good release's time.
+TIMEOUT_FACTOR, LEAST_SECONDS = 4, 15
 
 
 class CauseFinder:
@@ -51,27 +41,28 @@ class CauseFinder:
         self.executor = repro.trials.pool.executor
         self.deadline = time.monotonic() + seconds
         self.good, self.bad = (cell.packages[crossing.package] for cell in (crossing.good, crossing.bad))
-        good, bad = (
-            source_files(self.executor, crossing.package, version) for version in (self.good, self.bad)
-        )
-        self.plain = self.changes = Changes(bad, good)
+        self.plain = self.changes = Changes(self._reader(self.bad), self._reader(self.good))
         self.override = self._cheapest_backend()
-        self.checksums: set[int | None] = set()  # of the script's eager run, on the two releases
+        self.checksums: set[int | None] = set()  # of the script's eager results on the two releases
 
     def find(self) -> tuple[Cause | None, CauseSearch]:
-        """Raises EmptyStepError."""
+        """Return the confirmed cause, if any, and a summary of the search. May raise EmptyStepError."""
         ranking = self._ranking()
-        with _collector_paused():
-            translate = translation(self.plain, {*ranking.bad.script, *ranking.good.script})
+        with _gc_paused():
+            undo_renames = find_renames(self.plain, {*ranking.bad.script, *ranking.good.script})
         found, trials = None, 0
-        # What looks like a rename may be the cause, so the search ends with the good release as it is.
-        for changes in [*([self.plain.translated(translate)] if translate else []), self.plain]:
+        # What looks like a rename may be the cause, so the good release's unchanged code is tried too.
+        attempts = (
+            [self.plain.with_renames_undone(undo_renames), self.plain] if undo_renames else [self.plain]
+        )
+        for changes in attempts:
             self.changes = changes
-            with _collector_paused():
+            with _gc_paused():
                 search = PatchSearch(
                     replace(ranking, changes=self.changes), self._test, self.executor.width, self.deadline
                 )
-            found, trials = self._best_of(search), trials + len(search.verdicts)
+            found = next(filter(None, map(self._confirmed, search.fixes())), None)
+            trials += len(search.results)
             if found or not search.is_exhausted:
                 break
         ruled_out = [] if found else search.ruled_out()
@@ -82,17 +73,18 @@ class CauseFinder:
             bad=self.bad,
             candidates=len(search.candidates),
             trials=trials,
-            ruled_out=[
-                DefinitionName(file=each.file, name=each.key[0]) for each in ruled_out[:MOST_RULED_OUT]
-            ],
+            ruled_out=ruled_out[:MOST_RULED_OUT],
             ruled_out_count=len(ruled_out),
             is_complete=bool(found) or search.is_exhausted,
         )
 
-    def _best_of(self, search: PatchSearch) -> Cause | None:
-        return next(filter(None, map(self._confirmed, search.cures())), None)
+    def _reader(self, version: str) -> ReadFile:
+        return cache(
+            lambda file: SourceFile(self.executor.source_of(self.crossing.package, version, file) or "")
+        )
 
     def _cheapest_backend(self) -> Override | None:
+        """Return an override for a faster backend, if the two releases behave the same with it."""
         backend = BACKENDS.get(self.repro.findings.layer or "")
         run = self.trials.observe(self.crossing.bad).compiled
         if not backend or (run and run.backends == [backend]):
@@ -101,11 +93,11 @@ class CauseFinder:
         cells = self.crossing.bad, self.crossing.good
         for cell in cells:
             self.trials.start(cell, override)
-        return (
-            override if [self.trials.outcome(cell, override) for cell in cells] == ["bad", "good"] else None
-        )
+        outcomes = [self.trials.outcome(cell, override) for cell in cells]
+        return override if outcomes == ["bad", "good"] else None
 
     def _ranking(self) -> Ranking:
+        """Record the lines that the script and a trivial script run on both releases, to rank the changes."""
         package, cells = self.crossing.package, (self.crossing.bad, self.crossing.good)
         trivial = TRIVIAL.format(backend=self._backend, device=self.crossing.bad.device)
         with ThreadPoolExecutor(self.executor.width) as threads:
@@ -114,26 +106,23 @@ class CauseFinder:
                 for changes in ({}, {"script": trivial, "models": None, "ranks": 0, "test": None})
                 for cell in cells
             ]
-        bad, good, usual_bad, usual_good = (run.result().observation.coverage for run in runs)
+        bad, good, trivial_bad, trivial_good = (run.result().observation.coverage for run in runs)
         if not (good and self.changes.base(f"{package}/__init__.py").text):
             raise EmptyStepError(f"what the script runs of {package} {self.good} could not be recorded")
-        self.seconds = max(LEAST_SECONDS, PATIENCE * runs[1].result().seconds)
+        self.seconds = max(LEAST_SECONDS, TIMEOUT_FACTOR * runs[1].result().seconds)
         self.checksums = {eager.checksum for run in runs[:2] if (eager := run.result().observation.eager)}
-        failure = failure_in(self.crossing.bad, self.repro.findings)
-        frames = failure.error.frames if failure and failure.error and failure.kind == "error" else []
+        findings = self.repro.findings
         return Ranking(
             self.changes,
-            LinesRun(bad, usual_bad),
-            LinesRun(good, usual_good),
-            frames,
-            self.repro.findings.layer,
-            _traced_stack(failure, package),
+            LinesRun(bad, trivial_bad),
+            LinesRun(good, trivial_good),
+            torch_frames_in(self.crossing.bad, findings),
+            findings.layer,
+            _traced_stack(failure_in(self.crossing.bad, findings), package),
         )
 
     def _run(self, cell: Cell, **changes: Any) -> TrialResult:
-        """There are hundreds of these, which the job doesn't keep."""
-        experiment = self.trials.experiment(cell, self.override, self.trials.rate.seeds[0])
-        return self.executor.observe(replace(experiment, fresh=False, **changes), lambda activity: None)
+        return run_unrecorded(self.trials, cell, self.override, fresh=False, **changes)
 
     def _test(self, patch: Patch) -> PatchResult:
         names = ", ".join(definition.name for definition in _definitions(patch)[:3])
@@ -141,22 +130,23 @@ class CauseFinder:
         seen = self._run(self.crossing.bad, swaps=self.changes.swaps(patch), seconds=self.seconds).observation
         outcome = self.trials.judge.outcome(seen)[0]
         if outcome == "good" and not compiles_as_much(seen, self.trials.observe(self.crossing.good)):
-            return PatchResult("other")  # it only makes Dynamo give up, so that the code runs in eager
-        # Part of a change is code that no release has, and may pass by leaving out some of the computation.
-        is_partial = any(hunk.is_a_piece for hunk in patch)
-        if is_partial and seen.eager and seen.eager.checksum not in self.checksums:
+            return PatchResult("other")  # the patch only makes Dynamo fall back to eager
+        # A partial change is code that no release has, so it may pass by skipping part of the computation.
+        if has_pieces(patch) and seen.eager and seen.eager.checksum not in self.checksums:
             return PatchResult("other")
         runs = [run for run in (seen.compiled, seen.eager) if run]
         errors = [error for run in runs for error in [*run.call_errors, *run.swallowed, run.error] if error]
         return PatchResult(outcome, errors[0] if errors and outcome == "other" else None)
 
     def _confirmed(self, patch: Patch) -> Cause | None:
+        """Run the patched files in new processes, and return the cause if the gate accepts the patch."""
         sources, bad = self.changes.sources(patch), self.crossing.bad
         patched = with_sources(self.trials, sources)
         seeds = list(dict.fromkeys([patched.rate.seeds[0], FRESH_SEED, FRESH_SEED + 1]))[:2]
         seen = patched.observe_all(bad, None, seeds)
         swaps = self.changes.swaps(patch)
         controls = CONTROLS.format(backend=self._backend, device=bad.device)
+        uncompiled = {"override": UNCOMPILED} if self.repro.job.test else {}
 
         def without_and_with(**changes: Any) -> Patched:
             before, after = (self._run(bad, swaps=each, **changes).observation for each in ((), swaps))
@@ -166,9 +156,7 @@ class CauseFinder:
             outcomes=[patched.judge.outcome(observation)[0] for observation in seen],
             script=Patched(self.trials.observe(bad), seen[0]),
             on_the_good=self.trials.observe(self.crossing.good),
-            lines=without_and_with(
-                covers=OWN_CODE, **({"override": UNCOMPILED} if self.repro.job.test else {})
-            ),
+            lines=without_and_with(covers=OWN_CODE, **uncompiled),
             controls=without_and_with(script=controls, models=None, ranks=0, test=None),
         )
         proposed = Cause(
@@ -180,22 +168,22 @@ class CauseFinder:
             patch=self.changes.diff(patch),
         )
         cause = gate.cause_of(proposed, evidence)
-        return cause and cause.model_copy(update={"both_ways": self._breaks_the_good(patch)})
+        return cause and cause.model_copy(update={"both_ways": self._breaks_the_good_release(patch)})
 
     @property
     def _backend(self) -> str:
         return BACKENDS.get(self.repro.findings.layer or "", "inductor")
 
-    def _breaks_the_good(self, patch: Patch) -> bool:
+    def _breaks_the_good_release(self, patch: Patch) -> bool:
         other_way = Changes(self.plain.donor, self.plain.base)
-        sources = other_way.sources(other_way.completed(self.changes.reversed(patch, other_way)))
+        sources = other_way.sources(other_way.with_dependencies(self.changes.inverted(patch, other_way)))
         broken = with_sources(self.trials, sources)
         return bool(sources) and broken.outcome(self.crossing.good) == "bad"
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Hundreds of files are parsed and kept. The collector would take twice as long again over them."""
+def _gc_paused() -> Iterator[None]:
+    """Pause garbage collection, which greatly slows down parsing and keeping hundreds of files."""
     gc.disable()
     try:
         yield
@@ -204,18 +192,16 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _traced_stack(failure: Failure | None, package: str) -> TracedStack:
-    """Return where Dynamo was tracing or guarding the package, if the failure's innermost line is its own."""
+    """Return the stack that Dynamo was tracing or guarding, if its innermost line is in this package."""
     if not (failure and failure.place and failure.place.package == package):
         return TracedStack()
     callers = failure.error.library_callers if failure.error else []
-    return TracedStack(
-        [failure.place.function.rpartition(".")[2], *callers[::-1]], failure.place.code.strip()
-    )
+    innermost = failure.place.function.rpartition(".")[2]
+    return TracedStack([innermost, *callers[::-1]], failure.place.code.strip())
 
 
 def _definitions(patch: Patch) -> list[DefinitionName]:
-    """Those that were changed come before the helpers that they brought."""
-    hunks = sorted(
-        (hunk for hunk in patch if not hunk.is_an_import), key=lambda hunk: (hunk.is_an_addition, hunk)
-    )
+    """Return the names of a patch's definitions: first the changed ones, then the added helpers."""
+    hunks = [hunk for hunk in patch if not hunk.is_an_import]
+    hunks.sort(key=lambda hunk: (hunk.is_an_addition, hunk))
     return list(dict.fromkeys(DefinitionName(file=hunk.file, name=hunk.key[0]) for hunk in hunks))

@@ -1,44 +1,47 @@
-"""The search for a smallest patch that turns the bad release good.
+"""Searches for the smallest patch that makes the script pass on the bad release.
 
-Whole definitions are tried first, the likeliest first. One that makes the script fail in another way is
-either split into its hunks, or joined by the definitions that the new error points at. Where a library's new
-statement is what Dynamo fails at, that statement alone is removed. A cure is then cut down to its statements.
+Whole definitions are tried first, the likeliest first. If one makes the script fail in a new way, it is split
+into its hunks, and also combined with the definitions that the new error points at. If Dynamo fails at a
+statement that a library has added, that statement alone is removed. A patch that passes is then reduced to
+the statements that it needs.
 """
 
 import heapq
 import itertools
+import math
 import re
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
-from workers.follow_ups.cause.changes import Patch
-from workers.follow_ups.cause.ranking import Candidate, Ranking, by_statement, is_sound
+from workers.follow_ups.cause.changes import Patch, has_pieces, is_valid, split_by_statement
+from workers.follow_ups.cause.ranking import Candidate, Ranking
+from workers.schema.follow_up import DefinitionName
 from workers.schema.observation import Error
 from workers.schema.triage import Outcome
 
 MOST_DEFINITIONS = 10
-# A further step on one candidate waits behind those that score less by so much.
+# A patch that is split from a candidate, or grown from it, is queued with its score lowered by this much.
 SPLIT_COST, GROWTH_COST = 0.7, 1.2
 INNERMOST_FRAMES = 3
-MOST_NAMESAKES = 3
-# A cure that is found late is still cut down, with so many trials after the deadline.
+MOST_PER_NAME = 3
+# A fix that is found late is still reduced, with this many trials after the deadline.
 LATE_TRIALS = 16
 
 
 @dataclass(frozen=True)
 class PatchResult:
     outcome: Outcome
-    error: Error | None = None  # for `other`
+    error: Error | None = None  # the new error, if the outcome is `other`
 
 
 @dataclass(order=True)
 class _Step:
     rank: tuple[float, int]
     patch: Patch = field(compare=False)
-    is_whole: bool = field(compare=False)  # a candidate's first step
-    previous: Error | None = field(compare=False)
+    is_whole: bool = field(compare=False)  # the patch has all hunks of one candidate
+    previous: Error | None = field(compare=False)  # the error that made the search grow the patch
 
 
 class PatchSearch:
@@ -47,7 +50,7 @@ class PatchSearch:
     ) -> None:
         self.ranking, self.changes = ranking, ranking.changes
         self.candidates: list[Candidate] = ranking.candidates()
-        self.verdicts: dict[Patch, PatchResult] = {}
+        self.results: dict[Patch, PatchResult] = {}
         self.deadline = deadline
         self.is_exhausted = False
         self._test, self._width = test, width
@@ -56,8 +59,8 @@ class PatchSearch:
         self._order = itertools.count()
         self._late_trials = 0
 
-    def cures(self) -> Iterator[Patch]:
-        """Each is as small as single cuts can make it, and has the helpers that it needs."""
+    def fixes(self) -> Iterator[Patch]:
+        """Yield patches that make the script pass, each reduced and with the helpers that it needs."""
         for candidate in self.candidates:
             self._add(self.changes.hunks(candidate.file, candidate.key), candidate.score, is_whole=True)
             for patch in self.ranking.removals_at_the_traced_line(candidate):
@@ -65,17 +68,17 @@ class PatchSearch:
         with ThreadPoolExecutor(self._width) as threads:
             for patch in itertools.chain(self._passing(threads), self._passing_together()):
                 hunks = self._smallest(patch, threads)
-                # The gate may refuse the pieces and still accept the hunks that they came from.
-                for cure in dict.fromkeys([self._fewest_statements(hunks, threads), hunks]):
-                    yield self.changes.completed(cure)
+                # The final check may refuse the single statements and still accept the whole hunks.
+                for fix in dict.fromkeys([self._fewest_statements(hunks, threads), hunks]):
+                    yield self.changes.with_dependencies(fix)
         self.is_exhausted = time.monotonic() < self.deadline
 
-    def ruled_out(self) -> list[Candidate]:
-        """Those with which the script fails as before."""
+    def ruled_out(self) -> list[DefinitionName]:
+        """Return the candidates that were tried and left the script failing as before."""
         return [
-            candidate
+            DefinitionName(file=candidate.file, name=candidate.key[0])
             for candidate in self.candidates
-            if self.verdicts.get(self.changes.hunks(candidate.file, candidate.key)) == PatchResult("bad")
+            if self.results.get(self.changes.hunks(candidate.file, candidate.key)) == PatchResult("bad")
         ]
 
     def _passing(self, threads: ThreadPoolExecutor) -> Iterator[Patch]:
@@ -83,62 +86,56 @@ class PatchSearch:
         while (running or self._queue) and time.monotonic() < self.deadline:
             while self._queue and len(running) < self._width:
                 step = heapq.heappop(self._queue)
-                running[threads.submit(self._verdict, step.patch)] = step
+                running[threads.submit(self._result_of, step.patch)] = step
             for future in wait(running, return_when=FIRST_COMPLETED).done:
-                step, verdict = running.pop(future), future.result()
-                if verdict.outcome == "good":
+                step, result = running.pop(future), future.result()
+                if result.outcome == "good":
                     yield step.patch
-                elif verdict.outcome == "other" and not any(hunk.is_a_piece for hunk in step.patch):
-                    self._follow(step, verdict.error)
+                elif result.outcome == "other" and not has_pieces(step.patch):
+                    self._queue_variations(step, result.error)
 
     def _passing_together(self) -> Iterator[Patch]:
-        """Two changes may each be useless alone. All such are tried at once, then file by file."""
-        # A piece overlaps the hunk that it was cut from.
-        harmless = [
-            patch
-            for patch, verdict in self.verdicts.items()
-            if verdict.outcome == "bad" and not any(hunk.is_a_piece for hunk in patch)
-        ]
+        """Try the patches that changed nothing all at once, then file by file. Yield the sets that pass."""
+        harmless = [patch for patch, result in self.results.items() if result.outcome == "bad"]
+        harmless = [patch for patch in harmless if not has_pieces(patch)]  # a piece overlaps its whole hunk
         hunks = frozenset().union(*harmless)
         files = dict.fromkeys(hunk.file for patch in harmless for hunk in patch)
         for patch in [hunks, *(frozenset(hunk for hunk in hunks if hunk.file == file) for file in files)]:
-            if patch and time.monotonic() < self.deadline and self._verdict(patch).outcome == "good":
+            if patch and time.monotonic() < self.deadline and self._result_of(patch).outcome == "good":
                 yield patch
 
-    def _follow(self, step: _Step, error: Error | None) -> None:
+    def _queue_variations(self, step: _Step, error: Error | None) -> None:
+        """Queue smaller and larger versions of a patch that made the script fail in a new way."""
         score = -step.rank[0]
         if step.is_whole and len(step.patch) > 1:
             self._add(self.ranking.that_ran(step.patch), score - SPLIT_COST / 2)
             own = frozenset(hunk for hunk in step.patch if self.ranking.has_run(hunk, beyond_trivial=True))
             self._add(own, score - SPLIT_COST / 2)
-            # One whose new lines the good release never ran is not how that release passes.
-            for hunk in sorted(filter(self.ranking.is_taken, step.patch)):
-                self._add(frozenset([hunk]), score - SPLIT_COST * (1 if hunk in own else 4))
-        # An addition that left the error as it was has not helped.
+            # A hunk whose new lines the good release never ran can't be why that release passes.
+            for hunk in sorted(filter(self.ranking.is_on_the_good_path, step.patch)):
+                cost = SPLIT_COST if hunk in own else 4 * SPLIT_COST
+                self._add(frozenset([hunk]), score - cost)
+        # Stop growing a patch if the last addition didn't change the error.
         if error and not (step.previous and step.previous.message == error.message):
-            for place, more in enumerate(self._pointed_at(error, step.patch)):
+            for place, more in enumerate(self._suggested_by(error, step.patch)):
                 self._add(step.patch | more, score - GROWTH_COST * (1 + place / 2), previous=error)
 
-    def _pointed_at(self, error: Error, patch: Patch) -> Iterator[Patch]:
-        """The changed definitions that the error's message names, or that lie innermost in its traceback."""
+    def _suggested_by(self, error: Error, patch: Patch) -> Iterator[Patch]:
+        """Yield the changes to the definitions that the error names or has innermost in its traceback."""
         known, headline = self.ranking.by_short_name, error.message.partition("\n")[0]
         places = [
             place
             for name in re.findall(r"([\w.]+)\(\)", headline)
             for place in known.get(name.rpartition(".")[2], [])
             if place[1][0].endswith(name)
-        ][:MOST_NAMESAKES]
+        ][:MOST_PER_NAME]
         for owner, attribute in re.findall(r"'(\w+)' object has no attribute '(\w+)'", headline):
-            places += known.get(attribute, [])[:MOST_NAMESAKES]
+            places += known.get(attribute, [])[:MOST_PER_NAME]
             for file, key in known.get("__init__", []):
-                setting = [
-                    hunk for hunk in self.changes.hunks(file, key) if f".{attribute}" in "".join(hunk.lines)
-                ]
-                yield from (
-                    [frozenset(setting)]
-                    if setting and (len(setting) == 1 or key[0].startswith(owner))
-                    else []
-                )
+                hunks = self.changes.hunks(file, key)
+                setters = frozenset(hunk for hunk in hunks if f".{attribute}" in "".join(hunk.lines))
+                if len(setters) == 1 or (setters and key[0].startswith(owner)):
+                    yield setters
         for name in re.findall(r"(?:name|local variable) '(\w+)'", headline):
             beside = {other for hunk in patch for other in self.changes.hunks(hunk.file, hunk.key)} - patch
             binding = re.compile(
@@ -146,9 +143,8 @@ class PatchSearch:
             )
             yield frozenset(hunk for hunk in beside if binding.search("".join(hunk.lines)))
         for frame in error.frames[:INNERMOST_FRAMES]:
-            places += [place for place in known.get(frame.function, []) if place[0] == frame.file][
-                :MOST_NAMESAKES
-            ]
+            in_its_file = [place for place in known.get(frame.function, []) if place[0] == frame.file]
+            places += in_its_file[:MOST_PER_NAME]
         for file, key in dict.fromkeys(places):
             if not (hunks := self.changes.hunks(file, key)) <= patch:
                 yield hunks
@@ -160,37 +156,34 @@ class PatchSearch:
             self._queued.add(patch)
             heapq.heappush(self._queue, _Step((-score, next(self._order)), patch, is_whole, previous))
 
-    def _verdict(self, patch: Patch) -> PatchResult:
-        if patch not in self.verdicts:
+    def _result_of(self, patch: Patch) -> PatchResult:
+        if patch not in self.results:
             if time.monotonic() >= self.deadline:
                 self._late_trials += 1
-            if is_sound(patch, self.changes):
-                self.verdicts[patch] = self._test(self.changes.completed(patch))
+            if is_valid(patch, self.changes):
+                self.results[patch] = self._test(self.changes.with_dependencies(patch))
             else:
-                self.verdicts[patch] = PatchResult("other")
-        return self.verdicts[patch]
+                self.results[patch] = PatchResult("other")
+        return self.results[patch]
 
     def _fewest_statements(self, patch: Patch, threads: ThreadPoolExecutor) -> Patch:
         """Return the patch without the statements that it doesn't need."""
-        pieces = frozenset(
-            piece
-            for hunk in patch
-            for piece in ([hunk] if hunk.is_a_piece else by_statement(hunk, self.changes))
-        )
+        pieces = frozenset(piece for hunk in patch for piece in split_by_statement(hunk, self.changes))
         if pieces == patch:
             return patch
         needed = self._smallest(pieces, threads)
         return patch if needed == pieces else needed
 
     def _smallest(self, patch: Patch, threads: ThreadPoolExecutor) -> Patch:
-        """Delta debugging. The hunks are in the order of their files, so whole files go first."""
+        """Reduce a passing patch by delta debugging. Hunks are sorted by file, so whole files go first."""
         hunks, parts = sorted(patch), 2
         while len(hunks) > 1 and self._late_trials < LATE_TRIALS:
-            size = -(-len(hunks) // parts)
+            size = math.ceil(len(hunks) / parts)
             pieces = [frozenset(hunks[start : start + size]) for start in range(0, len(hunks), size)]
             tries = list(dict.fromkeys([*pieces, *(frozenset(hunks) - piece for piece in pieces)]))
             if smaller := self._first_good(tries, threads):
-                hunks, parts = sorted(smaller), 2 if smaller in pieces else max(2, parts - 1)
+                hunks = sorted(smaller)
+                parts = 2 if smaller in pieces else max(2, parts - 1)
             elif size == 1:
                 break
             else:
@@ -202,7 +195,7 @@ class PatchSearch:
             if self._late_trials >= LATE_TRIALS:
                 break
             batch = patches[start : start + self._width]
-            for patch, verdict in zip(batch, list(threads.map(self._verdict, batch)), strict=True):
-                if verdict.outcome == "good":
+            for patch, result in zip(batch, list(threads.map(self._result_of, batch)), strict=True):
+                if result.outcome == "good":
                     return patch
         return None

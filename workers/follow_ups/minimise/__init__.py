@@ -1,1 +1,1 @@
-"""Shrinks a script while it stays the same bug."""
+"""Shrinks a script for as long as it shows the same bug."""

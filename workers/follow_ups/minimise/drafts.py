@@ -1,7 +1,4 @@
-"""A script on its way to being minimal. Each statement remembers the line that it came from.
-
-Which statement of a script binds, and which reads, each of its names.
-"""
+"""Holds a script while it is being minimised: its syntax tree, and where each name is bound and read."""
 
 import ast
 import copy
@@ -14,14 +11,18 @@ from typing import Any
 from pyflakes.checker import Checker
 from pyflakes.messages import UndefinedLocal, UndefinedName
 
+from workers.follow_ups.cause.definitions import line_span
 from workers.verdict.failure import Failure
 
 Scope = ast.Module | ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
-Symbol = tuple[ast.AST, str]  # a name in its scope; `self.x` is a name of the class
+Import = ast.Import | ast.ImportFrom
+Declaration = Import | ast.FunctionDef | ast.ClassDef
+Symbol = tuple[ast.AST, str]  # a scope and a name in it; the scope of `self.x` is the class
+Swaps = Mapping[ast.AST, ast.AST | list[ast.stmt] | None]  # what replaces each node; None deletes it
 
 
 def own_nodes(statement: ast.AST) -> Iterator[ast.AST]:
-    """All that is in it, apart from the statements under it."""
+    """Yield the nodes of a statement, except the statements nested in it."""
     for child in ast.iter_child_nodes(statement):
         if not isinstance(child, ast.stmt):
             yield child
@@ -29,17 +30,28 @@ def own_nodes(statement: ast.AST) -> Iterator[ast.AST]:
 
 
 def children(node: ast.AST) -> list[ast.stmt]:
+    """Return the statements that are nested directly in a node."""
     holders = [node, *own_nodes(node)]  # an `except` clause is no statement, but has a body
-    return [node for holder in holders for node in ast.iter_child_nodes(holder) if isinstance(node, ast.stmt)]
+    return [each for holder in holders for each in ast.iter_child_nodes(holder) if isinstance(each, ast.stmt)]
 
 
 def statements(node: ast.AST) -> list[ast.stmt]:
-    """All under it, each before those under it."""
+    """Return all statements nested in a node at any depth, each before its own children."""
     return [statement for child in children(node) for statement in (child, *statements(child))]
 
 
+def calls_under(node: ast.AST) -> list[ast.Call]:
+    return [each for each in ast.walk(node) if isinstance(each, ast.Call)]
+
+
+def parameters_of(function: ast.FunctionDef) -> list[str]:
+    """Return the names of a function's positional parameters, without `self`."""
+    names = [each.arg for each in [*function.args.posonlyargs, *function.args.args]]
+    return names[1:] if names[:1] == ["self"] else names
+
+
 class NameBindings:
-    """Only a guide to which cuts are worth a trial, so it may err."""
+    """Which statements bind and read each name. It may be wrong, as it only suggests which cuts to try."""
 
     def __init__(self, tree: ast.Module) -> None:
         self.binders: defaultdict[Symbol, set[ast.stmt]] = defaultdict(set)
@@ -50,20 +62,25 @@ class NameBindings:
             self._read(statement, scopes)
 
     def needs(self, statement: ast.stmt) -> set[Symbol]:
-        """With those of the statements under it."""
-        return {
-            symbol for node in (statement, *statements(statement)) for symbol in self.reads[node].values()
-        }
+        """Return the symbols that a statement reads, including those that its nested statements read."""
+        return {each for node in (statement, *statements(statement)) for each in self.reads[node].values()}
+
+    def symbols_at(self, node: ast.AST) -> list[Symbol]:
+        """Return the symbol that this name or attribute reads, or nothing if the script doesn't bind it."""
+        return [reads[node] for reads in self.reads.values() if node in reads]
+
+    def is_imported(self, symbol: Symbol) -> bool:
+        return any(isinstance(binder, Import) for binder in self.binders[symbol])
 
     def lost_with(self, cut: set[ast.stmt]) -> set[Symbol]:
+        """Return the symbols that would be left unbound if these statements were deleted."""
         return {symbol for symbol, binders in self.binders.items() if binders <= cut}
 
     def is_variable(self, symbol: Symbol) -> bool:
-        """A value that the script passes round, unlike a module, a function, a class or a layer."""
+        """Return whether a symbol is a plain variable, and not an import, function, class or attribute."""
         scope, name = symbol
-        declares = ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef
         is_declared = any(
-            isinstance(binder, declares) and binder is not scope for binder in self.binders[symbol]
+            isinstance(each, Declaration) and each is not scope for each in self.binders[symbol]
         )
         return not (is_declared or name == "self" or isinstance(scope, ast.ClassDef))
 
@@ -76,9 +93,9 @@ class NameBindings:
 
     def _read(self, statement: ast.stmt, scopes: list[Scope]) -> None:
         visible = [scopes[-1], *(scope for scope in scopes[-2::-1] if not isinstance(scope, ast.ClassDef))]
-        private = _private_names(statement)
+        inner = _inner_names(statement)
         for node in own_nodes(statement):
-            if isinstance(node, ast.Name) and node.id not in private:
+            if isinstance(node, ast.Name) and node.id not in inner:
                 choices: list[Symbol] = [(scope, node.id) for scope in visible]
             elif isinstance(node, ast.Attribute):
                 choices = list(_on_self(node, scopes))
@@ -90,15 +107,17 @@ class NameBindings:
 
 
 def _bound_by(statement: ast.stmt, scopes: list[Scope]) -> Iterator[Symbol]:
-    scope, private = scopes[-1], _private_names(statement)
+    scope, inner = scopes[-1], _inner_names(statement)
     if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         yield scope, statement.name
-    for node in () if isinstance(statement, ast.AugAssign) else own_nodes(statement):
+    if isinstance(statement, ast.AugAssign):
+        return
+    for node in own_nodes(statement):
         if isinstance(node, ast.alias):
             yield scope, (node.asname or node.name).partition(".")[0]
-        elif isinstance(node, ast.arg) and node.arg not in private:
+        elif isinstance(node, ast.arg) and node.arg not in inner:
             yield statement, node.arg
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id not in private:
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id not in inner:
             yield scope, node.id
         elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
             yield from _on_self(node, scopes)
@@ -110,8 +129,8 @@ def _on_self(node: ast.Attribute, scopes: list[Scope]) -> Iterable[Symbol]:
     return [(classes[-1], node.attr)] if classes and is_on_self else []
 
 
-def _private_names(statement: ast.stmt) -> set[str]:
-    """Those of its lambdas and comprehensions."""
+def _inner_names(statement: ast.stmt) -> set[str]:
+    """Return the names that the statement's lambdas and comprehensions bind for themselves."""
     heads = [
         node.args if isinstance(node, ast.Lambda) else node.target
         for node in own_nodes(statement)
@@ -125,14 +144,12 @@ def _private_names(statement: ast.stmt) -> set[str]:
     }
 
 
-# What stands in place of a node: another, several statements, or nothing.
-Swaps = Mapping[ast.AST, ast.AST | list[ast.stmt] | None]
-
-
 @dataclass(frozen=True)
 class Draft:
+    """One version of the script. Each statement in `tree` keeps its line number in the original script."""
+
     tree: ast.Module
-    # For a statement that was moved out of a function, the line of the call that it replaced.
+    # Maps the line of each statement that was inlined from a function to the line of the call it replaced.
     called_at: Mapping[int, int] = field(default_factory=dict)
 
     @cached_property
@@ -141,7 +158,7 @@ class Draft:
 
     @cached_property
     def printed(self) -> ast.Module:
-        """With the lines that a trial sees."""
+        """The tree of `script`, whose line numbers are the ones that a trial reports."""
         return ast.parse(self.script)
 
     @cached_property
@@ -150,73 +167,75 @@ class Draft:
 
     @cached_property
     def size(self) -> tuple[int, int, int]:
-        """Each cut must lessen this, so the search ends."""
-        nodes = list(ast.walk(self.tree))
+        """The number of statements, the number of nodes and the sum of integers. Each cut must lower it."""
         real = [statement for statement in statements(self.tree) if not isinstance(statement, ast.Pass)]
-        return len(real), len(nodes), sum(node.value for node in nodes if is_count(node))  # type: ignore[attr-defined]
+        return len(real), len(list(ast.walk(self.tree))), sum(integers_in(self.tree).values())
 
     @cached_property
     def undefined(self) -> set[str]:
         messages = Checker(self.printed).messages
-        return {
-            message.message_args[0]
-            for message in messages
-            if isinstance(message, UndefinedName | UndefinedLocal)
-        }
+        return {each.message_args[0] for each in messages if isinstance(each, UndefinedName | UndefinedLocal)}
 
     @property
-    def is_python(self) -> bool:
+    def compiles(self) -> bool:
         try:
             compile(self.script, "repro.py", "exec", dont_inherit=True)
         except (SyntaxError, ValueError):
             return False
         return True
 
-    def calls_in(self, line: int) -> int | None:
-        """Of the statement that came from this line. None if it has been cut."""
+    def count_calls(self, line: int) -> int | None:
+        """Count the calls in the statement from this original line. Return None if that statement was cut."""
         kept = [statement for statement in statements(self.tree) if statement.lineno == line]
-        return sum(isinstance(node, ast.Call) for node in ast.walk(kept[0])) if kept else None
+        return len(calls_under(kept[0])) if kept else None
+
+    def calls_of(self, name: str) -> list[ast.Call]:
+        return [call for call in calls_under(self.tree) if ast.unparse(call.func) == name]
 
     def swapped(self, swaps: Swaps) -> "Draft":
         return replace(self, tree=rebuilt(self.tree, swaps))
 
-    def traced_back(self, failure: Failure, printed: ast.Module) -> Failure:
-        """With the lines of the original script in place of this one's."""
+    def with_original_lines(self, failure: Failure, printed: ast.Module) -> Failure:
+        """Return a failure of this draft with its line numbers translated to those of the original script."""
         origins = dict(zip(statements(printed), statements(self.tree), strict=True))
-        line, user_line = (
-            (origins[found].lineno if (found := statement_at(printed, line)) else None)
-            for line in _lines_of(failure)
-        )
+        found = (statement_at(printed, line) for line in _lines_of(failure))
+        line, user_line = (origins[statement].lineno if statement else None for statement in found)
         return _with_lines(failure, self.called_at.get(line or 0, line), user_line)
 
 
-def by_statement(failure: Failure, tree: ast.Module) -> Failure:
-    """The original's failure, as `traced_back` would give it."""
-    line, user_line = (
-        (found.lineno if (found := statement_at(tree, line)) else None) for line in _lines_of(failure)
-    )
+def with_statement_lines(failure: Failure, tree: ast.Module) -> Failure:
+    """Return the failure with each line number moved to the first line of its statement."""
+    line, user_line = (statement_line(tree, line) for line in _lines_of(failure))
     return _with_lines(failure, line, user_line)
 
 
 def statement_at(tree: ast.Module, line: int | None) -> ast.stmt | None:
-    holding = [
-        statement
-        for statement in statements(tree)
-        if _first_line(statement) <= (line or 0) <= (statement.end_lineno or 0)
-    ]
+    """Return the innermost statement that holds this line."""
+    holding = [each for each in statements(tree) if (line or 0) - 1 in range(*line_span(each))]
     return holding[-1] if holding else None
 
 
-def is_count(node: ast.AST) -> bool:
+def statement_line(tree: ast.Module, line: int | None) -> int | None:
+    """Return the first line of the innermost statement that holds this line."""
+    statement = statement_at(tree, line)
+    return statement.lineno if statement else None
+
+
+def is_integer(node: ast.AST) -> bool:
     return isinstance(node, ast.Constant) and type(node.value) is int
 
 
+def integers_in(tree: ast.Module) -> dict[ast.AST, int]:
+    constants = (node for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    return {node: node.value for node in constants if type(node.value) is int}
+
+
 def count_lines(script: str) -> int:
-    return sum(bool(line.strip()) for line in script.splitlines())
+    return len([line for line in script.splitlines() if line.strip()])
 
 
 def rebuilt(node: Any, swaps: Swaps) -> Any:
-    """A copy. A block that the swaps leave empty gets a `pass`."""
+    """Return a copy of the tree with the swaps applied. A block that becomes empty gets a `pass`."""
     if not isinstance(node, ast.AST):
         return node
     new = copy.copy(node)
@@ -224,9 +243,10 @@ def rebuilt(node: Any, swaps: Swaps) -> Any:
         if not isinstance(value, list):
             setattr(new, name, _in_place_of(value, swaps)[0])
             continue
-        items = [item for node in value for item in _in_place_of(node, swaps)]
-        needs_a_body = name in ("body", "finalbody") and value and not isinstance(node, ast.Module)
-        setattr(new, name, items or ([ast.Pass(lineno=0)] if needs_a_body else []))
+        items = [item for each in value for item in _in_place_of(each, swaps)]
+        if value and not items and name in ("body", "finalbody") and not isinstance(node, ast.Module):
+            items = [ast.Pass(lineno=0)]
+        setattr(new, name, items)
     return new
 
 
@@ -234,15 +254,9 @@ def _in_place_of(node: Any, swaps: Swaps) -> list[Any]:
     if not (isinstance(node, ast.AST) and node in swaps):
         return [rebuilt(node, swaps)]
     swap = swaps[node]
-    return [
-        item
-        for node in (swap if isinstance(swap, list) else filter(None, [swap]))
-        for item in _in_place_of(node, swaps)
-    ]
-
-
-def _first_line(statement: ast.stmt) -> int:
-    return min(part.lineno for part in [statement, *getattr(statement, "decorator_list", [])])
+    if isinstance(swap, list):
+        return [item for each in swap for item in _in_place_of(each, swaps)]
+    return _in_place_of(swap, swaps) if swap else []
 
 
 def _lines_of(failure: Failure) -> tuple[int | None, int | None]:
@@ -251,7 +265,5 @@ def _lines_of(failure: Failure) -> tuple[int | None, int | None]:
 
 def _with_lines(failure: Failure, line: int | None, user_line: int | None) -> Failure:
     # Cutting a caller changes the outermost line, so only the innermost is kept.
-    error = failure.error and failure.error.model_copy(
-        update={"user_line": user_line, "script_line": user_line}
-    )
-    return replace(failure, line=line, error=error)
+    lines = {"user_line": user_line, "script_line": user_line}
+    return replace(failure, line=line, error=failure.error and failure.error.model_copy(update=lines))

@@ -1,33 +1,29 @@
-"""The ways to make a draft's statements smaller: fewer layers, fewer arguments, smaller sizes.
-
-Writes a script's settings in where they are used, so that its argparse and its constants can go.
-"""
+"""Proposes smaller drafts by simplifying expressions: fewer layers and arguments, smaller sizes, literals."""
 
 import ast
 from collections.abc import Iterator
 
-from workers.follow_ups.minimise.drafts import Draft, Symbol, is_count
+from workers.follow_ups.minimise.drafts import Draft, Symbol, calls_under, integers_in, is_integer
 
-# Not 0 or 1, on which Dynamo specialises.
+# Dynamo specialises on the sizes 0 and 1, so those are not tried.
 SMALL_SIZES = (2, 4, 8, 32)
-# Sizes that depend on each other, such as a width and three times it, shrink together or not at all.
+# Sizes that depend on each other, such as a width and three times that width, must shrink together.
 FACTORS = (16, 4, 2)
 LAYER_LISTS = ("Sequential", "ModuleList")
+FLAG_DEFAULTS = {"store_true": False, "store_false": True}
 
 
 def bypasses(draft: Draft) -> Iterator[Draft]:
-    """An operation's input in place of its result."""
+    """Yield drafts in which one operation is replaced by one of its inputs."""
     alone = {node.value for node in ast.walk(draft.tree) if isinstance(node, ast.Expr)}
     for node in ast.walk(draft.tree):
         for operand in _operands(node, draft):
-            if node not in alone or isinstance(
-                operand, ast.Call
-            ):  # or it would be a statement that does nothing
+            if node not in alone or isinstance(operand, ast.Call):  # a bare name as a statement does nothing
                 yield draft.swapped({node: operand})
 
 
 def shorter_lists(draft: Draft) -> Iterator[Draft]:
-    """Fewer layers, items, imported names, decorators and keywords."""
+    """Yield drafts with fewer layers, list items, imported names, decorators or keyword arguments."""
     for node in ast.walk(draft.tree):
         items = _items(node)
         size = max(1, len(items) // 2)
@@ -38,21 +34,16 @@ def shorter_lists(draft: Draft) -> Iterator[Draft]:
 
 
 def smaller_sizes(draft: Draft) -> Iterator[Draft]:
-    numbers = {
-        node: node.value
-        for node in ast.walk(draft.tree)
-        if isinstance(node, ast.Constant) and isinstance(node.value, int) and is_count(node)
-    }
+    """Yield drafts with smaller integers: all divided by a factor, one value replaced, or fewer repeats."""
+    numbers = integers_in(draft.tree)
     for factor in FACTORS:
-        divisible = {
-            node: value for node, value in numbers.items() if value % factor == 0 and value >= 4 * factor
-        }
-        yield draft.swapped({node: ast.Constant(value // factor) for node, value in divisible.items()})
+        divisible = [node for node, value in numbers.items() if value % factor == 0 and value >= 4 * factor]
+        yield draft.swapped({node: ast.Constant(numbers[node] // factor) for node in divisible})
     for value in sorted({*numbers.values()}, reverse=True):
         for smaller in (size for size in SMALL_SIZES if size < value):
             yield draft.swapped({node: ast.Constant(smaller) for node in numbers if numbers[node] == value})
     for count in _repetitions(draft.tree):
-        for smaller in (number for number in (1, 2) if number < numbers.get(count, 0)):  # type: ignore[call-overload]
+        for smaller in (number for number in (1, 2) if number < numbers.get(count, 0)):
             yield draft.swapped({count: ast.Constant(smaller)})
 
 
@@ -75,8 +66,7 @@ def _may_be_a_tensor(node: ast.expr, draft: Draft) -> bool:
     while isinstance(node, ast.Attribute):
         node = node.value
     if isinstance(node, ast.Name):
-        symbols = (reads[node] for reads in draft.names.reads.values() if node in reads)
-        return all(map(draft.names.is_variable, symbols))
+        return all(map(draft.names.is_variable, draft.names.symbols_at(node)))
     return isinstance(node, ast.Call | ast.BinOp | ast.Subscript | ast.Compare)
 
 
@@ -85,7 +75,7 @@ def _items(node: ast.AST) -> list[ast.AST]:
         case ast.Call():
             layers = node.args if ast.unparse(node.func).endswith(LAYER_LISTS) else []
             return [*layers, *filter(_is_worth_dropping, node.keywords)]
-        case ast.List(elts=items) | ast.Tuple(elts=items) if not all(map(is_count, items)):
+        case ast.List(elts=items) | ast.Tuple(elts=items) if not all(map(is_integer, items)):
             return [*items] if isinstance(node.ctx, ast.Load) and len(items) > 1 else []
         case ast.Import(names=names) | ast.ImportFrom(names=names):
             return [*names] if len(names) > 1 else []
@@ -95,13 +85,13 @@ def _items(node: ast.AST) -> list[ast.AST]:
 
 
 def _is_worth_dropping(keyword: ast.keyword) -> bool:
-    """A size's default may be a full model's, and the default backend is the slowest."""
-    is_a_size = is_count(keyword.value) or isinstance(keyword.value, ast.Tuple | ast.List)
+    """Return False for sizes, whose default may be a full model's, and `backend`, whose default is slow."""
+    is_a_size = is_integer(keyword.value) or isinstance(keyword.value, ast.Tuple | ast.List)
     return not is_a_size and keyword.arg != "backend"
 
 
 def _repetitions(tree: ast.Module) -> Iterator[ast.expr]:
-    """`range(12)`, and `num_layers=12`."""
+    """Yield the expressions that may count repetitions, as in `range(12)` and `num_layers=12`."""
     for node in ast.walk(tree):
         if isinstance(node, ast.keyword):
             yield node.value
@@ -109,18 +99,19 @@ def _repetitions(tree: ast.Module) -> Iterator[ast.expr]:
             yield from node.args[-1:]
 
 
-FLAG_DEFAULTS = {"store_true": False, "store_false": True}
-
-
 def inlinings(draft: Draft) -> Iterator[Draft]:
-    """All at once, then each alone: Dynamo may well treat a global otherwise than a literal."""
-    uses = {symbol: found for symbol in draft.names.binders if (found := _uses(symbol, draft))}
+    """Yield drafts with constants replaced by their values, so that constants and argparse can be deleted.
+
+    All are replaced at once and then each alone, because Dynamo may treat a global differently from a
+    literal.
+    """
+    uses = {symbol: found for symbol in draft.names.binders if (found := _literals_for(symbol, draft))}
     for symbols in [uses, *([use] for use in uses)]:
         yield draft.swapped({node: value for symbol in symbols for node, value in uses[symbol].items()})
 
 
-def _uses(symbol: Symbol, draft: Draft) -> dict[ast.AST, ast.AST]:
-    """For `N = 4`, `CONFIG = {"width": 4}` or `args = parser.parse_args()`: the literal at each use."""
+def _literals_for(symbol: Symbol, draft: Draft) -> dict[ast.AST, ast.AST]:
+    """Map each use of `N = 4`, `CONFIG = {"width": 4}` or `args = parser.parse_args()` to its literal."""
     binder, *others = draft.names.binders[symbol] or [None]
     if others or not isinstance(binder, ast.Assign) or [*map(ast.unparse, binder.targets)] != [symbol[1]]:
         return {}
@@ -128,29 +119,27 @@ def _uses(symbol: Symbol, draft: Draft) -> dict[ast.AST, ast.AST]:
     if isinstance(binder.value, ast.Constant):
         return {node: binder.value for node in reads if isinstance(getattr(node, "ctx", None), ast.Load)}
     entries = _entries(binder.value, draft.tree)
-    return {
-        node: entries[key]
-        for node in ast.walk(draft.tree)
-        if isinstance(node, ast.Attribute | ast.Subscript) and node.value in reads
-        if isinstance(node.ctx, ast.Load)
-        if (key := node.attr if isinstance(node, ast.Attribute) else ast.unparse(node.slice)) in entries
-    }
+    literals: dict[ast.AST, ast.AST] = {}
+    for node in ast.walk(draft.tree):
+        if isinstance(node, ast.Attribute | ast.Subscript) and node.value in reads:
+            key = node.attr if isinstance(node, ast.Attribute) else ast.unparse(node.slice)
+            if key in entries and isinstance(node.ctx, ast.Load):
+                literals[node] = entries[key]
+    return literals
 
 
 def _entries(value: ast.expr, tree: ast.Module) -> dict[str, ast.Constant]:
     if isinstance(value, ast.Dict):
         pairs = {ast.unparse(key): inner for key, inner in zip(value.keys, value.values, strict=True) if key}
     else:
-        pairs = dict(_defaults(tree)) if ast.unparse(value).endswith("parse_args()") else {}
+        pairs = dict(_argparse_defaults(tree)) if ast.unparse(value).endswith("parse_args()") else {}
     return {key: inner for key, inner in pairs.items() if isinstance(inner, ast.Constant)}
 
 
-def _defaults(tree: ast.Module) -> Iterator[tuple[str, ast.expr]]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(".add_argument") and node.args:
+def _argparse_defaults(tree: ast.Module) -> Iterator[tuple[str, ast.expr]]:
+    for node in calls_under(tree):
+        if ast.unparse(node.func).endswith(".add_argument") and node.args:
             given = {keyword.arg: keyword.value for keyword in node.keywords}
-            name = max((ast.unparse(argument).strip("'-") for argument in node.args), key=len).replace(
-                "-", "_"
-            )
+            flag = max((ast.unparse(argument).strip("'-") for argument in node.args), key=len)
             action = getattr(given.get("action"), "value", "")
-            yield name, given.get("default", ast.Constant(FLAG_DEFAULTS.get(action)))
+            yield flag.replace("-", "_"), given.get("default", ast.Constant(FLAG_DEFAULTS.get(action)))

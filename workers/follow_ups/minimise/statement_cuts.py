@@ -1,17 +1,29 @@
-"""The ways to take whole statements out of a draft."""
+"""Proposes smaller drafts by deleting, unwrapping and inlining whole statements."""
 
 import ast
+import copy
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from workers.follow_ups.minimise.drafts import Draft, Swaps, Symbol, children, statements
-
-Import = ast.Import | ast.ImportFrom
-Declaration = Import | ast.FunctionDef | ast.ClassDef
+from workers.follow_ups.minimise.drafts import (
+    Declaration,
+    Draft,
+    Import,
+    Swaps,
+    Symbol,
+    calls_under,
+    children,
+    parameters_of,
+    rebuilt,
+    statements,
+)
 
 
 def slices(draft: Draft, lines: Collection[int]) -> Iterator[Draft]:
-    """Only what these lines depend on; then also what may act on that, or on torch's settings."""
+    """Yield the draft cut down to what these lines need, then that plus whatever might affect those values.
+
+    The second draft also keeps the statements that change torch's settings.
+    """
     top, names = draft.tree.body, draft.names
     holder = {inner: node for node in top for inner in (node, *statements(node))}
     seeds = {holder[node] for node in holder if node.lineno in lines}
@@ -23,13 +35,13 @@ def slices(draft: Draft, lines: Collection[int]) -> Iterator[Draft]:
             kept |= more
             needed = {symbol for node in kept for symbol in names.needs(node)}
             more = {holder[binder] for symbol in needed for binder in names.binders[symbol]}
-            made = {s for s in needed if not any(isinstance(binder, Import) for binder in names.binders[s])}
+            made = {symbol for symbol in needed if not names.is_imported(symbol)}
             more |= {node for node in top if wide and names.needs(node) & made}
         yield draft.swapped({node: None for node in top if node not in kept})
 
 
 def unwrappings(draft: Draft) -> Iterator[Draft]:
-    """A block in place of its `if`, `with`, `for` or `try`, and a `main` in place of its call."""
+    """Yield drafts with a block in place of its `if`, `with`, loop or `try`, or with a `main()` inlined."""
     for statement in statements(draft.tree):
         if isinstance(statement, ast.If | ast.With | ast.For | ast.While | ast.Try):
             for block in filter(None, [statement.body, getattr(statement, "orelse", [])]):
@@ -44,71 +56,64 @@ def unwrappings(draft: Draft) -> Iterator[Draft]:
             yield replace(inlined, called_at={**draft.called_at, **moved})
 
 
-def leftovers(draft: Draft) -> Iterator[Draft]:
-    """All that is bound and never read, at once. Earlier cuts leave a layer with no call, and its like."""
+def unused_assignments(draft: Draft) -> Iterator[Draft]:
+    """Yield the draft without any assignment that is never read, such as a layer that is no longer called."""
     names = draft.names
     read = {symbol for read in names.reads.values() for symbol in read.values()}
     bound = {binder for symbol in read for binder in names.binders[symbol]}
-    unread = [
-        statement
-        for statement in statements(draft.tree)
-        if isinstance(statement, ast.Assign) and statement not in bound
-    ]
-    idle = [node for node in unread if any(node in binders for binders in names.binders.values())]
-    # A call of one of the script's own functions may be the very one that fails.
+    unread = {binder for binders in names.binders.values() for binder in binders} - bound
+    idle = [node for node in statements(draft.tree) if isinstance(node, ast.Assign) and node in unread]
+    # Keep the calls of the script's own functions, as one of them may be the call that fails.
     yield _without(draft, [node for node in idle if not _calls_a_name(node, draft)], {})
 
 
 def related_prints(draft: Draft, line: int) -> list[ast.stmt]:
-    """Those that show anything which this line depends on, the nearest first."""
+    """Return the `print` calls that share an input with the statement on this line, the nearest first."""
     everything = statements(draft.tree)
-    shown = {symbol for node in everything if node.lineno == line for symbol in _sources(node, draft)}
+    shown = {symbol for node in everything if node.lineno == line for symbol in _inputs_of(node, draft)}
     prints = [node for node in everything if ast.unparse(node).startswith("print(")]
-    related = [node for node in prints if _sources(node, draft) & shown]
+    related = [node for node in prints if _inputs_of(node, draft) & shown]
     return sorted(related, key=lambda node: abs(node.lineno - line))
 
 
-def _sources(statement: ast.stmt, draft: Draft) -> set[Symbol]:
+def _inputs_of(statement: ast.stmt, draft: Draft) -> set[Symbol]:
+    """Return the symbols that a statement depends on, directly or indirectly, except imports."""
     names, found = draft.names, set[Symbol]()
     more = names.needs(statement)
     while more - found:
         found |= more
         more = {need for symbol in found for binder in names.binders[symbol] for need in names.needs(binder)}
-    return {
-        symbol for symbol in found if not any(isinstance(binder, Import) for binder in names.binders[symbol])
-    }
+    return {symbol for symbol in found if not names.is_imported(symbol)}
 
 
 def _calls_a_name(statement: ast.stmt, draft: Draft) -> bool:
-    called = {node.func for node in ast.walk(statement) if isinstance(node, ast.Call)}
-    return not called.isdisjoint(draft.names.reads[statement])
+    return any(call.func in draft.names.reads[statement] for call in calls_under(statement))
 
 
 def deletions(draft: Draft, size: int) -> Iterator[Draft]:
-    """Runs of `size` statements, from the end back, so that a name's uses go before its definition."""
+    """Yield drafts without `size` statements in a row, last ones first, to cut uses before definitions."""
     for node in [draft.tree, *statements(draft.tree)]:
         block = [child for child in children(node) if not isinstance(child, ast.Pass)]
-        # A block that is shorter than the run was cut whole at a larger size, or has its turn at a smaller.
-        for end in range(len(block), 0, -size) if len(block) >= size else ():
-            run = block[max(0, end - size) : end]
-            yield _without(draft, run, {})
-            if bypasses := _bypasses(draft, run):
-                yield _without(draft, run, bypasses)
+        if len(block) < size:  # a pass with a smaller size will get to it
+            continue
+        for end in range(len(block), 0, -size):
+            deleted = block[max(0, end - size) : end]
+            yield _without(draft, deleted, {})
+            if bypasses := _bypasses(draft, deleted):
+                yield _without(draft, deleted, bypasses)
 
 
-def _without(draft: Draft, run: list[ast.stmt], bypasses: dict[Symbol, Symbol]) -> Draft:
-    """What can't do without the run goes too, and so do the declarations that only it used."""
+def _without(draft: Draft, deleted: list[ast.stmt], bypasses: dict[Symbol, Symbol]) -> Draft:
+    """Return the draft without these statements, their dependants, and the declarations only they used."""
     names, cut = draft.names, set[ast.stmt]()
-    everything, more = statements(draft.tree), set(run)
+    everything, more = statements(draft.tree), set(deleted)
     while more - cut:
         cut |= {inner for node in more for inner in (node, *statements(node))}
         lost = names.lost_with(cut) - bypasses.keys()
         more = {node for node in everything if lost & {*names.reads[node].values()}}
         freed = {symbol for node in cut for symbol in names.reads[node].values()}
         freed -= {symbol for node in everything if node not in cut for symbol in names.reads[node].values()}
-        more |= {
-            binder for symbol in freed for binder in names.binders[symbol] if _only_declares(binder, symbol)
-        }
+        more |= {each for symbol in freed for each in names.binders[symbol] if _only_declares(each, symbol)}
     renamed: Swaps = {
         node: ast.Name(bypasses[symbol][1], ast.Load())
         for statement in everything
@@ -118,15 +123,15 @@ def _without(draft: Draft, run: list[ast.stmt], bypasses: dict[Symbol, Symbol]) 
     return draft.swapped({**renamed, **dict.fromkeys(cut)})
 
 
-def _bypasses(draft: Draft, run: list[ast.stmt]) -> dict[Symbol, Symbol]:
-    """`y = layer(x)` can go if those who read y take x."""
+def _bypasses(draft: Draft, deleted: list[ast.stmt]) -> dict[Symbol, Symbol]:
+    """Map each deleted variable to an input that can replace it: after `y = layer(x)`, y becomes x."""
     names, found = draft.names, dict[Symbol, Symbol]()
-    lost = names.lost_with(set(run))
-    for statement in run:
+    lost = names.lost_with(set(deleted))
+    for statement in deleted:
         made = [symbol for symbol in lost if statement in names.binders[symbol] and names.is_variable(symbol)]
-        called = {node.func for node in ast.walk(statement) if isinstance(node, ast.Call)}
+        called = {call.func for call in calls_under(statement)}
         inputs = [
-            found.get(symbol, symbol) for node, symbol in names.reads[statement].items() if node not in called
+            found.get(each, each) for node, each in names.reads[statement].items() if node not in called
         ]
         inputs = [symbol for symbol in inputs if names.is_variable(symbol) and symbol not in lost]
         if isinstance(statement, ast.Assign) and len(made) == 1 and inputs:
@@ -144,8 +149,54 @@ def _only_declares(statement: ast.stmt, symbol: Symbol) -> bool:
 
 
 def _is_a_setting(statement: ast.stmt, draft: Draft) -> bool:
-    """`torch.manual_seed(0)`, or `config.flag = True`."""
+    """Return whether a statement acts only on imports, like `torch.manual_seed(0)` or `config.x = True`."""
     sets = isinstance(statement, ast.Assign) and not isinstance(statement.targets[0], ast.Name | ast.Tuple)
     binders = [binder for symbol in draft.names.needs(statement) for binder in draft.names.binders[symbol]]
     acts = sets or isinstance(statement, ast.Expr)
     return acts and bool(binders) and all(isinstance(binder, Import) for binder in binders)
+
+
+def modules_as_functions(draft: Draft) -> Iterator[Draft]:
+    """Yield drafts in which a module that is built once becomes a function, with its layers as globals."""
+    for module in (node for node in draft.tree.body if isinstance(node, ast.ClassDef)):
+        methods = {node.name: node for node in module.body if isinstance(node, ast.FunctionDef)}
+        made = draft.calls_of(module.name)
+        if len(made) == 1 and "forward" in methods and methods.keys() <= {"__init__", "forward"}:
+            yield _as_a_function(draft, module, methods, made[0])
+
+
+def _as_a_function(
+    draft: Draft, module: ast.ClassDef, methods: dict[str, ast.FunctionDef], made: ast.Call
+) -> Draft:
+    taken = {node.id for node in ast.walk(draft.tree) if isinstance(node, ast.Name)}
+    taken |= {node.arg for node in ast.walk(draft.tree) if isinstance(node, ast.arg)}
+
+    def free(name: str) -> str:
+        return free(f"{name}_") if name in taken else name
+
+    as_globals: dict[ast.AST, ast.AST] = {
+        node: ast.Name(free(node.attr), node.ctx)
+        for node in ast.walk(module)
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"
+    }
+    function = rebuilt(methods["forward"], as_globals)
+    function.name = free("forward")
+    function.args.args = function.args.args[1:]
+    setup: list[ast.stmt] = []
+    if init := methods.get("__init__"):
+        body = rebuilt(init, as_globals | _arguments_written_in(init, made)).body
+        setup = [node for node in body if not ast.unparse(node).startswith(("super(", "pass"))]
+    return draft.swapped({module: [*setup, function], made: ast.Name(function.name, ast.Load())})
+
+
+def _arguments_written_in(init: ast.FunctionDef, made: ast.Call) -> dict[ast.AST, ast.AST]:
+    """Return the expression that replaces each use of a parameter: its argument, or else its default."""
+    names = parameters_of(init)
+    given: dict[str | None, ast.expr] = dict(zip(names[::-1], init.args.defaults[::-1], strict=False))
+    given |= zip(names, made.args, strict=False)
+    given |= {keyword.arg: keyword.value for keyword in made.keywords}
+    return {
+        node: copy.deepcopy(given[node.id])
+        for node in ast.walk(init)
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in given
+    }
