@@ -1,1 +1,1 @@
-"""The models that pass between the bot, a runner and the sandbox, and that the database stores."""
+"""The pydantic models that the bot, the runners and the sandbox exchange, and that the database stores."""

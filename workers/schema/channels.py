@@ -1,26 +1,27 @@
-"""The three kinds of version, and how a commit is written as one."""
+"""Tells whether a version is a release, a nightly or a commit, and writes a commit as a version string."""
 
 import re
 from typing import Literal
 
 Channel = Literal["release", "nightly", "main"]
-# The release whose environment it runs in, its depth in the branch (to order commits by), and its hash.
+# RELEASE+git.[DEPTH.]gHASH. The commit is run on top of RELEASE. DEPTH is its position on the main branch.
 COMMIT = re.compile(r"(?P<release>[^+]+)\+git\.(\d+\.)?g(?P<hash>[0-9a-f]{12,64})")
-SHORT = 12  # too few for a stranger's commit, which could be made to begin like another
+SHORT = 12  # Hash digits for a commit on the main branch. Others keep all, since a prefix could be forged.
 
 
 def commit_version(release: str, commit: str, depth: int | None = None) -> str:
-    """One with a depth is of the main branch, and is named briefly."""
+    """Return the version string for a commit. Give `depth` only for a commit on the main branch."""
     return f"{release}+git.g{commit}" if depth is None else f"{release}+git.{depth}.g{commit[:SHORT]}"
 
 
 def commit_of(version: str) -> str | None:
+    """Return the commit hash in a version string, or None if the version is not a commit."""
     match = COMMIT.fullmatch(version)
     return match["hash"] if match else None
 
 
 def release_under(version: str) -> str:
-    """What is installed for this version: itself, unless it is a commit."""
+    """Return the release to install for a version: a commit's base release, or else the version itself."""
     match = COMMIT.fullmatch(version)
     return match["release"] if match else version
 

@@ -1,4 +1,4 @@
-"""The kinds of failure, as one table."""
+"""The kinds of failure, with the words for each and the way to detect it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,14 +10,14 @@ CostKind = Literal["slow", "compile-time", "memory"]
 Kind = Literal["crash", "hang", "wrong-result", "recompile", "graph-break", "error", CostKind]
 COSTS: dict[Kind | None, CostKind] = {kind: kind for kind in get_args(CostKind)}
 
-# One recompile is how Dynamo learns that a size or a number varies.
+# Dynamo needs one recompile to learn that a size or a number is dynamic.
 EXPECTED_RECOMPILES = 1
-# What `error_on_recompile` and its like make of a recompile.
+# The exceptions that settings such as `error_on_recompile` raise on a recompile.
 RECOMPILE_ERRORS = ("RecompileError", "FailOnCacheLimitHit", "FailOnRecompileLimitHit")
 COUNTERS = "torch._dynamo.utils.counters"
 RESULT = r"(?:result|output|value|answer|number|numeric|grad|gradient|shape|dtype|stride|loss|image)s?"
 SEVERAL_GRAPHS = r"\b(?:as|into|in|counts?|gets?|gives|produces) (?:two|three|[2-9]|several) (?:sub)?graphs"
-# What follows a verb that has no object: "it freezes on ...", but not "it freezes constants".
+# Matches after a verb that has no object: "it freezes on ...", but not "it freezes constants".
 NO_OBJECT = (
     r"(?= ?(?:[^\w `'\"-]|$)| (?:at|on|in|when|while|during|after|before|for|forever|with|without|if|and"
     r"|under|until|from|here|there|\w{1,20}ly|(?:my|the) (?:machine|computer|system|process))\b)"
@@ -25,23 +25,25 @@ NO_OBJECT = (
 
 
 class Symptom(NamedTuple):
-    evidence: str
-    aspect: str | None = None  # what tells two failures of one kind apart
-    incidental: bool = False  # it spoils no pass, unless it is the bug
+    """A sign, found in a run, of a failure that raises no exception."""
+
+    evidence: str  # a description for the comment
+    aspect: str | None = None  # distinguishes two failures of the same kind
+    incidental: bool = False  # the run still counts as a pass, unless this is the reported bug
     event: CompileEvent | None = None
 
 
 @dataclass(frozen=True)
 class FailureKind:
-    title: str  # on the dashboard
-    verb: str  # in the verdict: "Hangs in Dynamo"
-    label: str | None = None
-    keywords: str | None = None  # a pattern for how reporters say it, in lower case
-    # Finds it in the eager and the compiled run, but only where the reporter complains of it.
-    # None for the kinds that are always failures, which workers/verdict/failure.py finds.
+    title: str  # the name on the dashboard
+    verb: str  # the verb in the verdict, as in "Hangs in Dynamo"
+    label: str | None = None  # the issue label
+    keywords: str | None = None  # a regex for how reporters describe it, in lower case
+    # Finds it in the eager and compiled runs, and is called only if the reporter complains of this kind. None
+    # for the kinds that always count as failures, which workers/verdict/failure.py finds.
     detect: Callable[[Run, Run], list[Symptom]] | None = None
-    baseline_runs: int = 8  # that must all fail before it counts as steady
-    assertion: str | None = None  # for the minimal script's test, if it raises nothing by itself
+    baseline_runs: int = 8  # this many runs must all fail for the failure to count as deterministic
+    assertion: str | None = None  # the check to add to a generated test, if this kind raises no exception
 
 
 def _hang(eager: Run, compiled: Run) -> list[Symptom]:
@@ -64,7 +66,7 @@ def _recompile(eager: Run, compiled: Run) -> list[Symptom]:
     evidence += f" The last guard to fail: {event.reason}" if event else ""
     if compiled.recompiles > EXPECTED_RECOMPILES:
         return [Symptom(evidence, event=event)]
-    # With dynamic=True there is nothing to learn, and two calls can show no more.
+    # Even one recompile counts with dynamic=True, which should need none, or if there were only two calls.
     is_all_it_can_show = compiled.recompiles and (compiled.dynamic or compiled.calls == 2)
     return [Symptom(evidence, "once", incidental=True, event=event)] if is_all_it_can_show else []
 
@@ -77,7 +79,7 @@ def _graph_breaks(eager: Run, compiled: Run) -> list[Symptom]:
     ]
 
 
-# In the order that keywords count: "wrong results after a graph break" is about the results.
+# Keywords are matched in this order, so "wrong results after a graph break" is a wrong result.
 KINDS: dict[Kind, FailureKind] = {
     "crash": FailureKind(
         "Crash",
@@ -94,7 +96,7 @@ KINDS: dict[Kind, FailureKind] = {
         keywords=r"\bhang(?:s|ing)?\b|\bhung\b|deadlock|\bstuck\b|never (?:finish|complete)|infinite loop"
         rf"|\b(?:freezes|never (?:return|end)s?){NO_OBJECT}",
         detect=_hang,
-        baseline_runs=3,  # each costs the whole time limit
+        baseline_runs=3,  # each run takes the whole time limit
     ),
     "wrong-result": FailureKind(
         "Wrong result",
@@ -127,7 +129,7 @@ KINDS: dict[Kind, FailureKind] = {
         assertion=f"assert not {COUNTERS}['graph_break']",
     ),
     "error": FailureKind("Error", "Fails"),
-    # bot/reading/failure.py has their words, and workers/verdict/costs.py their judge.
+    # The keywords for these are in bot/reading/failure.py, and workers/verdict/costs.py judges them.
     "slow": FailureKind("Slow", "Runs slowly", label="slow"),
     "compile-time": FailureKind("Compile time", "Compiles slowly", label="compile time"),
     "memory": FailureKind("Memory", "Takes much memory", label="memory"),

@@ -1,4 +1,4 @@
-"""What a trial saw. It comes out of the sandbox, so every field is typed and capped."""
+"""What the harness reports about one trial. It is untrusted, so every field is typed and capped."""
 
 from typing import Annotated, Literal
 
@@ -20,7 +20,7 @@ Name = Annotated[str, Field(max_length=300)]
 Text = Annotated[str, Field(max_length=8000)]
 Identifier = Annotated[str, Field(max_length=100, pattern=r"^\w+$")]
 TorchModule = Annotated[str, Field(max_length=100, pattern=r"^torch[\w.]*$")]
-# A line of code is made of it, so it is names alone.
+# It is pasted into generated code, so only a dotted name is allowed.
 ConfigName = Annotated[
     str,
     Field(
@@ -29,7 +29,8 @@ ConfigName = Annotated[
 ]
 PackageFile = Annotated[str, Field(max_length=300, pattern=r"^[A-Za-z0-9_]+(/[A-Za-z0-9_-]+)+\.py$")]
 BASE64 = r"^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
-WRAPPER = "OptimizedModule"  # the class that torch.compile makes of a module
+WRAPPER = "OptimizedModule"  # the class that torch.compile wraps a module in
+# The exception classes that a failed download raises.
 NO_NETWORK = {
     "gaierror",
     "URLError",
@@ -38,6 +39,8 @@ NO_NETWORK = {
     "OfflineModeIsEnabled",
     "LocalEntryNotFoundError",
 }
+# Where an exception came from: the script itself, Dynamo's tracing, the backend, or running the compiled
+# code.
 Stage = Literal["script", "dynamo", "backend", "runtime"]
 
 
@@ -46,51 +49,56 @@ class Observed(BaseModel):
 
 
 class Frame(Observed):
-    file: Name  # from its package's folder on: torch/_dynamo/exc.py
+    file: Name  # relative to site-packages, such as torch/_dynamo/exc.py
     line: NonNegativeInt
     function: Name
 
 
 class TracedLine(Observed):
-    """The innermost line that Dynamo was tracing, or that a guard comes from: torch's only if no other is."""
+    """The innermost line that Dynamo was tracing or guarding. A line outside torch is preferred."""
 
-    package: Identifier | None = None  # None for the script's own
-    function: Name  # with its class, where the source shows one
+    package: Identifier | None = None  # None if the line is in the script
+    function: Name  # includes the class, if the source shows one
     code: Name
 
 
 class TorchAdvice(Observed):
-    """What torch's own message says of a refusal or a graph break."""
+    """The advice in torch's message about unsupported code or a graph break."""
 
     explanation: Name | None = None
-    hint: Literal["bug", "supportable", "fundamental"] | None = None
-    settings: dict[ConfigName, bool | None] = Field(default={}, max_length=3)  # with the value that it names
+    hint: Literal["bug", "supportable", "fundamental"] | None = None  # how Dynamo's hint classifies the case
+    # The config options that the message suggests, each with its value if one is given.
+    settings: dict[ConfigName, bool | None] = Field(default={}, max_length=3)
 
 
 class Error(Observed):
-    """An exception. `chain` runs from the one raised to the one that the compiler wrapped."""
+    """An exception that was raised during a run."""
 
     stage: Stage
+    # The class names, from the exception that was raised to the innermost one that it wraps.
     chain: list[Name] = Field(min_length=1, max_length=10)
-    message: Text = ""
-    script_line: int | None = None  # the script's outermost line on the stack
-    user_line: int | None = None  # its innermost line, counting what Dynamo was tracing
-    calling_line: int | None = None  # its innermost line outside the compiled call
-    script_lines: list[int] = Field(default=[], max_length=20)  # all its lines on the stack, outermost first
-    causes: list[Name] = Field(default=[], max_length=10)  # the classes that Python prints above it
-    user_code: Name | None = None  # the text of that line
-    user_function: Name | None = None
-    library_function: Name | None = None  # the innermost traced function outside the script
-    library_code: Name | None = None  # the text of its line
-    library_callers: list[Name] = Field(default=[], max_length=10)  # the traced functions above it
-    libraries: list[Name] = Field(default=[], max_length=10)  # on the stack, innermost first
-    traced_packages: list[Name] = Field(default=[], max_length=10)  # of each traced frame, innermost first
+    message: Text = ""  # the innermost exception's message
+    script_line: int | None = None  # the outermost line of the script on the stack
+    # The innermost line of the script, including the frames that Dynamo was tracing.
+    user_line: int | None = None
+    calling_line: int | None = None  # the innermost line of the script outside the compiled call
+    # All script lines on the stack, outermost first.
+    script_lines: list[int] = Field(default=[], max_length=20)
+    causes: list[Name] = Field(default=[], max_length=10)  # the classes of its `__cause__` and `__context__`
+    user_code: Name | None = None  # the text of `user_line`
+    user_function: Name | None = None  # the function that contains `user_line`
+    library_function: Name | None = None  # the innermost traced function outside the script and torch
+    library_code: Name | None = None  # the text of the line that was traced in that function
+    library_callers: list[Name] = Field(default=[], max_length=10)  # the traced functions that led to it
+    libraries: list[Name] = Field(default=[], max_length=10)  # the packages on the stack, innermost first
+    # The package of each traced library frame, innermost first.
+    traced_packages: list[Name] = Field(default=[], max_length=10)
     place: TracedLine | None = None
     advice: TorchAdvice | None = None
-    raised_in: Name | None = None
-    is_the_compilers: bool = False  # the compiler raised it, with no code of the script's running
-    frames: list[Frame] = Field(default=[], max_length=20)  # torch's own, innermost first
-    call: NonNegativeInt | None = None  # the compiled call that it came from, counted from 0
+    raised_in: Name | None = None  # the function that raised the innermost exception
+    is_the_compilers: bool = False  # the compiler raised it while none of the script's code was running
+    frames: list[Frame] = Field(default=[], max_length=20)  # the frames inside torch, innermost first
+    call: NonNegativeInt | None = None  # the index of the compiled call that raised it, from 0
     traceback: Text = ""
 
     @property
@@ -103,7 +111,7 @@ class Error(Observed):
 
     @property
     def has_traced_line(self) -> bool:
-        """Whether Dynamo names a line that it was tracing, and not only the call that it was given."""
+        """Return whether Dynamo's error names a line that it was tracing, and not only the compiled call."""
         calling_line = self.calling_line or self.script_line
         is_outside_torch = self.place is not None and self.place.package != "torch"
         return self.stage == "dynamo" and (is_outside_torch or self.user_line != calling_line)
@@ -111,75 +119,83 @@ class Error(Observed):
 
 class CompileEvent(Observed):
     kind: Literal["graph-break", "recompile"]
-    line: int | None = None  # the script's
+    line: int | None = None  # the line in the script
     reason: Name
     place: TracedLine | None = None
     advice: TorchAdvice | None = None
 
 
 class MissingName(Observed):
-    """Where a name that the script lacks was found. A line of code is made of it, so it is names alone."""
+    """Where a name that the script lacks was found. It becomes code, so it holds only identifiers."""
 
     name: Identifier
-    wanted_in: TorchModule | None = None  # the module that the script expects it in
+    wanted_in: TorchModule | None = None  # the module in which the script looked for it
+    # The module in which it was found.
     module: Annotated[str, Field(max_length=100, pattern=r"^[A-Za-z_][A-Za-z0-9_.]*$")]
-    found: Identifier
-    is_a_module: bool = False  # that only lacks its import
+    found: Identifier  # its name in that module
+    is_a_module: bool = False  # it is a module, and only needs to be imported
 
 
 class Cost(Observed):
-    """What a timed run measured."""
+    """The measurements of a timed run."""
 
-    call_seconds: NonNegativeFloat | None = None  # one call of each compiled function, and a backward pass
+    # For one call of each compiled function, plus a backward pass.
+    call_seconds: NonNegativeFloat | None = None
     compile_seconds: NonNegativeFloat = 0
-    peak_bytes: NonNegativeInt = 0  # over the script's start
+    peak_bytes: NonNegativeInt = 0  # the peak memory, above what was in use when the script started
     nodes: NonNegativeInt | None = None
     kernels: NonNegativeInt | None = None
     guards: NonNegativeInt | None = None
 
 
 class Run(Observed):
-    """One process's run of the script."""
+    """One run of the script, in one process."""
 
     ended: Literal["finished", "raised", "crashed", "timed-out"]
-    error: Error | None = None  # what ended it
+    error: Error | None = None  # the exception that ended the run
     missing_name: MissingName | None = None
-    refused: bool = False  # whether that was torch.compile refusing its arguments
+    refused: bool = False  # whether that exception was torch.compile rejecting its arguments
     seconds: NonNegativeFloat = 0
-    limit: NonNegativeFloat | None = None  # in seconds, if it timed out
-    stack: Text = ""  # where it stood then
-    signal: Name | None = None
-    crash_line: int | None = None
-    calls: NonNegativeInt = 0
-    call_errors: list[Error] = Field(default=[], max_length=10)  # caught by the script or not
-    swallowed: list[Error] = Field(default=[], max_length=10)  # hidden by suppress_errors
-    traces: NonNegativeInt = 0  # those of the calls, such as export, that return a program
+    limit: NonNegativeFloat | None = None  # the time limit in seconds, if the run timed out
+    stack: Text = ""  # the stack at the moment when it timed out
+    signal: Name | None = None  # the signal that killed it, if it crashed
+    crash_line: int | None = None  # the line of the script at which it crashed
+    calls: NonNegativeInt = 0  # the number of calls to compiled functions
+    # The exceptions from those calls, including any that the script caught.
+    call_errors: list[Error] = Field(default=[], max_length=10)
+    swallowed: list[Error] = Field(default=[], max_length=10)  # errors hidden by `suppress_errors`
+    traces: NonNegativeInt = 0  # how many of the calls return a program, as torch.export does
     graphs: NonNegativeInt = 0
     recompiles: NonNegativeInt = 0
     graph_breaks: list[Name] = Field(default=[], max_length=20)
     events: list[CompileEvent] = Field(default=[], max_length=MOST_EVENTS)
     cost: Cost | None = None
     backends: list[Name] = Field(default=[], max_length=10)
+    # This and the next three say whether any call of torch.compile asked for that option.
     fullgraph: bool = False
     dynamic: bool = False
     cudagraphs: bool = False
     autotunes: bool = False
-    forced: bool = False  # whether a call of torch.compile had to be given the override's arguments
-    unrecorded: bool = False  # whether it compiled beyond `calls`, as in a child process that is no rank
-    uncovered_call: int | None = None  # the call that fails only because its trace was stale
-    traced_whole: bool = False  # whether Dynamo traced each frame to its `return`
-    used_gpu: bool = False  # or tried to
-    # Only for the eager run: it drew no random numbers but from its own seed, and started no thread or fork.
+    forced: bool = False  # whether the override's arguments were injected into a call of torch.compile
+    unrecorded: bool = False  # whether it compiled something that `calls` misses, such as in a subprocess
+    uncovered_call: int | None = None  # the index of a call that fails only because its trace was out of date
+    traced_whole: bool = False  # whether Dynamo traced every frame through to its `return`
+    used_gpu: bool = False  # whether it used a GPU, or tried to
+    # Set for the eager run only: the script seeded all its random numbers itself, and started no thread or
+    # fork.
     is_deterministic: bool = False
-    checksum: NonNegativeInt | None = None  # likewise: of what its calls returned
-    # What Inductor left out on this model: max-autotune's templates, or a frame with bfloat16.
+    # Set for the eager run only: a checksum of what its calls returned.
+    checksum: NonNegativeInt | None = None
+    # What Inductor skipped on this GPU model: max-autotune's templates, or a frame that uses bfloat16.
     skipped_for_gpu: list[Literal["templates", "frame"]] = Field(default=[], max_length=2)
-    # By the script. `skip` is of one of its tests.
+    # What the script checked at run time, such as `is_compiling()` or whether there is a GPU. `skip` means
+    # that it skipped one of its tests.
     asked: list[Literal["compiling", "counters", "gpu", "missing package", "skip"]] = Field(
         default=[], max_length=5
     )
-    applications: list[Name] = Field(default=[], max_length=2000)  # of the override's subsystem, in order
-    stand_ins: list[Name] = Field(default=[], max_length=20)  # what was replaced or shrunk
+    # Each time that the override's compiler subsystem was applied, in order.
+    applications: list[Name] = Field(default=[], max_length=2000)
+    stand_ins: list[Name] = Field(default=[], max_length=20)  # the models that were replaced or shrunk
     output: Text = ""
 
     @property
@@ -193,109 +209,114 @@ class Run(Observed):
 
 
 class Comparison(Observed):
-    """Compiled results against eager's. With `shapes-only`, no values were left to compare."""
+    """How the compiled results compare with eager's. With `shapes-only`, no values were compared."""
 
     result: Literal["identical", "rounding", "shapes-only", "unclear", "different"]
     script_line: int | None = None
     call: NonNegativeInt | None = None
-    is_pure: bool = False  # whether no call up to there changes state or draws random numbers
+    is_pure: bool = False  # whether no call up to this one mutates state or draws random numbers
     subject: Name | None = None  # the path of the value that differs, such as `result[0]`
     aspect: Literal["value", "shape", "dtype", "structure", "exception"] | None = None
     detail: Text = ""
-    # The largest, against the float64 run.
+    # This and the next are the largest errors against the float64 run.
     eager_error: NonNegativeFloat | None = None
     compiled_error: NonNegativeFloat | None = None
-    no_float64: Name | None = None  # why that run gave nothing, if it was needed
-    fallback_random: bool = False  # whether the values are from a second compiled run, with that setting
+    no_float64: Name | None = None  # why the float64 run gave no result, if it was needed
+    fallback_random: bool = False  # whether the values come from a second run with `fallback_random` set
 
 
 class SideEffect(Observed):
-    """Something beside its values that a compiled call does otherwise than eager, or a printed line."""
+    """A difference from eager that isn't in a call's values, such as aliasing or a printed line."""
 
     aspect: Literal["aliasing", "requires_grad", "strides", "state", "generator", "prints"]
     script_line: int | None = None
     call: NonNegativeInt | None = None
     subject: Name | None = None  # the path of the value that differs
     printed_line: int | None = None
-    is_the_wrappers: bool = False  # the eager run, which has torch.compile's wrapper too, prints the same
+    # The eager run, which keeps torch.compile's wrapper, prints the same as the compiled run.
+    is_the_wrappers: bool = False
     detail: Text = ""
 
 
 class BrokenContract(Observed):
-    """A custom op of the script's that doesn't do what its schema or its fake kernel says."""
+    """A custom op in the script that doesn't do what its schema or its fake kernel declares."""
 
     operator: Name
     detail: Text
 
 
 class ReproducerRun(Observed):
-    """A run of the reproducer in a new process, with nothing of ours loaded."""
+    """A run of the reproducer in a new process, without the harness."""
 
-    exit_status: int | None = Field(default=None, ge=-64, le=255)  # None if it met the time limit
+    exit_status: int | None = Field(default=None, ge=-64, le=255)  # None if it timed out
     output: Text = ""
 
 
 class ResultOfTest(Observed):
-    """What plain pytest says of one test. A file that can't be collected fails under its own id."""
+    """The result of one test under plain pytest. A file that can't be collected counts as one failed test."""
 
-    id: Annotated[str, Field(max_length=2000)]  # from the checkout's root; "." if pytest itself can't start
+    # Relative to the checkout's root. It is "." if pytest itself can't start.
+    id: Annotated[str, Field(max_length=2000)]
     outcome: Literal["passed", "failed", "skipped", "timed-out"]  # an expected failure counts as skipped
     compiles: bool = False  # whether it traced anything, or ran a compiled graph
     type: Name | None = None  # the class of the innermost exception, or the signal that killed it
-    message: Name = ""  # its first line, or the reason for the skip
+    message: Name = ""  # the first line of the exception's message, or the reason for the skip
     seconds: NonNegativeFloat = 0
 
 
 class Survey(Observed):
-    """One plain run of many tests."""
+    """The results of running many of a project's tests once, under plain pytest."""
 
     results: list[ResultOfTest] = []
-    is_complete: bool = True  # False if the time or the room for results ran out first
+    is_complete: bool = True  # False if the time limit or the output limit was reached first
 
 
 class RunOfTest(Observed):
-    """Marks the trial of a project's test. It has only a compiled run, which the test itself judges."""
+    """Details of a trial that ran a project's test. It has no eager run, as the test judges itself."""
 
-    skipped: Name | None = None  # the reason, if no selected test ran
-    not_found: Name | None = None  # pytest's words, if it found no such test or refused its options
+    skipped: Name | None = None  # the reason for the skip, if none of the selected tests ran
+    not_found: Name | None = None  # pytest's message, if it found no such test or rejected its options
     unbuilt: Name | None = None  # the project's compiled extension that could not be imported
     is_changed: bool = False  # whether an override, an edit or a patch was applied
 
 
 class Observation(Observed):
-    not_run: NotRun | None = None
-    problem: Text | None = (
-        None  # the installer's or the sandbox's words on that; may hold an index's password
-    )
-    missing_setting: Name | None = None  # of the override, where that is why it didn't run
-    # The runner sets these two, whatever the sandbox says.
-    gpu: Name | None = None  # its model
-    is_restricted: bool = False  # whether the sandbox lacked something usual: /tmp, a loopback or /proc
+    """Everything that one trial saw, before it is judged."""
+
+    not_run: NotRun | None = None  # why the script didn't run, or gave no report
+    # The installer's or the sandbox's message about `not_run`. It may contain a package index's password.
+    problem: Text | None = None
+    missing_setting: Name | None = None  # the override's config option, if this release doesn't have it
+    # The runner overwrites these two fields, so a script can't forge them.
+    gpu: Name | None = None  # the GPU's model name
+    is_restricted: bool = False  # whether the sandbox had no /tmp, no loopback or no /proc
     eager: Run | None = None
-    plain: Run | None = None  # with torch.compile taken out whole; made if `eager` raised or printed
+    # A run in which torch.compile returns its argument. It is made if `eager` raised or printed.
+    plain: Run | None = None
     compiled: Run | None = None
-    reproducer: ReproducerRun | None = None  # a trial that has this has no other run
-    survey: Survey | None = None  # likewise
+    reproducer: ReproducerRun | None = None  # if this is set, the trial has no other run
+    survey: Survey | None = None  # if this is set, the trial has no other run
     test: RunOfTest | None = None
     comparison: Comparison | None = None
     side_effects: list[SideEffect] = Field(default=[], max_length=20)
-    prints_differ: bool = False  # between `plain` and `compiled`
-    prints_show_rounding: bool = False  # eager prints the same, once it is handed the compiled numbers
-    # What makes the script stop, outside its compiled calls, where eager gets past.
+    prints_differ: bool = False  # whether `plain` and `compiled` print different text
+    # Eager prints the same as `compiled` when it is given the compiled results.
+    prints_show_rounding: bool = False
+    # Why the script's own check, such as an assert, fails in the compiled run but not in eager.
     check: Literal["rounding", "random", "unsteady", "compiler", "unknown"] | None = None
-    has_a_fixed_dimension: bool = False  # eager refuses another size of a dimension that is marked dynamic
-    backward_fails: bool = (
-        False  # the script's own `backward`, which the compiler traces early, fails in eager
-    )
+    has_a_fixed_dimension: bool = False  # a dimension is marked dynamic, but eager fails with any other size
+    # The script's custom `backward` fails in eager too. The compiler hits that sooner, as it traces it early.
+    backward_fails: bool = False
     broken_contract: BrokenContract | None = None
-    # By file and line, when each last ran. It serves one search, and is never passed on.
+    # For each file and line, when the line last ran. Only the search for a cause reads it, and it isn't
+    # stored.
     coverage: dict[PackageFile, dict[int, int]] = Field(default={}, exclude=True)
-    # A zip file of the TORCH_TRACE log and tlparse's report.
+    # A base64 zip file of the TORCH_TRACE log and tlparse's report.
     trace: str = Field(default="", max_length=TRACE_BYTES * 4 // 3, pattern=BASE64)
 
     @field_serializer("trace")
     def _trace_unless_for_users(self, trace: str, info: SerializationInfo) -> str | bool:
-        """Their JSON, which is made with a context, only says whether there is one."""
+        """Write only whether there is a trace in the JSON for users, which is serialised with a context."""
         return bool(trace) if info.context else trace
 
     @field_validator("trace", mode="before")
@@ -305,5 +326,5 @@ class Observation(Observed):
 
     @property
     def passes_unwrapped(self) -> bool:
-        """Whether the script finishes where torch.compile returns what it is given."""
+        """Return whether the script finishes when torch.compile is replaced by the identity function."""
         return self.plain is not None and self.plain.ended == "finished"

@@ -1,7 +1,4 @@
-"""What a runner and the bot say to each other about the work, beside the messages proper.
-
-The version that a runner and the bot must share: the release, and a digest of their messages' fields.
-"""
+"""The messages with which a runner claims work from the bot, and the version that both must share."""
 
 import hashlib
 from collections.abc import Iterator
@@ -19,31 +16,31 @@ Word = Annotated[str, StringConstraints(pattern=r"^[!-~]{1,100}$")]
 
 
 class Presence(Message):
-    """A runner's sign of life."""
+    """A runner's regular message that it is alive."""
 
-    name: Word  # for the operator; the token alone says who may claim
+    name: Word  # Only for display. The token decides who may claim work.
     device: Device
     idle: bool = False
 
 
 class PresenceReply(Message):
-    beat_seconds: float
+    beat_seconds: float  # how long to wait before the next `Presence`
 
 
 class ClaimRequest(Presence):
-    key: Word  # new for each claim, so that one can be repeated
+    key: Word  # unique to each claim, so that the request is safe to retry
 
 
 class Claim(Message):
-    """The bot's answer to the runner that gets a job."""
+    """The bot's reply that gives a job to a runner."""
 
     job_id: int
-    delivery: str | None  # for the log
+    delivery: str | None  # the id of the webhook delivery that started the job, for the log
     attempt: int
     job: Job
-    known: list[Trial]  # from earlier attempts, or from the job before
-    beat_seconds: float
-    follow_up: FollowUp | None = None  # if the job has its verdict, and this is what comes after
+    known: list[Trial]  # trials that need not run again, from earlier attempts or the previous job
+    beat_seconds: float  # the interval between heartbeats
+    follow_up: FollowUp | None = None  # set if the job already has a verdict, and the work is a follow-up
 
     def __str__(self) -> str:
         return f"delivery {self.delivery}, job {self.job_id}"
@@ -54,10 +51,10 @@ class Heartbeat(Message):
 
 
 class AttemptFailure(Message):
-    """Why an attempt gave no findings."""
+    """A runner's report that an attempt ended without a result."""
 
     reason: str
-    retry: bool  # False when the job asks for what can't be had; then the issue is told the reason
+    retry: bool  # False if the job can never succeed. The reason is then posted on the issue.
 
 
 HEADER = "X-Compile-Triage-Version"
@@ -76,13 +73,16 @@ Exchanged = (
 
 @cache
 def our_version() -> str:
-    """The digest tells apart the commits between two releases, which people install from a clone."""
+    """Return the package's version plus a hash of the messages' fields.
+
+    The hash distinguishes installs from different commits between two releases.
+    """
     words = sorted(_words_in(TypeAdapter(Exchanged).json_schema()))
     return f"{metadata.version('compile-triage')}+{hashlib.sha256(repr(words).encode()).hexdigest()[:8]}"
 
 
 def _words_in(schema: object) -> Iterator[str]:
-    """Fields' names and literal values alone: the rest of a schema varies with pydantic's release."""
+    """Yield a JSON schema's field names and literal values. The rest of it varies with pydantic's version."""
     if isinstance(schema, list):
         for part in schema:
             yield from _words_in(part)

@@ -1,10 +1,10 @@
-"""Why a trial has its outcome, or an issue no verdict. bot/writing/reasons.py puts the codes into words."""
+"""Codes for why a trial has its outcome, or an issue no verdict. bot/writing/reasons.py words them."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 Limit = Literal["time-limit", "memory-limit", "output-limit", "process-limit", "disk-limit"]
-# The script didn't run, or nothing came back from it.
+# Why the script didn't run, or gave no report.
 NotRun = Limit | Literal["not-installed", "unsupported-python", "models-lost", "missing-setting", "no-report"]
 TrialCode = Literal[
     "the-bug",
@@ -94,8 +94,9 @@ ReasonCode = NotRun | TrialCode | VerdictCode
 @dataclass(frozen=True)
 class Reason:
     code: ReasonCode
-    subject: str = ""  # what the code is about: a package, a setting, a kind of failure, a count
+    # Fills the blank in the code's text: a package, a setting, a kind of failure or a count.
+    subject: str = ""
 
     def __str__(self) -> str:
-        """For logs and the operator."""
+        """Return a short form for logs. Comments use the texts in bot/writing/reasons.py."""
         return f"{self.code.replace('-', ' ')} {self.subject}".strip()

@@ -1,27 +1,28 @@
-"""What a project's tests say of a move to another release of torch."""
+"""The results of running a project's tests on several releases of torch, to see what an upgrade breaks."""
 
 from typing import Literal
 
 from workers.schema.triage import Findings, Job, Message
 
-# On the newest release tried. A test `breaks` if an earlier one passes it, and is `fixed` if one fails it.
+# A test's state on the newest release tried. `breaks` means that it fails there and passes on an earlier
+# release, and `fixed` means the reverse.
 Standing = Literal["breaks", "fails", "no-answer", "fixed", "passes", "skipped"]
 
 
 class SuiteEntry(Message):
-    """One test that compiles something, or that the newest release breaks."""
+    """One test that uses the compiler, or that the newest release breaks."""
 
     id: str
     standing: Standing
     job: Job
     findings: Findings
-    cause: int | None = None  # the number that it shares with the tests that fail for the same reason
+    cause: int | None = None  # a group number, shared by the tests that fail for the same reason
 
 
 class Suite(Message):
     torch: str  # the newest release tried
     entries: list[SuiteEntry]
-    others: dict[str, int] = {}  # by outcome there, the tests that compile nothing and don't break
+    others: dict[str, int] = {}  # the number of remaining tests with each outcome on that release
 
     def with_standing(self, standing: Standing) -> list[SuiteEntry]:
         return [entry for entry in self.entries if entry.standing == standing]

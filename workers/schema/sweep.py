@@ -1,4 +1,7 @@
-"""What passes between the bot and a runner in a sweep: a Round of Checks out, and what came of each back."""
+"""The messages of a sweep, which reruns stored scripts and watched tests on new versions.
+
+The bot sends a runner a `Round` of `Check`s, and gets a `CheckResult` for each.
+"""
 
 from typing import Literal
 
@@ -16,63 +19,63 @@ from workers.schema.triage import (
     Workaround,
 )
 
-OWN_REPOSITORY = "this repository"  # stands for the package in a turn that one of its commits brought
+OWN_REPOSITORY = "this repository"  # `Transition.package` when a commit of the repository caused the change
 
 
 def has_a_repro(findings: Findings) -> bool:
-    """Tell whether later work can run the failure again. A test counts even if it fails uncompiled."""
+    """Return whether the findings' failure can be rerun. A test counts even if it fails in eager."""
     is_a_failing_test = findings.status == "not-a-compile-bug" and bool(findings.test and findings.reproducer)
     return findings.status == "reproduced" or is_a_failing_test
 
 
 class WatchState(Message):
-    """What the last night of some watched tests left for the next."""
+    """What one sweep remembers about a set of watched tests for the next sweep."""
 
     commit: str | None = None
-    tried: list[Cell] = []  # at that commit
-    good: Cell | None = None  # the newest releases that a probe has passed on
-    problems: dict[str, str] = {}  # by test: why it can't run, or fails without an issue
+    tried: list[Cell] = []  # the environments that were already tried at that commit
+    good: Cell | None = None  # the newest environment in which a probe has passed
+    problems: dict[str, str] = {}  # for each test that can't run, or fails with no issue filed, the reason
 
 
 class KnownFailures(Message):
-    """The failures that one filed issue stands for, and its fixes and relapses so far."""
+    """The test failures that one filed issue covers."""
 
     failures: dict[str, ReportedFailure]  # by test
-    turns: list[Transition] = []
+    turns: list[Transition] = []  # the versions that fixed them or broke them again
 
 
 class Watch(Message):
-    """Tests to run on what is newest: a repository's `watch` list, or one of our probes."""
+    """Tests that each sweep runs on the newest versions: a repository's `watch` list, or our own probe."""
 
     tests: list[str]
-    project: Project | None = None  # None for a probe, whose script is the job's
-    known: list[KnownFailures] = []
+    project: Project | None = None  # None for a probe, which runs the job's snippet
+    known: list[KnownFailures] = []  # the failures that already have an issue
     state: WatchState = WatchState()
 
 
 class Check(Message):
-    """An issue's repro with its findings, or else watched tests."""
+    """One item of a sweep. It has either `findings`, to rerun an issue's script, or `watch`, to run tests."""
 
     id: int
     job: Job
     findings: Findings | None = None
     watch: Watch | None = None
-    known: list[Trial] = []  # from an attempt that was cut short
+    known: list[Trial] = []  # the trials of an interrupted attempt, which need not run again
 
 
 class Round(Message):
-    """Checks of a sweep that share an environment, or checks of one pull request."""
+    """Checks that a runner claims together, because they share an environment or test one pull request."""
 
-    key: str
+    key: str  # identifies the lease in the runner's later requests
     sweep_id: int = 0
     pull_request: PullRequest | None = None
     checks: list[Check]
-    broken: list[tuple[str, str]] = []  # packages and versions that are not to be tried
+    broken: list[tuple[str, str]] = []  # each (package, version) to skip, because it is known to be broken
     beat_seconds: float
 
 
 class VersionResult(Message):
-    """A repro's outcome on a new version, beside the one before."""
+    """A script's outcome on a new version, and the outcome that it had before."""
 
     package: str
     version: str
@@ -81,7 +84,7 @@ class VersionResult(Message):
 
 
 class BrokenVersion(Message):
-    """A version that can say nothing about any repro."""
+    """A version that can't be installed or is itself broken, so that no script can be judged on it."""
 
     package: str
     version: str
@@ -89,6 +92,8 @@ class BrokenVersion(Message):
 
 
 class WithdrawnWorkaround(Message):
+    """A workaround that stopped working in this version of a package."""
+
     package: str
     version: str
     workaround: Workaround
@@ -99,19 +104,20 @@ class CommitBoundary(Message):
 
     good: Hash
     bad: Commit
-    unanswered: int = 0  # the commits between them, on which the test can't run
+    unanswered: int = 0  # the number of commits between them on which the test can't run
 
 
 class Regression(Message):
-    """One cause for which watched tests began to fail, as if its first test had been reported and triaged."""
+    """Watched tests that began to fail for one cause. `job` and `findings` are those of the first test."""
 
     job: Job
     findings: Findings
     failures: dict[str, ReportedFailure]  # by test
-    commit: CommitBoundary | None = None  # if the repository moved, and not a package
+    commit: CommitBoundary | None = None  # set if a commit of the repository caused it, and not a new release
 
     @property
     def is_steady(self) -> bool:
+        """Return whether the failure can be rerun, and happened in every repeat."""
         return has_a_repro(self.findings) and not self.findings.failure_rate
 
     @property
@@ -120,11 +126,12 @@ class Regression(Message):
 
 
 class CheckResult(Message):
-    sightings: list[VersionResult] = []
+    sightings: list[VersionResult] = []  # the outcome on each new version that was tried
     faults: list[BrokenVersion] = []
-    findings: Findings | None = None  # None if nothing was added to them
-    turns: list[Transition] = []  # the new ones
+    findings: Findings | None = None  # the updated findings, or None if nothing was added
+    turns: list[Transition] = []  # the fixes and relapses that this check found
     withdrawals: list[WithdrawnWorkaround] = []
     watch: WatchState | None = None
     regressions: list[Regression] = []
-    answer: PullRequestAnswer | None = None  # all that a check of a pull request gives
+    # For a check of a pull request, this is the only field that is set.
+    answer: PullRequestAnswer | None = None

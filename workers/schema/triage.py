@@ -1,6 +1,6 @@
-"""What passes between the bot and a runner, as JSON: a Job in, Trials and Findings out.
+"""The input and output of an investigation: a runner gets a `Job`, and returns `Trial`s and `Findings`.
 
-How a job names a project's checkout and a test in it.
+A job runs either a script, or a test in a project's checkout (`ProjectTest`).
 """
 
 import datetime
@@ -23,36 +23,36 @@ from workers.schema.reasons import Reason
 
 
 class Project(BaseModel):
-    """A checkout, and how its tests are set up. It has either a folder, or a repository and a commit."""
+    """A project whose tests can be run. It has either a `folder`, or a `repository` and a `commit`."""
 
     model_config = ConfigDict(frozen=True)
 
-    folder: str | None = None  # as the user typed it; a runner opens only those that it was given itself
+    folder: str | None = None  # As the user typed it. A runner opens only folders passed to `add_folder`.
     repository: str | None = None  # owner/repo
     commit: str | None = None
-    extras: list[str] = []  # extras and dependency groups, in place of the usual ones for tests
-    requirements: list[str] = []  # what its tests need beyond what it declares
-    variables: dict[str, str] = {}  # set for each run of a test
+    extras: list[str] = []  # the extras and dependency groups to install instead of the usual test ones
+    requirements: list[str] = []  # packages to install in addition to those that it declares
+    variables: dict[str, str] = {}  # environment variables for each run of a test
 
 
 class Launch(BaseModel):
-    """How a test is started in the checkout's root, and what that needs. A runner reads it from the files."""
+    """How to start a test from the checkout's root. The runner works this out from the project's files."""
 
     model_config = ConfigDict(frozen=True)
 
-    # One of these three is given.
-    pytest: list[str] = []  # the tests that are selected: ids, files and folders
+    # Exactly one of these three is set.
+    pytest: list[str] = []  # the selected test ids, files and folders
     script: list[str] = []  # a Python file and its arguments
     command: list[str] = []  # a launcher such as torchrun, and its arguments
 
-    options: list[str] = []  # of pytest
+    options: list[str] = []  # the options for pytest
     variables: dict[str, str] = {}  # from `NAME=VALUE` before the command
-    file: str | None = None  # the test's own, whose text is the job's snippet
-    digest: str = ""  # of that text, by which a trial tells whether it was edited
-    package_folders: list[str] = []  # from which its modules are imported
-    libraries: list[str] = []  # those of its requirements whose releases can be searched
-    oldest_torch: str | None = None  # the lower bound in its requirements
-    pythons: str = ""  # its `requires-python`
+    file: str | None = None  # The test's Python file. Its text is the job's snippet.
+    digest: str = ""  # a hash of that text, to tell whether a trial runs an edited copy
+    package_folders: list[str] = []  # the folders from which the project's modules are imported
+    libraries: list[str] = []  # the project's requirements whose releases can be bisected
+    oldest_torch: str | None = None  # the lower bound on torch in the project's requirements
+    pythons: str = ""  # the project's `requires-python`
 
 
 class ProjectTest(BaseModel):
@@ -65,21 +65,24 @@ class ProjectTest(BaseModel):
 
 
 class SurveyScope(BaseModel):
-    """Narrows a plain run of many tests. Both lists hold ids, and `only` also files."""
+    """Limits which of a project's tests one pytest run includes."""
 
     model_config = ConfigDict(frozen=True)
 
-    only: list[str] | None = None
-    done: list[str] = []
+    only: list[str] | None = None  # The test ids and files to run. None means all.
+    done: list[str] = []  # the test ids to leave out, because they already have a result
 
 
 Device = Literal["cpu", "cuda"]
 OtherDevice = Literal["cuda", "rocm", "mps", "xpu"]
 Layer = Literal["dynamo", "export", "aot_autograd", "inductor", "user"]
-Models = Literal["tiny", "meta", "real"]  # what `from_pretrained` gives
+# What `from_pretrained` returns: a tiny model, one on the meta device, or the real weights.
+Models = Literal["tiny", "meta", "real"]
+# `good` is a pass and `bad` is the reported bug. `other` is any other ending, and proves nothing.
 Outcome = Literal["good", "bad", "other"]
-Result = Literal["good", "bad", "other", "flaky"]  # of all the trials on one version
-# Inside Inductor; or outside the compiler, in the script's own backend or in what torch.compile returns.
+Result = Literal["good", "bad", "other", "flaky"]  # the combined outcome of all trials on one version
+# A finer location than `Layer`. The last two are outside the compiler: the script's own backend, and the
+# object that torch.compile returns. The rest are inside Inductor.
 Place = Literal[
     "pre-grad pass",
     "joint-graph pass",
@@ -127,7 +130,7 @@ ATTACHMENT = (
     r"github\.com/(?:user-attachments|[A-Za-z0-9][A-Za-z0-9-]{0,40}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,100})"
     r"/files/[0-9]{1,12}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}\.(?:py|txt|zip)"
 )
-# A runner makes a request of it, so it is a gist or an attachment, and nothing else.
+# A runner downloads this address, so it may only be a gist or a GitHub attachment.
 ScriptLink = Annotated[
     str,
     StringConstraints(pattern=rf"^(?:gist\.github\.com/[0-9a-f]{{8,32}}(?:/[0-9a-f]{{40}})?|{ATTACHMENT})$"),
@@ -139,7 +142,9 @@ class Message(BaseModel):
 
 
 class Worded(Message):
-    """A message with codes. Serialised with a function as the context, it gains that function's keys."""
+    """A message that holds reason codes. If a function is passed as the serialisation context, it is called
+    with the message, and the keys that it returns, such as the codes' texts, are added to the JSON.
+    """
 
     @model_serializer(mode="wrap")
     def _with_words(
@@ -150,21 +155,24 @@ class Worded(Message):
 
 
 class ReportedFailure(Message):
+    """The failure that an issue describes, as read from its traceback or its text."""
+
     kind: Kind = "error"
-    type: str | None = None  # the last component of the innermost exception's class
+    type: str | None = None  # the innermost exception's class name, without its module
     message: str | None = None
     chain: list[str] = []  # exception classes, outermost first
     line: str | None = None  # the text of the failing line of the user's code
-    raised_in: str | None = None  # the innermost function, if it is a library's
-    library_function: str | None = None  # the innermost function that Dynamo was tracing, likewise
-    traced_packages: list[str] = []  # of each library frame that Dynamo was tracing, innermost first
-    explanation: str | None = None  # the line under a refusal that names its subject
+    raised_in: str | None = None  # the innermost function on the stack, if it belongs to a library
+    # The innermost function that Dynamo was tracing, if it is a library's.
+    library_function: str | None = None
+    traced_packages: list[str] = []  # the package of each traced library frame, innermost first
+    explanation: str | None = None  # the line of Dynamo's message that says what is unsupported
 
 
 class DescribedTensor(Message):
-    """A tensor whose shape the issue gives. Code is made of it, so it is names and numbers alone."""
+    """A tensor whose shape the issue gives. It becomes code, so it holds only names and numbers."""
 
-    name: str | None = None  # the script's name for it, where the issue says so
+    name: str | None = None  # its name in the script, if the issue gives that
     shape: tuple[int, ...]
     dtype: Annotated[str, StringConstraints(pattern=r"^[a-z0-9]+$")] = "float32"
 
@@ -176,24 +184,26 @@ class TracebackLine(Message):
 
 
 class ReportedEnvironment(Message):
-    """Versions as the reporter wrote them: '2.4.1+cu118', '2.5.0.dev20240905', '2.9'."""
+    """The reporter's environment, with versions as written: '2.4.1+cu118', '2.5.0.dev20240905', '2.9'."""
 
     torch: str | None = None
     python: str | None = None
     packages: dict[str, str] = {}  # by normalised name, without torch
     cuda: str | None = None
     gpu: str | None = None
-    has_gpu: bool | None = None  # whether their torch could use one; None if the issue doesn't say
-    only_on: OtherDevice | None = None  # the device that the issue says it takes to fail
+    has_gpu: bool | None = None  # Whether their torch could use a GPU. None if the issue doesn't say.
+    only_on: OtherDevice | None = None  # the device that the issue says is needed for the failure
     os: str | None = None
-    date: datetime.date | None = None  # of the issue, where it names no torch
-    traceback: list[TracebackLine] = []  # likewise: its lines in torch, which tell the release
-    works_on: dict[str, str] = {}  # a release of each package that the reporter says was fine
-    also_named: list[str] = []  # other releases of torch that they speak of, and don't say were fine
+    date: datetime.date | None = None  # the issue's date, set only if it names no torch version
+    # Set only if the issue names no torch version: the traceback's lines in torch, which identify the
+    # release.
+    traceback: list[TracebackLine] = []
+    works_on: dict[str, str] = {}  # for each package, a release that the reporter says works
+    also_named: list[str] = []  # other torch releases that they mention without saying that they work
 
 
 class Matrix(Message):
-    """What an investigation may try."""
+    """The device, Python and releases that an investigation may try."""
 
     device: Device = "cpu"
     python: str | None = None
@@ -202,12 +212,13 @@ class Matrix(Message):
 
 
 class Cell(Message):
-    """One exact environment."""
+    """One exact environment: a Python version, a device and the packages' versions."""
 
     python: str
     device: Device
     packages: dict[str, str]
-    companions: list[str] = []  # installed in whichever release goes with `packages`, or as `name==version`
+    # Further packages. A bare name gets the release that fits `packages`, and `name==version` pins one.
+    companions: list[str] = []
 
     def with_release(self, package: str, version: str) -> "Cell":
         return self.model_copy(update={"packages": self.packages | {package: version}})
@@ -217,14 +228,14 @@ class Cell(Message):
 
 
 class Override(Message):
-    """What a trial changes: arguments of torch.compile, and torch's settings by dotted name."""
+    """A change for one trial, such as other arguments for torch.compile or other config values."""
 
-    arguments: dict[str, bool | str] = {}
-    settings: dict[str, bool | int | str] = {}
-    uncompiled: str | None = None  # a function of the script, kept out of the graph
-    subsystem: str | None = None  # of torch's compiler bisector, switched off after `keep` applications
-    keep: int = 0
-    edit: str | None = None  # names a change to the script's text
+    arguments: dict[str, bool | str] = {}  # keyword arguments for torch.compile
+    settings: dict[str, bool | int | str] = {}  # config options, by dotted name
+    uncompiled: str | None = None  # a function of the script to wrap in `torch.compiler.disable`
+    subsystem: str | None = None  # a subsystem of torch's compiler bisector to switch off
+    keep: int = 0  # how many times that subsystem is applied before it is switched off
+    edit: str | None = None  # the name of a change to the script's text
 
     def __str__(self) -> str:
         if self.edit:
@@ -238,7 +249,7 @@ class Override(Message):
 
 
 class TryRequest(Message):
-    """A change that a maintainer wants tried where the script fails."""
+    """An override or a script that a maintainer asked to have tried in the failing environment."""
 
     override: Override | None = None
     script: str | None = None
@@ -251,47 +262,51 @@ class TryResult(Worded):
 
 
 class Job(Message):
+    """Everything that a runner needs to investigate one issue."""
+
     format: Literal[1] = 1
-    snippet: str | None
-    test: ProjectTest | None = None  # in place of a lone script; the runner fills in the snippet
-    title: str = ""  # only where the issue gives no version and no date
-    earlier_snippets: list[str] = []  # that the author has since corrected, the latest first
-    links: list[ScriptLink] = []  # behind which the script may be
-    given_script: str | None = None  # someone else's, in place of all those
-    issue_text: str | None = None  # only if the operator's language model may see it
-    is_script: bool = False  # it was given as a file, so there is no report to tie its failure to
+    snippet: str | None  # the script from the issue
+    test: ProjectTest | None = None  # A project's test to run instead. The runner then fills in `snippet`.
+    title: str = ""  # the issue's title, set only if the issue gives no version and no date
+    earlier_snippets: list[str] = []  # scripts that the author has since corrected, latest first
+    links: list[ScriptLink] = []  # gists and attachments that may hold the script
+    given_script: str | None = None  # a script from someone else, which replaces all of the above
+    issue_text: str | None = None  # set only if the operator's language model is allowed to read it
+    is_script: bool = False  # the input was a .py file, so there is no reported failure to match
     output: list[str] = []  # the lines of the issue that may be what the script printed
-    named_packages: list[str] = []  # the libraries that the issue speaks of, with or without a version
-    installed: list[str] = []  # the projects that the issue shows to be packages
-    passes_through: list[str] = []  # those of them that the traceback reaches from the compiler
-    tensors: list[DescribedTensor] = []  # that may stand for an input or a file that the script lacks
-    known_failures: list[str] = []  # those whose signature the issue has
-    variables: dict[str, str] = {}  # from `VAR=1 python x.py`
+    named_packages: list[str] = []  # the libraries that the issue mentions, with or without a version
+    installed: list[str] = []  # the names that the issue shows to be installed packages
+    passes_through: list[str] = []  # those of `installed` that the traceback enters from the compiler
+    tensors: list[DescribedTensor] = []  # used to make up an input or a file that the script lacks
+    known_failures: list[str] = []  # the names of the known failures whose signature matches the issue
+    variables: dict[str, str] = {}  # environment variables, from `VAR=1 python x.py`
     environment: ReportedEnvironment = ReportedEnvironment()
     failure: ReportedFailure | None = None
-    further_errors: list[ReportedFailure] = []  # of the issue's other tracebacks
+    further_errors: list[ReportedFailure] = []  # from the issue's other tracebacks
     intermittent: bool = False  # the reporter says that it fails only now and then
-    repaired: bool = False  # the reader has changed or completed the snippet
-    lacks_names: bool = False  # it uses names that it doesn't define, so it can only reproduce
+    repaired: bool = False  # the snippet was changed or completed while the issue was read
+    lacks_names: bool = False  # the snippet uses undefined names, so a pass proves nothing
     ranks: int | None = None  # from `torchrun --nproc-per-node`
-    other_code: bool = False  # the failing code may be other than the snippet, so a pass clears nothing
+    other_code: bool = False  # the failing code may not be the snippet, so a pass proves nothing
     uncomment: bool = False  # the issue says that it fails once a line is uncommented
     matrix: Matrix = Matrix()
-    attempts: list[TryRequest] = []
+    attempts: list[TryRequest] = []  # the changes that maintainers asked to have tried
 
     def without_unseen_scripts(self) -> "Job":
-        """Return the job for a machine that may run only what a person has read."""
+        """Return a copy that can't lead to a linked or model-written script, which no person has reviewed."""
         return self.model_copy(update={"links": [], "issue_text": None})
 
 
 class Trial(Cell, Worded):
-    form: str = ""  # which version of the script ran, where there are several
+    """One judged run of a script, with the environment that it ran in."""
+
+    form: str = ""  # the name of the script's variant that ran, if there are several
     override: Override | None = None
     outcome: Outcome
     why: Reason | None = None
     seconds: float
     seed: int = 0
-    fresh: bool = False  # in a process of its own, not a fork of a warm one
+    fresh: bool = False  # it ran in a separate process from the job's usual trials, to confirm a result
     observation: Observation
 
     @property
@@ -307,7 +322,7 @@ def form_of_reproducer(text: str) -> str:
 
 
 class NamedRemedy(Message):
-    """One of a known failure's remedies. Its name identifies it, so that its title may be reworded."""
+    """A remedy for a known failure. It is identified by `name`, so `title` may be reworded."""
 
     name: str
     title: str
@@ -317,14 +332,14 @@ class Workaround(Worded):
     kind: Literal["upgrade", "downgrade", "override", "remedy"]
     override: Override | None = None
     remedy: NamedRemedy | None = None
-    with_libraries: bool = False  # whether another release also takes the libraries of its date
+    with_libraries: bool = False  # whether the upgrade or downgrade also needs libraries of the same date
     code: str
-    diff: str | None = None  # the change to the script that was run, where it is one
-    verified: bool
+    diff: str | None = None  # the change to the script that was run, if the workaround is an edit
+    verified: bool  # whether a trial with it passed
     disables_compile: bool = False
-    verified_on: str | None = None  # the release that the good trial ran on
-    package: str | None = None  # whose release that is
-    withdrawn_in: str | None = None  # where a sweep saw it stop working: "torch 2.7.0"
+    verified_on: str | None = None  # the release on which that trial ran
+    package: str | None = None  # the package that `verified_on` is a release of
+    withdrawn_in: str | None = None  # the release in which a sweep saw it stop working: "torch 2.7.0"
 
     @property
     def changes_release(self) -> bool:
@@ -332,28 +347,28 @@ class Workaround(Worded):
 
 
 class Transition(Message):
-    """A version at which a sweep saw the outcome change. Both sides were confirmed."""
+    """A version at which a sweep saw the outcome change. The outcomes on both sides were confirmed."""
 
     package: str
     version: str
     passes: bool
     after: str  # the nearest earlier version with the other outcome
-    sharp: bool  # whether the two are neighbours
+    sharp: bool  # whether `after` and `version` are adjacent versions
 
 
 class History(Message):
-    """What the releases of one package do, with all else held still."""
+    """Which releases of one package pass and fail, while all other packages stay the same."""
 
     package: str | None = None
-    releases: list[str] = []  # its matrix, oldest first
-    unlisted: list[str] = []  # the index's releases between those, which the matrix leaves out
-    cells: list[Cell] = []  # those that the search took for them
+    releases: list[str] = []  # the releases that could be tried, oldest first
+    unlisted: list[str] = []  # releases on the index that lie between those, but are outside the matrix
+    cells: list[Cell] = []  # the environments that the search used for those releases
     last_good: str | None = None
     first_bad: str | None = None
     fixed_in: str | None = None
-    next_good: str | None = None  # the nearest good release after the bad run, neighbour or not
+    next_good: str | None = None  # the nearest good release after the bad ones, even if it isn't adjacent
     nightlies: dict[Literal["last_good", "first_bad", "last_bad", "fixed_in"], str] = {}
-    fails_again: bool = False  # in a release after `next_good`
+    fails_again: bool = False  # whether a release after `next_good` fails
 
     @property
     def good_releases(self) -> list[str]:
@@ -361,7 +376,7 @@ class History(Message):
 
 
 class Diagnosis(Message):
-    """A known failure whose signature fits."""
+    """A known failure whose signature matches the issue or its trials."""
 
     name: str
     title: str
@@ -370,28 +385,29 @@ class Diagnosis(Message):
 
 
 class Repair(Message):
-    """A change to the script, or to how it is run, that a trial showed the need of."""
+    """A change to the script, or to how it is run, that a trial showed to be needed."""
 
     kind: RepairName
-    subject: str = ""  # a script, a package, code, a number of ranks or a backend
+    subject: str = ""  # depending on `kind`: a script, a package, some code, a number of ranks or a backend
     line: int = 0
-    source: str = ""  # of a whole script that isn't in the issue: its link, or who wrote it
+    source: str = ""  # for a script that isn't in the issue, its link or its author
 
 
 class Measurement(Message):
-    """The cost of compiled code in each round, in seconds or bytes, and what it was held against."""
+    """The time or memory that compiled code used, and the reference that it was compared with."""
 
     kind: CostKind
-    release: str | None = None  # None for the baseline's
-    amounts: list[float]
-    against: str | None = None  # "eager", or the last good release
-    other_amounts: list[float] = []
-    is_at_least: bool = False  # a run met the time limit
-    counts: list[dict[str, int]] = []  # of graphs, nodes, kernels and guards; then the other release's
+    release: str | None = None  # The release that was measured. None means the baseline's.
+    amounts: list[float]  # seconds or bytes, one value for each round
+    against: str | None = None  # the reference: "eager", or the last good release
+    other_amounts: list[float] = []  # the reference's values
+    is_at_least: bool = False  # a run timed out, so the amounts are lower bounds
+    # The numbers of graphs, nodes, kernels and guards: first this release's, then the reference's.
+    counts: list[dict[str, int]] = []
 
 
 class Design(Message):
-    """What torch itself shows of whether it means to behave so."""
+    """Evidence from torch itself about whether the behaviour is intended or a bug."""
 
     kind: Literal[
         "bug",
@@ -406,50 +422,56 @@ class Design(Message):
         "random numbers",
         "rounding",
     ]
-    words: str | None = None  # torch's own: its explanation, the guard that failed, or a setting
+    words: str | None = None  # torch's own text: its explanation, the guard that failed, or a config option
 
 
 class Findings(History, Worded):
+    """The result of an investigation. The inherited fields are the history of the package that is blamed."""
+
     format: Literal[1] = 1
     status: Status
-    why: Reason | None = None  # there is no verdict
+    why: Reason | None = None  # why there is no verdict, if there is none
     kind: Kind | None = None
-    others: list[History] = []  # of the other packages that were varied
+    others: list[History] = []  # the histories of the other packages that were varied
     known: Diagnosis | None = None
     layer: Layer | None = None
     place: Place | None = None
-    culprit: str | None = None  # the pass or operator there, as torch names it
-    place_seen_in: str | None = None  # the later torch that showed those two, if the baseline has no bisector
+    culprit: str | None = None  # the pass or operator at `place`, as torch names it
+    # The later torch release that gave `place` and `culprit`, if the baseline has no compiler bisector.
+    place_seen_in: str | None = None
     workarounds: list[Workaround] = []
-    baseline: Cell | None = None  # where the failure was seen, or else first looked for
-    evidence: str | None = None  # the sandbox's account of that failure
-    failure_rate: tuple[int, int] | None = None  # bad trials, of so many, where repeats disagreed
+    baseline: Cell | None = None  # the environment in which the failure was seen, or else first looked for
+    evidence: str | None = None  # A description of that failure. This is untrusted text from the sandbox.
+    failure_rate: tuple[int, int] | None = None  # (bad trials, all trials), set if the repeats disagreed
     measurement: Measurement | None = None
     design: Design | None = None
     traced: TracedLine | None = None  # the innermost line that was being traced or guarded
-    torch_says: str | None = None  # the reason that it gives there
-    custom_op: str | None = None  # the script's own, whose broken contract is the cause
-    test: ProjectTest | None = None  # if a project's test was run; `script` is then the text of its file
-    script: str | None = None  # as run
-    reproducer: str | None = None  # that script, under a head that turns the failure into an exit status
+    torch_says: str | None = None  # the reason that torch gives for failing at that line
+    custom_op: str | None = None  # the script's custom op, if its broken contract is the cause
+    test: ProjectTest | None = None  # Set if a project's test was run. `script` is then the text of its file.
+    script: str | None = None  # the script as it was run
+    reproducer: str | None = None  # that script, with a header that turns the failure into an exit status
+    # What shows that the failure seen here is the one that was reported.
     tie: Literal["quoted error", "quoted line", "quoted output", "own check", "their release"] | None = None
-    form: str = ""  # the name that its trials have for it
-    passes_as_written: bool = False  # in each release that it was looked for in
+    form: str = ""  # the `Trial.form` of the trials that ran `script`
+    passes_as_written: bool = False  # whether the unchanged script passed on every release that was tried
     moved_to_cpu: bool = False
     models: Models | None = None
-    changes: list[str] = []  # what the runner changed in it
-    left_out: list[str] = []  # the packages whose imports are among those changes
+    changes: list[str] = []  # the runner's changes to the script
+    left_out: list[str] = []  # the packages whose imports were removed
     added: list[str] = []  # the packages that were installed for a missing module
-    repairs: list[Repair] = []  # but for those two kinds
-    interpreter: str | None = None  # whose own torch was tried: the release with a local label
-    answers: list[TryResult] = []  # to the job's attempts
-    turns: list[Transition] = []  # in the order seen
-    earlier_nights: dict[str, dict[str, Result]] = {}  # by package and nightly, once their trials are dropped
+    repairs: list[Repair] = []  # the repairs other than those in `left_out` and `added`
+    # The interpreter whose installed torch was tried. That torch's version has a local label.
+    interpreter: str | None = None
+    answers: list[TryResult] = []  # the results of `Job.attempts`
+    turns: list[Transition] = []  # the fixes and relapses that sweeps found, in the order seen
+    # The results on older nightlies whose trials were deleted, by package and version.
+    earlier_nights: dict[str, dict[str, Result]] = {}
     trials: list[Trial] = []
 
     @property
     def script_author(self) -> str | None:
-        """Who wrote the script, if the reporter didn't."""
+        """Return who wrote the script, if the reporter didn't."""
         return next((repair.source for repair in self.repairs if repair.kind == "written"), None)
 
     @property
@@ -458,7 +480,10 @@ class Findings(History, Worded):
 
     @property
     def by_design(self) -> bool | None:
-        """A failure that some release lacks is a bug, also where a sweep has only just found that release."""
+        """Return whether torch intends this behaviour, or None if that is unknown.
+
+        A failure counts as a bug if any release passes, including one that a sweep found later.
+        """
         if self.status == "not-a-compile-bug":  # a test may break on a change that torch made on purpose
             return None
         if any(history.good_releases for history in [self, *self.others]) or any(
@@ -471,7 +496,7 @@ class Findings(History, Worded):
 
     @property
     def is_outside_the_compiler(self) -> bool:
-        """Tell whether nothing shows that the compiler has a part in the failure."""
+        """Return whether the failure is in a custom backend or the wrapper, with no sign of a torch bug."""
         return self.place in ("custom backend", "wrapper") and self.by_design is not False
 
     @property
@@ -480,12 +505,12 @@ class Findings(History, Worded):
 
     @property
     def gpu(self) -> str | None:
-        """The model of the GPU that the trials ran on."""
+        """Return the model of the GPU that the trials ran on."""
         return next((trial.observation.gpu for trial in self.trials if trial.observation.gpu), None)
 
 
 class Activity(StrEnum):
-    """What a runner is doing for a trial. The value goes before the environment's name."""
+    """What a runner is doing for a trial. In progress messages the environment's name follows the value."""
 
     INSTALLING = "Installing"
     PRIMING = "Priming Inductor's caches for"
@@ -493,9 +518,9 @@ class Activity(StrEnum):
 
 
 class Progress(Message):
-    """What a runner is busy with, or the trial that it has just finished."""
+    """A runner's report of its current step, or of a trial that has just finished."""
 
     step: str
-    is_building: bool = False  # an environment, which takes minutes
-    remaining: list[str] = []
+    is_building: bool = False  # whether it is building an environment, which takes minutes
+    remaining: list[str] = []  # the steps that are still to come
     trial: Trial | None = None
