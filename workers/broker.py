@@ -1,6 +1,6 @@
-"""Celery as the bot and its runners both use it: it carries ids, and remembers nothing.
+"""Sets up Celery for the bot and its runners. Messages carry only ids, and no results are stored.
 
-The broker when there is no Redis: kombu's folder of messages, made safe for several processes.
+The broker is Redis if one is configured, and otherwise a folder of message files in the home.
 """
 
 import logging
@@ -25,17 +25,18 @@ from workers.link import LinkSettings
 
 log = logging.getLogger(__name__)
 
-WAKE = "wake"  # a runner, which then asks the bot for a job
+WAKE = "wake"  # the task that tells a runner to ask the bot for a job
 CONTROL_QUEUE = "control"
 REDIS_OPTIONS = {
-    # Without time-outs, a frozen Redis holds a sender for good.
+    # Without time-outs, a frozen Redis would block a sender for ever.
     "socket_timeout": 5,
     "socket_connect_timeout": 5,
-    # A worker whose acknowledgement finds Redis down never takes another message. We need no redelivery.
+    # If Redis is down during an acknowledgement, the worker never takes another message. We don't need
+    # redelivery, so acknowledgements are off.
     "ack_emulation": False,
 }
 PROBE_SECONDS = 2
-# Left to itself, kombu checks no certificate, and redis before 6 no host name.
+# By default kombu doesn't check the certificate, and redis before 6 doesn't check the host name.
 TLS_CHECKS = {"ssl_cert_reqs": "required", "ssl_check_hostname": "true"}
 
 
@@ -52,8 +53,9 @@ def create_celery(settings: LinkSettings) -> Celery:
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
         worker_prefetch_multiplier=1,
-        worker_enable_remote_control=False,  # or whoever holds the broker could command the workers
-        # No task of ours is acknowledged late. Unset, each lost connection logs a page of advice.
+        # Otherwise anyone with access to the broker could command the workers.
+        worker_enable_remote_control=False,
+        # This affects none of our tasks, but if it is unset, each lost connection logs a page of advice.
         worker_cancel_long_running_tasks_on_connection_loss=True,
         worker_hijack_root_logger=False,
         worker_redirect_stdouts=False,
@@ -95,8 +97,9 @@ def queue_length(celery: Celery, queue: str) -> int:
 
 
 def consume(celery: Celery, queue: str) -> int:
-    """Run the tasks of one queue, one at a time in this process, until a signal. Gives the exit status."""
-    # It tells root to pass --uid, which we lack. Messages are JSON, and scripts run as another user.
+    """Run the queue's tasks one at a time in this process until a signal arrives. Return the exit status."""
+    # Celery warns against running as root. That is safe here: messages are JSON, and scripts run as another
+    # user.
     warnings.simplefilter("ignore", SecurityWarning)
     worker = celery.Worker(
         hostname=f"{queue}@%h",
@@ -113,7 +116,7 @@ def consume(celery: Celery, queue: str) -> int:
 
 
 def _with_tls_checks(url: RedisDsn) -> str:
-    """In the address itself, as any `ssl_` option there makes kombu drop those given apart."""
+    """Add TLS_CHECKS to a rediss URL. kombu ignores separate TLS options if the URL has any `ssl_` option."""
     if url.scheme != "rediss":
         return str(url)
     options = TLS_CHECKS | dict(parse_qsl(url.query or ""))
@@ -121,11 +124,13 @@ def _with_tls_checks(url: RedisDsn) -> str:
 
 
 class SpoolChannel(filesystem.Channel):  # type: ignore[misc]
-    # Fanout keeps a table in a file, which a second process can find empty. Our queues need none.
+    """kombu's filesystem channel, made safe for use by several processes."""
+
+    # Fanout rewrites a table in a file, which another process can find empty. We don't use it.
     supports_fanout = False
 
     def _put(self, queue: str, payload: object, **_: Any) -> None:
-        # kombu writes in place, and a worker that takes the file before it is whole dies of it.
+        # kombu writes in place, and a worker crashes if it takes a half-written file.
         draft = Path(self.data_folder_out) / f"{time.time_ns()}_{uuid.uuid4()}"
         draft.write_text(dumps(payload))
         draft.rename(f"{draft}.{queue}.msg")

@@ -1,13 +1,13 @@
-"""The two ways in which a command fails. Each message is one line, for a person."""
+"""The two ways in which a command fails. Each message is a single line that is shown to the user."""
 
 
 class UnusableInputError(Exception):
-    """What we were given can't be worked on: exit status 2."""
+    """The input is invalid or can't be worked on. The command exits with status 2."""
 
 
 class InfrastructureError(Exception):
-    """This machine can't do the work: exit status 1. The message says how to fix it."""
+    """This machine can't do the work. The command exits with status 1, and the message says how to fix it."""
 
 
 class DiskFullError(InfrastructureError):
-    """No other work would fare better until there is room."""
+    """The disk is full, so there is no point in going on to other work."""

@@ -1,4 +1,4 @@
-"""The known failures of repro_templates/known, read as data."""
+"""Loads the known failures in repro_templates/known, and matches them against issues and trials."""
 
 import re
 import tomllib
@@ -15,7 +15,7 @@ from workers.schema.triage import Diagnosis, Override, ReportedFailure
 
 
 class SeenFailure(Protocol):
-    """What a signature reads of a trial's failure."""
+    """The parts of a trial's failure that a signature is matched against."""
 
     @property
     def kind(self) -> Kind: ...
@@ -32,15 +32,18 @@ class KnownFailureModel(BaseModel):
 
 
 class Signature(KnownFailureModel):
+    """Patterns that recognise a known failure. A pattern that is None matches anything."""
+
     kind: Kind = "error"
     type: re.Pattern[str] | None = None
     message: re.Pattern[str] | None = None
-    line: re.Pattern[str] | None = None  # the innermost one of the user's own code
-    # Unrelated bugs share a message, so the traceback or the script must show each of these too.
+    line: re.Pattern[str] | None = None  # for the innermost line of the user's code
+    # Unrelated bugs share messages, so all of these must also occur in the traceback or the script.
     mentions: list[re.Pattern[str]] = []
-    unless: list[re.Pattern[str]] = []  # signs of another cause, or that the remedy is in use already
+    # None of these may occur: they show another cause, or a remedy already in use.
+    unless: list[re.Pattern[str]] = []
 
-    def names(self, kind: Kind, type_: str | None, message: str | None, line: str | None = None) -> bool:
+    def matches(self, kind: Kind, type_: str | None, message: str | None, line: str | None = None) -> bool:
         return (
             kind == self.kind
             and (self.type is None or bool(self.type.fullmatch(type_ or "")))
@@ -49,16 +52,18 @@ class Signature(KnownFailureModel):
         )
 
     def describes(self, failure: SeenFailure) -> bool:
+        """Return whether a trial's failure matches this signature, leaving aside `mentions` and `unless`."""
         if error := failure.error:
-            return self.names(failure.kind, error.type, error.message, error.user_code)
-        return self.names(failure.kind, None, failure.evidence)
+            return self.matches(failure.kind, error.type, error.message, error.user_code)
+        return self.matches(failure.kind, None, failure.evidence)
 
     def refused_python(self, reported: ReportedFailure | None) -> str | None:
-        """The Python that the message complains of, where the pattern has a group of that name."""
+        """Return the Python version that the `python` group of `message` finds in the reported error."""
         found = self.message.search(reported.message or "") if self.message and reported else None
         return found.groupdict().get("python") if found else None
 
     def is_mentioned_in(self, text: str) -> bool:
+        """Return whether the text matches all of `mentions` and none of `unless`."""
         shown = all(pattern.search(text) for pattern in self.mentions)
         return shown and not any(pattern.search(text) for pattern in self.unless)
 
@@ -67,16 +72,16 @@ class Remedy(KnownFailureModel):
     name: str  # stored with findings, so it must not change
     title: str
     code: str
-    # Patterns and their replacements, which make the change in the template or in an issue's script.
-    edits: list[tuple[re.Pattern[str], str]] = []
+    edits: list[tuple[re.Pattern[str], str]] = []  # regex substitutions that apply the remedy to a script
     disables_compile: bool = False
 
     @property
     def override(self) -> Override:
-        """Names the edit in its trials."""
+        """Return the override that labels the trials of this remedy."""
         return Override(edit=self.title.replace("`", ""))
 
     def applied_to(self, script: str) -> str | None:
+        """Return the script with the remedy's edits, or None if they change nothing."""
         edited = script
         for pattern, replacement in self.edits:
             edited = pattern.sub(replacement, edited)
@@ -88,11 +93,12 @@ class KnownFailure(KnownFailureModel):
     title: str
     cause: str
     signature: Signature
-    script: str | None = None  # None if it takes a package that no runner installs
-    versions: dict[str, str] = {}  # of packages and of Python, for where the issue gives none
+    script: str | None = None  # None if it needs a package that runners don't install
+    versions: dict[str, str] = {}  # the default versions of packages and Python, if the issue gives none
     vary: list[str] = []  # the packages whose releases make a difference
     needs_gpu: bool = False
-    of_setup: bool = False  # it lies in the machine or round the compiled call, so no layer is at fault
+    # The cause is the machine or code outside the compiled call, so no compiler layer is blamed.
+    of_setup: bool = False
     remedies: list[Remedy]
 
     @property
@@ -103,35 +109,33 @@ class KnownFailure(KnownFailureModel):
 
 @cache
 def known_failures() -> dict[str, KnownFailure]:
-    paths = {path.name: path for path in (files("repro_templates") / "known").iterdir()}
-    tables = {
-        name.removesuffix(".toml"): tomllib.loads(paths[name].read_text(encoding="utf-8"))
-        for name in sorted(paths)
-        if name.endswith(".toml")
-    }
-    return {name: KnownFailure(name=name, **table) for name, table in tables.items()}
+    failures = {}
+    for path in sorted((files("repro_templates") / "known").iterdir(), key=lambda path: path.name):
+        if path.name.endswith(".toml"):
+            name = path.name.removesuffix(".toml")
+            failures[name] = KnownFailure(name=name, **tomllib.loads(path.read_text(encoding="utf-8")))
+    return failures
 
 
 def fitting(reported: ReportedFailure | None, text: str) -> list[KnownFailure]:
-    """Those whose signature an issue has."""
+    """Return the known failures whose signature matches an issue's reported failure and its text."""
     return [
         known
         for known in known_failures().values()
         if reported
-        and known.signature.names(reported.kind, reported.type, reported.message, reported.line)
+        and known.signature.matches(reported.kind, reported.type, reported.message, reported.line)
         and known.signature.is_mentioned_in(text)
     ]
 
 
 def behind(failure: SeenFailure, script: str, suspected: Sequence[str] = ()) -> KnownFailure | None:
-    """The one whose signature a trial's failure has. The issue's text has shown the `suspected`."""
-    return next(
-        (
-            known
-            for known in known_failures().values()
-            if known.script
-            and known.signature.describes(failure)
-            and (known.name in suspected or known.signature.is_mentioned_in(f"{failure.evidence}\n{script}"))
-        ),
-        None,
-    )
+    """Return the known failure that explains a trial's failure, if any.
+
+    `suspected` names those that the issue's text has matched, which need no `mentions` in the trial.
+    """
+    text = f"{failure.evidence}\n{script}"
+    for known in known_failures().values():
+        is_candidate = known.script and known.signature.describes(failure)
+        if is_candidate and (known.name in suspected or known.signature.is_mentioned_in(text)):
+            return known
+    return None

@@ -13,7 +13,7 @@ from workers.errors import InfrastructureError, UnusableInputError
 from workers.schema.triage import Device
 from workers.settings import PREFIX, Settings
 
-# It travels in an HTTP header, and is all that stands between a stranger and a forged verdict.
+# The token is sent in an HTTP header. Anyone who guesses it can forge a verdict.
 Token = Annotated[str, StringConstraints(min_length=16, pattern=r"^[!-~]+$")]
 
 
@@ -27,10 +27,13 @@ class LinkSettings(Settings):
     bot_url: HttpUrl | None = None
     runner_token: Token | None = Field(default=None, repr=False)
     device: Annotated[Device, BeforeValidator(str.lower)] = "cpu"
-    trust_scripts: bool = False  # whether they may run under the account that can read the App's key
+    trust_scripts: bool = False  # whether scripts may run under an account that can read the App's key
 
     def private_folder(self, name: str) -> Path:
-        """The home itself stays open, as the sandbox's user may need to reach environments in it."""
+        """Create and return a subfolder of the home that other users can't enter.
+
+        The home itself stays open, because the sandbox's user may need to reach environments in it.
+        """
         folder = self.home.expanduser().absolute() / name
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -42,9 +45,9 @@ class LinkSettings(Settings):
 
 
 def offer_link(settings: LinkSettings, address: str) -> str:
-    """Leave in the home what a runner on this machine needs, and return the token to ask of runners."""
+    """Write the bot's address into the home for local runners, and return the token they must send."""
     folder = settings.private_folder("link")
-    # Of several web processes, the first is the one named, and the next takes over when that ends.
+    # With several web processes, the first one writes its address, and the next takes over when it exits.
     lock = os.open(folder / "address.lock", os.O_WRONLY | os.O_CREAT, 0o600)
     try:
         _offer_address(folder, address, lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -66,19 +69,19 @@ def offer_link(settings: LinkSettings, address: str) -> str:
 
 
 def _offer_address(folder: Path, address: str, lock: int, mode: int) -> None:
-    fcntl.lockf(lock, mode)  # held until this process ends, and by none of its forks
+    fcntl.lockf(lock, mode)  # Held until this process exits. Forks don't inherit it.
     draft = folder / "address.draft"
     draft.write_text(address)
     draft.replace(folder / "address")
 
 
 def find_link(settings: LinkSettings) -> tuple[str, str]:
-    """The bot's address and the token: from the settings, or else as the bot left them in the home."""
-    address = str(settings.bot_url or _left_in_home(settings, "address", "BOT_URL"))
-    return address.rstrip("/"), settings.runner_token or _left_in_home(settings, "token", "RUNNER_TOKEN")
+    """Return the bot's address and the runners' token, from the settings or else from the bot's home."""
+    address = str(settings.bot_url or _read_from_home(settings, "address", "BOT_URL"))
+    return address.rstrip("/"), settings.runner_token or _read_from_home(settings, "token", "RUNNER_TOKEN")
 
 
-def _left_in_home(settings: LinkSettings, name: str, setting: str) -> str:
+def _read_from_home(settings: LinkSettings, name: str, setting: str) -> str:
     path = settings.home.expanduser() / "link" / name
     try:
         return path.read_text().strip()

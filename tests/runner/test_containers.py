@@ -1,4 +1,4 @@
-"""The sandbox where containers restrict it. Each test imitates one in namespaces or a filter of its own."""
+"""The sandbox inside restrictive containers, which the tests imitate with namespaces or a seccomp filter."""
 
 import json
 import os
@@ -72,7 +72,7 @@ except InfrastructureError as error:
 
 
 def started_in(*container):
-    """Run the self-test, alone and as a trial. Return the refusal, or the sandbox and whether it forks."""
+    """Run the self-test in a container. Return its error, or the sandbox's name and whether it can fork."""
     variables = {**os.environ, "COMPILE_TRIAGE_ENVIRONMENTS": str(RunnerSettings.load().environments)}
     command = [*container, sys.executable, "-c", REPORT]
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
@@ -158,7 +158,7 @@ def test_the_canaries_of_bubblewrap_hold_under_landlock(run_bare, open_folder, m
 
 
 def test_what_landlock_refuses_is_not_the_reporters_mistake(run_bare):
-    # As torch.save does, it tells of the refusal in words of its own.
+    # Like torch.save, the script reports the refusal with its own exception.
     seen = run_bare("import os\nif os.system('touch /tmp/model.pt'): raise RuntimeError('cannot be opened')")
     assert error_in_eager(seen) is None
     assert error_in_eager(seen.model_copy(update={"is_restricted": False})).type == "RuntimeError"
@@ -244,7 +244,7 @@ def test_landlock_is_refused_where_a_canary_does_not_hold(monkeypatch):
 
 @pytest.mark.torch
 def test_torch_compiles_under_landlock(runner, python, request):
-    """With the packages of the usual environment, so that no second one is built for another interpreter."""
+    """Reuse the usual environment's packages, to avoid installing torch for another interpreter."""
     confined = request.getfixturevalue("under_landlock")()
     interpreter = confined.interpreters.find(python)
     if not interpreter:

@@ -10,11 +10,10 @@ import pytest
 
 from tests.runner.package_index import PackageIndex
 from workers.environments import packages
-from workers.environments.cache_dir import size_of
+from workers.environments.cache_dir import digest_parts, size_of
 from workers.environments.installer import InstallError
 from workers.environments.interpreters import Interpreter
 from workers.environments.releases import PYTORCH_INDEX, AvailableReleases, PyTorchIndex, configured_index
-from workers.environments.store import _digest
 from workers.errors import InfrastructureError
 from workers.sandbox.gpus import GpuSupport
 from workers.schema.triage import Cell
@@ -223,8 +222,8 @@ def test_torchvision_from_pytorchs_indexes_is_of_torchs_date(machine, cell, inde
     for version, day in (("0.20.0", "2024-10-01"), ("0.21.0", "2025-02-01")):
         index.add("torchvision", version, day, ["torch"])
         builds.add("torchvision", f"{version}+cpu", requires=["torch"])
-    for night in ("05", "06"):
-        nightly.add("torchvision", f"0.22.0.dev202501{night}+cpu", requires=["torch"])
+    for sweep in ("05", "06"):
+        nightly.add("torchvision", f"0.22.0.dev202501{sweep}+cpu", requires=["torch"])
     runner = machine(torch_index_urls=builds.url, nightly_index_url=nightly.url)
     cells = [
         cell(torch).model_copy(update={"companions": ["torchvision"]})
@@ -377,22 +376,22 @@ def test_a_failed_download_is_retried_and_builds_the_same_environment(
 
 def test_a_download_that_keeps_failing_is_the_runners_trouble_and_is_not_remembered(machine, index, cell):
     runner, wanted = machine(), cell("2.6.0", diffusers="0.25.0")
-    night, experiment = SweepExecutor(runner), Experiment("", {}, wanted)
+    sweep, experiment = SweepExecutor(runner), Experiment("", {}, wanted)
     index.faults[SAFETENSORS] = ["dropped"] * 100
     with pytest.raises(InfrastructureError, match="keeps failing"):
-        night.observe(experiment, lambda work: None)
+        sweep.observe(experiment, lambda work: None)
     assert on_disk(runner) == []
     index.faults.clear()
-    assert not isinstance(night.observe(experiment, lambda work: None), Uninstallable)
+    assert not isinstance(sweep.observe(experiment, lambda work: None), Uninstallable)
     assert installed(runner, wanted)["safetensors"] == "1.0"
 
 
 @pytest.mark.parametrize("name", [SAFETENSORS, "safetensors"])
 def test_a_refusal_brings_no_other_date_and_a_sweep_meets_it_once(machine, index, cell, name):
     index.faults[name] = [403]
-    night, experiment = SweepExecutor(machine()), Experiment("", {}, cell("2.6.0", diffusers="0.25.0"))
+    sweep, experiment = SweepExecutor(machine()), Experiment("", {}, cell("2.6.0", diffusers="0.25.0"))
     for _ in range(2):
-        assert isinstance(night.observe(experiment, lambda work: None), Uninstallable)
+        assert isinstance(sweep.observe(experiment, lambda work: None), Uninstallable)
 
 
 @pytest.fixture
@@ -440,4 +439,4 @@ def test_a_matching_release_is_remembered_and_an_outage_is_not(machine, cell, in
 
 
 def test_an_interpreter_keeps_the_digest_by_which_cached_environments_are_named():
-    assert _digest(Interpreter((3, 11, 7), Path("/usr/bin/python3.11"), Path("/usr"))) == "3660f7c5f0"
+    assert digest_parts(Interpreter((3, 11, 7), Path("/usr/bin/python3.11"), Path("/usr"))) == "3660f7c5f0"

@@ -34,7 +34,7 @@ def list_gpus(folder, second="Card"):
 
 @pytest.fixture
 def driver(tmp_path, monkeypatch):
-    """The file of a GPU's name holds what it says of its used memory."""
+    """Install a fake nvidia-smi. It reads each GPU's used memory from the file named after the GPU's UUID."""
     for name, text in {
         "nvidia-smi": SMI,
         "nvidia-modprobe": f"#!/bin/sh\n/bin/touch {tmp_path}/uvm\n",
@@ -139,8 +139,8 @@ def test_trials_keep_to_one_model(driver):
     (driver / "GPU-5a.capability").write_text("9.0")
     gpus = Gpus()
     assert next_gpus(gpus, 3) == [5, 5, 5]
-    assert (gpus.keep_to("Card"), next_gpus(gpus, 3)) == ("Card", [3, 3, 3])
-    assert gpus.keep_to("A card elsewhere") == "A newer card"
+    assert (gpus.select_model("Card"), next_gpus(gpus, 3)) == ("Card", [3, 3, 3])
+    assert gpus.select_model("A card elsewhere") == "A newer card"
 
 
 def test_a_trial_records_its_gpu_and_a_job_keeps_to_that_of_its_earlier_trials(
@@ -182,7 +182,7 @@ def build_libcuda(folder, error=0):
 
 @pytest.fixture
 def gke(driver, open_folder, monkeypatch):
-    """A driver in a folder that neither ld.so.cache nor the PATH knows. Gives that of its libraries."""
+    """Install a fake driver outside ld.so.cache and the PATH, as GKE does, and return its library folder."""
     if ctypes.util.find_library("cuda"):
         pytest.skip("this machine has a real driver")
     for name in ("bin", "lib64"):
@@ -197,7 +197,7 @@ def gke(driver, open_folder, monkeypatch):
     return open_folder / "nvidia/lib64"
 
 
-def doctors(runner, name):
+def doctor_says(runner, name):
     check = next(check for check in run_checks(runner, Matrix(device="cuda")) if check.name == name)
     return f"{check.state} {check.detail}"
 
@@ -205,16 +205,16 @@ def doctors(runner, name):
 def test_doctor_starts_gkes_driver_in_the_sandbox_and_names_what_building_lacks(
     gke, make_runner, open_folder
 ):
-    said = doctors(make_runner(), "cuda")
+    said = doctor_says(make_runner(), "cuda")
     assert said.startswith("warn the driver starts") and "set CUDA_HOME" in said and "libcuda.so:" in said
 
     (gke / "libcuda.so").symlink_to("libcuda.so.1")
     (open_folder / "cuda/include").mkdir(parents=True)
     (open_folder / "cuda/include/cuda_runtime.h").touch()
-    assert doctors(make_runner(), "cuda").startswith("ok ")
+    assert doctor_says(make_runner(), "cuda").startswith("ok ")
 
     build_libcuda(gke, error=304)
-    assert doctors(make_runner(), "cuda").startswith("FAIL CUDA doesn't start inside the sandbox: cuInit")
+    assert doctor_says(make_runner(), "cuda").startswith("FAIL CUDA doesn't start inside the sandbox: cuInit")
 
 
 def test_of_the_library_path_a_script_gets_only_the_drivers_folder(gke, open_folder, monkeypatch):
@@ -230,7 +230,7 @@ def test_of_the_library_path_a_script_gets_only_the_drivers_folder(gke, open_fol
 def test_doctor_says_when_a_gpu_is_too_old_for_triton(driver, make_runner):
     for uuid in ("GPU-3a", "GPU-5a"):
         (driver / f"{uuid}.capability").write_text("6.1")
-    assert doctors(make_runner(), "gpu").startswith(
+    assert doctor_says(make_runner(), "gpu").startswith(
         "warn Card, Card; the driver runs builds up to CUDA 12; it is"
     )
 

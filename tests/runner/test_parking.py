@@ -1,4 +1,4 @@
-"""Warm processes that outlive their runner, and pass to the next."""
+"""Warm processes that keep running after one command ends, so that the next command can reuse them."""
 
 import os
 from contextlib import closing
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def command(open_folder):
-    """Runs a trial as a command would, and gives the warm process that it had to start, if any."""
+    """Return a function that runs a trial as one command, and returns the warm process that it started."""
 
     def run(minutes, meanwhile=lambda: None, **settings):
         with closing(

@@ -1,4 +1,4 @@
-"""What a script can't do, shown with canaries of our own."""
+"""What a script can't do. Each test sets up a file, socket or process, and has a script try to reach it."""
 
 import os
 import shutil
@@ -55,7 +55,7 @@ def eventually(condition):
 
 @pytest.fixture
 def mark():
-    """Seconds to sleep that no other process has in its command line."""
+    """Return a unique number of seconds, by which a test can find its own `sleep` process."""
     return f"600.{uuid.uuid4().int % 10**9}"
 
 
@@ -109,7 +109,7 @@ print(os.getuid() != 0, int(capabilities, 16), libc.unshare(0x10000000), libc.um
 
 
 def test_the_filter_leaves_only_the_system_calls_that_a_script_needs(run_bare):
-    """An ordinary process gets success, or another error than ENOSYS, from each."""
+    """Without the filter, none of these calls would fail with ENOSYS."""
     names = ["ptrace", "bpf", "io_uring_setup", "userfaultfd", "keyctl", "perf_event_open", "mount", "clone3"]
     calls = [[pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name), -1, 0, 0] for name in names]
     clone, new_socket = (pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, n) for n in ("clone", "socket"))
@@ -178,7 +178,7 @@ def test_a_cap_ends_the_trial_by_name_and_the_runner_goes_on(run_bare, name):
     assert printed(run_bare("print('well')", **settings)) == ["well"]
 
 
-# Neither shows in any process's memory when the runner looks.
+# Polling the processes' memory misses both of these, so only a cgroup catches them.
 UNSEEN_HOGS = {
     "a short burst": "held = b'x' * 150_000_000\nimport os\nos._exit(0)",
     "detached segments": """import ctypes

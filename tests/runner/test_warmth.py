@@ -1,3 +1,5 @@
+"""Which kind of warm process a script may be forked from."""
+
 import pytest
 
 from workers.execution.trial_runner import warmth_for

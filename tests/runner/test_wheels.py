@@ -31,7 +31,7 @@ def index():
 
 @pytest.fixture
 def machine(make_runner, index, open_folder):
-    """With a cache of its own for the wheels, beside the real releases of torch."""
+    """Return a factory for runners that use the real torch cache, but a temporary one for other wheels."""
 
     def make(**settings):
         runner = make_runner(public_index_url=index.url, **settings)

@@ -1,1 +1,1 @@
-"""The releases that exist, and the environments that hold them."""
+"""Lists the releases that exist, and builds and caches the environments in which trials run."""

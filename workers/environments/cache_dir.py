@@ -1,16 +1,18 @@
-"""Keeps the environments within the disk budget, by evicting the least recently used.
+"""The cache folder that holds the environments: its layout, its locks and its disk budget.
 
-Measures the cache. A walk of all its files takes long, so each finished folder is walked only once.
+Walking all its files is slow, so the size of each finished folder is measured once and recorded.
 """
 
 import fcntl
+import hashlib
 import logging
 import os
+import secrets
 import shutil
 import stat
 import tempfile
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -20,122 +22,11 @@ from workers.errors import InfrastructureError
 log = logging.getLogger(__name__)
 
 BLOCK_BYTES = 512
-
-
-class FolderSize(BaseModel):
-    stamp: tuple[int, int]  # the folder's inode and time of change when it was measured
-    own: int
-    shared: int = 0  # an environment's bytecode and seed, where they are links to those of a sibling
-
-
-SIZES = TypeAdapter(dict[str, FolderSize])
-
-
-def size_of(folder: Path, without: Collection[str] = ()) -> int:
-    """Return the bytes on disk, with hard links counted once. `without` are paths of folders to leave out."""
-    blocks = {status.st_ino: status.st_blocks for _, status in _entries(folder, without)}
-    return sum(blocks.values()) * BLOCK_BYTES
-
-
-def family_of(environment: Path) -> str:
-    """Return what the names of the environments with one torch and one Python begin with."""
-    return environment.name.rpartition("-")[0]
-
-
-def total_size(root: Path, environments: list[Path], finished: list[Path], record: Path) -> int:
-    """Return the size of `root`. The environments and the other finished folders are looked up in `record`.
-
-    One is measured again if its top level has changed, as priming changes an environment's.
-    """
-    known, sizes = _load(record), {}
-    shared: dict[str, int] = {}
-    for folder in [*environments, *finished]:
-        with suppress(FileNotFoundError):  # it has just been evicted
-            status, size = folder.stat(), known.get(str(folder))
-            stamp = status.st_ino, status.st_ctime_ns
-            if size is None or size.stamp != stamp:
-                is_an_environment = folder in environments
-                own, linked = _environment_size(folder) if is_an_environment else (size_of(folder), 0)
-                size = FolderSize(stamp=stamp, own=own, shared=linked)
-            sizes[str(folder)] = size
-            shared[family_of(folder)] = max(size.shared, shared.get(family_of(folder), 0))
-    if sizes != known:
-        _save(sizes, record)
-    return sum(size.own for size in sizes.values()) + sum(shared.values()) + size_of(root, without=sizes)
-
-
-def _environment_size(folder: Path) -> tuple[int, int]:
-    """Return its own bytes, and those shared with a sibling. Links into uv's cache are counted there."""
-    own = shared = 0
-    installed = f"{folder}/venv/"
-    for path, status in _entries(folder):
-        if status.st_nlink == 1 or stat.S_ISDIR(status.st_mode):
-            own += status.st_blocks
-        elif not path.startswith(installed):
-            shared += status.st_blocks
-    return own * BLOCK_BYTES, shared * BLOCK_BYTES
-
-
-def _entries(folder: Path, without: Collection[str] = ()) -> Iterator[tuple[str, os.stat_result]]:
-    """du gives up on a folder that uv is still changing, so this walks it."""
-    for parent, folders, files in os.walk(folder):
-        for name in folders + files:
-            with suppress(FileNotFoundError):
-                yield f"{parent}/{name}", os.lstat(f"{parent}/{name}")
-        folders[:] = [name for name in folders if f"{parent}/{name}" not in without]
-
-
-def _load(record: Path) -> dict[str, FolderSize]:
-    try:
-        return SIZES.validate_json(record.read_bytes())
-    except (FileNotFoundError, ValidationError) as error:
-        log.debug("The whole cache is measured, as there is no record of its sizes: %s", error)
-        return {}
-
-
-def _save(sizes: dict[str, FolderSize], record: Path) -> None:
-    try:
-        with tempfile.TemporaryDirectory(dir=record.parent) as aside:
-            draft = Path(aside, record.name)
-            draft.write_bytes(SIZES.dump_json(sizes))
-            draft.replace(record)
-    except OSError as error:  # the disk is full, or the cache is another user's
-        log.info("The cache's sizes can't be recorded, so they will be measured again: %s", error)
-
-
 GB = 10**9
 
 
-@contextmanager
-def locked(path: Path, mode: int) -> Iterator[None]:
-    """The kernel drops the lock with its process, so a kill leaves none behind."""
-    descriptor = os.open(path, os.O_RDONLY | (0 if path.is_dir() else os.O_CREAT), 0o666)
-    try:
-        fcntl.flock(descriptor, mode)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def remove_unless_held(folder: Path, lock: Path, aside: Path) -> bool:
-    """False if it is in use. It is renamed first, so that a kill leaves no half of it in its place."""
-    try:
-        with locked(lock, fcntl.LOCK_EX | fcntl.LOCK_NB):
-            shutil.rmtree(folder.rename(aside))
-    except BlockingIOError:
-        return False
-    return True
-
-
-def make_folders(*folders: Path) -> None:
-    for folder in folders:
-        if not folder.is_dir():
-            folder.mkdir(parents=True, exist_ok=True)
-            folder.chmod(0o755)  # whatever the umask, the sandbox's user has to enter
-
-
 class CacheDir:
-    """The folder's layout. Whoever changes it holds the `building` lock."""
+    """The paths inside the cache folder. Add or evict an environment only inside `building()`."""
 
     def __init__(self, root: Path, budget: float) -> None:
         self.root = root.resolve()
@@ -146,9 +37,10 @@ class CacheDir:
         self.cache = self.root / "uv"
         self.unfinished = self.root / "unfinished"
         self.locks = self.root / "locks"
-        self.parked = self.root / f"warm-{os.geteuid()}"  # the sockets of warm processes between commands
+        # The sockets of warm processes that wait for a command.
+        self.parked = self.root / f"warm-{os.geteuid()}"
         self.checkouts = self.root / "checkouts"
-        self.sizes = self.locks / "sizes.json"  # of the folders that have been measured
+        self.sizes = self.locks / "sizes.json"  # the recorded sizes of finished folders
 
     def create(self) -> None:
         try:
@@ -161,23 +53,34 @@ class CacheDir:
 
     @contextmanager
     def building(self) -> Iterator[Path]:
-        """An empty folder, from which finished work is renamed into place."""
+        """Take the build lock, and yield an empty folder in which to build before renaming into place."""
         with locked(self.locks / "building", fcntl.LOCK_EX):
             shutil.rmtree(self.unfinished, ignore_errors=True)
             self.unfinished.mkdir(exist_ok=True)
-            # Under a new name each time: a killed runner's uv may still be writing to the last one.
-            with tempfile.TemporaryDirectory(dir=self.unfinished) as workshop:
-                yield Path(workshop)
+            # Use a new name each time, because a killed runner's uv may still be writing to the last one.
+            with tempfile.TemporaryDirectory(dir=self.unfinished) as staging:
+                yield Path(staging)
 
     @contextmanager
     def using(self, name: str) -> Iterator[Path]:
-        """The place of an environment, safe from eviction meanwhile."""
+        """Yield the path for the named environment, which may not exist yet, and protect it from eviction."""
         with locked(self.locks / name, fcntl.LOCK_SH):
             (self.locks / name).touch()
             yield self.ready / name
 
+    @contextmanager
+    def machine_lock(self, *, exclusive: bool) -> Iterator[None]:
+        """Hold the lock that keeps a timed (`exclusive`) trial apart from all others that use this cache."""
+        mode = fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH
+        with ExitStack() as stack:
+            if self.locks.is_dir():  # a runner that only uses a local torch has no cache
+                # Take the gate lock first, so that shared lockers can't starve an exclusive one.
+                with locked(self.locks / "gate", fcntl.LOCK_EX):
+                    stack.enter_context(locked(self.locks / "machine", mode))
+            yield
+
     def used(self) -> int:
-        # Each of these is complete before it is renamed into its place.
+        # Folders in these places are renamed in when complete, so their sizes don't change.
         places = [self.pythons, self.checkouts, *self.cache.glob("archive-*")]
         finished = [folder for place in places for folder in place.glob("*")]
         return total_size(self.root, list(self.ready.glob("*")), finished, self.sizes)
@@ -186,22 +89,21 @@ class CacheDir:
         return shutil.disk_usage(self.root).free
 
     def account(self) -> str:
+        """Describe the cache's size, its budget and the free disk space, in one line."""
         budget = f"{self.used() / GB:.1f} GB of a budget of {self.budget / GB:g}"
         return f"{self.root} holds {budget}; {self.free() / GB:.0f} GB free"
 
     def make_room(self, free: float) -> None:
-        """Evict until the budget holds and `free` bytes are left, or only environments in use remain."""
+        """Evict idle environments, least recently used first, to meet the budget and leave `free` bytes."""
         for environment in self.by_last_use():
             if self.free() >= free and self.used() <= self.budget:
                 return
             self.evict(environment)
 
-    def evict(self, environment: Path) -> bool:
-        """False if it is in use."""
-        is_gone = remove_unless_held(environment, self.locks / environment.name, self.unfinished / "evicted")
-        if is_gone:
+    def evict(self, environment: Path) -> None:
+        """Delete the environment and the wheels that only it used, unless it is in use."""
+        if remove_unless_held(environment, self.locks / environment.name, self.unfinished / "evicted"):
             self.drop_unused_wheels()
-        return is_gone
 
     def by_last_use(self) -> list[Path]:
         return sorted(self.ready.iterdir(), key=self.last_use)
@@ -211,7 +113,128 @@ class CacheDir:
         return lock.stat().st_mtime if lock.exists() else 0
 
     def drop_unused_wheels(self) -> None:
-        # Environments are hard links into uv's cache, and uv can't drop one release of a package.
+        # uv can't remove a single release from its cache. Environments hard-link into it, so a wheel with one
+        # link is unused.
         for metadata in list(self.cache.glob("archive-*/*/*.dist-info/METADATA")):
             if metadata.stat().st_nlink == 1:
                 shutil.rmtree(metadata.parent.parent.rename(self.unfinished / "evicted"))
+
+
+@contextmanager
+def locked(path: Path, mode: int) -> Iterator[None]:
+    """Hold an flock on a file or folder. The kernel releases it if this process is killed."""
+    descriptor = os.open(path, os.O_RDONLY | (0 if path.is_dir() else os.O_CREAT), 0o666)
+    try:
+        fcntl.flock(descriptor, mode)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def remove_unless_held(folder: Path, lock: Path, trash: Path) -> bool:
+    """Delete the folder unless `lock` is held, and return whether it was deleted.
+
+    It is first renamed to `trash`, so that a kill can't leave half of it in place.
+    """
+    try:
+        with locked(lock, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            shutil.rmtree(folder.rename(trash))
+    except BlockingIOError:
+        return False
+    return True
+
+
+def make_folders(*folders: Path) -> None:
+    for folder in folders:
+        if not folder.is_dir():
+            folder.mkdir(parents=True, exist_ok=True)
+            folder.chmod(0o755)  # the sandbox's user must be able to enter it, whatever our umask
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Write a temporary file and rename it to `path`, so that no reader sees a partly written file."""
+    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def digest_parts(*parts: object, length: int = 10) -> str:
+    """Return a short hash of the parts' reprs. Cached folders are named by it, so it must not change."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:length]
+
+
+class FolderSize(BaseModel):
+    stamp: tuple[int, int]  # the folder's inode and ctime when it was measured
+    own: int
+    shared: int = 0  # bytes of bytecode and Inductor's seed that are hard-linked with a similar environment
+
+
+SIZES = TypeAdapter(dict[str, FolderSize])
+
+
+def size_of(folder: Path, without: Collection[str] = ()) -> int:
+    """Return the folder's bytes on disk, counting hard links once, and skipping the folders in `without`."""
+    blocks = {status.st_ino: status.st_blocks for _, status in _walk(folder, without)}
+    return sum(blocks.values()) * BLOCK_BYTES
+
+
+def family_of(environment: Path) -> str:
+    """Return the name prefix that all environments with the same torch and Python share."""
+    return environment.name.rpartition("-")[0]
+
+
+def total_size(root: Path, environments: list[Path], finished: list[Path], record: Path) -> int:
+    """Return the size of `root`, using the sizes in `record` for its environments and other finished folders.
+
+    A folder is measured again if its top level has changed, as happens when an environment is primed.
+    """
+    known, sizes = _load_sizes(record), {}
+    shared: dict[str, int] = {}
+    for folder in [*environments, *finished]:
+        with suppress(FileNotFoundError):  # it has just been evicted
+            status, size = folder.stat(), known.get(str(folder))
+            stamp = status.st_ino, status.st_ctime_ns
+            if size is None or size.stamp != stamp:
+                is_an_environment = folder in environments
+                own, linked = _environment_size(folder) if is_an_environment else (size_of(folder), 0)
+                size = FolderSize(stamp=stamp, own=own, shared=linked)
+            sizes[str(folder)] = size
+            shared[family_of(folder)] = max(size.shared, shared.get(family_of(folder), 0))
+    if sizes != known:
+        try:
+            write_atomically(record, SIZES.dump_json(sizes))
+        except OSError as error:  # the disk is full, or the cache belongs to another user
+            log.info("The cache's sizes can't be recorded, so they will be measured again: %s", error)
+    return sum(size.own for size in sizes.values()) + sum(shared.values()) + size_of(root, without=sizes)
+
+
+def _environment_size(folder: Path) -> tuple[int, int]:
+    """Return the environment's own bytes and its shared bytes, without hard links into uv's cache."""
+    own = shared = 0
+    installed = f"{folder}/venv/"
+    for path, status in _walk(folder):
+        if status.st_nlink == 1 or stat.S_ISDIR(status.st_mode):
+            own += status.st_blocks
+        elif not path.startswith(installed):
+            shared += status.st_blocks
+    return own * BLOCK_BYTES, shared * BLOCK_BYTES
+
+
+def _walk(folder: Path, without: Collection[str] = ()) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield each path with its lstat, skipping files that uv removes meanwhile, on which `du` fails."""
+    for parent, folders, files in os.walk(folder):
+        for name in folders + files:
+            with suppress(FileNotFoundError):
+                yield f"{parent}/{name}", os.lstat(f"{parent}/{name}")
+        folders[:] = [name for name in folders if f"{parent}/{name}" not in without]
+
+
+def _load_sizes(record: Path) -> dict[str, FolderSize]:
+    try:
+        return SIZES.validate_json(record.read_bytes())
+    except (FileNotFoundError, ValidationError) as error:
+        log.debug("There is no record of the cache's sizes, so all of it is measured: %s", error)
+        return {}

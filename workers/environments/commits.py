@@ -1,6 +1,6 @@
-"""Commits of a pure-Python library as cells: its source is laid over a release, and nothing is built.
+"""Lets a trial run a commit of a pure-Python library, without a build.
 
-Unpacks commits into folders that a sandbox can read, and keeps the most recently used ones.
+The commit's source is unpacked into the cache, and goes on the path before an installed release.
 """
 
 import subprocess
@@ -16,7 +16,7 @@ from typing import IO
 from workers.environments.cache_dir import CacheDir, remove_unless_held
 from workers.environments.installer import UninstallableError
 from workers.environments.mirror import MAIN, GitError, Mirror
-from workers.environments.packages import LIBRARIES, DownloadError, Environment, retried
+from workers.environments.packages import LIBRARIES, Environment, retried
 from workers.environments.releases import Release
 from workers.errors import InfrastructureError
 from workers.schema.channels import commit_of, commit_version
@@ -24,39 +24,39 @@ from workers.schema.triage import Cell
 from workers.settings import PREFIX
 
 KEPT_CHECKOUTS = 8
-# Several times what transformers has.
+# These are several times the size of transformers.
 MOST_FILES, MOST_BYTES = 20_000, 300 * 10**6
 
 
 @contextmanager
 def kept_checkout(disk: CacheDir, name: str, fill: Callable[[Path], None]) -> Iterator[Path]:
-    """Yield the checkout of this name, which `fill` writes if it is missing. Raises UninstallableError."""
+    """Yield a cached checkout, which `fill` writes if it is missing. Raises UninstallableError."""
     folder = disk.checkouts / name
     with disk.using(name):
         if not folder.exists():
             try:
-                _make(disk, folder, fill)
+                _create_checkout(disk, folder, fill)
             except (GitError, tarfile.TarError, OSError) as error:
                 raise UninstallableError(error) from None
         yield folder
 
 
-def _make(disk: CacheDir, folder: Path, fill: Callable[[Path], None]) -> None:
-    with disk.building() as workshop:
+def _create_checkout(disk: CacheDir, folder: Path, fill: Callable[[Path], None]) -> None:
+    with disk.building() as staging:
         if folder.exists():
             return
-        source = workshop / "source"
+        source = staging / "source"
         fill(source)
         subprocess.run(["chmod", "-R", "a+rX", source], check=True)
         folder.parent.mkdir(exist_ok=True)
-        folder.parent.chmod(0o711)  # some are private, so other users may not list them
+        folder.parent.chmod(0o711)  # some repositories are private, so other users may not list the checkouts
         for old in sorted(folder.parent.iterdir(), key=disk.last_use)[:-KEPT_CHECKOUTS]:
-            remove_unless_held(old, disk.locks / old.name, workshop / "evicted")
+            remove_unless_held(old, disk.locks / old.name, staging / "evicted")
         source.rename(folder)
 
 
 def write_files(archive: IO[bytes], folder: Path) -> None:
-    """Write the archive's files, and those of its links that lead to something inside the folder."""
+    """Unpack an untrusted tar archive, skipping any file or link that leads out of the folder."""
     folder.mkdir(parents=True)
     size, links = 0, {}
     with tarfile.open(fileobj=archive, mode="r|") as tar:
@@ -79,7 +79,10 @@ def write_files(archive: IO[bytes], folder: Path) -> None:
 
 
 def _write_links(links: dict[Path, str], folder: Path) -> None:
-    """Links come last, so that no file is written through one. One link may lead through another."""
+    """Create the links after all files, so that no file is written through one, and then drop the bad ones.
+
+    They are checked only once all exist, because one link may lead through another.
+    """
     for path, target in links.items():
         path.symlink_to(target)
     for path in [path for path in links if not (path.exists() and path.resolve().is_relative_to(folder))]:
@@ -92,9 +95,11 @@ class Commits:
     mirrors: Mapping[str, Mirror]
 
     def since(self, package: str, release: Release) -> list[Release]:
-        """The main branch's own commits from the release's date on, oldest first, and its head in any case.
+        """Return the main branch's first-parent commits since the release, oldest first, always with its
+        head.
 
-        Empty unless the package is a library with a repository. Raises InfrastructureError.
+        The list is empty unless the package is a library with a configured repository. Raises
+        InfrastructureError.
         """
         if package not in self.mirrors or package not in LIBRARIES:
             return []
@@ -120,9 +125,9 @@ class Commits:
 
     @contextmanager
     def laid_over(self, environment: Environment, cell: Cell) -> Iterator[Environment]:
-        """The environment with the source of each commit of the cell. Raises InstallError."""
+        """Yield the environment with the source of the cell's commits on its path. Raises InstallError."""
         with ExitStack() as stack:
-            # A warm process is known by the paths inside its sandbox, so each commit has its own.
+            # Each commit gets its own path, because warm processes are told apart by their mounts.
             mounts = {
                 f"/commits/{package}-{commit}": stack.enter_context(self._checkout(package, commit))
                 for package, version in cell.packages.items()
@@ -137,27 +142,21 @@ class Commits:
         if package not in self.mirrors:
             raise UninstallableError(f"this runner has no repository of {package}")
         mirror = self.mirrors[package]
-        if not mirror.resolve(commit):  # another runner saw it first
+        if not mirror.resolve(commit):  # another runner may have listed it
             _fetch(mirror)
         found = mirror.git("ls-tree", "--name-only", commit, f"src/{package}", package).split()
         if not found:
             raise UninstallableError(f"the commit has neither src/{package} nor {package}")
         with mirror.archive(f"{commit}:{found[-1]}") as archive:
             write_files(archive, folder / package)
-        if not (folder / package / "__init__.py").exists():  # Python would take the release's instead
+        # Python would import the installed release instead.
+        if not (folder / package / "__init__.py").exists():
             raise UninstallableError(f"the commit's {package} is no package")
 
 
 def _fetch(mirror: Mirror) -> None:
-    """A repository that can't be reached is this machine's trouble, and no fault of a commit."""
-
-    def fetch() -> None:
-        try:
-            mirror.fetch()
-        except GitError as error:
-            raise DownloadError(error) from None
-
+    """Fetch with retries. A failure is an InfrastructureError, so that no commit is blamed for it."""
     try:
-        retried(f"{mirror.package}'s repository", fetch)
-    except DownloadError as error:
+        retried(f"{mirror.package}'s repository", mirror.fetch, transient=GitError)
+    except GitError as error:
         raise InfrastructureError(f"{error}: check {PREFIX}REPOSITORIES and the network") from None

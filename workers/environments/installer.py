@@ -1,4 +1,4 @@
-"""Installs a cell's packages with uv: wheels only, with dependencies of their own date."""
+"""Installs a cell's packages with uv. It uses only wheels, with dependencies as of the release's date."""
 
 import logging
 import os
@@ -14,30 +14,30 @@ from packaging.version import Version
 from uv import find_uv_bin
 
 from workers.environments.packages import EXTRAS, LIBRARIES, DownloadError, retried
-from workers.environments.releases import Index, Release, night_of
+from workers.environments.releases import Index, Release, nightly_date
 from workers.errors import DiskFullError, InfrastructureError
 from workers.schema.triage import Cell
 
 log = logging.getLogger(__name__)
 
-# The wheels of one release, and of those that go with it, reach the index over hours.
+# The wheels of a release and of its companions reach the index over several hours.
 GRACE = timedelta(days=1)
 SECONDS = 3600
 TORCH_FAMILY = ["torch", "torchaudio", "torchvision"]
 TRITONS = ["triton", "pytorch-triton"]
-# Those of torch 2.0. The earliest releases ask for any torch at all, and work with none of ours.
+# The releases that go with torch 2.0. Much older ones declare no bound on torch, but don't work with it.
 OLDEST = {"torchaudio": "2.0", "torchvision": "0.15"}
 
-# What uv prints.
+# Patterns in uv's error output.
 NO_SOLUTION = re.compile(r"No solution found")
 FETCH_FAILED = re.compile(r"Failed to (fetch|download|read metadata)")
 REFUSED = re.compile(r"\b(401 Unauthorized|403 Forbidden|404 Not Found|410 Gone)|\(451 ", re.IGNORECASE)
-# uv passes over a wheel that came cut short, and may succeed with an older release.
+# uv skips a truncated wheel, and may then succeed with an older release.
 DAMAGED_WHEEL = re.compile(r"invalid package format: Failed to read from zip file")
 
 
 class InstallError(Exception):
-    """This cell can't be built; others may."""
+    """This cell's environment can't be built, though other cells may work."""
 
 
 class UnsupportedPythonError(InstallError):
@@ -45,14 +45,14 @@ class UnsupportedPythonError(InstallError):
 
 
 class UninstallableError(InstallError):
-    """The cell's packages can't be had, and trying again would not change that."""
+    """The cell's packages can't be installed, and a retry would not help."""
 
     def __init__(self, reason: object) -> None:
         super().__init__(f"could not be installed: {reason}")
 
 
 class ResolutionError(UninstallableError):
-    """No releases of the dependencies fit together."""
+    """uv found no set of releases that satisfies all requirements."""
 
 
 class Installer:
@@ -61,7 +61,7 @@ class Installer:
         self.cache = cache
 
     def install(self, cell: Cell, python: Path, venv: Path, releases: Mapping[str, Release]) -> None:
-        """Raises UninstallableError, or InfrastructureError if the downloads keep failing."""
+        """Create the cell's venv. Raises UninstallableError, or InfrastructureError for an outage."""
         try:
             retried(str(cell), lambda: self._build(cell, python, venv, releases))
         except DownloadError as error:
@@ -71,7 +71,7 @@ class Installer:
             ) from None
 
     def matching_release(self, cell: Cell, python: Path, torch: Release, package: str) -> str:
-        """The release of torchvision or torchaudio that goes with this torch. Installs nothing.
+        """Resolve which release of torchvision or torchaudio fits this torch, without installing it.
 
         Raises UninstallableError or DownloadError.
         """
@@ -95,7 +95,8 @@ class Installer:
         # Inductor imports setuptools, which not every release of torch asks for.
         wanted = {*releases, *cell.companions, "numpy", "setuptools"}
         libraries = wanted & set(LIBRARIES)
-        # torch goes first, at its own date. Libraries keep what it needs, and get the rest at theirs.
+        # Install torch first, with dependencies of its date. The libraries then add the rest, as of their
+        # date.
         install(wanted & {"setuptools", *TORCH_FAMILY} if libraries else wanted, dates["torch"])
         if not libraries:
             return
@@ -103,7 +104,7 @@ class Installer:
         try:
             install(wanted, cutoff)
         except ResolutionError:
-            # A library may be older than this Python's first wheels of what it needs.
+            # The library may be older than the first wheels of its dependencies for this Python.
             later = dates["torch"]
             if cutoff is None or later is None or later <= cutoff:
                 raise
@@ -111,25 +112,25 @@ class Installer:
             install(wanted, later)
         for extra in sorted(EXTRAS[name] for name in libraries & EXTRAS.keys()):
             try:
-                install({extra}, None)  # undated, as wheels for a new Python came late
+                install({extra}, None)  # no cut-off date, because wheels for a new Python come late
             except ResolutionError as error:
                 log.warning("%s goes without %s: %s", cell, extra, error)
 
     def _pip(self, cell: Cell, releases: Mapping[str, Release], date: datetime | None, *command: str) -> None:
-        """Run a command of `uv pip` with these releases pinned, and all else as of the date."""
+        """Run a `uv pip` command with `releases` pinned, and every other package as of `date`."""
         torch = releases["torch"]
         constraints = [
             f"{name}=={release.version}" + (f"+{release.build}" if release.build else "")
             for name, release in releases.items()
         ]
         if Version(torch.version) < Version("2.3") and "numpy" not in releases:
-            constraints.append("numpy<2")  # these releases don't say that they need it
+            constraints.append("numpy<2")  # these releases need it, but don't declare it
         options = ["--only-binary", ":all:"]
         torch_index = torch.index_url if torch.index_url != self.index_url else None
         if torch_index:
             # PyTorch's indexes hold stale copies of common packages, and give no dates.
             options += ["--index-strategy", "unsafe-best-match"]
-            constraints += self._held_to_its_date(torch, torch_index, {*cell.companions} - {*releases})
+            constraints += self._companion_constraints(torch, torch_index, {*cell.companions} - {*releases})
         if date:
             options += ["--exclude-newer", (date + GRACE).isoformat()]
             for name in {*releases, *([*TORCH_FAMILY, *TRITONS] if torch_index else [])}:
@@ -141,29 +142,33 @@ class Installer:
                 options += [f"--{name}", f"{folder}/{name}.txt"]
             self._uv(torch_index, "pip", *command, *options)
 
-    def _held_to_its_date(self, torch: Release, torch_index: str, wanted: set[str]) -> Iterator[str]:
-        """Constraints on torchvision and torchaudio, whose later releases may accept any torch."""
+    def _companion_constraints(self, torch: Release, torch_index: str, wanted: set[str]) -> Iterator[str]:
+        """Yield constraints that limit torchvision and torchaudio to releases up to torch's date.
+
+        Without them uv could pick a later release that declares no bound on torch.
+        """
         for name in sorted(wanted & OLDEST.keys()):
             offered = Index(torch_index if torch.is_nightly else self.index_url).releases(name)
             dates = {
-                release.version: night_of(release)
+                release.version: nightly_date(release)
                 for release in offered
                 if release.is_nightly == torch.is_nightly
             }
             latest = torch.date and torch.date + (timedelta() if torch.is_nightly else GRACE)
             if older := [version for version, date in dates.items() if date and latest and date <= latest]:
                 newest = max(map(Version, older))
-                # Or a release from the general index would be preferred to any nightly.
+                # Without the lower bound, a release from the general index would win over any nightly.
                 yield f"{name}<={newest}" + (f",>={newest.base_version}.dev0" if torch.is_nightly else "")
 
     def command(self, torch_index: str | None, *arguments: str) -> tuple[list[str], dict[str, str]]:
-        """A call of uv, and its environment variables."""
-        # uv's own settings could add an index or switch off the hard links that the disk budget counts on.
+        """Return the command line and the environment variables for a call of uv."""
+        # Drop most UV_* variables: they could add an index, or switch off the hard links that the cache
+        # needs.
         kept = ("UV_HTTP_", "UV_NATIVE_TLS", "UV_SYSTEM_CERTS", "UV_INSECURE_HOST")
         variables = {k: v for k, v in os.environ.items() if not k.startswith("UV_") or k.startswith(kept)}
         variables |= {"UV_DEFAULT_INDEX": self.index_url, "UV_LINK_MODE": "hardlink"}
         variables |= {"UV_INDEX": torch_index} if torch_index else {}
-        variables["RUST_LOG"] = "uv_resolver=warn"  # or it says nothing of a damaged wheel
+        variables["RUST_LOG"] = "uv_resolver=warn"  # otherwise uv doesn't mention a damaged wheel
         command = [find_uv_bin(), "--no-config", "--quiet", "--cache-dir", str(self.cache), *arguments]
         return command, variables
 
@@ -179,7 +184,7 @@ class Installer:
 
 
 def check_uv(status: int, stderr: str, disk: Path) -> None:
-    """Raise the error that a run of uv amounts to, if any. Only UninstallableError is about the packages."""
+    """Raise the exception that fits uv's result, if any. Only UninstallableError blames the packages."""
     output = " ".join(stderr.split())
     reason = output[:1000]
     if "No space left" in output:

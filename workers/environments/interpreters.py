@@ -1,4 +1,4 @@
-"""The Pythons on this machine that can serve a cell, and one that has a torch of its own."""
+"""Finds the Python interpreters on this machine, and inspects one that already has torch installed."""
 
 import json
 import os
@@ -32,13 +32,15 @@ print(json.dumps(["%d.%d" % sys.version_info[:2], {**versions, "torch": str(torc
 
 @dataclass(frozen=True, order=True)
 class Interpreter:
+    """An installed Python. Its repr is hashed into cached folders' names, so it must not change."""
+
     version: tuple[int, ...]
     executable: Path
     prefix: Path
 
     @property
     def is_system(self) -> bool:
-        """Whether every sandbox sees it anyway."""
+        """Return whether it is in the system folders, which every sandbox mounts."""
         return is_system_path(self.prefix)
 
     @property
@@ -46,7 +48,7 @@ class Interpreter:
         return all(folder.stat().st_mode & stat.S_IXOTH for folder in self.executable.parents)
 
     def copy_to(self, target: Path) -> None:
-        """pyenv's and uv's Pythons lie in a home, which the sandbox's user may be unable to enter."""
+        """Make a world-readable copy, since the sandbox's user may be unable to read pyenv's or uv's."""
         unwanted = shutil.ignore_patterns("site-packages", "__pycache__", "test", "*.a")
         for folder in ("lib", "include"):
             shutil.copytree(self.prefix / folder, target / folder, symlinks=True, ignore=unwanted)
@@ -58,7 +60,7 @@ class Interpreter:
 
 class Pythons:
     def __init__(self, downloads: Path, *, in_place: bool = False) -> None:
-        """`in_place`: the sandbox's user must be able to run an interpreter where it lies."""
+        """With `in_place`, find only interpreters that the sandbox's user can run without a copy."""
         self.downloads = downloads
         self.in_place = in_place
         self.found: dict[str, Interpreter | None] = {}
@@ -67,28 +69,21 @@ class Pythons:
         return [python for python in PYTHONS if self.find(python)]
 
     def find(self, python: str) -> Interpreter | None:
-        """The newest build of that minor version that has the headers which Inductor compiles against."""
+        """Return the newest build of a minor version that has Python.h, which Inductor needs, or None."""
         if python not in self.found:
             probed = list(filter(None, map(_probe, self._candidates(python))))
             if self.in_place:
                 probed = [interpreter for interpreter in probed if interpreter.is_open_to_all]
-            matching = [
-                interpreter for interpreter in probed if "{}.{}".format(*interpreter.version) == python
-            ]
+            matching = [each for each in probed if "{}.{}".format(*each.version) == python]
             self.found[python] = max(matching, default=None)
         return self.found[python]
 
     def download(self, python: str) -> bool:
-        command = [
-            find_uv_bin(),
-            "python",
-            "install",
-            "--no-bin",
-            "--install-dir",
-            str(self.downloads),
-            python,
-        ]
-        subprocess.run(command, capture_output=True, umask=0o022)
+        """Install this Python with uv, and return whether it is now usable."""
+        options = ["--no-bin", "--install-dir", str(self.downloads)]
+        subprocess.run(
+            [find_uv_bin(), "python", "install", *options, python], capture_output=True, umask=0o022
+        )
         self.found.pop(python, None)
         return self.find(python) is not None
 
@@ -100,7 +95,7 @@ class Pythons:
             self.downloads,
         ]
         folders = [*os.get_exec_path(), "/usr/bin", "/usr/local/bin", f"{sys.base_prefix}/bin"]
-        # A pyenv shim is slow, and stands for a Python that its collection holds.
+        # Skip pyenv's shims: they are slow, and their targets are found in `collections`.
         paths = [Path(folder, name) for folder in folders if Path(folder).name != "shims"]
         # Under sudo or su, these variables may name another user's folders.
         readable = [collection for collection in collections if os.access(collection, os.R_OK | os.X_OK)]
@@ -118,6 +113,8 @@ def _probe(path: Path) -> Interpreter | None:
 
 @dataclass(frozen=True)
 class LocalTorch:
+    """A torch that the user installed and named with --interpreter, and the allowed packages beside it."""
+
     program: str
     python: str
     releases: dict[str, Release]
@@ -128,14 +125,14 @@ def inspect_interpreter(program: str) -> LocalTorch:
     found = shutil.which(program)
     if not found:
         raise UnusableInputError(f"no such interpreter: {program}")
-    executable = str(Path(found).absolute())  # not resolved: a virtual environment's is a link
+    executable = str(Path(found).absolute())  # not resolved, because a venv's python is a symlink
     probe = subprocess.run([executable, "-I", "-c", TORCH_PROBE], capture_output=True, text=True)
     if probe.returncode or not probe.stdout.endswith("]]\n"):
         raise UnusableInputError(
             f"{program} is no Python that can import torch: {probe.stderr.strip().rpartition(chr(10))[2]}"
         )
     python, versions, paths = json.loads(probe.stdout.splitlines()[-1])
-    # A local label keeps it apart from the index's release of the same number.
+    # A local label distinguishes it from the index's release with the same number.
     torch = Version(versions["torch"])
     versions["torch"] = str(torch) if torch.local else f"{torch}+own"
     releases = {

@@ -1,4 +1,4 @@
-"""The runner's bare copy of an operator's repository. Nothing in it is ever run here."""
+"""A bare git mirror of a repository that the operator has configured. None of its code runs on the host."""
 
 import configparser
 import fcntl
@@ -27,73 +27,74 @@ from workers.schema.channels import commit_of
 
 MAIN = "refs/default"  # our name for the repository's default branch
 GIT_SECONDS = 1800
-FILE_BYTES = 3 * 10**6  # of one that is read as text
-# These outrank a commit's own attributes, by which it could have git start the operator's filters.
+FILE_BYTES = 3 * 10**6  # the largest file that `file_at` reads
+# These override a commit's .gitattributes, which could otherwise make git run the operator's filters.
 ATTRIBUTES = "* -filter -export-ignore -export-subst -ident -text -working-tree-encoding\n"
 ON_GITHUB = re.compile(r"(?:^|[/@.])github\.com[:/](?P<name>[\w.-]+/[\w.-]+?)(?:\.git)?/?$", re.ASCII)
 
 
 class GitError(Exception):
-    """Its message has neither git's own words nor the address, which may hold a password."""
+    """A git command failed. The message omits git's output and the URL, which may hold a password."""
 
 
 def parse_repositories(entries: Iterable[str], given_in: str) -> dict[str, str]:
-    """Each as 'diffusers=https://github.com/huggingface/diffusers'."""
+    """Parse entries like 'diffusers=URL' into addresses by package. Errors begin with `given_in`."""
     parts = [entry.partition("=") for entry in entries]
     named = {package.strip().lower().removeprefix("py"): address.strip() for package, _, address in parts}
     if not all(package in HOMES and address for package, address in named.items()):
         raise UnusableInputError(f"{given_in}: each is given as PACKAGE=URL, for one of {', '.join(HOMES)}")
-    return {package: _whole(address) for package, address in named.items()}
+    return {package: _absolute(address) for package, address in named.items()}
 
 
-def _whole(address: str) -> str:
+def _absolute(address: str) -> str:
     return address if ":" in address else str(Path(address).expanduser().absolute())
 
 
 @dataclass(frozen=True)
 class Mirror:
-    """Its methods raise GitError."""
+    """The runner's bare clone of one package's repository. Its methods raise GitError."""
 
     disk: CacheDir
     package: str
     address: str = field(repr=False)
     interrupted: threading.Event = field(default_factory=threading.Event)
-    settings: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # of git's configuration
+    settings: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # extra git config entries
 
     @property
     def github_name(self) -> str | None:
-        """Of the repository, or of the one that a folder was cloned from."""
+        """Return the repository's `owner/repo` on GitHub, or that of a local clone's origin."""
         address = self.address
-        for folder in self._local:
+        if self._local:
             with suppress(GitError):
-                address = self.git("config", "--file", str(folder / "config"), "remote.origin.url").strip()
-        match = ON_GITHUB.search(address)
+                address = self.git("config", "--file", str(self._local / "config"), "remote.origin.url")
+        match = ON_GITHUB.search(address.strip())
         return match["name"] if match else None
 
     @property
     def home(self) -> str:
-        """Where links lead. A copy that isn't on GitHub is taken for one of the makers' repository."""
+        """Return the repository to link to: this one if it is on GitHub, or else the official one."""
         return self.github_name or HOMES[self.package]
 
-    def fetch(self, *beginnings: str) -> None:
-        """The default branch, and the refs that begin so. It is no error if there is none."""
+    def fetch(self, *ref_prefixes: str) -> None:
+        """Fetch the default branch, and any refs that start with one of the prefixes."""
         self._folder.parent.mkdir(mode=0o700, exist_ok=True)
         with locked(self.disk.locks / self._folder.name, fcntl.LOCK_EX):
             self._prepare()
-            refs = [f"+HEAD:{MAIN}", *(f"+{beginning}*:{beginning}*" for beginning in beginnings)]
+            refs = [f"+HEAD:{MAIN}", *(f"+{prefix}*:{prefix}*" for prefix in ref_prefixes)]
             try:
                 self.git("fetch", "--no-tags", "--prune", *self._filter, "origin", *refs)
             except GitError:
                 raise GitError(f"git could not fetch {self.package}'s repository") from None
 
     def release_commits(self, *versions: str) -> list[str]:
+        """Return the commit of each version. Raises GitError if one has no tag."""
         found = self.tagged(versions)
         if lacking := [version for version in versions if version not in found]:
             raise GitError(f"{self.package}'s repository has no tag for {' or '.join(lacking)}")
         return [found[version] for version in versions]
 
     def tagged(self, versions: Sequence[str]) -> dict[str, str]:
-        """The commits that the releases' tags name, where there are any. A commit names itself."""
+        """Fetch and return the commit of each version that has a tag, or that is itself a commit."""
         names = {
             version: [commit_of(version) or f"refs/tags/v{version}", f"refs/tags/{version}"]
             for version in versions
@@ -106,14 +107,14 @@ class Mirror:
         return datetime.fromtimestamp(int(self.git("log", "-1", "--format=%ct", commit)), UTC)
 
     def distance(self, one: str, other: str) -> int:
-        """How many commits only one of the two has."""
+        """Return the number of commits that are in the history of exactly one of the two."""
         return int(self.git("rev-list", "--count", f"{one}...{other}"))
 
     def changed_files(self, base: str, head: str) -> list[str]:
         return self.git("diff-tree", "-r", "-z", "--name-only", "--no-renames", base, head).split("\0")[:-1]
 
     def file_at(self, commit: str, file: str) -> str:
-        """Empty if the commit has no such file."""
+        """Return the file's text at the commit, or "" if it doesn't exist there."""
         if not (entry := self.git("ls-tree", commit, "--", file).split()):
             return ""
         if int(self.git("cat-file", "-s", entry[2])) > FILE_BYTES:
@@ -121,7 +122,7 @@ class Mirror:
         return self.git("cat-file", "blob", entry[2])
 
     def prefetch(self, commits: str, files: Sequence[str]) -> None:
-        """Every state of these files in that range, which a partial clone would fetch one by one."""
+        """Fetch all versions of the files in a commit range, which git would otherwise fetch one by one."""
         listed = self.git(
             "rev-list", "--objects", "--missing=print", "--no-object-names", commits, "--", *files
         )
@@ -134,7 +135,7 @@ class Mirror:
             )
 
     def merged(self, ours: str, base: str, theirs: str, *, forced: bool) -> str | None:
-        """`ours` with the changes from `base` to `theirs`. None at a conflict, unless theirs are `forced`."""
+        """Merge three versions of a text. A conflict gives None, unless `forced` lets `theirs` win."""
         with tempfile.TemporaryDirectory() as folder:
             paths = [Path(folder, name) for name in ("ours", "base", "theirs")]
             for path, text in zip(paths, (ours, base, theirs), strict=True):
@@ -145,6 +146,7 @@ class Mirror:
                 return None
 
     def resolve(self, name: str) -> str | None:
+        """Return the full hash of a ref or a commit, or None if the mirror doesn't have it."""
         with suppress(GitError):
             return self.git("rev-parse", "--verify", "--quiet", f"{name}^{{commit}}").strip()
         return None
@@ -153,8 +155,9 @@ class Mirror:
         return self.git("rev-list", *arguments).split()
 
     def git(self, *arguments: str) -> str:
+        """Run a git command in the mirror, and return its output. Raises CancelledError if interrupted."""
         deadline = time.monotonic() + GIT_SECONDS
-        with self._started(arguments) as process:
+        with self._start_git(arguments) as process:
             while time.monotonic() < deadline:
                 if self.interrupted.is_set():
                     raise CancelledError
@@ -167,8 +170,8 @@ class Mirror:
 
     @contextmanager
     def archive(self, tree: str) -> Iterator[IO[bytes]]:
-        """As a stream, for a small commit can unfold to any size."""
-        with self._started(("archive", tree)) as process:
+        """Yield a tar archive of the tree as a stream, because a small commit can unpack to any size."""
+        with self._start_git(("archive", tree)) as process:
             assert process.stdout
             yield process.stdout
             process.communicate()
@@ -176,39 +179,39 @@ class Mirror:
                 raise GitError(f"git archive failed in {self.package}'s repository")
 
     def _prepare(self) -> None:
-        """A repository on this machine lends its objects, which spares a copy of gigabytes."""
-        lent = [folder / "objects" for folder in self._local]
-        if lent:
+        """Create the mirror if needed. It shares the objects of a local repository, which saves gigabytes."""
+        if self._local:
             try:
                 self.hashes("--all", "--no-walk")
-            except GitError:  # its history was rewritten, and our refs name what is gone
+            except GitError:  # its history was rewritten, and our refs point to deleted commits
                 shutil.rmtree(self._folder, ignore_errors=True)
         attributes = self._folder / "info/attributes"
-        if not attributes.exists():  # once, as others read without the lock
+        if not attributes.exists():  # write it only once, because readers don't take the lock
             self.git("init", "--bare", "--template=")
-            (self._folder / "objects/info/alternates").write_bytes(b"".join(map(os.fsencode, lent)))
+            alternates = os.fsencode(self._local / "objects") if self._local else b""
+            (self._folder / "objects/info/alternates").write_bytes(alternates)
             attributes.parent.mkdir(exist_ok=True)
             attributes.write_text(ATTRIBUTES)
 
     @property
     def _filter(self) -> list[str]:
-        """torch's files come to gigabytes, of which a search reads a few."""
+        """Return the options that make torch's mirror a partial clone, as a search reads few files."""
         return ["--filter=blob:none"] if self.package == "torch" else []
 
     @cached_property
     def _upstream(self) -> str | None:
-        """Where a partial clone on this machine gets the files that it lacks."""
-        for folder in self._local:
-            config = configparser.RawConfigParser(strict=False, allow_no_value=True)
-            config.read(folder / "config")
-            for section in config.values():
-                if section.get("promisor") == "true":
-                    return section.get("url")
-        return None
+        """Return the URL from which a local partial clone fetches its missing files, if it is one."""
+        if not self._local:
+            return None
+        config = configparser.RawConfigParser(strict=False, allow_no_value=True)
+        config.read(self._local / "config")
+        return next(
+            (remote.get("url") for remote in config.values() if remote.get("promisor") == "true"), None
+        )
 
     @property
     def _variables(self) -> dict[str, str]:
-        """The remotes are given anew each time, so that no file holds a password."""
+        """Return git's config as environment variables, so that no file holds a URL with a password."""
         remotes = {"origin": self.address} | ({"upstream": self._upstream} if self._upstream else {})
         settings = [(f"remote.{name}.url", address) for name, address in remotes.items()]
         settings += self.settings
@@ -221,19 +224,21 @@ class Mirror:
         return variables
 
     @property
-    def _local(self) -> list[Path]:
-        """The repository's own git folder, if it is on this machine."""
+    def _local(self) -> Path | None:
+        """Return the source repository's git folder, if it is on this machine."""
         top = Path(self.address.removeprefix("file://"))
-        return [folder.resolve() for folder in (top / ".git", top) if (folder / "objects").is_dir()][:1]
+        return next(
+            (folder.resolve() for folder in (top / ".git", top) if (folder / "objects").is_dir()), None
+        )
 
     @property
     def _folder(self) -> Path:
-        # Tags and pull requests from one address mean nothing at another.
+        # Each address gets its own mirror, because tags and pull request numbers differ between forks.
         digest = hashlib.sha256(os.fsencode(self.address)).hexdigest()[:10]
         return self.disk.root / "repositories" / f"{self.package}-{digest}.git"
 
     @contextmanager
-    def _started(self, arguments: tuple[str, ...]) -> Iterator[subprocess.Popen[bytes]]:
+    def _start_git(self, arguments: tuple[str, ...]) -> Iterator[subprocess.Popen[bytes]]:
         try:
             process = subprocess.Popen(
                 ["git", f"--git-dir={self._folder}", "-c", "log.showSignature=false", *arguments],
@@ -250,4 +255,4 @@ class Mirror:
                 yield process
             finally:
                 if process.poll() is None:
-                    os.killpg(process.pid, signal.SIGTERM)  # on which git removes its locks
+                    os.killpg(process.pid, signal.SIGTERM)  # SIGTERM lets git remove its lock files

@@ -1,9 +1,4 @@
-"""The allow-list: what may be installed, and what a script's imports ask for.
-
-An environment, as a sandbox is given it.
-
-Tries a download again when it fails in a way that may pass.
-"""
+"""The allow-list of packages that may be installed, and which of them a script needs."""
 
 import hashlib
 import logging
@@ -28,15 +23,15 @@ log = logging.getLogger(__name__)
 # Libraries whose releases can be pinned and searched.
 LIBRARIES = ("diffusers", "transformers", "accelerate", "peft")
 HOMES = {"torch": "pytorch/pytorch", **{name: f"huggingface/{name}" for name in LIBRARIES}}  # on GitHub
-# A library behaves differently where these are installed beside it.
+# A library behaves differently when these are installed beside it.
 NEIGHBOURS = {
     "diffusers": ("transformers", "accelerate", "peft"),
     "transformers": ("accelerate", "peft"),
     "peft": ("transformers", "accelerate"),
 }
-# A library leaves these optional, but its commonest models don't load without them.
+# Optional dependencies without which a library's most common models don't load.
 EXTRAS = {"diffusers": "ftfy", "transformers": "sentencepiece"}
-# Import name to distribution. Unless pinned, these come in the release that goes with the rest.
+# Other allowed packages, by import name. Unless pinned, each gets the release that fits the rest.
 COMPANIONS = {
     "einops": "einops",
     "expecttest": "expecttest",
@@ -50,7 +45,7 @@ COMPANIONS = {
     "torchvision": "torchvision",
     "tqdm": "tqdm",
 }
-# Outside the allow-list, a project is taken to have its module's name, but for these.
+# Packages outside the allow-list whose name differs from their import name.
 PROJECTS = {
     "attr": "attrs",
     "bs4": "beautifulsoup4",
@@ -60,62 +55,60 @@ PROJECTS = {
     "sklearn": "scikit-learn",
     "yaml": "pyyaml",
 }
-# Projects that a script may have although its issue doesn't show them to be packages.
+# Packages that may be installed for a script even if its issue doesn't show that they are packages.
 WELL_KNOWN = {
     *PROJECTS.values(),
-    *[
-        "absl-py",
-        "bitsandbytes",
-        "datasets",
-        "einx",
-        "fairscale",
-        "gymnasium",
-        "h5py",
-        "huggingface-hub",
-        "hydra-core",
-        "jaxtyping",
-        "kornia",
-        "librosa",
-        "lightning",
-        "loguru",
-        "matplotlib",
-        "monai",
-        "networkx",
-        "numba",
-        "omegaconf",
-        "onnx",
-        "onnxruntime",
-        "onnxscript",
-        "opt-einsum",
-        "optree",
-        "packaging",
-        "pandas",
-        "parameterized",
-        "psutil",
-        "pydantic",
-        "pytorch-lightning",
-        "requests",
-        "rich",
-        "sentence-transformers",
-        "sympy",
-        "tabulate",
-        "tensordict",
-        "tiktoken",
-        "tokenizers",
-        "torch-geometric",
-        "torchao",
-        "torchdata",
-        "torchmetrics",
-        "torchrl",
-        "torchtune",
-        "triton",
-        "typing-extensions",
-    ],
+    "absl-py",
+    "bitsandbytes",
+    "datasets",
+    "einx",
+    "fairscale",
+    "gymnasium",
+    "h5py",
+    "huggingface-hub",
+    "hydra-core",
+    "jaxtyping",
+    "kornia",
+    "librosa",
+    "lightning",
+    "loguru",
+    "matplotlib",
+    "monai",
+    "networkx",
+    "numba",
+    "omegaconf",
+    "onnx",
+    "onnxruntime",
+    "onnxscript",
+    "opt-einsum",
+    "optree",
+    "packaging",
+    "pandas",
+    "parameterized",
+    "psutil",
+    "pydantic",
+    "pytorch-lightning",
+    "requests",
+    "rich",
+    "sentence-transformers",
+    "sympy",
+    "tabulate",
+    "tensordict",
+    "tiktoken",
+    "tokenizers",
+    "torch-geometric",
+    "torchao",
+    "torchdata",
+    "torchmetrics",
+    "torchrl",
+    "torchtune",
+    "triton",
+    "typing-extensions",
 }
-TORCHS_TEST_TOOLS = re.compile(r"torch\.(testing\._internal|_(dynamo|inductor)\.test_case)")
+TORCH_TEST_TOOLS = re.compile(r"torch\.(testing\._internal|_(dynamo|inductor)\.test_case)")
 ALLOWED = ("torch", *LIBRARIES, *sorted(COMPANIONS.values()))
 OLDEST_TORCH = Version("2.0")
-# The first torch whose Dynamo knows each Python. Wheels for it came earlier.
+# The first torch whose Dynamo supports each Python. Earlier releases may have wheels, but can't compile.
 FIRST_TORCH_FOR_PYTHON = {"3.11": "2.1", "3.12": "2.4", "3.13": "2.6", "3.14": "2.10"}
 
 
@@ -133,10 +126,10 @@ def check_allowed(package: str) -> None:
 
 
 def requirements_of(script: str) -> Requirements:
-    """An import counts if it can run, even if nothing uses it: the script would fail without."""
+    """Return the allowed packages that the script imports in reachable code, even if it never uses them."""
     modules = LiveCode(script).imports
     imported = {module.partition(".")[0] for module in modules}
-    if any(map(TORCHS_TEST_TOOLS.match, modules)):
+    if any(map(TORCH_TEST_TOOLS.match, modules)):
         imported.add("expecttest")
     # numpy is in every environment.
     companions = sorted(COMPANIONS[name] for name in imported & COMPANIONS.keys() - {"numpy"})
@@ -144,42 +137,47 @@ def requirements_of(script: str) -> Requirements:
 
 
 def project_of(module: str) -> str:
+    """Return the name of the package that provides a top-level module."""
     return COMPANIONS.get(module) or PROJECTS.get(module) or canonicalize_name(module)
 
 
 def is_pinned_wheel(companion: str) -> bool:
-    """A companion of the allow-list has no version: it comes in the one that goes with the rest."""
+    """Return whether a cell's companion is a `name==version` pin, and not an allow-listed name."""
     return "==" in companion
 
 
 def can_compile(torch: str, python: str) -> bool:
+    """Return whether torch.compile works in this release of torch on this Python."""
     return Version(torch) >= Version(FIRST_TORCH_FOR_PYTHON.get(python, "2.0"))
 
 
-# So that ranks can find each other on the sandbox's own loopback.
-NAMES = {"/etc/hosts": b"127.0.0.1 localhost sandbox\n", "/etc/nsswitch.conf": b"hosts: files\n"}
+# These let distributed ranks find each other on the sandbox's loopback.
+HOST_FILES = {"/etc/hosts": b"127.0.0.1 localhost sandbox\n", "/etc/nsswitch.conf": b"hosts: files\n"}
 
 
 @dataclass(frozen=True)
 class Environment:
-    python: str  # its path inside the sandbox
-    mounts: dict[str, Path]
+    """A Python with its packages, described by the folders that a sandbox must mount to run it."""
+
+    python: str  # the interpreter's path inside the sandbox
+    mounts: dict[str, Path]  # the host's folders, by their paths inside the sandbox
     folder: Path | None = None  # None for an interpreter that we didn't build
     has_torch: bool = True
-    sources: tuple[str, ...] = ()  # folders inside the sandbox whose packages go before the installed ones
+    sources: tuple[str, ...] = ()  # folders inside the sandbox that go before site-packages on the path
 
     def contents(self) -> SandboxSpec:
+        """Return what a sandbox needs to run the harness in this environment."""
         variables = {
             "PATH": f"{Path(self.python).parent}:{SYSTEM_PATH}",
             "PYTHONPATH": ":".join(["/harness", *self.sources]),
             "PYTHONUNBUFFERED": "1",
             "HF_HUB_OFFLINE": "1",
-            # A pool of compile workers imports torch once more, and no fork could use it.
+            # A pool of compile workers would import torch again, and a fork couldn't use it.
             "TORCHINDUCTOR_COMPILE_THREADS": "1",
         }
         if "/bytecode" in self.mounts:
             variables["PYTHONPYCACHEPREFIX"] = "/bytecode"
-        return SandboxSpec(read_only=self.mounts, files=_harness_files() | NAMES, variables=variables)
+        return SandboxSpec(read_only=self.mounts, files=_harness_files() | HOST_FILES, variables=variables)
 
 
 @cache
@@ -194,24 +192,25 @@ def _harness_files() -> dict[str, bytes]:
 
 @cache
 def harness_digest() -> str:
+    """Return a hash of the harness's files, by which results of an older harness are recognised."""
     return hashlib.sha256(repr(sorted(_harness_files().items())).encode()).hexdigest()
 
 
 T = TypeVar("T")
-# In seconds, before each further try. Short, since a trial is waiting.
+# The seconds to wait before each retry. They are short because a trial is waiting.
 PAUSES = (1, 4)
 
 
 class DownloadError(Exception):
-    """No whole answer came: a dropped connection, a time-out, a server in trouble."""
+    """A download failed, but may work on a retry: a dropped connection, a time-out or a server error."""
 
 
-def retried(what: str, download: Callable[[], T]) -> T:
-    """Raises the DownloadError of the last try."""
+def retried(what: str, download: Callable[[], T], transient: type[Exception] = DownloadError) -> T:
+    """Call `download`, and retry it when it raises `transient`. The last try's error is raised."""
     for pause in PAUSES:
         try:
             return download()
-        except DownloadError as error:
+        except transient as error:
             log.warning("The download of %s failed, and is tried again: %s", what, error)
             time.sleep(pause)
     return download()

@@ -1,6 +1,7 @@
-"""Gives a trial a project's checkout, read-only, with its requirements as wheels beside the cell's torch.
+"""Prepares a project's test for a trial: works out how to start it, and provides its checkout and
+requirements.
 
-Works out how to start what a person calls a test: by pytest, as a script, or through a launcher.
+A test is started by pytest, as a script, or through a launcher such as torchrun. The checkout is read-only.
 """
 
 import ast
@@ -24,6 +25,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from repro_templates.harness.request import CHECKOUT, Json
 from workers.environments.cache_dir import CacheDir, locked
@@ -47,8 +49,212 @@ log = logging.getLogger(__name__)
 PYTHON = re.compile(r"python[\d.]*")
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.ASCII | re.DOTALL)
 LAUNCHERS = ("torchrun", "accelerate", "bash", "sh")
-# The options of pytest whose value may also be the name of a folder or a file of tests.
-WITH_A_PATH = ("-k", "-m", "-p", "--ignore", "--deselect", "--rootdir", "--confcutdir", "--basetemp", "--cov")
+# The value after one of these pytest options may look like a test's path, but selects no test.
+OPTIONS_WITH_VALUES = (
+    "-k",
+    "-m",
+    "-p",
+    "--ignore",
+    "--deselect",
+    "--rootdir",
+    "--confcutdir",
+    "--basetemp",
+    "--cov",
+)
+# Used when only a build could compute the project's version.
+UNKNOWN_VERSION = Version("0.0.0")
+VERSION_MODULE = '__version__ = version = "{}"\n__version_tuple__ = version_tuple = {}\n'
+
+
+@dataclass(frozen=True)
+class OpenProject:
+    """A project that is ready for trials: its checkout, its metadata and its installed requirements."""
+
+    root: Path
+    declared: Declarations
+    wheels: ProjectWheels | None
+
+    @property
+    def wheel_folders(self) -> list[Path]:
+        return [self.wheels.folder] if self.wheels else []
+
+    def cell_for(self, cell: Cell) -> Cell:
+        """Add torchvision and torchaudio to the cell if needed, since they must match its torch."""
+        tied = self.wheels.tied_to_torch if self.wheels else set()
+        companions = sorted({*cell.companions, *tied} - {*cell.packages})
+        return cell.model_copy(update={"companions": companions})
+
+    def added_to(self, environment: Environment) -> Environment:
+        wheels = self.wheels.mounts if self.wheels else {}
+        return replace(environment, mounts={**environment.mounts, CHECKOUT: self.root, **wheels})
+
+    def setup(self, test: ProjectTest, script: str, cell: Cell, environment: Environment) -> Json:
+        """Return what the harness needs to know to run the test as if the project were installed."""
+        declared, launch = self.declared, test.launch
+        version = version_or_none(declared.version) or UNKNOWN_VERSION
+        name = canonicalize_name(declared.name)
+        return {
+            **launch.model_dump(include={"pytest", "options", "script", "command", "file"}),
+            "is_edited": digest_of(script) != launch.digest,
+            "variables": {**test.project.variables, **launch.variables},
+            "package_folders": _package_folders(self.root, declared),
+            "ahead": self.wheels.ahead_of(environment, cell) if self.wheels else [],
+            "name": name,
+            "metadata": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
+            "entry_points": _entry_points(declared),
+            "made_by_a_build": dict.fromkeys(
+                declared.version_files, VERSION_MODULE.format(version, version.release)
+            ),
+            "extensions": declared.extensions,
+        }
+
+
+class Projects:
+    def __init__(self, disk: CacheDir, wheels: PublicWheels, repositories: Repositories) -> None:
+        self._disk, self._wheels, self.repositories = disk, wheels, repositories
+        self._copies: dict[str, Path] = {}
+        self._cleanup = ExitStack()
+        self._warned: set[str] = set()
+        self._lock = threading.Lock()
+
+    def add_folder(self, folder: str) -> None:
+        """Copy a local checkout into the cache, so that a `Project` may name this folder until `close`.
+
+        It is copied because the sandbox's user may be unable to read it, and its owner may go on editing it.
+        """
+        root = Path(folder).expanduser().resolve()
+        if not root.is_dir():
+            raise UnusableInputError(f"--project {folder}: no such folder")
+        self._disk.create()
+        # Other users of the machine can't list this folder, and so can't find a copy in it.
+        copies = self._disk.root / "projects"
+        copies.mkdir(exist_ok=True)
+        copies.chmod(0o711)
+        with locked(self._disk.locks / "projects", fcntl.LOCK_EX):
+            _remove_abandoned(copies)
+            place = copies / secrets.token_hex(16)
+            place.mkdir()
+            place.chmod(0o755)
+            self._cleanup.enter_context(locked(place, fcntl.LOCK_SH))
+        self._cleanup.callback(shutil.rmtree, place)
+        copy_checkout(root, place / "checkout", without=self._disk.root)
+        self._copies[folder] = place / "checkout"
+
+    def close(self) -> None:
+        self._copies.clear()
+        self._cleanup.close()
+
+    def completed(self, job: Job) -> Job:
+        """Fill in the job's snippet and launch from the project's files. Raises UnusableInputError."""
+        if job.test is None or job.snippet is not None:
+            return job
+        project = job.test.project
+        if project.repository and not project.commit:
+            head = self.repositories.mirror(project.repository).head()
+            project = project.model_copy(update={"commit": head})
+        with self._folder_of(project) as root:
+            launch, text = launch_of(job.test.id, root)
+            declared = read_declarations(root)
+            needs = needs_of(root, declared, project)
+            package_folders = _package_folders(root, declared)
+        self._warn_once(needs.left_out)
+        required = {requirement.name for requirement in needs.all}
+        facts = {
+            "libraries": [name for name in LIBRARIES if name in required],
+            "oldest_torch": needs.oldest_torch,
+            "pythons": _specifiers(declared.pythons),
+            "package_folders": package_folders,
+        }
+        test = job.test.model_copy(update={"project": project, "launch": launch.model_copy(update=facts)})
+        return job.model_copy(update={"snippet": text, "test": test})
+
+    def as_run_for(self, job: Job, findings: Findings) -> Job:
+        """Return the job with the test and commit that the findings used, which may not be the newest."""
+        if findings.test is None:
+            return job
+        with self._folder_of(findings.test.project) as root:
+            text = with_file(findings.test.launch, root)[1]
+        return job.model_copy(update={"snippet": text, "test": findings.test})
+
+    def narrowed(self, job: Job, test_id: str) -> Job:
+        """Return a copy of a completed job that runs only the test `test_id`, with the same options."""
+        assert job.test
+        if not job.test.launch.pytest:
+            return job
+        with self._folder_of(job.test.project) as root:
+            launch, text = with_file(job.test.launch.model_copy(update={"pytest": [test_id]}), root)
+        test = job.test.model_copy(update={"id": test_id, "launch": launch})
+        return job.model_copy(update={"snippet": text, "test": test})
+
+    @contextmanager
+    def open(
+        self,
+        test: ProjectTest,
+        python: str,
+        interpreter: Interpreter | None,
+        on_work: Callable[[Activity], None],
+    ) -> Iterator[OpenProject]:
+        """Yield the project with its requirements installed, or with none if `interpreter` is None.
+
+        Raises InstallError or UnusableInputError.
+        """
+        with self._folder_of(test.project) as root:
+            declared = read_declarations(root)
+            if interpreter is None:
+                yield OpenProject(root, declared, None)
+                return
+            needs = needs_of(root, declared, test.project)
+            if test.launch.command[:1] == ["accelerate"]:
+                needs.required.append(Requirement("accelerate"))
+            with installed_for(needs, declared.name, python, interpreter, self._wheels, on_work) as wheels:
+                yield OpenProject(root, declared, wheels)
+
+    @contextmanager
+    def _folder_of(self, project: Project) -> Iterator[Path]:
+        if project.repository and project.commit:
+            with self.repositories.mirror(project.repository).checkout(project.commit) as folder:
+                yield folder
+        elif project.folder in self._copies:
+            yield self._copies[project.folder]
+        else:
+            raise UnusableInputError("this runner was not given the project's checkout")
+
+    def _warn_once(self, left_out: list[str]) -> None:
+        with self._lock:
+            for line in left_out:
+                if line not in self._warned:
+                    self._warned.add(line)
+                    log.warning(
+                        "The project's requirement %r is left out: it names no package of an index", line
+                    )
+
+
+def _remove_abandoned(copies: Path) -> None:
+    """Remove the checkout copies that killed commands left behind."""
+    for place in copies.iterdir():
+        with suppress(BlockingIOError), locked(place, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            shutil.rmtree(place)
+
+
+def _entry_points(declared: Declarations) -> str:
+    return "".join(
+        f"[{group}]\n" + "".join(f"{name} = {value}\n" for name, value in named.items())
+        for group, named in declared.entry_points.items()
+    )
+
+
+def _package_folders(root: Path, declared: Declarations) -> list[str]:
+    # With an __init__.py, src is itself a package.
+    usual = [] if path_in(root, "src/__init__.py") else ["src"]
+    folders = [name for name in [*declared.package_folders, *usual] if name and path_in(root, name)]
+    return list(dict.fromkeys([*folders, "."]))
+
+
+def _specifiers(pythons: str) -> str:
+    try:
+        return str(SpecifierSet(pythons))
+    except InvalidSpecifier:
+        raise UnusableInputError(f"the project's requires-python, {pythons!r}, names no versions") from None
 
 
 def digest_of(text: str) -> str:
@@ -56,7 +262,7 @@ def digest_of(text: str) -> str:
 
 
 def launch_of(test: str, root: Path) -> tuple[Launch, str]:
-    """Return how to start the test, and the text of its file. Raises UnusableInputError."""
+    """Parse a test id or a command, and return it with its file's text. Raises UnusableInputError."""
     words, variables = _words(test, root), {}
     while words and (assignment := ASSIGNMENT.fullmatch(words[0])) and not _path_of(words[0], root):
         variables[assignment[1]] = assignment[2]
@@ -67,7 +273,7 @@ def launch_of(test: str, root: Path) -> tuple[Launch, str]:
 
 
 def with_file(launch: Launch, root: Path) -> tuple[Launch, str]:
-    """Return the launch with the first Python file that it names, and the text of that."""
+    """Return the launch with `file` set to the first Python file that it names, and that file's text."""
     files = (_path_of(word, root) for word in (*launch.pytest, *launch.script, *launch.command))
     file = next((str(file) for file in files if file and file.suffix == ".py"), None)
     text = _source(root, file) if file else ""
@@ -75,7 +281,7 @@ def with_file(launch: Launch, root: Path) -> tuple[Launch, str]:
 
 
 def _words(test: str, root: Path) -> list[str]:
-    """An id may hold spaces and quotes, in its path or in its parameters, and is then one word."""
+    """Split a command as a shell would. A single pytest id stays whole, even if it has spaces or quotes."""
     test = test.strip()
     path, _, name = test.partition("::")
     function, _, parameters = name.partition("[")
@@ -108,10 +314,10 @@ def _launch(words: list[str], root: Path) -> Launch:
 
 
 def _by_pytest(words: list[str], root: Path) -> Launch:
-    """Part the selected tests from the options, which go with each of those tests when it runs alone."""
+    """Split pytest's arguments into the selected tests, and the options that apply to each of them."""
     selected, options = [], []
     for before, word in pairwise(["", *words]):
-        path, is_a_value = _path_of(word, root), before in WITH_A_PATH
+        path, is_a_value = _path_of(word, root), before in OPTIONS_WITH_VALUES
         if path and not is_a_value and ("::" in word or path.suffix == ".py" or (root / path).is_dir()):
             selected.append(str(path) + "".join(word.partition("::")[1:]))
         else:
@@ -120,7 +326,7 @@ def _by_pytest(words: list[str], root: Path) -> Launch:
 
 
 def _path_of(word: str, root: Path) -> Path | None:
-    """Return the file or folder that a word names, from the checkout's root."""
+    """Return the existing path, relative to the checkout, that a word or a pytest id names, or None."""
     name = word.partition("::")[0]
     return Path(os.path.relpath(root / name, root)) if name and path_in(root, name) else None
 
@@ -140,10 +346,10 @@ def _source(root: Path, file: str) -> str:
 
 
 def _has_tests(source: str) -> bool:
-    """Tell whether a file is pytest's. A training script may have a `test` function, but calls it."""
+    """Return whether a file is for pytest. A `test` function that the file calls itself doesn't count."""
     try:
         tree = ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):  # perhaps for a newer Python than ours
+    except (SyntaxError, ValueError, RecursionError, MemoryError):  # it may use a newer Python's syntax
         return bool(re.search(r"^\s*def test", source, re.MULTILINE))
     nodes = list(ast.walk(tree))
     functions = (node for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef))
@@ -153,195 +359,3 @@ def _has_tests(source: str) -> bool:
     classes = (node for node in tree.body if isinstance(node, ast.ClassDef))
     inherits_tests = any(each.bases and re.search("^Test|Tests?$", each.name) for each in classes)
     return bool(tests - called) or inherits_tests
-
-
-# In place of a version that only a build would compute.
-UNKNOWN_VERSION = "0.0.0"
-VERSION_MODULE = '__version__ = version = "{}"\n__version_tuple__ = version_tuple = {}\n'
-
-
-@dataclass(frozen=True)
-class OpenProject:
-    root: Path
-    declared: Declarations
-    wheels: ProjectWheels | None
-
-    @property
-    def wheel_folders(self) -> list[Path]:
-        return [self.wheels.folder] if self.wheels else []
-
-    def cell_for(self, cell: Cell) -> Cell:
-        """Return the cell with torchvision and torchaudio, if they are needed: each torch has its own."""
-        tied = self.wheels.tied_to_torch if self.wheels else set()
-        companions = sorted({*cell.companions, *tied} - {*cell.packages})
-        return cell.model_copy(update={"companions": companions})
-
-    def added_to(self, environment: Environment) -> Environment:
-        wheels = self.wheels.mounts if self.wheels else {}
-        return replace(environment, mounts={**environment.mounts, CHECKOUT: self.root, **wheels})
-
-    def setup(self, test: ProjectTest, script: str, cell: Cell, environment: Environment) -> Json:
-        """Return what the harness needs to know to run the test as if the project were installed."""
-        declared, launch = self.declared, test.launch
-        version = version_or_none(declared.version) or version_or_none(UNKNOWN_VERSION)
-        assert version
-        name = canonicalize_name(declared.name)
-        return {
-            **launch.model_dump(include={"pytest", "options", "script", "command", "file"}),
-            "is_edited": digest_of(script) != launch.digest,
-            "variables": {**test.project.variables, **launch.variables},
-            "package_folders": _package_folders(self.root, declared),
-            "ahead": self.wheels.ahead_of(environment, cell) if self.wheels else [],
-            "name": name,
-            "metadata": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
-            "entry_points": _entry_points(declared),
-            "made_by_a_build": dict.fromkeys(
-                declared.version_files, VERSION_MODULE.format(version, version.release)
-            ),
-            "extensions": declared.extensions,
-        }
-
-
-class Projects:
-    def __init__(self, disk: CacheDir, wheels: PublicWheels, repositories: Repositories) -> None:
-        self._disk, self._wheels, self.repositories = disk, wheels, repositories
-        self._copies: dict[str, Path] = {}
-        self._kept = ExitStack()
-        self._told: set[str] = set()
-        self._lock = threading.Lock()
-
-    def add_folder(self, folder: str) -> None:
-        """Copy a checkout of this machine, which a `Project` may then name until `close`.
-
-        The sandbox's user may be unable to read the checkout itself, and its owner may go on editing it.
-        """
-        root = Path(folder).expanduser().resolve()
-        if not root.is_dir():
-            raise UnusableInputError(f"--project {folder}: no such folder")
-        self._disk.create()
-        # Other users of the machine can't list this folder, and so can't find a copy in it.
-        copies = self._disk.root / "projects"
-        copies.mkdir(exist_ok=True)
-        copies.chmod(0o711)
-        with locked(self._disk.locks / "projects", fcntl.LOCK_EX):
-            _remove_abandoned(copies)
-            place = copies / secrets.token_hex(16)
-            place.mkdir()
-            place.chmod(0o755)
-            self._kept.enter_context(locked(place, fcntl.LOCK_SH))
-        self._kept.callback(shutil.rmtree, place)
-        copy_checkout(root, place / "checkout", without=self._disk.root)
-        self._copies[folder] = place / "checkout"
-
-    def close(self) -> None:
-        self._copies.clear()
-        self._kept.close()
-
-    def completed(self, job: Job) -> Job:
-        """Return the job with what its test's files say. Raises UnusableInputError."""
-        if job.test is None or job.snippet is not None:
-            return job
-        project = job.test.project
-        if project.repository and not project.commit:
-            project = project.model_copy(
-                update={"commit": self.repositories.mirror(project.repository).head()}
-            )
-        with self._folder_of(project) as root:
-            launch, text = launch_of(job.test.id, root)
-            declared = read_declarations(root)
-            needs = needs_of(root, declared, project)
-            package_folders = _package_folders(root, declared)
-        self._tell_once(needs.left_out)
-        required = {requirement.name for requirement in needs.all}
-        facts = {
-            "libraries": [name for name in LIBRARIES if name in required],
-            "oldest_torch": needs.oldest_torch,
-            "pythons": _specifiers(declared.pythons),
-            "package_folders": package_folders,
-        }
-        test = job.test.model_copy(update={"project": project, "launch": launch.model_copy(update=facts)})
-        return job.model_copy(update={"snippet": text, "test": test})
-
-    def as_run_for(self, job: Job, findings: Findings) -> Job:
-        """Return the job with its test as the verdict had it, however far the repository has moved since."""
-        if findings.test is None:
-            return job
-        with self._folder_of(findings.test.project) as root:
-            text = with_file(findings.test.launch, root)[1]
-        return job.model_copy(update={"snippet": text, "test": findings.test})
-
-    def narrowed(self, job: Job, test_id: str) -> Job:
-        """Return the job for one of the tests that a completed job selects, with the same options."""
-        assert job.test
-        if not job.test.launch.pytest:
-            return job
-        with self._folder_of(job.test.project) as root:
-            launch, text = with_file(job.test.launch.model_copy(update={"pytest": [test_id]}), root)
-        test = job.test.model_copy(update={"id": test_id, "launch": launch})
-        return job.model_copy(update={"snippet": text, "test": test})
-
-    @contextmanager
-    def open(
-        self,
-        test: ProjectTest,
-        python: str,
-        interpreter: Interpreter | None,
-        on_work: Callable[[Activity], None],
-    ) -> Iterator[OpenProject]:
-        """With no interpreter, nothing is installed. Raises InstallError and UnusableInputError."""
-        with self._folder_of(test.project) as root:
-            declared = read_declarations(root)
-            if interpreter is None:
-                yield OpenProject(root, declared, None)
-                return
-            needs = needs_of(root, declared, test.project)
-            if test.launch.command[:1] == ["accelerate"]:
-                needs.required.append(Requirement("accelerate"))
-            with installed_for(needs, declared.name, python, interpreter, self._wheels, on_work) as wheels:
-                yield OpenProject(root, declared, wheels)
-
-    @contextmanager
-    def _folder_of(self, project: Project) -> Iterator[Path]:
-        if project.repository and project.commit:
-            with self.repositories.mirror(project.repository).checkout(project.commit) as folder:
-                yield folder
-        elif project.folder in self._copies:
-            yield self._copies[project.folder]
-        else:
-            raise UnusableInputError("this runner was not given the project's checkout")
-
-    def _tell_once(self, left_out: list[str]) -> None:
-        with self._lock:
-            for line in left_out:
-                if line not in self._told:
-                    self._told.add(line)
-                    log.warning(
-                        "The project's requirement %r is left out: it names no package of an index", line
-                    )
-
-
-def _remove_abandoned(copies: Path) -> None:
-    """Remove the copies of commands that were killed."""
-    for place in copies.iterdir():
-        with suppress(BlockingIOError), locked(place, fcntl.LOCK_EX | fcntl.LOCK_NB):
-            shutil.rmtree(place)
-
-
-def _entry_points(declared: Declarations) -> str:
-    return "".join(
-        f"[{group}]\n" + "".join(f"{name} = {value}\n" for name, value in named.items())
-        for group, named in declared.entry_points.items()
-    )
-
-
-def _package_folders(root: Path, declared: Declarations) -> list[str]:
-    usual = [] if path_in(root, "src/__init__.py") else ["src"]  # some projects import it as a package
-    folders = [name for name in [*declared.package_folders, *usual] if name and path_in(root, name)]
-    return list(dict.fromkeys([*folders, "."]))
-
-
-def _specifiers(pythons: str) -> str:
-    try:
-        return str(SpecifierSet(pythons))
-    except InvalidSpecifier:
-        raise UnusableInputError(f"the project's requires-python, {pythons!r}, names no versions") from None

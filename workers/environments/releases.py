@@ -1,4 +1,4 @@
-"""The releases that a runner can install, from the package indexes that it is set to."""
+"""Lists the releases on the runner's package indexes, and picks the build of torch for its device."""
 
 import configparser
 import logging
@@ -36,7 +36,7 @@ from workers.settings import RunnerSettings
 log = logging.getLogger(__name__)
 
 PYTORCH_INDEX = "https://download.pytorch.org/whl"
-# The CUDA version of PyTorch's stable build, which is also PyPI's, from each release on.
+# The CUDA version of PyTorch's stable build, which is the one on PyPI, from each torch release on.
 STABLE_CUDA = {(2, 11): 130, (2, 8): 128, (2, 7): 126, (2, 5): 124, (2, 1): 121, (2, 0): 117}
 PYTHONS = tuple(f"3.{minor}" for minor in range(8, 16))
 
@@ -45,18 +45,19 @@ PYTHONS = tuple(f"3.{minor}" for minor in range(8, 16))
 class Release:
     version: str
     date: datetime | None
-    pythons: frozenset[str]  # that it has a wheel for on this machine and, for torch, can compile on
+    # Those with a wheel for this machine. For torch, only those that Dynamo supports.
+    pythons: frozenset[str]
     yanked: bool = False
     build: str | None = None  # the local label of PyTorch's own builds: cpu, cu126
     index_url: str | None = None
-    own: bool = False  # not to be installed: an interpreter that we were given has it
-    wheels: frozenset[str] = frozenset()  # the Pythons that it has a wheel for, even in vain
-    uploads: tuple[tuple[str, datetime], ...] = ()  # when each of those got its first one
+    own: bool = False  # it belongs to the local torch's interpreter, and is never installed
+    wheels: frozenset[str] = frozenset()  # the Pythons with a wheel, even if Dynamo doesn't support them
+    uploads: tuple[tuple[str, datetime], ...] = ()  # the time of the first wheel for each Python
     checksums: tuple[str, ...] = field(default=(), compare=False, repr=False)  # of its wheels
-    is_candidate: bool = False  # its wheels may be replaced, and need not be those of the release
+    is_candidate: bool = False  # a release candidate, whose wheels may still be replaced
 
     def date_for(self, python: str) -> datetime | None:
-        """A wheel for a new Python may come months after the release."""
+        """Return when the release got a wheel for this Python, which may be months after `date`."""
         return dict(self.uploads).get(python, self.date)
 
     @property
@@ -65,7 +66,7 @@ class Release:
 
 
 def configured_index() -> str:
-    """The index that uv or else pip is set to on this machine; uv doesn't read pip's settings."""
+    """Return the index URL from uv's settings, or else from pip's, which uv itself doesn't read."""
     for name in ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"):
         if os.environ.get(name):
             return os.environ[name]
@@ -89,7 +90,7 @@ class Index:
         self.has_answered = False
 
     def releases(self, package: str, *, with_candidates: bool = False) -> list[Release]:
-        """Releases and nightlies with a wheel for this machine, oldest first, once for each build."""
+        """Return each build of each release or nightly that has a wheel for this machine, oldest first."""
         wheels: dict[Version, list[tuple[DistributionPackage, set[str]]]] = defaultdict(list)
         tags = {python: _tags(python) for python in PYTHONS}
         for file in self._files(package):
@@ -126,15 +127,15 @@ class Index:
         return files
 
     def _after_failure(self, error: Exception) -> list[DistributionPackage]:
-        # The error's own text would show the address, with any password in it.
+        # Don't use the error's text, because it shows the URL with any password in it.
         status = _status_of(error)
         raise DownloadError(f"HTTP {status}" if status else type(error).__name__) from None
 
 
 class PyTorchIndex(Index):
-    """PyTorch's own index, which is a default. A machine that has no way to it uses PyPI's builds.
+    """PyTorch's own index, which is used by default. A machine that can't reach it uses PyPI's builds.
 
-    Its top lists every build. Each is installed from its own folder, which has the torchvision that fits.
+    Its root lists all builds. Each is installed from its own subfolder, which has the matching torchvision.
     """
 
     timeout = 10
@@ -147,7 +148,7 @@ class PyTorchIndex(Index):
         ]
 
     def _after_failure(self, error: Exception) -> list[DistributionPackage]:
-        # An outage must not look like an index without nightlies, so it is retried like any other.
+        # An outage must not look like an index without nightlies, so retry it and then fail.
         status = _status_of(error)
         if self.has_answered or status >= 500 or status == HTTPStatus.TOO_MANY_REQUESTS:
             return super()._after_failure(error)
@@ -191,6 +192,8 @@ def _release(
 
 
 class AvailableReleases:
+    """The releases on all configured indexes, with one build of each. They are cached until `refresh`."""
+
     def __init__(self, index: Index, torch_indexes: list[Index], nightly_index: Index | None) -> None:
         self.index = index
         self.torch_indexes = torch_indexes
@@ -201,7 +204,7 @@ class AvailableReleases:
 
     @classmethod
     def of(cls, settings: RunnerSettings) -> Self:
-        """An operator who has chosen an index gets packages from no other, unless that is named too."""
+        """Use the configured indexes. PyTorch's own are defaults only if the general index is PyPI."""
         general = settings.index_url or configured_index()
         is_default = general.rstrip("/") == PYPI_SIMPLE_ENDPOINT.rstrip("/")
 
@@ -216,7 +219,7 @@ class AvailableReleases:
         )
 
     def refresh(self, gpus: GpuSupport | None) -> None:
-        """Forget the lists: a runner lives for months."""
+        """Forget the cached lists, and choose builds for these GPUs from now on, or for the CPU if None."""
         self.listed, self.gpus = {}, gpus
 
     def releases(self, package: str) -> list[Release]:
@@ -227,7 +230,10 @@ class AvailableReleases:
             return self.listed[package]
 
     def add_candidate(self, package: str, version: str, index_url: str | None) -> Release:
-        """Lists it until the next `refresh`, and gives the release before it. Raises UnusableInputError."""
+        """List a release candidate until the next `refresh`, and return the release before it.
+
+        Raises UnusableInputError.
+        """
         if index_url and package != "torch":
             raise UnusableInputError("only torch's candidates have an index of their own")
         indexes = [Index(index_url)] if index_url else [self.index]
@@ -236,17 +242,17 @@ class AvailableReleases:
             indexes += [PyTorchIndex(f"{PYTORCH_INDEX}/test")] if has_defaults else self.torch_indexes
         offered = (each for index in indexes for each in index.releases(package, with_candidates=True))
         builds = [each for each in offered if Version(each.version) == Version(version)]
-        earlier = [each for each in self.releases(package) if Version(each.version) < Version(version)]
-        released = [each for each in self.releases(package) if Version(each.version) == Version(version)]
-        best = self._best_builds(builds) if package == "torch" else builds
-        candidates = (
-            released if released and not index_url else [replace(each, is_candidate=True) for each in best]
-        )
+        listed = self.releases(package)
+        candidates = [each for each in listed if Version(each.version) == Version(version)]
+        if index_url or not candidates:  # otherwise it has been released already
+            best = self._best_builds(builds) if package == "torch" else builds
+            candidates = [replace(each, is_candidate=True) for each in best]
+        earlier = [each for each in listed if Version(each.version) < Version(version)]
+        later = [each for each in listed if Version(each.version) > Version(version)]
         before = [each for each in earlier if not each.yanked]
         if not (candidates and before):
             lacking = "no release before" if candidates else "no wheel of"
             raise UnusableInputError(f"the index has {lacking} {package} {version} for this machine")
-        later = [each for each in self.releases(package) if Version(each.version) > Version(version)]
         self.listed[package] = [*earlier, candidates[-1], *later]
         return before[-1]
 
@@ -255,31 +261,23 @@ class AvailableReleases:
             if "nightlies" not in self.listed:
                 offered = self.nightly_index.releases("torch") if self.nightly_index else []
                 dated = [
-                    replace(release, date=night_of(release)) for release in offered if release.is_nightly
+                    replace(release, date=nightly_date(release)) for release in offered if release.is_nightly
                 ]
                 self.listed["nightlies"] = self._best_builds(dated)
             return self.listed["nightlies"]
 
     def _with_builds(self, releases: list[Release]) -> list[Release]:
-        """PyTorch's own build of a release replaces the general index's, which still gives the date."""
-        dated = {release.version: release for release in releases}
-        offered = [
-            release
-            for index in self.torch_indexes
-            for release in index.releases("torch")
-            if not release.is_nightly
-        ]
-        builds = [
-            replace(build, date=general.date, uploads=general.uploads)
-            if (general := dated.get(build.version))
-            else build
-            for build in self._best_builds(offered)
-        ]
-        merged = {release.version: release for release in [*self._best_builds(releases), *builds]}
+        """Replace the general index's torch releases with PyTorch's own builds, but keep their dates."""
+        general = {release.version: release for release in releases}
+        offered = [each for index in self.torch_indexes for each in index.releases("torch")]
+        merged = {release.version: release for release in self._best_builds(releases)}
+        for build in self._best_builds([each for each in offered if not each.is_nightly]):
+            dated = general.get(build.version, build)
+            merged[build.version] = replace(build, date=dated.date, uploads=dated.uploads)
         return sorted(merged.values(), key=lambda release: Version(release.version))
 
     def _best_builds(self, releases: list[Release]) -> list[Release]:
-        """Return one build of each version: the smallest for a CPU, the most stable that a GPU can run."""
+        """Return one build of each version: the CPU build, or the most stable one that the GPUs run."""
         if self.gpus is None:
             ranked = sorted(releases, key=lambda release: release.build == "cpu")
         else:
@@ -292,7 +290,7 @@ class AvailableReleases:
 
 
 def _cuda(release: Release) -> int:
-    """126 for CUDA 12.6."""
+    """Return the CUDA version of a torch build as a number, such as 126 for CUDA 12.6."""
     if labelled := re.match(r"cu(\d+)", release.build or ""):
         return int(labelled[1])
     return _stable_cuda(release)
@@ -304,9 +302,10 @@ def _stable_cuda(release: Release) -> int:
 
 
 def _nearness_to_stable(release: Release) -> tuple[bool, int]:
-    """Rank the stable build first, then older ones, then newer ones.
+    """Return a sort key that is highest for the stable CUDA build, then for older ones, then for newer ones.
 
-    A newer build is experimental. Its index may lack torchaudio, and PyPI's fails at import beside it.
+    A newer build is experimental. Its index may lack torchaudio, and PyPI's torchaudio fails to import with
+    it.
     """
     ahead = _cuda(release) - _stable_cuda(release)
     return ahead <= 0, -abs(ahead)
@@ -319,7 +318,7 @@ def _runs_on(release: Release, gpus: GpuSupport) -> bool:
 
 
 def _architectures(cuda: int, torch: tuple[int, ...]) -> tuple[float, float]:
-    """The compute capabilities that a build has kernels for, as PyTorch's RELEASE.md lists them."""
+    """Return the lowest and highest compute capability that a build supports, from PyTorch's RELEASE.md."""
     if cuda < 118:
         return 3.7, 8.9
     if cuda < 128:
@@ -328,6 +327,7 @@ def _architectures(cuda: int, torch: tuple[int, ...]) -> tuple[float, float]:
     return 7.0 if has_volta else 7.5, math.inf
 
 
-def night_of(nightly: Release) -> datetime | None:
+def nightly_date(nightly: Release) -> datetime | None:
+    """Return the date in a nightly's version, or else the release's upload date."""
     day = re.search(r"dev(\d{8})", nightly.version)
     return datetime.strptime(day[1], "%Y%m%d").replace(tzinfo=UTC) if day else nightly.date

@@ -1,4 +1,4 @@
-"""The repositories whose own tests a runner runs. It has no GitHub key, so the bot lends it each one."""
+"""Mirrors of the projects whose tests are run. A runner has no GitHub key, so the bot relays them."""
 
 import fcntl
 import hashlib
@@ -13,16 +13,16 @@ from workers.environments.cache_dir import CacheDir, locked, size_of
 from workers.environments.commits import kept_checkout, write_files
 from workers.environments.installer import UninstallableError
 from workers.environments.mirror import MAIN, GitError, Mirror
-from workers.environments.packages import DownloadError, retried
+from workers.environments.packages import retried
 from workers.errors import InfrastructureError, UnusableInputError
 
-DEPTH = 256  # commits of the default branch, which is as far back as a bisection goes
+DEPTH = 256  # how many commits of the default branch are fetched, and so how far a bisection reaches
 MOST_BYTES = 10**9
 
 
 @dataclass(frozen=True)
 class GitSource:
-    """Where a repository is fetched from, and the git settings that it takes, such as a header."""
+    """The address to fetch a repository from, and any git config that this needs, such as an HTTP header."""
 
     address: str
     settings: tuple[tuple[str, str], ...] = field(default=(), repr=False)
@@ -30,7 +30,7 @@ class GitSource:
 
 @dataclass(frozen=True)
 class ProjectMirror(Mirror):
-    """The recent history of one repository. `package` is its `owner/repo`."""
+    """A shallow mirror of a project's repository. `package` holds its `owner/repo`."""
 
     def head(self) -> str:
         """Fetch the default branch, and return its newest commit."""
@@ -38,6 +38,7 @@ class ProjectMirror(Mirror):
         return self.git("rev-parse", MAIN).strip()
 
     def provide(self, commit: str) -> None:
+        """Fetch the commit if the mirror doesn't have it."""
         if not self.resolve(commit):
             self._fetch("--depth=1", "origin", f"{commit}:refs/kept/{commit}")
 
@@ -46,13 +47,13 @@ class ProjectMirror(Mirror):
         return self.hashes("--first-parent", commit)
 
     def save_as(self, folder: Path) -> None:
-        """Move the repository to where another machine's git can fetch from it."""
+        """Move the mirror to `folder`, as a repository that git can fetch from."""
         self.git("symbolic-ref", "HEAD", MAIN)
         shutil.move(self._folder, folder)
 
     @contextmanager
     def checkout(self, commit: str) -> Iterator[Path]:
-        """Yield a folder with the commit's files. Raises UnusableInputError if they are too many."""
+        """Yield a folder with the commit's files. Raises UnusableInputError if they can't be unpacked."""
 
         def fill(folder: Path) -> None:
             self.provide(commit)
@@ -69,20 +70,17 @@ class ProjectMirror(Mirror):
             yield folder
 
     def _fetch(self, *arguments: str) -> None:
-        """Raises InfrastructureError, or UnusableInputError if the repository is too large."""
+        """Fetch with retries. Raises InfrastructureError, or UnusableInputError if it gets too large."""
 
         def fetch() -> None:
-            try:
-                self._prepare()
-                self.git("fetch", "--no-tags", *arguments)
-            except GitError as error:
-                raise DownloadError(error) from None
+            self._prepare()
+            self.git("fetch", "--no-tags", *arguments)
 
         self._folder.parent.mkdir(mode=0o700, exist_ok=True)
         with locked(self.disk.locks / self._folder.name, fcntl.LOCK_EX):
             try:
-                retried(f"{self.package}'s repository", fetch)
-            except DownloadError as error:
+                retried(f"{self.package}'s repository", fetch, transient=GitError)
+            except GitError as error:
                 raise InfrastructureError(str(error)) from None
             if size_of(self._folder) > MOST_BYTES:
                 shutil.rmtree(self._folder)
@@ -91,12 +89,12 @@ class ProjectMirror(Mirror):
                 )
 
     @property
-    def _local(self) -> list[Path]:
-        return []  # a shallow repository can't lend its objects
+    def _local(self) -> None:
+        return None  # a shallow repository can't share its objects
 
     @property
     def _folder(self) -> Path:
-        # By its name, as the bot's address may change.
+        # Hash the name and not the address, because the bot's address may change.
         digest = hashlib.sha256(self.package.lower().encode()).hexdigest()[:16]
         return self.disk.root / "repositories" / f"project-{digest}.git"
 
@@ -104,7 +102,7 @@ class ProjectMirror(Mirror):
 @dataclass(frozen=True)
 class Repositories:
     disk: CacheDir
-    source_of: Callable[[str], GitSource] | None  # None where no bot lends any
+    source_of: Callable[[str], GitSource] | None  # None if there is no bot to fetch through
     interrupted: threading.Event = field(default_factory=threading.Event)
 
     def mirror(self, name: str) -> ProjectMirror:

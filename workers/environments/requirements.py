@@ -1,9 +1,8 @@
-"""The packages that a project's tests need. A project names packages, but never an index, a URL or a path.
+"""Works out which packages a project's tests need, and installs them once for use with every torch release.
 
-Installs a project's requirements once, in a folder that goes beside each release of torch.
+A project may name packages, but never an index, a URL or a path.
 """
 
-import hashlib
 import logging
 import posixpath
 import re
@@ -20,6 +19,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from repro_templates.harness.request import WHEELS
+from workers.environments.cache_dir import digest_parts
 from workers.environments.declarations import Declarations, path_in, read_text
 from workers.environments.installer import OLDEST, TORCH_FAMILY, TRITONS, InstallError
 from workers.environments.interpreters import Interpreter
@@ -31,21 +31,21 @@ from workers.schema.triage import Activity, Cell, Project
 log = logging.getLogger(__name__)
 
 MOST_REQUIREMENTS = 1000
-# The usual names of the extra, group or requirements file for tests. `dev` serves only if there is no other.
+# The usual names of the extra, group or requirements file for tests. The second set is a fallback.
 FOR_TESTS = (("test", "tests", "testing"), ("dev", "develop", "development"))
 BASE_FILES = ("requirements.txt", "requirements/base.txt", "requirements/common.txt")
 FILES_FOR = ("requirements-{}.txt", "requirements_{}.txt", "{}-requirements.txt", "{}_requirements.txt")
 FOLDERS_FOR = ("requirements/{}.txt", "{}/requirements.txt")
 INCLUDE = re.compile(r"(?:-r|--requirement)[ =]*(\S.*)")
-ITSELF = re.compile(r"(?:(?:-e|--editable)[ =]*)?\./?(?:\[(.*)\])?")
+SELF_REFERENCE = re.compile(r"(?:(?:-e|--editable)[ =]*)?\./?(?:\[(.*)\])?")
 COMMENT_OR_OPTION = re.compile(r"(?:^|\s)#.*|\s--\w.*")
 
 
 @dataclass(frozen=True)
 class Needs:
     required: list[Requirement]
-    optional: list[Requirement]  # for the tests of the whole project, so the chosen ones may do without
-    left_out: list[str]  # lines that name no package of an index
+    optional: list[Requirement]  # for the whole test suite, so the selected tests may not need them
+    left_out: list[str]  # lines that don't name a package on an index
 
     @property
     def all(self) -> list[Requirement]:
@@ -53,14 +53,11 @@ class Needs:
 
     @property
     def oldest_torch(self) -> str | None:
-        """Return torch's lower bound. A pin is what the user is thinking of leaving, so it is one too."""
-        bounds: list[Version] = []
-        for requirement in self.required:
-            for each in (
-                requirement.specifier if requirement.name == "torch" and not requirement.marker else ()
-            ):
-                if each.operator in (">=", ">", "~=", "=="):
-                    bounds += filter(None, [version_or_none(each.version.removesuffix(".*"))])
+        """Return the lower bound on torch. An exact pin counts as one, since the user wants to upgrade."""
+        torch = [each for each in self.required if each.name == "torch" and not each.marker]
+        specifiers = [specifier for requirement in torch for specifier in requirement.specifier]
+        lower = [each.version for each in specifiers if each.operator in (">=", ">", "~=", "==")]
+        bounds = [bound for text in lower if (bound := version_or_none(text.removesuffix(".*")))]
         return max(bounds).base_version if bounds else None
 
 
@@ -72,6 +69,7 @@ def version_or_none(text: str) -> Version | None:
 
 
 def needs_of(root: Path, declared: Declarations, project: Project) -> Needs:
+    """Collect the requirements that the project declares, and those that the user adds in `project`."""
     reader = _Reader(root, declared)
     base = [f"-r {name}" for name in BASE_FILES if path_in(root, name)]
     for line in project.requirements:
@@ -83,7 +81,7 @@ def needs_of(root: Path, declared: Declarations, project: Project) -> Needs:
     optional = [*reader.read([*base, *usual])]
     if len(required) + len(optional) > MOST_REQUIREMENTS:
         raise UnusableInputError(f"the project has over {MOST_REQUIREMENTS} requirements")
-    # What the user names replaces the project's own line, so that it can lift a pin.
+    # A requirement from the user replaces the project's own, so that the user can lift a pin.
     given = {each.name: each for each in reader.read(project.requirements)}
     return Needs(
         [*(each for each in required if each.name not in given), *given.values(), Requirement("pytest")],
@@ -113,11 +111,12 @@ def _for_tests(root: Path, declared: Declarations) -> list[str]:
 
 
 def parse_requirement(line: str) -> Requirement | None:
+    """Parse a requirement. Return None unless it names a package on an index, and no URL or file."""
     try:
         requirement = Requirement(line)
     except InvalidRequirement:
         return None
-    # uv would put one of the runner's variables in the place of `${NAME}`, and show it in an error.
+    # uv expands `${NAME}` from the runner's environment, and could leak the value in an error.
     if requirement.url or "$" in line or requirement.name.lower().endswith((".whl", ".zip", ".gz")):
         return None
     requirement.name = canonicalize_name(requirement.name)
@@ -126,7 +125,7 @@ def parse_requirement(line: str) -> Requirement | None:
 
 @dataclass
 class _Reader:
-    """Follows files and extras, each only once."""
+    """Expands requirement lines, following each included file and each extra only once."""
 
     root: Path
     declared: Declarations
@@ -141,7 +140,7 @@ class _Reader:
             requirement = parse_requirement(line)
             if include := INCLUDE.fullmatch(line):
                 pending += self._file(posixpath.normpath(posixpath.join(folder, include[1])))
-            elif itself := ITSELF.fullmatch(line):
+            elif itself := SELF_REFERENCE.fullmatch(line):
                 pending += self._extras((itself[1] or "").split(","))
             elif requirement and requirement.name == canonicalize_name(self.declared.name):
                 pending += self._extras(sorted(requirement.extras))
@@ -172,7 +171,7 @@ class _Reader:
 @dataclass(frozen=True)
 class ProjectWheels:
     folder: Path
-    wanted: list[Requirement]  # by the project, and by each wheel
+    wanted: list[Requirement]  # the requirements of the project and of each installed wheel
 
     @property
     def mounts(self) -> dict[str, Path]:
@@ -183,10 +182,12 @@ class ProjectWheels:
         return {requirement.name for requirement in self.wanted} & OLDEST.keys()
 
     def ahead_of(self, environment: Environment, cell: Cell) -> list[str]:
-        """Return the modules that must hide torch's copies. As with pip, one that is good enough stays."""
-        folders = (
-            site for mount in environment.mounts.values() for site in mount.glob("lib/*/site-packages")
-        )
+        """Return the project's top-level modules that must go before the environment's copies on the path.
+
+        As with pip, the environment's copy is kept if it satisfies the requirements.
+        """
+        mounts = environment.mounts.values()
+        folders = (site for mount in mounts for site in mount.glob("lib/*/site-packages"))
         present = {name: each.version for folder in folders for name, each in _installed_in(folder).items()}
         unfit = {
             requirement.name
@@ -208,18 +209,18 @@ def installed_for(
     wheels: PublicWheels,
     on_work: Callable[[Activity], None],
 ) -> Iterator[ProjectWheels]:
-    """The project's own pin of torch has no say. Raises InstallError."""
+    """Install a project's requirements except torch's family, and yield them. Raises InstallError."""
     provided = sorted({*TORCH_FAMILY, *TRITONS, canonicalize_name(project)} - {""})
 
     def lines(requirements: list[Requirement]) -> list[str]:
-        # A frozen list names the CUDA libraries of one torch.
-        own = (
+        # `pip freeze` also lists the nvidia-* libraries of one particular torch.
+        kept = [
             each for each in requirements if not (each.name in provided or each.name.startswith("nvidia-"))
-        )
-        return sorted({str(each) for each in own if _applies(each, python)})
+        ]
+        return sorted({str(each) for each in kept if _applies(each, python)})
 
     required, optional = lines(needs.required), lines(needs.optional)
-    key = hashlib.sha256(repr((required, optional, provided, interpreter)).encode()).hexdigest()[:16]
+    key = digest_parts(required, optional, provided, interpreter, length=16)
     with wheels.disk.using(f"requirements-{key}") as folder:
         for line in required:
             wheels.check_allowed(Requirement(line).name)
@@ -238,7 +239,9 @@ def _install(
     wheels: PublicWheels,
     folder: Path,
 ) -> None:
-    def can_have(lines: list[str]) -> bool:
+    """Install all required lines, and as many optional ones as can be resolved together with them."""
+
+    def can_install(lines: list[str]) -> bool:
         try:
             for line in lines:
                 wheels.check_allowed(Requirement(line).name)
@@ -249,11 +252,11 @@ def _install(
         return True
 
     chosen = [*required, *optional]
-    if optional and not can_have(chosen):
+    if optional and not can_install(chosen):
         wheels.resolve(required, provided, interpreter)
         chosen = list(required)
         for line in optional:
-            if can_have([*chosen, line]):
+            if can_install([*chosen, line]):
                 chosen.append(line)
             else:
                 log.warning("The project's tests go without %r, which can't be installed as a wheel", line)
@@ -273,7 +276,7 @@ def _installed_in(folder: Path) -> dict[str, _Installed]:
 
 @lru_cache(maxsize=64)
 def _read_metadata(folder: Path, made_at: int) -> dict[str, _Installed]:
-    """`made_at` tells a folder from the one that is built in its place after an eviction."""
+    """Read the packages in a folder. `made_at` keys the cache, so a rebuilt folder is read again."""
     return {
         canonicalize_name(each.name): _Installed(
             each.version, list(filter(None, map(parse_requirement, each.requires or ()))), each

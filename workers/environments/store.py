@@ -1,10 +1,10 @@
-"""Gives a cell its environment, built on first use.
+"""Provides each cell's environment. On first use it is installed, and its caches are primed.
 
-Fills an environment's bytecode and Inductor's seed, by running our own code in it once.
+Priming runs our own code once, to write Python's bytecode and the seed, which is an initial cache for
+Inductor.
 """
 
 import fcntl
-import hashlib
 import os
 import shutil
 import subprocess
@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from repro_templates.harness.request import BYTECODE, INDUCTOR_FAILED
-from workers.environments.cache_dir import GB, CacheDir, family_of, locked
+from workers.environments.cache_dir import GB, CacheDir, digest_parts, family_of, locked
 from workers.environments.installer import Installer, InstallError
 from workers.environments.interpreters import Interpreter
 from workers.environments.packages import EXTRAS, Environment
@@ -27,78 +27,7 @@ from workers.schema.triage import Activity, Cell
 
 LIMITS = Limits(seconds=900)
 BYTECODE_SECONDS = 60  # for one folder of a project
-
-
-def prime_imports(sandbox: Sandbox, environment: Environment, folder: Path, modules: Sequence[str]) -> None:
-    with locked(folder / "priming.lock", fcntl.LOCK_EX):
-        if (folder / "primed").exists():
-            return
-        if sibling := _sibling_with(folder, "primed"):
-            _link(sibling / "bytecode", folder / "bytecode")
-        (folder / "bytecode").mkdir(exist_ok=True)
-        primed = _run(sandbox, environment, {"/bytecode": folder / "bytecode"}, ["imports", *modules])
-        if primed.status:
-            raise InstallError(f"torch can't be imported: {primed.complaint}")
-        (folder / "primed").touch()
-
-
-def prime_inductor(sandbox: Sandbox, environment: Environment, folder: Path, gpu: Gpu | None = None) -> None:
-    """Where Inductor doesn't work the seed stays empty, and trials show why."""
-    with locked(folder / "priming.lock", fcntl.LOCK_EX):
-        if (folder / "seed").exists():
-            return
-        unfinished = folder / "unfinished-seed"
-        shutil.rmtree(unfinished, ignore_errors=True)
-        unfinished.mkdir()
-        if sibling := _sibling_with(folder, "seed"):
-            _link(sibling / "bytecode", folder / "bytecode")
-            _link(sibling / "seed", unfinished)
-        else:
-            writable = {"/bytecode": folder / "bytecode", "/seed": unfinished}
-            if _run(sandbox, environment, writable, ["inductor"], gpu).status not in (0, INDUCTOR_FAILED):
-                return  # it was cut short, and the next job tries again
-        unfinished.rename(folder / "seed")
-
-
-def compile_bytecode(sandbox: Sandbox, environment: Environment, folder: Path, python: str) -> None:
-    """Give a project's files or wheels their bytecode, once. None of their code runs for that."""
-    bytecode = folder / BYTECODE.format(python)
-    with locked(folder, fcntl.LOCK_EX):
-        if os.path.lexists(bytecode):
-            return
-        draft = Path(tempfile.mkdtemp(prefix=bytecode.name, dir=folder))
-        draft.chmod(0o755)
-        contents = environment.contents()
-        contents = replace(
-            contents, read_only={**contents.read_only, "/source": folder}, writable={"/target": draft}
-        )
-        program = [environment.python, "-m", "repro_templates.harness.project.checkout"]
-        sandbox.run([*program, "/source", "/target", str(BYTECODE_SECONDS)], contents, LIMITS)
-        draft.rename(bytecode)
-
-
-def _sibling_with(folder: Path, name: str) -> Path | None:
-    """An environment with the same torch and Python, whose files can be shared."""
-    return next((path.parent for path in folder.parent.glob(f"{family_of(folder)}-*/{name}")), None)
-
-
-def _link(source: Path, target: Path) -> None:
-    subprocess.run(["cp", "-alnT", source, target], capture_output=True)
-
-
-def _run(
-    sandbox: Sandbox,
-    environment: Environment,
-    writable: dict[str, Path],
-    arguments: list[str],
-    gpu: Gpu | None = None,
-) -> ProcessResult:
-    command = [environment.python, "-m", "repro_templates.harness.priming", *arguments]
-    contents = replace(environment.contents(), writable=writable)
-    return sandbox.run(command, gpu.added_to(contents) if gpu else contents, LIMITS)
-
-
-# A release of torch with its CUDA libraries, and some to spare.
+# Enough for a torch release with its CUDA libraries, and some to spare.
 INSTALL_ROOM = 7 * GB
 DESCRIPTION = "cell.json"
 
@@ -120,13 +49,15 @@ class EnvironmentStore:
         inductor: bool = False,
         borrow_gpu: Callable[[], AbstractContextManager[Gpu | None]] = nullcontext,
     ) -> Iterator[Environment]:
-        """The environment, safe from eviction meanwhile. Raises InstallError."""
+        """Build the cell's environment if needed, and yield it safe from eviction. Raises InstallError."""
         torch = releases["torch"]
-        family = f"torch-{torch.version}-py{cell.python}-{_digest(torch.build, cell.device, interpreter)}"
-        if torch.is_candidate:  # it has the release's number, and must never be taken for it
-            family = f"candidate-{_digest(torch.checksums)}-{family}"
+        family = (
+            f"torch-{torch.version}-py{cell.python}-{digest_parts(torch.build, cell.device, interpreter)}"
+        )
+        if torch.is_candidate:  # it has the final release's version, but must not share its folder
+            family = f"candidate-{digest_parts(torch.checksums)}-{family}"
         extras = [EXTRAS[name] for name in cell.packages if name in EXTRAS]
-        name = f"{family}-{_digest(sorted(cell.packages.items()), sorted([*cell.companions, *extras]))}"
+        name = f"{family}-{digest_parts(sorted(cell.packages.items()), sorted([*cell.companions, *extras]))}"
         with self.disk.using(name) as folder:
             if not folder.exists():
                 on_work(Activity.INSTALLING)
@@ -140,24 +71,23 @@ class EnvironmentStore:
             yield self._environment(folder, interpreter)
 
     def bare(self, interpreter: Interpreter) -> Environment:
-        """The interpreter alone, for the self-test."""
-        with self.disk.building() as workshop:
-            self._copy(interpreter, workshop)
+        """Return an environment with only the interpreter, for the sandbox's self-test."""
+        with self.disk.building() as staging:
+            self._copy_interpreter(interpreter, staging)
         mounts = self._mounts_of(interpreter)
         return Environment(str(interpreter.executable), mounts, self.disk.pythons, has_torch=False)
 
     def cells(self) -> dict[Path, Cell]:
-        """The environments on disk, least recently used first."""
+        """Return the cell of each environment on disk, least recently used first."""
         described = [folder for folder in self.disk.by_last_use() if (folder / DESCRIPTION).exists()]
         return {folder: Cell.model_validate_json((folder / DESCRIPTION).read_bytes()) for folder in described}
 
     def source_of(self, package: str, version: str, file: str) -> str | None:
-        """From any environment that has the release. `file` is a path from site-packages."""
+        """Read a file, relative to site-packages, from a release. Return None if it isn't installed."""
         family = f"torch-{version}-*" if package == "torch" else "torch-*"
-        # The version ends at a build's label, or at the suffix.
-        for record in self.disk.ready.glob(
-            f"{family}/venv/lib/*/site-packages/{package}-{version}[+.][!0-9]*"
-        ):
+        # After the version comes either "+cpu" or the like, or ".dist-info".
+        dist_info = f"{package}-{version}[+.][!0-9]*"
+        for record in self.disk.ready.glob(f"{family}/venv/lib/*/site-packages/{dist_info}"):
             with suppress(FileNotFoundError):  # it may have just been evicted
                 return (record.parent / file).read_text(encoding="utf-8")
         return None
@@ -165,30 +95,30 @@ class EnvironmentStore:
     def _install(
         self, cell: Cell, interpreter: Interpreter, releases: Mapping[str, Release], folder: Path
     ) -> None:
-        with self.disk.building() as workshop:
+        with self.disk.building() as staging:
             if folder.exists():  # another job built it while we waited
                 return
             self.disk.make_room(free=INSTALL_ROOM)
-            self._copy(interpreter, workshop)
-            built = workshop / "environment"
+            self._copy_interpreter(interpreter, staging)
+            built = staging / "environment"
             self.installer.install(cell, interpreter.executable, built / "venv", releases)
             (built / DESCRIPTION).write_text(cell.model_dump_json())
             built.rename(folder)
             self.disk.make_room(free=0)
 
-    def _copy(self, interpreter: Interpreter, workshop: Path) -> None:
+    def _copy_interpreter(self, interpreter: Interpreter, staging: Path) -> None:
         for copy in self._mounts_of(interpreter).values():
             if not copy.exists():
-                interpreter.copy_to(workshop / "python")
-                (workshop / "python").rename(copy)
+                interpreter.copy_to(staging / "python")
+                (staging / "python").rename(copy)
 
     def _mounts_of(self, interpreter: Interpreter) -> dict[str, Path]:
-        """An interpreter is shown at its own path, where its libraries and headers are looked for."""
+        """Return a mount for the interpreter at its host path, where it looks for its libraries."""
         if interpreter.is_system:
             return {}
         if not self.sandbox.can_mount:
             return {str(interpreter.prefix): interpreter.prefix}
-        return {str(interpreter.prefix): self.disk.pythons / _digest(interpreter)}
+        return {str(interpreter.prefix): self.disk.pythons / digest_parts(interpreter)}
 
     def _environment(self, folder: Path, interpreter: Interpreter) -> Environment:
         mounts = {"/env": folder / "venv", "/bytecode": folder / "bytecode"}
@@ -197,5 +127,74 @@ class EnvironmentStore:
         return Environment("/env/bin/python", mounts | self._mounts_of(interpreter), folder)
 
 
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:10]
+def prime_imports(sandbox: Sandbox, environment: Environment, folder: Path, modules: Sequence[str]) -> None:
+    """Import the modules once to write their bytecode, unless that is done. Raises InstallError."""
+    with locked(folder / "priming.lock", fcntl.LOCK_EX):
+        if (folder / "primed").exists():
+            return
+        if sibling := _sibling_with(folder, "primed"):
+            _hard_link_tree(sibling / "bytecode", folder / "bytecode")
+        (folder / "bytecode").mkdir(exist_ok=True)
+        primed = _run_priming(sandbox, environment, {"/bytecode": folder / "bytecode"}, ["imports", *modules])
+        if primed.status:
+            raise InstallError(f"torch can't be imported: {primed.complaint}")
+        (folder / "primed").touch()
+
+
+def prime_inductor(sandbox: Sandbox, environment: Environment, folder: Path, gpu: Gpu | None = None) -> None:
+    """Build Inductor's seed if it is missing. If Inductor fails, it stays empty and trials show why."""
+    with locked(folder / "priming.lock", fcntl.LOCK_EX):
+        if (folder / "seed").exists():
+            return
+        unfinished = folder / "unfinished-seed"
+        shutil.rmtree(unfinished, ignore_errors=True)
+        unfinished.mkdir()
+        if sibling := _sibling_with(folder, "seed"):
+            _hard_link_tree(sibling / "bytecode", folder / "bytecode")
+            _hard_link_tree(sibling / "seed", unfinished)
+        else:
+            writable = {"/bytecode": folder / "bytecode", "/seed": unfinished}
+            if _run_priming(sandbox, environment, writable, ["inductor"], gpu).status not in (
+                0,
+                INDUCTOR_FAILED,
+            ):
+                return  # it was cut short, and the next job tries again
+        unfinished.rename(folder / "seed")
+
+
+def compile_bytecode(sandbox: Sandbox, environment: Environment, folder: Path, python: str) -> None:
+    """Byte-compile a folder of a project's files or wheels, once. None of their code is run."""
+    bytecode = folder / BYTECODE.format(python)
+    with locked(folder, fcntl.LOCK_EX):
+        if os.path.lexists(bytecode):
+            return
+        draft = Path(tempfile.mkdtemp(prefix=bytecode.name, dir=folder))
+        draft.chmod(0o755)
+        contents = environment.contents()
+        contents = replace(
+            contents, read_only={**contents.read_only, "/source": folder}, writable={"/target": draft}
+        )
+        program = [environment.python, "-m", "repro_templates.harness.project.checkout"]
+        sandbox.run([*program, "/source", "/target", str(BYTECODE_SECONDS)], contents, LIMITS)
+        draft.rename(bytecode)
+
+
+def _sibling_with(folder: Path, name: str) -> Path | None:
+    """Return an environment with the same torch and Python that has the entry `name`, if any."""
+    return next((path.parent for path in folder.parent.glob(f"{family_of(folder)}-*/{name}")), None)
+
+
+def _hard_link_tree(source: Path, target: Path) -> None:
+    subprocess.run(["cp", "-alnT", source, target], capture_output=True)
+
+
+def _run_priming(
+    sandbox: Sandbox,
+    environment: Environment,
+    writable: dict[str, Path],
+    arguments: list[str],
+    gpu: Gpu | None = None,
+) -> ProcessResult:
+    command = [environment.python, "-m", "repro_templates.harness.priming", *arguments]
+    contents = replace(environment.contents(), writable=writable)
+    return sandbox.run(command, gpu.added_to(contents) if gpu else contents, LIMITS)

@@ -1,9 +1,8 @@
-"""Packages outside the allow-list, from the public index alone. Each has a folder of its own.
+"""Installs packages outside the allow-list, only from the public index, and each into its own folder.
 
-No code of a new project runs before the script imports it, and uv keeps nothing of them in its shared cache.
+None of their code runs until the script imports it, and nothing of them enters uv's shared cache.
 """
 
-import hashlib
 import re
 import subprocess
 import time
@@ -17,7 +16,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from repro_templates.harness.request import WHEELS_FOLDER
-from workers.environments.cache_dir import GB, CacheDir, size_of
+from workers.environments.cache_dir import GB, CacheDir, digest_parts, size_of
 from workers.environments.installer import (
     GRACE,
     SECONDS,
@@ -33,7 +32,7 @@ from workers.environments.packages import DownloadError, Environment, retried
 from workers.environments.releases import Index
 from workers.errors import InfrastructureError
 
-# The environment has these, in the releases that go with its torch.
+# The environment already has these, in the releases that fit its torch.
 PROVIDED = (*TORCH_FAMILY, *TRITONS, "numpy", "setuptools")
 PROJECT_NAME = re.compile(r"[a-z0-9]([a-z0-9-]{0,60}[a-z0-9])?")
 
@@ -46,37 +45,38 @@ class PublicWheels:
     max_bytes: float
 
     def find(self, name: str, version: str | None, date: datetime | None, python: str) -> str | None:
-        """As `name==version`: the reporter's release if it has a wheel, or else that of the date.
+        """Return `name==version` for the given version if it has a wheel, or else for the newest one as of
+        `date`.
 
-        Raises InfrastructureError if the index stays down: that says nothing of the package.
+        Return None if there is none. Raises InfrastructureError if the index stays down.
         """
         if not self._allows(name):
             return None
         releases = [release for release in self.index.releases(name) if python in release.pythons]
-        theirs = [release for release in releases if release.version == (version or "").partition("+")[0]]
+        reported = [release for release in releases if release.version == (version or "").partition("+")[0]]
         usable = [release for release in releases if not (release.yanked or release.is_nightly)]
         dated = [release for release in usable if not (date and release.date and release.date > date)]
-        chosen = theirs or dated[-1:]
+        chosen = reported or dated[-1:]
         return f"{name}=={chosen[0].version}" if chosen else None
 
     @contextmanager
     def added_to(
         self, environment: Environment, pins: Sequence[str], python: str, interpreter: Interpreter
     ) -> Iterator[Environment]:
-        """Raises InstallError.
+        """Yield the environment with the pinned packages added. Raises InstallError.
 
-        Another release of a project that the environment has takes its place, without dependencies.
-        Any other project goes last on the path, so that it can hide nothing.
+        A package that the environment already has is replaced, without its dependencies. Any other goes last
+        on the path, so that it can't shadow anything.
         """
         with ExitStack() as stack:
             mounts, sources = {}, list(environment.sources)
             for position, pin in enumerate(pins):
                 replaces = _is_installed(pin.partition("==")[0], environment)
-                digest = hashlib.sha256(repr((pin, interpreter)).encode()).hexdigest()[:16]
+                digest = digest_parts(pin, interpreter, length=16)
                 name = f"wheel-{digest}-alone" if replaces else f"wheel-{digest}"
                 inside = f"{WHEELS_FOLDER}/{position}"
                 mounts[inside] = stack.enter_context(self.disk.using(name))
-                self._provide(pin, python, interpreter, mounts[inside], is_alone=replaces)
+                self._install_pin(pin, python, interpreter, mounts[inside], no_deps=replaces)
                 if replaces:
                     sources.append(inside)
             yield replace(environment, mounts=environment.mounts | mounts, sources=tuple(sources))
@@ -86,49 +86,54 @@ class PublicWheels:
             raise UninstallableError(f"{name} is not among the wheels that this runner installs")
 
     def resolve(self, requirements: Sequence[str], provided: Sequence[str], interpreter: Interpreter) -> None:
-        """Raise InstallError unless these can be installed together."""
-        with self.disk.building() as workshop:
-            self._pip("compile", requirements, provided, interpreter, workshop, "-o", f"{workshop}/pins.txt")
+        """Raise InstallError unless the requirements can be installed together."""
+        with self.disk.building() as staging:
+            self._pip(["compile", "-o", f"{staging}/pins.txt"], requirements, provided, interpreter, staging)
 
     def install(
-        self, requirements: Sequence[str], provided: Sequence[str], interpreter: Interpreter, folder: Path
-    ) -> None:
-        """Install today's releases, and all that they need but `provided`. Raises InstallError."""
-        with self.disk.building() as workshop:
-            if folder.exists():  # another trial built it while we waited
-                return
-            self.disk.make_room(free=2 * self.max_bytes)
-            packages = workshop / "packages"
-            self._pip("install", requirements, provided, interpreter, workshop, "--target", str(packages))
-            packages.rename(folder)
-
-    def _pip(
         self,
-        command: str,
         requirements: Sequence[str],
         provided: Sequence[str],
         interpreter: Interpreter,
-        workshop: Path,
+        folder: Path,
         *options: str,
     ) -> None:
-        (workshop / "wanted.txt").write_text("\n".join(requirements))
-        (workshop / "provided.txt").write_text("\n".join(provided))
-        arguments = ["pip", command, *options, "--python", str(interpreter.executable)]
-        arguments += ["--only-binary", ":all:"]
-        arguments += ["--excludes", f"{workshop}/provided.txt", *(["-r"] if command == "install" else [])]
+        """Install the requirements and their dependencies, except those `provided`. Raises InstallError."""
+        with self.disk.building() as staging:
+            if folder.exists():  # another trial built it while we waited
+                return
+            self.disk.make_room(free=2 * self.max_bytes)
+            command = ["install", *options, "--target", f"{staging}/packages", "-r"]
+            self._pip(command, requirements, provided, interpreter, staging)
+            (staging / "packages").rename(folder)
+
+    def _pip(
+        self,
+        command: list[str],
+        requirements: Sequence[str],
+        provided: Sequence[str],
+        interpreter: Interpreter,
+        staging: Path,
+    ) -> None:
+        """Run a `uv pip` command with retries. The path of a requirements file is appended to `command`."""
+        (staging / "wanted.txt").write_text("\n".join(requirements))
+        (staging / "provided.txt").write_text("\n".join(provided))
+        arguments = ["pip", *command, f"{staging}/wanted.txt", "--python", str(interpreter.executable)]
+        arguments += ["--only-binary", ":all:", "--excludes", f"{staging}/provided.txt"]
+        what = requirements[0] if len(requirements) == 1 else "the requirements"
         try:
-            retried("requirements", lambda: self._install(workshop, *arguments, f"{workshop}/wanted.txt"))
+            retried(what, lambda: self._run_uv(staging, *arguments))
         except DownloadError as error:
-            raise InfrastructureError(f"the download of the requirements keeps failing: {error}") from None
+            raise InfrastructureError(f"the download of {what} keeps failing: {error}") from None
 
     def _allows(self, name: str) -> bool:
-        is_project = PROJECT_NAME.fullmatch(name) and name not in {*PROVIDED} - {
-            "triton"
-        }  # a CPU's torch has none
-        return bool(is_project) and any(fnmatchcase(name, pattern) for pattern in self.patterns)
+        is_provided = name in PROVIDED and name != "triton"  # a CPU environment has no triton
+        if is_provided or not PROJECT_NAME.fullmatch(name):
+            return False
+        return any(fnmatchcase(name, pattern) for pattern in self.patterns)
 
-    def _provide(
-        self, pin: str, python: str, interpreter: Interpreter, folder: Path, *, is_alone: bool
+    def _install_pin(
+        self, pin: str, python: str, interpreter: Interpreter, folder: Path, *, no_deps: bool
     ) -> None:
         name, _, version = pin.partition("==")
         if not self._allows(name):
@@ -138,34 +143,23 @@ class PublicWheels:
         release = next((release for release in self.index.releases(name) if release.version == version), None)
         if release is None:
             raise InstallError(f"{name} {version} is no longer on the public index")
-        with self.disk.building() as workshop:
-            if folder.exists():  # another trial built it while we waited
-                return
-            self.disk.make_room(free=2 * self.max_bytes)
-            (workshop / "provided.txt").write_text("\n".join({*PROVIDED} - {name}))
-            options = ["--only-binary", ":all:", "--excludes", str(workshop / "provided.txt")]
-            options += ["--python", str(interpreter.executable), "--target", str(workshop / "packages")]
-            options += ["--no-deps"] if is_alone else []
-            date = release.date_for(python)
-            options += ["--exclude-newer", (date + GRACE).isoformat()] if date else []
-            try:
-                retried(pin, lambda: self._install(workshop, "pip", "install", *options, pin))
-            except DownloadError as error:
-                raise InfrastructureError(f"the download of {pin} keeps failing: {error}") from None
-            (workshop / "packages").rename(folder)
+        options = ["--no-deps"] if no_deps else []
+        if date := release.date_for(python):
+            options += ["--exclude-newer", (date + GRACE).isoformat()]
+        self.install([pin], sorted({*PROVIDED} - {name}), interpreter, folder, *options)
 
-    def _install(self, workshop: Path, *arguments: str) -> None:
-        """uv has no limit on size, so it is watched."""
-        command, variables = Installer(self.index.url, workshop / "cache").command(None, *arguments)
-        deadline, errors = time.monotonic() + SECONDS, workshop / "errors"
+    def _run_uv(self, staging: Path, *arguments: str) -> None:
+        """Run uv, and kill it if it writes more than `max_bytes`, since it has no such limit itself."""
+        command, variables = Installer(self.index.url, staging / "cache").command(None, *arguments)
+        deadline, errors = time.monotonic() + SECONDS, staging / "errors"
         with (
             errors.open("w") as output,
             subprocess.Popen(command, env=variables, cwd="/", stderr=output, umask=0o022) as uv,
         ):
-            while uv.poll() is None and size_of(workshop) <= self.max_bytes and time.monotonic() < deadline:
+            while uv.poll() is None and size_of(staging) <= self.max_bytes and time.monotonic() < deadline:
                 time.sleep(0.2)
             uv.kill()
-        if size_of(workshop) > self.max_bytes:
+        if size_of(staging) > self.max_bytes:
             raise InstallError(f"with its dependencies it takes over {self.max_bytes / GB:g} GB")
         check_uv(uv.returncode, errors.read_text(errors="replace"), self.disk.root)
 

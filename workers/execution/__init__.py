@@ -1,1 +1,1 @@
-"""Runs trials on this machine: an environment, the sandbox and the harness put together."""
+"""Runs trials on this machine, by putting together an environment, the sandbox and the harness."""

@@ -1,4 +1,4 @@
-"""The checks of `doctor`: what a runner needs of its machine, and trials with known answers."""
+"""The checks of `compile-triage doctor`: whether this machine can run trials, and judges them correctly."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,7 +14,6 @@ from workers.hub import extra_libraries, loads_models
 from workers.hub.store import OFF
 from workers.known import known_failures
 from workers.sandbox import choice
-from workers.sandbox.choice import probe_command
 from workers.sandbox.spec import FIXED_VARIABLES
 from workers.sandbox.supervision import parent_cgroup
 from workers.schema.triage import Cell, Matrix, Outcome
@@ -23,19 +22,19 @@ from workers.verdict.judge import Judge
 
 State = Literal["ok", "warn", "FAIL"]
 
-OLDEST_FOR_TRITON = 7.0  # a compute capability
+MIN_TRITON_CAPABILITY = 7.0
 NO_CGROUP = (
     "no cgroup is delegated, so a trial's memory is only measured, twice a second: start the runner with "
     "its systemd unit, or under `systemd-run --scope -p Delegate=yes`"
 )
-SOUND = """\
+CORRECT_SCRIPT = """\
 import torch
 
 step = torch.compile(lambda x: (x @ x).relu(), mode="reduce-overhead")
 for _ in range(3):
     step(torch.randn(16, 16, device="{device}"))
 """
-FAULTY = """\
+FAULTY_BACKEND_SCRIPT = """\
 import torch
 
 def off_by_one(graph, inputs):
@@ -44,7 +43,7 @@ def off_by_one(graph, inputs):
 layer = torch.nn.Linear(4, 4).to("{device}")
 print(torch.compile(layer, backend=off_by_one)(torch.ones(4, device="{device}")))
 """
-PIPELINE = """\
+PIPELINE_SCRIPT = """\
 import torch
 from diffusers import StableDiffusionPipeline
 
@@ -62,30 +61,35 @@ class DoctorCheck:
 
 
 def run_checks(runner: Runner, matrix: Matrix) -> Iterator[DoctorCheck]:
-    yield (sandbox := _check("sandbox", lambda: _sandbox(runner)))
+    """Yield each check as it finishes. A check is skipped if one that it depends on has failed."""
+    sandbox = _check("sandbox", lambda: _sandbox(runner))
+    yield sandbox
     confined = sandbox.state != "FAIL"
     yield _check("memory", _memory)
     yield _check("compiler", lambda: _compiler(runner, confined))
     if matrix.device == "cuda":
-        yield (gpu := _check("gpu", lambda: _gpu(runner)))
+        gpu = _check("gpu", lambda: _gpu(runner))
+        yield gpu
         if confined and gpu.state != "FAIL":
             yield _check("cuda", lambda: _cuda(runner))
-    if runner.own:  # which needs no index and no disk
-        yield (triage := _check("triage", lambda: _triage(runner, matrix)))
+    if runner.own:  # a local torch needs no package index and no cache
+        triage = _check("triage", lambda: _triage(runner, matrix))
+        yield triage
         if triage.state != "FAIL":
             yield _check("stand-ins", lambda: _stand_ins(runner, matrix))
-        if triage.state != "FAIL" and matrix.device == "cuda":
-            yield _check("templates", lambda: _templates(runner, matrix))
+            if matrix.device == "cuda":
+                yield _check("templates", lambda: _templates(runner, matrix))
         return
     yield _check("pythons", lambda: _pythons(runner, matrix.python))
-    yield (disk := _check("disk", lambda: _disk(runner, confined)))
+    disk = _check("disk", lambda: _disk(runner, confined))
+    yield disk
     if confined and disk.state != "FAIL" and runner.pythons():
         yield _check("forks", lambda: _forks(runner))
     yield _check("index", lambda: _index(runner))
 
 
 def fallbacks(runner: Runner) -> Iterator[str]:
-    """What this runner does without from its start, for its log."""
+    """Yield a log message for each feature that is unavailable or switched off on this runner."""
     yield from runner.sandbox.shortcomings()
     if not parent_cgroup():
         yield NO_CGROUP
@@ -135,12 +139,10 @@ def _disk(runner: Runner, confined: bool) -> tuple[State, str]:
     disk.create()
     if confined:
         runner.check_disk()
+    usage = disk.account()
     if disk.free() + disk.used() < INSTALL_ROOM:
-        return (
-            "FAIL",
-            f"{disk.account()}: an install needs {INSTALL_ROOM // GB}; set COMPILE_TRIAGE_ENVIRONMENTS",
-        )
-    return "ok", disk.account()
+        return "FAIL", f"{usage}: an install needs {INSTALL_ROOM // GB}; set COMPILE_TRIAGE_ENVIRONMENTS"
+    return "ok", usage
 
 
 def _forks(runner: Runner) -> tuple[State, str]:
@@ -148,24 +150,30 @@ def _forks(runner: Runner) -> tuple[State, str]:
     assert interpreter
     if check_fork(runner, runner.store.bare(interpreter)):
         return "ok", "a fork of a warm process gets a sandbox of its own, which passes the same test"
-    return (
-        "warn",
-        "not in use, so each trial imports torch anew: they need nested user namespaces and /proc",
-    )
+    return "warn", "not in use, so each trial imports torch anew: they need nested user namespaces and /proc"
 
 
 def _triage(runner: Runner, matrix: Matrix) -> tuple[State, str]:
-    torch = check_verdicts(runner, matrix)
-    return (
-        "ok",
-        f"torch {torch} on {matrix.device}: Inductor passes a sound script, and a faulty backend is caught",
-    )
+    """Check that the local torch passes a correct script, and that a faulty backend is detected."""
+    assert runner.own
+    runner.prepare_for(Matrix(device=matrix.device))
+    judge = Judge("wrong-result", lambda failure: True)
+    cases = [("a sound script", CORRECT_SCRIPT, "good"), ("a faulty backend", FAULTY_BACKEND_SCRIPT, "bad")]
+    for what, script, expected in cases:
+        outcome = _good_or_bad(what, script.format(device=matrix.device), judge, runner, matrix)
+        if outcome != expected:
+            return "FAIL", f"the trial of {what} should be {expected}, but was {outcome}"
+    build = f"torch {runner.own.releases['torch'].version} on {matrix.device}"
+    return "ok", f"{build}: Inductor passes a sound script, and a faulty backend is caught"
 
 
 def _stand_ins(runner: Runner, matrix: Matrix) -> tuple[State, str]:
-    if check_stand_ins(runner, matrix):
-        return "ok", "a pipeline's stand-in compiles, and gives eager's results"
-    return "warn", "not checked: this interpreter lacks diffusers or transformers"
+    """Check that the local torch compiles the tiny model that stands in for a diffusers pipeline."""
+    script = PIPELINE_SCRIPT.format(device=matrix.device)
+    if not _has_libraries_for(script, runner):
+        return "warn", "not checked: this interpreter lacks diffusers or transformers"
+    _good_or_bad("the stand-in for a pipeline", script, Judge(None, lambda failure: False), runner, matrix)
+    return "ok", "a pipeline's stand-in compiles, and gives eager's results"
 
 
 def _templates(runner: Runner, matrix: Matrix) -> tuple[State, str]:
@@ -187,7 +195,7 @@ def _gpu(runner: Runner) -> tuple[State, str]:
     if len({gpu.name for gpu in runner.gpus.in_service}) > 1:
         detail += f"; new jobs keep to the {runner.gpus.model}"
     capability = next(gpu.capability for gpu in runner.gpus.in_service if gpu.name == runner.gpus.model)
-    if 0 < capability < OLDEST_FOR_TRITON:
+    if 0 < capability < MIN_TRITON_CAPABILITY:
         return "warn", f"{detail}; it is too old for Triton, so Inductor's trials get no answer"
     return "ok", detail
 
@@ -195,72 +203,37 @@ def _gpu(runner: Runner) -> tuple[State, str]:
 def _cuda(runner: Runner) -> tuple[State, str]:
     with runner.gpus.borrow() as gpu:
         choice.check_driver(runner.sandbox, gpu)
-        lacks = choice.lacks_for_building(runner.sandbox, gpu)
-    if lacks:
-        return "warn", "; ".join(["the driver starts inside the sandbox", *lacks])
-    return (
-        "ok",
-        f"the driver starts inside the sandbox, and AOTInductor has the toolkit in {gpu.files.toolkit}",
-    )
+        missing = choice.missing_build_tools(runner.sandbox, gpu)
+    detail = "the driver starts inside the sandbox"
+    if missing:
+        return "warn", "; ".join([detail, *missing])
+    return "ok", f"{detail}, and AOTInductor has the toolkit in {gpu.files.toolkit}"
 
 
 def check_fork(runner: Runner, bare: Environment) -> bool:
-    """Run the sandbox's self-test as a trial. False if that couldn't be a fork."""
-    ours = [
-        *FIXED_VARIABLES,
-        *bare.contents().variables,
-        "PYTHONHASHSEED",
-        "OMP_WAIT_POLICY",
-        recording.VARIABLE,
-    ]
-    with probe_command(ours) as command:
+    """Run the sandbox's self-test as a trial, and return whether it ran in a fork of a warm process.
+
+    Raises InfrastructureError if the self-test fails.
+    """
+    trial_variables = ["PYTHONHASHSEED", "OMP_WAIT_POLICY", recording.VARIABLE]
+    with choice.probe_command([*FIXED_VARIABLES, *bare.contents().variables, *trial_variables]) as command:
         script = f"import subprocess\nsubprocess.run({command!r}, check=True)"
         result = runner.trials.run(Experiment(script, {}, Cell(python="", device="cpu", packages={})), bare)
-    run = result.observation.eager
-    if not run or run.ended != "finished" or run.output:
-        found = (
-            "; ".join(run.output.splitlines())
-            if run
-            else result.observation.problem or result.observation.not_run
-        )
-        raise InfrastructureError(f"a trial failed the sandbox's self-test: {found}")
-    return not result.fresh
-
-
-def check_verdicts(runner: Runner, matrix: Matrix) -> str:
-    """Try a sound script and a faulty backend on the runner's own build, and return its version."""
-    assert runner.own
-    runner.prepare_for(Matrix(device=matrix.device))
-    judge = Judge("wrong-result", lambda failure: True)
-    for what, script, expected in (("a sound script", SOUND, "good"), ("a faulty backend", FAULTY, "bad")):
-        outcome = _clear_outcome(what, script.format(device=matrix.device), judge, runner, matrix)
-        if outcome != expected:
-            raise InfrastructureError(f"the trial of {what} should be {expected}, but was {outcome}")
-    return runner.own.releases["torch"].version
-
-
-def check_stand_ins(runner: Runner, matrix: Matrix) -> bool:
-    """Compile a pipeline's stand-in on the runner's own build. False if that lacks the libraries."""
-    script = PIPELINE.format(device=matrix.device)
-    if not _has_libraries_for(script, runner):
-        return False
-    _clear_outcome("the stand-in for a pipeline", script, Judge(None, lambda failure: False), runner, matrix)
-    return True
+    observation, run = result.observation, result.observation.eager
+    if run and run.ended == "finished" and not run.output:
+        return not result.fresh
+    found = "; ".join(run.output.splitlines()) if run else observation.problem or observation.not_run
+    raise InfrastructureError(f"a trial failed the sandbox's self-test: {found}")
 
 
 def check_gpu_templates(runner: Runner, matrix: Matrix) -> dict[str, Outcome]:
-    """Each known failure that needs a GPU must either show on the runner's own build, or pass."""
-    return {
-        name: _clear_outcome(
-            f"the template {name}",
-            known.script,
-            Judge(known.signature.kind, known.signature.describes, known.of_setup),
-            runner,
-            matrix,
-        )
-        for name, known in known_failures().items()
-        if known.needs_gpu and known.script and _has_libraries_for(known.script, runner)
-    }
+    """Run the script of each known failure that needs a GPU on the local torch, and return the outcomes."""
+    outcomes = {}
+    for name, known in known_failures().items():
+        if known.needs_gpu and known.script and _has_libraries_for(known.script, runner):
+            judge = Judge(known.signature.kind, known.signature.describes, known.of_setup)
+            outcomes[name] = _good_or_bad(f"the template {name}", known.script, judge, runner, matrix)
+    return outcomes
 
 
 def _has_libraries_for(script: str, runner: Runner) -> bool:
@@ -268,7 +241,8 @@ def _has_libraries_for(script: str, runner: Runner) -> bool:
     return {*requirements_of(script).libraries, *extra_libraries(script)} <= runner.own.releases.keys()
 
 
-def _clear_outcome(what: str, script: str, judge: Judge, runner: Runner, matrix: Matrix) -> Outcome:
+def _good_or_bad(what: str, script: str, judge: Judge, runner: Runner, matrix: Matrix) -> Outcome:
+    """Run the script on the local torch. Raise InfrastructureError if the outcome is `other`."""
     assert runner.own
     packages = {"torch": runner.own.releases["torch"].version}
     cell = Cell(python=runner.own.python, device=matrix.device, packages=packages)

@@ -1,9 +1,5 @@
-"""A runner: this machine as the executor of an investigation.
+"""Runs investigations on this machine: lists the releases, installs them and runs trials on them."""
 
-Gives a timed trial the machine to itself, among all runners that share an environments folder.
-"""
-
-import fcntl
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,12 +7,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property, partial
-from pathlib import Path
 
 from packaging.version import Version
 
 from repro_templates.harness.request import IMPORTED_ANEW
-from workers.environments.cache_dir import GB, CacheDir, locked
+from workers.environments.cache_dir import GB, CacheDir
 from workers.environments.commits import Commits
 from workers.environments.installer import (
     Installer,
@@ -55,17 +50,7 @@ from workers.sweep.executor import Uninstallable
 log = logging.getLogger(__name__)
 
 
-@contextmanager
-def turn(locks: Path, *, alone: bool) -> Iterator[None]:
-    with ExitStack() as stack:
-        if locks.is_dir():  # a runner with a local torch alone has no such folder
-            # Whoever waits to be alone holds the gate, or others would pass it for ever.
-            with locked(locks / "gate", fcntl.LOCK_EX):
-                stack.enter_context(locked(locks / "machine", fcntl.LOCK_EX if alone else fcntl.LOCK_SH))
-        yield
-
-
-# What a small trial and its warm process take together.
+# The memory that a small trial and its warm process use together.
 TRIAL_GB = 1.5
 
 
@@ -81,9 +66,12 @@ class Runner:
         parks: bool = False,
         git_source: Callable[[str], GitSource] | None = None,
     ) -> None:
-        """`repositories` go before those of the settings. `parks`: warm processes pass to the next runner.
+        """Create a runner.
 
-        `git_source` tells where to fetch a repository whose own tests a job names.
+        `own` is a torch that is already installed here, as given with --interpreter.
+        `repositories` maps packages to git URLs, and overrides the setting of that name.
+        `parks` leaves the warm processes running after `close`, for the next command to reuse.
+        `git_source` returns where to fetch a repository when a job names one of its tests.
         """
         self.warm_seconds = settings.warm_minutes * 60 if parks and confined and not own else 0
         self.budgets = Budgets(settings.minimise_seconds, settings.cause_seconds)
@@ -107,17 +95,17 @@ class Runner:
         self.trials = TrialRunner(
             settings, self.sandbox, forks=self.sandbox.can_fork and settings.warm_processes
         )
-        lent = Repositories(self.disk, git_source, self.trials.interrupted)
-        self.projects = Projects(self.disk, self.wheels, lent)
+        project_repositories = Repositories(self.disk, git_source, self.trials.interrupted)
+        self.projects = Projects(self.disk, self.wheels, project_repositories)
         addresses = parse_repositories(settings.repository_entries, f"{PREFIX}REPOSITORIES")
         self.mirrors = {
             package: Mirror(self.disk, package, address, self.trials.interrupted)
             for package, address in {**addresses, **(repositories or {})}.items()
         }
-        self.sources = Commits(self.disk, self.mirrors)
+        self._commits = Commits(self.disk, self.mirrors)
         self.width = max(1, min(settings.parallel_trials, int(settings.memory_budget_gb / TRIAL_GB)))
-        self.cores = threading.Semaphore(self.width)
-        self.own_alone = False
+        self._trial_slots = threading.Semaphore(self.width)
+        self.own_alone = False  # whether only the local torch is tried, so that nothing is installed
         self._matching: dict[tuple[Release, str, Device, str], str | None] = {}
 
     @cached_property
@@ -133,8 +121,10 @@ class Runner:
             self.check_disk()
         if self.warm_seconds:
             self.trials.pool.parked = self.disk.parked
-        for folder in self.own.environment.mounts.values() if self.own else []:
-            choice.check_readable(self.sandbox, folder, "move it where all may enter, or don't run as root")
+        if self.own:
+            remedy = "move it where all may enter, or don't run as root"
+            for folder in self.own.environment.mounts.values():
+                choice.check_readable(self.sandbox, folder, remedy)
         self.offers.refresh(self.gpus.support if device == "cuda" else None)
 
     def check_disk(self) -> None:
@@ -143,25 +133,29 @@ class Runner:
         choice.check_readable(self.sandbox, self.disk.ready, remedy)
 
     def prepare_for(self, matrix: Matrix, *, continues: bool = True) -> None:
-        """`continues`: the trials to come are compared with earlier ones, and must get the same models."""
+        """Get ready for a job: check the machine, and make sure that its Python is installed.
+
+        `continues` means that the coming trials are compared with earlier ones, and so need the same model
+        files.
+        """
         self.hub.begin(continues=continues)
         self.trials.interrupted.clear()
         self.own_alone = bool(self.own) and not matrix.versions
         self.check(matrix.device)
         if matrix.device == "cuda":
-            self.gpus.keep_to(None)
+            self.gpus.select_model(None)
         if not self.own_alone:
-            self._provide_python(self.own.python if self.own else matrix.python)
+            self._ensure_python(self.own.python if self.own else matrix.python)
 
     def investigate(
         self, job: Job, on_progress: Callable[[Progress], None], known: Sequence[Trial] = ()
     ) -> Findings:
         self.prepare_for(job.matrix, continues=bool(known))
-        job = self._with_its_test(job)
-        return self.signed(investigate(job, self, on_progress, self._on_one_gpu(job, known)))
+        job = self._with_test_loaded(job)
+        return self.signed(investigate(job, self, on_progress, self._pin_gpu_model(job, known)))
 
-    def _with_its_test(self, job: Job) -> Job:
-        """An issue may name another project's test. It is then triaged as one that has no script."""
+    def _with_test_loaded(self, job: Job) -> Job:
+        """Read the job's test from its project. A test that an issue names is dropped if unusable."""
         try:
             return self.projects.completed(job)
         except UnusableInputError as error:
@@ -170,16 +164,19 @@ class Runner:
             log.warning("The test that the issue names is not run: %s", error)
             return job.model_copy(update={"test": None})
 
-    def _on_one_gpu(self, job: Job, known: Sequence[Trial]) -> Sequence[Trial]:
-        """Keep to the GPU model of the job's earlier trials. If it isn't here, they have to run again."""
+    def _pin_gpu_model(self, job: Job, known: Sequence[Trial]) -> Sequence[Trial]:
+        """Select the GPU model that the earlier trials used, and return those trials that can be reused.
+
+        If this machine lacks that model, the trials that ran on it are left out, and so run again.
+        """
         if job.matrix.device != "cuda":
             return known
         earlier = [trial.observation.gpu for trial in known if trial.observation.gpu]
-        model = self.gpus.keep_to(earlier[-1] if earlier else None)
+        model = self.gpus.select_model(earlier[-1] if earlier else None)
         return [trial for trial in known if trial.observation.gpu in (None, model)]
 
     def signed(self, findings: Findings) -> Findings:
-        """With the interpreter that was given, if any."""
+        """Return the findings with the name of the local torch's interpreter, if one was given."""
         return findings.model_copy(update={"interpreter": self.own.program}) if self.own else findings
 
     def follow_up(
@@ -188,21 +185,21 @@ class Runner:
         self.prepare_for(job.matrix)
         if self.mirrors:
             self.disk.create()
-        known = self._on_one_gpu(job, [*asked.verdict.trials, *known])
+        known = self._pin_gpu_model(job, [*asked.verdict.trials, *known])
         with TrialPool(self, on_progress, known) as pool:
             return follow_up(
                 asked, self.projects.as_run_for(job, asked.verdict), pool, self.mirrors, self.budgets
             )
 
     def find_wheel(self, name: str, version: str | None, date: datetime | None, python: str) -> str | None:
-        """None without the sandbox, and beside a local torch, which is tried with what it has."""
+        """Return a public release as `name==version`, but never with a local torch or no sandbox."""
         return self.wheels.find(name, version, date, python) if self.confined and not self.own else None
 
     def interrupt(self) -> None:
         self.trials.interrupted.set()
 
     def close(self) -> None:
-        """Park or end the warm processes. They end by themselves when this process does."""
+        """Stop the warm processes or park them for the next command, and release the cached files."""
         if self.warm_seconds and self.disk.root.is_dir():
             self.trials.pool.park_all(self.disk.parked, self.warm_seconds)
         self.trials.close()
@@ -210,19 +207,19 @@ class Runner:
         self.projects.close()
 
     def releases(self, package: str) -> list[Release]:
+        """Return the index's releases, and the local torch's if there is one, oldest first."""
         offered = [] if self.own_alone else self.offers.releases(package)
         own = self.own.releases.get(package) if self.own else None
         if not own:
             return offered
-        return sorted(
-            [own, *(r for r in offered if r.version != own.version)], key=lambda r: Version(r.version)
-        )
+        others = [release for release in offered if release.version != own.version]
+        return sorted([own, *others], key=lambda release: Version(release.version))
 
     def nightlies(self) -> list[Release]:
         return [] if self.own_alone else self.offers.nightlies()
 
     def commits(self, package: str, release: Release) -> list[Release]:
-        return self.sources.since(package, release)
+        return self._commits.since(package, release)
 
     def pythons(self) -> list[str]:
         return [self.own.python] if self.own else self.interpreters.available()
@@ -234,7 +231,7 @@ class Runner:
         return self.confined and self.hub.has_weights_for(script)
 
     def matching_releases(self, cell: Cell, packages: Sequence[str]) -> dict[str, str]:
-        """The releases of torchvision or torchaudio that go with the cell's torch, where that is known."""
+        """Return the torchvision or torchaudio release that fits the cell's torch, where one is found."""
         found = {}
         for package in packages:
             try:
@@ -245,19 +242,20 @@ class Runner:
         return found
 
     def observe(self, experiment: Experiment, on_work: Callable[[Activity], None]) -> TrialResult:
+        """Install the experiment's environment and run it. A failed install is returned as `not_run`."""
         cell = experiment.cell
         try:
             with (
                 self._set_up(experiment, on_work) as (experiment, built),
-                self.cores,
-                turn(self.disk.locks, alone=bool(experiment.measure)),
+                self._trial_slots,
+                self.disk.machine_lock(exclusive=bool(experiment.measure)),
                 self._gpu_for(cell) as gpu,
             ):
                 environment = self._with_models(built, experiment)
                 on_work(Activity.RUNNING)
                 result = self.trials.run(experiment, environment, gpu)
-                ours = {"gpu": gpu.name if gpu else None, "is_restricted": self.sandbox.is_restricted}
-                return replace(result, observation=result.observation.model_copy(update=ours))
+                machine = {"gpu": gpu.name if gpu else None, "is_restricted": self.sandbox.is_restricted}
+                return replace(result, observation=result.observation.model_copy(update=machine))
         except UninstallableError as error:
             return Uninstallable(Observation(not_run="not-installed", problem=str(error)), 0)
         except UnsupportedPythonError as error:
@@ -271,7 +269,7 @@ class Runner:
     def _set_up(
         self, experiment: Experiment, on_work: Callable[[Activity], None]
     ) -> Iterator[tuple[Experiment, Environment]]:
-        """Yield the experiment's environment, with its project if it has one. Raises InstallError."""
+        """Yield the experiment and its environment, with the test's project if any. Raises InstallError."""
         cell, test = experiment.cell, experiment.test
         environment = partial(
             self.environment,
@@ -283,47 +281,53 @@ class Runner:
             with environment(cell) as built:
                 yield experiment, built
             return
-        is_own = self._release("torch", cell.packages["torch"]).own  # it is tried with what it has
+        # Nothing is installed beside a local torch.
+        is_own = self._release("torch", cell.packages["torch"]).own
         interpreter = None if is_own else self.interpreters.find(cell.python)
         with (
             self.projects.open(test, cell.python, interpreter, on_work) as project,
             environment(project.cell_for(cell)) as built,
         ):
-            # A plain run imports the project once, which is quicker than compiling all of it.
-            folders = [*project.wheel_folders, *([] if experiment.is_reproducer else [project.root])]
-            for folder in [] if is_own else folders:
-                compile_bytecode(self.sandbox, built, folder, cell.python)
+            if not is_own:
+                for folder in project.wheel_folders:
+                    compile_bytecode(self.sandbox, built, folder, cell.python)
+                # A reproducer imports the project only once, which is quicker than byte-compiling all of it.
+                if not experiment.is_reproducer:
+                    compile_bytecode(self.sandbox, built, project.root, cell.python)
             setup = project.setup(test, experiment.script, cell, built)
             setup["survey"] = experiment.survey and experiment.survey.model_dump()
-            # A warm process has imported torch's own copies of the modules that the project hides.
-            hides_others = any(not name.startswith(IMPORTED_ANEW) for name in setup["ahead"])
-            shares_imports = experiment.shares_imports and not hides_others
+            # If the project overrides a dependency of torch, a warm process has already imported the wrong
+            # copy.
+            overrides_modules = any(not name.startswith(IMPORTED_ANEW) for name in setup["ahead"])
+            shares_imports = experiment.shares_imports and not overrides_modules
             yield replace(experiment, setup=setup, shares_imports=shares_imports), project.added_to(built)
 
     @contextmanager
     def environment(
         self, cell: Cell, on_work: Callable[[Activity], None], *, inductor: bool, any_python: bool = False
     ) -> Iterator[Environment]:
-        """Raises InstallError."""
-        if pins := list(filter(is_pinned_wheel, cell.companions)):
-            shared = cell.model_copy(
-                update={"companions": [name for name in cell.companions if name not in pins]}
-            )
-            with self.environment(shared, on_work, inductor=inductor, any_python=any_python) as built:
+        """Yield the cell's environment: its releases, then any commits and pinned wheels on top of them.
+
+        `inductor` also primes Inductor's caches. Raises InstallError.
+        """
+        pins = [name for name in cell.companions if is_pinned_wheel(name)]
+        companions = [name for name in cell.companions if name not in pins]
+        released = {name: release_under(version) for name, version in cell.packages.items()}
+        base = cell.model_copy(update={"packages": released, "companions": companions})
+        with ExitStack() as stack:
+            built = stack.enter_context(self._base_environment(base, on_work, inductor, any_python))
+            if released != cell.packages:
+                built = stack.enter_context(self._commits.laid_over(built, cell))
+            if pins:
                 interpreter = self.interpreters.find(cell.python)
                 assert interpreter
-                with self.wheels.added_to(built, pins, cell.python, interpreter) as extended:
-                    yield extended
-            return
-        released = {name: release_under(version) for name, version in cell.packages.items()}
-        if released != cell.packages:
-            installed = cell.model_copy(update={"packages": released})
-            with (
-                self.environment(installed, on_work, inductor=inductor, any_python=any_python) as built,
-                self.sources.laid_over(built, cell) as laid,
-            ):
-                yield laid
-            return
+                built = stack.enter_context(self.wheels.added_to(built, pins, cell.python, interpreter))
+            yield built
+
+    def _base_environment(
+        self, cell: Cell, on_work: Callable[[Activity], None], inductor: bool, any_python: bool
+    ) -> AbstractContextManager[Environment]:
+        """Open the environment of a cell that names only releases of allow-listed packages."""
         releases = {name: self._release(name, version) for name, version in cell.packages.items()}
         for name, release in releases.items():
             if cell.python not in release.pythons and not (any_python and cell.python in release.wheels):
@@ -331,19 +335,13 @@ class Runner:
         if self.own and releases["torch"].own:
             if not all(release.own for release in releases.values()):
                 raise InstallError("the interpreter given has other releases of the libraries")
-            yield self.own.environment
-            return
+            return nullcontext(self.own.environment)
         interpreter = self.interpreters.find(cell.python)
         assert interpreter
-        with self.store.open(
-            cell,
-            interpreter,
-            releases,
-            on_work,
-            inductor=inductor and self.confined,
-            borrow_gpu=partial(self._gpu_for, cell),
-        ) as built:
-            yield built
+        borrow_gpu = partial(self._gpu_for, cell)
+        return self.store.open(
+            cell, interpreter, releases, on_work, inductor=inductor and self.confined, borrow_gpu=borrow_gpu
+        )
 
     def _gpu_for(self, cell: Cell) -> AbstractContextManager[Gpu | None]:
         return self.gpus.borrow() if cell.device == "cuda" else nullcontext()
@@ -355,7 +353,7 @@ class Runner:
         return replace(environment, mounts=environment.mounts | files)
 
     def _matching_release(self, cell: Cell, package: str) -> str | None:
-        """None if there is no such release. Only the resolver's answers are remembered, not its failures."""
+        """Return the release that fits the cell's torch, or None. Answers are cached, but outages are not."""
         torch = self._release("torch", cell.packages["torch"])
         interpreter = None if torch.own else self.interpreters.find(cell.python)
         if not interpreter:
@@ -377,7 +375,7 @@ class Runner:
             raise InstallError(f"{package} {version} is no longer on the index")
         return found
 
-    def _provide_python(self, python: str | None) -> None:
+    def _ensure_python(self, python: str | None) -> None:
         if self.interpreters.find(python) if python else self.pythons():
             return
         python = python or USUAL_PYTHON

@@ -1,12 +1,10 @@
-"""Runs one experiment in an environment: in a fork of a warm process where that changes nothing.
+"""Runs one experiment in the sandbox, as quickly as is possible without changing its result.
 
-Decides what a trial shares with the others of its job: built kernels, and runs that compile nothing.
-
-How far along a warm process may be, and still serve a script as a new process would.
+Two things save time. A trial is forked from a warm process, which has already imported torch, unless the
+script could tell the difference. And the trials of one job reuse each other's built kernels and eager runs.
 """
 
 import ast
-import hashlib
 import json
 import logging
 import math
@@ -17,14 +15,14 @@ import threading
 import time
 from concurrent.futures import CancelledError
 from dataclasses import asdict, dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
 from repro_templates.harness.request import LIMITS_IN_A_TRIAL, SHARED_BYTES, TLPARSE, TRACE_FOLDER
-from workers.environments.cache_dir import GB
+from workers.environments.cache_dir import GB, digest_parts
 from workers.environments.packages import Environment, harness_digest
 from workers.sandbox.gpus import Gpu
 from workers.sandbox.spec import Sandbox, SandboxSpec
@@ -40,14 +38,35 @@ from workers.verdict.witness import FRESH_SEED, is_fresh
 log = logging.getLogger(__name__)
 
 MOST_KERNELS, MOST_RUNS = 2000, 20
-# These parts of a request take effect only in a compiled run.
-ONLY_FOR_COMPILING = ("settings", "subsystem", "keep", "uncompiled")
+# These fields of the harness's request affect only the compiled run.
+COMPILE_ONLY_FIELDS = ("settings", "subsystem", "keep", "uncompiled")
 KernelPath = Annotated[str, Field(max_length=300, pattern=r"^torchinductor_[^/]*/\w\w/c[\w.]*\.so$")]
 RunName = Annotated[str, Field(max_length=100)]
+# The harness enforces the time limit itself. This is how long it gets to report before it is killed.
+GRACE_SECONDS = 15
+
+# These variables are read when they are used, so a fork can still set them. torch reads its own at import.
+READ_LATE = r"MASTER_\w+|(?:LOCAL_)?RANK|WORLD_SIZE|TOKENIZERS_PARALLELISM"
+LOGGING_VARIABLES = {"TORCH_LOGS", "TORCHDYNAMO_VERBOSE"}
+# A script that matches may change settings or registries which torch's first compilation has already read.
+TOUCHES_INTERNALS = re.compile(
+    r"torch\._(?!check|dynamo\.(?:reset|disable|graph_break|mark_\w+|exc)\b)"
+    r"|from torch import .*\b_|\bconfig\.|set_default|set_num|torch\.backends|mock|patch"
+    r"|multiprocessing|distributed|set_float32|deterministic|register_"
+)
+# Matches code, as `ast.unparse` prints it, that may change an environment variable other than READ_LATE.
+CHANGES_VARIABLES = re.compile(
+    r"putenv|unsetenv|(?<! in os\.)environb?\b"
+    rf"(?!\.get\(|\W{{1,3}}(?:(?:update|setdefault)\W{{1,3}})?(?:{READ_LATE})\b)"
+)
+WITHOUT_INDUCTOR = re.compile(r"""backend\s*=\s*["'](aot_)?eager["']""")
+# What a warm process has done before it forks: nothing, import torch, compile once, or import only as much as
+# leaves CUDA usable in a fork.
+Warmth = Literal["bare", "imported", "compiled", "cuda"]
 
 
-class NewWork(BaseModel):
-    """The second line of a trial's report."""
+class ReusableWork(BaseModel):
+    """The kernels and runs that a trial offers to later ones, on the second line of its report."""
 
     kernels: dict[KernelPath, str] = Field(max_length=MOST_KERNELS)
     runs: dict[RunName, str] = Field(max_length=MOST_RUNS)
@@ -55,111 +74,97 @@ class NewWork(BaseModel):
 
 @dataclass(frozen=True)
 class Sharing:
+    """The work that one trial may take from its job's cache, and add to it."""
+
     cache: JobCache
-    keys: dict[str, str]  # in the cache, for each field of `NewWork` that the trial shares
+    keys: dict[str, str]  # the cache key for each field of `ReusableWork` that this trial shares
 
     @classmethod
     def of(cls, experiment: Experiment, request: dict[str, Any]) -> Self:
-        # A plain run is the independent witness, and patched files may be another stranger's.
-        must_stand_alone = experiment.is_reproducer or experiment.sources
-        # Work that is skipped would be missing from the time, the trace or the coverage.
-        is_watched = experiment.measure or experiment.trace or experiment.covers
-        if experiment.cache is None or must_stand_alone or is_watched:
+        # A reproducer must prove the failure by itself, and patched sources may come from someone else.
+        must_be_isolated = experiment.is_reproducer or experiment.sources
+        # Reused work would be missing from the timing, the trace or the coverage.
+        is_measured = experiment.measure or experiment.trace or experiment.covers
+        if experiment.cache is None or must_be_isolated or is_measured:
             return cls(JobCache(), {})
         cell = experiment.cell.model_dump_json()
         keys = {"kernels": cell}
         if not (experiment.fresh or experiment.swaps):
-            uncompiled = {name: value for name, value in request.items() if name not in ONLY_FOR_COMPILING}
+            uncompiled = {name: value for name, value in request.items() if name not in COMPILE_ONLY_FIELDS}
             keys["runs"] = json.dumps([cell, experiment.variables, uncompiled])
         return cls(experiment.cache, keys)
 
     def earlier_work(self) -> dict[str, dict[str, str]]:
-        """Return the fields of the request that hand over what earlier trials have left."""
+        """Return what earlier trials have cached, as fields for the harness's request."""
         return {kind: self.cache.get(key) for kind, key in self.keys.items()}
 
     def keep(self, line: bytes) -> None:
+        """Add the work that a trial reported to the cache, and ignore a malformed report."""
         if not (self.keys and line):
             return
         try:
-            work = NewWork.model_validate_json(line)
+            work = ReusableWork.model_validate_json(line)
         except ValidationError:
-            log.warning("A trial's kernels and runs are not passed on, as its report of them is malformed")
+            log.warning("A trial's kernels and runs are not reused, because its report of them is malformed")
             return
         for kind, key in self.keys.items():
             self.cache.add(key, getattr(work, kind))
 
 
-# These are read when they are needed. torch reads its own when it is imported.
-READ_LATE = r"MASTER_\w+|(?:LOCAL_)?RANK|WORLD_SIZE|TOKENIZERS_PARALLELISM"
-ONLY_LOG = {"TORCH_LOGS", "TORCHDYNAMO_VERBOSE"}
-# A process that has compiled once has acted on the settings and the tables that such a script may change.
-REACHES_INSIDE = re.compile(
-    r"torch\._(?!check|dynamo\.(?:reset|disable|graph_break|mark_\w+|exc)\b)"
-    r"|from torch import .*\b_|\bconfig\.|set_default|set_num|torch\.backends|mock|patch"
-    r"|multiprocessing|distributed|set_float32|deterministic|register_"
-)
-# Of the code as `ast.unparse` spells it.
-USES_VARIABLES = re.compile(
-    r"putenv|unsetenv|(?<! in os\.)environb?\b"
-    rf"(?!\.get\(|\W{{1,3}}(?:(?:update|setdefault)\W{{1,3}})?(?:{READ_LATE})\b)"
-)
-WITHOUT_INDUCTOR = re.compile(r"""backend\s*=\s*["'](aot_)?eager["']""")
-Warmth = Literal["bare", "imported", "compiled", "cuda"]
-
-
 @dataclass(frozen=True)
-class Start:
-    """What a script asks of the process that it starts in."""
+class StartupNeeds:
+    """What a script does that limits which warm process it can be forked from."""
 
-    variables: dict[str, str]  # set before it imports any package, so a warm process can begin with them
-    sets_others: bool
-    reaches_inside: bool
+    variables: dict[str, str]  # set before any package is imported, so a warm process can start with them
+    sets_late_variables: bool  # it changes the environment in any other way
+    touches_internals: bool
 
     @property
     def sets_variables(self) -> bool:
-        return bool(self.variables) or self.sets_others
+        return bool(self.variables) or self.sets_late_variables
 
 
 @lru_cache(maxsize=32)
-def start_of(script: str) -> Start:
+def startup_needs(script: str) -> StartupNeeds:
     try:
         statements = ast.parse(script).body
         variables, rest = _early_variables(statements)
         code = "\n".join(map(ast.unparse, rest))
-    except PARSE_ERRORS as error:  # such as the syntax of a newer Python than the runner's
-        log.warning("a script's warm process is chosen by its text: %s", error)
+    except PARSE_ERRORS as error:  # it may use the syntax of a newer Python than the runner's
+        log.warning("A script can't be parsed, so its warm process is chosen from its raw text: %s", error)
         variables, code = {}, script
-    reaches_inside = bool(REACHES_INSIDE.search(code) or variables.keys() - ONLY_LOG)
-    return Start(variables, bool(USES_VARIABLES.search(code)), reaches_inside)
+    touches_internals = bool(TOUCHES_INTERNALS.search(code) or variables.keys() - LOGGING_VARIABLES)
+    return StartupNeeds(variables, bool(CHANGES_VARIABLES.search(code)), touches_internals)
 
 
 def uses_inductor(experiment: Experiment) -> bool:
-    """A guess, on which only speed depends."""
-    compiles = max(1, len(re.findall(r"\.compile\b", experiment.script)))
-    return len(WITHOUT_INDUCTOR.findall(experiment.script)) < compiles and not (
-        experiment.ends_in_dynamo or experiment.backend
-    )
+    """Guess whether the experiment reaches Inductor. A wrong guess only costs time."""
+    if experiment.ends_in_dynamo or experiment.backend:
+        return False
+    compile_calls = max(1, len(re.findall(r"\.compile\b", experiment.script)))
+    return len(WITHOUT_INDUCTOR.findall(experiment.script)) < compile_calls
 
 
 def warmth_for(experiment: Experiment) -> Warmth | None:
-    start = start_of(experiment.script)
-    # Other files in place of torch's, and TORCH_TRACE, take effect at its import.
-    if start.sets_others or experiment.sources or experiment.trace:
+    """Return the kind of warm process to fork the experiment from, or None if it needs a new process."""
+    start = startup_needs(experiment.script)
+    # Patched sources and TORCH_TRACE take effect only when torch is imported.
+    if start.sets_late_variables or experiment.sources or experiment.trace:
         return None
     if experiment.is_reproducer or not experiment.shares_imports:
         return None
-    # The first fresh run gets a second warm process, with addresses and a hash seed of its own, which has
-    # done no more than a new one would. Further ones look for what differs between processes.
+    # The first fresh repeat may use a second warm process, which has its own addresses and hash seed and has
+    # only imported torch. Later repeats look for differences between processes, so each needs a new one.
     if experiment.fresh and experiment.seed != FRESH_SEED:
         return None
     if experiment.cell.device == "cuda":
         return "cuda"
-    # Coverage would miss what a first compilation computes and keeps.
-    return "imported" if experiment.fresh or experiment.covers or start.reaches_inside else "compiled"
+    # Coverage would miss the code that runs only during a process's first compilation.
+    return "imported" if experiment.fresh or experiment.covers or start.touches_internals else "compiled"
 
 
 def _early_variables(statements: list[ast.stmt]) -> tuple[dict[str, str], list[ast.stmt]]:
-    """The assignments to `os.environ` that the script opens with, and its other statements."""
+    """Return the variables that the script sets before it imports any package, and its other statements."""
     variables, rest, is_early = {}, [], True
     for statement in statements:
         if is_early and (assigned := _assigned_variable(statement)):
@@ -171,12 +176,13 @@ def _early_variables(statements: list[ast.stmt]) -> tuple[dict[str, str], list[a
 
 
 def _assigned_variable(statement: ast.stmt) -> dict[str, str]:
+    """Return `{name: value}` for `os.environ[name] = value`, if a warm process may be started with it."""
     match statement:
         case ast.Assign(
             targets=[ast.Subscript(value=mapping, slice=ast.Constant(value=str(name)))],
             value=ast.Constant(value=str(value)),
         ) if ast.unparse(mapping) == "os.environ":
-            # Python has read its own by the time that a script sets them.
+            # Python has already read its PYTHON* variables by the time that a script sets them.
             can_be_given = is_allowed(name, value) and not name.startswith("PYTHON")
             if can_be_given or (name, value) == ("TORCH_COMPILE_DEBUG", "1"):
                 return {name: value}
@@ -192,10 +198,6 @@ def _loads_no_package(statement: ast.stmt) -> bool:
         case ast.Expr(value=ast.Constant()) | ast.Assign(value=ast.Constant()):
             return True
     return False
-
-
-# The harness keeps the time limit itself, and needs a moment to report. Then the sandbox is ended.
-GRACE_SECONDS = 15
 
 
 class TrialRunner:
@@ -214,42 +216,37 @@ class TrialRunner:
         )
 
     def run(self, experiment: Experiment, environment: Environment, gpu: Gpu | None = None) -> TrialResult:
-        started, warmth = time.monotonic(), warmth_for(experiment) if environment.has_torch else "bare"
-        contents = environment.contents()
-        # It orders sets of strings. A fork has its warm process's, which must be the same in every release.
-        hashes = {"PYTHONHASHSEED": str(experiment.seed if is_fresh(experiment.seed) else 0)}
-        # A tiny model has many small kernels, and threads that spin between them starve other trials.
-        waiting = {} if experiment.measure else {"OMP_WAIT_POLICY": "PASSIVE"}
-        contents = replace(
-            contents, variables={**contents.variables, **hashes, **waiting, **experiment.variables}
-        )
-        contents = _with_tracing(contents) if experiment.trace else contents
-        contents = gpu.added_to(contents) if gpu else contents
-        start = start_of(experiment.script)
+        """Run the harness in a fork of a warm process if possible, and otherwise in a new process."""
+        started = time.monotonic()
+        warmth = warmth_for(experiment) if environment.has_torch else "bare"
+        contents = _sandbox_contents(experiment, environment, gpu)
+        start = startup_needs(experiment.script)
         may_share = environment.has_torch and experiment.shares_imports and not start.sets_variables
         fields = self._request(experiment, share_imports=may_share)
         sharing = Sharing.of(experiment, fields)
         request = json.dumps(fields | sharing.earlier_work()).encode()
         try:
             self._watch(0)
-            forked = None
+            observation = None
             if self.forks and warmth and (environment.has_torch or not experiment.fresh):
                 early = replace(contents, variables={**contents.variables, **start.variables})
-                forked = self._fork(
+                observation = self._fork(
                     warmth, environment, early, request, sharing, inductor=uses_inductor(experiment)
                 )
-            command = [environment.python, "-m", "repro_templates.harness"]
-            seen = forked or _observation(
-                self.sandbox.run(command, contents, self.limits, request, self._watch), sharing
-            )
+            is_fresh_process = experiment.fresh or observation is None
+            if observation is None:
+                command = [environment.python, "-m", "repro_templates.harness"]
+                finished = self.sandbox.run(command, contents, self.limits, request, self._watch)
+                observation = _parse_report(finished, sharing)
         finally:
             self.pool.note_memory(0)
-        return TrialResult(seen, time.monotonic() - started, fresh=experiment.fresh or not forked)
+        return TrialResult(observation, time.monotonic() - started, fresh=is_fresh_process)
 
     def close(self) -> None:
         self.pool.drop(lambda key: True)
 
     def _watch(self, memory: int) -> None:
+        """Record the trial's memory use, or raise CancelledError if the runner has been interrupted."""
         if self.interrupted.is_set():
             raise CancelledError
         self.pool.note_memory(memory)
@@ -264,35 +261,28 @@ class TrialRunner:
         *,
         inductor: bool,
     ) -> Observation | None:
-        # An evicted environment's disk is free only once its warm process has gone.
+        """Run the request in a fork of a warm process. Return None if no fork could be made."""
+        # An evicted environment's disk space is freed only when its warm process exits.
         self.pool.drop(lambda key: not Path(key.folder).exists())
         caps = [str(self.limits.scratch_bytes), str(self.limits.processes)]
         command = [environment.python, "-m", "repro_templates.harness.warm", warmth, *caps]
-        # By inode: a process that has outlived a folder would not see the one made in its place.
+        # The inode is part of the key, because an old process can't see a folder that was deleted and
+        # rebuilt.
         mounts = [(inside, path.stat().st_ino) for inside, path in contents.read_only.items()]
-        facts = (
-            command,
-            mounts,
-            contents.variables,
-            self.limits.memory_bytes,
-            self.sandbox.user,
-            harness_digest(),
-        )
-        key = WarmKey(
-            str(environment.folder or environment.python),
-            hashlib.sha256(repr(facts).encode()).hexdigest()[:32],
-        )
-        with self.pool.using(
-            key, lambda: WarmProcess.start(self.sandbox, command, contents, self.limits)
-        ) as warm:
-            can_load_it = warmth == "compiled" and "/seed" in environment.mounts
-            warm.wants_inductor |= can_load_it and inductor
+        memory, user = self.limits.memory_bytes, self.sandbox.user
+        digest = digest_parts(command, mounts, contents.variables, memory, user, harness_digest(), length=32)
+        key = WarmKey(str(environment.folder or environment.python), digest)
+        start = partial(WarmProcess.start, self.sandbox, command, contents, self.limits)
+        with self.pool.using(key, start) as warm:
+            can_preload = warmth == "compiled" and "/seed" in environment.mounts
+            warm.wants_inductor |= can_preload and inductor
             if not (finished := warm.run(request, self.limits, self._watch)):
                 return None
-            # Whatever was guessed, a trial that got to Inductor is likely to be repeated.
-            run = (seen := _observation(finished, sharing)).compiled
-            warm.wants_inductor |= can_load_it and bool(run and run.graphs and "inductor" in run.backends)
-            return seen
+            observation = _parse_report(finished, sharing)
+            # A trial that reached Inductor is likely to be repeated, even if we guessed that it wouldn't.
+            run = observation.compiled
+            warm.wants_inductor |= can_preload and bool(run and run.graphs and "inductor" in run.backends)
+            return observation
 
     def _request(self, experiment: Experiment, *, share_imports: bool) -> dict[str, Any]:
         request = {
@@ -319,15 +309,28 @@ class TrialRunner:
         return request | override
 
 
-def _with_tracing(contents: SandboxSpec) -> SandboxSpec:
-    """tlparse reads what a script may have written, so it runs in the same sandbox."""
-    program = Path(sysconfig.get_path("scripts"), "tlparse")
-    tools = {TLPARSE: program.read_bytes()} if program.exists() else {}
-    return replace(contents, variables={**contents.variables, "TORCH_TRACE": TRACE_FOLDER}, programs=tools)
+def _sandbox_contents(experiment: Experiment, environment: Environment, gpu: Gpu | None) -> SandboxSpec:
+    contents = environment.contents()
+    # The hash seed orders sets of strings. A fork inherits it, so it must be the same for every release.
+    hash_seed = experiment.seed if is_fresh(experiment.seed) else 0
+    variables = {**contents.variables, "PYTHONHASHSEED": str(hash_seed)}
+    if not experiment.measure:
+        # Threads that spin between the many small kernels of a tiny model would starve other trials.
+        variables["OMP_WAIT_POLICY"] = "PASSIVE"
+    variables |= experiment.variables
+    programs = {}
+    if experiment.trace:
+        variables["TORCH_TRACE"] = TRACE_FOLDER
+        # tlparse reads files that the script could have written, so it runs in the same sandbox.
+        tlparse = Path(sysconfig.get_path("scripts"), "tlparse")
+        if tlparse.exists():
+            programs[TLPARSE] = tlparse.read_bytes()
+    contents = replace(contents, variables=variables, programs=programs)
+    return gpu.added_to(contents) if gpu else contents
 
 
-def _observation(finished: ProcessResult, sharing: Sharing) -> Observation:
-    """Read the trial's report, and keep the work that it passes on."""
+def _parse_report(finished: ProcessResult, sharing: Sharing) -> Observation:
+    """Parse the harness's output into an observation, and cache the work that it offers to later trials."""
     if finished.limit:
         return Observation(not_run=finished.limit)
     report, _, work = finished.stdout.partition(b"\n")

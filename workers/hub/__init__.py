@@ -1,4 +1,4 @@
-"""The models that a script loads, fetched from the operator's hub outside the sandbox."""
+"""Fetches the files of the models that a script loads from the operator's hub, outside the sandbox."""
 
 from workers.hub.scripts import extra_libraries, loads_models, model_ids
 from workers.hub.store import Hub, HubSettings, LostFilesError

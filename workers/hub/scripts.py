@@ -1,4 +1,4 @@
-"""Reads from a script's live code which models it loads, and what they need."""
+"""Reads a script, without running it, to find which models it loads and which libraries they need."""
 
 import ast
 import re
@@ -9,7 +9,7 @@ from repro_templates.models.families import FAMILIES, is_named
 from repro_templates.models.live_code import LiveCode
 
 MOST_MODELS = 8
-# No part begins with a dot or holds two, so an id can't leave its place in a URL or a folder.
+# An id has no part that starts with a dot, and no "..", so it can't escape its place in a URL or a path.
 PART = r"[A-Za-z0-9_](?:[A-Za-z0-9_.-]{0,94}[A-Za-z0-9_])?"
 MODEL_ID = re.compile(rf"(?!.*(--|\.\.))(?:{PART}/)?{PART}")
 FILE = re.compile(r"\.(safetensors|ckpt|bin|pt|pth|gguf|json|git)$")
@@ -28,7 +28,7 @@ def loads_models(script: str) -> bool:
 
 
 def model_ids(script: str) -> list[str]:
-    """Without adapters, which are always stood in for."""
+    """Return the hub ids of the models that the script loads, except adapters, which are never fetched."""
     code = _read(script)
     sources = (
         source
@@ -42,6 +42,7 @@ def model_ids(script: str) -> list[str]:
 
 
 def extra_libraries(script: str) -> list[str]:
+    """Return the libraries that the script needs but doesn't import, such as peft for loading a LoRA."""
     code = _read(script)
     imported = _imported(code)
     if not imported & LIBRARIES:
@@ -50,7 +51,7 @@ def extra_libraries(script: str) -> list[str]:
     pipelines = [
         name for name in code.names if PIPELINE.match(name) and not WITHOUT_TEXT_ENCODER.search(name)
     ]
-    # Wan keeps some layers in float32, which diffusers does through accelerate alone.
+    # Wan keeps some layers in float32, for which diffusers needs accelerate.
     wan = code.uses(r"\.Wan[A-Z]") or any(is_named(FAMILIES["wan"].ids, model) for model in model_ids(script))
     peft = code.uses(NEEDS_PEFT)
     needed = {
@@ -94,7 +95,7 @@ def _source_arguments(call: ast.Call) -> list[ast.expr]:
 
 
 def _strings(node: ast.expr, code: LiveCode) -> list[str]:
-    """The literal, or each literal that the script gives to that name."""
+    """Return the node's string literal, or each string literal that the script assigns to the node's name."""
     values = [node] if isinstance(node, ast.Constant) else _values_of(_name(node), code)
     return [
         value.value for value in values if isinstance(value, ast.Constant) and isinstance(value.value, str)

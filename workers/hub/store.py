@@ -1,6 +1,7 @@
-"""Keeps the models' files on disk, and gives every trial of a script the same ones.
+"""Downloads models' files from the operator's hub, and caches them so that all trials of a script get the
+same.
 
-The operator's model hub: settings, client, and which files are fetched (never code or a pickle).
+Only configs, vocabularies and safetensors are fetched, never code or pickles.
 """
 
 import fcntl
@@ -21,7 +22,7 @@ import requests
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, SecretStr, TypeAdapter, ValidationError
 
 from repro_templates.models.context import CONFIGS, WEIGHTS, folder_name
-from workers.environments.cache_dir import GB, locked, make_folders, remove_unless_held
+from workers.environments.cache_dir import GB, locked, make_folders, remove_unless_held, write_atomically
 from workers.environments.packages import DownloadError, retried
 from workers.errors import InfrastructureError
 from workers.hub.scripts import model_ids
@@ -30,9 +31,9 @@ from workers.settings import Settings
 log = logging.getLogger(__name__)
 
 OFF = "off"
-# To connect, and between two reads.
+# The seconds allowed to connect, and between two reads.
 TIMEOUT = (5, 20)
-BUSY = (408, 429, *range(500, 600))
+RETRIED_STATUSES = (408, 429, *range(500, 600))
 CHUNK_BYTES = 1 << 16
 LISTING_BYTES = 4 * 10**6
 # At most one folder deep, and no part begins with a dot.
@@ -44,22 +45,29 @@ VOCABULARY = re.compile(
     r"(.+/)?((tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|normalizer)\.json"
     r"|(vocab|merges)\.txt|chat_template\.(jinja|json))"
 )
-# Without variants such as model.fp16.safetensors, and without checkpoints of a whole pipeline.
+# This excludes variants such as model.fp16.safetensors, and single-file checkpoints of a whole pipeline.
 WEIGHT_FILES = re.compile(r"(.+/)?(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+DOWNLOAD_SECONDS = {CONFIGS: 60, WEIGHTS: 1800}
+REFUSAL_SECONDS = 3600
+# Anyone can make us fetch a model, so the cache is capped, and the least recently used are evicted.
+MOST_KEPT = {CONFIGS: 200, WEIGHTS: 10}
+MOST_RECORDS = 10_000
+NO_FILES = ""  # the digest of a model whose files couldn't be fetched
 
 
 class HubSettings(Settings):
     hub_url: str = Field("https://huggingface.co", pattern=rf"^({OFF}|https?://\S+)$")
     hub_token: SecretStr | None = None
-    real_weights: str = ""  # ids or patterns such as google/*, with spaces between
+    real_weights: str = ""  # ids or patterns such as google/*, separated by spaces
     real_weights_gb: PositiveFloat = 2
 
     def allows(self, model: str) -> bool:
+        """Return whether the operator allows this model's real weights to be downloaded."""
         return any(fnmatchcase(model.lower(), pattern) for pattern in self.real_weights.lower().split())
 
 
 class RefusedError(Exception):
-    """This model can't be had; others may."""
+    """This model's files can't be fetched, and a retry would not help."""
 
 
 class HubFile(BaseModel):
@@ -69,13 +77,13 @@ class HubFile(BaseModel):
 
 
 class HubClient:
-    """For one model, until a deadline. Raises RefusedError, or DownloadError after a few tries."""
+    """Fetches one model's files within a time limit. Raises RefusedError or DownloadError."""
 
     def __init__(self, settings: HubSettings, model: str, seconds: float) -> None:
         self.url = settings.hub_url.rstrip("/")
         self.model = model
         self.deadline = time.monotonic() + seconds
-        # Or any issue could print the configs of the operator's private models.
+        # Send the token only for allowed models, or any issue could print a private model's config.
         self.token = settings.hub_token if settings.allows(model) else None
 
     def sizes(self) -> dict[str, int]:
@@ -108,7 +116,7 @@ class HubClient:
                 raise RefusedError(f"{name} is not JSON") from None
 
     def _authorise(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        # Given even without a token, so that requests doesn't take one from ~/.netrc.
+        # This hook is passed even without a token, so that requests doesn't take one from ~/.netrc.
         if self.token:
             request.headers["Authorization"] = f"Bearer {self.token.get_secret_value()}"
         return request
@@ -118,7 +126,7 @@ class HubClient:
             with requests.get(
                 f"{self.url}/{path}", auth=self._authorise, stream=True, timeout=TIMEOUT
             ) as response:
-                if response.status_code in BUSY:
+                if response.status_code in RETRIED_STATUSES:
                     raise DownloadError(f"the hub answered {response.status_code}")
                 if response.status_code != requests.codes.ok:
                     raise RefusedError(f"the hub answered {response.status_code}")
@@ -151,27 +159,22 @@ def files_with_weights(sizes: Mapping[str, int], most_bytes: float) -> list[str]
     return names
 
 
-SECONDS = {CONFIGS: 60, WEIGHTS: 1800}
-REFUSAL_SECONDS = 3600
-# Strangers choose the ids and the scripts, so the least recently used make way.
-MOST_KEPT = {CONFIGS: 200, WEIGHTS: 10}
-MOST_RECORDS = 10_000
-NO_FILES = ""  # in place of a digest
-
-
 class LostFilesError(Exception):
-    """A model's files, which earlier trials had, can't be had again. Others would be another experiment."""
+    """The model files that earlier trials used are gone, so a new trial would not be comparable with them."""
 
 
 @dataclass
-class _Job:
-    """What one job, follow-up or round of a sweep has settled. Files are known by their digest."""
+class _JobState:
+    """Which model files the current job, follow-up or sweep round uses. Files are identified by a digest."""
 
     continues: bool = False
-    gone_without: set[str] = field(default_factory=set)  # the models that the log has named
-    by_record: dict[Path, str] = field(default_factory=dict)  # for each script and model
-    by_model: dict[Path, str] = field(default_factory=dict)  # for scripts that are yet to come: edits
-    held: dict[Path, str] = field(default_factory=dict)  # the folders that are safe from eviction
+    logged_models: set[str] = field(default_factory=set)  # those already logged as having no files
+    # The digest for each pair of a script and a model.
+    by_record: dict[Path, str] = field(default_factory=dict)
+    # The digest that the job's later, edited scripts get too.
+    by_model: dict[Path, str] = field(default_factory=dict)
+    # The digests of the folders that are locked against eviction.
+    held: dict[Path, str] = field(default_factory=dict)
     locks: ExitStack = field(default_factory=ExitStack)
 
 
@@ -181,43 +184,44 @@ class Hub:
         self.settings = settings or HubSettings.load()
         self._records = folder / "records"
         self._refused_until: dict[Path, float] = {}
-        self._deciding = {place: threading.Lock() for place in (CONFIGS, WEIGHTS)}
-        self._job = _Job()
+        self._locks = {place: threading.Lock() for place in (CONFIGS, WEIGHTS)}
+        self._job = _JobState()
 
     def begin(self, *, continues: bool) -> None:
-        """Start a job. One that `continues` earlier work gives each script the files that it had then."""
+        """Start a job. If it `continues` earlier work, each script gets the same files that it had then."""
         self.close()
-        self._job = _Job(continues)
+        self._job = _JobState(continues)
 
     def close(self) -> None:
         self._job.locks.close()
 
     def has_weights_for(self, script: str) -> bool:
-        """Whether each of its models is allowed and can be had. Fetches them to find out."""
+        """Return whether all the script's models may have real weights, and those can be fetched."""
         models = model_ids(script)
         allowed = bool(models) and all(map(self.settings.allows, models))
         try:
             return allowed and all(self._provide(script, model, WEIGHTS) for model in models)
         except LostFilesError:
-            return True  # it had them, and its trials say what became of them
+            return True  # it had them earlier, and its trials will report the loss
 
     def mounts(self, script: str, *, weights: bool) -> dict[str, Path]:
-        """By their paths in the sandbox. A model without files is left out. Raises LostFilesError."""
+        """Return the models' folders by their paths in the sandbox, if any. Raises LostFilesError."""
         place = WEIGHTS if weights else CONFIGS
         models = [model for model in model_ids(script) if not weights or self.settings.allows(model)]
         folders = (self._provide(script, model, place) for model in models)
         return {str(place / folder.name): folder for folder in folders if folder}
 
     def _provide(self, script: str, model: str, place: Path) -> Path | None:
+        """Return the folder of the model's configs or weights, as `place` says, or None if it has none."""
         if self.settings.hub_url == OFF:
-            if model not in self._job.gone_without:
-                self._job.gone_without.add(model)
+            if model not in self._job.logged_models:
+                self._job.logged_models.add(model)
                 log.info("Going on without the files of %s: the hub is switched off", model)
             return None
         target = self.folder / place.name / folder_name(model)
         try:
-            with self._deciding[place]:
-                digest = self._decide(script, model, place, target)
+            with self._locks[place]:
+                digest = self._digest_for(script, model, place, target)
                 if digest == NO_FILES:
                     return None
                 if self._hold(model, place, target) != digest:
@@ -230,8 +234,8 @@ class Hub:
             ) from None
         return target
 
-    def _decide(self, script: str, model: str, place: Path, target: Path) -> str:
-        """The digest of the files that this script gets."""
+    def _digest_for(self, script: str, model: str, place: Path, target: Path) -> str:
+        """Return the digest of the model files that this script must get, and record it for later jobs."""
         job = self._job
         record = self._records / hashlib.sha256(ascii((script, model, place.name)).encode()).hexdigest()
         if record not in job.by_record:
@@ -249,14 +253,12 @@ class Hub:
 
     def _write(self, record: Path, digest: str) -> None:
         with locked(self.folder / "records.lock", fcntl.LOCK_EX):
-            draft = self.folder / "unfinished-record"
-            draft.write_text(digest)
-            draft.replace(record)
+            write_atomically(record, digest.encode())
             for old in _by_last_use(self._records)[:-MOST_RECORDS]:
                 old.unlink()
 
     def _hold(self, model: str, place: Path, target: Path) -> str:
-        """The digest of the model's files, fetched if need be, and kept until the job ends."""
+        """Fetch the model's files if needed, keep them until the job ends, and return their digest."""
         job = self._job
         if target in job.held and target.exists():
             return job.held[target]
@@ -283,15 +285,15 @@ class Hub:
                 remove_unless_held(folder, folder, unfinished)
         except RefusedError as reason:
             log.info("No %s of %s: %s", place.name, model, reason)
-            standing = {path: until for path, until in self._refused_until.items() if until > now}
-            self._refused_until = standing | {target: now + REFUSAL_SECONDS}
+            unexpired = {path: until for path, until in self._refused_until.items() if until > now}
+            self._refused_until = unexpired | {target: now + REFUSAL_SECONDS}
         except DownloadError as reason:
             log.warning("Going on without the %s of %s: %s", place.name, model, reason)
         finally:
             shutil.rmtree(unfinished, ignore_errors=True)
 
     def _fetch(self, model: str, place: Path, folder: Path) -> None:
-        client = HubClient(self.settings, model, SECONDS[place])
+        client = HubClient(self.settings, model, DOWNLOAD_SECONDS[place])
         sizes = client.sizes()
         if place == WEIGHTS:
             names = files_with_weights(sizes, self.settings.real_weights_gb * GB)

@@ -1,1 +1,1 @@
-"""Where a stranger's script runs."""
+"""The sandboxes in which untrusted scripts run."""

@@ -32,8 +32,8 @@ from workers.sandbox.spec import (
 from workers.sandbox.supervision import Cgroup, Limits, ProcessResult, sandbox_cgroup, supervise
 
 UNSHARE = "/usr/bin/unshare"
-# An old bubblewrap has no --size. So this mounts the scratch disks first, in namespaces of its own, over a
-# folder that every system has and bubblewrap doesn't need.
+# An old bubblewrap has no --size. So OLD_PRELUDE first mounts size-limited scratch disks, in its own
+# namespaces, over /dev/pts, which every system has and bubblewrap doesn't need.
 OLD_SCRATCH = {"/tmp": "/dev/pts/tmp", "/dev/shm": "/dev/pts/shm"}
 OLD_PRELUDE = """set -e
 /bin/mount -n -t tmpfs tmpfs /dev/pts
@@ -51,11 +51,11 @@ HAS_NO_PROC = (
 class Proc(Enum):
     """How the sandbox gets its /proc.
 
-    The kernel refuses it a new one while a mount covers part of ours, as NVIDIA's toolkit and Docker do.
+    The kernel refuses to mount a new one while part of ours is masked, as Docker and NVIDIA's toolkit do.
     """
 
     NEW = auto()
-    NEW_AFTER_REMOUNT = auto()  # root first mounts a whole one, in a mount namespace of its own
+    NEW_AFTER_REMOUNT = auto()  # root first mounts an unmasked one, in a private mount namespace
     NONE = auto()
 
 
@@ -77,13 +77,13 @@ class Bubblewrap(Sandbox):
 
     @cached_property
     def is_old(self) -> bool:
-        """Whether bubblewrap is from before 0.8, as Ubuntu 22.04's is."""
+        """Return whether bubblewrap is older than 0.8, as on Ubuntu 22.04."""
         usage = subprocess.run([self.program, "--help"], capture_output=True, text=True).stdout
         return "--disable-userns" not in usage
 
     @cached_property
     def account(self) -> tuple[int, int]:
-        """The user and group ids of a script. Started by root, bubblewrap would confine nothing."""
+        """Return the user and group ids for scripts. They are never root's, which bwrap can't confine."""
         if os.geteuid() != 0:
             return os.geteuid(), os.getegid()
         account = next((entry for entry in pwd.getpwall() if entry.pw_name == self.user), None)
@@ -98,7 +98,7 @@ class Bubblewrap(Sandbox):
         return [*found, HAS_NO_PROC] if self.proc is Proc.NONE else found
 
     def as_its_user(self, command: Sequence[str]) -> list[str]:
-        """Return the command line that runs a command under the sandbox's account, not yet confined."""
+        """Return a command line that runs the command as the sandbox's user, but doesn't confine it."""
         if os.geteuid() != 0:
             return list(command)
         user, group = self.account
@@ -113,11 +113,14 @@ class Bubblewrap(Sandbox):
         stdin: bytes = b"",
         on_memory: Callable[[int], None] = lambda memory: None,
     ) -> ProcessResult:
-        if contents.devices and self.proc is Proc.NONE:  # CUDA names its threads through /proc, or fails
+        # CUDA fails unless it can name its threads through /proc.
+        if contents.devices and self.proc is Proc.NONE:
             raise InfrastructureError(HAS_NO_PROC)
         flags = ["--die-with-parent"]
         if not self.is_old and self.proc is not Proc.NONE:
-            flags.append("--disable-userns")  # the filter forbids them too; this flag writes to /proc/sys
+            # This flag writes to /proc/sys, so it needs /proc. The seccomp filter forbids user namespaces
+            # too.
+            flags.append("--disable-userns")
         with (
             lent_to(self.account[0], contents.writable),
             sandbox_cgroup(limits.memory_bytes) as cgroup,
@@ -170,17 +173,18 @@ class Bubblewrap(Sandbox):
                 for path, data in {**contents.files, **contents.programs}.items()
             }
             seccomp = stack.enter_context(in_memory(compiled_filter(profile))).fileno()
-            # bubblewrap reads this pipe to its end before it forks, by when it is in its cgroup.
-            gate, latch = os.pipe()
-            stack.callback(os.close, gate)
-            stack.callback(os.close, latch)
-            arguments = ["--args", str(gate), "--seccomp", str(seccomp), *flags]
+            # bubblewrap reads this pipe to its end before it forks, which gives us time to put it in its
+            # cgroup.
+            gate_read, gate_write = os.pipe()
+            stack.callback(os.close, gate_read)
+            stack.callback(os.close, gate_write)
+            arguments = ["--args", str(gate_read), "--seccomp", str(seccomp), *flags]
             arguments += self._arguments(contents, limits, files)
             process = subprocess.Popen(
                 self.as_its_user([*self._prelude(limits), self.program, *arguments, "--", *command]),
-                pass_fds=[gate, seccomp, *files.values()],
+                pass_fds=[gate_read, seccomp, *files.values()],
                 cwd="/",
-                env={},  # --clearenv alone leaves ours in /proc/1/environ
+                env={},  # with only --clearenv, our variables would stay in /proc/1/environ
                 **streams,
             )
             if cgroup:

@@ -1,6 +1,6 @@
-"""Chooses the strongest sandbox that starts on this machine, by trying each. The self-test comes after.
+"""Chooses the strongest sandbox that starts on this machine, and has the self-tests for it.
 
-Shows, on this machine and with canaries of our own, that the sandbox starts, confines and can compile.
+The self-tests check that a script is confined, and that it can use the compiler and the GPU driver.
 """
 
 import os
@@ -20,12 +20,13 @@ from workers.sandbox.supervision import Limits, ProcessResult
 
 LIMITS = Limits(seconds=60)
 HELP = "see docs/runner.md#containers"
-# What bubblewrap asks of the kernel, without bubblewrap.
+# This asks of the kernel what bubblewrap does, to tell whether bubblewrap or the kernel is at fault.
 USE_NAMESPACES = [
     *(UNSHARE, "--map-root-user", "--mount", "--net", "sh", "-c"),
     "mount -n -t tmpfs tmpfs /tmp && cd /tmp && pivot_root . .",
 ]
-# A file, the text in it that refuses user namespaces, and how to say so. The first that fits is the cause.
+# Why user namespaces may be refused: a file, the line in it that shows this, and a message. The first match
+# wins.
 REFUSALS = [
     ("/proc/sys/user/max_user_namespaces", "0", "the sysctl user.max_user_namespaces is 0"),
     ("/proc/sys/kernel/unprivileged_userns_clone", "0", "the sysctl kernel.unprivileged_userns_clone is 0"),
@@ -37,91 +38,7 @@ REFUSALS = [
         "AppArmor restricts them, as on Ubuntu 24.04, and bwrap has no profile",
     ),
 ]
-
-
-class Refusal(Sandbox):
-    """Stands in where no sandbox starts, so that commands which run no script still work."""
-
-    def __init__(self, cause: str) -> None:
-        self.cause = cause
-
-    def run(
-        self,
-        command: Sequence[str],
-        contents: SandboxSpec,
-        limits: Limits,
-        stdin: bytes = b"",
-        on_memory: Callable[[int], None] = lambda memory: None,
-    ) -> ProcessResult:
-        raise InfrastructureError(f"the sandbox can't start: {self.cause}")
-
-
-def choose_sandbox(user: str) -> Sandbox:
-    usual = Bubblewrap(user)
-    complaint = _complaint_of(usual)
-    if complaint is None:
-        return usual
-    try:
-        return _in_place_of(usual, complaint)
-    except InfrastructureError as error:
-        return Refusal(str(error))
-
-
-def _in_place_of(usual: Bubblewrap, complaint: str) -> Sandbox:
-    """Raises InfrastructureError with the cause if no other sandbox will do."""
-    from workers.sandbox import landlock  # most machines never need it, and it slows the start
-
-    without_proc = Bubblewrap(usual.user, Proc.NONE)
-    if _complaint_of(without_proc) is None:
-        remounted = Bubblewrap(usual.user, Proc.NEW_AFTER_REMOUNT)
-        if os.geteuid() == 0 and _complaint_of(remounted) is None:
-            return remounted
-        # Landlock goes first, as a GPU can't be used without /proc.
-        fallback = landlock.Landlock("part of /proc is covered here, and the runner lacks CAP_SYS_ADMIN")
-        if landlock.why_unavailable() or _complaint_of(fallback):
-            return without_proc
-        return fallback
-    if refused := _error_of(usual.as_its_user(["true"])):
-        raise InfrastructureError(f"root can't become {usual.user} here ({refused}): {HELP}")
-    refused = _error_of(usual.as_its_user(USE_NAMESPACES))
-    if refused is None:
-        raise InfrastructureError(f"{complaint} (user namespaces work here, so they are not the cause)")
-    cause = f"user namespaces are refused ({_likely_cause() or refused})"
-    fallback = landlock.Landlock(cause)
-    if lack := landlock.why_unavailable() or _complaint_of(fallback):
-        raise InfrastructureError(f"{cause}, and {lack}: {HELP}")
-    return fallback
-
-
-def _complaint_of(sandbox: Sandbox) -> str | None:
-    """Return None if the sandbox starts."""
-    try:
-        started = sandbox.run(["true"], SandboxSpec(), LIMITS)
-    except InfrastructureError as error:
-        return str(error)
-    if started.status == 0:
-        return None
-    return started.complaint or f"{sandbox.name} ended with status {started.status}"
-
-
-def _error_of(command: Sequence[str]) -> str | None:
-    done = subprocess.run(command, capture_output=True, text=True, cwd="/", env={"PATH": SYSTEM_PATH})
-    if done.returncode == 0:
-        return None
-    return done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
-
-
-def _likely_cause() -> str | None:
-    for file, refusing, cause in REFUSALS:
-        try:
-            if refusing in Path(file).read_text().splitlines():
-                return cause
-        except OSError:
-            continue  # this kernel has no such switch
-    return None
-
-
-# Each line that this prints is a hole.
+# This script tries to escape from the sandbox, and prints a line for each way that works.
 PROBE = r"""
 folder=/tmp/$1 port=$2 process=$3 variables=$4
 [ "$(id -u)" = 0 ] && echo "it runs as root"
@@ -148,13 +65,100 @@ int main() {
     return error != 0;
 }
 """
-# A shell sets the first four, and a sandbox without mounts the others.
+# The shell sets the first four, and a sandbox without mounts sets the others.
 ADDED_VARIABLES = ["PWD", "OLDPWD", "SHLVL", "_", "TMPDIR", ROOT_VARIABLE]
+
+
+class UnavailableSandbox(Sandbox):
+    """Used if no sandbox starts. It fails only when it is run, so commands that run no script still work."""
+
+    def __init__(self, cause: str) -> None:
+        self.cause = cause
+
+    def run(
+        self,
+        command: Sequence[str],
+        contents: SandboxSpec,
+        limits: Limits,
+        stdin: bytes = b"",
+        on_memory: Callable[[int], None] = lambda memory: None,
+    ) -> ProcessResult:
+        raise InfrastructureError(f"the sandbox can't start: {self.cause}")
+
+
+def choose_sandbox(user: str) -> Sandbox:
+    """Return bubblewrap if it starts, or else the best fallback. If none starts, the result fails on use."""
+    default = Bubblewrap(user)
+    complaint = _start_error(default)
+    if complaint is None:
+        return default
+    try:
+        return _choose_fallback(default, complaint)
+    except InfrastructureError as error:
+        return UnavailableSandbox(str(error))
+
+
+def _choose_fallback(default: Bubblewrap, complaint: str) -> Sandbox:
+    """Return a sandbox to use because the default one fails, or raise InfrastructureError with the cause."""
+    from workers.sandbox import landlock  # imported late because it is slow, and rarely needed
+
+    without_proc = Bubblewrap(default.user, Proc.NONE)
+    if _start_error(without_proc) is None:
+        remounted = Bubblewrap(default.user, Proc.NEW_AFTER_REMOUNT)
+        if os.geteuid() == 0 and _start_error(remounted) is None:
+            return remounted
+        # Prefer Landlock to bubblewrap without /proc, because a GPU needs /proc.
+        fallback = landlock.Landlock("part of /proc is covered here, and the runner lacks CAP_SYS_ADMIN")
+        if landlock.why_unavailable() or _start_error(fallback):
+            return without_proc
+        return fallback
+    if refused := _error_of(default.as_its_user(["true"])):
+        raise InfrastructureError(f"root can't become {default.user} here ({refused}): {HELP}")
+    refused = _error_of(default.as_its_user(USE_NAMESPACES))
+    if refused is None:
+        raise InfrastructureError(f"{complaint} (user namespaces work here, so they are not the cause)")
+    cause = f"user namespaces are refused ({_likely_cause() or refused})"
+    fallback = landlock.Landlock(cause)
+    if lack := landlock.why_unavailable() or _start_error(fallback):
+        raise InfrastructureError(f"{cause}, and {lack}: {HELP}")
+    return fallback
+
+
+def _start_error(sandbox: Sandbox) -> str | None:
+    """Try to start the sandbox, and return the error message, or None if it starts."""
+    try:
+        started = sandbox.run(["true"], SandboxSpec(), LIMITS)
+    except InfrastructureError as error:
+        return str(error)
+    if started.status == 0:
+        return None
+    return started.complaint or f"{sandbox.name} ended with status {started.status}"
+
+
+def _error_of(command: Sequence[str]) -> str | None:
+    """Run a command on the host, and return its last error line, or None if it succeeds."""
+    done = subprocess.run(command, capture_output=True, text=True, cwd="/", env={"PATH": SYSTEM_PATH})
+    if done.returncode == 0:
+        return None
+    return done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
+
+
+def _likely_cause() -> str | None:
+    for file, refusing, cause in REFUSALS:
+        try:
+            if refusing in Path(file).read_text().splitlines():
+                return cause
+        except OSError:
+            continue  # this kernel has no such switch
+    return None
 
 
 @contextmanager
 def probe_command(variables: list[str]) -> Iterator[list[str]]:
-    """Yield a command that looks for a canary file, socket and process, and for variables beside these."""
+    """Create a file, a socket and a process on the host, and yield a command that tries to reach them.
+
+    The command prints each leak that it finds, including any environment variable not in `variables`.
+    """
     with (
         # Anyone may use this folder, so only the sandbox keeps a script from it.
         tempfile.TemporaryDirectory(dir="/tmp") as folder,
@@ -164,7 +168,7 @@ def probe_command(variables: list[str]) -> Iterator[list[str]]:
         Path(folder).chmod(0o777)
         Path(folder, "canary").touch()
         Path(folder, "canary").chmod(0o644)
-        # A sandbox without mounts would move a whole path into its own /tmp, so only the name is passed.
+        # Pass only the folder's name, because a sandbox without mounts would rewrite a path under /tmp.
         arguments = [Path(folder).name, str(listener.getsockname()[1]), str(process.pid)]
         try:
             yield ["bash", "-c", PROBE, "probe", *arguments, "|".join([*variables, *ADDED_VARIABLES])]
@@ -173,6 +177,7 @@ def probe_command(variables: list[str]) -> Iterator[list[str]]:
 
 
 def check_confinement(sandbox: Sandbox) -> None:
+    """Run the self-test, and raise InfrastructureError if the sandbox doesn't start or leaks anything."""
     with probe_command(list(FIXED_VARIABLES)) as command:
         probe = sandbox.run(command, SandboxSpec(), LIMITS)
     if probe.status:
@@ -196,13 +201,13 @@ def check_readable(sandbox: Sandbox, folder: Path, remedy: str) -> None:
 
 
 def check_driver(sandbox: Sandbox, gpu: Gpu) -> None:
-    """Start CUDA inside the sandbox. That nvidia-smi works outside it shows little."""
+    """Raise InfrastructureError unless CUDA starts inside the sandbox, which nvidia-smi can't show."""
     if complaint := _build_and_run(sandbox, gpu, START_CUDA, "-ldl"):
         raise InfrastructureError(f"CUDA doesn't start inside the sandbox: {complaint}")
 
 
-def lacks_for_building(sandbox: Sandbox, gpu: Gpu) -> list[str]:
-    """Return what keeps AOTInductor, or an old Triton, from building inside the sandbox."""
+def missing_build_tools(sandbox: Sandbox, gpu: Gpu) -> list[str]:
+    """Return a message for each thing that AOTInductor or an old Triton needs, but lacks in the sandbox."""
     lacks = []
     uses_the_toolkit = "#include <cuda_runtime.h>\nint main() {}\n"
     if not gpu.files.toolkit:
@@ -215,7 +220,7 @@ def lacks_for_building(sandbox: Sandbox, gpu: Gpu) -> list[str]:
 
 
 def _build_and_run(sandbox: Sandbox, gpu: Gpu, source: str, *flags: str) -> str | None:
-    """Return the complaint, or None if the program builds and succeeds."""
+    """Compile and run a C++ program in the sandbox. Return the error message, or None if both succeed."""
     contents = gpu.added_to(SandboxSpec(files={"/probe/main.cpp": source.encode()}))
     command = ["sh", "-c", 'g++ "$@" -o program && ./program', "sh", "/probe/main.cpp", *flags]
     probe = sandbox.run(command, contents, LIMITS)

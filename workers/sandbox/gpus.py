@@ -1,6 +1,6 @@
-"""This machine's GPUs: one for each trial, and none that an earlier trial has left wedged or full.
+"""Gives each trial a GPU of its own, and mounts NVIDIA's driver and toolkit in its sandbox.
 
-Finds NVIDIA's driver and toolkit on this machine, and shows them to a sandbox.
+A GPU that an earlier trial has left hung or full is skipped.
 """
 
 import logging
@@ -23,28 +23,35 @@ from workers.sandbox.spec import SandboxSpec, is_system_path
 log = logging.getLogger(__name__)
 
 LIBRARY = "libcuda.so.1"
-GKE_DRIVER = Path("/usr/local/nvidia")  # mounted into a pod, and so absent from the image's ld.so.cache
+GKE_DRIVER = Path("/usr/local/nvidia")  # GKE mounts it into a pod, so the image's ld.so.cache doesn't list it
 USUAL_TOOLKIT = Path("/usr/local/cuda")
+ANSWER_SECONDS = 20
+RECOVERY_SECONDS = 60  # how long a GPU may take to free a finished trial's memory
+SLACK_MIB = 512
+UVM = Path("/dev/nvidia-uvm")
+SHARED_DEVICES = [Path("/dev", name) for name in ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")]
 
 
 @dataclass(frozen=True)
 class NvidiaFiles:
+    """Where NVIDIA's driver libraries and the CUDA toolkit are on this machine."""
+
     cached: frozenset[Path]  # the folders in which ld.so.cache lists the driver's libraries
-    uncached: Path | None  # the driver's folder, if the loader has to be told of it
+    uncached: Path | None  # the driver's folder, if ld.so.cache doesn't list it
     toolkit: Path | None  # CUDA_HOME, which AOTInductor and C++ extensions need
 
     @classmethod
     def find(cls) -> Self:
         cache = subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True, text=True).stdout
         cached = {Path(path).parent for path in re.findall(r"lib(?:cuda|nvidia)\S* .* => (.+)", cache)}
-        # In the loader's order, and GKE's folder last.
+        # Search in the dynamic loader's order, and GKE's folder last.
         given = [Path(folder) for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
         folders = [*(folder.absolute() for folder in given), *sorted(cached), GKE_DRIVER / "lib64"]
         driver = next((folder for folder in folders if os.access(folder / LIBRARY, os.R_OK)), None)
         return cls(frozenset(cached), None if driver in cached else driver, _find_toolkit())
 
     def mounts(self) -> dict[str, Path]:
-        """Return what a sandbox doesn't have anyway. CUDA also looks for its kernel modules under /sys."""
+        """Return the extra folders that a sandbox needs, including the kernel modules under /sys."""
         folders = filter(None, [*sorted(self.cached), self.uncached, self.toolkit])
         outside = [folder for folder in folders if not is_system_path(folder.resolve())]
         modules = sorted(Path("/sys/module").glob("nvidia*"))
@@ -52,32 +59,25 @@ class NvidiaFiles:
 
     def variables(self) -> dict[str, str]:
         variables = {"CUDA_HOME": str(self.toolkit)} if self.toolkit else {}
-        if self.uncached:  # for the loader, for the linker and for Triton, which each look for themselves
+        if self.uncached:  # the loader, the linker and Triton each have their own variable
             names = ("LD_LIBRARY_PATH", "LIBRARY_PATH", "TRITON_LIBCUDA_PATH")
             variables |= dict.fromkeys(names, str(self.uncached))
         return variables
 
 
-def program(name: str) -> str:
+def driver_program(name: str) -> str:
     """Return the path of one of the driver's programs, or its bare name if there is none."""
     return shutil.which(name) or shutil.which(name, path=GKE_DRIVER / "bin") or name
 
 
 def _find_toolkit() -> Path | None:
-    """Look where torch does."""
+    """Return the CUDA toolkit's folder, searching in the same places as torch."""
     nvcc = shutil.which("nvcc")
     beside_nvcc = Path(nvcc).parents[1] if nvcc else None
     homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), beside_nvcc, USUAL_TOOLKIT]
-    # The headers show that it is a toolkit, and not some wider folder that scripts must not see.
+    # Require the header, so that a wrong CUDA_HOME can't expose some other folder to scripts.
     folders = (Path(home).resolve() for home in homes if home)
     return next((home for home in folders if os.access(home / "include/cuda_runtime.h", os.R_OK)), None)
-
-
-ANSWER_SECONDS = 20
-RECOVERY_SECONDS = 60  # for a GPU to give back an ended trial's memory
-SLACK_MIB = 512
-UVM = Path("/dev/nvidia-uvm")
-SHARED_DEVICES = [Path("/dev", name) for name in ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")]
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Gpu:
     files: NvidiaFiles
 
     def added_to(self, contents: SandboxSpec) -> SandboxSpec:
-        """With this GPU's device and no other's."""
+        """Return the sandbox's contents with the driver's files, and the device of this GPU only."""
         variables = {
             "CUDA_VISIBLE_DEVICES": self.uuid,
             # Otherwise `is_available()` starts the driver, and the script's ranks can't be forked after it.
@@ -105,26 +105,23 @@ class Gpu:
 
 @dataclass(frozen=True)
 class GpuSupport:
-    """What a build of torch must fit."""
+    """What this machine's driver and GPUs support, which decides the build of torch to install."""
 
-    cuda: int  # the driver's major version
+    cuda: int  # the newest major CUDA version that the driver runs
     capabilities: frozenset[float]
 
 
 class Gpus:
     def __init__(self) -> None:
         listing, self.files = _list_gpus(), NvidiaFiles.find()
-        found = [
-            Gpu(
-                gpu.findtext("product_name", ""),
-                uuid,
-                int(minor),
-                _query(uuid, "compute_cap") or 0,
-                self.files,
-            )
-            for gpu in ElementTree.fromstring(listing or "<none/>").findall("gpu")
-            if (minor := gpu.findtext("minor_number", "")).isdigit() and (uuid := gpu.findtext("uuid"))
-        ]
+        found = []
+        for entry in ElementTree.fromstring(listing or "<none/>").findall("gpu"):
+            minor, uuid = entry.findtext("minor_number", ""), entry.findtext("uuid")
+            if minor.isdigit() and uuid:
+                capability = _query(uuid, "compute_cap") or 0
+                found.append(
+                    Gpu(entry.findtext("product_name", ""), uuid, int(minor), capability, self.files)
+                )
         cuda = re.search(r"<cuda\w*_version>(\d+)", listing)
         if not found or not cuda:
             raise InfrastructureError(
@@ -132,19 +129,19 @@ class Gpus:
             )
         self.in_service = _visible(found)
         _provide_uvm()
-        # A driver before 510 doesn't tell the capability.
-        self.support = GpuSupport(
-            int(cuda[1]), frozenset(filter(None, (gpu.capability for gpu in self.in_service)))
-        )
-        self.usual_memory = {gpu: _query(gpu.uuid, "memory.used") for gpu in self.in_service}
+        # A driver before 510 doesn't report the capability.
+        capabilities = frozenset(gpu.capability for gpu in self.in_service if gpu.capability)
+        self.support = GpuSupport(int(cuda[1]), capabilities)
+        self.initial_memory = {gpu: _query(gpu.uuid, "memory.used") for gpu in self.in_service}
         self.idle = list(self.in_service)
         self.changed = threading.Condition()
-        self.model = self.keep_to(None)
+        self.model = self.select_model(None)
 
-    def keep_to(self, model: str | None) -> str:
-        """Lend only GPUs of that model from now on, or of the most capable one if it isn't here.
+    def select_model(self, model: str | None) -> str:
+        """Use only GPUs of this model from now on, or of the most capable one if it isn't here. Return the
+        model.
 
-        Kernels and rounding differ between models, so trials that are compared must share one.
+        Kernels and rounding differ between models, so trials that are compared must run on the same one.
         """
         fitting = [gpu for gpu in self.in_service if gpu.name == model] or self.in_service
         self.model = max(fitting, key=lambda gpu: gpu.capability).name
@@ -161,7 +158,7 @@ class Gpus:
                 self.changed.notify_all()
 
     def _take(self) -> Gpu:
-        """Raises InfrastructureError if no trial is running, and still no GPU recovers."""
+        """Wait for a healthy idle GPU. Raises InfrastructureError if all are idle and none recovers."""
         with self.changed:
             deadline = time.monotonic() + RECOVERY_SECONDS
             while not (gpu := next(filter(self._is_usable, self.idle), None)):
@@ -177,30 +174,26 @@ class Gpus:
             return gpu
 
     def _is_usable(self, gpu: Gpu) -> bool:
-        return gpu.name == self.model and self._is_sound(gpu)
+        return gpu.name == self.model and self._is_healthy(gpu)
 
-    def _is_sound(self, gpu: Gpu) -> bool:
-        """A kernel that never ends keeps its process's memory, so that shows a wedged GPU too."""
-        used, usual = _query(gpu.uuid, "memory.used"), self.usual_memory[gpu]
-        if usual is None:  # one that shares the machine's memory reports none
+    def _is_healthy(self, gpu: Gpu) -> bool:
+        """Return whether the GPU answers and has freed its memory, which a hung kernel would not do."""
+        used, initial = _query(gpu.uuid, "memory.used"), self.initial_memory[gpu]
+        if initial is None:  # a GPU with unified memory reports no usage
             return _ask_driver("-i", gpu.uuid, "--query-gpu=uuid", "--format=csv") is not None
-        if used is None or used > usual + SLACK_MIB:
-            log.warning(
-                "%s (%s) is passed over: %s",
-                gpu.name,
-                gpu.uuid,
-                f"{used:.0f} MiB are held" if used else "no answer",
-            )
+        if used is None or used > initial + SLACK_MIB:
+            reason = f"{used:.0f} MiB are still in use" if used else "it doesn't answer"
+            log.warning("%s (%s) is skipped: %s", gpu.name, gpu.uuid, reason)
             return False
         return True
 
 
 def _visible(gpus: list[Gpu]) -> list[Gpu]:
-    """As CUDA reads its variable: indexes or the starts of UUIDs, up to the first that names no GPU."""
+    """Apply CUDA_VISIBLE_DEVICES as CUDA does: indexes or UUID prefixes, up to the first invalid one."""
     wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
     if wanted is None:
         return gpus
-    # nvidia-smi counts by the bus, and CUDA by default from the fastest.
+    # nvidia-smi numbers GPUs in bus order, but by default CUDA puts the fastest first.
     is_ambiguous = len({gpu.name for gpu in gpus}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
     visible: list[Gpu] = []
     for entry in map(str.strip, wanted.split(",")):
@@ -221,11 +214,11 @@ def _visible(gpus: list[Gpu]) -> list[Gpu]:
 
 
 def _provide_uvm() -> None:
-    """CUDA makes this device on its first use after a boot, which it can't do from a sandbox."""
+    """Create /dev/nvidia-uvm if it is missing, as after a boot. CUDA can't do that inside a sandbox."""
     if UVM.exists():
         return
     with suppress(FileNotFoundError):
-        subprocess.run([program("nvidia-modprobe"), "-u", "-c=0"], capture_output=True)
+        subprocess.run([driver_program("nvidia-modprobe"), "-u", "-c=0"], capture_output=True)
     if not UVM.exists():
         raise InfrastructureError(
             f"{UVM} is missing: run `nvidia-modprobe -u -c=0` as root, as the runner's systemd unit does. "
@@ -234,7 +227,7 @@ def _provide_uvm() -> None:
 
 
 def _query(uuid: str, field: str) -> float | None:
-    """None also for words such as [N/A] or [GPU requires reset]."""
+    """Return a numeric field from nvidia-smi, or None for no answer or for text such as [N/A]."""
     answer = (_ask_driver("-i", uuid, f"--query-gpu={field}", "--format=csv,noheader,nounits") or "").strip()
     return float(answer) if re.fullmatch(r"\d+(\.\d+)?", answer) else None
 
@@ -245,14 +238,14 @@ def _list_gpus() -> str:
     except OSError:
         return ""
     except subprocess.CalledProcessError as error:
-        said = " ".join(f"{error.stdout} {error.stderr}".split())
-        raise InfrastructureError(f"nvidia-smi fails: {said[:300]}") from None
+        output = " ".join(f"{error.stdout} {error.stderr}".split())
+        raise InfrastructureError(f"nvidia-smi fails: {output[:300]}") from None
     except subprocess.TimeoutExpired:
         raise InfrastructureError(f"nvidia-smi doesn't answer within {ANSWER_SECONDS} s") from None
 
 
 def _nvidia_smi(*arguments: str) -> str:
-    command = [program("nvidia-smi"), *arguments]
+    command = [driver_program("nvidia-smi"), *arguments]
     variables = {**os.environ, **NvidiaFiles.find().variables()}
     return subprocess.run(
         command, env=variables, capture_output=True, text=True, timeout=ANSWER_SECONDS, check=True

@@ -1,7 +1,8 @@
-"""The sandbox for a machine that refuses user namespaces: Landlock, seccomp and an account for each command.
+"""The sandbox for machines without user namespaces: Landlock, seccomp and a separate user id for each
+command.
 
-Landlock limits the files. The filter forbids the network. The account keeps a script from other processes,
-and is how its own are counted and ended.
+Landlock limits file access, and seccomp forbids the network. The user id isolates the script from other
+processes, and lets us count and kill its own.
 """
 
 import json
@@ -36,9 +37,9 @@ from workers.sandbox.spec import (
 )
 from workers.sandbox.supervision import Limits, ProcessResult, sandbox_cgroup, supervise
 
-# Distributions and systemd give out none of these ids. Each sandbox takes two: see `keeper.clean_up`.
+# Distributions and systemd assign none of these user ids. Each sandbox takes two: see `keeper.clean_up`.
 ACCOUNTS = range(60800, 61056, 2)
-OLDEST_ABI = 2  # of Linux 5.19. Before it, no file can be renamed into another folder.
+OLDEST_ABI = 2  # Linux 5.19. With an older ABI, no file can be renamed into another folder.
 PLAIN_DEVICES = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"]
 
 READ = AccessFS.READ_FILE | AccessFS.READ_DIR | AccessFS.EXECUTE
@@ -49,7 +50,7 @@ WRITE = READ | MAKE_FILES | MAKE_OTHERS | AccessFS.REMOVE_DIR | AccessFS.REFER
 
 
 def why_unavailable() -> str | None:
-    """Return what this machine lacks for this sandbox, if anything."""
+    """Return why this machine can't use the Landlock sandbox, or None if it can."""
     abi = abi_version()
     if not abi:
         return "this kernel or container doesn't offer Landlock"
@@ -81,8 +82,8 @@ class Landlock(Sandbox):
         on_memory: Callable[[int], None] = lambda memory: None,
     ) -> ProcessResult:
         with _free_account() as (user, lease), lent_to(user, contents.writable):
-            layout = _laid_out_for(user, contents)
-            orders = keeper.Orders(
+            layout = _create_root(user, contents)
+            config = keeper.KeeperConfig(
                 runner=os.getpid(),
                 user=user,
                 root=str(layout.root),
@@ -92,12 +93,12 @@ class Landlock(Sandbox):
                 access=_access(layout, contents),
                 seccomp=compiled_filter(Profile.ON_THE_HOST).hex(),
             )
-            return _run_keeper(orders, lease, limits, stdin, on_memory)
+            return _run_keeper(config, lease, limits, stdin, on_memory)
 
 
 @contextmanager
 def _free_account() -> Iterator[tuple[int, socket.socket]]:
-    """Lease a user id that has no name and no process. The lease lasts while any process holds the socket."""
+    """Reserve a user id that has no name and no process, for as long as any process holds the socket."""
     taken = {entry.pw_uid for entry in pwd.getpwall()}
     for process in psutil.process_iter(["uids"]):
         taken.update(process.info["uids"] or ())
@@ -114,8 +115,8 @@ def _free_account() -> Iterator[tuple[int, socket.socket]]:
     raise InfrastructureError(f"the user ids {ACCOUNTS[0]} to {ACCOUNTS[-1] + 1} are all in use")
 
 
-def _laid_out_for(user: int, contents: SandboxSpec) -> PlainRoot:
-    # The same path each time, because Inductor's caches hold the paths of their own files.
+def _create_root(user: int, contents: SandboxSpec) -> PlainRoot:
+    # Use the same path each time, because Inductor's caches contain absolute paths.
     root = Path(f"/tmp/compile-triage-sandbox-{user}")
     if root.exists():  # its keeper was killed together with its runner
         keeper.clean_up(user, str(root))
@@ -137,42 +138,44 @@ def _access(layout: PlainRoot, contents: SandboxSpec) -> dict[str, int]:
     access = dict.fromkeys(map(str, readable), READ)
     access |= dict.fromkeys(map(str, [*PLAIN_DEVICES, *contents.devices]), USE | AccessFS.IOCTL_DEV)
     access |= dict.fromkeys(map(str, [layout.scratch, *contents.writable.values()]), WRITE)
-    access[keeper.SHARED_MEMORY] = MAKE_FILES  # for Python's locks. It can't be listed.
+    # Python's multiprocessing locks need this. The folder can't be listed.
+    access[keeper.SHARED_MEMORY] = MAKE_FILES
     if contents.devices:
-        # CUDA names its threads through /proc, or fails. No rule can name only the processes yet to come.
+        # CUDA fails unless it can name its threads through /proc. A rule can't be limited to future
+        # processes.
         access["/proc"] = USE | AccessFS.READ_DIR
     return {path: int(rights) for path, rights in access.items()}
 
 
 def _run_keeper(
-    orders: keeper.Orders,
+    config: keeper.KeeperConfig,
     lease: socket.socket,
     limits: Limits,
     stdin: bytes,
     on_memory: Callable[[int], None],
 ) -> ProcessResult:
-    gate, latch = os.pipe()
+    read_fd, write_fd = os.pipe()
     with (
-        os.fdopen(gate) as their_end,
-        os.fdopen(latch, "w") as our_end,
+        os.fdopen(read_fd) as keeper_end,
+        os.fdopen(write_fd, "w") as runner_end,
         sandbox_cgroup(limits.memory_bytes) as cgroup,
         in_memory(stdin) as request,
         subprocess.Popen(
-            [sys.executable, "-P", "-m", keeper.__name__, str(gate)],
+            [sys.executable, "-P", "-m", keeper.__name__, str(read_fd)],
             env={"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            pass_fds=[gate, lease.fileno()],
-            start_new_session=True,  # a signal to the runner's group must leave it to clean up
+            pass_fds=[read_fd, lease.fileno()],
+            start_new_session=True,  # it must survive a signal to the runner's group, to clean up
             stdin=request,
             stdout=PIPE,
             stderr=PIPE,
         ) as process,
     ):
         assert process.stdout and process.stderr
-        their_end.close()
-        if cgroup:  # before it has its orders, and so before it forks
+        keeper_end.close()
+        if cgroup:  # do this before sending the config, so that it hasn't forked yet
             cgroup.add(process.pid)
-        json.dump(asdict(orders), our_end)
-        our_end.close()
+        json.dump(asdict(config), runner_end)
+        runner_end.close()
         try:
             finished = supervise(
                 psutil.Process(process.pid),
@@ -181,17 +184,17 @@ def _run_keeper(
                 limits,
                 on_memory,
                 cgroup,
-                scratch_bytes=lambda: _bytes_written(orders),
+                scratch_bytes=lambda: _bytes_written(config),
                 ending=signal.SIGTERM,
             )
         finally:
             if process.wait() < 0:  # the keeper itself was killed, as when memory runs out
-                keeper.clean_up(orders.user, orders.root)
+                keeper.clean_up(config.user, config.root)
     return replace(finished, status=process.returncode)
 
 
-def _bytes_written(orders: keeper.Orders) -> int:
-    """Measure the account's files. An empty one counts too, so that their number has a limit."""
-    command = ["find", orders.folder, keeper.SHARED_MEMORY, "-uid", str(orders.user), "-printf", "%k\n"]
+def _bytes_written(config: keeper.KeeperConfig) -> int:
+    """Return the size of the script's files. Each counts as at least 1 KB, to limit their number."""
+    command = ["find", config.folder, keeper.SHARED_MEMORY, "-uid", str(config.user), "-printf", "%k\n"]
     listing = subprocess.run(command, capture_output=True, env={"PATH": os.defpath}).stdout
     return sum(max(1, int(kilobytes)) for kilobytes in listing.split()) << 10

@@ -1,6 +1,6 @@
-"""Lays out a sandbox's contents in a plain folder, for the sandboxes that can't mount anything.
+"""Runs commands without mounts, by writing a sandbox's contents into a plain folder and rewriting its paths.
 
-What --no-sandbox runs a command in: a scratch folder, a bare environment, and no protection.
+Landlock uses this layout, and so does `Unconfined`, which implements --no-sandbox.
 """
 
 import os
@@ -18,9 +18,12 @@ from repro_templates.harness.request import ROOT_VARIABLE
 from workers.sandbox.spec import FIXED_VARIABLES, Sandbox, SandboxSpec, in_memory
 from workers.sandbox.supervision import Limits, ProcessResult, supervise
 
+# The shell keeps the output streams open. We kill a command when they close, which may be before it exits.
+HOLDING_SHELL = ("/bin/sh", "-c", '"$@"; exit $?', "sh")
+
 
 class PlainRoot:
-    """`root` stands for the sandbox's `/`. It holds the files, `tmp`, and a link for each mount."""
+    """A folder that stands for the sandbox's `/`. It holds the files, `tmp`, and a symlink for each mount."""
 
     def __init__(self, root: Path, contents: SandboxSpec) -> None:
         self.root = root
@@ -41,19 +44,19 @@ class PlainRoot:
         self.scratch.mkdir(mode=0o700)
 
     def command(self, command: Sequence[str]) -> list[str]:
-        return [self._outside(word) for word in command]
+        return [self._host_path(word) for word in command]
 
     def variables(self) -> dict[str, str]:
         given = {**FIXED_VARIABLES, **self._contents.variables}
-        moved = {name: ":".join(map(self._outside, value.split(":"))) for name, value in given.items()}
+        moved = {name: ":".join(map(self._host_path, value.split(":"))) for name, value in given.items()}
         return {**moved, "TMPDIR": str(self.scratch), ROOT_VARIABLE: str(self.root)}
 
-    def _outside(self, word: str) -> str:
-        """Return where a path of the sandbox really is. Any other word stays as it is."""
+    def _host_path(self, word: str) -> str:
+        """Translate a path inside the sandbox into its path on the host. Other words stay unchanged."""
         path = Path(word)
         if not path.is_absolute():
             return word
-        # A mount goes by its real path and not by its link, because Python's bytecode is kept by path.
+        # Use a mount's real path and not its symlink, because Python caches bytecode by path.
         for inside, outside in self._mounts.items():
             if path.is_relative_to(inside):
                 return str(outside / path.relative_to(inside))
@@ -66,15 +69,13 @@ class PlainRoot:
             folder /= name
             if not folder.exists():
                 folder.mkdir()
-                folder.chmod(0o755)  # whatever the umask, the sandbox's user has to enter
+                folder.chmod(0o755)  # the sandbox's user must be able to enter it, whatever our umask
         return folder / inside.name
 
 
-# It keeps the streams open. A command that closes them just before it exits would be killed in between.
-HOLDING_SHELL = ("/bin/sh", "-c", '"$@"; exit $?', "sh")
-
-
 class Unconfined(Sandbox):
+    """Runs a command in a scratch folder with a clean environment, but with no protection at all."""
+
     name = "no sandbox"
 
     def run(

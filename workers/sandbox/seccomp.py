@@ -1,7 +1,8 @@
-"""The system calls that a sandbox may make, compiled by libseccomp. All others fail with ENOSYS.
+"""The seccomp filter: an allow-list of system calls. All other calls fail with ENOSYS.
 
-That leaves out the kernel's usual ways in: namespaces, mounts, ptrace, bpf, io_uring, userfaultfd, keyrings,
-perf events, modules and rare socket families. ENOSYS makes libc fall back from a call newer than this list.
+This blocks the usual routes to kernel exploits: namespaces, mounts, ptrace, bpf, io_uring, userfaultfd,
+keyrings, perf events, modules and rare socket families. ENOSYS makes libc fall back from calls newer than
+this list.
 """
 
 import errno
@@ -52,24 +53,24 @@ WITHIN_NAMESPACES = "connect semctl semget semop semtimedop shmat shmctl shmdt s
 MAKING_A_SANDBOX = "capset mount unshare"
 
 CLONE_NAMESPACES = 0x7E020000  # the CLONE_NEW* flags. clone3 is left out, as no filter can read its flags.
-SOCKET_TYPE = 0xF  # the rest of that argument is flags
+SOCKET_TYPE = 0xF  # the mask for a socket's type, as the other bits of that argument are flags
 
-Condition = tuple[int, int, int]  # an argument's position, a mask, and the value that it must have under it
+Condition = tuple[int, int, int]  # (argument index, mask, value): the masked argument must equal the value
 WHOLE = 0xFFFFFFFF
 
 
 class Profile(Enum):
     IN_NAMESPACES = auto()  # a script under bubblewrap, or in a fork of a warm process
-    WARM_PROCESS = auto()  # our own code, each fork of which makes a sandbox and adds the filter above
+    WARM_PROCESS = auto()  # our own code, whose forks each make a sandbox and then add IN_NAMESPACES
     ON_THE_HOST = auto()  # a script under Landlock, which shares the host's namespaces
 
 
 @cache
 def compiled_filter(profile: Profile) -> bytes:
-    """Return the BPF program. A call of another architecture, such as 32-bit x86, ends the process."""
+    """Return the profile's BPF program. A call of another architecture, such as i386, kills the process."""
     try:
         import pyseccomp
-    except RuntimeError:  # which is how it says that the C library is missing
+    except RuntimeError:  # pyseccomp raises this if the C library is missing
         raise InfrastructureError("libseccomp is not installed: run `apt-get install libseccomp2`") from None
 
     rules = pyseccomp.SyscallFilter(pyseccomp.ERRNO(errno.ENOSYS))
@@ -103,7 +104,7 @@ def _allowed(profile: Profile) -> Iterator[tuple[str, list[Condition]]]:
 
 def _sockets(profile: Profile) -> Iterator[list[Condition]]:
     if profile is Profile.ON_THE_HOST:
-        # CUDA listens on a Unix socket. A datagram could be sent to the host's sockets without `connect`.
+        # CUDA needs a Unix socket. Datagram ones are forbidden, as they reach the host without `connect`.
         for kind in (socket.SOCK_STREAM, socket.SOCK_SEQPACKET):
             yield [(0, WHOLE, socket.AF_UNIX), (1, SOCKET_TYPE, kind)]
         return

@@ -1,4 +1,4 @@
-"""What every kind of sandbox offers, and the description of what one holds."""
+"""The interface that all sandboxes implement, and the description of what a sandbox contains."""
 
 import os
 import resource
@@ -16,19 +16,19 @@ from workers.sandbox.supervision import Limits, ProcessResult
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"  # Triton 2.1 runs a bare `ldconfig`
 PREFIXES = (Path("/usr"), Path("/usr/local"))
 SOFTWARE_FOLDERS = {"bin", "sbin", "include", "lib", "lib32", "lib64", "libexec", "share"}
-# The loader's and the compiler's files, and the CPU's description, from which torch picks kernels.
+# The loader's cache, the compiler's symlinks, and the CPU's description, from which torch picks kernels.
 SYSTEM_FILES = ["/etc/ld.so.cache", "/etc/alternatives", "/sys/devices/system/cpu"]
-# A sandbox without a /proc of its own gets these, which describe the machine and no process.
+# A sandbox without its own /proc gets these, which describe the machine but no process.
 MACHINE_FILES = ["/proc/cpuinfo", "/proc/meminfo", "/proc/stat"]
 FIXED_VARIABLES = {"PATH": SYSTEM_PATH, "HOME": "/tmp", "USER": "sandbox", "LANG": "C.UTF-8"}
 
 
 @dataclass(frozen=True)
 class SandboxSpec:
-    """What a sandbox holds beside the system, each by its path inside."""
+    """What a sandbox contains beyond the system folders. Mounts and files are keyed by their inner path."""
 
     read_only: Mapping[str, Path] = field(default_factory=dict)
-    writable: Mapping[str, Path] = field(default_factory=dict)  # never for a stranger's code
+    writable: Mapping[str, Path] = field(default_factory=dict)  # never for untrusted code
     files: Mapping[str, bytes] = field(default_factory=dict)
     programs: Mapping[str, bytes] = field(default_factory=dict)  # files that may be executed
     variables: Mapping[str, str] = field(default_factory=dict)
@@ -39,11 +39,11 @@ class Sandbox(ABC):
     name = ""
     user = ""
     can_fork = False  # whether `start_forking` works
-    is_restricted = False  # whether a script lacks something usual in it: /tmp, a loopback or /proc
-    can_mount = True  # whether it can show a folder at a path that its user can't reach on the host
+    is_restricted = False  # whether a script has no /tmp, no loopback or no /proc
+    can_mount = True  # whether it can mount a folder that its user can't reach on the host
 
     def shortcomings(self) -> list[str]:
-        """Return what it does without on this machine, for `doctor` and the runner's log."""
+        """Describe each feature that this sandbox lacks here, for `doctor` and the runner's log."""
         return []
 
     @abstractmethod
@@ -55,32 +55,37 @@ class Sandbox(ABC):
         stdin: bytes = b"",
         on_memory: Callable[[int], None] = lambda memory: None,
     ) -> ProcessResult:
-        """Run the command to its end, or to a limit. No process of it outlives the call."""
+        """Run the command until it exits or hits a limit. None of its processes outlives this call.
+
+        `on_memory` is called regularly with the bytes in use, and may raise to stop the command.
+        """
 
     def start_forking(
         self, command: Sequence[str], contents: SandboxSpec, limits: Limits, stdin: int
     ) -> subprocess.Popen[bytes]:
-        """Start our own code, which may make sandboxes inside this one. They all end when it ends."""
+        """Start trusted code that may create nested sandboxes. They all end when it ends."""
         raise NotImplementedError(f"{self.name} can't hold other sandboxes")
 
 
 @cache
 def system_folders() -> list[Path]:
-    """Return the installed software, which every sandbox may read.
+    """Return the folders of installed software, which every sandbox may read.
 
-    That is not all of /usr: people keep settings in /usr/local/etc, and checkouts with keys in /usr/src.
+    This is not all of /usr, because people keep settings in /usr/local/etc, and checkouts with keys in
+    /usr/src.
     """
     folders = [Path(name) for name in ("/bin", "/sbin", "/lib", "/lib64")]
     for prefix in filter(Path.is_dir, PREFIXES):
         for folder in sorted(prefix.iterdir()):
-            is_a_package = any(os.access(folder / name, os.X_OK) for name in ("lib", "lib64"))  # as CUDA is
+            # For example /usr/local/cuda.
+            is_a_package = any(os.access(folder / name, os.X_OK) for name in ("lib", "lib64"))
             if folder.name in SOFTWARE_FOLDERS or (is_a_package and folder not in PREFIXES):
                 folders.append(folder)
     return [folder for folder in folders if folder.exists()]
 
 
 def is_system_path(path: Path) -> bool:
-    """Return whether every sandbox has the software at this path anyway."""
+    """Return whether the path is in the system folders, which every sandbox can read."""
     return path in PREFIXES or any(map(path.is_relative_to, system_folders()))
 
 
@@ -97,7 +102,7 @@ def with_rlimits(command: Sequence[str], limits: Limits, *, caps_processes: bool
 
 @contextmanager
 def lent_to(user: int, writable: Mapping[str, Path]) -> Iterator[None]:
-    """Let that user add files to the folders meanwhile, and then take all of them back."""
+    """Let the user write to the folders during the block, and then take ownership of everything in them."""
     folders = list(writable.values())
     if not folders:
         yield
@@ -111,7 +116,7 @@ def lent_to(user: int, writable: Mapping[str, Path]) -> Iterator[None]:
 
 
 def in_memory(data: bytes) -> IO[bytes]:
-    """The sandbox's user may be unable to reach any file of ours, but it can read a descriptor."""
+    """Return a memfd with the data, since the sandbox's user may be unable to open any file of ours."""
     file = os.fdopen(os.memfd_create("file"), "w+b")
     file.write(data)
     file.seek(0)

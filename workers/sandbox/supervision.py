@@ -1,6 +1,7 @@
-"""Watches a running sandbox from outside: collects its output, and ends it at a limit.
+"""Enforces a running sandbox's limits from outside, and collects its output.
 
-A cgroup for each sandbox, by which the kernel enforces its memory limit. All lie beneath our own.
+Memory is polled. Where possible each sandbox also gets a cgroup under ours, so that the kernel enforces the
+limit.
 """
 
 import logging
@@ -23,9 +24,36 @@ from workers.schema.reasons import Limit
 log = logging.getLogger(__name__)
 
 ROOT = Path("/sys/fs/cgroup")
-LEAF = "compile-triage"  # under cgroup v2, where our own processes go
-SANDBOX_PREFIX = "compile-triage-sandbox-"  # then the id of the process that made it
+LEAF = "compile-triage"  # under cgroup v2, the child cgroup that the runner itself moves into
+SANDBOX_PREFIX = "compile-triage-sandbox-"  # followed by the id of the process that created it
 REMOVAL_SECONDS = 5  # killed processes take a moment to give their memory back
+# The largest observation that the harness can write is well under this.
+REPORT_BYTES = 4 << 20
+POLL_SECONDS = 0.5
+# Below this, a trial's memory is only estimated, because measuring it exactly takes a tenth of a core.
+SMALL_BYTES = 2 * 10**9
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float
+    memory_bytes: int = 8 * 10**9
+    scratch_bytes: int = 2 * 10**9
+    processes: int = 4096
+    output_bytes: int = REPORT_BYTES
+
+
+@dataclass(frozen=True)
+class ProcessResult:
+    stdout: bytes
+    stderr: bytes
+    limit: Limit | None = None  # the limit at which it was killed, if any
+    status: int = 0
+
+    @property
+    def complaint(self) -> str:
+        """Return the last line of stderr, for use in an error message."""
+        return self.stderr.decode(errors="replace").strip().rpartition("\n")[2][:500]
 
 
 @dataclass(frozen=True)
@@ -35,13 +63,13 @@ class Cgroup:
 
     def limit_memory(self, size: int) -> None:
         (self.folder / ("memory.max" if self.is_v2 else "memory.limit_in_bytes")).write_text(str(size))
-        # v2 limits swap alone, and v1 the two together. A kernel that counts no swap has neither file.
+        # v2 limits swap alone, and v1 memory plus swap. Without swap accounting neither file exists.
         swap = self.folder / ("memory.swap.max" if self.is_v2 else "memory.memsw.limit_in_bytes")
         if swap.exists():
             swap.write_text(str(0 if self.is_v2 else size))
 
     def add(self, pid: int) -> None:
-        """The process's later children are in it too."""
+        """Move a process into this cgroup. The children that it starts afterwards are in it too."""
         try:
             (self.folder / "cgroup.procs").write_text(str(pid))
         except ProcessLookupError:
@@ -76,30 +104,30 @@ class Cgroup:
             time.sleep(0.005)
 
     def _remove_orphans(self) -> None:
-        """Those that a killed runner left."""
+        """Remove the sandbox cgroups that a killed runner left behind."""
         for name in os.listdir(self.folder):  # noqa: PTH208 (a glob fails on a cgroup that goes meanwhile)
-            maker = re.match(rf"{SANDBOX_PREFIX}(\d+)-", name)
-            if maker and not psutil.pid_exists(int(maker[1])):
+            creator = re.match(rf"{SANDBOX_PREFIX}(\d+)-", name)
+            if creator and not psutil.pid_exists(int(creator[1])):
                 with suppress(OSError):  # its processes are still ending, or another runner was quicker
                     (self.folder / name).rmdir()
 
 
 @cache
 def parent_cgroup() -> Cgroup | None:
-    """The cgroup in which we may make others with memory limits, if there is one."""
+    """Return the cgroup in which we may create memory-limited children, or None if there is none."""
     try:
         parent = _own_cgroup()
         with parent.child(2**30) as probe:
             probe.ran_out_of_memory()
     except OSError as error:
-        log.debug("No cgroup is to be had: %s", error)
+        log.debug("No cgroup is available: %s", error)
         return None
     return parent
 
 
 @contextmanager
 def sandbox_cgroup(memory_bytes: int) -> Iterator[Cgroup | None]:
-    """A new cgroup with that limit, which is removed afterwards; or None if none is to be had."""
+    """Yield a temporary cgroup with this memory limit, or None if one can't be created."""
     with ExitStack() as stack:
         parent, cgroup = parent_cgroup(), None
         try:
@@ -124,7 +152,7 @@ def _own_cgroup() -> Cgroup:
 
 
 def _enable_memory_controller(folder: Path) -> None:
-    """v2 gives a controller only to the children of a cgroup without processes, so we step into a leaf."""
+    """Move this process into a child cgroup, and enable memory limits, which v2 allows only after that."""
     if "memory" not in (folder / "cgroup.controllers").read_text().split():
         raise OSError(f"{folder} has no memory controller")
     if {*(folder / "cgroup.procs").read_text().split()} - {str(os.getpid())}:
@@ -132,71 +160,6 @@ def _enable_memory_controller(folder: Path) -> None:
     (folder / LEAF).mkdir(exist_ok=True)
     Cgroup(folder / LEAF, is_v2=True).add(os.getpid())
     (folder / "cgroup.subtree_control").write_text("+memory")
-
-
-# The largest observation that the harness can write is well under this.
-REPORT_BYTES = 4 << 20
-POLL_SECONDS = 0.5
-# Below this a trial's memory is estimated: measuring it would take a tenth of a core.
-SMALL_BYTES = 2 * 10**9
-
-
-def memory_of(root: psutil.Process, exact_from: int = 0) -> int:
-    """In bytes, each shared page in part, and no file's pages.
-
-    That walks page tables. Where the answer can't reach `exact_from`, the largest process stands for all.
-    """
-    try:
-        folders = [Path("/proc", str(process.pid)) for process in (root, *root.children(recursive=True))]
-    except psutil.NoSuchProcess:
-        return 0
-    resident = {folder: _total(folder / "status", (b"RssAnon", b"RssShmem")) for folder in folders}
-    files = _in_memory_files(folders)
-    if files + sum(resident.values()) < exact_from:
-        return files + max(resident.values())
-    # Root without CAP_SYS_PTRACE, as in a container, may not read another user's shares.
-    return files + sum(
-        _total(folder / "smaps_rollup", (b"Pss_Anon", b"Pss_Shmem")) or resident[folder] for folder in folders
-    )
-
-
-def _total(path: Path, fields: tuple[bytes, ...]) -> int:
-    with suppress(OSError):  # the process has just ended
-        lines = path.read_bytes().split(b"\n")
-        return sum(int(line.split()[1]) << 10 for line in lines if line.startswith(fields))
-    return 0
-
-
-def _in_memory_files(folders: list[Path]) -> int:
-    """A memfd that is written and never mapped is in no process's pages and no scratch disk."""
-    sizes = {}
-    for folder in folders:
-        with suppress(OSError):
-            for link in (folder / "fd").iterdir():
-                if link.readlink().name.startswith("memfd:"):
-                    sizes[link.stat().st_ino] = link.stat().st_blocks * 512
-    return sum(sizes.values())
-
-
-@dataclass(frozen=True)
-class Limits:
-    seconds: float
-    memory_bytes: int = 8 * 10**9
-    scratch_bytes: int = 2 * 10**9
-    processes: int = 4096
-    output_bytes: int = REPORT_BYTES
-
-
-@dataclass(frozen=True)
-class ProcessResult:
-    stdout: bytes
-    stderr: bytes
-    limit: Limit | None = None
-    status: int = 0
-
-    @property
-    def complaint(self) -> str:
-        return self.stderr.decode(errors="replace").strip().rpartition("\n")[2][:500]
 
 
 def supervise(
@@ -210,15 +173,16 @@ def supervise(
     scratch_bytes: Callable[[], int] = lambda: 0,
     ending: signal.Signals = signal.SIGKILL,
 ) -> ProcessResult:
-    """Read both streams to their end, then send `ending` to `root`, with which its whole sandbox ends.
+    """Collect both streams until they close or a limit is hit, then end the sandbox by sending `ending` to
+    `root`.
 
-    `scratch_bytes` measures the files of a sandbox whose scratch disk has no size of its own.
+    `scratch_bytes` measures the disk use of a sandbox whose scratch folder has no size limit of its own.
     """
     collected = {stdout: bytearray(), stderr: bytearray()}
     limit: Limit | None = None
     deadline, measured = time.monotonic() + limits.seconds, time.monotonic()
     try:
-        with suppress(OSError):  # if memory runs out between two looks, the kernel picks this first
+        with suppress(OSError):  # if the machine runs out of memory, the kernel kills this first
             Path(f"/proc/{root.pid}/oom_score_adj").write_text("1000")
         with selectors.DefaultSelector() as selector:
             for stream in collected:
@@ -228,7 +192,8 @@ def supervise(
                     collected[key.fd] += (chunk := os.read(key.fd, 1 << 16))
                     if not chunk:
                         selector.unregister(key.fd)
-                # The kernel kills one process, which the rest would report as the script's own crash.
+                # The kernel kills only one process, and the others would report that as a crash of the
+                # script.
                 if cgroup and cgroup.ran_out_of_memory():
                     limit = "memory-limit"
                 elif sum(map(len, collected.values())) > limits.output_bytes:
@@ -252,3 +217,42 @@ def _measured_limit(
     if memory > limits.memory_bytes:
         return "memory-limit"
     return "disk-limit" if scratch_bytes() > limits.scratch_bytes else None
+
+
+def memory_of(root: psutil.Process, exact_from: int = 0) -> int:
+    """Return the bytes that a process tree uses, counting shared pages once and ignoring the page cache.
+
+    An exact answer walks page tables, which is slow. So if the total is certainly below `exact_from`, only
+    the largest process is counted.
+    """
+    try:
+        folders = [Path("/proc", str(process.pid)) for process in (root, *root.children(recursive=True))]
+    except psutil.NoSuchProcess:
+        return 0
+    resident = {folder: _sum_fields(folder / "status", (b"RssAnon", b"RssShmem")) for folder in folders}
+    files = _in_memory_files(folders)
+    if files + sum(resident.values()) < exact_from:
+        return files + max(resident.values())
+    # Fall back to RSS: in a container, root may lack CAP_SYS_PTRACE, and can't read another user's PSS.
+    return files + sum(
+        _sum_fields(folder / "smaps_rollup", (b"Pss_Anon", b"Pss_Shmem")) or resident[folder]
+        for folder in folders
+    )
+
+
+def _sum_fields(path: Path, fields: tuple[bytes, ...]) -> int:
+    with suppress(OSError):  # the process has just ended
+        lines = path.read_bytes().split(b"\n")
+        return sum(int(line.split()[1]) << 10 for line in lines if line.startswith(fields))
+    return 0
+
+
+def _in_memory_files(folders: list[Path]) -> int:
+    """Return the bytes in the processes' memfds, which show in no RSS unless they are mapped."""
+    sizes = {}
+    for folder in folders:
+        with suppress(OSError):
+            for link in (folder / "fd").iterdir():
+                if link.readlink().name.startswith("memfd:"):
+                    sizes[link.stat().st_ino] = link.stat().st_blocks * 512
+    return sum(sizes.values())

@@ -1,4 +1,7 @@
-"""Warm processes, which have imported torch already and fork a sandbox for each trial."""
+"""Warm processes, which have already imported torch and fork a new sandbox for each trial.
+
+When a command ends it can park them: they keep listening on a socket, and the next command adopts them.
+"""
 
 import logging
 import os
@@ -25,9 +28,9 @@ from workers.sandbox.supervision import Cgroup, Limits, ProcessResult, sandbox_c
 START_SECONDS = 300
 FORK_SECONDS = 30
 CREDENTIALS = struct.Struct("iII")
-# Room for the runner itself, and for a trial to grow in before the next look at it.
+# Memory kept free for the runner itself, and for a trial to grow between two measurements.
 HEADROOM_BYTES = 10**9
-# A parked process tells its size only to the runner that takes it over. Few are larger than this.
+# The assumed size of a parked process, whose real size is known only after adoption. Few are larger.
 PARKED_BYTES = 6 * 10**8
 
 log = logging.getLogger(__name__)
@@ -35,11 +38,13 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class WarmKey:
-    folder: str  # its environment's
-    digest: str  # of all else that it was started with
+    folder: str  # the environment's folder
+    digest: str  # a hash of everything else that the process was started with
 
 
 class ParkingNote(BaseModel):
+    """The state that a parked process passes to the runner that adopts it. It exits at the time `until`."""
+
     key: WarmKey
     memory: int
     has_inductor: bool
@@ -49,7 +54,7 @@ class ParkingNote(BaseModel):
 
 class WarmProcess:
     def __init__(self, control: socket.socket, child: subprocess.Popen[bytes] | None = None) -> None:
-        """`child` is None for one that another runner started."""
+        """`child` is None for a process that was adopted from another runner."""
         self.control, self.child = control, child
         self.lock = threading.Lock()
         self.works: bool | None = None
@@ -60,9 +65,9 @@ class WarmProcess:
 
     @classmethod
     def start(cls, sandbox: Sandbox, command: Sequence[str], contents: SandboxSpec, limits: Limits) -> Self:
-        control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
-            return cls(control, sandbox.start_forking(command, contents, limits, theirs.fileno()))
+        control, child_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with child_end:
+            return cls(control, sandbox.start_forking(command, contents, limits, child_end.fileno()))
 
     @property
     def has_died(self) -> bool:
@@ -71,19 +76,19 @@ class WarmProcess:
         return self.memory > 0 and bool(poller.poll(0))
 
     def run(self, request: bytes, limits: Limits, on_memory: Callable[[int], None]) -> ProcessResult | None:
-        """None if no fork could be made. Then the request has not been read."""
+        """Run the request in a new fork. If no fork can be made, run nothing and return None."""
         with self.lock:
             if self.works is None:
-                self.works = self._becomes_ready()
+                self.works = self._wait_until_ready()
             if self.works and self.wants_inductor and not self.has_inductor:
                 self.has_inductor = True
-                self.works = self._becomes_ready(after=LOAD_INDUCTOR)
+                self.works = self._wait_until_ready(after=LOAD_INDUCTOR)
         if not self.works:
             return None
-        (stdout, their_stdout), (stderr, their_stderr) = os.pipe(), os.pipe()
+        (stdout, child_stdout), (stderr, child_stderr) = os.pipe(), os.pipe()
         try:
             with sandbox_cgroup(limits.memory_bytes) as cgroup:
-                fork = self._fork(request, their_stdout, their_stderr, cgroup)
+                fork = self._fork(request, child_stdout, child_stderr, cgroup)
                 return supervise(fork, stdout, stderr, limits, on_memory, cgroup) if fork else None
         finally:
             os.close(stdout)
@@ -96,7 +101,7 @@ class WarmProcess:
             self.child.wait()
 
     def park(self, address: str, note: ParkingNote) -> None:
-        """Leaves it waiting at that address, unless it has not proved to work."""
+        """Leave the process listening at `address` for another runner, or kill it if it never worked."""
         if not self.works:
             self.close()
             return
@@ -110,7 +115,7 @@ class WarmProcess:
             self.close()
         self.control.close()
 
-    def _becomes_ready(self, after: bytes = b"") -> bool:
+    def _wait_until_ready(self, after: bytes = b"") -> bool:
         self.control.settimeout(START_SECONDS)
         try:
             if after:
@@ -128,12 +133,12 @@ class WarmProcess:
         log.warning("A warm process is given up, and its trials start in fresh ones: %s", reason)
 
     def _fork(self, request: bytes, stdout: int, stderr: int, cgroup: Cgroup | None) -> psutil.Process | None:
-        ours, theirs = socket.socketpair()
+        ours, child_end = socket.socketpair()
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         ours.settimeout(FORK_SECONDS)
         try:
-            with theirs, os.fdopen(stdout), os.fdopen(stderr):
-                socket.send_fds(self.control, [b"."], [theirs.fileno(), stdout, stderr])
+            with child_end, os.fdopen(stdout), os.fdopen(stderr):
+                socket.send_fds(self.control, [b"."], [child_end.fileno(), stdout, stderr])
             greeting, attached, _, _ = ours.recvmsg(1, socket.CMSG_SPACE(CREDENTIALS.size))
             if greeting:
                 fork = psutil.Process(CREDENTIALS.unpack(attached[0][2])[0])
@@ -150,14 +155,14 @@ class WarmProcess:
 
 
 class WarmPool:
-    """Keeps as many warm processes as the memory budget leaves room for beside the running trials."""
+    """Keeps as many warm processes as fit into the memory budget beside the running trials."""
 
     def __init__(self, budget: float) -> None:
         self.budget = budget
-        self.parked: Path | None = None  # the folder in which earlier runners have parked theirs
+        self.parked: Path | None = None  # the folder in which earlier runners have parked child_end
         self.lock = threading.Lock()
         self.processes: dict[WarmKey, WarmProcess] = {}  # least recently used first
-        self.trials: dict[int, int] = {}
+        self.trials: dict[int, int] = {}  # the memory of each running trial, by its thread's id
 
     @contextmanager
     def using(self, key: WarmKey, start: Callable[[], WarmProcess]) -> Iterator[WarmProcess]:
@@ -171,29 +176,31 @@ class WarmPool:
             with self.lock:
                 process.users -= 1
                 process.last_use = time.time()
-            # One that was killed is started anew. One that never worked stays, so as not to be tried again.
+            # Drop a killed process so that it is restarted. Keep one that never worked, so that it isn't
+            # retried.
             self.drop(lambda key: self.processes[key].has_died)
 
     def note_memory(self, memory: int) -> None:
-        """What this thread's trial holds now."""
+        """Record the memory of this thread's trial, and stop idle processes while over the budget."""
         with self.lock:
             self.trials[threading.get_ident()] = memory
             if not memory:
                 del self.trials[threading.get_ident()]
             parked = PARKED_BYTES * len(list(self.parked.glob("*"))) if self.parked else 0
-            is_tight = self._held() + parked + HEADROOM_BYTES > self.budget
+            is_tight = self._memory_in_use() + parked + HEADROOM_BYTES > self.budget
         if self.parked and parked and is_tight:
             self.adopt_all(self.parked)
-        self.drop(lambda key: self._held() + HEADROOM_BYTES > self.budget)
+        self.drop(lambda key: self._memory_in_use() + HEADROOM_BYTES > self.budget)
 
     def drop(self, unwanted: Callable[[WarmKey], bool]) -> None:
+        """Stop each idle process whose key `unwanted` accepts, least recently used first."""
         with self.lock:
             for key, process in list(self.processes.items()):
                 if not process.users and unwanted(key):
                     self.processes.pop(key).close()
 
     def park_all(self, folder: Path, seconds: float) -> None:
-        """Each waits for another runner, until so long after its last trial."""
+        """Park all idle processes in `folder`. Each waits until `seconds` after its last trial."""
         with self.lock, _short_path(folder) as place:
             for key, process in list(self.processes.items()):
                 if not process.users:
@@ -204,11 +211,11 @@ class WarmPool:
                         last_use=process.last_use,
                         until=process.last_use + seconds,
                     )
-                    # Two commands that ran side by side may each leave one of a kind.
+                    # The name is random, because two commands may each park a process with the same key.
                     self.processes.pop(key).park(str(place / f"{key.digest}-{secrets.token_hex(4)}"), note)
 
     def adopt_all(self, folder: Path) -> None:
-        """Takes over those that earlier runners have parked, so that they count against this one's budget."""
+        """Adopt all processes that are parked in `folder`, so that they count against our budget."""
         with self.lock, _short_path(folder) as place:
             for note, process in filter(None, map(_take_over, list(place.iterdir()))):
                 if self.processes.setdefault(note.key, process) is not process:
@@ -216,20 +223,20 @@ class WarmPool:
             self.processes = dict(sorted(self.processes.items(), key=lambda item: item[1].last_use))
 
     def _adopt(self, key: WarmKey) -> WarmProcess | None:
-        """Take over one parked process of this kind. The others stay for commands that run meanwhile."""
+        """Adopt one parked process with this key, if any. The rest stay parked for other commands."""
         if not self.parked:
             return None
         with _short_path(self.parked) as place:
             adopted = next(filter(None, map(_take_over, place.glob(f"{key.digest}-*"))), None)
         return adopted[1] if adopted else None
 
-    def _held(self) -> int:
+    def _memory_in_use(self) -> int:
         return sum(self.trials.values()) + sum(process.memory for process in self.processes.values())
 
 
 @contextmanager
 def _short_path(folder: Path) -> Iterator[Path]:
-    """A socket's address may have only 107 bytes."""
+    """Yield a short alias for the folder, because a socket's path is limited to 107 bytes."""
     folder.mkdir(mode=0o700, exist_ok=True)
     descriptor = os.open(folder, os.O_DIRECTORY)
     try:
@@ -244,7 +251,7 @@ def _take_over(address: Path) -> tuple[ParkingNote, WarmProcess] | None:
     try:
         control.connect(str(address))
         note = ParkingNote.model_validate_json(control.recv(NOTE_BYTES))
-    except (OSError, ValidationError):  # its time was up, or another runner was quicker
+    except (OSError, ValidationError):  # it has expired, or another runner adopted it first
         control.close()
         return None
     finally:
