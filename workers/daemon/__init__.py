@@ -1,1 +1,1 @@
-"""A runner as a service: it takes jobs and sweep rounds from the bot, and reports on them."""
+"""The runner as a service: it claims jobs and sweep rounds from the bot, and reports their results."""

@@ -1,8 +1,6 @@
-"""A runner's side of a lease: the heartbeat, and the reports on the work that it covers.
+"""Runs work that a runner has claimed, which is a job or a round of checks, and reports it to the bot.
 
-One attempt at an issue's job: its investigation, or a follow-up.
-
-One attempt at a round of checks: as many at once as the executor is wide, under a heartbeat.
+The claim is a lease: it lasts while the runner sends heartbeats, and the bot can end it at any time.
 """
 
 import itertools
@@ -15,7 +13,7 @@ from functools import partial
 
 from requests import RequestException
 
-from workers.daemon.bot_client import BotClient, Held, NotOursError, Result
+from workers.daemon.bot_client import BotClient, Lease, NotOursError, Result
 from workers.errors import InfrastructureError, UnusableInputError
 from workers.schema.follow_up import FollowUp, FollowUpResult
 from workers.schema.protocol import AttemptFailure, Claim
@@ -32,35 +30,38 @@ from workers.sweep.watch import Night
 log = logging.getLogger(__name__)
 
 OnProgress = Callable[[Progress], None]
+Investigate = Callable[[Job, OnProgress, Sequence[Trial]], Findings | FollowUpResult]
+Follow = Callable[[FollowUp, Job, OnProgress, Sequence[Trial]], FollowUpResult]
 
 
 class Attempt:
-    """One attempt at leased work. `item` names one piece of it, where the lease covers several."""
+    """One attempt at leased work. If the lease covers several checks, `item` is one check's URL path."""
 
-    def __init__(self, bot: BotClient, held: Held, name: str, interrupt: Callable[[], None]) -> None:
-        """`name` is for the log. `interrupt` ends the trials under way."""
+    def __init__(self, bot: BotClient, lease: Lease, name: str, interrupt: Callable[[], None]) -> None:
+        """`name` labels the log's lines, and `interrupt` stops the running trials."""
         self.name = name
         self._bot = bot
-        self._held = held
+        self._lease = lease
         self._interrupt = interrupt
         self._positions = itertools.count()
         self._step: str | None = None
-        self._over = threading.Event()
-        self._ending = threading.Lock()  # a late beat must not interrupt the next attempt's trials
+        self._ended = threading.Event()
+        # Keeps a late heartbeat from interrupting the next attempt's trials.
+        self._ending_lock = threading.Lock()
 
     @contextmanager
     def heartbeat(self) -> Iterator[None]:
-        """Keep the lease meanwhile, and interrupt the trials if the bot ends it."""
+        """Send heartbeats while the block runs, and interrupt the trials if the bot ends the lease."""
         threading.Thread(target=self._beat, daemon=True).start()
         try:
             yield
         finally:
-            with self._ending:
-                self._over.set()
+            with self._ending_lock:
+                self._ended.set()
 
     def run_and_report(self, task: Callable[[OnProgress], Result], item: str = "") -> None:
         """Run a task, reporting each trial, and then its result or its failure."""
-        if self._over.is_set():
+        if self._ended.is_set():
             return
         try:
             result = task(partial(self._on_progress, item))
@@ -68,10 +69,11 @@ class Attempt:
             self.give_up(error, item)
         else:
             with self._reporting("the result"):
-                self._bot.hand_in(self._held, result, item)
+                self._bot.hand_in(self._lease, result, item)
 
     def give_up(self, error: Exception, item: str = "") -> None:
-        if self._over.is_set():  # the error comes from our own interruption
+        """Log the error, and report it to the bot as the reason why this attempt failed."""
+        if self._ended.is_set():  # the error comes from our own interruption
             return
         name = f"{self.name} {item}".rstrip("/ ")
         if isinstance(error, UnusableInputError | InfrastructureError):
@@ -81,52 +83,49 @@ class Attempt:
             log.error("%s: unexpected error", name, exc_info=error)
             failure = AttemptFailure(reason=repr(error), retry=True)
         with self._reporting("the failure"):
-            self._bot.give_up(self._held, failure, item)
+            self._bot.give_up(self._lease, failure, item)
 
     def hand_back(self) -> None:
-        """Release the work when the runner is told to stop, so that another can have it at once."""
+        """Stop the trials and release the lease, so that another runner can take the work at once."""
         self._stop()
         with self._reporting("the release"):
-            self._bot.release(self._held)
+            self._bot.release(self._lease)
 
     def _on_progress(self, item: str, progress: Progress) -> None:
         if progress.step != self._step and not item:  # a round has thousands of steps
             log.info("%s: %s", self.name, progress.step)
         self._step = progress.step
-        if progress.trial and not self._over.is_set():
+        if progress.trial and not self._ended.is_set():
             with self._reporting("a trial"):
-                self._bot.report_trial(self._held, next(self._positions), progress.trial, item)
-        if self._over.is_set():
+                self._bot.report_trial(self._lease, next(self._positions), progress.trial, item)
+        if self._ended.is_set():
             raise NotOursError
 
     def _beat(self) -> None:
-        while not self._over.wait(self._held.beat_seconds):
+        while not self._ended.wait(self._lease.beat_seconds):
             with self._reporting("a heartbeat"):
-                self._bot.beat(self._held, self._step)
+                self._bot.beat(self._lease, self._step)
 
     @contextmanager
     def _reporting(self, what: str) -> Iterator[None]:
+        """Handle the errors of a request to the bot: stop if the lease is lost, and log a network failure."""
         try:
             yield
         except NotOursError:
             if self._stop():
                 log.info("%s: no longer ours", self.name)
         except RequestException as error:
-            # No reason to stop: a result holds every trial, and work that never ends is queued again.
+            # Carry on: the result repeats every trial, and the bot requeues work that never finishes.
             log.warning("%s: %s did not reach the bot: %s", self.name, what, error)
 
     def _stop(self) -> bool:
-        """Interrupt the trials. False if the attempt was over already."""
-        with self._ending:
-            if self._over.is_set():
+        """End the attempt and interrupt its trials. Return False if it had already ended."""
+        with self._ending_lock:
+            if self._ended.is_set():
                 return False
-            self._over.set()
+            self._ended.set()
             self._interrupt()
             return True
-
-
-Investigate = Callable[[Job, OnProgress, Sequence[Trial]], Findings | FollowUpResult]
-Follow = Callable[[FollowUp, Job, OnProgress, Sequence[Trial]], FollowUpResult]
 
 
 class JobAttempt(Attempt):
@@ -141,25 +140,26 @@ class JobAttempt(Attempt):
 
 
 class Sweeper:
-    """Keeps one executor for all the rounds of a sweep, with what it has learnt of the new versions."""
+    """Reuses one executor for all rounds of a sweep, so that it remembers which new versions are broken."""
 
     def __init__(self, runner: SweepRunner) -> None:
         self.runner = runner
-        self._latest: dict[int, SweepExecutor] = {}  # by the sweep's id
+        self._executors: dict[int, SweepExecutor] = {}  # by the sweep's id
 
-    def executor_for(self, held: Round) -> SweepExecutor:
-        first = held.checks[0]
+    def executor_for(self, claimed: Round) -> SweepExecutor:
+        first = claimed.checks[0]
         baseline = first.findings.baseline if first.findings else None
         matrix = Matrix(device=baseline.device, python=baseline.python) if baseline else first.job.matrix
         self.runner.prepare_for(matrix)
-        if held.pull_request:
+        if claimed.pull_request:
             return SweepExecutor(self.runner)
-        if held.sweep_id not in self._latest:
-            self._latest = {held.sweep_id: SweepExecutor(self.runner, held.broken)}
-        return self._latest[held.sweep_id]
+        if claimed.sweep_id not in self._executors:
+            self._executors = {claimed.sweep_id: SweepExecutor(self.runner, claimed.broken)}
+        return self._executors[claimed.sweep_id]
 
 
 def run_check(check: Check, executor: SweepExecutor, on_progress: OnProgress) -> CheckResult:
+    """Run one check of a sweep: either watched tests, or an issue's script on the new versions."""
     trials = CheckTrials(executor, on_progress, check.known)
     if check.watch:
         return Night(check.job, check.watch, trials).run()
@@ -173,17 +173,17 @@ def run_check(check: Check, executor: SweepExecutor, on_progress: OnProgress) ->
 def run_pull_check(
     check: Check, executor: SweepExecutor, change: PullRequestCheck, on_progress: OnProgress
 ) -> CheckResult:
+    """Run an issue's script on a pull request, and return the pull request's effect on it."""
     assert check.findings
     with TrialPool(executor, on_progress, check.findings.trials) as pool:
         return CheckResult(answer=change.answer_for(resume(check.job, check.findings, pool, executor)))
 
 
 class RoundAttempt(Attempt):
-    def __init__(self, bot: BotClient, held: Round, sweeper: Sweeper) -> None:
-        super().__init__(
-            bot, held, str(held.pull_request or f"sweep {held.sweep_id}"), sweeper.runner.interrupt
-        )
-        self._round = held
+    def __init__(self, bot: BotClient, claimed: Round, sweeper: Sweeper) -> None:
+        name = str(claimed.pull_request or f"sweep {claimed.sweep_id}")
+        super().__init__(bot, claimed, name, sweeper.runner.interrupt)
+        self._round = claimed
         self._sweeper = sweeper
 
     def run(self) -> None:
@@ -196,15 +196,15 @@ class RoundAttempt(Attempt):
                 for check in checks:
                     self.give_up(error, _path_of(check))
                 return
-            # One more than the executor's width, so that no core waits for a report to be sent.
+            if pull_request := self._round.pull_request:
+                change = PullRequestCheck(pull_request, self._sweeper.runner.mirrors)
+                tasks = [partial(run_pull_check, check, executor, change) for check in checks]
+            else:
+                tasks = [partial(run_check, check, executor) for check in checks]
+            # Use one thread more than the executor's width, so that no core idles while a report is sent.
             threads = ThreadPoolExecutor(executor.width + 1)
-            tasks = [(partial(run_check, check, executor), _path_of(check)) for check in checks]
-            if asked := self._round.pull_request:
-                change = PullRequestCheck(asked, self._sweeper.runner.mirrors)
-                tasks = [
-                    (partial(run_pull_check, check, executor, change), _path_of(check)) for check in checks
-                ]
-            for future in [threads.submit(self.run_and_report, *task) for task in tasks]:
+            items = zip(tasks, map(_path_of, checks), strict=True)
+            for future in [threads.submit(self.run_and_report, task, item) for task, item in items]:
                 future.result()
             threads.shutdown()
 

@@ -1,4 +1,4 @@
-"""A runner's side of the bot's HTTP routes."""
+"""The HTTP client with which a runner claims work from the bot and reports on it."""
 
 import uuid
 from http import HTTPStatus
@@ -22,22 +22,22 @@ from workers.schema.protocol import (
 from workers.schema.sweep import CheckResult, Round
 from workers.schema.triage import Findings, Message, Trial
 
-Held = Claim | Round  # the work that one lease covers
+Lease = Claim | Round  # the work that one lease covers
 Result = Findings | FollowUpResult | CheckResult
 RESULT_ROUTES = {Findings: "findings", FollowUpResult: "sequel", CheckResult: "result"}
 TIMEOUT_SECONDS = 20
-# About a minute in all, which outlasts a restart of the bot. Each request is safe to repeat.
+# This retries for about a minute, which outlasts a restart of the bot. Every request is safe to repeat.
 LONG_RETRY = Retry(
     total=18, backoff_factor=0.25, backoff_max=4, status_forcelist=(500, 502, 503, 504), allowed_methods=None
 )
 
 
 class NotOursError(Exception):
-    """The work is done, cancelled, or another attempt's; or our token was revoked."""
+    """The lease has ended: the work is done, cancelled or reassigned, or our token was revoked."""
 
 
 class OtherVersionError(InfrastructureError):
-    """The bot's version is not ours, so neither could be trusted to understand the other."""
+    """The bot and this runner have different versions, so they might misread each other's messages."""
 
     def __init__(self, response: requests.Response) -> None:
         super().__init__(
@@ -69,45 +69,45 @@ class BotClient:
         return Round.model_validate_json(content) if content else None
 
     def git_source(self, name: str) -> GitSource:
-        """Return where to fetch a repository. The bot relays it while we hold work that needs it."""
-        # As for our own requests, a proxy that is meant for the package index must not see the token.
+        """Return where to fetch a repository. The bot relays it only while we lease work that needs it."""
+        # Use no proxy, because one that is meant for the package index must not see the token.
         settings = ("http.extraHeader", f"Authorization: Bearer {self._token}"), ("http.proxy", "")
         return GitSource(f"{self._address}/runner/git/{name}", settings)
 
-    def beat(self, held: Held, step: str | None) -> None:
-        self._report(held, "beat", Heartbeat(step=step))
+    def beat(self, lease: Lease, step: str | None) -> None:
+        self._report(lease, "beat", Heartbeat(step=step))
 
-    def release(self, held: Held) -> None:
-        self._report(held, "release", Message())
+    def release(self, lease: Lease) -> None:
+        self._report(lease, "release", Message())
 
-    def report_trial(self, held: Held, position: int, trial: Trial, item: str = "") -> None:
-        """`item` is the path of one piece of work within the lease, if that covers several: "checks/7/"."""
-        self._report(held, f"{item}trials/{position}", trial, LONG_RETRY)
+    def report_trial(self, lease: Lease, position: int, trial: Trial, item: str = "") -> None:
+        """Send a finished trial. In a round, `item` is the path of its check, such as "checks/7/"."""
+        self._report(lease, f"{item}trials/{position}", trial, LONG_RETRY)
 
-    def hand_in(self, held: Held, result: Result, item: str = "") -> None:
+    def hand_in(self, lease: Lease, result: Result, item: str = "") -> None:
         try:
-            self._report(held, item + RESULT_ROUTES[type(result)], result, LONG_RETRY)
+            self._report(lease, item + RESULT_ROUTES[type(result)], result, LONG_RETRY)
         except requests.HTTPError as error:
-            # The bot or a proxy won't take it. Left unsaid, that would look like a dead runner.
+            # The bot or a proxy rejected the result. Report that, or the runner would seem to have died.
             reason = f"its result was refused with {error.response.status_code}: {error.response.text[:300]}"
-            self.give_up(held, AttemptFailure(reason=reason, retry=True), item)
+            self.give_up(lease, AttemptFailure(reason=reason, retry=True), item)
 
-    def give_up(self, held: Held, failure: AttemptFailure, item: str = "") -> None:
-        self._report(held, f"{item}setback", failure, LONG_RETRY)
+    def give_up(self, lease: Lease, failure: AttemptFailure, item: str = "") -> None:
+        self._report(lease, f"{item}setback", failure, LONG_RETRY)
 
     def _claim(self, path: str, presence: Presence) -> bytes:
         return self._post(path, ClaimRequest(**dict(presence), key=uuid.uuid4().hex), LONG_RETRY).content
 
-    def _report(self, held: Held, path: str, message: Message, retry: Retry | int = 0) -> None:
+    def _report(self, lease: Lease, path: str, message: Message, retry: Retry | int = 0) -> None:
         try:
-            self._post(f"{_path_of(held)}/{path}", message, retry)
+            self._post(f"{_path_of(lease)}/{path}", message, retry)
         except requests.HTTPError as error:
             if error.response.status_code in (HTTPStatus.CONFLICT, HTTPStatus.UNAUTHORIZED):
                 raise NotOursError from None
             raise
 
     def _post(self, path: str, message: Message, retry: Retry | int = 0) -> requests.Response:
-        # A session for each request, as the heartbeats have threads of their own.
+        # Use a new session for each request, because heartbeats come from other threads.
         with requests.Session() as session:
             session.trust_env = False  # a proxy meant for the package index must not see the token
             session.mount(self._address, HTTPAdapter(max_retries=retry))
@@ -123,7 +123,7 @@ class BotClient:
         return response
 
 
-def _path_of(held: Held) -> str:
-    if isinstance(held, Round):
-        return f"{'pull-rounds' if held.pull_request else 'rounds'}/{held.key}"
-    return f"jobs/{held.job_id}/attempts/{held.attempt}"
+def _path_of(lease: Lease) -> str:
+    if isinstance(lease, Round):
+        return f"{'pull-rounds' if lease.pull_request else 'rounds'}/{lease.key}"
+    return f"jobs/{lease.job_id}/attempts/{lease.attempt}"
