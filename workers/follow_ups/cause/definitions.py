@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+from workers.script.editing import first_line
+
 log = logging.getLogger(__name__)
 
 DefinitionKind = Literal["function", "class", "constant", "import"]
@@ -96,8 +98,7 @@ def _definitions_in(body: list[ast.stmt], owner: str) -> Iterator[Definition]:
 
 def line_span(node: ast.stmt) -> tuple[int, int]:
     """Return the start and end of a statement with its decorators, as a slice of the file's lines."""
-    first = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
-    return first - 1, node.end_lineno or node.lineno
+    return first_line(node) - 1, node.end_lineno or node.lineno
 
 
 def parse_fragment(lines: list[str]) -> ast.Module | None:
