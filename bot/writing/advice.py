@@ -68,7 +68,7 @@ def design_headline(findings: Findings) -> str:
         case "guarded float":
             return f"{EXPECTED}: {_reads_a_float(findings.traced)}{guard}."
         case "guard":
-            return f"{EXPECTED}: a graph holds for one kind of input, and the script changes that{guard}."
+            return f"{EXPECTED}: a graph is specialised to its inputs, and the script varies them{guard}."
         case "default":
             return f"{EXPECTED}: by default torch.compile {TRADE_OFFS[findings.design.words or '']}."
         case _:
@@ -88,7 +88,7 @@ def harmless_difference_lines(findings: Findings) -> tuple[str, str]:
     return (
         f"{EXPECTED}: compiled code rounds differently from eager, and the difference is no more than that."
         f"{errors_against_float64(_first_observation(findings))} Seen on {findings.baseline}.",
-        "**What to write instead**: hold each against a float64 run, or allow for the dtype's rounding.",
+        "**What to write instead**: compare both with a float64 run, or allow for the dtype's rounding.",
     )
 
 

@@ -90,7 +90,7 @@ def check_comment(checked: Sequence[CheckedIssue], owed: int, source: str, *, is
     if heads:
         wheels = sorted({each.laid_over for each in checked if each.laid_over})[:MOST_REASONS]
         where = f", with {' or '.join(wheels)}" if wheels else ""
-        moved = " It was pushed to meanwhile." if len(heads) > 1 else ""
+        moved = " New commits were pushed during the check." if len(heads) > 1 else ""
         lines.append(
             f"Checked at {' and '.join(heads[:MOST_REASONS])}{where}.{moved} `/triage check` checks it again."
         )

@@ -193,7 +193,7 @@ def _how_to_run(findings: Findings) -> str:
     pins = [*(f"{name}=={version}" for name, version in cell.packages.items()), *cell.companions]
     return (
         f"Save it as `repro.py`. With {span(' '.join(pins), 400)}, `{launcher}python repro.py` exits 1. "
-        "It exits 0 where this does not happen, so `git bisect run` takes it."
+        "It exits 0 where the bug is absent, so you can use it with `git bisect run`."
     )
 
 

@@ -128,11 +128,11 @@ def minimal_script_fold(findings: Findings, followed: FollowUpResult) -> str:
     stand_ins = "It was run with stand-ins for its models." if findings.models in ("tiny", "meta") else ""
     script = block(followed.minimal, CODE_LENGTH, "python")
     if followed.minimal_test is None:
-        no_test = "No test that was made of it behaved as it does, so none is offered."
+        no_test = "No pytest test is offered, because none behaved like this script."
         return folded("The minimal script", stand_ins, script, no_test)
     has_good_release = followed.shrinking and followed.shrinking.passes_on
-    passes = "as the script does" if has_good_release else "only uncompiled"
-    caption = f"As a pytest test, seen to fail, and to pass {passes}:"
+    passes = "where the script passes" if has_good_release else "without torch.compile"
+    caption = f"As a pytest test, which was seen to fail as the script does and to pass {passes}:"
     test = block(followed.minimal_test, CODE_LENGTH, "python")
     return folded("The minimal script, and a test", stand_ins, script, caption, test)
 

@@ -15,11 +15,11 @@ BORDERLINE = "the results differ from eager's by more than usual rounding, but n
 ON_CPU = "the script or its failure needs a GPU, and on this runner's CPU it"
 # Both fields take the reason's subject. {name} sets it as code, for text that may come from the script.
 WORDS: dict[ReasonCode, str] = {
-    "time-limit": "the trial met its time limit",
-    "memory-limit": "the trial met its memory limit",
-    "output-limit": "the trial met its output limit",
-    "process-limit": "the trial met its process limit",
-    "disk-limit": "the trial met its scratch disk limit",
+    "time-limit": "the trial hit its time limit",
+    "memory-limit": "the trial hit its memory limit",
+    "output-limit": "the trial hit its output limit",
+    "process-limit": "the trial hit its process limit",
+    "disk-limit": "the trial hit its scratch disk limit",
     "not-installed": "its packages could not be installed",
     "unsupported-python": "one of its packages doesn't support this Python",
     "models-lost": "the model files that earlier trials used could not be downloaded again",
@@ -32,11 +32,11 @@ WORDS: dict[ReasonCode, str] = {
     "plain-run": "the reproducer, by itself, exits {subject}",
     "another-failure": "another failure ({subject})",
     "fails-in-eager": "the script fails without torch.compile",
-    "eager-timed-out": "the script meets the time limit without torch.compile",
+    "eager-timed-out": "the script hits the time limit even without torch.compile",
     "no-stand-in": "no stand-in could be made for a model that the script loads",
     "compiles-in-eager": "the compiler fails outside the script's torch.compile, so there is no eager run",
     "fails-on-wrapper": "the script fails on the wrapper that torch.compile returns, with nothing compiled",
-    "compile-timed-out": "the compiled run met the time limit",
+    "compile-timed-out": "the compiled run hit the time limit",
     "arguments-refused": "torch.compile refuses its arguments, before it compiles anything",
     "runner-lacks-backend": "compiling needs something that isn't here, such as the backend named",
     "killed": "the compiled run was killed, as happens when memory runs out",
@@ -55,15 +55,15 @@ WORDS: dict[ReasonCode, str] = {
     "check-incomparable": "the script's own check fails, on values that can't be compared with eager's",
     "check-on-ops": "the script's own check of its graphs or their ops fails, which eager can't judge",
     "never-called": "the script calls no compiled function",
-    "unrecorded": "the script traces or compiles in a way that the bot can't hold against eager",
+    "unrecorded": "the script traces or compiles in a way that the bot can't compare with eager",
     "no-graph": "no graph was compiled",
     "gpu-skips-frame": "torch leaves bfloat16 code uncompiled on this runner's GPU",
     "borderline": BORDERLINE,
     "incomparable": "the results can't be compared with eager's",
     "too-rare": "the failure is too rare to tell a fix from luck",
     "untimed": "its compiled calls could not be timed",
-    "cost-between": "its cost is neither clearly as high nor clearly lower",
-    "cost-measured": "it was measured, with nothing to hold it against",
+    "cost-between": "its cost lies between a clear failure and a clear pass",
+    "cost-measured": "its cost was measured, but there is nothing to compare it with",
     "cost-on-cpu": "the script is for a GPU, and its cost on a CPU would say nothing of that",
     "cost-of-stand-ins": "the cost of stand-ins would say nothing of the real models",
     "cost-not-seen": "neither eager nor an earlier release was clearly and steadily cheaper here",
@@ -72,12 +72,12 @@ WORDS: dict[ReasonCode, str] = {
     "passes-on-cpu": f"{ON_CPU} passes, which proves nothing",
     "differs-on-cpu": f"{ON_CPU} doesn't fail as reported",
     "stops-on-cpu": f"{ON_CPU} stops before it compiles anything",
-    "needs-other-device": "the issue says that it takes {subject} to fail, which this runner doesn't have",
+    "needs-other-device": "the issue says that the failure needs {subject}, which this runner doesn't have",
     "missing-file": "the script reads {name}, which the bot's sandbox doesn't have",
     "no-network": "the script downloads something, and the bot's sandbox has no network",
     "no-tie": "it fails under torch.compile here, but perhaps not as you saw",
     "no-tie-on-cpu": f"{ON_CPU} fails under torch.compile, but perhaps not as you saw",
-    "no-quoted-error": "the issue quotes no error, and nothing else can tie another script to it",
+    "no-quoted-error": "the issue quotes no error, so another script can't be matched to its failure",
     "seen-once": "it failed as reported in one run, and in none of the repeats",
     "not-in-plain-run": "it fails as reported under the bot's harness, but not when it runs by itself",
     "differs-in-plain-run": "it passes under the bot's harness, but not when it runs by itself",
@@ -92,7 +92,7 @@ WORDS: dict[ReasonCode, str] = {
     ),
     "passes-elsewhere": "the script passes here, but in no environment that is known to be the reporter's",
     "passes-lacking-package": "the script passes, but it looks for a package that the runner doesn't install",
-    "other-code": "the script passes here, but the issue may mean other code to be run",
+    "other-code": "the script passes here, but the failure may be in other code that the issue mentions",
     "line-not-reached": "the script passes here, but never runs the line of the traceback, {name}",
     "gpu-skips-templates": "the script passes, but this runner's GPU is too small for GEMM templates",
     "test-skipped": "the script passes here, but skips one of its tests",
@@ -116,7 +116,7 @@ WORDS: dict[ReasonCode, str] = {
     "as-stored": "{subject}",  # a sentence that an older version of the bot stored without a code
 }
 NEXT_STEPS: dict[tuple[ReasonCode, ...], str] = {
-    ("missing-file", "no-network"): "A script that makes up its data can be run.",
+    ("missing-file", "no-network"): "The bot can run a script that generates its own data.",
     ("no-tie", "no-tie-on-cpu"): (
         "Please add the error or the output that you get, or an assertion that fails."
     ),
@@ -128,9 +128,9 @@ NEXT_STEPS: dict[tuple[ReasonCode, ...], str] = {
     ("fails-on-wrapper",): "It holds the module as `_orig_mod`. `module.compile()` compiles with no wrapper.",
     ("arguments-refused",): "Please check them against the error below.",
     ("fails-in-eager",): "Please add a script that runs by itself when nothing is compiled.",
-    ("missing-package", "passes-lacking-package"): "A script without that package can be run.",
+    ("missing-package", "passes-lacking-package"): "The bot can run a script without that package.",
     ("other-code", "line-not-reached", "test-skipped"): (
-        "Please put all that it takes to fail into one script."
+        "Please put everything that the failure needs into one script."
     ),
     ("time-limit", "memory-limit", "output-limit", "disk-limit", "eager-timed-out", "compile-timed-out"): (
         "A script with smaller tensors or fewer steps may fit."

@@ -60,7 +60,7 @@ def _opening(found: Regression) -> str:
     findings, test = found.findings, found.findings.test
     package, version = what_moved(found)
     good, bad = version_name(findings.last_good or ""), version_name(version)
-    sides = f"pass on {package} {good}, and fail in one way on {bad}"
+    sides = f"pass on {package} {good}, and fail in the same way on {bad}"
     if test is None:
         return f"The nightly sweep compiles scripts of its own. These {sides}:"
     repository = test.project.repository or ""

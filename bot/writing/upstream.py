@@ -74,7 +74,7 @@ def _repro(findings: Findings, followed: FollowUpResult) -> str:
 
 def draft_fold(draft: UpstreamDraft, findings: Findings, *, is_public: bool) -> str:
     is_fixed = findings.next_good and not findings.fails_again
-    warning = "That tracker is public, and this issue is not known to be: check the script first."
+    warning = "That tracker is public and this issue may be private, so check the script first."
     return folded(
         "A draft for PyTorch's tracker",
         f"The bot files nothing there. Read this, and paste its parts into [the form]({ISSUE_FORM}).",

@@ -84,7 +84,7 @@ def diagnosis(findings: Findings) -> str:
     if not known:
         return ""
     opening = {
-        "known-failure": "Our template gave the issue's failure, and the versions here are the template's.",
+        "known-failure": "The bot's template script fails as the issue does, and gave the versions here.",
         "reproduced": f"This is a known failure: {known.title}.",
     }.get(findings.status, f"This looks like a known failure, which was not confirmed here: {known.title}.")
     remedies = [
@@ -104,7 +104,7 @@ def _lines_for_status(report: Report, findings: Findings) -> tuple[str, str]:
     where = f" on {findings.baseline}" if findings.baseline else ""
     match findings.status:
         case "reproduced":
-            caveat = " Its message here is not the issue's." if findings.tie == "quoted line" else ""
+            caveat = " The error's message differs from the issue's." if findings.tie == "quoted line" else ""
             return _reproduced_headline(findings) + caveat, _what_to_do(findings)
         case "known-failure":
             title = findings.known.title if findings.known else ""
@@ -154,7 +154,7 @@ def _not_a_compile_bug(findings: Findings, where: str) -> tuple[str, str]:
         return (
             f"**Not a torch.compile bug**: the custom op {span(findings.custom_op, 80)} doesn't do what "
             "it declares, and the compiler relies on that.",
-            f"What checks like those of `torch.library.opcheck` found{where} is below. "
+            f"Checks like those of `torch.library.opcheck` found this{where}, as shown below. "
             "Fix the op, its schema or its fake kernel, then compile again.",
         )
     return (
@@ -180,7 +180,11 @@ def _why_no_script(report: Report) -> str:
         return f"it is not valid Python: {span(report.syntax_error)}"
     if report.undefined_names:
         return f"it doesn't define {', '.join(span(name, 80) for name in report.undefined_names[:20])}"
-    return "it is behind a link that the bot got none from" if report.script_link else "the issue has none"
+    return (
+        "it is behind a link, from which no script could be read"
+        if report.script_link
+        else "the issue has none"
+    )
 
 
 def _reproduced_headline(findings: Findings) -> str:
@@ -243,7 +247,7 @@ def _bad_versions(findings: Findings) -> list[str]:
 
 def _other_package(history: History, findings: Findings) -> str:
     """Say which releases of a second package the failure needs, and which one fixes it."""
-    text = f"It also takes {history.package} after {history.last_good}. " if history.last_good else ""
+    text = f"It fails only with {history.package} after {history.last_good}. " if history.last_good else ""
     if history.next_good:
         too = " too" if findings.next_good else ""
         again = f", but {relapse_of(history, findings)} fails again" if history.fails_again else ""
@@ -318,7 +322,9 @@ def _what_to_do(findings: Findings) -> str:
         return "It is too rare to tell a pass from luck, so no release is blamed and no workaround offered."
     offered = [workaround for workaround in findings.workarounds if workaround.verified][:2]
     if not offered and findings.place == "wrapper":
-        return "**What to write instead** (untested): keep the original module for all but the calls."
+        return (
+            "**What to write instead** (untested): call the wrapper, but use the original module otherwise."
+        )
     if not offered and findings.by_design:
         return (
             "**The script has to change**, though no edit that was tried is enough. torch's message is below."

@@ -1,4 +1,4 @@
-"""Codes are stored, and words are put to them on the way out."""
+"""Checks that reasons are stored as codes, and are put into words only for output."""
 
 from typing import get_args
 

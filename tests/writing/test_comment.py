@@ -58,16 +58,16 @@ def test_releases_that_passed_while_the_failure_was_looked_for_are_in_the_table(
 
 
 @pytest.mark.parametrize(
-    ("message", "told"),
+    ("message", "is_flagged"),
     [("cannot trace this", False), ("42", False), (None, False), ("no such method", True)],
 )
-def test_a_failure_that_only_shares_the_reported_line_is_told_as_such(message, told):
+def test_a_failure_that_only_shares_the_reported_line_is_flagged(message, is_flagged):
     failure = ReportedFailure(type="Unsupported", message=message, line="return x + 1")
     executor = FakeExecutor(lambda e: failing(error(user_code="return x + 1")), torch=releases(["2.5.0"]))
     report = REPORT.model_copy(update={"failure": failure})
     text = write_comment(report, triage(executor, "2.5.0", failure=failure), "issue.md")
     assert text.startswith("**Reproduced")
-    assert ("Its message here is not the issue's." in text) == told
+    assert ("The error's message differs from the issue's." in text) == is_flagged
 
 
 def test_a_release_that_fails_in_another_way_says_how():
@@ -94,7 +94,7 @@ def test_refused_arguments_get_no_verdict_and_a_next_step():
 
 
 @pytest.mark.parametrize(
-    ("fields", "said"),
+    ("fields", "expected"),
     [
         ({}, "the issue has none"),
         ({"script_link": True}, "behind a link"),
@@ -103,9 +103,9 @@ def test_refused_arguments_get_no_verdict_and_a_next_step():
         ({"is_defect": False}, "Nothing was run"),
     ],
 )
-def test_with_nothing_to_run_the_comment_says_what_is_missing(fields, said):
+def test_with_nothing_to_run_the_comment_says_what_is_missing(fields, expected):
     report = REPORT.model_copy(update=fields)
-    assert said in write_comment(report, plan(report, Matrix()), "issue.md")
+    assert expected in write_comment(report, plan(report, Matrix()), "issue.md")
 
 
 def with_text_everywhere(text):

@@ -21,7 +21,7 @@ def two_packages():
     return test_blame.executor(lambda each: each["diffusers"] >= "0.31.0" and each["torch"] < "2.7.0")
 
 
-def test_the_first_line_names_who_brought_it_and_who_cures_it():
+def test_the_first_line_names_the_package_that_broke_it_and_the_one_that_fixes_it():
     first = comment(test_blame.blamed(two_packages())).splitlines()[0]
     assert first.startswith("**Regression in diffusers 0.31.0**, still failing in 0.32.0")
     assert "torch 2.7.0 fixes it." in first
@@ -47,7 +47,7 @@ def test_the_command_repeats_a_search_that_moved_a_neighbour_along():
     assert comment(test_blame.blamed(executor(), versions=versions)).splitlines()[:2] == text.splitlines()[:2]
 
 
-def test_a_stand_in_is_owned_up_to_in_the_first_line():
+def test_the_first_line_mentions_a_stand_in():
     found = triage(
         test_forms.executor(lambda each: failing()), "2.6.0", test_forms.ON_A_GPU, test_forms.REPORTED
     )
@@ -62,7 +62,7 @@ def test_a_known_failure_says_that_its_proof_is_the_templates():
     assert "- Make the default a lambda (verified)" in text
 
 
-def test_advice_that_no_trial_bears_out_is_marked():
+def test_advice_that_no_trial_verified_is_marked_untested():
     text = comment(test_templates.answer(known="vae-upcast-cuda-graphs"))
     assert "which was not confirmed here" in text
     assert "(untested)" in text

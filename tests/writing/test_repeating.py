@@ -1,4 +1,4 @@
-"""The command in a comment, as a shell runs it, leads to the same verdict."""
+"""Checks that the command in a comment, when a shell runs it, leads to the same verdict."""
 
 import json
 import subprocess
