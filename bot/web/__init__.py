@@ -1,1 +1,1 @@
-"""The bot's HTTP side: GitHub's webhook, the runners' reports, health, metrics and the set-up page."""
+"""Serves the bot over HTTP: GitHub's webhook, the runners' API, the dashboard, health and set-up."""

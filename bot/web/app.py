@@ -1,11 +1,4 @@
-"""The Flask application.
-
-Serving under a path, such as https://example.com/triage.
-
-POST /webhook: verify, store, commit, answer. GitHub waits 10 s and never tries again.
-
-The web process: the Flask application under gunicorn.
-"""
+"""Builds the Flask application, with GitHub's webhook, and serves it under gunicorn."""
 
 import json
 import logging
@@ -39,9 +32,50 @@ from workers.link import offer_link
 
 log = logging.getLogger(__name__)
 
+# An issue's body has at most 65,536 characters. It fits even if all are escaped and an edit sends it twice.
+MAX_BYTES = 2 * 2**20
+API_PATHS = ("/api/", "/runner/", "/webhook")  # errors under these are always JSON
+GUNICORN_OPTIONS = {
+    # A stalled connection would block a whole sync worker. Here it blocks only one thread.
+    "worker_class": "gthread",
+    "threads": 16,
+    "graceful_timeout": 5,
+    "limit_request_line": 8190,  # gunicorn's maximum, because people paste long errors into the search
+    "control_socket_disable": True,
+}
+LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
-def under_path_of(public_url: str | None, app: WSGIApplication) -> WSGIApplication:
-    """Links begin with that address's path, or else the proxy's. A proxy may strip it or pass it on."""
+
+def create_app(settings: ServerSettings, runner_token: str, database: Database, send: Send) -> Flask:
+    """Return the application with all routes. `runner_token` is the token of the runners on this machine."""
+    app = Flask(__name__, static_folder=None)
+    app.register_blueprint(webhook_routes(settings.webhook_secret, database, send))
+    app.register_blueprint(RunnerRoutes(settings, runner_token, database, send).blueprint())
+    access = ViewAccess(settings, database)
+    app.register_blueprint(monitoring_routes(settings, database, access))
+    for routes in dashboard_routes(settings, database, access):
+        app.register_blueprint(routes)
+
+    @app.errorhandler(HTTPException)
+    def handle_http_error(error: HTTPException) -> ResponseReturnValue:
+        if request.url_rule is None and request.method == "GET" and not request.path.startswith(API_PATHS):
+            return error_page(error)
+        return {"error": error.description}, error.code or 500
+
+    @app.errorhandler(DBAPIError)
+    def handle_database_error(error: DBAPIError) -> ResponseReturnValue:
+        log.error("the database failed: %s", cause_of(error))
+        return {"error": "the database is unavailable"}, 503
+
+    app.wsgi_app = _with_path_prefix(settings.public_url, app.wsgi_app)  # type: ignore[method-assign, assignment]
+    return app
+
+
+def _with_path_prefix(public_url: str | None, app: WSGIApplication) -> WSGIApplication:
+    """Serve the app under the path of `public_url`, such as /triage, whether or not a proxy strips it.
+
+    If the address has no path, use the proxy's X-Forwarded-Prefix header.
+    """
     prefix = urlsplit(public_url or "").path
     if not prefix:
         return ProxyFix(app, x_for=0, x_proto=0, x_prefix=1)
@@ -55,11 +89,11 @@ def under_path_of(public_url: str | None, app: WSGIApplication) -> WSGIApplicati
     return mounted
 
 
-# An issue's body has at most 65,536 characters; even all escaped, and twice in an edit, it fits.
-MAX_BYTES = 2 * 2**20
-
-
 def webhook_routes(secret: str, database: Database, send: Send) -> Blueprint:
+    """Return `POST /webhook`, which verifies an event, stores it, and leaves the work to a task.
+
+    It must be quick, because GitHub waits only 10 seconds and never retries.
+    """
     routes = Blueprint("webhook", __name__)
 
     @routes.post("/webhook")
@@ -95,47 +129,11 @@ def _json_object(body: bytes) -> dict[str, Any] | None:
     return payload if isinstance(payload, dict) else None
 
 
-FOR_PROGRAMS = ("/api/", "/runner/", "/webhook")
-
-
-def create_app(settings: ServerSettings, runner_token: str, database: Database, send: Send) -> Flask:
-    app = Flask(__name__, static_folder=None)
-    app.register_blueprint(webhook_routes(settings.webhook_secret, database, send))
-    app.register_blueprint(RunnerRoutes(settings, runner_token, database, send).blueprint())
-    access = ViewAccess(settings, database)
-    app.register_blueprint(monitoring_routes(settings, database, access))
-    for routes in dashboard_routes(settings, database, access):
-        app.register_blueprint(routes)
-
-    @app.errorhandler(HTTPException)
-    def refuse(error: HTTPException) -> ResponseReturnValue:
-        if request.url_rule is None and request.method == "GET" and not request.path.startswith(FOR_PROGRAMS):
-            return error_page(error)
-        return {"error": error.description}, error.code or 500
-
-    @app.errorhandler(DBAPIError)
-    def apologise(error: DBAPIError) -> ResponseReturnValue:
-        log.error("the database failed: %s", cause_of(error))
-        return {"error": "the database is unavailable"}, 503
-
-    app.wsgi_app = under_path_of(settings.public_url, app.wsgi_app)  # type: ignore[method-assign, assignment]
-    return app
-
-
-OPTIONS = {
-    # A stalled connection holds a whole sync worker, but only one thread of these.
-    "worker_class": "gthread",
-    "threads": 16,
-    "graceful_timeout": 5,
-    "limit_request_line": 8190,  # the most that it allows, for a search for a pasted error
-    "control_socket_disable": True,
-}
-LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-
-
 class Gunicorn(BaseApplication):  # type: ignore[misc]
+    """A gunicorn server on an already bound socket. It calls `create` for the app after the fork."""
+
     def __init__(self, listener: socket.socket, create: Callable[[], Flask]) -> None:
-        self._options = {**OPTIONS, "bind": f"fd://{listener.detach()}"}
+        self._options = {**GUNICORN_OPTIONS, "bind": f"fd://{listener.detach()}"}
         self._create = create
         super().__init__()
 
@@ -148,8 +146,9 @@ class Gunicorn(BaseApplication):  # type: ignore[misc]
 
 
 def run_web(settings: ServerSettings, host: str, port: int) -> None:
+    """Serve the bot's HTTP routes until the process is stopped."""
     database = open_database(settings)
-    # Bound before the link is offered, so that a second bot on a taken port misleads no runner.
+    # Bind before telling local runners our address, so that a second bot on a taken port can't mislead them.
     listener = listen(host, port)
     token = offer_link(settings, _local_address(listener))
     send = send_now(create_celery(settings))

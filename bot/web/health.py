@@ -1,4 +1,4 @@
-"""GET /healthz and GET /metrics. Without the operator's token, they count only what the pages show."""
+"""Serves `/healthz` and `/metrics`. Without the operator's token, they count only public issues."""
 
 import logging
 import time
@@ -32,13 +32,16 @@ from workers.schema.triage import Device, Status
 W = TypeVar("W", bound=Workload)
 PREFIX = "compile_triage_"
 STATES = {"deliveries": DeliveryState, "issues": IssueState, "jobs": JobState}
-GITHUB_SECONDS = 0.5  # a slow GitHub must not make a balancer's probe time out
+GITHUB_SECONDS = 0.5  # a slow GitHub must not make a load balancer's probe time out
 
 log = logging.getLogger(__name__)
 
 
 class Monitor(Collector):
-    """Reads the database at each request, so that all web processes agree, and a restart loses nothing."""
+    """The source of the health check and the Prometheus metrics.
+
+    It reads the database on each request, so all web processes agree and a restart loses nothing.
+    """
 
     def __init__(self, settings: ServerSettings, database: Database, access: ViewAccess) -> None:
         self._settings = settings
@@ -52,7 +55,7 @@ class Monitor(Collector):
         if state and work:
             answer |= work.model_dump(mode="json")
             answer |= {"live_runners": state.runners, "paused": state.paused, "stuck_on": state.stuck_on}
-        # Without a runner or a control worker, events are still stored; a balancer must not take us out.
+        # Events are still stored without a runner or a control worker, so stay in the load balancer then.
         if not (parts["database"] and parts["broker"]):
             return answer | {"status": "down"}, 503
         return answer | {"status": "ok" if all(parts.values()) else "degraded"}
@@ -75,7 +78,7 @@ class Monitor(Collector):
             yield _gauges(name, f"Stored {name}.", "state", get_args(states), work.states[name])
 
     def _read(self, view: Callable[[Viewer], W]) -> tuple[Overview, W] | None:
-        """Return None if the database can't be read, or could not store a delivery."""
+        """Return the bot's overall state and the given view, or None if the database can't be used."""
         if refusal := write_refusal(self._database):
             log.error("the database takes no writes: %s", refusal)
             return None
@@ -88,7 +91,7 @@ class Monitor(Collector):
             return None
 
     def _working_parts(self, state: Overview | None) -> dict[str, bool]:
-        """Without the database, neither control nor a runner can work."""
+        """Return whether each part of the bot works. `state` is None if the database is down."""
         return {
             "database": state is not None,
             "broker": broker_answers(self._settings),
@@ -102,7 +105,7 @@ def monitoring_routes(settings: ServerSettings, database: Database, access: View
     for_anyone, for_the_operator = CollectorRegistry(), CollectorRegistry()
     for_anyone.register(monitor)
     ProcessCollector(registry=for_anyone)
-    # It counts the events of private repositories too.
+    # Only the operator sees this one, because it counts the events of private repositories too.
     webhooks = Histogram(
         f"{PREFIX}webhook_seconds", "Time to answer a webhook.", ["code"], registry=for_the_operator
     )
@@ -135,7 +138,7 @@ def _gauge(name: str, meaning: str, value: float) -> Metric:
 def _gauges(
     name: str, meaning: str, label: str, keys: tuple[str, ...], values: Mapping[Any, float]
 ) -> Metric:
-    """Every key is given, as an alert can't fire on a series that isn't there."""
+    """Return a gauge with a series for every key, 0 by default, as an alert can't fire on a missing one."""
     family = GaugeMetricFamily(PREFIX + name, meaning, labels=[label])
     for key in keys:
         family.add_metric([key], values.get(key, 0))

@@ -1,4 +1,4 @@
-"""Opening a port."""
+"""Opens a listening socket, and reports a port that is taken or forbidden as unusable input."""
 
 import socket
 

@@ -1,6 +1,6 @@
-"""The routes by which a runner shows itself, claims work and reports on it. 409 tells it to drop the work.
+"""Serves `/runner`, the API by which runners check in, claim work, fetch code and report results.
 
-Relays git's two fetch requests to GitHub, so that a runner gets a repository and never a GitHub token.
+An answer of 409 tells a runner that it no longer holds the work and must drop it.
 """
 
 import hmac
@@ -45,53 +45,10 @@ from workers.schema.triage import Findings, Message, Trial
 
 log = logging.getLogger(__name__)
 
-MOST_REQUEST_BYTES = 2**20
-CHUNK_BYTES = 2**16
-TIMEOUT_SECONDS = 120
-PASSED_ON = ("Content-Type", "Content-Encoding", "Git-Protocol")
-
-
-def git_routes(settings: ServerSettings, database: Database) -> Blueprint:
-    """The runner's token must be checked before these. There is no route for a push."""
-    routes = Blueprint("git", __name__, url_prefix="/git/<owner>/<name>")
-    github = GitHubApp(settings)
-
-    @routes.get("/info/refs")
-    def list_refs(owner: str, name: str) -> ResponseReturnValue:
-        return relay(f"{owner}/{name}", "info/refs?service=git-upload-pack")
-
-    @routes.post("/git-upload-pack")
-    def upload_pack(owner: str, name: str) -> ResponseReturnValue:
-        return relay(f"{owner}/{name}", "git-upload-pack")
-
-    def relay(name: str, path: str) -> ResponseReturnValue:
-        with database() as session:
-            repository = lent_repository(session, name, g.token, settings) if name.isprintable() else None
-        if repository is None:
-            abort(403, "this runner holds no work that needs this repository")
-        headers = {key: request.headers[key] for key in PASSED_ON if key in request.headers}
-        try:
-            with github.repository(repository.installation_id, repository.name) as remote:
-                address, authorization = remote.git_access()
-            answer = requests.request(
-                request.method,
-                f"{address}/{path}",
-                data=read_body(MOST_REQUEST_BYTES),
-                headers=headers | {"Authorization": authorization},
-                stream=True,
-                timeout=TIMEOUT_SECONDS,
-            )
-            answer.raise_for_status()
-        except (GitHubError, requests.RequestException) as error:
-            log.warning("%s: GitHub did not give it to a runner: %s", repository.name, error)
-            abort(502, "GitHub did not give the repository")
-        relayed = Response(answer.iter_content(CHUNK_BYTES), content_type=answer.headers.get("Content-Type"))
-        relayed.call_on_close(answer.close)
-        return relayed
-
-    return routes
-
-
+GIT_REQUEST_BYTES = 2**20
+GIT_CHUNK_BYTES = 2**16
+GIT_TIMEOUT_SECONDS = 120
+GIT_HEADERS = ("Content-Type", "Content-Encoding", "Git-Protocol")
 NOT_HELD = "this runner no longer holds the work"
 # A runner of another version gets no work, but may still report on what it held when the bot was upgraded.
 ASKING_FOR_WORK = {
@@ -103,13 +60,13 @@ ASKING_FOR_WORK = {
 
 
 class LeaseRoutes(Generic[R]):
-    """The routes for one kind of leased work. The variables in its paths are names of columns."""
+    """The routes for one kind of leased work. Each variable in their paths is a column of its table."""
 
     leases: type[Leases[R]]
     claim_path: str
     lease_path: str
-    row_path: str  # within the lease's, where that covers several rows
-    results: Mapping[str, type[Message]]  # by the last part of the path
+    row_path: str  # follows `lease_path`, if one lease covers several rows
+    results: Mapping[str, type[Message]]  # the type of each result, by the last part of its path
 
     def __init__(self, settings: ServerSettings, database: Database, send: Send) -> None:
         self._settings = settings
@@ -117,10 +74,8 @@ class LeaseRoutes(Generic[R]):
         self._send = send
 
     def blueprint(self) -> Blueprint:
-        routes, row_path = (
-            Blueprint(self.leases.table.__tablename__, __name__),
-            self.lease_path + self.row_path,
-        )
+        routes = Blueprint(self.leases.table.__tablename__, __name__)
+        row_path = self.lease_path + self.row_path
         routes.post(self.claim_path)(self.claim)
         routes.post(f"{self.lease_path}/beat")(self.beat)
         routes.post(f"{self.lease_path}/release")(self.release)
@@ -131,21 +86,21 @@ class LeaseRoutes(Generic[R]):
         return routes
 
     def on_nothing_to_claim(self, session: Session) -> None:
-        """Called when a runner has asked in vain."""
+        """Act after a runner's claim has found no work. By default, do nothing."""
 
     def check_result(self, row: R, result: Message) -> None:
         """Abort if the result is of the wrong type for this row."""
 
     def on_reported(self, row: R) -> None:
-        """Called once a report on the row is committed."""
+        """Act after a runner's report on this row is committed. By default, do nothing."""
 
     def claim(self) -> ResponseReturnValue:
-        asked = read_message(ClaimRequest)
+        claim = read_message(ClaimRequest)
         with self._begin() as leases:
-            leases.claim(asked, g.token)
+            leases.claim(claim, g.token)
         with self._begin() as leases:  # outside the write lock, as findings are large
-            rows = leases.held(claim_key=asked.key, token=g.token)
-            if rows and (assignment := leases.assignment(asked, rows)):
+            rows = leases.held(claim_key=claim.key, token=g.token)
+            if rows and (assignment := leases.assignment(claim, rows)):
                 return assignment.model_dump(mode="json")
             self.on_nothing_to_claim(leases.session)
         return NO_CONTENT
@@ -182,13 +137,14 @@ class LeaseRoutes(Generic[R]):
         return self._record(path, finish)
 
     def _record(self, path: dict[str, Any], record: Callable[[Leases[R], R], None]) -> ResponseReturnValue:
+        """Renew the lease that the path names, and call `record` on its row in the same transaction."""
         lease = _lease_in(path)
         with self._begin() as leases:
             rows = leases.renew(**lease)
             if not rows:
                 # A repeated report, or one on an erased issue, must not end the work on the other rows.
-                whole = {name: value for name, value in lease.items() if f":{name}>" not in self.row_path}
-                return NO_CONTENT if leases.held(**whole) else abort(409, NOT_HELD)
+                whole_lease = {key: value for key, value in lease.items() if f":{key}>" not in self.row_path}
+                return NO_CONTENT if leases.held(**whole_lease) else abort(409, NOT_HELD)
             record(leases, rows[0])
         self.on_reported(rows[0])
         return NO_CONTENT
@@ -200,6 +156,7 @@ class LeaseRoutes(Generic[R]):
 
 
 def _lease_in(path: dict[str, Any]) -> dict[str, Any]:
+    """Return the column values that identify a lease: the path's variables and the runner's token."""
     if not all(str(value).isprintable() for value in path.values()):  # PostgreSQL fails on a NUL
         abort(409, NOT_HELD)
     return path | {"token": g.token}
@@ -222,6 +179,8 @@ class JobRoutes(LeaseRoutes[JobRow]):
 
 
 class RoundRoutes(LeaseRoutes[CheckRow]):
+    """The routes for a sweep's checks, which a runner claims in batches called rounds."""
+
     leases = RoundLeases
     claim_path = "/rounds"
     lease_path = "/rounds/<claim_key>"
@@ -230,7 +189,7 @@ class RoundRoutes(LeaseRoutes[CheckRow]):
 
     def on_nothing_to_claim(self, session: Session) -> None:
         if running_sweep(session):
-            self._send(TaskCall(SWEEP))  # it may be over
+            self._send(TaskCall(SWEEP))  # the sweep may have just finished
 
 
 class PullRoundRoutes(LeaseRoutes[PullCheckRow]):
@@ -246,6 +205,8 @@ class PullRoundRoutes(LeaseRoutes[PullCheckRow]):
 
 
 class RunnerRoutes:
+    """All routes under `/runner`, behind the checks of the runner's token and version."""
+
     def __init__(self, settings: ServerSettings, local_token: str, database: Database, send: Send) -> None:
         self._settings = settings
         self._local_token = local_token.encode()
@@ -256,11 +217,11 @@ class RunnerRoutes:
         routes = Blueprint("runners", __name__, url_prefix="/runner")
         routes.before_request(self.check_token)
         routes.before_request(self.check_version)
-        routes.after_request(_name_our_version)
+        routes.after_request(_add_version_header)
         routes.post("/presence")(self.presence)
         for kind in (JobRoutes, RoundRoutes, PullRoundRoutes):
             routes.register_blueprint(kind(self._settings, self._database, self._send).blueprint())
-        routes.register_blueprint(git_routes(self._settings, self._database))
+        routes.register_blueprint(_git_routes(self._settings, self._database))
         return routes
 
     def check_token(self) -> None:
@@ -288,7 +249,7 @@ class RunnerRoutes:
         with self._database.begin() as session:
             note_presence(session, presence, g.token)
         with self._database() as session:
-            # This makes up for a lost message, and for a wait or a quota that has ended.
+            # Wake an idle runner if work waits: a message may have been lost, or a delay or quota ended.
             if presence.idle and (
                 jobs_in_turn(session, presence.device, self._settings)
                 or has_queued_checks(session, presence.device)
@@ -298,6 +259,51 @@ class RunnerRoutes:
         return PresenceReply(beat_seconds=beat_seconds(self._settings)).model_dump()
 
 
-def _name_our_version(response: Response) -> Response:
+def _git_routes(settings: ServerSettings, database: Database) -> Blueprint:
+    """Return routes that relay `git fetch` to GitHub, so that a runner never needs a GitHub token.
+
+    They rely on the parent blueprint to check the runner's token. There is no route for a push.
+    """
+    routes = Blueprint("git", __name__, url_prefix="/git/<owner>/<name>")
+    github = GitHubApp(settings)
+
+    @routes.get("/info/refs")
+    def list_refs(owner: str, name: str) -> ResponseReturnValue:
+        return relay(f"{owner}/{name}", "info/refs?service=git-upload-pack")
+
+    @routes.post("/git-upload-pack")
+    def upload_pack(owner: str, name: str) -> ResponseReturnValue:
+        return relay(f"{owner}/{name}", "git-upload-pack")
+
+    def relay(name: str, path: str) -> ResponseReturnValue:
+        with database() as session:
+            repository = lent_repository(session, name, g.token, settings) if name.isprintable() else None
+        if repository is None:
+            abort(403, "this runner holds no work that needs this repository")
+        headers = {key: request.headers[key] for key in GIT_HEADERS if key in request.headers}
+        try:
+            with github.repository(repository.installation_id, repository.name) as remote:
+                address, authorization = remote.git_access()
+            answer = requests.request(
+                request.method,
+                f"{address}/{path}",
+                data=read_body(GIT_REQUEST_BYTES),
+                headers=headers | {"Authorization": authorization},
+                stream=True,
+                timeout=GIT_TIMEOUT_SECONDS,
+            )
+            answer.raise_for_status()
+        except (GitHubError, requests.RequestException) as error:
+            log.warning("%s: GitHub did not give it to a runner: %s", repository.name, error)
+            abort(502, "GitHub did not give the repository")
+        chunks = answer.iter_content(GIT_CHUNK_BYTES)
+        relayed = Response(chunks, content_type=answer.headers.get("Content-Type"))
+        relayed.call_on_close(answer.close)
+        return relayed
+
+    return routes
+
+
+def _add_version_header(response: Response) -> Response:
     response.headers[HEADER] = our_version()
     return response

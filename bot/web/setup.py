@@ -1,4 +1,4 @@
-"""The two pages of the guided set-up: one sends the manifest to GitHub, one takes the new App's secrets."""
+"""Serves the two pages of `compile-triage setup`, which create a GitHub App and receive its secrets."""
 
 import hmac
 import json
@@ -32,16 +32,16 @@ FORM = """
 """
 DONE = """
 <h1>The App is created</h1>
-{% if kept.path %}
-<p>Its settings are saved in <code>{{ kept.path }}</code>.</p>
+{% if saved.path %}
+<p>Its settings are saved in <code>{{ saved.path }}</code>.</p>
 {% else %}
 <p>Its settings could not be saved, and GitHub won't give the key again.
 Copy them into a file that only you can read, or make room on the disk and reload this page.</p>
-<pre>{{ kept.text }}</pre>
+<pre>{{ saved.text }}</pre>
 {% endif %}
 <p>Now <a href="{{ app.html_url }}/installations/new">install it on your repositories</a>.</p>
 """
-LINGER_SECONDS = 5  # after the last visit, for a reload or a second tab
+LINGER_SECONDS = 5  # how long to keep serving after the last visit, for a reload or a second tab
 
 
 @dataclass(frozen=True)
@@ -55,23 +55,23 @@ class SetupOptions:
 
 @dataclass(frozen=True)
 class SavedSettings:
-    """A new App's settings, and the file that holds them if one could be written."""
+    """The text of a new App's settings, and the file that holds it, or None if it could not be written."""
 
     text: str = field(repr=False)
     path: Path | None
 
 
-Keep = Callable[[NewApp], SavedSettings]
+Save = Callable[[NewApp], SavedSettings]
 
 
 class SetupWizard:
-    """Remembers each App that GitHub has handed out, as it answers a code only once."""
+    """The set-up pages. They remember each App created, because GitHub exchanges a code only once."""
 
-    def __init__(self, options: SetupOptions, address: str, keep: Keep) -> None:
+    def __init__(self, options: SetupOptions, address: str, save: Save) -> None:
         self.state = secrets.token_urlsafe()
         self._options = options
         self._address = address
-        self._keep = keep
+        self._save = save
         self._apps: dict[str, NewApp] = {}  # by code
         self._saved: dict[str, SavedSettings] = {}
         self._visited_at = time.monotonic()
@@ -85,12 +85,13 @@ class SetupWizard:
         return app
 
     def is_over(self) -> bool:
+        """Return whether every new App's settings are saved, and the pages have been idle for a while."""
         with self._lock:
             all_saved = bool(self._apps) and self._apps.keys() == self._saved.keys()
             return all_saved and time.monotonic() > self._visited_at + LINGER_SECONDS
 
     def _check_state(self) -> None:
-        # Or another page in the browser could hand us an App of its own.
+        # Without this check, another site open in the browser could hand us an App of its own.
         given = request.args.get("state", "").encode(errors="replace")
         if not hmac.compare_digest(given, self.state.encode()):
             abort(403, "Open the address that `compile-triage setup` printed, with all that follows the `?`.")
@@ -117,23 +118,23 @@ class SetupWizard:
             return self._done_page(code)
 
     def _done_page(self, code: str) -> ResponseReturnValue:
-        kept = self._saved.get(code) or self._keep(self._apps[code])
-        if kept.path:
-            self._saved[code] = kept
+        saved = self._saved.get(code) or self._save(self._apps[code])
+        if saved.path:
+            self._saved[code] = saved
         self._visited_at = time.monotonic()
-        page = render_template_string(HEAD + DONE, app=self._apps[code], kept=kept)
+        page = render_template_string(HEAD + DONE, app=self._apps[code], saved=saved)
         return page, {"Cache-Control": "no-store", "Referrer-Policy": "no-referrer"}
 
 
-def run_wizard(options: SetupOptions, port: int, announce: Callable[[str], None], keep: Keep) -> None:
-    """Serves the pages on the loopback until `keep` has saved the new App's settings."""
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)  # its log would hold the code
+def run_wizard(options: SetupOptions, port: int, announce: Callable[[str], None], save: Save) -> None:
+    """Serve the set-up pages on localhost until `save` has written the new App's settings to a file."""
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)  # its access log would show GitHub's code
     with listen("127.0.0.1", port) as listener:
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        steps = SetupWizard(options, address, keep)
-        server = make_server("127.0.0.1", 0, steps.pages(), threaded=True, fd=listener.fileno())
+        wizard = SetupWizard(options, address, save)
+        server = make_server("127.0.0.1", 0, wizard.pages(), threaded=True, fd=listener.fileno())
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        announce(f"{address}/?state={steps.state}")
-        while not steps.is_over():
+        announce(f"{address}/?state={wizard.state}")
+        while not wizard.is_over():
             time.sleep(0.2)
         server.shutdown()

@@ -1,4 +1,4 @@
-"""The comment, the list, the chart and the heat map tell one history of an issue."""
+"""Checks that the comment, the list, the chart and the heat map agree on an issue's history."""
 
 import pytest
 
@@ -18,7 +18,7 @@ HISTORIES = {
 }
 
 
-def having(bot, title, history, **details):
+def triaged_with(bot, title, history, **details):
     issue = bot.github.open_issue(title=title, **details)
     bot.work(lambda job, on_progress, known: triage(history_executor(history), "2.5.1"))
     return issue
@@ -30,7 +30,7 @@ def totals(browser, row):
 
 
 def test_relapses_and_ranges_are_under_their_releases_on_every_page(browser, bot):
-    relapse, _, ranges = (having(bot, *each) for each in HISTORIES.items())
+    relapse, _, ranges = (triaged_with(bot, *each) for each in HISTORIES.items())
     assert "fixed in 2.8.0, but failing again in 2.9.0" in relapse.verdict
     assert "after 2.4.1, by 2.5.1**, passing again by 2.8.0" in ranges.verdict
     browser.get(bot.address)
@@ -61,7 +61,7 @@ def test_a_relapse_seen_at_triage_stays_where_it_began_as_sweeps_go_on(bot):
 
     def history():
         [listed] = bot.http.get("/api/issues?first_bad=2.7").json["issues"]
-        return [(turn["version"], turn["passes"]) for turn in listed["history"]]
+        return [(change["version"], change["passes"]) for change in listed["history"]]
 
     swept(bot, index, "2.8.0x")
     assert history() == [("2.5.1", False), ("2.6.0", True), ("2.7.0", False)]
@@ -75,19 +75,19 @@ def test_a_relapse_seen_at_triage_stays_where_it_began_as_sweeps_go_on(bot):
 def test_an_older_nightlys_column_keeps_its_results(browser, bot):
     index = Index("2.4.1+ 2.5.1x")
     triaged(bot, index)
-    nights = [f"2.6.0.dev202501{day:02}" for day in range(1, MOST_UNRELEASED + 4)]
-    for night in nights:
-        swept(bot, index, f"{night}x")
+    nightlies = [f"2.6.0.dev202501{day:02}" for day in range(1, MOST_UNRELEASED + 4)]
+    for nightly in nightlies:
+        swept(bot, index, f"{nightly}x")
     browser.get(f"{bot.address}/heatmap")
-    assert totals(browser, "failing") == dict.fromkeys(["2.5.1", *nights[-MOST_UNRELEASED:]], 1)
+    assert totals(browser, "failing") == dict.fromkeys(["2.5.1", *nightlies[-MOST_UNRELEASED:]], 1)
     [repro] = bot.http.get("/api/heatmap").json["packages"]["torch"]["repros"]
-    assert nights[0] not in repro["results"]  # so findings don't grow with each night
+    assert nightlies[0] not in repro["results"]  # so findings don't grow with each night
 
 
 def test_a_phone_shows_the_heat_maps_titles_beside_its_newest_releases(browser, bot):
     title = "torch.compile gives a wrong result from cumsum"
     for repository in (samples.REPOSITORY, "Acme/kernels"):
-        having(bot, title, HISTORIES["ranges"], repository=repository)
+        triaged_with(bot, title, HISTORIES["ranges"], repository=repository)
     set_screen(browser, PHONE)
     browser.get(f"{bot.address}/heatmap")
     is_shown = browser.execute_script(

@@ -34,7 +34,7 @@ def slow_down(github):
 
 
 def store_events(bot):
-    """As the web process does, ahead of the control worker."""
+    """Deliver GitHub's events to the webhook, without letting the control worker read them yet."""
     while bot.github.outbox:
         event = bot.github.outbox.popleft()
         assert bot.http.post("/webhook", **samples.signed(event.payload, event.name, event.guid)).json
@@ -107,7 +107,7 @@ def test_a_patch_comes_with_the_comments_instructions(browser, bot, github):
 
 
 def record(fields, payload=None):
-    """As torch writes one."""
+    """Return one record of a TORCH_TRACE log, as torch writes it."""
     line = json.dumps(fields | {"frame_id": 0, "frame_compile_id": 0, "attempt": 0})
     lines = [f"V0102 13:15:47.423000 22413 torch/_dynamo/output_graph.py:1989] {line}"]
     return "\n\t".join(lines + (payload.splitlines() if payload else [])) + "\n"

@@ -108,10 +108,10 @@ def test_what_holds_answers_back_is_shown_and_no_unposted_verdict_counts_as_answ
     for _ in range(3):
         bot.triaged()
     bot.tick(CONFIRM)
-    told = notices()
-    assert "control process" not in told and texts(browser, "#queued .badge") == ["over quota"]
+    shown = notices()
+    assert "control process" not in shown and texts(browser, "#queued .badge") == ["over quota"]
     assert all(
-        words in told
+        words in shown
         for words in (
             "1 comment held back by the pace",
             "1 comment held back by GitHub's errors",

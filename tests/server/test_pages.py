@@ -1,4 +1,4 @@
-"""What the pages say, by way of their JSON. How they look and behave is in test_browser.py."""
+"""Checks what the pages say through their JSON. test_browser.py checks how they look and behave."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,7 @@ from bot.cli.main import app
 from bot.store.maintenance import erase_issue
 from bot.web.dashboard.rendering import markdown
 from bot.web.dashboard.views import search
-from bot.web.dashboard.views.issues import across
+from bot.web.dashboard.views.issues import heat_map_row
 from bot.writing.history import grids_so_far
 from testkit import samples
 from testkit.fake_executor import history_executor, triage
@@ -27,7 +27,7 @@ FIXED, UNFIXED, OLD = HISTORIES
 NO_SCRIPT = "torch.compile crashes, with no script"
 
 
-def having(history):
+def investigating(history):
     return lambda job, on_progress, known: triage(history_executor(history), "2.5.1")
 
 
@@ -35,7 +35,7 @@ def having(history):
 def tracker(bot, github):
     for title, history in HISTORIES.items():
         github.open_issue(title=title)
-        bot.work(having(history))
+        bot.work(investigating(history))
     bot.triaged(samples.ERROR, NO_SCRIPT, "Ada", "Acme/kernels")
     return bot
 
@@ -166,7 +166,7 @@ def test_the_pages_follow_what_sweeps_find(bot):
 
 def test_only_a_gap_between_two_failures_is_shaded():
     results = {"a": "bad", "c": "bad", "e": "good"}
-    assert [result for _, result in across(results, list("abcdef"))] == [
+    assert [result for _, result in heat_map_row(results, list("abcdef"))] == [
         *("bad", "between", "bad"),
         *(None, "good", None),
     ]

@@ -1,1 +1,1 @@
-"""The dashboard: pages rendered on the server, and the same data as JSON."""
+"""Serves the dashboard: pages rendered on the server, and the same data as JSON."""

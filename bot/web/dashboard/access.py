@@ -1,12 +1,7 @@
-"""Shows a view to whoever made the request in hand: all of it to the operator, the public part to others.
+"""Decides what a visitor may see: the operator sees everything, and others only what is public.
 
-The operator's token, which shows private repositories: in a header, or once in a form for a cookie.
-
-Asking GitHub, when someone looks, about the repositories whose pages lack its recent word.
-
-A page or its JSON as an answer to the request in hand.
-
-Who is signed in to the dashboard. A cookie holds only a key, so signing out ends its copies too.
+The operator sends their token in a header, or enters it once in a form to get a cookie. The responses made
+here carry the headers that keep a page from being cached, framed or injected into.
 """
 
 import hmac
@@ -21,13 +16,13 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import timedelta
 from typing import TypeVar
 
-from flask import Blueprint, Response, abort, g, redirect, request, session, url_for
+from flask import Blueprint, Response, abort, g, redirect, request, url_for
+from flask import session as cookie
 from flask.blueprints import BlueprintSetupState
 from flask.typing import ResponseReturnValue
 from pydantic import BaseModel
 from sqlalchemy import delete, select
 from sqlalchemy.exc import DBAPIError
-from sqlalchemy.orm import Session
 from werkzeug.exceptions import HTTPException
 
 from bot.github.app import GitHubApp
@@ -51,8 +46,50 @@ HEADERS = {
     "Content-Security-Policy": f"{POLICY}; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",  # an address may name a private repository
-    "Cache-Control": "no-store",  # and a public one may turn private
+    "Cache-Control": "no-store",  # a public repository may turn private
 }
+SIGNED_IN_FOR = timedelta(days=30)
+FORM_BYTES = 8192
+OWN_PATH = re.compile(r"/(?![/\\])[!-~]*")  # a browser takes //host and /\host for another site
+PATIENCE_SECONDS = 3  # how long a page waits for GitHub to confirm that repositories are public
+M = TypeVar("M", bound=BaseModel)
+
+
+class ViewAccess:
+    """The gate through which every view is read, so that private data reaches only the operator."""
+
+    def __init__(self, settings: ServerSettings, database: Database) -> None:
+        self._settings = settings
+        self._database = database
+        self._checker = VisibilityChecker(GitHubContext(settings, database, GitHubApp(settings)))
+
+    def read(self, view: Callable[[Viewer], M], patience_seconds: float = PATIENCE_SECONDS) -> M:
+        """Build a view for the current request, with only its public fields unless the operator is asking.
+
+        Others don't see a repository unless GitHub has recently confirmed that it is public, or does so
+        within `patience_seconds`.
+        """
+        g.is_operator = is_operator(self._settings, self._database)
+        if not g.is_operator:
+            self._checker.confirm_stale(patience_seconds)
+        with self._database() as session:
+            since = self._checker.listening_since
+            shown = view(Viewer(session, self._settings, is_operator=g.is_operator, listening_since=since))
+        return shown if g.is_operator else keep_allowed(shown, PUBLIC)
+
+
+def is_operator(settings: ServerSettings, database: Database) -> bool:
+    """Return whether the request has the operator's token or a valid cookie. A wrong token gets a 401."""
+    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() != "bearer":  # another scheme, such as Basic, is meant for a proxy
+        if "key" not in cookie:
+            return False
+        with database() as session:
+            row = session.get(SignInRow, digest_of(cookie["key"]))
+            return row is not None and row.ends_at > now()
+    if not _is_token(settings, given):
+        abort(401, "The operator's token is wrong.")
+    return True
 
 
 def page(template: str, **values: object) -> Response:
@@ -63,62 +100,34 @@ def page(template: str, **values: object) -> Response:
 def error_page(
     error: HTTPException, *, is_live: bool = False, is_brief: bool = False
 ) -> tuple[Response, int]:
-    """A live one goes on asking. While a brief one lasts, a page that is already open keeps what it shows."""
+    """Return the page for an HTTP error.
+
+    With `is_live`, the page keeps polling. With `is_brief`, a page that is already open keeps its content.
+    """
     return page("error", error=error, is_live=is_live, is_brief=is_brief), error.code or 500
 
 
 def plain_text(content: bytes) -> Response:
-    """For what a script could have written. No browser takes it for a page."""
+    """Serve content that a script could have written, in such a way that no browser renders it as HTML."""
     policy = "sandbox; default-src 'none'; frame-ancestors 'none'"
     return Response(content, headers=HEADERS | {"Content-Security-Policy": policy}, mimetype="text/plain")
 
 
 def as_json(view: BaseModel) -> Response:
-    return Response(
-        json.dumps(to_json(view), separators=(",", ":")), headers=HEADERS, mimetype="application/json"
-    )
-
-
-SIGNED_IN_FOR = timedelta(days=30)
-
-
-def start_sign_in(session: Session) -> str:
-    """Gives the new key."""
-    session.execute(delete(SignInRow).where(SignInRow.ends_at < now()))
-    key = secrets.token_urlsafe()
-    session.add(SignInRow(digest=digest_of(key), ends_at=now() + SIGNED_IN_FOR))
-    return key
-
-
-def is_signed_in(session: Session, key: str) -> bool:
-    row = session.get(SignInRow, digest_of(key))
-    return row is not None and row.ends_at > now()
-
-
-def end_sign_in(session: Session, key: str) -> None:
-    session.execute(delete(SignInRow).filter_by(digest=digest_of(key)))
-
-
-FORM_BYTES = 8192
-OWN_PATH = re.compile(r"/(?![/\\])[!-~]*")  # a browser takes //host and /\host for another site
-
-
-def is_operator(settings: ServerSettings, database: Database) -> bool:
-    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-    if scheme.lower() != "bearer":  # another scheme is a proxy's business
-        with database() as record:
-            return "key" in session and is_signed_in(record, session["key"])
-    if not _is_token(settings, given):
-        abort(401, "The operator's token is wrong.")
-    return True
+    text = json.dumps(to_json(view), separators=(",", ":"))
+    return Response(text, headers=HEADERS, mimetype="application/json")
 
 
 def access_routes(settings: ServerSettings, database: Database) -> Blueprint:
+    """Return the routes for signing in and out.
+
+    The cookie holds only a key to a row in the database, so signing out also ends all copies of the cookie.
+    """
     routes = Blueprint("access", __name__)
 
     @routes.record_once
     def sign_cookies(state: BlueprintSetupState) -> None:
-        # Signed with the token, so that a new token signs everyone out.
+        # Sign cookies with the token, so that changing the token signs everyone out.
         state.app.config.update(
             SECRET_KEY=settings.operator_token,
             SESSION_COOKIE_NAME="compile_triage",
@@ -129,11 +138,11 @@ def access_routes(settings: ServerSettings, database: Database) -> Blueprint:
         )
 
     def forget_cookie() -> None:
-        if "key" in session:
-            with database.begin() as record:
-                end_sign_in(record, session["key"])
-        if session:
-            session.clear()
+        if "key" in cookie:
+            with database.begin() as session:
+                session.execute(delete(SignInRow).filter_by(digest=digest_of(cookie["key"])))
+        if cookie:
+            cookie.clear()
 
     @routes.route("/sign-in", methods=["GET", "POST"])
     def sign_in() -> ResponseReturnValue:
@@ -142,10 +151,13 @@ def access_routes(settings: ServerSettings, database: Database) -> Blueprint:
         request.max_content_length = FORM_BYTES
         if not _is_token(settings, request.form.get("token", "")):
             return page("sign_in", has_token=bool(settings.operator_token), is_wrong=True), 401
-        forget_cookie()  # or no later sign-out would end the copies of the one that is replaced
-        with database.begin() as record:
-            key = start_sign_in(record)
-        session.permanent, session["key"] = True, key
+        forget_cookie()  # end any earlier sign-in, or copies of its cookie would outlive a sign-out
+        key = secrets.token_urlsafe()
+        with database.begin() as session:
+            session.execute(delete(SignInRow).where(SignInRow.ends_at < now()))
+            session.add(SignInRow(digest=digest_of(key), ends_at=now() + SIGNED_IN_FOR))
+        cookie.permanent = True
+        cookie["key"] = key
         wanted = request.args.get("next", "")
         return redirect(wanted if OWN_PATH.fullmatch(wanted) else url_for("pages.issues"), 303)
 
@@ -162,11 +174,11 @@ def _is_token(settings: ServerSettings, given: str) -> bool:
     return token is not None and hmac.compare_digest(given.strip().encode(errors="replace"), token.encode())
 
 
-PATIENCE_SECONDS = 3  # after this the page is made without them
-
-
 class VisibilityChecker:
-    """The control tasks do this in advance, but not behind a long queue or just after a start."""
+    """Asks GitHub, when a page is requested, whether the repositories are still public.
+
+    The control tasks usually do this in advance, but they lag behind a long queue or just after a start.
+    """
 
     def __init__(self, context: GitHubContext) -> None:
         self.listening_since = now()
@@ -176,6 +188,7 @@ class VisibilityChecker:
         self._asked: dict[int, tuple[float, Future[None]]] = {}
 
     def confirm_stale(self, patience_seconds: float) -> None:
+        """Ask about each repository with no recent confirmation, and wait up to `patience_seconds`."""
         asked = [self._ask(row_id) for row_id in self._stale_ids()]
         if asked:
             deadline = max(started for started, _ in asked) + patience_seconds
@@ -193,13 +206,13 @@ class VisibilityChecker:
             return list(session.scalars(query))
 
     def _ask(self, row_id: int) -> tuple[float, Future[None]]:
-        """At most once a tick, however many look."""
+        """Return the start time and future of a request about a repository, reusing a recent request."""
         with self._lock:
-            last = self._asked.get(row_id)
-            if last is None or (
-                last[1].done() and time.monotonic() - last[0] > self._context.settings.retry_seconds
-            ):
-                self._asked[row_id] = time.monotonic(), self._asker.submit(self._confirm, row_id)
+            if row_id in self._asked:
+                started, answer = self._asked[row_id]
+                if not answer.done() or time.monotonic() - started <= self._context.settings.retry_seconds:
+                    return started, answer
+            self._asked[row_id] = time.monotonic(), self._asker.submit(self._confirm, row_id)
             return self._asked[row_id]
 
     def _confirm(self, row_id: int) -> None:
@@ -207,23 +220,3 @@ class VisibilityChecker:
             try_to_confirm(self._context, row_id)
         except DBAPIError as error:
             log.error("repository %d is not confirmed, as the database failed: %s", row_id, cause_of(error))
-
-
-M = TypeVar("M", bound=BaseModel)
-
-
-class ViewAccess:
-    def __init__(self, settings: ServerSettings, database: Database) -> None:
-        self._settings = settings
-        self._database = database
-        self._checker = VisibilityChecker(GitHubContext(settings, database, GitHubApp(settings)))
-
-    def read(self, view: Callable[[Viewer], M], patience_seconds: float = PATIENCE_SECONDS) -> M:
-        """A repository that GitHub doesn't confirm as public within `patience_seconds` is left out."""
-        g.is_operator = is_operator(self._settings, self._database)
-        if not g.is_operator:
-            self._checker.confirm_stale(patience_seconds)
-        with self._database() as session:
-            since = self._checker.listening_since
-            shown = view(Viewer(session, self._settings, is_operator=g.is_operator, listening_since=since))
-        return shown if g.is_operator else keep_allowed(shown, PUBLIC)

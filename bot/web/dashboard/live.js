@@ -1,6 +1,7 @@
-// While <main> has data-live, its parts follow the server's. What the reader has opened stays open.
-const SECONDS = 2;
-const STALE_MINUTES = 5; // of a page that doesn't follow
+// While <main> has data-live, the page polls the server and replaces the parts that changed.
+// Whatever the reader has expanded stays open.
+const POLL_SECONDS = 2;
+const STALE_MINUTES = 5; // after this long, a page that doesn't poll says that it is old
 const sources = new WeakMap();
 let fetchedAt = Date.now();
 
@@ -11,11 +12,11 @@ function remember(parent) {
   }
 }
 
-function follow(parent, fresh) {
+function updateParts(parent, fresh) {
   const old = new Map([...parent.children].map((part) => [part.id, part]));
   const parts = [...fresh.children].map((part) => {
     const kept = old.get(part.id);
-    if (kept && part.hasAttribute("data-parts")) follow(kept, part);
+    if (kept && part.hasAttribute("data-parts")) updateParts(kept, part);
     else if (!kept || sources.get(kept) !== sources.get(part)) {
       if (kept?.open) part.open = true;
       return part;
@@ -30,7 +31,7 @@ function follow(parent, fresh) {
   });
 }
 
-// Gives what the reader must be told if the page could not be brought up to date.
+// Updates the page. Returns a warning for the reader if that failed, or else "".
 async function refresh(main) {
   const unanswered = "The bot doesn't answer.";
   try {
@@ -44,7 +45,7 @@ async function refresh(main) {
     main.toggleAttribute("data-live", fresh.hasAttribute("data-live"));
     document.title = page.title;
     remember(fresh);
-    follow(main, fresh);
+    updateParts(main, fresh);
     fetchedAt = Date.now();
     return "";
   } catch {
@@ -62,7 +63,7 @@ async function poll() {
     notice.hidden = !trouble && !isOld;
     notice.firstElementChild.textContent = `${trouble} This page is as of ${since} UTC.`;
   }
-  setTimeout(poll, SECONDS * 1000);
+  setTimeout(poll, POLL_SECONDS * 1000);
 }
 
 function openTarget() {
@@ -70,7 +71,7 @@ function openTarget() {
   if (target instanceof HTMLDetailsElement) target.open = true;
 }
 
-// A narrow screen has room for few releases, and the first that fails matters most.
+// Scrolls each grid to its first failing release, as a narrow screen has room for only a few.
 function showFailures(within) {
   for (const grid of within.querySelectorAll(".grid")) {
     const failure = grid.querySelector(".bad, .flaky")?.getBoundingClientRect();
@@ -93,7 +94,7 @@ async function copy(button) {
   setTimeout(() => (button.textContent = "Copy"), 2000);
 }
 
-// The box would keep the start of a long log, which is torch's own frames. The error comes after them.
+// Pastes a long log from its error line on. The box would otherwise keep only torch's frames at the start.
 function pasteError(event) {
   const box = event.target;
   const log = event.clipboardData.getData("text");
@@ -107,10 +108,10 @@ function pasteError(event) {
 
 remember(document.querySelector("main"));
 document.querySelector("[name=q]")?.addEventListener("paste", pasteError);
-setTimeout(poll, SECONDS * 1000);
+setTimeout(poll, POLL_SECONDS * 1000);
 addEventListener("hashchange", openTarget);
 addEventListener("click", ({ target }) => target.matches("button.copy") && copy(target));
-// Back would bring the form as it was left, which is as it is for the next page.
+// After Back, the form would still show the next page's filters, so reset it.
 addEventListener("pageshow", () => document.querySelector("form.filters")?.reset());
 openTarget();
 showFailures(document);

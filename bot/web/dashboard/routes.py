@@ -1,4 +1,4 @@
-"""Each view twice: as a page, and under /api as JSON."""
+"""Routes each of the dashboard's views twice: as a page, and under `/api` as JSON."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -29,12 +29,14 @@ ISSUE = f"/issues/<owner>/<repository>/<{NUMBER}:number>"
 
 
 class NoIssueYet(NotFound):
-    """The issue may come, or come back, so an open page goes on asking for it."""
+    """The 404 for an issue that isn't shown. It may appear later, so the error page keeps polling."""
 
-    description = "The bot has no such issue, or it is private."  # one answer, which tells neither
+    description = "The bot has no such issue, or it is private."  # don't reveal which
 
 
 class EditUnread(NoIssueYet):
+    """The 404 for an issue that is hidden until the bot has read an edit, which may have removed text."""
+
     name = "Just edited"
     description = "The issue or a comment has been edited. This page is back once the bot has read the edit."
 
@@ -42,15 +44,17 @@ class EditUnread(NoIssueYet):
 def dashboard_routes(settings: ServerSettings, database: Database, access: ViewAccess) -> list[Blueprint]:
     pages, api = Blueprint("pages", __name__), Blueprint("api", __name__, url_prefix="/api")
 
-    def read(view: Callable[..., M], **place: object) -> M:
-        return access.read(lambda viewer: view(viewer, **place))
+    def read(view: Callable[..., M], **arguments: object) -> M:
+        return access.read(lambda viewer: view(viewer, **arguments))
 
     def add(name: str, path: str, view: View) -> None:
-        def show(**place: object) -> ResponseReturnValue:
-            return page(name, view=read(view, **place), search=g.get("search"), name=name)
+        def show(**arguments: object) -> ResponseReturnValue:
+            return page(name, view=read(view, **arguments), search=g.get("search"), name=name)
 
         pages.get("/" if name == "issues" else path, endpoint=name, strict_slashes=False)(show)
-        api.get(path, endpoint=name, strict_slashes=False)(lambda **place: as_json(read(view, **place)))
+        api.get(path, endpoint=name, strict_slashes=False)(
+            lambda **arguments: as_json(read(view, **arguments))
+        )
 
     add("issues", "/issues", lambda viewer: listing(viewer, _search()))
     add("issue", ISSUE, _issue)
@@ -62,15 +66,15 @@ def dashboard_routes(settings: ServerSettings, database: Database, access: ViewA
     add("record", "/record", record)
 
     @pages.get(f"{ISSUE}/trace/<name>")
-    def trace(name: str, **place: object) -> ResponseReturnValue:
-        issue = read(_issue, **place)
+    def trace(name: str, **arguments: object) -> ResponseReturnValue:
+        issue = read(_issue, **arguments)
         log = trace_log(issue.trials) or abort(404, "The issue has no trace.")
         if name == "index.html":
             return page("trace", issue=issue, compilations=compilations_in(log))
         text = log if name == TRACE_LOG else artifact_in(log, name)
         return plain_text(text) if text else abort(404, "The issue's trace has no such file.")
 
-    # For whoever shortens an issue's address.
+    # People reach this by cutting off the end of an issue's address.
     pages.add_url_rule("/issues", "all_issues", lambda: redirect(url_for(".issues")), strict_slashes=False)
 
     @pages.errorhandler(NoIssueYet)
@@ -96,6 +100,7 @@ def _sweep(viewer: Viewer, sweep: int) -> SweepChanges:
 
 
 def _issue(viewer: Viewer, owner: str, repository: str, number: int) -> IssueView:
+    """Return an issue's view. Redirect if the issue has moved, and answer 404 if the viewer can't see it."""
     name = f"{owner}/{repository}"
     issue = issue_at(viewer, name, number)
     visibility = viewer.visibility_of(issue) if issue else "hidden"

@@ -1,1 +1,1 @@
-"""What the pages show, read from the database. Each view is its page's JSON too."""
+"""Reads what the pages show from the database. Each view is a model, and is also served as JSON."""

@@ -1,4 +1,4 @@
-"""One issue: its verdict, and the trials behind it or those of the run under way."""
+"""Builds the view of one issue: its verdict, and the trials behind it or those of a running job."""
 
 from dataclasses import replace
 from datetime import datetime
@@ -32,30 +32,33 @@ class JobView(BaseModel):
 
 
 class IssueView(IssuePage):
+    """An issue's page on the dashboard: its triage, plus the state of its jobs and what sweeps found."""
+
     url: str
     author: str | None
     opened_at: datetime
     is_open: bool
     is_muted: bool
-    is_shadow: bool  # its verdict was kept from GitHub
-    job: JobView | None  # None while an invalid configuration keeps it from having one
+    is_shadow: bool  # in shadow mode, so the verdict was not posted
+    job: JobView | None  # None while a mistake in the repository's configuration holds the job back
     waits: list[Wait]
-    follow_up: JobView | None  # one that waits or runs
-    is_publishing: bool  # after which a follow-up may be queued
-    run_grids: list[Grid]  # of a rerun, beside the standing verdict's
-    text_state: TextState  # of the text that the verdict is on
-    checked_at: datetime | None  # by a sweep
+    follow_up: JobView | None  # the follow-up that is queued or running
+    is_publishing: bool  # the comment is being posted, and a follow-up may be queued next
+    run_grids: list[Grid]  # the grids of a rerun, shown beside those of the earlier verdict
+    text_state: TextState  # whether the issue was edited after the verdict
+    checked_at: datetime | None  # when a sweep last checked it
     news: list[Change]  # what sweeps found
 
     @property
     def is_live(self) -> bool:
+        """Return whether work on the issue is pending, so that its page should keep polling."""
         is_running = self.job is not None and self.job.state in ("queued", "running")
         is_waiting = any(wait.why != "given-up" for wait in self.waits)
         return is_running or is_waiting or self.follow_up is not None or self.is_publishing
 
 
 def issue_at(viewer: Viewer, repository: str, number: int) -> IssueRow | None:
-    """The issue at this address, or the one that has moved from it."""
+    """Find an issue by repository and number, following it if it was transferred."""
     issue = find_issue(viewer.session, repository, number)
     for _hop in range(MOST_TRANSFERS):
         if issue is None or issue.moved_to is None:
@@ -68,26 +71,26 @@ def issue_at(viewer: Viewer, repository: str, number: int) -> IssueRow | None:
 
 
 def issue_view(viewer: Viewer, issue: IssueRow) -> IssueView | None:
-    # The job is read first: if it ends in between, the page is live once more, and doesn't stop too soon.
+    """Build an issue's view, or return None if the bot has never taken the issue up."""
+    # Read the job before the verdict. If it ends in between, the page polls once more and misses nothing.
     is_shown = JobRow.follows.is_(None) | JobRow.state.in_(["queued", "running"])
     newest = select(JobRow).filter_by(issue_id=issue.id).where(is_shown).order_by(JobRow.id.desc())
     job = viewer.session.scalar(newest.limit(1))
-    follow_up = job if job and job.follows else None
-    job = latest_job(viewer.session, issue.id) if follow_up else job
+    follow_up = None
+    if job and job.follows:
+        follow_up, job = job, latest_job(viewer.session, issue.id)
     scope = replace(viewer.scope, issues=IssueRow.id == issue.id, has_pull_request_comments=False)
     waits = waits_in(viewer.session, viewer.settings, scope)
     if job is None and not issue.deferred:
         return None
     comment_context = load_comment_context(viewer.session, issue, viewer.settings)
-    account = _account(viewer, issue, comment_context)
-    account, run_grids = _with_the_run(viewer, account, job) if job else (account, [])
+    page = _verdict_page(viewer, issue, comment_context)
+    page, run_grids = _with_unfinished_job(viewer, page, job) if job else (page, [])
     if follow_up:
-        trials = [
-            trial for trial in trials_of(viewer.session, follow_up.id) if not trial.form.startswith(DRAFT)
-        ]
-        account.trials += [trial for trial in trials if trial not in account.trials]
+        trials = [each for each in trials_of(viewer.session, follow_up.id) if not each.form.startswith(DRAFT)]
+        page.trials += [trial for trial in trials if trial not in page.trials]
     return IssueView(
-        **dict(account),
+        **dict(page),
         run_grids=run_grids,
         follow_up=follow_up and _job_view(viewer, follow_up),
         is_publishing=issue.state == "publishing",
@@ -106,37 +109,42 @@ def issue_view(viewer: Viewer, issue: IssueRow) -> IssueView | None:
 
 
 def _job_view(viewer: Viewer, job: JobRow) -> JobView:
-    # Any other reason may hold a runner's paths.
+    # Unless the job's input was unusable, the note may contain a runner's paths.
     note = job.note if viewer.is_operator or job.unusable else None
     return JobView(state=job.state, step=job.step, note=note, has_logs=job.has_logs)
 
 
-def _account(viewer: Viewer, issue: IssueRow, comment_context: CommentContext) -> IssuePage:
-    if verdict := comment_context.shown_verdict:
-        config = RepositoryConfig.model_validate(issue.repository.config or {})
-        labels = comment_context.labels(config.label_names(viewer.settings.labels))
-        followed = comment_context.following.sequel
-        told = verdict.report, verdict.findings, labels, followed
-        account = issue_page_of(issue.title, issue.source, *told, comment_context.public_name)
-        if verdict.text_state == "removed":
-            account = account.model_copy(update={"verdict": account.verdict[:1], "command": None})
-    else:
+def _verdict_page(viewer: Viewer, issue: IssueRow, context: CommentContext) -> IssuePage:
+    verdict = context.shown_verdict
+    if not verdict:
         status = "retracted" if issue.retracted else "pending"
-        account = IssuePage(title=issue.title, source=issue.source, status=status)
-    return account
+        return IssuePage(title=issue.title, source=issue.source, status=status)
+    config = RepositoryConfig.model_validate(issue.repository.config or {})
+    labels = context.labels(config.label_names(viewer.settings.labels))
+    followed = context.following.sequel
+    page = issue_page_of(
+        issue.title, issue.source, verdict.report, verdict.findings, labels, followed, context.public_name
+    )
+    if verdict.text_state == "removed":
+        return page.model_copy(update={"verdict": page.verdict[:1], "command": None})
+    return page
 
 
-def _with_the_run(viewer: Viewer, account: IssuePage, job: JobRow) -> tuple[IssuePage, list[Grid]]:
-    """Adds the trials of a job that has no verdict. Its grids go beside a standing verdict's."""
-    if job.state == "done" or (account.findings and not job.is_active):
-        return account, []
-    trials = list(account.trials)
-    for trial in (of_the_run := trials_of(viewer.session, job.id)):
-        trials += [] if trial in trials else [trial]
-    grids = grids_so_far(of_the_run, trials)
-    if account.findings and account.trials:
-        return account.model_copy(update={"trials": trials}), grids
+def _with_unfinished_job(viewer: Viewer, page: IssuePage, job: JobRow) -> tuple[IssuePage, list[Grid]]:
+    """Add the trials of a job that has no verdict yet to the page.
+
+    If the page shows an earlier verdict's trials, return the job's grids apart, to be shown beside them.
+    """
+    if job.state == "done" or (page.findings and not job.is_active):
+        return page, []
+    trials, job_trials = list(page.trials), trials_of(viewer.session, job.id)
+    for trial in job_trials:
+        if trial not in trials:
+            trials.append(trial)
+    grids = grids_so_far(job_trials, trials)
+    if page.findings and page.trials:
+        return page.model_copy(update={"trials": trials}), grids
     report = Report.model_validate(job.report)
     so_far = {"trials": trials, "grids": grids, "reported": report.environment}
     given = {"script": report.snippet, "changes": report.repairs, "variables": report.variables}
-    return account.model_copy(update=so_far | given), []
+    return page.model_copy(update=so_far | given), []

@@ -1,4 +1,4 @@
-"""All that the pages may show without the operator's token. A field is private until it is listed here."""
+"""Lists the fields that the dashboard shows without the operator's token. All others are private."""
 
 from bot.policy.text import MEASUREMENT, AllowList
 from bot.web.dashboard.views import issue, issues, runners, stats, sweeps
@@ -25,7 +25,7 @@ PUBLIC: AllowList = {
     stats.Regressions: "packages",
     stats.ReleaseRegressions: "version opened fixed opened_by fixed_by",
     stats.TrackRecord: "issues statuses scripts_run reproduced answered unposted retracted time_to_comment",
-    stats.Waits: "comments median_seconds ninth_decile_seconds",
+    stats.CommentTimes: "comments median_seconds ninth_decile_seconds",
     runners.Runners: "paused delays runners running queued queue_length waiting totals waits",
     runners.Delays: "control_is_down events_refused paced refused given_up misconfigured",
     runners.RunnerView: "name device seen_at is_busy",
@@ -39,9 +39,8 @@ PUBLIC: AllowList = {
     sweeps.SweepChanges: "page has_next sweep",
     sweeps.Change: "kind package version summary created_at repository number title",
     issue.IssueView: """title source status verdict labels reported findings grids trials script variables
-        reproducer
-        changes command sequel upstream url author opened_at is_open is_muted is_shadow job checked_at news
-        text_state follow_up is_publishing run_grids waits""",
+        reproducer changes command sequel upstream url author opened_at is_open is_muted is_shadow job
+        checked_at news text_state follow_up is_publishing run_grids waits""",
     issue.JobView: "state step note has_logs",
     Grid: "package versions rows",
     GridRow: "label squares",

@@ -1,7 +1,4 @@
-"""The live runners, and the jobs that run or wait.
-
-The figures of `/healthz` and `/metrics`, counted over what the viewer may see.
-"""
+"""Builds the views of runners and waiting work, for `/runners`, `/healthz` and `/metrics`."""
 
 from collections import Counter
 from datetime import datetime
@@ -27,13 +24,14 @@ from bot.writing.reasons import OVER_QUOTA, Wait, Why, count_by_reason, wait_tot
 from workers.schema.triage import Device
 
 MOST_JOBS = 50
+IN_JOBS = select(JobRow.token, JobRow.runner).filter_by(state="running")
 IN_ROUNDS = union(
     *(select(table.token, table.device).filter_by(state="running") for table in (CheckRow, PullCheckRow))
 )
 
 
 class RunnerView(BaseModel):
-    name: str  # its host's, for the operator; a number for anyone else
+    name: str  # the operator sees its host's name, and anyone else sees a number
     device: Device
     seen_at: datetime
     is_busy: bool
@@ -54,9 +52,11 @@ class QueuedJob(BaseModel):
 
 
 class Delays(BaseModel):
+    """The problems that keep the bot from reading events or posting comments."""
+
     control_is_down: bool
     events_refused: bool  # GitHub's errors keep events from being read
-    # Comments that are owed, by why they wait.
+    # The rest count the comments that wait to be posted, by reason.
     paced: int
     refused: int
     given_up: int
@@ -68,24 +68,23 @@ class Runners(BaseModel):
     delays: Delays
     runners: list[RunnerView]
     running: list[QueuedJob]
-    queued: list[QueuedJob]  # the first of them
+    queued: list[QueuedJob]  # only the first MOST_JOBS
     queue_length: int
     waiting: dict[Why, int]
-    totals: list[str]  # the same, in sentences
-    waits: list[Wait]  # the first of them
+    totals: list[str]  # `waiting`, as sentences
+    waits: list[Wait]  # only the first MOST_JOBS
 
 
 def runners(viewer: Viewer) -> Runners:
+    """Return the live runners, and the running and waiting jobs that the viewer may see."""
     session = viewer.session
     live = live_runners(session, viewer.settings)
     names = {
-        (row.token, row.name): row.name if viewer.is_operator else f"runner {place}"
-        for place, row in enumerate(live, start=1)
+        (row.token, row.name): row.name if viewer.is_operator else f"runner {number}"
+        for number, row in enumerate(live, start=1)
     }
-    busy = {
-        tuple(row) for row in session.execute(select(JobRow.token, JobRow.runner).filter_by(state="running"))
-    }
-    # A sweep's round names no runner, so those that share a token look alike.
+    busy = {tuple(row) for row in session.execute(IN_JOBS)}
+    # A round of checks records no runner's name, so all runners with its token and device count as busy.
     sweeping = {tuple(row) for row in session.execute(IN_ROUNDS)}
     waits = waits_in(session, viewer.settings, viewer.scope)
     in_queue = {(wait.repository, wait.number): wait for wait in waits if wait.is_queued_job}
@@ -148,13 +147,17 @@ def _jobs(viewer: Viewer, state: JobState, names: dict[tuple[str, str], str]) ->
 
 
 class Workload(BaseModel):
+    """The figures on waiting work that `/healthz` reports."""
+
     queued_jobs: dict[Device, int]  # by the device whose runners they wait for
     longest_wait_seconds: float
     waiting: dict[Why, int]
-    waits: list[Wait]  # the first of them
+    waits: list[Wait]  # only the first MOST_JOBS
 
 
 class Totals(Workload):
+    """The figures that `/metrics` reports."""
+
     failures: int
     verdicts: dict[str, int]
     states: dict[str, dict[str, int]]  # by table
@@ -174,7 +177,7 @@ def workload(viewer: Viewer) -> Workload:
 
 def totals(viewer: Viewer) -> Totals:
     session = viewer.session
-    # The operator is also told of events that are about no issue, and of issues that are gone.
+    # The operator's counts have no filter, so they include events with no issue, and deleted issues.
     deliveries, issues, jobs = [], [], []
     if viewer.is_operator:
         failed = failures(session)

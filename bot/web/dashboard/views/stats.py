@@ -1,7 +1,4 @@
-"""Totals: the bot's own track record, and the regressions that each release opened and fixed.
-
-The geometry of the chart of regressions: those opened rise from the axis, and those fixed hang from it.
-"""
+"""Builds the views of totals: the bot's track record, and the chart of regressions by release."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -15,8 +12,8 @@ from bot.store.tables import BoundaryRow, IssueRow, SummaryRow
 from bot.web.dashboard.views.viewer import Viewer
 from bot.writing.history import torch_first, version_key
 
-TIMED = 200
-# By whether the script passes after the boundary, and whether that is known to the release.
+TIMED_COMMENTS = 200
+# The field that counts a boundary, by whether it is a fix, and whether its exact release is known.
 COUNTED_AS = {
     (False, True): "opened",
     (False, False): "opened_by",
@@ -24,10 +21,14 @@ COUNTED_AS = {
     (True, False): "fixed_by",
 }
 RAN_A_SCRIPT = ("reproduced", "not-reproduced", "not-a-compile-bug", "inconclusive")
+# The chart's sizes, in pixels.
+COLUMN_WIDTH = 56  # wide enough for a version's name
+PLOT_HEIGHT = 220
+MARGIN = 24  # leaves room for a bar's number
 
 
-class Waits(BaseModel):
-    """From taking an issue up to its first comment, for the latest comments."""
+class CommentTimes(BaseModel):
+    """How long the latest issues waited from being taken up to getting the bot's first comment."""
 
     comments: int
     median_seconds: float
@@ -42,21 +43,23 @@ class TrackRecord(BaseModel):
     answered: int  # those whose verdict was posted
     unposted: int
     retracted: int
-    time_to_comment: Waits | None
+    time_to_comment: CommentTimes | None
 
 
-def record(audience: Viewer) -> TrackRecord:
+def record(viewer: Viewer) -> TrackRecord:
+    """Count the issues by verdict, and how many were answered or retracted."""
     keys = (SummaryRow.was_retracted, SummaryRow.status)
     statuses: Counter[str] = Counter()
     retracted = 0
-    for was_retracted, status, count in audience.session.execute(
-        select(*keys, func.count()).where(audience.summaries).group_by(*keys).order_by(*keys)
+    for was_retracted, status, count in viewer.session.execute(
+        select(*keys, func.count()).where(viewer.summaries).group_by(*keys).order_by(*keys)
     ):
         statuses[status] += count
-        retracted += count * was_retracted
+        if was_retracted:
+            retracted += count
     silent = select(IssueRow.id).where(IssueRow.commented_at.is_(None), IssueRow.taken_up_at.is_not(None))
     owed = select(func.count()).where(SummaryRow.issue_id.in_(silent), SummaryRow.status != "pending")
-    unposted = audience.session.execute(owed.where(audience.summaries)).scalar_one()
+    unposted = viewer.session.execute(owed.where(viewer.summaries)).scalar_one()
     return TrackRecord(
         issues=statuses.total(),
         statuses=dict(statuses.most_common()),
@@ -65,20 +68,20 @@ def record(audience: Viewer) -> TrackRecord:
         answered=statuses.total() - statuses["pending"] - unposted,
         unposted=unposted,
         retracted=retracted,
-        time_to_comment=_waits(audience),
+        time_to_comment=_comment_times(viewer),
     )
 
 
-def _waits(audience: Viewer) -> Waits | None:
-    # A comment can come before any job, as the answer to `/triage help`.
+def _comment_times(viewer: Viewer) -> CommentTimes | None:
+    # Skip comments that came before any job, such as the answer to `/triage help`.
     timed = select(IssueRow.taken_up_at, IssueRow.commented_at).where(
-        IssueRow.commented_at.is_not(None), IssueRow.commented_at >= IssueRow.taken_up_at, audience.issues
+        IssueRow.commented_at.is_not(None), IssueRow.commented_at >= IssueRow.taken_up_at, viewer.issues
     )
-    latest = audience.session.execute(timed.order_by(IssueRow.commented_at.desc()).limit(TIMED))
+    latest = viewer.session.execute(timed.order_by(IssueRow.commented_at.desc()).limit(TIMED_COMMENTS))
     seconds = sorted((end - start).total_seconds() for start, end in latest if start and end)
     if not seconds:
         return None
-    return Waits(
+    return CommentTimes(
         comments=len(seconds),
         median_seconds=median(seconds),
         ninth_decile_seconds=seconds[ceil(0.9 * len(seconds)) - 1],
@@ -89,7 +92,7 @@ class ReleaseRegressions(BaseModel):
     version: str
     opened: int = 0
     fixed: int = 0
-    # In a range of releases that ends with this one: those between were not tried, or gave no answer.
+    # These changed in this release or an earlier one: the releases between were untried or gave no answer.
     opened_by: int = 0
     fixed_by: int = 0
 
@@ -98,13 +101,13 @@ class Regressions(BaseModel):
     packages: dict[str, list[ReleaseRegressions]]  # the oldest release first
 
 
-def regressions(audience: Viewer) -> Regressions:
+def regressions(viewer: Viewer) -> Regressions:
     """Count the regressions that each release opened and fixed. A bug that comes back opens one more."""
     keys = (BoundaryRow.package, BoundaryRow.version, BoundaryRow.passes, BoundaryRow.sharp)
-    is_seen = audience.shows(BoundaryRow.repository_id, BoundaryRow.issue_id)
+    is_seen = viewer.shows(BoundaryRow.repository_id, BoundaryRow.issue_id)
     query = select(*keys, func.count()).where(BoundaryRow.is_regression.is_(True), is_seen).group_by(*keys)
     found: dict[str, dict[str, ReleaseRegressions]] = {}
-    for package, version, passes, sharp, count in audience.session.execute(query):
+    for package, version, passes, sharp, count in viewer.session.execute(query):
         release = found.setdefault(package, {}).setdefault(version, ReleaseRegressions(version=version))
         setattr(release, COUNTED_AS[passes, sharp], count)
     return Regressions(
@@ -113,11 +116,6 @@ def regressions(audience: Viewer) -> Regressions:
             for name in sorted(found, key=torch_first)
         }
     )
-
-
-STEP = 56  # wide enough for a version's name
-PLOT_HEIGHT = 220
-MARGIN = 24  # holds a bar's number
 
 
 @dataclass(frozen=True)
@@ -129,7 +127,7 @@ class BarPart:
 
 @dataclass(frozen=True)
 class Bar:
-    filter: str  # the parameter that lists its issues
+    filter: str  # the search parameter that lists the bar's issues
     title: str
     label: str
     label_y: float
@@ -152,35 +150,40 @@ class Chart:
 
 
 def chart_of(releases: list[ReleaseRegressions]) -> Chart:
+    """Lay out the bar chart: regressions opened rise from the axis, and those fixed hang below it."""
     most_opened = max(release.opened + release.opened_by for release in releases)
     most_fixed = max(release.fixed + release.fixed_by for release in releases)
     scale = PLOT_HEIGHT / max(most_opened + most_fixed, 4)
     axis = round(MARGIN + most_opened * scale, 1)
     columns = []
-    for place, release in enumerate(releases):
+    for index, release in enumerate(releases):
         bars = [
             _bar("opened", release.version, release.opened, release.opened_by, axis, -scale),
             _bar("fixed", release.version, release.fixed, release.fixed_by, axis, scale),
         ]
-        columns.append(ChartColumn(release, STEP * place + STEP // 2, [bar for bar in bars if bar.parts]))
+        middle = COLUMN_WIDTH * index + COLUMN_WIDTH // 2
+        columns.append(ChartColumn(release, middle, [bar for bar in bars if bar.parts]))
     height = round((most_opened + most_fixed) * scale) + 3 * MARGIN
-    return Chart(STEP * len(releases), height, axis, columns)
+    return Chart(COLUMN_WIDTH * len(releases), height, axis, columns)
 
 
-def _bar(verb: str, version: str, exact: int, ranges: int, axis: float, step: float) -> Bar:
-    """Stack the boundaries that are known only as ranges on the exact ones. A negative `step` goes up."""
-    middle, end = axis + exact * step, axis + (exact + ranges) * step
+def _bar(verb: str, version: str, exact: int, inexact: int, axis: float, step: float) -> Bar:
+    """Return a bar with the inexact count stacked on the exact one. `step` is one regression's height.
+
+    A negative `step` makes the bar go up.
+    """
+    middle, end = axis + exact * step, axis + (exact + inexact) * step
     parts, titles = [], []
     if exact:
         parts.append(_part(verb, axis, middle))
         titles.append(f"{exact} {verb} in {version}")
-    if ranges:
+    if inexact:
         parts.append(_part(f"{verb} range", middle, end))
-        titles.append(f"{ranges} {verb} in {version} or earlier")
+        titles.append(f"{inexact} {verb} in {version} or earlier")
     return Bar(
         filter="first_bad" if verb == "opened" else "fixed_in",
         title=", and ".join(titles),
-        label=f"{exact or ''}+{ranges}" if ranges else str(exact),
+        label=f"{exact or ''}+{inexact}" if inexact else str(exact),
         label_y=round(end - 6 if step < 0 else end + 15, 1),
         parts=parts,
     )

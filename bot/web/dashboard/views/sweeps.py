@@ -1,4 +1,4 @@
-"""The sweeps, and what each found."""
+"""Builds the views of the sweeps, and of the changes that each one found."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,8 +13,8 @@ from bot.web.dashboard.views.viewer import Viewer
 
 SWEEPS_A_PAGE = 20
 MOST_CHANGES = 100  # of one sweep, on one page
-GRAVEST_FIRST = ("broken", "uninstallable", "regression", "back", "withdrawn", "fixed")
-GRAVITY = case({kind: place for place, kind in enumerate(GRAVEST_FIRST)}, value=ChangeRow.kind)
+MOST_SERIOUS_FIRST = ("broken", "uninstallable", "regression", "back", "withdrawn", "fixed")
+SEVERITY_RANK = case({kind: place for place, kind in enumerate(MOST_SERIOUS_FIRST)}, value=ChangeRow.kind)
 
 
 class Change(BaseModel):
@@ -23,7 +23,7 @@ class Change(BaseModel):
     version: str
     summary: str
     created_at: datetime
-    # Of its issue, if it has one.
+    # These describe the change's issue, if it has one.
     repository: str | None
     number: int | None
     title: str | None
@@ -40,8 +40,8 @@ class Sweep(BaseModel):
     trials: int
     versions: list[str]
     change_count: int
-    back_count: int  # of those, the bugs that came back
-    changes: list[Change]  # the gravest of them
+    back_count: int  # how many of the changes are bugs that came back
+    changes: list[Change]  # one page of them, the most serious first
 
 
 class Sweeps(BaseModel):
@@ -60,23 +60,23 @@ def sweeps(viewer: Viewer, page: int) -> Sweeps:
     newest = select(SweepRow).order_by(SweepRow.id.desc()).offset((page - 1) * SWEEPS_A_PAGE)
     rows = viewer.session.scalars(newest.limit(SWEEPS_A_PAGE + 1)).all()
     return Sweeps(
-        page=page, has_next=len(rows) > SWEEPS_A_PAGE, sweeps=_described(viewer, rows[:SWEEPS_A_PAGE])
+        page=page, has_next=len(rows) > SWEEPS_A_PAGE, sweeps=_sweep_views(viewer, rows[:SWEEPS_A_PAGE])
     )
 
 
 def sweep_changes(viewer: Viewer, row: SweepRow, page: int) -> SweepChanges:
-    [sweep] = _described(viewer, [row], skipped=(page - 1) * MOST_CHANGES)
+    [sweep] = _sweep_views(viewer, [row], skipped=(page - 1) * MOST_CHANGES)
     return SweepChanges(page=page, has_next=sweep.change_count > page * MOST_CHANGES, sweep=sweep)
 
 
-def _described(viewer: Viewer, rows: Sequence[SweepRow], skipped: int = 0) -> list[Sweep]:
-    place = func.row_number().over(partition_by=ChangeRow.sweep_id, order_by=(GRAVITY, ChangeRow.id))
-    counts = [
-        func.count(counted).over(partition_by=ChangeRow.sweep_id)
-        for counted in (ChangeRow.id, case((ChangeRow.kind == "back", 1)))
-    ]
-    more = ChangeRow.sweep_id, place.label("place"), counts[0].label("total"), counts[1].label("back")
+def _sweep_views(viewer: Viewer, rows: Sequence[SweepRow], skipped: int = 0) -> list[Sweep]:
+    """Return the view of each sweep, with a page of its changes that starts after the first `skipped`."""
+    place = func.row_number().over(partition_by=ChangeRow.sweep_id, order_by=(SEVERITY_RANK, ChangeRow.id))
+    total = func.count(ChangeRow.id).over(partition_by=ChangeRow.sweep_id)
+    back = func.count(case((ChangeRow.kind == "back", 1))).over(partition_by=ChangeRow.sweep_id)
+    more = ChangeRow.sweep_id, place.label("place"), total.label("total"), back.label("back")
     ranked = _changes(viewer, ChangeRow.sweep_id.in_([row.id for row in rows])).add_columns(*more).subquery()
+    # Always fetch the first change, because its row carries the counts even if this page is empty.
     is_wanted = (ranked.c.place == 1) | ranked.c.place.between(skipped + 1, skipped + MOST_CHANGES)
     found = defaultdict(list)
     for change in viewer.session.execute(select(ranked).where(is_wanted).order_by(ranked.c.place)):
@@ -95,6 +95,7 @@ def _described(viewer: Viewer, rows: Sequence[SweepRow], skipped: int = 0) -> li
 
 
 def changes(viewer: Viewer, condition: ColumnElement[bool]) -> list[Change]:
+    """Return the changes that meet the condition and that the viewer may see, oldest first."""
     query = _changes(viewer, condition).order_by(ChangeRow.id).limit(MOST_CHANGES)
     return [_change(viewer, row) for row in viewer.session.execute(query)]
 
@@ -102,15 +103,18 @@ def changes(viewer: Viewer, condition: ColumnElement[bool]) -> list[Change]:
 def _changes(viewer: Viewer, condition: ColumnElement[bool]) -> Select[*tuple[Any, ...]]:
     change = (ChangeRow.kind, ChangeRow.package, ChangeRow.version, ChangeRow.summary, ChangeRow.created_at)
     columns = select(*change, IssueRow.repository_id, IssueRow.number, IssueRow.title)
-    return columns.outerjoin_from(ChangeRow, IssueRow).where(condition, _is_seen(viewer))
+    return columns.outerjoin_from(ChangeRow, IssueRow).where(condition, _is_visible(viewer))
 
 
 def _change(viewer: Viewer, row: Row[*tuple[Any, ...]]) -> Change:
     return Change(**row._asdict(), repository=viewer.repositories.get(row.repository_id))
 
 
-def _is_seen(viewer: Viewer) -> ColumnElement[bool]:
-    """A regression that waits to be filed is as private as the repository that it is meant for."""
+def _is_visible(viewer: Viewer) -> ColumnElement[bool]:
+    """Return the SQL condition for the changes that the viewer may see.
+
+    A regression that has no issue yet is as private as the repository in which it will be filed.
+    """
     of_no_issue = ChangeRow.issue_id.is_(None)
     if viewer.is_operator:
         return of_no_issue | viewer.issues
@@ -118,5 +122,5 @@ def _is_seen(viewer: Viewer) -> ColumnElement[bool]:
     is_hidden = func.lower(RegressionRow.repository).not_in(names) | (
         RegressionRow.repository_id.is_not(None) & RegressionRow.repository_id.not_in(viewer.repositories)
     )
-    elsewhere = (RegressionRow.change_id == ChangeRow.id, is_hidden)
-    return (of_no_issue & ~exists().where(*elsewhere)) | viewer.issues
+    hidden_regression = (RegressionRow.change_id == ChangeRow.id, is_hidden)
+    return (of_no_issue & ~exists().where(*hidden_regression)) | viewer.issues

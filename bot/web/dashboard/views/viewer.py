@@ -1,4 +1,4 @@
-"""Who is looking, and so which issues there are. Every view reads through it."""
+"""Limits database queries to the issues that the current visitor may see."""
 
 from datetime import datetime
 from functools import cache
@@ -16,13 +16,18 @@ from bot.store.tables import IssueRow, PullRequestRow, RepositoryRow, SummaryRow
 
 
 @cache
-def _unseen(*, is_operator: bool) -> tuple[ColumnElement[bool], Select[int]]:
-    """Built once, as that takes longer than SQLite does to run it."""
-    unseen = IssueRow.state == "gone" if is_operator else is_withheld() | awaits_an_edit()
-    return unseen, select(IssueRow.id).where(unseen).correlate(None)
+def _hidden(*, is_operator: bool) -> tuple[ColumnElement[bool], Select[int]]:
+    """Return the condition for hidden issues, and a query for their ids.
+
+    The result is cached, because building it takes longer than SQLite needs to run it.
+    """
+    hidden = IssueRow.state == "gone" if is_operator else is_withheld() | awaits_an_edit()
+    return hidden, select(IssueRow.id).where(hidden).correlate(None)
 
 
 class Viewer:
+    """A visitor to the dashboard. Every view filters its queries with this object's SQL conditions."""
+
     def __init__(
         self, session: Session, settings: ServerSettings, *, is_operator: bool, listening_since: datetime
     ) -> None:
@@ -30,14 +35,15 @@ class Viewer:
         self.settings = settings
         self.is_operator = is_operator
         known = select(RepositoryRow.id, RepositoryRow.name).order_by(RepositoryRow.key)
-        if not is_operator:  # before we listened, an event may have been missed
+        if not is_operator:  # events may have been missed before this process started
             known = known.where(is_public(settings), RepositoryRow.confirmed_at >= listening_since)
         self.repositories: dict[int, str] = dict(session.execute(known).all())
-        self._unseen, self._unseen_ids = _unseen(is_operator=is_operator)
+        self._hidden, self._hidden_ids = _hidden(is_operator=is_operator)
 
     def visibility_of(self, issue: IssueRow) -> Literal["shown", "edit-unread", "hidden"]:
-        # One statement, as the edit may be read between two.
-        query = select(self.issues, self._has(IssueRow.repository_id) & ~is_withheld())
+        """Return whether the issue is shown, hidden only until the bot has read an edit, or hidden."""
+        # Use one statement, because the edit could be read between two.
+        query = select(self.issues, self._sees_repository(IssueRow.repository_id) & ~is_withheld())
         row = self.session.execute(query.where(IssueRow.id == issue.id)).first()
         is_shown, is_public_once_read = row or (False, False)
         if is_shown:
@@ -46,11 +52,11 @@ class Viewer:
 
     @property
     def scope(self) -> WaitScope:
-        return WaitScope(self.issues, self._has(PullRequestRow.repository_id))
+        return WaitScope(self.issues, self._sees_repository(PullRequestRow.repository_id))
 
     @property
     def issues(self) -> ColumnElement[bool]:
-        return self._has(IssueRow.repository_id) & ~self._unseen
+        return self._sees_repository(IssueRow.repository_id) & ~self._hidden
 
     @property
     def summaries(self) -> ColumnElement[bool]:
@@ -59,8 +65,9 @@ class Viewer:
     def shows(
         self, repository: QueryableAttribute[int], issue: QueryableAttribute[int]
     ) -> ColumnElement[bool]:
-        return self._has(repository) & issue.not_in(self._unseen_ids)
+        """Return the condition that the viewer may see a row, given its repository and issue columns."""
+        return self._sees_repository(repository) & issue.not_in(self._hidden_ids)
 
-    def _has(self, repository: QueryableAttribute[int]) -> ColumnElement[bool]:
-        # IS TRUE, or SQLite takes this for a narrow search, and goes through every issue by its repository.
+    def _sees_repository(self, repository: QueryableAttribute[int]) -> ColumnElement[bool]:
+        # Without IS TRUE, SQLite takes this filter for selective and reads every issue by its repository.
         return repository.in_(self.repositories).is_(True)
