@@ -1,1 +1,1 @@
-"""The record of work. Each change of state is one conditional UPDATE, so any process may try it."""
+"""The database layer. Each change of state is one conditional UPDATE, so processes can race for it safely."""

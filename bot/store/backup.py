@@ -1,7 +1,4 @@
-"""A backup is a SQLite file, whichever database it came from or goes to.
-
-Copying a database's rows as of one moment, whatever its kind and however old its schema.
-"""
+"""Backing up and restoring the database. A backup is a SQLite file, even of a PostgreSQL database."""
 
 import logging
 import os
@@ -60,8 +57,8 @@ from bot.store.journal import (
     PauseChanged,
     TokenRevoked,
     VerdictShadowed,
-    erase_again,
-    revoke_again,
+    replay_erasure,
+    replay_revocation,
 )
 from bot.store.marks import PAUSED, set_mark
 from bot.store.runners import suspend_all_tokens
@@ -74,12 +71,157 @@ log = logging.getLogger(__name__)
 
 # The first statement of a transaction that sees all tables as of one moment, and holds no writer up.
 SNAPSHOTS = {"sqlite": "BEGIN", "postgresql": "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"}
-# A restored sign-in would bring back a cookie that has signed out.
+# Sign-ins are left out, or a restore would sign in a browser that has signed out since.
 NOT_COPIED = {SignInRow.__tablename__, "alembic_version"}
+APPLICATION_ID = b"ctri"  # SQLite keeps four bytes of its header for telling files apart
+APPLICATION_ID_BYTES = slice(68, 72)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """When a backup was made, and the path of its home's journal. An earlier release's backup lacks this."""
+
+    made_at: datetime
+    journal: Path
+
+
+@dataclass(frozen=True)
+class Restored:
+    has_journal: bool  # without a complete journal, posting is paused and all tokens are suspended
+    suspended_tokens: list[str]
+
+
+def back_up(database: Database, settings: StoreSettings, path: Path) -> None:
+    if path.name == journal.FILE_NAME:
+        raise UnusableInputError(f"{path} is the name of the backups' journal")
+    if path.exists():
+        raise UnusableInputError(f"{path} exists; a backup overwrites nothing")
+    with engine_of(database).connect() as connection:
+        if revision_of(connection) is None:
+            raise UnusableInputError("no bot has used this database, so there is nothing to back up")
+    # Do this before copying, so that a revoke or an erase meanwhile is in the backup or in the journal.
+    origin = Origin(now(), journal.home_journal(settings))
+    journals = [origin.journal, journal.journal_beside(path)]
+    if not _register(database, *journals):
+        journals = [origin.journal]
+    # Write it aside and rename it, so that `path` is never a partial file.
+    with TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, "backup")
+        copy_to_file(database, draft)
+        _write_origin(draft, origin)
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.rename(path)
+    for kept in journals:
+        journal.record_backup(kept, origin.made_at)
+
+
+def restore(database: Database, settings: StoreSettings, path: Path) -> Restored:
+    with path.open("rb") as file:
+        if file.read(100)[APPLICATION_ID_BYTES] != APPLICATION_ID:
+            raise UnusableInputError(f"{path} was not written by `compile-triage backup`")
+    with TemporaryDirectory() as folder, engine_of(database).begin() as target:
+        if any(target.scalar(select(table.id).limit(1)) for table in (DeliveryRow, IssueRow)):
+            raise UnusableInputError("the database is in use: restore into a new HOME or an empty database")
+        try:
+            # Work on a copy, because migrating it and replaying the journals change the file.
+            backup = connect(sqlite_url(Path(shutil.copyfile(path, Path(folder, "backup")))))
+        except InfrastructureError as error:
+            raise UnusableInputError(f"{path}: {error}") from None
+        restored = _replay_journals(
+            backup, settings, journal.journal_beside(path), _journals_shadow_verdicts(path)
+        )
+        for table in reversed(Row.metadata.sorted_tables):
+            target.execute(delete(table))
+        with snapshot(engine_of(backup)) as source:
+            copy_rows(source, target, Row.metadata.sorted_tables)
+        engine_of(backup).dispose()
+    return restored
+
+
+def _journals_shadow_verdicts(path: Path) -> bool:
+    """Return whether the backup's schema is new enough that shadow verdicts were written to the journal."""
+    with closing(sqlite3.connect(f"{path.resolve().as_uri()}?immutable=1", uri=True)) as file:
+        holds = file.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [ShadowHoldRow.__tablename__])
+        return holds.fetchone() is not None
+
+
+def _replay_journals(
+    backup: Database, settings: StoreSettings, beside: Path, journals_shadow_verdicts: bool
+) -> Restored:
+    """Apply to the backup the revokes, erasures, shadow verdicts and pauses that came after it was made."""
+    origin, ours = _origin_of(backup), journal.home_journal(settings)
+    journals = {ours, beside, *journal.registered_journals(backup)}
+    if origin:
+        journals.add(origin.journal)
+    entries = {entry for path in journals for entry in journal.read(path) if entry.kind != "backup"}
+    newer = {entry for entry in entries if origin is None or entry.at >= origin.made_at}
+    for entry in entries:
+        if isinstance(entry, TokenRevoked):
+            replay_revocation(backup, entry)
+        # An issue that was erased before the backup, and is in it, has been taken up anew.
+        elif isinstance(entry, IssueErased) and entry in newer:
+            replay_erasure(backup, entry)
+    journal.append(ours, entries - journal.read(ours))
+    complete = [path for path in journals if origin and journal.is_complete_since(path, origin.made_at)]
+    with backup.begin() as session:
+        journal.register_journals(session, beside, *complete)  # the same backup may be restored once more
+        _withhold_until_reread(session)
+        for entry in newer:
+            if isinstance(entry, VerdictShadowed):
+                hold_issue(session, entry.github_id, entry.issue_updated_at)
+        if not (complete and journals_shadow_verdicts):
+            hold_repositories_in_shadow(session)
+        hide_held_jobs(session)
+        pauses = [entry for entry in entries if isinstance(entry, PauseChanged)]
+        if pauses and max(pauses, key=lambda entry: entry.at).paused:
+            set_mark(session, PAUSED, now())
+        if complete:
+            return Restored(has_journal=True, suspended_tokens=[])
+        set_mark(session, PAUSED, now())
+        return Restored(has_journal=False, suspended_tokens=suspend_all_tokens(session))
+
+
+def _withhold_until_reread(session: Session) -> None:
+    """Hide each triaged issue until it is read from GitHub again, as text may have been removed since."""
+    taken_up = update(IssueRow).where(IssueRow.taken_up_at.is_not(None))
+    session.execute(taken_up.values(missing_since=now(), reread_at=None))
+
+
+def _register(database: Database, *journals: Path) -> bool:
+    """Store the journals' paths, so that later commands write to them. Return False if that fails."""
+    if not inspect(engine_of(database)).has_table(JournalRow.__tablename__):
+        return False  # an earlier release's schema, which a backup leaves as it is
+    try:
+        if not {*journals} <= journal.registered_journals(database):
+            with database.begin() as session:
+                lock_promptly(session)
+                journal.register_journals(session, *journals)
+    except DBAPIError as error:
+        log.warning("the backup's folder gets no journal, as the database failed: %s", cause_of(error))
+        return False
+    return True
+
+
+def _write_origin(path: Path, origin: Origin) -> None:
+    with closing(sqlite3.connect(path, isolation_level=None)) as file:
+        file.execute(f"PRAGMA application_id={int.from_bytes(APPLICATION_ID)}")
+        file.execute(
+            "CREATE TABLE origin AS SELECT ? AS made_at, ? AS journal",
+            [origin.made_at.isoformat(), str(origin.journal)],
+        )
+
+
+def _origin_of(backup: Database) -> Origin | None:
+    if not inspect(engine_of(backup)).has_table("origin"):
+        return None
+    with backup() as session:
+        made_at, path = session.execute(text("SELECT made_at, journal FROM origin")).one()
+    return Origin(datetime.fromisoformat(made_at), Path(path))
 
 
 class JsonText(TypeDecorator[str]):
-    """JSON that is copied unparsed, which keeps its null apart from SQL's."""
+    """A JSON column that is copied as unparsed text, so that JSON's null doesn't turn into SQL's NULL."""
 
     impl = Text
     cache_ok = True
@@ -89,7 +231,7 @@ class JsonText(TypeDecorator[str]):
 
 
 class Bytes(TypeDecorator[bytes]):
-    """SQLite lets a binary column hold text, and an earlier release's database has some."""
+    """A binary column that is cast on reading, because an earlier release's SQLite file has text in it."""
 
     impl = LargeBinary
     cache_ok = True
@@ -106,13 +248,13 @@ def snapshot(engine: Engine) -> Iterator[Connection]:
 
 
 def copy_to_file(database: Database, path: Path) -> None:
-    """Makes a SQLite file with the schema that the database has, which may be an earlier release's."""
+    """Copy the database into a new SQLite file with the same schema, which may be an earlier release's."""
     engine = new_engine(sqlite_url(path))
     with snapshot(engine_of(database)) as source:
         migrate(engine, revision_of(source) or "base")
         tables = MetaData()
         event.listen(tables, "column_reflect", _use_portable_type)
-        tables.reflect(engine, only=lambda name, _: not name.startswith(INDEX))  # which triggers fill
+        tables.reflect(engine, only=lambda name, _: not name.startswith(INDEX))  # triggers fill the index
         with engine.begin() as target:
             copy_rows(source, target, tables.sorted_tables)
     engine.dispose()  # the last connection folds the write-ahead log into the file
@@ -124,15 +266,14 @@ def copy_rows(source: Connection, target: Connection, tables: Sequence[Table]) -
             continue
         for rows in source.execute(select(table).execution_options(yield_per=BATCH)).partitions():
             target.execute(table.insert(), [row._asdict() for row in rows])
-        if target.dialect.name == "postgresql" and "id" in table.c:  # its counters don't follow given ids
-            target.execute(
-                select(func.setval(func.pg_get_serial_sequence(table.name, "id"), func.max(table.c.id)))
-            )
+        if target.dialect.name == "postgresql" and "id" in table.c:  # explicit ids don't move its sequence
+            sequence = func.pg_get_serial_sequence(table.name, "id")
+            target.execute(select(func.setval(sequence, func.max(table.c.id))))
 
 
 @contextmanager
 def readable(database: Database) -> Iterator[Database]:
-    """The database itself or, if its schema is an earlier release's, a copy that is brought up to date."""
+    """Yield the database, or a migrated temporary copy of it if its schema is an earlier release's."""
     if is_current(engine_of(database)):
         yield database
         return
@@ -148,145 +289,3 @@ def _use_portable_type(_inspector: Any, _table: Table, column: ReflectedColumn) 
         column["type"] = UtcDateTime()
     elif isinstance(column["type"], LargeBinary):
         column["type"] = Bytes()
-
-
-APPLICATION_ID = b"ctri"  # SQLite keeps four bytes of its header for telling files apart
-APPLICATION_ID_BYTES = slice(68, 72)
-
-
-@dataclass(frozen=True)
-class Origin:
-    """When a backup was made, and the journal of the home that made it. An earlier release's has none."""
-
-    made_at: datetime
-    journal: Path
-
-
-@dataclass(frozen=True)
-class Restored:
-    has_journal: bool  # if not, what was taken back is unknown: posting is paused, and tokens are suspended
-    suspended_tokens: list[str]
-
-
-def back_up(database: Database, settings: StoreSettings, path: Path) -> None:
-    if path.name == journal.FILE_NAME:
-        raise UnusableInputError(f"{path} is the name of the backups' journal")
-    if path.exists():
-        raise UnusableInputError(f"{path} exists; a backup overwrites nothing")
-    with engine_of(database).connect() as connection:
-        if revision_of(connection) is None:
-            raise UnusableInputError("no bot has used this database, so there is nothing to back up")
-    # Both before the copy, so that what is taken back meanwhile is in the backup or in the journal.
-    origin = Origin(now(), journal.home_journal(settings))
-    journals = [origin.journal, journal.journal_beside(path)]
-    if not _register(database, *journals):
-        journals = [origin.journal]
-    # Made beside its place, so that the name never stands for half a file.
-    with TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, "backup")
-        copy_to_file(database, draft)
-        _stamp(draft, origin)
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        draft.rename(path)
-    for kept in journals:
-        journal.note_backup(kept, origin.made_at)
-
-
-def restore(database: Database, settings: StoreSettings, path: Path) -> Restored:
-    with path.open("rb") as file:
-        if file.read(100)[APPLICATION_ID_BYTES] != APPLICATION_ID:
-            raise UnusableInputError(f"{path} was not written by `compile-triage backup`")
-    with TemporaryDirectory() as folder, engine_of(database).begin() as target:
-        if any(target.scalar(select(table.id).limit(1)) for table in (DeliveryRow, IssueRow)):
-            raise UnusableInputError("the database is in use: restore into a new HOME or an empty database")
-        try:
-            # A copy, as it is migrated, and loses what was taken back, before any of it is restored.
-            backup = connect(sqlite_url(Path(shutil.copyfile(path, Path(folder, "backup")))))
-        except InfrastructureError as error:
-            raise UnusableInputError(f"{path}: {error}") from None
-        restored = _take_back(backup, settings, journal.journal_beside(path), _journals_shadow_verdicts(path))
-        for table in reversed(Row.metadata.sorted_tables):
-            target.execute(delete(table))
-        with snapshot(engine_of(backup)) as source:
-            copy_rows(source, target, Row.metadata.sorted_tables)
-        engine_of(backup).dispose()
-    return restored
-
-
-def _journals_shadow_verdicts(path: Path) -> bool:
-    """Return whether the release that ran on the backup's database wrote them to the journal."""
-    with closing(sqlite3.connect(f"{path.resolve().as_uri()}?immutable=1", uri=True)) as file:
-        holds = file.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [ShadowHoldRow.__tablename__])
-        return holds.fetchone() is not None
-
-
-def _take_back(
-    backup: Database, settings: StoreSettings, beside: Path, hears_shadow_verdicts: bool
-) -> Restored:
-    """Apply to the backup all that any journal has from after it was made."""
-    origin, ours = _origin_of(backup), journal.home_journal(settings)
-    journals = {ours, beside, *journal.registered_journals(backup), *([origin.journal] if origin else [])}
-    entries = {entry for path in journals for entry in journal.read(path) if entry.kind != "backup"}
-    for entry in entries:
-        if isinstance(entry, TokenRevoked):
-            revoke_again(backup, entry)
-        # An issue that was erased before the backup, and is in it, has been taken up anew.
-        elif isinstance(entry, IssueErased) and (origin is None or entry.at >= origin.made_at):
-            erase_again(backup, entry)
-    journal.append(ours, entries - journal.read(ours))
-    followed = [path for path in journals if origin and journal.has_followed(path, origin.made_at)]
-    with backup.begin() as session:
-        journal.register_journals(session, beside, *followed)  # the same backup may be restored once more
-        _withhold_until_reread(session)
-        for entry in entries:
-            if isinstance(entry, VerdictShadowed) and (origin is None or entry.at >= origin.made_at):
-                hold_issue(session, entry.github_id, entry.issue_updated_at)
-        if not (followed and hears_shadow_verdicts):
-            hold_repositories_in_shadow(session)
-        hide_held_jobs(session)
-        pauses = [entry for entry in entries if isinstance(entry, PauseChanged)]
-        if pauses and max(pauses, key=lambda entry: entry.at).paused:
-            set_mark(session, PAUSED, now())
-        if followed:
-            return Restored(has_journal=True, suspended_tokens=[])
-        set_mark(session, PAUSED, now())
-        return Restored(has_journal=False, suspended_tokens=suspend_all_tokens(session))
-
-
-def _withhold_until_reread(session: Session) -> None:
-    """Since the backup, anything may have been edited out, deleted or retracted."""
-    taken_up = update(IssueRow).where(IssueRow.taken_up_at.is_not(None))
-    session.execute(taken_up.values(missing_since=now(), reread_at=None))
-
-
-def _register(database: Database, *journals: Path) -> bool:
-    """Tells the commands to come, whatever their HOME, where to write. False if that can't be done."""
-    if not inspect(engine_of(database)).has_table(JournalRow.__tablename__):
-        return False  # an earlier release's schema, which a backup leaves as it is
-    try:
-        if not {*journals} <= journal.registered_journals(database):
-            with database.begin() as session:
-                lock_promptly(session)
-                journal.register_journals(session, *journals)
-    except DBAPIError as error:
-        log.warning("the backup's folder gets no journal, as the database failed: %s", cause_of(error))
-        return False
-    return True
-
-
-def _stamp(path: Path, origin: Origin) -> None:
-    with closing(sqlite3.connect(path, isolation_level=None)) as file:
-        file.execute(f"PRAGMA application_id={int.from_bytes(APPLICATION_ID)}")
-        file.execute(
-            "CREATE TABLE origin AS SELECT ? AS made_at, ? AS journal",
-            [origin.made_at.isoformat(), str(origin.journal)],
-        )
-
-
-def _origin_of(backup: Database) -> Origin | None:
-    if not inspect(engine_of(backup)).has_table("origin"):
-        return None
-    with backup() as session:
-        made_at, path = session.execute(text("SELECT made_at, journal FROM origin")).one()
-    return Origin(datetime.fromisoformat(made_at), Path(path))

@@ -1,4 +1,4 @@
-"""Column types that behave alike on SQLite and PostgreSQL, and the clock that fills them."""
+"""Column types that behave alike on SQLite and PostgreSQL, and helpers for the current time in UTC."""
 
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -34,7 +34,7 @@ class UtcDateTime(TypeDecorator[datetime]):
 
 
 class StorableText(TypeDecorator[str]):
-    """Text that may quote anyone."""
+    """A column for untrusted text. Credentials are masked, and unstorable characters replaced."""
 
     impl = Text
     cache_ok = True
@@ -44,7 +44,7 @@ class StorableText(TypeDecorator[str]):
 
 
 class TruncatedText(TypeDecorator[str]):
-    """Words for the operator, which may quote anyone at any length."""
+    """A StorableText column that also cuts a long value, for notes and error messages."""
 
     impl = Text
     cache_ok = True
@@ -54,7 +54,7 @@ class TruncatedText(TypeDecorator[str]):
 
 
 class StorableJSON(TypeDecorator[Any]):
-    """JSON that may quote anyone. PostgreSQL would take a NUL, and then fail each query that looks inside."""
+    """A column for untrusted JSON, cleaned like StorableText. A NUL would break PostgreSQL's JSON queries."""
 
     impl = JSON
     cache_ok = True

@@ -1,4 +1,4 @@
-"""Loading where an issue stands."""
+"""Loading from the database what is needed to write an issue's comment."""
 
 from sqlalchemy.orm import Session
 
@@ -24,22 +24,18 @@ def verdict_of(session: Session, issue_id: int) -> Verdict | None:
 
 
 def load_comment_context(session: Session, issue: IssueRow, settings: ServerSettings) -> CommentContext:
-    accepted_commands, job = (
-        accepted_commands_in(commands_of(session, issue.id)),
-        latest_job(session, issue.id),
-    )
-    # The job is read first: if it ends in between, we show a verdict too early, not a wrong one.
-    verdict, command_state, told = (
-        verdict_of(session, issue.id),
-        apply_commands(accepted_commands),
-        _as_told(job) if job else None,
-    )
-    if job and told and told.failed_without_script and not (verdict or command_state.retracted):
+    accepted_commands = accepted_commands_in(commands_of(session, issue.id))
+    command_state = apply_commands(accepted_commands)
+    # Read the job first: if it ends in between, we show the verdict a little early, and never a wrong one.
+    job = latest_job(session, issue.id)
+    verdict = verdict_of(session, issue.id)
+    latest = _describe_job(job) if job else None
+    if job and latest and latest.failed_without_script and not (verdict or command_state.retracted):
         verdict = Verdict(Report.model_validate(job.report), gate.without_trials(None))
     return CommentContext(
         source=issue.source,
         verdict=verdict,
-        job=told,
+        job=latest,
         accepted_commands=accepted_commands,
         command_state=command_state,
         has_commented=issue.commented_at is not None,
@@ -48,7 +44,7 @@ def load_comment_context(session: Session, issue: IssueRow, settings: ServerSett
     )
 
 
-def _as_told(row: JobRow) -> LatestJob:
+def _describe_job(row: JobRow) -> LatestJob:
     return LatestJob(
         state=row.state,
         failures=row.failures,

@@ -25,17 +25,17 @@ Database = sessionmaker[Session]
 
 SQLITE_FILE = "triage.db"
 
-# The first statement of a migration. It holds other machines off, and on SQLite makes DDL atomic.
+# The first statement of a migration. It locks other machines out, and on SQLite makes DDL atomic.
 MIGRATION_LOCKS = {
     "sqlite": "BEGIN IMMEDIATE",
     "postgresql": "SELECT pg_advisory_xact_lock(hashtext('compile-triage'))",
 }
 ENGINE_OPTIONS: dict[str, dict[str, object]] = {
     "sqlite": {"pool_size": 16},
-    # A server that restarts closes our connections, and one that hangs must not hold a webhook for good.
+    # A server that restarts closes our connections, and one that hangs must not block a webhook forever.
     "postgresql": {"pool_size": 16, "pool_pre_ping": True, "connect_args": {"connect_timeout": 5}},
 }
-LOCK_SECONDS = 8  # within the ten that GitHub gives a webhook
+LOCK_SECONDS = 8  # GitHub waits ten seconds for the answer to a webhook
 PROBE_SECONDS = 3  # no transaction of ours holds a lock for as long
 WAIT_LONG = f"PRAGMA busy_timeout={LOCK_SECONDS * 1000}"
 WAIT_BRIEFLY = "PRAGMA busy_timeout=3"
@@ -45,7 +45,7 @@ PRAGMAS = f"{WAIT_LONG}; PRAGMA journal_mode=WAL; PRAGMA foreign_keys=ON; PRAGMA
 
 def open_database(settings: StoreSettings, *, upgrade: bool = True) -> Database:
     folder = settings.private_folder("store")
-    # SQLite's first switch to its write-ahead log fails, not waits, beside another process's.
+    # If two processes switch a new SQLite file to its write-ahead log at once, one fails without waiting.
     with FileLock(folder / "lock"):
         return connect(settings.database_url or sqlite_url(folder / SQLITE_FILE), upgrade=upgrade)
 
@@ -55,10 +55,10 @@ def sqlite_url(path: Path) -> URL:
 
 
 def connect(address: str | URL, *, upgrade: bool = True) -> Database:
-    """Without `upgrade`, the schema may be an earlier release's."""
+    """Connect to the database and migrate it. With `upgrade=False`, an older schema is left as it is."""
     engine = new_engine(address)
     try:
-        # Asked first, as a migration waits for the write lock even with nothing to do.
+        # Check first, because a migration waits for the write lock even if it has nothing to do.
         if not is_current(engine) and upgrade:
             migrate(engine, "head")
     except DBAPIError as error:
@@ -75,12 +75,12 @@ def engine_of(database: Database) -> Engine:
 
 
 def revision_of(connection: Connection) -> str | None:
-    """The last migration that was applied, or None for a new database."""
+    """Return the last migration that was applied, or None for a new database."""
     return MigrationContext.configure(connection).get_current_revision()
 
 
 def is_current(engine: Engine) -> bool:
-    """Raises CommandError for a revision that this release doesn't know."""
+    """Return whether all migrations are applied. Raise CommandError if the database has an unknown one."""
     with engine.connect() as connection:
         revision = revision_of(connection)
     return revision is not None and _migrations().get_revision(revision).is_head
@@ -92,12 +92,12 @@ def migrate(engine: Engine, revision: str) -> None:
         connection.exec_driver_sql(MIGRATION_LOCKS[engine.name])
         config.attributes["connection"] = connection
         command.upgrade(config, revision)
-        if revision == "head":  # summaries follow from other tables, so no migration converts them
+        if revision == "head":  # summaries are derived data, so they are rebuilt and not migrated
             summarise_all(Session(connection))
 
 
 def write_refusal(database: Database) -> str | None:
-    """Why a delivery could not be stored now, if it couldn't. A locked database still answers reads."""
+    """Try an empty write, and return the error if it fails. A read would pass even on a locked database."""
     try:
         with database() as session:
             lock_promptly(session, PROBE_SECONDS)
@@ -108,9 +108,9 @@ def write_refusal(database: Database) -> str | None:
 
 
 def lock_promptly(session: Session, seconds: int = LOCK_SECONDS) -> None:
-    """Begins a write that waits no longer than this for a lock.
+    """Begin a write transaction that waits at most `seconds` for a lock.
 
-    SQLite's is taken in the first gap. Its own wait sleeps ever longer, and misses most.
+    On SQLite we poll for the lock, because SQLite's own backoff sleeps through most moments when it is free.
     """
     connection = session.connection()
     if connection.dialect.name == "postgresql":
@@ -131,7 +131,7 @@ def lock_promptly(session: Session, seconds: int = LOCK_SECONDS) -> None:
 
 
 def cause_of(error: DBAPIError) -> str:
-    """One line, without the statement."""
+    """Return the driver's error message on one line, without the SQL statement."""
     return " ".join(str(error.orig).split())
 
 
@@ -150,7 +150,7 @@ def new_engine(address: str | URL) -> Engine:
         raise UnusableInputError(f"{setting}: {error}: install compile-triage[postgresql]") from None
     if engine.name == "sqlite":
         event.listen(engine, "connect", _prepare_sqlite)
-        # SQLite would open a new file to all, the sandbox's user too. It names any failure itself.
+        # SQLite would let the sandbox's user read a new file. If this fails, SQLite reports the problem.
         with suppress(OSError):
             Path(str(url.database)).touch(mode=0o600, exist_ok=False)
     return engine

@@ -1,4 +1,4 @@
-"""Webhook events, each stored once."""
+"""Storing webhook events, each only once."""
 
 import json
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from bot.store.tables import DeliveryRow, IssueRow, RepositoryRow
 from bot.store.work import insert
 
 BACKFILL = "backfill"  # an event of our own making, with the payload of an `issues` event
-PEOPLES_TEXT = ("title", "body", "from")
+TEXT_FIELDS = ("title", "body", "from")  # the keys of a payload that hold what people wrote
 
 
 class Delivery(NamedTuple):
@@ -28,21 +28,19 @@ class Delivery(NamedTuple):
 
 
 def prepare_delivery(guid: str, event: str, payload: dict[str, Any]) -> Delivery:
-    """With people's text made fit to store."""
+    """Build a Delivery from a webhook's payload, with credentials masked in what people wrote."""
     masked = json.loads(json.dumps(payload), object_hook=_with_storable_text)
-    return Delivery(
-        guid, event, json.dumps(masked, separators=(",", ":")).encode(), visibility_change_in(event, masked)
-    )
+    encoded = json.dumps(masked, separators=(",", ":")).encode()
+    return Delivery(guid, event, encoded, visibility_change_in(event, masked))
 
 
 def _with_storable_text(fields: dict[str, Any]) -> dict[str, Any]:
-    return fields | {
-        name: storable(fields[name]) for name in PEOPLES_TEXT if isinstance(fields.get(name), str)
-    }
+    texts = {name: storable(fields[name]) for name in TEXT_FIELDS if isinstance(fields.get(name), str)}
+    return fields | texts
 
 
 def store_delivery(database: Database, delivery: Delivery, wait_seconds: float = 0) -> int | None:
-    """Commits it, and gives its row's id, or None if it came before."""
+    """Commit the delivery and return its row's id. Return None if it was already stored."""
     withdrawal = delivery.withdrawal
     with database.begin() as session:
         lock_promptly(session)
@@ -60,13 +58,13 @@ def store_delivery(database: Database, delivery: Delivery, wait_seconds: float =
 
 
 def awaits_an_edit() -> ColumnElement[bool]:
-    """Whether an issue has an edit that is stored but not yet read, and so may have lost text."""
+    """Return the SQL condition that an issue has an unhandled edit, which may have removed text."""
     unread = select(DeliveryRow.edits_issue).where(DeliveryRow.state.in_(["pending", "failed"]))
     return IssueRow.github_id.in_(unread).is_(True)
 
 
 def _withdraw(session: Session, withdrawal: VisibilityChange) -> None:
-    """Takes it off the public pages now, however long the event then waits in the queue."""
+    """Hide the issue or the repositories from the public pages now, without waiting for `ingest`."""
     if withdrawal.issue_id:
         issue = update(IssueRow).filter_by(github_id=withdrawal.issue_id, missing_since=None)
         session.execute(issue.values(missing_since=now()))
@@ -74,9 +72,11 @@ def _withdraw(session: Session, withdrawal: VisibilityChange) -> None:
         hide(session, RepositoryRow.installation_id == withdrawal.installation_id)
     if repositories := withdrawal.repositories:
         by_id = RepositoryRow.github_id.in_([repository.id for repository in repositories if repository.id])
-        by_name = RepositoryRow.key.in_([repository.full_name.lower() for repository in repositories])
-        has_ids = all(repository.id for repository in repositories)
-        hide(session, by_id | (by_name & RepositoryRow.github_id.is_(None) if has_ids else by_name))
+        names = [repository.full_name.lower() for repository in repositories]
+        by_name: ColumnElement[bool] = RepositoryRow.key.in_(names)
+        if all(repository.id for repository in repositories):
+            by_name &= RepositoryRow.github_id.is_(None)
+        hide(session, by_id | by_name)
 
 
 def stored_guids(session: Session, guids: Sequence[str]) -> set[str]:

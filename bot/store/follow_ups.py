@@ -1,6 +1,6 @@
-"""The jobs that follow a verdict. Each hands in all that has been found so far, so the last one tells all.
+"""Queries for a verdict's follow-up jobs, and for the other issues that a comment may mention.
 
-Finding an issue's likely duplicates among those that may be named on it.
+A follow-up's result includes those of the earlier follow-ups, so only the last one has to be read.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 
 from bot.commands.state import AcceptedCommand, requested_follow_ups
 from bot.settings import ServerSettings
-from bot.store.issues import is_withheld, request_publishing
+from bot.store.issues import is_withheld, request_publishing_where
 from bot.store.jobs import verdict_job
 from bot.store.repositories import find_repository, is_public, is_quiet, names_of
 from bot.store.tables import (
@@ -22,7 +22,7 @@ from bot.store.tables import (
     PullRequestRow,
     RepositoryRow,
     SummaryRow,
-    request_comments,
+    request_pull_comments,
 )
 from bot.writing.comment_context import FollowUpState
 from workers.schema.follow_up import FollowUp, FollowUpRequest, FollowUpResult
@@ -35,23 +35,28 @@ MOST_CANDIDATES = 200
 def nameable_on(
     issue: IssueRow | PullRequestRow | None, settings: ServerSettings | None
 ) -> ColumnElement[bool]:
-    """Those of its own repository, and the public ones. Two private repositories have different readers."""
+    """Return the SQL condition for the issues that a comment on `issue` may mention.
+
+    Those are the public ones and those of its own repository, since private repositories differ in readers.
+    """
     # A mention shows on the other issue, which shadow mode is to leave untouched.
-    public = (is_public(settings) if settings else ~RepositoryRow.private & ~is_quiet()) & ~is_withheld()
+    in_public_repository = is_public(settings) if settings else ~RepositoryRow.private & ~is_quiet()
+    public = in_public_repository & ~is_withheld()
     own = IssueRow.repository_id == issue.repository_id if issue else false()
     if not (isinstance(issue, IssueRow) and issue.shadowed):  # only the operator reads a shadow verdict
         own &= ~IssueRow.shadowed
     return (IssueRow.state != "gone") & ~IssueRow.retracted & (public | own)
 
 
-def may_be_named(
+def may_mention(
     session: Session, source: str, issue: IssueRow, found_at: datetime, settings: ServerSettings
 ) -> bool:
+    """Return whether a comment on `issue` may still mention the duplicate `source` (owner/repo#123)."""
     name, _, number = source.rpartition("#")
     repository = find_repository(session, name)
     if repository is None:
         return False
-    # A younger issue at this address is another repository's, which has taken the name.
+    # An issue that was stored after `found_at` belongs to another repository, which has taken the name.
     named = (
         RepositoryRow.id == repository.id,
         cast(IssueRow.number, Text) == number,
@@ -64,7 +69,7 @@ def may_be_named(
 def candidates(
     session: Session, findings: Findings, among: ColumnElement[bool]
 ) -> Iterator[tuple[str, Findings]]:
-    """The verdicts that share an end of the bad run with this one, oldest first."""
+    """Yield possible duplicates, oldest first: verdicts with the same last_good, first_bad or fixed_in."""
     ends = {name: getattr(findings, name) for name in ("last_good", "first_bad", "fixed_in")}
     query = (
         select(IssueRow)
@@ -80,28 +85,26 @@ def candidates(
 
 
 def withdraw_mentions(session: Session, repository: RepositoryRow) -> None:
-    """Has each comment that names an issue of this repository written again."""
+    """Ask for each comment that mentions an issue of this repository to be written again."""
     named = cast(JobRow.findings["duplicates"], Text)
     naming = or_(*(named.icontains(f"{name}#", autoescape=True) for name in names_of(session, repository)))
-    query = select(JobRow.issue_id).join(IssueRow).distinct()
-    query = query.where(JobRow.follows.is_not(None), IssueRow.state != "shadow", naming)
-    for issue_id in session.scalars(query).all():
-        request_publishing(session, issue_id)
-    theirs = select(PullCheckRow.pull_request_id).join(JobRow).join(IssueRow)
-    request_comments(session, PullRequestRow.id.in_(theirs.where(IssueRow.repository_id == repository.id)))
+    mentioning = select(JobRow.issue_id).where(JobRow.follows.is_not(None), naming)
+    request_publishing_where(session, IssueRow.id.in_(mentioning), IssueRow.state != "shadow")
+    checked = select(PullCheckRow.pull_request_id).join(JobRow).join(IssueRow)
+    request_pull_comments(
+        session, PullRequestRow.id.in_(checked.where(IssueRow.repository_id == repository.id))
+    )
 
 
 def last_follow_up(session: Session, verdict: JobRow, *states: JobState) -> JobRow | None:
-    query = (
-        select(JobRow)
-        .filter_by(issue_id=verdict.issue_id, follows=verdict.id)
-        .where(*([JobRow.state.in_(states)] if states else []))
-    )
+    query = select(JobRow).filter_by(issue_id=verdict.issue_id, follows=verdict.id)
+    if states:
+        query = query.where(JobRow.state.in_(states))
     return session.scalar(query.order_by(JobRow.id.desc()).limit(1))
 
 
-def last_heard(session: Session, verdict: JobRow) -> int:
-    """The id of the last command that has its answer."""
+def last_answered_command(session: Session, verdict: JobRow) -> int:
+    """Return the id of the last command that a follow-up of this verdict has answered, or 0."""
     row = last_follow_up(session, verdict, "done", "failed")
     return (row and row.heard) or 0
 
@@ -112,7 +115,7 @@ def follow_up_result_of(session: Session, verdict: JobRow) -> FollowUpResult:
 
 
 def follow_up_of(session: Session, row: JobRow) -> FollowUp | None:
-    """What a runner needs beside the job."""
+    """Return the extra input that a runner needs for a follow-up job, or None for an ordinary job."""
     if row.follows is None:
         return None
     verdict = session.get_one(JobRow, row.follows)
@@ -129,26 +132,22 @@ def follow_up_state_of(
     verdict = verdict_job(session, issue.id)
     if verdict is None:
         return FollowUpState(awaited=requested_follow_ups(accepted_commands))
-    if verdict.text_state == "removed":  # its follow-ups went with the script
+    if verdict.text_state == "removed":  # its follow-ups were deleted with the script
         return FollowUpState()
-    ended, followed = (
-        last_follow_up(session, verdict, "done", "failed"),
-        follow_up_result_of(session, verdict),
-    )
-    awaited = requested_follow_ups(accepted_commands, last_heard(session, verdict))
-    failed = (
-        FollowUpRequest.model_validate(ended.wishes)
-        if ended and ended.state == "failed" and not awaited
-        else FollowUpRequest()
-    )
+    ended = last_follow_up(session, verdict, "done", "failed")
+    result = follow_up_result_of(session, verdict)
+    awaited = requested_follow_ups(accepted_commands, last_answered_command(session, verdict))
+    failed = FollowUpRequest()
+    if ended and ended.state == "failed" and not awaited:
+        failed = FollowUpRequest.model_validate(ended.wishes)
     # An issue may have been deleted since, or its repository made private.
     named = [
         duplicate
-        for duplicate in followed.duplicates
-        if ended and may_be_named(session, duplicate.source, issue, ended.created_at, settings)
+        for duplicate in result.duplicates
+        if ended and may_mention(session, duplicate.source, issue, ended.created_at, settings)
     ]
     return FollowUpState(
-        sequel=followed.model_copy(update={"duplicates": named}),
+        sequel=result.model_copy(update={"duplicates": named}),
         awaited=awaited,
         given_up=failed.model_copy(update={"unasked": []}),
     )

@@ -1,4 +1,4 @@
-"""Issues as events show them, and which of their labels are ours."""
+"""Storing issues, asking for their comments to be published, and tracking which labels the bot added."""
 
 from collections.abc import Iterable
 
@@ -19,17 +19,17 @@ def find_issue(session: Session, repository: str, number: int) -> IssueRow | Non
 
 
 def note_issue(session: Session, repository: RepositoryRow, event: IssueEvent) -> IssueRow:
-    """The issue's row, made from the event if there is none. A repository never uses a number twice."""
+    """Return the issue's row, and create it from the event if there is none."""
     place = {"repository_id": repository.id, "number": event.issue.number}
     new = insert(session, IssueRow).values(
-        opened_at=event.issue.created_at or now(), **place, **as_shown(event)
+        opened_at=event.issue.created_at or now(), **place, **issue_columns(event)
     )
     session.execute(new.on_conflict_do_nothing())
     return session.scalars(select(IssueRow).filter_by(**place)).one()
 
 
 def is_withheld() -> ColumnElement[bool]:
-    """Whether an issue is kept from the public, though its repository may not be."""
+    """Return the SQL condition that an issue is hidden from the public, even in a public repository."""
     return (
         IssueRow.state.in_(["gone", "shadow", "held"])
         | IssueRow.shadowed
@@ -37,7 +37,7 @@ def is_withheld() -> ColumnElement[bool]:
     )
 
 
-def as_shown(event: IssueEvent) -> dict[str, object]:
+def issue_columns(event: IssueEvent) -> dict[str, object]:
     shown = event.issue
     return {
         "github_id": shown.id,
@@ -51,12 +51,12 @@ def as_shown(event: IssueEvent) -> dict[str, object]:
 
 
 def lock_issue(session: Session, issue_id: int) -> None:
-    """Whoever changes both an issue and its job locks the issue first, or PostgreSQL could deadlock."""
+    """Lock the issue's row. Do this before changing both an issue and its job, or PostgreSQL may deadlock."""
     session.execute(select(IssueRow.id).filter_by(id=issue_id).with_for_update(key_share=True))
 
 
 def request_publishing(session: Session, issue_id: int) -> None:
-    """A task under way keeps its lease, and a wait for GitHub its end."""
+    """Ask for the issue's comment and labels to be updated. A running lease or wait is not cut short."""
     update_if(
         session,
         IssueRow,
@@ -69,13 +69,21 @@ def request_publishing(session: Session, issue_id: int) -> None:
     summarise(session, issue_id)
 
 
+def request_publishing_where(session: Session, *conditions: ColumnElement[bool]) -> int:
+    """Call `request_publishing` for each issue that meets the conditions, and return their number."""
+    issue_ids = session.scalars(select(IssueRow.id).where(*conditions)).all()
+    for issue_id in issue_ids:
+        request_publishing(session, issue_id)
+    return len(issue_ids)
+
+
 def label_states(session: Session, issue_id: int) -> dict[str, LabelState]:
-    """By name in lower case, as GitHub tells no case apart."""
+    """Return the state of each tracked label by its lower-case name, because GitHub ignores case."""
     return {row.key: row.state for row in session.scalars(select(LabelRow).filter_by(issue_id=issue_id))}
 
 
-def note_labels(session: Session, issue_id: int, names: Iterable[str], state: LabelState) -> None:
-    """Nothing undoes a refusal."""
+def set_label_states(session: Session, issue_id: int, names: Iterable[str], state: LabelState) -> None:
+    """Give these labels of the issue a new state. A label that a person has removed stays `refused`."""
     for name in names:
         new = insert(session, LabelRow).values(issue_id=issue_id, key=name.lower(), state=state)
         session.execute(

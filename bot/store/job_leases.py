@@ -1,7 +1,4 @@
-"""An issue's job as leased work.
-
-A runner may fetch a repository only while it holds work that runs one of its tests.
-"""
+"""Leasing issues' jobs to runners, and deciding which repositories a runner may fetch."""
 
 import logging
 from collections.abc import Sequence
@@ -14,7 +11,7 @@ from bot.store import jobs
 from bot.store.columns import after, now
 from bot.store.follow_ups import follow_up_of
 from bot.store.issues import lock_issue, request_publishing
-from bot.store.leases import Leases, beat_seconds, jobs_in_turn, keeps_a_verdict_waiting, reusable
+from bot.store.leases import Leases, beat_seconds, delays_a_verdict, jobs_in_turn, reusable
 from bot.store.repositories import find_repository
 from bot.store.tables import CheckRow, IssueRow, JobRow, RepositoryRow
 from bot.store.work import backoff
@@ -32,7 +29,7 @@ def requeue(row: JobRow, wait_seconds: float = 0) -> None:
 class JobLeases(Leases[JobRow]):
     table = JobRow
 
-    def next_in_turn(self, request: ClaimRequest) -> list[int]:
+    def next_ids(self, request: ClaimRequest) -> list[int]:
         return jobs_in_turn(self.session, request.device, self.settings)[:1]
 
     def assignment(self, request: ClaimRequest, rows: Sequence[JobRow]) -> Claim:
@@ -51,7 +48,7 @@ class JobLeases(Leases[JobRow]):
         )
 
     def must_yield(self, row: JobRow) -> bool:
-        return keeps_a_verdict_waiting(self.session, row, self.settings, beat_seconds(self.settings))
+        return delays_a_verdict(self.session, row, self.settings, beat_seconds(self.settings))
 
     def add_trial(self, row: JobRow, position: int, trial: Trial) -> None:
         jobs.add_trial(self.session, row, position, trial)
@@ -74,7 +71,7 @@ class JobLeases(Leases[JobRow]):
     def on_beat(self, row: JobRow, step: str | None) -> None:
         row.step = step
 
-    def lock_first(self, row_id: int) -> None:
+    def lock_parent(self, row_id: int) -> None:
         if issue_id := self.session.scalar(select(JobRow.issue_id).filter_by(id=row_id)):
             lock_issue(self.session, issue_id)
 
@@ -88,14 +85,14 @@ class JobLeases(Leases[JobRow]):
 def lent_repository(
     session: Session, name: str, token: str, settings: ServerSettings
 ) -> RepositoryRow | None:
+    """Return the repository if this token holds work that runs one of its tests, and so may fetch it."""
     repository = find_repository(session, name)
     if repository is None or repository.is_nameless or not settings.serves(repository.name):
         return None
     held = {"state": "running", "token": token}
     if session.scalar(select(CheckRow.id).filter_by(**held, repository_id=repository.id)):
         return repository
-    is_held = JobRow.id.in_(select(CheckRow.job_id).filter_by(**held)) | (
-        (JobRow.state == "running") & (JobRow.token == token)
-    )
+    is_held = JobRow.id.in_(select(CheckRow.job_id).filter_by(**held))
+    is_held |= (JobRow.state == "running") & (JobRow.token == token)
     jobs = select(JobRow.job).join(IssueRow).where(IssueRow.repository_id == repository.id, is_held)
     return repository if any(job and Job.model_validate(job).test for job in session.scalars(jobs)) else None

@@ -1,7 +1,4 @@
-"""An issue's jobs: adding, finishing, cancelling and finding them.
-
-Keeps shadow verdicts private, also where a restore has lost one and its job runs again.
-"""
+"""Adding, finishing, cancelling and finding an issue's jobs, and keeping shadow verdicts private."""
 
 import logging
 from datetime import datetime
@@ -15,7 +12,7 @@ from bot.store.columns import now
 from bot.store.commands import commands_of
 from bot.store.issues import request_publishing
 from bot.store.marks import read_mark, set_mark
-from bot.store.tables import IssueRow, JobRow, RepositoryRow, ShadowHoldRow, TrialRow
+from bot.store.tables import ACTIVE, IssueRow, JobRow, RepositoryRow, ShadowHoldRow, TrialRow
 from bot.store.work import update_if
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.triage import Findings, Job, Trial
@@ -23,65 +20,20 @@ from workers.schema.triage import Findings, Job, Trial
 log = logging.getLogger(__name__)
 
 
-def note_shadow_verdict(session: Session, issue_id: int) -> None:
-    update_if(session, IssueRow, issue_id, shadowed=True, owes_journal=True)
-
-
-def is_held_in_shadow(session: Session, issue: IssueRow) -> bool:
-    """Return whether a job only repeats a lost shadow verdict, as nobody has asked for a run since."""
-    until = _end_of_hold(session, issue)
-    if until is None:
-        return False
-    later = (row for row in commands_of(session, issue.id) if row.command and row.written_at > until)
-    return not any(starts_job(load_command(row.command)) for row in later)
-
-
-def hold_issue(session: Session, github_id: int, until: datetime) -> None:
-    held = session.get(ShadowHoldRow, github_id)
-    session.merge(ShadowHoldRow(github_id=github_id, until=max(until, held.until) if held else until))
-
-
-def hold_repositories_in_shadow(session: Session) -> None:
-    """For a restore that no journal tells of verdicts: assume that shadow mode has lasted until now."""
-    for row_id in session.scalars(
-        select(RepositoryRow.id).where(RepositoryRow.config["shadow"].as_boolean())
-    ):
-        set_mark(session, _mark_of(row_id), now())
-
-
-def hide_held_jobs(session: Session) -> None:
-    """Close the pages of the held issues whose jobs were under way at the backup."""
-    active = select(JobRow.issue_id).where(JobRow.state.in_(["queued", "running"]), JobRow.follows.is_(None))
-    issues = session.scalars(select(IssueRow).where(IssueRow.id.in_(active))).all()
-    held = [issue.id for issue in issues if is_held_in_shadow(session, issue)]
-    session.execute(update(IssueRow).where(IssueRow.id.in_(held)).values(shadowed=True))
-
-
-def _end_of_hold(session: Session, issue: IssueRow) -> datetime | None:
-    own = session.scalar(select(ShadowHoldRow.until).filter_by(github_id=issue.github_id))
-    assumed = read_mark(session, _mark_of(issue.repository_id))
-    if assumed and issue.opened_at <= assumed:
-        return max(assumed, own or assumed)
-    return own
-
-
-def _mark_of(repository_id: int) -> str:
-    return f"shadow {repository_id}"
-
-
 def latest_job(session: Session, issue_id: int) -> JobRow | None:
-    """Follow-ups aside."""
+    """Return the issue's newest job that is not a follow-up."""
     query = select(JobRow).filter_by(issue_id=issue_id, follows=None)
     return session.scalar(query.order_by(JobRow.id.desc()).limit(1))
 
 
 def verdict_job(session: Session, issue_id: int) -> JobRow | None:
-    """The job whose findings stand."""
+    """Return the job with the issue's current verdict: the newest finished one that is not retracted."""
     query = select(JobRow).filter_by(issue_id=issue_id, follows=None, state="done", retracted=False)
     return session.scalar(query.order_by(JobRow.id.desc()).limit(1))
 
 
 def add_job(session: Session, row: JobRow, plan: Job | Findings) -> None:
+    """Store a new job. If `plan` is already Findings, there is nothing to run and the job ends at once."""
     if isinstance(plan, Job):
         row.job, row.device = plan.model_dump(mode="json"), plan.matrix.device
     if is_held_in_shadow(session, session.get_one(IssueRow, row.issue_id)):
@@ -96,21 +48,21 @@ def finish(session: Session, row: JobRow, found: Findings | FollowUpResult) -> N
     row.findings, row.status = found.model_dump(mode="json"), getattr(found, "status", None)
     row.state, row.due_at, row.finished_at, row.step, row.note = "done", None, now(), None, None
     if isinstance(found, Findings):
-        _note_verdict(session, session.get_one(IssueRow, row.issue_id))
+        _record_verdict(session, session.get_one(IssueRow, row.issue_id))
     request_publishing(session, row.issue_id)
 
 
-def _note_verdict(session: Session, issue: IssueRow) -> None:
+def _record_verdict(session: Session, issue: IssueRow) -> None:
     issue.verdict_digests = {**(issue.comment_digests or {}), ISSUE: issue_digest(issue.title, issue.body)}
     if (issue.repository.config or {}).get("shadow") or is_held_in_shadow(session, issue):
-        note_shadow_verdict(session, issue.id)
+        mark_shadowed(session, issue.id)
     else:
         update_if(session, IssueRow, issue.id, shadowed=False)
 
 
 def cancel_jobs(session: Session, issue_id: int, reason: str) -> None:
-    """A runner learns of it at its next beat."""
-    active = update(JobRow).filter_by(issue_id=issue_id).where(JobRow.state.in_(["queued", "running"]))
+    """Cancel the issue's queued and running jobs. A runner finds out at its next heartbeat."""
+    active = update(JobRow).filter_by(issue_id=issue_id).where(JobRow.state.in_(ACTIVE))
     cancelled = active.values(state="cancelled", due_at=None, finished_at=now(), step=None, note=reason)
     for row in session.scalars(cancelled.returning(JobRow)):
         log.info("%s: cancelled: %s", row, reason)
@@ -128,3 +80,51 @@ def trials_of(session: Session, job_id: int) -> list[Trial]:
 def add_trial(session: Session, row: JobRow, position: int, trial: Trial) -> None:
     dumped = trial.model_dump(mode="json")
     session.merge(TrialRow(job_id=row.id, attempt=row.attempt, position=position, trial=dumped))
+
+
+def mark_shadowed(session: Session, issue_id: int) -> None:
+    update_if(session, IssueRow, issue_id, shadowed=True, owes_journal=True)
+
+
+def is_held_in_shadow(session: Session, issue: IssueRow) -> bool:
+    """Return whether the issue's next verdict must stay private, as it replaces a lost shadow verdict.
+
+    A restore can lose such a verdict. The hold ends when someone asks for a new run.
+    """
+    until = _end_of_hold(session, issue)
+    if until is None:
+        return False
+    later = (row for row in commands_of(session, issue.id) if row.command and row.written_at > until)
+    return not any(starts_job(load_command(row.command)) for row in later)
+
+
+def hold_issue(session: Session, github_id: int, until: datetime) -> None:
+    held = session.get(ShadowHoldRow, github_id)
+    session.merge(ShadowHoldRow(github_id=github_id, until=max(until, held.until) if held else until))
+
+
+def hold_repositories_in_shadow(session: Session) -> None:
+    """Hold all existing issues of the repositories in shadow mode, for a restore without a full journal."""
+    in_shadow = select(RepositoryRow.id).where(RepositoryRow.config["shadow"].as_boolean())
+    for row_id in session.scalars(in_shadow):
+        set_mark(session, _shadow_mark(row_id), now())
+
+
+def hide_held_jobs(session: Session) -> None:
+    """Hide the pages of the held issues whose jobs were queued or running when the backup was made."""
+    active = select(JobRow.issue_id).where(JobRow.state.in_(ACTIVE), JobRow.follows.is_(None))
+    issues = session.scalars(select(IssueRow).where(IssueRow.id.in_(active))).all()
+    held = [issue.id for issue in issues if is_held_in_shadow(session, issue)]
+    session.execute(update(IssueRow).where(IssueRow.id.in_(held)).values(shadowed=True))
+
+
+def _end_of_hold(session: Session, issue: IssueRow) -> datetime | None:
+    own = session.scalar(select(ShadowHoldRow.until).filter_by(github_id=issue.github_id))
+    assumed = read_mark(session, _shadow_mark(issue.repository_id))
+    if assumed and issue.opened_at <= assumed:
+        return max(assumed, own or assumed)
+    return own
+
+
+def _shadow_mark(repository_id: int) -> str:
+    return f"shadow {repository_id}"

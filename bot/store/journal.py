@@ -1,8 +1,7 @@
-"""What was taken back or kept private, in files that outlast the database, so that no restore undoes it.
+"""Journal files, which record revokes, erasures, pauses and shadow verdicts so that no restore undoes them.
 
-There is one journal in the home, and one in each folder that a backup went to. They hold ids and digests.
-
-`erase` as an entry of the journal, and doing again on a backup what the journal holds.
+There is one journal in the home, and one in each folder that a backup went to. They hold only ids and
+digests.
 """
 
 import logging
@@ -21,7 +20,7 @@ from bot.policy.text import Quotes
 from bot.settings import StoreSettings
 from bot.store.columns import now
 from bot.store.database import Database
-from bot.store.maintenance import ERASED, erase_issue, erase_issues, keep_erased, mark_of_erasure
+from bot.store.maintenance import ERASED, block_erased_ids, erase_issue, erase_issues, erasure_mark
 from bot.store.marks import is_paused, set_mark
 from bot.store.orphans import add_orphan, find_orphan, orphan_issue
 from bot.store.repositories import find_repository
@@ -39,10 +38,10 @@ class Dated(BaseModel, frozen=True):
 
 
 class BackupMade(Dated, frozen=True):
-    """From here on, this journal hears all that the backup lacks."""
+    """A journal entry that says that a backup was made. The later entries are what that backup lacks."""
 
     kind: Literal["backup"] = "backup"
-    inode: int  # a copy of the journal has another, and has heard nothing since it was made
+    inode: int  # tells the live journal from a copy, which may lack later entries
 
 
 class TokenRevoked(Dated, frozen=True):
@@ -70,7 +69,7 @@ class IssueErased(Dated, frozen=True):
 class VerdictShadowed(Dated, frozen=True):
     kind: Literal["shadow"] = "shadow"
     github_id: int
-    issue_updated_at: datetime  # by GitHub's clock, like the times of the commands that it is held against
+    issue_updated_at: datetime  # by GitHub's clock, because it is compared with the times of commands
 
 
 class PauseChanged(Dated, frozen=True):
@@ -102,7 +101,7 @@ def registered_journals(database: Database) -> set[Path]:
 
 
 def record(database: Database, settings: StoreSettings, entry: Entry) -> None:
-    """Writes the entry to every journal that can be reached."""
+    """Append the entry to every journal, and log a warning for each one that can't be written."""
     for journal in {home_journal(settings), *registered_journals(database)}:
         try:
             append(journal, [entry])
@@ -111,7 +110,7 @@ def record(database: Database, settings: StoreSettings, entry: Entry) -> None:
 
 
 def record_shadow_verdicts(database: Database, settings: StoreSettings) -> None:
-    """Write those that the journals have not been told of."""
+    """Append to the journals each shadow verdict that they don't have yet."""
     with database() as session:
         query = select(IssueRow.id, IssueRow.github_id, IssueRow.updated_at).where(IssueRow.owes_journal)
         owed = session.execute(query).all()
@@ -123,7 +122,7 @@ def record_shadow_verdicts(database: Database, settings: StoreSettings) -> None:
             session.execute(same.values(owes_journal=False))
 
 
-def note_backup(journal: Path, made_at: datetime) -> None:
+def record_backup(journal: Path, made_at: datetime) -> None:
     try:
         journal.touch(mode=0o600)
         append(journal, [BackupMade(at=made_at, inode=journal.stat().st_ino)])
@@ -131,8 +130,8 @@ def note_backup(journal: Path, made_at: datetime) -> None:
         log.warning("can't note the backup in %s: %s", journal, error.strerror)
 
 
-def has_followed(journal: Path, made_at: datetime) -> bool:
-    """Whether this very file has been kept since that backup."""
+def is_complete_since(journal: Path, made_at: datetime) -> bool:
+    """Return whether the journal recorded the backup made at `made_at`, and is not a later copy."""
     backups = [entry for entry in read(journal) if isinstance(entry, BackupMade) and entry.at == made_at]
     return any(backup.inode == journal.stat().st_ino for backup in backups)
 
@@ -146,7 +145,7 @@ def append(journal: Path, entries: Iterable[Entry]) -> None:
 
 
 def read(journal: Path) -> set[Entry]:
-    """A journal that isn't there is empty."""
+    """Return the journal's entries. Skip damaged lines, and treat a missing or unreadable file as empty."""
     try:
         lines = journal.read_bytes().splitlines()
     except FileNotFoundError:
@@ -164,15 +163,16 @@ def read(journal: Path) -> set[Entry]:
 
 
 def erase(database: Database, repository: str, number: int) -> IssueErased | None:
-    """Return None if nothing of the issue was stored, and posting is on."""
+    """Erase an issue and return the entry for the journal, or None if there was nothing to erase."""
     source_digest = digest_of(f"{repository}#{number}".lower())
     issues_before, erased_before = _github_ids(database, number), _erased_deliveries(database)
-    kept_erased_before = _erased_ids(database)
+    blocked_before = _erased_ids(database)
     if not erase_issue(database, repository, number):
         return _erase_in_advance(database, source_digest)
+    deleted = issues_before - _github_ids(database, number)
+    blocked = _erased_ids(database) - blocked_before
     return IssueErased(
-        github_ids=(issues_before - _github_ids(database, number))
-        | (_erased_ids(database) - kept_erased_before),
+        github_ids=deleted | blocked,
         source_digest=source_digest,
         deliveries=tuple(_erased_deliveries(database) - erased_before),
         orphans=_orphans_at(database, repository, number),
@@ -180,17 +180,21 @@ def erase(database: Database, repository: str, number: int) -> IssueErased | Non
 
 
 def _erase_in_advance(database: Database, source_digest: str) -> IssueErased | None:
-    """After a restore without its journal, posting is paused, and newer issues are yet to be fetched."""
+    """While posting is paused, erase an issue that is not stored yet, so that it won't be stored later.
+
+    A restore without a journal pauses posting, and the issues newer than its backup are still to be fetched.
+    """
     with database.begin() as session:
         if not is_paused(session):
             return None
-        set_mark(session, mark_of_erasure(source_digest), now())
+        set_mark(session, erasure_mark(source_digest), now())
     return IssueErased(github_ids=frozenset(), source_digest=source_digest, deliveries=())
 
 
-def erase_again(database: Database, entry: IssueErased) -> None:
+def replay_erasure(database: Database, entry: IssueErased) -> None:
+    """Repeat a journal's erasure on a backup that is being restored."""
     with database.begin() as session:
-        # By id where there is one: since the backup, the name may have changed or gone to another repository.
+        # Match by id where there is one, because the repository's name may have changed since the backup.
         without_id = session.scalars(select(IssueRow).filter_by(github_id=None))
         by_name = [issue.id for issue in without_id if digest_of(issue.source.lower()) == entry.source_digest]
         erased = IssueRow.github_id.in_(entry.github_ids) | IssueRow.id.in_(by_name)
@@ -198,18 +202,17 @@ def erase_again(database: Database, entry: IssueErased) -> None:
             for issue in session.scalars(select(IssueRow).where(erased)).all():
                 orphan_issue(session, issue)
         erase_issues(session, erased)
-        keep_erased(session, entry.github_ids)
+        block_erased_ids(session, entry.github_ids)
         if not entry.github_ids:
-            set_mark(session, mark_of_erasure(entry.source_digest), entry.at)
-        # Those that came after the backup too, or catching up would fetch them from GitHub.
+            set_mark(session, erasure_mark(entry.source_digest), entry.at)
+        # Store blanks even for deliveries that the backup lacks, or `catch_up` would fetch them again.
         for guid, event in entry.deliveries:
-            blank = insert(session, DeliveryRow).values(
-                {**ERASED, "guid": guid, "event": event, "attempt": 0}
-            )
+            values = {**ERASED, "guid": guid, "event": event, "attempt": 0}
+            blank = insert(session, DeliveryRow).values(values)
             session.execute(blank.on_conflict_do_update(index_elements=["guid"], set_=ERASED))
 
 
-def revoke_again(database: Database, entry: TokenRevoked) -> None:
+def replay_revocation(database: Database, entry: TokenRevoked) -> None:
     with database.begin() as session:
         if name := session.scalar(select(TokenRow.name).filter_by(digest=entry.digest)):
             revoke_token(session, name)
@@ -221,16 +224,12 @@ def _orphans_at(database: Database, name: str, number: int) -> tuple[Orphan, ...
         row = find_orphan(session, repository.id, number) if repository else None
         if row is None:
             return ()
-        place = {
-            "repository_github_id": row.repository.github_id,
-            "number": number,
-            "github_id": row.github_id,
-        }
-        return (Orphan.model_validate({**place, "quotes": row.quotes}),)
+        ids = {"repository_github_id": row.repository.github_id, "github_id": row.github_id}
+        return (Orphan(number=number, quotes=row.quotes, **ids),)
 
 
 def _add_orphans(session: Session, orphans: Sequence[Orphan]) -> bool:
-    """Return whether any was added. The backup may not know its repository by GitHub's id."""
+    """Add the orphans whose repositories the backup knows by GitHub's id. Return whether there were any."""
     is_added = False
     for orphan in orphans:
         known = select(RepositoryRow.id).filter_by(github_id=orphan.repository_github_id)

@@ -1,8 +1,6 @@
-"""Work in a runner's hands: taken under a lease, kept by heartbeats, then finished, failed or queued again.
+"""Leasing work to runners, and choosing which job runs next. The broker only wakes a runner.
 
-A lease covers the running rows that one claim took: one job, or the checks of a sweep's round.
-
-Whose turn it is. The broker only wakes a runner; the order of jobs is decided here.
+A lease covers the rows that one claim took: one job, or a round of checks. Heartbeats keep it alive.
 """
 
 import logging
@@ -18,7 +16,7 @@ from sqlalchemy.orm import Session
 
 from bot.settings import ServerSettings, StoreSettings
 from bot.store.columns import DAY_SECONDS, after, now
-from bot.store.runners import stand_in_for
+from bot.store.runners import device_serving
 from bot.store.tables import CheckRow, IssueRow, JobRow, PullCheckRow
 from workers.schema.protocol import AttemptFailure, ClaimRequest
 from workers.schema.triage import Device, Message, Trial
@@ -27,6 +25,15 @@ log = logging.getLogger(__name__)
 
 R = TypeVar("R", bound=JobRow | CheckRow | PullCheckRow)
 BEATS_PER_LEASE = 10
+NEVER = datetime.min.replace(tzinfo=UTC)
+
+
+class Priority(IntEnum):
+    MAINTAINER = 0
+    AUTHOR = 1  # automatic jobs and those that an author asks for; only these count against the quotas
+    ASKED_FOLLOW_UP = 2
+    BACKFILL = 3
+    FOLLOW_UP = 4
 
 
 def beat_seconds(settings: ServerSettings) -> float:
@@ -34,14 +41,15 @@ def beat_seconds(settings: ServerSettings) -> float:
 
 
 def reusable(trials: Iterable[Trial]) -> list[Trial]:
-    """The trials that the next attempt need not repeat. A failed install may succeed on another runner."""
+    """Return the trials that need no repeat. Those that never ran do, as an install may yet succeed."""
     return [trial for trial in trials if not trial.observation.not_run]
 
 
 class Leases(ABC, Generic[R]):
-    """The leases on one kind of work, within one transaction.
+    """Claims, renews and ends the leases on one table of work, within one transaction.
 
-    `lease` is the columns that name one: the runner's token, with a claim's key or an id and an attempt.
+    The `**lease` arguments are the column values that identify a lease: the runner's token, and either the
+    claim's key or a row's id and attempt.
     """
 
     table: type[R]
@@ -51,16 +59,16 @@ class Leases(ABC, Generic[R]):
         self.settings = settings
 
     @abstractmethod
-    def next_in_turn(self, request: ClaimRequest) -> list[int]:
-        """The ids of the queued rows that this runner should get together, if there are any."""
+    def next_ids(self, request: ClaimRequest) -> list[int]:
+        """Return the ids of the queued rows that this runner should get next, or an empty list."""
 
     @abstractmethod
     def assignment(self, request: ClaimRequest, rows: Sequence[R]) -> Message | None:
-        """What the runner is told about the rows that it has claimed."""
+        """Build the message that tells the runner what to do for the rows that it has claimed."""
 
     @abstractmethod
     def must_yield(self, row: R) -> bool:
-        """Whether more urgent work is waiting for this row's runner."""
+        """Return whether more urgent work is waiting for this row's runner."""
 
     @abstractmethod
     def add_trial(self, row: R, position: int, trial: Trial) -> None: ...
@@ -69,10 +77,11 @@ class Leases(ABC, Generic[R]):
     def finish(self, row: R, result: Any) -> None: ...
 
     @abstractmethod
-    def requeue(self, row: R, *, after_failure: bool = False) -> None: ...
-
-    @abstractmethod
     def on_given_up(self, row: R, failure: AttemptFailure) -> None: ...
+
+    def requeue(self, row: R, *, after_failure: bool = False) -> None:
+        """Queue the row again. By default there is no backoff, as a sweep has a deadline."""
+        row.state, row.due_at = "queued", None
 
     def on_claimed(self, row: R, request: ClaimRequest) -> None:
         """Record anything else about a new attempt."""
@@ -80,22 +89,22 @@ class Leases(ABC, Generic[R]):
     def on_beat(self, row: R, step: str | None) -> None:
         """Record what the runner is doing."""
 
-    def lock_first(self, row_id: int) -> None:
-        """Take any lock that must come before the row's own."""
+    def lock_parent(self, row_id: int) -> None:
+        """Lock the row's issue or pull request, if that must happen before the row itself is locked."""
 
     def runner_of(self, row: R) -> str:
         return "its runner"
 
     def device_of(self, row: R) -> Device:
-        """The device that the row's last attempt ran on."""
+        """Return the device that the row's last attempt ran on."""
         return row.device or "cpu"
 
     def claim(self, request: ClaimRequest, token: str) -> None:
-        """Give the runner a lease on the next work in turn, if there is any."""
+        """Lease the next queued work to the runner, if there is any."""
         if self.held(claim_key=request.key, token=token):  # our answer was lost, and it asks again
             return
-        # Each time that another runner is quicker, the queue is shorter.
-        while ids := self.next_in_turn(request):
+        # This loop ends: whenever another runner wins the race, the queue gets shorter.
+        while ids := self.next_ids(request):
             taken = self._update(
                 self.table.id.in_(ids),
                 self.table.state == "queued",
@@ -114,13 +123,13 @@ class Leases(ABC, Generic[R]):
         return self.session.scalars(select(self.table).where(*self._held_by(lease))).all()
 
     def renew(self, **lease: Any) -> Sequence[R]:
-        """Extend the lease, and return its rows, locked. Empty if it has ended: this stops late reports."""
+        """Extend the lease and return its rows, locked. An ended lease has none, so late reports are lost."""
         if "id" in lease:
-            self.lock_first(lease["id"])
+            self.lock_parent(lease["id"])
         return self._update(*self._held_by(lease), due_at=after(self.settings.lease_seconds))
 
     def beat(self, step: str | None, **lease: Any) -> bool:
-        """Renew the lease. False if it has ended, or ends now to make way for more urgent work."""
+        """Renew the lease. Return False if it has ended, or ends now to make way for more urgent work."""
         rows = self.renew(**lease)
         for row in rows:
             self.on_beat(row, step)
@@ -138,7 +147,7 @@ class Leases(ABC, Generic[R]):
         return rows
 
     def fail(self, row: R, failure: AttemptFailure) -> None:
-        """Queue the row again, or give it up. Asking for what can't be had does not count in `failures`."""
+        """Requeue the row after a failed attempt, or give it up if a retry is useless or not allowed."""
         row.note = failure.reason
         if failure.retry:
             row.failures += 1
@@ -151,11 +160,11 @@ class Leases(ABC, Generic[R]):
             self.on_given_up(row, failure)
 
     def expire(self, row_id: int | None = None) -> None:
-        """Fail the attempt at this row, or at every row, whose lease has run out."""
+        """Count a failed attempt for each row whose lease has run out, or only for the row `row_id`."""
         # The time is compared under the row's lock, as a beat may have come since the caller looked.
         expired = [self.table.state == "running", self.table.due_at <= now()]
         if row_id is not None:
-            self.lock_first(row_id)
+            self.lock_parent(row_id)
             expired.append(self.table.id == row_id)
         for row in self._update(*expired, due_at=None):
             self.fail(row, AttemptFailure(reason=f"{self.runner_of(row)} stopped beating", retry=True))
@@ -169,19 +178,8 @@ class Leases(ABC, Generic[R]):
         return self.session.scalars(options).all()
 
 
-NEVER = datetime.min.replace(tzinfo=UTC)
-
-
-class Priority(IntEnum):
-    MAINTAINER = 0
-    AUTHOR = 1  # unasked, or by the author's own command; only these count against the quotas
-    ASKED_FOLLOW_UP = 2
-    BACKFILL = 3
-    FOLLOW_UP = 4
-
-
 class WaitingJob(NamedTuple):
-    """The oldest job of one person in one repository."""
+    """A queued job, with the fields that decide its place in the queue."""
 
     id: int
     priority: int
@@ -191,18 +189,18 @@ class WaitingJob(NamedTuple):
 
 
 class FairShare:
-    """Who has had the runners within the last day."""
+    """The use of the runners in the last 24 hours, by person and repository, for quotas and fair order."""
 
     def __init__(self, session: Session) -> None:
         self.counted: Counter[str | int] = Counter()  # by requester, and by repository's id
         self.last_at: dict[str | int, datetime] = {}
         columns = (JobRow.started_at, JobRow.priority, JobRow.requester, IssueRow.repository_id)
         recent = select(*columns).join(IssueRow).where(JobRow.started_at > after(-DAY_SECONDS))
-        for started_at, priority, requester, repository_id in session.execute(
-            recent.order_by(JobRow.started_at)
-        ):
+        oldest_first = recent.order_by(JobRow.started_at)
+        for started_at, priority, requester, repository_id in session.execute(oldest_first):
             for served in (requester, repository_id):
-                self.counted[served] += priority == Priority.AUTHOR
+                if priority == Priority.AUTHOR:
+                    self.counted[served] += 1
                 self.last_at[served] = started_at or NEVER
 
     def used_up_quota(
@@ -218,23 +216,25 @@ class FairShare:
         return None
 
     def rank(self, job: WaitingJob) -> tuple[int, bool, datetime, datetime, int]:
-        """Repositories take turns, and within each the people."""
+        """Return a sort key: priority, resumed jobs first, then the least recently served repo and person."""
         repository, person = (self.last_at.get(key, NEVER) for key in (job.repository_id, job.requester))
         return job.priority, not job.resumes, repository, person, job.id
 
 
 def jobs_in_turn(
-    session: Session, device: Device, settings: StoreSettings, down_to: Priority = Priority.FOLLOW_UP
+    session: Session, device: Device, settings: StoreSettings, lowest: Priority = Priority.FOLLOW_UP
 ) -> list[int]:
-    """The jobs that a runner of this device may have now, the best first."""
-    devices = {device, *(["cuda"] if stand_in_for(session, "cuda", settings) == device else [])}
+    """Return the ids of jobs that a runner of this device may start now, with the next to run first."""
+    devices = {device}
+    if device_serving(session, "cuda", settings) == device:
+        devices.add("cuda")
     groups = (JobRow.priority, JobRow.requester, IssueRow.repository_id, JobRow.started_at.is_not(None))
     query = (
         select(func.min(JobRow.id), *groups)
         .join(IssueRow)
         .where(JobRow.state == "queued", JobRow.held_until <= now(), JobRow.device.in_(devices))
         .where(JobRow.follows.is_(None) | (JobRow.device == device))  # it needs the verdict's own device
-        .where(JobRow.priority <= int(down_to))
+        .where(JobRow.priority <= int(lowest))
         .group_by(*groups)
     )
     waiting = [WaitingJob(*row) for row in session.execute(query)]
@@ -244,17 +244,25 @@ def jobs_in_turn(
     return [job.id for job in sorted(waiting, key=share.rank) if not share.used_up_quota(job, settings)]
 
 
-def keeps_a_verdict_waiting(session: Session, running: JobRow, settings: StoreSettings, grace: float) -> bool:
-    """Whether a follow-up should give up its runner. Within `grace` seconds an idle one would have come."""
+def has_job_before_checks(session: Session, device: Device, settings: StoreSettings) -> bool:
+    """Return whether a job that outranks checks waits for this device. Only unasked follow-ups don't."""
+    return bool(jobs_in_turn(session, device, settings, Priority.BACKFILL))
+
+
+def delays_a_verdict(session: Session, running: JobRow, settings: StoreSettings, grace: float) -> bool:
+    """Return whether this running follow-up should stop for a more urgent job, queued `grace` seconds ago.
+
+    If any runner were idle, it would have taken that job by then.
+    """
     if running.follows is None:
         return False
     ahead = (JobRow.follows.is_(None), JobRow.priority < running.priority, JobRow.created_at < after(-grace))
-    in_turn = JobRow.id.in_(jobs_in_turn(session, running.ran_on or "cpu", settings)[:1])
-    return session.scalar(select(JobRow.id).where(in_turn, *ahead)) is not None
+    is_next = JobRow.id.in_(jobs_in_turn(session, running.ran_on or "cpu", settings)[:1])
+    return session.scalar(select(JobRow.id).where(is_next, *ahead)) is not None
 
 
 def has_used_quota(session: Session, author: str, settings: StoreSettings) -> bool:
-    """For a command, which is better refused than left waiting. Jobs that haven't begun count too."""
-    theirs = (JobRow.requester == author, JobRow.priority == Priority.AUTHOR, JobRow.device.is_not(None))
-    count = select(func.count()).where(*theirs, JobRow.created_at > after(-DAY_SECONDS))
+    """Return whether the author has had their daily quota of jobs, queued ones included."""
+    by_author = (JobRow.requester == author, JobRow.priority == Priority.AUTHOR, JobRow.device.is_not(None))
+    count = select(func.count()).where(*by_author, JobRow.created_at > after(-DAY_SECONDS))
     return session.execute(count).scalar_one() >= settings.author_quota

@@ -1,7 +1,4 @@
-"""The operator's upkeep: erasing an issue, dropping old logs, retrying what was given up.
-
-Removes text that its author has edited out or deleted, from every table that holds it.
-"""
+"""Deleting data (erased issues, text that its author removed, old logs), and retrying failed work."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -18,15 +15,15 @@ from bot.reading.report import Report
 from bot.store.columns import DAY_SECONDS, after, now
 from bot.store.database import Database, engine_of
 from bot.store.follow_ups import withdraw_mentions
-from bot.store.issues import find_issue, lock_issue, request_publishing
+from bot.store.issues import find_issue, lock_issue, request_publishing, request_publishing_where
 from bot.store.job_leases import requeue
 from bot.store.jobs import cancel_jobs
 from bot.store.marks import clear_mark, read_mark
 from bot.store.orphans import add_orphan, find_orphan, orphan_issue
-from bot.store.overview import failed_jobs, is_check_given_up
+from bot.store.overview import is_check_given_up, is_last_failure
 from bot.store.repositories import find_repository
 from bot.store.runners import digest_of
-from bot.store.summaries import forget_deleted_words
+from bot.store.summaries import purge_search_index
 from bot.store.sweeps.schedule import forget_watched_tests
 from bot.store.tables import (
     NAMELESS,
@@ -48,13 +45,13 @@ from bot.store.tables import (
     SummaryRow,
     TrialRow,
     drop_pull_checks,
-    request_comments,
+    request_pull_comments,
 )
 from bot.store.work import BATCH, insert
 from workers.schema.triage import Findings
 
 LOG_FIELDS = ("output", "traceback", "trace")
-# The guid stays, or catching up would fetch the event again.
+# The values of an erased delivery. Its guid stays, or `catch_up` would fetch the event again.
 ERASED = {
     "payload": b"",
     "state": "ignored",
@@ -62,27 +59,29 @@ ERASED = {
     "note": "erased",
     "attempt": DeliveryRow.attempt + 1,
 }
+TEXT_REMOVED = "text that it quoted was removed from the issue"
+LONG_AGO = "1970-01-01T00:00:00Z"  # as a payload's time, this loses against any stored one
 
 
 def erase_issue(database: Database, repository: str, number: int) -> bool:
-    """False if nothing of it was stored."""
+    """Delete all that is stored about an issue, and ignore its later events. Return False if nothing was."""
     with database() as session:
-        # Those that wait, failed or were not ours are not tied to their issue.
-        loose = select(DeliveryRow.id, DeliveryRow.payload).filter_by(issue_id=None)
+        # A pending, failed or ignored delivery may have no `issue_id`, so search the payloads.
+        unlinked = select(DeliveryRow.id, DeliveryRow.payload).filter_by(issue_id=None)
         source = f"{repository}#{number}".lower()
-        rows = session.execute(loose.execution_options(yield_per=BATCH))
+        rows = session.execute(unlinked.execution_options(yield_per=BATCH))
         parsed = ((row_id, _event_in(payload)) for row_id, payload in rows)
         deliveries = {row_id: event for row_id, event in parsed if event and event.source.lower() == source}
     with database.begin() as session:
         session.execute(update(DeliveryRow).where(DeliveryRow.id.in_(deliveries)).values(ERASED))
         named = find_issue(session, repository, number)
-        # A repository that has lost its name can be asked for by no other.
+        # Include repositories that have lost this name, because the operator has no other name for them.
         nameless = RepositoryRow.key.startswith(repository.lower() + NAMELESS, autoescape=True)
         former = select(IssueRow.id).join(RepositoryRow).where(nameless, IssueRow.number == number)
         issue_ids = [*session.scalars(former), *([named.id] if named else [])]
         github_ids = {*session.scalars(select(IssueRow.github_id).where(IssueRow.id.in_(issue_ids)))}
         github_ids |= {event.issue.id for event in deliveries.values()}
-        keep_erased(session, github_ids)
+        block_erased_ids(session, github_ids)
         if named:
             lock_issue(session, named.id)
             session.refresh(named)
@@ -90,12 +89,12 @@ def erase_issue(database: Database, repository: str, number: int) -> bool:
         if deliveries:
             _orphan_deliveries(session, repository, number, [*deliveries.values()])
         erase_issues(session, IssueRow.id.in_(issue_ids))
-    flush_log(database)
+    purge_deleted_text(database)
     return bool(deliveries or issue_ids)
 
 
 def _orphan_deliveries(session: Session, name: str, number: int, events: Sequence[IssueEvent]) -> None:
-    """An unread edit is about to be erased. Without quotes to check, assume that it removed one."""
+    """Have our comments checked before unhandled events are erased, as an edit may have removed a quote."""
     repository = find_repository(session, name)
     if repository is None:
         return
@@ -105,40 +104,40 @@ def _orphan_deliveries(session: Session, name: str, number: int, events: Sequenc
         add_orphan(session, repository.id, number, edit.issue.id, Quotes(is_removed=True))
 
 
-def keep_erased(session: Session, github_ids: Iterable[int | None]) -> None:
+def block_erased_ids(session: Session, github_ids: Iterable[int | None]) -> None:
     for github_id in filter(None, github_ids):
         session.execute(insert(session, ErasedIssueRow).values(github_id=github_id).on_conflict_do_nothing())
 
 
-def mark_of_erasure(source_digest: str) -> str:
-    """Return the name of the mark that an erasure leaves where GitHub's id of the issue is not known."""
+def erasure_mark(source_digest: str) -> str:
+    """Return the name of the mark that records the erasure of an issue whose GitHub id is unknown."""
     return f"erased {source_digest}"
 
 
 def is_erased(session: Session, event: IssueEvent) -> bool:
-    """Return whether the operator has erased the issue. An erasure by its name is tied to its id here."""
-    mark = mark_of_erasure(digest_of(event.source.lower()))
+    """Return whether the operator has erased the issue. If that was by name only, store its id now."""
+    mark = erasure_mark(digest_of(event.source.lower()))
     if erased_at := read_mark(session, mark):
         clear_mark(session, mark)
         # The operator can't have meant an issue that was opened later, so the number was a typo.
         if event.issue.created_at is None or event.issue.created_at <= erased_at:
-            keep_erased(session, [event.issue.id])
+            block_erased_ids(session, [event.issue.id])
     return bool(event.issue.id and session.get(ErasedIssueRow, event.issue.id))
 
 
 def erase_issues(session: Session, which: ColumnElement[bool]) -> None:
-    """The database deletes all that hangs on them."""
-    theirs = DeliveryRow.issue_id.in_(select(IssueRow.id).where(which))
-    session.execute(update(DeliveryRow).where(theirs).values(ERASED))
-    drop_pull_checks(session, JobRow.issue_id.in_(select(IssueRow.id).where(which)))
+    """Delete these issues and blank their deliveries. Their other rows go by ON DELETE CASCADE."""
+    issue_ids = select(IssueRow.id).where(which)
+    session.execute(update(DeliveryRow).where(DeliveryRow.issue_id.in_(issue_ids)).values(ERASED))
+    drop_pull_checks(session, JobRow.issue_id.in_(issue_ids))
     session.execute(delete(IssueRow).where(which))
 
 
-def flush_log(database: Database) -> None:
-    """SQLite's write-ahead log holds the pages as they were before a deletion."""
+def purge_deleted_text(database: Database) -> None:
+    """On SQLite, clear deleted text out of the search index and the write-ahead log, where it lingers."""
     if (engine := engine_of(database)).name == "sqlite":
         with engine.begin() as connection:
-            forget_deleted_words(connection)
+            purge_search_index(connection)
         with engine.connect() as connection:
             connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
 
@@ -151,15 +150,11 @@ def _event_in(payload: bytes) -> IssueEvent | None:
 
 
 def drop_old_logs(session: Session, days: float) -> bool:
-    """One batch, so that no webhook waits long for the lock. True if there may be more."""
+    """Delete data older than `days`, one batch only, to keep the lock brief. Return True if it was full."""
     before = after(-days * DAY_SECONDS)
     session.execute(delete(RunnerRow).where(RunnerRow.beat_at < after(-DAY_SECONDS)))
-    return BATCH in (
-        _drop_deliveries(session, before),
-        _drop_trials(session, before),
-        _drop_issues(session, before),
-        _drop_missing(session, before),
-    )
+    counts = [drop(session, before) for drop in (_drop_deliveries, _drop_trials, _drop_issues, _drop_missing)]
+    return BATCH in counts
 
 
 def _drop_deliveries(session: Session, before: datetime) -> int:
@@ -170,9 +165,8 @@ def _drop_deliveries(session: Session, before: datetime) -> int:
 
 
 def _drop_trials(session: Session, before: datetime) -> int:
-    ids = session.scalars(
-        select(JobRow.id).where(JobRow.has_logs, JobRow.finished_at < before).limit(BATCH)
-    ).all()
+    old = select(JobRow.id).where(JobRow.has_logs, JobRow.finished_at < before)
+    ids = session.scalars(old.limit(BATCH)).all()
     session.execute(delete(TrialRow).where(TrialRow.job_id.in_(ids)))
     for job_id in ids:
         findings = session.scalar(select(JobRow.findings).filter_by(id=job_id))
@@ -188,7 +182,7 @@ def _without_logs(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _drop_issues(session: Session, before: datetime) -> int:
-    """Those that were only seen."""
+    """Delete old issues that never had a job or a command, and return their number."""
     untouched = (IssueRow.taken_up_at.is_(None), ~exists().where(CommandRow.issue_id == IssueRow.id))
     old = select(IssueRow.id).where(*untouched, IssueRow.created_at < before, IssueRow.updated_at < before)
     ids = session.scalars(old.limit(BATCH)).all()
@@ -197,7 +191,7 @@ def _drop_issues(session: Session, before: datetime) -> int:
 
 
 def _drop_missing(session: Session, before: datetime) -> int:
-    """The issues that GitHub has not shown us for so long, alone or with their repository."""
+    """Erase the issues that have been missing from GitHub since `before`, and return their number."""
     missing = (IssueRow.missing_since < before) | (RepositoryRow.missing_since < before)
     ids = session.scalars(select(IssueRow.id).join(RepositoryRow).where(missing).limit(BATCH)).all()
     erase_issues(session, IssueRow.id.in_(ids))
@@ -206,27 +200,25 @@ def _drop_missing(session: Session, before: datetime) -> int:
 
 
 def revive(session: Session) -> dict[str, int]:
-    """How many of each kind are owed again."""
+    """Queue again all work that was given up. Return the numbers of deliveries, jobs and comments."""
     failed = update(DeliveryRow).filter_by(state="failed")
     again = failed.values(state="pending", due_at=now(), failures=0, unfinished=0, note=None)
     deliveries = session.scalars(again.returning(DeliveryRow.id)).all()
     unfiled = update(RegressionRow).filter_by(state="failed")
     session.execute(unfiled.values(state="pending", due_at=now(), failures=0, unfinished=0, note=None))
     session.execute(update(OrphanRow).filter_by(state="failed").values(state="owed", due_at=now(), note=None))
-    request_comments(session, PullRequestRow.note.is_not(None))
-    issue_ids = session.scalars(select(IssueRow.id).where(IssueRow.state.in_(["failed", "locked"]))).all()
-    for issue_id in issue_ids:
-        request_publishing(session, issue_id)
-    jobs = [job for job in failed_jobs(session) if not job.unusable]
+    request_pull_comments(session, PullRequestRow.note.is_not(None))
+    comments = request_publishing_where(session, IssueRow.state.in_(["failed", "locked"]))
+    jobs = session.scalars(select(JobRow).where(is_last_failure(), ~JobRow.unusable)).all()
     for job in jobs:
         requeue(job)
         job.failures, job.finished_at = 0, None
         request_publishing(session, job.issue_id)  # its comment says that it was given up
-    checks = _revive_checks(session)
-    return {"deliveries": len(deliveries), "jobs": len(jobs) + checks, "comments": len(issue_ids)}
+    checks = _retry_pull_checks(session)
+    return {"deliveries": len(deliveries), "jobs": len(jobs) + checks, "comments": comments}
 
 
-def _revive_checks(session: Session) -> int:
+def _retry_pull_checks(session: Session) -> int:
     """Queue again the pull requests' checks that runners failed on, unless they were cancelled since."""
     wanted = select(PullRequestRow.id).where(~PullRequestRow.is_cancelled)
     failed = update(PullCheckRow).where(
@@ -234,16 +226,12 @@ def _revive_checks(session: Session) -> int:
     )
     again = failed.values(state="queued", failures=0, note=None)
     pull_request_ids = session.scalars(again.returning(PullCheckRow.pull_request_id)).all()
-    request_comments(session, PullRequestRow.id.in_(set(pull_request_ids)))
+    request_pull_comments(session, PullRequestRow.id.in_(set(pull_request_ids)))
     return len(pull_request_ids)
 
 
-TEXT_REMOVED = "text that it quoted was removed from the issue"
-LONG_AGO = "1970-01-01T00:00:00Z"
-
-
 def strip_job(session: Session, issue: IssueRow, job_id: int) -> None:
-    """Leaves its verdict, and nothing that came from the issue's text. Call it with the issue locked."""
+    """Delete all of the issue's text from a job, and keep only its verdict. Call it with the issue locked."""
     row = session.get_one(JobRow, job_id, populate_existing=True)
     if row.is_active:
         cancel_jobs(session, issue.id, TEXT_REMOVED)
@@ -252,21 +240,20 @@ def strip_job(session: Session, issue: IssueRow, job_id: int) -> None:
     else:
         row.note = row.note and TEXT_REMOVED
     row.report = bare_report(Report.model_validate(row.report)).model_dump(mode="json")
-    row.findings = row.findings and bare_findings(Findings.model_validate(row.findings)).model_dump(
-        mode="json"
-    )
+    if row.findings:
+        row.findings = bare_findings(Findings.model_validate(row.findings)).model_dump(mode="json")
     row.job, row.text_state, issue.quotes_removed_text = None, "removed", True
     session.execute(delete(TrialRow).filter_by(job_id=job_id))
     drop_pull_checks(session, JobRow.id == job_id)
     session.execute(delete(JobRow).filter_by(issue_id=issue.id, follows=job_id))
-    # A check that was busy when a newer verdict came keeps the older one's trials, so any check goes.
+    # Delete the issue's check whichever job it names, because it may still hold this job's trials.
     session.execute(delete(CheckRow).filter_by(issue_id=issue.id))
     session.execute(delete(ChangeRow).filter_by(issue_id=issue.id, kind="withdrawn"))  # it names a workaround
 
 
 def withdraw_mistake_reply(session: Session, typo: CommandRow) -> None:
-    """It quotes the comment. A notice that is owed without content is one to delete from GitHub."""
-    # A reply is to all the typos that were heard together, and has the first one's key.
+    """Ask for our reply to a typo to be deleted, as it quotes the typo. An empty `content` means delete."""
+    # One reply answers all the typos of one version of a comment, and has the first one's key.
     together = select(CommandRow.digest).filter_by(
         issue_id=typo.issue_id, comment_id=typo.comment_id, written_at=typo.written_at
     )
@@ -276,7 +263,7 @@ def withdraw_mistake_reply(session: Session, typo: CommandRow) -> None:
 
 
 def strip_failed_deliveries(session: Session, issue_id: int, comment_id: int | None) -> None:
-    """They wait for `retry`, and will then take the text from the record and from GitHub."""
+    """Blank the text in the issue's failed deliveries. On a `retry` they use the current text instead."""
     for row in session.scalars(select(DeliveryRow).filter_by(issue_id=issue_id, state="failed")).all():
         payload = json.loads(row.payload)
         payload.pop("changes", None)
@@ -287,10 +274,10 @@ def strip_failed_deliveries(session: Session, issue_id: int, comment_id: int | N
 
 
 def mark_gone(session: Session, issue: IssueRow, reason: str, moved_to: str | None = None) -> None:
-    """The row stays, empty, so that a late event doesn't bring the text back."""
+    """Delete the data of a deleted or transferred issue. An empty row stays, to block late events."""
     if moved_to:  # our comments have moved with it
         orphan_issue(session, issue)
-    # The new attempt number fences a task that is publishing, and the revision one that is taking in.
+    # The new `attempt` stops a running `publish` task, and the new `revision` a running `ingest` task.
     issue.attempt, issue.revision = issue.attempt + 1, issue.revision + 1
     issue.state, issue.note, issue.due_at, issue.moved_to = "gone", reason, None, moved_to
     issue.title, issue.body, issue.author, issue.comment_digests = "", "", None, None

@@ -1,4 +1,4 @@
-"""Named times that all processes share, and with them the pace of our writes to GitHub."""
+"""Named timestamps that all processes share, and the rate limits on our requests to GitHub."""
 
 from datetime import datetime
 
@@ -7,11 +7,12 @@ from sqlalchemy.orm import Session
 
 from bot.settings import StoreSettings
 from bot.store.columns import after, now
+from bot.store.database import Database
 from bot.store.tables import MarkRow, WriteRow
 from bot.store.work import insert
 
 PAUSED = "paused"
-RECOVERED = "recover"  # and so the proof that clock, broker and control work together
+RECOVERED = "recover"  # when `recover` last ran, which proves that clock, broker and control worker work
 CAUGHT_UP = "caught up to"
 SWEPT = "swept"  # when the last sweep began, or else the clock first ticked
 
@@ -29,30 +30,30 @@ def clear_mark(session: Session, name: str) -> None:
     session.execute(delete(MarkRow).filter_by(name=name))
 
 
-def take_turn(session: Session, name: str, seconds: float) -> bool:
-    """True for one caller in each period, however many clocks tick."""
-    new = insert(session, MarkRow).values(name=name, at=now())
-    turn = new.on_conflict_do_update(
-        index_elements=["name"], set_={"at": now()}, where=MarkRow.at <= after(-seconds)
-    )
-    return session.scalar(turn.returning(MarkRow.name)) is not None
+def claim_period(database: Database, name: str, seconds: float) -> bool:
+    """Return True for only one caller every `seconds`, across all processes that use this name."""
+    has_passed = MarkRow.at <= after(-seconds)
+    with database.begin() as session:
+        new = insert(session, MarkRow).values(name=name, at=now())
+        claim = new.on_conflict_do_update(index_elements=["name"], set_={"at": now()}, where=has_passed)
+        return session.scalar(claim.returning(MarkRow.name)) is not None
 
 
 def is_paused(session: Session) -> bool:
     return read_mark(session, PAUSED) is not None
 
 
-def hold_off(session: Session, installation_id: int, seconds: float) -> None:
+def set_rate_limit(session: Session, installation_id: int, seconds: float) -> None:
     set_mark(session, f"limit {installation_id}", after(seconds))
 
 
-def seconds_held_off(session: Session, installation_id: int) -> float:
+def rate_limit_wait(session: Session, installation_id: int) -> float:
     until = read_mark(session, f"limit {installation_id}")
     return max(0, (until - now()).total_seconds()) if until else 0
 
 
-def seconds_until_room(session: Session, installation_id: int, settings: StoreSettings) -> float:
-    """Return 0 if the pace allows a write now."""
+def write_pace_wait(session: Session, installation_id: int, settings: StoreSettings) -> float:
+    """Return the seconds until our own limits on writes to GitHub allow another, or 0 if they do now."""
     newest_first = (
         select(WriteRow.created_at).filter_by(installation_id=installation_id).order_by(WriteRow.id.desc())
     )
@@ -64,9 +65,9 @@ def seconds_until_room(session: Session, installation_id: int, settings: StoreSe
 
 
 def count_write(session: Session, installation_id: int, settings: StoreSettings) -> float:
-    """Counts a write and gives 0, or else gives the seconds until there is room for one."""
+    """Record one write to GitHub and return 0. If our limits forbid it, return the seconds to wait."""
     session.execute(delete(WriteRow).where(WriteRow.created_at < after(-3600)))
-    wait = seconds_until_room(session, installation_id, settings)
+    wait = write_pace_wait(session, installation_id, settings)
     if not wait:
         session.add(WriteRow(installation_id=installation_id))
     return wait

@@ -1,4 +1,4 @@
-"""Issues on which our comments have outlived the record, and the removals that are still owed."""
+"""Orphans (erased or transferred issues that still have our comments), and quotes still to be removed."""
 
 from sqlalchemy import ColumnElement, Select, exists, func, select, update
 from sqlalchemy.orm import Session
@@ -38,7 +38,7 @@ def find_orphan(session: Session, repository_id: int, number: int) -> OrphanRow 
 def add_orphan(
     session: Session, repository_id: int, number: int, github_id: int | None, quotes: Quotes
 ) -> OrphanRow:
-    """Add the quotes to those of the issue's row, which may be new, and have it compared with GitHub."""
+    """Create the issue's orphan row or add `quotes` to it, and ask for it to be compared with GitHub."""
     place = {"repository_id": repository_id, "number": number}
     session.execute(insert(session, OrphanRow).values(quotes={}, **place).on_conflict_do_nothing())
     row = find_orphan(session, repository_id, number)
@@ -50,24 +50,24 @@ def add_orphan(
 
 
 def orphan_issue(session: Session, issue: IssueRow) -> None:
-    """Call it before the issue's record goes."""
+    """Save digests of what our comments on the issue quote. Call this before deleting the issue's data."""
     if quotes := quotes_of(session, issue):
         add_orphan(session, issue.repository_id, issue.number, issue.github_id, quotes)
 
 
 def forget_quotes(session: Session, issue: IssueRow) -> None:
-    """Call it once the verdict comment has been written from the issue's new record."""
-    its = update(OrphanRow).filter_by(repository_id=issue.repository_id, number=issue.number)
+    """Clear the quotes of the issue's orphan row. Call this once a new verdict has replaced the comment."""
+    orphan = update(OrphanRow).filter_by(repository_id=issue.repository_id, number=issue.number)
     has_record = exists().where(IssueRow.id == issue.id)  # it may just have been erased again
-    session.execute(its.where(has_record).values(quotes={}))
+    session.execute(orphan.where(has_record).values(quotes={}))
 
 
 def reachable_orphans() -> Select[int]:
     return select(OrphanRow.id).join(RepositoryRow).where(RepositoryRow.missing_since.is_(None))
 
 
-def take_turns(session: Session, count: int) -> list[int]:
-    """Make those due that have waited longest to be read again, and return their ids."""
+def schedule_rereads(session: Session, count: int) -> list[int]:
+    """Mark as due the `count` orphans that were compared with GitHub longest ago, and return their ids."""
     ids = list(session.scalars(reachable_orphans().order_by(OrphanRow.reread_at).limit(count)))
     values = {"reread_at": now(), "due_at": func.coalesce(OrphanRow.due_at, now())}
     session.execute(update(OrphanRow).where(OrphanRow.id.in_(ids)).values(values))
@@ -75,7 +75,7 @@ def take_turns(session: Session, count: int) -> list[int]:
 
 
 def owes_removal() -> ColumnElement[bool]:
-    """Whether a comment of ours on a recorded issue may still quote removed text."""
+    """Return the SQL condition that one of our comments on an issue may still quote removed text."""
     stale_replies = select(NoticeRow.issue_id).where(NoticeRow.owed, NoticeRow.content == "")
     return IssueRow.quotes_removed_text | IssueRow.id.in_(stale_replies)
 

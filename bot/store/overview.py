@@ -1,7 +1,4 @@
-"""The state of things, for `/healthz`, `/metrics` and `status`.
-
-Works out why each piece of work waits. Everything that tells of a wait takes it from here.
-"""
+"""What is waiting and why, and what has failed. `status`, `/healthz`, `/metrics` and the pages use this."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -16,9 +13,9 @@ from bot.settings import StoreSettings
 from bot.store.columns import DAY_SECONDS, after, now
 from bot.store.comment_context import verdict_of
 from bot.store.leases import FairShare, WaitingJob
-from bot.store.marks import RECOVERED, is_paused, read_mark, seconds_held_off, seconds_until_room
+from bot.store.marks import RECOVERED, is_paused, rate_limit_wait, read_mark, write_pace_wait
 from bot.store.orphans import owed_removals
-from bot.store.runners import live_runners, refused_runners, runner_failures, stand_in_for
+from bot.store.runners import device_serving, live_runners, refused_runners, runner_failures
 from bot.store.sweeps.results import sweep_problems
 from bot.store.tables import DeliveryRow, IssueRow, JobRow, PullCheckRow, PullRequestRow, RepositoryRow
 from bot.writing.reasons import LACKS_A_RUNNER, NEEDS_ATTENTION, Wait, Why
@@ -26,13 +23,14 @@ from bot.writing.verdict import verdict
 from workers.schema.triage import Device
 
 MISSED_TICKS = 3
-# Nothing tells us when a pull request has ended, so a check that was given up is shown for so long.
+# How long a failed check is shown. No event tells us when its pull request is closed.
 FAILED_CHECK_SECONDS = 7 * DAY_SECONDS
+MOST_SHADOWS = 50  # how many shadow verdicts `status` lists
 
 
 @dataclass(frozen=True)
 class WaitScope:
-    """The issues and pull requests to tell of. By default, all."""
+    """A filter for the issues and pull requests whose waiting work is listed. By default it allows all."""
 
     issues: ColumnElement[bool] = field(default_factory=true)
     pull_requests: ColumnElement[bool] = field(default_factory=true)
@@ -40,7 +38,7 @@ class WaitScope:
 
 
 def waits_in(session: Session, settings: StoreSettings, scope: WaitScope) -> list[Wait]:
-    """Return all that is owed and isn't being worked on. The runners' queue comes last, as it may be long."""
+    """Return all the work that is waiting, each with its reason. The many queued jobs come last."""
     finder = WaitFinder(session, settings, scope)
     comments = [*finder.comments(), *finder.pull_request_comments()]
     return [*finder.checks(), *finder.deferred(), *comments, *finder.given_up(), *finder.queued()]
@@ -48,36 +46,35 @@ def waits_in(session: Session, settings: StoreSettings, scope: WaitScope) -> lis
 
 def is_control_alive(session: Session, settings: StoreSettings) -> bool:
     recovered = read_mark(session, RECOVERED)
-    patience = MISSED_TICKS * settings.retry_seconds + settings.lease_seconds
-    return recovered is not None and recovered > after(-patience)
+    max_age = MISSED_TICKS * settings.retry_seconds + settings.lease_seconds
+    return recovered is not None and recovered > after(-max_age)
 
 
 def is_last_failure() -> ColumnElement[bool]:
-    """Whether a job was given up, no later one has taken its place, and its issue still wants it."""
+    """Return the SQL condition that a job has failed, has no later job, and is still wanted."""
     later, issue = aliased(JobRow), aliased(IssueRow)
     is_replaced = exists().where(later.issue_id == JobRow.issue_id, later.id > JobRow.id)
-    # `retry` can't help a job that asks for what can't be had, so closing its issue ends the matter.
+    # `retry` can't help a job that asked for the impossible, so stop listing it once its issue is closed.
     is_dropped = issue.muted | issue.retracted | (JobRow.unusable & ~issue.is_open)
-    return (
-        (JobRow.state == "failed") & ~is_replaced & ~exists().where(issue.id == JobRow.issue_id, is_dropped)
-    )
+    is_wanted = ~exists().where(issue.id == JobRow.issue_id, is_dropped)
+    return (JobRow.state == "failed") & ~is_replaced & is_wanted
 
 
 def is_check_given_up() -> ColumnElement[bool]:
-    """Whether a runner failed on a pull request's check. One whose device had no runner has no note."""
+    """Return the SQL condition that a pull request's recent check failed on a runner, which left a note."""
     is_recent = PullCheckRow.created_at > after(-FAILED_CHECK_SECONDS)
     return (PullCheckRow.state == "failed") & PullCheckRow.note.is_not(None) & is_recent
 
 
 class WaitFinder:
-    """Asks the database about runners, quotas and posting only if some work waits for them."""
+    """Lists each kind of waiting work. It queries runners, quotas and rate limits only when needed."""
 
     def __init__(self, session: Session, settings: StoreSettings, scope: WaitScope) -> None:
         self._session = session
         self._settings = settings
         self._scope = scope
-        self._seconds_held_off = cache(partial(seconds_held_off, session))
-        self._seconds_until_room = cache(partial(seconds_until_room, session, settings=settings))
+        self._rate_limit_wait = cache(partial(rate_limit_wait, session))
+        self._write_pace_wait = cache(partial(write_pace_wait, session, settings=settings))
 
     def queued(self) -> Iterator[Wait]:
         query = self._jobs(
@@ -87,7 +84,7 @@ class WaitFinder:
         in_order = query.where(JobRow.state == "queued").order_by(JobRow.priority, JobRow.id)
         for row in self._session.execute(in_order).all():
             # A follow-up needs the verdict's own device, so no other stands in for it.
-            why, device = self._for_a_runner(row.device or "cpu", may_move=not row.follows)
+            why, device = self._runner_wait(row.device or "cpu", may_move=not row.follows)
             job = WaitingJob(row.id, row.priority, row.requester, row.repository_id, bool(row.started_at))
             if why == "turn" and row.held_until > now():
                 why = "retry"
@@ -113,7 +110,7 @@ class WaitFinder:
             )
 
     def deferred(self) -> Iterator[Wait]:
-        """These have no job yet, as only a valid configuration can tell whether they get one."""
+        """Yield the issues that can't get a job until their repository's configuration is fixed."""
         mistaken = select(RepositoryRow.id).where(RepositoryRow.config_mistake.is_not(None))
         query = self._issues(RepositoryRow.config_mistake).where(IssueRow.repository_id.in_(mistaken))
         for name, number, mistake in self._session.execute(query.where(IssueRow.deferred)).all():
@@ -127,12 +124,12 @@ class WaitFinder:
         owed = query.where(IssueRow.state.in_(["publishing", "held", "locked", "failed"]))
         stopped: dict[str, Why] = {"held": "invalid-config", "locked": "locked", "failed": "given-up"}
         for row in self._session.execute(owed.order_by(IssueRow.id)).all():
-            if why := stopped.get(row.state) or self._for_github(row):
+            if why := stopped.get(row.state) or self._github_wait(row):
                 detail = row.config_mistake if why == "invalid-config" else row.note
                 yield Wait(repository=row.name, number=row.number, work="comment", why=why, detail=detail)
 
     def pull_request_comments(self) -> Iterator[Wait]:
-        """The comment of a check, and the replies to commands."""
+        """Yield the pull requests whose check comment or replies have not been posted."""
         if not self._scope.has_pull_request_comments:
             return
         query = select(
@@ -142,12 +139,12 @@ class WaitFinder:
         is_owed = PullRequestRow.due_at.is_not(None) | PullRequestRow.note.is_not(None)
         owed = query.where(is_owed, self._scope.pull_requests).order_by(PullRequestRow.id)
         for row in self._session.execute(owed).all():
-            why: Why | None = self._for_github(row) if row.due_at else "given-up"
+            why: Why | None = self._github_wait(row) if row.due_at else "given-up"
             if why:
                 yield Wait(repository=row.name, number=row.number, work="comment", why=why, detail=row.note)
 
     def checks(self) -> Iterator[Wait]:
-        """A pull request's scripts wait together, so those of one device and state are one wait."""
+        """Yield pull requests' queued and failed checks, as one wait for each device and state."""
         keys = (RepositoryRow.name, PullRequestRow.number, PullCheckRow.device, PullCheckRow.state)
         query = (
             select(*keys, func.min(PullCheckRow.created_at), func.min(PullCheckRow.note))
@@ -158,15 +155,14 @@ class WaitFinder:
             .where((PullCheckRow.state == "queued") | is_check_given_up())
             .where(self._scope.issues, self._scope.pull_requests)
         )
-        for name, number, device, state, queued_at, note in self._session.execute(
-            query.group_by(*keys).order_by(*keys)
-        ).all():
+        rows = self._session.execute(query.group_by(*keys).order_by(*keys)).all()
+        for name, number, device, state, queued_at, note in rows:
             is_queued = state == "queued"
             yield Wait(
                 repository=name,
                 number=number,
                 work="pull-request-check",
-                why=self._for_a_runner(device, may_move=False)[0] if is_queued else "given-up",
+                why=self._runner_wait(device, may_move=False)[0] if is_queued else "given-up",
                 device=device,
                 queued_at=queued_at if is_queued else None,
                 detail=note,
@@ -177,31 +173,30 @@ class WaitFinder:
         return query.where(self._scope.issues)
 
     def _jobs(self, *columns: QueryableAttribute[Any]) -> Select[*tuple[Any, ...]]:
-        return self._issues(JobRow.follows, JobRow.note, *columns).join(
-            JobRow, JobRow.issue_id == IssueRow.id
-        )
+        query = self._issues(JobRow.follows, JobRow.note, *columns)
+        return query.join(JobRow, JobRow.issue_id == IssueRow.id)
 
-    def _for_a_runner(self, asked: Device, *, may_move: bool) -> tuple[Why, Device]:
+    def _runner_wait(self, asked: Device, *, may_move: bool) -> tuple[Why, Device]:
         """Return why work of this device waits, and the device whose runner it waits for."""
-        taker = self._takes_cuda if may_move and asked == "cuda" else asked
-        if taker in self._live:
+        taker = self._device_for_cuda if may_move and asked == "cuda" else asked
+        if taker in self._live_devices:
             return "turn", taker
         for device in (asked, taker):
-            if device in self._refused:
+            if device in self._refused_devices:
                 return "runner-version", device
         return "no-runner", asked
 
-    def _for_github(self, row: Row[*tuple[Any, ...]]) -> Why | None:
-        """Return None for a comment that a task is writing, or is about to."""
+    def _github_wait(self, row: Row[*tuple[Any, ...]]) -> Why | None:
+        """Return why a comment is not posted yet, or None if a task is writing it or is about to."""
         if self._posting_stopped_by:
             return self._posting_stopped_by
-        is_put_off = not row.unfinished and row.due_at is not None and row.due_at > now()
-        if is_put_off and self._seconds_held_off(row.installation_id):
+        is_postponed = not row.unfinished and row.due_at is not None and row.due_at > now()
+        if is_postponed and self._rate_limit_wait(row.installation_id):
             return "pace"
         if row.failures:
             return "github-errors"
-        # Without a limit, it was put off only to see whether a failed attempt had posted after all.
-        return "pace" if is_put_off and self._seconds_until_room(row.installation_id) else None
+        # If no limit applies, it was postponed only to see whether a failed attempt had posted after all.
+        return "pace" if is_postponed and self._write_pace_wait(row.installation_id) else None
 
     @cached_property
     def _posting_stopped_by(self) -> Why | None:
@@ -210,23 +205,20 @@ class WaitFinder:
         return None if is_control_alive(self._session, self._settings) else "control-down"
 
     @cached_property
-    def _live(self) -> set[Device]:
+    def _live_devices(self) -> set[Device]:
         return {runner.device for runner in live_runners(self._session, self._settings)}
 
     @cached_property
-    def _refused(self) -> set[Device]:
+    def _refused_devices(self) -> set[Device]:
         return {runner.device for runner in refused_runners(self._session)}
 
     @cached_property
-    def _takes_cuda(self) -> Device:
-        return stand_in_for(self._session, "cuda", self._settings)
+    def _device_for_cuda(self) -> Device:
+        return device_serving(self._session, "cuda", self._settings)
 
     @cached_property
     def _share(self) -> FairShare:
         return FairShare(self._session)
-
-
-MOST_SHADOWS = 50
 
 
 @dataclass(frozen=True)
@@ -242,7 +234,7 @@ class Overview:
 
     @property
     def stuck_on(self) -> list[Why]:
-        """The reasons for which some work will wait until a person acts."""
+        """Return the reasons for which some work will wait until a person acts."""
         reasons = {wait.why for wait in self.waits}
         return [why for why in NEEDS_ATTENTION if why in reasons]
 
@@ -267,20 +259,12 @@ def count_verdicts(session: Session, *which: ColumnElement[bool]) -> dict[str, i
     return {str(status): count for status, count in session.execute(query.where(*which))}
 
 
-def failed_jobs(session: Session) -> list[JobRow]:
-    """Those that no later job has taken the place of."""
-    return list(session.scalars(select(JobRow).where(is_last_failure())))
-
-
 def failures(session: Session) -> list[tuple[str, str]]:
-    """All that was given up, or that GitHub is refusing: what, and why."""
-    put_off = (DeliveryRow.state == "pending") & (DeliveryRow.failures > 0)
-    deliveries = session.scalars(select(DeliveryRow).where((DeliveryRow.state == "failed") | put_off))
-    repositories = session.scalars(
-        select(RepositoryRow).where(
-            RepositoryRow.config_mistake.is_not(None), RepositoryRow.missing_since.is_(None)
-        )
-    )
+    """Return a (subject, reason) pair for all that was given up or keeps failing, for the operator."""
+    is_retrying = (DeliveryRow.state == "pending") & (DeliveryRow.failures > 0)
+    deliveries = session.scalars(select(DeliveryRow).where((DeliveryRow.state == "failed") | is_retrying))
+    is_misconfigured = RepositoryRow.config_mistake.is_not(None) & RepositoryRow.missing_since.is_(None)
+    repositories = session.scalars(select(RepositoryRow).where(is_misconfigured))
     unanswered = session.scalars(select(PullRequestRow).where(PullRequestRow.note.is_not(None)))
     return [
         *((f"delivery {row.guid}, {row.state}", str(row.note)) for row in deliveries),
@@ -297,15 +281,14 @@ def failures(session: Session) -> list[tuple[str, str]]:
 
 
 def issue_failures(session: Session, which: ColumnElement[bool]) -> list[tuple[str, str]]:
-    """The failures of these issues' jobs and comments."""
+    """Return a (subject, reason) pair for each failed job or comment of these issues."""
     jobs = select(IssueRow, JobRow).join_from(JobRow, IssueRow).where(is_last_failure(), which)
     never_answered = (
         (IssueRow.state == "gone") & IssueRow.taken_up_at.is_not(None) & IssueRow.commented_at.is_(None)
     )
     refused = (IssueRow.state == "publishing") & (IssueRow.failures > 0)
-    issues = select(IssueRow).where(
-        IssueRow.state.in_(["failed", "locked"]) | never_answered | refused, which
-    )
+    given_up = IssueRow.state.in_(["failed", "locked"])
+    issues = select(IssueRow).where(given_up | never_answered | refused, which)
     return [
         *((f"{issue.source}, {job}", str(job.note)) for issue, job in session.execute(jobs).all()),
         *((f"{row.source}, {row.state}", str(row.note)) for row in session.scalars(issues)),
@@ -313,7 +296,7 @@ def issue_failures(session: Session, which: ColumnElement[bool]) -> list[tuple[s
 
 
 def shadow_verdicts(session: Session) -> list[tuple[str, str]]:
-    """The newest verdicts that shadow mode kept back: the issue, and the comment's first line."""
+    """Return the newest verdicts that shadow mode kept private, each as (issue, first line of comment)."""
     newest = select(IssueRow).filter_by(state="shadow").order_by(IssueRow.id.desc()).limit(MOST_SHADOWS)
     verdicts = ((issue.source, verdict_of(session, issue.id)) for issue in session.scalars(newest).all())
     return [(source, verdict(shadow.report, shadow.findings)[0]) for source, shadow in verdicts if shadow]

@@ -1,4 +1,4 @@
-"""Checking a pull request against the stored scripts: queueing them, leasing them, and their answers."""
+"""Queueing and leasing the runs of stored scripts that `/triage check` asks for on a pull request."""
 
 from collections.abc import Sequence
 
@@ -9,18 +9,19 @@ from bot.jobs import default_matrix
 from bot.policy.commands import Notice
 from bot.settings import ServerSettings
 from bot.store.follow_ups import nameable_on
-from bot.store.leases import Leases, Priority, beat_seconds, jobs_in_turn
+from bot.store.leases import Leases, beat_seconds, has_job_before_checks
 from bot.store.runners import live_runners
 from bot.store.sweeps.rounds import ROUND_SIZE, issue_check
 from bot.store.sweeps.schedule import is_of_a_test, standing_repros, steady_baselines
 from bot.store.tables import (
+    ACTIVE,
     IssueRow,
     JobRow,
     PullCheckRow,
     PullNoticeRow,
     PullRequestRow,
     RepositoryRow,
-    request_comments,
+    request_pull_comments,
 )
 from bot.store.work import insert, update_if
 from bot.writing.checks import CheckedIssue
@@ -29,11 +30,10 @@ from workers.schema.protocol import AttemptFailure, ClaimRequest
 from workers.schema.sweep import CheckResult, Round
 from workers.schema.triage import Device, Trial
 
-IS_OWED = PullCheckRow.state.in_(["queued", "running"])
+IS_UNFINISHED = PullCheckRow.state.in_(ACTIVE)
 
 
-def note_pull_request(session: Session, repository: RepositoryRow, number: int) -> int:
-    """Return the id of its row, which may be new."""
+def get_or_add_pull_request(session: Session, repository: RepositoryRow, number: int) -> int:
     place = {"repository_id": repository.id, "number": number}
     session.execute(insert(session, PullRequestRow).values(asked_in=0, **place).on_conflict_do_nothing())
     return session.scalars(select(PullRequestRow.id).filter_by(**place)).one()
@@ -43,7 +43,7 @@ def add_pull_notices(session: Session, row_id: int, notices: Sequence[Notice]) -
     for notice in notices:
         new = insert(session, PullNoticeRow).values(pull_request_id=row_id, **vars(notice))
         session.execute(new.on_conflict_do_nothing())
-    request_comments(session, PullRequestRow.id == row_id)
+    request_pull_comments(session, PullRequestRow.id == row_id)
 
 
 def owed_pull_notices(session: Session, row_id: int) -> Sequence[PullNoticeRow]:
@@ -51,15 +51,17 @@ def owed_pull_notices(session: Session, row_id: int) -> Sequence[PullNoticeRow]:
     return session.scalars(owed.order_by(PullNoticeRow.id)).all()
 
 
-def note_command(session: Session, row_id: int, comment_id: int) -> PullRequestRow | None:
-    """Return the row, locked, or None if this comment or a later one has been heard already."""
-    return update_if(
-        session, PullRequestRow, row_id, PullRequestRow.asked_in < comment_id, asked_in=comment_id
-    )
+def record_command(session: Session, row_id: int, comment_id: int) -> PullRequestRow | None:
+    """Record this comment as the last command and return the locked row. Return None if it isn't newer."""
+    is_newer = PullRequestRow.asked_in < comment_id
+    return update_if(session, PullRequestRow, row_id, is_newer, asked_in=comment_id)
 
 
 def queue_checks(session: Session, row: PullRequestRow, settings: ServerSettings) -> set[Device]:
-    """Of each script whose issue may be named there. A device that has no runner is not waited for."""
+    """Queue a check for each stored script whose issue may be mentioned here, and return their devices.
+
+    If some runners are live but none has a check's device, that check fails at once instead of waiting.
+    """
     session.execute(delete(PullCheckRow).filter_by(pull_request_id=row.id))
     live = {runner.device for runner in live_runners(session, settings)}
     repros = standing_repros(settings).where(nameable_on(row, settings), ~is_of_a_test())
@@ -68,27 +70,26 @@ def queue_checks(session: Session, row: PullRequestRow, settings: ServerSettings
         state = "failed" if live and cell.device not in live else "queued"
         session.add(PullCheckRow(pull_request_id=row.id, job_id=job.id, device=cell.device, state=state))
     row.is_cancelled = False
-    request_comments(session, PullRequestRow.id == row.id)
+    request_pull_comments(session, PullRequestRow.id == row.id)
     return {cell.device for _, cell in baselines}
 
 
 def cancel_checks(session: Session, row: PullRequestRow) -> None:
-    owed = delete(PullCheckRow).filter_by(pull_request_id=row.id).where(IS_OWED)
+    owed = delete(PullCheckRow).filter_by(pull_request_id=row.id).where(IS_UNFINISHED)
     if session.scalars(owed.returning(PullCheckRow.id)).all():
         row.is_cancelled = True
-        request_comments(session, PullRequestRow.id == row.id)
+        request_pull_comments(session, PullRequestRow.id == row.id)
 
 
 def has_queued_pull_checks(session: Session, device: Device) -> bool:
-    return bool(
-        session.scalar(select(exists().where(PullCheckRow.state == "queued", PullCheckRow.device == device)))
-    )
+    queued = exists().where(PullCheckRow.state == "queued", PullCheckRow.device == device)
+    return bool(session.scalar(select(queued)))
 
 
 def checked_issues(
     session: Session, row: PullRequestRow, settings: ServerSettings
 ) -> tuple[list[CheckedIssue], int]:
-    """Those that may be named there now, and how many more are still to come."""
+    """Return the finished checks that the comment may mention, and the number of unfinished ones."""
     columns = RepositoryRow.name, IssueRow.number, IssueRow.is_open, PullCheckRow.state, PullCheckRow.answer
     query = select(*columns).select_from(PullCheckRow).join(JobRow).join(IssueRow).join(RepositoryRow)
     query = query.where(PullCheckRow.pull_request_id == row.id, nameable_on(row, settings))
@@ -102,14 +103,13 @@ def checked_issues(
 
 
 class PullCheckLeases(Leases[PullCheckRow]):
-    """They go after issues' jobs, and before a sweep's checks."""
+    """The leases on pull requests' checks, which run after issues' jobs and before a sweep's checks."""
 
     table = PullCheckRow
 
-    def next_in_turn(self, request: ClaimRequest) -> list[int]:
-        queued = (
-            select(PullCheckRow).filter_by(state="queued", device=request.device).order_by(PullCheckRow.id)
-        )
+    def next_ids(self, request: ClaimRequest) -> list[int]:
+        queued = select(PullCheckRow).filter_by(state="queued", device=request.device)
+        queued = queued.order_by(PullCheckRow.id)
         first = self.session.scalar(queued.limit(1))
         if first is None or self.must_yield(first):
             return []
@@ -129,28 +129,25 @@ class PullCheckLeases(Leases[PullCheckRow]):
         )
 
     def must_yield(self, row: PullCheckRow) -> bool:
-        return bool(jobs_in_turn(self.session, row.device, self.settings, Priority.BACKFILL))
+        return has_job_before_checks(self.session, row.device, self.settings)
 
     def add_trial(self, row: PullCheckRow, position: int, trial: Trial) -> None:
-        """None is kept: a later attempt may meet another head."""
+        """Discard the trial, because the pull request may have a new head by the next attempt."""
 
     def finish(self, row: PullCheckRow, result: CheckResult) -> None:
         row.state, row.due_at = "done", None
         row.answer = result.answer and result.answer.model_dump(mode="json")
-        self._tell_if_last(row)
-
-    def requeue(self, row: PullCheckRow, *, after_failure: bool = False) -> None:
-        row.state, row.due_at = "queued", None
+        self._request_comment_if_last(row)
 
     def on_given_up(self, row: PullCheckRow, failure: AttemptFailure) -> None:
-        self._tell_if_last(row)
+        self._request_comment_if_last(row)
 
-    def lock_first(self, row_id: int) -> None:
-        """The pull request's, so that of two checks that end together, one sees that it is the last."""
-        its = select(PullCheckRow.pull_request_id).filter_by(id=row_id).scalar_subquery()
-        self.session.execute(select(PullRequestRow.id).filter_by(id=its).with_for_update(key_share=True))
+    def lock_parent(self, row_id: int) -> None:
+        """Lock the pull request, so that if two checks end together, one sees that it is the last."""
+        parent = select(PullCheckRow.pull_request_id).filter_by(id=row_id).scalar_subquery()
+        self.session.execute(select(PullRequestRow.id).filter_by(id=parent).with_for_update(key_share=True))
 
-    def _tell_if_last(self, row: PullCheckRow) -> None:
+    def _request_comment_if_last(self, row: PullCheckRow) -> None:
         self.session.flush()
-        is_the_last = ~exists().where(PullCheckRow.pull_request_id == row.pull_request_id, IS_OWED)
-        request_comments(self.session, (PullRequestRow.id == row.pull_request_id) & is_the_last)
+        is_the_last = ~exists().where(PullCheckRow.pull_request_id == row.pull_request_id, IS_UNFINISHED)
+        request_pull_comments(self.session, (PullRequestRow.id == row.pull_request_id) & is_the_last)

@@ -1,13 +1,12 @@
-"""Repositories, known by GitHub's id. A name is only an address: it changes, and is used again."""
+"""Storing repositories. GitHub's id identifies one, because a name can change and be used again."""
 
 from sqlalchemy import ColumnElement, and_, delete, false, or_, select, update
 from sqlalchemy.orm import Session
 
-from bot.commands.state import apply_commands
 from bot.github.events import Repository
 from bot.settings import ServerSettings
 from bot.store.columns import after, now
-from bot.store.commands import accepted_commands_in, commands_of
+from bot.store.commands import command_state_of, commands_of
 from bot.store.leases import NEVER
 from bot.store.summaries import summarise
 from bot.store.tables import NAMELESS, CheckRow, FormerNameRow, IssueRow, RegressionRow, RepositoryRow
@@ -18,12 +17,12 @@ MISSED_CONFIRMATIONS = 3
 
 
 def find_repository(session: Session, name: str) -> RepositoryRow | None:
-    """The one that has this name, or else the last that had it."""
+    """Return the repository that has this name, or else the last one that had it."""
     former = select(RepositoryRow).join(FormerNameRow).where(FormerNameRow.key == name.lower())
-    return holder_of(session, name) or session.scalar(former)
+    return repository_named(session, name) or session.scalar(former)
 
 
-def holder_of(session: Session, name: str) -> RepositoryRow | None:
+def repository_named(session: Session, name: str) -> RepositoryRow | None:
     return session.scalar(select(RepositoryRow).filter_by(key=name.lower()))
 
 
@@ -34,7 +33,7 @@ def known_repository(session: Session, shown: Repository) -> RepositoryRow | Non
 
 
 def add_repository(session: Session, shown: Repository, installation_id: int) -> RepositoryRow | None:
-    """Its row, which is new unless another task was quicker. None if another repository has the name."""
+    """Insert the repository unless it exists, and return its row. Return None if another has its name."""
     values = {"name": shown.full_name, "github_id": shown.id, "private": shown.private}
     new = insert(session, RepositoryRow).values(key=shown.full_name.lower(), installation_id=installation_id)
     session.execute(new.values(values).on_conflict_do_nothing())
@@ -42,7 +41,7 @@ def add_repository(session: Session, shown: Repository, installation_id: int) ->
 
 
 def rename(session: Session, row: RepositoryRow, name: str) -> None:
-    """The name must be free. The old one leads here until another repository takes it."""
+    """Give the repository a name that is free. Its old name still finds it until another takes that."""
     if not row.is_nameless and row.key != name.lower():
         former = insert(session, FormerNameRow).values(key=row.key, repository_id=row.id)
         session.execute(former.on_conflict_do_update(index_elements=["key"], set_={"repository_id": row.id}))
@@ -52,7 +51,7 @@ def rename(session: Session, row: RepositoryRow, name: str) -> None:
 
 
 def release_name(session: Session, row: RepositoryRow) -> None:
-    """It was deleted, or another has its name. Under this one it is hidden, and never asked for on GitHub."""
+    """Free the name of a deleted or displaced repository. Its placeholder name is never sent to GitHub."""
     row.name = f"{row.last_name}{NAMELESS}{row.id}"
     row.key, row.private, row.missing_since = row.name.lower(), True, row.missing_since or now()
     session.execute(delete(FormerNameRow).filter_by(key=row.last_name.lower()))
@@ -64,7 +63,7 @@ def names_of(session: Session, row: RepositoryRow) -> list[str]:
 
 
 def hide(session: Session, which: ColumnElement[bool]) -> None:
-    """Until GitHub, asked later than now, says that they are public."""
+    """Hide these repositories from the public pages until GitHub confirms again that they are public."""
     session.execute(update(RepositoryRow).where(which).values(hidden_at=now()))
 
 
@@ -79,23 +78,23 @@ def has_watch_list() -> ColumnElement[bool]:
 
 
 def is_public(settings: ServerSettings) -> ColumnElement[bool]:
-    """GitHub has lately said that it is public and has the App, and the bot isn't to keep quiet there."""
-    lasts = MISSED_CONFIRMATIONS * CONFIRM_TICKS * settings.retry_seconds + settings.task_lease_seconds
-    is_confirmed = RepositoryRow.confirmed_at.is_not(None) & (RepositoryRow.confirmed_at > after(-lasts))
+    """Return the SQL condition that a repository is served, not quiet, and recently confirmed as public."""
+    valid = MISSED_CONFIRMATIONS * CONFIRM_TICKS * settings.retry_seconds + settings.task_lease_seconds
+    is_confirmed = RepositoryRow.confirmed_at.is_not(None) & (RepositoryRow.confirmed_at > after(-valid))
     not_hidden = RepositoryRow.hidden_at.is_(None) | (RepositoryRow.hidden_at < RepositoryRow.confirmed_at)
     return and_(is_confirmed, not_hidden, ~RepositoryRow.private, is_served(settings), ~is_quiet())
 
 
 def is_quiet() -> ColumnElement[bool]:
-    return or_(
-        RepositoryRow.config["shadow"].as_boolean().is_(True), RepositoryRow.config_mistake.is_not(None)
-    )
+    """Return the SQL condition that a repository is in shadow mode or has an invalid configuration."""
+    is_in_shadow = RepositoryRow.config["shadow"].as_boolean().is_(True)
+    return or_(is_in_shadow, RepositoryRow.config_mistake.is_not(None))
 
 
 def merge_repositories(session: Session, kept: RepositoryRow, other: RepositoryRow) -> None:
     for issue in session.scalars(select(IssueRow).filter_by(repository_id=other.id)).all():
-        twin = session.scalar(select(IssueRow).filter_by(repository_id=kept.id, number=issue.number))
-        survivor = _merge_issues(session, issue, twin) if twin else issue
+        duplicate = session.scalar(select(IssueRow).filter_by(repository_id=kept.id, number=issue.number))
+        survivor = _merge_issues(session, issue, duplicate) if duplicate else issue
         survivor.repository = kept
         session.flush()
         summarise(session, survivor.id)
@@ -108,13 +107,13 @@ def merge_repositories(session: Session, kept: RepositoryRow, other: RepositoryR
 
 
 def _merge_issues(session: Session, one: IssueRow, other: IssueRow) -> IssueRow:
-    """The one that was taken up later stays, with the commands of both."""
+    """Merge two rows of one issue. Keep and return the later triaged one, with the commands of both."""
     dropped, kept = sorted([one, other], key=lambda issue: issue.taken_up_at or NEVER)
-    heard = {(row.comment_id, row.digest) for row in commands_of(session, kept.id)}
+    recorded = {(row.comment_id, row.digest) for row in commands_of(session, kept.id)}
     for row in commands_of(session, dropped.id):
-        if (row.comment_id, row.digest) not in heard:
+        if (row.comment_id, row.digest) not in recorded:
             row.issue_id = kept.id
-    command_state = apply_commands(accepted_commands_in(commands_of(session, kept.id)))
+    command_state = command_state_of(session, kept.id)
     kept.muted, kept.retracted = command_state.muted, command_state.retracted
     session.execute(delete(IssueRow).filter_by(id=dropped.id))
     return kept

@@ -1,4 +1,4 @@
-"""The runners that have shown themselves, and the tokens that they sign in with."""
+"""Tracking which runners are alive, and the tokens that they sign in with."""
 
 import hashlib
 import secrets
@@ -19,7 +19,7 @@ LEASES_UNTIL_ABSENT = 10
 
 
 def add_token(session: Session, name: str) -> str | None:
-    """The new token, of which only a digest is kept; or None if the name is taken."""
+    """Create a token and return it, or None if the name is taken. Only its digest is stored."""
     if name == LOCAL or session.get(TokenRow, name) is not None:
         return None
     token = f"ctr_{secrets.token_urlsafe()}"
@@ -32,14 +32,14 @@ def all_tokens(session: Session) -> list[TokenRow]:
 
 
 def revoke_token(session: Session, name: str) -> str | None:
-    """Gives its digest, or None if no token has that name."""
+    """Delete the token and return its digest, or None if no token has that name."""
     for table in (RunnerRow, RefusedRunnerRow):
         session.execute(delete(table).filter_by(token=name))
     return session.scalar(delete(TokenRow).filter_by(name=name).returning(TokenRow.digest))
 
 
 def suspend_all_tokens(session: Session) -> list[str]:
-    """Gives their names."""
+    """Suspend every token, and return their names."""
     names = [token.name for token in all_tokens(session)]
     for name in names:
         session.merge(SuspendedTokenRow(name=name))
@@ -51,7 +51,7 @@ def suspended_tokens(session: Session) -> list[str]:
 
 
 def confirm_token(session: Session, name: str) -> bool:
-    """False if no suspended token has that name."""
+    """End a token's suspension. Return False if no suspended token has that name."""
     confirmed = delete(SuspendedTokenRow).filter_by(name=name).returning(SuspendedTokenRow.name)
     return session.scalar(confirmed) is not None
 
@@ -70,7 +70,7 @@ def note_presence(session: Session, presence: Presence, token: str) -> None:
 def note_refusal(
     session: Session, presence: Presence, token: str, version: str | None, settings: StoreSettings
 ) -> bool:
-    """Records a runner of another version. True if that is news."""
+    """Record that a runner was refused for its version. Return True unless it was refused recently too."""
     session.execute(delete(RefusedRunnerRow).where(RefusedRunnerRow.shown_until < now()))
     session.execute(delete(RunnerRow).filter_by(token=token, name=presence.name))
     is_new = session.get(RefusedRunnerRow, (token, presence.name)) is None
@@ -81,7 +81,7 @@ def note_refusal(
 
 
 def runner_failures(session: Session) -> list[tuple[str, str]]:
-    """The runners and tokens that are refused: which, and why."""
+    """Return a (subject, reason) pair for each refused runner and each suspended token."""
     suspended = "it may have been revoked since the backup: `tokens confirm` or `tokens revoke` it"
     return [
         *((f"runner {row.name}, refused", version_mismatch(row.version)) for row in refused_runners(session)),
@@ -105,12 +105,12 @@ def live_runners(session: Session, settings: StoreSettings) -> list[RunnerRow]:
     return list(session.scalars(live.order_by(RunnerRow.name)))
 
 
-def stand_in_for(session: Session, device: Device, settings: StoreSettings) -> Device:
-    """Whose runners take this device's jobs: its own, or the CPU's while it has none."""
+def device_serving(session: Session, device: Device, settings: StoreSettings) -> Device:
+    """Return `device` if a runner of it was seen recently, or else "cpu", which then takes its jobs."""
     recent = RunnerRow.beat_at > after(-LEASES_UNTIL_ABSENT * settings.lease_seconds)
     return session.scalar(select(RunnerRow.device).filter_by(device=device).where(recent).limit(1)) or "cpu"
 
 
 def digest_of(token: str) -> str:
-    """Without a salt, as a token is random."""
+    """Return the SHA-256 digest in hex. It has no salt, because a token is random."""
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()

@@ -1,6 +1,6 @@
-"""Keeping each issue's summary, so that a page of many issues never opens their findings.
+"""Maintaining and searching issues' summaries, which let a page list issues without loading findings.
 
-Searching the summaries' words with each database's own full-text index, which a migration makes.
+The search uses each database's own full-text index, which a migration creates.
 """
 
 import re
@@ -41,46 +41,9 @@ from workers.schema.triage import Findings
 
 INDEX = "summary_words"  # SQLite's tables, and PostgreSQL's column and index, have names that begin so
 WORD_LENGTH = 60
-
-
-def words_of(text: str) -> list[str]:
-    """Split here, as the two databases would disagree about dots, underscores and case."""
-    return [word[:WORD_LENGTH] for word in re.findall(r"[^\W_]+", text.casefold())]
-
-
-def has_phrases(session: Session, phrases: Sequence[Sequence[str]]) -> ColumnElement[bool]:
-    """All of them. Each is from `words_of`, and its last word may be only a beginning."""
-    if session.get_bind().dialect.name == "sqlite":
-        # The addition keeps SQLite from going through the matches, and then sorting them all.
-        return (SummaryRow.issue_id + 0).in_(_matches_in_sqlite(phrases))
-    query = " & ".join(f"({' <-> '.join(phrase)}:*)" for phrase in phrases)
-    return column(INDEX).bool_op("@@")(func.to_tsquery(literal_column("'simple'"), query))
-
-
-def issues_with(session: Session, phrase: Sequence[str]) -> set[int]:
-    """Return the ids of all issues that have the phrase, whoever may see them."""
-    if session.get_bind().dialect.name == "sqlite":
-        ids = _matches_in_sqlite([phrase]).subquery()
-    else:
-        ids = select(SummaryRow.issue_id).where(has_phrases(session, [phrase])).subquery()
-    # As one value, since a common word has thousands of rows.
-    listed = session.scalar(select(func.aggregate_strings(cast(ids.c[0], Text), ",")))
-    return set(map(int, listed.split(","))) if listed else set()
-
-
-def _matches_in_sqlite(phrases: Sequence[Sequence[str]]) -> Select[int]:
-    query = " AND ".join(f'"{" ".join(phrase)}"*' for phrase in phrases)
-    return select(column("rowid", Integer)).select_from(table(INDEX)).where(column(INDEX).op("MATCH")(query))
-
-
-def forget_deleted_words(connection: Connection) -> None:
-    """SQLite's index only marks them, until its parts are merged."""
-    connection.exec_driver_sql(f"INSERT INTO {INDEX}({INDEX}) VALUES ('optimize')")
-
-
 LINE_CHARACTERS, WORDS_CHARACTERS, NAME_BYTES = 2000, 20_000, 100
 ERROR_LINES = 8  # a message, and torch's explanation and hints
-# As Python prints an exception, perhaps after a log's own prefix.
+# A line that names an exception as Python prints it, perhaps after a log's prefix.
 ERROR_LINE = re.compile(r"(?:\w\.[A-Z]\w{1,80}|[a-z](?:Error|Exception|Warning)|Unsupported|Failed)(?::|$)")
 # What `torch.utils.collect_env` prints. Its words, such as cuda and triton, are in nearly every issue.
 ENVIRONMENT = re.compile(r"Is debug build:.*?(?=```|</details>|\n#|Traceback \(most|\Z)", re.DOTALL)
@@ -97,26 +60,21 @@ VERDICT_COLUMNS = {"status", "kind", "layer", "package", "last_good", "first_bad
 
 
 def summarise(session: Session, issue_id: int) -> None:
-    """Call it with the issue locked, after any change to its title, state or verdict."""
-    shown = (
-        IssueRow.repository_id,
-        IssueRow.opened_at,
-        IssueRow.is_open,
-        IssueRow.title,
-        IssueRow.author,
-        IssueRow.body,
-    )
-    issue = session.execute(select(*shown).filter_by(id=issue_id)).one_or_none()
+    """Rebuild the issue's summary. Call it with the issue locked, after any change to it or its verdict."""
+    # Select columns and not the row, because the session may hold a stale copy of the row.
+    shown = (IssueRow.repository_id, IssueRow.opened_at, IssueRow.is_open)
+    texts = (IssueRow.title, IssueRow.author, IssueRow.body)
+    issue = session.execute(select(*shown, *texts).filter_by(id=issue_id)).one_or_none()
     jobs = (
         select(JobRow.report, JobRow.findings)
         .filter_by(issue_id=issue_id, follows=None)
         .order_by(JobRow.id.desc())
     )
-    comment_context = session.execute(jobs.filter_by(state="done", retracted=False).limit(1)).first()
-    job = comment_context or session.execute(jobs.limit(1)).first()
+    verdict = session.execute(jobs.filter_by(state="done", retracted=False).limit(1)).first()
+    job = verdict or session.execute(jobs.limit(1)).first()
     if issue is None or job is None:
         return
-    findings = Findings.model_validate(comment_context.findings) if comment_context else None
+    findings = Findings.model_validate(verdict.findings) if verdict else None
     retracted = session.scalar(select(exists().where(JobRow.issue_id == issue_id, JobRow.retracted)))
     report = Report.model_validate(job.report)
     values = {
@@ -135,9 +93,9 @@ def summarise(session: Session, issue_id: int) -> None:
         "repository_id": issue.repository_id,
         "is_regression": values["is_regression"],
     }
-    for turn in boundaries_of(findings) if findings else ():
-        names = {"package": _cut(turn.package, NAME_BYTES), "version": _cut(turn.version, NAME_BYTES)}
-        boundary = insert(session, BoundaryRow).values(passes=turn.passes, sharp=turn.sharp, **names, **about)
+    for each in boundaries_of(findings) if findings else ():
+        names = {"package": _cut(each.package, NAME_BYTES), "version": _cut(each.version, NAME_BYTES)}
+        boundary = insert(session, BoundaryRow).values(passes=each.passes, sharp=each.sharp, **names, **about)
         session.execute(boundary.on_conflict_do_nothing())
 
 
@@ -147,7 +105,7 @@ def summarise_all(session: Session) -> None:
 
 
 def searchable(text: str) -> str:
-    """Both databases compare it alike, and can store it."""
+    """Return the text in lower case, without the characters that a database would reject."""
     return text.casefold().replace("\0", " ").encode(errors="replace").decode()
 
 
@@ -156,7 +114,7 @@ def _verdict(findings: Findings) -> dict[str, object]:
     return {
         **{column: text and _cut(text, NAME_BYTES) for column, text in named.items()},
         **{column: holds(findings) for column, holds in FACTS.items()},
-        "history": [turn.model_dump() for turn in turns_of(findings)],
+        "history": [transition.model_dump() for transition in turns_of(findings)],
         "results": results_of(findings),
     }
 
@@ -191,3 +149,38 @@ def _errors_in(lines: list[str]) -> list[str]:
 
 def _cut(text: str, limit: int) -> str:
     return text.encode()[:limit].decode(errors="ignore")
+
+
+def words_of(text: str) -> list[str]:
+    """Split text into lower-case words. The two databases would disagree about dots, underscores and case."""
+    return [word[:WORD_LENGTH] for word in re.findall(r"[^\W_]+", text.casefold())]
+
+
+def has_phrases(session: Session, phrases: Sequence[Sequence[str]]) -> ColumnElement[bool]:
+    """Return the SQL condition that a summary has all the phrases. A phrase's last word may be a prefix."""
+    if session.get_bind().dialect.name == "sqlite":
+        # The `+ 0` keeps SQLite from looking up every match by id and then sorting them all.
+        return (SummaryRow.issue_id + 0).in_(_matches_in_sqlite(phrases))
+    query = " & ".join(f"({' <-> '.join(phrase)}:*)" for phrase in phrases)
+    return column(INDEX).bool_op("@@")(func.to_tsquery(literal_column("'simple'"), query))
+
+
+def issues_with(session: Session, phrase: Sequence[str]) -> set[int]:
+    """Return the ids of all issues that have the phrase, whoever may see them."""
+    if session.get_bind().dialect.name == "sqlite":
+        ids = _matches_in_sqlite([phrase]).subquery()
+    else:
+        ids = select(SummaryRow.issue_id).where(has_phrases(session, [phrase])).subquery()
+    # Fetch the ids as one string, because a common word has thousands of rows.
+    listed = session.scalar(select(func.aggregate_strings(cast(ids.c[0], Text), ",")))
+    return set(map(int, listed.split(","))) if listed else set()
+
+
+def _matches_in_sqlite(phrases: Sequence[Sequence[str]]) -> Select[int]:
+    query = " AND ".join(f'"{" ".join(phrase)}"*' for phrase in phrases)
+    return select(column("rowid", Integer)).select_from(table(INDEX)).where(column(INDEX).op("MATCH")(query))
+
+
+def purge_search_index(connection: Connection) -> None:
+    """Merge SQLite's full-text index. Until then, deleted words are only marked and stay in the file."""
+    connection.exec_driver_sql(f"INSERT INTO {INDEX}({INDEX}) VALUES ('optimize')")

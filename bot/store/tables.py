@@ -1,9 +1,4 @@
-"""The tables. A change here needs a migration in migrations/versions.
-
-The tables of the operator's own affairs. A change here needs a migration in migrations/versions.
-
-The tables of `/triage check`. A change here needs a migration in migrations/versions.
-"""
+"""The database's tables. A change here needs a migration in migrations/versions."""
 
 from datetime import datetime
 from typing import Any, Literal
@@ -31,21 +26,24 @@ from bot.writing.comment_context import ClosingState, TextState
 from workers.schema.triage import Device, Status
 
 DeliveryState = Literal["pending", "done", "ignored", "failed"]
-# Where an issue's comment and labels stand. `quiet`: nothing has been owed yet.
+# The state of an issue's comment and labels. `quiet`: there has been nothing to post so far.
 # `held`: they wait for the configuration to be fixed.
 IssueState = Literal["quiet", "publishing", "published", "shadow", "held", "locked", "gone", "failed"]
 JobState = Literal["queued", "running", "done", "failed", "cancelled"]
-# `adding` and `removing` are noted before the request, whose answer may never come.
+# `adding` and `removing` are stored before the request to GitHub, because its answer may never come.
 LabelState = Literal["adding", "ours", "removing", "refused"]
 CheckState = Literal["idle", "queued", "running", "done", "failed"]
-# The last two are notices to the operator, about a version and no issue.
+# `broken` and `uninstallable` tell the operator about a version, and belong to no issue.
 ChangeKind = Literal["fixed", "back", "withdrawn", "regression", "broken", "uninstallable"]
 FilingState = Literal["pending", "filed", "failed"]
+# `held`: only a retraction is left to do, and it waits for the end of a pause.
+OrphanState = Literal["idle", "owed", "held", "failed"]
 
-NAMELESS = "~"  # no name on GitHub has it
+ACTIVE = ("queued", "running")  # the states of a job or a check that has not ended
+NAMELESS = "~"  # marks a repository that has lost its name; GitHub allows no ~ in a name
 OptionalJSON = StorableJSON(none_as_null=True)
-# SQLite would give an erased row's id to the next, and a late report would land on that one.
-FRESH_IDS = {"sqlite_autoincrement": True}
+# By default SQLite reuses a deleted row's id, so a late report could change the wrong row.
+NEVER_REUSE_IDS = {"sqlite_autoincrement": True}
 
 
 class Row(DeclarativeBase):
@@ -68,20 +66,20 @@ class Numbered(Row):
 
 
 class Work(Numbered):
-    """A row that asks for something to be done."""
+    """A row that stands for work to do, which one process at a time leases."""
 
     __abstract__ = True
 
-    # When `recover` should step in: the end of a lease or of a wait. None when nothing is owed.
+    # When the lease or the wait ends, and `recover` picks the row up. None if there is nothing to wait for.
     due_at: Mapped[datetime | None] = mapped_column(UtcDateTime, index=True)
-    # Rises each time the work is taken, so that a late writer finds its number gone.
+    # Rises with each lease, so that a write from an earlier holder no longer matches the row.
     attempt: Mapped[int] = mapped_column(default=0)
     failures: Mapped[int] = mapped_column(default=0)
-    note: Mapped[str | None] = mapped_column(TruncatedText)  # why it was ignored, put off or given up
+    note: Mapped[str | None] = mapped_column(TruncatedText)  # why it was ignored, postponed or given up
 
 
 class ControlWork(Work):
-    """Work for a control task. Its `failures` are GitHub's refusals."""
+    """Work that the bot's own tasks do, and not a runner. `failures` counts errors from GitHub."""
 
     __abstract__ = True
 
@@ -89,15 +87,17 @@ class ControlWork(Work):
 
 
 class DeliveryRow(ControlWork):
+    """A webhook event from GitHub. Its work is to run the `ingest` task on it."""
+
     __tablename__ = "deliveries"
-    __table_args__ = (Index(None, "created_at"), FRESH_IDS)
+    __table_args__ = (Index(None, "created_at"), NEVER_REUSE_IDS)
 
     guid: Mapped[str] = mapped_column(String(100), unique=True)
     event: Mapped[str] = mapped_column(String(100))
     payload: Mapped[bytes] = mapped_column(deferred=True)  # emptied once it has been read
     state: Mapped[DeliveryState] = mapped_column(String(20), default="pending", index=True)
     issue_id: Mapped[int | None] = mapped_column(ForeignKey("issues.id", ondelete="SET NULL"), index=True)
-    # GitHub's id of the issue whose text it changes. That issue's page is closed until it has been read.
+    # GitHub's id of the issue that the event edits. That issue's page is hidden until the event is handled.
     edits_issue: Mapped[int | None] = mapped_column(BigInteger)
 
 
@@ -110,17 +110,17 @@ class RepositoryRow(Numbered):
     name: Mapped[str] = mapped_column(String(200))
     installation_id: Mapped[int] = mapped_column(BigInteger)
     private: Mapped[bool]
-    confirmed_at: Mapped[datetime | None] = mapped_column(
-        UtcDateTime
-    )  # when GitHub said: public, with the App
-    hidden_at: Mapped[datetime | None] = mapped_column(UtcDateTime)  # when an event last said otherwise
+    # When GitHub last confirmed that the repository is public and has the App.
+    confirmed_at: Mapped[datetime | None] = mapped_column(UtcDateTime)
+    hidden_at: Mapped[datetime | None] = mapped_column(UtcDateTime)  # when an event last denied that
     missing_since: Mapped[datetime | None] = mapped_column(UtcDateTime)  # deleted, or out of the App's reach
-    config: Mapped[Any | None] = mapped_column(OptionalJSON)  # the last good file; None if there is none
+    config: Mapped[Any | None] = mapped_column(OptionalJSON)  # the last valid file, if there is one
     config_mistake: Mapped[str | None] = mapped_column(TruncatedText)
     config_missing_since: Mapped[datetime | None] = mapped_column(UtcDateTime)
 
     @property
     def is_nameless(self) -> bool:
+        """Return whether the repository was deleted, or another repository has taken its name."""
         return NAMELESS in self.key
 
     @property
@@ -136,21 +136,21 @@ class FormerNameRow(Row):
 
 
 class IssueRow(ControlWork):
-    """An issue that an event showed us. Its work is to bring its comment and labels up to date."""
+    """An issue that the bot has seen. Its work is to bring its comment and labels on GitHub up to date."""
 
     __tablename__ = "issues"
     __table_args__ = (
         UniqueConstraint("repository_id", "number"),
-        # Every page asks which issues are withheld. Without this, SQLite reads past each one's body.
+        # Every page asks which issues are hidden. Without this index, SQLite reads every issue's body.
         Index("ix_issues_withheld", "shadowed", "state", "missing_since", "github_id"),
-        FRESH_IDS,
+        NEVER_REUSE_IDS,
     )
 
     repository_id: Mapped[int] = mapped_column(ForeignKey("repositories.id"))
     repository: Mapped[RepositoryRow] = relationship(lazy="selectin")
     number: Mapped[int]
 
-    # As the newest event showed it.
+    # These columns are copied from the newest event.
     github_id: Mapped[int | None] = mapped_column(BigInteger, index=True)
     title: Mapped[str] = mapped_column(StorableText)
     body: Mapped[str] = mapped_column(StorableText)
@@ -160,39 +160,37 @@ class IssueRow(ControlWork):
     opened_at: Mapped[datetime] = mapped_column(UtcDateTime)
     updated_at: Mapped[datetime] = mapped_column(UtcDateTime)
 
-    # Of people's comments when they were last read, by id. None where an earlier release read them.
+    # The digests of people's comments as last read, by id. None if an earlier release read them.
     comment_digests: Mapped[dict[str, str] | None] = mapped_column(OptionalJSON, default=dict)
-    reread_at: Mapped[datetime | None] = mapped_column(
-        UtcDateTime, default=now, index=True
-    )  # None goes first
+    # When the issue was last compared with GitHub. None asks for that to happen next.
+    reread_at: Mapped[datetime | None] = mapped_column(UtcDateTime, default=now, index=True)
     missing_since: Mapped[datetime | None] = mapped_column(UtcDateTime, index=True)  # GitHub doesn't show it
     moved_to: Mapped[str | None] = mapped_column(Text)  # owner/repo#123, after a transfer
 
-    revision: Mapped[int] = mapped_column(default=0)  # rises with each event, which must build on the last
+    revision: Mapped[int] = mapped_column(default=0)  # rises with each event, to detect concurrent ones
     watched: Mapped[bool] = mapped_column(default=False)  # we saw it opened, or were asked to triage it
     taken_up_at: Mapped[datetime | None] = mapped_column(UtcDateTime, index=True)  # when it got its first job
-    # Whether to triage it is decided once the configuration is fixed.
+    # The decision to triage it waits until the repository's configuration is fixed.
     deferred: Mapped[bool] = mapped_column(default=False, server_default=false())
-    # A command or a backfill asked for a comment on it as it is.
+    # A command or a backfill asked for a comment although the issue is closed.
     wanted_while_closed: Mapped[bool] = mapped_column(default=False, server_default=false())
     # Its verdict was made in shadow mode, and stays private when that ends.
     shadowed: Mapped[bool] = mapped_column(default=False, server_default=false())
-    # The journal has yet to be told of its shadow verdict.
+    # Its shadow verdict has not been written to the journal yet.
     owes_journal: Mapped[bool] = mapped_column(default=False, server_default=false(), index=True)
     muted: Mapped[bool] = mapped_column(default=False)
     retracted: Mapped[bool] = mapped_column(default=False)
 
     state: Mapped[IssueState] = mapped_column(String(20), default="quiet", index=True)
-    requests: Mapped[int] = mapped_column(default=0)  # to publish; one that comes mid-task calls for another
+    requests: Mapped[int] = mapped_column(default=0)  # rises with each request to publish
     comment_id: Mapped[int | None] = mapped_column(BigInteger)
     commented_at: Mapped[datetime | None] = mapped_column(UtcDateTime, index=True)  # the first time
-    quotes_removed_text: Mapped[bool] = mapped_column(
-        default=False, server_default=false()
-    )  # our comment may
+    # Our comment may still quote text that its author has removed.
+    quotes_removed_text: Mapped[bool] = mapped_column(default=False, server_default=false())
     closing: Mapped[ClosingState | None] = mapped_column(String(20))
     closes_at: Mapped[datetime | None] = mapped_column(UtcDateTime)  # as announced
     announcement_id: Mapped[int | None] = mapped_column(BigInteger)  # the comment that `closes_at` is for
-    # The digests of the issue's text and of people's comments, when its verdict was made.
+    # The digests that the issue's text and people's comments had when the verdict was made.
     verdict_digests: Mapped[dict[str, str] | None] = mapped_column(OptionalJSON)
 
     @property
@@ -200,17 +198,17 @@ class IssueRow(ControlWork):
         return f"{self.repository.name}#{self.number}"
 
 
-def _of_issue(*, primary_key: bool = False, index: bool = False) -> Mapped[int]:
+def _issue_foreign_key(*, primary_key: bool = False, index: bool = False) -> Mapped[int]:
     return mapped_column(ForeignKey("issues.id", ondelete="CASCADE"), primary_key=primary_key, index=index)
 
 
 class CommandRow(Numbered):
-    """Each command or typo of a comment, once, so that an edit runs only what is new."""
+    """A slash command, or a mistyped one. It is stored so that editing its comment doesn't run it again."""
 
     __tablename__ = "commands"
     __table_args__ = (UniqueConstraint("issue_id", "comment_id", "digest"),)
 
-    issue_id: Mapped[int] = _of_issue()
+    issue_id: Mapped[int] = _issue_foreign_key()
     comment_id: Mapped[int] = mapped_column(BigInteger)
     digest: Mapped[str] = mapped_column(String(64))
     written_at: Mapped[datetime] = mapped_column(UtcDateTime)
@@ -219,72 +217,79 @@ class CommandRow(Numbered):
     command: Mapped[Any | None] = mapped_column(OptionalJSON)  # None for a typo or a refusal
 
 
-class NoticeRow(Numbered):
-    """A reaction or a reply that an issue is owed, apart from the verdict."""
+class NoticeBase(Numbered):
+    """A reaction to a comment, or a reply, that the bot has to post or has posted."""
 
-    __tablename__ = "notices"
-    __table_args__ = (UniqueConstraint("issue_id", "key"),)
+    __abstract__ = True
 
-    issue_id: Mapped[int] = _of_issue()
-    key: Mapped[str] = mapped_column(String(200))  # in a reply's marker
+    key: Mapped[str] = mapped_column(String(200))  # identifies a reply, in its hidden marker
     addressee: Mapped[str | None] = mapped_column(String(100), index=True)
     reacts_to: Mapped[int | None] = mapped_column(BigInteger)  # a comment's id; None for a reply
     content: Mapped[str] = mapped_column(StorableText)
     owed: Mapped[bool] = mapped_column(default=True)
 
 
+class NoticeRow(NoticeBase):
+    """A reaction or a reply on an issue. The verdict comment is not one of these."""
+
+    __tablename__ = "notices"
+    __table_args__ = (UniqueConstraint("issue_id", "key"),)
+
+    issue_id: Mapped[int] = _issue_foreign_key()
+
+
 class LabelRow(Row):
     __tablename__ = "labels"
 
-    issue_id: Mapped[int] = _of_issue(primary_key=True)
+    issue_id: Mapped[int] = _issue_foreign_key(primary_key=True)
     key: Mapped[str] = mapped_column(Text, primary_key=True)  # the name in lower case
     state: Mapped[LabelState] = mapped_column(String(20))
 
 
 class JobRow(Work):
     __tablename__ = "jobs"
-    __table_args__ = (Index(None, "has_logs", "finished_at"), FRESH_IDS)
+    __table_args__ = (Index(None, "has_logs", "finished_at"), NEVER_REUSE_IDS)
 
-    issue_id: Mapped[int] = _of_issue(index=True)
+    issue_id: Mapped[int] = _issue_foreign_key(index=True)
     delivery: Mapped[str | None] = mapped_column(String(100))  # its guid, for the logs
     requester: Mapped[str] = mapped_column(String(100), index=True)
     priority: Mapped[int]  # the lowest goes first
     report: Mapped[Any] = mapped_column(StorableJSON)
     job: Mapped[Any | None] = mapped_column(OptionalJSON)  # None when there was nothing to run
-    device: Mapped[Device | None] = mapped_column(String(20))  # the one asked for
+    device: Mapped[Device | None] = mapped_column(String(20))  # the device that was asked for
 
-    # A follow-up is a job too. Its `findings` are a Sequel, and it has no `status`.
+    # A follow-up is a job too. Its `findings` are a FollowUpResult, and it has no `status`.
     follows: Mapped[int | None]  # the job whose verdict it adds to
-    wishes: Mapped[Any | None] = mapped_column(OptionalJSON)
+    wishes: Mapped[Any | None] = mapped_column(OptionalJSON)  # a FollowUpRequest
     heard: Mapped[int | None]  # the id of the issue's last command when it was queued
 
     state: Mapped[JobState] = mapped_column(String(20), default="queued", index=True)
-    held_until: Mapped[datetime] = mapped_column(UtcDateTime, default=now)  # no claim before this
+    held_until: Mapped[datetime] = mapped_column(UtcDateTime, default=now)  # no runner gets it earlier
     started_at: Mapped[datetime | None] = mapped_column(UtcDateTime, index=True)  # the first claim
     claim_key: Mapped[str | None] = mapped_column(String(100))
-    token: Mapped[str | None] = mapped_column(String(100))  # the name of the one that claimed it
+    token: Mapped[str | None] = mapped_column(String(100))  # the name of the claiming runner's token
     runner: Mapped[str | None] = mapped_column(TruncatedText)
     ran_on: Mapped[Device | None] = mapped_column(String(20))
     step: Mapped[str | None] = mapped_column(TruncatedText)
 
     finished_at: Mapped[datetime | None] = mapped_column(UtcDateTime)
     findings: Mapped[Any | None] = mapped_column(OptionalJSON)
-    status: Mapped[Status | None] = mapped_column(String(30))  # the findings'
-    unusable: Mapped[bool] = mapped_column(default=False)  # it failed for what was asked, as `note` says
+    status: Mapped[Status | None] = mapped_column(String(30))  # copied from `findings`
+    unusable: Mapped[bool] = mapped_column(default=False)  # it asked for the impossible; see `note`
     retracted: Mapped[bool] = mapped_column(default=False)
     has_logs: Mapped[bool] = mapped_column(default=True)
     text_state: Mapped[TextState] = mapped_column(String(20), default="current", server_default="current")
 
     @property
     def is_active(self) -> bool:
-        return self.state in ("queued", "running")
+        return self.state in ACTIVE
 
     def __str__(self) -> str:
         return f"delivery {self.delivery}, job {self.id}"
 
 
 class TrialRow(Row):
-    """A trial as it was reported. Attempt 0 holds those handed down from the job before."""
+    """One trial that a runner reported. Attempt 0 holds the trials reused from the issue's previous job."""
 
     __tablename__ = "trials"
 
@@ -295,10 +300,10 @@ class TrialRow(Row):
 
 
 class SummaryRow(Row):
-    """What the pages list, search and count of an issue that has had a job. It follows from other tables."""
+    """What the web pages list, search and count about a triaged issue. It is derived from other tables."""
 
     __tablename__ = "summaries"
-    # The pages count and search within these, and never read the rows themselves.
+    # These indexes cover the pages' counts and searches, so that those never read the rows.
     __table_args__ = (
         Index(
             "ix_summaries_search",
@@ -308,12 +313,12 @@ class SummaryRow(Row):
         Index("ix_summaries_status", "was_retracted", "status", "repository_id", "issue_id"),
     )
 
-    issue_id: Mapped[int] = _of_issue(primary_key=True)
+    issue_id: Mapped[int] = _issue_foreign_key(primary_key=True)
     repository_id: Mapped[int]
     opened_at: Mapped[datetime] = mapped_column(UtcDateTime)
     is_open: Mapped[bool]
     status: Mapped[str] = mapped_column(String(30))  # the verdict's, or else `retracted` or `pending`
-    was_retracted: Mapped[bool]  # any of its verdicts
+    was_retracted: Mapped[bool]  # true if any of its verdicts was
     kind: Mapped[str | None] = mapped_column(String(20))
     layer: Mapped[str | None] = mapped_column(String(20))
     package: Mapped[str | None] = mapped_column(TruncatedText)
@@ -331,7 +336,7 @@ class SummaryRow(Row):
 
 
 class BoundaryRow(Row):
-    """A release in which an issue's bug appeared or went. It is a part of the issue's summary."""
+    """A release in which an issue's bug appeared or was fixed. It is a part of the issue's summary."""
 
     __tablename__ = "boundaries"
 
@@ -348,45 +353,43 @@ class BoundaryRow(Row):
 
 
 class SweepRow(Numbered):
-    """One sweep. It began at `created_at`. What it found is in `changes` once it has finished."""
+    """One run of all stored repros on new releases. Once it ends, its results are in `changes`."""
 
     __tablename__ = "sweeps"
 
     # True or NULL, so that the database allows one at a time.
     running: Mapped[bool | None] = mapped_column(unique=True, default=True)
     nightly: Mapped[bool]  # begun by the clock, and not by the command
-    matrix: Mapped[Any] = mapped_column(StorableJSON)  # of whoever began it
+    matrix: Mapped[Any] = mapped_column(StorableJSON)  # that of the process that began it
     deadline: Mapped[datetime] = mapped_column(UtcDateTime)
     finished_at: Mapped[datetime | None] = mapped_column(UtcDateTime)
     repros: Mapped[int] = mapped_column(default=0)  # the checks that it set out to make
-    checked: Mapped[int] = mapped_column(default=0)  # so far; the rest go first next time
+    checked: Mapped[int] = mapped_column(default=0)  # the checks that it has finished
     trials: Mapped[int] = mapped_column(default=0)
-    versions: Mapped[list[str]] = mapped_column(
-        StorableJSON, default=list
-    )  # the new ones tried: "torch 2.6.0"
+    # The new versions that it tried, such as "torch 2.6.0".
+    versions: Mapped[list[str]] = mapped_column(StorableJSON, default=list)
 
 
 class CheckRow(Work):
-    """What each sweep queues anew: an issue's repro, a repository's watched tests, or a probe of our own."""
+    """What each sweep runs: an issue's repro, a repository's watched tests, or one of our probe scripts."""
 
     __tablename__ = "checks"
-    __table_args__ = (FRESH_IDS,)
+    __table_args__ = (NEVER_REUSE_IDS,)
 
     issue_id: Mapped[int | None] = mapped_column(ForeignKey("issues.id", ondelete="CASCADE"), unique=True)
     repository_id: Mapped[int | None] = mapped_column(ForeignKey("repositories.id"), index=True, unique=True)
     probe: Mapped[str | None] = mapped_column(String(200), unique=True)
-    job_id: Mapped[int | None]  # whose findings are being brought up to date
+    job_id: Mapped[int | None]  # the job whose findings the check updates
     device: Mapped[Device] = mapped_column(String(20))
-    environment: Mapped[str] = mapped_column(StorableText)  # those that share it are handed out together
+    environment: Mapped[str] = mapped_column(StorableText)  # checks that share it run together
     checked_at: Mapped[datetime | None] = mapped_column(UtcDateTime)
 
     state: Mapped[CheckState] = mapped_column(String(20), default="idle", index=True)
     claim_key: Mapped[str | None] = mapped_column(String(100))
     token: Mapped[str | None] = mapped_column(String(100))
     watch: Mapped[Any | None] = mapped_column(OptionalJSON, deferred=True)  # a WatchState
-    trials: Mapped[Any] = mapped_column(
-        StorableJSON, default=dict, deferred=True
-    )  # of a check that hasn't ended
+    # The trials so far, while the check has not ended.
+    trials: Mapped[Any] = mapped_column(StorableJSON, default=dict, deferred=True)
     result: Mapped[Any | None] = mapped_column(OptionalJSON, deferred=True)  # kept until the sweep ends
 
     def __str__(self) -> str:
@@ -394,7 +397,7 @@ class CheckRow(Work):
 
 
 class ChangeRow(Numbered):
-    """One thing that a sweep found. A regression gets its `issue_id` when it has been filed."""
+    """One result of a sweep, such as a fix. A regression gets its `issue_id` once it is filed."""
 
     __tablename__ = "changes"
 
@@ -408,16 +411,64 @@ class ChangeRow(Numbered):
 
 
 class RegressionRow(ControlWork):
-    """One cause for which watched tests began to fail. Its work is to file the issue."""
+    """A group of watched tests that began to fail for one cause. Its work is to file an issue for them."""
 
     __tablename__ = "regressions"
-    __table_args__ = (FRESH_IDS,)
+    __table_args__ = (NEVER_REUSE_IDS,)
 
     change_id: Mapped[int | None] = mapped_column(ForeignKey("changes.id", ondelete="SET NULL"))
     repository: Mapped[str] = mapped_column(String(200))  # where it is filed
     repository_id: Mapped[int | None] = mapped_column(ForeignKey("repositories.id"))  # None for the probes'
     state: Mapped[FilingState] = mapped_column(String(20), default="pending", index=True)
     regression: Mapped[Any] = mapped_column(StorableJSON)
+
+
+class PullRequestRow(ControlWork):
+    """A pull request that a maintainer wants checked. Its work is to bring our comment up to date."""
+
+    __tablename__ = "pull_requests"
+    __table_args__ = (UniqueConstraint("repository_id", "number"), NEVER_REUSE_IDS)
+
+    repository_id: Mapped[int] = mapped_column(ForeignKey("repositories.id", ondelete="CASCADE"))
+    repository: Mapped[RepositoryRow] = relationship(lazy="selectin")
+    number: Mapped[int]
+    asked_in: Mapped[int] = mapped_column(BigInteger)  # the last command's comment id, or 0 if none
+    is_cancelled: Mapped[bool] = mapped_column(default=False)
+    requests: Mapped[int] = mapped_column(default=0)  # rises with each request to publish
+    comment_id: Mapped[int | None] = mapped_column(BigInteger)
+
+    @property
+    def source(self) -> str:
+        return f"{self.repository.name}#{self.number}"
+
+
+class PullNoticeRow(NoticeBase):
+    """A reaction or a reply on a pull request. It never quotes the comment that it answers."""
+
+    __tablename__ = "pull_notices"
+    __table_args__ = (UniqueConstraint("pull_request_id", "key"),)
+
+    pull_request_id: Mapped[int] = mapped_column(ForeignKey("pull_requests.id", ondelete="CASCADE"))
+
+
+class PullCheckRow(Work):
+    """A run of one issue's stored script on a pull request's base and head."""
+
+    __tablename__ = "pull_checks"
+    __table_args__ = (NEVER_REUSE_IDS,)
+
+    pull_request_id: Mapped[int] = mapped_column(
+        ForeignKey("pull_requests.id", ondelete="CASCADE"), index=True
+    )
+    job_id: Mapped[int] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), index=True)
+    device: Mapped[Device] = mapped_column(String(20))
+    state: Mapped[CheckState] = mapped_column(String(20), default="queued", index=True)
+    claim_key: Mapped[str | None] = mapped_column(String(100))
+    token: Mapped[str | None] = mapped_column(String(100))
+    answer: Mapped[Any | None] = mapped_column(OptionalJSON)  # it holds no text of the script
+
+    def __str__(self) -> str:
+        return f"pull request check {self.id}"
 
 
 class TokenRow(Row):
@@ -438,7 +489,7 @@ class RunnerRow(Row):
 
 
 class MarkRow(Row):
-    """A named time: when a chore last ran, when posting was paused, when a rate limit ends."""
+    """A named timestamp, such as when a periodic task last ran or when a rate limit ends."""
 
     __tablename__ = "marks"
 
@@ -447,19 +498,15 @@ class MarkRow(Row):
 
 
 class WriteRow(Numbered):
-    """One write to GitHub within the last hour."""
+    """One write to GitHub within the last hour. These rows are counted to limit the rate of writes."""
 
     __tablename__ = "writes"
 
     installation_id: Mapped[int] = mapped_column(BigInteger, index=True)
 
 
-# `held`: only a retraction is left to do, and it waits for the end of a pause.
-OrphanState = Literal["idle", "owed", "held", "failed"]
-
-
 class SignInRow(Row):
-    """A browser that has given the operator's token, until it signs out."""
+    """A browser that is signed in with the operator's token."""
 
     __tablename__ = "sign_ins"
 
@@ -468,13 +515,13 @@ class SignInRow(Row):
 
 
 class RefusedRunnerRow(Row):
-    """A runner that gets no work, as its version is not the bot's."""
+    """A runner that gets no work because its version differs from the bot's."""
 
     __tablename__ = "refused_runners"
 
     token: Mapped[str] = mapped_column(String(100), primary_key=True)
     name: Mapped[str] = mapped_column(String(200), primary_key=True)
-    version: Mapped[str | None] = mapped_column(TruncatedText)  # None if it is too old to name one
+    version: Mapped[str | None] = mapped_column(TruncatedText)  # None if its request named none
     device: Mapped[Device] = mapped_column(String(20), server_default="cpu")
     shown_until: Mapped[datetime] = mapped_column(UtcDateTime)
 
@@ -488,7 +535,7 @@ class SuspendedTokenRow(Row):
 
 
 class ErasedIssueRow(Row):
-    """An issue that the operator has erased, and whose events must not bring it back."""
+    """The id of an issue that the operator has erased, kept so that later events don't store it again."""
 
     __tablename__ = "erased_issues"
 
@@ -496,13 +543,13 @@ class ErasedIssueRow(Row):
 
 
 class OrphanRow(ControlWork):
-    """An issue on which our comments have outlived its record, as it was erased or transferred.
+    """An erased or transferred issue that still has comments of ours on GitHub.
 
-    Its work is to withdraw what they quote once that is removed, and to carry out a retraction.
+    Its work is to withdraw those comments if text that they quote is removed, and to obey `/triage retract`.
     """
 
     __tablename__ = "orphans"
-    __table_args__ = (UniqueConstraint("repository_id", "number"), FRESH_IDS)
+    __table_args__ = (UniqueConstraint("repository_id", "number"), NEVER_REUSE_IDS)
 
     repository_id: Mapped[int] = mapped_column(ForeignKey("repositories.id", ondelete="CASCADE"))
     repository: Mapped[RepositoryRow] = relationship(lazy="selectin")
@@ -510,7 +557,7 @@ class OrphanRow(ControlWork):
     github_id: Mapped[int | None] = mapped_column(BigInteger)
     quotes: Mapped[Any] = mapped_column(StorableJSON)  # a `Quotes`, which holds digests and no text
     state: Mapped[OrphanState] = mapped_column(String(20), default="idle")
-    requests: Mapped[int] = mapped_column(default=0)  # one that comes mid-task calls for another
+    requests: Mapped[int] = mapped_column(default=0)  # rises with each request to check our comments
     reread_at: Mapped[datetime] = mapped_column(UtcDateTime, default=now)
 
     @property
@@ -519,7 +566,7 @@ class OrphanRow(ControlWork):
 
 
 class ShadowHoldRow(Row):
-    """An issue whose shadow verdict a restore has lost. The verdict that replaces it is private too."""
+    """An issue whose private shadow verdict was lost in a restore. Its replacement stays private too."""
 
     __tablename__ = "shadow_holds"
 
@@ -528,74 +575,21 @@ class ShadowHoldRow(Row):
 
 
 class JournalRow(Row):
-    """A file that some backup's restore will read, and that must so hear of each revoke and erase."""
+    """The path of a journal file. Each revoke and erase is written to it, for a later restore to replay."""
 
     __tablename__ = "journals"
 
     path: Mapped[str] = mapped_column(Text, primary_key=True)
 
 
-class PullRequestRow(ControlWork):
-    """A pull request that a maintainer wants checked. Its work is to bring our comment up to date."""
-
-    __tablename__ = "pull_requests"
-    __table_args__ = (UniqueConstraint("repository_id", "number"), FRESH_IDS)
-
-    repository_id: Mapped[int] = mapped_column(ForeignKey("repositories.id", ondelete="CASCADE"))
-    repository: Mapped[RepositoryRow] = relationship(lazy="selectin")
-    number: Mapped[int]
-    asked_in: Mapped[int] = mapped_column(BigInteger)  # the comment with the last command; 0 before the first
-    is_cancelled: Mapped[bool] = mapped_column(default=False)
-    requests: Mapped[int] = mapped_column(default=0)  # to publish; one that comes mid-task calls for another
-    comment_id: Mapped[int | None] = mapped_column(BigInteger)
-
-    @property
-    def source(self) -> str:
-        return f"{self.repository.name}#{self.number}"
-
-
-class PullNoticeRow(Numbered):
-    """A reaction or a reply that a pull request is owed. It never quotes the comment that it answers."""
-
-    __tablename__ = "pull_notices"
-    __table_args__ = (UniqueConstraint("pull_request_id", "key"),)
-
-    pull_request_id: Mapped[int] = mapped_column(ForeignKey("pull_requests.id", ondelete="CASCADE"))
-    key: Mapped[str] = mapped_column(String(200))  # in a reply's marker
-    addressee: Mapped[str | None] = mapped_column(String(100), index=True)
-    reacts_to: Mapped[int | None] = mapped_column(BigInteger)  # a comment's id; None for a reply
-    content: Mapped[str] = mapped_column(StorableText)
-    owed: Mapped[bool] = mapped_column(default=True)
-
-
-class PullCheckRow(Work):
-    """One stored script on one pull request's base and head."""
-
-    __tablename__ = "pull_checks"
-    __table_args__ = (FRESH_IDS,)
-
-    pull_request_id: Mapped[int] = mapped_column(
-        ForeignKey("pull_requests.id", ondelete="CASCADE"), index=True
-    )
-    job_id: Mapped[int] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), index=True)
-    device: Mapped[Device] = mapped_column(String(20))
-    state: Mapped[CheckState] = mapped_column(String(20), default="queued", index=True)
-    claim_key: Mapped[str | None] = mapped_column(String(100))
-    token: Mapped[str | None] = mapped_column(String(100))
-    answer: Mapped[Any | None] = mapped_column(OptionalJSON)  # which holds nothing of the script
-
-    def __str__(self) -> str:
-        return f"pull request check {self.id}"
-
-
-def request_comments(session: Session, which: ColumnElement[bool]) -> None:
-    """A task under way keeps its lease, and a wait for GitHub its end."""
+def request_pull_comments(session: Session, which: ColumnElement[bool]) -> None:
+    """Ask for our comments on these pull requests to be updated. A running lease or wait is not cut short."""
     values = {"requests": PullRequestRow.requests + 1, "due_at": func.coalesce(PullRequestRow.due_at, now())}
     session.execute(update(PullRequestRow).where(which).values(values))
 
 
 def drop_pull_checks(session: Session, jobs: ColumnElement[bool]) -> None:
-    """Before those jobs or their scripts go. A comment may name their issues, or wait for their answers."""
-    theirs = delete(PullCheckRow).where(PullCheckRow.job_id.in_(select(JobRow.id).where(jobs)))
-    if ids := set(session.scalars(theirs.returning(PullCheckRow.pull_request_id))):
-        request_comments(session, PullRequestRow.id.in_(ids))
+    """Delete the pull request checks of these jobs, and ask for the comments that show them to be updated."""
+    dropped = delete(PullCheckRow).where(PullCheckRow.job_id.in_(select(JobRow.id).where(jobs)))
+    if ids := set(session.scalars(dropped.returning(PullCheckRow.pull_request_id))):
+        request_pull_comments(session, PullRequestRow.id.in_(ids))

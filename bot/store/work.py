@@ -1,4 +1,4 @@
-"""What deliveries, jobs and publications share: being due, being taken, and being put off."""
+"""Leasing and updating rows of work, with conditional UPDATEs that are safe in a race."""
 
 from typing import TypeVar
 
@@ -18,7 +18,7 @@ BATCH = 200  # the rest of a backlog comes at the next tick
 
 
 def insert(session: Session, table: type[Row]) -> postgresql.Insert | sqlite.Insert:
-    """An INSERT that can be told what to do on a conflict."""
+    """Return an INSERT in the session's dialect, which has the `on_conflict_...` methods."""
     return sqlite.insert(table) if session.get_bind().dialect.name == "sqlite" else postgresql.insert(table)
 
 
@@ -30,7 +30,7 @@ def due_ids(session: Session, table: type[Work], *conditions: ColumnElement[bool
 def update_if(
     session: Session, table: type[N], row_id: int, *conditions: ColumnElement[bool], **values: object
 ) -> N | None:
-    """The changed row, locked until the transaction ends; or None, if the conditions didn't hold."""
+    """Update the row if the conditions hold, and return it, now locked. Otherwise return None."""
     statement = update(table).where(table.id == row_id, *conditions).values(values).returning(table)
     return session.scalar(statement.execution_options(synchronize_session=False, populate_existing=True))
 
@@ -38,7 +38,7 @@ def update_if(
 def acquire(
     session: Session, table: type[C], row_id: int, lease_seconds: float, *conditions: ColumnElement[bool]
 ) -> C | None:
-    """Of all who try to take a due row, one gets it."""
+    """Lease a due row and return it. Return None if it is not due, as when another task was quicker."""
     return update_if(
         session,
         table,
@@ -54,6 +54,7 @@ def acquire(
 def update_if_held(
     session: Session, taken: W, *conditions: ColumnElement[bool], **values: object
 ) -> W | None:
+    """Like `update_if`, but update the row only if nobody has leased it since `taken` was read."""
     table = type(taken)
     return update_if(session, table, taken.id, table.attempt == taken.attempt, *conditions, **values)
 

@@ -1,1 +1,1 @@
-"""The control tasks. Each takes an id and asks the database what is owed, so any may run at any time."""
+"""The bot's Celery tasks. Each takes at most an id and reads its work from the database, so it may rerun."""

@@ -1,9 +1,4 @@
-"""Fetching the deliveries that never reached us. GitHub doesn't send one again, but keeps it three days.
-
-Taking up a repository's existing issues, each as a delivery that comes due in its turn.
-
-Reading issues again in turn, for the edits and deletions whose events never came.
-"""
+"""Finding what no webhook told us: missed deliveries, existing issues (backfill), and unreported edits."""
 
 import logging
 import uuid
@@ -24,25 +19,28 @@ from bot.store.database import Database
 from bot.store.deliveries import BACKFILL, Delivery, prepare_delivery, store_delivery, stored_guids
 from bot.store.issues import find_issue
 from bot.store.marks import CAUGHT_UP, read_mark, set_mark
-from bot.store.orphans import take_turns
+from bot.store.orphans import schedule_rereads
 from bot.store.repositories import is_served
 from bot.store.tables import DeliveryRow, IssueRow, RepositoryRow
 from bot.store.work import update_if
 from bot.tasks.dispatch import CATCH_UP, INGEST, REREAD, TEND, Context, TaskCall
 from bot.tasks.github_calls import NotYetError
-from bot.tasks.intake.issue_event import end_issue, resync_issue
+from bot.tasks.intake.issue_event import erase_gone_issue, resync_issue
 from bot.tasks.repository_sync import IssueGoneError, fetch_current_issue
 
 log = logging.getLogger(__name__)
 
-KEPT_SECONDS = 3 * DAY_SECONDS
+GITHUB_LOG_SECONDS = 3 * DAY_SECONDS
 OVERLAP = timedelta(minutes=15)  # GitHub's log lags
 MOST_AT_ONCE = 100  # other tasks wait meanwhile
+ISSUES_AT_ONCE = 20  # two requests each, of the 5,000 an hour that GitHub allows
+PENDING_BACKFILLS = (DeliveryRow.event == BACKFILL, DeliveryRow.state == "pending")
 
 
 def catch_up(context: Context) -> None:
+    """Fetch missed deliveries from GitHub's log. GitHub never resends one, but keeps it for three days."""
     with context.database() as session:
-        since = (read_mark(session, CAUGHT_UP) or after(-KEPT_SECONDS)) - OVERLAP
+        since = (read_mark(session, CAUGHT_UP) or after(-GITHUB_LOG_SECONDS)) - OVERLAP
     try:
         listed = context.github.deliveries.since(since)
         with context.database() as session:
@@ -68,19 +66,18 @@ def _fetch(context: Context, sent: LoggedDelivery) -> None:
         context.send(TaskCall(INGEST, delivery_id))
 
 
-PENDING = (DeliveryRow.event == BACKFILL, DeliveryRow.state == "pending")
-
-
 @dataclass(frozen=True)
 class Backfill:
+    """Queues a repository's existing issues for triage, as deliveries that come due one by one."""
+
     database: Database
     github: GitHubApp
 
     def candidates(self, name: str, state: str, labels: Sequence[str]) -> Iterator[IssueEvent]:
-        """The issues about torch.compile that are neither taken up nor waiting. Raises GitHubError."""
+        """Yield the torch.compile issues that are neither triaged nor queued. May raise GitHubError."""
         installation = Installation(id=self.github.installation_of(name))
         with self.database() as session:
-            payloads = session.scalars(select(DeliveryRow.payload).where(*PENDING))
+            payloads = session.scalars(select(DeliveryRow.payload).where(*PENDING_BACKFILLS))
             waiting = {parse_event(IssueEvent, payload).source for payload in payloads}
         with self.github.repository(installation.id, name) as remote:
             repository = remote.describe()
@@ -93,9 +90,9 @@ class Backfill:
                     yield event
 
     def schedule(self, event: IssueEvent, per_hour: int) -> float:
-        """After all that wait already, from any repository. Gives the seconds until its turn."""
+        """Queue the issue behind all other backfilled issues, and return the seconds until it is due."""
         with self.database() as session:
-            last = session.scalar(select(func.max(DeliveryRow.due_at)).where(*PENDING))
+            last = session.scalar(select(func.max(DeliveryRow.due_at)).where(*PENDING_BACKFILLS))
         wait = max(0, (last - now()).total_seconds() + 3600 / per_hour) if last else 0
         delivery = Delivery(f"{BACKFILL}-{uuid.uuid4()}", BACKFILL, event.model_dump_json().encode())
         store_delivery(self.database, delivery, wait)
@@ -111,13 +108,13 @@ class Backfill:
         return read_issue(Issue(title=issue.title, body=issue.body or "")).is_compile
 
 
-ISSUES_AT_ONCE = 20  # two requests each, of the 5,000 an hour that GitHub allows
-
-
 def reread(context: Context, issue_id: int | None = None) -> None:
-    """The chore. Each issue is a task of its own, so that events get their turn in between."""
+    """Compare an issue with GitHub, to find missed edits. Without an id, send this task for the next issues.
+
+    Each issue is a task of its own, so that webhook events can be handled in between.
+    """
     if issue_id is None:
-        _send_turns(context)
+        _send_rereads(context)
         return
     with context.database() as session:
         issue = session.get(IssueRow, issue_id)
@@ -126,22 +123,20 @@ def reread(context: Context, issue_id: int | None = None) -> None:
     try:
         resync_issue(context, issue, fetch_current_issue(context, issue))
     except IssueGoneError as gone:
-        end_issue(context, issue, gone)
+        erase_gone_issue(context, issue, gone)
     except NotYetError:
         log.info("%s: it is read again at its next turn", issue.source)
-        if issue.missing_since:  # its page is closed until then
+        if issue.missing_since:  # its page is hidden until then, so put it first
             with context.database.begin() as session:
                 update_if(session, IssueRow, issue_id, reread_at=None)
     except GitHubError as error:
         log.warning("%s: can't read it again: %s", issue.source, error)
         if error.status == HTTPStatus.NOT_FOUND:  # also the answer for one transferred out of our sight
             with context.database.begin() as session:
-                update_if(
-                    session, IssueRow, issue_id, missing_since=func.coalesce(IssueRow.missing_since, now())
-                )
+                update_if(session, IssueRow, issue_id, IssueRow.missing_since.is_(None), missing_since=now())
 
 
-def _send_turns(context: Context) -> None:
+def _send_rereads(context: Context) -> None:
     query = (
         select(IssueRow.id)
         .join(RepositoryRow)
@@ -149,14 +144,14 @@ def _send_turns(context: Context) -> None:
         .where(IssueRow.taken_up_at.is_not(None) | IssueRow.deferred)
     )
     with context.database() as session:
-        asked_for = session.scalars(query.where(IssueRow.reread_at.is_(None))).all()
+        urgent = session.scalars(query.where(IssueRow.reread_at.is_(None))).all()
         oldest = query.where(IssueRow.reread_at.is_not(None)).order_by(IssueRow.reread_at)
-        ids = [*asked_for, *session.scalars(oldest.limit(ISSUES_AT_ONCE))]
+        ids = [*urgent, *session.scalars(oldest.limit(ISSUES_AT_ONCE))]
     for issue_id in ids:
         with context.database.begin() as session:
             session.execute(update(IssueRow).filter_by(id=issue_id).values(reread_at=now()))
         context.send(TaskCall(REREAD, issue_id))
     with context.database.begin() as session:
-        orphan_ids = take_turns(session, ISSUES_AT_ONCE)
+        orphan_ids = schedule_rereads(session, ISSUES_AT_ONCE)
     for orphan_id in orphan_ids:
         context.send(TaskCall(TEND, orphan_id))

@@ -1,7 +1,4 @@
-"""Asking for a task to be run. A message may be lost: `recover` sends it again.
-
-What the control tasks work with.
-"""
+"""The tasks' names, the context that they run with, and sending them. `recover` resends a lost message."""
 
 import logging
 import threading
@@ -29,9 +26,9 @@ REREAD = "reread"
 TIDY = "tidy"
 SWEEP = "sweep"
 FILE = "file"
-ANSWER = "answer"  # a check of a pull request
+ANSWER = "answer"  # writes our comments on a pull request
 CLOSE = "close"
-TEND = "tend"  # our comments on an issue whose record is gone
+TEND = "tend"  # updates our comments on an erased or transferred issue
 
 BACKLOG = 1000
 
@@ -62,7 +59,7 @@ def send_now(celery: Celery) -> Send:
 
 
 def in_background(send: Send) -> Send:
-    """For the web process, whose answers must not wait for the broker."""
+    """Wrap `send` to run in a thread, so that a web request never waits for the broker."""
     backlog: Queue[TaskCall] = Queue(BACKLOG)
 
     def drain() -> None:
@@ -83,7 +80,7 @@ def in_background(send: Send) -> Send:
 
 @dataclass(frozen=True)
 class GitHubContext:
-    """Enough to ask GitHub and to record its answer."""
+    """What a function needs to call GitHub and to store the answer."""
 
     settings: ServerSettings
     database: Database
@@ -94,4 +91,4 @@ class GitHubContext:
 class Context(GitHubContext):
     matrix: Matrix
     send: Send
-    queue_length: Callable[[], int]  # of the control tasks' own queue
+    queue_length: Callable[[], int]  # returns how many control tasks are waiting in the broker

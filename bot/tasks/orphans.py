@@ -1,7 +1,4 @@
-"""Looks after our comments and labels on an issue whose record is gone. It stores none of its text.
-
-Events on an issue that was erased, and on others where our comment has outlasted its record.
-"""
+"""Handling events on erased issues, and updating our comments on issues whose stored data is gone."""
 
 import logging
 from collections.abc import Sequence
@@ -20,25 +17,35 @@ from bot.github.thread import VERDICT, marked
 from bot.policy.text import Quotes, is_reply_stale, mistake_replies
 from bot.store.columns import after, now
 from bot.store.issues import find_issue, request_publishing
-from bot.store.maintenance import erase_issues, is_erased, keep_erased
+from bot.store.maintenance import block_erased_ids, erase_issues, is_erased
 from bot.store.marks import is_paused
 from bot.store.orphans import add_orphan, find_orphan
 from bot.store.repositories import find_repository
 from bot.store.tables import ErasedIssueRow, IssueRow, OrphanRow, OrphanState, RepositoryRow
-from bot.store.work import acquire, update_if_held
+from bot.store.work import acquire
 from bot.tasks.dispatch import TEND, Context, TaskCall
-from bot.tasks.github_calls import NotYetError, put_off, refresh_config, reserve_write, try_again, visit
-from bot.tasks.intake.commands import unheard_commands
+from bot.tasks.github_calls import (
+    NotYetError,
+    end_attempt,
+    open_remote,
+    postpone,
+    prepare_write,
+    refresh_config,
+    reserve_write,
+    schedule_retry,
+)
+from bot.tasks.intake.commands import unrecorded_commands
 from bot.writing.app_comment import RETRACTED, WITHDRAWN
 
 log = logging.getLogger(__name__)
 
-# A comment that was on its way at the erasure is listed by then.
+# Keep a new orphan this long, so that GitHub lists a comment that we were posting during the erasure.
 SETTLED_SECONDS = 3600
+SHORTEST_QUOTE = 8  # characters of a line; any comment may hold a shorter one by chance
 
 
-def tend_orphan(context: Context, orphan_id: int) -> None:
-    """The task. It also runs during a pause, which holds back a retraction and no removal."""
+def update_orphan(context: Context, orphan_id: int) -> None:
+    """Withdraw or retract our comments on an orphan as needed. A pause delays only a retraction."""
     with context.database.begin() as session:
         row = acquire(session, OrphanRow, orphan_id, context.settings.task_lease_seconds)
     if row is None:
@@ -47,18 +54,18 @@ def tend_orphan(context: Context, orphan_id: int) -> None:
         _end(context, row, "failed", note="each attempt to check our comment broke")
         return
     try:
-        with visit(context, row.repository) as remote:
-            Tending(context, row, remote).run()
+        with open_remote(context, row.repository) as remote:
+            OrphanUpdate(context, row, remote).run()
     except NotYetError as wait:
-        put_off(context, row, wait.seconds)
+        postpone(context, row, wait.seconds)
     except GitHubError as error:
         if error.is_gone:
             _drop(context, row)
-        elif not try_again(context, row, row.source, error):
+        elif not schedule_retry(context, row, row.source, error):
             _give_up(context, row, error)
 
 
-class Tending:
+class OrphanUpdate:
     def __init__(self, context: Context, row: OrphanRow, remote: RemoteRepository) -> None:
         self._context = context
         self._row = row
@@ -70,11 +77,11 @@ class Tending:
         context, row = self._context, self._row
         shown = self._thread.look()
         if shown.id != (row.github_id or shown.id):
-            self._follow(shown)
+            self._follow_transfer(shown)
             return
         comments = list(self._thread.comments())
         ours = self._thread.ours_among(comments)
-        verdicts = [each for each in ours.get(VERDICT, []) if not _is_bare(each)]
+        verdicts = [each for each in ours.get(VERDICT, []) if not _is_withdrawn_or_retracted(each)]
         if verdicts and self._quotes.lost_text(shown, comments):
             self._rewrite(verdicts, WITHDRAWN)
             verdicts = []
@@ -95,8 +102,8 @@ class Tending:
         else:
             _drop(context, row)
 
-    def _follow(self, shown: EventIssue) -> None:
-        """GitHub has led us to another issue: ours has been transferred, or its repository's name reused."""
+    def _follow_transfer(self, shown: EventIssue) -> None:
+        """Move the orphan's row to the issue that GitHub returned, if we know that issue's repository."""
         context, row = self._context, self._row
         is_elsewhere = f"{shown.repository_name}#{shown.number}".lower() != row.source.lower()
         with context.database.begin() as session:
@@ -114,17 +121,18 @@ class Tending:
         """Return the comment with a maintainer's `retract`, unless a later command has lifted it."""
         if self._recorded_id():
             return None
-        commands = unheard_commands(comments, [], cache(self._remote.is_maintainer))
+        commands = unrecorded_commands(comments, [], cache(self._remote.is_maintainer))
         for comment, _, command in reversed(commands):
-            if command.verb == "retract" or starts_job(command):
-                return comment if command.verb == "retract" else None
+            if command.verb == "retract":
+                return comment
+            if starts_job(command):
+                return None
         return None
 
     def _must_keep_quiet(self) -> bool:
         repository = self._row.repository
-        return refresh_config(self._context, repository, self._remote).shadow or bool(
-            repository.config_mistake
-        )
+        config = refresh_config(self._context, repository, self._remote)
+        return config.shadow or bool(repository.config_mistake)
 
     def _retract(self, asked_in: EventComment, shown: EventIssue, verdicts: list[EventComment]) -> None:
         added = self._thread.labels_that_we_added() if shown.labels else set()
@@ -144,25 +152,21 @@ class Tending:
                 request_publishing(session, issue_id)
 
     def _recorded_id(self) -> int | None:
-        """Return the id of the issue's row, if it has been taken up again."""
+        """Return the id of the issue's row if the issue has been triaged again, or else None."""
         with self._context.database() as session:
             issue = find_issue(session, self._row.repository.name, self._row.number)
         return issue.id if issue and issue.taken_up_at else None
 
     def _before_write(self) -> None:
-        settings = self._context.settings
-        with self._context.database.begin() as session:
-            if not update_if_held(session, self._row, due_at=after(settings.task_lease_seconds)):
-                raise NotYetError(0)  # it is another task's now, and putting it off changes nothing
-            reserve_write(session, self._row.repository.installation_id, settings)
+        prepare_write(self._context, self._row, self._row.repository.installation_id)
 
 
-def _is_bare(comment: EventComment) -> bool:
+def _is_withdrawn_or_retracted(comment: EventComment) -> bool:
     return comment.body in (marked(WITHDRAWN, VERDICT), marked(RETRACTED, VERDICT))
 
 
 def _give_up(context: Context, row: OrphanRow, error: GitHubError) -> None:
-    """A row that has failed is still read again in its turn."""
+    """Stop retrying after an error from GitHub. The periodic reread still visits the row."""
     if error.status == HTTPStatus.NOT_FOUND and not Quotes.model_validate(row.quotes).is_removed:
         _end(context, row, "idle")  # it is out of the App's sight, which is no fault
         return
@@ -171,35 +175,25 @@ def _give_up(context: Context, row: OrphanRow, error: GitHubError) -> None:
 
 
 def _end(context: Context, row: OrphanRow, state: OrphanState, note: str | None = None) -> None:
-    ended = {"note": note, "failures": 0, "unfinished": 0}
     due_at = now() if state == "held" else None  # `recover` sends it once the pause is over
-    with context.database.begin() as session:
-        if update_if_held(
-            session, row, OrphanRow.requests == row.requests, state=state, due_at=due_at, **ended
-        ):
-            return
-        is_asked_again = update_if_held(session, row, due_at=now(), **ended) is not None
-    if is_asked_again:
+    if end_attempt(context, row, note, state=state, due_at=due_at) == "requested-again":
         context.send(TaskCall(TEND, row.id))
 
 
 def _drop(context: Context, row: OrphanRow) -> None:
     with context.database.begin() as session:
         session.execute(delete(OrphanRow).filter_by(id=row.id, attempt=row.attempt, requests=row.requests))
-    _end(context, row, "idle")  # a request that came meanwhile has kept it
-
-
-SHORTEST_QUOTE = 8  # characters of a line; any comment may hold a shorter one by chance
+    _end(context, row, "idle")  # the row still exists if a request came meanwhile
 
 
 def stays_erased(context: Context, repository: RepositoryRow, event: IssueEvent) -> bool:
-    """Nothing is stored of an erased issue, until someone asks for a run."""
+    """Return whether to ignore the event as its issue was erased. A request for a run ends the erasure."""
     with context.database.begin() as session:
         if not is_erased(session, event):
             return False
     if event.new_issue and event.new_issue.id:  # its `opened` may have come first
         with context.database.begin() as session:
-            keep_erased(session, [event.new_issue.id])
+            block_erased_ids(session, [event.new_issue.id])
             erase_issues(session, IssueRow.github_id == event.new_issue.id)
     if not _asks_for_a_run(context, repository, event):
         return True
@@ -212,19 +206,19 @@ def _asks_for_a_run(context: Context, repository: RepositoryRow, event: IssueEve
     comment = event.comment
     if not (comment and comment.author and event.action == "created"):
         return False
-    commands = [said for said in parse_comment(comment.body or "") if isinstance(said, Command)]
+    commands = [parsed for parsed in parse_comment(comment.body or "") if isinstance(parsed, Command)]
     if not any(map(starts_job, commands)):
         return False
-    if comment.author == event.issue.author and any(isinstance(said, RunCommand) for said in commands):
+    if comment.author == event.issue.author and any(isinstance(parsed, RunCommand) for parsed in commands):
         return True
-    with visit(context, repository) as remote:
+    with open_remote(context, repository) as remote:
         return remote.is_maintainer(comment.author)
 
 
-def tend_if_orphaned(context: Context, repository: RepositoryRow, event: IssueEvent) -> None:
-    """Have our comments looked after, if the event may take something back and their record is gone."""
-    said = parse_comment(event.comment.body or "") if event.comment and not event.comment.is_by_bot else []
-    retracts = any(each.verb == "retract" for each in said)
+def update_if_orphaned(context: Context, repository: RepositoryRow, event: IssueEvent) -> None:
+    """Send the task that updates an orphan's comments, if the event is an edit, a move or a `retract`."""
+    parsed = parse_comment(event.comment.body or "") if event.comment and not event.comment.is_by_bot else []
+    retracts = any(each.verb == "retract" for each in parsed)
     if not (retracts or event.action in ("edited", "deleted", "transferred")):
         return
     with context.database.begin() as session:
@@ -236,13 +230,16 @@ def tend_if_orphaned(context: Context, repository: RepositoryRow, event: IssueEv
 
 
 def withdraw_if_quoted(context: Context, repository: RepositoryRow, event: IssueEvent) -> None:
-    """Compare our comment with the edit itself, where no job tells what it quotes, as after a restore."""
+    """Withdraw our verdict comment if it quotes a line that this event removes.
+
+    This covers a comment that the database doesn't know of, as after a restore.
+    """
     if not event.issue.comments or event.ends_issue or (event.comment and event.comment.is_by_bot):
         return
     body = (event.comment or event.issue).body or ""
-    before, after = (body, "") if event.action == "deleted" else (event.former_body or "", body)
-    lines = {line.lstrip(">.+ \t").strip() for line in before.splitlines()}  # without prompts
-    removed = [line for line in lines if len(line) >= SHORTEST_QUOTE and line not in after]
+    old_text, new_text = (body, "") if event.action == "deleted" else (event.former_body or "", body)
+    lines = {line.lstrip(">.+ \t").strip() for line in old_text.splitlines()}  # without prompts
+    removed = [line for line in lines if len(line) >= SHORTEST_QUOTE and line not in new_text]
     if not removed:
         return
     with context.database() as session:
@@ -254,7 +251,7 @@ def withdraw_if_quoted(context: Context, repository: RepositoryRow, event: Issue
         with context.database.begin() as session:
             reserve_write(session, repository.installation_id, context.settings)
 
-    with visit(context, repository) as remote:
+    with open_remote(context, repository) as remote:
         thread = remote.thread(event.issue.number, before_write)
         for comment in thread.ours_among(thread.comments()).get(VERDICT, []):
             if any(line in (comment.body or "") for line in removed):

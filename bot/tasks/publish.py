@@ -1,42 +1,71 @@
-"""Brings an issue's comment, labels and replies on GitHub up to date with the database."""
+"""The `publish` task: update an issue's comment, labels and replies on GitHub, then queue its follow-up."""
 
 import logging
 from collections.abc import Sequence
 from datetime import datetime
 from functools import cache
+from typing import NamedTuple
 
-from sqlalchemy import func, update
+from sqlalchemy import exists, func, select, update
+from sqlalchemy.orm import Session
 
+from bot.commands.state import apply_commands, requested_follow_ups
 from bot.github.api import GitHubError
 from bot.github.events import EventComment, EventIssue, Label
 from bot.github.repository import RemoteRepository
 from bot.github.thread import VERDICT, IssueThread, marked
 from bot.policy.closing import Closing
 from bot.policy.commands import config_notice
+from bot.policy.sweeps import follow_ups_of_a_filed_issue
 from bot.policy.text import digests_of
 from bot.repository_config import RepositoryConfig
-from bot.store.columns import after, now
-from bot.store.commands import commands_of, owed_notices
+from bot.settings import ServerSettings
+from bot.store.columns import now
+from bot.store.commands import accepted_commands_in, commands_of, owed_notices
 from bot.store.comment_context import load_comment_context
 from bot.store.database import Database
-from bot.store.issues import forget_label, label_states, note_labels, request_publishing
-from bot.store.jobs import latest_job, note_shadow_verdict
+from bot.store.follow_ups import (
+    candidates,
+    follow_up_result_of,
+    last_answered_command,
+    last_follow_up,
+    nameable_on,
+)
+from bot.store.issues import forget_label, label_states, request_publishing, set_label_states
+from bot.store.jobs import finish, latest_job, mark_shadowed, verdict_job
 from bot.store.journal import record_shadow_verdicts
+from bot.store.leases import Priority
 from bot.store.marks import is_paused
 from bot.store.orphans import forget_quotes, owes_removal
-from bot.store.tables import IssueRow, IssueState, NoticeRow
+from bot.store.tables import ACTIVE, ChangeRow, IssueRow, IssueState, JobRow, NoticeRow
 from bot.store.work import acquire, update_if, update_if_held
-from bot.tasks.dispatch import PUBLISH, Context, TaskCall
-from bot.tasks.follow_ups import follow_up
-from bot.tasks.github_calls import NotYetError, put_off, refresh_config, reserve_write, try_again, visit
-from bot.tasks.intake.commands import STOPS, unheard_commands
-from bot.tasks.intake.issue_event import end_issue, resync_issue
+from bot.tasks.dispatch import PUBLISH, Context, TaskCall, wake
+from bot.tasks.github_calls import (
+    LostLeaseError,
+    NotYetError,
+    delete_duplicate_comments,
+    end_attempt,
+    open_remote,
+    postpone,
+    prepare_write,
+    raise_if_paused,
+    refresh_config,
+    schedule_retry,
+    update_comment,
+)
+from bot.tasks.intake.commands import STOPS, unrecorded_commands
+from bot.tasks.intake.issue_event import erase_gone_issue, resync_issue
 from bot.tasks.repository_sync import IssueGoneError, fetch_current_issue, try_to_confirm
 from bot.writing.app_comment import WITHDRAWN, compose_comment
 from bot.writing.comment_context import ClosingState, CommentContext
 from bot.writing.labels import label_changes
+from workers.follow_ups.duplicates import duplicates_among
+from workers.follow_ups.steps import could_find_something, skip_reason, unanswered
+from workers.schema.follow_up import FollowUpRequest
+from workers.schema.triage import Findings
 
 log = logging.getLogger(__name__)
+
 LOCKED = "the issue is locked"
 
 
@@ -53,26 +82,35 @@ def publish(context: Context, issue_id: int) -> None:
     try:
         state, note = _attempt(context, issue, paused=paused)
     except LostLeaseError:
-        _ask_again(context, issue)
+        _publish_again(context, issue)
         return
     except IssueGoneError as gone:
-        end_issue(context, issue, gone)
+        erase_gone_issue(context, issue, gone)
         return
     except NotYetError as wait:
-        put_off(context, issue, wait.seconds)
+        postpone(context, issue, wait.seconds)
         return
     except GitHubError as error:
-        if not error.is_locked and try_again(context, issue, name, error):
+        if not error.is_locked and schedule_retry(context, issue, name, error):
             return
         state, note = ("locked", LOCKED) if error.is_locked else ("failed", str(error))
     if state == "publishing":
-        put_off(context, issue, context.settings.retry_seconds, failures=0, note=None)
+        postpone(context, issue, context.settings.retry_seconds, failures=0, note=None)
         return
-    level = logging.ERROR if state == "failed" else logging.WARNING if note else logging.INFO
-    log.log(level, "%s: %s", name, f"not published: {note}" if note else state)
+    if note:
+        log.log(logging.ERROR if state == "failed" else logging.WARNING, "%s: not published: %s", name, note)
+    else:
+        log.info("%s: %s", name, state)
+    _finish(context, issue, state, note)
+
+
+def _finish(context: Context, issue: IssueRow, state: IssueState, note: str | None) -> None:
+    """Store the state in which the attempt left the issue, and start the work that comes next."""
     if state in ("published", "shadow"):
-        follow_up(context, issue.id)
-    _settle(context, issue, state, note)
+        queue_follow_up(context, issue.id)
+    cleared = {} if state in ("failed", "locked") else {"quotes_removed_text": False}
+    if end_attempt(context, issue, note, state=state, **cleared) != "done":
+        _publish_again(context, issue)
     if state == "published" and not (issue.repository.private or issue.repository.confirmed_at):
         try_to_confirm(context, issue.repository_id)  # so that other repositories' comments may name it
 
@@ -83,7 +121,7 @@ def _attempt(context: Context, issue: IssueRow, *, paused: bool) -> tuple[IssueS
     if not context.settings.serves(issue.repository.name):
         return "failed", "its owner is no longer among those served"
     shown = fetch_current_issue(context, issue)
-    with visit(context, issue.repository) as remote:
+    with open_remote(context, issue.repository) as remote:
         publication = Publication(context, issue, remote)
         if paused:
             publication.remove_quotes()
@@ -91,29 +129,16 @@ def _attempt(context: Context, issue: IssueRow, *, paused: bool) -> tuple[IssueS
         return publication.run(shown)
 
 
-def _settle(context: Context, issue: IssueRow, state: IssueState, note: str | None) -> None:
-    ended = {"note": note, "failures": 0, "unfinished": 0}
-    nothing_new = IssueRow.requests == issue.requests
-    cleared = {} if state in ("failed", "locked") else {"quotes_removed_text": False}
-    with context.database.begin() as session:
-        if update_if_held(session, issue, nothing_new, state=state, due_at=None, **ended, **cleared):
-            return
-        update_if_held(session, issue, due_at=now(), **ended)
-    _ask_again(context, issue)
-
-
-def _ask_again(context: Context, issue: IssueRow) -> None:
-    """The record changed while we wrote, or a write of ours may have landed on a later task's."""
+def _publish_again(context: Context, issue: IssueRow) -> None:
+    """Publish once more, because the issue changed meanwhile or we may have overwritten a newer comment."""
     with context.database.begin() as session:
         request_publishing(session, issue.id)
     context.send(TaskCall(PUBLISH, issue.id))
 
 
-class LostLeaseError(Exception):
-    """Another task is publishing this issue."""
-
-
 class Publication:
+    """One attempt to make an issue's comments and labels on GitHub match the database."""
+
     def __init__(self, context: Context, issue: IssueRow, remote: RemoteRepository) -> None:
         self._context = context
         self._database = context.database
@@ -121,10 +146,10 @@ class Publication:
         self._remote = remote
         self._has_posted = False
         self._thread: IssueThread = remote.thread(issue.number, self._before_write)
-        self._remover: IssueThread = remote.thread(issue.number, self._before_removal)
+        self._removal_thread: IssueThread = remote.thread(issue.number, self._before_removal)
 
     def remove_quotes(self) -> None:
-        """Make the only writes that pass a pause: those that take removed text out of our comments."""
+        """Take removed text out of our comments. These are the only writes allowed during a pause."""
         issue, ours = self._issue, self._thread.ours_among(self._thread.comments())
         with self._database() as session:
             notices = owed_notices(session, issue.id)
@@ -135,7 +160,7 @@ class Publication:
                 update_if_held(session, issue, quotes_removed_text=False)
 
     def run(self, shown: EventIssue) -> tuple[IssueState, str | None]:
-        """The state that the issue is left in, and why."""
+        """Make all the writes that are due. Return the issue's new state, and a note if one is needed."""
         issue = self._issue
         config = refresh_config(self._context, issue.repository, self._remote)
         comments = list(self._thread.comments())
@@ -143,7 +168,7 @@ class Publication:
             resync_issue(self._context, issue, shown)
         with self._database.begin() as session:
             if config.shadow and not (issue.commented_at or issue.shadowed):
-                note_shadow_verdict(session, issue.id)
+                mark_shadowed(session, issue.id)
             current = session.get_one(IssueRow, issue.id)
             comment_context = load_comment_context(session, issue, self._context.settings)
             notices = owed_notices(session, issue.id)
@@ -151,112 +176,102 @@ class Publication:
         ours = self._thread.ours_among(comments)
         self._delete_replies([notice for notice in notices if not notice.content], ours)
         notices = [notice for notice in notices if notice.content]
+        answers = [notice for notice in notices if notice.addressee]
+        news = [notice for notice in notices if not notice.addressee]
         mistake = issue.repository.config_mistake
-        is_shadowed = current.shadowed and not (
-            comment_context.command_state.retracted and issue.commented_at
-        )
+        must_retract = comment_context.command_state.retracted and issue.commented_at
+        is_shadowed = current.shadowed and not must_retract
         if current.quotes_removed_text and (mistake or config.shadow or shown.locked or is_shadowed):
             self._withdraw_quotes(ours)
         if mistake:
-            self._tell_of_mistake(mistake, [notice for notice in notices if notice.addressee], ours, shown)
+            self._report_config_mistake(mistake, answers, ours, shown)
             return "held", "the repository's configuration has a mistake"
         if config.shadow:
-            self._settle(*notices)
+            self._mark_handled(*notices)
             return "shadow", None
         if shown.locked:
             return "locked", LOCKED
-        self._send([notice for notice in notices if notice.addressee], ours)
-        self._delete_doubles(ours)
+        self._send(answers, ours)
+        delete_duplicate_comments(self._thread, ours)
         if is_shadowed:
-            self._settle(*notices)
+            self._mark_handled(*notices)
             return "shadow", None
         if shown.state != "open" and not (issue.commented_at or VERDICT in ours or issue.wanted_while_closed):
-            self._settle(*notices)
+            self._mark_handled(*notices)
             return "quiet", "the issue was closed before its verdict"
-        self._speak(
-            comment_context, config, shown, ours, [notice for notice in notices if not notice.addressee]
-        )
+        self._put_verdict_and_labels(comment_context, config, shown, ours)
+        # A sweep's news points to the verdict, so it is posted after it.
+        if comment_context.command_state.muted or comment_context.command_state.retracted:
+            self._mark_handled(*news)
+        else:
+            self._send(news, ours)
         self._closing(current, comments).advance(comment_context, shown, config.close_fixed_after_days)
         # An earlier attempt may have posted too, and GitHub been slow to list it. So look once more.
-        unsure = self._has_posted and (issue.failures > 0 or issue.unfinished > 1)
-        return "publishing" if unsure else "published", None
+        may_have_posted_twice = self._has_posted and (issue.failures > 0 or issue.unfinished > 1)
+        return "publishing" if may_have_posted_twice else "published", None
 
-    def _speak(
+    def _put_verdict_and_labels(
         self,
         comment_context: CommentContext,
         config: RepositoryConfig,
         shown: EventIssue,
         ours: dict[str, list[EventComment]],
-        news: list[NoticeRow],
     ) -> None:
-        issue = self._issue
         if comment_context.has_anything_to_say:
             self._put_verdict(comment_context, ours[VERDICT][0] if VERDICT in ours else None)
         if comment_context.command_state.retracted or not comment_context.command_state.muted:
             names = config.label_names(self._context.settings.labels)
             wanted = comment_context.labels(names)
             self._adopt_labels(shown.labels, {*names.values()} - {*wanted})
-            put_labels(self._database, self._thread, issue.id, shown.labels, wanted)
-        # A sweep's news is addressed to nobody. It points to the verdict, so it comes after it.
-        if comment_context.command_state.muted or comment_context.command_state.retracted:
-            self._settle(*news)
-        else:
-            self._send(news, ours)
+            put_labels(self._database, self._thread, self._issue.id, shown.labels, wanted)
 
     def _adopt_labels(self, shown: Sequence[Label], unwanted: set[str]) -> None:
-        """An erasure, a transfer or a restore loses the record of which labels we added. GitHub has it."""
+        """Ask GitHub which untracked labels we added. An erasure, a transfer or a restore loses that."""
         with self._database() as session:
             recorded = label_states(session, self._issue.id)
         unknown = {label.name.lower() for label in shown} - recorded.keys()
-        if doubtful := unknown & {name.lower() for name in unwanted}:
-            ours = doubtful & self._thread.labels_that_we_added()
+        if maybe_ours := unknown & {name.lower() for name in unwanted}:
+            ours = maybe_ours & self._thread.labels_that_we_added()
             with self._database.begin() as session:
-                note_labels(session, self._issue.id, ours, "ours")
+                set_label_states(session, self._issue.id, ours, "ours")
 
     def _has_missed_an_event(self, shown: EventIssue, comments: list[EventComment]) -> bool:
-        """It may be lost or still on its way, and what it took back must not be posted meanwhile."""
+        """Return whether GitHub shows an edit, a `mute` or a `retract` that the database lacks."""
         issue = self._issue
         with self._database() as session:
             earlier = commands_of(session, issue.id)
-        unheard = unheard_commands(comments, earlier, cache(self._remote.is_maintainer))
+        unheard = unrecorded_commands(comments, earlier, cache(self._remote.is_maintainer))
         if any(command.verb in STOPS for _, _, command in unheard):
             return True
         if (shown.title, shown.body or "") != (issue.title, issue.body):
             return True
-        return (
-            issue.comment_digests is None or not issue.comment_digests.items() <= digests_of(comments).items()
-        )
-
-    def _delete_doubles(self, ours: dict[str, list[EventComment]]) -> None:
-        """A second one is possible only if GitHub was slow to list the first."""
-        for comments in ours.values():
-            for extra in comments[1:]:
-                self._thread.delete(extra.id)
+        stored = issue.comment_digests
+        return stored is None or not stored.items() <= digests_of(comments).items()
 
     def _delete_replies(self, notices: list[NoticeRow], ours: dict[str, list[EventComment]]) -> None:
         for notice in notices:
             for reply in ours.pop(notice.key, []):
-                self._remover.delete(reply.id)
-            self._settle(notice)
+                self._removal_thread.delete(reply.id)
+            self._mark_handled(notice)
 
     def _withdraw_quotes(self, ours: dict[str, list[EventComment]]) -> None:
-        """The one write that is owed even where the bot keeps quiet."""
+        """Replace our verdict comment with a notice of withdrawal, even where the bot must keep quiet."""
         body = marked(WITHDRAWN, VERDICT)
         for comment in ours.get(VERDICT, []):
             if comment.body != body:
-                self._remover.edit(comment.id, body)
+                self._removal_thread.edit(comment.id, body)
         if VERDICT not in ours and self._issue.comment_id:  # GitHub may not list it yet
-            self._remover.edit(self._issue.comment_id, body)
+            self._removal_thread.edit(self._issue.comment_id, body)
 
-    def _tell_of_mistake(
+    def _report_config_mistake(
         self, mistake: str, notices: list[NoticeRow], ours: dict[str, list[EventComment]], shown: EventIssue
     ) -> None:
-        """In place of the answers to commands, once for each person and mistake."""
+        """Answer commands with the configuration's mistake, once for each person and mistake."""
         for person in dict.fromkeys(str(notice.addressee) for notice in notices):
             reply = config_notice(person, mistake)
             if reply.key not in ours and not shown.locked:
                 self._post(marked(reply.content, reply.key))
-        self._settle(*notices)
+        self._mark_handled(*notices)
 
     def _send(self, notices: list[NoticeRow], ours: dict[str, list[EventComment]]) -> None:
         for notice in notices:
@@ -264,17 +279,14 @@ class Publication:
                 self._thread.react(notice.reacts_to, notice.content)
             elif notice.key not in ours:
                 self._post(marked(notice.content, notice.key))
-            self._settle(notice)
+            self._mark_handled(notice)
 
     def _put_verdict(self, comment_context: CommentContext, listed: EventComment | None) -> None:
-        body = marked(
-            compose_comment(comment_context, self._context.settings.page_of(comment_context.source)), VERDICT
-        )
-        # One that we know of and GitHub doesn't list is deleted, or else too new.
-        comment_id = listed.id if listed else self._issue.comment_id
-        is_current = listed is not None and listed.body == body
-        if not is_current and not (comment_id and self._thread.edit(comment_id, body)):
-            comment_id = self._post(body) if comment_context.deserves_new_comment else None
+        page = self._context.settings.page_of(comment_context.source)
+        body = marked(compose_comment(comment_context, page), VERDICT)
+        comment_id = update_comment(self._thread, body, listed, self._issue.comment_id)
+        if comment_id is None and comment_context.deserves_new_comment:
+            comment_id = self._post(body)
         with self._database.begin() as session:
             forget_quotes(session, self._issue)
             if comment_id != self._issue.comment_id:
@@ -304,25 +316,18 @@ class Publication:
         self._has_posted = True
         return self._thread.post(body)
 
-    def _settle(self, *notices: NoticeRow) -> None:
+    def _mark_handled(self, *notices: NoticeRow) -> None:
         with self._database.begin() as session:
-            for notice in notices:  # unless it was withdrawn meanwhile, and so is owed its deletion
+            for notice in notices:  # skip one that was emptied meanwhile, as it must still be deleted
                 same = update(NoticeRow).filter_by(id=notice.id, content=notice.content)
                 session.execute(same.values(owed=False))
 
     def _before_write(self) -> None:
-        with self._database() as session:
-            if is_paused(session):
-                raise NotYetError(0)
+        raise_if_paused(self._context)
         self._before_removal()
 
     def _before_removal(self) -> None:
-        settings = self._context.settings
-        with self._database.begin() as session:
-            # Long reading may have outlasted the lease, and then another task is about to write.
-            if not update_if_held(session, self._issue, due_at=after(settings.task_lease_seconds)):
-                raise LostLeaseError
-            reserve_write(session, self._issue.repository.installation_id, settings)
+        prepare_write(self._context, self._issue, self._issue.repository.installation_id)
 
 
 def put_labels(
@@ -332,14 +337,14 @@ def put_labels(
     with database.begin() as session:
         for key, state in label_states(session, issue_id).items():
             if key in present:
-                note_labels(session, issue_id, [key], "ours")
-            elif state == "ours":  # someone took it off, whether or not we heard of it
-                note_labels(session, issue_id, [key], "refused")
+                set_label_states(session, issue_id, [key], "ours")
+            elif state == "ours":  # a person removed it, so never add it again
+                set_label_states(session, issue_id, [key], "refused")
             else:
                 forget_label(session, issue_id, key)
         stale, missing = label_changes(present, wanted, label_states(session, issue_id))
-        note_labels(session, issue_id, stale, "removing")
-        note_labels(session, issue_id, missing, "adding")
+        set_label_states(session, issue_id, stale, "removing")
+        set_label_states(session, issue_id, missing, "adding")
     for key in stale:
         thread.remove_label(present[key])
         with database.begin() as session:
@@ -347,4 +352,84 @@ def put_labels(
     if missing:
         thread.add_labels(missing)
         with database.begin() as session:
-            note_labels(session, issue_id, missing, "ours")
+            set_label_states(session, issue_id, missing, "ours")
+
+
+class PendingFollowUp(NamedTuple):
+    row: JobRow
+    request: FollowUpRequest
+    findings: Findings
+    revision: int  # the issue's revision when this was decided
+
+
+def queue_follow_up(context: Context, issue_id: int) -> None:
+    """Queue the verdict's follow-up job, if one is due. It comes after the comment so as not to delay it."""
+    # The search for duplicates reads many verdicts, so it holds no lock.
+    with context.database() as session:
+        pending = _pending_follow_up(session, issue_id, context.settings)
+    if pending is None:
+        return
+    row = pending.row
+    with context.database.begin() as session:
+        unchanged = IssueRow.revision == pending.revision
+        locked = update_if(session, IssueRow, issue_id, unchanged, revision=pending.revision)
+        if not locked or _has_active_job(session, issue_id):
+            request_publishing(session, issue_id)  # an event got in between, so decide again after that
+            return
+        session.add(row)
+        session.flush()
+        if reason := skip_reason(pending.findings):
+            so_far = follow_up_result_of(session, session.get_one(JobRow, row.follows))
+            finish(session, row, unanswered(pending.request, so_far, reason))
+    if row.device and row.state == "queued":
+        context.send(wake(row.device))
+
+
+def _pending_follow_up(session: Session, issue_id: int, settings: ServerSettings) -> PendingFollowUp | None:
+    issue, verdict = session.get(IssueRow, issue_id), verdict_job(session, issue_id)
+    commands = commands_of(session, issue_id)
+    accepted_commands = accepted_commands_in(commands)
+    if issue is None or verdict is None or verdict.text_state == "removed":
+        return None
+    if apply_commands(accepted_commands).halted or _has_active_job(session, issue_id):
+        return None
+    asked = requested_follow_ups(accepted_commands, last_answered_command(session, verdict))
+    defaults = RepositoryConfig.model_validate(issue.repository.config or {}).follow_ups
+    if session.scalar(select(exists().where(ChangeRow.issue_id == issue_id, ChangeRow.kind == "regression"))):
+        defaults = follow_ups_of_a_filed_issue(defaults)
+    unasked = [] if last_follow_up(session, verdict) else defaults
+    findings = Findings.model_validate(verdict.findings)
+    relatives = []
+    if "duplicates" in (*asked.asked, *unasked) and not skip_reason(findings):
+        others = nameable_on(issue, settings) & (IssueRow.id != issue_id)
+        relatives = duplicates_among(findings, candidates(session, findings, others))
+    requested = FollowUpRequest(
+        asked=asked.asked,
+        unasked=[
+            step
+            for step in unasked
+            if could_find_something(step, findings) and (relatives or step != "duplicates")
+        ],
+        pull_requests=[request.of(issue.repository.name) for request in asked.pull_requests],
+        relatives=relatives,
+    )
+    if not requested:
+        return None
+    row = JobRow(
+        issue_id=issue_id,
+        delivery=verdict.delivery,
+        requester=accepted_commands[-1].author if asked else verdict.requester,
+        priority=int(Priority.ASKED_FOLLOW_UP if asked else Priority.FOLLOW_UP),
+        report=verdict.report,
+        job=verdict.job,
+        device=findings.baseline.device if findings.baseline else None,
+        follows=verdict.id,
+        wishes=requested.model_dump(mode="json"),
+        heard=max((command.id for command in commands), default=0),
+    )
+    return PendingFollowUp(row, requested, findings, issue.revision)
+
+
+def _has_active_job(session: Session, issue_id: int) -> bool:
+    active = exists().where(JobRow.issue_id == issue_id, JobRow.state.in_(ACTIVE))
+    return bool(session.scalar(select(active)))

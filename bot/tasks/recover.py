@@ -1,7 +1,4 @@
-"""Finding stranded work: a lost message, a dead process, a wait that is over. And starting the chores.
-
-Finds the issues that are due to be closed as fixed, or to have that announced.
-"""
+"""The periodic tasks that resend lost or postponed work, delete old logs and find fixed issues to close."""
 
 from sqlalchemy import select
 
@@ -10,12 +7,12 @@ from bot.store.database import Database
 from bot.store.issues import request_publishing
 from bot.store.job_leases import JobLeases
 from bot.store.journal import record_shadow_verdicts
-from bot.store.maintenance import drop_old_logs, flush_log
-from bot.store.marks import RECOVERED, is_paused, set_mark, take_turn
+from bot.store.maintenance import drop_old_logs, purge_deleted_text
+from bot.store.marks import RECOVERED, claim_period, is_paused, set_mark
 from bot.store.orphans import owes_removal
 from bot.store.pull_requests import PullCheckLeases
 from bot.store.repositories import CONFIRM_TICKS
-from bot.store.sweeps.schedule import is_sweep_owed
+from bot.store.sweeps.schedule import is_sweep_running_or_due
 from bot.store.tables import (
     DeliveryRow,
     IssueRow,
@@ -42,34 +39,35 @@ from bot.tasks.dispatch import (
     TaskCall,
 )
 
-# By default, every five minutes and every hour.
+# How often each periodic task runs. By default 30 ticks are five minutes, and 360 an hour.
 CHORE_TICKS = {CATCH_UP: 30, CONFIRM: CONFIRM_TICKS, REREAD: 30, TIDY: 360, CLOSE: 360}
 
 
 def recover(context: Context) -> None:
+    """Expire runners' leases, send a task for each due row, and start the periodic tasks. Runs every tick."""
     database, tick = context.database, context.settings.retry_seconds
     # Ticks pile up while no control worker runs, and each would send the whole backlog again.
-    if not _is_turn(database, RECOVERED, tick / 2):
+    if not claim_period(database, RECOVERED, tick / 2):
         return
     with database() as session:
-        lapsed = [
+        expired = [
             (leases, row_id)
             for leases in (JobLeases, PullCheckLeases)
             for row_id in due_ids(session, leases.table)
         ]
-    for leases, row_id in lapsed:
+    for leases, row_id in expired:
         with database.begin() as session:
             leases(session, context.settings).expire(row_id)
     record_shadow_verdicts(database, context.settings)
-    calls = _owed_calls(database)
-    # Behind a long queue, due rows are mostly waiting their turn, and copies would only lengthen it.
+    calls = _due_calls(database)
+    # If the queue is long, most due rows already have a message in it, and copies would only lengthen it.
     if calls and context.queue_length() >= BATCH:
         calls = []
     calls += [
-        TaskCall(chore) for chore, ticks in CHORE_TICKS.items() if _is_turn(database, chore, ticks * tick)
+        TaskCall(chore) for chore, ticks in CHORE_TICKS.items() if claim_period(database, chore, ticks * tick)
     ]
     with database.begin() as session:
-        if is_sweep_owed(session, context.settings.sweep_hour):
+        if is_sweep_running_or_due(session, context.settings.sweep_hour):
             calls.append(TaskCall(SWEEP))
     for call in calls:
         context.send(call)
@@ -83,17 +81,16 @@ def tidy(context: Context) -> None:
     if more:
         context.send(TaskCall(TIDY))
     else:
-        flush_log(context.database)
+        purge_deleted_text(context.database)
 
 
-def _owed_calls(database: Database) -> list[TaskCall]:
+def _due_calls(database: Database) -> list[TaskCall]:
     with database() as session:
         calls = [TaskCall(INGEST, row_id) for row_id in due_ids(session, DeliveryRow)]
-        if is_paused(session):  # removals pass a pause
+        if is_paused(session):  # removed text is withdrawn even during a pause
             calls += [TaskCall(PUBLISH, row_id) for row_id in due_ids(session, IssueRow, owes_removal())]
-            calls += [
-                TaskCall(TEND, row_id) for row_id in due_ids(session, OrphanRow, OrphanRow.state != "held")
-            ]
+            not_held = OrphanRow.state != "held"
+            calls += [TaskCall(TEND, row_id) for row_id in due_ids(session, OrphanRow, not_held)]
         else:
             calls += [TaskCall(TEND, row_id) for row_id in due_ids(session, OrphanRow)]
             calls += [TaskCall(PUBLISH, row_id) for row_id in due_ids(session, IssueRow)]
@@ -102,16 +99,11 @@ def _owed_calls(database: Database) -> list[TaskCall]:
     return calls
 
 
-def _is_turn(database: Database, name: str, seconds: float) -> bool:
-    with database.begin() as session:
-        return take_turn(session, name, seconds)
-
-
 def find_closable(context: Context) -> None:
-    """The chore. Publishing does the rest, with the issue and the configuration as they are by then."""
-    asks_for_it = RepositoryRow.config["close_fixed_after_days"].as_integer().is_not(None)
+    """Send `publish` for each fixed issue that may need closing or a notice of it. That task decides."""
+    is_enabled = RepositoryRow.config["close_fixed_after_days"].as_integer().is_not(None)
     is_undecided = IssueRow.closing.is_(None) | IssueRow.closing.in_(["closing", "closed"])
-    is_new = is_undecided & SummaryRow.passes_on_newest & asks_for_it
+    is_new = is_undecided & SummaryRow.passes_on_newest & is_enabled
     is_due = (IssueRow.closing == "announced") & (IssueRow.closes_at <= now())
     query = select(IssueRow.id).join(RepositoryRow).join(SummaryRow, SummaryRow.issue_id == IssueRow.id)
     query = query.where(IssueRow.is_open, IssueRow.state == "published", ~IssueRow.muted, is_new | is_due)

@@ -1,8 +1,6 @@
-"""Beginning a sweep, and ending it. Nobody is told anything until broken versions are known, at the end.
+"""The tasks that begin and end a sweep, and that file an issue for each regression of watched tests.
 
-Finds the repositories that watch tests. The App hears of no push, so each sweep reads their files anew.
-
-Files a regression of watched tests. The new issue gets its verdict, and is swept, like any other.
+Results are posted only when the sweep ends, because only then are the broken versions known.
 """
 
 import logging
@@ -17,33 +15,34 @@ from bot.github.events import Installation, IssueEvent, Repository, RepositoryEv
 from bot.policy.sweeps import faults_among, issue_text, key_of_issue
 from bot.policy.text import read_thread
 from bot.repository_config import PATH
-from bot.store.columns import after, now
+from bot.store.columns import now
 from bot.store.issues import note_issue
 from bot.store.jobs import add_job
 from bot.store.leases import Priority
 from bot.store.marks import is_paused
 from bot.store.repositories import known_repository
-from bot.store.sweeps.results import notify, take_result
+from bot.store.sweeps.results import notify_operator, take_result
 from bot.store.sweeps.rounds import RoundLeases
 from bot.store.sweeps.schedule import (
     begin_sweep,
+    create_checks,
     drop_unfinished_checks,
-    enrol,
-    is_night_missing,
+    is_nightly_due,
     is_over,
     running_sweep,
 )
 from bot.store.tables import ChangeRow, CheckRow, IssueRow, JobRow, RegressionRow, RepositoryRow, SweepRow
-from bot.store.work import acquire, due_ids, update_if, update_if_held
+from bot.store.work import due_ids, update_if, update_if_held
 from bot.tasks.dispatch import FILE, PUBLISH, Context, TaskCall, wake
 from bot.tasks.github_calls import (
     NotYetError,
-    put_off,
+    acquire_unless_paused,
+    open_remote,
+    postpone,
+    prepare_write,
     refresh_config,
-    reserve_write,
-    try_again,
-    visit,
-    within_limits,
+    schedule_retry,
+    within_rate_limit,
 )
 from bot.tasks.repository_sync import repository_of
 from workers.schema.sweep import CheckResult, Regression
@@ -51,62 +50,19 @@ from workers.schema.sweep import CheckResult, Regression
 log = logging.getLogger(__name__)
 
 
-def read_watch_lists(context: Context) -> None:
-    with _or_as_last_read("the App's installations"):
-        for installation_id in context.github.installations():
-            with _or_as_last_read(f"installation {installation_id}"):
-                _read_installation(context, installation_id)
-
-
-def _read_installation(context: Context, installation_id: int) -> None:
-    with within_limits(context, installation_id):
-        repositories = context.github.repositories(installation_id)
-    for shown in repositories:
-        if context.settings.serves(shown.full_name):
-            with _or_as_last_read(shown.full_name):
-                _read_repository(context, installation_id, shown)
-
-
-def _read_repository(context: Context, installation_id: int, shown: Repository) -> None:
-    with context.database() as session:
-        known = known_repository(session, shown)
-    # A repository that has no business with the bot gets no row.
-    if not (known and (known.config or {}).get("watch")):
-        with (
-            within_limits(context, installation_id),
-            context.github.repository(installation_id, shown.full_name) as remote,
-        ):
-            if b"watch" not in (remote.read_file(PATH) or b""):
-                return
-    event = RepositoryEvent(action="watched", repository=shown, installation=Installation(id=installation_id))
-    row = repository_of(context, event)
-    with visit(context, row) as remote:
-        refresh_config(context, row, remote)
-
-
-@contextmanager
-def _or_as_last_read(what: str) -> Iterator[None]:
-    try:
-        yield
-    except GitHubError as error:
-        log.warning("%s: the `watch` lists stay as they were last read: %s", what, error)
-    except NotYetError:
-        log.warning("%s: the `watch` lists stay as they were last read, as GitHub's rate limit holds", what)
-
-
 def sweep(context: Context) -> None:
-    """The task: whatever step is owed."""
+    """Begin the nightly sweep if it is due, and end the running sweep if it is over."""
     with context.database() as session:
-        is_due = not running_sweep(session) and is_night_missing(session, context.settings.sweep_hour)
+        is_due = not running_sweep(session) and is_nightly_due(session, context.settings.sweep_hour)
     if is_due:
         begin(context, nightly=True)
     advance(context)
 
 
 def begin(context: Context, *, nightly: bool) -> SweepRow | None:
-    """None if another has just begun."""
+    """Begin a sweep and wake a runner. Return None if another sweep is running or has just run."""
     read_watch_lists(context)
-    enrol(context.database, context.matrix, context.settings)
+    create_checks(context.database, context.matrix, context.settings)
     with context.database.begin() as session:
         begun = begin_sweep(session, context.matrix, context.settings, nightly=nightly)
     if begun:
@@ -116,6 +72,7 @@ def begin(context: Context, *, nightly: bool) -> SweepRow | None:
 
 
 def advance(context: Context) -> None:
+    """Expire the running sweep's leases. If the sweep is over, store its results and end it."""
     database = context.database
     with database.begin() as session:
         running = running_sweep(session)
@@ -124,57 +81,55 @@ def advance(context: Context) -> None:
         RoundLeases(session, context.settings).expire()
         if not (running.finished_at or is_over(session, running, context.settings)):
             return
-        # Under the sweep's lock, or a slow task could drop the next sweep's checks.
+        # Lock the sweep's row first, or a slow task could drop the next sweep's checks.
         if not update_if(session, SweepRow, running.id, SweepRow.running.is_not(None), running=True):
             return
         drop_unfinished_checks(session)
-        # The issues go first, so that a bug that one of them has back is not filed again.
+        # Issues go first, so that a known bug that has come back is not filed as a new regression.
         done = select(CheckRow.id).filter_by(state="done").order_by(CheckRow.issue_id.is_(None), CheckRow.id)
         check_ids = session.scalars(done).all()
     if not running.finished_at:
-        _judge_versions(context, running)
+        _record_versions(context, running)
     _take_results(context, running, check_ids)
 
 
 def send_owed_writes(context: Context) -> None:
     with context.database() as session:
-        owed = (
-            {}
-            if is_paused(session)
-            else {FILE: due_ids(session, RegressionRow), PUBLISH: due_ids(session, IssueRow)}
-        )
-    for task, row_ids in owed.items():
-        for row_id in row_ids:
-            context.send(TaskCall(task, row_id))
+        if is_paused(session):
+            return
+        calls = [TaskCall(FILE, row_id) for row_id in due_ids(session, RegressionRow)]
+        calls += [TaskCall(PUBLISH, row_id) for row_id in due_ids(session, IssueRow)]
+    for call in calls:
+        context.send(call)
 
 
-def _judge_versions(context: Context, running: SweepRow) -> None:
+def _record_versions(context: Context, running: SweepRow) -> None:
     parts = select(CheckRow.probe, CheckRow.result["sightings"], CheckRow.result["faults"])
     with context.database() as session:
         done = [
-            (probe, CheckResult(sightings=sightings, faults=faults))
-            for probe, sightings, faults in session.execute(parts.filter_by(state="done"))
+            (probe, CheckResult(sightings=seen, faults=faults))
+            for probe, seen, faults in session.execute(parts.filter_by(state="done"))
         ]
-    results, probes = [result for _, result in done], [result for probe, result in done if probe]
-    tried = {(sighting.package, sighting.version) for result in results for sighting in result.sightings} | {
-        (fault.package, fault.version) for result in results for fault in result.faults
-    }
+    results = [result for _, result in done]
+    probes = [result for probe, result in done if probe]
+    tried = {(seen.package, seen.version) for result in results for seen in result.sightings}
+    tried |= {(fault.package, fault.version) for result in results for fault in result.faults}
     values = {"finished_at": now(), "versions": [" ".join(pair) for pair in sorted(tried)]}
     with context.database.begin() as session:
         if update_if(session, SweepRow, running.id, SweepRow.finished_at.is_(None), **values):
             for fault, summary in faults_among(results, probes).items():
-                notify(session, ChangeRow(sweep_id=running.id, summary=summary, **dict(fault)))
+                notify_operator(session, ChangeRow(sweep_id=running.id, summary=summary, **dict(fault)))
 
 
 def _take_results(context: Context, running: SweepRow, check_ids: Sequence[int]) -> None:
-    is_ours = SweepRow.running.is_not(None)
+    is_running = SweepRow.running.is_not(None)
     # A transaction for each, so that no webhook waits long for the lock.
     for check_id in check_ids:
         with context.database.begin() as session:
-            if update_if(session, SweepRow, running.id, is_ours, running=True):
+            if update_if(session, SweepRow, running.id, is_running, running=True):
                 take_result(session, check_id, running.id, context.settings)
     with context.database.begin() as session:
-        if ended := update_if(session, SweepRow, running.id, is_ours, running=None):
+        if ended := update_if(session, SweepRow, running.id, is_running, running=None):
             unsent = update(RegressionRow).filter_by(state="pending", due_at=None)
             session.execute(unsent.values(due_at=now()))
             log.info(
@@ -187,35 +142,76 @@ def _take_results(context: Context, running: SweepRow, check_ids: Sequence[int])
     send_owed_writes(context)
 
 
+def read_watch_lists(context: Context) -> None:
+    """Read each repository's `watch` list from GitHub. Each sweep must, as the App gets no push events."""
+    with _keep_old_lists_on_error("the App's installations"):
+        for installation_id in context.github.installations():
+            with _keep_old_lists_on_error(f"installation {installation_id}"):
+                _read_installation(context, installation_id)
+
+
+def _read_installation(context: Context, installation_id: int) -> None:
+    with within_rate_limit(context, installation_id):
+        repositories = context.github.repositories(installation_id)
+    for shown in repositories:
+        if context.settings.serves(shown.full_name):
+            with _keep_old_lists_on_error(shown.full_name):
+                _read_repository(context, installation_id, shown)
+
+
+def _read_repository(context: Context, installation_id: int, shown: Repository) -> None:
+    with context.database() as session:
+        known = known_repository(session, shown)
+    # Don't store a repository whose config file doesn't mention `watch`.
+    if not (known and (known.config or {}).get("watch")):
+        with (
+            within_rate_limit(context, installation_id),
+            context.github.repository(installation_id, shown.full_name) as remote,
+        ):
+            if b"watch" not in (remote.read_file(PATH) or b""):
+                return
+    event = RepositoryEvent(action="watched", repository=shown, installation=Installation(id=installation_id))
+    row = repository_of(context, event)
+    with open_remote(context, row) as remote:
+        refresh_config(context, row, remote)
+
+
+@contextmanager
+def _keep_old_lists_on_error(what: str) -> Iterator[None]:
+    try:
+        yield
+    except GitHubError as error:
+        log.warning("%s: the `watch` lists stay as they were last read: %s", what, error)
+    except NotYetError:
+        log.warning("%s: the `watch` lists stay as they were last read, as GitHub's rate limit holds", what)
+
+
 class NotFiledError(Exception):
-    """Says why not."""
+    """A regression's issue can't be filed. The message says why."""
 
 
 def file_regression(context: Context, regression_id: int) -> None:
-    with context.database.begin() as session:
-        row = (
-            None
-            if is_paused(session)
-            else acquire(session, RegressionRow, regression_id, context.settings.task_lease_seconds)
-        )
+    """File a GitHub issue for a regression. It then gets a verdict comment and is swept like any other."""
+    row = acquire_unless_paused(context, RegressionRow, regression_id)
     if row is None:
         return
     found = Regression.model_validate(row.regression)
     try:
         repository, event = _file(context, row, found)
     except NotYetError as wait:
-        put_off(context, row, wait.seconds)
+        postpone(context, row, wait.seconds)
         return
     except (GitHubError, NotFiledError) as error:
-        if not (isinstance(error, GitHubError) and try_again(context, row, f"regression {row.id}", error)):
-            log.error("regression %d: not filed in %s: %s", row.id, row.repository, error)
-            with context.database.begin() as session:
-                update_if_held(session, row, state="failed", due_at=None, note=str(error))
+        if isinstance(error, GitHubError) and schedule_retry(context, row, f"regression {row.id}", error):
+            return
+        log.error("regression %d: not filed in %s: %s", row.id, row.repository, error)
+        with context.database.begin() as session:
+            update_if_held(session, row, state="failed", due_at=None, note=str(error))
         return
     with context.database.begin() as session:
         if not update_if_held(session, row, state="filed", due_at=None, note=None):
             return
-        issue_id = _adopt(session, repository, event, found)
+        issue_id = _record_filed_issue(session, repository, event, found)
         session.execute(update(ChangeRow).filter_by(id=row.change_id).values(issue_id=issue_id))
     log.info("regression %d: filed as %s", row.id, event.source)
     context.send(TaskCall(PUBLISH, issue_id))
@@ -228,16 +224,16 @@ def _file(context: Context, row: RegressionRow, found: Regression) -> tuple[Repo
     repository = repository_of(context, tracker)
     if row.repository_id not in (None, repository.id):
         raise NotFiledError("another repository has this name by now")
-    with visit(context, repository) as remote:
+    with open_remote(context, repository) as remote:
         config = refresh_config(context, repository, remote)
         if repository.config_mistake:
             raise NotFiledError("the repository's configuration has a mistake")
         if config.shadow:
             raise NotFiledError("the repository is in shadow mode")
-        # GitHub may have taken an earlier attempt's, whatever it answered, or one from after a backup.
+        # It may exist already: an attempt may have succeeded despite an error, or a restore lost it.
         issue = remote.our_issue(key_of_issue(found))
         if issue is None:
-            _before_write(context, row, repository.installation_id)
+            prepare_write(context, row, repository.installation_id)
             issue = remote.file_issue(*issue_text(found))
     return repository, IssueEvent(**dict(tracker), issue=issue)
 
@@ -248,17 +244,12 @@ def _look_up(context: Context, name: str) -> RepositoryEvent:
         return RepositoryEvent(action="opened", repository=remote.describe(), installation=installation)
 
 
-def _before_write(context: Context, row: RegressionRow, installation_id: int) -> None:
-    with context.database.begin() as session:
-        if not update_if_held(session, row, due_at=after(context.settings.task_lease_seconds)):
-            raise NotYetError(0)  # it is another task's now, and putting it off changes nothing
-        reserve_write(session, installation_id, context.settings)
-
-
-def _adopt(session: Session, repository: RepositoryRow, event: IssueEvent, found: Regression) -> int:
+def _record_filed_issue(
+    session: Session, repository: RepositoryRow, event: IssueEvent, found: Regression
+) -> int:
     issue, job = note_issue(session, repository, event), found.job
     issue.watched, issue.taken_up_at = True, now()
-    # It is read from the text, as later edits of the issue are compared with it.
+    # Read the report from the issue's text, because later edits are compared with it.
     report = read_thread((issue.title, issue.body), issue.author, issue.opened_at, [])
     row = JobRow(
         issue_id=issue.id,

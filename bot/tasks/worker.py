@@ -1,4 +1,4 @@
-"""The control worker, which runs this package's tasks under Celery, and the stateless clock that wakes it."""
+"""The control worker, which runs this package's tasks under Celery, and the clock that sends `recover`."""
 
 import logging
 from collections.abc import Callable
@@ -29,7 +29,7 @@ from bot.tasks.dispatch import (
     send_now,
 )
 from bot.tasks.ingest import ingest
-from bot.tasks.orphans import tend_orphan
+from bot.tasks.orphans import update_orphan
 from bot.tasks.publish import publish
 from bot.tasks.pull_requests import answer
 from bot.tasks.recover import find_closable, recover, tidy
@@ -49,7 +49,7 @@ TASKS: dict[str, Callable[..., None]] = {
     FILE: file_regression,
     ANSWER: answer,
     CLOSE: find_closable,
-    TEND: tend_orphan,
+    TEND: update_orphan,
 }
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-"""Turns the sentences that findings once held into codes. The tables describe old data, and never change."""
+"""Converts the sentences in old findings into reason codes. The tables match old data, and never change."""
 
 import ast
 import json
@@ -24,7 +24,7 @@ CUSTOM_BACKEND = "only with the script's own backend, so torch may not be at fau
 
 
 def with_codes(value: Any) -> Any:
-    """Any stored JSON, with each finding, trial and workaround in it converted. Safe to repeat."""
+    """Return stored JSON with each finding, trial and workaround in it converted. It is safe to repeat."""
     if isinstance(value, list):
         return [with_codes(item) for item in value]
     if not isinstance(value, dict):

@@ -1,1 +1,1 @@
-"""The record of sweeps: beginning one, handing out its checks, and keeping what they found."""
+"""The database side of sweeps, which run stored repros and watched tests on new releases."""

@@ -1,7 +1,4 @@
-"""Taking a finished check into the record: the issue's findings, what it is owed, and regressions to file.
-
-What sweeps have to tell the operator.
-"""
+"""Storing the results of a sweep's checks, and listing the problems that the operator should see."""
 
 import logging
 
@@ -14,7 +11,7 @@ from bot.store.columns import DAY_SECONDS, after, now
 from bot.store.commands import add_notice
 from bot.store.issues import lock_issue, request_publishing
 from bot.store.summaries import summarise
-from bot.store.sweeps.schedule import note_regression, standing_repros
+from bot.store.sweeps.schedule import record_regression, standing_repros
 from bot.store.tables import ChangeKind, ChangeRow, CheckRow, IssueRow, JobRow, RegressionRow, RepositoryRow
 from bot.store.work import update_if
 from bot.writing.advice import workaround_title
@@ -35,8 +32,8 @@ def broken_versions(session: Session) -> list[tuple[str, str]]:
     return [(row.package, row.version) for row in session.scalars(_recent_notices().filter_by(kind="broken"))]
 
 
-def notify(session: Session, notice: ChangeRow) -> None:
-    """Once for each version."""
+def notify_operator(session: Session, notice: ChangeRow) -> None:
+    """Store and log a notice about a broken or uninstallable version, unless there is a recent one."""
     same = _recent_notices().filter_by(kind=notice.kind, package=notice.package, version=notice.version)
     if session.scalar(same.limit(1)) is None:
         session.add(notice)
@@ -55,23 +52,20 @@ def _name_of(session: Session, row: CheckRow) -> str:
 
 
 def unwatched_tests(session: Session) -> list[tuple[str, str]]:
-    """Return the tests that can't run, or fail without an issue, and so can show no regression. With why."""
+    """Return (test, reason) for the watched tests that can't show a regression, as they don't run or pass."""
     is_in_use = CheckRow.watch.is_not(None) & (CheckRow.checked_at > after(-NOTICE_DAYS * DAY_SECONDS))
-    states = (
-        select(RepositoryRow.name, CheckRow.watch).outerjoin_from(CheckRow, RepositoryRow).where(is_in_use)
-    )
+    states = select(RepositoryRow.name, CheckRow.watch).outerjoin_from(CheckRow, RepositoryRow)
     return sorted(
         (f"{repository or 'probe'}: {test}, not watched", why)
-        for repository, state in session.execute(states)
+        for repository, state in session.execute(states.where(is_in_use))
         for test, why in WatchState.model_validate(state).problems.items()
         if repository or not fails_by_design(test)
     )
 
 
 def sweep_problems(session: Session) -> list[tuple[str, str]]:
-    refused = (RegressionRow.state == "failed") | (
-        (RegressionRow.state == "pending") & (RegressionRow.failures > 0)
-    )
+    is_retrying = (RegressionRow.state == "pending") & (RegressionRow.failures > 0)
+    refused = (RegressionRow.state == "failed") | is_retrying
     return [
         *(
             (f"{row.package} {row.version}, {row.kind}", row.summary)
@@ -92,7 +86,7 @@ def _recent_notices() -> Select[ChangeRow]:
 
 
 def take_result(session: Session, check_id: int, sweep_id: int, settings: ServerSettings) -> None:
-    """Of all who try, one does it."""
+    """Apply a finished check's result: update its issue's findings, or record its regressions."""
     if issue_id := session.scalar(select(CheckRow.issue_id).filter_by(id=check_id)):
         lock_issue(session, issue_id)
     row = update_if(session, CheckRow, check_id, CheckRow.state == "done", state="idle")
@@ -100,7 +94,7 @@ def take_result(session: Session, check_id: int, sweep_id: int, settings: Server
         return
     checked = CheckResult.model_validate(row.result)
     row.result, row.trials = None, {}
-    # What rests on a broken version is forgotten. The next sweep does the rest again, without that version.
+    # Discard a result that depends on a broken version. The next sweep repeats the check without it.
     if rests_on(checked, broken_versions(session)):
         return
     row.checked_at = now()
@@ -110,35 +104,26 @@ def take_result(session: Session, check_id: int, sweep_id: int, settings: Server
     if tracker and checked.watch:
         row.watch = checked.watch.model_dump(mode="json")
         for regression in checked.regressions:
-            note_regression(session, sweep_id, row, regression, tracker)
+            record_regression(session, sweep_id, row, regression, tracker)
     elif checked.findings and session.scalar(standing_repros(settings).where(JobRow.id == row.job_id)):
         job = session.get_one(JobRow, row.job_id)
         findings = with_earlier_nights(checked.findings, Findings.model_validate(job.findings))
         job.findings, job.has_logs = findings.model_dump(mode="json"), True
-        _tell(session, sweep_id, session.get_one(IssueRow, job.issue_id), checked)
+        _record_changes(session, sweep_id, session.get_one(IssueRow, job.issue_id), checked)
 
 
-def _tell(session: Session, sweep_id: int, issue: IssueRow, checked: CheckResult) -> None:
-    about = {"sweep_id": sweep_id, "issue_id": issue.id}
-    for turn in checked.turns:
-        kind = "fixed" if turn.passes else "back"
-        session.add(
-            ChangeRow(
-                **about, kind=kind, package=turn.package, version=turn.version, summary=transition_words(turn)
-            )
-        )
+def _record_changes(session: Session, sweep_id: int, issue: IssueRow, checked: CheckResult) -> None:
+    def add_change(kind: ChangeKind, package: str, version: str, summary: str) -> None:
+        change = {"kind": kind, "package": package, "version": version, "summary": summary}
+        session.add(ChangeRow(sweep_id=sweep_id, issue_id=issue.id, **change))
+
+    for transition in checked.turns:
+        kind: ChangeKind = "fixed" if transition.passes else "back"
+        add_change(kind, transition.package, transition.version, transition_words(transition))
     for withdrawal in checked.withdrawals:
         title = workaround_title(withdrawal.workaround)
         summary = f"no longer works on {withdrawal.package} {withdrawal.version}: {title}"
-        session.add(
-            ChangeRow(
-                **about,
-                kind="withdrawn",
-                package=withdrawal.package,
-                version=withdrawal.version,
-                summary=summary,
-            )
-        )
+        add_change("withdrawn", withdrawal.package, withdrawal.version, summary)
     if notice := news_notice(checked.turns, is_open=issue.is_open):
         add_notice(session, issue.id, notice)
     if checked.turns or checked.withdrawals:

@@ -1,15 +1,20 @@
-"""A sweep's checks as leased work: claimed together as a round, and ended one by one."""
+"""Leasing a sweep's checks. A runner claims several together as a round, and reports them one by one."""
 
 from collections.abc import Sequence
 
 from sqlalchemy import exists, select, update
 from sqlalchemy.orm import Session
 
-from bot.commands.state import apply_commands
 from bot.repository_config import RepositoryConfig
 from bot.store.columns import now
-from bot.store.commands import accepted_commands_in, commands_of
-from bot.store.leases import NEVER, Leases, Priority, beat_seconds, jobs_in_turn, reusable
+from bot.store.commands import command_state_of
+from bot.store.leases import (
+    NEVER,
+    Leases,
+    beat_seconds,
+    has_job_before_checks,
+    reusable,
+)
 from bot.store.sweeps.results import broken_versions
 from bot.store.sweeps.schedule import filed_regressions, running_sweep
 from bot.store.tables import CheckRow, IssueRow, JobRow, PullCheckRow, RepositoryRow, SweepRow
@@ -29,10 +34,12 @@ def has_queued_checks(session: Session, device: Device) -> bool:
 class RoundLeases(Leases[CheckRow]):
     table = CheckRow
 
-    def next_in_turn(self, request: ClaimRequest) -> list[int]:
-        """The check that has waited longest, with others of its environment. Nothing while an issue waits."""
+    def next_ids(self, request: ClaimRequest) -> list[int]:
+        """Return the least recently run check and others of its environment, or none while a job waits."""
         sweep = running_sweep(self.session)
-        if not sweep or sweep.deadline <= now() or self._an_issue_waits(request.device):
+        if not sweep or sweep.deadline <= now():
+            return []
+        if has_job_before_checks(self.session, request.device, self.settings):
             return []
         queued = select(CheckRow).filter_by(state="queued", device=request.device)
         queued = queued.order_by(CheckRow.checked_at, CheckRow.id)
@@ -59,8 +66,10 @@ class RoundLeases(Leases[CheckRow]):
         )
 
     def must_yield(self, row: CheckRow) -> bool:
+        if has_job_before_checks(self.session, row.device, self.settings):
+            return True
         waiting = exists().where(PullCheckRow.state == "queued", PullCheckRow.device == row.device)
-        return self._an_issue_waits(row.device) or bool(self.session.scalar(select(waiting)))
+        return bool(self.session.scalar(select(waiting)))
 
     def add_trial(self, row: CheckRow, position: int, trial: Trial) -> None:
         row.trials = row.trials | {f"{row.attempt} {position}": trial.model_dump(mode="json")}
@@ -70,23 +79,17 @@ class RoundLeases(Leases[CheckRow]):
         row.state, row.due_at, row.result = "done", None, result.model_dump(mode="json")
         self.session.execute(update(SweepRow).filter_by(running=True).values(checked=SweepRow.checked + 1))
 
-    def requeue(self, row: CheckRow, *, after_failure: bool = False) -> None:
-        """At once, even after a failure: the sweep has a deadline, and can't end before its checks do."""
-        row.state, row.due_at = "queued", None
-
     def on_given_up(self, row: CheckRow, failure: AttemptFailure) -> None:
         row.checked_at = now()
-
-    def _an_issue_waits(self, device: Device) -> bool:
-        return bool(jobs_in_turn(self.session, device, self.settings, Priority.BACKFILL))
 
 
 def _as_check(session: Session, row: CheckRow, matrix: Matrix) -> Check:
     known = reusable(map(Trial.model_validate, row.trials.values()))
     matrix = matrix.model_copy(update={"device": row.device})
-    check = (
-        issue_check(session, row.id, row.job_id, matrix) if row.job_id else _watch_check(session, row, matrix)
-    )
+    if row.job_id:
+        check = issue_check(session, row.id, row.job_id, matrix)
+    else:
+        check = _watch_check(session, row, matrix)
     return check.model_copy(update={"known": known})
 
 
@@ -106,11 +109,11 @@ def _watch_check(session: Session, row: CheckRow, matrix: Matrix) -> Check:
 
 
 def issue_check(session: Session, check_id: int, job_id: int, matrix: Matrix) -> Check:
-    """On the matrix's device. Its releases are as the repository and the issue's commands have them now."""
+    """Build the check of a job's script, on the matrix's device and the releases now set for its issue."""
     verdict = session.get_one(JobRow, job_id)
     issue = session.get_one(IssueRow, verdict.issue_id)
     config = RepositoryConfig.model_validate(issue.repository.config or {})
-    own = apply_commands(accepted_commands_in(commands_of(session, issue.id))).matrix(config.matrix(matrix))
+    own = command_state_of(session, issue.id).matrix(config.matrix(matrix))
     job = Job.model_validate(verdict.job)
     job = job.model_copy(update={"matrix": own.model_copy(update={"device": matrix.device})})
     return Check(id=check_id, job=job, findings=Findings.model_validate(verdict.findings))

@@ -1,1 +1,1 @@
-"""What an event on an issue leads to. GitHub is asked first; then one transaction writes it all."""
+"""Handling an event on an issue. All reads from GitHub come first; then one transaction stores the result."""

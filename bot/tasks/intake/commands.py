@@ -1,4 +1,4 @@
-"""Hearing a comment's commands: which are new, whether their writer may, and what they are owed."""
+"""Finding the new slash commands on an issue, checking their writers' rights, and choosing the replies."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -29,25 +29,25 @@ PREFIX = re.compile(r"/\s*triage", re.IGNORECASE)  # no comment holds a command 
 
 
 @dataclass(frozen=True)
-class CommandAuthorizer:
+class AuthorizedCommands:
     rows: list[CommandRow] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
 
 
-def authorize_commands(incoming: EventContext) -> CommandAuthorizer:
+def authorize_commands(incoming: EventContext) -> AuthorizedCommands:
     comment, event = incoming.written, incoming.event
-    said = _new_commands(incoming)
-    if comment is None or not said:
-        return CommandAuthorizer()
-    # Whoever edits a comment answers for what the edit adds.
+    added = _new_commands(incoming)
+    if comment is None or not added:
+        return AuthorizedCommands()
+    # A command that an edit adds counts as the editor's, and not as the comment's author's.
     writer = str(event.sender.login if event.sender and event.action == "edited" else comment.author)
     by_maintainer = incoming.is_maintainer(writer)
-    refusals = (
-        {}
-        if by_maintainer
-        else refusals_of(said, writer, incoming.issue.author, lambda: _against_author(incoming))
-    )
-    allowed = allowed_among(said, refusals)
+    refusals = {}
+    if not by_maintainer:
+        refusals = refusals_of(
+            added, writer, incoming.issue.author, lambda: _reason_to_refuse_author(incoming)
+        )
+    allowed = allowed_among(added, refusals)
     rows = [
         CommandRow(
             issue_id=incoming.issue.id,
@@ -58,29 +58,27 @@ def authorize_commands(incoming: EventContext) -> CommandAuthorizer:
             by_maintainer=by_maintainer,
             command=allowed[digest].model_dump(mode="json") if digest in allowed else None,
         )
-        for digest in said
+        for digest in added
     ]
-
-    notices = notices_for(comment.id, writer, said, refusals)
-    return CommandAuthorizer(
-        rows, notices if by_maintainer or allowed or _may_be_answered(incoming, writer) else []
-    )
+    if not (by_maintainer or allowed or _may_be_answered(incoming, writer)):
+        return AuthorizedCommands(rows)
+    return AuthorizedCommands(rows, notices_for(comment.id, writer, added, refusals))
 
 
 def missed_commands(incoming: EventContext) -> list[CommandRow]:
-    """Maintainers' `mute` and `retract` that are in the thread but not on record, and what has lifted them.
+    """Return maintainers' unrecorded `mute` and `retract` commands, and the later ones that lift them.
 
-    Their events were lost, or came before a backup's restore, a transfer or an erasure.
+    Their events were lost, or their rows were lost in a restore, a transfer or an erasure.
     """
     is_new_to_us = not incoming.issue.taken_up_at and (incoming.is_opening or _new_commands(incoming))
     if not (incoming.is_rereading or is_new_to_us):
         return []
     rows: list[CommandRow] = []
-    unheard = unheard_commands(incoming.comments, incoming.earlier_commands, incoming.is_maintainer)
-    for comment, digest, command in unheard:
+    unrecorded = unrecorded_commands(incoming.comments, incoming.earlier_commands, incoming.is_maintainer)
+    for comment, digest, command in unrecorded:
         matters = command.verb in STOPS or (rows and starts_job(command))
-        is_this_events = incoming.written and incoming.written.id == comment.id
-        if matters and not is_this_events and incoming.is_maintainer(str(comment.author)):
+        is_event_comment = incoming.written and incoming.written.id == comment.id
+        if matters and not is_event_comment and incoming.is_maintainer(str(comment.author)):
             row = CommandRow(
                 issue_id=incoming.issue.id,
                 comment_id=comment.id,
@@ -94,18 +92,18 @@ def missed_commands(incoming: EventContext) -> list[CommandRow]:
     return rows
 
 
-def unheard_commands(
+def unrecorded_commands(
     comments: Iterable[EventComment], earlier: Sequence[CommandRow], is_maintainer: Callable[[str], bool]
 ) -> list[tuple[EventComment, str, Command]]:
-    """Return the commands of maintainers, present or former, that are not on record.
+    """Return the commands of present or former maintainers that are in `comments` but not in `earlier`.
 
     Only their comments are parsed, or a stranger's long ones would hold up the control worker each time.
     """
-    heard = {(row.comment_id, row.digest) for row in earlier}
+    recorded = {(row.comment_id, row.digest) for row in earlier}
     maintainers = {row.author for row in earlier if row.by_maintainer}
     by_strangers = {(row.comment_id, row.author, row.written_at) for row in earlier if not row.by_maintainer}
 
-    def is_a_maintainers(comment: EventComment) -> bool:
+    def is_by_maintainer(comment: EventComment) -> bool:
         if comment.author is None or comment.is_by_bot or not PREFIX.search(comment.unmasked or ""):
             return False
         if (comment.id, comment.author, comment.updated_at) in by_strangers:
@@ -114,9 +112,9 @@ def unheard_commands(
 
     return [
         (comment, digest, command)
-        for comment in filter(is_a_maintainers, comments)
+        for comment in filter(is_by_maintainer, comments)
         for digest, command in commands_by_digest(comment.body or "").items()
-        if isinstance(command, Command) and (comment.id, digest) not in heard
+        if isinstance(command, Command) and (comment.id, digest) not in recorded
     ]
 
 
@@ -124,15 +122,15 @@ def _new_commands(incoming: EventContext) -> dict[str, Command | ParseMistake]:
     comment = incoming.written
     if comment is None:
         return {}
-    heard = {row.digest for row in incoming.earlier_commands if row.comment_id == comment.id}
+    recorded = {row.digest for row in incoming.earlier_commands if row.comment_id == comment.id}
     added = added_commands(comment.body, incoming.event.former_body)
-    return {digest: parsed for digest, parsed in added.items() if digest not in heard}
+    return {digest: parsed for digest, parsed in added.items() if digest not in recorded}
 
 
-def _against_author(incoming: EventContext) -> str | None:
-    issue, command_state = incoming.issue, apply_commands(accepted_commands_in(incoming.earlier_commands))
+def _reason_to_refuse_author(incoming: EventContext) -> str | None:
+    command_state = apply_commands(accepted_commands_in(incoming.earlier_commands))
     with incoming.context.database() as session:
-        is_over_quota = has_used_quota(session, str(issue.author), incoming.context.settings)
+        is_over_quota = has_used_quota(session, str(incoming.issue.author), incoming.context.settings)
     return refusal_of_author(command_state, lambda: incoming.report, is_over_quota=is_over_quota)
 
 

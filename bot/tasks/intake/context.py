@@ -1,7 +1,4 @@
-"""An event, beside all that we knew of its issue.
-
-Finds what people have edited or deleted on an issue, and which of our copies it was in.
-"""
+"""An issue's event together with what is stored about it, and the search for text that was edited out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,7 +17,7 @@ from bot.store.commands import accepted_commands_in
 from bot.store.deliveries import BACKFILL
 from bot.store.tables import CommandRow, DeliveryRow, IssueRow, JobRow
 from bot.tasks.dispatch import Context
-from bot.tasks.github_calls import refresh_config, visit
+from bot.tasks.github_calls import open_remote, refresh_config
 from bot.tasks.repository_sync import fetch_current_issue
 from bot.writing.comment_context import TextState
 from workers.schema.triage import Job
@@ -28,7 +25,7 @@ from workers.schema.triage import Job
 
 @dataclass
 class EventContext:
-    """GitHub is asked only for what is used, as most events of a busy repository need nothing."""
+    """An event and its issue's stored state. It calls GitHub lazily, because most events need no call."""
 
     context: Context
     delivery: DeliveryRow | None  # None where the issue is read again, with no event from GitHub
@@ -51,7 +48,7 @@ class EventContext:
 
     @property
     def is_newest(self) -> bool:
-        """Whether the event shows the issue as it is, for all we know. GitHub's times are in seconds."""
+        """Return whether the event is at least as new as the stored issue. An opening must be newer."""
         shown, known = self.event.issue.updated_at, self.issue.updated_at
         if self.is_opening:
             return shown is not None and shown > known
@@ -59,7 +56,7 @@ class EventContext:
 
     @property
     def is_ambiguous(self) -> bool:
-        """Whether it shows another text than the record, in the same second."""
+        """Return whether the event's text differs from the stored text but is dated the same second."""
         return self.event.issue.updated_at == self.issue.updated_at and self.has_new_text
 
     @property
@@ -68,7 +65,7 @@ class EventContext:
 
     @property
     def edited_comment(self) -> EventComment | None:
-        """A person's, which has just been edited or deleted."""
+        """Return the event's comment if it is a person's and has just been edited or deleted."""
         comment = self.event.comment
         return comment if comment and not comment.is_by_bot and self.event.action != "created" else None
 
@@ -87,7 +84,7 @@ class EventContext:
 
     @property
     def written(self) -> EventComment | None:
-        """The comment, if a person has just written or changed it."""
+        """Return the event's comment if a person has just written or edited it."""
         comment = self.event.comment
         if comment is None or comment.user is None or self.event.action not in ("created", "edited"):
             return None
@@ -95,7 +92,7 @@ class EventContext:
 
     @cached_property
     def config(self) -> RepositoryConfig:
-        with visit(self.context, self.issue.repository) as remote:
+        with open_remote(self.context, self.issue.repository) as remote:
             return refresh_config(self.context, self.issue.repository, remote)
 
     @cached_property
@@ -110,12 +107,12 @@ class EventContext:
 
     def is_maintainer(self, login: str) -> bool:
         if login not in self._maintainers:
-            with visit(self.context, self.issue.repository) as remote:
+            with open_remote(self.context, self.issue.repository) as remote:
                 self._maintainers[login] = remote.is_maintainer(login)
         return self._maintainers[login]
 
     def labels_removed_before_us(self) -> set[str]:
-        with visit(self.context, self.issue.repository) as remote:
+        with open_remote(self.context, self.issue.repository) as remote:
             return remote.thread(self.issue.number).labels_that_people_removed()
 
     @property
@@ -124,23 +121,24 @@ class EventContext:
 
     @cached_property
     def comments(self) -> list[EventComment]:
-        """People's, as they are now."""
-        issue, told = self.issue, self.event.comment
+        """Fetch the issue's current comments from GitHub, without those of bots."""
+        issue, in_event = self.issue, self.event.comment
         expected = {*map(int, issue.comment_digests or {}), *([self.written.id] if self.written else [])}
-        if not (issue.has_comments or self.event.issue.comments or told or expected):
+        if not (issue.has_comments or self.event.issue.comments or in_event or expected):
             return []
         if not self.is_rereading:
-            fetch_current_issue(
-                self.context, issue
-            )  # or they might be those of another issue, which has its address now
-        with visit(self.context, issue.repository) as remote:
+            # Check that the name and number still lead to this issue, or we might read another's comments.
+            fetch_current_issue(self.context, issue)
+        with open_remote(self.context, issue.repository) as remote:
             thread = remote.thread(issue.number)
             found = {comment.id: comment for comment in thread.comments()}
-            deleted = {told.id} if told and self.event.action == "deleted" else set()
+            deleted = {in_event.id} if in_event and self.event.action == "deleted" else set()
             unlisted = map(thread.comment, sorted(expected - found.keys() - deleted))
             found |= {comment.id: comment for comment in unlisted if comment}
-        if told and told.id in found and _is_newer(told, found[told.id]):  # GitHub's answers may lag
-            found[told.id] = told
+        if (
+            in_event and in_event.id in found and _is_newer(in_event, found[in_event.id])
+        ):  # GitHub's answers may lag
+            found[in_event.id] = in_event
         return [comment for comment in found.values() if not (comment.is_by_bot or comment.id in deleted)]
 
 
@@ -150,13 +148,13 @@ def _is_newer(one: EventComment, other: EventComment) -> bool:
 
 @dataclass(frozen=True)
 class EditReview:
+    """The stored commands and jobs whose text people have since edited or deleted."""
+
     is_done: bool = False  # every comment was compared with its digest
-    stripped_commands: list[CommandRow] = field(
-        default_factory=list
-    )  # without their scripts, and not yet stored so
+    stripped_commands: list[CommandRow] = field(default_factory=list)  # their own text was removed
     stale_typos: list[CommandRow] = field(default_factory=list)  # which our replies quote
-    text_states: dict[int, TextState] = field(default_factory=dict)  # by job, where it is a new one
-    interrupted: JobRow | None = None  # it waits or runs on text that is gone
+    text_states: dict[int, TextState] = field(default_factory=dict)  # the changed states, by job id
+    interrupted: JobRow | None = None  # a queued or running job whose text was removed
 
     @property
     def removes_text(self) -> bool:
@@ -164,9 +162,10 @@ class EditReview:
 
 
 def review_edits(incoming: EventContext, new_commands: Sequence[CommandRow]) -> EditReview:
+    """Compare the stored commands and jobs with the issue's current text, if that may have changed."""
     issue, commands = incoming.issue, [*incoming.earlier_commands, *new_commands]
-    may_differ = incoming.is_edit or incoming.is_rereading or any(map(_quotes, new_commands))
-    if not (may_differ and (issue.taken_up_at or any(map(_quotes, commands)))):
+    may_differ = incoming.is_edit or incoming.is_rereading or any(map(_quotes_comment, new_commands))
+    if not (may_differ and (issue.taken_up_at or any(map(_quotes_comment, commands)))):
         return EditReview()
     known, current = issue.comment_digests, digests_of(incoming.comments)
     edited = {int(key) for key, digest in (known or {}).items() if current.get(key) != digest}
@@ -176,17 +175,17 @@ def review_edits(incoming: EventContext, new_commands: Sequence[CommandRow]) -> 
     suspects = [row for row in commands if row.comment_id in edited or row in new_commands]
     if known is None:
         suspects += [row for row in commands if str(row.comment_id) not in current and row not in suspects]
-    stale = _no_longer_written([row for row in suspects if _quotes(row)], incoming.comments)
+    stale = _no_longer_written([row for row in suspects if _quotes_comment(row)], incoming.comments)
     stripped = [row for row in stale if row.command]
     for row in stripped:
         row.command = without_script(load_command(row.command)).model_dump(mode="json")
-    states, interrupted = _review_jobs(
-        incoming, commands, is_edited=bool(edited or stripped or incoming.is_edit)
-    )
-    return EditReview(True, stripped, [row for row in stale if not row.command], states, interrupted)
+    is_edited = bool(edited or stripped or incoming.is_edit)
+    states, interrupted = _review_jobs(incoming, commands, is_edited=is_edited)
+    typos = [row for row in stale if not row.command]
+    return EditReview(True, stripped, typos, states, interrupted)
 
 
-def _quotes(row: CommandRow) -> bool:
+def _quotes_comment(row: CommandRow) -> bool:
     return row.command is None or own_text(load_command(row.command)) is not None
 
 
@@ -199,7 +198,7 @@ def _review_jobs(
     incoming: EventContext, commands: Sequence[CommandRow], *, is_edited: bool
 ) -> tuple[dict[int, TextState], JobRow | None]:
     is_first_review = incoming.issue.comment_digests is None
-    # A probe's regression has a job that was not read from its issue.
+    # If the bot filed the issue for a regression, its job did not come from the issue's text.
     if not (is_edited or is_first_review) or incoming.event.issue.is_by_bot:
         return {}, None
     jobs = select(JobRow).filter_by(issue_id=incoming.issue.id, follows=None)
@@ -219,4 +218,5 @@ def _review_jobs(
             state = current.state_of(report, Job.model_validate(row.job) if row.job else None)
             if state != row.text_state:
                 states[row.id] = state
-    return states, next((row for row in rows if row.is_active and states.get(row.id) == "removed"), None)
+    interrupted = next((row for row in rows if row.is_active and states.get(row.id) == "removed"), None)
+    return states, interrupted

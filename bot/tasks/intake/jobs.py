@@ -1,4 +1,4 @@
-"""Decides whether an event calls for a job, and queues it in place of any that waits or runs."""
+"""Deciding whether an event calls for a job, and queueing it in place of any queued or running one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,20 +13,20 @@ from bot.reading.report import Report
 from bot.store.columns import now
 from bot.store.comment_context import verdict_of
 from bot.store.jobs import add_job, add_trial, cancel_jobs, latest_job, trials_of
-from bot.store.leases import Priority
+from bot.store.leases import Priority, reusable
 from bot.store.tables import IssueRow, JobRow
 from bot.tasks.intake.context import EditReview, EventContext
 from workers.schema.triage import Findings, Job, Trial
 
-NOBODY = "ghost"  # as GitHub shows a deleted account
+DELETED_USER = "ghost"  # as GitHub shows a deleted account
 
 
 class NoJobError(Exception):
-    """Says why not."""
+    """The event starts no job. The message says why."""
 
 
 class DeferredError(NoJobError):
-    """Only the repository's configuration could tell, and it has a mistake."""
+    """The decision has to wait, because it depends on a configuration that has a mistake."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class JobProposal:
     requester: str
     priority: Priority
     commanded: bool = False
-    afresh: bool = False  # no earlier trial counts
+    afresh: bool = False  # don't reuse the previous job's trials
 
 
 def propose_job(
@@ -45,7 +45,10 @@ def propose_job(
     command_state: CommandState,
     review: EditReview,
 ) -> JobProposal:
-    """`accepted_commands` are the event's own; `command_state` holds them too. Raises NoJobError."""
+    """Return the job that the event calls for, or raise NoJobError.
+
+    `accepted_commands` are only the new commands, while `command_state` covers the earlier ones too.
+    """
     if command_state.halted:
         raise NoJobError("a maintainer has stopped the bot here")
     starting = [accepted for accepted in accepted_commands if starts_job(accepted.command)]
@@ -54,18 +57,19 @@ def propose_job(
     if starting:
         priority = Priority.MAINTAINER if starting[0].by_maintainer else Priority.AUTHOR
         afresh = any(isinstance(accepted.command, RunCommand) for accepted in starting)
-        return JobProposal(*_plan(incoming, command_state), starting[0].author, priority, True, afresh)
+        report, plan = _plan(incoming, command_state)
+        return JobProposal(report, plan, starting[0].author, priority, commanded=True, afresh=afresh)
     if job := review.interrupted:
-        report, planned = _plan(incoming, command_state)
+        report, plan = _plan(incoming, command_state)
         if report.is_compile:
-            return JobProposal(report, planned, job.requester, Priority(job.priority))
+            return JobProposal(report, plan, job.requester, Priority(job.priority))
     _check_unasked(incoming, command_state, review)
     priority = Priority.BACKFILL if incoming.is_backfill else Priority.AUTHOR
-    return JobProposal(*_plan(incoming, command_state), incoming.issue.author or NOBODY, priority)
+    return JobProposal(*_plan(incoming, command_state), incoming.issue.author or DELETED_USER, priority)
 
 
 def _has_a_run(incoming: EventContext) -> bool:
-    """A verdict stands, or one is on its way."""
+    """Return whether the issue has a verdict whose text is intact, or a queued or running job."""
     with incoming.context.database() as session:
         job = latest_job(session, incoming.issue.id)
         verdict = verdict_of(session, incoming.issue.id)
@@ -73,6 +77,7 @@ def _has_a_run(incoming: EventContext) -> bool:
 
 
 def _check_unasked(incoming: EventContext, command_state: CommandState, review: EditReview) -> None:
+    """Raise NoJobError unless the event should start a job without any command asking for one."""
     issue = incoming.issue
     if incoming.event.issue.is_by_bot:
         raise NoJobError("filed by a bot")
@@ -80,27 +85,27 @@ def _check_unasked(incoming: EventContext, command_state: CommandState, review: 
         raise NoJobError("the issue is closed")
     if incoming.is_opening and issue.taken_up_at:
         raise NoJobError("the issue was taken up before")
-    if not (incoming.is_opening or (issue.watched and (review.text_states or _has_news(incoming)))):
+    if not (
+        incoming.is_opening or (issue.watched and (review.text_states or _has_new_information(incoming)))
+    ):
         raise NoJobError("nothing new to triage")
     with incoming.context.database() as session:
         verdict = verdict_of(session, issue.id)
-    is_out = issue.commented_at or issue.state == "shadow"
-    if verdict and is_out and not verdict.awaits_author:
+    is_published = issue.commented_at or issue.state == "shadow"
+    if verdict and is_published and not verdict.awaits_author:
         raise NoJobError("the verdict stands until someone asks for a run")
     if not command_state.report(incoming.report).is_compile:
         raise NoJobError("not about torch.compile")
     unasked = incoming.config.unasked
     if issue.repository.config_mistake:
         raise DeferredError("the repository's configuration has a mistake")
-    if not (
-        issue.taken_up_at
-        or incoming.is_backfill
-        or runs_unasked(unasked, issue.author, incoming.is_maintainer)
-    ):
+    if issue.taken_up_at or incoming.is_backfill:
+        return
+    if not runs_unasked(unasked, issue.author, incoming.is_maintainer):
         raise NoJobError("the repository runs this author's issues only when asked")
 
 
-def _has_news(incoming: EventContext) -> bool:
+def _has_new_information(incoming: EventContext) -> bool:
     issue, comment = incoming.issue, incoming.written
     if comment and comment.author == issue.author:
         return True
@@ -114,7 +119,7 @@ def _plan(incoming: EventContext, command_state: CommandState) -> tuple[Report, 
 
 
 def queue_job(session: Session, issue: IssueRow, proposal: JobProposal, delivery: str | None) -> JobRow:
-    """Raises NoJobError."""
+    """Queue the job in place of any active one and return it. Raise NoJobError if nothing has changed."""
     last, plan = latest_job(session, issue.id), proposal.plan
     report, priority = proposal.report.model_dump(mode="json"), int(proposal.priority)
     if last and last.is_active:
@@ -125,7 +130,7 @@ def queue_job(session: Session, issue: IssueRow, proposal: JobProposal, delivery
             return last
         if not proposal.commanded:
             raise NoJobError("nothing has changed that triage depends on")
-    if last and not delivery:  # no event told of the edit, so the logs go on with the last one
+    if last and not delivery:  # a reread has no delivery, so log the job under the last one
         delivery = last.delivery
     cancel_jobs(session, issue.id, "a newer job took its place")
     row = JobRow(
@@ -148,14 +153,14 @@ def _plans_the_same(last: JobRow, proposal: JobProposal) -> bool:
 
 
 def _reusable_trials(session: Session, last: JobRow, job: Job) -> list[Trial]:
-    """Those of the same script that the new job could have run itself."""
+    """Return the trials of the last job that the new job would have run in the same way."""
     if last.job is None or last.retracted:
         return []
     before = Job.model_validate(last.job)
     varied = Findings.model_validate(last.findings).package if last.findings else None
-    if _apart_from(before, varied) != _apart_from(job, varied):
+    if _without_package_and_tries(before, varied) != _without_package_and_tries(job, varied):
         return []
-    trials = [trial for trial in trials_of(session, last.id) if not trial.observation.not_run]
+    trials = reusable(trials_of(session, last.id))
     releases = job.matrix.versions.get(varied or "")
     if releases is None or releases == before.matrix.versions.get(varied or ""):
         return trials
@@ -163,8 +168,7 @@ def _reusable_trials(session: Session, last: JobRow, job: Job) -> list[Trial]:
     return [trial for trial in trials if len(releases) > 1 and trial.packages.get(varied or "") in releases]
 
 
-def _apart_from(job: Job, package: str | None) -> Job:
+def _without_package_and_tries(job: Job, package: str | None) -> Job:
     versions = {name: listed for name, listed in job.matrix.versions.items() if name != package}
-    return job.model_copy(
-        update={"attempts": [], "matrix": job.matrix.model_copy(update={"versions": versions})}
-    )
+    matrix = job.matrix.model_copy(update={"versions": versions})
+    return job.model_copy(update={"attempts": [], "matrix": matrix})

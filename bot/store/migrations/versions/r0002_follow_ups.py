@@ -1,4 +1,4 @@
-"""Jobs that follow a verdict."""
+"""Add the columns of follow-up jobs."""
 
 import sqlalchemy as sa
 from alembic import op

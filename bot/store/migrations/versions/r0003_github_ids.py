@@ -1,4 +1,4 @@
-"""Repositories by GitHub's id, what is known of removed text, and stored text made fit to keep."""
+"""Add repositories' GitHub ids and the columns that track removed text, and mask stored credentials."""
 
 import json
 from datetime import UTC, datetime
@@ -35,7 +35,7 @@ def upgrade() -> None:
     for column in ("github_id", "missing_since", "reread_at"):
         op.create_index(f"ix_issues_{column}", "issues", [column])
 
-    # Too long ago to count, but comments may name their issues. Ids are learnt when GitHub is next asked.
+    # This date is too old to show a repository as public, but records that comments may mention its issues.
     repositories = sa.table(
         "repositories", sa.column("private", sa.Boolean), sa.column("confirmed_at", MOMENT)
     )
@@ -85,7 +85,7 @@ def _mask_stored_text() -> None:
 
 
 def _owe_comment(issue_id: int | None) -> None:
-    """It may show what has just been masked."""
+    """Ask for the issue's comment to be written again, because it may show what has just been masked."""
     owed = sa.text(
         "UPDATE issues SET state = 'publishing', due_at = created_at, quotes_removed_text = true "
         "WHERE id = :id AND commented_at IS NOT NULL"

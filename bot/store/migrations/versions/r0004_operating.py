@@ -1,4 +1,4 @@
-"""Sign-ins, refused runners, suspended tokens, journals, erased issues and shadow verdicts."""
+"""Add sign-ins, refused runners, suspended tokens, journals, erased issues and shadow verdicts."""
 
 import sqlalchemy as sa
 from alembic import op

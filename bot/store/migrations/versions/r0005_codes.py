@@ -1,4 +1,4 @@
-"""Reasons and workarounds as codes."""
+"""Convert stored reasons and workarounds from sentences into codes."""
 
 import sqlalchemy as sa
 from alembic import op

@@ -1,4 +1,4 @@
-"""Full-text search, each release's regressions, closing of fixed issues, and checks of pull requests."""
+"""Add full-text search, each release's regressions, closing of fixed issues, and pull request checks."""
 
 from typing import Any
 

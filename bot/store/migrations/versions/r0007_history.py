@@ -1,4 +1,4 @@
-"""An issue's whole history in its summary, boundaries that are ranges, and a refused runner's device."""
+"""Add an issue's whole history to its summary, boundaries that are ranges, and a refused runner's device."""
 
 import sqlalchemy as sa
 from alembic import op

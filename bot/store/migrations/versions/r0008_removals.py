@@ -1,4 +1,4 @@
-"""Repairs payloads and traces, and adds what removals, shadow verdicts, closing and replies need."""
+"""Repair payloads and traces, and add what removals, shadow verdicts, closing and replies need."""
 
 import hashlib
 from typing import Any
@@ -35,7 +35,7 @@ def upgrade() -> None:
 
 
 def _drop_masked_traces() -> None:
-    """The masker damaged each trace in which it saw a credential."""
+    """Delete each trace in which a credential was masked, because masking damaged it."""
     connection = op.get_bind()
     for name, (key, columns) in WITH_TRACES.items():
         for column in columns:
@@ -109,7 +109,7 @@ def _numbered() -> list[sa.Column[Any]]:
 
 
 def _fill_verdict_digests() -> None:
-    """Earlier edits left no record, so the text as it is now stands for that of the verdict."""
+    """Fill `verdict_digests` from each issue's current text, because earlier edits left no record."""
     connection = op.get_bind()
     issues = sa.table(
         "issues",

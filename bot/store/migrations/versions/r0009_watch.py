@@ -1,4 +1,4 @@
-"""Checks and regressions of a repository's own tests. Those of the probes take the same form."""
+"""Add checks and regressions of a repository's own tests, and convert the probes' to the same format."""
 
 from typing import Any
 
@@ -49,7 +49,7 @@ def _convert_checks() -> None:
 
 
 def _state(watch: dict[str, Any] | None, probe: str) -> dict[str, Any] | None:
-    """The versions that were seen are tried once more. What was reported is in the table of regressions."""
+    """Convert a probe's watch state. It forgets the versions that were seen, so they are tried once more."""
     if watch is None:
         return None
     return {
