@@ -1,4 +1,6 @@
-.PHONY: demo test test-fast test-gpu lint setup lock
+.PHONY: demo test test-fast test-gpu score lint setup lock
+
+PYTEST = .venv/bin/pytest tests benchmarks --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 setup:
 	@scripts/setup
@@ -9,17 +11,22 @@ demo:
 
 test:
 	@scripts/setup --tests
-	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST)
 
 test-fast:
 	@scripts/setup
-	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not slow"
+	$(PYTEST) -m "not slow"
 
 # PYTHON has a CUDA build of torch, with diffusers and transformers.
 PYTHON ?= python3
 test-gpu:
 	@scripts/setup
 	GPU_TEST_PYTHON=$(PYTHON) .venv/bin/pytest tests/gpu
+
+# Triages the issues in benchmarks/cases, and fails if any verdict is wrong.
+score:
+	@scripts/setup
+	.venv/bin/python -m benchmarks.verdicts
 
 lint:
 	@scripts/setup
