@@ -2,7 +2,7 @@
 
 from bot.writing.advice import workaround_title
 from bot.writing.history import trials_in
-from testkit.fake_executor import FakeExecutor, releases
+from testkit.fake_executor import SCRIPT, FakeExecutor, failing, passing, releases, triage
 from tests.investigation.stories import RECORDED, STORIES
 from workers.schema.triage import Trial
 from workers.search.investigate import investigate
@@ -105,9 +105,25 @@ def test_7_a_bug_that_came_back_is_told_as_such():
     assert (found.fixed_in, found.fails_again) == ("2.5.1", True)
 
 
-def test_8_only_the_one_package_differs_between_cells():
-    cells = [trial.cell for trial in replay("reworded").trials]
-    assert len({cell.model_dump_json(exclude={"packages": {"torch"}}) for cell in cells}) == 1
+def test_8_only_the_one_package_differs_across_a_boundary():
+    """No recording has a second package or Python, so these releases are made up to offer both."""
+    torch = [*releases(["2.4.0"], ["3.10", "3.11"]), *releases(["2.5.0", "2.6.0"], ["3.11", "3.12"], 100)]
+    diffusers = releases(["0.30.0", "0.31.0", "0.32.0"], ["3.10", "3.11", "3.12"])  # one of each torch's date
+    executor = FakeExecutor(
+        lambda each: failing() if each.cell.packages["torch"] == "2.5.0" else passing(),
+        pythons=["3.10", "3.11", "3.12"],
+        torch=torch,
+        diffusers=diffusers,
+    )
+    found = triage(
+        executor, "2.5.0", f"import diffusers\n{SCRIPT}", python="3.12.1", packages={"diffusers": "0.31.0"}
+    )
+    assert (found.package, boundary(found)) == ("torch", ("2.4.0", "2.5.0", "2.6.0"))
+    assert [(cell.packages["torch"], cell.packages["diffusers"], cell.python) for cell in found.cells] == [
+        ("2.4.0", "0.31.0", "3.11"),
+        ("2.5.0", "0.31.0", "3.11"),
+        ("2.6.0", "0.31.0", "3.11"),
+    ]
 
 
 def test_9_a_workaround_rests_on_a_good_trial():
