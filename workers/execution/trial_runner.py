@@ -48,11 +48,19 @@ GRACE_SECONDS = 15
 # These variables are read when they are used, so a fork can still set them. torch reads its own at import.
 READ_LATE = r"MASTER_\w+|(?:LOCAL_)?RANK|WORLD_SIZE|TOKENIZERS_PARALLELISM"
 LOGGING_VARIABLES = {"TORCH_LOGS", "TORCHDYNAMO_VERBOSE"}
+# Dynamo reads these settings anew for each frame, and these functions work alike after a first compilation.
+SETTINGS_READ_LATE = r"capture_\w+|verbose|error_on_recompile|cache_size_limit|recompile_limit"
+USUAL_DYNAMO_API = (
+    r"reset|disable|graph_break|mark_\w+|exc|optimize|explain|testing|allow_in_graph|config"
+    r"|utils(?:\.| import )counters"
+)
 # A script that matches may change settings or registries which torch's first compilation has already read.
 TOUCHES_INTERNALS = re.compile(
-    r"torch\._(?!check|dynamo\.(?:reset|disable|graph_break|mark_\w+|exc)\b)"
-    r"|from torch import .*\b_|\bconfig\.|set_default|set_num|torch\.backends|mock|patch"
-    r"|multiprocessing|distributed|set_float32|deterministic|register_"
+    rf"torch\._(?!_|check|logging|dynamo(?:$| as|(?:\.| import )(?:{USUAL_DYNAMO_API})\b))"
+    rf"|from torch import .*\b_|\bconfig\.(?!{SETTINGS_READ_LATE})[\w.]+ = |\bmock\b|\bpatch\b"
+    r"|set_default|set_num|torch\.backends|multiprocessing|distributed|set_float32|deterministic"
+    r"|register_(?!buffer|parameter|\w*hook)",
+    re.MULTILINE,
 )
 # Matches code, as `ast.unparse` prints it, that may change an environment variable other than READ_LATE.
 CHANGES_VARIABLES = re.compile(
