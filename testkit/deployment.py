@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 
 import requests
 from sqlalchemy import func, select
@@ -30,6 +31,8 @@ def least_settings(folder, key, github):
         "GITHUB_URL": github.address,
         "OWNERS": "someone, acme",
         "TRUST_SCRIPTS": os.geteuid() != 0,  # only root has a second account to run the tests' scripts under
+        # Half a day away, so that no test meets the nightly sweep because of the hour at which it runs.
+        "SWEEP_HOUR": f"{datetime.now(UTC) + timedelta(hours=12):%H:%M}",
     }
 
 

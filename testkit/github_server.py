@@ -121,7 +121,7 @@ class GitHub(World):
         return paged([INSTALLATION_ID], shapes.installation)
 
     def list_deliveries(self):
-        return paged(self.log[::-1], shapes.delivery, by="cursor")
+        return paged(self.sent_events()[::-1], shapes.delivery, by="cursor")
 
     def get_delivery(self, delivery_id):
         [event] = [event for event in self.log if event.id == delivery_id]

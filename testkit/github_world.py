@@ -84,6 +84,12 @@ class World:
         self._ids = itertools.count(2**33)  # real ids are past 32 bits
         self._seconds = itertools.count(int(time.time()))  # no two deeds share one
 
+    def sent_events(self):
+        """Return the events that have left the outbox. GitHub lists a delivery only once it has tried it."""
+        logged = list(self.log)
+        waiting = {event.id for event in list(self.outbox)}
+        return [event for event in logged if event.id not in waiting]
+
     def skip_past(self, second):
         """For issues from a recording, whose ids and times new deeds must not repeat."""
         self._ids = itertools.count(2**34)
@@ -237,5 +243,6 @@ class World:
             self._emit(name, payload | more)
 
     def _emit(self, name, payload):
-        self.log.append(event := Event(next(self._ids), name, payload))
-        self.outbox.append(event)
+        event = Event(next(self._ids), name, payload)
+        self.outbox.append(event)  # before the log, or `sent_events` could take it for sent
+        self.log.append(event)

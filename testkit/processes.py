@@ -18,11 +18,17 @@ from bot.cli.processes import command_line
 from testkit.samples import signed
 
 ROOT = Path(__file__).parents[1]
+_reservations = []
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Return a port that the system won't hand to anyone else, even while its server is being restarted."""
+    # A socket that is bound but not listening holds the port. A server with SO_REUSEADDR can still use it.
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    _reservations.append(reservation)
+    return reservation.getsockname()[1]
 
 
 def wait_until(condition, seconds=120):
@@ -37,7 +43,8 @@ def wait_until(condition, seconds=120):
 
 
 def descendants(pid):
-    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    """Return the ids of a process's children, their children, and so on."""
+    children = _read_if_alive(pid, f"task/{pid}/children").split()
     return [each for child in children for each in (int(child), *descendants(child))]
 
 
@@ -51,10 +58,19 @@ def read_proc(pid, name):
     return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
 
 
+def _read_if_alive(pid, name):
+    """Return a file of /proc, or "" if the process has ended since it was listed."""
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return read_proc(pid, name)
+    return ""
+
+
 def child_running(serve, command):
-    return next(
-        (pid for pid in descendants(serve.pid) if f"\0{command}\0" in read_proc(pid, "cmdline")), None
-    )
+    """Return the id of the process below `serve` that runs this subcommand, or None."""
+    for pid in descendants(serve.pid):
+        if f"\0{command}\0" in _read_if_alive(pid, "cmdline"):
+            return pid
+    return None
 
 
 def serve_in_thread(app):

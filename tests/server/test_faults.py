@@ -3,16 +3,21 @@
 import re
 import signal
 import sqlite3
+import threading
+from contextlib import contextmanager
 
+import psutil
 import pytest
 import redis
 import requests
-from sqlalchemy import select
+from sqlalchemy import select, update
 
-from bot.store.database import engine_of
+from bot.store.columns import now
+from bot.store.database import begin_write, engine_of
+from bot.store.deliveries import stored_guids
 from bot.store.issues import find_issue
 from bot.store.overview import failures
-from bot.store.tables import JobRow
+from bot.store.tables import IssueRow, JobRow
 from bot.web.app import MAX_BYTES
 from testkit.deployment import RUNNERS, Deployment
 from testkit.fake_runner import KILLS, STALLS, body_that
@@ -23,7 +28,7 @@ from testkit.processes import read_proc, wait_until
 from testkit.samples import BODY, SECRET, VERDICT, signed
 
 QUICK = {
-    "LEASE_SECONDS": 2,
+    "LEASE_SECONDS": 6,  # a live runner must never lose its lease, however busy the machine is
     "RETRY_SECONDS": 0.1,
     "MAX_ATTEMPTS": 3,
     "AUTHOR_QUOTA": 999,
@@ -48,8 +53,54 @@ def github(deployed):
         check_exchange(deployed.github.exchanges.pop())
 
 
+def end_leases_of_dead_runners(deployed):
+    """Make due the jobs whose runners have died, which saves waiting for their leases to run out."""
+    with deployed.database() as session:
+        running = session.scalars(select(JobRow).filter_by(state="running")).all()
+    alive = {str(process.pid) for process in deployed.running.values() if process.poll() is None}
+    for job in running:
+        if job.runner.rpartition(":")[2] not in alive and job.due_at > now():
+            same_attempt = update(JobRow).filter_by(id=job.id, attempt=job.attempt, state="running")
+            with deployed.database.begin() as session:
+                session.execute(same_attempt.values(due_at=now()))
+
+
+def settle(deployed, until=lambda: True):
+    """Wait until the bot is idle and has every delivery, even those that it must fetch from GitHub's log."""
+
+    def is_done():
+        end_leases_of_dead_runners(deployed)
+        missed = {event.guid for event in deployed.github.sent_events() if not event.arrived}
+        with deployed.database() as session:
+            return missed <= set(stored_guids(session, list(missed))) and until()
+
+    deployed.settle(is_done)
+
+
+def open_and_deliver(deployed):
+    """Open an issue, and return it with whether its webhook arrived."""
+    with deployed.github.lock:  # or the last event could be the echo of a write by the bot
+        issue, event = deployed.github.open_issue(), deployed.github.log[-1]
+    deployed.deliver()
+    return issue, event.arrived
+
+
+@contextmanager
+def control_frozen(deployed):
+    """Stop the control worker meanwhile, at a moment when it doesn't hold SQLite's one write lock."""
+    control = psutil.Process(deployed.running["control"].pid)
+    with deployed.database() as session:
+        begin_write(session, 60)
+        control.suspend()
+        wait_until(lambda: control.status() == psutil.STATUS_STOPPED)
+    try:
+        yield
+    finally:
+        control.resume()
+
+
 def assert_answered_once(deployed, issue):
-    deployed.settle(lambda: issue.labels)
+    settle(deployed, lambda: issue.labels)
     assert VERDICT in issue.verdict.splitlines()[0]
     assert issue.replies == []
 
@@ -94,9 +145,8 @@ def test_a_runner_ended_in_mid_job(deployed, github, ending):
 def test_web_killed_in_mid_job_and_deliveries_missed_meanwhile(deployed, github):
     first, runner = stalled_issue(deployed)
     deployed.kill("web")
-    missed = github.open_issue()
-    deployed.deliver()
-    assert not github.log[-1].arrived
+    missed, arrived = open_and_deliver(deployed)
+    assert not arrived
     deployed.kill(runner)
     assert_answered_once(deployed, first)
     assert_answered_once(deployed, missed)
@@ -105,22 +155,22 @@ def test_web_killed_in_mid_job_and_deliveries_missed_meanwhile(deployed, github)
 def test_control_killed_as_github_takes_its_comment(deployed, github):
     control = deployed.running["control"]
     github.hooks["create_comment"] = lambda: deployed.kill("control")
-    assert_answered_once(deployed, github.open_issue())
-    assert control.returncode == -signal.SIGKILL
+    issue, _ = open_and_deliver(deployed)
+    assert wait_until(control.poll) == -signal.SIGKILL
+    with deployed.database.begin() as session:  # end the dead task's lease, which saves waiting for it
+        session.execute(update(IssueRow).filter_by(state="publishing").values(due_at=now()))
+    assert_answered_once(deployed, issue)
 
 
 def test_redis_killed_and_emptied(deployed, github):
     broker = redis.Redis.from_url(deployed.broker_url)
-    deployed.running["control"].send_signal(signal.SIGSTOP)
-    queued = github.open_issue()
-    deployed.deliver()
-    wait_until(lambda: broker.llen("control"))
-    deployed.kill("redis")
-    deployed.running["control"].send_signal(signal.SIGCONT)
-    unsent = github.open_issue()
-    deployed.deliver()
+    with control_frozen(deployed):
+        queued, _ = open_and_deliver(deployed)
+        wait_until(lambda: broker.llen("control"))
+        deployed.kill("redis")
+    unsent, arrived = open_and_deliver(deployed)
     health = deployed.health()
-    assert (github.log[-1].arrived, health.status_code, health.json()["broker"]) == (True, 503, "down")
+    assert (arrived, health.status_code, health.json()["broker"]) == (True, 503, "down")
     assert_answered_once(deployed, queued)
     assert_answered_once(deployed, unsent)
 
@@ -140,9 +190,8 @@ def test_redis_killed_under_a_control_task_and_down_until_after_it(deployed, git
 def test_redis_frozen(deployed, github):
     deployed.running["redis"].send_signal(signal.SIGSTOP)
     try:
-        issue = github.open_issue()
-        deployed.deliver()
-        assert (github.log[-1].arrived, deployed.health().json()["broker"]) == (True, "down")
+        issue, arrived = open_and_deliver(deployed)
+        assert (arrived, deployed.health().json()["broker"]) == (True, "down")
     finally:
         deployed.running["redis"].send_signal(signal.SIGCONT)
     assert_answered_once(deployed, issue)
@@ -152,17 +201,26 @@ def test_the_database_away_as_github_takes_our_comment(deployed, github, postgre
     """PostgreSQL is restarted. SQLite has no server, so it is locked."""
     url = engine_of(deployed.database).url
     locker = None if url.host else sqlite3.connect(url.database, timeout=60, check_same_thread=False)
-    github.hooks["create_comment"] = (lambda: locker.execute("BEGIN IMMEDIATE")) if locker else postgres.crash
-    first = github.open_issue()
-    deployed.deliver()
-    wait_until(lambda: locker.in_transaction if locker else deployed.health().json()["database"] == "down")
-    second = github.open_issue()
+    is_away = threading.Event()
+
+    def take_the_database_away():
+        if locker:
+            locker.execute("BEGIN IMMEDIATE")
+        else:
+            postgres.crash()
+        is_away.set()
+
+    github.hooks["create_comment"] = take_the_database_away
+    first, _ = open_and_deliver(deployed)
+    wait_until(is_away.is_set)
     if locker:
+        second = github.open_issue()
         locker.close()
     else:
-        deployed.deliver()
-        assert not github.log[-1].arrived
-        postgres.start()
+        second, arrived = open_and_deliver(deployed)
+        health = deployed.health().json()
+        postgres.start()  # before any assertion, as later tests share the server
+        assert (arrived, health["database"]) == (False, "down")
     assert_answered_once(deployed, first)
     assert_answered_once(deployed, second)
 
@@ -180,9 +238,9 @@ def test_github_fails_after_writes_limits_us_and_forgets_our_token(deployed, git
 
 def test_our_comment_past_the_first_page_and_then_deleted(deployed, github):
     issue = github.open_issue(comments=[Post(number, "someone", "+1", 0, 0) for number in range(1, 102)])
-    deployed.settle(lambda: issue.labels)
+    settle(deployed, lambda: issue.labels)
     github.say(issue, "/triage help")
-    deployed.settle()
+    settle(deployed)
     assert "<details open>" in issue.verdict
     with github.lock:
         github.unsay(issue, issue.verdicts[0])
@@ -191,11 +249,10 @@ def test_our_comment_past_the_first_page_and_then_deleted(deployed, github):
 
 def test_issues_deleted_locked_and_transferred(deployed, github):
     deleted, locked, transferred = (github.open_issue() for _ in range(3))
-    deployed.running["control"].send_signal(signal.SIGSTOP)
-    deployed.deliver()
-    deleted.deleted = locked.locked = True
-    moved = github.transfer(transferred, "Acme/other")
-    deployed.running["control"].send_signal(signal.SIGCONT)
+    with control_frozen(deployed):
+        deployed.deliver()
+        deleted.deleted = locked.locked = True
+        moved = github.transfer(transferred, "Acme/other")
     assert_answered_once(deployed, moved)
     assert [record(deployed, each)[0].state for each in (deleted, locked, transferred)] == [
         "gone",

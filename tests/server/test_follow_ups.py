@@ -8,7 +8,7 @@ from testkit.samples import REPOSITORY, VERDICT
 from tests.follow_ups.repositories import followed
 from tests.follow_ups.test_likeness import world
 from workers.daemon.attempt import JobAttempt
-from workers.daemon.bot_client import NotOursError
+from workers.daemon.bot_client import LeaseLostError
 from workers.errors import InfrastructureError
 from workers.schema.follow_up import MinimisedScript, PullRequest
 from workers.schema.triage import Findings
@@ -95,15 +95,16 @@ def test_a_command_on_an_issue_with_no_verdict_starts_the_triage(bot, github):
     assert (VERDICT in issue.verdict, MINIMAL in issue.verdict) == (True, True)
 
 
-def test_a_running_follow_up_makes_way_for_a_new_issue_and_goes_on_later(bot, github):
+def test_a_running_follow_up_makes_way_for_a_new_issue_and_goes_on_later(make_bot, github):
+    bot = make_bot(LEASE_SECONDS=1000)  # a new issue waits a tenth of this for an idle runner
     github.say(bot.triaged(), "/triage minimise")
     bot.listen()
     claim, done = bot.claim(), samples.trial("2.5.0", "bad")
     bot.client.report_trial(claim, 0, done)
     bot.queued()
     bot.client.beat(claim, None)  # an idle runner may yet come
-    bot.let_pass(seconds=10)
-    with pytest.raises(NotOursError):
+    bot.let_pass(seconds=101)
+    with pytest.raises(LeaseLostError):
         bot.client.beat(claim, None)
     first, second = bot.claim(), bot.claim()
     assert (first.follow_up, second.job_id, second.known) == (None, claim.job_id, [done])
