@@ -7,7 +7,7 @@ from contextlib import closing
 from bot.jobs import default_matrix, plan
 from bot.reading.reader import read_issue
 from bot.reading.report import Issue
-from bot.writing.verdict import cost_account
+from bot.writing.verdict import describe_cost
 from workers.execution.runner import Runner
 from workers.schema.triage import Job
 from workers.settings import RunnerSettings
@@ -42,7 +42,7 @@ def first_bad_releases(
         findings = runner.investigate(job, lambda progress: None)
         found[findings.first_bad] += 1
         print(
-            f"  {findings.first_bad}: {findings.measurement and cost_account(findings.measurement)}",
+            f"  {findings.first_bad}: {findings.measurement and describe_cost(findings.measurement)}",
             flush=True,
         )
     return found

@@ -18,7 +18,7 @@ from benchmarks.runner import COMMAND, by_hand
 from bot.github.events import IssueEvent
 from bot.reading.report import Report
 from bot.store.database import connect
-from bot.store.issues import note_issue
+from bot.store.issues import get_or_add_issue
 from bot.store.jobs import add_job
 from bot.store.repositories import add_repository
 from bot.store.tables import ChangeRow, IssueRow, JobRow, SweepRow
@@ -31,7 +31,7 @@ from workers.schema.triage import Cell, Findings, Job, Matrix, ReportedEnvironme
 from workers.script.variants import ScriptVariant
 from workers.search.trials import TrialPool, VariantTrials
 from workers.settings import PREFIX, RunnerSettings
-from workers.sweep.executor import ANY_FAILURE
+from workers.sweep.shared_executor import ANY_FAILURE
 
 OLD, NEW = (Cell(python="3.11", device="cpu", packages={"torch": each}) for each in ("2.5.1", "2.6.0"))
 # Each with the place for a number that makes it differ from the others.
@@ -85,7 +85,9 @@ def store(database, github: GitHub, findings: Findings) -> None:
     job = Job(snippet=findings.script, environment=ReportedEnvironment(torch=OLD.packages["torch"]))
     with database.begin() as session:
         event = IssueEvent.model_validate(github.log[-1].payload)
-        issue = note_issue(session, add_repository(session, event.repository, event.installation.id), event)
+        issue = get_or_add_issue(
+            session, add_repository(session, event.repository, event.installation.id), event
+        )
         report = Report(is_compile=True, snippet=job.snippet).model_dump(mode="json")
         row = JobRow(
             issue_id=issue.id, requester="", priority=1, report=report, job=job.model_dump(mode="json")

@@ -14,7 +14,7 @@ from workers.errors import UnusableInputError
 from workers.schema.triage import Device, Findings, Job, Matrix
 from workers.settings import Settings
 from workers.verdict import gate
-from workers.verdict.tie import quotes_an_error
+from workers.verdict.same_failure import quotes_an_error
 
 # An undefined name that looks like a class or function of a library, so the runner may find its import.
 LIBRARY_NAME = re.compile(r"[A-Z][a-z]\w+|\w+_\w{3,}")

@@ -101,7 +101,7 @@ class RepositoryConfig(BaseModel):
     test_variables: dict[VariableName, str] = {}
 
     @property
-    def holds_back(self) -> bool:
+    def restricts_posting(self) -> bool:
         """Whether this configuration makes the bot post less than it would by default."""
         return self.shadow or self.unasked != "everyone"
 

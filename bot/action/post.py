@@ -27,8 +27,8 @@ from bot.writing.comment import write_comment
 from bot.writing.issue_page import IssuePage, issue_page_of
 from bot.writing.labels import labels_for
 from bot.writing.markdown import span
-from bot.writing.releases import transition_lines
 from bot.writing.trace import trace_archive
+from bot.writing.transitions import transition_lines
 from bot.writing.verdict import verdict as verdict_lines
 from workers.errors import InfrastructureError
 from workers.follow_ups.steps import skip_reason, unanswered

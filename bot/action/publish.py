@@ -7,6 +7,7 @@ from typing import Any
 
 from bot.action.case import IssueCase
 from bot.action.record import IssueRecord, RecordedVerdict, UnsafeTextError, vet, with_record
+from bot.commands.table import ACTION_USAGE
 from bot.github.thread import marked
 from bot.policy.closing import Closing
 from bot.policy.commands import Notice, config_notice
@@ -44,7 +45,7 @@ def comment_body(case: IssueCase, spare: int = 0) -> tuple[str, IssueRecord]:
     """
     for verdict in _shorter_verdicts(case.record.verdict):
         record = case.record.model_copy(update={"verdict": verdict})
-        text = compose_comment(comment_context(case, verdict))
+        text = compose_comment(comment_context(case, verdict), commands=ACTION_USAGE)
         with suppress(OverflowError):
             body = with_record(text, record, spare)
             vet(text, case.tracker.name)

@@ -56,7 +56,7 @@ def status(
 ) -> None:
     """Show the runners, why each waiting job has not started, and everything that has failed."""
     from bot.settings import StoreSettings
-    from bot.store.database import write_refusal
+    from bot.store.database import probe_write_error
     from bot.store.overview import count_states, failures, overview, shadow_verdicts
     from bot.store.runners import live_runners
     from bot.store.tables import DeliveryRow, IssueRow, JobRow
@@ -64,7 +64,7 @@ def status(
 
     settings = StoreSettings.load()
     with open_for_reading() as database, database() as session:
-        refusal, state = write_refusal(database), overview(session, settings)
+        refusal, state = probe_write_error(database), overview(session, settings)
         counts = {
             table.__tablename__: count_states(session, table) for table in (DeliveryRow, JobRow, IssueRow)
         }
@@ -329,8 +329,8 @@ def check(
     from workers.search.resume import resume
     from workers.search.trials import TrialPool
     from workers.settings import RunnerSettings
-    from workers.sweep.changes import candidate_effect
-    from workers.sweep.executor import SweepExecutor
+    from workers.sweep.change_check import candidate_effect
+    from workers.sweep.shared_executor import SweepExecutor
 
     given = parse_versions(candidate) if "=" in candidate else {}
     named = [(name, version) for name, versions in given.items() for version in versions]
@@ -372,14 +372,14 @@ def check(
 
 def _stored_repros(device: str) -> list[tuple[str, bool, "Job", "Findings"]]:
     """Return the name, open state, job and findings of each issue whose script fails reliably on `device`."""
-    from bot.store.sweeps.schedule import is_of_a_test, standing_repros, steady_baselines
+    from bot.store.sweeps.schedule import current_repro_jobs, is_of_a_test, reliable_baselines
     from bot.store.tables import IssueRow, JobRow
     from workers.schema.triage import Findings, Job
 
     stored = []
     with open_for_reading() as database, database() as session:
-        scripts = standing_repros(None).where(~is_of_a_test())
-        for head, cell in steady_baselines(session, JobRow.id.in_(scripts.correlate(None))):
+        scripts = current_repro_jobs(None).where(~is_of_a_test())
+        for head, cell in reliable_baselines(session, JobRow.id.in_(scripts.correlate(None))):
             if cell.device == device:
                 row, issue = session.get_one(JobRow, head.id), session.get_one(IssueRow, head.issue_id)
                 job = Job.model_validate(row.job)

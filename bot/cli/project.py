@@ -24,7 +24,7 @@ from workers.schema.follow_up import FollowUp, FollowUpRequest, FollowUpResult
 from workers.schema.reasons import Reason
 from workers.schema.suite import Suite, SuiteEntry
 from workers.schema.triage import Findings, Job, Matrix, Project, ProjectTest
-from workers.sweep.executor import BacklogExecutor
+from workers.sweep.shared_executor import BacklogExecutor
 
 # The reasons for which a test can't run that are the user's to fix.
 REFUSALS = ("needs-build", "no-such-test", "not-installed", "unsupported-python")

@@ -37,7 +37,8 @@ from bot.sources import load_issue_lines
 from bot.store.columns import DAY_SECONDS
 from bot.writing.backlog import GROUP_TITLES, BacklogEntry, grouped
 from bot.writing.terminal import harmless
-from workers.environments.packages import harness_digest, requirements_of
+from workers.environments.interpreters import harness_digest
+from workers.environments.packages import requirements_of
 from workers.errors import DiskFullError, InfrastructureError, UnusableInputError
 from workers.execution.runner import Runner
 from workers.follow_ups.duplicates import duplicates_among
@@ -46,7 +47,7 @@ from workers.schema.follow_up import Duplicate, DuplicateCandidate, FollowUp, Fo
 from workers.schema.protocol import our_version
 from workers.schema.triage import Findings, Job, Matrix, Progress, Trial
 from workers.search.investigate import investigate
-from workers.sweep.executor import BacklogExecutor
+from workers.sweep.shared_executor import BacklogExecutor
 
 log = logging.getLogger(__name__)
 

@@ -122,7 +122,7 @@ def worker(
         keeps_traces=True,
         git_source=lambda name: BotClient(*find_link(settings)).git_source(name),
     )
-    runner.own_alone = bool(own)  # use only that interpreter, unless a job names releases
+    runner.local_torch_only = bool(own)  # use only that interpreter, unless a job names releases
     runner.check(settings.device)  # fail now, rather than use up the attempts of other runners' jobs
     require_shared(settings, "broker_url")
     for fallback in fallbacks(runner):

@@ -24,7 +24,7 @@ from bot.store.sweeps.results import failed_checks, unwatched_tests
 from bot.store.sweeps.schedule import running_sweep
 from bot.store.tables import ChangeRow, IssueRow, RegressionRow, RunnerRow, SweepRow
 from bot.tasks.dispatch import Context, TaskCall, send_now
-from bot.tasks.sweep import advance, begin, send_owed_writes
+from bot.tasks.sweep import advance, begin, send_due_writes
 from bot.tasks.worker import TASKS
 from bot.web.app import create_app
 from workers.broker import CONTROL_QUEUE, create_celery
@@ -128,7 +128,7 @@ def _make_pending_writes(context: Context, calls: deque[TaskCall]) -> int:
     """Make the pending writes to GitHub, and return how many issues are still waiting for one."""
     soon = 2 * context.settings.task_lease_seconds
     while True:
-        send_owed_writes(context)
+        send_due_writes(context)
         while calls:
             if (call := calls.popleft()).queue == CONTROL_QUEUE:
                 TASKS[call.task](context, *call.arguments)

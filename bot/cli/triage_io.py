@@ -74,10 +74,10 @@ class EarlierVerdicts:
     def relatives(self, findings: Findings, issue: str | None) -> list[DuplicateCandidate]:
         earlier = list(self._results)
         if self._use_database:
-            from bot.store.follow_ups import candidates, nameable_on  # slow to import
+            from bot.store.follow_ups import candidates, mentionable_on  # slow to import
 
             with open_for_writing() as database, database() as session:
-                earlier += candidates(session, findings, nameable_on(None, None))
+                earlier += candidates(session, findings, mentionable_on(None, None))
         others = {name: findings for name, findings in earlier if name.lower() != (issue or "").lower()}
         return duplicates_among(findings, others.items())
 

@@ -37,6 +37,7 @@ class Verb:
     parse: Callable[[Arguments], Command] | None = None  # None if it takes no arguments
     handle: Callable[["CommandState", Any], "CommandState"] = lambda state, command: state
     starts_job: bool = True
+    needs_app: bool = False  # it needs the App's database, so the Action's help leaves it out
 
     def parse_arguments(self, arguments: Arguments) -> Command:
         if self.parse:
@@ -135,12 +136,14 @@ TABLE = (
         help={"duplicates": "look for issues with the same failure and boundary"},
         aliases=("duplicate",),
         synonyms=("dupes",),
+        needs_app=True,
         model=FollowUpCommand,
     ),
     Verb("upstream", help={"upstream": "draft a report for PyTorch's tracker"}, model=FollowUpCommand),
     Verb(
         "check",
         help={"check": "on a pull request: say which issues it fixes or brings back"},
+        needs_app=True,
         starts_job=False,
     ),
     Verb(
@@ -168,6 +171,7 @@ VERBS = {verb.name: verb for verb in TABLE}
 ALIASES = {alias: verb.name for verb in TABLE for alias in verb.aliases}
 SYNONYMS = {synonym: verb.name for verb in TABLE for synonym in verb.synonyms}
 USAGE = {example: meaning for verb in TABLE for example, meaning in verb.help.items()}
+ACTION_USAGE = {example: USAGE[example] for verb in TABLE if not verb.needs_app for example in verb.help}
 # Each word that may follow `/triage`, with its first example.
 EXAMPLES = {example.split()[0]: example for example in reversed(USAGE)}
 

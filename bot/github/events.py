@@ -147,7 +147,7 @@ class IssueEvent(RepositoryEvent):
         return self.sender is not None and self.sender.is_bot
 
     @property
-    def is_bots_talk(self) -> bool:
+    def is_bot_activity(self) -> bool:
         """Whether this is a bot's own comment or label change, such as the echo of one of our writes.
 
         A bot's edit of a person's comment doesn't count, because it may have removed a password.

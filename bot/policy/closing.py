@@ -17,8 +17,8 @@ from bot.github.thread import HistoryEntry, IssueThread, key_of, marked
 from bot.policy.text import ISSUE, digests_of, issue_digest
 from bot.writing.app_comment import announcement, closing_comment, withdrawn_announcement
 from bot.writing.comment_context import ClosingState, CommentContext, Verdict
-from bot.writing.history import entries_of
-from bot.writing.releases import is_back, newest_passing
+from bot.writing.history import releases_tried
+from bot.writing.transitions import is_back, newest_passing
 from workers.schema.triage import Findings
 
 # How the keys of our comments begin. A withdrawn announcement is OBJECTED or CALLED_OFF.
@@ -166,7 +166,7 @@ class Closing:
         others_fail = any(not each.passes and each.package != findings.package for each in findings.turns)
         if others_fail or len(details) != 2 or details[0] != findings.package:
             return _has_relapsed(findings)
-        failing = [entry.version for entry in entries_of(findings, findings) if entry.fails]
+        failing = [entry.version for entry in releases_tried(findings, findings) if entry.fails]
         failing += [each.version for each in findings.turns if not each.passes]
         is_unfixed = _has_relapsed(findings) or not findings.next_good
         return is_unfixed and any(Version(version) >= Version(details[1]) for version in failing)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from bot.github.thread import marked
 from bot.policy.commands import Notice
 from bot.writing.regression import regression_body, regression_title
-from bot.writing.releases import news_comment
+from bot.writing.transitions import news_comment
 from workers.projects.causes import have_one_cause, is_covered, is_fixed_in
 from workers.schema.channels import channel_of
 from workers.schema.follow_up import Step
@@ -18,7 +18,7 @@ from workers.schema.triage import Transition
 from workers.verdict.same_failure import are_reported_alike
 
 # At least this many probes must get worse to call a version broken. Fewer may share one real regression.
-LEAST_VICTIMS = 5
+LEAST_WORSENED_PROBES = 5
 SUMMARIES = {
     "broken": "broken: it can't compile even one linear layer, so no issue was told of it",
     "uninstallable": "could not be installed for some repros; the next sweep tries again",
@@ -56,7 +56,7 @@ def _count_mass_failure(results: list[VersionResult]) -> int:
     passed_before = [each for each in results if each.before == "good"]
     for group in (results, passed_before):
         count = len([each for each in group if each in worse])
-        if count >= LEAST_VICTIMS and 2 * count > len(group):
+        if count >= LEAST_WORSENED_PROBES and 2 * count > len(group):
             return len(worse)
     return 0
 

@@ -31,7 +31,7 @@ from workers.environments.packages import ALLOWED
 from workers.known import fitting
 from workers.schema.triage import ReportedEnvironment, ReportedFailure
 from workers.script.language_model import LONGEST_ISSUE, ModelSettings, excerpt
-from workers.verdict.tie import quotes_an_error
+from workers.verdict.same_failure import quotes_an_error
 
 LONGEST_TITLE = 2000  # GitHub allows 256; a text file's first line may be a whole log
 MOST_EARLIER_SCRIPTS = 2

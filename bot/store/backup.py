@@ -41,11 +41,11 @@ from bot.store import journal
 from bot.store.columns import UtcDateTime, now
 from bot.store.database import (
     Database,
+    begin_write,
     cause_of,
     connect,
     engine_of,
     is_current,
-    lock_promptly,
     migrate,
     new_engine,
     revision_of,
@@ -195,7 +195,7 @@ def _register(database: Database, *journals: Path) -> bool:
     try:
         if not {*journals} <= journal.registered_journals(database):
             with database.begin() as session:
-                lock_promptly(session)
+                begin_write(session)
                 journal.register_journals(session, *journals)
     except DBAPIError as error:
         log.warning("the backup's folder gets no journal, as the database failed: %s", cause_of(error))

@@ -96,18 +96,18 @@ def migrate(engine: Engine, revision: str) -> None:
             summarise_all(Session(connection))
 
 
-def write_refusal(database: Database) -> str | None:
+def probe_write_error(database: Database) -> str | None:
     """Try an empty write, and return the error if it fails. A read would pass even on a locked database."""
     try:
         with database() as session:
-            lock_promptly(session, PROBE_SECONDS)
+            begin_write(session, PROBE_SECONDS)
             session.connection().exec_driver_sql("UPDATE deliveries SET state = state WHERE 0 = 1")
     except DBAPIError as error:
         return cause_of(error)
     return None
 
 
-def lock_promptly(session: Session, seconds: int = LOCK_SECONDS) -> None:
+def begin_write(session: Session, seconds: int = LOCK_SECONDS) -> None:
     """Begin a write transaction that waits at most `seconds` for a lock.
 
     On SQLite we poll for the lock, because SQLite's own backoff sleeps through most moments when it is free.

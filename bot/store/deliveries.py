@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 from bot.github.events import VisibilityChange, visibility_change_in
 from bot.masking import storable
 from bot.store.columns import after, now
-from bot.store.database import Database, lock_promptly
+from bot.store.database import Database, begin_write
 from bot.store.repositories import hide
 from bot.store.tables import DeliveryRow, IssueRow, RepositoryRow
 from bot.store.work import insert
@@ -43,7 +43,7 @@ def store_delivery(database: Database, delivery: Delivery, wait_seconds: float =
     """Commit the delivery and return its row's id. Return None if it was already stored."""
     withdrawal = delivery.withdrawal
     with database.begin() as session:
-        lock_promptly(session)
+        begin_write(session)
         new = insert(session, DeliveryRow).values(
             guid=delivery.guid,
             event=delivery.event,

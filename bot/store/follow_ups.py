@@ -32,7 +32,7 @@ from workers.schema.triage import Findings
 MOST_CANDIDATES = 200
 
 
-def nameable_on(
+def mentionable_on(
     issue: IssueRow | PullRequestRow | None, settings: ServerSettings | None
 ) -> ColumnElement[bool]:
     """Return the SQL condition for the issues that a comment on `issue` may mention.
@@ -62,7 +62,7 @@ def may_mention(
         cast(IssueRow.number, Text) == number,
         IssueRow.created_at <= found_at,
     )
-    query = select(IssueRow.id).join(RepositoryRow).where(*named, nameable_on(issue, settings))
+    query = select(IssueRow.id).join(RepositoryRow).where(*named, mentionable_on(issue, settings))
     return session.scalar(query) is not None
 
 
@@ -147,7 +147,7 @@ def follow_up_state_of(
         if ended and may_mention(session, duplicate.source, issue, ended.created_at, settings)
     ]
     return FollowUpState(
-        sequel=result.model_copy(update={"duplicates": named}),
+        result=result.model_copy(update={"duplicates": named}),
         awaited=awaited,
         given_up=failed.model_copy(update={"unasked": []}),
     )

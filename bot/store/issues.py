@@ -18,7 +18,7 @@ def find_issue(session: Session, repository: str, number: int) -> IssueRow | Non
     return session.scalar(select(IssueRow).filter_by(repository_id=row.id, number=number)) if row else None
 
 
-def note_issue(session: Session, repository: RepositoryRow, event: IssueEvent) -> IssueRow:
+def get_or_add_issue(session: Session, repository: RepositoryRow, event: IssueEvent) -> IssueRow:
     """Return the issue's row, and create it from the event if there is none."""
     place = {"repository_id": repository.id, "number": event.issue.number}
     new = insert(session, IssueRow).values(

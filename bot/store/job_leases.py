@@ -11,7 +11,7 @@ from bot.store import jobs
 from bot.store.columns import after, now
 from bot.store.follow_ups import follow_up_of
 from bot.store.issues import lock_issue, request_publishing
-from bot.store.leases import Leases, beat_seconds, delays_a_verdict, jobs_in_turn, reusable
+from bot.store.leases import Leases, beat_seconds, claimable_jobs, delays_a_verdict, reusable
 from bot.store.repositories import find_repository
 from bot.store.tables import CheckRow, IssueRow, JobRow, RepositoryRow
 from bot.store.work import backoff
@@ -30,7 +30,7 @@ class JobLeases(Leases[JobRow]):
     table = JobRow
 
     def next_ids(self, request: ClaimRequest) -> list[int]:
-        return jobs_in_turn(self.session, request.device, self.settings)[:1]
+        return claimable_jobs(self.session, request.device, self.settings)[:1]
 
     def assignment(self, request: ClaimRequest, rows: Sequence[JobRow]) -> Claim:
         [row] = rows
@@ -82,7 +82,7 @@ class JobLeases(Leases[JobRow]):
         return row.ran_on or "cpu"
 
 
-def lent_repository(
+def fetchable_repository(
     session: Session, name: str, token: str, settings: ServerSettings
 ) -> RepositoryRow | None:
     """Return the repository if this token holds work that runs one of its tests, and so may fetch it."""
@@ -92,7 +92,7 @@ def lent_repository(
     held = {"state": "running", "token": token}
     if session.scalar(select(CheckRow.id).filter_by(**held, repository_id=repository.id)):
         return repository
-    is_held = JobRow.id.in_(select(CheckRow.job_id).filter_by(**held))
-    is_held |= (JobRow.state == "running") & (JobRow.token == token)
+    is_checked = JobRow.id.in_(select(CheckRow.job_id).filter_by(**held))
+    is_held = is_checked | ((JobRow.state == "running") & (JobRow.token == token))
     jobs = select(JobRow.job).join(IssueRow).where(IssueRow.repository_id == repository.id, is_held)
     return repository if any(job and Job.model_validate(job).test for job in session.scalars(jobs)) else None

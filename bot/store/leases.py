@@ -221,7 +221,7 @@ class FairShare:
         return job.priority, not job.resumes, repository, person, job.id
 
 
-def jobs_in_turn(
+def claimable_jobs(
     session: Session, device: Device, settings: StoreSettings, lowest: Priority = Priority.FOLLOW_UP
 ) -> list[int]:
     """Return the ids of jobs that a runner of this device may start now, with the next to run first."""
@@ -246,7 +246,7 @@ def jobs_in_turn(
 
 def has_job_before_checks(session: Session, device: Device, settings: StoreSettings) -> bool:
     """Return whether a job that outranks checks waits for this device. Only unasked follow-ups don't."""
-    return bool(jobs_in_turn(session, device, settings, Priority.BACKFILL))
+    return bool(claimable_jobs(session, device, settings, Priority.BACKFILL))
 
 
 def delays_a_verdict(session: Session, running: JobRow, settings: StoreSettings, grace: float) -> bool:
@@ -257,7 +257,7 @@ def delays_a_verdict(session: Session, running: JobRow, settings: StoreSettings,
     if running.follows is None:
         return False
     ahead = (JobRow.follows.is_(None), JobRow.priority < running.priority, JobRow.created_at < after(-grace))
-    is_next = JobRow.id.in_(jobs_in_turn(session, running.ran_on or "cpu", settings)[:1])
+    is_next = JobRow.id.in_(claimable_jobs(session, running.ran_on or "cpu", settings)[:1])
     return session.scalar(select(JobRow.id).where(is_next, *ahead)) is not None
 
 

@@ -8,11 +8,11 @@ from sqlalchemy.orm import Session
 from bot.jobs import default_matrix
 from bot.policy.commands import Notice
 from bot.settings import ServerSettings
-from bot.store.follow_ups import nameable_on
+from bot.store.follow_ups import mentionable_on
 from bot.store.leases import Leases, beat_seconds, has_job_before_checks
 from bot.store.runners import live_runners
 from bot.store.sweeps.rounds import ROUND_SIZE, issue_check
-from bot.store.sweeps.schedule import is_of_a_test, standing_repros, steady_baselines
+from bot.store.sweeps.schedule import current_repro_jobs, is_of_a_test, reliable_baselines
 from bot.store.tables import (
     ACTIVE,
     IssueRow,
@@ -64,8 +64,8 @@ def queue_checks(session: Session, row: PullRequestRow, settings: ServerSettings
     """
     session.execute(delete(PullCheckRow).filter_by(pull_request_id=row.id))
     live = {runner.device for runner in live_runners(session, settings)}
-    repros = standing_repros(settings).where(nameable_on(row, settings), ~is_of_a_test())
-    baselines = steady_baselines(session, JobRow.id.in_(repros.correlate(None)))
+    repros = current_repro_jobs(settings).where(mentionable_on(row, settings), ~is_of_a_test())
+    baselines = reliable_baselines(session, JobRow.id.in_(repros.correlate(None)))
     for job, cell in sorted(baselines, key=lambda each: each[1].model_dump_json()):
         state = "failed" if live and cell.device not in live else "queued"
         session.add(PullCheckRow(pull_request_id=row.id, job_id=job.id, device=cell.device, state=state))
@@ -92,7 +92,7 @@ def checked_issues(
     """Return the finished checks that the comment may mention, and the number of unfinished ones."""
     columns = RepositoryRow.name, IssueRow.number, IssueRow.is_open, PullCheckRow.state, PullCheckRow.answer
     query = select(*columns).select_from(PullCheckRow).join(JobRow).join(IssueRow).join(RepositoryRow)
-    query = query.where(PullCheckRow.pull_request_id == row.id, nameable_on(row, settings))
+    query = query.where(PullCheckRow.pull_request_id == row.id, mentionable_on(row, settings))
     rows = session.execute(query.order_by(RepositoryRow.key, IssueRow.number)).all()
     ended = [
         CheckedIssue.of(f"{name}#{number}", is_open, answer and PullRequestAnswer.model_validate(answer))

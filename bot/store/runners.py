@@ -61,13 +61,13 @@ def name_of_token(session: Session, token: str) -> str | None:
     return session.scalar(select(TokenRow.name).filter_by(digest=digest_of(token)).where(in_force))
 
 
-def note_presence(session: Session, presence: Presence, token: str) -> None:
+def record_presence(session: Session, presence: Presence, token: str) -> None:
     values = {"device": presence.device, "beat_at": now()}
     new = insert(session, RunnerRow).values(token=token, name=presence.name, **values)
     session.execute(new.on_conflict_do_update(index_elements=["token", "name"], set_=values))
 
 
-def note_refusal(
+def record_refusal(
     session: Session, presence: Presence, token: str, version: str | None, settings: StoreSettings
 ) -> bool:
     """Record that a runner was refused for its version. Return True unless it was refused recently too."""

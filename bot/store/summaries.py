@@ -28,14 +28,14 @@ from bot.reading.text import clean, without_prefix
 from bot.store.tables import BoundaryRow, IssueRow, JobRow, SummaryRow
 from bot.store.work import insert
 from bot.writing.history import results_of
-from bot.writing.releases import (
+from bot.writing.transitions import (
     boundaries_of,
     is_back,
     is_fixed_ahead,
     is_fixed_in_a_release,
     is_regression,
     newest_passing,
-    turns_of,
+    transitions_of,
 )
 from workers.schema.triage import Findings
 
@@ -114,7 +114,7 @@ def _verdict(findings: Findings) -> dict[str, object]:
     return {
         **{column: text and _cut(text, NAME_BYTES) for column, text in named.items()},
         **{column: holds(findings) for column, holds in FACTS.items()},
-        "history": [transition.model_dump() for transition in turns_of(findings)],
+        "history": [transition.model_dump() for transition in transitions_of(findings)],
         "results": results_of(findings),
     }
 

@@ -204,7 +204,10 @@ def refresh_config(
 
 
 def _may_be_deleted(context: GitHubContext, repository: RepositoryRow, remote: RemoteRepository) -> bool:
-    if not (repository.config_mistake or RepositoryConfig.model_validate(repository.config or {}).holds_back):
+    if not (
+        repository.config_mistake
+        or RepositoryConfig.model_validate(repository.config or {}).restricts_posting
+    ):
         return True
     since = repository.config_missing_since
     if since is None or since > after(-MISSING_TICKS * context.settings.retry_seconds):

@@ -87,7 +87,7 @@ def _handle_issue_event(context: Context, delivery: DeliveryRow, event: IssueEve
     commands = added_on_pull_request(event) if is_pull_request else []
     if is_pull_request and not commands:
         raise IgnoredError("a pull request")
-    if event.is_bots_talk:
+    if event.is_bot_activity:
         raise IgnoredError("a bot's comment or label")
     repository = repository_of(context, event)
     if repository.is_nameless:

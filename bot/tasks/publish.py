@@ -29,7 +29,7 @@ from bot.store.follow_ups import (
     follow_up_result_of,
     last_answered_command,
     last_follow_up,
-    nameable_on,
+    mentionable_on,
 )
 from bot.store.issues import forget_label, label_states, request_publishing, set_label_states
 from bot.store.jobs import finish, latest_job, mark_shadowed, verdict_job
@@ -401,7 +401,7 @@ def _pending_follow_up(session: Session, issue_id: int, settings: ServerSettings
     findings = Findings.model_validate(verdict.findings)
     relatives = []
     if "duplicates" in (*asked.asked, *unasked) and not skip_reason(findings):
-        others = nameable_on(issue, settings) & (IssueRow.id != issue_id)
+        others = mentionable_on(issue, settings) & (IssueRow.id != issue_id)
         relatives = duplicates_among(findings, candidates(session, findings, others))
     requested = FollowUpRequest(
         asked=asked.asked,

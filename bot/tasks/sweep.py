@@ -16,7 +16,7 @@ from bot.policy.sweeps import faults_among, issue_text, key_of_issue
 from bot.policy.text import read_thread
 from bot.repository_config import PATH
 from bot.store.columns import now
-from bot.store.issues import note_issue
+from bot.store.issues import get_or_add_issue
 from bot.store.jobs import add_job
 from bot.store.leases import Priority
 from bot.store.marks import is_paused
@@ -93,7 +93,7 @@ def advance(context: Context) -> None:
     _take_results(context, running, check_ids)
 
 
-def send_owed_writes(context: Context) -> None:
+def send_due_writes(context: Context) -> None:
     with context.database() as session:
         if is_paused(session):
             return
@@ -139,7 +139,7 @@ def _take_results(context: Context, running: SweepRow, check_ids: Sequence[int])
                 ended.repros,
                 ended.trials,
             )
-    send_owed_writes(context)
+    send_due_writes(context)
 
 
 def read_watch_lists(context: Context) -> None:
@@ -247,7 +247,7 @@ def _look_up(context: Context, name: str) -> RepositoryEvent:
 def _record_filed_issue(
     session: Session, repository: RepositoryRow, event: IssueEvent, found: Regression
 ) -> int:
-    issue, job = note_issue(session, repository, event), found.job
+    issue, job = get_or_add_issue(session, repository, event), found.job
     issue.watched, issue.taken_up_at = True, now()
     # Read the report from the issue's text, because later edits are compared with it.
     report = read_thread((issue.title, issue.body), issue.author, issue.opened_at, [])

@@ -19,7 +19,7 @@ from prometheus_client.registry import Collector
 from sqlalchemy.exc import DBAPIError
 
 from bot.settings import ServerSettings
-from bot.store.database import Database, cause_of, write_refusal
+from bot.store.database import Database, cause_of, probe_write_error
 from bot.store.overview import Overview, overview
 from bot.store.tables import DeliveryState, IssueState, JobState
 from bot.web.dashboard.access import ViewAccess
@@ -79,7 +79,7 @@ class Monitor(Collector):
 
     def _read(self, view: Callable[[Viewer], W]) -> tuple[Overview, W] | None:
         """Return the bot's overall state and the given view, or None if the database can't be used."""
-        if refusal := write_refusal(self._database):
+        if refusal := probe_write_error(self._database):
             log.error("the database takes no writes: %s", refusal)
             return None
         try:

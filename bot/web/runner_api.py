@@ -21,10 +21,10 @@ from bot.github.api import GitHubError
 from bot.github.app import GitHubApp
 from bot.settings import ServerSettings
 from bot.store.database import Database
-from bot.store.job_leases import JobLeases, lent_repository
-from bot.store.leases import Leases, R, beat_seconds, jobs_in_turn
+from bot.store.job_leases import JobLeases, fetchable_repository
+from bot.store.leases import Leases, R, beat_seconds, claimable_jobs
 from bot.store.pull_requests import PullCheckLeases, has_queued_pull_checks
-from bot.store.runners import LOCAL, name_of_token, note_presence, note_refusal, version_mismatch
+from bot.store.runners import LOCAL, name_of_token, record_presence, record_refusal, version_mismatch
 from bot.store.sweeps.rounds import RoundLeases, has_queued_checks
 from bot.store.sweeps.schedule import running_sweep
 from bot.store.tables import CheckRow, JobRow, PullCheckRow
@@ -240,18 +240,18 @@ class RunnerRoutes:
             return None
         presence = read_message(Presence)
         with self._database.begin() as session:
-            if note_refusal(session, presence, g.token, version, self._settings):
+            if record_refusal(session, presence, g.token, version, self._settings):
                 log.error("%s gets no work: %s", presence.name, version_mismatch(version))
         return {"error": version_mismatch(version)}, HTTPStatus.UPGRADE_REQUIRED
 
     def presence(self) -> ResponseReturnValue:
         presence = read_message(Presence)
         with self._database.begin() as session:
-            note_presence(session, presence, g.token)
+            record_presence(session, presence, g.token)
         with self._database() as session:
             # Wake an idle runner if work waits: a message may have been lost, or a delay or quota ended.
             if presence.idle and (
-                jobs_in_turn(session, presence.device, self._settings)
+                claimable_jobs(session, presence.device, self._settings)
                 or has_queued_checks(session, presence.device)
                 or has_queued_pull_checks(session, presence.device)
             ):
@@ -277,7 +277,9 @@ def _git_routes(settings: ServerSettings, database: Database) -> Blueprint:
 
     def relay(name: str, path: str) -> ResponseReturnValue:
         with database() as session:
-            repository = lent_repository(session, name, g.token, settings) if name.isprintable() else None
+            repository = (
+                fetchable_repository(session, name, g.token, settings) if name.isprintable() else None
+            )
         if repository is None:
             abort(403, "this runner holds no work that needs this repository")
         headers = {key: request.headers[key] for key in GIT_HEADERS if key in request.headers}

@@ -1,6 +1,6 @@
 """Writes what the bot posts on an issue: the verdict with its status, replies, and closing notices."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from bot.commands.command import (
     BisectCommand,
@@ -16,7 +16,7 @@ from bot.commands.table import USAGE, help_line
 from bot.repository_config import PATH
 from bot.writing.comment import write_comment
 from bot.writing.comment_context import CommentContext, Verdict
-from bot.writing.history import entries_of, release_tables
+from bot.writing.history import release_tables, releases_tried
 from bot.writing.markdown import counted, folded, paragraphs, span, table
 from bot.writing.verdict import verdict as verdict_lines
 from workers.schema.follow_up import FollowUpRequest
@@ -54,7 +54,9 @@ REFUSALS = {
 }
 
 
-def compose_comment(context: CommentContext, page: str | None = None) -> str:
+def compose_comment(
+    context: CommentContext, page: str | None = None, commands: Mapping[str, str] = USAGE
+) -> str:
     """Return the issue's comment: the verdict, status notices, accepted commands, and the command list.
 
     `page` is the address of the issue's page on the dashboard.
@@ -65,7 +67,7 @@ def compose_comment(context: CommentContext, page: str | None = None) -> str:
         rest = release_tables(verdict.report, verdict.findings)
     elif verdict:
         comment = write_comment(
-            verdict.report, verdict.findings, context.source, context.following.sequel, context.public_name
+            verdict.report, verdict.findings, context.source, context.following.result, context.public_name
         )
         opening, _, rest = comment.partition("\n\n")
     else:
@@ -79,7 +81,7 @@ def compose_comment(context: CommentContext, page: str | None = None) -> str:
         rest,
         link,
         _confirmations(context),
-        _usage(context),
+        _usage(context, commands),
     ]
     return "\n\n".join(part.strip("\n") for part in parts if part)
 
@@ -179,8 +181,8 @@ def _confirmation(command: Command) -> str:
             return CONFIRMATIONS.get(command.verb) or help_line(command)
 
 
-def _usage(context: CommentContext) -> str:
-    rows = ([f"`/triage {syntax}`", meaning] for syntax, meaning in USAGE.items())
+def _usage(context: CommentContext, commands: Mapping[str, str]) -> str:
+    rows = ([f"`/triage {syntax}`", meaning] for syntax, meaning in commands.items())
     usage = folded("Commands", HOW_TO_COMMAND, table(["command", "does"], *rows))
     return usage.replace("<details>", "<details open>") if context.asks_for_help else usage
 
@@ -216,7 +218,7 @@ def withdrawn_announcement(why: str) -> str:
 
 
 def closing_comment(findings: Findings, release: str) -> str:
-    entries = entries_of(findings, findings)
+    entries = releases_tried(findings, findings)
     runs = sum(len(entry.trials) for entry in entries if entry.version == release)
     return paragraphs(
         f"**Closed as fixed**: the script failed on {findings.package} {findings.baseline_release}, "

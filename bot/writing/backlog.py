@@ -13,7 +13,7 @@ from bot.writing.follow_ups import follow_up_paragraphs
 from bot.writing.markdown import counted, span
 from bot.writing.project import other_failure
 from bot.writing.reasons import reason_text
-from bot.writing.releases import is_fixed_in_a_release
+from bot.writing.transitions import is_fixed_in_a_release
 from bot.writing.verdict import verdict
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.suite import Standing, Suite, SuiteEntry

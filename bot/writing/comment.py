@@ -11,9 +11,9 @@ from bot.writing.advice import workaround_heading, workaround_status
 from bot.writing.follow_ups import CODE_LENGTH, follow_up_paragraphs, minimal_script_fold, patch_folds
 from bot.writing.history import (
     baseline_trials,
-    entries_of,
     error_summary,
     release_tables,
+    releases_tried,
     reported_versions,
     untested,
     version_key,
@@ -21,7 +21,7 @@ from bot.writing.history import (
 from bot.writing.markdown import block, bullets, folded, paragraphs, span, table, with_variables
 from bot.writing.project import fold_for_test, other_failure, repeating_test_command
 from bot.writing.reasons import reason_text
-from bot.writing.releases import transition_lines
+from bot.writing.transitions import transition_lines
 from bot.writing.upstream import draft_fold, upstream_draft
 from bot.writing.verdict import diagnosis, verdict
 from workers.schema.follow_up import FollowUpResult
@@ -245,7 +245,10 @@ def _versions_to_repeat(findings: Findings, cell: Cell) -> dict[str, str]:
     versions = {name: [version] for name, version in cell.packages.items()}
     for history in [findings, *findings.others]:
         # Keep the skipped releases too, because only neighbours in the matrix count as a boundary.
-        spanned = {*(entry.version for entry in entries_of(history, findings)), *untested(history, findings)}
+        spanned = {
+            *(entry.version for entry in releases_tried(history, findings)),
+            *untested(history, findings),
+        }
         versions[history.package or ""] = [release for release in history.releases if release in spanned]
     indexed = {name: list(filter(_is_in_index, listed)) for name, listed in versions.items()}
     if findings.interpreter and not indexed["torch"]:  # the interpreter brings its own libraries too

@@ -71,7 +71,7 @@ class LatestJob:
 class FollowUpState:
     """The follow-ups of a verdict: what they found, which are pending, and which were given up."""
 
-    sequel: FollowUpResult = field(default_factory=FollowUpResult)
+    result: FollowUpResult = field(default_factory=FollowUpResult)
     awaited: FollowUpRequest = field(default_factory=FollowUpRequest)  # asked for, and not yet answered
     given_up: FollowUpRequest = field(default_factory=FollowUpRequest)
 

@@ -93,7 +93,7 @@ def first_failure_or_first(trials: list[Trial]) -> Trial:
     return next((trial for trial in trials if trial.outcome == "bad"), trials[0])
 
 
-def entries_of(history: History, findings: Findings) -> list[ReleaseTrials]:
+def releases_tried(history: History, findings: Findings) -> list[ReleaseTrials]:
     """Group the trials by the release of `history.package`, oldest first. Leave out untried releases.
 
     If the releases were searched, only the trials in that search's own environments count.
@@ -117,7 +117,7 @@ def entries_of(history: History, findings: Findings) -> list[ReleaseTrials]:
 
 def untested(history: History, findings: Findings) -> list[str]:
     """Return the releases that were skipped between the oldest and the newest one tried."""
-    tried = [entry.version for entry in entries_of(history, findings)]
+    tried = [entry.version for entry in releases_tried(history, findings)]
     if not tried:
         return []
     between = history.releases[history.releases.index(tried[0]) : history.releases.index(tried[-1])]
@@ -126,7 +126,7 @@ def untested(history: History, findings: Findings) -> list[str]:
 
 def outcome_on_the_newest(findings: Findings) -> Outcome | None:
     """Return the outcome that the table shows for the matrix's newest release, or None if nothing ran."""
-    entries = entries_of(findings, findings)
+    entries = releases_tried(findings, findings)
     if not entries:
         return None
     newest = entries[-1]
@@ -150,7 +150,7 @@ def results_of(findings: Findings) -> dict[str, dict[str, Result]]:
     return found
 
 
-def with_earlier_nights(findings: Findings, before: Findings) -> Findings:
+def with_earlier_nightlies(findings: Findings, before: Findings) -> Findings:
     """Copy the latest nightlies' results from `before` for the heat map, as a sweep drops their trials."""
     kept = {}
     for package, results in results_of(before).items():
@@ -168,10 +168,10 @@ def _is_unedited(findings: Findings) -> bool:
 
 
 def _entries_with_unreleased(history: History, findings: Findings) -> list[ReleaseTrials]:
-    """Return `entries_of`, plus the nightlies and commits that the comment's table leaves out."""
+    """Return `releases_tried`, plus the nightlies and commits that the comment's table leaves out."""
     tried = (cell.packages.get(history.package or "") for cell in history.cells)
     versions = sorted({*history.releases, *filter(None, tried)}, key=version_key)
-    return entries_of(history.model_copy(update={"releases": versions}), findings)
+    return releases_tried(history.model_copy(update={"releases": versions}), findings)
 
 
 def _combined_result(trials: list[Trial]) -> Result:
@@ -286,7 +286,7 @@ def release_tables(report: Report, findings: Findings) -> str:
 
 def _release_table(report: Report, history: History, findings: Findings) -> str:
     """Return the table of one package's releases, with the notes under it."""
-    entries, package = entries_of(history, findings), history.package or ""
+    entries, package = releases_tried(history, findings), history.package or ""
     reported = (reported_versions(report).get(package) or "").partition("+")[0]
     versions = [entry.version + (" (reported)" if entry.version == reported else "") for entry in entries]
     notes, obstacles, baseline = defaultdict(list), defaultdict(list), findings.baseline

@@ -6,7 +6,7 @@ from bot.reading.report import Report
 from bot.writing.comment import repeating_command, try_results
 from bot.writing.follow_ups import follow_up_paragraphs
 from bot.writing.history import Grid, grids_of
-from bot.writing.releases import transition_lines
+from bot.writing.transitions import transition_lines
 from bot.writing.upstream import UpstreamDraft, upstream_draft
 from bot.writing.verdict import diagnosis, verdict
 from workers.schema.follow_up import FollowUpResult

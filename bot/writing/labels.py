@@ -7,7 +7,6 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
 from bot.reading.report import Report
-from bot.writing.releases import is_back, is_fixed_ahead, is_fixed_in_a_release
 from workers.schema.kinds import KINDS
 from workers.schema.triage import Findings, Override
 
@@ -82,6 +81,9 @@ def _is_compiler_bug(findings: Findings) -> bool:
 
 def _facts(report: Report, findings: Findings) -> list[str]:
     """Return the profile keys that are true of these findings, such as `regression` or `inductor`."""
+    # Imported here because it loads libcst, and every command imports this module at start-up.
+    from bot.writing.transitions import is_back, is_fixed_ahead, is_fixed_in_a_release
+
     fixes = [each for each in findings.workarounds if each.verified and not each.disables_compile]
     if findings.by_design:  # nobody on call needs to look at it
         return ["by-design", "workaround"] if fixes else ["by-design"]

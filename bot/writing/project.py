@@ -2,7 +2,7 @@
 
 import shlex
 
-from bot.writing.history import entries_of, error_summary
+from bot.writing.history import error_summary, releases_tried
 from bot.writing.markdown import block, folded, span
 from bot.writing.reasons import reason_text
 from workers.schema.triage import Cell, Findings, ProjectTest
@@ -40,7 +40,7 @@ def repeating_test_command(test: ProjectTest, cell: Cell, versions: dict[str, st
 
 def passing_lines(findings: Findings) -> tuple[str, str]:
     """Return the headline and the second line for a test that passes."""
-    passed = [entry.version for entry in entries_of(findings, findings) if entry.word == "pass"]
+    passed = [entry.version for entry in releases_tried(findings, findings) if entry.word == "pass"]
     return f"**The test passes** on {findings.package} {', '.join(passed)}.", "Its own checks are the judge."
 
 
@@ -63,7 +63,7 @@ def other_failure(findings: Findings) -> str:
         return ""
     errors = {
         entry.version: run.error
-        for entry in entries_of(findings, findings)
+        for entry in releases_tried(findings, findings)
         for trial in entry.trials[:1]
         if trial.outcome == "bad" and (run := trial.observation.compiled) and run.error
     }

@@ -4,18 +4,18 @@ from bot.writing.comment import SCRIPT_LENGTH, evidence_block
 from bot.writing.follow_ups import commit_link, describe_commit
 from bot.writing.markdown import block, bullets, paragraphs, span
 from bot.writing.project import command_of
-from bot.writing.releases import version_name
+from bot.writing.transitions import version_name
 from bot.writing.verdict import symptom_of
-from workers.follow_ups.overlays import crossings
 from workers.projects.survey import WHOLE
 from workers.schema.channels import SHORT
 from workers.schema.sweep import OWN_REPOSITORY, CommitBoundary, Regression
+from workers.search.resume import crossings
 
 MOST_LISTED = 50
 NAME_LENGTH = 100  # of a test's name in the title, which GitHub limits to 256 characters
 
 
-def what_moved(found: Regression) -> tuple[str, str]:
+def blamed_version(found: Regression) -> tuple[str, str]:
     """Return the package to blame (or the repository itself), and its first version known to fail."""
     findings = found.findings
     if found.commit:
@@ -27,7 +27,7 @@ def what_moved(found: Regression) -> tuple[str, str]:
 def regression_title(found: Regression) -> str:
     first, *others = found.failures
     more = f" and {len(others)} more" if others else ""
-    package, version = what_moved(found)
+    package, version = blamed_version(found)
     where = f"commit {version}" if found.commit else f"{package} {version_name(version)}"
     how = "also fails uncompiled"
     if found.findings.status == "reproduced":
@@ -58,7 +58,7 @@ def regression_body(found: Regression) -> str:
 
 def _opening(found: Regression) -> str:
     findings, test = found.findings, found.findings.test
-    package, version = what_moved(found)
+    package, version = blamed_version(found)
     good, bad = version_name(findings.last_good or ""), version_name(version)
     sides = f"pass on {package} {good}, and fail in the same way on {bad}"
     if test is None:

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from bot.reading.report import Report
 from bot.writing.follow_ups import follow_up_paragraphs, patch_title
-from bot.writing.history import entries_of, first_failure_or_first
+from bot.writing.history import first_failure_or_first, releases_tried
 from bot.writing.reasons import reason_text
 from bot.writing.upstream import UpstreamDraft
 from bot.writing.verdict import diagnosis, verdict
@@ -55,7 +55,7 @@ def summary(report: Report, findings: Findings, labels: list[str]) -> Group:
     parts: list[Table | Markdown | Text] = []
     for history in [findings, *findings.others] if findings.baseline else []:
         grid = Table(history.package or "", "result", "runs", "note")
-        for entry in entries_of(history, findings):
+        for entry in releases_tried(history, findings):
             trial = first_failure_or_first(entry.trials)
             result = Text(entry.word, STYLES[trial.outcome])
             grid.add_row(entry.version, result, str(len(entry.trials)), Text(_note(trial)))

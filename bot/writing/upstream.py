@@ -9,9 +9,9 @@ from bot.writing.history import release_tables
 from bot.writing.markdown import block, folded, paragraphs, span, with_variables
 from bot.writing.project import command_of
 from bot.writing.verdict import LAYERS, symptom_of, verdict
-from workers.follow_ups.overlays import crossings, failure_in
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.triage import Cell, Findings
+from workers.search.resume import crossings, failure_in
 
 ISSUE_FORM = "https://github.com/pytorch/pytorch/issues/new?template=pt2-bug-report.yml"
 LOG_LENGTH, DRAFT_LENGTH = 3_000, 13_000

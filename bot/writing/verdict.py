@@ -14,11 +14,11 @@ from bot.writing.advice import (
     workaround_heading,
     workaround_title,
 )
-from bot.writing.history import baseline_trials, entries_of
+from bot.writing.history import baseline_trials, releases_tried
 from bot.writing.markdown import paragraphs, span
 from bot.writing.project import lines_without_a_verdict, passing_lines
 from bot.writing.reasons import next_step, reason_text
-from bot.writing.releases import git_ref, relapse_of
+from bot.writing.transitions import git_ref, relapse_of
 from workers.environments.packages import HOMES
 from workers.schema.kinds import KINDS, CostKind
 from workers.schema.observation import Observation
@@ -242,7 +242,7 @@ def _caveats(findings: Findings) -> str:
 
 
 def _bad_versions(findings: Findings) -> list[str]:
-    return [entry.version for entry in entries_of(findings, findings) if entry.fails]
+    return [entry.version for entry in releases_tried(findings, findings) if entry.fails]
 
 
 def _other_package(history: History, findings: Findings) -> str:
@@ -352,7 +352,7 @@ def _offer(workaround: Workaround, stay: str) -> str:
 def _measurements(findings: Findings) -> str:
     """Return a sentence with the figures of a cost, a hang or a wrong result, or '' for other failures."""
     if findings.measurement:
-        return f" {cost_account(findings.measurement)}"
+        return f" {describe_cost(findings.measurement)}"
     failures = (trial.observation for trial in baseline_trials(findings) if trial.outcome == "bad")
     seen = next(failures, Observation())
     if findings.kind == "hang" and seen.eager and seen.compiled and seen.compiled.limit:
@@ -362,7 +362,7 @@ def _measurements(findings: Findings) -> str:
     return errors_against_float64(seen) if is_numeric else ""
 
 
-def cost_account(measured: Measurement) -> str:
+def describe_cost(measured: Measurement) -> str:
     """Describe a measured run time, compile time or peak memory, compared with eager or a good release."""
     amounts, others = measured.amounts, measured.other_amounts
     over = "over " if measured.is_at_least else ""

@@ -11,8 +11,8 @@ from repro_templates.harness.controls import backward_fails, has_a_fixed_dimensi
 from repro_templates.harness.patching import limit_subsystem
 from repro_templates.harness.recorder import Recorder
 from repro_templates.harness.request import (
-    EXPORTS_OWN,
-    INDUCTORS_OWN,
+    EXPORT_ONLY,
+    INDUCTOR_ONLY,
     NAME_LENGTH,
     OPTIMIZE_NAMES,
     Json,
@@ -107,9 +107,9 @@ class Interceptor:
 
     def _overridden(self, options: Json, arguments: Json) -> Json:
         """Force the override's arguments on a call. Editing the script can't reach the calls in libraries."""
-        changed = {**options, **{name: value for name, value in arguments.items() if name not in EXPORTS_OWN}}
+        changed = {**options, **{name: value for name, value in arguments.items() if name not in EXPORT_ONLY}}
         if arguments.get("backend", "inductor") != "inductor":
-            changed = {name: value for name, value in changed.items() if name not in INDUCTORS_OWN}
+            changed = {name: value for name, value in changed.items() if name not in INDUCTOR_ONLY}
         self.forced |= changed != options
         return changed
 

@@ -43,8 +43,8 @@ IMPORTED_ANEW = "typing_extensions"
 COUNT_OF_GRAPHS = re.compile(r"\b(frame_count|unique_graphs|graph_break)\b")
 COUNT_OF_OPS = re.compile(r"\bop_count\b")
 OPTIMIZE_NAMES = {"fullgraph": "nopython"}  # torch.compile's arguments, as torch._dynamo.optimize names them
-INDUCTORS_OWN = ("mode", "options")  # arguments of torch.compile that only Inductor accepts
-EXPORTS_OWN = ("strict",)  # arguments that are meant for torch.export.export, not torch.compile
+INDUCTOR_ONLY = ("mode", "options")  # arguments of torch.compile that only Inductor accepts
+EXPORT_ONLY = ("strict",)  # arguments that are meant for torch.export.export, not torch.compile
 
 
 @dataclass(frozen=True)

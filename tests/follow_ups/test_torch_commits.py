@@ -9,7 +9,7 @@ from tests.follow_ups.toy_torch import FILE
 from workers.schema.follow_up import PullRequest
 from workers.search.resume import resume
 from workers.search.trials import TrialPool
-from workers.sweep.changes import PullRequestCheck, file_changes
+from workers.sweep.change_check import PullRequestCheck, file_changes
 
 RESOLVED = "Trace updates\n\nPull Request resolved: https://github.com/pytorch/pytorch/pull/99"
 

@@ -85,7 +85,7 @@ def test_a_gist_reproduces_and_is_not_fetched_again(github):
     assert (found.status, found.first_bad) == ("reproduced", "2.6.0")
     assert f"fetched the script from https://{GIST}" in write_comment(report, found, "issue.md")
     with TrialPool(executor, lambda progress: None, found.trials) as pool:
-        assert resume(job, found, pool, executor).trials.form.script == SCRIPT
+        assert resume(job, found, pool, executor).trials.variant.script == SCRIPT
     assert github["asked"] == [("/gists/0123abcd", None)]
 
 

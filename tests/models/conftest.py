@@ -7,7 +7,6 @@ from textwrap import dedent
 
 import pytest
 
-from workers.environments import packages
 from workers.execution.runner import Runner
 from workers.hub import Hub, HubSettings
 from workers.schema.triage import Cell, Override
@@ -67,7 +66,7 @@ def hub_server():
 
 @pytest.fixture
 def make_hub(hub_server, open_folder, monkeypatch):
-    monkeypatch.setattr(packages, "PAUSES", (0, 0))
+    monkeypatch.setattr("workers.errors.PAUSES", (0, 0))
     return lambda **settings: Hub(open_folder / "hub", HubSettings(**{"hub_url": hub_server.url, **settings}))
 
 

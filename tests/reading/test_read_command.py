@@ -28,7 +28,7 @@ def test_json_has_the_fixed_keys_and_needs_no_server_library():
     assert report["failure"]["type"] == "KeyError"
     assert report["snippet"].startswith("import torch\n")
     assert "pyflakes" in done.modules
-    assert not done.modules & {"celery", "flask", "sqlalchemy", "github"}
+    assert not done.modules & {"celery", "flask", "sqlalchemy", "github", "requests", "workers.hub"}
 
 
 def test_summary_shows_the_repairs_and_no_control_characters():

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from tests.runner.package_index import PackageIndex
-from workers.environments import packages
 from workers.environments.cache_dir import digest_parts, size_of
 from workers.environments.installer import InstallError
 from workers.environments.interpreters import Interpreter
@@ -19,7 +18,7 @@ from workers.sandbox.gpus import GpuSupport
 from workers.schema.triage import Cell
 from workers.search.executor import Experiment
 from workers.settings import RunnerSettings
-from workers.sweep.executor import SweepExecutor, Uninstallable
+from workers.sweep.shared_executor import SweepExecutor, Uninstallable
 
 MB = 10**6
 SAFETENSORS = "safetensors-1.0-py3-none-any.whl"
@@ -27,7 +26,7 @@ SAFETENSORS = "safetensors-1.0-py3-none-any.whl"
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
-    monkeypatch.setattr(packages, "PAUSES", (0, 0))
+    monkeypatch.setattr("workers.errors.PAUSES", (0, 0))
     monkeypatch.setenv("UV_HTTP_RETRIES", "0")
 
 

@@ -7,7 +7,6 @@ import pytest
 
 from testkit.fake_executor import job
 from tests.runner.package_index import PackageIndex
-from workers.environments import packages
 from workers.errors import InfrastructureError
 from workers.schema.triage import Cell, ReportedFailure
 from workers.search.executor import Experiment
@@ -70,7 +69,7 @@ def test_which_release_is_taken(make_runner, index, python, name, version, year,
 def test_an_outage_is_retried_and_never_means_that_a_package_cannot_be_had(
     machine, index, python, bare, monkeypatch, name
 ):
-    monkeypatch.setattr(packages, "PAUSES", (0, 0))
+    monkeypatch.setattr("workers.errors.PAUSES", (0, 0))
     monkeypatch.setenv("UV_HTTP_RETRIES", "0")
     runner = machine()
 

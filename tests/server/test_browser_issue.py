@@ -64,7 +64,7 @@ def test_a_live_page_outlasts_an_edit_that_a_slow_github_keeps_unread(browser, b
             assert texts(browser, "h1") == [samples.TITLE]
         reading.result()
     wait_until(lambda: not find(browser, "#stale").is_displayed())
-    bot.client.hand_in(claim, findings)
+    bot.client.report_result(claim, findings)
     wait_until(lambda: texts(browser, "#verdict strong")[:1] == [samples.VERDICT])
     assert samples.LOG in find(browser, "details[open]").text
 

@@ -182,7 +182,7 @@ def test_an_open_trial_stays_itself_when_the_verdict_lands(browser, bot):
     find(browser, ".grid .bad a").click()
     link = browser.current_url
     hurry(browser)
-    bot.client.hand_in(claim, findings)
+    bot.client.report_result(claim, findings)
     wait_until(lambda: texts(browser, "#verdict strong")[:1] == [samples.VERDICT])
     assert (texts(browser, "#trial-list .version"), texts(browser, "details[open] .version")) == (
         ["torch 2.4.1", "torch 2.5.1"],
@@ -203,7 +203,7 @@ def test_a_rerun_or_a_follow_up_leaves_the_verdicts_evidence_and_is_followed(bro
     claim = bot.claim()
     bot.client.report_trial(claim, 0, samples.trial("2.3.0", "good"))
     wait_until(lambda: "torch 2.3.0" in texts(browser, "#trial-list .version"))
-    bot.client.hand_in(claim, FollowUpResult(minimal="import torch\n"))
+    bot.client.report_result(claim, FollowUpResult(minimal="import torch\n"))
     wait_until(lambda: texts(browser, "#minimal pre") == ["import torch"])
 
     github.say(issue, "/triage run")

@@ -10,7 +10,7 @@ from bot.store.tables import JobRow, TrialRow
 from testkit.samples import VERDICT, investigate, trial
 from tests.server.local_bot import TOKEN
 from workers.daemon.attempt import JobAttempt
-from workers.daemon.bot_client import BotClient, NotOursError
+from workers.daemon.bot_client import BotClient, LeaseLostError
 from workers.errors import InfrastructureError, UnusableInputError
 from workers.schema.protocol import HEADER, AttemptFailure, Presence, our_version
 from workers.schema.triage import Findings
@@ -53,14 +53,14 @@ def test_the_routes_need_a_token(bot, issue):
 def test_a_revoked_token_loses_its_job_to_another(bot, issue, operate):
     revoked = BotClient(bot.address, operate("tokens", "add", "GPU-box").strip())
     claim = revoked.claim(presence := Presence(name="one", device="cpu"))
-    with pytest.raises(NotOursError):
+    with pytest.raises(LeaseLostError):
         bot.client.beat(claim, "another token can't speak for it")
     assert operate("tokens", "list").startswith("gpu-box\t")
     with pytest.raises(UnusableInputError, match="is taken"):
         operate("tokens", "add", "gpu-box")
     operate("tokens", "revoke", "gpu-box")
-    with pytest.raises(NotOursError):
-        revoked.hand_in(claim, Findings(status="not-reproduced"))
+    with pytest.raises(LeaseLostError):
+        revoked.report_result(claim, Findings(status="not-reproduced"))
     with pytest.raises(HTTPError, match="401"):
         revoked.claim(presence)
     bot.tick_later()
@@ -101,11 +101,11 @@ def test_a_dead_runners_trials_pass_to_the_next_and_its_late_word_is_fenced(bot,
     for late in (
         lambda: runner.beat(first, None),
         lambda: runner.report_trial(first, 1, TRIAL),
-        lambda: runner.hand_in(first, Findings(status="not-reproduced")),
+        lambda: runner.report_result(first, Findings(status="not-reproduced")),
         lambda: runner.give_up(first, AttemptFailure(reason="late", retry=False)),
         lambda: runner.release(first),
     ):
-        with pytest.raises(NotOursError):
+        with pytest.raises(LeaseLostError):
             late()
     JobAttempt(runner, second).run(investigate)
     bot.listen()

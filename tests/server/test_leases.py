@@ -11,7 +11,7 @@ from bot.tasks.sweep import begin
 from testkit import samples
 from tests.sweep.releases import Index
 from workers.daemon.attempt import Attempt, RoundAttempt, Sweeper
-from workers.daemon.bot_client import NotOursError
+from workers.daemon.bot_client import LeaseLostError
 from workers.errors import InfrastructureError, UnusableInputError
 from workers.schema.observation import Observation
 from workers.schema.protocol import Presence
@@ -104,7 +104,7 @@ def test_a_beat_keeps_the_lease_and_silence_ends_it(bot, kind):
         lambda: bot.client.report_trial(held, 0, PASSED, kind.item),
         lambda: bot.client.release(held),
     ):
-        with pytest.raises(NotOursError):
+        with pytest.raises(LeaseLostError):
             late()
 
 
@@ -138,7 +138,7 @@ def test_a_repeated_result_leaves_the_rest_of_the_round_running(bot):
     queue_checks(bot, 2)
     held = bot.client.claim_round(RUNNER)
     for _ in range(2):
-        bot.client.hand_in(held, CheckResult(), "checks/1/")
+        bot.client.report_result(held, CheckResult(), "checks/1/")
     assert [row.state for row in bot.rows(CheckRow)] == ["done", "running"]
 
 

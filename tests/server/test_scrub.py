@@ -20,7 +20,7 @@ from testkit.processes import wait_until
 from workers.errors import DiskFullError, InfrastructureError, UnusableInputError
 from workers.schema.triage import Cell
 from workers.search.executor import Experiment
-from workers.sweep.executor import BacklogExecutor
+from workers.sweep.shared_executor import BacklogExecutor
 
 BAD = {"sin": ["2.5.1"], "cos": ["2.5.1", "2.6.0"], "tan": []}
 TOKEN = "a-users-token"

@@ -55,18 +55,18 @@ def test_a_runner_of_another_version_gets_no_work_and_is_shown(bot, failures, ve
     assert VERDICT in issue.verdict and failures() == {}
 
 
-def test_a_runner_asks_no_job_of_a_bot_too_old_to_name_its_version(listen, configure, caplog):
-    old_bot, asked = Flask(__name__), []
+def test_a_runner_logs_that_the_bot_has_another_version(listen, configure, caplog):
+    other_bot, asked = Flask(__name__), []
 
-    @old_bot.post("/runner/<route>")
+    @other_bot.post("/runner/<route>")
     def answer(route):
         asked.append((route, request.headers[HEADER]))
-        return {"beat_seconds": 6}
+        return {}, 426, {HEADER: "0.0.1+other"}
 
-    configure(BOT_URL=listen(old_bot), RUNNER_TOKEN=TOKEN)
+    configure(BOT_URL=listen(other_bot), RUNNER_TOKEN=TOKEN)
     RunnerLoop(LinkSettings.load(), samples.investigate, samples.follow_up, lambda: None).take_jobs()
-    assert asked == [("presence", our_version())]
-    assert "the bot's is older" in caplog.text
+    assert asked == [("claim", our_version())]
+    assert "the bot's is 0.0.1+other" in caplog.text
 
 
 def test_findings_that_the_bot_refuses_are_recorded_as_such(make_bot, failures, monkeypatch):

@@ -5,7 +5,7 @@ from datetime import time
 
 import pytest
 
-from bot.policy.sweeps import LEAST_VICTIMS
+from bot.policy.sweeps import LEAST_WORSENED_PROBES
 from bot.settings import ServerSettings
 from bot.store.maintenance import erase_issue
 from bot.store.overview import failures
@@ -17,7 +17,7 @@ from testkit.fake_executor import error, failing, passing
 from testkit.github_server import BAD_GATEWAY
 from tests.sweep.releases import MARKS, Index, is_canary
 from workers.daemon.attempt import RoundAttempt, Sweeper
-from workers.daemon.bot_client import NotOursError
+from workers.daemon.bot_client import LeaseLostError
 from workers.errors import UnusableInputError
 from workers.schema.protocol import Presence
 from workers.schema.sweep import CheckResult
@@ -115,7 +115,7 @@ def test_a_broken_nightly_is_one_notice(bot, index):
 @on_sqlite
 def test_strangers_issues_that_fail_on_a_nightly_hide_no_relapse(bot, index):
     index.publish("2.6.0+")
-    for number in range(LEAST_VICTIMS + 1):
+    for number in range(LEAST_WORSENED_PROBES + 1):
         bot.github.open_issue(author=f"stranger{number}")
     [honest] = triaged(bot, index)
     swept(bot, index, f"{NIGHT}x")
@@ -189,7 +189,7 @@ def test_it_yields_to_a_new_issue(bot, index):
     held = bot.client.claim_round(RUNNER)
     bot.client.beat(held, None)
     bot.queued()
-    with pytest.raises(NotOursError):
+    with pytest.raises(LeaseLostError):
         bot.client.beat(held, None)
     assert bot.client.claim_round(RUNNER) is None
     bot.work()
@@ -205,8 +205,8 @@ def test_it_resumes_after_a_crash_with_the_trials_that_were_reported(bot, index)
     trial = samples.trial("2.6.0", "good").model_copy(update={"observation": passing()})
     bot.client.report_trial(lost, 0, trial, "checks/1/")
     bot.tick_later()
-    with pytest.raises(NotOursError):
-        bot.client.hand_in(lost, CheckResult(), "checks/1/")
+    with pytest.raises(LeaseLostError):
+        bot.client.report_result(lost, CheckResult(), "checks/1/")
     work(bot, index)
     assert "fixed in 2.6.0" in issue.verdict
     assert [each for each in index.experiments if not each.fresh and each.seed == trial.seed] == []

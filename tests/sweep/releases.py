@@ -5,7 +5,7 @@ from dataclasses import replace
 from testkit.fake_executor import FakeExecutor, error, failing, passing, releases
 from workers.schema.channels import commit_version
 from workers.schema.observation import Observation
-from workers.sweep.executor import CANARY, Uninstallable
+from workers.sweep.shared_executor import CANARY, Uninstallable
 
 BUG = failing(error(message="call_method add"))
 MARKS = {

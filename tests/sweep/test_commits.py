@@ -6,12 +6,12 @@ from contextlib import closing
 
 import pytest
 
-from workers.environments import commits, packages
+from workers.environments import commits
 from workers.environments.cache_dir import GB, CacheDir
 from workers.environments.commits import Commits
 from workers.environments.installer import InstallError
+from workers.environments.interpreters import Environment
 from workers.environments.mirror import Mirror, parse_repositories
-from workers.environments.packages import Environment
 from workers.environments.releases import Release
 from workers.errors import InfrastructureError, UnusableInputError
 from workers.execution.runner import Runner
@@ -134,7 +134,7 @@ def test_repositories_as_people_type_them():
 
 
 def test_a_repository_that_is_away_makes_no_commit_uninstallable(disk, tmp_path, monkeypatch):
-    monkeypatch.setattr(packages, "PAUSES", (0,))
+    monkeypatch.setattr("workers.errors.PAUSES", (0,))
     cell = Cell(python="", device="cpu", packages={"diffusers": "0.33.1+git.g0123456789ab"})
     away = commits_of(disk, tmp_path / "away")
     with (

@@ -7,7 +7,7 @@ import pytest
 from bot.reading.report import Report
 from bot.writing.comment import write_comment
 from bot.writing.labels import labels_for
-from bot.writing.releases import transition_words
+from bot.writing.transitions import transition_words
 from testkit.fake_executor import SCRIPT, job, passing, releases
 from tests.sweep.releases import BUG, MARKS, Index
 from workers.daemon.attempt import run_check
@@ -15,7 +15,7 @@ from workers.schema.observation import Observation
 from workers.schema.sweep import Check
 from workers.schema.triage import Findings
 from workers.search.investigate import investigate
-from workers.sweep.executor import SweepExecutor
+from workers.sweep.shared_executor import SweepExecutor
 
 REPORT = Report(is_compile=True)
 N1, N2, N3, N4 = (f"2.7.0.dev2025010{day}" for day in range(1, 5))

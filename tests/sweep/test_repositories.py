@@ -39,11 +39,11 @@ def test_only_recent_commits_come_and_an_older_one_when_it_is_asked_for(origin, 
     monkeypatch.setattr(repositories, "DEPTH", 2)
     commits = [origin.commit({"number": str(number)}) for number in range(4)]
     first = mirror_of(origin.folder, tmp_path / "first")
-    assert first.line_from(first.head()) == [commits[3], commits[2]]
+    assert first.first_parents_of(first.head()) == [commits[3], commits[2]]
     first.provide(commits[0])
     first.save_as(tmp_path / "handed-over")
     second = mirror_of(tmp_path / "handed-over", tmp_path / "second")
-    assert second.line_from(second.head()) == [commits[3], commits[2]]
+    assert second.first_parents_of(second.head()) == [commits[3], commits[2]]
     with second.checkout(commits[0]) as folder:
         assert (folder / "number").read_text() == "0"
 

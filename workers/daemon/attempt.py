@@ -13,7 +13,7 @@ from functools import partial
 
 from requests import RequestException
 
-from workers.daemon.bot_client import BotClient, Lease, NotOursError, Result
+from workers.daemon.bot_client import BotClient, Lease, LeaseLostError, Result
 from workers.errors import InfrastructureError, UnusableInputError
 from workers.schema.follow_up import FollowUp, FollowUpResult
 from workers.schema.protocol import AttemptFailure, Claim
@@ -21,11 +21,11 @@ from workers.schema.sweep import Check, CheckResult, Round
 from workers.schema.triage import Findings, Job, Matrix, Progress, Trial
 from workers.search.resume import resume
 from workers.search.trials import TrialPool
-from workers.sweep.changes import PullRequestCheck
-from workers.sweep.executor import SweepExecutor, SweepRunner
+from workers.sweep.change_check import PullRequestCheck
 from workers.sweep.recheck import recheck, with_fix_in_the_repository
+from workers.sweep.shared_executor import SweepExecutor, SweepRunner
 from workers.sweep.suites import CheckTrials
-from workers.sweep.watch import Night
+from workers.sweep.watch import WatchCheck
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ class Attempt:
             self.give_up(error, item)
         else:
             with self._reporting("the result"):
-                self._bot.hand_in(self._lease, result, item)
+                self._bot.report_result(self._lease, result, item)
 
     def give_up(self, error: Exception, item: str = "") -> None:
         """Log the error, and report it to the bot as the reason why this attempt failed."""
@@ -99,7 +99,7 @@ class Attempt:
             with self._reporting("a trial"):
                 self._bot.report_trial(self._lease, next(self._positions), progress.trial, item)
         if self._ended.is_set():
-            raise NotOursError
+            raise LeaseLostError
 
     def _beat(self) -> None:
         while not self._ended.wait(self._lease.beat_seconds):
@@ -111,7 +111,7 @@ class Attempt:
         """Handle the errors of a request to the bot: stop if the lease is lost, and log a network failure."""
         try:
             yield
-        except NotOursError:
+        except LeaseLostError:
             if self._stop():
                 log.info("%s: no longer ours", self.name)
         except RequestException as error:
@@ -162,7 +162,7 @@ def run_check(check: Check, executor: SweepExecutor, on_progress: OnProgress) ->
     """Run one check of a sweep: either watched tests, or an issue's script on the new versions."""
     trials = CheckTrials(executor, on_progress, check.known)
     if check.watch:
-        return Night(check.job, check.watch, trials).run()
+        return WatchCheck(check.job, check.watch, trials).run()
     assert check.findings
     own = [trial for trial in check.known if not CheckTrials.has_label(trial)]
     with TrialPool(executor, on_progress, [*check.findings.trials, *own]) as pool:

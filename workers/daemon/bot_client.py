@@ -32,7 +32,7 @@ LONG_RETRY = Retry(
 )
 
 
-class NotOursError(Exception):
+class LeaseLostError(Exception):
     """The lease has ended: the work is done, cancelled or reassigned, or our token was revoked."""
 
 
@@ -42,12 +42,12 @@ class OtherVersionError(InfrastructureError):
     def __init__(self, response: requests.Response) -> None:
         super().__init__(
             f"this runner's version is {our_version()}, and the bot's is "
-            f"{response.headers.get(HEADER, 'older')}: install the same on both"
+            f"{response.headers.get(HEADER, 'unknown')}: install the same on both"
         )
 
 
 class BotClient:
-    """Calls the bot. Raises NotOursError when a lease has ended, and requests' errors when a call fails."""
+    """Calls the bot. Raises LeaseLostError when a lease has ended, and requests' errors when a call fails."""
 
     def __init__(self, address: str, token: str) -> None:
         self._address = address
@@ -55,10 +55,7 @@ class BotClient:
 
     def show_presence(self, presence: Presence) -> PresenceReply:
         """Tell the bot that this runner is alive. Raises OtherVersionError."""
-        response = self._post("presence", presence)
-        if response.headers.get(HEADER) != our_version():  # a bot too old to compare them itself
-            raise OtherVersionError(response)
-        return PresenceReply.model_validate_json(response.content)
+        return PresenceReply.model_validate_json(self._post("presence", presence).content)
 
     def claim(self, presence: Presence) -> Claim | None:
         content = self._claim("claim", presence)
@@ -84,7 +81,7 @@ class BotClient:
         """Send a finished trial. In a round, `item` is the path of its check, such as "checks/7/"."""
         self._report(lease, f"{item}trials/{position}", trial, LONG_RETRY)
 
-    def hand_in(self, lease: Lease, result: Result, item: str = "") -> None:
+    def report_result(self, lease: Lease, result: Result, item: str = "") -> None:
         try:
             self._report(lease, item + RESULT_ROUTES[type(result)], result, LONG_RETRY)
         except requests.HTTPError as error:
@@ -103,7 +100,7 @@ class BotClient:
             self._post(f"{_path_of(lease)}/{path}", message, retry)
         except requests.HTTPError as error:
             if error.response.status_code in (HTTPStatus.CONFLICT, HTTPStatus.UNAUTHORIZED):
-                raise NotOursError from None
+                raise LeaseLostError from None
             raise
 
     def _post(self, path: str, message: Message, retry: Retry | int = 0) -> requests.Response:

@@ -48,7 +48,6 @@ class RunnerLoop:
         """Claim and run work until the bot has no more."""
         self._idle = False
         try:
-            self._bot().show_presence(self._presence())  # or an older bot would hand us a job
             while self._take_one(self._bot()):
                 pass
         except (InfrastructureError, RequestException, ValueError) as error:

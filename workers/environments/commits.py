@@ -15,10 +15,11 @@ from typing import IO
 
 from workers.environments.cache_dir import CacheDir, remove_unless_held
 from workers.environments.installer import UninstallableError
+from workers.environments.interpreters import Environment
 from workers.environments.mirror import MAIN, GitError, Mirror
-from workers.environments.packages import LIBRARIES, Environment, retried
+from workers.environments.packages import LIBRARIES
 from workers.environments.releases import Release
-from workers.errors import InfrastructureError
+from workers.errors import InfrastructureError, retried
 from workers.schema.channels import commit_of, commit_version
 from workers.schema.triage import Cell
 from workers.settings import PREFIX

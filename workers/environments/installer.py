@@ -13,9 +13,9 @@ from pathlib import Path
 from packaging.version import Version
 from uv import find_uv_bin
 
-from workers.environments.packages import EXTRAS, LIBRARIES, DownloadError, retried
+from workers.environments.packages import EXTRAS, LIBRARIES
 from workers.environments.releases import Index, Release, nightly_date
-from workers.errors import DiskFullError, InfrastructureError
+from workers.errors import DiskFullError, DownloadError, InfrastructureError, retried
 from workers.schema.triage import Cell
 
 log = logging.getLogger(__name__)

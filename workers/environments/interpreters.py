@@ -1,5 +1,6 @@
-"""Finds the Python interpreters on this machine, and inspects one that already has torch installed."""
+"""Finds the Pythons on this machine, and describes one with its packages as a sandbox's `Environment`."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -7,15 +8,20 @@ import stat
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
 from pathlib import Path
 
 from packaging.version import Version
 from uv import find_uv_bin
 
-from workers.environments.packages import ALLOWED, Environment
+from workers.environments.packages import ALLOWED
 from workers.environments.releases import PYTHONS, Release
 from workers.errors import UnusableInputError
-from workers.sandbox.spec import is_system_path
+from workers.sandbox.spec import SYSTEM_PATH, SandboxSpec, is_system_path
+
+# These let distributed ranks find each other on the sandbox's loopback.
+HOST_FILES = {"/etc/hosts": b"127.0.0.1 localhost sandbox\n", "/etc/nsswitch.conf": b"hosts: files\n"}
 
 PROBE = (
     "import json, os, sys, sysconfig; print(json.dumps([sys.version_info[:3],"
@@ -109,6 +115,47 @@ def _probe(path: Path) -> Interpreter | None:
         return None
     version, executable, prefix, has_headers = json.loads(probe.stdout)
     return Interpreter(tuple(version), Path(executable), Path(prefix)) if has_headers else None
+
+
+@dataclass(frozen=True)
+class Environment:
+    """A Python with its packages, described by the folders that a sandbox must mount to run it."""
+
+    python: str  # the interpreter's path inside the sandbox
+    mounts: dict[str, Path]  # the host's folders, by their paths inside the sandbox
+    folder: Path | None = None  # None for an interpreter that we didn't build
+    has_torch: bool = True
+    sources: tuple[str, ...] = ()  # folders inside the sandbox that go before site-packages on the path
+
+    def contents(self) -> SandboxSpec:
+        """Return what a sandbox needs to run the harness in this environment."""
+        variables = {
+            "PATH": f"{Path(self.python).parent}:{SYSTEM_PATH}",
+            "PYTHONPATH": ":".join(["/harness", *self.sources]),
+            "PYTHONUNBUFFERED": "1",
+            "HF_HUB_OFFLINE": "1",
+            # A pool of compile workers would import torch again, and a fork couldn't use it.
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        }
+        if "/bytecode" in self.mounts:
+            variables["PYTHONPYCACHEPREFIX"] = "/bytecode"
+        return SandboxSpec(read_only=self.mounts, files=_harness_files() | HOST_FILES, variables=variables)
+
+
+@cache
+def _harness_files() -> dict[str, bytes]:
+    package = Path(str(files("repro_templates")))
+    return {
+        f"/harness/{path.relative_to(package.parent)}": path.read_bytes()
+        for path in package.rglob("*")
+        if path.suffix in (".py", ".json")
+    }
+
+
+@cache
+def harness_digest() -> str:
+    """Return a hash of the harness's files, by which results of an older harness are recognised."""
+    return hashlib.sha256(repr(sorted(_harness_files().items())).encode()).hexdigest()
 
 
 @dataclass(frozen=True)

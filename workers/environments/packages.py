@@ -1,22 +1,14 @@
 """The allow-list of packages that may be installed, and which of them a script needs."""
 
-import hashlib
 import logging
 import re
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from importlib.resources import files
-from pathlib import Path
-from typing import TypeVar
 
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from repro_templates.models.live_code import LiveCode
 from workers.errors import UnusableInputError
-from workers.sandbox.spec import SYSTEM_PATH, SandboxSpec
 
 log = logging.getLogger(__name__)
 
@@ -149,68 +141,3 @@ def is_pinned_wheel(companion: str) -> bool:
 def can_compile(torch: str, python: str) -> bool:
     """Return whether torch.compile works in this release of torch on this Python."""
     return Version(torch) >= Version(FIRST_TORCH_FOR_PYTHON.get(python, "2.0"))
-
-
-# These let distributed ranks find each other on the sandbox's loopback.
-HOST_FILES = {"/etc/hosts": b"127.0.0.1 localhost sandbox\n", "/etc/nsswitch.conf": b"hosts: files\n"}
-
-
-@dataclass(frozen=True)
-class Environment:
-    """A Python with its packages, described by the folders that a sandbox must mount to run it."""
-
-    python: str  # the interpreter's path inside the sandbox
-    mounts: dict[str, Path]  # the host's folders, by their paths inside the sandbox
-    folder: Path | None = None  # None for an interpreter that we didn't build
-    has_torch: bool = True
-    sources: tuple[str, ...] = ()  # folders inside the sandbox that go before site-packages on the path
-
-    def contents(self) -> SandboxSpec:
-        """Return what a sandbox needs to run the harness in this environment."""
-        variables = {
-            "PATH": f"{Path(self.python).parent}:{SYSTEM_PATH}",
-            "PYTHONPATH": ":".join(["/harness", *self.sources]),
-            "PYTHONUNBUFFERED": "1",
-            "HF_HUB_OFFLINE": "1",
-            # A pool of compile workers would import torch again, and a fork couldn't use it.
-            "TORCHINDUCTOR_COMPILE_THREADS": "1",
-        }
-        if "/bytecode" in self.mounts:
-            variables["PYTHONPYCACHEPREFIX"] = "/bytecode"
-        return SandboxSpec(read_only=self.mounts, files=_harness_files() | HOST_FILES, variables=variables)
-
-
-@cache
-def _harness_files() -> dict[str, bytes]:
-    package = Path(str(files("repro_templates")))
-    return {
-        f"/harness/{path.relative_to(package.parent)}": path.read_bytes()
-        for path in package.rglob("*")
-        if path.suffix in (".py", ".json")
-    }
-
-
-@cache
-def harness_digest() -> str:
-    """Return a hash of the harness's files, by which results of an older harness are recognised."""
-    return hashlib.sha256(repr(sorted(_harness_files().items())).encode()).hexdigest()
-
-
-T = TypeVar("T")
-# The seconds to wait before each retry. They are short because a trial is waiting.
-PAUSES = (1, 4)
-
-
-class DownloadError(Exception):
-    """A download failed, but may work on a retry: a dropped connection, a time-out or a server error."""
-
-
-def retried(what: str, download: Callable[[], T], transient: type[Exception] = DownloadError) -> T:
-    """Call `download`, and retry it when it raises `transient`. The last try's error is raised."""
-    for pause in PAUSES:
-        try:
-            return download()
-        except transient as error:
-            log.warning("The download of %s failed, and is tried again: %s", what, error)
-            time.sleep(pause)
-    return download()

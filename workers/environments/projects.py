@@ -36,8 +36,8 @@ from workers.environments.declarations import (
     read_bytes,
     read_declarations,
 )
-from workers.environments.interpreters import Interpreter
-from workers.environments.packages import LIBRARIES, Environment
+from workers.environments.interpreters import Environment, Interpreter
+from workers.environments.packages import LIBRARIES
 from workers.environments.repositories import Repositories
 from workers.environments.requirements import ProjectWheels, installed_for, needs_of, version_or_none
 from workers.environments.wheels import PublicWheels
@@ -168,7 +168,7 @@ class Projects:
         test = job.test.model_copy(update={"project": project, "launch": launch.model_copy(update=facts)})
         return job.model_copy(update={"snippet": text, "test": test})
 
-    def as_run_for(self, job: Job, findings: Findings) -> Job:
+    def with_test_of(self, job: Job, findings: Findings) -> Job:
         """Return the job with the test and commit that the findings used, which may not be the newest."""
         if findings.test is None:
             return job

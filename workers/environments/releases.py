@@ -8,6 +8,7 @@ import re
 import threading
 import tomllib
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from http import HTTPStatus
@@ -28,8 +29,8 @@ from pypi_simple import (
     UnsupportedContentTypeError,
 )
 
-from workers.environments.packages import OLDEST_TORCH, DownloadError, can_compile, retried
-from workers.errors import InfrastructureError, UnusableInputError
+from workers.environments.packages import OLDEST_TORCH, can_compile
+from workers.errors import DownloadError, InfrastructureError, UnusableInputError, retried
 from workers.sandbox.gpus import GpuSupport
 from workers.settings import RunnerSettings
 
@@ -331,3 +332,14 @@ def nightly_date(nightly: Release) -> datetime | None:
     """Return the date in a nightly's version, or else the release's upload date."""
     day = re.search(r"dev(\d{8})", nightly.version)
     return datetime.strptime(day[1], "%Y%m%d").replace(tzinfo=UTC) if day else nightly.date
+
+
+def releases_between(releases: Iterable[Release], first: str, last: str) -> list[Release]:
+    """Return the releases that are newer than `first` and older than `last`."""
+    return [release for release in releases if Version(first) < Version(release.version) < Version(last)]
+
+
+def sorted_releases(releases: Iterable[Release]) -> list[Release]:
+    """Return the releases oldest first. Of two with the same version, keep the one that is given last."""
+    by_version = {release.version: release for release in releases}
+    return [by_version[version] for version in sorted(by_version, key=Version)]

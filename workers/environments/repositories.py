@@ -13,8 +13,7 @@ from workers.environments.cache_dir import CacheDir, locked, size_of
 from workers.environments.commits import kept_checkout, write_files
 from workers.environments.installer import UninstallableError
 from workers.environments.mirror import MAIN, GitError, Mirror
-from workers.environments.packages import retried
-from workers.errors import InfrastructureError, UnusableInputError
+from workers.errors import InfrastructureError, UnusableInputError, retried
 
 DEPTH = 256  # how many commits of the default branch are fetched, and so how far a bisection reaches
 MOST_BYTES = 10**9
@@ -42,7 +41,7 @@ class ProjectMirror(Mirror):
         if not self.resolve(commit):
             self._fetch("--depth=1", "origin", f"{commit}:refs/kept/{commit}")
 
-    def line_from(self, commit: str) -> list[str]:
+    def first_parents_of(self, commit: str) -> list[str]:
         """Return the commit and its first parents, newest first."""
         return self.hashes("--first-parent", commit)
 

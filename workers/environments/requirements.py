@@ -22,8 +22,7 @@ from repro_templates.harness.request import WHEELS
 from workers.environments.cache_dir import digest_parts
 from workers.environments.declarations import Declarations, path_in, read_text
 from workers.environments.installer import OLDEST, TORCH_FAMILY, TRITONS, InstallError
-from workers.environments.interpreters import Interpreter
-from workers.environments.packages import Environment
+from workers.environments.interpreters import Environment, Interpreter
 from workers.environments.wheels import PublicWheels
 from workers.errors import UnusableInputError
 from workers.schema.triage import Activity, Cell, Project

@@ -17,8 +17,8 @@ from pathlib import Path
 from repro_templates.harness.request import BYTECODE, INDUCTOR_FAILED
 from workers.environments.cache_dir import GB, CacheDir, digest_parts, family_of, locked
 from workers.environments.installer import Installer, InstallError
-from workers.environments.interpreters import Interpreter
-from workers.environments.packages import EXTRAS, Environment
+from workers.environments.interpreters import Environment, Interpreter
+from workers.environments.packages import EXTRAS
 from workers.environments.releases import Release
 from workers.sandbox.gpus import Gpu
 from workers.sandbox.spec import Sandbox

@@ -27,10 +27,9 @@ from workers.environments.installer import (
     UninstallableError,
     check_uv,
 )
-from workers.environments.interpreters import Interpreter
-from workers.environments.packages import DownloadError, Environment, retried
+from workers.environments.interpreters import Environment, Interpreter
 from workers.environments.releases import Index
-from workers.errors import InfrastructureError
+from workers.errors import DownloadError, InfrastructureError, retried
 
 # The environment already has these, in the releases that fit its torch.
 PROVIDED = (*TORCH_FAMILY, *TRITONS, "numpy", "setuptools")

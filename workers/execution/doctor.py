@@ -6,7 +6,8 @@ from typing import Literal
 
 from repro_templates.harness import recording
 from workers.environments.cache_dir import GB
-from workers.environments.packages import Environment, requirements_of
+from workers.environments.interpreters import Environment
+from workers.environments.packages import requirements_of
 from workers.environments.store import INSTALL_ROOM
 from workers.errors import InfrastructureError
 from workers.execution.runner import Runner

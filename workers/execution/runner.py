@@ -20,15 +20,15 @@ from workers.environments.installer import (
     UninstallableError,
     UnsupportedPythonError,
 )
-from workers.environments.interpreters import LocalTorch, Pythons
+from workers.environments.interpreters import Environment, LocalTorch, Pythons
 from workers.environments.mirror import Mirror, parse_repositories
-from workers.environments.packages import DownloadError, Environment, is_pinned_wheel
+from workers.environments.packages import is_pinned_wheel
 from workers.environments.projects import Projects
 from workers.environments.releases import AvailableReleases, Index, Release
 from workers.environments.repositories import GitSource, Repositories
 from workers.environments.store import EnvironmentStore, compile_bytecode
 from workers.environments.wheels import PublicWheels
-from workers.errors import InfrastructureError, UnusableInputError
+from workers.errors import DownloadError, InfrastructureError, UnusableInputError
 from workers.execution.trial_runner import TrialRunner, uses_inductor
 from workers.follow_ups.steps import Budgets, follow_up
 from workers.hub import Hub, LostFilesError
@@ -45,7 +45,7 @@ from workers.search.investigate import investigate
 from workers.search.plan import USUAL_PYTHON
 from workers.search.trials import TrialPool
 from workers.settings import PREFIX, RunnerSettings
-from workers.sweep.executor import Uninstallable
+from workers.sweep.shared_executor import Uninstallable
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ class Runner:
         self._commits = Commits(self.disk, self.mirrors)
         self.width = max(1, min(settings.parallel_trials, int(settings.memory_budget_gb / TRIAL_GB)))
         self._trial_slots = threading.Semaphore(self.width)
-        self.own_alone = False  # whether only the local torch is tried, so that nothing is installed
+        self.local_torch_only = False  # whether only the local torch is tried, so that nothing is installed
         self._matching: dict[tuple[Release, str, Device, str], str | None] = {}
 
     @cached_property
@@ -117,7 +117,7 @@ class Runner:
         if self.confined:
             choice.check_confinement(self.sandbox)
         choice.check_compiler(self.sandbox)
-        if not self.own_alone:
+        if not self.local_torch_only:
             self.check_disk()
         if self.warm_seconds:
             self.trials.pool.parked = self.disk.parked
@@ -140,11 +140,11 @@ class Runner:
         """
         self.hub.begin(continues=continues)
         self.trials.interrupted.clear()
-        self.own_alone = bool(self.own) and not matrix.versions
+        self.local_torch_only = bool(self.own) and not matrix.versions
         self.check(matrix.device)
         if matrix.device == "cuda":
             self.gpus.select_model(None)
-        if not self.own_alone:
+        if not self.local_torch_only:
             self._ensure_python(self.own.python if self.own else matrix.python)
 
     def investigate(
@@ -188,7 +188,7 @@ class Runner:
         known = self._pin_gpu_model(job, [*asked.verdict.trials, *known])
         with TrialPool(self, on_progress, known) as pool:
             return follow_up(
-                asked, self.projects.as_run_for(job, asked.verdict), pool, self.mirrors, self.budgets
+                asked, self.projects.with_test_of(job, asked.verdict), pool, self.mirrors, self.budgets
             )
 
     def find_wheel(self, name: str, version: str | None, date: datetime | None, python: str) -> str | None:
@@ -208,7 +208,7 @@ class Runner:
 
     def releases(self, package: str) -> list[Release]:
         """Return the index's releases, and the local torch's if there is one, oldest first."""
-        offered = [] if self.own_alone else self.offers.releases(package)
+        offered = [] if self.local_torch_only else self.offers.releases(package)
         own = self.own.releases.get(package) if self.own else None
         if not own:
             return offered
@@ -216,7 +216,7 @@ class Runner:
         return sorted([own, *others], key=lambda release: Version(release.version))
 
     def nightlies(self) -> list[Release]:
-        return [] if self.own_alone else self.offers.nightlies()
+        return [] if self.local_torch_only else self.offers.nightlies()
 
     def commits(self, package: str, release: Release) -> list[Release]:
         return self._commits.since(package, release)

@@ -16,20 +16,11 @@ from itertools import product
 from workers.environments.mirror import GitError, Mirror
 from workers.follow_ups.cause.definitions import SourceFile, behaviour_of
 from workers.follow_ups.git_history import REVERTED_COMMIT, describe_commit, message_of
-from workers.follow_ups.overlays import (
-    MOST_FILES,
-    PYTHON_FILE,
-    Crossing,
-    Hotpatch,
-    Overlay,
-    WheelOverlay,
-    torch_frames_in,
-    wheel_files,
-)
+from workers.follow_ups.overlays import MOST_FILES, PYTHON_FILE, Hotpatch, Overlay, WheelOverlay, wheel_files
 from workers.schema.follow_up import Bisection, Cause, Commit, DefinitionName, EmptyStepError, Suspect
 from workers.schema.triage import Findings
 from workers.search.boundaries import cannot_start
-from workers.search.resume import ResumedInvestigation
+from workers.search.resume import Crossing, ResumedInvestigation, torch_frames_in
 from workers.verdict.bisect import BAD_IS_LOW, GOOD_IS_LOW, Side, bisect
 
 # Lists of commits are newest first. A commit behaves like the newer release (NEW) or like the older (OLD).

@@ -5,12 +5,11 @@ import re
 from collections.abc import Iterable
 from itertools import islice
 
-from workers.follow_ups.overlays import crossings, failure_in
 from workers.schema.follow_up import BorrowedWorkaround, Duplicate, DuplicateCandidate
 from workers.schema.observation import Error
 from workers.schema.triage import Cell, Findings, Override
 from workers.search.confirm import settled
-from workers.search.resume import ResumedInvestigation
+from workers.search.resume import ResumedInvestigation, crossings, failure_in
 from workers.verdict.same_failure import have_one_aspect, have_one_origin, messages_match
 
 # Every script makes inputs, compiles and checks, so these calls say nothing about its bug.

@@ -8,22 +8,20 @@ from datetime import timedelta
 from functools import lru_cache
 from typing import Any
 
-from packaging.version import Version
-
 from workers.environments.mirror import Mirror
 from workers.environments.releases import Release
 from workers.follow_ups.cause.definitions import SourceFile, with_definitions_of
 from workers.follow_ups.git_history import changes_beneath
 from workers.schema.channels import commit_version, release_under
-from workers.schema.follow_up import PATCHED, Change, DefinitionName, EmptyStepError
-from workers.schema.observation import Frame, Observation
-from workers.schema.triage import Cell, Findings, History, Outcome, Override
+from workers.schema.follow_up import PATCHED, DefinitionName, EmptyStepError
+from workers.schema.observation import Observation
+from workers.schema.triage import Cell, Outcome, Override
 from workers.search.confirm import are_confirmed
 from workers.search.executor import TrialResult
-from workers.search.resume import ResumedInvestigation, failures_seen
+from workers.search.resume import (
+    ResumedInvestigation,
+)
 from workers.search.trials import VariantTrials
-from workers.verdict.failure import Failure
-from workers.verdict.same_failure import same_bug
 
 PYTHON_FILE = re.compile(r"(torch|functorch)(/\w+)+\.py", re.ASCII)
 # The paths that a wheel is built from. torchgen and tools/autograd are Python, but they generate C++.
@@ -84,7 +82,7 @@ def with_sources(trials: VariantTrials, sources: Sources) -> VariantTrials:
     if not sources:
         return trials
     digest = hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()[:10]
-    return replace(trials, form=replace(trials.form, name=f"{PATCHED} {digest}", sources=sources))
+    return replace(trials, variant=replace(trials.variant, name=f"{PATCHED} {digest}", sources=sources))
 
 
 def run_unrecorded(
@@ -211,63 +209,3 @@ def _python_files(mirror: Mirror, base: str, head: str, subject: str) -> list[st
     if len(files) > MOST_FILES:
         raise EmptyStepError(f"{subject} changes over {MOST_FILES} of torch's Python files")
     return files
-
-
-@dataclass(frozen=True)
-class Crossing:
-    """A good and a bad release of one package, between which the script broke or was fixed."""
-
-    package: str
-    change: Change
-    good: Cell
-    bad: Cell
-
-    @property
-    def cells(self) -> tuple[Cell, Cell]:
-        """The environments of the two releases, the older one first."""
-        return (self.good, self.bad) if self.change == "broke" else (self.bad, self.good)
-
-    @property
-    def versions(self) -> tuple[str, str]:
-        older, newer = self.cells
-        return older.packages[self.package], newer.packages[self.package]
-
-
-def crossings(findings: Findings) -> list[Crossing]:
-    """Return each pair of releases between which the script broke or was fixed, the blamed package first."""
-    found = []
-    for history in [findings, *findings.others]:
-        package = history.package or ""
-        cells = {cell.packages[package]: cell for cell in history.cells}
-        bad = [each for each in history.releases if each in cells and failure_in(cells[each], findings)]
-        last_good, next_good = history.last_good, history.next_good
-        if last_good in cells and (after := [each for each in bad if Version(each) > Version(last_good)]):
-            found.append(Crossing(package, "broke", cells[last_good], cells[min(after, key=Version)]))
-        if next_good in cells and (before := [each for each in bad if Version(each) < Version(next_good)]):
-            found.append(Crossing(package, "fixed", cells[next_good], cells[max(before, key=Version)]))
-    return found
-
-
-def failure_in(cell: Cell, findings: Findings) -> Failure | None:
-    """Return the reproduced bug as it appeared in this environment, or None if no trial there showed it."""
-    on_baseline = failures_seen(findings, findings.baseline) if findings.baseline else []
-    if not on_baseline:
-        return None
-    bug = next((each for each in on_baseline if each.evidence == findings.evidence), on_baseline[0])
-    return next((each for each in failures_seen(findings, cell) if same_bug(bug, each)), None)
-
-
-def torch_frames_in(cell: Cell, findings: Findings) -> list[Frame]:
-    """Return torch's frames in the bug's traceback in this environment, innermost first."""
-    failure = failure_in(cell, findings)
-    return failure.error.frames if failure and failure.error and failure.kind == "error" else []
-
-
-def with_inductor_ready(repro: ResumedInvestigation) -> ResumedInvestigation:
-    """Return a copy whose trials always warm up Inductor, because a script that is fixed gets past Dynamo."""
-    return replace(repro, trials=replace(repro.trials, failed_in_dynamo=None))
-
-
-def history_of(findings: Findings) -> History:
-    """Return just the History fields of a verdict, which describe the releases of its blamed package."""
-    return History(**{name: getattr(findings, name) for name in History.model_fields})

@@ -12,7 +12,6 @@ from workers.follow_ups.commits import TorchCommitSearch, bisect_commits
 from workers.follow_ups.duplicates import try_candidate
 from workers.follow_ups.minimise.as_test import verified_test
 from workers.follow_ups.minimise.search import minimise
-from workers.follow_ups.overlays import Crossing, crossings, with_inductor_ready
 from workers.follow_ups.pull_requests import try_pull_request
 from workers.schema.follow_up import (
     DRAFT,
@@ -28,7 +27,7 @@ from workers.schema.follow_up import (
 )
 from workers.schema.sweep import has_a_repro
 from workers.schema.triage import Findings, Job
-from workers.search.resume import ResumedInvestigation, resume
+from workers.search.resume import Crossing, ResumedInvestigation, crossings, resume, with_inductor_ready
 from workers.search.trials import TrialPool
 
 MOST_TRIALS = 300  # limits the size of the result when commands are repeated many times

@@ -23,8 +23,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, SecretStr,
 
 from repro_templates.models.context import CONFIGS, WEIGHTS, folder_name
 from workers.environments.cache_dir import GB, locked, make_folders, remove_unless_held, write_atomically
-from workers.environments.packages import DownloadError, retried
-from workers.errors import InfrastructureError
+from workers.errors import DownloadError, InfrastructureError, retried
 from workers.hub.scripts import model_ids
 from workers.settings import Settings
 

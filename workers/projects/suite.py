@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from packaging.version import Version
 
-from workers.projects.breakage import FailingTest, FailureInvestigator
+from workers.projects.failing_tests import FailingTest, FailureInvestigator
 from workers.projects.survey import OUTCOMES, WHOLE, SurveyResult, cell_for, lies_in, survey
 from workers.schema.observation import Observation, ResultOfTest, Survey
 from workers.schema.reasons import Reason

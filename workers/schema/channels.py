@@ -27,4 +27,6 @@ def release_under(version: str) -> str:
 
 
 def channel_of(version: str) -> Channel:
-    return "main" if commit_of(version) else "nightly" if ".dev" in version else "release"
+    if commit_of(version):
+        return "main"
+    return "nightly" if ".dev" in version else "release"

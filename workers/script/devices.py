@@ -104,7 +104,7 @@ def wants_gpu(script: str) -> bool:
     return False
 
 
-def missed_a_gpu(run: Run) -> bool:
+def asked_for_gpu(run: Run) -> bool:
     """Return whether an eager run on a CPU tried to use a GPU or Triton."""
     message = run.error.message if run.error else ""
     return run.used_gpu or missing_package(run) == "triton" or bool(NO_SUCH_DEVICE.search(message))

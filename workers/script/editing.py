@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import libcst as cst
 from libcst.metadata import MetadataWrapper, PositionProvider
 
-from repro_templates.harness.request import EXPORTS_OWN, INDUCTORS_OWN, OPTIMIZE_NAMES
+from repro_templates.harness.request import EXPORT_ONLY, INDUCTOR_ONLY, OPTIMIZE_NAMES
 from repro_templates.models.live_code import LiveCode
 from workers.environments.packages import ALLOWED
 
@@ -90,7 +90,7 @@ def insert_lines(script: str, line: int, *new_lines: str) -> str:
     return "\n".join([*lines[: line - 1], *new_lines, *lines[line - 1 :]])
 
 
-def by_end(script: str, nodes: Iterable[AstNode]) -> dict[Position, AstNode]:
+def index_by_end(script: str, nodes: Iterable[AstNode]) -> dict[Position, AstNode]:
     """Index `ast` nodes by their end position, so that an `Edit` can tell which LibCST node is which.
 
     `ast` counts columns in bytes and LibCST in characters, so the columns are converted.
@@ -199,10 +199,12 @@ def _with_arguments(script: str, arguments: tuple[tuple[str, bool | str], ...]) 
         log.warning("a script is left without its arguments: %s", error)
         return script
     literals = {name: repr(value).replace("'", '"') for name, value in arguments}
-    export_literals = {name: literals.pop(name) for name in EXPORTS_OWN if name in literals}
-    calls = by_end(script, (node for node in code.nodes if isinstance(node, ast.Call)))
+    export_literals = {name: literals.pop(name) for name in EXPORT_ONLY if name in literals}
+    calls = index_by_end(script, (node for node in code.nodes if isinstance(node, ast.Call)))
     decorators = (decorator for node in code.nodes for decorator in getattr(node, "decorator_list", ()))
-    bare_decorators = by_end(script, (node for node in decorators if COMPILE.fullmatch(code.dotted(node))))
+    bare_decorators = index_by_end(
+        script, (node for node in decorators if COMPILE.fullmatch(code.dotted(node)))
+    )
 
     def edit(node: cst.CSTNode, end: Position) -> cst.CSTNode:
         if isinstance(node, cst.Decorator) and end in bare_decorators and literals:
@@ -236,7 +238,7 @@ def _with_keywords(call: cst.Call, literals: dict[str, str]) -> cst.Call:
         if name in literals:
             args[index] = with_value(args[index], literals[name])
     is_inductor = literals.get("backend", '"inductor"') == '"inductor"'
-    refused = [index for index, name in enumerate(names) if name in INDUCTORS_OWN and not is_inductor]
+    refused = [index for index, name in enumerate(names) if name in INDUCTOR_ONLY and not is_inductor]
     keywords = [index for index, name in enumerate(names) if name not in ("", "*")]
     new = [keyword_argument(name, literal) for name, literal in literals.items() if name not in names]
     place = [*refused, *keywords, len(args)][0]

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 # Limits, in characters.
 LONGEST_ISSUE = 24_000
 LONGEST_SCRIPT = 20_000
-LONGEST_ACCOUNT = 3000  # what the model is told about the run of its last script
+LONGEST_RUN_SUMMARY = 3000  # what the model is told about the run of its last script
 # A fenced block of Python in Markdown, from "```python" to "```".
 FENCED_CODE = re.compile(r"^```(?:python3?|py)?[ \t]*\n(.*?)^```", re.MULTILINE | re.DOTALL)
 INSTRUCTIONS = """\
@@ -75,7 +75,7 @@ class Conversation:
     def close(self) -> None:
         self._client.close()
 
-    def script_after(self, message: str, seconds: float) -> str | None:
+    def ask_for_script(self, message: str, seconds: float) -> str | None:
         """Send a message, and return the longest script in the reply.
 
         Return None if the reply has no script, or the model can't be reached.

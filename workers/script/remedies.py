@@ -10,9 +10,9 @@ import libcst as cst
 from workers.script.editing import (
     PARSE_ERRORS,
     Position,
-    by_end,
     dotted,
     edit_script,
+    index_by_end,
     replace_expression,
     source_of,
     spans,
@@ -36,7 +36,7 @@ class LineEdit:
 def for_marked_dimensions(script: str) -> Iterator[LineEdit]:
     """Replace `mark_dynamic` with `maybe_mark_dynamic`: one call at a time from the last, then all."""
     calls = [node for node in _walk(script) if isinstance(node, ast.Call)]
-    marks = by_end(script, [call for call in calls if ast.unparse(call.func).endswith(".mark_dynamic")])
+    marks = index_by_end(script, [call for call in calls if ast.unparse(call.func).endswith(".mark_dynamic")])
 
     def softened(ends: list[Position]) -> str:
         def edit(node: cst.CSTNode, end: Position) -> cst.CSTNode:
@@ -67,7 +67,7 @@ def for_a_guarded_float(script: str, guard: str) -> Iterator[LineEdit]:
     if not names:
         return
     name = names[-1]
-    values = by_end(script, _values_given_to(name, script))
+    values = index_by_end(script, _values_given_to(name, script))
 
     def edit(node: cst.CSTNode, end: Position) -> cst.CSTNode:
         if (
@@ -126,7 +126,9 @@ def for_any_line(script: str, line: int) -> list[LineEdit]:
 def _statement_at(script: str, line: int) -> dict[Position, ast.stmt]:
     """Return the expression statements, assignments and returns on this line, by their end position."""
     kinds = (ast.Expr, ast.Assign, ast.AugAssign, ast.Return)
-    return by_end(script, [node for node in _walk(script) if isinstance(node, kinds) and spans(node, line)])
+    return index_by_end(
+        script, [node for node in _walk(script) if isinstance(node, kinds) and spans(node, line)]
+    )
 
 
 def _walk(script: str) -> list[ast.expr | ast.stmt]:

@@ -19,7 +19,7 @@ from workers.script.editing import first_line, insert_lines, parses
 from workers.script.substitutes import COMMENTED, missing_package, without_import
 
 MOST_REPAIRS = 8
-MOST_ADDED = 4  # packages installed for one script
+MOST_ADDED_PACKAGES = 4  # packages installed for one script
 MOST_UNCOMMENTED = 3  # lines, each tried by itself
 MOST_GUESSES = 2  # repairs tried for one thing that the script lacks
 DEFAULT_RANKS = 2
@@ -207,7 +207,7 @@ def next_repairs(
     if missing := missing_package(eager) or missing_package(compiled):
         if without_import(script, missing):
             yield Repair(kind="left-out", subject=missing)
-        elif len(subjects(done, "added")) < MOST_ADDED:
+        elif len(subjects(done, "added")) < MOST_ADDED_PACKAGES:
             yield from (Repair(kind="added", subject=package) for package in find_packages(missing))
     elif eager and eager.error and NO_LAUNCHER.search(eager.error.message) and not subjects(done, "ranks"):
         yield Repair(kind="ranks", subject=str(job.ranks or DEFAULT_RANKS))
@@ -261,7 +261,7 @@ def _substitutes_for_error(
             yield Repair(kind="made-up-file", subject=code, line=line)
 
 
-def stops_everywhere(run: Run | None) -> bool:
+def fails_on_every_release(run: Run | None) -> bool:
     """Return whether the script itself is broken, so that it would fail the same on every release."""
     if not (run and run.error) or run.calls:
         return False

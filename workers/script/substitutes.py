@@ -15,9 +15,9 @@ from workers.schema.triage import DescribedTensor
 from workers.script.editing import (
     PARSE_ERRORS,
     Position,
-    by_end,
     dotted,
     edit_script,
+    index_by_end,
     keyword_argument,
     keyword_of,
     last_line,
@@ -200,7 +200,7 @@ def with_fewer_steps(script: str) -> str:
             ranges += [part for part in ast.walk(node.iter) if isinstance(part, ast.Call)]
         elif not isinstance(node, ast.ClassDef):
             pending += ast.iter_child_nodes(node)
-    ends = by_end(script, ranges)
+    ends = index_by_end(script, ranges)
 
     def edit(call: cst.Call, end: Position) -> cst.BaseExpression:
         if end not in ends or dotted(call.func) != "range":
@@ -314,7 +314,7 @@ def without_import(script: str, package: str) -> str | None:
         bound = {(alias.asname or alias.name).partition(".")[0] for alias in node.names}
         if bound & used or len(_packages(node)) > 1:
             return None
-    remaining = by_end(script, imports)
+    remaining = index_by_end(script, imports)
     note = cst.TrailingWhitespace(cst.SimpleWhitespace("  "), cst.Comment(f"# was an import of {package}"))
 
     def edit(node: cst.CSTNode, end: Position) -> cst.CSTNode | cst.FlattenSentinel[cst.CSTNode]:

@@ -144,7 +144,7 @@ def suspects(plan: Plan, failure: Failure, trials: VariantTrials) -> tuple[list[
     if plan.asked_for:
         return [plan.asked_for], []
     free = [name for name, releases in plan.allowed.items() if len(releases) > 1]
-    if template := trials.form.template:
+    if template := trials.variant.template:
         return [name for name in template.vary if name in free], []
     on_the_stack = failure.error.libraries if failure.error else []
     likely = [*plan.listed, *(name for name in on_the_stack if name != "torch"), *plan.imported, "torch"]

@@ -28,7 +28,7 @@ def settle(
         return "other", Reason("too-rare")
     # A seed with which the script gives no answer is made up for by another.
     first_seed, *others = trials.rate.seeds_to_try(2 * needed)
-    if trials.form.sources:  # every trial takes a new process, so the seed that confirms it serves twice
+    if trials.variant.sources:  # every trial takes a new process, so the seed that confirms it serves twice
         others = list(dict.fromkeys([first_seed, witness.FRESH_SEED, *others]))[1:]
     seeds, passes, doubt = iter(others), 1, first
     while batch := list(islice(seeds, min(needed - passes, 2 * trials.pool.executor.width))):
@@ -62,7 +62,7 @@ def prove(trials: VariantTrials, cell: Cell, failure: Failure) -> None:
 
 def are_confirmed(trials: VariantTrials, *cells: Cell) -> bool:
     """Tell whether each cell's first outcome holds up in its repeats and in a new process."""
-    if trials.form.sources or not trials.reproducer:
+    if trials.variant.sources or not trials.reproducer:
         return all(_holds_in_a_fresh_trial(trials, cell) for cell in cells)
     for cell in cells:
         trials.start_plain_run(cell)

@@ -77,8 +77,8 @@ def examine_cost(kind: CostKind, job: Job, plan: Plan, trials: VariantTrials) ->
 
     if why := against_eager.why_unmeasured(first):
         return without_a_verdict(why)
-    if trials.form.lacks_gpu or trials.form.has_stand_ins:
-        return without_a_verdict(Reason("cost-on-cpu" if trials.form.lacks_gpu else "cost-of-stand-ins"))
+    if trials.variant.lacks_gpu or trials.variant.has_stand_ins:
+        return without_a_verdict(Reason("cost-on-cpu" if trials.variant.lacks_gpu else "cost-of-stand-ins"))
     seen = [trials.observe(cell, seed=seed) for seed in SEEDS[: _rounds(trials, cell)]]
     if why := next(filter(None, map(against_eager.why_unmeasured, seen)), None):
         return without_a_verdict(why)

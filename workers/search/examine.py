@@ -56,7 +56,7 @@ def _propose(cell: Cell, failure: Failure, plan: Plan, trials: VariantTrials, jo
         return Proposal()
     suspects, bystanders = boundaries.suspects(plan, failure, trials)
     search_of = partial(version_search_for, plan, cell, failure, trials)
-    diagnosed = trials.form.template or known.behind(failure, trials.form.script, job.known_failures)
+    diagnosed = trials.variant.template or known.behind(failure, trials.variant.script, job.known_failures)
     searches = [search_of(package) for package in suspects or [plan.package]]
     searched = _search(
         searches if suspects else [],
@@ -113,7 +113,7 @@ def _find_place_and_fixes(
     cell: Cell, failure: Failure, diagnosed: known.KnownFailure | None, trials: VariantTrials
 ) -> tuple[CompilerLocation, list[Fix]]:
     """Return the part of the compiler that has the bug, and the workarounds for the baseline's release."""
-    if trials.form.test and (
+    if trials.variant.test and (
         fails_uncompiled(trials, cell) or not own_result.takes_overrides(trials.observe(cell))
     ):
         return CompilerLocation(None), []
@@ -122,7 +122,7 @@ def _find_place_and_fixes(
         return CompilerLocation(None), remedies
     place = locate(_Experimenter(trials, cell), on_gpu=cell.device == "cuda")
     # No setting of torch's fixes a script's own backend, and a template's functions aren't the reporter's.
-    if place.part == "custom backend" or trials.form.template:
+    if place.part == "custom backend" or trials.variant.template:
         return place, remedies
     # A known failure's remedy may make the same change as an entry of the catalogue.
     code = " ".join(remedy.workaround.code for remedy in remedies).replace(" = ", "=")

@@ -12,9 +12,16 @@ from workers.schema.kinds import COSTS
 from workers.schema.observation import Observation
 from workers.schema.reasons import Reason
 from workers.schema.triage import Findings, Job, Progress, Repair, Trial
-from workers.script.devices import missed_a_gpu, wants_gpu
+from workers.script.devices import asked_for_gpu, wants_gpu
 from workers.script.links import LinkedScriptSettings, linked_scripts
-from workers.script.repairs import MOST_ADDED, kind_of, lines_to_uncomment, next_repairs, repaired, subjects
+from workers.script.repairs import (
+    MOST_ADDED_PACKAGES,
+    kind_of,
+    lines_to_uncomment,
+    next_repairs,
+    repaired,
+    subjects,
+)
 from workers.script.variants import script_variants, variant_of_test
 from workers.search import other_scripts, workarounds
 from workers.search.cost_search import examine_cost
@@ -153,7 +160,7 @@ def _traced_projects(job: Job) -> list[str]:
 
 def _reported_pins(names: Sequence[str], script: str, job: Job, executor: TrialExecutor) -> list[Repair]:
     """Return repairs that install the reporter's release of each package that the plan doesn't pin."""
-    unpinned = [name for name in names if name not in LIBRARIES][:MOST_ADDED]
+    unpinned = [name for name in names if name not in LIBRARIES][:MOST_ADDED_PACKAGES]
     if not unpinned:
         return []
     plan = make_plan(script, job, executor)
@@ -206,7 +213,7 @@ def _investigate_repaired(
     script: str, job: Job, plan: Plan, trials: VariantTrials, seen: Observation
 ) -> Findings | None:
     """Repair what stopped this run, and investigate again. Return None if no repair gets any further."""
-    pool, template, repairs = trials.pool, trials.form.template, trials.form.repairs
+    pool, template, repairs = trials.pool, trials.variant.template, trials.variant.repairs
     find_packages = partial(_packages_for, job=job, plan=plan, executor=pool.executor)
     needs = partial(next_repairs, repaired(script, repairs), repairs, job=job, find_packages=find_packages)
     needed = list(needs(seen))
@@ -236,7 +243,7 @@ def _progress(seen: Observation, found: Findings) -> tuple[bool, ...]:
 
 def _look(script: str, job: Job, plan: Plan, trials: VariantTrials) -> Findings:
     """Look for the failure in one variant of the script and, if it is there, examine it."""
-    if not trials.form.template and (cost := COSTS.get(trials.judge.looking_for)):
+    if not trials.variant.template and (cost := COSTS.get(trials.judge.looking_for)):
         findings, candidate = examine_cost(cost, job, plan, trials), None
     else:
         search = Reproduction(job, plan, trials)
@@ -244,8 +251,10 @@ def _look(script: str, job: Job, plan: Plan, trials: VariantTrials) -> Findings:
     answers = workarounds.unanswered(job.attempts)
     if candidate and findings.status in FOUND:
         if trials.pool.executor.keeps_traces and findings.status == "reproduced" and findings.kind != "hang":
-            traced = replace(trials.form, name=f"{trials.form.name} with TORCH_TRACE".strip(), trace=True)
-            replace(trials, form=traced).observe(candidate.baseline)
+            traced = replace(
+                trials.variant, name=f"{trials.variant.name} with TORCH_TRACE".strip(), trace=True
+            )
+            replace(trials, variant=traced).observe(candidate.baseline)
         answers = workarounds.answer(job.attempts, candidate.baseline, candidate.failure, trials)
     return _described(findings.model_copy(update={"answers": answers}), script, plan, trials)
 
@@ -256,9 +265,9 @@ def _look_without_forks(
     """Try again in new processes after a mismatch, as a fork of a warm one can fail with another error."""
     cell = found.baseline
     is_quoted = job.failure and job.failure.message
-    if not (found.why == Reason("not-as-reported") and cell and is_quoted) or trials.form.has_stand_ins:
+    if not (found.why == Reason("not-as-reported") and cell and is_quoted) or trials.variant.has_stand_ins:
         return None
-    unforked = replace(trials, form=trials.form.without_forks())
+    unforked = replace(trials, variant=trials.variant.without_forks())
     return _look(script, job, plan, unforked) if unforked.outcome(cell) == "bad" else None
 
 
@@ -284,7 +293,7 @@ def _packages_for(module: str, job: Job, plan: Plan, executor: TrialExecutor) ->
 def _device_fit(job: Job, plan: Plan, trials: VariantTrials) -> Literal["same", "perhaps", "other"]:
     """Tell whether a script that mentions a GPU takes the same path on this CPU as for the reporter."""
     eager, has_gpu = trials.observe(plan.start(plan.starts[0])).eager, job.environment.has_gpu
-    if eager is None or missed_a_gpu(eager):
+    if eager is None or asked_for_gpu(eager):
         return "other"
     # A library may choose the device, too.
     if has_gpu is False or not ("gpu" in eager.asked or plan.imported):
@@ -294,7 +303,7 @@ def _device_fit(job: Job, plan: Plan, trials: VariantTrials) -> Literal["same", 
 
 def _described(findings: Findings, script: str, plan: Plan, trials: VariantTrials) -> Findings:
     """Add to the findings which script was run, and how it differs from the issue's."""
-    variant = trials.form
+    variant = trials.variant
     run = trials.observe(findings.baseline).eager if findings.baseline else None
     return findings.model_copy(
         update={

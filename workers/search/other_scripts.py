@@ -12,10 +12,10 @@ from workers.known import KnownFailure
 from workers.schema.reasons import Reason
 from workers.schema.triage import Findings, Job, Repair
 from workers.script.editing import parses
-from workers.script.language_model import LONGEST_ACCOUNT, Conversation, ModelSettings, excerpt
+from workers.script.language_model import LONGEST_RUN_SUMMARY, Conversation, ModelSettings, excerpt
 from workers.search.workarounds import untested
 from workers.verdict import gate
-from workers.verdict.tie import quotes_an_error
+from workers.verdict.same_failure import quotes_an_error
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ def try_model_scripts(job: Job, so_far: Findings, follow: Follow) -> Findings | 
     with closing(Conversation(settings, job.matrix.device)) as conversation:
         for _ in range(settings.model_rounds):
             seconds = deadline - time.monotonic()
-            script = conversation.script_after(message, seconds) if seconds > 0 else None
+            script = conversation.ask_for_script(message, seconds) if seconds > 0 else None
             if script is None:
                 break
             if not parses(script):
@@ -109,5 +109,5 @@ def _account(findings: Findings) -> str:
         if findings.why == Reason("no-tie")
         else ""
     )
-    seen = excerpt(findings.evidence or "No error was raised.", LONGEST_ACCOUNT)
+    seen = excerpt(findings.evidence or "No error was raised.", LONGEST_RUN_SUMMARY)
     return f"The result on {findings.baseline}: {findings.why}{hint}.\n<output>\n{seen}\n</output>"

@@ -369,3 +369,9 @@ def _is_named(failure: ReportedFailure | None) -> bool:
         and failure.kind != "wrong-result"
         and bool(failure.message or failure.kind == "recompile")
     )
+
+
+def common_python(releases: list[Release], preferred: str, plan: Plan) -> str | None:
+    """Return a Python version that all these releases support: `preferred`, or else one of the plan's."""
+    pythons = [preferred, *plan.pythons]
+    return next((python for python in pythons if all(python in each.pythons for each in releases)), None)

@@ -94,7 +94,7 @@ class Reproduction:
             # Try other seeds before other releases, where a lucky failure would look like a regression.
             if job.intermittent and place == 0 and self._hunt(cell):
                 return
-        if trials.form.is_the_original:
+        if trials.variant.is_the_original:
             self._try_to_clear()
 
     def _finds_it(self, cell: Cell, seed: int) -> bool:
@@ -129,7 +129,7 @@ class Reproduction:
             return False  # it fails to compile in another way, which no seed changes
         seeds = range(reporter.SEEDS_IF_INTERMITTENT) if is_intermittent else self._seeds_to_clear(cell)
         # A changed script can't clear the report, and several may be tried, so each gets the shorter time.
-        is_long = is_intermittent and trials.form.is_the_original
+        is_long = is_intermittent and trials.variant.is_the_original
         seconds = HUNT_SECONDS_IF_INTERMITTENT if is_long else HUNT_SECONDS
         runs = batches(trials, cell, seeds, max(2, trials.pool.executor.width), seconds)
         return any(self._finds_it(cell, seed) for batch in runs for seed in batch)
@@ -178,7 +178,7 @@ class Reproduction:
 
     def _unreached_line(self, cell: Cell) -> str | None:
         """Return the traceback's failing line, if the script has it but never runs it in eager."""
-        numbers = reporter.reported_lines(self.job, self.trials.form.script)
+        numbers = reporter.reported_lines(self.job, self.trials.variant.script)
         if not (numbers and self.job.failure):
             return None
         experiment = replace(self.trials.experiment(cell, None, 0), covers=OWN_CODE)

@@ -1,9 +1,16 @@
-"""Rebuilds a finished investigation from its findings, so that a follow-up or a sweep can add trials."""
+"""Rebuilds a finished investigation from its findings: its plan, trials, failure and boundaries.
+
+Follow-ups and sweeps start from that, and add trials of their own.
+"""
 
 from dataclasses import dataclass, replace
 
+from packaging.version import Version
+
 from workers.errors import UnusableInputError
-from workers.schema.triage import Cell, Findings, Job, Repair
+from workers.schema.follow_up import Change
+from workers.schema.observation import Frame
+from workers.schema.triage import Cell, Findings, History, Job, Repair
 from workers.script.repairs import in_order, repaired
 from workers.script.variants import ScriptVariant, script_variants
 from workers.search.confirm import rate_of
@@ -13,6 +20,7 @@ from workers.search.reproduce import judge_for
 from workers.search.trials import TrialPool, VariantTrials
 from workers.verdict.failure import Failure, failures_in
 from workers.verdict.judge import Judge
+from workers.verdict.same_failure import same_bug
 from workers.verdict.witness import DETERMINISTIC_RUNS, FailureRate, are_deterministic
 
 
@@ -77,3 +85,63 @@ def _failure(job: Job, findings: Findings, variant: ScriptVariant, baseline: Cel
     if not found:
         raise UnusableInputError("the verdict's trials don't show its failure: `/triage run` makes new ones")
     return next(filter(judge_for(job, variant).is_the_bug, found), found[0])
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """A good and a bad release of one package, between which the script broke or was fixed."""
+
+    package: str
+    change: Change
+    good: Cell
+    bad: Cell
+
+    @property
+    def cells(self) -> tuple[Cell, Cell]:
+        """The environments of the two releases, the older one first."""
+        return (self.good, self.bad) if self.change == "broke" else (self.bad, self.good)
+
+    @property
+    def versions(self) -> tuple[str, str]:
+        older, newer = self.cells
+        return older.packages[self.package], newer.packages[self.package]
+
+
+def crossings(findings: Findings) -> list[Crossing]:
+    """Return each pair of releases between which the script broke or was fixed, the blamed package first."""
+    found = []
+    for history in [findings, *findings.others]:
+        package = history.package or ""
+        cells = {cell.packages[package]: cell for cell in history.cells}
+        bad = [each for each in history.releases if each in cells and failure_in(cells[each], findings)]
+        last_good, next_good = history.last_good, history.next_good
+        if last_good in cells and (after := [each for each in bad if Version(each) > Version(last_good)]):
+            found.append(Crossing(package, "broke", cells[last_good], cells[min(after, key=Version)]))
+        if next_good in cells and (before := [each for each in bad if Version(each) < Version(next_good)]):
+            found.append(Crossing(package, "fixed", cells[next_good], cells[max(before, key=Version)]))
+    return found
+
+
+def failure_in(cell: Cell, findings: Findings) -> Failure | None:
+    """Return the reproduced bug as it appeared in this environment, or None if no trial there showed it."""
+    on_baseline = failures_seen(findings, findings.baseline) if findings.baseline else []
+    if not on_baseline:
+        return None
+    bug = next((each for each in on_baseline if each.evidence == findings.evidence), on_baseline[0])
+    return next((each for each in failures_seen(findings, cell) if same_bug(bug, each)), None)
+
+
+def torch_frames_in(cell: Cell, findings: Findings) -> list[Frame]:
+    """Return torch's frames in the bug's traceback in this environment, innermost first."""
+    failure = failure_in(cell, findings)
+    return failure.error.frames if failure and failure.error and failure.kind == "error" else []
+
+
+def with_inductor_ready(repro: ResumedInvestigation) -> ResumedInvestigation:
+    """Return a copy whose trials always warm up Inductor, because a script that is fixed gets past Dynamo."""
+    return replace(repro, trials=replace(repro.trials, failed_in_dynamo=None))
+
+
+def history_of(findings: Findings) -> History:
+    """Return just the History fields of a verdict, which describe the releases of its blamed package."""
+    return History(**{name: getattr(findings, name) for name in History.model_fields})

@@ -87,7 +87,7 @@ class TrialPool:
         self, trials: "VariantTrials", cell: Cell, override: Override | None, seed: int
     ) -> Future[TrialResult]:
         """Start a trial unless the same one was started before, and return its future."""
-        key = trials.form.name, cell, override
+        key = trials.variant.name, cell, override
         with self.lock:
             record = next(
                 (record for record in self.records if record.seed == seed and record.key == key), None
@@ -137,7 +137,7 @@ class VariantTrials:
     """Starts and judges the trials of one variant of the script."""
 
     pool: TrialPool
-    form: ScriptVariant
+    variant: ScriptVariant
     variables: dict[str, str]
     judge: Judge  # it goes by the report at first, and by the failure once that is reproduced
     failed_in_dynamo: Cell | None = None
@@ -146,17 +146,19 @@ class VariantTrials:
 
     @property
     def reproducers(self) -> Reproducers:
-        return (ReproducersOfTest if self.form.test else Reproducers)(self.form, self.variables)
+        return (ReproducersOfTest if self.variant.test else Reproducers)(self.variant, self.variables)
 
     def start_plain_run(self, cell: Cell, seed: int | None = None) -> Future[TrialResult]:
         """Start a run of the reproducer in a new process, with no harness."""
         judge = PlainJudge(self.judge.looking_for, lambda failure: False, self.judge.of_setup)
-        form = replace(self.form, script=self.reproducer or "", name=self._plain_name, is_reproducer=True)
-        return replace(self, form=form, judge=judge).start(cell, seed=seed)
+        variant = replace(
+            self.variant, script=self.reproducer or "", name=self._plain_name, is_reproducer=True
+        )
+        return replace(self, variant=variant, judge=judge).start(cell, seed=seed)
 
     def evidence(self, cells: Sequence[Cell] | None = None) -> Evidence:
         """Wait for the trials that were asked for, in these cells or in all, and return them for the gate."""
-        trials: dict[str, list[Trial]] = {self.form.name: [], self._plain_name: []}
+        trials: dict[str, list[Trial]] = {self.variant.name: [], self._plain_name: []}
         for record in list(self.pool.records):
             name, cell, override = record.key
             if record.wanted_by and name in trials and (cells is None or cell in cells):
@@ -164,7 +166,7 @@ class VariantTrials:
                     record.wanted_by.trial(cell, override, record.result.result(), record.seed)
                 )
         own, plain = trials.values()
-        return Evidence(self.form, self.judge, own, self.rate, self.reproducer, plain)
+        return Evidence(self.variant, self.judge, own, self.rate, self.reproducer, plain)
 
     @property
     def _plain_name(self) -> str:
@@ -172,7 +174,7 @@ class VariantTrials:
 
     def edited(self, script: str) -> Self:
         """Return a copy that runs another script. Give its trials an override that names the edit."""
-        return replace(self, form=replace(self.form, script=script))
+        return replace(self, variant=replace(self.variant, script=script))
 
     def start(
         self, cell: Cell, override: Override | None = None, seed: int | None = None
@@ -181,7 +183,7 @@ class VariantTrials:
         return self.pool.start(self, cell, override, self.rate.seeds[0] if seed is None else seed)
 
     def has_run(self, cell: Cell) -> bool:
-        key = self.form.name, cell, None
+        key = self.variant.name, cell, None
         return any(record.key == key and record.result.done() for record in self.pool.records)
 
     def observe(self, cell: Cell, override: Override | None = None, seed: int | None = None) -> Observation:
@@ -201,7 +203,7 @@ class VariantTrials:
         seen: list[tuple[Key, int, Outcome]] = [
             (record.key, record.seed, record.wanted_by.judge.outcome(record.result.result().observation)[0])
             for record in list(self.pool.records)
-            if record.key[0] == self.form.name and record.wanted_by
+            if record.key[0] == self.variant.name and record.wanted_by
         ]
         passed = [key for key, _, outcome in seen if outcome == "good"]
         mixed = [(key, seed) for key, seed, outcome in seen if outcome == "bad" and key in passed]
@@ -210,25 +212,30 @@ class VariantTrials:
     def experiment(self, cell: Cell, override: Override | None, seed: int) -> Experiment:
         return Experiment(
             # A project may compile anywhere in its files, so the harness forces the arguments.
-            with_arguments(self.form.script, override.arguments if override and not self.form.test else {}),
+            with_arguments(
+                self.variant.script, override.arguments if override and not self.variant.test else {}
+            ),
             self.variables,
             cell,
             override,
-            fresh=is_fresh(seed) or self.form.trace or bool(self.form.sources) or self.form.is_reproducer,
+            fresh=is_fresh(seed)
+            or self.variant.trace
+            or bool(self.variant.sources)
+            or self.variant.is_reproducer,
             ends_in_dynamo=self.failed_in_dynamo not in (None, cell),
-            models=self.form.models,
-            backend=self.form.backend,
+            models=self.variant.models,
+            backend=self.variant.backend,
             any_python=self.judge.of_setup,
             seed=seed,
             side_effects=self.judge.looking_for in (None, "wrong-result"),
-            sources=self.form.sources,
-            trace=self.form.trace,
-            ranks=self.form.ranks,
+            sources=self.variant.sources,
+            trace=self.variant.trace,
+            ranks=self.variant.ranks,
             measure=COSTS.get(self.judge.looking_for),
-            is_reproducer=self.form.is_reproducer,
-            shares_imports=self.form.shares_imports,
-            test=self.form.test,
-            survey=self.form.survey,
+            is_reproducer=self.variant.is_reproducer,
+            shares_imports=self.variant.shares_imports,
+            test=self.variant.test,
+            survey=self.variant.survey,
             # Building kernels may be what takes too long.
             cache=None if self.judge.looking_for == "hang" else self.pool.cache,
             seconds=self._first_limit_of_plain_run(cell),
@@ -237,7 +244,7 @@ class VariantTrials:
     def _first_limit_of_plain_run(self, cell: Cell) -> float | None:
         """Return a short time limit, so that a rare deadlock, such as gloo's at exit, costs little."""
         is_long = self.judge.looking_for in ("hang", *COSTS) or not self.rate.is_steady
-        if is_long or not self.form.is_reproducer:
+        if is_long or not self.variant.is_reproducer:
             return None
         results = [record.result for record in list(self.pool.records) if record.key[1] == cell]
         seconds = [result.result().seconds for result in results if result.done()]
@@ -247,7 +254,7 @@ class VariantTrials:
         outcome, why = self.judge.outcome(result.observation)
         return Trial(
             **dict(cell),
-            form=self.form.name,
+            form=self.variant.name,
             override=override,
             outcome=outcome,
             why=why,

@@ -56,14 +56,14 @@ def of_known_failure(failure: known.KnownFailure, cell: Cell, trials: VariantTri
     """Try a known failure's remedies. Drop those that leave the bug, and mark undecided ones as untested."""
     found = []
     for remedy in failure.remedies:
-        edited = remedy.applied_to(trials.form.script)
+        edited = remedy.applied_to(trials.variant.script)
         outcome = "other" if edited is None else settled(trials.edited(edited), cell, remedy.override)
         if edited is None or outcome == "other":
             found.append(Fix(untested(remedy)))
         elif outcome == "good":
-            change = _change(trials.form.script, edited)
+            change = _change(trials.variant.script, edited)
             # A template's lines are of no use to the reporter.
-            code = {"code": remedy.code.strip()} if trials.form.template else {}
+            code = {"code": remedy.code.strip()} if trials.variant.template else {}
             found.append(Fix(untested(remedy).model_copy(update=change | code), remedy.override))
     return found
 
@@ -85,7 +85,9 @@ def in_place(cell: Cell, failure: Failure, layer: Layer | None, trials: VariantT
     ).backward_fails:  # eager's backward fails too, so a change could only delay the error
         return []
     facts, run = _facts(cell, failure, trials), trials.observe(cell).compiled
-    functions = [] if "fullgraph" in facts or trials.form.test else _functions(trials.form.script, failure)
+    functions = (
+        [] if "fullgraph" in facts or trials.variant.test else _functions(trials.variant.script, failure)
+    )
     # With no layer known, any may be at fault, but not one that never runs.
     layers: set[str] = {layer} if layer else {"dynamo", "aot_autograd"}
     if not layer and (not run or not run.backends or "inductor" in run.backends):
@@ -95,9 +97,9 @@ def in_place(cell: Cell, failure: Failure, layer: Layer | None, trials: VariantT
         for entry in entries:
             can_matter = failure.kind in entry.kinds and entry.needs in facts and layers & set(entry.layers)
             if can_matter and _works_as_written(entry, cell, trials):
-                yield _fix_for(entry, ANY_CALL if trials.form.test else trials.form.script)
+                yield _fix_for(entry, ANY_CALL if trials.variant.test else trials.variant.script)
 
-    at_the_line, last_resorts = _line_edits(failure, trials.form.script, facts)
+    at_the_line, last_resorts = _line_edits(failure, trials.variant.script, facts)
     keeping = chain(
         _tried_edits(at_the_line, cell, trials),
         tried([*_named_by_torch(failure), *NARROW]),
@@ -157,7 +159,7 @@ def _line_edits(
 
 
 def _tried_edits(edits: list[LineEdit], cell: Cell, trials: VariantTrials) -> Iterator[Fix]:
-    script = trials.form.script
+    script = trials.variant.script
     for number, edit in enumerate(edits, start=1):
         is_ambiguous = sum(each.name == edit.name for each in edits) > 1
         override = Override(edit=edit.title.replace("`", "") + (f" ({number})" if is_ambiguous else ""))
@@ -173,7 +175,7 @@ def _facts(cell: Cell, failure: Failure, trials: VariantTrials) -> set[str | Non
     """Return the facts that hold of this run, such as `fullgraph`. Entries that need others are skipped."""
     observation = trials.observe(cell)
     run = observation.compiled or Run(ended="crashed")
-    text = f"{trials.form.script}\n{failure.evidence}"
+    text = f"{trials.variant.script}\n{failure.evidence}"
     is_unrecorded = run.ended == "crashed" or observation.test is not None
     is_opaque = is_unrecorded or len(cell.packages) > 1 or bool(cell.companions)
     refusals = "\n".join([*run.graph_breaks, failure.error.message if failure.error else ""])
@@ -193,14 +195,14 @@ def _facts(cell: Cell, failure: Failure, trials: VariantTrials) -> set[str | Non
 
 def _works_as_written(remedy: CatalogueEntry, cell: Cell, trials: VariantTrials) -> bool:
     """Tell whether the change cures the script. An argument doesn't count if only a library could pass it."""
-    if trials.form.test:  # the project's files are its own to change
+    if trials.variant.test:  # the project's files are its own to change
         return settled(trials, cell, remedy.override) == "good"
-    script, arguments = trials.form.script, remedy.override.arguments
+    script, arguments = trials.variant.script, remedy.override.arguments
     if arguments and with_arguments(script, arguments) == script:
         return False
     run = trials.observe(cell, remedy.override).compiled
     # A stand-in's own backend is forced too, and the comment says so.
-    is_forced = run and run.forced and not (trials.form.backend and "backend" not in arguments)
+    is_forced = run and run.forced and not (trials.variant.backend and "backend" not in arguments)
     return not is_forced and settled(trials, cell, remedy.override) == "good"
 
 
@@ -291,7 +293,7 @@ def _changed(
     """Return the trials and the override with which to run a `/triage try`."""
     if attempt.script is None:
         return trials, attempt.override
-    script = move_to_cpu(attempt.script)[0] if trials.form.lacks_gpu else attempt.script
+    script = move_to_cpu(attempt.script)[0] if trials.variant.lacks_gpu else attempt.script
     override = attempt.override or Override()
     name = ", ".join(
         filter(None, [f"the changed script {sha256(script.encode()).hexdigest()[:7]}", str(override)])

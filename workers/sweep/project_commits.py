@@ -14,7 +14,7 @@ from workers.projects.survey import WHOLE
 from workers.schema.channels import commit_version
 from workers.schema.sweep import OWN_REPOSITORY, CommitBoundary, Regression
 from workers.schema.triage import Cell, Findings, Job, Project, ProjectTest, ReportedFailure, Transition
-from workers.sweep.executor import SweepExecutor
+from workers.sweep.shared_executor import SweepExecutor
 from workers.sweep.suites import CheckTrials, Point, ProjectSuite, Span, joined_entries
 from workers.verdict.bisect import BAD_IS_LOW, GOOD_IS_LOW, bisect
 
@@ -33,7 +33,7 @@ class DefaultBranch:
     @classmethod
     def of(cls, project: Project, executor: SweepExecutor) -> "DefaultBranch":
         mirror = executor.projects.repositories.mirror(project.repository or "")
-        return cls(mirror, mirror.line_from(mirror.head()))
+        return cls(mirror, mirror.first_parents_of(mirror.head()))
 
     @property
     def head(self) -> str:

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from packaging.version import Version
 
-from workers.environments.releases import Release
-from workers.follow_ups.overlays import history_of, with_inductor_ready
+from workers.environments.releases import Release, releases_between, sorted_releases
 from workers.known import known_failures
 from workers.schema.channels import channel_of
 from workers.schema.sweep import BrokenVersion, CheckResult, VersionResult, WithdrawnWorkaround
@@ -14,10 +13,11 @@ from workers.search import workarounds
 from workers.search.boundaries import VersionSearch
 from workers.search.confirm import has_stopped_working
 from workers.search.examine import version_search_for
-from workers.search.resume import ResumedInvestigation, resume
+from workers.search.plan import common_python
+from workers.search.resume import ResumedInvestigation, history_of, resume, with_inductor_ready
 from workers.search.trials import TrialPool
-from workers.sweep.executor import SweepExecutor, common_python, releases_between, sorted_releases
 from workers.sweep.project_commits import fix_in_the_repository
+from workers.sweep.shared_executor import SweepExecutor
 from workers.sweep.suites import CheckTrials
 from workers.verdict.gate import ranked_workarounds
 
@@ -108,7 +108,7 @@ class _PackageRecheck:
 
     def _outcome_in(self, cell: Cell) -> Outcome:
         """Return the stored outcome in an environment, or `other` if its repeats disagreed."""
-        wanted = self._repro.trials.form.name, cell, None
+        wanted = self._repro.trials.variant.name, cell, None
         trials = self._repro.findings.trials
         outcomes = {trial.outcome for trial in trials if (trial.form, trial.cell, trial.override) == wanted}
         return outcomes.pop() if len(outcomes) == 1 else "other"
@@ -217,7 +217,7 @@ def with_fix_in_the_repository(
 def recheck(job: Job, findings: Findings, pool: TrialPool, executor: SweepExecutor) -> CheckResult:
     """Run an issue's script on all new versions. The pool must start with the findings' trials."""
     if findings.test:
-        job = executor.projects.as_run_for(job, findings)
+        job = executor.projects.with_test_of(job, findings)
     repro = resume(job, findings, pool, executor)
     packages = [_PackageRecheck(history, repro, executor) for history in _histories(repro)]
     for each in packages:
@@ -282,7 +282,7 @@ def _has_stopped(workaround: Workaround, cell: Cell, repro: ResumedInvestigation
     if not (known and workaround.remedy):
         return False
     for remedy in known.remedies:
-        edited = remedy.applied_to(trials.form.script)
+        edited = remedy.applied_to(trials.variant.script)
         if edited and workaround.remedy.name == remedy.name:
             return has_stopped_working(trials.edited(edited), cell, remedy.override)
     return False

@@ -17,7 +17,7 @@ from importlib.resources import files
 from workers.environments.releases import Release
 from workers.errors import UnusableInputError
 from workers.known import known_failures
-from workers.projects.breakage import FailingTest, FailureInvestigator
+from workers.projects.failing_tests import FailingTest, FailureInvestigator
 from workers.projects.survey import OUTCOMES, WHOLE, lies_in, survey
 from workers.schema.observation import ResultOfTest
 from workers.schema.sweep import Regression
@@ -39,7 +39,7 @@ from workers.script.editing import with_arguments
 from workers.script.variants import script_variants
 from workers.search.investigate import investigate
 from workers.search.trials import TrialPool, VariantTrials
-from workers.sweep.executor import ANY_FAILURE, SweepExecutor
+from workers.sweep.shared_executor import ANY_FAILURE, SweepExecutor
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from packaging.version import Version
 
 from workers.environments.packages import LIBRARIES
-from workers.environments.releases import Release
+from workers.environments.releases import Release, releases_between
 from workers.projects.causes import is_covered
 from workers.projects.survey import cell_for
 from workers.schema.channels import channel_of
@@ -24,8 +24,7 @@ from workers.schema.sweep import (
     WatchState,
 )
 from workers.schema.triage import Cell, Job, ReportedFailure
-from workers.search.plan import Plan, make_plan
-from workers.sweep.executor import common_python, releases_between
+from workers.search.plan import Plan, common_python, make_plan
 from workers.sweep.project_commits import DefaultBranch
 from workers.sweep.suites import (
     CheckTrials,
@@ -51,7 +50,7 @@ class Upgrade:
     earlier: list[str]  # the versions to compare a failure with, the nearest first
 
 
-class Night:
+class WatchCheck:
     """One sweep's check of a repository's watched tests, or of one probe."""
 
     def __init__(self, job: Job, watch: Watch, trials: CheckTrials) -> None:

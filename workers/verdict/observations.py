@@ -5,8 +5,8 @@ import re
 from workers.schema.observation import Error, Observation
 from workers.schema.reasons import Reason
 from workers.schema.triage import Cell, Job
-from workers.script.devices import missed_a_gpu
-from workers.script.repairs import stops_everywhere, subjects
+from workers.script.devices import asked_for_gpu
+from workers.script.repairs import fails_on_every_release, subjects
 from workers.script.substitutes import missing_package
 from workers.verdict.failure import account_of, failures_in
 from workers.verdict.witness import Evidence, NoVerdict
@@ -20,7 +20,7 @@ def obstacle_in(cell: Cell, job: Job, evidence: Evidence) -> NoVerdict | None:
     package = missing_package(seen.eager) or missing_package(seen.compiled)
     if package and package != "triton":  # a GPU runner has that
         return observed(Reason("missing-package", package), cell, seen, evidence)
-    if stops_everywhere(seen.eager):
+    if fails_on_every_release(seen.eager):
         return observed(Reason("fails-in-eager"), cell, seen, evidence)
     if seen.not_run == "not-installed" and subjects(evidence.variant.repairs, "added"):
         return observed(Reason("not-installed"), cell, seen, evidence)
@@ -62,7 +62,7 @@ def of_a_changed_script(cell: Cell, evidence: Evidence) -> NoVerdict:
 
 def lacks_a_gpu(cell: Cell, evidence: Evidence) -> NoVerdict | None:
     seen = evidence.first_in(cell)
-    if cell.device == "cpu" and seen.eager and missed_a_gpu(seen.eager):
+    if cell.device == "cpu" and seen.eager and asked_for_gpu(seen.eager):
         return NoVerdict(Reason("uses-gpu"), cell, account(seen, evidence))
     return None
 

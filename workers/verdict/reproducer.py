@@ -18,7 +18,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from workers.schema.kinds import EXPECTED_RECOMPILES, CostKind
 from workers.schema.observation import Comparison, Error, Observation, Run, SideEffect
-from workers.script.editing import PARSE_ERRORS, Position, by_end, edit_script
+from workers.script.editing import PARSE_ERRORS, Position, edit_script, index_by_end
 from workers.script.variants import ScriptVariant
 from workers.verdict.failure import Failure, is_own_check
 from workers.verdict.layers import TRACERS
@@ -282,7 +282,7 @@ def _is_in_last_statement(script: str, line: int | None) -> bool:
 def _with_reported_call(script: str, line: int | None) -> str:
     """Return the script with the statement at this line wrapped in `with reported_call()`."""
     statements = (node for top in _statements(script) for node in ast.walk(top) if isinstance(node, ast.stmt))
-    at_the_line = by_end(
+    at_the_line = index_by_end(
         script,
         (
             node

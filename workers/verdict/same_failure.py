@@ -134,3 +134,10 @@ def message_contains(text: str, message: str) -> bool:
 
 def words_of(text: str) -> set[str]:
     return set(re.findall(r"[a-z][a-z_]{2,}", re.sub(r"0x\w+|/\S+/\S+", "", text.lower())))
+
+
+def quotes_an_error(reported: ReportedFailure | None) -> bool:
+    """Tell whether the issue quotes enough of an error to check a script that someone else wrote."""
+    if not (reported and reported.type and reported.kind in ("error", "graph-break", "recompile")):
+        return False
+    return bool(words_of(reported.message or "") or reported.raised_in)

@@ -14,7 +14,14 @@ from workers.schema.triage import Job, ReportedFailure
 from workers.script.editing import PARSE_ERRORS
 from workers.script.variants import ScriptVariant
 from workers.verdict.failure import COUNT, FIRM_ASPECTS, Failure, is_own_check
-from workers.verdict.same_failure import ON_EVERY_STACK, REFUSALS, message_contains, messages_match, words_of
+from workers.verdict.same_failure import (
+    ON_EVERY_STACK,
+    REFUSALS,
+    message_contains,
+    messages_match,
+    quotes_an_error,
+    words_of,
+)
 
 # A script that holds this many words of the message has copied it. Fewer may be a name that both use.
 FEWEST_COPIED_WORDS = 3
@@ -273,13 +280,6 @@ def _printed_lines(text: str) -> set[str]:
     """Return the output's lines without spaces, devices and `grad_fn`, which differ between machines."""
     bare = re.sub(r", ?(?:device='[^']*'|grad_fn=<[^>]*>)| ", "", text)
     return set(bare.split())
-
-
-def quotes_an_error(reported: ReportedFailure | None) -> bool:
-    """Tell whether the issue quotes enough of an error to check a script that someone else wrote."""
-    if not (reported and reported.type and reported.kind in ("error", "graph-break", "recompile")):
-        return False
-    return bool(words_of(reported.message or "") or reported.raised_in)
 
 
 def is_the_quoted_error(

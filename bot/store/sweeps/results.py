@@ -11,12 +11,12 @@ from bot.store.columns import DAY_SECONDS, after, now
 from bot.store.commands import add_notice
 from bot.store.issues import lock_issue, request_publishing
 from bot.store.summaries import summarise
-from bot.store.sweeps.schedule import record_regression, standing_repros
+from bot.store.sweeps.schedule import current_repro_jobs, record_regression
 from bot.store.tables import ChangeKind, ChangeRow, CheckRow, IssueRow, JobRow, RegressionRow, RepositoryRow
 from bot.store.work import update_if
 from bot.writing.advice import workaround_title
-from bot.writing.history import with_earlier_nights
-from bot.writing.releases import transition_words
+from bot.writing.history import with_earlier_nightlies
+from bot.writing.transitions import transition_words
 from workers.schema.sweep import CheckResult, WatchState
 from workers.schema.triage import Findings
 from workers.sweep.suites import fails_by_design
@@ -105,9 +105,9 @@ def take_result(session: Session, check_id: int, sweep_id: int, settings: Server
         row.watch = checked.watch.model_dump(mode="json")
         for regression in checked.regressions:
             record_regression(session, sweep_id, row, regression, tracker)
-    elif checked.findings and session.scalar(standing_repros(settings).where(JobRow.id == row.job_id)):
+    elif checked.findings and session.scalar(current_repro_jobs(settings).where(JobRow.id == row.job_id)):
         job = session.get_one(JobRow, row.job_id)
-        findings = with_earlier_nights(checked.findings, Findings.model_validate(job.findings))
+        findings = with_earlier_nightlies(checked.findings, Findings.model_validate(job.findings))
         job.findings, job.has_logs = findings.model_dump(mode="json"), True
         _record_changes(session, sweep_id, session.get_one(IssueRow, job.issue_id), checked)
 

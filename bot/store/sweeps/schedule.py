@@ -28,7 +28,7 @@ from bot.store.tables import (
     SweepRow,
 )
 from bot.store.work import BATCH, insert
-from bot.writing.regression import regression_title, what_moved
+from bot.writing.regression import blamed_version, regression_title
 from workers.environments.packages import requirements_of
 from workers.schema.sweep import Regression
 from workers.schema.triage import Cell, Device, Findings, Matrix
@@ -109,7 +109,7 @@ def is_of_a_test() -> ColumnElement[bool]:
     return test.is_not(None)
 
 
-def standing_repros(settings: ServerSettings | None) -> Select[int]:
+def current_repro_jobs(settings: ServerSettings | None) -> Select[int]:
     """Select the ids of the jobs whose repros a sweep runs: current verdicts that have a failing script.
 
     An issue that is being triaged again is left out, because that job tries the new versions anyway.
@@ -142,7 +142,7 @@ def standing_repros(settings: ServerSettings | None) -> Select[int]:
 
 def wanted_checks(matrix: Matrix, settings: ServerSettings) -> ColumnElement[bool]:
     return or_(
-        CheckRow.job_id.in_(standing_repros(settings)),
+        CheckRow.job_id.in_(current_repro_jobs(settings)),
         CheckRow.repository_id.in_(watched_repositories(settings)),
         CheckRow.probe.in_(_probes(matrix, settings)),
     )
@@ -152,7 +152,7 @@ def create_checks(database: Database, matrix: Matrix, settings: ServerSettings) 
     """Create a check for each repro, probe and watch list. Work in batches, so that each lock is brief."""
     has_check = select(CheckRow.job_id).where(CheckRow.job_id.is_not(None))
     with database() as session:
-        job_ids = session.scalars(standing_repros(settings).where(JobRow.id.not_in(has_check))).all()
+        job_ids = session.scalars(current_repro_jobs(settings).where(JobRow.id.not_in(has_check))).all()
     for start in range(0, len(job_ids), BATCH):
         with database.begin() as session:
             _create_issue_checks(session, job_ids[start : start + BATCH])
@@ -177,7 +177,9 @@ def _probes(matrix: Matrix, settings: ServerSettings) -> dict[str, str]:
     return probes(matrix.device) if settings.sweep_tracker else {}
 
 
-def steady_baselines(session: Session, jobs: ColumnElement[bool]) -> list[tuple[Row[*tuple[Any, ...]], Cell]]:
+def reliable_baselines(
+    session: Session, jobs: ColumnElement[bool]
+) -> list[tuple[Row[*tuple[Any, ...]], Cell]]:
     """Return each job that fails reliably, as a row (id, issue_id, finished_at) and the cell it fails in."""
     parts = [JobRow.findings[key].label(key) for key in ("baseline", "failure_rate", "measurement")]
     query = select(JobRow.id, JobRow.issue_id, JobRow.finished_at, *parts).where(jobs).order_by(JobRow.id)
@@ -190,7 +192,7 @@ def steady_baselines(session: Session, jobs: ColumnElement[bool]) -> list[tuple[
 
 
 def _create_issue_checks(session: Session, job_ids: Sequence[int]) -> None:
-    for job, cell in steady_baselines(session, JobRow.id.in_(job_ids)):
+    for job, cell in reliable_baselines(session, JobRow.id.in_(job_ids)):
         values: dict[str, object] = {
             "job_id": job.id,
             "device": cell.device,
@@ -232,7 +234,7 @@ def record_regression(
             if row.change_id:
                 session.get_one(ChangeRow, row.change_id).summary = regression_title(both)
             return
-    package, version = what_moved(found)
+    package, version = blamed_version(found)
     change = ChangeRow(
         sweep_id=sweep_id,
         kind="regression",

@@ -15,7 +15,7 @@ from bot.policy.closing import is_announcement
 from bot.policy.commands import reaction_to
 from bot.policy.text import digests_of
 from bot.store.commands import accepted_commands_in, add_notice, commands_of
-from bot.store.issues import issue_columns, note_issue, request_publishing, set_label_states
+from bot.store.issues import get_or_add_issue, issue_columns, request_publishing, set_label_states
 from bot.store.jobs import cancel_jobs, latest_job, retract_verdicts
 from bot.store.maintenance import (
     mark_gone,
@@ -55,7 +55,7 @@ def handle_issue_event(
 ) -> None:
     """Apply an event to its issue. If the issue is deleted or moved, erase it and raise IssueGoneError."""
     with context.database.begin() as session:
-        issue = note_issue(session, repository, event)
+        issue = get_or_add_issue(session, repository, event)
         if not update_if_held(session, delivery, issue_id=issue.id):
             raise LostLeaseError  # or the delivery has been erased
         incoming = EventContext(context, delivery, event, issue, commands_of(session, issue.id))

@@ -26,7 +26,7 @@ from bot.writing.advice import workaround_heading
 from bot.writing.follow_ups import HOW_TO_APPLY, patch_title
 from bot.writing.markdown import counted
 from bot.writing.reasons import reason_text
-from bot.writing.releases import is_released, transition_words
+from bot.writing.transitions import is_released, transition_words
 from bot.writing.verdict import LAYERS
 from workers.schema.channels import channel_of, commit_of
 from workers.schema.kinds import KINDS

@@ -14,11 +14,11 @@ from workers.follow_ups.cause.changes import Changes, Patch, ReadFile, find_rena
 from workers.follow_ups.cause.definitions import SourceFile
 from workers.follow_ups.cause.ranking import LinesRun, Ranking, TracedStack
 from workers.follow_ups.cause.search import PatchResult, PatchSearch
-from workers.follow_ups.overlays import Crossing, failure_in, run_unrecorded, torch_frames_in, with_sources
+from workers.follow_ups.overlays import run_unrecorded, with_sources
 from workers.schema.follow_up import MOST_RULED_OUT, Cause, CauseSearch, DefinitionName, EmptyStepError
 from workers.schema.triage import Cell, Override
 from workers.search.executor import TrialResult
-from workers.search.resume import ResumedInvestigation
+from workers.search.resume import Crossing, ResumedInvestigation, failure_in, torch_frames_in
 from workers.verdict import gate
 from workers.verdict.failure import Failure
 from workers.verdict.own_result import UNCOMPILED

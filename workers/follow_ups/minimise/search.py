@@ -19,11 +19,11 @@ from workers.follow_ups.minimise.drafts import (
     with_statement_lines,
 )
 from workers.follow_ups.minimise.shortcuts import RecordedValues, Shortcuts, Site, record
-from workers.follow_ups.overlays import crossings, failure_in, run_unrecorded
+from workers.follow_ups.overlays import run_unrecorded
 from workers.schema.follow_up import DRAFT, MINIMAL, EmptyStepError, MinimisedScript
 from workers.schema.observation import Observation, Run
 from workers.schema.triage import Cell
-from workers.search.resume import ResumedInvestigation
+from workers.search.resume import ResumedInvestigation, crossings, failure_in
 from workers.search.trials import VariantTrials
 from workers.verdict.failure import Failure
 from workers.verdict.same_failure import is_unchanged
@@ -82,8 +82,10 @@ def trials_of_script(
 ) -> VariantTrials:
     """Return trials of another script in the same pool, under a name that includes the script's hash."""
     digest = hashlib.sha256(script.encode()).hexdigest()[:10]
-    variant = replace(repro.trials.form, script=script, name=f"{name} {digest}, {count_lines(script)} lines")
-    return replace(repro.trials, form=variant, judge=replace(repro.trials.judge, is_the_bug=is_the_bug))
+    variant = replace(
+        repro.trials.variant, script=script, name=f"{name} {digest}, {count_lines(script)} lines"
+    )
+    return replace(repro.trials, variant=variant, judge=replace(repro.trials.judge, is_the_bug=is_the_bug))
 
 
 def minimise(repro: ResumedInvestigation, deadline: float) -> tuple[str, MinimisedScript]:
@@ -94,7 +96,7 @@ def minimise(repro: ResumedInvestigation, deadline: float) -> tuple[str, Minimis
     except RecursionError:
         raise EmptyStepError("the script is nested too deeply") from None
     return draft.script, MinimisedScript(
-        lines_before=count_lines(repro.trials.form.script),
+        lines_before=count_lines(repro.trials.variant.script),
         lines_after=count_lines(draft.script),
         is_complete=not search.is_out_of_time,
         evidence=search.evidence_of(draft),
@@ -107,7 +109,7 @@ class _Minimiser:
     def __init__(self, repro: ResumedInvestigation, deadline: float) -> None:
         self._repro, self._deadline = repro, deadline
         self.is_out_of_time = False
-        original = Draft(ast.parse(repro.trials.form.script))
+        original = Draft(ast.parse(repro.trials.variant.script))
         if not original.compiles:
             raise EmptyStepError("the script can't be written out again from its syntax tree")
         self._accepted = [original]

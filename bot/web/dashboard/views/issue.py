@@ -121,7 +121,7 @@ def _verdict_page(viewer: Viewer, issue: IssueRow, context: CommentContext) -> I
         return IssuePage(title=issue.title, source=issue.source, status=status)
     config = RepositoryConfig.model_validate(issue.repository.config or {})
     labels = context.labels(config.label_names(viewer.settings.labels))
-    followed = context.following.sequel
+    followed = context.following.result
     page = issue_page_of(
         issue.title, issue.source, verdict.report, verdict.findings, labels, followed, context.public_name
     )

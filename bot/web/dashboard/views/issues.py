@@ -14,7 +14,7 @@ from bot.store.tables import IssueRow, JobRow, JobState, SummaryRow
 from bot.web.dashboard.views.search import Paged, Search, ShownStatus, find
 from bot.web.dashboard.views.viewer import Viewer
 from bot.writing.history import MOST_UNRELEASED, torch_first, version_key
-from bot.writing.releases import is_released
+from bot.writing.transitions import is_released
 from workers.schema.channels import channel_of
 from workers.schema.kinds import Kind
 from workers.schema.triage import Layer, Result, Transition

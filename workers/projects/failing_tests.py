@@ -12,7 +12,6 @@ from functools import partial
 from itertools import chain
 from typing import TypeVar
 
-from workers.follow_ups.overlays import history_of
 from workers.projects.causes import have_one_cause, look_alike
 from workers.projects.survey import OUTCOMES, SurveyResult, survey
 from workers.schema.observation import Observation, ReproducerRun
@@ -23,6 +22,7 @@ from workers.search.confirm import are_confirmed, settled
 from workers.search.examine import fails_uncompiled
 from workers.search.executor import TrialExecutor
 from workers.search.reproduce import judge_for
+from workers.search.resume import history_of
 from workers.search.trials import TrialPool, VariantTrials
 from workers.verdict import gate
 from workers.verdict.failure import Failure
@@ -127,7 +127,12 @@ class FailureInvestigator:
         with TrialPool(self.executor, self.on_progress, [test.trial, *filter(None, plain_runs)]) as pool:
             trials = replace(_trials_of(job, pool), judge=Judge.of(test.failure), reproducer=reproducer)
             findings = _check_against(leader, job, test.failure, trials)
-        fields = {"test": job.test, "script": job.snippet, "form": trials.form.name, "trials": pool.judged()}
+        fields = {
+            "test": job.test,
+            "script": job.snippet,
+            "form": trials.variant.name,
+            "trials": pool.judged(),
+        }
         return findings and findings.model_copy(update=fields)
 
 

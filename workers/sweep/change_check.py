@@ -9,7 +9,7 @@ from itertools import chain
 from workers.environments.mirror import GitError, Mirror
 from workers.follow_ups.cause.definitions import SourceFile
 from workers.follow_ups.git_history import head_and_base
-from workers.follow_ups.overlays import Overlay, run_unrecorded, wheel_files, with_inductor_ready
+from workers.follow_ups.overlays import Overlay, run_unrecorded, wheel_files
 from workers.follow_ups.pull_requests import (
     EffectFields,
     effect_of,
@@ -19,7 +19,7 @@ from workers.follow_ups.pull_requests import (
 )
 from workers.schema.follow_up import EmptyStepError, PullRequest, PullRequestAnswer
 from workers.schema.triage import Cell
-from workers.search.resume import ResumedInvestigation
+from workers.search.resume import ResumedInvestigation, with_inductor_ready
 
 HUNK = re.compile(r"^@@ -(\d+)(?:,(\d+))? .*\n((?:[-+\\].*\n)*)", re.MULTILINE)
 # Outside a function, these lines of a diff have no effect until a changed function uses them.

@@ -13,7 +13,7 @@ from packaging.version import Version
 
 from workers.environments.mirror import Mirror
 from workers.environments.projects import Projects
-from workers.environments.releases import Release
+from workers.environments.releases import Release, sorted_releases
 from workers.schema.sweep import BrokenVersion
 from workers.schema.triage import Activity, Cell, Matrix
 from workers.search.executor import Experiment, TrialExecutor, TrialResult
@@ -189,20 +189,3 @@ class BacklogExecutor(SweepExecutor):
 
     def _next_release(self) -> str:
         return self._current if self._waiting[self._current] else self._waiting.most_common(1)[0][0]
-
-
-def releases_between(releases: Iterable[Release], first: str, last: str) -> list[Release]:
-    """Return the releases that are newer than `first` and older than `last`."""
-    return [release for release in releases if Version(first) < Version(release.version) < Version(last)]
-
-
-def sorted_releases(releases: Iterable[Release]) -> list[Release]:
-    """Return the releases oldest first. Of two with the same version, keep the one that is given last."""
-    by_version = {release.version: release for release in releases}
-    return [by_version[version] for version in sorted(by_version, key=Version)]
-
-
-def common_python(releases: list[Release], preferred: str, plan: Plan) -> str | None:
-    """Return a Python version that all these releases support: `preferred`, or else one of the plan's."""
-    pythons = [preferred, *plan.pythons]
-    return next((python for python in pythons if all(python in each.pythons for each in releases)), None)

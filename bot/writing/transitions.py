@@ -6,7 +6,7 @@ take them from here, so that they agree.
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from bot.writing.history import ReleaseTrials, entries_of, version_key
+from bot.writing.history import ReleaseTrials, releases_tried, version_key
 from workers.schema.channels import channel_of, commit_of
 from workers.schema.reasons import Reason
 from workers.schema.triage import Findings, History, Transition
@@ -67,17 +67,19 @@ def is_fixed_in_a_release(findings: Findings) -> bool:
 
 
 def is_regression(findings: Findings) -> bool:
-    return any(not change.passes for change in turns_of(findings))
+    return any(not change.passes for change in transitions_of(findings))
 
 
-def turns_of(findings: Findings) -> list[Transition]:
+def transitions_of(findings: Findings) -> list[Transition]:
     """Return each version at which the outcome changed: package by package, and the oldest first."""
     return [change for history in [findings, *findings.others] for change in _transitions(history, findings)]
 
 
 def boundaries_of(findings: Findings) -> list[Transition]:
     """Return the transitions that the dashboard counts: all but those that sweeps saw before a release."""
-    return [change for change in turns_of(findings) if is_released(change) or change not in findings.turns]
+    return [
+        change for change in transitions_of(findings) if is_released(change) or change not in findings.turns
+    ]
 
 
 def relapse_of(history: History, findings: Findings) -> str:
@@ -92,7 +94,7 @@ def newest_passing(findings: Findings) -> str | None:
         return None
     if not findings.next_good or findings.fails_again or is_back(findings):
         return None
-    newest = [entry for entry in entries_of(findings, findings) if entry.version == findings.releases[-1]]
+    newest = [entry for entry in releases_tried(findings, findings) if entry.version == findings.releases[-1]]
     # If the script goes on to a second failure, the issue must stay open.
     passes = newest and all(
         trial.outcome == "good" and trial.why != Reason("fails-later") for trial in newest[0].trials
@@ -111,7 +113,7 @@ def _latest(findings: Findings) -> list[Transition]:
 
 
 def _transitions(history: History, findings: Findings) -> list[Transition]:
-    entries = entries_of(history, findings)
+    entries = releases_tried(history, findings)
     swept = [change for change in findings.turns if change.package == history.package]
     # A sweep that finds the first fix also writes it into the history, so drop the duplicate.
     unique = {(each.version, each.passes): each for each in [*_break_and_fix(history, entries), *swept]}
