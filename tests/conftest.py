@@ -22,7 +22,14 @@ SLOW_FIXTURES = {
     "processes",
     "runner",
 }
-LAST_TURN = 3
+LONG_FILES = {
+    "test_end_to_end.py",
+    "test_kinds.py",
+    "test_on_real_releases.py",
+    "test_verdicts.py",
+    "test_workflow.py",
+}
+LAST_TURN = 4
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
@@ -30,21 +37,27 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("torch") or SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker("slow")
-    turns = {}
+    turns = {}  # by file, as each file goes to one xdist worker whole
     for item in items:
         turns[item.path] = min(turns.get(item.path, LAST_TURN), turn_of(item))
     items.sort(key=lambda item: (turns[item.path], item.path))
 
 
 def turn_of(item):
-    """One process installs torch while the other tests the server. Quick tests fill the gaps at the end."""
+    """Return how early a test should start, so that the two xdist workers end together.
+
+    One worker installs torch while the other tests the server. Long files come next, and quick ones last.
+    """
+    uses_torch = item.get_closest_marker("torch")
     if item.path.name == "test_torch_repository.py":
         return 0
-    if item.get_closest_marker("torch"):
+    if not item.get_closest_marker("slow"):
+        return LAST_TURN
+    if item.path.parent.name == "server" and not uses_torch:
+        return 1
+    if uses_torch and item.path.name in LONG_FILES:
         return 2
-    if item.get_closest_marker("slow"):
-        return 1 if item.path.parent.name == "server" else 2
-    return LAST_TURN
+    return 3
 
 
 @pytest.fixture(autouse=True)

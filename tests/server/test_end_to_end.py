@@ -15,22 +15,22 @@ from tests.server.browser import texts
 pytestmark = pytest.mark.torch
 
 PATIENCE_SECONDS = 3600  # the first run installs three releases
+# The bug is in Dynamo, so the cheapest backend shows it too.
+EXAMPLE = (ROOT / "examples/regression.md").read_text().replace("aot_eager", "eager")
 
 
 @pytest.fixture(autouse=True)
-def _three_releases(configure, github):
+def _verdicts_only(configure, github):
     github.configs[REPOSITORY] = "follow_ups: []"
-    configure(VERSIONS="torch=2.4.1,2.5.1,2.6.0", MAX_ATTEMPTS=1)
+    configure(MAX_ATTEMPTS=1)
 
 
 def triage_the_example(processes, github):
-    title, _, body = (ROOT / "examples/regression.md").read_text().partition("\n")
+    title, _, body = EXAMPLE.partition("\n")
     issue = github.open_issue(body, title.removeprefix("# "))
     for _ in range(2):
         assert processes.deliver(github.log[0])
     wait_until(lambda: ": published" in processes.log() or has_failed(processes), PATIENCE_SECONDS)
-    assert "Regression in torch 2.5.1" in issue.verdict
-    assert {"compile", "regression"} <= set(issue.labels)
     return issue
 
 
@@ -46,6 +46,7 @@ def assert_holds_no_secret(pid):
 
 def test_the_procfile_with_redis(configure, processes, github, tmp_path):
     configure(BROKER_URL=processes.start_redis()[1], DATABASE_URL=f"sqlite:///{tmp_path}/bot.db")
+    configure(VERSIONS="torch=2.5.1")  # the next test has the search over releases
     # The installed command may belong to another checkout.
     (command := tmp_path / "compile-triage").write_text(f'#!/bin/sh\nexec {shlex.join(command_line())} "$@"')
     command.chmod(0o755)
@@ -59,7 +60,9 @@ def test_the_procfile_with_redis(configure, processes, github, tmp_path):
     processes.wait_for_web()
     sockets = psutil.Process(started["web"].pid).net_connections()
     assert [each.laddr.ip for each in sockets if each.status == "LISTEN"] == ["0.0.0.0"]
-    assert "fixed in 2.6.0" in triage_the_example(processes, github).verdict
+    issue = triage_the_example(processes, github)
+    assert "Reproduced on torch 2.5.1" in issue.verdict
+    assert {"compile", "reproduced"} <= set(issue.labels)
     assert all(process.poll() is None for process in started.values())
     assert_holds_no_secret(started["runner"].pid)
 
@@ -68,14 +71,15 @@ def test_serve_alone_and_a_sweep_with_it_and_without(configure, processes, githu
     configure(VERSIONS="torch=2.4.1,2.5.1", SWEEP_HOUR="off")
     serve = processes.start_serve()
     issue = triage_the_example(processes, github)
+    assert "Regression in torch 2.5.1" in issue.verdict
+    assert {"compile", "regression"} <= set(issue.labels)
     assert_holds_no_secret(child_running(serve, "worker"))
     assert "fixed in" not in issue.verdict
 
     configure(VERSIONS="torch=2.4.1,2.5.1,2.6.0")
     assert processes.start_command("sweep").wait(PATIENCE_SECONDS) == 0
-    wait_until(lambda: issue.replies)
+    wait_until(lambda: issue.replies and "fixed in newer release" in issue.labels)
     assert "fixed in 2.6.0" in issue.verdict and "fixed in 2.6.0" in issue.replies[0]
-    assert "fixed in newer release" in issue.labels
     browser.get(f"{processes.address}/?fixed_in=2.6.0")
     assert texts(browser, "td.version") == ["torch 2.5.1", "2.6.0"]
     browser.get(f"{processes.address}/sweeps")

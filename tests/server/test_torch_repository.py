@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import requests
 
-from testkit.processes import ROOT, wait_until
+from testkit.processes import wait_until
 from testkit.torch_history import make_history, python_files
 from tests.runner.test_commands import command
-from tests.server.test_end_to_end import PATIENCE_SECONDS, has_failed
+from tests.server.test_end_to_end import EXAMPLE, PATIENCE_SECONDS, has_failed
 from workers.execution.runner import Runner
 from workers.sandbox.supervision import Limits
 from workers.settings import RunnerSettings
@@ -21,7 +21,6 @@ pytestmark = pytest.mark.torch
 
 RELEASES = ("2.4.1", "2.5.1", "2.6.0")
 TORCH = "Acme/pytorch"
-EXAMPLE = (ROOT / "examples/regression.md").read_text()
 OTHER_BUGS = [  # of which the first executes the function that the fix changes
     "def f(x, s):\n    s.add(1)\n    print(s)\n    return x + 1\n"
     "torch.compile(f, backend='eager', fullgraph=True)(torch.ones(1), set())",
