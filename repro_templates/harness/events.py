@@ -31,7 +31,7 @@ class CompileEvents:
         self.script = script
         self.guard_failures: dict[Any, list[Any]] = {}
         self.seen: dict[tuple[str, int | None, str], Json] = {}  # by kind, line and reason
-        self.guard_sets: list[Any] = []  # the guards of each frame that Dynamo traced
+        self.guard_stacks: dict[str, Any] = {}  # the traced lines that led to each guard, by its name
         self.frames_ended: set[bool] = set()  # holds True if a frame was traced to `return`, False if not
 
     def install(self) -> None:
@@ -56,6 +56,7 @@ class CompileEvents:
         output_graph.GraphCompileReason.__init__ = __init__
         self.guard_failures = utils.guard_failures
         self._watch_frames()
+        self._watch_guards()
 
     def _watch_frames(self) -> None:
         from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -68,9 +69,24 @@ class CompileEvents:
                 return original(translator)
             finally:
                 self.frames_ended.add(translator.current_instruction.opname in RETURNS)
-                self.guard_sets.append(translator.output.guards)
 
         InstructionTranslator.run = run
+
+    def _watch_guards(self) -> None:
+        """Record the line behind each guard. Some releases do so themselves only when they log guards."""
+        from torch import _guards
+
+        if not hasattr(_guards, "GuardsSet"):  # torch 2.0
+            return
+        original = _guards.GuardsSet.add
+
+        @functools.wraps(original)
+        def add(guards: Any, guard: Any, *args: Any, **kwargs: Any) -> None:
+            original(guards, guard, *args, **kwargs)
+            if not self.guard_stacks.get(guard.name):
+                self.guard_stacks[guard.name] = guard.user_stack or _guards.TracingContext.extract_stack()
+
+        _guards.GuardsSet.add = add
 
     def note_skipped_frame(self, error: Any) -> None:
         """Record a graph break after which Dynamo can't resume, so that the whole function runs in eager."""
@@ -100,12 +116,9 @@ class CompileEvents:
 
     def _origin_of(self, reason: str) -> Json | None:
         """Return the line that read the value whose guard failed, given the reason for a recompile."""
-        named = [(short_guard(str(guard.name)), guard) for guards in self.guard_sets for guard in guards]
-        fitting = [
-            (name, guard) for name, guard in named if name in reason and getattr(guard, "user_stack", None)
-        ]
-        guard = max(fitting, key=lambda pair: len(pair[0]), default=("", None))[1]
-        return traced_line(guard.user_stack, self.script) if guard else None
+        stacks = {short_guard(name): stack for name, stack in self.guard_stacks.items() if name and stack}
+        fitting = [name for name in stacks if name in reason]
+        return traced_line(stacks[max(fitting, key=len)], self.script) if fitting else None
 
     def _add_break(self, reason: object, stack: Iterable[Any]) -> None:
         lines = [frame.lineno for frame in stack if frame.filename == self.script]

@@ -54,7 +54,7 @@ LIMIT = error(
     ("seen", "by_design", "headline"),
     [
         (refused(hint="fundamental"), True, "Expected behaviour"),
-        (refused(settings={"torch._dynamo.config.allow_it": None}), True, "Expected behaviour"),
+        (refused(settings={"torch._dynamo.config.allow_it": True}), None, "Reproduced"),
         (
             refused(hint="supportable", settings={"torch._dynamo.config.allow_it": True}),
             None,
@@ -230,6 +230,17 @@ def test_a_setting_that_torch_names_is_tried_first_and_is_told_from_a_downgrade(
         "**Workaround** (verified): downgrade to torch 2.5.0, "
         "or stay on 2.6.0 and set `torch._dynamo.config.allow_it = True`."
     )
+
+
+@pytest.mark.parametrize(("cure", "by_design"), [("allow_it", True), ("fullgraph", None)])
+def test_a_refusal_that_names_a_setting_is_expected_only_if_one_graph_can_be_had(cure, by_design):
+    refusal = refused(settings={"torch._dynamo.config.allow_it": True})
+    refusal = refusal.model_copy(update={"compiled": refusal.compiled.model_copy(update={"fullgraph": True})})
+    executor = FakeExecutor(
+        lambda each: passing() if cure in str(each.override) else refusal, torch=releases(["2.6.0"])
+    )
+    found = triage(executor, "2.6.0", SCRIPT.replace("(f)", "(f, fullgraph=True)"))
+    assert (found.by_design, [each.verified for each in found.workarounds]) == (by_design, [True])
 
 
 def test_a_change_that_cannot_matter_is_not_tried():

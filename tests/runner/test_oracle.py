@@ -149,6 +149,14 @@ def test_a_line_of_torchs_own_module_is_named_where_no_other_is_traced(observe):
     assert (seen.compiled.error.place.package, seen.compiled.error.has_traced_line) == ("torch", False)
 
 
+def test_a_recompile_names_the_line_that_read_the_guarded_value(observe):
+    seen = observe(
+        "scales = {'ink': 1.0}\ndef f(x):\n    scale = scales['ink']\n    return x * scale\n"
+        "g = compiled(f)\ng(x)\nscales['ink'] = 0.5\ng(x)"
+    )
+    assert [event.place.code for event in seen.compiled.events] == ["scale = scales['ink']"]
+
+
 def test_a_function_with_no_graph_passes_only_if_dynamo_traced_it_to_its_end(observe):
     assert outcome(observe("compiled(lambda n: n + 1)(1)")) == ("good", None)
     assert outcome(observe("compiled(lambda n: print(n))(1)")) == ("other", Reason("no-graph"))

@@ -27,10 +27,12 @@ TRADE_OFFS = {
 }
 
 
-def design_of(on_the_baseline: Failure, failure: Failure, seen: Observation) -> Design | None:
+def design_of(
+    on_the_baseline: Failure, failure: Failure, seen: Observation, fixes: list[Workaround]
+) -> Design | None:
     """Return whether the failure is a bug, unsupported or intended, or None if torch doesn't say.
 
-    `failure` and `seen` come from the newest release.
+    `failure` and `seen` come from the newest release, and `fixes` are the baseline's workarounds.
     """
     error, advice = failure.error, failure.advice or TorchAdvice()
     is_internal = any(
@@ -51,14 +53,18 @@ def design_of(on_the_baseline: Failure, failure: Failure, seen: Observation) -> 
     if error and ABOUT_SHAPES & {*error.chain, *error.causes}:
         return Design(kind="fixed dimension") if seen.has_a_fixed_dimension else None
     is_refusal = failure.kind == "graph-break" or (error is not None and error.type in REFUSALS)
-    # Where torch names a setting for it, it knows the case and leaves the choice to the user.
-    if is_refusal and (
-        advice.hint == "fundamental" or advice.settings or (error and error.type == "UserError")
-    ):
+    # If torch names a setting, it leaves the choice to the user, but only if the user really has one.
+    is_a_choice = advice.settings and any(map(_keeps_one_graph, fixes))
+    if is_refusal and (advice.hint == "fundamental" or is_a_choice or (error and error.type == "UserError")):
         return Design(kind="refusal", words=words)
     if error and not is_refusal and STATES_A_LIMIT.search(words or ""):
         return Design(kind="limit", words=words)
     return None
+
+
+def _keeps_one_graph(fix: Workaround) -> bool:
+    allows_breaks = fix.override and "fullgraph" in fix.override.arguments
+    return fix.verified and not (allows_breaks or fix.disables_compile)
 
 
 def design_of_a_default(fixes: list[Workaround]) -> Design | None:

@@ -314,7 +314,7 @@ def _design(
     newest = [cell for cell in history.cells if cell.packages[history.package or ""] == history.releases[-1]]
     for seen in (trial.observation for cell in newest for trial in evidence.trials_in(cell)):
         if failure := evidence.judge.bug_in(seen):
-            return design_of(verdict.candidate.failure, failure, seen) or design_of_a_default(fixes)
+            return design_of(verdict.candidate.failure, failure, seen, fixes) or design_of_a_default(fixes)
     return None
 
 
