@@ -1,6 +1,6 @@
 .PHONY: demo test test-fast test-gpu score lint setup lock
 
-PYTEST = .venv/bin/pytest tests benchmarks --numprocesses 2 --dist loadfile --no-loadscope-reorder
+PYTEST = .venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 setup:
 	@scripts/setup

@@ -96,4 +96,4 @@ def investigate(job, on_progress, known):
 
 
 def follow_up(asked, job, on_progress, known):
-    return unanswered(asked.wishes, asked.so_far, "this runner is a quick one")
+    return unanswered(asked.request, asked.so_far, "this runner is a quick one")

@@ -84,7 +84,7 @@ class AssignmentRunner:
         if not request:
             return so_far
         return self._runner.follow_up(
-            FollowUp(wishes=request, verdict=findings, so_far=so_far), job, self._show
+            FollowUp(request=request, verdict=findings, so_far=so_far), job, self._show
         )
 
     def _watch(self, assignment: Assignment) -> None:

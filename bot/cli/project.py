@@ -165,7 +165,7 @@ def follow_up_and_write(
         for section in sections:
             entry = section.entries[0]
             with showing_progress() as show:
-                asked = FollowUp(wishes=requested, verdict=entry.findings)
+                asked = FollowUp(request=requested, verdict=entry.findings)
                 followed[entry.id] = runner.follow_up(asked, entry.job, show)
     finally:  # write the verdicts even if a follow-up fails
         output.write(suite, followed)

@@ -284,7 +284,7 @@ class Scrub:
         """Run one issue's follow-ups. Don't call it concurrently, because some steps have a time budget."""
         job, findings = entry.job, entry.findings
         assert job and findings
-        asked = FollowUp(wishes=requested, verdict=findings)
+        asked = FollowUp(request=requested, verdict=findings)
         entry.followed = self.state.cached(
             (self._key(job), requested.model_dump_json(), [*self.runner.mirrors]),
             FollowUpResult,

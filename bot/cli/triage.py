@@ -267,6 +267,6 @@ def triage(
                 relatives = earlier_verdicts.relatives(findings, issue.name)
                 requested = requested.model_copy(update={"relatives": relatives})
                 with showing_progress() as show:
-                    followed = runner.follow_up(FollowUp(wishes=requested, verdict=findings), job, show)
+                    followed = runner.follow_up(FollowUp(request=requested, verdict=findings), job, show)
         finally:  # write the verdict even if a follow-up fails
             output.finish(findings, followed)

@@ -120,7 +120,7 @@ def follow_up_of(session: Session, row: JobRow) -> FollowUp | None:
         return None
     verdict = session.get_one(JobRow, row.follows)
     return FollowUp(
-        wishes=FollowUpRequest.model_validate(row.wishes),
+        request=FollowUpRequest.model_validate(row.wishes),
         verdict=Findings.model_validate(verdict.findings),
         so_far=follow_up_result_of(session, verdict),
     )

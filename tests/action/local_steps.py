@@ -43,7 +43,7 @@ class QuickRunner:
         return self.findings_for(job)
 
     def follow_up(self, asked, job, on_progress):
-        self.follow_ups.append(asked.wishes)
+        self.follow_ups.append(asked.request)
         return samples.follow_up(asked, job, on_progress, [])
 
     def close(self):

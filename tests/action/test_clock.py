@@ -63,7 +63,7 @@ def test_a_fix_is_told_once_and_closes_the_issue_until_the_bug_is_back(steps, is
 def test_the_usual_follow_ups_come_with_the_verdict(steps):
     release(steps, "2.4.1+ 2.5.1x")
     steps.runner.follow_up = lambda asked, job, on_progress: FollowUpResult(
-        empty_steps=dict.fromkeys(asked.wishes.unasked, "it was looked for")
+        empty_steps=dict.fromkeys(asked.request.unasked, "it was looked for")
     )
     assert "**No cause**: it was looked for" in steps.triaged(BODY).verdict
 

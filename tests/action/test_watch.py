@@ -34,7 +34,7 @@ def run_until_post(steps, history, event=CLOCK):
     index.investigate = lambda job, on_progress: investigate(
         index.projects.completed(job), index, on_progress
     )
-    index.follow_up = lambda asked, *rest: FollowUpResult(wants_upstream="upstream" in asked.wishes.unasked)
+    index.follow_up = lambda asked, *rest: FollowUpResult(wants_upstream="upstream" in asked.request.unasked)
     index.close = lambda: None
     steps.runner = index
     steps.github.requests.clear()

@@ -122,7 +122,7 @@ def followed(given, executor, mirrors=None, seconds=600, **request):
     executor.experiments.clear()
     with TrialPool(executor, lambda progress: None, verdict.trials) as pool:
         return follow_up(
-            FollowUp(wishes=FollowUpRequest(**request), verdict=verdict),
+            FollowUp(request=FollowUpRequest(**request), verdict=verdict),
             given,
             pool,
             mirrors or {},

@@ -74,7 +74,7 @@ def test_a_repository_is_bisected_and_a_pull_request_tried_with_nothing_built(re
         )
         verdict = runner.investigate(asked, lambda progress: None)
         request = FollowUpRequest(asked=["commit"], pull_requests=[PullRequest(number=7)])
-        result = runner.follow_up(FollowUp(wishes=request, verdict=verdict), asked, lambda progress: None)
+        result = runner.follow_up(FollowUp(request=request, verdict=verdict), asked, lambda progress: None)
     assert (result.first_bad_commit, result.pull_requests[0].effect) == (culprit, "fixes")
     assert "half a rename" in [
         t.observation.eager.error.message for t in result.further_trials if t.outcome == "other"

@@ -28,7 +28,7 @@ def minimises(asked, job, on_progress, known):
         fails_on=[asked.verdict.baseline],
         passes_on=[],
     )
-    found = {"minimal": MINIMAL, "shrinking": shrinking} if "minimise" in asked.wishes.asked else {}
+    found = {"minimal": MINIMAL, "shrinking": shrinking} if "minimise" in asked.request.asked else {}
     return samples.follow_up(asked, job, on_progress, known).model_copy(update={**found, "empty_steps": {}})
 
 
@@ -37,7 +37,7 @@ def one_bug(job, on_progress, known):
 
 
 def tries_relatives(asked, job, on_progress, known):
-    return followed(*world(), **dict(asked.wishes))
+    return followed(*world(), **dict(asked.request))
 
 
 @pytest.fixture
@@ -61,12 +61,12 @@ def test_a_follow_up_adds_to_the_one_comment_and_runs_no_triage_again(bot, githu
     bot.work(follow=minimises)
     github.say(issue, "/triage try #12")
     bot.work(follow=minimises)
-    assert [claim.follow_up and claim.follow_up.wishes.asked for claim in bot.claims] == [
+    assert [claim.follow_up and claim.follow_up.request.asked for claim in bot.claims] == [
         None,
         ["minimise"],
         [],
     ]
-    assert bot.claims[-1].follow_up.wishes.pull_requests == [PullRequest(repository=REPOSITORY, number=12)]
+    assert bot.claims[-1].follow_up.request.pull_requests == [PullRequest(repository=REPOSITORY, number=12)]
     assert (MINIMAL in issue.verdict, "#12` could not be tried" in issue.verdict) == (True, True)
     assert ("Still to come" in issue.verdict, len(issue.verdicts)) == (False, 1)
     page = bot.http.get(f"/api/issues/{REPOSITORY}/1").json
@@ -207,4 +207,4 @@ def test_a_repository_chooses_what_follows_unasked(bot, github, reported):
     assert "Likely the same" not in [reported(), reported()][1].verdict
     github.configs[REPOSITORY] = "follow_ups: Minimize"
     bot.triaged()
-    assert bot.claims[-1].follow_up.wishes.unasked == ["minimise"]
+    assert bot.claims[-1].follow_up.request.unasked == ["minimise"]

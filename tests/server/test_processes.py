@@ -25,7 +25,7 @@ def no_sandbox(configure):
     with TemporaryDirectory() as folder:
         Path(folder).chmod(0o755)  # pytest's own folders are closed to the sandbox's user
         Path(folder, "bwrap").symlink_to(shutil.which("false"))
-        configure(LEASE_SECONDS=2, RETRY_SECONDS=0.5)
+        configure(LEASE_SECONDS=5, RETRY_SECONDS=0.5)
         yield {"env": {**os.environ, "PATH": folder}}
 
 
@@ -129,7 +129,11 @@ def test_an_ordinary_user_can_serve_by_a_way_out(configure, processes, way_out):
         configure(TRUST_SCRIPTS="true")
     serve = processes.start(as_ordinary_user("serve", "--port", str(processes.port)))
     processes.wait_for_web()
-    assert bool(child_running(serve, "worker")) == (way_out == "trust")
+    wait_until(lambda: child_running(serve, "clock"))
+    if way_out == "trust":
+        assert wait_until(lambda: child_running(serve, "worker"))
+    else:
+        assert not child_running(serve, "worker")
 
 
 def test_doctor_says_that_serve_would_refuse_an_ordinary_user(processes, no_sandbox):

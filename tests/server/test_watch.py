@@ -39,8 +39,8 @@ def follow_ups(bot):
     steps = []
 
     def follow(asked, job, on_progress, known):
-        steps.extend(asked.wishes.unasked)
-        return FollowUpResult(wants_upstream="upstream" in asked.wishes.unasked)
+        steps.extend(asked.request.unasked)
+        return FollowUpResult(wants_upstream="upstream" in asked.request.unasked)
 
     bot.work(follow=follow)
     return steps

@@ -79,7 +79,7 @@ def follow_up(
     asked: FollowUp, job: Job, pool: TrialPool, mirrors: Mapping[str, Mirror], budgets: Budgets
 ) -> FollowUpResult:
     """Run the requested steps and pull requests. The pool must start with the verdict's trials."""
-    requested, verdict = asked.wishes, asked.verdict
+    requested, verdict = asked.request, asked.verdict
     if reason := skip_reason(verdict):
         return unanswered(requested, asked.so_far, reason)
     repro = with_inductor_ready(resume(job, verdict, pool, pool.executor))

@@ -175,7 +175,7 @@ class FollowUpResult(Message):
 
 
 class FollowUp(Message):
-    wishes: FollowUpRequest  # the steps to run
+    request: FollowUpRequest  # the steps to run
     verdict: Findings
     so_far: FollowUpResult = FollowUpResult()  # the results of earlier follow-ups
 
