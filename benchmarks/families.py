@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 from repro_templates.harness.errors import headline
-from workers.environments.cache_dir import GB
+from workers.environments.disk_cache import GB
 from workers.environments.packages import requirements_of
 from workers.execution.runner import Runner
 from workers.hub import extra_libraries

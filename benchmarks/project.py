@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmarks.runner import COMMAND
 from repro_templates.harness.request import BYTECODE
-from workers.environments.store import compile_bytecode
+from workers.environments.provisioning import compile_bytecode
 from workers.execution.runner import Runner
 from workers.sandbox.supervision import Limits
 from workers.schema.triage import Cell, Matrix, Project, ProjectTest

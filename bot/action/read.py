@@ -18,7 +18,7 @@ from bot.github.events import EventIssue
 from bot.github.thread import VERDICT
 from bot.repository_config import PATH
 from bot.writing.markdown import span
-from workers.environments.cache_dir import CacheDir
+from workers.environments.disk_cache import CacheDir
 from workers.environments.repositories import MOST_BYTES, GitSource, Repositories
 from workers.errors import InfrastructureError, UnusableInputError
 from workers.follow_ups.steps import skip_reason

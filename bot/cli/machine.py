@@ -107,7 +107,7 @@ def prune(
     ] = None,
 ) -> None:
     """Remove the least recently used environments, and wheels that none needs. Those in use are kept."""
-    from workers.environments.cache_dir import GB
+    from workers.environments.disk_cache import GB
 
     runner = _runner()
     disk = runner.disk

@@ -4,7 +4,7 @@ import itertools
 import subprocess
 
 from testkit.fake_executor import SCRIPT, FakeExecutor, error, failing, job, passing, releases
-from workers.environments.cache_dir import GB, CacheDir
+from workers.environments.disk_cache import GB, CacheDir
 from workers.environments.mirror import Mirror
 from workers.follow_ups.steps import Budgets, follow_up
 from workers.schema.channels import commit_of

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.runner.package_index import PackageIndex
-from workers.environments.cache_dir import digest_parts, size_of
+from workers.environments.disk_cache import digest_parts, size_of
 from workers.environments.installer import InstallError
 from workers.environments.interpreters import Interpreter
 from workers.environments.releases import PYTORCH_INDEX, AvailableReleases, PyTorchIndex, configured_index

@@ -5,7 +5,7 @@ import itertools
 
 from testkit.fake_executor import error
 from tests.sweep.releases import Index
-from workers.environments.cache_dir import GB, CacheDir
+from workers.environments.disk_cache import GB, CacheDir
 from workers.environments.projects import Projects
 from workers.environments.repositories import Repositories
 from workers.schema.observation import Observation, ReproducerRun, ResultOfTest, Run, RunOfTest, Survey

@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 
 from workers.environments import commits
-from workers.environments.cache_dir import GB, CacheDir
 from workers.environments.commits import Commits
+from workers.environments.disk_cache import GB, CacheDir
 from workers.environments.installer import InstallError
 from workers.environments.interpreters import Environment
 from workers.environments.mirror import Mirror, parse_repositories

@@ -6,7 +6,7 @@ import pytest
 
 from testkit.git_repository import GitRepository
 from workers.environments import repositories
-from workers.environments.cache_dir import GB, CacheDir
+from workers.environments.disk_cache import GB, CacheDir
 from workers.environments.repositories import GitSource, Repositories
 from workers.errors import UnusableInputError
 

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from workers.environments.cache_dir import CacheDir, remove_unless_held
+from workers.environments.disk_cache import CacheDir, remove_unless_held
 from workers.environments.installer import UninstallableError
 from workers.environments.interpreters import Environment
 from workers.environments.mirror import MAIN, GitError, Mirror

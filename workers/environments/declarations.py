@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from workers.environments.cache_dir import GB
+from workers.environments.disk_cache import GB
 from workers.errors import UnusableInputError
 
 log = logging.getLogger(__name__)

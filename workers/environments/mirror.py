@@ -20,7 +20,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO
 
-from workers.environments.cache_dir import CacheDir, locked
+from workers.environments.disk_cache import CacheDir, locked
 from workers.environments.packages import HOMES
 from workers.errors import UnusableInputError
 from workers.schema.channels import commit_of

@@ -28,7 +28,6 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from repro_templates.harness.request import CHECKOUT, Json
-from workers.environments.cache_dir import CacheDir, locked
 from workers.environments.declarations import (
     Declarations,
     copy_checkout,
@@ -36,6 +35,7 @@ from workers.environments.declarations import (
     read_bytes,
     read_declarations,
 )
+from workers.environments.disk_cache import CacheDir, locked
 from workers.environments.interpreters import Environment, Interpreter
 from workers.environments.packages import LIBRARIES
 from workers.environments.repositories import Repositories

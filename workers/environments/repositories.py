@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from workers.environments.cache_dir import CacheDir, locked, size_of
 from workers.environments.commits import kept_checkout, write_files
+from workers.environments.disk_cache import CacheDir, locked, size_of
 from workers.environments.installer import UninstallableError
 from workers.environments.mirror import MAIN, GitError, Mirror
 from workers.errors import InfrastructureError, UnusableInputError, retried

@@ -19,8 +19,8 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from repro_templates.harness.request import WHEELS
-from workers.environments.cache_dir import digest_parts
 from workers.environments.declarations import Declarations, path_in, read_text
+from workers.environments.disk_cache import digest_parts
 from workers.environments.installer import OLDEST, TORCH_FAMILY, TRITONS, InstallError
 from workers.environments.interpreters import Environment, Interpreter
 from workers.environments.wheels import PublicWheels

@@ -16,7 +16,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from repro_templates.harness.request import WHEELS_FOLDER
-from workers.environments.cache_dir import GB, CacheDir, digest_parts, size_of
+from workers.environments.disk_cache import GB, CacheDir, digest_parts, size_of
 from workers.environments.installer import (
     GRACE,
     SECONDS,

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from repro_templates.harness import recording
-from workers.environments.cache_dir import GB
+from workers.environments.disk_cache import GB
 from workers.environments.interpreters import Environment
 from workers.environments.packages import requirements_of
-from workers.environments.store import INSTALL_ROOM
+from workers.environments.provisioning import INSTALL_ROOM
 from workers.errors import InfrastructureError
 from workers.execution.runner import Runner
 from workers.hub import extra_libraries, loads_models

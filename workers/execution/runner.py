@@ -11,8 +11,8 @@ from functools import cached_property, partial
 from packaging.version import Version
 
 from repro_templates.harness.request import IMPORTED_ANEW
-from workers.environments.cache_dir import GB, CacheDir
 from workers.environments.commits import Commits
+from workers.environments.disk_cache import GB, CacheDir
 from workers.environments.installer import (
     Installer,
     InstallError,
@@ -24,9 +24,9 @@ from workers.environments.interpreters import Environment, LocalTorch, Pythons
 from workers.environments.mirror import Mirror, parse_repositories
 from workers.environments.packages import is_pinned_wheel
 from workers.environments.projects import Projects
+from workers.environments.provisioning import EnvironmentStore, compile_bytecode
 from workers.environments.releases import AvailableReleases, Index, Release
 from workers.environments.repositories import GitSource, Repositories
-from workers.environments.store import EnvironmentStore, compile_bytecode
 from workers.environments.wheels import PublicWheels
 from workers.errors import DownloadError, InfrastructureError, UnusableInputError
 from workers.execution.trial_runner import TrialRunner, uses_inductor

@@ -22,7 +22,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, ValidationError
 
 from repro_templates.harness.request import LIMITS_IN_A_TRIAL, SHARED_BYTES, TLPARSE, TRACE_FOLDER
-from workers.environments.cache_dir import GB, digest_parts
+from workers.environments.disk_cache import GB, digest_parts
 from workers.environments.interpreters import Environment, harness_digest
 from workers.sandbox.gpus import Gpu
 from workers.sandbox.spec import Sandbox, SandboxSpec

@@ -22,7 +22,7 @@ import requests
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, SecretStr, TypeAdapter, ValidationError
 
 from repro_templates.models.context import CONFIGS, WEIGHTS, folder_name
-from workers.environments.cache_dir import GB, locked, make_folders, remove_unless_held, write_atomically
+from workers.environments.disk_cache import GB, locked, make_folders, remove_unless_held, write_atomically
 from workers.errors import DownloadError, InfrastructureError, retried
 from workers.hub.scripts import model_ids
 from workers.settings import Settings

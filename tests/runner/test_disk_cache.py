@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from workers.environments.cache_dir import size_of, write_atomically
+from workers.environments.disk_cache import size_of, write_atomically
 
 MB = 2**20
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from repro_templates.harness.request import BYTECODE, INDUCTOR_FAILED
-from workers.environments.cache_dir import GB, CacheDir, digest_parts, family_of, locked
+from workers.environments.disk_cache import GB, CacheDir, digest_parts, family_of, locked
 from workers.environments.installer import Installer, InstallError
 from workers.environments.interpreters import Environment, Interpreter
 from workers.environments.packages import EXTRAS
