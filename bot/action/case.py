@@ -126,7 +126,7 @@ def _collect_missed(
 
 
 def accepted_commands(commands: list[RecordedCommand], discussion: Discussion) -> list[AcceptedCommand]:
-    """Return the commands in the order they were written. Ids count from 1 in the record's order."""
+    """Return the commands in the order they were written. An id is the position in `commands`, from 1."""
     numbered = sorted(enumerate(commands, 1), key=lambda pair: (pair[1].written_at, pair[1].comment_id))
     return [
         AcceptedCommand(_restore_command(each, discussion), each.author, each.by_maintainer, number)
@@ -135,7 +135,7 @@ def accepted_commands(commands: list[RecordedCommand], discussion: Discussion) -
 
 
 def _restore_command(recorded: RecordedCommand, discussion: Discussion) -> Command:
-    """Return a recorded command. If it had a script, read that again from the command's comment."""
+    """Return a recorded command with its script, if its comment still has that, and otherwise without."""
     if recorded.has_text:
         for digest, parsed in commands_by_digest(discussion.body_of(recorded.comment_id)).items():
             if digest.startswith(recorded.digest) and isinstance(parsed, Command):
@@ -184,7 +184,7 @@ class IssueCase:
 
     @property
     def awaited(self) -> FollowUpRequest:
-        """The follow-ups that have been asked for, and have no answer yet."""
+        """The follow-ups that were asked for and have no answer. It is empty if the script is not stored."""
         verdict = self.record.verdict
         if verdict and not verdict.is_whole:
             return FollowUpRequest()
@@ -235,6 +235,7 @@ class IssueCase:
         return scripts == self._scripts_digest_for(discussion.read(discussion.text, own), self.accepted)
 
     def record_job(self, job: RecordedJob) -> None:
+        """Make this the record's latest job. If its scripts are approved, record the approval too."""
         report, planned = self.planned
         job.has_script = isinstance(planned, Job) and bool(planned.snippet or planned.test)
         job.has_version = bool(report.environment.torch)
@@ -284,7 +285,7 @@ class IssueCase:
                 self.record.job.objection = None  # the objection may quote the removed script
 
     def _starts_unasked(self) -> bool:
-        """Return whether the event starts a triage although nobody gave a command."""
+        """Return whether opening, reopening, an edit or a comment starts a triage without a command."""
         issue, job, verdict = self.discussion.issue, self.record.job, self.record.verdict
         if issue.is_by_bot or issue.state != "open" or (verdict and not verdict.shown.awaits_author):
             return False
@@ -304,8 +305,7 @@ class IssueCase:
     def _event_changes_job(self) -> bool:
         """Return whether this edit or comment changes the planned job.
 
-        An issue that the bot has never answered may predate the workflow, so mere discussion must not start
-        it.
+        An unanswered issue may be older than the workflow, so mere discussion must not start its triage.
         """
         event, (title, body), comments = self.event, self.discussion.text, self.discussion.comments
         if changed := event.comment:
@@ -370,9 +370,7 @@ class IssueCase:
 
 
 def _scripts_digest(planned: Job | Findings) -> str:
-    """Return a digest of the code that a job runs. It leaves out the scripts of `/triage try`, which only
-    maintainers can add.
-    """
+    """Return a digest of a job's code, without the scripts of `/triage try`, which only maintainers add."""
     if isinstance(planned, Findings):
         return ""
     code = planned.test.id if planned.test else planned.snippet

@@ -80,6 +80,7 @@ class ResultRecorder:
         self._answer_impossible_follow_ups()
 
     def _is_awaited(self, assignment: Assignment, wants_triage: bool) -> bool:
+        """Return whether the issue still needs this triage: it was not changed or stopped since `read`."""
         job = self.case.record.job
         is_open = job is not None and job.key == assignment.key and job.state in (*UNDER_WAY, "failed")
         return (wants_triage or is_open) and assignment.key == self.case.key and not self.case.is_stopped
@@ -212,7 +213,11 @@ def post_results(event: WorkflowEvent, folder: WorkFolder, render: RenderPage, *
 
 
 def _load_results(folder: WorkFolder, numbers: list[int]) -> dict[int, RunResult]:
-    """Load the results and mask credentials in them. Drop rechecks that rely on a wholly broken version."""
+    """Load the results, and mask credentials in them.
+
+    Versions that are broken or uninstallable are added to the job's summary. A result that relies on a broken
+    version is dropped.
+    """
     results = {}
     for number in numbers:
         try:

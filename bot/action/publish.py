@@ -175,7 +175,7 @@ class IssuePublisher:
         closing.advance(context, discussion.issue, days)
 
     def _withdraw_quotes(self) -> None:
-        """Blank the verdict comment if it quotes removed text. This is done even in shadow mode."""
+        """Replace the verdict comment with WITHDRAWN if it quotes removed text, even in shadow mode."""
         existing, stored = self._discussion.verdict_comment, self._discussion.stored
         if existing and stored and stored.verdict and self._case.has_lost_text:
             record = stored.model_copy(update={"verdict": stored.verdict.bare(text_state="removed")})

@@ -155,7 +155,7 @@ def _read_clock(event: WorkflowEvent, tracker: Tracker) -> ActionWork:
 
 
 def _issues_to_recheck(tracker: Tracker, filed: list[int]) -> list[int]:
-    """Return the issues that may have been reproduced. If there are too many, return today's batch."""
+    """Return today's batch of the labelled and the `filed` issues, at most `recheck_issues`, shuffled."""
     numbers = sorted({issue.number for issue in _labelled_issues(tracker) if issue.comments} | {*filed})
     most, day = tracker.settings.recheck_issues, datetime.now(UTC).toordinal()
     start = day * most % len(numbers) if numbers else 0
@@ -200,7 +200,7 @@ def _recheck_assignment(case: IssueCase) -> Assignment | None:
 def copy_repository_for_run(tracker: Tracker, work: ActionWork, folder: WorkFolder) -> None:
     """Copy the git repository into the folder if any of its tests will run, because `run` has no token.
 
-    The copy has the recent commits, and the commits at which the verdicts to recheck were made.
+    The copy has the recent commits, and those of the verdicts to recheck. A failed fetch is only logged.
     """
     runs = [each for each in work.assignments if (each.watch or each.job.test) and not each.waits]
     if not runs:

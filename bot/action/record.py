@@ -112,7 +112,7 @@ class RecordedVerdict(BaseModel):
         return digest_of(self.findings.model_dump_json(exclude_defaults=True))
 
     def bare(self, **changes: Any) -> "RecordedVerdict":
-        """Return a copy with `changes` applied and without anything that came from the issue's text."""
+        """Return a copy with `changes`, and without the job, the follow-ups or any of the issue's text."""
         kept = {"report": bare_report(self.report), "findings": bare_findings(self.findings)}
         dropped = {"job": None, "followed": FollowUpResult(), "given_up": FollowUpRequest()}
         return self.model_copy(update=kept | dropped | changes)

@@ -1,6 +1,4 @@
-"""Loads what the Action needs from GitHub: the repository with its configuration, and an issue with its
-comments.
-"""
+"""Loads the repository's configuration, and an issue with its comments, from GitHub for the Action."""
 
 import logging
 import re
@@ -161,7 +159,7 @@ class Discussion:
 
 
 def load_discussion(tracker: Tracker, number: int, event: WorkflowEvent) -> Discussion | None:
-    """Fetch an issue and its comments. Return None if the issue has been deleted or transferred."""
+    """Fetch an issue and its comments. Return None if it was deleted or transferred, or is a pull request."""
     thread = tracker.remote.thread(number)
     try:
         with as_github_error():

@@ -56,16 +56,15 @@ def watch_assignment(tracker: Tracker, filed: list[IssueCase]) -> Assignment:
 
 
 class RegressionFiler:
-    """Files issues for new regressions. Run it after the rechecks, as a relapse of a filed issue needs no new
-    one.
-    """
+    """Files issues for new regressions. Run it after the rechecks, so that a relapse gets no new issue."""
 
     def __init__(self, event: WorkflowEvent, tracker: Tracker) -> None:
         self._event, self._tracker = event, tracker
 
     def post(self, result: RunResult) -> None:
-        """File each regression in the result. If any is unsafe to post, file the rest, then raise
-        UnsafeTextError.
+        """File the first MOST_FILED_PER_RUN regressions, and list what went wrong in the job's summary.
+
+        If any is unsafe to post, file the rest, then raise UnsafeTextError.
         """
         if result.objection:
             add_to_summary(f"The watched tests could not be run: {span(result.objection, 400)}.")
@@ -87,9 +86,7 @@ class RegressionFiler:
             raise refused
 
     def _vet(self, found: Regression, followed: FollowUpResult) -> None:
-        """Raise UnsafeTextError unless the issue's title, body and verdict are all safe. Filing can't be
-        undone.
-        """
+        """Raise UnsafeTextError unless this is a steady failure of our own test, with a safe text."""
         name, test = self._tracker.name, found.findings.test
         if not (found.is_steady and test and test.project.repository == name and found.failures):
             raise UnsafeTextError("a regression that no watched test of this repository has")
@@ -102,9 +99,7 @@ class RegressionFiler:
             vet(text, name)
 
     def _file_or_merge(self, found: Regression, followed: FollowUpResult) -> str:
-        """File the regression, or add it to a filed issue with the same cause. Return a line for the job's
-        summary.
-        """
+        """File the regression, or add it to a filed issue with the same cause. Return a summary line."""
         tracker, title = self._tracker, span(regression_title(found), 300)
         if tracker.config.shadow or tracker.config_mistake:
             return f"Not filed, as the bot keeps quiet here: {title}."

@@ -67,7 +67,7 @@ class WorkflowEvent(BaseModel):
 
     @property
     def written(self) -> EventComment | None:
-        """The comment, if a person has just written or changed it."""
+        """The event's comment, if a person has just written or edited it, and otherwise None."""
         comment = self.comment
         if not (comment and comment.user and self.action in ("created", "edited")):
             return None
@@ -246,7 +246,7 @@ def _write(path: Path, model: BaseModel) -> None:
 
 
 def _read(path: Path, model: type[M]) -> M | None:
-    """Load a JSON file. Return None if it is a symlink, too large or invalid."""
+    """Load a JSON file. Log a warning and return None if it is missing, a symlink, too large or invalid."""
     if path.is_symlink() or not path.is_file() or path.stat().st_size > MOST_BYTES:
         log.warning("%s is ignored: it is no plain file of at most %d MiB.", path.name, MOST_BYTES >> 20)
         return None

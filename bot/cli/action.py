@@ -65,7 +65,7 @@ def post_step(
 
 @action.command("prepare")
 def prepare_step(folder: Folder) -> None:
-    """Install the newest releases of torch, for the workflow's cache. Runs no script."""
+    """Install the four newest minor releases of torch for the CPU, to fill the cache. Runs no script."""
     from packaging.version import Version
 
     from bot.action.workflow import WorkFolder

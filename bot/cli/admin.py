@@ -44,7 +44,10 @@ def open_for_writing(*, may_be_new: bool = False, upgrade: bool = True) -> Itera
 
 @contextmanager
 def open_for_reading() -> Iterator["Database"]:
-    """Open the bot's database without migrating it, because an older release may still be using it."""
+    """Yield the bot's database, or a migrated temporary copy if its schema is an earlier release's.
+
+    The database itself is never migrated, because that release may still be using it.
+    """
     from bot.store.backup import readable
 
     with open_for_writing(upgrade=False) as database, readable(database) as current:
@@ -103,12 +106,12 @@ def _print_list(name: str, lines: list[str]) -> None:
 
 
 def printable(line: str) -> str:
-    """Replace control characters, because a line may quote a stranger's terminal escape codes."""
+    """Replace unprintable characters with spaces, because a line may quote a stranger's escape codes."""
     return "".join(character if character.isprintable() else " " for character in line)
 
 
 def retry() -> None:
-    """Retry the events, jobs and comments that failed."""
+    """Queue again the events, jobs and comments that the bot has given up on."""
     from bot.store.maintenance import revive
 
     with open_for_writing() as database, database.begin() as session:
@@ -144,7 +147,11 @@ def _set_paused(paused: bool) -> None:
 
 
 def erase(issue: Annotated[str, typer.Argument(help="The issue's URL, or owner/repo#123.")]) -> None:
-    """Erase an issue's stored data. The bot's comment stays until text that it quotes is removed."""
+    """Erase an issue's stored text and verdicts, and ignore the issue until `/triage run`.
+
+    The bot's comment stays on GitHub. If someone later deletes text that it quotes, the bot rewrites it as
+    withdrawn.
+    """
     from bot.github.public import parse_reference
     from bot.settings import GitHubSettings, StoreSettings
     from bot.store import journal
@@ -257,7 +264,7 @@ def add(name: Name) -> None:
 
 @tokens.command("list")
 def list_all() -> None:
-    """List the tokens' names."""
+    """List each token's name, the day it was added, and whether it is suspended."""
     from bot.store.runners import all_tokens, suspended_tokens
 
     with open_for_reading() as database, database() as session:

@@ -106,7 +106,10 @@ def prune(
         typer.Option(min=0, help="Shrink to this size. Default: the disk budget. 0 removes all."),
     ] = None,
 ) -> None:
-    """Remove the least recently used environments, and wheels that none needs. Those in use are kept."""
+    """End idle warm processes, then remove unused wheels and the least recently used environments.
+
+    Environments that a job is using are kept.
+    """
     from workers.environments.disk_cache import GB
 
     runner = _runner()

@@ -35,7 +35,7 @@ SHARED_ACCOUNT = (
 POLL_SECONDS = 0.2
 GRACE_SECONDS = 8  # between SIGTERM and SIGKILL
 LONGEST_PAUSE_SECONDS = 60  # before a child that ended is restarted
-KEPT_IN_HOME = {"broker_url": "queue", "database_url": "database"}  # the home holds it if it is not set
+KEPT_IN_HOME = {"broker_url": "queue", "database_url": "database"}  # what the home holds without each
 
 
 def start_log(process: str) -> None:
@@ -56,7 +56,7 @@ def runner_environment() -> dict[str, str]:
 
 
 def shares_the_bots_account(settings: LinkSettings) -> bool:
-    """Return whether scripts would run under the bot's Unix account. Only root can switch to another."""
+    """Return whether the Unix account that would run scripts can read the bot's files or its key."""
     store = settings.home.expanduser() / "store"
     if os.geteuid() == 0:
         user = RunnerSettings.load().sandbox_user
@@ -68,7 +68,7 @@ def shares_the_bots_account(settings: LinkSettings) -> bool:
 
 
 def require_a_separate_account(settings: LinkSettings) -> None:
-    """Raise UnusableInputError if a script that broke out of the sandbox could read the App's key."""
+    """Raise UnusableInputError if scripts would run under the bot's account, unless TRUST_SCRIPTS is set."""
     if shares_the_bots_account(settings) and not settings.trust_scripts:
         raise UnusableInputError(SHARED_ACCOUNT)
 
@@ -108,11 +108,11 @@ class Child:
         return self._process.pid if self._process else None
 
     def status(self) -> int | None:
-        """Return the exit status, or None if the process is running or has not been started."""
+        """Return the exit status, or None if the process is running, not yet started, or already reaped."""
         return self._process.poll() if self._process else None
 
     def keep_running(self) -> None:
-        """Start the process if it isn't running. After a crash, wait with exponential backoff first."""
+        """Start the process if it isn't running and its backoff is over. Call this repeatedly."""
         if self._process is None:
             if time.monotonic() >= self._start_at:
                 self.start()
@@ -140,9 +140,9 @@ class Child:
 
 
 def supervise(leader: Child, others: Sequence[Child]) -> int:
-    """Run the children until a signal arrives or `leader` exits, and return the exit status.
+    """Run the children until a signal arrives or `leader` exits, and restart any of `others` that exits.
 
-    Any of the `others` that exits is restarted.
+    Then stop them all, and return the leader's exit status, or 0 after a signal.
     """
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):

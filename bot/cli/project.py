@@ -41,7 +41,7 @@ def named_test(
     requirements: Sequence[str] | None,
     variables: Sequence[str] | None,
 ) -> ProjectTest | None:
-    """Return the test that the command line names, or None without `--project`."""
+    """Return the test that the command line names, or None without `--project`. Raise on unusable flags."""
     if folder is None:
         given = {"--extra": extras, "--with": requirements, "--env": variables}
         refuse_given(
@@ -92,7 +92,7 @@ def register_checkout(job: Job, runner: Runner) -> Job:
 
 
 def refuse_what_cannot_run(findings: Findings) -> None:
-    """Raise UnusableInputError if no release could run the test, such as when it doesn't exist."""
+    """Raise UnusableInputError if the test could not run for one of the reasons in REFUSALS."""
     if findings.test and findings.why and findings.why.code in REFUSALS:
         problems = (trial.observation.problem for trial in findings.trials)
         raise _error_for(findings.test, findings.why, next(filter(None, problems), None))

@@ -122,9 +122,10 @@ def _full_disk_behind(error: BaseException | None) -> str | None:
 
 
 class ScrubState:
-    """The on-disk cache that lets a scrub resume. With `is_fresh`, what earlier scrubs saved is ignored.
+    """The on-disk cache that lets a scrub resume. Opening it deletes the files older than KEPT_DAYS.
 
     Each file is named by a hash of everything that its content depends on, so a stale file is never used.
+    With `is_fresh`, a file of an earlier scrub is deleted instead of used.
     """
 
     def __init__(self, folder: Path, *, is_fresh: bool) -> None:
@@ -146,7 +147,7 @@ class ScrubState:
             return None
 
     def cached(self, key: object, model: type[M], make: Callable[[], M]) -> M:
-        """Return the value saved under `key`, or else call `make` and save its result."""
+        """Return the value saved under `key`. Or else save what `make` returns, and drop the key's trials."""
         if (value := self._load(key, model)) is None:
             value, path = make(), self._path(key, model.__name__)
             draft = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
@@ -305,7 +306,7 @@ class Scrub:
         return self.state.cached(key, Findings, make)
 
     def _key(self, job: Job) -> str:
-        """Return the job's cache key, which changes when its packages or compile-triage have a release."""
+        """Return a cache key that changes with the job, the offered releases, the limits and our version."""
         packages = ["torch", *requirements_of(job.snippet or "").libraries]
         offered = [
             [

@@ -1,6 +1,4 @@
-"""The commands `setup`, which creates the GitHub App, and `check-config`, which validates a repository's
-file.
-"""
+"""The commands `setup`, which creates the GitHub App, and `check-config`."""
 
 import logging
 import os

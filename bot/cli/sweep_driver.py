@@ -47,7 +47,7 @@ class TemporaryRunner:
         self._child: Child | None = None
 
     def start_if_needed(self) -> None:
-        """Make sure that a runner is alive, starting one if allowed. Raise InfrastructureError otherwise."""
+        """Start a runner if none is alive. Raise InfrastructureError if ours ended or a broker forbids it."""
         settings = self._settings
         if self._child:
             if self._child.status() is not None:
@@ -94,7 +94,7 @@ class TemporaryRunner:
 
 
 def sweep_now(settings: ServerSettings, matrix: Matrix, database: Database) -> None:
-    """Run a new sweep, post its results to GitHub, and print a summary."""
+    """Finish any running sweep, then run a new one, post the results to GitHub, and print a summary."""
     calls: deque[TaskCall] = deque()
     context = Context(settings, database, GitHubApp(settings), matrix, calls.append, calls.__len__)
     with closing(TemporaryRunner(settings, database, matrix.device)) as runner:
@@ -149,6 +149,7 @@ def _make_pending_writes(context: Context, calls: deque[TaskCall]) -> int:
 
 
 def _print_summary(database: Database, sweep_id: int, unwritten: int) -> None:
+    """Print what the sweep found. Raise an error if some checks failed and none succeeded."""
     with database() as session:
         sweep, failed = session.get_one(SweepRow, sweep_id), failed_checks(session)
         lines = [

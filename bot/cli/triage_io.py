@@ -99,7 +99,7 @@ def _results_in(folder: Path) -> Iterator[tuple[str, Findings]]:
 
 
 def check_output_path(flag: str, path: Path | None, source: str) -> None:
-    """Raise UnusableInputError if an output file can't be written, before the long investigation starts."""
+    """Raise UnusableInputError if the output file can't be written, or would overwrite `source`."""
     if path is None:
         return
     path = path.expanduser()

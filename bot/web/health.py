@@ -77,13 +77,16 @@ class Monitor(Collector):
         for name, states in STATES.items():
             yield _gauges(name, f"Stored {name}.", "state", get_args(states), work.states[name])
 
-    def _read(self, view: Callable[[Viewer], W]) -> tuple[Overview, W] | None:
-        """Return the bot's overall state and the given view, or None if the database can't be used."""
+    def _read(self, query: Callable[[Viewer], W]) -> tuple[Overview, W] | None:
+        """Return the bot's overall state, and what `query` finds among the issues that the visitor may see.
+
+        Log the error and return None if the database fails, or refuses a test write.
+        """
         if refusal := probe_write_error(self._database):
             log.error("the database takes no writes: %s", refusal)
             return None
         try:
-            work = self._access.read(view, GITHUB_SECONDS)
+            work = self._access.read(query, GITHUB_SECONDS)
             with self._database() as session:
                 return overview(session, self._settings), work
         except DBAPIError as error:

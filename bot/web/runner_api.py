@@ -137,7 +137,7 @@ class LeaseRoutes(Generic[R]):
         return self._record(path, finish)
 
     def _record(self, path: dict[str, Any], record: Callable[[Leases[R], R], None]) -> ResponseReturnValue:
-        """Renew the lease that the path names, and call `record` on its row in the same transaction."""
+        """Renew the lease that the path names, and call `record` on its row. Answer 409 if it has ended."""
         lease = _lease_in(path)
         with self._begin() as leases:
             rows = leases.renew(**lease)

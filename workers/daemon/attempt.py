@@ -51,7 +51,7 @@ class Attempt:
 
     @contextmanager
     def heartbeat(self) -> Iterator[None]:
-        """Send heartbeats while the block runs, and interrupt the trials if the bot ends the lease."""
+        """Send heartbeats while the block runs, then end the attempt. A lost lease interrupts the trials."""
         threading.Thread(target=self._beat, daemon=True).start()
         try:
             yield
@@ -72,7 +72,7 @@ class Attempt:
                 self._bot.report_result(self._lease, result, item)
 
     def give_up(self, error: Exception, item: str = "") -> None:
-        """Log the error, and report it to the bot as the reason why this attempt failed."""
+        """Log the error and report it to the bot, which may retry unless it is an UnusableInputError."""
         if self._ended.is_set():  # the error comes from our own interruption
             return
         name = f"{self.name} {item}".rstrip("/ ")
@@ -147,6 +147,7 @@ class Sweeper:
         self._executors: dict[int, SweepExecutor] = {}  # by the sweep's id
 
     def executor_for(self, claimed: Round) -> SweepExecutor:
+        """Prepare the runner for this round, and return its sweep's executor. A pull request gets its own."""
         first = claimed.checks[0]
         baseline = first.findings.baseline if first.findings else None
         matrix = Matrix(device=baseline.device, python=baseline.python) if baseline else first.job.matrix

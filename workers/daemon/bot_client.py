@@ -62,6 +62,7 @@ class BotClient:
         return Claim.model_validate_json(content) if content else None
 
     def claim_round(self, presence: Presence) -> Round | None:
+        """Claim a round of a pull request's checks, or else of a sweep's. Return None if none waits."""
         content = self._claim("pull-rounds", presence) or self._claim("rounds", presence)
         return Round.model_validate_json(content) if content else None
 

@@ -18,7 +18,7 @@ from workers.verdict.same_failure import INNERMOST_FRAMES, are_reported_alike, m
 
 
 def look_alike(one: Failure, other: Failure, tests: tuple[ProjectTest, ProjectTest], sources: str) -> bool:
-    """Return whether two tests failed alike in one run on one release. `sources` is their files' text."""
+    """Return whether two tests' failures on the same release look alike. `sources` is their files' text."""
     if one.kind != other.kind:
         return False
     if one.error and other.error and not (is_a_check(one.error) or is_a_check(other.error)):
@@ -109,7 +109,7 @@ def _operations(findings: Findings) -> set[str]:
 
 
 def is_covered(test: str, failure: ReportedFailure, cell: Cell, known: Sequence[KnownFailures]) -> bool:
-    """Return whether a filed issue has this failure of the test, and is not yet fixed in this environment."""
+    """Return whether a filed issue has this failure of the test, and `cell` lacks that issue's fix."""
     return any(
         are_reported_alike(each.failures.get(test), failure) and not is_fixed_in(cell, each.turns)
         for each in known
@@ -117,7 +117,10 @@ def is_covered(test: str, failure: ReportedFailure, cell: Cell, known: Sequence[
 
 
 def is_fixed_in(cell: Cell, transitions: Sequence[Transition]) -> bool:
-    """Return whether an issue's fixes and relapses say that its failure is fixed in this environment."""
+    """Return whether, for any package, the last of the transitions up to its version in `cell` is a fix.
+
+    For a package that `cell` lacks, such as the watched repository itself, every transition counts.
+    """
     passes = {}  # by package, after the last transition that the environment's version has reached
     for each in sorted(transitions, key=lambda each: Version(each.version)):
         installed = cell.packages.get(each.package)

@@ -210,7 +210,7 @@ def _failed_alike(one: _FirstRun, other: _FirstRun) -> bool:
 
 
 def _joined(groups: Iterable[list[T]], belong_together: Callable[[T, T], bool]) -> list[list[T]]:
-    """Add each group to the first earlier one whose first member belongs with its own."""
+    """Merge each group into the first earlier one that it belongs with, judged by their first members."""
     joined: list[list[T]] = []
     for group in groups:
         if earlier := next((each for each in joined if belong_together(each[0], group[0])), None):

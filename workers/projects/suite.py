@@ -54,7 +54,11 @@ class SuiteCheck:
         return Suite(torch=newest.cell.packages["torch"], entries=[*entries.values()], others=Counter(others))
 
     def _survey(self) -> None:
-        """Run all tests on the newest release, then the relevant ones on the older releases."""
+        """Run all tests on the newest release, and some of them again on older releases.
+
+        If the matrix names releases of torch, each runs the tests that compile or don't pass. Otherwise the
+        previous minor release runs the tests that failed before they compiled anything.
+        """
         plan = make_plan(self.job.snippet or "", self.job, self.executor)
         latest, *older = [release.version for release in reversed(plan.allowed["torch"])]
         with TrialPool(self.executor, self.on_progress) as pool:
@@ -76,7 +80,7 @@ class SuiteCheck:
                 self.surveys.append(survey(self.job, cell, pool, None if WHOLE in wanted else wanted))
 
     def _tests(self) -> list[str]:
-        """Return the tests that compile something or have broken, and the files that no release can load."""
+        """Return the tests that compile something or have broken, and the files that fail to load."""
         ids = list(dict.fromkeys(test for each in self.surveys for test in each.results))
         parents = _parents_of_tests(ids, ids)
         every_result = (result for each in self.surveys for result in each.results.values())

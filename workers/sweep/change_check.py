@@ -95,7 +95,7 @@ def candidate_effect(repro: ResumedInvestigation, package: str, release: str, ca
 
 
 def _effect(overlay: Overlay, base: str, head: str) -> EffectFields:
-    """Return the same as `effect_of`, but `breaks` if the base passes and the head fails in a new way."""
+    """Return `effect_of`, but if only the base passes, `breaks`, or `no-answer` if the head is unjudged."""
     found = effect_of(overlay, base, head)
     if found["effect"] != "base-passes" or overlay.outcome(head) == "good":
         return found
@@ -137,7 +137,11 @@ def _read_diff(change: FileChange, diff: str) -> None:
 
 
 def _runs_changed_code(overlay: Overlay, base: str, changes: list[FileChange]) -> bool:
-    """Return whether the script executes any changed code. Assume so if a crash left no coverage."""
+    """Return whether the script may reach the changes, judged by one run with coverage on the base.
+
+    It does if it enters a changed function, or runs any line of a file that changed outside its functions.
+    The answer is also yes if a change takes effect at import, or if the run left no coverage.
+    """
     if not changes:
         return False
     if any(change.runs_at_import for change in changes):

@@ -55,7 +55,7 @@ class DefaultBranch:
     def regressions(
         self, suite: ProjectSuite, failures: dict[str, ReportedFailure], good: Point, span: Span
     ) -> list[Regression]:
-        """Return a regression for each commit that broke some of these tests, which all pass at `good`."""
+        """Bisect each test from `good` to the head, and return a regression for each confirmed bad commit."""
         by_boundary: dict[tuple[int, int], dict[str, ReportedFailure]] = defaultdict(dict)
         for test, failure in failures.items():
             by_boundary[self._bisect(suite, test, list(failures), good, passes_now=False)][test] = failure
@@ -74,7 +74,7 @@ class DefaultBranch:
         return found
 
     def fix(self, suite: ProjectSuite, bad: Point, span: Span) -> Transition | None:
-        """Return the commit that fixed the suite as a Transition, or None if it doesn't pass at the head."""
+        """Bisect from `bad` to the head for the commit that fixed the suite. Return None if unconfirmed."""
         if suite.run(Point(bad.cell, self.head), [WHOLE]).outcome != "good":
             return None
         if bad.commit in self.commits:
@@ -96,7 +96,7 @@ class DefaultBranch:
     def _bisect(
         self, suite: ProjectSuite, test: str, tests: Sequence[str], old: Point, *, passes_now: bool
     ) -> tuple[int, int]:
-        """Return the indexes of the commits on both sides of a test's change. Each run has all of `tests`."""
+        """Return the newer and the older index around the change in `test`. Each run has all of `tests`."""
         sides = GOOD_IS_LOW if passes_now else BAD_IS_LOW
         return bisect(
             0,
@@ -106,7 +106,7 @@ class DefaultBranch:
 
 
 def fix_in_the_repository(job: Job, findings: Findings, trials: CheckTrials) -> Transition | None:
-    """Run an issue's test on its repository's newest commit, and return the fix if it passes there now."""
+    """Return the commit that fixed an issue's test, or None if it still fails or a fix is already known."""
     test, executor = findings.test, trials.executor
     if not (test and test.project.repository) or any(each.passes for each in findings.turns):
         return None

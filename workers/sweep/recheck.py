@@ -78,7 +78,7 @@ class _PackageRecheck:
         return self._cells[newest] if is_new else None
 
     def keeps(self, trial: Trial) -> bool:
-        """Return whether to store a trial. Most nightlies' trials are dropped, to keep the findings small."""
+        """Return whether to store a trial. Those of broken versions and of most nightlies are dropped."""
         version = trial.packages.get(self.package, self._baseline_version)
         if any(fault.version == version for fault in self.faults):
             return False
@@ -175,7 +175,7 @@ class _PackageRecheck:
         return version_search_for(plan, plan.cell(start, python), repro.failure, repro.trials, self.package)
 
     def _find_transition(self, search: VersionSearch, last: str, before: Outcome) -> bool:
-        """Bisect from the bad end to where the outcome changed. Return False if that can't be confirmed."""
+        """Bisect to where the outcome changed, and record that Transition. Return False if unconfirmed."""
         if search.test(last) != before:  # the outcome may differ on another Python
             return False
         passes = before == "bad"
@@ -205,7 +205,7 @@ class _PackageRecheck:
 def with_fix_in_the_repository(
     checked: CheckResult, job: Job, findings: Findings, trials: CheckTrials
 ) -> CheckResult:
-    """Add the commit that fixed the test, if the issue is about a test of its repository."""
+    """Return `checked` with the commit added that has fixed the issue's test, if there is a new one."""
     findings = checked.findings or findings
     transition = fix_in_the_repository(job, findings, trials)
     if transition is None:
@@ -215,7 +215,10 @@ def with_fix_in_the_repository(
 
 
 def recheck(job: Job, findings: Findings, pool: TrialPool, executor: SweepExecutor) -> CheckResult:
-    """Run an issue's script on all new versions. The pool must start with the findings' trials."""
+    """Run an issue's script on the newest versions, bisect any change, and retry its workarounds.
+
+    The pool must start with the findings' trials. If nothing new was run, the result has no findings.
+    """
     if findings.test:
         job = executor.projects.with_test_of(job, findings)
     repro = resume(job, findings, pool, executor)

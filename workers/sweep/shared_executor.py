@@ -1,4 +1,4 @@
-"""Wraps a runner so that many investigations can share it, with what it learns about new versions."""
+"""Wraps a runner so that many investigations share it, and share what is known about broken versions."""
 
 import copy
 import threading
@@ -65,7 +65,7 @@ class SweepExecutor:
         self._as_releases: dict[str, Sequence[Release]] = {}
 
     def offering(self, package: str, versions: Sequence[Release]) -> "SweepExecutor":
-        """Return a view that lists these nightlies or commits as releases, so that a search bisects them."""
+        """Return a copy that lists these nightlies or commits as releases, so that a search bisects them."""
         view = copy.copy(self)
         view._as_releases = {package: versions}
         return view
@@ -116,7 +116,7 @@ class SweepExecutor:
         return next(offered, Release(version, None, frozenset([cell.python])))
 
     def unreleased(self, package: str, plan: Plan, matrix: Matrix) -> list[Release]:
-        """Return the nightlies or commits after the matrix's newest release, or none if it is pinned."""
+        """Return the nightlies or commits after the plan's newest release, or none for a pinned package."""
         newest = plan.allowed[package][-1]
         if len(matrix.versions.get(package, [])) == 1:
             return []
@@ -128,7 +128,10 @@ class SweepExecutor:
             return self._commits[package, newest.version]
 
     def fault_in(self, package: str, cell: Cell, before: Cell) -> BrokenVersion | None:
-        """Return a BrokenVersion if `cell` is uninstallable, or fails the canary while `before` passes."""
+        """Return a BrokenVersion if `cell` is uninstallable, or its torch fails CANARY and `before` passes.
+
+        In the second case the version is also added to `broken`, so that other checks skip it.
+        """
         version = cell.packages[package]
         if cell.model_dump_json() in self._uninstallable:
             return BrokenVersion(package=package, version=version, kind="uninstallable")

@@ -153,7 +153,7 @@ class WatchedSuite(ABC):
         return self._runs[key]
 
     def steady(self, tests: Sequence[str], good: Point, bad: Point) -> list[str]:
-        """Return the tests that pass at `good` and fail at `bad` in every repeat."""
+        """Run the tests REPEATS more times, and return those that always pass at `good` and fail at `bad`."""
         for repeat in range(1, REPEATS + 1):
             for point, wanted in ((bad, "bad"), (good, "good")):
                 results = self.run(point, tests, repeat) if tests else Results({})
@@ -310,7 +310,7 @@ def _completed(job: Job, project: Project, test: str, executor: SweepExecutor) -
 
 @cache
 def probes(device: Device) -> dict[str, str]:
-    """Return the built-in scripts that a sweep watches, by name."""
+    """Return the built-in scripts that a sweep watches, by name. Each fails if a second call recompiles."""
     scripts = {}
     for path in (files("repro_templates") / "usages").iterdir():
         if path.name.endswith(".py"):

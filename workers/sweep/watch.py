@@ -1,7 +1,7 @@
 """Runs a watched project's tests on the newest versions, and finds the change behind each new failure.
 
-The Action stores nothing after a sweep that found nothing, so no step here depends on the previous sweep. Its
-state only saves runs.
+The Action stores nothing after a sweep that found nothing, so no step here needs the previous sweep's
+`WatchState`. That state only lets a step skip some runs.
 """
 
 from collections.abc import Iterator
@@ -179,7 +179,7 @@ class WatchCheck:
     def _explain(
         self, suite: WatchedSuite, upgrade: Upgrade, failures: dict[str, ReportedFailure]
     ) -> list[str]:
-        """Record a regression for each failure that a change explains. Return the tests that never passed."""
+        """Record each confirmed regression among the failures. Return the tests that fail earlier too."""
         here, left = Point(upgrade.cell, self._head), list(failures)
         for before in self._earlier_points(upgrade):
             if not left:

@@ -56,7 +56,7 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class ViewAccess:
-    """The gate through which every view is read, so that private data reaches only the operator."""
+    """Runs every query of the dashboard, so that private data reaches only the operator."""
 
     def __init__(self, settings: ServerSettings, database: Database) -> None:
         self._settings = settings
@@ -64,10 +64,10 @@ class ViewAccess:
         self._checker = VisibilityChecker(GitHubContext(settings, database, GitHubApp(settings)))
 
     def read(self, view: Callable[[Viewer], M], patience_seconds: float = PATIENCE_SECONDS) -> M:
-        """Build a view for the current request, with only its public fields unless the operator is asking.
+        """Call the query `view` for the current visitor. Only the operator gets its private fields.
 
         Others don't see a repository unless GitHub has recently confirmed that it is public, or does so
-        within `patience_seconds`.
+        within `patience_seconds`. This also sets `g.is_operator`.
         """
         g.is_operator = is_operator(self._settings, self._database)
         if not g.is_operator:
@@ -188,7 +188,7 @@ class VisibilityChecker:
         self._asked: dict[int, tuple[float, Future[None]]] = {}
 
     def confirm_stale(self, patience_seconds: float) -> None:
-        """Ask about each repository with no recent confirmation, and wait up to `patience_seconds`."""
+        """Ask GitHub whether each unconfirmed repository is public, and wait up to `patience_seconds`."""
         asked = [self._ask(row_id) for row_id in self._stale_ids()]
         if asked:
             deadline = max(started for started, _ in asked) + patience_seconds

@@ -1,1 +1,1 @@
-"""Reads what the pages show from the database. Each view is a model, and is also served as JSON."""
+"""Queries the database for the pages. A *view* is the model that one page shows, also served as JSON."""

@@ -58,7 +58,10 @@ class IssueView(IssuePage):
 
 
 def issue_at(viewer: Viewer, repository: str, number: int) -> IssueRow | None:
-    """Find an issue by repository and number, following it if it was transferred."""
+    """Find an issue, and follow its transfers out of the repositories that the viewer may see.
+
+    The caller must still check that the viewer may see the issue.
+    """
     issue = find_issue(viewer.session, repository, number)
     for _hop in range(MOST_TRANSFERS):
         if issue is None or issue.moved_to is None:
@@ -71,7 +74,7 @@ def issue_at(viewer: Viewer, repository: str, number: int) -> IssueRow | None:
 
 
 def issue_view(viewer: Viewer, issue: IssueRow) -> IssueView | None:
-    """Build an issue's view, or return None if the bot has never taken the issue up."""
+    """Return what an issue's page shows, or None if the issue has no job and none is deferred."""
     # Read the job before the verdict. If it ends in between, the page polls once more and misses nothing.
     is_shown = JobRow.follows.is_(None) | JobRow.state.in_(["queued", "running"])
     newest = select(JobRow).filter_by(issue_id=issue.id).where(is_shown).order_by(JobRow.id.desc())

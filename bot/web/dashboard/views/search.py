@@ -234,7 +234,7 @@ def _numbered(repositories: list[int], number: str) -> ColumnElement[bool]:
 
 
 def _repositories(viewer: Viewer, name: str | None) -> list[int]:
-    """Return the ids of the viewer's repositories: the one with this name, or all if `name` is None."""
+    """Return the id of the named repository if the viewer may see it, or of all of theirs for None."""
     if name is None:
         return list(viewer.repositories)
     found = find_repository(viewer.session, name) if "/" in name else None

@@ -95,7 +95,7 @@ def _sweep_views(viewer: Viewer, rows: Sequence[SweepRow], skipped: int = 0) -> 
 
 
 def changes(viewer: Viewer, condition: ColumnElement[bool]) -> list[Change]:
-    """Return the changes that meet the condition and that the viewer may see, oldest first."""
+    """Return the oldest MOST_CHANGES changes that meet the condition and that the viewer may see."""
     query = _changes(viewer, condition).order_by(ChangeRow.id).limit(MOST_CHANGES)
     return [_change(viewer, row) for row in viewer.session.execute(query)]
 
