@@ -98,8 +98,7 @@ def queue_length(celery: Celery, queue: str) -> int:
 
 def consume(celery: Celery, queue: str) -> int:
     """Run the queue's tasks one at a time in this process until a signal arrives. Return the exit status."""
-    # Celery warns against running as root. That is safe here: messages are JSON, and scripts run as another
-    # user.
+    # Celery warns against root, which is safe here: messages are JSON, and scripts run as another user.
     warnings.simplefilter("ignore", SecurityWarning)
     worker = celery.Worker(
         hostname=f"{queue}@%h",

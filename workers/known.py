@@ -129,9 +129,9 @@ def fitting(reported: ReportedFailure | None, text: str) -> list[KnownFailure]:
 
 
 def behind(failure: SeenFailure, script: str, suspected: Sequence[str] = ()) -> KnownFailure | None:
-    """Return the known failure that explains a trial's failure, if any.
+    """Return the first known failure that has a script and whose signature matches the trial's failure.
 
-    `suspected` names those that the issue's text has matched, which need no `mentions` in the trial.
+    `suspected` names those that the issue's text has matched. For them, `mentions` and `unless` are skipped.
     """
     text = f"{failure.evidence}\n{script}"
     for known in known_failures().values():

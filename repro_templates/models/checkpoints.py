@@ -35,7 +35,10 @@ def new_folder(files: dict[str, Json]) -> Path:
 
 
 def checkpoint(model_id: str, description: str, build: Callable[[], Any], dtype: Any = None) -> Path:
-    """Return a folder with a saved model from `build()`. The later runs of a trial reuse the folder."""
+    """Save `build()` with random weights, and return its folder. Raises NoStandInError if it is too large.
+
+    A later call with the same id, `description` and dtype reuses the folder.
+    """
     import torch
 
     # Save in the dtype asked for: without accelerate, diffusers may keep a checkpoint's despite torch_dtype.

@@ -65,6 +65,7 @@ class Sizes:
 
 
 def _assign(given: dict[int, int], real: int, small: int, step: int, avoided: Collection[int]) -> int:
+    """Give `real` the first free size from `small` upwards, unless it has one, and return its size."""
     while real not in given and (small in given.values() or small in avoided):
         small += step
     return given.setdefault(real, small)
@@ -134,11 +135,15 @@ class StandInContext:
 
     @cached_property
     def has_own_inputs(self) -> bool:
+        """Whether inputs keep their real sizes: the mode isn't "tiny", or the script makes tensors."""
         return self.mode != "tiny" or self.script.uses(rf"\.{MAKES_TENSORS}$")
 
     @property
     def depth(self) -> int:
-        """How many blocks to keep. Two show recompiles between blocks, but are slow on full-size inputs."""
+        """How many blocks to keep: one if `has_own_inputs` and the script doesn't name blocks, else two.
+
+        Two show recompiles between blocks, but are slow on full-size inputs.
+        """
         return 1 if self.has_own_inputs and not self.script.uses(LOOKS_AT_BLOCKS) else 2
 
     @property
@@ -146,7 +151,10 @@ class StandInContext:
         return self.script.uses(r"^diffusers\.")
 
     def width(self, real: int) -> int:
-        """Return the width for an encoder's output. It stays real if the script makes its own inputs."""
+        """Return `real` divided by NARROWING, as the width of an encoder's output.
+
+        The width stays `real` if it is below 512, or if `has_own_inputs` is true.
+        """
         return real if self.has_own_inputs or real < 512 else real // NARROWING
 
 
@@ -170,6 +178,7 @@ def folder_name(model: str) -> str:
 
 
 def hub_config(model: str, subfolder: str, name: str = "config.json") -> Json | None:
+    """Read a config that the runner fetched from the hub, or return None. Nothing is downloaded."""
     folder = CONFIGS / folder_name(model)
     # The earliest pipelines keep their components' files at the top.
     for path in (folder / subfolder / name, folder / name):

@@ -107,6 +107,7 @@ def families_of(pipeline: Any) -> list[Family]:
 
 
 def family_of_pipeline(pipeline: Any, model: str) -> Family | None:
+    """Return the class's family that the model's id names, else its default. With no class, use the id."""
     if pipeline is None:
         return _by_id(list(FAMILIES.values()), model)
     candidates = families_of(pipeline)

@@ -20,6 +20,7 @@ from repro_templates.models.patching import fit_to_this_machine, replace_loader
 
 Load = Callable[..., Any]
 VOCAB_SIZE = 1000
+CLIP_TOKENS, MOST_TOKENS = 77, 512  # the longest prompt for CLIP, and for other encoders
 SPECIAL = {name: f"<{name}>" for name in ("pad", "bos", "eos", "unk", "mask")}
 CHAT = "{% for message in messages %}{{ message['role'] }}: {{ message['content'] }} {% endfor %}"
 TOKENIZER_OPTIONS = ("padding_side", "truncation_side", "model_max_length")
@@ -43,7 +44,7 @@ CAPS = {
     **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim", "ffn_hidden_size"), 2 * WIDTH),
     **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), WIDTH),
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), EXPERTS),
-    **dict.fromkeys(("num_experts_per_tok",), 2),
+    "num_experts_per_tok": 2,
     **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace"), 1),
 }
 
@@ -159,6 +160,7 @@ def _cut_rope(tiny: Json, head: int) -> None:
 
 
 def _cut_vocabulary(tiny: Json, most: int) -> None:
+    """If the vocabulary is over `most`, cut it to VOCAB_SIZE, and renumber the special tokens."""
     if (tiny.get("vocab_size") or 0) <= most:
         return
     tiny["vocab_size"] = VOCAB_SIZE
@@ -283,7 +285,7 @@ def _load_tokenizer(context: StandInContext, load: Load, cls: Any, model: str, o
         is_clip = bool(encoder and "CLIP" in encoder.classes)
     kept = {name: options[name] for name in TOKENIZER_OPTIONS if name in options}
     with making(f"the tokenizer of {model}"):
-        return tokenizer_for(context, 77 if is_clip else 512, **kept)
+        return tokenizer_for(context, CLIP_TOKENS if is_clip else MOST_TOKENS, **kept)
 
 
 def _load_processor(context: StandInContext, load: Load, cls: Any, model: str, options: Json) -> Any:

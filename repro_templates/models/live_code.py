@@ -43,8 +43,7 @@ class LiveCode:
     def uses(self, pattern: str) -> bool:
         """Return whether the pattern matches a library name that the live code uses.
 
-        Names look like `torch.randn`, `.transformer_blocks` or `clip_skip=`. The script's own names are left
-        out.
+        Names look like `torch.randn`, `.transformer_blocks` or `clip_skip=`. The script's own don't count.
         """
         return any(re.search(pattern, name) for name in self.names)
 

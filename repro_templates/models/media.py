@@ -93,7 +93,7 @@ def _hook_requests(context: StandInContext, requests: Any) -> None:
 
 
 def _hook_downloads(context: StandInContext, hub: Any) -> None:
-    """Make the hub's downloads return a path that doesn't exist, for which a loader gives a stand-in."""
+    """Make the script's own downloads return a missing path, which gets a stand-in, and skip `login`."""
 
     def replace(name: str) -> None:
         lazily = hub.__getattr__

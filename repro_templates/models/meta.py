@@ -16,6 +16,7 @@ VAE_MODULES = ("diffusers.models.autoencoders.vae", "diffusers.models.vae")
 
 
 def full_size(context: StandInContext, name: str, build: Callable[[], Any], options: Json) -> Any:
+    """Build a meta model whose calls return real zeros, and make all pipelines report a real `device`."""
     import torch
 
     with seeded(name), torch.device("meta"):

@@ -27,7 +27,10 @@ def is_local(source: Any) -> bool:
 
 
 def replace_loader(context: StandInContext, module: str, owner: str, method: str, loader: Loader) -> None:
-    """Patch a class method, so that `loader` handles each call whose first argument isn't a local path."""
+    """Patch a class method once `module` is imported, so that `loader` handles the loads from a hub.
+
+    A local path still goes to the original. In the mode "real", the original loads the real weights instead.
+    """
 
     def replace(imported: Any) -> None:
         base = vars(imported).get(owner)  # getattr would make a lazy module import more
@@ -133,6 +136,7 @@ def for_each_pipeline_class(action: Callable[[Any], None]) -> None:
 
 
 def fit_to_this_machine(context: StandInContext, options: Json) -> None:
+    """Remove quantisation from a loader's options, and replace flash attention with sdpa, on any machine."""
     quantisation = [options.pop(name, None) for name in QUANTISATION]
     if any(quantisation):
         context.note("The stand-in is not quantised.")

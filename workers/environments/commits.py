@@ -31,7 +31,10 @@ MOST_FILES, MOST_BYTES = 20_000, 300 * 10**6
 
 @contextmanager
 def kept_checkout(disk: CacheDir, name: str, fill: Callable[[Path], None]) -> Iterator[Path]:
-    """Yield a cached checkout, which `fill` writes if it is missing. Raises UninstallableError."""
+    """Yield a cached checkout. Raises UninstallableError.
+
+    If it is missing, `fill` writes it, and idle checkouts beyond the last KEPT_CHECKOUTS used are deleted.
+    """
     folder = disk.checkouts / name
     with disk.using(name):
         if not folder.exists():
@@ -96,11 +99,10 @@ class Commits:
     mirrors: Mapping[str, Mirror]
 
     def since(self, package: str, release: Release) -> list[Release]:
-        """Return the main branch's first-parent commits since the release, oldest first, always with its
-        head.
+        """Fetch the default branch, and return its first-parent commits since the release's date.
 
-        The list is empty unless the package is a library with a configured repository. Raises
-        InfrastructureError.
+        They come oldest first, and always end with the head. The list is empty unless the package is one of
+        LIBRARIES and has a configured repository. Raises InfrastructureError.
         """
         if package not in self.mirrors or package not in LIBRARIES:
             return []
@@ -126,7 +128,7 @@ class Commits:
 
     @contextmanager
     def laid_over(self, environment: Environment, cell: Cell) -> Iterator[Environment]:
-        """Yield the environment with the source of the cell's commits on its path. Raises InstallError."""
+        """Yield the environment with the cell's commits ahead of its releases. Raises InstallError."""
         with ExitStack() as stack:
             # Each commit gets its own path, because warm processes are told apart by their mounts.
             mounts = {

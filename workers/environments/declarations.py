@@ -47,7 +47,7 @@ def path_in(root: Path, name: str) -> Path | None:
 
 
 def read_bytes(root: Path, name: str) -> bytes | None:
-    """Return the contents of a file in the checkout, or None if there is no such file."""
+    """Return a file of the checkout, or None if it is missing. Raises UnusableInputError if it is huge."""
     path = path_in(root, name)
     if not (path and path.is_file()):
         return None
@@ -66,7 +66,10 @@ def read_text(root: Path, name: str) -> str | None:
 
 
 def copy_checkout(root: Path, target: Path, *, without: Path) -> None:
-    """Copy the checkout so that every user can read it, skipping the folder `without` if that lies inside."""
+    """Make a world-readable copy of the checkout, except for LEFT_OUT, virtualenvs and the folder `without`.
+
+    Raises UnusableInputError if the checkout is too large or unreadable.
+    """
     try:
         entries = _within_limits(_entries(root, without))
         target.mkdir()

@@ -1,4 +1,4 @@
-"""The cache folder that holds the environments: its layout, its locks and its disk budget.
+"""The cache folder of environments: its layout, its locks, and eviction to stay within the disk budget.
 
 Walking all its files is slow, so the size of each finished folder is measured once and recorded.
 """
@@ -63,14 +63,14 @@ class CacheDir:
 
     @contextmanager
     def using(self, name: str) -> Iterator[Path]:
-        """Yield the path for the named environment, which may not exist yet, and protect it from eviction."""
+        """Yield the named environment's path, which may not exist yet. Mark it used, and block eviction."""
         with locked(self.locks / name, fcntl.LOCK_SH):
             (self.locks / name).touch()
             yield self.ready / name
 
     @contextmanager
     def machine_lock(self, *, exclusive: bool) -> Iterator[None]:
-        """Hold the lock that keeps a timed (`exclusive`) trial apart from all others that use this cache."""
+        """Hold the lock that every trial shares. A timed trial takes it `exclusive`, and so runs alone."""
         mode = fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH
         with ExitStack() as stack:
             if self.locks.is_dir():  # a runner that only uses a local torch has no cache
@@ -80,6 +80,7 @@ class CacheDir:
             yield
 
     def used(self) -> int:
+        """Return the cache's size in bytes, and update the record of its folders' sizes."""
         # Folders in these places are renamed in when complete, so their sizes don't change.
         places = [self.pythons, self.checkouts, *self.cache.glob("archive-*")]
         finished = [folder for place in places for folder in place.glob("*")]

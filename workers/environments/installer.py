@@ -95,8 +95,7 @@ class Installer:
         # Inductor imports setuptools, which not every release of torch asks for.
         wanted = {*releases, *cell.companions, "numpy", "setuptools"}
         libraries = wanted & set(LIBRARIES)
-        # Install torch first, with dependencies of its date. The libraries then add the rest, as of their
-        # date.
+        # Install torch first, with dependencies as of its date. The libraries add theirs as of their own.
         install(wanted & {"setuptools", *TORCH_FAMILY} if libraries else wanted, dates["torch"])
         if not libraries:
             return
@@ -117,7 +116,7 @@ class Installer:
                 log.warning("%s goes without %s: %s", cell, extra, error)
 
     def _pip(self, cell: Cell, releases: Mapping[str, Release], date: datetime | None, *command: str) -> None:
-        """Run a `uv pip` command with `releases` pinned, and every other package as of `date`."""
+        """Run a `uv pip` command with `releases` pinned, and other packages as of a day after `date`."""
         torch = releases["torch"]
         constraints = [
             f"{name}=={release.version}" + (f"+{release.build}" if release.build else "")
@@ -162,8 +161,7 @@ class Installer:
 
     def command(self, torch_index: str | None, *arguments: str) -> tuple[list[str], dict[str, str]]:
         """Return the command line and the environment variables for a call of uv."""
-        # Drop most UV_* variables: they could add an index, or switch off the hard links that the cache
-        # needs.
+        # Drop most UV_* variables: they could add an index, or switch off the cache's hard links.
         kept = ("UV_HTTP_", "UV_NATIVE_TLS", "UV_SYSTEM_CERTS", "UV_INSECURE_HOST")
         variables = {k: v for k, v in os.environ.items() if not k.startswith("UV_") or k.startswith(kept)}
         variables |= {"UV_DEFAULT_INDEX": self.index_url, "UV_LINK_MODE": "hardlink"}

@@ -169,6 +169,7 @@ class LocalTorch:
 
 
 def inspect_interpreter(program: str) -> LocalTorch:
+    """Run this Python outside the sandbox, to list its torch and packages. Raises UnusableInputError."""
     found = shutil.which(program)
     if not found:
         raise UnusableInputError(f"no such interpreter: {program}")

@@ -72,7 +72,7 @@ class Mirror:
 
     @property
     def home(self) -> str:
-        """Return the repository to link to: this one if it is on GitHub, or else the official one."""
+        """Return the `owner/repo` to link to: this repository if it is on GitHub, else the official one."""
         return self.github_name or HOMES[self.package]
 
     def fetch(self, *ref_prefixes: str) -> None:
@@ -87,7 +87,7 @@ class Mirror:
                 raise GitError(f"git could not fetch {self.package}'s repository") from None
 
     def release_commits(self, *versions: str) -> list[str]:
-        """Return the commit of each version. Raises GitError if one has no tag."""
+        """Fetch and return the commit of each version. Raises GitError if one has no tag."""
         found = self.tagged(versions)
         if lacking := [version for version in versions if version not in found]:
             raise GitError(f"{self.package}'s repository has no tag for {' or '.join(lacking)}")

@@ -118,7 +118,7 @@ def check_allowed(package: str) -> None:
 
 
 def requirements_of(script: str) -> Requirements:
-    """Return the allowed packages that the script imports in reachable code, even if it never uses them."""
+    """Return the allowed packages, other than torch and numpy, that the script's reachable code imports."""
     modules = LiveCode(script).imports
     imported = {module.partition(".")[0] for module in modules}
     if any(map(TORCH_TEST_TOOLS.match, modules)):
@@ -129,7 +129,7 @@ def requirements_of(script: str) -> Requirements:
 
 
 def project_of(module: str) -> str:
-    """Return the name of the package that provides a top-level module."""
+    """Return the name on PyPI of a top-level module's package. An unknown one is taken to share its name."""
     return COMPANIONS.get(module) or PROJECTS.get(module) or canonicalize_name(module)
 
 

@@ -1,5 +1,4 @@
-"""Prepares a project's test for a trial: works out how to start it, and provides its checkout and
-requirements.
+"""Prepares a project's test for a trial: finds how to start it, and provides its files and requirements.
 
 A test is started by pytest, as a script, or through a launcher such as torchrun. The checkout is read-only.
 """
@@ -145,7 +144,10 @@ class Projects:
         self._cleanup.close()
 
     def completed(self, job: Job) -> Job:
-        """Fill in the job's snippet and launch from the project's files. Raises UnusableInputError."""
+        """Return the job with its test's snippet and launch read from the project, unless it has a snippet.
+
+        A repository with no commit is fetched, and pinned to its newest one. Raises UnusableInputError.
+        """
         if job.test is None or job.snippet is not None:
             return job
         project = job.test.project
@@ -169,7 +171,7 @@ class Projects:
         return job.model_copy(update={"snippet": text, "test": test})
 
     def with_test_of(self, job: Job, findings: Findings) -> Job:
-        """Return the job with the test and commit that the findings used, which may not be the newest."""
+        """Return the job with the findings' test, and with its file's text at that commit as the snippet."""
         if findings.test is None:
             return job
         with self._folder_of(findings.test.project) as root:
@@ -177,7 +179,7 @@ class Projects:
         return job.model_copy(update={"snippet": text, "test": findings.test})
 
     def narrowed(self, job: Job, test_id: str) -> Job:
-        """Return a copy of a completed job that runs only the test `test_id`, with the same options."""
+        """Return a completed job cut down to the test `test_id`, or unchanged if pytest doesn't run it."""
         assert job.test
         if not job.test.launch.pytest:
             return job

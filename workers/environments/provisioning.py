@@ -1,7 +1,6 @@
 """Provides each cell's environment. On first use it is installed, and its caches are primed.
 
-Priming runs our own code once, to write Python's bytecode and the seed, which is an initial cache for
-Inductor.
+Priming runs our own code once, to write Python's bytecode and the seed, an initial cache for Inductor.
 """
 
 import fcntl
@@ -49,7 +48,10 @@ class EnvironmentStore:
         inductor: bool = False,
         borrow_gpu: Callable[[], AbstractContextManager[Gpu | None]] = nullcontext,
     ) -> Iterator[Environment]:
-        """Build the cell's environment if needed, and yield it safe from eviction. Raises InstallError."""
+        """Yield the cell's environment, safe from eviction. Raises InstallError.
+
+        A missing one is installed first, which may evict others. `inductor` also builds Inductor's seed.
+        """
         torch = releases["torch"]
         family = (
             f"torch-{torch.version}-py{cell.python}-{digest_parts(torch.build, cell.device, interpreter)}"
@@ -83,7 +85,7 @@ class EnvironmentStore:
         return {folder: Cell.model_validate_json((folder / DESCRIPTION).read_bytes()) for folder in described}
 
     def source_of(self, package: str, version: str, file: str) -> str | None:
-        """Read a file, relative to site-packages, from a release. Return None if it isn't installed."""
+        """Read a release's file, relative to site-packages, or return None if no environment has it."""
         family = f"torch-{version}-*" if package == "torch" else "torch-*"
         # After the version comes either "+cpu" or the like, or ".dist-info".
         dist_info = f"{package}-{version}[+.][!0-9]*"
@@ -113,7 +115,7 @@ class EnvironmentStore:
                 (staging / "python").rename(copy)
 
     def _mounts_of(self, interpreter: Interpreter) -> dict[str, Path]:
-        """Return a mount for the interpreter at its host path, where it looks for its libraries."""
+        """Map the interpreter's prefix to the folder to mount there. A system Python needs no mount."""
         if interpreter.is_system:
             return {}
         if not self.sandbox.can_mount:
@@ -154,10 +156,8 @@ def prime_inductor(sandbox: Sandbox, environment: Environment, folder: Path, gpu
             _hard_link_tree(sibling / "seed", unfinished)
         else:
             writable = {"/bytecode": folder / "bytecode", "/seed": unfinished}
-            if _run_priming(sandbox, environment, writable, ["inductor"], gpu).status not in (
-                0,
-                INDUCTOR_FAILED,
-            ):
+            primed = _run_priming(sandbox, environment, writable, ["inductor"], gpu)
+            if primed.status not in (0, INDUCTOR_FAILED):
                 return  # it was cut short, and the next job tries again
         unfinished.rename(folder / "seed")
 

@@ -46,7 +46,7 @@ PYTHONS = tuple(f"3.{minor}" for minor in range(8, 16))
 class Release:
     version: str
     date: datetime | None
-    # Those with a wheel for this machine. For torch, only those that Dynamo supports.
+    # The Pythons with a wheel for this machine. For torch, only those that Dynamo supports.
     pythons: frozenset[str]
     yanked: bool = False
     build: str | None = None  # the local label of PyTorch's own builds: cpu, cu126
@@ -271,23 +271,22 @@ class AvailableReleases:
         """Replace the general index's torch releases with PyTorch's own builds, but keep their dates."""
         general = {release.version: release for release in releases}
         offered = [each for index in self.torch_indexes for each in index.releases("torch")]
-        merged = {release.version: release for release in self._best_builds(releases)}
+        merged = self._best_builds(releases)
         for build in self._best_builds([each for each in offered if not each.is_nightly]):
             dated = general.get(build.version, build)
-            merged[build.version] = replace(build, date=dated.date, uploads=dated.uploads)
-        return sorted(merged.values(), key=lambda release: Version(release.version))
+            merged.append(replace(build, date=dated.date, uploads=dated.uploads))
+        return sorted_releases(merged)
 
     def _best_builds(self, releases: list[Release]) -> list[Release]:
-        """Return one build of each version: the CPU build, or the most stable one that the GPUs run."""
+        """Return one build of each version, oldest first.
+
+        Without GPUs, the CPU build is preferred. With them, it is the build that they can run whose CUDA is
+        nearest to PyTorch's stable one, and a version with no such build is left out.
+        """
         if self.gpus is None:
-            ranked = sorted(releases, key=lambda release: release.build == "cpu")
-        else:
-            usable = [
-                release for release in releases if release.build != "cpu" and _runs_on(release, self.gpus)
-            ]
-            ranked = sorted(usable, key=_nearness_to_stable)
-        best = {release.version: release for release in ranked}
-        return sorted(best.values(), key=lambda release: Version(release.version))
+            return sorted_releases(sorted(releases, key=lambda release: release.build == "cpu"))
+        usable = [release for release in releases if release.build != "cpu" and _runs_on(release, self.gpus)]
+        return sorted_releases(sorted(usable, key=_nearness_to_stable))
 
 
 def _cuda(release: Release) -> int:
@@ -305,8 +304,7 @@ def _stable_cuda(release: Release) -> int:
 def _nearness_to_stable(release: Release) -> tuple[bool, int]:
     """Return a sort key that is highest for the stable CUDA build, then for older ones, then for newer ones.
 
-    A newer build is experimental. Its index may lack torchaudio, and PyPI's torchaudio fails to import with
-    it.
+    A newer build is experimental. Its index may lack torchaudio, and PyPI's fails to import with it.
     """
     ahead = _cuda(release) - _stable_cuda(release)
     return ahead <= 0, -abs(ahead)

@@ -69,7 +69,7 @@ class ProjectMirror(Mirror):
             yield folder
 
     def _fetch(self, *arguments: str) -> None:
-        """Fetch with retries. Raises InfrastructureError, or UnusableInputError if it gets too large."""
+        """Fetch with retries. If the mirror gets too large, delete it and raise UnusableInputError."""
 
         def fetch() -> None:
             self._prepare()

@@ -68,7 +68,7 @@ def version_or_none(text: str) -> Version | None:
 
 
 def needs_of(root: Path, declared: Declarations, project: Project) -> Needs:
-    """Collect the requirements that the project declares, and those that the user adds in `project`."""
+    """Collect the project's requirements, the user's from `project`, which override them, and pytest."""
     reader = _Reader(root, declared)
     base = [f"-r {name}" for name in BASE_FILES if path_in(root, name)]
     for line in project.requirements:
@@ -178,6 +178,7 @@ class ProjectWheels:
 
     @property
     def tied_to_torch(self) -> set[str]:
+        """Return which of torchvision and torchaudio are wanted. Their releases must match torch's."""
         return {requirement.name for requirement in self.wanted} & OLDEST.keys()
 
     def ahead_of(self, environment: Environment, cell: Cell) -> list[str]:

@@ -44,10 +44,10 @@ class PublicWheels:
     max_bytes: float
 
     def find(self, name: str, version: str | None, date: datetime | None, python: str) -> str | None:
-        """Return `name==version` for the given version if it has a wheel, or else for the newest one as of
-        `date`.
+        """Return `name==version` for `version` if it has a wheel, or else for the newest release by `date`.
 
-        Return None if there is none. Raises InfrastructureError if the index stays down.
+        Return None if there is none, or if the operator doesn't allow the package. Raises
+        InfrastructureError if the index stays down.
         """
         if not self._allows(name):
             return None
@@ -97,7 +97,10 @@ class PublicWheels:
         folder: Path,
         *options: str,
     ) -> None:
-        """Install the requirements and their dependencies, except those `provided`. Raises InstallError."""
+        """Install the requirements and their dependencies, except those `provided`, unless `folder` exists.
+
+        Idle environments may be evicted to make room. Raises InstallError.
+        """
         with self.disk.building() as staging:
             if folder.exists():  # another trial built it while we waited
                 return

@@ -243,7 +243,7 @@ def _has_libraries_for(script: str, runner: Runner) -> bool:
 
 
 def _good_or_bad(what: str, script: str, judge: Judge, runner: Runner, matrix: Matrix) -> Outcome:
-    """Run the script on the local torch. Raise InfrastructureError if the outcome is `other`."""
+    """Run the script on the local torch, and return `good` or `bad`. `other` raises InfrastructureError."""
     assert runner.own
     packages = {"torch": runner.own.releases["torch"].version}
     cell = Cell(python=runner.own.python, device=matrix.device, packages=packages)

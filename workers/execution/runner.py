@@ -66,9 +66,9 @@ class Runner:
         parks: bool = False,
         git_source: Callable[[str], GitSource] | None = None,
     ) -> None:
-        """Create a runner.
+        """`own` is a torch that is already installed here, as given with --interpreter.
 
-        `own` is a torch that is already installed here, as given with --interpreter.
+        `confined=False` runs scripts with no sandbox, as --no-sandbox does.
         `repositories` maps packages to git URLs, and overrides the setting of that name.
         `parks` leaves the warm processes running after `close`, for the next command to reuse.
         `git_source` returns where to fetch a repository when a job names one of its tests.
@@ -113,7 +113,11 @@ class Runner:
         return Gpus()
 
     def check(self, device: Device = "cpu") -> None:
-        """Raise InfrastructureError unless a script can be run safely and compiled."""
+        """Raise InfrastructureError unless the sandbox, g++ and the cache folder work.
+
+        This also forgets the listed releases, picks builds for `device` from now on, and lets trials adopt
+        parked warm processes.
+        """
         if self.confined:
             choice.check_confinement(self.sandbox)
         choice.check_compiler(self.sandbox)
@@ -135,8 +139,7 @@ class Runner:
     def prepare_for(self, matrix: Matrix, *, continues: bool = True) -> None:
         """Get ready for a job: check the machine, and make sure that its Python is installed.
 
-        `continues` means that the coming trials are compared with earlier ones, and so need the same model
-        files.
+        With `continues`, each script gets the model files that it had before, so its trials stay comparable.
         """
         self.hub.begin(continues=continues)
         self.trials.interrupted.clear()
@@ -155,7 +158,7 @@ class Runner:
         return self.signed(investigate(job, self, on_progress, self._pin_gpu_model(job, known)))
 
     def _with_test_loaded(self, job: Job) -> Job:
-        """Read the job's test from its project. A test that an issue names is dropped if unusable."""
+        """Read the job's test from its project. An unusable one is dropped if it is in a repository."""
         try:
             return self.projects.completed(job)
         except UnusableInputError as error:
@@ -192,7 +195,7 @@ class Runner:
             )
 
     def find_wheel(self, name: str, version: str | None, date: datetime | None, python: str) -> str | None:
-        """Return a public release as `name==version`, but never with a local torch or no sandbox."""
+        """Return `name==version` from the public index, or None with a local torch or no sandbox."""
         return self.wheels.find(name, version, date, python) if self.confined and not self.own else None
 
     def interrupt(self) -> None:
@@ -207,7 +210,7 @@ class Runner:
         self.projects.close()
 
     def releases(self, package: str) -> list[Release]:
-        """Return the index's releases, and the local torch's if there is one, oldest first."""
+        """Return the package's releases, oldest first: the index's, and the one beside the local torch."""
         offered = [] if self.local_torch_only else self.offers.releases(package)
         own = self.own.releases.get(package) if self.own else None
         if not own:
@@ -296,8 +299,7 @@ class Runner:
                     compile_bytecode(self.sandbox, built, project.root, cell.python)
             setup = project.setup(test, experiment.script, cell, built)
             setup["survey"] = experiment.survey and experiment.survey.model_dump()
-            # If the project overrides a dependency of torch, a warm process has already imported the wrong
-            # copy.
+            # If the project overrides a dependency of torch, a warm process has imported the wrong copy.
             overrides_modules = any(not name.startswith(IMPORTED_ANEW) for name in setup["ahead"])
             shares_imports = experiment.shares_imports and not overrides_modules
             yield replace(experiment, setup=setup, shares_imports=shares_imports), project.added_to(built)

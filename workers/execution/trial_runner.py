@@ -172,7 +172,7 @@ def warmth_for(experiment: Experiment) -> Warmth | None:
 
 
 def _early_variables(statements: list[ast.stmt]) -> tuple[dict[str, str], list[ast.stmt]]:
-    """Return the variables that the script sets before it imports any package, and its other statements."""
+    """Return the allowed variables that the script sets before it loads a package, and its other code."""
     variables, rest, is_early = {}, [], True
     for statement in statements:
         if is_early and (assigned := _assigned_variable(statement)):
@@ -198,6 +198,7 @@ def _assigned_variable(statement: ast.stmt) -> dict[str, str]:
 
 
 def _loads_no_package(statement: ast.stmt) -> bool:
+    """Return whether the statement is a standard-library import, a constant, or an assignment of one."""
     match statement:
         case ast.Import(names=names):
             return all(each.name.partition(".")[0] in sys.stdlib_module_names for each in names)
@@ -274,8 +275,7 @@ class TrialRunner:
         self.pool.drop(lambda key: not Path(key.folder).exists())
         caps = [str(self.limits.scratch_bytes), str(self.limits.processes)]
         command = [environment.python, "-m", "repro_templates.harness.warm", warmth, *caps]
-        # The inode is part of the key, because an old process can't see a folder that was deleted and
-        # rebuilt.
+        # The inode is part of the key, because an old process can't see a folder that has been rebuilt.
         mounts = [(inside, path.stat().st_ino) for inside, path in contents.read_only.items()]
         memory, user = self.limits.memory_bytes, self.sandbox.user
         digest = digest_parts(command, mounts, contents.variables, memory, user, harness_digest(), length=32)

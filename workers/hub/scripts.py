@@ -28,7 +28,7 @@ def loads_models(script: str) -> bool:
 
 
 def model_ids(script: str) -> list[str]:
-    """Return the hub ids of the models that the script loads, except adapters, which are never fetched."""
+    """Return the first MOST_MODELS hub ids that the script loads by a literal, except those of LoRAs."""
     code = _read(script)
     sources = (
         source

@@ -1,5 +1,4 @@
-"""Downloads models' files from the operator's hub, and caches them so that all trials of a script get the
-same.
+"""Downloads and caches models' files from the operator's hub, so that a script's trials all get the same.
 
 Only configs, vocabularies and safetensors are fetched, never code or pickles.
 """
@@ -187,7 +186,7 @@ class Hub:
         self._job = _JobState()
 
     def begin(self, *, continues: bool) -> None:
-        """Start a job. If it `continues` earlier work, each script gets the same files that it had then."""
+        """Release the last job's files, and start a job. If it `continues`, scripts get their old files."""
         self.close()
         self._job = _JobState(continues)
 
@@ -195,7 +194,7 @@ class Hub:
         self._job.locks.close()
 
     def has_weights_for(self, script: str) -> bool:
-        """Return whether all the script's models may have real weights, and those can be fetched."""
+        """Download real weights if the operator allows all the script's models. Return whether all came."""
         models = model_ids(script)
         allowed = bool(models) and all(map(self.settings.allows, models))
         try:
@@ -204,7 +203,10 @@ class Hub:
             return True  # it had them earlier, and its trials will report the loss
 
     def mounts(self, script: str, *, weights: bool) -> dict[str, Path]:
-        """Return the models' folders by their paths in the sandbox, if any. Raises LostFilesError."""
+        """Download the configs or `weights` of the script's models, and return their folders by inner path.
+
+        A model whose files aren't allowed or can't be fetched is left out. Raises LostFilesError.
+        """
         place = WEIGHTS if weights else CONFIGS
         models = [model for model in model_ids(script) if not weights or self.settings.allows(model)]
         folders = (self._provide(script, model, place) for model in models)
@@ -257,7 +259,7 @@ class Hub:
                 old.unlink()
 
     def _hold(self, model: str, place: Path, target: Path) -> str:
-        """Fetch the model's files if needed, keep them until the job ends, and return their digest."""
+        """Fetch the model's files if needed, keep them for the job, and return their digest or NO_FILES."""
         job = self._job
         if target in job.held and target.exists():
             return job.held[target]
@@ -272,6 +274,7 @@ class Hub:
         return job.held[target]
 
     def _fetch_unless_refused(self, model: str, place: Path, target: Path) -> None:
+        """Fetch the files, and evict old models. A failure is only logged, and a refusal is remembered."""
         now = time.monotonic()
         if self._refused_until.get(target, now) > now:
             return

@@ -118,8 +118,7 @@ class Bubblewrap(Sandbox):
             raise InfrastructureError(HAS_NO_PROC)
         flags = ["--die-with-parent"]
         if not self.is_old and self.proc is not Proc.NONE:
-            # This flag writes to /proc/sys, so it needs /proc. The seccomp filter forbids user namespaces
-            # too.
+            # This flag needs /proc/sys. Without it, the seccomp filter still forbids user namespaces.
             flags.append("--disable-userns")
         with (
             lent_to(self.account[0], contents.writable),
@@ -173,8 +172,7 @@ class Bubblewrap(Sandbox):
                 for path, data in {**contents.files, **contents.programs}.items()
             }
             seccomp = stack.enter_context(in_memory(compiled_filter(profile))).fileno()
-            # bubblewrap reads this pipe to its end before it forks, which gives us time to put it in its
-            # cgroup.
+            # bubblewrap reads this pipe to its end before it forks, so we can first put it in its cgroup.
             gate_read, gate_write = os.pipe()
             stack.callback(os.close, gate_read)
             stack.callback(os.close, gate_write)

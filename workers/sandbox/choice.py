@@ -25,8 +25,7 @@ USE_NAMESPACES = [
     *(UNSHARE, "--map-root-user", "--mount", "--net", "sh", "-c"),
     "mount -n -t tmpfs tmpfs /tmp && cd /tmp && pivot_root . .",
 ]
-# Why user namespaces may be refused: a file, the line in it that shows this, and a message. The first match
-# wins.
+# Why user namespaces may be refused: a file, the line that shows it, and a message. The first match wins.
 REFUSALS = [
     ("/proc/sys/user/max_user_namespaces", "0", "the sysctl user.max_user_namespaces is 0"),
     ("/proc/sys/kernel/unprivileged_userns_clone", "0", "the sysctl kernel.unprivileged_userns_clone is 0"),

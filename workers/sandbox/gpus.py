@@ -138,8 +138,7 @@ class Gpus:
         self.model = self.select_model(None)
 
     def select_model(self, model: str | None) -> str:
-        """Use only GPUs of this model from now on, or of the most capable one if it isn't here. Return the
-        model.
+        """Lend only GPUs of this model from now on, or of the most capable if it isn't here. Return which.
 
         Kernels and rounding differ between models, so trials that are compared must run on the same one.
         """

@@ -1,5 +1,4 @@
-"""The sandbox for machines without user namespaces: Landlock, seccomp and a separate user id for each
-command.
+"""The sandbox for machines without user namespaces: Landlock, seccomp and a user id for each command.
 
 Landlock limits file access, and seccomp forbids the network. The user id isolates the script from other
 processes, and lets us count and kill its own.
@@ -141,8 +140,7 @@ def _access(layout: PlainRoot, contents: SandboxSpec) -> dict[str, int]:
     # Python's multiprocessing locks need this. The folder can't be listed.
     access[keeper.SHARED_MEMORY] = MAKE_FILES
     if contents.devices:
-        # CUDA fails unless it can name its threads through /proc. A rule can't be limited to future
-        # processes.
+        # CUDA must name its threads through /proc, and no rule can cover only processes yet to start.
         access["/proc"] = USE | AccessFS.READ_DIR
     return {path: int(rights) for path, rights in access.items()}
 

@@ -71,8 +71,7 @@ class Sandbox(ABC):
 def system_folders() -> list[Path]:
     """Return the folders of installed software, which every sandbox may read.
 
-    This is not all of /usr, because people keep settings in /usr/local/etc, and checkouts with keys in
-    /usr/src.
+    This is not all of /usr: people keep settings in /usr/local/etc, and checkouts with keys in /usr/src.
     """
     folders = [Path(name) for name in ("/bin", "/sbin", "/lib", "/lib64")]
     for prefix in filter(Path.is_dir, PREFIXES):

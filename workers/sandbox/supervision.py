@@ -1,7 +1,6 @@
 """Enforces a running sandbox's limits from outside, and collects its output.
 
-Memory is polled. Where possible each sandbox also gets a cgroup under ours, so that the kernel enforces the
-limit.
+Memory is polled. Where possible each sandbox also gets a cgroup, so that the kernel enforces the limit.
 """
 
 import logging
@@ -114,7 +113,10 @@ class Cgroup:
 
 @cache
 def parent_cgroup() -> Cgroup | None:
-    """Return the cgroup in which we may create memory-limited children, or None if there is none."""
+    """Return the cgroup in which we may create memory-limited children, or None if there is none.
+
+    Under cgroup v2, the first call may move this process into the child cgroup LEAF.
+    """
     try:
         parent = _own_cgroup()
         with parent.child(2**30) as probe:
@@ -173,9 +175,9 @@ def supervise(
     scratch_bytes: Callable[[], int] = lambda: 0,
     ending: signal.Signals = signal.SIGKILL,
 ) -> ProcessResult:
-    """Collect both streams until they close or a limit is hit, then end the sandbox by sending `ending` to
-    `root`.
+    """Collect both streams until they close or a limit is hit, then send the signal `ending` to `root`.
 
+    The result's `status` is always 0, because only the caller can wait for the process.
     `scratch_bytes` measures the disk use of a sandbox whose scratch folder has no size limit of its own.
     """
     collected = {stdout: bytearray(), stderr: bytearray()}
@@ -192,8 +194,7 @@ def supervise(
                     collected[key.fd] += (chunk := os.read(key.fd, 1 << 16))
                     if not chunk:
                         selector.unregister(key.fd)
-                # The kernel kills only one process, and the others would report that as a crash of the
-                # script.
+                # The kernel kills only one process, which the others would report as the script's crash.
                 if cgroup and cgroup.ran_out_of_memory():
                     limit = "memory-limit"
                 elif sum(map(len, collected.values())) > limits.output_bytes:

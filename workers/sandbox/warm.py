@@ -57,7 +57,7 @@ class WarmProcess:
         """`child` is None for a process that was adopted from another runner."""
         self.control, self.child = control, child
         self.lock = threading.Lock()
-        self.works: bool | None = None
+        self.works: bool | None = None  # None until its first trial has waited for it
         self.users = 0
         self.memory = 0
         self.last_use = time.time()
@@ -159,7 +159,7 @@ class WarmPool:
 
     def __init__(self, budget: float) -> None:
         self.budget = budget
-        self.parked: Path | None = None  # the folder in which earlier runners have parked child_end
+        self.parked: Path | None = None  # the folder in which earlier runners have parked their processes
         self.lock = threading.Lock()
         self.processes: dict[WarmKey, WarmProcess] = {}  # least recently used first
         self.trials: dict[int, int] = {}  # the memory of each running trial, by its thread's id
@@ -176,12 +176,11 @@ class WarmPool:
             with self.lock:
                 process.users -= 1
                 process.last_use = time.time()
-            # Drop a killed process so that it is restarted. Keep one that never worked, so that it isn't
-            # retried.
+            # Drop a killed process, to restart it. Keep one that never worked, so that it isn't retried.
             self.drop(lambda key: self.processes[key].has_died)
 
     def note_memory(self, memory: int) -> None:
-        """Record the memory of this thread's trial, and stop idle processes while over the budget."""
+        """Record the memory of this thread's trial. While over the budget, stop idle or parked processes."""
         with self.lock:
             self.trials[threading.get_ident()] = memory
             if not memory:

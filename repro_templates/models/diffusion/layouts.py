@@ -20,6 +20,7 @@ from repro_templates.models.families import (
     name_pattern,
     part_for,
 )
+from repro_templates.models.language import CLIP_TOKENS, MOST_TOKENS
 from repro_templates.models.live_code import LiveCode
 
 # The classes to use when a signature names only a base class, or a list of classes.
@@ -29,7 +30,6 @@ PACKED_CHANNELS = 64
 # These only check or mark the finished image.
 LEFT_OUT = ("safety_checker", "watermarker")
 TOKENIZER = "PreTrainedTokenizerFast"
-CLIP_TOKENS, MOST_TOKENS = 77, 512
 
 
 def class_of(part: Part) -> Any:

@@ -110,6 +110,8 @@ def _transformer(real: Json, context: StandInContext) -> Json:
 
 
 def transformer(**fixed: Any) -> Entry:
+    """Return an entry that cuts a transformer's blocks and heads, and sets the `fixed` options."""
+
     def shrink(real: Json, context: StandInContext) -> Json:
         depths = {name: min(real[name], context.depth) for name in DEPTHS if name in real}
         changes = {name: value for name, value in fixed.items() if real.get(name, True) is not None}
