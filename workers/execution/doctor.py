@@ -1,5 +1,6 @@
 """The checks of `compile-triage doctor`: whether this machine can run trials, and judges them correctly."""
 
+import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -68,6 +69,7 @@ def run_checks(runner: Runner, matrix: Matrix) -> Iterator[DoctorCheck]:
     confined = sandbox.state != "FAIL"
     yield _check("memory", _memory)
     yield _check("compiler", lambda: _compiler(runner, confined))
+    yield _check("git", _git)
     if matrix.device == "cuda":
         gpu = _check("gpu", lambda: _gpu(runner))
         yield gpu
@@ -124,6 +126,12 @@ def _compiler(runner: Runner, confined: bool) -> tuple[State, str]:
         return "warn", "not checked: it is tried inside the sandbox"
     choice.check_compiler(runner.sandbox)
     return "ok", "g++ builds a program inside the sandbox"
+
+
+def _git() -> tuple[State, str]:
+    if path := shutil.which("git"):
+        return "ok", path
+    return "warn", "not found, so no commit, pull request or repository's test can be run: install git"
 
 
 def _pythons(runner: Runner, wanted: str | None) -> tuple[State, str]:
