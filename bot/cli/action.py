@@ -34,13 +34,13 @@ def run_step(folder: Folder) -> None:
         print("There is nothing to run.")
         return
 
-    from bot.cli.action_run import AssignmentRunner, log_progress, without_workflow_commands
+    from bot.cli.action_run import AssignmentRunner, without_workflow_commands
     from workers.execution.runner import Runner
     from workers.settings import RunnerSettings
 
     runner = Runner(RunnerSettings.load(), keeps_traces=True, git_source=files.git_source)
     with closing(runner), without_workflow_commands():
-        AssignmentRunner(runner, files, log_progress).run_all(work)
+        AssignmentRunner(runner, files).run_all(work)
 
 
 @action.command("post")

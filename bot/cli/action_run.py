@@ -3,7 +3,7 @@
 import logging
 import secrets
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from bot.action.workflow import ActionWork, Assignment, RunResult, WorkFolder, is_on_self_hosted_runner
@@ -23,8 +23,8 @@ NO_DUPLICATES = "the Action keeps no index of other issues to search"
 
 
 class AssignmentRunner:
-    def __init__(self, runner: Runner, folder: WorkFolder, show: Callable[[Progress], None]) -> None:
-        self._runner, self._folder, self._show = runner, folder, show
+    def __init__(self, runner: Runner, folder: WorkFolder) -> None:
+        self._runner, self._folder = runner, folder
         self._sweepers = {"cpu": Sweeper(runner), "cuda": Sweeper(runner)}
 
     def run_all(self, work: ActionWork) -> None:
@@ -66,7 +66,7 @@ class AssignmentRunner:
         moved_to_cpu = job.matrix.device == "cuda" and not self._has_gpu()
         if moved_to_cpu:
             job = job.model_copy(update={"matrix": job.matrix.model_copy(update={"device": "cpu"})})
-        findings = self._runner.investigate(job, self._show)
+        findings = self._runner.investigate(job, _log_progress)
         result = RunResult(findings=findings, moved_to_cpu=moved_to_cpu)
         self._save(assignment, result)  # save the verdict now, in case a follow-up fails or times out
         result.followed = self._follow_up(assignment, job, findings)
@@ -83,9 +83,8 @@ class AssignmentRunner:
         )
         if not request:
             return so_far
-        return self._runner.follow_up(
-            FollowUp(request=request, verdict=findings, so_far=so_far), job, self._show
-        )
+        asked = FollowUp(request=request, verdict=findings, so_far=so_far)
+        return self._runner.follow_up(asked, job, _log_progress)
 
     def _watch(self, assignment: Assignment) -> None:
         checked = self._check(assignment)
@@ -100,9 +99,8 @@ class AssignmentRunner:
             id=assignment.number, job=assignment.job, findings=assignment.findings, watch=assignment.watch
         )
         single_round = Round(key="", checks=[check], broken=[], beat_seconds=0)
-        return run_check(
-            check, self._sweepers[check.job.matrix.device].executor_for(single_round), self._show
-        )
+        executor = self._sweepers[check.job.matrix.device].executor_for(single_round)
+        return run_check(check, executor, _log_progress)
 
     def _has_gpu(self) -> bool:
         try:
@@ -116,7 +114,7 @@ class AssignmentRunner:
         self._folder.save_result(assignment.number, result.masked())
 
 
-def log_progress(progress: Progress) -> None:
+def _log_progress(progress: Progress) -> None:
     if trial := progress.trial:
         print(storable(trial_line(trial).plain), file=sys.stderr)
     elif progress.is_building:

@@ -116,7 +116,8 @@ class CheckTrials:
     def pool(self, *subject: object) -> TrialPool:
         return TrialPool(self.executor, *self._labelled(subject))
 
-    def investigate(self, job: Job, executor: SweepExecutor) -> Findings:
+    def investigate(self, job: Job, span: Span) -> Findings:
+        executor = self.executor.offering(span.package, span.versions)
         return investigate(job, executor, *self._labelled((job.test, job.matrix.vary)))
 
     def tell_step(self, progress: Progress) -> None:
@@ -206,7 +207,7 @@ class ScriptSuite(WatchedSuite):
     def investigate(self, failures: dict[str, ReportedFailure], point: Point, span: Span) -> list[Regression]:
         [failure] = failures.values()
         job = self._as_reported(self.job, point.cell, span).model_copy(update={"failure": failure})
-        findings = self._trials.investigate(job, self._executor.offering(span.package, span.versions))
+        findings = self._trials.investigate(job, span)
         return [self._regression(job, findings, failures)]
 
 
@@ -221,8 +222,7 @@ class ProjectSuite(WatchedSuite):
     def passes_by_the_gate(self, test: str, point: Point, span: Span) -> bool:
         """Return whether a full investigation confirms that the test passes at this point."""
         job = self._as_reported(self._job_of(test, point.commit), point.cell, span)
-        executor = self._executor.offering(span.package, span.versions)
-        return self._trials.investigate(job, executor).passes_as_written
+        return self._trials.investigate(job, span).passes_as_written
 
     def investigate(self, failures: dict[str, ReportedFailure], point: Point, span: Span) -> list[Regression]:
         executor = self._executor.offering(span.package, span.versions)
@@ -230,11 +230,10 @@ class ProjectSuite(WatchedSuite):
             FailingTest(self._as_reported(self._job_of(test, point.commit), point.cell, span), point.cell)
             for test in failures
         ]
+        investigate_one = partial(self._trials.investigate, span=span)
+        investigator = FailureInvestigator(executor, investigate_one, self._trials.tell_step)
         regressions = []
-        investigate_one = partial(self._trials.investigate, executor=executor)
-        for group in FailureInvestigator(executor, investigate_one, self._trials.tell_step).investigate(
-            failing
-        ):
+        for group in investigator.investigate(failing):
             tests = [member.job.test.id for member in group if member.job.test]
             # The test's file is in the repository, so it need not be stored.
             job = group[0].job.model_copy(update={"snippet": None})
