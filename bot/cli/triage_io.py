@@ -15,7 +15,7 @@ from rich.progress import Progress as Display
 from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from bot.cli.admin import open_for_writing
+from bot.cli.admin import open_for_reading
 from bot.commands.arguments import parse_pull_request
 from bot.reading.report import Issue, Report
 from bot.store.migrations.codes import with_codes
@@ -68,7 +68,7 @@ class EarlierVerdicts:
         self._results = list(_results_in(folder.expanduser())) if folder else []
         self._use_database = use_database
         if use_database:
-            with open_for_writing():  # fail now if there is no database, not after the investigation
+            with open_for_reading():  # fail now if there is no database, not after the investigation
                 pass
 
     def relatives(self, findings: Findings, issue: str | None) -> list[DuplicateCandidate]:
@@ -76,7 +76,7 @@ class EarlierVerdicts:
         if self._use_database:
             from bot.store.follow_ups import candidates, mentionable_on  # slow to import
 
-            with open_for_writing() as database, database() as session:
+            with open_for_reading() as database, database() as session:
                 earlier += candidates(session, findings, mentionable_on(None, None))
         others = {name: findings for name, findings in earlier if name.lower() != (issue or "").lower()}
         return duplicates_among(findings, others.items())

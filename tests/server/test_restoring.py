@@ -8,12 +8,14 @@ from contextlib import closing
 import pytest
 from sqlalchemy import MetaData, select
 
+from bot.cli.triage_io import EarlierVerdicts
 from bot.store.columns import now
 from bot.store.database import engine_of, migrate, new_engine, revision_of, sqlite_url
 from bot.store.tables import IssueRow, JobRow, Row
 from bot.tasks.dispatch import CATCH_UP, REREAD
 from testkit.samples import BODY, REPOSITORY, VERDICT
 from workers.schema.protocol import HEADER, our_version
+from workers.schema.triage import Findings
 
 PRIVATE = "a-private-word"
 PRIVATE_BODY = BODY.replace("print(", f"print('{PRIVATE}', ")
@@ -152,6 +154,7 @@ def test_backup_and_status_leave_an_earlier_releases_database_as_it_is(
 
     assert json.loads(operate("status", "--json"))["jobs"] == {"queued": 1}
     assert operate("tokens", "list").startswith("gpu")
+    assert EarlierVerdicts(None, use_database=True).relatives(Findings(status="reproduced"), None) == []
     operate("backup", backup)
     with old.connect() as connection, closing(sqlite3.connect(backup)) as file:
         assert revision_of(connection) == "0001"
