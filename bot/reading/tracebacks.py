@@ -22,7 +22,6 @@ NAMED = re.compile(rf"\b{CLASS}")
 HEAD = re.compile(
     rf"(?<![\w.])((?:[a-z_]\w{{0,40}}\.){{1,8}}[A-Z]\w{{1,60}}|(?:\w{{1,40}}\.){{0,8}}{CLASS})(:(?!:)|$)"
 )
-# Other ways to write `Class: message`: with markup, as a repr, or as a script prints what it has caught.
 DOTTED_CLASS = rf"(?P<name>(?:[a-z_]\w{{0,40}}\.){{0,8}}{CLASS})"
 QUOTATION = r"""(?P<quote>["'`])(?P<message>.{1,1000}?)(?P=quote)"""
 # Other ways to write `Class: message`: "**KeyError**: x", "KeyError('x')", "a KeyError saying 'x'", "<class
@@ -195,7 +194,7 @@ def _read_chain(heads: list[_Head], index: int, lines: list[str]) -> tuple[Parse
 
 
 def _library_function(lines: list[str], *excluded_folders: str) -> str | None:
-    """Return the function of the last frame in the lines, if that frame is in an installed package."""
+    """Return the last frame's function, if it is in an installed package and outside `excluded_folders`."""
     frames = FRAME.findall("\n".join(lines))
     path, function = frames[-1] if frames else ("", "")
     path = path.replace("\\", "/")
@@ -331,7 +330,7 @@ def _failing_line(lines: list[str], start: int, raised_at: int, end: int) -> tup
     """
     line = None
     is_user_frame = in_library = False
-    for position in range(start, min(end, len(lines))):
+    for position in range(start, end):
         text = lines[position].strip()
         if position > raised_at and text.startswith(("```", "Traceback (most", "###")):
             break
@@ -349,7 +348,7 @@ def _failing_line(lines: list[str], start: int, raised_at: int, end: int) -> tup
 
 
 def lines_in_torch(text: str) -> list[TracebackLine]:
-    """Return the innermost frames in the compiler's own code, each with its source line."""
+    """Return the text's last eight frames in the compiler's own code, each with its source line."""
     found = dict.fromkeys(TORCH_FRAME.findall(text.replace("\\", "/")))
     frames = [TracebackLine(file=file, line=line, code=code.strip()) for file, line, code in found]
     return frames[-MOST_TORCH_LINES:]

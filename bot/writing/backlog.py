@@ -1,11 +1,11 @@
-"""Sums up a scrub: a backlog's issues grouped by verdict, or a project's tests grouped by cause."""
+"""Sums up the results of `scrub`: a backlog's issues by verdict, or a project's tests by cause."""
 
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC
-from typing import Literal, get_args
+from typing import Literal
 from xml.etree import ElementTree
 
 from bot.reading.report import Issue, Report
@@ -56,7 +56,7 @@ class BacklogEntry:
     job: Job | None = None
     findings: Findings | None = None
     followed: FollowUpResult = field(default_factory=FollowUpResult)
-    error: str | None = None  # if there are findings too, a follow-up raised it
+    error: str | None = None  # why the triage failed, or why a follow-up did if there are findings
     failed_by: Literal["machine", "crash"] | None = None  # None if the issue itself was unusable
 
     @property
@@ -86,7 +86,7 @@ class BacklogEntry:
 
     @property
     def lines(self) -> list[str]:
-        """Return the verdict's headline and the follow-ups' results, as lines of Markdown."""
+        """Return the verdict's headline and the follow-ups' results, or else the error, as Markdown lines."""
         if not (self.report and self.findings):
             return [span(self.error or "", 300)]
         followed = self.followed.model_copy(update={"empty_steps": {}})
@@ -100,7 +100,7 @@ class BacklogEntry:
 def grouped(entries: Sequence[BacklogEntry]) -> dict[str, list[BacklogEntry]]:
     """Group the issues under titles such as 'Fixed' and 'Still failing', leaving out empty groups."""
     groups = {
-        GROUP_TITLES[group]: [each for each in entries if each.group == group] for group in get_args(Group)
+        title: [each for each in entries if each.group == group] for group, title in GROUP_TITLES.items()
     }
     return {title: members for title, members in groups.items() if members}
 

@@ -180,11 +180,9 @@ def _why_no_script(report: Report) -> str:
         return f"it is not valid Python: {span(report.syntax_error)}"
     if report.undefined_names:
         return f"it doesn't define {', '.join(span(name, 80) for name in report.undefined_names[:20])}"
-    return (
-        "it is behind a link, from which no script could be read"
-        if report.script_link
-        else "the issue has none"
-    )
+    if report.script_link:
+        return "it is behind a link, from which no script could be read"
+    return "the issue has none"
 
 
 def _reproduced_headline(findings: Findings) -> str:
@@ -350,7 +348,7 @@ def _offer(workaround: Workaround, stay: str) -> str:
 
 
 def _measurements(findings: Findings) -> str:
-    """Return a sentence with the figures of a cost, a hang or a wrong result, or '' for other failures."""
+    """Return a space and a sentence with the figures of a cost, a hang or a wrong result, or else ''."""
     if findings.measurement:
         return f" {describe_cost(findings.measurement)}"
     failures = (trial.observation for trial in baseline_trials(findings) if trial.outcome == "bad")

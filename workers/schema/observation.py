@@ -39,8 +39,7 @@ NO_NETWORK = {
     "OfflineModeIsEnabled",
     "LocalEntryNotFoundError",
 }
-# Where an exception came from: the script itself, Dynamo's tracing, the backend, or running the compiled
-# code.
+# Where an exception came from: the script itself, Dynamo's tracing, the backend, or the compiled code.
 Stage = Literal["script", "dynamo", "backend", "runtime"]
 
 
@@ -181,8 +180,7 @@ class Run(Observed):
     uncovered_call: int | None = None  # the index of a call that fails only because its trace was out of date
     traced_whole: bool = False  # whether Dynamo traced every frame through to its `return`
     used_gpu: bool = False  # whether it used a GPU, or tried to
-    # Set for the eager run only: the script seeded all its random numbers itself, and started no thread or
-    # fork.
+    # Set for the eager run only: it used no random number that it didn't seed, and no thread, clock or GPU.
     is_deterministic: bool = False
     # Set for the eager run only: a checksum of what its calls returned.
     checksum: NonNegativeInt | None = None
@@ -200,11 +198,7 @@ class Run(Observed):
 
     @property
     def counts(self) -> dict[str, int]:
-        counted = (
-            self.cost.model_dump(include={"nodes", "kernels", "guards"}, exclude_none=True)
-            if self.cost
-            else {}
-        )
+        counted = (self.cost or Cost()).model_dump(include={"nodes", "kernels", "guards"}, exclude_none=True)
         return {"graphs": self.graphs, **counted}
 
 
@@ -214,7 +208,7 @@ class Comparison(Observed):
     result: Literal["identical", "rounding", "shapes-only", "unclear", "different"]
     script_line: int | None = None
     call: NonNegativeInt | None = None
-    is_pure: bool = False  # whether no call up to this one mutates state or draws random numbers
+    is_pure: bool = False  # whether no call draws random numbers, and none up to this one mutates state
     subject: Name | None = None  # the path of the value that differs, such as `result[0]`
     aspect: Literal["value", "shape", "dtype", "structure", "exception"] | None = None
     detail: Text = ""
@@ -233,7 +227,7 @@ class SideEffect(Observed):
     call: NonNegativeInt | None = None
     subject: Name | None = None  # the path of the value that differs
     printed_line: int | None = None
-    # The eager run, which keeps torch.compile's wrapper, prints the same as the compiled run.
+    # Whether the wrapper that torch.compile returns causes this printed line, even with nothing compiled.
     is_the_wrappers: bool = False
     detail: Text = ""
 
@@ -308,8 +302,7 @@ class Observation(Observed):
     # The script's custom `backward` fails in eager too. The compiler hits that sooner, as it traces it early.
     backward_fails: bool = False
     broken_contract: BrokenContract | None = None
-    # For each file and line, when the line last ran. Only the search for a cause reads it, and it isn't
-    # stored.
+    # For each file and line that ran, its place in the order in which lines last ran. It isn't stored.
     coverage: dict[PackageFile, dict[int, int]] = Field(default={}, exclude=True)
     # A base64 zip file of the TORCH_TRACE log and tlparse's report.
     trace: str = Field(default="", max_length=TRACE_BYTES * 4 // 3, pattern=BASE64)
@@ -326,5 +319,5 @@ class Observation(Observed):
 
     @property
     def passes_unwrapped(self) -> bool:
-        """Return whether the script finishes when torch.compile is replaced by the identity function."""
+        """Return whether the `plain` run, which has no torch.compile, was made and finished."""
         return self.plain is not None and self.plain.ended == "finished"

@@ -22,10 +22,12 @@ from workers.schema.observation import Observation, TracedLine
 from workers.schema.reasons import Reason
 
 
-class Project(BaseModel):
-    """A project whose tests can be run. It has either a `folder`, or a `repository` and a `commit`."""
-
+class Message(BaseModel):
     model_config = ConfigDict(frozen=True)
+
+
+class Project(Message):
+    """A project whose tests can be run. It has either a `folder`, or a `repository` and a `commit`."""
 
     folder: str | None = None  # As the user typed it. A runner opens only folders passed to `add_folder`.
     repository: str | None = None  # owner/repo
@@ -35,10 +37,8 @@ class Project(BaseModel):
     variables: dict[str, str] = {}  # environment variables for each run of a test
 
 
-class Launch(BaseModel):
+class Launch(Message):
     """How to start a test from the checkout's root. The runner works this out from the project's files."""
-
-    model_config = ConfigDict(frozen=True)
 
     # Exactly one of these three is set.
     pytest: list[str] = []  # the selected test ids, files and folders
@@ -55,8 +55,7 @@ class Launch(BaseModel):
     pythons: str = ""  # the project's `requires-python`
 
 
-class ProjectTest(BaseModel):
-    model_config = ConfigDict(frozen=True)
+class ProjectTest(Message):
     __test__ = False  # pytest would take this class for a test
 
     project: Project
@@ -64,10 +63,8 @@ class ProjectTest(BaseModel):
     launch: Launch = Launch()
 
 
-class SurveyScope(BaseModel):
+class SurveyScope(Message):
     """Limits which of a project's tests one pytest run includes."""
-
-    model_config = ConfigDict(frozen=True)
 
     only: list[str] | None = None  # The test ids and files to run. None means all.
     done: list[str] = []  # the test ids to leave out, because they already have a result
@@ -137,13 +134,10 @@ ScriptLink = Annotated[
 ]
 
 
-class Message(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
 class Worded(Message):
-    """A message that holds reason codes. If a function is passed as the serialisation context, it is called
-    with the message, and the keys that it returns, such as the codes' texts, are added to the JSON.
+    """A message whose JSON for users has extra keys, such as the words for its reason code.
+
+    The serialisation context, if given, is a function that takes the message and returns those keys.
     """
 
     @model_serializer(mode="wrap")
@@ -195,8 +189,7 @@ class ReportedEnvironment(Message):
     only_on: OtherDevice | None = None  # the device that the issue says is needed for the failure
     os: str | None = None
     date: datetime.date | None = None  # the issue's date, set only if it names no torch version
-    # Set only if the issue names no torch version: the traceback's lines in torch, which identify the
-    # release.
+    # Set only if the issue names no torch version: the traceback's lines in torch, which reveal the release.
     traceback: list[TracebackLine] = []
     works_on: dict[str, str] = {}  # for each package, a release that the reporter says works
     also_named: list[str] = []  # other torch releases that they mention without saying that they work
@@ -347,7 +340,7 @@ class Workaround(Worded):
 
 
 class Transition(Message):
-    """A version at which a sweep saw the outcome change. The outcomes on both sides were confirmed."""
+    """A version at which a script's outcome changes. Those in `turns` were confirmed on both sides."""
 
     package: str
     version: str
@@ -486,9 +479,8 @@ class Findings(History, Worded):
         """
         if self.status == "not-a-compile-bug":  # a test may break on a change that torch made on purpose
             return None
-        if any(history.good_releases for history in [self, *self.others]) or any(
-            turn.passes for turn in self.turns
-        ):
+        has_good_release = any(history.good_releases for history in [self, *self.others])
+        if has_good_release or any(turn.passes for turn in self.turns):
             return False
         if self.design is None or self.design.kind == "not supported yet":
             return None
