@@ -90,7 +90,7 @@ def split_blocks(text: str) -> list[Block]:
 
 
 def intro_before(lines: list[str], position: int) -> str:
-    """Return the end of the nearest line with words in it, among the five before `position`."""
+    """Return the last 200 characters of the nearest non-blank line among the five before `position`."""
     for line in reversed(lines[max(0, position - 5) : position]):
         if line.strip() not in ("", "<details>", "<p>"):
             return html.unescape(line[-INTRO_CHARACTERS:])
@@ -169,7 +169,7 @@ def caption_of(line: str) -> str:
 def split_off_sections(
     text: str, opens: Callable[[str], object], closes: Callable[[str], object]
 ) -> tuple[str, str]:
-    """Split the text in two: the rest, and the sections whose caption `opens` accepts.
+    """Return the text without the sections whose caption `opens` accepts, and then those sections.
 
     A section is one fenced block, or else runs to the next heading, fence or caption that `closes` accepts.
     """

@@ -157,7 +157,7 @@ def find_evidence(title: str, posts: list[ParsedPost]) -> list[str]:
 
 
 def is_defect(title: str, post: ParsedPost, failure: ReportedFailure | None, script: Script | None) -> bool:
-    """Return whether the issue reports a bug, as opposed to a question, a request or a vague slowness."""
+    """Return whether the issue reports a bug, and not a question, a request or a cost with no script."""
     title, words = title.lower(), post.words.lower()
     if script and failure and (failure.type or failure.message):
         return True
@@ -183,7 +183,10 @@ def is_defect(title: str, post: ParsedPost, failure: ReportedFailure | None, scr
 
 
 def _only_asks(title: str, words: str, guessed: ReportedFailure | None) -> bool:
-    """Return whether the issue is surely a request or a question. `guessed` is a failure that we inferred."""
+    """Return whether the issue is surely a request or a question.
+
+    If we inferred a failure (`guessed`), only an issue template for requests is sure enough.
+    """
     if REQUEST_TEMPLATE.search(words):
         return True
     if guessed:

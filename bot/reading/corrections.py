@@ -74,7 +74,7 @@ class Corrected:
 
 
 def with_corrections(script: Script | None, replies: list[ParsedPost], author: str | None) -> Corrected:
-    """Apply the author's corrections in order. `author` is None if the thread doesn't say who that is."""
+    """Apply the author's corrections in order. If `author` is None, anyone's correction counts."""
     earlier: list[Script] = []
     has_further_code = False
     for reply in replies:
@@ -87,7 +87,7 @@ def with_corrections(script: Script | None, replies: list[ParsedPost], author: s
 
 
 def _corrected(script: Script, reply: ParsedPost, author: str | None) -> Script | None:
-    """Return the script as this reply corrects it, or None if the reply is no correction by the author."""
+    """Return the script as the reply corrects or reposts it, or None if no change could be taken from it."""
     if not _is_a_correction(reply, author):
         return _posted_again(script, reply) if author and reply.author == author else None
     if whole := find_repro(reply, is_reply=True, allow_fixes=True):
@@ -206,7 +206,7 @@ def mentions_env_variable(words: str, script: str) -> bool:
 
 
 def says_to_set(words: str, script: str) -> bool:
-    """Return whether the prose says that the script fails with a value that the script doesn't set."""
+    """Return whether the prose says that it fails with another value for a name that the script sets."""
     code = script.replace(" ", "").replace("'", '"')
     return any(
         f"{name}=" in code and f"{name}={value}".replace(" ", "").replace("'", '"') not in code

@@ -183,7 +183,10 @@ def _environment_in(title: str, text: str, words: str) -> ReportedEnvironment:
 
 
 def _also_named(mentions: list[VersionMention], installed: str | None) -> list[str]:
-    """Return other torch releases that the prose names, since the pasted environment may be another's."""
+    """Return up to two other torch releases that the prose names and doesn't say to work.
+
+    The environment that was pasted may not be the one that fails.
+    """
     fine = _releases_claimed(mentions, VersionClaim.FINE)
     named = (_release(mention.version) for mention in mentions if mention.source >= VersionSource.SENTENCE)
     others = [
@@ -217,13 +220,13 @@ def _runs_on_other_gpu(text: str) -> bool:
 
 
 def read_commit(torch: str | None, post: ParsedPost) -> str | None:
-    """Return torch's commit if it was built from source: from its version, or else from the text."""
+    """Return the commit in a source build's version. Search the text only if `torch` is None."""
     found = re.search(r"a0\+(?:git)?([0-9a-f]{7,40})", torch) if torch else COMMIT.search(post.text)
     return found[1] if found else None
 
 
 def merge_environments(environments: list[ReportedEnvironment]) -> ReportedEnvironment:
-    """Combine environments, taking each value from the first one that has it."""
+    """Combine environments, taking each field and each package's version from the first that has it."""
     values: dict[str, Any] = {}
     packages: dict[str, str] = {}
     works_on: dict[str, str] = {}
@@ -294,7 +297,7 @@ def _first_match(patterns: list[re.Pattern[str]], text: str) -> str | None:
 
 
 def required_device(title: str, words: str) -> OtherDevice | None:
-    """Return the kind of GPU that the bug needs, if the author says that only it fails or a CPU works."""
+    """Return the kind of GPU that the bug needs, if the author says that only a GPU fails or a CPU works."""
     text = f"{title}\n{words}".lower()
     if not re.search(r"cpu|only|specific", text):
         return None
@@ -314,9 +317,9 @@ def shell_lines(text: str) -> list[str]:
 
 
 def read_variables(text: str) -> dict[str, str]:
-    """Return the allowed environment variables that the post sets, up to its first command that sets any.
+    """Return the allowed environment variables that the text sets, up to its first command that sets any.
 
-    Settings that are given as a fix are skipped.
+    Settings that the text presents as a fix are skipped.
     """
     variables: dict[str, str] = {}
     lines = shell_lines(text)

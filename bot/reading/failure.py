@@ -214,7 +214,7 @@ def read_failure(title: str, post: ParsedPost, script: str | None) -> ReportedFa
 
 
 def read_further_errors(posts: list[ParsedPost], failure: ReportedFailure | None) -> list[ReportedFailure]:
-    """Return the other exceptions that have a traceback in the posts.
+    """Return up to three other exceptions that have a traceback in the posts, if `failure` is an error.
 
     Another release, or a small change to the script, may raise one of them in place of `failure`.
     """
@@ -233,7 +233,7 @@ def read_further_errors(posts: list[ParsedPost], failure: ReportedFailure | None
 
 
 def states_a_failure(title: str, post: ParsedPost, failure: ReportedFailure | None) -> bool:
-    """Return whether the author plainly states a failure, as opposed to our inferring a wrong result."""
+    """Return whether the author plainly states a failure. A wrong result that we only inferred is none."""
     if failure and failure.kind != "wrong-result":
         return True
     words = f"{title}\n{HEADING.sub('', post.words)}".lower()
@@ -246,7 +246,7 @@ def states_a_failure(title: str, post: ParsedPost, failure: ReportedFailure | No
 
 
 def _reported_cost(title: str, post: ParsedPost, guessed: Kind | None) -> Kind | None:
-    """Return the cost that the post complains of, if that and not `guessed` is its failure.
+    """Return "slow", "compile-time" or "memory" if that, and not `guessed`, is the post's complaint.
 
     A cost in the title outranks a guess from the text. A cost in the text yields to any stated failure.
     """
@@ -337,7 +337,7 @@ def _with_exception(
 
 
 def _is_own_check(raised: ParsedException, script: str | None) -> bool:
-    """Return whether an AssertionError is the script's own check of results, and not the compiler's."""
+    """Return whether an AssertionError comes from a comparison of results, or from the script's `assert`."""
     if COMPARISON.search(raised.message or ""):
         return True
     is_assert = bool(raised.line and raised.line.startswith("assert") and raised.line in (script or ""))
@@ -416,7 +416,10 @@ def _kind_in_logs(text: str) -> Kind | None:
 
 
 def _without_exception(kind: Kind, post: ParsedPost, script: str | None) -> ReportedFailure:
-    """Build a failure that has no exception. Its message is a graph break's reason or a crash's signal."""
+    """Build a failure that has no exception. Its message is a graph break's reason or a crash's signal.
+
+    A graph break becomes an error if the script passes `fullgraph=True`.
+    """
     message = None
     if kind == "graph-break":
         reason = next(filter(None, (pattern.search(post.text) for pattern in BREAK_REASONS)), None)

@@ -101,14 +101,17 @@ def installed_packages(text: str, with_versions: Iterable[str]) -> list[str]:
 
 
 def packages_under_the_compiler(text: str) -> list[str]:
-    """Return the packages that a traceback passes through after entering the compiler, innermost first."""
+    """Return the packages other than torch whose paths follow the compiler's first frame, the last first."""
     entry = INTO_THE_COMPILER.search(text)
     names = packages_in_paths(text[entry.start() :]) if entry else []
     return [name for name in reversed(names) if name != "torch"][:MOST_PACKAGES]
 
 
 def named_packages(words: str, script: str) -> list[str]:
-    """Return the allowed packages that the author names and whose presence may change the script's run."""
+    """Return the allowed packages that the prose names, if their presence may change the script's run.
+
+    That is so if the sentence is about installing, or if a library in the script has them as `NEIGHBOURS`.
+    """
     neighbours = {name for library, names in NEIGHBOURS.items() if library in script for name in names}
     sentences = re.split(r"[.!?]\s|\n", INSTALL.sub("", words).lower())
     return [
@@ -158,7 +161,7 @@ def _printed_in_comments(script: str) -> Iterator[str]:
 
 
 def links_to_fetch(text: str) -> list[str]:
-    """Return the gists and the attachments that may hold a script, each as a `ScriptLink`."""
+    """Return the first three links to a gist or a GitHub attachment, each as a `ScriptLink`."""
     links = (
         found["attachment"] or "/".join(filter(None, ["gist.github.com", found["gist"], found["revision"]]))
         for found in ON_GITHUB.finditer(text)
@@ -193,7 +196,7 @@ def _test_at(match: re.Match[str], text: str) -> tuple[int, str] | None:
 
 
 def described_tensors(text: str, names: Sequence[str]) -> list[DescribedTensor]:
-    """Return each tensor whose shape the text gives, named after the one of `names` in its clause."""
+    """Return the tensors whose shape the text gives, each with the last of `names` before its shape."""
     lines = (line[:2000] for line in text.split("\n") if SHAPE.search(line[:2000]))
     clauses = (clause for line in islice(lines, MOST_LINES_READ) for clause in CLAUSE_END.split(line))
     found = dict.fromkeys(tensor for clause in clauses for tensor in _tensors_in(clause, names))

@@ -69,7 +69,7 @@ def post_from_script(body: str) -> ParsedPost:
 
 
 def without_idle_code(post: ParsedPost, unused: Container[str]) -> ParsedPost:
-    """Blank the parts of the post's code that can't affect a run, so that they can't sway the reading.
+    """Blank the parts of the code in `post.text` that can't affect a run, so that they aren't read as facts.
 
     Those are comments, docstrings, the `unused` definitions, and the names of its functions and classes.
     """

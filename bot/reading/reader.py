@@ -38,7 +38,10 @@ MOST_EARLIER_SCRIPTS = 2
 
 
 def read_issue(issue: Issue) -> Report:
-    """Extract the script, the environment and the failure from an issue and its comments."""
+    """Extract the script, the environment and the failure from an issue and its comments.
+
+    If the issue carries a saved `report`, return that. Raise UnusableInputError if the text is over 2 MB.
+    """
     if issue.report:
         return issue.report
     refuse_oversize([issue.title, issue.body, *(comment.body for comment in issue.comments)])
@@ -145,7 +148,7 @@ def _may_be_incomplete(
 def _text_for_the_model(
     issue: Issue, title: str, posts: list[ParsedPost], failure: ReportedFailure | None
 ) -> str | None:
-    """Return the issue's text if it quotes an error and the operator's language model may see it."""
+    """Return an excerpt of the issue if it quotes an error and the operator's language model may see it."""
     if not (quotes_an_error(failure) and ModelSettings.load().may_see(is_private=issue.is_private)):
         return None
     return excerpt("\n\n".join([title, *(post.text for post in posts)]), LONGEST_ISSUE)
@@ -157,7 +160,10 @@ def _is_bot(author: str | None) -> bool:
 
 
 def _best_script(opening: ParsedPost, comments: list[ParsedPost]) -> tuple[Script | None, ParsedPost]:
-    """Return the thread's most complete script, the earliest in a tie, and the post that holds it."""
+    """Return the thread's most complete script, the earliest in a tie, and the post that holds it.
+
+    If that script doesn't run the compiler, prefer any that does, even one that is presented as a fix.
+    """
     best: Script | None = None
     source, best_rank = opening, (False, False, False)
     for post in [opening, *comments]:
@@ -213,7 +219,7 @@ def _quoted_exception(title: str, posts: list[ParsedPost], script: Script | None
 
 
 def _failure(title: str, posts: list[ParsedPost], script: Script | None) -> ReportedFailure | None:
-    """Return the opening post's failure, or a later post's if the opening post only says that it fails."""
+    """Return the opening post's failure. If it has none or only says "it fails", prefer a later post's."""
     code = script.effective_code if script else None
     first = read_failure(title, posts[0], code)
     if first is not None and (first.type or first.kind != "error"):

@@ -24,8 +24,8 @@ class Report(BaseModel):
     environment: ReportedEnvironment = ReportedEnvironment()
     torch_commit: str | None = None  # set if torch was built from source
     snippet: str | None = None  # the script, with its repairs
-    test: str | None = None  # the pytest id that the issue names
-    title: str = ""  # kept only if the issue has no version and no date, as it may then name the failure
+    test: str | None = None  # pytest's arguments for the test that the issue names
+    title: str = ""  # kept only if the issue gives neither torch's version nor a date
     earlier_snippets: list[str] = []  # versions that a reply corrected, the latest first
     is_script: bool = False  # the input was a Python file, with no prose
     repairs: list[str] = []  # each change to the snippet, as plain text
@@ -69,7 +69,7 @@ class Issue(BaseModel):
     labels: list[str] = []
     is_pull_request: bool = False
     is_script: bool = False  # the body is a Python file, and nothing else
-    report: Report | None = None  # replaces the text if the issue was read before
+    report: Report | None = None  # a saved report, which `read_issue` returns without reading the text
 
     @property
     def public_name(self) -> str | None:

@@ -302,9 +302,9 @@ def _claim_about(text: str, start: int, end: int) -> VersionClaim:
 
 
 def claim_in(words: str) -> VersionClaim | None:
-    """Return whether the words say "works" or "fails", or None. The last such word decides.
+    """Return FINE if the lower-case words say "works", BROKEN if they say "fails", or else None.
 
-    So "it worked and now fails" gives BROKEN, and so does "it does not work".
+    The last such word decides. So "it worked and now fails" gives BROKEN, and so does "it does not work".
     """
     words = OTHER_SENSE.sub("", words)
     fine, broken = list(FINE.finditer(words)), list(BROKEN.finditer(words))

@@ -13,7 +13,7 @@ EXPECTED = "**Expected behaviour**"
 
 
 def errors_against_float64(seen: Observation) -> str:
-    """Say how far the eager and the compiled results are from a float64 run, or '' if there was none."""
+    """Return a sentence, after a space, on how far eager and compiled are from a float64 run, or ''."""
     comparison = seen.comparison
     if not comparison or comparison.eager_error is None or comparison.compiled_error is None:
         return ""
@@ -93,7 +93,7 @@ def harmless_difference_lines(findings: Findings) -> tuple[str, str]:
 
 
 def with_traced_line(findings: Findings, symptom: str) -> str:
-    """Add the line that Dynamo was tracing, and torch's reason, to a symptom such as 'Fails in Dynamo.'"""
+    """Add torch's reason, and the line that Dynamo was tracing if known, to a symptom: 'Fails in Dynamo.'"""
     traced, says = findings.traced, span(findings.torch_says or "", REASON_LENGTH)
     if not traced:
         return f"{symptom} The error: {says}." if says and findings.kind == "error" else symptom

@@ -121,7 +121,7 @@ def _commands(requested: FollowUpRequest) -> str:
 
 
 def _job_notice(context: CommentContext) -> str:
-    """Say why the latest job has no verdict yet, or return '' if it has one."""
+    """Say why the latest job has no verdict, or return '' if it is done or there is no job."""
     job = context.job
     if job is None or job.state == "done":
         return ""

@@ -42,7 +42,10 @@ class CheckedIssue(BaseModel):
 
 
 def check_lines(checked: Sequence[CheckedIssue], seen_from: str = "") -> list[str]:
-    """Return Markdown lines that say which issues the change fixes or brings back, and count the rest."""
+    """Return Markdown lines that say which issues the change fixes or brings back, and count the rest.
+
+    `seen_from` is the `owner/repo#123` on which they are posted. That repository's issues are named `#123`.
+    """
 
     def having(*effects: Effect) -> list[CheckedIssue]:
         return [each for each in checked if each.effect in effects]
@@ -80,7 +83,7 @@ def check_lines(checked: Sequence[CheckedIssue], seen_from: str = "") -> list[st
 
 
 def check_comment(checked: Sequence[CheckedIssue], owed: int, source: str, *, is_cancelled: bool) -> str:
-    """Return the comment on a checked pull request. `owed` is the number of scripts still to be run."""
+    """Return the comment on a checked pull request. It has no results while `owed` scripts remain to run."""
     if owed:
         return f"**Checking** the stored scripts: {owed + len(checked)} in all. This comment will be updated."
     lines = ["**Cancelled**."] if is_cancelled else []

@@ -172,7 +172,7 @@ def _event_line(event: CompileEvent) -> str:
 
 
 def _script(report: Report, findings: Findings, room: int) -> str:
-    """Return the folded section with what was run, and our changes to it. Its code fits in `room`."""
+    """Return the folded section with our changes and the reproducer, or the script if that exceeds `room`."""
     if findings.test:
         return fold_for_test(findings.test, findings)
     script = block(findings.script or "", room, "python")
@@ -198,7 +198,10 @@ def _how_to_run(findings: Findings) -> str:
 
 
 def _environments(report: Report, findings: Findings, cell: Cell, source: str) -> str:
-    """Return the folded table that sets the reporter's environment beside the runner's."""
+    """Return the folded table of the reporter's and the runner's environments.
+
+    If there is no reproducer, add the command that repeats the triage.
+    """
     given = report.environment
     reporter = {**reported_versions(report), "Python": given.python, "device": given.gpu, "system": given.os}
     runner = dict(sorted(cell.packages.items()), Python=cell.python, device=cell.device, system="Linux")
@@ -235,6 +238,7 @@ def repeating_command(report: Report, findings: Findings, cell: Cell, source: st
 
 
 def _time_limit_setting(findings: Findings) -> str:
+    """Return the shell assignment of the time limit that a baseline trial hit, or '' if none did."""
     runs = [trial.observation.compiled for trial in baseline_trials(findings)]
     limit = next((run.limit for run in runs if run and run.limit), None)
     return f"COMPILE_TRIAGE_TRIAL_SECONDS={limit:.0f} " if limit else ""

@@ -95,7 +95,7 @@ class CommentContext:
 
     @property
     def shown_verdict(self) -> Verdict | None:
-        """Return the verdict to show. Hide 'needs a script' once a newer job has been given one."""
+        """Return the verdict to show. Hide 'needs a script' if a newer job has a script and isn't done."""
         verdict, job = self.verdict, self.job
         needs_script = verdict and verdict.findings.status == "needs-repro"
         return None if needs_script and job and job.state != "done" and job.has_script else verdict
@@ -110,7 +110,11 @@ class CommentContext:
 
     @property
     def deserves_new_comment(self) -> bool:
-        """Return whether to post a first comment now. It notifies everyone, so it waits for the verdict."""
+        """Return whether to post a comment if the issue has none.
+
+        A new comment notifies everyone, so it waits until a verdict is current or no job is running. `/triage
+        help` gets one at once, and a muted issue gets none otherwise.
+        """
         if self.asks_for_help:
             return True
         if self.command_state.muted or (self.command_state.retracted and self.has_commented):

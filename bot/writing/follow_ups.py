@@ -150,7 +150,10 @@ def _duplicates(duplicates: list[Duplicate], source: str) -> str:
 
 
 def issue_reference(name: str, seen_from: str) -> str:
-    """Return the GitHub reference to issue `name`: just `#123` if `seen_from` is in the same repository."""
+    """Return the GitHub reference to issue `name`: just `#123` if `seen_from` is in the same repository.
+
+    A name that isn't of the form `owner/repo#123` is set as code.
+    """
     target, here = ISSUE.fullmatch(name), ISSUE.fullmatch(seen_from)
     if target and here and target["repository"].lower() == here["repository"].lower():
         return name.removeprefix(target["repository"])

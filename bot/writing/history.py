@@ -45,6 +45,7 @@ class ReleaseTrials:
 
     @property
     def plain_run_failed(self) -> bool:
+        """Whether the reproducer was run on this release without the harness, and didn't pass."""
         return self.plain_run is not None and self.plain_run.outcome != "good"
 
 
@@ -125,7 +126,10 @@ def untested(history: History, findings: Findings) -> list[str]:
 
 
 def outcome_on_the_newest(findings: Findings) -> Outcome | None:
-    """Return the outcome that the table shows for the matrix's newest release, or None if nothing ran."""
+    """Return the outcome that the table shows for the matrix's newest release, or None if nothing ran.
+
+    It is "other" if that release wasn't tried, or if the verdict is inconclusive.
+    """
     entries = releases_tried(findings, findings)
     if not entries:
         return None
@@ -151,7 +155,7 @@ def results_of(findings: Findings) -> dict[str, dict[str, Result]]:
 
 
 def with_earlier_nightlies(findings: Findings, before: Findings) -> Findings:
-    """Copy the latest nightlies' results from `before` for the heat map, as a sweep drops their trials."""
+    """Copy the results on the last ten nightlies and commits from `before`, as a sweep drops their trials."""
     kept = {}
     for package, results in results_of(before).items():
         unreleased = [version for version in results if channel_of(version) != "release"]
@@ -194,7 +198,7 @@ def _result_word(trials: list[Trial], *, is_unedited: bool) -> str:
 
 
 def grids_of(findings: Findings) -> list[Grid]:
-    """Return a grid for each package that was varied, and a two-way grid if a second package matters."""
+    """Return a grid for each package that was varied, and a two-way grid if a second has a good release."""
     grids = [_release_grid(history, findings) for history in [findings, *findings.others]]
     second = next((history for history in findings.others if history.good_releases), None)
     if second and findings.baseline:
@@ -238,7 +242,7 @@ def _one_row_grid(
 
 
 def _two_package_grid(findings: Findings, second: History, baseline: Cell) -> Grid:
-    """Cross the baseline's and the good releases of the verdict's package with those of a second one."""
+    """Return a grid with the verdict's package across and `second` down: baseline and good releases only."""
 
     def versions(history: History) -> list[str]:
         return sorted([baseline.packages[history.package or ""], *history.good_releases], key=version_key)

@@ -1,4 +1,4 @@
-"""Makes the JSON that users get."""
+"""Turns our models into the JSON that the command line and the dashboard give to users."""
 
 from typing import Any
 

@@ -64,7 +64,10 @@ PROFILES: dict[ProfileName, dict[str, str]] = {"neutral": NEUTRAL, "pytorch": PY
 
 
 def labels_for(report: Report, findings: Findings | None, profile: Mapping[str, str] = NEUTRAL) -> list[str]:
-    """Return the labels for an issue, as the profile names them. `findings` is None if nothing has run."""
+    """Return the labels for an issue, as the profile names them. `findings` is None if nothing has run.
+
+    An issue that isn't about the compiler gets none. Facts that the profile doesn't name are left out.
+    """
     if not report.is_compile:
         return []
     facts = ["compile", *(_facts(report, findings) if findings else [])]

@@ -55,7 +55,7 @@ def lines_without_a_verdict(findings: Findings) -> tuple[str, str]:
 
 
 def other_failure(findings: Findings) -> str:
-    """Say so if the test fails differently on the first bad release than in the error that is shown.
+    """Return a sentence if a test's error on the first bad release differs from the baseline's, or ''.
 
     This can happen because any failure of a test makes a release bad.
     """

@@ -16,7 +16,7 @@ NAME_LENGTH = 100  # of a test's name in the title, which GitHub limits to 256 c
 
 
 def blamed_version(found: Regression) -> tuple[str, str]:
-    """Return the package to blame (or the repository itself), and its first version known to fail."""
+    """Return the package to blame and its first version known to fail, or `OWN_REPOSITORY` and a commit."""
     findings = found.findings
     if found.commit:
         return OWN_REPOSITORY, found.commit.bad.hash[:SHORT]

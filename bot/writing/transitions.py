@@ -24,7 +24,7 @@ def git_ref(version: str) -> str | None:
 
 
 def transition_words(change: Transition) -> str:
-    """Return 'fixed in X' or 'back in X'. If releases before X gave no answer, say 'again by X' instead."""
+    """Return 'fixed in X' or 'back in X', or 'passing/failing again by X' if the exact release is unknown."""
     # For a nightly or a commit, "in" only says where the change was seen.
     if change.sharp or not is_released(change):
         return f"{'fixed' if change.passes else 'back'} in {version_name(change.version)}"
@@ -32,7 +32,10 @@ def transition_words(change: Transition) -> str:
 
 
 def transition_lines(findings: Findings) -> list[str]:
-    """Return the comment's lines on what sweeps last saw change: in a release, and in any version."""
+    """Return lines on the last change that sweeps saw in each package: in a release, and in any version.
+
+    The fix that the headline already names is left out.
+    """
     last_released = {change.package: change for change in findings.turns if is_released(change)}
     changes = dict.fromkeys([*last_released.values(), *_latest(findings)])
     in_headline = findings.package, findings.next_good
@@ -57,7 +60,7 @@ def is_back(findings: Findings) -> bool:
 
 
 def is_fixed_ahead(findings: Findings) -> bool:
-    """Return whether the latest change is a fix in a nightly or on a main branch, and so not released."""
+    """Return whether the newest change that sweeps saw in some package is a fix in a nightly or a commit."""
     return any(change.passes and not is_released(change) for change in _latest(findings))
 
 
@@ -76,7 +79,7 @@ def transitions_of(findings: Findings) -> list[Transition]:
 
 
 def boundaries_of(findings: Findings) -> list[Transition]:
-    """Return the transitions that the dashboard counts: all but those that sweeps saw before a release."""
+    """Return the transitions that the dashboard counts: all but those that sweeps saw in unreleased code."""
     return [
         change for change in transitions_of(findings) if is_released(change) or change not in findings.turns
     ]
@@ -89,7 +92,10 @@ def relapse_of(history: History, findings: Findings) -> str:
 
 
 def newest_passing(findings: Findings) -> str | None:
-    """Return the newest release if the bug has a confirmed fix and every run on that release passed."""
+    """Return the newest release if the issue may be closed as fixed: every run on that release passed.
+
+    Return None for a bug that came back, an intermittent one, or a cost such as slowness.
+    """
     if findings.status != "reproduced" or findings.failure_rate or findings.measurement:
         return None
     if not findings.next_good or findings.fails_again or is_back(findings):

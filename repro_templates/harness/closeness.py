@@ -1,4 +1,4 @@
-"""Decides whether two values differ by rounding or by a bug. A gap between the two is "unclear"."""
+"""Decides whether two values differ by rounding or by a bug. A difference in between is "unclear"."""
 
 from __future__ import annotations
 
@@ -119,7 +119,10 @@ def _between_copies(
 
 
 def _is_sensitive(eager: Any, reference: Reference) -> bool:
-    """Return whether the jitter runs show that rounding could explain eager's distance from float64."""
+    """Return whether rounding could explain eager's distance from float64, judging by the jitter runs.
+
+    Assume that it could for integers and for values that aren't finite.
+    """
     if not is_inexact(eager) or not eager.isfinite().all():  # jitter can't measure a tie or an overflow
         return True
     spreads = [float(_distance(values, reference.exact).max()) for values in reference.jittered]

@@ -163,7 +163,10 @@ class _Pair:
         return min(names, default=None)
 
     def _state_difference(self) -> Difference:
-        """Judge a call that returns nothing, such as an optimizer's step, by the state that it changes."""
+        """Judge a call that returns nothing, such as an optimizer's step, by the state that it changes.
+
+        This can only show agreement. State that differs gives "shapes-only", and `side_effects` reports it.
+        """
         changes = [found for _, found in self._state_changes()]
         close = changes and all(change.result in CLOSE for change in changes)
         return max(changes, key=_severity) if close else Difference("shapes-only")
@@ -175,7 +178,7 @@ class _Pair:
                 yield name, self._steady_difference("state_after", name)
 
     def _steady_difference(self, part: str, name: str) -> Difference:
-        """Compare one value, but count a difference only if the two eager runs agree on that value."""
+        """Compare one value. Unless its dtype differs, count a difference only if both eager runs agree."""
         found = self._difference(part, name)
         detail = f"{name}: {found.detail}" if part == "results" else found.detail
         found = replace(found, detail=detail, subject=name)

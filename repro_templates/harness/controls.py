@@ -119,7 +119,7 @@ def _resized(tensor: Any, group: list[Declared], size: int) -> Any:
 
 
 def first_failing_call(compiled: Json, comparison: Json) -> int | None:
-    """Return the number of the first call that compiled, and then raised or gave a different result."""
+    """Return the number of the first call that raised in compiled code, or gave another or unclear result."""
     calls = [error["call"] for error in compiled.get("call_errors", ()) if error["stage"] == "runtime"]
     if comparison.get("result") in ("different", "unclear") and comparison.get("call") is not None:
         calls.append(comparison["call"])
@@ -135,7 +135,7 @@ def copy_of_inputs(args: Any, kwargs: Any) -> tuple[Any, Any]:
 
 
 def differ_in_shapes_only(example: Any, inputs: Any) -> bool:
-    """Return whether the two sets of inputs are alike but for their tensors' sizes and values."""
+    """Return whether the two sets of inputs are the same, apart from their tensors' sizes and values."""
     return _without_sizes(example) == _without_sizes(inputs)
 
 
@@ -156,7 +156,7 @@ def _copied(tensor: Any) -> Any:
 
 
 def watch_definitions(library: Any, script: str, defined: set[str]) -> None:
-    """Add each custom op that the script itself defines, and none of a library's, to `defined`."""
+    """Patch `torch.library` to add to `defined` each custom op that the script itself defines."""
     original = library.Library.define
 
     def define(self: Any, schema: str, *args: Any, **kwargs: Any) -> Any:
@@ -179,8 +179,7 @@ def collect_samples(
 ) -> Any:
     """Return a dispatch mode that copies into `samples` the arguments of the `defined` ops in compiled calls.
 
-    If an op changes a Python variable though its schema says it is pure, `changed` maps the variable to the
-    op.
+    If an op that is declared pure changes a Python variable, `changed` maps that variable to the op.
     """
     from torch.utils._python_dispatch import TorchDispatchMode
 

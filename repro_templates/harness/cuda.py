@@ -57,7 +57,7 @@ def fill_new_tensors(torch: Any, device: str = "cuda") -> None:
 
 
 def watch_what_is_skipped(skipped: set[str]) -> None:
-    """Add to `skipped` what Inductor leaves out on this GPU: autotuning templates or a bfloat16 frame."""
+    """Patch Inductor to add "templates" or "frame" to `skipped` if this GPU lacks autotuning or bfloat16."""
     when_imported("torch._inductor.utils", functools.partial(_watch_templates, skipped))
     when_imported("torch._inductor.compile_fx", functools.partial(_watch_bfloat16, skipped))
 

@@ -179,7 +179,8 @@ def _torch_frames(frames: list[traceback.FrameSummary]) -> list[Json]:
 
 
 def printable(text: str) -> str:
-    # The interpreter's folder may lie in the operator's home, and this text is published.
+    """Make text safe to publish: hide the interpreter's folder, and drop colour codes and bad characters."""
+    # The interpreter's folder may lie in the operator's home.
     if not f"{sys.base_prefix}/".startswith("/usr/"):
         text = text.replace(f"{sys.base_prefix}/", "/python/")
     return COLOUR_CODE.sub("", text).encode(errors="replace").decode()

@@ -32,7 +32,7 @@ class CompileEvents:
         self.guard_failures: dict[Any, list[Any]] = {}
         self.seen: dict[tuple[str, int | None, str], Json] = {}  # by kind, line and reason
         self.guard_stacks: dict[str, Any] = {}  # the traced lines that led to each guard, by its name
-        self.frames_ended: set[bool] = set()  # holds True if a frame was traced to `return`, False if not
+        self.frames_ended: set[bool] = set()  # for the traced frames, whether each reached its `return`
 
     def install(self) -> None:
         from torch._dynamo import exc, output_graph, utils

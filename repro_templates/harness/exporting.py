@@ -1,5 +1,4 @@
-"""Intercepts the compiler's entry points other than torch.compile: export, AOTInductor, ONNX, make_fx and so
-on.
+"""Intercepts the compiler's entry points other than torch.compile, such as export, AOTInductor and ONNX.
 
 Most have two steps: they trace a program, and the script then calls it. Where a compiled run traces, an eager
 run calls the model on copies of the inputs and gets an `EagerProgram`. So both runs make the same calls.
@@ -231,7 +230,10 @@ class Exporters:
         return self.watched(module.__call__, lambda *inputs: original(package(*inputs), *given, **options))
 
     def watched(self, runnable: Any, retrace: Retrace | None = None) -> Any:
-        """Record the values of a traced program's calls. By design it keeps no Python state or aliasing."""
+        """Wrap a traced program, or patch a module in place, so that its calls' values are recorded.
+
+        State and aliasing aren't compared, because such a program drops them by design.
+        """
         is_a_module = isinstance(runnable, sys.modules["torch"].nn.Module)
         call = runnable._call_impl if is_a_module else runnable
         if retrace and not self.recorder.compiling:

@@ -26,9 +26,10 @@ SUBJECTS = {
 
 
 def instrument(tree: ast.Module, asked: set[str]) -> None:
-    """Rewrite the script for an uncompiled run, so that it adds the subject of each query to `asked`.
+    """Rewrite the script in place, so that a query such as `is_compiling()` adds its subject to `asked`.
 
-    Assertions on the number of compiled graphs are removed, because they can't hold in such a run.
+    This is for uncompiled runs. Assertions on the number of graphs or ops are removed, as they can't hold
+    there.
     """
 
     def note(subject: str, value: Any) -> Any:
@@ -42,9 +43,7 @@ def instrument(tree: ast.Module, asked: set[str]) -> None:
 
 
 class MissingPackageWatcher:
-    """The last import finder. It records that the script tried a missing package, even if it caught the
-    error.
-    """
+    """The last import finder. It records that the script tried to import a package that is missing."""
 
     def __init__(self, script: str, asked: set[str]) -> None:
         self.script, self.asked = script, asked

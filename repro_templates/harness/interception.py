@@ -106,7 +106,10 @@ class Interceptor:
         dynamo.optimize = optimize
 
     def _overridden(self, options: Json, arguments: Json) -> Json:
-        """Force the override's arguments on a call. Editing the script can't reach the calls in libraries."""
+        """Return a call's options with the override's arguments, and set `forced` if that changes them.
+
+        Editing the script is not enough, because it can't reach the calls in libraries.
+        """
         changed = {**options, **{name: value for name, value in arguments.items() if name not in EXPORT_ONLY}}
         if arguments.get("backend", "inductor") != "inductor":
             changed = {name: value for name, value in changed.items() if name not in INDUCTOR_ONLY}
@@ -114,7 +117,10 @@ class Interceptor:
         return changed
 
     def _for_an_operator(self, compile_: Callable[..., Any], options: Json, target: Any) -> Any:
-        """Handle a torch.compile call made by torch itself. Record it only if nothing else compiles."""
+        """Handle torch's own call of torch.compile, as in torch.cond.
+
+        Record it only with `operators_on_trial`, outside a compiled call, and if nothing else compiles.
+        """
         in_call = self.recorder is not None and self.recorder.in_call
         self.operators |= not in_call
         if target is None or in_call or not self.request.operators_on_trial or self.backends - {OPERATORS}:

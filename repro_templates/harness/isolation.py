@@ -25,7 +25,10 @@ libc = ctypes.CDLL(None, use_errno=True)
 
 
 def isolate(scratch_bytes: int, processes: int) -> None:
-    """Enter new user, pid, mount, ipc, net and uts namespaces. The caller exits, and its fork returns."""
+    """Enter new user, pid, mount, ipc, net and uts namespaces, drop all capabilities, and load seccomp.
+
+    The calling process exits, and a fork of it returns, with an empty /tmp as its working folder.
+    """
     user, group = os.getuid(), os.getgid()
     _check(libc.unshare(NEW_NAMESPACES), "unshare")
     Path("/proc/self/setgroups").write_text("deny")

@@ -1,4 +1,4 @@
-"""Records the values that a script passes around as code that builds similar ones, for the minimiser."""
+"""Turns the values that a script passes around into code that builds similar ones, for the minimiser."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ BRACKETS = {"list": "[%s]", "tuple": "(%s)", "set": "{%s}", "dict": "{%s}"}
 
 
 class ValueRecorder:
-    """The first few distinct sets of values seen at each site in a script, the failing visit's first."""
+    """A record of the first few distinct arguments at each site in a script.
+
+    A site's values from its visit number `failing_visit` are always kept, and come first.
+    """
 
     def __init__(self, failing_visit: int) -> None:
         self.failing_visit = failing_visit

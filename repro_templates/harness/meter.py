@@ -68,6 +68,7 @@ class Meter:
         torch.Tensor.backward = backward
 
     def summary(self) -> Json:
+        """Return the fields of a `Cost`. If run time is measured, first repeat each function's last call."""
         for function, (work, with_grad) in list(self.repeats.items()):
             times = self.steady[function]
             end = time.perf_counter() + LEAST_SECONDS / len(self.repeats) - sum(times)

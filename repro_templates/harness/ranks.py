@@ -101,8 +101,9 @@ class Ranks:
             raise RankFailedError
 
     def join(self) -> Json | None:
-        """Add the ranks' records to the run's. If any failed, add only the first to fail and return its
-        error.
+        """Add the ranks' records to the run's. If any failed, add only the first, and return its error.
+
+        If a rank crashed, raise its signal in this process too, unless a compiled call had raised an error.
         """
         paths = [self._path(place) for place in range(len(self.started))]
         # These pickles are written and read inside the sandbox, and never leave it.

@@ -1,4 +1,4 @@
-"""The record that a run leaves on disk: its compiled calls, and a marker if it compiled anything else."""
+"""The files that a run leaves: its compiled calls, and a marker if it compiled without being recorded."""
 
 from __future__ import annotations
 
@@ -87,7 +87,10 @@ def load_calls(folder: Path) -> list[Call]:
 
 
 def watch_run(folder: Path, is_recorded: Callable[[], bool]) -> None:
-    """Create the marker file whenever torch starts tracing while `is_recorded()` is false."""
+    """Create the marker file whenever torch starts tracing while `is_recorded()` is false.
+
+    Also set the environment, so that a child interpreter creates it on importing Dynamo.
+    """
     marker = folder / MARKER
     os.environ[VARIABLE] = str(marker)
     paths = [str(Path(__file__).with_name("child")), os.environ.get("PYTHONPATH", "")]
@@ -102,6 +105,7 @@ def watch_run(folder: Path, is_recorded: Callable[[], bool]) -> None:
 
 
 def note_unrecorded() -> None:
+    """Create the marker file, which says that this run compiled something that wasn't recorded."""
     Path(os.environ[VARIABLE]).touch()
 
 

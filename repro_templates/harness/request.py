@@ -55,7 +55,7 @@ class Request:
     seed: int = 0
     side_effects: bool = True  # whether to compare aliasing, state and prints as well as values
     operators_on_trial: bool = False  # whether torch.cond and similar operators count as compiled calls
-    share_imports: bool = False  # whether the runs may all fork from one import of torch
+    share_imports: bool = False  # whether to import torch once, before forking the runs
     cuda: bool = False
     models: str | None = None  # the kind of stand-in for hub models
     arguments: Json = field(default_factory=dict)  # forced on every torch.compile

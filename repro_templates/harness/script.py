@@ -218,7 +218,7 @@ class ScriptRun:
         exec(compile(tree, request.script, "exec", dont_inherit=True), vars(main))
 
     def _finish(self) -> Json:
-        """Save the recorded calls, and return the run's remaining facts. The runner ignores some of these."""
+        """Save the recorded calls, check the sampled custom ops, and return the run's remaining facts."""
         snapshotter = self.recorder.snapshotter
         if self.dispatch_mode is not None:
             self.dispatch_mode.__exit__(None, None, None)

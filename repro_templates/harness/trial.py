@@ -188,7 +188,7 @@ class _Trial:
         return {"comparison": found["comparison"], "side_effects": found["side_effects"]}
 
     def _stale_call(self, observation: Json) -> int | None:
-        """Return the number of the call that failed only because it ran a stale, unguarded graph, if any."""
+        """Return the first failing call's number if it runs code without guards, and a new trace cures it."""
         call = first_failing_call(self.runs["compiled"], observation.get("comparison", {}))
         if call not in self.runs["eager"]["unguarded_calls"]:
             return None
@@ -213,7 +213,7 @@ class _Trial:
         return bool(self._run_control(mode, call).get("fails_in_control"))
 
     def _explanations(self, observation: Json) -> Json:
-        """Find out why the script's check fails or its prints differ, and whether the script is at fault."""
+        """Make further runs to explain a failed check or other prints, and to find faults of the script."""
         eager, compiled = self.runs["eager"], self.runs["compiled"]
         result = observation.get("comparison", {}).get("result")
         found: Json = {}

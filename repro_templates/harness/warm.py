@@ -2,8 +2,7 @@
 
 Standard input is a socket. For each trial the runner sends three descriptors, which become the fork's
 standard streams. This is the first process of its sandbox, so all forks end when the runner hangs up. A
-runner may instead park the process by sending a listening socket, and the next runner to connect takes it
-over.
+runner may instead park the process by sending a listening socket. The next runner to connect takes over.
 """
 
 from __future__ import annotations
@@ -74,7 +73,7 @@ def _warm_up(warmth: str, scratch_bytes: int, processes: int) -> None:
 
 
 def _say_ready(runner: socket.socket) -> None:
-    """Tell the runner that this process is ready, by sending how many bytes of memory it holds."""
+    """Send the runner this process's memory in bytes, which means "ready". Exit if it has shared memory."""
     if " rw-s " in Path("/proc/self/maps").read_text():
         sys.exit("a fork could write to this process's shared memory")
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -86,7 +85,7 @@ def _say_ready(runner: socket.socket) -> None:
 
 
 def _wait_parked(listener: socket.socket, note: bytes) -> socket.socket:
-    """Wait for the next runner, and hand it the last runner's note. Exit at the note's deadline."""
+    """Kill all trials, wait for the next runner, and hand it the last one's note. Exit at its deadline."""
     with contextlib.suppress(ProcessLookupError):
         os.kill(-1, signal.SIGKILL)  # no trial may keep running without a runner
     with listener:

@@ -46,7 +46,7 @@ class FollowUpRequest(Message):
     asked: list[Step] = []  # the steps that a person requested
     unasked: list[Step] = []  # steps that run automatically, and are not mentioned if they find nothing
     pull_requests: list[PullRequest] = []  # the pull requests to test the script on
-    relatives: list[DuplicateCandidate] = []
+    relatives: list[DuplicateCandidate] = []  # the earlier issues for the `duplicates` step to check
 
     def __bool__(self) -> bool:
         return bool(self.asked or self.unasked or self.pull_requests)

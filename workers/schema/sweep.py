@@ -23,7 +23,7 @@ OWN_REPOSITORY = "this repository"  # `Transition.package` when a commit of the 
 
 
 def has_a_repro(findings: Findings) -> bool:
-    """Return whether the findings' failure can be rerun. A test counts even if it fails in eager."""
+    """Return whether a sweep can rerun the failure: it is reproduced, or a test that also fails in eager."""
     is_a_failing_test = findings.status == "not-a-compile-bug" and bool(findings.test and findings.reproducer)
     return findings.status == "reproduced" or is_a_failing_test
 

@@ -247,7 +247,7 @@ def _score(fragment: CodeFragment, earlier: list[CodeFragment]) -> int:
 
 
 def _with_definitions(fragment: CodeFragment, earlier: list[CodeFragment]) -> list[CodeFragment]:
-    """Return the earlier fragments that define what this one needs, followed by the fragment itself."""
+    """Return the earlier fragments that give this one its names, custom ops or imports, and then itself."""
     chosen = [fragment]
     lacking = _missing_names(chosen)
     for other in reversed(earlier):
@@ -270,9 +270,9 @@ def _namespaces_defined(fragments: list[CodeFragment], namespaces: list[str]) ->
 
 
 def _cells_before(fragments: list[CodeFragment]) -> list[CodeFragment]:
-    """Return the blocks that lead from the imports to the last fragment with no prose between them.
+    """Return the fenced blocks from the imports up to the last fragment, if no prose lies between them.
 
-    A pasted notebook looks like that.
+    A pasted notebook looks like that. The nearest block comes first, and the last fragment is left out.
     """
     cells = [fragments[-1]]
     for fragment in reversed(fragments[:-1]):
@@ -286,7 +286,10 @@ def _cells_before(fragments: list[CodeFragment]) -> list[CodeFragment]:
 
 
 def _continuations(chosen: list[CodeFragment], later: list[CodeFragment]) -> list[CodeFragment]:
-    """Return the later fragments that continue the script: they use its names, and need no others."""
+    """Return the later fragments to append to the script. They use its names, and need no others.
+
+    One must also make the first compiled call, finish what the script left open, or be called the next step.
+    """
     script = list(chosen)
     for fragment in later:
         if not fragment.runs_code or any(fragment.defines & other.defines for other in script):
@@ -310,7 +313,7 @@ def _runs_compiler(fragments: list[CodeFragment]) -> bool:
 
 
 def _ends_open(fragment: CodeFragment) -> bool:
-    """Return whether the fragment ends by defining, compiling or making something that it never uses."""
+    """Return whether the fragment ends with a definition, an uncalled `torch.compile` or a new tensor."""
     usage = usage_of(fragment.code)
     lines = effective_lines(fragment.code, usage.unused if usage and fragment.runs_compiler else ())
     last_statement = next((line for line in reversed(lines) if line[:1] not in " \t)]}"), "")

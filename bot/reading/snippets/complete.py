@@ -138,7 +138,10 @@ class Script:
 
 
 def complete(code: str, repairs: list[str]) -> Script:
-    """Add the missing imports and calls to the code, and analyse it. `repairs` lists earlier changes."""
+    """Add the missing imports and calls, drop undefined skip decorators, and analyse the result.
+
+    `repairs` lists the earlier changes to the code.
+    """
     code, repairs = _without_unknown_skips(code, repairs)
     tree, written = parse(code), usage_of(code)
     compiles = has_entry_point(references_in(code))
@@ -273,7 +276,7 @@ def _call_of(test: ast.FunctionDef) -> str | None:
 
 
 def _test_case_with(members: list[str]) -> str | None:
-    """Return code for a `self` with these attributes, or None if PyTorch's test classes lack one."""
+    """Return code for a `self` with these attributes, or None if we can't imitate one of them."""
     extra = [name for name in dict.fromkeys(members) if not name.startswith("assert")]
     if not members:
         return "None"
@@ -327,9 +330,10 @@ def _test_case_calls(case: ast.ClassDef) -> list[str]:
 
 
 def invocations(text: str, script: Script) -> list[tuple[str, ...]]:
-    """For each distinct command in the text that runs a file, return statements that imitate it.
+    """For each distinct command in the text that runs a Python file, return statements that imitate it.
 
-    The statements set `sys.argv` and `os.environ`. Commands that are given as a fix are skipped.
+    The statements set `sys.argv` and `os.environ`, and there are none if the script reads neither. Commands
+    that are given as a fix are skipped.
     """
     lines = shell_lines(text)
     found = [

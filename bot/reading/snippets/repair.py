@@ -147,7 +147,7 @@ def _without_line_numbers(code: str) -> str:
 
 
 def _without_magics(code: str) -> str:
-    """Remove notebook magics and shell commands, but keep the statement that `%time` runs."""
+    """Remove notebook magics and shell commands, but keep the statement that `%time` or `%timeit` runs."""
     kept = []
     for statement in statements(code.split("\n")):
         if timed := TIMED.fullmatch(statement[0]):

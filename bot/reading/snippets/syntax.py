@@ -58,7 +58,7 @@ def parses(code: str) -> bool:
 
 @lru_cache(maxsize=2)
 def analyse(code: str) -> Names:
-    """Find the code's bound and undefined names with pyflakes."""
+    """Find the code's bound and undefined names with pyflakes, and any reason why Python would refuse it."""
     tree = parse(code)
     if isinstance(tree, str):
         return Names(error=tree)

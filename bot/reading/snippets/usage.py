@@ -88,7 +88,11 @@ class Usage:
 
     @cached_property
     def uncalled(self) -> dict[Scope, set[Scope]]:
-        """The definitions that the script is about but never calls, each with the scopes it would reach."""
+        """The top-level definitions that may lack only a call, each with the scopes that a call would reach.
+
+        There are none if the script already runs the compiler, or if it makes calls and never compiles. If it
+        has code that compiles, only the definitions that lead there count.
+        """
         compiles = has_entry_point(self.references)
         if self.runs_compiler or (not compiles and self._has_top_level_call()):
             return {}

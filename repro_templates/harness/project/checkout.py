@@ -81,7 +81,7 @@ def _make_writable(folder: Path) -> None:
 
 
 def copy_checkout(request: Request) -> None:
-    """Copy the checkout, and set the environment variables by which the test's processes find it."""
+    """Copy the checkout, write any edited test into it, and set the variables that make it look installed."""
     project, root = request.project, project_root()
     checkout, bytecode = Path(f"{ROOT}{CHECKOUT}"), shutil.ignore_patterns(BYTECODE.format("*"))
     copy = functools.partial(copy_or_link, link_from=LINKED_FROM_BYTES)

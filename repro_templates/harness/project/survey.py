@@ -155,9 +155,7 @@ class _Survey:
             events.write(json.dumps(event) + "\n")
 
     def _watch_graphs(self, output_graph: Any) -> None:
-        """Note whenever a compiled graph runs, since a test may reuse an earlier test's graph without
-        tracing.
-        """
+        """Note whenever a compiled graph runs, as a test may reuse an earlier test's graph and not trace."""
         original = output_graph.OutputGraph.call_user_compiler
 
         @functools.wraps(original)
