@@ -1,1 +1,1 @@
-"""Faces people: reads issues, writes verdicts, and holds the GitHub key. Never runs a snippet."""
+"""Reads issues, writes verdicts and holds the GitHub key. This package never runs an issue's script."""

@@ -125,9 +125,9 @@ def job_for_report(report: Report, matrix: Matrix, **what_to_run: Any) -> Job:
 
 
 def _may_run(report: Report) -> bool:
-    """Return whether the script is worth running although it may have undefined names.
+    """Return whether the script is worth running: it parses, and at most a few names are undefined.
 
-    It is if the runner may be able to supply the names, or if the quoted error may come before their use.
+    Undefined names pass only if the runner may supply them, or the quoted error may come before their use.
     """
     names = report.undefined_names
     if report.syntax_error or len(names) > MOST_UNDEFINED_NAMES:

@@ -113,9 +113,7 @@ class RepositoryConfig(BaseModel):
         )
 
     def project(self, repository: str) -> Project:
-        """Return the project for the repository's default branch, with the packages and variables its tests
-        need.
-        """
+        """Return the Project for the default branch, with the packages and variables that its tests need."""
         return Project(
             repository=repository,
             extras=self.test_extras,

@@ -14,9 +14,7 @@ from workers.settings import Settings
 
 
 def public_address(text: str) -> str:
-    """Normalise the bot's URL: add a missing `https://`, and drop `/webhook`. Raise ValueError if it is
-    invalid.
-    """
+    """Return the bot's URL with `https://` if it lacks a scheme, and no `/webhook`, or raise ValueError."""
     address = HttpUrl(text.strip() if "://" in text else f"https://{text.strip()}")
     return str(address).rstrip("/").removesuffix("/webhook")
 

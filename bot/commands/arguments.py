@@ -60,8 +60,6 @@ def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | Non
 
 @dataclass(frozen=True)
 class Arguments:
-    """The input of a command's parser."""
-
     text: str  # what follows the verb on its line, in lower case
     read_script: Callable[[], Report | None]  # reads the comment's own code block, which is slow
 
@@ -75,7 +73,7 @@ def parse_run(arguments: Arguments) -> RunCommand:
 
 
 def _command_that_takes(text: str) -> str | None:
-    """Return the command line that would accept `text` as its arguments, or None."""
+    """Return the `device`, `versions` or `try` command that accepts `text` as its arguments, or None."""
     if text in DEVICES:
         return f"device {text}"
     with suppress(ParseError):
@@ -151,9 +149,7 @@ def parse_try(arguments: Arguments) -> TryCommand | TryPullRequestCommand:
 
 
 def parse_pull_request(text: str) -> PullRequest | None:
-    """Parse `#123`, `123`, `PR 123`, `diffusers#123`, `owner/repo#123` or a URL. Return None for anything
-    else.
-    """
+    """Parse `#123`, `123`, `PR 123`, `diffusers#123`, `owner/repo#123` or a URL, or else return None."""
     match = next(
         filter(None, (pattern.fullmatch(text.strip().lower()) for pattern in PULL_REQUEST_PATTERNS)), None
     )

@@ -90,7 +90,10 @@ def text_of_try(attempt: TryRequest) -> str | None:
 
 
 def without_script(command: Command) -> Command:
-    """Return the command without its writer's text. It keeps its other effects, such as lifting a mute."""
+    """Return a `run` or `try` without its script and settings, and any other command as it is.
+
+    The stripped command keeps its other effects, such as lifting a mute.
+    """
     if isinstance(command, TryCommand):
         return TryCommand(attempt=TryRequest(), script_removed=True)
     return RunCommand(script_removed=True) if isinstance(command, RunCommand) else command

@@ -30,7 +30,10 @@ JOINED = re.compile(rf"^/triage[-_](?=(?:{'|'.join(EXAMPLES)})\b)")
 
 
 def parse_comment(body: str) -> list[Command | ParseMistake]:
-    """Return the comment's commands in order, with a ParseMistake for each mistyped one."""
+    """Return the comment's commands in order, with a ParseMistake for each mistyped one.
+
+    A repeated line counts once. With more than MAX_COMMANDS commands, the result is a single ParseMistake.
+    """
     return list(_parse_comment(body)) if "/" in body else []
 
 
@@ -84,7 +87,10 @@ def _flatten(tokens: list[Token]) -> Iterator[Token]:
 
 
 def _split_prefix(line: str) -> tuple[str, str] | None:
-    """Split `/triage run` into `triage` and `run`. Return None if the line is not meant for this bot."""
+    """Split `/triage run` into `triage` and `run`. Return None if the line is not meant for this bot.
+
+    The first part may also be a misspelling of `triage`, or MENTION if the line begins with `@someone`.
+    """
     line = line.rstrip(".! ")
     if mentioned := AFTER_MENTION.fullmatch(line):
         return MENTION, mentioned[1]
@@ -105,9 +111,7 @@ def _split_prefix(line: str) -> tuple[str, str] | None:
 
 
 def _parse_line(prefix: str, rest: str, read_script: Callable[[], Report | None]) -> Command | ParseMistake:
-    """Parse one command line. Anything but an exact match becomes a mistake that suggests the nearest
-    command.
-    """
+    """Parse one command line. Anything but an exact match becomes a mistake that suggests a command."""
     if len(rest) > MAX_LINE_LENGTH:
         return ParseMistake(problem=f"A command may have {MAX_LINE_LENGTH} characters", nearest="help")
     typed, arguments = [*re.split("[ :=]+|(?<=^try)(?=#)", rest or "help", maxsplit=1), ""][:2]

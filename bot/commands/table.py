@@ -25,9 +25,7 @@ MAX_TRIES = 5
 
 @dataclass(frozen=True)
 class Verb:
-    """The definition of one slash command. `parse` builds it, and `handle` applies it; neither has side
-    effects.
-    """
+    """One slash command. `parse` builds it and `handle` applies it, and neither may have side effects."""
 
     name: str  # stored with the command, so it must never change
     help: Mapping[str, str]  # maps each example to a description of what it does

@@ -71,7 +71,7 @@ class RemoteRepository:
         return False
 
     def read_file(self, path: str) -> bytes | None:
-        """Return a file's content on the default branch, or None if there is no such file."""
+        """Return a file of the default branch, or None if there is none. One over 1 MB comes as spaces."""
         with unless_missing():
             found = TypeAdapter[RepositoryFile | list[Any]](RepositoryFile | list[Any]).validate_python(
                 self._get(f"/contents/{path}")

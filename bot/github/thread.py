@@ -40,9 +40,7 @@ def key_of(post: Post) -> str | None:
 
 
 class IssueThread:
-    """A client for one issue. It calls `before_write` before each write, so the caller can throttle or stop
-    it.
-    """
+    """A client for one issue. It calls `before_write` before each write, which may raise to prevent it."""
 
     def __init__(self, issue: Issue, our_login: Callable[[], str], before_write: Callable[[], None]) -> None:
         self._issue = issue
@@ -64,9 +62,7 @@ class IssueThread:
         return None
 
     def ours_among(self, comments: Iterable[EventComment]) -> dict[str, list[EventComment]]:
-        """Group the bot's own comments by their marker's key. The author is checked, as anyone can copy a
-        marker.
-        """
+        """Group the bot's own comments by their marker's key. Markers in other people's are ignored."""
         ours: dict[str, list[EventComment]] = {}
         for comment in comments:
             if (key := key_of(comment)) and comment.author == self._our_login():

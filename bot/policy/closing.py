@@ -150,9 +150,7 @@ class Closing:
         return self.state == "announced" and not listed
 
     def _is_timed(self, announced: ClosingPost) -> bool:
-        """Return whether `closes_at` belongs to this announcement. A restored backup may hold an older
-        deadline.
-        """
+        """Return whether `closes_at` was set for this announcement, and not restored from an older one."""
         return self.state in ("announced", "closing") and self.announcement_id in (None, announced.comment.id)
 
     def _fails_since_closure(self, findings: Findings) -> bool:
@@ -175,7 +173,7 @@ class Closing:
         return bool(self._state_changes) and self.thread.is_ours(self._state_changes[-1].actor)
 
     def _call_off(self, why: str, kind: str) -> None:
-        """Edit this round's announcement to say why the issue will stay open."""
+        """Edit the current announcement to say why the issue stays open, and delete any "closed" comment."""
         if premature := self._post_in_this_round(CLOSED):  # we posted the comment, but closing then failed
             self.thread.delete(premature.comment.id)
         if announced := self._post_in_this_round(ANNOUNCED):
@@ -227,9 +225,7 @@ def _is_reply_to(comment: EventComment, announced: EventComment) -> bool:
 
 
 def _lacked_the_gpu(verdict: Verdict) -> bool:
-    """Return whether we ran on a CPU a script that the reporter may have run on a GPU, so a pass proves
-    nothing.
-    """
+    """Return whether we ran on a CPU a script that may need a GPU to fail, so that a pass proves nothing."""
     findings = verdict.findings
     if verdict.moved_to_cpu or findings.moved_to_cpu:
         return True

@@ -1,6 +1,4 @@
-"""Decides what slash commands do on an issue or pull request: who may give them, how the bot replies, and
-what job results.
-"""
+"""Decides who may give a slash command, how the bot replies to it, and which job it starts."""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -46,12 +44,12 @@ def mistake_key(comment_id: int, digest: str) -> str:
 
 
 def config_notice(person: str, mistake: str) -> Notice:
-    """Return the reply to a command while the configuration is invalid. Each person gets it once."""
+    """Return the reply to a command while the configuration is invalid, once for each person and mistake."""
     return Notice(f"config {_digest(f'{person} {mistake}')[:16]}", config_reply(person, mistake), person)
 
 
 def commands_by_digest(body: str) -> dict[str, Command | ParseMistake]:
-    """Return the commands and typos in a comment on an issue, each under the digest that identifies it."""
+    """Return the commands and typos in a comment on an issue, by digest. There, `check` counts as a typo."""
     commands = (CHECK_IS_FOR_PULL_REQUESTS if each.verb == "check" else each for each in parse_comment(body))
     return {
         _digest(parsed.model_dump_json(exclude_defaults=True) + parsed.verb): parsed for parsed in commands
@@ -67,7 +65,10 @@ def added_commands(body: str | None, former_body: str | None) -> dict[str, Comma
 def refusals_of(
     commands: ParsedCommands, writer: str, author: str | None, why_author_is_refused: Callable[[], str | None]
 ) -> dict[str, str]:
-    """Return, by digest, why each of a non-maintainer's commands is refused. The author may use `run`."""
+    """Return, by digest, the reason code of each refused command of a writer who is not a maintainer.
+
+    All are refused, except the `run` of the issue's author if `why_author_is_refused` returns None.
+    """
     is_author = writer.lower() == (author or "").lower()
     refusals = {}
     for digest, command in allowed_among(commands, {}).items():
@@ -80,7 +81,7 @@ def refusals_of(
 def refusal_of_author(
     command_state: CommandState, read: Callable[[], Report], *, is_over_quota: bool
 ) -> str | None:
-    """Return why the issue's author may not use `/triage run` now, or None if they may."""
+    """Return the reason code for refusing a `/triage run` from the issue's author, or None to allow it."""
     if command_state.retracted:
         return "retracted"
     if command_state.muted:
@@ -157,9 +158,7 @@ def pull_request_notices(
 
 
 def runs_unasked(unasked: str, author: str | None, is_maintainer: Callable[[str], bool]) -> bool:
-    """Return whether this author's issue is triaged without a command, given the repository's `unasked`
-    setting.
-    """
+    """Return whether the repository's `unasked` setting has this author's issues triaged with no command."""
     if unasked == "maintainers":
         return author is not None and is_maintainer(author)
     return unasked == "everyone"

@@ -1,6 +1,4 @@
-"""Decides what a sweep reports: which new versions are broken, what issues are told, and which issues are
-filed.
-"""
+"""Decides what a sweep reports: which versions are broken, what issues are told, and which are filed."""
 
 import hashlib
 from collections import defaultdict
@@ -51,7 +49,10 @@ def faults_among(
 
 
 def _count_mass_failure(results: list[VersionResult]) -> int:
-    """Return how many probes got worse, or 0 unless they are most of all probes or of those that passed."""
+    """Return how many probes got worse on one version, or 0 if too few did to call the version broken.
+
+    It takes LEAST_WORSENED_PROBES, and a majority either of all probes or of those that passed before.
+    """
     worse = [each for each in results if each.outcome not in (each.before, "good")]
     passed_before = [each for each in results if each.before == "good"]
     for group in (results, passed_before):
@@ -124,7 +125,5 @@ def issue_text(found: Regression) -> tuple[str, str]:
 
 
 def follow_ups_of_a_filed_issue(usual: Sequence[Step]) -> list[Step]:
-    """Return the follow-ups for an issue that the bot filed: the usual ones and `upstream`, or none if they
-    are off.
-    """
+    """Return the steps for an issue that the bot filed: `usual` and `upstream`, or none if `usual` is []."""
     return [*dict.fromkeys([*usual, "upstream"])] if usual else []

@@ -167,7 +167,7 @@ def read_thread(
 
 
 def _within_shares(comments: Sequence[EventComment], author: str | None) -> Iterator[EventComment]:
-    """Yield the comments that fit in their writer's size limit, so that nobody can crowd out the others."""
+    """Yield the comments that fit in the size limits. Each person has one, so nobody crowds others out."""
     used: Counter[str | None] = Counter()
     used_by_others = 0
     for comment in comments:
@@ -266,9 +266,7 @@ def is_reply_stale(key: str, reply: EventComment, comments: Sequence[EventCommen
 
 
 def keep_allowed(model: M, allowed: AllowList) -> M:
-    """Return a copy of the model with only the allowed fields, at every depth. The rest get their default or
-    None.
-    """
+    """Return a copy with only the allowed fields, at every depth. The others get their default, or None."""
     names, blank = _allowed_and_blank_fields(type(model), allowed.get(type(model), ""))
     kept: dict[str, Any] = {
         name: _keep_allowed_in(value, allowed) for name, value in vars(model).items() if name in names

@@ -1,1 +1,1 @@
-"""The database layer. Each change of state is one conditional UPDATE, so processes can race for it safely."""
+"""The database layer. Processes claim work with conditional UPDATEs, so they can race for it safely."""

@@ -149,7 +149,11 @@ def _journals_shadow_verdicts(path: Path) -> bool:
 def _replay_journals(
     backup: Database, settings: StoreSettings, beside: Path, journals_shadow_verdicts: bool
 ) -> Restored:
-    """Apply to the backup the revokes, erasures, shadow verdicts and pauses that came after it was made."""
+    """Apply to the backup the revokes, erasures, shadow verdicts and pauses that came after it was made.
+
+    Also hide triaged issues until they are read again. Without a complete journal, pause posting and suspend
+    all tokens.
+    """
     origin, ours = _origin_of(backup), journal.home_journal(settings)
     journals = {ours, beside, *journal.registered_journals(backup)}
     if origin:

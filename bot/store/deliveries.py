@@ -40,7 +40,10 @@ def _with_storable_text(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def store_delivery(database: Database, delivery: Delivery, wait_seconds: float = 0) -> int | None:
-    """Commit the delivery and return its row's id. Return None if it was already stored."""
+    """Commit the delivery and return its row's id, or None if it was already stored.
+
+    The same transaction hides from the public pages whatever the event deletes, edits or makes private.
+    """
     withdrawal = delivery.withdrawal
     with database.begin() as session:
         begin_write(session)

@@ -35,9 +35,10 @@ MOST_CANDIDATES = 200
 def mentionable_on(
     issue: IssueRow | PullRequestRow | None, settings: ServerSettings | None
 ) -> ColumnElement[bool]:
-    """Return the SQL condition for the issues that a comment on `issue` may mention.
+    """Return the SQL condition for the issues that a comment on `issue` may name.
 
-    Those are the public ones and those of its own repository, since private repositories differ in readers.
+    Those are the public issues and those of its own repository, unless deleted or retracted. Without
+    `settings`, a repository counts as public even if GitHub has not confirmed that recently.
     """
     # A mention shows on the other issue, which shadow mode is to leave untouched.
     in_public_repository = is_public(settings) if settings else ~RepositoryRow.private & ~is_quiet()
@@ -51,7 +52,7 @@ def mentionable_on(
 def may_mention(
     session: Session, source: str, issue: IssueRow, found_at: datetime, settings: ServerSettings
 ) -> bool:
-    """Return whether a comment on `issue` may still mention the duplicate `source` (owner/repo#123)."""
+    """Return whether a comment on `issue` may still name `source`, a duplicate found at `found_at`."""
     name, _, number = source.rpartition("#")
     repository = find_repository(session, name)
     if repository is None:
@@ -69,7 +70,10 @@ def may_mention(
 def candidates(
     session: Session, findings: Findings, among: ColumnElement[bool]
 ) -> Iterator[tuple[str, Findings]]:
-    """Yield possible duplicates, oldest first: verdicts with the same last_good, first_bad or fixed_in."""
+    """Yield the name and the findings of each possible duplicate that meets `among`, oldest first.
+
+    Those are reproduced issues of the same kind and package that share last_good, first_bad or fixed_in.
+    """
     ends = {name: getattr(findings, name) for name in ("last_good", "first_bad", "fixed_in")}
     query = (
         select(IssueRow)
@@ -85,7 +89,10 @@ def candidates(
 
 
 def withdraw_mentions(session: Session, repository: RepositoryRow) -> None:
-    """Ask for each comment that mentions an issue of this repository to be written again."""
+    """Ask for each of our comments that names an issue of this repository to be written again.
+
+    Call it when the repository may have stopped being public, so that the new comments leave its issues out.
+    """
     named = cast(JobRow.findings["duplicates"], Text)
     naming = or_(*(named.icontains(f"{name}#", autoescape=True) for name in names_of(session, repository)))
     mentioning = select(JobRow.issue_id).where(JobRow.follows.is_not(None), naming)

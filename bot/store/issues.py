@@ -56,7 +56,10 @@ def lock_issue(session: Session, issue_id: int) -> None:
 
 
 def request_publishing(session: Session, issue_id: int) -> None:
-    """Ask for the issue's comment and labels to be updated. A running lease or wait is not cut short."""
+    """Ask for the issue's comment and labels to be updated, and rebuild its summary now.
+
+    If a task holds the issue or it is postponed, the request waits for that to end.
+    """
     update_if(
         session,
         IssueRow,

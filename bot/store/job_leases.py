@@ -85,7 +85,7 @@ class JobLeases(Leases[JobRow]):
 def fetchable_repository(
     session: Session, name: str, token: str, settings: ServerSettings
 ) -> RepositoryRow | None:
-    """Return the repository if this token holds work that runs one of its tests, and so may fetch it."""
+    """Return the repository if a runner with this token is now running one of its tests, or else None."""
     repository = find_repository(session, name)
     if repository is None or repository.is_nameless or not settings.serves(repository.name):
         return None

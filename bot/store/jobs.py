@@ -45,6 +45,7 @@ def add_job(session: Session, row: JobRow, plan: Job | Findings) -> None:
 
 
 def finish(session: Session, row: JobRow, found: Findings | FollowUpResult) -> None:
+    """Store the job's result, mark it done, and ask for its issue to be published."""
     row.findings, row.status = found.model_dump(mode="json"), getattr(found, "status", None)
     row.state, row.due_at, row.finished_at, row.step, row.note = "done", None, now(), None, None
     if isinstance(found, Findings):
@@ -104,14 +105,17 @@ def hold_issue(session: Session, github_id: int, until: datetime) -> None:
 
 
 def hold_repositories_in_shadow(session: Session) -> None:
-    """Hold all existing issues of the repositories in shadow mode, for a restore without a full journal."""
+    """Make `is_held_in_shadow` true for all existing issues of the repositories in shadow mode.
+
+    A restore without a complete journal does this, because it can't tell which of them lost a verdict.
+    """
     in_shadow = select(RepositoryRow.id).where(RepositoryRow.config["shadow"].as_boolean())
     for row_id in session.scalars(in_shadow):
         set_mark(session, _shadow_mark(row_id), now())
 
 
 def hide_held_jobs(session: Session) -> None:
-    """Hide the pages of the held issues whose jobs were queued or running when the backup was made."""
+    """After a restore, hide the page of each issue that `is_held_in_shadow` and has an unfinished job."""
     active = select(JobRow.issue_id).where(JobRow.state.in_(ACTIVE), JobRow.follows.is_(None))
     issues = session.scalars(select(IssueRow).where(IssueRow.id.in_(active))).all()
     held = [issue.id for issue in issues if is_held_in_shadow(session, issue)]

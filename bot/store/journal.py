@@ -180,7 +180,7 @@ def erase(database: Database, repository: str, number: int) -> IssueErased | Non
 
 
 def _erase_in_advance(database: Database, source_digest: str) -> IssueErased | None:
-    """While posting is paused, erase an issue that is not stored yet, so that it won't be stored later.
+    """If posting is paused, record the erasure of an issue that is not stored yet. Otherwise return None.
 
     A restore without a journal pauses posting, and the issues newer than its backup are still to be fetched.
     """

@@ -41,7 +41,7 @@ def beat_seconds(settings: ServerSettings) -> float:
 
 
 def reusable(trials: Iterable[Trial]) -> list[Trial]:
-    """Return the trials that need no repeat. Those that never ran do, as an install may yet succeed."""
+    """Return the trials whose script ran. The others are tried again, as their install may yet succeed."""
     return [trial for trial in trials if not trial.observation.not_run]
 
 
@@ -123,7 +123,7 @@ class Leases(ABC, Generic[R]):
         return self.session.scalars(select(self.table).where(*self._held_by(lease))).all()
 
     def renew(self, **lease: Any) -> Sequence[R]:
-        """Extend the lease and return its rows, locked. An ended lease has none, so late reports are lost."""
+        """Extend the lease and return its rows, locked. Return no rows if the lease has ended."""
         if "id" in lease:
             self.lock_parent(lease["id"])
         return self._update(*self._held_by(lease), due_at=after(self.settings.lease_seconds))
@@ -224,7 +224,11 @@ class FairShare:
 def claimable_jobs(
     session: Session, device: Device, settings: StoreSettings, lowest: Priority = Priority.FOLLOW_UP
 ) -> list[int]:
-    """Return the ids of jobs that a runner of this device may start now, with the next to run first."""
+    """Return the ids of jobs that a runner of this device may start now, with the next to run first.
+
+    Of one person's jobs with the same repository and priority, only the oldest is listed, and the oldest that
+    was interrupted. Jobs over a quota, or less urgent than `lowest`, are left out.
+    """
     devices = {device}
     if device_serving(session, "cuda", settings) == device:
         devices.add("cuda")
@@ -245,7 +249,7 @@ def claimable_jobs(
 
 
 def has_job_before_checks(session: Session, device: Device, settings: StoreSettings) -> bool:
-    """Return whether a job that outranks checks waits for this device. Only unasked follow-ups don't."""
+    """Return whether a runner of this device could start a job now, other than an unasked follow-up."""
     return bool(claimable_jobs(session, device, settings, Priority.BACKFILL))
 
 

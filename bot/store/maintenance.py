@@ -64,7 +64,10 @@ LONG_AGO = "1970-01-01T00:00:00Z"  # as a payload's time, this loses against any
 
 
 def erase_issue(database: Database, repository: str, number: int) -> bool:
-    """Delete all that is stored about an issue, and ignore its later events. Return False if nothing was."""
+    """Delete what is stored about an issue, and ignore its later events. Return False if nothing was stored.
+
+    An orphan row keeps digests of what our comments quote, so that the comments can still be withdrawn.
+    """
     with database() as session:
         # A pending, failed or ignored delivery may have no `issue_id`, so search the payloads.
         unlinked = select(DeliveryRow.id, DeliveryRow.payload).filter_by(issue_id=None)
@@ -94,7 +97,7 @@ def erase_issue(database: Database, repository: str, number: int) -> bool:
 
 
 def _orphan_deliveries(session: Session, name: str, number: int, events: Sequence[IssueEvent]) -> None:
-    """Have our comments checked before unhandled events are erased, as an edit may have removed a quote."""
+    """Ask for our comments to be checked for removed text, as one of these erased events may be an edit."""
     repository = find_repository(session, name)
     if repository is None:
         return
@@ -150,7 +153,10 @@ def _event_in(payload: bytes) -> IssueEvent | None:
 
 
 def drop_old_logs(session: Session, days: float) -> bool:
-    """Delete data older than `days`, one batch only, to keep the lock brief. Return True if it was full."""
+    """Delete deliveries, trials, logs, and untriaged or missing issues that are older than `days`.
+
+    It deletes one batch of each, to keep the lock brief, and returns True if more may be left.
+    """
     before = after(-days * DAY_SECONDS)
     session.execute(delete(RunnerRow).where(RunnerRow.beat_at < after(-DAY_SECONDS)))
     counts = [drop(session, before) for drop in (_drop_deliveries, _drop_trials, _drop_issues, _drop_missing)]
@@ -231,7 +237,10 @@ def _retry_pull_checks(session: Session) -> int:
 
 
 def strip_job(session: Session, issue: IssueRow, job_id: int) -> None:
-    """Delete all of the issue's text from a job, and keep only its verdict. Call it with the issue locked."""
+    """Delete the issue's text from a job, and keep only its verdict. Call it with the issue locked.
+
+    This cancels the job if it is unfinished, and deletes its trials, follow-ups and checks.
+    """
     row = session.get_one(JobRow, job_id, populate_existing=True)
     if row.is_active:
         cancel_jobs(session, issue.id, TEXT_REMOVED)

@@ -1,4 +1,4 @@
-"""Orphans (erased or transferred issues that still have our comments), and quotes still to be removed."""
+"""Storing orphans (erased or transferred issues that still have our comments), and listing stale quotes."""
 
 from sqlalchemy import ColumnElement, Select, exists, func, select, update
 from sqlalchemy.orm import Session
@@ -13,7 +13,7 @@ from workers.schema.triage import Job
 
 
 def quotes_of(session: Session, issue: IssueRow) -> Quotes | None:
-    """Return what our comments on the issue may quote, or None if we can't have written any."""
+    """Return digests of the text that our comments on the issue may quote, or None if we can't have any."""
     commands = commands_of(session, issue.id)
     if issue.state == "gone" or not (issue.taken_up_at or commands):
         return None

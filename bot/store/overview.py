@@ -51,7 +51,7 @@ def is_control_alive(session: Session, settings: StoreSettings) -> bool:
 
 
 def is_last_failure() -> ColumnElement[bool]:
-    """Return the SQL condition that a job has failed, has no later job, and is still wanted."""
+    """Return the SQL condition that an issue's last job failed, unless the issue is muted or retracted."""
     later, issue = aliased(JobRow), aliased(IssueRow)
     is_replaced = exists().where(later.issue_id == JobRow.issue_id, later.id > JobRow.id)
     # `retry` can't help a job that asked for the impossible, so stop listing it once its issue is closed.
@@ -61,7 +61,7 @@ def is_last_failure() -> ColumnElement[bool]:
 
 
 def is_check_given_up() -> ColumnElement[bool]:
-    """Return the SQL condition that a pull request's recent check failed on a runner, which left a note."""
+    """Return the SQL condition that runners gave up on a pull request's check that is at most a week old."""
     is_recent = PullCheckRow.created_at > after(-FAILED_CHECK_SECONDS)
     return (PullCheckRow.state == "failed") & PullCheckRow.note.is_not(None) & is_recent
 
@@ -177,7 +177,7 @@ class WaitFinder:
         return query.join(JobRow, JobRow.issue_id == IssueRow.id)
 
     def _runner_wait(self, asked: Device, *, may_move: bool) -> tuple[Why, Device]:
-        """Return why work of this device waits, and the device whose runner it waits for."""
+        """Return why work for `asked` waits, and on which device. With `may_move`, a CPU may replace CUDA."""
         taker = self._device_for_cuda if may_move and asked == "cuda" else asked
         if taker in self._live_devices:
             return "turn", taker

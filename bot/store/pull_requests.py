@@ -52,15 +52,18 @@ def owed_pull_notices(session: Session, row_id: int) -> Sequence[PullNoticeRow]:
 
 
 def record_command(session: Session, row_id: int, comment_id: int) -> PullRequestRow | None:
-    """Record this comment as the last command and return the locked row. Return None if it isn't newer."""
+    """Store `comment_id` in `asked_in` and return the locked row, or None if that id is no higher."""
     is_newer = PullRequestRow.asked_in < comment_id
     return update_if(session, PullRequestRow, row_id, is_newer, asked_in=comment_id)
 
 
 def queue_checks(session: Session, row: PullRequestRow, settings: ServerSettings) -> set[Device]:
-    """Queue a check for each stored script whose issue may be mentioned here, and return their devices.
+    """Replace the pull request's checks, finished ones too, with new ones. Return the new ones' devices.
 
-    If some runners are live but none has a check's device, that check fails at once instead of waiting.
+    There is one check for each reliably failing script of a public issue or an issue of this repository,
+    except muted issues and those about a project's own test. If some runners are live but none has a check's
+    device, that check fails at once instead of waiting. This also undoes a `cancel`, and asks for the pull
+    request's comment to be updated.
     """
     session.execute(delete(PullCheckRow).filter_by(pull_request_id=row.id))
     live = {runner.device for runner in live_runners(session, settings)}
@@ -89,7 +92,10 @@ def has_queued_pull_checks(session: Session, device: Device) -> bool:
 def checked_issues(
     session: Session, row: PullRequestRow, settings: ServerSettings
 ) -> tuple[list[CheckedIssue], int]:
-    """Return the finished checks that the comment may mention, and the number of unfinished ones."""
+    """Return the pull request's finished checks, and the number of unfinished ones.
+
+    Both leave out the issues that its comment may no longer name, such as those that have become private.
+    """
     columns = RepositoryRow.name, IssueRow.number, IssueRow.is_open, PullCheckRow.state, PullCheckRow.answer
     query = select(*columns).select_from(PullCheckRow).join(JobRow).join(IssueRow).join(RepositoryRow)
     query = query.where(PullCheckRow.pull_request_id == row.id, mentionable_on(row, settings))

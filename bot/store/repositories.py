@@ -51,7 +51,7 @@ def rename(session: Session, row: RepositoryRow, name: str) -> None:
 
 
 def release_name(session: Session, row: RepositoryRow) -> None:
-    """Free the name of a deleted or displaced repository. Its placeholder name is never sent to GitHub."""
+    """Give a deleted or displaced repository a placeholder name, and mark it as private and missing."""
     row.name = f"{row.last_name}{NAMELESS}{row.id}"
     row.key, row.private, row.missing_since = row.name.lower(), True, row.missing_since or now()
     session.execute(delete(FormerNameRow).filter_by(key=row.last_name.lower()))
@@ -78,7 +78,10 @@ def has_watch_list() -> ColumnElement[bool]:
 
 
 def is_public(settings: ServerSettings) -> ColumnElement[bool]:
-    """Return the SQL condition that a repository is served, not quiet, and recently confirmed as public."""
+    """Return the SQL condition that the public pages may show a repository.
+
+    Its owner must be served, GitHub must have confirmed it as public recently, and `is_quiet` must be false.
+    """
     valid = MISSED_CONFIRMATIONS * CONFIRM_TICKS * settings.retry_seconds + settings.task_lease_seconds
     is_confirmed = RepositoryRow.confirmed_at.is_not(None) & (RepositoryRow.confirmed_at > after(-valid))
     not_hidden = RepositoryRow.hidden_at.is_(None) | (RepositoryRow.hidden_at < RepositoryRow.confirmed_at)

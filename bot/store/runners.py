@@ -70,7 +70,7 @@ def record_presence(session: Session, presence: Presence, token: str) -> None:
 def record_refusal(
     session: Session, presence: Presence, token: str, version: str | None, settings: StoreSettings
 ) -> bool:
-    """Record that a runner was refused for its version. Return True unless it was refused recently too."""
+    """List a runner as refused for its version, and not as live. Return False if it was listed already."""
     session.execute(delete(RefusedRunnerRow).where(RefusedRunnerRow.shown_until < now()))
     session.execute(delete(RunnerRow).filter_by(token=token, name=presence.name))
     is_new = session.get(RefusedRunnerRow, (token, presence.name)) is None

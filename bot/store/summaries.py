@@ -60,7 +60,7 @@ VERDICT_COLUMNS = {"status", "kind", "layer", "package", "last_good", "first_bad
 
 
 def summarise(session: Session, issue_id: int) -> None:
-    """Rebuild the issue's summary. Call it with the issue locked, after any change to it or its verdict."""
+    """Rebuild the issue's summary, if it has a job. Call it with the issue locked, after any change to it."""
     # Select columns and not the row, because the session may hold a stale copy of the row.
     shown = (IssueRow.repository_id, IssueRow.opened_at, IssueRow.is_open)
     texts = (IssueRow.title, IssueRow.author, IssueRow.body)

@@ -432,7 +432,7 @@ class PullRequestRow(ControlWork):
     repository_id: Mapped[int] = mapped_column(ForeignKey("repositories.id", ondelete="CASCADE"))
     repository: Mapped[RepositoryRow] = relationship(lazy="selectin")
     number: Mapped[int]
-    asked_in: Mapped[int] = mapped_column(BigInteger)  # the last command's comment id, or 0 if none
+    asked_in: Mapped[int] = mapped_column(BigInteger)  # the last `check` or `cancel` comment's id, or 0
     is_cancelled: Mapped[bool] = mapped_column(default=False)
     requests: Mapped[int] = mapped_column(default=0)  # rises with each request to publish
     comment_id: Mapped[int | None] = mapped_column(BigInteger)

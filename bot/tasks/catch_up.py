@@ -74,7 +74,10 @@ class Backfill:
     github: GitHubApp
 
     def candidates(self, name: str, state: str, labels: Sequence[str]) -> Iterator[IssueEvent]:
-        """Yield the torch.compile issues that are neither triaged nor queued. May raise GitHubError."""
+        """Yield an `opened` event for each torch.compile issue that is neither triaged nor queued.
+
+        Locked and muted issues, and those that a bot filed, are left out. It may raise GitHubError.
+        """
         installation = Installation(id=self.github.installation_of(name))
         with self.database() as session:
             payloads = session.scalars(select(DeliveryRow.payload).where(*PENDING_BACKFILLS))

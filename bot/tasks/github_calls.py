@@ -115,7 +115,10 @@ def prepare_write(context: Context, row: ControlWork, installation_id: int) -> N
 def end_attempt(
     context: Context, row: IssueRow | PullRequestRow | OrphanRow, note: str | None, **values: object
 ) -> Literal["done", "requested-again", "lease-lost"]:
-    """End the row's lease, and store `values`. If a new request came meanwhile, make the row due instead."""
+    """End the row's lease and store `note` and `values`.
+
+    If a new request came meanwhile, leave out `values` and make the row due again.
+    """
     reset: dict[str, object] = {"note": note, "failures": 0, "unfinished": 0}
     no_new_request = type(row).requests == row.requests
     values.setdefault("due_at", None)
@@ -156,7 +159,7 @@ def delete_duplicate_comments(thread: IssueThread, ours: dict[str, list[EventCom
 def update_comment(
     thread: IssueThread, body: str, listed: EventComment | None, stored_id: int | None
 ) -> int | None:
-    """Give our existing comment this body, and return its id. Return None if there is no such comment."""
+    """Edit our comment, the `listed` one or else `stored_id`, and return its id, or None if there is none."""
     if listed and listed.body == body:
         return listed.id
     # A stored comment that GitHub doesn't list is either deleted or too new. The edit tells which.
@@ -169,7 +172,8 @@ def refresh_config(
 ) -> RepositoryConfig:
     """Read the repository's config file from GitHub, and return the last valid configuration.
 
-    Store that and any mistake in the file, both in the database and on `repository`.
+    Store that and any mistake in the file, both in the database and on `repository`. If a mistake or shadow
+    mode has begun or ended, ask for the comments that this affects to be published again.
     """
     content = remote.read_file(PATH)
     stored = repository.config, repository.config_mistake, repository.config_missing_since
@@ -204,6 +208,7 @@ def refresh_config(
 
 
 def _may_be_deleted(context: GitHubContext, repository: RepositoryRow, remote: RemoteRepository) -> bool:
+    """Return whether to accept that a missing config file was deleted, and go back to the defaults."""
     if not (
         repository.config_mistake
         or RepositoryConfig.model_validate(repository.config or {}).restricts_posting
@@ -216,7 +221,7 @@ def _may_be_deleted(context: GitHubContext, repository: RepositoryRow, remote: R
 
 
 def _resume(session: Session, repository: RepositoryRow) -> None:
-    """Take up again the issues that had to wait for the configuration to be fixed."""
+    """Publish or reread the issues that were waiting for the configuration to be fixed."""
     in_repository = IssueRow.repository_id == repository.id
     request_publishing_where(session, in_repository, IssueRow.state == "held")
     session.execute(update(IssueRow).where(in_repository, IssueRow.deferred).values(reread_at=None))

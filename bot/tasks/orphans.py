@@ -45,7 +45,10 @@ SHORTEST_QUOTE = 8  # characters of a line; any comment may hold a shorter one b
 
 
 def update_orphan(context: Context, orphan_id: int) -> None:
-    """Withdraw or retract our comments on an orphan as needed. A pause delays only a retraction."""
+    """Update our comments on an erased or transferred issue: withdraw removed quotes, and obey `retract`.
+
+    A pause delays only the retraction. The row is deleted once none of our comments quotes anything.
+    """
     with context.database.begin() as session:
         row = acquire(session, OrphanRow, orphan_id, context.settings.task_lease_seconds)
     if row is None:
@@ -118,7 +121,7 @@ class OrphanUpdate:
         context.send(TaskCall(TEND, moved.id))
 
     def _owed_retraction(self, comments: Sequence[EventComment]) -> EventComment | None:
-        """Return the comment with a maintainer's `retract`, unless a later command has lifted it."""
+        """Return the comment with a maintainer's `retract`, or None if a run was asked for since."""
         if self._recorded_id():
             return None
         commands = unrecorded_commands(comments, [], cache(self._remote.is_maintainer))
@@ -187,7 +190,11 @@ def _drop(context: Context, row: OrphanRow) -> None:
 
 
 def stays_erased(context: Context, repository: RepositoryRow, event: IssueEvent) -> bool:
-    """Return whether to ignore the event as its issue was erased. A request for a run ends the erasure."""
+    """Return whether to ignore the event because the operator has erased its issue.
+
+    A request for a run from the author or a maintainer ends the erasure. After a transfer, this erases the
+    issue in its new place too.
+    """
     with context.database.begin() as session:
         if not is_erased(session, event):
             return False
@@ -216,7 +223,7 @@ def _asks_for_a_run(context: Context, repository: RepositoryRow, event: IssueEve
 
 
 def update_if_orphaned(context: Context, repository: RepositoryRow, event: IssueEvent) -> None:
-    """Send the task that updates an orphan's comments, if the event is an edit, a move or a `retract`."""
+    """If the event edits, deletes, moves or retracts an orphan, send the task that updates its comments."""
     parsed = parse_comment(event.comment.body or "") if event.comment and not event.comment.is_by_bot else []
     retracts = any(each.verb == "retract" for each in parsed)
     if not (retracts or event.action in ("edited", "deleted", "transferred")):
@@ -230,9 +237,9 @@ def update_if_orphaned(context: Context, repository: RepositoryRow, event: Issue
 
 
 def withdraw_if_quoted(context: Context, repository: RepositoryRow, event: IssueEvent) -> None:
-    """Withdraw our verdict comment if it quotes a line that this event removes.
+    """Withdraw a verdict comment that the database lacks, if it quotes a line that the event removes.
 
-    This covers a comment that the database doesn't know of, as after a restore.
+    A restore can leave such a comment. The `publish` task handles the known ones.
     """
     if not event.issue.comments or event.ends_issue or (event.comment and event.comment.is_by_bot):
         return

@@ -226,7 +226,10 @@ class Publication:
             put_labels(self._database, self._thread, self._issue.id, shown.labels, wanted)
 
     def _adopt_labels(self, shown: Sequence[Label], unwanted: set[str]) -> None:
-        """Ask GitHub which untracked labels we added. An erasure, a transfer or a restore loses that."""
+        """Record as ours the untracked `unwanted` labels that GitHub says we added, so that they get removed.
+
+        An erasure, a transfer or a restore loses our own record of them.
+        """
         with self._database() as session:
             recorded = label_states(session, self._issue.id)
         unknown = {label.name.lower() for label in shown} - recorded.keys()
@@ -255,7 +258,7 @@ class Publication:
             self._mark_handled(notice)
 
     def _withdraw_quotes(self, ours: dict[str, list[EventComment]]) -> None:
-        """Replace our verdict comment with a notice of withdrawal, even where the bot must keep quiet."""
+        """Replace our verdict comment with the WITHDRAWN text, even during a pause or in shadow mode."""
         body = marked(WITHDRAWN, VERDICT)
         for comment in ours.get(VERDICT, []):
             if comment.body != body:

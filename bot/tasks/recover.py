@@ -100,7 +100,7 @@ def _due_calls(database: Database) -> list[TaskCall]:
 
 
 def find_closable(context: Context) -> None:
-    """Send `publish` for each fixed issue that may need closing or a notice of it. That task decides."""
+    """Send `publish` for each fixed issue whose closing may be due to be announced or carried out."""
     is_enabled = RepositoryRow.config["close_fixed_after_days"].as_integer().is_not(None)
     is_undecided = IssueRow.closing.is_(None) | IssueRow.closing.in_(["closing", "closed"])
     is_new = is_undecided & SummaryRow.passes_on_newest & is_enabled

@@ -97,8 +97,7 @@ def _found_by_id(
 
 
 def _found_at(context: GitHubContext, name: str, usual_installation: int) -> FoundRepository | None:
-    """Return the repository at this name, if we may see one. GitHub redirects a former name that is free."""
-
+    """Return the repository at this name, or None if GitHub refuses. GitHub redirects a free former name."""
     installed_as = _unless_refused(lambda: context.github.installation_of(name))
     installation_id = installed_as or usual_installation
 
@@ -152,7 +151,7 @@ def _is_refusal(error: GitHubError) -> bool:
 
 
 def is_in_use() -> ColumnElement[bool]:
-    """Return the SQL condition that a repository has issues to triage, watched tests or a config mistake."""
+    """Return the SQL condition that a repository has triaged or deferred issues, `watch` or a bad config."""
     ours = IssueRow.taken_up_at.is_not(None) | IssueRow.deferred
     has_issues = exists().where(IssueRow.repository_id == RepositoryRow.id, ours)
     return has_issues | has_watch_list() | RepositoryRow.config_mistake.is_not(None)
@@ -190,7 +189,8 @@ def confirm(
 ) -> RepositoryRow:
     """Update the repository's name, visibility and configuration from GitHub, and return its new row.
 
-    `reopened` means that an event has made it visible again, so a public answer from GitHub is not stale.
+    Just after an event has hidden the repository, GitHub's answer that it is public may be stale, and is
+    ignored. Pass `reopened` if a later event has made it visible again.
     """
     asked_at = now()
     with within_rate_limit(context, row.installation_id):
@@ -259,7 +259,10 @@ def _take_name(session: Session, row: RepositoryRow, found: FoundRepository) -> 
 
 
 def repository_of(context: Context, event: RepositoryEvent) -> RepositoryRow:
-    """Return the row of the event's repository. If they disagree, ask GitHub, as the event may be late."""
+    """Return the row of the event's repository, which is added if it is new.
+
+    If the row and the event disagree, update the row from GitHub, because the event may be late.
+    """
     shown = event.repository
     with context.database() as session:
         known = known_repository(session, shown)

@@ -60,7 +60,7 @@ def sweep(context: Context) -> None:
 
 
 def begin(context: Context, *, nightly: bool) -> SweepRow | None:
-    """Begin a sweep and wake a runner. Return None if another sweep is running or has just run."""
+    """Begin a sweep and wake a runner. Return None if one is running, or if a `nightly` one is not due."""
     read_watch_lists(context)
     create_checks(context.database, context.matrix, context.settings)
     with context.database.begin() as session:
@@ -72,7 +72,7 @@ def begin(context: Context, *, nightly: bool) -> SweepRow | None:
 
 
 def advance(context: Context) -> None:
-    """Expire the running sweep's leases. If the sweep is over, store its results and end it."""
+    """Fail the running sweep's expired leases. If it is over, store its results, end it and post them."""
     database = context.database
     with database.begin() as session:
         running = running_sweep(session)
@@ -143,7 +143,7 @@ def _take_results(context: Context, running: SweepRow, check_ids: Sequence[int])
 
 
 def read_watch_lists(context: Context) -> None:
-    """Read each repository's `watch` list from GitHub. Each sweep must, as the App gets no push events."""
+    """Store the config of each repository with a `watch` list. No event tells the App that it changed."""
     with _keep_old_lists_on_error("the App's installations"):
         for installation_id in context.github.installations():
             with _keep_old_lists_on_error(f"installation {installation_id}"):

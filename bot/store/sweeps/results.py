@@ -86,7 +86,10 @@ def _recent_notices() -> Select[ChangeRow]:
 
 
 def take_result(session: Session, check_id: int, sweep_id: int, settings: ServerSettings) -> None:
-    """Apply a finished check's result: update its issue's findings, or record its regressions."""
+    """Apply a finished check's result: update its issue's findings, or record its regressions.
+
+    The check becomes idle. A fix or a relapse also queues a comment on the issue.
+    """
     if issue_id := session.scalar(select(CheckRow.issue_id).filter_by(id=check_id)):
         lock_issue(session, issue_id)
     row = update_if(session, CheckRow, check_id, CheckRow.state == "done", state="idle")

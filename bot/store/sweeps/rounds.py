@@ -109,7 +109,10 @@ def _watch_check(session: Session, row: CheckRow, matrix: Matrix) -> Check:
 
 
 def issue_check(session: Session, check_id: int, job_id: int, matrix: Matrix) -> Check:
-    """Build the check of a job's script, on the matrix's device and the releases now set for its issue."""
+    """Build the check that reruns a job's script on the matrix's device.
+
+    The repository's configuration and the issue's commands override the rest of `matrix`.
+    """
     verdict = session.get_one(JobRow, job_id)
     issue = session.get_one(IssueRow, verdict.issue_id)
     config = RepositoryConfig.model_validate(issue.repository.config or {})

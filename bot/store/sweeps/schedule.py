@@ -40,7 +40,10 @@ def running_sweep(session: Session) -> SweepRow | None:
 
 
 def is_sweep_running_or_due(session: Session, hour: time | None) -> bool:
-    """Return whether a sweep is running or due. A new bot's first sweep is due when `hour` next comes."""
+    """Return whether a sweep is running or due.
+
+    The first call ever stores the time, so that a new bot's first sweep is due when `hour` next comes.
+    """
     if read_mark(session, SWEPT) is None:
         session.execute(insert(session, MarkRow).values(name=SWEPT, at=now()).on_conflict_do_nothing())
     return running_sweep(session) is not None or is_nightly_due(session, hour)
@@ -80,7 +83,7 @@ def begin_sweep(
 def is_over(session: Session, sweep: SweepRow, settings: ServerSettings) -> bool:
     """Return whether the sweep is past its deadline or has no checks left.
 
-    It does not wait for checks on another device than its own, if that device has no runner.
+    A queued check doesn't count if its device is not the sweep's and has no live runner.
     """
     devices = {sweep.matrix["device"], *(runner.device for runner in live_runners(session, settings))}
     owed = (CheckRow.state == "running") | ((CheckRow.state == "queued") & CheckRow.device.in_(devices))
@@ -149,7 +152,7 @@ def wanted_checks(matrix: Matrix, settings: ServerSettings) -> ColumnElement[boo
 
 
 def create_checks(database: Database, matrix: Matrix, settings: ServerSettings) -> None:
-    """Create a check for each repro, probe and watch list. Work in batches, so that each lock is brief."""
+    """Create or update the check of each reliable repro, probe and watch list, without queueing any."""
     has_check = select(CheckRow.job_id).where(CheckRow.job_id.is_not(None))
     with database() as session:
         job_ids = session.scalars(current_repro_jobs(settings).where(JobRow.id.not_in(has_check))).all()
@@ -180,7 +183,10 @@ def _probes(matrix: Matrix, settings: ServerSettings) -> dict[str, str]:
 def reliable_baselines(
     session: Session, jobs: ColumnElement[bool]
 ) -> list[tuple[Row[*tuple[Any, ...]], Cell]]:
-    """Return each job that fails reliably, as a row (id, issue_id, finished_at) and the cell it fails in."""
+    """Return each of these jobs as a row (id, issue_id, finished_at), with the cell that it fails in.
+
+    Flaky failures and measured costs are left out, because one pass proves nothing for them.
+    """
     parts = [JobRow.findings[key].label(key) for key in ("baseline", "failure_rate", "measurement")]
     query = select(JobRow.id, JobRow.issue_id, JobRow.finished_at, *parts).where(jobs).order_by(JobRow.id)
     # Leave out flaky failures and measured costs, for which one pass proves nothing.

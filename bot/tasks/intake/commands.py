@@ -66,9 +66,10 @@ def authorize_commands(incoming: EventContext) -> AuthorizedCommands:
 
 
 def missed_commands(incoming: EventContext) -> list[CommandRow]:
-    """Return maintainers' unrecorded `mute` and `retract` commands, and the later ones that lift them.
+    """Return new rows for maintainers' unrecorded `mute` and `retract`, and later commands that lift them.
 
-    Their events were lost, or their rows were lost in a restore, a transfer or an erasure.
+    Their events were lost, or their rows were lost in a restore, a transfer or an erasure. It looks only when
+    the issue is reread, or is untriaged and has just been opened or given a command.
     """
     is_new_to_us = not incoming.issue.taken_up_at and (incoming.is_opening or _new_commands(incoming))
     if not (incoming.is_rereading or is_new_to_us):

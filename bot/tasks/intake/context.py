@@ -48,7 +48,7 @@ class EventContext:
 
     @property
     def is_newest(self) -> bool:
-        """Return whether the event is at least as new as the stored issue. An opening must be newer."""
+        """Return whether the event is at least as new as the stored issue. An `opened` one must be newer."""
         shown, known = self.event.issue.updated_at, self.issue.updated_at
         if self.is_opening:
             return shown is not None and shown > known
@@ -135,10 +135,8 @@ class EventContext:
             deleted = {in_event.id} if in_event and self.event.action == "deleted" else set()
             unlisted = map(thread.comment, sorted(expected - found.keys() - deleted))
             found |= {comment.id: comment for comment in unlisted if comment}
-        if (
-            in_event and in_event.id in found and _is_newer(in_event, found[in_event.id])
-        ):  # GitHub's answers may lag
-            found[in_event.id] = in_event
+        if in_event and in_event.id in found and _is_newer(in_event, found[in_event.id]):
+            found[in_event.id] = in_event  # GitHub's answers may lag
         return [comment for comment in found.values() if not (comment.is_by_bot or comment.id in deleted)]
 
 
@@ -162,7 +160,10 @@ class EditReview:
 
 
 def review_edits(incoming: EventContext, new_commands: Sequence[CommandRow]) -> EditReview:
-    """Compare the stored commands and jobs with the issue's current text, if that may have changed."""
+    """Compare the stored commands and jobs with the issue's current text, if that may have changed.
+
+    It strips removed scripts from the command rows in memory, and leaves storing them to the caller.
+    """
     issue, commands = incoming.issue, [*incoming.earlier_commands, *new_commands]
     may_differ = incoming.is_edit or incoming.is_rereading or any(map(_quotes_comment, new_commands))
     if not (may_differ and (issue.taken_up_at or any(map(_quotes_comment, commands)))):

@@ -119,7 +119,11 @@ def _plan(incoming: EventContext, command_state: CommandState) -> tuple[Report, 
 
 
 def queue_job(session: Session, issue: IssueRow, proposal: JobProposal, delivery: str | None) -> JobRow:
-    """Queue the job in place of any active one and return it. Raise NoJobError if nothing has changed."""
+    """Cancel the issue's unfinished jobs, and queue and return the proposed one.
+
+    If the last job has the same plan, raise NoJobError unless a command asks for the run. If one does and
+    that job is unfinished, keep and return it.
+    """
     last, plan = latest_job(session, issue.id), proposal.plan
     report, priority = proposal.report.model_dump(mode="json"), int(proposal.priority)
     if last and last.is_active:
