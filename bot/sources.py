@@ -202,14 +202,11 @@ def _split_into_posts(text: str) -> Issue:
         Comment(author=header[1], body=text[header.end() : end].strip("\n"))
         for header, end in zip(headers, ends, strict=True)
     ]
-    if numbered:
-        return Issue(title=numbered[1], body=posts[0].body, author=posts[0].author, comments=posts[1:])
     first_line, _, body = head.partition("\n")
-    if body.strip():  # the opening post has no header of its own
-        return Issue(title=_plain_title(first_line), body=body.strip("\n"), comments=posts)
-    return Issue(
-        title=_plain_title(first_line), body=posts[0].body, author=posts[0].author, comments=posts[1:]
-    )
+    title = numbered[1] if numbered else _plain_title(first_line)
+    if body.strip() and not numbered:  # the opening post has no header of its own
+        return Issue(title=title, body=body.strip("\n"), comments=posts)
+    return Issue(title=title, body=posts[0].body, author=posts[0].author, comments=posts[1:])
 
 
 def _post_headers(text: str) -> list[re.Match[str]]:
@@ -217,21 +214,16 @@ def _post_headers(text: str) -> list[re.Match[str]]:
     if headers := list(islice(POST_HEADER.finditer(text), MAX_COMMENTS)):
         # Some pages announce the opening post twice: "opened this issue", then "commented".
         comments = [header for header in headers if " commented " in header[0]]
-        return (
-            comments
-            if comments and comments[0][1] == headers[0][1] and _is_header_repeated(text, headers)
-            else headers
-        )
+        return comments if comments and _repeats_header(text, headers[0], comments[0]) else headers
     named = list(islice(BRACKETED_LOGIN.finditer(text), MAX_COMMENTS))
     # A `[name]` is a post's header only where the first one stands right under the title.
     return named if named and "\n" not in text[: named[0].start()].strip() else []
 
 
-def _is_header_repeated(text: str, headers: list[re.Match[str]]) -> bool:
-    """Return whether the first "commented" header just repeats the first header, with no post between."""
-    first_comment = next(header for header in headers if " commented " in header[0])
-    between = text[headers[0].end() : first_comment.start()]
-    return not between.strip() or "Copy link" in between
+def _repeats_header(text: str, first: re.Match[str], later: re.Match[str]) -> bool:
+    """Return whether two headers announce one post: they name the same login, and no post is between."""
+    between = text[first.end() : later.start()]
+    return first[1] == later[1] and (not between.strip() or "Copy link" in between)
 
 
 def _plain_title(line: str) -> str:

@@ -150,10 +150,10 @@ def parse_try(arguments: Arguments) -> TryCommand | TryPullRequestCommand:
 
 def parse_pull_request(text: str) -> PullRequest | None:
     """Parse `#123`, `123`, `PR 123`, `diffusers#123`, `owner/repo#123` or a URL, or else return None."""
-    match = next(
-        filter(None, (pattern.fullmatch(text.strip().lower()) for pattern in PULL_REQUEST_PATTERNS)), None
-    )
-    return PullRequest(repository=match["repository"], number=int(match["number"])) if match else None
+    for pattern in PULL_REQUEST_PATTERNS:
+        if match := pattern.fullmatch(text.strip().lower()):
+            return PullRequest(repository=match["repository"], number=int(match["number"]))
+    return None
 
 
 def parse_override(text: str) -> Override:

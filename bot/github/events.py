@@ -147,6 +147,13 @@ class IssueEvent(RepositoryEvent):
         return self.sender is not None and self.sender.is_bot
 
     @property
+    def writer(self) -> str | None:
+        """The login that the comment's new commands count for: its editor after an edit, else its author."""
+        if self.sender and self.action == "edited":
+            return self.sender.login
+        return self.comment.author if self.comment else None
+
+    @property
     def is_bot_activity(self) -> bool:
         """Whether this is a bot's own comment or label change, such as the echo of one of our writes.
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from itertools import islice
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, select, update
@@ -84,7 +83,7 @@ def _withdraw(session: Session, withdrawal: VisibilityChange) -> None:
 
 def stored_guids(session: Session, guids: Sequence[str]) -> set[str]:
     stored: set[str] = set()
-    remaining = iter(guids)
-    while batch := list(islice(remaining, 1000)):  # a statement takes only so many values
+    for start in range(0, len(guids), 1000):  # a statement takes only so many values
+        batch = guids[start : start + 1000]
         stored.update(session.scalars(select(DeliveryRow.guid).where(DeliveryRow.guid.in_(batch))))
     return stored

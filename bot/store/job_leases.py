@@ -48,7 +48,7 @@ class JobLeases(Leases[JobRow]):
         )
 
     def must_yield(self, row: JobRow) -> bool:
-        return delays_a_verdict(self.session, row, self.settings, beat_seconds(self.settings))
+        return delays_a_verdict(self.session, row, self.settings)
 
     def add_trial(self, row: JobRow, position: int, trial: Trial) -> None:
         jobs.add_trial(self.session, row, position, trial)

@@ -253,14 +253,15 @@ def has_job_before_checks(session: Session, device: Device, settings: StoreSetti
     return bool(claimable_jobs(session, device, settings, Priority.BACKFILL))
 
 
-def delays_a_verdict(session: Session, running: JobRow, settings: StoreSettings, grace: float) -> bool:
-    """Return whether this running follow-up should stop for a more urgent job, queued `grace` seconds ago.
+def delays_a_verdict(session: Session, running: JobRow, settings: ServerSettings) -> bool:
+    """Return whether this is a follow-up that should stop for a more urgent job that has waited a heartbeat.
 
     If any runner were idle, it would have taken that job by then.
     """
     if running.follows is None:
         return False
-    ahead = (JobRow.follows.is_(None), JobRow.priority < running.priority, JobRow.created_at < after(-grace))
+    has_waited = JobRow.created_at < after(-beat_seconds(settings))
+    ahead = (JobRow.follows.is_(None), JobRow.priority < running.priority, has_waited)
     is_next = JobRow.id.in_(claimable_jobs(session, running.ran_on or "cpu", settings)[:1])
     return session.scalar(select(JobRow.id).where(is_next, *ahead)) is not None
 

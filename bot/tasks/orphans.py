@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from http import HTTPStatus
 
 from sqlalchemy import delete
@@ -74,7 +74,8 @@ class OrphanUpdate:
         self._row = row
         self._remote = remote
         self._quotes = Quotes.model_validate(row.quotes)
-        self._thread = remote.thread(row.number, self._before_write)
+        before_write = partial(prepare_write, context, row, row.repository.installation_id)
+        self._thread = remote.thread(row.number, before_write)
 
     def run(self) -> None:
         context, row = self._context, self._row
@@ -159,9 +160,6 @@ class OrphanUpdate:
         with self._context.database() as session:
             issue = find_issue(session, self._row.repository.name, self._row.number)
         return issue.id if issue and issue.taken_up_at else None
-
-    def _before_write(self) -> None:
-        prepare_write(self._context, self._row, self._row.repository.installation_id)
 
 
 def _is_withdrawn_or_retracted(comment: EventComment) -> bool:

@@ -50,8 +50,7 @@ def handle_pull_commands(
 ) -> str:
     """Apply a comment's commands and queue the replies. Return a line for the log that says what happened."""
     assert event.comment
-    # A command that an edit adds counts as the editor's, and not as the comment's author's.
-    writer = event.sender.login if event.sender and event.action == "edited" else event.comment.author
+    writer = event.writer
     with open_remote(context, repository) as remote:
         if refresh_config(context, repository, remote).shadow or writer is None:
             return "the bot is quiet here"

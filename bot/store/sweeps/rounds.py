@@ -8,13 +8,7 @@ from sqlalchemy.orm import Session
 from bot.repository_config import RepositoryConfig
 from bot.store.columns import now
 from bot.store.commands import command_state_of
-from bot.store.leases import (
-    NEVER,
-    Leases,
-    beat_seconds,
-    has_job_before_checks,
-    reusable,
-)
+from bot.store.leases import NEVER, Leases, beat_seconds, has_job_before_checks, reusable
 from bot.store.sweeps.results import broken_versions
 from bot.store.sweeps.schedule import filed_regressions, running_sweep
 from bot.store.tables import CheckRow, IssueRow, JobRow, PullCheckRow, RepositoryRow, SweepRow

@@ -35,12 +35,10 @@ class AuthorizedCommands:
 
 
 def authorize_commands(incoming: EventContext) -> AuthorizedCommands:
-    comment, event = incoming.written, incoming.event
-    added = _new_commands(incoming)
+    comment, added = incoming.written, _new_commands(incoming)
     if comment is None or not added:
         return AuthorizedCommands()
-    # A command that an edit adds counts as the editor's, and not as the comment's author's.
-    writer = str(event.sender.login if event.sender and event.action == "edited" else comment.author)
+    writer = str(incoming.event.writer)
     by_maintainer = incoming.is_maintainer(writer)
     refusals = {}
     if not by_maintainer:
