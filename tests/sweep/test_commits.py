@@ -1,5 +1,6 @@
 """A commit as a cell, from a real repository and in the real sandbox."""
 
+import errno
 import shutil
 import subprocess
 from contextlib import closing
@@ -13,7 +14,7 @@ from workers.environments.installer import InstallError
 from workers.environments.interpreters import Environment
 from workers.environments.mirror import Mirror, parse_repositories
 from workers.environments.releases import Release
-from workers.errors import InfrastructureError, UnusableInputError
+from workers.errors import DiskFullError, InfrastructureError, UnusableInputError
 from workers.execution.runner import Runner
 from workers.schema.triage import Cell
 from workers.search.executor import Experiment
@@ -91,6 +92,14 @@ def test_a_commit_past_the_limit_is_refused(commit, disk, tmp_path, monkeypatch)
     with pytest.raises(InstallError, match="too large"):
         check_out_head(commits_of(disk, tmp_path))
     assert not list(disk.root.glob("checkouts/*"))
+
+
+def test_a_full_disk_makes_no_commit_uninstallable(disk):
+    def fill(folder):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(DiskFullError), commits.kept_checkout(disk, "diffusers-0123456789ab", fill):
+        pass
 
 
 def test_each_commit_runs_in_the_sandbox_and_nothing_is_built(commit, disk, tmp_path):

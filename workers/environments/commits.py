@@ -3,6 +3,7 @@
 The commit's source is unpacked into the cache, and goes on the path before an installed release.
 """
 
+import errno
 import subprocess
 import tarfile
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +20,7 @@ from workers.environments.interpreters import Environment
 from workers.environments.mirror import MAIN, GitError, Mirror
 from workers.environments.packages import LIBRARIES
 from workers.environments.releases import Release
-from workers.errors import InfrastructureError, retried
+from workers.errors import DiskFullError, InfrastructureError, retried
 from workers.schema.channels import commit_of, commit_version
 from workers.schema.triage import Cell
 from workers.settings import PREFIX
@@ -31,7 +32,7 @@ MOST_FILES, MOST_BYTES = 20_000, 300 * 10**6
 
 @contextmanager
 def kept_checkout(disk: CacheDir, name: str, fill: Callable[[Path], None]) -> Iterator[Path]:
-    """Yield a cached checkout. Raises UninstallableError.
+    """Yield a cached checkout. Raises UninstallableError or DiskFullError.
 
     If it is missing, `fill` writes it, and idle checkouts beyond the last KEPT_CHECKOUTS used are deleted.
     """
@@ -41,6 +42,8 @@ def kept_checkout(disk: CacheDir, name: str, fill: Callable[[Path], None]) -> It
             try:
                 _create_checkout(disk, folder, fill)
             except (GitError, tarfile.TarError, OSError) as error:
+                if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+                    raise DiskFullError(f"the disk under {disk.root} is full") from None
                 raise UninstallableError(error) from None
         yield folder
 
