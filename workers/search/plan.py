@@ -82,7 +82,7 @@ class Plan:
         return replace(self, package=package, pins=held)
 
     def narrowed(self) -> "Plan":
-        """Return a plan that starts in the likeliest releases only, for a further variant of the script."""
+        """Return a cheaper plan that keeps only the first of `starts`, or two if no version was reported."""
         return replace(self, starts=self.starts[: 1 if self.reported_versions else 2])
 
     def release(self, version: str, package: str | None = None) -> Release:
