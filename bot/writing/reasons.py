@@ -99,7 +99,7 @@ WORDS: dict[ReasonCode, str] = {
     "missing-package": "the script imports {name}, which the runner doesn't install",
     "not-as-reported": "the script fails under torch.compile, but not in the way reported",
     "fails-by-itself": "the script fails in the same way in some runs without torch.compile",
-    "too-few-runs": "only {subject} runs could be made, too few to clear the script",
+    "too-few-runs": "only {subject} runs could be made, too few to show that the script passes",
     "many-graphs": "the script compiles {subject} graphs, but none of its compiled functions more than twice",
     "side-effect": "each compiled call gives eager's values, but one differs from eager in another way",
     "prints-differ": "each compiled call gives eager's results, yet the script prints something else",

@@ -190,7 +190,7 @@ class ScriptRun:
                 self.custom_ops, lambda: recorder.in_call, self.samples, self.changed_by_ops
             )
         elif self.mode in JITTER_SEEDS:
-            from repro_templates.harness.float64 import Float64Mode
+            from repro_templates.harness.float64_run import Float64Mode
 
             self.dispatch_mode = Float64Mode(lambda: recorder.in_call, JITTER_SEEDS[self.mode])
         if self.dispatch_mode is not None:

@@ -23,7 +23,7 @@ from repro_templates.harness.closeness import difference
 from repro_templates.harness.recording import Call, TensorCopy, Values
 
 if TYPE_CHECKING:
-    from repro_templates.harness.float64 import Float64Mode
+    from repro_templates.harness.float64_run import Float64Mode
 
 
 MOST_DEPTH = 6

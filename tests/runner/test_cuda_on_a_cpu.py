@@ -94,7 +94,7 @@ def test_new_tensors_are_filled_with_garbage_and_no_others(observe):
 # torch 2.9's settings, on a release that the tests have.
 NEW_PRECISION = """\
 from types import SimpleNamespace
-from repro_templates.harness.float64 import _input_error
+from repro_templates.harness.float64_run import _input_error
 
 def old_getter():
     raise RuntimeError("you have used a mix of the legacy and new APIs")

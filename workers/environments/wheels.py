@@ -117,7 +117,7 @@ class PublicWheels:
         interpreter: Interpreter,
         staging: Path,
     ) -> None:
-        """Run a `uv pip` command with retries. The path of a requirements file is appended to `command`."""
+        """Run a `uv pip` command on `requirements`, with retries. Packages in `provided` are left out."""
         (staging / "wanted.txt").write_text("\n".join(requirements))
         (staging / "provided.txt").write_text("\n".join(provided))
         arguments = ["pip", *command, f"{staging}/wanted.txt", "--python", str(interpreter.executable)]

@@ -25,7 +25,7 @@ NO_OBJECT = (
 
 
 class Symptom(NamedTuple):
-    """A sign, found in a run, of a failure that raises no exception."""
+    """One run's evidence of a failure that raises no exception, such as a hang or a recompile."""
 
     evidence: str  # a description for the comment
     aspect: str | None = None  # distinguishes two failures of the same kind

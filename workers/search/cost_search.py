@@ -99,7 +99,7 @@ def examine_cost(kind: CostKind, job: Job, plan: Plan, trials: VariantTrials) ->
         if before.good or (is_costly and kind == "compile-time"):
             return _through_the_gate(measured, seen, search, before, job, plan)
     if not is_costly:
-        # Their machine isn't ours, so this clears nothing.
+        # Their machine isn't ours, so this is no `not-reproduced`.
         trials.judge = replace(against_eager, is_a_yardstick=False)
         return without_a_verdict(Reason("cost-not-seen"), measured)
     trials.judge = against_eager

@@ -133,7 +133,7 @@ def make_plan(
     others = [name for name in used if name != package]
     near = [version for version in starts if _is_near(version, reported.get(package))]
     for named in job.environment.also_named if reported_versions and package == "torch" else ():
-        # They may have had that one, so it must pass too before the report is cleared.
+        # They may have had that one, so it must pass too for `not-reproduced`.
         also = _nearest(named, allowed[package], executor.releases(package))[1][-1:]
         starts, reported_versions = [*starts, *also], list(dict.fromkeys([*reported_versions, *also]))
     guesses = []
@@ -168,7 +168,7 @@ def make_plan(
 
 
 def _nearest_nightly(reported: str | None, nightlies: list[Release]) -> list[Release]:
-    """Return the nightly nearest to the reported one, in a list. A source build gets its version's newest."""
+    """Return the reported version's nightly of the nearest day, if any. A source build gets the newest."""
     built = re.match(r"(\d+\.\d+\.\d+)(?:\.dev(\d{8})|a0)", reported or "")
     same = [nightly for nightly in nightlies if built and Version(nightly.version).base_version == built[1]]
     if not (built and built[2]):

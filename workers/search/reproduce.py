@@ -75,7 +75,7 @@ class Reproduction:
         return gate.decide(self.job, self.trials.evidence(cells), self.scope, self.candidate)
 
     def _look(self) -> None:
-        """Try the likeliest releases in turn until one fails. If none does, try to clear the report."""
+        """Try the likeliest releases in turn until one fails. If none does, try for `not-reproduced`."""
         job, plan, trials = self.job, self.plan, self.trials
         cells = [plan.start(version) for version in plan.starts]
         # The newest release is always tried, so start it at once.
@@ -95,7 +95,7 @@ class Reproduction:
             if job.intermittent and place == 0 and self._hunt(cell):
                 return
         if trials.variant.is_the_original:
-            self._try_to_clear()
+            self._try_to_prove_a_pass()
 
     def _finds_it(self, cell: Cell, seed: int) -> bool:
         """Tell whether this trial shows a failure with a tie to the report, and keep it as the candidate."""
@@ -127,15 +127,15 @@ class Reproduction:
         compiled = seen.compiled
         if compiled and compiled.error and compiled.error.stage in ("dynamo", "backend"):
             return False  # it fails to compile in another way, which no seed changes
-        seeds = range(reporter.SEEDS_IF_INTERMITTENT) if is_intermittent else self._seeds_to_clear(cell)
-        # A changed script can't clear the report, and several may be tried, so each gets the shorter time.
+        seeds = range(reporter.SEEDS_IF_INTERMITTENT) if is_intermittent else self._seeds_for_a_pass(cell)
+        # A changed script's passes prove nothing, and several may be tried, so each gets the shorter time.
         is_long = is_intermittent and trials.variant.is_the_original
         seconds = HUNT_SECONDS_IF_INTERMITTENT if is_long else HUNT_SECONDS
         runs = batches(trials, cell, seeds, max(2, trials.pool.executor.width), seconds)
         return any(self._finds_it(cell, seed) for batch in runs for seed in batch)
 
-    def _seeds_to_clear(self, cell: Cell) -> list[int]:
-        """Return the seeds for a report that doesn't call its failure intermittent."""
+    def _seeds_for_a_pass(self, cell: Cell) -> list[int]:
+        """Run a few seeds in the cell, and return all that must pass: fewer if those were deterministic."""
         trials, kind = self.trials, self.trials.judge.looking_for
         seeds = trials.rate.seeds_to_try(reporter.SEEDS)
         few = seeds[:DETERMINISTIC_RUNS]
@@ -147,7 +147,7 @@ class Reproduction:
         has_a_plain_repeat = kind in ("error", "crash") and cell in self.scope.own[:1]
         return seeds if has_a_plain_repeat else [seeds[0], FRESH_SEED, *seeds[1 : reporter.SEEDS - 1]]
 
-    def _try_to_clear(self) -> None:
+    def _try_to_prove_a_pass(self) -> None:
         """Run the repeats and the plain run that the gate needs in order to say `not-reproduced`."""
         trials = self.trials
         for cell in self.scope.own or self.scope.cells[:1]:
@@ -190,7 +190,7 @@ class Reproduction:
         trials, failure = self.trials, candidate.failure
         if not trials.judge.of_setup:
             trials.judge = Judge.of(failure)
-        trials.reproducer = None  # it may be left from the attempt to clear the report
+        trials.reproducer = None  # it may be left from the attempt to prove a pass
         trials.rate = replace(trials.rate, seeds=(candidate.seed,))
         suspects, _ = boundaries.suspects(self.plan, failure, trials)
         baseline = self._with_widest_python(candidate.cell, suspects)

@@ -238,7 +238,7 @@ class WatchCheck:
 
 
 def _newest_cell(plan: Plan) -> Cell:
-    """Return an environment with the newest torch and main library, and other libraries of the same date."""
+    """Return an environment with the newest torch and main library, and its dependencies of that date."""
     newest = {name: releases[-1] for name, releases in plan.allowed.items()}
     python = common_python([*newest.values()], plan.pythons[0], plan) or plan.pythons[0]
     main = next(iter(plan.imported), "torch")

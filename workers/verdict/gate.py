@@ -127,7 +127,7 @@ def _user_error(job: Job, evidence: Evidence, scope: SearchScope) -> UserError |
 
 
 def _passed(job: Job, evidence: Evidence, scope: SearchScope) -> Passed | NoVerdict:
-    """Clear the report only if the unchanged script passes on each release that the reporter may have."""
+    """Say `not-reproduced` only if the unchanged script passes on each release that may be theirs."""
     runs = []
     for cell in scope.own or scope.cells[:1]:
         passes = _passes_in(cell, job, evidence)
@@ -153,7 +153,7 @@ def _passed(job: Job, evidence: Evidence, scope: SearchScope) -> Passed | NoVerd
 
 
 def _passes_in(cell: Cell, job: Job, evidence: Evidence) -> Repeated | NoVerdict:
-    """Return the cell's passing trials if there are enough to clear the report, or else why not."""
+    """Return the cell's passing trials if there are enough for `not-reproduced`, or else why not."""
     if no_gpu := observations.lacks_a_gpu(cell, evidence):
         return no_gpu
     trials = evidence.trials_in(cell)

@@ -23,7 +23,7 @@ def outcome_of(observation: Observation, failures: list[Failure]) -> tuple[Outco
 
 
 def compiles(run: Run | None) -> bool:
-    """Tell whether a test compiled anything. For a test, `unrecorded` covers all its processes."""
+    """Tell whether a test compiled anything, in its own process or in one that it started."""
     return run is not None and bool(run.unrecorded or run.graphs)
 
 

@@ -12,7 +12,7 @@ from workers.verdict.tie import is_the_reported_error
 
 # With 99% certainty, 12 seeds find a failure of one run in three, and 90 find one of one run in twenty.
 SEEDS, SEEDS_IF_INTERMITTENT = 12, 90
-# A slow script is spared some seeds, but is not cleared with fewer passes than these.
+# A slow script is spared some seeds, but `not-reproduced` takes at least so many passes.
 FEWEST_PASSES, FEWEST_PASSES_IF_INTERMITTENT = 2, 20
 
 
