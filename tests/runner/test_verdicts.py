@@ -243,10 +243,13 @@ def test_a_test_runners_exit_stands_for_the_check_that_failed(triage, count, ver
     assert "SystemExit" not in comment
 
 
-def test_a_submodule_that_only_lacks_its_import_gets_it(triage):
-    script = TAGS.replace("import torch\n", "import torch\nprint(torch.utils.file_baton)\n", 1)
+@pytest.mark.parametrize(
+    "module", ["torch.utils.bundled_inputs", "torch.utils._sympy"], ids=["never loaded", "loaded in forks"]
+)
+def test_a_submodule_that_only_lacks_its_import_gets_it(triage, module):
+    script = TAGS.replace("import torch\n", f"import torch\nprint({module})\n", 1)
     found, _ = triage(script, f"```\n{IN_TAGS}\n```", torch="2.5.1")
-    assert found.status == "reproduced" and "import torch.utils.file_baton" in found.script
+    assert found.status == "reproduced" and f"import {module}" in found.script
 
 
 def test_a_name_that_torch_lacks_too_is_asked_for(triage):

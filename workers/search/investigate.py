@@ -37,6 +37,8 @@ NO_VERDICT = ("needs-repro", "needs-gpu", "inconclusive")
 SETTLED = ("not-a-compile-bug", "not-reproduced", "needs-repro")  # no other variant of the script is tried
 # With these the script fails as reported, and no other variant could supply the missing proof.
 UNPROVED = (Reason("fails-by-itself"), Reason("perhaps-own-mistake"), Reason("seen-once"))
+# With these a fork of a warm process and a new process gave different results.
+ONLY_IN_FORKS = (Reason("not-in-plain-run"), Reason("differs-in-plain-run"))
 # With these a repaired script got no further than before.
 NO_FURTHER = (Reason("fails-in-eager"), Reason("not-installed"), Reason("stops-on-cpu"))
 
@@ -99,7 +101,7 @@ def _investigate_test(job: Job, pool: TrialPool) -> Findings:
             script, job, plan, VariantTrials(pool, variant, job.variables, judge_for(job, variant))
         )
         # A fork misses what a conftest.py sets before it imports torch.
-        if findings.why not in (Reason("not-in-plain-run"), Reason("differs-in-plain-run")):
+        if findings.why not in ONLY_IN_FORKS:
             break
     return findings.model_copy(update={"test": job.test})
 
@@ -197,7 +199,7 @@ def _investigate_variants(
             return unforked
         if variant.names_a_gpu and fit == "perhaps":
             continue  # the reporter may have had a GPU, so a pass here proves nothing
-        seen = trials.observe(found.baseline) if found.baseline else Observation()
+        seen = _run_to_repair(found, trials)
         if further := _investigate_repaired(script, job, plan, trials, seen):
             return further
         misses.append((_progress(seen, found), found))
@@ -207,6 +209,15 @@ def _investigate_variants(
     if job.environment.only_on not in (None, job.matrix.device):
         return gate.without_trials(Reason("needs-other-device", job.environment.only_on or ""))
     return max(misses, key=lambda miss: miss[0])[1]
+
+
+def _run_to_repair(found: Findings, trials: VariantTrials) -> Observation:
+    """Return the baseline's trial, whose errors show which repair the script needs."""
+    if not found.baseline:
+        return Observation()
+    # A warm process has loaded submodules of torch that the script may use without importing them.
+    variant = trials.variant.without_forks() if found.why in ONLY_IN_FORKS else trials.variant
+    return replace(trials, variant=variant).observe(found.baseline)
 
 
 def _investigate_repaired(
