@@ -21,6 +21,19 @@ def errors_against_float64(seen: Observation) -> str:
     return f" Against float64, eager is {eager} and compiled is off by up to {comparison.compiled_error:.3g}."
 
 
+def how_results_differ(seen: Observation) -> str:
+    """Return a sentence, after a space, on how a wrong result differs from eager's, or ''."""
+    if seen.comparison and seen.comparison.result == "different":
+        return errors_against_float64(seen) or _difference(seen.comparison.detail)
+    printed = (effect.detail for effect in seen.side_effects if effect.aspect == "prints")
+    return _difference(next(printed, ""))
+
+
+def _difference(detail: str) -> str:
+    line = detail.strip().partition("\n")[0]
+    return f" What differs: {span(line, REASON_LENGTH)}." if line else ""
+
+
 def not_reproduced_details(report: Report, findings: Findings) -> tuple[str, str]:
     """Return the end of a 'Not reproduced' headline (how well the results match eager), and the advice."""
     runs = sum(trial.outcome == "good" for trial in baseline_trials(findings))
@@ -69,6 +82,8 @@ def design_headline(findings: Findings) -> str:
             return f"{EXPECTED}: {_reads_a_float(findings.traced)}{guard}."
         case "guard":
             return f"{EXPECTED}: a graph is specialised to its inputs, and the script varies them{guard}."
+        case "size 0 or 1":
+            return f"{EXPECTED}: a size of 0 or 1 gets a graph of its own, even with `dynamic=True`{guard}."
         case "default":
             return f"{EXPECTED}: by default torch.compile {TRADE_OFFS[findings.design.words or '']}."
         case _:

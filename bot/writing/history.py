@@ -337,8 +337,9 @@ def _obstacle(trial: Trial) -> str:
 def error_summary(error: Error) -> str:
     """Return an error's class and its most useful line, as inline code without the sandbox's paths."""
     # The first line of torch's message is often only a category, so prefer its explanation.
-    line = (error.advice and error.advice.explanation) or error.message.strip().partition("\n")[0][:500]
-    return span(f"{error.type}: {SANDBOX_FOLDERS.sub('', line)}", 300)
+    message = error.message.partition("from user code:")[0].strip()
+    line = (error.advice and error.advice.explanation) or message.partition("\n")[0][:500]
+    return span(f"{error.type}: {SANDBOX_FOLDERS.sub('', line)}".removesuffix(": "), 300)
 
 
 def _as_table(grid: Grid) -> str:

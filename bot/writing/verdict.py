@@ -7,8 +7,8 @@ from packaging.version import Version
 from bot.reading.report import Report
 from bot.writing.advice import (
     design_headline,
-    errors_against_float64,
     harmless_difference_lines,
+    how_results_differ,
     not_reproduced_details,
     with_traced_line,
     workaround_heading,
@@ -356,8 +356,7 @@ def _measurements(findings: Findings) -> str:
     if findings.kind == "hang" and seen.eager and seen.compiled and seen.compiled.limit:
         seconds, limit = seen.eager.seconds, seen.compiled.limit
         return f" Eager takes {seconds:.1f} s; compiled, it was stopped at the limit, {limit:.0f} s later."
-    is_numeric = findings.kind == "wrong-result" and seen.comparison and seen.comparison.result == "different"
-    return errors_against_float64(seen) if is_numeric else ""
+    return how_results_differ(seen) if findings.kind == "wrong-result" else ""
 
 
 def describe_cost(measured: Measurement) -> str:

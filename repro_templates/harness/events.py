@@ -33,6 +33,7 @@ class CompileEvents:
         self.seen: dict[tuple[str, int | None, str], Json] = {}  # by kind, line and reason
         self.guard_stacks: dict[str, Any] = {}  # the traced lines that led to each guard, by its name
         self.frames_ended: set[bool] = set()  # for the traced frames, whether each reached its `return`
+        self.traced_functions: set[int] = set()  # the first line of each of the script's, inlined ones too
 
     def install(self) -> None:
         from torch._dynamo import exc, output_graph, utils
@@ -59,18 +60,21 @@ class CompileEvents:
         self._watch_guards()
 
     def _watch_frames(self) -> None:
-        from torch._dynamo.symbolic_convert import InstructionTranslator
+        from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 
-        original = InstructionTranslator.run
+        original = InstructionTranslatorBase.run
 
         @functools.wraps(original)
         def run(translator: Any) -> Any:
+            if translator.f_code.co_filename == self.script:
+                self.traced_functions.add(translator.f_code.co_firstlineno)
             try:
                 return original(translator)
             finally:
-                self.frames_ended.add(translator.current_instruction.opname in RETURNS)
+                if isinstance(translator, InstructionTranslator):  # not an inlined call
+                    self.frames_ended.add(translator.current_instruction.opname in RETURNS)
 
-        InstructionTranslator.run = run
+        InstructionTranslatorBase.run = run
 
     def _watch_guards(self) -> None:
         """Record the line behind each guard. Some releases do so themselves only when they log guards."""
@@ -81,8 +85,8 @@ class CompileEvents:
         original = _guards.GuardsSet.add
 
         @functools.wraps(original)
-        def add(guards: Any, guard: Any, *args: Any, **kwargs: Any) -> None:
-            original(guards, guard, *args, **kwargs)
+        def add(guards: Any, guard: Any, *, skip: int = 0, **kwargs: Any) -> None:
+            original(guards, guard, skip=skip + 1, **kwargs)  # or torch names this wrapper as the origin
             if not self.guard_stacks.get(guard.name):
                 self.guard_stacks[guard.name] = guard.user_stack or _guards.TracingContext.extract_stack()
 

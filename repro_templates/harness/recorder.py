@@ -14,7 +14,7 @@ from repro_templates.harness.errors import describe_error
 from repro_templates.harness.events import CompileEvents
 from repro_templates.harness.meter import Meter
 from repro_templates.harness.recording import note_unrecorded
-from repro_templates.harness.request import MOST_ERRORS, Json
+from repro_templates.harness.request import MOST_ERRORS, MOST_EVENTS, Json
 
 if TYPE_CHECKING:
     from repro_templates.harness.recording import Call
@@ -65,6 +65,7 @@ class Recorder:
         self.compilations: Counter[object] = Counter()
         self.events.seen.clear()
         self.events.frames_ended.clear()
+        self.events.traced_functions.clear()
         self.call_errors: list[tuple[BaseException | None, Json]] = []
         self.swallowed: list[Json] = []
         if self.snapshotter:
@@ -141,6 +142,7 @@ class Recorder:
             "traces": self.exports,
             "unguarded_calls": self.unguarded_calls,
             "traced_whole": self.events.frames_ended == {True},
+            "traced_functions": sorted(self.events.traced_functions)[:MOST_EVENTS],
             "graphs": self.graphs,
             "recompiles": max(self.compilations.values(), default=1) - 1,
             "graph_breaks": self.events.reasons_for_breaks()[:20],

@@ -39,6 +39,7 @@ FEWEST_ELEMENTS = 256
 BLOCKS = 1 << 16
 SUMMED = " (summed in blocks)"
 PLAIN = (bool, int, float, complex, type(None))
+DICT_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
 Leaves = Iterator[Tuple[str, Any]]
 
 
@@ -128,6 +129,8 @@ def _items(value: Any) -> list[tuple[Any, Any]]:
     for base in (list, tuple, collections.deque):
         if issubclass(kind, base):
             return list(zip(range(MOST_ITEMS), base.__iter__(value)))
+    if kind in DICT_VIEWS:
+        return list(zip(range(MOST_ITEMS), value))
     if kind in (set, frozenset):
         return list(enumerate(sorted((item for item in value if type(item) in (str, int)), key=repr)))
     return list(_dictionary(value).items()) if dataclasses.is_dataclass(kind) else []

@@ -75,6 +75,8 @@ LIMIT = error(
             True,
             "Expected behaviour",
         ),
+        (recompiling("f: 0/0: 2 <= x.size()[0]     # x + 1  # a.py:3 in f"), True, "Expected behaviour"),
+        (recompiling("f: 0/0: 2 <= x.size()[0] <= 64"), None, "Reproduced"),
         (recompiling("f: tensor 'x' size mismatch at index 0. expected 2, actual 3"), None, "Reproduced"),
     ],
 )
@@ -194,6 +196,38 @@ def test_a_workaround_that_keeps_compiling_is_preferred_to_an_earlier_one_that_f
     assert [(each.remedy.name, each.disables_compile) for each in found.workarounds] == [
         ("line-in-eager", False)
     ]
+
+
+STEPS = """\
+import torch
+
+def unused(x):
+    return x.cos()
+
+@torch.compile
+def f(x, größe):
+    "A docstring."
+    y = x
+    for a, b in zip(größe, größe[1:]):
+        y += a * b
+    if (n := len(größe)) > 1:
+        yield n
+    return y.sum(), (
+        x
+    )
+"""
+
+
+def test_each_line_that_does_work_is_tried_in_eager_and_the_failing_one_first():
+    edits = list(remedies.lines_in_eager(STEPS, 11, [6]))
+    assert [edit.title.split(" outside")[0] for edit in edits] == [
+        "run the failing line",
+        "run line 10",
+        "run line 14",
+    ]
+    assert "y += torch._dynamo.disable(lambda: a * b)()\n" in edits[0].script
+    assert "in torch._dynamo.disable(lambda: zip(größe, größe[1:]))():\n" in edits[1].script
+    assert edits[2].script.endswith("disable(lambda: (y.sum(), (\n        x\n    )))()\n")
 
 
 @pytest.mark.parametrize(("graph_breaks", "is_tried"), [([], False), (["Tensor.item"], True)])

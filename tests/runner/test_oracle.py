@@ -33,6 +33,7 @@ SOUND = {
         "f = compiled(lambda x: x + 1); compiled(lambda x: f(x) * 2, fullgraph=True)(x)",
         "identical",
     ),
+    "a view of a dict": ("compiled(lambda x: {'a': x + 1}.values())(x)", "identical"),
     "not a number": ("compiled(lambda x: (x.log(), x / 0))(x)", "identical"),
     "float32 rounding": ("compiled(lambda x: x * 3, lambda r: r * (1 + 2e-7))(x)", "rounding"),
     "bfloat16 rounding": ("compiled(lambda x: x.bfloat16().float(), lambda r: r * 1.008)(x)", "rounding"),

@@ -328,3 +328,26 @@ def test_rewording_a_script_changes_no_verdict(triage, name):
     first, second = ((v.status, v.kind, v.layer, v.changes, len(v.workarounds)) for v in verdicts)
     assert first == second
     assert first[0] == ("not-reproduced" if name == "no bug" else "reproduced")
+
+
+def test_a_wrong_result_with_no_failing_line_gets_the_line_that_cures_it(triage):
+    script = (
+        "import collections, torch\n\nrecent = collections.deque(maxlen=2)\n\n"
+        "def total(x):\n    recent.append(x)\n    return sum(recent)\n\n"
+        'total = torch.compile(total, backend="eager")\n'
+        "for step in range(4):\n    total(torch.full((1,), float(step)))\n"
+    )
+    found, comment = triage(script, title="torch.compile gives a wrong result")
+    assert (found.status, found.kind) == ("reproduced", "wrong-result")
+    assert [(each.verified, each.disables_compile) for each in found.workarounds] == [(True, False)]
+    assert "torch._dynamo.disable(lambda: recent.append(x))()" in comment
+
+
+def test_a_guard_is_never_traced_to_the_harness(triage):
+    script = (
+        "import torch\n\ntorch._dynamo.config.error_on_recompile = True\n"
+        'f = torch.compile(lambda x: x.sin(), backend="eager", dynamic=True)\n'
+        "f(torch.ones(4))\nf(torch.ones(1))\n"
+    )
+    found, comment = triage(script, title="torch.compile recompiles", torch="2.5.1")
+    assert found.design.kind == "size 0 or 1" and "events.py" not in comment

@@ -1,5 +1,6 @@
 """What the harness reports about one trial. It is untrusted, so every field is typed and capped."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import (
@@ -30,6 +31,8 @@ ConfigName = Annotated[
 PackageFile = Annotated[str, Field(max_length=300, pattern=r"^[A-Za-z0-9_]+(/[A-Za-z0-9_-]+)+\.py$")]
 BASE64 = r"^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
 WRAPPER = "OptimizedModule"  # the class that torch.compile wraps a module in
+# The function and the number of its compilation come before a guard, and its origin after it.
+AROUND_A_GUARD = re.compile(r"^\S+: (?:\d+/\d+: )?|  #.*")
 # The exception classes that a failed download raises.
 NO_NETWORK = {
     "gaierror",
@@ -123,6 +126,11 @@ class CompileEvent(Observed):
     place: TracedLine | None = None
     advice: TorchAdvice | None = None
 
+    @property
+    def summary(self) -> str:
+        """The reason. For a recompile that is the guard alone, without what torch logs around it."""
+        return AROUND_A_GUARD.sub("", self.reason).strip() if self.kind == "recompile" else self.reason
+
 
 class MissingName(Observed):
     """Where a name that the script lacks was found. It becomes code, so it holds only identifiers."""
@@ -179,6 +187,8 @@ class Run(Observed):
     unrecorded: bool = False  # whether it compiled something that `calls` misses, such as in a subprocess
     uncovered_call: int | None = None  # the index of a call that fails only because its trace was out of date
     traced_whole: bool = False  # whether Dynamo traced every frame through to its `return`
+    # The first line of each function of the script that Dynamo traced.
+    traced_functions: list[int] = Field(default=[], max_length=MOST_EVENTS)
     used_gpu: bool = False  # whether it used a GPU, or tried to
     # Set for the eager run only: it used no random number that it didn't seed, and no thread, clock or GPU.
     is_deterministic: bool = False

@@ -411,6 +411,7 @@ class Design(Message):
         "faulty backward",
         "guarded float",
         "guard",
+        "size 0 or 1",
         "default",
         "random numbers",
         "rounding",

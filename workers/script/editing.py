@@ -75,13 +75,13 @@ def first_line(statement: ast.stmt) -> int:
     return min(part.lineno for part in [statement, *getattr(statement, "decorator_list", ())])
 
 
-def last_line(statement: ast.stmt) -> int:
-    return statement.end_lineno or statement.lineno
+def last_line(node: ast.stmt | ast.expr) -> int:
+    return node.end_lineno or node.lineno
 
 
-def spans(statement: ast.stmt, line: int) -> bool:
-    """Return whether this line is one of the statement's lines, not counting its decorators."""
-    return statement.lineno <= line <= last_line(statement)
+def spans(node: ast.stmt | ast.expr, line: int) -> bool:
+    """Return whether this line is one of the node's lines, not counting its decorators."""
+    return node.lineno <= line <= last_line(node)
 
 
 def insert_lines(script: str, line: int, *new_lines: str) -> str:

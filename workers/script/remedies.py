@@ -2,8 +2,9 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 
 import libcst as cst
 
@@ -12,9 +13,10 @@ from workers.script.editing import (
     Position,
     dotted,
     edit_script,
+    first_line,
     index_by_end,
+    last_line,
     replace_expression,
-    source_of,
     spans,
 )
 
@@ -22,6 +24,14 @@ from workers.script.editing import (
 LOGS = re.compile(r"print|(?:\w+\.)*(?:debug|info|warning|warn|warning_once|error|log)")
 REORDER_PRINT = "torch._dynamo.config.reorderable_logging_functions.add(print)"
 MOST_MARKS = 3  # calls of `mark_dynamic` that are tried one at a time
+MOST_LINES = 10  # lines that are each tried in eager mode, beside the failing one
+# For each kind of statement, the field with the expression that it evaluates.
+VALUE_OF: dict[type[ast.AST], str] = {
+    **dict.fromkeys((ast.Expr, ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Return), "value"),
+    **dict.fromkeys((ast.If, ast.While), "test"),
+    ast.For: "iter",
+}
+BOUND_TO_THEIR_FUNCTION = (ast.Yield, ast.YieldFrom, ast.Await, ast.NamedExpr)
 
 
 @dataclass(frozen=True)
@@ -87,16 +97,17 @@ def for_a_guarded_float(script: str, guard: str) -> Iterator[LineEdit]:
 
 def for_logging(script: str, line: int) -> Iterator[LineEdit]:
     """Yield edits that move the print or logging call on this line out of the graph."""
-    statements = _statement_at(script, line)
-    calls = [node.value for node in statements.values() if isinstance(node, ast.Expr)]
-    called = [ast.unparse(call.func) for call in calls if isinstance(call, ast.Call)]
+    statements = [node for node in _walk(script) if isinstance(node, ast.Expr) and spans(node, line)]
+    called = {
+        ast.unparse(each.value.func): each.value for each in statements if isinstance(each.value, ast.Call)
+    }
     if "print" in called:
         edited = re.sub(
             r"^import torch$", f"import torch\n{REORDER_PRINT}", script, count=1, flags=re.MULTILINE
         )
         yield LineEdit("reorder-print", "add `print` to Dynamo's `reorderable_logging_functions`", edited)
-    if any(map(LOGS.fullmatch, called)):
-        edited = _with_wrapped_value(script, statements, "None if torch.compiler.is_compiling() else {}")
+    if name := next(filter(LOGS.fullmatch, called), None):
+        edited = _with_wrapped_value(script, called[name], "None if torch.compiler.is_compiling() else {}")
         yield LineEdit("log-in-eager", "print or log only when not compiling", edited)
 
 
@@ -117,18 +128,30 @@ def for_the_wrapper(script: str) -> Iterator[LineEdit]:
     yield LineEdit("compile-in-place", "call the module's own `compile()`", edit_script(script, edit))
 
 
-def for_any_line(script: str, line: int) -> list[LineEdit]:
-    """Return an edit that runs this line's expression in eager mode, with `torch._dynamo.disable`."""
-    edited = _with_wrapped_value(script, _statement_at(script, line), "torch._dynamo.disable(lambda: {})()")
-    return [LineEdit("line-in-eager", "run the failing line outside the graph", edited)]
+def lines_in_eager(script: str, failing_line: int | None, traced: Collection[int]) -> Iterator[LineEdit]:
+    """Yield edits that each run one line's expression in eager mode, with `torch._dynamo.disable`.
+
+    The failing line comes first, and then the lines of the functions that begin on the `traced` lines.
+    """
+    nodes = _walk(script)
+    failing = [value for value in _values_in(nodes) if failing_line and spans(value, failing_line)][:1]
+    functions = [node for node in nodes if isinstance(node, ast.FunctionDef) and first_line(node) in traced]
+    values = (value for function in functions for value in _values_in(ast.walk(function)))
+    others = {value.lineno: value for value in values if value not in failing}
+    for value in [*failing, *(others[line] for line in sorted(others)[:MOST_LINES])]:
+        line = "the failing line" if value in failing else f"line {value.lineno}"
+        edited = _with_wrapped_value(script, value, "torch._dynamo.disable(lambda: {})()")
+        yield LineEdit("line-in-eager", f"run {line} outside the graph", edited)
 
 
-def _statement_at(script: str, line: int) -> dict[Position, ast.stmt]:
-    """Return the expression statements, assignments and returns on this line, by their end position."""
-    kinds = (ast.Expr, ast.Assign, ast.AugAssign, ast.Return)
-    return index_by_end(
-        script, [node for node in _walk(script) if isinstance(node, kinds) and spans(node, line)]
-    )
+def _values_in(nodes: Iterable[ast.AST]) -> Iterator[ast.expr]:
+    """Yield the expression that each statement evaluates, if it does some work and can go in a lambda."""
+    for node in nodes:
+        value = getattr(node, VALUE_OF[type(node)]) if type(node) in VALUE_OF else None
+        if value is None or isinstance(value, ast.Name | ast.Constant):
+            continue
+        if not any(isinstance(part, BOUND_TO_THEIR_FUNCTION) for part in ast.walk(value)):
+            yield value
 
 
 def _walk(script: str) -> list[ast.expr | ast.stmt]:
@@ -174,19 +197,12 @@ def _parameter_positions(name: str, nodes: list[ast.expr | ast.stmt]) -> dict[st
     return positions
 
 
-def _with_wrapped_value(script: str, statements: dict[Position, ast.stmt], template: str) -> str:
-    """Put each of these statements' values into `template`, in place of its `{}`."""
-
-    def edit(node: cst.CSTNode, end: Position) -> cst.CSTNode:
-        if not (
-            isinstance(node, cst.Expr | cst.Assign | cst.AugAssign | cst.Return)
-            and node.value
-            and end in statements
-        ):
-            return node
-        code = source_of(node.value)
-        if isinstance(node.value, cst.Tuple) and not node.value.lpar:
-            code = f"({code})"
-        return node.with_changes(value=cst.parse_expression(template.format(code)))
-
-    return edit_script(script, edit)
+def _with_wrapped_value(script: str, value: ast.expr, template: str) -> str:
+    """Put the expression into `template`, in place of its `{}`. Every line keeps its number."""
+    text = script.encode()  # `ast` counts columns in bytes
+    starts = [0, *accumulate(map(len, text.splitlines(keepends=True)))]
+    start = starts[value.lineno - 1] + value.col_offset
+    end = starts[last_line(value) - 1] + (value.end_col_offset or 0)
+    code = text[start:end].decode()
+    wrapped = template.format(f"({code})" if isinstance(value, ast.Tuple) else code)
+    return text[:start].decode() + wrapped + text[end:].decode()

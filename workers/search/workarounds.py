@@ -21,7 +21,7 @@ from workers.script import remedies
 from workers.script.devices import move_to_cpu
 from workers.script.editing import with_arguments
 from workers.script.remedies import LineEdit
-from workers.search.catalogue import GIVING_UP, NARROW, CatalogueEntry, keeping_out
+from workers.search.catalogue import FAILURES, GIVING_UP, NARROW, CatalogueEntry, keeping_out
 from workers.search.confirm import settle, settled
 from workers.search.executor import TrialExecutor
 from workers.search.trials import VariantTrials
@@ -99,7 +99,7 @@ def in_place(cell: Cell, failure: Failure, layer: Layer | None, trials: VariantT
             if can_matter and _works_as_written(entry, cell, trials):
                 yield _fix_for(entry, ANY_CALL if trials.variant.test else trials.variant.script)
 
-    at_the_line, last_resorts = _line_edits(failure, trials.variant.script, facts)
+    at_the_line, last_resorts = _line_edits(failure, trials.variant.script, facts, run)
     keeping = chain(
         _tried_edits(at_the_line, cell, trials),
         tried([*_named_by_torch(failure), *NARROW]),
@@ -138,9 +138,9 @@ def _named_by_torch(failure: Failure) -> list[CatalogueEntry]:
 
 
 def _line_edits(
-    failure: Failure, script: str, facts: set[str | None]
+    failure: Failure, script: str, facts: set[str | None], run: Run | None
 ) -> tuple[list[LineEdit], list[LineEdit]]:
-    """Return the edits that deal with the failure's reason, and those that only skip its line."""
+    """Return the edits that deal with the failure's reason, and those that only run a line in eager."""
     error, event = failure.error, failure.event
     edits: list[LineEdit] = list(remedies.for_the_wrapper(script)) if failure.on_the_wrapper else []
     if error and "ConstraintViolationError" in (*error.chain, *error.causes):
@@ -151,17 +151,18 @@ def _line_edits(
         failure.kind in ("error", "graph-break") and failure.place and failure.place.package != "torch"
     )
     line = error.user_line if error else event and event.line
-    if not (is_traced and line):
+    failing_line = line if is_traced else None
+    if failing_line:
+        edits += remedies.for_logging(script, failing_line)
+    if not run or failure.kind not in FAILURES or "fullgraph" in facts:
         return edits, []
-    may_break_the_graph = failure.kind == "error" and "fullgraph" not in facts
-    last_resorts = remedies.for_any_line(script, line) if may_break_the_graph else []
-    return [*edits, *remedies.for_logging(script, line)], last_resorts
+    return edits, list(remedies.lines_in_eager(script, failing_line, run.traced_functions))
 
 
 def _tried_edits(edits: list[LineEdit], cell: Cell, trials: VariantTrials) -> Iterator[Fix]:
     script = trials.variant.script
     for number, edit in enumerate(edits, start=1):
-        is_ambiguous = sum(each.name == edit.name for each in edits) > 1
+        is_ambiguous = sum(each.title == edit.title for each in edits) > 1
         override = Override(edit=edit.title.replace("`", "") + (f" ({number})" if is_ambiguous else ""))
         if edit.script != script and settled(trials.edited(edit.script), cell, override) == "good":
             remedy, change = NamedRemedy(name=edit.name, title=edit.title), _change(script, edit.script)

@@ -13,6 +13,7 @@ GUARDS_A_KIND = re.compile(
     r"(?:dtype|rank|requires_grad) mismatch|GLOBAL_STATE changed|== (?:'|True\b|False\b)"
     r"|check_obj_id\(.*\.__code__,"
 )
+GUARDS_A_SIZE_OF_TWO = re.compile(r"2 <= \S+\.size\(\)\[\d+\]")
 STATES_A_LIMIT = re.compile(
     r"(?:torch\.compile|aot_autograd|export)\b.{0,40} (?:does not|doesn't) (?:\w+ )?support"
     r"|trace forbidden callable"
@@ -76,9 +77,11 @@ def design_of_a_default(fixes: list[Workaround]) -> Design | None:
 def _of_guards(seen: Observation) -> Design | None:
     """Explain recompiles as intended if each guard that failed is on a float, dtype, rank or the like."""
     events = seen.compiled.events if seen.compiled else []
-    guards = [event.reason for event in events if event.kind == "recompile"]
+    guards = [event.summary for event in events if event.kind == "recompile"]
     if guards and all(map(GUARDS_A_FLOAT.search, guards)):
         return Design(kind="guarded float", words=guards[-1])
+    if guards and all(map(GUARDS_A_SIZE_OF_TWO.fullmatch, guards)):
+        return Design(kind="size 0 or 1", words=guards[-1])
     if guards and all(GUARDS_A_FLOAT.search(guard) or GUARDS_A_KIND.search(guard) for guard in guards):
         return Design(kind="guard", words=guards[-1])
     return None

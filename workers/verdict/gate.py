@@ -323,7 +323,7 @@ def _reason_given(failure: Failure) -> str | None:
     if failure.advice and failure.advice.explanation:
         return failure.advice.explanation
     if failure.event:
-        return failure.event.reason
+        return failure.event.summary
     if not (failure.error and failure.kind == "error"):
         return None
     line = f"{failure.error.type}: {failure.error.message}".strip().partition("\n")[0].rstrip(": ")

@@ -41,8 +41,6 @@ BREAK_ON_PURPOSE = re.compile(r"\bdisable\(\)|\bgraph_break\b")
 TELLING_WORDS = 6
 # A printed line of this length also counts as quoted when the issue has it inside a longer line.
 TELLING_LENGTH = 12
-# The function and the number of its compilation come before a guard, and its origin after it.
-AROUND_A_GUARD = re.compile(r"^\S+: (?:\d+/\d+: )?|  #.*")
 OBJECT_ID = re.compile(r"\d{7,}")
 
 
@@ -253,7 +251,7 @@ def _is_named_in_the_title(failure: Failure, job: Job) -> bool:
 def _quotes_the_guard(seen: Observation, quoted: list[str]) -> bool:
     """Tell whether the issue's log has the guard that failed here."""
     events = seen.compiled.events if seen.compiled else []
-    guards = [AROUND_A_GUARD.sub("", event.reason).strip() for event in events if event.kind == "recompile"]
+    guards = [event.summary for event in events if event.kind == "recompile"]
     log = OBJECT_ID.sub("", short_guard("\n".join(quoted)))
     return any(
         re.search(rf"(?<![\w.]){re.escape(OBJECT_ID.sub('', guard))}(?![\w.])", log)
