@@ -39,7 +39,7 @@ FEWEST_ELEMENTS = 256
 BLOCKS = 1 << 16
 SUMMED = " (summed in blocks)"
 PLAIN = (bool, int, float, complex, type(None))
-DICT_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 Leaves = Iterator[Tuple[str, Any]]
 
 

@@ -150,8 +150,9 @@ def _line_edits(
     is_traced = (
         failure.kind in ("error", "graph-break") and failure.place and failure.place.package != "torch"
     )
-    line = error.user_line if error else event and event.line
-    failing_line = line if is_traced else None
+    failing_line = None
+    if is_traced:
+        failing_line = error.user_line if error else event.line if event else None
     if failing_line:
         edits += remedies.for_logging(script, failing_line)
     if not run or failure.kind not in FAILURES or "fullgraph" in facts:
