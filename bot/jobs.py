@@ -14,7 +14,6 @@ from workers.errors import UnusableInputError
 from workers.schema.triage import Device, Findings, Job, Matrix
 from workers.settings import Settings
 from workers.verdict import gate
-from workers.verdict.same_failure import quotes_an_error
 
 # An undefined name that looks like a class or function of a library, so the runner may find its import.
 LIBRARY_NAME = re.compile(r"[A-Z][a-z]\w+|\w+_\w{3,}")
@@ -133,4 +132,4 @@ def _may_run(report: Report) -> bool:
     if report.syntax_error or len(names) > MOST_UNDEFINED_NAMES:
         return False
     may_be_in_torch = all(map(LIBRARY_NAME.fullmatch, names))
-    return may_be_in_torch or bool(report.tensors) or quotes_an_error(report.failure)
+    return may_be_in_torch or bool(report.tensors or (report.failure and report.failure.is_detailed))

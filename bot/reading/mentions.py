@@ -76,16 +76,23 @@ MOST_LINES_READ = 200
 # The size used for a symbol, as in (s0, 16) or (B, 3, 32, 32). Dynamo would specialise on 0 and 1.
 ANY_SIZE = 4
 SIZE = r"(?:\d{1,7}|s\d{1,3}|[A-Z]|batch(?:_size)?)"
-# A tensor's shape: "shape (B, 3, 32, 32)", `torch.Size([2, 8])`.
+# A tensor's shape: "shape (B, 3, 32, 32)", `torch.Size([2, 8])`, "the same shape". The groups `bare` and
+# `crossed` count only after an input's name: `ids: [2, 16]`, "`x` is 8x4".
 SHAPE = re.compile(
-    r"(?:\b[Ss](?:hape[ds]?|ize)\b[^(\[\n]{0,20}(?:\(?\[|\()|\b(?:tensor|input)s? (?:of |is )?[(\[])"
-    rf" ?({SIZE}(?: ?, ?{SIZE}){{0,7}}),? ?[)\]]"
+    r"(?:\b[Ss](?:hape[ds]?|ize)\b[^(\[\n]{0,20}(?:\(?\[|\()|\b(?:tensor|input)s? (?:of |is )?[(\[]"
+    rf"|Tensor ?\[|(?P<bare>(?:[#:]|\b(?:is|are|an?|of|long|bool)|Tensor|(?<=`)) [(\[]))"
+    rf" ?(?P<sizes>{SIZE}(?: ?, ?{SIZE}){{0,7}}),? ?[)\]]"
+    rf"|(?<= )(?P<crossed>{SIZE}(?: ?[x\u00d7] ?{SIZE}){{1,7}})\b|\bsame (?:shape|size)\b"
 )
-# A dtype's name: "bfloat16", "long".
-DTYPE = re.compile(r"\b(b?float16|float32|float64|u?int8|int32|int64|bool|half|double|long|int(?:eger)?)\b")
+# What may lie between names that share a shape: "`q`, `k` and `v`".
+BETWEEN_NAMES = re.compile(r"`?(?:, |,? and )`?")
+# A dtype's name: "bfloat16", "long", `LongTensor`.
+DTYPE = re.compile(
+    r"(?i)\b(b?float16|float32|float64|u?int8|int32|int64|bool|half|double|long|int(?:eger)?)(?:tensor)?\b"
+)
 DTYPES = {"half": "float16", "double": "float64", "long": "int64", "int": "int64", "integer": "int64"}
 # The end of one tensor's description, within which its dtype is found: "; ", or the next `FakeTensor(`.
-CLAUSE_END = re.compile(r"(?=FakeTensor\()|[.;] | and (?=`?\w+`? (?:is|has|an?|of)\b)")
+CLAUSE_END = re.compile(r"(?=FakeTensor\()|[.;] |(?<!`) and (?=`?\w+`? (?:is|has|an?|of)\b)")
 
 
 def installed_packages(text: str, with_versions: Iterable[str]) -> list[str]:
@@ -196,20 +203,38 @@ def _test_at(match: re.Match[str], text: str) -> tuple[int, str] | None:
 
 
 def described_tensors(text: str, names: Sequence[str]) -> list[DescribedTensor]:
-    """Return the tensors whose shape the text gives, each with the last of `names` before its shape."""
+    """Return the tensors whose shape the text gives, each with the one of `names` that it is said of."""
     lines = (line[:2000] for line in text.split("\n") if SHAPE.search(line[:2000]))
-    clauses = (clause for line in islice(lines, MOST_LINES_READ) for clause in CLAUSE_END.split(line))
-    found = dict.fromkeys(tensor for clause in clauses for tensor in _tensors_in(clause, names))
-    return sorted(found, key=lambda tensor: tensor.name is None)[:MOST_TENSORS]
+    found: list[DescribedTensor] = []
+    for line in islice(lines, MOST_LINES_READ):
+        for clause in CLAUSE_END.split(line):
+            found += _tensors_in(clause, names, found[-1].shape if found else None)
+    return sorted(dict.fromkeys(found), key=lambda tensor: tensor.name is None)[:MOST_TENSORS]
 
 
-def _tensors_in(clause: str, names: Sequence[str]) -> Iterator[DescribedTensor]:
-    dtype = found[1] if (found := DTYPE.search(clause)) else "float32"
+def _tensors_in(
+    clause: str, names: Sequence[str], last_shape: tuple[int, ...] | None
+) -> Iterator[DescribedTensor]:
+    """Yield the tensors that one clause describes. `last_shape` is what "the same shape" means."""
+    dtype = found[1].lower() if (found := DTYPE.search(clause)) else "float32"
     start = 0
-    for shape in SHAPE.finditer(clause):
-        sizes = [int(size) if size.isdigit() else ANY_SIZE for size in re.findall(SIZE, shape[1])]
-        named = [word for word in re.findall(r"\w+", clause[start : shape.end()]) if word in names]
-        start = shape.end()
-        if prod(sizes) <= MOST_ELEMENTS:
-            name = named[-1] if named else None
-            yield DescribedTensor(name=name, shape=tuple(sizes), dtype=DTYPES.get(dtype, dtype))
+    for match in SHAPE.finditer(clause):
+        sizes = re.findall(SIZE, match["sizes"] or match["crossed"] or "")
+        shape = tuple(int(size) if size.isdigit() else ANY_SIZE for size in sizes) or last_shape
+        named = _last_names(clause[start : match.end()], names)
+        start = match.end()
+        is_surely_a_shape = match["sizes"] and not match["bare"]
+        if shape and prod(shape) <= MOST_ELEMENTS and (named or is_surely_a_shape):
+            for name in named or [None]:
+                yield DescribedTensor(name=name, shape=shape, dtype=DTYPES.get(dtype, dtype))
+
+
+def _last_names(text: str, names: Sequence[str]) -> Sequence[str | None]:
+    """Return the last of `names` in the text, with those that are listed right before it."""
+    found = [word for word in re.finditer(r"\w+", text) if word[0] in names]
+    listed = found[-1:]
+    for word in reversed(found[:-1]):
+        if not BETWEEN_NAMES.fullmatch(text, word.end(), listed[0].start()):
+            break
+        listed.insert(0, word)
+    return [word[0] for word in listed]

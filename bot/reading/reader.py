@@ -94,7 +94,7 @@ def read_issue(issue: Issue) -> Report:
         if not (failure and failure.type) or failure.kind == "wrong-result":
             output = shown_output(source, script.code)
     tensors = []
-    if script and (script.undefined_names or "load(" in script.code):
+    if script and (script.undefined_names or any(call in script.code for call in ("load(", "txt("))):
         tensors = described_tensors(full_text, script.undefined_names)
     has_script_link = any(ANY_SCRIPT_LINK.search(post.text) for post in posts)
     installed = installed_packages(text, environment.packages)

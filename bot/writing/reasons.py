@@ -98,6 +98,9 @@ WORDS: dict[ReasonCode, str] = {
     "test-skipped": "the script passes here, but skips one of its tests",
     "missing-package": "the script imports {name}, which the runner doesn't install",
     "not-as-reported": "the script fails under torch.compile, but not in the way reported",
+    "fragment-fails-otherwise": (
+        "it uses names that it doesn't define. With the bot's guesses it fails, but perhaps not as you saw"
+    ),
     "fails-by-itself": "the script fails in the same way in some runs without torch.compile",
     "too-few-runs": "only {subject} runs could be made, too few to show that the script passes",
     "many-graphs": "the script compiles {subject} graphs, but none of its compiled functions more than twice",

@@ -23,6 +23,7 @@ from workers.environments.packages import HOMES
 from workers.schema.kinds import KINDS, CostKind
 from workers.schema.observation import Observation
 from workers.schema.triage import Findings, History, Layer, Measurement, Models, Workaround
+from workers.script.repairs import kind_of
 
 LAYERS: dict[Layer | None, str] = {
     "dynamo": "Dynamo",
@@ -233,6 +234,8 @@ def _caveats(findings: Findings) -> str:
     differences = ["on a CPU, not on the script's GPU"] if findings.moved_to_cpu else []
     if findings.models in STAND_INS:
         differences.append(STAND_INS[findings.models])
+    if made_up := sorted({kind_of(repair).makes_up for repair in findings.repairs} - {""}):
+        differences.append(f"with made-up {' and '.join(made_up)}")
     text = f" Seen {', and '.join(differences)}." if differences else ""
     if author := findings.script_author:
         text += f" The script is not the reporter's: it came from {span(author, 140)}."

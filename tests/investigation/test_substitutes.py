@@ -12,7 +12,15 @@ from bot.reading.report import Issue
 from testkit.fake_executor import FakeExecutor, failing, passing, releases
 from workers.environments.releases import Release
 from workers.schema.observation import Error, Observation, Run
-from workers.schema.triage import DescribedTensor, Job, Matrix, Repair, RepairName, ReportedEnvironment
+from workers.schema.triage import (
+    DescribedTensor,
+    Job,
+    Matrix,
+    Repair,
+    RepairName,
+    ReportedEnvironment,
+    ReportedFailure,
+)
 from workers.script.devices import move_to_cpu, wants_gpu
 from workers.script.repairs import name_and_change, next_repairs, repaired
 from workers.search.investigate import investigate
@@ -24,8 +32,8 @@ def stopped(kind, line, message=""):
     return Observation(eager=Run(ended="raised", error=error))
 
 
-def tries(script, seen, *tensors):
-    job = Job(snippet=script, tensors=tensors)
+def tries(script, seen, *tensors, failure=None):
+    job = Job(snippet=script, tensors=tensors, failure=failure)
     return [repaired(script, [repair]) for repair in next_repairs(script, [], seen, job, lambda name: [])]
 
 
@@ -41,6 +49,20 @@ def tries(script, seen, *tensors):
             "(*(FakeTensor(..., size=(s0, 6), dtype=torch.bool), FakeTensor(..., size=(3,))), **{})",
             [(None, (4, 6), "bool"), (None, (3,), "float32")],
         ),
+        ("net(ids)  # ids: LongTensor [2, 16]", [("ids", (2, 16), "int64")]),
+        ("net(img)  # (2, 3)", [("img", (2, 3), "float32")]),
+        ("net(img, ids)  # ids: [2, 16]", [("ids", (2, 16), "float32")]),
+        ("`img` is a 3x8x8 float16 tensor", [("img", (3, 8, 8), "float16")]),
+        (
+            "`img` and `ids` are tensors of shape (2, 5)",
+            [("img", (2, 5), "float32"), ("ids", (2, 5), "float32")],
+        ),
+        (
+            "`img` has shape (8, 4), and `ids` is a bool tensor of the same shape.",
+            [("img", (8, 4), "float32"), ("ids", (8, 4), "bool")],
+        ),
+        ("Eager: [1, 2] on 2x4 GPUs of the same size", []),
+        ("net(img[0], (2, 3))", []),
         ("img has shape (100000, 100000)", []),
         ("Conv2d(3, 8, kernel_size=(3, 3))", []),
     ],
@@ -98,8 +120,11 @@ def test_a_missing_file_is_made_up_only_on_the_failing_line(line, made_up):
     assert found == [f"{line}\n{made_up}"]
 
 
-def test_a_tensor_of_unknown_shape_is_not_made_up():
-    assert tries("x = torch.load('x.pt')", stopped("FileNotFoundError", 1)) == []
+def test_a_tensor_of_unknown_shape_is_made_up_only_if_a_quoted_error_can_check_the_guess():
+    script, seen = "x = np.loadtxt('x.csv')", stopped("FileNotFoundError", 1)
+    assert tries(script, seen) == []
+    quoted = ReportedFailure(type="KeyError", message="3")
+    assert tries(script, seen, failure=quoted) == ["x = torch.randn((8, 8)).numpy()"]
 
 
 def test_only_a_choice_of_weights_is_turned_off():

@@ -17,7 +17,7 @@ SCRIPTS = [
     ["import torch", "def $a(x):\n    return x", "def $b():\n    torch.compile($a)(torch.ones(2))"],
     ["import torch", "def $a(x):\n    return x", "net = torch.compile($a)", "def $b():\n    net(1)"],
     ["import torch", "def $a(x):\n    return x", "model = torch.compile($a)"],
-    ["from torch import compile", "def $a(x):\n    return x * absent", "compile($a)(1)"],
+    ["import torch\nfrom torch import compile", "def $a(x):\n    return x * absent", "compile($a)(1)"],
 ]
 ISSUES = [
     ("Look at this", "{}"),

@@ -351,3 +351,22 @@ def test_a_guard_is_never_traced_to_the_harness(triage):
     )
     found, comment = triage(script, title="torch.compile recompiles", torch="2.5.1")
     assert found.design.kind == "size 0 or 1" and "events.py" not in comment
+
+
+@pytest.mark.parametrize(
+    ("quoted", "status", "said"),
+    [
+        (IN_TAGS, "reproduced", "Seen with made-up data."),
+        (
+            "torch._dynamo.exc.InternalTorchDynamoError: KeyError: 'tags'",
+            "needs-repro",
+            "NotImplementedError",
+        ),
+    ],
+    ids=["its error", "another error"],
+)
+def test_an_input_of_unknown_shape_is_guessed_and_the_comment_says_what_came_of_it(
+    triage, quoted, status, said
+):
+    found, comment = triage(TAGS.replace("torch.ones(2)", "batch"), f"```\n{quoted}\n```", torch="2.5.1")
+    assert found.status == status and said in comment and "batch = torch.randn((8, 8))" in comment

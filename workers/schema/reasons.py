@@ -74,6 +74,7 @@ VerdictCode = Literal[
     "gpu-skips-templates",
     "missing-package",
     "not-as-reported",
+    "fragment-fails-otherwise",
     "fails-by-itself",
     "too-few-runs",
     "many-graphs",

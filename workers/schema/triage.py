@@ -162,6 +162,11 @@ class ReportedFailure(Message):
     traced_packages: list[str] = []  # the package of each traced library frame, innermost first
     explanation: str | None = None  # the line of Dynamo's message that says what is unsupported
 
+    @property
+    def is_detailed(self) -> bool:
+        """Whether the issue gives an exception's class, and its message or place too."""
+        return bool(self.type and (self.message or self.line or self.raised_in))
+
 
 class DescribedTensor(Message):
     """A tensor whose shape the issue gives. It becomes code, so it holds only names and numbers."""

@@ -23,6 +23,7 @@ MOST_ADDED_PACKAGES = 4  # packages installed for one script
 MOST_UNCOMMENTED = 3  # lines, each tried by itself
 MOST_GUESSES = 2  # repairs tried for one thing that the script lacks
 DEFAULT_RANKS = 2
+ANY_TENSOR = DescribedTensor(shape=(8, 8))
 # A NameError's message: "name 'x' is not defined".
 UNDEFINED = re.compile(r"name '([A-Za-z_]\w{0,60})' is not defined", re.ASCII)
 # An error for lack of memory: "DefaultCPUAllocator: can't allocate memory".
@@ -65,6 +66,7 @@ class RepairKind:
     stage: RepairStage = RepairStage.LINES
     is_a_guess: bool = False  # the repair may be wrong, so it is dropped unless the run gets further
     is_as_posted: bool = False  # the repaired script still counts as the one that the reporter ran
+    makes_up: str = ""  # what it invents, for the comment's headline
 
 
 def _replace_script(script: str, repair: Repair) -> str:
@@ -125,23 +127,28 @@ REPAIR_KINDS: dict[RepairName, RepairKind] = {
         lambda script, repair: substitutes.with_export_as_a_module(script),
         is_as_posted=True,
     ),
-    "input": RepairKind("with {subject}", "made up an input: {subject}", _add_line, is_a_guess=True),
+    "input": RepairKind(
+        "with {subject}", "made up an input: {subject}", _add_line, is_a_guess=True, makes_up="data"
+    ),
     "random-weights": RepairKind(
         "with random weights",
         "used random weights in place of downloaded ones",
         lambda script, repair: substitutes.with_random_weights(script),
+        makes_up="weights",
     ),
     "no-checkpoint": RepairKind(
         "without line {line}",
-        "skipped the checkpoint on line {line}",
+        "skipped the checkpoint on line {line}, and the lines that use it",
         lambda script, repair: substitutes.without_the_checkpoint(script, repair.line),
         is_a_guess=True,
+        makes_up="weights",
     ),
     "made-up-file": RepairKind(
         "with line {line} made up {subject}",
         "made up the contents of the file on line {line}",
         lambda script, repair: substitutes.with_made_up_file(script, repair.line, repair.subject),
         is_a_guess=True,
+        makes_up="data",
     ),
     "small-config": RepairKind(
         "with a small config",
@@ -217,7 +224,9 @@ def next_repairs(
     elif lacks_backend and not subjects(done, "backend"):
         yield Repair(kind="backend", subject="eager")
     elif parses(script):
-        offered = (repair for repair in _substitutes(script, seen, job.tensors) if repair not in done)
+        # A quoted error tells a wrong guess from a right one, and many errors don't depend on the shape.
+        tensors = [*job.tensors, ANY_TENSOR] if job.failure and job.failure.is_detailed else job.tensors
+        offered = (repair for repair in _substitutes(script, seen, tensors) if repair not in done)
         effective = (repair for repair in offered if repaired(script, [repair]) != script)
         yield from islice(effective, MOST_GUESSES)
 

@@ -41,8 +41,7 @@ READERS = {
     "read_image": "{picture}",
     "decode_image": "{picture}",
     "imread": "{picture}.permute(1, 2, 0).contiguous().numpy()",
-    "np.load": "{tensor}.numpy()",
-    "numpy.load": "{tensor}.numpy()",
+    **dict.fromkeys(("np.load", "numpy.load", "loadtxt", "genfromtxt"), "{tensor}.numpy()"),
     "torch.load": "{tensor}",
 }
 # The sizes of a tiny model. transformers maps these names to each model's own.

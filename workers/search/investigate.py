@@ -121,7 +121,7 @@ def _investigate_snippet(script: str, job: Job, pool: TrialPool) -> Findings:
         further = _investigate_variants(script, job, pool, repairs=repairs)
         if further.status == "reproduced":
             return further
-    return gate.without_trials(None) if job.lacks_names else findings
+    return gate.of_a_fragment(findings) if job.lacks_names else findings
 
 
 def _investigate_links(job: Job, so_far: Findings, pool: TrialPool) -> Findings:

@@ -45,7 +45,7 @@ from workers.verdict.witness import (
 TiedReleases = Callable[[Cell], dict[str, str]]
 # With no verdict, the status says whether a GPU or a better script would help. The default is `inconclusive`.
 STATUS_OF: dict[ReasonCode, Status] = {
-    "never-called": "needs-repro",
+    **dict.fromkeys(("never-called", "fragment-fails-otherwise"), "needs-repro"),
     **dict.fromkeys(("uses-gpu", "known-gpu-failure", "needs-other-device", "cost-on-cpu"), "needs-gpu"),
     **dict.fromkeys(("passes-on-cpu", "differs-on-cpu", "stops-on-cpu", "no-tie-on-cpu"), "needs-gpu"),
 }
@@ -221,6 +221,14 @@ def findings_of(
 def without_trials(why: Reason | None) -> Findings:
     """Return findings that claim nothing. If `why` is None, the issue had no script to run."""
     return Findings(status=STATUS_OF.get(why.code, "inconclusive") if why else "needs-repro", why=why)
+
+
+def of_a_fragment(findings: Findings) -> Findings:
+    """Ask for a whole script, as this one lacks names. Keep any failure that it had once it was repaired."""
+    if not (findings.repairs and findings.why in (Reason("not-as-reported"), Reason("no-tie"))):
+        return without_trials(None)
+    why = Reason("fragment-fails-otherwise")
+    return findings.model_copy(update={"status": STATUS_OF[why.code], "why": why})
 
 
 def of_a_plain_run(result: ResultOfTest, cell: Cell | None) -> Findings:

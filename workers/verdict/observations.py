@@ -11,7 +11,8 @@ from workers.script.substitutes import missing_package
 from workers.verdict.failure import account_of, failures_in
 from workers.verdict.witness import Evidence, NoVerdict
 
-MISSING_PATH = re.compile(r"No such file or directory: ['\"]?([^'\"\n]{1,200})")
+# Python's words for a missing file, and numpy's.
+MISSING_PATH = re.compile(r"No such file or directory: ['\"]?([^'\"\n]{1,200})|^(\S{1,200}) not found\.$")
 
 
 def obstacle_in(cell: Cell, job: Job, evidence: Evidence) -> NoVerdict | None:
@@ -83,7 +84,7 @@ def _what_the_sandbox_lacks(error: Error) -> Reason | None:
     if error.lacks_the_network:
         return Reason("no-network")
     path = MISSING_PATH.search(error.message)
-    return Reason("missing-file", path[1]) if path else None
+    return Reason("missing-file", path[1] or path[2]) if path else None
 
 
 def account(seen: Observation, evidence: Evidence) -> str | None:

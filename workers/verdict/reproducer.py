@@ -22,7 +22,7 @@ from workers.script.editing import PARSE_ERRORS, Position, edit_script, index_by
 from workers.script.variants import ScriptVariant
 from workers.verdict.failure import Failure, is_own_check
 from workers.verdict.layers import TRACERS
-from workers.verdict.same_failure import GENERIC_TYPES, REFUSALS
+from workers.verdict.same_failure import GENERIC_TYPES, ON_EVERY_STACK, REFUSALS
 from workers.verdict.witness import FailureRate
 
 # In a template, this line separates the header from the code that runs just before the script imports torch.
@@ -218,7 +218,8 @@ def _condition(error: Error, *, is_swallowed: bool) -> str:
         places = [error.user_code]
     else:
         places = [_steady_text(error.message)]
-        places += [f"in {error.raised_in}"] if error.raised_in and error.type not in GENERIC_TYPES else []
+        is_telling = error.raised_in not in (None, "__init__", *ON_EVERY_STACK)
+        places += [f"in {error.raised_in}"] if is_telling and error.type not in GENERIC_TYPES else []
     if error.type == "SystemExit":  # Python prints no traceback for it
         return "True"
     return _all_of([classes, [place for place in places if place]])
