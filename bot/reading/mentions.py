@@ -79,6 +79,7 @@ SIZE = r"(?:\d{1,7}|s\d{1,3}|[A-Z]|batch(?:_size)?)"
 # A tensor's shape: "shape (B, 3, 32, 32)", `torch.Size([2, 8])`, "the same shape". The groups `bare` and
 # `crossed` count only after an input's name: `ids: [2, 16]`, "`x` is 8x4".
 SHAPE = re.compile(
+    r"(?!(?<=\.)(?:shape\[|size\())"  # code that reads one size, such as `x.shape[0]`
     r"(?:\b[Ss](?:hape[ds]?|ize)\b[^(\[\n]{0,20}(?:\(?\[|\()|\b(?:tensor|input)s? (?:of |is )?[(\[]"
     rf"|Tensor ?\[|(?P<bare>(?:[#:]|\b(?:is|are|an?|of|long|bool)|Tensor|(?<=`)) [(\[]))"
     rf" ?(?P<sizes>{SIZE}(?: ?, ?{SIZE}){{0,7}}),? ?[)\]]"

@@ -10,6 +10,10 @@ from workers.verdict.design import GUARDS_A_FLOAT, TRADE_OFFS
 AGREEMENTS = {"identical": "the results match eager", "rounding": "the results match eager, but for rounding"}
 CODE_LENGTH, REASON_LENGTH = 100, 300
 EXPECTED = "**Expected behaviour**"
+KEEPING_CASTS = (
+    " Inductor skips casts to low precision, unless `torch._inductor.config.emulate_precision_casts = True` "
+    "(untested here)."
+)
 
 
 def errors_against_float64(seen: Observation) -> str:
@@ -103,8 +107,18 @@ def harmless_difference_lines(findings: Findings) -> tuple[str, str]:
     return (
         f"{EXPECTED}: compiled code rounds differently from eager, and the difference is no more than that."
         f"{errors_against_float64(_first_observation(findings))} Seen on {findings.baseline}.",
-        "**What to write instead**: compare both with a float64 run, or allow for the dtype's rounding.",
+        "**What to write instead**: compare both with a float64 run, or allow for the dtype's rounding."
+        + (KEEPING_CASTS if _may_skip_casts(findings) else ""),
     )
+
+
+def _may_skip_casts(findings: Findings) -> bool:
+    """Tell whether Inductor is far more exact than eager, in a script that uses low precision."""
+    seen, script = _first_observation(findings), findings.script or ""
+    if not (seen.comparison and seen.compiled and "inductor" in seen.compiled.backends):
+        return False
+    is_more_exact = (seen.comparison.eager_error or 0) > 10 * (seen.comparison.compiled_error or 0)
+    return is_more_exact and ("float16" in script or "half" in script)
 
 
 def with_traced_line(findings: Findings, symptom: str) -> str:

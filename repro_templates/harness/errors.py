@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import re
 import sys
+import tempfile
 import traceback
 from pathlib import Path
 from typing import Iterable, Sequence
@@ -119,12 +120,13 @@ def _is_raised_by_compiler(error: BaseException, chain: list[BaseException], scr
 
 
 def traced_line(frames: Iterable[traceback.FrameSummary], script: str) -> Json | None:
-    """Describe the innermost frame in the script or a library. Failing that, take one in torch.nn."""
+    """Describe the innermost frame in the user's code or a library. Failing that, take one in torch.nn."""
     named = [(_package_of(frame.filename, script), frame) for frame in frames]
+    own = script, tempfile.gettempdir()  # a script writes the issue's other files to a temporary folder
     outside = [
         (package, frame)
         for package, frame in named
-        if frame.filename == script or package not in (None, "torch")
+        if (package != "torch" if package else frame.filename.startswith(own))
     ]
     in_a_module = [(package, frame) for package, frame in named if "/torch/nn/" in frame.filename]
     for package, frame in (outside or in_a_module)[-1:]:

@@ -63,6 +63,8 @@ def tries(script, seen, *tensors, failure=None):
         ),
         ("Eager: [1, 2] on 2x4 GPUs of the same size", []),
         ("net(img[0], (2, 3))", []),
+        ("for row in range(img.shape[0] * ids.size(1)):", []),
+        ("img.shape == (2, 3)", [("img", (2, 3), "float32")]),
         ("img has shape (100000, 100000)", []),
         ("Conv2d(3, 8, kernel_size=(3, 3))", []),
     ],

@@ -224,11 +224,17 @@ def next_repairs(
     elif lacks_backend and not subjects(done, "backend"):
         yield Repair(kind="backend", subject="eager")
     elif parses(script):
-        # A quoted error tells a wrong guess from a right one, and many errors don't depend on the shape.
-        tensors = [*job.tensors, ANY_TENSOR] if job.failure and job.failure.is_detailed else job.tensors
-        offered = (repair for repair in _substitutes(script, seen, tensors) if repair not in done)
+        offered = (
+            repair for repair in _substitutes(script, seen, _tensors_to_try(job)) if repair not in done
+        )
         effective = (repair for repair in offered if repaired(script, [repair]) != script)
         yield from islice(effective, MOST_GUESSES)
+
+
+def _tensors_to_try(job: Job) -> list[DescribedTensor]:
+    """Return the tensors that the issue describes, and any other if its quoted error can check the guess."""
+    may_guess = job.failure and job.failure.is_detailed and all(tensor.name for tensor in job.tensors)
+    return [*job.tensors, ANY_TENSOR] if may_guess else job.tensors
 
 
 def _substitutes(script: str, seen: Observation, tensors: Sequence[DescribedTensor]) -> Iterator[Repair]:
