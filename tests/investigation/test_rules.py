@@ -1,6 +1,8 @@
 """The rules of the verdict, on trials recorded from real releases."""
 
-from bot.writing.advice import workaround_title
+import pytest
+
+from bot.writing.advice import harmless_difference_lines, workaround_title
 from bot.writing.history import trials_in
 from testkit.fake_executor import SCRIPT, FakeExecutor, failing, passing, releases, triage
 from tests.investigation.stories import RECORDED, STORIES
@@ -79,6 +81,12 @@ def test_5_a_script_that_only_prints_shows_its_wrong_result():
 def test_5_rounding_is_no_bug_even_where_the_script_asserts_it_is():
     found = replay("rounding")
     assert (found.status, found.trials[0].observation.compiled.ended) == ("not-reproduced", "raised")
+
+
+@pytest.mark.parametrize(("script", "is_named"), [("x.half().float()", True), ("x.sum()", False)])
+def test_5_a_skipped_cast_gets_the_setting_that_keeps_it(script, is_named):
+    _, advice = harmless_difference_lines(replay("rounding").model_copy(update={"script": script}))
+    assert ("emulate_precision_casts" in advice) == is_named
 
 
 def test_5_what_fails_in_eager_is_the_users_own():
