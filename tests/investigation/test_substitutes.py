@@ -129,6 +129,13 @@ def test_a_tensor_of_unknown_shape_is_made_up_only_if_a_quoted_error_can_check_t
     assert tries(script, seen, failure=quoted) == ["x = torch.randn((8, 8)).numpy()"]
 
 
+@pytest.mark.parametrize(("ended", "expected"), [("finished", ["y = f(x)\n"]), ("raised", [])])
+def test_an_end_that_runs_only_when_compiled_is_cut(ended, expected):
+    eager = stopped("AttributeError", 2).eager.model_copy(update={"calls": 1})
+    seen = Observation(eager=eager, compiled=Run(ended=ended))
+    assert tries("y = f(x)\nsaved = y.grad_fn.saved_tensors\nprint(saved)\n", seen) == expected
+
+
 def test_only_a_choice_of_weights_is_turned_off():
     script = "a = resnet18(weights=ResNet18_Weights.DEFAULT)\nb = torch.bincount(x, weights=w)"
     assert tries(script, stopped("URLError", 1)) == [script.replace("ResNet18_Weights.DEFAULT", "None")]

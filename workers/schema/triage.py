@@ -121,6 +121,7 @@ RepairName = Literal[
     "made-up-file",
     "small-config",
     "fewer-steps",
+    "cut",
     "compiled-generate",
 ]
 ATTACHMENT = (

@@ -162,6 +162,12 @@ REPAIR_KINDS: dict[RepairName, RepairKind] = {
         lambda script, repair: substitutes.with_fewer_steps(script),
         is_a_guess=True,
     ),
+    "cut": RepairKind(
+        "up to line {line}",
+        "left out everything from line {line} on, which runs only when compiled",
+        lambda script, repair: "".join(script.splitlines(keepends=True)[: repair.line - 1]),
+        is_a_guess=True,
+    ),
     "compiled-generate": RepairKind(
         "with generate compiling",
         "let generate compile by itself on a CPU, as it does on a GPU",
@@ -246,10 +252,19 @@ def _substitutes(script: str, seen: Observation, tensors: Sequence[DescribedTens
         yield Repair(kind="fewer-steps")
     if seen.eager and seen.eager.ended == "finished" and not seen.eager.calls:
         yield Repair(kind="compiled-generate")
-    if error and error.script_line:
-        yield from _substitutes_for_error(
-            script, error, _start_of_statement(script, error.script_line), tensors
-        )
+    if not (error and error.script_line):
+        return
+    start = _start_of_statement(script, error.script_line)
+    yield from _substitutes_for_error(script, error, start, tensors)
+    if _inspects_compiled_code(seen, error):
+        yield Repair(kind="cut", line=start)
+
+
+def _inspects_compiled_code(seen: Observation, error: Error) -> bool:
+    """Tell whether eager's error comes after a call, from an attribute that only compiling provides."""
+    follows_a_call = seen.eager is not None and seen.eager.calls > 0 and error.call is None
+    runs_compiled = seen.compiled is not None and seen.compiled.ended == "finished"
+    return error.type == "AttributeError" and follows_a_call and runs_compiled
 
 
 def _substitutes_for_error(
