@@ -198,6 +198,19 @@ def test_a_workaround_that_keeps_compiling_is_preferred_to_an_earlier_one_that_f
     ]
 
 
+def test_a_setting_that_only_the_newest_release_names_is_tried_on_the_reporters():
+    setting = {"torch._dynamo.config.allow_it": True}
+
+    def behave(experiment):
+        if experiment.override and experiment.override.settings == setting:
+            return passing()
+        return refused(settings=setting) if experiment.cell.packages["torch"] == "2.9.0" else refused()
+
+    found = triage(FakeExecutor(behave, torch=releases(["2.6.0", "2.9.0"])), "2.6.0")
+    assert [(each.override.settings, each.verified_on) for each in found.workarounds] == [(setting, "2.6.0")]
+    assert found.by_design
+
+
 STEPS = """\
 import torch
 

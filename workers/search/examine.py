@@ -60,7 +60,7 @@ def _propose(cell: Cell, failure: Failure, plan: Plan, trials: VariantTrials, jo
     searches = [search_of(package) for package in suspects or [plan.package]]
     searched = _search(
         searches if suspects else [],
-        {FIXES: partial(_find_place_and_fixes, cell, failure, diagnosed, trials)},
+        {FIXES: partial(_find_place_and_fixes, searches[0], failure, diagnosed)},
         trials,
     )
     location, fixes = searched.pop(FIXES)
@@ -110,9 +110,10 @@ def _history(search: VersionSearch, searched: dict[str, Boundary]) -> History:
 
 
 def _find_place_and_fixes(
-    cell: Cell, failure: Failure, diagnosed: known.KnownFailure | None, trials: VariantTrials
+    search: VersionSearch, failure: Failure, diagnosed: known.KnownFailure | None
 ) -> tuple[CompilerLocation, list[Fix]]:
     """Return the part of the compiler that has the bug, and the workarounds for the baseline's release."""
+    cell, trials = search.baseline, search.trials
     if trials.variant.test and (
         fails_uncompiled(trials, cell) or not own_result.takes_overrides(trials.observe(cell))
     ):
@@ -126,7 +127,8 @@ def _find_place_and_fixes(
         return place, remedies
     # A known failure's remedy may make the same change as an entry of the catalogue.
     code = " ".join(remedy.workaround.code for remedy in remedies).replace(" = ", "=")
-    overrides = workarounds.in_place(cell, failure, place.layer, trials)
+    on_newest = trials.judge.bug_in(trials.observe(search.cell(search.newest)))
+    overrides = workarounds.in_place(cell, failure, place.layer, trials, on_newest)
     return place, remedies + [
         fix for fix in overrides if str(fix.tried_as) not in code and not _repeats(fix, remedies)
     ]

@@ -78,11 +78,15 @@ def untested(remedy: known.Remedy) -> Workaround:
     )
 
 
-def in_place(cell: Cell, failure: Failure, layer: Layer | None, trials: VariantTrials) -> list[Fix]:
-    """Return the cheapest cure on this release that keeps compiling, then the cheapest that gives it up."""
-    if trials.observe(
-        cell
-    ).backward_fails:  # eager's backward fails too, so a change could only delay the error
+def in_place(
+    cell: Cell, failure: Failure, layer: Layer | None, trials: VariantTrials, on_newest: Failure | None = None
+) -> list[Fix]:
+    """Return the cheapest cure on this release that keeps compiling, then the cheapest that gives it up.
+
+    `on_newest` is the same failure on the newest release, whose message may name a setting that works here.
+    """
+    # If eager's backward fails too, a change could only delay the error.
+    if trials.observe(cell).backward_fails:
         return []
     facts, run = _facts(cell, failure, trials), trials.observe(cell).compiled
     functions = (
@@ -102,7 +106,7 @@ def in_place(cell: Cell, failure: Failure, layer: Layer | None, trials: VariantT
     at_the_line, last_resorts = _line_edits(failure, trials.variant.script, facts, run)
     keeping = chain(
         _tried_edits(at_the_line, cell, trials),
-        tried([*_named_by_torch(failure), *NARROW]),
+        tried([*_named_by_torch(failure, on_newest), *NARROW]),
         tried(list(map(keeping_out, functions))),
         _tried_edits(last_resorts, cell, trials),
     )
@@ -127,13 +131,13 @@ def _fix_for(entry: CatalogueEntry, script: str) -> Fix:
     return Fix(workaround, entry.override)
 
 
-def _named_by_torch(failure: Failure) -> list[CatalogueEntry]:
-    """Return an entry for each setting that torch's own message suggests."""
-    named = failure.advice.settings if failure.advice else {}
+def _named_by_torch(failure: Failure, on_newest: Failure | None) -> list[CatalogueEntry]:
+    """Return an entry for each setting that torch's own message suggests, here or on the newest release."""
+    advice = [each.advice for each in (failure, on_newest) if each and each.advice]
+    named = {name: value for each in advice for name, value in each.settings.items() if value is not None}
     return [
         CatalogueEntry(Override(settings={name: value}), get_args(Layer), (failure.kind,))
         for name, value in named.items()
-        if value is not None
     ]
 
 
