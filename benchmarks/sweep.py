@@ -27,7 +27,7 @@ from testkit.deployment import environment, least_settings
 from testkit.github_server import GitHub
 from testkit.processes import for_this_checkout, serve_in_thread
 from workers.execution.runner import Runner
-from workers.schema.triage import Cell, Findings, Job, Matrix, ReportedEnvironment
+from workers.schema.triage import Cell, Findings, Job, Matrix, ReportedEnvironment, Trial
 from workers.script.variants import ScriptVariant
 from workers.search.trials import TrialPool, VariantTrials
 from workers.settings import PREFIX, RunnerSettings
@@ -70,13 +70,19 @@ def script_for(place: int) -> str:
     return "import torch\n\n" + shape.format(n=place + 2, refused=REFUSED[place // 2 % len(REFUSED)])
 
 
-def verdict_on_old(runner: Runner, script: str) -> Findings:
+def one_trial(runner: Runner, script: str, cell: Cell) -> Trial:
     with TrialPool(runner, lambda progress: None) as pool:
-        failure = ANY_FAILURE.bug_in(VariantTrials(pool, ScriptVariant(script), {}, ANY_FAILURE).observe(OLD))
+        VariantTrials(pool, ScriptVariant(script), {}, ANY_FAILURE).observe(cell)
+    return pool.judged()[0]
+
+
+def verdict_on_old(runner: Runner, script: str) -> Findings:
+    trial = one_trial(runner, script, OLD)
+    failure = ANY_FAILURE.bug_in(trial.observation)
     assert failure, script
     history = {"package": "torch", "releases": [OLD.packages["torch"]], "cells": [OLD]}
     return Findings(
-        status="reproduced", kind=failure.kind, baseline=OLD, script=script, trials=pool.judged(), **history
+        status="reproduced", kind=failure.kind, baseline=OLD, script=script, trials=[trial], **history
     )
 
 
@@ -135,7 +141,7 @@ def main() -> None:
             verdicts = list(threads.map(lambda script: verdict_on_old(runner, script), scripts))
         runner.close()
         swept = timed_sweep(Path(folder), verdicts)
-        plain = sum(by_hand(runner, script, NEW, None) for script in sample)
+        plain = sum(by_hand(runner, script, one_trial(runner, script, NEW)) for script in sample)
     print(f"{len(sample)} plain runs, one after another: {plain:.0f} s")
     print(f"for each repro, the sweep is {plain / len(sample) / (swept / len(scripts)):.1f} times faster")
 
