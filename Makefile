@@ -1,6 +1,7 @@
 .PHONY: demo test test-fast test-gpu score lint setup lock
 
-PYTEST = .venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# Three workers keep two cores busy while tests wait for installs, servers and time limits.
+PYTEST = .venv/bin/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 setup:
 	@scripts/setup

@@ -44,9 +44,9 @@ def pytest_collection_modifyitems(items):
 
 
 def turn_of(item):
-    """Return how early a test should start, so that the two xdist workers end together.
+    """Return how early a test should start, so that the xdist workers end together.
 
-    One worker installs torch while the other tests the server. Long files come next, and quick ones last.
+    One worker installs torch while the others test the server. Long files come next, and quick ones last.
     """
     uses_torch = item.get_closest_marker("torch")
     if item.path.name == "test_torch_repository.py":

@@ -3,6 +3,7 @@
 from datetime import timedelta
 from functools import partial
 
+import pytest
 from sqlalchemy import delete, select, update
 
 from bot.github.app import GitHubApp
@@ -32,6 +33,8 @@ from workers.daemon.bot_client import BotClient
 from workers.schema.protocol import Presence
 
 TOKEN = "a-token-for-runners"
+# A test runs on both databases, unless other tests already send its SQL to PostgreSQL.
+on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 
 
 class Bot:

@@ -1,6 +1,5 @@
 """The pages in headless Chromium."""
 
-import pytest
 from selenium.webdriver import Keys
 from selenium.webdriver.support.select import Select
 from sqlalchemy import update
@@ -15,11 +14,12 @@ from testkit.population import populate
 from testkit.processes import wait_until
 from tests.server.browser import DESK, PHONE, find, follow, hurry, leave, set_screen, texts
 from tests.server.local_bot import TOKEN as RUNNERS_TOKEN
+from tests.server.local_bot import on_sqlite
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.observation import Error, Observation, Run
 from workers.schema.triage import NamedRemedy, Workaround
 
-pytestmark = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+pytestmark = on_sqlite
 
 TOKEN = "the-operators-token"
 HOSTILE = """</title></pre>'"><img class=hostile src=x onerror=alert(1)><script>alert(2)</script>{{7*7}}"""

@@ -1,15 +1,14 @@
 """Checks that the comment, the list, the chart and the heat map agree on an issue's history."""
 
-import pytest
-
 from bot.writing.history import MOST_UNRELEASED
 from testkit import samples
 from testkit.fake_executor import history_executor, triage
 from tests.server.browser import PHONE, find, follow, leave, set_screen, texts
+from tests.server.local_bot import on_sqlite
 from tests.server.test_sweep import swept, triaged
 from tests.sweep.releases import Index
 
-pytestmark = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+pytestmark = on_sqlite
 
 HISTORIES = {
     "relapse": "2.4.1+ 2.5.1x 2.8.0+ 2.9.0x",

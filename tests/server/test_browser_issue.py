@@ -13,11 +13,12 @@ from bot.writing.trace import FILE_BYTES
 from testkit import samples
 from testkit.processes import wait_until
 from tests.server.browser import find, follow, hurry, texts
+from tests.server.local_bot import on_sqlite
 from tests.server.test_browser import HOSTILE
 from workers.schema.follow_up import Cause, FollowUpResult
 from workers.schema.observation import Observation
 
-pytestmark = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+pytestmark = on_sqlite
 
 ISSUE = "/issues/Acme/models/1"
 GITHUB_SECONDS = 0.3

@@ -14,11 +14,12 @@ from testkit.github_server import BAD_GATEWAY
 from testkit.population import populate
 from testkit.processes import serve_in_thread, wait_until
 from tests.server.browser import PHONE, find, follow, hurry, leave, set_screen, texts
+from tests.server.local_bot import on_sqlite
 from tests.server.test_sweep import swept, triaged
 from tests.sweep.releases import Index
 from workers.schema.follow_up import FollowUpResult
 
-pytestmark = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+pytestmark = on_sqlite
 
 ISSUE = "/issues/Acme/models/1"
 

@@ -5,7 +5,8 @@ import pytest
 from bot.tasks.dispatch import CLOSE, REREAD
 from testkit.github_server import BAD_GATEWAY
 from testkit.samples import BODY, REPOSITORY
-from tests.server.test_sweep import NIGHT, on_sqlite, swept, triaged
+from tests.server.local_bot import on_sqlite
+from tests.server.test_sweep import NIGHT, swept, triaged
 from tests.sweep.releases import Index
 
 ASKING = "close_fixed_after_days: 7"
@@ -87,6 +88,7 @@ def test_one_that_a_person_reopens_stays_open_and_one_that_they_close_stays_clos
     assert issue.state == "closed"
 
 
+@on_sqlite
 @pytest.mark.parametrize("when", ["faults_before", "faults_after"])
 def test_a_failed_request_closes_it_once_and_as_our_own_doing(bot, github, index, issue, when):
     getattr(github, when)["edit_issue"].append(BAD_GATEWAY)

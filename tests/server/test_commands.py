@@ -6,6 +6,7 @@ from bot.store.tables import IssueRow, JobRow
 from bot.tasks.intake import commands
 from testkit.github_server import BAD_GATEWAY
 from testkit.samples import ERROR, SCRIPT, VERDICT, fenced
+from tests.server.local_bot import on_sqlite
 
 OTHER_SCRIPT = SCRIPT.replace("x + 1", "x * 7")
 
@@ -27,6 +28,7 @@ def command(bot, github, issue):
     return say
 
 
+@on_sqlite
 def test_run_starts_afresh_with_the_comments_script_or_else_the_issues(bot, issue, command):
     assert command(f"/triage run\n{fenced(OTHER_SCRIPT)}") == {"+1"}
     assert "x * 7" in issue.verdict
@@ -38,6 +40,7 @@ def test_run_starts_afresh_with_the_comments_script_or_else_the_issues(bot, issu
     assert bot.claims[1].job.failure == bot.claims[0].job.failure
 
 
+@on_sqlite
 def test_versions_limits_the_matrix_and_reuses_the_trials_inside_it(bot, issue, command):
     assert command("/triage versions torch=2.4.1,2.6.0") == {"+1"}
     assert [trial.packages["torch"] for trial in bot.claims[-1].known] == ["2.4.1"]
@@ -45,12 +48,14 @@ def test_versions_limits_the_matrix_and_reuses_the_trials_inside_it(bot, issue, 
     assert "limited to `torch=2.4.1,2.6.0`" in issue.verdict
 
 
+@on_sqlite
 def test_bisect_names_the_package_and_reuses_nothing(bot, issue, command):
     assert command("/triage bisect diffusers") == {"+1"}
     assert (bot.claims[-1].job.matrix.vary, bot.claims[-1].known) == ("diffusers", [])
     assert "the releases of diffusers are searched" in issue.verdict
 
 
+@on_sqlite
 def test_device_moves_the_job(bot, github, issue):
     github.say(issue, "/triage device cuda")
     bot.work(device="cuda")
@@ -58,6 +63,7 @@ def test_device_moves_the_job(bot, github, issue):
     assert "the device is cuda" in issue.verdict
 
 
+@on_sqlite
 def test_try_adds_attempts_to_the_same_script(bot, issue, command):
     assert command("/triage try dynamic=False") == command(f"/triage try\n{fenced(OTHER_SCRIPT)}") == {"+1"}
     first, *_, last = bot.claims
@@ -76,6 +82,7 @@ def test_cancel_stops_the_job_and_the_authors_edit_does_not_restart_it(bot, gith
     assert issue.verdict.startswith("**Cancelled**")
 
 
+@on_sqlite
 def test_retract_withdraws_the_verdict_and_our_labels_alone(bot, github):
     issue = github.open_issue(labels=["bug", "regression"])
     bot.work()
@@ -105,6 +112,7 @@ def test_mute_silences_the_bot_until_a_maintainer_runs_it(bot, github, issue, co
     assert "**Muted**" not in issue.verdict
 
 
+@on_sqlite
 def test_help_opens_the_list_of_commands(bot, issue, command):
     assert "<details><summary>Commands" in issue.verdict
     assert command("/triage help") == {"+1"}
@@ -113,6 +121,7 @@ def test_help_opens_the_list_of_commands(bot, issue, command):
     assert len(bot.claims) == 1
 
 
+@on_sqlite
 def test_a_slip_gets_one_reply_even_after_a_502(bot, github, issue, command):
     github.faults_after["create_comment"].append(BAD_GATEWAY)
     assert command("/triage bisect @everyone") == {"confused"}
@@ -123,12 +132,14 @@ def test_a_slip_gets_one_reply_even_after_a_502(bot, github, issue, command):
     assert len(bot.claims) == 1
 
 
+@on_sqlite
 def test_the_role_is_asked_of_github(bot, github, issue, command):
     github.roles = {role: role for role in ("read", "triage", "write", "maintain", "admin", "custom")}
     reactions = {role: command("/triage help", role) for role in github.roles}
     assert reactions == {role: {"-1" if role == "read" else "+1"} for role in github.roles}
 
 
+@on_sqlite
 def test_a_stranger_is_told_once_and_then_ignored(bot, issue, command, monkeypatch):
     monkeypatch.setattr(commands, "MOST_NOTICES_A_DAY", 3)
     assert [command(f"/triage {verb}", "stranger") for verb in ("run", "retract", "mute")] == [
@@ -142,6 +153,7 @@ def test_a_stranger_is_told_once_and_then_ignored(bot, issue, command, monkeypat
     assert VERDICT in issue.verdict
 
 
+@on_sqlite
 def test_the_author_may_run_within_a_quota_and_do_no_more(make_bot, github):
     bot = make_bot(AUTHOR_QUOTA=2)
     issue, reactions = bot.triaged(), []
@@ -152,6 +164,7 @@ def test_the_author_may_run_within_a_quota_and_do_no_more(make_bot, github):
     assert "used up your runs" in issue.replies[0]
 
 
+@on_sqlite
 def test_only_a_maintainer_can_run_what_seems_off_our_subject(bot, github):
     issue = bot.triaged(fenced("import torch\nprint(torch.ones(2).sum(5))\n"), "An error")
     github.say(issue, "/triage run", "reporter")
@@ -162,6 +175,7 @@ def test_only_a_maintainer_can_run_what_seems_off_our_subject(bot, github):
     assert VERDICT in issue.verdict
 
 
+@on_sqlite
 def test_bots_quotes_and_pull_requests_command_nothing(bot, github, issue, command):
     github.roles["helper[bot]"] = "admin"
     assert command("/triage run", "helper[bot]") == command("> /triage run") == set()
@@ -171,6 +185,7 @@ def test_bots_quotes_and_pull_requests_command_nothing(bot, github, issue, comma
     assert len(bot.claims) == 1
 
 
+@on_sqlite
 def test_an_edit_runs_only_its_new_commands_and_in_the_editors_name(bot, github, issue):
     comment = github.say(issue, "/triage run")
     bot.work()
@@ -207,6 +222,7 @@ def test_a_label_that_a_person_removed_is_never_put_back(bot, github, issue, com
     assert "regression" not in issue.labels
 
 
+@on_sqlite
 def test_nor_is_one_that_was_removed_before_we_came(bot, github):
     issue = github.open_issue(labels=["regression"])
     github.unlabel(issue, "regression")

@@ -5,12 +5,13 @@ import pytest
 from bot.store.tables import JobRow
 from bot.tasks.dispatch import CONFIRM, REREAD
 from testkit.samples import REPOSITORY, VERDICT
+from tests.server.local_bot import on_sqlite
 from workers.errors import UnusableInputError
 
 NAMES = 'profile: pytorch\nlabels:\n  regression: "kind/regression #1"\n'
-on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 
 
+@on_sqlite
 def test_labels_and_matrix_are_the_repositorys(bot, github):
     github.configs[REPOSITORY] = f"{NAMES}python: 3.10\nversions:\n  torch: [2.3.1, 2.5.1]\n"
     issue, elsewhere = bot.triaged(), bot.triaged(repository="Acme/other")
@@ -74,6 +75,7 @@ def test_shadow_mode_outlasts_a_404_but_not_the_files_deletion(bot, github):
     assert [each["number"] for each in bot.http.get("/api/issues").json["issues"]] == [posted.number]
 
 
+@on_sqlite
 @pytest.mark.parametrize(("unasked", "run"), [("maintainers", ["maintainer"]), ("nobody", [])])
 def test_whose_issues_run_unasked(bot, github, unasked, run):
     github.configs[REPOSITORY] = f"unasked: {unasked}"

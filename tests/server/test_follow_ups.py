@@ -7,6 +7,7 @@ from testkit import samples
 from testkit.samples import REPOSITORY, VERDICT
 from tests.follow_ups.repositories import followed
 from tests.follow_ups.test_likeness import world
+from tests.server.local_bot import on_sqlite
 from workers.daemon.attempt import JobAttempt
 from workers.daemon.bot_client import LeaseLostError
 from workers.errors import InfrastructureError
@@ -16,7 +17,6 @@ from workers.search.investigate import investigate
 
 OTHER, SECRET = "Acme/others", "Acme/hushed"
 MINIMAL = "import torch\ntorch.compile(abs)(torch.ones(1))\n"
-on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 
 
 def minimises(asked, job, on_progress, known):
@@ -52,6 +52,7 @@ def reported(bot, github):
     return report
 
 
+@on_sqlite
 def test_a_follow_up_adds_to_the_one_comment_and_runs_no_triage_again(bot, github):
     issue = bot.triaged()
     assert github.say(issue, "/triage minimize").reactions == set()
@@ -74,6 +75,7 @@ def test_a_follow_up_adds_to_the_one_comment_and_runs_no_triage_again(bot, githu
     assert 'id="minimal"' in bot.http.get(f"/issues/{REPOSITORY}/1").text
 
 
+@on_sqlite
 def test_a_command_during_the_first_run_waits_for_its_comment(bot, github):
     issue = bot.queued()
     claim = bot.claim()
@@ -154,6 +156,7 @@ def test_only_maintainers_ask_for_follow_ups(bot, github):
     assert (comment.reactions, bot.claim()) == ({"-1"}, None)
 
 
+@on_sqlite
 def test_duplicates_are_named_unasked_across_repositories(reported):
     first, second, elsewhere = reported(), reported(), reported(OTHER)
     assert "Likely the same" not in first.verdict
@@ -162,6 +165,7 @@ def test_duplicates_are_named_unasked_across_repositories(reported):
     assert f"**Likely the same as** {REPOSITORY}#1 and {REPOSITORY}#2: " in elsewhere.verdict
 
 
+@on_sqlite
 def test_a_private_issue_is_named_in_its_own_repository_alone(bot, github, reported):
     github.private |= {SECRET, OTHER}
     issues = [reported(each) for each in (SECRET, SECRET, OTHER, REPOSITORY)]
@@ -172,6 +176,7 @@ def test_a_private_issue_is_named_in_its_own_repository_alone(bot, github, repor
     assert "hushed" not in bot.claims[-1].model_dump_json()
 
 
+@on_sqlite
 def test_an_issue_in_shadow_mode_gets_no_mention_from_elsewhere(github, reported):
     github.configs[OTHER] = "shadow: true"
     github.configs[REPOSITORY] = "shadow: false"
@@ -181,6 +186,7 @@ def test_an_issue_in_shadow_mode_gets_no_mention_from_elsewhere(github, reported
     assert f"{REPOSITORY}#1" in reported("Acme/third").verdict
 
 
+@on_sqlite
 def test_a_shadow_verdict_is_not_named_in_its_own_repository_once_shadow_mode_ends(bot, github, reported):
     github.configs[REPOSITORY] = "shadow: true"
     reported()

@@ -4,6 +4,7 @@ import pytest
 
 from bot.store.tables import JobRow
 from testkit.samples import SCRIPT, VERDICT, fenced, investigate
+from tests.server.local_bot import on_sqlite
 from workers.errors import InfrastructureError, UnusableInputError
 
 KNOWN = """```
@@ -22,6 +23,7 @@ def match_a_template(job, on_progress, known):
     return findings.model_copy(update={"status": "known-failure", "answers": []})
 
 
+@on_sqlite
 def test_the_label_that_asks_for_a_script_stays_until_one_comes(bot, github):
     issue = bot.triaged(KNOWN.replace("PyTorch version: 2.5.1", ""))
     assert [claim.job.snippet for claim in bot.claims] == [None]
@@ -49,6 +51,7 @@ def test_talk_starts_nothing_but_a_script_that_cannot_run_is_answered(bot, githu
     assert "`model`" in issue.verdict
 
 
+@on_sqlite
 def test_a_known_failure_gives_way_to_the_authors_script(bot, github):
     issue = github.open_issue(KNOWN)
     github.say(issue, "/triage try dynamic=False")
@@ -82,6 +85,7 @@ def test_a_script_is_asked_for_when_the_check_of_a_likeness_is_given_up(make_bot
     assert issue.labels == []
 
 
+@on_sqlite
 def test_a_script_that_was_given_is_not_asked_for_again_though_its_job_fails(bot, github):
     issue = bot.triaged(KNOWN)
     github.say(issue, fenced(SCRIPT), "reporter")

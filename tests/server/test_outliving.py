@@ -9,8 +9,7 @@ from bot.store.tables import IssueRow, OrphanRow
 from bot.tasks.dispatch import CATCH_UP, CONFIRM, REREAD
 from testkit.github_server import BAD_GATEWAY
 from testkit.samples import BODY, ERROR, REPOSITORY, VERDICT, WORD, WORDY_BODY, WORDY_SCRIPT, fenced, signed
-
-on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+from tests.server.local_bot import on_sqlite
 
 
 def ours(issue):

@@ -14,6 +14,7 @@ from bot.web.dashboard.views.issues import heat_map_row
 from bot.writing.history import grids_so_far
 from testkit import samples
 from testkit.fake_executor import history_executor, triage
+from tests.server.local_bot import on_sqlite
 from tests.server.test_sweep import swept, triaged
 from tests.sweep.releases import Index
 from workers.errors import UnusableInputError
@@ -129,7 +130,7 @@ def test_a_title_is_followed_through_edits_until_the_issue_is_deleted_or_erased(
     assert bot.http.get("/api/record").json["issues"] == 0
 
 
-@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+@on_sqlite
 def test_a_comment_links_to_its_page_once_there_is_a_public_address(make_bot):
     assert "/issues/Acme" not in make_bot().triaged().verdict
     bot = make_bot(PUBLIC_URL="Triage.example.com/")
@@ -139,7 +140,7 @@ def test_a_comment_links_to_its_page_once_there_is_a_public_address(make_bot):
         make_bot(PUBLIC_URL="ftp://example.com")
 
 
-@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+@on_sqlite
 def test_the_pages_follow_what_sweeps_find(bot):
     index = Index("2.4.1+ 2.5.1x")
     triaged(bot, index)

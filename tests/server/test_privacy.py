@@ -8,6 +8,7 @@ from bot.store.columns import now
 from bot.store.tables import ChangeRow, RegressionRow, SweepRow
 from testkit import samples
 from tests.server.local_bot import TOKEN as RUNNERS_TOKEN
+from tests.server.local_bot import on_sqlite
 from workers.errors import UnusableInputError
 from workers.schema.observation import Observation
 from workers.schema.protocol import Presence
@@ -23,7 +24,6 @@ PATHS = [
     for each in [*VIEWS, *QUERIES]
     for path in (f"/api/{each}", re.sub(r"^/issues(?!/)", "/", f"/{each}"))
 ]
-on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 
 
 def everything(bot, **options):

@@ -14,6 +14,7 @@ from bot.tasks.github_calls import MAX_NOT_FOUND, MAX_REFUSALS
 from testkit.github_server import BAD_GATEWAY, limit
 from testkit.github_shapes import APP_LOGIN
 from testkit.samples import BODY, ERROR, REPOSITORY, VERDICT, new_key, pem
+from tests.server.local_bot import on_sqlite
 
 
 def assert_published_once(bot, issue):
@@ -38,6 +39,7 @@ def test_a_verdict_is_two_writes_and_no_more_later(bot, github):
     assert row.taken_up_at < row.commented_at
 
 
+@on_sqlite
 @pytest.mark.parametrize(
     ("when", "route"),
     [
@@ -70,6 +72,7 @@ def test_a_comment_that_github_was_slow_to_list_does_not_stay_doubled(bot, githu
     assert_published_once(bot, issue)
 
 
+@on_sqlite
 def test_a_comment_that_we_know_of_is_edited_though_it_is_not_listed(bot, github):
     issue = bot.triaged()
     github.unlisted.add(issue.comments[0].id)
@@ -77,6 +80,7 @@ def test_a_comment_that_we_know_of_is_edited_though_it_is_not_listed(bot, github
     assert github.requests.count("create_comment") == 1
 
 
+@on_sqlite
 @pytest.mark.parametrize("author", ["triage-app", "other[bot]", None])
 def test_a_strangers_copy_of_the_marker_is_left_alone(bot, github, author):
     issue = bot.queued()
@@ -86,6 +90,7 @@ def test_a_strangers_copy_of_the_marker_is_left_alone(bot, github, author):
     assert copy.body == marked("", VERDICT_KEY)
 
 
+@on_sqlite
 def test_a_reply_that_quotes_the_marker_is_not_taken_for_the_verdict(bot, github):
     issue = bot.queued()
     reply = github.say(issue, marked(marked("You wrote", VERDICT_KEY), "slip 1"), APP_LOGIN)
@@ -141,12 +146,14 @@ def test_writes_keep_to_the_pace(make_bot, github, setting, seconds):
     assert all(issue.verdicts and issue.labels for issue in issues)
 
 
+@on_sqlite
 def test_a_token_is_replaced_before_it_expires(bot, github):
     github.token_seconds = 1
     assert_published_once(bot, bot.triaged())
     assert len(github.tokens) > 1
 
 
+@on_sqlite
 def test_an_issue_that_we_may_no_longer_see_is_given_up_soon(bot, github):
     bot.queued()
     github.issues.clear()
@@ -201,6 +208,7 @@ def test_a_renamed_repository_is_followed(bot, github, told):
     assert bot.row(IssueRow).source == "Acme/renamed#1"
 
 
+@on_sqlite
 def test_lasting_refusals_end_in_a_failure_that_the_operator_can_undo(bot, github, operate):
     issue = bot.queued()
     github.faults_before["get_file"] += [BAD_GATEWAY] * MAX_REFUSALS
@@ -213,6 +221,7 @@ def test_lasting_refusals_end_in_a_failure_that_the_operator_can_undo(bot, githu
     assert_published_once(bot, issue)
 
 
+@on_sqlite
 def test_another_apps_key_shows_in_the_status(make_bot, operate):
     bot = make_bot(PRIVATE_KEY=pem(new_key()))
     bot.triaged()

@@ -10,7 +10,8 @@ from testkit import samples
 from testkit.fake_executor import FakeExecutor, failing, passing, releases
 from testkit.github_server import BAD_GATEWAY
 from tests.follow_ups.repositories import Repository
-from tests.server.test_sweep import RUNNER, on_sqlite, work
+from tests.server.local_bot import on_sqlite
+from tests.server.test_sweep import RUNNER, work
 from workers.search.investigate import investigate
 
 LIBRARY = "Acme/diffusers"
@@ -91,6 +92,7 @@ def test_one_comment_says_what_it_fixes_and_brings_back_and_names_nothing_privat
     assert [reply.partition(":")[0] for reply in pull.replies] == ["**No change**"]
 
 
+@on_sqlite
 def test_only_a_maintainers_command_on_a_pull_request_counts_and_only_once(bot, github, library):
     pull = pull_request(github, library, "-open")
     github.say(pull, "/triage check", "stranger")
@@ -128,6 +130,7 @@ def test_it_waits_for_new_issues_and_can_be_cancelled(bot, github, library):
     assert (pull.replies[0].partition("\n")[0], bot.client.claim_round(RUNNER)) == ("**Cancelled**.", None)
 
 
+@on_sqlite
 def test_what_keeps_it_from_an_answer_is_told(bot, github, library):
     pull = pull_request(github, library, "-open")
     library.mirrors.clear()
@@ -163,6 +166,7 @@ def test_a_typo_or_a_refusal_gets_its_one_reply(bot, github, writer, text, react
     assert samples.WORD not in pull.replies[0] + bot.stored_text()
 
 
+@on_sqlite
 def test_replies_on_a_pull_request_are_rationed_and_keep_to_the_configuration(bot, github):
     github.configs |= {"Acme/shadowy": "shadow: true", "Acme/broken": "shadow: ture"}
     places = [samples.REPOSITORY, *github.configs]

@@ -8,13 +8,13 @@ from bot.tasks.dispatch import REREAD
 from bot.tasks.github_calls import MAX_NOT_FOUND
 from testkit import samples
 from testkit.samples import BODY, ERROR, REPOSITORY, SCRIPT, VERDICT, WORD, WORDY_BODY, WORDY_SCRIPT, fenced
+from tests.server.local_bot import on_sqlite
 from workers.schema.follow_up import FollowUpResult
 from workers.schema.observation import Observation, Run
 from workers.schema.triage import NamedRemedy, Override, Progress, Workaround
 
 PAGE = f"/issues/{REPOSITORY}/1"
 OLDER = "on an older text"
-on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 
 
 def quoting(job, on_progress, known):

@@ -7,10 +7,10 @@ from bot.tasks.dispatch import CONFIRM, TIDY
 from testkit.github_schema import check_event
 from testkit.github_server import BAD_GATEWAY
 from testkit.samples import REPOSITORY, VERDICT, WORD, WORDY_BODY, signed
+from tests.server.local_bot import on_sqlite
 
 PAGE = f"/issues/{REPOSITORY}/1"
 RENAMED = "Acme/renamed"
-on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 
 
 def pass_on(bot, github, told):
@@ -102,6 +102,7 @@ def test_pages_open_again_with_the_app(bot, github):
         assert bot.http.get(PAGE).status_code == status
 
 
+@on_sqlite
 def test_after_an_outage_nothing_is_shown_before_github_is_asked(bot, make_bot, github):
     bot.triaged()
     bot.triaged(repository="Acme/other")

@@ -5,6 +5,7 @@ from selenium.webdriver import Keys
 
 from testkit import samples
 from tests.server.browser import find, leave, texts
+from tests.server.local_bot import on_sqlite
 
 ENDING = """
 from user code:
@@ -111,7 +112,7 @@ def test_a_title_ranks_first_and_then_the_words_in_a_row(bot):
     assert search(bot, "reduction dim")[0] == ["A reduction dim is wrong", "in a row", "apart"]
 
 
-@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+@on_sqlite
 def test_the_pages_of_a_search_hold_each_match_once_however_it_is_ranked(tracker, monkeypatch):
     def paged(text):
         pages = (
@@ -133,7 +134,7 @@ def test_a_private_issue_neither_matches_nor_hides_the_nearest_public_one(bot, g
     assert search(bot, f"{SHAPE} {samples.WORD}") == (["shape"], True)
 
 
-@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+@on_sqlite
 def test_a_long_error_is_pasted_whole_and_the_page_says_when_it_is_only_near(browser, tracker):
     browser.get(tracker.address)
     find(browser, "[name=q]").click()

@@ -10,7 +10,7 @@ from bot.store.database import engine_of
 from bot.store.tables import JobRow
 from testkit import samples
 from testkit.samples import VERDICT
-from tests.server.local_bot import TOKEN
+from tests.server.local_bot import TOKEN, on_sqlite
 from workers.daemon.loop import RunnerLoop
 from workers.link import LinkSettings
 from workers.schema.protocol import HEADER, our_version
@@ -77,6 +77,7 @@ def test_findings_that_the_bot_refuses_are_recorded_as_such(make_bot, failures, 
     assert "refused with 413" in reason
 
 
+@on_sqlite
 @pytest.mark.parametrize(
     ("status", "message"),
     [
@@ -99,6 +100,7 @@ def test_a_permanent_refusal_is_given_up_at_once_and_can_be_retried(
     assert VERDICT in issue.verdict
 
 
+@on_sqlite
 @pytest.mark.parametrize(
     "answer",
     [

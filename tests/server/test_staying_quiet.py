@@ -5,9 +5,9 @@ import pytest
 from bot.store.tables import JobRow
 from bot.tasks.dispatch import CONFIRM, REREAD
 from testkit.samples import BODY, REPOSITORY, VERDICT, WORD, WORDY_BODY
+from tests.server.local_bot import on_sqlite
 
 PAGE = f"/issues/{REPOSITORY}/1"
-on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 
 
 def bodies(issue):

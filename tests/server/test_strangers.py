@@ -4,7 +4,6 @@ import base64
 import io
 import zipfile
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,10 +15,9 @@ from bot.policy.text import ALL_OTHERS_SHARE
 from bot.writing.markdown import BLOCKS, block, folded, shortened, span
 from testkit import samples
 from testkit.samples import ERROR, REPOSITORY, VERDICT, WORD, WORDY_SCRIPT, fenced
+from tests.server.local_bot import on_sqlite
 from workers.schema.observation import CompileEvent, Observation, Run
 from workers.schema.triage import Progress
-
-on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 
 
 def observing(seen, **fields):

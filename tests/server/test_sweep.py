@@ -15,6 +15,7 @@ from bot.tasks.sweep import begin, sweep
 from testkit import samples
 from testkit.fake_executor import error, failing, passing
 from testkit.github_server import BAD_GATEWAY
+from tests.server.local_bot import on_sqlite
 from tests.sweep.releases import MARKS, Index, is_canary
 from workers.daemon.attempt import RoundAttempt, Sweeper
 from workers.daemon.bot_client import LeaseLostError
@@ -25,7 +26,6 @@ from workers.search.investigate import investigate
 
 NIGHT = "2.7.0.dev20250101"
 RUNNER = Presence(name="runner", device="cpu")
-on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 
 
 @pytest.fixture
@@ -62,6 +62,7 @@ def told(bot):
         return dict(failures(session))
 
 
+@on_sqlite
 def test_a_fix_is_told_once_and_no_change_writes_nothing(bot, index):
     [issue] = triaged(bot, index)
     assert swept(bot, index, "2.5.2x") == []

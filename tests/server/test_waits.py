@@ -14,6 +14,7 @@ from testkit import samples
 from testkit.github_server import BAD_GATEWAY
 from tests.server.browser import texts
 from tests.server.local_bot import TOKEN as RUNNERS_TOKEN
+from tests.server.local_bot import on_sqlite
 from tests.server.test_operating import metrics
 from tests.server.test_sweep import triaged
 from tests.sweep.releases import Index
@@ -22,7 +23,6 @@ from workers.schema.protocol import HEADER, AttemptFailure, Presence
 
 TOKEN = "the-operators-token"
 OPERATOR = {"headers": {"Authorization": f"Bearer {TOKEN}"}}
-on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 
 
 @pytest.fixture
@@ -149,6 +149,7 @@ def test_a_follow_up_is_tried_again_and_then_given_up(bot, github, waits, operat
     assert waits(issue) == [("follow-up", "turn", "cpu")]
 
 
+@on_sqlite
 def test_a_pull_requests_check_waits_for_a_runner(bot, github, waits):
     [issue] = triaged(bot, Index("2.4.1+ 2.5.1x"))
     github.say(github.open_issue(is_pull_request=True), "/triage check")

@@ -6,8 +6,8 @@ from bot.store.tables import ChangeRow, CheckRow, RegressionRow, RepositoryRow
 from bot.tasks.sweep import begin
 from testkit.git_repository import GitRepository
 from testkit.samples import REPOSITORY
-from tests.server.local_bot import TOKEN
-from tests.server.test_sweep import RUNNER, on_sqlite, swept, told
+from tests.server.local_bot import TOKEN, on_sqlite
+from tests.server.test_sweep import RUNNER, swept, told
 from tests.sweep.projects import FILE, ProjectIndex, file_with
 from workers.schema.follow_up import FollowUpResult
 from workers.search.investigate import investigate

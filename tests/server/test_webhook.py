@@ -14,6 +14,7 @@ from bot.store.tables import DeliveryRow
 from bot.tasks.dispatch import BACKLOG, INGEST, TaskCall, in_background
 from bot.web.app import MAX_BYTES
 from testkit.samples import opened, signed
+from tests.server.local_bot import on_sqlite
 
 
 def test_a_signed_event_is_stored_whole(bot):
@@ -45,7 +46,7 @@ def test_a_burst_with_copies_is_stored_once_each(bot):
     assert sorted(call.row_id for call in bot.calls) == [row.id for row in bot.rows(DeliveryRow)]
 
 
-@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+@on_sqlite
 def test_sqlites_lock_is_waited_for_but_not_for_good(bot, monkeypatch):
     engine = engine_of(bot.database)
     with closing(sqlite3.connect(engine.url.database, check_same_thread=False)) as locker:
