@@ -43,9 +43,11 @@ class RandomnessWatcher:
         return not (self.may_vary or any(has_drawn() for has_drawn in self.has_drawn.values()))
 
     def _watch_torch(self, torch: Any) -> None:
+        from torch.utils._mode_utils import no_dispatch
+
         def state() -> object:
             # The script's own modes must not see this.
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            with torch._C.DisableTorchFunction(), no_dispatch():
                 return torch.get_rng_state().tolist()
 
         self._watch_generator(torch, state, "manual_seed", "set_rng_state")

@@ -9,6 +9,7 @@ import re
 import sys
 import tempfile
 import time
+import traceback
 from dataclasses import replace
 from pathlib import Path
 from typing import Callable, NoReturn
@@ -40,6 +41,10 @@ STACK_FRAMES = 12
 MAY_READ_A_CLOCK = re.compile("time|clock|bench", re.IGNORECASE)
 
 
+class HarnessError(Exception):
+    """The harness failed around the script, so the trial says nothing about the script."""
+
+
 def answer_request() -> NoReturn:
     """Run the trial requested on stdin. Print two lines of JSON: the observation, and the work to share."""
     with os.fdopen(0, "rb", closefd=False) as stdin:
@@ -51,6 +56,8 @@ def answer_request() -> NoReturn:
         observation = {"not_run": f"{limit}-limit"}
     except BlockingIOError:
         observation = {"not_run": "process-limit"}
+    except HarnessError as error:
+        observation = {"not_run": "no-report", "problem": printable(str(error))[-TEXT_LENGTH:]}
     with os.fdopen(1, "w") as stdout:
         stdout.write(f"{json.dumps(observation)}\n{json.dumps(shared.new)}")
     os._exit(0)  # torch takes a second to tear down
@@ -309,10 +316,16 @@ class _Trial:
         run_class = ProjectRun if self.request.project else ScriptRun
 
         def work() -> Json:
-            return run_class(self.request, mode, folder, same_random_stream=self.same_random_stream).run()
+            try:
+                return run_class(self.request, mode, folder, same_random_stream=self.same_random_stream).run()
+            except Exception:  # `run` reports the script's errors, so this one is ours
+                return {"ended": "crashed", "harness_error": traceback.format_exc()}
 
         with removing_new_files(Path(self.request.script)):
             run = self._fork(mode, work, extra_seconds)
+        # The other runs only refine a verdict, and their callers cope with a crash.
+        if (error := run.pop("harness_error", None)) and mode in ("eager", "compiled"):
+            raise HarnessError(error)
         if NO_MORE_PROCESSES.search(run.get("error", {}).get("message", "")):
             raise LimitError("process")
         run["unrecorded"] = (folder / MARKER).exists()

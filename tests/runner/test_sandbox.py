@@ -273,6 +273,12 @@ os._exit(0)"""
     assert run_bare(script).not_run == "no-report"
 
 
+def test_a_fault_of_the_harness_is_not_the_scripts_crash(run_bare):
+    seen = run_bare("from repro_templates.harness.script import ScriptRun\ndel ScriptRun._finish")
+    assert (seen.not_run, seen.eager) == ("no-report", None)
+    assert "no attribute '_finish'" in seen.problem
+
+
 def test_a_killed_warm_process_is_logged_and_replaced(make_runner, bare, caplog):
     runner = make_runner()
     assert check_fork(runner, bare)
