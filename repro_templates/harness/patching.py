@@ -92,7 +92,16 @@ def _swap(swap: Json, module: Any) -> None:
     ):
         return
     if not (isinstance(node, ast.AnnAssign) and node.value is None):
-        setattr(owner, swap["name"], _evaluate(node, swap["name"], module, owner))
+        value = _evaluate(node, swap["name"], module, owner)
+        for holder in [owner, *(_importers(module, swap["name"]) if owner is module else ())]:
+            setattr(holder, swap["name"], value)
+
+
+def _importers(module: Any, name: str) -> list[Any]:
+    """Return the modules of the same package that have imported this global by its name."""
+    package, old = module.__name__.partition(".")[0], vars(module).get(name)
+    siblings = [each for path, each in list(sys.modules.items()) if path.partition(".")[0] == package]
+    return [each for each in siblings if old is not None and getattr(each, "__dict__", {}).get(name) is old]
 
 
 def _replace_code(node: ast.FunctionDef, lines: list[int], module: Any, owner: Any) -> bool:

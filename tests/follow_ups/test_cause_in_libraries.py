@@ -45,7 +45,12 @@ def cause_between(good, bad, traced="warn("):
     def behave(experiment):
         source = experiment.sources.get(FILE) or files[experiment.cell.packages["diffusers"]]
         lines, refused = {}, []
-        names = {"warn": refused.append, "scale": lambda ids: (refused.append(1), ids.append(1))}
+
+        def warn(*_):
+            caller = sys._getframe(1)
+            refused.append(caller.f_code.co_name)
+
+        names = {"warn": warn, "scale": lambda ids: (refused.append("forward"), ids.append(1))}
 
         def on_line(frame, event, argument):
             if frame.f_code.co_filename == FILE:
@@ -62,8 +67,10 @@ def cause_between(good, bad, traced="warn("):
             return failing(error(chain=[type(raised).__name__], message=str(raised)))
         finally:
             sys.settrace(None)
-        place = TracedLine(package="diffusers", function="forward", code=traced)
-        seen = failing(error(place=place, library_function="forward")) if refused else passing()
+        seen = passing()
+        for function in refused[:1]:
+            place = TracedLine(package="diffusers", function=function, code=traced)
+            seen = failing(error(place=place, library_function=function))
         eager = seen.eager.model_copy(update={"checksum": result})
         coverage = {FILE: lines} if experiment.covers == "diffusers" else {}
         return seen.model_copy(update={"eager": eager, "coverage": coverage})
@@ -88,6 +95,14 @@ def test_new_warnings_are_removed_from_a_function_whose_other_changes_must_stay(
         '-warn("so is this")',
         "+pass",
     ]
+
+
+def test_warnings_are_followed_from_function_to_function():
+    bad = WARNS.replace("    return +ids\n", "    warn(\n        'and this'\n    )\n    return +ids\n")
+    cause = cause_between(GOOD, bad)
+    assert [each.name for each in cause.definitions] == ["embed", "forward"]
+    assert changed_lines(cause)[:3] == ["-warn(", "-'and this'", "-)"]
+    assert "+return sum(ids)" not in changed_lines(cause)
 
 
 def test_a_cure_loses_the_statements_that_it_does_not_need():

@@ -196,8 +196,7 @@ def _traced_stack(failure: Failure | None, package: str) -> TracedStack:
     if not (failure and failure.place and failure.place.package == package):
         return TracedStack()
     callers = failure.error.library_callers if failure.error else []
-    innermost = failure.place.function.rpartition(".")[2]
-    return TracedStack([innermost, *callers[::-1]], failure.place.code.strip())
+    return TracedStack(failure.place, callers[::-1])
 
 
 def _definitions(patch: Patch) -> list[DefinitionName]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from workers.follow_ups.cause.changes import Changes, Hunk, Patch, removals
 from workers.follow_ups.cause.definitions import Definition, Key
-from workers.schema.observation import Frame
+from workers.schema.observation import Frame, TracedLine
 
 Coverage = Mapping[str, Mapping[int, int]]  # when each line of each file last ran, counted in executed lines
 # The weights of a candidate's score, which were tuned on known regressions.
@@ -49,8 +49,12 @@ class Candidate:
 class TracedStack:
     """The library code that Dynamo was tracing when the script failed."""
 
-    functions: Sequence[str] = ()  # by their short names, innermost first
-    code: str = ""  # the text of the line that was being traced
+    place: TracedLine | None = None
+    callers: Sequence[str] = ()  # by their short names, innermost first
+
+    @property
+    def functions(self) -> list[str]:
+        return [self.place.function.rpartition(".")[2], *self.callers] if self.place else []
 
 
 @dataclass
@@ -87,13 +91,13 @@ class Ranking:
     def that_ran(self, patch: Patch) -> Patch:
         return frozenset(filter(self.has_run, patch))
 
-    def removals_at_the_traced_line(self, candidate: Candidate) -> Iterator[Patch]:
+    def removals_at(self, place: TracedLine | None, candidate: Candidate) -> Iterator[Patch]:
         """Yield patches that delete the new statement that Dynamo failed at, then all new ones that ran."""
-        if not self._is_being_traced(candidate.key):
+        if not (place and place.function == candidate.key[0]):
             return
         hunks = self.changes.hunks(candidate.file, candidate.key)
         added = self.that_ran(frozenset(each for hunk in hunks for each in removals(hunk, self.changes)))
-        if failing := frozenset(filter(self._has_the_traced_line, added)):
+        if failing := frozenset(hunk for hunk in added if self._has_the_line(hunk, place)):
             yield from (failing, added)
 
     def _functions(self, file: str) -> Iterator[Candidate]:
@@ -125,7 +129,7 @@ class Ranking:
         evidence = [
             (OWN_LINES, any(self.has_run(hunk, beyond_trivial=True) for hunk in hunks)),
             (OWN_FUNCTION, not is_run_by_any_script),
-            (HOLDS_THE_TRACED_LINE, any(map(self._has_the_traced_line, hunks))),
+            (HOLDS_THE_TRACED_LINE, any(self._has_the_line(hunk, self.traced.place) for hunk in hunks)),
             (IN_LAYER, self._is_in_layer(file)),
             (-OWN_LINES, not self.that_ran(hunks)),
         ]
@@ -145,12 +149,10 @@ class Ranking:
     def _is_in_layer(self, file: str) -> bool:
         return self.layer in LAYER_FOLDERS and file.startswith(LAYER_FOLDERS[self.layer])
 
-    def _is_being_traced(self, key: Key) -> bool:
-        return key[0].rpartition(".")[2] in self.traced.functions[:1]
-
-    def _has_the_traced_line(self, hunk: Hunk) -> bool:
-        lines = map(str.strip, self.changes.base(hunk.file).lines[hunk.start : hunk.end])
-        return self._is_being_traced(hunk.key) and self.traced.code in lines and self.has_run(hunk)
+    def _has_the_line(self, hunk: Hunk, place: TracedLine | None) -> bool:
+        if not (place and place.function == hunk.key[0] and self.has_run(hunk)):
+            return False
+        return place.code.strip() in map(str.strip, self.changes.base(hunk.file).lines[hunk.start : hunk.end])
 
     def _constants(self) -> Iterator[Candidate]:
         """Yield the changed constants and config defaults that an executed line mentions."""
@@ -159,9 +161,15 @@ class Ranking:
             executed = (text for line in lines for text in self.changes.base(file).lines[line - 1 : line])
             words[file] = set(re.findall(r"\w+", "".join(executed)))
         everywhere = set().union(*words.values())
+        imported = {
+            each.short_name
+            for file in words
+            for each in self.changes.base(file).definitions.values()
+            if each.kind == "import" and each.short_name in words[file]
+        }
         configs = {f"{file.rpartition('/')[0]}/config.py" for file in words}
         for file in {*words, *configs}:
-            mentioned = everywhere if file in configs else words[file]
+            mentioned = everywhere if file in configs else words[file] | imported
             evidence = [(IN_LAYER, self._is_in_layer(file)), (SETTING, file in configs)]
             score = OWN_FUNCTION + sum(weight for weight, applies in evidence if applies)
             for key in self.changes.changed_in(file):

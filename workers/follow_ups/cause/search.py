@@ -63,7 +63,7 @@ class PatchSearch:
         """Yield patches that make the script pass, each reduced and with the helpers that it needs."""
         for candidate in self.candidates:
             self._add(self.changes.hunks(candidate.file, candidate.key), candidate.score, is_whole=True)
-            for patch in self.ranking.removals_at_the_traced_line(candidate):
+            for patch in self.ranking.removals_at(self.ranking.traced.place, candidate):
                 self._add(patch, candidate.score - SPLIT_COST / 4)
         with ThreadPoolExecutor(self._width) as threads:
             for patch in itertools.chain(self._passing(threads), self._passing_together()):
@@ -93,6 +93,8 @@ class PatchSearch:
                     yield step.patch
                 elif result.outcome == "other" and not has_pieces(step.patch):
                     self._queue_variations(step, result.error)
+                elif result.error:
+                    self._queue_further_removals(step, result.error)
 
     def _passing_together(self) -> Iterator[Patch]:
         """Try the patches that changed nothing all at once, then file by file. Yield the sets that pass."""
@@ -119,6 +121,12 @@ class PatchSearch:
         if error and not (step.previous and step.previous.message == error.message):
             for place, more in enumerate(self._suggested_by(error, step.patch)):
                 self._add(step.patch | more, score - GROWTH_COST * (1 + place / 2), previous=error)
+
+    def _queue_further_removals(self, step: _Step, error: Error) -> None:
+        """Follow Dynamo to the next new statement that it fails at, as a release may add many alike."""
+        for candidate in self.candidates:
+            for more in self.ranking.removals_at(error.place, candidate):
+                self._add(step.patch | more, -step.rank[0])
 
     def _suggested_by(self, error: Error, patch: Patch) -> Iterator[Patch]:
         """Yield the changes to the definitions that the error names or has innermost in its traceback."""
