@@ -7,6 +7,8 @@ import re
 from collections import defaultdict
 from typing import Iterator
 
+from repro_templates.parsing import parse_python
+
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 ESCAPES = (ast.Yield, ast.YieldFrom, ast.Await, ast.NamedExpr)  # these hand their value to other code
 MAKES_TENSORS = r"(randn?|randn_tensor|zeros|ones|empty|full|normal|from_numpy|Linear)"
@@ -25,7 +27,7 @@ class LiveCode:
     """The nodes of a script that can run: no docstrings, dead branches, or unused definitions and values."""
 
     def __init__(self, source: str) -> None:
-        tree = ast.parse(source)
+        tree = parse_python(source)
         # Until we know which imports run, any of them may define a name.
         self._origins = dict(pair for node in ast.walk(tree) for pair in _imported_by(node))
         self.nodes = self._reachable(tree)

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from repro_templates.parsing import parse_python
 from workers.environments.disk_cache import GB
 from workers.errors import UnusableInputError
 
@@ -278,7 +279,7 @@ def _setup_cfg(text: str) -> dict[str, Any]:
 def _setup_py(text: str) -> dict[str, Any]:
     """Return the keyword arguments of `setup()` in setup.py, as far as they are made of literals."""
     try:
-        nodes = list(ast.walk(ast.parse(text)))
+        nodes = list(ast.walk(parse_python(text)))
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         log.warning("the project's setup.py is left out, as it can't be parsed: %s", error)
         return {}

@@ -27,6 +27,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from repro_templates.harness.request import CHECKOUT, Json
+from repro_templates.parsing import parse_python
 from workers.environments.declarations import (
     Declarations,
     copy_checkout,
@@ -350,7 +351,7 @@ def _source(root: Path, file: str) -> str:
 def _has_tests(source: str) -> bool:
     """Return whether a file is for pytest. A `test` function that the file calls itself doesn't count."""
     try:
-        tree = ast.parse(source)
+        tree = parse_python(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):  # it may use a newer Python's syntax
         return bool(re.search(r"^\s*def test", source, re.MULTILINE))
     nodes = list(ast.walk(tree))

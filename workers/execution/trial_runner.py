@@ -22,6 +22,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, ValidationError
 
 from repro_templates.harness.request import LIMITS_IN_A_TRIAL, SHARED_BYTES, TLPARSE, TRACE_FOLDER
+from repro_templates.parsing import parse_python
 from workers.environments.disk_cache import GB, digest_parts
 from workers.environments.interpreters import Environment, harness_digest
 from workers.sandbox.gpus import Gpu
@@ -135,7 +136,7 @@ class StartupNeeds:
 @lru_cache(maxsize=32)
 def startup_needs(script: str) -> StartupNeeds:
     try:
-        statements = ast.parse(script).body
+        statements = parse_python(script).body
         variables, rest = _early_variables(statements)
         code = "\n".join(map(ast.unparse, rest))
     except PARSE_ERRORS as error:  # it may use the syntax of a newer Python than the runner's

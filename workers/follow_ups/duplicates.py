@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from itertools import islice
 
+from repro_templates.parsing import parse_python
 from workers.schema.follow_up import BorrowedWorkaround, Duplicate, DuplicateCandidate
 from workers.schema.observation import Error
 from workers.schema.triage import Cell, Findings, Override
@@ -109,7 +110,7 @@ def overlap_enough(one: set[str], other: set[str], *, total: int) -> bool:
 
 def operations_of(script: str) -> set[str]:
     """Return the names of the external functions that a script calls, and the operators in its functions."""
-    nodes = list(ast.walk(ast.parse(script)))
+    nodes = list(ast.walk(parse_python(script)))
     functions = [node for node in nodes if isinstance(node, ast.FunctionDef | ast.Lambda)]
     own = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     own |= {node.arg for node in nodes if isinstance(node, ast.arg)}

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from packaging.version import Version
 
+from repro_templates.parsing import parse_python
 from workers.follow_ups.duplicates import operations_of, overlap_enough
 from workers.schema.observation import Error
 from workers.schema.sweep import KnownFailures
@@ -93,7 +94,7 @@ def _operations(findings: Findings) -> set[str]:
     """Return what the test's function calls and compiles, with the functions of its file that it names."""
     assert findings.test
     try:
-        nodes = list(ast.walk(ast.parse(findings.script or "")))
+        nodes = list(ast.walk(parse_python(findings.script or "")))
     except PARSE_ERRORS:  # it may use the syntax of a newer Python than ours
         return set()
     defined = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}

@@ -9,6 +9,7 @@ from enum import StrEnum
 import libcst as cst
 
 from repro_templates.models.live_code import LiveCode
+from repro_templates.parsing import parse_python
 from workers.schema.observation import Run
 from workers.schema.triage import ReportedFailure
 from workers.script.editing import (
@@ -132,7 +133,7 @@ def to_bfloat16(script: str) -> tuple[str, list[str]]:
 
 def with_fake_tensors(script: str) -> str:
     """Enter FakeTensorMode after the script's leading imports, so that CUDA tensors need no GPU."""
-    statements = ast.parse(script).body
+    statements = parse_python(script).body
     first = next(
         (node for node in statements if not isinstance(node, ast.Import | ast.ImportFrom)), statements[-1]
     )

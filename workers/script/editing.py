@@ -19,6 +19,7 @@ from libcst.metadata import MetadataWrapper, PositionProvider
 
 from repro_templates.harness.request import EXPORT_ONLY, INDUCTOR_ONLY, OPTIMIZE_NAMES
 from repro_templates.models.live_code import LiveCode
+from repro_templates.parsing import parse_python
 from workers.environments.packages import ALLOWED
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ def edit_script(script: str, edit: Edit) -> str:
         module = MetadataWrapper(cst.parse_module(script), unsafe_skip_copy=True)
         editor = _Editor(edit)
         edited = module.visit(editor).code
-        ast.parse(edited)
+        parse_python(edited)
     except (*PARSE_ERRORS, tokenize.TokenError, cst.ParserSyntaxError) as error:
         log.warning("a script is left unedited: %s: %.200s", type(error).__name__, error)
         return script
@@ -64,7 +65,7 @@ def edit_script(script: str, edit: Edit) -> str:
 
 def parses(code: str) -> bool:
     try:
-        ast.parse(code)
+        parse_python(code)
     except PARSE_ERRORS:
         return False
     return True
@@ -154,7 +155,7 @@ def _check_size(script: str) -> None:
     """Raise one of PARSE_ERRORS for a script that would crash or stall LibCST."""
     if len(script) > MAX_CHARACTERS:
         raise ValueError(f"it has over {MAX_CHARACTERS:,} characters")
-    ast.parse(script)
+    parse_python(script)
     names = 0
     for token in tokenize.generate_tokens(io.StringIO(script, newline=None).readline):
         if token.type == tokenize.NEWLINE:
@@ -293,7 +294,7 @@ def with_embedded_files(script: str, files: Mapping[str, str]) -> tuple[str, lis
         else _code_to_write_data(name, files[name], code)
         for name in needed
     ]
-    futures = [node for node in ast.parse(script).body if getattr(node, "module", "") == "__future__"]
+    futures = [node for node in parse_python(script).body if getattr(node, "module", "") == "__future__"]
     last_future = max(map(last_line, futures), default=0)
     return insert_lines(script, last_future + 1, *writers), needed
 

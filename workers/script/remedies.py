@@ -8,6 +8,7 @@ from itertools import accumulate
 
 import libcst as cst
 
+from repro_templates.parsing import parse_python
 from workers.script.editing import (
     PARSE_ERRORS,
     Position,
@@ -156,7 +157,7 @@ def _values_in(nodes: Iterable[ast.AST]) -> Iterator[ast.expr]:
 
 def _walk(script: str) -> list[ast.expr | ast.stmt]:
     try:
-        return [node for node in ast.walk(ast.parse(script)) if isinstance(node, ast.expr | ast.stmt)]
+        return [node for node in ast.walk(parse_python(script)) if isinstance(node, ast.expr | ast.stmt)]
     except PARSE_ERRORS:  # the script may be written for a newer Python than ours
         return []
 

@@ -4,7 +4,6 @@ Each repair is one step: the repaired script is run, and that run suggests the n
 each kind edits a script, how it is described, and how far it is trusted.
 """
 
-import ast
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from itertools import islice
 
+from repro_templates.parsing import parse_python
 from workers.schema.observation import Error, Observation, Run
 from workers.schema.triage import DescribedTensor, Job, Repair, RepairName
 from workers.script import substitutes
@@ -343,5 +343,5 @@ def _import_for(script: str, run: Run, find_packages: Callable[[str], list[str]]
 
 def _start_of_statement(script: str, line: int) -> int:
     """Return the first line of the top-level statement that holds this line."""
-    starts = map(first_line, ast.parse(script).body)
+    starts = map(first_line, parse_python(script).body)
     return max((start for start in starts if start <= line), default=1)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 
 import libcst as cst
 
+from repro_templates.parsing import parse_python
 from workers.schema.observation import Run
 from workers.schema.triage import DescribedTensor
 from workers.script.editing import (
@@ -137,7 +138,7 @@ def without_the_checkpoint(script: str, line: int) -> str:
 
     The statement and all that use its result are skipped, provided that one of them calls `load_state_dict`.
     """
-    for block in _blocks_around(ast.parse(script), line):
+    for block in _blocks_around(parse_python(script), line):
         made: set[str] = set()
         skipped = []
         for statement in block:
@@ -156,7 +157,7 @@ def with_made_up_file(script: str, line: int, tensor: str) -> str:
     `tensor` is the code that stands in for an array or a tensor, or "" if the issue describes none.
     """
     statement = next(
-        (node for block in _blocks_around(ast.parse(script), line) for node in block if spans(node, line)),
+        (node for block in _blocks_around(parse_python(script), line) for node in block if spans(node, line)),
         None,
     )
 
@@ -191,7 +192,7 @@ def with_fewer_steps(script: str) -> str:
 
     Loops in a class are left alone, because they build or run a model's layers.
     """
-    pending: list[ast.AST] = [ast.parse(script)]
+    pending: list[ast.AST] = [parse_python(script)]
     ranges = []
     while pending:
         node = pending.pop()
@@ -301,7 +302,7 @@ def without_import(script: str, package: str) -> str | None:
     Return None if the script uses the package, doesn't import it, or can't be edited.
     """
     try:
-        nodes = list(ast.walk(ast.parse(script)))
+        nodes = list(ast.walk(parse_python(script)))
     except PARSE_ERRORS as error:
         log.warning("a script keeps its import of %s: %s", package, error)
         return None

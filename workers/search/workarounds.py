@@ -13,6 +13,7 @@ from typing import get_args
 
 from repro_templates.harness.request import settings_code
 from repro_templates.models.live_code import LiveCode
+from repro_templates.parsing import parse_python
 from workers import known
 from workers.schema.observation import Run
 from workers.schema.reasons import Reason
@@ -234,7 +235,7 @@ def _change(script: str, edited: str) -> dict[str, str]:
     }
     simple = [
         node
-        for node in ast.walk(ast.parse(edited))
+        for node in ast.walk(parse_python(edited))
         if isinstance(node, ast.stmt) and not hasattr(node, "body")
     ]
     spans = [set(range(node.lineno - 1, node.end_lineno or node.lineno)) for node in simple]

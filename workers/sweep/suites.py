@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from importlib.resources import files
 
+from repro_templates.parsing import parse_python
 from workers.environments.releases import Release
 from workers.errors import UnusableInputError
 from workers.known import known_failures
@@ -339,7 +340,7 @@ def _called_twice(script: str) -> str:
 
     The repeated statements are those after the last torch.compile, or else the last statement.
     """
-    statements = ast.parse(script).body
+    statements = parse_python(script).body
     compiling = [index for index, statement in enumerate(statements) if _calls_compile(statement)]
     after = statements[compiling[-1] + 1 :] if compiling else []
     again = [ast.get_source_segment(script, statement) or "" for statement in after or statements[-1:]]

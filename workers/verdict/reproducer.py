@@ -16,6 +16,7 @@ from typing import Any
 import libcst as cst
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from repro_templates.parsing import parse_python
 from workers.schema.kinds import EXPECTED_RECOMPILES, CostKind
 from workers.schema.observation import Comparison, Error, Observation, Run, SideEffect
 from workers.script.editing import PARSE_ERRORS, Position, edit_script, index_by_end
@@ -271,7 +272,7 @@ def _line_of(script: str, number: int) -> str:
 
 def _statements(script: str) -> list[ast.stmt]:
     try:
-        return ast.parse(script).body
+        return parse_python(script).body
     except PARSE_ERRORS:  # the syntax of a newer Python than ours: the head then simply goes first
         return []
 

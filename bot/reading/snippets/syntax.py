@@ -9,6 +9,8 @@ from functools import lru_cache
 
 from pyflakes import checker, messages
 
+from repro_templates.parsing import parse_python
+
 # A syntax tree takes some hundred times the memory of its source.
 MAX_SCRIPT_CHARACTERS = 100_000
 TOO_DEEP = "the script is nested too deeply"
@@ -45,7 +47,7 @@ def parse(code: str) -> ast.Module | str:
         return f"the script is over the limit of {MAX_SCRIPT_CHARACTERS:,} characters"
     try:
         with warnings.catch_warnings(action="ignore"):
-            return ast.parse(code)
+            return parse_python(code)
     except SyntaxError as error:
         return f"line {error.lineno}: {error.msg}"
     except (ValueError, RecursionError, MemoryError):

@@ -14,17 +14,7 @@ from functools import cache
 from itertools import takewhile
 from pathlib import PurePosixPath
 
-from pyflakes.checker import Checker
-from pyflakes.messages import UndefinedName
-
-from workers.follow_ups.cause.definitions import (
-    Definition,
-    Key,
-    SourceFile,
-    behaviour_of,
-    line_span,
-    parse_fragment,
-)
+from workers.follow_ups.cause.definitions import Definition, Key, SourceFile, behaviour_of
 from workers.search.executor import Swap
 
 NAME = re.compile(r"(\.?)\b([A-Za-z_]\w*)")
@@ -283,127 +273,6 @@ def _differences(
     if behaviour_of(_applied(old, hunks, in_base.start)) != behaviour_of(new):
         hunks = [Hunk(file, in_base.start, in_base.end, in_donor.start, in_donor.end, key, tuple(new))]
     yield from hunks
-
-
-def split_by_statement(hunk: Hunk, changes: Changes) -> Patch:
-    """Split a hunk into one hunk for each changed statement. Return it whole if it can't be split."""
-    if hunk.is_a_piece:
-        return frozenset([hunk])
-    base, donor = changes.base(hunk.file), changes.donor(hunk.file)
-    old = _statements_filling(base, hunk, hunk.start, hunk.end)
-    new = _statements_filling(donor, hunk, hunk.donor_start, hunk.donor_end)
-    if old is None or new is None or len({node.col_offset for node in [*old, *new]}) != 1:
-        return frozenset([hunk])
-    pieces = []
-    for in_base, in_donor, place in _paired(old, new, hunk.end):
-        start, end = line_span(in_base) if in_base else (place, place)
-        donor_start, donor_end = line_span(in_donor) if in_donor else (hunk.donor_start, hunk.donor_start)
-        lines = tuple(donor.lines[donor_start:donor_end])
-        if not (in_base and in_donor and ast.dump(in_base) == ast.dump(in_donor)):
-            pieces.append(
-                Hunk(hunk.file, start, end, donor_start, donor_end, hunk.key, lines, is_a_piece=True)
-            )
-    return frozenset(pieces if len(pieces) > 1 else [hunk])
-
-
-def has_pieces(patch: Patch) -> bool:
-    return any(hunk.is_a_piece for hunk in patch)
-
-
-def removals(hunk: Hunk, changes: Changes) -> Iterator[Hunk]:
-    """Yield a hunk that deletes each call or assertion in these lines that the donor's function lacks."""
-    base = changes.base(hunk.file)
-    in_base, in_donor = changes.definitions(hunk.file, hunk.key)
-    if not (in_base and in_donor):
-        return
-    kept = {ast.dump(node) for node in ast.walk(in_donor.node) if isinstance(node, ast.stmt)}
-    for block in _blocks(in_base.node):
-        added = [
-            node
-            for node in block
-            if isinstance(node, ast.Expr | ast.Assert) and ast.dump(node) not in kept
-            if _has_own_lines(node, base)
-            and hunk.start < line_span(node)[1]
-            and line_span(node)[0] < hunk.end
-        ]
-        for node in added:
-            is_needed_as_a_body = node is added[0] and len(added) == len(block)
-            lines = (f"{' ' * node.col_offset}pass\n",) if is_needed_as_a_body else ()
-            place = hunk.donor_start
-            yield Hunk(hunk.file, *line_span(node), place, place, hunk.key, lines, is_a_piece=True)
-
-
-def is_valid(patch: Patch, changes: Changes) -> bool:
-    """Return whether each function that the patch changes only in part still parses and defines its names."""
-    for file, key in {(hunk.file, hunk.key) for hunk in patch if hunk.is_a_piece}:
-        [swap] = changes.swaps(frozenset(hunk for hunk in patch if (hunk.file, hunk.key) == (file, key)))
-        patched = SourceFile(swap.source).lines
-        sides = [side.lines_of(side.definitions[key]) for side in (changes.base(file), changes.donor(file))]
-        if not behaviour_of(patched) or _undefined_names(patched) - _undefined_names(
-            sides[0]
-        ) - _undefined_names(sides[1]):
-            return False
-    return True
-
-
-def _undefined_names(lines: list[str]) -> set[str]:
-    messages = Checker(parse_fragment(lines)).messages
-    return {message.message_args[0] for message in messages if isinstance(message, UndefinedName)}
-
-
-def _paired(
-    old: list[ast.stmt], new: list[ast.stmt], end: int
-) -> Iterator[tuple[ast.stmt | None, ast.stmt | None, int]]:
-    """Yield (old statement, new statement, line to insert at), with None for a missing counterpart."""
-    matcher = difflib.SequenceMatcher(
-        None, [*map(_pairing_key, old)], [*map(_pairing_key, new)], autojunk=False
-    )
-    for tag, start, stop, new_start, new_stop in matcher.get_opcodes():
-        in_base, in_donor = old[start:stop], new[new_start:new_stop]
-        place = line_span(old[stop])[0] if stop < len(old) else end
-        if tag == "equal" or len(in_base) == len(in_donor):
-            yield from ((one, other, place) for one, other in zip(in_base, in_donor, strict=True))
-        else:
-            yield from ((node, None, place) for node in in_base)
-            yield from ((None, node, place) for node in in_donor)
-
-
-def _pairing_key(node: ast.stmt) -> str:
-    """Return what identifies a statement in both releases: its target, its condition or what it calls."""
-    match node:
-        case ast.Assign(targets=[part, *_]) | ast.If(test=part) | ast.Expr(value=ast.Call(func=part)):
-            return ast.dump(part)
-    return type(node).__name__
-
-
-def _statements_filling(source: SourceFile, hunk: Hunk, start: int, end: int) -> list[ast.stmt] | None:
-    """Return the statements that make up these lines, or None unless they are whole and in one block."""
-    function = source.definitions.get(hunk.key)
-    if not function or function.kind != "function" or hunk.is_an_addition:
-        return None
-    code = {line for line in range(start, end) if source.lines[line].strip()[:1] not in ("", "#")}
-    if not code:
-        return []
-    for block in _blocks(function.node):
-        inside = [node for node in block if start <= line_span(node)[0] and line_span(node)[1] <= end]
-        covered = {line for node in inside for line in range(*line_span(node))}
-        if code <= covered and all(_has_own_lines(node, source) for node in inside):
-            return inside
-    return None
-
-
-def _blocks(function: ast.stmt) -> Iterator[list[ast.stmt]]:
-    for node in ast.walk(function):
-        for _, value in ast.iter_fields(node):
-            if isinstance(value, list) and value and isinstance(value[0], ast.stmt):
-                yield value
-
-
-def _has_own_lines(node: ast.stmt, source: SourceFile) -> bool:
-    """Return whether a statement shares its lines with no other. An `elif` belongs to its `if`."""
-    start, end = line_span(node)
-    tree = parse_fragment(source.lines[start:end])
-    return tree is not None and [*map(ast.dump, getattr(tree.body[0], "body", []))] == [ast.dump(node)]
 
 
 def find_renames(changes: Changes, files: Collection[str]) -> Callable[[str], str] | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+from repro_templates.parsing import parse_python
 from workers.script.editing import first_line
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ class SourceFile:
     @cached_property
     def definitions(self) -> dict[Key, Definition]:
         try:
-            body = ast.parse(self.text).body
+            body = parse_python(self.text).body
         except SyntaxError as error:
             log.info("A file that doesn't parse has no definitions: %s", error)
             return {}
@@ -105,7 +106,7 @@ def parse_fragment(lines: list[str]) -> ast.Module | None:
     """Parse lines of code, under an `if 1:` if they are indented. Return None at a syntax error."""
     text = "".join(lines)
     try:
-        return ast.parse(f"if 1:\n{text}" if text[:1].isspace() else text)
+        return parse_python(f"if 1:\n{text}" if text[:1].isspace() else text)
     except SyntaxError:
         return None
 

@@ -10,8 +10,9 @@ from functools import cache
 from typing import Any
 
 from repro_templates.harness.request import OWN_CODE
-from workers.follow_ups.cause.changes import Changes, Patch, ReadFile, find_renames, has_pieces
+from workers.follow_ups.cause.changes import Changes, Patch, ReadFile, find_renames
 from workers.follow_ups.cause.definitions import SourceFile
+from workers.follow_ups.cause.pieces import has_pieces
 from workers.follow_ups.cause.ranking import LinesRun, Ranking, TracedStack
 from workers.follow_ups.cause.search import PatchResult, PatchSearch
 from workers.follow_ups.overlays import run_unrecorded, with_sources

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from workers.follow_ups.cause.changes import Changes, Hunk, Patch, removals
+from workers.follow_ups.cause.changes import Changes, Hunk, Patch
 from workers.follow_ups.cause.definitions import Definition, Key
+from workers.follow_ups.cause.pieces import removals
 from workers.schema.observation import Frame, TracedLine
 
 Coverage = Mapping[str, Mapping[int, int]]  # when each line of each file last ran, counted in executed lines

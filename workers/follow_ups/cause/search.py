@@ -15,7 +15,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
-from workers.follow_ups.cause.changes import Patch, has_pieces, is_valid, split_by_statement
+from workers.follow_ups.cause.changes import Patch
+from workers.follow_ups.cause.pieces import has_pieces, is_valid, split_by_statement
 from workers.follow_ups.cause.ranking import Candidate, Ranking
 from workers.schema.follow_up import DefinitionName
 from workers.schema.observation import Error
@@ -176,11 +177,16 @@ class PatchSearch:
 
     def _fewest_statements(self, patch: Patch, threads: ThreadPoolExecutor) -> Patch:
         """Return the patch without the statements that it doesn't need."""
-        pieces = frozenset(piece for hunk in patch for piece in split_by_statement(hunk, self.changes))
-        if pieces == patch:
+        pieces = split_by_statement(patch, self.changes)
+        if len(pieces) == 1 and self._length(pieces) >= self._length(patch):
             return patch
-        needed = self._smallest(pieces, threads)
-        return patch if needed == pieces else needed
+        # The pieces leave each block where the base has it, so together they may not make the whole change.
+        choices = dict.fromkeys([self.ranking.that_ran(pieces) or pieces, pieces])
+        passing = self._first_good(list(choices), threads)
+        return min(patch, self._smallest(passing, threads) if passing else patch, key=self._length)
+
+    def _length(self, patch: Patch) -> int:
+        return self.changes.diff(self.changes.with_dependencies(patch)).count("\n")
 
     def _smallest(self, patch: Patch, threads: ThreadPoolExecutor) -> Patch:
         """Reduce a passing patch by delta debugging. Hunks are sorted by file, so whole files go first."""

@@ -7,6 +7,7 @@ from functools import partial
 
 import libcst as cst
 
+from repro_templates.parsing import parse_python
 from workers.follow_ups.minimise.drafts import Import, NameBindings, calls_under, rebuilt
 from workers.follow_ups.minimise.search import has_finished, trials_of_script
 from workers.schema.follow_up import TEST, MinimisedScript
@@ -63,7 +64,7 @@ def verified_test(script: str, repro: ResumedInvestigation, shrinking: Minimised
 def written_tests(script: str, kind: Kind, variables: dict[str, str]) -> Iterator[str]:
     """Yield ways to write the script as a test, the simplest first."""
     for text, helpers in _with_checks(script, kind):
-        tree = _as_if_main(ast.parse(edit_script(text, _without_command_line)))
+        tree = _as_if_main(parse_python(edit_script(text, _without_command_line)))
         head = [statement for statement in tree.body if _belongs_at_the_top(statement)]
         body = ast.Module([statement for statement in tree.body if statement not in head], [])
         settings = [f"os.environ[{name!r}] = {value!r}" for name, value in variables.items()]
@@ -81,7 +82,7 @@ def written_tests(script: str, kind: Kind, variables: dict[str, str]) -> Iterato
 
 def _test_function(opening: list[str], body: ast.Module) -> str:
     # Join the two as trees, because indenting the text would change multi-line strings.
-    [function] = ast.parse(f"def {NAME}():\n" + textwrap.indent("\n".join(opening), "    ")).body
+    [function] = parse_python(f"def {NAME}():\n" + textwrap.indent("\n".join(opening), "    ")).body
     assert isinstance(function, ast.FunctionDef)
     function.body += body.body
     return ast.unparse(function) + "\n"

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from repro_templates.harness.literals import RECORDED_VALUES, ValueRecorder
+from repro_templates.parsing import parse_python
 from workers.follow_ups.minimise import statement_cuts
 from workers.follow_ups.minimise.drafts import Draft, Import, Scope, own_nodes, parameters_of, statements
 from workers.script.editing import PARSE_ERRORS
@@ -79,9 +80,9 @@ def _recording_script(draft: Draft, sites: Sequence[Site], failing_iteration: in
             arguments = [f"{name}={name}" for name in dict.fromkeys(names)]
         else:
             arguments = [*parameters_of(site), *(f"{each.arg}={each.arg}" for each in site.args.kwonlyargs)]
-        note = ast.parse(f"{RECORDER}.note({', '.join([str(number), *arguments])})").body
+        note = parse_python(f"{RECORDER}.note({', '.join([str(number), *arguments])})").body
         swaps[site.body[0]] = [*note, copy.copy(site.body[0])]
-    script = ast.parse(RECORDING_SCRIPT.format(iteration=failing_iteration))
+    script = parse_python(RECORDING_SCRIPT.format(iteration=failing_iteration))
     guarded = script.body[-1]
     assert isinstance(guarded, ast.Try)
     guarded.body += draft.swapped(swaps).tree.body
@@ -96,9 +97,10 @@ def _parsed(texts: _Texts) -> Values:
 def _expression(text: str | None) -> ast.expr | None:
     """Parse a recorded literal. It is untrusted, but like the script it only ever runs in the sandbox."""
     try:
-        return ast.parse(text, mode="eval").body if text else None
+        body = parse_python(text or "").body
     except PARSE_ERRORS:
         return None
+    return body[0].value if len(body) == 1 and isinstance(body[0], ast.Expr) else None
 
 
 @dataclass(frozen=True)
