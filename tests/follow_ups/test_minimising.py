@@ -12,7 +12,7 @@ from workers.follow_ups.minimise.as_test import written_tests
 from workers.follow_ups.minimise.drafts import Draft, count_lines
 from workers.schema.observation import Comparison
 
-SMALLEST = "import torch\n\ndef f(x):\n    return torch.odd(x)\ntorch.compile(f)({})\n"
+SMALLEST = "import torch\ntorch.compile(lambda x: torch.odd(x))({})\n"
 MODEL = """\
 import torch
 
@@ -87,7 +87,7 @@ def minimise(script, seconds=600, **releases):
 def test_statements_layers_and_sizes_are_cut():
     result, _ = minimise(MODEL)
     assert result.minimal == (
-        "import torch\n\nclass Model:\n\n    def __call__(self, x):\n        h3 = torch.odd(x)\n"
+        "import torch\n\nclass Model:\n\n    def __call__(self, x):\n        torch.odd(x)\n"
         "torch.compile(Model())(2)\n"
     )
     assert (result.shrinking.lines_before, result.shrinking.lines_after) == (count_lines(MODEL), 5)
@@ -100,8 +100,8 @@ def test_only_the_needed_layer_of_a_sequence_stays():
 
 
 def test_a_size_is_made_small_and_never_left_to_its_default():
-    script = SMALLEST.format(2).replace("(f)", "(f, layers=12, backend='eager', fullgraph=True)")
-    assert "(f, layers=1, backend='eager')" in minimise(script)[0].minimal
+    script = SMALLEST.format(2).replace("(x))", "(x), layers=12, backend='eager', fullgraph=True)")
+    assert ", layers=1, backend='eager')" in minimise(script)[0].minimal
 
 
 def test_settings_are_written_in_so_that_argparse_goes():

@@ -10,7 +10,7 @@ from repro_templates.harness.request import OWN_CODE
 from tests.follow_ups.test_minimising import minimise, never
 from tests.follow_ups.test_on_real_releases import python_of
 from workers.execution.runner import Runner
-from workers.follow_ups.minimise.drafts import Draft, count_lines
+from workers.follow_ups.minimise.drafts import Draft
 from workers.follow_ups.minimise.shortcuts import record
 from workers.follow_ups.minimise.statement_cuts import modules_as_functions
 from workers.schema.triage import Cell
@@ -56,13 +56,15 @@ for x in [weights, torch.arange(40).view(4, 10), torch.tensor([True])]:
 
 def test_a_loop_gives_way_to_a_call_with_the_inputs_of_its_failing_iteration():
     minimal = minimise(FAILS_IN_ONE_ITERATION, v2_4=never, v2_5=lambda x: x == 51)[0].minimal
-    assert minimal == "import torch\n\ndef f(x):\n    return torch.odd(x)\ntorch.compile(f)(51)\n"
+    assert minimal == "import torch\ntorch.compile(lambda x: torch.odd(x))(51)\n"
 
 
 def test_the_function_that_fails_is_compiled_by_itself():
     minimal = minimise(FAILS_DEEP_INSIDE, v2_4=never, v2_5=lambda x: x == 51)[0].minimal
-    assert minimal.endswith("    return torch.odd(x * scale)\ntorch.compile(inner, backend='eager')(17, 3)\n")
-    assert count_lines(minimal) == 4
+    assert (
+        minimal
+        == "import torch\ntorch.compile(lambda x, scale: torch.odd(x * scale), backend='eager')(17, 3)\n"
+    )
 
 
 def test_a_module_becomes_its_forward_with_its_layers_as_globals():

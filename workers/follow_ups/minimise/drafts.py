@@ -11,6 +11,7 @@ from typing import Any
 from pyflakes.checker import Checker
 from pyflakes.messages import UndefinedLocal, UndefinedName
 
+from repro_templates.parsing import parse_python
 from workers.follow_ups.cause.definitions import line_span
 from workers.verdict.failure import Failure
 
@@ -151,6 +152,8 @@ class Draft:
     tree: ast.Module
     # Maps the line of each statement that was inlined from a function to the line of the call it replaced.
     called_at: Mapping[int, int] = field(default_factory=dict)
+    # Maps the line of each statement that became part of another to the line of that one.
+    merged_into: Mapping[int, int] = field(default_factory=dict)
 
     @cached_property
     def script(self) -> str:
@@ -159,7 +162,7 @@ class Draft:
     @cached_property
     def printed(self) -> ast.Module:
         """The tree of `script`, whose line numbers are the ones that a trial reports."""
-        return ast.parse(self.script)
+        return parse_python(self.script)
 
     @cached_property
     def names(self) -> NameBindings:
@@ -168,8 +171,11 @@ class Draft:
     @cached_property
     def size(self) -> tuple[int, int, int]:
         """The number of statements, the number of nodes and the sum of integers. Each cut must lower it."""
-        real = [statement for statement in statements(self.tree) if not isinstance(statement, ast.Pass)]
-        return len(real), len(list(ast.walk(self.tree))), sum(integers_in(self.tree).values())
+        return len(statements(self.tree)), len([*ast.walk(self.tree)]), sum(integers_in(self.tree).values())
+
+    @cached_property
+    def width(self) -> int:
+        return max(map(len, self.script.splitlines()))
 
     @cached_property
     def undefined(self) -> set[str]:
@@ -184,9 +190,33 @@ class Draft:
             return False
         return True
 
+    def line_of(self, line: int) -> int:
+        """Return the original line of the statement that now holds the code from this original line."""
+        return self.line_of(self.merged_into[line]) if line in self.merged_into else line
+
+    def uses_of(self, binder: ast.stmt) -> dict[ast.expr, ast.stmt]:
+        """Return the names that read what this statement binds, each with the statement that it is in."""
+        everything, names = statements(self.tree), self.names
+        uses: dict[ast.expr, ast.stmt] = {}
+        for symbol in (each for each, binders in names.binders.items() if binder in binders):
+            if symbol[0] is binder:  # a parameter
+                continue
+            # A name that is bound several times has this value until its next binding.
+            first, *later = (at for at, each in enumerate(everything) if each in names.binders[symbol])
+            start = everything.index(binder)
+            end = next((at for at in later if at > start), len(everything))
+            for statement in everything[(0 if start == first else start + 1) : end + 1]:
+                uses |= {node: statement for node, read in names.reads[statement].items() if read == symbol}
+        return {node: statement for node, statement in uses.items() if statement not in statements(binder)}
+
+    def free_name(self, name: str) -> str:
+        """Return the name, with underscores added until the script doesn't have it."""
+        taken = {getattr(node, "id", None) or getattr(node, "arg", None) for node in ast.walk(self.tree)}
+        return self.free_name(f"{name}_") if name in taken else name
+
     def count_calls(self, line: int) -> int | None:
         """Count the calls in the statement from this original line. Return None if that statement was cut."""
-        kept = [statement for statement in statements(self.tree) if statement.lineno == line]
+        kept = [statement for statement in statements(self.tree) if statement.lineno == self.line_of(line)]
         return len(calls_under(kept[0])) if kept else None
 
     def calls_of(self, name: str) -> list[ast.Call]:
@@ -195,12 +225,17 @@ class Draft:
     def swapped(self, swaps: Swaps) -> "Draft":
         return replace(self, tree=rebuilt(self.tree, swaps))
 
-    def with_original_lines(self, failure: Failure, printed: ast.Module) -> Failure:
+    def with_original_lines(self, failure: Failure) -> Failure:
         """Return a failure of this draft with its line numbers translated to those of the original script."""
-        origins = dict(zip(statements(printed), statements(self.tree), strict=True))
-        found = (statement_at(printed, line) for line in _lines_of(failure))
+        origins = dict(zip(statements(self.printed), statements(self.tree), strict=True))
+        found = (statement_at(self.printed, line) for line in _lines_of(failure))
         line, user_line = (origins[statement].lineno if statement else None for statement in found)
-        return _with_lines(failure, self.called_at.get(line or 0, line), user_line)
+        return self.with_merged_lines(_with_lines(failure, line, user_line))
+
+    def with_merged_lines(self, failure: Failure) -> Failure:
+        """Return the failure with one line number for all the original statements that have become one."""
+        line, user_line = (each and self.line_of(each) for each in _lines_of(failure))
+        return _with_lines(failure, line and self.line_of(self.called_at.get(line, line)), user_line)
 
 
 def with_statement_lines(failure: Failure, tree: ast.Module) -> Failure:

@@ -67,7 +67,7 @@ def _may_be_a_tensor(node: ast.expr, draft: Draft) -> bool:
         node = node.value
     if isinstance(node, ast.Name):
         return all(map(draft.names.is_variable, draft.names.symbols_at(node)))
-    return isinstance(node, ast.Call | ast.BinOp | ast.Subscript | ast.Compare)
+    return isinstance(node, ast.Call | ast.BinOp | ast.Subscript | ast.Compare | ast.List | ast.ListComp)
 
 
 def _items(node: ast.AST) -> list[ast.AST]:
@@ -99,7 +99,7 @@ def _repetitions(tree: ast.Module) -> Iterator[ast.expr]:
             yield from node.args[-1:]
 
 
-def inlinings(draft: Draft) -> Iterator[Draft]:
+def constants(draft: Draft) -> Iterator[Draft]:
     """Yield drafts with constants replaced by their values, so that constants and argparse can be deleted.
 
     All are replaced at once and then each alone, because Dynamo may treat a global differently from a

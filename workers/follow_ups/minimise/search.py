@@ -1,15 +1,16 @@
 """Minimises a script: tries cuts until none is left or time is up, then confirms the result."""
 
-import ast
 import hashlib
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 
 from repro_templates.harness.request import OWN_CODE
-from workers.follow_ups.minimise import expression_cuts, statement_cuts
+from repro_templates.parsing import parse_python
+from workers.follow_ups.minimise import expression_cuts, inlining, statement_cuts
 from workers.follow_ups.minimise.drafts import (
     Draft,
     children,
@@ -30,6 +31,7 @@ from workers.verdict.same_failure import is_unchanged
 from workers.verdict.witness import FRESH_SEED
 
 KEPT_PRINTS = 3
+MOST_COLUMNS = 110  # one long line is no easier to read than two short ones
 Cuts = Callable[[Draft], Iterator[Draft]]
 
 
@@ -42,13 +44,9 @@ class DraftCheck:
     original: Observation
 
     def trials(self, draft: Draft, repro: ResumedInvestigation, name: str) -> VariantTrials:
-        # Parse now, and not in the trials' threads: in Python 3.11 two parses at once can raise SystemError.
-        printed = draft.printed
-
         def is_the_bug(seen: Failure) -> bool:
-            return self.failure is not None and is_unchanged(
-                self.failure, draft.with_original_lines(seen, printed)
-            )
+            expected = self.failure and draft.with_merged_lines(self.failure)
+            return expected is not None and is_unchanged(expected, draft.with_original_lines(seen))
 
         return trials_of_script(draft.script, repro, name, is_the_bug)
 
@@ -109,7 +107,7 @@ class _Minimiser:
     def __init__(self, repro: ResumedInvestigation, deadline: float) -> None:
         self._repro, self._deadline = repro, deadline
         self.is_out_of_time = False
-        original = Draft(ast.parse(repro.trials.variant.script))
+        original = Draft(parse_python(repro.trials.variant.script))
         if not original.compiles:
             raise EmptyStepError("the script can't be written out again from its syntax tree")
         self._accepted = [original]
@@ -129,8 +127,9 @@ class _Minimiser:
         # If the script only prints its wrong result, keep the prints that let a person compare it with eager.
         only_prints = failure and failure.kind == "wrong-result" and has_finished(seen)
         prints = statement_cuts.related_prints(original, failure.line or 0) if failure and only_prints else []
-        self._prints = {node.lineno: original.count_calls(node.lineno) for node in prints[:KEPT_PRINTS]}
-        self._lines |= self._prints.keys()
+        shown = statement_cuts.shown_by(original, prints[:KEPT_PRINTS])
+        self._shown = {node.lineno: original.count_calls(node.lineno) or 0 for node in shown}
+        self._lines |= self._shown.keys()
         self._shortcuts = self._shortcuts_in(original)
 
     def run(self) -> Draft:
@@ -185,15 +184,17 @@ class _Minimiser:
 
     def _passes(self) -> Iterator[Cuts]:
         slices = partial(statement_cuts.slices, lines=self._lines)
-        yield from (slices, statement_cuts.unwrappings, expression_cuts.inlinings, slices)
-        yield self._shortcuts.cuts
+        yield from (slices, statement_cuts.unwrappings, partial(inlining.calls, top_level_only=True))
+        yield from (expression_cuts.constants, slices, self._shortcuts.cuts)
         tree = self._accepted[-1].tree
         size = max(len(children(node)) for node in [tree, *statements(tree)])
         while size > 1:
             size //= 2
             yield from (partial(statement_cuts.deletions, size=size), statement_cuts.unused_assignments)
         yield from (expression_cuts.shorter_lists, expression_cuts.bypasses, expression_cuts.smaller_sizes)
-        yield statement_cuts.modules_as_functions
+        yield from (statement_cuts.modules_as_functions, inlining.constructors, inlining.stock_classes)
+        yield from (inlining.calls, inlining.fewer_parameters, inlining.full_names)
+        yield from (inlining.variables, inlining.lambdas)
 
     def _try_cuts(self, cuts: Cuts) -> None:
         """Try each cut of one kind. After accepting one, continue from the same position in the new draft."""
@@ -215,13 +216,17 @@ class _Minimiser:
             if self.is_out_of_time:
                 return
             is_a_cut = draft.size < best.size and self._keeps_what_it_must(draft) and draft.compiles
+            is_a_cut = is_a_cut and draft.width <= max(best.width, MOST_COLUMNS)
             if is_a_cut and draft.script not in seen and draft.undefined <= best.undefined:
                 seen.add(draft.script)
                 yield index, draft
 
     def _keeps_what_it_must(self, draft: Draft) -> bool:
         can_fail = self._failing_line is None or draft.count_calls(self._failing_line) is not None
-        return can_fail and all(draft.count_calls(line) == calls for line, calls in self._prints.items())
+        calls: Counter[int] = Counter()
+        for line, count in self._shown.items():
+            calls[draft.line_of(line)] += count
+        return can_fail and all(draft.count_calls(line) == count for line, count in calls.items())
 
     def _unconfirmed(self, draft: Draft) -> list[DraftCheck]:
         """Return the checks that the draft fails when each is run twice, the second time in a new process."""

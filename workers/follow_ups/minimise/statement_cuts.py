@@ -1,9 +1,8 @@
-"""Proposes smaller drafts by deleting, unwrapping and inlining whole statements."""
+"""Proposes smaller drafts by deleting and unwrapping whole statements."""
 
 import ast
 import copy
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 
 from workers.follow_ups.minimise.drafts import (
     Declaration,
@@ -13,10 +12,10 @@ from workers.follow_ups.minimise.drafts import (
     Symbol,
     calls_under,
     children,
-    parameters_of,
     rebuilt,
     statements,
 )
+from workers.follow_ups.minimise.inlining import arguments_of, is_boilerplate
 
 
 def slices(draft: Draft, lines: Collection[int]) -> Iterator[Draft]:
@@ -41,19 +40,20 @@ def slices(draft: Draft, lines: Collection[int]) -> Iterator[Draft]:
 
 
 def unwrappings(draft: Draft) -> Iterator[Draft]:
-    """Yield drafts with a block in place of its `if`, `with`, loop or `try`, or with a `main()` inlined."""
+    """Yield drafts with a block in place of its `if`, `with`, loop or `try`, or with just its heading."""
     for statement in statements(draft.tree):
         if isinstance(statement, ast.If | ast.With | ast.For | ast.While | ast.Try):
             for block in filter(None, [statement.body, getattr(statement, "orelse", [])]):
                 yield draft.swapped({statement: block})
-    functions = {node.name: node for node in draft.tree.body if isinstance(node, ast.FunctionDef)}
-    for call in draft.tree.body:
-        function = functions.get(ast.unparse(call).removesuffix("()")) if isinstance(call, ast.Expr) else None
-        if function and not function.decorator_list:
-            line = draft.called_at.get(call.lineno, call.lineno)
-            moved = {node.lineno: line for node in statements(function)}
-            inlined = draft.swapped({function: None, call: function.body})
-            yield replace(inlined, called_at={**draft.called_at, **moved})
+        match statement:
+            case ast.If(test=value, body=[ast.Pass()]):
+                yield draft.swapped({statement: ast.copy_location(ast.Expr(value), statement)})
+            case ast.For(iter=value, body=[ast.Pass()]):
+                listed = ast.Call(ast.Name("list", ast.Load()), [value], [])
+                yield draft.swapped({statement: ast.copy_location(ast.Expr(listed), statement)})
+            case ast.For(iter=ast.Tuple(elts=[value, *_]) | ast.List(elts=[value, *_])):
+                first = ast.copy_location(ast.Assign([statement.target], value), statement)
+                yield draft.swapped({statement: [first, *statement.body]})
 
 
 def unused_assignments(draft: Draft) -> Iterator[Draft]:
@@ -74,6 +74,13 @@ def related_prints(draft: Draft, line: int) -> list[ast.stmt]:
     prints = [node for node in everything if ast.unparse(node).startswith("print(")]
     related = [node for node in prints if _inputs_of(node, draft) & shown]
     return sorted(related, key=lambda node: abs(node.lineno - line))
+
+
+def shown_by(draft: Draft, prints: list[ast.stmt]) -> list[ast.stmt]:
+    """Return these `print` calls, and the assignments of the variables that they show."""
+    symbols = {symbol for node in prints for symbol in draft.names.needs(node)}
+    binders = {binder for symbol in symbols for binder in draft.names.binders[symbol]}
+    return [*prints, *(node for node in binders if isinstance(node, ast.Assign))]
 
 
 def _inputs_of(statement: ast.stmt, draft: Draft) -> set[Symbol]:
@@ -168,12 +175,7 @@ def modules_as_functions(draft: Draft) -> Iterator[Draft]:
 def _as_a_function(
     draft: Draft, module: ast.ClassDef, methods: dict[str, ast.FunctionDef], made: ast.Call
 ) -> Draft:
-    taken = {node.id for node in ast.walk(draft.tree) if isinstance(node, ast.Name)}
-    taken |= {node.arg for node in ast.walk(draft.tree) if isinstance(node, ast.arg)}
-
-    def free(name: str) -> str:
-        return free(f"{name}_") if name in taken else name
-
+    free = draft.free_name
     as_globals: dict[ast.AST, ast.AST] = {
         node: ast.Name(free(node.attr), node.ctx)
         for node in ast.walk(module)
@@ -184,19 +186,12 @@ def _as_a_function(
     function.args.args = function.args.args[1:]
     setup: list[ast.stmt] = []
     if init := methods.get("__init__"):
-        body = rebuilt(init, as_globals | _arguments_written_in(init, made)).body
-        setup = [node for node in body if not ast.unparse(node).startswith(("super(", "pass"))]
+        given = arguments_of(init, made)
+        names = [
+            node for node in ast.walk(init) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
+        ]
+        written_in: Swaps = {node: copy.deepcopy(given[node.id]) for node in names if node.id in given}
+        setup = [
+            node for node in rebuilt(init, {**as_globals, **written_in}).body if not is_boilerplate(node)
+        ]
     return draft.swapped({module: [*setup, function], made: ast.Name(function.name, ast.Load())})
-
-
-def _arguments_written_in(init: ast.FunctionDef, made: ast.Call) -> dict[ast.AST, ast.AST]:
-    """Return the expression that replaces each use of a parameter: its argument, or else its default."""
-    names = parameters_of(init)
-    given: dict[str | None, ast.expr] = dict(zip(names[::-1], init.args.defaults[::-1], strict=False))
-    given |= zip(names, made.args, strict=False)
-    given |= {keyword.arg: keyword.value for keyword in made.keywords}
-    return {
-        node: copy.deepcopy(given[node.id])
-        for node in ast.walk(init)
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in given
-    }
