@@ -94,6 +94,13 @@ def design_headline(findings: Findings) -> str:
             return f"{EXPECTED}: this is a stated limit of torch.compile.{says}"
 
 
+def default_note(findings: Findings) -> str:
+    """Return a space and a caveat if one of torch's defaults explains a failure that some release lacks."""
+    if not (findings.design and findings.design.kind == "default"):
+        return ""
+    return f" The change may be intended: by default torch.compile {TRADE_OFFS[findings.design.words or '']}."
+
+
 def harmless_difference_lines(findings: Findings) -> tuple[str, str]:
     """Return the headline and advice when results differ from eager only by rounding or random numbers."""
     assert findings.design and findings.baseline

@@ -126,7 +126,7 @@ NEXT_STEPS: dict[tuple[ReasonCode, ...], str] = {
     ("not-as-traced",): (
         "Call it as it was traced, or trace it again. Give `dynamic_shapes` for a size that varies, "
         "and pass a number that varies as a tensor. A function that is marked `allow_in_graph` or "
-        "`assume_constant_result` is traced only once."
+        "`assume_constant_result` is traced only once, and so is what a `guard_filter_fn` leaves unguarded."
     ),
     ("fails-on-wrapper",): "It holds the module as `_orig_mod`. `module.compile()` compiles with no wrapper.",
     ("arguments-refused",): "Please check them against the error below.",
@@ -138,7 +138,9 @@ NEXT_STEPS: dict[tuple[ReasonCode, ...], str] = {
     ("time-limit", "memory-limit", "output-limit", "disk-limit", "eager-timed-out", "compile-timed-out"): (
         "A script with smaller tensors or fewer steps may fit."
     ),
-    ("incomparable", "check-incomparable"): "Can the script do without unseeded inputs and `is_compiling()`?",
+    ("incomparable", "check-incomparable"): (
+        "Can the script do without unseeded inputs, `is_compiling()` and `substitute_in_graph`?"
+    ),
 }
 
 

@@ -6,6 +6,7 @@ from packaging.version import Version
 
 from bot.reading.report import Report
 from bot.writing.advice import (
+    default_note,
     design_headline,
     harmless_difference_lines,
     how_results_differ,
@@ -73,7 +74,8 @@ def verdict(report: Report, findings: Findings) -> tuple[str, str]:
     if findings.is_outside_the_compiler:
         return (
             "**Fails only with the script's own backend**, so torch may not be at fault: it passes with "
-            f"`eager` and `aot_eager`. {_seen_in(findings)}{_rate(findings)}{_measurements(findings)}",
+            f"`eager` and `aot_eager`. {_seen_in(findings)}{_passes_on(findings)}{_rate(findings)}"
+            f"{_measurements(findings)}",
             "Please look at what that backend does with the graph and with the example inputs.",
         )
     return _lines_for_status(report, findings)
@@ -106,7 +108,7 @@ def _lines_for_status(report: Report, findings: Findings) -> tuple[str, str]:
     match findings.status:
         case "reproduced":
             caveat = " The error's message differs from the issue's." if findings.tie == "quoted line" else ""
-            return _reproduced_headline(findings) + caveat, _what_to_do(findings)
+            return _reproduced_headline(findings) + caveat + default_note(findings), _what_to_do(findings)
         case "known-failure":
             title = findings.known.title if findings.known else ""
             return f"**Known failure**: {title}. {_reproduced_headline(findings)}", _what_to_do(findings)
@@ -227,6 +229,11 @@ def _seen_in(findings: Findings) -> str:
     return f"Seen from {findings.package} {bad[0]} to {bad[-1]}."
 
 
+def _passes_on(findings: Findings) -> str:
+    good = " and ".join(filter(None, [findings.last_good, findings.next_good]))
+    return f" That backend works on {good}." if good else ""
+
+
 def _caveats(findings: Findings) -> str:
     """Say how the failing run differed from the reporter's: in its device, its models or its script."""
     if findings.status != "reproduced":
@@ -265,6 +272,8 @@ def _release_history(findings: Findings) -> str:
         text = f"**Reproduced on {package} {findings.baseline_release}**, {fix}. "
         if findings.baseline_release == findings.releases[0]:
             return text
+        if not any(Version(bad) < Version(findings.baseline_release or bad) for bad in bad_versions):
+            return f"{text}Earlier releases give no answer. "
         conclusion = ", so no regression was seen" if findings.measurement else ""
         return f"{text}No earlier release that was tried passes{conclusion}. "
     bad = next(version for version in bad_versions if Version(version) > Version(good))

@@ -19,7 +19,8 @@ from repro_templates.harness.request import COUNT_OF_GRAPHS, COUNT_OF_OPS, OWN_C
 NOTE = "__note_question__"
 MEMORY = [f"{peak}memory_{what}" for peak in ("", "max_") for what in ("allocated", "reserved", "summary")]
 SUBJECTS = {
-    "compiling": {"is_compiling", "is_dynamo_compiling", "is_exporting"},
+    # With any of these, the script itself chooses to run other code when it is compiled.
+    "compiling": {"is_compiling", "is_dynamo_compiling", "is_exporting", "substitute_in_graph"},
     "gpu": {"is_available", "device_count", "current_accelerator"},
     "counters": {"counters", "metrics", "compile_times", "profiler", *MEMORY},
 }

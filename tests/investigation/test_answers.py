@@ -17,7 +17,7 @@ from testkit.fake_executor import (
     releases,
     triage,
 )
-from workers.schema.observation import CompileEvent, Observation, Run, TracedLine
+from workers.schema.observation import Comparison, CompileEvent, Observation, Run, TracedLine
 from workers.schema.triage import ReportedFailure
 from workers.script import remedies
 
@@ -167,6 +167,49 @@ def test_a_fault_of_the_scripts_own_backend_goes_to_nobody_on_call():
     found = triage(executor, "2.6.0")
     assert lines(found)[0].startswith("**Fails only with the script's own backend**")
     assert labels_for(REPORT, found, PROFILES["pytorch"]) == []
+
+
+def test_a_backend_that_worked_on_an_older_release_is_no_regression_of_torch():
+    def behave(each):
+        is_old = each.cell.packages["torch"] == "2.5.0"
+        return passing() if each.override or is_old else failing(backends=["custom"])
+
+    found = triage(FakeExecutor(behave, torch=releases(["2.5.0", "2.6.0"])), "2.6.0")
+    assert lines(found)[0].startswith("**Fails only with the script's own backend**")
+    assert "That backend works on 2.5.0." in lines(found)[0]
+    assert labels_for(REPORT, found, PROFILES["pytorch"]) == []
+
+
+def test_a_regression_that_a_default_explains_says_so():
+    def behave(each):
+        is_cured = "skip_nnmodule_hook_guards" in str(each.override) or each.cell.packages["torch"] == "2.5.0"
+        return passing("identical" if is_cured else "different")
+
+    script = SCRIPT + "net.register_forward_hook(print)\n"
+    found = triage(FakeExecutor(behave, torch=releases(["2.5.0", "2.6.0"])), "2.6.0", script)
+    assert "The change may be intended: by default torch.compile misses a hook" in lines(found)[0]
+
+
+@pytest.mark.parametrize(("backend", "status"), [("eager", "inconclusive"), ("inductor", "not-reproduced")])
+def test_only_a_backend_with_other_kernels_may_be_less_exact_by_rounding(backend, status):
+    close = Comparison(result="rounding", aspect="value", eager_error=0, compiled_error=3)
+    seen = passing(backends=[backend]).model_copy(update={"comparison": close, "prints_show_rounding": True})
+    assert triage(always(seen), "2.6.0", failure=ReportedFailure(kind="wrong-result")).status == status
+
+
+def test_earlier_releases_that_give_no_answer_are_not_said_to_fail():
+    found = triage(history_executor("2.4.0? 2.5.0x"), "2.5.0")
+    assert "Earlier releases give no answer." in lines(found)[0]
+
+
+@pytest.mark.parametrize(("quoted", "status"), [("ValueError", "reproduced"), ("KeyError", "inconclusive")])
+def test_an_issue_may_quote_the_error_that_compiling_loses(quoted, status):
+    raised = error(stage="script", chain=["ValueError"], message="max() arg is an empty sequence", call=0)
+    lost = Comparison(result="different", aspect="exception", call=0, script_line=3)
+    eager = Run(ended="raised", calls=1, error=raised, call_errors=[raised])
+    seen = passing().model_copy(update={"comparison": lost, "eager": eager})
+    reported = ReportedFailure(type=quoted, message="max() arg is empty")
+    assert triage(always(seen), "2.6.0", failure=reported).status == status
 
 
 def test_a_fall_back_to_eager_ends_a_crash_but_counts_as_giving_up():

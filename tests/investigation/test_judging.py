@@ -14,6 +14,7 @@ HELPER = {
     "library_callers": ["forward", "send"],
     "library_code": "return hasattr(t, 'to')",
 }
+SENTENCE = {"message": "torch.cat(): expected a non-empty list of Tensors"}
 BACKEND = {"stage": "backend", "chain": ["BackendCompilerFailed", "RuntimeError"], "user_line": 6}
 
 
@@ -37,6 +38,12 @@ def as_failure(**fields):
         (BACKEND, BACKEND | {"chain": ["InductorError", "RuntimeError"]}, True),
         (BACKEND, BACKEND | {"message": "shapes do not broadcast"}, False),
         (BACKEND, BACKEND | {"stage": "runtime"}, False),
+        (BACKEND | SENTENCE, BACKEND | SENTENCE | {"chain": ["ValueError"]}, True),
+        (
+            BACKEND | {"message": "bad size"},
+            BACKEND | {"message": "bad size", "chain": ["ValueError"]},
+            False,
+        ),
     ],
 )
 def test_the_same_bug(one, other, same):

@@ -102,3 +102,12 @@ def test_a_script_differs_on_purpose_only_if_it_does_ask_whether_it_is_compiled(
         f"def f(x):\n    {call}\n    return x * 3\ncompiled(f, lambda r: r + 1)(x)"
     )
     assert observation.comparison.result == result
+
+
+def test_a_script_that_gives_dynamo_its_own_polyfill_differs_on_purpose(observe):
+    observation = observe(
+        "import zlib\n"
+        "torch.compiler.substitute_in_graph(zlib.crc32, skip_signature_check=True)(lambda data: 1)\n"
+        "torch.compile(lambda x: x + zlib.crc32(b'a') % 7, backend='eager')(x)"
+    )
+    assert (observation.compiled.graphs, observation.comparison.result) == (1, "shapes-only")

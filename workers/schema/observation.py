@@ -228,6 +228,11 @@ class Comparison(Observed):
     no_float64: Name | None = None  # why the float64 run gave no result, if it was needed
     fallback_random: bool = False  # whether the values come from a second run with `fallback_random` set
 
+    @property
+    def is_less_exact(self) -> bool:
+        """Return whether compiled is far further from float64 than eager, though perhaps within tolerance."""
+        return (self.compiled_error or 0) > 10 * (self.eager_error or 0)
+
 
 class SideEffect(Observed):
     """A difference from eager that isn't in a call's values, such as aliasing or a printed line."""

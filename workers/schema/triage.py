@@ -495,8 +495,13 @@ class Findings(History, Worded):
 
     @property
     def is_outside_the_compiler(self) -> bool:
-        """Return whether the failure is in a custom backend or the wrapper, with no sign of a torch bug."""
-        return self.place in ("custom backend", "wrapper") and self.by_design is not False
+        """Return whether the failure is in a custom backend or the wrapper, with no sign of a torch bug.
+
+        For a backend, a good release is no such sign, as torch is free to change the graphs that it passes.
+        """
+        if self.place == "custom backend":
+            return self.design is None or self.design.kind != "bug"
+        return self.place == "wrapper" and self.by_design is not False
 
     @property
     def traced_package(self) -> str | None:

@@ -59,6 +59,7 @@ class Failure:
     incidental: bool = False
     on_the_wrapper: bool = False  # it comes from the object that torch.compile returns, not from a graph
     event: CompileEvent | None = None  # the graph break or the failed guard
+    lost_error: Error | None = None  # what eager raises in this call, and compiled doesn't
 
     @property
     def place(self) -> TracedLine | None:
@@ -263,9 +264,9 @@ def _differences(observation: Observation, eager: Run, compiled: Run) -> list[Fa
     if comparison and comparison.aspect == "exception" and any(map(is_something_missing, eager.call_errors)):
         return []
     if comparison and comparison.result == "different":
-        return [
-            Failure("wrong-result", account_of(comparison), ending, comparison.script_line, comparison.aspect)
-        ]
+        lost = next((error for error in eager.call_errors if error.call == comparison.call), None)
+        line, aspect = comparison.script_line, comparison.aspect
+        return [Failure("wrong-result", account_of(comparison), ending, line, aspect, lost_error=lost)]
     is_split = compiled.graph_breaks or compiled.graphs != 1
     if ending and is_split and is_own_check(ending) and COUNT_OF_GRAPHS.search(ending.user_code or ""):
         kind: Kind = "graph-break" if compiled.graph_breaks or not compiled.graphs else "recompile"

@@ -77,16 +77,20 @@ def doubt_about(observation: Observation, judge: Judge) -> Reason | None:
         return Reason("incomparable")  # it traces, and never calls the result
     if judge.looking_for == "recompile" and compiled.graphs > 1 + EXPECTED_RECOMPILES:
         return Reason("many-graphs", str(compiled.graphs))
-    if judge.looking_for not in (None, "wrong-result") or observation.prints_show_rounding:
-        return None
-    return _unexplained_difference(observation)
+    return _unexplained_difference(observation) if judge.looking_for in (None, "wrong-result") else None
 
 
 def _unexplained_difference(observation: Observation) -> Reason | None:
+    comparison, compiled = observation.comparison, observation.compiled
+    # The backend `eager` runs eager's own kernels, so it has no reason to be less exact.
+    if comparison and compiled and compiled.backends == ["eager"] and comparison.is_less_exact:
+        return Reason("borderline")
+    if observation.prints_show_rounding:
+        return None
     if observation.side_effects and not observation.check:
         return Reason("side-effect")
     # Prints may differ by rounding, so they raise a doubt only where all results are identical.
-    if observation.prints_differ and observation.comparison and observation.comparison.result == "identical":
+    if observation.prints_differ and comparison and comparison.result == "identical":
         return Reason("prints-differ")
     return None
 

@@ -21,6 +21,7 @@ REFUSALS = {"Unsupported", "UserError"}
 GENERIC_TYPES = {"RuntimeError", *REFUSALS}
 ON_EVERY_STACK = {"forward", "__call__", "wrapper", "inner"}
 INNERMOST_FRAMES = 4
+FEWEST_WORDS = 4  # a shorter message may come from unrelated errors
 
 
 def same_bug(one: Failure, other: Failure) -> bool:
@@ -36,8 +37,8 @@ def same_bug(one: Failure, other: Failure) -> bool:
 
 
 def _same_error(one: Error, other: Error) -> bool:
-    place = [(e.stage, _class_of(e), e.script_line, e.user_line) for e in (one, other)]
-    if place[0] != place[1]:
+    place = [(e.stage, e.script_line, e.user_line) for e in (one, other)]
+    if place[0] != place[1] or not (_class_of(one) == _class_of(other) or _has_only_a_new_class(one, other)):
         return False
     if one.library_function != other.library_function:
         return _has_moved(one, other) and message_contains(other.message, one.message)
@@ -51,6 +52,11 @@ def _same_error(one: Error, other: Error) -> bool:
 
 def _class_of(error: Error) -> str:
     return "Unsupported" if error.type in REFUSALS else error.type
+
+
+def _has_only_a_new_class(one: Error, other: Error) -> bool:
+    """Tell whether a release raises the very same sentence with another class, as a ValueError, say."""
+    return one.message == other.message and len(words_of(one.message)) >= FEWEST_WORDS
 
 
 def _has_moved(one: Error, other: Error) -> bool:

@@ -8,6 +8,7 @@ import re
 from enum import StrEnum
 
 from repro_templates.harness.request import short_guard
+from repro_templates.parsing import parse_python
 from workers.schema.kinds import KINDS
 from workers.schema.observation import Error, Observation
 from workers.schema.triage import Job, ReportedFailure
@@ -133,6 +134,8 @@ def is_the_reported(failure: Failure, reported: ReportedFailure | None, script: 
         return failure.kind == reported.kind
     if not (reported.type or reported.message):
         return failure.kind in ("error", "crash", "wrong-result")
+    if failure.lost_error and is_the_reported_error(failure.lost_error, reported):
+        return True  # the issue quotes eager's traceback, which has other lines of the script
     return failure.error is not None and is_the_reported_error(failure.error, reported, script)
 
 
@@ -306,7 +309,7 @@ def is_the_quoted_error(
 def _imitates(script: str, message: str) -> bool:
     """Tell whether the script could have faked the error: it holds the message, or tampers with torch."""
     try:
-        nodes = list(ast.walk(ast.parse(script)))
+        nodes = list(ast.walk(parse_python(script)))
     except PARSE_ERRORS:
         return True
     strings = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
