@@ -43,6 +43,11 @@ BOX = "class Box(Base):\n  def __init__(self, v, w):\n    super().__init__()\n  
             "from torch import nn\nfrom os import sep\nnn.A(sep)",
             ["from os import sep\ntorch.nn.A(sep)"],
         ),
+        (
+            inlining.fewer_parameters,
+            "def f(a, b):\n  b\ng = w(f)\ng(1, 2)",
+            ["def f(b):\n  b\ng = w(f)\ng(2)"],
+        ),
         (inlining.fewer_parameters, "wrap(lambda a, b, c=0: b)(1, 2, 3)", ["wrap(lambda b: b)(2)"]),
     ],
 )
@@ -56,7 +61,7 @@ def test_a_line_is_never_made_too_long_to_read():
     minimal = minimise(f"import torch\ndef f({name}):\n    return torch.odd({name})\ntorch.compile(f)(2)\n")[
         0
     ].minimal
-    assert minimal.endswith("torch.compile(f)(2)\n")
+    assert minimal.endswith("torch.compile(f, backend='eager')(2)\n")
 
 
 def test_a_printed_comparison_keeps_the_eager_call_behind_its_variable():

@@ -12,7 +12,7 @@ from workers.follow_ups.minimise.as_test import written_tests
 from workers.follow_ups.minimise.drafts import Draft, count_lines
 from workers.schema.observation import Comparison
 
-SMALLEST = "import torch\ntorch.compile(lambda x: torch.odd(x))({})\n"
+SMALLEST = "import torch\ntorch.compile(lambda x: torch.odd(x), backend='eager')({})\n"
 MODEL = """\
 import torch
 
@@ -88,7 +88,7 @@ def test_statements_layers_and_sizes_are_cut():
     result, _ = minimise(MODEL)
     assert result.minimal == (
         "import torch\n\nclass Model:\n\n    def __call__(self, x):\n        torch.odd(x)\n"
-        "torch.compile(Model())(2)\n"
+        "torch.compile(Model(), backend='eager')(2)\n"
     )
     assert (result.shrinking.lines_before, result.shrinking.lines_after) == (count_lines(MODEL), 5)
     assert result.shrinking.is_complete
@@ -100,7 +100,7 @@ def test_only_the_needed_layer_of_a_sequence_stays():
 
 
 def test_a_size_is_made_small_and_never_left_to_its_default():
-    script = SMALLEST.format(2).replace("(x))", "(x), layers=12, backend='eager', fullgraph=True)")
+    script = SMALLEST.format(2).replace("backend", "layers=12, fullgraph=True, backend")
     assert ", layers=1, backend='eager')" in minimise(script)[0].minimal
 
 

@@ -56,7 +56,7 @@ for x in [weights, torch.arange(40).view(4, 10), torch.tensor([True])]:
 
 def test_a_loop_gives_way_to_a_call_with_the_inputs_of_its_failing_iteration():
     minimal = minimise(FAILS_IN_ONE_ITERATION, v2_4=never, v2_5=lambda x: x == 51)[0].minimal
-    assert minimal == "import torch\ntorch.compile(lambda x: torch.odd(x))(51)\n"
+    assert minimal == "import torch\ntorch.compile(lambda x: torch.odd(x), backend='eager')(51)\n"
 
 
 def test_the_function_that_fails_is_compiled_by_itself():

@@ -15,6 +15,7 @@ from workers.verdict.bisect import GOOD_IS_LOW, bisect
 
 # Each backend adds one layer to the one before.
 LADDER: dict[str, Layer] = {"eager": "dynamo", "aot_eager": "aot_autograd", "inductor": "inductor"}
+FASTEST_BACKENDS: dict[Layer | None, str] = {"dynamo": "eager", "aot_autograd": "aot_eager"}  # for each layer
 # What torch's compiler bisector can switch off, from 2.6 on. A pass comes before the operators that it hides.
 SUBSYSTEMS: dict[str, Place] = {
     "pre_grad_passes": "pre-grad pass",

@@ -22,6 +22,7 @@ from workers.search.executor import TrialResult
 from workers.search.resume import Crossing, ResumedInvestigation, failure_in, torch_frames_in
 from workers.verdict import gate
 from workers.verdict.failure import Failure
+from workers.verdict.layers import FASTEST_BACKENDS
 from workers.verdict.own_result import UNCOMPILED
 from workers.verdict.patches import CONTROLS, Patched, PatchEvidence, compiles_as_much
 from workers.verdict.witness import FRESH_SEED
@@ -30,8 +31,6 @@ TRIVIAL = """\
 import torch
 torch.compile(lambda x: (x * 2).sum(0), backend="{backend}")(torch.ones(4, 4, device="{device}"))
 """
-# The fastest backend that still reaches each layer.
-BACKENDS = {"dynamo": "eager", "aot_autograd": "aot_eager"}
 # A patched release may loop for ever, so it gets this multiple of the good release's time.
 TIMEOUT_FACTOR, LEAST_SECONDS = 4, 15
 
@@ -86,7 +85,7 @@ class CauseFinder:
 
     def _cheapest_backend(self) -> Override | None:
         """Return an override for a faster backend, if the two releases behave the same with it."""
-        backend = BACKENDS.get(self.repro.findings.layer or "")
+        backend = FASTEST_BACKENDS.get(self.repro.findings.layer)
         run = self.trials.observe(self.crossing.bad).compiled
         if not backend or (run and run.backends == [backend]):
             return None
@@ -173,7 +172,7 @@ class CauseFinder:
 
     @property
     def _backend(self) -> str:
-        return BACKENDS.get(self.repro.findings.layer or "", "inductor")
+        return FASTEST_BACKENDS.get(self.repro.findings.layer, "inductor")
 
     def _breaks_the_good_release(self, patch: Patch) -> bool:
         other_way = Changes(self.plain.donor, self.plain.base)

@@ -181,7 +181,9 @@ def fewer_parameters(draft: Draft) -> Iterator[Draft]:
         read = {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
         parameters = function.args.args
         idle = [place for place, parameter in enumerate(parameters) if parameter.arg not in read]
-        mentions = {function, *(draft.uses_of(function) if isinstance(function, ast.FunctionDef) else ())}
+        uses = draft.uses_of(function) if isinstance(function, ast.FunctionDef) else {}
+        # The call may be of a variable, as after `compiled = torch.compile(function)`.
+        mentions = {function, *uses, *(node for user in uses.values() for node in draft.uses_of(user))}
         for call in calls_under(draft.tree):
             if idle and len(call.args) == len(parameters) and mentions & {*ast.walk(call.func)}:
                 dropped = [

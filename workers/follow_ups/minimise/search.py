@@ -24,9 +24,11 @@ from workers.follow_ups.overlays import run_unrecorded
 from workers.schema.follow_up import DRAFT, MINIMAL, EmptyStepError, MinimisedScript
 from workers.schema.observation import Observation, Run
 from workers.schema.triage import Cell
+from workers.script.editing import with_arguments
 from workers.search.resume import ResumedInvestigation, crossings, failure_in
 from workers.search.trials import VariantTrials
 from workers.verdict.failure import Failure
+from workers.verdict.layers import FASTEST_BACKENDS
 from workers.verdict.same_failure import is_unchanged
 from workers.verdict.witness import FRESH_SEED
 
@@ -133,6 +135,7 @@ class _Minimiser:
         self._shortcuts = self._shortcuts_in(original)
 
     def run(self) -> Draft:
+        self._take_the_fastest_backend()
         while True:
             self._shrink()
             broken = self._unconfirmed(self._accepted[-1])
@@ -175,6 +178,19 @@ class _Minimiser:
 
         return record(draft, sites, iteration or 0, run_in_eager)
 
+    def _take_the_fastest_backend(self) -> None:
+        """Leave out the layers below the bug, as a trial with Inductor takes many times longer."""
+        backend = FASTEST_BACKENDS.get(self._repro.findings.layer)
+        compiled, script = self.checks[0].original.compiled, self._repro.trials.variant.script
+        if backend and compiled and compiled.backends == ["inductor"] and time.monotonic() < self._deadline:
+            edited = with_arguments(script, {"backend": backend})
+            draft = Draft(parse_python(edited))
+            if edited.count("\n") == script.count("\n") and self._holds(draft):  # the lines must not move
+                self._accepted.append(draft)
+
+    def _holds(self, draft: Draft) -> bool:
+        return all(check.holds(check.trials(draft, self._repro, DRAFT)) for check in self._active_checks)
+
     def _shrink(self) -> None:
         before = 0
         while before != len(self._accepted) and not self.is_out_of_time:
@@ -204,7 +220,7 @@ class _Minimiser:
                 self._active_checks[0].trials(draft, self._repro, DRAFT).start(self._active_checks[0].cell)
             for index, draft in batch:
                 self._tried.add(draft.script)
-                if all(check.holds(check.trials(draft, self._repro, DRAFT)) for check in self._active_checks):
+                if self._holds(draft):
                     self._accepted.append(draft)
                     candidates = self._worth_trying(cuts, index)
                     break
