@@ -9,6 +9,9 @@ from bot.writing.comment import write_comment
 from bot.writing.follow_ups import cause_lines
 from testkit.fake_executor import history_executor, triage
 from tests.follow_ups.toy_torch import FILE
+from workers.follow_ups.cause.changes import Changes
+from workers.follow_ups.cause.definitions import SourceFile
+from workers.follow_ups.cause.ranking import LinesRun, Ranking
 
 HELPER = "\n\ndef clamp(size):\n    return min(size, 1)\n"
 
@@ -77,3 +80,20 @@ def test_a_patch_is_printed_whole_or_not_at_all(torch):
     long = found.model_copy(update={"cause": found.cause.model_copy(update={"patch": "+x\n" * 30_000})})
     comment = write_comment(Report(is_compile=True), findings, "a/b#1", long)
     assert "too long for a comment" in comment and "+x" not in comment
+
+
+def test_a_changed_decorator_is_told_from_a_changed_body():
+    rule = "\n\n@register({})\ndef rule():\n    pass\n"
+    changes = Changes(*(lambda file, limit=limit: SourceFile(rule.format(limit)) for limit in (1, 2)))
+    assert changes.changes_a_decorator(changes.hunks(FILE, ("rule", 0)))
+    inside = Changes(changes.base, lambda file: SourceFile(changes.base(file).text.replace("pass", "run()")))
+    assert not inside.changes_a_decorator(inside.hunks(FILE, ("rule", 0)))
+
+
+def test_a_function_that_a_cure_avoids_is_tried_first():
+    source = "def early():\n    return {0}\ndef late():\n    return {0}\n"
+    changes = Changes(*(lambda file, value=value: SourceFile(source.format(value)) for value in (1, 2)))
+    ran = LinesRun({FILE: {2: 0, 4: 1}}, {})
+    for line, first in (2, "late"), (4, "early"):
+        ranking = Ranking(changes, ran, ran, [], "inductor", cured={FILE: {line: 0}})
+        assert ranking.candidates()[0].key[0] == first

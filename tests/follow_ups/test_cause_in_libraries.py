@@ -70,7 +70,7 @@ def cause_between(good, bad, traced="warn("):
         seen = passing()
         for function in refused[:1]:
             place = TracedLine(package="diffusers", function=function, code=traced)
-            seen = failing(error(place=place, library_function=function))
+            seen = failing(error(place=place, library_function="forward"))  # as in nested modules
         eager = seen.eager.model_copy(update={"checksum": result})
         coverage = {FILE: lines} if experiment.covers == "diffusers" else {}
         return seen.model_copy(update={"eager": eager, "coverage": coverage})

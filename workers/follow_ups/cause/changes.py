@@ -123,6 +123,14 @@ class Changes:
             )
         )
 
+    def changes_a_decorator(self, patch: Patch) -> bool:
+        """Return whether the patch changes what a decorator has registered, which a swap can't take back."""
+        return any(
+            old.start <= hunk.start < old.node.lineno - 1
+            for hunk in patch
+            if not hunk.is_an_import and (old := self.base(hunk.file).definitions.get(hunk.key))
+        )
+
     def swaps(self, patch: Patch) -> list[Swap]:
         """Return the patch as definitions to replace in a process that has already imported the base."""
         swaps = []

@@ -13,7 +13,7 @@ from repro_templates.harness.request import OWN_CODE
 from workers.follow_ups.cause.changes import Changes, Patch, ReadFile, find_renames
 from workers.follow_ups.cause.definitions import SourceFile
 from workers.follow_ups.cause.pieces import has_pieces
-from workers.follow_ups.cause.ranking import LinesRun, Ranking, TracedStack
+from workers.follow_ups.cause.ranking import Coverage, LinesRun, Ranking, TracedStack
 from workers.follow_ups.cause.search import PatchResult, PatchSearch
 from workers.follow_ups.overlays import run_unrecorded, with_sources
 from workers.schema.follow_up import MOST_RULED_OUT, Cause, CauseSearch, DefinitionName, EmptyStepError
@@ -106,6 +106,7 @@ class CauseFinder:
                 for changes in ({}, {"script": trivial, "models": None, "ranks": 0, "test": None})
                 for cell in cells
             ]
+            with_a_cure = threads.submit(self._lines_with_a_cure)
         bad, good, trivial_bad, trivial_good = (run.result().observation.coverage for run in runs)
         if not (good and self.changes.base(f"{package}/__init__.py").text):
             raise EmptyStepError(f"what the script runs of {package} {self.good} could not be recorded")
@@ -119,7 +120,23 @@ class CauseFinder:
             torch_frames_in(self.crossing.bad, findings),
             findings.layer,
             _traced_stack(failure_in(self.crossing.bad, findings), package),
+            with_a_cure.result(),
         )
+
+    def _lines_with_a_cure(self) -> Coverage | None:
+        """Return the lines that the bad release runs with a setting that avoids its bug in Inductor."""
+        bad, workarounds = self.crossing.bad, self.repro.findings.workarounds
+        cures = [
+            each.override
+            for each in workarounds
+            if each.verified and each.override and each.override.settings
+        ]
+        for cure in cures[:1] if self.repro.findings.layer == "inductor" else ():
+            if self.trials.outcome(bad, cure) == "good":
+                return run_unrecorded(
+                    self.trials, bad, cure, fresh=False, covers=self.crossing.package
+                ).observation.coverage
+        return None
 
     def _run(self, cell: Cell, **changes: Any) -> TrialResult:
         return run_unrecorded(self.trials, cell, self.override, fresh=False, **changes)
@@ -127,7 +144,7 @@ class CauseFinder:
     def _test(self, patch: Patch) -> PatchResult:
         names = ", ".join(definition.name for definition in _definitions(patch)[:3])
         self.trials.pool.tell(f"Trying {self.crossing.package} {self.bad} with {names} of {self.good}")
-        seen = self._run(self.crossing.bad, swaps=self.changes.swaps(patch), seconds=self.seconds).observation
+        seen = self._run(self.crossing.bad, **self._applying(patch), seconds=self.seconds).observation
         outcome = self.trials.judge.outcome(seen)[0]
         if outcome == "good" and not compiles_as_much(seen, self.trials.observe(self.crossing.good)):
             return PatchResult("other")  # the patch only makes Dynamo fall back to eager
@@ -136,7 +153,13 @@ class CauseFinder:
             return PatchResult("other")
         runs = [run for run in (seen.compiled, seen.eager) if run]
         errors = [error for run in runs for error in [*run.call_errors, *run.swallowed, run.error] if error]
-        return PatchResult(outcome, errors[0] if errors and outcome == "other" else None)
+        return PatchResult(outcome, errors[0] if errors else None)
+
+    def _applying(self, patch: Patch) -> dict[str, Any]:
+        """Return the fields of an experiment that apply the patch: in a warm fork, if that is possible."""
+        if self.changes.changes_a_decorator(patch):
+            return {"sources": self.changes.sources(patch)}
+        return {"swaps": self.changes.swaps(patch)}
 
     def _confirmed(self, patch: Patch) -> Cause | None:
         """Run the patched files in new processes, and return the cause if the gate accepts the patch."""
@@ -144,13 +167,13 @@ class CauseFinder:
         patched = with_sources(self.trials, sources)
         seeds = list(dict.fromkeys([patched.rate.seeds[0], FRESH_SEED, FRESH_SEED + 1]))[:2]
         seen = patched.observe_all(bad, None, seeds)
-        swaps = self.changes.swaps(patch)
         controls = CONTROLS.format(backend=self._backend, device=bad.device)
         uncompiled = {"override": UNCOMPILED} if self.repro.job.test else {}
 
         def without_and_with(**changes: Any) -> Patched:
-            before, after = (self._run(bad, swaps=each, **changes).observation for each in ((), swaps))
-            return Patched(before, after)
+            return Patched(
+                *(self._run(bad, **each, **changes).observation for each in ({}, self._applying(patch)))
+            )
 
         evidence = PatchEvidence(
             outcomes=[patched.judge.outcome(observation)[0] for observation in seen],

@@ -13,6 +13,7 @@ Coverage = Mapping[str, Mapping[int, int]]  # when each line of each file last r
 # The weights of a candidate's score, which were tuned on known regressions.
 OWN_LINES = 3.0  # the script runs changed lines that a trivial script doesn't
 OWN_FUNCTION = 1.0  # a trivial script doesn't run the function at all
+AVOIDED_BY_A_CURE = 3.0  # the function doesn't run under a setting that cures the script
 HOLDS_THE_TRACED_LINE = 6.0  # the line that Dynamo fails at was changed
 IN_TRACEBACK, OUTWARD_DECAY = 3.0, 0.85  # the weight decays with each frame outward
 LATE = 2.0  # the function ran shortly before the error
@@ -66,6 +67,7 @@ class Ranking:
     frames: Sequence[Frame]
     layer: str | None
     traced: TracedStack = TracedStack()
+    cured: Coverage | None = None  # the lines that the bad release runs under a setting that cures the script
 
     def __post_init__(self) -> None:
         self.by_short_name: dict[str, list[tuple[str, Key]]] = {}  # the changed functions that ran
@@ -130,6 +132,10 @@ class Ranking:
         evidence = [
             (OWN_LINES, any(self.has_run(hunk, beyond_trivial=True) for hunk in hunks)),
             (OWN_FUNCTION, not is_run_by_any_script),
+            (
+                AVOIDED_BY_A_CURE,
+                in_bad and self.cured and not self.cured.get(file, {}).keys() & in_bad.body_lines,
+            ),
             (HOLDS_THE_TRACED_LINE, any(self._has_the_line(hunk, self.traced.place) for hunk in hunks)),
             (IN_LAYER, self._is_in_layer(file)),
             (-OWN_LINES, not self.that_ran(hunks)),

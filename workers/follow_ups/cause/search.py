@@ -2,8 +2,8 @@
 
 Whole definitions are tried first, the likeliest first. If one makes the script fail in a new way, it is split
 into its hunks, and also combined with the definitions that the new error points at. If Dynamo fails at a
-statement that a library has added, that statement alone is removed. A patch that passes is then reduced to
-the statements that it needs.
+statement that a library has added, that statement alone is removed, and so on with the next. A patch
+that passes is then reduced to the statements that it needs.
 """
 
 import heapq
@@ -34,7 +34,7 @@ LATE_TRIALS = 16
 @dataclass(frozen=True)
 class PatchResult:
     outcome: Outcome
-    error: Error | None = None  # the new error, if the outcome is `other`
+    error: Error | None = None  # the first error of a script that still fails
 
 
 @dataclass(order=True)
@@ -79,7 +79,8 @@ class PatchSearch:
         return [
             DefinitionName(file=candidate.file, name=candidate.key[0])
             for candidate in self.candidates
-            if self.results.get(self.changes.hunks(candidate.file, candidate.key)) == PatchResult("bad")
+            if (result := self.results.get(self.changes.hunks(candidate.file, candidate.key)))
+            if result.outcome == "bad"
         ]
 
     def _passing(self, threads: ThreadPoolExecutor) -> Iterator[Patch]:
@@ -92,10 +93,10 @@ class PatchSearch:
                 step, result = running.pop(future), future.result()
                 if result.outcome == "good":
                     yield step.patch
-                elif result.outcome == "other" and not has_pieces(step.patch):
-                    self._queue_variations(step, result.error)
-                elif result.error:
+                elif has_pieces(step.patch):
                     self._queue_further_removals(step, result.error)
+                elif result.outcome == "other":
+                    self._queue_variations(step, result.error)
 
     def _passing_together(self) -> Iterator[Patch]:
         """Try the patches that changed nothing all at once, then file by file. Yield the sets that pass."""
@@ -123,10 +124,10 @@ class PatchSearch:
             for place, more in enumerate(self._suggested_by(error, step.patch)):
                 self._add(step.patch | more, score - GROWTH_COST * (1 + place / 2), previous=error)
 
-    def _queue_further_removals(self, step: _Step, error: Error) -> None:
+    def _queue_further_removals(self, step: _Step, error: Error | None) -> None:
         """Follow Dynamo to the next new statement that it fails at, as a release may add many alike."""
         for candidate in self.candidates:
-            for more in self.ranking.removals_at(error.place, candidate):
+            for more in self.ranking.removals_at(error.place if error else None, candidate):
                 self._add(step.patch | more, -step.rank[0])
 
     def _suggested_by(self, error: Error, patch: Patch) -> Iterator[Patch]:
@@ -205,6 +206,9 @@ class PatchSearch:
         return frozenset(hunks)
 
     def _first_good(self, patches: list[Patch], threads: ThreadPoolExecutor) -> Patch | None:
+        # Where a patch leaves the bug as it was, a part of that patch is not worth a trial.
+        useless = [patch for patch, result in list(self.results.items()) if result.outcome == "bad"]
+        patches = [patch for patch in patches if not any(patch < larger for larger in useless)]
         for start in range(0, len(patches), self._width):
             if self._late_trials >= LATE_TRIALS:
                 break

@@ -40,13 +40,13 @@ def slices(draft: Draft, lines: Collection[int]) -> Iterator[Draft]:
 
 
 def unwrappings(draft: Draft) -> Iterator[Draft]:
-    """Yield drafts with a block in place of its `if`, `with`, loop or `try`, or with just its heading."""
+    """Yield drafts with a block in place of its `if`, `with`, loop or `try`, or with one value of it."""
     for statement in statements(draft.tree):
         if isinstance(statement, ast.If | ast.With | ast.For | ast.While | ast.Try):
             for block in filter(None, [statement.body, getattr(statement, "orelse", [])]):
                 yield draft.swapped({statement: block})
         match statement:
-            case ast.If(test=value, body=[ast.Pass()]):
+            case ast.If(test=value, body=[ast.Pass()]) | ast.Assign(targets=[ast.Subscript()], value=value):
                 yield draft.swapped({statement: ast.copy_location(ast.Expr(value), statement)})
             case ast.For(iter=value, body=[ast.Pass()]):
                 listed = ast.Call(ast.Name("list", ast.Load()), [value], [])
