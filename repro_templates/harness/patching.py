@@ -75,15 +75,6 @@ def swap_definitions(swaps: list[Json]) -> None:
                     raise
                 failed.append(swap)
         pending = failed
-    for module in filter(None, (sys.modules.get(swap["module"]) for swap in swaps)):
-        _clear_caches(module)
-
-
-def _clear_caches(module: Any) -> None:
-    """Forget what a warm process computed with the old code, such as a table of decompositions."""
-    for value in list(vars(module).values()):
-        if hasattr(type(value), "cache_clear") and value.__module__ == module.__name__:
-            value.cache_clear()
 
 
 def _swap(swap: Json, module: Any) -> None:

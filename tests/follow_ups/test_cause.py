@@ -82,12 +82,19 @@ def test_a_patch_is_printed_whole_or_not_at_all(torch):
     assert "too long for a comment" in comment and "+x" not in comment
 
 
-def test_a_changed_decorator_is_told_from_a_changed_body():
-    rule = "\n\n@register({})\ndef rule():\n    pass\n"
-    changes = Changes(*(lambda file, limit=limit: SourceFile(rule.format(limit)) for limit in (1, 2)))
-    assert changes.changes_a_decorator(changes.hunks(FILE, ("rule", 0)))
-    inside = Changes(changes.base, lambda file: SourceFile(changes.base(file).text.replace("pass", "run()")))
-    assert not inside.changes_a_decorator(inside.hunks(FILE, ("rule", 0)))
+@pytest.mark.parametrize(
+    ("bad", "good", "acts_at_import"),
+    [
+        ("@register(1)\ndef rule(): a()", "@register(2)\ndef rule(): a()", True),
+        ("@register(1)\ndef rule(): a()", "@register(1)\ndef rule(): b()", False),
+        ("@functools.lru_cache(None)\ndef rule(): a()", "@functools.lru_cache(None)\ndef rule(): b()", True),
+        ("", "@register(1)\ndef rule(): a()", True),
+        ("", "def rule(): a()", False),
+    ],
+)
+def test_a_change_that_a_warm_process_would_miss_is_known(bad, good, acts_at_import):
+    changes = Changes(*(lambda file, text=text: SourceFile(f"import os\n{text}\n") for text in (bad, good)))
+    assert [*map(changes.acts_at_import, changes.hunks(FILE, ("rule", 0)))] == [acts_at_import]
 
 
 def test_a_function_that_a_cure_avoids_is_tried_first():

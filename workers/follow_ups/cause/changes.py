@@ -20,6 +20,7 @@ from workers.search.executor import Swap
 NAME = re.compile(r"(\.?)\b([A-Za-z_]\w*)")
 COMMENTS_AND_STRINGS = re.compile(r'"""[\s\S]*?"""|#.*')
 MOST_HELPERS = 30
+RUNS_ONCE = re.compile(r"\b(lru_)?cache$")
 TOKEN = re.compile(r"\w+|\W")
 WORD = re.compile(r"[A-Za-z_]\w*")
 FEWEST_USES = 3  # a replacement must occur this often to count as a rename
@@ -123,13 +124,16 @@ class Changes:
             )
         )
 
-    def changes_a_decorator(self, patch: Patch) -> bool:
-        """Return whether the patch changes what a decorator has registered, which a swap can't take back."""
-        return any(
-            old.start <= hunk.start < old.node.lineno - 1
-            for hunk in patch
-            if not hunk.is_an_import and (old := self.base(hunk.file).definitions.get(hunk.key))
-        )
+    def acts_at_import(self, hunk: Hunk) -> bool:
+        """Return whether a warm process is past the hunk's effect: what is registered, or computed once."""
+        old, new = self.definitions(hunk.file, hunk.key)
+        definition = old or new
+        decorators = getattr(definition.node, "decorator_list", []) if definition else []
+        if old and old.start <= hunk.start < old.node.lineno - 1:
+            return True
+        if old:
+            return any(RUNS_ONCE.search(ast.unparse(each).partition("(")[0]) for each in decorators)
+        return bool(decorators and new and not new.owner and new.kind == "function")
 
     def swaps(self, patch: Patch) -> list[Swap]:
         """Return the patch as definitions to replace in a process that has already imported the base."""

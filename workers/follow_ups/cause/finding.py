@@ -157,7 +157,7 @@ class CauseFinder:
 
     def _applying(self, patch: Patch) -> dict[str, Any]:
         """Return the fields of an experiment that apply the patch: in a warm fork, if that is possible."""
-        if self.changes.changes_a_decorator(patch):
+        if any(map(self.changes.acts_at_import, patch)):
             return {"sources": self.changes.sources(patch)}
         return {"swaps": self.changes.swaps(patch)}
 
