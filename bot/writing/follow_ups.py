@@ -192,8 +192,8 @@ def _pull_request(answer: PullRequestAnswer) -> str:
 
 def _minimised(script: MinimisedScript) -> str:
     cells = [*script.fails_on, *script.passes_on]
-    text = f"**Minimal script**: {script.lines_after} lines, from {script.lines_before}. "
-    text += f"It fails alike on {_releases(script.fails_on, cells)}"
+    text = f"**Minimal script**: {script.lines_after} lines of code, from {script.lines_before}. "
+    text += f"It shows the same bug on {_releases(script.fails_on, cells)}"
     if script.passes_on:
         text += f", and passes on {_releases(script.passes_on, cells)}"
     return f"{text}." if script.is_complete else f"{text}. The time ran out before every cut was tried."

@@ -52,7 +52,7 @@ def _operands(node: ast.AST, draft: Draft) -> list[ast.expr]:
         case ast.BinOp():
             found = [node.left, node.right]
         case ast.IfExp():
-            found = [node.body, node.orelse]
+            return [node.body, node.orelse]
         case ast.Call(func=ast.Attribute(value=receiver)):
             found = [receiver, *node.args[:1]]
         case ast.Call():

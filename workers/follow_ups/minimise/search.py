@@ -28,7 +28,7 @@ from workers.script.editing import with_arguments
 from workers.search.resume import ResumedInvestigation, crossings, failure_in
 from workers.search.trials import VariantTrials
 from workers.verdict.failure import Failure
-from workers.verdict.layers import FASTEST_BACKENDS
+from workers.verdict.layers import FASTEST_BACKENDS, LADDER
 from workers.verdict.same_failure import is_unchanged
 from workers.verdict.witness import FRESH_SEED
 
@@ -70,7 +70,13 @@ class DraftCheck:
         if seen.compiled and seen.compiled.ended != "finished":
             return 2
         is_wrong_result = self.failure is not None and self.failure.kind == "wrong-result"
-        return 1 if is_wrong_result and seen.prints_differ else 0
+        # Without its seed, a script's eager and compiled lines may differ on a good release too.
+        lost_its_seed = _is_deterministic(self.original) and not _is_deterministic(seen)
+        return 1 if is_wrong_result and seen.prints_differ and not lost_its_seed else 0
+
+
+def _is_deterministic(seen: Observation) -> bool:
+    return seen.eager is not None and seen.eager.is_deterministic
 
 
 def has_finished(run: Run | None) -> bool:
@@ -182,7 +188,8 @@ class _Minimiser:
         """Leave out the layers below the bug, as a trial with Inductor takes many times longer."""
         backend = FASTEST_BACKENDS.get(self._repro.findings.layer)
         compiled, script = self.checks[0].original.compiled, self._repro.trials.variant.script
-        if backend and compiled and compiled.backends == ["inductor"] and time.monotonic() < self._deadline:
+        used = set(compiled.backends if compiled else ())
+        if backend and used != {backend} and used <= LADDER.keys() and time.monotonic() < self._deadline:
             edited = with_arguments(script, {"backend": backend})
             draft = Draft(parse_python(edited))
             if edited.count("\n") == script.count("\n") and self._holds(draft):  # the lines must not move
