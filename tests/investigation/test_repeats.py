@@ -1,10 +1,12 @@
 """A script that leaves nothing to chance is spared most seeds, unless it is seen to vary."""
 
+import threading
 from collections import Counter
 
 import pytest
 
-from testkit.fake_executor import FakeExecutor, failing, job, passing, releases
+from testkit import fake_executor
+from testkit.fake_executor import FakeExecutor, failing, history_executor, job, passing, releases
 from workers.schema.observation import Comparison
 from workers.schema.triage import ReportedFailure
 from workers.search.investigate import investigate
@@ -83,3 +85,18 @@ def test_rounding_that_differs_between_runs_brings_the_other_seeds():
 def test_a_failure_that_takes_a_new_process_is_still_found():
     found, _, _ = triage(lambda each: regression(each) if each.fresh else GOOD)
     assert found.status == "reproduced"
+
+
+def test_releases_are_searched_while_the_baselines_reproducer_runs():
+    executor = history_executor("2.4.0+ 2.5.0x 2.6.0x")
+    observe, good_side_began = executor.observe, threading.Event()
+
+    def holding_the_baseline(experiment, on_work):
+        if experiment.is_reproducer and experiment.cell.packages["torch"] == "2.4.0":
+            good_side_began.set()
+        if experiment.is_reproducer and experiment.cell.packages["torch"] == "2.6.0":
+            assert good_side_began.wait(20)
+        return observe(experiment, on_work)
+
+    executor.observe = holding_the_baseline
+    assert fake_executor.triage(executor, "2.6.0").first_bad == "2.5.0"

@@ -1,7 +1,10 @@
 """Finds the first bad and the first fixed release of each package, and which package is to blame."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import partial
 
 from packaging.version import Version
 
@@ -127,6 +130,34 @@ class VersionSearch:
         # A release is cut from a branch, so only two nightlies are neighbours in time.
         are_neighbours = found.sharp and Version(found.bad).is_devrelease
         return found if are_neighbours and self._is_confirmed(found) else None
+
+
+class _CaughtUpError(Exception):
+    """The baseline's plain run has ended, and with it the head start."""
+
+
+class HeadStart(VersionSearch):
+    """A search that runs only while the baseline's plain run does, which would leave the other cores idle.
+
+    Its boundaries are dropped. If the gate accepts the failure, the real search finds these trials done.
+    """
+
+    def run(self) -> None:
+        def until_caught_up(step: Callable[[], Boundary]) -> None:
+            with suppress(_CaughtUpError):
+                self._check_the_plain_run()
+                step()
+
+        steps = {"earlier releases": self.earlier, "later releases": self.later}
+        self.trials.pool.side_by_side({name: partial(until_caught_up, step) for name, step in steps.items()})
+
+    def test(self, version: str) -> Outcome:
+        self._check_the_plain_run()
+        return super().test(version)
+
+    def _check_the_plain_run(self) -> None:
+        if self.trials.start_plain_run(self.baseline).done():
+            raise _CaughtUpError
 
 
 def cannot_start(observation: Observation) -> bool:

@@ -45,10 +45,12 @@ def settled(trials: VariantTrials, cell: Cell, override: Override | None = None)
     return settle(trials, cell, override)[0]
 
 
-def start_proving(trials: VariantTrials, cell: Cell, failure: Failure) -> None:
-    """Start the plain run that `prove` will ask for first if the failure turns out to be steady."""
-    for text in islice(trials.reproducers.for_failure(failure, trials.observe(cell), trials.rate), 1):
+def start_proving(trials: VariantTrials, cell: Cell, failure: Failure) -> str | None:
+    """Start the reproducer that `prove` will ask for first if the failure is steady, and return its text."""
+    text = next(iter(trials.reproducers.for_failure(failure, trials.observe(cell), trials.rate)), None)
+    if text:
         replace(trials, reproducer=text).start_plain_run(cell)
+    return text
 
 
 def prove(trials: VariantTrials, cell: Cell, failure: Failure) -> None:

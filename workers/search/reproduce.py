@@ -20,6 +20,7 @@ from workers.verdict.witness import (
     DETERMINISTIC_RUNS,
     FRESH_SEED,
     CandidateFailure,
+    FailureRate,
     NoVerdict,
     SearchScope,
     Verdict,
@@ -64,10 +65,8 @@ class Reproduction:
 
     def run(self) -> Verdict:
         self._look()
-        return self.run_from(self.candidate) if self.candidate else self.verdict()
-
-    def run_from(self, candidate: CandidateFailure) -> Verdict:
-        self._repeat(candidate)
+        if self.candidate:
+            self._repeat(self.candidate)
         return self.verdict()
 
     def verdict(self) -> Verdict:
@@ -196,15 +195,19 @@ class Reproduction:
         baseline = self._with_widest_python(candidate.cell, suspects)
         self.candidate = replace(candidate, baseline=baseline)
         trials.failed_in_dynamo = baseline if failure.error and failure.error.stage == "dynamo" else None
-        if not self.job.intermittent:
-            start_proving(trials, baseline, failure)
-            if rate := deterministic_rate(trials, baseline):
-                trials.rate = rate
-                prove(trials, baseline, failure)
-                if gate.is_proved_bad(trials.evidence([baseline]), baseline):
-                    return
-        trials.rate = measure_rate(trials, baseline, candidate.seed)
-        prove(trials, baseline, failure)
+        reproducer = None if self.job.intermittent else start_proving(trials, baseline, failure)
+
+        def prove_at(rate: FailureRate) -> bool:
+            trials.rate = rate
+            if reproducer and suspects and rate.is_steady:
+                plan = self.plan.varying(suspects[0], baseline)
+                boundaries.HeadStart(plan, baseline, replace(trials, reproducer=reproducer)).run()
+            prove(trials, baseline, failure)
+            return gate.is_proved_bad(trials.evidence([baseline]), baseline)
+
+        rate = None if self.job.intermittent else deterministic_rate(trials, baseline)
+        if not (rate and prove_at(rate)):
+            prove_at(measure_rate(trials, baseline, candidate.seed))
 
     def _with_widest_python(self, cell: Cell, packages: list[str]) -> Cell:
         """Return the cell with the Python that runs the most releases, if the failure shows there too."""
