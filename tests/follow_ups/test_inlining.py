@@ -4,12 +4,9 @@ import ast
 
 import pytest
 
-from testkit.fake_executor import FakeExecutor, job, passing, releases
-from tests.follow_ups.repositories import followed
-from tests.follow_ups.test_minimising import minimise
+from tests.follow_ups.test_minimising import minimal_of_a_printed_difference, minimise
 from workers.follow_ups.minimise import inlining
 from workers.follow_ups.minimise.drafts import Draft
-from workers.schema.observation import Comparison, Run
 
 BOX = "class Box(Base):\n  def __init__(self, v, w):\n    super().__init__()\n    self.v = v\n"
 
@@ -68,30 +65,11 @@ def test_a_printed_comparison_keeps_the_eager_call_behind_its_variable():
     script = (
         "import torch\nx = torch.ones(2)\neager = abs(x)\ngot = torch.compile(abs)(x)\nprint(eager, got)\n"
     )
-
-    def behave(experiment):
-        lines = experiment.script.splitlines()
-        at = next((number for number, line in enumerate(lines, 1) if "compile(abs)(" in line), None)
-        wrong = Comparison(result="different", aspect="value", script_line=at)
-        return passing().model_copy(update={"comparison": wrong, "prints_differ": True} if at else {})
-
-    executor = FakeExecutor(behave, torch=releases(["2.5.0"]))
-    minimal = followed(job("2.5.0", script), executor, asked=["minimise"]).minimal
+    minimal = minimal_of_a_printed_difference(script)
     assert minimal.endswith("print(abs(x), torch.compile(abs)(x))\n")
 
 
 def test_a_printed_comparison_keeps_the_seed_that_makes_it_comparable():
     script = "import torch\ntorch.manual_seed(0)\nprint('begin')\nprint(torch.compile(abs)(torch.rand(2)))\n"
-
-    def behave(experiment):
-        lines = experiment.script.splitlines()
-        at = next((number for number, line in enumerate(lines, 1) if "compile(abs)(" in line), None)
-        wrong = Comparison(result="different", aspect="value", script_line=at)
-        eager = Run(ended="finished", calls=1, is_deterministic="seed" in experiment.script)
-        return passing().model_copy(
-            update={"comparison": wrong, "prints_differ": True, "eager": eager} if at else {}
-        )
-
-    executor = FakeExecutor(behave, torch=releases(["2.5.0"]))
-    minimal = followed(job("2.5.0", script), executor, asked=["minimise"]).minimal
+    minimal = minimal_of_a_printed_difference(script)
     assert ("manual_seed(0)" in minimal, "begin" in minimal) == (True, False)

@@ -84,6 +84,21 @@ def minimise(script, seconds=600, **releases):
     return followed(job("2.5.0", script), executor, seconds=seconds, asked=["minimise"]), executor
 
 
+def minimal_of_a_printed_difference(script):
+    """Compiled `abs` gives a wrong result, and the eager run is deterministic if the script has a seed."""
+
+    def behave(experiment):
+        lines = experiment.script.splitlines()
+        at = next((number for number, line in enumerate(lines, 1) if "compile(abs)(" in line), None)
+        wrong = Comparison(result="different", aspect="value", script_line=at)
+        eager = passing().eager.model_copy(update={"is_deterministic": "seed" in experiment.script})
+        seen = {"comparison": wrong, "prints_differ": True, "eager": eager}
+        return passing().model_copy(update=seen if at else {})
+
+    executor = FakeExecutor(behave, torch=releases(["2.5.0"]))
+    return followed(job("2.5.0", script), executor, asked=["minimise"]).minimal
+
+
 def test_statements_layers_and_sizes_are_cut():
     result, _ = minimise(MODEL)
     assert result.minimal == (
@@ -118,16 +133,7 @@ def test_a_test_takes_no_arguments_from_pytest_and_does_not_exit():
 
 def test_a_wrong_result_that_is_only_printed_keeps_eagers_beside_it():
     script = "import torch\nprint('begin')\nx = torch.ones(2)\nprint(torch.compile(abs)(x))\nprint(abs(x))\n"
-
-    def behave(experiment):
-        lines = experiment.script.splitlines()
-        at = next((number for number, line in enumerate(lines, 1) if "compile(abs)(" in line), None)
-        wrong = Comparison(result="different", aspect="value", script_line=at)
-        return passing().model_copy(update={"comparison": wrong, "prints_differ": True} if at else {})
-
-    minimal = followed(
-        job("2.5.0", script), FakeExecutor(behave, torch=releases(["2.5.0"])), asked=["minimise"]
-    ).minimal
+    minimal = minimal_of_a_printed_difference(script)
     assert minimal == script.replace("print('begin')\n", "")
 
 

@@ -50,9 +50,11 @@ class Clause:
 
 def split_by_statement(patch: Patch, changes: Changes) -> Patch:
     """Return the patch with each change to a function replaced by the pieces that it covers."""
+    functions = {(hunk.file, hunk.key) for hunk in patch if not hunk.is_a_piece}
+    by_function = {(file, key): pieces_of(file, key, changes) for file, key in functions}
     split: set[Hunk] = set()
     for hunk in patch:
-        pieces = [] if hunk.is_a_piece else pieces_of(hunk.file, hunk.key, changes)
+        pieces = [] if hunk.is_a_piece else by_function[hunk.file, hunk.key]
         split.update([piece for piece in pieces if _covers(hunk, piece)] or [hunk])
     return frozenset(split)
 

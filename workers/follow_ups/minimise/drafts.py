@@ -207,7 +207,8 @@ class Draft:
             end = next((at for at in later if at > start), len(everything))
             for statement in everything[(0 if start == first else start + 1) : end + 1]:
                 uses |= {node: statement for node, read in names.reads[statement].items() if read == symbol}
-        return {node: statement for node, statement in uses.items() if statement not in statements(binder)}
+        inside = statements(binder)
+        return {node: statement for node, statement in uses.items() if statement not in inside}
 
     def free_name(self, name: str) -> str:
         """Return the name, with underscores added until the script doesn't have it."""
