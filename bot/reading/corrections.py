@@ -59,6 +59,10 @@ NOT_A_TRIGGER = re.compile(r"\b(?:fix|work|pass|avoid|also|too\b|still|same|away
 SETS = re.compile(r"\b(?:[Ss]et|[Cc]hang|[Ss]witch|[Ff]lip)\w{0,4} [^`]{0,20}`(\w+)(?: ?= ?|` to `)([^`]+)`")
 # Code that reads an environment variable: `os.environ.get("USE_AMP")`.
 READS_A_VARIABLE = re.compile(r"""(?:environ(?:\.get\(|\[)|getenv\()["']([A-Z]\w{1,80})["'](?!\] ?=[^=])""")
+# A constant with a plain value at the top level: `REPEAT = 1`.
+CONSTANT = re.compile(
+    r"""^([A-Z][A-Z_\d]{2,80}) ?= ?(?:[-\d"']|True|False|None|int\(|bool\(|os\.)""", re.MULTILINE
+)
 SET_BY_A_LAUNCHER = {"RANK", "LOCAL_RANK", "WORLD_SIZE"}
 # A word for failing: "fails", "triggers".
 FAILS = re.compile(r"\b(?:fail|break|crash|error|rais|trigger|wrong|incorrect|repro)")
@@ -200,9 +204,10 @@ def says_to_uncomment(words: str) -> bool:
     return any(re.search("un-?comment", sentence.lower()) for sentence in _possible_triggers(words))
 
 
-def mentions_env_variable(words: str, script: str) -> bool:
-    """Return whether the prose names an environment variable that the script reads."""
-    return bool(set(READS_A_VARIABLE.findall(script)) & set(re.findall(r"\w+", words)) - SET_BY_A_LAUNCHER)
+def mentions_a_switch(words: str, script: str) -> bool:
+    """Return whether the prose names a constant of the script, or an environment variable that it reads."""
+    switches = {*READS_A_VARIABLE.findall(script), *CONSTANT.findall(script)} - SET_BY_A_LAUNCHER
+    return bool(switches & set(re.findall(r"\w+", words)))
 
 
 def says_to_set(words: str, script: str) -> bool:

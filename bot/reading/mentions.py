@@ -164,7 +164,7 @@ def _printed_in_comments(script: str) -> Iterator[str]:
             continue
         if value := A_VALUE.match(note):
             yield f"{label} {value[0]}".strip()
-        elif note and line.startswith("#"):
+        elif note:
             yield note
 
 

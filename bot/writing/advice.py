@@ -89,16 +89,18 @@ def design_headline(findings: Findings) -> str:
         case "size 0 or 1":
             return f"{EXPECTED}: a size of 0 or 1 gets a graph of its own, even with `dynamic=True`{guard}."
         case "default":
-            return f"{EXPECTED}: by default torch.compile {TRADE_OFFS[findings.design.words or '']}."
+            return f"{EXPECTED}: {possible_intent(findings)}"
         case _:
             return f"{EXPECTED}: this is a stated limit of torch.compile.{says}"
 
 
-def default_note(findings: Findings) -> str:
-    """Return a space and a caveat if one of torch's defaults explains a failure that some release lacks."""
-    if not (findings.design and findings.design.kind == "default"):
-        return ""
-    return f" The change may be intended: by default torch.compile {TRADE_OFFS[findings.design.words or '']}."
+def possible_intent(findings: Findings) -> str:
+    """Return what torch says or does that makes a failure look intended, as a sentence."""
+    assert findings.design
+    words = findings.design.words or ""
+    if findings.design.kind == "default":
+        return f"by default torch.compile {TRADE_OFFS[words]}."
+    return f"torch {'warns' if findings.design.kind == 'warning' else 'says'}: {span(words, REASON_LENGTH)}."
 
 
 def harmless_difference_lines(findings: Findings) -> tuple[str, str]:

@@ -79,7 +79,9 @@ def labels_for(report: Report, findings: Findings | None, profile: Mapping[str, 
 
 def _is_compiler_bug(findings: Findings) -> bool:
     is_confirmed = findings.status in ("reproduced", "known-failure")
-    return is_confirmed and not findings.by_design and not findings.is_outside_the_compiler
+    return is_confirmed and not (
+        findings.by_design or findings.may_be_intended or findings.is_outside_the_compiler
+    )
 
 
 def _facts(report: Report, findings: Findings) -> list[str]:
@@ -90,6 +92,8 @@ def _facts(report: Report, findings: Findings) -> list[str]:
     fixes = [each for each in findings.workarounds if each.verified and not each.disables_compile]
     if findings.by_design:  # nobody on call needs to look at it
         return ["by-design", "workaround"] if fixes else ["by-design"]
+    if findings.may_be_intended:
+        return ["workaround"] if fixes else []
     if findings.is_outside_the_compiler:
         return []
     on_cpu = findings.baseline is not None and findings.baseline.device == "cpu" and not findings.moved_to_cpu

@@ -84,6 +84,11 @@ WORDS: dict[ReasonCode, str] = {
     "perhaps-own-mistake": (
         "it fails under torch.compile, but the script or its custom op also shows a fault without it"
     ),
+    "own-code": (
+        "the results differ from eager's, but the compiler runs code of the script that eager doesn't, "
+        "from {name} on, so torch may not be at fault"
+    ),
+    "not-as-shown": "the script passes on the reported release, without what the issue shows ({name})",
     "passes-without-import": "the script passes without an import, which proves nothing of the original",
     "passes-repaired": "the script passes once it is repaired, which proves nothing of the original",
     "passes-with-added": "the script passes with {name}, which may not be what the reporter has",
@@ -126,15 +131,22 @@ NEXT_STEPS: dict[tuple[ReasonCode, ...], str] = {
     ("not-as-traced",): (
         "Call it as it was traced, or trace it again. Give `dynamic_shapes` for a size that varies, "
         "and pass a number that varies as a tensor. A function that is marked `allow_in_graph` or "
-        "`assume_constant_result` is traced only once, and so is what a `guard_filter_fn` leaves unguarded."
+        "`assume_constant_result` is traced only once. So are weights under `freezing`, and whatever "
+        "`guard_filter_fn` or `skip_guard_eval_unsafe` leaves unguarded."
+    ),
+    ("own-code",): (
+        "Please check that code. A pass, decomposition or pytree function must keep the results, "
+        "and torch.export runs the script on fake tensors with symbolic sizes."
+    ),
+    ("not-as-shown",): (
+        "Did that come from this very script, with these versions and no other settings? "
+        "If so, the cause may be your machine or your build of torch."
     ),
     ("fails-on-wrapper",): "It holds the module as `_orig_mod`. `module.compile()` compiles with no wrapper.",
     ("arguments-refused",): "Please check them against the error below.",
     ("fails-in-eager",): "Please add a script that runs by itself when nothing is compiled.",
     ("missing-package", "passes-lacking-package"): "The bot can run a script without that package.",
-    ("other-code", "line-not-reached", "test-skipped"): (
-        "Please put everything that the failure needs into one script."
-    ),
+    ("other-code", "test-skipped"): ("Please put everything that the failure needs into one script."),
     ("time-limit", "memory-limit", "output-limit", "disk-limit", "eager-timed-out", "compile-timed-out"): (
         "A script with smaller tensors or fewer steps may fit."
     ),

@@ -6,11 +6,11 @@ from packaging.version import Version
 
 from bot.reading.report import Report
 from bot.writing.advice import (
-    default_note,
     design_headline,
     harmless_difference_lines,
     how_results_differ,
     not_reproduced_details,
+    possible_intent,
     with_traced_line,
     workaround_heading,
     workaround_title,
@@ -63,6 +63,8 @@ def verdict(report: Report, findings: Findings) -> tuple[str, str]:
         return lines_without_a_verdict(findings)
     if findings.design and findings.status == "not-reproduced":
         return harmless_difference_lines(findings)
+    if findings.may_be_intended and findings.status == "reproduced":
+        return _possibly_intended_headline(findings), _what_to_do(findings)
     if findings.design and findings.status == "reproduced" and findings.by_design is not False:
         return f"{design_headline(findings)} {_seen_in(findings)}{_caveats(findings)}", _what_to_do(findings)
     if findings.is_outside_the_compiler and findings.place == "wrapper":
@@ -108,7 +110,7 @@ def _lines_for_status(report: Report, findings: Findings) -> tuple[str, str]:
     match findings.status:
         case "reproduced":
             caveat = " The error's message differs from the issue's." if findings.tie == "quoted line" else ""
-            return _reproduced_headline(findings) + caveat + default_note(findings), _what_to_do(findings)
+            return _reproduced_headline(findings) + caveat, _what_to_do(findings)
         case "known-failure":
             title = findings.known.title if findings.known else ""
             return f"**Known failure**: {title}. {_reproduced_headline(findings)}", _what_to_do(findings)
@@ -138,6 +140,17 @@ def _lines_for_status(report: Report, findings: Findings) -> tuple[str, str]:
             return "**About torch.compile**, but no failure is reported.", "Nothing was run."
         case "ignored":
             return "Not about torch.compile.", "Nothing was run, and the bot would post nothing."
+
+
+def _possibly_intended_headline(findings: Findings) -> str:
+    opening, last_good = "Differs from eager", ""
+    if findings.last_good:
+        release = findings.first_bad or f"after {findings.last_good}"
+        opening, last_good = f"Changed in {findings.package} {release}", f" Last good: {findings.last_good}."
+    return (
+        f"**{opening}, perhaps on purpose**: {possible_intent(findings)} "
+        f"{_seen_in(findings)}{last_good}{_caveats(findings)}"
+    )
 
 
 def _device(findings: Findings) -> str:

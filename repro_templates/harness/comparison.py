@@ -8,7 +8,7 @@ from typing import Any, Iterator
 
 from repro_templates.harness.closeness import Difference, Reference, difference, show
 from repro_templates.harness.recording import Call, TensorCopy, Values
-from repro_templates.harness.request import NAME_LENGTH, TEXT_LENGTH, Json
+from repro_templates.harness.request import MOST_WRONG_VALUES, NAME_LENGTH, TEXT_LENGTH, Json
 
 CLOSE = ("identical", "rounding")
 BY_SEVERITY = (*CLOSE, "shapes-only", "unclear", "different")
@@ -34,6 +34,7 @@ def compare_runs(runs: Runs) -> Json:
     side_effects: dict[str, Json] = {}
     comparable, inexact, has_raised = True, False, False
     changing: set[str] = set()
+    wrong: list[str] = []
     for place, (expected, got) in enumerate(zip(runs.eager, runs.compiled)):
         has_raised |= bool(got.raised and not expected.raised)
         if has_raised and (got.raised or not got.line):  # after a failed call, the gradients are incomplete
@@ -42,7 +43,8 @@ def compare_runs(runs: Runs) -> Json:
         in_step = comparable and not expected.asks_if_compiling and expected.line == got.line
         comparable = in_step and _draws_the_same(expected, got, runs.same_random_stream)
         pair = _Pair(runs, place, comparable, changing)
-        found = max(pair.differences(), key=_severity, default=worst)
+        differences = list(pair.differences())
+        found = max(differences, key=_severity, default=worst)
         if has_raised and found.result == "different":  # the difference may only follow from the error
             found = replace(found, result="unclear")
         has_side_effects = in_step and runs.side_effects and not has_raised
@@ -55,6 +57,7 @@ def compare_runs(runs: Runs) -> Json:
         if _severity(found) > _severity(worst):
             worst, worst_call = found, got
         if found.result == "different":
+            wrong = [each.subject for each in differences if each.result == "different" and each.subject]
             break
     comparison: Json = {
         "result": worst.result,
@@ -63,6 +66,7 @@ def compare_runs(runs: Runs) -> Json:
         "call": worst_call.number,
         "is_pure": not changing and not any(call.drew_from for call in runs.eager),
         "subject": worst.subject and worst.subject[:NAME_LENGTH],
+        "wrong_values": [name[:NAME_LENGTH] for name in wrong] if len(wrong) <= MOST_WRONG_VALUES else [],
         "detail": worst.detail[:TEXT_LENGTH],
     }
     for name, error in zip(("eager_error", "compiled_error"), worst.errors or ()):

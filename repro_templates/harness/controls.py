@@ -21,7 +21,7 @@ from repro_templates.harness.request import NAME_LENGTH, Json
 
 # A dynamic dimension's upper bound is tried only if it is at most this many times the example's size.
 MOST_GROWTH = 256
-UNGUARDED_DECORATORS = ("allow_in_graph", "assume_constant_result")
+UNGUARDED_DECORATORS = ("allow_in_graph", "assume_constant_result", "nonstrict_trace")
 MOST_SAMPLES = 8  # how many calls of each custom op are checked
 # These messages mean a broken op. Any other error is the check's own, as for a dtype that it can't compare.
 BROKEN = re.compile(
@@ -116,6 +116,14 @@ def _resized(tensor: Any, group: list[Declared], size: int) -> Any:
     for dim in [each.dim for each in group if each.tensor is tensor]:
         tensor = sys.modules["torch"].cat([tensor] * (size // tensor.shape[dim]), dim)
     return tensor
+
+
+def drops_guards(options: Json) -> bool:
+    """Return whether these `options` of torch.compile, or a setting, let a graph go stale on purpose."""
+    inductor = sys.modules.get("torch._inductor.config")
+    stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+    freezes = options.get("freezing", getattr(inductor, "freezing", False))
+    return bool(freezes or "guard_filter_fn" in options or getattr(stance, "skip_guard_eval_unsafe", False))
 
 
 def first_failing_call(compiled: Json, comparison: Json) -> int | None:

@@ -7,7 +7,7 @@ import re
 import sys
 from typing import Any, Callable
 
-from repro_templates.harness.controls import backward_fails, has_a_fixed_dimension
+from repro_templates.harness.controls import backward_fails, drops_guards, has_a_fixed_dimension
 from repro_templates.harness.patching import limit_subsystem
 from repro_templates.harness.recorder import Recorder
 from repro_templates.harness.request import (
@@ -159,7 +159,7 @@ class Interceptor:
                     vars(target)["_orig_mod"] = target  # not by setattr, which would make it its own child
                 return target
             self.begin(name)
-            self.recorder.has_unguarded_functions |= "guard_filter_fn" in (options.get("options") or ())
+            self.recorder.has_unguarded_functions |= drops_guards(options.get("options") or {})
             if self.recorder.compiling:
                 return _recorded(self.recorder, target, compile_(target))
             return _recorded(self.recorder, target, _uncompiled(target, self._in_eager(target, compile_)))

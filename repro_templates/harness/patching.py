@@ -113,7 +113,7 @@ def _replace_code(node: ast.FunctionDef, lines: list[int], module: Any, owner: A
     new = _evaluate(node, node.name, module, owner)
     node.decorator_list = decorators
     # Its inner functions may be alive too, such as a decorator's wrappers.
-    codes = {(code.co_name, code.co_freevars): code for code in _within(new.__code__)}
+    codes = {(code.co_name, code.co_freevars): code for code in codes_within(new.__code__)}
     is_replaced = False
     for function in _functions(module.__file__):
         old = function.__code__
@@ -146,10 +146,11 @@ def _evaluate(node: ast.stmt, name: str, module: Any, owner: Any) -> Any:
     return value
 
 
-def _within(code: CodeType) -> Iterator[CodeType]:
+def codes_within(code: CodeType) -> Iterator[CodeType]:
+    """Yield the code of each function that this code defines, at any depth, and then the code itself."""
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _within(constant)
+            yield from codes_within(constant)
     yield code
 
 

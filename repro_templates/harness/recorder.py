@@ -9,6 +9,7 @@ import traceback
 from collections import Counter
 from typing import TYPE_CHECKING, Any, Callable
 
+from repro_templates.harness.controls import drops_guards
 from repro_templates.harness.cuda import is_capturing, watch_what_is_skipped
 from repro_templates.harness.errors import describe_error
 from repro_templates.harness.events import CompileEvents
@@ -167,6 +168,7 @@ class Recorder:
         return self.snapshotter
 
     def _record(self, snapshotter: Snapshotter, function: Callable[..., Any], invocation: Invocation) -> Any:
+        self.has_unguarded_functions |= drops_guards({})
         if self.has_unguarded_functions:
             self.unguarded_calls.append(self.calls)
         work = functools.partial(function, *invocation.args, **invocation.kwargs)

@@ -16,6 +16,7 @@ NAME_LENGTH = 300
 TEXT_LENGTH = 4000
 MOST_EVENTS = 100
 MOST_ERRORS = 10
+MOST_WRONG_VALUES = 4  # more wrong values than this have one cause, and which they are varies with the seed
 TRACE_BYTES = 600_000  # the zipped TORCH_TRACE log
 SHARED_BYTES = 16 << 20  # the kernels and runs that one trial passes on to later trials
 LIMITS_IN_A_TRIAL = 6  # all runs of a trial together may take this many times the time limit of one run
@@ -66,6 +67,7 @@ class Request:
     sources: dict[str, str] = field(default_factory=dict)  # files that replace those of a package, by path
     swaps: list[Json] = field(default_factory=list)  # definitions that replace those of a package
     covers: str | None = None  # the package whose line coverage is recorded
+    compares_paths: bool = False  # whether to look only for code that the compiler runs and eager doesn't
     trace: bool = False  # whether to return the TORCH_TRACE log
     ranks: int = 0  # how many processes each run the whole script, as under torchrun
     measure: str | None = None  # the cost to measure: "slow", "compile-time" or "memory"

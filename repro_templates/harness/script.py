@@ -22,6 +22,7 @@ from repro_templates.harness.instrumentation import Coverage
 from repro_templates.harness.interception import Interceptor
 from repro_templates.harness.meter import Meter
 from repro_templates.harness.patching import keep_out_of_graph
+from repro_templates.harness.paths import Paths
 from repro_templates.harness.randomness import RandomnessWatcher, seed_generators
 from repro_templates.harness.ranks import Ranks
 from repro_templates.harness.recorder import Recorder
@@ -102,6 +103,7 @@ class ScriptRun:
         # Dynamo traces a library's functions without running them, so only eager covers their lines.
         is_covered = mode == "compiled" or (mode == "eager" and request.covers != "torch")
         self.coverage = Coverage(request.covers, request.script) if request.covers and is_covered else None
+        self.paths = Paths(only_in_the_compiler=mode in COMPILING) if request.compares_paths else None
         self.ranks = Ranks(
             self.interceptor, self.recorder, folder, self.coverage, supported=mode in WITH_RANKS
         )
@@ -141,6 +143,8 @@ class ScriptRun:
             ending["error"] = rank_error
         if self.coverage:
             ending["coverage"] = self.coverage.stop()
+        if self.paths:
+            ending["steps"] = self.paths.stop()
         ending["stand_ins"] = [headline(note) for note in dict.fromkeys(stand_ins)][:20]
         return {**ending, **self.recorder.summary(), **self.interceptor.summary(), **self._finish()}
 
@@ -177,7 +181,7 @@ class ScriptRun:
             self.recorder.has_unguarded_functions = True
 
         for name in UNGUARDED_DECORATORS:
-            if name in self.request.source:
+            if name in self.request.source and hasattr(dynamo, name):
                 recording.before_calls(dynamo, name, note)
 
     def _watch_uncompiled(self, torch: Any) -> None:
@@ -208,14 +212,17 @@ class ScriptRun:
     def _run_as_main(self) -> None:
         request = self.request
         tree = ast.parse(request.source, request.script)
-        if self.mode not in COMPILING:
+        if self.mode not in COMPILING and not self.paths:  # paths compare only in the same bytecode
             instrumentation.instrument(tree, self.asked)
         elif request.uncompiled:
             keep_out_of_graph(tree, request.uncompiled)
         main = sys.modules["__main__"] = ModuleType("__main__")
         main.__file__ = request.script
         sys.argv = [request.script]
-        exec(compile(tree, request.script, "exec", dont_inherit=True), vars(main))
+        code = compile(tree, request.script, "exec", dont_inherit=True)
+        if paths := self.paths:
+            when_imported("torch", lambda torch: paths.start(code))
+        exec(code, vars(main))
 
     def _finish(self) -> Json:
         """Save the recorded calls, check the sampled custom ops, and return the run's remaining facts."""

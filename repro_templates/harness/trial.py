@@ -21,6 +21,7 @@ from repro_templates.harness.events import zip_torch_log
 from repro_templates.harness.instrumentation import merge_coverage
 from repro_templates.harness.names import MISSING_NAME, find_name
 from repro_templates.harness.patching import missing_setting, overlay_sources, swap_definitions
+from repro_templates.harness.paths import first_line_apart
 from repro_templates.harness.processes import LimitError, removing_new_files, run_forked, run_reproducer
 from repro_templates.harness.project.checkout import copy_checkout
 from repro_templates.harness.project.run import ProjectRun, observation_of
@@ -112,6 +113,9 @@ class _Trial:
                 return {"not_run": "missing-setting", "missing_setting": missing}
         if request.project:
             return {**observation_of(self._run("compiled"), request), **self._torch_log()}
+        if request.compares_paths:
+            eager, compiled = self._run_eager(), self._run("compiled")
+            return {"line_apart": first_line_apart(eager.get("steps", {}), compiled.get("steps", {}))}
         return self._compare_with_eager()
 
     def _torch_log(self) -> Json:

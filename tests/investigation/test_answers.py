@@ -187,7 +187,34 @@ def test_a_regression_that_a_default_explains_says_so():
 
     script = SCRIPT + "net.register_forward_hook(print)\n"
     found = triage(FakeExecutor(behave, torch=releases(["2.5.0", "2.6.0"])), "2.6.0", script)
-    assert "The change may be intended: by default torch.compile misses a hook" in lines(found)[0]
+    assert lines(found)[0].startswith("**Changed in torch 2.6.0, perhaps on purpose**: by default")
+    assert (found.first_bad, found.by_design) == ("2.6.0", None)
+    assert labels_for(REPORT, found, PROFILES["pytorch"]) == ["has workaround"]
+
+
+WARNS = "/env/torch/_dynamo/functions.py:9: UserWarning: The cache is ignored, so results may be incorrect."
+WARNED = passing("different", output=WARNS)
+LIMITED = failing(
+    error(chain=["RuntimeError"], message="Skipped:\n  modes are not supported in torch.compile")
+)
+
+
+@pytest.mark.parametrize(
+    ("history", "opening", "by_design"),
+    [
+        ([WARNED] * 3, "**Differs from eager, perhaps on purpose**: torch warns: `The cache is", None),
+        ([WARNED, WARNED, passing()], "**Reproduced on torch 2.6.0**, fixed in 2.7.0", False),
+        ([passing(), LIMITED, LIMITED], "**Changed in torch 2.6.0, perhaps on purpose**: torch says", None),
+        ([LIMITED] * 3, "**Expected behaviour**: this is a stated limit", True),
+    ],
+)
+def test_what_torch_warns_of_is_a_bug_only_once_a_release_fixes_it(history, opening, by_design):
+    seen = dict(zip(["2.5.0", "2.6.0", "2.7.0"], history, strict=True))
+    found = triage(
+        FakeExecutor(lambda each: seen[each.cell.packages["torch"]], torch=releases(seen)), "2.6.0"
+    )
+    assert lines(found)[0].startswith(opening)
+    assert found.by_design is by_design
 
 
 @pytest.mark.parametrize(("backend", "status"), [("eager", "inconclusive"), ("inductor", "not-reproduced")])

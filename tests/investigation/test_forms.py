@@ -111,7 +111,7 @@ def test_models_grow_until_the_failure_shows(shows_it, weights, tried):
     [(LOADS, False, "inconclusive"), (LOADS, True, "not-reproduced"), (ON_A_GPU, True, "needs-gpu")],
 )
 def test_only_real_weights_on_the_scripts_own_device_clear_a_report(script, weights, status):
-    assert triage(executor(lambda each: passing(), weights), "2.6.0", script, REPORTED).status == status
+    assert triage(executor(lambda each: passing(), weights), "2.6.0", script).status == status
 
 
 @pytest.mark.parametrize("script", [ON_A_GPU, LOADS])

@@ -7,9 +7,10 @@ import pytest
 
 from bot.reading.reader import read_issue
 from bot.reading.report import Issue
-from bot.writing.history import trials_in
+from bot.writing.history import outcome_on_the_newest, trials_in
 from testkit.fake_executor import SCRIPT, FakeExecutor, error, failing, job, passing, releases
 from workers.schema.observation import BrokenContract, Comparison, CompileEvent, Observation, Run
+from workers.schema.reasons import Reason
 from workers.schema.triage import ReportedFailure, form_of_reproducer
 from workers.search.investigate import investigate
 from workers.verdict.tie import is_the_reported_error
@@ -90,6 +91,7 @@ def test_an_error_that_a_fork_changes_is_looked_for_in_new_processes():
         ),
         (differing("tensor([0., 7.])"), ON_A_GPU, "2.5.0", {"output": ["tensor([0., 8.])"]}, None),
         (differing("False"), ON_A_GPU, "2.5.0", {"output": ["is_available: False"]}, None),
+        (differing("torch.half torch.int8"), ON_A_GPU, "2.5.0", {"output": ["half, int8"]}, "quoted output"),
         (differing("False"), SCRIPT, "2.6.0", {"output": ["False"]}, None),
         (
             differing(ended="raised", error=error(stage="script", chain=["AssertionError"], call=None)),
@@ -110,6 +112,7 @@ def test_a_wrong_result_needs_a_tie(seen, script, version, fields, tie):
     [
         ("No set.union in Dynamo", "reproduced"),
         ("`merge_keys` breaks", "reproduced"),
+        ("OmegaConf can't be traced", "reproduced"),
         ("It fails", "inconclusive"),
     ],
 )
@@ -119,6 +122,7 @@ def test_with_no_version_and_no_date_the_title_must_name_what_fails(title, statu
             message="call_method SetVariable union",
             user_code="return a.union(b)",
             library_function="merge_keys",
+            traced_packages=["omegaconf"],
         )
     )
     assert answer(on("2.4.0", refused), torch=None, failure=None, title=title).status == status
@@ -177,14 +181,85 @@ def test_a_quoted_error_is_its_class_its_names_and_its_place(theirs, ours, same)
         (lambda each: IN_EAGER_TOO, {}, "not-a-compile-bug"),
         (lambda each: IN_EAGER_TOO if each.seed == 0 else passing(), {}, "inconclusive"),
         (lambda each: IN_EAGER_TOO, {"repaired": True}, "inconclusive"),
-        (on("2.6.0", IN_EAGER_TOO), {}, "not-reproduced"),
-        (lambda each: passing(), {"repaired": True}, "inconclusive"),
-        (lambda each: passing(), {"environment": {"python": "3.12.1"}}, "inconclusive"),
-        (lambda each: passing(), {"environment": {"os": "Windows 11"}}, "inconclusive"),
+        (on("2.6.0", IN_EAGER_TOO), {}, "inconclusive"),
+        (lambda each: passing(), {"failure": None}, "not-reproduced"),
+        (lambda each: passing(), {"failure": None, "repaired": True}, "inconclusive"),
     ],
 )
 def test_to_blame_or_clear_takes_the_script_as_posted_on_their_release(behave, fields, status):
-    assert answer(behave, failure=SLIP_REPORTED, **fields).status == status
+    assert answer(behave, **{"failure": SLIP_REPORTED} | fields).status == status
+
+
+@pytest.mark.parametrize(
+    ("failure", "shown"),
+    [
+        (REPORTED, "Unsupported: cannot trace this"),
+        (ReportedFailure(kind="wrong-result", type="AssertionError"), "AssertionError"),
+        (ReportedFailure(kind="crash"), "crash"),
+    ],
+)
+def test_a_pass_does_not_clear_a_report_that_shows_an_error(failure, shown):
+    found = answer(lambda each: passing(), failure=failure)
+    assert (found.status, found.why, found.passes_as_written) == (
+        "inconclusive",
+        Reason("not-as-shown", shown),
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("printed", "shown", "is_cleared"),
+    [
+        ("tensor([9., 9.])", "tensor([3., 3.], device='cuda:0')", False),
+        ("tensor([9., 9.])\ntensor([3., 3.])", "tensor([3., 3.])", True),
+        ("same: True", "same: False", False),
+        ("loss 0.5", "loss nan", False),
+        ("error 2e-07", "error 4.8e-07", True),
+        ("draw {seed}", "draw 77", True),
+        ("draw {seed}, gap 0.0", "draw 77, gap 1.5", False),
+        ("tensor([9., 9.])", "trained for 3 days", True),
+    ],
+)
+def test_nor_one_that_shows_output_which_the_script_never_prints(printed, shown, is_cleared):
+    found = answer(lambda each: passing(output=printed.format(seed=each.seed)), failure=WRONG, output=[shown])
+    assert verdict(found) == ("not-reproduced" if is_cleared else "not-as-shown")
+
+
+@pytest.mark.parametrize(
+    ("shown", "expected"), [("gap 0.06", "not-reproduced"), ("gap 40.0", "not-as-shown")]
+)
+def test_rounding_explains_only_a_difference_of_about_its_size(shown, expected):
+    seen = passing("rounding", output="gap 0.02").model_copy(update={"prints_show_rounding": True})
+    assert verdict(answer(lambda each: seen, failure=WRONG, output=[shown])) == expected
+
+
+@pytest.mark.parametrize(
+    ("fails_without_it", "is_fixed", "expected"),
+    [(False, False, "own-code"), (True, False, "reproduced"), (False, True, "reproduced")],
+)
+def test_code_that_only_the_compiler_runs_must_be_shown_innocent(fails_without_it, is_fixed, expected):
+    def behave(each):
+        if each.compares_paths:
+            return Observation(line_apart=None if each.override else 4)
+        is_right = (each.override and not fails_without_it) or (
+            is_fixed and each.cell.packages["torch"] == "2.6.0"
+        )
+        return passing() if is_right else differing()
+
+    found = answer(behave, failure=WRONG)
+    assert verdict(found) == expected
+    assert not found.why or found.why.subject == "return x + 1"
+
+
+@pytest.mark.parametrize(
+    ("still_wrong", "outcome"), [(["result[1]"], "other"), (["result[0]", "result[1]"], "bad")]
+)
+def test_a_release_that_cures_some_of_the_wrong_values_gives_no_answer(still_wrong, outcome):
+    def behave(each):
+        wrong = still_wrong if each.cell.packages["torch"] == "2.6.0" else ["result[0]", "result[1]"]
+        return passing().model_copy(update={"comparison": Comparison(result="different", wrong_values=wrong)})
+
+    assert outcome_on_the_newest(answer(behave, failure=WRONG)) == outcome
 
 
 def needing(module, seen):
@@ -221,7 +296,7 @@ def test_a_faulty_op_beside_a_wheel_that_we_chose_blames_nobody():
 @pytest.mark.parametrize(
     ("fields", "status"),
     [
-        ({}, "not-reproduced"),
+        ({}, "inconclusive"),
         ({"named_packages": ["accelerate"]}, "reproduced"),
         ({"installed": ["accelerate"]}, "reproduced"),
     ],
@@ -288,7 +363,7 @@ def test_every_claim_has_its_witness():
         if found.status in ("not-reproduced", "not-a-compile-bug"):
             assert len(outcomes) >= 2 and "bad" not in outcomes and not (repaired or found.changes), number
         if found.status == "not-reproduced":
-            assert found.baseline.packages["torch"] == torch, number
+            assert found.baseline.packages["torch"] == torch and not (failure and failure.type), number
         for version in found.good_releases:
             claims["boundary"] += 1
             seen = [
@@ -323,10 +398,11 @@ def test_a_report_is_not_cleared_while_another_release_that_it_names_fails():
 
 
 @pytest.mark.parametrize(
-    ("words", "is_in_doubt"), [("Put SLOW=1 in your shell.", True), ("It is slow.", False)]
+    ("words", "is_in_doubt"),
+    [("Put SLOW=1 in your shell.", True), ("With `DEPTH` above one.", True), ("It is slow.", False)],
 )
-def test_nor_if_its_words_name_a_variable_that_the_script_reads(words, is_in_doubt):
-    body = f"{words}\n```python\nimport os\nmode = os.getenv('SLOW')\n{SCRIPT}\n```"
+def test_nor_if_its_words_name_a_switch_of_the_script(words, is_in_doubt):
+    body = f"{words}\n```python\nimport os\nmode = os.getenv('SLOW')\nDEPTH = 1\nprint(DEPTH)\n{SCRIPT}\n```"
     assert read_issue(Issue(title="torch.compile fails", body=body)).other_code is is_in_doubt
 
 

@@ -68,7 +68,7 @@ def test_a_plain_run_that_passes_is_such_a_sign():
     assert found.failure_rate
 
 
-@pytest.mark.parametrize(("failure", "new_processes"), [(ERROR, 0), (WRONG_RESULT, 1)])
+@pytest.mark.parametrize(("failure", "new_processes"), [(ReportedFailure(), 0), (WRONG_RESULT, 1)])
 def test_a_deterministic_pass_clears_a_report_after_three_forks(failure, new_processes):
     found, runs, _ = triage(lambda each: GOOD, failure)
     assert (found.status, runs["2.5.0"]) == ("not-reproduced", 3 + new_processes)

@@ -70,7 +70,8 @@ def test_a_remedy_that_does_not_fit_the_script_is_untested_and_last():
 
 
 def test_a_script_that_passes_is_not_overruled_by_a_template():
-    assert answer(script=SCRIPT).status == "not-reproduced"
+    found = answer(script=SCRIPT)
+    assert (found.status, found.passes_as_written, found.known) == ("inconclusive", True, None)
 
 
 def test_what_only_a_gpu_shows_gets_untested_advice_and_no_version():

@@ -29,9 +29,9 @@ def bare(runner, python):
 
 @pytest.fixture
 def observe(runner, python):
-    def run(script, override=None, fresh=False, torch="2.6.0", prelude=PRELUDE, companions=()):
+    def run(script, override=None, fresh=False, torch="2.6.0", prelude=PRELUDE, companions=(), **fields):
         cell = Cell(python=python, device="cpu", packages={"torch": torch}, companions=list(companions))
-        experiment = Experiment(prelude + script, {}, cell, override, fresh)
+        experiment = Experiment(prelude + script, {}, cell, override, fresh, **fields)
         return runner.observe(experiment, lambda work: None).observation
 
     return run

@@ -159,6 +159,11 @@ MISUSED = {
             ("assume_constant_result", "", "k"),
         ]
     },
+    "a stance that skips guards": (
+        "k = 1; f = compiled(lambda x: x * k); f(x); k = 2\n"
+        "torch.compiler.set_stance(skip_guard_eval_unsafe=True); f(x)",
+        "not-as-traced",
+    ),
     "in a rank": (
         f"{MAKE_FX}def worker(rank): make_fx(lambda x: x * x.itemsize)(x)(x.double())\n"
         "torch.multiprocessing.spawn(worker, nprocs=1)",

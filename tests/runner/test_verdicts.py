@@ -178,12 +178,11 @@ unittest.main()
 @pytest.mark.parametrize(
     ("ending", "said", "torch", "verdict"),
     [
-        ("", f"```\n{IN_TAGS}\n```", "2.5.1", "line-not-reached"),
+        ("", f"```\n{IN_TAGS}\n```", "2.5.1", "not-as-shown"),
         (SKIPPED, "The results are wrong.", "2.5.1", "test-skipped"),
         ("if sys.argv[1:]: fails()\n", "Run `python a.py --tags`.", "2.5.1", "reproduced"),
-        ("fails()\n", f"```\n{IN_TAGS}\n```", "2.6.0", "not-reproduced"),
     ],
-    ids=["never called", "skipped", "with its arguments", "reached"],
+    ids=["never called", "skipped", "with its arguments"],
 )
 def test_code_that_did_not_run_is_not_cleared(triage, ending, said, torch, verdict):
     found, _ = triage(TWO_WAYS + ending, said, torch=torch)

@@ -300,6 +300,7 @@ class TrialRunner:
             "sources": experiment.sources,
             "swaps": [asdict(swap) for swap in experiment.swaps],
             "covers": experiment.covers,
+            "compares_paths": experiment.compares_paths,
             "output_bytes": int(self.settings.trial_output_mb * 10**6),
             "seed": experiment.seed,
             "side_effects": experiment.side_effects,

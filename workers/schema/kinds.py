@@ -114,7 +114,8 @@ KINDS: dict[Kind, FailureKind] = {
         "Recompile",
         "Recompiles",
         label="recompile",
-        keywords=r"\bre-?compil|cache[_ ]size[_ ]limit|compiles? (?:again|twice)|guard failure",
+        keywords=r"\bre-?compil|cache[_ ]size[_ ]limit|compiles? (?:again|twice)|guard failure"
+        r"|(?:always|over|unnecessarily|needlessly)[ -]?speciali[sz]",
         detect=_recompile,
         assertion=f"assert {COUNTERS}['stats']['unique_graphs'] <= {1 + EXPECTED_RECOMPILES}",
     ),

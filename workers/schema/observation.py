@@ -14,7 +14,7 @@ from pydantic import (
     field_validator,
 )
 
-from repro_templates.harness.request import MOST_EVENTS, TRACE_BYTES
+from repro_templates.harness.request import MOST_EVENTS, MOST_WRONG_VALUES, TRACE_BYTES
 from workers.schema.reasons import NotRun
 
 Name = Annotated[str, Field(max_length=300)]
@@ -220,6 +220,8 @@ class Comparison(Observed):
     call: NonNegativeInt | None = None
     is_pure: bool = False  # whether no call draws random numbers, and none up to this one mutates state
     subject: Name | None = None  # the path of the value that differs, such as `result[0]`
+    # The paths of all that call's wrong values, if they are few.
+    wrong_values: list[Name] = Field(default=[], max_length=MOST_WRONG_VALUES)
     aspect: Literal["value", "shape", "dtype", "structure", "exception"] | None = None
     detail: Text = ""
     # This and the next are the largest errors against the float64 run.
@@ -317,6 +319,8 @@ class Observation(Observed):
     # The script's custom `backward` fails in eager too. The compiler hits that sooner, as it traces it early.
     backward_fails: bool = False
     broken_contract: BrokenContract | None = None
+    # Set only in a trial that compares paths: where the compiler runs code of the script that eager doesn't.
+    line_apart: NonNegativeInt | None = Field(default=None, exclude=True)
     # For each file and line that ran, its place in the order in which lines last ran. It isn't stored.
     coverage: dict[PackageFile, dict[int, int]] = Field(default={}, exclude=True)
     # A base64 zip file of the TORCH_TRACE log and tlparse's report.

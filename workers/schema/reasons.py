@@ -62,6 +62,8 @@ VerdictCode = Literal[
     "not-in-plain-run",
     "differs-in-plain-run",
     "perhaps-own-mistake",
+    "own-code",
+    "not-as-shown",
     "passes-without-import",
     "passes-with-added",
     "passes-repaired",

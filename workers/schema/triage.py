@@ -419,6 +419,7 @@ class Design(Message):
         "guard",
         "size 0 or 1",
         "default",
+        "warning",
         "random numbers",
         "rounding",
     ]
@@ -484,14 +485,28 @@ class Findings(History, Worded):
 
         A failure counts as a bug if any release passes, including one that a sweep found later.
         """
-        if self.status == "not-a-compile-bug":  # a test may break on a change that torch made on purpose
+        # A project's test, too, may break on a change that torch made on purpose.
+        if self.status == "not-a-compile-bug" or self.may_be_intended:
             return None
-        has_good_release = any(history.good_releases for history in [self, *self.others])
-        if has_good_release or any(turn.passes for turn in self.turns):
+        if self.last_good or self._is_fixed_somewhere:
             return False
         if self.design is None or self.design.kind == "not supported yet":
             return None
         return self.design.kind != "bug"
+
+    @property
+    def may_be_intended(self) -> bool:
+        """Return whether torch warns of this failure, or states a limit or default that it once lacked."""
+        if self.design is None or self._is_fixed_somewhere:
+            return False
+        is_stated = self.design.kind in ("default", "limit")
+        return self.design.kind == "warning" or (is_stated and self.last_good is not None)
+
+    @property
+    def _is_fixed_somewhere(self) -> bool:
+        """Return whether a later release passes, or any release of a second package does."""
+        passes = [self.next_good, *(other.good_releases for other in self.others)]
+        return any(passes) or any(turn.passes for turn in self.turns)
 
     @property
     def is_outside_the_compiler(self) -> bool:

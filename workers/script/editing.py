@@ -85,6 +85,11 @@ def spans(node: ast.stmt | ast.expr, line: int) -> bool:
     return node.lineno <= line <= last_line(node)
 
 
+def line_of(script: str, number: int) -> str:
+    """Return the text of a line, counted from 1, or "" if the script has no such line."""
+    return "".join(script.split("\n")[number - 1 : number]).strip()
+
+
 def insert_lines(script: str, line: int, *new_lines: str) -> str:
     """Insert lines before the given line, which is counted from 1. Later lines move down."""
     lines = script.split("\n")

@@ -65,6 +65,7 @@ class Experiment:
     sources: Mapping[str, str] = field(default_factory=dict)  # by path from site-packages; needs `fresh`
     swaps: Sequence[Swap] = ()
     covers: str | None = None  # the package whose lines are recorded
+    compares_paths: bool = False  # it only looks for code that the compiler runs and eager doesn't
     seconds: float | None = None  # for each run, if less than the runner's limit
     trace: bool = False  # with TORCH_TRACE
     ranks: int = 0  # how many processes run the whole script, as under torchrun

@@ -36,7 +36,7 @@ FOUND = ("reproduced", "known-failure")
 NO_VERDICT = ("needs-repro", "needs-gpu", "inconclusive")
 SETTLED = ("not-a-compile-bug", "not-reproduced", "needs-repro")  # no other variant of the script is tried
 # With these the script fails as reported, and no other variant could supply the missing proof.
-UNPROVED = (Reason("fails-by-itself"), Reason("perhaps-own-mistake"), Reason("seen-once"))
+UNPROVED = ("fails-by-itself", "perhaps-own-mistake", "own-code", "seen-once")
 # With these a fork of a warm process and a new process gave different results.
 ONLY_IN_FORKS = (Reason("not-in-plain-run"), Reason("differs-in-plain-run"))
 # With these a repaired script got no further than before.
@@ -193,7 +193,7 @@ def _investigate_variants(
         if (variant.names_a_gpu and fit == "other") or (variant.lacks_gpu and fit == "same"):
             continue
         found = _look(script, job, plan, trials)
-        if found.status in FOUND or found.why in UNPROVED:
+        if found.status in FOUND or (found.why and found.why.code in UNPROVED):
             return found
         if unforked := _look_without_forks(found, script, job, plan, trials):
             return unforked

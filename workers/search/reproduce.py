@@ -4,17 +4,18 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from repro_templates.harness.request import OWN_CODE
-from workers.schema.triage import Cell, Job
+from workers.schema.triage import Cell, Job, Override
+from workers.script.editing import line_of
 from workers.script.variants import ScriptVariant
 from workers.search import boundaries
-from workers.search.confirm import batches, deterministic_rate, measure_rate, prove, start_proving
+from workers.search.confirm import batches, deterministic_rate, measure_rate, prove, settled, start_proving
 from workers.search.executor import TrialResult
 from workers.search.plan import Plan
 from workers.search.trials import VariantTrials
 from workers.verdict import gate, observations, reporter
 from workers.verdict.failure import Failure
 from workers.verdict.judge import Judge
+from workers.verdict.layers import BELOW_INDUCTOR
 from workers.verdict.tie import fits, reported_failures
 from workers.verdict.witness import (
     DETERMINISTIC_RUNS,
@@ -158,9 +159,7 @@ class Reproduction:
             if not is_clear:
                 return
         for cell in self.scope.own[:1]:
-            plain = self._start_as_posted(cell)
-            self.scope = replace(self.scope, unreached_line=self._unreached_line(cell))
-            ending = plain.result().observation.reproducer
+            ending = self._start_as_posted(cell).result().observation.reproducer
             if ending and ending.exit_status == 1:
                 self._hunt_in_new_processes(cell)
 
@@ -175,14 +174,26 @@ class Reproduction:
         self.trials.reproducer = self.trials.reproducers.as_posted()
         return self.trials.start_plain_run(cell, FRESH_SEED)
 
-    def _unreached_line(self, cell: Cell) -> str | None:
-        """Return the traceback's failing line, if the script has it but never runs it in eager."""
-        numbers = reporter.reported_lines(self.job, self.trials.variant.script)
-        if not (numbers and self.job.failure):
+    def _own_code(self, cell: Cell, failure: Failure) -> str | None:
+        """Return a line of the script that may cause a wrong result: the compiler runs it, and eager doesn't.
+
+        It is innocent if a simpler backend fails without it, or the newest release passes with it.
+        """
+        trials, plan, compiled = self.trials, self.plan, self.trials.observe(cell).compiled
+        is_located_anyway = failure.on_the_wrapper or (compiled and "custom" in compiled.backends)
+        if failure.kind != "wrong-result" or trials.variant.test or is_located_anyway:
             return None
-        experiment = replace(self.trials.experiment(cell, None, 0), covers=OWN_CODE)
-        coverage = self.trials.pool.executor.observe(experiment, lambda activity: None).observation.coverage
-        return None if any(numbers & ran.keys() for ran in coverage.values()) else self.job.failure.line
+
+        def line_apart(override: Override | None) -> int | None:
+            experiment = replace(trials.experiment(cell, override, trials.rate.seeds[0]), compares_paths=True)
+            return trials.pool.executor.observe(experiment, lambda activity: None).observation.line_apart
+
+        line = line_apart(None)
+        if not line or settled(trials, plan.cell(plan.versions[-1], cell.python)) == "good":
+            return None
+        if any(trials.outcome(cell, rung) == "bad" and not line_apart(rung) for rung in BELOW_INDUCTOR):
+            return None
+        return line_of(trials.variant.script, line)
 
     def _repeat(self, candidate: CandidateFailure) -> None:
         """Measure how often the candidate fails, and run its reproducer."""
@@ -196,6 +207,10 @@ class Reproduction:
         self.candidate = replace(candidate, baseline=baseline)
         trials.failed_in_dynamo = baseline if failure.error and failure.error.stage == "dynamo" else None
         reproducer = None if self.job.intermittent else start_proving(trials, baseline, failure)
+
+        if own_code := self._own_code(baseline, failure):
+            self.candidate = replace(self.candidate, own_code=own_code)
+            return
 
         def prove_at(rate: FailureRate) -> bool:
             trials.rate = rate

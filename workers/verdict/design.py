@@ -16,8 +16,10 @@ GUARDS_A_KIND = re.compile(
 GUARDS_A_SIZE_OF_TWO = re.compile(r"2 <= \S+\.size\(\)\[\d+\]")
 STATES_A_LIMIT = re.compile(
     r"(?:torch\.compile|aot_autograd|export)\b.{0,40} (?:does not|doesn't) (?:\w+ )?support"
-    r"|trace forbidden callable"
+    r"|not supported (?:\w+ )?(?:in|by|with|under) (?:torch\.compile|torch\.export)|trace forbidden callable"
 )
+# A warning of torch's that it may not do what eager does, as for a function under `lru_cache`.
+WARNS_OF_A_DIFFERENCE = re.compile(r"/torch/\S+ \w*Warning: (.*(?:incorrect|wrong result|side effect).*)")
 # torch raises these for a script's mistake, but also where its own reasoning about shapes falls short.
 ABOUT_SHAPES = {"ConstraintViolationError", "GuardOnDataDependentSymNode"}
 # By default torch knowingly differs from eager in these ways. Each setting restores eager's behaviour.
@@ -43,6 +45,9 @@ def design_of(
         return Design(kind="bug")
     if failure.kind == "recompile":
         return _of_guards(seen)
+    warning = WARNS_OF_A_DIFFERENCE.search(seen.compiled.output if seen.compiled else "")
+    if warning and failure.kind == "wrong-result":
+        return Design(kind="warning", words=warning[1][:300])
     if seen.backward_fails:
         return Design(kind="faulty backward")
     if failure.place and failure.place.package == "torch" and advice.hint != "supportable":
@@ -58,9 +63,9 @@ def design_of(
     is_a_choice = advice.settings and any(map(_keeps_one_graph, fixes))
     if is_refusal and (advice.hint == "fundamental" or is_a_choice or (error and error.type == "UserError")):
         return Design(kind="refusal", words=words)
-    if error and not is_refusal and STATES_A_LIMIT.search(words or ""):
-        return Design(kind="limit", words=words)
-    return None
+    sentences = [advice.explanation or "", *error.message.split("\n")] if error and not is_refusal else []
+    limit = next(filter(STATES_A_LIMIT.search, sentences), None)
+    return Design(kind="limit", words=limit.strip()[:300]) if limit else None
 
 
 def _keeps_one_graph(fix: Workaround) -> bool:

@@ -1,7 +1,8 @@
 """Finds the failures in a trial's observation: what went wrong compiled, and not in eager."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from repro_templates.harness.request import COUNT_OF_GRAPHS, COUNT_OF_OPS
 from workers.schema.kinds import KINDS, RECOMPILE_ERRORS, Kind, last_recompile
@@ -60,6 +61,7 @@ class Failure:
     on_the_wrapper: bool = False  # it comes from the object that torch.compile returns, not from a graph
     event: CompileEvent | None = None  # the graph break or the failed guard
     lost_error: Error | None = None  # what eager raises in this call, and compiled doesn't
+    wrong_values: Sequence[str] = ()  # the paths of the call's wrong results, if they are few
 
     @property
     def place(self) -> TracedLine | None:
@@ -266,7 +268,8 @@ def _differences(observation: Observation, eager: Run, compiled: Run) -> list[Fa
     if comparison and comparison.result == "different":
         lost = next((error for error in eager.call_errors if error.call == comparison.call), None)
         line, aspect = comparison.script_line, comparison.aspect
-        return [Failure("wrong-result", account_of(comparison), ending, line, aspect, lost_error=lost)]
+        failure = Failure("wrong-result", account_of(comparison), ending, line, aspect, lost_error=lost)
+        return [replace(failure, wrong_values=comparison.wrong_values)]
     is_split = compiled.graph_breaks or compiled.graphs != 1
     if ending and is_split and is_own_check(ending) and COUNT_OF_GRAPHS.search(ending.user_code or ""):
         kind: Kind = "graph-break" if compiled.graph_breaks or not compiled.graphs else "recompile"

@@ -49,7 +49,12 @@ STATUS_OF: dict[ReasonCode, Status] = {
     **dict.fromkeys(("uses-gpu", "known-gpu-failure", "needs-other-device", "cost-on-cpu"), "needs-gpu"),
     **dict.fromkeys(("passes-on-cpu", "differs-on-cpu", "stops-on-cpu", "no-tie-on-cpu"), "needs-gpu"),
 }
-PASSING_REASONS = (Reason("passes-elsewhere"), Reason("other-code"), Reason("passes-repaired"))
+PASSING_REASONS: tuple[ReasonCode, ...] = (
+    "passes-elsewhere",
+    "other-code",
+    "passes-repaired",
+    "not-as-shown",
+)
 
 
 def decide(
@@ -96,6 +101,8 @@ def _reproduced(
         lacking = "fails-by-itself"
     elif not tie:
         lacking = "no-tie"
+    elif candidate.own_code:
+        return NoVerdict(Reason("own-code", candidate.own_code), cell, failure.evidence)
     elif not bad:
         lacking = "seen-once"
     elif not plain:
@@ -141,12 +148,12 @@ def _passed(job: Job, evidence: Evidence, scope: SearchScope) -> Passed | NoVerd
     # If the script's own check fails from mere rounding or random numbers, the plain run can't pass either.
     compiled = evidence.first_in(cell).compiled
     is_explained = compiled and compiled.ended != "finished"
+    unseen = reporter.shown_but_not_seen(job, [trial.observation for trial in runs[0].trials])
     requirements: list[tuple[object, Reason]] = [
-        (not scope.unreached_line, Reason("line-not-reached", scope.unreached_line or "")),
         (not job.other_code, Reason("other-code")),
         (not job.repaired, Reason("passes-repaired")),
-        (reporter.is_their_platform(job, cell), Reason("passes-elsewhere")),
         (is_explained or plain_run(evidence, cell, "good"), Reason("differs-in-plain-run")),
+        (not unseen, Reason("not-as-shown", unseen or "")),
     ]
     lacking = next((reason for is_met, reason in requirements if not is_met), None)
     return NoVerdict(lacking, cell) if lacking else Passed(runs)
@@ -211,8 +218,11 @@ def findings_of(
                 design=design_of_a_pass(first.observation),
             )
         case NoVerdict():
-            passes = evidence.variant.is_the_original and verdict.why in PASSING_REASONS
-            found = without_trials(verdict.why or Reason("no-report"))
+            why = verdict.why or Reason("no-report")
+            passes, found = (
+                evidence.variant.is_the_original and why.code in PASSING_REASONS,
+                without_trials(why),
+            )
             return found.model_copy(
                 update={"baseline": verdict.cell, "evidence": verdict.account, "passes_as_written": passes}
             )

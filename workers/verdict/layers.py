@@ -26,6 +26,7 @@ SUBSYSTEMS: dict[str, Place] = {
 }
 # The harness's names for the entry points to the compiler other than torch.compile.
 TRACERS = {"export", "aoti", "make_fx", "aot_function", "onnx", "compiled autograd"}
+BELOW_INDUCTOR = [Override(arguments={"backend": backend}) for backend in ("eager", "aot_eager")]
 DEFAULT_MODE = Override(arguments={"mode": "default"})
 AUTOTUNING_ALONE = Override(arguments={"mode": "max-autotune-no-cudagraphs"})
 WITHOUT_CODE_GENERATION = Override(arguments={"backend": "aot_eager_decomp_partition"})
@@ -111,8 +112,7 @@ def _part_of_mode(run: Run, trials: Experimenter, *, on_gpu: bool) -> Place | No
 
 
 def _passes_below_inductor(trials: Experimenter) -> bool:
-    rungs = [Override(arguments={"backend": backend}) for backend in ("eager", "aot_eager")]
-    return all(trials.settled(rung) == "good" for rung in rungs)
+    return all(trials.settled(rung) == "good" for rung in BELOW_INDUCTOR)
 
 
 def _layer(used: list[str], trials: Experimenter) -> Layer | None:

@@ -92,7 +92,7 @@ def account(seen: Observation, evidence: Evidence) -> str | None:
     runs = [run for run in (seen.eager, seen.compiled) if run]
     accounts = [failure.evidence for failure in failures_in(seen, evidence.judge.looking_for)]
     accounts += [run.error.traceback for run in runs if run.error]
-    if seen.comparison and seen.comparison.detail:
+    if seen.comparison and seen.comparison.detail and seen.comparison.detail not in "".join(accounts[:1]):
         accounts = ["\n\n".join([*accounts[:1], account_of(seen.comparison)])]
     accounts += [effect.detail for effect in seen.side_effects]
     accounts += [f"It stood here at the limit:\n{run.stack}" for run in runs if run.stack]

@@ -3,11 +3,13 @@
 from workers.schema.kinds import EXPECTED_RECOMPILES
 from workers.schema.observation import BrokenContract, Error, Observation, Run
 from workers.schema.reasons import Reason
-from workers.schema.triage import Cell, Job, ReportedFailure
+from workers.schema.triage import Job, ReportedFailure
 from workers.verdict import own_result
+from workers.verdict.design import design_of_a_pass
 from workers.verdict.failure import NUMERIC_CHECK, Failure
 from workers.verdict.judge import Judge, compiles_unrecorded, error_in_eager
 from workers.verdict.same_failure import is_another_error, message_contains
+from workers.verdict.shown import contradicted_line
 from workers.verdict.tie import is_the_reported_error
 
 # With 99% certainty, 12 seeds find a failure of one run in three, and 90 find one of one run in twenty.
@@ -95,18 +97,18 @@ def _unexplained_difference(observation: Observation) -> Reason | None:
     return None
 
 
-def is_their_platform(job: Job, cell: Cell) -> bool:
-    """Tell whether a pass here speaks for the reporter. For an error or a crash, OS and Python must match."""
-    failure = job.failure
-    if not (failure and (failure.kind == "crash" or (failure.kind == "error" and failure.type))):
-        return True
-    python, system = job.environment.python or cell.python, (job.environment.os or "").lower()
-    is_linux = not any(name in system for name in ("windows", "macos", "darwin"))
-    return is_linux and python.split(".")[:2] == cell.python.split(".")
+def shown_but_not_seen(job: Job, passes: list[Observation]) -> str | None:
+    """Return an error or a line of output that the issue shows, and that these passing trials don't give.
 
-
-def reported_lines(job: Job, script: str) -> set[int]:
-    """Return the numbers of the script's lines that equal the failing line of the issue's traceback."""
-    reported = (job.failure.line or "").strip() if job.failure else ""
-    lines = enumerate(script.split("\n"), start=1)
-    return {number for number, line in lines if reported and line.strip() == reported}
+    The reporter then ran something else than we did, so our passes can't clear their report.
+    """
+    runs = [seen.compiled for seen in passes if seen.compiled]
+    reported, is_explained = job.failure, any(map(design_of_a_pass, passes))
+    if line := contradicted_line(job.output, runs, is_of_an_error=is_explained):
+        return line
+    # An assertion that fails here too, from rounding or random numbers, is accounted for.
+    if not reported or any(run.error and is_the_reported_error(run.error, reported) for run in runs):
+        return None
+    message = (reported.message or "").strip().partition("\n")[0]
+    quoted = ": ".join(filter(None, [reported.type, message]))
+    return quoted or ("crash" if reported.kind == "crash" else None)

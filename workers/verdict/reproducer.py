@@ -19,7 +19,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from repro_templates.parsing import parse_python
 from workers.schema.kinds import EXPECTED_RECOMPILES, CostKind
 from workers.schema.observation import Comparison, Error, Observation, Run, SideEffect
-from workers.script.editing import PARSE_ERRORS, Position, edit_script, index_by_end
+from workers.script.editing import PARSE_ERRORS, Position, edit_script, index_by_end, line_of
 from workers.script.variants import ScriptVariant
 from workers.verdict.failure import Failure, is_own_check
 from workers.verdict.layers import TRACERS
@@ -116,7 +116,7 @@ class Reproducers:
     def _for_graph_break(self, failure: Failure, compiled: Run) -> str:
         """Return a reproducer that looks in torch's log for the break's reason or its line of the script."""
         lines = [event.line for event in compiled.events if event.reason == failure.aspect and event.line]
-        code = [_line_of(self.variant.script, line) for line in lines[:1]]
+        code = [line_of(self.variant.script, line) for line in lines[:1]]
         marks = [mark for mark in [*code, _steady_text(failure.aspect or "")] if mark]
         return self._render("graph_break", [], logs="graph_breaks", shows_it=_any_of(marks))
 
@@ -264,10 +264,6 @@ def _tolerance(comparison: Comparison) -> float:
     if comparison.eager_error is None or comparison.compiled_error is None:
         return 1e-3
     return max(0.0, comparison.compiled_error - comparison.eager_error) / 2
-
-
-def _line_of(script: str, number: int) -> str:
-    return "".join(script.split("\n")[number - 1 : number]).strip()
 
 
 def _statements(script: str) -> list[ast.stmt]:

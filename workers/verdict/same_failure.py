@@ -10,6 +10,7 @@ are_reported_alike  two runs of a watched test
 """
 
 import re
+from dataclasses import replace
 
 from workers.schema.observation import Error
 from workers.schema.triage import ReportedFailure
@@ -33,7 +34,9 @@ def same_bug(one: Failure, other: Failure) -> bool:
     if one.kind == "graph-break" and one.aspect != COUNT:
         is_in_one_place = one.place is not None and one.place == other.place  # releases reword the reason
         return is_in_one_place or message_contains(other.aspect or "", one.aspect or "")
-    return (one.line, one.aspect) == (other.line, other.aspect)
+    # If only some of the wrong values are still wrong, they may never have been the reported bug.
+    is_partly_right = bool(other.wrong_values) and not set(one.wrong_values) <= set(other.wrong_values)
+    return (one.line, one.aspect) == (other.line, other.aspect) and not is_partly_right
 
 
 def _same_error(one: Error, other: Error) -> bool:
@@ -73,7 +76,7 @@ def is_unchanged(original: Failure, seen: Failure) -> bool:
     """Tell whether a shortened script has the original's bug. On one release the message must match too."""
     if original.kind == "error" and original.error and seen.error:
         return same_bug(original, seen) and message_contains(seen.error.message, original.error.message)
-    return same_bug(original, seen)
+    return same_bug(replace(original, wrong_values=()), seen)  # a shorter script may return fewer values
 
 
 def is_unmoved(before: Failure, after: Failure) -> bool:

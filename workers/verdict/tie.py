@@ -23,6 +23,7 @@ from workers.verdict.same_failure import (
     quotes_an_error,
     words_of,
 )
+from workers.verdict.shown import prints_the_quoted
 
 # A script that holds this many words of the message has copied it. Fewer may be a name that both use.
 FEWEST_COPIED_WORDS = 3
@@ -40,8 +41,6 @@ IN_ANY_TITLE = {"compile", "dynamo", "tensor", "self", "return", "for", "with", 
 BREAK_ON_PURPOSE = re.compile(r"\bdisable\(\)|\bgraph_break\b")
 # A message of this many words identifies an error, even if a release has changed the error's class.
 TELLING_WORDS = 6
-# A printed line of this length also counts as quoted when the issue has it inside a longer line.
-TELLING_LENGTH = 12
 OBJECT_ID = re.compile(r"\d{7,}")
 
 
@@ -81,7 +80,7 @@ def tie_of(
     is_possibly_theirs = is_near or not (passes_near and job.environment.torch)
     if is_possibly_theirs and is_own_check(failure.error):
         return Tie.OWN_CHECK
-    if is_possibly_theirs and failure.kind == "wrong-result" and _prints_the_quoted(seen, job.output):
+    if is_possibly_theirs and failure.kind == "wrong-result" and prints_the_quoted(seen, job.output):
         return Tie.QUOTED_OUTPUT
     # With no version and no date, any release may be theirs, but only for a failure that the title names.
     is_undated = not (job.environment.torch or job.environment.date)
@@ -243,7 +242,7 @@ def _is_named_in_the_title(failure: Failure, job: Job) -> bool:
     if (error := failure.error) and error.has_traced_line:
         message = error.message.partition("from user code")[0]
         names = words_of(message) & words_of(error.user_code or "")
-        names |= words_of(error.library_function or "") - ON_EVERY_STACK
+        names |= words_of(" ".join([error.library_function or "", *error.traced_packages])) - ON_EVERY_STACK
         return bool((names & words_of(job.title)) - NO_SUBJECT - IN_ANY_TITLE)
     if failure.kind == "recompile" and re.search(r"(?i)\bguard|speciali[sz]", job.title):
         return True
@@ -261,26 +260,6 @@ def _quotes_the_guard(seen: Observation, quoted: list[str]) -> bool:
         for guard in guards
         if guard
     )
-
-
-def _prints_the_quoted(seen: Observation, quoted: list[str]) -> bool:
-    """Tell whether the issue shows a line that the script prints only when it is compiled."""
-    uncompiled = seen.plain or seen.eager
-    if not (seen.compiled and uncompiled):
-        return False
-    only_compiled = _printed_lines(seen.compiled.output) - _printed_lines(uncompiled.output)
-    shown = _printed_lines("\n".join(quoted))
-    return any(
-        ours == theirs or (len(ours) >= TELLING_LENGTH and ours in theirs)
-        for ours in only_compiled
-        for theirs in shown
-    )
-
-
-def _printed_lines(text: str) -> set[str]:
-    """Return the output's lines without spaces, devices and `grad_fn`, which differ between machines."""
-    bare = re.sub(r", ?(?:device='[^']*'|grad_fn=<[^>]*>)| ", "", text)
-    return set(bare.split())
 
 
 def is_the_quoted_error(

@@ -132,7 +132,6 @@ class SearchScope:
     cells: list[Cell]  # the likeliest first
     own: list[Cell] = field(default_factory=list)  # exactly the reporter's releases
     near: list[Cell] = field(default_factory=list)  # also those beside their nightly, or of the date
-    unreached_line: str | None = None  # the traceback's line, if the script has it and doesn't run it
 
 
 @dataclass(frozen=True)
@@ -145,6 +144,8 @@ class CandidateFailure:
     observation: Observation
     baseline: Cell  # the same releases, perhaps on a Python that runs more of the matrix
     measurement: Measurement | None = None  # only for a complaint about time or memory
+    # The text of a line that the compiler runs and eager doesn't, if the wrong result was never seen without.
+    own_code: str | None = None
 
 
 @dataclass(frozen=True)
