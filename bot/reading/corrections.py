@@ -55,17 +55,13 @@ SENTENCE_END = re.compile(r"\.\s|\n\n")
 LONGEST_SENTENCE = 500
 # A word that shows that a sentence doesn't describe the bug's trigger: "fixes", "still", "also".
 NOT_A_TRIGGER = re.compile(r"\b(?:fix|work|pass|avoid|also|too\b|still|same|away|disappear)")
-# An instruction to change a value: "set `dynamic=True`", "changing `n` to `8`".
-SETS = re.compile(r"\b(?:[Ss]et|[Cc]hang|[Ss]witch|[Ff]lip)\w{0,4} [^`]{0,20}`(\w+)(?: ?= ?|` to `)([^`]+)`")
 # Code that reads an environment variable: `os.environ.get("USE_AMP")`.
 READS_A_VARIABLE = re.compile(r"""(?:environ(?:\.get\(|\[)|getenv\()["']([A-Z]\w{1,80})["'](?!\] ?=[^=])""")
-# A constant with a plain value at the top level: `REPEAT = 1`.
-CONSTANT = re.compile(
-    r"""^([A-Z][A-Z_\d]{2,80}) ?= ?(?:[-\d"']|True|False|None|int\(|bool\(|os\.)""", re.MULTILINE
-)
+# A name that gets a plain value at the top level: `REPEAT = 1`.
+CONSTANT = re.compile(r"""^(\w{1,80}) ?= ?(?:[-\d"']|True|False|None|int\(|bool\(|os\.)""", re.MULTILINE)
+# A name that code defines, assigns or passes as a keyword: `def f`, `dynamic=`.
+GIVEN_A_VALUE = re.compile(r"(?<=def )\w{1,80}|\b\w{1,80}(?= ?=[^=])")
 SET_BY_A_LAUNCHER = {"RANK", "LOCAL_RANK", "WORLD_SIZE"}
-# A word for failing: "fails", "triggers".
-FAILS = re.compile(r"\b(?:fail|break|crash|error|rais|trigger|wrong|incorrect|repro)")
 
 
 @dataclass(frozen=True)
@@ -204,21 +200,31 @@ def says_to_uncomment(words: str) -> bool:
     return any(re.search("un-?comment", sentence.lower()) for sentence in _possible_triggers(words))
 
 
-def mentions_a_switch(words: str, script: str) -> bool:
-    """Return whether the prose names a constant of the script, or an environment variable that it reads."""
+def may_need_an_edit(words: str, script: str) -> bool:
+    """Return whether the prose names one of the script's switches, or has code for it that it lacks.
+
+    A switch is a constant, or an environment variable that the script reads.
+    """
+    code = _squeezed(script)
     switches = {*READS_A_VARIABLE.findall(script), *CONSTANT.findall(script)} - SET_BY_A_LAUNCHER
-    return bool(switches & set(re.findall(r"\w+", words)))
+    own_names = {*GIVEN_A_VALUE.findall(script), *switches}
+    for sentence in _possible_triggers(words):
+        for quoted in re.findall(CODE, sentence):
+            is_code, is_in_script = re.search(r"=|\([^)]", quoted), _squeezed(quoted) in code
+            if quoted in switches or (is_code and not is_in_script and own_names & _names_in(quoted)):
+                return True
+        # Outside backticks, only a name in capitals can be told from an ordinary word.
+        if any(name.isupper() and len(name) > 1 for name in switches & _names_in(re.sub(CODE, "", sentence))):
+            return True
+    return False
 
 
-def says_to_set(words: str, script: str) -> bool:
-    """Return whether the prose says that it fails with another value for a name that the script sets."""
-    code = script.replace(" ", "").replace("'", '"')
-    return any(
-        f"{name}=" in code and f"{name}={value}".replace(" ", "").replace("'", '"') not in code
-        for sentence in _possible_triggers(words)
-        if FAILS.search(sentence.lower())
-        for name, value in SETS.findall(sentence)
-    )
+def _squeezed(code: str) -> str:
+    return code.replace(" ", "").replace("'", '"')
+
+
+def _names_in(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text))
 
 
 def _possible_triggers(words: str) -> list[str]:

@@ -1,7 +1,7 @@
 """Reads an Issue into a Report, using the other modules of this package."""
 
 from bot.reading.classify import find_evidence, is_defect, third_party_backend
-from bot.reading.corrections import mentions_a_switch, says_to_set, says_to_uncomment, with_corrections
+from bot.reading.corrections import may_need_an_edit, says_to_uncomment, with_corrections
 from bot.reading.environment import (
     merge_environments,
     read_commit,
@@ -140,8 +140,7 @@ def _may_be_incomplete(
     return (
         len(commands) > 1
         or has_other_code(post, script, is_reply)
-        or says_to_set(post.words, script.effective_code)
-        or (not any(commands) and mentions_a_switch(post.words, script.effective_code))
+        or (not any(commands) and may_need_an_edit(post.words, script.effective_code))
     )
 
 

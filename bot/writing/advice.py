@@ -98,6 +98,8 @@ def possible_intent(findings: Findings) -> str:
     """Return what torch says or does that makes a failure look intended, as a sentence."""
     assert findings.design
     words = findings.design.words or ""
+    if findings.design.kind == "new default":
+        return "torch.export is no longer strict by default, and with `strict=False` it failed before too."
     if findings.design.kind == "default":
         return f"by default torch.compile {TRADE_OFFS[words]}."
     return f"torch {'warns' if findings.design.kind == 'warning' else 'says'}: {span(words, REASON_LENGTH)}."

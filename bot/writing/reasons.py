@@ -85,8 +85,8 @@ WORDS: dict[ReasonCode, str] = {
         "it fails under torch.compile, but the script or its custom op also shows a fault without it"
     ),
     "own-code": (
-        "the results differ from eager's, but the compiler runs code of the script that eager doesn't, "
-        "from {name} on, so torch may not be at fault"
+        "the results differ from eager's, but the two runs don't take the same path through the script, "
+        "so torch may not be at fault. They part at {name}"
     ),
     "not-as-shown": "the script passes on the reported release, without what the issue shows ({name})",
     "passes-without-import": "the script passes without an import, which proves nothing of the original",
@@ -135,8 +135,8 @@ NEXT_STEPS: dict[tuple[ReasonCode, ...], str] = {
         "`guard_filter_fn` or `skip_guard_eval_unsafe` leaves unguarded."
     ),
     ("own-code",): (
-        "Please check that code. A pass, decomposition or pytree function must keep the results, "
-        "and torch.export runs the script on fake tensors with symbolic sizes."
+        "Please check that code. A pass, decomposition or pytree function must keep the results. "
+        "torch.export and make_fx see fake tensors and symbolic sizes, and keep no custom `backward`."
     ),
     ("not-as-shown",): (
         "Did that come from this very script, with these versions and no other settings? "
@@ -151,7 +151,7 @@ NEXT_STEPS: dict[tuple[ReasonCode, ...], str] = {
         "A script with smaller tensors or fewer steps may fit."
     ),
     ("incomparable", "check-incomparable"): (
-        "Can the script do without unseeded inputs, `is_compiling()` and `substitute_in_graph`?"
+        "Do they depend on unseeded inputs, uninitialised memory, the order of a set, or `is_compiling()`?"
     ),
 }
 

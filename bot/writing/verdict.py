@@ -41,6 +41,7 @@ PLACES: dict[str | None, str] = {
     "custom backend": "only with the script's own backend, so torch may not be at fault",
     "wrapper": "in the wrapper that torch.compile returns",
 }
+NOT_PROVED_A_BUG = " As no release is known to match eager, torch may intend this or leave it undefined."
 ASK_FOR_SCRIPT = (
     "Please add a complete script, with its imports and inputs, that calls the compiled function."
 )
@@ -209,6 +210,8 @@ def _reproduced_headline(findings: Findings) -> str:
     if findings.status == "known-failure" and len(findings.releases) == 1:
         return f"Seen on {findings.baseline}."
     others = "".join(_other_package(history, findings) for history in findings.others)
+    if findings.kind == "wrong-result" and findings.by_design is None:
+        symptom += NOT_PROVED_A_BUG
     return f"{_release_history(findings)}{others}{symptom}{_rate(findings)}{_caveats(findings)}"
 
 

@@ -39,8 +39,8 @@ def compare_runs(runs: Runs) -> Json:
         has_raised |= bool(got.raised and not expected.raised)
         if has_raised and (got.raised or not got.line):  # after a failed call, the gradients are incomplete
             continue
-        # A script that asks whether it is being compiled differs on purpose.
-        in_step = comparable and not expected.asks_if_compiling and expected.line == got.line
+        # A script that asks whether it is being exported, or has a polyfill, differs on purpose.
+        in_step = comparable and not expected.asks_if_tracing and expected.line == got.line
         comparable = in_step and _draws_the_same(expected, got, runs.same_random_stream)
         pair = _Pair(runs, place, comparable, changing)
         differences = list(pair.differences())
@@ -182,11 +182,13 @@ class _Pair:
                 yield name, self._steady_difference("state_after", name)
 
     def _steady_difference(self, part: str, name: str) -> Difference:
-        """Compare one value. Unless its dtype differs, count a difference only if both eager runs agree."""
+        """Compare one value. Count a difference only if both eager runs agree, for a dtype on that alone."""
         found = self._difference(part, name)
         detail = f"{name}: {found.detail}" if part == "results" else found.detail
         found = replace(found, detail=detail, subject=name)
-        if found.result == "identical" or found.aspect == "dtype":
+        if found.result == "identical":
+            return found
+        if found.aspect == "dtype" and self._against_eager(self.twin, part, name).aspect != "dtype":
             return found
         if self.comparable and self._is_like_eager(self.twin, part, name):
             return found
@@ -213,8 +215,11 @@ class _Pair:
         return getattr(_part(call, part).get(name), "float64", None)
 
     def _is_like_eager(self, call: Call, part: str, name: str) -> bool:
+        return self._against_eager(call, part, name).result in CLOSE
+
+    def _against_eager(self, call: Call, part: str, name: str) -> Difference:
         eager, other = _part(self.expected, part).get(name, ABSENT), _part(call, part).get(name, ABSENT)
-        return call is self.expected or difference(eager, other, self.dtypes).result in CLOSE
+        return Difference("identical") if call is self.expected else difference(eager, other, self.dtypes)
 
     def _inputs_agree(self) -> bool:
         names = self.expected.inputs.keys()

@@ -16,31 +16,54 @@ from typing import Any
 
 from repro_templates.harness.request import COUNT_OF_GRAPHS, COUNT_OF_OPS, OWN_CODE
 
-NOTE = "__note_question__"
+NOTE, REORDER = "__note_question__", "__reorder__"
 MEMORY = [f"{peak}memory_{what}" for peak in ("", "max_") for what in ("allocated", "reserved", "summary")]
 SUBJECTS = {
-    # With any of these, the script itself chooses to run other code when it is compiled.
-    "compiling": {"is_compiling", "is_dynamo_compiling", "is_exporting", "substitute_in_graph"},
+    # With any of these, the script itself chooses to run other code when it is compiled. A twin can take
+    # that path too, but only for the first kind.
+    "compiling": {"is_compiling", "is_dynamo_compiling"},
+    "tracing": {"is_exporting", "substitute_in_graph"},
     "gpu": {"is_available", "device_count", "current_accelerator"},
     "counters": {"counters", "metrics", "compile_times", "profiler", *MEMORY},
 }
+ITERATING_BUILTINS = {"list", "tuple", "iter", "enumerate", "zip", "map", "filter"}
 
 
-def instrument(tree: ast.Module, asked: set[str]) -> None:
+def instrument(tree: ast.Module, asked: set[str], *, is_twin: bool) -> None:
     """Rewrite the script in place, so that a query such as `is_compiling()` adds its subject to `asked`.
 
     This is for uncompiled runs. Assertions on the number of graphs or ops are removed, as they can't hold
-    there.
+    there. A twin varies what may rightly differ under the compiler: it is told that it is being compiled, and
+    its sets come in another order.
     """
 
     def note(subject: str, value: Any) -> Any:
-        if _belongs_to_torch(value):
-            asked.add(subject)
-        return value
+        if not _belongs_to_torch(value):
+            return value
+        asked.add(subject)
+        return (lambda: True) if is_twin and subject == "compiling" else value
 
     setattr(builtins, NOTE, note)
+    setattr(builtins, REORDER, lambda items: list(items)[::-1] if type(items) in (set, frozenset) else items)
     _Instrumenter().visit(tree)
+    if is_twin:
+        _reorder_sets(tree)
     ast.fix_missing_locations(tree)
+
+
+def _reorder_sets(tree: ast.Module) -> None:
+    def reordered(items: ast.expr) -> ast.expr:
+        if isinstance(items, ast.Starred):
+            return items
+        return ast.copy_location(ast.Call(ast.Name(REORDER, ast.Load()), [items], []), items)
+
+    for node in list(ast.walk(tree)):
+        if isinstance(node, (ast.For, ast.comprehension)):
+            node.iter = reordered(node.iter)
+        elif isinstance(node, ast.Starred) and isinstance(node.ctx, ast.Load):
+            node.value = reordered(node.value)
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", None) in ITERATING_BUILTINS:
+            node.args = list(map(reordered, node.args))
 
 
 class MissingPackageWatcher:

@@ -208,7 +208,7 @@ class Recorder:
             raise
         finally:
             if snapshotter.current:
-                snapshotter.current.asks_if_compiling = "compiling" in self.asked
+                snapshotter.current.asks_if_tracing = "tracing" in self.asked
         snapshotter.after(result, invocation)
         return result
 

@@ -50,7 +50,7 @@ class Call:
     generators_after: dict[str, int] = field(default_factory=dict)
     metadata: dict[str, Values] = field(default_factory=dict)  # the results' aliasing, strides and so on
     dtypes: set[str] = field(default_factory=set)  # the dtypes known to be in use by the end of the call
-    asks_if_compiling: bool = False
+    asks_if_tracing: bool = False
     number: int | None = None  # counted from 0; gradients get the number of the last call before them
 
     @property

@@ -37,7 +37,7 @@ Mode = Literal[
     "eager",  # calls are recorded but not compiled
     "compiled",
     "fallback-random",  # compiled, with eager's random numbers
-    "twin",  # eager again, with different garbage in uninitialised memory
+    "twin",  # eager again, with other garbage in new memory, another order of sets, and `is_compiling()` true
     "slow-twin",  # a twin whose calls are delayed, as compiling delays them
     "float64",  # eager, with each operator repeated in float64
     "jitter-1",  # float64, with random errors as large as rounding could cause
@@ -144,7 +144,7 @@ class ScriptRun:
         if self.coverage:
             ending["coverage"] = self.coverage.stop()
         if self.paths:
-            ending["steps"] = self.paths.stop()
+            ending.update(self.paths.stop())
         ending["stand_ins"] = [headline(note) for note in dict.fromkeys(stand_ins)][:20]
         return {**ending, **self.recorder.summary(), **self.interceptor.summary(), **self._finish()}
 
@@ -177,12 +177,15 @@ class ScriptRun:
                 when_imported("torch", fill_new_tensors)
 
     def _watch_unguarded_functions(self, dynamo: Any) -> None:
-        def note(*_: object) -> None:
+        """Note the script's promises to Dynamo, and drop them, so that a new trace shows what they cause."""
+
+        def without_the_promise(function: Any) -> Any:
             self.recorder.has_unguarded_functions = True
+            return function
 
         for name in UNGUARDED_DECORATORS:
             if name in self.request.source and hasattr(dynamo, name):
-                recording.before_calls(dynamo, name, note)
+                setattr(dynamo, name, without_the_promise)
 
     def _watch_uncompiled(self, torch: Any) -> None:
         recorder = self.recorder
@@ -213,7 +216,7 @@ class ScriptRun:
         request = self.request
         tree = ast.parse(request.source, request.script)
         if self.mode not in COMPILING and not self.paths:  # paths compare only in the same bytecode
-            instrumentation.instrument(tree, self.asked)
+            instrumentation.instrument(tree, self.asked, is_twin=self.mode in TWINS)
         elif request.uncompiled:
             keep_out_of_graph(tree, request.uncompiled)
         main = sys.modules["__main__"] = ModuleType("__main__")

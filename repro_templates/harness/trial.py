@@ -114,8 +114,7 @@ class _Trial:
         if request.project:
             return {**observation_of(self._run("compiled"), request), **self._torch_log()}
         if request.compares_paths:
-            eager, compiled = self._run_eager(), self._run("compiled")
-            return {"line_apart": first_line_apart(eager.get("steps", {}), compiled.get("steps", {}))}
+            return {"line_apart": first_line_apart(self._run_eager(), self._run("compiled"))}
         return self._compare_with_eager()
 
     def _torch_log(self) -> Json:
@@ -257,7 +256,7 @@ class _Trial:
         return bool(is_in_script and not self._fails_like_compiled("eager"))
 
     def _why_the_check_fails(self) -> str:
-        if "compiling" in self.runs["eager"]["asked"]:
+        if "tracing" in self.runs["eager"]["asked"]:
             return "unknown"
         if self._fails_like_compiled("slow-twin"):
             return "unsteady"
@@ -292,7 +291,7 @@ class _Trial:
             if not is_caused_by_wrapper:
                 return {"prints_show_rounding": True}
         # Prints differ on purpose if the script has its own backend, or reads the compiler's state.
-        on_purpose = {"compiling", "counters"} & set(eager["asked"]) or "custom" in compiled["backends"]
+        on_purpose = {"tracing", "counters"} & set(eager["asked"]) or "custom" in compiled["backends"]
         unrecorded = eager["unrecorded"] or self.runs["plain"]["unrecorded"]  # ranks print in any order
         if on_purpose or unrecorded or not self.runs.get("replay", {"is_whole": True})["is_whole"]:
             return {}

@@ -192,8 +192,33 @@ def test_a_regression_that_a_default_explains_says_so():
     assert labels_for(REPORT, found, PROFILES["pytorch"]) == ["has workaround"]
 
 
+@pytest.mark.parametrize(
+    ("non_strict_since", "opening"), [("2.6.0", "**Changed in"), ("2.5.0", "**Regression in")]
+)
+def test_a_failure_that_came_with_exports_new_default_is_no_regression(non_strict_since, opening):
+    def behave(each):
+        version = each.cell.packages["torch"]
+        is_strict = each.override.arguments.get("strict") if each.override else version < non_strict_since
+        has_bug = version == "2.6.0" or non_strict_since == "2.6.0"
+        return (failing if has_bug and not is_strict else passing)(backends=["export"])
+
+    script = "import torch\ntorch.export.export(torch.nn.ReLU(), (torch.ones(1),))\n"
+    found = triage(FakeExecutor(behave, torch=releases(["2.5.0", "2.6.0"])), "2.6.0", script)
+    assert lines(found)[0].startswith(opening)
+
+
+@pytest.mark.parametrize(("newest", "has_caveat"), [("different", True), ("identical", False)])
+def test_a_difference_on_every_release_is_not_said_to_be_a_bug(newest, has_caveat):
+    def behave(each):
+        return passing(newest if each.cell.packages["torch"] == "2.6.0" else "different")
+
+    found = triage(FakeExecutor(behave, torch=releases(["2.5.0", "2.6.0"])), "2.5.0")
+    assert ("torch may intend this" in lines(found)[0]) is has_caveat
+
+
 WARNS = "/env/torch/_dynamo/functions.py:9: UserWarning: The cache is ignored, so results may be incorrect."
 WARNED = passing("different", output=WARNS)
+RAISED_WARNING = failing(error(chain=["InternalTorchDynamoError", "UserWarning"]))
 LIMITED = failing(
     error(chain=["RuntimeError"], message="Skipped:\n  modes are not supported in torch.compile")
 )
@@ -205,6 +230,7 @@ LIMITED = failing(
         ([WARNED] * 3, "**Differs from eager, perhaps on purpose**: torch warns: `The cache is", None),
         ([WARNED, WARNED, passing()], "**Reproduced on torch 2.6.0**, fixed in 2.7.0", False),
         ([passing(), LIMITED, LIMITED], "**Changed in torch 2.6.0, perhaps on purpose**: torch says", None),
+        ([passing(), RAISED_WARNING, RAISED_WARNING], "**Changed in torch 2.6.0, perhaps on purpose**", None),
         ([LIMITED] * 3, "**Expected behaviour**: this is a stated limit", True),
     ],
 )

@@ -262,6 +262,33 @@ def test_a_release_that_cures_some_of_the_wrong_values_gives_no_answer(still_wro
     assert outcome_on_the_newest(answer(behave, failure=WRONG)) == outcome
 
 
+def test_a_later_typo_that_shares_a_word_with_the_compilers_error_blames_nobody():
+    typo = error(stage="script", chain=["KeyError"], message="'trace'", script_line=9, call=None)
+    stops = Run(ended="raised", calls=1, error=typo)
+    assert (
+        answer(lambda each: failing().model_copy(update={"eager": stops, "plain": stops})).status
+        == "reproduced"
+    )
+
+
+@pytest.mark.parametrize(
+    ("stage", "graphs", "fixed_in"), [("dynamo", 1, "2.6.0"), ("runtime", 2, "2.6.0"), ("runtime", 1, None)]
+)
+def test_a_release_is_judged_at_the_reported_call_and_by_its_graph(stage, graphs, fixed_in):
+    later = error(stage=stage, chain=["RuntimeError"], message="sizes differ", call=1, script_line=7)
+    eager = {"eager": Run(ended="finished", calls=2)}
+    fails_later = failing(later, calls=2, graphs=graphs).model_copy(
+        update=eager | {"comparison": Comparison(result="identical")}
+    )
+
+    def behave(each):
+        if each.cell.packages["torch"] != "2.6.0":
+            return failing().model_copy(update=eager)
+        return passing() if each.is_reproducer else fails_later
+
+    assert answer(behave).fixed_in == fixed_in
+
+
 def needing(module, seen):
     lacking = error(
         stage="script", chain=["ModuleNotFoundError"], message=f"No module named '{module}'", call=None

@@ -16,9 +16,17 @@ SETTING = "```python\ntorch._dynamo.config.specialize_int = True\n```\n"
         (f"{SCRIPT.format(1)}\nAs a workaround:\n\n{SCRIPT.format(2)}", "", False),
         (f"{SCRIPT.format(1)}\n{SCRIPT.format(2)}", "", True),
         (f"{SCRIPT.format(1)}\nBut only together with\n\n{SETTING}", "", True),
+        (f"{SCRIPT.format(1)}\nWith\n\n```python\ndef f(x):\n    return x\n```\n\nit is wrong.", "", True),
         ("It fails.", f"You could try this:\n\n{SCRIPT.format(1)}", True),
     ],
-    ids=["one script", "and its workaround", "two variants", "a setting apart", "a reply's advice"],
+    ids=[
+        "one script",
+        "and its workaround",
+        "two variants",
+        "a setting apart",
+        "a function apart",
+        "a reply's advice",
+    ],
 )
 def test_other_code(body, reply, other_code):
     report = read_issue(Issue(title="torch.compile fails", body=body, comments=[Comment(body=reply)]))
@@ -31,6 +39,9 @@ def test_other_code(body, reply, other_code):
         ("This passes. Set `SHARED = True` and it fails with the error below.", True, False),
         ("Changing `SHARED` to `True` gives a wrong result.", True, False),
         ("If you uncomment the second line, the result is wrong.", True, True),
+        ("It goes wrong when SHARED is on.", True, False),
+        ("Before, I had `f(torch.ones(0))` there.", True, False),
+        ("`f(torch.ones(2))` gives `tensor([1., 1.])`.", False, False),
         ("It fails when I set `SHARED=False`.", False, False),
         ("Setting `SHARED = True` fixes the error.", False, False),
         ("It also fails if I set `SHARED = True`.", False, False),

@@ -159,6 +159,11 @@ MISUSED = {
             ("assume_constant_result", "", "k"),
         ]
     },
+    "state under allow_in_graph": (
+        "k = []\n@torch.compiler.allow_in_graph\ndef scale(x): k.append(1); return x * len(k)\n"
+        "torch.compile(lambda x: scale(x), backend='aot_eager')(x)",
+        "not-as-traced",
+    ),
     "a stance that skips guards": (
         "k = 1; f = compiled(lambda x: x * k); f(x); k = 2\n"
         "torch.compiler.set_stance(skip_guard_eval_unsafe=True); f(x)",

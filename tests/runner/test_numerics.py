@@ -95,11 +95,20 @@ def test_without_float64_the_dtypes_that_flowed_decide(observe, cast, result):
     assert comparison.result == result
 
 
-@pytest.mark.parametrize(("call", "result"), [("pass", "different"), ("probe()", "shapes-only")])
-def test_a_script_differs_on_purpose_only_if_it_does_ask_whether_it_is_compiled(observe, call, result):
+@pytest.mark.parametrize(
+    ("value", "result"),
+    [
+        ("(probe(), x * 3)[1]", "different"),
+        ("x * 3 + probe()", "shapes-only"),
+        ("x.double() if probe() else x", "shapes-only"),
+        ("x * sum(k for k in set([3, 1, 2]))", "different"),
+        ("torch.stack([x * k for k in set([3, 1, 2])])", "shapes-only"),
+    ],
+)
+def test_a_value_is_not_judged_if_eagers_own_depends_on_what_may_differ(observe, value, result):
     observation = observe(
         "def probe(): return torch.compiler.is_compiling()\n"
-        f"def f(x):\n    {call}\n    return x * 3\ncompiled(f, lambda r: r + 1)(x)"
+        f"def f(x):\n    return {value}\ncompiled(f, lambda r: r + 1)(x)"
     )
     assert observation.comparison.result == result
 

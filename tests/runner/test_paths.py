@@ -19,6 +19,13 @@ SCRIPTS = {
         + EXPORTED.format(".run_decompositions({torch.ops.aten.cos.default: lowered})"),
         "def lowered(x):",
     ),
+    "a backward that tracing drops": (
+        "class Flip(torch.autograd.Function):\n    forward = staticmethod(lambda _, x: x * 1)\n"
+        "    backward = staticmethod(lambda _, grad: -grad)\n"
+        "from torch.fx.experimental.proxy_tensor import make_fx\n"
+        "make_fx(lambda x: Flip.apply(x))(x.requires_grad_())(x).sum().backward()",
+        "backward = staticmethod(lambda _, grad: -grad)",
+    ),
     "a branch that both take": (f"{MODEL}return x.relu() if x.dim() else x{EXPORTED.format('')}", None),
     "a fake kernel, a graph break and Dynamo's probes": (
         "@torch.library.custom_op('demo::twice', mutates_args=())\n"

@@ -198,13 +198,17 @@ class Run(Observed):
     skipped_for_gpu: list[Literal["templates", "frame"]] = Field(default=[], max_length=2)
     # What the script checked at run time, such as `is_compiling()` or whether there is a GPU. `skip` means
     # that it skipped one of its tests.
-    asked: list[Literal["compiling", "counters", "gpu", "missing package", "skip"]] = Field(
-        default=[], max_length=5
+    asked: list[Literal["compiling", "tracing", "counters", "gpu", "missing package", "skip"]] = Field(
+        default=[], max_length=6
     )
     # Each time that the override's compiler subsystem was applied, in order.
     applications: list[Name] = Field(default=[], max_length=2000)
     stand_ins: list[Name] = Field(default=[], max_length=20)  # the models that were replaced or shrunk
     output: Text = ""
+
+    @property
+    def asks_if_compiled(self) -> bool:
+        return bool({"compiling", "tracing"} & set(self.asked))
 
     @property
     def counts(self) -> dict[str, int]:

@@ -373,6 +373,10 @@ class History(Message):
     def good_releases(self) -> list[str]:
         return [version for version in (self.last_good, self.next_good) if version]
 
+    def cell_of(self, version: str) -> Cell:
+        """Return the environment in which the search tried this release."""
+        return next(cell for cell in self.cells if cell.packages[self.package or ""] == version)
+
 
 class Diagnosis(Message):
     """A known failure whose signature matches the issue or its trials."""
@@ -419,6 +423,7 @@ class Design(Message):
         "guard",
         "size 0 or 1",
         "default",
+        "new default",
         "warning",
         "random numbers",
         "rounding",
@@ -499,7 +504,7 @@ class Findings(History, Worded):
         """Return whether torch warns of this failure, or states a limit or default that it once lacked."""
         if self.design is None or self._is_fixed_somewhere:
             return False
-        is_stated = self.design.kind in ("default", "limit")
+        is_stated = self.design.kind in ("default", "new default", "limit")
         return self.design.kind == "warning" or (is_stated and self.last_good is not None)
 
     @property

@@ -16,6 +16,7 @@ from workers.search.reproduce import Reproduction
 from workers.search.trials import VariantTrials
 from workers.verdict import gate, own_result, witness
 from workers.verdict.bisect import Boundary
+from workers.verdict.design import NEW_DEFAULT, OLD_DEFAULT
 from workers.verdict.failure import Failure
 from workers.verdict.layers import CompilerLocation, locate, locate_in_later_releases
 from workers.verdict.witness import FEWEST_REPEATS, FailureRate, Fix, Proposal, Reproduced, Verdict
@@ -70,6 +71,9 @@ def _propose(cell: Cell, failure: Failure, plan: Plan, trials: VariantTrials, jo
         searched |= _search(more, {}, trials)
     histories = boundaries.by_blame([_history(search, searched) for search in searches], plan)
     boundaries.fill_grid(histories, cell, trials)
+    blamed, is_cured_by_strict = histories[0], any(fix.tried_as == OLD_DEFAULT for fix in fixes)
+    if is_cured_by_strict and blamed.last_good and "strict" not in trials.variant.script:
+        trials.observe(blamed.cell_of(blamed.last_good), NEW_DEFAULT)
     locate_in_later_releases(location, cell, histories, partial(_Experimenter, trials))
     # If none of a known failure's remedies works, this failure has another cause.
     diagnosis = diagnosed.diagnosis if diagnosed and _has_a_remedy_of(diagnosed, fixes) else None

@@ -3,7 +3,7 @@
 import re
 
 from workers.schema.observation import Observation, TorchAdvice
-from workers.schema.triage import Design, Workaround
+from workers.schema.triage import Design, Override, Trial, Workaround
 from workers.verdict.failure import Failure, is_explained_check
 from workers.verdict.same_failure import REFUSALS
 
@@ -28,6 +28,8 @@ TRADE_OFFS = {
     "torch._dynamo.config.use_numpy_random_stream": "draws numpy's random numbers from torch's generator",
     "torch._functorch.config.backward_pass_autocast": "keeps autocast on for the backward pass",
 }
+# torch.export was strict by default, and no longer is.
+OLD_DEFAULT, NEW_DEFAULT = (Override(arguments={"strict": strict}) for strict in (True, False))
 
 
 def design_of(
@@ -38,6 +40,8 @@ def design_of(
     `failure` and `seen` come from the newest release, and `fixes` are the baseline's workarounds.
     """
     error, advice = failure.error, failure.advice or TorchAdvice()
+    if error and error.type.endswith("Warning"):  # the script has asked Python to raise warnings
+        return Design(kind="warning", words=error.message.strip().partition("\n")[0][:300])
     is_internal = any(
         each.error and "InternalTorchDynamoError" in each.error.chain for each in (on_the_baseline, failure)
     )
@@ -77,6 +81,12 @@ def design_of_a_default(fixes: list[Workaround]) -> Design | None:
     """Explain a failure as a default of torch's, if a setting that exists for this very case cures it."""
     settings = [name for fix in fixes if fix.verified and fix.override for name in fix.override.settings]
     return next((Design(kind="default", words=name) for name in settings if name in TRADE_OFFS), None)
+
+
+def design_of_a_new_default(with_it_on_last_good: list[Trial]) -> Design | None:
+    """Explain a change by export's new default, if the last good release fails too when it is given that."""
+    fails = any(trial.observation.compiled and trial.outcome != "good" for trial in with_it_on_last_good)
+    return Design(kind="new default") if fails else None
 
 
 def _of_guards(seen: Observation) -> Design | None:

@@ -16,7 +16,13 @@ from workers.schema.observation import BrokenContract, ResultOfTest, Run
 from workers.schema.reasons import Reason, ReasonCode
 from workers.schema.triage import Cell, Design, Findings, History, Job, Outcome, Override, Status, Workaround
 from workers.verdict import observations, own_result, reporter
-from workers.verdict.design import design_of, design_of_a_default, design_of_a_pass
+from workers.verdict.design import (
+    NEW_DEFAULT,
+    design_of,
+    design_of_a_default,
+    design_of_a_new_default,
+    design_of_a_pass,
+)
 from workers.verdict.failure import Failure
 from workers.verdict.layers import CompilerLocation, locate, locate_in_later_releases
 from workers.verdict.patches import PatchEvidence
@@ -150,7 +156,7 @@ def _passed(job: Job, evidence: Evidence, scope: SearchScope) -> Passed | NoVerd
     is_explained = compiled and compiled.ended != "finished"
     unseen = reporter.shown_but_not_seen(job, [trial.observation for trial in runs[0].trials])
     requirements: list[tuple[object, Reason]] = [
-        (not job.other_code, Reason("other-code")),
+        (is_explained or not job.other_code, Reason("other-code")),
         (not job.repaired, Reason("passes-repaired")),
         (is_explained or plain_run(evidence, cell, "good"), Reason("differs-in-plain-run")),
         (not unseen, Reason("not-as-shown", unseen or "")),
@@ -329,6 +335,10 @@ def _design(
     if not histories:
         return None
     history = histories[0]
+    if history.last_good and not history.next_good:
+        with_the_default = evidence.trials_in(history.cell_of(history.last_good), NEW_DEFAULT)
+        if design := design_of_a_new_default(with_the_default):
+            return design
     newest = [cell for cell in history.cells if cell.packages[history.package or ""] == history.releases[-1]]
     for seen in (trial.observation for cell in newest for trial in evidence.trials_in(cell)):
         if failure := evidence.judge.bug_in(seen):
@@ -432,7 +442,7 @@ def ranked_workarounds(
 def _move(history: History, version: str, baseline: Cell, tied_to: TiedReleases) -> Workaround:
     """Return the workaround that upgrades or downgrades to a good release."""
     package = history.package or ""
-    cell = next(cell for cell in history.cells if cell.packages[package] == version)
+    cell = history.cell_of(version)
     along = {name: release for name, release in cell.packages.items() if release != baseline.packages[name]}
     pins = {package: version} | along
     with_libraries = len(pins) > 1

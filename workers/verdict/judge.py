@@ -90,6 +90,8 @@ class Judge:
         def is_elsewhere(error: Error) -> bool:
             if error.call is None or error.call == call:
                 return False
+            if error.stage == "runtime" and compiled.graphs == 1:
+                return False  # it is the reported call's own graph that fails
             # A release that gets further in an earlier `try` gives the reported call another number.
             return error.call > call or error.calling_line != line
 
@@ -157,7 +159,7 @@ def error_in_eager(observation: Observation) -> Error | None:
         return None
     plain = observation.plain
     # A script that asks whether it is compiled may fail on purpose.
-    is_proof = plain and not plain.unrecorded and not {"compiling", "missing package"} & set(plain.asked)
+    is_proof = plain and not (plain.unrecorded or plain.asks_if_compiled or "missing package" in plain.asked)
     error = plain.error if plain and is_proof else None
     return error if error and error.stage == "script" and not is_something_missing(error) else None
 

@@ -8,7 +8,7 @@ from workers.verdict import own_result
 from workers.verdict.design import design_of_a_pass
 from workers.verdict.failure import NUMERIC_CHECK, Failure
 from workers.verdict.judge import Judge, compiles_unrecorded, error_in_eager
-from workers.verdict.same_failure import is_another_error, message_contains
+from workers.verdict.same_failure import FEWEST_WORDS, is_another_error, message_contains, words_of
 from workers.verdict.shown import contradicted_line
 from workers.verdict.tie import is_the_reported_error
 
@@ -31,7 +31,7 @@ def own_mistake(
         return None
     if bug:
         # The compiler traces the backward pass early, and so meets an error that eager meets later.
-        early = bug.error and bug.kind == "error" and plain.message
+        early = bug.error and bug.kind == "error" and len(words_of(plain.message)) >= FEWEST_WORDS
         return plain if early and message_contains(compiled.message, plain.message) else None
     if plain.script_line != compiled.script_line or is_another_error(plain, compiled):
         return None

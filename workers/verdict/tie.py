@@ -271,7 +271,7 @@ def is_the_quoted_error(
     """
     if not (error and reported and quotes_an_error(reported) and error.is_the_compilers):
         return False
-    if seen.eager and "compiling" in seen.eager.asked:
+    if seen.eager and seen.eager.asks_if_compiled:
         return False
     has_the_class = error.type == reported.type or {error.type, reported.type} <= REFUSALS
     if words_of(reported.message or ""):

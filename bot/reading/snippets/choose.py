@@ -93,7 +93,7 @@ def find_repro(post: ParsedPost, is_reply: bool, allow_fixes: bool) -> Script | 
 def has_other_code(post: ParsedPost, script: Script, is_reply: bool) -> bool:
     """Return whether the code that fails may differ from `script`.
 
-    That is so if the script is presented as a workaround, or the post has a call or a setting that it lacks.
+    That is so if the script is presented as a workaround, or the post has other code with its names.
     """
     is_fix = _is_advice if is_reply else _is_called_a_workaround
     taken = [fragment for fragment in post.fragments if _is_part_of(script, fragment)]
@@ -105,7 +105,7 @@ def has_other_code(post: ParsedPost, script: Script, is_reply: bool) -> bool:
     ]
     return any(map(is_fix, taken)) or any(
         (fragment.compiles and fragment.runs_code)
-        or (fragment.runs_code and fragment.needs & names)
+        or (fragment.needs | fragment.binds) & names
         or _is_a_setting(fragment)
         for fragment in left
     )
