@@ -55,6 +55,11 @@ SENTENCE_END = re.compile(r"\.\s|\n\n")
 LONGEST_SENTENCE = 500
 # A word that shows that a sentence doesn't describe the bug's trigger: "fixes", "still", "also".
 NOT_A_TRIGGER = re.compile(r"\b(?:fix|work|pass|avoid|also|too\b|still|same|away|disappear)")
+# Words that say that the script passes as it stands: "It is fine like this", "As posted it works".
+PASSES_AS_POSTED = re.compile(
+    r"(?i)\b(?:fine|works|passes|okay|ok),? (?:like this|as (?:it )?(?:is|stands|posted|written))\b"
+    r"|\b(?:like this|as (?:posted|written)),? it (?:is fine|works|passes)"
+)
 # Code that reads an environment variable: `os.environ.get("USE_AMP")`.
 READS_A_VARIABLE = re.compile(r"""(?:environ(?:\.get\(|\[)|getenv\()["']([A-Z]\w{1,80})["'](?!\] ?=[^=])""")
 # A name that gets a plain value at the top level: `REPEAT = 1`.
@@ -201,10 +206,12 @@ def says_to_uncomment(words: str) -> bool:
 
 
 def may_need_an_edit(words: str, script: str) -> bool:
-    """Return whether the prose names one of the script's switches, or has code for it that it lacks.
+    """Return whether the prose says that the script passes, names one of its switches, or has code for it.
 
     A switch is a constant, or an environment variable that the script reads.
     """
+    if PASSES_AS_POSTED.search(words):
+        return True
     code = _squeezed(script)
     switches = {*READS_A_VARIABLE.findall(script), *CONSTANT.findall(script)} - SET_BY_A_LAUNCHER
     own_names = {*GIVEN_A_VALUE.findall(script), *switches}

@@ -210,9 +210,16 @@ def _reproduced_headline(findings: Findings) -> str:
     if findings.status == "known-failure" and len(findings.releases) == 1:
         return f"Seen on {findings.baseline}."
     others = "".join(_other_package(history, findings) for history in findings.others)
-    if findings.kind == "wrong-result" and findings.by_design is None:
+    if findings.by_design is None and _only_differs_from_eager(findings):
         symptom += NOT_PROVED_A_BUG
     return f"{_release_history(findings)}{others}{symptom}{_rate(findings)}{_caveats(findings)}"
+
+
+def _only_differs_from_eager(findings: Findings) -> bool:
+    """Tell whether the compiler raises nothing itself: a result differs, or the script trips over one."""
+    runs = [trial.observation.compiled for trial in baseline_trials(findings) if trial.outcome == "bad"]
+    trips = any(run and run.error and run.error.call is None and run.error.stage == "script" for run in runs)
+    return findings.kind == "wrong-result" or (findings.kind == "error" and trips)
 
 
 def _symptom_sentence(findings: Findings) -> str:

@@ -39,6 +39,8 @@ JITTERED: tuple[Mode, ...] = ("jitter-1", "jitter-2")
 # Trials share these runs, as no override changes them. A twin isn't shared: its job is to show what varies.
 SHARED_RUNS: tuple[Mode, ...] = ("eager", "plain", "float64", *JITTERED)
 STACK_FRAMES = 12
+# These settings tell Dynamo to put off or drop a print.
+MOVES_PRINTS = re.compile(r"^[^#\n]*\b(?:reorderable|ignore)_logg", re.MULTILINE)
 MAY_READ_A_CLOCK = re.compile("time|clock|bench", re.IGNORECASE)
 
 
@@ -290,8 +292,9 @@ class _Trial:
             is_caused_by_wrapper = prints.is_the_same_text(self._printed("eager"), printed)
             if not is_caused_by_wrapper:
                 return {"prints_show_rounding": True}
-        # Prints differ on purpose if the script has its own backend, or reads the compiler's state.
+        # Prints differ on purpose if the script has its own backend, reads the compiler's state or moves them.
         on_purpose = {"tracing", "counters"} & set(eager["asked"]) or "custom" in compiled["backends"]
+        on_purpose = on_purpose or MOVES_PRINTS.search(self.request.source)
         unrecorded = eager["unrecorded"] or self.runs["plain"]["unrecorded"]  # ranks print in any order
         if on_purpose or unrecorded or not self.runs.get("replay", {"is_whole": True})["is_whole"]:
             return {}

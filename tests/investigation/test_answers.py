@@ -216,6 +216,13 @@ def test_a_difference_on_every_release_is_not_said_to_be_a_bug(newest, has_cavea
     assert ("torch may intend this" in lines(found)[0]) is has_caveat
 
 
+@pytest.mark.parametrize(("raised", "has_caveat"), [({"stage": "script", "call": None}, True), ({}, False)])
+def test_nor_is_an_error_of_the_script_that_follows_from_one(raised, has_caveat):
+    stops = error(chain=["IndexError"], **raised)
+    seen = failing(stops, call_errors=[stops] if stops.call is not None else [])
+    assert ("torch may intend this" in lines(triage(always(seen), "2.6.0"))[0]) is has_caveat
+
+
 WARNS = "/env/torch/_dynamo/functions.py:9: UserWarning: The cache is ignored, so results may be incorrect."
 WARNED = passing("different", output=WARNS)
 RAISED_WARNING = failing(error(chain=["InternalTorchDynamoError", "UserWarning"]))

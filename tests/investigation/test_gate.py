@@ -212,6 +212,7 @@ def test_a_pass_does_not_clear_a_report_that_shows_an_error(failure, shown):
     [
         ("tensor([9., 9.])", "tensor([3., 3.], device='cuda:0')", False),
         ("tensor([9., 9.])\ntensor([3., 3.])", "tensor([3., 3.])", True),
+        ("tensor([2, 1, 1])", "tensor([1, 1, 1, 1])", False),
         ("same: True", "same: False", False),
         ("loss 0.5", "loss nan", False),
         ("error 2e-07", "error 4.8e-07", True),
@@ -287,6 +288,18 @@ def test_a_release_is_judged_at_the_reported_call_and_by_its_graph(stage, graphs
         return passing() if each.is_reproducer else fails_later
 
     assert answer(behave).fixed_in == fixed_in
+
+
+@pytest.mark.parametrize(
+    ("gate", "fixed_in"),
+    [("dynamic = torch.__version__ < '2.6'", None), ("print(torch.__version__)", "2.6.0")],
+)
+def test_a_release_is_not_good_because_the_script_avoids_the_bug_there(gate, fixed_in):
+    def behave(each):
+        is_old = each.cell.packages["torch"] < "2.6" or "type(torch.__version__)('2.5.0')" in each.script
+        return failing() if is_old else passing()
+
+    assert answer(behave, script=f"{SCRIPT}{gate}\n").fixed_in == fixed_in
 
 
 def needing(module, seen):

@@ -178,6 +178,7 @@ def test_only_the_reported_error_at_the_same_line_is_the_users_own(plain, report
     [
         ({"user_line": 4}, True),
         ({"user_line": 3}, False),
+        ({"user_line": 4, "chain": ["AssertionError"]}, False),
         ({"user_line": 3, "message": "while tracing: shapes cannot be multiplied"}, True),
         ({"stage": "backend", "user_line": 6}, False),
         ({"stage": "runtime", "user_line": 6}, True),

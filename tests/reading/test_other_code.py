@@ -42,6 +42,7 @@ def test_other_code(body, reply, other_code):
         ("It goes wrong when SHARED is on.", True, False),
         ("Before, I had `f(torch.ones(0))` there.", True, False),
         ("`f(torch.ones(2))` gives `tensor([1., 1.])`.", False, False),
+        ("It is fine like this, but try three elements.", True, False),
         ("It fails when I set `SHARED=False`.", False, False),
         ("Setting `SHARED = True` fixes the error.", False, False),
         ("It also fails if I set `SHARED = True`.", False, False),

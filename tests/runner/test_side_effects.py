@@ -38,6 +38,10 @@ HARMLESS = {
     "a backend's own books": (
         "seen = []\ntorch.compile(Net(), backend=lambda g, _: seen.append(1) or g)(x); print(seen)"
     ),
+    "a print that is put off": (
+        "torch._dynamo.config.reorderable_logging_functions.add(print)\n"
+        "def f(x):\n    y = x * 2; print(y[:2]); return y.add_(1)\ncompiled(f)(x)"
+    ),
     "a layout that the script never looks at": TRANSPOSED,
 }
 

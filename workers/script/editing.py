@@ -279,6 +279,19 @@ def _without_argument(call: cst.Call, index: int) -> cst.Call:
     return call.with_changes(args=args)
 
 
+def with_version(script: str, package: str, version: str) -> str | None:
+    """Return the script as it would run if `package.__version__` were this one, or None if it never asks."""
+    name = f"{package}.__version__"
+
+    def edit(node: cst.CSTNode, end: Position) -> cst.CSTNode:
+        if isinstance(node, cst.Attribute) and dotted(node) == name:
+            return replace_expression(node, f"type({name})({version!r})")  # torch's compares as a version
+        return node
+
+    asks = any(name in line and not line.lstrip().startswith("print(") for line in script.split("\n"))
+    return edit_script(script, edit) if asks else None
+
+
 def with_embedded_files(script: str, files: Mapping[str, str]) -> tuple[str, list[str]]:
     """Make the script write those of `files` that it imports or opens, so that it runs as one file.
 

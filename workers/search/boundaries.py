@@ -9,7 +9,8 @@ from functools import partial
 from packaging.version import Version
 
 from workers.schema.observation import Observation
-from workers.schema.triage import Cell, History, Outcome
+from workers.schema.triage import Cell, History, Outcome, Override
+from workers.script.editing import with_version
 from workers.search.confirm import are_confirmed, settle, settled
 from workers.search.plan import Plan
 from workers.search.trials import VariantTrials
@@ -107,13 +108,25 @@ class VersionSearch:
         """Find one boundary. It gets a good side only if that is confirmed, and is due to this package."""
         endless = self.plan.package != "torch" and self.plan.package not in self.plan.listed
         found = find_boundary(self.origin, outward, self.test, self.start, PATIENCE if endless else None)
-        if not (found.good and self._is_its_doing(found.bad, found.good) and self._is_confirmed(found)):
+        if not found.good or self._is_avoided(found.bad, found.good):
+            return Boundary(found.bad)
+        if not (self._is_its_doing(found.bad, found.good) and self._is_confirmed(found)):
             return Boundary(found.bad)
         return replace(found, nightlies=self._in_nightlies(found.bad, found.good)) if found.sharp else found
 
     def _is_confirmed(self, boundary: Boundary) -> bool:
         good = boundary.good
         return good is not None and are_confirmed(self.trials, self.cell(boundary.bad), self.cell(good))
+
+    def _is_avoided(self, bad: str, good: str) -> bool:
+        """Tell whether the good release passes only because the script checks the version, and acts on it."""
+        package, run = self.plan.package, self.trials.observe(self.baseline).compiled
+        # A project's test and a script's own backend are meant to adapt to each release.
+        if self.trials.variant.test or (run and "custom" in run.backends):
+            return False
+        told = with_version(self.trials.variant.script, package, bad)
+        as_the_bad = Override(edit=f"{package}.__version__ taken as {bad}")
+        return told is not None and self.trials.edited(told).outcome(self.cell(good), as_the_bad) == "bad"
 
     def _is_its_doing(self, bad: str, good: str) -> bool:
         """Tell whether the bad release still fails beside the other libraries of the good release's cell."""

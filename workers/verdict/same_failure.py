@@ -98,7 +98,9 @@ def is_another_error(plain: Error, compiled: Error) -> bool:
     """Tell whether the compiled run's error is the compiler's own, not the script's error from eager."""
     if compiled.stage in ("script", "runtime") or message_contains(compiled.message, plain.message):
         return False
-    return compiled.stage == "backend" or compiled.user_line != plain.user_line
+    # Dynamo passes the script's error on, or refuses the line. Any other class is a fault of its own.
+    is_dynamos_own = compiled.type not in (plain.type, "TorchRuntimeError", *REFUSALS)
+    return compiled.stage == "backend" or compiled.user_line != plain.user_line or is_dynamos_own
 
 
 def have_one_origin(ours: Error, theirs: Error, *, same_torch: bool) -> bool:

@@ -45,23 +45,26 @@ def contradicted_line(quoted: list[str], runs: Sequence[Run], *, is_of_an_error:
     printed = [list(map(_form_and_values, text.split("\n"))) for text in texts]
     for line in quoted:
         form, theirs = _form_and_values(line)
-        alike = [[values for each, values in lines if each == form] for lines in printed]
+        alike = [[values for each, values in lines if values and each == form] for lines in printed]
         # Each item has the values of one printed line, in each of the runs.
         ours = list(zip(*alike, strict=False))
-        if ours and all(_contradicts(theirs, by_run, tolerance) for by_run in ours):
+        if theirs and ours and all(_contradicts(theirs, by_run, tolerance) for by_run in ours):
             return line
     return None
 
 
 def _form_and_values(line: str) -> tuple[list[str], list[str]]:
+    """Return the texts around a line's values, and the values. A longer list of values has the same form."""
     parts = VALUE.split(NOISE.sub(" ", line))
-    return [text.replace(" ", "") for text in parts[::2]], parts[1::2]
+    return [text.replace(" ", "") for text in parts[::2] if text.strip()], parts[1::2]
 
 
 def _contradicts(theirs: list[str], by_run: Sequence[list[str]], tolerance: float) -> bool:
+    if len(theirs) not in map(len, by_run):
+        return True
     return any(
         all(_agree(ours[0], each, tolerance) for each in ours) and not _agree(ours[0], value, tolerance)
-        for value, *ours in zip(theirs, *by_run, strict=True)
+        for value, *ours in zip(theirs, *by_run, strict=False)
     )
 
 
