@@ -292,9 +292,9 @@ class _Trial:
             is_caused_by_wrapper = prints.is_the_same_text(self._printed("eager"), printed)
             if not is_caused_by_wrapper:
                 return {"prints_show_rounding": True}
-        # Prints differ on purpose if the script has its own backend, reads the compiler's state or moves them.
-        on_purpose = {"tracing", "counters"} & set(eager["asked"]) or "custom" in compiled["backends"]
-        on_purpose = on_purpose or MOVES_PRINTS.search(self.request.source)
+        # Prints differ on purpose if the script reads the compiler's state, moves them, or has a backend.
+        asks = {"tracing", "counters"} & set(eager["asked"]) or MOVES_PRINTS.search(self.request.source)
+        on_purpose = asks or "custom" in compiled["backends"]
         unrecorded = eager["unrecorded"] or self.runs["plain"]["unrecorded"]  # ranks print in any order
         if on_purpose or unrecorded or not self.runs.get("replay", {"is_whole": True})["is_whole"]:
             return {}

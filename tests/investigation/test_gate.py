@@ -13,6 +13,8 @@ from workers.schema.observation import BrokenContract, Comparison, CompileEvent,
 from workers.schema.reasons import Reason
 from workers.schema.triage import ReportedFailure, form_of_reproducer
 from workers.search.investigate import investigate
+from workers.verdict.failure import Failure
+from workers.verdict.judge import Judge
 from workers.verdict.tie import is_the_reported_error
 
 VERSIONS = ["2.4.0", "2.5.0", "2.6.0"]
@@ -300,6 +302,18 @@ def test_a_release_is_not_good_because_the_script_avoids_the_bug_there(gate, fix
         return failing() if is_old else passing()
 
     assert answer(behave, script=f"{SCRIPT}{gate}\n").fixed_in == fixed_in
+
+
+@pytest.mark.parametrize(
+    ("message", "outcome"), [("On fake tensors: the shapes do not fit", "good"), ("no kernel", "other")]
+)
+def test_a_lost_exception_is_back_once_tracing_raises_it(message, outcome):
+    in_eager = error(stage="script", chain=["RuntimeError"], message=SLIP.message)
+    traced = failing(error(chain=["TorchRuntimeError"], message=message))
+    seen = traced.model_copy(
+        update={"eager": Run(ended="raised", calls=1, error=in_eager, call_errors=[in_eager])}
+    )
+    assert Judge.of(Failure("wrong-result", "", aspect="exception")).outcome(seen)[0] == outcome
 
 
 def needing(module, seen):

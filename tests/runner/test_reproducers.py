@@ -69,6 +69,21 @@ def test_it_fails_with_the_fault_and_passes_without(runner, python, name):
     assert [run.exit_status for run in runs] == [1, 0], runs
 
 
+def test_an_error_that_is_small_beside_the_values_gets_an_absolute_tolerance(runner, python):
+    script = PRELUDE + "compiled(lambda n: n.double(), lambda r: r + 5)(torch.tensor([10**9]))"
+    trial = Experiment(script, {}, Cell(python=python, device="cpu", packages={"torch": "2.6.0"}))
+    seen = runner.observe(trial, print).observation
+    *_, text = Reproducers(ScriptVariant(script), {}).for_failure(
+        failures_in(seen, None)[0], seen, ASSUMED_RATE
+    )
+    assert (
+        runner.observe(
+            replace(trial, script=text, is_reproducer=True), print
+        ).observation.reproducer.exit_status
+        == 1
+    )
+
+
 def test_recompiles_are_counted_where_torch_logs_none(runner, python):
     script = (
         PRELUDE

@@ -22,7 +22,7 @@ from workers.verdict.failure import (
     is_something_missing,
     setup_failures,
 )
-from workers.verdict.same_failure import is_alike, same_bug
+from workers.verdict.same_failure import is_alike, message_contains, same_bug
 
 OUTCOME_OF_STATUS: dict[int, Outcome] = {0: "good", 1: "bad"}
 # Dynamo gave up at a graph break and ran the call in eager. That is a pass, but one with nothing compiled.
@@ -143,9 +143,20 @@ class Judge:
 
 def _raises_alike(eager: Run, compiled: Run) -> bool:
     """Tell whether the compiled run raises the same exceptions as eager, in the same calls."""
-    raised = [[(error.call, error.type) for error in run.call_errors] for run in (eager, compiled)]
-    at_run_time = all(error.stage == "runtime" for error in compiled.call_errors)
-    return bool(raised[0]) and raised[0] == raised[1] and at_run_time
+    expected, got = eager.call_errors, compiled.call_errors
+    return 0 < len(expected) == len(got) and all(map(_is_passed_on, expected, got))
+
+
+def _is_passed_on(in_eager: Error, compiled: Error) -> bool:
+    """Tell whether the compiled call raises eager's error, at run time or already on fake tensors."""
+    if compiled.stage == "runtime":
+        return (compiled.call, compiled.type) == (in_eager.call, in_eager.type)
+    has_the_class = compiled.type.removeprefix("Torch") == in_eager.type  # as in TorchRuntimeError
+    return (
+        compiled.call == in_eager.call
+        and has_the_class
+        and message_contains(compiled.message, in_eager.message)
+    )
 
 
 def compiles_unrecorded(observation: Observation) -> bool:

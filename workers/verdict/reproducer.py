@@ -30,6 +30,7 @@ from workers.verdict.witness import FailureRate
 BEFORE_TORCH = "# before torch"
 # A reproducer repeats an intermittent failure until it would miss it only this often, within a limit of runs.
 MISSED_SHARE, MOST_RUNS = 0.01, 30
+USUAL_RTOL = 1e-4
 SIGNALS = {signal.strsignal(number): number.name for number in signal.Signals}
 # A stretch of a message with no number, address or path, as those change between runs.
 STEADY_TEXT = re.compile(r"(?<![\w/.])[A-Za-z'`](?:(?![\w.]*[\d/])[^\d/\n]){3,70}")
@@ -80,7 +81,9 @@ class Reproducers:
             # torch logs no recompile where it has dropped the old graph, as when a guarded object has died.
             yield self._render("graphs", [], graphs=compiled.graphs - compiled.recompiles + recompiles)
         if failure.kind == "wrong-result":
-            yield from self._for_difference(failure, seen, seeds)
+            yield from self._for_difference(failure, seen, seeds, USUAL_RTOL)
+            if seen.comparison and seen.comparison.compiled_error:  # the values may be large beside the error
+                yield from self._for_difference(failure, seen, seeds, rtol=0)
 
     def as_posted(self) -> str:
         """Return a reproducer that exits 1 if the script fails in any way."""
@@ -120,16 +123,18 @@ class Reproducers:
         marks = [mark for mark in [*code, _steady_text(failure.aspect or "")] if mark]
         return self._render("graph_break", [], logs="graph_breaks", shows_it=_any_of(marks))
 
-    def _for_difference(self, failure: Failure, seen: Observation, seeds: list[int]) -> Iterator[str]:
+    def _for_difference(
+        self, failure: Failure, seen: Observation, seeds: list[int], rtol: float
+    ) -> Iterator[str]:
         comparison = seen.comparison or Comparison(result="identical")
         differences: list[Comparison | SideEffect] = [comparison] if comparison.result == "different" else []
         differences += [effect for effect in seen.side_effects if effect.aspect == failure.aspect]
         backends = seen.compiled.backends if seen.compiled else []
-        atol = f"{_tolerance(comparison):.3g}"
+        tolerances = f"rtol={rtol:g}, atol={_tolerance(comparison):.3g}"
         is_of_a_result = comparison.result == "different" and (comparison.subject or "").startswith("result")
         if is_of_a_result and comparison.is_pure and not TRACERS & set(backends):
             shows_it = _all_of([["AssertionError"], ["assert_close(actual, expected"]])
-            yield self._render("result", seeds, atol=atol, shows_it=shows_it, is_swallowed=False)
+            yield self._render("result", seeds, tolerances=tolerances, shows_it=shows_it, is_swallowed=False)
         for difference in differences[:2]:
             if isinstance(difference, SideEffect) and difference.printed_line:
                 uses_orig_mod = "_orig_mod" in self.variant.script
@@ -145,7 +150,7 @@ class Reproducers:
                     seeds,
                     aspect="gradients" if is_of_gradients else difference.aspect,
                     compared=compared,
-                    atol=atol,
+                    tolerances=tolerances,
                     last_check=difference.call + 1
                     if checks_each_call and difference.call is not None
                     else None,
