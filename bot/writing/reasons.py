@@ -84,7 +84,8 @@ WORDS: dict[ReasonCode, str] = {
     "perhaps-own-mistake": (
         "it fails under torch.compile, but the script or its custom op also shows a fault without it"
     ),
-    "own-code": (
+    "own-patch": "it fails only once the script has changed torch or Python itself, with {name}",
+    "own-path": (
         "the results differ from eager's, but the two runs don't take the same path through the script, "
         "so torch may not be at fault. They part at {name}"
     ),
@@ -134,7 +135,8 @@ NEXT_STEPS: dict[tuple[ReasonCode, ...], str] = {
         "`assume_constant_result` is traced only once. So are weights under `freezing`, and whatever "
         "`guard_filter_fn` or `skip_guard_eval_unsafe` leaves unguarded."
     ),
-    ("own-code",): (
+    ("own-patch",): "The compiler relies on what that changes. Can the script do without it?",
+    ("own-path",): (
         "Please check that code. A pass, decomposition or pytree function must keep the results. "
         "torch.export and make_fx see fake tensors and symbolic sizes, and keep no custom `backward`."
     ),

@@ -218,7 +218,8 @@ def _reproduced_headline(findings: Findings) -> str:
 def _only_differs_from_eager(findings: Findings) -> bool:
     """Tell whether the compiler raises nothing itself: a result differs, or the script trips over one."""
     runs = [trial.observation.compiled for trial in baseline_trials(findings) if trial.outcome == "bad"]
-    trips = any(run and run.error and run.error.call is None and run.error.stage == "script" for run in runs)
+    errors = [run.error for run in runs if run and run.error]
+    trips = any(error.call is None and error.stage in ("script", "runtime") for error in errors)
     return findings.kind == "wrong-result" or (findings.kind == "error" and trips)
 
 

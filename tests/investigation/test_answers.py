@@ -216,11 +216,36 @@ def test_a_difference_on_every_release_is_not_said_to_be_a_bug(newest, has_cavea
     assert ("torch may intend this" in lines(found)[0]) is has_caveat
 
 
-@pytest.mark.parametrize(("raised", "has_caveat"), [({"stage": "script", "call": None}, True), ({}, False)])
+@pytest.mark.parametrize(
+    ("raised", "has_caveat"),
+    [({"stage": "script", "call": None}, True), ({"stage": "runtime", "call": None}, True), ({}, False)],
+)
 def test_nor_is_an_error_of_the_script_that_follows_from_one(raised, has_caveat):
     stops = error(chain=["IndexError"], **raised)
     seen = failing(stops, call_errors=[stops] if stops.call is not None else [])
     assert ("torch may intend this" in lines(triage(always(seen), "2.6.0"))[0]) is has_caveat
+
+
+def test_an_error_that_names_the_setting_which_cures_it_may_be_intended():
+    setting = "torch._functorch.config.donated_buffer"
+    named = error(
+        stage="runtime",
+        chain=["RuntimeError"],
+        message=f"Buffers are donated. Set {setting}=False",
+        advice={"settings": {setting: False}},
+    )
+
+    def behave(each):
+        return (
+            passing()
+            if setting in str(each.override) or each.cell.packages["torch"] == "2.5.0"
+            else failing(named)
+        )
+
+    found = triage(FakeExecutor(behave, torch=releases(["2.5.0", "2.6.0"])), "2.6.0")
+    assert lines(found)[0].startswith(
+        f"**Changed in torch 2.6.0, perhaps on purpose**: torch says: `Set {setting}"
+    )
 
 
 WARNS = "/env/torch/_dynamo/functions.py:9: UserWarning: The cache is ignored, so results may be incorrect."
@@ -250,9 +275,12 @@ def test_what_torch_warns_of_is_a_bug_only_once_a_release_fixes_it(history, open
     assert found.by_design is by_design
 
 
-@pytest.mark.parametrize(("backend", "status"), [("eager", "inconclusive"), ("inductor", "not-reproduced")])
-def test_only_a_backend_with_other_kernels_may_be_less_exact_by_rounding(backend, status):
-    close = Comparison(result="rounding", aspect="value", eager_error=0, compiled_error=3)
+@pytest.mark.parametrize(
+    ("backend", "eager_error", "status"),
+    [("eager", 0.1, "inconclusive"), ("inductor", 0.1, "not-reproduced"), ("inductor", 0, "inconclusive")],
+)
+def test_only_other_kernels_on_inexact_values_may_be_less_exact_by_rounding(backend, eager_error, status):
+    close = Comparison(result="rounding", aspect="value", eager_error=eager_error, compiled_error=3)
     seen = passing(backends=[backend]).model_copy(update={"comparison": close, "prints_show_rounding": True})
     assert triage(always(seen), "2.6.0", failure=ReportedFailure(kind="wrong-result")).status == status
 

@@ -238,7 +238,7 @@ def test_rounding_explains_only_a_difference_of_about_its_size(shown, expected):
 
 @pytest.mark.parametrize(
     ("fails_without_it", "is_fixed", "expected"),
-    [(False, False, "own-code"), (True, False, "reproduced"), (False, True, "reproduced")],
+    [(False, False, "own-path"), (True, False, "reproduced"), (False, True, "reproduced")],
 )
 def test_code_that_only_the_compiler_runs_must_be_shown_innocent(fails_without_it, is_fixed, expected):
     def behave(each):
@@ -314,6 +314,23 @@ def test_a_lost_exception_is_back_once_tracing_raises_it(message, outcome):
         update={"eager": Run(ended="raised", calls=1, error=in_eager, call_errors=[in_eager])}
     )
     assert Judge.of(Failure("wrong-result", "", aspect="exception")).outcome(seen)[0] == outcome
+
+
+@pytest.mark.parametrize(
+    ("line", "is_needed", "expected"),
+    [
+        ("torch.empty = torch.zeros", True, "own-patch"),
+        ("sys.setrecursionlimit(\n90)", True, "own-patch"),
+        ("torch.empty = torch.zeros", False, "reproduced"),
+        ("torch._dynamo.config.specialize_int = True", True, "reproduced"),
+    ],
+)
+def test_a_failure_that_needs_the_scripts_patch_to_torch_is_no_verdict(line, is_needed, expected):
+    found = answer(
+        lambda each: failing() if line in each.script or not is_needed else passing(),
+        script=f"{SCRIPT}{line}\n",
+    )
+    assert verdict(found) == expected
 
 
 def needing(module, seen):

@@ -38,6 +38,8 @@ OPTIMIZE = re.compile(r"torch\._dynamo(\.eval_frame)?\.optimize")
 EXPORT = re.compile(r"torch\.export\.export(_for_training)?")
 # A method that compiles a module in place: `model.compile`.
 IN_PLACE = re.compile(r".*\.compile(_repeated_blocks)?")
+# A part of torch that isn't a setting: `torch.empty`, `torch.Tensor.sum`.
+PATCHED = re.compile(r"torch(?!.*(?:config|backends))(?:\.\w+)+")
 # The folders of a path below the working folder: `./configs/small/`.
 RELATIVE_PATH = r"(?:\./)?(?:\w[\w-]{0,60}/){0,5}"
 
@@ -277,6 +279,23 @@ def _without_argument(call: cst.Call, index: int) -> cst.Call:
             comma=removed.comma, whitespace_after_arg=removed.whitespace_after_arg
         )
     return call.with_changes(args=args)
+
+
+def without_patches(script: str) -> tuple[str, list[str]]:
+    """Take out the statements that replace a part of torch, or limit Python's stack. Return those too."""
+    removed = []
+
+    def edit(node: cst.CSTNode, end: Position) -> cst.CSTNode:
+        match node:
+            case cst.Assign(targets=[target]) if PATCHED.fullmatch(dotted(target.target)):
+                removed.append(source_of(node))
+                return cst.Expr(replace_expression(node.value, "None"))
+            case cst.Call() if dotted(node.func) == "sys.setrecursionlimit":
+                removed.append(source_of(node))
+                return replace_expression(node, "None")
+        return node
+
+    return edit_script(script, edit), removed
 
 
 def with_version(script: str, package: str, version: str) -> str | None:

@@ -36,7 +36,7 @@ FOUND = ("reproduced", "known-failure")
 NO_VERDICT = ("needs-repro", "needs-gpu", "inconclusive")
 SETTLED = ("not-a-compile-bug", "not-reproduced", "needs-repro")  # no other variant of the script is tried
 # With these the script fails as reported, and no other variant could supply the missing proof.
-UNPROVED = ("fails-by-itself", "perhaps-own-mistake", "own-code", "seen-once")
+UNPROVED = ("fails-by-itself", "perhaps-own-mistake", "own-path", "own-patch", "seen-once")
 # With these a fork of a warm process and a new process gave different results.
 ONLY_IN_FORKS = (Reason("not-in-plain-run"), Reason("differs-in-plain-run"))
 # With these a repaired script got no further than before.

@@ -4,8 +4,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from workers.schema.reasons import Reason
 from workers.schema.triage import Cell, Job, Override
-from workers.script.editing import line_of
+from workers.script.editing import line_of, without_patches
 from workers.script.variants import ScriptVariant
 from workers.search import boundaries
 from workers.search.confirm import batches, deterministic_rate, measure_rate, prove, settled, start_proving
@@ -174,12 +175,18 @@ class Reproduction:
         self.trials.reproducer = self.trials.reproducers.as_posted()
         return self.trials.start_plain_run(cell, FRESH_SEED)
 
-    def _own_code(self, cell: Cell, failure: Failure) -> str | None:
-        """Return a line of the script that may cause a wrong result: the compiler runs it, and eager doesn't.
+    def _own_patch(self, cell: Cell) -> Reason | None:
+        """Return the script's patches to torch, if it passes without them."""
+        variant = self.trials.variant
+        script, patches = without_patches(variant.script)
+        if not patches or variant.test or variant.template:
+            return None
+        outcome = self.trials.edited(script).outcome(cell, Override(edit="without its patches to torch"))
+        return Reason("own-patch", "; ".join(patches)) if outcome == "good" else None
 
-        It is innocent if a simpler backend fails without it, or the newest release passes with it.
-        """
-        trials, plan, compiled = self.trials, self.plan, self.trials.observe(cell).compiled
+    def _own_path(self, cell: Cell, failure: Failure) -> Reason | None:
+        """Return the line where eager and the compiler part, unless a simpler backend is wrong too."""
+        trials, compiled = self.trials, self.trials.observe(cell).compiled
         is_located_anyway = failure.on_the_wrapper or (compiled and "custom" in compiled.backends)
         if failure.kind != "wrong-result" or trials.variant.test or is_located_anyway:
             return None
@@ -189,11 +196,11 @@ class Reproduction:
             return trials.pool.executor.observe(experiment, lambda activity: None).observation.line_apart
 
         line = line_apart(None)
-        if not line or settled(trials, plan.cell(plan.versions[-1], cell.python)) == "good":
+        if not line or any(
+            trials.outcome(cell, rung) == "bad" and not line_apart(rung) for rung in BELOW_INDUCTOR
+        ):
             return None
-        if any(trials.outcome(cell, rung) == "bad" and not line_apart(rung) for rung in BELOW_INDUCTOR):
-            return None
-        return line_of(trials.variant.script, line)
+        return Reason("own-path", line_of(trials.variant.script, line))
 
     def _repeat(self, candidate: CandidateFailure) -> None:
         """Measure how often the candidate fails, and run its reproducer."""
@@ -208,7 +215,9 @@ class Reproduction:
         trials.failed_in_dynamo = baseline if failure.error and failure.error.stage == "dynamo" else None
         reproducer = None if self.job.intermittent else start_proving(trials, baseline, failure)
 
-        if own_code := self._own_code(baseline, failure):
+        own_code = self._own_patch(baseline) or self._own_path(baseline, failure)
+        newest = self.plan.cell(self.plan.versions[-1], baseline.python)
+        if own_code and settled(trials, newest) != "good":  # a release that passes shows the code innocent
             self.candidate = replace(self.candidate, own_code=own_code)
             return
 

@@ -2,7 +2,7 @@
 
 import re
 
-from workers.schema.observation import Observation, TorchAdvice
+from workers.schema.observation import Error, Observation, TorchAdvice
 from workers.schema.triage import Design, Override, Trial, Workaround
 from workers.verdict.failure import Failure, is_explained_check
 from workers.verdict.same_failure import REFUSALS
@@ -67,8 +67,17 @@ def design_of(
     is_a_choice = advice.settings and any(map(_keeps_one_graph, fixes))
     if is_refusal and (advice.hint == "fundamental" or is_a_choice or (error and error.type == "UserError")):
         return Design(kind="refusal", words=words)
-    sentences = [advice.explanation or "", *error.message.split("\n")] if error and not is_refusal else []
-    limit = next(filter(STATES_A_LIMIT.search, sentences), None)
+    return _stated_limit(error, advice, fixes) if error and not is_refusal else None
+
+
+def _stated_limit(error: Error, advice: TorchAdvice, fixes: list[Workaround]) -> Design | None:
+    """Quote the sentence of the error that states a limit, or that names a setting which cures it."""
+    cures = [name for name in _settings_that_cure(fixes) if name in advice.settings]
+    sentences = [advice.explanation or "", *re.split(r"\n|\. ", error.message)]
+    limit = next(
+        (text for text in sentences if STATES_A_LIMIT.search(text) or any(name in text for name in cures)),
+        None,
+    )
     return Design(kind="limit", words=limit.strip()[:300]) if limit else None
 
 
@@ -79,8 +88,12 @@ def _keeps_one_graph(fix: Workaround) -> bool:
 
 def design_of_a_default(fixes: list[Workaround]) -> Design | None:
     """Explain a failure as a default of torch's, if a setting that exists for this very case cures it."""
-    settings = [name for fix in fixes if fix.verified and fix.override for name in fix.override.settings]
+    settings = _settings_that_cure(fixes)
     return next((Design(kind="default", words=name) for name in settings if name in TRADE_OFFS), None)
+
+
+def _settings_that_cure(fixes: list[Workaround]) -> list[str]:
+    return [name for fix in fixes if fix.verified and fix.override for name in fix.override.settings]
 
 
 def design_of_a_new_default(with_it_on_last_good: list[Trial]) -> Design | None:

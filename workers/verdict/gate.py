@@ -108,7 +108,7 @@ def _reproduced(
     elif not tie:
         lacking = "no-tie"
     elif candidate.own_code:
-        return NoVerdict(Reason("own-code", candidate.own_code), cell, failure.evidence)
+        return NoVerdict(candidate.own_code, cell, failure.evidence)
     elif not bad:
         lacking = "seen-once"
     elif not plain:

@@ -84,8 +84,9 @@ def doubt_about(observation: Observation, judge: Judge) -> Reason | None:
 
 def _unexplained_difference(observation: Observation) -> Reason | None:
     comparison, compiled = observation.comparison, observation.compiled
-    # The backend `eager` runs eager's own kernels, so it has no reason to be less exact.
-    if comparison and compiled and compiled.backends == ["eager"] and comparison.is_less_exact:
+    # Rounding explains no loss of exactness if eager has nothing to round, or eager's own kernels ran.
+    has_eagers_kernels = compiled is not None and compiled.backends == ["eager"]
+    if comparison and comparison.is_less_exact and (has_eagers_kernels or comparison.eager_error == 0):
         return Reason("borderline")
     if observation.prints_show_rounding:
         return None

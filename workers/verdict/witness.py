@@ -144,8 +144,9 @@ class CandidateFailure:
     observation: Observation
     baseline: Cell  # the same releases, perhaps on a Python that runs more of the matrix
     measurement: Measurement | None = None  # only for a complaint about time or memory
-    # The text of a line that the compiler runs and eager doesn't, if the wrong result was never seen without.
-    own_code: str | None = None
+    own_code: Reason | None = (
+        None  # code of the script that may be the cause, and that no control has cleared
+    )
 
 
 @dataclass(frozen=True)
