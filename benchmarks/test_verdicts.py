@@ -56,7 +56,7 @@ def test_a_false_claim_is_wrong_and_a_missing_one_is_unsure(truth, answer, expec
 )
 def test_only_a_wrong_verdict_fails_the_command(monkeypatch, capsys, status, summary, exit_status):
     monkeypatch.setattr(verdicts, "triage", lambda case: found(status))
-    assert verdicts.main(["script-that-passes"]) == exit_status
+    assert verdicts.main(["only-rounding"]) == exit_status
     assert capsys.readouterr().out.splitlines()[-1] == summary
 
 

@@ -11,7 +11,7 @@ from bot.writing.markdown import counted, span
 from workers.schema.reasons import Reason, ReasonCode
 from workers.schema.triage import Device
 
-BORDERLINE = "the results differ from eager's by more than usual rounding, but not clearly wrongly"
+BORDERLINE = "the results differ from eager's, and the bot can't tell a bug from rounding or chance here"
 ON_CPU = "the script or its failure needs a GPU, and on this runner's CPU it"
 # Both fields take the reason's subject. {name} sets it as code, for text that may come from the script.
 WORDS: dict[ReasonCode, str] = {
@@ -84,6 +84,10 @@ WORDS: dict[ReasonCode, str] = {
     "perhaps-own-mistake": (
         "it fails under torch.compile, but the script or its custom op also shows a fault without it"
     ),
+    "fails-otherwise-in-eager": (
+        "the compiler raises the reported error where eager raises {name}. If eager's error is meant, "
+        "that difference may be the bug"
+    ),
     "own-patch": "it fails only once the script has changed torch or Python itself, with {name}",
     "own-path": (
         "the results differ from eager's, but the two runs don't take the same path through the script, "
@@ -135,6 +139,7 @@ NEXT_STEPS: dict[tuple[ReasonCode, ...], str] = {
         "`assume_constant_result` is traced only once. So are weights under `freezing`, and whatever "
         "`guard_filter_fn` or `skip_guard_eval_unsafe` leaves unguarded."
     ),
+    ("fails-otherwise-in-eager",): "The bot can compare a script that catches eager's error.",
     ("own-patch",): "The compiler relies on what that changes. Can the script do without it?",
     ("own-path",): (
         "Please check that code. A pass, decomposition or pytree function must keep the results. "

@@ -15,7 +15,7 @@ from bot.writing.advice import (
     workaround_heading,
     workaround_title,
 )
-from bot.writing.history import baseline_trials, releases_tried
+from bot.writing.history import baseline_trials, outcome_on_the_newest, releases_tried
 from bot.writing.markdown import paragraphs, span
 from bot.writing.project import lines_without_a_verdict, passing_lines
 from bot.writing.reasons import next_step, reason_text
@@ -41,7 +41,7 @@ PLACES: dict[str | None, str] = {
     "custom backend": "only with the script's own backend, so torch may not be at fault",
     "wrapper": "in the wrapper that torch.compile returns",
 }
-NOT_PROVED_A_BUG = " As no release is known to match eager, torch may intend this or leave it undefined."
+NOT_PROVED_A_BUG = " No release is known to match eager, so the bot can't tell whether this is intended."
 ASK_FOR_SCRIPT = (
     "Please add a complete script, with its imports and inputs, that calls the compiled function."
 )
@@ -326,6 +326,8 @@ def _fix_status(findings: Findings, bad_versions: list[str]) -> str:
             return "the newest release tried"
         if bad_versions[-1] == newest:
             return f"still failing in {newest}, the newest tried"
+        if outcome_on_the_newest(findings) == "good":
+            return f"not known to be fixed: {newest} passes, but a check didn't confirm the boundary"
         return f"not known to be fixed: releases after {bad_versions[-1]} give no answer"
     text = f"fixed in {good}" if findings.fixed_in else f"passing again by {good}"
     earlier = [version for version in bad_versions if Version(version) < Version(good)]

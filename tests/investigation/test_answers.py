@@ -213,7 +213,7 @@ def test_a_difference_on_every_release_is_not_said_to_be_a_bug(newest, has_cavea
         return passing(newest if each.cell.packages["torch"] == "2.6.0" else "different")
 
     found = triage(FakeExecutor(behave, torch=releases(["2.5.0", "2.6.0"])), "2.5.0")
-    assert ("torch may intend this" in lines(found)[0]) is has_caveat
+    assert ("whether this is intended" in lines(found)[0]) is has_caveat
 
 
 @pytest.mark.parametrize(
@@ -223,7 +223,7 @@ def test_a_difference_on_every_release_is_not_said_to_be_a_bug(newest, has_cavea
 def test_nor_is_an_error_of_the_script_that_follows_from_one(raised, has_caveat):
     stops = error(chain=["IndexError"], **raised)
     seen = failing(stops, call_errors=[stops] if stops.call is not None else [])
-    assert ("torch may intend this" in lines(triage(always(seen), "2.6.0"))[0]) is has_caveat
+    assert ("whether this is intended" in lines(triage(always(seen), "2.6.0"))[0]) is has_caveat
 
 
 def test_an_error_that_names_the_setting_which_cures_it_may_be_intended():

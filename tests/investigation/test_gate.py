@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 
 from bot.reading.reader import read_issue
-from bot.reading.report import Issue
+from bot.reading.report import Issue, Report
+from bot.writing.comment import write_comment
 from bot.writing.history import outcome_on_the_newest, trials_in
 from testkit.fake_executor import SCRIPT, FakeExecutor, error, failing, job, passing, releases
 from workers.schema.observation import BrokenContract, Comparison, CompileEvent, Observation, Run
@@ -301,7 +302,10 @@ def test_a_release_is_not_good_because_the_script_avoids_the_bug_there(gate, fix
         is_old = each.cell.packages["torch"] < "2.6" or "type(torch.__version__)('2.5.0')" in each.script
         return failing() if is_old else passing()
 
-    assert answer(behave, script=f"{SCRIPT}{gate}\n").fixed_in == fixed_in
+    found = answer(behave, script=f"{SCRIPT}{gate}\n")
+    headline = write_comment(Report(is_compile=True), found, "issue.md").partition("\n")[0]
+    assert found.fixed_in == fixed_in
+    assert ("2.6.0 passes, but a check didn't confirm" in headline) is (fixed_in is None)
 
 
 @pytest.mark.parametrize(
@@ -331,6 +335,15 @@ def test_a_failure_that_needs_the_scripts_patch_to_torch_is_no_verdict(line, is_
         script=f"{SCRIPT}{line}\n",
     )
     assert verdict(found) == expected
+
+
+def test_dynamos_own_error_in_place_of_eagers_blames_nobody_and_is_described():
+    internal = failing(error(chain=["AssertionError"], message="unsafe constant"))
+    seen = internal.model_copy(update={"eager": SLIPS, "plain": SLIPS})
+    found = answer(
+        lambda each: seen, failure=ReportedFailure(type="AssertionError", message="unsafe constant")
+    )
+    assert (found.status, found.why) == ("inconclusive", Reason("fails-otherwise-in-eager", "ValueError"))
 
 
 def needing(module, seen):

@@ -64,6 +64,7 @@ VerdictCode = Literal[
     "perhaps-own-mistake",
     "own-path",
     "own-patch",
+    "fails-otherwise-in-eager",
     "not-as-shown",
     "passes-without-import",
     "passes-with-added",

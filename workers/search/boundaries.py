@@ -121,8 +121,9 @@ class VersionSearch:
     def _is_avoided(self, bad: str, good: str) -> bool:
         """Tell whether the good release passes only because the script checks the version, and acts on it."""
         package, run = self.plan.package, self.trials.observe(self.baseline).compiled
+        backends = run.backends if run else []  # a crash leaves no record of them
         # A project's test and a script's own backend are meant to adapt to each release.
-        if self.trials.variant.test or (run and "custom" in run.backends):
+        if self.trials.variant.test or not backends or "custom" in backends:
             return False
         told = with_version(self.trials.variant.script, package, bad)
         as_the_bad = Override(edit=f"{package}.__version__ taken as {bad}")

@@ -8,7 +8,9 @@ from workers.schema.triage import Cell, Job
 from workers.script.devices import asked_for_gpu
 from workers.script.repairs import fails_on_every_release, subjects
 from workers.script.substitutes import missing_package
-from workers.verdict.failure import account_of, failures_in
+from workers.verdict.failure import Failure, account_of, failures_in
+from workers.verdict.judge import error_in_eager
+from workers.verdict.same_failure import is_another_error
 from workers.verdict.witness import Evidence, NoVerdict
 
 # Python's words for a missing file, and numpy's.
@@ -76,8 +78,17 @@ def observed(why: Reason | None, cell: Cell, seen: Observation, evidence: Eviden
     elif any(not failure.incidental for failure in failures):
         why = Reason("not-as-reported")
     elif why == Reason("fails-in-eager") and seen.eager and seen.eager.error:
-        why = _what_the_sandbox_lacks(seen.eager.error) or why
+        why = _what_the_sandbox_lacks(seen.eager.error) or _another_error(seen, evidence) or why
     return NoVerdict(why, cell, account(seen, evidence))
+
+
+def _another_error(seen: Observation, evidence: Evidence) -> Reason | None:
+    """Return a reason if the compiled run has the reported error, and eager another."""
+    in_eager, compiled = error_in_eager(seen), seen.compiled and seen.compiled.error
+    if not (in_eager and compiled and is_another_error(in_eager, compiled)):
+        return None
+    is_reported = evidence.judge.is_the_bug(Failure("error", compiled.traceback, compiled))
+    return Reason("fails-otherwise-in-eager", in_eager.type) if is_reported else None
 
 
 def _what_the_sandbox_lacks(error: Error) -> Reason | None:
