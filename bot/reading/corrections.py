@@ -55,6 +55,8 @@ SENTENCE_END = re.compile(r"\.\s|\n\n")
 LONGEST_SENTENCE = 500
 # A word that shows that a sentence doesn't describe the bug's trigger: "fixes", "still", "also".
 NOT_A_TRIGGER = re.compile(r"\b(?:fix|work|pass|avoid|also|too\b|still|same|away|disappear)")
+# A command in the prose, which is applied to the script elsewhere: "`SLOW=1 python a.py`".
+COMMAND = re.compile(r"`[^`\n]{0,150}\bpython[\d.]* [^`\n]{1,150}`")
 # Words that say that the script passes as it stands: "It is fine like this", "As posted it works".
 PASSES_AS_POSTED = re.compile(
     r"(?i)\b(?:fine|works|passes|okay|ok),? (?:like this|as (?:it )?(?:is|stands|posted|written))\b"
@@ -210,6 +212,7 @@ def may_need_an_edit(words: str, script: str) -> bool:
 
     A switch is a constant, or an environment variable that the script reads.
     """
+    words = COMMAND.sub("", words)
     if PASSES_AS_POSTED.search(words):
         return True
     code = _squeezed(script)
@@ -217,8 +220,8 @@ def may_need_an_edit(words: str, script: str) -> bool:
     own_names = {*GIVEN_A_VALUE.findall(script), *switches}
     for sentence in _possible_triggers(words):
         for quoted in re.findall(CODE, sentence):
-            is_code, is_in_script = re.search(r"=|\([^)]", quoted), _squeezed(quoted) in code
-            if quoted in switches or (is_code and not is_in_script and own_names & _names_in(quoted)):
+            is_code_for_it = re.search(r"=|\([^)]", quoted) and own_names & _names_in(quoted)
+            if quoted in switches or (is_code_for_it and _squeezed(quoted) not in code):
                 return True
         # Outside backticks, only a name in capitals can be told from an ordinary word.
         if any(name.isupper() and len(name) > 1 for name in switches & _names_in(re.sub(CODE, "", sentence))):

@@ -140,7 +140,7 @@ def _may_be_incomplete(
     return (
         len(commands) > 1
         or has_other_code(post, script, is_reply)
-        or (not any(commands) and may_need_an_edit(post.words, script.effective_code))
+        or may_need_an_edit(post.words, script.effective_code)
     )
 
 

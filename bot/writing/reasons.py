@@ -153,7 +153,7 @@ NEXT_STEPS: dict[tuple[ReasonCode, ...], str] = {
     ("arguments-refused",): "Please check them against the error below.",
     ("fails-in-eager",): "Please add a script that runs by itself when nothing is compiled.",
     ("missing-package", "passes-lacking-package"): "The bot can run a script without that package.",
-    ("other-code", "test-skipped"): ("Please put everything that the failure needs into one script."),
+    ("other-code", "test-skipped"): "Please put everything that the failure needs into one script.",
     ("time-limit", "memory-limit", "output-limit", "disk-limit", "eager-timed-out", "compile-timed-out"): (
         "A script with smaller tensors or fewer steps may fit."
     ),

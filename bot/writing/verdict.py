@@ -210,7 +210,8 @@ def _reproduced_headline(findings: Findings) -> str:
     if findings.status == "known-failure" and len(findings.releases) == 1:
         return f"Seen on {findings.baseline}."
     others = "".join(_other_package(history, findings) for history in findings.others)
-    if findings.by_design is None and _only_differs_from_eager(findings):
+    never_passes = findings.by_design is None and outcome_on_the_newest(findings) != "good"
+    if never_passes and _only_differs_from_eager(findings):
         symptom += NOT_PROVED_A_BUG
     return f"{_release_history(findings)}{others}{symptom}{_rate(findings)}{_caveats(findings)}"
 

@@ -225,11 +225,8 @@ def findings_of(
             )
         case NoVerdict():
             why = verdict.why or Reason("no-report")
-            passes, found = (
-                evidence.variant.is_the_original and why.code in PASSING_REASONS,
-                without_trials(why),
-            )
-            return found.model_copy(
+            passes = evidence.variant.is_the_original and why.code in PASSING_REASONS
+            return without_trials(why).model_copy(
                 update={"baseline": verdict.cell, "evidence": verdict.account, "passes_as_written": passes}
             )
 
