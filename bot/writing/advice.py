@@ -100,6 +100,8 @@ def possible_intent(findings: Findings) -> str:
     words = findings.design.words or ""
     if findings.design.kind == "new default":
         return "torch.export is no longer strict by default, and with `strict=False` it failed before too."
+    if not words:  # they are removed along with the text
+        return "torch states this limit."
     if findings.design.kind == "default":
         return f"by default torch.compile {TRADE_OFFS[words]}."
     return f"torch {'warns' if findings.design.kind == 'warning' else 'says'}: {span(words, REASON_LENGTH)}."

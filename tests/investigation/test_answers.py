@@ -2,6 +2,7 @@
 
 import pytest
 
+from bot.policy.text import bare_findings
 from bot.reading.report import Report
 from bot.writing.comment import write_comment
 from bot.writing.json_output import to_json
@@ -188,6 +189,7 @@ def test_a_regression_that_a_default_explains_says_so():
     script = SCRIPT + "net.register_forward_hook(print)\n"
     found = triage(FakeExecutor(behave, torch=releases(["2.5.0", "2.6.0"])), "2.6.0", script)
     assert lines(found)[0].startswith("**Changed in torch 2.6.0, perhaps on purpose**: by default")
+    assert lines(bare_findings(found))[0].startswith("**Changed in torch 2.6.0, perhaps on purpose**: torch")
     assert (found.first_bad, found.by_design) == ("2.6.0", None)
     assert labels_for(REPORT, found, PROFILES["pytorch"]) == ["has workaround"]
 
