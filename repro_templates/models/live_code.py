@@ -17,8 +17,8 @@ ARRAY_LIBRARIES = ("torch", "numpy")
 PASSIVE = re.compile(
     r"\b(compile|disable|no_grad|inference_mode|(static|class)method|property|dataclass|Module|object)$"
 )
-# These find a script's functions by name, so they can run one that nothing refers to.
 COMPILES = re.compile(r"^torch\..*\b(compile|export|optimize)$")
+# These find a script's functions by name, so they can run one that nothing refers to.
 RUNS_TESTS = re.compile(r"\b((unit|py)test\.\w+|run_tests)$")
 RUNS_ANYTHING = re.compile(r"globals|locals|eval|exec|sys\.modules|timeit\..*|fire\.Fire")
 TEST = re.compile(r"test|set_?up|tear_?down", re.IGNORECASE)
@@ -122,9 +122,8 @@ class LiveCode:
         nodes = [] if isinstance(value, ast.Lambda) else list(ast.walk(value))
         calls = [self.dotted(node.func) for node in nodes if isinstance(node, ast.Call)]
         roots = [self.dotted(node).partition(".")[0] for node in nodes if isinstance(node, ast.Name)]
-        if any(isinstance(node, ESCAPES) for node in nodes) or any(map(RUNS_TESTS.search, calls)):
-            return False
-        if any(map(COMPILES.search, calls)):
+        runs_more = any(RUNS_TESTS.search(call) or COMPILES.search(call) for call in calls)
+        if runs_more or any(isinstance(node, ESCAPES) for node in nodes):
             return False
         if all(re.search(rf"\.{MAKES_TENSORS}$", call) for call in calls):
             return True

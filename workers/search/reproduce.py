@@ -178,8 +178,10 @@ class Reproduction:
     def _own_patch(self, cell: Cell) -> Reason | None:
         """Return the script's patches to torch, if it passes without them."""
         variant = self.trials.variant
+        if variant.test or variant.template:
+            return None
         script, patches = without_patches(variant.script)
-        if not patches or variant.test or variant.template:
+        if not patches:
             return None
         outcome = self.trials.edited(script).outcome(cell, Override(edit="without its patches to torch"))
         return Reason("own-patch", "; ".join(patches)) if outcome == "good" else None

@@ -144,9 +144,8 @@ class CandidateFailure:
     observation: Observation
     baseline: Cell  # the same releases, perhaps on a Python that runs more of the matrix
     measurement: Measurement | None = None  # only for a complaint about time or memory
-    own_code: Reason | None = (
-        None  # code of the script that may be the cause, and that no control has cleared
-    )
+    # Code of the script that may be the cause, and that no control has cleared.
+    own_code: Reason | None = None
 
 
 @dataclass(frozen=True)
